@@ -1,0 +1,42 @@
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: demo test lint test-engine bench lock
+
+demo: .venv/.product
+	$(BIN)/laggard demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-engine: .venv/.dev .venv-engine/.ready
+	$(BIN)/pytest -m engine tests/engine $(ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.recorder
+	$(BIN)/python -m benchmarks.agent
+
+lock: .venv/.dev
+	$(BIN)/uv pip compile --quiet --all-extras --group dev --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --output-file requirements.lock
+
+.venv/.product: pyproject.toml requirements.lock
+	@echo "Installing into .venv (about 1.5 GB, a minute or two)"
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[all]'
+	@touch $@
+
+.venv/.dev: .venv/.product
+	$(PIP) --requirement requirements.lock
+	@touch $@
+
+.venv-engine/.ready: tests/engine/install.sh
+	PYTHON=$(PYTHON) bash tests/engine/install.sh .venv-engine
+	@touch $@

@@ -1,0 +1,168 @@
+"""How rows map to a recording's lines, in both directions."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from laggard.codec import BadRow, checked
+from laggard.records.batches import Batch, Work
+from laggard.records.latency import note_chunks
+from laggard.records.rows import RankStep, Request, Step, Trace
+
+FORMAT = 1
+Line = dict[str, Any]
+
+# Tables whose lines are just their rows.
+PLAIN_TABLES = ("ranks", "pauses", "host", "gpus", "gpu_events", "processes", "agents", "drops")
+
+# In a file a point in time has no suffix; a duration keeps its `_ns`.
+_INSTANTS = {
+    f"{name}_ns": name
+    for name in (
+        *("t", "start", "end", "started", "scheduled", "executed", "arrival", "submitted", "queued"),
+        *("first_scheduled", "first_token", "last_token", "frontend_done", "first_chunk"),
+    )
+}
+_FIELDS = {name: field for field, name in _INSTANTS.items()}
+_EARLIEST_NS = 10**17  # 1973. Anything less is in another unit.
+_OUTCOMES = {"abort": "cancelled", "error": "failed"}
+_STEP_MEMBERS = ("full", "join_ids", "join_prefill", "join_decode", "join_context", "leaves", "silent")
+
+
+def to_line(row: Any) -> Line:
+    """Numbers stay, as null when unmeasured; empty labels and lists are left out."""
+    values = ((field.name, getattr(row, field.name)) for field in dataclasses.fields(row))
+    return {_INSTANTS.get(name, name): value for name, value in values if value not in ("", [], {})}
+
+
+def from_line(row_type: Any, line: Line, replica: str) -> Any:
+    values = {_FIELDS.get(key, key): value for key, value in line.items() if value is not None}
+    for field in _instants_of(row_type) & values.keys():
+        _check_instant(_INSTANTS[field], values[field])
+    values.setdefault("replica", replica)
+    try:
+        row = checked(row_type, values)
+    except BadRow as error:
+        message = str(error).replace("`$.", "`")
+        for field, name in _INSTANTS.items():
+            message = message.replace(f"`{field}`", f"`{name}`")
+        raise BadRow(message) from None
+    if isinstance(row, RankStep) and "step_ns" not in line:
+        row.step_ns = row.end_ns - row.start_ns
+    return row
+
+
+@cache
+def _instants_of(row_type: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(row_type)} & _INSTANTS.keys()
+
+
+def _check_instant(name: str, value: Any) -> None:
+    if type(value) is not int or value < _EARLIEST_NS:
+        raise BadRow(f"`{name}` is {str(value)[:40]!r}, not whole epoch nanoseconds")
+
+
+def request_to_line(request: Request, trace: Trace | None) -> Line:
+    line = to_line(request)
+    start, end = line.pop("start"), line.pop("end")
+    client = line.pop("observer") == "client"
+    line |= {"client_send": start, "client_done": end} if client else {"arrival": start, "server_done": end}
+    if len(request.engine_ids) == 1:
+        line["engine_id"] = line.pop("engine_ids")[0]
+    if trace:
+        times = "token_times" if not trace.streamed else "client_chunks" if client else "server_chunks"
+        line |= {times: trace.chunk_ns, "chunk_tokens": trace.chunk_tokens, "trace_reason": trace.reason}
+    return line
+
+
+def request_from_line(line: Line, model: str, replica: str) -> tuple[Request, Trace | None]:
+    given = {key: value for key, value in line.items() if value is not None}
+    client = "client_send" in given and "client_done" in given
+    chunks_key = next((key for key in ("client_chunks", "server_chunks", "token_times") if key in given), "")
+    start = _first_of(given, "client_send", "arrival", "queued")
+    end = _first_of(given, "client_done", "server_done", "frontend_done", "last_token")
+    defaults = {
+        "model": model,
+        "outcome": _OUTCOMES.get(str(given.get("finish_reason")), "completed"),
+        "engine_ids": [given["engine_id"]] if "engine_id" in given else [],
+    }
+    observed = {"start": start, "end": end, "observer": "client" if client else "server"}
+    request: Request = from_line(Request, defaults | given | observed, replica)
+    if not chunks_key:
+        return request, None
+    trace = checked(
+        Trace,
+        {
+            "id": request.id,
+            "end_ns": request.end_ns,
+            "replica": request.replica,
+            "reason": given.get("trace_reason", "file"),
+            "streamed": chunks_key != "token_times",
+            "chunk_ns": given[chunks_key],
+            "chunk_tokens": given.get("chunk_tokens", []),
+        },
+    )
+    if 0 in trace.chunk_tokens:  # A role or usage chunk is not output.
+        trace.chunk_ns = [t for t, tokens in zip(trace.chunk_ns, trace.chunk_tokens, strict=True) if tokens]
+        trace.chunk_tokens = [tokens for tokens in trace.chunk_tokens if tokens]
+    if trace.chunk_ns and not request.start_ns <= trace.chunk_ns[0] <= trace.chunk_ns[-1] <= request.end_ns:
+        raise BadRow(f"`{chunks_key}` lie outside the request's own time")
+    note_chunks(request, trace.chunk_ns)
+    return request, trace
+
+
+def _first_of(line: Line, *keys: str) -> Any:
+    for key in keys:
+        if key in line:
+            _check_instant(key, line[key])
+            return line[key]
+    raise BadRow(f"it has none of {', '.join(f'`{key}`' for key in keys)}")
+
+
+def step_to_line(step: Step, batch: Batch | None, names: Mapping[str, str]) -> Line:
+    """`names` turns the scheduler's ids into the ids that the API gave."""
+    line = {key: value for key, value in to_line(step).items() if key not in _STEP_MEMBERS}
+    line["preempted"] = [names.get(member, member) for member in step.preempted]
+    if batch is None:
+        return line | {"batch": None, "emitted": None}
+    silent = set(step.silent)
+    return line | {
+        "batch": [{"id": names.get(member, member), **work._asdict()} for member, work in batch.items()],
+        "emitted": [names.get(member, member) for member in batch if member not in silent],
+    }
+
+
+@dataclasses.dataclass
+class _Member:
+    id: str
+    prefill: int = 0
+    decode: int = 0
+    context: int | None = None
+
+
+@dataclasses.dataclass
+class _Members:
+    batch: list[Any] | None = None
+    emitted: list[str] | None = None
+
+
+def step_from_line(line: Line, replica: str, names: Mapping[str, str]) -> tuple[Step, Batch | None]:
+    step: Step = from_line(Step, {key: value for key, value in line.items() if key not in _STEP_MEMBERS}, replica)
+    step.preempted = [names.get(member, member) for member in step.preempted]
+    listed = checked(_Members, line)
+    if listed.batch is None:
+        return step, None
+    members = [checked(_Member, member) for member in listed.batch]
+    batch = {names.get(each.id, each.id): Work(each.prefill, each.decode, each.context) for each in members}
+    if listed.emitted is not None:
+        emitted = {names.get(member, member) for member in listed.emitted}
+        step.silent = [member for member in batch if member not in emitted]
+    return step, batch
+
+
+def api_ids(requests: list[tuple[str, list[str]]]) -> dict[str, str]:
+    """Engine id to API id, where one stands for the other. Other sequences keep their engine id in a file."""
+    uses = Counter(request_id for request_id, _ in requests)
+    return {ids[0]: request_id for request_id, ids in requests if len(ids) == 1 and uses[request_id] == 1}

@@ -1,0 +1,1 @@
+"""What Laggard records, and the arithmetic that every reader of it must share. Standard library only."""

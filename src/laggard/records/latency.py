@@ -1,0 +1,95 @@
+"""What each latency figure of a request means."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from laggard.records.rows import Request
+from laggard.records.sketch import sketch
+
+PHASES = ("frontend", "queue", "prefill", "decode", "network")
+PER_REQUEST = ("ttft", "tpot", "max_gap", "e2e", *PHASES, "collective")
+METRICS = ("ttft", "itl", *PER_REQUEST[1:])  # ITL pools the gaps of all requests.
+
+
+class Span(NamedTuple):
+    phase: str  # One of PHASES, or `unmeasured` where a mark is missing.
+    start_ns: int
+    end_ns: int
+
+
+def spans(request: Request) -> list[Span]:
+    """Cuts a request's time, start to end, at its marks. The front end has a span before and after the engine."""
+    handed_over = next(
+        (t for t in (request.submitted_ns, request.arrival_ns, request.queued_ns) if t is not None), None
+    )
+    marks = [
+        ("frontend", request.start_ns),
+        ("queue", handed_over),
+        ("prefill", request.first_scheduled_ns),
+        ("decode", request.first_token_ns),
+        ("frontend", request.last_token_ns),
+        ("network", request.frontend_done_ns),
+    ][: _stages_reached(request)]
+    cut: list[Span] = []
+    phase, since = "frontend", request.start_ns
+    for next_phase, mark in (*marks[1:], ("", request.end_ns)):
+        if mark is None:
+            phase = "unmeasured"
+            continue
+        # The engine may step on after a stop string or a cancel; that is not the caller's time.
+        until = min(max(mark, since), request.end_ns)
+        cut.append(Span(phase, since, until))
+        phase, since = next_phase, until
+    return cut
+
+
+def _stages_reached(request: Request) -> int:
+    """A request that was cut short spent the rest of its time in the stage where it stood."""
+    if request.frontend_done_ns is not None:
+        return 6
+    if request.outcome == "completed":
+        return 5
+    if request.first_token_ns is not None:
+        return 4
+    if request.output_tokens or request.first_chunk_ns is not None:
+        return 5
+    if request.first_scheduled_ns is not None:
+        return 3
+    if request.queued_ns is not None:
+        return 2
+    return 1 if request.submitted_ns is None and request.observer == "server" else 5
+
+
+def measure(request: Request) -> dict[str, float | None]:
+    """Milliseconds for each name in PER_REQUEST. The phases add up to `e2e` unless a mark is missing."""
+    ns: dict[str, float | None] = dict.fromkeys(PER_REQUEST)
+    for phase, start, end in spans(request):
+        if phase != "unmeasured":
+            ns[phase] = (ns[phase] or 0) + (end - start)
+    ns["e2e"] = request.end_ns - request.start_ns
+    first = request.first_chunk_ns
+    if first is None and request.observer == "server":
+        first = request.first_token_ns
+    if first is not None and request.start_ns <= first <= request.end_ns:
+        ns["ttft"] = first - request.start_ns
+        if request.output_tokens is not None and request.output_tokens > 1:
+            ns["tpot"] = (request.end_ns - first) / (request.output_tokens - 1)
+    ns["max_gap"], ns["collective"] = request.max_gap_ns, request.collective_ns
+    return {name: None if value is None else value / 1e6 for name, value in ns.items()}
+
+
+def gaps_ns(chunk_ns: Sequence[int]) -> list[int]:
+    return [after - before for before, after in pairwise(chunk_ns)]
+
+
+def note_chunks(request: Request, chunk_ns: Sequence[int]) -> None:
+    """Puts on the row what outlives the trace: the first chunk, the longest gap and a sketch of all gaps."""
+    if not chunk_ns:
+        return
+    request.first_chunk_ns = chunk_ns[0]
+    if gaps := gaps_ns(chunk_ns):
+        bins = sketch(gaps)
+        request.max_gap_ns = max(gaps)
+        request.gap_bins = sorted(bins)
+        request.gap_counts = [bins[key] for key in request.gap_bins]

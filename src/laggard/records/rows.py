@@ -1,0 +1,285 @@
+"""The stored records.
+
+Times are epoch nanoseconds on the clock of the host that made the row. An unmeasured number is None and an
+unknown label is "". Each field is a column of the table of the same name in `store/migrations`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Outcome = Literal["completed", "failed", "cancelled", "running"]
+Observer = Literal["client", "server"]
+
+MAX_LABEL_CHARS = 256
+
+
+@dataclass(slots=True)
+class Request:
+    """One call to the engine, however many sequences it became."""
+
+    id: str
+    start_ns: int
+    end_ns: int  # For a running request, when it was last seen.
+    outcome: Outcome = "completed"
+    observer: Observer = "server"  # Who saw start, end and the chunks.
+    replica: str = ""
+    model: str = ""
+    route: str = ""
+    tenant: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    gpus: list[str] = field(default_factory=list)
+    engine_ids: list[str] = field(default_factory=list)  # Its names in steps; empty means its own id.
+    trace_id: str = ""
+    parent_span_id: str = ""
+    finish_reason: str = ""
+    http_status: int | None = None
+    request_bytes: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    max_tokens: int | None = None
+    preemptions: int | None = None
+    arrival_ns: int | None = None  # The front end began on it.
+    submitted_ns: int | None = None  # The front end handed it to the scheduler.
+    queued_ns: int | None = None  # The scheduler took it in, which it does only between steps.
+    first_scheduled_ns: int | None = None
+    first_token_ns: int | None = None
+    last_token_ns: int | None = None
+    frontend_done_ns: int | None = None  # The front end had processed its last token.
+    first_chunk_ns: int | None = None  # The observer saw its first output.
+    max_gap_ns: int | None = None
+    gap_bins: list[int] = field(default_factory=list)  # A sketch of all its gaps: see `sketch`.
+    gap_counts: list[int] = field(default_factory=list)
+    collective_ns: int | None = None  # Over its steps, the mean of the ranks.
+
+    @property
+    def sequences(self) -> list[str]:
+        return self.engine_ids or [self.id]
+
+
+@dataclass(slots=True)
+class Trace:
+    """When each piece of one request's output was seen. Its spans follow from the request's row."""
+
+    id: str
+    end_ns: int  # With the id, this finds the request: clients may reuse an id.
+    replica: str = ""
+    reason: Literal["slow", "failed", "sample", "file"] = "file"
+    streamed: bool = True  # False: the times are the scheduler's tokens, since nothing was streamed.
+    chunk_ns: list[int] = field(default_factory=list)
+    chunk_tokens: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Step:
+    """One scheduler step. Who was in it is told as changes from the step before: see `batches`."""
+
+    step: int
+    start_ns: int
+    end_ns: int
+    replica: str = ""
+    scheduler: str = ""  # One life of one scheduler; step numbers count within it.
+    scheduled_ns: int | None = None
+    executed_ns: int | None = None
+    full: bool = False  # The joins list every member.
+    join_ids: list[str] = field(default_factory=list)
+    join_prefill: list[int] = field(default_factory=list)
+    join_decode: list[int] = field(default_factory=list)
+    join_context: list[int | None] = field(default_factory=list)
+    leaves: list[str] = field(default_factory=list)
+    silent: list[str] = field(default_factory=list)  # Members that got no token.
+    preempted: list[str] = field(default_factory=list)
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+
+
+@dataclass(slots=True)
+class RankStep:
+    """One rank's part of a step."""
+
+    step: int
+    rank: int
+    start_ns: int  # Start and end are the host's; on a GPU they span only the launch.
+    end_ns: int
+    replica: str = ""
+    scheduler: str = ""
+    gpu: str = ""
+    step_ns: int | None = None  # By CUDA events on a GPU, by the host's clock on a CPU.
+    collective_ns: int | None = None  # None unless every collective of the step was timed.
+    collectives: int | None = None
+    cpu_ns: int | None = None
+
+
+@dataclass(slots=True)
+class Pause:
+    """A process stood still: `gc`, or `loop_lag` on the front end's event loop."""
+
+    process: str
+    kind: str
+    start_ns: int
+    end_ns: int
+    replica: str = ""
+    generation: int | None = None
+    collected: int | None = None
+
+
+@dataclass(slots=True)
+class HostSample:
+    """An engine process seen from outside. Counters are cumulative."""
+
+    t_ns: int
+    process: str
+    replica: str = ""
+    pid: int | None = None
+    state: str = ""  # As in ps: R, S, D, T, Z.
+    cpu_ns: int | None = None  # This and the next are the main thread's.
+    runqueue_wait_ns: int | None = None
+    process_cpu_ns: int | None = None
+    major_faults: int | None = None
+    rss_bytes: int | None = None
+    throttled_ns: int | None = None  # This and the next are its cgroup's.
+    throttled_periods: int | None = None
+
+
+@dataclass(slots=True)
+class GpuSample:
+    """One reading of one GPU. Fields that end in `_total` are cumulative."""
+
+    t_ns: int
+    uuid: str
+    host: str = ""
+    name: str = ""
+    index: int | None = None
+    sm_clock_mhz: int | None = None
+    max_sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    temperature_c: int | None = None
+    memory_temperature_c: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    utilization_percent: int | None = None
+    memory_utilization_percent: int | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    throttle_mask: int | None = None  # NVML's bits: see `throttle`.
+    power_cap_ns_total: int | None = None
+    sync_boost_ns_total: int | None = None
+    sw_thermal_ns_total: int | None = None
+    hw_thermal_ns_total: int | None = None
+    power_brake_ns_total: int | None = None
+    ecc_corrected_total: int | None = None
+    ecc_uncorrected_total: int | None = None
+    pcie_tx_bytes_per_s: float | None = None
+    pcie_rx_bytes_per_s: float | None = None
+    nvlink_tx_bytes_per_s: float | None = None
+    nvlink_rx_bytes_per_s: float | None = None
+    process_count: int | None = None  # None tells an unreadable list from an empty one.
+    pids: list[int] = field(default_factory=list)
+    pid_memory_bytes: list[int | None] = field(default_factory=list)
+    mig_uuids: list[str] = field(default_factory=list)
+    mig_memory_used_bytes: list[int | None] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class GpuEvent:
+    """`xid` (with its code), `ecc_corrected`, `ecc_uncorrected`, `lost`, or `hung` when NVML stops answering."""
+
+    t_ns: int
+    uuid: str
+    kind: str
+    host: str = ""
+    code: int | None = None
+
+
+@dataclass(slots=True)
+class Process:
+    """What an engine process says of itself, repeated while it lives."""
+
+    t_ns: int
+    process: str  # `api`, `engine` or `worker<rank>`.
+    replica: str = ""
+    host: str = ""
+    pid: int | None = None
+    started_ns: int | None = None
+    rank: int | None = None
+    gpu: str = ""
+    engine: str = ""
+    version: str = ""
+    model: str = ""
+    device: str = ""
+    settings: dict[str, str] = field(default_factory=dict)  # By the engine's flag, such as `--max-num-seqs`.
+    not_visible: list[str] = field(default_factory=list)
+    recording: str = ""  # Set when this is a recording played back, to say what of.
+
+
+@dataclass(slots=True)
+class AgentStatus:
+    """An agent's heartbeat. The requests running at that moment have `t_ns` as their `end_ns`."""
+
+    t_ns: int
+    agent: str
+    recording_on: bool = True
+    running: int = 0
+    spool_bytes: int = 0
+    not_visible: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Drop:
+    """Records given up since the last such row, and where."""
+
+    t_ns: int
+    where: str
+    count: int
+    source: str = ""
+
+
+@dataclass(slots=True)
+class Records:
+    """Any set of rows: a batch on its way to the store, a recording, a time range."""
+
+    requests: list[Request] = field(default_factory=list)
+    running: list[Request] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    ranks: list[RankStep] = field(default_factory=list)
+    pauses: list[Pause] = field(default_factory=list)
+    host: list[HostSample] = field(default_factory=list)
+    gpus: list[GpuSample] = field(default_factory=list)
+    gpu_events: list[GpuEvent] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)
+    agents: list[AgentStatus] = field(default_factory=list)
+    drops: list[Drop] = field(default_factory=list)
+
+    def tables(self) -> Iterator[tuple[str, list[Any]]]:
+        return ((name, getattr(self, name)) for name in TABLES)
+
+    def __len__(self) -> int:
+        return sum(len(rows) for _, rows in self.tables())
+
+
+class Table(NamedTuple):
+    row: Any  # Its dataclass.
+    time: str  # The field that places a row in a time range.
+    key: tuple[str, ...]  # With the time, what makes two rows the same row.
+
+    def identity(self, row: Any) -> tuple[Any, ...]:
+        return tuple(getattr(row, name) for name in (self.time, *self.key))
+
+
+TABLES = {
+    "requests": Table(Request, "end_ns", ("id",)),
+    "running": Table(Request, "end_ns", ("id",)),
+    "traces": Table(Trace, "end_ns", ("id",)),
+    "steps": Table(Step, "start_ns", ("step",)),
+    "ranks": Table(RankStep, "start_ns", ("step", "rank")),
+    "pauses": Table(Pause, "start_ns", ("process", "kind")),
+    "host": Table(HostSample, "t_ns", ("replica", "process")),
+    "gpus": Table(GpuSample, "t_ns", ("uuid",)),
+    "gpu_events": Table(GpuEvent, "t_ns", ("uuid", "kind")),
+    "processes": Table(Process, "t_ns", ("replica", "process")),
+    "agents": Table(AgentStatus, "t_ns", ("agent",)),
+    "drops": Table(Drop, "t_ns", ("where", "source")),
+}

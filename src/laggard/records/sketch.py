@@ -1,0 +1,36 @@
+"""DDSketch as plain bin counts over nanoseconds, so that SQL merges sketches with `sumMap`.
+
+The bins are a stored format: the rollup views in `store/migrations` use the same base.
+"""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+
+GAMMA = 1.018  # A bin's value is within (GAMMA - 1) / (GAMMA + 1) = 0.9% of all that it holds.
+_PER_LOG = 1 / math.log(GAMMA)
+
+
+def sketch(durations_ns: Iterable[float]) -> Counter[int]:
+    """Bin 0 holds what is too short to measure."""
+    log, ceil = math.log, math.ceil
+    return Counter([ceil(log(ns) * _PER_LOG) if ns > 1 else 0 for ns in durations_ns])
+
+
+def quantiles_ns(bins: Mapping[int, int], levels: Sequence[float]) -> list[float]:
+    """Interpolates between ranks as numpy does, which keeps the error bound on small and two-mode samples."""
+    keys = sorted(bins)
+    below = list(accumulate(bins[key] for key in keys))
+
+    def at(rank: int) -> float:
+        key = keys[bisect_right(below, rank)]
+        return 2 * GAMMA**key / (GAMMA + 1) if key else 0.0
+
+    values = []
+    for level in levels:
+        position = level * (below[-1] - 1)
+        low, high = at(math.floor(position)), at(math.ceil(position))
+        values.append(low + (high - low) * (position % 1))
+    return values

@@ -1,0 +1,153 @@
+"""What a recorder and its agent say over the Unix socket.
+
+The recorder sends lines of JSON, each a list of `[kind, fields]`. Times are the host's monotonic clock.
+A later version may only add kinds, or fields with defaults at the end.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from laggard.records.rows import Outcome
+
+VERSION = 1
+MAX_LINE_BYTES = 4 << 20
+
+SOCKET_ENV = "LAGGARD_SOCKET"
+REPLICA_ENV = "LAGGARD_REPLICA"
+TENANT_HEADER_ENV = "LAGGARD_TENANT_HEADER"
+
+# These carry keys, which are never stored.
+SECRET_HEADERS = frozenset({"authorization", "proxy-authorization", "cookie", "api-key", "x-api-key"})
+
+
+class Hello(NamedTuple):
+    """First on a connection, and again when a fact changes."""
+
+    version: int
+    facts: dict[str, Any]  # Fields of `rows.Process`.
+
+
+class Opened(NamedTuple):
+    """A request began, or more is known of it."""
+
+    key: int  # Unique in its process, which a client's id is not.
+    id: str
+    start_ns: int
+    model: str
+    route: str
+    tenant: str
+    prompt_tokens: int | None
+    engine_ids: Sequence[str]
+    submitted_ns: int | None
+
+
+class Chunks(NamedTuple):
+    """A part of a long request's output, so that no event is large."""
+
+    key: int
+    offset: int  # Chunks before these; a mismatch shows a lost part.
+    chunk_ns: Sequence[int]
+    chunk_tokens: Sequence[int]
+
+
+class Ended(NamedTuple):
+    """Enough for a row by itself, in case all else about the request was dropped."""
+
+    opened: Opened
+    chunks: Chunks
+    end_ns: int
+    outcome: Outcome
+    finish_reason: str
+    http_status: int | None
+    traceparent: str
+    request_bytes: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    max_tokens: int | None
+    first_scheduled_ns: int | None
+    first_token_ns: int | None
+    last_token_ns: int | None
+    frontend_done_ns: int | None
+
+
+class Queued(NamedTuple):
+    engine_id: str
+    t_ns: int
+
+
+class Stepped(NamedTuple):
+    scheduler: str
+    step: int
+    start_ns: int
+    scheduled_ns: int | None
+    executed_ns: int | None
+    end_ns: int
+    full: bool
+    joins: Sequence[tuple[str, int, int, int | None]]  # Id, prefill, decode, context.
+    leaves: Sequence[str]
+    silent: Sequence[str]
+    preempted: Sequence[str]
+    finished: Sequence[str]  # Ids that no later step will hold.
+    running: int | None
+    waiting: int | None
+    kv_usage: float | None
+
+
+class RankStepped(NamedTuple):
+    scheduler: str
+    step: int
+    rank: int
+    start_ns: int
+    end_ns: int
+    step_ns: int | None
+    collective_ns: int | None
+    collectives: int | None
+    cpu_ns: int | None
+
+
+class Paused(NamedTuple):
+    kind: str
+    start_ns: int
+    end_ns: int
+    generation: int | None
+    collected: int | None
+
+
+class Dropped(NamedTuple):
+    events: int
+
+
+class Sampled(NamedTuple):
+    """A recorded host or GPU sample, played back. Its time is the epoch's."""
+
+    table: str
+    row: dict[str, Any]
+
+
+class Switch(NamedTuple):
+    """Asks the agent to turn recording on or off in all its recorders; None only asks how it stands."""
+
+    on: bool | None
+
+
+class Reply(NamedTuple):
+    """The agent's line back, as a bare list."""
+
+    on: bool
+    safe: int  # Events of this connection that have reached the spool, with those that `Dropped` stood for.
+
+
+EVENTS: dict[str, type[Any]] = {
+    "hello": Hello,
+    "open": Opened,
+    "chunks": Chunks,
+    "end": Ended,
+    "queued": Queued,
+    "step": Stepped,
+    "rank": RankStepped,
+    "pause": Paused,
+    "dropped": Dropped,
+    "sample": Sampled,
+    "switch": Switch,
+}
+KINDS = {event: kind for kind, event in EVENTS.items()}
