@@ -1,9 +1,10 @@
 """NVML's numbered fields: which ids a driver uses, and how to read them."""
 
-import math
+import ctypes
+import functools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+import struct
+from typing import Any
 
 import pynvml
 
@@ -20,21 +21,18 @@ PCIE_TX_BYTES = 197
 PCIE_RX_BYTES = 198
 ALL_LINKS = 0xFFFFFFFF
 
-# By valueType: the union's member and its width.
-_MEMBERS = {
-    0: ("dVal", 64),
-    1: ("uiVal", 32),
-    2: ("ulVal", 64),
-    3: ("ullVal", 64),
-    4: ("sllVal", 64),
-    5: ("siVal", 32),
-    6: ("usVal", 16),
+# nvmlFieldValue_t: id, scope, two times that are skipped, value type, result, value.
+_LAYOUT = struct.Struct("=II16xIIQ")
+_DOUBLE = 0
+# By value type: the bits that hold the value, and the least that is negative or means "not available".
+_INTEGERS = {
+    1: (2**32 - 1, 2**32 - 1),
+    2: (2**64 - 1, 2**64 - 1),
+    3: (2**64 - 1, 2**64 - 1),
+    4: (2**64 - 1, 2**63),
+    5: (2**32 - 1, 2**31),
+    6: (2**16 - 1, 2**16 - 1),
 }
-
-
-class Field(NamedTuple):
-    value: int
-    bits: int
 
 
 def throttle_counter_ids(driver_version: str) -> dict[str, int]:
@@ -50,32 +48,37 @@ def throttle_counter_ids(driver_version: str) -> dict[str, int]:
     return ids | {"sw_thermal_ns_total": first, "hw_thermal_ns_total": first + 1, "power_brake_ns_total": first + 2}
 
 
-def read(handle: nvml.Handle, ids: Sequence[int | tuple[int, int]]) -> list[Field | None]:
-    """One call for all the ids, each alone or with its scope. Raises only if the GPU is lost or all of them fail."""
-    found: list[Field | None] = []
+def read(handle: nvml.Handle, *ids: int, scope: int = 0) -> list[int | None]:
+    """One call for all the ids. Raises only if the GPU is lost or all of them fail."""
+    # The binding's wrapper builds and reads each struct in Python, which costs more than all the other probes.
+    array, request = _request(ids, scope)
+    reply = array.from_buffer_copy(request)
+    if code := pynvml._nvmlGetFunctionPointer("nvmlDeviceGetFieldValues")(handle, len(ids), reply):
+        raise pynvml.NVMLError(code)
+    found: list[int | None] = []
     failures = []
-    for field in pynvml.nvmlDeviceGetFieldValues(handle, ids):
-        if code := field.nvmlReturn:
+    for _, _, value_type, code, bits in _LAYOUT.iter_unpack(reply):
+        if code:
             failures.append(code)
-            found.append(None)
-        else:
-            found.append(_decode(field.valueType, field.value))
+        found.append(None if code else decode(value_type, bits))
     if nvml.GPU_IS_LOST in failures:
         raise pynvml.NVMLError(nvml.GPU_IS_LOST)
     if len(failures) == len(ids):
-        # A driver calls an id that is newer than itself an invalid argument.
+        # To a driver, an id that is newer than itself may be an invalid argument.
         unknown_id = failures[0] == pynvml.NVML_ERROR_INVALID_ARGUMENT
         raise pynvml.NVMLError(nvml.NOT_SUPPORTED if unknown_id else failures[0])
     return found
 
 
-def number(field: Field | None) -> int | None:
-    return None if field is None else nvml.uint63(field.value)
+def decode(value_type: int, bits: int) -> int | None:
+    """The value in the 64 bits of an nvmlValue_t."""
+    if value_type == _DOUBLE:
+        return nvml.uint63(struct.unpack("=d", struct.pack("=Q", bits))[0])
+    mask, invalid = _INTEGERS.get(value_type, (0, 0))
+    return bits & mask if bits & mask < invalid else None
 
 
-def _decode(value_type: int, union: object) -> Field | None:
-    if value_type not in _MEMBERS:
-        return None
-    member, bits = _MEMBERS[value_type]
-    value = getattr(union, member)
-    return Field(int(value), bits) if math.isfinite(value) and 0 <= value < 2**bits - 1 else None
+@functools.cache
+def _request(ids: tuple[int, ...], scope: int) -> tuple[Any, bytes]:
+    request = b"".join(_LAYOUT.pack(field_id, scope, 0, 0, 0) for field_id in ids)
+    return ctypes.c_uint64 * (len(request) // 8), request

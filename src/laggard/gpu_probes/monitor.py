@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pynvml
 
 from laggard.errors import LaggardError
-from laggard.gpu_probes import notes
+from laggard.gpu_probes import notes, rounds
 from laggard.gpu_probes.outbox import Outbox
 from laggard.gpu_probes.watcher import Setup, Watcher
 from laggard.records.rows import GpuEvent, GpuSample
@@ -25,7 +25,8 @@ class GpuMonitor:
     def __init__(self, *, host: str, clock: Callable[[], int], hz: float = 10.0, hung_after_s: float = 2.0) -> None:
         if not (math.isfinite(hz) and hz > 0):
             raise LaggardError(f"The GPU sampling rate is {hz} Hz; give a rate above 0, such as 10.")
-        self._setup = Setup(host, clock, 1 / hz, hung_after_s, Outbox(MAX_SAMPLES), Outbox(MAX_EVENTS))
+        self._period_s = 1 / hz
+        self._setup = Setup(host, clock, hung_after_s, Outbox(MAX_SAMPLES), Outbox(MAX_EVENTS))
         self._stopping: threading.Event | None = None
         self._watchers: list[Watcher] = []
         self._starting_since_s: float | None = None
@@ -34,7 +35,7 @@ class GpuMonitor:
     def start(self) -> None:
         if self._stopping is None:
             self._stopping = threading.Event()
-            threading.Thread(target=self._start_nvml, args=(self._stopping,), name="laggard-nvml", daemon=True).start()
+            threading.Thread(target=self._run, args=(self._stopping,), name="laggard-nvml", daemon=True).start()
 
     def stop(self) -> None:
         """Does not wait. NVML stays initialised, since shutting it down under a call in flight is not safe."""
@@ -83,7 +84,7 @@ class GpuMonitor:
     def _latest(self) -> list[GpuSample]:
         return [sample for watcher in self._watchers if (sample := watcher.latest)]
 
-    def _start_nvml(self, stopping: threading.Event) -> None:
+    def _run(self, stopping: threading.Event) -> None:
         # A sidecar can start before the driver is installed, so keep trying.
         while not stopping.is_set():
             self._starting_since_s = time.monotonic()
@@ -97,9 +98,7 @@ class GpuMonitor:
             self._starting_since_s = None
             if count and not stopping.is_set():
                 self._watchers = [Watcher(index, driver_version, self._setup, stopping) for index in range(count)]
-                for watcher in self._watchers:
-                    name = f"laggard-gpu{watcher.index}"
-                    threading.Thread(target=watcher.run, args=(watcher.index / count,), name=name, daemon=True).start()
+                rounds.supervise(self._watchers, self._period_s, stopping)
                 return
             stopping.wait(RETRY_START_S)
 

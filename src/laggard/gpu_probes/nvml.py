@@ -1,6 +1,5 @@
 """What NVML's errors and numbers mean."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -54,4 +53,4 @@ def uint32(value: int) -> int | None:
 
 def uint63(value: float | None) -> int | None:
     """What fits the store's Int64, which the 64-bit "not available" does not."""
-    return int(value) if value is not None and math.isfinite(value) and 0 <= value < 2**63 else None
+    return int(value) if value is not None and 0 <= value < 2**63 else None

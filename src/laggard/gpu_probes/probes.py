@@ -38,15 +38,15 @@ def temperature(gpu: Device) -> Values:
 
 
 def memory_temperature(gpu: Device) -> Values:
-    (celsius,) = fields.read(gpu.handle, [fields.MEMORY_TEMPERATURE_C])
+    (celsius,) = fields.read(gpu.handle, fields.MEMORY_TEMPERATURE_C)
     # Powered memory is never at 0 °C: that is a missing sensor.
-    return {"memory_temperature_c": fields.number(celsius) or None}
+    return {"memory_temperature_c": nvml.uint63(celsius) or None}
 
 
 def power(gpu: Device) -> Values:
     # PowerUsage is second choice: on most GPUs since Ampere it is a mean over a second.
     milliwatts = nvml.either(
-        lambda: fields.number(fields.read(gpu.handle, [fields.POWER_INSTANT_MW])[0]),
+        lambda: nvml.uint63(fields.read(gpu.handle, fields.POWER_INSTANT_MW)[0]),
         lambda: nvml.uint32(pynvml.nvmlDeviceGetPowerUsage(gpu.handle)),
     )
     return {"power_w": _watts(milliwatts)}
@@ -77,7 +77,7 @@ def throttle_mask(gpu: Device) -> Values:
 def throttle_counters(gpu: Device) -> Values:
     ids = gpu.throttle_counter_ids
     values: Values = {"hw_thermal_ns_total": None, "power_brake_ns_total": None}  # Older drivers have no id for them.
-    values.update(zip(ids, map(fields.number, fields.read(gpu.handle, list(ids.values()))), strict=True))
+    values.update(zip(ids, map(nvml.uint63, fields.read(gpu.handle, *ids.values())), strict=True))
     return values
 
 
@@ -93,12 +93,12 @@ def ecc(gpu: Device) -> Values:
 
 def pcie(gpu: Device) -> Values:
     # Not PcieThroughput, which blocks for 20 ms and sees only those 20 ms.
-    return _traffic(gpu.pcie, fields.read(gpu.handle, [fields.PCIE_TX_BYTES, fields.PCIE_RX_BYTES]))
+    return _traffic(gpu.pcie, fields.read(gpu.handle, fields.PCIE_TX_BYTES, fields.PCIE_RX_BYTES))
 
 
 def nvlink(gpu: Device) -> Values:
-    ids = [(fields.NVLINK_TX_KIB, fields.ALL_LINKS), (fields.NVLINK_RX_KIB, fields.ALL_LINKS)]
-    return _traffic(gpu.nvlink, fields.read(gpu.handle, ids))
+    kib = fields.read(gpu.handle, fields.NVLINK_TX_KIB, fields.NVLINK_RX_KIB, scope=fields.ALL_LINKS)
+    return _traffic(gpu.nvlink, kib)
 
 
 def processes(gpu: Device) -> Values:
@@ -131,11 +131,11 @@ PROBES = (
     Probe("temperature", temperature),
     Probe("power", power),
     Probe("utilisation", utilization),
-    Probe("memory", memory),
     Probe("throttle reasons", throttle_mask),
     Probe("throttle counters", throttle_counters),
     Probe("PCIe traffic", pcie),
     Probe("NVLink traffic", nvlink),
+    Probe("memory", memory, every_s=1),
     Probe("power limit", power_limit, every_s=1),
     Probe("memory temperature", memory_temperature, every_s=1),
     Probe("ECC counts", ecc, every_s=1),
@@ -150,7 +150,7 @@ def _watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
 
 
-def _traffic(rates: dict[str, Rate], counters: list[fields.Field | None]) -> Values:
+def _traffic(rates: dict[str, Rate], counters: list[int | None]) -> Values:
     now_s = time.monotonic()
     values: Values = {}
     for (key, rate), counter in zip(rates.items(), counters, strict=True):

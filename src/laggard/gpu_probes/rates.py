@@ -1,7 +1,5 @@
 """Turns a traffic counter into a rate."""
 
-from laggard.gpu_probes.fields import Field
-
 # 32 bits of bytes last 0.13 s on a full PCIe 4 link. Over a longer gap than this, whole turns are too likely.
 MAX_NARROW_GAP_S = 0.5
 
@@ -13,17 +11,17 @@ class Rate:
         self._narrow = may_be_narrow
         self._last: tuple[int, float] | None = None
 
-    def bytes_per_s(self, counter: Field, now_s: float) -> float | None:
+    def bytes_per_s(self, counter: int, now_s: float) -> float | None:
         """None for the first reading, after a reset, and when wraps cannot be counted."""
-        last, self._last = self._last, (counter.value, now_s)
-        self._narrow = self._narrow and counter.value < 2**32
+        last, self._last = self._last, (counter, now_s)
+        self._narrow = self._narrow and counter < 2**32
         if last is None or now_s <= last[1]:
             return None
         before, gap_s = last[0], now_s - last[1]
         if self._narrow and gap_s > MAX_NARROW_GAP_S:
             return None
-        turn = 1 << (32 if self._narrow else counter.bits)
-        moved = (counter.value - before) % turn
-        if counter.value < before and not self._narrow and moved > turn // 2:
+        turn = 2**32 if self._narrow else 2**64
+        moved = (counter - before) % turn
+        if not self._narrow and moved > turn // 2:
             return None
         return moved * self._unit_bytes / gap_s

@@ -1,4 +1,4 @@
-"""Samples one GPU on its own thread, and knows whether it is well, lost or not answering."""
+"""Samples one GPU, and knows whether it is well, lost or not answering."""
 
 import threading
 import time
@@ -21,14 +21,13 @@ class Setup:
 
     host: str
     clock: Callable[[], int]
-    period_s: float
     hung_after_s: float
     samples: Outbox[GpuSample]
     events: Outbox[GpuEvent]
 
 
 class Watcher:
-    """Only `run` calls NVML. The rest is safe from any thread."""
+    """Only `sample` calls NVML. The rest is safe from any thread."""
 
     def __init__(self, index: int, driver_version: str, setup: Setup, stopping: threading.Event) -> None:
         self.index = index
@@ -41,20 +40,34 @@ class Watcher:
         self._listener: EventListener | None = None
         self._listener_done = threading.Event()
         self._failure = ""
+        self._retry_s = 0.0
         self._readings = 0
         self._lock = threading.Lock()
         self._busy_since_s: float | None = None
         self._hung = False
 
-    def run(self, phase: float) -> None:
-        """`phase`, a share of the period, keeps the GPUs' threads from waking together and fighting for the GIL."""
-        period_s = self._setup.period_s
-        while not self._stopping.is_set():
-            self._attempt()
-            wait_s = period_s - (time.monotonic() - phase * period_s) % period_s
-            if self._readings == 1 or wait_s < period_s / 10:
-                wait_s += period_s  # Two readings close together would give a noisy rate.
-            self._stopping.wait(RETRY_S if self._failure else wait_s)
+    def sample(self) -> None:
+        if self._stopping.is_set() or time.monotonic() < self._retry_s:
+            return
+        self._busy_since_s = started_s = time.monotonic()
+        sample = None
+        try:
+            reader = self._reader or self._open()
+            sample = GpuSample(
+                self._setup.clock(), self.uuid, self._setup.host, index=self.index, **reader.read(started_s)
+            )
+        except Exception as error:
+            self._fail(error)
+        overdue = self.check_hung()
+        with self._lock:
+            self._busy_since_s, self._hung = None, False
+        # The values of an overdue reading do not belong to its time.
+        if sample and not overdue and not self._stopping.is_set():
+            self.latest, self._failure = sample, ""
+            self._setup.samples.put(sample)
+            self._readings += 1
+
+    def close(self) -> None:
         self._listener_done.set()
 
     def check_hung(self) -> bool:
@@ -81,30 +94,13 @@ class Watcher:
         """It has failed, or has given all it can: a rate takes two readings."""
         return bool(self._failure) or (self._readings >= 2 and self._listener is not None and self._listener.tried)
 
-    def _attempt(self) -> None:
-        self._busy_since_s = started_s = time.monotonic()
-        sample = None
-        try:
-            reader = self._reader or self._open()
-            sample = GpuSample(
-                self._setup.clock(), self.uuid, self._setup.host, index=self.index, **reader.read(started_s)
-            )
-        except Exception as error:
-            self._fail(error)
-        overdue = self.check_hung()
-        with self._lock:
-            self._busy_since_s, self._hung = None, False
-        # The values of an overdue reading do not belong to its time.
-        if sample and not overdue and not self._stopping.is_set():
-            self.latest, self._failure = sample, ""
-            self._setup.samples.put(sample)
-            self._readings += 1
-
     def _open(self) -> Reader:
         device = Device(self.index, self._driver_version)
         self.uuid = uuid = device.uuid
         self._listener_done.set()
         self._listener_done = threading.Event()
+        if self._stopping.is_set():  # It was closed while the calls above hung.
+            self.close()
         self._listener = EventListener(device.handle, lambda kind, code: self._report(kind, code, uuid))
         name = f"laggard-gpu{self.index}-events"
         threading.Thread(target=self._listener.run, args=(self._listener_done,), name=name, daemon=True).start()
@@ -116,7 +112,7 @@ class Watcher:
         failure = notes.lost(self.index, self.uuid) if nvml.is_lost(error) else notes.unopened(self.index, error)
         if nvml.is_lost(error) and failure != self._failure:
             self._report("lost")
-        self._failure = failure
+        self._failure, self._retry_s = failure, time.monotonic() + RETRY_S
 
     def _report(self, kind: str, code: int | None = None, uuid: str = "") -> None:
         uuid = uuid or self.uuid

@@ -1,0 +1,88 @@
+"""The arithmetic and wording that need no library."""
+
+import ctypes
+import struct
+
+import pynvml
+import pytest
+
+from laggard.gpu_probes import fields, notes
+from laggard.gpu_probes.probes import PROBES
+from laggard.gpu_probes.rates import Rate
+
+
+def rates(rate, *readings):
+    return [rate.bytes_per_s(counter, now_s) for now_s, counter in readings]
+
+
+def test_a_pcie_counter_wraps_at_32_bits():
+    readings = (0, 2**32 - 100), (0.25, 150), (0.5, 100)
+    assert rates(Rate(1, may_be_narrow=True), *readings) == [None, 1000, (2**32 - 50) * 4]
+
+
+def test_a_narrow_counter_gives_no_rate_over_a_gap_that_could_hide_a_wrap():
+    assert rates(Rate(1, may_be_narrow=True), (0, 0), (2, 50), (2.25, 100)) == [None, None, 200]
+
+
+def test_a_counter_that_passes_32_bits_is_wide_and_a_fall_is_then_a_reset():
+    readings = (0, 0), (2, 2**33), (2.25, 10), (2.5, 20)
+    assert rates(Rate(1, may_be_narrow=True), *readings) == [None, 2**32, None, 40]
+
+
+def test_nvlink_counts_kib_and_wraps_at_64_bits():
+    assert rates(Rate(1024), (0, 2**64 - 3), (2, 1), (2, 5), (3, 2)) == [None, 2048, None, None]
+
+
+@pytest.mark.parametrize(
+    ("version", "ids"),
+    [
+        ("", [74, 76, 75]),
+        ("535.54.03", [74, 76, 75]),
+        ("575.51.03", [74, 76, 251, 252, 253]),
+        ("580.65.06", [74, 76, 251, 252, 253]),
+        ("580.76.05", [74, 76, 75]),
+        ("580.105.08", [74, 76, 269, 270, 271]),
+        ("595.84", [74, 76, 269, 270, 271]),
+    ],
+)
+def test_field_ids_by_driver(version, ids):
+    assert list(fields.throttle_counter_ids(version).values()) == ids
+
+
+@pytest.mark.parametrize(
+    ("value_type", "member", "value", "expected"),
+    [
+        (0, "dVal", 41.0, 41),
+        (0, "dVal", float("nan"), None),
+        (0, "dVal", float("inf"), None),
+        (1, "uiVal", 41, 41),
+        (1, "uiVal", 2**32 - 1, None),
+        (3, "ullVal", 2**32 - 1, 2**32 - 1),
+        (3, "ullVal", 2**64 - 1, None),
+        (4, "sllVal", -2, None),
+        (5, "siVal", -2, None),
+        (6, "usVal", 41, 41),
+        (99, "ullVal", 0, None),
+    ],
+)
+def test_a_value_is_read_by_its_type(value_type, member, value, expected):
+    union = pynvml.c_nvmlValue_t(ullVal=0xABABABABABABABAB)
+    setattr(union, member, value)
+    assert fields.decode(value_type, struct.unpack("=Q", union)[0]) == expected
+
+
+def test_the_field_layout_is_the_bindings():
+    field = pynvml.c_nvmlFieldValue_t(1, 2, 3, 4, 5, 6, pynvml.c_nvmlValue_t(ullVal=7))
+    assert fields._LAYOUT.size == ctypes.sizeof(field)
+    assert fields._LAYOUT.unpack(field) == (1, 2, 5, 6, 7)
+
+
+def test_every_line_is_a_short_whole_sentence():
+    uuid = "GPU-" + "0" * 36
+    everything = {index: {probe.label: notes.UNSUPPORTED for probe in PROBES} for index in range(15)} | {15: {}}
+    (crowded,) = notes.gaps(everything)
+    assert crowded.endswith(" more.")
+    errors = [pynvml.NVMLError(code) for code in (4, 9, 12, 18, 999)] + [OSError("x" * 500)]
+    lines = [crowded, notes.NO_GPUS, notes.START_HUNG, notes.lost(15, uuid), notes.hung(15, uuid)]
+    lines += [notes.start_failed(error) for error in errors] + [notes.unopened(15, error) for error in errors]
+    assert [line for line in lines if len(line) > 250 or not line.endswith(".")] == []
