@@ -13,7 +13,6 @@ from laggard.errors import LaggardError
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Step, Trace
 
 BATCH_VERSION = 1
-BATCH_MEDIA_TYPE = "application/vnd.laggard.batch"
 MAX_BATCH_BYTES = 64 << 20  # Before and after decompression.
 MAX_LABELS = 64
 MAX_REQUEST_NS = 30 * 86_400 * 10**9
@@ -49,7 +48,20 @@ class _Envelope(msgspec.Struct):
 def pack(batch: Batch) -> bytes:
     tables = {name: rows for name, rows in batch.records.tables() if rows}
     body = {"version": BATCH_VERSION, "sender": batch.sender, "number": batch.number, "imported": batch.imported}
-    return zlib.compress(msgspec.msgpack.encode({**body, "records": tables}), 1)
+    try:
+        packed = msgspec.msgpack.encode({**body, "records": tables})
+    except OverflowError:
+        tables = {name: [_packed_or_nil(row) for row in rows] for name, rows in tables.items()}
+        packed = msgspec.msgpack.encode({**body, "records": tables})
+    return zlib.compress(packed, 1)
+
+
+def _packed_or_nil(row: object) -> msgspec.Raw | None:
+    """A number beyond 64 bits spoils only its own row, which the collector then rejects and counts."""
+    try:
+        return msgspec.Raw(msgspec.msgpack.encode(row))
+    except OverflowError:
+        return None
 
 
 def unpack(data: bytes) -> Batch:

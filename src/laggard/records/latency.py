@@ -58,15 +58,20 @@ def _stages_reached(request: Request) -> int:
         return 3
     if request.queued_ns is not None:
         return 2
-    return 1 if request.submitted_ns is None and request.observer == "server" else 5
+    refused = request.submitted_ns is None and request.observer == "server" and request.http_status is not None
+    return 1 if refused else 5
 
 
 def measure(request: Request) -> dict[str, float | None]:
     """Milliseconds for each name in PER_REQUEST. The phases add up to `e2e` unless a mark is missing."""
     ns: dict[str, float | None] = dict.fromkeys(PER_REQUEST)
-    for phase, start, end in spans(request):
+    cut = spans(request)
+    for phase, start, end in cut:
         if phase != "unmeasured":
             ns[phase] = (ns[phase] or 0) + (end - start)
+    # Half of the front end's time is not a measurement of it.
+    if cut[0].phase == "unmeasured" or (request.last_token_ns is None and cut[-1].phase in ("unmeasured", "network")):
+        ns["frontend"] = None
     ns["e2e"] = request.end_ns - request.start_ns
     first = request.first_chunk_ns
     if first is None and request.observer == "server":

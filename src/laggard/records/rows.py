@@ -231,7 +231,7 @@ class Drop:
     """Records given up since the last such row, and where."""
 
     t_ns: int
-    where: str
+    stage: str
     count: int
     source: str = ""
 
@@ -281,5 +281,5 @@ TABLES = {
     "gpu_events": Table(GpuEvent, "t_ns", ("uuid", "kind")),
     "processes": Table(Process, "t_ns", ("replica", "process")),
     "agents": Table(AgentStatus, "t_ns", ("agent",)),
-    "drops": Table(Drop, "t_ns", ("where", "source")),
+    "drops": Table(Drop, "t_ns", ("stage", "source")),
 }

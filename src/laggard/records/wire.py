@@ -11,6 +11,7 @@ from laggard.records.rows import Outcome
 
 VERSION = 1
 MAX_LINE_BYTES = 4 << 20
+BATCH_MEDIA_TYPE = "application/vnd.laggard.batch"  # Of what the agent sends on: see `codec`.
 
 SOCKET_ENV = "LAGGARD_SOCKET"
 REPLICA_ENV = "LAGGARD_REPLICA"
@@ -57,17 +58,17 @@ class Ended(NamedTuple):
     chunks: Chunks
     end_ns: int
     outcome: Outcome
-    finish_reason: str
-    http_status: int | None
-    traceparent: str
-    request_bytes: int | None
-    output_tokens: int | None
-    cached_tokens: int | None
-    max_tokens: int | None
-    first_scheduled_ns: int | None
-    first_token_ns: int | None
-    last_token_ns: int | None
-    frontend_done_ns: int | None
+    finish_reason: str = ""
+    http_status: int | None = None
+    traceparent: str = ""
+    request_bytes: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    max_tokens: int | None = None
+    first_scheduled_ns: int | None = None
+    first_token_ns: int | None = None
+    last_token_ns: int | None = None
+    frontend_done_ns: int | None = None
 
 
 class Queued(NamedTuple):
@@ -78,6 +79,7 @@ class Queued(NamedTuple):
 class Stepped(NamedTuple):
     scheduler: str
     step: int
+    previous_ns: int | None  # When the step before began, recorded or not. It dates a hole in the numbers.
     start_ns: int
     scheduled_ns: int | None
     executed_ns: int | None

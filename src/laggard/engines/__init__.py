@@ -1,0 +1,1 @@
+"""Hooks into engines, one package for each."""

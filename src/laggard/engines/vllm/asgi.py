@@ -1,0 +1,147 @@
+"""The API server's edge: when a call began, who sent it, and when each chunk left."""
+
+import functools
+import os
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from laggard.engines.vllm.calls import Call, current_call
+from laggard.engines.vllm.config import model_name
+from laggard.engines.vllm.hooks import state
+from laggard.records import wire
+
+Message = dict[str, Any]
+
+_INFERENCE_ROUTE = re.compile(
+    r"(/inference)?(/v[12])?/(chat/completions(/batch)?|completions|responses|messages|embeddings|embed|pooling"
+    r"|classify|score|rerank|generate|invocations|audio/transcriptions|audio/translations)$"
+)
+
+
+def hook(app_class: Any, request_class: Any) -> None:
+    _hook_app(app_class)
+    _hook_body(request_class)
+
+
+def _hook_app(app_class: Any) -> None:
+    original = app_class.__call__
+    header = os.environ.get(wire.TENANT_HEADER_ENV, "").lower()
+    tenant_header = b"" if header in wire.SECRET_HEADERS else header.encode()
+
+    @functools.wraps(original)
+    async def serve(app: Any, scope: Message, receive: Any, send: Any) -> Any:
+        call = None
+        try:
+            call = _begin(app, scope, tenant_header)
+        except Exception as error:
+            state.failed(error)
+        if call is None:
+            return await original(app, scope, receive, send)
+        token = current_call.set(call)
+        raised: Any = None
+        try:
+            return await original(app, scope, _watched_receive(call, receive), _watched_send(call, send))
+        except BaseException as error:
+            raised = "failed" if isinstance(error, Exception) and not call.hung_up else "cancelled"
+            raise
+        finally:
+            try:
+                call.end(raised)
+                current_call.reset(token)
+            except Exception as error:
+                state.failed(error)
+
+    app_class.__call__ = serve
+
+
+def _begin(app: Any, scope: Message, tenant_header: bytes) -> Call | None:
+    if scope["type"] == "lifespan":
+        # Other FastAPI apps may live in an engine's process, such as a metrics server.
+        if hasattr(app.state, "engine_client"):
+            recorder = state.recorder("api")
+            recorder._channel.describe(model=model_name(getattr(app.state, "vllm_config", None)))
+            recorder.watch_loop()
+        return None
+    if scope.get("method") != "POST" or current_call.get() or not hasattr(app.state, "engine_client"):
+        return None
+    route, recorder = _INFERENCE_ROUTE.search(scope["path"][-64:]), state.recorder("api")
+    if not route or not recorder.on:
+        return None
+    headers = dict(scope["headers"])
+
+    def text(name: bytes) -> str:
+        return str(headers.get(name, b"").decode(errors="replace"))
+
+    # The engine's id replaces this one, unless the call is refused before it gets there.
+    request_id = text(b"x-request-id") or f"http-{os.urandom(8).hex()}"
+    request = recorder.request(request_id, route=route[0], tenant=text(tenant_header))
+    request.traceparent = text(b"traceparent")
+    return Call(request, scope)
+
+
+def _watched_receive(call: Call, receive: Callable[[], Awaitable[Message]]) -> Callable[[], Awaitable[Message]]:
+    async def watched() -> Message:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            call.hung_up = True
+        else:
+            call.request.request_bytes = (call.request.request_bytes or 0) + len(message.get("body", b""))
+        return message
+
+    return watched
+
+
+def _watched_send(call: Call, send: Callable[[Message], Awaitable[None]]) -> Callable[[Message], Awaitable[None]]:
+    async def watched(message: Message) -> None:
+        tokens = 0
+        try:
+            tokens = _tokens_in(call, message)
+        except Exception as error:
+            state.failed(error)
+        try:
+            await send(message)
+        except OSError:
+            call.hung_up = True
+            raise
+        try:
+            if tokens and not call.hung_up:
+                call.sent(tokens)
+            if not message.get("more_body") and message["type"] == "http.response.body":
+                call.end()
+        except Exception as error:
+            state.failed(error)
+
+    return watched
+
+
+def _tokens_in(call: Call, message: Message) -> int:
+    if message["type"] == "http.response.start":
+        call.request.http_status = None if call.hung_up else message["status"]
+        call.streamed = any(value.startswith(b"text/event-stream") for _, value in message.get("headers", ()))
+        return 0
+    body = message.get("body")
+    if not call.streamed or not body:
+        return 0
+    if body[:14] in (b'data: {"error"', b"event: error\nd"):
+        call.errored = True
+        return 0
+    # Chat opens with a chunk that names the role and holds no token.
+    if call.first_chunk_due and b'"role":"assistant","content":""' in bytes(body[:1024]):
+        return 0
+    return call.unsent_tokens()
+
+
+def _hook_body(request_class: Any) -> None:
+    """FastAPI parses each body once, here. Only `user` is read from it."""
+    original = request_class.json
+
+    @functools.wraps(original)
+    async def json(request: Any, *args: Any, **kwargs: Any) -> Any:
+        body = await original(request, *args, **kwargs)
+        call = current_call.get()
+        if call and not call.request.tenant and type(body) is dict and type(user := body.get("user")) is str:
+            call.request.tenant = user
+        return body
+
+    request_class.json = json

@@ -1,0 +1,92 @@
+"""The engine core: when requests reach the scheduler, and who was in each step."""
+
+from time import monotonic_ns
+from typing import Any
+
+from laggard.engines.vllm.config import engine_facts
+from laggard.engines.vllm.hooks import find, require_plain, state, wrap
+from laggard.records import wire
+from laggard.sdk import Step
+from laggard.sdk.channel import MAX_DETAIL
+from laggard.sdk.labels import label
+from laggard.sdk.steps import Join, StepLog
+
+# Set on the SchedulerOutput, which is pickled to the workers: a tuple of builtins, so any worker can load it.
+STEP_TAG = "_laggard_step"
+MAX_IN_FLIGHT = 64
+
+
+def install() -> None:
+    hooked = ("add_request", "schedule", "update_from_output")
+    scheduler = find("vllm.v1.core.sched.scheduler", "Scheduler", "get_request_counts", *hooked)
+    require_plain(scheduler, *hooked)
+    hook(scheduler)
+
+
+def hook(scheduler: Any) -> None:
+    wrap(scheduler, "__init__", after=_created)
+    wrap(scheduler, "add_request", after=_queued)
+    wrap(scheduler, "schedule", before=_now, after=_scheduled)
+    wrap(scheduler, "update_from_output", before=_now, after=_updated)
+
+
+class _Watch:
+    def __init__(self, scheduler: Any) -> None:
+        self.channel = state.channel("engine")
+        self.channel.describe(**engine_facts(getattr(scheduler, "vllm_config", None)))
+        self.log = StepLog(self.channel)
+        self.in_flight: dict[int, Step] = {}  # With async scheduling a step begins before the last one ends.
+        self._requests = scheduler.requests
+
+    def describe(self, engine_id: str, tokens: int) -> Join:
+        request = self._requests[engine_id]
+        context = request.num_computed_tokens - tokens  # vLLM has already added this step.
+        # All but the newest token is prefill, which also covers recomputing after a preemption.
+        if context < max(request.num_prompt_tokens, request.num_tokens - 1):
+            return engine_id, tokens, 0, context
+        return engine_id, 0, tokens, context
+
+
+def _now(*_: Any) -> int:
+    return monotonic_ns()
+
+
+def _created(_value: None, _result: None, scheduler: Any, *_: Any) -> None:
+    scheduler._laggard = None
+    scheduler._laggard = _Watch(scheduler)
+
+
+def _queued(_value: None, _result: None, scheduler: Any, request: Any, *_: Any) -> None:
+    if (watch := scheduler._laggard) and watch.channel.on:
+        watch.channel.put(wire.Queued(label(request.request_id), monotonic_ns()), MAX_DETAIL)
+
+
+def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
+    if not (watch := scheduler._laggard):
+        return
+    scheduled_ns = monotonic_ns()
+    step = watch.log.begin(output.num_scheduled_tokens, watch.describe, start_ns)
+    if not watch.channel.on:
+        return
+    setattr(output, STEP_TAG, (watch.log.name, step.number))
+    if len(watch.in_flight) >= MAX_IN_FLIGHT:
+        watch.channel.dropped += len(watch.in_flight)
+        watch.in_flight.clear()
+    watch.in_flight[step.number] = step
+    step._scheduled_ns, step.finished = scheduled_ns, output.finished_req_ids
+    step.preempted = getattr(output, "preempted_req_ids", None) or ()
+    step.running, step.waiting = scheduler.get_request_counts()[:2]
+    step.kv_usage = round(scheduler.kv_cache_manager.usage, 4)
+
+
+def _updated(executed_ns: int, by_client: Any, scheduler: Any, output: Any, *_: Any) -> None:
+    tag = getattr(output, STEP_TAG, None)
+    if tag and (step := scheduler._laggard.in_flight.pop(tag[1], None)):
+        step._executed_ns = executed_ns
+        step.emitted = [
+            each.request_id
+            for outputs in by_client.values()
+            for each in outputs.outputs
+            if each.new_token_ids or each.pooling_output is not None
+        ]
+        step.end()

@@ -1,0 +1,187 @@
+"""A bounded queue, and the thread that hands it to the agent a few events at a time."""
+
+import atexit
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from functools import partial
+from typing import Any
+
+from laggard.records import wire
+
+MAX_EVENTS = 8192
+MAX_DETAIL = 4096  # Steps stop being queued first, which leaves room for requests.
+PIECE = 32  # Encoding holds the GIL; this many events hold it for about 0.1 ms.
+FLUSH_S = 0.05
+RECONNECT_S = 0.5
+EXIT_WAIT_S = 0.5
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy scalars become numbers. Nothing else is touched: reading a tensor could wait for its GPU."""
+    return value.item() if type(value).__module__ == "numpy" and not value.shape else None
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False, default=_plain).encode
+
+
+def warn(message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"laggard: {message}\n".encode())
+
+
+class Channel:
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self.on = bool(path)
+        self.facts: dict[str, Any] = {}
+        self._reset()
+        if path:
+            alive = weakref.ref(self)
+            os.register_at_fork(after_in_child=partial(_call_if_alive, alive, "_after_fork"))
+            atexit.register(_call_if_alive, alive, "close")
+
+    def _reset(self) -> None:
+        self.dropped = 0
+        self.last_error: Exception | None = None
+        self._queue: deque[tuple[Any, ...]] = deque()
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+        self._closing = False
+        self._socket: socket.socket | None = None
+        self._retry_at = 0.0
+        self._unsent = self._heard = b""
+        self._told_facts: dict[str, Any] | None = None
+        self._told_dropped = self._sent = self._safe = 0
+        self._warned = False
+
+    def put(self, event: tuple[Any, ...], limit: int = MAX_EVENTS) -> bool:
+        if len(self._queue) >= limit:
+            self.dropped += 1
+            return False
+        self._queue.append(event)
+        if self._thread is None:
+            self.start()
+        return True
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._queue) < MAX_DETAIL
+
+    def failed(self, error: Exception) -> None:
+        """A fault in recording costs the record, never the engine."""
+        self.dropped += 1
+        if self.last_error is None:
+            self.note_not_visible(f"The recorder failed on some records with {type(error).__name__}.")
+        self.last_error = error.with_traceback(None)
+
+    def describe(self, **facts: Any) -> None:
+        self.facts = {**self.facts, **facts}
+
+    def note_not_visible(self, sentence: str) -> None:
+        known = self.facts.get("not_visible", [])
+        if sentence not in known:
+            self.describe(not_visible=[*known, sentence])
+
+    def start(self) -> None:
+        # Never waits for the lock: a garbage collection can re-enter here on the thread that holds it.
+        if self._path and self._starting.acquire(blocking=False):
+            with contextlib.suppress(RuntimeError):
+                thread = threading.Thread(target=self._run, name="laggard-recorder", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def close(self) -> None:
+        self.on, self._closing = False, True
+        if self._thread:
+            self._thread.join(EXIT_WAIT_S)
+
+    def _after_fork(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._reset()
+
+    def _run(self) -> None:
+        while True:
+            last = self._closing
+            try:
+                self._flush(reconnect=last or time.monotonic() >= self._retry_at)
+            except Exception:
+                self._disconnect()
+            if last:
+                return self._disconnect()
+            if not self.has_room and not self._warned:
+                self._warned = True
+                warn(f"the agent at {self._path} is not taking records; they are dropped and counted until it does")
+            time.sleep(FLUSH_S)
+
+    def _flush(self, reconnect: bool) -> None:
+        if self._socket is None:
+            if not reconnect:
+                return
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+            self._socket.setblocking(False)
+            self._socket.connect(self._path or "")
+        self._listen(self._socket)
+        with contextlib.suppress(BlockingIOError):
+            while unsent := self._unsent or self._next_line():
+                self._unsent = unsent
+                self._unsent = unsent[self._socket.send(unsent, _NO_SIGPIPE) :]
+
+    def _listen(self, connection: socket.socket) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while data := connection.recv(4096):
+                *lines, self._heard = (self._heard[:1024] + data).split(b"\n")
+                if lines:
+                    reply = wire.Reply(*json.loads(lines[-1])[: len(wire.Reply._fields)])
+                    self.on, self._safe = reply.on and not self._closing, reply.safe
+            raise ConnectionResetError
+
+    def _next_line(self) -> bytes:
+        queue, kinds = self._queue, wire.KINDS
+        events = [queue.popleft() for _ in range(min(PIECE, len(queue)))]
+        self._sent += len(events)
+        if (unreported := self.dropped - self._told_dropped) > 0:
+            events.insert(0, wire.Dropped(unreported))
+            self._told_dropped += unreported
+            self._sent += unreported
+        if self._told_facts is not self.facts:
+            self._told_facts = self.facts
+            events.insert(0, wire.Hello(wire.VERSION, self._told_facts))
+        if not events:
+            return b""
+        tagged = [(kinds[type(event)], event) for event in events]
+        try:
+            return f"{_encode(tagged)}\n".encode()
+        except Exception:
+            return f"[{','.join(map(self._encode_or_count, tagged))}]\n".encode()
+
+    @staticmethod
+    def _encode_or_count(tagged: tuple[str, tuple[Any, ...]]) -> str:
+        try:
+            return _encode(tagged)
+        except Exception:
+            return _encode((wire.KINDS[wire.Dropped], wire.Dropped(1)))
+
+    def _disconnect(self) -> None:
+        """What the agent had not yet called safe may have died with it, so it counts as dropped."""
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.close()
+        if not self._closing:
+            self.dropped += max(0, self._sent - self._safe)
+        self._socket = self._told_facts = None
+        self._unsent = self._heard = b""
+        self._sent = self._safe = 0
+        self._retry_at = time.monotonic() + RECONNECT_S
+
+
+def _call_if_alive(channel: "weakref.ref[Channel]", method: str) -> None:
+    if alive := channel():
+        getattr(alive, method)()

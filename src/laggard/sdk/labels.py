@@ -1,0 +1,13 @@
+"""Makes a caller's text safe to queue."""
+
+from laggard.records.rows import MAX_LABEL_CHARS
+
+
+def label(text: object) -> str:
+    """Bounded, and free of lone surrogates, which JSON bodies can carry and UTF-8 cannot."""
+    if type(text) is not str:
+        text = "" if text is None else str(text)
+    if len(text) > MAX_LABEL_CHARS:
+        # The end stays, since engines make ids unique there.
+        text = f"{text[: MAX_LABEL_CHARS - 33]}…{text[-32:]}"
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,49 @@
+"""Times when a process stood still."""
+
+import contextvars
+import gc
+from time import monotonic_ns
+from typing import Any
+
+from laggard.records import wire
+from laggard.sdk.channel import MAX_DETAIL, Channel
+
+MIN_GC_NS = 1_000_000  # Young collections come by the hundred a second and take microseconds.
+LOOP_TICK_NS = 10_000_000
+MIN_LOOP_LAG_NS = 20_000_000
+
+
+class GcWatch:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._start_ns = 0
+        self._now = monotonic_ns  # The interpreter may collect once more after it has cleared this module.
+        gc.callbacks.append(self._on_gc)
+
+    def stop(self) -> None:
+        if self._on_gc in gc.callbacks:
+            gc.callbacks.remove(self._on_gc)
+
+    def _on_gc(self, phase: str, info: dict[str, int]) -> None:
+        now = self._now()
+        if phase == "start":
+            self._start_ns = now
+        elif self._start_ns and now - self._start_ns >= MIN_GC_NS and self._channel.on:
+            self._channel.put(wire.Paused("gc", self._start_ns, now, info["generation"], info["collected"]), MAX_DETAIL)
+
+
+class LoopWatch:
+    """A timer that should fire every 10 ms. When it is late, the loop was blocked."""
+
+    def __init__(self, channel: Channel, loop: Any) -> None:
+        self._channel, self._loop = channel, loop
+        # An empty context, or the timer would keep alive the request that started it.
+        self._context = contextvars.Context()
+        self._tick(None)
+
+    def _tick(self, due_ns: int | None) -> None:
+        now, on = monotonic_ns(), self._channel.on
+        if on and due_ns is not None and now - due_ns >= MIN_LOOP_LAG_NS:
+            self._channel.put(wire.Paused("loop_lag", due_ns, now, None, None), MAX_DETAIL)
+        wait_ns = LOOP_TICK_NS if on else 50 * LOOP_TICK_NS
+        self._loop.call_later(wait_ns / 1e9, self._tick, now + wait_ns, context=self._context)

@@ -1,0 +1,116 @@
+"""One rank's part of each step."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic_ns, thread_time_ns
+from typing import Any
+
+from laggard.records import wire
+from laggard.sdk.channel import MAX_DETAIL, Channel
+from laggard.sdk.cuda import CudaTimer
+from laggard.sdk.labels import label
+
+
+class Rank:
+    """Made by `Recorder.rank`. Use it from the thread that runs the model."""
+
+    def __init__(self, channel: Channel, rank: int, device: Any, times_collectives: bool) -> None:
+        self._channel, self._rank = channel, rank
+        self._on_cpu = False
+        self._timer: CudaTimer | None = None
+        self._began: tuple[str, int, int, int] | None = None
+        self._collective_ns = self._collectives = 0
+        try:
+            self._use(label(device))
+        except Exception as error:
+            channel.failed(error)
+        # On a device the host sees a collective's launch, not its time.
+        self._times_collectives = times_collectives and self._on_cpu
+
+    def _use(self, device: str) -> None:
+        self._channel.describe(rank=self._rank, device=device)
+        self._on_cpu = device == "cpu"
+        if device.startswith("cuda"):
+            cuda = sys.modules["torch"].cuda
+            self._timer = CudaTimer(cuda)
+            if uuid := str(getattr(cuda.get_device_properties(device), "uuid", "")):
+                self._channel.describe(gpu=uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+        elif not self._on_cpu:
+            self._channel.note_not_visible(f"Step times on {device} devices: only CPU and CUDA are timed.")
+
+    @contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        """Wraps this rank's work for the step that the scheduler gave this `Step.number`."""
+        self._begin("", number)
+        try:
+            yield
+        finally:
+            self._end()
+
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        """Wraps one blocking collective. It counts only on a rank made with `times_collectives=True`."""
+        start_ns = monotonic_ns()
+        try:
+            yield
+        finally:
+            self._add_collective(monotonic_ns() - start_ns)
+
+    def _add_collective(self, ns: int) -> None:
+        self._collective_ns += ns
+        self._collectives += 1
+
+    def _begin(self, scheduler: str, number: int) -> None:
+        self._began = None
+        if not self._channel.on:
+            return
+        self._collect()
+        try:
+            self._collective_ns = self._collectives = 0
+            self._began = scheduler, number, monotonic_ns(), thread_time_ns()
+            if self._timer:
+                self._timer.begin()
+        except Exception as error:
+            self._give_up_on_gpu(error)
+
+    def _end(self) -> None:
+        began, self._began = self._began, None
+        if began is None:
+            return
+        try:
+            scheduler, number, start_ns, cpu_ns = began
+            end_ns = monotonic_ns()
+            whole = self._times_collectives
+            event = wire.RankStepped(
+                scheduler,
+                number,
+                self._rank,
+                start_ns,
+                end_ns,
+                end_ns - start_ns if self._on_cpu else None,
+                self._collective_ns if whole else None,
+                self._collectives if whole else None,
+                thread_time_ns() - cpu_ns,
+            )
+            if self._timer:
+                self._timer.end(event)
+            else:
+                self._channel.put(event, MAX_DETAIL)
+        except Exception as error:
+            self._give_up_on_gpu(error)
+        self._collect()
+
+    def _collect(self) -> None:
+        try:
+            for event, step_ns in self._timer.collect() if self._timer else ():
+                self._channel.put(event._replace(step_ns=step_ns), MAX_DETAIL)
+        except Exception as error:
+            self._give_up_on_gpu(error)
+
+    def _give_up_on_gpu(self, error: Exception) -> None:
+        """CUDA errors stick, and the engine should meet them in its own calls."""
+        self._channel.failed(error)
+        if self._timer:
+            self._timer = None
+            self._channel.note_not_visible(f"Step times of rank {self._rank}: a CUDA event failed, so timing stopped.")

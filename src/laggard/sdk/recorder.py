@@ -1,0 +1,87 @@
+"""The SDK's entry point."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping
+from time import monotonic_ns
+from typing import Any
+
+from laggard.records import wire
+from laggard.sdk.channel import Channel
+from laggard.sdk.labels import label
+from laggard.sdk.pauses import GcWatch, LoopWatch
+from laggard.sdk.ranks import Rank
+from laggard.sdk.requests import Request
+from laggard.sdk.steps import Join, Step, StepLog
+
+
+class Recorder:
+    """One for each process. It does nothing unless `socket` or LAGGARD_SOCKET names the agent's socket."""
+
+    def __init__(
+        self,
+        *,
+        process: str = "engine",
+        engine: str = "",
+        version: str = "",
+        model: str = "",
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._channel = Channel(str(socket) if socket else os.environ.get(wire.SOCKET_ENV))
+        self._steps = StepLog(self._channel, name="")
+        self._gc: GcWatch | None = None
+        self._loop: Any = None
+        facts = {"process": process, "engine": engine, "version": version, "model": model}
+        facts["replica"] = os.environ.get(wire.REPLICA_ENV, "")
+        self._channel.describe(**{name: label(value) for name, value in facts.items()})
+        self._enabled = self._channel.on  # Unlike `on`, this never changes.
+        if self._enabled:
+            self._channel.start()
+            self._gc = GcWatch(self._channel)
+
+    @property
+    def on(self) -> bool:
+        """Follows `laggard recording on` and `off`."""
+        return self._channel.on
+
+    @property
+    def dropped(self) -> int:
+        return self._channel.dropped
+
+    def request(
+        self, id: str, *, model: str = "", route: str = "", tenant: str = "", prompt_tokens: int | None = None
+    ) -> Request:
+        """A request has arrived. End it, or use it in a `with` block."""
+        return Request(self._channel, id, model, route, tenant, prompt_tokens)
+
+    def step(self, tokens: Mapping[str, int], *, prefill: Collection[str] = ()) -> Step:
+        """A step begins on this many tokens of each request. Those in `prefill` are reading their prompt."""
+
+        def describe(member: str, count: int) -> Join:
+            return (member, count, 0, None) if member in prefill else (member, 0, count, None)
+
+        try:
+            tokens = dict(tokens)
+        except Exception as error:
+            self._channel.failed(error)
+            tokens = {}
+        return self._steps.begin(tokens, describe, monotonic_ns(), also=prefill)
+
+    def rank(self, rank: int, *, device: Any = "cpu", times_collectives: bool = False) -> Rank:
+        """`device` is a torch device or its name. `times_collectives` promises that all of them get wrapped."""
+        return Rank(self._channel, rank, device if self._enabled else "cpu", times_collectives)
+
+    def watch_loop(self) -> None:
+        """Records when the running asyncio loop is blocked. Call it from that loop."""
+        try:
+            if self._enabled and (loop := sys.modules["asyncio"].get_running_loop()) is not self._loop:
+                self._loop = loop
+                LoopWatch(self._channel, loop)
+        except Exception as error:
+            self._channel.failed(error)
+
+    def close(self) -> None:
+        """Sends what is queued, for at most half a second. A normal exit does so too, but `os._exit` does not."""
+        if self._gc:
+            self._gc.stop()
+        self._channel.close()

@@ -1,0 +1,134 @@
+"""One request, as the process that serves it sees it."""
+
+from itertools import count
+from time import monotonic_ns
+from types import TracebackType
+
+from laggard.records import wire
+from laggard.records.rows import Outcome
+from laggard.sdk.channel import MAX_DETAIL, Channel
+from laggard.sdk.labels import label
+
+CHUNKS_PER_EVENT = 64
+MAX_SEQUENCES = 1024
+_MARKS = {"queue": 0, "prefill": 1, "decode": 2, "frontend": 3, "network": 4}
+_CANCELLATIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt")
+_keys = count()
+
+
+class Request:
+    """Made by `Recorder.request`. Its public attributes may be set until it ends."""
+
+    output_tokens: int | None = None  # By default, the sum over `chunk`.
+    cached_tokens: int | None = None
+    max_tokens: int | None = None
+    request_bytes: int | None = None
+    http_status: int | None = None
+    finish_reason = ""
+    traceparent = ""
+    _engine_ids: tuple[str, ...] = ()
+    _flushed_chunks = _tokens = 0
+
+    def __init__(
+        self, channel: Channel, id: str, model: str, route: str, tenant: str, prompt_tokens: int | None
+    ) -> None:
+        self._start_ns = monotonic_ns()
+        self._channel, self._key, self._open = channel, next(_keys), channel.on
+        self.id, self.model, self.route, self.tenant, self.prompt_tokens = id, model, route, tenant, prompt_tokens
+        self._marks: list[int | None] = [None] * 5
+        self._chunk_ns: list[int] = []
+        self._chunk_tokens: list[int] = []
+        self._announce()
+
+    def phase(self, name: str) -> None:
+        """The request enters `queue`, `prefill`, `decode`, `frontend` (after its last token) or `network`."""
+        try:
+            self._marks[_MARKS[name]] = monotonic_ns()
+        except Exception as error:
+            self._channel.failed(error)
+
+    def link(self, engine_id: str) -> None:
+        """Says that steps know this request, or one sequence of it, by another id. It enters the queue."""
+        try:
+            if self._marks[0] is None:
+                self._marks[0] = monotonic_ns()
+            if len(self._engine_ids) < MAX_SEQUENCES:
+                self._engine_ids += (label(engine_id),)
+                # Announcing each of many sequences would cost their square.
+                if len(self._engine_ids).bit_count() == 1:
+                    self._announce()
+        except Exception as error:
+            self._channel.failed(error)
+
+    def chunk(self, tokens: int = 1) -> None:
+        """A piece of output has been sent to the client."""
+        if not self._open:
+            return
+        try:
+            self._tokens += tokens
+            self._chunk_ns.append(monotonic_ns())
+            self._chunk_tokens.append(tokens)
+            if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
+                self._channel.put(self._take_chunks())
+        except Exception as error:
+            self._channel.failed(error)
+
+    def end(self, outcome: Outcome = "completed") -> None:
+        """`completed`, `failed` or `cancelled`. Only the first call counts."""
+        if not self._open:
+            return
+        self._open, end_ns = False, monotonic_ns()
+        try:
+            _, scheduled, first_token, last_token, frontend_done = self._marks
+            ended = wire.Ended(
+                self._opened(),
+                self._take_chunks(),
+                end_ns,
+                outcome,
+                label(self.finish_reason),
+                self.http_status,
+                label(self.traceparent),
+                self.request_bytes,
+                (self._tokens or None) if self.output_tokens is None else self.output_tokens,
+                self.cached_tokens,
+                self.max_tokens,
+                scheduled,
+                first_token,
+                last_token,
+                frontend_done,
+            )
+            self._channel.put(ended)
+        except Exception as error:
+            self._channel.failed(error)
+
+    def __enter__(self) -> "Request":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        self.end("completed" if kind is None else "cancelled" if kind.__name__ in _CANCELLATIONS else "failed")
+
+    def _announce(self) -> None:
+        try:
+            if self._open:
+                self._channel.put(self._opened(), MAX_DETAIL)
+        except Exception as error:
+            self._channel.failed(error)
+
+    def _opened(self) -> wire.Opened:
+        return wire.Opened(
+            self._key,
+            label(self.id),
+            self._start_ns,
+            label(self.model),
+            label(self.route),
+            label(self.tenant),
+            self.prompt_tokens,
+            self._engine_ids,
+            self._marks[0],
+        )
+
+    def _take_chunks(self) -> wire.Chunks:
+        chunks = wire.Chunks(self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens)
+        self._flushed_chunks += len(self._chunk_ns)
+        self._chunk_ns, self._chunk_tokens = [], []
+        return chunks

@@ -1,0 +1,133 @@
+"""Scheduler steps. Only what changed since the step before is described, so a steady batch costs almost nothing."""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from time import monotonic_ns
+from types import TracebackType
+
+from laggard.records import wire
+from laggard.records.batches import FULL_EVERY_NS
+from laggard.records.rows import MAX_LABEL_CHARS
+from laggard.sdk.channel import MAX_DETAIL, Channel
+from laggard.sdk.labels import label
+
+Join = tuple[str, int, int, int | None]
+Describe = Callable[[str, int], Join]
+
+
+class Step:
+    """Made by `Recorder.step`. Its public attributes may be set until it ends."""
+
+    emitted: Collection[str] | None = None  # Who got a token. By default, every member.
+    preempted: Collection[str] = ()
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
+    _scheduled_ns: int | None = None
+    _executed_ns: int | None = None
+    _change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves; None if unrecorded.
+    _members: Mapping[str, int] = {}
+
+    def __init__(self, log: "StepLog", number: int, previous_ns: int | None, start_ns: int) -> None:
+        self._log, self.number, self._previous_ns, self._start_ns = log, number, previous_ns, start_ns
+
+    def end(self) -> None:
+        """The step's output has been handled. Steps may overlap, but end in order."""
+        change, self._change = self._change, None
+        if change is None:
+            return
+        end_ns, log = monotonic_ns(), self._log
+        try:
+            emitted, members = self.emitted, self._members
+            silent = () if emitted is None or len(emitted) == len(members) else _ids(members.keys() - emitted)
+            stepped = wire.Stepped(
+                log.name,
+                self.number,
+                self._previous_ns,
+                self._start_ns,
+                self._scheduled_ns,
+                self._executed_ns,
+                end_ns,
+                *change,
+                silent,
+                _ids(self.preempted),
+                _ids(self.finished),
+                self.running,
+                self.waiting,
+                self.kv_usage,
+            )
+            if log.channel.put(stepped, MAX_DETAIL):
+                return
+        except Exception as error:
+            log.channel.failed(error)
+        log.lose_track()
+
+    def __enter__(self) -> "Step":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if kind is not None:
+            self.emitted = ()
+        self.end()
+
+
+class StepLog:
+    """The steps of one scheduler."""
+
+    def __init__(self, channel: Channel, name: str | None = None) -> None:
+        self.channel = channel
+        self.name = os.urandom(4).hex() if name is None else name
+        self._number = self._full_ns = 0
+        self._previous_ns: int | None = None
+        self._before: Mapping[str, int] | None = None
+        self._prefilling: set[str] = set()
+
+    def begin(self, tokens: Mapping[str, int], describe: Describe, start_ns: int, also: Collection[str] = ()) -> Step:
+        """`tokens` must not change afterwards. `also` names members to describe even if their count is unchanged."""
+        # The count goes on while nothing is recorded, so that the agent sees the hole.
+        self._number += 1
+        step = Step(self, self._number, self._previous_ns, start_ns)
+        self._previous_ns = start_ns
+        before, self._before = self._before, None
+        if not self.channel.on:
+            return step
+        if not self.channel.has_room:
+            self.channel.dropped += 1
+            return step
+        try:
+            full = before is None or start_ns - self._full_ns >= FULL_EVERY_NS
+            leaves: Sequence[str] = ()
+            if before is None or full:
+                self._full_ns, changed = start_ns, list(tokens)
+            else:
+                changed = []
+                if tokens != before:
+                    had = before.get
+                    changed = [member for member, count in tokens.items() if had(member) != count]
+                    if len(before) + sum(member not in before for member in changed) != len(tokens):
+                        leaves = _ids(before.keys() - tokens.keys())
+                # A prefill's last token looks like a decode by its count alone.
+                if self._prefilling or also:
+                    changed += [
+                        member for member in self._prefilling.union(also).difference(changed) if member in tokens
+                    ]
+            joins = [describe(member, tokens[member]) for member in changed]
+            self._prefilling = {join[0] for join in joins if join[1]}
+            if not _all_plain(changed):
+                joins = [(label(member), prefill, decode, context) for member, prefill, decode, context in joins]
+            step._change, step._members, self._before = (full, joins, leaves), tokens, tokens
+        except Exception as error:
+            self.channel.failed(error)
+        return step
+
+    def lose_track(self) -> None:
+        self._before = None
+
+
+def _all_plain(ids: Collection[str]) -> bool:
+    return all(type(each) is str and len(each) <= MAX_LABEL_CHARS and each.isascii() for each in ids)
+
+
+def _ids(ids: Collection[str]) -> Sequence[str]:
+    return [label(each) for each in ids] if ids else ()
