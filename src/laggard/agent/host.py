@@ -1,0 +1,77 @@
+"""Samples an engine process from outside, which works even while it is stopped or starved."""
+
+from pathlib import Path
+
+import psutil
+
+from laggard.records.rows import HostSample, Process
+
+_STATES = {
+    psutil.STATUS_RUNNING: "R",
+    psutil.STATUS_SLEEPING: "S",
+    psutil.STATUS_DISK_SLEEP: "D",
+    psutil.STATUS_STOPPED: "T",
+    psutil.STATUS_TRACING_STOP: "T",
+    psutil.STATUS_ZOMBIE: "Z",
+}
+
+
+class ProcessProbe:
+    def __init__(self, pid: int, root: Path = Path("/")) -> None:
+        """Raises psutil.Error if the process cannot be seen."""
+        self._process, self._proc = psutil.Process(pid), root / "proc" / str(pid)
+        self.started_ns = round(self._process.create_time() * 1e9)
+        self._cpu_stats = _cpu_stat_files(self._proc, root)
+
+    def sample(self, t_ns: int, process: Process) -> HostSample | None:
+        sample = HostSample(t_ns, process.process, process.replica, self._process.pid)
+        try:
+            with self._process.oneshot():
+                times = self._process.cpu_times()
+                sample.state = _STATES.get(self._process.status(), "")
+                sample.rss_bytes = self._process.memory_info().rss
+        except psutil.Error:
+            return None
+        sample.process_cpu_ns = round((times.user + times.system) * 1e9)
+        # psutil has none of the rest. A kernel without scheduler statistics gives zeros.
+        if len(scheduler := _read(self._proc / "schedstat").split()) == 3 and scheduler[2] != "0":
+            sample.cpu_ns, sample.runqueue_wait_ns = int(scheduler[0]), int(scheduler[1])
+        if len(stat := _read(self._proc / "stat").rpartition(")")[2].split()) > 9:
+            sample.major_faults = int(stat[9])
+        if counts := [count for count in map(_throttling, self._cpu_stats) if count]:
+            sample.throttled_periods, sample.throttled_ns = map(sum, zip(*counts, strict=True))
+        return sample
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb", buffering=0) as file:
+            return file.read(8192).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _throttling(cpu_stat: Path) -> tuple[int, int] | None:
+    """Periods and nanoseconds, from cgroup v2 or v1."""
+    words = _read(cpu_stat).split()
+    values = dict(zip(words[::2], words[1::2], strict=False))
+    if "nr_throttled" not in values:
+        return None
+    ns = int(values["throttled_usec"]) * 1000 if "throttled_usec" in values else int(values.get("throttled_time", 0))
+    return int(values["nr_throttled"]), ns
+
+
+def _cpu_stat_files(proc: Path, root: Path) -> list[Path]:
+    """The process's cgroup and those above it, since a quota on any of them throttles it."""
+    for line in sorted(_read(proc / "cgroup").splitlines(), reverse=True):  # v1's lines before v2's "0::".
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount, parts = Path("sys/fs/cgroup", controllers), Path(group).parts[1:]
+        if ".." not in parts and (root / mount).joinpath(*parts).is_dir():
+            folders = [(root / mount).joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
+        else:
+            folders = [proc / "root" / mount]  # In another container, its own view of the tree starts at its group.
+        if files := [folder / "cpu.stat" for folder in folders if _throttling(folder / "cpu.stat")]:
+            return files
+    return []

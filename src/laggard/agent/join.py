@@ -1,0 +1,206 @@
+"""Turns the events of several processes into rows. It does no I/O."""
+
+import heapq
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from laggard.agent.assemble import OpenRequest, assemble
+from laggard.agent.clock import Clock
+from laggard.agent.sequences import Sequences
+from laggard.agent.traces import TracePicker
+from laggard.codec import checked
+from laggard.records import wire
+from laggard.records.rows import TABLES, Pause, Process, RankStep, Records, Request, Step
+
+STEP_WAIT_NS = 500_000_000  # For its ranks.
+REQUEST_WAIT_NS = 750_000_000  # For its steps.
+FINISH_WAIT_NS = 5_000_000_000  # For the scheduler to say that it is done with a request.
+MAX_OPEN = 20_000
+MAX_RUNNING_ROWS = 1000
+
+
+@dataclass(eq=False)
+class Source:
+    """One connected process."""
+
+    process: Process
+    changed: bool = False
+    open: dict[int, OpenRequest] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Ended:
+    received_ns: int
+    process: Process
+    request: OpenRequest
+    event: wire.Ended
+
+
+class Join:
+    def __init__(self, clock: Clock, traces: TracePicker, labels: dict[str, str]) -> None:
+        self._clock, self._traces, self._labels = clock, traces, labels
+        self._replicas: defaultdict[str, Sequences] = defaultdict(Sequences)
+        self._steps: deque[tuple[int, str, wire.Stepped]] = deque()
+        self._ended: list[_Ended] = []
+        self.sources: set[Source] = set()
+        self.departed: list[Source] = []  # Gone before a heartbeat could describe them.
+        self.records = Records()
+        self.drops: Counter[tuple[str, str]] = Counter()  # By stage and source.
+        self._handlers: dict[type[Any], Callable[[Source, Any], None]] = {
+            wire.Hello: self._hello,
+            wire.Opened: self._opened,
+            wire.Chunks: self._chunks,
+            wire.Ended: self._end,
+            wire.Queued: lambda source, event: self._replicas[source.process.replica].queued(event),
+            wire.Stepped: self._step,
+            wire.RankStepped: self._rank,
+            wire.Paused: self._pause,
+            wire.Dropped: self._dropped,
+            wire.Sampled: self._sample,
+        }
+
+    def take(self, source: Source, event: tuple[Any, ...]) -> None:
+        self._handlers[type(event)](source, event)
+
+    def closed(self, source: Source) -> None:
+        """The process is gone, and its open requests with it."""
+        self.sources.discard(source)
+        if source.changed:
+            self.departed.append(source)
+        for request in list(source.open.values()):
+            no_more = wire.Chunks(request.opened.key, -1, (), ())
+            now = self._clock.monotonic_ns()
+            self._end(source, wire.Ended(request.opened, no_more, now, "failed", "engine exited"))
+
+    def switched_off(self) -> None:
+        """No step will come to show the hole that begins now."""
+        now = self._clock.monotonic_ns()
+        for replica in self._replicas.values():
+            replica.add_hole(now, now + 1)
+
+    def settle(self, everything: bool = False) -> None:
+        """Makes rows of what has waited long enough."""
+        now = self._clock.monotonic_ns()
+        while self._steps and (everything or now - self._steps[0][0] >= STEP_WAIT_NS):
+            _, replica, step = self._steps.popleft()
+            self._guarded(self._replicas[replica].stepped, step)
+        ended, self._ended = self._ended, []
+        for each in ended:
+            if everything or self._is_ready(each, now - each.received_ns):
+                self._guarded(self._finish, each)
+            else:
+                self._ended.append(each)
+
+    def running(self, now_ns: int) -> tuple[int, list[Request]]:
+        """How many requests are open, and rows for the oldest."""
+        open_now = [(source.process, request) for source in self.sources for request in source.open.values()]
+        rows = [
+            assemble(request, None, now_ns, process, self._replicas[process.replica], self._clock.offset_ns)[0]
+            for process, request in heapq.nsmallest(MAX_RUNNING_ROWS, open_now, key=lambda p: p[1].opened.start_ns)
+        ]
+        return len(open_now), rows
+
+    def forget_unclaimed(self) -> None:
+        requests = [request for source in self.sources for request in source.open.values()]
+        claimed = {name for request in requests + [each.request for each in self._ended] for name in request.sequences}
+        live = {source.process.replica for source in self.sources}
+        for name, replica in list(self._replicas.items()):
+            replica.forget_unclaimed(claimed, self._clock.monotonic_ns())
+            if not replica.by_id and name not in live:
+                del self._replicas[name]
+
+    def _guarded(self, action: Callable[[Any], None], value: object) -> None:
+        try:
+            action(value)
+        except (ValueError, OverflowError):
+            self.drops["unreadable", ""] += 1
+
+    def _is_ready(self, ended: _Ended, waited_ns: int) -> bool:
+        replica, linked = self._replicas[ended.process.replica], ended.request.opened.engine_ids
+        if not linked or not replica.has_steps:
+            return waited_ns >= REQUEST_WAIT_NS
+        sequences = map(replica.by_id.get, linked)
+        return waited_ns >= FINISH_WAIT_NS or all(each and each.finished for each in sequences)
+
+    def _finish(self, ended: _Ended) -> None:
+        replica, now = self._replicas[ended.process.replica], self._clock.monotonic_ns()
+        row, trace = assemble(ended.request, ended.event, now, ended.process, replica, self._clock.offset_ns)
+        for name in ended.request.sequences:
+            replica.by_id.pop(name, None)
+        row.labels = self._labels
+        self.records.requests.append(row)
+        if self._traces.keep(row, trace, now):
+            self.records.traces.append(trace)
+
+    def _hello(self, source: Source, event: wire.Hello) -> None:
+        known = {name: getattr(source.process, name) for name in ("t_ns", "replica", "host", "pid", "started_ns")}
+        told = {name: value for name, value in event.facts.items() if value != ""}
+        source.process = checked(Process, {"process": "engine", **known, **told})
+        source.changed = True
+        self.sources.add(source)
+
+    def _opened(self, source: Source, event: wire.Opened) -> None:
+        if event.key in source.open:
+            source.open[event.key].opened = event
+        elif len(source.open) < MAX_OPEN:
+            source.open[event.key] = OpenRequest(event)
+
+    def _chunks(self, source: Source, event: wire.Chunks) -> None:
+        if request := source.open.get(event.key):
+            request.add(event)
+
+    def _end(self, source: Source, event: wire.Ended) -> None:
+        request = source.open.pop(event.opened.key, None) or OpenRequest(event.opened)
+        request.opened = event.opened
+        request.add(event.chunks)
+        self._ended.append(_Ended(self._clock.monotonic_ns(), source.process, request, event))
+
+    def _step(self, source: Source, event: wire.Stepped) -> None:
+        epoch, offset, joins = self._clock.epoch, self._clock.offset_ns, event.joins
+        self._steps.append((self._clock.monotonic_ns(), source.process.replica, event))
+        self.records.steps.append(
+            Step(
+                step=event.step,
+                start_ns=event.start_ns + offset,
+                end_ns=event.end_ns + offset,
+                replica=source.process.replica,
+                scheduler=event.scheduler,
+                scheduled_ns=epoch(event.scheduled_ns),
+                executed_ns=epoch(event.executed_ns),
+                full=event.full,
+                join_ids=[join[0] for join in joins],
+                join_prefill=[join[1] for join in joins],
+                join_decode=[join[2] for join in joins],
+                join_context=[join[3] for join in joins],
+                leaves=list(event.leaves),
+                silent=list(event.silent),
+                preempted=list(event.preempted),
+                running=event.running,
+                waiting=event.waiting,
+                kv_usage=event.kv_usage,
+            )
+        )
+
+    def _rank(self, source: Source, event: wire.RankStepped) -> None:
+        row = RankStep(**event._asdict(), replica=source.process.replica, gpu=source.process.gpu)
+        row.start_ns += self._clock.offset_ns
+        row.end_ns += self._clock.offset_ns
+        self.records.ranks.append(row)
+        self._replicas[row.replica].ranked(row)
+
+    def _pause(self, source: Source, event: wire.Paused) -> None:
+        row, offset = Pause(source.process.process, **event._asdict()), self._clock.offset_ns
+        moved = replace(row, start_ns=row.start_ns + offset, end_ns=row.end_ns + offset, replica=source.process.replica)
+        self.records.pauses.append(moved)
+
+    def _dropped(self, source: Source, event: wire.Dropped) -> None:
+        self.drops["recorder", source.process.process] += event.events
+        # Their ends may be among the dropped. Any that do end still get a row.
+        source.open.clear()
+
+    def _sample(self, _source: Source, event: wire.Sampled) -> None:
+        if event.table not in ("host", "gpus", "gpu_events"):
+            raise ValueError("not a table of samples")
+        getattr(self.records, event.table).append(checked(TABLES[event.table].row, event.row))

@@ -1,0 +1,166 @@
+"""The Unix socket that recorders connect to."""
+
+import contextlib
+import selectors
+import socket
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from laggard.agent.join import Join, Source
+from laggard.errors import LaggardError
+from laggard.records import wire
+from laggard.records.rows import Process
+
+MAX_CONNECTIONS = 512
+
+_decode_line = msgspec.json.Decoder(list[tuple[str, msgspec.Raw]]).decode
+_DECODERS = {kind: msgspec.json.Decoder(event).decode for kind, event in wire.EVENTS.items()}
+
+
+@dataclass(eq=False)
+class _Connection:
+    socket: socket.socket
+    source: Source
+    buffer: bytearray = field(default_factory=bytearray)
+    skipping: bool = False  # Inside a line that is too long.
+    received: int = 0
+    settled: int = 0  # Received a heartbeat ago, so out of the join by the next.
+    safe: int = 0
+
+
+class Listener:
+    def __init__(
+        self, path: Path, join: Join, new_process: Callable[[int], Process], switch: Callable[[bool | None], bool]
+    ) -> None:
+        """`switch` turns recording on or off, or leaves it for None, and says how it stands."""
+        self._path, self._join, self._new_process, self._switch = path, join, new_process, switch
+        self._server = _bind(path)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._server, selectors.EVENT_READ)
+        self._connections: set[_Connection] = set()
+
+    def poll(self, timeout_s: float) -> bool:
+        """Whether anything had arrived."""
+        ready = self._selector.select(timeout_s)
+        for key, _ in ready:
+            if key.data is None:
+                self._accept()
+            else:
+                self._read(key.data)
+        return bool(ready)
+
+    def acknowledge(self, everything: bool = False) -> None:
+        """Call it after each batch is spooled."""
+        for connection in self._connections:
+            connection.safe = connection.received if everything else connection.settled
+            connection.settled = connection.received
+            self._reply(connection)
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._selector.close()
+        self._server.close()
+        for connection in self._connections:
+            connection.socket.close()
+
+    def _accept(self) -> None:
+        try:
+            peer, _ = self._server.accept()
+        except OSError:
+            return
+        if len(self._connections) >= MAX_CONNECTIONS:
+            peer.close()
+            return
+        peer.setblocking(False)
+        connection = _Connection(peer, Source(self._new_process(_peer_pid(peer))))
+        self._connections.add(connection)
+        self._selector.register(peer, selectors.EVENT_READ, connection)
+
+    def _read(self, connection: _Connection) -> None:
+        try:
+            data = connection.socket.recv(1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._closed(connection)
+            return
+        connection.buffer += data
+        if b"\n" in data:
+            *lines, connection.buffer = connection.buffer.split(b"\n")
+            for line in lines[connection.skipping :]:
+                self._take_line(connection, line)
+            connection.skipping = False
+        if len(connection.buffer) > wire.MAX_LINE_BYTES:
+            self._count_unreadable(connection, not connection.skipping)
+            connection.buffer, connection.skipping = bytearray(), True
+
+    def _take_line(self, connection: _Connection, line: bytearray) -> None:
+        try:
+            events = _decode_line(line)
+        except (ValueError, RecursionError):
+            self._count_unreadable(connection, 1)
+            return
+        for kind, fields in events:
+            try:
+                event = _DECODERS[kind](fields)
+                if kind == "switch":
+                    self._switch(event.on)
+                    for each in self._connections:
+                        self._reply(each)
+                    continue
+                self._join.take(connection.source, event)
+                if kind == "hello":
+                    self._reply(connection)
+                else:
+                    connection.received += event.events if kind == "dropped" else 1
+            except (KeyError, ValueError, OverflowError, RecursionError):
+                connection.received += 1
+                self._count_unreadable(connection, 1)
+
+    def _count_unreadable(self, connection: _Connection, count: int) -> None:
+        self._join.drops["unreadable", connection.source.process.process] += count
+
+    def _reply(self, connection: _Connection) -> None:
+        # A frozen process reads nothing; it will get a later reply.
+        with contextlib.suppress(OSError):
+            connection.socket.send(msgspec.json.encode(wire.Reply(self._switch(None), connection.safe)) + b"\n")
+
+    def _closed(self, connection: _Connection) -> None:
+        self._count_unreadable(connection, bool(connection.buffer) and not connection.skipping)
+        self._selector.unregister(connection.socket)
+        connection.socket.close()
+        self._connections.discard(connection)
+        self._join.closed(connection.source)
+
+
+def _bind(path: Path) -> socket.socket:
+    server = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    try:
+        if path.is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(1)
+                if probe.connect_ex(str(path)) == 0:
+                    raise OSError("another agent listens there")
+            path.unlink()
+        server.bind(str(path))
+        path.chmod(0o660)
+    except OSError as error:
+        server.close()
+        raise LaggardError(f"cannot listen on {path} ({error.strerror or error}); give another --socket") from None
+    server.listen(128)
+    server.setblocking(False)
+    return server
+
+
+def _peer_pid(peer: socket.socket) -> int:
+    """As this process's namespace numbers it; 0 if it cannot see the peer."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        return 0
+    credentials = struct.Struct("3i")
+    return int(credentials.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[0])

@@ -1,0 +1,160 @@
+"""The agent's loop."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from collections import Counter
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from laggard import codec
+from laggard.agent.clock import Clock
+from laggard.agent.host import ProcessProbe
+from laggard.agent.join import Join, Source
+from laggard.agent.listener import Listener
+from laggard.agent.shipper import Shipper
+from laggard.agent.traces import TracePicker
+from laggard.client import Client
+from laggard.folders import RECORDING_OFF, locked
+from laggard.gpu_probes import GpuMonitor
+from laggard.records.rows import AgentStatus, Drop, Process, Records
+from laggard.settings import Settings
+from laggard.spool import Spool
+
+HEARTBEAT_NS = 1_000_000_000
+REPEAT_PROCESSES_EVERY = 10  # Heartbeats.
+MAX_BATCH_ROWS = 20_000
+STOP_WAIT_S = 8
+
+log = logging.getLogger(__name__)
+
+
+def run_agent(settings: Settings, stop: threading.Event) -> None:
+    with locked(settings.data_dir, "agent"):
+        Agent(settings).run(stop)
+
+
+class Agent:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._clock, self._host = settings, Clock(), socket.gethostname()
+        self._sender = os.urandom(8).hex()
+        self._off_file = settings.data_dir / RECORDING_OFF
+        self._on = not self._off_file.exists()
+        self._traces = TracePicker(settings.trace_sample, settings.trace_kb_per_s)
+        self._join = Join(self._clock, self._traces, settings.labels)
+        self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
+        self._spool = Spool(settings.data_dir / "spool", int(settings.spool_mb * 1e6))
+        self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
+        self._shipper = Shipper(self._spool, Client(settings.collector_url, timeout_s=30))
+        self._gpus = GpuMonitor(host=self._host, clock=self._clock.now_ns, hz=settings.gpu_hz or 1)
+        self._heartbeats = 0
+
+    def run(self, stop: threading.Event) -> None:
+        if self._settings.gpu_hz:
+            self._gpus.start()
+        now = self._clock.monotonic_ns
+        sample_ns = int(1e9 / (self._settings.host_hz or 1))
+        next_sample = next_heartbeat = now()
+        try:
+            while not stop.is_set():
+                self._listener.poll(min(0.1, max(0, min(next_sample, next_heartbeat) - now()) / 1e9))
+                if now() >= next_sample:
+                    next_sample = max(next_sample + sample_ns, now())
+                    self._sample_host()
+                if now() >= next_heartbeat:
+                    next_heartbeat = now() + HEARTBEAT_NS
+                    self._heartbeat()
+                elif len(self._join.records) >= MAX_BATCH_ROWS:
+                    self._join.settle()
+                    self._spool_batch()
+            deadline = now() + HEARTBEAT_NS
+            while self._listener.poll(0) and now() < deadline:
+                pass
+            self._heartbeat(last=True)
+        finally:
+            self._listener.close()
+            self._gpus.stop()
+        if not self._shipper.stop(STOP_WAIT_S):
+            log.warning("some batches stay in the spool; they are sent when the agent next starts")
+
+    def _new_process(self, pid: int) -> Process:
+        return Process(self._clock.now_ns(), "", self._settings.replica_name, self._host, pid or None)
+
+    def _switch(self, on: bool | None) -> bool:
+        if on is not None and on != self._on:
+            self._on = on
+            with contextlib.suppress(OSError):
+                self._off_file.unlink() if on else self._off_file.touch()
+            if not on:
+                self._join.switched_off()
+        return self._on
+
+    def _probe(self, source: Source) -> ProcessProbe | None:
+        if source not in self._probes:
+            self._probes[source] = None
+            # A played-back recording brings its own samples; its pid is the player's.
+            if source.process.pid and not source.process.recording:
+                with contextlib.suppress(psutil.Error):
+                    self._probes[source] = ProcessProbe(source.process.pid)
+        return self._probes[source]
+
+    def _sample_host(self) -> None:
+        for source in self._join.sources if self._on and self._settings.host_hz else ():
+            if (probe := self._probe(source)) and (sample := probe.sample(self._clock.now_ns(), source.process)):
+                self._join.records.host.append(sample)
+
+    def _heartbeat(self, last: bool = False) -> None:
+        join, repeat = self._join, self._heartbeats % REPEAT_PROCESSES_EVERY == 0
+        self._heartbeats += 1
+        self._clock.follow_steps()
+        join.settle(everything=last)
+        if repeat:
+            join.forget_unclaimed()
+        samples, events = self._gpus.drain()
+        join.records.gpus += samples
+        join.records.gpu_events += events
+        now = self._clock.monotonic_ns()
+        t_ns = now + self._clock.offset_ns
+        for source in (*join.sources, *join.departed):
+            self._complete(source)
+            if source.changed or repeat:
+                source.changed = False
+                join.records.processes.append(replace(source.process, t_ns=t_ns))
+        join.departed.clear()
+        running, join.records.running = join.running(now)
+        status = AgentStatus(t_ns, self._settings.replica_name, self._on, running, self._spool.bytes, self._unseen())
+        join.records.agents.append(status)
+        self._spool_batch()
+        self._listener.acknowledge(everything=last)
+
+    def _complete(self, source: Source) -> None:
+        """Adds what a process cannot say of itself."""
+        process, probe = source.process, self._probe(source)
+        process.started_ns = probe.started_ns if probe else process.started_ns
+        gpu = self._gpus.parent_of(process.gpu)
+        if not gpu and process.rank is not None and process.pid and process.device != "cpu":
+            gpu = self._gpus.gpu_of_pid(process.pid)
+        source.changed |= gpu != process.gpu
+        process.gpu = gpu
+
+    def _unseen(self) -> list[str]:
+        unseen = self._gpus.not_visible() if self._settings.gpu_hz else ["GPUs: gpu_hz is 0. Raise it to read them."]
+        if any(not self._probe(source) and not source.process.recording for source in self._join.sources):
+            unseen = [*unseen, "Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true."]
+        return unseen
+
+    def _spool_batch(self) -> None:
+        records, self._join.records = self._join.records, Records()
+        drops, self._join.drops = self._join.drops, Counter()
+        drops["traces", ""], self._traces.over_budget = self._traces.over_budget, 0
+        drops["gpu_probes", ""] += self._gpus.take_dropped()
+        drops["collector", "agent"] += self._shipper.take_refused()
+        now_ns = self._clock.now_ns()
+        records.drops = [Drop(now_ns, stage, count, source) for (stage, source), count in drops.items() if count]
+        data = codec.pack(codec.Batch(self._sender, self._spool.next_number, records))
+        self._join.drops["spool", ""] += self._spool.add(data, len(records))
+        self._shipper.wake()

@@ -1,0 +1,166 @@
+"""Every setting, from flags, the environment (LAGGARD_<NAME>) and a TOML file, in that order of precedence."""
+
+import dataclasses
+import difflib
+import hashlib
+import json
+import os
+import re
+import socket
+import tempfile
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from laggard.errors import LaggardError
+from laggard.records.rows import MAX_LABEL_CHARS
+from laggard.records.wire import SECRET_HEADERS
+
+CONFIG_VERSION = 1
+MAX_CONFIG_BYTES = 1 << 20
+MAX_LABELS = 16
+_MAX_SOCKET_PATH = 100
+
+
+def _setting(default: Any, about: str, limits: tuple[float, float] | None = None) -> Any:
+    return field(default=default, metadata={"about": about, "limits": limits})
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str = _setting("", "Folder for the store and the spool (default: ~/.local/share/laggard)")
+    host: str = _setting("127.0.0.1", "Address to listen on. There is no login, so keep it private")
+    port: int = _setting(4318, "Port of the collector's API, /healthz and /metrics", (1, 65535))
+    grpc_port: int = _setting(4317, "Reserved for OTLP over gRPC; nothing listens on it", (1, 65535))
+    dashboard_port: int = _setting(8501, "Port of the dashboard", (1, 65535))
+    dashboard: bool = _setting(True, "Whether `up`, `run` and `demo` start the dashboard")
+    clickhouse: str = _setting(
+        "", "A ClickHouse server, http(s)://user:password@host:8123/database (default: embedded)"
+    )
+    collector: str = _setting("", "URL of the collector to use (default: the local one)")
+    socket: str = _setting("", "The agent's Unix socket (default: agent.sock in the data folder)")
+    replica: str = _setting("", "Name of this engine in reports (default: the host's name)")
+    tenant_header: str = _setting("", "Request header that names the tenant (default: only the body's `user`)")
+    gpu_hz: float = _setting(10.0, "GPU readings a second; 0 turns them off", (0, 100))
+    host_hz: float = _setting(10.0, "Readings of each engine process a second; 0 turns them off", (0, 100))
+    trace_sample: float = _setting(0.01, "Share of ordinary requests whose trace is kept", (0, 1))
+    trace_kb_per_s: float = _setting(256.0, "Budget for kept traces; up to a minute of it can be saved up", (0, 1e6))
+    spool_mb: float = _setting(512.0, "Batches kept on disk while the collector is away", (1, 1e7))
+    labels: dict[str, str] = field(default_factory=dict, metadata={"about": "Labels added to every request"})
+
+    @property
+    def data_dir(self) -> Path:
+        base = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+        return Path(self.data or f"{base}/laggard").expanduser().absolute()
+
+    @property
+    def socket_path(self) -> Path:
+        if self.socket:
+            return Path(self.socket).absolute()
+        path = self.data_dir / "agent.sock"
+        if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+            return path
+        name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+        return Path(tempfile.gettempdir(), f"laggard-{os.getuid()}-{name}.sock")
+
+    @property
+    def replica_name(self) -> str:
+        return self.replica or socket.gethostname()
+
+    @property
+    def collector_url(self) -> str:
+        return self.collector or self.local_url(self.port)
+
+    def local_url(self, port: int) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def as_environment(self) -> dict[str, str]:
+        """For Laggard's own child processes. Unlike a command line, it keeps a password out of `ps`."""
+        values = dataclasses.asdict(self).items()
+        return {_variable(name): value if isinstance(value, str) else json.dumps(value) for name, value in values}
+
+
+FIELDS = {each.name: each for each in dataclasses.fields(Settings)}
+
+
+def load_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:
+    """`flags` holds None for what was not given."""
+    values = _from_file(Path(config)) if config else {}
+    for name in FIELDS:
+        text = os.environ.get(_variable(name), "")
+        # Kubernetes sets LAGGARD_PORT=tcp://… for a service of that name.
+        if text and not text.startswith("tcp://"):
+            values[name] = _checked(name, _parsed(name, text), _variable(name))
+        if flags.get(name) is not None:
+            values[name] = _checked(name, flags[name], f"--{name.replace('_', '-')}")
+    return Settings(**values)
+
+
+def _variable(name: str) -> str:
+    return f"LAGGARD_{name.upper()}"
+
+
+def _parsed(name: str, text: str) -> Any:
+    try:
+        return text if FIELDS[name].type is str else json.loads(text.lower() if FIELDS[name].type is bool else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise LaggardError(f"{path}: over 1 MiB, so not a config file; check the path after --config")
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
+    except OSError as error:
+        raise LaggardError(f"{path}: cannot be read ({error.strerror}); check the path after --config") from None
+    except (ValueError, RecursionError) as error:
+        raise LaggardError(f"{path}: not valid TOML ({error}); write settings like port = 4318") from None
+    if table.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
+        raise LaggardError(f"{path}: its `version` is not {CONFIG_VERSION}; upgrade Laggard, or remove that line")
+    values = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in FIELDS:
+            close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
+            fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(FIELDS)}"
+            raise LaggardError(f"{path}: unknown setting {key!r}; {fix}")
+        values[name] = _checked(name, value, f"{path}: {key}")
+    return values
+
+
+def _checked(name: str, value: Any, where: str) -> Any:
+    kind, limits = FIELDS[name].type, FIELDS[name].metadata.get("limits")
+    if limits:
+        if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:
+            raise LaggardError(f"{where} is {value!r}; give a number from {limits[0]:g} to {limits[1]:g}")
+    elif name == "labels":
+        texts = [*value, *value.values()] if isinstance(value, dict) and len(value) <= MAX_LABELS else [None]
+        if not all(isinstance(text, str) and len(text) <= MAX_LABEL_CHARS for text in texts):
+            raise LaggardError(f'{where} is not a table of up to {MAX_LABELS} short texts; write labels.zone = "b"')
+    elif type(value) is not kind:
+        raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
+    elif name in ("clickhouse", "collector") and value:
+        check_url(value, where)
+    elif name == "tenant_header" and value.lower() in SECRET_HEADERS:
+        raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
+    elif name == "replica" and len(value) > MAX_LABEL_CHARS:
+        raise LaggardError(f"{where} is over {MAX_LABEL_CHARS} characters; give a shorter name")
+    return value
+
+
+def check_url(url: str, where: str) -> None:
+    """The URL is not repeated, since it may hold a password."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or any(char.isspace() for char in url):
+        raise LaggardError(f"{where} is not an HTTP URL; write it as http://host:port")
