@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -33,9 +34,12 @@ STOP_WAIT_S = 8
 log = logging.getLogger(__name__)
 
 
-def run_agent(settings: Settings, stop: threading.Event) -> None:
+def run_agent(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     with locked(settings.data_dir, "agent"):
-        Agent(settings).run(stop)
+        agent = Agent(settings)
+        log.info("listening on %s, shipping to %s", settings.socket_path, Client(settings.collector_url).url)
+        ready()
+        agent.run(stop)
 
 
 class Agent:
@@ -142,7 +146,7 @@ class Agent:
         process.gpu = gpu
 
     def _unseen(self) -> list[str]:
-        unseen = self._gpus.not_visible() if self._settings.gpu_hz else ["GPUs: gpu_hz is 0. Raise it to read them."]
+        unseen = self._gpus.not_visible() if self._settings.gpu_hz else []
         if any(not self._probe(source) and not source.process.recording for source in self._join.sources):
             unseen = [*unseen, "Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true."]
         return unseen

@@ -34,7 +34,7 @@ class Shipper:
         self._stopping = True
         self.wake()
         self._thread.join(timeout_s)
-        return not self._thread.is_alive()
+        return self._spool.oldest() is None
 
     def _run(self) -> None:
         failures = 0
@@ -49,6 +49,8 @@ class Shipper:
             try:
                 self._ship(entry)
             except Unavailable as error:
+                if stopping:
+                    return
                 failures += 1
                 if failures == QUIET_TRIES:
                     log.warning("keeping batches in the spool: %s", error)

@@ -10,6 +10,15 @@ from laggard.records.sketch import sketch
 PHASES = ("frontend", "queue", "prefill", "decode", "network")
 PER_REQUEST = ("ttft", "tpot", "max_gap", "e2e", *PHASES, "collective")
 METRICS = ("ttft", "itl", *PER_REQUEST[1:])  # ITL pools the gaps of all requests.
+TITLES = {
+    "ttft": "First token (TTFT)",
+    "itl": "Gaps (ITL)",
+    "tpot": "Per token (TPOT)",
+    "max_gap": "Longest gap",
+    "e2e": "End to end",
+    **{phase: phase for phase in PHASES},
+    "collective": "of which collectives",
+}
 
 
 class Span(NamedTuple):

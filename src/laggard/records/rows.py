@@ -6,10 +6,11 @@ unknown label is "". Each field is a column of the table of the same name in `st
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Outcome = Literal["completed", "failed", "cancelled", "running"]
 Observer = Literal["client", "server"]
+OUTCOMES: tuple[str, ...] = get_args(Outcome)
 
 MAX_LABEL_CHARS = 256
 

@@ -4,6 +4,7 @@ The recorder sends lines of JSON, each a list of `[kind, fields]`. Times are the
 A later version may only add kinds, or fields with defaults at the end.
 """
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -153,3 +154,15 @@ EVENTS: dict[str, type[Any]] = {
     "switch": Switch,
 }
 KINDS = {event: kind for kind, event in EVENTS.items()}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy scalars become numbers. Nothing else is touched: reading a tensor could wait for its GPU."""
+    return value.item() if type(value).__module__ == "numpy" and not value.shape else None
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False, default=_plain).encode
+
+
+def line(events: Sequence[tuple[Any, ...]]) -> bytes:
+    return f"{_encode([(KINDS[type(event)], event) for event in events])}\n".encode()

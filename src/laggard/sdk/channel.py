@@ -23,14 +23,6 @@ EXIT_WAIT_S = 0.5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
-def _plain(value: Any) -> Any:
-    """NumPy scalars become numbers. Nothing else is touched: reading a tensor could wait for its GPU."""
-    return value.item() if type(value).__module__ == "numpy" and not value.shape else None
-
-
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False, default=_plain).encode
-
-
 def warn(message: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"laggard: {message}\n".encode())
@@ -144,7 +136,7 @@ class Channel:
             raise ConnectionResetError
 
     def _next_line(self) -> bytes:
-        queue, kinds = self._queue, wire.KINDS
+        queue = self._queue
         events = [queue.popleft() for _ in range(min(PIECE, len(queue)))]
         self._sent += len(events)
         if (unreported := self.dropped - self._told_dropped) > 0:
@@ -156,18 +148,10 @@ class Channel:
             events.insert(0, wire.Hello(wire.VERSION, self._told_facts))
         if not events:
             return b""
-        tagged = [(kinds[type(event)], event) for event in events]
         try:
-            return f"{_encode(tagged)}\n".encode()
+            return wire.line(events)
         except Exception:
-            return f"[{','.join(map(self._encode_or_count, tagged))}]\n".encode()
-
-    @staticmethod
-    def _encode_or_count(tagged: tuple[str, tuple[Any, ...]]) -> str:
-        try:
-            return _encode(tagged)
-        except Exception:
-            return _encode((wire.KINDS[wire.Dropped], wire.Dropped(1)))
+            return b"".join(map(_line_or_count, events))
 
     def _disconnect(self) -> None:
         """What the agent had not yet called safe may have died with it, so it counts as dropped."""
@@ -180,6 +164,13 @@ class Channel:
         self._unsent = self._heard = b""
         self._sent = self._safe = 0
         self._retry_at = time.monotonic() + RECONNECT_S
+
+
+def _line_or_count(event: tuple[Any, ...]) -> bytes:
+    try:
+        return wire.line([event])
+    except Exception:
+        return wire.line([wire.Dropped(1)])
 
 
 def _call_if_alive(channel: "weakref.ref[Channel]", method: str) -> None:

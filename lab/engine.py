@@ -1,0 +1,78 @@
+"""Real vLLM on the CPU, started by `laggard run` from the venv that `make test-engine` builds."""
+
+import os
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lab.process import Laggard, free_port
+
+VLLM = Path(os.environ.get("LAB_ENGINE_VENV", Path(__file__).parents[1] / ".venv-engine"), "bin", "vllm")
+MODELS = {1: "HuggingFaceTB/SmolLM2-135M-Instruct", 2: "distilbert/distilgpt2"}  # SmolLM2's 9 heads do not divide.
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+START_WAIT_S = 600
+
+_QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Or vLLM and gloo find their address by opening a socket to a public one.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+class Engine(Laggard):
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        ranks: int = 1,
+        compiled: bool = False,
+        async_scheduling: bool = False,
+        flags: Sequence[str] = (),
+        laggard_flags: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        dashboard: bool = False,
+    ) -> None:
+        port, self.model, self.ranks = free_port(), MODELS[ranks], ranks
+        self.api = f"http://127.0.0.1:{port}"
+        command = [str(VLLM), "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--tensor-parallel-size", str(ranks), "--max-model-len", "1024", "--block-size", "32"]
+        command += ["--dtype", "bfloat16", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
+        command += [*["--enforce-eager"] * (not compiled), *flags]
+        cores = sorted(os.sched_getaffinity(0))[-ranks:]
+        environment = _QUIET | {
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
+            "PYTHONPATH": str(_plugin_folder(folder)),
+            "LAB_ASYNC": "1" * async_scheduling,
+            **(env or {}),
+        }
+        super().__init__(folder, "run", *laggard_flags, engine=command, env=environment, dashboard=dashboard)
+
+    def __enter__(self) -> "Engine":
+        try:
+            self.wait_until(self._is_healthy, START_WAIT_S)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def _is_healthy(self) -> bool:
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.api}/health", timeout=5):
+                return True
+        except OSError:
+            return False
+
+
+def _plugin_folder(folder: Path) -> Path:
+    """Makes `plugin/` a vLLM plugin without installing it."""
+    info = folder / "plugin" / "lab_plugin-0.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lab-plugin\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nlab = lab_plugin:register\n")
+    if not (link := info.parent / "lab_plugin").exists():
+        link.symlink_to(Path(__file__).with_name("plugin"))
+    return info.parent

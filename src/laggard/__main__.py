@@ -1,0 +1,5 @@
+import sys
+
+from laggard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,110 @@
+"""`laggard doctor`: what can be seen here, what cannot, and how to turn it on."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from laggard.cli.extras import MODULES, require
+from laggard.cli.parser import settings_of
+from laggard.cli.switch import ask_agent
+from laggard.cli.terminal import plain
+from laggard.client import Client, Json
+from laggard.errors import LaggardError
+from laggard.records.rows import Process
+from laggard.settings import Settings
+
+AGENT_SILENT_S = 10
+PROCESS_SILENT_S = 25  # A process is described every 10 s.
+
+
+class Finding(NamedTuple):
+    part: str
+    ok: bool
+    detail: str
+
+
+def doctor(args: argparse.Namespace) -> int:
+    settings = settings_of(args)
+    findings = list(dict.fromkeys(finding for check in CHECKS for finding in check(settings)))
+    if args.json:
+        print(json.dumps({"findings": [finding._asdict() for finding in findings]}))
+    else:
+        for part, ok, detail in findings:
+            print(f"{'ok' if ok else 'NO':3}{part:11}{plain(detail)}")
+    return 0
+
+
+def _extras(_settings: Settings) -> Iterator[Finding]:
+    installed = []
+    for extra in MODULES:
+        try:
+            require(extra)
+            installed.append(extra)
+        except LaggardError as error:
+            yield Finding("install", False, str(error))
+    yield Finding("install", True, ", ".join(["recorder", *installed]))
+
+
+def _agent(settings: Settings) -> Iterator[Finding]:
+    try:
+        on = ask_agent(settings.socket_path)
+        state = "recording is on" if on else "recording is off; turn it on with `laggard recording on`"
+        yield Finding("agent", on, f"at {settings.socket_path}; {state}")
+    except LaggardError as error:
+        yield Finding("agent", False, str(error))
+
+
+def _collector(settings: Settings) -> Iterator[Finding]:
+    client = Client(settings.collector_url, timeout_s=10)
+    try:
+        health = client.get("health")
+    except LaggardError as error:
+        yield Finding("collector", False, str(error))
+        return
+    rows = health["tables"]["requests"]["rows"]
+    yield Finding("collector", True, f"at {client.url}, with {rows:,} requests in {health['store']}")
+    for agent in health["agents"]:
+        fresh = agent["age_s"] < AGENT_SILENT_S
+        detail = f"agent {agent['agent']} last reported {max(0, agent['age_s']):,.0f} s ago"
+        yield Finding(
+            "shipping", fresh, detail if fresh else f"{detail}; check that it runs and reaches this collector"
+        )
+    yield from _engines([process for process in health["processes"] if process["age_s"] < PROCESS_SILENT_S])
+    for dropped in health["dropped"]:
+        yield Finding("drops", False, dropped["sentence"])
+    if not health["dropped"]:
+        yield Finding("drops", True, "none in the last 24 hours")
+
+
+def _engines(processes: list[Json]) -> Iterator[Finding]:
+    if not processes:
+        yield Finding("engine", False, "none reports; start one with `laggard run -- vllm serve MODEL`")
+    for replica in sorted({process["replica"] for process in processes}):
+        own = [process for process in processes if process["replica"] == replica]
+        names = ", ".join(process["process"] + (f" on {process['gpu']}" if process["gpu"] else "") for process in own)
+        yield Finding("engine", True, f"{replica} runs {own[0]['engine'] or 'an engine'} {own[0]['version']}: {names}")
+        yield from (Finding("engine", False, line) for process in own for line in process["not_visible"])
+
+
+def _this_host(_settings: Settings) -> Iterator[Finding]:
+    try:
+        require("agent")
+    except LaggardError:
+        return
+    from laggard.agent.host import ProcessProbe
+    from laggard.gpu_probes import survey
+
+    sample = ProcessProbe(os.getpid()).sample(0, Process(0, "doctor"))
+    for what, value, needs in (
+        ("run-queue wait", sample and sample.runqueue_wait_ns, "a Linux kernel with /proc/PID/schedstat"),
+        ("CPU quota throttling", sample and sample.throttled_ns, "a cgroup with the cpu controller"),
+    ):
+        yield Finding("host", value is not None, f"{what} {'can be read' if value is not None else f'needs {needs}'}")
+    gpus, unseen = survey(5)
+    yield from (Finding("gpu", True, f"{gpu.name} {gpu.uuid}") for gpu in gpus)
+    yield from (Finding("gpu", False, line) for line in unseen)
+
+
+CHECKS = (_extras, _agent, _collector, _this_host)

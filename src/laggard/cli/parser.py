@@ -1,0 +1,75 @@
+"""Commands and flags."""
+
+import argparse
+from typing import NoReturn
+
+from laggard import __version__
+from laggard.errors import LaggardError
+from laggard.settings import FIELDS, Settings, load_settings
+
+_COLLECTOR = ("data", "host", "port", "grpc_port", "clickhouse")
+_AGENT = ("socket", "replica", "tenant_header", "gpu_hz")
+_UP = (*_COLLECTOR, "dashboard_port", *_AGENT)
+_FIND_COLLECTOR = ("collector", "port")
+_METAVARS = {"data": "DIR", "clickhouse": "URL", "collector": "URL", "socket": "PATH", "tenant_header": "NAME"}
+_SOURCES = "recording folders of one run, or a collector's URL (default: the local collector)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LaggardError(f"{message}; see `{self.prog} --help`")
+
+
+def settings_of(args: argparse.Namespace) -> Settings:
+    return load_settings(vars(args), args.config)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="laggard", description="Says why the P99 of a served model is bad.")
+    parser.add_argument("--version", action="version", version=f"laggard {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, about: str, *settings: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a later flag shares it.
+        sub = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub.set_defaults(handler=handler)
+        sub.add_argument("--config", metavar="FILE", help="TOML file of settings")
+        for setting in dict.fromkeys(settings):
+            field = FIELDS[setting]
+            about = field.metadata["about"] + (f" (default: {field.default})" if field.default else "")
+            metavar = _METAVARS.get(setting, setting.rpartition("_")[2].upper())
+            sub.add_argument(f"--{setting.replace('_', '-')}", type=type(field.default), metavar=metavar, help=about)
+        return sub
+
+    run = command("run", "run:run", "Start Laggard, then an engine with recording on", *_UP)
+    up = command("up", "parts:up", "Start collector, agent and dashboard", *_UP)
+    demo = command("demo", "demo:demo", "Start Laggard and play a real vLLM recording through it", *_UP)
+    for sub in (run, up, demo):
+        sub.add_argument("--no-dashboard", dest="dashboard", action="store_const", const=False, help="Leave it out")
+    run.add_argument("engine", nargs=argparse.REMAINDER, metavar="-- CMD...", help="Such as: -- vllm serve MODEL")
+    demo.add_argument("--exit", action="store_true", help="Stop after the report")
+
+    report = command("report", "report:report", "How bad the tail is, and where", *_FIND_COLLECTOR)
+    report.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
+    report.add_argument("--watch", action="store_true", help="Print it again every 2 s")
+
+    store = command("import", "transfer:import_", "Store recordings in a collector, once", *_FIND_COLLECTOR)
+    store.add_argument("sources", nargs="+", metavar="SOURCE", help="recording folders")
+    export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
+    export.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    for sub in (report, export):
+        sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
+        sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")
+        sub.add_argument("--end", metavar="TIME")
+
+    about = "What can be seen here, what cannot, and how to turn it on"
+    doctor = command("doctor", "doctor:doctor", about, *_FIND_COLLECTOR, "data", "socket")
+    for sub in (report, store, export, doctor):
+        sub.add_argument("--json", action="store_true", help="Print JSON only")
+    switch = command("recording", "switch:recording", "Turn recording on or off in running engines", "data", "socket")
+    switch.add_argument("state", nargs="?", choices=("on", "off"), help="Without it, say how it stands")
+
+    command("agent", "parts:agent", "The sidecar alone", "data", *_FIND_COLLECTOR, *_AGENT)
+    command("collector", "parts:collector", "The collector and its store alone", *_COLLECTOR)
+    command("dashboard", "parts:dashboard", "The dashboard alone", "host", "dashboard_port", *_FIND_COLLECTOR)
+    return parser

@@ -1,0 +1,86 @@
+"""`laggard up`, and each part alone."""
+
+import argparse
+import logging
+import os
+import signal
+import threading
+
+from laggard.cli.extras import require
+from laggard.cli.parser import settings_of
+from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor
+from laggard.cli.terminal import say
+from laggard.settings import Settings
+
+
+def up(args: argparse.Namespace) -> int:
+    settings, stop = settings_of(args), stop_on_signals()
+    with Supervisor(settings) as supervisor:
+        supervisor.start_all()
+        say(f"up. {supervisor.addresses()}")
+        say(f"an engine with Laggard installed records when it has LAGGARD_SOCKET={settings.socket_path}")
+        serve(supervisor, stop)
+    return 0
+
+
+def serve(supervisor: Supervisor, stop: threading.Event) -> None:
+    while not stop.wait(0.2):
+        supervisor.tend()
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hang-up stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
+def agent(args: argparse.Namespace) -> int:
+    settings, stop = _prepare("agent", args), stop_on_signals()
+    from laggard.agent.service import run_agent
+
+    run_agent(settings, stop, _ready)
+    return 0
+
+
+def collector(args: argparse.Namespace) -> int:
+    settings, stop = _prepare("collector", args), stop_on_signals()
+    from laggard.collector.service import run_collector
+
+    run_collector(settings, stop, _ready)
+    return 0
+
+
+def dashboard(args: argparse.Namespace) -> int:
+    settings = _prepare("dashboard", args)
+    from laggard.dashboard.launch import run_dashboard
+
+    run_dashboard(settings, _ready)
+    return 0
+
+
+def _prepare(part: str, args: argparse.Namespace) -> Settings:
+    settings = settings_of(args)
+    require(part)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"laggard: {part}: %(message)s"))
+    logging.getLogger("laggard").addHandler(handler)
+    logging.getLogger("laggard").setLevel(logging.WARNING if os.environ.get(SUPERVISED_ENV) else logging.INFO)
+    # The driver logs each failure that it also raises.
+    logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
+    if os.environ.get(SUPERVISED_ENV):
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `run` blocks signals, and a child inherits that.
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+    return settings
+
+
+def _stop_with_parent() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _ready() -> None:
+    if os.environ.get(SUPERVISED_ENV):
+        print(READY, flush=True)

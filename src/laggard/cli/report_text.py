@@ -1,0 +1,114 @@
+"""Lays a report out for one screen. What does not fit is counted, and is all in `--json`."""
+
+import textwrap
+from collections.abc import Sequence
+
+from laggard.cli.terminal import clipped, plain, table
+from laggard.client import Json
+from laggard.records.latency import PHASES, TITLES
+from laggard.records.shapes import bounds_label
+from laggard.records.summary import LEVELS
+from laggard.units import duration, number, time_span
+
+WIDTH = 100
+MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 6, 4, 4, 6
+
+
+def render_report(report: Json) -> str:
+    blocks = [
+        _heading(report),
+        _percentiles(report),
+        _gpus(report["gpus"]),
+        _slowest(report["slowest"]),
+        _notes(report["not_visible"]),
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(plain(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _heading(report: Json) -> list[str]:
+    lines = _wrapped(report["summary"])
+    if report["first_ns"]:
+        counts = [f"{report['requests']:,} completed"]
+        counts += [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
+        lines.append(f"{', '.join(counts)} · {time_span(report['first_ns'], report['last_ns'])}")
+    if report["recording"]:
+        lines += _wrapped(f"This is a recording, not live traffic: {report['recording']}")
+    return lines
+
+
+def _percentiles(report: Json) -> list[str]:
+    rows = [["ms", "count", *(f"{level.upper()} " for level in LEVELS), "P99/P50"]]
+    for metric, figures in report["latency_ms"].items():
+        title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
+        rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
+    shapes = sorted(report["shapes"], key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])
+    rows += _section("End to end by prompt × output", "slowest", len(shapes), MAX_SHAPES)
+    for shape in shapes[:MAX_SHAPES]:
+        title = f"  {bounds_label(shape['prompt_tokens'])} × {bounds_label(shape['output_tokens'])}"
+        rows.append(_row(title, shape["latency_ms"]["e2e"]))
+    rows += _ranks(report["ranks"])
+    if len(rows) == 1:
+        return []
+    rough = any(cell.endswith("*") for row in rows for cell in row[2:])
+    return table(rows) + ["* rough: fewer than 5 values lie beyond this percentile"] * rough
+
+
+def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
+    title += f" ({which} {most} of {count})" if count > most else ""
+    return [[title, *[""] * (len(LEVELS) + 2)]] if count else []
+
+
+def _row(title: str, figures: Json | None) -> list[str]:
+    if figures is None:
+        return [f"{title}: not measured", *[""] * (len(LEVELS) + 2)]
+    cells = [number(figures[level]) + ("*" if level in figures["too_few"] else " ") for level in LEVELS]
+    ratio = figures["p99_over_p50"]
+    return [title, f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×"]
+
+
+def _ranks(ranks: list[Json]) -> list[list[str]]:
+    rows = _section("Steps by rank", "slowest", len(ranks), MAX_RANKS)
+    several = len({rank["replica"] for rank in ranks}) > 1
+    if len(ranks) > MAX_RANKS:
+        ranks = sorted(ranks, key=lambda rank: -(rank["step_ms"] or {"p99": 0})["p99"])
+    for rank in ranks[:MAX_RANKS]:
+        name = f"  {clipped(rank['replica'], 20)} rank {rank['rank']}" if several else f"  rank {rank['rank']}"
+        rows.append(_row(name, rank["step_ms"]))
+        if rank["collective_ms"] and rank["collective_ms"]["max"]:
+            rows.append(_row("    in collectives", rank["collective_ms"]))
+    return rows
+
+
+def _gpus(gpus: list[Json]) -> list[str]:
+    def span(reading: Json | None) -> str:
+        return f"{reading['min']:,.0f}–{reading['max']:,.0f}" if reading else "-"
+
+    if len(gpus) > MAX_GPUS:
+        gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -(gpu["temperature_c"] or {"max": 0})["max"]))
+    title = f"GPUs (worst {MAX_GPUS} of {len(gpus)})" if len(gpus) > MAX_GPUS else "GPUs"
+    rows = [[title, "rank", "throttling, errors", "SM MHz", "°C", "W"]]
+    for gpu in gpus[:MAX_GPUS]:
+        name = f"  {plain(gpu['uuid'][:12])} {clipped(gpu['name'], 22)}"
+        noted = clipped(", ".join(gpu["trouble"]), 28) or ("-" if gpu["throttle_reasons"] is None else "none")
+        readings = [span(gpu[reading]) for reading in ("sm_clock_mhz", "temperature_c", "power_w")]
+        rows.append([name, ",".join(map(str, gpu["ranks"])) or "-", noted, *readings])
+    return table(rows, text_columns=3) if gpus else []
+
+
+def _slowest(requests: list[Json]) -> list[str]:
+    rows = [["Slowest requests", "tenant", "total", *PHASES]]
+    for request in requests:
+        times = [request["latency_ms"][name] for name in ("e2e", *PHASES)]
+        who = [f"  {clipped(request['id'], 48)}", clipped(request["tenant"] or "-", 12)]
+        rows.append(who + ["-" if ms is None else duration(ms) for ms in times])
+    return table(rows, text_columns=2) if requests else []
+
+
+def _notes(notes: Sequence[str]) -> list[str]:
+    lines = [line for note in notes[:MAX_NOTES] for line in _wrapped(f"- {note}", "  ")]
+    more = [f"- and {len(notes) - MAX_NOTES} more, in --json"] if len(notes) > MAX_NOTES else []
+    return ["Not visible", *lines, *more] if notes else []

@@ -1,0 +1,101 @@
+"""`laggard run`: the engine starts whatever happens to Laggard."""
+
+import argparse
+import os
+import shutil
+import signal
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import laggard
+from laggard.cli.parser import settings_of
+from laggard.cli.supervisor import Supervisor
+from laggard.cli.terminal import say
+from laggard.errors import LaggardError
+from laggard.records import wire
+from laggard.settings import Settings
+
+AGENT_WAIT_S = 5  # A short-lived engine would be gone before the agent listened.
+_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
+_PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.engine[1:] if args.engine[:1] == ["--"] else args.engine
+    if not command:
+        raise LaggardError("no engine to run; write it like `laggard run -- vllm serve MODEL`")
+    if not shutil.which(command[0]):
+        say(f"{command[0]}: no such command; activate the engine's environment, or give its full path")
+        return 127
+    # Blocked before any thread starts, so that `_wait` gets each signal and can tell who sent it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with ExitStack() as cleanup:
+        environment, supervisor = dict(os.environ), None
+        try:
+            settings = settings_of(args)
+            environment = _recording_environment(settings, _hand_over(cleanup))
+            supervisor = cleanup.enter_context(Supervisor(settings))
+            _start_parts(supervisor, settings)
+        except Exception as error:
+            say(f"warning: the engine runs without Laggard: {error}")
+        try:
+            defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these, and the engine would inherit that.
+            pid = os.posix_spawnp(command[0], command, environment, setsigmask=(), setsigdef=defaults)
+        except OSError as error:
+            say(f"{command[0]}: cannot be run ({error.strerror}); check that it is a program")
+            return 126
+        return _wait(pid, supervisor)
+
+
+def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
+    agent = supervisor.start("agent")
+    if not settings.collector:
+        supervisor.start("collector")
+    if settings.dashboard:
+        supervisor.start("dashboard")
+    agent.wait(AGENT_WAIT_S)
+    supervisor.tend()
+    if "agent" in supervisor.parts:
+        say(f"recording. {supervisor.addresses()}")
+
+
+def _hand_over(cleanup: ExitStack) -> Path:
+    """A folder for PYTHONPATH with Laggard and its entry point, and none of the packages installed beside it."""
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="laggard-", ignore_cleanup_errors=True)))
+    (folder / "laggard").symlink_to(Path(laggard.__file__).parent)
+    info = folder / f"laggard-{laggard.__version__}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: laggard\nVersion: {laggard.__version__}\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nlaggard = laggard.engines.vllm:register\n")
+    return folder
+
+
+def _recording_environment(settings: Settings, recorder: Path) -> dict[str, str]:
+    environment = dict(os.environ)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(recorder), environment.get("PYTHONPATH")]))
+    environment[wire.SOCKET_ENV] = str(settings.socket_path)
+    environment[wire.REPLICA_ENV] = settings.replica_name
+    environment[wire.TENANT_HEADER_ENV] = settings.tenant_header
+    if "VLLM_PLUGINS" in environment:  # When set, vLLM loads only the plugins named there.
+        environment["VLLM_PLUGINS"] += ",laggard"
+    return environment
+
+
+def _wait(pid: int, supervisor: Supervisor | None) -> int:
+    """The engine's exit status; 128 plus the signal's number if one ended it, as in a shell."""
+    while True:
+        received = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, 0.2)
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            if supervisor:
+                supervisor.report_failures(wait_s=10)
+            code = os.waitstatus_to_exitcode(status)
+            return code if code >= 0 else 128 - code
+        # The terminal sends Ctrl-C to the engine too, and a second one makes some engines skip their clean-up.
+        typed = received and received.si_signo in _FROM_KEYBOARD and received.si_code > 0
+        if received and received.si_signo in _PASSED_ON and not typed:
+            os.kill(pid, received.si_signo)
+        if supervisor:
+            supervisor.tend()

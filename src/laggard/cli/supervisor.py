@@ -1,0 +1,144 @@
+"""Runs collector, agent and dashboard as child processes, so that one's fault or memory is not another's."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+
+from laggard.cli.terminal import say
+from laggard.client import Client
+from laggard.errors import LaggardError
+from laggard.folders import RECORDING_OFF
+from laggard.settings import Settings
+
+SUPERVISED_ENV = "LAGGARD_SUPERVISED"
+READY = "laggard-ready"
+START_WAIT_S = 90
+STOP_WAIT_S = 12
+RESTART_AFTER_S = 3
+
+
+class Part:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self._settings = name, settings
+        self.ever_ready = False
+        self.start()
+
+    def start(self) -> None:
+        self.ready = False
+        self.exited_at: float | None = None
+        self._settled = threading.Event()
+        self._last_words: deque[str] = deque(["it stopped without a word"], maxlen=1)
+        # Its own session keeps Ctrl-C away, so it outlives the engine's last records. It stops when its stdin ends.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "laggard", self.name],
+            env={**os.environ, **self._settings.as_environment(), SUPERVISED_ENV: "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            text=True,
+            errors="replace",
+        )
+        threading.Thread(target=self._relay, args=(self._process,), daemon=True).start()
+
+    def _relay(self, process: "subprocess.Popen[str]") -> None:
+        with process:
+            for line in filter(None, map(str.strip, process.stdout or ())):
+                if line == READY:
+                    self.ready = self.ever_ready = True
+                    self._settled.set()
+                elif self.ready:
+                    say(line.removeprefix("laggard: "))
+                else:
+                    self._last_words.append(line.removeprefix("laggard: "))
+        self.exited_at = time.monotonic()
+        self._settled.set()
+
+    def wait(self, timeout_s: float = START_WAIT_S) -> bool:
+        """Whether it has started or failed by then."""
+        return self._settled.wait(timeout_s)
+
+    @property
+    def failure(self) -> str:
+        return self._last_words[-1] if self.exited_at else f"the {self.name} did not start in time; try again"
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def stop(self) -> None:
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+        try:
+            self._process.wait(STOP_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+class Supervisor:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.parts: dict[str, Part] = {}
+
+    def start(self, name: str) -> Part:
+        self.parts[name] = Part(name, self._settings)
+        return self.parts[name]
+
+    def start_all(self) -> None:
+        """Raises the first failure. The agent comes last, so that it never ships to another's collector."""
+        for name in ["collector", *["dashboard"] * self._settings.dashboard]:
+            self.start(name)
+        self._require("collector")
+        self.start("agent")
+        for name in self.parts:
+            self._require(name)
+
+    def _require(self, name: str) -> None:
+        part = self.parts[name]
+        part.wait()
+        if not part.ready:
+            raise LaggardError(part.failure)
+
+    def report_failures(self, wait_s: float = 0) -> None:
+        """Warns once of each part that could not start."""
+        for name, part in list(self.parts.items()):
+            if part.wait(wait_s) and part.exited_at and not part.ever_ready:
+                say(f"warning: the {name} could not start: {part.failure}")
+                del self.parts[name]
+
+    def tend(self) -> None:
+        """Restarts a part that has run before."""
+        self.report_failures()
+        for name, part in self.parts.items():
+            if part.ever_ready and part.exited_at and time.monotonic() - part.exited_at > RESTART_AFTER_S:
+                if part.ready:
+                    say(f"warning: the {name} stopped; starting it again")
+                with contextlib.suppress(OSError):
+                    part.start()
+
+    def addresses(self) -> str:
+        settings = self._settings
+        url = Client(settings.collector_url).url
+        report = "`laggard report`" if url == Settings().collector_url else f"`laggard report {url}`"
+        dashboard = f"Dashboard: {settings.local_url(settings.dashboard_port)}  " if "dashboard" in self.parts else ""
+        return f"{dashboard}In a terminal: {report}"
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The agent goes first, while the collector can still take its last batch."""
+        if dashboard := self.parts.get("dashboard"):
+            dashboard.signal(signal.SIGKILL)  # It holds nothing, and a browser could keep it waiting.
+        for name in ("agent", "collector", "dashboard"):
+            if part := self.parts.get(name):
+                part.stop()
+        # `laggard recording off` lasts through a restart of the agent, but not into the next run.
+        if (agent := self.parts.get("agent")) and agent.ever_ready:
+            with contextlib.suppress(OSError):
+                (self._settings.data_dir / RECORDING_OFF).unlink()

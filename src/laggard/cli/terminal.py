@@ -1,0 +1,58 @@
+"""Writing to a terminal: messages, progress and tables."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+
+
+def plain(text: str) -> str:
+    """Labels come from traffic, and an escape sequence in one would drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def clipped(text: str, width: int) -> str:
+    text = plain(text)
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def say(message: str) -> None:
+    """One line on standard error, which may have gone away under a running engine."""
+    with contextlib.suppress(OSError):
+        print(f"laggard: {plain(message)}", file=sys.stderr, flush=True)
+
+
+def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
+    """The first columns are text and stand left; the rest are figures and stand right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if position < text_columns else cell.rjust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+class Progress:
+    """Silent for quick work. Then one line that a terminal overwrites, or a line every few seconds in a log."""
+
+    def __init__(self) -> None:
+        self._on_screen, self._shown = sys.stderr.isatty(), False
+        self._next = time.monotonic() + 1
+
+    def __call__(self, message: str) -> None:
+        if time.monotonic() < self._next:
+            return
+        self._next, self._shown = time.monotonic() + (0.2 if self._on_screen else 5), True
+        if self._on_screen:
+            print(f"\r\x1b[K{clipped(message, 78)}", end="", file=sys.stderr, flush=True)
+        else:
+            say(message)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown and self._on_screen:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Owns the store: takes batches in and answers questions over HTTP."""

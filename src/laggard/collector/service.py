@@ -1,0 +1,100 @@
+"""The collector's HTTP server."""
+
+import asyncio
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+
+from laggard import __version__, codec
+from laggard.client import is_loopback
+from laggard.collector.ingest import Ingest
+from laggard.collector.questions import QUESTIONS
+from laggard.errors import LaggardError
+from laggard.folders import locked
+from laggard.ports import listen
+from laggard.settings import Settings
+from laggard.store.database import Database, StoreError
+from laggard.store.migrate import migrate
+
+log = logging.getLogger(__name__)
+
+
+def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
+    url = settings.clickhouse
+    with (
+        nullcontext() if url else locked(settings.data_dir, "collector"),
+        listen(settings.host, settings.port, "--port") as listener,
+        closing(Database.server(url) if url else Database.embedded(settings.data_dir / "store")) as database,
+    ):
+        migrate(database)
+        log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
+        ready()
+        asyncio.run(_Server(database, local_only=is_loopback(settings.host)).serve(listener, stop))
+
+
+class _Server:
+    def __init__(self, database: Database, local_only: bool) -> None:
+        self._database, self._local_only = database, local_only
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._ingest = Ingest(database, self._registry)
+        self._readers = ThreadPoolExecutor(2, "reader")
+
+    async def serve(self, listener: socket.socket, stop: threading.Event) -> None:
+        app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
+        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/api/v1/batches", self._ingest.handle)
+        app.router.add_get(f"/api/v1/{{question:{'|'.join(QUESTIONS)}}}", self._answer)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=3, auto_decompress=False)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener).start()
+            while not stop.is_set():
+                await asyncio.sleep(0.1)
+        finally:
+            await runner.cleanup()
+            self._ingest.close()
+            self._readers.shutdown(cancel_futures=True)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            # A web page can point its own name at 127.0.0.1 and then read what answers there.
+            if self._local_only and not is_loopback(_host_name(request)):
+                raise web.HTTPForbidden(text="this collector answers only to localhost; start it with --host")
+            return await handler(request)
+        except web.HTTPException as error:
+            retry = {name: value for name, value in error.headers.items() if name == "Retry-After"}
+            return web.json_response({"laggard_error": error.text}, status=error.status, headers=retry)
+        except StoreError as error:
+            log.warning("%s", error)
+            return web.json_response({"laggard_error": str(error)}, status=503, headers={"Retry-After": "1"})
+        except LaggardError as error:
+            return web.json_response({"laggard_error": str(error)}, status=400)
+
+    async def _healthz(self, _request: web.Request) -> web.Response:
+        return web.json_response({"laggard": __version__, "status": "ok"})
+
+    async def _metrics(self, _request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _answer(self, request: web.Request) -> web.Response:
+        question = QUESTIONS[request.match_info["question"]]
+        body = self._readers.submit(lambda: msgspec.json.encode(question(self._database, request.query)))
+        return web.Response(body=await asyncio.wrap_future(body), content_type="application/json")
+
+
+def _host_name(request: web.Request) -> str:
+    try:
+        return request.url.host or ""
+    except ValueError:
+        return ""

@@ -1,0 +1,1 @@
+"""Draws what the collector answers. No SQL and no statistics live here."""

@@ -1,0 +1,1 @@
+"""A recording of real vLLM, and what plays it to an agent."""

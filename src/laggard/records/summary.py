@@ -1,0 +1,89 @@
+"""What a report is made from. The store fills one in with SQL, and files with NumPy."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from laggard.records.rows import AgentStatus, Process, Request
+from laggard.records.shapes import Shape
+from laggard.records.sketch import quantiles_ns
+
+LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
+SLOWEST = 3
+GPU_READINGS = (
+    *("sm_clock_mhz", "memory_clock_mhz", "temperature_c", "power_w", "power_limit_w"),
+    *("utilization_percent", "memory_used_bytes"),
+)
+THROTTLE_COUNTERS = ("power_cap", "sync_boost", "sw_thermal", "hw_thermal", "power_brake")
+
+
+class TimeRange(NamedTuple):
+    """Epoch nanoseconds, from `start_ns` up to but without `end_ns`. A request belongs to the time it ended."""
+
+    start_ns: int = 0
+    end_ns: int = 2**63 - 1
+
+    def holds(self, t_ns: int) -> bool:
+        return self.start_ns <= t_ns < self.end_ns
+
+
+@dataclass
+class Distribution:
+    count: int
+    percentiles_ms: list[float]  # At LEVELS.
+    max_ms: float
+
+    def at(self, level: str) -> float:
+        return self.percentiles_ms[list(LEVELS).index(level)]
+
+    @classmethod
+    def from_sketch(cls, bins: dict[int, int], max_ms: float) -> "Distribution":
+        percentiles = [min(ns / 1e6, max_ms) for ns in quantiles_ns(bins, list(LEVELS.values()))]
+        return cls(sum(bins.values()), percentiles, max_ms)
+
+
+Latency = dict[str, Distribution]  # By metric.
+
+
+@dataclass
+class RankSummary:
+    replica: str
+    rank: int
+    gpu: str
+    steps: int
+    step: Distribution | None
+    collective: Distribution | None
+
+
+@dataclass
+class GpuSummary:
+    uuid: str
+    name: str
+    host: str
+    index: int | None
+    samples: int
+    readings: dict[str, tuple[float | None, float | None]]  # Least and most of each of GPU_READINGS.
+    throttle_mask: int | None  # Every reason seen.
+    throttled_ns: dict[str, int | None]  # The rise of each of THROTTLE_COUNTERS.
+
+
+@dataclass
+class Summary:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    observers: set[str] = field(default_factory=set)
+    first_ns: int | None = None
+    last_ns: int | None = None
+    from_rollups: bool = False
+    exact_itl: bool = False
+    latency: Latency = field(default_factory=dict)
+    shapes: dict[Shape, Latency] = field(default_factory=dict)
+    mean_ms: dict[str, float] = field(default_factory=dict)  # Of `e2e` and each phase.
+    tail_ms: dict[str, float] = field(default_factory=dict)  # The same, at or above P99.
+    slowest: list[Request] = field(default_factory=list)
+    ranks: list[RankSummary] = field(default_factory=list)
+    gpus: list[GpuSummary] = field(default_factory=list)
+    gpu_events: Counter[tuple[str, str, int | None]] = field(default_factory=Counter)  # By UUID, kind and code.
+    processes: list[Process] = field(default_factory=list)  # The latest row of each.
+    agents: list[AgentStatus] = field(default_factory=list)  # The latest row of each.
+    drops: Counter[str] = field(default_factory=Counter)  # By stage.
+    tables: set[str] = field(default_factory=set)  # Which of `steps` and `host` have rows.

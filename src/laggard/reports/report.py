@@ -1,0 +1,118 @@
+"""How bad is the tail, and where."""
+
+from typing import Any
+
+from laggard.records.latency import METRICS, PHASES
+from laggard.records.shapes import shape_bounds
+from laggard.records.summary import LEVELS, Distribution, GpuSummary, Latency, Summary
+from laggard.records.throttle import throttle_reasons
+from laggard.reports.requests import describe_request
+from laggard.reports.visibility import not_visible
+from laggard.units import duration
+
+Json = dict[str, Any]
+
+MIN_BEYOND = 5  # A percentile rests on the values above it. With fewer than these it is marked `too_few`.
+
+
+def build_report(summary: Summary) -> Json:
+    latency = _latency(summary.latency)
+    running = sum(agent.running for agent in summary.agents)
+    return {
+        "summary": _sentence(summary, latency, running),
+        "requests": summary.outcomes["completed"],
+        "failed": summary.outcomes["failed"],
+        "cancelled": summary.outcomes["cancelled"],
+        "running": running,
+        "first_ns": summary.first_ns,
+        "last_ns": summary.last_ns,
+        "models": sorted({process.model for process in summary.processes if process.model}),
+        "recording": next((process.recording for process in summary.processes if process.recording), None),
+        "percentiles": "sketch" if summary.from_rollups else "exact",
+        "itl_percentiles": "exact" if summary.exact_itl else "sketch",
+        "network": {"client": "client-side", "server": "server-side"}.get("+".join(summary.observers), "mixed")
+        if summary.observers
+        else None,
+        "latency_ms": latency,
+        "mean_ms": {name: round(ms, 3) for name, ms in summary.mean_ms.items()},
+        "tail_mean_ms": {name: round(ms, 3) for name, ms in summary.tail_ms.items()},
+        "shapes": [
+            {**shape_bounds(shape), "requests": metrics["e2e"].count, "latency_ms": _latency(metrics)}
+            for shape, metrics in sorted(summary.shapes.items())
+            if "e2e" in metrics
+        ],
+        "causes": [],
+        "stragglers": [],
+        "ranks": [
+            {
+                "replica": rank.replica,
+                "rank": rank.rank,
+                "gpu": rank.gpu or None,
+                "steps": rank.steps,
+                "step_ms": rank.step and _figures(rank.step),
+                "collective_ms": rank.collective and _figures(rank.collective),
+            }
+            for rank in sorted(summary.ranks, key=lambda rank: (rank.replica, rank.rank))
+        ],
+        "gpus": [_gpu(gpu, summary) for gpu in sorted(summary.gpus, key=lambda g: (g.host, g.index or 0, g.uuid))],
+        "slowest": [describe_request(request) for request in summary.slowest],
+        "dropped": dict(sorted(summary.drops.items())),
+        "not_visible": not_visible(summary),
+    }
+
+
+def _latency(latency: Latency) -> Json:
+    return {metric: _figures(latency[metric]) for metric in METRICS if metric in latency}
+
+
+def _figures(distribution: Distribution) -> Json:
+    # A nanosecond is the clock's own step; rounding there makes SQL and NumPy agree to the digit.
+    figures: Json = {"count": distribution.count}
+    figures |= {level: round(ms, 7) for level, ms in zip(LEVELS, distribution.percentiles_ms, strict=True)}
+    figures["max"] = distribution.max_ms
+    figures["p99_over_p50"] = figures["p99"] / figures["p50"] if figures["p50"] else None
+    figures["too_few"] = [name for name, level in LEVELS.items() if distribution.count < enough_for(level)]
+    return figures
+
+
+def enough_for(level: float) -> int:
+    return round(MIN_BEYOND / (1 - level))
+
+
+def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
+    events = [(kind, code, count) for (uuid, kind, code), count in summary.gpu_events.items() if uuid == gpu.uuid]
+    events.sort(key=str)
+    # A counter shows throttling that fell between two readings.
+    throttling = throttle_reasons(gpu.throttle_mask) or [name for name, ns in gpu.throttled_ns.items() if ns]
+    return {
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "host": gpu.host,
+        "index": gpu.index,
+        "ranks": sorted({rank.rank for rank in summary.ranks if rank.gpu == gpu.uuid}),
+        "samples": gpu.samples,
+        **{name: None if low is None else {"min": low, "max": high} for name, (low, high) in gpu.readings.items()},
+        "throttle_reasons": None if gpu.throttle_mask is None else throttle_reasons(gpu.throttle_mask),
+        "throttled_ms": {name: None if ns is None else ns / 1e6 for name, ns in gpu.throttled_ns.items()},
+        "events": [{"kind": kind, "code": code, "count": count} for kind, code, count in events],
+        "trouble": [f"{kind} {code}" if code else kind for kind, code, _ in events] + throttling,
+    }
+
+
+def _sentence(summary: Summary, latency: Json, running: int) -> str:
+    total, failed = summary.outcomes.total(), summary.outcomes["failed"]
+    if "e2e" not in latency:
+        if total or running:
+            return f"No request completed: {failed:,} failed, {total - failed:,} were cancelled, {running:,} still run."
+        return "No requests in this range."
+    e2e = latency["e2e"]
+    sentence = f"{failed / total:.0%} of requests failed. " if failed / total >= 0.01 else ""
+    sentence += f"P99 is {duration(e2e['p99'])} end to end"
+    if e2e["p99_over_p50"]:
+        sentence += f", {e2e['p99_over_p50']:.1f}× the median"
+    sentence += f" (rough: only {e2e['count']:,} completed)." if "p99" in e2e["too_few"] else "."
+    phases = {phase: summary.tail_ms[phase] for phase in PHASES if phase in summary.tail_ms}
+    if phases and summary.tail_ms["e2e"]:
+        phase = max(phases, key=phases.__getitem__)
+        sentence += f" The slowest spent {phases[phase] / summary.tail_ms['e2e']:.0%} of their time in {phase}."
+    return sentence

@@ -1,0 +1,41 @@
+"""One request, as a reader wants it."""
+
+from typing import Any
+
+from laggard.records.latency import gaps_ns, measure, spans
+from laggard.records.rows import Request, Trace
+
+Json = dict[str, Any]
+
+_AS_STORED = (
+    *("id", "outcome", "start_ns", "end_ns", "observer", "model", "replica", "route", "tenant", "labels", "gpus"),
+    *("trace_id", "finish_reason", "http_status", "request_bytes", "prompt_tokens", "output_tokens"),
+    *("cached_tokens", "preemptions"),
+)
+
+
+def describe_request(request: Request) -> Json:
+    stored = {name: None if (value := getattr(request, name)) == "" else value for name in _AS_STORED}
+    return stored | {"latency_ms": measure(request)}
+
+
+def describe_trace(request: Request, trace: Trace | None) -> Json:
+    """Times are milliseconds from the request's start. Every request has spans; only a kept trace has chunks."""
+
+    def since_start(t_ns: int) -> float:
+        return (t_ns - request.start_ns) / 1e6
+
+    return describe_request(request) | {
+        "spans": [
+            {"phase": phase, "start_ms": since_start(start_ns), "ms": (end_ns - start_ns) / 1e6}
+            for phase, start_ns, end_ns in spans(request)
+        ],
+        "trace": trace
+        and {
+            "reason": trace.reason,
+            "streamed": trace.streamed,
+            "chunk_ms": [since_start(t_ns) for t_ns in trace.chunk_ns],
+            "gap_ms": [gap / 1e6 for gap in gaps_ns(trace.chunk_ns)],
+            "chunk_tokens": trace.chunk_tokens,
+        },
+    }

@@ -1,0 +1,1 @@
+"""All SQL, for embedded ClickHouse and for a server alike."""

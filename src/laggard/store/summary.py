@@ -1,0 +1,77 @@
+"""Fills in a Summary from the store."""
+
+from collections import Counter
+
+from laggard.records.summary import (
+    GPU_READINGS,
+    SLOWEST,
+    THROTTLE_COUNTERS,
+    GpuSummary,
+    RankSummary,
+    Summary,
+    TimeRange,
+)
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.percentiles import add_percentiles, distribution, distribution_sql
+
+
+def summarize(database: Database, time: TimeRange) -> Summary:
+    events = f"SELECT uuid, kind, code, count() FROM gpu_events WHERE {read.within('gpu_events')} GROUP BY ALL"
+    summary = Summary(
+        slowest=read.slowest(database, time, "e2e", SLOWEST),
+        ranks=_ranks(database, time),
+        gpus=_gpus(database, time),
+        gpu_events=Counter({(uuid, kind, code): n for uuid, kind, code, n in database.rows(events, **time._asdict())}),
+        processes=read.latest(database, "processes", time),
+        agents=read.latest(database, "agents", time),
+        drops=drops(database, time),
+        tables={table for table in ("steps", "host") if read.has_rows(database, table, time)},
+    )
+    add_percentiles(database, time, summary)
+    return summary
+
+
+def drops(database: Database, time: TimeRange) -> Counter[str]:
+    sql = f"SELECT stage, sum(`count`) FROM drops WHERE {read.within('drops')} GROUP BY stage"
+    return Counter(dict(database.rows(sql, **time._asdict())))
+
+
+def _ranks(database: Database, time: TimeRange) -> list[RankSummary]:
+    rows, _, _ = read.extent(database, "ranks", time)
+    sql = (
+        f"SELECT replica, rank, argMax(gpu, start_ns), count(), {distribution_sql('step_ns / 1e6', rows)}, "
+        f"{distribution_sql('collective_ns / 1e6', rows)} FROM ranks WHERE {read.within('ranks')} "
+        "GROUP BY replica, rank"
+    )
+    return [
+        RankSummary(replica, rank, gpu, steps, distribution(step), distribution(collective))
+        for replica, rank, gpu, steps, step, collective in database.rows(sql, **time._asdict())
+    ]
+
+
+def _gpus(database: Database, time: TimeRange) -> list[GpuSummary]:
+    readings = ", ".join(f"(min({name}), max({name}))" for name in GPU_READINGS)
+    # Last less first. A counter starts again when the driver is reloaded, and then the rise is unknown.
+    counters = ", ".join(
+        f"if(count({total}) > 1 AND argMin({total}, t_ns) = min({total}) AND argMax({total}, t_ns) = max({total}), "
+        f"max({total}) - min({total}), NULL)"
+        for total in (f"{name}_ns_total" for name in THROTTLE_COUNTERS)
+    )
+    sql = (
+        "SELECT uuid, argMax(name, t_ns), argMax(host, t_ns), argMax(`index`, t_ns), count(), "
+        f"({readings}), groupBitOr(throttle_mask), ({counters}) FROM gpus WHERE {read.within('gpus')} GROUP BY uuid"
+    )
+    return [
+        GpuSummary(
+            uuid,
+            name,
+            host,
+            index,
+            samples,
+            readings=dict(zip(GPU_READINGS, ranges, strict=True)),
+            throttle_mask=mask,
+            throttled_ns=dict(zip(THROTTLE_COUNTERS, rises, strict=True)),
+        )
+        for uuid, name, host, index, samples, ranges, mask, rises in database.rows(sql, **time._asdict())
+    ]

@@ -1,0 +1,51 @@
+"""Durations and times, as people write and read them."""
+
+import re
+import time
+from datetime import UTC, datetime
+
+from laggard.errors import LaggardError
+from laggard.records.summary import TimeRange
+
+DEFAULT_SINCE = "24h"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def parse_duration_ns(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhd])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise LaggardError(f"{text[:40]!r} is not a length of time; write it like 90s, 15m, 1h or 30d")
+    return round(float(match[1]) * _SECONDS[match[2]] * 1e9)
+
+
+def since(text: str) -> TimeRange:
+    """Open at the end, since another host's clock may be ahead."""
+    return TimeRange(max(0, time.time_ns() - parse_duration_ns(text)))
+
+
+def parse_time_ns(text: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo is None or not 1970 <= moment.year <= 2200:
+        raise LaggardError(f"{text[:40]!r} is not a time with a zone; write it like 2026-03-01T03:00:00Z")
+    return max(0, round(moment.timestamp() * 1e6) * 1000)
+
+
+def duration(ms: float) -> str:
+    return f"{ms / 1000:,.2f} s" if ms >= 1000 else f"{number(ms)} ms"
+
+
+def number(value: float) -> str:
+    """About three figures."""
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def utc(t_ns: int) -> datetime:
+    return datetime.fromtimestamp(t_ns / 1e9, UTC)
+
+
+def time_span(first_ns: int, last_ns: int) -> str:
+    first, last = utc(first_ns), utc(last_ns)
+    return f"{first:%Y-%m-%d %H:%M:%S} to {last:{'' if first.date() == last.date() else '%Y-%m-%d '}%H:%M:%S} UTC"

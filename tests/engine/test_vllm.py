@@ -1,0 +1,183 @@
+"""Real vLLM under `laggard run`. The tests of one engine share it, and each looks only at its own requests."""
+
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lab.engine import Engine
+from lab.process import LAGGARD, eventually
+from laggard.records.batches import expand
+from laggard.records.latency import PHASES, measure
+from laggard.records.rows import Request, Step
+from tests.engine.calls import call, post
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+
+ENGINES = {
+    "one_rank_eager": {"ranks": 1},
+    "one_rank_compiled_async": {"ranks": 1, "compiled": True, "async_scheduling": True},
+    "two_ranks_eager_async": {"ranks": 2, "async_scheduling": True},
+    "two_ranks_compiled": {"ranks": 2, "compiled": True},
+}
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+SECRET = "marker-7f3a91"
+PROMPT = {"prompt": f"Once upon a time, {SECRET} said"}
+MESSAGES = {"messages": [{"role": "user", "content": f"Say {SECRET}."}]}
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request, tmp_path_factory):
+    options = ENGINES[request.param]
+    flags = ["--max-num-seqs", "4", "--max-num-batched-tokens", "64"]
+    folder, env = tmp_path_factory.mktemp("engine"), {"LAGGARD_TRACE_SAMPLE": "1"}
+    with Engine(folder, flags=flags, laggard_flags=["--tenant-header", "X-Team"], env=env, **options) as running:
+        running.options = options
+        yield running
+    assert "not understood" not in running.log
+
+
+def rows_of(engine, tenant, count):
+    def arrived():
+        rows = [Request(**row) for row in engine.rows("requests") if row["tenant"] == tenant]
+        return len(rows) >= count and rows
+
+    eventually(arrived)
+    time.sleep(1.5)  # A duplicate would come with the next batch.
+    rows = arrived()
+    assert len(rows) == count
+    return {row.id: row for row in rows}
+
+
+def test_every_request_appears_once_with_the_apis_token_counts(engine):
+    calls = [
+        (TEXT, PROMPT),
+        (TEXT, PROMPT | {"stream": True}),
+        (TEXT, PROMPT | {"stream": True, "n": 2}),
+        (TEXT, {"prompt": ["one two", "three four five"]}),
+        (TEXT, {"prompt": list(range(100, 300)), "stream": True, "max_tokens": 70}),
+        (TEXT, PROMPT | {"stream": True, "stop": ["e"], "max_tokens": 30, "temperature": 0}),
+        (CHAT, MESSAGES),
+        (CHAT, MESSAGES | {"stream": True}),
+        (CHAT, MESSAGES | {"n": 2}),
+    ] * 2
+    with ThreadPoolExecutor(len(calls)) as pool:
+        answers = list(pool.map(lambda each: call(engine, each[0], each[1] | {"user": "once"}), calls))
+
+    rows = rows_of(engine, "once", len(calls))
+    for (route, _), answer in zip(calls, answers, strict=True):
+        row = rows[answer.id]
+        assert (row.outcome, row.route, row.model, row.http_status) == ("completed", route, engine.model, 200)
+        assert row.prompt_tokens == answer.usage["prompt_tokens"]
+        assert row.output_tokens == answer.usage["completion_tokens"]
+        ms = measure(row)
+        assert sum(ms[phase] for phase in PHASES) == pytest.approx(ms["e2e"])
+        assert ms["prefill"] > 0
+        assert 0 < ms["ttft"] <= ms["e2e"]
+        assert ms["collective"] > 0 if engine.ranks == 2 else ms["collective"] == 0
+
+
+def test_chunks_are_those_that_the_client_got(engine):
+    for route, body in ((TEXT, PROMPT), (CHAT, MESSAGES)):
+        answer = call(engine, route, body | {"stream": True, "user": route, "max_tokens": 70, "temperature": 0})
+        [row] = rows_of(engine, route, 1).values()
+        trace = engine.client.get("request", id=answer.id)["trace"]
+        assert sum(trace["chunk_tokens"]) == 70
+        assert len(trace["chunk_ms"]) == len(answer.chunk_ns) == sum(row.gap_counts) + 1
+
+
+def test_steps_hold_each_requests_work_and_every_rank_has_times(engine):
+    prompt = list(range(1000, 1150))
+    call(engine, TEXT, {"prompt": prompt, "user": "steps", "max_tokens": 5})
+    [row] = rows_of(engine, "steps", 1).values()
+    [name] = row.engine_ids
+
+    steps = list(expand(Step(**step) for step in engine.rows("steps")))
+    mine = [(step, batch[name]) for step, batch in steps if name in batch]
+    assert [work.prefill for _, work in mine if work.prefill] == [64, 64, 22]
+    assert [work.context for _, work in mine if work.decode] == [150, 151, 152, 153]
+    assert sum(name not in step.silent for step, _ in mine) == 5
+    overlapping = any(after.start_ns < before.end_ns for (before, _), (after, _) in zip(mine, mine[1:], strict=False))
+    assert overlapping == engine.options.get("async_scheduling", False)
+
+    numbers = {step.step for step, _ in mine}
+    ranks = [rank for rank in engine.rows("ranks") if rank["step"] in numbers]
+    assert sorted((r["step"], r["rank"]) for r in ranks) == [
+        (n, r) for n in sorted(numbers) for r in range(engine.ranks)
+    ]
+    assert all(0 <= rank["collective_ns"] < rank["step_ns"] for rank in ranks)
+    # distilgpt2 reduces after its embedding and twice in each of 6 layers, then gathers the logits.
+    assert {rank["collectives"] for rank in ranks} <= ({13, 14} if engine.ranks == 2 else {0})
+
+    report = engine.client.get("report")
+    assert [rank["rank"] for rank in report["ranks"] if rank["step_ms"]["p50"] > 0] == list(range(engine.ranks))
+    processes = {"api", "engine", *(f"worker{rank}" for rank in range(engine.ranks))}
+    assert {sample["process"] for sample in engine.rows("host")} == processes
+
+
+def test_abandoned_requests_are_running_and_then_cancelled(engine):
+    long = PROMPT | {"max_tokens": 900, "user": "quitter"}
+    streamed = call(engine, TEXT, long | {"stream": True}, hang_up_after=3)
+    waiting = post(engine, TEXT, long, {"X-Request-Id": "whole"})
+    eventually(
+        lambda: "cmpl-whole" in [each["id"] for each in engine.client.get("slow", outcome="running")["requests"]]
+    )
+    waiting.close()
+
+    rows = rows_of(engine, "quitter", 2)
+    assert {id: row.outcome for id, row in rows.items()} == {streamed.id: "cancelled", "cmpl-whole": "cancelled"}
+    ms = measure(rows[streamed.id])
+    assert sum(ms[phase] or 0 for phase in PHASES) == pytest.approx(ms["e2e"])
+
+
+def test_refused_requests_are_failed(engine):
+    assert call(engine, TEXT, PROMPT | {"user": "wrong", "max_tokens": 10**6}).status == 400
+    assert call(engine, CHAT, MESSAGES | {"user": "wrong", "model": "no-such-model", "stream": True}).status == 404
+    rows = rows_of(engine, "wrong", 2).values()
+    assert sorted((row.outcome, row.http_status) for row in rows) == [("failed", 400), ("failed", 404)]
+
+
+def test_the_header_names_the_tenant_before_the_body(engine):
+    parent = "00-532e4a629dc6f1449e7db16b710ad7a9-00f067aa0ba902b7-01"
+    headers = {"x-team": "<b>ops</b>", "traceparent": parent, "Authorization": f"Bearer {SECRET}"}
+    call(engine, TEXT, PROMPT | {"user": "someone"}, headers)
+    [row] = rows_of(engine, "<b>ops</b>", 1).values()
+    assert (row.trace_id, row.parent_span_id) == tuple(parent.split("-")[1:3])
+
+
+def test_no_prompt_or_key_is_stored(engine):
+    tables = engine.client.get("health")["tables"]
+    assert tables["requests"]["rows"]
+    assert not [table for table in tables if SECRET in str(engine.rows(table))]
+    assert engine.client.get("report")["dropped"] == {}
+
+
+def test_recording_switches_off_and_on_without_a_restart(engine):
+    def switch(state):
+        subprocess.run([*LAGGARD, "recording", state, "--data", engine.data], check=True)
+        time.sleep(1)
+
+    switch("off")
+    steps = len(engine.rows("steps"))
+    assert call(engine, TEXT, PROMPT | {"user": "switched"}).status == 200
+    time.sleep(2)
+    assert len(engine.rows("steps")) == steps
+    switch("on")
+    answer = call(engine, TEXT, PROMPT | {"user": "switched"})
+    assert measure(rows_of(engine, "switched", 1)[answer.id])["prefill"] > 0
+
+
+def test_the_engine_serves_on_while_the_agent_is_frozen_or_dead(engine):
+    agent = engine.part("agent")
+    agent.suspend()
+    assert call(engine, TEXT, PROMPT | {"user": "unheard", "stream": True}).usage["completion_tokens"] == 8
+    time.sleep(0.5)
+    agent.send_signal(signal.SIGKILL)
+    answer = call(engine, TEXT, PROMPT | {"user": "buffered", "stream": True})
+
+    assert rows_of(engine, "buffered", 1)[answer.id].output_tokens == 8
+    report = engine.client.get("report")
+    assert report["dropped"]["recorder"] >= 8
+    assert any("dropped in the engine" in line for line in report["not_visible"])
