@@ -39,7 +39,7 @@ class Engine(Laggard):
         self.api = f"http://127.0.0.1:{port}"
         command = [str(VLLM), "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
         command += ["--tensor-parallel-size", str(ranks), "--max-model-len", "1024", "--block-size", "32"]
-        command += ["--dtype", "bfloat16", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
+        command += ["--dtype", "float32", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
         command += [*["--enforce-eager"] * (not compiled), *flags]
         cores = sorted(os.sched_getaffinity(0))[-ranks:]
         environment = _QUIET | {

@@ -1,7 +1,13 @@
+import json
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
+
+from lab.process import Laggard
+from laggard.cli import main
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -14,3 +20,30 @@ def shared():
     if not (folder / "recordings").is_dir():
         pytest.skip("needs the outside data in ../shared")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("LAGGARD_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process."""
+
+    def run(*arguments):
+        code = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err, json=lambda: json.loads(out))
+
+    return run
+
+
+@pytest.fixture
+def up(tmp_path):
+    """A collector and an agent of this test's own."""
+    with Laggard(tmp_path / "up") as laggard:
+        laggard.wait_for_log("laggard: up.")
+        yield laggard

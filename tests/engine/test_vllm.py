@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
@@ -99,7 +100,7 @@ def test_steps_hold_each_requests_work_and_every_rank_has_times(engine):
     assert [work.prefill for _, work in mine if work.prefill] == [64, 64, 22]
     assert [work.context for _, work in mine if work.decode] == [150, 151, 152, 153]
     assert sum(name not in step.silent for step, _ in mine) == 5
-    overlapping = any(after.start_ns < before.end_ns for (before, _), (after, _) in zip(mine, mine[1:], strict=False))
+    overlapping = any(after.start_ns < before.end_ns for (before, _), (after, _) in pairwise(mine))
     assert overlapping == engine.options.get("async_scheduling", False)
 
     numbers = {step.step for step, _ in mine}

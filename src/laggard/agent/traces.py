@@ -23,7 +23,7 @@ class _RunningP99:
         self._threshold = float("-inf")
 
     def is_above(self, value: float) -> bool:
-        above = value > self._threshold
+        above = value > self._threshold + 1  # A nanosecond covers the digest's rounding.
         self._newer.update(value)
         self._count += 1
         if self._count < 4 * REFRESH_EVERY or self._count % REFRESH_EVERY == 0:

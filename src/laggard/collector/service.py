@@ -71,6 +71,8 @@ class _Server:
             # A web page can point its own name at 127.0.0.1 and then read what answers there.
             if self._local_only and not is_loopback(_host_name(request)):
                 raise web.HTTPForbidden(text="this collector answers only to localhost; start it with --host")
+            if request.match_info.http_exception and request.match_info.http_exception.status == 404:
+                raise web.HTTPNotFound(text="the collector has no such route; check the URL, and that it is no older")
             return await handler(request)
         except web.HTTPException as error:
             retry = {name: value for name, value in error.headers.items() if name == "Retry-After"}

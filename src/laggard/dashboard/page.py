@@ -30,10 +30,9 @@ def ask(question: str, **parameters: object) -> Json:
 
 def as_text(text: object) -> str:
     """For Markdown. Labels come from traffic, and an image tag in one would make the browser fetch it."""
-    # The word joiner also keeps addresses and Streamlit's :directives: from being recognised.
-    return re.sub(
-        r"([!-/:-@\[-`{-~])", lambda mark: f"\\{mark[1]}" + "\u2060" * (mark[1] in ":@"), " ".join(str(text).split())
-    )
+    # Links and :emoji: are found after escapes are read, so only a word joiner keeps them as text.
+    unlinked = re.sub(r"(:(?=[^\s\d])|@|www)", "\\1\u2060", " ".join(str(text).split()), flags=re.IGNORECASE)
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", unlinked)
 
 
 def sentence(text: str) -> str:

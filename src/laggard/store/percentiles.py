@@ -10,6 +10,7 @@ from laggard.store.read import within
 
 EXACT_BELOW_ROWS = 10_000_000
 ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
+SETTLED_S = 60  # A batch reaches the raw table and its rollups at different moments; newer rows are not compared.
 HOURS_FROM_NS = 48 * 3600 * 10**9
 
 _COMPLETED = f"{within('requests')} AND outcome = 'completed'"
@@ -78,10 +79,9 @@ def _periods(time: TimeRange, unit_s: int, outward: bool) -> dict[str, int]:
 
 
 def _raw_rows_expired(database: Database, time: TimeRange) -> bool:
-    # A batch reaches the raw table and its rollups at slightly different moments, so only settled rows count.
     for table, unit_s in (("rollup_minute", 60), ("rollup_hour", 3600)):
         inside = _periods(time, unit_s, outward=False)
-        settled = "metric = 'e2e' AND stored < now() - INTERVAL 1 MINUTE"
+        settled = f"metric = 'e2e' AND stored < now() - {SETTLED_S}"
         [(rolled_up, below)] = database.rows(
             f"SELECT sum(samples), toInt64(max(period)) + {unit_s} FROM {table} WHERE {settled} AND {_PERIOD}", **inside
         )

@@ -1,6 +1,7 @@
 """Fills in a Summary from the store."""
 
 from collections import Counter
+from dataclasses import replace
 
 from laggard.records.summary import (
     GPU_READINGS,
@@ -18,7 +19,10 @@ from laggard.store.percentiles import add_percentiles, distribution, distributio
 
 def summarize(database: Database, time: TimeRange) -> Summary:
     events = f"SELECT uuid, kind, code, count() FROM gpu_events WHERE {read.within('gpu_events')} GROUP BY ALL"
-    summary = Summary(
+    summary = Summary()
+    add_percentiles(database, time, summary)  # First, since a batch's requests are stored last.
+    return replace(
+        summary,
         slowest=read.slowest(database, time, "e2e", SLOWEST),
         ranks=_ranks(database, time),
         gpus=_gpus(database, time),
@@ -28,8 +32,6 @@ def summarize(database: Database, time: TimeRange) -> Summary:
         drops=drops(database, time),
         tables={table for table in ("steps", "host") if read.has_rows(database, table, time)},
     )
-    add_percentiles(database, time, summary)
-    return summary
 
 
 def drops(database: Database, time: TimeRange) -> Counter[str]:

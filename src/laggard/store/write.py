@@ -22,7 +22,8 @@ _ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string
 def write_batch(database: Database, batch: Batch) -> dict[str, int]:
     """Returns the rows stored by table. If it raises, the same batch can be sent again."""
     stored = {}
-    for name, rows in batch.records.tables():
+    # Requests go last, so that whoever sees one can also see its evidence.
+    for name, rows in reversed(list(batch.records.tables())):
         token = f"{batch.sender}/{batch.number}"
         if rows and batch.imported:
             rows = _not_yet_stored(database, name, rows)

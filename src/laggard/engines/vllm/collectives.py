@@ -1,53 +1,57 @@
-"""Time in collectives on the CPU, taken in PyTorch's dispatcher.
+"""The time that a CPU rank is blocked in collectives, taken below the model.
 
 A Python wrapper above the model would be traced into a compiled graph, where a clock call stops the engine from
-starting, or be skipped by it. Every call, eager or compiled, passes through the dispatcher.
+starting, or be skipped by it. Eager or compiled, a rank blocks in one of three places, and all are timed here:
+vLLM's shared-memory ops, a compiled graph's `wait_tensor`, or `Work.wait` under an eager gloo call.
 """
 
 import sys
+import threading
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-_OPS = ("shm_allreduce", "shm_all_gather", "shm_gather")
-
-
-def all_in_shared_memory(world_size: int) -> bool:
-    """Whether these ops are all the traffic between ranks. Over gloo, NCCL or a pipeline they are not."""
-    try:
-        group = sys.modules["vllm.distributed.parallel_state"].get_tp_group()
-        backend = type(group.device_communicator.dist_module).__name__
-        known = all(hasattr(sys.modules["torch"].ops._C, name) for name in _OPS)
-        return known and group.world_size == world_size and backend == "_CPUSHMDistributed"
-    except Exception:
-        return False
+_BLOCKING_OPS = {
+    "_C": ("shm_allreduce", "shm_all_gather", "shm_gather", "shm_send_tensor_list", "shm_recv_tensor_list"),
+    "_c10d_functional": ("wait_tensor",),
+}
 
 
 class CollectiveTimer:
     def __init__(self, add: Callable[[int], None]) -> None:
         self._add = add
         self._torch = sys.modules["torch"]
-        self._library: Any = None
+        self._work = self._torch._C._distributed_c10d.Work
+        self._plain_wait = vars(self._work)["wait"]
+        self._libraries: list[Any] = []
+        self._thread: int | None = None
 
     def switch(self, on: bool) -> None:
-        """Call it between steps. While off, nothing stands in the ops' way."""
-        if on and self._library is None:
-            self._library = self._torch.library.Library("_C", "IMPL")
-            for name in _OPS:
-                # This key comes just before the kernel and is otherwise unused, so nothing is overridden.
-                self._library.impl(name, self._timed(name), "BackendSelect", with_keyset=True)
-        elif not on and self._library is not None:
-            self._library._destroy()
-            self._library = None
+        """Call it between steps, from the model's thread. While off, nothing stands in a collective's way."""
+        if on and not self._libraries:
+            self._thread = threading.get_ident()
+            self._work.wait = self._timed(self._work.wait)
+            for namespace, names in _BLOCKING_OPS.items():
+                self._libraries.append(library := self._torch.library.Library(namespace, "IMPL"))
+                for name in names:
+                    if op := getattr(getattr(self._torch.ops, namespace), name, None):
+                        # This key comes just before the kernel and is otherwise unused, so nothing is overridden.
+                        library.impl(name, self._timed(self._below(op.default)), "BackendSelect", with_keyset=True)
+        elif not on and self._libraries:
+            self._work.wait = self._plain_wait
+            while self._libraries:
+                self._libraries.pop()._destroy()
 
-    def _timed(self, name: str) -> Callable[..., Any]:
-        redispatch, add = getattr(self._torch.ops._C, name).default.redispatch, self._add
+    def _below(self, op: Any) -> Callable[..., Any]:
         this_key = self._torch._C.DispatchKey.BackendSelect
+        return lambda keys, *args, **kwargs: op.redispatch(keys.remove(this_key), *args, **kwargs)
 
-        def timed(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
             start_ns = monotonic_ns()
-            result = redispatch(keys.remove(this_key), *args, **kwargs)
-            add(monotonic_ns() - start_ns)
+            result = call(*args, **kwargs)
+            if threading.get_ident() == self._thread:
+                self._add(monotonic_ns() - start_ns)
             return result
 
         return timed

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from laggard.engines.vllm.collectives import CollectiveTimer, all_in_shared_memory
+from laggard.engines.vllm.collectives import CollectiveTimer
 from laggard.engines.vllm.config import model_name, setting
 from laggard.engines.vllm.hooks import NotUnderstood, find, require_plain, state, wrap
 from laggard.engines.vllm.scheduler import STEP_TAG
@@ -37,7 +37,9 @@ class _Watch:
         self._channel = recorder._channel
         self._channel.describe(model=model_name(config))
         alone = size * groups == 1
-        timed = not alone and groups == 1 and all_in_shared_memory(size)
+        # A graph compiled to C++ whole may call its collectives without the dispatcher.
+        all_cpp = (setting(config, "compilation_config.inductor_compile_config") or {}).get("cpp_wrapper")
+        timed = not alone and str(worker.device) == "cpu" and not all_cpp
         self._rank = recorder.rank(number, device=worker.device, times_collectives=alone or timed)
         self._collectives = CollectiveTimer(self._rank._add_collective) if timed else None
         self.samples_apart = callable(getattr(worker, "sample_tokens", None))

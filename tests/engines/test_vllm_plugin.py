@@ -1,0 +1,75 @@
+"""What the plugin does when vLLM is not as expected. `tests/engine` has it on the real one."""
+
+import subprocess
+import sys
+
+import pytest
+
+from lab.process import clean_environment
+from laggard.records import wire
+from tests.support.fake_agent import FakeAgent
+
+LOAD = """
+from importlib.metadata import entry_points
+[plugin] = entry_points(group="vllm.general_plugins")
+plugin.load()()
+plugin.load()()
+"""
+ODD_SCHEDULER = """
+class Scheduler:
+    def __init__(self): self.requests = {}
+    def add_request(self, request): return "added"
+    def schedule(self, *, new_flag=False): return "output"
+    def update_from_output(self, output, result): raise KeyError("the engine's own")
+    def get_request_counts(self): return 0, 0
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a script beside a `vllm` package that has only these modules."""
+    agent = FakeAgent().listen()
+
+    def run(script, modules=None, on=True):
+        for name, source in {"__init__": "__version__ = '9.9'", **(modules or {})}.items():
+            path = tmp_path / "vllm" / f"{name}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(source)
+        env = clean_environment(PYTHONPATH=str(tmp_path), **({wire.SOCKET_ENV: str(agent.path)} if on else {}))
+        return subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
+
+    run.agent = agent
+    yield run
+    agent.close()
+
+
+def test_switched_off_it_imports_nothing_of_the_engine_or_the_recorder(run):
+    done = run(
+        f"{LOAD}import sys; print([name for name in sys.modules if name.startswith(('vllm', 'laggard.sdk'))])", on=False
+    )
+    assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+def test_an_unknown_vllm_is_named_once_across_its_processes(run):
+    done = run(f"{LOAD}import subprocess, sys; subprocess.run([sys.executable, '-c', {LOAD!r}]); print('served')")
+    [line] = done.stderr.splitlines()
+    assert line.startswith("laggard: Not recording requests, steps, ranks: vLLM 9.9 is not understood")
+    assert done.stdout == "served\n"
+
+
+def test_a_hook_that_fails_later_changes_no_result_and_no_exception(run):
+    script = f"""{LOAD}
+from vllm.v1.core.sched.scheduler import Scheduler
+scheduler = Scheduler()
+for _ in range(3):
+    print(scheduler.add_request(object()), scheduler.schedule(new_flag=True))
+try:
+    scheduler.update_from_output("output", None)
+except KeyError as error:
+    print(error)
+"""
+    done = run(script, {"v1/core/sched/scheduler": ODD_SCHEDULER})
+    assert done.stdout == "added output\n" * 3 + '"the engine\'s own"\n'
+    assert len(done.stderr.splitlines()) == 1
+    assert "Not recording requests, ranks" in run.agent.of(wire.Hello)[-1].facts["not_visible"][0]
+    assert sum(dropped.events for dropped in run.agent.of(wire.Dropped)) == 6

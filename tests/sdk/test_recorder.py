@@ -1,0 +1,198 @@
+import asyncio
+import gc
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import laggard.sdk
+from lab.process import eventually
+from laggard.records import wire
+from laggard.sdk import Recorder, channel
+from laggard.sdk.steps import StepLog
+
+
+def test_the_public_names():
+    def public(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    recorder = Recorder()
+    assert laggard.sdk.__all__ == ["Rank", "Recorder", "Request", "Step"]
+    assert public(recorder) == {"close", "dropped", "on", "rank", "request", "step", "watch_loop"}
+    assert public(recorder.rank(0)) == {"collective", "step"}
+    assert public(recorder.step({})) == {
+        *("emitted", "end", "finished", "kv_usage", "number", "preempted", "running", "waiting")
+    }
+    assert public(recorder.request("r")) == {
+        *("chunk", "end", "link", "phase", "id", "model", "route", "tenant", "prompt_tokens", "output_tokens"),
+        *("cached_tokens", "max_tokens", "request_bytes", "http_status", "finish_reason", "traceparent"),
+    }
+
+
+def test_it_imports_only_the_standard_library():
+    script = (
+        "import sys; before = set(sys.modules); import laggard.sdk, laggard.engines.vllm.install; "
+        "print({name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{'laggard'}\n"
+
+
+def test_without_a_socket_it_does_nothing():
+    threads, callbacks = set(threading.enumerate()), list(gc.callbacks)
+    recorder = Recorder()
+    with recorder.request("r") as request, recorder.step({"r": 1}) as step, recorder.rank(0, device="cuda").step(1):
+        request.chunk()
+    assert (recorder.on, recorder.dropped, step.number) == (False, 0, 1)
+    assert set(threading.enumerate()) <= threads
+    assert gc.callbacks == callbacks
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(ValueError, "failed"), (asyncio.CancelledError, "cancelled")])
+def test_an_exception_passes_through_and_sets_the_outcome(recorder, agent, error, outcome):
+    with pytest.raises(error), recorder.request("r"):
+        raise error
+    assert agent.of(wire.Ended)[0].outcome == outcome
+
+
+def test_a_long_stream_is_sent_in_small_parts(recorder, agent):
+    with recorder.request("r", prompt_tokens=np.int64(7)) as request:
+        for _ in range(150):
+            request.chunk(2)
+    request.end("failed")
+    [ended] = agent.of(wire.Ended)
+    assert [(part.offset, len(part.chunk_ns)) for part in [*agent.of(wire.Chunks), ended.chunks]] == [
+        *((0, 64), (64, 64), (128, 22))
+    ]
+    assert (ended.outcome, ended.output_tokens, ended.opened.prompt_tokens) == ("completed", 300, 7)
+
+
+def test_labels_are_bounded_and_valid(recorder, agent):
+    recorder.request("x" * 10_000 + "tail", tenant="a\ud800b").end()
+    opened = agent.of(wire.Ended)[0].opened
+    assert (len(opened.id), opened.id[-4:], opened.tenant) == (256, "tail", "a?b")
+
+
+def test_misuse_is_counted_and_never_raised(agent):
+    recorder = Recorder(socket=agent.listen().path)
+    with recorder.request("r") as request:
+        request.phase("no such phase")
+        request.chunk("one")
+    recorder.step(None).end()
+    with recorder.step({"r": 1}) as step:
+        step.kv_usage = float("nan")
+    recorder.watch_loop()
+    recorder.close()
+    assert len(agent.of(wire.Ended)) == 1
+    assert sum(event.events for event in agent.of(wire.Dropped, 2)) == 5
+
+
+class Collecting:
+    on = has_room = True
+
+    def __init__(self):
+        self.events = []
+
+    def put(self, event, limit):
+        self.events.append(event)
+        return True
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abcde"), st.tuples(st.integers(1, 2), st.booleans())), max_size=12))
+def test_a_steps_changes_give_back_its_members(batches):
+    log, members = StepLog(Collecting()), {}
+    for batch in batches:
+        work = {name: (name, n * prefill, n * (not prefill), None) for name, (n, prefill) in batch.items()}
+        tokens, prefilling = {name: n for name, (n, _) in batch.items()}, [name for name in batch if batch[name][1]]
+        log.begin(tokens, lambda name, _, work=work: work[name], 0, also=prefilling).end()
+        step = log.channel.events.pop()
+        members = {name: join for name, join in members.items() if name not in step.leaves}
+        members |= {join[0]: join for join in step.joins}
+        assert members == work
+
+
+def test_a_steady_batch_is_described_once(recorder, agent):
+    for _ in range(3):
+        recorder.step({f"r{n}": 1 for n in range(256)}).end()
+    assert [(step.full, len(step.joins)) for step in agent.of(wire.Stepped, 3)] == [(True, 256), (False, 0), (False, 0)]
+
+
+@pytest.mark.parametrize("agent_is", ["absent", "frozen"])
+def test_without_a_working_agent_memory_is_bounded_and_drops_are_counted(agent, agent_is, capfd):
+    recorder = Recorder(socket=agent.listen(reading=False).path if agent_is == "frozen" else agent.path)
+    for number in range(20_000):
+        recorder.request(str(number)).end()
+        recorder.step({"r": 1}).end()
+    assert len(recorder._channel._queue) <= channel.MAX_EVENTS
+    assert recorder.dropped > 40_000
+    eventually(lambda: "is not taking records" in capfd.readouterr().err)
+    recorder.close()
+
+
+def test_a_late_agent_gets_what_was_kept_and_the_count_of_the_rest(agent):
+    recorder = Recorder(socket=agent.path)
+    for number in range(10_000):
+        recorder.request(str(number)).end()
+    agent.listen()
+    dropped = agent.of(wire.Dropped)[0].events
+    eventually(lambda: sum(type(e) in (wire.Opened, wire.Ended, wire.Paused) for e in agent.events) + dropped >= 20_000)
+    assert len(agent.of(wire.Ended)) > channel.MAX_DETAIL
+    recorder.close()
+
+
+def test_what_a_dying_agent_had_not_acknowledged_counts_as_dropped(agent):
+    recorder = Recorder(socket=agent.listen().path)
+    recorder._gc.stop()
+    for number in range(5):
+        recorder.request(str(number)).end()
+    agent.of(wire.Ended, 5)
+    agent.reply(True, safe=4)
+    agent.connections[0].shutdown(socket.SHUT_RDWR)
+    assert agent.of(wire.Dropped) == [wire.Dropped(6)]
+    recorder.close()
+
+
+def test_the_agent_switches_recording_off_and_on(recorder, agent):
+    recorder.step({"a": 1}).end()
+    agent.reply(False)
+    eventually(lambda: not recorder.on)
+    recorder.request("unseen").end()
+    recorder.step({"a": 1}).end()
+    agent.reply(True)
+    eventually(lambda: recorder.on)
+    recorder.request("seen").end()
+    recorder.step({"a": 1}).end()
+    assert [(step.step, step.full) for step in agent.of(wire.Stepped, 2)] == [(1, True), (3, True)]
+    assert [ended.opened.id for ended in agent.of(wire.Ended)] == ["seen"]
+
+
+def test_a_forked_child_records_on_its_own_connection(recorder, agent):
+    recorder.request("parent").end()
+    if (pid := os.fork()) == 0:
+        recorder.request("child").end()
+        recorder.close()
+        os._exit(0)
+    os.waitpid(pid, 0)
+    assert sorted(ended.opened.id for ended in agent.of(wire.Ended, 2)) == ["child", "parent"]
+    assert len(agent.connections) == 2
+
+
+def test_pauses_are_recorded(recorder, agent):
+    async def block_the_loop():
+        recorder.watch_loop()
+        await asyncio.sleep(0.02)
+        time.sleep(0.1)
+        await asyncio.sleep(0.05)
+
+    asyncio.run(block_the_loop())
+    heap = [[] for _ in range(300_000)]
+    gc.collect()
+    del heap
+    assert eventually(lambda: [pause for pause in agent.of(wire.Paused) if pause.generation == 2])[0].kind == "gc"
+    assert max(p.end_ns - p.start_ns for p in agent.of(wire.Paused) if p.kind == "loop_lag") >= 80_000_000

@@ -1,0 +1,126 @@
+import dataclasses
+
+import pytest
+
+from laggard.codec import Batch
+from laggard.demo.player import RECORDING
+from laggard.errors import LaggardError
+from laggard.recording.read import read_recordings
+from laggard.records.rows import TABLES, GpuSample, Pause, Records
+from laggard.records.summary import TimeRange
+from laggard.reports import files, stored
+from laggard.reports.report import build_report
+from laggard.store import percentiles, read
+from laggard.store.database import Database
+from laggard.store.migrate import migrate, migrations
+from laggard.store.write import write_batch
+from tests.support.compare import assert_same_report
+from tests.support.rows import NOW, request, traffic
+
+ALL = TimeRange()
+
+
+def store(database, records, number=1, imported=False):
+    return write_batch(database, Batch("test", number, records, imported))
+
+
+def rolled_up(database):
+    sql = "SELECT sum(samples) FROM {} WHERE metric = 'e2e'"
+    return [database.rows(sql.format(table))[0][0] for table in ("rollup_minute", "rollup_hour")]
+
+
+def test_every_field_has_its_column_and_migrations_can_run_twice(database):
+    for statement in migrations()[1]:
+        database.command(statement)
+    for name, table in TABLES.items():
+        columns = {row[0] for row in database.rows(f"DESCRIBE {name}")}
+        assert {field.name for field in dataclasses.fields(table.row)} <= columns
+
+
+def test_a_newer_schema_is_refused(database):
+    database.command("INSERT INTO migrations (number) SELECT 999")
+    with pytest.raises(LaggardError, match=r"schema 999.*upgrade Laggard"):
+        migrate(database)
+
+
+def test_rows_come_back_as_they_went_in_and_report_as_files_do(database):
+    records = read_recordings([RECORDING])
+    totals = (5 * 10**6, None, 9 * 10**6)
+    records.gpus = [GpuSample(NOW + n, "GPU-a", power_w=1.5 * n, power_cap_ns_total=ns) for n, ns in enumerate(totals)]
+    store(database, records)
+    for name, rows in records.tables():
+        assert read.page(database, name, ALL) == (rows, None), name
+    report = stored.report(database, ALL)
+    assert_same_report(report, build_report(files.summarize(records, ALL)))
+    assert (report["gpus"][0]["throttled_ms"]["power_cap"], report["gpus"][0]["temperature_c"]) == (4, None)
+
+
+def test_a_resent_batch_counts_once_in_rows_and_rollups(database):
+    for number in (1, 1, 2):
+        store(database, traffic(50), number)
+    assert [stored.report(database, ALL)["requests"], *rolled_up(database)] == [100] * 3
+
+
+def test_an_import_adds_only_what_is_missing_however_old(database):
+    records = traffic(50, start_ns=10**18)
+    assert store(database, Records(records.requests[:20]), imported=True) == {"requests": 20}
+    assert store(database, Records(records.requests), imported=True) == {"requests": 30}
+    assert store(database, Records(records.requests), imported=True) == {}
+    for table in ("requests", "rollup_minute", "rollup_hour"):
+        database.command(f"OPTIMIZE TABLE {table} FINAL")
+    assert [stored.report(database, ALL)["requests"], *rolled_up(database)] == [50] * 3
+
+
+@pytest.mark.parametrize("why", ["too many rows", "rows expired", "minutes expired"])
+def test_rollups_answer_within_one_percent(database, monkeypatch, why):
+    records = traffic(3000)
+    records.requests += [request("bad", records.requests[0].start_ns, outcome="failed")[0]]
+    store(database, records)
+    exact = build_report(files.summarize(records, ALL))
+    assert stored.report(database, ALL)["percentiles"] == "exact"
+    if why == "too many rows":
+        monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 3001)
+    else:
+        monkeypatch.setattr(percentiles, "SETTLED_S", -5)
+        for table in ["requests", *["rollup_minute"] * (why == "minutes expired")]:
+            database.command(f"TRUNCATE TABLE {table}")
+
+    report = stored.report(database, ALL)
+    assert (report["percentiles"], report["requests"], report["failed"]) == ("sketch", 3000, 1)
+    for sketched, true in zip([report, *report["shapes"]], [exact, *exact["shapes"]], strict=True):
+        assert sketched["latency_ms"].keys() == true["latency_ms"].keys()
+        for metric, figures in true["latency_ms"].items():
+            for name in ("count", "p50", "p99", "p99.9", "max"):
+                assert sketched["latency_ms"][metric][name] == pytest.approx(figures[name], rel=0.01)
+
+
+def test_large_ranges_are_read_a_metric_at_a_time_with_the_same_result(database, monkeypatch):
+    store(database, traffic(300))
+    at_once = stored.report(database, ALL)
+    monkeypatch.setattr(percentiles, "ONE_PASS_BELOW_ROWS", 1)
+    assert stored.report(database, ALL) == at_once
+
+
+def test_a_users_text_stays_text(database):
+    name = 'x\'); DROP TABLE requests; --\\\t{id:String} %s "é"'
+    store(database, Records([request(name, tenant=name, labels={name: name})[0]]))
+    found = stored.one_request(database, name, None)
+    assert (found["id"], found["tenant"], found["labels"]) == (name, name, {name: name})
+
+
+def test_pages_do_not_split_rows_of_one_time(database, monkeypatch):
+    monkeypatch.setattr(read, "PAGE_ROWS", 2)
+    store(database, Records(pauses=[Pause(f"p{n}", "gc", t_ns, t_ns) for n, t_ns in enumerate((1, 2, 2, 2, 3))]))
+    rows, next_ns = read.page(database, "pauses", ALL)
+    assert (len(rows), len(read.page(database, "pauses", TimeRange(next_ns))[0])) == (4, 1)
+
+
+def test_a_timeline_has_a_point_for_each_bucket_with_rows(database):
+    store(database, Records([request(str(n), 10**18 + n * 10**9, queue=100 * n)[0] for n in (0, 1, 5)]))
+    points = stored.timeline(database, ALL, "requests")["points"]
+    assert [((p["t_ns"] - 10**18) / 1e9, p["ttft_p50_ms"]) for p in points] == [(0, 22), (1, 122), (5, 522)]
+
+
+def test_a_wrong_password_is_an_error_that_does_not_repeat_it(server_url):
+    with pytest.raises(LaggardError, match=r"^(?!.*hunter2)ClickHouse at .* failed"):
+        migrate(Database.server(f"http://laggard:hunter2@{server_url.rpartition('@')[2]}"))
