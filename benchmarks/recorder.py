@@ -12,7 +12,7 @@ from itertools import count
 from types import SimpleNamespace
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import set_span_in_context
 
@@ -58,6 +58,13 @@ def one_trace(tracer) -> None:
     root.end()
 
 
+def one_step_span(tracer, members: list[str]) -> None:
+    span = tracer.start_span("step")
+    for member in members:
+        span.add_event("scheduled", {"id": member, "tokens": 1})
+    span.end()
+
+
 class Scheduler:
     """vLLM's interface with none of its work: it hands out steps made beforehand."""
 
@@ -83,14 +90,14 @@ class Hooked(Scheduler):
 
 
 class Output:
-    __slots__ = ("new_token_ids", "pooling_output", "request_id")
+    __slots__ = ("request_id",)
 
     def __init__(self, request_id: str) -> None:
-        self.request_id, self.new_token_ids, self.pooling_output = request_id, [1], None
+        self.request_id = request_id
 
 
 def steps_us(engine: Scheduler, recorder: Recorder, turnover: int, rank=None) -> float:
-    """Each step, `turnover` requests leave and as many join with a prefill."""
+    """Each step, `turnover` requests leave and as many join with a prefill, of which half get no token yet."""
     members, plan = [next(_names) for _ in range(BATCH)], []
     decoding = SimpleNamespace(num_computed_tokens=600, num_prompt_tokens=512, num_tokens=600)
     joining = SimpleNamespace(num_computed_tokens=512, num_prompt_tokens=512, num_tokens=512)
@@ -101,7 +108,7 @@ def steps_us(engine: Scheduler, recorder: Recorder, turnover: int, rank=None) ->
         outputs |= {name: Output(name) for name in new}
         tokens = dict.fromkeys(members, 1) | dict.fromkeys(new, 512)
         output = SimpleNamespace(num_scheduled_tokens=tokens, finished_req_ids=set(gone), preempted_req_ids=set())
-        result = {0: SimpleNamespace(outputs=[outputs[name] for name in members])}
+        result = {0: SimpleNamespace(outputs=[outputs[name] for name in members[: BATCH - turnover // 2]])}
         plan.append(
             (output, result, dict.fromkeys(members[BATCH - 2 * turnover :], decoding) | dict.fromkeys(new, joining))
         )
@@ -135,31 +142,37 @@ def main() -> None:
 
 
 def measure(port: int) -> None:
-    provider = TracerProvider(shutdown_on_exit=False)
+    provider = TracerProvider(shutdown_on_exit=False, span_limits=SpanLimits(max_events=BATCH))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"http://127.0.0.1:{port}/v1/traces")))
     tracer, recorder = provider.get_tracer("benchmark"), state.recorder("engine")
     scheduler.hook(Hooked)
     bare, hooked, rank = Scheduler(), Hooked(), recorder.rank(0)
-    rows = {
-        "OpenTelemetry SDK, a request with four phases": lambda: cpu_us(
-            partial(one_trace, tracer), 400, provider.force_flush
-        ),
-        "Recorder, a request with four phases": lambda: cpu_us(
-            partial(one_request, recorder), 1500, partial(drain, recorder)
-        ),
-        "Recorder, a step of 256, no change": lambda: steps_us(hooked, recorder, 0, rank) - steps_us(bare, recorder, 0),
-        "Recorder, a step of 256, two join and two leave": lambda: (
-            steps_us(hooked, recorder, 2, rank) - steps_us(bare, recorder, 2)
-        ),
+    names, flush = [next(_names) for _ in range(BATCH)], partial(drain, recorder)
+
+    def step_us(turnover: int) -> float:
+        return steps_us(hooked, recorder, turnover, rank) - steps_us(bare, recorder, turnover)
+
+    peers = {
+        "request": lambda: cpu_us(partial(one_trace, tracer), 400, provider.force_flush),
+        "step": lambda: cpu_us(partial(one_step_span, tracer, names), 20, provider.force_flush),
     }
-    rounds = [[row() for row in rows.values()] for _ in range(ROUNDS)]
-    if recorder.dropped or state.faults:
-        sys.exit("records were dropped, so these figures would flatter the recorder")
-    print(f"{'CPU µs, median and range of ' + str(ROUNDS) + ' interleaved rounds':62} of OpenTelemetry's request")
-    for column, name in enumerate(rows):
-        us = [each[column] for each in rounds]
-        ratio = statistics.median(each[column] / each[0] for each in rounds)
-        print(f"{name:48} {statistics.median(us):6.1f} ({min(us):.1f} to {max(us):.1f})  {ratio:7.1%}")
+    rows = {
+        "A request with four phases": ("request", lambda: cpu_us(partial(one_request, recorder), 1500, flush)),
+        "A step of 256, unchanged": ("step", partial(step_us, 0)),
+        "A step of 256; 2 join, 2 leave": ("step", partial(step_us, 2)),
+    }
+    print(f"CPU µs: median (range) of {ROUNDS} interleaved rounds")
+    for name, (peer, ours) in rows.items():
+        pairs = [(ours(), peers[peer]()) for _ in range(ROUNDS)]
+        if recorder.dropped or state.faults:
+            sys.exit("records were dropped, so these figures would flatter the recorder")
+        us, peer_us = zip(*pairs, strict=True)
+        ratio = statistics.median(mine / theirs for mine, theirs in pairs)
+        print(f"{name:32} recorder {spread(us):22} OpenTelemetry {spread(peer_us):28} {ratio:.1%}")
+
+
+def spread(values: tuple[float, ...]) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
 if __name__ == "__main__":

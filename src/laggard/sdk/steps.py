@@ -1,18 +1,18 @@
 """Scheduler steps. Only what changed since the step before is described, so a steady batch costs almost nothing."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from time import monotonic_ns
 from types import TracebackType
 
 from laggard.records import wire
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.sdk.channel import MAX_DETAIL, Channel
 from laggard.sdk.labels import label
 
 Join = tuple[str, int, int, int | None]
-Describe = Callable[[str, int], Join]
+Work = tuple[int, int, int | None]  # Prefill, decode and context tokens.
+Describe = Callable[[str, int], Work]
 
 
 class Step:
@@ -80,53 +80,48 @@ class StepLog:
         self.name = os.urandom(4).hex() if name is None else name
         self._number = self._full_ns = 0
         self._previous_ns: int | None = None
-        self._before: Mapping[str, int] | None = None
-        self._prefilling: set[str] = set()
+        self._before: dict[str, int] | None = None
+        self._prefilling: list[str] = []
 
-    def begin(self, tokens: Mapping[str, int], describe: Describe, start_ns: int, also: Collection[str] = ()) -> Step:
+    def begin(self, tokens: dict[str, int], describe: Describe, start_ns: int, also: Collection[str] = ()) -> Step:
         """`tokens` must not change afterwards. `also` names members to describe even if their count is unchanged."""
         # The count goes on while nothing is recorded, so that the agent sees the hole.
         self._number += 1
         step = Step(self, self._number, self._previous_ns, start_ns)
-        self._previous_ns = start_ns
-        before, self._before = self._before, None
+        before, self._before, self._previous_ns = self._before, None, start_ns
         if not self.channel.on:
             return step
         if not self.channel.has_room:
             self.channel.dropped += 1
             return step
         try:
-            full = before is None or start_ns - self._full_ns >= FULL_EVERY_NS
-            leaves: Sequence[str] = ()
-            if before is None or full:
-                self._full_ns, changed = start_ns, list(tokens)
+            if before is None or start_ns - self._full_ns >= FULL_EVERY_NS:
+                self._full_ns = start_ns
+                step._change = True, self._joins(tokens, tokens, describe), ()
+            elif self._prefilling or also or tokens != before:
+                # A prefill's last token looks like a decode by its count alone, so prefills are described again.
+                changed = {member for member, _ in tokens.items() ^ before.items()}.union(self._prefilling, also)
+                leaves = [label(member) for member in changed if member not in tokens]
+                step._change = False, self._joins(changed, tokens, describe), leaves
             else:
-                changed = []
-                if tokens != before:
-                    had = before.get
-                    changed = [member for member, count in tokens.items() if had(member) != count]
-                    if len(before) + sum(member not in before for member in changed) != len(tokens):
-                        leaves = _ids(before.keys() - tokens.keys())
-                # A prefill's last token looks like a decode by its count alone.
-                if self._prefilling or also:
-                    changed += [
-                        member for member in self._prefilling.union(also).difference(changed) if member in tokens
-                    ]
-            joins = [describe(member, tokens[member]) for member in changed]
-            self._prefilling = {join[0] for join in joins if join[1]}
-            if not _all_plain(changed):
-                joins = [(label(member), prefill, decode, context) for member, prefill, decode, context in joins]
-            step._change, step._members, self._before = (full, joins, leaves), tokens, tokens
+                step._change = False, (), ()
+            step._members = self._before = tokens
         except Exception as error:
             self.channel.failed(error)
         return step
 
+    def _joins(self, members: Iterable[str], tokens: dict[str, int], describe: Describe) -> list[Join]:
+        joins, self._prefilling = [], []
+        for member in members:
+            if member in tokens:
+                prefill, decode, context = describe(member, tokens[member])
+                joins.append((label(member), prefill, decode, context))
+                if prefill:
+                    self._prefilling.append(member)
+        return joins
+
     def lose_track(self) -> None:
         self._before = None
-
-
-def _all_plain(ids: Collection[str]) -> bool:
-    return all(type(each) is str and len(each) <= MAX_LABEL_CHARS and each.isascii() for each in ids)
 
 
 def _ids(ids: Collection[str]) -> Sequence[str]:

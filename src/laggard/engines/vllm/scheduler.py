@@ -9,7 +9,7 @@ from laggard.records import wire
 from laggard.sdk import Step
 from laggard.sdk.channel import MAX_DETAIL
 from laggard.sdk.labels import label
-from laggard.sdk.steps import Join, StepLog
+from laggard.sdk.steps import StepLog, Work
 
 # Set on the SchedulerOutput, which is pickled to the workers: a tuple of builtins, so any worker can load it.
 STEP_TAG = "_laggard_step"
@@ -38,13 +38,13 @@ class _Watch:
         self.in_flight: dict[int, Step] = {}  # With async scheduling a step begins before the last one ends.
         self._requests = scheduler.requests
 
-    def describe(self, engine_id: str, tokens: int) -> Join:
+    def describe(self, engine_id: str, tokens: int) -> Work:
         request = self._requests[engine_id]
         context = request.num_computed_tokens - tokens  # vLLM has already added this step.
         # All but the newest token is prefill, which also covers recomputing after a preemption.
         if context < max(request.num_prompt_tokens, request.num_tokens - 1):
-            return engine_id, tokens, 0, context
-        return engine_id, 0, tokens, context
+            return tokens, 0, context
+        return 0, tokens, context
 
 
 def _now(*_: Any) -> int:
@@ -83,10 +83,8 @@ def _updated(executed_ns: int, by_client: Any, scheduler: Any, output: Any, *_: 
     tag = getattr(output, STEP_TAG, None)
     if tag and (step := scheduler._laggard.in_flight.pop(tag[1], None)):
         step._executed_ns = executed_ns
-        step.emitted = [
-            each.request_id
-            for outputs in by_client.values()
-            for each in outputs.outputs
-            if each.new_token_ids or each.pooling_output is not None
-        ]
+        outputs = [batch.outputs for batch in by_client.values()]
+        # vLLM makes no output for a member that got no token, so counting them usually settles it.
+        if sum(map(len, outputs)) != len(output.num_scheduled_tokens):
+            step.emitted = [each.request_id for batch in outputs for each in batch]
         step.end()
