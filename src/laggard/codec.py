@@ -10,7 +10,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from laggard.errors import LaggardError
-from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Step, Trace
+from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Step, Text, Trace, Verdict
+from laggard.records.verdicts import Charge
 
 BATCH_VERSION = 1
 MAX_BATCH_BYTES = 64 << 20  # Before and after decompression.
@@ -21,7 +22,13 @@ _MAX_SKETCH_BIN = 2500
 Row = TypeVar("Row")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARS)]
-_BOUNDED: dict[Any, Any] = {int: Count, str: Label, float: Annotated[float, msgspec.Meta(ge=0, le=1e18)]}
+_BOUNDED: dict[Any, Any] = {
+    int: Count,
+    str: Label,
+    Text: Annotated[str, msgspec.Meta(max_length=1 << 18)],
+    float: Annotated[float, msgspec.Meta(ge=0, le=1e18)],
+}
+_decode_charges = msgspec.json.Decoder(list[Charge]).decode
 
 
 class BadRow(ValueError):
@@ -117,6 +124,14 @@ def consistent(row: Row) -> Row:
             raise BadRow("its chunk times run backwards")
     elif isinstance(row, Step):
         _same_length("its joins", row.join_ids, row.join_prefill, row.join_decode, row.join_context)
+    elif isinstance(row, Verdict):
+        _same_length("its causes", row.causes, row.cause_ms, row.cause_ttft_ms, row.cause_gap_ms, row.culprits)
+        try:
+            charges = _decode_charges(row.detail)
+        except (ValueError, RecursionError) as error:
+            raise BadRow(f"its detail is not a list of causes: {error}") from None
+        if [charge["cause"] for charge in charges] != row.causes:
+            raise BadRow("its detail lists other causes")
     return row
 
 

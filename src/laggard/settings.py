@@ -23,6 +23,7 @@ CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 MAX_LABELS = 16
 _MAX_SOCKET_PATH = 100
+_SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
 
 def _setting(default: Any, about: str, limits: tuple[float, float] | None = None) -> Any:
@@ -44,6 +45,7 @@ class Settings:
     socket: str = _setting("", "The agent's Unix socket (default: agent.sock in the data folder)")
     replica: str = _setting("", "Name of this engine in reports (default: the host's name)")
     tenant_header: str = _setting("", "Request header that names the tenant (default: only the body's `user`)")
+    sample_collectives: bool = _setting(False, "For `run`: time one collective a step on the GPU. Untried on real GPUs")
     gpu_hz: float = _setting(10.0, "GPU readings a second; 0 turns them off", (0, 100))
     host_hz: float = _setting(10.0, "Readings of each engine process a second; 0 turns them off", (0, 100))
     trace_sample: float = _setting(0.01, "Share of ordinary requests whose trace is kept", (0, 1))
@@ -54,7 +56,7 @@ class Settings:
     @property
     def data_dir(self) -> Path:
         base = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-        return Path(self.data or f"{base}/laggard").expanduser().absolute()
+        return Path(os.path.expanduser(self.data or f"{base}/laggard")).absolute()  # noqa: PTH111 - Path's would raise.
 
     @property
     def socket_path(self) -> Path:
@@ -106,8 +108,14 @@ def _variable(name: str) -> str:
 
 def _parsed(name: str, text: str) -> Any:
     try:
-        return text if FIELDS[name].type is str else json.loads(text.lower() if FIELDS[name].type is bool else text)
-    except (ValueError, RecursionError):
+        return (
+            text
+            if FIELDS[name].type is str
+            else _SWITCH[text.lower()]
+            if FIELDS[name].type is bool
+            else json.loads(text)
+        )
+    except (KeyError, ValueError, RecursionError):
         return text
 
 
@@ -123,7 +131,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise LaggardError(f"{path}: cannot be read ({error.strerror}); check the path after --config") from None
     except (ValueError, RecursionError) as error:
         raise LaggardError(f"{path}: not valid TOML ({error}); write settings like port = 4318") from None
-    if table.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
+    if str(table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise LaggardError(f"{path}: its `version` is not {CONFIG_VERSION}; upgrade Laggard, or remove that line")
     values = {}
     for key, value in table.items():
@@ -150,8 +158,8 @@ def _checked(name: str, value: Any, where: str) -> Any:
         check_url(value, where)
     elif name == "tenant_header" and value.lower() in SECRET_HEADERS:
         raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
-    elif name == "replica" and len(value) > MAX_LABEL_CHARS:
-        raise LaggardError(f"{where} is over {MAX_LABEL_CHARS} characters; give a shorter name")
+    elif name == "replica" and (len(value) > MAX_LABEL_CHARS or not value.isprintable()):
+        raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
     return value
 
 

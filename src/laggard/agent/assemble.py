@@ -13,7 +13,7 @@ from laggard.records.rows import Process, Request, Trace
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
 _MARKS = (
     *("start_ns", "end_ns", "arrival_ns", "submitted_ns", "queued_ns", "first_scheduled_ns"),
-    *("first_token_ns", "last_token_ns", "frontend_done_ns", "first_chunk_ns"),
+    *("first_token_ns", "last_token_ns", "frontend_done_ns", "first_chunk_ns", "max_gap_end_ns"),
 )
 
 
@@ -43,6 +43,8 @@ def assemble(
     token_ns = _add_steps(row, [steps.by_id.get(name) for name in request.sequences], steps)
     if ended:
         _prefer_own_marks(row, ended)
+    if row.output_tokens == 0:  # An embedding's result is no token: all its time in the engine is prefill.
+        row.first_token_ns, token_ns = row.last_token_ns, []
     trace = Trace(row.id, row.end_ns + offset_ns, row.replica, streamed=bool(request.chunk_ns) or request.chunks_lost)
     if ended and not request.chunks_lost:
         times = list(request.chunk_ns) or [t for t in token_ns if t <= row.end_ns]
@@ -93,6 +95,7 @@ def _add_steps(row: Request, found: list[Sequence | None], steps: Sequences) -> 
     row.first_token_ns = _earliest(token_ns[:1], whole_until)
     row.queued_ns = _earliest((each.queued_ns for each in sequences), whole_until)
     seen_to_the_end = all(each and (each.finished or not row.engine_ids) for each in found)
+    seen_to_the_end &= len(found) < wire.MAX_SEQUENCES
     if token_ns and seen_to_the_end and all(end < token_ns[-1] for _, end in holes):
         row.last_token_ns = token_ns[-1]
     if holes or not seen_to_the_end:

@@ -6,6 +6,8 @@ import psutil
 
 from laggard.records.rows import HostSample, Process
 
+STARVED = 0.4  # Of its time in the run queue.
+
 _STATES = {
     psutil.STATUS_RUNNING: "R",
     psutil.STATUS_SLEEPING: "S",
@@ -21,6 +23,8 @@ class ProcessProbe:
         """Raises psutil.Error if the process cannot be seen."""
         self._process, self._proc = psutil.Process(pid), root / "proc" / str(pid)
         self.started_ns = round(self._process.create_time() * 1e9)
+        self.starved = False  # As of the last sample.
+        self._last_wait: tuple[int, int] | None = None
         self._cpu_stats = _cpu_stat_files(self._proc, root)
 
     def sample(self, t_ns: int, process: Process) -> HostSample | None:
@@ -36,6 +40,9 @@ class ProcessProbe:
         # psutil has none of the rest. A kernel without scheduler statistics gives zeros.
         if len(scheduler := _read(self._proc / "schedstat").split()) == 3 and scheduler[2] != "0":
             sample.cpu_ns, sample.runqueue_wait_ns = int(scheduler[0]), int(scheduler[1])
+            then_ns, waited_ns = self._last_wait or (t_ns, sample.runqueue_wait_ns)
+            self.starved = sample.runqueue_wait_ns - waited_ns > STARVED * (t_ns - then_ns)
+            self._last_wait = t_ns, sample.runqueue_wait_ns
         if len(stat := _read(self._proc / "stat").rpartition(")")[2].split()) > 9:
             sample.major_faults = int(stat[9])
         if counts := [count for count in map(_throttling, self._cpu_stats) if count]:

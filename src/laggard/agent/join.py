@@ -197,8 +197,8 @@ class Join:
 
     def _dropped(self, source: Source, event: wire.Dropped) -> None:
         self.drops["recorder", source.process.process] += event.events
-        # Their ends may be among the dropped. Any that do end still get a row.
-        source.open.clear()
+        if event.with_ends:
+            source.open.clear()  # Those that do end still get a row.
 
     def _sample(self, _source: Source, event: wire.Sampled) -> None:
         if event.table not in ("host", "gpus", "gpu_events"):

@@ -17,6 +17,7 @@ from laggard.agent.clock import Clock
 from laggard.agent.host import ProcessProbe
 from laggard.agent.join import Join, Source
 from laggard.agent.listener import Listener
+from laggard.agent.rivals import Rivals
 from laggard.agent.shipper import Shipper
 from laggard.agent.traces import TracePicker
 from laggard.client import Client
@@ -55,6 +56,7 @@ class Agent:
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
         self._shipper = Shipper(self._spool, Client(settings.collector_url, timeout_s=30))
         self._gpus = GpuMonitor(host=self._host, clock=self._clock.now_ns, hz=settings.gpu_hz or 1)
+        self._rivals = Rivals()
         self._heartbeats = 0
 
     def run(self, stop: threading.Event) -> None:
@@ -107,8 +109,10 @@ class Agent:
         return self._probes[source]
 
     def _sample_host(self) -> None:
+        engine_pids = {source.process.pid for source in self._join.sources}
         for source in self._join.sources if self._on and self._settings.host_hz else ():
             if (probe := self._probe(source)) and (sample := probe.sample(self._clock.now_ns(), source.process)):
+                sample.rival = self._rivals.of(sample.pid, engine_pids) if probe.starved and sample.pid else ""
                 self._join.records.host.append(sample)
 
     def _heartbeat(self, last: bool = False) -> None:
@@ -140,7 +144,7 @@ class Agent:
         process, probe = source.process, self._probe(source)
         process.started_ns = probe.started_ns if probe else process.started_ns
         gpu = self._gpus.parent_of(process.gpu)
-        if not gpu and process.rank is not None and process.pid and process.device != "cpu":
+        if not gpu and process.rank is not None and process.pid:
             gpu = self._gpus.gpu_of_pid(process.pid)
         source.changed |= gpu != process.gpu
         process.gpu = gpu

@@ -27,3 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        where = f"{str(error.filename)[:200]}: " if error.filename else ""
+        say(f"{where}{error.strerror or error}; mend that and try again")
+        return 2

@@ -5,6 +5,7 @@ import dataclasses
 import tempfile
 import time
 
+from laggard.cli.explain import render_verdict
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.parts import serve, stop_on_signals
@@ -37,6 +38,7 @@ def demo(args: argparse.Namespace) -> int:
                 if time.monotonic() > deadline:
                     raise LaggardError("the recording did not reach the store; see the warnings above")
             print(f"\n{render_report(client.get('report'))}\n")
+            print(f"{render_verdict(client.get('verdicts', slowest=1)['verdicts'][0])}\n")
             if not args.exit:
                 print(f"{supervisor.addresses()}  Ctrl-C stops it.")
                 serve(supervisor, stop)
@@ -44,4 +46,4 @@ def demo(args: argparse.Namespace) -> int:
 
 
 def _stored(client: Client) -> int:
-    return int(client.get("health")["tables"]["requests"]["rows"])
+    return int(client.get("health")["tables"]["verdicts"]["rows"])

@@ -13,6 +13,7 @@ from laggard.cli.terminal import plain
 from laggard.client import Client, Json
 from laggard.errors import LaggardError
 from laggard.records.rows import Process
+from laggard.records.summary import UNDER_CUDA
 from laggard.settings import Settings
 
 AGENT_SILENT_S = 10
@@ -82,7 +83,7 @@ def _engines(processes: list[Json]) -> Iterator[Finding]:
     if not processes:
         yield Finding("engine", False, "none reports; start one with `laggard run -- vllm serve MODEL`")
     for replica in sorted({process["replica"] for process in processes}):
-        own = [process for process in processes if process["replica"] == replica]
+        own = sorted((each for each in processes if each["replica"] == replica), key=lambda each: each["process"])
         names = ", ".join(process["process"] + (f" on {process['gpu']}" if process["gpu"] else "") for process in own)
         yield Finding("engine", True, f"{replica} runs {own[0]['engine'] or 'an engine'} {own[0]['version']}: {names}")
         yield from (Finding("engine", False, line) for process in own for line in process["not_visible"])
@@ -105,6 +106,8 @@ def _this_host(_settings: Settings) -> Iterator[Finding]:
     gpus, unseen = survey(5)
     yield from (Finding("gpu", True, f"{gpu.name} {gpu.uuid}") for gpu in gpus)
     yield from (Finding("gpu", False, line) for line in unseen)
+    yield Finding("cuda", True, "Each rank's step time is measured with CUDA events, also under CUDA graphs.")
+    yield Finding("cuda", False, UNDER_CUDA)
 
 
 CHECKS = (_extras, _agent, _collector, _this_host)

@@ -49,22 +49,29 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("engine", nargs=argparse.REMAINDER, metavar="-- CMD...", help="Such as: -- vllm serve MODEL")
     demo.add_argument("--exit", action="store_true", help="Stop after the report")
 
-    report = command("report", "report:report", "How bad the tail is, and where", *_FIND_COLLECTOR)
+    report = command("report", "report:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
     report.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     report.add_argument("--watch", action="store_true", help="Print it again every 2 s")
+
+    explain = command("explain", "explain:explain", "Why single requests were slow, and who did it", *_FIND_COLLECTOR)
+    explain.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
+    which = explain.add_mutually_exclusive_group()
+    which.add_argument("--id", help="The request whose response carried this id")
+    which.add_argument("--slowest", type=int, default=5, metavar="N", help="The slowest N (default: 5)")
+    which.add_argument("--all", action="store_true", help="Every request, in the order in which they ended")
 
     store = command("import", "transfer:import_", "Store recordings in a collector, once", *_FIND_COLLECTOR)
     store.add_argument("sources", nargs="+", metavar="SOURCE", help="recording folders")
     export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
     export.add_argument("folder", metavar="DIR", help="a new or empty folder")
-    for sub in (report, export):
+    for sub in (report, explain, export):
         sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
         sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")
         sub.add_argument("--end", metavar="TIME")
 
     about = "What can be seen here, what cannot, and how to turn it on"
     doctor = command("doctor", "doctor:doctor", about, *_FIND_COLLECTOR, "data", "socket")
-    for sub in (report, store, export, doctor):
+    for sub in (report, explain, store, export, doctor):
         sub.add_argument("--json", action="store_true", help="Print JSON only")
     switch = command("recording", "switch:recording", "Turn recording on or off in running engines", "data", "socket")
     switch.add_argument("state", nargs="?", choices=("on", "off"), help="Without it, say how it stands")

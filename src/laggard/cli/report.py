@@ -6,7 +6,7 @@ import sys
 import time
 
 from laggard.cli.report_text import render_report
-from laggard.cli.sources import open_sources, time_range
+from laggard.cli.sources import add_verdicts, open_sources, time_range
 from laggard.client import Client, Json
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
@@ -17,6 +17,8 @@ WATCH_S = 2
 
 def report(args: argparse.Namespace) -> int:
     source = open_sources(args)
+    if isinstance(source, Records):
+        add_verdicts(source)
     while True:
         found = _report(source, time_range(args, of_files=isinstance(source, Records)))
         if args.json:

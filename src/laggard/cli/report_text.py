@@ -11,12 +11,14 @@ from laggard.records.summary import LEVELS
 from laggard.units import duration, number, time_span
 
 WIDTH = 100
-MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 6, 4, 4, 6
+MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
+MAX_CAUSES = 4
 
 
 def render_report(report: Json) -> str:
     blocks = [
         _heading(report),
+        _causes(report),
         _percentiles(report),
         _gpus(report["gpus"]),
         _slowest(report["slowest"]),
@@ -46,7 +48,7 @@ def _percentiles(report: Json) -> list[str]:
         title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
         rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
     shapes = sorted(report["shapes"], key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])
-    rows += _section("End to end by prompt × output", "slowest", len(shapes), MAX_SHAPES)
+    rows += _section("By prompt × output", "slowest", len(shapes), MAX_SHAPES)
     for shape in shapes[:MAX_SHAPES]:
         title = f"  {bounds_label(shape['prompt_tokens'])} × {bounds_label(shape['output_tokens'])}"
         rows.append(_row(title, shape["latency_ms"]["e2e"]))
@@ -58,7 +60,7 @@ def _percentiles(report: Json) -> list[str]:
 
 
 def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
-    title += f" ({which} {most} of {count})" if count > most else ""
+    title += f", {which} {most}/{count}" if count > most else ""
     return [[title, *[""] * (len(LEVELS) + 2)]] if count else []
 
 
@@ -100,12 +102,38 @@ def _gpus(gpus: list[Json]) -> list[str]:
 
 
 def _slowest(requests: list[Json]) -> list[str]:
-    rows = [["Slowest requests", "tenant", "total", *PHASES]]
+    rows = [["Slowest (`laggard explain`)", "tenant", "mostly", "total"]]
     for request in requests:
-        times = [request["latency_ms"][name] for name in ("e2e", *PHASES)]
-        who = [f"  {clipped(request['id'], 48)}", clipped(request["tenant"] or "-", 12)]
-        rows.append(who + ["-" if ms is None else duration(ms) for ms in times])
-    return table(rows, text_columns=2) if requests else []
+        main = request["main_cause"] or {"cause": "-"}
+        who = [f"  {clipped(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
+        rows.append([*who, plain(main["cause"]), duration(request["latency_ms"]["e2e"])])
+    return table(rows, text_columns=3) if requests else []
+
+
+def _causes(report: Json) -> list[str]:
+    def percent(share: float | None) -> str:
+        return "-" if share is None else f"{share:.0%}"
+
+    metrics, tail = ("e2e", "ttft", "max_gap"), report["tail"]
+    if not tail:
+        return []
+    rows = [["Time of requests above P99", "culprit", "end to end", "TTFT", "longest gap", "P99 without (est.)"]]
+    rows.append(["  own work", "", *(percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
+    shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
+    for cause in (cause for cause in report["causes"] if cause in shown):
+        without = cause["p99_without_ms"].get("e2e")
+        who = [f"  {plain(cause['cause'])}", clipped(cause["culprit"] or "", 24)]
+        rows.append(
+            [*who, *(percent(cause["shares"].get(metric)) for metric in metrics), duration(without) if without else ""]
+        )
+    lines = table(rows, text_columns=2)
+    for each in report["stragglers"][:2]:
+        gpu = f" on {each['gpu'][:12]}" if each["gpu"] else ""
+        why = f", behind it {each['why']}" if each["why"] else ""
+        lines += _wrapped(f"Rank {each['rank']}{gpu} cost requests {duration(each['lost_ms'])} ({each['basis']}{why}).")
+    if apart := "; ".join(each["sentence"] for each in tail["sets_apart"][:2]):
+        lines += _wrapped(f"What sets the slowest apart: {apart}.")
+    return lines
 
 
 def _notes(notes: Sequence[str]) -> list[str]:

@@ -50,14 +50,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
-    agent = supervisor.start("agent")
-    if not settings.collector:
-        supervisor.start("collector")
-    if settings.dashboard:
-        supervisor.start("dashboard")
-    agent.wait(AGENT_WAIT_S)
+    supervisor.start_or_stand_by()
+    if agent := supervisor.parts.get("agent"):
+        agent.wait(AGENT_WAIT_S)
     supervisor.tend()
-    if "agent" in supervisor.parts:
+    if supervisor.standing_by:
+        say(f"recording through the agent that already runs on {settings.data_dir}")
+    elif "agent" in supervisor.parts:
         say(f"recording. {supervisor.addresses()}")
 
 
@@ -78,6 +77,7 @@ def _recording_environment(settings: Settings, recorder: Path) -> dict[str, str]
     environment[wire.SOCKET_ENV] = str(settings.socket_path)
     environment[wire.REPLICA_ENV] = settings.replica_name
     environment[wire.TENANT_HEADER_ENV] = settings.tenant_header
+    environment[wire.SAMPLE_COLLECTIVES_ENV] = str(int(settings.sample_collectives))
     if "VLLM_PLUGINS" in environment:  # When set, vLLM loads only the plugins named there.
         environment["VLLM_PLUGINS"] += ",laggard"
     return environment

@@ -38,6 +38,20 @@ def read_files(sources: list[str]) -> Records:
         return read_recordings([Path(source) for source in sources], progress)
 
 
+def add_verdicts(records: Records, keep_current: bool = False) -> None:
+    """With `keep_current`, verdicts of this version that came with the files stand."""
+    from laggard.diagnosis import VERSION, diagnose
+
+    kept = {(each.end_ns, each.id): each for each in records.verdicts if keep_current and each.version == VERSION}
+    requests = [request for request in records.requests if (request.end_ns, request.id) not in kept]
+    records.verdicts = [kept[key] for each in records.requests if (key := (each.end_ns, each.id)) in kept]
+    with Progress() as progress:
+        for verdict in diagnose(records, requests):
+            records.verdicts.append(verdict)
+            progress(f"diagnosing: {len(records.verdicts):,} of {len(records.requests):,} requests")
+    records.verdicts.sort(key=lambda verdict: (verdict.end_ns, verdict.id))
+
+
 def time_range(args: argparse.Namespace, of_files: bool = False) -> TimeRange:
     if args.since is not None and args.start:
         raise LaggardError("--since and --start both say where to begin; give one")

@@ -1,8 +1,10 @@
 """Runs collector, agent and dashboard as child processes, so that one's fault or memory is not another's."""
 
 import contextlib
+import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -84,6 +86,8 @@ class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.parts: dict[str, Part] = {}
+        self.standing_by = False
+        self._next_look = 0.0
 
     def start(self, name: str) -> Part:
         self.parts[name] = Part(name, self._settings)
@@ -98,6 +102,16 @@ class Supervisor:
         for name in self.parts:
             self._require(name)
 
+    def start_or_stand_by(self) -> None:
+        """Starts the parts without waiting for them, unless another Laggard's agent has this data folder."""
+        settings, self._next_look = self._settings, time.monotonic() + RESTART_AFTER_S
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            self.standing_by = probe.connect_ex(str(settings.socket_path)) in (0, errno.EAGAIN)
+        if not self.standing_by:
+            for name in ["agent", *["collector"] * (not settings.collector), *["dashboard"] * settings.dashboard]:
+                self.start(name)
+
     def _require(self, name: str) -> None:
         part = self.parts[name]
         part.wait()
@@ -110,16 +124,30 @@ class Supervisor:
             if part.wait(wait_s) and part.exited_at and not part.ever_ready:
                 say(f"warning: the {name} could not start: {part.failure}")
                 del self.parts[name]
+                if name == "collector" and Client(self._settings.collector_url, timeout_s=0.5).is_up():
+                    say("warning: records go to the Laggard collector that has that port, not to this data folder")
 
     def tend(self) -> None:
         """Restarts a part that has run before."""
         self.report_failures()
+        if self.standing_by and time.monotonic() > self._next_look:
+            self._take_over_if_alone()
         for name, part in self.parts.items():
             if part.ever_ready and part.exited_at and time.monotonic() - part.exited_at > RESTART_AFTER_S:
                 if part.ready:
                     say(f"warning: the {name} stopped; starting it again")
                 with contextlib.suppress(OSError):
                     part.start()
+
+    def _take_over_if_alone(self) -> None:
+        """An agent that is only being restarted leaves its collector running."""
+        if Client(self._settings.collector_url, timeout_s=0.2).is_up() and not self._settings.collector:
+            self._next_look = time.monotonic() + RESTART_AFTER_S
+            return
+        with contextlib.suppress(OSError):
+            self.start_or_stand_by()
+        if not self.standing_by:
+            say(f"the other agent has gone, so this one takes over. {self.addresses()}")
 
     def addresses(self) -> str:
         settings = self._settings

@@ -10,7 +10,7 @@ from typing import Any
 
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
-from laggard.cli.sources import is_url, read_files, time_range
+from laggard.cli.sources import add_verdicts, is_url, read_files, time_range
 from laggard.cli.terminal import Progress, plain
 from laggard.client import Client
 from laggard.errors import LaggardError
@@ -27,6 +27,7 @@ def import_(args: argparse.Namespace) -> int:
     if any(map(is_url, args.sources)):
         raise LaggardError("import reads recording folders; name the collector with --collector URL")
     records = read_files(args.sources)
+    add_verdicts(records, keep_current=True)
     from laggard import codec
 
     stored: Counter[str] = Counter()

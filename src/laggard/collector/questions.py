@@ -17,6 +17,7 @@ from laggard.store.database import Database
 
 Query = Mapping[str, str]
 MAX_LIST = 1000
+MAX_VERDICTS = 10_000
 
 
 def _number(query: Query, name: str, most: int = 2**63 - 1) -> int | None:
@@ -61,6 +62,9 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     "timeline": lambda database, query: stored.timeline(database, _time(query), _choice(query, "of", stored.TIMELINES)),
     "slow": _slow,
     "request": _request,
+    "verdicts": lambda database, query: stored.verdicts(
+        database, _time(query), _number(query, "slowest", MAX_VERDICTS)
+    ),
     "health": lambda database, query: stored.health(database, _time(query), time.time_ns()),
     "records": _records,
 }

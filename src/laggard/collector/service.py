@@ -15,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 
 from laggard import __version__, codec
 from laggard.client import is_loopback
+from laggard.collector.evaluator import Evaluator
 from laggard.collector.ingest import Ingest
 from laggard.collector.questions import QUESTIONS
 from laggard.errors import LaggardError
@@ -37,7 +38,8 @@ def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[],
         migrate(database)
         log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
         ready()
-        asyncio.run(_Server(database, local_only=is_loopback(settings.host)).serve(listener, stop))
+        with Evaluator(database):
+            asyncio.run(_Server(database, local_only=is_loopback(settings.host)).serve(listener, stop))
 
 
 class _Server:

@@ -15,14 +15,14 @@ FORMAT = 1
 Line = dict[str, Any]
 
 # Tables whose lines are just their rows.
-PLAIN_TABLES = ("ranks", "pauses", "host", "gpus", "gpu_events", "processes", "agents", "drops")
+PLAIN_TABLES = ("verdicts", "ranks", "pauses", "host", "gpus", "gpu_events", "processes", "agents", "drops")
 
 # In a file a point in time has no suffix; a duration keeps its `_ns`.
 _INSTANTS = {
     f"{name}_ns": name
     for name in (
         *("t", "start", "end", "started", "scheduled", "executed", "arrival", "submitted", "queued"),
-        *("first_scheduled", "first_token", "last_token", "frontend_done", "first_chunk"),
+        *("first_scheduled", "first_token", "last_token", "frontend_done", "first_chunk", "max_gap_end"),
     )
 }
 _FIELDS = {name: field for field, name in _INSTANTS.items()}
@@ -79,7 +79,7 @@ def request_to_line(request: Request, trace: Trace | None) -> Line:
 
 def request_from_line(line: Line, model: str, replica: str) -> tuple[Request, Trace | None]:
     given = {key: value for key, value in line.items() if value is not None}
-    client = "client_send" in given and "client_done" in given
+    client = "client_done" in given
     chunks_key = next((key for key in ("client_chunks", "server_chunks", "token_times") if key in given), "")
     start = _first_of(given, "client_send", "arrival", "queued")
     end = _first_of(given, "client_done", "server_done", "frontend_done", "last_token")
@@ -90,6 +90,8 @@ def request_from_line(line: Line, model: str, replica: str) -> tuple[Request, Tr
     }
     observed = {"start": start, "end": end, "observer": "client" if client else "server"}
     request: Request = from_line(Request, defaults | given | observed, replica)
+    if not client and "server_done" not in given:
+        request.frontend_done_ns = None  # It serves as the end, and nothing after it was measured.
     if not chunks_key:
         return request, None
     trace = checked(

@@ -48,7 +48,7 @@ class _Folder:
             raise LaggardError(f"{path}: no requests.jsonl or requests.jsonl.gz; copy the whole recording folder")
         self._meta = json_object(path / "meta.json")
         version = self._meta.get("format", layout.FORMAT)
-        if version != layout.FORMAT:
+        if str(version) not in (str(layout.FORMAT), f"{layout.FORMAT}.0"):
             raise LaggardError(
                 f"{path / 'meta.json'}: format {str(version)[:20]!r}, not {layout.FORMAT}; upgrade Laggard"
             )
@@ -93,11 +93,14 @@ class _Folder:
         """What `meta.json` says of the engine, for a recording without a file of processes."""
         facts: dict[str, Any] = {key: self._text(key) for key in ("engine", "version", "model", "device")}
         facts |= {"t_ns": t_ns, "process": "engine", "replica": self._replica}
-        facts |= {"started_ns": self._meta.get("engine_ready"), "settings": _settings(self._meta.get("flags"))}
+        facts |= {
+            "started_ns": ready if type(ready := self._meta.get("engine_ready")) is int else None,
+            "settings": _settings(self._meta.get("flags")),
+        }
         try:
             return checked(Process, facts)
         except BadRow as error:
-            raise LaggardError(f"{self._path / 'meta.json'}: {error}; check `engine_ready` and `flags`") from None
+            raise LaggardError(f"{self._path / 'meta.json'}: {error}; check its `flags`") from None
 
 
 def _settings(flags: Any) -> dict[str, str]:

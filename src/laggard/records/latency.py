@@ -27,17 +27,19 @@ class Span(NamedTuple):
     end_ns: int
 
 
+def handed_over_ns(request: Request) -> int | None:
+    return next((t for t in (request.submitted_ns, request.arrival_ns, request.queued_ns) if t is not None), None)
+
+
 def spans(request: Request) -> list[Span]:
     """Cuts a request's time, start to end, at its marks. The front end has a span before and after the engine."""
-    handed_over = next(
-        (t for t in (request.submitted_ns, request.arrival_ns, request.queued_ns) if t is not None), None
-    )
+    steps = [request.first_scheduled_ns, request.first_token_ns, request.last_token_ns]
+    if (known := [t for t in steps if t is not None]) != sorted(known):
+        steps = [None] * 3  # Marks out of order measure nothing.
     marks = [
         ("frontend", request.start_ns),
-        ("queue", handed_over),
-        ("prefill", request.first_scheduled_ns),
-        ("decode", request.first_token_ns),
-        ("frontend", request.last_token_ns),
+        ("queue", handed_over_ns(request)),
+        *zip(("prefill", "decode", "frontend"), steps, strict=True),
         ("network", request.frontend_done_ns),
     ][: _stages_reached(request)]
     cut: list[Span] = []
@@ -79,15 +81,18 @@ def measure(request: Request) -> dict[str, float | None]:
         if phase != "unmeasured":
             ns[phase] = (ns[phase] or 0) + (end - start)
     # Half of the front end's time is not a measurement of it.
-    if cut[0].phase == "unmeasured" or (request.last_token_ns is None and cut[-1].phase in ("unmeasured", "network")):
+    if "unmeasured" in (cut[0].phase, [span for span in cut if span.phase != "network"][-1].phase):
         ns["frontend"] = None
     ns["e2e"] = request.end_ns - request.start_ns
     first = request.first_chunk_ns
-    if first is None and request.observer == "server":
+    if request.output_tokens == 0:
+        ns["decode"] = ns["decode"] or None
+    elif first is None and request.observer == "server":
         first = request.first_token_ns
     if first is not None and request.start_ns <= first <= request.end_ns:
         ns["ttft"] = first - request.start_ns
-        if request.output_tokens is not None and request.output_tokens > 1:
+        # The tokens of several sequences come side by side, so their sum says nothing of the pace.
+        if request.output_tokens is not None and request.output_tokens > 1 and len(request.engine_ids) <= 1:
             ns["tpot"] = (request.end_ns - first) / (request.output_tokens - 1)
     ns["max_gap"], ns["collective"] = request.max_gap_ns, request.collective_ns
     return {name: None if value is None else value / 1e6 for name, value in ns.items()}
@@ -105,5 +110,6 @@ def note_chunks(request: Request, chunk_ns: Sequence[int]) -> None:
     if gaps := gaps_ns(chunk_ns):
         bins = sketch(gaps)
         request.max_gap_ns = max(gaps)
+        request.max_gap_end_ns = chunk_ns[gaps.index(request.max_gap_ns) + 1]
         request.gap_bins = sorted(bins)
         request.gap_counts = [bins[key] for key in request.gap_bins]

@@ -4,15 +4,17 @@ Times are epoch nanoseconds on the clock of the host that made the row. An unmea
 unknown label is "". Each field is a column of the table of the same name in `store/migrations`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, NewType, get_args
 
 Outcome = Literal["completed", "failed", "cancelled", "running"]
 Observer = Literal["client", "server"]
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 
 MAX_LABEL_CHARS = 256
+Text = NewType("Text", str)  # Longer than a label.
+_NO_CAUSES = Text("[]")
 
 
 @dataclass(slots=True)
@@ -50,6 +52,7 @@ class Request:
     frontend_done_ns: int | None = None  # The front end had processed its last token.
     first_chunk_ns: int | None = None  # The observer saw its first output.
     max_gap_ns: int | None = None
+    max_gap_end_ns: int | None = None
     gap_bins: list[int] = field(default_factory=list)  # A sketch of all its gaps: see `sketch`.
     gap_counts: list[int] = field(default_factory=list)
     collective_ns: int | None = None  # Over its steps, the mean of the ranks.
@@ -111,11 +114,12 @@ class RankStep:
     collective_ns: int | None = None  # None unless every collective of the step was timed.
     collectives: int | None = None
     cpu_ns: int | None = None
+    sampled_collective_ns: int | None = None  # One collective of the step, timed on the GPU.
 
 
 @dataclass(slots=True)
 class Pause:
-    """A process stood still: `gc`, or `loop_lag` on the front end's event loop."""
+    """A process stood still: `gc`, `compile`, or `loop_lag` on the front end's event loop."""
 
     process: str
     kind: str
@@ -142,6 +146,7 @@ class HostSample:
     rss_bytes: int | None = None
     throttled_ns: int | None = None  # This and the next are its cgroup's.
     throttled_periods: int | None = None
+    rival: str = ""  # While it waits for a CPU, the outside process that uses most of its CPUs.
 
 
 @dataclass(slots=True)
@@ -238,10 +243,43 @@ class Drop:
 
 
 @dataclass(slots=True)
+class Verdict:
+    """Where one request's time went. `own_ms` and `cause_ms` add up to `latency_ms`.
+
+    The lists run in parallel, largest cause first, so that SQL can ARRAY JOIN them.
+    """
+
+    id: str
+    end_ns: int
+    version: int
+    latency_ms: float
+    own_ms: float
+    causes: list[str] = field(default_factory=list)
+    cause_ms: list[float] = field(default_factory=list)
+    cause_ttft_ms: list[float] = field(default_factory=list)  # Its part of the TTFT.
+    cause_gap_ms: list[float] = field(default_factory=list)  # Its part of the longest gap.
+    culprits: list[str] = field(default_factory=list)  # The first one's name, or "".
+    detail: Text = _NO_CAUSES  # The causes as JSON, with every culprit, as `laggard explain` prints them.
+    ttft_ms: float | None = None
+    max_gap_ms: float | None = None
+    outcome: Outcome = "completed"
+    replica: str = ""
+    model: str = ""
+    route: str = ""
+    tenant: str = ""
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    request_bytes: int | None = None
+    concurrency: float | None = None  # Requests in the engine, on average, while it was there.
+    gpu_memory_bytes: int | None = None
+
+
+@dataclass(slots=True)
 class Records:
     """Any set of rows: a batch on its way to the store, a recording, a time range."""
 
     requests: list[Request] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
     running: list[Request] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -267,20 +305,25 @@ class Table(NamedTuple):
     key: tuple[str, ...]  # With the time, what makes two rows the same row.
 
     def identity(self, row: Any) -> tuple[Any, ...]:
-        return tuple(getattr(row, name) for name in (self.time, *self.key))
+        return self.comparable(getattr(row, name) for name in (self.time, *self.key))
+
+    @staticmethod
+    def comparable(values: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple(0 if value is None else value for value in values)
 
 
 TABLES = {
     "requests": Table(Request, "end_ns", ("id",)),
+    "verdicts": Table(Verdict, "end_ns", ("id",)),
     "running": Table(Request, "end_ns", ("id",)),
     "traces": Table(Trace, "end_ns", ("id",)),
     "steps": Table(Step, "start_ns", ("step",)),
     "ranks": Table(RankStep, "start_ns", ("step", "rank")),
     "pauses": Table(Pause, "start_ns", ("process", "kind")),
-    "host": Table(HostSample, "t_ns", ("replica", "process")),
+    "host": Table(HostSample, "t_ns", ("replica", "process", "pid")),
     "gpus": Table(GpuSample, "t_ns", ("uuid",)),
     "gpu_events": Table(GpuEvent, "t_ns", ("uuid", "kind")),
-    "processes": Table(Process, "t_ns", ("replica", "process")),
+    "processes": Table(Process, "t_ns", ("replica", "process", "pid")),
     "agents": Table(AgentStatus, "t_ns", ("agent",)),
     "drops": Table(Drop, "t_ns", ("stage", "source")),
 }

@@ -4,12 +4,18 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from laggard.records.rows import AgentStatus, Process, Request
+from laggard.records.rows import AgentStatus, Process, Request, Verdict
 from laggard.records.shapes import Shape
 from laggard.records.sketch import quantiles_ns
 
 LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
+EVIDENCE = ("steps", "pauses", "host")
 SLOWEST = 3
+WHOLE_WITHIN_MS = 0.001  # Phases this close to the latency add up to it.
+UNDER_CUDA = (
+    "Time in collectives is not measured on GPUs, with or without CUDA graphs. A slow GPU is then named only by "
+    "inference: from steps slow for their work while its clock is down, or with sample_collectives."
+)
 GPU_READINGS = (
     *("sm_clock_mhz", "memory_clock_mhz", "temperature_c", "power_w", "power_limit_w"),
     *("utilization_percent", "memory_used_bytes"),
@@ -77,8 +83,9 @@ class Summary:
     exact_itl: bool = False
     latency: Latency = field(default_factory=dict)
     shapes: dict[Shape, Latency] = field(default_factory=dict)
-    mean_ms: dict[str, float] = field(default_factory=dict)  # Of `e2e` and each phase.
+    mean_ms: dict[str, float] = field(default_factory=dict)  # Of `e2e` and each phase, where the phases add up.
     tail_ms: dict[str, float] = field(default_factory=dict)  # The same, at or above P99.
+    verdicts: list[tuple[Verdict, int]] = field(default_factory=list)  # Each with how many requests it stands for.
     slowest: list[Request] = field(default_factory=list)
     ranks: list[RankSummary] = field(default_factory=list)
     gpus: list[GpuSummary] = field(default_factory=list)
@@ -86,4 +93,4 @@ class Summary:
     processes: list[Process] = field(default_factory=list)  # The latest row of each.
     agents: list[AgentStatus] = field(default_factory=list)  # The latest row of each.
     drops: Counter[str] = field(default_factory=Counter)  # By stage.
-    tables: set[str] = field(default_factory=set)  # Which of `steps` and `host` have rows.
+    tables: set[str] = field(default_factory=set)  # Which of EVIDENCE have rows.

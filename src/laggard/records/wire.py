@@ -12,11 +12,13 @@ from laggard.records.rows import Outcome
 
 VERSION = 1
 MAX_LINE_BYTES = 4 << 20
+MAX_SEQUENCES = 1024  # Listed for one request.
 BATCH_MEDIA_TYPE = "application/vnd.laggard.batch"  # Of what the agent sends on: see `codec`.
 
 SOCKET_ENV = "LAGGARD_SOCKET"
 REPLICA_ENV = "LAGGARD_REPLICA"
 TENANT_HEADER_ENV = "LAGGARD_TENANT_HEADER"
+SAMPLE_COLLECTIVES_ENV = "LAGGARD_SAMPLE_COLLECTIVES"
 
 # These carry keys, which are never stored.
 SECRET_HEADERS = frozenset({"authorization", "proxy-authorization", "cookie", "api-key", "x-api-key"})
@@ -106,6 +108,7 @@ class RankStepped(NamedTuple):
     collective_ns: int | None
     collectives: int | None
     cpu_ns: int | None
+    sampled_collective_ns: int | None = None
 
 
 class Paused(NamedTuple):
@@ -118,6 +121,7 @@ class Paused(NamedTuple):
 
 class Dropped(NamedTuple):
     events: int
+    with_ends: bool = False  # Some were `Ended`, so requests that seem open may not be.
 
 
 class Sampled(NamedTuple):

@@ -10,10 +10,12 @@ from laggard.records.latency import PER_REQUEST, PHASES, gaps_ns, measure
 from laggard.records.rows import TABLES, GpuSample, RankStep, Records, Request
 from laggard.records.shapes import shape_of
 from laggard.records.summary import (
+    EVIDENCE,
     GPU_READINGS,
     LEVELS,
     SLOWEST,
     THROTTLE_COUNTERS,
+    WHOLE_WITHIN_MS,
     Distribution,
     GpuSummary,
     Latency,
@@ -46,9 +48,10 @@ def summarize(everything: Records, time: TimeRange) -> Summary:
         ranks=[_rank(rows) for rows in grouped(records.ranks, lambda row: (row.replica, row.rank)).values()],
         gpus=[_gpu(rows) for rows in grouped(records.gpus, lambda row: row.uuid).values()],
         gpu_events=Counter((event.uuid, event.kind, event.code) for event in records.gpu_events),
+        verdicts=[(verdict, 1) for verdict in records.verdicts if verdict.outcome == "completed"],
         processes=_latest(records, "processes"),
         agents=_latest(records, "agents"),
-        tables={name for name in ("steps", "host") if getattr(records, name)},
+        tables={name for name in EVIDENCE if getattr(records, name)},
     )
     for shape, members in grouped(completed, lambda pair: shape_of(pair[0])).items():
         summary.shapes[shape] = _latency(members, gaps if exact_itl else None)
@@ -61,6 +64,7 @@ def summarize(everything: Records, time: TimeRange) -> Summary:
 
 def _means(requests: list[Measured], from_ms: float) -> dict[str, float]:
     chosen = [ms for _, ms in requests if (ms["e2e"] or 0) >= from_ms - 1e-9]
+    chosen = [ms for ms in chosen if (ms["e2e"] or 0) - sum(ms[phase] or 0 for phase in PHASES) < WHOLE_WITHIN_MS]
     known = {name: [value for ms in chosen if (value := ms[name]) is not None] for name in ("e2e", *PHASES)}
     return {name: sum(values) / len(chosen) for name, values in known.items() if values}
 
@@ -119,4 +123,4 @@ def _gpu(rows: list[GpuSample]) -> GpuSummary:
 
 def _latest(records: Records, table: str) -> list[Any]:
     groups = grouped(getattr(records, table), lambda row: TABLES[table].identity(row)[1:])
-    return [groups[key][-1] for key in sorted(groups)]
+    return sorted((rows[-1] for rows in groups.values()), key=TABLES[table].identity)

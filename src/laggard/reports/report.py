@@ -1,4 +1,4 @@
-"""How bad is the tail, and where."""
+"""How bad is the tail, where, and why."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from laggard.records.shapes import shape_bounds
 from laggard.records.summary import LEVELS, Distribution, GpuSummary, Latency, Summary
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.requests import describe_request
+from laggard.reports.tail import describe_tail, headline
 from laggard.reports.visibility import not_visible
 from laggard.units import duration
 
@@ -18,8 +19,10 @@ MIN_BEYOND = 5  # A percentile rests on the values above it. With fewer than the
 def build_report(summary: Summary) -> Json:
     latency = _latency(summary.latency)
     running = sum(agent.running for agent in summary.agents)
+    tail = describe_tail(summary)
+    verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
     return {
-        "summary": _sentence(summary, latency, running),
+        "summary": _sentence(summary, latency, running, tail),
         "requests": summary.outcomes["completed"],
         "failed": summary.outcomes["failed"],
         "cancelled": summary.outcomes["cancelled"],
@@ -27,7 +30,7 @@ def build_report(summary: Summary) -> Json:
         "first_ns": summary.first_ns,
         "last_ns": summary.last_ns,
         "models": sorted({process.model for process in summary.processes if process.model}),
-        "recording": next((process.recording for process in summary.processes if process.recording), None),
+        "recording": " ".join(sorted({process.recording for process in summary.processes} - {""})) or None,
         "percentiles": "sketch" if summary.from_rollups else "exact",
         "itl_percentiles": "exact" if summary.exact_itl else "sketch",
         "network": {"client": "client-side", "server": "server-side"}.get("+".join(summary.observers), "mixed")
@@ -41,8 +44,7 @@ def build_report(summary: Summary) -> Json:
             for shape, metrics in sorted(summary.shapes.items())
             if "e2e" in metrics
         ],
-        "causes": [],
-        "stragglers": [],
+        **tail,
         "ranks": [
             {
                 "replica": rank.replica,
@@ -55,7 +57,9 @@ def build_report(summary: Summary) -> Json:
             for rank in sorted(summary.ranks, key=lambda rank: (rank.replica, rank.rank))
         ],
         "gpus": [_gpu(gpu, summary) for gpu in sorted(summary.gpus, key=lambda g: (g.host, g.index or 0, g.uuid))],
-        "slowest": [describe_request(request) for request in summary.slowest],
+        "slowest": [
+            describe_request(request, verdicts.get((request.end_ns, request.id))) for request in summary.slowest
+        ],
         "dropped": dict(sorted(summary.drops.items())),
         "not_visible": not_visible(summary),
     }
@@ -99,7 +103,7 @@ def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
     }
 
 
-def _sentence(summary: Summary, latency: Json, running: int) -> str:
+def _sentence(summary: Summary, latency: Json, running: int, tail: Json) -> str:
     total, failed = summary.outcomes.total(), summary.outcomes["failed"]
     if "e2e" not in latency:
         if total or running:
@@ -111,6 +115,8 @@ def _sentence(summary: Summary, latency: Json, running: int) -> str:
     if e2e["p99_over_p50"]:
         sentence += f", {e2e['p99_over_p50']:.1f}× the median"
     sentence += f" (rough: only {e2e['count']:,} completed)." if "p99" in e2e["too_few"] else "."
+    if why := headline(tail):
+        return f"{sentence} {why}"
     phases = {phase: summary.tail_ms[phase] for phase in PHASES if phase in summary.tail_ms}
     if phases and summary.tail_ms["e2e"]:
         phase = max(phases, key=phases.__getitem__)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from laggard.diagnosis import story
 from laggard.records.latency import gaps_ns, measure, spans
-from laggard.records.rows import Request, Trace
+from laggard.records.rows import Request, Trace, Verdict
 
 Json = dict[str, Any]
 
@@ -14,18 +15,26 @@ _AS_STORED = (
 )
 
 
-def describe_request(request: Request) -> Json:
+def describe_request(request: Request, verdict: Verdict | None) -> Json:
     stored = {name: None if (value := getattr(request, name)) == "" else value for name in _AS_STORED}
-    return stored | {"latency_ms": measure(request)}
+    return stored | {"latency_ms": measure(request), "main_cause": verdict and _main_cause(verdict)}
 
 
-def describe_trace(request: Request, trace: Trace | None) -> Json:
+def _main_cause(verdict: Verdict) -> Json:
+    """`own work` if that was the largest part."""
+    if not verdict.causes or verdict.own_ms >= verdict.cause_ms[0]:
+        return {"cause": "own work", "ms": verdict.own_ms, "culprit": None}
+    return {"cause": verdict.causes[0], "ms": verdict.cause_ms[0], "culprit": verdict.culprits[0] or None}
+
+
+def describe_trace(request: Request, trace: Trace | None, verdict: Verdict | None) -> Json:
     """Times are milliseconds from the request's start. Every request has spans; only a kept trace has chunks."""
 
     def since_start(t_ns: int) -> float:
         return (t_ns - request.start_ns) / 1e6
 
-    return describe_request(request) | {
+    return describe_request(request, verdict) | {
+        "verdict": verdict and story.explain(verdict),
         "spans": [
             {"phase": phase, "start_ms": since_start(start_ns), "ms": (end_ns - start_ns) / 1e6}
             for phase, start_ns, end_ns in spans(request)

@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from laggard.records.rows import TABLES
+from laggard.diagnosis import story
+from laggard.records.rows import TABLES, Request
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.report import build_report, enough_for
@@ -13,6 +14,7 @@ from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.series import SERIES, series
 from laggard.store.summary import drops, summarize
+from laggard.store.verdicts import slowest_verdicts
 
 Json = dict[str, Any]
 
@@ -44,16 +46,31 @@ def slow_requests(database: Database, time: TimeRange, metric: str, outcome: str
         requests = read.running(database, time, limit)
     else:
         requests = read.slowest(database, time, metric, limit, outcome)
-    traces = read.traces_of(database, requests)
-    kept = {key: trace.reason for key, trace in traces.items()}
-    return {"requests": [describe_request(each) | {"kept": kept.get((each.end_ns, each.id))} for each in requests]}
+    traces, verdicts = (read.attached(database, table, requests) for table in ("traces", "verdicts"))
+
+    def listed(request: Request) -> Json:
+        trace, verdict = traces.get((request.end_ns, request.id)), verdicts.get((request.end_ns, request.id))
+        return describe_request(request, verdict) | {"kept": trace and trace.reason}
+
+    return {"requests": list(map(listed, requests))}
 
 
 def one_request(database: Database, request_id: str, end_ns: int | None) -> Json | None:
     request = read.find_request(database, request_id, end_ns)
     if request is None:
         return None
-    return describe_trace(request, read.traces_of(database, [request]).get((request.end_ns, request.id)))
+    trace, verdict = (
+        read.attached(database, table, [request]).get((request.end_ns, request.id)) for table in ("traces", "verdicts")
+    )
+    return describe_trace(request, trace, verdict)
+
+
+def verdicts(database: Database, time: TimeRange, slowest: int | None) -> Json:
+    """The slowest, or else a page of all."""
+    rows, next_ns = (
+        (slowest_verdicts(database, time, slowest), None) if slowest else read.page(database, "verdicts", time)
+    )
+    return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
 
 
 def health(database: Database, time: TimeRange, now_ns: int) -> Json:

@@ -51,11 +51,12 @@ class Channel:
         self._unsent = self._heard = b""
         self._told_facts: dict[str, Any] | None = None
         self._told_dropped = self._sent = self._safe = 0
-        self._warned = False
+        self._warned = self._lost_ends = False
 
     def put(self, event: tuple[Any, ...], limit: int = MAX_EVENTS) -> bool:
         if len(self._queue) >= limit:
             self.dropped += 1
+            self._lost_ends |= type(event) is wire.Ended
             return False
         self._queue.append(event)
         if self._thread is None:
@@ -107,6 +108,8 @@ class Channel:
             except Exception:
                 self._disconnect()
             if last:
+                if self._queue and not self._warned:
+                    warn(f"the agent at {self._path} did not take the last {len(self._queue):,} records")
                 return self._disconnect()
             if not self.has_room and not self._warned:
                 self._warned = True
@@ -140,7 +143,8 @@ class Channel:
         events = [queue.popleft() for _ in range(min(PIECE, len(queue)))]
         self._sent += len(events)
         if (unreported := self.dropped - self._told_dropped) > 0:
-            events.insert(0, wire.Dropped(unreported))
+            events.insert(0, wire.Dropped(unreported, self._lost_ends))
+            self._lost_ends = False
             self._told_dropped += unreported
             self._sent += unreported
         if self._told_facts is not self.facts:
@@ -170,7 +174,7 @@ def _line_or_count(event: tuple[Any, ...]) -> bytes:
     try:
         return wire.line([event])
     except Exception:
-        return wire.line([wire.Dropped(1)])
+        return wire.line([wire.Dropped(1, type(event) is wire.Ended)])
 
 
 def _call_if_alive(channel: "weakref.ref[Channel]", method: str) -> None:

@@ -32,6 +32,22 @@ class GcWatch:
             self._channel.put(wire.Paused("gc", self._start_ns, now, info["generation"], info["collected"]), MAX_DETAIL)
 
 
+class CompileWatch:
+    """`torch.compile` at work. Triton's own compiling is not seen."""
+
+    def __init__(self, channel: Channel, dynamo: Any) -> None:
+        self._channel, self._start_ns = channel, 0
+        dynamo.on_compile_start(self._started)
+        dynamo.on_compile_end(self._ended)
+
+    def _started(self, *_: object) -> None:
+        self._start_ns = monotonic_ns()
+
+    def _ended(self, *_: object) -> None:
+        if self._start_ns and self._channel.on:
+            self._channel.put(wire.Paused("compile", self._start_ns, monotonic_ns(), None, None), MAX_DETAIL)
+
+
 class LoopWatch:
     """A timer that should fire every 10 ms. When it is late, the loop was blocked."""
 

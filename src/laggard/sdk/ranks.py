@@ -10,6 +10,7 @@ from laggard.records import wire
 from laggard.sdk.channel import MAX_DETAIL, Channel
 from laggard.sdk.cuda import CudaTimer
 from laggard.sdk.labels import label
+from laggard.sdk.pauses import CompileWatch
 
 
 class Rank:
@@ -19,6 +20,9 @@ class Rank:
         self._channel, self._rank = channel, rank
         self._on_cpu = False
         self._timer: CudaTimer | None = None
+        self._sampler: CudaTimer | None = None
+        self._sampled: dict[int, int | None] = {}  # By step.
+        self._compiles: CompileWatch | None = None
         self._began: tuple[str, int, int, int] | None = None
         self._collective_ns = self._collectives = 0
         try:
@@ -33,7 +37,7 @@ class Rank:
         self._on_cpu = device == "cpu"
         if device.startswith("cuda"):
             cuda = sys.modules["torch"].cuda
-            self._timer = CudaTimer(cuda)
+            self._timer, self._sampler = CudaTimer(cuda), CudaTimer(cuda)
             if uuid := str(getattr(cuda.get_device_properties(device), "uuid", "")):
                 self._channel.describe(gpu=uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
         elif not self._on_cpu:
@@ -61,12 +65,33 @@ class Rank:
         self._collective_ns += ns
         self._collectives += 1
 
+    @contextmanager
+    def _sample_collective(self) -> Iterator[None]:
+        """Times, on the GPU, the step's first collective that is wrapped in this."""
+        sampler = self._sampler if self._began and self._timer and self._began[1] not in self._sampled else None
+        number = self._began[1] if self._began else 0
+        try:
+            if sampler:
+                self._sampled[number] = None
+                sampler.begin()
+        except Exception as error:
+            self._give_up_on_gpu(error)
+        yield
+        try:
+            if sampler and self._timer:
+                sampler.end(number)
+        except Exception as error:
+            self._give_up_on_gpu(error)
+
     def _begin(self, scheduler: str, number: int) -> None:
         self._began = None
         if not self._channel.on:
             return
         self._collect()
         try:
+            # Not sooner, because warm-up may reset dynamo, which forgets its callbacks.
+            if self._compiles is None and (dynamo := sys.modules.get("torch._dynamo.callback")):
+                self._compiles = CompileWatch(self._channel, dynamo)
             self._collective_ns = self._collectives = 0
             self._began = scheduler, number, monotonic_ns(), thread_time_ns()
             if self._timer:
@@ -103,8 +128,14 @@ class Rank:
 
     def _collect(self) -> None:
         try:
-            for event, step_ns in self._timer.collect() if self._timer else ():
-                self._channel.put(event._replace(step_ns=step_ns), MAX_DETAIL)
+            done = self._timer.collect() if self._timer else []
+            # A step's collective is done before the step is.
+            for number, ns in self._sampler.collect() if done and self._sampler else ():
+                if number in self._sampled:
+                    self._sampled[number] = ns
+            for event, step_ns in done:
+                timed = event._replace(step_ns=step_ns, sampled_collective_ns=self._sampled.pop(event.step, None))
+                self._channel.put(timed, MAX_DETAIL)
         except Exception as error:
             self._give_up_on_gpu(error)
 

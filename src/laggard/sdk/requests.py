@@ -10,7 +10,6 @@ from laggard.sdk.channel import MAX_DETAIL, Channel
 from laggard.sdk.labels import label
 
 CHUNKS_PER_EVENT = 64
-MAX_SEQUENCES = 1024
 _MARKS = {"queue": 0, "prefill": 1, "decode": 2, "frontend": 3, "network": 4}
 _CANCELLATIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt")
 _keys = count()
@@ -52,7 +51,7 @@ class Request:
         try:
             if self._marks[0] is None:
                 self._marks[0] = monotonic_ns()
-            if len(self._engine_ids) < MAX_SEQUENCES:
+            if len(self._engine_ids) < wire.MAX_SEQUENCES:
                 self._engine_ids += (label(engine_id),)
                 # Announcing each of many sequences would cost their square.
                 if len(self._engine_ids).bit_count() == 1:

@@ -1,10 +1,11 @@
 """Request percentiles: exact from raw rows where they can be, otherwise from the rollups."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from laggard.records.latency import PER_REQUEST, PHASES
-from laggard.records.summary import LEVELS, Distribution, Summary, TimeRange
+from laggard.records.summary import LEVELS, WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
 from laggard.store.database import Database
 from laggard.store.read import within
 
@@ -131,6 +132,7 @@ def _sketched(bins: Any, max_ms: float) -> Distribution | None:
 def _means(database: Database, time: TimeRange, from_ms: float) -> dict[str, float]:
     names = ("e2e", *PHASES)
     means = ", ".join(f"sum({name}_ms) / count()" for name in names)
-    sql = f"SELECT {means} FROM requests WHERE {_COMPLETED} AND e2e_ms >= {{from_ms:Float64}} - 1e-9"
+    whole = f"e2e_ms - ({' + '.join(f'ifNull({phase}_ms, 0)' for phase in PHASES)}) < {WHOLE_WITHIN_MS}"
+    sql = f"SELECT {means} FROM requests WHERE {_COMPLETED} AND {whole} AND e2e_ms >= {{from_ms:Float64}} - 1e-9"
     [row] = database.rows(sql, from_ms=from_ms, **time._asdict())
-    return {name: ms for name, ms in zip(names, row, strict=True) if ms is not None}
+    return {name: ms for name, ms in zip(names, row, strict=True) if ms is not None and not math.isnan(ms)}

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from laggard.records.latency import PER_REQUEST
-from laggard.records.rows import TABLES, Request, Trace
+from laggard.records.rows import TABLES, Request
 from laggard.records.summary import TimeRange
 from laggard.store.database import Database
 
@@ -33,11 +33,10 @@ def page(database: Database, table: str, time: TimeRange) -> tuple[list[Any], in
 
 
 def latest(database: Database, table: str, time: TimeRange) -> list[Any]:
-    """The last row of each agent or process."""
+    """The last row of each agent or process, oldest first."""
     column, key = TABLES[table].time, ", ".join(TABLES[table].key)
-    last = f"SELECT {key}, max({column}) FROM {table} WHERE {within(table)} GROUP BY {key}"
-    clauses = f"WHERE {within(table)} AND ({key}, {column}) IN ({last}) ORDER BY {key} LIMIT 1 BY {key}"
-    return select(database, table, clauses, **time._asdict())
+    rows = select(database, table, f"WHERE {within(table)} ORDER BY {column} DESC LIMIT 1 BY {key}", **time._asdict())
+    return sorted(rows, key=TABLES[table].identity)
 
 
 def running(database: Database, time: TimeRange, limit: int) -> list[Request]:
@@ -68,10 +67,10 @@ def find_request(database: Database, request_id: str, end_ns: int | None = None)
     return None
 
 
-def traces_of(database: Database, requests: list[Request]) -> dict[tuple[int, str], Trace]:
-    """By end and id."""
-    found = select(database, "traces", "WHERE end_ns IN {ends:Array(Int64)}", ends=[each.end_ns for each in requests])
-    return {(trace.end_ns, trace.id): trace for trace in found}
+def attached(database: Database, table: str, requests: list[Request]) -> dict[tuple[int, str], Any]:
+    """These requests' rows in `traces` or `verdicts`, by end and id."""
+    found = select(database, table, "WHERE end_ns IN {ends:Array(Int64)}", ends=[each.end_ns for each in requests])
+    return {(row.end_ns, row.id): row for row in found}
 
 
 def extent(database: Database, table: str, time: TimeRange) -> tuple[int, int | None, int | None]:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from laggard.records.summary import (
+    EVIDENCE,
     GPU_READINGS,
     SLOWEST,
     THROTTLE_COUNTERS,
@@ -15,6 +16,7 @@ from laggard.records.summary import (
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.percentiles import add_percentiles, distribution, distribution_sql
+from laggard.store.verdicts import weighted_sample
 
 
 def summarize(database: Database, time: TimeRange) -> Summary:
@@ -24,13 +26,14 @@ def summarize(database: Database, time: TimeRange) -> Summary:
     return replace(
         summary,
         slowest=read.slowest(database, time, "e2e", SLOWEST),
+        verdicts=weighted_sample(database, time),
         ranks=_ranks(database, time),
         gpus=_gpus(database, time),
         gpu_events=Counter({(uuid, kind, code): n for uuid, kind, code, n in database.rows(events, **time._asdict())}),
         processes=read.latest(database, "processes", time),
         agents=read.latest(database, "agents", time),
         drops=drops(database, time),
-        tables={table for table in ("steps", "host") if read.has_rows(database, table, time)},
+        tables={table for table in EVIDENCE if read.has_rows(database, table, time)},
     )
 
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from laggard.codec import Batch
 from laggard.records.latency import PER_REQUEST, measure
-from laggard.records.rows import TABLES, Request
+from laggard.records.rows import TABLES, Request, Text
 from laggard.records.shapes import shape_of
 from laggard.store.database import Database
 from laggard.store.read import within
 
-_ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+_ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string(), Text: pa.string()}
 
 
 def write_batch(database: Database, batch: Batch) -> dict[str, int]:
@@ -64,5 +64,5 @@ def _not_yet_stored(database: Database, name: str, rows: list[Any]) -> list[Any]
     table = TABLES[name]
     times = [getattr(row, table.time) for row in rows]
     sql = f"SELECT {', '.join((table.time, *table.key))} FROM {name} WHERE {within(name)}"
-    stored = set(map(tuple, database.rows(sql, start_ns=min(times), end_ns=min(max(times) + 1, 2**63 - 1))))
+    stored = set(map(table.comparable, database.rows(sql, start_ns=min(times), end_ns=min(max(times) + 1, 2**63 - 1))))
     return [row for row in rows if table.identity(row) not in stored]

@@ -12,10 +12,17 @@ def draw(report: Json) -> None:
     if page.nothing_completed(report):
         page.not_visible(report["not_visible"])
         return
-    st.markdown(f"#### {page.as_text(report['summary'])}", anchors=False)
+    first, _, rest = report["summary"].partition(" Fix: ")
+    st.markdown(f"#### {page.as_text(first)}", anchors=False)
+    if rest:
+        st.markdown(f"**Fix:** {page.as_text(rest)}")
     counts = [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
     span = time_span(report["first_ns"], report["last_ns"])
     st.caption(page.as_text(" · ".join([f"{report['requests']:,} completed", *counts, span, *report["models"]])))
+
+    if report["causes"]:
+        st.subheader("Time of the requests above P99", anchor=False)
+        page.table(_causes(report), text_columns=2)
 
     timeline = page.ask("timeline", of="requests")
     for column, metric in zip(st.columns(2, gap="large"), ("e2e", "ttft"), strict=True):
@@ -32,6 +39,16 @@ def draw(report: Json) -> None:
     page.table([{"": titles[name], **page.percentile_cells(each)} for name, each in report["latency_ms"].items()])
     st.caption(page.ROUGH)
     page.not_visible(report["not_visible"])
+
+
+def _causes(report: Json) -> list[dict[str, str]]:
+    def row(name: str, culprit: str | None, shares: Json, without_ms: float | None) -> dict[str, str]:
+        percents = {TITLES[m]: f"{shares[m]:.0%}" if m in shares else "-" for m in ("e2e", "ttft", "max_gap")}
+        without = duration(without_ms) if without_ms else ""
+        return {"Cause": name, "Culprit": culprit or "", **percents, "P99 without it (estimate)": without}
+
+    causes = [row(c["cause"], c["culprit"], c["shares"], c["p99_without_ms"].get("e2e")) for c in report["causes"]]
+    return [*causes, row("own work", None, report["tail"]["own_shares"], None)]
 
 
 def _headline(metric: str, figures: Json | None, timeline: Json) -> None:

@@ -4,11 +4,16 @@ import streamlit as st
 
 from laggard.client import Json
 from laggard.dashboard import charts, page
+from laggard.units import duration
 
 GPU_PANELS = {"sm_clock_mhz": "SM clock (MHz)", "temperature_c": "Heat (°C)", "power_w": "Power (W)"}
 
 
 def draw(report: Json) -> None:
+    for each in report["stragglers"]:
+        where = f"Rank {each['rank']} of {each['replica']}" + (f", on {each['gpu'][:12]}," if each["gpu"] else "")
+        why = f"; behind it {each['why']}" if each["why"] else ""
+        st.warning(page.as_text(f"{where} cost requests {duration(each['lost_ms'])} ({each['basis']}{why})."))
     st.subheader("Step times", anchor=False)
     if report["ranks"]:
         _ranks(report["ranks"])

@@ -50,10 +50,10 @@ def _row(request: Json) -> Json:
         "Request": request["id"],
         "Ended (UTC)": f"{utc(request['end_ns']):%m-%d %H:%M:%S}",
         "Tenant": request["tenant"],
+        "Mostly": request["main_cause"] and request["main_cause"]["cause"],
         "Prompt": request["prompt_tokens"],
         "Output": request["output_tokens"],
         **{f"{title} ms": times[name] for name, title in (("e2e", "Total"), ("ttft", "TTFT"), ("max_gap", "Gap"))},
-        **{f"{phase} ms": times[phase] for phase in PHASES},
     }
 
 
@@ -64,6 +64,8 @@ def _request(request: Json) -> None:
     facts += [f"{n:,} {side} tokens" for side in ("prompt", "output") if (n := request[f"{side}_tokens"]) is not None]
     facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
     st.caption(page.as_text(" · ".join(facts)))
+    if request["verdict"]:
+        st.markdown(page.as_text(request["verdict"]["story"]))
     trace = request["trace"]
     charts.draw(
         charts.waterfall(request), f"waterfall-{request['start_ns']}", 380 if trace and trace["gap_ms"] else 260

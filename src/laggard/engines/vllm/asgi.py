@@ -15,7 +15,7 @@ Message = dict[str, Any]
 
 _INFERENCE_ROUTE = re.compile(
     r"(/inference)?(/v[12])?/(chat/completions(/batch)?|completions|responses|messages|embeddings|embed|pooling"
-    r"|classify|score|rerank|generate|invocations|audio/transcriptions|audio/translations)$"
+    r"|classify|score|generative_scoring|chat|rerank|generate|invocations|audio/transcriptions|audio/translations)$"
 )
 
 
@@ -47,7 +47,7 @@ def _hook_app(app_class: Any) -> None:
             raise
         finally:
             try:
-                call.end(raised)
+                call.end(raised) if raised else call.responded()
                 current_call.reset(token)
             except Exception as error:
                 state.failed(error)
@@ -63,7 +63,9 @@ def _begin(app: Any, scope: Message, tenant_header: bytes) -> Call | None:
             recorder._channel.describe(model=model_name(getattr(app.state, "vllm_config", None)))
             recorder.watch_loop()
         return None
-    if scope.get("method") != "POST" or current_call.get() or not hasattr(app.state, "engine_client"):
+    # A mounted app is called inside its parent's call. A connection's context may also still hold its last call.
+    nested = (outer := current_call.get()) is not None and not outer.over
+    if scope.get("method") != "POST" or nested or not hasattr(app.state, "engine_client"):
         return None
     route, recorder = _INFERENCE_ROUTE.search(scope["path"][-64:]), state.recorder("api")
     if not route or not recorder.on:
@@ -84,7 +86,7 @@ def _watched_receive(call: Call, receive: Callable[[], Awaitable[Message]]) -> C
     async def watched() -> Message:
         message = await receive()
         if message["type"] == "http.disconnect":
-            call.hung_up = True
+            call.hung_up |= call.scope is not None  # After the response, the server reports one as a matter of course.
         else:
             call.request.request_bytes = (call.request.request_bytes or 0) + len(message.get("body", b""))
         return message
@@ -108,7 +110,7 @@ def _watched_send(call: Call, send: Callable[[Message], Awaitable[None]]) -> Cal
             if tokens and not call.hung_up:
                 call.sent(tokens)
             if not message.get("more_body") and message["type"] == "http.response.body":
-                call.end()
+                call.responded()
         except Exception as error:
             state.failed(error)
 

@@ -8,6 +8,7 @@ vLLM's shared-memory ops, a compiled graph's `wait_tensor`, or `Work.wait` under
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from time import monotonic_ns
 from typing import Any
 
@@ -55,3 +56,16 @@ class CollectiveTimer:
             return result
 
         return timed
+
+
+def sample_on_device(group: Any, timed: Callable[[], AbstractContextManager[None]]) -> None:
+    """On a GPU, times the gathering of the logits: the one collective of every step that no CUDA graph holds."""
+    # Only behind a custom op is the method hidden from the compiler.
+    if group.use_custom_op_call:
+        gather = group._all_gather_out_place
+
+        def timed_gather(*args: Any, **kwargs: Any) -> Any:
+            with timed():
+                return gather(*args, **kwargs)
+
+        group._all_gather_out_place = timed_gather

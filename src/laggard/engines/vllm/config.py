@@ -20,6 +20,7 @@ _FLAGS = {
     "--api-server-count": "parallel_config._api_process_count",
     "--speculative-config.num_speculative_tokens": "speculative_config.num_speculative_tokens",
 }
+_INDEX = "parallel_config.data_parallel_index"
 
 
 def setting(config: Any, path: str) -> Any:
@@ -34,5 +35,7 @@ def model_name(config: Any) -> str:
 
 def engine_facts(config: Any) -> dict[str, Any]:
     values = {flag: setting(config, path) for flag, path in _FLAGS.items()}
+    # Each data-parallel engine of a dense model takes itself to be alone, but keeps its index.
+    values["--data-parallel-size"] = max(values["--data-parallel-size"] or 1, 1 + (setting(config, _INDEX) or 0))
     settings = {flag: str(value).lower() for flag, value in values.items() if isinstance(value, int | float)}
     return {"model": model_name(config), "settings": settings}

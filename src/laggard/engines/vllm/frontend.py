@@ -45,7 +45,7 @@ def _added(_value: None, _result: None, processor: Any, engine_request: Any, *_:
 
 def _finish(engine_id: str, reason: str) -> None:
     if call := _calls.pop(engine_id, None):
-        call.finished(reason)
+        call.finished(engine_id, reason)
 
 
 def _finished(_processor: Any, request_state: Any, reason: Any, *_: Any) -> None:

@@ -1,11 +1,14 @@
 """A worker: its rank's part of each step."""
 
+import os
+import sys
 from typing import Any
 
-from laggard.engines.vllm.collectives import CollectiveTimer
+from laggard.engines.vllm.collectives import CollectiveTimer, sample_on_device
 from laggard.engines.vllm.config import model_name, setting
 from laggard.engines.vllm.hooks import NotUnderstood, find, require_plain, state, wrap
 from laggard.engines.vllm.scheduler import STEP_TAG
+from laggard.records.wire import SAMPLE_COLLECTIVES_ENV
 
 
 def install() -> None:
@@ -42,6 +45,10 @@ class _Watch:
         timed = not alone and str(worker.device) == "cpu" and not all_cpp
         self._rank = recorder.rank(number, device=worker.device, times_collectives=alone or timed)
         self._collectives = CollectiveTimer(self._rank._add_collective) if timed else None
+        if os.environ.get(SAMPLE_COLLECTIVES_ENV) == "1" and str(worker.device).startswith("cuda") and not alone:
+            sample_on_device(
+                sys.modules["vllm.distributed.parallel_state"].get_tp_group(), self._rank._sample_collective
+            )
         self.samples_apart = callable(getattr(worker, "sample_tokens", None))
 
     def begin(self, output: Any, *_: Any) -> None:

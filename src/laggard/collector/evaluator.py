@@ -1,0 +1,86 @@
+"""Gives each newly stored request its verdict, on a thread of its own."""
+
+import logging
+import os
+import threading
+import time
+
+from laggard.codec import Batch
+from laggard.diagnosis import Experience, diagnose
+from laggard.records.rows import Records, Request, Verdict
+from laggard.records.summary import TimeRange
+from laggard.reports.files import grouped
+from laggard.store import verdicts
+from laggard.store.database import Database, StoreError
+from laggard.store.write import write_batch
+
+EVERY_S = 1.0
+MAX_PAUSE_S = 3.0
+CATCH_UP_S = 3 * 86_400  # As long as steps are kept.
+OVERLAP_S = 10  # A row is stamped a moment before it can be read.
+MAX_REQUESTS = 10_000
+MAX_SPAN_NS = 120 * 10**9  # Of the ends judged in one pass.
+MAX_LOOK_BACK_NS = 900 * 10**9  # The earlier part of a longer request is unexplained.
+CONTEXT_NS = 10 * 10**9  # A backlog or a lagging rank may have begun before the request did.
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    def __init__(self, database: Database) -> None:
+        self._database, self._experience = database, Experience()
+        self._stored_from_s: int | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="evaluator")
+
+    def __enter__(self) -> "Evaluator":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        pause_s, complained = 0.0, False
+        while True:
+            last, began = self._stop.wait(pause_s), time.monotonic()
+            try:
+                caught_up, complained = self.evaluate(), False
+            except StoreError as error:
+                caught_up = True
+                if not complained:
+                    log.warning("verdicts must wait: %s", error)
+                complained = True
+            if last:
+                return
+            # Each pass reads its context again, so slow passes are made fewer.
+            pause_s = min(max(EVERY_S, time.monotonic() - began), MAX_PAUSE_S) if caught_up else 0
+
+    def evaluate(self) -> bool:
+        """One pass. Whether it left none waiting."""
+        now_s = verdicts.now_s(self._database)
+        if self._stored_from_s is None:
+            self._stored_from_s = now_s - CATCH_UP_S
+        waiting, judged = verdicts.awaiting(self._database, self._stored_from_s, MAX_REQUESTS), 0
+        for replica, requests in grouped(waiting, lambda request: request.replica).items():
+            due = [request for request in requests if request.end_ns - requests[0].end_ns <= MAX_SPAN_NS]
+            rows = Records(verdicts=self._judge(replica, due))
+            write_batch(self._database, Batch(f"evaluator-{os.urandom(8).hex()}", 0, rows))
+            judged += len(due)
+        if caught_up := judged == len(waiting) < MAX_REQUESTS:
+            self._stored_from_s = now_s - OVERLAP_S
+        return caught_up
+
+    def _judge(self, replica: str, requests: list[Request]) -> list[Verdict]:
+        start_ns = max(min(request.start_ns for request in requests), requests[0].end_ns - MAX_LOOK_BACK_NS)
+        span = TimeRange(max(0, start_ns - CONTEXT_NS), requests[-1].end_ns + CONTEXT_NS)
+        evidence = verdicts.evidence(self._database, replica, span)
+        try:
+            return list(diagnose(evidence, requests, self._experience))
+        except Exception:
+            # Evidence that trips the diagnosis must not keep every later request from its verdict.
+            log.exception(
+                "could not diagnose %d requests of %s, so they are stored as unexplained", len(requests), replica
+            )
+            return list(diagnose(Records(), requests))

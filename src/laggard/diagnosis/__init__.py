@@ -1,0 +1,40 @@
+"""Partitions each request's time into its own work, causes and `unexplained`. No I/O and no clock.
+
+`timeline` lays one scheduler's steps end to end, `cost` learns what each should have taken, `ledger` gives each
+step's time to the causes, and `verdict` sums the steps that a request lived through. `docs/causes.md` has the method.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from laggard.diagnosis.cost import Experience
+from laggard.diagnosis.evidence import Evidence, by_replica
+from laggard.diagnosis.front import Front
+from laggard.diagnosis.ledger import Ledger
+from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.verdict import VERSION, judge
+from laggard.records.rows import Records, Request, Step, Verdict
+
+__all__ = ["VERSION", "Experience", "diagnose"]
+
+
+def diagnose(
+    records: Records, requests: Iterable[Request] | None = None, experience: Experience | None = None
+) -> Iterator[Verdict]:
+    """Verdicts on `requests` (by default all that ended), a replica at a time. Rows must be in time order.
+
+    `experience` carries what steps cost from one call to the next, so that a short window is judged by a long one.
+    """
+    wanted = defaultdict(list)
+    for request in records.requests if requests is None else requests:
+        wanted[request.replica].append(request)
+    for replica, rows in by_replica(records, wanted).items():
+        evidence = Evidence(replica, rows, wanted[replica])
+        steps: defaultdict[str, list[Step]] = defaultdict(list)
+        for step in rows.steps:
+            steps[step.scheduler].append(step)
+        ledgers = [Ledger(Timeline(evidence, own), experience or Experience()) for own in steps.values()]
+        front = Front(evidence)
+        for request in wanted[replica]:
+            ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
+            yield judge(request, ledger or (ledgers[0] if len(ledgers) == 1 else None), front)

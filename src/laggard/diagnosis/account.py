@@ -1,0 +1,169 @@
+"""Adds up what befell one request between two moments."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from laggard.diagnosis import ledger as columns
+from laggard.diagnosis.causes import batch_size, preemption, prefill_stall
+from laggard.diagnosis.causes.base import Cause, Claim, Stop
+from laggard.diagnosis.front import Front
+from laggard.diagnosis.ledger import Ledger
+from laggard.records.latency import handed_over_ns
+from laggard.records.rows import Request
+
+
+@dataclass(slots=True)
+class Entry:
+    """One cause's part."""
+
+    cause: Cause
+    ns: float = 0
+    sources: list[tuple[Claim | Stop, float]] = field(default_factory=list)
+    stretches: list[tuple[float, float]] = field(default_factory=list)  # Positions at which others are to blame.
+
+
+class Account:
+    def __init__(self) -> None:
+        self.own_ns = self.engine_ns = self.present = 0.0
+        self.entries: dict[str, Entry] = {}
+
+    def add(self, cause: Cause, ns: float, source: Claim | Stop | None, stretch: tuple[float, float] | None) -> None:
+        if ns <= 1:
+            return
+        entry = self.entries.get(cause.name) or self.entries.setdefault(cause.name, Entry(cause))
+        entry.ns += ns
+        if source:
+            entry.sources.append((source, ns))
+        if stretch and entry.stretches and entry.stretches[-1][1] >= stretch[0]:
+            entry.stretches[-1] = entry.stretches[-1][0], stretch[1]
+        elif stretch:
+            entry.stretches.append(stretch)
+
+
+class Case:
+    """One request's way through the front end and the engine. Times count from the evidence's origin."""
+
+    def __init__(self, request: Request, ledger: Ledger | None, front: Front) -> None:
+        self.request, self._ledger, self._front = request, ledger, front
+        self._origin_ns = front.evidence.origin_ns
+        self.start, self.end = request.start_ns - self._origin_ns, request.end_ns - self._origin_ns
+        self.entered = self._moment(handed_over_ns(request), self.start, self.start)
+        finished = request.outcome == "completed" or request.frontend_done_ns is not None
+        self.left = self._moment(request.last_token_ns if finished else None, self.end, self.entered)
+        self._runs: list[int] = []
+        self._evicted_at = float("inf")
+        if ledger:
+            runs, first, last = ledger.timeline.runs, *map(ledger.timeline.position, (self.start, self.end))
+            named = (run for name in request.sequences for run in runs.by_sequence.get(name, ()))
+            self._runs = sorted(run for run in named if runs.rows[run][1] > first and runs.rows[run][0] < last)
+            evictions = (tick for name in request.sequences for tick in runs.preempted.get(name, ()) if tick >= first)
+            self._evicted_at = min(evictions, default=float("inf"))
+
+    def _moment(self, t_ns: int | None, default: float, earliest: float) -> float:
+        return default if t_ns is None else min(max(t_ns - self._origin_ns, earliest), self.end)
+
+    def whole(self) -> Account:
+        return self._account(self.start, self.left, self.end)
+
+    def until_first_chunk(self, ttft_ns: float) -> Account:
+        end = self.start + ttft_ns
+        return self._account(self.start, min(end, self._moment(self.request.first_token_ns, end, self.entered)), end)
+
+    def gap(self, end_ns: int, length_ns: int) -> Account:
+        """The engine's part lasts until it next gave this request a token."""
+        end = float(end_ns - self._origin_ns)
+        start = ready = end - length_ns
+        if self._ledger and start < self.left:
+            timeline = self._ledger.timeline
+            position = timeline.position(start)
+            rows = (timeline.runs.rows[run] for run in self._runs)
+            tick = min(
+                (max(first, int(position)) for first, stop, _, decode, _ in rows if decode and stop > position),
+                default=None,
+            )
+            ready = end if tick is None else float(timeline.end[tick])
+        return self._account(start, min(max(ready, start), end), end)
+
+    def _account(self, start: float, ready: float, end: float) -> Account:
+        """The output that ends this stretch was made at `ready`."""
+        account, front, entered = Account(), self._front, min(max(start, self.entered), ready)
+        if start < entered:
+            self._outside(account, start, entered, front.usual_in)
+        if entered < ready and self._ledger:
+            entered = self._still_in_front_end(account, entered, ready)
+            self._inside(account, self._ledger, *map(self._ledger.timeline.position, (entered, ready)))
+        if ready < end:
+            left_ns = self._outside(account, ready, end, front.usual_out)
+            for cause, stop, ns in front.undelivered(self.request, ready, end, left_ns):
+                account.add(cause, ns, stop, None)
+        return account
+
+    def _outside(self, account: Account, start: float, end: float, usual_ns: float) -> float:
+        """Returns the time that has no reason."""
+        own_ns = min(usual_ns, end - start)
+        left_ns = end - start - own_ns
+        account.own_ns += own_ns
+        for cause, stop, ns in self._front.stopped(start, end, left_ns):
+            account.add(cause, ns, stop, None)
+            left_ns -= ns
+        return left_ns
+
+    def _still_in_front_end(self, account: Account, entered: float, ready: float) -> float:
+        """Where the hand-over was not recorded, a stop before the scheduler had the request came before it."""
+        request = self.request
+        if request.submitted_ns is None and request.queued_ns is not None:
+            queued = min(request.queued_ns - self._origin_ns, ready)
+            for cause, stop, ns in self._front.stopped(entered, queued, queued - entered):
+                account.add(cause, ns, stop, None)
+                entered += ns
+        return entered
+
+    def _inside(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
+        sums = ledger.between(start, end)
+        account.engine_ns, account.present = sums[columns.TIME], sums[columns.PRESENT]
+        for cause, claim, ns in ledger.was_held(sums):
+            account.add(cause, ns, claim, None)
+        position = start
+        for first, last, runs in self._stays(ledger, start, end):
+            self._left_out(account, ledger, position, first)
+            self._in_batch(account, ledger, first, last, runs)
+            position = last
+        self._left_out(account, ledger, position, end)
+
+    def _stays(
+        self, ledger: Ledger, start: float, end: float
+    ) -> list[tuple[float, float, list[tuple[int, float, float]]]]:
+        """Each unbroken stretch in the batch, with its runs cut to the same bounds."""
+        stays: list[tuple[float, float, list[tuple[int, float, float]]]] = []
+        for run in self._runs:
+            row = ledger.timeline.runs.rows[run]
+            first, last = max(row[0], start), min(row[1], end)
+            if first >= last:
+                continue
+            if stays and first <= stays[-1][1]:
+                stays[-1][2].append((run, first, last))
+                stays[-1] = stays[-1][0], max(stays[-1][1], last), stays[-1][2]
+            else:
+                stays.append((first, last, [(run, first, last)]))
+        return stays
+
+    def _left_out(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
+        if start < end:
+            evicted = end > self._evicted_at
+            for cause, claim, ns in ledger.waited(ledger.between(start, end)):
+                account.add(preemption.CAUSE if evicted else cause, ns, None if evicted else claim, (start, end))
+
+    def _in_batch(
+        self, account: Account, ledger: Ledger, start: float, end: float, runs: list[tuple[int, float, float]]
+    ) -> None:
+        own: defaultdict[str, float] = defaultdict(float)
+        for run, first, last in runs:
+            reads = ledger.timeline.runs.rows[run][2] > 0
+            own["again" if reads and first >= self._evicted_at else "prefill" if reads else "decode"] += (
+                ledger.crowd.cost_of(run, first, last)
+            )
+        sums, stretch = ledger.between(start, end), (start, end)
+        account.own_ns += sums[columns.BASE] + own["prefill"] + own["decode"]
+        account.add(preemption.CAUSE, own["again"], None, stretch)
+        account.add(prefill_stall.CAUSE, sums[columns.PREFILL] - own["prefill"] - own["again"], None, stretch)
+        account.add(batch_size.CAUSE, sums[columns.DECODE] - own["decode"], None, stretch)

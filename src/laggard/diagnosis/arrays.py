@@ -1,0 +1,61 @@
+"""Small numeric tools. Times are nanoseconds since the first request, as floats."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def floats(values: Iterable[float | None]) -> Array:
+    """None becomes NaN."""
+    return np.array(list(values), dtype=float)
+
+
+def spread(values: Array) -> float:
+    """A standard deviation that outliers do not move."""
+    return 1.4826 * float(np.median(np.abs(values - np.median(values)))) if values.size else 0.0
+
+
+def rolling_median(values: Array, width: int) -> Array:
+    """Centred. A wide window is worked out at intervals, which keeps the cost linear."""
+    if values.size <= width:
+        return np.full(values.size, np.median(values) if values.size else 0.0)
+    stride = max(1, width // 8)
+    medians = np.median(sliding_window_view(values, width)[::stride], axis=1)
+    return np.asarray(np.interp(np.arange(values.size), np.arange(medians.size) * stride + width // 2, medians))
+
+
+def stretches(mask: Array) -> list[tuple[int, int]]:
+    """Each run of True, as a slice's bounds."""
+    edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+class Curve:
+    """Time lost so far, as it grows. It answers how much was lost between any two moments."""
+
+    def __init__(self, times: Array, lost: Array) -> None:
+        self.times, self._lost = times, lost
+
+    @classmethod
+    def of_intervals(cls, starts: Array, ends: Array) -> "Curve":
+        """Overlapping intervals count once."""
+        order = np.argsort(starts)
+        starts, ends = starts[order], np.maximum.accumulate(ends[order])
+        starts[1:] = np.maximum(starts[1:], ends[:-1])
+        lost = np.cumsum(ends - starts)
+        return cls(np.column_stack([starts, ends]).ravel(), np.column_stack([lost - (ends - starts), lost]).ravel())
+
+    @classmethod
+    def of_losses(cls, times: Array, losses: Array) -> "Curve":
+        """`losses[i]` fell between `times[i]` and `times[i + 1]`."""
+        return cls(times, np.concatenate([[0], np.cumsum(losses)]))
+
+    def between(self, start: Any, end: Any) -> Any:
+        if not self.times.size:
+            return np.zeros_like(start, dtype=float)
+        return np.interp(end, self.times, self._lost) - np.interp(start, self.times, self._lost)

@@ -1,0 +1,36 @@
+"""What a queue formed behind."""
+
+import numpy as np
+
+from laggard.diagnosis.causes import prefill_stall
+from laggard.diagnosis.crowd import By
+from laggard.diagnosis.front import Front
+from laggard.diagnosis.ledger import PREFILL, Ledger
+from laggard.records.verdicts import Behind
+
+MIN_SHARE = 0.5  # Of the wait. A smaller upset did not make this queue.
+LEAD_STEPS = 3  # Those who arrived during an upset are counted as waiting only a few steps after it.
+
+
+def queue_behind(ledger: Ledger, front: Front, end: float, wait_ns: float) -> Behind | None:
+    """The largest upset as the queue began, for a request that waited until this position."""
+    timeline = ledger.timeline
+    if wait_ns < LEAD_STEPS * ledger.crowd.step_ns:
+        return None
+    last = min(int(np.ceil(end)), timeline.end.size) - 1
+    since = max(0, int(ledger.last_empty[max(0, last - LEAD_STEPS)]) - LEAD_STEPS)
+    onset = min(since + 2 * LEAD_STEPS + 1, last + 1)
+    upsets = [(ns, cause.name, claim.culprit) for cause, claim, ns in ledger.was_held(ledger.between(since, onset))]
+    stopped = front.stopped(float(timeline.begin[since]), float(timeline.end[onset - 1]), float("inf"))
+    upsets += [(ns, cause.name, stop.culprit) for cause, stop, ns in stopped]
+    # Prefills are always there; only one request's can be an upset. Chunked, it outlasts the onset.
+    if (prefill_ns := ledger.between(since, end)[PREFILL]) >= MIN_SHARE * wait_ns:
+        for culprit in ledger.crowd.blame(By.PREFILL, [(since, end)], prefill_ns, None)[:1]:
+            upsets.append((culprit["ms"] * 1e6, prefill_stall.CAUSE.name, culprit))
+    if not upsets:
+        return None
+    ns, name, largest = max(upsets, key=lambda upset: upset[0])
+    if ns < MIN_SHARE * wait_ns:
+        return None
+    ms = round(min(ns, wait_ns) / 1e6, 3)
+    return {"cause": name, "ms": ms, "culprits": [{**largest, "ms": ms}] if largest else []}

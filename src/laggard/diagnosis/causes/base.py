@@ -1,0 +1,66 @@
+"""What a cause is. It finds time in one or more of four ways, and says how to tell and fix it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from laggard.diagnosis.arrays import Array, Curve
+from laggard.diagnosis.crowd import By
+from laggard.diagnosis.evidence import FRONT_END, Evidence, process_culprit
+from laggard.diagnosis.limits import Limits
+from laggard.diagnosis.timeline import Timeline
+from laggard.records.rows import Request
+from laggard.records.verdicts import Basis, Culprit
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """Time that a cause asks for, in each tick."""
+
+    ns: Array
+    culprit: Culprit = field(default_factory=lambda: Culprit())
+    basis: Basis = "measured"
+    exact: bool = False  # It was timed. Otherwise `ns` is a bound, granted only where steps were slow for their work.
+    behind: str = ""
+
+
+class Stop(NamedTuple):
+    """When the front end stood still."""
+
+    culprit: Culprit
+    curve: Curve
+    basis: Basis = "measured"
+
+
+class Delivery(NamedTuple):
+    """Output that was ready long before the client had it."""
+
+    request: Request
+    silence: float  # The longest share of that time in which the front end did nothing for anyone else.
+    evidence: Evidence
+
+
+@dataclass(frozen=True, eq=False)
+class Cause:
+    name: str
+    title: str  # Fits "behind that was …" and "… is mostly …".
+    story: str  # With {time} and {who}.
+    advice: str  # {--some-flag} becomes the flag and its current value.
+    follows: Literal["load", "fault"] = "fault"
+    holds: Callable[[Timeline], Iterable[Claim]] | None = None  # It held up whole steps.
+    waits: Callable[[Limits], Iterable[Claim]] | None = None  # It kept requests out of steps.
+    stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.
+    delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.
+    blames: By | None = None  # Its culprits are other requests, in this proportion.
+
+
+def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Claim]:
+    return [
+        Claim(timeline.within(curve), process_culprit(process), exact=True)
+        for process, curve in curves.items()
+        if timeline.depends_on(process)
+    ]
+
+
+def front_end_stops(curves: Iterable[tuple[str, Curve]]) -> Iterable[Stop]:
+    return [Stop(process_culprit(process), curve) for process, curve in curves if process == FRONT_END]

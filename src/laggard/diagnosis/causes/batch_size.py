@@ -1,0 +1,13 @@
+"""What the other members' decoding added to its steps, by the learned cost. Never more than that work explains."""
+
+from laggard.diagnosis.causes.base import Cause
+from laggard.diagnosis.crowd import By
+
+CAUSE = Cause(
+    name="batch_size",
+    title="large batches",
+    story="It lost {time} to sharing its steps with {who}",
+    advice="Lower {--max-num-seqs} to trade throughput for quicker steps, or add replicas.",
+    follows="load",
+    blames=By.DECODE,
+)

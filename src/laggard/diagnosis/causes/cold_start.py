@@ -1,0 +1,24 @@
+"""An engine's very first steps were slow for their work. Silent from then on, and for a warm first step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.causes.base import Cause, Claim
+from laggard.diagnosis.timeline import Timeline
+
+FIRST_STEPS = 4  # The first prefill and the first decodes each run code for the first time.
+
+
+def _holds(timeline: Timeline) -> Iterator[Claim]:
+    first = np.array([step.step for step in timeline.steps]) <= FIRST_STEPS
+    yield Claim(timeline.duration * first, {"replica": timeline.evidence.replica}, "inferred")
+
+
+CAUSE = Cause(
+    name="cold_start",
+    title="a cold start",
+    story="It lost {time} to the first steps of replica {who}",
+    advice="Send warm-up requests before a replica is marked ready.",
+    holds=_holds,
+)

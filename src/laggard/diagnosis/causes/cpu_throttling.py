@@ -1,0 +1,37 @@
+"""The engine's cgroup ran out of CPU quota. Silent while the throttling slows no step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Curve
+from laggard.diagnosis.causes.base import Cause, Claim, front_end_stops
+from laggard.diagnosis.evidence import Evidence, process_culprit
+from laggard.diagnosis.starvation import smoothed
+from laggard.diagnosis.timeline import Timeline
+
+
+def _throttled(evidence: Evidence) -> Iterator[tuple[str, Curve]]:
+    for process, samples in evidence.host:
+        # The counter adds up all CPUs, so it can outrun the clock.
+        losses = np.minimum(smoothed(samples.rises("throttled_ns")), np.diff(samples.times))
+        if losses.any():
+            yield process, Curve.of_losses(samples.times, losses)
+
+
+def _holds(timeline: Timeline) -> Iterator[Claim]:
+    for process, curve in _throttled(timeline.evidence):
+        if timeline.depends_on(process):
+            # The whole loss of a period falls on one step, so each step near it may have all of it.
+            margin = np.median(np.diff(curve.times)) / 2
+            yield Claim(curve.between(timeline.begin - margin, timeline.end + margin), process_culprit(process))
+
+
+CAUSE = Cause(
+    name="cpu_throttling",
+    title="the CPU quota",
+    story="It lost {time} while {who} was out of CPU quota",
+    advice="Raise or remove the container's CPU limit, and set OMP_NUM_THREADS to fit it.",
+    holds=_holds,
+    stops=lambda evidence: front_end_stops(_throttled(evidence)),
+)

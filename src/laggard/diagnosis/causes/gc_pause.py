@@ -1,0 +1,13 @@
+"""Python's garbage collector ran. Silent for a collection that async scheduling hid behind a step."""
+
+from laggard.diagnosis.causes.base import Cause, front_end_stops, timed_pauses
+
+CAUSE = Cause(
+    name="gc_pause",
+    title="a garbage collection",
+    story="It stood still for {time} while {who} collected garbage",
+    advice="Find what makes long-lived objects after start-up (VLLM_GC_DEBUG=1 logs each collection), "
+    "or call gc.freeze() after warm-up.",
+    holds=lambda timeline: timed_pauses(timeline, timeline.evidence.pauses("gc")),
+    stops=lambda evidence: front_end_stops(evidence.pauses("gc").items()),
+)

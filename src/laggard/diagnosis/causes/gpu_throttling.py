@@ -1,0 +1,48 @@
+"""Steps were slow for their work while a GPU's clock was down. Silent when all GPUs sit at their power cap."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.causes.base import Cause, Claim
+from laggard.diagnosis.timeline import Timeline
+from laggard.records.throttle import REASONS
+
+BELOW = 0.92  # Of its peers' clock, or of its own usual one.
+_BIT = {name: bit for bit, name in REASONS.items()}
+_DISTRESS = _BIT["sw_thermal"] | _BIT["hw_thermal"] | _BIT["hw_slowdown"] | _BIT["power_brake"]
+
+
+def held_back(timeline: Timeline) -> dict[int, Array]:
+    """For each rank's column, the ticks in which its GPU ran slow. The slowest GPU of a tick is the one named."""
+    ranks, gpus, middle = timeline.ranks, timeline.evidence.gpus, (timeline.begin + timeline.end) / 2
+    seen = {column: gpus[uuid] for column, rank in enumerate(ranks.numbers) if (uuid := ranks.gpus[rank]) in gpus}
+    if not seen:
+        return {}
+    masks = np.nan_to_num([samples.at("throttle_mask", middle) for samples in seen.values()]).astype(np.int64)
+    clocks = np.array([samples.at("sm_clock_mhz", middle) for samples in seen.values()])
+    clocks[masks & _BIT["idle"] > 0] = np.nan  # An idle GPU drops its clock and slows nobody.
+    read = ~np.isnan(clocks)
+    if not read.any():
+        return {}
+    ordered = np.sort(np.where(read, clocks, np.inf), axis=0)
+    # The upper median, so that of two GPUs the faster is the peer.
+    peers = np.take_along_axis(ordered, (read.sum(axis=0) // 2)[None], axis=0)[0]
+    usual = np.quantile(clocks[read], 0.9)
+    slow = (clocks < BELOW * peers) | ((masks & _DISTRESS > 0) & (clocks < BELOW * usual))
+    return dict(zip(seen, slow & (clocks == ordered[0]), strict=True))
+
+
+def _holds(timeline: Timeline) -> Iterator[Claim]:
+    for column, slow in held_back(timeline).items():
+        yield Claim(timeline.duration * slow, timeline.ranks.culprit(column), "inferred")
+
+
+CAUSE = Cause(
+    name="gpu_throttling",
+    title="a throttled GPU",
+    story="It lost {time} while the GPU of {who} ran at a low clock",
+    advice="Drain this replica, then check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE).",
+    holds=_holds,
+)

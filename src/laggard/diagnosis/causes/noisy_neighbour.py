@@ -1,0 +1,34 @@
+"""A named outside process took the engine's CPU or shared its GPU. Silent while it slows no step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Curve
+from laggard.diagnosis.causes.base import Cause, Claim
+from laggard.diagnosis.starvation import spells
+from laggard.diagnosis.timeline import Timeline
+
+
+def _holds(timeline: Timeline) -> Iterator[Claim]:
+    yield from (Claim(spell.ns, {"process": spell.rival}) for spell in spells(timeline) if spell.rival)
+    own = {process.pid for process in timeline.evidence.records.processes}
+    for uuid in sorted(timeline.evidence.gpus.keys() & timeline.ranks.gpus.values()):
+        samples = timeline.evidence.gpus[uuid]
+        listed = [set(getattr(row, "pids", ())) for row in samples.rows]
+        # NVML may number processes as another namespace does. Unless it shows the engine's, all could be its own.
+        strangers = [pids - own if pids & own else set() for pids in listed]
+        # One that is always there is no reason for some steps to be slower than others.
+        for pid in sorted(set.union(*strangers) - set.intersection(*strangers)):
+            losses = np.diff(samples.times) * [pid in pids for pids in strangers[1:]]
+            present = timeline.within(Curve.of_losses(samples.times, losses))
+            yield Claim(present, {"process": f"pid {pid}", "gpu": uuid}, "inferred")
+
+
+CAUSE = Cause(
+    name="noisy_neighbour",
+    title="another process on the same hardware",
+    story="It lost {time} to {who}, which ran on the engine's hardware",
+    advice="Move that process away, or give the engine its own cores and its own GPU or MIG slice.",
+    holds=_holds,
+)

@@ -1,0 +1,25 @@
+"""Its output was ready and was not taken. Silent when it was the front end that was late."""
+
+from laggard.diagnosis.causes.base import Cause, Delivery
+from laggard.records.verdicts import Basis, Culprit
+
+SERVING_OTHERS = 0.5  # No silence was longer than this share of the delay.
+
+
+def _delays(delivery: Delivery) -> tuple[Culprit, Basis] | None:
+    request = delivery.request
+    if request.frontend_done_ns is None or request.last_token_ns is None:
+        return None
+    if request.end_ns - request.frontend_done_ns < request.frontend_done_ns - request.last_token_ns:
+        return None  # It was the front end that was late.
+    culprit: Culprit = {"request": request.id, "tenant": request.tenant or None}
+    return culprit, "measured" if delivery.silence <= SERVING_OTHERS else "inferred"
+
+
+CAUSE = Cause(
+    name="slow_client",
+    title="a client that reads slowly",
+    story="Its output was ready {time} before its client had taken it",
+    advice="The engine is not at fault. Check that client's read loop, its connection pool and any proxy before it.",
+    delays=_delays,
+)

@@ -1,0 +1,100 @@
+"""What a step should cost, learned from the work in it and robust to the faults among the same steps."""
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, spread
+from laggard.diagnosis.timeline import Timeline
+
+KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
+MAX_SCHEDULERS = 1000
+ROUNDS = 12
+LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
+_SHARED = 2  # The first features belong to the step, and the rest to its members.
+
+
+class Experience:
+    """The latest sound steps of each scheduler."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[str, str], Array] = {}
+
+    def with_these(self, timeline: Timeline, steps: Array) -> Array:
+        """Rows are a step's number, whether it had a prefill, its time and its features."""
+        key = timeline.evidence.replica, timeline.scheduler
+        if (older := self._steps.pop(key, None)) is not None:
+            steps = np.vstack([older[older[:, 0] < timeline.steps[0].step], steps])
+        kinds = [steps[steps[:, 1] == kind] for kind in (0, 1)]
+        self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])
+        if len(self._steps) > MAX_SCHEDULERS:
+            del self._steps[next(iter(self._steps))]
+        return np.vstack([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])
+
+
+class Cost:
+    """A step costs a base, plus something for each member by its tokens and its context. Nothing costs less than 0."""
+
+    def __init__(self, timeline: Timeline, taken: Array, sound: Array, experience: Experience) -> None:
+        """`taken` is each tick's time less the faults that were measured in it; `sound` marks ticks to learn from."""
+        runs = timeline.runs
+        constants, slopes = _member_features(timeline)
+        members = [runs.total(constant, slope) for constant, slope in zip(constants, slopes, strict=True)]
+        features = np.column_stack([np.ones(taken.size), timeline.woke, *members])
+        prefills = runs.prefill > 0
+        numbers, had_prefill = [step.step for step in timeline.steps], runs.total(prefills.astype(float)) > 0
+        steps = experience.with_these(timeline, np.column_stack([numbers, had_prefill, taken, features])[sound])
+        times, learned_from = steps[:, 2], steps[:, 3:]
+        prices = _fit(learned_from, times)
+
+        # A run costs constant + slope * tick in each of its ticks.
+        self.constant, self.slope = prices[_SHARED:] @ constants, prices[_SHARED:] @ slopes
+        self.base = features[:, :_SHARED] @ prices[:_SHARED] * (timeline.size > 0)
+        self.prefill = runs.total(self.constant * prefills, self.slope * prefills)
+        self.decode = runs.total(self.constant * ~prefills, self.slope * ~prefills)
+        self.expected = self.base + self.prefill + self.decode
+        errors = np.log(times / np.maximum(learned_from @ prices, 1))
+        self.noise = spread(errors)  # Of the logarithm.
+        self.fastest = float(np.exp(-2 * self.noise))  # No sound step takes much less than this share of its cost.
+
+
+def _member_features(timeline: Timeline) -> tuple[Array, Array]:
+    runs = timeline.runs
+    prefill, reads, none = runs.prefill, runs.prefill > 0, np.zeros(runs.count)
+    features = [
+        (runs.decode, none),
+        (runs.context_0 * ~reads, runs.growth * ~reads),  # Attention over the context, for a decode.
+        (reads, none),
+        (prefill, none),
+        (np.maximum(prefill - LONG_CHUNK, 0), none),
+        (prefill * (runs.context_0 + prefill / 2), prefill * runs.growth),  # And for each token of a prefill.
+    ]
+    return np.array([pair[0] for pair in features], dtype=float), np.array([pair[1] for pair in features])
+
+
+def _fit(features: Array, times: Array) -> Array:
+    """Least squares of relative error, reweighted until steps far from the fit no longer pull at it."""
+    if not times.size:
+        return np.zeros(features.shape[1])
+    scale, trust = times, np.ones(times.size)
+    for _ in range(ROUNDS):
+        weights = np.sqrt(trust) / scale
+        prices = _non_negative_least_squares(features * weights[:, None], times * weights)
+        predicted = np.maximum(features @ prices, 1)
+        errors = np.log(times / predicted)
+        trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
+        scale = np.sqrt(predicted * times)
+    return prices
+
+
+def _non_negative_least_squares(matrix: Array, target: Array) -> Array:
+    """Drops the most negative feature until none is, which is close enough for eight of them and needs no SciPy."""
+    norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
+    scaled = matrix / np.where(norms > 0, norms, 1)
+    gram, moments = scaled.T @ scaled, scaled.T @ target
+    active, prices = np.flatnonzero(norms > 0), np.zeros(norms.size)
+    while active.size:
+        solved = np.linalg.lstsq(gram[np.ix_(active, active)], moments[active], rcond=1e-10)[0]
+        if solved.min() >= 0:
+            prices[active] = solved / norms[active]
+            break
+        active = np.delete(active, solved.argmin())
+    return prices

@@ -1,0 +1,99 @@
+"""What was seen of one replica, apart from its steps."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, Curve, floats
+from laggard.records.rows import GpuSample, HostSample, Pause, Records, Request
+from laggard.records.verdicts import Culprit
+
+FRONT_END = "api"
+_OF_A_REPLICA = ("requests", "running", "steps", "ranks", "pauses", "host", "processes")
+
+
+def by_replica(records: Records, replicas: Collection[str]) -> dict[str, Records]:
+    split = {replica: Records(gpus=records.gpus) for replica in replicas}
+    for table in _OF_A_REPLICA:
+        for row in getattr(records, table):
+            if row.replica in split:
+                getattr(split[row.replica], table).append(row)
+    return split
+
+
+class Samples:
+    """One process's or one GPU's readings, as columns."""
+
+    def __init__(self, rows: list[HostSample] | list[GpuSample], origin_ns: int) -> None:
+        self.rows, self.times = rows, floats(row.t_ns - origin_ns for row in rows)
+
+    def column(self, name: str) -> Array:
+        return floats(getattr(row, name) for row in self.rows)
+
+    def rises(self, counter: str) -> Array:
+        """Between each sample and the next; 0 where the counter is unread or began again."""
+        return np.asarray(np.clip(np.nan_to_num(np.diff(self.column(counter))), 0, None))
+
+    def at(self, name: str, times: Array) -> Array:
+        """The reading nearest each time, or NaN where the samples have stopped."""
+        nearest = np.rint(np.interp(times, self.times, np.arange(self.times.size))).astype(int)
+        reach = 3 * np.median(np.diff(self.times)) if self.times.size > 1 else 0
+        return np.where(np.abs(self.times[nearest] - times) <= reach, self.column(name)[nearest], np.nan)
+
+
+class Evidence:
+    def __init__(self, replica: str, records: Records, judged: list[Request]) -> None:
+        self.replica, self.records = replica, records
+        self.origin_ns = min(request.start_ns for request in judged)
+        self.settings = {flag: value for process in records.processes for flag, value in process.settings.items()}
+        # A finished row replaces the snapshots of it that were taken while it ran.
+        latest = {(each.id, each.start_ns): each for each in (*records.running, *records.requests, *judged)}
+        self.requests = sorted(latest.values(), key=lambda request: request.start_ns)
+
+    def times(self, values: Iterable[int | None]) -> Array:
+        return floats(None if t_ns is None else t_ns - self.origin_ns for t_ns in values)
+
+    def limit(self, flag: str) -> int | None:
+        value = self.settings.get(flag, "")
+        return int(value) if value.isascii() and value.isdigit() and len(value) < 12 else None
+
+    def pauses(self, kind: str) -> dict[str, Curve]:
+        """By process."""
+        found: defaultdict[str, list[Pause]] = defaultdict(list)
+        for pause in self.records.pauses:
+            if pause.kind == kind:
+                found[pause.process].append(pause)
+        return {
+            process: Curve.of_intervals(self.times(p.start_ns for p in own), self.times(p.end_ns for p in own))
+            for process, own in found.items()
+        }
+
+    @cached_property
+    def host(self) -> list[tuple[str, Samples]]:
+        """Each process's name and samples, workers first. Each pid is a series of its own."""
+        found: defaultdict[tuple[str, int | None], list[HostSample]] = defaultdict(list)
+        for sample in self.records.host:
+            found[sample.process, sample.pid].append(sample)
+        ordered = sorted(found.items(), key=lambda item: not item[0][0].startswith("worker"))
+        return [(name, Samples(rows, self.origin_ns)) for (name, _), rows in ordered if len(rows) > 1]
+
+    @cached_property
+    def gpus(self) -> dict[str, Samples]:
+        """Those that this replica's ranks run on, by UUID."""
+        found: dict[str, list[GpuSample]] = {rank.gpu: [] for rank in self.records.ranks if rank.gpu}
+        for sample in self.records.gpus:
+            if sample.uuid in found:
+                found[sample.uuid].append(sample)
+        return {uuid: Samples(rows, self.origin_ns) for uuid, rows in found.items() if rows}
+
+
+def rank_of(process: str) -> int | None:
+    number = process.removeprefix("worker")
+    return int(number) if number != process and number.isascii() and number.isdigit() else None
+
+
+def process_culprit(process: str) -> Culprit:
+    rank = rank_of(process)
+    return {"process": process} if rank is None else {"process": process, "rank": rank}

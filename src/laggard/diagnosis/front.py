@@ -1,0 +1,61 @@
+"""The time outside the engine: on the way in, from a token to its chunk, and after the last token."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Curve, spread
+from laggard.diagnosis.causes import CAUSES
+from laggard.diagnosis.causes.base import Cause, Delivery, Stop
+from laggard.diagnosis.evidence import Evidence
+from laggard.records.latency import handed_over_ns
+from laggard.records.rows import Request
+
+Found = tuple[Cause, Stop, float]
+
+
+class Front:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.stops = [(cause, stop) for cause in CAUSES if cause.stops for stop in cause.stops(evidence)]
+        done = [request for request in evidence.requests if request.outcome == "completed"]
+        self.usual_in, _ = _usual([t - each.start_ns for each in done if (t := handed_over_ns(each))])
+        self.usual_out, self._most_out = _usual(
+            [each.end_ns - each.last_token_ns for each in done if each.last_token_ns]
+        )
+        # Moments at which the front end was seen to be alive.
+        marks = (t for each in evidence.requests for t in (each.arrival_ns, each.frontend_done_ns) if t)
+        self._signs_of_life = np.sort(evidence.times(marks))
+
+    def stopped(self, start: float, end: float, most_ns: float) -> Iterator[Found]:
+        """What stopped the front end between two times, up to `most_ns` in all."""
+        for cause, stop in self.stops:
+            if most_ns <= 0:
+                return
+            if (ns := min(float(stop.curve.between(start, end)), most_ns)) > 0:
+                most_ns -= ns
+                yield cause, stop, ns
+
+    def undelivered(self, request: Request, start: float, end: float, left_ns: float) -> Iterator[Found]:
+        """Output was ready between these times, and `left_ns` of that has no reason yet."""
+        if left_ns <= self._most_out:
+            return
+        first, last = np.searchsorted(self._signs_of_life, (start + self._most_out, end - self._most_out))
+        moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
+        delivery = Delivery(request, float(np.diff(moments).max()) / (end - start), self.evidence)
+        for cause in CAUSES:
+            if cause.delays and (found := cause.delays(delivery)):
+                yield cause, Stop(found[0], _NEVER, found[1]), left_ns
+                return
+
+
+_NEVER = Curve(np.empty(0), np.empty(0))
+
+
+def _usual(durations_ns: list[int]) -> tuple[float, float]:
+    """The median, and the most that is still ordinary."""
+    if not durations_ns:
+        return 0.0, float("inf")
+    values = np.maximum(np.array(durations_ns, dtype=float), 0)
+    median = float(np.median(values))
+    return median, 10 * (median + spread(values))

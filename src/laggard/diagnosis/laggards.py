@@ -1,0 +1,52 @@
+"""Finds the rank that its peers keep waiting for, from the time that each spends outside collectives."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, rolling_median, spread, stretches
+
+# Steps in a row, and by how many times the step-to-step noise a rank must lag over them. Sound ranks drift apart
+# for a while too, so the shorter the spell the larger the lag must be.
+PROOFS = ((9, 5.5), (45, 3.75), (225, 2.0))
+MIN_LAG = 0.1  # As a logarithm: about 10%.
+EDGE_STEPS = 5
+
+
+def laggards(working: Array) -> Iterator[tuple[int, Array]]:
+    """`working` has a row for each step and a column for each of a group of ranks that should do equal work.
+
+    Yields a lagging rank's column, and how long the others waited for it alone in each step. Lag is taken against the
+    next slowest, so several ranks with the same extra work accuse nobody; nor does one whose turn it is by chance.
+    """
+    whole = np.flatnonzero(np.all(working > 0, axis=1))
+    if working.shape[1] < 2 or whole.size < PROOFS[0][0]:
+        return
+    times = working[whole]
+    second, slowest = np.partition(times, -2, axis=1)[:, -2:].T
+    for column in np.flatnonzero(np.bincount(times.argmax(axis=1)) > PROOFS[0][0] // 2).tolist():
+        own = times[:, column]
+        others = np.where(own == slowest, second, slowest)
+        lagging = _lagging(np.log(own / others))
+        if lagging.any():
+            waited = np.zeros(len(working))
+            waited[whole] = np.maximum(own - others, 0) * lagging
+            yield column, waited
+
+
+def _lagging(lag: Array) -> Array:
+    # Differences leave out a lag that lasts, so the noise is known even if the rank was slow from the start.
+    noise = spread(np.diff(lag)) / np.sqrt(2)
+    near, lagging = rolling_median(lag, EDGE_STEPS), np.zeros(lag.size, dtype=bool)
+    for width, times_noise in PROOFS:
+        if lag.size < width:
+            break
+        level = rolling_median(lag, width)
+        for first, stop in stretches(level > max(times_noise * noise, MIN_LAG)):
+            # The spell reaches as far as the lag stays above half of its own.
+            half = np.median(level[first:stop]) / 2
+            low, high = max(0, first - width), min(lag.size, stop + width)
+            for start, end in stretches(near[low:high] > half):
+                if low + end > first and low + start < stop:
+                    lagging[low + start : low + end] = True
+    return lagging

@@ -1,0 +1,108 @@
+"""Gives each tick's time to the faults that held the engine up, to the work in it, or to nobody."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, rolling_median
+from laggard.diagnosis.causes import CAUSES
+from laggard.diagnosis.causes.base import Cause, Claim
+from laggard.diagnosis.cost import Cost, Experience
+from laggard.diagnosis.crowd import Crowd
+from laggard.diagnosis.limits import Limits
+from laggard.diagnosis.timeline import Timeline
+
+SUSTAINED_STEPS = 9
+MIN_SOUND_SHARE = 0.1
+
+# Columns of the running totals. Those of the waits and then those of the holds follow.
+BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
+
+
+class Ledger:
+    def __init__(self, timeline: Timeline, experience: Experience) -> None:
+        self.timeline = timeline
+        claims = [
+            (cause, claim) for cause in CAUSES if cause.holds for claim in cause.holds(timeline) if claim.ns.any()
+        ]
+        self.cost = cost = self._learn([claim for _, claim in claims], experience)
+        self.holds = list(self._grant(claims))
+        self.held = sum((ns for _, _, ns in self.holds), np.zeros(timeline.duration.size))
+        # A step quicker than expected scales its work down. A slower one does not scale it up: that is unexplained.
+        pace = np.minimum(1, (timeline.duration - self.held) / np.maximum(cost.expected, 1))
+        self.work, self.prefill = cost.expected * pace, cost.prefill * pace
+        self.waits = list(self._split_waiting())
+        self._first_hold = TIME + 1 + len(self.waits)
+        present = np.nan_to_num(timeline.waiting) + np.fmax(timeline.running, timeline.size)
+        self._columns = np.column_stack(
+            [
+                *(cost.base * pace, self.prefill, cost.decode * pace),
+                *(present * timeline.duration, timeline.duration),
+                *(ns for _, _, ns in self.waits + self.holds),
+            ]
+        )
+        self._totals = np.vstack([np.zeros(self._columns.shape[1]), np.cumsum(self._columns, axis=0)])
+        self.crowd = Crowd(timeline, cost, pace)
+        # For each tick, the last one at which nobody waited.
+        self.last_empty = np.maximum.accumulate(np.where(timeline.waiting > 0, 0, np.arange(pace.size)))
+
+    def between(self, start: float, end: float) -> list[float]:
+        """Each column's sum between two positions."""
+        sums: list[float] = (self._total(end) - self._total(start)).tolist()
+        return sums
+
+    def waited(self, sums: list[float]) -> Iterator[tuple[Cause, Claim, float]]:
+        """For a request that was left out of those ticks."""
+        return _nonzero(self.waits, sums[TIME + 1 : self._first_hold])
+
+    def was_held(self, sums: list[float]) -> Iterator[tuple[Cause, Claim, float]]:
+        return _nonzero(self.holds, sums[self._first_hold :])
+
+    def _total(self, position: float) -> Array:
+        tick = int(position)
+        total: Array = self._totals[tick]
+        return total if position == tick else total + (position - tick) * self._columns[tick]
+
+    def _learn(self, claims: list[Claim], experience: Experience) -> Cost:
+        timeline = self.timeline
+        usable = timeline.runs.known & (timeline.size > 0)
+        suspect = np.any([claim.ns > 0 for claim in claims if not claim.exact] or [~usable], axis=0)
+        # A fault that never lets up leaves nothing sound to learn from. Then what it measured is taken off instead.
+        lasting = np.sum(usable & ~suspect) < MIN_SOUND_SHARE * np.sum(usable)
+        known = [claim.ns for claim in claims if claim.exact or (lasting and claim.basis == "measured")]
+        taken = timeline.duration - np.max([np.zeros(usable.size), *known], axis=0)
+        sound = usable & (taken > 0.1 * timeline.duration) & (lasting | ~suspect)
+        return Cost(timeline, taken, sound, experience)
+
+    def _grant(self, claims: list[tuple[Cause, Claim]]) -> Iterator[tuple[Cause, Claim, Array]]:
+        """In the table's order. No claim gets time that the work needed, so a harmless fault is silent."""
+        cost, left = self.cost, self.timeline.duration.copy()
+        for cause, claim in claims:
+            if claim.exact:
+                granted = np.clip(left - cost.expected * cost.fastest, 0, claim.ns)
+            else:
+                granted = np.clip(left - cost.expected, 0, claim.ns) * self._is_slow(left)
+            left -= granted
+            yield cause, claim, granted
+
+    def _is_slow(self, taken: Array) -> Array:
+        """Beyond the noise, alone or as one of several in a row."""
+        excess = np.log(np.maximum(taken, 1) / np.maximum(self.cost.expected, 1))
+        noise, has_work = self.cost.noise, self.cost.expected > 0
+        slow: Array = excess > max(3 * noise, 0.4)
+        slow[has_work] |= rolling_median(excess[has_work], SUSTAINED_STEPS) > max(1.5 * noise, 0.05)
+        # A step with no work has no cost to compare with, so it must outlast a step with some.
+        slow &= has_work | (taken > np.max(self.cost.base))
+        return slow
+
+    def _split_waiting(self) -> Iterator[tuple[Cause, Claim, Array]]:
+        limits, left = Limits(self.timeline, self.work, self.prefill), self.work.copy()
+        for cause in CAUSES:
+            for claim in cause.waits(limits) if cause.waits else ():
+                granted = np.minimum(claim.ns, left)
+                left -= granted
+                yield cause, claim, granted
+
+
+def _nonzero(claims: list[tuple[Cause, Claim, Array]], sums: list[float]) -> Iterator[tuple[Cause, Claim, float]]:
+    return ((cause, claim, ns) for (cause, claim, _), ns in zip(claims, sums, strict=True) if ns > 1)

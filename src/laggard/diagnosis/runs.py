@@ -1,0 +1,78 @@
+"""Who did what work in which steps. A run is one sequence repeating the same work from a join to its next change."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.evidence import Evidence
+from laggard.records.rows import Request, Step
+
+
+class Runs:
+    def __init__(self, steps: list[Step], evidence: Evidence) -> None:
+        self._ticks = len(steps)
+        self.known = np.zeros(len(steps), dtype=bool)  # False where a lost step hides the members.
+        self.by_sequence: dict[str, list[int]] = defaultdict(list)
+        self.preempted: dict[str, list[int]] = defaultdict(list)  # The ticks that evicted each sequence.
+        self._names: list[str] = []
+        self.rows: list[list[int]] = []  # First tick, tick after the last, prefill, decode, first context.
+        self._follow(steps)
+        self.by_sequence, self.preempted = dict(self.by_sequence), dict(self.preempted)
+        self.count = len(self.rows)
+        self.first, self.stop, self.prefill, self.decode, context = np.array(self.rows, dtype=np.int64).reshape(-1, 5).T
+        self.longest = int(np.max(self.stop - self.first, initial=0))
+        # A run's context at tick i is context_0 + growth * i.
+        self.growth = (self.prefill + self.decode).astype(float)
+        self.context_0 = context - self.growth * self.first
+        self.continues = self.total(np.ones(self.count)) > np.bincount(self.first, minlength=self._ticks)
+        self.owners, self.owner = self._owners(evidence, steps)
+
+    def _follow(self, steps: list[Step]) -> None:
+        members: dict[str, list[int]] = {}
+        for tick, step in enumerate(steps):
+            follows = tick > 0 and self.known[tick - 1] and step.step == steps[tick - 1].step + 1
+            self.known[tick] = known = step.full or follows
+            for name in list(members) if step.full or not follows else (*step.leaves, *step.join_ids):
+                if row := members.pop(name, None):
+                    row[1] = tick
+            for name in step.preempted:
+                self.preempted[name].append(tick)
+            joins = zip(step.join_ids, step.join_prefill, step.join_decode, step.join_context, strict=True)
+            for name, prefill, decode, context in joins if known else ():
+                members[name] = [tick, len(steps), prefill, decode, context or 0]
+                self.by_sequence[name].append(len(self.rows))
+                self.rows.append(members[name])
+                self._names.append(name)
+
+    def _owners(self, evidence: Evidence, steps: list[Step]) -> tuple[list[Request], Array]:
+        """The requests, and each run's index among them. A sequence whose row has not arrived stands for itself."""
+        owners = list(evidence.requests)
+        users = defaultdict(list)
+        for index, request in enumerate(owners):
+            for name in request.sequences:
+                users[name].append(index)
+        owner = []
+        for name, row in zip(self._names, self.rows, strict=True):
+            if name not in users:
+                users[name].append(len(owners))
+                owners.append(Request(name, steps[row[0]].start_ns, steps[row[0]].start_ns, "running"))
+            candidates = users[name]
+            if len(candidates) > 1:  # The id was used again: take its last user to have begun.
+                candidates = [each for each in candidates if owners[each].start_ns < steps[row[0]].end_ns] or candidates
+            owner.append(candidates[-1])
+        return owners, np.array(owner, dtype=int)
+
+    def total(self, constant: Array, slope: Array | None = None) -> Array:
+        """For each tick i, the sum of constant + slope * i over the runs in it."""
+
+        def summed(values: Array) -> Array:
+            size = self._ticks + 1
+            return np.cumsum(np.bincount(self.first, values, size) - np.bincount(self.stop, values, size))[:-1]
+
+        total = summed(constant) if slope is None else summed(constant) + summed(slope) * np.arange(self._ticks)
+        return np.asarray(np.maximum(total, 0), dtype=float)
+
+    def overlapping(self, start: float, end: float) -> slice:
+        """Holds every run that overlaps these positions, and few others."""
+        return slice(*np.searchsorted(self.first, (start - self.longest, end)).tolist())

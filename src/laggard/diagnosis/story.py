@@ -1,0 +1,73 @@
+"""A verdict in words."""
+
+import json
+from typing import Any
+
+from laggard.diagnosis.causes import BY_NAME
+from laggard.records.rows import Verdict
+from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, culprit_name
+from laggard.units import duration
+
+MIN_SHARE = 0.1  # Of the latency, to be worth a sentence.
+MAX_CAUSES = 3
+MOSTLY_OWN = 0.75
+
+
+def explain(verdict: Verdict) -> dict[str, Any]:
+    charges: list[Charge] = json.loads(verdict.detail)
+    return {
+        "id": verdict.id,
+        "latency_ms": verdict.latency_ms,
+        "own_ms": verdict.own_ms,
+        "causes": charges,
+        "story": _story(verdict, charges),
+        "outcome": verdict.outcome,
+        "tenant": verdict.tenant or None,
+        "end_ns": verdict.end_ns,
+        "version": verdict.version,
+    }
+
+
+def _story(verdict: Verdict, charges: list[Charge]) -> str:
+    total = duration(verdict.latency_ms) + ("" if verdict.outcome == "completed" else f" ({verdict.outcome})")
+    if verdict.concurrency is None:
+        sentences = [f"{total}. No steps were recorded for it, so its own work is not known."]
+    else:
+        sentences = [f"{total}, of which its own work needed {duration(verdict.own_ms)}."]
+    told = [charge for charge in charges if charge["ms"] >= MIN_SHARE * verdict.latency_ms]
+    if verdict.own_ms >= MOSTLY_OWN * verdict.latency_ms > 0:
+        sentences.append("It ran at about normal speed for its size.")
+    sentences += [_sentence(charge) for charge in told if charge["cause"] != UNEXPLAINED][:MAX_CAUSES]
+    for charge in charges:
+        if charge["cause"] == UNEXPLAINED and charge["ms"] >= verdict.latency_ms / 100:
+            sentences.append(f"{duration(charge['ms'])} is unexplained.")
+    return " ".join(sentences)
+
+
+def _sentence(charge: Charge) -> str:
+    cause = BY_NAME.get(charge["cause"])
+    template = cause.story if cause else "{time} went to " + charge["cause"].replace("{", "").replace("}", "")
+    culprits = charge.get("culprits", [])
+    # Saying that one request did it needs that one to have done most of it.
+    shared = bool(culprits) and "request" in culprits[0] and culprits[0].get("ms", 0) < charge["ms"] / 2
+    who = f"others, led by {describe(culprits[0])}" if shared else describe(culprits[0]) if culprits else "others"
+    text = template.format(time=duration(charge["ms"]), who=who)
+    if "behind" in charge:
+        text += f"; behind that was {upset(charge['behind'])}"
+    return text + (" (inferred)." if charge.get("basis") == "inferred" else ".")
+
+
+def upset(behind: Behind) -> str:
+    cause, culprits = BY_NAME.get(behind["cause"]), behind.get("culprits")
+    return (cause.title if cause else behind["cause"]) + (f" ({culprit_name(culprits[0])})" if culprits else "")
+
+
+def describe(culprit: Culprit) -> str:
+    facts = []
+    if culprit.get("tenant"):
+        facts.append(f"tenant {culprit['tenant']}")
+    if tokens := culprit.get("prompt_tokens"):
+        facts.append(f"{tokens:,} prompt tokens")
+    if "rank" in culprit and (gpu := culprit.get("gpu")):
+        facts.append(gpu[:12])
+    return culprit_name(culprit) + (f" ({', '.join(facts)})" if facts else "")

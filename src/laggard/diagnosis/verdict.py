@@ -1,0 +1,119 @@
+"""Turns one request's accounts into its verdict."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+
+from laggard.diagnosis.account import Account, Case, Entry
+from laggard.diagnosis.backlog import queue_behind
+from laggard.diagnosis.causes import queueing
+from laggard.diagnosis.causes.base import Claim
+from laggard.diagnosis.crowd import MAX_CULPRITS
+from laggard.diagnosis.front import Front
+from laggard.diagnosis.ledger import Ledger
+from laggard.records.latency import measure
+from laggard.records.rows import MAX_LABEL_CHARS, Request, Text, Verdict
+from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name
+
+VERSION = 1  # Raise it when the same evidence would get another verdict.
+MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
+MIN_SHARE_TO_BLAME = 0.02
+
+
+def judge(request: Request, ledger: Ledger | None, front: Front) -> Verdict:
+    case, ms = Case(request, ledger, front), measure(request)
+    whole, latency_ns = case.whole(), request.end_ns - request.start_ns
+    latency_ms = latency_ns / 1e6
+    charges = [
+        _charge(entry, request, ledger, front, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
+        for entry in whole.entries.values()
+        if entry.ns >= MIN_SHARE * latency_ns
+    ]
+    caused_ms = sum(charge["ms"] for charge in charges)
+    own_ms = max(0.0, round(min(whole.own_ns / 1e6, latency_ms - caused_ms), 3))
+    if (unexplained_ms := round(latency_ms - own_ms - caused_ms, 3)) > 0:
+        charges.append({"cause": UNEXPLAINED, "ms": unexplained_ms})
+    charges.sort(key=lambda charge: -charge["ms"])
+    names = [charge["cause"] for charge in charges]
+
+    ttft = None if ms["ttft"] is None else case.until_first_chunk(ms["ttft"] * 1e6)
+    gap = (
+        case.gap(request.max_gap_end_ns, request.max_gap_ns) if request.max_gap_end_ns and request.max_gap_ns else None
+    )
+    return Verdict(
+        id=request.id,
+        end_ns=request.end_ns,
+        version=VERSION,
+        latency_ms=latency_ms,
+        own_ms=own_ms,
+        causes=names,
+        cause_ms=[charge["ms"] for charge in charges],
+        cause_ttft_ms=_parts(ttft, ms["ttft"], names),
+        cause_gap_ms=_parts(gap, ms["max_gap"], names),
+        culprits=[_first_name(charge) for charge in charges],
+        detail=Text(json.dumps(charges, separators=(",", ":"), ensure_ascii=False)),
+        ttft_ms=ms["ttft"],
+        max_gap_ms=ms["max_gap"],
+        outcome=request.outcome,
+        replica=request.replica,
+        model=request.model,
+        route=request.route,
+        tenant=request.tenant,
+        prompt_tokens=request.prompt_tokens,
+        output_tokens=request.output_tokens,
+        request_bytes=request.request_bytes,
+        concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
+        gpu_memory_bytes=_gpu_memory(request, front, case.entered),
+    )
+
+
+def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front, blame: bool) -> Charge:
+    inferred_ns = sum(ns for source, ns in entry.sources if source.basis == "inferred")
+    basis: Basis = "inferred" if inferred_ns > entry.ns / 2 else "measured"
+    charge: Charge = {"cause": entry.cause.name, "ms": round(entry.ns / 1e6, 3), "basis": basis}
+    if entry.cause.blames and ledger:
+        charge["culprits"] = ledger.crowd.blame(entry.cause.blames, entry.stretches, entry.ns, request) if blame else []
+    else:
+        charge["culprits"] = _named_by_sources(entry)
+    largest = max(entry.sources, key=lambda pair: pair[1], default=(None, 0))[0]
+    if entry.cause is queueing.CAUSE and ledger:
+        if behind := queue_behind(ledger, front, entry.stretches[-1][1], entry.ns):
+            charge["behind"] = behind
+    elif isinstance(largest, Claim) and largest.behind:
+        charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": charge["culprits"][:1]}
+    return charge
+
+
+def _named_by_sources(entry: Entry) -> list[Culprit]:
+    totals: defaultdict[str, float] = defaultdict(float)
+    culprits = {}
+    for source, ns in entry.sources:
+        totals[name := culprit_name(source.culprit)] += ns
+        culprits[name] = source.culprit
+    largest = sorted(totals, key=lambda name: -totals[name])[:MAX_CULPRITS]
+    return [
+        {**culprits[name], "ms": round(totals[name] / 1e6, 3)} for name in largest if totals[name] >= entry.ns / 100
+    ]
+
+
+def _first_name(charge: Charge) -> str:
+    culprits = charge.get("culprits")
+    return culprit_name(culprits[0])[:MAX_LABEL_CHARS] if culprits else ""
+
+
+def _parts(account: Account | None, total_ms: float | None, names: list[str]) -> list[float]:
+    """Each named cause's part of a stretch of the request."""
+    if account is None or total_ms is None:
+        return [0.0] * len(names)
+    parts = {name: entry.ns / 1e6 for name, entry in account.entries.items()}
+    parts[UNEXPLAINED] = max(0.0, total_ms - account.own_ns / 1e6 - sum(parts.values()))
+    return [round(parts.get(name, 0.0), 3) for name in names]
+
+
+def _gpu_memory(request: Request, front: Front, t: float) -> int | None:
+    used = []
+    for samples in filter(None, map(front.evidence.gpus.get, request.gpus)):
+        row = samples.rows[min(int(np.searchsorted(samples.times, t)), len(samples.rows) - 1)]
+        used.append(getattr(row, "memory_used_bytes", None))
+    return max(filter(None, used), default=None)

@@ -1,0 +1,44 @@
+"""The nested part of a verdict, as JSON."""
+
+from typing import Literal, TypedDict
+
+UNEXPLAINED = "unexplained"
+Basis = Literal["measured", "inferred"]
+
+
+class Culprit(TypedDict, total=False):
+    request: str
+    tenant: str | None
+    prompt_tokens: int | None
+    rank: int
+    gpu: str | None
+    process: str
+    replica: str
+    ms: float
+
+
+class _Named(TypedDict):
+    cause: str
+    ms: float
+
+
+class Behind(_Named, total=False):
+    """What led to a cause. `ms` is how much of the cause it accounts for."""
+
+    culprits: list[Culprit]
+
+
+class Charge(_Named, total=False):
+    basis: Basis
+    culprits: list[Culprit]
+    behind: Behind
+
+
+def culprit_name(culprit: Culprit) -> str:
+    if "request" in culprit:
+        return culprit["request"]
+    if "process" in culprit:
+        return culprit["process"]
+    if "rank" in culprit:
+        return f"rank {culprit['rank']}"
+    return culprit.get("gpu") or culprit.get("replica", "")

@@ -1,0 +1,75 @@
+"""What sets the slowest requests apart from the rest. It is a correlation, and is offered as one."""
+
+from typing import Any
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, floats
+from laggard.records.rows import Verdict
+
+Json = dict[str, Any]
+
+MIN_SLOW = 12  # The slowest 1% may be too few to compare, so at least this many count as slow.
+MIN_Z = 3.5  # Many things are tried, so a difference must be far beyond chance.
+LABELS = ("model", "route", "replica", "tenant")
+AMOUNTS = {
+    "concurrency": "requests in the engine",
+    "prompt_tokens": "prompt tokens",
+    "output_tokens": "output tokens",
+    "request_bytes": "bytes of payload",
+    "gpu_memory_bytes": "bytes of GPU memory in use",
+}
+
+
+def weighted_quantile(values: Array, weights: Array, level: float) -> float:
+    """NumPy's linear rule, as if each value stood there as often as its weight says."""
+    order = np.argsort(values)
+    below = np.cumsum(weights[order])
+    position = level * (below[-1] - 1)
+    low, high = values[order][np.searchsorted(below, (np.floor(position), np.ceil(position)), side="right")]
+    return float(low + (high - low) * (position % 1))
+
+
+def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array) -> list[Json]:
+    if len(verdicts) < 4 * MIN_SLOW:
+        return []
+    slow = latency_ms >= min(weighted_quantile(latency_ms, weights, 0.99), np.sort(latency_ms)[-MIN_SLOW])
+    if slow.all():
+        return []
+    found = [_label(name, np.array([getattr(each, name) for each in verdicts]), weights, slow) for name in LABELS]
+    found += [_amount(name, floats(getattr(each, name) for each in verdicts), weights, slow) for name in AMOUNTS]
+    return [
+        each for _, each in sorted((pair for pair in found if pair and pair[0] >= MIN_Z), key=lambda pair: -pair[0])
+    ]
+
+
+def _label(name: str, values: Array, weights: Array, slow: Array) -> tuple[float, Json] | None:
+    kinds, index = np.unique(values, return_inverse=True)
+    among_slow, overall = (np.bincount(index, w) / w.sum() for w in (weights * slow, weights))
+    among_rest = np.bincount(index, weights * ~slow) / (weights * ~slow).sum()
+    z = (among_slow - overall) / np.sqrt(np.maximum(overall * (1 - overall), 0.01) / slow.sum())
+    best = int(z.argmax())
+    if not kinds[best] or among_slow[best] < max(0.25, 1.5 * among_rest[best]):
+        return None
+    value, theirs, others = str(kinds[best]), round(float(among_slow[best]), 3), round(float(among_rest[best]), 3)
+    sentence = f"{theirs:.0%} have {name} {value}, against {others:.0%} of the rest"
+    return float(z[best]), {"field": name, "value": value, "slow": theirs, "rest": others, "sentence": sentence}
+
+
+def _amount(name: str, values: Array, weights: Array, slow: Array) -> tuple[float, Json] | None:
+    """A sign test: how many of the slow lie above the median of the rest."""
+    theirs, rest = slow & ~np.isnan(values), ~slow & ~np.isnan(values)
+    if not theirs.any() or not rest.any():
+        return None
+    high, usual = (weighted_quantile(values[side], weights[side], 0.5) for side in (theirs, rest))
+    if high < usual * (1.05 if name == "gpu_memory_bytes" else 1.5):
+        return None
+    z = (np.sum(values[theirs] > usual) + 0.5 - theirs.sum() / 2) / np.sqrt(theirs.sum() / 4)
+    sentence = f"{high:,.0f} {AMOUNTS[name]} at the median, against {usual:,.0f}"
+    return float(z), {
+        "field": name,
+        "value": None,
+        "slow": round(high, 3),
+        "rest": round(usual, 3),
+        "sentence": sentence,
+    }

@@ -1,0 +1,209 @@
+"""Why the tail is what it is: the verdicts of the requests at or above P99, added up."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, floats
+from laggard.diagnosis.causes import BY_NAME, gpu_throttling, rank_straggler
+from laggard.records.rows import Verdict
+from laggard.records.summary import Summary
+from laggard.records.verdicts import UNEXPLAINED, Charge, Culprit, culprit_name
+from laggard.reports.contrast import sets_apart, weighted_quantile
+from laggard.units import duration
+
+Json = dict[str, Any]
+
+MIN_SHARE = 0.02
+MAX_CULPRITS = 5
+_METRICS = {
+    "e2e": ("latency_ms", "cause_ms"),
+    "ttft": ("ttft_ms", "cause_ttft_ms"),
+    "max_gap": ("max_gap_ms", "cause_gap_ms"),
+}
+_NO_ADVICE = "See what was not visible. Steps were slower than their work explains, and no evidence says why."
+
+
+class _Metric:
+    """One figure of every request, and each cause's part of it."""
+
+    def __init__(self, verdicts: list[Verdict], weights: Array, total: str, parts: str) -> None:
+        self.ms = floats(getattr(verdict, total) for verdict in verdicts)
+        self._known, self._weights = ~np.isnan(self.ms), weights
+        self.parts: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(verdicts)))
+        for index, verdict in enumerate(verdicts):
+            for cause, ms in zip(verdict.causes, getattr(verdict, parts), strict=True):
+                self.parts[cause][index] = ms
+        self.in_tail = self.ms >= self.p99(self.ms) - 1e-9 if self._known.any() else self._known
+
+    def p99(self, ms: Array) -> float:
+        return weighted_quantile(ms[self._known], self._weights[self._known], 0.99)
+
+    def share(self, ms: Array) -> float:
+        total = np.sum((self.ms * self._weights)[self.in_tail])
+        return round(float(np.sum((ms * self._weights)[self.in_tail]) / total), 4) if total else 0.0
+
+    def own(self) -> Array:
+        return np.asarray(np.maximum(self.ms - sum(self.parts.values()), 0))
+
+
+def describe_tail(summary: Summary) -> Json:
+    """The report's `causes`, `stragglers` and `tail`."""
+    if not summary.verdicts:
+        return {"causes": [], "stragglers": [], "tail": None}
+    verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
+    every = {name: _Metric(verdicts, weights, *fields) for name, fields in _METRICS.items()}
+    metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
+    in_any_tail = np.flatnonzero(np.any([metric.in_tail for metric in metrics.values()], axis=0))
+    charges = [(verdicts[n], weights[n], charge) for n in in_any_tail for charge in json.loads(verdicts[n].detail)]
+    queue_behind = _queues_behind(verdicts)
+    causes: list[Json] = []
+    for name in sorted(metrics["e2e"].parts):
+        shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
+        if max(shares.values()) >= MIN_SHARE:
+            own = [(verdict, weight, charge) for verdict, weight, charge in charges if charge["cause"] == name]
+            cause = {"cause": name, "share": shares["e2e"], "shares": shares, **_blame(own)}
+            cause["p99_without_ms"] = _p99_without(name, metrics, queue_behind.get(name))
+            causes.append(cause | {"advice": _advice(name, summary, Counter(v.replica for v, _, _ in own))})
+    tail = {
+        "requests": int(weights[metrics["e2e"].in_tail].sum()),
+        "sampled": bool(weights.max() > 1),
+        "own_shares": {name: metric.share(metric.own()) for name, metric in metrics.items()},
+        "follows": _follows(metrics["e2e"], weights),
+        "culprits": _top_culprits(charges),
+        "sets_apart": sets_apart(verdicts, weights, metrics["e2e"].ms),
+    }
+    causes.sort(key=lambda cause: -cause["share"])
+    return {"causes": causes, "stragglers": _stragglers(summary.verdicts), "tail": tail}
+
+
+def _queues_behind(verdicts: list[Verdict]) -> dict[str, dict[str, Array]]:
+    """For each cause, the share of each other cause's time that it led to, in each request."""
+    led_to: defaultdict[str, defaultdict[str, Array]] = defaultdict(
+        lambda: defaultdict(lambda: np.zeros(len(verdicts)))
+    )
+    for index, verdict in enumerate(verdicts):
+        for charge in json.loads(verdict.detail) if '"behind"' in verdict.detail else ():
+            if "behind" in charge and charge["ms"]:
+                led_to[charge["behind"]["cause"]][charge["cause"]][index] = min(
+                    1, charge["behind"]["ms"] / charge["ms"]
+                )
+    return {name: dict(shares) for name, shares in led_to.items()}
+
+
+def _p99_without(name: str, metrics: Mapping[str, _Metric], led_to: Mapping[str, Array] | None) -> Json:
+    """Each request less that cause's time and what it led to. Other requests keep their timing: an estimate."""
+    if name == UNEXPLAINED:
+        return {}
+    estimates = {}
+    for metric, each in metrics.items():
+        saved = each.parts[name] + sum(each.parts[other] * share for other, share in (led_to or {}).items())
+        estimates[metric] = round(each.p99(np.maximum(each.ms - saved, 0)), 3)
+    return estimates
+
+
+def _advice(name: str, summary: Summary, replicas: Counter[str]) -> str:
+    if name not in BY_NAME:
+        return _NO_ADVICE
+    replica = replicas.most_common(1)[0][0] if replicas else ""
+    settings = {
+        k: v for process in summary.processes if process.replica == replica for k, v in process.settings.items()
+    }
+    return re.sub(
+        r"\{(--[\w-]+)\}",
+        lambda flag: f"{flag[1]} (now {settings[flag[1]]})" if flag[1] in settings else flag[1],
+        BY_NAME[name].advice,
+    )
+
+
+def _blame(charges: list[tuple[Verdict, float, Charge]]) -> Json:
+    """Its largest culprits, and the one name that says most: a tenant where many of its requests share the blame."""
+    top = _top_culprits(charges)
+    named = [each for kind in ("requests", "processes", "ranks", "gpus", "replicas") for each in top[kind][:1]]
+    culprit = named[0]["name"] if named else None
+    if top["requests"] and top["tenants"] and top["tenants"][0]["ms"] > 2 * top["requests"][0]["ms"]:
+        culprit = f"tenant {top['tenants'][0]['name']}"
+    inferred = sum(weight * charge["ms"] for _, weight, charge in charges if charge.get("basis") == "inferred")
+    basis = "inferred" if inferred > sum(weight * charge["ms"] for _, weight, charge in charges) / 2 else "measured"
+    return {"culprit": culprit, "basis": basis if charges and "basis" in charges[0][2] else None}
+
+
+def _names(culprit: Culprit) -> dict[str, str | None]:
+    rank = culprit_name({"rank": culprit["rank"]}) if "rank" in culprit else None
+    others = {"processes": culprit.get("process"), "gpus": culprit.get("gpu"), "replicas": culprit.get("replica")}
+    return {"requests": culprit.get("request"), "tenants": culprit.get("tenant"), "ranks": rank, **others}
+
+
+def _top_culprits(charges: list[tuple[Verdict, float, Charge]]) -> dict[str, list[Json]]:
+    totals: dict[str, defaultdict[str, float]] = {kind: defaultdict(float) for kind in _names({})}
+    for _, weight, charge in charges:
+        for culprit in charge.get("culprits", ()):
+            for kind, name in _names(culprit).items():
+                if name:
+                    totals[kind][name] += float(weight) * culprit.get("ms", 0)
+    return {
+        kind: [
+            {"name": name, "ms": round(by[name], 3)} for name in sorted(by, key=lambda n: (-by[n], n))[:MAX_CULPRITS]
+        ]
+        for kind, by in totals.items()
+    }
+
+
+def _follows(e2e: _Metric, weights: Array) -> str:
+    """What makes up most of the difference between a request in the tail and the average one."""
+    groups = {"lengths": e2e.own()}
+    for name, ms in e2e.parts.items():
+        group = BY_NAME[name].follows if name in BY_NAME else UNEXPLAINED
+        groups[group] = groups.get(group, 0) + ms
+    return max(
+        groups,
+        key=lambda g: np.average(groups[g], weights=weights * e2e.in_tail) - np.average(groups[g], weights=weights),
+    )
+
+
+def _stragglers(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
+    """Over all requests, not only the tail's. `lost_ms` adds up what each of them lost."""
+    names = {rank_straggler.CAUSE.name, gpu_throttling.CAUSE.name}
+    found: dict[tuple[str, int], Json] = {}
+    for verdict, weight in verdicts:
+        for charge in json.loads(verdict.detail) if names.intersection(verdict.causes) else ():
+            for culprit in charge.get("culprits", ()) if charge["cause"] in names else ():
+                rank, gpu = culprit.get("rank", 0), culprit.get("gpu")
+                new = {
+                    "rank": rank,
+                    "gpu": gpu,
+                    "replica": verdict.replica,
+                    "lost_ms": 0.0,
+                    "basis": "inferred",
+                    "why": None,
+                }
+                entry = found.setdefault((verdict.replica, rank), new)
+                entry["lost_ms"] = round(entry["lost_ms"] + weight * culprit.get("ms", 0), 3)
+                entry["basis"] = "measured" if charge.get("basis") == "measured" else entry["basis"]
+                if gpu_throttling.CAUSE.name in (charge["cause"], charge.get("behind", {}).get("cause")):
+                    entry["why"] = gpu_throttling.CAUSE.name
+    return sorted(found.values(), key=lambda entry: -entry["lost_ms"])
+
+
+def headline(described: Json) -> str:
+    """What a tired person should do. Empty when the verdicts have nothing to say."""
+    tail, causes = described["tail"], described["causes"]
+    if not tail:
+        return ""
+    own, main = tail["own_shares"]["e2e"], next((cause for cause in causes if cause["cause"] in BY_NAME), None)
+    unexplained = next((cause["share"] for cause in causes if cause["cause"] == UNEXPLAINED), 0)
+    if own >= 0.5 and (not main or main["share"] < 0.25):
+        return f"The slowest requests are mostly just the largest: {own:.0%} of their time is their own work."
+    if not main or main["share"] < unexplained / 2:
+        said = f"{unexplained:.0%} of the slowest requests' time is unexplained: see what was not visible."
+        return said if own else ""  # With no steps at all, the phases say more.
+    who = f" ({main['culprit']})" if main["culprit"] else ""
+    likely = ", by inference," if main["basis"] == "inferred" else ""
+    return (
+        f"The slowest lost {main['share']:.0%} of their time{likely} to {BY_NAME[main['cause']].title}{who}; without "
+        f"it P99 would be about {duration(main['p99_without_ms']['e2e'])}. Fix: {main['advice']}"
+    )

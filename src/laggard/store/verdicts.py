@@ -1,0 +1,86 @@
+"""Finds the requests that await a verdict, loads their evidence, and reads verdicts back."""
+
+from typing import Any
+
+from laggard.records.batches import FULL_EVERY_NS
+from laggard.records.rows import TABLES, Records, Request, Verdict
+from laggard.records.summary import SLOWEST, TimeRange
+from laggard.store import read
+from laggard.store.database import Database
+
+SAMPLE_ROWS = 3000  # From the tail, and as many from the rest.
+_METRICS = ("latency_ms", "ttft_ms", "max_gap_ms")
+
+
+def now_s(database: Database) -> int:
+    """By the store's clock, which stamps `stored`."""
+    return int(database.rows("SELECT toInt64(now())")[0][0])
+
+
+def awaiting(database: Database, stored_from_s: int, limit: int) -> list[Request]:
+    """The earliest first."""
+    new = "stored >= toDateTime({stored:Int64})"
+    [(first_ns,)] = database.rows(f"SELECT minOrNull(end_ns) FROM requests WHERE {new}", stored=stored_from_s)
+    if first_ns is None:
+        return []
+    judged = "SELECT end_ns, id FROM verdicts WHERE end_ns >= {first:Int64}"
+    clauses = f"WHERE {new} AND (end_ns, id) NOT IN ({judged}) ORDER BY end_ns LIMIT 1 BY end_ns, id LIMIT {limit}"
+    return read.select(database, "requests", clauses, stored=stored_from_s, first=first_ns)
+
+
+def evidence(database: Database, replica: str, time: TimeRange) -> Records:
+    def rows(table: str, span: TimeRange, more: str = "") -> list[Any]:
+        order = TABLES[table].time
+        clauses = f"WHERE {read.within(table)} AND replica = {{replica:String}} {more or f'ORDER BY {order}'}"
+        return read.select(database, table, clauses, replica=replica, until=time.end_ns, **span._asdict())
+
+    from_a_full_step = time._replace(start_ns=max(0, time.start_ns - FULL_EVERY_NS))
+    # Who shared the engine may have ended later, or not yet.
+    later = time._replace(end_ns=time.end_ns + 600 * 10**9)
+    overlapping = "AND start_ns < {until:Int64}"
+    tables = {
+        "requests": rows("requests", later, f"{overlapping} ORDER BY end_ns"),
+        "running": rows("running", later, f"{overlapping} ORDER BY end_ns DESC LIMIT 1 BY id, start_ns"),
+        "processes": rows("processes", _padded(time), "ORDER BY t_ns DESC LIMIT 1 BY process, pid")[::-1],
+        **{table: rows(table, from_a_full_step) for table in ("steps", "ranks", "pauses", "host")},
+    }
+    records = Records(**tables)
+    if uuids := sorted({rank.gpu for rank in records.ranks} - {""}):
+        clauses = f"WHERE {read.within('gpus')} AND uuid IN {{uuids:Array(String)}} ORDER BY t_ns"
+        records.gpus = read.select(database, "gpus", clauses, uuids=uuids, **time._asdict())
+    return records
+
+
+def _padded(time: TimeRange) -> TimeRange:
+    """A process is described only every 10 s."""
+    return TimeRange(max(0, time.start_ns - 60 * 10**9), time.end_ns + 600 * 10**9)
+
+
+def slowest_verdicts(database: Database, time: TimeRange, limit: int, condition: str = "1") -> list[Verdict]:
+    chosen = f"{read.within('verdicts')} AND {condition} ORDER BY latency_ms DESC, id LIMIT {{limit:UInt32}}"
+    clauses = f"WHERE end_ns IN (SELECT end_ns FROM verdicts WHERE {chosen}) AND {chosen}"
+    return read.select(database, "verdicts", clauses, limit=limit, **time._asdict())
+
+
+def weighted_sample(database: Database, time: TimeRange) -> list[tuple[Verdict, int]]:
+    """All completed requests' verdicts if they are few. Otherwise a sample in which the tail is the denser part."""
+    completed, bounds = f"{read.within('verdicts')} AND outcome = 'completed'", time._asdict()
+    levels = ", ".join(f"quantileDD(0.01, 0.98)({metric})" for metric in _METRICS)
+    [(count, *edges)] = database.rows(f"SELECT count(), {levels} FROM verdicts WHERE {completed}", **bounds)
+    if count <= 2 * SAMPLE_ROWS:
+        return [
+            (row, 1) for row in read.select(database, "verdicts", f"WHERE {completed} ORDER BY end_ns, id", **bounds)
+        ]
+    above = [f"ifNull({metric} > {edge}, 0)" for metric, edge in zip(_METRICS, edges, strict=True) if edge is not None]
+    in_tail = f"({' OR '.join(above)})"
+    [(tail,)] = database.rows(f"SELECT count() FROM verdicts WHERE {completed} AND {in_tail}", **bounds)
+    sample: dict[tuple[int, str], tuple[Verdict, int]] = {}
+    for stratum, size in ((in_tail, tail), (f"NOT {in_tail}", count - tail)):
+        every = max(1, -(-size // SAMPLE_ROWS))
+        clauses = f"WHERE {completed} AND {stratum} AND intHash64(end_ns) % {every} = 0 LIMIT {3 * SAMPLE_ROWS}"
+        sample |= {(row.end_ns, row.id): (row, every) for row in read.select(database, "verdicts", clauses, **bounds)}
+    # The report lists these by name.
+    sample |= {
+        (row.end_ns, row.id): (row, 1) for row in slowest_verdicts(database, time, SLOWEST, "outcome = 'completed'")
+    }
+    return [sample[key] for key in sorted(sample)]
