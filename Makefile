@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: demo test lint test-engine bench lock
+.PHONY: demo test lint test-engine lab bench lock
 
 demo: .venv/.product
 	$(BIN)/laggard demo $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/.dev
 
 test-engine: .venv/.dev .venv-engine/.ready
 	$(BIN)/pytest -m engine tests/engine $(ARGS)
+
+lab: .venv/.dev .venv-engine/.ready
+	$(BIN)/python -m lab $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.recorder

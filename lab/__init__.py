@@ -1,1 +1,1 @@
-"""Runs real vLLM under Laggard, for the engine tests. No part of the installed product."""
+"""Runs real vLLM under Laggard, for the engine tests and the fault lab. No part of the installed product."""

@@ -1,16 +1,30 @@
 """Real vLLM on the CPU, started by `laggard run` from the venv that `make test-engine` builds."""
 
+import json
 import os
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lab.process import Laggard, free_port
+from tests.nvml.standin import StandIn
 
 VLLM = Path(os.environ.get("LAB_ENGINE_VENV", Path(__file__).parents[1] / ".venv-engine"), "bin", "vllm")
 MODELS = {1: "HuggingFaceTB/SmolLM2-135M-Instruct", 2: "distilbert/distilgpt2"}  # SmolLM2's 9 heads do not divide.
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 START_WAIT_S = 600
+COOL = {"temperature_c": 62, "sm_clock_mhz": 1410, "throttle_mask": 0}
+
+# SmolLM2 cut down, with random weights, so that a step takes about as long on a core as it would on a GPU.
+_SHAPE = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
+_SMALL = [
+    "--load-format",
+    "dummy",
+    "--hf-overrides",
+    json.dumps(_SHAPE | {"vocab_size": 8192}),
+    "--max-model-len",
+    "4096",
+]
 
 _QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,23 +44,34 @@ class Engine(Laggard):
         ranks: int = 1,
         compiled: bool = False,
         async_scheduling: bool = False,
+        small: bool = False,
         flags: Sequence[str] = (),
         laggard_flags: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
         dashboard: bool = False,
+        cgroup: Path | None = None,
+        gpus: bool = False,
     ) -> None:
-        port, self.model, self.ranks = free_port(), MODELS[ranks], ranks
+        port, self.model, self.ranks = free_port(), MODELS[1 if small else ranks], ranks
         self.api = f"http://127.0.0.1:{port}"
         command = [str(VLLM), "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--tensor-parallel-size", str(ranks), "--max-model-len", "1024", "--block-size", "32"]
+        command += ["--tensor-parallel-size", str(ranks), "--block-size", "32"]
         command += ["--dtype", "float32", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
         command += [*["--enforce-eager"] * (not compiled), *flags]
+        command += _SMALL if small else ["--max-model-len", "1024"]
+        self.faults = folder / "faults"
+        self.faults.mkdir(parents=True, exist_ok=True)
+        self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=ranks) if gpus else None
+        if cgroup:  # The engine alone goes in it, and not Laggard.
+            command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs"), *command]
         cores = sorted(os.sched_getaffinity(0))[-ranks:]
         environment = _QUIET | {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
             "PYTHONPATH": str(_plugin_folder(folder)),
             "LAB_ASYNC": "1" * async_scheduling,
+            "LAB_FAULTS": str(self.faults),
+            **(self.gpus.env if self.gpus else {}),
             **(env or {}),
         }
         super().__init__(folder, "run", *laggard_flags, engine=command, env=environment, dashboard=dashboard)
@@ -57,7 +82,13 @@ class Engine(Laggard):
         except BaseException:
             self.stop()
             raise
+        for rank in range(self.ranks) if self.gpus else ():
+            self.gpus.set(rank, name="Simulated GPU", pids=[self.process_ids()[f"worker{rank}"]], **COOL)
         return self
+
+    def process_ids(self) -> dict[str, int]:
+        """As the lab's own plugin says, so that nothing a label rests on comes from Laggard."""
+        return {file.stem: int(file.read_text()) for file in self.faults.glob("*.pid")}
 
     def _is_healthy(self) -> bool:
         try:

@@ -4,6 +4,9 @@ import os
 
 
 def register() -> None:
+    from . import injector
+
+    injector.install()
     if os.environ.get("LAB_ASYNC"):
         _force_async_scheduling()
 

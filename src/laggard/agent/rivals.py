@@ -10,23 +10,31 @@ from laggard.records.rows import MAX_LABEL_CHARS
 EVERY_S = 0.5
 MAX_CPU_SHARE = 0.02  # Of the agent's own time, however many processes the host has.
 BUSY = 0.15  # Of a core.
+MAX_BUSY = 16
 
 
 class Rivals:
     def __init__(self) -> None:
         self._cpu_s: dict[int, float] = {}
-        self._busy: list[psutil.Process] = []  # Busiest first.
+        self._busy: list[tuple[psutil.Process, float]] = []  # With its share of a core, busiest first.
         self._looked_at, self._wait_s = float("-inf"), EVERY_S
 
     def of(self, pid: int, engine_pids: Container[int | None]) -> str:
         """Its name and pid, never its arguments; "" if none is known."""
         if time.monotonic() - self._looked_at >= self._wait_s:
             self._look()
-        for process in self._busy:
+        try:
+            cores = psutil.Process(pid).cpu_affinity()
+        except psutil.Error:
+            return ""
+        for process, share in self._busy:
             try:
-                if process.pid not in engine_pids and process.cpu_num() in psutil.Process(pid).cpu_affinity():
-                    name = process.name().encode(errors="replace").decode()
-                    return f"{name[: MAX_LABEL_CHARS // 2]} (pid {process.pid})"
+                with process.oneshot():
+                    # Only a main thread's CPU is known. Where other threads do the work, it must be a lot of it.
+                    at_work = process.status() == psutil.STATUS_RUNNING or share >= 1
+                    if process.pid in engine_pids or not at_work or process.cpu_num() not in cores:
+                        continue
+                    return f"{process.name().encode(errors='replace').decode()[: MAX_LABEL_CHARS // 2]} (pid {process.pid})"
             except psutil.Error:
                 continue
         return ""
@@ -42,5 +50,5 @@ class Rivals:
             # An old look says nothing of who is busy now.
             if elapsed < 3 * self._wait_s and (share := (used - before.get(process.pid, used)) / elapsed) >= BUSY:
                 shares[process] = share
-        self._busy = sorted(shares, key=lambda process: -shares[process])
+        self._busy = sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_BUSY]
         self._looked_at, self._wait_s = now, max(EVERY_S, (time.thread_time() - cpu_before) / MAX_CPU_SHARE)

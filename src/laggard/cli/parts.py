@@ -72,6 +72,8 @@ def _prepare(part: str, args: argparse.Namespace) -> Settings:
     logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
     if os.environ.get(SUPERVISED_ENV):
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `run` blocks signals, and a child inherits that.
+        if part != "agent":
+            os.nice(5)  # They share the engine's host, and can wait. The agent's samples cannot.
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     return settings
 

@@ -35,14 +35,14 @@ class Part:
         self.exited_at: float | None = None
         self._settled = threading.Event()
         self._last_words: deque[str] = deque(["it stopped without a word"], maxlen=1)
-        # Its own session keeps Ctrl-C away, so it outlives the engine's last records. It stops when its stdin ends.
+        # Its own group keeps Ctrl-C away, so it outlives the engine's last records. It stops when its stdin ends.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "laggard", self.name],
             env={**os.environ, **self._settings.as_environment(), SUPERVISED_ENV: "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            process_group=0,
             text=True,
             errors="replace",
         )

@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import time
 
 from laggard.codec import Batch
 from laggard.diagnosis import Experience, diagnose
@@ -14,8 +13,7 @@ from laggard.store import verdicts
 from laggard.store.database import Database, StoreError
 from laggard.store.write import write_batch
 
-EVERY_S = 1.0
-MAX_PAUSE_S = 3.0
+EVERY_S = 3.0  # Each pass reads its context again, so fewer passes cost less.
 CATCH_UP_S = 3 * 86_400  # As long as steps are kept.
 OVERLAP_S = 10  # A row is stamped a moment before it can be read.
 MAX_REQUESTS = 10_000
@@ -44,7 +42,7 @@ class Evaluator:
     def _run(self) -> None:
         pause_s, complained = 0.0, False
         while True:
-            last, began = self._stop.wait(pause_s), time.monotonic()
+            last = self._stop.wait(pause_s)
             try:
                 caught_up, complained = self.evaluate(), False
             except StoreError as error:
@@ -54,8 +52,7 @@ class Evaluator:
                 complained = True
             if last:
                 return
-            # Each pass reads its context again, so slow passes are made fewer.
-            pause_s = min(max(EVERY_S, time.monotonic() - began), MAX_PAUSE_S) if caught_up else 0
+            pause_s = EVERY_S if caught_up else 0
 
     def evaluate(self) -> bool:
         """One pass. Whether it left none waiting."""

@@ -46,6 +46,8 @@ def _by_rival(samples: Samples) -> dict[str, Array]:
     for first, stop in stretches(starved):
         seen = [name for row in samples.rows[first : stop + 1] if (name := getattr(row, "rival", ""))]
         rival = max(sorted(set(seen)), key=seen.count, default="")
+        # One that was seen only in passing does not account for the spell.
+        rival = rival if len(seen) >= (stop - first) / 3 else ""
         found.setdefault(rival, np.zeros(lengths.size))[first:stop] = losses[first:stop]
     return found
 

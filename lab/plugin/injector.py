@@ -1,0 +1,109 @@
+"""Faults inside the engine's processes. On SIGUSR2 a process does what `<name>.order` says, and logs when."""
+
+import functools
+import gc
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+_heap = []
+_slow = {"until_ns": 0, "ms": 0.0}
+_in_next_step = []
+
+
+def install() -> None:
+    import fastapi
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    _after(fastapi.FastAPI, "__init__", lambda _: _listen("api"))
+    _after(Scheduler, "__init__", lambda _: _listen("engine"))
+    _after(WorkerWrapperBase, "init_device", lambda wrapper: _hook_worker(wrapper.worker))
+
+
+def _after(owner, method, action) -> None:
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def wrapper(self, *args, **kwargs):
+        result = original(self, *args, **kwargs)
+        action(self)
+        return result
+
+    setattr(owner, method, wrapper)
+
+
+def _file(name: str, suffix: str) -> Path:
+    return Path(os.environ["LAB_FAULTS"], f"{name}.{suffix}")
+
+
+def _listen(name: str) -> None:
+    def obey(*_) -> None:
+        order = json.loads(_file(name, "order").read_text())
+        _ORDERS[order.pop("do")](name, **order)
+
+    signal.signal(signal.SIGUSR2, obey)
+    _file(name, "pid").write_text(str(os.getpid()))
+
+
+def _logged(name: str, action) -> None:
+    start_ns = time.time_ns()
+    action()
+    with _file(name, "log").open("a") as log:
+        print(start_ns, time.time_ns(), file=log)
+
+
+def _spin(ms: float) -> None:
+    until = time.perf_counter() + ms / 1000
+    while time.perf_counter() < until:
+        pass
+
+
+def _hook_worker(worker) -> None:
+    name, execute = f"worker{worker.rank}", worker.model_runner.execute_model
+
+    def slowed(output, *args, **kwargs):
+        if output.total_num_scheduled_tokens and time.time_ns() < _slow["until_ns"]:
+            _logged(name, lambda: _spin(_slow["ms"]))
+        while _in_next_step:
+            _logged(name, _in_next_step.pop())
+        return execute(output, *args, **kwargs)
+
+    worker.model_runner.execute_model = slowed
+    _listen(name)
+
+
+def _grow_heap(name: str, objects: int) -> None:
+    """vLLM freezes its start-up heap, so a long collection needs objects made later."""
+
+    def grow() -> None:
+        gc.disable()
+        _heap[:] = [[] for _ in range(objects)]
+        gc.enable()
+        gc.collect()
+
+    _logged(name, grow)
+
+
+def _compile(operations: int) -> None:
+    import torch
+
+    def fresh(x):
+        for _ in range(operations):
+            x = x.sin() + 1
+        return x
+
+    # A new code object, or dynamo would find it compiled already.
+    fresh.__code__ = fresh.__code__.replace(co_name=f"fresh_{time.time_ns()}")
+    torch.compile(fresh, backend="aot_eager")(torch.ones(4))
+
+
+_ORDERS = {
+    "heap": _grow_heap,
+    "collect": lambda name: _logged(name, gc.collect),
+    "block": lambda name, ms: _logged(name, lambda: time.sleep(ms / 1000)),
+    "slow": lambda _, ms, seconds: _slow.update(ms=ms, until_ns=time.time_ns() + int(seconds * 1e9)),
+    "compile": lambda _, operations: _in_next_step.append(functools.partial(_compile, operations)),
+}
