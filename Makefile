@@ -25,6 +25,7 @@ lab: .venv/.dev .venv-engine/.ready
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.recorder
 	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.diagnosis
 
 lock: .venv/.dev
 	$(BIN)/uv pip compile --quiet --all-extras --group dev --python-version 3.11 --no-header --no-annotate \

@@ -57,8 +57,8 @@ class Engine(Laggard):
         command = [str(VLLM), "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
         command += ["--tensor-parallel-size", str(ranks), "--block-size", "32"]
         command += ["--dtype", "float32", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
-        command += [*["--enforce-eager"] * (not compiled), *flags]
         command += _SMALL if small else ["--max-model-len", "1024"]
+        command += [*["--enforce-eager"] * (not compiled), *flags]
         self.faults = folder / "faults"
         self.faults.mkdir(parents=True, exist_ok=True)
         self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=ranks) if gpus else None

@@ -142,3 +142,17 @@ def test_sequences_that_nobody_claims_are_forgotten(line):
     line.rows_after(61_000)
     line.join.forget_unclaimed()
     assert list(line.join._replicas["replica"].by_id) == ["seq"]
+
+
+@pytest.mark.parametrize(("with_ends", "still_running"), [(False, 1), (True, 0)])
+def test_only_a_lost_end_puts_open_requests_in_doubt(line, with_ends, still_running):
+    line.join.take(line.api, OPENED)
+    line.join.take(line.api, wire.Dropped(1, with_ends))
+    assert line.join.running(0)[0] == still_running
+
+
+def test_an_embedding_has_no_first_token_and_no_decode(line):
+    serve(line)
+    line.join.take(line.api, wire.Ended(OPENED, wire.Chunks(1, 0, (), ()), 45 * MS, "completed", output_tokens=0))
+    ms = measure(*line.rows_after(600))
+    assert (ms["prefill"], ms["decode"], ms["ttft"], ms["max_gap"]) == (29, None, None, None)

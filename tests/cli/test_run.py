@@ -104,3 +104,14 @@ def test_killing_laggard_leaves_the_engine_and_no_part(tmp_path):
 def test_a_missing_engine_exits_as_a_shell_would(cli):
     done = cli("run", "--", "no-such-engine")
     assert (done.code, "no such command" in done.err) == (127, True)
+
+
+def test_a_second_run_borrows_the_first_ones_agent_and_takes_over_when_it_goes(tmp_path):
+    with Laggard(tmp_path) as first:
+        first.wait_for_log("laggard: up.")
+        second = run(tmp_path / "second", COUNT_SIGNALS, "--data", str(first.data), "--port", str(first.port))
+        second.wait_for_log("through the agent that already runs")
+    with second:
+        second.wait_for_log("takes over")
+        second.wait_until(first.client.is_up)
+        assert "warning" not in second.log

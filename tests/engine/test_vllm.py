@@ -148,6 +148,23 @@ def test_the_header_names_the_tenant_before_the_body(engine):
     assert (row.trace_id, row.parent_span_id) == tuple(parent.split("-")[1:3])
 
 
+def test_beam_search_and_the_responses_api_are_one_request_each(engine):
+    beams = call(engine, TEXT, PROMPT | {"user": "beams", "use_beam_search": True, "n": 2, "max_tokens": 3})
+    assert rows_of(engine, "beams", 1)[beams.id].prompt_tokens == beams.usage["prompt_tokens"]
+    response = call(engine, "/v1/responses", {"input": "Hello", "user": "responses", "max_output_tokens": 5})
+    row = rows_of(engine, "responses", 1)[response.id]
+    assert (row.outcome, row.output_tokens) == ("completed", response.usage["output_tokens"])
+
+
+def test_every_request_gets_one_verdict_that_adds_up(engine):
+    ids = sorted(row["id"] for row in engine.rows("requests"))
+    verdicts = eventually(lambda: len(rows := engine.rows("verdicts")) >= len(ids) and rows)
+    assert sorted(verdict["id"] for verdict in verdicts) == ids
+    assert all(v["own_ms"] + sum(v["cause_ms"]) == pytest.approx(v["latency_ms"], abs=0.02) for v in verdicts)
+    # The first test sent 18 calls at once to an engine with 4 slots.
+    assert any(verdict["causes"][0] == "queueing" for verdict in verdicts if verdict["tenant"] == "once")
+
+
 def test_no_prompt_or_key_is_stored(engine):
     tables = engine.client.get("health")["tables"]
     assert tables["requests"]["rows"]

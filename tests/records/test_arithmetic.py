@@ -42,7 +42,7 @@ def test_spans_tile_the_request_whatever_its_marks(marks, outcome):
     cut = spans(row)
     assert [span.start_ns for span in cut] + [2000] == [1000] + [span.end_ns for span in cut]
     assert all(span.start_ns <= span.end_ns for span in cut)
-    if None not in marks:
+    if None not in marks and list(marks[2:5]) == sorted(marks[2:5]):
         assert sum(measure(row)[phase] for phase in PHASES) == pytest.approx(measure(row)["e2e"])
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from laggard.engines.vllm.collectives import sample_on_device
 from laggard.records import wire
 from laggard.sdk import Recorder
 from laggard.sdk.cuda import MAX_PENDING, CudaTimer
@@ -127,3 +128,24 @@ def test_the_hosts_clock_counts_only_where_it_measures(recorder, agent, device, 
         pass
     [step] = agent.of(wire.RankStepped)
     assert (step.step_ns is not None, step.collectives) == (timed, collectives)
+
+
+def test_one_collective_a_step_can_be_sampled_on_the_gpu(recorder, agent, cuda):
+    def gather(ms):
+        cuda.queued_ms += ms
+        return "logits"
+
+    rank, group = (
+        recorder.rank(0, device="cuda"),
+        SimpleNamespace(use_custom_op_call=True, _all_gather_out_place=gather),
+    )
+    sample_on_device(group, rank._sample_collective)
+    assert group._all_gather_out_place(50) == "logits"  # Warm-up, outside any step.
+    for number in (1, 2):
+        cuda.done_ms = cuda.queued_ms
+        with rank.step(number):
+            cuda.queued_ms += 10
+            group._all_gather_out_place(3)
+            group._all_gather_out_place(1)
+    [step] = agent.of(wire.RankStepped)
+    assert (step.step_ns, step.sampled_collective_ns, step.collective_ns) == (14_000_000, 3_000_000, None)

@@ -30,7 +30,7 @@ def rolled_up(database):
 
 
 def test_every_field_has_its_column_and_migrations_can_run_twice(database):
-    for statement in migrations()[1]:
+    for statement in (statement for script in migrations().values() for statement in script):
         database.command(statement)
     for name, table in TABLES.items():
         columns = {row[0] for row in database.rows(f"DESCRIBE {name}")}

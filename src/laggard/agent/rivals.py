@@ -34,7 +34,8 @@ class Rivals:
                     at_work = process.status() == psutil.STATUS_RUNNING or share >= 1
                     if process.pid in engine_pids or not at_work or process.cpu_num() not in cores:
                         continue
-                    return f"{process.name().encode(errors='replace').decode()[: MAX_LABEL_CHARS // 2]} (pid {process.pid})"
+                    name = process.name().encode(errors="replace").decode()
+                    return f"{name[: MAX_LABEL_CHARS // 2]} (pid {process.pid})"
             except psutil.Error:
                 continue
         return ""

@@ -144,7 +144,7 @@ class Agent:
         process, probe = source.process, self._probe(source)
         process.started_ns = probe.started_ns if probe else process.started_ns
         gpu = self._gpus.parent_of(process.gpu)
-        if not gpu and process.rank is not None and process.pid:
+        if not gpu and process.rank is not None and process.pid and not process.recording:
             gpu = self._gpus.gpu_of_pid(process.pid)
         source.changed |= gpu != process.gpu
         process.gpu = gpu

@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from laggard.recording.lines import json_object
 from laggard.recording.read import read_recordings
 from laggard.records import wire
 from laggard.records.batches import expand
@@ -23,13 +22,13 @@ Timed = tuple[int, str, tuple[Any, ...]]  # When it was sent, by which process, 
 
 def play(agent: Path, folder: Path = RECORDING) -> int:
     """Returns the number of requests played."""
-    records, about = read_recordings([folder]), json_object(folder / "meta.json")["about"]
+    records = read_recordings([folder])
     end_ns = max(row.end_ns for rows in (records.requests, records.steps) for row in rows)
     script = _Script(records, time.monotonic_ns() - end_ns, time.time_ns() - end_ns)
     events = sorted(script.events(), key=lambda timed: timed[0])
     with ExitStack() as stack:
         connections = {}
-        for name, hello in script.hellos(about).items():
+        for name, hello in script.hellos().items():
             connections[name] = stack.enter_context(socket.socket(socket.AF_UNIX))
             connections[name].connect(str(agent))
             connections[name].sendall(wire.line([hello]))
@@ -51,11 +50,11 @@ class _Script:
         self._records, self._to_monotonic_ns, self._to_now_ns = records, to_monotonic_ns, to_now_ns
         self._workers = {process.rank: process.process for process in records.processes}
 
-    def hellos(self, about: str) -> dict[str, wire.Hello]:
+    def hellos(self) -> dict[str, wire.Hello]:
         hellos = {}
         for process in self._records.processes:
             started_ns = process.started_ns and process.started_ns + self._to_now_ns
-            moved = replace(process, t_ns=process.t_ns + self._to_now_ns, started_ns=started_ns, recording=about)
+            moved = replace(process, t_ns=process.t_ns + self._to_now_ns, started_ns=started_ns)
             hellos[process.process] = wire.Hello(wire.VERSION, asdict(moved))
         return hellos
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, rolling_median, spread, stretches
 
-# Steps in a row, and by how many times the step-to-step noise a rank must lag over them. Sound ranks drift apart
-# for a while too, so the shorter the spell the larger the lag must be.
-PROOFS = ((9, 5.5), (45, 3.75), (225, 2.0))
+# Steps in a row; by how many times the step-to-step noise a rank must lag over them; and the ratio that is a lag
+# however noisy the ranks are. Sound ranks drift apart for a while too, so a shorter spell needs a larger lag.
+PROOFS = ((9, 5.5, 3.0), (45, 3.75, 2.0), (225, 2.0, 1.5))
+BEYOND_CHANCE = 9  # Times the noise, over the root of the number of steps.
 MIN_LAG = 0.1  # As a logarithm: about 10%.
 EDGE_STEPS = 5
 
@@ -38,11 +39,12 @@ def _lagging(lag: Array) -> Array:
     # Differences leave out a lag that lasts, so the noise is known even if the rank was slow from the start.
     noise = spread(np.diff(lag)) / np.sqrt(2)
     near, lagging = rolling_median(lag, EDGE_STEPS), np.zeros(lag.size, dtype=bool)
-    for width, times_noise in PROOFS:
+    for width, times_noise, ratio in PROOFS:
         if lag.size < width:
             break
         level = rolling_median(lag, width)
-        for first, stop in stretches(level > max(times_noise * noise, MIN_LAG)):
+        least = max(min(times_noise * noise, np.log(ratio)), BEYOND_CHANCE * noise / np.sqrt(width), MIN_LAG)
+        for first, stop in stretches(level > least):
             # The spell reaches as far as the lag stays above half of its own.
             half = np.median(level[first:stop]) / 2
             low, high = max(0, first - width), min(lag.size, stop + width)

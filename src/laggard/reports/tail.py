@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from laggard.diagnosis.causes import BY_NAME, gpu_throttling, rank_straggler
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
 from laggard.records.verdicts import UNEXPLAINED, Charge, Culprit, culprit_name
-from laggard.reports.contrast import sets_apart, weighted_quantile
+from laggard.reports.contrast import sets_apart
+from laggard.reports.without import Metric, led_to_queues, p99_without
 from laggard.units import duration
 
 Json = dict[str, Any]
@@ -28,46 +28,23 @@ _METRICS = {
 _NO_ADVICE = "See what was not visible. Steps were slower than their work explains, and no evidence says why."
 
 
-class _Metric:
-    """One figure of every request, and each cause's part of it."""
-
-    def __init__(self, verdicts: list[Verdict], weights: Array, total: str, parts: str) -> None:
-        self.ms = floats(getattr(verdict, total) for verdict in verdicts)
-        self._known, self._weights = ~np.isnan(self.ms), weights
-        self.parts: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(verdicts)))
-        for index, verdict in enumerate(verdicts):
-            for cause, ms in zip(verdict.causes, getattr(verdict, parts), strict=True):
-                self.parts[cause][index] = ms
-        self.in_tail = self.ms >= self.p99(self.ms) - 1e-9 if self._known.any() else self._known
-
-    def p99(self, ms: Array) -> float:
-        return weighted_quantile(ms[self._known], self._weights[self._known], 0.99)
-
-    def share(self, ms: Array) -> float:
-        total = np.sum((self.ms * self._weights)[self.in_tail])
-        return round(float(np.sum((ms * self._weights)[self.in_tail]) / total), 4) if total else 0.0
-
-    def own(self) -> Array:
-        return np.asarray(np.maximum(self.ms - sum(self.parts.values()), 0))
-
-
 def describe_tail(summary: Summary) -> Json:
     """The report's `causes`, `stragglers` and `tail`."""
     if not summary.verdicts:
         return {"causes": [], "stragglers": [], "tail": None}
     verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
-    every = {name: _Metric(verdicts, weights, *fields) for name, fields in _METRICS.items()}
+    every = {name: Metric(verdicts, weights, *fields) for name, fields in _METRICS.items()}
     metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
     in_any_tail = np.flatnonzero(np.any([metric.in_tail for metric in metrics.values()], axis=0))
     charges = [(verdicts[n], weights[n], charge) for n in in_any_tail for charge in json.loads(verdicts[n].detail)]
-    queue_behind = _queues_behind(verdicts)
+    led_to = led_to_queues(verdicts)
     causes: list[Json] = []
     for name in sorted(metrics["e2e"].parts):
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
         if max(shares.values()) >= MIN_SHARE:
             own = [(verdict, weight, charge) for verdict, weight, charge in charges if charge["cause"] == name]
             cause = {"cause": name, "share": shares["e2e"], "shares": shares, **_blame(own)}
-            cause["p99_without_ms"] = _p99_without(name, metrics, queue_behind.get(name))
+            cause["p99_without_ms"] = p99_without(name, metrics, led_to.get(name))
             causes.append(cause | {"advice": _advice(name, summary, Counter(v.replica for v, _, _ in own))})
     tail = {
         "requests": int(weights[metrics["e2e"].in_tail].sum()),
@@ -79,31 +56,6 @@ def describe_tail(summary: Summary) -> Json:
     }
     causes.sort(key=lambda cause: -cause["share"])
     return {"causes": causes, "stragglers": _stragglers(summary.verdicts), "tail": tail}
-
-
-def _queues_behind(verdicts: list[Verdict]) -> dict[str, dict[str, Array]]:
-    """For each cause, the share of each other cause's time that it led to, in each request."""
-    led_to: defaultdict[str, defaultdict[str, Array]] = defaultdict(
-        lambda: defaultdict(lambda: np.zeros(len(verdicts)))
-    )
-    for index, verdict in enumerate(verdicts):
-        for charge in json.loads(verdict.detail) if '"behind"' in verdict.detail else ():
-            if "behind" in charge and charge["ms"]:
-                led_to[charge["behind"]["cause"]][charge["cause"]][index] = min(
-                    1, charge["behind"]["ms"] / charge["ms"]
-                )
-    return {name: dict(shares) for name, shares in led_to.items()}
-
-
-def _p99_without(name: str, metrics: Mapping[str, _Metric], led_to: Mapping[str, Array] | None) -> Json:
-    """Each request less that cause's time and what it led to. Other requests keep their timing: an estimate."""
-    if name == UNEXPLAINED:
-        return {}
-    estimates = {}
-    for metric, each in metrics.items():
-        saved = each.parts[name] + sum(each.parts[other] * share for other, share in (led_to or {}).items())
-        estimates[metric] = round(each.p99(np.maximum(each.ms - saved, 0)), 3)
-    return estimates
 
 
 def _advice(name: str, summary: Summary, replicas: Counter[str]) -> str:
@@ -153,7 +105,7 @@ def _top_culprits(charges: list[tuple[Verdict, float, Charge]]) -> dict[str, lis
     }
 
 
-def _follows(e2e: _Metric, weights: Array) -> str:
+def _follows(e2e: Metric, weights: Array) -> str:
     """What makes up most of the difference between a request in the tail and the average one."""
     groups = {"lengths": e2e.own()}
     for name, ms in e2e.parts.items():

@@ -1,0 +1,62 @@
+import pytest
+
+from laggard.codec import Batch
+from laggard.collector import evaluator
+from laggard.collector.evaluator import Evaluator
+from laggard.diagnosis import VERSION, diagnose
+from laggard.records.rows import TABLES, Records
+from laggard.records.summary import TimeRange
+from laggard.reports import files, stored
+from laggard.reports.report import build_report
+from laggard.store import read, verdicts
+from laggard.store.write import write_batch
+from tests.diagnosis.test_causes import CASES
+from tests.support.engine_model import ns
+
+ALL = TimeRange()
+
+
+def test_live_verdicts_are_the_files_once_each_and_sql_can_group_them(database):
+    records = CASES["gc_pause"][0]()
+    for second in range(15):
+        span = TimeRange(ns(second * 1000), ns(second * 1000 + 1000))
+        part = {
+            name: [row for row in rows if span.holds(getattr(row, TABLES[name].time))]
+            for name, rows in records.tables()
+        }
+        write_batch(database, Batch("agent", second, Records(**part)))
+        if second % 3 == 2:
+            assert Evaluator(database).evaluate()  # A new one each time, as after a restart.
+
+    live = read.page(database, "verdicts", ALL)[0]
+    assert [verdict.id for verdict in live] == [request.id for request in records.requests]
+    for verdict, of_files in zip(live, diagnose(records), strict=True):
+        assert (verdict.version, verdict.own_ms) == (VERSION, pytest.approx(of_files.own_ms, rel=0.05))
+    grouped = database.rows(
+        "SELECT cause, culprit FROM verdicts ARRAY JOIN causes AS cause, culprits AS culprit, cause_ms AS ms "
+        "GROUP BY cause, culprit ORDER BY sum(ms) DESC LIMIT 1"
+    )
+    assert grouped == [("gc_pause", "engine")]
+
+
+def test_a_fault_in_the_diagnosis_holds_up_no_verdict(database, monkeypatch, caplog):
+    def broken(records, requests, experience=None):
+        return 1 / 0 if records.steps else diagnose(records, requests)
+
+    monkeypatch.setattr(evaluator, "diagnose", broken)
+    write_batch(database, Batch("agent", 1, CASES["gc_pause"][0]()))
+    assert Evaluator(database).evaluate()
+    assert {tuple(verdict.causes) for verdict in read.page(database, "verdicts", ALL)[0]} == {("unexplained",)}
+    assert "stored as unexplained" in caplog.text
+
+
+def test_a_large_range_is_read_from_a_sample_with_much_the_same_result(database, monkeypatch):
+    records = CASES["gc_pause"][0]()
+    records.verdicts = list(diagnose(records))
+    write_batch(database, Batch("agent", 1, records))
+    monkeypatch.setattr(verdicts, "SAMPLE_ROWS", 150)
+    sampled, exact = stored.report(database, ALL), build_report(files.summarize(records, ALL))
+    assert (sampled["tail"]["sampled"], sampled["slowest"]) == (True, exact["slowest"])
+    for key in ("share", "p99_without_ms"):
+        assert sampled["causes"][0][key] == pytest.approx(exact["causes"][0][key], rel=0.15)
+    assert not [line for line in sampled["not_visible"] if "no verdict" in line]
