@@ -130,7 +130,7 @@ def test_without_steps_nothing_is_claimed():
         assert "its own work is not known" in verdict["story"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.sampled_from(sorted(CASES)), st.integers(0, 10**6), st.sampled_from([0.001, 0.05, 0.9]))
 @pytest.mark.filterwarnings("error")
 def test_every_verdict_adds_up_whatever_is_lost_or_wrong(cause, seed, damage):

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, spread
+from laggard.diagnosis.arrays import Array, rolling_median, spread
 from laggard.diagnosis.timeline import Timeline
 
 KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
 MAX_SCHEDULERS = 1000
-ROUNDS = 12
+ROUNDS = 20
+SPELL_STEPS = 31
 LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
 _SHARED = 2  # The first features belong to the step, and the rest to its members.
 
@@ -27,7 +28,8 @@ class Experience:
         self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])
         if len(self._steps) > MAX_SCHEDULERS:
             del self._steps[next(iter(self._steps))]
-        return np.vstack([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])
+        steps = np.vstack([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])
+        return steps[np.argsort(steps[:, 0], kind="stable")]
 
 
 class Cost:
@@ -71,17 +73,24 @@ def _member_features(timeline: Timeline) -> tuple[Array, Array]:
 
 
 def _fit(features: Array, times: Array) -> Array:
-    """Least squares of relative error, reweighted until steps far from the fit no longer pull at it."""
+    """Least squares of relative error, reweighted until steps far from the fit no longer pull at it.
+
+    Batches grow while an engine is slow, so a slow spell could pass for the cost of large batches. The later rounds
+    therefore take out what neighbouring steps have in common, and learn from how they differ.
+    """
     if not times.size:
         return np.zeros(features.shape[1])
-    scale, trust = times, np.ones(times.size)
-    for _ in range(ROUNDS):
+    scale, trust, evened = times, np.ones(times.size), times
+    for round_ in range(ROUNDS):
         weights = np.sqrt(trust) / scale
-        prices = _non_negative_least_squares(features * weights[:, None], times * weights)
+        prices = _non_negative_least_squares(features * weights[:, None], evened * weights)
         predicted = np.maximum(features @ prices, 1)
-        errors = np.log(times / predicted)
+        if round_ >= ROUNDS // 4:
+            spell = rolling_median(np.log(times / predicted), SPELL_STEPS)
+            evened = times / np.exp(spell - np.median(spell))
+        errors = np.log(evened / predicted)
         trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
-        scale = np.sqrt(predicted * times)
+        scale = np.sqrt(predicted * evened)
     return prices
 
 

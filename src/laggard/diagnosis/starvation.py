@@ -8,6 +8,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, Curve, stretches
 from laggard.diagnosis.evidence import Samples, rank_of
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.verdicts import Basis
 
 # Shares of the time spent in the run queue.
 MOST_THAT_IS_USUAL = 0.3
@@ -18,6 +19,7 @@ class Spell(NamedTuple):
     process: str
     rival: str  # The outside process seen on its CPUs, or "".
     ns: Array  # For each tick, at most this.
+    basis: Basis
 
 
 def smoothed(losses: Array) -> Array:
@@ -30,9 +32,20 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
     host = [(name, samples) for name, samples in timeline.evidence.host if timeline.depends_on(name)]
     has_workers = any(rank_of(name) is not None for name, _ in host)
     for name, samples in host:
-        limit = _outside_the_model(timeline) if has_workers and rank_of(name) is None else np.inf
+        limit, rank, ranks = timeline.duration, rank_of(name), timeline.ranks
+        if rank is None and has_workers:
+            limit = _outside_the_model(timeline)
+        elif rank is not None and ranks.numbers:
+            # Likewise a worker spins while the scheduler works.
+            limit = np.nan_to_num(ranks.step[:, ranks.numbers.index(rank)])
+        basis: Basis = "inferred" if has_workers and not ranks.numbers else "measured"
         for rival, losses in _by_rival(samples).items():
-            yield Spell(name, rival, np.minimum(timeline.within(Curve.of_losses(samples.times, losses)), limit))
+            waited = timeline.within(Curve.of_losses(samples.times, losses))
+            waited *= np.minimum(1, limit / np.maximum(timeline.duration, 1))
+            # Within one long step it may only have been yielding to the engine's own busy process.
+            doubtful = (timeline.duration > 2 * np.median(np.diff(samples.times))) & (not rival)
+            yield Spell(name, rival, waited * ~doubtful, basis)
+            yield Spell(name, rival, waited * doubtful, "inferred")
 
 
 def _by_rival(samples: Samples) -> dict[str, Array]:

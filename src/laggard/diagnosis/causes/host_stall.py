@@ -23,7 +23,9 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
     for process, curve in _stopped(timeline.evidence):
         if timeline.depends_on(process):
             yield Claim(timeline.within(curve), process_culprit(process))
-    yield from (Claim(spell.ns, process_culprit(spell.process)) for spell in spells(timeline) if not spell.rival)
+    for spell in spells(timeline):
+        if not spell.rival:
+            yield Claim(spell.ns, process_culprit(spell.process), spell.basis)
 
 
 CAUSE = Cause(

@@ -11,7 +11,7 @@ from laggard.diagnosis.timeline import Timeline
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:
-    yield from (Claim(spell.ns, {"process": spell.rival}) for spell in spells(timeline) if spell.rival)
+    yield from (Claim(spell.ns, {"process": spell.rival}, spell.basis) for spell in spells(timeline) if spell.rival)
     own = {process.pid for process in timeline.evidence.records.processes}
     for uuid in sorted(timeline.evidence.gpus.keys() & timeline.ranks.gpus.values()):
         samples = timeline.evidence.gpus[uuid]
