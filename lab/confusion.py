@@ -29,7 +29,7 @@ def record(out: Path, seed: int, only: Collection[str]) -> None:
 
 
 def _record_bench(engine: Engine, bench: Bench, scenarios: dict[str, Scenario], out: Path, seed: int) -> None:
-    runs = {}
+    runs, delays_s = {}, {}
 
     def perform(name: str, scenario: Scenario) -> None:
         try:
@@ -37,7 +37,7 @@ def _record_bench(engine: Engine, bench: Bench, scenarios: dict[str, Scenario], 
         except faults.CannotInject as reason:
             print(f"  {name}: skipped, since {reason}", flush=True)
             return
-        delay_s = run.save(engine, runs[name], out / name)
+        delays_s[name] = delay_s = run.save(engine, runs[name], out / name)
         run.add_client_times(out / name, runs[name])
         print(f"  {name}: {len(runs[name].results)} requests, all judged {delay_s:.1f} s later", flush=True)
 
@@ -48,7 +48,7 @@ def _record_bench(engine: Engine, bench: Bench, scenarios: dict[str, Scenario], 
     for name in (name for name in scenarios if not scenarios[name].cold):
         perform(name, scenarios[name])
     for name, done in runs.items():
-        labels = run.labels(done, control)
+        labels = run.labels(done, control) | {"judged_after_s": delays_s[name]}
         (out / name / "labels.json").write_text(json.dumps(labels))
         if scenarios[name].under_graphs:
             _as_under_graphs(out / name, out / "under_graphs" / f"{name}_no_collectives", labels)

@@ -22,6 +22,8 @@ TARGETS = {
     "size error": (0, 0.10),
     "own work when healthy": (0.60, 1),
     "verdicts that add up": (1, 1),
+    "verdicts stored within 10 s": (1, 1),
+    "right cause, by its name alone": (0, 1),
 }
 
 
@@ -34,6 +36,10 @@ class Matrix:
         """`live` takes the verdicts that the collector stored, which had no client's times."""
         labels, records = json.loads((folder / "labels.json").read_text()), read_recordings([folder])
         verdicts = {each.id: story.explain(each) for each in (records.verdicts if live else diagnose(records))}
+        if labels["windows"]:
+            self.cells[folder.name].update()
+        if "judged_after_s" in labels:
+            self.marks["verdicts stored within 10 s"].append(labels["judged_after_s"] <= 10)
         for request_id, label in labels["requests"].items():
             verdict, windows = verdicts[request_id], [labels["windows"][index] for index in label["windows"]]
             parts = [verdict["own_ms"], *(cause["ms"] for cause in verdict["causes"])]
@@ -54,6 +60,7 @@ class Matrix:
         right = [w for w in windows if main["cause"] in w["expect"] or (main["cause"] in SHARED_LOAD and _is(named, w))]
         self.cells[scenario][main["cause"] + "!" * (not right)] += 1
         self.marks["right cause"].append(bool(right))
+        self.marks["right cause, by its name alone"].append(any(main["cause"] in w["expect"] for w in windows))
         if any(window["culprit"] for window in right or windows):
             self.marks["right culprit"].append(any(_is(named, window) for window in right))
         kind = windows[0]["cause"]
@@ -73,7 +80,8 @@ class Matrix:
     def render(self) -> str:
         rows = [["Victims of", "by their main cause (! is wrong)"]]
         rows += [
-            [name, ", ".join(f"{cause} {n}" for cause, n in row.most_common())] for name, row in self.cells.items()
+            [name, ", ".join(f"{cause} {n}" for cause, n in row.most_common()) or "no victims"]
+            for name, row in self.cells.items()
         ]
         figures = [
             [name, f"{self.figure(name):.1%}", f"of {len(self.marks[name])}", "MISSED" * (name in self.missed())]

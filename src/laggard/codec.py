@@ -130,7 +130,7 @@ def consistent(row: Row) -> Row:
             charges = _decode_charges(row.detail)
         except (ValueError, RecursionError) as error:
             raise BadRow(f"its detail is not a list of causes: {error}") from None
-        if [charge["cause"] for charge in charges] != row.causes:
+        if [charge["cause"] for charge in charges] != row.causes[: len(charges)]:
             raise BadRow("its detail lists other causes")
     return row
 

@@ -7,7 +7,7 @@ import pytest
 
 from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.causes import BY_NAME
-from laggard.records.rows import Pause
+from laggard.records.rows import Pause, Request
 from laggard.records.verdicts import culprit_name
 from tests.support.engine_model import Engine, Job, gpu_samples, host_samples, ns
 
@@ -231,3 +231,45 @@ def test_limits_are_learned_where_the_settings_are_unknown():
     for cause in ("queueing", "kv_full"):
         records = CASES[cause][0]()
         assert totals(replace(records, processes=[]))[cause] == pytest.approx(totals(records)[cause], rel=0.05)
+
+
+def test_time_out_of_the_batch_is_not_queueing_just_because_others_ran():
+    records = CASES["slow_client"][0]()
+    for request in records.requests:
+        for mark in ("arrival", "submitted", "first_scheduled", "first_token", "last_token", "frontend_done"):
+            setattr(request, f"{mark}_ns", None)
+        request.start_ns -= 10**9 * (request.id == "reader")
+    records.requests.append(Request("refused", ns(4000), ns(5000), "failed", http_status=400))
+    assert max(charge["ms"] for _, charge in charges(records, "queueing")) < 2 * NOTICEABLE_MS
+
+
+def test_an_engine_that_does_not_count_its_queue_gets_the_same_verdicts():
+    records = CASES["kv_full"][0]()
+    expected = totals(records)["kv_full"]
+    for step in records.steps:
+        step.waiting = None
+    assert totals(records)["kv_full"] == pytest.approx(expected, rel=0.1)
+
+
+def test_throttling_that_never_lets_up_gets_only_its_own_time():
+    always = (0, 14_000)
+    stops = [(at, 20) for at in range(*always, 100)]
+    ms = totals(run({"stops": stops}, host=host_samples("engine", always, throttled=0.2)))
+    assert ms["cpu_throttling"] == pytest.approx(0.2 * ms.total(), rel=0.25)
+
+
+def test_a_block_that_costs_nothing_end_to_end_still_explains_its_gap():
+    [verdict] = diagnose(CASES["frontend_blocked"][2]())
+    index = verdict.causes.index("frontend_blocked")
+    assert (verdict.cause_ms[index], verdict.cause_gap_ms[index]) == (0, pytest.approx(1000, rel=0.02))
+
+
+def test_a_lone_requests_delay_is_not_taken_for_the_usual():
+    [verdict] = diagnose(run({"rate": 0.01, "jobs": [Job("reader", 0, 50, 20, unread=2000)]}))
+    assert verdict.own_ms < 200
+
+
+def test_a_block_in_the_middle_of_a_slow_read_is_not_what_held_it():
+    records = run({"blocks": [(4500, 5700)], "jobs": [Job("reader", 4000, 50, 20, unread=2000)]})
+    [verdict] = diagnose(records, [request for request in records.requests if request.id == "reader"])
+    assert (verdict.causes[0], verdict.cause_ms[0]) == ("slow_client", pytest.approx(2000, rel=0.01))

@@ -136,8 +136,10 @@ class Supervisor:
             if part.ever_ready and part.exited_at and time.monotonic() - part.exited_at > RESTART_AFTER_S:
                 if part.ready:
                     say(f"warning: the {name} stopped; starting it again")
-                with contextlib.suppress(OSError):
+                try:
                     part.start()
+                except OSError:
+                    part.exited_at = time.monotonic()
 
     def _take_over_if_alone(self) -> None:
         """An agent that is only being restarted leaves its collector running."""

@@ -16,6 +16,7 @@ from laggard.store.write import write_batch
 EVERY_S = 3.0  # Each pass reads its context again, so fewer passes cost less.
 CATCH_UP_S = 3 * 86_400  # As long as steps are kept.
 OVERLAP_S = 10  # A row is stamped a moment before it can be read.
+MAX_TRIES = 5
 MAX_REQUESTS = 10_000
 MAX_SPAN_NS = 120 * 10**9  # Of the ends judged in one pass.
 MAX_LOOK_BACK_NS = 900 * 10**9  # The earlier part of a longer request is unexplained.
@@ -28,6 +29,7 @@ class Evaluator:
     def __init__(self, database: Database) -> None:
         self._database, self._experience = database, Experience()
         self._stored_from_s: int | None = None
+        self._failures = 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="evaluator")
 
@@ -45,7 +47,7 @@ class Evaluator:
             last = self._stop.wait(pause_s)
             try:
                 caught_up, complained = self.evaluate(), False
-            except StoreError as error:
+            except Exception as error:
                 caught_up = True
                 if not complained:
                     log.warning("verdicts must wait: %s", error)
@@ -66,16 +68,20 @@ class Evaluator:
             write_batch(self._database, Batch(f"evaluator-{os.urandom(8).hex()}", 0, rows))
             judged += len(due)
         if caught_up := judged == len(waiting) < MAX_REQUESTS:
-            self._stored_from_s = now_s - OVERLAP_S
+            self._stored_from_s, self._failures = now_s - OVERLAP_S, 0
         return caught_up
 
     def _judge(self, replica: str, requests: list[Request]) -> list[Verdict]:
         start_ns = max(min(request.start_ns for request in requests), requests[0].end_ns - MAX_LOOK_BACK_NS)
         span = TimeRange(max(0, start_ns - CONTEXT_NS), requests[-1].end_ns + CONTEXT_NS)
-        evidence = verdicts.evidence(self._database, replica, span)
         try:
-            return list(diagnose(evidence, requests, self._experience))
-        except Exception:
+            return list(diagnose(verdicts.evidence(self._database, replica, span), requests, self._experience))
+        except Exception as error:
+            # The store may be back in a moment, and a verdict is stored only once.
+            self._failures += 1
+            if isinstance(error, StoreError) and self._failures < MAX_TRIES:
+                raise
+            self._failures = 0
             # Evidence that trips the diagnosis must not keep every later request from its verdict.
             log.exception(
                 "could not diagnose %d requests of %s, so they are stored as unexplained", len(requests), replica

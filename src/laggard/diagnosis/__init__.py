@@ -37,4 +37,7 @@ def diagnose(
         front = Front(evidence)
         for request in wanted[replica]:
             ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
-            yield judge(request, ledger or (ledgers[0] if len(ledgers) == 1 else None), front)
+            # One that was given up while it waited is in no step, yet met the steps of that time.
+            if not ledger and len(ledgers) == 1 and request.outcome != "completed" and request.queued_ns:
+                ledger = ledgers[0]
+            yield judge(request, ledger, front)

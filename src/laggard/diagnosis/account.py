@@ -1,5 +1,6 @@
 """Adds up what befell one request between two moments."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -10,6 +11,8 @@ from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request
+
+STEPS_IN_FLIGHT = 2  # With async scheduling, a newcomer waits for the running step and the one already planned.
 
 
 @dataclass(slots=True)
@@ -58,6 +61,9 @@ class Case:
             self._runs = sorted(run for run in named if runs.rows[run][1] > first and runs.rows[run][0] < last)
             evictions = (tick for name in request.sequences for tick in runs.preempted.get(name, ()) if tick >= first)
             self._evicted_at = min(evictions, default=float("inf"))
+            if self._runs and finished and request.last_token_ns is None:
+                last_tick = max(runs.rows[run][1] for run in self._runs) - 1
+                self.left = min(max(float(ledger.timeline.end[last_tick]), self.entered), self.end)
 
     def _moment(self, t_ns: int | None, default: float, earliest: float) -> float:
         return default if t_ns is None else min(max(t_ns - self._origin_ns, earliest), self.end)
@@ -88,22 +94,27 @@ class Case:
         """The output that ends this stretch was made at `ready`."""
         account, front, entered = Account(), self._front, min(max(start, self.entered), ready)
         if start < entered:
-            self._outside(account, start, entered, front.usual_in)
+            self._outside(account, start, entered, entered, front.usual_in)
         if entered < ready and self._ledger:
             entered = self._still_in_front_end(account, entered, ready)
             self._inside(account, self._ledger, *map(self._ledger.timeline.position, (entered, ready)))
         if ready < end:
-            left_ns = self._outside(account, ready, end, front.usual_out)
+            left_ns = self._outside(account, ready, self._last_stop_that_counts(ready, end), end, front.usual_out)
             for cause, stop, ns in front.undelivered(self.request, ready, end, left_ns):
                 account.add(cause, ns, stop, None)
         return account
 
-    def _outside(self, account: Account, start: float, end: float, usual_ns: float) -> float:
+    def _last_stop_that_counts(self, ready: float, end: float) -> float:
+        """Once the front end is done with a request, a stop holds it up only by lasting until it is delivered."""
+        done = self._moment(self.request.frontend_done_ns, end, ready)
+        return end if done >= end or any(self._front.stopped(end - (end - done) / 10, end, 1)) else done
+
+    def _outside(self, account: Account, start: float, stops_until: float, end: float, usual_ns: float) -> float:
         """Returns the time that has no reason."""
         own_ns = min(usual_ns, end - start)
         left_ns = end - start - own_ns
         account.own_ns += own_ns
-        for cause, stop, ns in self._front.stopped(start, end, left_ns):
+        for cause, stop, ns in self._front.stopped(start, stops_until, left_ns):
             account.add(cause, ns, stop, None)
             left_ns -= ns
         return left_ns
@@ -148,10 +159,13 @@ class Case:
         return stays
 
     def _left_out(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
-        if start < end:
-            evicted = end > self._evicted_at
-            for cause, claim, ns in ledger.waited(ledger.between(start, end)):
-                account.add(preemption.CAUSE if evicted else cause, ns, None if evicted else claim, (start, end))
+        if start >= end:
+            return
+        evicted, lately = end > self._evicted_at, max(start, math.ceil(end) - STEPS_IN_FLIGHT)
+        for first, last in ((start, lately), (lately, end)):
+            for cause, claim, ns in ledger.waited(ledger.between(first, last)) if first < last else ():
+                if first == lately or not claim.brief:
+                    account.add(preemption.CAUSE if evicted else cause, ns, None if evicted else claim, (first, last))
 
     def _in_batch(
         self, account: Account, ledger: Ledger, start: float, end: float, runs: list[tuple[int, float, float]]

@@ -9,16 +9,19 @@ from laggard.diagnosis.ledger import PREFILL, Ledger
 from laggard.records.verdicts import Behind
 
 MIN_SHARE = 0.5  # Of the wait. A smaller upset did not make this queue.
+MAX_AGE = 10  # In waits. A queue that has stood for longer is kept up by the load.
 LEAD_STEPS = 3  # Those who arrived during an upset are counted as waiting only a few steps after it.
 
 
-def queue_behind(ledger: Ledger, front: Front, end: float, wait_ns: float) -> Behind | None:
-    """The largest upset as the queue began, for a request that waited until this position."""
+def queue_behind(ledger: Ledger, front: Front, start: float, end: float, wait_ns: float) -> Behind | None:
+    """The largest upset as the queue began, for a request that waited between these positions."""
     timeline = ledger.timeline
     if wait_ns < LEAD_STEPS * ledger.crowd.step_ns:
         return None
     last = min(int(np.ceil(end)), timeline.end.size) - 1
     since = max(0, int(ledger.last_empty[max(0, last - LEAD_STEPS)]) - LEAD_STEPS)
+    if start - since > MAX_AGE * (end - start):
+        return None
     onset = min(since + 2 * LEAD_STEPS + 1, last + 1)
     upsets = [(ns, cause.name, claim.culprit) for cause, claim, ns in ledger.was_held(ledger.between(since, onset))]
     stopped = front.stopped(float(timeline.begin[since]), float(timeline.end[onset - 1]), float("inf"))

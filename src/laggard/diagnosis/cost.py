@@ -19,6 +19,11 @@ class Experience:
     def __init__(self) -> None:
         self._steps: dict[tuple[str, str], Array] = {}
 
+    def has(self, timeline: Timeline) -> bool:
+        """Whether it holds enough steps from before these."""
+        steps = self._steps.get((timeline.evidence.replica, timeline.scheduler))
+        return steps is not None and bool(np.sum(steps[:, 0] < timeline.steps[0].step) >= SPELL_STEPS)
+
     def with_these(self, timeline: Timeline, steps: Array) -> Array:
         """Rows are a step's number, whether it had a prefill, its time and its features."""
         key = timeline.evidence.replica, timeline.scheduler

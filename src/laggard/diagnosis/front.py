@@ -11,6 +11,8 @@ from laggard.diagnosis.evidence import Evidence
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request
 
+MIN_REQUESTS = 5  # To know what is usual.
+
 Found = tuple[Cause, Stop, float]
 
 
@@ -42,7 +44,7 @@ class Front:
             return
         first, last = np.searchsorted(self._signs_of_life, (start + self._most_out, end - self._most_out))
         moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
-        delivery = Delivery(request, float(np.diff(moments).max()) / (end - start), self.evidence)
+        delivery = Delivery(request, left_ns, float(np.diff(moments).max()) / (end - start), self.evidence)
         for cause in CAUSES:
             if cause.delays and (found := cause.delays(delivery)):
                 yield cause, Stop(found[0], _NEVER, found[1]), left_ns
@@ -54,8 +56,9 @@ _NEVER = Curve(np.empty(0), np.empty(0))
 
 def _usual(durations_ns: list[int]) -> tuple[float, float]:
     """The median, and the most that is still ordinary."""
-    if not durations_ns:
+    if len(durations_ns) < MIN_REQUESTS:
         return 0.0, float("inf")
     values = np.maximum(np.array(durations_ns, dtype=float), 0)
-    median = float(np.median(values))
-    return median, 10 * (median + spread(values))
+    # Most of a short window's requests may have met the same fault.
+    usual = float(min(np.median(values), 3 * np.quantile(values, 0.1)))
+    return usual, 10 * (usual + min(spread(values), usual))

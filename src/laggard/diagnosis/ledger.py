@@ -67,10 +67,10 @@ class Ledger:
         timeline = self.timeline
         usable = timeline.runs.known & (timeline.size > 0)
         suspect = np.any([claim.ns > 0 for claim in claims if not claim.exact] or [~usable], axis=0)
-        # A fault that never lets up leaves nothing sound to learn from. Then what it measured is taken off instead.
-        lasting = np.sum(usable & ~suspect) < MIN_SOUND_SHARE * np.sum(usable)
-        known = [claim.ns for claim in claims if claim.exact or (lasting and claim.basis == "measured")]
-        taken = timeline.duration - np.max([np.zeros(usable.size), *known], axis=0)
+        # With no sound step now or before, the fit's own robustness must do.
+        lasting = np.sum(usable & ~suspect) < MIN_SOUND_SHARE * np.sum(usable) and not experience.has(timeline)
+        timed = [claim.ns for claim in claims if claim.exact]
+        taken = timeline.duration - np.max([np.zeros(usable.size), *timed], axis=0)
         sound = usable & (taken > 0.1 * timeline.duration) & (lasting | ~suspect)
         return Cost(timeline, taken, sound, experience)
 
@@ -98,8 +98,11 @@ class Ledger:
     def _split_waiting(self) -> Iterator[tuple[Cause, Claim, Array]]:
         limits, left = Limits(self.timeline, self.work, self.prefill), self.work.copy()
         for cause in CAUSES:
+            taken = np.zeros(left.size, dtype=bool)
             for claim in cause.waits(limits) if cause.waits else ():
-                granted = np.minimum(claim.ns, left)
+                # A cause's later claim covers only the ticks that its earlier ones did not.
+                granted = np.minimum(claim.ns, left) * ~taken
+                taken |= granted > 0
                 left -= granted
                 yield cause, claim, granted
 

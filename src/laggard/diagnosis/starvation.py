@@ -13,6 +13,7 @@ from laggard.records.verdicts import Basis
 # Shares of the time spent in the run queue.
 MOST_THAT_IS_USUAL = 0.3
 STARVED_ABOVE_USUAL = 0.25
+MAX_RIVALS = 8  # Each takes a column as long as the recording.
 
 
 class Spell(NamedTuple):
@@ -61,6 +62,7 @@ def _by_rival(samples: Samples) -> dict[str, Array]:
         rival = max(sorted(set(seen)), key=seen.count, default="")
         # One that was seen only in passing does not account for the spell.
         rival = rival if len(seen) >= (stop - first) / 3 else ""
+        rival = rival if rival in found or len(found) < MAX_RIVALS else ""
         found.setdefault(rival, np.zeros(lengths.size))[first:stop] = losses[first:stop]
     return found
 

@@ -30,6 +30,7 @@ class Timeline:
         self.running, self.waiting, self.kv_usage = (
             floats(getattr(step, name) for step in steps) for name in ("running", "waiting", "kv_usage")
         )
+        self.waiting = np.where(np.isnan(self.waiting), self._waiting_by_marks(), self.waiting)
         self._ends: list[float] = self.end.tolist()
         self._begins: list[float] = self.begin.tolist()
 
@@ -49,6 +50,14 @@ class Timeline:
         # Lost steps filled the time before this one; before the first step there may have been some too.
         begin = np.where(follows | (numbers <= 1), begin, self.start)
         return np.clip(begin, before, self.end), ~busy
+
+    def _waiting_by_marks(self) -> Array:
+        """For an engine that does not say how many wait."""
+        own = [each for each in self.evidence.requests if each.first_scheduled_ns and self.knows(each)]
+        came = self.evidence.times(each.queued_ns or handed_over_ns(each) or each.start_ns for each in own)
+        let_in = self.evidence.times(each.first_scheduled_ns for each in own)
+        counts = [np.searchsorted(np.sort(times), self.start, side="right") for times in (came, let_in)]
+        return np.asarray(np.maximum(counts[0] - counts[1], 0))
 
     def knows(self, request: Request) -> bool:
         return request.sequences[0] in self.runs.by_sequence

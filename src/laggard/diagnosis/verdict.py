@@ -35,12 +35,16 @@ def judge(request: Request, ledger: Ledger | None, front: Front) -> Verdict:
     if (unexplained_ms := round(latency_ms - own_ms - caused_ms, 3)) > 0:
         charges.append({"cause": UNEXPLAINED, "ms": unexplained_ms})
     charges.sort(key=lambda charge: -charge["ms"])
-    names = [charge["cause"] for charge in charges]
 
     ttft = None if ms["ttft"] is None else case.until_first_chunk(ms["ttft"] * 1e6)
     gap = (
         case.gap(request.max_gap_end_ns, request.max_gap_ns) if request.max_gap_end_ns and request.max_gap_ns else None
     )
+    # A cause may stretch a gap or the TTFT and cost nothing end to end.
+    names = [charge["cause"] for charge in charges]
+    parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
+    only_in_parts = sorted({name for part in parts for name in part}.difference(names))
+    names += only_in_parts
     return Verdict(
         id=request.id,
         end_ns=request.end_ns,
@@ -48,10 +52,10 @@ def judge(request: Request, ledger: Ledger | None, front: Front) -> Verdict:
         latency_ms=latency_ms,
         own_ms=own_ms,
         causes=names,
-        cause_ms=[charge["ms"] for charge in charges],
-        cause_ttft_ms=_parts(ttft, ms["ttft"], names),
-        cause_gap_ms=_parts(gap, ms["max_gap"], names),
-        culprits=[_first_name(charge) for charge in charges],
+        cause_ms=[charge["ms"] for charge in charges] + [0.0] * len(only_in_parts),
+        cause_ttft_ms=[parts[0].get(name, 0.0) for name in names],
+        cause_gap_ms=[parts[1].get(name, 0.0) for name in names],
+        culprits=[_first_name(charge) for charge in charges] + [""] * len(only_in_parts),
         detail=Text(json.dumps(charges, separators=(",", ":"), ensure_ascii=False)),
         ttft_ms=ms["ttft"],
         max_gap_ms=ms["max_gap"],
@@ -78,7 +82,7 @@ def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front,
         charge["culprits"] = _named_by_sources(entry)
     largest = max(entry.sources, key=lambda pair: pair[1], default=(None, 0))[0]
     if entry.cause is queueing.CAUSE and ledger:
-        if behind := queue_behind(ledger, front, entry.stretches[-1][1], entry.ns):
+        if behind := queue_behind(ledger, front, entry.stretches[0][0], entry.stretches[-1][1], entry.ns):
             charge["behind"] = behind
     elif isinstance(largest, Claim) and largest.behind:
         charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": charge["culprits"][:1]}
@@ -102,13 +106,13 @@ def _first_name(charge: Charge) -> str:
     return culprit_name(culprits[0])[:MAX_LABEL_CHARS] if culprits else ""
 
 
-def _parts(account: Account | None, total_ms: float | None, names: list[str]) -> list[float]:
-    """Each named cause's part of a stretch of the request."""
+def _parts(account: Account | None, total_ms: float | None) -> dict[str, float]:
+    """Each cause's part of a stretch of the request."""
     if account is None or total_ms is None:
-        return [0.0] * len(names)
+        return {}
     parts = {name: entry.ns / 1e6 for name, entry in account.entries.items()}
     parts[UNEXPLAINED] = max(0.0, total_ms - account.own_ns / 1e6 - sum(parts.values()))
-    return [round(parts.get(name, 0.0), 3) for name in names]
+    return {name: round(ms, 3) for name, ms in parts.items() if ms >= MIN_SHARE * total_ms and ms > 0}
 
 
 def _gpu_memory(request: Request, front: Front, t: float) -> int | None:

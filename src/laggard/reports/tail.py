@@ -122,8 +122,11 @@ def _stragglers(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
     names = {rank_straggler.CAUSE.name, gpu_throttling.CAUSE.name}
     found: dict[tuple[str, int], Json] = {}
     for verdict, weight in verdicts:
+        noticed_ms = MIN_SHARE * verdict.latency_ms
         for charge in json.loads(verdict.detail) if names.intersection(verdict.causes) else ():
-            for culprit in charge.get("culprits", ()) if charge["cause"] in names else ():
+            for culprit in (
+                charge.get("culprits", ()) if charge["cause"] in names and charge["ms"] >= noticed_ms else ()
+            ):
                 rank, gpu = culprit.get("rank", 0), culprit.get("gpu")
                 new = {
                     "rank": rank,

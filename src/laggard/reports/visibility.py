@@ -55,6 +55,8 @@ def _missing_evidence(summary: Summary, gpus_explained: bool) -> list[str]:
         **{line: any(_is_on(process, flag) for process in summary.processes) for flag, line in _SETUPS.items()},
         "The engine's processes (state, run-queue wait, CPU quota): no samples.": "host" not in summary.tables,
         "GPU clocks and heat: no readings.": not summary.gpus and not gpus_explained,
+        "Which rank runs on which GPU: without that, no GPU is blamed.": bool(summary.gpus)
+        and not any(rank.gpu for rank in summary.ranks),
         "The client's side: `network` ends when the server has sent the last byte.": "server" in summary.observers,
         "Exact percentiles: these are from rollups of whole minutes or hours, within 1%.": summary.from_rollups,
     }

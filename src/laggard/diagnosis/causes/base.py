@@ -22,6 +22,7 @@ class Claim:
     basis: Basis = "measured"
     exact: bool = False  # It was timed. Otherwise `ns` is a bound, granted only where steps were slow for their work.
     behind: str = ""
+    brief: bool = False  # A wait for the running step to end, which explains no more than that.
 
 
 class Stop(NamedTuple):
@@ -36,6 +37,7 @@ class Delivery(NamedTuple):
     """Output that was ready long before the client had it."""
 
     request: Request
+    ns: float
     silence: float  # The longest share of that time in which the front end did nothing for anyone else.
     evidence: Evidence
 
@@ -62,5 +64,5 @@ def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Cl
     ]
 
 
-def front_end_stops(curves: Iterable[tuple[str, Curve]]) -> Iterable[Stop]:
-    return [Stop(process_culprit(process), curve) for process, curve in curves if process == FRONT_END]
+def front_end_stops(curves: Iterable[tuple[str, Curve]], basis: Basis = "measured") -> Iterable[Stop]:
+    return [Stop(process_culprit(process), curve, basis) for process, curve in curves if process == FRONT_END]

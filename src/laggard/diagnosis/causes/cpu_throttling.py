@@ -33,5 +33,5 @@ CAUSE = Cause(
     story="It lost {time} while {who} was out of CPU quota",
     advice="Raise or remove the container's CPU limit, and set OMP_NUM_THREADS to fit it.",
     holds=_holds,
-    stops=lambda evidence: front_end_stops(_throttled(evidence)),
+    stops=lambda evidence: front_end_stops(_throttled(evidence), "inferred"),
 )

@@ -10,6 +10,7 @@ from laggard.diagnosis.timeline import Timeline
 from laggard.records.throttle import REASONS
 
 BELOW = 0.92  # Of its peers' clock, or of its own usual one.
+BELOW_WHEN_CAPPED = 0.8  # At their power cap, sound GPUs settle on different clocks.
 _BIT = {name: bit for bit, name in REASONS.items()}
 _DISTRESS = _BIT["sw_thermal"] | _BIT["hw_thermal"] | _BIT["hw_slowdown"] | _BIT["power_brake"]
 
@@ -29,8 +30,11 @@ def held_back(timeline: Timeline) -> dict[int, Array]:
     ordered = np.sort(np.where(read, clocks, np.inf), axis=0)
     # The upper median, so that of two GPUs the faster is the peer.
     peers = np.take_along_axis(ordered, (read.sum(axis=0) // 2)[None], axis=0)[0]
-    usual = np.quantile(clocks[read], 0.9)
-    slow = (clocks < BELOW * peers) | ((masks & _DISTRESS > 0) & (clocks < BELOW * usual))
+    tops = [np.nan_to_num(samples.column("max_sm_clock_mhz")).max() for samples in seen.values()]
+    usual = max(np.quantile(clocks[read], 0.9), *tops)
+    all_capped = np.all(masks & _BIT["sw_power_cap"] > 0, axis=0)
+    slow = clocks < np.where(all_capped, BELOW_WHEN_CAPPED, BELOW) * peers
+    slow |= (masks & _DISTRESS > 0) & (clocks < BELOW * usual)
     return dict(zip(seen, slow & (clocks == ordered[0]), strict=True))
 
 

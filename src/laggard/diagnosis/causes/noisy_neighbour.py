@@ -1,12 +1,13 @@
 """A named outside process took the engine's CPU or shared its GPU. Silent while it slows no step."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.starvation import spells
+from laggard.diagnosis.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.timeline import Timeline
 
 
@@ -19,7 +20,8 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
         # NVML may number processes as another namespace does. Unless it shows the engine's, all could be its own.
         strangers = [pids - own if pids & own else set() for pids in listed]
         # One that is always there is no reason for some steps to be slower than others.
-        for pid in sorted(set.union(*strangers) - set.intersection(*strangers)):
+        visits = Counter(pid for pids in strangers for pid in sorted(pids))
+        for pid in [pid for pid, count in visits.most_common() if count < len(strangers)][:MAX_RIVALS]:
             losses = np.diff(samples.times) * [pid in pids for pids in strangers[1:]]
             present = timeline.within(Curve.of_losses(samples.times, losses))
             yield Claim(present, {"process": f"pid {pid}", "gpu": uuid}, "inferred")

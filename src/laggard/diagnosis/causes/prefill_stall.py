@@ -10,6 +10,9 @@ CAUSE = Cause(
     advice="Set {--long-prefill-token-threshold} to a small part of {--max-num-batched-tokens}, so that a long prompt "
     "leaves room in each step, or send long prompts to replicas of their own.",
     follows="load",
-    waits=lambda limits: [Claim(limits.prefill * ~limits.slots_full)],
+    waits=lambda limits: [
+        Claim(limits.prefill * (~limits.slots_full & (limits.left_out | limits.tokens_spent))),
+        Claim(limits.prefill * ~limits.slots_full, brief=True),
+    ],
     blames=By.PREFILL,
 )

@@ -9,6 +9,9 @@ CAUSE = Cause(
     story="It queued for {time} behind {who}",
     advice="Raise {--max-num-seqs} if the KV cache has room, add replicas, or rate-limit a tenant that bursts.",
     follows="load",
-    waits=lambda limits: [Claim(limits.work * (limits.slots_full | limits.tokens_spent | ~limits.left_out))],
+    waits=lambda limits: [
+        Claim(limits.work * (limits.slots_full | limits.tokens_spent)),
+        Claim(limits.work * ~limits.left_out, brief=True),
+    ],
     blames=By.ENGINE_TIME,
 )

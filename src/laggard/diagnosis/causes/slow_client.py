@@ -10,8 +10,8 @@ def _delays(delivery: Delivery) -> tuple[Culprit, Basis] | None:
     request = delivery.request
     if request.frontend_done_ns is None or request.last_token_ns is None:
         return None
-    if request.end_ns - request.frontend_done_ns < request.frontend_done_ns - request.last_token_ns:
-        return None  # It was the front end that was late.
+    if request.end_ns - request.frontend_done_ns < delivery.ns / 2:
+        return None  # It was the front end that was late, or the client caught up and nothing shows which.
     culprit: Culprit = {"request": request.id, "tenant": request.tenant or None}
     return culprit, "measured" if delivery.silence <= SERVING_OTHERS else "inferred"
 
