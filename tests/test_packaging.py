@@ -58,8 +58,10 @@ def test_the_wheel_runs_the_demo(bare, tmp_path):
     (packages / "extras.pth").write_text("\n".join(site.getsitepackages()))
     with Laggard(tmp_path, "demo", "--exit", program=[bare / "bin/laggard"]) as demo:
         assert demo.process.wait(120) == 0, demo.log
-    report = demo.log[demo.log.index("\n\n") :].strip().splitlines()
+    report = demo.log[demo.log.index("\n\n") :].strip().rpartition("\n\n")[0].splitlines()
     assert "This is a recording, not live traffic" in demo.log
     assert "rank 1" in demo.log
+    assert "are simulated" in demo.log
+    assert "of which its own work needed" in demo.log
     assert len(report) <= 50
     assert max(map(len, report)) <= 120

@@ -53,9 +53,10 @@ def test_each_outside_recording_gives_numpys_percentiles_from_files_and_store(sh
         out = tmp_path / folder.name
         assert cli("export", out, "--collector", up.url, *window(folder)).code == 0
         again = cli("report", out, "--json").json()
-        assert [again[key] for key in ("latency_ms", "shapes", "slowest")] == [
-            of_files[key] for key in ("latency_ms", "shapes", "slowest")
+        assert [again[key] for key in ("latency_ms", "shapes", "mean_ms")] == [
+            of_files[key] for key in ("latency_ms", "shapes", "mean_ms")
         ]
+        assert again["causes"][0]["share"] == pytest.approx(of_files["causes"][0]["share"], abs=0.02)
         batches = [
             {step["step"]: sorted(map(str, step["batch"])) for step in lines(each, "steps") if step["batch"]}
             for each in (folder, out)

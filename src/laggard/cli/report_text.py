@@ -20,9 +20,7 @@ def render_report(report: Json) -> str:
         _heading(report),
         _causes(report),
         _percentiles(report),
-        _gpus(report["gpus"]),
-        _slowest(report["slowest"]),
-        _notes(report["not_visible"]),
+        _gpus(report["gpus"]) + _slowest(report["slowest"]) + _notes(report["not_visible"]),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -55,8 +53,9 @@ def _percentiles(report: Json) -> list[str]:
     rows += _ranks(report["ranks"])
     if len(rows) == 1:
         return []
-    rough = any(cell.endswith("*") for row in rows for cell in row[2:])
-    return table(rows) + ["* rough: fewer than 5 values lie beyond this percentile"] * rough
+    if any(cell.endswith("*") for row in rows for cell in row[2:]):
+        rows[0][0] += " (* rough: too few values)"
+    return table(rows)
 
 
 def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
@@ -79,9 +78,9 @@ def _ranks(ranks: list[Json]) -> list[list[str]]:
         ranks = sorted(ranks, key=lambda rank: -(rank["step_ms"] or {"p99": 0})["p99"])
     for rank in ranks[:MAX_RANKS]:
         name = f"  {clipped(rank['replica'], 20)} rank {rank['rank']}" if several else f"  rank {rank['rank']}"
-        rows.append(_row(name, rank["step_ms"]))
         if rank["collective_ms"] and rank["collective_ms"]["max"]:
-            rows.append(_row("    in collectives", rank["collective_ms"]))
+            name += f" (collectives: P50 {number(rank['collective_ms']['p50'])})"
+        rows.append(_row(name, rank["step_ms"]))
     return rows
 
 

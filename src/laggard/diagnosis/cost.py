@@ -47,7 +47,8 @@ class Cost:
         members = [runs.total(constant, slope) for constant, slope in zip(constants, slopes, strict=True)]
         features = np.column_stack([np.ones(taken.size), timeline.woke, *members])
         prefills = runs.prefill > 0
-        numbers, had_prefill = [step.step for step in timeline.steps], runs.total(prefills.astype(float)) > 0
+        numbers = [step.step for step in timeline.steps]
+        had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))
         steps = experience.with_these(timeline, np.column_stack([numbers, had_prefill, taken, features])[sound])
         times, learned_from = steps[:, 2], steps[:, 3:]
         prices = _fit(learned_from, times)
@@ -55,8 +56,9 @@ class Cost:
         # A run costs constant + slope * tick in each of its ticks.
         self.constant, self.slope = prices[_SHARED:] @ constants, prices[_SHARED:] @ slopes
         self.base = features[:, :_SHARED] @ prices[:_SHARED] * (timeline.size > 0)
-        self.prefill = runs.total(self.constant * prefills, self.slope * prefills)
-        self.decode = runs.total(self.constant * ~prefills, self.slope * ~prefills)
+        # Running sums leave rounding dust in the ticks that have no such run, where it would pass for work.
+        self.prefill = runs.total(self.constant * prefills, self.slope * prefills) * had_prefill
+        self.decode = runs.total(self.constant * ~prefills, self.slope * ~prefills) * had_decode
         self.expected = self.base + self.prefill + self.decode
         errors = np.log(times / np.maximum(learned_from @ prices, 1))
         self.noise = spread(errors)  # Of the logarithm.
