@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator
 
 from laggard.cli.report_text import WIDTH
-from laggard.cli.sources import open_sources, time_range
-from laggard.cli.terminal import Progress, plain, say, table
+from laggard.cli.sources import open_sources, time_range, verdicts_on
+from laggard.cli.terminal import plain, say, table
 from laggard.client import Client, Json
 from laggard.errors import LaggardError
 from laggard.records.rows import Records
@@ -46,7 +46,7 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> Iterat
 
 
 def _of_files(records: Records, span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
-    from laggard.diagnosis import diagnose, story
+    from laggard.diagnosis import story
 
     requests = [request for request in records.requests if span.holds(request.end_ns)]
     if args.id is not None:
@@ -55,11 +55,7 @@ def _of_files(records: Records, span: TimeRange, args: argparse.Namespace) -> It
             raise LaggardError(f"no request has the id {args.id[:80]!r}; `laggard explain --slowest 10` lists some")
     elif not args.all:
         requests = sorted(requests, key=lambda request: request.start_ns - request.end_ns)[: args.slowest]
-    verdicts = []
-    with Progress() as progress:
-        for verdict in diagnose(records, requests):
-            verdicts.append(verdict)
-            progress(f"diagnosing: {len(verdicts):,} of {len(requests):,} requests")
+    verdicts = verdicts_on(records, requests)
     verdicts.sort(key=lambda verdict: (verdict.end_ns, verdict.id) if args.all else (-verdict.latency_ms, verdict.id))
     return map(story.explain, verdicts)
 

@@ -10,7 +10,7 @@ from laggard.cli.parser import settings_of
 from laggard.cli.terminal import Progress
 from laggard.client import Client
 from laggard.errors import LaggardError
-from laggard.records.rows import Records
+from laggard.records.rows import Records, Request, Verdict
 from laggard.records.summary import TimeRange
 from laggard.settings import check_url
 
@@ -38,17 +38,25 @@ def read_files(sources: list[str]) -> Records:
         return read_recordings([Path(source) for source in sources], progress)
 
 
+def verdicts_on(records: Records, requests: list[Request]) -> list[Verdict]:
+    from laggard.diagnosis import diagnose
+
+    verdicts = []
+    with Progress() as progress:
+        for verdict in diagnose(records, requests):
+            verdicts.append(verdict)
+            progress(f"diagnosing: {len(verdicts):,} of {len(requests):,} requests")
+    return verdicts
+
+
 def add_verdicts(records: Records, keep_current: bool = False) -> None:
     """With `keep_current`, verdicts of this version that came with the files stand."""
-    from laggard.diagnosis import VERSION, diagnose
+    from laggard.diagnosis import VERSION
 
     kept = {(each.end_ns, each.id): each for each in records.verdicts if keep_current and each.version == VERSION}
     requests = [request for request in records.requests if (request.end_ns, request.id) not in kept]
     records.verdicts = [kept[key] for each in records.requests if (key := (each.end_ns, each.id)) in kept]
-    with Progress() as progress:
-        for verdict in diagnose(records, requests):
-            records.verdicts.append(verdict)
-            progress(f"diagnosing: {len(records.verdicts):,} of {len(records.requests):,} requests")
+    records.verdicts += verdicts_on(records, requests)
     records.verdicts.sort(key=lambda verdict: (verdict.end_ns, verdict.id))
 
 
