@@ -52,9 +52,11 @@ class Laggard:
         folder.mkdir(parents=True, exist_ok=True)
         self.data, self.log_path = folder / "data", folder / "laggard.log"
         self.port, self.dashboard_port = free_port(), free_port()
+        self.grpc_port, self.proxy_port = free_port(), free_port()
         self.client = Client(f"http://127.0.0.1:{self.port}")
         self.url, self.dashboard_url = self.client.url, f"http://127.0.0.1:{self.dashboard_port}"
         where = ["--data", str(self.data), "--port", str(self.port), "--dashboard-port", str(self.dashboard_port)]
+        where += ["--grpc-port", str(self.grpc_port), "--proxy-port", str(self.proxy_port)]
         arguments = [command, *where, *["--no-dashboard"] * (not dashboard), *flags, *["--"] * bool(engine), *engine]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(

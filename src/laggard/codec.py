@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from laggard.errors import LaggardError
-from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Step, Text, Trace, Verdict
+from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, Records, Request, Step, Text, Trace, Verdict
 from laggard.records.verdicts import Charge
 
 BATCH_VERSION = 1
@@ -124,6 +124,8 @@ def consistent(row: Row) -> Row:
             raise BadRow("its chunk times run backwards")
     elif isinstance(row, Step):
         _same_length("its joins", row.join_ids, row.join_prefill, row.join_decode, row.join_context)
+    elif isinstance(row, Flow):
+        _same_length("its phases", row.phases, row.phase_ms, row.budget_ms)
     elif isinstance(row, Verdict):
         _same_length("its causes", row.causes, row.cause_ms, row.cause_ttft_ms, row.cause_gap_ms, row.culprits)
         try:

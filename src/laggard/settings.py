@@ -16,12 +16,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from laggard.errors import LaggardError
+from laggard.flow_rules import parse_flow_rules
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.wire import SECRET_HEADERS
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 MAX_LABELS = 16
+MAX_SCRAPED = 8
 _MAX_SOCKET_PATH = 100
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
@@ -34,8 +36,8 @@ def _setting(default: Any, about: str, limits: tuple[float, float] | None = None
 class Settings:
     data: str = _setting("", "Folder for the store and the spool (default: ~/.local/share/laggard)")
     host: str = _setting("127.0.0.1", "Address to listen on. There is no login, so keep it private")
-    port: int = _setting(4318, "Port of the collector's API, /healthz and /metrics", (1, 65535))
-    grpc_port: int = _setting(4317, "Reserved for OTLP over gRPC; nothing listens on it", (1, 65535))
+    port: int = _setting(4318, "Port of OTLP over HTTP, the collector's API, /healthz and /metrics", (1, 65535))
+    grpc_port: int = _setting(4317, "Port of OTLP over gRPC", (1, 65535))
     dashboard_port: int = _setting(8501, "Port of the dashboard", (1, 65535))
     dashboard: bool = _setting(True, "Whether `up`, `run` and `demo` start the dashboard")
     clickhouse: str = _setting(
@@ -45,6 +47,13 @@ class Settings:
     socket: str = _setting("", "The agent's Unix socket (default: agent.sock in the data folder)")
     replica: str = _setting("", "Name of this engine in reports (default: the host's name)")
     tenant_header: str = _setting("", "Request header that names the tenant (default: only the body's `user`)")
+    route_header: str = _setting("", "For the proxy: request header that names the route (default: the path)")
+    upstream: str = _setting("", "URL of an engine or API to put the timing proxy in front of")
+    proxy_port: int = _setting(8318, "Port of that proxy", (1, 65535))
+    scrape: list[str] = field(
+        default_factory=list, metadata={"about": "URLs of an engine's or dcgm-exporter's metrics"}
+    )
+    scrape_hz: float = _setting(1.0, "Scrapes of each a second", (0.01, 10))
     sample_collectives: bool = _setting(False, "For `run`: time one collective a step on the GPU. Untried on real GPUs")
     gpu_hz: float = _setting(10.0, "GPU readings a second; 0 turns them off", (0, 100))
     host_hz: float = _setting(10.0, "Readings of each engine process a second; 0 turns them off", (0, 100))
@@ -52,6 +61,9 @@ class Settings:
     trace_kb_per_s: float = _setting(256.0, "Budget for kept traces; up to a minute of it can be saved up", (0, 1e6))
     spool_mb: float = _setting(512.0, "Batches kept on disk while the collector is away", (1, 1e7))
     labels: dict[str, str] = field(default_factory=dict, metadata={"about": "Labels added to every request"})
+    flow: dict[str, Any] = field(
+        default_factory=dict, metadata={"about": "Phases and budgets of an application's spans"}
+    )
 
     @property
     def data_dir(self) -> Path:
@@ -152,11 +164,19 @@ def _checked(name: str, value: Any, where: str) -> Any:
         texts = [*value, *value.values()] if isinstance(value, dict) and len(value) <= MAX_LABELS else [None]
         if not all(isinstance(text, str) and len(text) <= MAX_LABEL_CHARS for text in texts):
             raise LaggardError(f'{where} is not a table of up to {MAX_LABELS} short texts; write labels.zone = "b"')
+    elif name == "scrape":
+        value = [value] if isinstance(value, str) else value
+        if not isinstance(value, list) or len(value) > MAX_SCRAPED or not all(isinstance(url, str) for url in value):
+            raise LaggardError(f'{where} is not a list of up to {MAX_SCRAPED} URLs; write ["http://host:8000/metrics"]')
+        for url in value:
+            check_url(url, where)
+    elif name == "flow":
+        parse_flow_rules(value, where)
     elif type(value) is not kind:
         raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
-    elif name in ("clickhouse", "collector") and value:
+    elif name in ("clickhouse", "collector", "upstream") and value:
         check_url(value, where)
-    elif name == "tenant_header" and value.lower() in SECRET_HEADERS:
+    elif name.endswith("_header") and value.lower() in SECRET_HEADERS:
         raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
     elif name == "replica" and (len(value) > MAX_LABEL_CHARS or not value.isprintable()):
         raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")

@@ -6,7 +6,7 @@ from laggard.agent.clock import Clock
 from laggard.agent.join import Join, Source
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
-from laggard.records.latency import PHASES, measure
+from laggard.records.latency import TOKEN_PHASES, measure
 from laggard.records.rows import Process
 from tests.support.rows import MS, NOW
 
@@ -69,7 +69,7 @@ def test_a_request_waits_for_steps_that_arrive_after_it(line):
 
     [row] = line.rows_after(600)
     ms = measure(row)
-    assert [ms[phase] for phase in PHASES] == [2, 9, 19, 10, 5]
+    assert [ms[phase] for phase in TOKEN_PHASES] == [2, 9, 19, 10, 5]
     assert (ms["ttft"], ms["max_gap"], ms["collective"], row.start_ns) == (31, 10, 6, NOW)
     assert (row.model, row.replica, row.gpus, row.labels) == ("m", "replica", ["GPU-0", "GPU-1"], {"zone": "b"})
     assert line.join.records.traces[0].chunk_ns == [NOW + 31 * MS, NOW + 41 * MS]
@@ -89,7 +89,7 @@ def test_marks_that_a_lost_step_might_hold_stay_null(line):
     line.step(4, finished=["seq"])
     line.end()
     ms = measure(*line.rows_after(600))
-    assert [ms[phase] for phase in PHASES] == [2, None, None, None, 5]
+    assert [ms[phase] for phase in TOKEN_PHASES] == [2, None, None, None, 5]
     assert (ms["ttft"], ms["e2e"]) == (31, 45)
 
 

@@ -11,7 +11,7 @@ import pytest
 from lab.engine import Engine
 from lab.process import LAGGARD, eventually
 from laggard.records.batches import expand
-from laggard.records.latency import PHASES, measure
+from laggard.records.latency import TOKEN_PHASES, measure
 from laggard.records.rows import Request, Step
 from tests.engine.calls import call, post
 
@@ -74,7 +74,7 @@ def test_every_request_appears_once_with_the_apis_token_counts(engine):
         assert row.prompt_tokens == answer.usage["prompt_tokens"]
         assert row.output_tokens == answer.usage["completion_tokens"]
         ms = measure(row)
-        assert sum(ms[phase] for phase in PHASES) == pytest.approx(ms["e2e"])
+        assert sum(ms[phase] for phase in TOKEN_PHASES) == pytest.approx(ms["e2e"])
         assert ms["prefill"] > 0
         assert 0 < ms["ttft"] <= ms["e2e"]
         assert ms["collective"] > 0 if engine.ranks == 2 else ms["collective"] == 0
@@ -130,7 +130,7 @@ def test_abandoned_requests_are_running_and_then_cancelled(engine):
     rows = rows_of(engine, "quitter", 2)
     assert {id: row.outcome for id, row in rows.items()} == {streamed.id: "cancelled", "cmpl-whole": "cancelled"}
     ms = measure(rows[streamed.id])
-    assert sum(ms[phase] or 0 for phase in PHASES) == pytest.approx(ms["e2e"])
+    assert sum(ms[phase] or 0 for phase in TOKEN_PHASES) == pytest.approx(ms["e2e"])
 
 
 def test_refused_requests_are_failed(engine):

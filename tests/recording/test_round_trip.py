@@ -6,7 +6,7 @@ import pytest
 
 from lab.process import Laggard
 from laggard.demo.player import RECORDING
-from laggard.records.latency import PHASES
+from laggard.records.latency import TOKEN_PHASES
 from laggard.records.summary import LEVELS
 from tests.support.compare import assert_same_report
 
@@ -38,7 +38,7 @@ def assert_numpys(report, requests, itl_error):
         true = np.quantile(np.array(ns) / 1e6, list(LEVELS.values()))
         assert [figures[level] for level in LEVELS] == pytest.approx(true, rel=error, abs=1e-6), metric
         assert figures["count"] == len(ns)
-    assert sum(report["mean_ms"][phase] for phase in PHASES) == pytest.approx(report["mean_ms"]["e2e"], abs=0.01)
+    assert sum(report["mean_ms"][phase] for phase in TOKEN_PHASES) == pytest.approx(report["mean_ms"]["e2e"], abs=0.01)
 
 
 def test_each_outside_recording_gives_numpys_percentiles_from_files_and_store(shared, up, cli, tmp_path):

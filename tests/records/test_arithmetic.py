@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.records.batches import FULL_EVERY_NS, Work, compress, expand
-from laggard.records.latency import PHASES, measure, spans
+from laggard.records.latency import TOKEN_PHASES, measure, spans
 from laggard.records.rows import OUTCOMES, Request, Step
 from laggard.records.shapes import bounds_label, shape_bounds, shape_of
 from laggard.records.sketch import GAMMA, quantiles_ns, sketch
@@ -32,7 +32,7 @@ def test_chunks_read_together_have_a_gap_of_zero():
 
 def test_phases_follow_the_marks():
     ms = measure(request(queue=5, prefill=20, gaps=(10, 30))[0])
-    assert [ms[phase] for phase in PHASES] == [2, 5, 20, 40, 2]
+    assert [ms[phase] for phase in TOKEN_PHASES] == [2, 5, 20, 40, 2]
     assert (ms["e2e"], ms["ttft"], ms["max_gap"], ms["tpot"], ms["collective"]) == (69, 27, 30, 21, None)
 
 
@@ -43,7 +43,7 @@ def test_spans_tile_the_request_whatever_its_marks(marks, outcome):
     assert [span.start_ns for span in cut] + [2000] == [1000] + [span.end_ns for span in cut]
     assert all(span.start_ns <= span.end_ns for span in cut)
     if None not in marks and list(marks[2:5]) == sorted(marks[2:5]):
-        assert sum(measure(row)[phase] for phase in PHASES) == pytest.approx(measure(row)["e2e"])
+        assert sum(measure(row)[phase] for phase in TOKEN_PHASES) == pytest.approx(measure(row)["e2e"])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_spans_tile_the_request_whatever_its_marks(marks, outcome):
 )
 def test_a_phase_without_both_marks_is_null(fields, expected):
     ms = measure(Request("r", 0, 100 * MS, **fields))
-    assert {phase: ms[phase] for phase in PHASES if ms[phase] is not None} == expected
+    assert {phase: ms[phase] for phase in TOKEN_PHASES if ms[phase] is not None} == expected
 
 
 def test_shapes_include_their_lower_edge():

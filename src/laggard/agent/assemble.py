@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from laggard.agent.sequences import Sequence, Sequences
 from laggard.records import wire
 from laggard.records.latency import note_chunks
-from laggard.records.rows import Process, Request, Trace
+from laggard.records.rows import PROXY, Process, Request, Trace
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
 _MARKS = (
-    *("start_ns", "end_ns", "arrival_ns", "submitted_ns", "queued_ns", "first_scheduled_ns"),
+    *("start_ns", "end_ns", "attempt_ns", "arrival_ns", "submitted_ns", "queued_ns", "first_scheduled_ns"),
     *("first_token_ns", "last_token_ns", "frontend_done_ns", "first_chunk_ns", "max_gap_end_ns"),
 )
 
@@ -40,7 +40,8 @@ def assemble(
 ) -> tuple[Request, Trace]:
     """Without `ended` it is still running at `now_ns`."""
     row = _from_front_end(request.opened, ended, now_ns, process)
-    token_ns = _add_steps(row, [steps.by_id.get(name) for name in request.sequences], steps)
+    names = [] if process.process == PROXY else request.sequences
+    token_ns = _add_steps(row, [steps.by_id.get(name) for name in names], steps)
     if ended:
         _prefer_own_marks(row, ended)
     if row.output_tokens == 0:  # An embedding's result is no token: all its time in the engine is prefill.
@@ -70,13 +71,16 @@ def _from_front_end(opened: wire.Opened, ended: wire.Ended | None, now_ns: int, 
         tenant=opened.tenant,
         engine_ids=list(opened.engine_ids),
         prompt_tokens=opened.prompt_tokens,
-        arrival_ns=opened.start_ns,
-        submitted_ns=opened.submitted_ns,
     )
+    if process.process == PROXY:
+        row.observer, row.sources = "client", ["proxy"]
+    else:
+        row.sources, row.arrival_ns, row.submitted_ns = ["recorder"], opened.start_ns, opened.submitted_ns
     if ended:
         row.finish_reason, row.http_status = ended.finish_reason, ended.http_status
         row.request_bytes, row.output_tokens = ended.request_bytes, ended.output_tokens
         row.cached_tokens, row.max_tokens = ended.cached_tokens, ended.max_tokens
+        row.attempts, row.attempt_ns, row.failed_upstream = ended.attempts, ended.attempt_ns, ended.failed_upstream
         if parent := _TRACEPARENT.match(ended.traceparent.strip().lower()):
             row.trace_id, row.parent_span_id = parent.groups()
     return row

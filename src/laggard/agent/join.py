@@ -12,7 +12,7 @@ from laggard.agent.sequences import Sequences
 from laggard.agent.traces import TracePicker
 from laggard.codec import checked
 from laggard.records import wire
-from laggard.records.rows import TABLES, Pause, Process, RankStep, Records, Request, Step
+from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
 
 STEP_WAIT_NS = 500_000_000  # For its ranks.
 REQUEST_WAIT_NS = 750_000_000  # For its steps.
@@ -69,10 +69,11 @@ class Join:
         self.sources.discard(source)
         if source.changed:
             self.departed.append(source)
+        reason = "proxy exited" if source.process.process == PROXY else "engine exited"
         for request in list(source.open.values()):
             no_more = wire.Chunks(request.opened.key, -1, (), ())
             now = self._clock.monotonic_ns()
-            self._end(source, wire.Ended(request.opened, no_more, now, "failed", "engine exited"))
+            self._end(source, wire.Ended(request.opened, no_more, now, "failed", reason))
 
     def switched_off(self) -> None:
         """No step will come to show the hole that begins now."""
@@ -95,7 +96,9 @@ class Join:
 
     def running(self, now_ns: int) -> tuple[int, list[Request]]:
         """How many requests are open, and rows for the oldest."""
-        open_now = [(source.process, request) for source in self.sources for request in source.open.values()]
+        # A proxy's requests are those of the engine behind it.
+        engines = [source for source in self.sources if source.process.process != PROXY]
+        open_now = [(source.process, request) for source in engines or self.sources for request in source.open.values()]
         rows = [
             assemble(request, None, now_ns, process, self._replicas[process.replica], self._clock.offset_ns)[0]
             for process, request in heapq.nsmallest(MAX_RUNNING_ROWS, open_now, key=lambda p: p[1].opened.start_ns)
@@ -119,6 +122,8 @@ class Join:
 
     def _is_ready(self, ended: _Ended, waited_ns: int) -> bool:
         replica, linked = self._replicas[ended.process.replica], ended.request.opened.engine_ids
+        if ended.process.process == PROXY:
+            return True
         if not linked or not replica.has_steps:
             return waited_ns >= REQUEST_WAIT_NS
         sequences = map(replica.by_id.get, linked)
@@ -127,7 +132,7 @@ class Join:
     def _finish(self, ended: _Ended) -> None:
         replica, now = self._replicas[ended.process.replica], self._clock.monotonic_ns()
         row, trace = assemble(ended.request, ended.event, now, ended.process, replica, self._clock.offset_ns)
-        for name in ended.request.sequences:
+        for name in () if ended.process.process == PROXY else ended.request.sequences:
             replica.by_id.pop(name, None)
         row.labels = self._labels
         self.records.requests.append(row)

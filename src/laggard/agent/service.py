@@ -23,7 +23,7 @@ from laggard.agent.traces import TracePicker
 from laggard.client import Client
 from laggard.folders import RECORDING_OFF, locked
 from laggard.gpu_probes import GpuMonitor
-from laggard.records.rows import AgentStatus, Drop, Process, Records
+from laggard.records.rows import PROXY, AgentStatus, Drop, Process, Records
 from laggard.settings import Settings
 from laggard.spool import Spool
 
@@ -111,6 +111,8 @@ class Agent:
     def _sample_host(self) -> None:
         engine_pids = {source.process.pid for source in self._join.sources}
         for source in self._join.sources if self._on and self._settings.host_hz else ():
+            if source.process.process == PROXY:
+                continue
             if (probe := self._probe(source)) and (sample := probe.sample(self._clock.now_ns(), source.process)):
                 sample.rival = self._rivals.of(sample.pid, engine_pids) if probe.starved and sample.pid else ""
                 self._join.records.host.append(sample)

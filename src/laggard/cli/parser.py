@@ -8,10 +8,12 @@ from laggard.errors import LaggardError
 from laggard.settings import FIELDS, Settings, load_settings
 
 _COLLECTOR = ("data", "host", "port", "grpc_port", "clickhouse")
-_AGENT = ("socket", "replica", "tenant_header", "gpu_hz")
-_UP = (*_COLLECTOR, "dashboard_port", *_AGENT)
+_AGENT = ("socket", "replica", "tenant_header", "gpu_hz", "scrape")
+_PROXY = ("upstream", "proxy_port", "route_header")
+_UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
 _FIND_COLLECTOR = ("collector", "port")
-_METAVARS = {"data": "DIR", "clickhouse": "URL", "collector": "URL", "socket": "PATH", "tenant_header": "NAME"}
+_METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME"}
+_METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape"), "URL")
 _SOURCES = "recording folders of one run, or a collector's URL (default: the local collector)"
 
 
@@ -36,9 +38,13 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--config", metavar="FILE", help="TOML file of settings")
         for setting in dict.fromkeys(settings):
             field = FIELDS[setting]
-            about = field.metadata["about"] + (f" (default: {field.default})" if field.default else "")
+            flag, about = f"--{setting.replace('_', '-')}", field.metadata["about"]
             metavar = _METAVARS.get(setting, setting.rpartition("_")[2].upper())
-            sub.add_argument(f"--{setting.replace('_', '-')}", type=type(field.default), metavar=metavar, help=about)
+            if field.default_factory is list:
+                sub.add_argument(flag, action="append", metavar=metavar, help=f"{about} (repeatable)")
+            else:
+                about += f" (default: {field.default})" if field.default else ""
+                sub.add_argument(flag, type=type(field.default), metavar=metavar, help=about)
         return sub
 
     run = command("run", "run:run", "Start Laggard, then an engine with recording on", *_UP)
@@ -77,6 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     switch.add_argument("state", nargs="?", choices=("on", "off"), help="Without it, say how it stands")
 
     command("agent", "parts:agent", "The sidecar alone", "data", *_FIND_COLLECTOR, *_AGENT)
+    command("proxy", "parts:proxy", "The timing proxy alone", "data", "host", *_PROXY, *_FIND_COLLECTOR, *_AGENT)
     command("collector", "parts:collector", "The collector and its store alone", *_COLLECTOR)
     command("dashboard", "parts:dashboard", "The dashboard alone", "host", "dashboard_port", *_FIND_COLLECTOR)
     return parser

@@ -3,10 +3,11 @@
 import textwrap
 from collections.abc import Sequence
 
+from laggard.cli.flows_text import flow_lines
 from laggard.cli.terminal import clipped, plain, table
 from laggard.client import Json
 from laggard.records.latency import PHASES, TITLES
-from laggard.records.shapes import bounds_label
+from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
 from laggard.units import duration, number, time_span
 
@@ -19,6 +20,7 @@ def render_report(report: Json) -> str:
     blocks = [
         _heading(report),
         _causes(report),
+        flow_lines(report["flows"]),
         _percentiles(report),
         _gpus(report["gpus"]) + _slowest(report["slowest"]) + _notes(report["not_visible"]),
     ]
@@ -31,10 +33,11 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 def _heading(report: Json) -> list[str]:
     lines = _wrapped(report["summary"])
-    if report["first_ns"]:
+    if report["requests"] or report["failed"] or report["cancelled"]:
         counts = [f"{report['requests']:,} completed"]
         counts += [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
-        lines.append(f"{', '.join(counts)} · {time_span(report['first_ns'], report['last_ns'])}")
+        when = f" · {time_span(report['first_ns'], report['last_ns'])}" if report["first_ns"] else ""
+        lines.append(", ".join(counts) + when)
     if report["recording"]:
         lines += _wrapped(f"This is a recording, not live traffic: {report['recording']}")
     return lines
@@ -48,8 +51,7 @@ def _percentiles(report: Json) -> list[str]:
     shapes = sorted(report["shapes"], key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])
     rows += _section("By prompt × output", "slowest", len(shapes), MAX_SHAPES)
     for shape in shapes[:MAX_SHAPES]:
-        title = f"  {bounds_label(shape['prompt_tokens'])} × {bounds_label(shape['output_tokens'])}"
-        rows.append(_row(title, shape["latency_ms"]["e2e"]))
+        rows.append(_row(f"  {shape_label(shape)}", shape["latency_ms"]["e2e"]))
     rows += _ranks(report["ranks"])
     if len(rows) == 1:
         return []

@@ -6,9 +6,9 @@ import threading
 
 from laggard.codec import Batch
 from laggard.diagnosis import Experience, diagnose
+from laggard.records.groups import grouped
 from laggard.records.rows import Records, Request, Verdict
 from laggard.records.summary import TimeRange
-from laggard.reports.files import grouped
 from laggard.store import verdicts
 from laggard.store.database import Database, StoreError
 from laggard.store.write import write_batch

@@ -18,7 +18,13 @@ from laggard.units import duration, number, utc
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#999999"
-PHASE_COLOURS = dict(zip(PHASES, ("#CC79A7", "#E69F00", "#D55E00", "#0072B2", "#009E73"), strict=True))
+PHASE_COLOURS = dict(
+    zip(
+        PHASES,
+        ("#555555", "#CC79A7", "#E69F00", "#D55E00", "#0072B2", "#F0E442", "#56B4E9", "#882255", "#009E73"),
+        strict=True,
+    )
+)
 
 
 def draw(figure: Any, key: str, height: int) -> None:
@@ -79,6 +85,7 @@ def phase_bars(mean_ms: Mapping[str, Mapping[str, float]]) -> Any:
             marker_color=colour,
         )
         for phase, colour in PHASE_COLOURS.items()
+        if any(phase in phases for phases in mean_ms.values())
     ]
     text = {"minsize": 12, "mode": "hide"}
     figure = go.Figure(bars).update_traces(textposition="inside", textangle=0)

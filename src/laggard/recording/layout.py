@@ -15,7 +15,19 @@ FORMAT = 1
 Line = dict[str, Any]
 
 # Tables whose lines are just their rows.
-PLAIN_TABLES = ("verdicts", "ranks", "pauses", "host", "gpus", "gpu_events", "processes", "agents", "drops")
+PLAIN_TABLES = (
+    "verdicts",
+    "ranks",
+    "pauses",
+    "host",
+    "gauges",
+    "flows",
+    "gpus",
+    "gpu_events",
+    "processes",
+    "agents",
+    "drops",
+)
 
 # In a file a point in time has no suffix; a duration keeps its `_ns`.
 _INSTANTS = {
@@ -23,6 +35,7 @@ _INSTANTS = {
     for name in (
         *("t", "start", "end", "started", "scheduled", "executed", "arrival", "submitted", "queued"),
         *("first_scheduled", "first_token", "last_token", "frontend_done", "first_chunk", "max_gap_end"),
+        *("attempt", "inputs_ready", "outputs_ready"),
     )
 }
 _FIELDS = {name: field for field, name in _INSTANTS.items()}

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from laggard.records.rows import Request
 from laggard.records.sketch import sketch
 
-PHASES = ("frontend", "queue", "prefill", "decode", "network")
+TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")
+TOKENLESS_PHASES = ("preprocess", "inference", "postprocess")  # In place of prefill and decode.
+PHASES = ("retry", *TOKEN_PHASES[:-1], *TOKENLESS_PHASES, TOKEN_PHASES[-1])
 PER_REQUEST = ("ttft", "tpot", "max_gap", "e2e", *PHASES, "collective")
 METRICS = ("ttft", "itl", *PER_REQUEST[1:])  # ITL pools the gaps of all requests.
 TITLES = {
@@ -31,20 +33,15 @@ def handed_over_ns(request: Request) -> int | None:
     return next((t for t in (request.submitted_ns, request.arrival_ns, request.queued_ns) if t is not None), None)
 
 
+def last_attempt_ns(request: Request) -> int:
+    return min(max(request.attempt_ns or 0, request.start_ns), request.end_ns)
+
+
 def spans(request: Request) -> list[Span]:
     """Cuts a request's time, start to end, at its marks. The front end has a span before and after the engine."""
-    steps = [request.first_scheduled_ns, request.first_token_ns, request.last_token_ns]
-    if (known := [t for t in steps if t is not None]) != sorted(known):
-        steps = [None] * 3  # Marks out of order measure nothing.
-    marks = [
-        ("frontend", request.start_ns),
-        ("queue", handed_over_ns(request)),
-        *zip(("prefill", "decode", "frontend"), steps, strict=True),
-        ("network", request.frontend_done_ns),
-    ][: _stages_reached(request)]
-    cut: list[Span] = []
-    phase, since = "frontend", request.start_ns
-    for next_phase, mark in (*marks[1:], ("", request.end_ns)):
+    phase, since = "frontend", last_attempt_ns(request)
+    cut = [Span("retry", request.start_ns, since)] if since > request.start_ns else []
+    for next_phase, mark in (*_marks(request), ("", request.end_ns)):
         if mark is None:
             phase = "unmeasured"
             continue
@@ -53,6 +50,20 @@ def spans(request: Request) -> list[Span]:
         cut.append(Span(phase, since, until))
         phase, since = next_phase, until
     return cut
+
+
+def _marks(request: Request) -> list[tuple[str, int | None]]:
+    """Each phase after the first that the request reached, with the moment at which it began."""
+    tokenless = request.inputs_ready_ns is not None or request.outputs_ready_ns is not None
+    middle = [request.inputs_ready_ns, request.outputs_ready_ns] if tokenless else [request.first_token_ns]
+    steps = [request.first_scheduled_ns, *middle, request.last_token_ns]
+    if (known := [t for t in steps if t is not None]) != sorted(known):
+        steps = [None] * len(steps)  # Marks out of order measure nothing.
+    names = (*(TOKENLESS_PHASES if tokenless else ("prefill", "decode")), "frontend")
+    marks = [("queue", handed_over_ns(request)), *zip(names, steps, strict=True), ("network", request.frontend_done_ns)]
+    if tokenless:
+        return marks[:-1] if request.frontend_done_ns is None else marks
+    return marks[: _stages_reached(request) - 1]
 
 
 def _stages_reached(request: Request) -> int:
@@ -81,7 +92,8 @@ def measure(request: Request) -> dict[str, float | None]:
         if phase != "unmeasured":
             ns[phase] = (ns[phase] or 0) + (end - start)
     # Half of the front end's time is not a measurement of it.
-    if "unmeasured" in (cut[0].phase, [span for span in cut if span.phase != "network"][-1].phase):
+    served = [span.phase for span in cut if span.phase not in ("retry", "network")]
+    if "unmeasured" in (served[0], served[-1]):
         ns["frontend"] = None
     ns["e2e"] = request.end_ns - request.start_ns
     first = request.first_chunk_ns

@@ -10,22 +10,30 @@ from typing import Any, Literal, NamedTuple, NewType, get_args
 
 Outcome = Literal["completed", "failed", "cancelled", "running"]
 Observer = Literal["client", "server"]
+# What saw a request: the SDK or plugin, the engine's spans, the proxy, an application's spans, a client's own file.
+Source = Literal["recorder", "spans", "proxy", "app", "client"]
+# `relative`: only differences between requests' times mean anything. `none`: only those within one request do.
+Clock = Literal["epoch", "relative", "none"]
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 
 MAX_LABEL_CHARS = 256
+PROXY = "proxy"  # The name of its process.
+RUN = "run"  # The label that tells the runs of one file apart.
 Text = NewType("Text", str)  # Longer than a label.
 _NO_CAUSES = Text("[]")
 
 
 @dataclass(slots=True)
 class Request:
-    """One call to the engine, however many sequences it became."""
+    """One call to a model, however many sequences or attempts it became."""
 
     id: str
     start_ns: int
     end_ns: int  # For a running request, when it was last seen.
     outcome: Outcome = "completed"
     observer: Observer = "server"  # Who saw start, end and the chunks.
+    sources: list[Source] = field(default_factory=list)
+    clock: Clock = "epoch"
     replica: str = ""
     model: str = ""
     route: str = ""
@@ -35,6 +43,7 @@ class Request:
     engine_ids: list[str] = field(default_factory=list)  # Its names in steps; empty means its own id.
     trace_id: str = ""
     parent_span_id: str = ""
+    span_ids: list[str] = field(default_factory=list)  # The spans that it was read from.
     finish_reason: str = ""
     http_status: int | None = None
     request_bytes: int | None = None
@@ -43,12 +52,17 @@ class Request:
     cached_tokens: int | None = None
     max_tokens: int | None = None
     preemptions: int | None = None
+    attempts: int | None = None
+    failed_upstream: str = ""  # Where the attempt before the last one went.
+    attempt_ns: int | None = None  # The last of several attempts began.
     arrival_ns: int | None = None  # The front end began on it.
     submitted_ns: int | None = None  # The front end handed it to the scheduler.
     queued_ns: int | None = None  # The scheduler took it in, which it does only between steps.
     first_scheduled_ns: int | None = None
     first_token_ns: int | None = None
-    last_token_ns: int | None = None
+    inputs_ready_ns: int | None = None  # This and the next are for a model without tokens.
+    outputs_ready_ns: int | None = None
+    last_token_ns: int | None = None  # Or, without tokens, the end of post-processing.
     frontend_done_ns: int | None = None  # The front end had processed its last token.
     first_chunk_ns: int | None = None  # The observer saw its first output.
     max_gap_ns: int | None = None
@@ -150,6 +164,38 @@ class HostSample:
 
 
 @dataclass(slots=True)
+class Gauge:
+    """One scrape of an engine's own metrics. Fields that end in `_total` are cumulative."""
+
+    t_ns: int
+    replica: str = ""
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None  # From 0 to 1.
+    preemptions_total: int | None = None
+    prefix_hits_total: int | None = None
+    prefix_queries_total: int | None = None
+    prefix_hit_rate: float | None = None  # From an engine that gives no counters.
+
+
+@dataclass(slots=True)
+class Flow:
+    """One request to an application, with its model calls inside. The lists run in parallel and add up to its time."""
+
+    id: str  # The trace's.
+    start_ns: int
+    end_ns: int
+    outcome: Outcome = "completed"
+    service: str = ""
+    route: str = ""
+    phases: list[str] = field(default_factory=list)
+    phase_ms: list[float] = field(default_factory=list)
+    budget_ms: list[float | None] = field(default_factory=list)
+    total_budget_ms: float | None = None
+    request_ids: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class GpuSample:
     """One reading of one GPU. Fields that end in `_total` are cumulative."""
 
@@ -204,7 +250,7 @@ class Process:
     """What an engine process says of itself, repeated while it lives."""
 
     t_ns: int
-    process: str  # `api`, `engine` or `worker<rank>`.
+    process: str  # `api`, `engine`, `worker<rank>` or `proxy`.
     replica: str = ""
     host: str = ""
     pid: int | None = None
@@ -260,6 +306,7 @@ class Verdict:
     cause_gap_ms: list[float] = field(default_factory=list)  # Its part of the longest gap.
     culprits: list[str] = field(default_factory=list)  # The first one's name, or "".
     detail: Text = _NO_CAUSES  # The causes as JSON, with every culprit, as `laggard explain` prints them.
+    from_steps: bool = True  # False: its own work is estimated from other requests' times.
     ttft_ms: float | None = None
     max_gap_ms: float | None = None
     outcome: Outcome = "completed"
@@ -286,6 +333,8 @@ class Records:
     ranks: list[RankStep] = field(default_factory=list)
     pauses: list[Pause] = field(default_factory=list)
     host: list[HostSample] = field(default_factory=list)
+    gauges: list[Gauge] = field(default_factory=list)
+    flows: list[Flow] = field(default_factory=list)
     gpus: list[GpuSample] = field(default_factory=list)
     gpu_events: list[GpuEvent] = field(default_factory=list)
     processes: list[Process] = field(default_factory=list)
@@ -321,6 +370,8 @@ TABLES = {
     "ranks": Table(RankStep, "start_ns", ("step", "rank")),
     "pauses": Table(Pause, "start_ns", ("process", "kind")),
     "host": Table(HostSample, "t_ns", ("replica", "process", "pid")),
+    "gauges": Table(Gauge, "t_ns", ("replica",)),
+    "flows": Table(Flow, "end_ns", ("id",)),
     "gpus": Table(GpuSample, "t_ns", ("uuid",)),
     "gpu_events": Table(GpuEvent, "t_ns", ("uuid", "kind")),
     "processes": Table(Process, "t_ns", ("replica", "process", "pid")),

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from laggard.records.rows import AgentStatus, Process, Request, Verdict
+from laggard.records.rows import AgentStatus, Flow, Process, Request, Verdict
 from laggard.records.shapes import Shape
 from laggard.records.sketch import quantiles_ns
 
 LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
-EVIDENCE = ("steps", "pauses", "host")
+EVIDENCE = ("steps", "pauses", "host", "gauges")
+MAX_FLOWS = 20_000  # Past this a report rests on an even sample.
 SLOWEST = 3
 WHOLE_WITHIN_MS = 0.001  # Phases this close to the latency add up to it.
 UNDER_CUDA = (
@@ -21,6 +22,10 @@ GPU_READINGS = (
     *("utilization_percent", "memory_used_bytes"),
 )
 THROTTLE_COUNTERS = ("power_cap", "sync_boost", "sw_thermal", "hw_thermal", "power_brake")
+
+
+def failure_reason(http_status: int | None, finish_reason: str) -> str:
+    return f"HTTP {http_status}" if http_status and http_status >= 400 else finish_reason
 
 
 class TimeRange(NamedTuple):
@@ -68,7 +73,7 @@ class GpuSummary:
     host: str
     index: int | None
     samples: int
-    readings: dict[str, tuple[float | None, float | None]]  # Least and most of each of GPU_READINGS.
+    readings: dict[str, tuple[float | None, ...]]  # Least, median and most of each of GPU_READINGS.
     throttle_mask: int | None  # Every reason seen.
     throttled_ns: dict[str, int | None]  # The rise of each of THROTTLE_COUNTERS.
 
@@ -77,6 +82,9 @@ class GpuSummary:
 class Summary:
     outcomes: Counter[str] = field(default_factory=Counter)
     observers: set[str] = field(default_factory=set)
+    sources: set[str] = field(default_factory=set)
+    clocks: set[str] = field(default_factory=set)
+    failures: Counter[str] = field(default_factory=Counter)  # By `failure_reason`.
     first_ns: int | None = None
     last_ns: int | None = None
     from_rollups: bool = False
@@ -86,6 +94,8 @@ class Summary:
     mean_ms: dict[str, float] = field(default_factory=dict)  # Of `e2e` and each phase, where the phases add up.
     tail_ms: dict[str, float] = field(default_factory=dict)  # The same, at or above P99.
     verdicts: list[tuple[Verdict, int]] = field(default_factory=list)  # Each with how many requests it stands for.
+    flows: list[Flow] = field(default_factory=list)
+    flow_count: int = 0
     slowest: list[Request] = field(default_factory=list)
     ranks: list[RankSummary] = field(default_factory=list)
     gpus: list[GpuSummary] = field(default_factory=list)

@@ -72,6 +72,9 @@ class Ended(NamedTuple):
     first_token_ns: int | None = None
     last_token_ns: int | None = None
     frontend_done_ns: int | None = None
+    attempts: int | None = None  # With several, `opened.start_ns` is when the first began.
+    attempt_ns: int | None = None
+    failed_upstream: str = ""
 
 
 class Queued(NamedTuple):

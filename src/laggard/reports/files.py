@@ -1,11 +1,12 @@
 """Fills in a Summary from records in memory, for files."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from laggard.records.groups import grouped
 from laggard.records.latency import PER_REQUEST, PHASES, gaps_ns, measure
 from laggard.records.rows import TABLES, GpuSample, RankStep, Records, Request
 from laggard.records.shapes import shape_of
@@ -13,6 +14,7 @@ from laggard.records.summary import (
     EVIDENCE,
     GPU_READINGS,
     LEVELS,
+    MAX_FLOWS,
     SLOWEST,
     THROTTLE_COUNTERS,
     WHOLE_WITHIN_MS,
@@ -22,10 +24,9 @@ from laggard.records.summary import (
     RankSummary,
     Summary,
     TimeRange,
+    failure_reason,
 )
 
-Key = TypeVar("Key", bound=Hashable)
-Row = TypeVar("Row")
 Measured = tuple[Request, dict[str, float | None]]
 
 
@@ -40,6 +41,15 @@ def summarize(everything: Records, time: TimeRange) -> Summary:
     summary = Summary(
         outcomes=Counter(request.outcome for request in records.requests),
         observers={request.observer for request in records.requests},
+        sources={source for request in records.requests for source in request.sources},
+        clocks={request.clock for request in records.requests},
+        failures=Counter(
+            failure_reason(each.http_status, each.finish_reason)
+            for each in records.requests
+            if each.outcome == "failed"
+        ),
+        flows=records.flows[:: len(records.flows) // MAX_FLOWS + 1],
+        flow_count=len(records.flows),
         first_ns=min((request.start_ns for request in records.requests), default=None),
         last_ns=max((request.end_ns for request in records.requests), default=None),
         exact_itl=exact_itl,
@@ -67,13 +77,6 @@ def _means(requests: list[Measured], from_ms: float) -> dict[str, float]:
     chosen = [ms for ms in chosen if (ms["e2e"] or 0) - sum(ms[phase] or 0 for phase in PHASES) < WHOLE_WITHIN_MS]
     known = {name: [value for ms in chosen if (value := ms[name]) is not None] for name in ("e2e", *PHASES)}
     return {name: sum(values) / len(chosen) for name, values in known.items() if values}
-
-
-def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
 
 
 def _distribution(values: Iterable[float | None], per_ms: float = 1) -> Distribution | None:
@@ -104,6 +107,9 @@ def _gpu(rows: list[GpuSample]) -> GpuSummary:
     def known(name: str) -> list[Any]:
         return [value for row in rows if (value := getattr(row, name)) is not None]
 
+    def spread(values: list[float]) -> tuple[float | None, ...]:
+        return (min(values), float(np.median(values)), max(values)) if values else (None, None, None)
+
     def rise(totals: list[int]) -> int | None:
         steady = len(totals) > 1 and totals[0] == min(totals) and totals[-1] == max(totals)
         return totals[-1] - totals[0] if steady else None
@@ -115,7 +121,7 @@ def _gpu(rows: list[GpuSample]) -> GpuSummary:
         last.host,
         last.index,
         len(rows),
-        readings={name: (min(known(name), default=None), max(known(name), default=None)) for name in GPU_READINGS},
+        readings={name: spread(known(name)) for name in GPU_READINGS},
         throttle_mask=int(np.bitwise_or.reduce(masks)) if masks else None,
         throttled_ns={name: rise(known(f"{name}_ns_total")) for name in THROTTLE_COUNTERS},
     )

@@ -6,6 +6,7 @@ from laggard.records.latency import METRICS, PHASES
 from laggard.records.shapes import shape_bounds
 from laggard.records.summary import LEVELS, Distribution, GpuSummary, Latency, Summary
 from laggard.records.throttle import throttle_reasons
+from laggard.reports.flows import describe_flows
 from laggard.reports.requests import describe_request
 from laggard.reports.tail import describe_tail, headline
 from laggard.reports.visibility import not_visible
@@ -13,6 +14,7 @@ from laggard.units import duration
 
 Json = dict[str, Any]
 
+MAX_FAILURES = 5
 MIN_BEYOND = 5  # A percentile rests on the values above it. With fewer than these it is marked `too_few`.
 
 
@@ -27,8 +29,10 @@ def build_report(summary: Summary) -> Json:
         "failed": summary.outcomes["failed"],
         "cancelled": summary.outcomes["cancelled"],
         "running": running,
-        "first_ns": summary.first_ns,
-        "last_ns": summary.last_ns,
+        "failures": dict(sorted(summary.failures.items(), key=lambda pair: (-pair[1], pair[0]))[:MAX_FAILURES]),
+        "first_ns": summary.first_ns if summary.clocks <= {"epoch"} else None,
+        "last_ns": summary.last_ns if summary.clocks <= {"epoch"} else None,
+        "sources": sorted(summary.sources),
         "models": sorted({process.model for process in summary.processes if process.model}),
         "recording": " ".join(sorted({process.recording for process in summary.processes} - {""})) or None,
         "percentiles": "sketch" if summary.from_rollups else "exact",
@@ -45,6 +49,7 @@ def build_report(summary: Summary) -> Json:
             if "e2e" in metrics
         ],
         **tail,
+        "flows": describe_flows(summary.flows, summary.flow_count),
         "ranks": [
             {
                 "replica": rank.replica,
@@ -95,7 +100,10 @@ def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
         "index": gpu.index,
         "ranks": sorted({rank.rank for rank in summary.ranks if rank.gpu == gpu.uuid}),
         "samples": gpu.samples,
-        **{name: None if low is None else {"min": low, "max": high} for name, (low, high) in gpu.readings.items()},
+        **{
+            name: None if low is None else {"min": low, "p50": middle and round(middle, 3), "max": high}
+            for name, (low, middle, high) in gpu.readings.items()
+        },
         "throttle_reasons": None if gpu.throttle_mask is None else throttle_reasons(gpu.throttle_mask),
         "throttled_ms": {name: None if ns is None else ns / 1e6 for name, ns in gpu.throttled_ns.items()},
         "events": [{"kind": kind, "code": code, "count": count} for kind, code, count in events],

@@ -6,16 +6,18 @@ from dataclasses import replace
 from laggard.records.summary import (
     EVIDENCE,
     GPU_READINGS,
+    MAX_FLOWS,
     SLOWEST,
     THROTTLE_COUNTERS,
     GpuSummary,
     RankSummary,
     Summary,
     TimeRange,
+    failure_reason,
 )
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.percentiles import add_percentiles, distribution, distribution_sql
+from laggard.store.percentiles import add_percentiles, distribution, distribution_sql, quantiles_sql
 from laggard.store.verdicts import weighted_sample
 
 
@@ -23,8 +25,13 @@ def summarize(database: Database, time: TimeRange) -> Summary:
     events = f"SELECT uuid, kind, code, count() FROM gpu_events WHERE {read.within('gpu_events')} GROUP BY ALL"
     summary = Summary()
     add_percentiles(database, time, summary)  # First, since a batch's requests are stored last.
+    _add_kinds(database, time, summary)
+    flow_count, _, _ = read.extent(database, "flows", time)
+    sampled = f"WHERE {read.within('flows')} AND intHash64(end_ns) % {flow_count // MAX_FLOWS + 1} = 0"
     return replace(
         summary,
+        flows=read.select(database, "flows", f"{sampled} ORDER BY end_ns, id", **time._asdict()) if flow_count else [],
+        flow_count=flow_count,
         slowest=read.slowest(database, time, "e2e", SLOWEST),
         verdicts=weighted_sample(database, time),
         ranks=_ranks(database, time),
@@ -35,6 +42,18 @@ def summarize(database: Database, time: TimeRange) -> Summary:
         drops=drops(database, time),
         tables={table for table in EVIDENCE if read.has_rows(database, table, time)},
     )
+
+
+def _add_kinds(database: Database, time: TimeRange, summary: Summary) -> None:
+    sql = (
+        "SELECT sources, clock, outcome = 'failed' AS failed, if(failed, http_status, NULL), "
+        f"if(failed, finish_reason, ''), count() FROM requests WHERE {read.within('requests')} GROUP BY ALL"
+    )
+    for sources, clock, failed, status, reason, count in database.rows(sql, **time._asdict()):
+        summary.sources.update(sources)
+        summary.clocks.add(clock)
+        if failed:
+            summary.failures[failure_reason(status, reason)] += count
 
 
 def drops(database: Database, time: TimeRange) -> Counter[str]:
@@ -56,7 +75,11 @@ def _ranks(database: Database, time: TimeRange) -> list[RankSummary]:
 
 
 def _gpus(database: Database, time: TimeRange) -> list[GpuSummary]:
-    readings = ", ".join(f"(min({name}), max({name}))" for name in GPU_READINGS)
+    rows, _, _ = read.extent(database, "gpus", time)
+    readings = ", ".join(
+        f"(min({name}), if(count({name}) > 0, {quantiles_sql(name, rows, [0.5])}[1], NULL), max({name}))"
+        for name in GPU_READINGS
+    )
     # Last less first. A counter starts again when the driver is reloaded, and then the rise is unknown.
     counters = ", ".join(
         f"if(count({total}) > 1 AND argMin({total}, t_ns) = min({total}) AND argMax({total}, t_ns) = max({total}), "

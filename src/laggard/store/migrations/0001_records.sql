@@ -7,6 +7,8 @@ CREATE TABLE IF NOT EXISTS requests (
     end_ns Int64 CODEC(Delta, ZSTD(1)),
     outcome LowCardinality(String),
     observer LowCardinality(String),
+    sources Array(LowCardinality(String)),
+    clock LowCardinality(String),
     replica LowCardinality(String),
     model LowCardinality(String),
     route LowCardinality(String),
@@ -16,6 +18,7 @@ CREATE TABLE IF NOT EXISTS requests (
     engine_ids Array(String) CODEC(ZSTD(1)),
     trace_id String CODEC(ZSTD(1)),
     parent_span_id String CODEC(ZSTD(1)),
+    span_ids Array(String) CODEC(ZSTD(1)),
     finish_reason LowCardinality(String),
     http_status Nullable(Int64) CODEC(T64, ZSTD(1)),
     request_bytes Nullable(Int64) CODEC(T64, ZSTD(1)),
@@ -24,11 +27,16 @@ CREATE TABLE IF NOT EXISTS requests (
     cached_tokens Nullable(Int64) CODEC(T64, ZSTD(1)),
     max_tokens Nullable(Int64) CODEC(T64, ZSTD(1)),
     preemptions Nullable(Int64) CODEC(T64, ZSTD(1)),
+    attempts Nullable(Int64) CODEC(T64, ZSTD(1)),
+    failed_upstream LowCardinality(String),
+    attempt_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     arrival_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     submitted_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     queued_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     first_scheduled_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     first_token_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
+    inputs_ready_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
+    outputs_ready_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     last_token_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     frontend_done_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
     first_chunk_ns Nullable(Int64) CODEC(Delta, ZSTD(1)),
@@ -42,10 +50,14 @@ CREATE TABLE IF NOT EXISTS requests (
     tpot_ms Nullable(Float64) CODEC(ZSTD(1)),
     max_gap_ms Nullable(Float64) CODEC(ZSTD(1)),
     e2e_ms Nullable(Float64) CODEC(ZSTD(1)),
+    retry_ms Nullable(Float64) CODEC(ZSTD(1)),
     frontend_ms Nullable(Float64) CODEC(ZSTD(1)),
     queue_ms Nullable(Float64) CODEC(ZSTD(1)),
     prefill_ms Nullable(Float64) CODEC(ZSTD(1)),
     decode_ms Nullable(Float64) CODEC(ZSTD(1)),
+    preprocess_ms Nullable(Float64) CODEC(ZSTD(1)),
+    inference_ms Nullable(Float64) CODEC(ZSTD(1)),
+    postprocess_ms Nullable(Float64) CODEC(ZSTD(1)),
     network_ms Nullable(Float64) CODEC(ZSTD(1)),
     collective_ms Nullable(Float64) CODEC(ZSTD(1)),
     stored DateTime DEFAULT now() CODEC(Delta, ZSTD(1))
@@ -277,9 +289,11 @@ SELECT
     now() AS stored
 FROM requests
 ARRAY JOIN
-    ['itl', 'ttft', 'tpot', 'max_gap', 'e2e', 'frontend', 'queue', 'prefill', 'decode', 'network', 'collective'] AS metric,
+    ['itl', 'ttft', 'tpot', 'max_gap', 'e2e', 'retry', 'frontend', 'queue', 'prefill', 'decode',
+        'preprocess', 'inference', 'postprocess', 'network', 'collective'] AS metric,
     [if(empty(gap_bins), NULL, max_gap_ms), ttft_ms, tpot_ms, max_gap_ms, e2e_ms,
-        frontend_ms, queue_ms, prefill_ms, decode_ms, network_ms, collective_ms] AS ms
+        retry_ms, frontend_ms, queue_ms, prefill_ms, decode_ms,
+        preprocess_ms, inference_ms, postprocess_ms, network_ms, collective_ms] AS ms
 WHERE ms IS NOT NULL
 GROUP BY period, model, replica, route, outcome, observer, prompt_bucket, output_bucket, metric;
 

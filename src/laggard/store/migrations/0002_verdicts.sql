@@ -18,6 +18,7 @@ CREATE TABLE IF NOT EXISTS verdicts (
     cause_gap_ms Array(Float64) CODEC(ZSTD(1)),
     culprits Array(String) CODEC(ZSTD(1)),
     detail String CODEC(ZSTD(3)),
+    from_steps Bool CODEC(ZSTD(1)),
     ttft_ms Nullable(Float64) CODEC(ZSTD(1)),
     max_gap_ms Nullable(Float64) CODEC(ZSTD(1)),
     outcome LowCardinality(String),

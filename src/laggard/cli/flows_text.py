@@ -1,0 +1,7 @@
+"""Lays out the report's flows."""
+
+from laggard.client import Json
+
+
+def flow_lines(routes: list[Json]) -> list[str]:
+    return []

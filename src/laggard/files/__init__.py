@@ -1,0 +1,1 @@
+"""Reads the files that people already have. `docs/files.md` lists them."""

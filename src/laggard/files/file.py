@@ -1,0 +1,75 @@
+"""What a reader is given, and what it gives back."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from laggard.errors import LaggardError
+from laggard.flow_rules import FlowRules
+from laggard.records.rows import GpuSample, Process, Request, Trace
+from laggard.sources.spans import Span
+from laggard.text import MAX_LINE_CHARS, numbered_lines, opened
+
+HEAD_CHARS = 1 << 18
+MAX_REASONS = 20
+
+# A request's trace, if it has one, comes straight after it.
+Row = Request | Trace | GpuSample | Process | Span
+
+
+@dataclass(frozen=True)
+class Options:
+    columns: Mapping[str, str] = field(default_factory=dict)  # This file's `--column` flags: field to column.
+    zone: tzinfo | None = None  # Of times that name none.
+    flow: FlowRules = field(default_factory=FlowRules)
+
+
+class File:
+    """It can be read any number of times, also when it came from standard input."""
+
+    def __init__(self, path: Path, name: str, options: Options, progress: Callable[[str], None]) -> None:
+        self.path, self.name, self.options, self._progress = path, name, options, progress
+        self.notes: list[str] = []  # Sentences on what was chosen, assumed or left out.
+        self.skipped: Counter[str] = Counter()  # Rows, by why.
+        self.first_skipped: dict[str, str] = {}  # Where, by why.
+
+    @cached_property
+    def head(self) -> str:
+        with opened(self.path, self.name) as text:
+            return text.read(HEAD_CHARS)
+
+    @cached_property
+    def digest(self) -> str:
+        """For the ids of requests that have none: the same for the same content."""
+        return hashlib.sha256(self.head.encode(errors="replace")).hexdigest()[:8]
+
+    @cached_property
+    def saved_ns(self) -> int:
+        """Where requests are put whose clock is not the epoch's."""
+        return self.path.stat().st_mtime_ns
+
+    def lines(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[tuple[int, str]]:
+        for number, line in numbered_lines(self.path, self.name, most_chars):
+            if number % 1000 == 0:
+                self._progress(f"reading {self.name}: {number:,} lines")
+            yield number, line
+
+    def skip(self, where: str, why: str) -> None:
+        """`where` is like "line 7" or "request 12". `why` quotes no value, so that like rows count together."""
+        why = why if why in self.skipped or len(self.skipped) < MAX_REASONS else "other faults"
+        self.skipped[why] += 1
+        self.first_skipped.setdefault(why, where)
+
+    def refusal(self, cause_and_fix: str, line: int | None = None) -> LaggardError:
+        return LaggardError(f"{self.name}{'' if line is None else f', line {line}'}: {cause_and_fix}")
+
+
+class Reader(NamedTuple):
+    name: str  # Such as "vllm bench serve".
+    recognises: Callable[[File], bool]  # By content.
+    read: Callable[[File], Iterator[Row]]
