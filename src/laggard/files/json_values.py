@@ -1,48 +1,101 @@
-"""Reads a file of one JSON document, or of one a line."""
+"""Reads a file of JSON values: one document, one a line, or several documents in a row."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from laggard.files.file import File
 
 MAX_DOCUMENT_CHARS = 512 << 20
+_FIRST_OBJECT = re.compile(r"\s*+\[?\s*+\{")
+_TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)(?:"(\s*:)?|\\?\Z)|[{}]', re.DOTALL)
+_VALUE = re.compile(r"\S")
+_decode_at = json.JSONDecoder().raw_decode
+
+
+class Keys(NamedTuple):
+    names: set[str]
+    whole: bool  # False: the object goes on past the file's head, or is cut off.
+
+
+def first_keys(file: File) -> Keys:
+    """The keys of the file's first object, alone or in an array, as far as its head shows them."""
+    if not _FIRST_OBJECT.match(file.head):
+        return Keys(set(), whole=True)
+    names: set[str] = set()
+    depth = 0
+    for token in _TOKEN.finditer(file.head):
+        if token[1] is None:
+            depth += 1 if token[0] == "{" else -1
+            if not depth:
+                return Keys(names, whole=True)
+        elif token[2] and depth == 1:
+            names.add(token[1])
+    return Keys(names, whole=False)
+
+
+def json_items(file: File) -> Iterator[tuple[str, Any]]:
+    """Each value, or each item of an array, with where it is."""
+    for number, value in json_values(file):
+        if isinstance(value, list):
+            yield from ((f"item {position}", item) for position, item in enumerate(value, 1))
+        else:
+            yield f"line {number}", value
 
 
 def json_values(file: File) -> Iterator[tuple[int, Any]]:
     """Each value with the line on which it begins. NaN and Infinity, which Python's tools write, come as floats."""
-    lines = ((number, line) for number, line in file.lines(MAX_DOCUMENT_CHARS) if line.strip())
+    lines = ((number, line) for number, line in file.lines(MAX_DOCUMENT_CHARS) if line and not line.isspace())
     for position, (number, line) in enumerate(lines):
         try:
-            yield number, _parse(file, line, number)
+            values = list(_parse(file, line, [number]))
         except json.JSONDecodeError as error:
             if position:
                 raise file.refusal(f"cut off or not JSON ({error.msg}); mend or remove that line", number) from None
-            yield number, _document(file, chain([(number, line)], lines))
+            yield from _documents(file, chain([(number, line)], lines))
+        else:
+            yield from values
 
 
-def _document(file: File, lines: Iterator[tuple[int, str]]) -> Any:
+def _documents(file: File, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     numbers, parts, size = [], [], 0
     for number, line in lines:
         numbers.append(number)
         parts.append(line)
         if (size := size + len(line)) > MAX_DOCUMENT_CHARS:
             raise file.refusal(f"one JSON document of over {MAX_DOCUMENT_CHARS >> 20} MiB; save it as JSON Lines")
+    text = "".join(parts)
+    parts.clear()
     try:
-        return _parse(file, "".join(parts), numbers[0])
+        yield from _parse(file, text, numbers)
     except json.JSONDecodeError as error:
         line_number = numbers[min(error.lineno, len(numbers)) - 1]
         raise file.refusal(f"cut off or not JSON ({error.msg}); copy or save it again", line_number) from None
 
 
-def _parse(file: File, text: str, number: int) -> Any:
+def _parse(file: File, text: str, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+    """`numbers` are those of the text's lines."""
     try:
         try:
-            return msgspec.json.decode(text)
+            yield numbers[0], msgspec.json.decode(text)
         except msgspec.DecodeError:
-            return json.loads(text)
+            yield from _parse_leniently(text, numbers)
     except RecursionError:
-        raise file.refusal("nested too deeply to be a result file; check the path", number) from None
+        raise file.refusal("nested too deeply to be a result file; check the path", numbers[0]) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise file.refusal("holds a number of thousands of digits; mend or remove it", numbers[0]) from None
+
+
+def _parse_leniently(text: str, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+    line = start = end = 0
+    while found := _VALUE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        value, end = _decode_at(text, start)
+        yield numbers[line], value

@@ -1,0 +1,116 @@
+"""Reads guidellm's `benchmarks.json`. Each benchmark of a sweep is a run."""
+
+import re
+from collections.abc import Iterator
+from math import inf
+from typing import Any
+
+from laggard.files.file import File, Reader, Row
+from laggard.files.guidellm_requests import read_first_layout, read_request
+from laggard.files.json_values import first_keys, json_items
+from laggard.files.results import Results, Timing, counted, header_names, label, only_summary, skipping
+from laggard.records.rows import RUN, Outcome, Request
+
+_KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"
+_OWN_WORDS = re.compile(
+    r'"(?:generative_\w+|guidellm_version|request_totals|requests_made|decode_times|concurrencies)"'
+)
+_OUTCOMES: dict[str, Outcome] = {"successful": "completed", "errored": "failed", "incomplete": "cancelled"}
+_FIRST_OUTCOMES: dict[str, Outcome] = {"results": "completed", "errors": "failed"}
+
+
+def _is_table(file: File) -> bool:
+    header = header_names(file)
+    return header[:1] == ["run info"] or header[:4] == ["type", "run id", "id", "name"]
+
+
+def _recognises(file: File) -> bool:
+    keys = first_keys(file)
+    is_report = "benchmarks" in keys.names or (not keys.whole and keys.names & {"metadata", "args", "config"})
+    return bool(is_report and _OWN_WORDS.search(file.head)) or _is_table(file)
+
+
+def _read(file: File) -> Iterator[Row]:
+    if _is_table(file):
+        raise only_summary(file, "give the benchmarks.json that guidellm writes")
+    benchmarks = [benchmark for _, report in json_items(file) for benchmark in _benchmarks(report)]
+    results = Results(file)
+    for position, benchmark in enumerate(benchmarks):
+        name = _name(position, benchmark) if len(benchmarks) > 1 else ""
+        model = label(_at(benchmark, "worker", "backend_model") or _at(benchmark, "config", "backend", "model"))
+        for request, timing in _measured(file, benchmark, name):
+            request.model = model = model or request.model
+            if name:
+                request.labels[RUN] = name
+            yield from results.rows(request, timing)
+    if not len(results) and not file.skipped and any(map(_total, benchmarks)):
+        file.notes.clear()
+        raise only_summary(file, _KEEP_REQUESTS)
+
+
+def _at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _list_at(value: Any, *path: str) -> list[Any]:
+    return found if isinstance(found := _at(value, *path), list) else []
+
+
+def _number_at(value: Any, *path: str) -> float:
+    """0 where there is none."""
+    return found if isinstance(found := _at(value, *path), int | float) and 0 < found < 1e12 else 0
+
+
+def _benchmarks(report: Any) -> Iterator[Any]:
+    for benchmark in _list_at(report, "benchmarks"):
+        yield from _list_at(benchmark, "benchmarks") or [benchmark]  # 0.1 nests them.
+
+
+def _name(position: int, benchmark: Any) -> str:
+    strategy = _at(benchmark, "config", "strategy") or _at(benchmark, "args", "strategy") or benchmark
+    parts = [str(position), label(_at(strategy, "mode") or _at(strategy, "type_"))[:40]]
+    if rate := _number_at(strategy, "rate"):
+        parts.append(f"{rate:.2f}/s")
+    if streams := _number_at(strategy, "streams"):
+        parts.append(f"{streams:.0f}")
+    return " ".join(filter(None, parts))
+
+
+def _total(benchmark: Any) -> int:
+    """The requests behind the benchmark's own figures."""
+    totals = _at(benchmark, "metrics", "request_totals") or _at(benchmark, "request_totals")
+    return int(sum(_number_at(totals, status) for status in _OUTCOMES))
+
+
+def _measured(file: File, benchmark: Any, name: str) -> list[tuple[Request, Timing]]:
+    """guidellm counts a request that overlaps the time between warm-up and cool-down."""
+    from_ns, to_ns = _number_at(benchmark, "start_time") * 1e9, (_number_at(benchmark, "end_time") or inf) * 1e9
+    requests = list(_requests(file, benchmark, f"run {name}, " if name else ""))
+    kept = [pair for pair in requests if from_ns - pair[1].length_ns <= pair[0].start_ns <= to_ns]
+    about, total = f"Run {name}: " if name else "", _total(benchmark)
+    made = _number_at(benchmark, "run_stats", "requests_made", "total")  # Up to 0.3 the lists lack them already.
+    if (left_out := max(len(requests) - len(kept), int(made) - total)) > 0:
+        file.notes.append(f"{about}Left out {counted(left_out)} of warm-up or cool-down.")
+    listed = sum(len(_list_at(benchmark, "requests", status)) for status in _OUTCOMES) - len(requests) + len(kept)
+    if listed < total:
+        file.notes.append(
+            f"{about}The file keeps a sample: {listed:,} of {counted(total)}. Counts and percentiles are the sample's. "
+            f"For all, {_KEEP_REQUESTS}."
+        )
+    return kept
+
+
+def _requests(file: File, benchmark: Any, where: str) -> Iterator[tuple[Request, Timing]]:
+    for status, outcome in _OUTCOMES.items():
+        for number, item in enumerate(_list_at(benchmark, "requests", status), 1):
+            with skipping(file, f"{where}{status} request {number}"):
+                yield read_request(item, outcome)
+    for key, outcome in _FIRST_OUTCOMES.items():
+        for number, item in enumerate(_list_at(benchmark, key), 1):
+            with skipping(file, f"{where}item {number} of {key}"):
+                yield read_first_layout(item, outcome, file.saved_ns)
+
+
+READER = Reader("guidellm", _recognises, _read)

@@ -1,0 +1,130 @@
+"""Turns what a load tool measured into rows, with one meaning for each figure."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from laggard.codec import BadRow
+from laggard.errors import LaggardError
+from laggard.files.file import File, Row
+from laggard.records.latency import note_chunks
+from laggard.records.rows import MAX_LABEL_CHARS, Request, Trace
+
+UNTIMED = "untimed"  # The finish reason of a completed request whose end was not measured.
+LONGEST_S = 86_400
+_LATEST_S = 7 * 10**9  # The year 2191.
+_SLACK_NS = 5_000_000  # Tools read the clock anew for each figure.
+
+Shape = TypeVar("Shape")
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_S)]
+ClockSeconds = Annotated[float, msgspec.Meta(ge=0, le=_LATEST_S)]
+EpochSeconds = Annotated[float, msgspec.Meta(ge=10**9, le=_LATEST_S)]
+EpochNs = Annotated[int, msgspec.Meta(ge=10**18, le=_LATEST_S * 10**9)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class OnlySummary(LaggardError):
+    """The file has no single requests. Beside files that have, this is only a note."""
+
+
+def only_summary(file: File, fix: str) -> OnlySummary:
+    return OnlySummary(f"{file.name}: holds a summary and no single requests; {fix}")
+
+
+def header_names(file: File) -> list[str]:
+    """The cells of a table's first row, in lower case. Tools write their summaries as tables too."""
+    row = file.head.lstrip().partition("\n")[0]
+    return [] if row.startswith(("{", "[")) else [cell.strip('" ') for cell in re.split("[,;\t]", row.lower())]
+
+
+def shaped(value: Any, shape: type[Shape]) -> Shape:
+    """Checks types and ranges. Numbers may be quoted."""
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        if missing := re.search(r"missing required field (`\w+`)", str(error)):
+            raise BadRow(f"no {missing[1]}") from None
+        field = re.search(r"`\$\.([\w.]+)", str(error))
+        raise BadRow(f"`{field[1]}` is out of range or of the wrong type" if field else "not a record") from None
+
+
+@contextmanager
+def skipping(file: File, where: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        file.skip(where, str(error))
+
+
+def label(value: object) -> str:
+    return value[:MAX_LABEL_CHARS].encode(errors="replace").decode() if isinstance(value, str) else ""
+
+
+def ns(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def measured_ns(seconds: float | None) -> int | None:
+    """Tools write 0 for a time that they did not measure."""
+    return ns(seconds) if seconds else None
+
+
+def counted(count: int, noun: str = "request") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass(slots=True)
+class Timing:
+    """One request's durations. None was not measured."""
+
+    e2e_ns: int | None
+    ttft_ns: int | None = None
+    gaps_ns: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if min(self.e2e_ns or 0, self.ttft_ns or 0, *self.gaps_ns) < 0:
+            raise BadRow("its times run backwards")
+        if self.length_ns > ns(LONGEST_S):
+            raise BadRow("it lasts over a day")
+        if self.e2e_ns is not None and self.length_ns > self.e2e_ns + _SLACK_NS:
+            raise BadRow("its output comes after its end")
+
+    @property
+    def length_ns(self) -> int:
+        return max(self.e2e_ns or 0, (self.ttft_ns or 0) + sum(self.gaps_ns))
+
+
+class Results:
+    """Gives the requests of one file their ids, ends and traces."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._ids: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def rows(self, request: Request, timing: Timing) -> Iterator[Row]:
+        """Without a clock, `request.start_ns` is the moment near which to put it."""
+        number = len(self._ids)
+        if not request.id or request.id in self._ids:
+            request.id = f"{self._file.digest}-{number}"
+        self._ids.add(request.id)
+        request.observer, request.sources = "client", ["client"]
+        if request.clock == "none":
+            request.start_ns = max(request.start_ns + number * 1000 - timing.length_ns, number * 1000)
+        request.end_ns = request.start_ns + timing.length_ns
+        if timing.e2e_ns is None and request.outcome == "completed":
+            request.finish_reason = UNTIMED
+        chunk_ns = []
+        if timing.ttft_ns is not None:
+            chunk_ns = list(accumulate(timing.gaps_ns, initial=request.start_ns + timing.ttft_ns))
+        note_chunks(request, chunk_ns)
+        yield request
+        if len(chunk_ns) > 1:
+            yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
