@@ -1,16 +1,21 @@
 """Reads an application's spans: its calls to models, and the flow around them."""
 
-from laggard.flow_rules import FlowRules
+from laggard.flow_rules import PHASE_ATTRIBUTE, FlowRules
 from laggard.records.rows import Records
+from laggard.sources import app_conventions as says
+from laggard.sources.app_calls import find_calls
+from laggard.sources.app_flow import find_flows
+from laggard.sources.app_requests import request_of
+from laggard.sources.app_tree import Tree, roots_of
 from laggard.sources.spans import Span
 
-ATTRIBUTES: frozenset[str] = frozenset()
-EVENTS: frozenset[str] = frozenset()
+ATTRIBUTES: frozenset[str] = says.ATTRIBUTES | {PHASE_ATTRIBUTE}
+EVENTS: frozenset[str] = says.EVENTS
 
 
 def has_root(spans: list[Span]) -> bool:
     """Whether the span that began the application's part of this trace has arrived."""
-    return any(not span.parent_id for span in spans)
+    return bool(roots_of(spans))
 
 
 def read_app(spans: list[Span], served: Records, rules: FlowRules, closed: bool) -> Records:
@@ -18,4 +23,13 @@ def read_app(spans: list[Span], served: Records, rules: FlowRules, closed: bool)
 
     Until the trace is `closed` it gives no flow, and no failed call, since a retry may follow.
     """
-    return Records()
+    tree = Tree(spans)
+    calls = [(call, request_of(call, tree)) for call in find_calls(tree, served.requests)]
+    routes = {span.span_id: says.route_of(root) for root in tree.roots for span in tree.below(root)[1:]}
+    for call, row in calls:
+        last = call[-1].span
+        row.route = routes.get(last.span_id) or says.text("route", last)
+    return Records(
+        requests=[row for _, row in calls if closed or row.outcome == "completed"],
+        flows=find_flows(tree, calls, served.requests, rules) if closed and tree.roots else [],
+    )
