@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Iterator
 
 from laggard.cli.report_text import WIDTH
-from laggard.cli.sources import open_sources, time_range, verdicts_on
+from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import plain, say, table
 from laggard.client import Client, Json
 from laggard.errors import LaggardError
-from laggard.records.rows import Records
+from laggard.records.rows import Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import culprit_name
 from laggard.units import duration
@@ -19,14 +19,16 @@ from laggard.units import duration
 def explain(args: argparse.Namespace) -> int:
     if args.slowest < 1:
         raise LaggardError("--slowest is less than 1; give how many requests to explain")
-    source = open_sources(args)
-    span = time_range(args, of_files=isinstance(source, Records))
-    verdicts = _stored(source, span, args) if isinstance(source, Client) else _of_files(source, span, args)
+    client = collector_of(args)
+    span = time_range(args, of_files=not client)
     count = 0
-    for count, verdict in enumerate(verdicts, start=1):
+    for count, verdict in enumerate(_stored(client, span, args) if client else _of_files(span, args), start=1):
         print(json.dumps(verdict) if args.json else "\n" * (count > 1) + render_verdict(verdict))
     if not count:
-        say("no request in this range has a verdict; send traffic, or give a longer --since")
+        say(
+            f"no request in this range has a verdict; {'send traffic' if client else 'add a file of requests'}, "
+            "or give a longer --since"
+        )
     return 0
 
 
@@ -45,19 +47,33 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> Iterat
         yield from client.get("verdicts", slowest=args.slowest, **span._asdict())["verdicts"]
 
 
-def _of_files(records: Records, span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
+def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
+    from laggard.cli.files import open_files
     from laggard.diagnosis import story
+    from laggard.reports.files import slowest
+    from laggard.reports.runs import verdicts_on
 
-    requests = [request for request in records.requests if span.holds(request.end_ns)]
-    if args.id is not None:
-        requests = [request for request in records.requests + records.running if request.id == args.id]
-        if not requests:
+    kept: list[Verdict] = []
+    with open_files(args) as files:
+        for evidence, chosen in files.parts(span if args.id is None else TimeRange()):
+            if args.all:
+                verdicts = verdicts_on(evidence, chosen.requests, files.progress)
+                files.progress.clear()
+                yield from map(story.explain, verdicts)
+            elif args.id is not None:
+                named = [request for request in chosen.requests + chosen.running if request.id == args.id]
+                kept += verdicts_on(evidence, named, files.progress)
+            else:
+                kept += verdicts_on(evidence, slowest(chosen.requests, args.slowest), files.progress)
+                kept = sorted(kept, key=_slowest_first)[: args.slowest]
+        if args.id is not None and not kept:
             raise LaggardError(f"no request has the id {args.id[:80]!r}; `laggard explain --slowest 10` lists some")
-    elif not args.all:
-        requests = sorted(requests, key=lambda request: request.start_ns - request.end_ns)[: args.slowest]
-    verdicts = verdicts_on(records, requests)
-    verdicts.sort(key=lambda verdict: (verdict.end_ns, verdict.id) if args.all else (-verdict.latency_ms, verdict.id))
-    return map(story.explain, verdicts)
+        files.say_notes()
+    yield from map(story.explain, sorted(kept, key=_slowest_first))
+
+
+def _slowest_first(verdict: Verdict) -> tuple[float, str]:
+    return -verdict.latency_ms, verdict.id
 
 
 def render_verdict(verdict: Json) -> str:

@@ -1,7 +1,8 @@
 """Commands and flags."""
 
 import argparse
-from typing import NoReturn
+import re
+from typing import Any, NoReturn
 
 from laggard import __version__
 from laggard.errors import LaggardError
@@ -14,16 +15,30 @@ _UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
 _FIND_COLLECTOR = ("collector", "port")
 _METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME"}
 _METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape"), "URL")
-_SOURCES = "recording folders of one run, or a collector's URL (default: the local collector)"
+_FILES = "files or recording folders of one run, - for standard input"
+_SOURCES = f"{_FILES}, or a collector's URL (default: the local collector)"
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Otherwise `--time-zone -08:00` and `--column -:e2e=2` would read as two flags each.
+        self._negative_number_matcher = re.compile(r"-[\d:=]")
+
     def error(self, message: str) -> NoReturn:
         raise LaggardError(f"{message}; see `{self.prog} --help`")
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
     return load_settings(vars(args), args.config)
+
+
+def _add_file_flags(sub: argparse.ArgumentParser) -> None:
+    about = "Which column of a log holds a field, by name or number, such as e2e=took:ms (repeatable)"
+    sub.add_argument("--column", action="append", metavar="[FILE:]FIELD=COLUMN[:UNIT]", help=about)
+    about = "Of times that name none: Asia/Tokyo, +09:00, UTC or local (repeatable)"
+    sub.add_argument("--time-zone", action="append", metavar="[FILE=]ZONE", help=about)
+    sub.add_argument("--run", metavar="NAME|N", help="Only this run of a file that holds several")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -58,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     report = command("report", "report:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
     report.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     report.add_argument("--watch", action="store_true", help="Print it again every 2 s")
+    report.add_argument("--html", metavar="FILE", help="Also write one self-contained page, with charts")
 
     explain = command("explain", "explain:explain", "Why single requests were slow, and who did it", *_FIND_COLLECTOR)
     explain.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
@@ -66,10 +82,12 @@ def build_parser() -> argparse.ArgumentParser:
     which.add_argument("--slowest", type=int, default=5, metavar="N", help="The slowest N (default: 5)")
     which.add_argument("--all", action="store_true", help="Every request, in the order in which they ended")
 
-    store = command("import", "transfer:import_", "Store recordings in a collector, once", *_FIND_COLLECTOR)
-    store.add_argument("sources", nargs="+", metavar="SOURCE", help="recording folders")
+    store = command("import", "transfer:import_", "Store files in a collector, once", *_FIND_COLLECTOR)
+    store.add_argument("sources", nargs="+", metavar="SOURCE", help=_FILES)
     export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
     export.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    for sub in (report, explain, store):
+        _add_file_flags(sub)
     for sub in (report, explain, export):
         sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
         sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")

@@ -4,48 +4,68 @@ import argparse
 import json
 import sys
 import time
+from pathlib import Path
 
+from laggard.cli.page_file import check_target, write_atomically
 from laggard.cli.report_text import render_report
-from laggard.cli.sources import add_verdicts, open_sources, time_range
+from laggard.cli.sources import collector_of, time_range
+from laggard.cli.terminal import say
 from laggard.client import Client, Json
-from laggard.records.rows import Records
-from laggard.records.summary import TimeRange
+from laggard.errors import LaggardError
+from laggard.reports.page import SLOWEST_TOLD, Findings, render_page
 from laggard.units import time_span
 
 WATCH_S = 2
+_NO_TRAFFIC = "\nStart an engine with `laggard run -- vllm serve MODEL` and send it traffic, or see `laggard doctor`."
 
 
 def report(args: argparse.Namespace) -> int:
-    source = open_sources(args)
-    if isinstance(source, Records):
-        add_verdicts(source)
+    client = collector_of(args)
+    if args.watch and not client and any(source == "-" or Path(source).is_fifo() for source in args.sources):
+        raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
+    if args.html is not None:
+        check_target(Path(args.html), args.sources)
     while True:
-        found = _report(source, time_range(args, of_files=isinstance(source, Records)))
+        findings, hint = _of_collector(client, args) if client else _of_files(args)
+        if args.html is not None:
+            write_atomically(Path(args.html), render_page(findings))
         if args.json:
-            print(json.dumps(found))
+            print(json.dumps(findings.report))
         else:
             clear = "\x1b[H\x1b[J" if args.watch and sys.stdout.isatty() else ""
-            print(clear + render_report(found) + ("" if found["first_ns"] or found["running"] else _hint(source)))
+            print(clear + render_report(findings.report) + hint)
         if not args.watch:
+            if args.html is not None:
+                say(f"wrote {args.html}")
             return 0
         time.sleep(WATCH_S)
 
 
-def _report(source: Client | Records, span: TimeRange) -> Json:
-    if isinstance(source, Client):
-        return source.get("report", **span._asdict())
-    from laggard.reports.files import summarize
-    from laggard.reports.report import build_report
+def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
+    span = time_range(args)._asdict()
+    found, hint = client.get("report", **span), ""
+    if _is_empty(found) and not args.json:
+        stored = client.get("health")["tables"]["requests"]
+        hint = _elsewhere([stored["first_ns"], stored["last_ns"]]) if stored["rows"] else _NO_TRAFFIC
+    if args.html is None:
+        return Findings(found, [], {}, {}), hint
+    slowest = client.get("verdicts", slowest=SLOWEST_TOLD, **span)["verdicts"]
+    return Findings(found, slowest, *(client.get("timeline", of=table, **span) for table in ("requests", "gpus"))), hint
 
-    return build_report(summarize(source, span))
+
+def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
+    from laggard.cli.files import open_files
+    from laggard.cli.files_report import findings_of_files
+
+    span = time_range(args, of_files=True)
+    with open_files(args) as files:
+        findings, ends = findings_of_files(files, span)
+    return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""
 
 
-def _hint(source: Client | Records) -> str:
-    if isinstance(source, Client):
-        stored = source.get("health")["tables"]["requests"]
-        ends = [stored["first_ns"], stored["last_ns"]] if stored["rows"] else []
-    else:
-        ends = [request.end_ns for request in source.requests]
-    if ends:
-        return f"\nThere are requests from {time_span(ends[0], ends[-1])}. Reach them with a longer --since."
-    return "\nStart an engine with `laggard run -- vllm serve MODEL` and send it traffic, or see `laggard doctor`."
+def _is_empty(found: Json) -> bool:
+    return not any(found[count] for count in ("requests", "failed", "cancelled", "running"))
+
+
+def _elsewhere(ends: list[int]) -> str:
+    return f"\nThere are requests from {time_span(min(ends), max(ends))}. Reach them with a longer --since."

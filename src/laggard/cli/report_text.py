@@ -9,20 +9,36 @@ from laggard.client import Json
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
-from laggard.units import duration, number, time_span
+from laggard.reports.wording import (
+    RUN_HEADINGS,
+    counts_line,
+    file_lines,
+    gpu_table,
+    headline,
+    level_cells,
+    percent,
+    run_cells,
+    run_title,
+    shapes_title,
+    straggler_sentence,
+    telling_shapes,
+)
+from laggard.units import duration, number
 
 WIDTH = 100
 MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
-MAX_CAUSES = 4
+MAX_CAUSES, MAX_FAILURES, MAX_RUNS = 4, 3, 20
 
 
 def render_report(report: Json) -> str:
     blocks = [
         _heading(report),
+        _runs(report.get("runs", [])),
         _causes(report),
         flow_lines(report["flows"]),
         _percentiles(report),
         _gpus(report["gpus"]) + _slowest(report["slowest"]) + _notes(report["not_visible"]),
+        _files(report),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -32,12 +48,9 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def _heading(report: Json) -> list[str]:
-    lines = _wrapped(report["summary"])
-    if report["requests"] or report["failed"] or report["cancelled"]:
-        counts = [f"{report['requests']:,} completed"]
-        counts += [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
-        when = f" · {time_span(report['first_ns'], report['last_ns'])}" if report["first_ns"] else ""
-        lines.append(", ".join(counts) + when)
+    lines = _wrapped(headline(report)) + _wrapped(counts_line(report))
+    if reasons := [f"{count:,} {clipped(why, 40)}" for why, count in report["failures"].items() if why]:
+        lines += _wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
     if report["recording"]:
         lines += _wrapped(f"This is a recording, not live traffic: {report['recording']}")
     return lines
@@ -48,8 +61,8 @@ def _percentiles(report: Json) -> list[str]:
     for metric, figures in report["latency_ms"].items():
         title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
         rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
-    shapes = sorted(report["shapes"], key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])
-    rows += _section("By prompt × output", "slowest", len(shapes), MAX_SHAPES)
+    shapes = telling_shapes(report)
+    rows += _section(shapes_title(shapes), "slowest", len(shapes), MAX_SHAPES)
     for shape in shapes[:MAX_SHAPES]:
         rows.append(_row(f"  {shape_label(shape)}", shape["latency_ms"]["e2e"]))
     rows += _ranks(report["ranks"])
@@ -68,9 +81,7 @@ def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
 def _row(title: str, figures: Json | None) -> list[str]:
     if figures is None:
         return [f"{title}: not measured", *[""] * (len(LEVELS) + 2)]
-    cells = [number(figures[level]) + ("*" if level in figures["too_few"] else " ") for level in LEVELS]
-    ratio = figures["p99_over_p50"]
-    return [title, f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×"]
+    return [title, *level_cells(figures)]
 
 
 def _ranks(ranks: list[Json]) -> list[list[str]]:
@@ -87,19 +98,25 @@ def _ranks(ranks: list[Json]) -> list[list[str]]:
 
 
 def _gpus(gpus: list[Json]) -> list[str]:
-    def span(reading: Json | None) -> str:
-        return f"{reading['min']:,.0f}–{reading['max']:,.0f}" if reading else "-"
-
     if len(gpus) > MAX_GPUS:
         gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -(gpu["temperature_c"] or {"max": 0})["max"]))
-    title = f"GPUs (worst {MAX_GPUS} of {len(gpus)})" if len(gpus) > MAX_GPUS else "GPUs"
-    rows = [[title, "rank", "throttling, errors", "SM MHz", "°C", "W"]]
-    for gpu in gpus[:MAX_GPUS]:
-        name = f"  {plain(gpu['uuid'][:12])} {clipped(gpu['name'], 22)}"
-        noted = clipped(", ".join(gpu["trouble"]), 28) or ("-" if gpu["throttle_reasons"] is None else "none")
-        readings = [span(gpu[reading]) for reading in ("sm_clock_mhz", "temperature_c", "power_w")]
-        rows.append([name, ",".join(map(str, gpu["ranks"])) or "-", noted, *readings])
-    return table(rows, text_columns=3) if gpus else []
+    (headings, *rows), text_columns = gpu_table(gpus[:MAX_GPUS])
+    headings[0] += f" (worst {MAX_GPUS} of {len(gpus)})" * (len(gpus) > MAX_GPUS)
+    rows = [[f"  {clipped(name, 30)}", *(clipped(cell, 22) for cell in cells)] for name, *cells in rows]
+    return table([headings, *rows], text_columns) if gpus else []
+
+
+def _runs(runs: list[Json]) -> list[str]:
+    rows = [["Runs (pick one with --run N)", *RUN_HEADINGS]]
+    for place, run in enumerate(runs[:MAX_RUNS]):
+        rows.append([f"  {clipped(run_title(place, run), 28)}", *run_cells(run)])
+    more = [f"  and {len(runs) - MAX_RUNS} more, in --json"] * (len(runs) > MAX_RUNS)
+    return table(rows, text_columns=2) + more if runs else []
+
+
+def _files(report: Json) -> list[str]:
+    lines = [line for said in file_lines(report) for line in _wrapped(f"- {said}", "  ")]
+    return ["Files", *lines] if lines else []
 
 
 def _slowest(requests: list[Json]) -> list[str]:
@@ -112,9 +129,6 @@ def _slowest(requests: list[Json]) -> list[str]:
 
 
 def _causes(report: Json) -> list[str]:
-    def percent(share: float | None) -> str:
-        return "-" if share is None else f"{share:.0%}"
-
     metrics, tail = ("e2e", "ttft", "max_gap"), report["tail"]
     if not tail:
         return []
@@ -129,9 +143,7 @@ def _causes(report: Json) -> list[str]:
         )
     lines = table(rows, text_columns=2)
     for each in report["stragglers"][:2]:
-        gpu = f" on {each['gpu'][:12]}" if each["gpu"] else ""
-        why = f", behind it {each['why']}" if each["why"] else ""
-        lines += _wrapped(f"Rank {each['rank']}{gpu} cost requests {duration(each['lost_ms'])} ({each['basis']}{why}).")
+        lines += _wrapped(straggler_sentence(each))
     if apart := "; ".join(each["sentence"] for each in tail["sets_apart"][:2]):
         lines += _wrapped(f"What sets the slowest apart: {apart}.")
     return lines

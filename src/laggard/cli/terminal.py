@@ -54,5 +54,9 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         if self._shown and self._on_screen:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._shown = False

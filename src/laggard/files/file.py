@@ -34,9 +34,16 @@ class File:
 
     def __init__(self, path: Path, name: str, options: Options, progress: Callable[[str], None]) -> None:
         self.path, self.name, self.options, self._progress = path, name, options, progress
+        self.rows = 0  # Read and kept.
         self.notes: list[str] = []  # Sentences on what was chosen, assumed or left out.
         self.skipped: Counter[str] = Counter()  # Rows, by why.
         self.first_skipped: dict[str, str] = {}  # Where, by why.
+
+    def anew(self) -> "File":
+        """For another reading, which leaves this one's counts and notes alone."""
+        file = File(self.path, self.name, self.options, self._progress)
+        file.saved_ns = self.saved_ns
+        return file
 
     @cached_property
     def head(self) -> str:

@@ -39,11 +39,13 @@ class _Folder:
     def __init__(self, path: Path, progress: Progress) -> None:
         self._path, self._progress = path, progress
         if not path.exists():
-            raise LaggardError(f"{path}: no such file or folder; give a recording folder or a collector's URL")
+            raise LaggardError(f"{path}: no such file or folder; check the path")
         if not path.is_dir():
             raise LaggardError(f"{path}: not a recording folder; give the folder that holds meta.json")
         if not (path / "meta.json").exists():
-            raise LaggardError(f"{path}: no meta.json; give a recording folder, as `laggard export` writes")
+            raise LaggardError(
+                f"{path}: no meta.json, so not a recording folder; name its files, as in {path / '*.json'}"
+            )
         if not self._file("requests"):
             raise LaggardError(f"{path}: no requests.jsonl or requests.jsonl.gz; copy the whole recording folder")
         self._meta = json_object(path / "meta.json")

@@ -1,0 +1,55 @@
+"""The files of a command, narrowed by its flags."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from laggard.cli.file_flags import options_by_source
+from laggard.cli.parser import settings_of
+from laggard.cli.terminal import Progress, say
+from laggard.errors import LaggardError
+from laggard.files.inputs import Inputs, open_inputs
+from laggard.files.load import blocks, describe_files
+from laggard.flow_rules import parse_flow_rules
+from laggard.records.rows import Records
+from laggard.records.summary import TimeRange
+from laggard.reports.files import within
+from laggard.reports.wording import file_lines
+
+
+class Part(NamedTuple):
+    evidence: Records  # A whole block.
+    chosen: Records  # What of it is in the time range and the run.
+
+
+class Files(NamedTuple):
+    inputs: Inputs
+    run: str | None
+    progress: Progress
+
+    def parts(self, time: TimeRange, whole_gpu_logs: bool = False) -> Iterator[Part]:
+        runs = self.inputs.runs
+        for block in blocks(self.inputs, self.progress, whole_gpu_logs):
+            chosen = block
+            if time != TimeRange():
+                if any(request.clock != "epoch" for request in block.requests):
+                    raise LaggardError("these requests have no dates; leave out --since, --start and --end")
+                chosen = within(block, time)
+            if self.run is not None:
+                chosen = runs.split(chosen).get(runs.find(self.run) or "", Records())
+            yield Part(block, chosen)
+        if self.run is not None and not runs.find(self.run):
+            raise runs.unknown(self.run)
+
+    def say_notes(self) -> None:
+        self.progress.clear()
+        for line in file_lines(describe_files(self.inputs)):
+            say(line)
+
+
+@contextmanager
+def open_files(args: argparse.Namespace) -> Iterator[Files]:
+    options = options_by_source(args, parse_flow_rules(settings_of(args).flow))
+    with Progress() as progress, open_inputs(options, progress) as inputs:
+        yield Files(inputs, args.run, progress)

@@ -1,0 +1,46 @@
+"""Reads a command's files into a report."""
+
+from collections import defaultdict
+
+from laggard.cli.files import Files
+from laggard.client import Json
+from laggard.diagnosis import story
+from laggard.files.load import describe_files
+from laggard.records.summary import Summary, TimeRange
+from laggard.reports.columns import Scratch
+from laggard.reports.files import Tally
+from laggard.reports.over_time import gpus_over_time, requests_over_time
+from laggard.reports.page import SLOWEST_TOLD, Findings
+from laggard.reports.runs import report_with_runs, verdicts_on
+from laggard.reports.sample import pick
+
+
+def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
+    """With the first and last end of a request in each block, in the range or not."""
+    runs, ends = files.inputs.runs, []
+    with Scratch() as scratch:
+        pooled = Tally(scratch)
+        by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch))
+        for evidence, chosen in files.parts(time):
+            ends += [request.end_ns for request in evidence.requests[:1] + evidence.requests[-1:]]
+            picked = pick([request for request in chosen.requests if request.outcome == "completed"])
+            weights = {(request.end_ns, request.id): weight for request, weight in picked}
+            chosen.verdicts = verdicts_on(evidence, [request for request, _ in picked], files.progress)
+            pooled.add(chosen, weights)
+            if runs.names and files.run is None:
+                for name, part in runs.split(chosen).items():
+                    by_run[name].add(part, weights)
+        files.progress("working out percentiles")
+        summary = pooled.summary()
+        report = report_with_runs(summary, {name: tally.summary() for name, tally in by_run.items()})
+        report |= describe_files(files.inputs) | {"run": files.run and runs.find(files.run)}
+        if summary.gpus and not ends:
+            report["summary"] = "These files hold GPU readings and no requests; add the run's result file for latency."
+        gpus = gpus_over_time(list(pooled.gpus.values()))
+    one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
+    return Findings(report, _slowest(summary), requests_over_time(summary.verdicts if one_clock else []), gpus), ends
+
+
+def _slowest(summary: Summary) -> list[Json]:
+    verdicts = sorted((verdict for verdict, _ in summary.verdicts), key=lambda each: (-each.latency_ms, each.id))
+    return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD]]

@@ -1,0 +1,76 @@
+"""Sends files to a collector."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from laggard import codec
+from laggard.cli.files import Files
+from laggard.client import Client, Json, Refused
+from laggard.diagnosis import VERSION
+from laggard.files.gpu_logs import Stretch
+from laggard.files.placing import place_as_stored
+from laggard.records.rows import Records, Request
+from laggard.records.summary import TimeRange
+from laggard.reports.runs import verdicts_on
+from laggard.units import DEFAULT_SINCE, since, time_span
+
+BATCH_ROWS = 5000
+TRACE_BATCH_ROWS = 200  # A trace may hold tens of thousands of times.
+
+
+class Upload:
+    def __init__(self, client: Client) -> None:
+        self._client, self._stretch = client, Stretch()
+        self._stored: Counter[str] = Counter()
+        self._sent = self._rejected = 0
+
+    def send(self, files: Files) -> None:
+        for file, reader in files.inputs.files:
+            place_as_stored(file, reader, self._stored_end_ns)
+        for evidence, chosen in files.parts(TimeRange(), whole_gpu_logs=True):
+            self._stretch.widen(chosen.requests)
+            # Verdicts of this version that came with the files stand.
+            current = {(each.end_ns, each.id): each for each in chosen.verdicts if each.version == VERSION}
+            kept = [current[key] for each in chosen.requests if (key := (each.end_ns, each.id)) in current]
+            unjudged = [each for each in chosen.requests if (each.end_ns, each.id) not in current]
+            for part in _parts(replace(chosen, verdicts=kept + verdicts_on(evidence, unjudged, files.progress))):
+                answer = self._client.send(codec.pack(codec.Batch("import", 0, part, imported=True)))
+                self._stored.update(answer["stored"])
+                self._sent, self._rejected = self._sent + len(part), self._rejected + answer["rejected"]
+                files.progress(f"importing: {self._sent:,} rows")
+
+    def counts(self) -> Json:
+        known = self._sent - self._rejected - self._stored.total()
+        return {"stored": self._stored, "already_stored": known, "rejected": self._rejected}
+
+    def sentences(self) -> str:
+        requests, known = self._stored["requests"], self.counts()["already_stored"]
+        said = f"Stored {requests:,} requests and {self._stored.total() - requests:,} other rows."
+        said += f" {known:,} rows were there already." * bool(known)
+        said += f" {self._rejected:,} were refused." * bool(self._rejected)
+        if not (span := self._stretch.time):
+            return said
+        days = (time.time_ns() - span.start_ns) // (86_400 * 10**9) + 1
+        reach = "." if since(DEFAULT_SINCE).holds(span.start_ns) else f": use `laggard report --since {days}d`."
+        if not self._stretch.dated:
+            return f"{said}\nThey have no dates, so they lie where the file was saved, {time_span(*span)}{reach}"
+        return said if reach == "." else f"{said}\nThey are from {time_span(*span)}{reach}"
+
+    def _stored_end_ns(self, request: Request) -> int | None:
+        try:
+            stored = self._client.get("request", id=request.id)
+        except Refused:
+            return None
+        # Another log may use the same id.
+        same = stored["end_ns"] - stored["start_ns"] == request.end_ns - request.start_ns
+        return stored["end_ns"] if same else None
+
+
+def _parts(records: Records) -> Iterator[Records]:
+    # Requests go last, so that their evidence is there when they appear.
+    for name, rows in reversed(list(records.tables())):
+        size = TRACE_BATCH_ROWS if name == "traces" else BATCH_ROWS
+        for first in range(0, len(rows), size):
+            yield Records(**{name: rows[first : first + size]})

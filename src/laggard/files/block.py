@@ -1,0 +1,65 @@
+"""Gathers rows until they are handed on as one set of records."""
+
+from collections import defaultdict
+
+from laggard.files.bounds import is_sound
+from laggard.files.file import File, Row
+from laggard.records.rows import TABLES, GpuSample, Process, Records, Request, Trace
+from laggard.sources.join import Seen, join
+from laggard.sources.spans import Span
+from laggard.sources.traces import read_trace
+
+CHUNKS_PER_ROW = 25  # About as much memory as one row.
+
+
+class Block:
+    def __init__(self, records: Records, must_join: bool) -> None:
+        self.records, self.size = records, 0
+        self._must_join = must_join
+        self._spans: defaultdict[str, dict[str, Span]] = defaultdict(dict)  # By trace, then by id.
+        self._span_files: dict[str, File] = {}  # By trace.
+
+    def add(self, row: Row, file: File) -> None:
+        self.size += len(row.chunk_ns) // CHUNKS_PER_ROW if isinstance(row, Trace) else 1
+        if isinstance(row, Request):
+            (self.records.running if row.outcome == "running" else self.records.requests).append(row)
+        elif isinstance(row, Trace):
+            self.records.traces.append(row)
+        elif isinstance(row, GpuSample):
+            self.records.gpus.append(row)
+        elif isinstance(row, Process):
+            self.records.processes.append(row)
+        else:
+            self._spans[row.trace_id][row.span_id] = row
+            self._span_files.setdefault(row.trace_id, file)
+
+    def settle(self, spare: int = 0) -> "Block":
+        """Makes requests of the spans, and joins. The `spare` newest traces may go on, so they start the next block."""
+        following = Block(Records(), self._must_join)
+        traces = list(self._spans.items())
+        ready = len(traces) - min(spare, len(traces) // 2)
+        for trace_id, spans in traces[:ready]:
+            self._read(trace_id, list(spans.values()))
+        for trace_id, spans in traces[ready:]:
+            for span in spans.values():
+                following.add(span, self._span_files[trace_id])
+        if traces or self._must_join:
+            self._join()
+        self._spans.clear()
+        return following
+
+    def in_order(self) -> Records:
+        for name, rows in self.records.tables():
+            rows.sort(key=TABLES[name].identity)
+        return self.records
+
+    def _read(self, trace_id: str, spans: list[Span]) -> None:
+        file = self._span_files[trace_id]
+        for name, rows in read_trace(spans, file.options.flow).tables():
+            getattr(self.records, name).extend(row for row in rows if is_sound(row, file, f"trace {trace_id[:32]}"))
+
+    def _join(self) -> None:
+        traces = {(trace.end_ns, trace.id): trace for trace in self.records.traces}
+        joined = join(Seen(request, traces.get((request.end_ns, request.id))) for request in self.records.requests)
+        self.records.requests = [seen.request for seen in joined]
+        self.records.traces = [seen.trace for seen in joined if seen.trace]

@@ -1,0 +1,66 @@
+"""Lines a GPU log up with the requests, by time."""
+
+from collections.abc import Iterator
+
+from laggard.files.bounds import sound_rows
+from laggard.files.file import File, Reader, Row
+from laggard.records.rows import GpuSample, Request
+from laggard.records.summary import TimeRange
+from laggard.units import time_span
+
+
+class Stretch:
+    """From the first request's start to the last one's end."""
+
+    def __init__(self) -> None:
+        self.time: TimeRange | None = None
+        self.dated = True
+
+    def widen(self, requests: list[Request]) -> None:
+        if requests:
+            own = TimeRange(min(each.start_ns for each in requests), max(each.end_ns for each in requests) + 1)
+            before = self.time or own
+            self.time = TimeRange(min(own.start_ns, before.start_ns), max(own.end_ns, before.end_ns))
+            self.dated &= all(each.clock == "epoch" for each in requests)
+
+    def holds(self, t_ns: int) -> bool:
+        return self.dated and self.time is not None and self.time.holds(t_ns)
+
+
+def lined_up(file: File, reader: Reader, stretch: Stretch) -> Iterator[Row]:
+    """The readings taken during the requests, or else all of them."""
+    if stretch.time is None or not stretch.dated:
+        yield from sound_rows(file, reader)
+        if stretch.time:
+            file.notes.append("The requests have no dates, so it could not be lined up: all of it is summarised.")
+        return
+    first_ns, last_ns, inside, outside = TimeRange().end_ns, 0, 0, 0
+    for row in sound_rows(file, reader):
+        if isinstance(row, GpuSample):
+            first_ns, last_ns = min(first_ns, row.t_ns), max(last_ns, row.t_ns)
+            if not stretch.time.holds(row.t_ns):
+                outside += 1
+                continue
+            inside += 1
+        yield row
+    if inside and outside:
+        file.notes.append(f"Only the {inside:,} readings taken during the requests are summarised.")
+    elif outside:
+        file.notes.append(_apart(first_ns, last_ns, stretch.time))
+        yield from (row for row in sound_rows(file.anew(), reader) if isinstance(row, GpuSample))
+
+
+def _apart(first_ns: int, last_ns: int, requests: TimeRange) -> str:
+    offset_s = (first_ns - requests.start_ns) / 1e9
+    return (
+        f"No reading falls within the requests, so all of it is summarised. It begins {_length(abs(offset_s))} "
+        f"{'after' if offset_s > 0 else 'before'} them ({time_span(first_ns, last_ns)}); "
+        "if that is a time zone, give --time-zone FILE=ZONE."
+    )
+
+
+def _length(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours >= 48:
+        return f"{hours // 24:,} days"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if seconds >= 120 else f"{seconds:.0f} s"

@@ -1,0 +1,91 @@
+"""Reads all the sources into records: in one block if they are small, otherwise in several."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from laggard.errors import LaggardError
+from laggard.files.block import Block
+from laggard.files.bounds import sound_rows
+from laggard.files.file import File, Reader, Row
+from laggard.files.gpu_logs import Stretch, lined_up
+from laggard.files.inputs import Inputs
+from laggard.files.readers import GPU_READERS
+from laggard.files.results import OnlySummary
+from laggard.recording.read import read_recordings
+from laggard.records.rows import Records, Request, Trace
+
+BLOCK_ROWS = 50_000
+MAX_JOINED_ROWS = 500_000  # Sources of different kinds are joined in memory.
+OPEN_TRACES = 5000  # When a block is full, this many of its newest traces may have spans still to come.
+
+
+def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool = False) -> Iterator[Records]:
+    """Each block is in time order. GPU logs come last, once the time of the requests is known."""
+    logs = [(file, reader) for file, reader in inputs.files if reader not in GPU_READERS]
+    mixed = len({reader for _, reader in logs}) + bool(inputs.folders) > 1
+    block = Block(read_recordings(inputs.folders, progress), must_join=len(logs) + bool(inputs.folders) > 1)
+    for request in block.records.requests:
+        inputs.runs.meet(request, None)
+    stretch, was_split = Stretch(), False
+    for file, row in _request_rows(inputs, logs):
+        if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace):
+            if mixed:
+                raise file.refusal(
+                    f"files of different kinds are joined up to {MAX_JOINED_ROWS:,} rows; give one kind at a time"
+                )
+            following, was_split = block.settle(OPEN_TRACES), True
+            stretch.widen(block.records.requests)
+            yield block.in_order()
+            block = following
+        block.add(row, file)
+    block.settle()
+    stretch.widen(block.records.requests)
+    if was_split and len(logs) > 1:
+        inputs.notes.append(f"Past {BLOCK_ROWS:,} rows, a request that is in two of the files may count twice.")
+    for file, reader in inputs.files:
+        if reader in GPU_READERS:
+            for row in sound_rows(file, reader) if whole_gpu_logs else lined_up(file, reader, stretch):
+                if len(block.records.gpus) >= BLOCK_ROWS:
+                    yield block.in_order()
+                    block = Block(Records(), must_join=False)
+                block.add(row, file)
+    yield block.in_order()
+
+
+def _request_rows(inputs: Inputs, logs: list[tuple[File, Reader]]) -> Iterator[tuple[File, Row]]:
+    summaries: list[LaggardError] = []
+    for file, reader in logs:
+        try:
+            for row in sound_rows(file, reader):
+                if isinstance(row, Request):
+                    inputs.runs.meet(row, file)
+                yield file, row
+        except OnlySummary as error:
+            summaries.append(error)
+            file.notes.append("It holds only a summary, so it adds nothing.")
+    if summaries and not inputs.folders and not any(file.rows for file, _ in logs):
+        raise summaries[0]
+
+
+def describe_files(inputs: Inputs) -> dict[str, Any]:
+    """The report's `files`, `skipped` and `notes`, once the blocks have been read."""
+    return {
+        "files": [
+            {
+                "name": file.name,
+                "kind": reader.name,
+                "rows": file.rows,
+                "skipped": {
+                    "count": file.skipped.total(),
+                    "reasons": [
+                        {"reason": why, "count": count, "first": file.first_skipped[why]}
+                        for why, count in file.skipped.most_common()
+                    ],
+                },
+                "notes": list(dict.fromkeys(file.notes)),
+            }
+            for file, reader in inputs.files
+        ],
+        "skipped": sum(file.skipped.total() for file, _ in inputs.files),
+        "notes": inputs.notes,
+    }

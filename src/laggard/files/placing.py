@@ -1,0 +1,16 @@
+"""Puts a file without dates where an earlier import put it, so that its rows are known again."""
+
+from collections.abc import Callable
+
+from laggard.files.file import File, Reader
+from laggard.files.results import OnlySummary
+from laggard.records.rows import Process, Request
+
+
+def place_as_stored(file: File, reader: Reader, stored_end_ns: Callable[[Request], int | None]) -> None:
+    try:
+        first = next((row for row in reader.read(file.anew()) if not isinstance(row, Process)), None)
+    except OnlySummary:
+        return
+    if isinstance(first, Request) and first.clock != "epoch" and (end_ns := stored_end_ns(first)) is not None:
+        file.saved_ns += end_ns - first.end_ns

@@ -1,0 +1,74 @@
+"""Keeps the runs of a file apart."""
+
+from dataclasses import replace
+
+from laggard.errors import LaggardError
+from laggard.files.file import File
+from laggard.files.gpu_logs import Stretch
+from laggard.records.groups import grouped
+from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
+
+MAX_RUNS = 100
+
+
+class Runs:
+    """The runs met so far, in the order of the files."""
+
+    def __init__(self) -> None:
+        self._owners: dict[str, File | None] = {}
+        self._stretches: dict[str, Stretch] = {}
+        self._whole = Stretch()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._owners)
+
+    def meet(self, request: Request, file: File | None) -> None:
+        """A run that has the name of another file's run is renamed."""
+        if not (name := request.labels.get(RUN)):
+            return
+        if file and self._owners.get(name) not in (None, file):
+            name = f"{file.name}: {name}"[-MAX_LABEL_CHARS:]
+            request.labels = {**request.labels, RUN: name}
+        if name not in self._owners:
+            if len(self._owners) == MAX_RUNS:
+                where = f"{file.name}: " if file else ""
+                raise LaggardError(f"{where}more than {MAX_RUNS} runs; split the file, or rename its run column")
+            self._owners[name], self._stretches[name] = file, Stretch()
+
+    def find(self, choice: str) -> str | None:
+        """By its name, the first word of its name, or its place from 0, as the load tools count."""
+        by_place = {str(place): name for place, name in enumerate(self._owners)}
+        by_first_word = {name.partition(" ")[0]: name for name in reversed(self._owners) if name[0].isdigit()}
+        return choice if choice in self._owners else (by_place | by_first_word).get(choice)
+
+    def unknown(self, choice: str) -> LaggardError:
+        if not self._owners:
+            return LaggardError("these sources are not divided into runs; leave --run out")
+        listed = ", ".join(repr(name[:40]) for name in self._owners)
+        return LaggardError(f"no run is called {choice[:80]!r}; give one of {listed}")
+
+    def split(self, block: Records) -> dict[str, Records]:
+        """Blocks must come in the order in which they were read."""
+        self._whole.widen(block.requests)
+        lined_up = any(self._whole.holds(sample.t_ns) for sample in block.gpus)
+        requests = grouped(block.requests, lambda request: request.labels.get(RUN))
+        run_of = {(each.end_ns, each.id): name for name, own in requests.items() for each in own}
+        traces = grouped(block.traces, lambda trace: run_of.get((trace.end_ns, trace.id)))
+        verdicts = grouped(block.verdicts, lambda verdict: run_of.get((verdict.end_ns, verdict.id)))
+        parts = {}
+        for name, stretch in self._stretches.items():
+            own = requests.get(name, [])
+            stretch.widen(own)
+            ids, models = {each.id for each in own}, {"", *(each.model for each in own)}
+            parts[name] = replace(
+                block,
+                requests=own,
+                running=[each for each in block.running if each.labels.get(RUN) == name],
+                traces=traces.get(name, []),
+                verdicts=verdicts.get(name, []),
+                flows=[flow for flow in block.flows if not ids.isdisjoint(flow.request_ids)],
+                gpus=[sample for sample in block.gpus if not lined_up or stretch.holds(sample.t_ns)],
+                processes=[each for each in block.processes if each.model in models or len(models) == 1],
+            )
+        return parts

@@ -1,0 +1,52 @@
+"""A report as one page for a ticket: no script, and nothing to fetch."""
+
+from typing import Any, NamedTuple
+
+from laggard import __version__
+from laggard.reports.page import charts, sections
+from laggard.reports.page.markup import Markup, aside, bullets, section, tag
+from laggard.reports.page.style import STYLE
+from laggard.reports.wording import counts_line, file_lines, headline
+
+Json = dict[str, Any]
+
+SLOWEST_TOLD = 5
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
+_META = Markup(
+    f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+)
+
+
+class Findings(NamedTuple):
+    report: Json
+    slowest: list[Json]  # Verdicts, as `laggard explain` gives them.
+    request_timeline: Json
+    gpu_timeline: Json
+
+
+def render_page(findings: Findings) -> str:
+    report = findings.report
+    title = " · ".join(["Laggard report", *report["models"][:3]])
+    body = tag(
+        "body",
+        aside(title),
+        tag("h1", headline(report)),
+        tag("p", counts_line(report)),
+        aside(f"This is a recording, not live traffic: {report['recording']}") if report["recording"] else "",
+        sections.tiles(report["latency_ms"]),
+        section("Failures", sections.failures(report)),
+        section("Runs", sections.runs(report)),
+        section("Causes", sections.causes(report)),
+        section("Flows", sections.flows(report)),
+        section("Phases", charts.phase_bars(report)),
+        section("Percentiles", charts.percentile_curves(report["latency_ms"]), sections.percentiles(report)),
+        section("Over time", charts.request_charts(findings.request_timeline, dated=report["first_ns"] is not None)),
+        section("GPUs", sections.gpus(report), charts.gpu_charts(findings.gpu_timeline, report["gpus"])),
+        section("Slowest requests", sections.slowest(findings.slowest)),
+        section("Not visible", bullets(report["not_visible"])),
+        section("Files", bullets(file_lines(report))),
+        aside(f"Made by Laggard {__version__}."),
+    )
+    head = tag("head", _META, tag("title", title), tag("style", Markup(STYLE)))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"

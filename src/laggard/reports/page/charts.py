@@ -1,0 +1,115 @@
+"""The page's charts."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from laggard.records.groups import grouped
+from laggard.records.latency import PHASES, TITLES
+from laggard.records.summary import LEVELS
+from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.page.markup import Markup, aside, joined, tag
+from laggard.reports.page.svg import COLOURS, Axis, Line, by_tens, from_zero, line_chart, stacked_bars
+from laggard.reports.wording import OWN_WORK, gpu_name
+from laggard.units import duration, utc
+
+Json = dict[str, Any]
+
+_TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
+_MOST_TICKS = 5
+_BREAK_BUCKETS = 3  # A line is not drawn across more empty buckets than this.
+_GPU_CHARTS = {
+    "sm_clock_mhz": ("SM clock in MHz, lowest", ""),
+    "temperature_c": ("Temperature, highest", "°C"),
+    "power_w": ("Power, highest", "W"),
+}
+
+
+def percentile_curves(latency: Json) -> Markup:
+    levels = [*LEVELS, "max"]
+    x = Axis(0, len(levels) - 1, {place: level.capitalize() for place, level in enumerate(levels)})
+    charts = []
+    for title, metrics in (("Whole requests", ("e2e", "ttft")), ("While streaming", ("max_gap", "tpot", "itl"))):
+        values = {TITLES[name]: [latency[name][level] for level in levels] for name in metrics if name in latency}
+        if values:
+            y = by_tens([ms for own in values.values() for ms in own])
+            charts.append(line_chart(title, {name: [list(enumerate(own))] for name, own in values.items()}, x, y))
+    return _side_by_side(charts)
+
+
+def cause_bars(report: Json) -> Markup:
+    bars = {
+        TITLES[metric]: {OWN_WORK: own} | {cause["cause"]: cause["shares"].get(metric, 0) for cause in report["causes"]}
+        for metric, own in report["tail"]["own_shares"].items()
+    }
+    return stacked_bars(bars, grey=(OWN_WORK, UNEXPLAINED))
+
+
+def phase_bars(report: Json) -> Markup:
+    means = {"Average request": report["mean_ms"], "At or above P99": report["tail_mean_ms"]}
+    bars = {
+        f"{title}, {duration(ms['e2e'])}": {phase: ms[phase] / ms["e2e"] for phase in PHASES if phase in ms}
+        for title, ms in means.items()
+        if ms.get("e2e")
+    }
+    return stacked_bars(bars) if bars else Markup()
+
+
+def request_charts(timeline: Json, dated: bool) -> Markup:
+    points = timeline["points"]
+    if len(points) < 2:
+        return Markup()
+    x, bucket = _time_axis(points, dated), f"{timeline['bucket_s']:,.0f} s"
+    charts = []
+    for metric in ("e2e", "ttft"):
+        lines = {level.upper(): _line(points, f"{metric}_{level}_ms", timeline) for level in ("p50", "p99")}
+        charts.append(_chart(TITLES[metric], lines, x, "ms"))
+    charts.append(_chart(f"Requests in each {bucket}", {"completed": _line(points, "requests", timeline)}, x, ""))
+    clock = "UTC" if dated else "time since the first ended"
+    note = f"By when requests ended ({clock}), in buckets of {bucket}. Where a bucket holds few, P99 is its slowest."
+    return joined([_side_by_side(charts), aside(note)])
+
+
+def gpu_charts(timeline: Json, gpus: list[Json]) -> Markup:
+    points = timeline["points"]
+    if len({point["t_ns"] for point in points}) < 2:
+        return Markup()
+    x, by_uuid = _time_axis(points, dated=True), grouped(points, lambda point: point["uuid"])
+    drawn = sorted(gpus, key=lambda gpu: -len(gpu["trouble"]))[:COLOURS]
+    charts = [
+        _chart(title, {gpu_name(gpu): _line(by_uuid.get(gpu["uuid"], []), field, timeline) for gpu in drawn}, x, unit)
+        for field, (title, unit) in _GPU_CHARTS.items()
+    ]
+    some = f" {len(drawn)} of the {len(gpus)} GPUs are drawn." * (len(gpus) > len(drawn))
+    return joined([_side_by_side(charts), aside(f"UTC, in buckets of {timeline['bucket_s']:,.0f} s.{some}")])
+
+
+def _side_by_side(charts: list[Markup]) -> Markup:
+    return tag("div", *charts, class_="charts") if any(charts) else Markup()
+
+
+def _chart(title: str, lines: Mapping[str, Line], x: Axis, unit: str) -> Markup:
+    values = [value for line in lines.values() for stretch in line for _, value in stretch]
+    return line_chart(title, lines, x, from_zero(max(values), unit)) if values else Markup()
+
+
+def _line(points: list[Json], field: str, timeline: Json) -> Line:
+    stretches: list[list[tuple[float, float]]] = []
+    for point in points:
+        if point[field] is not None:
+            t_s = point["t_ns"] / 1e9
+            if not stretches or t_s - stretches[-1][-1][0] > (_BREAK_BUCKETS + 1.5) * timeline["bucket_s"]:
+                stretches.append([])
+            stretches[-1].append((t_s, point[field]))
+    return stretches
+
+
+def _time_axis(points: list[Json], dated: bool) -> Axis:
+    """In seconds."""
+    low, high = (end(point["t_ns"] for point in points) // 10**9 for end in (min, max))
+    days = (high - low) // (86_400 * _MOST_TICKS) + 1
+    step = next((each for each in _TICKS_S if each * _MOST_TICKS >= high - low), days * 86_400)
+    if not dated:
+        return Axis(low, high, {t_s: str(timedelta(seconds=t_s - low)) for t_s in range(low, high + 1, step)})
+    form = "%H:%M:%S" if step < 60 else "%H:%M" if step < 21_600 else "%b %d %H:%M" if step < 86_400 else "%Y-%m-%d"
+    return Axis(low, high, {t_s: f"{utc(t_s * 10**9):{form}}" for t_s in range(low + -low % step, high + 1, step)})

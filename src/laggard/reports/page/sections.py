@@ -1,0 +1,124 @@
+"""The page's tables and lists."""
+
+from typing import Any
+
+from laggard.records.latency import TITLES
+from laggard.records.shapes import shape_label
+from laggard.records.summary import LEVELS
+from laggard.reports.page.charts import cause_bars
+from laggard.reports.page.markup import Markup, aside, bullets, joined, table, tag
+from laggard.reports.wording import (
+    RUN_HEADINGS,
+    gpu_table,
+    level_cells,
+    percent,
+    run_cells,
+    run_title,
+    shapes_title,
+    straggler_sentence,
+    telling_shapes,
+)
+from laggard.units import duration, number
+
+Json = dict[str, Any]
+
+MAX_ROWS = 16
+_FIGURES = ("count", *(level.upper() for level in LEVELS), "P99/P50", "max")
+
+
+def tiles(latency: Json) -> Markup:
+    made = [
+        tag(
+            "div",
+            tag("div", f"{TITLES[metric]}, P99", class_="dim"),
+            tag("strong", duration(figures["p99"])),
+            tag("div", f"median {duration(figures['p50'])} · max {duration(figures['max'])}", class_="dim"),
+        )
+        for metric in ("e2e", "ttft", "itl", "max_gap")
+        if (figures := latency.get(metric))
+    ]
+    return tag("div", *made, class_="tiles")
+
+
+def failures(report: Json) -> Markup:
+    rows = [[reason or "no reason given", f"{count:,}"] for reason, count in report["failures"].items()]
+    return table(["Reason", "requests"], rows)
+
+
+def causes(report: Json) -> Markup:
+    if not (tail := report["tail"]):
+        return Markup()
+    rows = [
+        [
+            cause["cause"] + " (inferred)" * (cause["basis"] == "inferred"),
+            cause["culprit"] or "-",
+            cause["advice"],
+            percent(cause["share"]),
+            duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
+        ]
+        for cause in report["causes"]
+    ]
+    facts = [straggler_sentence(each) for each in report["stragglers"][:MAX_ROWS]]
+    facts += [f"What sets the slowest apart: {each['sentence']}." for each in tail["sets_apart"]]
+    sampled = " It rests on a sample that is dense in the tail." * tail["sampled"]
+    return joined(
+        [
+            aside(f"The time of the requests at or above each P99.{sampled}"),
+            cause_bars(report),
+            table(["Cause", "culprit", "what to do", "end to end", "P99 without (est.)"], rows, text_columns=3),
+            bullets(facts),
+        ]
+    )
+
+
+def runs(report: Json) -> Markup:
+    listed = list(enumerate(report.get("runs", ())))
+    rows = [[run_title(place, run), *run_cells(run)] for place, run in listed]
+    told = [f"{run_title(place, run)}: {run['summary']}" for place, run in listed[:MAX_ROWS]]
+    return joined([table(["Run", *RUN_HEADINGS], rows, text_columns=2), bullets(told)])
+
+
+def percentiles(report: Json) -> Markup:
+    shapes = telling_shapes(report)
+    several = len({rank["replica"] for rank in report["ranks"]}) > 1
+    ranks = sorted((rank for rank in report["ranks"] if rank["step_ms"]), key=lambda rank: -rank["step_ms"]["p99"])
+    tables = [
+        _figures("ms", [(TITLES[metric], figures) for metric, figures in report["latency_ms"].items()]),
+        _figures(shapes_title(shapes), [(shape_label(shape), shape["latency_ms"]["e2e"]) for shape in shapes]),
+        _figures("Steps by rank", [(f"{r['replica'] * several} rank {r['rank']}", r["step_ms"]) for r in ranks]),
+    ]
+    rough = any(
+        figures["too_few"]
+        for figures in (*report["latency_ms"].values(), *(each["latency_ms"]["e2e"] for each in shapes))
+    )
+    return joined([*tables, aside("* Rough: too few values.") if rough else ""])
+
+
+def flows(report: Json) -> Markup:
+    parts = []
+    for route in report["flows"][:MAX_ROWS]:
+        named = [
+            (f"{name} (budget {duration(each['budget_ms'])})" if each["budget_ms"] else name, each["latency_ms"])
+            for name, each in {"total": route, **route["phases"]}.items()
+            if each["latency_ms"]
+        ]
+        parts += [tag("p", route["sentence"]), _figures("ms", named)]
+    return joined(parts)
+
+
+def gpus(report: Json) -> Markup:
+    (headings, *rows), text_columns = gpu_table(report["gpus"])
+    return table(headings, rows, text_columns)
+
+
+def slowest(verdicts: list[Json]) -> Markup:
+    return joined(
+        tag("p", tag("code", each["id"]), f" (tenant {each['tenant']})" * bool(each["tenant"]), f" {each['story']}")
+        for each in verdicts
+    )
+
+
+def _figures(title: str, named: list[tuple[str, Json]]) -> Markup:
+    title += f", slowest {MAX_ROWS} of {len(named)}" * (len(named) > MAX_ROWS)
+    rows = [[name, *level_cells(figures), number(figures["max"])] for name, figures in named[:MAX_ROWS]]
+    return table([title, *_FIGURES], rows)

@@ -1,0 +1,112 @@
+"""Words and cells that the text report and the page share. Standard library only, like the text report."""
+
+from typing import Any
+
+from laggard.records.summary import LEVELS
+from laggard.records.verdicts import UNEXPLAINED
+from laggard.units import duration, number, time_span
+
+Json = dict[str, Any]
+
+OWN_WORK = "own work"
+RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
+GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W"}
+
+
+def headline(report: Json) -> str:
+    return f"Run {report['run']}. {report['summary']}" if report.get("run") else str(report["summary"])
+
+
+def level_cells(figures: Json) -> list[str]:
+    """The count, each percentile and P99/P50."""
+    cells = [number(figures[level]) + ("*" if level in figures["too_few"] else " ") for level in LEVELS]
+    ratio = figures["p99_over_p50"]
+    return [f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×"]
+
+
+def straggler_sentence(straggler: Json) -> str:
+    gpu = f" on {straggler['gpu'][:12]}" if straggler["gpu"] else ""
+    why = f", behind it {straggler['why']}" if straggler["why"] else ""
+    return f"Rank {straggler['rank']}{gpu} cost requests {duration(straggler['lost_ms'])} ({straggler['basis']}{why})."
+
+
+def counts_line(report: Json) -> str:
+    if not (report["requests"] or report["failed"] or report["cancelled"]):
+        return ""
+    counts = [f"{report['requests']:,} completed"]
+    counts += [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
+    counts += [f"{report['skipped']:,} rows skipped"] if report.get("skipped") else []
+    when = f" · {time_span(report['first_ns'], report['last_ns'])}" if report["first_ns"] else ""
+    return ", ".join(counts) + when
+
+
+def file_lines(report: Json) -> list[str]:
+    """A few sentences on each file."""
+    lines = []
+    for file in report.get("files", ()):
+        said = [f"{file['name']}: {file['kind']}, {file['rows']:,} {'row' if file['rows'] == 1 else 'rows'}."]
+        said += [
+            f"Skipped {each['count']:,} (first at {each['first']}): {each['reason']}."
+            for each in file["skipped"]["reasons"]
+        ]
+        lines.append(" ".join(said + file["notes"]))
+    return [*lines, *report.get("notes", ())]
+
+
+def run_title(place: int, run: Json) -> str:
+    """It begins with what `--run` takes."""
+    return str(run["name"]) if run["name"][0].isdigit() else f"{place} {run['name']}"
+
+
+def run_cells(run: Json) -> list[str]:
+    figures = [run["latency_ms"].get(metric) for metric in ("ttft", "e2e")]
+    cells = [number(each[level]) if each else "-" for each in figures for level in ("p50", "p99")]
+    return [_main_cause(run), f"{run['requests']:,}", f"{run['failed']:,}", *cells]
+
+
+def _main_cause(report: Json) -> str:
+    if not report["tail"]:
+        return "-"
+    shares: dict[str, float] = {cause["cause"]: cause["share"] for cause in report["causes"]}
+    shares[OWN_WORK] = report["tail"]["own_shares"]["e2e"]
+    return max(shares, key=lambda name: shares[name] / (2 if name == UNEXPLAINED else 1))
+
+
+def shapes_title(shapes: list[Json]) -> str:
+    by_payload = {"request_bytes" in shape for shape in shapes}
+    return "By size" if len(by_payload) > 1 else "By payload size" if True in by_payload else "By prompt × output"
+
+
+def telling_shapes(report: Json) -> list[Json]:
+    """The slowest first. None where no size is known."""
+    sizes = ("prompt_tokens", "output_tokens", "request_bytes")
+    shapes = report["shapes"] if any(shape.get(size) for shape in report["shapes"] for size in sizes) else []
+    return sorted(shapes, key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])
+
+
+def gpu_table(gpus: list[Json]) -> tuple[list[list[str]], int]:
+    """Headings and a row for each GPU, less the columns that none has; and how many columns are text."""
+    text = {
+        "rank": [",".join(map(str, gpu["ranks"])) for gpu in gpus],
+        "throttling, errors": [
+            ", ".join(gpu["trouble"]) or ("" if gpu["throttle_reasons"] is None else "none") for gpu in gpus
+        ],
+    }
+    figures = {"median MHz": [f"{clock['p50']:,.0f}" if (clock := gpu["sm_clock_mhz"]) else "" for gpu in gpus]}
+    figures |= {heading: [_range(gpu[name]) for gpu in gpus] for name, heading in GPU_HEADINGS.items()}
+    columns = [["GPUs", *map(gpu_name, gpus)]]
+    columns += [[title, *(cell or "-" for cell in cells)] for title, cells in (text | figures).items() if any(cells)]
+    return [list(row) for row in zip(*columns, strict=True)], 1 + sum(map(any, text.values()))
+
+
+def gpu_name(gpu: Json) -> str:
+    uuid = gpu["uuid"][:12] if gpu["uuid"].startswith(("GPU-", "MIG-")) else gpu["uuid"]
+    return f"{uuid} {gpu['name']}".strip()
+
+
+def _range(reading: Json | None) -> str:
+    return "–".join(dict.fromkeys(f"{reading[end]:,.0f}" for end in ("min", "max"))) if reading else ""
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
