@@ -1,0 +1,95 @@
+"""What an engine's reader is given, and the row that it starts from."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from laggard.records.rows import MAX_LABEL_CHARS, Request
+from laggard.sources.spans import Span
+
+SLACK_NS = 2_000_000  # Engines take a span's times and its latencies from different clocks.
+_MAX_COUNT = 2**40
+
+
+class Tree(NamedTuple):
+    """The spans of one request."""
+
+    root: Span
+    below: list[Span]
+    caller: Span | None  # The root's parent, if it was sent here.
+
+
+class Engine(NamedTuple):
+    is_root: Callable[[Tree], bool]  # It is asked with only the root's children in `below`.
+    read: Callable[[Tree], Request | None]  # None: the engine's own work, and no request.
+    attributes: frozenset[str]  # Only these and the events are kept of its spans.
+    events: frozenset[str] = frozenset()
+    is_part: Callable[[Span], bool] = lambda _: False  # It belongs under a root, arrived or not.
+    is_whole: Callable[[Tree], bool] = lambda _: True  # False while another process has yet to send its part.
+
+
+def new_request(tree: Tree, request_id: str) -> Request:
+    root = tree.root
+    if request_id.isdigit():
+        # A counter: every replica gives out the same ones, and would have its requests joined with the others'.
+        request_id = f"{request_id}-{root.span_id}"[-MAX_LABEL_CHARS:]
+    return Request(
+        request_id or root.span_id,
+        root.start_ns,
+        root.end_ns,
+        outcome="failed" if root.failed else "completed",
+        sources=["spans"],
+        replica=root.replica,
+        trace_id=root.trace_id,
+        parent_span_id=root.parent_id,
+        span_ids=[span.span_id for span in (root, *tree.below)],
+    )
+
+
+def drop_impossible_marks(request: Request) -> None:
+    """Marks that are out of order, or before the start, measure nothing, and there is no telling which is wrong."""
+    names = (
+        "queued_ns",
+        "first_scheduled_ns",
+        "inputs_ready_ns",
+        "first_token_ns",
+        "outputs_ready_ns",
+        "last_token_ns",
+    )
+    marks = [request.start_ns - SLACK_NS, *(t for name in names if (t := getattr(request, name)) is not None)]
+    if marks != sorted(marks):
+        for name in names:
+            setattr(request, name, None)
+
+
+def text(span: Span, *keys: str) -> str:
+    """The first of these attributes that the span has."""
+    return next((str(span.attributes[key]) for key in keys if span.attributes.get(key, "") != ""), "")
+
+
+def number(span: Span, *keys: str) -> float | None:
+    """None unless it is finite and not negative. Some SDKs send numbers as strings."""
+    try:
+        value = float(text(span, *keys))
+    except ValueError:
+        return None
+    return value if 0 <= value <= _MAX_COUNT else None
+
+
+def count(span: Span, *keys: str) -> int | None:
+    value = number(span, *keys)
+    return int(value) if value is not None and value.is_integer() else None
+
+
+def within_ns(span: Span, seconds: float | None) -> int | None:
+    """A latency that is longer than its span is wrong."""
+    if seconds is None or seconds * 1e9 > span.end_ns - span.start_ns + SLACK_NS:
+        return None
+    return round(seconds * 1e9)
+
+
+def after(t_ns: int | None, duration_ns: int | None) -> int | None:
+    return None if t_ns is None or duration_ns is None else t_ns + duration_ns
+
+
+def before(t_ns: int | None, duration_ns: int | None) -> int | None:
+    return None if t_ns is None or duration_ns is None else t_ns - duration_ns
