@@ -1,4 +1,4 @@
-"""Opens text as people really save it: gzipped or not, in UTF-8 or UTF-16."""
+"""Opens text as people really save it: gzipped or not, in UTF-8, UTF-16 or Windows-1252."""
 
 import codecs
 import gzip
@@ -14,6 +14,28 @@ from laggard.errors import LaggardError
 MAX_LINE_CHARS = 16 << 20
 MAX_FILE_CHARS = 4 << 30
 _DAMAGED = (EOFError, zlib.error, gzip.BadGzipFile)
+_SNIFFED_BYTES = 512
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("laggard.windows-1252", _as_windows_1252)
+
+
+def _decoding(start: bytes) -> tuple[str, str]:
+    """The encoding, and what to do with bytes that are not of it."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16", "strict"
+    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if len(high_bytes) < 2 * high_bytes.count(0) and start.count(0) < 1.2 * high_bytes.count(0):
+            return encoding, "strict"
+    # JSON is Unicode by its standard. Excel's plain CSV is not.
+    is_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+    return "utf-8-sig", "strict" if is_json else "laggard.windows-1252"
 
 
 @contextmanager
@@ -22,8 +44,10 @@ def opened(path: Path, name: str) -> Iterator[IO[str]]:
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(cast(IO[bytes], stream), encoding="utf-16" if wide else "utf-8-sig")
+            start = stream.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES]
+            if start.startswith(_WORKBOOKS):
+                raise LaggardError(f"{name}: a workbook or a zip archive; save the sheet as CSV, or unpack it")
+            yield io.TextIOWrapper(cast(IO[bytes], stream), *_decoding(start))
     except UnicodeError:
         raise LaggardError(f"{name}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except _DAMAGED as error:

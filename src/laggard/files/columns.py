@@ -1,0 +1,124 @@
+"""Decides which column holds each field: by `--column`, or else by its name."""
+
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+
+from laggard.errors import LaggardError
+from laggard.files.fields import GPU_NAMES, REQUEST_NAMES
+from laggard.files.file import File
+from laggard.files.names import UNITS, Match, Names, stem, unit_in, unit_of, words
+from laggard.files.table import Column, Table
+
+FIELDS = tuple(dict.fromkeys((*REQUEST_NAMES.fields, *GPU_NAMES.fields)))
+DATE_ORDERS = ("dmy", "mdy")
+NO_COLUMN = "none"
+
+
+def check_fields(names: Iterable[str]) -> None:
+    for name in sorted(names):
+        if not REQUEST_NAMES.match(name) and not GPU_NAMES.match(name):
+            close = get_close_matches(name[:40], FIELDS, 1)
+            fix = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(FIELDS)}"
+            raise LaggardError(f"--column: {name[:40]!r} is not a field; {fix}")
+
+
+def known_names(file: File) -> Callable[[str], bool]:
+    """Tells a name that is recognised, or that a flag gives."""
+    flagged = {stem(_split(text)[0]) for text in file.options.columns.values()}
+    return lambda name: bool(stem(name) in flagged or _match(name, REQUEST_NAMES) or GPU_NAMES.match(name))
+
+
+def recognised(table: Table, names: Names) -> dict[str, list[Column]]:
+    """For each field, the columns that go by one of its names, best first."""
+    found = [(match, at, name) for at, name in enumerate(table.names) if (match := _match(name, names))]
+    columns: dict[str, list[Column]] = {}
+    for match, at, name in sorted(found, key=lambda each: (each[0].depth, not each[0].unit, each[0].rank)):
+        columns.setdefault(match.field, []).append(Column(at, name, match.unit))
+    return columns
+
+
+def flagged(table: Table, names: Names, by_number: bool = True) -> tuple[dict[str, Column | None], list[str]]:
+    """The flags that are meant for this kind of log, and those of them that name no column of the table."""
+    other = GPU_NAMES if names is REQUEST_NAMES else REQUEST_NAMES
+    flags = table.file.options.columns
+    serves_other = any(other.match(name) and not names.match(name) for name in flags)
+    columns: dict[str, Column | None] = {}
+    absent = []
+    for name, text in flags.items():
+        if not (match := names.match(name)):
+            continue
+        column = _find(table, text, match.unit)
+        by_name = column is not None and table.headed and not _split(text)[0].isdigit()
+        if not by_name and not by_number:
+            continue
+        # A field that both kinds have, such as `time`, may be meant for the other file of the command.
+        if serves_other and other.match(name) and not by_name and (table.headed or column is None):
+            continue
+        if column is None and text.strip().lower() != NO_COLUMN:
+            absent.append(f"{name}={text}")
+        columns[match.field] = column
+    return columns, absent
+
+
+def choose(
+    table: Table, names: Names, field_of: Callable[[str, Column], str] = lambda field, _: field
+) -> dict[str, Column]:
+    """Columns without a value are left out. `field_of` may overrule a name by the values, with "" for no field."""
+    table.require_rows()
+    given, absent = flagged(table, names)
+    if absent:
+        raise table.refusal(
+            f"--column {absent[0][:80]} names no column of it, and {listed(table)}; "
+            "check the spelling, or aim the flag at another file as FILE:FIELD=COLUMN"
+        )
+    taken = {column.position for column in given.values() if column}
+    chosen = dict(given)
+    for field, columns in recognised(table, names).items():
+        for column in columns:
+            if column.position not in taken and table.values(column):
+                chosen.setdefault(field_of(field, column), column)
+    return {field: found for field in names.fields if (found := chosen.get(field)) and table.values(found)}
+
+
+def listed(table: Table) -> str:
+    if not table.headed:
+        return f"it has {len(table.names)} columns and no header, so they go by number"
+    names = [name[:40] for name in table.all_names() if name]
+    return f"its columns are {', '.join(names[:20])}{' and more' if names[20:] else ''}"
+
+
+def flag_for(field: str, column: Column, unit: str = "") -> str:
+    flag = f"{field}={column.name[:60]}{unit and ':'}{unit}"
+    return (
+        f"--column {flag}" if all(letter.isalnum() or letter in "_.=:@-" for letter in flag) else f'--column "{flag}"'
+    )
+
+
+def _match(name: str, names: Names) -> Match | None:
+    """A request's field may lie deep in an object, as in `usage.prompt_tokens`. `user.id` is not its id."""
+    depth = name.count(".")
+    if (match := names.match(name)) or not depth or names is not REQUEST_NAMES:
+        return match
+    leaf = name.rpartition(".")[2]
+    match = None if leaf.lower() in ("id", "uuid") else names.match(leaf)
+    return match and match._replace(depth=depth)
+
+
+def _split(text: str) -> tuple[str, str]:
+    name, colon, unit = text.rpartition(":")
+    is_unit = colon and (unit_of(unit) in UNITS or unit_of(unit) in DATE_ORDERS)
+    return (name.strip(), unit_of(unit)) if is_unit else (text.strip(), "")
+
+
+def _find(table: Table, text: str, field_unit: str) -> Column | None:
+    wanted, unit = _split(text)
+    keys: tuple[Callable[[str], object], ...] = (str, words, stem)
+    places = [at for key in keys for at, name in enumerate(table.names) if key(name) == key(wanted) and words(name)]
+    if ":" in wanted:  # What follows the colon is no unit, so only a header that has the colon will do.
+        places = [at for at in places if ":" in table.names[at]]
+    if table.separator:
+        places += [at for at in range(len(table.names)) if str(at + 1) == wanted]
+    if not places:
+        return None
+    name = table.names[places[0]]
+    return Column(places[0], name, unit or unit_in(name) or field_unit, flagged=True)

@@ -1,0 +1,173 @@
+"""Finds the table in delimited text, as programs and spreadsheets save it."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from laggard.files.file import File
+from laggard.files.names import UNITS, unit_of
+from laggard.files.table import Line, Table, is_missing
+from laggard.text import MAX_LINE_CHARS
+
+SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.
+MAX_TITLE_ROWS = 50
+MAX_COLUMNS = 2000
+_SNIFFED_ROWS = 200
+_VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
+_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|average|avg|mean|median|minimum|maximum):?\s*", re.IGNORECASE)
+_LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
+
+
+class _Layout(NamedTuple):
+    rank: tuple[int, bool, bool]  # Known names; rows of several cells agree in length; rows agree in length.
+    separator: str
+    header: Line | None
+    body: list[Line]
+    usual_width: int
+
+
+class CsvTable(Table):
+    def __init__(self, file: File, layout: _Layout) -> None:
+        self._header_line, header = layout.header or (0, [])
+        self._header = _trimmed(header)
+        names = self._header or [str(number + 1) for number in range(layout.usual_width)]
+        super().__init__(file, names, bool(header), layout.separator)
+        self._widths = {len(names), len(header), layout.usual_width}
+        self._units_line = 0
+        self.first_rows = [row for row in layout.body if len(row[1]) >= len(names) and len(row[1]) in self._widths]
+        if header and self.first_rows and _is_units(self.first_rows[0][1]):
+            self._units_line, units = self.first_rows.pop(0)
+            pairs = zip(names, map(str.strip, units), strict=False)
+            self.names = [f"{name} ({unit})" if _is_unit(unit) else name for name, unit in pairs]
+
+    def rows(self, count_skips: bool = False) -> Iterator[Line]:
+        skip = self.skip if count_skips else lambda line, why: None
+        width, header_line, units_line = len(self.names), self._header_line, self._units_line
+        header, last_cells = set(self._header), deque[str](maxlen=1000)
+        for line, cells, ended in self._records(skip):
+            first = cells[0].strip() if cells else ""
+            if (not first and not _trimmed(cells)) or line in (header_line, units_line):
+                continue
+            if line < header_line:
+                if sum(map(bool, cells)) > max(2, width / 2) and any(map(_VALUE.fullmatch, cells)):
+                    skip(line, "it stands above the header")
+            elif first in header and self._repeats_header(line, cells):
+                continue
+            elif len(cells) != width and (len(cells) < width or len(cells) not in self._widths):
+                skip(line, f"it has {'fewer' if len(cells) < width else 'more'} cells than the table's {width}")
+            elif not first[:1].isdigit() and _SUMMARY.fullmatch(first):
+                skip(line, "it is a row of totals")
+            elif not ended and _looks_cut(cells[-1], last_cells):
+                skip(line, "the file ends within its last value")
+            else:
+                last_cells.append(cells[-1])
+                yield line, cells[:width]
+
+    def _records(self, skip: Callable[[int, str], None]) -> Iterator[tuple[int, list[str], bool]]:
+        """Each with its first line's number, and whether a line end follows it."""
+        text = ""
+
+        def texts() -> Iterator[str]:
+            nonlocal text
+            for _, text in self.file.lines():
+                yield text
+
+        reader = csv.reader(texts(), delimiter=self.separator, skipinitialspace=True, strict=True)
+        line = 1
+        while True:
+            try:
+                for cells in reader:
+                    yield line, cells, text[-1:] == "\n"
+                    line = reader.line_num + 1
+                return
+            except csv.Error:
+                if reader.line_num > line:
+                    raise self.refusal("a quote opens here and is not closed; mend or remove that line", line) from None
+                skip(line, "it has a stray quote")
+                line = reader.line_num + 1
+
+    def _repeats_header(self, line: int, cells: list[str]) -> bool:
+        names = _trimmed(cells)
+        if names != self._header and 2 * len(set(names) & set(self._header) - {""}) > len(names):
+            raise self.refusal("a header with other columns begins here; save each table as a file of its own", line)
+        return names == self._header
+
+
+def csv_table(file: File, is_known: Callable[[str], bool]) -> CsvTable | None:
+    """Looks only at the file's head. The header is the row with most known names."""
+    if file.head.lstrip().startswith(("{", "[", "<")):
+        return None
+    csv.field_size_limit(MAX_LINE_CHARS)
+    lines = [f"{line}\n" for line in file.head.split("\n")]
+    declared = re.fullmatch(r'"?sep=([^\w"])"?\W*', lines[0], re.IGNORECASE)
+    if declared:
+        lines[0] = "\n"
+    separators = declared[1].replace("\n", ",") if declared else SEPARATORS
+    best = max((_layout(lines, separator, is_known) for separator in separators), key=lambda layout: layout.rank)
+    known, is_grid, is_even = best.rank
+    is_list = is_even and any(_VALUE.fullmatch(cells[0]) for _, cells in best.body)
+    if not (known or is_grid or is_list):
+        return None
+    if best.usual_width > MAX_COLUMNS:
+        raise file.refusal(f"over {MAX_COLUMNS:,} columns; save only those with times, counts and labels")
+    return CsvTable(file, best)
+
+
+def _layout(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> _Layout:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows: list[Line] = []
+    line = 1
+    with suppress(csv.Error):
+        for cells in islice(reader, _SNIFFED_ROWS):
+            if _trimmed(cells):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    # A row of words with no known name is a header only above all rows of values.
+    best, header, past_values = (0, 0), None, False
+    for row in rows[:MAX_TITLE_ROWS]:
+        names = [name for name in row[1][:MAX_COLUMNS] if name.strip()]
+        is_full = 2 * len(names) > len(rows[len(rows) // 2][1])
+        if any(map(_VALUE.fullmatch, names)):
+            past_values |= is_full
+        elif (rank := (sum(map(is_known, names)), len(names))) > best and (rank[0] or (is_full and not past_values)):
+            best, header = rank, row
+    body = [row for row in rows if not header or row[0] > header[0]]
+    widths = Counter(len(cells) for _, cells in body)
+    usual = max(widths, key=lambda width: (widths[width], width), default=0)
+    if header and any(any(cells[len(header[1]) :]) for _, cells in body if len(cells) == usual):
+        usual = len(header[1])  # Only empty cells may run past the header.
+    is_even = 2 * widths[usual] > len(body) and (not header or usual >= len(_trimmed(header[1])))
+    return _Layout((best[0], is_even and usual > 1, is_even), separator, header, body, usual)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _is_unit(cell: str) -> bool:
+    return unit_of(cell) in UNITS.values()
+
+
+def _is_units(cells: list[str]) -> bool:
+    return any(map(_is_unit, cells)) and not any(map(_VALUE.fullmatch, cells))
+
+
+def _looks_cut(cell: str, above: deque[str]) -> bool:
+    """A last line with no line end is whole unless its last number is shorter than all those above it."""
+    numbers = [other for other in above if other[:1].isdigit()]
+    if len(numbers) < 3 or (is_missing(cell) and len(numbers) < len(above)):
+        return False
+    if _decimals(cell) < min(map(_decimals, numbers)) == max(map(_decimals, numbers)):
+        return True
+    return len(numbers) >= 10 and len(cell) < min(map(len, numbers))
+
+
+def _decimals(cell: str) -> int:
+    return len(match[1]) if (match := _LAST_DECIMALS.search(cell[-40:])) else 0

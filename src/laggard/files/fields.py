@@ -1,0 +1,83 @@
+"""The fields of request logs and GPU logs, and the column names that are recognised for each."""
+
+from laggard.files.names import Names
+
+_TIME = (
+    "timestamp ts msec time_iso8601 time_local datetime date_time created_at created time_unix unix_time epoch t date"
+)
+
+REQUEST_NAMES = Names(
+    {
+        "id": "request_id req_id x_request_id response_id completion_id rid uuid",
+        "start": "start_time start_ts start_timestamp started started_at start_at request_start request_start_time "
+        "t_start ts_start time_start start_unix begin begin_time sent sent_at send_time sent_time send_ts submit_time "
+        "submitted_at arrival arrival_time arrived_at received_at requested_at request_timestamp t0",
+        "end": "end_time end_ts end_timestamp ended ended_at end_at request_end request_end_time t_end ts_end time_end "
+        "end_unix finish finish_time finished_at completed_at completion_timestamp done_at stop_time "
+        "response_timestamp",
+        "time": _TIME,
+        "e2e": "e2e_latency e2e_time e2el end_to_end end_to_end_latency total_latency request_latency latency "
+        "request_duration total_duration duration total_time request_time response_time elapsed elapsed_time "
+        "time_taken took wall_time latency_e2e latency_total time_total upstream_response_time",
+        "ttft": "time_to_first_token ttft_latency ttft_time first_token_latency first_chunk_latency "
+        "time_to_first_chunk",
+        "first_token": "first_token_time first_token_at first_token_ts first_token_timestamp t_first_token t_first "
+        "first_chunk first_chunk_time first_chunk_at completion_start_time",
+        "queue": "queue_time queue_wait queue_wait_time queue_duration queue_latency queue_delay time_in_queue "
+        "queued_time queueing_time",
+        "prefill": "prefill_time prefill_duration prefill_latency prompt_eval_duration",
+        "decode": "decode_time decode_duration decode_latency eval_duration",
+        "gaps": "itls itl inter_token_latencies inter_token_latency inter_chunk_latency chunk_gaps token_gaps",
+        "chunk_times": "token_times chunk_timestamps token_timestamps chunk_offsets",
+        "prompt_tokens": "input_tokens prompt_len prompt_length input_len input_length context_tokens tokens_in "
+        "in_tokens num_prompt_tokens num_input_tokens prompt_token_count input_token_count prompt_eval_count isl",
+        "output_tokens": "completion_tokens generated_tokens output_len output_length tokens_out out_tokens "
+        "gen_tokens response_tokens num_output_tokens num_generated_tokens output_token_count eval_count osl",
+        "cached_tokens": "cached_prompt_tokens num_cached_tokens cache_read_input_tokens cache_read_tokens",
+        "max_tokens": "max_completion_tokens max_output_tokens max_new_tokens",
+        "request_bytes": "request_length request_size bytes_received bytes_in",
+        "attempts": "attempt_count upstream_request_attempt_count tries",
+        "retries": "retry_count num_retries",
+        "http_status": "status_code http_status_code response_code response_status response_status_code http_code",
+        "status": "outcome request_status",
+        "success": "ok succeeded successful is_success",
+        "error": "err errors is_error failed error_message error_msg error_str error_type error_code exception "
+        "response_flags",
+        "cancelled": "canceled aborted",
+        "finish_reason": "stop_reason done_reason",
+        "model": "model_name served_model_name model_id",
+        "route": "endpoint path uri request_uri request_path url request call_type",
+        "tenant": "tenant_id tenant_name customer customer_id team team_id org org_id user user_id end_user username "
+        "remote_user client_id",
+        "replica": "replica_id pod pod_name instance upstream_addr upstream_host upstream backend",
+        "trace_id": "traceparent",
+        "run": "run_id run_name",
+        "warmup": "is_warmup benchmark_phase phase",
+    }
+)
+
+# Each reading is named as in GpuSample. nvidia-smi's header spells a field in full, whichever alias was asked for.
+GPU_NAMES = Names(
+    {
+        "time": _TIME,
+        "gpu": "index gpu_index gpu_id gpu_idx",
+        "uuid": "gpu_uuid",
+        "bus_id": "pci.bus_id gpu_bus_id",
+        "name": "gpu_name",
+        "host": "hostname",
+        "sm_clock_mhz": "clocks.current.sm clocks.sm clocks.current.graphics clocks.gr graphics_clock gpu_clock clock",
+        "max_sm_clock_mhz": "clocks.max.sm clocks.max.graphics clocks.max.gr",
+        "memory_clock_mhz": "clocks.current.memory clocks.mem mem_clock",
+        "temperature_c": "temperature.gpu gpu_temperature gpu_temp temp",
+        "memory_temperature_c": "temperature.memory memory_temp mem_temp",
+        "power_w": "power.draw power.draw.instant power.draw.average gpu_power",
+        "power_limit_w": "enforced.power.limit power_cap",
+        "utilization_percent": "utilization.gpu gpu_utilization gpu_util util utilisation",
+        "memory_utilization_percent": "utilization.memory memory_util mem_util",
+        "memory_used_bytes": "mem_used",
+        "memory_total_bytes": "mem_total",
+        "throttle_mask": "clocks_event_reasons.active clocks_throttle_reasons.active throttle_reasons throttle",
+        "ecc_corrected_total": "ecc.errors.corrected.volatile.total",
+        "ecc_uncorrected_total": "ecc.errors.uncorrected.volatile.total",
+    }
+)

@@ -1,0 +1,89 @@
+"""Reads a logged request's counts and labels."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+
+from laggard.files.log_outcomes import http_status
+from laggard.files.numbers import Numbers, ToFloat
+from laggard.files.table import Column, is_missing
+from laggard.records.rows import MAX_LABEL_CHARS, RUN, Request
+
+COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
+MAX_COUNT = 2**31
+_TRACE_ID = re.compile(r"(?:\w\w-)?([0-9a-f]{32})(?:-\w{16}-\w\w)?")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def label(cell: str) -> str:
+    text = cell[: 2 * MAX_LABEL_CHARS].strip()
+    if not (text.isascii() and text.isprintable()):
+        letters = unicodedata.normalize("NFC", _TERMINAL_CODES.sub("", text))
+        text = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in letters).strip()
+    return "" if is_missing(text) else text[:MAX_LABEL_CHARS]
+
+
+def _route(cell: str) -> str:
+    """The path alone: a query or a URL's user part may hold a key, and other text may be a prompt."""
+    words = label(cell).split()
+    target = words[1] if len(words) in (2, 3) and words[0].isupper() else words[0] if len(words) == 1 else ""
+    return re.sub(r"^\w+://[^/]*|[?#].*", "", target)
+
+
+def _trace_id(cell: str) -> str:
+    match = _TRACE_ID.fullmatch(cell.strip().lower())
+    return match[1] if match else ""
+
+
+def _finish_reason(cell: str) -> str:
+    return text if (text := label(cell).lower()).isidentifier() else ""
+
+
+_TEXTS: dict[str, Callable[[str], str]] = {
+    **dict.fromkeys(("model", "tenant", "replica"), label),
+    "route": _route,
+    "trace_id": _trace_id,
+    "finish_reason": _finish_reason,
+}
+
+
+class Labeller:
+    """A count that cannot be read is left unmeasured, since the row's latency is still good."""
+
+    def __init__(self, columns: dict[str, Column], numbers: Numbers) -> None:
+        self.unread = Counter[str]()
+        self._texts = [
+            (field, column.position, lru_cache(maxsize=1024)(_TEXTS[field]))
+            for field, column in columns.items()
+            if field in _TEXTS
+        ]
+        self._counts = [
+            (field, column.position, numbers.reader(column, whole=True))
+            for field, column in columns.items()
+            if field in COUNTS
+        ]
+        self._status, self._run = columns.get("http_status", columns.get("status")), columns.get("run")
+
+    def fill(self, request: Request, cells: list[str]) -> None:
+        for field, at, read in self._texts:
+            setattr(request, field, read(cells[at][: 2 * MAX_LABEL_CHARS]))
+        for field, at, to_float in self._counts:
+            if (count := self._count(field, cells[at], to_float)) is not None:
+                setattr(request, *(("attempts", count + 1) if field == "retries" else (field, count)))
+        if self._status:
+            request.http_status = http_status(cells[self._status.position][:80])
+        if self._run and (run := label(cells[self._run.position])):
+            request.labels[RUN] = run
+
+    def _count(self, field: str, cell: str, to_float: ToFloat) -> int | None:
+        try:
+            number = to_float(cell)
+        except ValueError:
+            number = -1.0
+        if 0 <= number < MAX_COUNT and number.is_integer():
+            return int(number)
+        if not is_missing(cell):
+            self.unread[field] += 1
+        return None

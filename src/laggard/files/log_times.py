@@ -1,0 +1,176 @@
+"""Settles what the time columns of a request log mean: which are moments, which lengths, and in what unit."""
+
+from math import gcd
+from typing import NamedTuple
+
+from laggard.files.columns import flag_for
+from laggard.files.durations import agreeing_unit, duration_reader, needs_unit, tool_unit
+from laggard.files.moments import Clock, Moments, ToNs, first_items, is_dated, readable
+from laggard.files.names import NS_IN, stem
+from laggard.files.numbers import Numbers, ToFloat
+from laggard.files.table import Column, Table
+from laggard.records import rows
+from laggard.units import duration
+
+STAMPS = ("start", "end")
+MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
+LENGTHS = ("e2e", "ttft", "queue", "prefill", "decode", "gaps")
+_COARSE_NS = NS_IN["s"] // 2
+
+
+class TimeColumn(NamedTuple):
+    column: Column
+    read: ToNs
+    told: str
+    is_moment: bool
+
+
+class LogTimes:
+    def __init__(self, table: Table, columns: dict[str, Column], numbers: Numbers) -> None:
+        self._table, self._columns, self._numbers = table, columns, numbers
+        self.times: dict[str, TimeColumn] = {}
+        self.clock: rows.Clock = "none"
+        self.offset_ns = 0  # From the log's clock to the epoch.
+        self.is_coarse = False  # End minus start is a poor latency.
+        on_clock = [field for field in columns if field in STAMPS or (field in MARKS and self._is_on_clock(field))]
+        clock = Clock(table, {field: columns[field] for field in on_clock}, numbers)
+        self._settle_moments(clock, on_clock)
+        step_ns = gcd(*(t_ns for field in STAMPS for t_ns in self._sampled(field)))
+        self.is_coarse = step_ns >= _COARSE_NS
+        lengths = [field for field in columns if field in (*LENGTHS, *MARKS) and field not in on_clock]
+        self._settle_lengths(lengths, step_ns)
+        self._judge_precision(step_ns)
+        clock.rewind()
+
+    def _is_on_clock(self, field: str) -> bool:
+        column, start = self._columns[field], self._columns.get("start")
+        if start is None or is_dated(self._table, start) or is_dated(self._table, column):
+            return is_dated(self._table, column)
+        ratio = NS_IN[column.unit] / NS_IN[start.unit] if {column.unit, start.unit} <= set(NS_IN) else 1
+        marks, starts = (readable(self._floats(each), first_items(self._table, each)) for each in (column, start))
+        return bool(marks and starts) and 0.9 * _middle(starts) <= _middle(marks) * ratio >= min(starts)
+
+    def _settle_moments(self, clock: Clock, fields: list[str]) -> None:
+        found: dict[str, Moments] = {}
+        for field in fields:
+            if moments := clock.moments(field) or clock.moments(field, self._unit_of_own_clock()):
+                found[field] = moments
+        if unknown := [field for field in fields if field not in found]:
+            if "e2e" not in self._columns or set(fields) & set(MARKS):
+                raise self._no_unit(unknown)
+            flag = flag_for(unknown[0], self._columns[unknown[0]], "s")
+            self._note(f"{self._columns[unknown[0]]} has no unit, so it was not used; give one like {flag}.")
+        elif len({moments.is_epoch for moments in found.values()}) > 1:
+            named = " and ".join(str(self._columns[field]) for field in found)
+            raise self._table.refusal(f"{named} are not on one clock; leave one out with --column FIELD=none")
+        elif found:
+            self.times = {field: TimeColumn(self._columns[field], *found[field][:2], True) for field in found}
+            self.clock = "epoch" if found[fields[0]].is_epoch else "relative"
+            if self.clock == "relative" and (stamps := sorted(self._sampled(fields[0]))):
+                self.offset_ns = self._table.file.saved_ns - stamps[len(stamps) * 9 // 10]
+            if found[fields[0]].told == "time of day" and {"date", "day"} & set(map(stem, self._table.names)):
+                self.clock = "none"
+
+    def _unit_of_own_clock(self) -> str:
+        """That in which end minus start agrees with the latency."""
+        if not {*STAMPS, "e2e"} <= set(self._columns):
+            return ""
+        e2e = self._columns["e2e"]
+        read = duration_reader(self._floats(e2e), self._named_unit(e2e)[0])
+        start, end = (self._floats(self._columns[field]) for field in STAMPS)
+        return agreeing_unit([(b - a, ns) for a, b, ns in self._side_by_side(start=start, end=end, e2e=read)])
+
+    def _settle_lengths(self, fields: list[str], step_ns: int) -> None:
+        unknown = []
+        for field in fields:
+            column, to_float = self._columns[field], self._floats(self._columns[field])
+            unit, told = self._named_unit(column)
+            is_bare = not unit and needs_unit(first_items(self._table, column), to_float)
+            if is_bare and field == "e2e":
+                unit = agreeing_unit(self._beside_spans(to_float))
+                told = f"{unit}, by start and end"
+            read = duration_reader(to_float, unit)
+            if field == "e2e" and self._stamps_overrule(column, read, step_ns):
+                self._note(f"{column} does not agree with end minus start, so it was not used.")
+            elif is_bare and not unit:
+                unknown.append(field)
+            else:
+                self.times[field] = TimeColumn(column, read, told, False)
+        if unknown:
+            raise self._no_unit(unknown)
+
+    def _stamps_overrule(self, column: Column, read: ToNs, step_ns: int) -> bool:
+        """A `response_time` may be the time to the first token, and a `duration` that of the audio."""
+        if column.flagged or self.is_coarse or not (spans := self._beside_spans()):
+            return False
+        pairs = [(ns, span) for ns, span in self._beside_spans(read) if ns and span >= 0]
+        agreeing = sum(abs(ns - span) <= step_ns + NS_IN["ms"] + span / 20 for ns, span in pairs)
+        return agreeing < 0.8 * len(pairs) or len(pairs) < len(spans) / 2
+
+    def _judge_precision(self, step_ns: int) -> None:
+        if not self.is_coarse:
+            return
+        step = duration(step_ns / 1e6)
+        if "e2e" not in self.times and (spans := [span for _, span in self._beside_spans()]):
+            if spans.count(0) > len(spans) / 10:
+                raise self._table.refusal(
+                    f"start and end are rounded to {step}, too coarse to give a latency; save them with fractions of "
+                    "a second and not in E-notation, or name a latency with --column e2e=COLUMN:ms",
+                    self._table.sample[0][0],
+                )
+            self._note(f"Start and end are rounded to {step}, and so is each latency.")
+        stamps = self._sampled("start") or self._sampled("end")
+        if step_ns >= NS_IN["min"] and len(set(stamps)) < len(stamps):
+            self.clock = "none"
+            self._note("Its times are rounded to a minute or more, so which requests overlapped is unknown.")
+
+    def _named_unit(self, column: Column) -> tuple[str, str]:
+        if column.unit in NS_IN:
+            return column.unit, column.unit
+        unit, tool = tool_unit(self._table, column)
+        return unit, f"{unit}, as in {tool}" if unit else "unit in each value"
+
+    def _no_unit(self, fields: list[str]) -> Exception:
+        first = self._columns[fields[0]]
+        line, cell = self._table.values(first)[0]
+        flags = " ".join(flag_for(field, self._columns[field], "ms") for field in fields)
+        return self._table.refusal(
+            f"the unit of {cell[:30]} in {first} is ambiguous, since nothing in the file shows it; "
+            f"give it (s, ms, us or ns) like {flags}",
+            line,
+        )
+
+    def _beside_spans(self, read: ToFloat | None = None) -> list[tuple[float, float]]:
+        """The sample's latencies, each with its end minus start."""
+        if not set(STAMPS) <= set(self.times):
+            return []
+        readers = {field: self.times[field].read for field in STAMPS}
+        found = self._side_by_side(**readers, e2e=read) if read else self._side_by_side(**readers)
+        return [(values[-1], values[1] - values[0]) for values in found]
+
+    def _side_by_side(self, **readers: ToFloat) -> list[list[float]]:
+        """The sample's rows in which all these fields can be read."""
+        found = (
+            [
+                value
+                for field, read in readers.items()
+                for value in readable(read, [cells[self._columns[field].position]])
+            ]
+            for _, cells in self._table.sample
+        )
+        return [values for values in found if len(values) == len(readers)]
+
+    def _sampled(self, field: str) -> list[int]:
+        if field not in self.times:
+            return []
+        return list(map(int, readable(self.times[field].read, first_items(self._table, self._columns[field]))))
+
+    def _floats(self, column: Column) -> ToFloat:
+        return self._numbers.reader(column)
+
+    def _note(self, sentence: str) -> None:
+        self._table.file.notes.append(sentence[0].upper() + sentence[1:])
+
+
+def _middle(numbers: list[float]) -> float:
+    return sorted(numbers)[len(numbers) // 2]

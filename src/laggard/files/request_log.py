@@ -1,0 +1,129 @@
+"""Anyone's own log of requests, as CSV or JSON. `docs/logs.md` has the rules."""
+
+import re
+from collections.abc import Iterator
+
+from laggard.files.columns import choose, flag_for, known_names, listed
+from laggard.files.csv_table import csv_table
+from laggard.files.durations import tool_unit
+from laggard.files.fields import REQUEST_NAMES
+from laggard.files.file import File, Reader, Row
+from laggard.files.json_table import JsonTable
+from laggard.files.log_labels import COUNTS, Labeller, label
+from laggard.files.log_marks import Marker
+from laggard.files.log_outcomes import is_true, outcome_reader
+from laggard.files.log_times import LENGTHS, MARKS, STAMPS, LogTimes
+from laggard.files.moments import is_dated, is_list
+from laggard.files.names import stem
+from laggard.files.numbers import Numbers
+from laggard.files.table import BadCell, Column, Table
+from laggard.records.rows import Trace
+
+_TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)
+# Any one of these sets of fields gives a request's latency.
+_ENOUGH = (
+    *({"e2e"}, {"start", "end"}, {"chunk_times"}, {"queue", "prefill", "decode"}),
+    *({first, rest} for first in ("ttft", "first_token") for rest in ("gaps", "decode")),
+)
+_MOMENTS_IF_DATED = {"requesttime": "start", "responsetime": "end"}
+_JSON_START = re.compile(r"\s*(\[\s*)?\{")
+_JSON_KEY = re.compile(r'"([^"\\]{1,100})"\s*:')
+_WARM_UP = re.compile(r"warm[_ -]?up", re.IGNORECASE)
+
+
+def recognises(file: File) -> bool:
+    if not _JSON_START.match(file.head):
+        return csv_table(file, known_names(file)) is not None
+    keys = set(_JSON_KEY.findall(file.head))
+    has_times = any(match.field in _TIMES for match in map(REQUEST_NAMES.match, keys) if match)
+    return has_times or bool(file.options.columns) or bool(re.search(r"\}\s*\n\{", file.head))
+
+
+def read(file: File) -> Iterator[Row]:
+    is_known = known_names(file)
+    table = csv_table(file, is_known) or JsonTable(file, is_known)
+    columns = _columns(table)
+    numbers = Numbers(table, (column for field, column in columns.items() if field in (*_TIMES, *COUNTS)))
+    times = LogTimes(table, columns, numbers)
+    outcome_of, marker = outcome_reader(table, columns), Marker(times, file.saved_ns)
+    labeller = Labeller(columns, numbers)
+    file.notes.insert(0, _choice(columns, times))
+    own_id, warm_ups = columns.get("id"), 0
+    flag, run = columns.get("warmup"), columns.get("run")
+    for line, cells in table.rows(count_skips=True):
+        if (flag and _is_warm_up(cells[flag.position], flag)) or (run and _WARM_UP.fullmatch(cells[run.position])):
+            warm_ups += 1
+            continue
+        try:
+            request, chunk_ns = marker.request(line, cells, outcome_of(cells))
+        except BadCell as why:
+            table.skip(line, str(why))
+            continue
+        request.id = (own_id and label(cells[own_id.position])) or f"{file.digest}-{line}"
+        labeller.fill(request, cells)
+        yield request
+        if chunk_ns:
+            yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
+    if warm_ups:
+        file.notes.append(f"Warm-up rows left out: {warm_ups:,}.")
+    for field, count in labeller.unread.items():
+        file.notes.append(f"Values in {columns[field]} that are not counts, and were left unmeasured: {count:,}.")
+
+
+def _columns(table: Table) -> dict[str, Column]:
+    columns = choose(table, REQUEST_NAMES, lambda field, column: _field_by_values(table, field, column))
+    if stamp := columns.pop("time", None):
+        _place_stamp(table, columns, stamp)
+    if not any(fields <= columns.keys() for fields in _ENOUGH):
+        found = f" beside {', '.join(columns)}" if columns else ""
+        raise table.refusal(
+            f"no latency was found{found}, and {listed(table)}; "
+            "name it like --column e2e=COLUMN:ms, or --column start=COLUMN --column end=COLUMN",
+            table.sample[0][0],
+        )
+    return columns
+
+
+def _field_by_values(table: Table, field: str, column: Column) -> str:
+    cells = [cell for _, cell in table.values(column)]
+    if field == "e2e" and stem(column.name) in _MOMENTS_IF_DATED and is_dated(table, column):
+        return _MOMENTS_IF_DATED[stem(column.name)]
+    is_other = (
+        (field == "id" and 2 * len(set(cells)) <= len(cells))  # Of a worker or a session.
+        or (field == "gaps" and not any(map(is_list, cells)))  # A mean.
+        or (field in ("time", *STAMPS, *MARKS) and not any(re.search(r"\d", cell) for cell in cells))
+        or (field == "route" and stem(column.name) == "request" and not any(" HTTP/" in cell for cell in cells))
+    )
+    return "" if is_other else field
+
+
+def _place_stamp(table: Table, columns: dict[str, Column], stamp: Column) -> None:
+    """A column such as `timestamp` does not say which end of the request it is."""
+    missing = [field for field in STAMPS if field not in columns]
+    if len(missing) == 1 and not any(fields <= columns.keys() for fields in _ENOUGH):
+        # Beside a start it may be any moment, such as when the file was written; only dates are trusted as the end.
+        if missing == ["start"] or stamp.flagged or is_dated(table, stamp):
+            columns[missing[0]] = stamp
+    elif len(missing) == 2:
+        is_nginx = "e2e" in columns and tool_unit(table, columns["e2e"])[1] == "nginx"
+        missing = missing[::-1] if is_nginx else missing
+        columns[missing[0]] = stamp
+    if stamp in columns.values():
+        side, other = ("start", "end") if columns.get("start") == stamp else ("end", "start")
+        table.file.notes.append(f"Took {stamp} as the {side}; if it is the {other}, give {flag_for(other, stamp)}.")
+
+
+def _is_warm_up(cell: str, column: Column) -> bool:
+    return bool(_WARM_UP.fullmatch(cell.strip())) or (is_true(cell) and "phase" not in column.name.lower())
+
+
+def _choice(columns: dict[str, Column], times: LogTimes) -> str:
+    parts = []
+    for field in REQUEST_NAMES.fields:
+        if field in times.times or (field in columns and field not in _TIMES):
+            source = "" if columns[field].name == field else f" from {columns[field]}"
+            parts.append(f"{field}{source}" + (f" ({times.times[field].told})" if field in times.times else ""))
+    return f"Read {', '.join(parts)}."
+
+
+READER = Reader("request log", recognises, read)

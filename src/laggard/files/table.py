@@ -1,0 +1,91 @@
+"""Rows of text cells under column names, whatever format they came in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from laggard.errors import LaggardError
+from laggard.files.file import File
+
+MAX_SAMPLE_ROWS = 1000
+MAX_SAMPLE_CHARS = 16 << 20
+# As spreadsheets, databases, web servers and nvidia-smi write "no value".
+MISSING = frozenset(
+    {"", "-", "--", "–", "n/a", "na", "#n/a", "[n/a]", "<na>", "nat", "null", "(null)", "\\n", "none", "nil"}
+)
+
+Line = tuple[int, list[str]]  # Its number and its cells.
+
+
+class BadCell(ValueError):
+    """Says why a row is skipped."""
+
+
+class Column(NamedTuple):
+    position: int
+    name: str
+    unit: str = ""  # From its name or its flag.
+    flagged: bool = False
+
+    def __str__(self) -> str:
+        return f"column {self.name}" if self.name.isdigit() else f"`{self.name[:60]}`"
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+class Table(ABC):
+    def __init__(self, file: File, names: list[str], headed: bool, separator: str) -> None:
+        self.file, self.names, self.headed, self.separator = file, names, headed, separator
+
+    @abstractmethod
+    def rows(self, count_skips: bool = False) -> Iterator[Line]:
+        """Each call reads the file from its start."""
+
+    @cached_property
+    def sample(self) -> list[Line]:
+        """Rows spread over the whole file, with its last one and the first that fills each column."""
+        spread: list[Line] = []
+        kept: dict[int, list[str]] = {}
+        unfilled: list[int] = []
+        stride, chars, width, row = 1, 0, 0, None
+        for position, row in enumerate(self.rows()):
+            line, cells = row
+            if len(cells) > width:
+                unfilled, width = [*unfilled, *range(width, len(cells))], len(cells)
+            for at in unfilled:
+                if cells[at] and not is_missing(cells[at]):
+                    kept[line], unfilled = cells, [other for other in unfilled if is_missing(cells[other])]
+                    break
+            if position % stride == 0:
+                spread.append(row)
+                chars += sum(map(len, cells))
+                if len(spread) > MAX_SAMPLE_ROWS or (chars > MAX_SAMPLE_CHARS and len(spread) > 2):
+                    spread, stride, chars = spread[::2], stride * 2, chars // 2
+        kept.update([*spread, row] if row else [])
+        return [(line, kept[line] + [""] * (width - len(kept[line]))) for line in sorted(kept)]
+
+    def values(self, column: Column) -> list[tuple[int, str]]:
+        """The sample's filled cells, each with its line."""
+        cells = ((line, cells[column.position]) for line, cells in self.sample)
+        return [(line, cell.strip()) for line, cell in cells if not is_missing(cell)]
+
+    def all_names(self) -> list[str]:
+        return self.names
+
+    def place(self, line: int) -> str:
+        return f"line {line}"
+
+    def skip(self, line: int, why: str) -> None:
+        self.file.skip(self.place(line), why)
+
+    def refusal(self, cause_and_fix: str, line: int | None = None) -> LaggardError:
+        return LaggardError(f"{self.file.name}{'' if line is None else f', {self.place(line)}'}: {cause_and_fix}")
+
+    def require_rows(self) -> None:
+        if not self.sample:
+            next(self.rows(count_skips=True), None)
+            skipped = "".join(f" ({where}: {why})" for why, where in list(self.file.first_skipped.items())[:1])
+            raise self.refusal(f"it has no whole row of values{skipped}; check that its writer has finished")
