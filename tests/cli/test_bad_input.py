@@ -1,5 +1,6 @@
 """Each gets one line with the cause and the fix, exit 2, and no traceback."""
 
+import os
 import subprocess
 
 import pytest
@@ -57,3 +58,12 @@ def test_a_label_cannot_drive_the_terminal():
     row, _ = request("a\x1b[2Jb", tenant="x\ny")
     text = render_report(build_report(summarize(Records([row]), TimeRange())))
     assert ("a\\x1b[2Jb" in text, "x\\ny" in text, "\x1b" in text) == (True, True, False)
+
+
+def test_a_file_without_dates_is_stored_once_whenever_it_was_saved(other, cli, tmp_path):
+    (log := tmp_path / "log.csv").write_text("latency_ms,ttft_ms\n100,10\n200,20\n")
+    assert "Stored 2 requests" in cli("import", log, "--collector", other.url).out
+    os.utime(log, (1.7e9, 1.7e9))
+    assert cli("import", log, "--collector", other.url, "--json").json()["stored"] == {}
+    assert cli("report", other.url, "--html", tmp_path / "a.html").code == 0
+    assert "2 completed" in (tmp_path / "a.html").read_text()

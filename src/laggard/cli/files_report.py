@@ -14,13 +14,15 @@ from laggard.reports.page import SLOWEST_TOLD, Findings
 from laggard.reports.runs import report_with_runs, verdicts_on
 from laggard.reports.sample import pick
 
+RUN_VERDICTS = 4000  # Of a run that spans several blocks.
+
 
 def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
     runs, ends = files.inputs.runs, []
     with Scratch() as scratch:
         pooled = Tally(scratch)
-        by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch))
+        by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
             ends += [request.end_ns for request in evidence.requests[:1] + evidence.requests[-1:]]
             picked = pick([request for request in chosen.requests if request.outcome == "completed"])
@@ -32,7 +34,7 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
                     by_run[name].add(part, weights)
         files.progress("working out percentiles")
         summary = pooled.summary()
-        report = report_with_runs(summary, {name: tally.summary() for name, tally in by_run.items()})
+        report = report_with_runs(summary, {name: by_run[name].summary() for name in runs.names if name in by_run})
         report |= describe_files(files.inputs) | {"run": files.run and runs.find(files.run)}
         if summary.gpus and not ends:
             report["summary"] = "These files hold GPU readings and no requests; add the run's result file for latency."
@@ -43,4 +45,4 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
 
 def _slowest(summary: Summary) -> list[Json]:
     verdicts = sorted((verdict for verdict, _ in summary.verdicts), key=lambda each: (-each.latency_ms, each.id))
-    return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD]]
+    return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]

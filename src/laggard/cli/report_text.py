@@ -124,7 +124,7 @@ def _slowest(requests: list[Json]) -> list[str]:
     for request in requests:
         main = request["main_cause"] or {"cause": "-"}
         who = [f"  {clipped(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
-        rows.append([*who, plain(main["cause"]), duration(request["latency_ms"]["e2e"])])
+        rows.append([*who, plain(main["cause"]), duration(e2e) if (e2e := request["latency_ms"]["e2e"]) else "-"])
     return table(rows, text_columns=3) if requests else []
 
 
@@ -137,7 +137,7 @@ def _causes(report: Json) -> list[str]:
     shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
     for cause in (cause for cause in report["causes"] if cause in shown):
         without = cause["p99_without_ms"].get("e2e")
-        who = [f"  {plain(cause['cause'])}", clipped(cause["culprit"] or "", 24)]
+        who = [f"  {plain(cause['cause'])}", clipped(cause["culprit"] or "", 20)]
         rows.append(
             [*who, *(percent(cause["shares"].get(metric)) for metric in metrics), duration(without) if without else ""]
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from laggard.codec import BadRow, bounded
 from laggard.files.file import File, Reader, Row
-from laggard.records.rows import Request, Trace
+from laggard.records.rows import Process, Request, Trace
 from laggard.sources.spans import Span
 
 
@@ -17,11 +17,11 @@ def sound_rows(file: File, reader: Reader) -> Iterator[Row]:
             if keep_trace and is_sound(row, file, f"the chunk times of row {number}"):
                 yield row
             continue
-        number += 1
+        number += not isinstance(row, Process)
         sound = isinstance(row, Span) or is_sound(row, file, f"row {number}")
         keep_trace = sound and isinstance(row, Request)
         if sound:
-            file.rows += 1
+            file.rows += not isinstance(row, Process)
             yield row
     if file.skipped and not file.rows:
         why, _ = file.skipped.most_common(1)[0]
@@ -29,6 +29,8 @@ def sound_rows(file: File, reader: Reader) -> Iterator[Row]:
             f"every row was skipped ({file.skipped.total():,}), as at {file.first_skipped[why]}: {why}; "
             "mend the file, or say what its columns mean with --column"
         )
+    if not file.rows:
+        raise file.refusal(f"{reader.name} without a single row; check that the tool which wrote it has finished")
 
 
 def is_sound(row: object, file: File, where: str) -> bool:

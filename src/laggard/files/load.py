@@ -11,6 +11,7 @@ from laggard.files.gpu_logs import Stretch, lined_up
 from laggard.files.inputs import Inputs
 from laggard.files.readers import GPU_READERS
 from laggard.files.results import OnlySummary
+from laggard.files.runs import MAX_RUNS
 from laggard.recording.read import read_recordings
 from laggard.records.rows import Records, Request, Trace
 
@@ -34,12 +35,16 @@ def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool
                     f"files of different kinds are joined up to {MAX_JOINED_ROWS:,} rows; give one kind at a time"
                 )
             following, was_split = block.settle(OPEN_TRACES), True
+            inputs.runs.pool_if_too_many(block.records.requests)
             stretch.widen(block.records.requests)
             yield block.in_order()
             block = following
         block.add(row, file)
     block.settle()
+    inputs.runs.pool_if_too_many(block.records.requests)
     stretch.widen(block.records.requests)
+    if inputs.runs.too_many:
+        inputs.notes.append(f"There are over {MAX_RUNS} runs, so they are not kept apart.")
     if was_split and len(logs) > 1:
         inputs.notes.append(f"Past {BLOCK_ROWS:,} rows, a request that is in two of the files may count twice.")
     for file, reader in inputs.files:

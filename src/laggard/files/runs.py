@@ -8,7 +8,7 @@ from laggard.files.gpu_logs import Stretch
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
 
-MAX_RUNS = 100
+MAX_RUNS = 100  # Some logs call each request a run.
 
 
 class Runs:
@@ -18,6 +18,7 @@ class Runs:
         self._owners: dict[str, File | None] = {}
         self._stretches: dict[str, Stretch] = {}
         self._whole = Stretch()
+        self.too_many = False
 
     @property
     def names(self) -> list[str]:
@@ -30,11 +31,14 @@ class Runs:
         if file and self._owners.get(name) not in (None, file):
             name = f"{file.name}: {name}"[-MAX_LABEL_CHARS:]
             request.labels = {**request.labels, RUN: name}
-        if name not in self._owners:
-            if len(self._owners) == MAX_RUNS:
-                where = f"{file.name}: " if file else ""
-                raise LaggardError(f"{where}more than {MAX_RUNS} runs; split the file, or rename its run column")
+        if name not in self._owners and not self.too_many:
             self._owners[name], self._stretches[name] = file, Stretch()
+            if len(self._owners) > MAX_RUNS:
+                self.too_many, self._owners, self._stretches = True, {}, {}
+
+    def pool_if_too_many(self, requests: list[Request]) -> None:
+        for request in requests if self.too_many else ():
+            request.labels = {name: value for name, value in request.labels.items() if name != RUN}
 
     def find(self, choice: str) -> str | None:
         """By its name, the first word of its name, or its place from 0, as the load tools count."""
@@ -44,7 +48,7 @@ class Runs:
 
     def unknown(self, choice: str) -> LaggardError:
         if not self._owners:
-            return LaggardError("these sources are not divided into runs; leave --run out")
+            return LaggardError(f"these sources have no runs, or over {MAX_RUNS}; leave --run out")
         listed = ", ".join(repr(name[:40]) for name in self._owners)
         return LaggardError(f"no run is called {choice[:80]!r}; give one of {listed}")
 

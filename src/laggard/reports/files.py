@@ -44,10 +44,10 @@ def within(records: Records, time: TimeRange) -> Records:
 class Tally:
     """It keeps counts and samples in memory, and every latency in `scratch`."""
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: Scratch, most_verdicts: int = ALL_UP_TO) -> None:
         self.gpus: dict[str, GpuTally] = {}
         self._scratch, self._summary, self._latency = scratch, Summary(), LatencyTally(scratch)
-        self._flow_stride = 1
+        self._most_verdicts, self._flow_stride = most_verdicts, 1
 
     def add(self, records: Records, weights: Weights) -> None:
         """A verdict that is not in `weights` stands for one request."""
@@ -56,8 +56,8 @@ class Tally:
         self._add_flows(records.flows)
         for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
             self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
-        if len(summary.verdicts) > ALL_UP_TO:
-            summary.verdicts = thinned(summary.verdicts)
+        if len(summary.verdicts) > self._most_verdicts and records.verdicts:
+            summary.verdicts = thinned(summary.verdicts, self._most_verdicts)
         summary.verdicts += [
             (each, weights.get((each.end_ns, each.id), 1)) for each in records.verdicts if each.outcome == "completed"
         ]
@@ -91,7 +91,9 @@ class Tally:
         summary.first_ns = first_ns if summary.first_ns is None else min(first_ns, summary.first_ns)
         summary.last_ns = max(summary.last_ns or 0, max(request.end_ns for request in requests))
         completed = [request for request in requests if request.outcome == "completed"]
-        summary.slowest = slowest(summary.slowest + completed, SLOWEST)
+        summary.slowest = slowest(
+            summary.slowest + [each for each in completed if each.end_ns > each.start_ns], SLOWEST
+        )
         self._latency.add(completed, records.traces)
 
     def _add_flows(self, flows: list[Flow]) -> None:

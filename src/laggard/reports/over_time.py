@@ -20,7 +20,7 @@ def requests_over_time(verdicts: list[tuple[Verdict, int]]) -> Json:
     for bucket, members in sorted(grouped(verdicts, lambda pair: pair[0].end_ns // bucket_ns).items()):
         point: Json = {"t_ns": bucket * bucket_ns, "requests": sum(weight for _, weight in members)}
         for metric, name in (("e2e", "latency_ms"), ("ttft", "ttft_ms")):
-            known = [(ms, weight) for verdict, weight in members if (ms := getattr(verdict, name)) is not None]
+            known = [(ms, weight) for verdict, weight in members if (ms := getattr(verdict, name))]
             values, weights = floats(ms for ms, _ in known), floats(weight for _, weight in known)
             for level, share in (("p50", 0.5), ("p99", 0.99)):
                 point[f"{metric}_{level}_ms"] = weighted_quantile(values, weights, share) if known else None

@@ -12,6 +12,7 @@ Weights = dict[tuple[int, str], int]  # By end and id: how many requests each st
 
 ALL_UP_TO = 20_000
 SLOWEST_KEPT = 200  # By each figure. Of the next as many every second is kept, then every fourth of twice as many.
+_GROWTH = 32  # At most this many are kept for each of the slowest, by three figures, among millions.
 
 
 def pick(requests: list[Request]) -> list[tuple[Request, int]]:
@@ -19,22 +20,23 @@ def pick(requests: list[Request]) -> list[tuple[Request, int]]:
     if len(requests) <= ALL_UP_TO:
         return [(request, 1) for request in requests]
     picked = []
-    for own in grouped(requests, lambda request: request.labels.get(RUN)).values():
+    runs = grouped(requests, lambda request: request.labels.get(RUN)).values()
+    for own in runs:
         figures = [
             floats(each.end_ns - each.start_ns for each in own),
             floats((first := each.first_chunk_ns or each.first_token_ns) and first - each.start_ns for each in own),
             floats(each.max_gap_ns for each in own),
         ]
-        weights = reweighted(figures, np.ones(len(own)), SLOWEST_KEPT)
+        weights = reweighted(figures, np.ones(len(own)), SLOWEST_KEPT // min(len(runs), 10))
         picked += [(own[index], int(weights[index])) for index in np.flatnonzero(weights)]
     return picked
 
 
-def thinned(verdicts: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
+def thinned(verdicts: list[tuple[Verdict, int]], most: int) -> list[tuple[Verdict, int]]:
     """The samples of many blocks, sampled again."""
     names = ("latency_ms", "ttft_ms", "max_gap_ms")
     figures = [floats(getattr(verdict, name) for verdict, _ in verdicts) for name in names]
-    weights = reweighted(figures, floats(weight for _, weight in verdicts), 3 * SLOWEST_KEPT)
+    weights = reweighted(figures, floats(weight for _, weight in verdicts), most // _GROWTH)
     return [(verdicts[index][0], int(weights[index])) for index in np.flatnonzero(weights)]
 
 

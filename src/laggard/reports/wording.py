@@ -21,7 +21,7 @@ def level_cells(figures: Json) -> list[str]:
     """The count, each percentile and P99/P50."""
     cells = [number(figures[level]) + ("*" if level in figures["too_few"] else " ") for level in LEVELS]
     ratio = figures["p99_over_p50"]
-    return [f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×"]
+    return [f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×" if ratio < 1000 else ">999×"]
 
 
 def straggler_sentence(straggler: Json) -> str:

@@ -27,12 +27,14 @@ class Findings(NamedTuple):
 
 def render_page(findings: Findings) -> str:
     report = findings.report
+    finding, _, fix = headline(report).partition(" Fix: ")
     title = " · ".join(["Laggard report", *report["models"][:3]])
     body = tag(
         "body",
         aside(title),
-        tag("h1", headline(report)),
-        tag("p", counts_line(report)),
+        tag("h1", finding),
+        tag("p", tag("strong", "Fix: "), fix) if fix else "",
+        aside(counts_line(report)),
         aside(f"This is a recording, not live traffic: {report['recording']}") if report["recording"] else "",
         sections.tiles(report["latency_ms"]),
         section("Failures", sections.failures(report)),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from laggard.records.latency import TITLES
+from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
 from laggard.reports.page.charts import cause_bars
@@ -50,8 +50,7 @@ def causes(report: Json) -> Markup:
         return Markup()
     rows = [
         [
-            cause["cause"] + " (inferred)" * (cause["basis"] == "inferred"),
-            cause["culprit"] or "-",
+            joined([cause["cause"], " (inferred)" * (cause["basis"] == "inferred"), aside(cause["culprit"] or "")]),
             cause["advice"],
             percent(cause["share"]),
             duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
@@ -65,7 +64,7 @@ def causes(report: Json) -> Markup:
         [
             aside(f"The time of the requests at or above each P99.{sampled}"),
             cause_bars(report),
-            table(["Cause", "culprit", "what to do", "end to end", "P99 without (est.)"], rows, text_columns=3),
+            table(["Cause and culprit", "what to do", "end to end", "P99 without (est.)"], rows, text_columns=2),
             bullets(facts),
         ]
     )
@@ -83,7 +82,7 @@ def percentiles(report: Json) -> Markup:
     several = len({rank["replica"] for rank in report["ranks"]}) > 1
     ranks = sorted((rank for rank in report["ranks"] if rank["step_ms"]), key=lambda rank: -rank["step_ms"]["p99"])
     tables = [
-        _figures("ms", [(TITLES[metric], figures) for metric, figures in report["latency_ms"].items()]),
+        _figures("ms", [(_title(metric), figures) for metric, figures in report["latency_ms"].items()]),
         _figures(shapes_title(shapes), [(shape_label(shape), shape["latency_ms"]["e2e"]) for shape in shapes]),
         _figures("Steps by rank", [(f"{r['replica'] * several} rank {r['rank']}", r["step_ms"]) for r in ranks]),
     ]
@@ -116,6 +115,10 @@ def slowest(verdicts: list[Json]) -> Markup:
         tag("p", tag("code", each["id"]), f" (tenant {each['tenant']})" * bool(each["tenant"]), f" {each['story']}")
         for each in verdicts
     )
+
+
+def _title(metric: str) -> str:
+    return tag("span", TITLES[metric], class_="part") if metric in (*PHASES, "collective") else TITLES[metric]
 
 
 def _figures(title: str, named: list[tuple[str, Json]]) -> Markup:

@@ -11,7 +11,7 @@ STYLE = """
 }
 body { margin: 0 auto; padding: 24px 20px; max-width: 940px; background: var(--paper); color: var(--ink);
   font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; print-color-adjust: exact }
-h1 { font-size: 20px; line-height: 1.4; font-weight: 600; margin: 6px 0 }
+h1 { font-size: 19px; line-height: 1.4; font-weight: 600; margin: 6px 0 }
 h2 { font-size: 17px; margin: 30px 0 10px; padding-top: 12px; border-top: 1px solid var(--rule); break-after: avoid }
 p, ul { margin: 8px 0 } ul { padding-left: 20px } li { margin: 3px 0 }
 code { background: var(--panel); padding: 1px 5px; border-radius: 4px; font-size: 13px }
@@ -35,5 +35,6 @@ table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-nu
 th, td { padding: 4px 8px; text-align: right; white-space: pre; vertical-align: top;
   border-bottom: 1px solid var(--rule) }
 th { color: var(--dim); font-weight: 600 } .t { text-align: left; white-space: normal; overflow-wrap: normal }
-.t:first-child { padding-left: 0; width: 22% }
+.t:first-child { padding-left: 0; width: 24% } .part { padding-left: 14px }
+td p { margin: 0; overflow-wrap: anywhere }
 """

@@ -1,0 +1,180 @@
+"""From SOURCE arguments to a report."""
+
+import gzip
+import io
+import json
+import os
+import sys
+import tempfile
+import threading
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from laggard.cli.file_flags import parse_zone
+from laggard.demo.player import RECORDING
+from laggard.files import inputs, readers
+from laggard.files.file import Reader
+from laggard.records.rows import Request, Trace
+
+START_S = 1_770_000_000
+UNDATED = "latency_ms,ttft_ms\n100,10\n200,20\n300,30\n"
+SUMMARY = {"completed": 3, "request_throughput": 1.0, "median_ttft_ms": 10.0, "tokenizer_id": "m"}
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [f"r{n},{'fast' if n < 10 else 'slow'},{START_S + n},{100 if n < 10 else 900}" for n in range(20)]
+    (tmp_path / "log.csv").write_text("\n".join(["request_id,run,start_time,latency_ms", *rows]))
+    (tmp_path / "undated.csv").write_text(UNDATED)
+    return tmp_path
+
+
+def write_gpu_log(path, hours_ahead=0):
+    """The clock is 1500 MHz during the fast run, 900 during the slow one, and 200 outside both."""
+    lines = ["timestamp, index, clocks.current.sm [MHz]"]
+    for second in range(-30, 50):
+        when = datetime.fromtimestamp(START_S + second, UTC) + timedelta(hours=hours_ahead)
+        mhz = 1500 if 0 <= second < 10 else 900 if 10 <= second < 20 else 200
+        lines.append(f"{when:%Y/%m/%d %H:%M:%S}.000, 0, {mhz} MHz")
+    path.write_text("\n".join(lines) + "\n")
+
+
+def pipe_in(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_standard_input_and_pipes_are_read_and_leave_nothing_behind(cli, here, monkeypatch):
+    (scratch := here / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    pipe_in(monkeypatch, gzip.compress(UNDATED.encode()))
+    report = cli("report", "-", "--json").json()
+    assert (report["requests"], report["first_ns"], report["files"][0]["name"]) == (3, None, "standard input")
+    os.mkfifo(here / "pipe")
+    threading.Thread(target=(here / "pipe").write_text, args=(UNDATED,), daemon=True).start()
+    assert cli("report", "pipe", "--json").json()["requests"] == 3
+    assert not any(scratch.iterdir())
+
+
+def test_standard_input_has_a_size_limit(cli, monkeypatch):
+    monkeypatch.setattr(inputs, "MAX_FILE_CHARS", 10)
+    pipe_in(monkeypatch, UNDATED.encode())
+    assert "standard input: over" in cli("report", "-").err
+
+
+def test_the_same_file_twice_counts_once(cli, here):
+    (here / "copy.gz").write_bytes(gzip.compress(UNDATED.encode()))
+    report = cli("report", "undated.csv", "undated.csv", "copy.gz", "--json").json()
+    assert (report["requests"], len(report["files"])) == (3, 1)
+    assert "copy.gz is the same, and counts once." in report["files"][0]["notes"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \r\n", "empty"),
+        (b"a\nPK\x03\x04\x00", "line 2: binary data"),
+        (b"\n\nOnce upon a time\n", "line 3: not a kind of file that is known; Laggard reads these"),
+        (b"# TYPE up gauge\nup 1\n", "--scrape"),
+        (b"latency_ms,ttft_ms\n-5,1\n-7,1\n", "skipped"),
+        (json.dumps(SUMMARY).encode(), "--save-detailed"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_refused_by_name(cli, here, content, cause):
+    (here / "bad").write_bytes(content)
+    done = cli("report", "bad", "--json")
+    [line] = done.err.splitlines()
+    assert (done.code, done.out, line.startswith("laggard: bad"), cause in line) == (2, "", True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("log.csv --column e2e", "[FILE:]FIELD=COLUMN"),
+        ("log.csv --column other.csv:e2e=3", "not a source"),
+        ("log.csv --column e2e=3 --column e2e=4", "twice"),
+        ("log.csv --time-zone Mars/Olympus", "not a time zone"),
+        ("log.csv --run medium", "'fast', 'slow'"),
+        ("undated.csv --run 0", "no runs"),
+        ("undated.csv --since 1h", "no dates"),
+        ("--run 0", "are for files"),
+        ("- --watch", "only once"),
+        (".", "name its files"),
+        (f"{RECORDING}/meta.json", "give its folder"),
+    ],
+)
+def test_flags_that_cannot_apply_are_refused(cli, flags, cause):
+    done = cli("report", *flags.split())
+    assert (done.code, cause in done.err) == (2, True)
+
+
+def test_a_summary_beside_requests_is_only_a_note(cli, here):
+    (here / "summary.json").write_text(json.dumps(SUMMARY))
+    report = cli("report", "summary.json", "undated.csv", "--json").json()
+    assert report["requests"] == 3
+    assert "only a summary" in report["files"][0]["notes"][-1]
+
+
+def test_rows_out_of_bounds_are_skipped_counted_and_shown(cli, monkeypatch):
+    rows = [Request("good", 5, 9), Request("back", 9, 5), Trace("back", 5), Request("x", 5, 9, output_tokens=-1)]
+    monkeypatch.setattr(readers, "READERS", [Reader("made up", lambda _: True, lambda _: iter(rows))])
+    report = cli("report", "log.csv", "--json").json()
+    assert (report["requests"], report["skipped"], report["files"][0]["rows"]) == (1, 2, 1)
+    assert [each["first"] for each in report["files"][0]["skipped"]["reasons"]] == ["row 2", "row 3"]
+    assert "2 rows skipped" in cli("report", "log.csv").out
+    explained = cli("explain", "log.csv", "--json")
+    assert (explained.json()["id"], "it ends before it starts" in explained.err) == ("good", True)
+
+
+def test_a_column_flag_for_one_file_outranks_one_for_all(cli, here):
+    (here / "a.csv").write_text("x,y\n1,7\n")
+    (here / "b.csv").write_text("x,y\n2,9\n")
+    report = cli("report", "a.csv", here / "b.csv", "--json", "--column", "b.csv:e2e=y:s", "--column", "e2e=x:ms")
+    assert [each["latency_ms"]["e2e"] for each in report.json()["slowest"]] == [9000, 1]
+
+
+def test_runs_are_kept_apart(cli):
+    report = cli("report", "log.csv", "--json").json()
+    assert report["summary"].startswith("This pools 2 runs.")
+    assert [(run["name"], run["latency_ms"]["e2e"]["p50"]) for run in report["runs"]] == [("fast", 100), ("slow", 900)]
+    for choice in ("slow", "1"):
+        picked = cli("report", "log.csv", "--json", "--run", choice).json()
+        assert (picked["run"], picked["latency_ms"]) == ("slow", report["runs"][1]["latency_ms"])
+    assert "1 slow" in cli("report", "log.csv").out
+    assert len(cli("explain", "log.csv", "--all", "--json", "--run", "fast").out.splitlines()) == 10
+
+
+def test_a_run_for_each_request_is_no_run_at_all(cli, here):
+    (here / "many.csv").write_text("run,latency_ms\n" + "".join(f"u{n},5\n" for n in range(120)))
+    report = cli("report", "many.csv", "--json").json()
+    assert (report["requests"], report["runs"], len(report["notes"])) == (120, [], 1)
+
+
+def test_a_gpu_log_is_cut_to_the_requests_and_to_each_run(cli, here):
+    write_gpu_log(here / "gpu.csv", hours_ahead=-8)
+    report = cli("report", "gpu.csv", "log.csv", "--time-zone", "-08:00", "--json").json()
+    assert report["gpus"][0]["sm_clock_mhz"] == {"min": 900, "p50": 1200, "max": 1500}
+    assert [run["gpus"][0]["sm_clock_mhz"]["p50"] for run in report["runs"]] == [1500, 900]
+
+
+def test_a_gpu_log_that_does_not_line_up_is_summarised_whole(cli, here):
+    write_gpu_log(here / "gpu.csv", hours_ahead=9)
+    for requests, said in (("log.csv", "9 h 0 min after"), ("undated.csv", "could not be lined up")):
+        report = cli("report", requests, "gpu.csv", "--time-zone", "gpu.csv=UTC", "--json").json()
+        assert (report["gpus"][0]["samples"], said in report["files"][1]["notes"][-1]) == (80, True)
+
+
+def test_a_gpu_log_alone_shows_only_the_columns_that_it_has(cli, here):
+    write_gpu_log(here / "gpu.csv")
+    assert cli("report", "gpu.csv", "--json").json()["requests"] == 0
+    text = cli("report", "gpu.csv").out
+    assert ("median MHz" in text, "°C" in text, "--since" in text) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "hours"), [("utc", 0), ("+09:00", 9), ("-0330", -3.5), ("Asia/Tokyo", 9), ("local", 2)]
+)
+def test_zones(name, hours, monkeypatch):
+    monkeypatch.setenv("TZ", "Europe/Berlin")
+    assert datetime(2026, 7, 1, tzinfo=parse_zone(name)).utcoffset() == timedelta(hours=hours)
