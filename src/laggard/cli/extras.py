@@ -5,16 +5,29 @@ from importlib.util import find_spec
 from laggard.errors import LaggardError
 
 MODULES = {
-    "agent": ("fastdigest", "msgspec", "psutil", "pynvml"),
-    "collector": ("aiohttp", "chdb", "clickhouse_connect", "msgspec", "numpy", "prometheus_client", "pyarrow"),
+    "agent": (
+        *("fastdigest", "httptools", "msgspec", "opentelemetry.exporter.otlp", "opentelemetry.sdk"),
+        *("prometheus_client", "psutil", "pynvml", "uvloop"),
+    ),
+    "collector": (
+        *("aiohttp", "chdb", "clickhouse_connect", "grpc", "msgspec", "numpy", "opentelemetry.proto"),
+        *("prometheus_client", "pyarrow"),
+    ),
     "dashboard": ("plotly", "streamlit"),
 }
 
 
 def require(extra: str, *only: str) -> None:
     """`only` names the modules that this use needs, if not all of the extra's."""
-    if missing := [module for module in only or MODULES[extra] if find_spec(module) is None]:
+    if missing := [module for module in only or MODULES[extra] if not _is_installed(module)]:
         raise LaggardError(
             f"the `{extra}` extra is not installed (no {missing[0]}); add laggard[{extra}] with "
             f"pip install '.[{extra}]' in a clone of Laggard, or '.[all]' for everything"
         )
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent package is missing too.
+        return False

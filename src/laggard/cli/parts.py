@@ -1,14 +1,16 @@
 """`laggard up`, and each part alone."""
 
 import argparse
+import contextlib
 import logging
 import os
 import signal
 import threading
+from collections.abc import Iterator
 
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
-from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor
+from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
 from laggard.settings import Settings
 
@@ -61,9 +63,38 @@ def dashboard(args: argparse.Namespace) -> int:
     return 0
 
 
+def proxy(args: argparse.Namespace) -> int:
+    settings, stop = _prepare("proxy", args), stop_on_signals()
+    from laggard.proxy.service import Proxy
+
+    server = Proxy(settings)
+    _ready()
+    with contextlib.nullcontext() if os.environ.get(SUPERVISED_ENV) else _own_agent_if_none(settings):
+        server.run(stop)
+    return 0
+
+
+@contextlib.contextmanager
+def _own_agent_if_none(settings: Settings) -> Iterator[None]:
+    with Supervisor(settings) as supervisor:
+        try:
+            if not agent_listens(settings):
+                supervisor.start("agent")
+        except OSError as error:
+            say(f"warning: the agent could not start, so nothing is recorded: {error}")
+        done = threading.Event()
+        tending = threading.Thread(target=serve, args=(supervisor, done))
+        tending.start()
+        try:
+            yield
+        finally:
+            done.set()
+            tending.join()
+
+
 def _prepare(part: str, args: argparse.Namespace) -> Settings:
     settings = settings_of(args)
-    require(part)
+    require("agent" if part == "proxy" else part)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"laggard: {part}: %(message)s"))
     logging.getLogger("laggard").addHandler(handler)
@@ -72,8 +103,8 @@ def _prepare(part: str, args: argparse.Namespace) -> Settings:
     logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
     if os.environ.get(SUPERVISED_ENV):
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `run` blocks signals, and a child inherits that.
-        if part != "agent":
-            os.nice(5)  # They share the engine's host, and can wait. The agent's samples cannot.
+        if part not in ("agent", "proxy"):
+            os.nice(5)  # They share the engine's host, and can wait. Samples and streams cannot.
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     return settings
 

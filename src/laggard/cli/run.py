@@ -51,13 +51,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
     supervisor.start_or_stand_by()
-    if agent := supervisor.parts.get("agent"):
-        agent.wait(AGENT_WAIT_S)
+    if settings.upstream:
+        supervisor.start("proxy")
+    for name in {"agent", "proxy"} & supervisor.parts.keys():
+        supervisor.parts[name].wait(AGENT_WAIT_S)
     supervisor.tend()
     if supervisor.standing_by:
         say(f"recording through the agent that already runs on {settings.data_dir}")
     elif "agent" in supervisor.parts:
         say(f"recording. {supervisor.addresses()}")
+        return
+    if "proxy" in supervisor.parts:
+        say(f"the proxy listens on {settings.local_url(settings.proxy_port)}")
 
 
 def _hand_over(cleanup: ExitStack) -> Path:

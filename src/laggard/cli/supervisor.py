@@ -1,4 +1,4 @@
-"""Runs collector, agent and dashboard as child processes, so that one's fault or memory is not another's."""
+"""Runs the parts as child processes, so that one's fault or memory is not another's."""
 
 import contextlib
 import errno
@@ -22,6 +22,12 @@ READY = "laggard-ready"
 START_WAIT_S = 90
 STOP_WAIT_S = 12
 RESTART_AFTER_S = 3
+
+
+def agent_listens(settings: Settings) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(settings.socket_path)) in (0, errno.EAGAIN)
 
 
 class Part:
@@ -95,7 +101,11 @@ class Supervisor:
 
     def start_all(self) -> None:
         """Raises the first failure. The agent comes last, so that it never ships to another's collector."""
-        for name in ["collector", *["dashboard"] * self._settings.dashboard]:
+        for name in [
+            "collector",
+            *["dashboard"] * self._settings.dashboard,
+            *["proxy"] * bool(self._settings.upstream),
+        ]:
             self.start(name)
         self._require("collector")
         self.start("agent")
@@ -105,9 +115,7 @@ class Supervisor:
     def start_or_stand_by(self) -> None:
         """Starts the parts without waiting for them, unless another Laggard's agent has this data folder."""
         settings, self._next_look = self._settings, time.monotonic() + RESTART_AFTER_S
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)
-            self.standing_by = probe.connect_ex(str(settings.socket_path)) in (0, errno.EAGAIN)
+        self.standing_by = agent_listens(settings)
         if not self.standing_by:
             for name in ["agent", *["collector"] * (not settings.collector), *["dashboard"] * settings.dashboard]:
                 self.start(name)
@@ -133,7 +141,8 @@ class Supervisor:
         if self.standing_by and time.monotonic() > self._next_look:
             self._take_over_if_alone()
         for name, part in self.parts.items():
-            if part.ever_ready and part.exited_at and time.monotonic() - part.exited_at > RESTART_AFTER_S:
+            wait_s = 0 if name == "proxy" and part.ready else RESTART_AFTER_S  # Requests fail while it is away.
+            if part.ever_ready and part.exited_at and time.monotonic() - part.exited_at > wait_s:
                 if part.ready:
                     say(f"warning: the {name} stopped; starting it again")
                 try:
@@ -156,16 +165,17 @@ class Supervisor:
         url = Client(settings.collector_url).url
         report = "`laggard report`" if url == Settings().collector_url else f"`laggard report {url}`"
         dashboard = f"Dashboard: {settings.local_url(settings.dashboard_port)}  " if "dashboard" in self.parts else ""
-        return f"{dashboard}In a terminal: {report}"
+        proxy = f"Proxy: {settings.local_url(settings.proxy_port)}  " if "proxy" in self.parts else ""
+        return f"{proxy}{dashboard}In a terminal: {report}"
 
     def __enter__(self) -> "Supervisor":
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The agent goes first, while the collector can still take its last batch."""
+        """Each part stops while the next can still take its last records."""
         if dashboard := self.parts.get("dashboard"):
             dashboard.signal(signal.SIGKILL)  # It holds nothing, and a browser could keep it waiting.
-        for name in ("agent", "collector", "dashboard"):
+        for name in ("proxy", "agent", "collector", "dashboard"):
             if part := self.parts.get(name):
                 part.stop()
         # `laggard recording off` lasts through a restart of the agent, but not into the next run.

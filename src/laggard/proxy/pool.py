@@ -1,0 +1,153 @@
+"""Connections to the upstream."""
+
+import asyncio
+import fcntl
+import logging
+import re
+import ssl
+import termios
+import time
+from typing import Protocol, cast
+
+from laggard.proxy.address import Address
+
+CONNECT_S = 10
+KEEP_IDLE_S = 4.0  # uvicorn and llama.cpp close an idle connection after 5 s.
+MAX_IDLE = 256
+FLUSH_S = 5
+RESET_WITHIN_S = 0.25
+WARN_EVERY_S = 60
+
+log = logging.getLogger(__name__)
+
+
+class LinkUser(Protocol):
+    def from_upstream(self, data: bytes) -> None: ...
+    def upstream_flow_changed(self) -> None: ...
+    def upstream_closed(self, cleanly: bool, unread: bool) -> None:
+        """`unread`: it closed without reading all that was sent to it."""
+
+
+class Link(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.user: LinkUser | None = None
+        self.congested = False
+        self.taken_at = self.idle_until = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(1)  # Up to this limit, uvloop would put a write off.
+
+    def data_received(self, data: bytes) -> None:
+        if self.user:
+            self.user.from_upstream(data)
+        else:
+            self.close()
+
+    def pause_writing(self) -> None:
+        self._set_congested(True)
+
+    def resume_writing(self) -> None:
+        self._set_congested(False)
+
+    def eof_received(self) -> None:
+        if user := self.user:
+            unread = self._has_unacknowledged_bytes()
+            self.close()
+            user.upstream_closed(True, unread)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        user, self.user = self.user, None
+        if user:
+            # Closing a socket with unread bytes resets it. A late reset may as well be a crash or a firewall.
+            unread = isinstance(error, ConnectionError) and time.monotonic() - self.taken_at < RESET_WITHIN_S
+            user.upstream_closed(error is None, unread)
+
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def hold(self, held: bool) -> None:
+        if not self.transport.is_closing():
+            self.transport.pause_reading() if held else self.transport.resume_reading()
+
+    def close(self, flush: bool = False) -> None:
+        self.user = None
+        if flush:
+            self.transport.close()
+            asyncio.get_running_loop().call_later(FLUSH_S, self.transport.abort)
+        else:
+            self.transport.abort()
+
+    def _set_congested(self, congested: bool) -> None:
+        self.congested = congested
+        if self.user:
+            self.user.upstream_flow_changed()
+
+    def _has_unacknowledged_bytes(self) -> bool:
+        """A peer's close acknowledges all that reached it before."""
+        try:
+            return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4)))
+        except (OSError, ValueError, AttributeError):
+            return False
+
+
+class Unreachable(Exception):
+    """Says why, and what to do."""
+
+
+class Pool:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._tls = ssl.create_default_context() if address.tls else None
+        self._idle: list[Link] = []
+        self._warn_at = 0.0
+
+    def take(self) -> Link | None:
+        now = time.monotonic()
+        while self._idle:
+            link = self._idle.pop()
+            if now < link.idle_until and not link.transport.is_closing():
+                link.taken_at = now
+                return link
+            link.close()
+        return None
+
+    def give_back(self, link: Link, keep_alive_header: str) -> None:
+        if len(self._idle) >= MAX_IDLE or link.congested:
+            link.close()
+            return
+        hint = re.search(r"timeout=(\d{1,6})", keep_alive_header)
+        link.user, link.idle_until = None, time.monotonic() + (int(hint[1]) * 0.8 if hint else KEEP_IDLE_S)
+        link.hold(False)
+        self._idle.append(link)
+
+    def close_idle(self, before: float) -> None:
+        for link in self._idle:
+            if link.idle_until < before:
+                link.close()
+        self._idle = [link for link in self._idle if not link.transport.is_closing()]
+
+    async def connect(self) -> Link:
+        address, loop = self.address, asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(CONNECT_S):
+                _, link = await loop.create_connection(Link, address.host, address.port, ssl=self._tls)
+            if link.transport.is_closing():
+                raise ConnectionResetError("it closed the connection at once")
+        except OSError as error:
+            message = f"cannot reach {address.name} {_cause_and_fix(error)}"
+            if time.monotonic() >= self._warn_at:
+                self._warn_at = time.monotonic() + WARN_EVERY_S
+                log.warning("%s", message)
+            raise Unreachable(message) from None
+        return link
+
+
+def _cause_and_fix(error: OSError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"(its certificate: {error.verify_message}); for a private CA, set SSL_CERT_FILE"
+    cause = error.strerror or str(error) or ("timed out" if isinstance(error, TimeoutError) else "it hung up")
+    return f"({cause}); check that it runs, and --upstream"

@@ -1,0 +1,177 @@
+"""Times one call and reports it to the agent."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from itertools import count
+from typing import Concatenate, Literal, ParamSpec
+
+from laggard.proxy.content import Allowance
+from laggard.proxy.dialects import Answer, text
+from laggard.proxy.heads import RequestHead, ResponseHead
+from laggard.proxy.readers import JsonResponseReader, RequestReader, StreamReader
+from laggard.proxy.retries import Attempt, Retries
+from laggard.records import wire
+from laggard.records.rows import Outcome
+from laggard.sdk.channel import MAX_DETAIL, Channel
+from laggard.sdk.labels import label
+from laggard.sdk.requests import CHUNKS_PER_EVENT
+
+# `undelivered`: the client left with part of the response still in the proxy. All after it are failures.
+Ending = Literal["whole", "hung up", "undelivered", "cut", "unreachable", "malformed", "timeout", "proxy exited"]
+Arguments = ParamSpec("Arguments")
+_CHUNKS_LOST = -1  # An offset that cannot match.
+_keys = count()
+
+
+@dataclass
+class Shared:
+    """What all timers have in common."""
+
+    channel: Channel
+    upstream: str
+    allowance: Allowance = field(default_factory=Allowance)
+    retries: Retries = field(default_factory=Retries)
+    unread_calls: int = 0
+
+
+def _guarded(
+    method: Callable[Concatenate["Timer", Arguments], None],
+) -> Callable[Concatenate["Timer", Arguments], None]:
+    """A fault in reading costs a part of the row, never the forwarding."""
+
+    @functools.wraps(method)
+    def guarded(timer: "Timer", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            if not timer.broken:
+                method(timer, *args, **kwargs)
+        except Exception:
+            timer.broken = True
+
+    return guarded
+
+
+class Timer:
+    def __init__(self, shared: Shared, head: RequestHead, start_ns: int, route: str, tenant: str, embeds: bool) -> None:
+        self._shared, self._head, self._start_ns = shared, head, start_ns
+        self._route, self._tenant, self._embeds = route, tenant, embeds
+        self._key, self._fallback_id = next(_keys), f"proxy-{os.urandom(8).hex()}"
+        self._request, self._answer = RequestReader(head, shared.allowance), Answer()
+        self._response: JsonResponseReader | StreamReader | None = None
+        self._chunk_ns: list[int] = []
+        self._chunks_sent = 0
+        self.status: int | None = None
+        self.broken = False
+
+    @_guarded
+    def uploaded(self, payload: bytes, last: bool) -> None:
+        self._request.feed(payload, last)
+        if last:
+            self._shared.channel.put(self._opened(self._start_ns), MAX_DETAIL)
+
+    def answered(self, head: ResponseHead) -> None:
+        self.status, self._fallback_id = head.status, head.text(b"x-request-id") or self._fallback_id
+        self._choose_reader(head)
+
+    @_guarded
+    def _choose_reader(self, head: ResponseHead) -> None:
+        media_type = head.text(b"content-type").lower()
+        streams = "event-stream" in media_type or (self._request.asked.stream is True and "json" not in media_type)
+        reader = StreamReader if streams else JsonResponseReader
+        self._response = reader(head, self._shared.allowance, self._answer)
+
+    @_guarded
+    def downloaded(self, payload: bytes, now_ns: int) -> None:
+        if self._response and (outputs := self._response.feed(payload)):
+            self._chunk_ns += [now_ns] * outputs
+            # The first goes at once: it brings the call's id, and keeps its TTFT if the rest cannot be read.
+            if not self._chunks_sent:
+                self._shared.channel.put(self._opened(self._start_ns), MAX_DETAIL)
+            if not self._chunks_sent or len(self._chunk_ns) >= CHUNKS_PER_EVENT:
+                self._shared.channel.put(self._take_chunks())
+
+    def end(self, ending: Ending, end_ns: int) -> None:
+        try:
+            if ending == "whole":
+                self._read_last(end_ns)
+            self._shared.channel.put(self._ended(ending, end_ns))
+        except Exception as error:
+            self._shared.channel.failed(error)
+        finally:
+            self._request.release()
+            if self._response:
+                self._response.release()
+
+    @_guarded
+    def _read_last(self, end_ns: int) -> None:
+        if self._response:
+            self._chunk_ns += [end_ns] * self._response.finish()
+
+    @property
+    def _response_unread(self) -> bool:
+        return self.broken or bool(self._response and self._response.unread)
+
+    def _outcome(self, ending: Ending) -> tuple[Outcome, str]:
+        answer, status = self._answer, self.status or 0
+        if ending not in ("whole", "hung up", "undelivered") and not (answer.terminated or answer.errored):
+            return "failed", ending
+        if status >= HTTPStatus.BAD_REQUEST or answer.errored:
+            return "failed", "error"
+        if status >= HTTPStatus.MULTIPLE_CHOICES:
+            return "cancelled", "redirected"
+        if ending == "undelivered" or (ending == "hung up" and not answer.all_generated):
+            return "cancelled", ""
+        if isinstance(self._response, StreamReader) and not (answer.all_generated or self._response_unread):
+            return "failed", "cut"
+        return "cancelled" if answer.finish_reason == "abort" else "completed", answer.finish_reason
+
+    def _ended(self, ending: Ending, end_ns: int) -> wire.Ended:
+        request, answer, (outcome, reason) = self._request, self._answer, self._outcome(ending)
+        if (self.status or 0) < HTTPStatus.MULTIPLE_CHOICES:
+            self._shared.unread_calls += request.unread or self._response_unread
+        first_start_ns, attempts = self._link_attempts(outcome, end_ns)
+        untimed = self.broken or bool(self._response and self._response.untimed)
+        return wire.Ended(
+            self._opened(first_start_ns),
+            wire.Chunks(self._key, _CHUNKS_LOST, (), ()) if untimed else self._take_chunks(),
+            end_ns,
+            outcome,
+            reason,
+            self.status,
+            label(self._head.text(b"traceparent")),
+            request_bytes=request.size if request.whole else None,
+            output_tokens=0 if self._embeds else answer.output_tokens,
+            cached_tokens=answer.cached_tokens,
+            max_tokens=request.asked.limit,
+            attempts=attempts,
+            attempt_ns=self._start_ns if attempts else None,
+            failed_upstream=self._shared.upstream if attempts else "",
+        )
+
+    def _link_attempts(self, outcome: Outcome, end_ns: int) -> tuple[int, int | None]:
+        """When the first attempt began, and how many there were if this is a retry."""
+        told, retries = self._head.text(b"x-stainless-retry-count"), self._shared.retries
+        retry_count = int(told) if told.isdecimal() and len(told) < 5 else 0
+        self._request.hash.update(f"\0{self._route}\0{self._tenant}".encode())
+        body_hash = self._request.hash.digest()
+        earlier = retries.claim(body_hash, retry_count, self._start_ns)
+        first_start_ns = earlier.first_start_ns if earlier else self._start_ns
+        if outcome != "completed" and self._request.whole:
+            retries.remember(body_hash, Attempt(retry_count, first_start_ns, end_ns))
+        return first_start_ns, retry_count + 1 if earlier else None
+
+    def _opened(self, start_ns: int) -> wire.Opened:
+        asked, answer = self._request.asked, self._answer
+        model, tenant = answer.model or text(asked.model), self._tenant or text(asked.user)
+        name, route = label(answer.id or self._fallback_id), label(self._route)
+        return wire.Opened(
+            self._key, name, start_ns, label(model), route, label(tenant), answer.prompt_tokens, (), None
+        )
+
+    def _take_chunks(self) -> wire.Chunks:
+        chunks = wire.Chunks(self._key, self._chunks_sent, self._chunk_ns, ())
+        self._chunks_sent += len(self._chunk_ns)
+        self._chunk_ns = []
+        return chunks
