@@ -25,6 +25,11 @@ def test_aiperf_keeps_exact_times_and_honours_units(tmp_path):
     assert found.file.first_skipped == {"a time has no known unit": "line 2"}
 
 
+def test_aiperfs_times_may_have_become_floats(tmp_path):
+    [request] = read(saved(tmp_path, aiperf_record(request_start_ns=T * 1e9))).requests
+    assert (request.start_ns, figures(request)) == (T * 10**9, (100, 30, 150))
+
+
 def test_aiperf_tells_warm_up_failures_and_cancels_apart(tmp_path):
     records = [
         aiperf_record(benchmark_phase="warmup"),
@@ -51,7 +56,7 @@ def test_aiperfs_phases_are_runs_only_if_there_are_several(tmp_path):
 
 def test_aiperfs_gpu_readings_under_old_and_new_names(tmp_path):
     old = {"gpu_power_usage": 52.5, "gpu_memory_used": 1.5, "memory_temperature": 0.0, "sm_clock_frequency": 255.0}
-    new = {"nvidia_temperature": 63.0, "nvidia_power_violation": 2.0, "nvidia_power_usage": float("nan")}
+    new = {"nvidia_temperature": "63.0", "nvidia_power_violation": 2.0, "nvidia_power_usage": float("nan")}
     records = [{"timestamp_ns": T_NS, "gpu_uuid": "GPU-a", "telemetry_data": data} for data in (old, new)]
     assert read(saved(tmp_path, *records)).rows == [
         GpuSample(T_NS, "GPU-a", power_w=52.5, memory_used_bytes=1_500_000_000, sm_clock_mhz=255),

@@ -118,7 +118,7 @@ def _request(record: _Record) -> Request:
     metrics, error = record.metrics or _Metrics(), record.error
     request = Request(
         label(record.metadata.x_request_id),
-        record.metadata.request_start_ns,
+        int(record.metadata.request_start_ns),
         0,
         prompt_tokens=_count(metrics.input_sequence_length, metrics.usage_prompt_tokens, metrics.error_isl),
         output_tokens=_count(
@@ -140,7 +140,7 @@ def _count(*metrics: _Metric[Count] | None) -> int | None:
 def _timing(record: _Record, request: Request) -> Timing:
     metrics, end_ns = record.metrics or _Metrics(), record.metadata.request_end_ns
     latency, first, gaps = metrics.request_latency, metrics.time_to_first_token, metrics.inter_chunk_latency
-    e2e_ns = None if end_ns is None else end_ns - request.start_ns
+    e2e_ns = None if end_ns is None else int(end_ns) - request.start_ns
     if latency:
         e2e_ns = _ns(latency.value, latency.unit)
     if not e2e_ns and request.outcome == "completed":

@@ -1,16 +1,18 @@
 """Reads AIPerf's `gpu_telemetry_export.jsonl`: one record a reading of a GPU."""
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any
 
 import msgspec
 
-from laggard.codec import checked
+from laggard.codec import BadRow, checked
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
 from laggard.files.results import Count, EpochNs, label, shaped, skipping
 from laggard.records.rows import GpuSample
 
+_Reading = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 _GB = 10**9
 _BLANK = 0x7FFFFFF0  # DCGM's placeholders for a missing reading begin here.
 # Each field, with its factor and its names across versions and makers of GPU.
@@ -49,7 +51,7 @@ def _read(file: File) -> Iterator[Row]:
         with skipping(file, where):
             record = shaped(item, _Record)
             about = {
-                "t_ns": record.timestamp_ns,
+                "t_ns": int(record.timestamp_ns),
                 "uuid": label(record.gpu_uuid),
                 "host": label(record.hostname),
                 "name": label(record.gpu_model_name),
@@ -59,7 +61,10 @@ def _read(file: File) -> Iterator[Row]:
 
 
 def _readings(data: dict[str, Any]) -> dict[str, Any]:
-    numbers = {name: value for name, value in data.items() if type(value) in (int, float) and 0 <= value < 1e15}
+    numbers = {}
+    for name, raw in data.items():
+        with suppress(BadRow):
+            numbers[name] = shaped(raw, _Reading)
     found: dict[str, Any] = {}
     for field, (factor, names) in _READINGS.items():
         value = next((numbers[name] for name in names.split() if name in numbers), _BLANK)

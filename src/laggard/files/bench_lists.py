@@ -74,7 +74,7 @@ def calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> li
     _settle_outcomes(calls, summary)
     if not streamed:
         notes.append("Replies were not streamed, so the file's TTFT is read as end to end.")
-    elif "latencies" not in run and any(call.timing.e2e_ns for call in calls):
+    elif "latencies" not in run and any(call.timing.e2e_ns for call in calls if call.request.outcome == "completed"):
         notes.append("The file has no end times, so end to end is TTFT plus the gaps.")
     notes += _untimed_notes(calls, summary)
     return _placed(file, calls, _date_ns(file, run))

@@ -12,6 +12,8 @@ from laggard.files.json_values import first_keys, json_items
 from laggard.files.results import Count, Results, Seconds, Timing, measured_ns, only_summary, shaped, skipping
 from laggard.records.rows import Request
 
+_SUMMARY_KEYS = {"results_inter_token_latency_s_quantiles_p25", "results_num_completed_requests"}
+
 
 class _Response(msgspec.Struct):
     end_to_end_latency_s: Seconds | None = None
@@ -23,7 +25,7 @@ class _Response(msgspec.Struct):
 
 
 def _is_summary(file: File) -> bool:
-    return "results_num_completed_requests" in first_keys(file).names
+    return not first_keys(file).names.isdisjoint(_SUMMARY_KEYS)
 
 
 def _recognises(file: File) -> bool:

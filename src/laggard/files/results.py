@@ -24,7 +24,8 @@ Shape = TypeVar("Shape")
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_S)]
 ClockSeconds = Annotated[float, msgspec.Meta(ge=0, le=_LATEST_S)]
 EpochSeconds = Annotated[float, msgspec.Meta(ge=10**9, le=_LATEST_S)]
-EpochNs = Annotated[int, msgspec.Meta(ge=10**18, le=_LATEST_S * 10**9)]
+_EPOCH_NS = msgspec.Meta(ge=10**18, le=_LATEST_S * 10**9)
+EpochNs = Annotated[int, _EPOCH_NS] | Annotated[float, _EPOCH_NS]  # A float after a pass through JavaScript.
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
