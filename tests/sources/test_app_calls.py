@@ -86,6 +86,13 @@ def test_failed_attempts_fold_into_the_one_that_answered():
     assert (row.start_ns, row.attempt_ns, row.attempts, row.failed_upstream) == (at(0), at(40), 3, "mid")
 
 
+@pytest.mark.parametrize(("host", "blamed"), [("east", "east"), ("west", "big")])
+def test_the_failed_upstream_is_what_the_next_attempt_left(host, blamed):
+    first = chat("a", 0, 20, "root", {"server.address": host}, error="500")
+    [row] = read(first, chat("b", 25, 30, "root", {"server.address": "west"}, model="small")).requests
+    assert row.failed_upstream == blamed
+
+
 def test_attempts_fold_across_the_spans_of_a_retry_wrapper_but_not_across_other_steps():
     steps = [span("one", 0, 20, "outer"), span("two", 30, 90, "outer")]
     attempts = [chat("a", 0, 20, "one", error="500"), chat("b", 30, 90, "two")]

@@ -53,7 +53,7 @@ def test_the_worst_route_leads_and_the_least_share_an_entry():
     assert [route["route"] for route in (*routes[:2], routes[-1])] == ["/over", "/29", "12 other routes"]
     assert (len(routes), sum(route["count"] for route in routes)) == (MAX_ROUTES, 310)
     assert "about 10 of 10" in routes[0]["sentence"]
-    assert len(flow_lines(routes)) <= 10
+    assert len(flow_lines(routes)) <= 11
 
 
 def test_the_text_is_plain_and_absent_without_flows():

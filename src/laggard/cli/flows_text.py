@@ -30,7 +30,10 @@ def _phases(route: Json) -> list[str]:
     if not route["latency_ms"]:
         return []
     columns = {"total": route, **route["phases"]}
-    rows = [["  ms", *(f"{name} " for name in columns)]]
+    rows = [["  ms", *columns]]
+    # A phase's percentiles are of the flows that had it, which for a fallback are few.
+    counts = [each["latency_ms"]["count"] if each["latency_ms"] else 0 for each in columns.values()]
+    rows.append(["  count", *(f"{count:,} " for count in counts)])
     for level in ("p50", "p99"):
         rows.append([f"  {level.upper()}", *(_cell(each["latency_ms"], level) for each in columns.values())])
     if route["over_budget"] is not None:

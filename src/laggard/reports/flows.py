@@ -143,8 +143,8 @@ def _sentence(entry: Json, over: list[Flow], weight: float) -> str:
     usual = f"usually {duration(shown['usual_ms']) if shown['usual_ms'] else 'none'}"
     if not over:
         return f"{start}; the slowest spent {duration(shown['tail_mean_ms'])} on {name} ({usual})."
-    guilty = [flow for flow in over if phase in _phases_over(flow) or (_over_total(flow) and phase in flow.phases)]
-    mean_ms = fmean(_spent_ms(flow, phase) for flow in guilty or over)
-    against = f"its budget is {duration(shown['budget_ms'])}" if shown["budget_ms"] else usual
-    where = f"in {about}{round(weight * len(guilty or over)):,} of them"
-    return f"{start}; {name} spent it most, averaging {duration(mean_ms)} {where} ({against})."
+    overspent = [flow for flow in over if phase in _phases_over(flow) or (_over_total(flow) and phase in flow.phases)]
+    mean_ms = fmean(_spent_ms(flow, phase) for flow in overspent or over)
+    among = f" in {about}{round(weight * len(overspent)):,} of them" if 0 < len(overspent) < len(over) else ""
+    against = f"budget {duration(shown['budget_ms'])}" if shown["budget_ms"] else usual
+    return f"{start}, mostly on {name}: {duration(mean_ms)} on average{among} ({against})."

@@ -37,7 +37,8 @@ ATTRIBUTES = frozenset(name for names in _SPELLINGS.values() for name in names)
 EVENTS = frozenset(
     {
         *("first_token", "gen_ai.first_token", "llm.first_token", "gen_ai.content.chunk"),
-        *("llm.content.completion.chunk", "First Token Stream Event", "ai.stream.firstChunk"),
+        *("gen_ai.content.completion.chunk", "llm.content.completion.chunk"),  # OpenLLMetry's, new and old.
+        *("First Token Stream Event", "ai.stream.firstChunk"),
     }
 )
 

@@ -48,7 +48,9 @@ def _note_attempts(row: Request, call: Call) -> None:
     began_ns = last.sends[-1].start_ns if len(last.sends) > 1 else last.span.start_ns
     row.attempts, row.attempt_ns = len(sends), min(max(began_ns, last.span.start_ns), row.end_ns)
     told = (failed, *reversed(before.layers))
-    row.failed_upstream = says.address(*told) or says.text("model", *told) or says.text("provider", *told)
+    address, model = says.address(*told), says.text("model", *told)
+    only_the_model_changed = address == row.replica and model not in ("", row.model)
+    row.failed_upstream = model if only_the_model_changed else address or model or says.text("provider", *told)
 
 
 def _first_chunk_ns(attempt: Attempt, since_ns: int) -> int | None:
