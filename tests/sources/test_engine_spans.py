@@ -93,6 +93,12 @@ def test_a_wrong_latency_measures_nothing(wrong):
     assert figures(request, "queue", "ttft", "e2e") == [None, 130, 1000]
 
 
+def test_a_renamed_vllm_span_is_still_read_as_one():
+    made = vllm_span()
+    made.name = "generate"
+    assert row(made).id == "cmpl-a"
+
+
 def test_an_embedding_has_no_first_token():
     request = row(vllm_span("embd-a-0", output=0, ttft=1000, prefill=900, decode=0))
     assert figures(request, "ttft", "prefill", "decode") == [None, 900, None]

@@ -157,6 +157,12 @@ def test_too_many_values_are_refused_whole(decode, monkeypatch):
         decode(export(json_span(GOOD, attributes=[{}] * 1001)))
 
 
+def test_a_flood_of_empty_resources_is_refused(monkeypatch):
+    monkeypatch.setattr(otlp_protobuf, "MAX_ENVELOPE_READS", 1000)
+    with pytest.raises(ExportTooLarge, match="too many resources"):
+        from_protobuf({"resourceSpans": [{}] * 1001})
+
+
 def test_a_deeply_nested_attribute_spoils_only_its_span():
     message = as_message(export(GOOD, GOOD))
     value = message.resource_spans[0].scope_spans[0].spans[0].attributes[0].value

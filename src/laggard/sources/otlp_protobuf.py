@@ -27,7 +27,8 @@ from laggard.sources.otlp import (
 from laggard.sources.spans import Span, Value
 
 MAX_SPAN_BYTES = 8 << 20
-MAX_ENTRIES = 2_000_000  # Attributes, events and the envelope's own fields, in one export.
+MAX_ENTRIES = 2_000_000  # Attributes, events and links, in one export.
+MAX_ENVELOPE_READS = 250_000  # Each resource, scope and span takes a few.
 _HEADER, _CHILDREN = 1, 2  # Field numbers: a resource and its scopes, or a scope and its spans.
 _RESOURCE_SPANS = 1
 _VARINT, _DELIMITED = 0, 2  # Wire types.
@@ -54,7 +55,7 @@ def decode_protobuf(body: bytes, wanted: Wanted, most_spans: int) -> Export:
 
 class _Decoder:
     def __init__(self, wanted: Wanted) -> None:
-        self._wanted, self._entries = wanted, 0
+        self._wanted, self._entries, self._reads = wanted, 0, 0
 
     def spans(self, body: memoryview) -> Iterator[tuple[Sender, memoryview]]:
         for group in self._messages(body, _RESOURCE_SPANS):
@@ -70,7 +71,7 @@ class _Decoder:
             span = trace_pb2.Span.FromString(bytes(data))
         except DecodeError:
             raise BadSpan("it is not valid protobuf, or is nested too deeply") from None
-        self._count(len(span.events))
+        self._count(len(span.events) + len(span.links))
         return checked_span(
             trace_id=span.trace_id,
             span_id=span.span_id,
@@ -99,7 +100,9 @@ class _Decoder:
         """The bytes of each field with this number."""
         at = 0
         while at < len(message):
-            self._count(1)
+            self._reads += 1
+            if self._reads > MAX_ENVELOPE_READS:
+                raise ExportTooLarge("the export has too many resources, scopes and spans; send smaller batches")
             tag, at = _varint(message, at)
             field, wire_type = divmod(tag, 8)
             if field == 0 or wire_type not in (_VARINT, _DELIMITED, *_FIXED_BYTES):

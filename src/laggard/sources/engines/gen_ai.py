@@ -13,10 +13,10 @@ REQUEST_ID = "gen_ai.request.id"
 FINISH_REASONS = "gen_ai.response.finish_reasons"
 TTFT = "gen_ai.latency.time_to_first_token"
 E2E = "gen_ai.latency.e2e"
-_QUEUE = "gen_ai.latency.time_in_queue"
+QUEUE = "gen_ai.latency.time_in_queue"
 _PREFILL = "gen_ai.latency.time_in_model_prefill"
 _DECODE = "gen_ai.latency.time_in_model_decode"
-_LATENCIES = (TTFT, E2E, _QUEUE, _PREFILL, _DECODE)
+_LATENCIES = (TTFT, E2E, QUEUE, _PREFILL, _DECODE)
 _FIRST_CHUNK = (TTFT, "gen_ai.response.time_to_first_chunk", "gen_ai.server.time_to_first_token")
 _IDS = ("gen_ai.response.id", REQUEST_ID)
 _MODEL = ("gen_ai.response.model", "gen_ai.request.model")
@@ -74,12 +74,12 @@ def _mark_back_from_first_token(request: Request, root: Span) -> None:
     request.first_token_ns = min(bounds, default=None)
     request.last_token_ns = after(request.first_token_ns, decode_ns)
     request.first_scheduled_ns = before(request.first_token_ns, _latency_ns(root, _PREFILL))
-    request.queued_ns = before(request.first_scheduled_ns, _latency_ns(root, _QUEUE))
+    request.queued_ns = before(request.first_scheduled_ns, _latency_ns(root, QUEUE))
 
 
 def _mark_from_arrival(request: Request, root: Span) -> None:
     """Queue, TTFT and end to end are all the scheduler's, and all count from the span's start."""
-    if (queue_ns := _latency_ns(root, _QUEUE)) is not None:
+    if (queue_ns := _latency_ns(root, QUEUE)) is not None:
         request.queued_ns, request.first_scheduled_ns = root.start_ns, root.start_ns + queue_ns
     if TTFT in root.attributes and request.first_chunk_ns is not None:
         request.first_token_ns = request.first_chunk_ns

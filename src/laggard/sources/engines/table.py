@@ -2,4 +2,4 @@
 
 from laggard.sources.engines import gen_ai, sglang, tensorrt_llm, tgi, triton, vllm
 
-ENGINES = (tensorrt_llm.ENGINE, vllm.ENGINE, sglang.ENGINE, triton.ENGINE, tgi.ENGINE, gen_ai.ENGINE)
+ENGINES = (sglang.ENGINE, tensorrt_llm.ENGINE, vllm.ENGINE, triton.ENGINE, tgi.ENGINE, gen_ai.ENGINE)

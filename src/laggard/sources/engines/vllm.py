@@ -5,12 +5,20 @@ import re
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai
 from laggard.sources.engines.base import Engine, Tree, text
+from laggard.sources.spans import Kind
 
 SPAN_NAME = "llm_request"
 # Some releases name the sequences of a call with n > 1 `0_id`, `1_id`.
 _CHILD = re.compile(r"\d+_(?=[a-z]+[-_])")
 # These calls take a list of prompts, and add each one's index. A chat's id may end in digits of its own.
 _WITH_PROMPT_INDEX = re.compile(r"((?:cmpl|embd|pool|pooling|classify|score|rerank|generative-scoring)-.+)-\d+")
+
+
+def _is_root(tree: Tree) -> bool:
+    """A pipeline may have renamed it."""
+    root = tree.root
+    renamed = root.kind == Kind.SERVER and gen_ai.REQUEST_ID in root.attributes and gen_ai.QUEUE in root.attributes
+    return root.name == SPAN_NAME or renamed
 
 
 def _response_id(sequence_id: str) -> str:
@@ -27,4 +35,4 @@ def _read(tree: Tree) -> Request:
     return request
 
 
-ENGINE = Engine(lambda tree: tree.root.name == SPAN_NAME, _read, gen_ai.ATTRIBUTES)
+ENGINE = Engine(_is_root, _read, gen_ai.ATTRIBUTES)
