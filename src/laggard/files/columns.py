@@ -69,7 +69,7 @@ def choose(
     if absent:
         raise table.refusal(
             f"--column {absent[0][:80]} names no column of it, and {listed(table)}; "
-            "check the spelling, or aim the flag at another file as FILE:FIELD=COLUMN"
+            "check the spelling and the unit (s, ms, us or ns), or aim the flag at another file as FILE:FIELD=COLUMN"
         )
     taken = {column.position for column in given.values() if column}
     chosen = dict(given)

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from laggard.files.file import File
-from laggard.files.names import UNITS, unit_of
+from laggard.files.names import UNITS, unit_in, unit_of
 from laggard.files.table import Line, Table, is_missing
 from laggard.text import MAX_LINE_CHARS
 
@@ -19,6 +19,7 @@ MAX_COLUMNS = 2000
 _SNIFFED_ROWS = 200
 _VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
 _SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|average|avg|mean|median|minimum|maximum):?\s*", re.IGNORECASE)
+_NOT_A_TABLE = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$)|(.*+\n){0,3}\{)')  # XML or JSON, perhaps under a comment.
 _LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
 
 
@@ -42,7 +43,7 @@ class CsvTable(Table):
         if header and self.first_rows and _is_units(self.first_rows[0][1]):
             self._units_line, units = self.first_rows.pop(0)
             pairs = zip(names, map(str.strip, units), strict=False)
-            self.names = [f"{name} ({unit})" if _is_unit(unit) else name for name, unit in pairs]
+            self.names = [f"{name} ({unit})" if _is_unit(unit) and not unit_in(name) else name for name, unit in pairs]
 
     def rows(self, count_skips: bool = False) -> Iterator[Line]:
         skip = self.skip if count_skips else lambda line, why: None
@@ -99,7 +100,7 @@ class CsvTable(Table):
 
 def csv_table(file: File, is_known: Callable[[str], bool]) -> CsvTable | None:
     """Looks only at the file's head. The header is the row with most known names."""
-    if file.head.lstrip().startswith(("{", "[", "<")):
+    if _NOT_A_TABLE.match(file.head):
         return None
     csv.field_size_limit(MAX_LINE_CHARS)
     lines = [f"{line}\n" for line in file.head.split("\n")]

@@ -83,7 +83,7 @@ def shown_order(cells: Iterable[str]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _minute(text: str, zone: tzinfo, order: str) -> Minute:
-    text = text.strip(" \t'[]").lower()
+    text = " ".join(text.split()).strip(" '[]").lower()
     match = _MINUTE.fullmatch(text if ":" in text else f"{text} 0:00")
     if not match or not text:
         raise ValueError("not a time")

@@ -1,8 +1,9 @@
 """Settles what the time columns of a request log mean: which are moments, which lengths, and in what unit."""
 
-from math import gcd
+from math import gcd, lcm
 from typing import NamedTuple
 
+from laggard.errors import LaggardError
 from laggard.files.columns import flag_for
 from laggard.files.durations import agreeing_unit, duration_reader, needs_unit, tool_unit
 from laggard.files.moments import Clock, Moments, ToNs, first_items, is_dated, readable
@@ -16,6 +17,7 @@ STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
 LENGTHS = ("e2e", "ttft", "queue", "prefill", "decode", "gaps")
 _COARSE_NS = NS_IN["s"] // 2
+_ALL_STEPS_NS = lcm(86_400, 100_000) * NS_IN["s"]  # Times are rounded to a part of a day, or to a power of ten.
 
 
 class TimeColumn(NamedTuple):
@@ -35,7 +37,7 @@ class LogTimes:
         on_clock = [field for field in columns if field in STAMPS or (field in MARKS and self._is_on_clock(field))]
         clock = Clock(table, {field: columns[field] for field in on_clock}, numbers)
         self._settle_moments(clock, on_clock)
-        step_ns = gcd(*(t_ns for field in STAMPS for t_ns in self._sampled(field)))
+        step_ns = gcd(_ALL_STEPS_NS, *(t_ns for field in STAMPS for t_ns in self._sampled(field)))
         self.is_coarse = step_ns >= _COARSE_NS
         lengths = [field for field in columns if field in (*LENGTHS, *MARKS) and field not in on_clock]
         self._settle_lengths(lengths, step_ns)
@@ -90,18 +92,22 @@ class LogTimes:
                 unit = agreeing_unit(self._beside_spans(to_float))
                 told = f"{unit}, by start and end"
             read = duration_reader(to_float, unit)
-            if field == "e2e" and self._stamps_overrule(column, read, step_ns):
-                self._note(f"{column} does not agree with end minus start, so it was not used.")
-            elif is_bare and not unit:
+            if field == "e2e" and self._disagrees(read, step_ns):
+                # A `response_time` may be the time to the first token, and a `duration` that of the audio.
+                is_used = column.flagged or self.is_coarse
+                verdict = "used all the same" if is_used else "not used"
+                self._note(f"{column} does not agree with end minus start; it was {verdict}.")
+                if not is_used:
+                    continue
+            if is_bare and not unit:
                 unknown.append(field)
             else:
                 self.times[field] = TimeColumn(column, read, told, False)
         if unknown:
             raise self._no_unit(unknown)
 
-    def _stamps_overrule(self, column: Column, read: ToNs, step_ns: int) -> bool:
-        """A `response_time` may be the time to the first token, and a `duration` that of the audio."""
-        if column.flagged or self.is_coarse or not (spans := self._beside_spans()):
+    def _disagrees(self, read: ToNs, step_ns: int) -> bool:
+        if not (spans := self._beside_spans()):
             return False
         pairs = [(ns, span) for ns, span in self._beside_spans(read) if ns and span >= 0]
         agreeing = sum(abs(ns - span) <= step_ns + NS_IN["ms"] + span / 20 for ns, span in pairs)
@@ -130,13 +136,14 @@ class LogTimes:
         unit, tool = tool_unit(self._table, column)
         return unit, f"{unit}, as in {tool}" if unit else "unit in each value"
 
-    def _no_unit(self, fields: list[str]) -> Exception:
+    def _no_unit(self, fields: list[str]) -> LaggardError:
         first = self._columns[fields[0]]
-        line, cell = self._table.values(first)[0]
+        values = self._table.values(first)
+        line, cell = next((value for value in values if value[1][-1].isdigit()), values[0])
         flags = " ".join(flag_for(field, self._columns[field], "ms") for field in fields)
         return self._table.refusal(
             f"the unit of {cell[:30]} in {first} is ambiguous, since nothing in the file shows it; "
-            f"give it (s, ms, us or ns) like {flags}",
+            f"give it (s, ms, us or ns) like {flags}, or leave a column out with FIELD=none",
             line,
         )
 

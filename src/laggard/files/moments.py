@@ -155,9 +155,10 @@ def _counting(to_float: ToFloat, unit: str) -> ToNs:
     scale = NS_IN[unit]
 
     def read(cell: str) -> int:
-        if cell.isdigit():
+        if cell.isdigit() and len(cell) < 20:
             return int(cell) * scale
-        ns = to_float(cell) * scale
+        if not abs(ns := to_float(cell) * scale) < 1e20:
+            raise ValueError("out of range")
         # A double holds today's time to a quarter of a microsecond; the rest is noise.
         return round(ns / 1000) * 1000 if ns > 1e17 else round(ns)
 

@@ -28,6 +28,7 @@ _SPELLINGS = {
 UNITS = {spelling: unit for unit, others in _SPELLINGS.items() for spelling in (unit, *others.split())}
 _NOT_IN_NAMES = ("min", "m", "b")  # `latency_min` is a minimum.
 _GLUED = re.compile(r"(.+?)(ms|us|ns|secs?|seconds|millis|utc)")
+_SPLIT_UNIT = re.compile(r"\b([kmg]i b|m w|m hz)\b")  # MiB looks like two words.
 _FILLERS = ("in", "unix", "epoch")
 
 
@@ -62,8 +63,8 @@ class Names:
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    apart = re.sub(r"(?<=[a-z])(?=[A-Z])(?![BW]\b)", " ", unicodedata.normalize("NFKC", name[:200]))
-    return tuple(re.findall(r"[^\W_]+|%", apart.lower()))
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name[:200])).lower()
+    return tuple(re.findall(r"[^\W_]+|%", _SPLIT_UNIT.sub(lambda unit: unit[0].replace(" ", ""), apart)))
 
 
 def unit_in(name: str) -> str:

@@ -78,7 +78,8 @@ def _columns(table: Table) -> dict[str, Column]:
         found = f" beside {', '.join(columns)}" if columns else ""
         raise table.refusal(
             f"no latency was found{found}, and {listed(table)}; "
-            "name it like --column e2e=COLUMN:ms, or --column start=COLUMN --column end=COLUMN",
+            "name it like --column e2e=COLUMN:ms, or --column start=COLUMN --column end=COLUMN"
+            + ("" if table.headed else ", or for a GPU log --column time=COLUMN --column sm_clock=COLUMN"),
             table.sample[0][0],
         )
     return columns

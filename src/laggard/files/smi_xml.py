@@ -46,20 +46,28 @@ def recognises(file: File) -> bool:
 def read(file: File) -> Iterator[Row]:
     dates = Dates(file.options.zone)
     for line, log in _documents(file):
-        if len(log.findall("timestamp")) > 1:
-            raise file.refusal("one document holds several timestamps; log with --format=csv instead", line)
-        try:
-            t_ns = _time_ns(file, log, dates) or file.saved_ns + line
-        except ValueError:
-            file.skip(f"line {line}", "its timestamp is not a time of this century")
-            continue
-        if not (gpus := log.findall("gpu")):
+        if log.find("gpu") is None:
             file.skip(f"line {line}", "it lists no GPU")
-        for position, gpu in enumerate(gpus):
-            try:
-                yield _sample(gpu, t_ns, position if log.findtext("attached_gpus") == str(len(gpus)) else None)
-            except ValueError:
-                file.skip(f"line {line}", "it has a reading that no GPU can have")
+        for stamp, gpus in _rounds(log):
+            # A GPU's place is its index only when all are listed.
+            has_all = log.findtext("attached_gpus") == str(len(gpus))
+            for position, gpu in enumerate(gpus):
+                try:
+                    t_ns = _time_ns(file, stamp, dates) or file.saved_ns + line
+                    yield _sample(gpu, t_ns, position if has_all else None)
+                except ValueError:
+                    file.skip(f"line {line}", "its timestamp or a reading is one that no GPU can have")
+
+
+def _rounds(log: Element) -> list[tuple[str, list[Element]]]:
+    """Each timestamp with the GPUs that follow it."""
+    rounds: list[tuple[str, list[Element]]] = [("", [])]
+    for child in log:
+        if child.tag == "timestamp":
+            rounds.append(((child.text or "").strip(), []))
+        elif child.tag == "gpu":
+            rounds[-1][1].append(child)
+    return rounds
 
 
 def _documents(file: File) -> Iterator[tuple[int, Element]]:
@@ -89,25 +97,24 @@ def _documents(file: File) -> Iterator[tuple[int, Element]]:
 def _parse(file: File, text: str, first_line: int) -> Element:
     try:
         # nvidia-smi does not escape process names, and they are not kept.
-        return fromstring(re.sub("<process_name>.*?</process_name>", "", text))
+        return fromstring(re.sub("<process_name>.{0,4096}?</process_name>", "", text))
     except ParseError as error:
         line = first_line + error.position[0] - 1
         raise file.refusal(f"not sound XML ({ErrorString(error.code)}); save it again", line) from None
 
 
-def _time_ns(file: File, log: Element, dates: Dates) -> int | None:
-    if not (text := (log.findtext("timestamp") or "").strip()):
+def _time_ns(file: File, stamp: str, dates: Dates) -> int | None:
+    if not stamp:
         if NO_TIME not in file.notes:
             file.notes.append(NO_TIME)
         return None
     note_zone(file)
-    if (t_ns := dates(text)) not in EPOCH_NS:
+    if (t_ns := dates(stamp)) not in EPOCH_NS:
         raise ValueError("out of range")
     return t_ns
 
 
 def _sample(gpu: Element, t_ns: int, index: int | None) -> GpuSample:
-    """A GPU's place is its index only when the document lists them all."""
     uuid = label(gpu.findtext("uuid", "")) or label(gpu.get("id", "")) or f"gpu{index or 0}"
     sample = GpuSample(t_ns, uuid, name=label(gpu.findtext("product_name", "")), index=index)
     for field, paths in _PATHS.items():

@@ -88,4 +88,6 @@ class Table(ABC):
         if not self.sample:
             next(self.rows(count_skips=True), None)
             skipped = "".join(f" ({where}: {why})" for why, where in list(self.file.first_skipped.items())[:1])
-            raise self.refusal(f"it has no whole row of values{skipped}; check that its writer has finished")
+            raise self.refusal(
+                f"it has no whole row of values{skipped}; mend it, or wait until its writer has finished"
+            )
