@@ -178,3 +178,21 @@ def test_a_gpu_log_alone_shows_only_the_columns_that_it_has(cli, here):
 def test_zones(name, hours, monkeypatch):
     monkeypatch.setenv("TZ", "Europe/Berlin")
     assert datetime(2026, 7, 1, tzinfo=parse_zone(name)).utcoffset() == timedelta(hours=hours)
+
+
+def test_a_request_in_two_exports_counts_once_and_a_reused_id_twice(cli, here):
+    (here / "later.csv").write_text(f"request_id,start_time,latency_ms\nr19,{START_S + 19},900\nr0,{START_S + 99},5\n")
+    report = cli("report", "log.csv", "later.csv", "--json").json()
+    assert (report["requests"], report["skipped"]) == (21, 1)
+
+
+def test_the_first_gpus_of_two_logs_are_two_gpus(cli, here):
+    write_gpu_log(here / "one.csv")
+    write_gpu_log(here / "two.csv", hours_ahead=1)
+    assert [gpu["samples"] for gpu in cli("report", "one.csv", "two.csv", "--json").json()["gpus"]] == [80, 80]
+
+
+def test_runs_of_one_name_in_two_files_stay_apart(cli, here):
+    (here / "again.csv").write_text(f"run,start_time,latency_ms\nfast,{START_S + 99},5\n")
+    runs = cli("report", "log.csv", "again.csv", "--json").json()["runs"]
+    assert [(run["name"], run["requests"]) for run in runs] == [("fast", 10), ("slow", 10), ("file 2: fast", 1)]

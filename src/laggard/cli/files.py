@@ -1,6 +1,7 @@
 """The files of a command, narrowed by its flags."""
 
 import argparse
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -51,5 +52,16 @@ class Files(NamedTuple):
 @contextmanager
 def open_files(args: argparse.Namespace) -> Iterator[Files]:
     options = options_by_source(args, parse_flow_rules(settings_of(args).flow))
-    with Progress() as progress, open_inputs(options, progress) as inputs:
+    with Progress() as progress, open_inputs(options, progress) as inputs, _few_collections():
         yield Files(inputs, args.run, progress)
+
+
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """Rows make no cycles, and looking for some among them slows a large log."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

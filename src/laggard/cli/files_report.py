@@ -19,15 +19,18 @@ RUN_VERDICTS = 4000  # Of a run that spans several blocks.
 
 def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
-    runs, ends = files.inputs.runs, []
+    runs, ends, earlier = files.inputs.runs, [], 0
     with Scratch() as scratch:
         pooled = Tally(scratch)
         by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
             ends += [request.end_ns for request in evidence.requests[:1] + evidence.requests[-1:]]
-            picked = pick([request for request in chosen.requests if request.outcome == "completed"])
+            completed = [request for request in chosen.requests if request.outcome == "completed"]
+            picked, earlier = pick(completed, earlier), earlier + len(completed)
             weights = {(request.end_ns, request.id): weight for request, weight in picked}
-            chosen.verdicts = verdicts_on(evidence, [request for request, _ in picked], files.progress)
+            # The count of lines says more of a large log than the count within one block's sample.
+            progress = files.progress if len(picked) == earlier else lambda _: None
+            chosen.verdicts = verdicts_on(evidence, [request for request, _ in picked], progress)
             pooled.add(chosen, weights)
             if runs.names and files.run is None:
                 for name, part in runs.split(chosen).items():

@@ -18,10 +18,15 @@ class Block:
         self._must_join = must_join
         self._spans: defaultdict[str, dict[str, Span]] = defaultdict(dict)  # By trace, then by id.
         self._span_files: dict[str, File] = {}  # By trace.
+        self._request_files: dict[tuple[object, ...], File] = {}  # Two exports of one log may overlap.
 
     def add(self, row: Row, file: File) -> None:
         self.size += len(row.chunk_ns) // CHUNKS_PER_ROW if isinstance(row, Trace) else 1
         if isinstance(row, Request):
+            key = row.id, row.start_ns, row.end_ns, *row.sources
+            if self._must_join and self._request_files.setdefault(key, file) is not file:
+                file.skip(f"request {row.id[:60]}", "another file has the same request")
+                return
             (self.records.running if row.outcome == "running" else self.records.requests).append(row)
         elif isinstance(row, Trace):
             self.records.traces.append(row)

@@ -8,6 +8,9 @@ from laggard.records.rows import GpuSample, Request
 from laggard.records.summary import TimeRange
 from laggard.units import time_span
 
+_UNDATED = "{} no dates, so it could not be lined up: all of it is summarised."
+_BY_LINE_NS = 100_000  # A reading without a time is put where the file was saved, plus a nanosecond a line.
+
 
 class Stretch:
     """From the first request's start to the last one's end."""
@@ -32,7 +35,7 @@ def lined_up(file: File, reader: Reader, stretch: Stretch) -> Iterator[Row]:
     if stretch.time is None or not stretch.dated:
         yield from sound_rows(file, reader)
         if stretch.time:
-            file.notes.append("The requests have no dates, so it could not be lined up: all of it is summarised.")
+            file.notes.append(_UNDATED.format("The requests have"))
         return
     first_ns, last_ns, inside, outside = TimeRange().end_ns, 0, 0, 0
     for row in sound_rows(file, reader):
@@ -46,7 +49,8 @@ def lined_up(file: File, reader: Reader, stretch: Stretch) -> Iterator[Row]:
     if inside and outside:
         file.notes.append(f"Only the {inside:,} readings taken during the requests are summarised.")
     elif outside:
-        file.notes.append(_apart(first_ns, last_ns, stretch.time))
+        undated = 0 <= first_ns - file.saved_ns < _BY_LINE_NS
+        file.notes.append(_UNDATED.format("It has") if undated else _apart(first_ns, last_ns, stretch.time))
         yield from (row for row in sound_rows(file.anew(), reader) if isinstance(row, GpuSample))
 
 

@@ -13,7 +13,7 @@ from laggard.files.readers import GPU_READERS
 from laggard.files.results import OnlySummary
 from laggard.files.runs import MAX_RUNS
 from laggard.recording.read import read_recordings
-from laggard.records.rows import Records, Request, Trace
+from laggard.records.rows import MAX_LABEL_CHARS, GpuSample, Records, Request, Trace
 
 BLOCK_ROWS = 50_000
 MAX_JOINED_ROWS = 500_000  # Sources of different kinds are joined in memory.
@@ -26,7 +26,7 @@ def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool
     mixed = len({reader for _, reader in logs}) + bool(inputs.folders) > 1
     block = Block(read_recordings(inputs.folders, progress), must_join=len(logs) + bool(inputs.folders) > 1)
     for request in block.records.requests:
-        inputs.runs.meet(request, None)
+        inputs.runs.meet(request)
     stretch, was_split = Stretch(), False
     for file, row in _request_rows(inputs, logs):
         if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace):
@@ -47,29 +47,42 @@ def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool
         inputs.notes.append(f"There are over {MAX_RUNS} runs, so they are not kept apart.")
     if was_split and len(logs) > 1:
         inputs.notes.append(f"Past {BLOCK_ROWS:,} rows, a request that is in two of the files may count twice.")
-    for file, reader in inputs.files:
-        if reader in GPU_READERS:
-            for row in sound_rows(file, reader) if whole_gpu_logs else lined_up(file, reader, stretch):
-                if len(block.records.gpus) >= BLOCK_ROWS:
-                    yield block.in_order()
-                    block = Block(Records(), must_join=False)
-                block.add(row, file)
+    for file, row in _gpu_rows(inputs, Stretch() if whole_gpu_logs else stretch):
+        if len(block.records.gpus) >= BLOCK_ROWS:
+            yield block.in_order()
+            block = Block(Records(), must_join=False)
+        block.add(row, file)
     yield block.in_order()
 
 
 def _request_rows(inputs: Inputs, logs: list[tuple[File, Reader]]) -> Iterator[tuple[File, Row]]:
     summaries: list[LaggardError] = []
     for file, reader in logs:
+        number = inputs.files.index((file, reader)) + 1
         try:
             for row in sound_rows(file, reader):
                 if isinstance(row, Request):
-                    inputs.runs.meet(row, file)
+                    inputs.runs.meet(row, number)
                 yield file, row
         except OnlySummary as error:
             summaries.append(error)
             file.notes.append("It holds only a summary, so it adds nothing.")
     if summaries and not inputs.folders and not any(file.rows for file, _ in logs):
         raise summaries[0]
+
+
+def _gpu_rows(inputs: Inputs, stretch: Stretch) -> Iterator[tuple[File, Row]]:
+    """Every host has a GPU 0, so two logs share a GPU only by its UUID."""
+    owners: dict[str, File] = {}
+    for file, reader in inputs.files:
+        for row in lined_up(file, reader, stretch) if reader in GPU_READERS else ():
+            if (
+                isinstance(row, GpuSample)
+                and not row.uuid.startswith("GPU-")
+                and owners.setdefault(row.uuid, file) is not file
+            ):
+                row.uuid = f"{row.uuid} of {file.name}"[:MAX_LABEL_CHARS]
+            yield file, row
 
 
 def describe_files(inputs: Inputs) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader
 from laggard.files.results import OnlySummary
 from laggard.records.rows import Process, Request
@@ -9,7 +10,7 @@ from laggard.records.rows import Process, Request
 
 def place_as_stored(file: File, reader: Reader, stored_end_ns: Callable[[Request], int | None]) -> None:
     try:
-        first = next((row for row in reader.read(file.anew()) if not isinstance(row, Process)), None)
+        first = next((row for row in sound_rows(file.anew(), reader) if not isinstance(row, Process)), None)
     except OnlySummary:
         return
     if isinstance(first, Request) and first.clock != "epoch" and (end_ns := stored_end_ns(first)) is not None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from laggard.files import aiperf, guidellm, llmperf, otlp_json, request_log, sglang_bench, smi_csv, smi_xml, vllm_bench
 from laggard.files.file import File, Reader
+from laggard.records.rows import TABLES
 
 GPU_READERS = (aiperf.GPU_READER, smi_xml.READER, smi_csv.READER)
 # SGLang's results look like vLLM's, and almost any table could be a request log.
@@ -41,4 +42,4 @@ def reader_of(file: File) -> Reader:
 def _is_of_a_recording(path: Path) -> bool:
     beside = ("requests.jsonl", "requests.jsonl.gz")
     is_recording = (path.parent / "meta.json").exists() and any((path.parent / name).exists() for name in beside)
-    return is_recording and path.name in ("meta.json", *beside)
+    return is_recording and path.name.removesuffix(".gz") in ("meta.json", *(f"{name}.jsonl" for name in TABLES))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from laggard.errors import LaggardError
-from laggard.files.file import File
 from laggard.files.gpu_logs import Stretch
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
@@ -15,26 +14,27 @@ class Runs:
     """The runs met so far, in the order of the files."""
 
     def __init__(self) -> None:
-        self._owners: dict[str, File | None] = {}
+        self._first_file = 0
         self._stretches: dict[str, Stretch] = {}
         self._whole = Stretch()
         self.too_many = False
 
     @property
     def names(self) -> list[str]:
-        return list(self._owners)
+        return list(self._stretches)
 
-    def meet(self, request: Request, file: File | None) -> None:
-        """A run that has the name of another file's run is renamed."""
-        if not (name := request.labels.get(RUN)):
+    def meet(self, request: Request, file_number: int = 0) -> None:
+        """Every sweep has a run 0, so the runs of later files say which file they are from."""
+        if self.too_many or not (name := request.labels.get(RUN)):
             return
-        if file and self._owners.get(name) not in (None, file):
-            name = f"{file.name}: {name}"[-MAX_LABEL_CHARS:]
+        self._first_file = self._first_file or file_number
+        if file_number != self._first_file:
+            name = f"file {file_number}: {name}"[:MAX_LABEL_CHARS]
             request.labels = {**request.labels, RUN: name}
-        if name not in self._owners and not self.too_many:
-            self._owners[name], self._stretches[name] = file, Stretch()
-            if len(self._owners) > MAX_RUNS:
-                self.too_many, self._owners, self._stretches = True, {}, {}
+        if name not in self._stretches:
+            self._stretches[name] = Stretch()
+            if len(self._stretches) > MAX_RUNS:
+                self.too_many, self._stretches = True, {}
 
     def pool_if_too_many(self, requests: list[Request]) -> None:
         for request in requests if self.too_many else ():
@@ -42,14 +42,14 @@ class Runs:
 
     def find(self, choice: str) -> str | None:
         """By its name, the first word of its name, or its place from 0, as the load tools count."""
-        by_place = {str(place): name for place, name in enumerate(self._owners)}
-        by_first_word = {name.partition(" ")[0]: name for name in reversed(self._owners) if name[0].isdigit()}
-        return choice if choice in self._owners else (by_place | by_first_word).get(choice)
+        by_place = {str(place): name for place, name in enumerate(self._stretches)}
+        by_first_word = {name.partition(" ")[0]: name for name in reversed(self._stretches) if name[0].isdigit()}
+        return choice if choice in self._stretches else (by_place | by_first_word).get(choice)
 
     def unknown(self, choice: str) -> LaggardError:
-        if not self._owners:
+        if not self._stretches:
             return LaggardError(f"these sources have no runs, or over {MAX_RUNS}; leave --run out")
-        listed = ", ".join(repr(name[:40]) for name in self._owners)
+        listed = ", ".join(repr(name[:40]) for name in self._stretches)
         return LaggardError(f"no run is called {choice[:80]!r}; give one of {listed}")
 
     def split(self, block: Records) -> dict[str, Records]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from laggard.records.groups import grouped
-from laggard.records.rows import TABLES, Flow, RankStep, Records, Request
+from laggard.records.rows import TABLES, UNTIMED, Flow, RankStep, Records, Request
 from laggard.records.summary import (
     EVIDENCE,
     LEVELS,
@@ -91,9 +91,8 @@ class Tally:
         summary.first_ns = first_ns if summary.first_ns is None else min(first_ns, summary.first_ns)
         summary.last_ns = max(summary.last_ns or 0, max(request.end_ns for request in requests))
         completed = [request for request in requests if request.outcome == "completed"]
-        summary.slowest = slowest(
-            summary.slowest + [each for each in completed if each.end_ns > each.start_ns], SLOWEST
-        )
+        timed = [request for request in completed if request.finish_reason != UNTIMED]
+        summary.slowest = slowest(summary.slowest + timed, SLOWEST)
         self._latency.add(completed, records.traces)
 
     def _add_flows(self, flows: list[Flow]) -> None:

@@ -15,12 +15,13 @@ SLOWEST_KEPT = 200  # By each figure. Of the next as many every second is kept, 
 _GROWTH = 32  # At most this many are kept for each of the slowest, by three figures, among millions.
 
 
-def pick(requests: list[Request]) -> list[tuple[Request, int]]:
-    """Each with how many requests it stands for. Each run is sampled alone, so that it keeps its own tail."""
-    if len(requests) <= ALL_UP_TO:
+def pick(requests: list[Request], earlier: int) -> list[tuple[Request, int]]:
+    """Each with how many requests it stands for. `earlier` counts those of the blocks before."""
+    if earlier + len(requests) <= ALL_UP_TO:
         return [(request, 1) for request in requests]
     picked = []
     runs = grouped(requests, lambda request: request.labels.get(RUN)).values()
+    # Each run is sampled alone, so that it keeps its own tail.
     for own in runs:
         figures = [
             floats(each.end_ns - each.start_ns for each in own),

@@ -10,7 +10,8 @@ Json = dict[str, Any]
 
 OWN_WORK = "own work"
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
-GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W"}
+GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W", "utilization_percent": "% busy"}
+MAX_GPU_FIGURES = 4
 
 
 def headline(report: Json) -> str:
@@ -94,13 +95,14 @@ def gpu_table(gpus: list[Json]) -> tuple[list[list[str]], int]:
     }
     figures = {"median MHz": [f"{clock['p50']:,.0f}" if (clock := gpu["sm_clock_mhz"]) else "" for gpu in gpus]}
     figures |= {heading: [_range(gpu[name]) for gpu in gpus] for name, heading in GPU_HEADINGS.items()}
+    figures = dict([(title, cells) for title, cells in figures.items() if any(cells)][:MAX_GPU_FIGURES])
     columns = [["GPUs", *map(gpu_name, gpus)]]
     columns += [[title, *(cell or "-" for cell in cells)] for title, cells in (text | figures).items() if any(cells)]
     return [list(row) for row in zip(*columns, strict=True)], 1 + sum(map(any, text.values()))
 
 
 def gpu_name(gpu: Json) -> str:
-    uuid = gpu["uuid"][:12] if gpu["uuid"].startswith(("GPU-", "MIG-")) else gpu["uuid"]
+    uuid = gpu["uuid"][:12] if gpu["uuid"].startswith("GPU-") else gpu["uuid"]
     return f"{uuid} {gpu['name']}".strip()
 
 

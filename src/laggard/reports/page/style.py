@@ -31,7 +31,7 @@ svg { width: 100%; display: block } text { fill: var(--dim); font-size: 11px } .
 .bar span { background: var(--c); color: var(--on, #000); font-size: 12px; line-height: 24px; text-align: center;
   overflow: hidden; white-space: nowrap }
 .wide { overflow-x: auto; margin: 12px 0 } tr { break-inside: avoid }
-table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; width: 100%; min-width: 660px; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: 4px 8px; text-align: right; white-space: pre; vertical-align: top;
   border-bottom: 1px solid var(--rule) }
 th { color: var(--dim); font-weight: 600 } .t { text-align: left; white-space: normal; overflow-wrap: normal }
