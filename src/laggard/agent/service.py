@@ -14,10 +14,12 @@ import psutil
 
 from laggard import codec
 from laggard.agent.clock import Clock
+from laggard.agent.export import Exporter
 from laggard.agent.host import ProcessProbe
 from laggard.agent.join import Join, Source
 from laggard.agent.listener import Listener
 from laggard.agent.rivals import Rivals
+from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
 from laggard.agent.traces import TracePicker
 from laggard.client import Client
@@ -56,12 +58,18 @@ class Agent:
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
         self._shipper = Shipper(self._spool, Client(settings.collector_url, timeout_s=30))
         self._gpus = GpuMonitor(host=self._host, clock=self._clock.now_ns, hz=settings.gpu_hz or 1)
+        self._scraper = Scraper(
+            settings.scrape, settings.scrape_hz, settings.replica_name, self._host, self._clock.now_ns
+        )
+        self._exporter = Exporter(settings.collector_url)
         self._rivals = Rivals()
         self._heartbeats = 0
 
     def run(self, stop: threading.Event) -> None:
         if self._settings.gpu_hz:
             self._gpus.start()
+        self._scraper.start()
+        self._exporter.start()
         now = self._clock.monotonic_ns
         sample_ns = int(1e9 / (self._settings.host_hz or 1))
         next_sample = next_heartbeat = now()
@@ -84,6 +92,9 @@ class Agent:
         finally:
             self._listener.close()
             self._gpus.stop()
+            self._scraper.stop()
+        self._exporter.stop()
+        self._spool_batch()  # With the count of what could not be exported.
         if not self._shipper.stop(STOP_WAIT_S):
             log.warning("some batches stay in the spool; they are sent when the agent next starts")
 
@@ -127,6 +138,7 @@ class Agent:
         samples, events = self._gpus.drain()
         join.records.gpus += samples
         join.records.gpu_events += events
+        self._scraper.drain_into(join.records, samples)
         now = self._clock.monotonic_ns()
         t_ns = now + self._clock.offset_ns
         for source in (*join.sources, *join.departed):
@@ -152,9 +164,10 @@ class Agent:
         process.gpu = gpu
 
     def _unseen(self) -> list[str]:
-        unseen = self._gpus.not_visible() if self._settings.gpu_hz else []
+        unseen = self._scraper.not_visible(self._gpus.not_visible() if self._settings.gpu_hz else [])
+        unseen += self._exporter.not_visible()
         if any(not self._probe(source) and not source.process.recording for source in self._join.sources):
-            unseen = [*unseen, "Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true."]
+            unseen.append("Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true.")
         return unseen
 
     def _spool_batch(self) -> None:
@@ -162,9 +175,14 @@ class Agent:
         drops, self._join.drops = self._join.drops, Counter()
         drops["traces", ""], self._traces.over_budget = self._traces.over_budget, 0
         drops["gpu_probes", ""] += self._gpus.take_dropped()
+        drops["scrapes", ""] += self._scraper.take_dropped()
+        self._exporter.take(records)
+        drops["otlp_out", ""] += self._exporter.take_dropped()
         drops["collector", "agent"] += self._shipper.take_refused()
         now_ns = self._clock.now_ns()
         records.drops = [Drop(now_ns, stage, count, source) for (stage, source), count in drops.items() if count]
+        if not records:
+            return
         data = codec.pack(codec.Batch(self._sender, self._spool.next_number, records))
         self._join.drops["spool", ""] += self._spool.add(data, len(records))
         self._shipper.wake()
