@@ -51,6 +51,7 @@ class Engine(Laggard):
         dashboard: bool = False,
         cgroup: Path | None = None,
         gpus: bool = False,
+        every_way_in: bool = False,
     ) -> None:
         port, self.model, self.ranks = free_port(), MODELS[1 if small else ranks], ranks
         self.api = f"http://127.0.0.1:{port}"
@@ -59,6 +60,11 @@ class Engine(Laggard):
         command += ["--dtype", "float32", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
         command += _SMALL if small else ["--max-model-len", "1024"]
         command += [*["--enforce-eager"] * (not compiled), *flags]
+        if every_way_in:
+            grpc_port = str(free_port())
+            command += ["--otlp-traces-endpoint", f"http://127.0.0.1:{grpc_port}"]
+            laggard_flags = [*laggard_flags, "--grpc-port", grpc_port, "--upstream", self.api]
+            laggard_flags += ["--scrape", f"{self.api}/metrics"]
         self.faults = folder / "faults"
         self.faults.mkdir(parents=True, exist_ok=True)
         self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=ranks) if gpus else None
@@ -68,7 +74,7 @@ class Engine(Laggard):
         environment = _QUIET | {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
-            "PYTHONPATH": str(_plugin_folder(folder)),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_plugin_folder(folder)), os.environ.get("PYTHONPATH")])),
             "LAB_ASYNC": "1" * async_scheduling,
             "LAB_FAULTS": str(self.faults),
             **(self.gpus.env if self.gpus else {}),

@@ -109,6 +109,11 @@ def checked(row_type: type[Row], values: dict[str, Any]) -> Row:
     return consistent(row_type(*msgspec.structs.astuple(twin)))
 
 
+def bounded(row: Row) -> Row:
+    """Holds a row that was made here, of values from outside, to the same limits."""
+    return checked(type(row), msgspec.to_builtins(row))
+
+
 def consistent(row: Row) -> Row:
     """What types alone cannot say."""
     start, end = getattr(row, "start_ns", None), getattr(row, "end_ns", None)

@@ -16,7 +16,7 @@ from laggard.demo.player import RECORDING
 from laggard.diagnosis import Experience, diagnose, story
 from laggard.diagnosis.laggards import laggards
 from laggard.recording.read import read_recordings
-from laggard.records.rows import TABLES, Records
+from laggard.records.rows import TABLES, Records, Request
 from tests.diagnosis.test_causes import CASES
 from tests.support.engine_model import Engine, Job, ns
 
@@ -124,8 +124,8 @@ def test_a_culprit_that_still_runs_is_named():
     assert any("during the prefill of long (tenant dune, 20,000 prompt tokens)" in each for each in stories)
 
 
-def test_without_steps_nothing_is_claimed():
-    for verdict in verdicts_of(Records(Engine(seconds=2).run().requests)).values():
+def test_without_steps_or_enough_requests_nothing_is_claimed():
+    for verdict in verdicts_of(Records([Request(f"r{n}", 10**18, 10**18 + n * 10**9) for n in (1, 9)])).values():
         assert [cause["cause"] for cause in verdict["causes"]] == ["unexplained"]
         assert "its own work is not known" in verdict["story"]
 

@@ -4,8 +4,7 @@ import pytest
 
 from laggard.errors import LaggardError
 from laggard.files.file import HEAD_CHARS
-from laggard.files.results import UNTIMED
-from laggard.records.rows import RUN
+from laggard.records.rows import RUN, UNTIMED
 from tests.support.load_tools import T, figures, lists, read, saved, sglang_run, vllm_run
 
 

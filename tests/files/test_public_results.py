@@ -7,10 +7,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from laggard.files.results import UNTIMED, OnlySummary
+from laggard.files.results import OnlySummary
 from laggard.records.groups import grouped
 from laggard.records.latency import gaps_ns, measure
-from laggard.records.rows import RUN
+from laggard.records.rows import RUN, UNTIMED
 from tests.support.load_tools import read
 
 

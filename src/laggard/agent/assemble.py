@@ -8,13 +8,9 @@ from dataclasses import dataclass, field
 from laggard.agent.sequences import Sequence, Sequences
 from laggard.records import wire
 from laggard.records.latency import note_chunks
-from laggard.records.rows import PROXY, Process, Request, Trace
+from laggard.records.rows import INSTANTS, PROXY, Process, Request, Trace
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
-_MARKS = (
-    *("start_ns", "end_ns", "attempt_ns", "arrival_ns", "submitted_ns", "queued_ns", "first_scheduled_ns"),
-    *("first_token_ns", "last_token_ns", "frontend_done_ns", "first_chunk_ns", "max_gap_end_ns"),
-)
 
 
 @dataclass(slots=True)
@@ -53,7 +49,7 @@ def assemble(
         trace.chunk_ns, trace.chunk_tokens = [t + offset_ns for t in times], list(request.chunk_tokens)
     elif request.chunk_ns:
         row.first_chunk_ns = request.chunk_ns[0]
-    for mark in _MARKS:
+    for mark in INSTANTS:
         if (monotonic_ns := getattr(row, mark)) is not None:
             setattr(row, mark, monotonic_ns + offset_ns)
     return row, trace

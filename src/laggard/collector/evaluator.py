@@ -6,6 +6,7 @@ import threading
 
 from laggard.codec import Batch
 from laggard.diagnosis import Experience, diagnose
+from laggard.diagnosis.causes import replica_imbalance
 from laggard.records.groups import grouped
 from laggard.records.rows import Records, Request, Verdict
 from laggard.records.summary import TimeRange
@@ -75,7 +76,11 @@ class Evaluator:
         start_ns = max(min(request.start_ns for request in requests), requests[0].end_ns - MAX_LOOK_BACK_NS)
         span = TimeRange(max(0, start_ns - CONTEXT_NS), requests[-1].end_ns + CONTEXT_NS)
         try:
-            return list(diagnose(verdicts.evidence(self._database, replica, span), requests, self._experience))
+            evidence = verdicts.evidence(self._database, replica, span)
+            # Other replicas matter only to one that keeps requests waiting, and reading them costs their square.
+            if any(map(_waited_long, requests)):
+                evidence.requests += verdicts.others(self._database, replica, span)
+            return list(diagnose(evidence, requests, self._experience))
         except Exception as error:
             # The store may be back in a moment, and a verdict is stored only once.
             self._failures += 1
@@ -86,4 +91,15 @@ class Evaluator:
             log.exception(
                 "could not diagnose %d requests of %s, so they are stored as unexplained", len(requests), replica
             )
-            return list(diagnose(Records(), requests))
+            return [verdict for request in requests for verdict in diagnose(Records(), [_bare(request)])]
+
+
+def _bare(request: Request) -> Request:
+    """Nothing is left on it to trip over."""
+    kept = ("id", "start_ns", "end_ns", "outcome", "replica", "model", "route", "tenant")
+    return Request(**{name: getattr(request, name) for name in kept})
+
+
+def _waited_long(request: Request) -> bool:
+    served_ns = request.first_scheduled_ns or request.first_chunk_ns or request.end_ns
+    return served_ns - request.start_ns >= replica_imbalance.MIN_SHARE * (request.end_ns - request.start_ns)

@@ -10,10 +10,9 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
 
 from laggard import codec
+from laggard.collector.inbox import Inbox
 from laggard.records.rows import Drop
 from laggard.records.wire import BATCH_MEDIA_TYPE
-from laggard.store.database import Database
-from laggard.store.write import write_batch
 
 MAX_WAITING = 16
 
@@ -21,8 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Ingest:
-    def __init__(self, database: Database, registry: CollectorRegistry) -> None:
-        self._database = database
+    def __init__(self, inbox: Inbox, registry: CollectorRegistry) -> None:
+        self._inbox = inbox
         self._thread = ThreadPoolExecutor(1, "ingest")
         self._waiting = 0
         self._rows = Counter("laggard_rows_received", "Valid rows taken in", ["table"], registry=registry)
@@ -51,7 +50,7 @@ class Ingest:
         if batch.rejected:
             log.warning("left out %d rows of a batch, the first for: %s", len(batch.rejected), batch.rejected[0])
             batch.records.drops.append(Drop(time.time_ns(), "collector", len(batch.rejected)))
-        stored = write_batch(self._database, batch)
+        stored = self._inbox.take_batch(batch)
         self._rejected.inc(len(batch.rejected))
         for table, rows in stored.items():
             self._rows.labels(table).inc(rows)

@@ -16,9 +16,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from laggard import __version__, codec
 from laggard.client import is_loopback
 from laggard.collector.evaluator import Evaluator
+from laggard.collector.inbox import Inbox
 from laggard.collector.ingest import Ingest
+from laggard.collector.otlp import Receiver, grpc_server
 from laggard.collector.questions import QUESTIONS
 from laggard.errors import LaggardError
+from laggard.flow_rules import parse_flow_rules
 from laggard.folders import locked
 from laggard.ports import listen
 from laggard.settings import Settings
@@ -29,31 +32,38 @@ log = logging.getLogger(__name__)
 
 
 def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
-    url = settings.clickhouse
+    url, rules = settings.clickhouse, parse_flow_rules(settings.flow)
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
         closing(Database.server(url) if url else Database.embedded(settings.data_dir / "store")) as database,
     ):
         migrate(database)
-        log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
-        ready()
-        with Evaluator(database):
-            asyncio.run(_Server(database, local_only=is_loopback(settings.host)).serve(listener, stop))
+        # They stop in reverse, so that what the inbox still holds gets its verdicts.
+        with (
+            Evaluator(database),
+            Inbox(database, rules) as inbox,
+            closing(Receiver(inbox.take_spans, rules)) as receiver,
+            grpc_server(receiver, settings.host, settings.grpc_port),
+        ):
+            log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
+            ready()
+            asyncio.run(_Server(database, inbox, receiver, is_loopback(settings.host)).serve(listener, stop))
 
 
 class _Server:
-    def __init__(self, database: Database, local_only: bool) -> None:
-        self._database, self._local_only = database, local_only
+    def __init__(self, database: Database, inbox: Inbox, receiver: Receiver, local_only: bool) -> None:
+        self._database, self._receiver, self._local_only = database, receiver, local_only
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._ingest = Ingest(database, self._registry)
+        self._ingest = Ingest(inbox, self._registry)
         self._readers = ThreadPoolExecutor(2, "reader")
 
     async def serve(self, listener: socket.socket, stop: threading.Event) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
         app.router.add_get("/healthz", self._healthz)
         app.router.add_get("/metrics", self._metrics)
+        app.router.add_routes(self._receiver.routes())
         app.router.add_post("/api/v1/batches", self._ingest.handle)
         app.router.add_get(f"/api/v1/{{question:{'|'.join(QUESTIONS)}}}", self._answer)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=3, auto_decompress=False)

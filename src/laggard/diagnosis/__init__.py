@@ -1,7 +1,8 @@
 """Partitions each request's time into its own work, causes and `unexplained`. No I/O and no clock.
 
 `timeline` lays one scheduler's steps end to end, `cost` learns what each should have taken, `ledger` gives each
-step's time to the causes, and `verdict` sums the steps that a request lived through. `docs/causes.md` has the method.
+step's time to the causes, and `verdict` sums the steps that a request lived through. Without steps, `usual` estimates
+the own work, and `findings` infers causes from the other requests of the `scene`. `docs/causes.md` has the method.
 """
 
 from collections import defaultdict
@@ -9,11 +10,13 @@ from collections.abc import Iterable, Iterator
 
 from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.evidence import Evidence, by_replica
+from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
+from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.timeline import Timeline
 from laggard.diagnosis.verdict import VERSION, judge
-from laggard.records.rows import Records, Request, Step, Verdict
+from laggard.records.rows import UNTIMED, Records, Request, Step, Verdict
 
 __all__ = ["VERSION", "Experience", "diagnose"]
 
@@ -27,17 +30,21 @@ def diagnose(
     """
     wanted = defaultdict(list)
     for request in records.requests if requests is None else requests:
-        wanted[request.replica].append(request)
+        if request.finish_reason != UNTIMED:
+            wanted[request.replica].append(request)
     for replica, rows in by_replica(records, wanted).items():
         evidence = Evidence(replica, rows, wanted[replica])
         steps: defaultdict[str, list[Step]] = defaultdict(list)
         for step in rows.steps:
             steps[step.scheduler].append(step)
         ledgers = [Ledger(Timeline(evidence, own), experience or Experience()) for own in steps.values()]
-        front = Front(evidence)
+        front, findings = (
+            Front(evidence),
+            Findings(Scene(evidence, [each.timeline for each in ledgers], records.requests)),
+        )
         for request in wanted[replica]:
             ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
             # One that was given up while it waited is in no step, yet met the steps of that time.
             if not ledger and len(ledgers) == 1 and request.outcome != "completed" and request.queued_ns:
                 ledger = ledgers[0]
-            yield judge(request, ledger, front)
+            yield judge(request, ledger, front, findings)

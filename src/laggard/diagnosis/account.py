@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 
 from laggard.diagnosis import ledger as columns
 from laggard.diagnosis.causes import batch_size, preemption, prefill_stall
-from laggard.diagnosis.causes.base import Cause, Claim, Stop
+from laggard.diagnosis.causes.base import OWN, Cause, Claim, Found, Metric, Stop
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
-from laggard.records.latency import handed_over_ns
+from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.usual import Segment, from_spans
+from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 
 STEPS_IN_FLIGHT = 2  # With async scheduling, a newcomer waits for the running step and the one already planned.
+
+Source = Claim | Stop | Found
 
 
 @dataclass(slots=True)
@@ -21,16 +25,27 @@ class Entry:
 
     cause: Cause
     ns: float = 0
-    sources: list[tuple[Claim | Stop, float]] = field(default_factory=list)
+    sources: list[tuple[Source, float]] = field(default_factory=list)
     stretches: list[tuple[float, float]] = field(default_factory=list)  # Positions at which others are to blame.
 
 
 class Account:
-    def __init__(self) -> None:
-        self.own_ns = self.engine_ns = self.present = 0.0
+    def __init__(self, metric: Metric, start: float, end: float) -> None:
+        self.metric, self.start, self.end = metric, start, end
+        self.own_ns = self.own_prefill_ns = self.engine_ns = self.present = 0.0
         self.entries: dict[str, Entry] = {}
+        self.segments: list[Segment] = []
 
-    def add(self, cause: Cause, ns: float, source: Claim | Stop | None, stretch: tuple[float, float] | None) -> None:
+    def move(self, name: str, cause: Cause, ns: float, source: Source) -> None:
+        """From own work, from another cause, or else from what is unexplained."""
+        if name == OWN:
+            self.own_ns -= ns
+        elif entry := self.entries.get(name):
+            kept = max(0, 1 - ns / entry.ns)
+            entry.ns, entry.sources = entry.ns * kept, [(each, part * kept) for each, part in entry.sources]
+        self.add(cause, ns, source, None)
+
+    def add(self, cause: Cause, ns: float, source: Source | None, stretch: tuple[float, float] | None) -> None:
         if ns <= 1:
             return
         entry = self.entries.get(cause.name) or self.entries.setdefault(cause.name, Entry(cause))
@@ -46,11 +61,17 @@ class Account:
 class Case:
     """One request's way through the front end and the engine. Times count from the evidence's origin."""
 
-    def __init__(self, request: Request, ledger: Ledger | None, front: Front) -> None:
-        self.request, self._ledger, self._front = request, ledger, front
+    def __init__(self, request: Request, ledger: Ledger | None, front: Front, scene: Scene) -> None:
+        self.request, self._ledger, self._front, self._scene = request, ledger, front, scene
+        self.has_steps = ledger is not None
         self._origin_ns = front.evidence.origin_ns
         self.start, self.end = request.start_ns - self._origin_ns, request.end_ns - self._origin_ns
-        self.entered = self._moment(handed_over_ns(request), self.start, self.start)
+        self._began = last_attempt_ns(request) - self._origin_ns
+        self.entered = self._moment(handed_over_ns(request), self._began, self._began)
+        if from_spans(request):
+            self.entered = min(self.entered, self._began + front.usual_in)
+        served_ns = request.first_scheduled_ns or request.first_token_ns or request.first_chunk_ns
+        self.waited = self.entered, self._moment(served_ns, self.end, self.entered)
         finished = request.outcome == "completed" or request.frontend_done_ns is not None
         self.left = self._moment(request.last_token_ns if finished else None, self.end, self.entered)
         self._runs: list[int] = []
@@ -69,17 +90,20 @@ class Case:
         return default if t_ns is None else min(max(t_ns - self._origin_ns, earliest), self.end)
 
     def whole(self) -> Account:
-        return self._account(self.start, self.left, self.end)
+        return self._account("e2e", self.start, self.left, self.end)
 
     def until_first_chunk(self, ttft_ns: float) -> Account:
         end = self.start + ttft_ns
-        return self._account(self.start, min(end, self._moment(self.request.first_token_ns, end, self.entered)), end)
+        ready = min(end, self._moment(self.request.first_token_ns, end, self.entered))
+        return self._account("ttft", self.start, ready, end)
 
     def gap(self, end_ns: int, length_ns: int) -> Account:
         """The engine's part lasts until it next gave this request a token."""
         end = float(end_ns - self._origin_ns)
         start = ready = end - length_ns
-        if self._ledger and start < self.left:
+        if not self._ledger:
+            ready = self.left
+        elif start < self.left:
             timeline = self._ledger.timeline
             position = timeline.position(start)
             rows = (timeline.runs.rows[run] for run in self._runs)
@@ -88,16 +112,18 @@ class Case:
                 default=None,
             )
             ready = end if tick is None else float(timeline.end[tick])
-        return self._account(start, min(max(ready, start), end), end)
+        return self._account("gap", start, min(max(ready, start), end), end)
 
-    def _account(self, start: float, ready: float, end: float) -> Account:
+    def _account(self, metric: Metric, start: float, ready: float, end: float) -> Account:
         """The output that ends this stretch was made at `ready`."""
-        account, front, entered = Account(), self._front, min(max(start, self.entered), ready)
-        if start < entered:
-            self._outside(account, start, entered, entered, front.usual_in)
+        account, front, entered = Account(metric, start, end), self._front, min(max(start, self.entered), ready)
+        if (began := max(start, self._began)) < entered:
+            self._outside(account, began, entered, entered, front.usual_in)
         if entered < ready and self._ledger:
             entered = self._still_in_front_end(account, entered, ready)
             self._inside(account, self._ledger, *map(self._ledger.timeline.position, (entered, ready)))
+        elif entered < ready:
+            self._estimated(account, self._still_in_front_end(account, entered, ready), ready)
         if ready < end:
             left_ns = self._outside(account, ready, self._last_stop_that_counts(ready, end), end, front.usual_out)
             for cause, stop, ns in front.undelivered(self.request, ready, end, left_ns):
@@ -128,6 +154,20 @@ class Case:
                 account.add(cause, ns, stop, None)
                 entered += ns
         return entered
+
+    def _estimated(self, account: Account, start: float, end: float) -> None:
+        for segment in self._scene.segments(self.request):
+            length = min(segment.end, end) - max(segment.start, start)
+            if length <= 0 or (account.metric == "ttft" and segment.kind == "decode"):
+                continue
+            known_ns, own_ns = segment.own_ns + segment.spare_ns, segment.own_ns
+            if account.metric == "gap":
+                own_ns = own_ns / max(1, sum(self.request.gap_counts))
+            own_ns = min(own_ns, length)
+            clipped = max(segment.start, start), min(segment.end, end)
+            account.segments.append(Segment(segment.kind, *clipped, own_ns, length - own_ns if known_ns else 0))
+            account.own_ns += own_ns
+            account.own_prefill_ns += own_ns * (segment.kind in ("prefill", "head"))
 
     def _inside(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
         sums = ledger.between(start, end)
@@ -178,6 +218,7 @@ class Case:
             )
         sums, stretch = ledger.between(start, end), (start, end)
         account.own_ns += sums[columns.BASE] + own["prefill"] + own["decode"]
+        account.own_prefill_ns += own["prefill"]
         account.add(preemption.CAUSE, own["again"], None, stretch)
         account.add(prefill_stall.CAUSE, sums[columns.PREFILL] - own["prefill"] - own["again"], None, stretch)
         account.add(batch_size.CAUSE, sums[columns.DECODE] - own["decode"], None, stretch)

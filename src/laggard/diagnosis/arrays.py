@@ -35,6 +35,21 @@ def stretches(mask: Array) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def non_negative_least_squares(matrix: Array, target: Array) -> Array:
+    """Drops the most negative feature until none is, which is close enough for a handful and needs no SciPy."""
+    norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
+    scaled = matrix / np.where(norms > 0, norms, 1)
+    gram, moments = scaled.T @ scaled, scaled.T @ target
+    active, prices = np.flatnonzero(norms > 0), np.zeros(norms.size)
+    while active.size:
+        solved = np.linalg.lstsq(gram[np.ix_(active, active)], moments[active], rcond=1e-10)[0]
+        if solved.min() >= 0:
+            prices[active] = solved / norms[active]
+            break
+        active = np.delete(active, solved.argmin())
+    return prices
+
+
 class Curve:
     """Time lost so far, as it grows. It answers how much was lost between any two moments."""
 
@@ -59,3 +74,28 @@ class Curve:
         if not self.times.size:
             return np.zeros_like(start, dtype=float)
         return np.interp(end, self.times, self._lost) - np.interp(start, self.times, self._lost)
+
+
+class Tally:
+    """How many intervals are open, over time."""
+
+    def __init__(self, starts: Array, ends: Array) -> None:
+        times = np.concatenate([starts, ends])
+        order = np.argsort(times, kind="stable")
+        self._times, self._ends = times[order], np.sort(ends)
+        self._counts = np.cumsum(np.where(order < starts.size, 1, -1))
+        self.most = int(self._counts.max(initial=0))
+        self.area = Curve.of_losses(self._times, self._counts[:-1] * np.diff(self._times))
+        self._above: dict[float, Curve] = {}
+
+    def at(self, times: Array) -> Array:
+        after = np.searchsorted(self._times, times, "right")
+        return np.asarray(np.where(after > 0, self._counts[after - 1], 0) if self.most else after)
+
+    def time_at_least(self, count: float, start: float, end: float) -> float:
+        if count not in self._above:
+            self._above[count] = Curve.of_losses(self._times, (self._counts[:-1] >= count) * np.diff(self._times))
+        return float(self._above[count].between(start, end))
+
+    def fell_between(self, start: float, end: float) -> bool:
+        return bool(np.searchsorted(self._ends, end, "right") > np.searchsorted(self._ends, start))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, rolling_median, spread
+from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_median, spread
 from laggard.diagnosis.timeline import Timeline
 
 KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
@@ -90,7 +90,7 @@ def _fit(features: Array, times: Array) -> Array:
     scale, trust, evened = times, np.ones(times.size), times
     for round_ in range(ROUNDS):
         weights = np.sqrt(trust) / scale
-        prices = _non_negative_least_squares(features * weights[:, None], evened * weights)
+        prices = non_negative_least_squares(features * weights[:, None], evened * weights)
         predicted = np.maximum(features @ prices, 1)
         if round_ >= ROUNDS // 4:
             spell = rolling_median(np.log(times / predicted), SPELL_STEPS)
@@ -98,19 +98,4 @@ def _fit(features: Array, times: Array) -> Array:
         errors = np.log(evened / predicted)
         trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
         scale = np.sqrt(predicted * evened)
-    return prices
-
-
-def _non_negative_least_squares(matrix: Array, target: Array) -> Array:
-    """Drops the most negative feature until none is, which is close enough for eight of them and needs no SciPy."""
-    norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
-    scaled = matrix / np.where(norms > 0, norms, 1)
-    gram, moments = scaled.T @ scaled, scaled.T @ target
-    active, prices = np.flatnonzero(norms > 0), np.zeros(norms.size)
-    while active.size:
-        solved = np.linalg.lstsq(gram[np.ix_(active, active)], moments[active], rcond=1e-10)[0]
-        if solved.min() >= 0:
-            prices[active] = solved / norms[active]
-            break
-        active = np.delete(active, solved.argmin())
     return prices

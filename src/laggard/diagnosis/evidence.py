@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
-from laggard.records.rows import GpuSample, HostSample, Pause, Records, Request
+from laggard.records.rows import Gauge, GpuSample, HostSample, Pause, Records, Request
 from laggard.records.verdicts import Culprit
 
 FRONT_END = "api"
-_OF_A_REPLICA = ("requests", "running", "steps", "ranks", "pauses", "host", "processes")
+_OF_A_REPLICA = ("requests", "running", "steps", "ranks", "pauses", "host", "gauges", "processes")
 
 
 def by_replica(records: Records, replicas: Collection[str]) -> dict[str, Records]:
@@ -20,27 +20,38 @@ def by_replica(records: Records, replicas: Collection[str]) -> dict[str, Records
         for row in getattr(records, table):
             if row.replica in split:
                 getattr(split[row.replica], table).append(row)
+    # Spans and a scrape may give one engine different names.
+    if len({row.replica for row in records.gauges}) == len({row.replica for row in records.requests}) == 1:
+        for rows in split.values():
+            rows.gauges = records.gauges
     return split
 
 
 class Samples:
-    """One process's or one GPU's readings, as columns."""
+    """The readings of one process, GPU or scraped engine, as columns."""
 
-    def __init__(self, rows: list[HostSample] | list[GpuSample], origin_ns: int) -> None:
+    def __init__(self, rows: list[HostSample] | list[GpuSample] | list[Gauge], origin_ns: int) -> None:
         self.rows, self.times = rows, floats(row.t_ns - origin_ns for row in rows)
+        self._reach = 3 * np.median(np.diff(self.times)) if self.times.size > 1 else 0
+        self._positions = np.arange(self.times.size, dtype=float)
+        self._columns: dict[str, Array] = {}
+        self._rises: dict[str, Array] = {}
 
     def column(self, name: str) -> Array:
-        return floats(getattr(row, name) for row in self.rows)
+        if name not in self._columns:
+            self._columns[name] = floats(getattr(row, name) for row in self.rows)
+        return self._columns[name]
 
     def rises(self, counter: str) -> Array:
         """Between each sample and the next; 0 where the counter is unread or began again."""
-        return np.asarray(np.clip(np.nan_to_num(np.diff(self.column(counter))), 0, None))
+        if counter not in self._rises:
+            self._rises[counter] = np.clip(np.nan_to_num(np.diff(self.column(counter))), 0, None)
+        return self._rises[counter]
 
     def at(self, name: str, times: Array) -> Array:
         """The reading nearest each time, or NaN where the samples have stopped."""
-        nearest = np.rint(np.interp(times, self.times, np.arange(self.times.size))).astype(int)
-        reach = 3 * np.median(np.diff(self.times)) if self.times.size > 1 else 0
-        return np.where(np.abs(self.times[nearest] - times) <= reach, self.column(name)[nearest], np.nan)
+        nearest = np.rint(np.interp(times, self.times, self._positions)).astype(int)
+        return np.where(np.abs(self.times[nearest] - times) <= self._reach, self.column(name)[nearest], np.nan)
 
 
 class Evidence:

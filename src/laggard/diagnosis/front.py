@@ -8,7 +8,7 @@ from laggard.diagnosis.arrays import Curve, spread
 from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.causes.base import Cause, Delivery, Stop
 from laggard.diagnosis.evidence import Evidence
-from laggard.records.latency import handed_over_ns
+from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 
 MIN_REQUESTS = 5  # To know what is usual.
@@ -21,7 +21,7 @@ class Front:
         self.evidence = evidence
         self.stops = [(cause, stop) for cause in CAUSES if cause.stops for stop in cause.stops(evidence)]
         done = [request for request in evidence.requests if request.outcome == "completed"]
-        self.usual_in, _ = _usual([t - each.start_ns for each in done if (t := handed_over_ns(each))])
+        self.usual_in, _ = _usual([t - last_attempt_ns(each) for each in done if (t := handed_over_ns(each))])
         self.usual_out, self._most_out = _usual(
             [each.end_ns - each.last_token_ns for each in done if each.last_token_ns]
         )

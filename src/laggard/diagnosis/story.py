@@ -30,11 +30,15 @@ def explain(verdict: Verdict) -> dict[str, Any]:
 
 def _story(verdict: Verdict, charges: list[Charge]) -> str:
     total = duration(verdict.latency_ms) + ("" if verdict.outcome == "completed" else f" ({verdict.outcome})")
-    if verdict.concurrency is None:
-        sentences = [f"{total}. No steps were recorded for it, so its own work is not known."]
-    else:
+    if verdict.from_steps:
         sentences = [f"{total}, of which its own work needed {duration(verdict.own_ms)}."]
-    told = [charge for charge in charges if charge["ms"] >= MIN_SHARE * verdict.latency_ms]
+    elif verdict.own_ms:
+        sentences = [
+            f"{total}, of which its own work needed about {duration(verdict.own_ms)}, judging by others like it."
+        ]
+    else:
+        sentences = [f"{total}. No steps were recorded for it, so its own work is not known."]
+    told = [charge for charge in charges if charge["ms"] >= MIN_SHARE * verdict.latency_ms or "ttft_ms" in charge]
     if verdict.own_ms >= MOSTLY_OWN * verdict.latency_ms > 0:
         sentences.append("It ran at about normal speed for its size.")
     sentences += [_sentence(charge) for charge in told if charge["cause"] != UNEXPLAINED][:MAX_CAUSES]
@@ -51,7 +55,7 @@ def _sentence(charge: Charge) -> str:
     # Saying that one request did it needs that one to have done most of it.
     shared = bool(culprits) and "request" in culprits[0] and culprits[0].get("ms", 0) < charge["ms"] / 2
     who = f"others, led by {describe(culprits[0])}" if shared else describe(culprits[0]) if culprits else "others"
-    text = template.format(time=duration(charge["ms"]), who=who)
+    text = template.format(time=duration(charge["ms"]), who=who, ttft=duration(charge.get("ttft_ms", 0)))
     if "behind" in charge:
         text += f"; behind that was {upset(charge['behind'])}"
     return text + (" (inferred)." if charge.get("basis") == "inferred" else ".")

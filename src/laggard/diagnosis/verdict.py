@@ -10,6 +10,7 @@ from laggard.diagnosis.backlog import queue_behind
 from laggard.diagnosis.causes import queueing
 from laggard.diagnosis.causes.base import Claim
 from laggard.diagnosis.crowd import MAX_CULPRITS
+from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
 from laggard.records.latency import measure
@@ -21,25 +22,32 @@ MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
 
 
-def judge(request: Request, ledger: Ledger | None, front: Front) -> Verdict:
-    case, ms = Case(request, ledger, front), measure(request)
-    whole, latency_ns = case.whole(), request.end_ns - request.start_ns
+def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findings) -> Verdict:
+    case, ms = Case(request, ledger, front, findings.scene), measure(request)
+    whole, latency_ns = findings.add_to(case.whole(), case), request.end_ns - request.start_ns
+    ttft = gap = None
+    if ms["ttft"] is not None:
+        ttft = findings.add_to(case.until_first_chunk(ms["ttft"] * 1e6), case)
+    if request.max_gap_end_ns and request.max_gap_ns:
+        gap = findings.add_to(case.gap(request.max_gap_end_ns, request.max_gap_ns), case)
     latency_ms = latency_ns / 1e6
     charges = [
         _charge(entry, request, ledger, front, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
         for entry in whole.entries.values()
         if entry.ns >= MIN_SHARE * latency_ns
     ]
+    for name, entry in ttft.entries.items() if ttft else ():
+        if entry.cause.spares_the_end:
+            at_the_end_ns = whole.entries[name].ns if name in whole.entries else 0
+            charge = _charge(entry, request, ledger, front, blame=False)
+            charge |= {"ms": round(at_the_end_ns / 1e6, 3), "ttft_ms": charge["ms"]}
+            charges = [*(each for each in charges if each["cause"] != name), charge]
     caused_ms = sum(charge["ms"] for charge in charges)
     own_ms = max(0.0, round(min(whole.own_ns / 1e6, latency_ms - caused_ms), 3))
     if (unexplained_ms := round(latency_ms - own_ms - caused_ms, 3)) > 0:
         charges.append({"cause": UNEXPLAINED, "ms": unexplained_ms})
     charges.sort(key=lambda charge: -charge["ms"])
 
-    ttft = None if ms["ttft"] is None else case.until_first_chunk(ms["ttft"] * 1e6)
-    gap = (
-        case.gap(request.max_gap_end_ns, request.max_gap_ns) if request.max_gap_end_ns and request.max_gap_ns else None
-    )
     # A cause may stretch a gap or the TTFT and cost nothing end to end.
     names = [charge["cause"] for charge in charges]
     parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
@@ -57,6 +65,7 @@ def judge(request: Request, ledger: Ledger | None, front: Front) -> Verdict:
         cause_gap_ms=[parts[1].get(name, 0.0) for name in names],
         culprits=[_first_name(charge) for charge in charges] + [""] * len(only_in_parts),
         detail=Text(json.dumps(charges, separators=(",", ":"), ensure_ascii=False)),
+        from_steps=case.has_steps,
         ttft_ms=ms["ttft"],
         max_gap_ms=ms["max_gap"],
         outcome=request.outcome,
@@ -92,7 +101,7 @@ def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front,
 def _named_by_sources(entry: Entry) -> list[Culprit]:
     totals: defaultdict[str, float] = defaultdict(float)
     culprits = {}
-    for source, ns in entry.sources:
+    for source, ns in (pair for pair in entry.sources if pair[0].culprit):
         totals[name := culprit_name(source.culprit)] += ns
         culprits[name] = source.culprit
     largest = sorted(totals, key=lambda name: -totals[name])[:MAX_CULPRITS]

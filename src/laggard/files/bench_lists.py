@@ -45,6 +45,7 @@ class _Entry(msgspec.Struct):
 class _Summary(msgspec.Struct):
     completed: Count | None = None
     median_ttft_ms: float | None = None
+    p99_ttft_ms: float | None = None
     median_e2e_latency_ms: float | None = None
 
 
@@ -146,6 +147,7 @@ def _untimed_notes(calls: list[Call], summary: _Summary) -> Iterator[str]:
         yield f"The tool counts {summary.completed:,} as completed, but {len(completed):,} have times and no error."
     if blank := sum(not timing.length_ns for timing in completed):
         published = f", which gives it a median TTFT of {duration(ms)}" if (ms := summary.median_ttft_ms) else ""
+        published += f" and a P99 of {duration(ms)}" if published and (ms := summary.p99_ttft_ms) else ""
         yield (
             f"{counted(blank)} completed with no output and no times: counted, but in no percentile. "
             f"The tool takes each as 0 ms{published}."

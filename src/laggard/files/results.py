@@ -13,9 +13,8 @@ from laggard.codec import BadRow
 from laggard.errors import LaggardError
 from laggard.files.file import File, Row
 from laggard.records.latency import note_chunks
-from laggard.records.rows import MAX_LABEL_CHARS, Request, Trace
+from laggard.records.rows import MAX_LABEL_CHARS, UNTIMED, Request, Trace
 
-UNTIMED = "untimed"  # The finish reason of a completed request whose end was not measured.
 LONGEST_S = 86_400
 _LATEST_S = 7 * 10**9  # The year 2191.
 _SLACK_NS = 5_000_000  # Tools read the clock anew for each figure.

@@ -9,7 +9,7 @@ from typing import Any
 from laggard.codec import BadRow, checked
 from laggard.records.batches import Batch, Work
 from laggard.records.latency import note_chunks
-from laggard.records.rows import RankStep, Request, Step, Trace
+from laggard.records.rows import INSTANTS, RankStep, Request, Step, Trace
 
 FORMAT = 1
 Line = dict[str, Any]
@@ -31,12 +31,7 @@ PLAIN_TABLES = (
 
 # In a file a point in time has no suffix; a duration keeps its `_ns`.
 _INSTANTS = {
-    f"{name}_ns": name
-    for name in (
-        *("t", "start", "end", "started", "scheduled", "executed", "arrival", "submitted", "queued"),
-        *("first_scheduled", "first_token", "last_token", "frontend_done", "first_chunk", "max_gap_end"),
-        *("attempt", "inputs_ready", "outputs_ready"),
-    )
+    name: name.removesuffix("_ns") for name in (*INSTANTS, "t_ns", "started_ns", "scheduled_ns", "executed_ns")
 }
 _FIELDS = {name: field for field, name in _INSTANTS.items()}
 _EARLIEST_NS = 10**17  # 1973. Anything less is in another unit.

@@ -12,7 +12,7 @@ from laggard.text import MAX_LINE_CHARS, numbered_lines, opened
 
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line number. Blank lines are passed over."""
-    for number, line in numbered_lines(path, str(path)):
+    for number, line in numbered_lines(path, str(path), MAX_LINE_CHARS):
         if line := line.strip("\x1a \t\r\n"):
             yield number, _parse(line, f"{path}, line {number}", "mend or remove that line")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from laggard.records.rows import Request
+from laggard.records.rows import UNTIMED, Request
 from laggard.records.sketch import sketch
 
 TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")
@@ -93,7 +93,7 @@ def measure(request: Request) -> dict[str, float | None]:
             ns[phase] = (ns[phase] or 0) + (end - start)
     # Half of the front end's time is not a measurement of it.
     served = [span.phase for span in cut if span.phase not in ("retry", "network")]
-    if "unmeasured" in (served[0], served[-1]):
+    if "unmeasured" in (served[0], served[-1]) or not (ns["frontend"] or request.submitted_ns):
         ns["frontend"] = None
     ns["e2e"] = request.end_ns - request.start_ns
     first = request.first_chunk_ns
@@ -107,6 +107,8 @@ def measure(request: Request) -> dict[str, float | None]:
         if request.output_tokens is not None and request.output_tokens > 1 and len(request.engine_ids) <= 1:
             ns["tpot"] = (request.end_ns - first) / (request.output_tokens - 1)
     ns["max_gap"], ns["collective"] = request.max_gap_ns, request.collective_ns
+    if request.finish_reason == UNTIMED:
+        ns = dict.fromkeys(PER_REQUEST) | {"ttft": ns["ttft"]}
     return {name: None if value is None else value / 1e6 for name, value in ns.items()}
 
 

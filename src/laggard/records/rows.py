@@ -18,6 +18,7 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 
 MAX_LABEL_CHARS = 256
 PROXY = "proxy"  # The name of its process.
+UNTIMED = "untimed"  # The finish reason of a completed request whose end was not measured.
 RUN = "run"  # The label that tells the runs of one file apart.
 Text = NewType("Text", str)  # Longer than a label.
 _NO_CAUSES = Text("[]")
@@ -74,6 +75,13 @@ class Request:
     @property
     def sequences(self) -> list[str]:
         return self.engine_ids or [self.id]
+
+
+INSTANTS = (  # A request's points in time, as against its lengths of time.
+    *("start_ns", "end_ns", "attempt_ns", "arrival_ns", "submitted_ns", "queued_ns", "first_scheduled_ns"),
+    *("first_token_ns", "inputs_ready_ns", "outputs_ready_ns", "last_token_ns", "frontend_done_ns"),
+    *("first_chunk_ns", "max_gap_end_ns"),
+)
 
 
 @dataclass(slots=True)

@@ -30,6 +30,7 @@ class Behind(_Named, total=False):
 
 class Charge(_Named, total=False):
     basis: Basis
+    ttft_ms: float  # For a cause that delays the first token and not the last.
     culprits: list[Culprit]
     behind: Behind
 

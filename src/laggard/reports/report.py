@@ -2,33 +2,29 @@
 
 from typing import Any
 
-from laggard.records.latency import METRICS, PHASES
+from laggard.records.latency import METRICS
 from laggard.records.shapes import shape_bounds
-from laggard.records.summary import LEVELS, Distribution, GpuSummary, Latency, Summary
+from laggard.records.summary import GpuSummary, Latency, Summary
 from laggard.records.throttle import throttle_reasons
+from laggard.reports.figures import figures
 from laggard.reports.flows import describe_flows
+from laggard.reports.headline import headline
 from laggard.reports.requests import describe_request
-from laggard.reports.tail import describe_tail, headline
+from laggard.reports.tail import describe_tail
 from laggard.reports.visibility import not_visible
-from laggard.units import duration
 
 Json = dict[str, Any]
 
 MAX_FAILURES = 5
-MIN_BEYOND = 5  # A percentile rests on the values above it. With fewer than these it is marked `too_few`.
 
 
 def build_report(summary: Summary) -> Json:
-    latency = _latency(summary.latency)
-    running = sum(agent.running for agent in summary.agents)
-    tail = describe_tail(summary)
     verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
-    return {
-        "summary": _sentence(summary, latency, running, tail),
+    report = {
         "requests": summary.outcomes["completed"],
         "failed": summary.outcomes["failed"],
         "cancelled": summary.outcomes["cancelled"],
-        "running": running,
+        "running": sum(agent.running for agent in summary.agents),
         "failures": dict(sorted(summary.failures.items(), key=lambda pair: (-pair[1], pair[0]))[:MAX_FAILURES]),
         "first_ns": summary.first_ns if summary.clocks <= {"epoch"} else None,
         "last_ns": summary.last_ns if summary.clocks <= {"epoch"} else None,
@@ -40,7 +36,7 @@ def build_report(summary: Summary) -> Json:
         "network": {"client": "client-side", "server": "server-side"}.get("+".join(summary.observers), "mixed")
         if summary.observers
         else None,
-        "latency_ms": latency,
+        "latency_ms": _latency(summary.latency),
         "mean_ms": {name: round(ms, 3) for name, ms in summary.mean_ms.items()},
         "tail_mean_ms": {name: round(ms, 3) for name, ms in summary.tail_ms.items()},
         "shapes": [
@@ -48,7 +44,7 @@ def build_report(summary: Summary) -> Json:
             for shape, metrics in sorted(summary.shapes.items())
             if "e2e" in metrics
         ],
-        **tail,
+        **describe_tail(summary),
         "flows": describe_flows(summary.flows, summary.flow_count),
         "ranks": [
             {
@@ -56,8 +52,8 @@ def build_report(summary: Summary) -> Json:
                 "rank": rank.rank,
                 "gpu": rank.gpu or None,
                 "steps": rank.steps,
-                "step_ms": rank.step and _figures(rank.step),
-                "collective_ms": rank.collective and _figures(rank.collective),
+                "step_ms": rank.step and figures(rank.step),
+                "collective_ms": rank.collective and figures(rank.collective),
             }
             for rank in sorted(summary.ranks, key=lambda rank: (rank.replica, rank.rank))
         ],
@@ -68,24 +64,11 @@ def build_report(summary: Summary) -> Json:
         "dropped": dict(sorted(summary.drops.items())),
         "not_visible": not_visible(summary),
     }
+    return {"summary": headline(report), **report}
 
 
 def _latency(latency: Latency) -> Json:
-    return {metric: _figures(latency[metric]) for metric in METRICS if metric in latency}
-
-
-def _figures(distribution: Distribution) -> Json:
-    # A nanosecond is the clock's own step; rounding there makes SQL and NumPy agree to the digit.
-    figures: Json = {"count": distribution.count}
-    figures |= {level: round(ms, 7) for level, ms in zip(LEVELS, distribution.percentiles_ms, strict=True)}
-    figures["max"] = distribution.max_ms
-    figures["p99_over_p50"] = figures["p99"] / figures["p50"] if figures["p50"] else None
-    figures["too_few"] = [name for name, level in LEVELS.items() if distribution.count < enough_for(level)]
-    return figures
-
-
-def enough_for(level: float) -> int:
-    return round(MIN_BEYOND / (1 - level))
+    return {metric: figures(latency[metric]) for metric in METRICS if metric in latency}
 
 
 def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
@@ -109,24 +92,3 @@ def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
         "events": [{"kind": kind, "code": code, "count": count} for kind, code, count in events],
         "trouble": [f"{kind} {code}" if code else kind for kind, code, _ in events] + throttling,
     }
-
-
-def _sentence(summary: Summary, latency: Json, running: int, tail: Json) -> str:
-    total, failed = summary.outcomes.total(), summary.outcomes["failed"]
-    if "e2e" not in latency:
-        if total or running:
-            return f"No request completed: {failed:,} failed, {total - failed:,} were cancelled, {running:,} still run."
-        return "No requests in this range."
-    e2e = latency["e2e"]
-    sentence = f"{failed / total:.0%} of requests failed. " if failed / total >= 0.01 else ""
-    sentence += f"P99 is {duration(e2e['p99'])} end to end"
-    if e2e["p99_over_p50"]:
-        sentence += f", {e2e['p99_over_p50']:.1f}× the median"
-    sentence += f" (rough: only {e2e['count']:,} completed)." if "p99" in e2e["too_few"] else "."
-    if why := headline(tail):
-        return f"{sentence} {why}"
-    phases = {phase: summary.tail_ms[phase] for phase in PHASES if phase in summary.tail_ms}
-    if phases and summary.tail_ms["e2e"]:
-        phase = max(phases, key=phases.__getitem__)
-        sentence += f" The slowest spent {phases[phase] / summary.tail_ms['e2e']:.0%} of their time in {phase}."
-    return sentence

@@ -11,7 +11,7 @@ Json = dict[str, Any]
 _AS_STORED = (
     *("id", "outcome", "start_ns", "end_ns", "observer", "model", "replica", "route", "tenant", "labels", "gpus"),
     *("trace_id", "finish_reason", "http_status", "request_bytes", "prompt_tokens", "output_tokens"),
-    *("cached_tokens", "preemptions"),
+    *("cached_tokens", "preemptions", "attempts", "sources"),
 )
 
 

@@ -7,7 +7,8 @@ from laggard.diagnosis import story
 from laggard.records.rows import TABLES, Request
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
-from laggard.reports.report import build_report, enough_for
+from laggard.reports.figures import enough_for
+from laggard.reports.report import build_report
 from laggard.reports.requests import describe_request, describe_trace
 from laggard.reports.visibility import dropped_sentence
 from laggard.store import read

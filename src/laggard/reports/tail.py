@@ -14,7 +14,6 @@ from laggard.records.summary import Summary
 from laggard.records.verdicts import UNEXPLAINED, Charge, Culprit, culprit_name
 from laggard.reports.contrast import sets_apart
 from laggard.reports.without import Metric, led_to_queues, p99_without
-from laggard.units import duration
 
 Json = dict[str, Any]
 
@@ -25,7 +24,7 @@ _METRICS = {
     "ttft": ("ttft_ms", "cause_ttft_ms"),
     "max_gap": ("max_gap_ms", "cause_gap_ms"),
 }
-_NO_ADVICE = "See what was not visible. Steps were slower than their work explains, and no evidence says why."
+_NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 
 
 def describe_tail(summary: Summary) -> Json:
@@ -49,6 +48,7 @@ def describe_tail(summary: Summary) -> Json:
     tail = {
         "requests": int(weights[metrics["e2e"].in_tail].sum()),
         "sampled": bool(weights.max() > 1),
+        "from_steps": sum(verdict.from_steps for verdict in verdicts) >= len(verdicts) / 2,
         "own_shares": {name: metric.share(metric.own()) for name, metric in metrics.items()},
         "follows": _follows(metrics["e2e"], weights),
         "culprits": _top_culprits(charges),
@@ -65,10 +65,13 @@ def _advice(name: str, summary: Summary, replicas: Counter[str]) -> str:
     settings = {
         k: v for process in summary.processes if process.replica == replica for k, v in process.settings.items()
     }
+    advice = BY_NAME[name].advice
+    if "{--" in advice and not any(process.engine.lower() == "vllm" for process in summary.processes):
+        advice += " The flags are vLLM's."
     return re.sub(
         r"\{(--[\w-]+)\}",
         lambda flag: f"{flag[1]} (now {settings[flag[1]]})" if flag[1] in settings else flag[1],
-        BY_NAME[name].advice,
+        advice,
     )
 
 
@@ -142,23 +145,3 @@ def _stragglers(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
                 if gpu_throttling.CAUSE.name in (charge["cause"], charge.get("behind", {}).get("cause")):
                     entry["why"] = gpu_throttling.CAUSE.name
     return sorted(found.values(), key=lambda entry: -entry["lost_ms"])
-
-
-def headline(described: Json) -> str:
-    """What a tired person should do. Empty when the verdicts have nothing to say."""
-    tail, causes = described["tail"], described["causes"]
-    if not tail:
-        return ""
-    own, main = tail["own_shares"]["e2e"], next((cause for cause in causes if cause["cause"] in BY_NAME), None)
-    unexplained = next((cause["share"] for cause in causes if cause["cause"] == UNEXPLAINED), 0)
-    if own >= 0.5 and (not main or main["share"] < 0.25):
-        return f"The slowest requests are mostly just the largest: {own:.0%} of their time is their own work."
-    if not main or main["share"] < unexplained / 2:
-        said = f"{unexplained:.0%} of the slowest requests' time is unexplained: see what was not visible."
-        return said if own else ""  # With no steps at all, the phases say more.
-    who = f" ({main['culprit']})" if main["culprit"] else ""
-    likely = ", by inference," if main["basis"] == "inferred" else ""
-    return (
-        f"The slowest lost {main['share']:.0%} of their time{likely} to {BY_NAME[main['cause']].title}{who}; without "
-        f"it P99 would be about {duration(main['p99_without_ms']['e2e'])}. Fix: {main['advice']}"
-    )

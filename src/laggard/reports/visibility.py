@@ -1,5 +1,6 @@
 """What a report could not see, and how to turn it on."""
 
+from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
 from laggard.records.rows import Process
 from laggard.records.summary import UNDER_CUDA, Summary
 
@@ -10,7 +11,10 @@ DROP_STAGES = {
     "gpu_probes": "as GPU readings that the agent did not take in time",
     "spool": "from a full spool, while the collector was away (raise spool_mb)",
     "collector": "by the collector, as invalid",
+    "otlp": "by the collector, as invalid spans",
+    "otlp_out": "as slow traces that the tracing system did not take",
 }
+MIN_GPU_SAMPLES = 10
 _SETUPS = {
     "--speculative-config.num_speculative_tokens": "Speculative decoding: rejected drafts count as own work.",
     "--pipeline-parallel-size": "Pipeline parallelism: steps overlap, so much may be unexplained.",
@@ -42,21 +46,43 @@ def dropped_sentence(stage: str, count: int) -> str:
     return f"Records dropped {DROP_STAGES.get(stage, f'in {stage}')}: {count:,}."
 
 
+def _all_idle(summary: Summary) -> bool:
+    peaks = [gpu.readings["utilization_percent"][-1] for gpu in summary.gpus if gpu.samples >= MIN_GPU_SAMPLES]
+    return bool(peaks) and all(peak is not None and peak <= IDLE_PERCENT for peak in peaks)
+
+
 def _missing_evidence(summary: Summary, gpus_explained: bool) -> list[str]:
-    completed = summary.outcomes["completed"]
-    unjudged = completed - sum(weight for _, weight in summary.verdicts)
+    completed, has_steps = summary.outcomes["completed"], "steps" in summary.tables
+    unjudged = (summary.latency["e2e"].count if "e2e" in summary.latency else 0) - sum(
+        weight for _, weight in summary.verdicts
+    )
     missing = {
-        "Scheduler steps: start the engine with `laggard run`.": "steps" not in summary.tables,
-        "Ranks' step times: none were recorded.": not any(rank.step for rank in summary.ranks),
+        "Scheduler steps, ranks, pauses and the host: without them own work is estimated and causes are inferred. "
+        "Start the engine with `laggard run`.": not has_steps,
+        "Which requests overlapped: there are no start times, so none can be blamed.": "none" in summary.clocks,
+        "The first token: TTFT was not measured, as when nothing is streamed.": bool(completed)
+        and not summary.latency.keys() & {"ttft", "inference", "prefill"},
+        "Single gaps between tokens: a stall inside a stream shows only in its TPOT.": "tpot" in summary.latency
+        and "itl" not in summary.latency,
+        "Queue against prefill: add the engine's spans (OTLP).": bool(completed) and "queue" not in summary.latency,
+        "Requests that their client gave up: vLLM sends no span for them.": summary.sources == {"spans"}
+        and not summary.outcomes["cancelled"]
+        and "ttft" in summary.latency,
+        "Ranks' step times: none were recorded.": has_steps and not any(rank.step for rank in summary.ranks),
         UNDER_CUDA: any(not rank.collective for rank in summary.ranks),
-        "Garbage collections and a blocked front end: no pauses were recorded.": "pauses" not in summary.tables
+        "Garbage collections and a blocked front end: no pauses were recorded.": has_steps
+        and "pauses" not in summary.tables
         and not summary.agents,
         f"Causes of {unjudged:,} requests: they have no verdict, or not yet.": unjudged > completed / 20,
         **{line: any(_is_on(process, flag) for process in summary.processes) for flag, line in _SETUPS.items()},
-        "The engine's processes (state, run-queue wait, CPU quota): no samples.": "host" not in summary.tables,
+        "The engine's processes (state, run-queue wait, CPU quota): no samples.": has_steps
+        and "host" not in summary.tables,
         "GPU clocks and heat: no readings.": not summary.gpus and not gpus_explained,
         "Which rank runs on which GPU: without that, no GPU is blamed.": bool(summary.gpus)
+        and has_steps
         and not any(rank.gpu for rank in summary.ranks),
+        "Why the GPUs stood idle throughout: the model may be running on the CPU, or on another host.": bool(completed)
+        and _all_idle(summary),
         "The client's side: `network` ends when the server has sent the last byte.": "server" in summary.observers,
         "Exact percentiles: these are from rollups of whole minutes or hours, within 1%.": summary.from_rollups,
     }

@@ -54,7 +54,8 @@ def add_percentiles(database: Database, time: TimeRange, summary: Summary) -> No
         summary.first_ns = min(summary.first_ns or first_ns, first_ns)
         summary.last_ns = max(summary.last_ns or last_ns, last_ns)
     if e2e := summary.latency.get("e2e"):
-        summary.outcomes["completed"] = e2e.count  # Rows may have arrived between the two queries.
+        # Rows may have arrived between the two queries.
+        summary.outcomes["completed"] = max(summary.outcomes["completed"], e2e.count)
         if not summary.from_rollups:
             summary.mean_ms, summary.tail_ms = (_means(database, time, from_ms) for from_ms in (0, e2e.at("p99")))
 

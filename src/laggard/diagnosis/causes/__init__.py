@@ -3,6 +3,7 @@
 from laggard.diagnosis.causes import (
     batch_size,
     cold_start,
+    cpu_fallback,
     cpu_throttling,
     frontend_blocked,
     gc_pause,
@@ -13,9 +14,14 @@ from laggard.diagnosis.causes import (
     noisy_neighbour,
     preemption,
     prefill_stall,
+    prefix_cache_miss,
+    proxy_buffering,
     queueing,
     rank_straggler,
+    replica_imbalance,
+    retry_fallback,
     slow_client,
+    zombie_request,
 )
 
 CAUSES = (
@@ -29,10 +35,16 @@ CAUSES = (
     cold_start.CAUSE,
     frontend_blocked.CAUSE,
     slow_client.CAUSE,
+    retry_fallback.CAUSE,
+    proxy_buffering.CAUSE,
     preemption.CAUSE,
     kv_full.CAUSE,
     prefill_stall.CAUSE,
     queueing.CAUSE,
     batch_size.CAUSE,
+    zombie_request.CAUSE,
+    replica_imbalance.CAUSE,
+    prefix_cache_miss.CAUSE,
+    cpu_fallback.CAUSE,
 )
 BY_NAME = {cause.name: cause for cause in CAUSES}

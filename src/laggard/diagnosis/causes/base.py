@@ -1,4 +1,4 @@
-"""What a cause is. It finds time in one or more of four ways, and says how to tell and fix it."""
+"""What a cause is. It finds time in one or more of five ways, and says how to tell and fix it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,9 +8,14 @@ from laggard.diagnosis.arrays import Array, Curve
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.evidence import FRONT_END, Evidence, process_culprit
 from laggard.diagnosis.limits import Limits
+from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.usual import Segment
 from laggard.records.rows import Request
-from laggard.records.verdicts import Basis, Culprit
+from laggard.records.verdicts import UNEXPLAINED, Basis, Culprit
+
+OWN = "own"
+Metric = Literal["e2e", "ttft", "gap"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,32 @@ class Delivery(NamedTuple):
     evidence: Evidence
 
 
+class Stretch(NamedTuple):
+    """The part of a request that one figure covers, once the steps and the front end have had their say."""
+
+    request: Request
+    metric: Metric
+    start: float
+    end: float
+    waited: tuple[float, float]  # From its hand-over until it was served, or else its first chunk.
+    parts: dict[str, float]  # Nanoseconds by cause, with OWN and UNEXPLAINED.
+    own_prefill_ns: float
+    segments: list[Segment]  # Empty where there are steps.
+
+
+class Found(NamedTuple):
+    """Time that a cause takes over, as far as there is any."""
+
+    ns: float
+    culprit: Culprit
+    basis: Basis = "inferred"
+    taken_from: str = UNEXPLAINED
+    also_from: str = ""
+
+
+Finder = Callable[[Stretch], Iterable[Found]]
+
+
 @dataclass(frozen=True, eq=False)
 class Cause:
     name: str
@@ -53,7 +84,15 @@ class Cause:
     waits: Callable[[Limits], Iterable[Claim]] | None = None  # It kept requests out of steps.
     stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.
     delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.
+    finds: Callable[[Scene], Finder | None] | None = None  # It shows in requests' times; None where none shows it.
+    spares_the_end: bool = False  # It delays the first token and not the last, so its story has {ttft}.
     blames: By | None = None  # Its culprits are other requests, in this proportion.
+
+
+def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:
+    found = [Found(ns, culprit) for culprit, ns in shares]
+    segment.spare_ns -= sum(each.ns for each in found)
+    return found
 
 
 def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Claim]:

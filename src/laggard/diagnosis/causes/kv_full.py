@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.causes.base import Cause, Claim
+import numpy as np
+
+from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, from_segment
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.limits import Limits
+from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.waits import queued_ns
 
 FULL = 0.8
+SCRAPED_FULL = 0.95  # A scrape does not show that slots were free, so it must show more.
 HALF_FULL = 0.5  # A long prompt at the head of the queue may not fit even then.
 
 
@@ -16,6 +21,16 @@ def _waits(limits: Limits) -> Iterator[Claim]:
     yield Claim(limits.work * (no_other_reason & (limits.kv_usage >= HALF_FULL)), basis="inferred")
 
 
+def _finds(scene: Scene) -> Finder | None:
+    def find(stretch: Stretch) -> Iterator[Found]:
+        for segment in stretch.segments:
+            full = float(np.mean(scene.gauged("kv_usage", segment.start, segment.end) >= SCRAPED_FULL))
+            if full and (ns := full * queued_ns(scene, stretch.request, segment)):
+                yield from from_segment(segment, scene.holders(stretch.request, segment.start, segment.end, ns))
+
+    return find if scene.gauges else None
+
+
 CAUSE = Cause(
     name="kv_full",
     title="a full KV cache",
@@ -23,5 +38,6 @@ CAUSE = Cause(
     advice="Give the cache more room with {--gpu-memory-utilization}, cap long generations, or add replicas.",
     follows="load",
     waits=_waits,
+    finds=_finds,
     blames=By.CACHE,
 )

@@ -1,7 +1,33 @@
 """It was evicted from the KV cache: its wait to come back, and its prefill done again. Silent for those who stayed."""
 
-from laggard.diagnosis.causes.base import Cause
+from collections.abc import Iterator
+
+from laggard.diagnosis.arrays import Curve
+from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch, from_segment
 from laggard.diagnosis.crowd import By
+from laggard.diagnosis.scene import Scene
+
+MIN_GAP_TOKENS = 20
+
+
+def _finds(scene: Scene) -> Finder | None:
+    """Without steps: a long gap that began as the engine counted a preemption, while it had a queue."""
+    if scene.gauges is None or not scene.gauges.rises("preemptions_total").any():
+        return None
+    preemptions = Curve.of_losses(scene.gauges.times, scene.gauges.rises("preemptions_total"))
+
+    def find(stretch: Stretch) -> Iterator[Found]:
+        request = stretch.request
+        for segment in (each for each in stretch.segments if each.kind == "decode" and request.max_gap_end_ns):
+            token_ns, end = scene.usual(request).token_ns, (request.max_gap_end_ns or 0) - scene.evidence.origin_ns
+            start = end - (request.max_gap_ns or 0)
+            counted = preemptions.between(start, start + token_ns) > 0
+            if counted and end - start >= MIN_GAP_TOKENS * token_ns and (scene.gauged("waiting", start, end) > 0).any():
+                ns = min(segment.spare_ns, end - start - token_ns)
+                yield from from_segment(segment, scene.holders(request, start, end, ns))
+
+    return find
+
 
 CAUSE = Cause(
     name="preemption",
@@ -9,5 +35,6 @@ CAUSE = Cause(
     story="It lost {time} to being evicted from the KV cache, which was held by {who}",
     advice="Give the cache more room with {--gpu-memory-utilization}, or admit fewer with {--max-num-seqs}.",
     follows="load",
+    finds=_finds,
     blames=By.CACHE,
 )

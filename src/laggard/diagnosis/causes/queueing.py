@@ -1,7 +1,21 @@
 """It waited for a slot, or for a step to end. Silent when the scheduler left it out with room to spare."""
 
-from laggard.diagnosis.causes.base import Cause, Claim
+from collections.abc import Iterator
+
+from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, from_segment
 from laggard.diagnosis.crowd import By
+from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.waits import queued_ns
+
+
+def _finds(scene: Scene) -> Finder:
+    def find(stretch: Stretch) -> Iterator[Found]:
+        for segment in stretch.segments:
+            if (ns := queued_ns(scene, stretch.request, segment)) > 0:
+                yield from from_segment(segment, scene.holders(stretch.request, segment.start, segment.end, ns))
+
+    return find
+
 
 CAUSE = Cause(
     name="queueing",
@@ -13,5 +27,6 @@ CAUSE = Cause(
         Claim(limits.work * (limits.slots_full | limits.tokens_spent)),
         Claim(limits.work * ~limits.left_out, brief=True),
     ],
+    finds=_finds,
     blames=By.ENGINE_TIME,
 )

@@ -33,6 +33,7 @@ SETTINGS non_replicated_deduplication_window = 10000, fsync_after_insert = 1, fs
 -- What waits in the collector's memory to be joined, so that a crash loses none of it.
 CREATE TABLE IF NOT EXISTS inbox (
     received_ns Int64 CODEC(Delta, ZSTD(1)),
+    settled_ns Int64 CODEC(Delta, ZSTD(1)),
     payload String CODEC(ZSTD(1)),
     stored DateTime DEFAULT now() CODEC(Delta, ZSTD(1))
 ) ENGINE = MergeTree PARTITION BY toDate(stored) ORDER BY received_ns TTL stored + INTERVAL 3 DAY

@@ -1,0 +1,67 @@
+"""It ran several times slower than usual while its GPUs stood idle. Silent without GPU samples, or with them busy."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from laggard.diagnosis.causes.base import OWN, Cause, Finder, Found, Stretch
+from laggard.diagnosis.evidence import Samples
+from laggard.diagnosis.scene import Scene, median
+from laggard.diagnosis.usual import MIN_REQUESTS, later_tokens
+from laggard.records.groups import grouped
+from laggard.records.rows import Request
+from laggard.records.verdicts import UNEXPLAINED
+
+IDLE_PERCENT, BUSY_PERCENT = 5, 20
+SLOWER = 3
+READINGS = 9
+
+
+def _gpus(scene: Scene) -> list[Samples]:
+    """Those of its ranks, or else of its host. A file names no host."""
+    evidence = scene.evidence
+    hosts = {"", evidence.replica, *(process.host for process in evidence.records.processes)}
+    near = grouped((row for row in evidence.records.gpus if row.host in hosts), lambda row: row.uuid)
+    return list(evidence.gpus.values()) or [Samples(rows, evidence.origin_ns) for rows in near.values()]
+
+
+def _decoding(request: Request) -> tuple[int, int] | None:
+    first, last = request.first_token_ns or request.first_chunk_ns, request.last_token_ns or request.end_ns
+    return (first, last) if first and last > first and later_tokens(request) and request.clock == "epoch" else None
+
+
+def _finds(scene: Scene) -> Finder | None:
+    gpus = _gpus(scene)
+    streams = [(each, span) for each in scene.requests if (span := _decoding(each))] if gpus else []
+    if not streams:
+        return None
+    bounds = scene.evidence.times(t for _, span in streams for t in span).reshape(-1, 2)
+    times = np.linspace(bounds[:, 0], bounds[:, 1], READINGS, axis=1)
+    busiest = np.max([gpu.at("utilization_percent", times) for gpu in gpus], axis=0)
+    paces = np.diff(bounds)[:, 0] / [later_tokens(request) for request, _ in streams]
+    on_gpu, idle = np.median(busiest, axis=1) >= BUSY_PERCENT, np.all(busiest <= IDLE_PERCENT, axis=1)
+    slowdown: dict[int, float] = {}
+    for own in map(np.array, grouped(range(len(streams)), lambda n: streams[n][0].model).values()):
+        if on_gpu[own].sum() >= MIN_REQUESTS:
+            ratios = paces[own] / median(paces[own][on_gpu[own]].tolist())
+            slow = idle[own] & (ratios >= SLOWER)
+            slowdown |= {id(streams[n][0]): float(ratio) for n, ratio in zip(own[slow], ratios[slow], strict=True)}
+    # A stopped engine leaves its GPUs idle too, but then one gap holds the time.
+    flowing = (each for each, (first, last) in streams if (each.max_gap_ns or 0) < (last - first) / 2)
+    slowdown = {id(each): slowdown[id(each)] for each in flowing if id(each) in slowdown}
+
+    def find(stretch: Stretch) -> Iterator[Found]:
+        if ratio := slowdown.get(id(stretch.request)):
+            working_ns = stretch.parts[OWN] + stretch.parts[UNEXPLAINED]
+            yield Found(working_ns * (1 - 1 / ratio), {"replica": scene.evidence.replica}, also_from=OWN)
+
+    return find if slowdown else None
+
+
+CAUSE = Cause(
+    name="cpu_fallback",
+    title="a model that fell back to the CPU",
+    story="It lost {time} on {who}, whose GPUs stood idle while it ran slowly",
+    advice="Check that the engine still sees its GPU and that the model fits it, drop {--cpu-offload-gb}, and restart.",
+    finds=_finds,
+)

@@ -1,0 +1,25 @@
+"""Earlier attempts failed, and the caller backed off. Silent for a first attempt, and for calls side by side."""
+
+from collections.abc import Iterator
+
+from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
+from laggard.diagnosis.scene import Scene
+from laggard.records.latency import last_attempt_ns
+
+
+def _finds(scene: Scene) -> Finder | None:
+    def find(stretch: Stretch) -> Iterator[Found]:
+        request = stretch.request
+        if (ns := min(last_attempt_ns(request) - scene.evidence.origin_ns, stretch.end) - stretch.start) > 0:
+            yield Found(ns, {"replica": request.failed_upstream} if request.failed_upstream else {}, "measured")
+
+    return find if any(request.attempt_ns for request in scene.evidence.requests) else None
+
+
+CAUSE = Cause(
+    name="retry_fallback",
+    title="failed attempts",
+    story="It spent {time} on attempts that failed at {who}",
+    advice="Mend or drop the upstream that fails. Retry in one layer only, with a short timeout and one deadline.",
+    finds=_finds,
+)

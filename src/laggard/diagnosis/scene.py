@@ -1,0 +1,100 @@
+"""One replica's requests side by side, for the causes that are inferred from them."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, Tally, floats
+from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
+from laggard.diagnosis.evidence import Evidence, Samples
+from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.usual import Segment, Usual
+from laggard.records.groups import grouped
+from laggard.records.latency import last_attempt_ns
+from laggard.records.rows import Request
+from laggard.records.verdicts import Culprit
+
+MIN_SHARE_TO_NAME = 0.01
+
+
+class Stays(NamedTuple):
+    """When requests came, began to be served and left, in the order in which they began to be served."""
+
+    requests: list[Request]
+    came: Array
+    served: Array
+    left: Array
+
+
+class Scene:
+    def __init__(self, evidence: Evidence, timelines: Sequence[Timeline], others: Sequence[Request]) -> None:
+        """`others` are the requests of all replicas."""
+        self.evidence, self.timelines, self.others = evidence, timelines, others
+        self.requests = [request for request in evidence.requests if request.clock != "none"]
+        self._usual: dict[str, Usual] = {}
+
+    def usual(self, request: Request) -> Usual:
+        if request.model not in self._usual:
+            self._usual[request.model] = Usual(self._by_model[request.model], self.evidence.origin_ns)
+        return self._usual[request.model]
+
+    def segments(self, request: Request) -> list[Segment]:
+        return self.usual(request).segments(request)
+
+    @cached_property
+    def _by_model(self) -> dict[str, list[Request]]:
+        return grouped(self.evidence.requests, lambda request: request.model)
+
+    @cached_property
+    def stays(self) -> Stays:
+        return stays_of(self.requests, self.evidence)
+
+    @cached_property
+    def serving(self) -> Tally:
+        return Tally(self.stays.served, self.stays.left)
+
+    @cached_property
+    def gauges(self) -> Samples | None:
+        rows = self.evidence.records.gauges
+        return Samples(rows, self.evidence.origin_ns) if len(rows) > 1 else None
+
+    def gauged(self, name: str, start: float, end: float) -> Array:
+        """Evenly spread readings of a scraped metric, NaN where there are none."""
+        times = np.linspace(start, end, 9)
+        return np.full(times.size, np.nan) if self.gauges is None else self.gauges.at(name, times)
+
+    @cached_property
+    def _left_by(self) -> Array:
+        return np.maximum.accumulate(self.stays.left)
+
+    def served_between(self, start: float, end: float) -> slice:
+        """Holds every stay that began before `end` and lasted past `start`, and few others."""
+        return slice(int(np.searchsorted(self._left_by, start)), int(np.searchsorted(self.stays.served, end)))
+
+    def holders(self, spared: Request, start: float, end: float, ns: float) -> Iterator[tuple[Culprit, float]]:
+        """Shares `ns` among those being served between two times. The last share is for all that go unnamed."""
+        stays, near = self.stays, self.served_between(start, end)
+        held = np.maximum(np.minimum(stays.left[near], end) - np.maximum(stays.served[near], start), 0)
+        shares, rest_ns = held * (ns / max(held.sum(), 1)), ns
+        for index in np.argsort(-shares, kind="stable")[:MAX_CULPRITS].tolist():
+            holder, share_ns = stays.requests[near.start + index], float(shares[index])
+            if holder is not spared and share_ns >= MIN_SHARE_TO_NAME * ns:
+                rest_ns -= share_ns
+                yield request_culprit(holder, share_ns), share_ns
+        yield {}, rest_ns
+
+
+def stays_of(requests: Sequence[Request], evidence: Evidence) -> Stays:
+    def served_ns(request: Request) -> int | None:
+        return request.first_scheduled_ns or request.first_token_ns or request.first_chunk_ns
+
+    ordered = sorted(filter(served_ns, requests), key=lambda request: served_ns(request) or 0)
+    served = evidence.times(map(served_ns, ordered))
+    left = evidence.times(request.last_token_ns or request.end_ns for request in ordered)
+    return Stays(ordered, evidence.times(map(last_attempt_ns, ordered)), served, np.maximum(left, served))
+
+
+def median(values: Sequence[float]) -> float:
+    return float(np.median(floats(values))) if values else 0.0

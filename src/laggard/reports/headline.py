@@ -1,0 +1,111 @@
+"""The report's first lines: what a tired person should know, and do."""
+
+from typing import Any
+
+from laggard.diagnosis.causes import BY_NAME
+from laggard.records.latency import PHASES
+from laggard.records.summary import LEVELS
+from laggard.records.verdicts import UNEXPLAINED
+from laggard.units import duration
+
+Json = dict[str, Any]
+
+HIDDEN_STALL = 10  # Times the P99 of all gaps.
+MIN_STALL_MS = 1000  # What a reader of the stream notices.
+HAS_A_TAIL = 1.5  # P99 over P50.
+
+
+def headline(report: Json) -> str:
+    done, failed, cancelled, running = (report[name] for name in ("requests", "failed", "cancelled", "running"))
+    if not done:
+        if not failed + cancelled + running:
+            return "No requests in this range."
+        others = f"{cancelled:,} were cancelled, {running:,} still run"
+        return f"No request completed: {failed:,} failed{_why(report)}, {others}."
+    total = done + failed + cancelled
+    if failed >= total / 2:
+        return (
+            f"This run failed: {failed:,} of {total:,} requests ended in an error{_why(report)}. Mend that first: the "
+            f"times of the {done:,} that completed say nothing of its speed."
+        )
+    sentences = [f"{failed / total:.0%} of requests failed{_why(report)}."] * (failed >= total / 100)
+    if e2e := report["latency_ms"].get("e2e"):
+        sentences += [_stall(report["latency_ms"]), _p99(e2e), *_causes(report)]
+    if (untimed := done - (e2e["count"] if e2e else 0)) >= done / 100 and report["percentiles"] == "exact":
+        sentences.insert(2, f"{untimed:,} of the {done:,} that count as completed have no end time: see the notes.")
+    return " ".join(filter(None, sentences))
+
+
+def _why(report: Json) -> str:
+    reason, count = next(iter(report["failures"].items()), ("", 0))
+    return f" ({'mostly ' * (count < report['failed'])}{reason})" if reason and count > report["failed"] / 2 else ""
+
+
+def _stall(latency: Json) -> str:
+    """One long gap in each of many streams is still under 1% of all gaps."""
+    if "itl" not in latency or "max_gap" not in latency:
+        return ""
+    longest, least_ms = latency["max_gap"], max(HIDDEN_STALL * latency["itl"]["p99"], MIN_STALL_MS)
+    if longest["max"] < least_ms:
+        return ""
+    level = next((name for name in LEVELS if longest[name] >= least_ms and name not in longest["too_few"]), None)
+    many = f", and {100 - 100 * LEVELS[level]:.2g}% of them for {duration(longest[level])} or more" if level else ""
+    hidden = f"which the ITL P99 of {duration(latency['itl']['p99'])} hides"
+    return f"Streams stalled for up to {duration(longest['max'])}{many}, {hidden}."
+
+
+def _p99(e2e: Json) -> str:
+    ratio = f", {e2e['p99_over_p50']:.1f}× the median" if e2e["p99_over_p50"] else ""
+    rough = f" (rough: only {e2e['count']:,} completed)" if "p99" in e2e["too_few"] else ""
+    return f"P99 is {duration(e2e['p99'])} end to end{ratio}{rough}."
+
+
+def _causes(report: Json) -> list[str]:
+    if not report["tail"]:
+        return [_phase(report)]
+    own = report["tail"]["own_shares"]["e2e"]
+    named = [cause for cause in report["causes"] if cause["cause"] in BY_NAME]
+    unexplained = next((cause["share"] for cause in report["causes"] if cause["cause"] == UNEXPLAINED), 0)
+    main, at_first = next(iter(named), None), _first_token_cause(named, report["latency_ms"].get("ttft"))
+    if own >= 0.5 and (not main or main["share"] < 0.25):
+        sentences, main = [_own_work(report, own)], None
+    elif not main or main["share"] < unexplained / 2:
+        said = f"{unexplained:.0%} of the slowest requests' time is unexplained: see what was not visible."
+        sentences, main = [said, _phase(report) * (not report["tail"]["from_steps"])], None
+    else:
+        without = f"without it P99 would be about {duration(main['p99_without_ms']['e2e'])}"
+        sentences = [f"The slowest lost {main['share']:.0%} of their time{_to(main)}; {without}."]
+    if at_first and at_first is not main:
+        ttft = duration(report["latency_ms"]["ttft"]["p99"])
+        sentences.append(f"TTFT P99 is {ttft}, and {at_first['shares']['ttft']:.0%} of that goes{_to(at_first)}.")
+    return sentences + [f"Fix: {cause['advice']}" for cause in (main, at_first) if cause][:1]
+
+
+def _first_token_cause(named: list[Json], ttft: Json | None) -> Json | None:
+    worst = max(named, key=lambda cause: cause["shares"].get("ttft", 0), default=None)
+    if not worst or not ttft:
+        return None
+    if BY_NAME[worst["cause"]].spares_the_end:
+        return worst
+    return worst if worst["shares"].get("ttft", 0) >= 0.5 and (ttft["p99_over_p50"] or 0) >= HAS_A_TAIL else None
+
+
+def _to(cause: Json) -> str:
+    who = f" ({cause['culprit']})" if cause["culprit"] else ""
+    return f"{', by inference,' * (cause['basis'] == 'inferred')} to {BY_NAME[cause['cause']].title}{who}"
+
+
+def _own_work(report: Json, own: float) -> str:
+    if (report["latency_ms"]["e2e"]["p99_over_p50"] or 0) >= HAS_A_TAIL and report["tail"]["follows"] == "lengths":
+        return f"The slowest requests are mostly just the largest: {own:.0%} of their time is their own work."
+    return f"No cause stands out: {own:.0%} of the slowest requests' time is their own work."
+
+
+def _phase(report: Json) -> str:
+    means = report["tail_mean_ms"]
+    phase = max((name for name in PHASES if name in means), key=means.__getitem__, default=None)
+    return (
+        f"The slowest spent {means[phase] / means['e2e']:.0%} of their time in {phase}."
+        if phase and means["e2e"]
+        else ""
+    )

@@ -1,0 +1,119 @@
+"""One row from several observers of a call. The engine gives the marks, and the one nearest the user the times."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from laggard.records.latency import last_attempt_ns
+from laggard.records.rows import INSTANTS, Request, Source, Trace
+
+INSIDE_OUT: tuple[Source, ...] = ("recorder", "spans", "proxy", "app", "client")
+FITS_WITHIN_NS = 20_000_000  # An engine may stamp its end a moment after the client has it.
+_MADE_UP_ID = re.compile(r"(proxy|http)-[0-9a-f]{16}|[0-9a-f]{8}-[0-9]+")
+_FROM_INSIDE = (
+    *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes"),
+    *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens"),
+)
+_FROM_OUTSIDE = ("route", "tenant", "http_status")
+_RETRY = ("attempt_ns", "attempts", "failed_upstream")
+_GAPS = ("max_gap_ns", "max_gap_end_ns", "gap_bins", "gap_counts")
+
+
+class Seen(NamedTuple):
+    request: Request
+    trace: Trace | None = None
+
+
+def sources_of(request: Request) -> Sequence[Source]:
+    """A recording need not name them."""
+    return request.sources or ("recorder",)
+
+
+def depth(request: Request) -> int:
+    return min(map(INSIDE_OUT.index, sources_of(request)))
+
+
+def has_real_id(request: Request) -> bool:
+    """Whether another source can know it by that id."""
+    return not _MADE_UP_ID.fullmatch(request.id) and request.id not in request.span_ids
+
+
+def merge(call: Sequence[Seen]) -> Seen:
+    if len(call) == 1:
+        return call[0]
+    ordered = sorted(call, key=lambda seen: depth(seen.request))
+    engine = next((seen for seen in ordered if seen.request.last_token_ns is not None), ordered[0]).request
+    views = [_shifted(seen, _offset_ns(seen.request, engine)) for seen in ordered]
+    inside_out = [seen.request for seen in views]
+    # Of two that are as near the user, the first here wins: the client's side, then the recorder, then spans.
+    nearest = [seen for seen in reversed(views) if seen.request.observer == "client"]
+    nearest += [seen for seen in views if seen.request.observer != "client"]
+    outside_in = [seen.request for seen in nearest]
+    user = outside_in[0]
+    row = replace(
+        engine,
+        id=_best_id(inside_out),
+        start_ns=user.start_ns,
+        end_ns=user.end_ns,
+        observer=user.observer,
+        outcome="failed" if user.outcome == "completed" and engine.outcome == "failed" else user.outcome,
+        sources=[source for source in INSIDE_OUT if any(source in sources_of(each) for each in inside_out)],
+        span_ids=[span for each in inside_out for span in each.span_ids],
+        labels={name: value for each in inside_out for name, value in each.labels.items()},
+        first_chunk_ns=_first(outside_in, "first_chunk_ns") or engine.first_token_ns,
+        **{name: _first(inside_out, name) for name in _FROM_INSIDE},
+        **{name: _first(outside_in, name) for name in _FROM_OUTSIDE},
+        **_together(outside_in, _RETRY),
+        **_together(outside_in, _GAPS),
+    )
+    if row.id != engine.id:
+        row.engine_ids = engine.sequences
+    if row.frontend_done_ns is None and engine.last_token_ns and engine.observer != user.observer:
+        row.frontend_done_ns = engine.end_ns  # A span ends there, and what follows is the way to the client.
+    if user.outcome != engine.outcome:
+        row.finish_reason = (user if row.outcome == user.outcome else engine).finish_reason
+    trace = next((seen.trace for seen in nearest if seen.trace), None)
+    # The row's gaps are the nearest observer's, and another's trace would contradict them.
+    if trace and row.max_gap_end_ns is not None and row.max_gap_end_ns not in trace.chunk_ns:
+        trace = replace(trace, chunk_ns=[], chunk_tokens=[])
+    return Seen(row, trace and replace(trace, id=row.id, end_ns=row.end_ns, replica=row.replica))
+
+
+def _best_id(inside_out: list[Request]) -> str:
+    """The one that the response carried. A span may hold only the engine's own number, and a tool its own name."""
+    order = sorted(inside_out, key=lambda each: (not has_real_id(each), each.sources in (["spans"], ["client"])))
+    return order[0].id
+
+
+def _first(requests: list[Request], name: str) -> Any:
+    values = [getattr(each, name) for each in requests]
+    return next((value for value in values if value not in (None, "")), values[0])
+
+
+def _together(requests: Iterable[Request], names: tuple[str, ...]) -> dict[str, Any]:
+    """Fields that belong together, from the first that has the first of them."""
+    found = next((each for each in requests if getattr(each, names[0]) is not None), None)
+    return {name: getattr(found, name) for name in names} if found else {}
+
+
+def _offset_ns(outer: Request, engine: Request) -> int:
+    """What moves an observer onto the engine's clock: 0 if its times already enclose the engine's."""
+    start_ns, engine_end_ns = last_attempt_ns(outer), engine.last_token_ns or engine.end_ns
+    began_before = start_ns <= engine.start_ns + FITS_WITHIN_NS
+    ended_after = outer.end_ns >= (engine_end_ns if outer.outcome == "completed" else engine.start_ns) - FITS_WITHIN_NS
+    if outer is engine or (began_before and ended_after and outer.clock == engine.clock):
+        return 0
+    # As in NTP, the way in is taken to be as long as the way out.
+    spare_ns = (outer.end_ns - start_ns) - (engine_end_ns - engine.start_ns)
+    if outer.first_chunk_ns is not None and engine.first_token_ns is not None:
+        spare_ns = min(spare_ns, (outer.first_chunk_ns - start_ns) - (engine.first_token_ns - engine.start_ns))
+    return engine.start_ns - start_ns - max(0, spare_ns) // 2
+
+
+def _shifted(seen: Seen, offset_ns: int) -> Seen:
+    if not offset_ns:
+        return seen
+    request, trace = seen
+    moved: dict[str, Any] = {name: t + offset_ns for name in INSTANTS if (t := getattr(request, name)) is not None}
+    return Seen(replace(request, **moved), trace and replace(trace, chunk_ns=[t + offset_ns for t in trace.chunk_ns]))
