@@ -15,7 +15,8 @@ from tests.support.upstream import response
 
 def stream(port):
     with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="k", max_retries=0) as client:
-        return list(client.chat.completions.create(model="m", messages=[], stream=True, user="ann"))[0].id
+        [id] = {each.id for each in client.chat.completions.create(model="m", messages=[], stream=True, user="ann")}
+    return id
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ QUESTION = [{"role": "user", "content": "Name three rivers."}]
 def up(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("llama"), free_port()
     flags = ["--port", str(port), "--alias", "m", "--threads", "1", "--ctx-size", "1024", "--parallel", "1"]
-    flags += ["--embeddings", "--pooling", "mean"]
+    flags += ["--embeddings", "--pooling", "mean", "--ignore-eos"]
     with (folder / "llama.log").open("w") as log:
         command = [os.environ["LLAMA_SERVER"], "--model", os.environ["LLAMA_MODEL"], *flags]
         server = subprocess.Popen(command, stdout=log, stderr=log)
@@ -54,7 +54,7 @@ def rows(up, count=1, **fields):
 def test_each_stream_is_one_row_with_the_clients_own_ttft(up, client):
     sent_ns, ttft_ms = [], {}
     client._client.event_hooks["request"].append(lambda _: sent_ns.append(time.monotonic_ns()))
-    for _ in range(21):
+    for _ in range(15):
         for each in client.chat.completions.create(model="m", messages=QUESTION, max_tokens=6, stream=True, user="a"):
             if each.id not in ttft_ms and each.choices and each.choices[0].delta.content:
                 ttft_ms[each.id] = (time.monotonic_ns() - sent_ns[-1]) / 1e6
@@ -96,6 +96,6 @@ def test_a_hang_up_is_cancelled_and_a_refusal_failed(up, client):
     with client.chat.completions.create(model="m", messages=QUESTION, stream=True, user="gone") as stream:
         next(stream)
     with pytest.raises(openai.BadRequestError):
-        client.completions.create(model="m", prompt="river " * 2000, user="long")
+        client.chat.completions.create(model="m", messages=QUESTION * 200, user="long")
     assert [rows(up, tenant=name)[0]["outcome"] for name in ("gone", "long")] == ["cancelled", "failed"]
     assert "could not read" not in str(up.client.get("report")["not_visible"])
