@@ -1,5 +1,6 @@
 """Shares a delay among the requests that were in the engine during it."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from enum import Enum, auto
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.cost import Cost
+from laggard.diagnosis.runs import Runs
 from laggard.diagnosis.timeline import Timeline
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
@@ -24,14 +26,39 @@ class By(Enum):
     CACHE = auto()  # The tokens that it held in the KV cache.
 
 
+class _Holders:
+    """The runs that one kind of blame can fall on. A run weighs constant + slope * tick in each tick, times its pace."""
+
+    def __init__(self, runs: Runs, rates: Array, paced: Array) -> None:
+        chosen = np.flatnonzero(rates.any(axis=0))
+        first, stop = runs.first[chosen], runs.stop[chosen]
+        self._first: list[int] = first.tolist()
+        self._over_by: list[int] = np.maximum.accumulate(stop).tolist()
+        self._rates, self._from, self._until = rates[:, chosen], paced[:, first], paced[:, stop]
+        # Numbered as they first appear, so that those of one stretch of time have numbers close together.
+        numbers: dict[int, int] = {}
+        self.owner = np.array([numbers.setdefault(each, len(numbers)) for each in runs.owner[chosen].tolist()], int)
+        self.requests = [runs.owners[each] for each in numbers]
+
+    def between(self, start: float, end: float) -> slice:
+        return slice(bisect_right(self._over_by, start), bisect_left(self._first, end))
+
+    def weights(self, near: slice, start: tuple[float, float], end: tuple[float, float]) -> Array:
+        """Between two points of the running sums of pace, and of pace * tick."""
+        low, high = np.array((start, end))[:, :, None]
+        amounts = np.maximum(np.minimum(self._until[:, near], high) - np.maximum(self._from[:, near], low), 0)
+        amounts *= self._rates[:, near]
+        weights: Array = amounts[0] + amounts[1]
+        return weights
+
+
 class Crowd:
     def __init__(self, timeline: Timeline, cost: Cost, pace: Array) -> None:
-        self._runs = runs = timeline.runs
+        runs = timeline.runs
         ticks = np.arange(pace.size)
-        self._positions = np.arange(pace.size + 1.0)
-        self._paced, self._paced_by_tick = (np.concatenate([[0], np.cumsum(each)]) for each in (pace, pace * ticks))
+        paced = np.array([np.concatenate([[0], np.cumsum(each)]) for each in (pace, pace * ticks)])
         # Plain lists, which are quicker to index one value at a time.
-        self._by_tick: list[list[float]] = np.column_stack([self._paced, self._paced_by_tick, [*pace, 0]]).tolist()
+        self._by_tick: list[list[float]] = np.column_stack([*paced, [*pace, 0]]).tolist()
         self._constant: list[float] = cost.constant.tolist()
         self._slope: list[float] = cost.slope.tolist()
         reads, with_work = runs.prefill > 0, timeline.size > 0
@@ -41,12 +68,13 @@ class Crowd:
         burst = _arrived_together(runs.owners, TOGETHER_STEPS * self.step_ns)[runs.owner]
         # Likewise the cache: it is kept full by those who stay, not by one that holds as much and passes through.
         stay = np.bincount(runs.owner, runs.stop - runs.first)[runs.owner]
-        self._rates = {
+        rates = {
             By.PREFILL: (cost.constant * reads, cost.slope * reads),
             By.DECODE: (cost.constant * ~reads * burst, cost.slope * ~reads * burst),
             By.ENGINE_TIME: ((cost.constant + slot_ns) * burst, cost.slope * burst),
             By.CACHE: ((runs.context_0 + runs.growth) * stay, runs.growth * stay),
         }
+        self._holders = {by: _Holders(runs, np.array(rate), paced) for by, rate in rates.items()}
 
     def cost_of(self, run: int, start: float, end: float) -> float:
         """What one run's work took between two positions."""
@@ -60,19 +88,20 @@ class Crowd:
 
     def blame(self, by: By, stretches: list[tuple[float, float]], ns: float, spared: Request | None) -> list[Culprit]:
         """The largest shares of `ns`, among those in the engine between these pairs of positions."""
-        runs, (constant, slope) = self._runs, self._rates[by]
-        near = runs.overlapping(stretches[0][0], stretches[-1][1])
-        weights = np.zeros(near.stop - near.start)
-        for start, end in stretches:
-            bounds = np.clip((runs.first[near], runs.stop[near]), start, end)
-            paced, by_tick = (np.interp(bounds, self._positions, each) for each in (self._paced, self._paced_by_tick))
-            weights += constant[near] * (paced[1] - paced[0]) + slope[near] * (by_tick[1] - by_tick[0])
-        owners, inverse = np.unique(runs.owner[near], return_inverse=True)
-        shares = np.maximum(np.bincount(inverse, weights, owners.size), 0)
-        largest = [(shares[n], runs.owners[owners[n]]) for n in np.argsort(-shares, kind="stable")[: MAX_CULPRITS + 1]]
-        total = shares.sum() - sum(share for share, owner in largest if owner is spared)
+        holders = self._holders[by]
+        near = holders.between(stretches[0][0], stretches[-1][1])
+        if near.start >= near.stop:
+            return []
+        weights = sum(holders.weights(near, self._paced_at(start), self._paced_at(end)) for start, end in stretches)
+        owners = holders.owner[near]
+        lowest = int(owners.min())
+        shares = np.bincount(owners - lowest, weights)
+        most = min(MAX_CULPRITS + 1, shares.size)
+        indexes = sorted(shares.argpartition(-most)[-most:].tolist())
+        largest = sorted(((shares.item(n), holders.requests[lowest + n]) for n in indexes), key=lambda pair: -pair[0])
+        total = float(shares.sum()) - sum(share for share, owner in largest if owner is spared)
         named = [(share, owner) for share, owner in largest if owner is not spared and share > 1e-6 * total > 0]
-        return [request_culprit(owner, float(ns * share / total)) for share, owner in named[:MAX_CULPRITS]]
+        return [request_culprit(owner, ns * share / total) for share, owner in named[:MAX_CULPRITS]]
 
 
 def request_culprit(request: Request, ns: float) -> Culprit:

@@ -21,7 +21,6 @@ class Runs:
         self.by_sequence, self.preempted = dict(self.by_sequence), dict(self.preempted)
         self.count = len(self.rows)
         self.first, self.stop, self.prefill, self.decode, context = np.array(self.rows, dtype=np.int64).reshape(-1, 5).T
-        self.longest = int(np.max(self.stop - self.first, initial=0))
         # A run's context at tick i is context_0 + growth * i.
         self.growth = (self.prefill + self.decode).astype(float)
         self.context_0 = context - self.growth * self.first
@@ -72,7 +71,3 @@ class Runs:
 
         total = summed(constant) if slope is None else summed(constant) + summed(slope) * np.arange(self._ticks)
         return np.asarray(np.maximum(total, 0), dtype=float)
-
-    def overlapping(self, start: float, end: float) -> slice:
-        """Holds every run that overlaps these positions, and few others."""
-        return slice(*np.searchsorted(self.first, (start - self.longest, end)).tolist())

@@ -9,12 +9,11 @@ import numpy as np
 from laggard.diagnosis.arrays import floats
 from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.scene import Scene, median
-from laggard.diagnosis.usual import Segment
+from laggard.diagnosis.usual import STALL_TOKENS, Segment
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
 
 LONG = 4  # Times the median prefill.
-STALL_TOKENS = 5  # A stall lasts as long as this many tokens take.
 SLACK = 1.5  # The estimate is of the quickest, and a prefill that shares its steps takes longer.
 HIT_SHARE = 0.5  # Of the overlap, that the median bystander must have lost.
 

@@ -15,6 +15,7 @@ MIN_REQUESTS = 5
 MAX_LEARNED_FROM = 5000
 QUICKEST = 0.15  # The share of requests that beat the estimate.
 ROUNDS = 30
+STALL_TOKENS = 5  # A stall lasts as long as this many tokens take.
 
 # `intake` is the front end and the wait for the running step, which an engine's span does not tell apart.
 # `head` is queue and prefill together, as a client sees them. `whole` has no first token to cut it at.
@@ -87,7 +88,8 @@ class Usual:
         seen: dict[Kind, list[tuple[Request, float]]] = {"prefill": [], "head": [], "decode": [], "whole": []}
         for request in done:
             for segment in cut(request, origin_ns):
-                seen.get(segment.kind, []).append((request, segment.end - segment.start))
+                if (ns := _working_ns(request, segment)) > 0:
+                    seen.get(segment.kind, []).append((request, ns))
         self._prices = {
             kind: _lower_envelope(
                 np.array([self._work(kind, each) for each, _ in rows], float), floats(ns for _, ns in rows)
@@ -106,7 +108,8 @@ class Usual:
                 segment.spare_ns = length
             elif (prices := self._prices.get(segment.kind)) and (request.outcome != "failed" or len(segments) > 1):
                 work = self._work(segment.kind, request)
-                segment.own_ns = min(length, sum(price * amount for price, amount in zip(prices, work, strict=True)))
+                estimate_ns = sum(price * amount for price, amount in zip(prices, work, strict=True))
+                segment.own_ns = min(_working_ns(request, segment), estimate_ns)
                 segment.spare_ns = length - segment.own_ns
         return segments
 
@@ -117,6 +120,15 @@ class Usual:
         if kind == "decode":
             return [max(tokens, 1)]
         return [1, prompt, tokens] if kind == "whole" else [1, prompt, prompt**2]
+
+
+def _working_ns(request: Request, segment: Segment) -> float:
+    """Its length less a stall, which is nobody's own work even if most requests met it."""
+    length, gaps, longest_ns = segment.end - segment.start, sum(request.gap_counts), request.max_gap_ns or 0
+    if segment.kind != "decode" or gaps < 2 or longest_ns >= length:
+        return length
+    others_ns = (length - longest_ns) / (gaps - 1)
+    return others_ns * gaps if longest_ns >= STALL_TOKENS * others_ns else length
 
 
 def _lower_envelope(work: Array, times: Array) -> list[float]:

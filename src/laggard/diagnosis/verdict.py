@@ -1,8 +1,8 @@
 """Turns one request's accounts into its verdict."""
 
-import json
 from collections import defaultdict
 
+import msgspec
 import numpy as np
 
 from laggard.diagnosis.account import Account, Case, Entry
@@ -20,6 +20,7 @@ from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culpri
 VERSION = 1  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
+_encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.
 
 
 def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findings) -> Verdict:
@@ -64,7 +65,7 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
         cause_ttft_ms=[parts[0].get(name, 0.0) for name in names],
         cause_gap_ms=[parts[1].get(name, 0.0) for name in names],
         culprits=[_first_name(charge) for charge in charges] + [""] * len(only_in_parts),
-        detail=Text(json.dumps(charges, separators=(",", ":"), ensure_ascii=False)),
+        detail=Text(_encode(charges).decode()),
         from_steps=case.has_steps,
         ttft_ms=ms["ttft"],
         max_gap_ms=ms["max_gap"],

@@ -9,6 +9,7 @@ from laggard.records.rows import Request
 MIN_WAIT_TOKENS = 10  # A shorter wait than this many tokens take is jitter.
 MIN_AHEAD = 3
 MAX_OVERTAKING = 0.2  # Of those served meanwhile. More, and they were not in one queue.
+LATELY = 0.15  # Of the wait. Its prefill, which may have been slower than estimated, began within this.
 FULL = 0.85  # Of the most streams that ever flowed at once.
 
 
@@ -40,5 +41,5 @@ def _from_turns(scene: Scene, segment: Segment, token_ns: float) -> float:
         # After a stall all are served at once, and the silence before that was no queue's.
         silence = np.diff([start, *stays.served[meanwhile], end]).max()
         backlog_ns = end - start - (silence if silence > (end - start) / 2 else 0)
-    got_a_slot = scene.serving.fell_between(end - 2 * slack, end)
+    got_a_slot = scene.serving.fell_between(end - max(2 * slack, LATELY * (end - start)), end)
     return max(backlog_ns, scene.serving.time_at_least(FULL * scene.serving.most, start, end) * got_a_slot)

@@ -18,6 +18,7 @@ from laggard.reports.without import Metric, led_to_queues, p99_without
 Json = dict[str, Any]
 
 MIN_SHARE = 0.02
+MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a request is only one of a crowd.
 MAX_CULPRITS = 5
 _METRICS = {
     "e2e": ("latency_ms", "cause_ms"),
@@ -77,13 +78,15 @@ def _advice(name: str, summary: Summary, replicas: Counter[str]) -> str:
 
 def _blame(charges: list[tuple[Verdict, float, Charge]]) -> Json:
     """Its largest culprits, and the one name that says most: a tenant where many of its requests share the blame."""
-    top = _top_culprits(charges)
+    top, total_ms = _top_culprits(charges), sum(weight * charge["ms"] for _, weight, charge in charges)
     named = [each for kind in ("requests", "processes", "ranks", "gpus", "replicas") for each in top[kind][:1]]
     culprit = named[0]["name"] if named else None
     if top["requests"] and top["tenants"] and top["tenants"][0]["ms"] > 2 * top["requests"][0]["ms"]:
         culprit = f"tenant {top['tenants'][0]['name']}"
+    elif named and top["requests"] and named[0]["ms"] < MIN_SHARE_TO_NAME * total_ms:
+        culprit = None
     inferred = sum(weight * charge["ms"] for _, weight, charge in charges if charge.get("basis") == "inferred")
-    basis = "inferred" if inferred > sum(weight * charge["ms"] for _, weight, charge in charges) / 2 else "measured"
+    basis = "inferred" if inferred > total_ms / 2 else "measured"
     return {"culprit": culprit, "basis": basis if charges and "basis" in charges[0][2] else None}
 
 
