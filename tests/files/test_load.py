@@ -57,10 +57,11 @@ def test_standard_input_and_pipes_are_read_and_leave_nothing_behind(cli, here, m
     assert not any(scratch.iterdir())
 
 
-def test_standard_input_has_a_size_limit(cli, monkeypatch):
+def test_files_and_standard_input_have_a_size_limit(cli, monkeypatch):
     monkeypatch.setattr(inputs, "MAX_FILE_CHARS", 10)
     pipe_in(monkeypatch, UNDATED.encode())
     assert "standard input: over" in cli("report", "-").err
+    assert "log.csv: over" in cli("report", "log.csv").err
 
 
 def test_the_same_file_twice_counts_once(cli, here):

@@ -51,6 +51,7 @@ def _readable(source: str, name: str, copies: ExitStack, progress: Callable[[str
             raise LaggardError("nothing is piped to standard input; pipe a file in, or give its path")
         pipe = sys.stdin.buffer
     elif path.is_file():
+        _check_size(name, path.stat().st_size)
         return path
     elif path.is_fifo():
         pipe = copies.enter_context(path.open("rb"))
@@ -61,11 +62,15 @@ def _readable(source: str, name: str, copies: ExitStack, progress: Callable[[str
     path = Path(copies.enter_context(tempfile.TemporaryDirectory(prefix="laggard-")), "input")
     with path.open("wb") as copy:
         while piece := pipe.read(_PIECE):
-            if copy.tell() + len(piece) > MAX_FILE_CHARS:
-                raise LaggardError(f"{name}: over {MAX_FILE_CHARS >> 30} GiB; give a shorter range")
+            _check_size(name, copy.tell() + len(piece))
             copy.write(piece)
             progress(f"copying {name}: {copy.tell() >> 20:,} MiB")
     return path
+
+
+def _check_size(name: str, size_bytes: int) -> None:
+    if size_bytes > MAX_FILE_CHARS:
+        raise LaggardError(f"{name}: over {MAX_FILE_CHARS >> 30} GiB; give a shorter range")
 
 
 def _same_text(one: File, other: File) -> bool:
