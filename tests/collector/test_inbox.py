@@ -81,6 +81,12 @@ def test_a_row_waits_only_for_sources_that_were_heard_lately():
     assert (len(call), len(pending), pending.oldest_ns) == (2, 0, None)
 
 
+def test_a_late_span_of_another_sequence_adds_no_row():
+    joined = replace(ENGINE, sources=["recorder", "spans"], span_ids=["1"])
+    late = replace(ENGINE, sources=["spans"], span_ids=["2"], replica="the same engine, by its service's name")
+    assert Pending(FlowRules()).not_among([joined], [[Seen(late)]]) == []
+
+
 def test_a_late_decode_leg_is_kept_and_later_prefill_legs_wait_for_theirs():
     pending, now = Pending(FlowRules()), time.time_ns()
     prefill = replace(ENGINE, sources=["spans"], span_ids=["1"], output_tokens=1, replica="p")

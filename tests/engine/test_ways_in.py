@@ -15,8 +15,9 @@ from laggard.records.latency import PHASES, measure
 from laggard.records.rows import Request
 from laggard.sources.pending import HOLD_NS
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
 
+# nginx holds back only a stream that is not chunked, as one is that has come through a hop speaking HTTP/1.0.
 NGINX = """
 daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr; events {{}}
 http {{
@@ -25,7 +26,8 @@ http {{
     fastcgi_temp_path {folder}; uwsgi_temp_path {folder}; scgi_temp_path {folder};
     server {{
         listen 127.0.0.1:{port};
-        location /v1/chat {{ proxy_pass {upstream}; proxy_buffering on; }}
+        location /v1/chat {{ proxy_pass http://127.0.0.1:{port}/inner/v1/chat; proxy_buffering on; }}
+        location /inner/ {{ proxy_pass {upstream}/; proxy_buffering off; }}
         location / {{ proxy_pass {upstream}; proxy_buffering off; }}
     }}
 }}
@@ -58,7 +60,7 @@ def stream(api, model, user, chat=True, max_tokens=8, hang_up=False):
     return chunk.id, (first - sent[0]) * 1000
 
 
-def test_three_sources_give_one_row_a_request(engine, record_property):
+def test_three_sources_give_one_row_a_request(engine):
     api = client(engine)
     ttfts = dict(stream(api, engine.model, "once", chat=n % 2) for n in range(20))
     cancelled, _ = stream(api, engine.model, "once", max_tokens=500, hang_up=True)
@@ -77,7 +79,6 @@ def test_three_sources_give_one_row_a_request(engine, record_property):
     assert len(engine.rows("verdicts")) == 23
     assert any(gauge["running"] is not None for gauge in engine.rows("gauges"))
     ours, theirs = statistics.median(ms["ttft"] for ms in measured.values()), statistics.median(ttfts.values())
-    record_property("median TTFT, ms", (ours, theirs))
     print(f"Median TTFT: {ours:.2f} ms by Laggard, {theirs:.2f} ms by the client")
     assert ours <= theirs
 

@@ -27,7 +27,7 @@ class By(Enum):
 
 
 class _Holders:
-    """The runs that one kind of blame can fall on. A run weighs constant + slope * tick in each tick, times its pace."""
+    """The runs that one kind of blame can fall on. In each tick a run weighs (constant + slope * tick) * pace."""
 
     def __init__(self, runs: Runs, rates: Array, paced: Array) -> None:
         chosen = np.flatnonzero(rates.any(axis=0))

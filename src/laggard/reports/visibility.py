@@ -12,6 +12,7 @@ DROP_STAGES = {
     "spool": "from a full spool, while the collector was away (raise spool_mb)",
     "collector": "by the collector, as invalid",
     "otlp": "by the collector, as invalid spans",
+    "scrapes": "as scrapes that the agent did not take in time",
     "otlp_out": "as slow traces that the tracing system did not take",
 }
 MIN_GPU_SAMPLES = 10

@@ -160,7 +160,8 @@ def _repeats(row: Request, stored: Request) -> bool:
     if source == "recorder":
         return row.arrival_ns == stored.arrival_ns and row.replica == stored.replica
     if source == "spans":
-        return row.id == stored.id and row.replica == stored.replica and overlap(row, stored)
+        same_engine = row.replica == stored.replica or "recorder" in stored.sources
+        return row.id == stored.id and same_engine and overlap(row, stored)
     if source == "proxy" and "app" in stored.sources:
         return stored.start_ns <= row.start_ns and row.end_ns <= stored.end_ns
     return row.end_ns - row.start_ns == stored.end_ns - stored.start_ns
