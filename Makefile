@@ -17,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-engine: .venv/.dev .venv-engine/.ready
-	$(BIN)/pytest -m engine tests/engine $(ARGS)
+	$(BIN)/pytest -m engine tests/engine tests/proxy $(ARGS)
 
 lab: .venv/.dev .venv-engine/.ready
 	$(BIN)/python -m lab $(ARGS)
@@ -26,6 +26,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.recorder
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.diagnosis
+	$(BIN)/python -m benchmarks.proxy
 
 lock: .venv/.dev
 	$(BIN)/uv pip compile --quiet --all-extras --group dev --python-version 3.11 --no-header --no-annotate \

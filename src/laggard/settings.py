@@ -61,6 +61,17 @@ class Settings:
     trace_kb_per_s: float = _setting(256.0, "Budget for kept traces; up to a minute of it can be saved up", (0, 1e6))
     spool_mb: float = _setting(512.0, "Batches kept on disk while the collector is away", (1, 1e7))
     labels: dict[str, str] = field(default_factory=dict, metadata={"about": "Labels added to every request"})
+    slo: list[str] = field(default_factory=list, metadata={"about": "Objectives, such as 'ttft p99 < 500ms for 5m'"})
+    webhook: list[str] = field(
+        default_factory=list,
+        metadata={"about": "URLs that get alerts; put slack+ or alertmanager+ before one of those"},
+    )
+    webhook_secret: str = _setting(
+        "", "Signs the default webhooks: whsec_ and base64 (default: made in the data folder)"
+    )
+    dashboard_url: str = _setting(
+        "", "The dashboard as its readers reach it, for links in alerts (default: the local one)"
+    )
     flow: dict[str, Any] = field(
         default_factory=dict, metadata={"about": "Phases and budgets of an application's spans"}
     )

@@ -5,16 +5,17 @@ import re
 from typing import Any, NoReturn
 
 from laggard import __version__
+from laggard.cli.compare_flags import add_compare_flags, add_whatif_flags
 from laggard.errors import LaggardError
 from laggard.settings import FIELDS, Settings, load_settings
 
-_COLLECTOR = ("data", "host", "port", "grpc_port", "clickhouse")
+_COLLECTOR = ("data", "host", "port", "grpc_port", "clickhouse", "slo", "webhook", "dashboard_url")
 _AGENT = ("socket", "replica", "tenant_header", "gpu_hz", "scrape")
 _PROXY = ("upstream", "proxy_port", "route_header")
 _UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
 _FIND_COLLECTOR = ("collector", "port")
-_METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME"}
-_METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape"), "URL")
+_METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME", "slo": "OBJECTIVE"}
+_METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape", "webhook"), "URL")
 _FILES = "files or recording folders of one run, - for standard input"
 _SOURCES = f"{_FILES}, or a collector's URL (default: the local collector)"
 
@@ -46,9 +47,12 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"laggard {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, handler: str, about: str, *settings: str) -> argparse.ArgumentParser:
+    def group(name: str, about: str) -> Any:
+        return commands.add_parser(name, help=about, description=about).add_subparsers(metavar="ACTION", required=True)
+
+    def command(name: str, handler: str, about: str, *settings: str, under: Any = commands) -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a later flag shares it.
-        sub = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub: argparse.ArgumentParser = under.add_parser(name, help=about, description=about, allow_abbrev=False)
         sub.set_defaults(handler=handler)
         sub.add_argument("--config", metavar="FILE", help="TOML file of settings")
         for setting in dict.fromkeys(settings):
@@ -86,22 +90,40 @@ def build_parser() -> argparse.ArgumentParser:
     store.add_argument("sources", nargs="+", metavar="SOURCE", help=_FILES)
     export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
     export.add_argument("folder", metavar="DIR", help="a new or empty folder")
-    for sub in (report, explain, store):
+
+    compare = command("compare", "compare:compare", "Whether a change helped", *_FIND_COLLECTOR)
+    add_compare_flags(compare)
+    whatif = command(
+        "whatif", "whatif:whatif", "The tail with fan-out, hedging, or less of something", *_FIND_COLLECTOR
+    )
+    add_whatif_flags(whatif)
+    check = command("check", "check:check", "A release gate: exit 1 on a missed objective", "slo", *_FIND_COLLECTOR)
+    about = "Propose objectives from a baseline, by default the last week"
+    suggest = command("suggest", "suggest:suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
+    for sub in (whatif, check, suggest):
+        sub.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
+    about = "Send a sample alert, and its resolution, to each webhook"
+    command("test", "alert:test", about, "webhook", "data", "dashboard_url", under=group("alert", "Alerts"))
+
+    dashboard = command(
+        "dashboard", "parts:dashboard", "The dashboard alone", "host", "dashboard_port", *_FIND_COLLECTOR
+    )
+    dashboard.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
+    for sub in (report, explain, store, compare, whatif, check, suggest, dashboard):
         _add_file_flags(sub)
-    for sub in (report, explain, export):
+    for sub in (report, explain, export, whatif, check, suggest):
         sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
         sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")
         sub.add_argument("--end", metavar="TIME")
 
     about = "What can be seen here, what cannot, and how to turn it on"
     doctor = command("doctor", "doctor:doctor", about, *_FIND_COLLECTOR, "data", "socket")
-    for sub in (report, explain, store, export, doctor):
+    for sub in (report, explain, store, export, doctor, compare, whatif, check, suggest):
         sub.add_argument("--json", action="store_true", help="Print JSON only")
     switch = command("recording", "switch:recording", "Turn recording on or off in running engines", "data", "socket")
     switch.add_argument("state", nargs="?", choices=("on", "off"), help="Without it, say how it stands")
 
     command("agent", "parts:agent", "The sidecar alone", "data", *_FIND_COLLECTOR, *_AGENT)
     command("proxy", "parts:proxy", "The timing proxy alone", "data", "host", *_PROXY, *_FIND_COLLECTOR, *_AGENT)
-    command("collector", "parts:collector", "The collector and its store alone", *_COLLECTOR)
-    command("dashboard", "parts:dashboard", "The dashboard alone", "host", "dashboard_port", *_FIND_COLLECTOR)
+    command("collector", "parts:collector", "The collector and its store alone", *_COLLECTOR, "dashboard_port")
     return parser

@@ -19,7 +19,7 @@ from laggard.collector.evaluator import Evaluator
 from laggard.collector.inbox import Inbox
 from laggard.collector.ingest import Ingest
 from laggard.collector.otlp import Receiver, grpc_server
-from laggard.collector.questions import QUESTIONS
+from laggard.collector.routes import QUESTIONS
 from laggard.errors import LaggardError
 from laggard.flow_rules import parse_flow_rules
 from laggard.folders import locked

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from laggard.records.rows import Request
@@ -49,3 +50,14 @@ def _bucket(tokens: int | None, edges: tuple[int, ...]) -> int:
 
 def _bounds(low: int, edges: tuple[int, ...]) -> list[int | None] | None:
     return None if low == UNKNOWN else [low, next((edge for edge in edges if edge > low), None)]
+
+
+def shape_name(shape: Shape) -> str:
+    """For URLs and objectives: `512x128`, `unknownx0`, or `1024bytes`."""
+    if shape[1] == BY_PAYLOAD:
+        return f"{shape[0]}bytes"
+    return "x".join("unknown" if edge == UNKNOWN else str(edge) for edge in shape)
+
+
+_SHAPES = [*product((UNKNOWN, *PROMPT_EDGES), (UNKNOWN, *OUTPUT_EDGES)), *product(PAYLOAD_EDGES, [BY_PAYLOAD])]
+SHAPES_BY_NAME = {shape_name(shape): shape for shape in _SHAPES}

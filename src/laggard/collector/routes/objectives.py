@@ -1,0 +1,5 @@
+"""Routes for objectives."""
+
+from laggard.collector.routes.parameters import Question
+
+QUESTIONS: dict[str, Question] = {}

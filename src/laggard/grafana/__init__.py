@@ -1,0 +1,1 @@
+"""Generates the dashboards in `grafana/`."""

@@ -1,0 +1,28 @@
+"""An incident, as it is told to people."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Alert:
+    """It is sent twice: as it fires, and again with `ends_ns` as it resolves."""
+
+    name: str  # Such as `ObjectiveBreached`.
+    starts_ns: int
+    summary: str  # What broke, in one sentence.
+    severity: Literal["page", "ticket"] = "page"
+    labels: dict[str, str] = field(default_factory=dict)  # With the name, what makes it this incident and no other.
+    ends_ns: int | None = None
+    description: str = ""  # Why, in words.
+    cause: str = ""
+    culprit: str = ""
+    advice: str = ""
+    range_url: str = ""
+    request_url: str = ""
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps([self.name, sorted(self.labels.items())]).encode()).hexdigest()[:16]
