@@ -34,14 +34,18 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def opener_for(url: str) -> urllib.request.OpenerDirector:
+    # An HTTP_PROXY meant for the internet cannot reach this machine's loopback.
+    proxies = urllib.request.ProxyHandler({} if is_loopback(urlsplit(url).hostname or "") else None)
+    return urllib.request.build_opener(proxies, _NoRedirects)
+
+
 class Client:
     def __init__(self, url: str, timeout_s: float = 120) -> None:
         parts = urlsplit(url)
         self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl().rstrip("/")
         self._timeout_s = timeout_s
-        # An HTTP_PROXY meant for the internet cannot reach this machine's loopback.
-        proxies = urllib.request.ProxyHandler({} if is_loopback(parts.hostname or "") else None)
-        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+        self._opener = opener_for(url)
 
     def get(self, question: str, **parameters: object) -> Json:
         """One of the routes under /api/v1. Parameters that are None are left out."""

@@ -9,21 +9,23 @@ import re
 import socket
 import tempfile
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from laggard.errors import LaggardError
 from laggard.flow_rules import parse_flow_rules
+from laggard.objectives import parse_objective
+from laggard.receivers import parse_receiver, parse_secret
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.wire import SECRET_HEADERS
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 MAX_LABELS = 16
-MAX_SCRAPED = 8
 _MAX_SOCKET_PATH = 100
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
@@ -99,6 +101,10 @@ class Settings:
     def collector_url(self) -> str:
         return self.collector or self.local_url(self.port)
 
+    @property
+    def public_dashboard_url(self) -> str:
+        return self.dashboard_url or self.local_url(self.dashboard_port)
+
     def local_url(self, port: int) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -162,11 +168,18 @@ def _from_file(path: Path) -> dict[str, Any]:
             close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
             fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(FIELDS)}"
             raise LaggardError(f"{path}: unknown setting {key!r}; {fix}")
-        values[name] = _checked(name, value, f"{path}: {key}")
+        values[name] = _checked(name, value, f"{path}: {key}", partial(_place, path, text, key))
     return values
 
 
-def _checked(name: str, value: Any, where: str) -> Any:
+def _place(path: Path, text: str, key: str, value: str) -> str:
+    """The line that holds the value, or else its key, since a value may be written with escapes."""
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if not line.lstrip().startswith("#")]
+    holding = (n for wanted in (f'"{value}"', f"'{value}'", key) for n, line in lines if wanted in line)
+    return f"{path}, line {next(holding, 1)}: {key}"
+
+
+def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] | None = None) -> Any:
     kind, limits = FIELDS[name].type, FIELDS[name].metadata.get("limits")
     if limits:
         if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:
@@ -175,20 +188,22 @@ def _checked(name: str, value: Any, where: str) -> Any:
         texts = [*value, *value.values()] if isinstance(value, dict) and len(value) <= MAX_LABELS else [None]
         if not all(isinstance(text, str) and len(text) <= MAX_LABEL_CHARS for text in texts):
             raise LaggardError(f'{where} is not a table of up to {MAX_LABELS} short texts; write labels.zone = "b"')
-    elif name == "scrape":
-        value = [value] if isinstance(value, str) else value
-        if not isinstance(value, list) or len(value) > MAX_SCRAPED or not all(isinstance(url, str) for url in value):
-            raise LaggardError(f'{where} is not a list of up to {MAX_SCRAPED} URLs; write ["http://host:8000/metrics"]')
-        for url in value:
-            check_url(url, where)
+    elif name in _LISTS:
+        value, (most, example, check) = [value] if isinstance(value, str) else value, _LISTS[name]
+        if not isinstance(value, list) or len(value) > most or not all(isinstance(each, str) for each in value):
+            raise LaggardError(f'{where} is not a list of up to {most} texts; write {name} = ["{example}"]')
+        for each in value:
+            check(each, where_is(each) if where_is else where)
     elif name == "flow":
         parse_flow_rules(value, where)
     elif type(value) is not kind:
         raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
-    elif name in ("clickhouse", "collector", "upstream") and value:
+    elif name in ("clickhouse", "collector", "upstream", "dashboard_url") and value:
         check_url(value, where)
     elif name.endswith("_header") and value.lower() in SECRET_HEADERS:
         raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
+    elif name == "webhook_secret" and value:
+        parse_secret(value, where)
     elif name == "replica" and (len(value) > MAX_LABEL_CHARS or not value.isprintable()):
         raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
     return value
@@ -203,3 +218,11 @@ def check_url(url: str, where: str) -> None:
         valid = False
     if not valid or any(char.isspace() for char in url):
         raise LaggardError(f"{where} is not an HTTP URL; write it as http://host:port")
+
+
+# The most entries, an example, and what checks one.
+_LISTS: dict[str, tuple[int, str, Callable[[str, str], object]]] = {
+    "scrape": (8, "http://host:8000/metrics", check_url),
+    "slo": (50, "ttft p99 < 500ms for 5m", parse_objective),
+    "webhook": (16, "https://example.com/hook", parse_receiver),
+}

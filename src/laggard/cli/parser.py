@@ -102,11 +102,16 @@ def build_parser() -> argparse.ArgumentParser:
     suggest = command("suggest", "suggest:suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
     for sub in (whatif, check, suggest):
         sub.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
-    about = "Send a sample alert, and its resolution, to each webhook"
+    about = "Send a sample alert to each webhook"
     command("test", "alert:test", about, "webhook", "data", "dashboard_url", under=group("alert", "Alerts"))
 
     dashboard = command(
-        "dashboard", "parts:dashboard", "The dashboard alone", "host", "dashboard_port", *_FIND_COLLECTOR
+        "dashboard",
+        "parts:dashboard",
+        "The dashboard alone, on a collector or on files",
+        "host",
+        "dashboard_port",
+        *_FIND_COLLECTOR,
     )
     dashboard.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     for sub in (report, explain, store, compare, whatif, check, suggest, dashboard):
