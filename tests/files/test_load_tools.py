@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.files import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
 from laggard.files.bounds import is_sound
-from laggard.files.failures import note_failure
 from laggard.files.file import File, Options
 from laggard.files.json_values import json_values
-from laggard.files.results import OnlySummary
+from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
+from laggard.files.load_tools.failures import note_failure
+from laggard.files.load_tools.results import OnlySummary
 from laggard.records.rows import Request
 from tests.support.load_tools import LAYOUTS, figures, guidellm_benchmark, read, saved
 

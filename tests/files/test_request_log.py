@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from laggard.errors import LaggardError
-from laggard.files.columns import FIELDS, check_fields
+from laggard.files.tables.columns import FIELDS, check_fields
 from laggard.records.rows import MAX_LABEL_CHARS, RUN
 from tests.support.logs import figures, read_log
 

@@ -1,7 +1,8 @@
 """Reads a log from text or bytes, as `laggard report` would."""
 
-from laggard.files import request_log, smi_csv, smi_xml
 from laggard.files.file import File, Options
+from laggard.files.gpus import smi_csv, smi_xml
+from laggard.files.logs import request_log
 from laggard.records.latency import measure
 from laggard.records.rows import Request
 

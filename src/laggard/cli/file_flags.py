@@ -8,8 +8,8 @@ from pathlib import Path
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from laggard.errors import LaggardError
-from laggard.files.columns import check_fields
 from laggard.files.file import Options
+from laggard.files.tables.columns import check_fields
 from laggard.flow_rules import FlowRules
 
 _OFFSET = re.compile(r"(?:UTC|GMT)?([+-])([01]?\d)(?::?([0-5]\d))?", re.IGNORECASE | re.ASCII)

@@ -9,7 +9,7 @@ from laggard import codec
 from laggard.cli.files import Files
 from laggard.client import Client, Json, Refused
 from laggard.diagnosis import VERSION
-from laggard.files.gpu_logs import Stretch
+from laggard.files.gpus.lining_up import Stretch
 from laggard.files.placing import place_as_stored
 from laggard.records.rows import Records, Request
 from laggard.records.summary import TimeRange

@@ -7,10 +7,10 @@ from laggard.errors import LaggardError
 from laggard.files.block import Block
 from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader, Row
-from laggard.files.gpu_logs import Stretch, lined_up
+from laggard.files.gpus.lining_up import Stretch, lined_up
 from laggard.files.inputs import Inputs
+from laggard.files.load_tools.results import OnlySummary
 from laggard.files.readers import GPU_READERS
-from laggard.files.results import OnlySummary
 from laggard.files.runs import MAX_RUNS
 from laggard.recording.read import read_recordings
 from laggard.records.rows import MAX_LABEL_CHARS, GpuSample, Records, Request, Trace

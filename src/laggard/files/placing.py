@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader
-from laggard.files.results import OnlySummary
+from laggard.files.load_tools.results import OnlySummary
 from laggard.records.rows import Process, Request
 
 

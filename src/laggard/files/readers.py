@@ -3,8 +3,11 @@
 import re
 from pathlib import Path
 
-from laggard.files import aiperf, guidellm, llmperf, otlp_json, request_log, sglang_bench, smi_csv, smi_xml, vllm_bench
+from laggard.files import otlp_json
 from laggard.files.file import File, Reader
+from laggard.files.gpus import smi_csv, smi_xml
+from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
+from laggard.files.logs import request_log
 from laggard.records.rows import TABLES
 
 GPU_READERS = (aiperf.GPU_READER, smi_xml.READER, smi_csv.READER)

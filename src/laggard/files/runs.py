@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from laggard.errors import LaggardError
-from laggard.files.gpu_logs import Stretch
+from laggard.files.gpus.lining_up import Stretch
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
 

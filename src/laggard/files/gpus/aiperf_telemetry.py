@@ -9,7 +9,7 @@ import msgspec
 from laggard.codec import BadRow, checked
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
-from laggard.files.results import Count, EpochNs, label, shaped, skipping
+from laggard.files.load_tools.results import Count, EpochNs, label, shaped, skipping
 from laggard.records.rows import GpuSample
 
 _Reading = Annotated[float, msgspec.Meta(ge=0, le=1e15)]

@@ -4,12 +4,12 @@ from math import gcd, lcm
 from typing import NamedTuple
 
 from laggard.errors import LaggardError
-from laggard.files.columns import flag_for
-from laggard.files.durations import agreeing_unit, duration_reader, needs_unit, tool_unit
-from laggard.files.moments import Clock, Moments, ToNs, first_items, is_dated, readable
-from laggard.files.names import NS_IN, stem
-from laggard.files.numbers import Numbers, ToFloat
-from laggard.files.table import Column, Table
+from laggard.files.tables.columns import flag_for
+from laggard.files.tables.durations import agreeing_unit, duration_reader, needs_unit, tool_unit
+from laggard.files.tables.moments import Clock, Moments, ToNs, first_items, is_dated, readable
+from laggard.files.tables.names import NS_IN, stem
+from laggard.files.tables.numbers import Numbers, ToFloat
+from laggard.files.tables.table import Column, Table
 from laggard.records import rows
 from laggard.units import duration
 

@@ -7,11 +7,11 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 
 from laggard.codec import BadRow
-from laggard.files.aiperf_gpus import GPU_READER as GPU_READER
-from laggard.files.failures import note_failure
 from laggard.files.file import File, Reader, Row
+from laggard.files.gpus.aiperf_telemetry import GPU_READER as GPU_READER
 from laggard.files.json_values import MAX_DOCUMENT_CHARS, first_keys, json_items
-from laggard.files.results import (
+from laggard.files.load_tools.failures import note_failure
+from laggard.files.load_tools.results import (
     Count,
     EpochNs,
     OnlySummary,

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from laggard.files.file import File
-from laggard.files.names import UNITS, unit_in, unit_of
-from laggard.files.table import Line, Table, is_missing
+from laggard.files.tables.names import UNITS, unit_in, unit_of
+from laggard.files.tables.table import Line, Table, is_missing
 from laggard.text import MAX_LINE_CHARS
 
 SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.

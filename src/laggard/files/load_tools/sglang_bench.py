@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from laggard.files.bench_runs import is_run, read_runs
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys
+from laggard.files.load_tools.bench_runs import is_run, read_runs
 
 _OWN_KEYS = {"accept_length", "server_info", "total_output_tokens_retokenized", "median_e2e_latency_ms"}
 

@@ -7,12 +7,12 @@ from itertools import chain
 from statistics import median_low
 from typing import NamedTuple
 
-from laggard.files.columns import DATE_ORDERS, flag_for
-from laggard.files.dates import Dates, has_two_readings, is_date, shown_order
 from laggard.files.file import File
-from laggard.files.names import NS_IN
-from laggard.files.numbers import Numbers, ToFloat
-from laggard.files.table import Column, Table
+from laggard.files.tables.columns import DATE_ORDERS, flag_for
+from laggard.files.tables.dates import Dates, has_two_readings, is_date, shown_order
+from laggard.files.tables.names import NS_IN
+from laggard.files.tables.numbers import Numbers, ToFloat
+from laggard.files.tables.table import Column, Table
 
 ToNs = Callable[[str], int]  # Raises ValueError.
 

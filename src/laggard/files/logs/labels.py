@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 
-from laggard.files.log_outcomes import http_status
-from laggard.files.numbers import Numbers, ToFloat
-from laggard.files.table import Column, is_missing
+from laggard.files.logs.outcomes import http_status
+from laggard.files.tables.numbers import Numbers, ToFloat
+from laggard.files.tables.table import Column, is_missing
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Request
 
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")

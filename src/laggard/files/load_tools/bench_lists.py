@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from laggard.codec import MAX_REQUEST_NS, BadRow
-from laggard.files.failures import note_failure
 from laggard.files.file import File
-from laggard.files.results import (
+from laggard.files.load_tools.failures import note_failure
+from laggard.files.load_tools.results import (
     ClockSeconds,
     Count,
     Seconds,

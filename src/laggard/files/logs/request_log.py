@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterator
 
-from laggard.files.columns import choose, flag_for, known_names, listed
-from laggard.files.csv_table import csv_table
-from laggard.files.durations import tool_unit
-from laggard.files.fields import REQUEST_NAMES
 from laggard.files.file import File, Reader, Row
-from laggard.files.json_table import JsonTable
-from laggard.files.log_labels import COUNTS, Labeller, label
-from laggard.files.log_marks import Marker
-from laggard.files.log_outcomes import is_true, outcome_reader
-from laggard.files.log_times import LENGTHS, MARKS, STAMPS, LogTimes
-from laggard.files.moments import is_dated, is_list
-from laggard.files.names import stem
-from laggard.files.numbers import Numbers
-from laggard.files.table import BadCell, Column, Table
+from laggard.files.logs.labels import COUNTS, Labeller, label
+from laggard.files.logs.marks import Marker
+from laggard.files.logs.outcomes import is_true, outcome_reader
+from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes
+from laggard.files.tables.columns import choose, flag_for, known_names, listed
+from laggard.files.tables.csv_table import csv_table
+from laggard.files.tables.durations import tool_unit
+from laggard.files.tables.fields import REQUEST_NAMES
+from laggard.files.tables.json_table import JsonTable
+from laggard.files.tables.moments import is_dated, is_list
+from laggard.files.tables.names import stem
+from laggard.files.tables.numbers import Numbers
+from laggard.files.tables.table import BadCell, Column, Table
 from laggard.records.rows import Trace
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from laggard.files.table import Column, Table
+from laggard.files.tables.table import Column, Table
 
 ToFloat = Callable[[str], float]  # Raises ValueError.
 

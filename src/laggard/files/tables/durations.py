@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from laggard.files.moments import ToNs, readable
-from laggard.files.names import NS_IN, stem, unit_of
-from laggard.files.numbers import ToFloat
-from laggard.files.table import Column, Table
+from laggard.files.tables.moments import ToNs, readable
+from laggard.files.tables.names import NS_IN, stem, unit_of
+from laggard.files.tables.numbers import ToFloat
+from laggard.files.tables.table import Column, Table
 
 MAX_DURATION_NS = 24 * NS_IN["h"]
 

@@ -6,10 +6,19 @@ from typing import Annotated
 import msgspec
 
 from laggard.codec import BadRow
-from laggard.files.failures import note_failure
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
-from laggard.files.results import Count, Results, Seconds, Timing, measured_ns, only_summary, shaped, skipping
+from laggard.files.load_tools.failures import note_failure
+from laggard.files.load_tools.results import (
+    Count,
+    Results,
+    Seconds,
+    Timing,
+    measured_ns,
+    only_summary,
+    shaped,
+    skipping,
+)
 from laggard.records.rows import Request
 
 _SUMMARY_KEYS = {"results_inter_token_latency_s_quantiles_p25", "results_num_completed_requests"}

@@ -6,9 +6,9 @@ from math import inf
 from typing import Any
 
 from laggard.files.file import File, Reader, Row
-from laggard.files.guidellm_requests import read_first_layout, read_request
 from laggard.files.json_values import first_keys, json_items
-from laggard.files.results import Results, Timing, counted, header_names, label, only_summary, skipping
+from laggard.files.load_tools.guidellm_requests import read_first_layout, read_request
+from laggard.files.load_tools.results import Results, Timing, counted, header_names, label, only_summary, skipping
 from laggard.records.rows import RUN, Outcome, Request
 
 _KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"

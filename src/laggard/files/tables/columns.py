@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
 from laggard.errors import LaggardError
-from laggard.files.fields import GPU_NAMES, REQUEST_NAMES
 from laggard.files.file import File
-from laggard.files.names import UNITS, Match, Names, stem, unit_in, unit_of, words
-from laggard.files.table import Column, Table
+from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
+from laggard.files.tables.names import UNITS, Match, Names, stem, unit_in, unit_of, words
+from laggard.files.tables.table import Column, Table
 
 FIELDS = tuple(dict.fromkeys((*REQUEST_NAMES.fields, *GPU_NAMES.fields)))
 DATE_ORDERS = ("dmy", "mdy")

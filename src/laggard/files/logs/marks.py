@@ -4,10 +4,10 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from laggard.files.durations import MAX_DURATION_NS
-from laggard.files.log_times import MARKS, LogTimes, TimeColumn
-from laggard.files.moments import EPOCH_NS, items
-from laggard.files.table import BadCell, is_missing
+from laggard.files.logs.times import MARKS, LogTimes, TimeColumn
+from laggard.files.tables.durations import MAX_DURATION_NS
+from laggard.files.tables.moments import EPOCH_NS, items
+from laggard.files.tables.table import BadCell, is_missing
 from laggard.records.latency import note_chunks
 from laggard.records.rows import Outcome, Request
 

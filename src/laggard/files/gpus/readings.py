@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from laggard.files.names import NS_IN, unit_of
-from laggard.files.numbers import ToFloat, with_point
+from laggard.files.tables.names import NS_IN, unit_of
+from laggard.files.tables.numbers import ToFloat, with_point
 from laggard.records.throttle import REASONS
 
 NO_TIME = "It has no times, so its readings were put at the time when it was saved."

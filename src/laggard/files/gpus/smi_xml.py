@@ -6,11 +6,11 @@ from contextlib import suppress
 from xml.etree.ElementTree import Element, ParseError, fromstring
 from xml.parsers.expat import ErrorString
 
-from laggard.files.dates import Dates
 from laggard.files.file import File, Reader, Row
-from laggard.files.gpu_readings import NO_TIME, counter_field, reading, reason_bit, throttle_mask
-from laggard.files.log_labels import label
-from laggard.files.moments import EPOCH_NS, note_zone
+from laggard.files.gpus.readings import NO_TIME, counter_field, reading, reason_bit, throttle_mask
+from laggard.files.logs.labels import label
+from laggard.files.tables.dates import Dates
+from laggard.files.tables.moments import EPOCH_NS, note_zone
 from laggard.records.rows import GpuSample
 
 MAX_DOCUMENT_CHARS = 32 << 20

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from laggard.files import sglang_bench
-from laggard.files.bench_runs import is_run, read_runs
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys
-from laggard.files.results import header_names, only_summary
+from laggard.files.load_tools import sglang_bench
+from laggard.files.load_tools.bench_runs import is_run, read_runs
+from laggard.files.load_tools.results import header_names, only_summary
 
 _SAVE_DETAIL = "run `vllm bench serve` with --save-result --save-detailed"
 

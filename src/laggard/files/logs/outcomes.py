@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from laggard.files.table import BadCell, Column, Table, is_missing
+from laggard.files.tables.table import BadCell, Column, Table, is_missing
 from laggard.records.rows import Outcome
 
 CLIENT_CLOSED = 499

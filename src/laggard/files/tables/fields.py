@@ -1,6 +1,6 @@
 """The fields of request logs and GPU logs, and the column names that are recognised for each."""
 
-from laggard.files.names import Names
+from laggard.files.tables.names import Names
 
 _TIME = (
     "timestamp ts msec time_iso8601 time_local datetime date_time created_at created time_unix unix_time epoch t date"

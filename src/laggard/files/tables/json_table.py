@@ -7,7 +7,7 @@ import msgspec
 
 from laggard.files.file import File
 from laggard.files.json_values import json_values
-from laggard.files.table import Line, Table
+from laggard.files.tables.table import Line, Table
 
 MAX_DEPTH = 6
 MAX_PATHS = 10_000

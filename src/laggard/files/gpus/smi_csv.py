@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from laggard.files.columns import choose, flagged, known_names, recognised
-from laggard.files.csv_table import CsvTable, csv_table
-from laggard.files.fields import GPU_NAMES, REQUEST_NAMES
 from laggard.files.file import File, Reader, Row
-from laggard.files.gpu_readings import NO_TIME, QUANTITIES, counter_field, reading, reason_bit, throttle_mask
-from laggard.files.log_labels import label
-from laggard.files.moments import EPOCH_NS, Clock, ToNs
-from laggard.files.names import unit_in
-from laggard.files.numbers import Numbers, ToFloat, with_point
-from laggard.files.table import BadCell, Column, Table, is_missing
+from laggard.files.gpus.readings import NO_TIME, QUANTITIES, counter_field, reading, reason_bit, throttle_mask
+from laggard.files.logs.labels import label
+from laggard.files.tables.columns import choose, flagged, known_names, recognised
+from laggard.files.tables.csv_table import CsvTable, csv_table
+from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
+from laggard.files.tables.moments import EPOCH_NS, Clock, ToNs
+from laggard.files.tables.names import unit_in
+from laggard.files.tables.numbers import Numbers, ToFloat, with_point
+from laggard.files.tables.table import BadCell, Column, Table, is_missing
 from laggard.records.rows import GpuSample
 
 _READINGS = (*QUANTITIES, "throttle_mask")

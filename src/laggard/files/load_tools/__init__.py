@@ -1,0 +1,1 @@
+"""Readers of load tools' results. `docs/load-tools.md` says how the tools differ."""

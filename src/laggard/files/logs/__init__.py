@@ -1,0 +1,1 @@
+"""The reader of anyone's own request log."""
