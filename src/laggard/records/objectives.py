@@ -1,11 +1,15 @@
 """An objective, and the counts that it is judged by."""
 
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from laggard.records.selection import Selection
 
 DEFAULT_FOR_NS = 300 * 10**9
+FLOW = "flow"
+MAX_GROUPS = 100
+OTHER_GROUPS = "(others)"  # All past the largest MAX_GROUPS, as one.
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,28 @@ class Objective:
     limit: float  # Milliseconds; for a ratio, how many times the median.
     is_ratio: bool = False
     selection: Selection = field(default_factory=Selection)
-    by: str = ""  # It holds for each model, replica, route, tenant or shape by itself.
+    by: str = ""  # It holds for each model, replica, route, tenant, shape or `label.NAME` by itself.
     for_ns: int | None = DEFAULT_FOR_NS  # None where it has `over_ns`.
     over_ns: int | None = None
+    or_equal: bool = False  # Written with `<=`.
+
+    @property
+    def allowed(self) -> float:
+        """The share that may be bad."""
+        return round(1 - self.level, 12)
+
+    @property
+    def of_flows(self) -> bool:
+        return self.metric.startswith(FLOW)
+
+    def bad_from_ms(self, median_ms: float | None = None) -> float:
+        """The least value that is bad. A ratio to no median, or to one of 0, makes none bad."""
+        limit_ms = self.limit * (median_ms or math.inf) if self.is_ratio else self.limit
+        return math.nextafter(limit_ms, math.inf) if self.or_equal else limit_ms
+
+    def selection_of(self, group: str) -> Selection:
+        named = {self.by: group} if group != OTHER_GROUPS else {}
+        return Selection.from_pairs(self.selection.pairs() | named)
 
 
 class Count(NamedTuple):
@@ -30,4 +53,41 @@ class Count(NamedTuple):
     group: str  # The value of the objective's `by`, or "".
     total: int
     bad: int  # Over the limit, failed, or given up after the limit had passed.
-    failed: int = 0
+    failed: int = 0  # Of the bad. For `itl`, a failed request weighs as many gaps as the average completed one.
+
+
+class BurnRule(NamedTuple):
+    """It holds when the budget burns at `rate` or faster in both windows. At a rate of 1 it lasts just `over`."""
+
+    long_ns: int
+    short_ns: int
+    rate: float
+    severity: Literal["page", "ticket"]
+
+
+# The SRE Workbook's rules for 30 days, as parts of the objective's window: 1 h, 6 h and 3 d.
+_BURN_RULES: tuple[tuple[int, float, Literal["page", "ticket"]], ...] = (
+    (720, 14.4, "page"),
+    (120, 6, "page"),
+    (10, 1, "ticket"),
+)
+_SHORT_PART = 12
+_MIN_LONG_S, _MIN_SHORT_S = 60, 15
+
+
+def burn_rules(objective: Objective) -> list[BurnRule]:
+    """The fastest first. None without `over`."""
+    if objective.over_ns is None:
+        return []
+    # With every request bad, a p90 objective burns at only 10.
+    reachable = round(1 + 0.9 * objective.level / objective.allowed, 2)
+    rules = []
+    for part, rate, severity in _BURN_RULES:
+        long_s = max(round(objective.over_ns / part / 1e9), _MIN_LONG_S)
+        short_s = max(round(long_s / _SHORT_PART), _MIN_SHORT_S)
+        rules.append(BurnRule(long_s * 10**9, short_s * 10**9, min(rate, reachable), severity))
+    return rules
+
+
+def burn_rate(objective: Objective, total: int, bad: int) -> float | None:
+    return bad / total / objective.allowed if total else None

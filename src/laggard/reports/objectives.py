@@ -1,0 +1,62 @@
+"""How each objective stands now: its budget, and how fast that burns."""
+
+from typing import Any
+
+from laggard.objectives import window_text
+from laggard.records.objectives import DEFAULT_FOR_NS, Count, Objective, burn_rate, burn_rules
+from laggard.records.summary import TimeRange
+from laggard.reports.figures import MIN_BEYOND
+from laggard.reports.objectives_verdict import judge
+from laggard.store.database import Database
+from laggard.store.objectives import ONE_BUCKET_NS, counts, evidence, extent
+
+Json = dict[str, Any]
+
+
+def objective_status(database: Database, objectives: list[Objective], now_ns: int) -> list[Json]:
+    """An entry for each group of each objective, judged on its last `over` or `for`."""
+    return [entry for objective in objectives for entry in _status(database, objective, now_ns)]
+
+
+def window_ns(objective: Objective) -> int:
+    return objective.over_ns or objective.for_ns or DEFAULT_FOR_NS
+
+
+def last(length_ns: int, now_ns: int) -> TimeRange:
+    return TimeRange(max(0, now_ns - length_ns), now_ns)
+
+
+def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]:
+    window = last(window_ns(objective), now_ns)
+    seen = extent(database, objective, window)
+    covered_ns = now_ns - seen.start_ns if seen else 0
+    rules = burn_rules(objective)
+    recent = {
+        ns: {count.group: count for count in counts(database, objective, last(ns, now_ns), ONE_BUCKET_NS)}
+        for ns in sorted({ns for rule in rules for ns in (rule.long_ns, rule.short_ns)})
+    }
+    entries = judge(objective, *evidence(database, objective, window))
+    for entry in entries:
+        own = {ns: groups.get(entry["group"], Count(0, "", 0, 0)) for ns, groups in recent.items()}
+        rates = {window_text(ns): burn_rate(objective, count.total, count.bad) for ns, count in own.items()}
+        entry["met"] = _met(entry)
+        entry["window_s"], entry["covered_s"] = window_ns(objective) // 10**9, round(covered_ns / 1e9)
+        entry["burn_rates"] = dict.fromkeys(rates) if entry["state"] == "not_measured" else rates
+        entry["burn_window"] = window_text(rules[0].long_ns) if rules else None
+        left_ns = _lasts_ns(entry["budget_left"], rates.get(entry["burn_window"]), covered_ns)
+        entry["runs_out_ns"] = None if left_ns is None or entry["met"] is None else now_ns + left_ns
+    return entries
+
+
+def _met(entry: Json) -> bool | None:
+    """On few requests only a clear miss is a verdict: one that as many good ones as are needed would not undo."""
+    if entry["state"] not in ("met", "missed") or (entry["too_few"] and entry["bad"] <= MIN_BEYOND):
+        return None
+    return bool(entry["state"] == "met")
+
+
+def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) -> int | None:
+    """If traffic stays as it was. The budget is a share of the requests seen, so it scales with the time covered."""
+    if budget_left is None or budget_left < 0 or rate is None or rate <= 1:
+        return None
+    return round(budget_left * covered_ns / rate)

@@ -1,0 +1,70 @@
+"""Whether an objective was met, from the same sums for files and for the store."""
+
+from collections import Counter
+from typing import Any
+
+from laggard.records.counting import Percentiles, Sums, counted
+from laggard.records.groups import grouped
+from laggard.records.objectives import Objective, burn_rate
+from laggard.reports.figures import enough_for
+
+Json = dict[str, Any]
+
+
+def judge(objective: Objective, sums: list[Sums], percentiles: dict[str, Percentiles]) -> list[Json]:
+    """An entry for each group, the largest first. There is always one, so that no evidence is never a pass."""
+    groups = grouped(sums, lambda each: each.group)
+    entries = [_entry(objective, group, own, percentiles.get(group)) for group, own in groups.items()]
+    entries = [entry for entry in entries if entry["state"] != "no_requests"] or entries[:1]
+    return sorted(entries, key=lambda each: (-each["total"], each["group"])) or [_entry(objective, "", [], None)]
+
+
+def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Percentiles | None) -> Json:
+    counts, outcomes = counted(objective, sums), Counter[str]()
+    total, bad = sum(count.total for count in counts), sum(count.bad for count in counts)
+    for each in sums:
+        outcomes[each.outcome] += each.requests
+    completed = [each for each in sums if each.outcome == "completed"]
+    slow, measured = sum(each.over for each in completed), sum(each.measured for each in completed)
+    value = _value(objective, percentiles)
+    burn = burn_rate(objective, total, bad)
+    spent = burn is not None and round(burn, 9) > 1
+    if value is None and outcomes["completed"]:
+        state = "not_measured"
+    elif not total:
+        state = "no_requests"
+    elif value is None:
+        state = "missed" if spent else "met"
+    else:
+        # Between two requests the percentile decides, as a report shows it. It knows nothing of those that failed.
+        within = value <= objective.limit if objective.or_equal else value < objective.limit
+        state = "missed" if not within or (spent and (bad > slow or objective.over_ns)) else "met"
+    judged = state in ("met", "missed")
+    return {
+        "objective": objective.text,
+        "metric": objective.metric,
+        "level": objective.level,
+        "by": objective.by or None,
+        "group": group,
+        "state": state,
+        "too_few": judged and total < enough_for(objective.level),
+        "needs": enough_for(objective.level),
+        "unit": "ratio" if objective.is_ratio else "ms",
+        "measured": value,
+        "limit": objective.limit,
+        "total": total,
+        "bad": bad,
+        "slow": slow,
+        **{outcome: outcomes[outcome] for outcome in ("completed", "failed", "cancelled")},
+        "unmeasured": None if objective.metric == "itl" else outcomes["completed"] - measured,
+        "budget_left": round(1 - burn, 6) if judged and objective.over_ns and burn is not None else None,
+    }
+
+
+def _value(objective: Objective, percentiles: Percentiles | None) -> float | None:
+    if percentiles is None:
+        return None
+    median_ms, level_ms = (round(ms, 7) for ms in percentiles)  # As `figures` does.
+    if not objective.is_ratio:
+        return level_ms
+    return level_ms / median_ms if median_ms else None

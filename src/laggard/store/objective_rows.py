@@ -1,0 +1,128 @@
+"""The rows that an objective is judged on: raw ones, and rollups where those have expired or are too many."""
+
+import math
+import time as clock
+from typing import NamedTuple
+
+from laggard.records.objectives import Objective
+from laggard.records.selection import LABEL_PREFIX
+from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
+from laggard.records.sketch import GAMMA
+from laggard.records.summary import TimeRange
+from laggard.store import percentiles
+from laggard.store.database import Database
+from laggard.store.read import within
+from laggard.store.selection import condition, in_rollups
+
+HOUR_NS = 3600 * 10**9
+ALWAYS_RAW_NS = 24 * HOUR_NS  # Rows expire a day's partition at a time, so the last day has all of its own.
+
+_PERIOD_NS = "toInt64(period) * 1000000000"
+_EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))"
+_SHAPE_NAME = (
+    f"if(output_bucket = {BY_PAYLOAD}, concat(toString(prompt_bucket), 'bytes'), "
+    f"concat({_EDGE.format('prompt_bucket')}, 'x', {_EDGE.format('output_bucket')}))"
+)
+
+
+class Rows(NamedTuple):
+    """SQL for one table's part of a range. The sums read a column `bad_from_ms`."""
+
+    source: str  # What follows FROM, ending in a condition.
+    t_ns: str
+    requests: str
+    measured: str
+    over: str
+    unanswered: str
+    value_ms: str = ""  # This or the next gives percentiles.
+    sketch: str = ""
+
+
+class Scope(NamedTuple):
+    parts: list[Rows]
+    whole: Rows  # All of the range from one table.
+    group: str
+    parameters: dict[str, object]
+
+
+def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: int) -> Scope:
+    chosen, parameters = condition(objective.selection)
+    parameters |= {**time._asdict(), "by": objective.by.removeprefix(LABEL_PREFIX)}
+    by_label = objective.by.startswith(LABEL_PREFIX)
+    group = "labels[{by:String}]" if by_label else {"": "''", "shape": _SHAPE_NAME}.get(objective.by, objective.by)
+    raw = _flows(objective.metric, chosen) if objective.of_flows else _requests(objective.metric, chosen)
+    rolls_up = in_rollups(objective.selection) and not (objective.of_flows or by_label or objective.by == "tenant")
+    if not rolls_up or (raw_from_ns := _raw_from_ns(database, time)) <= time.start_ns:
+        return Scope([raw], raw, group, parameters)
+    by_hour = bucket_ns % HOUR_NS == 0 and time.end_ns - time.start_ns >= percentiles.HOURS_FROM_NS
+    rolled = _rollups(objective.metric, chosen, by_hour)
+    parts = [
+        rolled._replace(source=f"{rolled.source} AND {_PERIOD_NS} < {raw_from_ns:d}"),
+        raw._replace(source=f"{raw.source} AND end_ns >= {raw_from_ns:d}"),
+    ]
+    return Scope(parts, rolled, group, parameters)
+
+
+def _raw_from_ns(database: Database, time: TimeRange) -> int:
+    """The whole hour from which raw rows are all there, and few enough to read often."""
+    first_ns = time.start_ns // HOUR_NS * HOUR_NS
+    below_ns = min(-(-time.end_ns // HOUR_NS), (clock.time_ns() - ALWAYS_RAW_NS) // HOUR_NS) * HOUR_NS
+    if below_ns <= first_ns:
+        return 0
+    sql = (
+        f"SELECT {_PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
+        f"AND t_ns < {below_ns:d} AND stored < now() - {percentiles.SETTLED_S} GROUP BY t_ns ORDER BY t_ns DESC"
+    )
+    hours, rows, raw_from_ns = {}, 0, 0
+    for t_ns, samples in database.rows(sql):
+        if (rows := rows + samples) >= percentiles.EXACT_BELOW_ROWS:
+            raw_from_ns = t_ns + HOUR_NS
+            break
+        hours[t_ns] = samples
+    if not hours:
+        return raw_from_ns
+    sql = f"SELECT intDiv(end_ns, {HOUR_NS}) * {HOUR_NS}, count() FROM requests WHERE {within('requests')} GROUP BY 1"
+    raw = dict(database.rows(sql, start_ns=min(hours), end_ns=below_ns))
+    return next((t_ns + HOUR_NS for t_ns, samples in hours.items() if raw.get(t_ns, 0) < samples), raw_from_ns)
+
+
+def _of_values(source: str, value_ms: str, unanswered: str = "0") -> Rows:
+    return Rows(
+        source, "end_ns", "count()", f"count({value_ms})", f"countIf({value_ms} >= bad_from_ms)", unanswered, value_ms
+    )
+
+
+def _requests(metric: str, chosen: str) -> Rows:
+    source = f"requests WHERE {within('requests')} AND {chosen}"
+    if metric == "itl":
+        over = f"sum({_over('gap_bins', 'gap_counts')})"
+        sketch = "sumMap(gap_bins, gap_counts)"
+        return Rows(source, "end_ns", "count()", "sum(arraySum(gap_counts))", over, "0", sketch=sketch)
+    unanswered = "countIf(ttft_ms IS NULL AND ifNull(output_tokens, 0) = 0 AND e2e_ms >= bad_from_ms)"
+    return _of_values(source, f"{metric}_ms", unanswered if metric == "ttft" else "0")
+
+
+def _flows(metric: str, chosen: str) -> Rows:
+    phase = metric.partition(".")[2]
+    of_phase = f"if(has(phases, '{phase}'), phase_ms[indexOf(phases, '{phase}')], NULL)"
+    source = f"flows WHERE {within('flows')} AND {chosen}"
+    return _of_values(source, of_phase if phase else "(end_ns - start_ns) / 1e6")
+
+
+def _rollups(metric: str, chosen: str, by_hour: bool) -> Rows:
+    """In the whole periods that cover the range."""
+    table, unit_ns = ("rollup_hour", HOUR_NS) if by_hour else ("rollup_minute", 60 * 10**9)
+    during = f"{_PERIOD_NS} > {{start_ns:Int64}} - {unit_ns} AND {_PERIOD_NS} < {{end_ns:Int64}}"
+    own, over = f"metric = '{metric}'", _over("bins.1", "bins.2")
+    measured = f"sumIf(samples, {own})"
+    # They do not say which requests had a first token, so this is the least that can be true.
+    unanswered = f"greatest(sumIf({over}, metric = 'e2e') - {measured}, 0)" if metric == "ttft" else "0"
+    source = f"{table} WHERE {during} AND metric IN ('{metric}', 'e2e') AND {chosen}"
+    sums = "sumIf(samples, metric = 'e2e')", measured, f"sumIf({over}, {own})", unanswered
+    return Rows(source, _PERIOD_NS, *sums, sketch=f"sumMapIf(bins, {own})")
+
+
+def _over(bins: str, counts: str) -> str:
+    """How many values lie in bins whose own value, as in `records/sketch.py`, is bad."""
+    first_bad = f"log(bad_from_ms * {1e6 * (GAMMA + 1) / 2}) / {math.log(GAMMA)}"
+    return f"arraySum((bin, n) -> if(bin >= {first_bad}, n, 0), {bins}, {counts})"
