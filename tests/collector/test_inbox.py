@@ -6,19 +6,21 @@ from dataclasses import replace
 
 import pytest
 
+from lab.process import eventually
 from laggard.codec import Batch
 from laggard.collector import inbox as inbox_module
 from laggard.collector.inbox import Inbox
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import PROXY, Process, Records, Request
 from laggard.records.summary import TimeRange
+from laggard.sources.late import Stored
 from laggard.sources.merge import Seen
 from laggard.sources.pending import HOLD_NS, Pending
 from laggard.store import read
 from laggard.store.database import Database, StoreError
 from laggard.store.migrate import migrate
 from tests.support.rows import request
-from tests.support.spans import at, vllm_span
+from tests.support.spans import at, span, vllm_span
 
 ENGINE = request("cmpl-a", at(0), gaps=[100] * 9, sources=["recorder"], replica="pod")[0]
 AT_PROXY = Request("cmpl-a", at(-3), at(1003), observer="client", sources=["proxy"], replica="pod")
@@ -41,7 +43,7 @@ def send(inbox, number, *rows):
 
 
 def test_resends_latecomers_and_restarts_add_no_row(database):
-    span = vllm_span()
+    late = vllm_span()
     with Inbox(database, FlowRules()) as inbox:
         send(inbox, 1, AT_PROXY)
         send(inbox, 2, ENGINE)
@@ -50,7 +52,7 @@ def test_resends_latecomers_and_restarts_add_no_row(database):
     alone = vllm_span("cmpl-b-0")
     for _ in range(2):
         with Inbox(database, FlowRules()) as inbox:
-            inbox.take_spans([span, alone], 0)
+            inbox.take_spans([late, alone], 0)
             send(inbox, 1, AT_PROXY)
         assert sorted(stored(database)) == [("cmpl-a", ["recorder", "proxy"]), ("cmpl-b", ["spans"])]
 
@@ -83,17 +85,46 @@ def test_a_row_waits_only_for_sources_that_were_heard_lately():
 
 def test_a_late_span_of_another_sequence_adds_no_row():
     joined = replace(ENGINE, sources=["recorder", "spans"], span_ids=["1"])
-    late = replace(ENGINE, sources=["spans"], span_ids=["2"], replica="the same engine, by its service's name")
-    assert Pending(FlowRules()).not_among([joined], [[Seen(late)]]) == []
+    late = replace(ENGINE, sources=["spans"], span_ids=["2"], engine_ids=["cmpl-a-1"], replica="by its service's name")
+    assert Stored([joined]).new([[Seen(late)]]) == []
 
 
 def test_a_late_decode_leg_is_kept_and_later_prefill_legs_wait_for_theirs():
     pending, now = Pending(FlowRules()), time.time_ns()
     prefill = replace(ENGINE, sources=["spans"], span_ids=["1"], output_tokens=1, replica="p")
     decode = replace(prefill, span_ids=["2"], output_tokens=9, replica="d", start_ns=prefill.end_ns, end_ns=at(9000))
-    assert len(pending.not_among([prefill], [[Seen(decode)]])) == 1
-    pending.add_rows([Seen(prefill)], now)
+    assert len(Stored([prefill]).new([[Seen(decode)]])) == 1
+    pending.prefill_replicas.update(Stored([prefill]).prefill_replicas(decode))
+    pending.add_rows([Seen(prefill), Seen(replace(prefill, id="guard", span_ids=["3"], replica="another"))], now)
+    [one_token] = pending.due(now + HOLD_NS)
+    pending.done([one_token])
     assert pending.due(now + 10 * HOLD_NS) == []
     pending.add_rows([Seen(decode)], now + 10 * HOLD_NS)
     [[both]] = pending.due(now + 11 * HOLD_NS)
     assert both.request.span_ids == ["1", "2"]
+
+
+def test_a_call_whose_wrapper_comes_in_a_later_export_is_one_row():
+    pending, chat = Pending(FlowRules()), {"gen_ai.operation.name": "chat"}
+    wrapper = span("chat", 0, 510, None, chat)
+    for now, made in enumerate((span("chat", 5, 500, wrapper, chat), wrapper)):
+        pending.add_spans([made], now)
+        assert pending.due(now) == []
+    [[seen]] = pending.due(2 * HOLD_NS)
+    assert seen.request.end_ns == at(510)
+
+
+def test_an_engines_span_waits_for_a_caller_that_has_never_sent():
+    pending, call = Pending(FlowRules()), span("chat", -5, 1005, None, {"gen_ai.operation.name": "chat"})
+    pending.add_spans([vllm_span(parent=call)], 0)
+    assert pending.due(5 * 10**9) == []
+    pending.add_spans([call], 5 * 10**9)
+    assert list(map(len, pending.due(5 * 10**9))) == [2]
+
+
+def test_a_wall_clock_that_steps_back_holds_up_no_row(database, monkeypatch):
+    with Inbox(database, FlowRules()) as inbox:
+        send(inbox, 1, AT_PROXY)
+        monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() - 3600 * 10**9)
+        send(inbox, 2, ENGINE)
+        eventually(lambda: stored(database), 20)

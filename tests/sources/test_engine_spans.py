@@ -141,7 +141,7 @@ def test_sglangs_queue_is_its_waiting_stage(ranks):
     request = row(*reversed(spans))
     assert figures(request, "ttft", "queue", "prefill", "decode", "max_gap") == [215, 100, 100, 778, 590]
     assert (request.id, request.finish_reason, request.cached_tokens) == ("4f1c2b9a77", "length", 16)
-    assert (sum(request.gap_counts), len(request.span_ids)) == (3, len(spans))
+    assert (sum(request.gap_counts), len(request.span_ids)) == (3, 1)
 
 
 def test_a_step_that_sglang_did_not_export_is_no_stall():

@@ -1,6 +1,7 @@
 """Takes in requests that several sources may have seen, and stores each once they are joined."""
 
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -11,6 +12,7 @@ import msgspec
 from laggard.codec import BadRow, Batch, bounded
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import PROXY, Drop, Records, Request, Trace
+from laggard.sources.late import Stored, new_flows
 from laggard.sources.match import MAX_SKEW_NS, Call
 from laggard.sources.merge import Seen, merge
 from laggard.sources.pending import Pending
@@ -20,8 +22,9 @@ from laggard.store.database import Database, StoreError
 from laggard.store.write import write_batch
 
 EVERY_S = 0.5
+MAX_PAUSE_S = 3.0
 MAX_WAITING = 100_000  # Rows and unread spans. Past this, senders are told to come back.
-CALLS_AT_ONCE = 2000
+AT_ONCE = 1000
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +41,19 @@ class Inbox:
         self._new: deque[tuple[int, _Entry]] = deque()
         self._lock = threading.Lock()  # Keeps entries in the order of their times.
         self._last_ns = self._settled_ns = 0
+        self._offset_ns = time.time_ns() - time.monotonic_ns()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="inbox")
 
     def __enter__(self) -> "Inbox":
         for received_ns, payload in inbox.unsettled(self._database):
-            self._new.append((received_ns, msgspec.json.decode(payload, type=_Entry)))
             self._last_ns = received_ns
+            try:
+                self._new.append((received_ns, msgspec.json.decode(payload, type=_Entry)))
+            except msgspec.DecodeError as error:
+                log.warning("left out what waited to be joined, as another version wrote it: %s", error)
+                self._pending.lost += 1
+        self._offset_ns = max(self._offset_ns, self._last_ns - time.monotonic_ns())
         self._settled_ns = self._new[0][0] if self._new else 0
         self._thread.start()
         return self
@@ -63,7 +72,7 @@ class Inbox:
 
     def take_batch(self, batch: Batch) -> dict[str, int]:
         """An agent's requests go straight to their table while the recorder is the only source."""
-        records, now_ns = batch.records, time.time_ns()
+        records, now_ns = batch.records, self._now_ns()
         if batch.imported:
             return write_batch(self._database, batch)
         for process in records.processes:
@@ -75,19 +84,23 @@ class Inbox:
         self._keep(_Entry(records.requests, records.traces))
         return stored | {"requests": len(records.requests), "traces": len(records.traces)}
 
+    def _now_ns(self) -> int:
+        """It does not step with the wall clock, nor go back over a restart."""
+        return time.monotonic_ns() + self._offset_ns
+
     def _keep(self, entry: _Entry) -> None:
         with self._lock:
             if len(self._pending) + sum(len(e.requests) + len(e.spans) for _, e in list(self._new)) > MAX_WAITING:
                 raise StoreError("the collector is behind with joining requests; try again")
-            received_ns = max(self._last_ns + 1, time.time_ns())
+            received_ns = max(self._last_ns + 1, self._now_ns())
             inbox.keep(self._database, received_ns, self._settled_ns, msgspec.json.encode(entry))
             self._new.append((received_ns, entry))
             self._last_ns = received_ns
 
     def _run(self) -> None:
-        complained = False
+        pause_s, complained = EVERY_S, False
         while True:
-            last = self._stop.wait(EVERY_S)
+            last, began_s = self._stop.wait(pause_s), time.thread_time()
             try:
                 self._settle(everything=last)
                 complained = False
@@ -97,6 +110,8 @@ class Inbox:
                 complained = True
             if last:
                 return
+            # A pass looks at all that is held, so under load fewer passes do the same work for less.
+            pause_s = min(max(EVERY_S, 3 * (time.thread_time() - began_s)), MAX_PAUSE_S)
 
     def _settle(self, everything: bool) -> None:
         pending, read_ns = self._pending, self._last_ns
@@ -106,27 +121,44 @@ class Inbox:
             pending.add_rows((Seen(row, traces.get((row.end_ns, row.id))) for row in entry.requests), received_ns)
             pending.add_spans(entry.spans, received_ns)
             self._new.popleft()
-        due = pending.due(time.time_ns(), everything)
-        for first in range(0, len(due), CALLS_AT_ONCE):
-            self._store(due[first : first + CALLS_AT_ONCE])
-        if pending.flows:
-            self._write(Records(flows=list({(f.end_ns, f.id): f for _, f in pending.flows}.values())))
-            pending.flows.clear()
+        due = sorted(pending.due(self._now_ns(), everything), key=lambda call: call[0].request.end_ns)
+        for first in range(0, len(due), AT_ONCE):
+            self._store_what_can_be(due[first : first + AT_ONCE])
+        while flows := [flow for _, flow in pending.flows[:AT_ONCE]]:
+            self._write(Records(flows=list(new_flows(flows, inbox.related_flows(self._database, flows)))))
+            del pending.flows[:AT_ONCE]
+        if pending.lost:
+            self._write(Records(drops=[Drop(time.time_ns(), "collector", pending.lost)]))
+            pending.lost = 0
         self._settled_ns = pending.oldest_ns or read_ns + 1
 
-    def _store(self, due: list[Call]) -> None:
-        stored = inbox.related(self._database, [each.request for call in due for each in call], MAX_SKEW_NS)
-        joined = [merge(call) for call in self._pending.not_among(stored, due)]
-        self._write(Records([row for row, _ in joined], traces=[trace for _, trace in joined if trace]))
+    def _store_what_can_be(self, due: list[Call]) -> None:
+        try:
+            self._store(due)
+        except StoreError:
+            raise
+        except Exception:
+            if half := len(due) // 2:
+                self._store_what_can_be(due[:half])
+                self._store_what_can_be(due[half:])
+            else:
+                log.exception("could not store a request, so it counts as dropped")
+                self._pending.lost += 1
         self._pending.done(due)
 
+    def _store(self, due: list[Call]) -> None:
+        rows = [each.request for call in due for each in call]
+        stored = Stored(inbox.related(self._database, rows, MAX_SKEW_NS))
+        self._pending.prefill_replicas.update(replica for row in rows for replica in stored.prefill_replicas(row))
+        joined = list(stored.told_apart(list(map(merge, stored.new(due)))))
+        self._write(Records([row for row, _ in joined], traces=[trace for _, trace in joined if trace]))
+
     def _write(self, records: Records) -> None:
-        """As an import, which compares rows: after a crash, some of these are stored already."""
         valid = Records()
         for table, rows in records.tables():
             for row in rows:
                 try:
                     getattr(valid, table).append(bounded(row))
                 except BadRow:
-                    valid.drops.append(Drop(time.time_ns(), "collector", 1))
-        write_batch(self._database, Batch("inbox", 0, valid, imported=True))
+                    self._pending.lost += 1
+        write_batch(self._database, Batch(f"inbox-{os.urandom(8).hex()}", 0, valid))

@@ -21,7 +21,7 @@ Call = list[Seen]
 
 
 class _Rule(NamedTuple):
-    key: Callable[[Request], Hashable]  # Falsy where the rule does not apply.
+    keys: Callable[[Request], Iterable[Hashable]]  # Only rows that share one are compared. Falsy ones do not count.
     allows: Callable[[Request, Request], bool]  # For the inner and the outer row.
     order: Callable[[Request], int] = last_attempt_ns  # Only rows that are near in this order are compared.
 
@@ -39,7 +39,10 @@ def calls(seen: Iterable[Seen]) -> list[Call]:
 
 def attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
     """Adds each row to its call, and returns those that have none."""
-    for rule in _RULES if known else ():
+    from_a_tool = any("client" in each.request.sources for each in rows)
+    for rule in _RULES + _RULES_FOR_TOOLS * from_a_tool:
+        if not (known and rows):
+            break
         placed = set()
         for _, position, index in sorted(_pairs(known, rows, rule)):
             if position not in placed and not _has_source(known[index], rows[position].request):
@@ -58,17 +61,17 @@ def _pairs(known: list[Call], rows: list[Seen], rule: _Rule) -> Iterator[tuple[i
     index: defaultdict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
     for number, call in enumerate(known):
         for member, each in enumerate(call):
-            if key := rule.key(each.request):
+            for key in filter(None, rule.keys(each.request)):
                 index[key].append((rule.order(each.request), number, member))
     for entries in index.values():
         entries.sort()
     for position, (row, _) in enumerate(rows):
-        entries = index.get(rule.key(row), [])
-        middle = bisect_left(entries, (rule.order(row),))
-        for _, number, member in entries[max(0, middle - NEARBY) : middle + NEARBY]:
-            other = known[number][member].request
-            if rule.allows(*sorted((other, row), key=depth)):
-                yield _distance_ns(other, row), position, number
+        for entries in (index[key] for key in rule.keys(row) if key in index):
+            middle = bisect_left(entries, (rule.order(row),))
+            for _, number, member in entries[max(0, middle - NEARBY) : middle + NEARBY]:
+                other = known[number][member].request
+                if rule.allows(*sorted((other, row), key=depth)):
+                    yield _distance_ns(other, row), position, number
 
 
 def _has_source(call: Call, row: Request) -> bool:
@@ -111,8 +114,19 @@ def _ids_differ(one: Request, other: Request) -> bool:
     return same_kind and one.id != other.id and has_real_id(one) and has_real_id(other)
 
 
+def _tokens_differ(one: Request, other: Request) -> bool:
+    """Either count alone may: by a chat template, or by a sequence whose span is yet to come."""
+    counts = (one.prompt_tokens, other.prompt_tokens), (one.output_tokens, other.output_tokens)
+    return all(None not in pair and pair[0] != pair[1] for pair in counts)
+
+
 def _began_inside(inner: Request, outer: Request) -> bool:
     return last_attempt_ns(outer) - FITS_WITHIN_NS <= inner.start_ns <= outer.end_ns + FITS_WITHIN_NS
+
+
+def _family(row: Request) -> list[Hashable]:
+    """Shared by a row and the application's call that it lies under."""
+    return [(row.trace_id, span) for span in (row.span_ids if "app" in row.sources else [row.parent_span_id]) if span]
 
 
 def _by_parent(inner: Request, outer: Request) -> bool:
@@ -121,13 +135,14 @@ def _by_parent(inner: Request, outer: Request) -> bool:
 
 def _by_trace(inner: Request, outer: Request) -> bool:
     encloses = outer.outcome != "completed" or inner.end_ns <= outer.end_ns + FITS_WITHIN_NS
-    return _began_inside(inner, outer) and encloses and not _ids_differ(inner, outer)
+    return _began_inside(inner, outer) and encloses and not (_ids_differ(inner, outer) or _tokens_differ(inner, outer))
 
 
 def _by_size(inner: Request, outer: Request) -> bool:
     """For a call that ended before a response could name it."""
-    statuses = {inner.http_status, outer.http_status} - {None}
-    return not (has_real_id(inner) and has_real_id(outer)) and len(statuses) < 2 and _began_inside(inner, outer)
+    statuses, traces = {inner.http_status, outer.http_status} - {None}, {inner.trace_id, outer.trace_id} - {""}
+    differ = len(statuses) > 1 or len(traces) > 1 or _tokens_differ(inner, outer)
+    return not (has_real_id(inner) and has_real_id(outer)) and not differ and _began_inside(inner, outer)
 
 
 def _by_likeness(inner: Request, outer: Request) -> bool:
@@ -138,10 +153,12 @@ def _by_likeness(inner: Request, outer: Request) -> bool:
 
 
 _RULES = (
-    _Rule(lambda row: _ID_PREFIX.sub("", row.id), _by_id),
-    _Rule(lambda row: row.trace_id, _by_parent),
-    _Rule(lambda row: row.trace_id, _by_trace),
-    _Rule(lambda row: row.request_bytes, _by_size),
-    _Rule(lambda row: row.output_tokens and (row.prompt_tokens, row.output_tokens), _by_likeness, _length_ns),
-    _Rule(lambda row: row.output_tokens, _by_likeness, _length_ns),
+    _Rule(lambda row: [_ID_PREFIX.sub("", row.id)], _by_id),
+    _Rule(_family, _by_parent),
+    _Rule(lambda row: [row.trace_id], _by_trace),
+    _Rule(lambda row: [row.request_bytes], _by_size),
+)
+_RULES_FOR_TOOLS = (
+    _Rule(lambda row: [row.output_tokens and (row.prompt_tokens, row.output_tokens)], _by_likeness, _length_ns),
+    _Rule(lambda row: [row.output_tokens], _by_likeness, _length_ns),
 )

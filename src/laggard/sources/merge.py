@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import INSTANTS, Request, Source, Trace
+from laggard.sources.spans import span_ids_of
 
 INSIDE_OUT: tuple[Source, ...] = ("recorder", "spans", "proxy", "app", "client")
 FITS_WITHIN_NS = 20_000_000  # An engine may stamp its end a moment after the client has it.
@@ -59,7 +60,7 @@ def merge(call: Sequence[Seen]) -> Seen:
         observer=user.observer,
         outcome="failed" if user.outcome == "completed" and engine.outcome == "failed" else user.outcome,
         sources=[source for source in INSIDE_OUT if any(source in sources_of(each) for each in inside_out)],
-        span_ids=[span for each in inside_out for span in each.span_ids],
+        span_ids=span_ids_of(inside_out, _first(inside_out, "trace_id")),
         labels={name: value for each in inside_out for name, value in each.labels.items()},
         first_chunk_ns=_first(outside_in, "first_chunk_ns") or engine.first_token_ns,
         **{name: _first(inside_out, name) for name in _FROM_INSIDE},

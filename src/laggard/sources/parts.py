@@ -1,21 +1,28 @@
 """Puts together an engine's several spans of one call: its sequences, and its prefill and decode legs."""
 
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
+from laggard.sources.spans import span_ids_of
 
 LEG = "leg"  # The label, where a span says which leg it is.
 PREFILL_REPLICA = "prefill_replica"
 MAX_HANDOVER_NS = 60 * 10**9
+PROMPT_HANDOVER_NS = 10**9  # Where nothing but its timing says that a call is a decode leg.
+TOGETHER_NS = 2_000_000  # The sequences of a call have its arrival time.
 NEARBY = 32
+_RANDOM = re.compile(r"[0-9a-f]{12}")
 
 
 def whole_calls(rows: list[Request]) -> list[Request]:
     rows = sorted(rows, key=lambda row: row.start_ns)
     same_id = grouped(rows, lambda row: (row.id, row.replica, row.labels.get(LEG)) if row.engine_ids else id(row))
     rows = [call for siblings in same_id.values() for call in _sequences_together(siblings)]
+    if not any(map(may_be_prefill_leg, rows)):
+        return rows
     rows = _legs_together(rows, lambda row: row.id)
     rows = _legs_together(rows, lambda row: tuple(row.engine_ids) if LEG in row.labels and row.engine_ids else id(row))
     return _legs_together(rows, lambda row: row.trace_id or id(row))
@@ -29,21 +36,36 @@ def may_be_prefill_leg(row: Request) -> bool:
 def are_legs(prefill: Request, decode: Request) -> bool:
     if not may_be_prefill_leg(prefill) or PREFILL_REPLICA in prefill.labels | decode.labels:
         return False
+    handover_ns = decode.start_ns - prefill.end_ns
     if LEG in prefill.labels and LEG in decode.labels:
-        return decode.labels[LEG] == "decode" and decode.start_ns - prefill.end_ns <= MAX_HANDOVER_NS
-    same_prompt = prefill.prompt_tokens == decode.prompt_tokens
-    elsewhere = prefill.replica != decode.replica or (prefill.id == decode.id and decode.output_tokens != 1)
-    return same_prompt and elsewhere and prefill.start_ns <= decode.start_ns <= prefill.end_ns + MAX_HANDOVER_NS
+        rooms = {tuple(row.engine_ids) for row in (prefill, decode) if row.engine_ids}
+        return decode.labels[LEG] == "decode" and len(rooms) < 2 and handover_ns <= MAX_HANDOVER_NS
+    if prefill.prompt_tokens != decode.prompt_tokens or prefill.model != decode.model:
+        return False
+    elsewhere, goes_on = prefill.replica != decode.replica, decode.output_tokens != 1
+    if prefill.id == decode.id:
+        in_turn = handover_ns >= -TOGETHER_NS or (elsewhere and prefill.start_ns <= decode.start_ns)
+        return (elsewhere or goes_on) and in_turn and handover_ns <= MAX_HANDOVER_NS
+    return elsewhere and goes_on and -(prefill.end_ns - prefill.start_ns) / 2 <= handover_ns <= PROMPT_HANDOVER_NS
+
+
+def are_sequences(one: Request, other: Request) -> bool:
+    """Of one call, given one id. Clients may use an id again, or end theirs in what looks like an index."""
+    if one.parent_span_id != other.parent_span_id:
+        return False
+    if abs(one.start_ns - other.start_ns) <= TOGETHER_NS:
+        return True
+    # Older releases stamp each prompt of a list as they come to it.
+    overlap = one.start_ns < other.end_ns and other.start_ns < one.end_ns
+    return overlap and bool(_RANDOM.search(one.id)) and not set(one.engine_ids) & set(other.engine_ids)
 
 
 def _sequences_together(rows: list[Request]) -> list[Request]:
-    """Those that do not overlap are calls that used the id again."""
-    calls, end_ns = [[rows[0]]], rows[0].end_ns
+    calls = [[rows[0]]]
     for row in rows[1:]:
-        if row.start_ns >= end_ns:
+        if not (are_sequences(calls[-1][0], row) or are_sequences(calls[-1][-1], row)):
             calls.append([])
         calls[-1].append(row)
-        end_ns = max(end_ns, row.end_ns)
     return [parts[0] if len(parts) == 1 else _one_call(parts) for parts in calls]
 
 
@@ -58,7 +80,7 @@ def _one_call(parts: list[Request]) -> Request:
         parts[0],
         end_ns=max(part.end_ns for part in parts),
         outcome=next((part.outcome for part in parts if part.outcome != "completed"), "completed"),
-        span_ids=[span for part in parts for span in part.span_ids],
+        span_ids=span_ids_of(parts, parts[0].trace_id),
         engine_ids=[name for part in parts for name in part.sequences],
         prompt_tokens=over(prompts, "prompt_tokens", sum),
         cached_tokens=over(prompts, "cached_tokens", sum),
@@ -77,13 +99,18 @@ def _legs_together(rows: list[Request], key: Callable[[Request], Hashable]) -> l
     calls = []
     for related in grouped(rows, key).values():
         related.sort(key=lambda row: row.start_ns)
+        pairs = [
+            (abs(related[other].start_ns - row.end_ns), position, other)
+            for position, row in enumerate(related)
+            if may_be_prefill_leg(row)
+            for other in range(max(0, position - NEARBY), min(len(related), position + NEARBY))
+            if other != position and are_legs(row, related[other])
+        ]
         taken: set[int] = set()
-        for position, row in enumerate(related):
-            nearby = range(max(0, position - NEARBY), min(len(related), position + NEARBY))
-            others = (n for n in nearby if n != position and n not in taken and are_legs(row, related[n]))
-            if position not in taken and may_be_prefill_leg(row) and (other := next(others, None)) is not None:
+        for _, position, other in sorted(pairs):
+            if taken.isdisjoint((position, other)):
                 taken |= {position, other}
-                calls.append(_both_legs(row, related[other]))
+                calls.append(_both_legs(related[position], related[other]))
         calls += [row for position, row in enumerate(related) if position not in taken]
     return calls
 
@@ -97,7 +124,7 @@ def _both_legs(prefill: Request, decode: Request) -> Request:
         end_ns=max(prefill.end_ns, decode.end_ns),
         outcome=decode.outcome if prefill.outcome == "completed" else prefill.outcome,
         labels=labels | {PREFILL_REPLICA: prefill.replica},
-        span_ids=prefill.span_ids + decode.span_ids,
+        span_ids=span_ids_of((prefill, decode), decode.trace_id),
         prompt_tokens=decode.prompt_tokens or prefill.prompt_tokens,
         cached_tokens=prefill.cached_tokens,
         arrival_ns=prefill.arrival_ns,

@@ -1,14 +1,15 @@
 """Holds what one source has said of a call until the others have had their say."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import Flow, Request, Source
-from laggard.sources.match import Call, attach, calls, overlap
-from laggard.sources.merge import Seen, has_real_id, sources_of
-from laggard.sources.parts import PREFILL_REPLICA, are_legs, may_be_prefill_leg
-from laggard.sources.spans import Span
+from laggard.sources.match import Call, calls
+from laggard.sources.merge import Seen, sources_of
+from laggard.sources.parts import LEG, PREFILL_REPLICA, may_be_prefill_leg
+from laggard.sources.spans import Span, span_keys
 from laggard.sources.traces import is_whole, read_trace
 
 _S = 10**9
@@ -19,7 +20,7 @@ EXPECTED_FOR_NS: dict[Source, int] = {"recorder": 30 * _S, "proxy": 30 * _S, "sp
 MAX_SPANS = 200_000  # Past this the oldest traces are read as they stand.
 MAX_TRACE_SPANS = 10_000
 
-Key = tuple[str, str, int]
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -29,7 +30,8 @@ class _Trace:
     changed: bool = True
     whole: bool = False
     spans: dict[str, Span] = field(default_factory=dict)
-    given: set[Key] = field(default_factory=set)
+    held: set[Hashable] = field(default_factory=set)  # The keys of its rows, as last read.
+    given: set[str] = field(default_factory=set)  # The spans whose rows are done.
 
 
 class Pending:
@@ -37,11 +39,12 @@ class Pending:
 
     def __init__(self, rules: FlowRules) -> None:
         self._rules = rules
-        self._rows: dict[Key, tuple[int, Seen]] = {}
+        self._rows: dict[Hashable, tuple[int, Seen]] = {}
         self._traces: dict[str, _Trace] = {}
         self._heard_ns: dict[Source, int] = {}
-        self._disaggregated = False
+        self.prefill_replicas: set[str] = set()
         self.flows: list[tuple[int, Flow]] = []
+        self.lost = 0  # Spans and rows that could not be read or stored.
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -52,14 +55,14 @@ class Pending:
         return min(times, default=None)
 
     def heard_from(self, source: Source, now_ns: int) -> None:
-        self._heard_ns[source] = now_ns
+        self._heard_ns[source] = max(now_ns, self._heard_ns.get(source, 0))
 
     def expected(self, now_ns: int) -> set[Source]:
         return {source for source, t in list(self._heard_ns.items()) if now_ns - t < EXPECTED_FOR_NS.get(source, 0)}
 
     def add_rows(self, rows: Iterable[Seen], now_ns: int) -> None:
         for seen in rows:
-            since_ns = self._rows.get(key := _key(seen.request), (now_ns,))[0]
+            since_ns = self._rows.get(key := _keys(seen.request)[0], (now_ns,))[0]
             self._rows[key] = since_ns, seen
             self.heard_from(sources_of(seen.request)[0], now_ns)
 
@@ -71,48 +74,24 @@ class Pending:
     def due(self, now_ns: int, everything: bool = False) -> list[Call]:
         """They stay here until `done`."""
         self._read_traces(now_ns, everything)
-        found = calls(seen for _, seen in self._rows.values())
-        self._disaggregated |= any(PREFILL_REPLICA in each.request.labels for call in found for each in call)
-        since = {span: t for t, seen in self._rows.values() for span in seen.request.span_ids}
+        try:
+            found = calls(seen for _, seen in self._rows.values())
+        except Exception:
+            log.exception("could not join %d rows, so each is stored on its own", len(self._rows))
+            return [[seen] for _, seen in self._rows.values()]
+        labels = (each.request.labels for call in found for each in call)
+        self.prefill_replicas.update(each[PREFILL_REPLICA] for each in labels if PREFILL_REPLICA in each)
         expected = self.expected(now_ns)
-
-        def waited_ns(row: Request) -> int:
-            return now_ns - (max(map(since.__getitem__, row.span_ids)) if row.span_ids else self._rows[_key(row)][0])
-
-        return [
-            call
-            for call in found
-            if everything or max(waited_ns(each.request) for each in call) >= self._hold_ns(call, expected)
-        ]
+        return [call for call in found if everything or now_ns - self._since_ns(call) >= self._hold_ns(call, expected)]
 
     def done(self, finished: list[Call]) -> None:
-        rows = [each.request for call in finished for each in call]
-        keys, spans = set(map(_key, rows)), {span for row in rows for span in row.span_ids}
-        for key, (_, (row, _)) in list(self._rows.items()):
-            if key in keys or spans.intersection(row.span_ids):
-                del self._rows[key]
-                if trace := self._traces.get(row.trace_id):
-                    trace.given.add(key)
+        for key in (key for call in finished for each in call for key in _keys(each.request)):
+            if (held := self._rows.pop(key, None)) and (trace := self._traces.get(held[1].request.trace_id)):
+                trace.given.update(held[1].request.span_ids)
 
-    def not_among(self, stored: list[Request], due: list[Call]) -> list[Call]:
-        """Leaves out what came again, or too late to be joined."""
-        spans = {span for row in stored for span in row.span_ids}
-        known = [[Seen(row)] for row in stored]
-        names: dict[object, list[Request]] = {}
-        for row in stored:
-            for name in (row.id, row.trace_id, row.request_bytes):
-                names.setdefault(name, []).append(row)
-
-        def is_stored(row: Request) -> bool:
-            if row.sources == ["spans"]:
-                peers = (*names.get(row.id, ()), *(names.get(row.trace_id, ()) if row.trace_id else ()))
-                self._disaggregated |= any(are_legs(each, row) or are_legs(row, each) for each in peers[:64])
-            same = names.get(row.id if has_real_id(row) or row.id in names else row.request_bytes, ())
-            return bool(spans.intersection(row.span_ids)) or any(_repeats(row, each) for each in same)
-
-        due = [call for call in due if not any(is_stored(each.request) for each in call)]
-        alone = {id(each) for each in attach(known, [each for call in due for each in call])}
-        return [call for call in due if all(id(each) in alone for each in call)]
+    def _since_ns(self, call: Call) -> int:
+        """When its first source had finished."""
+        return min(max(self._rows[key][0] for key in _keys(each.request) if key in self._rows) for each in call)
 
     def _hold_ns(self, call: Call, expected: set[Source]) -> int:
         rows = [each.request for each in call]
@@ -122,46 +101,45 @@ class Pending:
             missing.discard("app")
         if "recorder" in present:  # An engine's spans add nothing to it.
             return HOLD_NS if missing - {"spans"} else 0
-        one_leg = any(row.sources == ["spans"] and may_be_prefill_leg(row) for row in rows)
-        if one_leg and self._disaggregated:
+        legs = [row for row in rows if row.sources == ["spans"] and may_be_prefill_leg(row)]
+        if self.prefill_replicas and any(row.replica in self.prefill_replicas or LEG in row.labels for row in legs):
             return LONG_HOLD_NS
         growing = any(not trace.whole for row in rows if (trace := self._traces.get(row.trace_id)))
-        if missing or growing or one_leg or self._disaggregated:
+        # A span's caller, or the engine that a span called, may be about to send for the first time.
+        one_side = present == {"app"} or (present == {"spans"} and rows[0].parent_span_id)
+        if missing or growing or one_side or legs or self.prefill_replicas:
             return HOLD_NS
         return BRIEF_HOLD_NS if any(row.span_ids for row in rows) else 0
 
     def _read_traces(self, now_ns: int, everything: bool) -> None:
         too_many = sum(len(trace.spans) for trace in self._traces.values()) - MAX_SPANS
         for trace_id, trace in list(self._traces.items()):
-            spans = list(trace.spans.values())
-            if trace.changed:
-                trace.whole = is_whole(spans)
-            quiet = trace.whole and now_ns - trace.last_ns >= HOLD_NS
-            overdue = now_ns - trace.first_ns >= LONG_HOLD_NS or len(spans) >= MAX_TRACE_SPANS or too_many > 0
-            if closed := everything or quiet or overdue:
+            full = too_many > 0 or len(trace.spans) >= MAX_TRACE_SPANS
+            try:
+                if trace.changed:
+                    trace.whole = is_whole(list(trace.spans.values()))
+                quiet = trace.whole and now_ns - trace.last_ns >= HOLD_NS
+                closed = everything or full or quiet or now_ns - trace.first_ns >= LONG_HOLD_NS
+                if closed or trace.changed:
+                    self._read(trace, closed)
+            except Exception:
+                log.exception("could not read trace %s, so its spans count as dropped", trace_id)
+                closed, self.lost = True, self.lost + len(trace.spans)
+            if closed:
                 del self._traces[trace_id]
-                too_many -= len(spans)
-            if closed or trace.changed:
-                trace.changed = False
-                read = read_trace(spans, self._rules, closed)
-                self.add_rows((Seen(row) for row in read.requests if _key(row) not in trace.given), trace.last_ns)
-                self.flows += [(trace.first_ns, flow) for flow in read.flows]
+                too_many -= len(trace.spans)
+
+    def _read(self, trace: _Trace, closed: bool) -> None:
+        """A span that came since may have changed a row, or made one of two."""
+        read = read_trace(list(trace.spans.values()), self._rules, closed)
+        rows = {_keys(row)[0]: Seen(row) for row in read.requests if trace.given.isdisjoint(row.span_ids)}
+        for key in trace.held - rows.keys():
+            self._rows.pop(key, None)
+        trace.held, trace.changed = set(rows), False
+        self.add_rows(rows.values(), trace.last_ns)
+        self.flows += [(trace.first_ns, flow) for flow in read.flows]
 
 
-def _key(row: Request) -> Key:
-    return f"{sources_of(row)[0]}/{row.replica}", row.id, row.end_ns
-
-
-def _repeats(row: Request, stored: Request) -> bool:
-    """Whether `stored` was made from this very row, or for spans from another sequence of its call."""
-    source = sources_of(row)[0]
-    if source not in sources_of(stored):
-        return False
-    if source == "recorder":
-        return row.arrival_ns == stored.arrival_ns and row.replica == stored.replica
-    if source == "spans":
-        same_engine = row.replica == stored.replica or "recorder" in stored.sources
-        return row.id == stored.id and same_engine and overlap(row, stored)
-    if source == "proxy" and "app" in stored.sources:
-        return stored.start_ns <= row.start_ns and row.end_ns <= stored.end_ns
-    return row.end_ns - row.start_ns == stored.end_ns - stored.start_ns
+def _keys(row: Request) -> Sequence[Hashable]:
+    """It is held under the first. If it was put together from several, they are held under the others."""
+    return span_keys(row) or [(sources_of(row)[0], row.replica, row.id, row.end_ns)]

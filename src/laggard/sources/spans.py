@@ -1,7 +1,10 @@
 """A span, cut down to what Laggard reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+
+from laggard.records.rows import Request
 
 Value = str | int | float | bool
 
@@ -31,3 +34,13 @@ class Span:
     replica: str = ""  # The pod, host or instance that sent it.
     attributes: dict[str, Value] = field(default_factory=dict)
     events: dict[str, int] = field(default_factory=dict)  # When each of the known events first happened.
+
+
+def span_keys(row: Request) -> list[str]:
+    """Its spans as `trace/span`, since a span's id is unique only within its trace."""
+    return [span if "/" in span else f"{row.trace_id}/{span}" for span in row.span_ids]
+
+
+def span_ids_of(rows: Iterable[Request], trace_id: str) -> list[str]:
+    """For the row that these become. Only the spans of other traces than its own name theirs."""
+    return [key.removeprefix(f"{trace_id}/") for row in rows for key in span_keys(row)]

@@ -41,7 +41,7 @@ def new_request(tree: Tree, request_id: str) -> Request:
         replica=root.replica,
         trace_id=root.trace_id,
         parent_span_id=root.parent_id,
-        span_ids=[span.span_id for span in (root, *tree.below)],
+        span_ids=[root.span_id],
     )
 
 
