@@ -1,0 +1,205 @@
+import asyncio
+import itertools
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from laggard.codec import Batch
+from laggard.collector import metrics, metrics_counts, metrics_gauges
+from laggard.objectives import parse_objective
+from laggard.records.metrics import LAST_BUCKET, WINDOW_S, edge_s
+from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Verdict
+from laggard.store.database import Database, StoreError
+from laggard.store.migrate import migrate
+from laggard.store.write import write_batch
+from tests.support.rows import request, traffic
+
+S = 10**9
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    database = Database.embedded(tmp_path_factory.mktemp("store"))
+    migrate(database)
+    yield database
+    database.close()
+
+
+class Rig:
+    """A /metrics whose clock can be put ahead of the store's."""
+
+    def __init__(self, database, monkeypatch):
+        self.database, self.ahead_s, self.registry, self.objectives = database, 0, CollectorRegistry(), []
+        monkeypatch.setattr(metrics, "now_s", lambda _: int(time.time()) + self.ahead_s)
+        self.metrics = metrics.Metrics(database, self.registry, self.objectives)
+
+    def store(self, number=None, **tables):
+        write_batch(self.database, Batch("test", next(NUMBERS) if number is None else number, Records(**tables)))
+
+    def scrape(self):
+        self.samples = [sample for family in self.registry.collect() for sample in family.samples]
+
+    def __call__(self, name, by="", **labels):
+        found = [s for s in self.samples if s.name == f"laggard_{name}" and labels.items() <= s.labels.items()]
+        return {s.labels[by]: s.value for s in found} if by else [s.value for s in found]
+
+
+@pytest.fixture
+def rig(database, monkeypatch):
+    for table in ("requests", "verdicts", "ranks", "gpus", "agents", "drops"):
+        database.command(f"TRUNCATE TABLE {table}")
+    rig = Rig(database, monkeypatch)
+    with rig.metrics:
+        yield rig
+
+
+def requests(count=1, ago_s=1, **fields):
+    return [request(f"r{next(NUMBERS)}", time.time_ns() - ago_s * S, **fields)[0] for _ in range(count)]
+
+
+def test_a_request_counts_once_through_resends_and_scrapes(rig):
+    rows, number = requests(3) + requests(outcome="failed"), next(NUMBERS)
+    for rig.ahead_s in (0, 0, metrics_counts.SETTLE_S + 5, 100, 2 * metrics_counts.CATCH_UP_S):
+        rig.store(number, requests=rows)
+        rig.scrape()
+        assert rig("requests_total", "outcome") == {"completed": 3, "failed": 1, "cancelled": 0}
+        assert (rig("e2e_seconds_count"), rig("itl_seconds_count")) == ([3], [6])
+        assert rig("e2e_seconds_sum") == [pytest.approx(3 * 0.049)]
+
+
+def test_counts_outlast_a_long_pause_between_scrapes(rig):
+    rig.store(requests=requests(2))
+    for rig.ahead_s in (0, 2 * metrics_counts.CATCH_UP_S):
+        rig.scrape()
+    assert rig("requests_total", outcome="completed") == [2]
+
+
+def test_history_is_not_current_traffic(rig):
+    rig.store(requests=requests(5, ago_s=3600) + requests(2))
+    rig.scrape()
+    assert (rig("requests_total", outcome="completed"), rig("late_requests_total")) == ([2], [5])
+
+
+def test_each_value_lies_in_the_bucket_that_its_label_says(rig):
+    rows = traffic(500, start_ns=time.time_ns() - 60 * S).requests + requests(ago_s=7200, queue=7_200_000)
+    rig.store(requests=rows)
+    rig.scrape()
+    seconds = np.array([row.end_ns - row.start_ns for row in rows]) / S
+    for edge, count in rig("e2e_seconds_bucket", "le").items():
+        assert (seconds <= float(edge) * 0.9999).sum() <= count <= (seconds <= float(edge) * 1.0001).sum()
+    assert sum(rig("shape_e2e_seconds_bucket", le="+Inf")) == 501
+
+
+def test_edges_are_under_five_percent_apart_from_a_millisecond_to_an_hour():
+    edges = np.array([edge_s(bucket) for bucket in range(LAST_BUCKET + 1)])
+    assert (edges[0], edges[-1] >= 3600, (edges[1:] / edges[:-1]).max() < 1.05) == (0.001, True, True)
+
+
+def test_names_are_bounded_and_refused_ones_take_no_histogram(rig):
+    rig.store(requests=[row for n in range(100) for row in requests(model=f"typo{n}", outcome="failed")])
+    rig.scrape()
+    rig.store(requests=[row for n in range(12) for row in requests(model=f"m{n}")])
+    rig.scrape()
+    counts, failed = rig("e2e_seconds_count", "model"), rig("requests_total", outcome="failed")
+    assert (len(counts), counts["other"], sum(counts.values())) == (metrics_counts.MAX_MODELS + 1, 4, 12)
+    assert (len(failed), sum(failed)) == (metrics_counts.MAX_COUNTED_MODELS + 1, 100)
+
+
+def test_a_name_stays_text(rig):
+    name = "a\"} 1\nlaggard_store_up 7\\'{x:String}\t模型"
+    rig.store(requests=requests(model=name))
+    page = text_string_to_metric_families(generate_latest(rig.registry).decode())
+    rig.samples = [sample for family in page for sample in family.samples]
+    assert (rig("e2e_seconds_count", "model"), rig("store_up")) == ({name: 1}, [1])
+
+
+def test_what_was_not_measured_is_absent(rig):
+    now = time.time_ns()
+    bare = replace(requests()[0], first_chunk_ns=None, first_token_ns=None, gap_bins=[], gap_counts=[])
+    ranks = [RankStep(1, 0, now, now, step_ns=S), RankStep(1, 1, now, now)]
+    rig.store(requests=[bare], ranks=ranks, gpus=[GpuSample(now, "GPU-0", temperature_c=60)])
+    rig.scrape()
+    assert (rig("e2e_seconds_count"), rig("gpu_temperature_celsius")) == ([1], [60])
+    assert rig("rank_step_seconds", "rank") == {"0": 1}
+    for name in ("ttft_seconds_count", "itl_seconds_count", "rank_lag_seconds", "gpu_power_watts", "gpu_throttled"):
+        assert rig(name) == [], name
+    assert rig("phase_seconds_count", "phase").keys() == {"frontend", "queue", "network"}
+
+
+def test_a_silent_rank_or_gpu_disappears_and_its_agent_ages(rig):
+    now = time.time_ns()
+    ranks = [RankStep(1, rank, now, now, step_ns=S, collective_ns=waited) for rank, waited in enumerate((S // 2, 0))]
+    gpus = [GpuSample(now, "GPU-0", throttle_mask=0x20), GpuSample(now, "GPU-1", throttle_mask=0x1)]
+    rig.store(ranks=ranks, gpus=gpus, agents=[AgentStatus(now, "node")])
+    rig.scrape()
+    assert rig("rank_lag_seconds", "rank") == {"0": -0.5, "1": 0.5}
+    assert rig("gpu_throttled", "gpu") == {"GPU-0": 1, "GPU-1": 0}
+    assert (rig("gpu_throttle_reason", "reason"), rig("straggler_seconds_total")) == ({"sw_thermal": 1}, [0, 0])
+    rig.ahead_s = WINDOW_S + 5
+    rig.scrape()
+    assert not [sample for sample in rig.samples if sample.labels.keys() & {"rank", "gpu"}]
+    assert rig("agent_age_seconds", "agent")["node"] > WINDOW_S
+
+
+def test_gpus_beyond_the_limit_are_counted(rig, monkeypatch):
+    monkeypatch.setattr(metrics_gauges, "MAX_GPUS", 2)
+    rig.store(gpus=[GpuSample(time.time_ns(), f"GPU-{n}", power_w=70) for n in range(5)])
+    rig.scrape()
+    assert (rig("gpu_power_watts"), rig("left_out", kind="gpus")) == ([70, 70], [3])
+
+
+def test_drops_and_requests_that_await_a_verdict(rig):
+    rows, earlier = requests(3), time.time_ns() - 1800 * S
+    verdict = Verdict(rows[0].id, rows[0].end_ns, 1, 50, 10, ["from_a_newer_version"], [40], [0], [0], [""])
+    rig.store(requests=rows, verdicts=[verdict], drops=[Drop(earlier, "spool", 7), Drop(earlier, "novel", 2)])
+    rig.scrape()
+    assert {stage: n for stage, n in rig("dropped_total", "stage").items() if n} == {"spool": 7, "other": 2}
+    assert {cause: s for cause, s in rig("cause_seconds_total", "cause").items() if s} == {
+        "own": 0.01,
+        "unexplained": 0.04,
+    }
+    assert rig("verdict_backlog") == [2]
+
+
+def test_an_objectives_budget_and_burn(rig):
+    rig.objectives.append(parse_objective("e2e p90 < 100ms over 30d"))
+    rig.store(requests=requests(95) + requests(5, queue=200))
+    rig.scrape()
+    assert (rig("objective_met"), rig("objective_budget_left_ratio")) == ([1], [pytest.approx(0.5)])
+    assert rig("objective_burn_rate", window="1h") == [pytest.approx(0.5)]
+
+
+def test_counters_hold_while_the_store_is_away_and_then_catch_up(rig, monkeypatch):
+    rig.store(requests=requests(2), gpus=[GpuSample(time.time_ns(), "GPU-0", power_w=70)])
+    rig.scrape()
+    rig.store(requests=requests(3))
+
+    def away(*_, **__):
+        raise StoreError("away")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(metrics_counts.store, "drops", away)
+        rig.ahead_s = metrics_counts.SETTLE_S + 5
+        rig.scrape()
+    assert (rig("store_up"), rig("e2e_seconds_count"), rig("gpu_power_watts")) == ([0], [2], [])
+    rig.scrape()
+    assert (rig("store_up"), rig("e2e_seconds_count")) == ([1], [5])
+
+
+def test_scrapes_leave_the_event_loop_free_and_share_a_page(rig, monkeypatch):
+    release, pages = threading.Event(), itertools.count()
+    monkeypatch.setattr(metrics, "generate_latest", lambda _: b"%d %d" % (release.wait(30), next(pages)))
+
+    async def scrape_twice():
+        scrapes = asyncio.gather(rig.metrics.handle(None), rig.metrics.handle(None))
+        await asyncio.sleep(0)
+        release.set()
+        return [response.body for response in await scrapes]
+
+    assert asyncio.run(scrape_twice()) == [b"1 0", b"1 0"]
