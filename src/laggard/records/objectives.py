@@ -9,6 +9,7 @@ from laggard.records.selection import Selection
 DEFAULT_FOR_NS = 300 * 10**9
 FLOW = "flow"
 MAX_GROUPS = 100
+MAX_DIAGNOSED = 300  # Of the requests that broke a limit, so many say why.
 OTHER_GROUPS = "(others)"  # All past the largest MAX_GROUPS, as one.
 
 

@@ -1,16 +1,23 @@
-"""How each objective stands now: its budget, and how fast that burns."""
+"""How objectives stand in the store: now, in a range, and over time."""
 
+from itertools import accumulate
 from typing import Any
 
 from laggard.objectives import window_text
-from laggard.records.objectives import DEFAULT_FOR_NS, Count, Objective, burn_rate, burn_rules
+from laggard.records.counting import Misses
+from laggard.records.objectives import DEFAULT_FOR_NS, OTHER_GROUPS, Count, Objective, burn_rate, burn_rules
 from laggard.records.summary import TimeRange
 from laggard.reports.figures import MIN_BEYOND
+from laggard.reports.objectives_cause import blamed_metric, why_missed
 from laggard.reports.objectives_verdict import judge
 from laggard.store.database import Database
-from laggard.store.objectives import ONE_BUCKET_NS, counts, evidence, extent
+from laggard.store.objectives import ONE_BUCKET_NS, counts, evidence, extent, misses
 
 Json = dict[str, Any]
+
+MAX_EXPLAINED = 10
+MAX_POINTS = 120
+_BUCKETS_S = (5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400)
 
 
 def objective_status(database: Database, objectives: list[Objective], now_ns: int) -> list[Json]:
@@ -60,3 +67,38 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
     if budget_left is None or budget_left < 0 or rate is None or rate <= 1:
         return None
     return round(budget_left * covered_ns / rate)
+
+
+def check(database: Database, objective: Objective, time: TimeRange) -> list[Json]:
+    """The verdict on one range, with why each miss happened."""
+    sums, percentiles = evidence(database, objective, time)
+    seen, entries = extent(database, objective, time), judge(objective, sums, percentiles)
+    for entry in entries:
+        entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
+        entry["covered_s"] = seen and round((seen.end_ns - seen.start_ns) / 1e9)
+    for entry in [entry for entry in entries if entry["state"] == "missed"][:MAX_EXPLAINED]:
+        group, found = entry["group"], Misses()
+        if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
+            bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
+            found = misses(database, objective.selection_of(group), time, blamed_metric(objective), bad_from_ms)
+        entry["why"] = why_missed(objective, entry, found)
+    return entries
+
+
+def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Json:
+    """One group's burn rate over time. With `over`, also what each moment had left of the range's whole budget."""
+    seen = extent(database, objective, time) or TimeRange(0, 0)
+    bucket_s = next((s for s in _BUCKETS_S if seen.end_ns - seen.start_ns <= s * 10**9 * MAX_POINTS), _BUCKETS_S[-1])
+    own = [count for count in counts(database, objective, time, bucket_s * 10**9) if count.group == group]
+    budget = objective.allowed * sum(count.total for count in own)
+    points = [
+        {
+            "t_ns": count.t_ns,
+            "total": count.total,
+            "bad": count.bad,
+            "burn_rate": burn_rate(objective, count.total, count.bad),
+            "budget_left": 1 - spent / budget if objective.over_ns else None,
+        }
+        for count, spent in zip(own, accumulate(count.bad for count in own), strict=True)
+    ]
+    return {"bucket_s": bucket_s, "points": points}

@@ -29,12 +29,10 @@ def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Perc
     value = _value(objective, percentiles)
     burn = burn_rate(objective, total, bad)
     spent = burn is not None and round(burn, 9) > 1
-    if value is None and outcomes["completed"]:
+    if value is None and not spent and outcomes["completed"]:
         state = "not_measured"
-    elif not total:
-        state = "no_requests"
     elif value is None:
-        state = "missed" if spent else "met"
+        state = "missed" if spent else "no_requests"
     else:
         # Between two requests the percentile decides, as a report shows it. It knows nothing of those that failed.
         within = value <= objective.limit if objective.or_equal else value < objective.limit
@@ -55,9 +53,11 @@ def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Perc
         "total": total,
         "bad": bad,
         "slow": slow,
+        "bad_failed": sum(count.failed for count in counts),
         **{outcome: outcomes[outcome] for outcome in ("completed", "failed", "cancelled")},
         "unmeasured": None if objective.metric == "itl" else outcomes["completed"] - measured,
         "budget_left": round(1 - burn, 6) if judged and objective.over_ns and burn is not None else None,
+        "why": None,
     }
 
 

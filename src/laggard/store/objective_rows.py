@@ -9,15 +9,15 @@ from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
-from laggard.store import percentiles
+from laggard.store import percentiles, rollups
 from laggard.store.database import Database
 from laggard.store.read import within
 from laggard.store.selection import condition, in_rollups
 
 HOUR_NS = 3600 * 10**9
 ALWAYS_RAW_NS = 24 * HOUR_NS  # Rows expire a day's partition at a time, so the last day has all of its own.
+PERIOD_NS = "toInt64(period) * 1000000000"
 
-_PERIOD_NS = "toInt64(period) * 1000000000"
 _EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))"
 _SHAPE_NAME = (
     f"if(output_bucket = {BY_PAYLOAD}, concat(toString(prompt_bucket), 'bytes'), "
@@ -54,10 +54,10 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
     rolls_up = in_rollups(objective.selection) and not (objective.of_flows or by_label or objective.by == "tenant")
     if not rolls_up or (raw_from_ns := _raw_from_ns(database, time)) <= time.start_ns:
         return Scope([raw], raw, group, parameters)
-    by_hour = bucket_ns % HOUR_NS == 0 and time.end_ns - time.start_ns >= percentiles.HOURS_FROM_NS
-    rolled = _rollups(objective.metric, chosen, by_hour)
+    periods = rollups.covering(database, time, objective.selection, by_minute=bucket_ns % HOUR_NS != 0)
+    rolled, parameters = _rollups(objective.metric, periods.sql), parameters | periods.parameters
     parts = [
-        rolled._replace(source=f"{rolled.source} AND {_PERIOD_NS} < {raw_from_ns:d}"),
+        rolled._replace(source=f"{rolled.source} AND {PERIOD_NS} < {raw_from_ns:d}"),
         raw._replace(source=f"{raw.source} AND end_ns >= {raw_from_ns:d}"),
     ]
     return Scope(parts, rolled, group, parameters)
@@ -70,8 +70,8 @@ def _raw_from_ns(database: Database, time: TimeRange) -> int:
     if below_ns <= first_ns:
         return 0
     sql = (
-        f"SELECT {_PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
-        f"AND t_ns < {below_ns:d} AND stored < now() - {percentiles.SETTLED_S} GROUP BY t_ns ORDER BY t_ns DESC"
+        f"SELECT {PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
+        f"AND t_ns < {below_ns:d} AND stored < now() - {rollups.SETTLED_S} GROUP BY t_ns ORDER BY t_ns DESC"
     )
     hours, rows, raw_from_ns = {}, 0, 0
     for t_ns, samples in database.rows(sql):
@@ -109,17 +109,14 @@ def _flows(metric: str, chosen: str) -> Rows:
     return _of_values(source, of_phase if phase else "(end_ns - start_ns) / 1e6")
 
 
-def _rollups(metric: str, chosen: str, by_hour: bool) -> Rows:
-    """In the whole periods that cover the range."""
-    table, unit_ns = ("rollup_hour", HOUR_NS) if by_hour else ("rollup_minute", 60 * 10**9)
-    during = f"{_PERIOD_NS} > {{start_ns:Int64}} - {unit_ns} AND {_PERIOD_NS} < {{end_ns:Int64}}"
+def _rollups(metric: str, periods: str) -> Rows:
     own, over = f"metric = '{metric}'", _over("bins.1", "bins.2")
     measured = f"sumIf(samples, {own})"
     # They do not say which requests had a first token, so this is the least that can be true.
     unanswered = f"greatest(sumIf({over}, metric = 'e2e') - {measured}, 0)" if metric == "ttft" else "0"
-    source = f"{table} WHERE {during} AND metric IN ('{metric}', 'e2e') AND {chosen}"
+    source = f"{periods} WHERE metric IN ('{metric}', 'e2e')"
     sums = "sumIf(samples, metric = 'e2e')", measured, f"sumIf({over}, {own})", unanswered
-    return Rows(source, _PERIOD_NS, *sums, sketch=f"sumMapIf(bins, {own})")
+    return Rows(source, PERIOD_NS, *sums, sketch=f"sumMapIf(bins, {own})")
 
 
 def _over(bins: str, counts: str) -> str:

@@ -3,13 +3,16 @@
 import sys
 from collections import Counter
 
-from laggard.records.counting import Percentiles, Sums, counted
-from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Count, Objective
+from laggard.records.counting import SUGGESTED_METRICS, Misses, Percentiles, Sketched, Sums, counted
+from laggard.records.objectives import MAX_DIAGNOSED, MAX_GROUPS, OTHER_GROUPS, Count, Objective
+from laggard.records.selection import Selection
 from laggard.records.sketch import quantiles_ns
-from laggard.records.summary import TimeRange
+from laggard.records.summary import TimeRange, failure_reason
+from laggard.store import read, rollups
 from laggard.store.database import Database
-from laggard.store.objective_rows import HOUR_NS, Scope, scope
+from laggard.store.objective_rows import HOUR_NS, PERIOD_NS, Scope, scope
 from laggard.store.percentiles import quantiles_sql
+from laggard.store.selection import condition
 
 ONE_BUCKET_NS = 2_500_000 * HOUR_NS
 
@@ -36,6 +39,38 @@ def extent(database: Database, objective: Objective, time: TimeRange) -> TimeRan
     sql = "SELECT minOrNull({0.t_ns}), maxOrNull({0.t_ns}) FROM {0.source}"
     ends = [t for part in rows.parts for t in database.rows(sql.format(part), **rows.parameters)[0] if t is not None]
     return TimeRange(max(min(ends), time.start_ns), max(*ends, time.start_ns) + 1) if ends else None
+
+
+def misses(database: Database, selection: Selection, time: TimeRange, metric: str, bad_from_ms: float) -> Misses:
+    """`metric` is one of PER_REQUEST."""
+    chosen, parameters = condition(selection)
+    requests, parameters = f"FROM requests WHERE {read.within('requests')} AND {chosen}", parameters | time._asdict()
+    slow = (
+        f"SELECT end_ns, id {requests} AND outcome = 'completed' AND {metric}_ms >= {bad_from_ms!r} "
+        f"ORDER BY intHash64(end_ns) LIMIT {MAX_DIAGNOSED}"
+    )
+    found = Misses(read.select(database, "verdicts", f"WHERE (end_ns, id) IN ({slow})", **parameters))
+    sql = f"SELECT http_status, finish_reason, count() {requests} AND outcome = 'failed' GROUP BY 1, 2 ORDER BY 3 DESC"
+    for status, reason, count in database.rows(f"{sql} LIMIT {MAX_GROUPS}", **parameters):
+        found.failures[failure_reason(status, reason)] += count
+    found.processes = read.latest(database, "processes", time)
+    return found
+
+
+def baseline(database: Database, time: TimeRange) -> tuple[list[Sketched], int]:
+    """With the time from its first request to its last."""
+    periods = rollups.covering(database, time, Selection()).sql
+    largest = f"SELECT model FROM {periods} WHERE metric = 'e2e' GROUP BY 1 ORDER BY sum(samples) DESC"
+    sql = (
+        f"SELECT model, toString(toDate(period)), outcome, metric, sumMap(bins) FROM {periods} "
+        f"WHERE metric IN {SUGGESTED_METRICS!r} AND model IN ({largest} LIMIT {MAX_GROUPS}) GROUP BY 1, 2, 3, 4"
+    )
+    days = [
+        Sketched(model, day, outcome, metric, dict(zip(*bins, strict=True)))
+        for model, day, outcome, metric, bins in database.rows(sql)
+    ]
+    [(span_ns,)] = database.rows(f"SELECT max({PERIOD_NS}) - min({PERIOD_NS}) FROM {periods}")
+    return days, span_ns
 
 
 def _scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: int) -> Scope:

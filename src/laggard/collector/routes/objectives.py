@@ -1,5 +1,32 @@
-"""Routes for objectives."""
+"""Routes for objectives. Each takes one as `slo`, whether or not the collector was started with it."""
 
-from laggard.collector.routes.parameters import Question
+import time
+from typing import Any
 
-QUESTIONS: dict[str, Question] = {}
+from laggard.collector.routes.parameters import Query, Question, time_range
+from laggard.objectives import parse_objective
+from laggard.records.objectives import Objective
+from laggard.reports import objectives
+from laggard.reports.suggest import suggest
+from laggard.store.database import Database
+from laggard.store.objectives import baseline
+
+
+def _objective(query: Query) -> Objective:
+    return parse_objective(query.get("slo", ""), "slo")
+
+
+def _status(database: Database, query: Query) -> Any:
+    return {"groups": objectives.objective_status(database, [_objective(query)], time.time_ns())}
+
+
+def _trend(database: Database, query: Query) -> Any:
+    return objectives.trend(database, _objective(query), time_range(query), query.get("group", ""))
+
+
+QUESTIONS: dict[str, Question] = {
+    "objective": _status,
+    "objective_trend": _trend,
+    "check": lambda database, query: {"groups": objectives.check(database, _objective(query), time_range(query))},
+    "suggest": lambda database, query: suggest(*baseline(database, time_range(query))),
+}

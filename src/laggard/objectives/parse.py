@@ -7,6 +7,7 @@ from decimal import Decimal
 
 from laggard.errors import LaggardError
 from laggard.flow_rules import FLOW_PHASES, UNATTRIBUTED, respelled
+from laggard.objectives.words import UNITS_NS, digits_of, limit_text, quoted, window_text
 from laggard.records.latency import METRICS
 from laggard.records.objectives import DEFAULT_FOR_NS, FLOW, Objective
 from laggard.records.selection import LABEL_PREFIX, NAMES, Selection
@@ -14,12 +15,13 @@ from laggard.records.selection import LABEL_PREFIX, NAMES, Selection
 MAX_CHARS = 1000
 EXAMPLE = "ttft p99 < 500ms"
 
-_S = 10**9
-_UNITS_NS = {"d": 86400 * _S, "h": 3600 * _S, "m": 60 * _S, "s": _S, "ms": 10**6, "us": 10**3}
 _SPELLED = {
     **dict.fromkeys(("µs", "μs", "usec", "microsecond"), "us"),
     **dict.fromkeys(("msec", "millisecond"), "ms"),
-    **{"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h", "day": "d"},
+    **dict.fromkeys(("sec", "second"), "s"),
+    **dict.fromkeys(("min", "minute"), "m"),
+    **dict.fromkeys(("hr", "hour"), "h"),
+    "day": "d",
 }
 _WEEK = ("w", "week")
 _WINDOWS = {"for": ("1s", "1d", "for 5m"), "over": ("1m", "400d", "over 30d")}  # The least, the most, an example.
@@ -28,7 +30,9 @@ _SYNONYMS = {
     **dict.fromkeys(("gap", "gaps", "tbt", "inter_token_latency"), "itl"),
     **dict.fromkeys(("latency", "end_to_end", "e2el", "total"), "e2e"),
     **dict.fromkeys(("first_token", "time_to_first_token"), "ttft"),
-    **{"longest_gap": "max_gap", "time_per_output_token": "tpot", "flow.total": FLOW},
+    "longest_gap": "max_gap",
+    "time_per_output_token": "tpot",
+    "flow.total": FLOW,
 }
 _KEYS = (*NAMES, "shape")
 
@@ -55,20 +59,6 @@ def parse_objective(text: str, where: str = "--slo") -> Objective:
         raise LaggardError(f"{where}: in the objective {text[:80]!r}, {cause}; write it like '{example}'") from None
 
 
-def limit_text(ms: float) -> str:
-    exact = Decimal(repr(ms))
-    return f"{_plain(exact / 1000)}s" if ms >= 1000 else f"{_plain(exact)}ms"
-
-
-def window_text(ns: int) -> str:
-    unit = next(unit for unit, size in _UNITS_NS.items() if ns % size == 0)
-    return f"{ns // _UNITS_NS[unit]}{unit}"
-
-
-def quoted(word: str) -> str:
-    return word if re.fullmatch(r"[\w./:@+-]+", word) else '"{}"'.format(word.replace('"', '""'))
-
-
 def _parse(text: str) -> Objective:
     sides = re.fullmatch(r"([^<≤>]*)(<=|≤|<)\s*(.*)", text, re.DOTALL)
     if not sides:
@@ -83,8 +73,8 @@ def _parse(text: str) -> Objective:
     except LaggardError as error:
         raise _Wrong(str(error).partition(";")[0], f"{EXAMPLE} where shape=512x128") from None
     or_equal = sides[2] != "<"
-    words = [metric, f"p{_plain(percent)}{'/p50' * is_ratio}", "<=" if or_equal else "<"]
-    words.append(_plain(limit) if is_ratio else limit_text(float(limit)))
+    words = [metric, f"p{digits_of(percent)}{'/p50' * is_ratio}", "<=" if or_equal else "<"]
+    words.append(digits_of(limit) if is_ratio else limit_text(float(limit)))
     words += [f"{word} {window_text(ns)}" for word, ns in windows.items()]
     words += ["where"] * bool(pairs) + [f"{quoted(key)}={quoted(value)}" for key, value in selection.pairs().items()]
     words += [f"by {quoted(by)}"] * bool(by)
@@ -124,7 +114,7 @@ def _limit(text: str, is_ratio: bool) -> tuple[Decimal, str]:
         if not found or (found[2] or "x").lower() not in ("x", "×") or Decimal(found[1]) <= 1:
             raise _Wrong("the limit of a ratio is a plain number above 1", "e2e p99/p50 < 5")
         return Decimal(f"{Decimal(found[1]):.12g}"), text[found.end() :]
-    if not found or not 0 < (ns := _nanoseconds(found, EXAMPLE)) <= _UNITS_NS["d"]:
+    if not found or not 0 < (ns := _nanoseconds(found, EXAMPLE)) <= UNITS_NS["d"]:
         raise _Wrong("the limit is not a length of time above 0 and up to a day", EXAMPLE)
     return Decimal(ns) / 10**6, text[found.end() :]
 
@@ -132,9 +122,9 @@ def _limit(text: str, is_ratio: bool) -> tuple[Decimal, str]:
 def _nanoseconds(amount: re.Match[str], example: str) -> int:
     unit = (amount[2] or "").lower()
     unit = unit[:-1] if len(unit) > 2 and unit.endswith("s") else unit
-    size = 7 * _UNITS_NS["d"] if unit in _WEEK else _UNITS_NS.get(_SPELLED.get(unit, unit))
+    size = 7 * UNITS_NS["d"] if unit in _WEEK else UNITS_NS.get(_SPELLED.get(unit, unit))
     if size is None:
-        raise _Wrong(f"{amount[1]} needs one of the units {', '.join(reversed(_UNITS_NS))}", example)
+        raise _Wrong(f"{amount[1]} needs one of the units {', '.join(reversed(UNITS_NS))}", example)
     return round(Decimal(amount[1]) * size)
 
 
@@ -162,9 +152,9 @@ def _clauses(text: str) -> tuple[dict[str, int], dict[str, str], str]:
 
 def _window(word: str, text: str) -> tuple[int, str]:
     *bounds, example = _WINDOWS[word]
-    least_ns, most_ns = (int(bound[:-1]) * _UNITS_NS[bound[-1]] for bound in bounds)
+    least_ns, most_ns = (int(bound[:-1]) * UNITS_NS[bound[-1]] for bound in bounds)
     found, example = re.match(_AMOUNT, text, re.IGNORECASE), f"{EXAMPLE} {example}"
-    if not found or not least_ns <= (ns := _nanoseconds(found, example)) <= most_ns or ns % _S:
+    if not found or not least_ns <= (ns := _nanoseconds(found, example)) <= most_ns or ns % UNITS_NS["s"]:
         raise _Wrong(f"{word} takes whole seconds, from {' to '.join(bounds)}", example)
     return ns, text[found.end() :]
 
@@ -200,7 +190,3 @@ def _one_of(name: str, known: Sequence[str], what: str, example: str) -> str:
     close = difflib.get_close_matches(name[:40], known, n=1)
     listed = ", ".join(each for each in known if not each.startswith(f"{FLOW}."))
     raise _Wrong(f"{name[:40]!r} is not a {what} ({f'did you mean {close[0]}?' if close else listed})", example)
-
-
-def _plain(number: Decimal) -> str:
-    return f"{number.normalize():f}"

@@ -1,0 +1,39 @@
+"""`laggard slo suggest`."""
+
+import argparse
+import json
+
+from laggard.cli.check import asked_range
+from laggard.cli.sources import collector_of, time_range
+from laggard.cli.terminal import plain
+from laggard.client import Json
+from laggard.records.counting import BASELINE_DAYS, DAY_NS
+
+
+def suggest(args: argparse.Namespace) -> int:
+    client = collector_of(args)
+    found = client.get("suggest", **asked_range(args, BASELINE_DAYS * DAY_NS)) if client else _of_files(args)
+    print(json.dumps(found) if args.json else _render(found))
+    return 0
+
+
+def _of_files(args: argparse.Namespace) -> Json:
+    from laggard.cli.files import open_files
+    from laggard.reports import suggest as reports
+
+    span, baseline = time_range(args, of_files=True), reports.Baseline()
+    with open_files(args) as files:
+        for _, chosen in files.parts(span):
+            baseline.add(chosen.requests)
+        files.say_notes()
+    return reports.suggest(*baseline.result())
+
+
+def _render(found: Json) -> str:
+    """All of it is TOML, so it can be the start of a config file."""
+    said = [f"Too little data. {line}" for line in found["too_little"]] + found["notes"]
+    comments = [f"# {plain(line)}" for line in said]
+    if not found["objectives"]:
+        return "\n".join(["# No objective can be suggested.", *comments])
+    first = f"# From {found['requests']:,} requests, which met these on each day, with a quarter to spare."
+    return "\n".join([first, *comments, found["toml"], "", "# Or as flags:", f"#   {found['flags']}"])

@@ -1,0 +1,67 @@
+"""Why an objective was missed, from the requests that broke it."""
+
+import json
+from collections import Counter, defaultdict
+from typing import Any
+
+from laggard.diagnosis.causes import BY_NAME
+from laggard.records.counting import Misses
+from laggard.records.objectives import Objective
+from laggard.records.rows import Verdict
+from laggard.records.summary import Summary
+from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.tail import _advice, _blame
+from laggard.reports.wording import OWN_WORK
+
+Json = dict[str, Any]
+
+MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
+_BEFORE_THE_FIRST_TOKEN = ("ttft", "retry", "queue", "prefill")
+_OWN_ADVICE = "Their size explains it: set the objective `by shape`, raise the limit, or use a faster model or GPU."
+
+
+def blamed_metric(objective: Objective) -> str:
+    """The figure by which a single request breaks the limit."""
+    return "max_gap" if objective.metric == "itl" else objective.metric
+
+
+def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None:
+    """`share` is of the bad for `failed` and `cancelled`, and otherwise of the slow requests' time."""
+    if entry["bad"] > 2 * entry["slow"]:
+        return _unserved(entry, misses.failures)
+    spent: defaultdict[str, float] = defaultdict(float)
+    for verdict in misses.verdicts:
+        for cause, ms in _parts(objective.metric, verdict).items():
+            spent[cause] += max(ms, 0)
+    if not (total_ms := sum(spent.values())):
+        return None
+    rest = max((OWN_WORK, UNEXPLAINED), key=lambda name: spent[name])
+    named = max(BY_NAME, key=lambda name: spent[name])
+    main = named if spent[named] >= min(MIN_SHARE * total_ms, spent[rest] / 2) else rest
+    charges = [(v, 1.0, charge) for v in misses.verdicts for charge in json.loads(v.detail) if charge["cause"] == main]
+    replicas = Counter(verdict.replica for verdict, _, _ in charges)
+    advice = _OWN_ADVICE if main == OWN_WORK else _advice(main, Summary(processes=misses.processes), replicas)
+    return {"cause": main, "share": round(spent[main] / total_ms, 4), **_blame(charges), "advice": advice}
+
+
+def _unserved(entry: Json, failures: Counter[str]) -> Json:
+    share = round(1 - entry["slow"] / entry["bad"], 4)
+    if entry["bad_failed"] * 2 < entry["bad"] - entry["slow"]:
+        advice = "Callers gave up after the limit had passed. See whether the engine stood still or was overloaded."
+        return {"cause": "cancelled", "share": share, "culprit": None, "basis": "measured", "advice": advice}
+    reason = next((reason for reason, count in failures.most_common(1) if count > entry["failed"] / 2), None)
+    advice = "Mend the errors first: the times of the requests that completed say little while others fail."
+    return {"cause": "failed", "share": share, "culprit": reason or None, "basis": "measured", "advice": advice}
+
+
+def _parts(metric: str, verdict: Verdict) -> dict[str, float]:
+    """Of the stretch of the request that the metric covers, by cause and with its own work."""
+    whole_ms, parts_ms = verdict.latency_ms, verdict.cause_ms
+    if metric in ("itl", "max_gap"):
+        whole_ms, parts_ms = verdict.max_gap_ms or 0, verdict.cause_gap_ms
+    elif metric in _BEFORE_THE_FIRST_TOKEN and verdict.ttft_ms is not None:
+        whole_ms, parts_ms = verdict.ttft_ms, verdict.cause_ttft_ms
+    elif metric in ("tpot", "decode"):
+        whole_ms -= verdict.ttft_ms or 0
+        parts_ms = [ms - first_ms for ms, first_ms in zip(parts_ms, verdict.cause_ttft_ms, strict=True)]
+    return dict(zip(verdict.causes, parts_ms, strict=True)) | {OWN_WORK: whole_ms - sum(parts_ms)}

@@ -1,0 +1,179 @@
+"""One store serves all, and each test has a stretch of time to itself."""
+
+import itertools
+
+import pytest
+
+from laggard.codec import Batch
+from laggard.diagnosis import diagnose
+from laggard.objectives import parse_objective
+from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS
+from laggard.records.rows import Flow, Records, Request
+from laggard.records.summary import TimeRange
+from laggard.reports.columns import Scratch
+from laggard.reports.objectives import check, objective_status, trend
+from laggard.reports.objectives_files import ObjectiveTally
+from laggard.reports.suggest import Baseline, suggest
+from laggard.store import percentiles, rollups
+from laggard.store.database import Database
+from laggard.store.migrate import migrate
+from laggard.store.objectives import ONE_BUCKET_NS, baseline, counts
+from laggard.store.write import write_batch
+from tests.diagnosis.test_causes import CASES
+from tests.support.rows import MS, request, traffic
+
+S, HOUR, DAY = 10**9, 3600 * 10**9, 86400 * 10**9
+STRETCHES = itertools.count(15_000 * DAY, 40 * DAY)
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    database = Database.embedded(tmp_path_factory.mktemp("store"))
+    migrate(database)
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def time():
+    return TimeRange(start_ns := next(STRETCHES), start_ns + 30 * DAY)
+
+
+def store(database, requests=(), **tables):
+    write_batch(database, Batch("test", next(NUMBERS), Records(list(requests), **tables)))
+
+
+def took(ms, end_ns, count=1, **fields):
+    return [Request(f"r{next(NUMBERS)}", end_ns - ms * MS, end_ns, **fields) for _ in range(count)]
+
+
+def totals(database, text, time):
+    return {c.group: (c.total, c.bad, c.failed) for c in counts(database, parse_objective(text), time, ONE_BUCKET_NS)}
+
+
+def on_files(text, records):
+    with Scratch() as scratch:
+        tally = ObjectiveTally(parse_objective(text), scratch)
+        tally.add(records, records)
+        return tally.entries()
+
+
+def test_failures_are_bad_and_a_cancel_only_once_the_limit_had_passed(database, time):
+    t = time.start_ns + HOUR
+    rows = took(50, t, 5, first_chunk_ns=t - 40 * MS) + took(100, t)  # The second has no TTFT.
+    rows += took(1, t, 2, outcome="failed", http_status=400)
+    rows += took(30, t, outcome="cancelled") + took(500, t, outcome="cancelled")
+    rows += took(500, t, outcome="cancelled", first_chunk_ns=t - 490 * MS)
+    store(database, rows)
+    assert totals(database, "ttft p99 < 100ms", time) == {"": (9, 3, 2)}
+    assert totals(database, "e2e p99 < 100ms", time) == {"": (10, 5, 2)}
+    assert totals(database, "e2e p99 <= 100ms", time) == {"": (10, 4, 2)}
+    assert totals(database, "queue p50 < 1s", time) == {}
+
+
+def test_buckets_are_aligned_and_groups_are_bounded_with_the_largest_first(database, time):
+    t = time.start_ns
+    rows = took(5, t + 61 * S, 2, tenant="big") + took(5, t + 120 * S, tenant="big")
+    store(database, rows + [row for n in range(MAX_GROUPS + 1) for row in took(5, t + 70 * S, tenant=f"t{n}")])
+    found = counts(database, parse_objective("e2e p99 < 1s by tenant"), time._replace(start_ns=t + 7), 60 * S)
+    assert [each[:3] for each in found[:3]] == [
+        (t + 60 * S, "big", 2),
+        (t + 120 * S, "big", 1),
+        (t + 60 * S, OTHER_GROUPS, 2),
+    ]
+    assert len({each.group for each in found}) == MAX_GROUPS + 1
+
+
+def test_a_failed_request_weighs_as_many_gaps_as_one_that_completed(database, time):
+    rows = [request(f"r{n}", time.start_ns + S, gaps=[10] * 199 + [90])[0] for n in range(9)]
+    store(database, rows + took(1, time.start_ns + S, outcome="failed"))
+    assert totals(database, "itl p99 < 50ms", time) == {"": (2000, 209, 200)}
+
+
+def test_a_ratio_goes_by_each_groups_own_median(database, time):
+    t = time.start_ns + HOUR
+    store(database, took(10, t, 9, model="a") + took(60, t, model="a") + took(100, t, 10, model="it's"))
+    assert totals(database, "e2e p99/p50 < 5 by model", time) == {"a": (10, 1, 0), "it's": (10, 0, 0)}
+
+
+def test_files_and_the_store_judge_alike(database, time):
+    records = traffic(400, start_ns=time.start_ns)
+    for n, row in enumerate(records.requests):
+        row.outcome = {3: "failed", 5: "cancelled"}.get(n % 97, "completed")
+        row.tenant, row.labels = f"t{n % 2}", {"version": str(n % 3)}
+    phases = [(["context"], [n * 1.0]) if n % 2 else ([], []) for n in range(60)]
+    records.traces, t = [], time.start_ns
+    records.flows = [Flow(f"f{n}", t, t + n * MS, "completed", "", f"/{n % 3}", *each) for n, each in enumerate(phases)]
+    store(database, records.requests, flows=records.flows)
+    for text in (
+        "ttft p95 < 260ms over 7d by shape",
+        "itl p99 < 25ms where tenant=t1",
+        "itl p99/p50 < 2 by label.version",
+        "decode p90/p50 < 8 where label.version=1 shape=0x0",
+        "flow p90 < 50ms by route",
+        "flow.context p50 < 40ms where route=/1",
+    ):
+        for stored, read in zip(check(database, parse_objective(text), time), on_files(text, records), strict=True):
+            assert read["total"]
+            assert {key: stored[key] for key in read} | {"why": None} == pytest.approx(read | {"why": None}), text
+
+
+def test_a_miss_comes_with_its_cause_culprit_and_advice(database):
+    records, objective = CASES["queueing"][0](), "ttft p99 < 300ms"
+    [read] = on_files(objective, records)
+    store(database, records.requests, verdicts=list(diagnose(records)), processes=records.processes)
+    span = TimeRange(records.requests[0].start_ns - 60 * S, records.requests[-1].end_ns + 1)
+    for why in (read["why"], check(database, parse_objective(objective), span)[0]["why"]):
+        assert (why["cause"], why["culprit"]) == ("queueing", "tenant dune")
+        assert "--max-num-seqs (now 16)" in why["advice"]
+
+
+@pytest.mark.parametrize("why", ["expired", "too many"])
+def test_rollups_stand_in_for_old_raw_rows(database, time, monkeypatch, why):
+    old, new = time.start_ns + HOUR, time.start_ns + 20 * DAY
+    rows = took(98, old, 50) + took(102, old, 3) + took(1, old, outcome="failed") + took(100, new, 6)
+    for row in rows:
+        row.model, row.tenant = "m", "t"
+    store(database, rows)
+    monkeypatch.setattr(rollups, "SETTLED_S", -5)
+    if why == "expired":
+        database.command(f"DELETE FROM requests WHERE end_ns = {old}")
+    else:
+        monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 10)
+    assert totals(database, "e2e p99 < 100ms where model=m by shape", time) == {"unknownxunknown": (60, 10, 1)}
+    objectives = [parse_objective(f"e2e p50 < 1s over 30d {where}") for where in ("", "where tenant=t")]
+    everyone, tenant = objective_status(database, objectives, time.end_ns)
+    assert everyone["measured"] == pytest.approx(98, rel=0.01)
+    assert everyone["covered_s"] * S == time.end_ns - old
+    assert tenant["covered_s"] * S == time.end_ns - (new if why == "expired" else old)
+
+
+def test_the_status_has_the_budget_its_burn_and_when_it_runs_out(database, time):
+    now = time.end_ns
+    store(database, took(10, time.start_ns, 900) + took(10, now - 600 * S, 95) + took(900, now - 600 * S, 5))
+    objective = parse_objective("e2e p99 < 100ms over 30d")
+    [status] = objective_status(database, [objective], now)
+    assert (status["met"], status["total"], status["bad"], status["budget_left"]) == (True, 1000, 5, 0.5)
+    assert status["burn_rates"] == {"5m": None, "30m": 5, "1h": 5, "6h": 5, "3d": 5}
+    assert status["runs_out_ns"] == now + 3 * DAY
+    points = trend(database, objective, time, "")["points"]
+    assert [(point["burn_rate"], point["budget_left"]) for point in points] == [(0, 1), (5, 0.5)]
+
+
+def test_few_requests_give_no_status_but_for_a_clear_miss(database, time):
+    now = time.end_ns
+    store(database, took(10, now - S, 20) + took(200, now - S, 8) + took(900, now - S))
+    texts = ["e2e p99 < 1s", "e2e p99 < 500ms", "e2e p99 < 100ms", "e2e p99 < 1s where model=none"]
+    found = objective_status(database, list(map(parse_objective, texts)), now)
+    assert [each["met"] for each in found] == [None, None, False, None]
+    assert [each["budget_left"] for each in found] == [None] * 4
+
+
+def test_the_store_suggests_what_files_do(database, time):
+    rows, from_files = traffic(700, start_ns=time.start_ns, every_ms=800_000).requests, Baseline()
+    store(database, rows)
+    from_files.add(rows)
+    found = suggest(*baseline(database, time))
+    assert (found["enough"], len(found["objectives"])) == (True, 3)
+    assert found == suggest(*from_files.result())
