@@ -11,18 +11,21 @@ from contextlib import closing, nullcontext
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from laggard import __version__, codec
 from laggard.client import is_loopback
+from laggard.collector.alerting import Snapshot, alerting
 from laggard.collector.evaluator import Evaluator
 from laggard.collector.inbox import Inbox
 from laggard.collector.ingest import Ingest
+from laggard.collector.metrics import Metrics
 from laggard.collector.otlp import Receiver, grpc_server
 from laggard.collector.routes import QUESTIONS
 from laggard.errors import LaggardError
 from laggard.flow_rules import parse_flow_rules
 from laggard.folders import locked
+from laggard.objectives import parse_objective
 from laggard.ports import listen
 from laggard.settings import Settings
 from laggard.store.database import Database, StoreError
@@ -33,6 +36,8 @@ log = logging.getLogger(__name__)
 
 def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     url, rules = settings.clickhouse, parse_flow_rules(settings.flow)
+    objectives, registry = list(dict.fromkeys(map(parse_objective, settings.slo))), CollectorRegistry()
+    ProcessCollector(registry=registry)
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
@@ -41,30 +46,34 @@ def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[],
         migrate(database)
         # They stop in reverse, so that what the inbox still holds gets its verdicts.
         with (
+            Metrics(database, registry, objectives) as metrics,
+            alerting(database, objectives, settings) as alerts,
             Evaluator(database),
             Inbox(database, rules) as inbox,
             closing(Receiver(inbox.take_spans, rules)) as receiver,
+            closing(Ingest(inbox, registry)) as ingest,
             grpc_server(receiver, settings.host, settings.grpc_port),
         ):
             log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
             ready()
-            asyncio.run(_Server(database, inbox, receiver, is_loopback(settings.host)).serve(listener, stop))
+            routes = [
+                *receiver.routes(),
+                web.post("/api/v1/batches", ingest.handle),
+                web.get("/metrics", metrics.handle),
+            ]
+            asyncio.run(_Server(database, alerts, is_loopback(settings.host)).serve(routes, listener, stop))
 
 
 class _Server:
-    def __init__(self, database: Database, inbox: Inbox, receiver: Receiver, local_only: bool) -> None:
-        self._database, self._receiver, self._local_only = database, receiver, local_only
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
-        self._ingest = Ingest(inbox, self._registry)
-        self._readers = ThreadPoolExecutor(2, "reader")
+    def __init__(self, database: Database, alerts: Snapshot, local_only: bool) -> None:
+        self._database, self._alerts, self._local_only = database, alerts, local_only
+        self._readers = ThreadPoolExecutor(4, "reader")
 
-    async def serve(self, listener: socket.socket, stop: threading.Event) -> None:
+    async def serve(self, routes: list[web.RouteDef], listener: socket.socket, stop: threading.Event) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
         app.router.add_get("/healthz", self._healthz)
-        app.router.add_get("/metrics", self._metrics)
-        app.router.add_routes(self._receiver.routes())
-        app.router.add_post("/api/v1/batches", self._ingest.handle)
+        app.router.add_routes(routes)
+        app.router.add_get("/api/v1/alerts", self._answer_alerts)
         app.router.add_get(f"/api/v1/{{question:{'|'.join(QUESTIONS)}}}", self._answer)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=3, auto_decompress=False)
         await runner.setup()
@@ -74,7 +83,6 @@ class _Server:
                 await asyncio.sleep(0.1)
         finally:
             await runner.cleanup()
-            self._ingest.close()
             self._readers.shutdown(cancel_futures=True)
 
     @web.middleware
@@ -98,8 +106,8 @@ class _Server:
     async def _healthz(self, _request: web.Request) -> web.Response:
         return web.json_response({"laggard": __version__, "status": "ok"})
 
-    async def _metrics(self, _request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def _answer_alerts(self, _request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(self._alerts()), content_type="application/json")
 
     async def _answer(self, request: web.Request) -> web.Response:
         question = QUESTIONS[request.match_info["question"]]
