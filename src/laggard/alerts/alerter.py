@@ -1,0 +1,72 @@
+"""Watches the store on a thread of its own, and sends alerts."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from laggard.alerts.facts import Asker, stored_facts
+from laggard.alerts.incidents import Incidents
+from laggard.alerts.rules import rules_for
+from laggard.alerts.state import StateFile
+from laggard.alerts.watch import Watch
+from laggard.records.alerts import Alert
+from laggard.records.objectives import Objective
+from laggard.store.database import Database
+
+EVERY_S = 1.0
+STOOD_STILL_S = 10
+RULE_TIMEOUT_S = 10
+REPORT_TIMEOUT_S = 2
+
+log = logging.getLogger(__name__)
+
+
+class Alerter:
+    def __init__(
+        self,
+        database: Database,
+        objectives: Sequence[Objective],
+        folder: Path,
+        dashboard_url: str,
+        send: Callable[[Alert], None],
+    ) -> None:
+        self._objectives = [objective.text for objective in objectives]
+        self._askers = Asker(database, RULE_TIMEOUT_S), Asker(database, REPORT_TIMEOUT_S)
+        self._incidents = Incidents(StateFile(folder), send)
+        self._watch = Watch(rules_for(objectives), stored_facts(*self._askers), self._incidents, dashboard_url)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="alerter")
+
+    def __enter__(self) -> "Alerter":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        for asker in self._askers:
+            asker.close()
+
+    def snapshot(self) -> dict[str, Any]:
+        """The latest come first."""
+        return {
+            "objectives": self._objectives,
+            "firing": [incident.alert for incident in reversed(self._incidents.open)],
+            "recent": [incident.alert for incident in reversed(self._incidents.resolved)],
+        }
+
+    def _run(self) -> None:
+        last_ns = time.time_ns()
+        while not self._stop.is_set():
+            now_ns = time.time_ns()
+            if abs(now_ns - last_ns) > STOOD_STILL_S * 1e9:
+                self._watch.interrupted()
+            last_ns = now_ns
+            try:
+                self._watch.tick(now_ns)
+            except Exception:
+                log.exception("a pass over the alert rules failed")
+            self._stop.wait(EVERY_S)

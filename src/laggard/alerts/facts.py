@@ -1,0 +1,72 @@
+"""All that alerts ask of the store. Tests answer from a simulation instead."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from laggard.diagnosis.causes import gpu_throttling, rank_straggler
+from laggard.records.objectives import Count, Objective
+from laggard.records.rows import GpuEvent
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from laggard.reports import stored
+from laggard.store import alerts, alerts_progress, alerts_sources, objectives
+from laggard.store.database import Database, StoreError
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Facts:
+    counts: Callable[[Objective, TimeRange, int], list[Count]]
+    work: Callable[[TimeRange, int], list[alerts.Work]]
+    tails: Callable[[TimeRange, int], list[alerts.Tail]]
+    gpu_faults: Callable[[TimeRange], list[GpuEvent]]
+    gpus_read: Callable[[TimeRange], set[str]]
+    quiet_replicas: Callable[[TimeRange, int], list[str]]
+    pulse: Callable[[TimeRange, str], alerts_progress.Pulse]
+    heard: Callable[[TimeRange], list[alerts_sources.Heard]]
+    failures: Callable[[TimeRange, str], int]
+    span_minutes: Callable[[TimeRange], list[alerts_sources.SpanMinute]]
+    slowest: Callable[[TimeRange, Selection, str], list[alerts.SlowRequest]]
+    report: Callable[[TimeRange, Selection], dict[str, Any]]
+
+
+class Asker:
+    """Asks on a thread of its own, because a store that never answers must become an alert too."""
+
+    def __init__(self, database: Database, timeout_s: float) -> None:
+        self._database, self._timeout_s = database, timeout_s
+        self._thread = ThreadPoolExecutor(1, "alerts-store")
+        self._last: Future[Any] | None = None
+
+    def ask(self, question: Callable[..., Answer], *arguments: object) -> Answer:
+        if self._last is None or self._last.done():
+            self._last = answer = self._thread.submit(question, self._database, *arguments)
+            if wait([answer], self._timeout_s).done:
+                return answer.result()
+        raise StoreError(f"{self._database.place} gave no answer in {self._timeout_s:g} s; check that it is up")
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def stored_facts(rules: Asker, reports: Asker) -> Facts:
+    """Reports have their own thread, so that a slow one holds up no rule."""
+    work = partial(alerts.work, straggling=rank_straggler.CAUSE.name, throttled=gpu_throttling.CAUSE.name)
+    return Facts(
+        counts=partial(rules.ask, objectives.counts),
+        work=partial(rules.ask, work),
+        tails=partial(rules.ask, alerts.tails),
+        gpu_faults=partial(rules.ask, alerts.gpu_faults),
+        gpus_read=partial(rules.ask, alerts.gpus_read),
+        quiet_replicas=partial(rules.ask, alerts_progress.quiet_replicas),
+        pulse=partial(rules.ask, alerts_progress.pulse),
+        heard=partial(rules.ask, alerts_sources.heard),
+        failures=partial(rules.ask, alerts_sources.failures),
+        span_minutes=partial(rules.ask, alerts_sources.span_minutes),
+        slowest=partial(rules.ask, alerts.slowest),
+        report=partial(reports.ask, stored.report),
+    )

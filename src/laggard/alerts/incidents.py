@@ -1,0 +1,68 @@
+"""The open incidents. Each is told once as it fires, and once as it resolves."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from laggard.alerts.state import Incident, StateFile
+from laggard.records.alerts import Alert
+
+MAX_RESOLVED = 200
+MAX_UNSENT = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Incidents:
+    def __init__(self, file: StateFile, send: Callable[[Alert], None]) -> None:
+        self._file, self._send, self._state = file, send, file.load()
+        self._complained = False
+
+    @property
+    def open(self) -> list[Incident]:
+        return list(self._state.open)
+
+    @property
+    def resolved(self) -> list[Incident]:
+        return list(self._state.resolved)
+
+    def fire(self, rule: str, alert: Alert) -> None:
+        self._state.open.append(Incident(rule, alert))
+        log.warning("firing: %s", _printable(alert.summary))
+        self._tell(alert)
+
+    def resolve(self, incident: Incident, now_ns: int, words: str) -> None:
+        fired = incident.alert
+        alert = replace(fired, ends_ns=max(now_ns, fired.starts_ns), description=f"{words} {fired.description}".strip())
+        self._state.open.remove(incident)
+        self._state.resolved = [*self._state.resolved, replace(incident, alert=alert)][-MAX_RESOLVED:]
+        log.info("resolved: %s", _printable(f"{alert.summary} {words}"))
+        self._tell(alert)
+
+    def send_unsent(self) -> None:
+        state = self._state
+        if not state.unsent:
+            return
+        try:
+            while state.unsent:
+                self._send(state.unsent[0])
+                del state.unsent[0]
+        except Exception as error:
+            if not self._complained:
+                log.warning("alerts must wait: %s", error)
+            self._complained = True
+        else:
+            self._complained = False
+            self._file.save(state)
+
+    def _tell(self, alert: Alert) -> None:
+        # Written down first: after a crash the very same alert is sent again, which `send` knows for a repeat.
+        self._state.unsent.append(alert)
+        if len(self._state.unsent) > MAX_UNSENT:
+            log.warning("gave up on sending: %s", _printable(self._state.unsent.pop(0).summary))
+        self._file.save(self._state)
+        self.send_unsent()
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)

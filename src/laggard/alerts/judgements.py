@@ -1,0 +1,85 @@
+"""What a rule is given, and what it may say. Where it says nothing, an open incident stays open for a while."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from laggard.alerts.facts import Facts
+from laggard.records.alerts import Alert
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+
+SECOND = 10**9
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+LANDING_NS = 8 * SECOND  # Rows land up to this long after their requests end.
+
+Labels = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """Enough to open an incident."""
+
+    labels: Labels
+    summary: str
+    time: TimeRange  # Of the evidence.
+    severity: Literal["page", "ticket"] = "page"
+    selection: Selection = field(default_factory=Selection)
+    metric: Literal["e2e", "ttft", "max_gap"] | None = None  # Set where finished requests are the evidence.
+    description: str = ""
+    cause: str = ""  # Without one, it is that of the metric's tail.
+    culprit: str = ""
+    advice: str = ""
+    page: str = ""
+    request: tuple[str, int] | None = None  # An id and an end. Without one, it is the slowest by the metric.
+
+
+@dataclass(frozen=True)
+class Lingering:
+    """Enough to keep an open incident from being forgotten."""
+
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Recovery:
+    labels: Labels
+    words: str
+
+
+Judgement = Trouble | Lingering | Recovery
+
+
+@dataclass(frozen=True)
+class Moment:
+    now_ns: int
+    watched_ns: int  # For how long the rule has run without a break.
+    facts: Facts
+    open: list[Alert]  # This and the next are the rule's own.
+    resolved: list[Alert]
+    firing: list[Alert]  # Of all rules.
+
+    def last(self, length_ns: int) -> TimeRange:
+        """Reaches a little into the future, since another host's clock may be ahead."""
+        return TimeRange(max(0, self.now_ns - length_ns), self.now_ns + 30 * SECOND)
+
+    def incident(self, labels: Labels) -> Alert | None:
+        return next((alert for alert in self.open if alert.labels == labels), None)
+
+    def resolved_ns(self, labels: Labels) -> int:
+        return max((alert.ends_ns or 0 for alert in self.resolved if alert.labels == labels), default=0)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str  # Of its alerts.
+    judge: Callable[[Moment], Iterable[Judgement]]
+    every_ns: int
+    forget_ns: int  # With no word of an incident for this long, it is resolved as unknown.
+    settle_ns: int = 0  # For how long a recovery must hold.
+    subject: str = ""  # What tells it from other rules of that name.
+
+    @property
+    def key(self) -> str:
+        return f"{self.name} {self.subject}".strip()

@@ -1,0 +1,77 @@
+"""An objective with `over` spends its error budget too fast, in a long window and in a short one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from laggard.alerts.judgements import LANDING_NS, MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule, Trouble
+from laggard.alerts.rules.missed import MIN_REQUESTS, Tally, figures, labels_of, tally, trouble
+from laggard.alerts.words import lasting
+from laggard.records.groups import grouped
+from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
+from laggard.records.summary import TimeRange
+
+NAME = "BudgetBurning"
+BUCKETS = 12  # In a window.
+CALM = 0.8  # Of the rate at which the budget just lasts.
+
+
+def rule(objective: Objective) -> Rule:
+    shorts_ns = [burn.short_ns for burn in burn_rules(objective)]
+    every_ns = min(max(min(shorts_ns) // 5, 2 * SECOND), MINUTE)
+    return Rule(NAME, partial(_judge, objective), every_ns, max(*shorts_ns, 10 * MINUTE), subject=objective.text)
+
+
+def _judge(objective: Objective, moment: Moment) -> Iterator[Judgement]:
+    burns = burn_rules(objective)
+    shorts = {burn: _counts(objective, moment, burn.short_ns) for burn in burns}
+    said: dict[str, Trouble] = {}
+    for burn, short in shorts.items():
+        said = dict(_burning(objective, burn, short, moment)) | said  # The fastest speaks for a group.
+    # An incident ends by the longest short window of its own severity.
+    for severity, burn in {burn.severity: burn for burn in burns}.items():
+        for group, counts in shorts[burn].items():
+            labels, seen = labels_of(objective, group), tally(counts)
+            if group in said or not (incident := moment.incident(labels)) or incident.severity != severity:
+                continue
+            if seen.share > CALM * objective.allowed:
+                yield Lingering(labels)
+            elif seen.total >= MIN_REQUESTS and counts[-1].t_ns - counts[0].t_ns >= burn.short_ns // 2:
+                yield Recovery(labels, f"Recovered: {figures(objective, seen, burn.short_ns)}.")
+    yield from said.values()
+
+
+def _counts(objective: Objective, moment: Moment, length_ns: int) -> dict[str, list[Count]]:
+    counts = moment.facts.counts(objective, moment.last(length_ns + LANDING_NS), length_ns // BUCKETS)
+    return grouped(counts, lambda count: count.group)
+
+
+def _burning(
+    objective: Objective, burn: BurnRule, short: dict[str, list[Count]], moment: Moment
+) -> Iterator[tuple[str, Trouble]]:
+    """The groups for which it would be news."""
+    suspects = set()
+    for group, counts in short.items():
+        labels = labels_of(objective, group)
+        # What an earlier incident spent lingers in the long window, and must not open another.
+        fresh = [count for count in counts if count.t_ns >= moment.resolved_ns(labels)]
+        if _rate(objective, fresh, burn.short_ns, moment.now_ns) < burn.rate:
+            continue
+        if not (incident := moment.incident(labels)) or (incident.severity, burn.severity) == ("ticket", "page"):
+            suspects.add(group)
+    for group, counts in _counts(objective, moment, burn.long_ns).items() if suspects else ():
+        rate = _rate(objective, counts, burn.long_ns, moment.now_ns)
+        if group in suspects and rate >= burn.rate and _is_sure(objective, tally(counts)):
+            time = TimeRange(max(counts[0].t_ns, moment.now_ns - burn.long_ns), moment.now_ns + 1)
+            what = f"burns its budget at {rate:.1f} times the rate that lasts, measured over {lasting(burn.long_ns)}"
+            yield group, replace(trouble(objective, group, what, tally(counts), time), severity=burn.severity)
+
+
+def _rate(objective: Objective, counts: list[Count], length_ns: int, now_ns: int) -> float:
+    """The part of the window before the first request counts as just as busy, and faultless."""
+    covered = min((now_ns - counts[0].t_ns) / length_ns, 1) if counts else 0
+    return tally(counts).share * covered / objective.allowed
+
+
+def _is_sure(objective: Objective, seen: Tally) -> bool:
+    return seen.total >= MIN_REQUESTS and seen.is_over(objective.allowed)

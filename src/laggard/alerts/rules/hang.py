@@ -1,0 +1,147 @@
+"""Work waits on a replica and nothing advances. All is timed on that host's own clock, so neither skew nor lag counts.
+
+Silent for an idle engine, a long prefill or call that is usual for it, recording switched off, and a cold start.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from laggard.alerts.judgements import HOUR, LANDING_NS, MINUTE, SECOND, Judgement, Moment, Recovery, Rule, Trouble
+from laggard.alerts.words import lasting, several
+from laggard.diagnosis.causes.cold_start import FIRST_STEPS
+from laggard.records.rows import Gauge, Request
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from laggard.store.alerts_progress import Habits, Pulse
+
+NAME = "EngineHung"
+PATIENCE_NS, GAUGES_PATIENCE_NS = 15 * SECOND, 20 * SECOND
+COLD_PATIENCE_NS, MAX_PATIENCE_NS = 5 * MINUTE, 10 * MINUTE
+TIMES_USUAL = 3
+MIN_CALLS = 3  # Seen from outside the engine, one or two may only be long.
+FRESH_NS = 45 * SECOND
+HISTORY_NS = HOUR
+MAX_BEAT_GAP_NS = 5 * SECOND  # After a longer one, the agent may not yet have read what happened meanwhile.
+MAX_LOOKED_AT = 20
+_RESTART = "Take the replica out of service, save its stacks (py-spy dump), and restart it."
+
+
+class _Stall(NamedTuple):
+    time: TimeRange
+    words: str
+    culprit: str = ""
+    advice: str = _RESTART
+
+
+def _judge(moment: Moment) -> Iterator[Judgement]:
+    quiet = moment.facts.quiet_replicas(moment.last(FRESH_NS), PATIENCE_NS - 2 * SECOND)
+    for replica in dict.fromkeys([*(alert.labels["replica"] for alert in moment.open), *quiet[:MAX_LOOKED_AT]]):
+        pulse, labels = moment.facts.pulse(moment.last(HISTORY_NS), replica), {"replica": replica}
+        advanced_ns, incident = _advanced_ns(pulse), moment.incident(labels)
+        stalls = filter(None, (find(pulse) for find in (_stopped, _open_calls, _frozen_gauges)))
+        if current := [stall for stall in stalls if stall.time.end_ns > max(advanced_ns, moment.now_ns - FRESH_NS)]:
+            yield _trouble(replica, current[0], pulse.waiting)
+        elif incident and advanced_ns > incident.starts_ns - LANDING_NS:
+            yield Recovery(labels, "It advances again.")
+
+
+def _advanced_ns(pulse: Pulse) -> int:
+    """When it last did."""
+    habits = pulse.habits
+    firsts = (request.first_chunk_ns or request.first_token_ns for request in pulse.waiting)
+    changes = (after.t_ns for before, after in pairwise(pulse.gauges) if _work_done(before) != _work_done(after))
+    return max(filter(None, [habits.stepped_ns, habits.completed_ns, *firsts, *changes]), default=0)
+
+
+def _work_done(gauge: Gauge) -> tuple[object, ...]:
+    return gauge.running, gauge.kv_usage, gauge.preemptions_total, gauge.prefix_queries_total
+
+
+def _stopped(pulse: Pulse) -> _Stall | None:
+    """A stopped front end cannot tell of the calls that wait for it, so this needs none."""
+    latest_ns = max((each.until_ns for each in pulse.stopped), default=0)
+    stopped = [each for each in pulse.stopped if each.until_ns - each.from_ns >= PATIENCE_NS]
+    if not (stopped := [each for each in stopped if latest_ns - each.until_ns <= MAX_BEAT_GAP_NS]):
+        return None
+    names = ", ".join(each.process for each in stopped)
+    time = TimeRange(min(each.from_ns for each in stopped), latest_ns + 1)
+    words = f"its process {names} is stopped" if len(stopped) == 1 else f"its processes {names} are stopped"
+    return _Stall(time, words, names, "Find what stopped it (a signal, a debugger), and continue it with kill -CONT.")
+
+
+def _open_calls(pulse: Pulse) -> _Stall | None:
+    if not pulse.waiting:
+        return None
+    habits, beats_ns = pulse.habits, pulse.waiting_ns
+    breaks_ns = [after for before, after in pairwise(beats_ns) if after - before > MAX_BEAT_GAP_NS]
+    time = TimeRange(max(beats_ns[0], *breaks_ns, _advanced_ns(pulse)), beats_ns[-1] + 1)
+    if habits.last_step is not None and any(map(_is_in_engine, pulse.waiting)):
+        usual_ms, words = _usual_step_ms(pulse, time), "no step has ended"
+    else:
+        # A younger one may have ended, in a row that has yet to land.
+        overdue = [request for request in pulse.waiting if request.start_ns < time.end_ns - LANDING_NS]
+        given_up = sum(end_ns > time.start_ns for end_ns in habits.given_up_ns)
+        if len(overdue) + given_up < MIN_CALLS:
+            return None
+        unanswered = given_up + sum(request.first_chunk_ns is None for request in overdue)
+        usual_ms = (habits.usual_answer_ms if unanswered >= MIN_CALLS else habits.usual_e2e_ms) or 0
+        words = "none has ended or begun to answer"
+    if time.end_ns - time.start_ns < _patience_ns(PATIENCE_NS, usual_ms, _is_cold(habits)):
+        return None
+    return _Stall(time, f"with {several(len(pulse.waiting), 'request')} open, {words}")
+
+
+def _is_in_engine(request: Request) -> bool:
+    return any((request.submitted_ns, request.queued_ns, request.first_scheduled_ns))
+
+
+def _usual_step_ms(pulse: Pulse, time: TimeRange) -> float:
+    """For a step that holds the longest of the prompts that it could have taken."""
+    could_run = [each for each in pulse.waiting if each.start_ns <= time.start_ns + SECOND and not each.first_token_ns]
+    tokens = max((request.prompt_tokens or 0 for request in could_run), default=0)
+    return max(pulse.habits.usual_step_ms or 0, tokens * (pulse.habits.prefill_ms_per_token or 0))
+
+
+def _is_cold(habits: Habits) -> bool:
+    """It may be compiling its first steps."""
+    started_ns = habits.started_ns or 0
+    stepped = (habits.stepped_ns or 0) > started_ns and (habits.last_step or 0) > FIRST_STEPS
+    return not stepped and (habits.completed_ns or 0) <= started_ns
+
+
+def _frozen_gauges(pulse: Pulse) -> _Stall | None:
+    """Use of the cache moves with every few tokens. The other gauges may stand still in a sound engine."""
+    gauges = pulse.gauges
+    if not gauges or gauges[-1].kv_usage is None or pulse.habits.last_step is not None:
+        return None
+    idle_ns = [gauge.t_ns for gauge in gauges if not (gauge.running or gauge.waiting)]
+    time = TimeRange(max(gauges[0].t_ns, *idle_ns, _advanced_ns(pulse)), gauges[-1].t_ns + 1)
+    never_moved = len({gauge.kv_usage for gauge in gauges}) <= 2
+    patience_ns = _patience_ns(GAUGES_PATIENCE_NS, pulse.habits.usual_answer_ms or 0, never_moved)
+    if time.end_ns - time.start_ns < patience_ns:
+        return None
+    held = several((gauges[-1].running or 0) + (gauges[-1].waiting or 0), "request")
+    return _Stall(time, f"its metrics show {held}, and have not moved")
+
+
+def _patience_ns(least_ns: int, usual_ms: float, cold: bool) -> float:
+    return min(max(COLD_PATIENCE_NS if cold else least_ns, TIMES_USUAL * usual_ms * 1e6), MAX_PATIENCE_NS)
+
+
+def _trouble(replica: str, stall: _Stall, waiting: list[Request]) -> Trouble:
+    oldest = next((request for request in waiting if request.end_ns >= stall.time.start_ns), None)
+    return Trouble(
+        {"replica": replica},
+        f"Replica {replica} has hung for {lasting(stall.time.end_ns - stall.time.start_ns)}: {stall.words}.",
+        stall.time,
+        selection=Selection(replica=replica),
+        description="Percentiles do not show this yet, since a request counts only when it ends.",
+        cause="hang",
+        culprit=stall.culprit or f"replica {replica}",
+        advice=stall.advice,
+        request=(oldest.id, oldest.end_ns) if oldest else None,
+    )
+
+
+RULE = Rule(NAME, _judge, every_ns=3 * SECOND, forget_ns=15 * MINUTE, settle_ns=15 * SECOND)

@@ -1,0 +1,83 @@
+"""One rank, or its throttled GPU, keeps costing requests time. Silent for a short spell and for a small loss."""
+
+from collections.abc import Iterator
+
+from laggard.alerts.judgements import MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule, Trouble
+from laggard.alerts.words import lasting, percent, several
+from laggard.diagnosis.causes import gpu_throttling, rank_straggler
+from laggard.records.groups import grouped
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from laggard.store.alerts import RankLoss, Work
+from laggard.units import duration
+
+BUCKET_NS = 5 * SECOND
+LOOK_BACK_NS = 2 * MINUTE
+LASTS_NS = 10 * SECOND
+CALM_NS = 40 * SECOND
+MATERIAL = 0.15  # Of the requests' own work and the loss together.
+MIN_REQUESTS = 3
+
+
+def _judge(moment: Moment) -> Iterator[Judgement]:
+    by_replica = grouped(moment.facts.work(moment.last(LOOK_BACK_NS), BUCKET_NS), lambda work: work.replica)
+    for incident in moment.open:
+        replica, rank = incident.labels["replica"], int(incident.labels["rank"])
+        lately = [work for work in by_replica.get(replica, ()) if work.t_ns >= moment.now_ns - CALM_NS]
+        if any(_share([work], rank) >= MATERIAL for work in lately[-2:]) or _share(lately, rank) >= MATERIAL / 3:
+            yield Lingering(incident.labels)
+        elif lately:
+            yield Recovery(incident.labels, f"Recovered: it now costs requests {percent(_share(lately, rank))}.")
+    for replica, works in by_replica.items():
+        for rank in sorted({loss.rank for loss in works[-1].losses}):
+            spell = _spell(works, rank)
+            if spell and _is_lasting(_losses(spell, rank)):
+                yield _trouble(replica, rank, spell)
+
+
+def _losses(works: list[Work], rank: int) -> list[RankLoss]:
+    return [loss for work in works for loss in work.losses if loss.rank == rank]
+
+
+def _share(works: list[Work], rank: int) -> float:
+    """Queueing is left out of the whole, or a rank that overloads its replica would seem harmless."""
+    lost_ms = sum(loss.lost_ms for loss in _losses(works, rank))
+    return lost_ms and lost_ms / (lost_ms + sum(work.own_ms for work in works))
+
+
+def _spell(works: list[Work], rank: int) -> list[Work]:
+    """The latest buckets, as far back as each has a material loss."""
+    calm = [n for n, work in enumerate(works) if _share([work], rank) < MATERIAL]
+    return works[max(calm, default=-1) + 1 :]
+
+
+def _is_lasting(losses: list[RankLoss]) -> bool:
+    """One short spell harms requests that end long after it, but none that begins after it."""
+    apart_ns = max(loss.last_start_ns for loss in losses) - min(loss.first_end_ns for loss in losses)
+    proven_ns = max(apart_ns, *(loss.most_ms * 1e6 for loss in losses))
+    return proven_ns >= LASTS_NS and sum(loss.requests for loss in losses) >= MIN_REQUESTS
+
+
+def _trouble(replica: str, rank: int, spell: list[Work]) -> Trouble:
+    losses, time = _losses(spell, rank), TimeRange(spell[0].t_ns, spell[-1].t_ns + BUCKET_NS)
+    lost_ms, requests = sum(loss.lost_ms for loss in losses), sum(loss.requests for loss in losses)
+    throttled = 2 * sum(loss.throttled_ms for loss in losses) > lost_ms
+    cause = (gpu_throttling if throttled else rank_straggler).CAUSE
+    gpu = max(loss.gpu for loss in losses)
+    culprit = f"rank {rank} ({gpu})" if gpu else f"rank {rank}"
+    return Trouble(
+        {"replica": replica, "rank": str(rank)},
+        f"Replica {replica} waits for {culprit}: it cost {several(requests, 'request')} "
+        f"{duration(lost_ms / requests)} each in {lasting(time.end_ns - time.start_ns)}.",
+        time,
+        selection=Selection(replica=replica),
+        metric="e2e",
+        description=f"{percent(_share(spell, rank))} of the time in which requests were served went to {cause.title}.",
+        cause=cause.name,
+        culprit=culprit,
+        advice=cause.advice,
+        page="ranks",
+    )
+
+
+RULE = Rule("SlowRank", _judge, every_ns=3 * SECOND, forget_ns=15 * MINUTE)

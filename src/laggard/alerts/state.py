@@ -1,0 +1,72 @@
+"""What must outlive a restart. It is a file, because the store may be what is broken."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from laggard.records.alerts import Alert
+
+FILE_NAME = "incidents.json"
+VERSION = 1
+MAX_BYTES = 32 << 20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Incident:
+    rule: str  # Its key.
+    alert: Alert
+
+
+@dataclass
+class State:
+    version: int
+    open: list[Incident] = field(default_factory=list)
+    resolved: list[Incident] = field(default_factory=list)  # The latest last.
+    unsent: list[Alert] = field(default_factory=list)
+
+
+class StateFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE_NAME
+        self._complained = False
+
+    def load(self) -> State:
+        """One that cannot be read is set aside: that must not keep new alerts from firing."""
+        try:
+            with self._path.open("rb") as file:
+                state = msgspec.json.decode(file.read(MAX_BYTES), type=State)
+            if state.version != VERSION:
+                raise ValueError(f"it is of version {state.version}, not {VERSION}")
+        except FileNotFoundError:
+            return State(VERSION)
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            aside = self._path.with_suffix(".unread")
+            with suppress(OSError):
+                self._path.replace(aside)
+            log.warning(
+                "cannot read %s (%s); resolve by hand any incident that was open: see %s", self._path, error, aside
+            )
+            return State(VERSION)
+        return state
+
+    def save(self, state: State) -> None:
+        """A full disk costs only the memory across a restart."""
+        new = self._path.with_suffix(".new")
+        try:
+            new.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with new.open("wb") as file:
+                file.write(msgspec.json.encode(state))
+                file.flush()
+                os.fsync(file.fileno())
+            new.replace(self._path)
+            self._complained = False
+        except OSError as error:
+            if not self._complained:
+                log.warning("cannot write %s (%s), so a restart would repeat open alerts", self._path, error.strerror)
+            self._complained = True

@@ -1,0 +1,161 @@
+"""Runs the rules that are due, and turns what they say into incidents. It has no clock and no thread."""
+
+import logging
+from dataclasses import dataclass, field
+
+from laggard.alerts.facts import Facts
+from laggard.alerts.incidents import Incidents
+from laggard.alerts.judgements import MINUTE, SECOND, Judgement, Moment, Recovery, Rule, Trouble
+from laggard.alerts.state import Incident
+from laggard.alerts.why import alert_of
+from laggard.alerts.words import lasting, several
+from laggard.errors import LaggardError
+from laggard.records.summary import TimeRange
+
+STORE, STORM = "StoreUnreadable", "AlertStorm"
+STORE_GRACE_NS = 15 * SECOND  # Before it fires, and again before it resolves.
+RETRY_NS = 5 * SECOND
+MAX_OPEN = 10  # For each rule. The rest are one storm.
+STORM_CALM_NS = MINUTE
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Run:
+    """What is remembered of a rule until the collector stops."""
+
+    rule: Rule
+    asked_ns: int | None = None
+    watched_from_ns: int | None = None
+    failing_from_ns: int | None = None
+    error: str = ""
+    overflowed_ns: int = 0
+    confirmed_ns: dict[str, int] = field(default_factory=dict)  # This and the next are by fingerprint.
+    recovering_from_ns: dict[str, int] = field(default_factory=dict)
+
+    def is_due(self, now_ns: int) -> bool:
+        every_ns = min(self.rule.every_ns, RETRY_NS) if self.error else self.rule.every_ns
+        return self.asked_ns is None or abs(now_ns - self.asked_ns) >= every_ns
+
+
+class Watch:
+    def __init__(self, rules: list[Rule], facts: Facts, incidents: Incidents, dashboard_url: str) -> None:
+        self._runs = {rule.key: _Run(rule) for rule in rules}
+        self._facts, self._incidents, self._dashboard_url = facts, incidents, dashboard_url
+        self._readable_from_ns: int | None = None
+
+    def tick(self, now_ns: int) -> None:
+        self._incidents.send_unsent()
+        for incident in self._incidents.open:
+            if incident.rule not in self._runs and incident.rule != STORE:
+                self._incidents.resolve(incident, now_ns, "Its objective was removed, so it is no longer watched.")
+        for run in self._runs.values():
+            if run.is_due(now_ns):
+                self._run(run, now_ns)
+        self._judge_store(now_ns)
+
+    def interrupted(self) -> None:
+        """The collector stood still, and nobody else is to blame for what it did not hear."""
+        for run in self._runs.values():
+            run.watched_from_ns = None
+
+    def _run(self, run: _Run, now_ns: int) -> None:
+        run.asked_ns = now_ns
+        was_blind = run.failing_from_ns is not None and now_ns - run.failing_from_ns >= STORE_GRACE_NS
+        if run.watched_from_ns is None or was_blind:
+            run.watched_from_ns = now_ns
+        own = [each.alert for each in self._open(run)]
+        resolved = [each.alert for each in self._incidents.resolved if each.rule == run.rule.key]
+        firing = [each.alert for each in self._incidents.open]
+        moment = Moment(now_ns, now_ns - run.watched_from_ns, self._facts, own, resolved, firing)
+        try:
+            judgements = list(run.rule.judge(moment))
+        except Exception as error:
+            if not run.error and not isinstance(error, LaggardError):
+                log.exception("the rule %s failed", run.rule.name)
+            run.failing_from_ns, run.error = run.failing_from_ns or now_ns, str(error) or type(error).__name__
+            return
+        run.failing_from_ns, run.error = None, ""
+        for incident in self._open(run):
+            said = next((each for each in judgements if each.labels == incident.alert.labels), None)
+            self._follow(run, incident, said, moment)
+        self._fire(run, [each for each in judgements if isinstance(each, Trouble)], moment)
+
+    def _open(self, run: _Run, name: str = "") -> list[Incident]:
+        wanted = run.rule.key, name or run.rule.name
+        return [each for each in self._incidents.open if (each.rule, each.alert.name) == wanted]
+
+    def _follow(self, run: _Run, incident: Incident, said: Judgement | None, moment: Moment) -> None:
+        rule, now_ns, key, words = run.rule, moment.now_ns, incident.alert.fingerprint, ""
+        if said:
+            run.confirmed_ns[key] = now_ns
+        if not isinstance(said, Recovery):
+            run.recovering_from_ns.pop(key, None)
+        elif now_ns - run.recovering_from_ns.setdefault(key, now_ns) >= rule.settle_ns:
+            words = said.words
+        if isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
+            words = "It grew worse, and a page takes its place."
+        unknown_ns = min(now_ns - run.confirmed_ns.get(key, incident.alert.starts_ns), moment.watched_ns)
+        if unknown_ns >= rule.forget_ns:
+            words = f"Not known to have recovered: for {lasting(unknown_ns)} there was too little to judge it by."
+        if words:
+            run.confirmed_ns.pop(key, None)
+            run.recovering_from_ns.pop(key, None)
+            self._incidents.resolve(incident, now_ns, words)
+
+    def _fire(self, run: _Run, troubles: list[Trouble], moment: Moment) -> None:
+        rule, overflow = run.rule, []
+        for trouble in troubles:
+            own = [each.alert.labels for each in self._open(run)]
+            # What was seen before the last resolution belongs to that incident.
+            if trouble.labels in own or trouble.time.end_ns <= moment.resolved_ns(trouble.labels):
+                continue
+            if len(own) >= MAX_OPEN:
+                overflow.append(trouble)
+            elif alert := alert_of(rule.name, trouble, moment.now_ns, self._facts, self._dashboard_url):
+                self._incidents.fire(rule.key, alert)
+        storms = self._open(run, STORM)
+        run.overflowed_ns = moment.now_ns if overflow else run.overflowed_ns
+        if overflow and not storms:
+            self._fire_own(rule.key, STORM, _storm(rule, overflow), moment.now_ns)
+        elif storms and min(moment.now_ns - run.overflowed_ns, moment.watched_ns) >= STORM_CALM_NS:
+            self._incidents.resolve(storms[0], moment.now_ns, "All that still fire have alerts of their own.")
+
+    def _judge_store(self, now_ns: int) -> None:
+        failing = [run for run in self._runs.values() if run.failing_from_ns is not None]
+        self._readable_from_ns = None if failing else self._readable_from_ns or now_ns
+        from_ns = min((run.failing_from_ns or now_ns for run in failing), default=now_ns)
+        incident = next((each for each in self._incidents.open if each.rule == STORE), None)
+        if not incident and now_ns - from_ns >= STORE_GRACE_NS:
+            self._fire_own(STORE, STORE, _unreadable(failing, len(self._runs), TimeRange(from_ns, now_ns)), now_ns)
+        elif incident and self._readable_from_ns and now_ns - self._readable_from_ns >= STORE_GRACE_NS:
+            self._incidents.resolve(incident, now_ns, "The store answers again.")
+
+    def _fire_own(self, key: str, name: str, trouble: Trouble, now_ns: int) -> None:
+        if alert := alert_of(name, trouble, now_ns, self._facts, self._dashboard_url):
+            self._incidents.fire(key, alert)
+
+
+def _storm(rule: Rule, overflow: list[Trouble]) -> Trouble:
+    return Trouble(
+        {"rule": rule.key},
+        f"{len(overflow):,} more of {rule.name} would fire, beside the {MAX_OPEN} that do.",
+        overflow[0].time,
+        "page" if any(trouble.severity == "page" for trouble in overflow) else "ticket",
+        description=f"Such as: {overflow[0].summary}",
+        advice="Look for one cause that they share.",
+    )
+
+
+def _unreadable(failing: list[_Run], rules: int, time: TimeRange) -> Trouble:
+    return Trouble(
+        {},
+        f"Laggard has not been able to read its store for {lasting(time.end_ns - time.start_ns)}, "
+        f"so {len(failing)} of its {several(rules, 'alert rule')} cannot fire or resolve.",
+        time,
+        description=failing[0].error,
+        cause="store_unreadable",
+        advice="Check that ClickHouse is up and has room, and read the collector's log.",
+        page="health",
+    )

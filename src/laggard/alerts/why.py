@@ -1,0 +1,83 @@
+"""Makes an alert of a rule's trouble, with the cause and the links."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from laggard.alerts.facts import Facts
+from laggard.alerts.judgements import MINUTE, Trouble
+from laggard.alerts.words import percent
+from laggard.links import range_link, request_link
+from laggard.records.alerts import Alert
+from laggard.records.latency import TITLES
+from laggard.records.summary import TimeRange
+from laggard.records.verdicts import UNEXPLAINED
+from laggard.store.alerts import SlowRequest
+
+MAX_RANGE_NS = 15 * MINUTE  # The end of a longer range says enough, and sooner.
+MIN_SHARE = 0.1
+_LOOK = "Open the slow request. The overview lists what was not visible, and how to turn it on."
+
+log = logging.getLogger(__name__)
+
+
+def alert_of(name: str, trouble: Trouble, now_ns: int, facts: Facts, dashboard_url: str) -> Alert | None:
+    """None if its slow requests are history or a recording."""
+    if trouble.metric:
+        time = trouble.time._replace(start_ns=max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS))
+        slowest = _slowest(trouble, time, facts)
+        live = [request for request in slowest if request.live]
+        if 2 * len(live) < len(slowest):
+            return None
+        trouble = replace(trouble, request=(live[0].id, live[0].end_ns)) if live else trouble
+        trouble = trouble if trouble.cause else _explained(trouble, time, facts)
+    shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, now_ns))
+    return Alert(
+        name,
+        now_ns,
+        trouble.summary,
+        trouble.severity,
+        trouble.labels,
+        description=trouble.description,
+        cause=trouble.cause,
+        culprit=trouble.culprit,
+        advice=trouble.advice,
+        range_url=range_link(dashboard_url, shown, trouble.selection, trouble.page),
+        request_url=request_link(dashboard_url, shown, *trouble.request) if trouble.request else "",
+    )
+
+
+def _slowest(trouble: Trouble, time: TimeRange, facts: Facts) -> list[SlowRequest]:
+    try:
+        return facts.slowest(time, trouble.selection, trouble.metric or "e2e")
+    except Exception as error:
+        log.warning("an alert goes without a slow request: %s", error)
+        return []
+
+
+def _explained(trouble: Trouble, time: TimeRange, facts: Facts) -> Trouble:
+    try:
+        return _with_cause(trouble, facts.report(time, trouble.selection))
+    except Exception as error:
+        log.warning("an alert goes without its cause: %s", error)
+        return replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
+
+
+def _with_cause(trouble: Trouble, report: dict[str, Any]) -> Trouble:
+    metric = trouble.metric or "e2e"
+    tail = f"Of the tail of {TITLES[metric].lower().replace('ttft', 'TTFT')}"
+    shares = sorted(((cause["shares"].get(metric) or 0, n) for n, cause in enumerate(report["causes"])), reverse=True)
+    causes = [(share, report["causes"][n]) for share, n in shares if share >= MIN_SHARE]
+    parts = [f"{percent(share)} is {cause['cause']}" + _basis(cause) for share, cause in causes]
+    if own := (report["tail"] or {}).get("own_shares", {}).get(metric):
+        parts.append(f"{percent(own)} is the requests' own work")
+    description = f"{tail}, {', '.join(parts)}." if parts else "No slow request has a verdict yet."
+    if not causes:
+        return replace(trouble, description=description, cause=UNEXPLAINED, advice=_LOOK)
+    main = causes[0][1]
+    advice = _LOOK if main["cause"] == UNEXPLAINED else main["advice"]
+    return replace(trouble, description=description, cause=main["cause"], culprit=main["culprit"] or "", advice=advice)
+
+
+def _basis(cause: dict[str, Any]) -> str:
+    return " (inferred)" if cause["basis"] == "inferred" else ""

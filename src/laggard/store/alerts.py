@@ -1,0 +1,126 @@
+"""What the alert rules ask about requests, ranks and GPUs."""
+
+from typing import NamedTuple
+
+from laggard.records.rows import GpuEvent
+from laggard.records.selection import Selection
+from laggard.records.sketch import quantiles_ns
+from laggard.records.summary import TimeRange
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.selection import condition
+
+LIVE_WITHIN_S = 60  # A row that is stored later than this after its time is history.
+SLOWEST = 20
+_HOUR_NS = 3600 * 10**9
+# A process is described every 10 s, and a recording is played faster than it happened.
+PLAYED_BACK = "processes WHERE recording != '' AND t_ns >= {start_ns:Int64} - 60000000000"
+
+
+class SlowRequest(NamedTuple):
+    id: str
+    end_ns: int
+    live: bool  # Neither imported nor played back.
+
+
+class RankLoss(NamedTuple):
+    """What one rank cost the requests that ended in one stretch of time."""
+
+    rank: int
+    gpu: str
+    requests: int
+    lost_ms: float
+    throttled_ms: float  # Of that, while its GPU's clock was down.
+    most_ms: float  # By a single request.
+    first_end_ns: int
+    last_start_ns: int
+
+
+class Work(NamedTuple):
+    """A replica's requests that ended in one stretch of time."""
+
+    t_ns: int
+    replica: str
+    own_ms: float
+    losses: list[RankLoss]
+
+
+class Tail(NamedTuple):
+    t_ns: int
+    model: str
+    metric: str
+    requests: int
+    p90_ms: float
+    p99_ms: float
+
+
+def stored_promptly(time_column: str) -> str:
+    return f"abs(toInt64(stored) - intDiv({time_column}, 1000000000)) <= {LIVE_WITHIN_S}"
+
+
+def slowest(database: Database, time: TimeRange, selection: Selection, metric: str) -> list[SlowRequest]:
+    chosen, parameters = condition(selection)
+    live = (
+        f"{stored_promptly('end_ns')} AND sources != ['client'] AND replica NOT IN (SELECT replica FROM {PLAYED_BACK})"
+    )
+    sql = (
+        f"SELECT id, end_ns, {live} FROM requests WHERE {read.within('requests')} AND {chosen} "
+        f"ORDER BY ifNull({metric}_ms, if(outcome = 'completed', 0, e2e_ms)) DESC LIMIT {SLOWEST}"
+    )
+    return [SlowRequest(id, end, bool(live)) for id, end, live in database.rows(sql, **parameters, **time._asdict())]
+
+
+def work(database: Database, time: TimeRange, bucket_ns: int, straggling: str, throttled: str) -> list[Work]:
+    """In time order. The last two are the names of the causes that blame a rank."""
+    parameters = {**time._asdict(), "bucket": bucket_ns, "causes": [straggling, throttled], "throttled": throttled}
+    bucket, chosen = "intDiv(end_ns, {bucket:Int64}) * {bucket:Int64}", f"{read.within('verdicts')} AND from_steps"
+    blamed = "hasAny(causes, {causes:Array(String)})"
+    sql = f"SELECT {bucket}, replica, sum(own_ms), max({blamed}) FROM verdicts WHERE {chosen} GROUP BY 1, 2 ORDER BY 1"
+    totals = database.rows(sql, **parameters)
+    found = {(t_ns, replica): Work(t_ns, replica, own_ms, []) for t_ns, replica, own_ms, _ in totals}
+    sql = f"""
+        WITH JSONExtractString(charge, 'cause') AS cause, JSONExtractFloat(culprit, 'ms') AS ms,
+            {{throttled:String}} IN (cause, JSONExtractString(charge, 'behind', 'cause')) AS is_throttled
+        SELECT {bucket}, replica, JSONExtractInt(culprit, 'rank'), max(JSONExtractString(culprit, 'gpu')),
+            uniqExact(id), sum(ms), sumIf(ms, is_throttled), max(ms), min(end_ns),
+            max(end_ns - toInt64(latency_ms * 1e6))
+        FROM (SELECT end_ns, id, replica, latency_ms, detail FROM verdicts WHERE {chosen} AND {blamed})
+        ARRAY JOIN JSONExtractArrayRaw(detail) AS charge ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS culprit
+        WHERE has({{causes:Array(String)}}, cause) GROUP BY 1, 2, 3"""
+    for t_ns, replica, *loss in database.rows(sql, **parameters) if any(row[3] for row in totals) else ():
+        if (t_ns, replica) in found:  # Or it was stored between the two questions.
+            found[t_ns, replica].losses.append(RankLoss(*loss))
+    return list(found.values())
+
+
+def tails(database: Database, time: TimeRange, bucket_ns: int) -> list[Tail]:
+    """Of completed requests, from the rollups. Buckets are whole minutes."""
+    table, period_ns = "rollup_minute" if bucket_ns % _HOUR_NS else "rollup_hour", "toInt64(period) * 1000000000"
+    sql = (
+        f"SELECT intDiv({period_ns}, {{bucket:Int64}}) * {{bucket:Int64}}, model, metric, sum(samples), sumMap(bins) "
+        f"FROM {table} WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "
+        "AND outcome = 'completed' AND metric IN ('ttft', 'e2e') GROUP BY 1, 2, 3 ORDER BY 1"
+    )
+    found = []
+    for t_ns, model, metric, requests, bins in database.rows(sql, bucket=bucket_ns, **time._asdict()):
+        p90_ns, p99_ns = quantiles_ns(dict(zip(*bins, strict=True)), (0.9, 0.99))
+        found.append(Tail(t_ns, model, metric, requests, p90_ns / 1e6, p99_ns / 1e6))
+    return found
+
+
+def gpu_faults(database: Database, time: TimeRange) -> list[GpuEvent]:
+    """The last of each kind and code on each GPU. One that waited in a spool counts while its host is read."""
+    clauses = f"WHERE {read.within('gpu_events')} AND kind != 'ecc_corrected'"
+    if not database.rows(f"SELECT 1 FROM gpu_events {clauses} LIMIT 1", **time._asdict()):
+        return []
+    read_now = f"SELECT host FROM gpus WHERE t_ns >= (toInt64(now()) - {LIVE_WITHIN_S}) * 1000000000"
+    clauses += (
+        f" AND ({stored_promptly('t_ns')} OR host IN ({read_now})) AND uuid NOT IN (SELECT gpu FROM {PLAYED_BACK})"
+        " ORDER BY t_ns DESC LIMIT 1 BY uuid, kind, code"
+    )
+    return read.select(database, "gpu_events", clauses, **time._asdict())[::-1]
+
+
+def gpus_read(database: Database, time: TimeRange) -> set[str]:
+    sql = f"SELECT DISTINCT uuid FROM gpus WHERE {read.within('gpus')}"
+    return {uuid for (uuid,) in database.rows(sql, **time._asdict())}
