@@ -10,7 +10,7 @@ from laggard.records.rows import TABLES, GpuSample, Pause, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import files, stored
 from laggard.reports.report import build_report
-from laggard.store import percentiles, read
+from laggard.store import percentiles, read, rollups
 from laggard.store.database import Database
 from laggard.store.migrate import migrate, migrations
 from laggard.store.write import write_batch
@@ -81,7 +81,7 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
     if why == "too many rows":
         monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 3001)
     else:
-        monkeypatch.setattr(percentiles, "SETTLED_S", -5)
+        monkeypatch.setattr(rollups, "SETTLED_S", -5)
         for table in ["requests", *["rollup_minute"] * (why == "minutes expired")]:
             database.command(f"TRUNCATE TABLE {table}")
 

@@ -8,7 +8,7 @@ from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import files, stored
 from laggard.reports.report import build_report
-from laggard.store import read, verdicts
+from laggard.store import read, verdict_samples
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.engine_model import ns
@@ -54,7 +54,7 @@ def test_a_large_range_is_read_from_a_sample_with_much_the_same_result(database,
     records = CASES["gc_pause"][0]()
     records.verdicts = list(diagnose(records))
     write_batch(database, Batch("agent", 1, records))
-    monkeypatch.setattr(verdicts, "SAMPLE_ROWS", 150)
+    monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 150)
     sampled, exact = stored.report(database, ALL), build_report(files.summarize(records, ALL))
     assert (sampled["tail"]["sampled"], sampled["slowest"]) == (True, exact["slowest"])
     for key in ("share", "p99_without_ms"):

@@ -1,20 +1,34 @@
-"""The script that Streamlit runs: one question a page."""
+"""The script that Streamlit runs: one question a page. `page.py` says how to write one."""
+
+from pathlib import Path
 
 import streamlit as st
 
-from laggard.dashboard.page import RANGES
-from laggard.units import DEFAULT_SINCE
+from laggard.dashboard import sidebar, state
+from laggard.dashboard.text import link, sentence
+from laggard.errors import LaggardError
+from laggard.links import PAGES
 
-st.set_page_config(page_title="Laggard", layout="wide")
-navigation = st.navigation(
-    [
-        st.Page("views/overview.py", title="Overview", default=True),
-        st.Page("views/shapes.py", title="Shapes"),
-        st.Page("views/ranks.py", title="Ranks and GPUs"),
-        st.Page("views/slow.py", title="Slow requests"),
-        st.Page("views/health.py", title="Health"),
-    ]
+HERE = Path(__file__).parent
+TITLES = {"": "Overview", "ranks": "Ranks and GPUs", "slow": "Slow requests"}
+
+scripts = {path: HERE / "views" / f"{path or 'overview'}.py" for path in PAGES}
+titles = {path: TITLES.get(path, path.capitalize()) for path in PAGES if scripts[path].exists()}
+current = st.navigation(
+    [st.Page(scripts[path], title=title, url_path=path or None, default=not path) for path, title in titles.items()],
+    position="hidden",
 )
-st.sidebar.selectbox("Last", RANGES, index=RANGES.index(DEFAULT_SINCE), key="since", bind="query-params")
-st.sidebar.toggle("Live", value=True, key="live", bind="query-params")
-navigation.run()
+st.session_state["page"] = current.url_path
+st.set_page_config(page_title=f"{current.title} · Laggard", layout="wide", initial_sidebar_state=210)
+st.html(HERE / "style.css")
+with st.sidebar:
+    sidebar.draw_menu(titles, current.url_path)
+    sidebar.draw_controls()
+    st.html(f"<script>{(HERE / 'links.js').read_text()}</script>", unsafe_allow_javascript=True)
+try:
+    state.zone(), state.selection()
+except LaggardError as error:
+    st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}."))
+    st.html(f'<p class="drawn">{link("Start again from the overview", "./")}</p>')
+else:
+    current.run()

@@ -12,6 +12,7 @@ from streamlit import net_util
 from streamlit.web import bootstrap
 
 from laggard.client import Client, is_loopback
+from laggard.dashboard.colours import BLUE
 from laggard.ports import listen
 from laggard.settings import Settings
 
@@ -39,7 +40,9 @@ def run_dashboard(settings: Settings, ready: Callable[[], None]) -> None:
         "global.developmentMode": False,
         "logger.level": "warning",
         "logger.hideWelcomeMessage": True,
-        "theme.primaryColor": "#0072B2",
+        # One for each, since a theme without both no longer follows the system's light or dark.
+        "theme.light.primaryColor": BLUE,
+        "theme.dark.primaryColor": BLUE,
     }
     bootstrap.load_config_options(options)
     threading.Thread(target=_when_listening, args=(host, port, ready), daemon=True).start()

@@ -1,90 +1,140 @@
-"""What every page shares: asking the collector, live refresh, and the states with nothing to draw."""
+"""What every page shares.
+
+A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TITLE, draw)`. In `draw()`:
+
+- `page.ask(route, **parameters)` asks the collector, adding the URL's range and filters.
+- `page.choose(...)` and `state.get(key)` read the page's own keys from the URL; `state.change(...)` writes them.
+- `state.href("slow", {"id": …})` is the address of a page with the same range and filters. It opens in place from
+  `text.link`, a `tables.Cell` or a Markdown link.
+- `charts.draw_over_time` draws a figure with x values from `charts.moments`; dragging over it sets every page's range.
+- `tables.table` draws rows, and `colours` has each cause's look.
+- Whatever came from traffic or the URL goes through `text`.
+- `page.no_requests()` and `page.too_few(count)` say what to do. A `LaggardError` is shown as such, as when the
+  collector is down.
+"""
 
 import os
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import streamlit as st
 
-from laggard.client import Client, Json
+from laggard.client import Client, Json, Unavailable
+from laggard.dashboard import state
+from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
-from laggard.records.summary import LEVELS
+from laggard.records.selection import LABEL_PREFIX
+from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
+from laggard.records.summary import TimeRange
 from laggard.settings import Settings
-from laggard.units import DEFAULT_SINCE, number
+from laggard.units import DEFAULT_SINCE
 
-RANGES = ("5m", "15m", "1h", "6h", DEFAULT_SINCE, "7d", "30d")
-REFRESH_S = 2
-ROUGH = "\\* Rough: fewer than 5 values lie beyond this percentile."
+REFRESH_S = 5
 
 
-@st.cache_data(ttl=1, max_entries=64, show_spinner=False)
+@st.cache_data(ttl=REFRESH_S - 1, max_entries=64, show_spinner=False)
 def _cached(url: str, question: str, parameters: dict[str, object]) -> Json:
     return Client(url, timeout_s=60).get(question, **parameters)
 
 
 def ask(question: str, **parameters: object) -> Json:
+    """A parameter outranks the URL's, and None leaves one out."""
     url = os.environ.get("LAGGARD_COLLECTOR") or Settings().collector_url
-    return _cached(url, question, {"since": st.session_state.get("since", DEFAULT_SINCE), **parameters})
+    return _cached(url, question, {**state.range_parameters(), **state.selection().pairs(), **parameters})
 
 
-def as_text(text: object) -> str:
-    """For Markdown. Labels come from traffic, and an image tag in one would make the browser fetch it."""
-    # Links and :emoji: are found after escapes are read, so only a word joiner keeps them as text.
-    unlinked = re.sub(r"(:(?=[^\s\d])|@|www)", "\\1\u2060", " ".join(str(text).split()), flags=re.IGNORECASE)
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", unlinked)
+def ask_context() -> Json:
+    """What the range holds, whatever the filters."""
+    return ask("context", **dict.fromkeys(state.selection().pairs()))
 
 
-def sentence(text: str) -> str:
-    """For Markdown: text in which `commands` stay commands."""
-    parts = " ".join(text.split()).split("`")
-    if len(parts) % 2 == 0:
-        return as_text(text)
-    return "".join(f" `{part}` " if position % 2 else as_text(part) for position, part in enumerate(parts))
+def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
+    """Draws a page, and again every few seconds while Live is on."""
+    shared = state.shared()
 
-
-def show(title: str, draw: Callable[[Json], None], live: bool = True) -> None:
-    """Draws a page from the range's report, again every few seconds while Live is on."""
-    st.title(title, anchor=False)
-
-    @st.fragment(run_every=REFRESH_S if live and st.session_state.get("live", True) else None)
+    @st.fragment(run_every=REFRESH_S if live and state.is_live() else None)
     def body() -> None:
+        if state.shared() != shared:
+            st.rerun()  # The sidebar shows it too.
+        st.html(f'<div class="heading"><h1>{as_html(title)}</h1>{_scope()}</div>')
         try:
-            report = ask("report")
-            if report["recording"]:
-                st.info(f"**This is a recording, not live traffic:** {as_text(report['recording'])}")
-            draw(report)
+            if recording := ask_context()["recording"]:
+                st.html(f'<p class="banner"><b>This is a recording, not live traffic:</b> {as_html(recording)}</p>')
+            draw()
         except LaggardError as error:
-            st.error(sentence(str(error)))
+            again = " This page tries again by itself." * (isinstance(error, Unavailable) and live and state.is_live())
+            st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{again}"))
+        # The style sheet shows "Loading" until this is there.
+        st.html(f'<span class="drawn" data-page="{st.session_state["page"]}"></span>')
 
     body()
 
 
-def nothing_completed(report: Json) -> bool:
-    """Says what to do when there is no latency to draw."""
-    if not report["requests"]:
-        st.info(
-            f"{as_text(report['summary'])} Start an engine with `laggard run -- vllm serve MODEL` and send it "
-            "traffic, or pick a longer range."
+def _scope() -> str:
+    """The range and each filter, with the way back from it."""
+    last = f"last {state.get('since', DEFAULT_SINCE)}"
+    chips = [f"<span>{as_html(last)}</span>"]
+    if state.is_fixed():
+        back = link(f"Back to the {last}", state.href_here({"from": None, "to": None}))
+        chips = [f'<span class="chip">{state.span_text(*state.time_range())} {back}</span>']
+    for key, value in state.selection().pairs().items():
+        shown = as_html(f"{key.removeprefix(LABEL_PREFIX)}: {filter_label(key, value)}")
+        chips.append(f'<span class="chip">{shown} {link("Clear", state.href_here({key: None}))}</span>')
+    return "".join(chips)
+
+
+def filter_label(key: str, value: str) -> str:
+    return shape_label(shape_bounds(SHAPES_BY_NAME[value])) if key == "shape" and value in SHAPES_BY_NAME else value
+
+
+def choose(label: str, key: str, options: Mapping[str, str], default: str | None = None, buttons: bool = False) -> str:
+    """A choice kept in the URL under `key`. `options` maps values to their titles; the default is the first."""
+    default = next(iter(options)) if default is None else default
+    chosen = state.get(key) if state.get(key) in options else default
+    widget = f"choose-{key}"
+    st.session_state[widget] = chosen
+
+    def changed() -> None:
+        state.change({key: None if st.session_state[widget] == default else st.session_state[widget]})
+
+    shared: Json = {"options": list(options), "key": widget, "on_change": changed}
+    if buttons:
+        titles = {value: as_text(title) for value, title in options.items()}
+        st.segmented_control(label, format_func=titles.__getitem__, label_visibility="collapsed", **shared)
+    else:
+        st.selectbox(label, format_func=options.__getitem__, **shared)
+    return chosen
+
+
+def no_requests() -> None:
+    """Says why there may be none, and links to where there are some."""
+    stored = ask_context()["stored"]
+    if filters := state.selection().pairs():
+        advice = link("Clear the filters", state.href_here(dict.fromkeys(filters))) + ", or pick a longer range."
+    elif stored:
+        everything = state.href_here(state.range_keys(TimeRange(stored["first_ns"], stored["last_ns"] + 1)))
+        span = state.span_text(stored["first_ns"], stored["last_ns"])
+        advice = f"The store has requests from {span}: {link('show those', everything)}."
+    else:
+        advice = html_sentence(
+            "Start an engine with `laggard run -- vllm serve MODEL` and send it traffic, "
+            "open a file with `laggard dashboard FILE`, or try `laggard demo`."
         )
-    return not report["requests"]
+    st.html(f'<p class="notice"><b>No requests in this range.</b> {advice}</p>')
 
 
-def percentile_cells(figures: Json | None) -> dict[str, str]:
-    if figures is None:
-        return {"Count": "not measured", **{f"{level.upper()} ms": "" for level in LEVELS}, "P99/P50": ""}
-    cells = {f"{level.upper()} ms": number(figures[level]) + "*" * (level in figures["too_few"]) for level in LEVELS}
-    ratio = figures["p99_over_p50"]
-    return {"Count": f"{figures['count']:,}", **cells, "P99/P50": "" if ratio is None else f"{ratio:.1f}×"}
+def too_few(count: int) -> None:
+    st.caption(f"With only {count:,} requests, P99 is little more than the slowest one. Pick a longer range for more.")
 
 
-def table(rows: Sequence[dict[str, Any]], text_columns: int = 1) -> None:
-    """Cells are plain text. Columns after the first few hold figures and stand right."""
-    figures = {name: st.column_config.TextColumn(alignment="right") for name in list(rows[0])[text_columns:]}
-    st.dataframe(rows, hide_index=True, height="content" if len(rows) <= 16 else 500, column_config=figures)
+def section(title: str, note: str = "") -> None:
+    st.html(f'<div class="section"><h2>{as_html(title)}</h2><span>{as_html(note)}</span></div>')
 
 
-def not_visible(lines: Sequence[str]) -> None:
-    if lines:
-        st.subheader("Not visible", anchor=False)
-        st.markdown("\n".join(f"- {sentence(line)}" for line in lines))
+def lines(texts: Sequence[str]) -> None:
+    st.html(f'<ul class="lines">{"".join(f"<li>{html_sentence(text)}</li>" for text in texts)}</ul>')
+
+
+def not_visible(texts: Sequence[str]) -> None:
+    if texts:
+        section("Not visible")
+        lines(texts)

@@ -4,19 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from laggard.records.latency import PER_REQUEST, PHASES
+from laggard.records.latency import METRICS, PHASES
+from laggard.records.selection import Selection
 from laggard.records.summary import LEVELS, WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
+from laggard.store import read, rollups
 from laggard.store.database import Database
-from laggard.store.read import within
+from laggard.store.selection import in_rollups
 
 EXACT_BELOW_ROWS = 10_000_000
+QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
 ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
-SETTLED_S = 60  # A batch reaches the raw table and its rollups at different moments; newer rows are not compared.
-HOURS_FROM_NS = 48 * 3600 * 10**9
 
-_COMPLETED = f"{within('requests')} AND outcome = 'completed'"
 _SHAPE = "grouping(prompt_bucket), prompt_bucket, output_bucket"
-_PERIOD = "toInt64(period) >= {first:Int64} AND toInt64(period) < {below:Int64}"
 
 
 def quantiles_sql(value: str, rows: int, levels: Sequence[float] = tuple(LEVELS.values())) -> str:
@@ -36,18 +35,23 @@ def distribution(row: Any) -> Distribution | None:
     return Distribution(count, list(percentiles), most) if count else None
 
 
-def add_percentiles(database: Database, time: TimeRange, summary: Summary) -> None:
-    counts = database.rows(
-        f"SELECT outcome, observer, count(), min(start_ns), max(end_ns) FROM requests WHERE {within('requests')} "
-        "GROUP BY outcome, observer",
-        **time._asdict(),
-    )
-    rows = sum(count for _, _, count, _, _ in counts)
-    summary.from_rollups = rows >= EXACT_BELOW_ROWS or _raw_rows_expired(database, time)
-    if summary.from_rollups:
-        counts = _from_rollups(database, time, summary)
-    elif rows:
-        _from_raw_rows(database, time, rows, summary)
+def add_percentiles(
+    database: Database,
+    time: TimeRange,
+    selection: Selection,
+    summary: Summary,
+    metrics: Sequence[str] = METRICS,
+    quick: bool = False,
+) -> None:
+    """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the raw rows are read."""
+    rows = read.count(database, "requests", time, selection)
+    is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
+    if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
+        summary.from_rollups = True
+        counts = _from_rollups(database, rollups.covering(database, time, selection), metrics, summary)
+    else:
+        summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Sketches all the same.
+        counts = _from_raw_rows(database, time, selection, rows, metrics, summary) if rows else []
     for outcome, observer, count, first_ns, last_ns in counts:
         summary.outcomes[outcome] += count
         summary.observers.add(observer)
@@ -56,84 +60,63 @@ def add_percentiles(database: Database, time: TimeRange, summary: Summary) -> No
     if e2e := summary.latency.get("e2e"):
         # Rows may have arrived between the two queries.
         summary.outcomes["completed"] = max(summary.outcomes["completed"], e2e.count)
-        if not summary.from_rollups:
-            summary.mean_ms, summary.tail_ms = (_means(database, time, from_ms) for from_ms in (0, e2e.at("p99")))
+        if not summary.from_rollups and not is_large:
+            summary.mean_ms, summary.tail_ms = mean_phases(database, time, selection, "e2e", (0, e2e.at("p99")))
 
 
-def _table_and_unit(database: Database, time: TimeRange) -> tuple[str, int]:
-    """Hours serve long ranges, and those whose minutes have expired."""
-    hours = _periods(time, 3600, outward=True)
-    sql = "SELECT sum(samples), toInt64(min(period)), toInt64(max(period)) FROM {} WHERE metric = 'e2e' AND {}"
-    [(by_hour, first, last)] = database.rows(sql.format("rollup_hour", _PERIOD), **hours)
-    if (last - first) * 10**9 < HOURS_FROM_NS:
-        [(by_minute, _, _)] = database.rows(sql.format("rollup_minute", _PERIOD), **hours)
-        if by_minute >= by_hour:
-            return "rollup_minute", 60
-    return "rollup_hour", 3600
-
-
-def _periods(time: TimeRange, unit_s: int, outward: bool) -> dict[str, int]:
-    """The whole periods that cover the range, or that lie inside it, in epoch seconds."""
-    unit_ns = unit_s * 10**9
-    first = time.start_ns // unit_ns if outward else -(-time.start_ns // unit_ns)
-    below = -(-time.end_ns // unit_ns) if outward else time.end_ns // unit_ns
-    return {"first": first * unit_s, "below": below * unit_s}
-
-
-def _raw_rows_expired(database: Database, time: TimeRange) -> bool:
-    for table, unit_s in (("rollup_minute", 60), ("rollup_hour", 3600)):
-        inside = _periods(time, unit_s, outward=False)
-        settled = f"metric = 'e2e' AND stored < now() - {SETTLED_S}"
-        [(rolled_up, below)] = database.rows(
-            f"SELECT sum(samples), toInt64(max(period)) + {unit_s} FROM {table} WHERE {settled} AND {_PERIOD}", **inside
-        )
-        if rolled_up:
-            sql = f"SELECT count() FROM requests WHERE {within('requests')}"
-            if database.rows(sql, start_ns=inside["first"] * 10**9, end_ns=below * 10**9)[0][0] < rolled_up:
-                return True
-    return False
-
-
-def _from_raw_rows(database: Database, time: TimeRange, rows: int, summary: Summary) -> None:
-    columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in PER_REQUEST}
+def _from_raw_rows(
+    database: Database, time: TimeRange, selection: Selection, rows: int, metrics: Sequence[str], summary: Summary
+) -> list[Any]:
+    where, parameters = read.chosen("requests", time, selection)
+    counts = database.rows(
+        f"SELECT outcome, observer, count(), min(start_ns), max(end_ns) FROM requests WHERE {where} GROUP BY ALL",
+        **parameters,
+    )
+    columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
     columns["itl"] = "(sumMap(gap_bins, gap_counts), max(max_gap_ms))"
-    for metrics in [list(columns)] if rows < ONE_PASS_BELOW_ROWS else [[metric] for metric in columns]:
+    for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else [[metric] for metric in metrics]:
         sql = (
-            f"SELECT {_SHAPE}, {', '.join(columns[metric] for metric in metrics)} FROM requests WHERE {_COMPLETED} "
-            "GROUP BY GROUPING SETS ((prompt_bucket, output_bucket), ())"
+            f"SELECT {_SHAPE}, {', '.join(columns[metric] for metric in some)} FROM requests WHERE {where} "
+            "AND outcome = 'completed' GROUP BY GROUPING SETS ((prompt_bucket, output_bucket), ())"
         )
-        for overall, prompt, output, *values in database.rows(sql, **time._asdict()):
-            for metric, value in zip(metrics, values, strict=True):
-                if found := _sketched(*value) if metric == "itl" else distribution(value):
+        for overall, prompt, output, *values in database.rows(sql, **parameters):
+            for metric, value in zip(some, values, strict=True):
+                if found := sketched(*value) if metric == "itl" else distribution(value):
                     (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
+    return counts
 
 
-def _from_rollups(database: Database, time: TimeRange, summary: Summary) -> list[Any]:
-    table, unit_s = _table_and_unit(database, time)
-    periods = _periods(time, unit_s, outward=True)
+def _from_rollups(database: Database, rollup: rollups.Rollup, metrics: Sequence[str], summary: Summary) -> list[Any]:
     sql = (
-        f"SELECT {_SHAPE}, metric, sumMap(bins), max(max_ms) FROM {table} WHERE {_PERIOD} AND outcome = 'completed' "
+        f"SELECT {_SHAPE}, metric, sumMap(bins), max(max_ms) FROM {rollup.sql} WHERE outcome = 'completed' "
+        "AND metric IN {metrics:Array(String)} "
         "GROUP BY GROUPING SETS ((metric, prompt_bucket, output_bucket), (metric))"
     )
-    for overall, prompt, output, metric, bins, max_ms in database.rows(sql, **periods):
-        if found := _sketched(bins, max_ms):
+    for overall, prompt, output, metric, bins, max_ms in database.rows(sql, metrics=list(metrics), **rollup.parameters):
+        if found := sketched(bins, max_ms):
             (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
     return database.rows(
         "SELECT outcome, observer, sum(samples), toInt64(min(period)) * 1000000000, "
-        f"(toInt64(max(period)) + {unit_s}) * 1000000000 FROM {table} WHERE {_PERIOD} AND metric = 'e2e' "
-        "GROUP BY outcome, observer",
-        **periods,
+        f"max(toInt64(period) + period_s) * 1000000000 FROM {rollup.sql} WHERE metric = 'e2e' GROUP BY ALL",
+        **rollup.parameters,
     )
 
 
-def _sketched(bins: Any, max_ms: float) -> Distribution | None:
+def sketched(bins: Any, max_ms: float) -> Distribution | None:
     return Distribution.from_sketch(dict(zip(*bins, strict=True)), max_ms) if bins[0] else None
 
 
-def _means(database: Database, time: TimeRange, from_ms: float) -> dict[str, float]:
+def mean_phases(
+    database: Database, time: TimeRange, selection: Selection, metric: str, from_ms: Sequence[float]
+) -> list[dict[str, float]]:
+    """For each bound, of the completed requests whose phases add up and whose `metric` is at least that."""
     names = ("e2e", *PHASES)
-    means = ", ".join(f"sum({name}_ms) / count()" for name in names)
+    above = [f"{metric}_ms >= {float(ms)} - 1e-9" for ms in from_ms]
+    means = ", ".join(f"({', '.join(f'sumIf({name}_ms, {cut}) / countIf({cut})' for name in names)})" for cut in above)
     whole = f"e2e_ms - ({' + '.join(f'ifNull({phase}_ms, 0)' for phase in PHASES)}) < {WHOLE_WITHIN_MS}"
-    sql = f"SELECT {means} FROM requests WHERE {_COMPLETED} AND {whole} AND e2e_ms >= {{from_ms:Float64}} - 1e-9"
-    [row] = database.rows(sql, from_ms=from_ms, **time._asdict())
-    return {name: ms for name, ms in zip(names, row, strict=True) if ms is not None and not math.isnan(ms)}
+    where, parameters = read.chosen("requests", time, selection)
+    sql = f"SELECT {means} FROM requests WHERE {where} AND outcome = 'completed' AND {whole}"
+    return [
+        {name: ms for name, ms in zip(names, row, strict=True) if ms is not None and not math.isnan(ms)}
+        for row in database.rows(sql, **parameters)[0]
+    ]

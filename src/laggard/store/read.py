@@ -5,11 +5,14 @@ from typing import Any
 
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import TABLES, Request
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.store.database import Database
+from laggard.store.selection import condition
 
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
+EVERYTHING = Selection()
 
 
 def within(table: str) -> str:
@@ -18,24 +21,44 @@ def within(table: str) -> str:
     return f"{time} >= {{start_ns:Int64}} AND {time} < {{end_ns:Int64}}"
 
 
+def chosen(table: str, time: TimeRange, selection: Selection) -> tuple[str, dict[str, Any]]:
+    """A condition and its parameters. Of a selection, only the replica narrows rows that are not about a request."""
+    if table not in ("requests", "verdicts", "running"):
+        has_replica = any(field.name == "replica" for field in dataclasses.fields(TABLES[table].row))
+        selection = Selection(replica=selection.replica if has_replica else "")
+    selected, parameters = condition(selection, table)
+    return f"{within(table)} AND {selected}", parameters | time._asdict()
+
+
 def select(database: Database, table: str, clauses: str, **parameters: object) -> list[Any]:
+    return select_from(database, table, table, clauses, **parameters)
+
+
+def select_from(database: Database, source: str, table: str, clauses: str, **parameters: object) -> list[Any]:
+    """`source` has the columns of `table`."""
     row_type = TABLES[table].row
     columns = ", ".join(f"`{field.name}`" for field in dataclasses.fields(row_type))
-    return [row_type(*row) for row in database.rows(f"SELECT {columns} FROM {table} {clauses}", **parameters)]
+    return [row_type(*row) for row in database.rows(f"SELECT {columns} FROM {source} {clauses}", **parameters)]
 
 
-def page(database: Database, table: str, time: TimeRange) -> tuple[list[Any], int | None]:
+def page(
+    database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING
+) -> tuple[list[Any], int | None]:
     """The first rows of the range in time order, and where the next page starts."""
     column, limit = TABLES[table].time, TRACE_PAGE_ROWS if table == "traces" else PAGE_ROWS
-    rows = select(database, table, f"WHERE {within(table)} ORDER BY {column} LIMIT {limit} WITH TIES", **time._asdict())
+    where, parameters = chosen(table, time, selection)
+    rows = select(database, table, f"WHERE {where} ORDER BY {column} LIMIT {limit} WITH TIES", **parameters)
     rows.sort(key=TABLES[table].identity)
     return rows, getattr(rows[-1], column) + 1 if len(rows) >= limit else None
 
 
-def latest(database: Database, table: str, time: TimeRange) -> list[Any]:
+def latest(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> list[Any]:
     """The last row of each agent or process, oldest first."""
     column, key = TABLES[table].time, ", ".join(TABLES[table].key)
-    rows = select(database, table, f"WHERE {within(table)} ORDER BY {column} DESC LIMIT 1 BY {key}", **time._asdict())
+    where, parameters = chosen(table, time, selection)
+    # Finding the times first keeps the wide rows of the whole range from being sorted.
+    last = f"{column} IN (SELECT max({column}) FROM {table} WHERE {where} GROUP BY {key})"
+    rows = select(database, table, f"WHERE {where} AND {last} ORDER BY {column} DESC LIMIT 1 BY {key}", **parameters)
     return sorted(rows, key=TABLES[table].identity)
 
 
@@ -46,21 +69,29 @@ def running(database: Database, time: TimeRange, limit: int) -> list[Request]:
     return select(database, "running", clauses, limit=limit, **time._asdict())
 
 
-def slowest(database: Database, time: TimeRange, metric: str, limit: int, outcome: str = "completed") -> list[Request]:
+def slowest(
+    database: Database,
+    time: TimeRange,
+    metric: str,
+    limit: int,
+    outcome: str = "completed",
+    selection: Selection = EVERYTHING,
+) -> list[Request]:
     if metric not in PER_REQUEST:
         raise ValueError(metric)
-    condition = f"{within('requests')} AND outcome = {{outcome:String}} AND {metric}_ms IS NOT NULL"
+    where, parameters = chosen("requests", time, selection)
+    where += f" AND outcome = {{outcome:String}} AND {metric}_ms IS NOT NULL"
     order = f"ORDER BY {metric}_ms DESC, end_ns LIMIT {{limit:UInt32}}"
     # Finding the times first keeps the wide rows of the whole range from being read.
-    clauses = f"WHERE {condition} AND end_ns IN (SELECT end_ns FROM requests WHERE {condition} {order}) {order}"
-    return select(database, "requests", clauses, limit=limit, outcome=outcome, **time._asdict())
+    clauses = f"WHERE {where} AND end_ns IN (SELECT end_ns FROM requests WHERE {where} {order}) {order}"
+    return select(database, "requests", clauses, limit=limit, outcome=outcome, **parameters)
 
 
 def find_request(database: Database, request_id: str, end_ns: int | None = None) -> Request | None:
     """The latest of that id, finished or else running."""
     ending = "" if end_ns is None else "AND end_ns = {end_ns:Int64}"
-    for table, condition in (("requests", ending), ("requests", ""), ("running", "")):
-        clauses = f"WHERE id = {{id:String}} {condition} ORDER BY end_ns DESC LIMIT 1"
+    for table, more in (("requests", ending), ("requests", ""), ("running", "")):
+        clauses = f"WHERE id = {{id:String}} {more} ORDER BY end_ns DESC LIMIT 1"
         if found := select(database, table, clauses, id=request_id, end_ns=end_ns or 0):
             request: Request = found[0]
             return request
@@ -73,13 +104,34 @@ def attached(database: Database, table: str, requests: list[Request]) -> dict[tu
     return {(row.end_ns, row.id): row for row in found}
 
 
-def extent(database: Database, table: str, time: TimeRange) -> tuple[int, int | None, int | None]:
+def count(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> int:
+    where, parameters = chosen(table, time, selection)
+    return int(database.rows(f"SELECT count() FROM {table} WHERE {where}", **parameters)[0][0])
+
+
+def extent(
+    database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING
+) -> tuple[int, int | None, int | None]:
     """How many rows, the first time and the last."""
     column = TABLES[table].time
-    sql = f"SELECT count(), minOrNull({column}), maxOrNull({column}) FROM {table} WHERE {within(table)}"
-    [(count, first_ns, last_ns)] = database.rows(sql, **time._asdict())
-    return count, first_ns, last_ns
+    where, parameters = chosen(table, time, selection)
+    # Without a condition, the parts' own figures answer and no row is read.
+    narrowed = f"WHERE {where}" * ((time, selection) != (TimeRange(), EVERYTHING))
+    sql = f"SELECT count(), min({column}), max({column}) FROM {table} {narrowed}"
+    [(rows, first_ns, last_ns)] = database.rows(sql, **parameters)
+    return (rows, first_ns, last_ns) if rows else (0, None, None)
+
+
+def latest_stretch(database: Database, time: TimeRange, requests: int) -> TimeRange:
+    """The end of the range that holds that many requests, or else all of it."""
+    sql = f"SELECT end_ns FROM requests WHERE {within('requests')} ORDER BY end_ns DESC LIMIT 1 OFFSET {requests:d}"
+    return next((time._replace(start_ns=end_ns) for (end_ns,) in database.rows(sql, **time._asdict())), time)
 
 
 def has_rows(database: Database, table: str, time: TimeRange) -> bool:
     return bool(database.rows(f"SELECT 1 FROM {table} WHERE {within(table)} LIMIT 1", **time._asdict()))
+
+
+def padded(time: TimeRange) -> TimeRange:
+    """For `processes`: each is described only every 10 s."""
+    return TimeRange(max(0, time.start_ns - 60 * 10**9), min(time.end_ns + 600 * 10**9, TimeRange().end_ns))

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from laggard.records.rows import TABLES
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.database import Database
@@ -38,9 +39,11 @@ SERIES = {
 }
 
 
-def series(database: Database, table: str, time: TimeRange, bucket_ns: int) -> list[dict[str, Any]]:
+def series(
+    database: Database, table: str, time: TimeRange, selection: Selection, bucket_ns: int
+) -> list[dict[str, Any]]:
     keys, percentiles, figures, condition = SERIES[table]
-    rows, _, _ = read.extent(database, table, time)
+    rows, (where, parameters) = read.count(database, table, time), read.chosen(table, time, selection)
     columns = {"t_ns": f"intDiv({TABLES[table].time}, {{bucket:Int64}}) * {{bucket:Int64}}"}
     columns |= {key: key for key in keys}
     grouped = ", ".join(columns.values())
@@ -50,7 +53,7 @@ def series(database: Database, table: str, time: TimeRange, bucket_ns: int) -> l
             columns[f"{name}_{level}_ms"] = f"if(count({value}) > 0, {both}[{position}], NULL)"
     columns |= figures
     sql = (
-        f"SELECT {', '.join(columns.values())} FROM {table} WHERE {read.within(table)} AND {condition} "
+        f"SELECT {', '.join(columns.values())} FROM {table} WHERE {where} AND {condition} "
         f"GROUP BY {grouped} ORDER BY {grouped}"
     )
-    return [dict(zip(columns, row, strict=True)) for row in database.rows(sql, bucket=bucket_ns, **time._asdict())]
+    return [dict(zip(columns, row, strict=True)) for row in database.rows(sql, bucket=bucket_ns, **parameters)]

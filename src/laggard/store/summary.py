@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
+from laggard.records.rows import Flow
+from laggard.records.selection import Selection
 from laggard.records.summary import (
     EVIDENCE,
     GPU_READINGS,
@@ -18,38 +20,59 @@ from laggard.records.summary import (
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.percentiles import add_percentiles, distribution, distribution_sql, quantiles_sql
-from laggard.store.verdicts import weighted_sample
+from laggard.store.verdict_samples import quick_sample, weighted_sample
 
 
-def summarize(database: Database, time: TimeRange) -> Summary:
+def summarize(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> Summary:
     events = f"SELECT uuid, kind, code, count() FROM gpu_events WHERE {read.within('gpu_events')} GROUP BY ALL"
     summary = Summary()
-    add_percentiles(database, time, summary)  # First, since a batch's requests are stored last.
-    _add_kinds(database, time, summary)
-    flow_count, _, _ = read.extent(database, "flows", time)
-    sampled = f"WHERE {read.within('flows')} AND intHash64(end_ns) % {flow_count // MAX_FLOWS + 1} = 0"
+    add_percentiles(database, time, selection, summary)  # First, since a batch's requests are stored last.
+    _add_kinds(database, time, selection, summary, "1")
+    sampled_flows, flow_count = flows(database, time)
     return replace(
         summary,
-        flows=read.select(database, "flows", f"{sampled} ORDER BY end_ns, id", **time._asdict()) if flow_count else [],
+        flows=sampled_flows,
         flow_count=flow_count,
-        slowest=read.slowest(database, time, "e2e", SLOWEST),
-        verdicts=weighted_sample(database, time),
-        ranks=_ranks(database, time),
+        slowest=read.slowest(database, time, "e2e", SLOWEST, selection=selection),
+        verdicts=weighted_sample(database, time, selection),
+        ranks=_ranks(database, time, selection),
         gpus=_gpus(database, time),
         gpu_events=Counter({(uuid, kind, code): n for uuid, kind, code, n in database.rows(events, **time._asdict())}),
-        processes=read.latest(database, "processes", time),
+        processes=read.latest(database, "processes", time, selection),
         agents=read.latest(database, "agents", time),
         drops=drops(database, time),
         tables={table for table in EVIDENCE if read.has_rows(database, table, time)},
     )
 
 
-def _add_kinds(database: Database, time: TimeRange, summary: Summary) -> None:
+def summarize_tail(database: Database, time: TimeRange, selection: Selection) -> Summary:
+    """Quickly, and only what the headline and the causes need."""
+    summary = Summary()
+    add_percentiles(database, time, selection, summary, ("ttft", "itl", "max_gap", "e2e"), quick=True)
+    if summary.outcomes["failed"] >= summary.outcomes.total() / 100:  # Fewer are not in the headline.
+        _add_kinds(database, time, selection, summary, "failed")
+    return replace(
+        summary,
+        verdicts=quick_sample(database, time, selection),
+        processes=read.latest(database, "processes", time, selection),
+        agents=read.latest(database, "agents", time),
+    )
+
+
+def flows(database: Database, time: TimeRange, limit: int = MAX_FLOWS) -> tuple[list[Flow], int]:
+    """An even sample of about `limit` at most, and how many there are."""
+    count = read.count(database, "flows", time)
+    sampled = f"WHERE {read.within('flows')} AND intHash64(end_ns) % {count // limit + 1} = 0 ORDER BY end_ns, id"
+    return read.select(database, "flows", sampled, **time._asdict()) if count else [], count
+
+
+def _add_kinds(database: Database, time: TimeRange, selection: Selection, summary: Summary, condition: str) -> None:
+    where, parameters = read.chosen("requests", time, selection)
     sql = (
         "SELECT sources, clock, outcome = 'failed' AS failed, if(failed, http_status, NULL), "
-        f"if(failed, finish_reason, ''), count() FROM requests WHERE {read.within('requests')} GROUP BY ALL"
+        f"if(failed, finish_reason, ''), count() FROM requests WHERE {where} AND {condition} GROUP BY ALL"
     )
-    for sources, clock, failed, status, reason, count in database.rows(sql, **time._asdict()):
+    for sources, clock, failed, status, reason, count in database.rows(sql, **parameters):
         summary.sources.update(sources)
         summary.clocks.add(clock)
         if failed:
@@ -61,21 +84,21 @@ def drops(database: Database, time: TimeRange) -> Counter[str]:
     return Counter(dict(database.rows(sql, **time._asdict())))
 
 
-def _ranks(database: Database, time: TimeRange) -> list[RankSummary]:
-    rows, _, _ = read.extent(database, "ranks", time)
+def _ranks(database: Database, time: TimeRange, selection: Selection) -> list[RankSummary]:
+    rows, (where, parameters) = read.count(database, "ranks", time), read.chosen("ranks", time, selection)
     sql = (
         f"SELECT replica, rank, argMax(gpu, start_ns), count(), {distribution_sql('step_ns / 1e6', rows)}, "
-        f"{distribution_sql('collective_ns / 1e6', rows)} FROM ranks WHERE {read.within('ranks')} "
+        f"{distribution_sql('collective_ns / 1e6', rows)} FROM ranks WHERE {where} "
         "GROUP BY replica, rank"
     )
     return [
         RankSummary(replica, rank, gpu, steps, distribution(step), distribution(collective))
-        for replica, rank, gpu, steps, step, collective in database.rows(sql, **time._asdict())
+        for replica, rank, gpu, steps, step, collective in database.rows(sql, **parameters)
     ]
 
 
 def _gpus(database: Database, time: TimeRange) -> list[GpuSummary]:
-    rows, _, _ = read.extent(database, "gpus", time)
+    rows = read.count(database, "gpus", time)
     readings = ", ".join(
         f"(min({name}), if(count({name}) > 0, {quantiles_sql(name, rows, [0.5])}[1], NULL), max({name}))"
         for name in GPU_READINGS

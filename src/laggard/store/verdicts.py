@@ -4,15 +4,14 @@ from typing import Any
 
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.rows import TABLES, GpuSample, Records, Request, Verdict
-from laggard.records.summary import SLOWEST, TimeRange
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.database import Database
 
-SAMPLE_ROWS = 3000  # From the tail, and as many from the rest.
 HISTORY_ROWS, HISTORY_NS = 300, 86_400 * 10**9  # Earlier requests, which show what is usual.
 GPU_HISTORY_NS = 600 * 10**9
 MAX_OTHERS = 20_000
-_METRICS = ("latency_ms", "ttft_ms", "max_gap_ms")
 
 
 def now_s(database: Database) -> int:
@@ -46,7 +45,7 @@ def evidence(database: Database, replica: str, time: TimeRange) -> Records:
         "requests": rows("requests", earlier, f"ORDER BY end_ns DESC LIMIT {HISTORY_ROWS}")[::-1]
         + rows("requests", later, f"{overlapping} ORDER BY end_ns"),
         "running": rows("running", later, f"{overlapping} ORDER BY end_ns DESC LIMIT 1 BY id, start_ns"),
-        "processes": rows("processes", _padded(time), "ORDER BY t_ns DESC LIMIT 1 BY process, pid")[::-1],
+        "processes": rows("processes", read.padded(time), "ORDER BY t_ns DESC LIMIT 1 BY process, pid")[::-1],
         **{table: rows(table, from_a_full_step) for table in ("steps", "ranks", "pauses", "host")},
     }
     records = Records(**tables)
@@ -82,36 +81,10 @@ def others(database: Database, replica: str, time: TimeRange) -> list[Request]:
     return list(found.values()) if len(found) < MAX_OTHERS else []
 
 
-def _padded(time: TimeRange) -> TimeRange:
-    """A process is described only every 10 s."""
-    return TimeRange(max(0, time.start_ns - 60 * 10**9), time.end_ns + 600 * 10**9)
-
-
-def slowest_verdicts(database: Database, time: TimeRange, limit: int, condition: str = "1") -> list[Verdict]:
-    chosen = f"{read.within('verdicts')} AND {condition} ORDER BY latency_ms DESC, id LIMIT {{limit:UInt32}}"
+def slowest_verdicts(
+    database: Database, time: TimeRange, limit: int, selection: Selection = read.EVERYTHING, condition: str = "1"
+) -> list[Verdict]:
+    where, parameters = read.chosen("verdicts", time, selection)
+    chosen = f"{where} AND {condition} ORDER BY latency_ms DESC, id LIMIT {{limit:UInt32}}"
     clauses = f"WHERE end_ns IN (SELECT end_ns FROM verdicts WHERE {chosen}) AND {chosen}"
-    return read.select(database, "verdicts", clauses, limit=limit, **time._asdict())
-
-
-def weighted_sample(database: Database, time: TimeRange) -> list[tuple[Verdict, int]]:
-    """All completed requests' verdicts if they are few. Otherwise a sample in which the tail is the denser part."""
-    completed, bounds = f"{read.within('verdicts')} AND outcome = 'completed'", time._asdict()
-    levels = ", ".join(f"quantileDD(0.01, 0.98)({metric})" for metric in _METRICS)
-    [(count, *edges)] = database.rows(f"SELECT count(), {levels} FROM verdicts WHERE {completed}", **bounds)
-    if count <= 2 * SAMPLE_ROWS:
-        return [
-            (row, 1) for row in read.select(database, "verdicts", f"WHERE {completed} ORDER BY end_ns, id", **bounds)
-        ]
-    above = [f"ifNull({metric} > {edge}, 0)" for metric, edge in zip(_METRICS, edges, strict=True) if edge is not None]
-    in_tail = f"({' OR '.join(above)})"
-    [(tail,)] = database.rows(f"SELECT count() FROM verdicts WHERE {completed} AND {in_tail}", **bounds)
-    sample: dict[tuple[int, str], tuple[Verdict, int]] = {}
-    for stratum, size in ((in_tail, tail), (f"NOT {in_tail}", count - tail)):
-        every = max(1, -(-size // SAMPLE_ROWS))
-        clauses = f"WHERE {completed} AND {stratum} AND intHash64(end_ns) % {every} = 0 LIMIT {3 * SAMPLE_ROWS}"
-        sample |= {(row.end_ns, row.id): (row, every) for row in read.select(database, "verdicts", clauses, **bounds)}
-    # The report lists these by name.
-    sample |= {
-        (row.end_ns, row.id): (row, 1) for row in slowest_verdicts(database, time, SLOWEST, "outcome = 'completed'")
-    }
-    return [sample[key] for key in sorted(sample)]
+    return read.select(database, "verdicts", clauses, limit=limit, **parameters)

@@ -5,10 +5,11 @@ from typing import Any
 
 from aiohttp import web
 
-from laggard.collector.routes.parameters import Query, Question, choice, number, time_range
-from laggard.records.latency import PER_REQUEST
+from laggard.collector.routes.parameters import Query, Question, choice, number, scope, time_range
+from laggard.records.latency import METRICS, PER_REQUEST
 from laggard.records.rows import OUTCOMES, TABLES
-from laggard.reports import stored
+from laggard.records.selection import Selection
+from laggard.reports import health, overview, stored, tail_timeline
 from laggard.store import read
 from laggard.store.database import Database
 
@@ -28,21 +29,34 @@ def _request(database: Database, query: Query) -> Any:
     return found
 
 
+def _metrics(query: Query) -> tuple[str, ...]:
+    return (choice(query, "metric", METRICS),) if "metric" in query else METRICS
+
+
 def _records(database: Database, query: Query) -> Any:
-    rows, next_ns = read.page(database, choice(query, "table", TABLES), time_range(query))
+    rows, next_ns = read.page(database, choice(query, "table", TABLES), *scope(query))
     return {"rows": rows, "next_ns": next_ns}
 
 
 QUESTIONS: dict[str, Question] = {
-    "report": lambda database, query: stored.report(database, time_range(query)),
+    "report": lambda database, query: stored.report(database, *scope(query)),
     "timeline": lambda database, query: stored.timeline(
-        database, time_range(query), choice(query, "of", stored.TIMELINES)
+        database, time_range(query), choice(query, "of", stored.TIMELINES), Selection.from_pairs(query)
     ),
     "slow": _slow,
     "request": _request,
     "verdicts": lambda database, query: stored.verdicts(
-        database, time_range(query), number(query, "slowest", MAX_VERDICTS)
+        database, time_range(query), number(query, "slowest", MAX_VERDICTS), Selection.from_pairs(query)
     ),
-    "health": lambda database, query: stored.health(database, time_range(query), time.time_ns()),
+    "context": lambda database, query: stored.context(database, time_range(query)),
+    "health": lambda database, query: health.health(database, time_range(query), time.time_ns()),
+    "visibility": lambda database, query: health.visibility(database, time_range(query)),
+    "overview": lambda database, query: overview.overview(database, *scope(query)),
+    "latency": lambda database, query: overview.latency(database, *scope(query), _metrics(query)),
+    "previous": lambda database, query: overview.previous(database, *scope(query), _metrics(query), time.time_ns()),
+    "tail_timeline": lambda database, query: tail_timeline.tail_timeline(
+        database, *scope(query), choice(query, "metric", tail_timeline.METRICS, "e2e")
+    ),
+    "flows": lambda database, query: overview.flows(database, time_range(query)),
     "records": _records,
 }

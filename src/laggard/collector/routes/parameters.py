@@ -5,6 +5,7 @@ from typing import Any
 
 from laggard import units
 from laggard.errors import LaggardError
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.store.database import Database
 
@@ -30,3 +31,7 @@ def time_range(query: Query) -> TimeRange:
     if start_ns is None and end_ns is None:
         return units.since(query.get("since", units.DEFAULT_SINCE))
     return TimeRange(start_ns or 0, TimeRange().end_ns if end_ns is None else end_ns)
+
+
+def scope(query: Query) -> tuple[TimeRange, Selection]:
+    return time_range(query), Selection.from_pairs(query)

@@ -3,39 +3,90 @@
 import streamlit as st
 
 from laggard.client import Json
-from laggard.dashboard import page
+from laggard.dashboard import colours, page, state, tables
+from laggard.dashboard.tables import Cell, Value
+from laggard.dashboard.text import as_html
+
+FRESH_S = 60
+SOURCES = {  # Its title, what it gives, and how to turn it on.
+    "recorder": ("Recorder", "Steps and ranks: measured causes", "Start the engine with `laggard run -- CMD`"),
+    "proxy": ("Proxy", "Times as the client sees them", "Call the engine through `laggard up --upstream URL`"),
+    "spans": ("Engine's spans", "Queue and prefill, without the recorder", "Give vLLM --otlp-traces-endpoint"),
+    "app": ("Application's spans", "Time by product phase", "Point `OTEL_EXPORTER_OTLP_ENDPOINT` at the collector"),
+    "scrapes": ("Scrapes", "The engine's queue and cache", "Give the agent `--scrape URL`"),
+    "gpus": ("GPUs", "Clocks, heat, power and throttling", "Run the agent on the GPUs' host; see `laggard doctor`"),
+    "client": ("Client's files", "A load tool's or a gateway's times", "Run `laggard import FILE`"),
+}
 
 
-def draw(report: Json) -> None:
+def draw() -> None:
     health = page.ask("health")
+    _verdict(health)
+    tables.table([_source_row(name, health["sources"][name]["age_s"]) for name in SOURCES], "sources", text_columns=5)
+    if health["dropped"]:
+        page.section("Dropped")
+        page.lines([each["sentence"] for each in health["dropped"]])
+    page.not_visible(page.ask("visibility")["not_visible"])
+    if parts := [*map(_agent_row, health["agents"]), *map(_process_row, health["processes"])]:
+        page.section("Agents and processes", "heard in this range")
+        tables.table(parts, "parts", text_columns=3, height=300)
+    page.section("Store", health["store"])
     rows = [
-        _row(agent["agent"], "agent", f"recording {'on' if agent['recording_on'] else 'off'}", agent)
-        for agent in health["agents"]
+        {"Table": name, "Rows": table["rows"], "Covers": state.span_text(table["first_ns"], table["last_ns"])}
+        for name, table in health["tables"].items()
+        if table["rows"]
     ]
-    rows += [
-        _row(
-            each["replica"],
-            each["process"],
-            f"{each['engine']} {each['version']} {each['gpu'] or each['device']}",
-            each,
-        )
-        for each in health["processes"]
-    ]
-    if rows:
-        page.table(rows, text_columns=3)
+    tables.table(rows, "store")
+
+
+def _verdict(health: Json) -> None:
+    ages_s = {name: age_s for name in SOURCES if (age_s := health["sources"][name]["age_s"]) is not None}
+    fresh = [SOURCES[name][0] for name, age_s in ages_s.items() if age_s < FRESH_S]
+    if fresh:
+        said = f"Reporting now: {', '.join(fresh)}."
+    elif ages_s:
+        said = f"No source has reported for {_span(min(ages_s.values()))}."
     else:
-        st.info("Nothing has reported in this range. Start an engine with `laggard run -- vllm serve MODEL`.")
-    if not health["dropped"]:
-        st.success("No drops were reported in this range.")
-    said_by_agents = [line for agent in health["agents"] for line in agent["not_visible"]]
-    page.not_visible(list(dict.fromkeys(report["not_visible"] + said_by_agents)))
-    st.subheader("Store", anchor=False)
-    st.caption(page.as_text(health["store"]))
-    page.table([{"Table": name, "Rows": f"{table['rows']:,}"} for name, table in health["tables"].items()])
+        said = "No source has reported yet. Turn one on as the table says."
+    dropped = sum(each["count"] for each in health["dropped"])
+    said += f" {dropped:,} records were dropped in this range." if dropped else " No drops were reported in this range."
+    colour = colours.GREEN if fresh and not dropped else colours.ORANGE
+    st.html(f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(said)}</h2></div>')
 
 
-def _row(replica: str, part: str, about: str, heard: Json) -> Json:
-    return {"Replica": replica, "Part": part, "About": about, "Last heard": f"{max(0, heard['age_s']):,.0f} s ago"}
+def _span(seconds: float) -> str:
+    size_s, unit = next((each for each in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * each[0]), (1, "s"))
+    return f"{max(0, seconds) / size_s:,.0f} {unit}"
+
+
+def _ago(age_s: float | None) -> Value:
+    return None if age_s is None else f"{_span(age_s)} ago"
+
+
+def _source_row(name: str, age_s: float | None) -> dict[str, Value]:
+    title, gives, how = SOURCES[name]
+    return {
+        "Source": title,
+        "State": "○ not heard" if age_s is None else "● reporting" if age_s < FRESH_S else "◐ quiet",
+        "Last heard": _ago(age_s),
+        "Gives": gives,
+        "To turn it on": Cell(how, prose=True) if age_s is None else None,
+    }
+
+
+def _agent_row(agent: Json) -> dict[str, Value]:
+    about = f"recording {'on' if agent['recording_on'] else 'off'}, {agent['spool_bytes']:,} bytes in its spool"
+    return {"Replica": agent["agent"], "Part": "agent", "About": about, "Last heard": _ago(agent["age_s"])}
+
+
+def _process_row(process: Json) -> dict[str, Value]:
+    about = " ".join(filter(None, (process[key] for key in ("engine", "version", "model", "device", "gpu"))))
+    return {
+        "Replica": process["replica"],
+        "Part": process["process"],
+        "About": about,
+        "Last heard": _ago(process["age_s"]),
+    }
 
 
 page.show("Health", draw)

@@ -1,66 +1,120 @@
-"""How bad is the tail, and in which phase?"""
+"""How bad is the tail, why, and what mends it?"""
 
 import streamlit as st
 
 from laggard.client import Json
-from laggard.dashboard import charts, page
+from laggard.dashboard import blame, charts, colours, page, state, tables
+from laggard.dashboard.overview_charts import tail_over_time
+from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records.latency import TITLES
-from laggard.units import duration, time_span
+from laggard.units import duration
+
+METRICS = ("e2e", "ttft", "max_gap")
+TILES = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
+SAME_WITHIN = 0.05
 
 
-def draw(report: Json) -> None:
-    if page.nothing_completed(report):
-        page.not_visible(report["not_visible"])
+def draw() -> None:
+    report = page.ask("overview")
+    if not any(report[outcome] for outcome in ("requests", "failed", "cancelled", "running")):
+        page.no_requests()
         return
-    first, _, rest = report["summary"].partition(" Fix: ")
-    st.markdown(f"#### {page.as_text(first)}", anchors=False)
-    if rest:
-        st.markdown(f"**Fix:** {page.as_text(rest)}")
-    counts = [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
-    span = time_span(report["first_ns"], report["last_ns"])
-    st.caption(page.as_text(" · ".join([f"{report['requests']:,} completed", *counts, span, *report["models"]])))
+    _verdict(report)
+    if not (measured := {metric: TITLES[metric] for metric in METRICS if metric in report["latency_ms"]}):
+        return
+    left, right = st.columns((2, 1), gap="medium")
+    with left:
+        metric = page.choose("Latency", "metric", measured, buttons=True)
+        _tiles(report["latency_ms"][metric], page.ask("previous", metric=metric)["latency_ms"].get(metric))
+    with right:
+        _blame(report, metric)
+    with left:
+        _over_time(report, metric)
+    _more(report)
 
+
+def _verdict(report: Json) -> None:
+    said, _, fix = report["summary"].partition(" Fix: ")
+    links, colour = [link("The slowest requests", state.href("slow"))], colours.GREY
+    if cause := next((cause for cause in report["causes"] if cause["advice"] == fix), None):
+        name, colour = cause["cause"], colours.look(cause["cause"]).colour
+        links = [colours.swatch(name) + link(f"Requests hit by {name}", blame.cause_href(name, "e2e"))]
+        if cause["culprit"]:
+            links.append(link(f"Culprit: {cause['culprit']}", blame.culprit_href(cause, report)))
+    links += [link("The slow ranks", state.href("ranks"))] * bool(report["stragglers"])
+    links += [link(f"{report['failed']:,} failed", state.href("slow", {"outcome": "failed"}))] * bool(report["failed"])
+    advice = f"<p><b>Fix:</b> {html_sentence(fix)}</p>" * bool(fix)
+    st.html(
+        f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(said)}</h2>{advice}'
+        f'<p class="evidence">{"".join(f"<span>{each}</span>" for each in links)}</p></div>'
+    )
+
+
+def _tiles(figures: Json, before: Json | None) -> None:
+    def tile(name: str) -> str:
+        level, value = "p99" if name == "p99_over_p50" else name, figures[name]
+        rough = " (rough)" * (level in figures["too_few"])
+        change = "none before" if not before else "too few before"
+        if before and before[name] and value is not None and level not in before["too_few"]:
+            change = f"{_change(value / before[name])} {_shown(name, before[name])}"
+        return f"<div><small>{TILES[name]}{rough}</small><b>{_shown(name, value)}</b><small>{change}</small></div>"
+
+    about = "Against the period of the same length just before"
+    st.html(f'<div class="tiles" title="{about}">{"".join(map(tile, TILES))}</div>')
+
+
+def _shown(name: str, value: float | None) -> str:
+    return "–" if value is None else f"{value:.1f}×" if name == "p99_over_p50" else duration(value)
+
+
+def _change(ratio: float) -> str:
+    if abs(ratio - 1) < SAME_WITHIN:
+        return "as before:"
+    if ratio < 1:
+        return f'<span class="better">▼ {1 - ratio:.0%}</span> from'
+    return f'<span class="worse">▲ {f"{ratio:.1f}×" if ratio >= 2 else f"{ratio - 1:.0%}"}</span> from'
+
+
+def _blame(report: Json, metric: str) -> None:
+    if not report["tail"]:
+        st.caption("No causes: verdicts come a few seconds after a request ends, and are kept for 14 days.")
+        return
+    page.section("Causes", "of the slowest 1%" + ", from a sample" * report["tail"]["sampled"])
+    tables.table(blame.cause_rows(report, metric), "causes", height=220)
+    if culprits := blame.culprit_rows(report):
+        page.section("Culprits", "and the time that they cost those")
+        tables.table(culprits, "culprits")
+
+
+def _over_time(report: Json, metric: str) -> None:
+    timeline = page.ask("tail_timeline", metric=metric)
+    if timeline["points"]:
+        charts.draw_over_time(tail_over_time(timeline), "tail", height=350)
+    notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
+    notes += ["Percentiles are from sketches, within 1%."] * (report["percentiles"] == "sketch")
+    if (one_in := timeline["slowest_from_one_in"]) > 1:
+        notes.append(f"The bars rest on 1 request in {one_in:,}.")
+    elif any("p99" in point["too_few"] for point in timeline["points"]):
+        notes.append("Where one has few requests, its P99 is near its slowest.")
+    counts = [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running") if report[outcome]]
+    completed = f"{report['requests']:,} completed"
+    st.caption(f"{', '.join([completed, *counts])}. {' '.join(notes)}")
+    if "p99" in report["latency_ms"][metric]["too_few"]:
+        page.too_few(report["latency_ms"][metric]["count"])
+
+
+def _more(report: Json) -> None:
     if report["causes"]:
-        st.subheader("Time of the requests above P99", anchor=False)
-        page.table(_causes(report), text_columns=2)
-
-    timeline = page.ask("timeline", of="requests")
-    for column, metric in zip(st.columns(2, gap="large"), ("e2e", "ttft"), strict=True):
-        with column:
-            _headline(metric, report["latency_ms"].get(metric), timeline)
-    if any(point["requests"] < timeline["enough_for_p99"] for point in timeline["points"]):
-        st.caption(f"Each point is {timeline['bucket_s']} s. With so few requests in one, its P99 is near its maximum.")
-
-    st.subheader("Time by phase", anchor=False)
+        page.section("What to do about each cause")
+        tables.table(blame.advice_rows(report), "advice", text_columns=3)
+    if apart := report["tail"] and report["tail"]["sets_apart"]:
+        page.section("What sets the slowest apart", "correlations, not causes")
+        page.lines([each["sentence"] for each in apart])
     if report["tail_mean_ms"]:
+        page.section("Time by phase")
         groups = {"All requests": report["mean_ms"], "At or above P99": report["tail_mean_ms"]}
-        charts.draw(charts.phase_bars(groups), "phases", height=190)
-    titles = TITLES | {"network": f"network ({report['network']})"}
-    page.table([{"": titles[name], **page.percentile_cells(each)} for name, each in report["latency_ms"].items()])
-    st.caption(page.ROUGH)
-    page.not_visible(report["not_visible"])
-
-
-def _causes(report: Json) -> list[dict[str, str]]:
-    def row(name: str, culprit: str | None, shares: Json, without_ms: float | None) -> dict[str, str]:
-        percents = {TITLES[m]: f"{shares[m]:.0%}" if m in shares else "-" for m in ("e2e", "ttft", "max_gap")}
-        without = duration(without_ms) if without_ms else ""
-        return {"Cause": name, "Culprit": culprit or "", **percents, "P99 without it (estimate)": without}
-
-    causes = [row(c["cause"], c["culprit"], c["shares"], c["p99_without_ms"].get("e2e")) for c in report["causes"]]
-    return [*causes, row("own work", None, report["tail"]["own_shares"], None)]
-
-
-def _headline(metric: str, figures: Json | None, timeline: Json) -> None:
-    st.subheader(TITLES[metric], anchor=False)
-    if figures is None:
-        st.caption("Not measured.")
-        return
-    p50, p99, ratio = st.columns(3)
-    for cell, level in ((p50, "p50"), (p99, "p99")):
-        cell.metric(level.upper() + " (rough)" * (level in figures["too_few"]), duration(figures[level]))
-    ratio.metric("P99/P50", figures["p99_over_p50"] and f"{figures['p99_over_p50']:.1f}×")
-    charts.draw(charts.latency_over_time(timeline, metric), metric, height=240)
+        charts.draw(charts.phase_bars(groups), "phases", height=160)
+    st.html(f"<p>{link('What cannot be seen, and how to turn it on', state.href('health'))}</p>")
 
 
 page.show("Overview", draw)

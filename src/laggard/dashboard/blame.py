@@ -1,0 +1,85 @@
+"""Causes and culprits, each with a link to its evidence."""
+
+from laggard.client import Json
+from laggard.dashboard import colours, state
+from laggard.dashboard.tables import Cell, Value, share_cell
+from laggard.diagnosis.causes.base import OWN
+from laggard.units import duration
+
+MAX_CULPRITS = 5
+_KINDS = {
+    "requests": "request",
+    "tenants": "tenant",
+    "ranks": "rank",
+    "gpus": "GPU",
+    "processes": "process",
+    "replicas": "replica",
+}
+
+
+def cause_href(cause: str, metric: str) -> str:
+    return state.href("slow", {"cause": cause, "metric": None if metric == "e2e" else metric})
+
+
+def _href(kind: str, name: str) -> str:
+    """A process has no page of its own: its evidence is in the requests that it held up."""
+    return {
+        "requests": state.href("slow", {"id": name}),
+        "tenants": state.href("slow", {"tenant": name}),
+        "ranks": state.href("ranks"),
+        "gpus": state.href("ranks"),
+        "replicas": state.href("slow", {"replica": name}),
+    }.get(kind, "")
+
+
+def culprit_href(cause: Json, report: Json) -> str:
+    """A cause names its culprit without saying what it is, so the tail's culprits are searched for that name."""
+    for kind, culprits in report["tail"]["culprits"].items():
+        for name in (culprit["name"] for culprit in culprits):
+            if cause["culprit"] in (name, f"{_KINDS[kind]} {name}") and (href := _href(kind, name)):
+                return href
+    return cause_href(cause["cause"], "e2e")
+
+
+def cause_rows(report: Json, metric: str) -> list[dict[str, Value]]:
+    def row(cause: Json) -> dict[str, Value]:
+        name, without_ms = cause["cause"], cause["p99_without_ms"].get(metric)
+        label = name + " (inferred)" * (cause["basis"] == "inferred")
+        return {
+            "Cause": Cell(label, cause_href(name, metric), name),
+            "Share": share_cell(cause["shares"][metric]),
+            "P99 without": None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms),
+        }
+
+    if metric not in report["tail"]["own_shares"]:
+        return []
+    causes = sorted(report["causes"], key=lambda cause: -cause["shares"][metric])
+    own = {
+        "Cause": Cell(colours.cause_label(OWN), cause=OWN),
+        "Share": share_cell(report["tail"]["own_shares"][metric]),
+    }
+    return [*(row(cause) for cause in causes if cause["shares"][metric] >= 0.005), {**own, "P99 without": None}]
+
+
+def culprit_rows(report: Json) -> list[dict[str, Value]]:
+    found = [(each["ms"], kind, each["name"]) for kind, named in report["tail"]["culprits"].items() for each in named]
+    return [
+        {
+            "Culprit": Cell(
+                name if name.startswith(f"{_KINDS[kind]} ") else f"{_KINDS[kind]} {name}", _href(kind, name)
+            ),
+            "Cost": Cell(duration(ms), value=ms),
+        }
+        for ms, kind, name in sorted(found, reverse=True)[:MAX_CULPRITS]
+    ]
+
+
+def advice_rows(report: Json) -> list[dict[str, Value]]:
+    return [
+        {
+            "Cause": Cell(cause["cause"], cause_href(cause["cause"], "e2e"), cause["cause"]),
+            "Culprit": cause["culprit"] and Cell(cause["culprit"], culprit_href(cause, report)),
+            "Advice": Cell(cause["advice"], prose=True),
+        }
+        for cause in report["causes"]
+    ]

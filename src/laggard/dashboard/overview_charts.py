@@ -1,0 +1,106 @@
+"""The overview's chart: latency over time, above what the slowest requests lost their time to."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import plotly.graph_objects as go
+
+from laggard.client import Json
+from laggard.dashboard import charts, colours
+from laggard.dashboard.text import as_html
+from laggard.diagnosis.causes.base import OWN
+
+_LINES = {"p99": (colours.VERMILION, "solid"), "p90": (colours.ORANGE, "dash"), "p50": (colours.GREEN, "dot")}
+_DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
+_SPLIT = 0.42
+
+
+def tail_over_time(timeline: Json) -> Any:
+    bucket_ns, has_causes = timeline["bucket_s"] * 10**9, bool(timeline["slowest"])
+    by_time = {point["t_ns"]: point for point in timeline["points"]}
+    starts_ns = range(min(by_time), max(by_time) + bucket_ns, bucket_ns)
+    # A bucket without requests stays in, so that silence is not drawn as data.
+    points = [by_time.get(t_ns, {}) for t_ns in starts_ns]
+    middles = charts.moments(t_ns + bucket_ns // 2 for t_ns in starts_ns)
+    edges = charts.moments([*starts_ns, starts_ns[-1] + bucket_ns])
+    traces = [_density(edges, points, timeline["edges_ms"])]
+    traces += [_line(middles, points, level) for level in _LINES]
+    layout = {
+        "xaxis": {"anchor": "y2" if has_causes else "y", "range": [edges[0], edges[-1]]},
+        "yaxis": {"domain": [(_SPLIT + 0.11) * has_causes, 1], **_log_axis(timeline["edges_ms"])},
+        "yaxis2": {"domain": [0, _SPLIT], "title": "Slowest 1% (s)", "visible": has_causes},
+        "legend2": {"orientation": "h", "x": 0, "y": _SPLIT, "yanchor": "bottom", "traceorder": "normal"},
+        "barmode": "stack",
+        "hovermode": "closest",
+    }
+    return go.Figure(traces + _cause_bars(timeline["slowest"], bucket_ns), layout)
+
+
+def _log_axis(edges_ms: list[float]) -> Json:
+    low, high = math.log10(edges_ms[0]), math.log10(edges_ms[-1])
+    steps = (1,) if high - low > 4 else (1, 3) if high - low > 2 else (1, 2, 5) if high - low > 0.7 else range(1, 10)
+    ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
+    ticks = ticks if high - low > 0.3 else [float(f"{ms:.3g}") for ms in (edges_ms[0], edges_ms[-1])]
+    labels = [f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms" for ms in ticks]
+    return {
+        "type": "log",
+        "title": "Latency",
+        "range": [low - 0.03, high + 0.03],
+        "tickvals": ticks,
+        "ticktext": labels,
+    }
+
+
+def _density(edges: list[Any], points: list[Json], edges_ms: list[float]) -> Any:
+    """Shaded by the logarithm of the count, or the tail would not show."""
+    counts = [[point["counts"][band] if point else 0 for point in points] for band in range(len(edges_ms) - 1)]
+    return go.Heatmap(
+        x=edges,
+        y=edges_ms,
+        z=[[round(math.log(count), 2) if count else None for count in band] for band in counts],
+        customdata=counts,
+        zmin=0,
+        zmax=math.log(max(8, *map(max, counts))),
+        colorscale=_DENSITY,
+        showscale=False,
+        hoverongaps=False,
+        hovertemplate="%{customdata:,} near %{y:,.3r} ms<extra></extra>",
+    )
+
+
+def _line(middles: list[Any], points: list[Json], level: str) -> Any:
+    colour, dash = _LINES[level]
+    return go.Scatter(
+        x=middles,
+        y=[point.get(level) for point in points],
+        name=level.upper(),
+        mode="lines+markers",
+        line={"color": colour, "width": 1.5, "dash": dash},
+        marker={"size": 3},
+        hovertemplate="%{y:,.3r} ms at %{x}",
+    )
+
+
+def _cause_bars(slowest: list[Json], bucket_ns: int) -> list[Any]:
+    """Own work lies at the bottom, and the largest cause on it. Causes too small to see are drawn but not listed."""
+    parts_ms = [{OWN: bucket["own_ms"], **bucket["cause_ms"]} for bucket in slowest]
+    totals_ms: Counter[str] = Counter()
+    for parts in parts_ms:
+        totals_ms.update(parts)
+    middles = charts.moments(bucket["t_ns"] + bucket_ns // 2 for bucket in slowest)
+    listed = [cause for cause, ms in totals_ms.most_common(5) if ms >= totals_ms.total() / 100]
+    return [
+        go.Bar(
+            x=middles,
+            y=[parts.get(cause, 0) / 1000 for parts in parts_ms],
+            width=0.9 * bucket_ns / 1e6,
+            name=as_html(colours.cause_label(cause)),
+            marker=colours.marker(cause),
+            yaxis="y2",
+            legend="legend2",
+            showlegend=cause in listed,
+            hovertemplate="%{y:,.3r} s at %{x}",
+        )
+        for cause in sorted(totals_ms, key=lambda cause: (cause != OWN, -totals_ms[cause]))
+    ]

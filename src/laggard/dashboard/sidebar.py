@@ -1,0 +1,58 @@
+"""The pages, the range and the filters."""
+
+from collections.abc import Mapping
+from html import escape
+
+import streamlit as st
+
+from laggard.dashboard import page, state
+from laggard.dashboard.text import as_text
+from laggard.errors import LaggardError
+from laggard.records.selection import LABEL_PREFIX, is_selector
+from laggard.units import DEFAULT_SINCE
+
+RANGES = ("5m", "15m", "1h", "6h", DEFAULT_SINCE, "7d", "30d")
+_FIXED = "fixed"
+
+
+def draw_menu(titles: Mapping[str, str], current: str) -> None:
+    """Streamlit's own menu would drop the range and the filters."""
+    links = "".join(
+        f'<a href="{escape(state.href(path))}"{" aria-current=page" * (path == current)}>{title}</a>'
+        for path, title in titles.items()
+    )
+    st.html(f'<nav class="menu"><b>Laggard</b>{links}</nav>')
+
+
+def draw_controls() -> None:
+    _range()
+    st.session_state["live-switch"] = live = state.get("live") not in ("0", "false")
+    st.toggle("Live", key="live-switch", on_change=state.change, args=({"live": "0" if live else None},))
+    _filters()
+    zones = dict.fromkeys(filter(None, ("UTC", st.context.timezone, state.get("tz"))))
+    page.choose("Time zone", "tz", {zone: zone for zone in zones})
+
+
+def _range() -> None:
+    since = state.get("since", DEFAULT_SINCE)
+    titles = {_FIXED: "Selected range"} if state.is_fixed() else {}
+    titles |= {each: f"Last {each}" for each in (*RANGES, since)}
+    st.session_state["range"] = _FIXED if state.is_fixed() else since
+
+    def changed() -> None:
+        state.change({"since": st.session_state["range"], "from": None, "to": None})
+
+    st.selectbox("Range", list(titles), format_func=titles.__getitem__, key="range", on_change=changed)
+
+
+def _filters() -> None:
+    """Only those that would narrow something, or already do."""
+    try:
+        found: dict[str, list[str]] = page.ask_context()["filters"]
+    except LaggardError:
+        found = {}  # The page says why.
+    for key in dict.fromkeys([*found, *filter(is_selector, state.shared())]):
+        values = [*found.get(key, ()), *filter(None, [state.get(key)])]
+        if len(values) > 1 or state.get(key):
+            options = {"": "All", **{value: page.filter_label(key, value) for value in values}}
+            page.choose(as_text(key.removeprefix(LABEL_PREFIX).capitalize()), key, options)

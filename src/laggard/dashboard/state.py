@@ -1,0 +1,102 @@
+"""The view, which lives in the URL alone, so that every view is a link."""
+
+import re
+import time
+from datetime import datetime, timedelta, timezone
+from urllib.parse import urlencode
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import streamlit as st
+
+from laggard.errors import LaggardError
+from laggard.records.selection import Selection, is_selector
+from laggard.records.summary import TimeRange
+from laggard.units import DEFAULT_SINCE, since, utc
+
+RANGE_KEYS = ("since", "from", "to")  # `from` and `to` outrank `since`, which stays as the way back.
+SETTLES_NS = 60 * 10**9  # A range that ended longer ago gets no more verdicts.
+_LAST_MS = TimeRange().end_ns // 10**6
+
+
+def get(key: str, default: str = "") -> str:
+    return st.query_params.get(key) or default
+
+
+def shared() -> dict[str, str]:
+    """What follows the reader from page to page: the range, the filters, `live` and `tz`."""
+    kept = (*RANGE_KEYS, "live", "tz")
+    return {key: value for key, value in st.query_params.items() if value and (key in kept or is_selector(key))}
+
+
+def change(changes: dict[str, object]) -> None:
+    """Sets keys in the URL, as one step of the browser's history. None or "" removes a key."""
+    st.query_params.from_dict(_merged(st.query_params.to_dict(), changes))
+
+
+def href(page: str, changes: dict[str, object] | None = None) -> str:
+    """The address of one of `links.PAGES` with the shared state and these keys. None removes a key."""
+    query = urlencode(_merged(shared(), changes or {}))
+    return f"./{page}{'?' * bool(query)}{query}"
+
+
+def href_here(changes: dict[str, object]) -> str:
+    """The address of this page, with its own keys too."""
+    return href(st.session_state["page"], {**st.query_params.to_dict(), **changes})
+
+
+def _merged(query: dict[str, str], changes: dict[str, object]) -> dict[str, str]:
+    return {key: str(value) for key, value in {**query, **changes}.items() if value not in (None, "")}
+
+
+def selection() -> Selection:
+    return Selection.from_pairs(shared())
+
+
+def is_fixed() -> bool:
+    return bool(get("from") or get("to"))
+
+
+def time_range() -> TimeRange:
+    if not is_fixed():
+        return since(get("since", DEFAULT_SINCE))
+    edges = get("from", "0"), get("to", str(_LAST_MS))
+    if not all(re.fullmatch("[0-9]{1,13}", edge) for edge in edges) or not int(edges[0]) < int(edges[1]) <= _LAST_MS:
+        raise LaggardError("this link's `from` and `to` are not a range in epoch milliseconds; pick a range")
+    return TimeRange(int(edges[0]) * 10**6, int(edges[1]) * 10**6)
+
+
+def range_keys(span: TimeRange) -> dict[str, object]:
+    """For `change` and `href`."""
+    return {"from": max(0, span.start_ns // 10**6), "to": -(-span.end_ns // 10**6)}
+
+
+def range_parameters() -> dict[str, object]:
+    """For the collector, whose clock then says when "now" is."""
+    return dict(time_range()._asdict()) if is_fixed() else {"since": get("since", DEFAULT_SINCE)}
+
+
+def is_live() -> bool:
+    return get("live") not in ("0", "false") and time_range().end_ns > time.time_ns() - SETTLES_NS
+
+
+def zone() -> timezone:
+    """As it stood at the end of the range, so that an axis never runs backwards when the clocks change."""
+    try:
+        named = ZoneInfo(get("tz", "UTC"))
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise LaggardError("this link's `tz` is not a time zone; write it like Asia/Tokyo, or pick one") from None
+    end = utc(min(time_range().end_ns, time.time_ns())).astimezone(named)
+    return timezone(end.utcoffset() or timedelta(), end.tzname() or "")
+
+
+def local(t_ns: int) -> datetime:
+    return utc(t_ns).astimezone(zone())
+
+
+def moment_text(t_ns: int) -> str:
+    return f"{local(t_ns):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def span_text(first_ns: int, last_ns: int) -> str:
+    first, last = local(first_ns), local(last_ns)
+    return f"{first:%Y-%m-%d %H:%M:%S} to {last:{'' if first.date() == last.date() else '%Y-%m-%d '}%H:%M:%S %Z}"

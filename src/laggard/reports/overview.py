@@ -1,0 +1,54 @@
+"""Parts of the report, for someone who waits: a large range is answered from sketches and samples, and says so."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from laggard.records.selection import Selection
+from laggard.records.shapes import shape_bounds, shape_name
+from laggard.records.summary import Summary, TimeRange
+from laggard.reports.figures import figures
+from laggard.reports.flows import describe_flows
+from laggard.reports.report import build_report
+from laggard.store import summary as summaries
+from laggard.store.database import Database
+from laggard.store.percentiles import add_percentiles
+
+Json = dict[str, Any]
+
+MAX_FLOWS = 5000
+_OVERVIEW = (
+    *("summary", "requests", "failed", "cancelled", "running", "models", "percentiles", "latency_ms"),
+    *("mean_ms", "tail_mean_ms", "causes", "stragglers", "tail"),
+)
+
+
+def overview(database: Database, time: TimeRange, selection: Selection) -> Json:
+    report = build_report(summaries.summarize_tail(database, time, selection))
+    return {key: report[key] for key in _OVERVIEW}
+
+
+def latency(database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str]) -> Json:
+    """Over all, and by shape."""
+    summary = Summary()
+    add_percentiles(database, time, selection, summary, metrics, quick=True)
+    return {
+        "requests": summary.outcomes["completed"],
+        "percentiles": "sketch" if summary.from_rollups else "exact",
+        "latency_ms": {metric: figures(summary.latency[metric]) for metric in metrics if metric in summary.latency},
+        "mean_ms": summary.mean_ms,
+        "tail_mean_ms": summary.tail_ms,
+        "shapes": [
+            {"shape": shape_name(shape), **shape_bounds(shape), "latency_ms": {m: figures(found[m]) for m in found}}
+            for shape, found in sorted(summary.shapes.items())
+        ],
+    }
+
+
+def previous(database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], now_ns: int) -> Json:
+    """`latency` for the stretch of the same length just before."""
+    length_ns = max(0, min(time.end_ns, now_ns) - time.start_ns)
+    return latency(database, TimeRange(max(0, time.start_ns - length_ns), time.start_ns), selection, metrics)
+
+
+def flows(database: Database, time: TimeRange) -> Json:
+    return {"flows": describe_flows(*summaries.flows(database, time, MAX_FLOWS))}

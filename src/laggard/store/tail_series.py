@@ -1,0 +1,70 @@
+"""Latency over time as sketches, and what the slowest requests' time went to."""
+
+from typing import Any, NamedTuple
+
+from laggard.records.selection import Selection
+from laggard.records.sketch import GAMMA
+from laggard.records.summary import TimeRange
+from laggard.store import read, rollups
+from laggard.store.database import Database
+from laggard.store.verdict_samples import COLUMNS, thinned
+
+CAUSE_ROWS = 150_000
+
+
+class Bucket(NamedTuple):
+    t_ns: int
+    bins: dict[int, int]  # As in `records.sketch`.
+    max_ms: float
+
+
+class Slowest(NamedTuple):
+    """The means of a bucket's requests at or above its P99."""
+
+    t_ns: int
+    total_ms: float
+    cause_ms: dict[str, float]
+
+
+def sketches(database: Database, time: TimeRange, selection: Selection, metric: str, bucket_s: int) -> list[Bucket]:
+    where, parameters = read.chosen("requests", time, selection)
+    ms = f"assumeNotNull({metric}_ms)"
+    binned = (
+        f"SELECT intDiv(end_ns, {bucket_s * 10**9:d}) AS bucket, count() AS requests, max({ms}) AS max_ms, "
+        f"toInt16(ceil(log(greatest({ms} * 1e6, 1)) / log({GAMMA}))) AS bin FROM requests "
+        f"WHERE {where} AND outcome = 'completed' AND {metric}_ms IS NOT NULL GROUP BY bucket, bin"
+    )
+    sql = f"SELECT bucket, (groupArray(bin), groupArray(requests)), max(max_ms) FROM ({binned}) GROUP BY ALL ORDER BY 1"
+    return _buckets(database.rows(sql, **parameters), bucket_s)
+
+
+def rolled_up_sketches(database: Database, rollup: rollups.Rollup, metric: str, bucket_s: int) -> list[Bucket]:
+    sql = (
+        f"SELECT intDiv(toInt64(period), {bucket_s:d}) AS bucket, sumMap(bins), max(max_ms) FROM {rollup.sql} "
+        "WHERE outcome = 'completed' AND metric = {metric:String} GROUP BY bucket ORDER BY bucket"
+    )
+    return _buckets(database.rows(sql, metric=metric, **rollup.parameters), bucket_s)
+
+
+def _buckets(rows: list[Any], bucket_s: int) -> list[Bucket]:
+    return [Bucket(n * bucket_s * 10**9, dict(zip(*bins, strict=True)), max_ms) for n, bins, max_ms in rows]
+
+
+def slowest_by_cause(
+    database: Database, time: TimeRange, selection: Selection, metric: str, bucket_s: int
+) -> tuple[list[Slowest], int]:
+    """Also one in how many verdicts was read."""
+    (total, parts), rows = COLUMNS[metric], thinned(database, time, selection, CAUSE_ROWS)
+    source = f"FROM {rows.table} WHERE {rows.where} AND {total} IS NOT NULL"
+    bucket = f"intDiv(end_ns, {bucket_s * 10**9:d})"
+    p99s = f"SELECT {bucket} AS n, quantileExact(0.99)({total}) {source} GROUP BY n"
+    if not (edges_ms := dict(database.rows(p99s, **rows.parameters))):
+        return [], rows.weight
+    sql = (
+        f"SELECT {bucket} AS n, count(), avg({total}), sumMap(CAST(causes AS Array(String)), {parts}) {source} "
+        f"AND {total} >= transform(n, {list(edges_ms)}, {list(edges_ms.values())}, inf) - 1e-9 GROUP BY n ORDER BY n"
+    )
+    return [
+        Slowest(n * bucket_s * 10**9, mean_ms, {cause: ms / count for cause, ms in zip(*sums, strict=True)})
+        for n, count, mean_ms, sums in database.rows(sql, **rows.parameters)
+    ], rows.weight

@@ -1,0 +1,85 @@
+"""Reads a range's verdicts: all if they are few, and otherwise a sample."""
+
+import math
+from typing import Any, NamedTuple
+
+from laggard.records.rows import Verdict
+from laggard.records.selection import Selection
+from laggard.records.summary import SLOWEST, TimeRange
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.verdicts import slowest_verdicts
+
+SAMPLE_ROWS = 3000  # From the tail, and as many from the rest.
+QUICK_SAMPLE_ROWS = 1500
+THINNED_FROM_ROWS = 300_000
+THINNED_TO_ROWS = 60_000  # At least, if the stored sample has them.
+STORED_DEPTH = 4  # `verdict_sample` holds one verdict in 2 to this power.
+COLUMNS = {  # For each metric, a verdict's total and each cause's part of it.
+    "e2e": ("latency_ms", "cause_ms"),
+    "ttft": ("ttft_ms", "cause_ttft_ms"),
+    "max_gap": ("max_gap_ms", "cause_gap_ms"),
+}
+_TOTALS = [total for total, _ in COLUMNS.values()]
+_COMPLETED = "outcome = 'completed'"
+
+Weighted = list[tuple[Verdict, int]]
+
+
+class Rows(NamedTuple):
+    """The completed requests' verdicts, or an even share of them."""
+
+    table: str
+    where: str
+    parameters: dict[str, Any]
+    weight: int = 1
+
+
+def _all(time: TimeRange, selection: Selection) -> Rows:
+    where, parameters = read.chosen("verdicts", time, selection)
+    return Rows("verdicts", f"{where} AND {_COMPLETED}", parameters)
+
+
+def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int = THINNED_TO_ROWS) -> Rows:
+    rows = _all(time, selection)
+    [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
+    if (count := stored << STORED_DEPTH) < THINNED_FROM_ROWS:
+        return rows
+    depth = max(STORED_DEPTH, int(math.log2(count / to_rows)))
+    return Rows("verdict_sample", f"{rows.where} AND depth >= {depth}", rows.parameters, 1 << depth)
+
+
+def weighted_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
+    sample = _tail_heavy(database, _all(time, selection), SAMPLE_ROWS)
+    if all(weight == 1 for _, weight in sample):
+        return sample
+    # The report lists these by name.
+    sample += [(row, 1) for row in slowest_verdicts(database, time, SLOWEST, selection, _COMPLETED)]
+    return [pair for _, pair in sorted({(row.end_ns, row.id): (row, weight) for row, weight in sample}.items())]
+
+
+def quick_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
+    return _tail_heavy(database, thinned(database, time, selection), QUICK_SAMPLE_ROWS)
+
+
+def _tail_heavy(database: Database, rows: Rows, size: int) -> Weighted:
+    """About `size` rows from the slowest 2% by any metric, and as many from the rest."""
+    source = f"FROM {rows.table} WHERE {rows.where}"
+
+    def select(condition: str) -> list[Verdict]:
+        clauses = f"WHERE {rows.where} AND {condition} ORDER BY end_ns, id LIMIT {6 * size}"
+        return read.select_from(database, rows.table, "verdicts", clauses, **rows.parameters)
+
+    levels = ", ".join(f"quantileDD(0.01, 0.98)({total})" for total in _TOTALS)
+    [(count, *levels_ms)] = database.rows(f"SELECT count(), {levels} {source}", **rows.parameters)
+    if count <= 2 * size:
+        return [(row, rows.weight) for row in select("1")]
+    edges = {total: ms for total, ms in zip(_TOTALS, levels_ms, strict=True) if ms is not None}
+    in_tail = " OR ".join(f"ifNull({total} > {ms}, 0)" for total, ms in edges.items())
+    [(tail,)] = database.rows(f"SELECT count() {source} AND ({in_tail})", **rows.parameters)
+    of_tail, of_rest = (max(1, -(-stratum // size)) for stratum in (tail, count - tail))
+
+    def weight(row: Verdict) -> int:
+        return rows.weight * (of_tail if any((getattr(row, name) or 0) > ms for name, ms in edges.items()) else of_rest)
+
+    return [(row, weight(row)) for row in select(f"cityHash64(end_ns, id) % if({in_tail}, {of_tail}, {of_rest}) = 0")]
