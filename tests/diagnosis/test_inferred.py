@@ -1,6 +1,7 @@
 """Causes that show in requests' own times: each has a case, and a look-alike in which it must stay silent."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -168,6 +169,34 @@ def test_without_start_times_no_request_is_blamed():
 def test_a_long_prompt_to_a_hosted_api_stalls_nobody():
     others, alone = run(), run(rate=0.01, jobs=[Job("long", 4000, 20_000, 5)])
     assert not charges(client_only(Records(others.requests + alone.requests)), "prefill_stall")
+
+
+def test_a_prompt_that_is_read_in_chunks_is_found_without_its_size_and_those_who_waited_are_not_blamed():
+    names = [name for name in CLIENTS + GAPS if not name.endswith("tokens")]
+    jobs = [Job("stream", 3900, 20, 60), Job("long", 4000, 20_000, 5), *burst(4)[1:]]
+    found = charges(client_only(run(rate=1, seed=2, jobs=jobs), names), "prefill_stall")
+    assert {charge["culprits"][0]["request"] for _, charge in found if charge["ms"] > 300} == {"long"}
+
+
+@pytest.mark.parametrize("rate", [3, 30])
+def test_uneven_calls_to_a_hosted_api_stall_nobody(rate):
+    rng, rows = random.Random(0), []
+    for n in range(600):
+        prompt, output, start = int(rng.lognormvariate(6, 1.3)) + 1, int(rng.lognormvariate(4, 1)) + 2, n * 1000 / rate
+        first = start + (100 + prompt / 10) * rng.lognormvariate(0, 0.6)
+        row = Request(f"r{n}", ns(start), ns(first + output * 20 * rng.lognormvariate(0, 0.4)), observer="client")
+        rows.append(replace(row, first_chunk_ns=ns(first), prompt_tokens=prompt, output_tokens=output))
+    assert len(charges(Records(rows), "prefill_stall")) < 6
+
+
+@pytest.mark.parametrize(("wait_ms", "chunk_ms", "is_buffered"), [(2, 0.1, False), (200, 0, False), (30, 8, True)])
+def test_a_stream_in_one_clump_was_buffered_only_if_its_chunks_took_time_to_make(wait_ms, chunk_ms, is_buffered):
+    rows = []
+    for n, chunks in enumerate(range(8, 40, 3)):
+        first_ns = ns(n * 1000 + wait_ms + chunks * chunk_ms)
+        rows.append(Request(f"r{n}", ns(n * 1000), first_ns + MS, observer="client"))
+        note_chunks(rows[-1], [first_ns + 1000 * chunk for chunk in range(chunks)])
+    assert bool(charges(Records(rows), "proxy_buffering")) == is_buffered
 
 
 def client_verdicts(folder):

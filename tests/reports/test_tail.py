@@ -61,6 +61,15 @@ def test_a_slow_gpu_is_listed_with_how_it_is_known():
     assert any("CUDA graphs" in line for line in report["not_visible"])
 
 
+def test_a_rank_that_cost_less_than_one_request_takes_is_no_straggler():
+    records = CASES["rank_straggler"][0]()
+    verdicts = list(diagnose(records))
+    hit = [verdict for verdict in verdicts if "rank_straggler" in verdict.causes[:2]]
+    records.verdicts = [verdict for verdict in verdicts if "rank_straggler" not in verdict.causes]
+    records.verdicts.append(min(hit, key=lambda verdict: verdict.latency_ms))
+    assert build_report(summarize(records, TimeRange()))["stragglers"] == []
+
+
 def test_time_without_evidence_is_called_unexplained():
     assert "is unexplained" in report_of(run({"stops": [(5000, 3000)], "rate": 5}))["summary"]
 

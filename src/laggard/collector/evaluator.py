@@ -3,6 +3,9 @@
 import logging
 import os
 import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import islice
 
 from laggard.codec import Batch
 from laggard.diagnosis import Experience, diagnose
@@ -19,7 +22,8 @@ CATCH_UP_S = 3 * 86_400  # As long as steps are kept.
 OVERLAP_S = 10  # A row is stamped a moment before it can be read.
 MAX_TRIES = 5
 MAX_REQUESTS = 10_000
-MAX_SPAN_NS = 120 * 10**9  # Of the ends judged in one pass.
+MAX_SPAN_NS = 120 * 10**9  # Of the ends judged together.
+MAX_WINDOWS = 10  # Of those, for one replica in one pass.
 MAX_LOOK_BACK_NS = 900 * 10**9  # The earlier part of a longer request is unexplained.
 CONTEXT_NS = 10 * 10**9  # A backlog or a lagging rank may have begun before the request did.
 
@@ -64,10 +68,10 @@ class Evaluator:
             self._stored_from_s = now_s - CATCH_UP_S
         waiting, judged = verdicts.awaiting(self._database, self._stored_from_s, MAX_REQUESTS), 0
         for replica, requests in grouped(waiting, lambda request: request.replica).items():
-            due = [request for request in requests if request.end_ns - requests[0].end_ns <= MAX_SPAN_NS]
-            rows = Records(verdicts=self._judge(replica, due))
+            windows = list(islice(_windows(requests), MAX_WINDOWS))
+            rows = Records(verdicts=[verdict for due in windows for verdict in self._judge(replica, due)])
             write_batch(self._database, Batch(f"evaluator-{os.urandom(8).hex()}", 0, rows))
-            judged += len(due)
+            judged += sum(map(len, windows))
         if caught_up := judged == len(waiting) < MAX_REQUESTS:
             self._stored_from_s, self._failures = now_s - OVERLAP_S, 0
         return caught_up
@@ -92,6 +96,13 @@ class Evaluator:
                 "could not diagnose %d requests of %s, so they are stored as unexplained", len(requests), replica
             )
             return [verdict for request in requests for verdict in diagnose(Records(), [_bare(request)])]
+
+
+def _windows(requests: list[Request]) -> Iterator[list[Request]]:
+    while requests:
+        cut = bisect_right(requests, requests[0].end_ns + MAX_SPAN_NS, key=lambda request: request.end_ns)
+        yield requests[:cut]
+        requests = requests[cut:]
 
 
 def _bare(request: Request) -> Request:

@@ -34,6 +34,7 @@ class Scene:
         self.evidence, self.timelines, self.others = evidence, timelines, others
         self.requests = [request for request in evidence.requests if request.clock != "none"]
         self._usual: dict[str, Usual] = {}
+        self._segments: dict[int, list[Segment]] = {}
 
     def usual(self, request: Request) -> Usual:
         if request.model not in self._usual:
@@ -41,7 +42,9 @@ class Scene:
         return self._usual[request.model]
 
     def segments(self, request: Request) -> list[Segment]:
-        return self.usual(request).segments(request)
+        if id(request) not in self._segments:
+            self._segments[id(request)] = self.usual(request).segments(request)
+        return self._segments[id(request)]
 
     @cached_property
     def _by_model(self) -> dict[str, list[Request]]:

@@ -17,7 +17,7 @@ from laggard.records.latency import measure
 from laggard.records.rows import MAX_LABEL_CHARS, Request, Text, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name
 
-VERSION = 1  # Raise it when the same evidence would get another verdict.
+VERSION = 2  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
 _encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.

@@ -33,7 +33,7 @@ def _from_turns(scene: Scene, segment: Segment, token_ns: float) -> float:
     stays, start, end = scene.stays, segment.start, segment.end
     slack = segment.own_ns + 3 * token_ns
     meanwhile = slice(np.searchsorted(stays.served, start, "right"), np.searchsorted(stays.served, end - token_ns))
-    ahead = stays.came[meanwhile] <= start + slack
+    ahead = stays.came[meanwhile] <= start + token_ns
     if np.sum(~ahead) > MAX_OVERTAKING * ahead.size:
         return 0
     backlog_ns = 0.0

@@ -147,4 +147,6 @@ def _stragglers(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
                 entry["basis"] = "measured" if charge.get("basis") == "measured" else entry["basis"]
                 if gpu_throttling.CAUSE.name in (charge["cause"], charge.get("behind", {}).get("cause")):
                     entry["why"] = gpu_throttling.CAUSE.name
-    return sorted(found.values(), key=lambda entry: -entry["lost_ms"])
+    # One that cost less in all than a single request takes is no reason to drain a replica.
+    least_ms = np.median([verdict.latency_ms for verdict, _ in verdicts])
+    return sorted((each for each in found.values() if each["lost_ms"] >= least_ms), key=lambda each: -each["lost_ms"])

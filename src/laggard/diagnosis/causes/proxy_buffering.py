@@ -5,6 +5,8 @@ The engine works on meanwhile, so this costs the first token and the gaps much, 
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from laggard.diagnosis.causes.base import OWN, Cause, Finder, Found, Stretch
 from laggard.diagnosis.clumps import MIN_CLUMP, Clumps, clumps_of
 from laggard.diagnosis.scene import Scene, median
@@ -12,16 +14,14 @@ from laggard.records.groups import grouped
 from laggard.records.rows import Request
 
 MIN_SHARE = 0.5  # Of the streams on a route.
+MIN_CHUNK_NS = 1_000_000  # No engine makes chunks faster. Quicker ones were sent at once, as by a cache or a mock.
+MIN_STREAM_NS = 20_000_000
 
 
 def _finds(scene: Scene) -> Finder | None:
     streams = [each for each in scene.evidence.requests if each.observer == "client" and each.gap_counts]
     streams = [each for each in streams if sum(each.gap_counts) >= MIN_CLUMP]
-    buffered = {
-        route
-        for route, own in grouped(streams, lambda request: request.route).items()
-        if sum(clumps_of(request) is not None for request in own) >= MIN_SHARE * len(own)
-    }
+    buffered = {route for route, own in grouped(streams, lambda request: request.route).items() if _is_buffered(own)}
     if not buffered:
         return None
     paces = [_chunk_ns(each, clumps) for each in streams if (clumps := clumps_of(each)) and clumps.number > 2]
@@ -43,6 +43,17 @@ def _finds(scene: Scene) -> Finder | None:
         yield Found(ns, {}, "measured") if request.first_token_ns else Found(ns, {}, also_from=OWN)
 
     return find
+
+
+def _is_buffered(streams: list[Request]) -> bool:
+    """Most came in clumps, and their chunks took time to make: a longer stream took longer."""
+    clumped = sorted((sum(each.gap_counts), each.end_ns - each.start_ns) for each in streams if clumps_of(each))
+    if len(clumped) < MIN_SHARE * len(streams):
+        return False
+    third = max(1, len(clumped) // 3)
+    short, long = np.median(clumped[:third], axis=0), np.median(clumped[-third:], axis=0)
+    chunks, ns = long - short if long[0] >= 2 * short[0] else np.median(clumped, axis=0)
+    return bool(ns >= max(MIN_CHUNK_NS * chunks, MIN_STREAM_NS))
 
 
 def _chunk_ns(request: Request, clumps: Clumps) -> float:

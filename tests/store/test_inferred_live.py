@@ -1,0 +1,59 @@
+"""What is inferred from files is inferred by the collector too, which reads its evidence from the store."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from laggard.codec import Batch
+from laggard.collector.evaluator import Evaluator
+from laggard.records.rows import TABLES, Records
+from laggard.records.summary import TimeRange
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.migrate import migrate
+from laggard.store.write import write_batch
+from tests.diagnosis.test_inferred import CASES
+from tests.support.rows import request
+
+
+@pytest.fixture(scope="module")
+def lost_ms(tmp_path_factory):
+    """Stores records, has them judged, and gives the most that a request lost to each cause."""
+
+    def judge(records):
+        for table in (name for name in TABLES if read.has_rows(database, name, TimeRange())):
+            database.command(f"TRUNCATE TABLE {table}")
+        write_batch(database, Batch(str(id(records)), 0, records))
+        evaluator, most = Evaluator(database), {}
+        while not evaluator.evaluate():
+            pass
+        verdicts = read.page(database, "verdicts", TimeRange())[0]
+        assert len(verdicts) == len(records.requests)
+        for verdict in verdicts:
+            for cause, *ms in zip(verdict.causes, verdict.cause_ms, verdict.cause_ttft_ms, strict=True):
+                most[cause] = max(most.get(cause, 0), *ms)
+        return most
+
+    with closing(Database.embedded(tmp_path_factory.mktemp("store"))) as database:
+        migrate(database)
+        yield judge
+
+
+@pytest.mark.parametrize("cause", ["zombie_request", "replica_imbalance", "cpu_fallback"])
+def test_it_is_found_through_the_store(lost_ms, cause):
+    assert lost_ms(CASES[cause][0]())[cause] > 100
+
+
+def test_a_scraped_engines_full_cache_is_not_another_replicas(lost_ms):
+    records = CASES["kv_full"][0]()
+    records.gauges = [replace(gauge, replica="scraped") for gauge in records.gauges]
+    records.requests.append(replace(records.requests[0], id="its own", replica="scraped"))
+    for row in records.requests[:-1]:
+        row.replica = "odd \\ '\n\t\0 %s {x}"
+    assert lost_ms(records).keys() & {"kv_full", "queueing"} == {"queueing"}
+
+
+def test_requests_that_are_days_apart_all_get_their_verdicts(lost_ms, monkeypatch):
+    monkeypatch.setattr("laggard.collector.evaluator.MAX_WINDOWS", 2)
+    lost_ms(Records([request(f"r{day}", 10**18 + day * 86_400 * 10**9)[0] for day in range(3)]))
