@@ -1,0 +1,33 @@
+"""`laggard whatif`."""
+
+import argparse
+import json
+
+from laggard.cli.sources import collector_of, time_range
+from laggard.cli.whatif_text import render_whatif
+from laggard.client import Json
+from laggard.records.selection import Selection
+
+
+def whatif(args: argparse.Namespace) -> int:
+    if client := collector_of(args):
+        asked = {name: "\n".join(getattr(args, name)) for name in ("fan_out", "hedge", "without")}
+        found = client.get("whatif", **time_range(args)._asdict(), **asked)
+    else:
+        found = _of_files(args)
+    print(json.dumps(found) if args.json else render_whatif(found))
+    return 0
+
+
+def _of_files(args: argparse.Namespace) -> Json:
+    from laggard.cli.files import open_files
+    from laggard.cli.files_timings import timings_of_files
+    from laggard.reports.sample import ALL_UP_TO
+    from laggard.reports.timings.table import IN_MEMORY
+    from laggard.reports.whatif.answer import needs_verdicts, what_if
+    from laggard.reports.whatif.asked import parse_asked
+
+    asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args, of_files=True)
+    with open_files(args) as files:
+        diagnosed = ALL_UP_TO if needs_verdicts(asked) else 0
+        return what_if(*timings_of_files(files, time, Selection(), IN_MEMORY, diagnosed), asked)

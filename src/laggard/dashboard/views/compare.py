@@ -1,0 +1,123 @@
+"""Did the change help?"""
+
+import time
+
+import streamlit as st
+
+from laggard.client import Json
+from laggard.dashboard import charts, compare_charts, page, state, tables
+from laggard.dashboard.text import as_html, html_sentence
+from laggard.records.latency import TITLES
+from laggard.records.selection import LABEL_PREFIX, is_selector
+from laggard.records.summary import TimeRange
+from laggard.units import number
+
+SIDES = ("before", "after")
+BY_TIME = "time"
+ROW_PX = 18
+MAX_CAUSES = 6
+NOW_STEP_NS = 5 * 10**9  # So that a click which changes only a chart finds the answer cached.
+
+
+def draw() -> None:
+    parameters, names = choose_sides()
+    found = page.ask("compare", **parameters)
+    if not any(found[side][count] for side in SIDES for count in ("requests", "failed", "cancelled")):
+        page.no_requests()
+        return
+    draw_verdict(found, names)
+    if found["metrics"]:
+        left, right = st.columns([4, 3], gap="medium")
+        with left:
+            draw_intervals(found)
+        with right:
+            draw_distributions(found)
+            draw_causes(found["causes"])
+    st.html(f'<ul class="lines">{"".join(f"<li>{html_sentence(note)}</li>" for note in found["notes"])}</ul>')
+
+
+def choose_sides() -> tuple[dict[str, object], list[str]]:
+    """The parameters of the question, and a name for each side."""
+    values: dict[str, list[str]] = page.ask_context()["filters"]
+    keys = [key for key in values if len(values[key]) > 1 and key != "shape"]
+    keys += [key for key in [state.get("by")] if is_selector(key)]
+    kinds = {BY_TIME: "This range with the one before"}
+    kinds |= {key: f"Two values of {key.removeprefix(LABEL_PREFIX)}" if "." in key else f"Two {key}s" for key in keys}
+    first, *others = st.columns(3)
+    with first:
+        by = page.choose("Compare", "by", kinds)
+    if by == BY_TIME:
+        return _two_ranges()
+    # Keys of each kind's own, so that a replica's name is never taken for a model's.
+    url_keys = [f"{side}.{by}" for side in SIDES]
+    options = list(dict.fromkeys([*values.get(by, ()), *filter(None, map(state.get, url_keys))]))
+    if not options:
+        return _two_ranges()
+    chosen = []
+    for column, side, key, default in zip(others, SIDES, url_keys, options * 2, strict=False):
+        with column:
+            chosen.append(page.choose(side.capitalize(), key, dict(zip(options, options, strict=True)), default))
+    return dict(zip(url_keys, chosen, strict=True)), [f"{by.removeprefix(LABEL_PREFIX)} {each}" for each in chosen]
+
+
+def _two_ranges() -> tuple[dict[str, object], list[str]]:
+    start_ns, end_ns = state.time_range()
+    if not state.is_fixed():
+        start_ns -= start_ns % NOW_STEP_NS
+    after = TimeRange(start_ns, max(start_ns, min(end_ns, time.time_ns() // NOW_STEP_NS * NOW_STEP_NS)))
+    before = TimeRange(max(0, 2 * after.start_ns - after.end_ns), after.start_ns)
+    ranges = dict(zip(SIDES, (before, after), strict=True))
+    parameters = {f"{side}.{edge}": t_ns for side, span in ranges.items() for edge, t_ns in span._asdict().items()}
+    return parameters, [state.span_text(*span) for span in ranges.values()]
+
+
+def draw_verdict(found: Json, names: list[str]) -> None:
+    colour, _ = compare_charts.LOOKS[found["verdict"]]
+    verdict, colon, rest = found["summary"].partition(":")
+    sides = [
+        f"<b>{side.capitalize()}</b> {as_html(name)}: {found[side]['requests']:,} completed"
+        + f", {found[side]['failed']:,} failed" * bool(found[side]["failed"])
+        for side, name in zip(SIDES, names, strict=True)
+    ]
+    advice = " Pick a shorter range, or drag over the time after a change on the overview." * (
+        found["reason"] == "empty" and state.get("by", BY_TIME) == BY_TIME
+    )
+    st.html(
+        f'<div style="border-left:4px solid {colour};background:{colour}1f;border-radius:6px;padding:0.5rem 0.9rem">'
+        f'<p style="font-size:1.05rem"><b>{as_html(verdict)}{colon}</b>{as_html(rest)}{advice}</p>'
+        f'<p style="font-size:0.8rem;opacity:0.8">{" &emsp; ".join(sides)}</p></div>'
+    )
+
+
+def draw_intervals(found: Json) -> None:
+    mix = ", at an equal mix" * found["mix"]["reweighted"]
+    page.section("Change", f"{found['confidence']:.0%} intervals{mix}. The band is ±{found['trivial']:.0%}")
+    figure = compare_charts.forest(found["metrics"], found["trivial"])
+    charts.draw(figure, "forest", max(260, 110 + ROW_PX * len(found["metrics"])))
+
+
+def draw_distributions(found: Json) -> None:
+    page.section("Distributions", "at an equal mix" * found["mix"]["reweighted"])
+    titles = {metric: TITLES[metric].rpartition("(")[2].rstrip(")") for metric in found["distributions"]}
+    changed = [row["metric"] for row in found["metrics"] if row["verdict"] in ("worse", "better")]
+    metric = page.choose("Metric", "metric", titles, next(iter(changed), None), buttons=True)
+    charts.draw(compare_charts.distributions(found["distributions"][metric]), "distributions", 215)
+
+
+def draw_causes(causes: list[Json]) -> None:
+    page.section("Causes", "ms in each of the slowest requests, and in the average one")
+    if not causes:
+        st.caption("None grew or shrank, or one side has no verdicts yet.")
+    rows: list[dict[str, tables.Value]] = [
+        {
+            "Cause": tables.Cell(each["cause"], cause=each["cause"]),
+            "Change": each["change"],
+            "Slowest": f"{number(each['before_tail_ms'])} → {number(each['after_tail_ms'])}",
+            "Average": f"{number(each['before_ms'])} → {number(each['after_ms'])}",
+        }
+        for each in causes[:MAX_CAUSES]
+    ]
+    tables.table(rows, "causes", text_columns=2)
+
+
+page.show("Compare", draw, live=False)

@@ -1,0 +1,105 @@
+"""A comparison in words."""
+
+import math
+
+from laggard.records.latency import TITLES
+from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.comparing.changes import TRIVIAL, Json
+from laggard.units import duration
+
+_SIDES = ("before", "after")
+_NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap", "e2e": "end-to-end"}
+
+
+def summary(found: Json) -> str:
+    verdict, reason = found["verdict"], found["reason"]
+    if verdict == "inconclusive":
+        return f"Inconclusive: {_doubt(found)}"
+    if verdict == "unchanged":
+        return f"Unchanged: every percentile compared is surely within ±{TRIVIAL:.0%}."
+    directions = ("worse", "better") if verdict == "mixed" else (verdict,)
+    said = [_clause(found, direction) for direction in directions]
+    mix = found["mix"]
+    scope = ", by TTFT alone" if mix["little_common"] else ", at an equal mix of shapes" * mix["reweighted"]
+    return f"{verdict.capitalize()}{scope * (reason == 'latency')}: {', but '.join(said)}.{_cause(found)}"
+
+
+def _clause(found: Json, direction: str) -> str:
+    rows = [row for row in found["metrics"] if row["verdict"] == direction]
+    said = [_moved(found["failures"], "failures")] if found["failures"]["verdict"] == direction else []
+    return " and ".join(said + ([_row(max(rows, key=_telling))] if rows else []))
+
+
+def _telling(row: Json) -> tuple[bool, float]:
+    """The change that is surely the largest, of P99 if there is one."""
+    near, _ = sorted(map(abs, row["change_interval_ms"]))
+    return row["percentile"] == "p99", near / max(row["before_ms"], row["after_ms"])
+
+
+def _row(row: Json) -> str:
+    verb = "rose" if row["after_ms"] > row["before_ms"] else "fell"
+    figures = f"from {duration(row['before_ms'])} to {duration(row['after_ms'])}"
+    return f"{_NAMES[row['metric']]} {row['percentile'].upper()} {verb} {figures}"
+
+
+def _moved(shares: Json, what: str) -> str:
+    verb = "rose" if shares["after_share"] > shares["before_share"] else "fell"
+    return f"{what} {verb} from {shares['before_share']:.2%} to {shares['after_share']:.2%} of requests"
+
+
+def _cause(found: Json) -> str:
+    change = "shrank" if found["verdict"] == "better" else "grew"
+    main = next((each["cause"] for each in found["causes"] if each["change"] == change), UNEXPLAINED)
+    return "" if main == UNEXPLAINED or found["reason"] != "latency" else f" The cause that {change} most is {main}."
+
+
+def _doubt(found: Json) -> str:
+    match found["reason"]:
+        case "empty":
+            empty = [side for side in _SIDES if not any(found[side][n] for n in ("requests", "failed", "cancelled"))]
+            return f"there are no requests {' or '.join(empty)}."
+        case "shapes":
+            return "the two sides have too few shapes in common. Send both the same prompt and output lengths."
+        case "no_metric":
+            return "no latency was measured on both sides."
+        case "failures":
+            return f"{_moved(found['failures'], 'failures')}, in too few bursts to be sure. Find out why, or run again."
+        case "cancellations":
+            return f"{_moved(found['cancellations'], 'cancellations')}, which may hide the slowest."
+        case "rise":
+            rise = _row(max(found["metrics"], key=lambda row: row["after_ms"] / (row["before_ms"] or math.inf)))
+            return f"{_clause(found, 'better')}, but {rise}, which may be chance. {_needed(found)}"
+        case "too_few":
+            return f"there are too few requests for a P99. It takes at least {found['requests_needed']:,} a side."
+    return f"no change stands out, and one of {TRIVIAL:.0%} cannot be ruled out. {_needed(found)}"
+
+
+def _needed(found: Json) -> str:
+    medians = max((row["requests_needed"] or 0 for row in found["metrics"] if row["percentile"] == "p50"), default=0)
+    sooner = f", or {medians:,} for the medians" if 0 < medians < found["requests_needed"] else ""
+    return f"It takes about {found['requests_needed']:,} requests a side to settle every percentile{sooner}."
+
+
+def notes(found: Json, one_sided: list[str]) -> list[str]:
+    mix, said = found["mix"], []
+    left_out = " and ".join(f"{mix['left_out'][side]:.1%} of the requests {side}" for side in _SIDES)
+    if mix["little_common"]:
+        compared = "only TTFT, which needs just the prompts in common," if found["metrics"] else "no latency"
+        said.append(f"The other side lacks the shapes of {left_out}, so {compared} is compared.")
+    elif mix["reweighted"]:
+        said.append(
+            "The mixes of shapes differ, so figures and intervals are at an equal mix. "
+            f"Left out, as the other side lacks their shapes: {left_out}."
+        )
+    elif not mix["known"] and found["metrics"]:
+        said.append("Lengths are not known on both sides, so a change in their mix would pass for a change in speed.")
+    lowest: dict[str, list[str]] = {}
+    for metric in dict.fromkeys(each["metric"] for each in found["too_few"]):
+        percentile = next(each["percentile"] for each in found["too_few"] if each["metric"] == metric)
+        lowest.setdefault(percentile.upper(), []).append(_NAMES[metric])
+    if lowest:
+        listed = "; ".join(f"{name} of {', '.join(metrics)}" for name, metrics in lowest.items())
+        said.append(f"Too few requests to compare from {listed}.")
+    if one_sided:
+        said.append(f"Measured on one side only: {', '.join(TITLES[metric] for metric in one_sided)}.")
+    return said + [f"{side.capitalize()} rests on {found[side]['sample']}." for side in _SIDES if found[side]["sample"]]

@@ -1,0 +1,52 @@
+"""Timings from the store."""
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, floats
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from laggard.reports.sample import reweighted
+from laggard.reports.timings.causes import Charged, cause_times
+from laggard.reports.timings.table import COLUMNS, LATENCIES, PORTABLE, SIZES, Timings, Values, bin_ms, gaps_of
+from laggard.store.comparing import Sampler, charges
+from laggard.store.database import Database
+
+GAP_REQUESTS = 4000
+SLOWEST_KEPT = 100
+
+
+def stored_timings(database: Database, time: TimeRange, selection: Selection) -> Timings:
+    sampler = Sampler(database, time, selection)
+    lots, ends_ns, *columns = sampler.requests(SIZES, LATENCIES, PORTABLE.requests)
+    table = np.column_stack([floats(column) for column in columns]).reshape(-1, len(COLUMNS))
+    timings = Timings(table, _gaps(sampler, lots), sampler.outcomes)
+    # Rows may have arrived since they were counted.
+    timings.outcomes["completed"] = timings.outcomes.get("completed", 0) + max(0, len(timings) - timings.total)
+    timings.causes = cause_times(_charged(database, np.array(ends_ns, dtype=np.int64), timings.column("e2e")))
+    return timings
+
+
+def _gaps(sampler: Sampler, lots: list[int]) -> Values:
+    row_of = {lot: row for row, lot in enumerate(lots)}
+    rows, ms, times, room = [], [], [], PORTABLE.gaps
+    for lot, bins, counts in sampler.gaps(GAP_REQUESTS):
+        if lot in row_of and (room := room - len(bins)) >= 0:
+            rows.append(row_of[lot])
+            ms.append(floats(map(bin_ms, bins)))
+            times.append(floats(counts))
+    return gaps_of(rows, ms, times)
+
+
+def _charged(database: Database, ends_ns: Array, e2e_ms: Array) -> list[Charged]:
+    """The verdicts on the slowest, and on ever fewer of the faster."""
+    timed = ~np.isnan(e2e_ms)
+    if not timed.any():
+        return []
+    ends_ns, e2e_ms = ends_ns[timed], e2e_ms[timed]
+    weights = reweighted([e2e_ms], np.ones(e2e_ms.size), SLOWEST_KEPT)
+    wanted = {(int(ends_ns[n]), float(e2e_ms[n])): float(weights[n]) for n in np.flatnonzero(weights)}
+    return [
+        Charged(wanted.pop((end_ns, latency_ms)), latency_ms, causes, cause_ms)
+        for end_ns, latency_ms, causes, cause_ms in charges(database, [end_ns for end_ns, _ in wanted])
+        if (end_ns, latency_ms) in wanted
+    ]

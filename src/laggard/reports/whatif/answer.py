@@ -1,0 +1,58 @@
+"""All the what-ifs that were asked."""
+
+from laggard.records.rows import Verdict
+from laggard.reports.timings.table import Timings
+from laggard.reports.whatif import fan_out, hedge
+from laggard.reports.whatif.asked import Asked, Delay
+from laggard.reports.whatif.tail import Json
+from laggard.reports.whatif.without import Without
+
+WAITED_FOR = ("ttft", "e2e")
+DEFAULT_CALLS, DEFAULT_DELAY = 10, Delay(level=0.95)
+
+
+def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked) -> Json:
+    """`verdicts` are on completed requests, each with its weight. If nothing is asked, one of each kind is."""
+    without = Without(verdicts) if verdicts and needs_verdicts(asked) else None
+    notes = _notes(timings, undiagnosed=needs_verdicts(asked) and not verdicts)
+    if not any(asked):
+        asked = Asked([DEFAULT_CALLS], [DEFAULT_DELAY], without.likeliest() if without else [])
+    metrics = [metric for metric in WAITED_FOR if timings.values(metric).ms.size]
+    fan_outs = [
+        {
+            "calls": calls,
+            "latency_ms": {metric: fan_out.fan_out(timings, metric, calls) for metric in metrics},
+            "assumptions": fan_out.ASSUMPTIONS,
+        }
+        for calls in asked.fan_outs
+    ]
+    hedges = [
+        {
+            "percentile": delay.level and f"p{100 * delay.level:g}",
+            "latency_ms": {metric: hedge.hedge(timings, metric, delay) for metric in metrics},
+            "assumptions": hedge.ASSUMPTIONS,
+        }
+        for delay in asked.hedges
+    ]
+    return {
+        "requests": timings.outcomes.get("completed", 0),
+        "fan_out": fan_outs if metrics else [],
+        "hedge": hedges if metrics else [],
+        "without": [without.answer(name) for name in asked.without] if without else [],
+        "notes": notes,
+    }
+
+
+def needs_verdicts(asked: Asked) -> bool:
+    return bool(asked.without) or not any(asked)
+
+
+def _notes(timings: Timings, undiagnosed: bool) -> list[str]:
+    if not timings.values("e2e").ms.size and not timings.values("ttft").ms.size:
+        return ["There are no completed requests with times."]
+    notes = ["No request has a verdict yet, so nothing can be taken away."] * undiagnosed
+    if others := timings.total - timings.outcomes.get("completed", 0):
+        notes.append(f"{others:,} of {timings.total:,} requests did not complete, and are left out.")
+    if len(timings) < timings.total:
+        notes.append(f"This rests on {timings.sample_note()}, so requests in a row lie further apart than they did.")
+    return notes

@@ -1,0 +1,31 @@
+"""The wait for the slowest of several calls."""
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.reports.timings.table import Timings
+from laggard.reports.whatif.tail import SHOWN, Json, figures, tail_of
+
+ASSUMPTIONS = [
+    "Each call is like a measured request, and the extra calls slow nothing down.",
+    "Independent: the calls have nothing in common. Close in time: they fare like as many requests in a row.",
+]
+
+
+def fan_out(timings: Timings, metric: str, calls: int) -> Json:
+    ms = timings.values(metric).ms
+    # All N are under a value as often as one is, to the power of N.
+    levels = [level ** (1 / calls) for level in SHOWN.values()]
+    return {
+        "measured": tail_of(ms, ms.size),
+        "independent": figures(np.quantile(ms, levels), ms.size, levels),
+        "close_in_time": tail_of(slowest_in_a_row(ms, calls), ms.size / calls) if ms.size >= calls else None,
+    }
+
+
+def slowest_in_a_row(ms: Array, calls: int) -> Array:
+    """The largest of each `calls` neighbours, by doubling the reach."""
+    reach = 1
+    while step := min(reach, calls - reach):
+        ms, reach = np.maximum(ms[:-step], ms[step:]), reach + step
+    return ms

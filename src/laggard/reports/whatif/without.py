@@ -1,0 +1,120 @@
+"""P99 without a cause, or without a tenant."""
+
+import json
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, floats
+from laggard.diagnosis.causes import BY_NAME
+from laggard.errors import LaggardError
+from laggard.records.rows import Verdict
+from laggard.records.summary import LEVELS
+from laggard.records.verdicts import Charge, Culprit
+from laggard.reports.contrast import weighted_quantile
+from laggard.reports.figures import enough_for
+from laggard.reports.whatif.asked import TENANT
+from laggard.reports.whatif.tail import Json
+from laggard.reports.without import Metric, led_to_queues, p99_without
+
+OF_A_CAUSE = [
+    "Each request loses the time that its verdict gives this cause.",
+    "Those that it hit also met its backlog, so they get the usual load instead.",
+]
+OF_A_TENANT = [
+    "The tenant's requests are gone, and the others lose the time that their verdicts blame on it.",
+    "A verdict names only the largest culprits; the rest of a delay is shared out as among those.",
+]
+_FIELDS = {
+    "ttft": ("ttft_ms", "cause_ttft_ms"),
+    "max_gap": ("max_gap_ms", "cause_gap_ms"),
+    "e2e": ("latency_ms", "cause_ms"),
+}
+
+
+class Without:
+    def __init__(self, sample: list[tuple[Verdict, int]]) -> None:
+        self._verdicts, self._weights = [verdict for verdict, _ in sample], floats(weight for _, weight in sample)
+        every = {name: Metric(self._verdicts, self._weights, *fields) for name, fields in _FIELDS.items()}
+        self._metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
+        self._blame = [_blame(verdict) for verdict in self._verdicts]
+
+    def likeliest(self) -> list[str]:
+        """The cause and the tenant that cost the tail most."""
+        e2e = self._metrics["e2e"]
+        shares = {name: e2e.share(ms) for name, ms in e2e.parts.items() if name in BY_NAME}
+        blamed: defaultdict[str, float] = defaultdict(float)
+        for row in np.flatnonzero(e2e.in_tail):
+            for (cause, tenant), share in self._blame[row].items():
+                blamed[TENANT + tenant] += share * e2e.parts[cause][row] * self._weights[row]
+        alone = len({verdict.tenant for verdict in self._verdicts}) < 2
+        return [max(by, key=by.__getitem__) for by in (shares, {} if alone else blamed) if any(by.values())]
+
+    def answer(self, name: str) -> Json:
+        return self._tenant(name.removeprefix(TENANT)) if name.startswith(TENANT) else self._cause(name)
+
+    def _cause(self, name: str) -> Json:
+        met = any(name in verdict.causes for verdict in self._verdicts)
+        now = {metric: each.p99(each.ms) for metric, each in self._metrics.items()}
+        then = p99_without(name, self._metrics, led_to_queues(self._verdicts).get(name)) if met else now
+        assumptions = OF_A_CAUSE if met else ["No verdict names this cause. It was absent, or could not be seen."]
+        everyone = np.ones(len(self._verdicts), dtype=bool)
+        return {"cause": name, "p99_ms": self._figures(then, everyone), "assumptions": assumptions}
+
+    def _tenant(self, tenant: str) -> Json:
+        stay = np.array([verdict.tenant != tenant for verdict in self._verdicts])
+        blame = [
+            (n, cause, share)
+            for n, own in enumerate(self._blame)
+            for (cause, who), share in own.items()
+            if who == tenant
+        ]
+        if stay.all() and not blame:
+            known = Counter(verdict.tenant for verdict in self._verdicts if verdict.tenant).most_common(5)
+            fix = (
+                f"give one such as {', '.join(repr(name[:40]) for name, _ in known)}" if known else "none has a tenant"
+            )
+            raise LaggardError(f"no diagnosed request is of tenant {tenant[:40]!r}; {fix}")
+        then = {}
+        for name, metric in self._metrics.items():
+            ms = metric.ms.copy()
+            for row, cause, share in blame:
+                ms[row] -= share * metric.parts[cause][row]
+            if (left := stay & ~np.isnan(ms)).any():
+                then[name] = weighted_quantile(np.maximum(ms[left], 0), self._weights[left], LEVELS["p99"])
+        share_of_requests = round(float(self._weights[~stay].sum() / self._weights.sum()), 4)
+        found = {"tenant": tenant, "share_of_requests": share_of_requests, "p99_ms": self._figures(then, stay)}
+        return found | {"assumptions": OF_A_TENANT}
+
+    def _figures(self, then: dict[str, float], stay: Array) -> Json:
+        return {
+            name: {
+                "measured": round(metric.p99(metric.ms), 3),
+                "without": round(then[name], 3) if name in then else None,
+                "too_few": bool(self._weights[stay & ~np.isnan(metric.ms)].sum() < enough_for(LEVELS["p99"])),
+            }
+            for name, metric in self._metrics.items()
+        }
+
+
+def _blame(verdict: Verdict) -> dict[tuple[str, str], float]:
+    """By cause and tenant, the share of that cause's time."""
+    shares: dict[tuple[str, str], float] = {}
+    charges: list[Charge] = json.loads(verdict.detail) if '"tenant"' in verdict.detail else []
+    for charge in charges:
+        behind = charge.get("behind")
+        # What a queue formed behind has its part first. Those who stood in the queue share the rest.
+        part = min(1.0, behind["ms"] / charge["ms"]) if behind and charge["ms"] else 0.0
+        upset = behind.get("culprits", []) if behind else []
+        for culprits, whole in ((upset, part), (charge.get("culprits", []), 1 - part)):
+            for tenant, share in _by_tenant(culprits).items():
+                shares[charge["cause"], tenant] = shares.get((charge["cause"], tenant), 0) + whole * share
+    return shares
+
+
+def _by_tenant(culprits: list[Culprit]) -> dict[str, float]:
+    total_ms, shares = sum(each.get("ms", 0) for each in culprits), defaultdict[str, float](float)
+    for culprit in culprits if total_ms else ():
+        if tenant := culprit.get("tenant"):
+            shares[tenant] += culprit.get("ms", 0) / total_ms
+    return shares

@@ -1,0 +1,71 @@
+"""Samples the requests of a range, in time order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from laggard.records.rows import OUTCOMES
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from laggard.store.database import Database
+from laggard.store.read import chosen
+
+SCANNED_ROWS = 400_000  # Of more than these, only STRETCHES evenly spaced runs of requests are read.
+STRETCHES = 96
+GAPS_EVERY = 4  # Sketches are wide, so they come from only some of the stretches.
+_LOTS = 2**53
+_LOT = f"cityHash64(start_ns, end_ns) % {_LOTS}"
+
+
+class Sampler:
+    """Each request has a lot, the same in every query, and a sample is those with the lowest."""
+
+    def __init__(self, database: Database, time: TimeRange, selection: Selection) -> None:
+        self._database = database
+        self._chosen, self._parameters = chosen("requests", time, selection)
+        self.outcomes: dict[str, int] = dict(self._rows("outcome, count()", "GROUP BY outcome ORDER BY outcome"))
+        self._total = sum(self.outcomes.values())
+        self._stretches = self._find_stretches() if self._total > SCANNED_ROWS else []
+
+    def requests(self, sizes: Sequence[str], latencies: Sequence[str], most: int) -> list[list[Any]]:
+        """Columns: lot, end, start in ms, the outcome's place in OUTCOMES, the sizes and the latencies."""
+        columns = [
+            *(_LOT, "end_ns", "if(clock = 'none', NULL, start_ns / 1e6)"),
+            f"indexOf({list(OUTCOMES)}, toString(outcome)) - 1",
+            *sizes,
+            *(f"if(outcome = 'completed', {name}_ms, NULL)" for name in latencies),
+        ]
+        # Without a clock, the ends were laid out in the file's order.
+        order = f"ORDER BY if(clock = 'none', end_ns, start_ns), end_ns LIMIT {2 * most}"
+        rows = self._rows(", ".join(columns), f"AND {self._sampled(self._stretches, most)} {order}")
+        return [list(column) for column in zip(*rows, strict=True)] or [[] for _ in columns]
+
+    def gaps(self, most: int) -> list[tuple[int, list[int], list[int]]]:
+        """The lot and the sketch of completed requests, lowest lot first."""
+        sampled = self._sampled(self._stretches[::GAPS_EVERY], most)
+        clauses = f"AND {sampled} AND outcome = 'completed' AND max_gap_ms IS NOT NULL ORDER BY lot LIMIT {2 * most}"
+        return self._rows(f"{_LOT} AS lot, gap_bins, gap_counts", clauses)
+
+    def _find_stretches(self) -> list[tuple[int, int]]:
+        """Spaced by requests and not by time, so that idle hours take none."""
+        half = SCANNED_ROWS / self._total / 2
+        levels = ", ".join(str((n + 0.5 + side) / STRETCHES) for n in range(STRETCHES) for side in (-half, half))
+        [(edges,)] = self._rows(f"quantilesDeterministic({levels})(end_ns, toUInt64(end_ns))", "")
+        return [(int(first), int(last)) for first, last in zip(edges[::2], edges[1::2], strict=True)]
+
+    def _sampled(self, stretches: list[tuple[int, int]], most: int) -> str:
+        rows = SCANNED_ROWS * len(stretches) / STRETCHES if stretches else self._total
+        inside = " OR ".join(f"end_ns BETWEEN {first} AND {last}" for first, last in stretches) or "1"
+        return f"({inside}) AND {_LOT} < {round(_LOTS * most / max(rows, most))}"
+
+    def _rows(self, columns: str, clauses: str) -> list[Any]:
+        sql = f"SELECT {columns} FROM requests WHERE {self._chosen} {clauses}"
+        return self._database.rows(sql, **self._parameters)
+
+
+def charges(database: Database, ends_ns: list[int]) -> list[tuple[int, float, list[str], list[float]]]:
+    """The end, latency, causes and their times in the verdicts on the requests that ended then."""
+    sql = (
+        "SELECT end_ns, latency_ms, causes, cause_ms FROM verdicts WHERE end_ns IN {ends:Array(Int64)} "
+        "AND outcome = 'completed' ORDER BY end_ns, latency_ms LIMIT 1 BY end_ns, latency_ms"
+    )
+    return database.rows(sql, ends=ends_ns)
