@@ -1,70 +1,123 @@
-"""How long does each rank take for a step, and how is its GPU?"""
+"""Which rank or GPU holds the others up, and what was it doing then?"""
 
 import streamlit as st
 
 from laggard.client import Json
-from laggard.dashboard import charts, page
+from laggard.dashboard import charts, fleet_charts, page, state, tables
+from laggard.dashboard.tables import Cell, Value
+from laggard.dashboard.text import as_html, html_sentence
+from laggard.records.summary import UNDER_CUDA
 from laggard.units import duration
 
-GPU_PANELS = {"sm_clock_mhz": "SM clock (MHz)", "temperature_c": "Heat (°C)", "power_w": "Power (W)"}
+COLUMNS = {
+    "lag_percent": "Lag %",
+    "clock_below_percent": "Clock below peers %",
+    "step_ms": "Step ms",
+    "sm_clock_mhz": "Clock MHz",
+    "temperature_c": "Heat °C",
+    "power_w": "Power W",
+    "memory_gib": "Memory GiB",
+}
+NOTHING = (
+    "Start the engine with `laggard run -- vllm serve MODEL` and send it traffic, or pick a longer range. "
+    "On a machine with a GPU, `laggard doctor` says why it gives no readings."
+)
 
 
-def draw(report: Json) -> None:
-    for each in report["stragglers"]:
-        where = f"Rank {each['rank']} of {each['replica']}" + (f", on {each['gpu'][:12]}," if each["gpu"] else "")
-        why = f"; behind it {each['why']}" if each["why"] else ""
-        st.warning(page.as_text(f"{where} cost requests {duration(each['lost_ms'])} ({each['basis']}{why})."))
-    st.subheader("Step times", anchor=False)
-    if report["ranks"]:
-        _ranks(report["ranks"])
-    else:
-        st.info("No rank's steps in this range. Start the engine with `laggard run` and send it traffic.")
-    st.subheader("GPUs", anchor=False)
-    if report["gpus"]:
-        _gpus(report["gpus"])
-    else:
-        st.info("No GPU readings in this range. On a machine with a GPU, `laggard doctor` says why.")
+def draw() -> None:
+    fleet = page.ask("fleet", lines=state.get("lines"))
+    if not fleet["devices"] and not fleet.get("panels"):
+        advice = "Clear the filters, or pick a longer range." if state.selection().pairs() else NOTHING
+        st.html(f'<p class="notice"><b>No ranks\' steps or GPU readings in this range.</b> {html_sentence(advice)}</p>')
+        return
+    _stragglers(fleet)
+    if fleet["panels"] or fleet["maps"]:
+        page.section("Over time", _how_drawn(fleet))
+        figure, height = fleet_charts.over_time(fleet)
+        charts.draw_over_time(figure, "fleet", height)
+    _devices(fleet)
+    page.not_visible(_not_visible(fleet["devices"]))
 
 
-def _ranks(ranks: list[Json]) -> None:
-    several = len({rank["replica"] for rank in ranks}) > 1
-
-    def name(rank: Json) -> str:
-        return f"{rank['replica']} rank {rank['rank']}" if several else f"rank {rank['rank']}"
-
-    panels, kinds = {"step_p50_ms": "Step P50 (ms)", "step_p99_ms": "Step P99 (ms)"}, {"step_ms": "step"}
-    if any(rank["collective_ms"] and rank["collective_ms"]["max"] for rank in ranks):
-        panels["collective_p50_ms"], kinds["collective_ms"] = "Collectives P50 (ms)", "in collectives"
-        st.caption("Ranks wait for each other, so their steps are alike. The slow one waits least in collectives.")
-    charts.draw(charts.over_time(page.ask("timeline", of="ranks"), panels, name), "ranks", 60 + 140 * len(panels))
-    rows = [
-        {"Rank": name(rank), "GPU": rank["gpu"] or "-", "Time": title, **page.percentile_cells(rank[kind])}
-        for kind, title in kinds.items()
-        for rank in ranks
-    ]
-    page.table(rows, text_columns=3)
-    st.caption(page.ROUGH)
+def _stragglers(fleet: Json) -> None:
+    if stragglers := fleet["stragglers"]:
+        estimate = " Estimated from a sample." * stragglers[0]["estimated"]
+        page.section("Stragglers", f"By the time that requests lost to each, added up.{estimate}")
+        tables.table(list(map(_straggler_row, stragglers)), "stragglers", text_columns=5, height=150)
+    elif any(device["rank"] is not None for device in fleet["devices"]):
+        limit = " Lag itself is not measured here." * (not any(each["lag_basis"] for each in fleet["devices"]))
+        st.html(f"<p><b>No request's verdict blames a rank or a GPU in this range.</b>{as_html(limit)}</p>")
 
 
-def _gpus(gpus: list[Json]) -> None:
-    def span(reading: Json | None) -> str:
-        return f"{reading['min']:,.0f}–{reading['max']:,.0f}" if reading else "not measured"
+def _straggler_row(each: Json) -> dict[str, Value]:
+    by_clock = each["why"] and each["basis"] == "inferred"
+    cause = each["why"] if by_clock else "rank_straggler"
+    return {
+        "Straggler": Cell(f"rank {each['rank']}", cause=cause),
+        "Replica": each["replica"] and Cell(each["replica"], state.href_here({"replica": each["replica"]})),
+        "GPU": each["gpu"],
+        "Evidence": each["basis"] + (f"; behind it {each['why']}" if each["why"] else ""),
+        "Requests": Cell("those it slowed", state.href("slow", {"cause": cause, "replica": each["replica"]})),
+        "Lost": Cell(duration(each["lost_ms"]), value=each["lost_ms"]),
+    }
 
-    timeline = page.ask("timeline", of="gpus")
-    charts.draw(charts.over_time(timeline, GPU_PANELS, lambda point: point["uuid"][:12]), "gpus", height=480)
-    st.caption(f"Each point is the lowest clock, and the most heat and power, of {timeline['bucket_s']} s.")
-    rows = [
-        {
-            "GPU": gpu["uuid"][:12],
-            "Name": gpu["name"],
-            "Rank": ", ".join(map(str, gpu["ranks"])) or "-",
-            "Throttling, errors": ", ".join(gpu["trouble"])
-            or ("not measured" if gpu["throttle_reasons"] is None else "none"),
-            **{title: span(gpu[reading]) for reading, title in GPU_PANELS.items()},
+
+def _how_drawn(fleet: Json) -> str:
+    notes = [f"Each point covers {fleet['bucket_s']:,.0f} s."]
+    if fleet["maps"]:
+        notes.append(f"Worst rows first: grey is level, full colour {fleet_charts.FULL_COLOUR_PERCENT}% or more.")
+    if fleet["throttled"].keys() - {fleet_charts.AT_FULL_LOAD}:
+        notes.append("Panels are shaded while a GPU was throttled by more than its power cap.")
+    if fleet["share_of_steps"] < 1:
+        notes.append(f"{100 * fleet['share_of_steps']:.2g}% of the steps were read.")
+    if fleet["cut_short"]:
+        notes.append("The range has too many readings, so this is its end: pick an earlier range for more.")
+    if unread := fleet["unread_gpus"]:
+        notes.append(
+            f"Only the worst replicas' GPUs were read: pick a replica or a shorter range for the other {unread:,}."
+        )
+    return " ".join([*notes, "Drag to pick a range."])
+
+
+def _devices(fleet: Json) -> None:
+    devices, chosen = fleet["devices"], state.get("lines").splitlines()
+    if not devices:
+        return
+    first = f"The worst {len(devices):,} of {fleet['device_count']:,}. " * (len(devices) < fleet["device_count"])
+    page.section("Each at its worst", f"{first}Click a name to draw its lines, and again to remove them.")
+    columns = {name: title for name, title in COLUMNS.items() if any(each[name] is not None for each in devices)}
+    has_gpus = any(device["gpu"] for device in devices)
+
+    def row(device: Json) -> dict[str, Value]:
+        name, reasons = device["name"], device["throttle_reasons"]
+        lines = [each for each in chosen if each != name] if name in chosen else [*chosen[-5:], name]
+        trouble = ", ".join(device["events"] + (reasons or [])) or ("not measured" if reasons is None else "none")
+        trouble = "not read" if device["unread"] and not device["events"] else trouble
+        gpu = {"GPU": " ".join(filter(None, [(device["gpu"] or "")[:12], device["gpu_name"]])), "Trouble": trouble}
+        return {
+            "Name": Cell("✓ " * (name in chosen) + name, state.href_here({"lines": "\n".join(lines)})),
+            **(gpu if has_gpus else {}),
+            **{title: device[figure] for figure, title in columns.items()},
         }
-        for gpu in gpus
-    ]
-    page.table(rows, text_columns=4)
+
+    tables.table(list(map(row, devices)), "ranks-and-gpus", text_columns=3 if has_gpus else 1, height=300)
+
+
+def _not_visible(devices: list[Json]) -> list[str]:
+    ranks, lines = [device for device in devices if device["rank"] is not None], []
+    with_peers = {device["replica"] for device in ranks if device["rank"]}
+    if not ranks:
+        lines.append("No rank's steps were recorded, so lag is not measured. `laggard run` records them.")
+    elif not with_peers:
+        lines.append("Each replica has one rank, so none can lag behind another.")
+    if blind := [each for each in ranks if each["replica"] in with_peers and not each["lag_basis"]]:
+        why = UNDER_CUDA if any(each["gpu"] for each in blind) else "Their time in collectives was not recorded."
+        lines.append(f"Lag is not measured for {len(blind):,} of {len(ranks):,} ranks. {why}")
+    if sampled := sum(each["lag_basis"] == "sampled" for each in ranks):
+        lines.append(f"For {sampled:,} ranks, lag is inferred from one collective a step, so it may be far more.")
+    if not any(device[figure] is not None for device in devices for figure in ("sm_clock_mhz", "temperature_c")):
+        lines.append("No GPU's clock or temperature was read. On a machine with a GPU, `laggard doctor` says why.")
+    return lines
 
 
 page.show("Ranks and GPUs", draw)

@@ -3,75 +3,83 @@
 import streamlit as st
 
 from laggard.client import Json
-from laggard.dashboard import charts, page
+from laggard.dashboard import page, request_panel, state, tables
+from laggard.dashboard.tables import Cell, Value
+from laggard.dashboard.text import as_html, link
+from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.causes.base import OWN
 from laggard.records.latency import PHASES, TITLES
-from laggard.records.rows import OUTCOMES
-from laggard.units import duration, utc
+from laggard.records.rows import MAX_LABEL_CHARS, OUTCOMES
+from laggard.records.verdicts import UNEXPLAINED
 
-ORDERS = ("e2e", "ttft", "max_gap", *PHASES)
-KEPT = {
-    "slow": "Its trace was kept because it was above the P99 of its shape.",
-    "failed": "Its trace was kept because it failed.",
-    "sample": "Its trace was kept as part of the uniform sample.",
-    "file": "Its trace came from a file.",
-}
+WITH_CAUSES = ("e2e", "ttft", "max_gap")  # The figures that a verdict divides.
+CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}
 
 
-def draw(_report: Json) -> None:
-    left, right = st.columns(2)
-    metric = left.selectbox("Slowest by", ORDERS, format_func=TITLES.__getitem__)
-    outcome = right.selectbox("Outcome", OUTCOMES)
-    # The list holds still once a row is picked, or a refresh would slide another request under the mark.
-    key = f"list-{metric}-{outcome}-{st.session_state.get('since')}"
-    if not (st.session_state.get(key, {}).get("selection", {}).get("rows") and st.session_state.get("listed")):
-        st.session_state["listed"] = page.ask("slow", metric=metric, outcome=outcome)["requests"]
-    requests = st.session_state["listed"]
-    detail, picked = st.container(), []
-    if requests:
-        st.caption("Pick a row to see that request. The list holds still while one is picked.")
-        rows = [_row(request) for request in requests]
-        figures = {name: st.column_config.NumberColumn(format="%.0f") for name in rows[0] if name.endswith(" ms")}
-        options: Json = {"hide_index": True, "column_config": figures, "placeholder": "-"}
-        picked = st.dataframe(rows, key=key, on_select="rerun", selection_mode="single-row", **options).selection.rows
-    if picked:
-        st.query_params.update(id=requests[picked[0]]["id"], end_ns=str(requests[picked[0]]["end_ns"]))
-    with detail:
-        if "id" in st.query_params:
-            _request(page.ask("request", id=st.query_params["id"], end_ns=st.query_params.get("end_ns")))
-        elif requests:
-            _request(page.ask("request", id=requests[0]["id"], end_ns=requests[0]["end_ns"]))
+def draw() -> None:
+    """A request that the URL names comes first. Otherwise the list does, and its first request follows."""
+    if picked := state.get("id")[: MAX_LABEL_CHARS + 1]:
+        request = page.ask("batch", id=picked, end_ns=state.get("end_ns") or None)["request"]
+        if request:
+            request_panel.draw(request)
         else:
-            st.info(f"No {outcome} requests in this range. Send traffic, or pick a longer range.")
+            _unknown(picked)
+        page.section("The slowest in this range")
+    requests, cause = _ask_list()
+    if not picked:
+        request = page.ask("batch", id=requests[0]["id"], end_ns=requests[0]["end_ns"])["request"] if requests else None
+    same = (n for n, each in enumerate(requests) if request and all(each[k] == request[k] for k in ("id", "start_ns")))
+    rows = [_row(each, cause) for each in requests]
+    tables.table(rows, "slow-requests", text_columns=4, height=400 if picked else 205, marked=next(same, None))
+    if request and not picked:
+        request_panel.draw(request)
 
 
-def _row(request: Json) -> Json:
-    times = request["latency_ms"]
+def _unknown(request_id: str) -> None:
+    st.html(
+        f'<p class="notice"><b>No request has the id {as_html(request_id)}.</b> It may have expired, or not have '
+        "arrived yet. Check the id and that this is the collector that saw it, or pick one below.</p>"
+    )
+
+
+def _ask_list() -> tuple[list[Json], str]:
+    left, middle, right = st.columns(3)
+    with right:
+        outcome = page.choose("Outcome", "outcome", {each: each.capitalize() for each in OUTCOMES})
+    if outcome == "running":  # These have no verdict yet, and are listed oldest first.
+        cause = metric = ""
+    else:
+        with left:
+            cause = page.choose("Cause", "cause", CAUSES)
+        with middle:
+            metrics = {name: TITLES[name] for name in (WITH_CAUSES if cause else (*WITH_CAUSES, *PHASES))}
+            usual = "ttft" if cause in BY_NAME and BY_NAME[cause].spares_the_end else "e2e"
+            metric = page.choose("What it added to" if cause else "Slowest by", "metric", metrics, usual)
+    requests: list[Json] = page.ask("slow", cause=cause, metric=metric or None, outcome=outcome)["requests"]
+    if not requests and (narrowed := [key for key in ("cause", "metric", "outcome") if state.get(key)]):
+        everything = link("List the slowest of any kind", state.href_here(dict.fromkeys(narrowed)))
+        st.html(f'<p class="notice"><b>No such {outcome} request in this range.</b> {everything}.</p>')
+    elif not requests:
+        page.no_requests()
+    return requests, cause
+
+
+def _row(request: Json, cause: str) -> dict[str, Value]:
+    times, main = request["latency_ms"], request["main_cause"]
+    metric = state.get("metric")
+    columns = {"e2e": "Total", "ttft": "TTFT", "max_gap": "Longest gap"} | (
+        {metric: metric} if metric in PHASES else {}
+    )
     return {
-        "Request": request["id"],
-        "Ended (UTC)": f"{utc(request['end_ns']):%m-%d %H:%M:%S}",
+        "Request": Cell(request["id"], request_panel.href(request)),
+        f"Ended ({state.zone().tzname(None)})": f"{state.local(request['end_ns']):%Y-%m-%d %H:%M:%S}",
         "Tenant": request["tenant"],
-        "Mostly": request["main_cause"] and request["main_cause"]["cause"],
+        "Mostly": main and Cell(main["cause"], cause=OWN if main["cause"] == "own work" else main["cause"]),
+        **({f"{cause} ms": request["cause_ms"]} if cause else {}),
+        **{f"{title} ms": times[name] for name, title in columns.items()},
         "Prompt": request["prompt_tokens"],
         "Output": request["output_tokens"],
-        **{f"{title} ms": times[name] for name, title in (("e2e", "Total"), ("ttft", "TTFT"), ("max_gap", "Gap"))},
     }
-
-
-def _request(request: Json) -> None:
-    st.markdown(f"#### {page.as_text(request['id'])}: {duration(request['latency_ms']['e2e'])}", anchors=False)
-    facts = [request["outcome"]]
-    facts += [f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]]
-    facts += [f"{n:,} {side} tokens" for side in ("prompt", "output") if (n := request[f"{side}_tokens"]) is not None]
-    facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
-    st.caption(page.as_text(" · ".join(facts)))
-    if request["verdict"]:
-        st.markdown(page.as_text(request["verdict"]["story"]))
-    trace = request["trace"]
-    charts.draw(
-        charts.waterfall(request), f"waterfall-{request['start_ns']}", 380 if trace and trace["gap_ms"] else 260
-    )
-    note = KEPT[trace["reason"]] if trace else "Its token times were not kept, only its phases."
-    st.caption(note + " Network is server-side: until the last byte was sent." * (request["observer"] == "server"))
 
 
 page.show("Slow requests", draw)

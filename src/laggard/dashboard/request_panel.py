@@ -1,0 +1,125 @@
+"""One request: its story, where its time went, and the batch around it."""
+
+import streamlit as st
+
+from laggard.client import Json
+from laggard.dashboard import charts, colours, page, request_charts, state, tables
+from laggard.dashboard.tables import Cell, Value
+from laggard.dashboard.text import as_html, link
+from laggard.records.verdicts import culprit_name
+from laggard.units import duration
+
+MAX_BLAMES = 3
+GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was not kept, so gaps are from its steps"}
+
+
+def href(request: Json) -> str:
+    return state.href_here({"id": request["id"], "end_ns": request["end_ns"]})
+
+
+def draw(request: Json) -> None:
+    latency_ms = request["latency_ms"]["e2e"]
+    page.section(request["id"] + ("" if latency_ms is None else f": {duration(latency_ms)}"), _facts(request))
+    if verdict := request["verdict"]:
+        st.html(f"<p>{as_html(verdict['story'])}</p>{_culprits(request)}")
+    else:
+        st.caption("It has no verdict yet. A timed request gets one a few seconds after it ends.")
+    figure, height = request_charts.waterfall(request)
+    charts.draw(figure, "waterfall", height)
+    st.caption(" ".join(_notes(request)))
+    if request["gaps"] and request["gaps"]["source"] == "sketch":
+        page.section("Its token gaps", "By size only: neither its trace nor all its steps were kept.")
+        charts.draw(request_charts.gap_sizes(request["gaps"]), "gap-sizes", 130)
+    _batch(request)
+
+
+def _facts(request: Json) -> str:
+    ended = "running at" if request["outcome"] == "running" else request["outcome"]
+    facts = [f"{ended} {state.moment_text(request['end_ns'])}"]
+    facts += [f"HTTP {status}"] if (status := request["http_status"]) and status >= 400 else []
+    facts += [request["finish_reason"]] if request["outcome"] != "completed" and request["finish_reason"] else []
+    facts += [f"{n:,} {side} tokens" for side in ("prompt", "output") if (n := request[f"{side}_tokens"]) is not None]
+    facts += [f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]]
+    facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
+    return " · ".join(facts)
+
+
+def _culprits(request: Json) -> str:
+    """The first culprit of each large cause, with the way to its evidence."""
+    members = {member["id"]: member for member in (request["batch"] or {}).get("members", ())}
+    during = {"from": request["start_ns"] // 10**6 - 30_000, "to": request["end_ns"] // 10**6 + 30_000}
+    blames = []
+    for charge in request["verdict"]["causes"]:
+        for culprit in charge.get("culprits", ())[:1]:
+            name = culprit_name(culprit)
+            shown = as_html(name)
+            if "request" in culprit and name != request["id"]:
+                shown = link(name, href(members.get(name) or {"id": name, "end_ns": None}))
+            elif "rank" in culprit or "gpu" in culprit:
+                shown = link(name, state.href("ranks", {"replica": request["replica"], **during}))
+            if (ms := culprit.get("ms", 0)) >= request_charts.MIN_SHARE * request["verdict"]["latency_ms"]:
+                blames.append(f"{colours.swatch(charge['cause'])}{shown} ({as_html(charge['cause'])}, {duration(ms)})")
+    return f'<p class="culprits"><b>Culprits:</b> {" &ensp; ".join(blames[:MAX_BLAMES])}</p>' if blames else ""
+
+
+def _notes(request: Json) -> list[str]:
+    notes, gaps = [], request["gaps"]
+    if request["stretches"]:
+        notes.append(
+            "A cause's bar is as thick as its share of that stretch (to the first token, the longest gap, the rest); "
+            "the order within a stretch is not known."
+        )
+    if typical := request["typical"]:
+        notes.append(f"Typical is the median of {typical['median_of']:,} of its shape within half an hour.")
+    else:
+        notes.append("No other request of its shape completed within half an hour.")
+    if gaps and gaps["source"] in GAP_SOURCES:
+        thinned = f"; each dot is the longest of {gaps['longest_of']}" * (gaps["longest_of"] > 1)
+        notes.append(f"{GAP_SOURCES[gaps['source']]}{thinned}.")
+    if request["observer"] == "server" and request["latency_ms"]["network"]:
+        notes.append("Network is server-side.")
+    return notes
+
+
+def _batch(request: Json) -> None:
+    if not (batch := request["batch"]):
+        page.section("The batch around it", "Not known: its source does not say when each request began.")
+        return
+    members, others = batch["members"], f"{batch['others']:,}{'+' * batch['capped']}"
+    drawn = [member for member in members if member["pieces"] is not None]
+    if batch["from_steps"]:
+        title, notes = "The batch around it", [f"{others} shared its steps or held the engine while it waited."]
+    else:
+        title = "The requests that overlapped it"
+        notes = [f"{others} in all. No steps are stored for it, so who shared its batch is not known."]
+    notes += ["Only its worst part is shown, since it had so many steps."] * (not batch["whole"])
+    notes += ["Some steps were lost."] * batch["steps_lost"]
+    notes += [f"The {len(drawn) - 1} that matter most are drawn."] * (len(drawn) <= batch["others"])
+    page.section(title, " ".join(notes + ["Click a bar to open one."] * (len(drawn) > 1)))
+    if not batch["others"]:
+        return
+    key = f"batch-{request['start_ns']}"
+
+    def clicked() -> None:
+        for point in st.session_state[key]["selection"]["points"][:1]:
+            state.change(dict(zip(("id", "end_ns"), point["customdata"], strict=True)))
+
+    span = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
+    figure, height = request_charts.batch(drawn, *span)
+    charts.draw(figure, key, height, on_select=clicked, selection_mode="points")
+    with st.expander(f"List {'all' if len(members) > batch['others'] else 'the first'} {len(members) - 1:,}"):
+        tables.table(list(map(_member_row, members[1:])), "batch", text_columns=3, height=300)
+
+
+def _member_row(member: Json) -> dict[str, Value]:
+    causes = sorted(member["blamed_ms"], key=lambda cause: -member["blamed_ms"][cause])
+    return {
+        "Request": Cell(member["id"], href(member)),
+        "Tenant": member["tenant"],
+        "Culprit of": Cell(", ".join(causes), cause=causes[0]) if causes else None,
+        "Blamed for ms": float(sum(member["blamed_ms"].values())) if causes else None,
+        "Began at ms": Cell(f"{member['start_ms']:+,.0f}", value=member["start_ms"]) if member["end_ns"] else None,
+        "Prompt": member["prompt_tokens"],
+        "Output": member["output_tokens"],
+        **{f"In {kind} ms": member["ms"].get(kind) for kind in ("prefill", "decode")},
+    }

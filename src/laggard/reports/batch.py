@@ -1,0 +1,131 @@
+"""The requests that were in the engine with one request: in its steps, or in those that it waited through."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from laggard.diagnosis.evidence import Evidence
+from laggard.diagnosis.runs import Runs
+from laggard.records.groups import grouped
+from laggard.records.rows import Records, Request, Step
+from laggard.records.summary import TimeRange
+from laggard.records.verdicts import Charge
+
+Json = dict[str, Any]
+Piece = tuple[int, int, str]  # From, to, and what it did.
+
+MAX_DRAWN, MAX_LISTED = 24, 1000
+FINEST = 400  # Pieces of one kind that are closer than the window over this are drawn as one.
+
+
+@dataclass
+class Member:
+    request: Request
+    pieces: list[Piece] = field(default_factory=list)
+    stored: bool = True  # False: only steps name it.
+
+
+def from_steps(request: Request, others: list[Request], steps: list[Step]) -> list[Member]:
+    """Follows joins and leaves, so a batch of thousands costs only its changes."""
+    evidence = Evidence(request.replica, Records(requests=others), [request])
+    runs = Runs(steps, evidence)
+    # Under async scheduling a step begins while the one before still runs.
+    before_ns = [0, *(step.end_ns for step in steps)]
+    begins = [min(max(step.start_ns, t_ns), step.end_ns) for step, t_ns in zip(steps, before_ns, strict=False)]
+    members = [Member(each, stored=n < len(evidence.requests)) for n, each in enumerate(runs.owners)]
+    for (first, stop, prefill, _, _), owner in zip(runs.rows, runs.owner.tolist(), strict=True):
+        members[owner].pieces.append((begins[first], steps[stop - 1].end_ns, "prefill" if prefill else "decode"))
+    return [member for member in members if member.pieces or member.request is request]
+
+
+def from_overlap(request: Request, others: list[Request]) -> list[Member]:
+    """By each one's own marks. Without the start of its prefill, the wait for its first token is not divided."""
+
+    def pieces(each: Request) -> list[Piece]:
+        if (first_ns := each.first_token_ns or each.first_chunk_ns) is None:
+            return [(each.start_ns, each.end_ns, "unmeasured")]
+        head = (each.first_scheduled_ns, "prefill") if each.first_scheduled_ns else (each.start_ns, "first_token")
+        return [(head[0], first_ns, head[1]), (first_ns, each.end_ns, "decode")]
+
+    others = [each for each in others if (each.id, each.start_ns) != (request.id, request.start_ns)]
+    return [Member(each, pieces(each)) for each in (request, *others)]
+
+
+def token_times(request: Request, members: list[Member], steps: list[Step]) -> list[int]:
+    """The ends of the steps that gave it a token."""
+    own, name = next(member for member in members if member.request is request), request.sequences[0]
+    spans = iter(sorted(own.pieces))
+    span, times = next(spans, None), []
+    for step in steps:
+        while span and span[1] < step.end_ns:
+            span = next(spans, None)
+        if span and span[0] < step.end_ns <= request.end_ns and name not in step.silent:
+            times.append(step.end_ns)
+    return times
+
+
+def describe_batch(request: Request, members: list[Member], charges: list[Charge], window: TimeRange) -> Json:
+    """The request first, then its culprits, then whoever read prompts longest. Times are ms from its start."""
+    blame: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for charge in charges:
+        for culprit in (each for each in charge.get("culprits", ()) if "request" in each):
+            blame[culprit["request"]][charge["cause"]] = culprit.get("ms", 0)
+    rows = []
+    for member in members:
+        each, pieces = member.request, list(_merged(member.pieces, window))
+        if pieces or each is request:
+            ms = {kind: sum(to - since for since, to, did in pieces if did == kind) / 1e6 for _, _, kind in pieces}
+            rows.append((member, pieces, ms, {} if each is request else blame.get(each.id, {})))
+    rows.sort(
+        key=lambda row: (
+            row[0].request is not request,
+            -sum(row[3].values()),
+            -row[2].get("prefill", 0),
+            -sum(row[2].values()),
+        )
+    )
+
+    def since_start(t_ns: int) -> float:
+        return round((t_ns - request.start_ns) / 1e6, 3)
+
+    listed = []
+    for position, (member, pieces, ms, blamed) in enumerate(rows[:MAX_LISTED]):
+        each, drawn = member.request, position < MAX_DRAWN
+        shown = [*_merged(_waiting(member), window), *pieces] if drawn else []
+        listed.append(
+            {
+                "id": each.id,
+                "end_ns": each.end_ns if member.stored else None,
+                "start_ms": since_start(each.start_ns),
+                "outcome": each.outcome if member.stored else None,
+                "tenant": each.tenant or None,
+                "prompt_tokens": each.prompt_tokens,
+                "output_tokens": each.output_tokens,
+                "ms": ms,
+                "blamed_ms": blamed,
+                "pieces": [(since_start(since), since_start(to), kind) for since, to, kind in shown] if drawn else None,
+            }
+        )
+    return {"window_ms": list(map(since_start, window)), "others": len(rows) - 1, "members": listed}
+
+
+def _waiting(member: Member) -> list[Piece]:
+    each = member.request
+    never_served = not member.pieces and each.outcome != "completed"
+    until_ns = each.first_scheduled_ns or (each.end_ns if never_served else None)
+    return [(each.start_ns, until_ns, "waiting")] if until_ns else []
+
+
+def _merged(pieces: list[Piece], window: TimeRange) -> Iterator[Piece]:
+    apart_ns = (window.end_ns - window.start_ns) // FINEST
+    cut = ((max(since, window.start_ns), min(to, window.end_ns), kind) for since, to, kind in pieces)
+    for kind, own in grouped((piece for piece in cut if piece[0] < piece[1]), lambda piece: piece[2]).items():
+        own.sort()
+        since, until, _ = own[0]
+        for start_ns, end_ns, _ in own[1:]:
+            if start_ns - until > apart_ns:
+                yield since, until, kind
+                since = start_ns
+            until = max(until, end_ns)
+        yield since, until, kind
