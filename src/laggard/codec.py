@@ -28,6 +28,7 @@ _BOUNDED: dict[Any, Any] = {
     Text: Annotated[str, msgspec.Meta(max_length=1 << 18)],
     float: Annotated[float, msgspec.Meta(ge=0, le=1e18)],
 }
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda number: number.item()).encode  # Verdicts may hold NumPy's numbers.
 _decode_charges = msgspec.json.Decoder(list[Charge]).decode
 
 
@@ -56,17 +57,17 @@ def pack(batch: Batch) -> bytes:
     tables = {name: rows for name, rows in batch.records.tables() if rows}
     body = {"version": BATCH_VERSION, "sender": batch.sender, "number": batch.number, "imported": batch.imported}
     try:
-        packed = msgspec.msgpack.encode({**body, "records": tables})
+        packed = _encode({**body, "records": tables})
     except OverflowError:
         tables = {name: [_packed_or_nil(row) for row in rows] for name, rows in tables.items()}
-        packed = msgspec.msgpack.encode({**body, "records": tables})
+        packed = _encode({**body, "records": tables})
     return zlib.compress(packed, 1)
 
 
 def _packed_or_nil(row: object) -> msgspec.Raw | None:
     """A number beyond 64 bits spoils only its own row, which the collector then rejects and counts."""
     try:
-        return msgspec.Raw(msgspec.msgpack.encode(row))
+        return msgspec.Raw(_encode(row))
     except OverflowError:
         return None
 
@@ -111,7 +112,11 @@ def checked(row_type: type[Row], values: dict[str, Any]) -> Row:
 
 def bounded(row: Row) -> Row:
     """Holds a row that was made here, of values from outside, to the same limits."""
-    return checked(type(row), msgspec.to_builtins(row))
+    try:
+        msgspec.convert(row, _bounded_twin(typing.cast(Any, type(row))), from_attributes=True)
+    except msgspec.ValidationError as error:
+        raise BadRow(str(error)) from None
+    return consistent(row)
 
 
 def consistent(row: Row) -> Row:

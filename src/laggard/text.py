@@ -5,14 +5,17 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
 from laggard.errors import LaggardError
 
 MAX_LINE_CHARS = 16 << 20
-MAX_FILE_CHARS = 4 << 30
+MAX_FILE_BYTES = 4 << 30
+MAX_SWELLING = 200  # Logs pack about 10 to 1, and gzip cannot pass 1,032 to 1.
+_HARMLESS_BYTES = 16 << 20
+_BATCH_CHARS = 1 << 16
 _DAMAGED = (EOFError, zlib.error, gzip.BadGzipFile)
 _SNIFFED_BYTES = 512
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -43,6 +46,7 @@ def opened(path: Path, name: str) -> Iterator[IO[str]]:
     """Goes by content, since browsers unpack a download and keep its name."""
     try:
         with path.open("rb") as file:
+            file.seek(0)  # On macOS, all who open /dev/fd/N share one position.
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             start = stream.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES]
             if start.startswith(_WORKBOOKS):
@@ -56,18 +60,37 @@ def opened(path: Path, name: str) -> Iterator[IO[str]]:
         raise LaggardError(f"{name}: cannot be read ({error.strerror}); check the path and its permissions") from None
 
 
-def numbered_lines(path: Path, name: str, most_chars: int = MAX_LINE_CHARS) -> Iterator[tuple[int, str]]:
-    """Each line with its number and its line end."""
-    number = size = 0
+def check_size(path: Path, name: str) -> None:
+    """Unpacking alone is quick, so a small file that swells is refused before any line of it is parsed."""
+    check_bytes(path.stat().st_size, name)
+    with suppress(OSError, *_DAMAGED), path.open("rb") as file, gzip.GzipFile(fileobj=file) as unpacked:
+        while unpacked.read(1 << 20):
+            check_bytes(unpacked.tell(), name)
+            if unpacked.tell() > max(_HARMLESS_BYTES, MAX_SWELLING * file.tell()):
+                raise LaggardError(
+                    f"{name}: unpacks to over {MAX_SWELLING} times its size, as a decompression bomb does; "
+                    "if it is sound, unpack it first"
+                )
+
+
+def check_bytes(size_bytes: int, name: str) -> None:
+    if size_bytes > MAX_FILE_BYTES:
+        raise LaggardError(f"{name}: over {MAX_FILE_BYTES >> 30} GiB unpacked; give a shorter range")
+
+
+def line_batches(path: Path, name: str, most_chars: int = MAX_LINE_CHARS) -> Iterator[list[str]]:
+    """Lines with their line ends, many at a time."""
+    count = 0
     with opened(path, name) as text:
         try:
-            while line := text.readline(most_chars + 1):
-                number, size = number + 1, size + len(line)
-                if len(line) > most_chars:
-                    raise LaggardError(f"{name}, line {number}: over {most_chars >> 20} MiB; put one record a line")
-                if size > MAX_FILE_CHARS:
-                    raise LaggardError(f"{name}: over {MAX_FILE_CHARS >> 30} GiB unpacked; give a shorter range")
+            while piece := text.read(min(_BATCH_CHARS, most_chars)):
+                lines = io.StringIO(piece).readlines()
+                count += len(lines)
+                if not piece.endswith("\n"):
+                    lines[-1] += text.readline(most_chars)
+                if len(lines[-1]) > most_chars:
+                    raise LaggardError(f"{name}, line {count}: over {most_chars >> 20} MiB; put one record a line")
                 # Files joined with cat keep each part's BOM.
-                yield number, line.strip("\ufeff\x1a")
+                yield [line.strip("\ufeff\x1a") for line in lines]
         except _DAMAGED as error:
-            raise LaggardError(f"{name}: cut off or damaged after line {number} ({error}); copy it again") from None
+            raise LaggardError(f"{name}: cut off or damaged after line {count} ({error}); copy it again") from None

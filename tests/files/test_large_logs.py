@@ -7,8 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.files import load
-from laggard.reports import columns, sample
+from laggard.records.latency import measure
+from laggard.records.rows import INSTANTS, UNTIMED, Request
+from laggard.reports import columns, runs, sample
 from laggard.reports.columns import Column, Scratch
+from laggard.reports.measuring import measure_all
+from laggard.reports.over_time import requests_over_time
 
 NUMBERS = st.floats(0, 1e12) | st.sampled_from([0.0, -0.0, 1.5, float("nan")])
 
@@ -22,6 +26,33 @@ def test_percentiles_over_pieces_are_numpys(pieces, level):
             column.add(np.array(piece, dtype=float))
         expected = np.nanquantile(np.concatenate(pieces), [0, level, 1])
         assert column.quantiles([0, level, 1]) == pytest.approx(expected, rel=1e-9, abs=1e-3)
+
+
+@given(
+    st.dictionaries(st.sampled_from([*INSTANTS[2:], "max_gap_ns", "collective_ns"]), st.integers(0, 120), max_size=2),
+    st.fixed_dictionaries(
+        {
+            "first_chunk_ns": st.none() | st.integers(0, 120),
+            "output_tokens": st.none() | st.integers(0, 3),
+            "observer": st.sampled_from(["client", "server"]),
+        },
+        optional={"engine_ids": st.just(["a", "b"]), "finish_reason": st.just(UNTIMED), "http_status": st.just(200)},
+    ),
+)
+def test_many_requests_are_measured_as_each_alone_is(marks, others):
+    request = Request("r", 10, 100, **(others | marks))
+    alone = np.array(list(measure(request).values()), dtype=float)
+    np.testing.assert_array_equal(measure_all([Request("other", 0, 5), request])[:, 1], alone)
+
+
+def test_a_timeline_is_exact_over_pieces():
+    pieces = [np.array([[0, 1e9], [10, 7], [1, np.nan]]), np.array([[5e8], [30], [np.nan]])]
+    with Scratch() as scratch:
+        points = requests_over_time(pieces, scratch)["points"]
+    assert [(each["requests"], each["e2e_p50_ms"], each["ttft_p99_ms"]) for each in points] == [
+        (2, 20, 1),
+        (1, 7, None),
+    ]
 
 
 def test_a_sample_keeps_the_slowest_and_stands_for_all():
@@ -70,6 +101,22 @@ def test_a_log_read_in_blocks_gives_the_same_figures(cli, log, small_blocks):
     assert (whole["tail"]["sampled"], split["tail"]["sampled"]) == (False, True)
     assert list(map(figures, [split, *split["runs"]])) == list(map(figures, [whole, *whole["runs"]]))
     assert [each["id"] for each in split["slowest"]] == [each["id"] for each in whole["slowest"]]
+
+
+def test_only_blocks_that_differ_or_hold_the_slowest_are_diagnosed(cli, tmp_path, small_blocks, monkeypatch):
+    def latency_ms(n):
+        block = n // 250
+        return 5000 + n if 0 < n < 6 or n == 1300 else (100 + n % 50) * (3 if block == 3 else 1)
+
+    rows = "".join(f"{n // 250}-{n},{1770000000 + n * 10},{latency_ms(n)}\n" for n in range(2000))
+    (log := tmp_path / "log.csv").write_text("id,start,latency_ms\n" + rows)
+    diagnosed, diagnose = [], runs.diagnose
+    monkeypatch.setattr(runs, "diagnose", lambda block, own: diagnosed.append(own[0].id[0]) or diagnose(block, own))
+    small_blocks()
+    report = cli("report", log, "--json").json()
+    assert diagnosed == ["0", "1", "3", "4", "5"]
+    assert all(each["main_cause"] for each in report["slowest"])
+    assert not any("no verdict" in line for line in report["not_visible"])
 
 
 def test_explain_looks_through_every_block(cli, log, small_blocks):

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -11,9 +12,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from laggard import text
 from laggard.cli.file_flags import parse_zone
 from laggard.demo.player import RECORDING
-from laggard.files import inputs, readers
+from laggard.files import readers
 from laggard.files.file import Reader
 from laggard.records.rows import Request, Trace
 
@@ -57,8 +59,44 @@ def test_standard_input_and_pipes_are_read_and_leave_nothing_behind(cli, here, m
     assert not any(scratch.iterdir())
 
 
+def test_standard_input_leaves_nothing_behind_when_the_process_is_killed(here):
+    (scratch := here / "scratch").mkdir()
+    command, env = [sys.executable, "-m", "laggard", "report", "-"], os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=env) as process:
+        process.stdin.write(b"5\n" * 2**20)  # More than a pipe holds, so the copying has begun.
+        process.stdin.flush()
+        process.terminate()
+        process.wait()
+    assert not any(scratch.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "median_ms", "skipped"),
+    [
+        ("latency_ms,tenant\n1500,a\0b\n", 1500, 0),
+        ("id;latency_s\na;1,500\n", 1500, 0),
+        ("id,latency_ms\na,100.5\nb,1500.0\nc,1500.0\nd,9000", 1500, 0),
+        ("start,end,ttft_ms\n0.25,1.75,80\n", 1500, 0),
+        ("total_ms\n1500\n", 1500, 0),
+        ('{"timestamp":"/Date(1770000000123)/","latency_ms":1500}\n', 1500, 0),
+        ('Starting\n[INFO] up\n{"latency_ms":1500}\n{"latency_ms":1\n{"latency_ms":1500}\n', 1500, 3),
+    ],
+)
+def test_a_clear_log_needs_no_flag(cli, here, content, median_ms, skipped):
+    (here / "clear").write_text(content)
+    report = cli("report", "clear", "--json").json()
+    assert (report["latency_ms"]["e2e"]["p50"], report["skipped"]) == (median_ms, skipped)
+
+
+def test_a_log_of_first_tokens_gives_those_and_no_end(cli, here):
+    (here / "first.csv").write_text("ttft_ms,whole\n80,900\n")
+    report = cli("report", "first.csv", "--json").json()
+    assert (list(report["latency_ms"]), "TTFT P99 is 80.0 ms" in report["summary"]) == (["ttft"], True)
+    assert "--column e2e=" in report["files"][0]["notes"][-1]
+
+
 def test_files_and_standard_input_have_a_size_limit(cli, monkeypatch):
-    monkeypatch.setattr(inputs, "MAX_FILE_CHARS", 10)
+    monkeypatch.setattr(text, "MAX_FILE_BYTES", 10)
     pipe_in(monkeypatch, UNDATED.encode())
     assert "standard input: over" in cli("report", "-").err
     assert "log.csv: over" in cli("report", "log.csv").err
@@ -75,12 +113,18 @@ def test_the_same_file_twice_counts_once(cli, here):
     ("content", "cause"),
     [
         (b" \r\n", "empty"),
+        (b"[" * 5000, "nested too deeply"),
+        (b"latency_ms\x00\x01\n5\n", "line 1: binary data"),
+        (gzip.compress(b"latency_ms\n") + gzip.compress(b"5\n" * 2**19) * 40, "decompression bomb"),
         (b"a\nPK\x03\x04\x00", "line 2: binary data"),
         (b"\n\nOnce upon a time\n", "line 3: not a kind of file that is known; Laggard reads these"),
+        (b'{"latency_ms":5}\n{"latency_ms":1', "line 2: cut off"),
+        (b"start,end,ttft_ms\n250,1750,80\n", "is ambiguous"),
         (b"# TYPE up gauge\nup 1\n", "--scrape"),
         (b"latency_ms,ttft_ms\n-5,1\n-7,1\n", "skipped"),
         (json.dumps(SUMMARY).encode(), "--save-detailed"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_used_is_refused_by_name(cli, here, content, cause):
     (here / "bad").write_bytes(content)
@@ -169,8 +213,8 @@ def test_a_gpu_log_that_does_not_line_up_is_summarised_whole(cli, here):
 def test_a_gpu_log_alone_shows_only_the_columns_that_it_has(cli, here):
     write_gpu_log(here / "gpu.csv")
     assert cli("report", "gpu.csv", "--json").json()["requests"] == 0
-    text = cli("report", "gpu.csv").out
-    assert ("median MHz" in text, "°C" in text, "--since" in text) == (True, False, False)
+    out = cli("report", "gpu.csv").out
+    assert ("median MHz" in out, "°C" in out, "--since" in out) == (True, False, False)
 
 
 @pytest.mark.parametrize(

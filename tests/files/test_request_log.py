@@ -102,8 +102,8 @@ def test_phases_come_back_as_given(tmp_path, given):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("id,latency,ttft\na,1.5,0.2\n", "log, line 2: the unit .*--column e2e=latency:ms --column ttft=ttft:ms"),
-        ("start,end\n3.25,4.75\n", "line 2: the unit .*--column start=start:ms"),
+        ("id,latency,ttft\na,1.5,0.2\n", "log, line 2: the unit .*--column e2e=latency:UNIT --column ttft=ttft:UNIT"),
+        ("start,end\n3.25,4.75\n", "line 2: the unit .*--column start=start:UNIT"),
         ("TIMESTAMP,ContextTokens\n2023-11-16 18:17:03.97,4808\n", "no latency .*TIMESTAMP, ContextTokens"),
         ("time,temperature,lat\n1777515794,0.7,5\n", "no latency"),
         (f"1,{T}.5,{T}.9\n", "no header, so they go by number"),

@@ -73,7 +73,9 @@ def test_export_then_import_gives_the_same_report(up, cli, tmp_path):
 
     for folder in (RECORDING, tmp_path / "out"):
         assert cli("import", folder, "--collector", up.url, "--json").json()["stored"] == {}
-    assert_same_report(report, cli("report", tmp_path / "out", "--json").json())
+    of_files = cli("report", tmp_path / "out", "--json").json()
+    assert of_files.keys() - report.keys() == {"files", "skipped", "notes", "run", "runs"}
+    assert_same_report(report, {key: of_files[key] for key in report})
     with Laggard(tmp_path / "second") as second:
         second.wait_for_log("laggard: up.")
         cli("import", tmp_path / "out", "--collector", second.url)

@@ -5,9 +5,8 @@ import json
 import textwrap
 from collections.abc import Iterator
 
-from laggard.cli.report_text import WIDTH
 from laggard.cli.sources import collector_of, time_range
-from laggard.cli.terminal import plain, say, table
+from laggard.cli.terminal import WIDTH, plain, say, table
 from laggard.client import Client, Json
 from laggard.errors import LaggardError
 from laggard.records.rows import Verdict

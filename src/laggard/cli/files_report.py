@@ -10,26 +10,30 @@ from laggard.records.summary import Summary, TimeRange
 from laggard.reports.columns import Scratch
 from laggard.reports.files import Tally
 from laggard.reports.over_time import gpus_over_time, requests_over_time
-from laggard.reports.page import SLOWEST_TOLD, Findings
+from laggard.reports.page import Findings
 from laggard.reports.runs import report_with_runs, verdicts_on
-from laggard.reports.sample import pick
+from laggard.reports.sample import Sampler
+from laggard.reports.wording import SLOWEST_TOLD
+from laggard.units import duration
 
 RUN_VERDICTS = 4000  # Of a run that spans several blocks.
 
 
 def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
-    runs, ends, earlier = files.inputs.runs, [], 0
+    runs, ends, sampler = files.inputs.runs, [], Sampler()
     with Scratch() as scratch:
         pooled = Tally(scratch)
         by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
             ends += [request.end_ns for request in evidence.requests[:1] + evidence.requests[-1:]]
             completed = [request for request in chosen.requests if request.outcome == "completed"]
-            picked, earlier = pick(completed, earlier), earlier + len(completed)
+            if (picked := sampler.pick(completed)) is None:
+                picked = []
+                pooled.let_last_verdicts_stand_for(len(completed))
             weights = {(request.end_ns, request.id): weight for request, weight in picked}
             # The count of lines says more of a large log than the count within one block's sample.
-            progress = files.progress if len(picked) == earlier else lambda _: None
+            progress = files.progress if len(picked) == sampler.seen else lambda _: None
             chosen.verdicts = verdicts_on(evidence, [request for request, _ in picked], progress)
             pooled.add(chosen, weights)
             if runs.names and files.run is None:
@@ -41,9 +45,11 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
         report |= describe_files(files.inputs) | {"run": files.run and runs.find(files.run)}
         if summary.gpus and not ends:
             report["summary"] = "These files hold GPU readings and no requests; add the run's result file for latency."
-        gpus = gpus_over_time(list(pooled.gpus.values()))
-    one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
-    return Findings(report, _slowest(summary), requests_over_time(summary.verdicts if one_clock else []), gpus), ends
+        elif (ttft := report["latency_ms"].get("ttft")) and "e2e" not in report["latency_ms"]:
+            report["summary"] += f" TTFT P99 is {duration(ttft['p99'])}."
+        one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
+        timeline = requests_over_time(pooled.latency.by_end if one_clock else [], scratch)
+        return Findings(report, _slowest(summary), timeline, gpus_over_time(list(pooled.gpus.values()))), ends
 
 
 def _slowest(summary: Summary) -> list[Json]:

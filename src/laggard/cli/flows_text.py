@@ -2,11 +2,10 @@
 
 import textwrap
 
-from laggard.cli.terminal import clipped, plain, table
+from laggard.cli.terminal import WIDTH, clipped, plain, table
 from laggard.client import Json
 from laggard.units import number
 
-WIDTH = 100
 MAX_ROUTES = 3
 MAX_NAME_CHARS = 40
 

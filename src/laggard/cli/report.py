@@ -12,7 +12,8 @@ from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import say
 from laggard.client import Client, Json
 from laggard.errors import LaggardError
-from laggard.reports.page import SLOWEST_TOLD, Findings, render_page
+from laggard.reports.page import Findings, render_page
+from laggard.reports.wording import SLOWEST_TOLD
 from laggard.units import time_span
 
 WATCH_S = 2

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from laggard.cli.flows_text import flow_lines
-from laggard.cli.terminal import clipped, plain, table
+from laggard.cli.terminal import WIDTH, clipped, plain, table
 from laggard.client import Json
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
@@ -25,7 +25,6 @@ from laggard.reports.wording import (
 )
 from laggard.units import duration, number
 
-WIDTH = 100
 MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
 MAX_CAUSES, MAX_FAILURES, MAX_RUNS = 4, 3, 20
 

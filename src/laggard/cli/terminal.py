@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+WIDTH = 100
+
 
 def plain(text: str) -> str:
     """Labels come from traffic, and an escape sequence in one would drive the terminal."""

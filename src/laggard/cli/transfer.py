@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,12 @@ def export(args: argparse.Namespace) -> int:
     span = span._replace(end_ns=min(span.end_ns, last_ns + 1))
 
     def rows(table: str, within: TimeRange) -> Iterator[Any]:
+        row_type = TABLES[table].row
+        names = {field.name for field in fields(row_type)}  # A newer collector may know more.
         start_ns, count = within.start_ns, 0
         while start_ns is not None:
             page = client.get("records", table=table, start_ns=start_ns, end_ns=within.end_ns)
-            yield from (TABLES[table].row(**row) for row in page["rows"])
+            yield from (row_type(**{name: row[name] for name in names & row.keys()}) for row in page["rows"])
             start_ns, count = page["next_ns"], count + len(page["rows"])
             progress(f"exporting {table}: {count:,} rows")
 

@@ -1,10 +1,11 @@
 """Gathers rows until they are handed on as one set of records."""
 
 from collections import defaultdict
+from operator import attrgetter
 
 from laggard.files.bounds import is_sound
 from laggard.files.file import File, Row
-from laggard.records.rows import TABLES, GpuSample, Process, Records, Request, Trace
+from laggard.records.rows import TABLES, GpuSample, Records, Request, Trace
 from laggard.sources.join import Seen, join
 from laggard.sources.spans import Span
 from laggard.sources.traces import read_trace
@@ -32,8 +33,6 @@ class Block:
             self.records.traces.append(row)
         elif isinstance(row, GpuSample):
             self.records.gpus.append(row)
-        elif isinstance(row, Process):
-            self.records.processes.append(row)
         else:
             self._spans[row.trace_id][row.span_id] = row
             self._span_files.setdefault(row.trace_id, file)
@@ -55,7 +54,8 @@ class Block:
 
     def in_order(self) -> Records:
         for name, rows in self.records.tables():
-            rows.sort(key=TABLES[name].identity)
+            # The same order, several times as fast, for the one table that is long.
+            rows.sort(key=attrgetter("end_ns", "id") if name == "requests" else TABLES[name].identity)
         return self.records
 
     def _read(self, trace_id: str, spans: list[Span]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from laggard.codec import BadRow, bounded
 from laggard.files.file import File, Reader, Row
-from laggard.records.rows import Process, Request, Trace
+from laggard.records.rows import Request, Trace
 from laggard.sources.spans import Span
 
 
@@ -17,11 +17,11 @@ def sound_rows(file: File, reader: Reader) -> Iterator[Row]:
             if keep_trace and is_sound(row, file, f"the chunk times of row {number}"):
                 yield row
             continue
-        number += not isinstance(row, Process)
+        number += 1
         sound = isinstance(row, Span) or is_sound(row, file, f"row {number}")
         keep_trace = sound and isinstance(row, Request)
         if sound:
-            file.rows += not isinstance(row, Process)
+            file.rows += 1
             yield row
     if file.skipped and not file.rows:
         why, _ = file.skipped.most_common(1)[0]

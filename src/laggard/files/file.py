@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from laggard.errors import LaggardError
 from laggard.flow_rules import FlowRules
-from laggard.records.rows import GpuSample, Process, Request, Trace
+from laggard.records.rows import GpuSample, Request, Trace
 from laggard.sources.spans import Span
-from laggard.text import MAX_LINE_CHARS, numbered_lines, opened
+from laggard.text import MAX_LINE_CHARS, line_batches, opened
 
 HEAD_CHARS = 1 << 18
 MAX_REASONS = 20
 
 # A request's trace, if it has one, comes straight after it.
-Row = Request | Trace | GpuSample | Process | Span
+Row = Request | Trace | GpuSample | Span
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,15 @@ class File:
         """Where requests are put whose clock is not the epoch's."""
         return self.path.stat().st_mtime_ns
 
+    def batches(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[list[str]]:
+        count = 0
+        for lines in line_batches(self.path, self.name, most_chars):
+            count += len(lines)
+            self._progress(f"reading {self.name}: {count:,} lines")
+            yield lines
+
     def lines(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[tuple[int, str]]:
-        for number, line in numbered_lines(self.path, self.name, most_chars):
-            if number % 1000 == 0:
-                self._progress(f"reading {self.name}: {number:,} lines")
-            yield number, line
+        return enumerate(chain.from_iterable(self.batches(most_chars)), 1)
 
     def skip(self, where: str, why: str) -> None:
         """`where` is like "line 7" or "request 12". `why` quotes no value, so that like rows count together."""

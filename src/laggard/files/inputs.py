@@ -7,12 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
+from typing import BinaryIO
 
 from laggard.errors import LaggardError
 from laggard.files.file import File, Options, Reader
 from laggard.files.readers import reader_of
 from laggard.files.runs import Runs
-from laggard.text import MAX_FILE_CHARS, opened
+from laggard.text import check_bytes, check_size, opened
 
 STANDARD_INPUT = "-"
 _PIECE = 1 << 20
@@ -37,6 +38,7 @@ def open_inputs(options: Mapping[str, Options], progress: Callable[[str], None])
                 inputs.folders.append(Path(source))
                 continue
             file = File(_readable(source, name, copies, progress), name, own, progress)
+            check_size(file.path, name)
             if twin := next((other for other, _ in inputs.files if _same_text(file, other)), None):
                 twin.notes.append(f"{name} is the same, and counts once.")
             else:
@@ -51,7 +53,6 @@ def _readable(source: str, name: str, copies: ExitStack, progress: Callable[[str
             raise LaggardError("nothing is piped to standard input; pipe a file in, or give its path")
         pipe = sys.stdin.buffer
     elif path.is_file():
-        _check_size(name, path.stat().st_size)
         return path
     elif path.is_fifo():
         pipe = copies.enter_context(path.open("rb"))
@@ -59,18 +60,19 @@ def _readable(source: str, name: str, copies: ExitStack, progress: Callable[[str
         raise LaggardError(f"{name}: a device or a socket; give a file or a pipe")
     else:
         raise LaggardError(f"{name}: no such file or folder; give a file, a recording folder or a collector's URL")
-    path = Path(copies.enter_context(tempfile.TemporaryDirectory(prefix="laggard-")), "input")
-    with path.open("wb") as copy:
+    return copies.enter_context(_copy_of(pipe, name, progress))
+
+
+@contextmanager
+def _copy_of(pipe: BinaryIO, name: str, progress: Callable[[str], None]) -> Iterator[Path]:
+    """It has no name, so it is gone however the process ends."""
+    with tempfile.TemporaryFile() as copy:
         while piece := pipe.read(_PIECE):
-            _check_size(name, copy.tell() + len(piece))
+            check_bytes(copy.tell() + len(piece), name)
             copy.write(piece)
             progress(f"copying {name}: {copy.tell() >> 20:,} MiB")
-    return path
-
-
-def _check_size(name: str, size_bytes: int) -> None:
-    if size_bytes > MAX_FILE_CHARS:
-        raise LaggardError(f"{name}: over {MAX_FILE_CHARS >> 30} GiB; give a shorter range")
+        copy.flush()
+        yield Path(f"/dev/fd/{copy.fileno()}")
 
 
 def _same_text(one: File, other: File) -> bool:
@@ -79,7 +81,5 @@ def _same_text(one: File, other: File) -> bool:
 
 def _pieces(file: File) -> Iterator[str]:
     with opened(file.path, file.name) as text:
-        for _ in range(MAX_FILE_CHARS // _PIECE):
-            if not (piece := text.read(_PIECE)):
-                return
+        while piece := text.read(_PIECE):
             yield piece

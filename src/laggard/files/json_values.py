@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from laggard.files.file import File
 MAX_DOCUMENT_CHARS = 512 << 20
 _FIRST_OBJECT = re.compile(r"\s*+\[?\s*+\{")
 _TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)(?:"(\s*:)?|\\?\Z)|[{}]', re.DOTALL)
+_OBJECT_BELOW = re.compile(r'^\{\s*"[^"]', re.MULTILINE)  # In CSV the quote would be doubled.
+_DOCUMENT = re.compile(r'\s*+(\{|\[\s*+([\[{"]|$))')
 _VALUE = re.compile(r"\S")
 _decode_at = json.JSONDecoder().raw_decode
 
@@ -20,6 +22,11 @@ _decode_at = json.JSONDecoder().raw_decode
 class Keys(NamedTuple):
     names: set[str]
     whole: bool  # False: the object goes on past the file's head, or is cut off.
+
+
+def holds_objects(file: File) -> bool:
+    """A program's output may have other lines above them."""
+    return bool(_FIRST_OBJECT.match(file.head) or len(_OBJECT_BELOW.findall(file.head)) > 1)
 
 
 def first_keys(file: File) -> Keys:
@@ -47,17 +54,25 @@ def json_items(file: File) -> Iterator[tuple[str, Any]]:
             yield f"line {number}", value
 
 
-def json_values(file: File) -> Iterator[tuple[int, Any]]:
-    """Each value with the line on which it begins. NaN and Infinity, which Python's tools write, come as floats."""
+def json_values(file: File, skip: Callable[[int, str], None] | None = None) -> Iterator[tuple[int, Any]]:
+    """Each value with the line on which it begins. NaN and Infinity, which Python's tools write, come as floats.
+
+    With `skip`, a whole line that is not JSON goes there.
+    """
     lines = ((number, line) for number, line in file.lines(MAX_DOCUMENT_CHARS) if line and not line.isspace())
-    for position, (number, line) in enumerate(lines):
+    by_line = False
+    for number, line in lines:
         try:
-            values = list(_parse(file, line, [number]))
+            values = _parse(file, line, [number])
         except json.JSONDecodeError as error:
-            if position:
+            if not by_line and _DOCUMENT.match(line):
+                yield from _documents(file, chain([(number, line)], lines))
+            elif skip and line.endswith("\n"):
+                skip(number, "it is not JSON")
+            else:
                 raise file.refusal(f"cut off or not JSON ({error.msg}); mend or remove that line", number) from None
-            yield from _documents(file, chain([(number, line)], lines))
         else:
+            by_line = True
             yield from values
 
 
@@ -77,13 +92,13 @@ def _documents(file: File, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[i
         raise file.refusal(f"cut off or not JSON ({error.msg}); copy or save it again", line_number) from None
 
 
-def _parse(file: File, text: str, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+def _parse(file: File, text: str, numbers: list[int]) -> list[tuple[int, Any]]:
     """`numbers` are those of the text's lines."""
     try:
         try:
-            yield numbers[0], msgspec.json.decode(text)
+            return [(numbers[0], msgspec.json.decode(text))]
         except msgspec.DecodeError:
-            yield from _parse_leniently(text, numbers)
+            return list(_parse_leniently(text, numbers))
     except RecursionError:
         raise file.refusal("nested too deeply to be a result file; check the path", numbers[0]) from None
     except json.JSONDecodeError:

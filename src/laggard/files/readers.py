@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
+from laggard.errors import LaggardError
 from laggard.files import otlp_json
 from laggard.files.file import File, Reader
-from laggard.files.gpus import smi_csv, smi_xml
+from laggard.files.gpus import aiperf_telemetry, smi_csv, smi_xml
 from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
 from laggard.files.logs import request_log
 from laggard.records.rows import TABLES
 
-GPU_READERS = (aiperf.GPU_READER, smi_xml.READER, smi_csv.READER)
+GPU_READERS = (aiperf_telemetry.READER, smi_xml.READER, smi_csv.READER)
 # SGLang's results look like vLLM's, and almost any table could be a request log.
 READERS = (
     *(otlp_json.READER, guidellm.READER, sglang_bench.READER, vllm_bench.READER, aiperf.READER, llmperf.READER),
@@ -19,15 +20,16 @@ READERS = (
 )
 _WHAT_IS_READ = f"Laggard reads these, plain or gzipped: {', '.join(reader.name for reader in READERS)}"
 _PROMETHEUS = re.compile(r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)\s*$", re.MULTILINE)
+_DEEP = re.compile(r'(\s*(\[|\{\s*"[^"]*"\s*:)){100}')
 _BINARY = re.compile(r"[\x00-\x08]")
 
 
 def reader_of(file: File) -> Reader:
     if not file.head.strip("\ufeff\x1a \t\r\n"):
         raise file.refusal("empty; check that the tool which wrote it has finished")
-    if found := _BINARY.search(file.head):
-        line = file.head.count("\n", 0, found.start()) + 1
-        raise file.refusal(f"binary data, not text; {_WHAT_IS_READ}", line)
+    # A stray control character further down is a fault of one label.
+    if _BINARY.search(file.head.lstrip().partition("\n")[0]):
+        raise _unknown(file)
     if _is_of_a_recording(file.path):
         raise file.refusal(f"one part of a recording; give its folder, {file.path.parent}")
     if _PROMETHEUS.search(file.head):
@@ -38,8 +40,15 @@ def reader_of(file: File) -> Reader:
     for reader in READERS:
         if reader.recognises(file):
             return reader
-    first_line = next(number for number, line in enumerate(file.head.split("\n"), start=1) if line.strip())
-    raise file.refusal(f"not a kind of file that is known; {_WHAT_IS_READ}", first_line)
+    raise _unknown(file)
+
+
+def _unknown(file: File) -> LaggardError:
+    binary = _BINARY.search(file.head)
+    at = binary.start() if binary else len(file.head) - len(file.head.lstrip())
+    cause = "binary data, not text" if binary else "not a kind of file that is known"
+    cause = "JSON that is nested too deeply" if _DEEP.match(file.head) else cause
+    return file.refusal(f"{cause}; {_WHAT_IS_READ}", file.head.count("\n", 0, at) + 1)
 
 
 def _is_of_a_recording(path: Path) -> bool:

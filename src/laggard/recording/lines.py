@@ -1,18 +1,20 @@
 """Reads a recording's JSON files, and says where one is broken."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from laggard.errors import LaggardError
-from laggard.text import MAX_LINE_CHARS, numbered_lines, opened
+from laggard.text import MAX_LINE_CHARS, check_size, line_batches, opened
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line number. Blank lines are passed over."""
-    for number, line in numbered_lines(path, str(path), MAX_LINE_CHARS):
+    check_size(path, str(path))
+    for number, line in enumerate(chain.from_iterable(line_batches(path, str(path), MAX_LINE_CHARS)), 1):
         if line := line.strip("\x1a \t\r\n"):
             yield number, _parse(line, f"{path}, line {number}", "mend or remove that line")
 

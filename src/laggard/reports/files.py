@@ -46,7 +46,9 @@ class Tally:
 
     def __init__(self, scratch: Scratch, most_verdicts: int = ALL_UP_TO) -> None:
         self.gpus: dict[str, GpuTally] = {}
-        self._scratch, self._summary, self._latency = scratch, Summary(), LatencyTally(scratch)
+        self.latency = LatencyTally(scratch)
+        self._scratch, self._summary = scratch, Summary()
+        self._last_verdicts = 0  # Where those of the last block that had any begin.
         self._most_verdicts, self._flow_stride = most_verdicts, 1
 
     def add(self, records: Records, weights: Weights) -> None:
@@ -56,8 +58,10 @@ class Tally:
         self._add_flows(records.flows)
         for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
             self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
-        if len(summary.verdicts) > self._most_verdicts and records.verdicts:
-            summary.verdicts = thinned(summary.verdicts, self._most_verdicts)
+        if records.verdicts:
+            if len(summary.verdicts) > self._most_verdicts:
+                summary.verdicts = thinned(summary.verdicts, self._most_verdicts)
+            self._last_verdicts = len(summary.verdicts)
         summary.verdicts += [
             (each, weights.get((each.end_ns, each.id), 1)) for each in records.verdicts if each.outcome == "completed"
         ]
@@ -69,8 +73,13 @@ class Tally:
         for drop in records.drops:
             summary.drops[drop.stage] += drop.count
 
+    def let_last_verdicts_stand_for(self, more_requests: int) -> None:
+        last = self._summary.verdicts[self._last_verdicts :]
+        scale = 1 + more_requests / max(sum(weight for _, weight in last), 1)
+        self._summary.verdicts[self._last_verdicts :] = [(verdict, round(weight * scale)) for verdict, weight in last]
+
     def summary(self) -> Summary:
-        self._latency.fill_in(self._summary)
+        self.latency.fill_in(self._summary)
         self._summary.gpus = [gpu.summary() for gpu in self.gpus.values()]
         return self._summary
 
@@ -80,7 +89,7 @@ class Tally:
             return
         summary.outcomes.update(request.outcome for request in requests)
         summary.observers.update(request.observer for request in requests)
-        summary.sources.update(source for request in requests for source in request.sources)
+        summary.sources.update(*(request.sources for request in requests))
         summary.clocks.update(request.clock for request in requests)
         for request in requests:
             if request.outcome == "failed":
@@ -93,7 +102,7 @@ class Tally:
         completed = [request for request in requests if request.outcome == "completed"]
         timed = [request for request in completed if request.finish_reason != UNTIMED]
         summary.slowest = slowest(summary.slowest + timed, SLOWEST)
-        self._latency.add(completed, records.traces)
+        self.latency.add(completed, records.traces)
 
     def _add_flows(self, flows: list[Flow]) -> None:
         summary = self._summary

@@ -1,44 +1,49 @@
 """Adds up the latencies of completed requests, overall and by shape."""
 
 from collections import Counter, defaultdict
+from operator import attrgetter
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.arrays import Array, floats
 from laggard.records.groups import grouped
-from laggard.records.latency import METRICS, PER_REQUEST, PHASES, measure
+from laggard.records.latency import METRICS, PER_REQUEST, PHASES
 from laggard.records.rows import Request, Trace
 from laggard.records.shapes import Shape, shape_of
 from laggard.records.summary import WHOLE_WITHIN_MS, Distribution, Latency, Summary
 from laggard.reports.columns import Column, Pieces, Scratch
+from laggard.reports.measuring import measure_all
+from laggard.reports.over_time import DRAWN
 
 _AVERAGED = ("e2e", *PHASES)
 
 
 class LatencyTally:
     def __init__(self, scratch: Scratch) -> None:
+        self.by_end = Pieces(scratch)  # For `requests_over_time`.
         self._all = _Metrics(scratch)
         self._shapes: defaultdict[Shape, _Metrics] = defaultdict(lambda: _Metrics(scratch))
         self._whole = Pieces(scratch)  # A row of _AVERAGED for each request whose phases add up.
         self._exact_itl = True
 
     def add(self, requests: list[Request], traces: list[Trace]) -> None:
+        columns = dict(zip(PER_REQUEST, measure_all(requests), strict=True))
         chunks = {(trace.end_ns, trace.id): trace.chunk_ns for trace in traces}
-        for shape, members in grouped(requests, shape_of).items():
-            measured = (measure(request) for request in members)
-            table = np.array([[ms[name] for name in PER_REQUEST] for ms in measured], dtype=float)
+        shapes = list(map(shape_of, requests))
+        for shape, places in grouped(range(len(requests)), shapes.__getitem__).items():
             gaps, bins = [np.empty(0)], Counter[int]()
-            for request in members:
-                if times := chunks.get((request.end_ns, request.id)):
-                    gaps.append(np.diff(times) / 1e6)
-                if request.gap_bins:
-                    bins.update(dict(zip(request.gap_bins, request.gap_counts, strict=True)))
-                    self._exact_itl &= times is not None
-            columns = dict(zip(PER_REQUEST, table.T, strict=True), itl=np.concatenate(gaps))
-            self._all.add(columns, bins)
-            self._shapes[shape].add(columns, bins)
-            averaged = np.column_stack([columns[name] for name in _AVERAGED])
-            self._whole.add(averaged[averaged[:, 0] - np.nansum(averaged[:, 1:], axis=1) < WHOLE_WITHIN_MS])
+            for request in filter(attrgetter("gap_bins"), map(requests.__getitem__, places)):
+                bins.update(dict(zip(request.gap_bins, request.gap_counts, strict=True)))
+                times = chunks.get((request.end_ns, request.id))
+                gaps.append(np.diff(times or ()) / 1e6)
+                self._exact_itl &= times is not None
+            members, itl = np.array(places), {"itl": np.concatenate(gaps)}
+            self._shapes[shape].add({name: values[members] for name, values in columns.items()} | itl, bins)
+            self._all.add(itl, bins)
+        self._all.add(columns, Counter())
+        averaged = np.column_stack([columns[name] for name in _AVERAGED])
+        self._whole.add(averaged[averaged[:, 0] - np.nansum(averaged[:, 1:], axis=1) < WHOLE_WITHIN_MS])
+        self.by_end.add(np.array([floats(each.end_ns for each in requests), *(columns[name] for name in DRAWN)]))
 
     def fill_in(self, summary: Summary) -> None:
         summary.exact_itl = self._exact_itl
@@ -63,8 +68,8 @@ class _Metrics:
         self._gap_bins: Counter[int] = Counter()
 
     def add(self, values: dict[str, Array], gap_bins: Counter[int]) -> None:
-        for name, column in self._columns.items():
-            column.add(values[name])
+        for name, own in values.items():
+            self._columns[name].add(own)
         self._gap_bins.update(gap_bins)
 
     def latency(self, exact_itl: bool) -> Latency:

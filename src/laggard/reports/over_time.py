@@ -1,29 +1,37 @@
 """Timelines of files, in the form in which the collector gives its own."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from laggard.diagnosis.arrays import floats
-from laggard.records.groups import grouped
-from laggard.records.rows import Verdict
-from laggard.reports.contrast import weighted_quantile
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.reports.columns import Column, Scratch
 from laggard.reports.gpu_tally import GpuTally
 
 Json = dict[str, Any]
 
 REQUEST_BUCKETS, GPU_BUCKETS = 60, 150
+DRAWN = ("e2e", "ttft")
 
 
-def requests_over_time(verdicts: list[tuple[Verdict, int]]) -> Json:
-    ends = [verdict.end_ns for verdict, _ in verdicts] or [0]
-    bucket_ns = _bucket_ns(max(ends) - min(ends), REQUEST_BUCKETS)
+def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Json:
+    """A piece holds the requests' ends, and then each figure of DRAWN."""
+    edges = [int(edge) for ends, *_ in pieces for edge in (ends.min(), ends.max())] or [0]
+    bucket_ns = _bucket_ns(max(edges) - min(edges), REQUEST_BUCKETS)
+    columns: defaultdict[int, list[Column]] = defaultdict(lambda: [Column(scratch) for _ in DRAWN])
+    for ends, *figures in pieces:
+        buckets = ends // bucket_ns
+        for bucket in np.unique(buckets):
+            for column, values in zip(columns[int(bucket)], figures, strict=True):
+                column.add(values[buckets == bucket])
     points = []
-    for bucket, members in sorted(grouped(verdicts, lambda pair: pair[0].end_ns // bucket_ns).items()):
-        point: Json = {"t_ns": bucket * bucket_ns, "requests": sum(weight for _, weight in members)}
-        for metric, name in (("e2e", "latency_ms"), ("ttft", "ttft_ms")):
-            known = [(ms, weight) for verdict, weight in members if (ms := getattr(verdict, name))]
-            values, weights = floats(ms for ms, _ in known), floats(weight for _, weight in known)
-            for level, share in (("p50", 0.5), ("p99", 0.99)):
-                point[f"{metric}_{level}_ms"] = weighted_quantile(values, weights, share) if known else None
+    for bucket, own in sorted(columns.items()):
+        point: Json = {"t_ns": bucket * bucket_ns, "requests": max(column.count for column in own)}
+        for metric, column in zip(DRAWN, own, strict=True):
+            p50, p99 = column.quantiles([0.5, 0.99]) if column.count else (None, None)
+            point |= {f"{metric}_p50_ms": p50, f"{metric}_p99_ms": p99}
         points.append(point)
     return {"bucket_s": bucket_ns / 1e9, "points": points}
 

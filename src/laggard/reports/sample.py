@@ -7,30 +7,70 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Request, Verdict
+from laggard.reports.wording import SLOWEST_TOLD
 
 Weights = dict[tuple[int, str], int]  # By end and id: how many requests each stands for.
 
 ALL_UP_TO = 20_000
 SLOWEST_KEPT = 200  # By each figure. Of the next as many every second is kept, then every fourth of twice as many.
+ALIKE_WITHIN = 0.1  # Two blocks' P50 and P99 of each figure.
+MAX_PASSED_OVER = 9  # Blocks in a row.
 _GROWTH = 32  # At most this many are kept for each of the slowest, by three figures, among millions.
 
 
-def pick(requests: list[Request], earlier: int) -> list[tuple[Request, int]]:
-    """Each with how many requests it stands for. `earlier` counts those of the blocks before."""
-    if earlier + len(requests) <= ALL_UP_TO:
-        return [(request, 1) for request in requests]
-    picked = []
-    runs = grouped(requests, lambda request: request.labels.get(RUN)).values()
-    # Each run is sampled alone, so that it keeps its own tail.
-    for own in runs:
-        figures = [
-            floats(each.end_ns - each.start_ns for each in own),
-            floats((first := each.first_chunk_ns or each.first_token_ns) and first - each.start_ns for each in own),
-            floats(each.max_gap_ns for each in own),
-        ]
-        weights = reweighted(figures, np.ones(len(own)), SLOWEST_KEPT // min(len(runs), 10))
-        picked += [(own[index], int(weights[index])) for index in np.flatnonzero(weights)]
-    return picked
+class Sampler:
+    """Picks from one block of completed requests after another."""
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self._slowest_ns: list[float] = []
+        self._last_levels: Array | None = None  # Of the last block that was picked from.
+        self._passed_over = 0
+
+    def pick(self, requests: list[Request]) -> list[tuple[Request, int]] | None:
+        """Each with how many requests it stands for. None: the last picks may stand for this block too."""
+        self.seen += len(requests)
+        if self.seen <= ALL_UP_TO or not requests:
+            self._slowest_ns += [each.end_ns - each.start_ns for each in requests]
+            return [(request, 1) for request in requests]
+        runs = grouped(requests, lambda request: request.labels.get(RUN))
+        figures = {name: _figures(own) for name, own in runs.items()}
+        if runs.keys() != {None}:
+            self._last_levels = None
+        elif self._is_like_the_last(figures[None]):
+            return None
+        # What a later block adds is thinned again in the end, so it may be thin already.
+        kept = max(SLOWEST_KEPT * len(requests) // self.seen // len(runs), SLOWEST_KEPT // 10)
+        picked = []
+        # Each run is sampled alone, so that it keeps its own tail.
+        for name, own in runs.items():
+            weights = reweighted(figures[name], np.ones(len(own)), kept)
+            picked += [(own[index], int(weights[index])) for index in np.flatnonzero(weights)]
+        return picked
+
+    def _is_like_the_last(self, figures: list[Array]) -> bool:
+        """Diagnosis costs as much as reading, however few are picked, since each is judged among all of its block."""
+        slowest_ns = np.sort(figures[0])[-SLOWEST_TOLD:].tolist()
+        self._slowest_ns = sorted(self._slowest_ns + slowest_ns)[-SLOWEST_TOLD:]
+        levels = np.quantile(np.nan_to_num(figures), [0.5, 0.99], axis=1)
+        if (
+            self._last_levels is not None
+            and np.allclose(levels, self._last_levels, rtol=ALIKE_WITHIN)
+            and slowest_ns[-1] < self._slowest_ns[0]
+            and self._passed_over < MAX_PASSED_OVER
+        ):
+            self._passed_over += 1
+            return True
+        self._last_levels, self._passed_over = levels, 0
+        return False
+
+
+def _figures(requests: list[Request]) -> list[Array]:
+    return [
+        floats(each.end_ns - each.start_ns for each in requests),
+        floats((first := each.first_chunk_ns or each.first_token_ns) and first - each.start_ns for each in requests),
+        floats(each.max_gap_ns for each in requests),
+    ]
 
 
 def thinned(verdicts: list[tuple[Verdict, int]], most: int) -> list[tuple[Verdict, int]]:

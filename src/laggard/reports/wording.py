@@ -8,6 +8,7 @@ from laggard.units import duration, number, time_span
 
 Json = dict[str, Any]
 
+SLOWEST_TOLD = 5  # On the page.
 OWN_WORK = "own work"
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
 GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W", "utilization_percent": "% busy"}

@@ -9,7 +9,8 @@ import msgspec
 from laggard.codec import BadRow, checked
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
-from laggard.files.load_tools.results import Count, EpochNs, label, shaped, skipping
+from laggard.files.label import label
+from laggard.files.load_tools.results import Count, EpochNs, shaped, skipping
 from laggard.records.rows import GpuSample
 
 _Reading = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
@@ -77,4 +78,4 @@ def _readings(data: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-GPU_READER = Reader("AIPerf GPU telemetry", _recognises, _read)
+READER = Reader("AIPerf GPU telemetry", _recognises, _read)

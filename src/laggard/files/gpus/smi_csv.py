@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.gpus.readings import NO_TIME, QUANTITIES, counter_field, reading, reason_bit, throttle_mask
-from laggard.files.logs.labels import label
+from laggard.files.label import label
 from laggard.files.tables.columns import choose, flagged, known_names, recognised
 from laggard.files.tables.csv_table import CsvTable, csv_table
 from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES

@@ -8,7 +8,7 @@ from xml.parsers.expat import ErrorString
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.gpus.readings import NO_TIME, counter_field, reading, reason_bit, throttle_mask
-from laggard.files.logs.labels import label
+from laggard.files.label import label
 from laggard.files.tables.dates import Dates
 from laggard.files.tables.moments import EPOCH_NS, note_zone
 from laggard.records.rows import GpuSample

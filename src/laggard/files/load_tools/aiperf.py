@@ -8,8 +8,8 @@ import msgspec
 
 from laggard.codec import BadRow
 from laggard.files.file import File, Reader, Row
-from laggard.files.gpus.aiperf_telemetry import GPU_READER as GPU_READER
 from laggard.files.json_values import MAX_DOCUMENT_CHARS, first_keys, json_items
+from laggard.files.label import label
 from laggard.files.load_tools.failures import note_failure
 from laggard.files.load_tools.results import (
     Count,
@@ -19,16 +19,15 @@ from laggard.files.load_tools.results import (
     Timing,
     counted,
     header_names,
-    label,
     only_summary,
     shaped,
     skipping,
 )
+from laggard.files.logs.outcomes import CLIENT_CLOSED
+from laggard.files.tables.names import NS_IN, UNITS
 from laggard.records.rows import RUN, Request
 
 _GIVE_RECORDS = "give AIPerf's profile_export.jsonl, which it writes with --export-level records"
-_NS_PER = {"ns": 1, "us": 10**3, "ms": 10**6, "sec": 10**9, "s": 10**9}
-_CLIENT_CLOSED = 499
 _OWN_METADATA = re.compile(r'"(?:record_processor_id|benchmark_phase|x_correlation_id|request_start_ns)"\s*:')
 _LATER_PHASE = re.compile(r'"profiling_index"\s*:\s*[1-9]')
 
@@ -126,7 +125,7 @@ def _request(record: _Record) -> Request:
         ),
         cached_tokens=_count(metrics.usage_prompt_cache_read_tokens),
     )
-    if record.metadata.was_cancelled or (error and error.code == _CLIENT_CLOSED):
+    if record.metadata.was_cancelled or (error and error.code == CLIENT_CLOSED):
         request.outcome = "cancelled"
     elif error:
         note_failure(request, error.type or "", error.code if error.code in range(600) else None)
@@ -150,7 +149,7 @@ def _timing(record: _Record, request: Request) -> Timing:
 
 
 def _ns(value: float, unit: str) -> int:
-    if (ns_per := _NS_PER.get(unit.lower())) is None:
+    if (ns_per := NS_IN.get(UNITS.get(unit.lower(), ""))) is None:
         raise BadRow("a time has no known unit")
     return round(value * ns_per)
 

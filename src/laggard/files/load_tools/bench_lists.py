@@ -12,6 +12,7 @@ import msgspec
 
 from laggard.codec import MAX_REQUEST_NS, BadRow
 from laggard.files.file import File
+from laggard.files.label import label
 from laggard.files.load_tools.failures import note_failure
 from laggard.files.load_tools.results import (
     ClockSeconds,
@@ -19,7 +20,6 @@ from laggard.files.load_tools.results import (
     Seconds,
     Timing,
     counted,
-    label,
     measured_ns,
     ns,
     shaped,

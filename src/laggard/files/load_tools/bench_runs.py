@@ -6,8 +6,9 @@ from typing import Any
 
 from laggard.files.file import File, Row
 from laggard.files.json_values import Keys, json_items
+from laggard.files.label import label
 from laggard.files.load_tools.bench_lists import LISTS, calls_of
-from laggard.files.load_tools.results import Results, label, only_summary
+from laggard.files.load_tools.results import Results, only_summary
 
 
 def is_run(keys: Keys) -> bool:

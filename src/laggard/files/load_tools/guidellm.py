@@ -7,8 +7,9 @@ from typing import Any
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
+from laggard.files.label import label
 from laggard.files.load_tools.guidellm_requests import read_first_layout, read_request
-from laggard.files.load_tools.results import Results, Timing, counted, header_names, label, only_summary, skipping
+from laggard.files.load_tools.results import Results, Timing, counted, header_names, only_summary, skipping
 from laggard.records.rows import RUN, Outcome, Request
 
 _KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"
@@ -43,7 +44,7 @@ def _read(file: File) -> Iterator[Row]:
             if name:
                 request.labels[RUN] = name
             yield from results.rows(request, timing)
-    if not len(results) and not file.skipped and any(map(_total, benchmarks)):
+    if not results.count and not file.skipped and any(map(_total, benchmarks)):
         file.notes.clear()
         raise only_summary(file, _KEEP_REQUESTS)
 

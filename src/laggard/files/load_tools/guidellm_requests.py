@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import msgspec
 
 from laggard.codec import BadRow
+from laggard.files.label import label
 from laggard.files.load_tools.failures import note_failure
-from laggard.files.load_tools.results import Count, EpochSeconds, Seconds, Timing, label, measured_ns, ns, shaped
+from laggard.files.load_tools.results import Count, EpochSeconds, Seconds, Timing, measured_ns, ns, shaped
 from laggard.records.rows import Outcome, Request
 
 _MODEL = re.compile(r"""["']model["']: ?["']([^"']+)""")  # In JSON or in a Python repr.

@@ -12,15 +12,16 @@ import msgspec
 from laggard.codec import BadRow
 from laggard.errors import LaggardError
 from laggard.files.file import File, Row
+from laggard.files.tables.durations import MAX_DURATION_NS
 from laggard.records.latency import note_chunks
-from laggard.records.rows import MAX_LABEL_CHARS, UNTIMED, Request, Trace
+from laggard.records.rows import UNTIMED, Request, Trace
 
-LONGEST_S = 86_400
 _LATEST_S = 7 * 10**9  # The year 2191.
+_REMEMBERED_IDS = 100_000
 _SLACK_NS = 5_000_000  # Tools read the clock anew for each figure.
 
 Shape = TypeVar("Shape")
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_S)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_DURATION_NS // 10**9)]
 ClockSeconds = Annotated[float, msgspec.Meta(ge=0, le=_LATEST_S)]
 EpochSeconds = Annotated[float, msgspec.Meta(ge=10**9, le=_LATEST_S)]
 _EPOCH_NS = msgspec.Meta(ge=10**18, le=_LATEST_S * 10**9)
@@ -61,10 +62,6 @@ def skipping(file: File, where: str) -> Iterator[None]:
         file.skip(where, str(error))
 
 
-def label(value: object) -> str:
-    return value[:MAX_LABEL_CHARS].encode(errors="replace").decode() if isinstance(value, str) else ""
-
-
 def ns(seconds: float) -> int:
     return round(seconds * 1e9)
 
@@ -89,7 +86,7 @@ class Timing:
     def __post_init__(self) -> None:
         if min(self.e2e_ns or 0, self.ttft_ns or 0, *self.gaps_ns) < 0:
             raise BadRow("its times run backwards")
-        if self.length_ns > ns(LONGEST_S):
+        if self.length_ns > MAX_DURATION_NS:
             raise BadRow("it lasts over a day")
         if self.e2e_ns is not None and self.length_ns > self.e2e_ns + _SLACK_NS:
             raise BadRow("its output comes after its end")
@@ -104,14 +101,14 @@ class Results:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._ids: set[str] = set()
-
-    def __len__(self) -> int:
-        return len(self._ids)
+        self._ids: set[str] = set()  # The latest.
+        self.count = 0
 
     def rows(self, request: Request, timing: Timing) -> Iterator[Row]:
         """Without a clock, `request.start_ns` is the moment near which to put it."""
-        number = len(self._ids)
+        number, self.count = self.count, self.count + 1
+        if len(self._ids) >= _REMEMBERED_IDS:
+            self._ids.clear()
         if not request.id or request.id in self._ids:
             request.id = f"{self._file.digest}-{number}"
         self._ids.add(request.id)

@@ -1,11 +1,11 @@
 """Reads a logged request's counts and labels."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
+from laggard.files.label import label
 from laggard.files.logs.outcomes import http_status
 from laggard.files.tables.numbers import Numbers, ToFloat
 from laggard.files.tables.table import Column, is_missing
@@ -14,15 +14,6 @@ from laggard.records.rows import MAX_LABEL_CHARS, RUN, Request
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
 MAX_COUNT = 2**31
 _TRACE_ID = re.compile(r"(?:\w\w-)?([0-9a-f]{32})(?:-\w{16}-\w\w)?")
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def label(cell: str) -> str:
-    text = cell[: 2 * MAX_LABEL_CHARS].strip()
-    if not (text.isascii() and text.isprintable()):
-        letters = unicodedata.normalize("NFC", _TERMINAL_CODES.sub("", text))
-        text = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in letters).strip()
-    return "" if is_missing(text) else text[:MAX_LABEL_CHARS]
 
 
 def _route(cell: str) -> str:
@@ -60,7 +51,7 @@ class Labeller:
             if field in _TEXTS
         ]
         self._counts = [
-            (field, column.position, numbers.reader(column, whole=True))
+            (field, column.position, lru_cache(maxsize=8192)(partial(_count, numbers.reader(column, whole=True))))
             for field, column in columns.items()
             if field in COUNTS
         ]
@@ -69,21 +60,22 @@ class Labeller:
     def fill(self, request: Request, cells: list[str]) -> None:
         for field, at, read in self._texts:
             setattr(request, field, read(cells[at][: 2 * MAX_LABEL_CHARS]))
-        for field, at, to_float in self._counts:
-            if (count := self._count(field, cells[at], to_float)) is not None:
-                setattr(request, *(("attempts", count + 1) if field == "retries" else (field, count)))
+        for field, at, read_count in self._counts:
+            if (count := read_count(cells[at][:40])) is None:
+                self.unread[field] += not is_missing(cells[at])
+            elif field == "retries":
+                request.attempts = count + 1
+            else:
+                setattr(request, field, count)
         if self._status:
             request.http_status = http_status(cells[self._status.position][:80])
         if self._run and (run := label(cells[self._run.position])):
             request.labels[RUN] = run
 
-    def _count(self, field: str, cell: str, to_float: ToFloat) -> int | None:
-        try:
-            number = to_float(cell)
-        except ValueError:
-            number = -1.0
-        if 0 <= number < MAX_COUNT and number.is_integer():
-            return int(number)
-        if not is_missing(cell):
-            self.unread[field] += 1
+
+def _count(to_float: ToFloat, cell: str) -> int | None:
+    try:
+        number = to_float(cell)
+    except ValueError:
         return None
+    return int(number) if 0 <= number < MAX_COUNT and number.is_integer() else None

@@ -16,8 +16,9 @@ _ROUNDING_NS = 1_000_000
 
 
 class Marker:
-    def __init__(self, times: LogTimes, saved_ns: int) -> None:
-        self._times, self._saved_ns = times, saved_ns
+    def __init__(self, times: LogTimes, saved_ns: int, is_untimed: bool) -> None:
+        """A request of a log that `is_untimed` is made to end at its first token."""
+        self._times, self._saved_ns, self._is_untimed = times, saved_ns, is_untimed
         self._readers = [(field, time.column.position, _reader(field, time)) for field, time in times.times.items()]
         self._moment_marks = [field for field in MARKS if field in times.times and times.times[field].is_moment]
         self._has_stamps = "start" in times.times or "end" in times.times
@@ -40,7 +41,7 @@ class Marker:
             start = end - e2e
         ttft, chunks = self._since_start(found, start)
         if e2e is None and not {"e2e", "end"} & self._times.times.keys():
-            e2e = chunks[-1] if chunks else _sum_of_parts(ttft, found)
+            e2e = ttft if self._is_untimed else chunks[-1] if chunks else _sum_of_parts(ttft, found)
         if e2e is None or not 0 <= e2e <= MAX_DURATION_NS:
             if is_completed:
                 raise BadCell("it has no latency" if e2e is None else "it ends before it starts, or over a day after")

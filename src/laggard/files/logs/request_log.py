@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 
 from laggard.files.file import File, Reader, Row
-from laggard.files.logs.labels import COUNTS, Labeller, label
+from laggard.files.json_values import holds_objects
+from laggard.files.label import label
+from laggard.files.logs.labels import COUNTS, Labeller
 from laggard.files.logs.marks import Marker
 from laggard.files.logs.outcomes import is_true, outcome_reader
 from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes
@@ -17,7 +19,7 @@ from laggard.files.tables.moments import is_dated, is_list
 from laggard.files.tables.names import stem
 from laggard.files.tables.numbers import Numbers
 from laggard.files.tables.table import BadCell, Column, Table
-from laggard.records.rows import Trace
+from laggard.records.rows import UNTIMED, Trace
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)
 # Any one of these sets of fields gives a request's latency.
@@ -26,13 +28,12 @@ _ENOUGH = (
     *({first, rest} for first in ("ttft", "first_token") for rest in ("gaps", "decode")),
 )
 _MOMENTS_IF_DATED = {"requesttime": "start", "responsetime": "end"}
-_JSON_START = re.compile(r"\s*(\[\s*)?\{")
 _JSON_KEY = re.compile(r'"([^"\\]{1,100})"\s*:')
 _WARM_UP = re.compile(r"warm[_ -]?up", re.IGNORECASE)
 
 
 def recognises(file: File) -> bool:
-    if not _JSON_START.match(file.head):
+    if not holds_objects(file):
         return csv_table(file, known_names(file)) is not None
     keys = set(_JSON_KEY.findall(file.head))
     has_times = any(match.field in _TIMES for match in map(REQUEST_NAMES.match, keys) if match)
@@ -45,7 +46,8 @@ def read(file: File) -> Iterator[Row]:
     columns = _columns(table)
     numbers = Numbers(table, (column for field, column in columns.items() if field in (*_TIMES, *COUNTS)))
     times = LogTimes(table, columns, numbers)
-    outcome_of, marker = outcome_reader(table, columns), Marker(times, file.saved_ns)
+    is_untimed = not _gives_latency(columns)
+    outcome_of, marker = outcome_reader(table, columns), Marker(times, file.saved_ns, is_untimed)
     labeller = Labeller(columns, numbers)
     file.notes.insert(0, _choice(columns, times))
     own_id, warm_ups = columns.get("id"), 0
@@ -61,12 +63,14 @@ def read(file: File) -> Iterator[Row]:
             continue
         request.id = (own_id and label(cells[own_id.position])) or f"{file.digest}-{line}"
         labeller.fill(request, cells)
+        if is_untimed and request.outcome == "completed":
+            request.finish_reason = UNTIMED
         yield request
         if chunk_ns:
             yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
     if warm_ups:
         file.notes.append(f"Warm-up rows left out: {warm_ups:,}.")
-    for field, count in labeller.unread.items():
+    for field, count in (+labeller.unread).items():
         file.notes.append(f"Values in {columns[field]} that are not counts, and were left unmeasured: {count:,}.")
 
 
@@ -74,15 +78,19 @@ def _columns(table: Table) -> dict[str, Column]:
     columns = choose(table, REQUEST_NAMES, lambda field, column: _field_by_values(table, field, column))
     if stamp := columns.pop("time", None):
         _place_stamp(table, columns, stamp)
-    if not any(fields <= columns.keys() for fields in _ENOUGH):
-        found = f" beside {', '.join(columns)}" if columns else ""
-        raise table.refusal(
-            f"no latency was found{found}, and {listed(table)}; "
-            "name it like --column e2e=COLUMN:ms, or --column start=COLUMN --column end=COLUMN"
-            + ("" if table.headed else ", or for a GPU log --column time=COLUMN --column sm_clock=COLUMN"),
-            table.sample[0][0],
-        )
-    return columns
+    if _gives_latency(columns):
+        return columns
+    fix = f"{listed(table)}; name it like --column e2e=COLUMN:ms, or --column start=COLUMN --column end=COLUMN"
+    if "ttft" in columns and "end" not in columns:
+        table.file.notes.append(f"Only the first token's time was found, and no end: {fix}.")
+        return columns
+    found = f" beside {', '.join(columns)}" if columns else ""
+    or_gpus = "" if table.headed else ", or for a GPU log --column time=COLUMN --column sm_clock=COLUMN"
+    raise table.refusal(f"no latency was found{found}, and {fix}{or_gpus}", table.sample[0][0])
+
+
+def _gives_latency(columns: dict[str, Column]) -> bool:
+    return any(fields <= columns.keys() for fields in _ENOUGH)
 
 
 def _field_by_values(table: Table, field: str, column: Column) -> str:
@@ -101,7 +109,7 @@ def _field_by_values(table: Table, field: str, column: Column) -> str:
 def _place_stamp(table: Table, columns: dict[str, Column], stamp: Column) -> None:
     """A column such as `timestamp` does not say which end of the request it is."""
     missing = [field for field in STAMPS if field not in columns]
-    if len(missing) == 1 and not any(fields <= columns.keys() for fields in _ENOUGH):
+    if len(missing) == 1 and not _gives_latency(columns):
         # Beside a start it may be any moment, such as when the file was written; only dates are trusted as the end.
         if missing == ["start"] or stamp.flagged or is_dated(table, stamp):
             columns[missing[0]] = stamp

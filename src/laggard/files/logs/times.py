@@ -74,13 +74,17 @@ class LogTimes:
                 self.clock = "none"
 
     def _unit_of_own_clock(self) -> str:
-        """That in which end minus start agrees with the latency."""
-        if not {*STAMPS, "e2e"} <= set(self._columns):
+        """That in which end minus start agrees with the latency, or the only one that leaves room for the TTFT."""
+        field = "e2e" if "e2e" in self._columns else "ttft"
+        if not {*STAMPS, field} <= set(self._columns):
             return ""
-        e2e = self._columns["e2e"]
-        read = duration_reader(self._floats(e2e), self._named_unit(e2e)[0])
-        start, end = (self._floats(self._columns[field]) for field in STAMPS)
-        return agreeing_unit([(b - a, ns) for a, b, ns in self._side_by_side(start=start, end=end, e2e=read)])
+        column = self._columns[field]
+        read = duration_reader(self._floats(column), self._named_unit(column)[0])
+        start, end = (self._floats(self._columns[stamp]) for stamp in STAMPS)
+        pairs = [(b - a, ns) for a, b, ns in self._side_by_side(start=start, end=end, **{field: read})]
+        if field == "e2e":
+            return agreeing_unit(pairs)
+        return "s" if 2 * sum(span * NS_IN["ms"] * 1.02 < ns for span, ns in pairs) > len(pairs) else ""
 
     def _settle_lengths(self, fields: list[str], step_ns: int) -> None:
         unknown = []
@@ -140,10 +144,10 @@ class LogTimes:
         first = self._columns[fields[0]]
         values = self._table.values(first)
         line, cell = next((value for value in values if value[1][-1].isdigit()), values[0])
-        flags = " ".join(flag_for(field, self._columns[field], "ms") for field in fields)
+        flags = " ".join(flag_for(field, self._columns[field], "UNIT") for field in fields)
         return self._table.refusal(
             f"the unit of {cell[:30]} in {first} is ambiguous, since nothing in the file shows it; "
-            f"give it (s, ms, us or ns) like {flags}, or leave a column out with FIELD=none",
+            f"give {flags} with s, ms, us or ns as UNIT, or leave a column out with FIELD=none",
             line,
         )
 

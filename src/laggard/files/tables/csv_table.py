@@ -5,10 +5,11 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from laggard.files.file import File
+from laggard.files.json_values import holds_objects
 from laggard.files.tables.names import UNITS, unit_in, unit_of
 from laggard.files.tables.table import Line, Table, is_missing
 from laggard.text import MAX_LINE_CHARS
@@ -18,8 +19,8 @@ MAX_TITLE_ROWS = 50
 MAX_COLUMNS = 2000
 _SNIFFED_ROWS = 200
 _VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
-_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|average|avg|mean|median|minimum|maximum):?\s*", re.IGNORECASE)
-_NOT_A_TABLE = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$)|(.*+\n){0,3}\{)')  # XML or JSON, perhaps under a comment.
+_TOTALS = {"total", "subtotal", "grand total", "sum", "average", "avg", "mean", "median", "minimum", "maximum"}
+_MARKUP_OR_ARRAY = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$))')
 _LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
 
 
@@ -60,36 +61,39 @@ class CsvTable(Table):
                 continue
             elif len(cells) != width and (len(cells) < width or len(cells) not in self._widths):
                 skip(line, f"it has {'fewer' if len(cells) < width else 'more'} cells than the table's {width}")
-            elif not first[:1].isdigit() and _SUMMARY.fullmatch(first):
+            elif len(first) < 16 and first.lower().rstrip(":s") in _TOTALS:
                 skip(line, "it is a row of totals")
             elif not ended and _looks_cut(cells[-1], last_cells):
                 skip(line, "the file ends within its last value")
             else:
                 last_cells.append(cells[-1])
-                yield line, cells[:width]
+                yield line, cells if len(cells) == width else cells[:width]
 
     def _records(self, skip: Callable[[int, str], None]) -> Iterator[tuple[int, list[str], bool]]:
         """Each with its first line's number, and whether a line end follows it."""
-        text = ""
+        unended = 0
 
-        def texts() -> Iterator[str]:
-            nonlocal text
-            for _, text in self.file.lines():
-                yield text
+        def batches() -> Iterator[list[str]]:
+            nonlocal unended
+            for lines in self.file.batches():
+                unended = 0 if lines[-1].endswith("\n") else reader.line_num + len(lines)
+                yield lines
 
-        reader = csv.reader(texts(), delimiter=self.separator, skipinitialspace=True, strict=True)
-        line = 1
+        reader = csv.reader(
+            chain.from_iterable(batches()), delimiter=self.separator, skipinitialspace=True, strict=True
+        )
+        end = 0
         while True:
             try:
                 for cells in reader:
-                    yield line, cells, text[-1:] == "\n"
-                    line = reader.line_num + 1
+                    line, end = end + 1, reader.line_num
+                    yield line, cells, end != unended
                 return
             except csv.Error:
-                if reader.line_num > line:
+                line, end = end + 1, reader.line_num
+                if end > line:
                     raise self.refusal("a quote opens here and is not closed; mend or remove that line", line) from None
                 skip(line, "it has a stray quote")
-                line = reader.line_num + 1
 
     def _repeats_header(self, line: int, cells: list[str]) -> bool:
         names = _trimmed(cells)
@@ -100,7 +104,7 @@ class CsvTable(Table):
 
 def csv_table(file: File, is_known: Callable[[str], bool]) -> CsvTable | None:
     """Looks only at the file's head. The header is the row with most known names."""
-    if _NOT_A_TABLE.match(file.head):
+    if _MARKUP_OR_ARRAY.match(file.head) or holds_objects(file):
         return None
     csv.field_size_limit(MAX_LINE_CHARS)
     lines = [f"{line}\n" for line in file.head.split("\n")]
@@ -165,9 +169,10 @@ def _looks_cut(cell: str, above: deque[str]) -> bool:
     numbers = [other for other in above if other[:1].isdigit()]
     if len(numbers) < 3 or (is_missing(cell) and len(numbers) < len(above)):
         return False
-    if _decimals(cell) < min(map(_decimals, numbers)) == max(map(_decimals, numbers)):
-        return True
-    return len(numbers) >= 10 and len(cell) < min(map(len, numbers))
+    lost_decimals = _decimals(cell) < min(map(_decimals, numbers)) == max(map(_decimals, numbers))
+    if len(numbers) < 10:
+        return lost_decimals and len(cell) < min(map(len, numbers)) - _decimals(numbers[0]) - 1
+    return lost_decimals or len(cell) < min(map(len, numbers))
 
 
 def _decimals(cell: str) -> int:

@@ -13,6 +13,7 @@ _MINUTE = re.compile(
     r"(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?\s*(?:[a-z]{3,5}|\[.*\]|\(.*\))?\s*(?P<year>\d{4})?"
 )
 _YEAR_LAST = re.compile(r"\s*(\d\d?)([/.-])\s?(\d\d?)\2\s?(?:\d\d|\d{4})(?!\d)")
+_POWERSHELL = re.compile(r"/Date\((\d{1,15})\)/")  # Epoch milliseconds, from ConvertTo-Json.
 _OUT_OF_ORDER_NS = 20 * 60 * 10**9  # How far a log's times may run back without the clocks having been put back.
 
 
@@ -53,6 +54,8 @@ class Dates:
         if len(cell) > 100:
             raise ValueError("too long for a time")
         if not (match := _SECONDS.search(cell)):
+            if epoch := _POWERSHELL.fullmatch(cell):
+                return Minute(0, 0, has_zone=True, has_date=True), int(epoch[1]) * 10**6
             return _minute(cell, self._zone, self._order), 0
         minute = _minute(cell[: match.end(1)] + cell[match.end() :], self._zone, self._order)
         return minute, int(match[2] + (match[3] or "").ljust(9, "0"))

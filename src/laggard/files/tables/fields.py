@@ -18,7 +18,8 @@ REQUEST_NAMES = Names(
         "time": _TIME,
         "e2e": "e2e_latency e2e_time e2el end_to_end end_to_end_latency total_latency request_latency latency "
         "request_duration total_duration duration total_time request_time response_time elapsed elapsed_time "
-        "time_taken took wall_time latency_e2e latency_total time_total upstream_response_time",
+        "time_taken took wall_time latency_e2e latency_total time_total response_latency resp_time "
+        "inference_latency inference_time processing_time total_ms total_s rt_ms upstream_response_time",
         "ttft": "time_to_first_token ttft_latency ttft_time first_token_latency first_chunk_latency "
         "time_to_first_chunk",
         "first_token": "first_token_time first_token_at first_token_ts first_token_timestamp t_first_token t_first "

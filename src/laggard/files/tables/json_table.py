@@ -29,17 +29,18 @@ class JsonTable(Table):
         return f"record {line}" if self._is_array else super().place(line)
 
     def rows(self, count_skips: bool = False) -> Iterator[Line]:
-        for line, record in self._records():
+        skip = self.skip if count_skips else lambda line, why: None
+        for line, record in self._records(skip):
             if type(record) is dict:
                 cells = [""] * len(self.names)
                 self._fill(cells, record, "", 1)
                 yield line, cells
-            elif count_skips:
-                self.skip(line, "it is not a JSON object")
+            else:
+                skip(line, "it is not a JSON object")
 
-    def _records(self) -> Iterator[tuple[int, Any]]:
+    def _records(self, skip: Callable[[int, str], None]) -> Iterator[tuple[int, Any]]:
         count = 0
-        for position, (line, value) in enumerate(json_values(self.file)):
+        for position, (line, value) in enumerate(json_values(self.file, skip)):
             if position == 0 or self._is_array:
                 value = _unwrapped(value)
                 self._is_array |= type(value) is list

@@ -44,11 +44,12 @@ class Numbers:
         may_be_continental = self._table.separator in (";", "\t")
         if whole or not value:
             return "," if "." in value and may_be_continental and not value.endswith("000") else "."
-        # With thousands points, values under 1,000 have no point at all.
-        if "." in value and not (
-            may_be_continental and any(cell.isdigit() and int(cell[:9]) > 9 for _, cell in values)
-        ):
+        # With thousands separators, values under 1,000 have no mark at all.
+        has_bare = any(cell.isdigit() and int(cell[:9]) > 9 for _, cell in values)
+        if "." in value and not (may_be_continental and has_bare):
             return "."
+        if "," in value and self._table.separator == ";" and not has_bare:
+            return ","
         raise self._table.refusal(
             f"{value} in {column} is ambiguous: it may be {re.sub('[.,]', '', value)} or {value.replace(',', '.')} "
             "with decimals; save the column without thousands separators and with decimal points",

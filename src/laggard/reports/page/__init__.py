@@ -10,7 +10,6 @@ from laggard.reports.wording import counts_line, file_lines, headline
 
 Json = dict[str, Any]
 
-SLOWEST_TOLD = 5
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 _META = Markup(
     f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'

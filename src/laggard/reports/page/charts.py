@@ -66,7 +66,7 @@ def request_charts(timeline: Json, dated: bool) -> Markup:
         charts.append(_chart(TITLES[metric], lines, x, "ms"))
     charts.append(_chart(f"Requests in each {bucket}", {"completed": _line(points, "requests", timeline)}, x, ""))
     clock = "UTC" if dated else "time since the first ended"
-    note = f"By when requests ended ({clock}), in buckets of {bucket}. Where a bucket holds few, P99 is its slowest."
+    note = f"By when requests ended ({clock}), in buckets of {bucket}. Where a bucket holds few, P99 is rough."
     return joined([_side_by_side(charts), aside(note)])
 
 
