@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 OTHER = "other"  # Stands for the values of a label beyond its limit.
 WINDOW_S = 60  # Gauges describe this long, and what has not reported in it is left out.
 HEADLINE_METRICS = ("ttft", "itl", "e2e")
+MAX_LINES = 10  # A panel of ranks or GPUs draws the worst.
+MIN_SHAPE_REQUESTS = 100  # With fewer, a shape's P99 is only its slowest request, and is not ranked.
 
 # Bucket n ends at 10^(n / PER_DECADE) ms. Edges are 4.7% apart, which bounds the error of any percentile.
 PER_DECADE = 50

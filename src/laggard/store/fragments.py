@@ -2,6 +2,7 @@
 
 from laggard.records.colours import OWN
 from laggard.records.metrics import GPU_READINGS
+from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
 from laggard.records.throttle import REASONS
 
@@ -9,6 +10,11 @@ GAP_MS = f"if(bin = 0, 0, 2 * pow({GAMMA}, bin) / ({GAMMA} + 1) / 1e6)"  # For a
 BY_CAUSE = f"ARRAY JOIN arrayPushBack(causes, '{OWN}') AS cause, arrayPushBack(cause_ms, own_ms) AS ms"
 IDLE_BIT = next(bit for bit, name in REASONS.items() if name == "idle")
 
+_EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))".format
+SHAPE_NAME = (  # As `shape_name` spells it.
+    f"if(output_bucket = {BY_PAYLOAD}, concat(toString(prompt_bucket), 'bytes'), "
+    f"concat({_EDGE('prompt_bucket')}, 'x', {_EDGE('output_bucket')}))"
+)
 STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
 MIN_SHARE = 0.02  # Of a request's time, as for a report's stragglers.
 

@@ -1,0 +1,170 @@
+"""The PromQL of the panels. Each function gives expressions by their legend."""
+
+from collections.abc import Iterable
+
+from laggard.records import metrics as families
+from laggard.records.metrics import BAND_STRIDE, MAX_LINES, MIN_SHAPE_REQUESTS, PER_DECADE, Family
+from laggard.records.summary import LEVELS
+
+Queries = dict[str, str]
+
+_MODEL, _REPLICA = 'model=~"$model"', 'replica=~"$replica"'
+_RANK, _GPU = "{{replica}} rank {{rank}}", "{{host}}:{{index}} {{gpu}}"
+_OBJECTIVE = "{{objective}} {{group}}"
+# `@ end()` makes a chart's every point see the whole range.
+_LATELY, _IN_RANGE = "rate({}[$__rate_interval])".format, "increase({}[$__range] @ end())".format
+
+
+def choices(label: str) -> str:
+    family = {"model": families.REQUESTS, "replica": families.RANK_STEP}[label]
+    return f"label_values({family}, {label})"
+
+
+def _quantile(level: str, counts: str, by: str = "") -> str:
+    """With no requests it has no value, in place of NaN."""
+    return f"(histogram_quantile({LEVELS[level]}, sum by (le{by and ', '}{by}) ({counts})) >= 0)"
+
+
+def _buckets(metric: str) -> str:
+    return f"{families.LATENCY[metric]}_bucket{{{_MODEL}}}"
+
+
+def count(outcome: str) -> Queries:
+    requests = f'{families.REQUESTS}{{{_MODEL}, outcome="{outcome}"}}'
+    return {outcome: f"round(sum({_IN_RANGE(requests)}))"}
+
+
+def p99(metric: str) -> Queries:
+    return {"P99": _quantile("p99", _IN_RANGE(_buckets(metric)))}
+
+
+def p99_over_p50(metric: str) -> Queries:
+    counts = _IN_RANGE(_buckets(metric))
+    return {"P99/P50": f"{_quantile('p99', counts)} / {_quantile('p50', counts)}"}
+
+
+def percentiles_over_time(metric: str, levels: Iterable[str]) -> Queries:
+    return {level.upper(): _quantile(level, _LATELY(_buckets(metric))) for level in levels}
+
+
+def phases_over_time() -> Queries:
+    return {"{{phase}}": _quantile("p99", _LATELY(f"{families.PHASE}_bucket{{{_MODEL}}}"), "phase")}
+
+
+def outcomes_over_time() -> Queries:
+    return {"{{outcome}}": f"sum by (outcome) ({_LATELY(f'{families.REQUESTS}{{{_MODEL}}}')})"}
+
+
+def _in_tail(seconds: str) -> str:
+    """Of the bands above the range's P99, and of the band that holds it, the part that lies above it."""
+    p99_s = f"scalar({_quantile('p99', _IN_RANGE(families.LATENCY['e2e'].name + '_bucket'))})"
+    band = f"{10 ** (BAND_STRIDE / PER_DECADE):.5g}"
+    above = f"clamp(ln(max by (band) ({families.BAND_EDGE}) / {p99_s}) / scalar(ln(vector({band}))), 0, 1)"
+    return f"sum by (cause) ({seconds} * on (band) group_left () ({above} > 0))"
+
+
+def tail_shares() -> Queries:
+    seconds = _in_tail(_IN_RANGE(families.TAIL_TIME))
+    return {"{{cause}}": f"sort_desc({seconds} / scalar(sum({seconds})) > 0)"}
+
+
+def causes_over_time(only_tail: bool) -> Queries:
+    of_all = f"sum by (cause) ({_LATELY(f'{families.CAUSE_TIME}{{{_MODEL}}}')})"
+    return {"{{cause}}": f"{_in_tail(_LATELY(families.TAIL_TIME)) if only_tail else of_all} > 0"}
+
+
+_SHAPE_REQUESTS = f"sum by (shape) ({_IN_RANGE(families.SHAPE_LATENCY['e2e'].name + '_count')})"
+
+
+def _of_shapes(metric: str, level: str) -> str:
+    return _quantile(level, _IN_RANGE(f"{families.SHAPE_LATENCY[metric]}_bucket"), "shape")
+
+
+def _ranked_shapes(figure: str) -> Queries:
+    return {"{{shape}}": f"sort_desc({figure} and {_SHAPE_REQUESTS} >= {MIN_SHAPE_REQUESTS})"}
+
+
+def p99_by_shape(metric: str) -> Queries:
+    return _ranked_shapes(_of_shapes(metric, "p99"))
+
+
+def p99_over_p50_by_shape() -> Queries:
+    return _ranked_shapes(f"{_of_shapes('e2e', 'p99')} / {_of_shapes('e2e', 'p50')}")
+
+
+def p99_by_shape_over_time(metric: str) -> Queries:
+    return {"{{shape}}": _quantile("p99", _LATELY(f"{families.SHAPE_LATENCY[metric]}_bucket"), "shape")}
+
+
+def requests_by_shape() -> Queries:
+    return {"{{shape}}": f"sort_desc(round({_SHAPE_REQUESTS}) > 0)"}
+
+
+def slower_than(limits_s: tuple[float, ...]) -> Queries:
+    """Each limit must be a bucket's edge, as every power of ten is."""
+
+    def within(edge: object) -> str:
+        buckets = f'{families.LATENCY["e2e"]}_bucket{{{_MODEL}, le="{edge}"}}'
+        return f"sum({_LATELY(buckets)})"
+
+    return {f"over {limit_s:g} s": f"{within('+Inf')} - {within(float(limit_s))}" for limit_s in limits_s}
+
+
+def stragglers() -> Queries:
+    lost = f"sum by (replica, rank) ({_IN_RANGE(f'{families.STRAGGLER_TIME}{{{_REPLICA}}}')})"
+    return {_RANK: f"sort_desc(topk({MAX_LINES}, {lost} > 0))"}
+
+
+def _worst_lines(gauge: str | Family, lowest: bool = False) -> str:
+    """The same lines all along the chart, which a bare `topk` would not keep."""
+    pick, extreme = ("bottomk", "min") if lowest else ("topk", "max")
+    return f"{gauge} and {pick}({MAX_LINES}, {extreme}_over_time({gauge}[$__range] @ end()))"
+
+
+def lag_over_time() -> Queries:
+    return {_RANK: _worst_lines(f"{families.RANK_LAG}{{{_REPLICA}}}")}
+
+
+def steps_over_time() -> Queries:
+    return {_RANK: _worst_lines(f'{families.RANK_STEP}{{{_REPLICA}, percentile="p99"}}')}
+
+
+def gpus_over_time(field: str) -> Queries:
+    reading = families.GPU_READINGS[field]
+    return {_GPU: _worst_lines(reading.family, lowest=reading.worst == "min")}
+
+
+def throttled_over_time() -> Queries:
+    return {"{{reason}}": f"count by (reason) ({families.GPU_REASON})"}
+
+
+def gpu_events_over_time() -> Queries:
+    return {"{{gpu}} {{kind}} {{code}}": _worst_lines(families.GPU_EVENTS)}
+
+
+def budget_left() -> Queries:
+    return {_OBJECTIVE: f"sort(bottomk({MAX_LINES}, {families.BUDGET_LEFT}))"}
+
+
+def budget_over_time() -> Queries:
+    return {_OBJECTIVE: _worst_lines(families.BUDGET_LEFT, lowest=True)}
+
+
+def burn_over_time() -> Queries:
+    return {f"{_OBJECTIVE} ({{{{window}}}})": _worst_lines(families.BURN_RATE)}
+
+
+def missed_over_time() -> Queries:
+    return {"{{objective}}": f"sum by (objective) (1 - {families.OBJECTIVE_MET})"}
+
+
+def drops_over_time() -> Queries:
+    return {"{{stage}}": f"sum by (stage) ({_LATELY(families.DROPPED)}) > 0"}
+
+
+def agent_ages() -> Queries:
+    return {"{{agent}}": f"sort_desc(topk({MAX_LINES}, {families.AGENT_AGE}))"}
+
+
+def backlog_over_time() -> Queries:
+    return {"waiting": f"sum({families.BACKLOG})"}
