@@ -120,6 +120,8 @@ def test_the_same_file_twice_counts_once(cli, here):
         (b"\n\nOnce upon a time\n", "line 3: not a kind of file that is known; Laggard reads these"),
         (b'{"latency_ms":5}\n{"latency_ms":1', "line 2: cut off"),
         (b"start,end,ttft_ms\n250,1750,80\n", "is ambiguous"),
+        (b"id,latency_s\na,\n", "`latency_s` is empty"),
+        (b'// run 1\n{\n"itls": [\n0.1,\n0.2\n]\n}', "not a kind of file"),
         (b"# TYPE up gauge\nup 1\n", "--scrape"),
         (b"latency_ms,ttft_ms\n-5,1\n-7,1\n", "skipped"),
         (json.dumps(SUMMARY).encode(), "--save-detailed"),

@@ -10,7 +10,7 @@ from laggard.files.logs.labels import COUNTS, Labeller
 from laggard.files.logs.marks import Marker
 from laggard.files.logs.outcomes import is_true, outcome_reader
 from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes
-from laggard.files.tables.columns import choose, flag_for, known_names, listed
+from laggard.files.tables.columns import choose, flag_for, known_names, listed, recognised
 from laggard.files.tables.csv_table import csv_table
 from laggard.files.tables.durations import tool_unit
 from laggard.files.tables.fields import REQUEST_NAMES
@@ -85,6 +85,11 @@ def _columns(table: Table) -> dict[str, Column]:
         table.file.notes.append(f"Only the first token's time was found, and no end: {fix}.")
         return columns
     found = f" beside {', '.join(columns)}" if columns else ""
+    found += "".join(
+        f" ({column} is empty)"
+        for column in recognised(table, REQUEST_NAMES).get("e2e", ())[:1]
+        if not table.values(column)
+    )
     or_gpus = "" if table.headed else ", or for a GPU log --column time=COLUMN --column sm_clock=COLUMN"
     raise table.refusal(f"no latency was found{found}, and {fix}{or_gpus}", table.sample[0][0])
 

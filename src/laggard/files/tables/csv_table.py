@@ -20,7 +20,7 @@ MAX_COLUMNS = 2000
 _SNIFFED_ROWS = 200
 _VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
 _TOTALS = {"total", "subtotal", "grand total", "sum", "average", "avg", "mean", "median", "minimum", "maximum"}
-_MARKUP_OR_ARRAY = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$))')
+_NOT_A_TABLE = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$)|(.*+\n){0,3}\{)')  # XML or JSON, perhaps under a comment.
 _LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
 
 
@@ -104,7 +104,7 @@ class CsvTable(Table):
 
 def csv_table(file: File, is_known: Callable[[str], bool]) -> CsvTable | None:
     """Looks only at the file's head. The header is the row with most known names."""
-    if _MARKUP_OR_ARRAY.match(file.head) or holds_objects(file):
+    if _NOT_A_TABLE.match(file.head) or holds_objects(file):
         return None
     csv.field_size_limit(MAX_LINE_CHARS)
     lines = [f"{line}\n" for line in file.head.split("\n")]

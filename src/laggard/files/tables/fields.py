@@ -31,9 +31,11 @@ REQUEST_NAMES = Names(
         "gaps": "itls itl inter_token_latencies inter_token_latency inter_chunk_latency chunk_gaps token_gaps",
         "chunk_times": "token_times chunk_timestamps token_timestamps chunk_offsets",
         "prompt_tokens": "input_tokens prompt_len prompt_length input_len input_length context_tokens tokens_in "
-        "in_tokens num_prompt_tokens num_input_tokens prompt_token_count input_token_count prompt_eval_count isl",
+        "in_tokens num_prompt_tokens num_input_tokens prompt_token_count input_token_count prompt_eval_count isl "
+        "number_input_tokens",
         "output_tokens": "completion_tokens generated_tokens output_len output_length tokens_out out_tokens "
-        "gen_tokens response_tokens num_output_tokens num_generated_tokens output_token_count eval_count osl",
+        "gen_tokens response_tokens num_output_tokens num_generated_tokens output_token_count eval_count osl "
+        "number_output_tokens",
         "cached_tokens": "cached_prompt_tokens num_cached_tokens cache_read_input_tokens cache_read_tokens",
         "max_tokens": "max_completion_tokens max_output_tokens max_new_tokens",
         "request_bytes": "request_length request_size bytes_received bytes_in",
