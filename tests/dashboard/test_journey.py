@@ -1,0 +1,77 @@
+"""From an alert's link to the culprit, by clicking. The `page` fixture fails on errors and on leaving loopback."""
+
+import pytest
+from playwright.sync_api import expect
+
+from lab.process import Laggard
+from laggard import codec
+from laggard.diagnosis import diagnose
+from laggard.links import range_link
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from tests.support.engine_model import Engine, Job, ns
+
+HOG = "<b>hog</b> ![x](http://img.invalid/a.png) <a href='http://img.invalid'>&amp;#?"
+REPLICA = "<i>pod</i>"
+
+
+@pytest.fixture(scope="module")
+def link(tmp_path_factory):
+    """To the overview of an engine in which one long prompt stalls the streams, and later a rank lags."""
+    jobs = [Job("victim", 900, 50, 60), Job(HOG, 1100, 16_000, 2, "<u>dune</u>")]
+    records = Engine(seconds=4, rate=8, budget=20_000, ranks=2, jobs=jobs, slow=[(3000, 9000, 1.4, 1)]).run()
+    for row in (*records.requests, *records.steps, *records.ranks, *records.processes):
+        row.replica = REPLICA
+    records.verdicts = list(diagnose(records))
+    with Laggard(tmp_path_factory.mktemp("journey"), dashboard=True) as up:
+        up.wait_for_log("laggard: up.")
+        up.client.send(codec.pack(codec.Batch("test", 1, records)))
+        yield range_link(up.dashboard_url, TimeRange(ns(0), ns(10_000)), Selection())
+
+
+def view(page, heading, chart_text):
+    """The address and the words on the page, once it is drawn."""
+    page.get_by_role("heading", name=heading).first.wait_for()
+    page.locator(".stPlotlyChart").get_by_text(chart_text).first.wait_for()
+    page.locator("[data-test-script-state=notRunning] .drawn").wait_for(state="attached")
+    assert page.get_by_test_id("stException").count() == 0
+    assert page.locator("img[src*=invalid], [*|href^='http://img']").count() == 0
+    return page.url, page.get_by_test_id("stMain").locator(".stHtml:visible").all_inner_texts()
+
+
+def arrives_and_reloads(page, heading, chart_text):
+    arrived = view(page, heading, chart_text)
+    page.reload()
+    assert view(page, heading, chart_text) == arrived
+
+
+def test_from_the_overview_to_a_slow_request_to_its_culprit(page, link):
+    page.goto(link)
+    page.get_by_role("link", name="Requests hit by prefill_stall").click()
+    page.get_by_role("columnheader", name="prefill_stall ms").wait_for()
+    arrives_and_reloads(page, "The batch around it", "culprit <b>hog</b>")
+
+    page.get_by_role("link", name="victim", exact=True).first.click()
+    page.get_by_role("heading", name="The slowest in this range").wait_for()
+    arrives_and_reloads(page, "victim: ", "culprit <b>hog</b>")
+
+    page.locator(".culprits").get_by_role("link", name=HOG).first.click()
+    arrives_and_reloads(page, f"{HOG}: ", "victim")
+    expect(page.get_by_text("tenant <u>dune</u>").first).to_be_visible()
+
+    bar = page.locator(".stPlotlyChart").last.locator(".trace").last.locator(".point").last
+    bar.scroll_into_view_if_needed()
+    bar.hover(force=True)
+    name = page.locator(".hovertext .line").first.text_content()
+    bar.click(force=True)
+    page.get_by_role("heading", name=f"{name}: ").wait_for()
+
+
+def test_a_straggler_leads_to_the_requests_that_it_slowed(page, link):
+    page.goto(link.replace("/?", "/slow?id=gone&"))
+    page.get_by_text("No request has the id gone").wait_for()
+    page.get_by_role("link", name="Ranks and GPUs").click()
+    view(page, "Stragglers", "Lag behind its peers")
+    expect(page.get_by_role("row").filter(has_text="those it slowed")).to_contain_text(f"rank 1{REPLICA}")
+    page.get_by_role("link", name="those it slowed").click()
+    page.get_by_role("columnheader", name="rank_straggler ms").wait_for()
