@@ -1,34 +1,62 @@
 import shutil
+from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from lab.process import Laggard
+
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
+# Shared by this folder's tests only. Playwright keeps an event loop running, which would break later ones.
+_started, _stack = {}, ExitStack()
 
-@pytest.fixture(scope="module")
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    if nextitem is None or nextitem.path.parent != Path(__file__).parent:
+        pytest_sessionfinish()
+
+
+def pytest_sessionfinish():
+    _started.clear()
+    _stack.close()
+
+
+@pytest.fixture
 def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program:
         pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    if "browser" not in _started:
+        chromium = _stack.enter_context(sync_playwright()).chromium
+        _started["browser"] = chromium.launch(executable_path=program, args=QUIET)
+    return _started["browser"]
+
+
+@pytest.fixture
+def demo(tmp_path_factory):
+    """`laggard demo` with its dashboard. Tests only read from it."""
+    if "demo" not in _started:
+        demo = _stack.enter_context(Laggard(tmp_path_factory.mktemp("demo"), "demo", dashboard=True))
+        demo.wait_for_log("Ctrl-C stops it")
+        _started["demo"] = demo
+    return _started["demo"]
 
 
 @pytest.fixture
 def page(browser):
     """Fails the test on a script error, a Python exception or a request that would leave loopback."""
-    page, faults = browser.new_page(viewport={"width": 1366, "height": 900}), []
+    page, faults = browser.new_page(viewport={"width": 1366, "height": 768}), []
     page.set_default_timeout(60_000)
 
-    def only_loopback(route):
-        if urlsplit(route.request.url).hostname == "127.0.0.1":
-            return route.continue_()
+    def refuse(route):
         faults.append(route.request.url)
-        return route.abort()
+        route.abort()
 
-    page.route("**/*", only_loopback)
+    page.route(lambda url: urlsplit(url).hostname != "127.0.0.1", refuse)
     page.on("pageerror", lambda error: faults.append(error))
     yield page
     faults += page.get_by_test_id("stException").all_inner_texts()

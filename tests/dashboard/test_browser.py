@@ -1,64 +1,133 @@
+import csv
 import signal
+import subprocess
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
+import psutil
 import pytest
+from playwright.sync_api import expect
 
-from lab.process import Laggard
+from lab.process import LAGGARD, Laggard, clean_environment, free_port
 from laggard import codec
-from laggard.records.rows import GpuSample, Process, RankStep, Records
-from tests.support.rows import NOW, request
+from laggard.links import PAGES
+from laggard.records.rows import Flow, GpuSample, Process, RankStep, Records
+from tests.support.rows import MS, NOW, request
 
-HOSTILE = "![x](http://img.invalid/a.png) <img src=http://img.invalid/b.png> **bold** :red[x] $x$"
+HOSTILE = "=1+1 ![x](http://img.invalid/a.png) <img src=http://img.invalid/b.png> **bold** :red[x] $x$"
 
 
-def visit(page, title, *texts):
-    page.get_by_role("link", name=title).click()
-    page.get_by_role("heading", name=title).wait_for()
+def visit(page, path, *texts):
+    page.locator(".menu a").nth(PAGES.index(path)).click()
+    page.locator(f'.drawn[data-page="{path}"]').wait_for(state="attached")
     for text in texts:
-        page.get_by_text(text).first.wait_for()
+        page.get_by_test_id("stMain").get_by_text(text).first.wait_for()
     assert page.get_by_test_id("stException").count() == 0
+    assert page.locator("img[src*=invalid], a[href^=http][href*=invalid]").count() == 0
 
 
-def test_the_demo_shows_every_view_and_says_that_it_is_a_recording(page, tmp_path):
-    with Laggard(tmp_path, "demo", dashboard=True) as demo:
-        demo.wait_for_log("Ctrl-C stops it")
-        slowest, second = demo.client.get("slow", limit=2)["requests"]
-        page.goto(demo.dashboard_url)
-        visit(page, "Overview", "This is a recording", "P99 is", "At or above P99", "Time (UTC)")
-        visit(page, "Shapes", "This is a recording", "Prompt tokens", "n = ")
-        visit(page, "Ranks and GPUs", "This is a recording", "rank 1", "Collectives P50 (ms)")
-        visit(page, "Health", "This is a recording", "No drops were reported")
-        visit(page, "Slow requests", "This is a recording", slowest["id"], "decode · ", "ms since it began")
+def query(page):
+    return dict(parse_qsl(urlsplit(page.url).query))
 
-        grid = page.get_by_test_id("stDataFrame")
-        grid.scroll_into_view_if_needed()
-        grid.click(position={"x": 16, "y": 35 * 2 + 17})
-        page.get_by_role("heading", name=second["id"]).wait_for()
-        page.reload()
-        page.get_by_role("heading", name=second["id"]).wait_for()
+
+def test_a_drag_sets_the_range_of_every_page_and_there_is_a_way_back(page, demo):
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"{demo.dashboard_url}/?live=0&tz=Asia/Tokyo")
+    page.get_by_text("Time (JST)").wait_for()
+    expect(page.get_by_text("Fix:")).to_be_in_viewport()
+    assert page.evaluate("getComputedStyle(document.querySelector('.stApp')).colorScheme") == "dark"
+
+    box = page.locator(".nsewdrag").first.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.25, box["y"] + 20)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 20, steps=4)
+    page.mouse.up()
+    page.locator(".menu a[href*='from=']").first.wait_for()
+    selected, stored = query(page), demo.client.get("context")["stored"]
+    shares = [
+        (int(selected[edge]) * MS - stored["first_ns"]) / (stored["last_ns"] - stored["first_ns"])
+        for edge in ("from", "to")
+    ]
+    assert shares == pytest.approx([0.25, 0.75], abs=0.05)
+
+    for path in (*PAGES[2:], "shapes"):
+        visit(page, path, "This is a recording", "Back to the last 24h")
+        assert query(page) == selected
+    count = demo.client.get("report", start_ns=int(selected["from"]) * MS, end_ns=int(selected["to"]) * MS)
+    in_range = page.get_by_text(f"n = {count['shapes'][0]['requests']}", exact=True)
+    page.get_by_test_id("stMain").get_by_text("P50", exact=True).click()
+    page.get_by_text("The highest P50").wait_for()
+    page.reload()
+    page.get_by_text("The highest P50").wait_for()
+    in_range.wait_for()
+    page.get_by_role("link", name="Back to the last 24h").click()
+    in_range.wait_for(state="detached")
+    assert query(page) == {"live": "0", "tz": "Asia/Tokyo", "figure": "p50"}
+    page.go_back()
+    in_range.wait_for()
 
 
 @pytest.mark.timeout(300)
-def test_empty_then_live_then_down(page, tmp_path):
+def test_empty_then_live_with_names_that_stay_text_then_down(page, tmp_path):
     with Laggard(tmp_path, dashboard=True) as up:
         up.wait_for_log("laggard: up.")
-        page.goto(up.dashboard_url)
-        visit(page, "Shapes", "No requests in this range")
-        visit(page, "Ranks and GPUs", "No GPU readings")
-        visit(page, "Slow requests", "No completed requests")
-        visit(page, "Overview", "No requests in this range")
+        page.goto(f"{up.dashboard_url}/?from=yesterday")
+        page.get_by_role("link", name="Start again from the overview").click()
+        page.get_by_text("laggard run -- vllm serve").wait_for()
+        visit(page, "flow", "No application requests")
+        visit(page, "shapes", "No requests in this range")
+        visit(page, "", "No requests in this range")
 
-        row, trace = request(HOSTILE, tenant=HOSTILE, model=HOSTILE)
-        records = Records([row], traces=[trace], processes=[Process(NOW, "api", model=HOSTILE, not_visible=[HOSTILE])])
+        row, trace = request(HOSTILE, tenant=HOSTILE, model=HOSTILE, labels={HOSTILE: HOSTILE}, sources=["proxy"])
+        other, _ = request("other", model="other", labels={HOSTILE: "other"})
+        processes = [Process(NOW, "api", model=HOSTILE, not_visible=[HOSTILE], recording=HOSTILE)]
+        records = Records([row, other], traces=[trace], processes=processes)
         records.ranks = [RankStep(1, 0, NOW, NOW + 5, replica, step_ns=5) for replica in (HOSTILE, "other")]
         records.gpus = [GpuSample(NOW, "GPU-1", name=HOSTILE, sm_clock_mhz=900, temperature_c=91)]
+        records.flows = [Flow("t", NOW, NOW + MS, route=HOSTILE, phases=["context"], phase_ms=[1], budget_ms=[0.5])]
         up.client.send(codec.pack(codec.Batch("test", 1, records)))
+        page.get_by_text("rough: only 2 completed").wait_for()
+
+        page.get_by_role("combobox", name="Model").click()
+        page.get_by_role("option", name="**bold**").click()
         page.get_by_text("rough: only 1 completed").wait_for()
-        visit(page, "Overview", "**bold**")
-        visit(page, "Ranks and GPUs", "**bold**", "SM clock (MHz)")
-        visit(page, "Slow requests", "**bold**", "ms since it began")
-        assert page.locator("img[src*=invalid], a[href*=invalid]").count() == 0
+        assert query(page) == {"model": HOSTILE}
+        for path in ("ranks", "slow", "health", "flow"):
+            visit(page, path, f"model: {HOSTILE}")
+        with page.expect_download() as download:
+            page.get_by_role("button", name="CSV").last.click()
+        with download.value.path().open(encoding="utf-8-sig") as file:
+            assert [line["Route"] for line in csv.DictReader(file)] == [f"'{HOSTILE}"]
 
         up.process.send_signal(signal.SIGSTOP)  # Stopped, it cannot restart the collector.
-        up.part("collector").kill()
-        page.get_by_text("no collector answers").wait_for()
-        up.process.send_signal(signal.SIGCONT)
+        try:
+            up.part("collector").kill()
+            page.get_by_role("link", name="Clear").click()
+            page.get_by_text("No collector answers").wait_for()
+        finally:
+            up.process.send_signal(signal.SIGCONT)
+
+
+def test_a_file_opens_at_its_own_range_and_leaves_nothing_behind(page, tmp_path):
+    log, scratch, port = tmp_path / "old.csv", tmp_path / "scratch", free_port()
+    rows = [f"r{n},2020-03-01T03:00:{n:02}Z,{100 if n % 2 else 900},{'ab'[n % 2]}\n" for n in range(40)]
+    log.write_text("request_id,start_time,latency_ms,run\n" + "".join(rows))
+    scratch.mkdir()
+    command = [*LAGGARD, "dashboard", log, "--column", "label.run=run", "--dashboard-port", str(port)]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=clean_environment(TMPDIR=str(scratch))
+    ) as process:
+        try:
+            assert any("Ctrl-C stops it" in line for line in process.stderr)
+            parts = psutil.Process(process.pid).children()
+            page.goto(f"http://127.0.0.1:{port}")
+            page.get_by_text("P99 is 900 ms").wait_for()
+            page.get_by_text("old.csv").wait_for()
+            page.get_by_role("combobox", name="Run").click()
+            page.get_by_role("option", name="b", exact=True).click()
+            page.get_by_text("P99 is 100 ms").wait_for()
+            page.goto("about:blank")
+        finally:
+            process.terminate()
+    assert (process.returncode, [part for part in parts if part.is_running()]) == (0, [])
+    assert [*scratch.iterdir(), *Path(tmp_path, "home").glob("*")] == []

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
+from laggard.cli.sources import collector_of
 from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
 from laggard.settings import Settings
@@ -56,7 +58,11 @@ def collector(args: argparse.Namespace) -> int:
 
 
 def dashboard(args: argparse.Namespace) -> int:
-    settings = _prepare("dashboard", args)
+    if (client := collector_of(args)) is None:
+        from laggard.cli.dashboard_files import show_files
+
+        return show_files(args)
+    settings = dataclasses.replace(_prepare("dashboard", args), collector=client.url)
     from laggard.dashboard.launch import run_dashboard
 
     run_dashboard(settings, _ready)

@@ -4,18 +4,20 @@ from pathlib import Path
 
 import streamlit as st
 
-from laggard.dashboard import sidebar, state
-from laggard.dashboard.text import link, sentence
+from laggard.dashboard import page, sidebar, state
+from laggard.dashboard.text import link
 from laggard.errors import LaggardError
 from laggard.links import PAGES
 
 HERE = Path(__file__).parent
 TITLES = {"": "Overview", "ranks": "Ranks and GPUs", "slow": "Slow requests"}
 
-scripts = {path: HERE / "views" / f"{path or 'overview'}.py" for path in PAGES}
-titles = {path: TITLES.get(path, path.capitalize()) for path in PAGES if scripts[path].exists()}
+titles = {path: TITLES.get(path, path.capitalize()) for path in PAGES}
 current = st.navigation(
-    [st.Page(scripts[path], title=title, url_path=path or None, default=not path) for path, title in titles.items()],
+    [
+        st.Page(f"views/{path or 'overview'}.py", title=title, url_path=path or None, default=not path)
+        for path, title in titles.items()
+    ],
     position="hidden",
 )
 st.session_state["page"] = current.url_path
@@ -26,9 +28,9 @@ with st.sidebar:
     sidebar.draw_controls()
     st.html(f"<script>{(HERE / 'links.js').read_text()}</script>", unsafe_allow_javascript=True)
 try:
-    state.zone(), state.selection()
+    state.check()
 except LaggardError as error:
-    st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}."))
+    page.say_error(error)
     st.html(f'<p class="drawn">{link("Start again from the overview", "./")}</p>')
 else:
     current.run()

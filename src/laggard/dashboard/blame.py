@@ -17,28 +17,29 @@ _KINDS = {
 }
 
 
-def cause_href(cause: str, metric: str) -> str:
+def cause_href(cause: str, metric: str = "e2e") -> str:
     return state.href("slow", {"cause": cause, "metric": None if metric == "e2e" else metric})
 
 
-def _href(kind: str, name: str) -> str:
+def _href(kind: str, name: str, report: Json) -> str:
     """A process has no page of its own: its evidence is in the requests that it held up."""
+    causes = [cause["cause"] for cause in report["causes"] if cause["culprit"] == name]
     return {
         "requests": state.href("slow", {"id": name}),
         "tenants": state.href("slow", {"tenant": name}),
         "ranks": state.href("ranks"),
         "gpus": state.href("ranks"),
         "replicas": state.href("slow", {"replica": name}),
-    }.get(kind, "")
+    }.get(kind, state.href("slow", {"cause": next(iter(causes), None)}))
 
 
 def culprit_href(cause: Json, report: Json) -> str:
     """A cause names its culprit without saying what it is, so the tail's culprits are searched for that name."""
     for kind, culprits in report["tail"]["culprits"].items():
         for name in (culprit["name"] for culprit in culprits):
-            if cause["culprit"] in (name, f"{_KINDS[kind]} {name}") and (href := _href(kind, name)):
-                return href
-    return cause_href(cause["cause"], "e2e")
+            if cause["culprit"] in (name, f"{_KINDS[kind]} {name}") and kind != "processes":
+                return _href(kind, name, report)
+    return cause_href(cause["cause"])
 
 
 def cause_rows(report: Json, metric: str) -> list[dict[str, Value]]:
@@ -66,7 +67,7 @@ def culprit_rows(report: Json) -> list[dict[str, Value]]:
     return [
         {
             "Culprit": Cell(
-                name if name.startswith(f"{_KINDS[kind]} ") else f"{_KINDS[kind]} {name}", _href(kind, name)
+                name if name.startswith(f"{_KINDS[kind]} ") else f"{_KINDS[kind]} {name}", _href(kind, name, report)
             ),
             "Cost": Cell(duration(ms), value=ms),
         }
@@ -77,7 +78,7 @@ def culprit_rows(report: Json) -> list[dict[str, Value]]:
 def advice_rows(report: Json) -> list[dict[str, Value]]:
     return [
         {
-            "Cause": Cell(cause["cause"], cause_href(cause["cause"], "e2e"), cause["cause"]),
+            "Cause": Cell(cause["cause"], cause_href(cause["cause"]), cause["cause"]),
             "Culprit": cause["culprit"] and Cell(cause["culprit"], culprit_href(cause, report)),
             "Advice": Cell(cause["advice"], prose=True),
         }

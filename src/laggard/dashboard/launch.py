@@ -37,6 +37,7 @@ def run_dashboard(settings: Settings, ready: Callable[[], None]) -> None:
         "client.showErrorLinks": False,
         "client.toolbarMode": "minimal",
         "client.disableDataExport": True,  # A spreadsheet would run a tenant named "=…" as a formula.
+        "runner.magicEnabled": False,
         "global.developmentMode": False,
         "logger.level": "warning",
         "logger.hideWelcomeMessage": True,

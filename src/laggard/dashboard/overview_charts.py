@@ -11,9 +11,10 @@ from laggard.dashboard import charts, colours
 from laggard.dashboard.text import as_html
 from laggard.diagnosis.causes.base import OWN
 
+MAX_LISTED = 6
 _LINES = {"p99": (colours.VERMILION, "solid"), "p90": (colours.ORANGE, "dash"), "p50": (colours.GREEN, "dot")}
 _DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
-_SPLIT = 0.42
+_SPLIT = 0.42  # The lower panel's share of the height.
 
 
 def tail_over_time(timeline: Json) -> Any:
@@ -26,15 +27,24 @@ def tail_over_time(timeline: Json) -> Any:
     edges = charts.moments([*starts_ns, starts_ns[-1] + bucket_ns])
     traces = [_density(edges, points, timeline["edges_ms"])]
     traces += [_line(middles, points, level) for level in _LINES]
+    unit = "s" if timeline["edges_ms"][-1] >= 2000 else "ms"
     layout = {
+        "legend": {"font_size": 11},
         "xaxis": {"anchor": "y2" if has_causes else "y", "range": [edges[0], edges[-1]]},
         "yaxis": {"domain": [(_SPLIT + 0.11) * has_causes, 1], **_log_axis(timeline["edges_ms"])},
-        "yaxis2": {"domain": [0, _SPLIT], "title": "Slowest 1% (s)", "visible": has_causes},
-        "legend2": {"orientation": "h", "x": 0, "y": _SPLIT, "yanchor": "bottom", "traceorder": "normal"},
+        "yaxis2": {"domain": [0, _SPLIT], "title": f"Slowest 1% ({unit})", "visible": has_causes},
+        "legend2": {
+            "traceorder": "normal",
+            "orientation": "h",
+            "x": 0,
+            "y": _SPLIT,
+            "yanchor": "bottom",
+            "font_size": 11,
+        },
         "barmode": "stack",
         "hovermode": "closest",
     }
-    return go.Figure(traces + _cause_bars(timeline["slowest"], bucket_ns), layout)
+    return go.Figure(traces + _cause_bars(timeline["slowest"], bucket_ns, unit), layout)
 
 
 def _log_axis(edges_ms: list[float]) -> Json:
@@ -82,25 +92,25 @@ def _line(middles: list[Any], points: list[Json], level: str) -> Any:
     )
 
 
-def _cause_bars(slowest: list[Json], bucket_ns: int) -> list[Any]:
-    """Own work lies at the bottom, and the largest cause on it. Causes too small to see are drawn but not listed."""
+def _cause_bars(slowest: list[Json], bucket_ns: int, unit: str) -> list[Any]:
+    """Own work lies at the bottom, and the largest cause on it. The legend lists those with the tallest bars."""
     parts_ms = [{OWN: bucket["own_ms"], **bucket["cause_ms"]} for bucket in slowest]
     totals_ms: Counter[str] = Counter()
     for parts in parts_ms:
         totals_ms.update(parts)
     middles = charts.moments(bucket["t_ns"] + bucket_ns // 2 for bucket in slowest)
-    listed = [cause for cause, ms in totals_ms.most_common(5) if ms >= totals_ms.total() / 100]
+    listed = sorted(totals_ms, key=lambda cause: -max(parts.get(cause, 0) for parts in parts_ms))[:MAX_LISTED]
     return [
         go.Bar(
             x=middles,
-            y=[parts.get(cause, 0) / 1000 for parts in parts_ms],
+            y=[parts.get(cause, 0) / (1000 if unit == "s" else 1) for parts in parts_ms],
             width=0.9 * bucket_ns / 1e6,
             name=as_html(colours.cause_label(cause)),
             marker=colours.marker(cause),
             yaxis="y2",
             legend="legend2",
             showlegend=cause in listed,
-            hovertemplate="%{y:,.3r} s at %{x}",
+            hovertemplate=f"%{{y:,.3r}} {unit} at %{{x}}",
         )
         for cause in sorted(totals_ms, key=lambda cause: (cause != OWN, -totals_ms[cause]))
     ]

@@ -14,6 +14,7 @@ A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TI
 """
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import streamlit as st
@@ -29,17 +30,27 @@ from laggard.settings import Settings
 from laggard.units import DEFAULT_SINCE
 
 REFRESH_S = 5
+KEPT_PER_COST = 15  # An answer is kept this many times as long as it took, since the engine may share the host.
+MAX_KEPT_S = 60
 
 
-@st.cache_data(ttl=REFRESH_S - 1, max_entries=64, show_spinner=False)
-def _cached(url: str, question: str, parameters: dict[str, object]) -> Json:
-    return Client(url, timeout_s=60).get(question, **parameters)
+@st.cache_data(ttl=MAX_KEPT_S, max_entries=64, show_spinner=False)
+def _cached(url: str, question: str, parameters: dict[str, object]) -> tuple[Json, float]:
+    """Also until when it serves."""
+    began = time.monotonic()
+    answer = Client(url, timeout_s=60).get(question, **parameters)
+    return answer, began + max(REFRESH_S - 1, KEPT_PER_COST * (time.monotonic() - began))
 
 
 def ask(question: str, **parameters: object) -> Json:
     """A parameter outranks the URL's, and None leaves one out."""
     url = os.environ.get("LAGGARD_COLLECTOR") or Settings().collector_url
-    return _cached(url, question, {**state.range_parameters(), **state.selection().pairs(), **parameters})
+    key = url, question, {**state.range_parameters(), **state.selection().pairs(), **parameters}
+    answer, until = _cached(*key)
+    if time.monotonic() > until:
+        _cached.clear(*key)
+        answer, _ = _cached(*key)
+    return answer
 
 
 def ask_context() -> Json:
@@ -57,23 +68,37 @@ def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
             st.rerun()  # The sidebar shows it too.
         st.html(f'<div class="heading"><h1>{as_html(title)}</h1>{_scope()}</div>')
         try:
-            if recording := ask_context()["recording"]:
-                st.html(f'<p class="banner"><b>This is a recording, not live traffic:</b> {as_html(recording)}</p>')
+            _banner()
             draw()
         except LaggardError as error:
-            again = " This page tries again by itself." * (isinstance(error, Unavailable) and live and state.is_live())
-            st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{again}"))
+            say_error(error, retried=live and state.is_live())
         # The style sheet shows "Loading" until this is there.
         st.html(f'<span class="drawn" data-page="{st.session_state["page"]}"></span>')
 
     body()
 
 
+def say_error(error: LaggardError, retried: bool = False) -> None:
+    after = " This page tries again by itself." if retried else " Then reload this page."
+    st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{after * isinstance(error, Unavailable)}"))
+
+
+def _banner() -> None:
+    said = []
+    if files := state.opened_files():
+        said.append(f"<b>Files:</b> {as_html(', '.join(files.names))}.")
+        said += ["They have no dates, so only lengths of time mean anything here."] * (not files.dated)
+    if recording := ask_context()["recording"]:
+        said.append(f"<b>This is a recording, not live traffic:</b> {as_html(recording)}")
+    if said:
+        st.html(f'<p class="banner">{" ".join(said)}</p>')
+
+
 def _scope() -> str:
     """The range and each filter, with the way back from it."""
-    last = f"last {state.get('since', DEFAULT_SINCE)}"
+    last = "whole file" if state.opened_files() else f"last {state.get('since', DEFAULT_SINCE)}"
     chips = [f"<span>{as_html(last)}</span>"]
-    if state.is_fixed():
+    if state.is_selected():
         back = link(f"Back to the {last}", state.href_here({"from": None, "to": None}))
         chips = [f'<span class="chip">{state.span_text(*state.time_range())} {back}</span>']
     for key, value in state.selection().pairs().items():
@@ -123,7 +148,7 @@ def no_requests() -> None:
 
 
 def too_few(count: int) -> None:
-    st.caption(f"With only {count:,} requests, P99 is little more than the slowest one. Pick a longer range for more.")
+    st.caption(f"P99 is rough with only {count:,} measured: it rests on the slowest few. A longer range has more.")
 
 
 def section(title: str, note: str = "") -> None:

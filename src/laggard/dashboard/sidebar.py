@@ -25,9 +25,10 @@ def draw_menu(titles: Mapping[str, str], current: str) -> None:
 
 
 def draw_controls() -> None:
-    _range()
-    st.session_state["live-switch"] = live = state.get("live") not in ("0", "false")
-    st.toggle("Live", key="live-switch", on_change=state.change, args=({"live": "0" if live else None},))
+    if not state.opened_files():
+        _range()
+        st.session_state["live-switch"] = live = state.live_is_on()
+        st.toggle("Live", key="live-switch", on_change=state.change, args=({"live": "0" if live else None},))
     _filters()
     zones = dict.fromkeys(filter(None, ("UTC", st.context.timezone, state.get("tz"))))
     page.choose("Time zone", "tz", {zone: zone for zone in zones})

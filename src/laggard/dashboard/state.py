@@ -1,13 +1,17 @@
 """The view, which lives in the URL alone, so that every view is a link."""
 
+import json
+import os
 import re
 import time
 from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import streamlit as st
 
+from laggard.dashboard import FILES_ENV
 from laggard.errors import LaggardError
 from laggard.records.selection import Selection, is_selector
 from laggard.records.summary import TimeRange
@@ -16,6 +20,18 @@ from laggard.units import DEFAULT_SINCE, since, utc
 RANGE_KEYS = ("since", "from", "to")  # `from` and `to` outrank `since`, which stays as the way back.
 SETTLES_NS = 60 * 10**9  # A range that ended longer ago gets no more verdicts.
 _LAST_MS = TimeRange().end_ns // 10**6
+
+
+class Files(NamedTuple):
+    names: list[str]
+    start_ns: int
+    end_ns: int
+    dated: bool
+
+
+def opened_files() -> Files | None:
+    """Their own range takes the place of `since`."""
+    return Files(**json.loads(os.environ[FILES_ENV])) if os.environ.get(FILES_ENV) else None
 
 
 def get(key: str, default: str = "") -> str:
@@ -52,13 +68,19 @@ def selection() -> Selection:
     return Selection.from_pairs(shared())
 
 
-def is_fixed() -> bool:
+def is_selected() -> bool:
     return bool(get("from") or get("to"))
 
 
+def is_fixed() -> bool:
+    """Whether the range stays put as time passes."""
+    return is_selected() or bool(opened_files())
+
+
 def time_range() -> TimeRange:
-    if not is_fixed():
-        return since(get("since", DEFAULT_SINCE))
+    if not is_selected():
+        files = opened_files()
+        return TimeRange(files.start_ns, files.end_ns) if files else since(get("since", DEFAULT_SINCE))
     edges = get("from", "0"), get("to", str(_LAST_MS))
     if not all(re.fullmatch("[0-9]{1,13}", edge) for edge in edges) or not int(edges[0]) < int(edges[1]) <= _LAST_MS:
         raise LaggardError("this link's `from` and `to` are not a range in epoch milliseconds; pick a range")
@@ -75,8 +97,12 @@ def range_parameters() -> dict[str, object]:
     return dict(time_range()._asdict()) if is_fixed() else {"since": get("since", DEFAULT_SINCE)}
 
 
+def live_is_on() -> bool:
+    return get("live") not in ("0", "false")
+
+
 def is_live() -> bool:
-    return get("live") not in ("0", "false") and time_range().end_ns > time.time_ns() - SETTLES_NS
+    return live_is_on() and not opened_files() and time_range().end_ns > time.time_ns() - SETTLES_NS
 
 
 def zone() -> timezone:
@@ -87,6 +113,12 @@ def zone() -> timezone:
         raise LaggardError("this link's `tz` is not a time zone; write it like Asia/Tokyo, or pick one") from None
     end = utc(min(time_range().end_ns, time.time_ns())).astimezone(named)
     return timezone(end.utcoffset() or timedelta(), end.tzname() or "")
+
+
+def check() -> None:
+    """Raises if the link cannot be read."""
+    zone()
+    selection()
 
 
 def local(t_ns: int) -> datetime:

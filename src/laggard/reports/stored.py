@@ -3,13 +3,12 @@
 from typing import Any
 
 from laggard.diagnosis import story
-from laggard.records.rows import Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.figures import enough_for
 from laggard.reports.report import build_report
-from laggard.reports.requests import describe_request, describe_trace
+from laggard.reports.requests import describe_trace
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.seen import filter_values, recordings
@@ -64,20 +63,6 @@ def timeline(database: Database, time: TimeRange, table: str, selection: Selecti
 
 
 TIMELINES = tuple(SERIES)
-
-
-def slow_requests(database: Database, time: TimeRange, metric: str, outcome: str, limit: int) -> Json:
-    if outcome == "running":
-        requests = read.running(database, time, limit)
-    else:
-        requests = read.slowest(database, time, metric, limit, outcome)
-    traces, verdicts = (read.attached(database, table, requests) for table in ("traces", "verdicts"))
-
-    def listed(request: Request) -> Json:
-        trace, verdict = traces.get((request.end_ns, request.id)), verdicts.get((request.end_ns, request.id))
-        return describe_request(request, verdict) | {"kept": trace and trace.reason}
-
-    return {"requests": list(map(listed, requests))}
 
 
 def one_request(database: Database, request_id: str, end_ns: int | None) -> Json | None:

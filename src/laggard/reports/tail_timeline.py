@@ -8,25 +8,30 @@ from laggard.records.sketch import GAMMA
 from laggard.records.summary import Distribution, TimeRange
 from laggard.reports.figures import figures
 from laggard.reports.stored import bucket_size_s
-from laggard.store import read, rollups, tail_series
+from laggard.store import rollups, tail_series
 from laggard.store.database import Database
-from laggard.store.percentiles import QUICK_EXACT_BELOW_ROWS
 from laggard.store.selection import in_rollups
 from laggard.store.tail_series import Bucket
-from laggard.store.verdict_samples import COLUMNS
+from laggard.store.verdict_samples import COLUMNS, Rows, thinned
 
 Json = dict[str, Any]
 
 METRICS = tuple(COLUMNS)
-MAX_COLUMNS = 100
+MIN_COLUMNS, MAX_COLUMNS = 30, 100
+ROWS_PER_COLUMN = 6
 MAX_BANDS = 28
+SAMPLE_ROWS = 400_000
 
 
 def tail_timeline(database: Database, time: TimeRange, selection: Selection, metric: str) -> Json:
     """A point's `counts` lie between the `edges_ms`. `slowest` has the means of each bucket's slowest 1%."""
-    bucket_s, buckets = _sketches(database, time, selection, metric)
+    verdicts = thinned(database, time, selection, SAMPLE_ROWS)
+    if in_rollups(selection) and rollups.raw_rows_expired(database, time):
+        bucket_s, buckets = _from_rollups(database, time, selection, metric)
+    else:
+        bucket_s, buckets = _from_rows(database, *tail_series.requests_or_sample(time, selection, metric, verdicts))
     edges = _band_edges(buckets)
-    slowest, one_in = tail_series.slowest_by_cause(database, time, selection, metric, bucket_s)
+    slowest = tail_series.slowest_by_cause(database, verdicts, metric, bucket_s)
     return {
         "bucket_s": bucket_s,
         "edges_ms": [GAMMA**edge / 1e6 for edge in edges],
@@ -38,17 +43,17 @@ def tail_timeline(database: Database, time: TimeRange, selection: Selection, met
             {"t_ns": t_ns, "own_ms": max(0, total_ms - sum(cause_ms.values())), "cause_ms": cause_ms}
             for t_ns, total_ms, cause_ms in slowest
         ],
-        "slowest_from_one_in": one_in,
+        "sampled_one_in": verdicts.weight,
     }
 
 
-def _sketches(database: Database, time: TimeRange, selection: Selection, metric: str) -> tuple[int, list[Bucket]]:
-    """Raw rows are quicker to read than the minutes' rollups, so those serve only where raw rows have expired."""
-    rows, first_ns, last_ns = read.extent(database, "requests", time, selection)
-    bucket_s = bucket_size_s(first_ns, last_ns, MAX_COLUMNS)
-    by_hour = bucket_s >= rollups.HOUR_S and rows >= QUICK_EXACT_BELOW_ROWS
-    if not in_rollups(selection) or not (by_hour or rollups.raw_rows_expired(database, time)):
-        return bucket_s, tail_series.sketches(database, time, selection, metric, bucket_s)
+def _from_rows(database: Database, rows: Rows, column: str) -> tuple[int, list[Bucket]]:
+    count, first_ns, last_ns = tail_series.extent(database, rows)
+    bucket_s = bucket_size_s(first_ns, last_ns, min(MAX_COLUMNS, max(MIN_COLUMNS, count // ROWS_PER_COLUMN)))
+    return bucket_s, tail_series.sketches(database, rows, column, bucket_s)
+
+
+def _from_rollups(database: Database, time: TimeRange, selection: Selection, metric: str) -> tuple[int, list[Bucket]]:
     rollup = rollups.covering(database, time, selection)
     if bucket_size_s(*rollups.extent(database, rollup)[:2], MAX_COLUMNS) < rollups.HOUR_S:
         rollup = rollups.covering(database, time, selection, by_minute=True)

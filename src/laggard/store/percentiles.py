@@ -15,8 +15,6 @@ EXACT_BELOW_ROWS = 10_000_000
 QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
 ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
 
-_SHAPE = "grouping(prompt_bucket), prompt_bucket, output_bucket"
-
 
 def quantiles_sql(value: str, rows: int, levels: Sequence[float] = tuple(LEVELS.values())) -> str:
     """`quantile` samples and a t-digest misreads two modes, so neither is used."""
@@ -43,15 +41,15 @@ def add_percentiles(
     metrics: Sequence[str] = METRICS,
     quick: bool = False,
 ) -> None:
-    """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the raw rows are read."""
-    rows = read.count(database, "requests", time, selection)
+    """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the range is not large."""
+    # A filter does not make the raw rows quicker to read.
+    rows = read.count(database, "requests", time, read.EVERYTHING if quick else selection)
     is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
     if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
         summary.from_rollups = True
         counts = _from_rollups(database, rollups.covering(database, time, selection), metrics, summary)
     else:
-        summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Sketches all the same.
-        counts = _from_raw_rows(database, time, selection, rows, metrics, summary) if rows else []
+        counts = _from_raw_rows(database, time, selection, metrics, summary) if rows else []
     for outcome, observer, count, first_ns, last_ns in counts:
         summary.outcomes[outcome] += count
         summary.observers.add(observer)
@@ -65,19 +63,22 @@ def add_percentiles(
 
 
 def _from_raw_rows(
-    database: Database, time: TimeRange, selection: Selection, rows: int, metrics: Sequence[str], summary: Summary
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary
 ) -> list[Any]:
     where, parameters = read.chosen("requests", time, selection)
     counts = database.rows(
         f"SELECT outcome, observer, count(), min(start_ns), max(end_ns) FROM requests WHERE {where} GROUP BY ALL",
         **parameters,
     )
+    rows = sum(count for _, _, count, _, _ in counts)
+    summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Not from there, but from sketches all the same.
     columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
     columns["itl"] = "(sumMap(gap_bins, gap_counts), max(max_gap_ms))"
     for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else [[metric] for metric in metrics]:
         sql = (
-            f"SELECT {_SHAPE}, {', '.join(columns[metric] for metric in some)} FROM requests WHERE {where} "
-            "AND outcome = 'completed' GROUP BY GROUPING SETS ((prompt_bucket, output_bucket), ())"
+            f"SELECT grouping(prompt_bucket), prompt_bucket, output_bucket, {', '.join(columns[m] for m in some)} "
+            f"FROM requests WHERE {where} AND outcome = 'completed' "
+            "GROUP BY GROUPING SETS ((prompt_bucket, output_bucket), ())"
         )
         for overall, prompt, output, *values in database.rows(sql, **parameters):
             for metric, value in zip(some, values, strict=True):
@@ -87,10 +88,16 @@ def _from_raw_rows(
 
 
 def _from_rollups(database: Database, rollup: rollups.Rollup, metrics: Sequence[str], summary: Summary) -> list[Any]:
+    # Twice as quick as sumMap.
+    by_bin = (
+        "SELECT grouping(prompt_bucket) AS overall, prompt_bucket, output_bucket, metric, bin, sum(held) AS total, "
+        f"max(max_ms) AS most FROM (SELECT * FROM {rollup.sql} WHERE outcome = 'completed' "
+        "AND metric IN {metrics:Array(String)}) ARRAY JOIN bins.1 AS bin, bins.2 AS held "
+        "GROUP BY GROUPING SETS ((metric, bin, prompt_bucket, output_bucket), (metric, bin))"
+    )
     sql = (
-        f"SELECT {_SHAPE}, metric, sumMap(bins), max(max_ms) FROM {rollup.sql} WHERE outcome = 'completed' "
-        "AND metric IN {metrics:Array(String)} "
-        "GROUP BY GROUPING SETS ((metric, prompt_bucket, output_bucket), (metric))"
+        "SELECT overall, prompt_bucket, output_bucket, metric, (groupArray(bin), groupArray(total)), max(most) "
+        f"FROM ({by_bin}) GROUP BY ALL"
     )
     for overall, prompt, output, metric, bins, max_ms in database.rows(sql, metrics=list(metrics), **rollup.parameters):
         if found := sketched(bins, max_ms):

@@ -62,13 +62,6 @@ def latest(database: Database, table: str, time: TimeRange, selection: Selection
     return sorted(rows, key=TABLES[table].identity)
 
 
-def running(database: Database, time: TimeRange, limit: int) -> list[Request]:
-    """What was open at each agent's last heartbeat, oldest first."""
-    heartbeats = f"SELECT max(t_ns) FROM agents WHERE {within('agents')} GROUP BY agent"
-    clauses = f"WHERE end_ns IN ({heartbeats}) ORDER BY start_ns LIMIT {{limit:UInt32}}"
-    return select(database, "running", clauses, limit=limit, **time._asdict())
-
-
 def slowest(
     database: Database,
     time: TimeRange,

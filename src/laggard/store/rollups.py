@@ -42,8 +42,11 @@ def extent(database: Database, rollup: Rollup) -> tuple[int, int, int]:
 
 
 def raw_rows_expired(database: Database, time: TimeRange) -> bool:
-    for table, unit_s in (("rollup_hour", HOUR_S), ("rollup_minute", MINUTE_S)):
-        settled = f"metric = 'e2e' AND stored < now() - {SETTLED_S} AND {_periods(time, unit_s, outward=False)}"
+    """Whole hours are compared, and then the minutes of the range's first and last hour."""
+    hour_ns, (start_ns, end_ns) = HOUR_S * 10**9, time
+    ends = {TimeRange(start_ns, min(end_ns, start_ns + hour_ns)), TimeRange(max(start_ns, end_ns - hour_ns), end_ns)}
+    for table, unit_s, span in (("rollup_hour", HOUR_S, time), *(("rollup_minute", MINUTE_S, end) for end in ends)):
+        settled = f"metric = 'e2e' AND stored < now() - {SETTLED_S} AND {_periods(span, unit_s, outward=False)}"
         [(rolled_up, first, last)] = database.rows(
             f"SELECT sum(samples), toInt64(min(period)), toInt64(max(period)) FROM {table} WHERE {settled}"
         )

@@ -12,8 +12,9 @@ from laggard.store.verdicts import slowest_verdicts
 
 SAMPLE_ROWS = 3000  # From the tail, and as many from the rest.
 QUICK_SAMPLE_ROWS = 1500
-THINNED_FROM_ROWS = 300_000
-THINNED_TO_ROWS = 60_000  # At least, if the stored sample has them.
+THINNED_FROM_ROWS = 300_000  # In the range, whatever the filters, which save no reading.
+MIN_STORED_ROWS = 6000  # Fewer say too little of their slowest 1%.
+QUICK_THINNED_ROWS = 60_000
 STORED_DEPTH = 4  # `verdict_sample` holds one verdict in 2 to this power.
 COLUMNS = {  # For each metric, a verdict's total and each cause's part of it.
     "e2e": ("latency_ms", "cause_ms"),
@@ -40,12 +41,15 @@ def _all(time: TimeRange, selection: Selection) -> Rows:
     return Rows("verdicts", f"{where} AND {_COMPLETED}", parameters)
 
 
-def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int = THINNED_TO_ROWS) -> Rows:
+def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int) -> Rows:
+    """For a large range, from the stored sample: `to_rows` to twice that, or as many as it has."""
     rows = _all(time, selection)
-    [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
-    if (count := stored << STORED_DEPTH) < THINNED_FROM_ROWS:
+    if read.count(database, "verdicts", time) < THINNED_FROM_ROWS:
         return rows
-    depth = max(STORED_DEPTH, int(math.log2(count / to_rows)))
+    [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
+    if stored < MIN_STORED_ROWS:
+        return rows
+    depth = STORED_DEPTH + max(0, int(math.log2(stored / to_rows)))
     return Rows("verdict_sample", f"{rows.where} AND depth >= {depth}", rows.parameters, 1 << depth)
 
 
@@ -59,7 +63,7 @@ def weighted_sample(database: Database, time: TimeRange, selection: Selection) -
 
 
 def quick_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
-    return _tail_heavy(database, thinned(database, time, selection), QUICK_SAMPLE_ROWS)
+    return _tail_heavy(database, thinned(database, time, selection, QUICK_THINNED_ROWS), QUICK_SAMPLE_ROWS)
 
 
 def _tail_heavy(database: Database, rows: Rows, size: int) -> Weighted:

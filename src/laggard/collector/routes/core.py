@@ -6,20 +6,14 @@ from typing import Any
 from aiohttp import web
 
 from laggard.collector.routes.parameters import Query, Question, choice, number, scope, time_range
-from laggard.records.latency import METRICS, PER_REQUEST
-from laggard.records.rows import OUTCOMES, TABLES
+from laggard.records.latency import METRICS
+from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
 from laggard.reports import health, overview, stored, tail_timeline
 from laggard.store import read
 from laggard.store.database import Database
 
-MAX_LIST = 1000
 MAX_VERDICTS = 10_000
-
-
-def _slow(database: Database, query: Query) -> Any:
-    metric, outcome = choice(query, "metric", PER_REQUEST, "e2e"), choice(query, "outcome", OUTCOMES, "completed")
-    return stored.slow_requests(database, time_range(query), metric, outcome, number(query, "limit", MAX_LIST) or 50)
 
 
 def _request(database: Database, query: Query) -> Any:
@@ -43,7 +37,6 @@ QUESTIONS: dict[str, Question] = {
     "timeline": lambda database, query: stored.timeline(
         database, time_range(query), choice(query, "of", stored.TIMELINES), Selection.from_pairs(query)
     ),
-    "slow": _slow,
     "request": _request,
     "verdicts": lambda database, query: stored.verdicts(
         database, time_range(query), number(query, "slowest", MAX_VERDICTS), Selection.from_pairs(query)

@@ -38,7 +38,7 @@ def _verdict(report: Json) -> None:
     links, colour = [link("The slowest requests", state.href("slow"))], colours.GREY
     if cause := next((cause for cause in report["causes"] if cause["advice"] == fix), None):
         name, colour = cause["cause"], colours.look(cause["cause"]).colour
-        links = [colours.swatch(name) + link(f"Requests hit by {name}", blame.cause_href(name, "e2e"))]
+        links = [colours.swatch(name) + link(f"Requests hit by {name}", blame.cause_href(name))]
         if cause["culprit"]:
             links.append(link(f"Culprit: {cause['culprit']}", blame.culprit_href(cause, report)))
     links += [link("The slow ranks", state.href("ranks"))] * bool(report["stragglers"])
@@ -82,24 +82,25 @@ def _blame(report: Json, metric: str) -> None:
     page.section("Causes", "of the slowest 1%" + ", from a sample" * report["tail"]["sampled"])
     tables.table(blame.cause_rows(report, metric), "causes", height=220)
     if culprits := blame.culprit_rows(report):
-        page.section("Culprits", "and the time that they cost those")
+        page.section("Culprits", "of the slowest by any of the three")
         tables.table(culprits, "culprits")
 
 
 def _over_time(report: Json, metric: str) -> None:
     timeline = page.ask("tail_timeline", metric=metric)
     if timeline["points"]:
-        charts.draw_over_time(tail_over_time(timeline), "tail", height=350)
+        charts.draw_over_time(tail_over_time(timeline), "tail", height=380)
     notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
-    notes += ["Percentiles are from sketches, within 1%."] * (report["percentiles"] == "sketch")
-    if (one_in := timeline["slowest_from_one_in"]) > 1:
-        notes.append(f"The bars rest on 1 request in {one_in:,}.")
-    elif any("p99" in point["too_few"] for point in timeline["points"]):
+    notes += ["The figures above are from sketches, within 1%."] * (report["percentiles"] == "sketch")
+    if (one_in := timeline["sampled_one_in"]) > 1:
+        notes.append(f"The chart rests on an even sample of 1 request in {one_in:,}.")
+    rough = "p99" in report["latency_ms"][metric]["too_few"]
+    if not rough and any("p99" in point["too_few"] for point in timeline["points"]):
         notes.append("Where one has few requests, its P99 is near its slowest.")
     counts = [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running") if report[outcome]]
     completed = f"{report['requests']:,} completed"
     st.caption(f"{', '.join([completed, *counts])}. {' '.join(notes)}")
-    if "p99" in report["latency_ms"][metric]["too_few"]:
+    if rough:
         page.too_few(report["latency_ms"][metric]["count"])
 
 

@@ -1,0 +1,85 @@
+"""`laggard dashboard FILE`: a collector of its own in a temporary folder, with the files imported."""
+
+import argparse
+import json
+import os
+import signal
+import tempfile
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from laggard.cli.extras import require
+from laggard.cli.files import open_files
+from laggard.cli.parser import settings_of
+from laggard.cli.supervisor import Supervisor
+from laggard.cli.terminal import say
+from laggard.cli.upload import Upload
+from laggard.client import Client
+from laggard.dashboard import FILES_ENV
+from laggard.errors import LaggardError
+from laggard.ports import listen
+from laggard.settings import Settings
+
+LOOPBACK = "127.0.0.1"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def show_files(args: argparse.Namespace) -> int:
+    settings = settings_of(args)
+    for extra in ("collector", "dashboard"):
+        require(extra)
+    listen(settings.host, settings.dashboard_port, "--dashboard-port").close()
+    _exit_on_signals()
+    with ExitStack() as stack:
+        with open_files(args) as files:
+            private = _private(settings, stack.enter_context(tempfile.TemporaryDirectory(prefix="laggard-files-")))
+            _start(stack, "collector", private)
+            Upload(client := Client(private.collector_url)).send(files)
+            files.say_notes()
+        os.environ[FILES_ENV] = json.dumps(_described(args.sources, client))
+        _start(stack, "dashboard", replace(settings, collector=client.url))
+        say(f"dashboard: {settings.local_url(settings.dashboard_port)}  Ctrl-C stops it.")
+        threading.Event().wait()
+    return 0
+
+
+def _exit_on_signals() -> None:
+    """By an exception, which also ends a long import. Later signals do not cut the cleaning up short."""
+
+    def stop(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(0)
+
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
+
+
+def _private(settings: Settings, folder: str) -> Settings:
+    """Whatever the config says, a file is not stored on a server and pages no one."""
+    with listen(LOOPBACK, 0, "--port") as first, listen(LOOPBACK, 0, "--grpc-port") as second:
+        port, grpc_port = first.getsockname()[1], second.getsockname()[1]
+    return Settings(data=folder, host=LOOPBACK, port=port, grpc_port=grpc_port, slo=settings.slo, flow=settings.flow)
+
+
+def _start(stack: ExitStack, name: str, settings: Settings) -> None:
+    part = stack.enter_context(Supervisor(settings)).start(name)
+    part.wait()
+    if not part.ready:
+        raise LaggardError(part.failure)
+
+
+def _described(sources: list[str], client: Client) -> dict[str, object]:
+    tables = {name: table for name, table in client.get("health")["tables"].items() if table["rows"]}
+    if not tables:
+        raise LaggardError("these files hold no requests or readings to draw; `laggard report` shows what they do hold")
+    last = client.get("records", table="requests", start_ns=tables.get("requests", {}).get("last_ns"))["rows"]
+    return {
+        "names": [Path(source).name or source for source in sources],
+        "start_ns": min(table["first_ns"] for table in tables.values()),
+        "end_ns": max(table["last_ns"] for table in tables.values()) + 1,
+        "dated": all(request["clock"] == "epoch" for request in last),
+    }
