@@ -5,10 +5,10 @@ import random
 import sys
 from pathlib import Path
 
-from lab import confusion, predictions
+from lab import alerts, confusion, predictions
 
 parser = argparse.ArgumentParser(prog="make lab ARGS=", description=__doc__)
-parser.add_argument("part", nargs="?", default="faults", choices=("faults", "judge", "predictions", "advice"))
+parser.add_argument("part", nargs="?", default="faults", choices=("faults", "judge", "predictions", "advice", "alerts"))
 parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a fresh one")
 parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="these scenarios or engines")
 parser.add_argument("--out", type=Path, help="default: build/lab/PART-SEED; `judge` scores that folder again")
@@ -21,5 +21,6 @@ if args.part == "faults":
 checks = {
     "predictions": lambda: predictions.check_predictions(out),
     "advice": lambda: predictions.check_advice(out, args.seed),
+    "alerts": lambda: alerts.check_alerts(out, args.seed),
 }
 sys.exit(0 if checks.get(args.part, lambda: confusion.judge(out))() else 1)

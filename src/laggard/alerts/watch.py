@@ -53,6 +53,9 @@ class Watch:
         for run in self._runs.values():
             if run.is_due(now_ns):
                 self._run(run, now_ns)
+        # A question that outlasts its time fails those after it too, so another must go first.
+        if first := next((key for key, run in self._runs.items() if run.error), None):
+            self._runs[first] = self._runs.pop(first)
         self._judge_store(now_ns)
 
     def interrupted(self) -> None:

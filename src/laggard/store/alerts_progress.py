@@ -49,7 +49,7 @@ class Pulse:
 
 
 def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[str]:
-    """Every replica that may hang. The questions are plain, as planning a union costs more than asking them all."""
+    """Every replica that may hang, found cheaply."""
 
     def last_ns(table: str, chosen: str) -> dict[str, int]:
         column = TABLES[table].time

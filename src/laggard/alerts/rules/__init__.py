@@ -8,7 +8,6 @@ from laggard.records.objectives import Objective
 
 
 def rules_for(objectives: Sequence[Objective]) -> list[Rule]:
-    """In order: a later rule keeps quiet about what an earlier one has raised."""
     return [
         *(breach.rule(each, each.for_ns) if each.for_ns else burn.rule(each) for each in objectives),
         hang.RULE,

@@ -5,7 +5,7 @@ from functools import partial
 
 from laggard.alerts.chance import at_most
 from laggard.alerts.judgements import LANDING_NS, MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule
-from laggard.alerts.rules.missed import CHANCE, MIN_REQUESTS, figures, labels_of, tally, trouble
+from laggard.alerts.rules.missed import MIN_REQUESTS, figures, labels_of, tally, trouble
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
@@ -16,6 +16,7 @@ MIN_BUCKET_NS = SECOND // 4
 MIN_BAD_BUCKETS = 4  # The gaps of one request, or the ends of one backlog, are no independent evidence.
 LATE_NS = 20 * SECOND  # Rows that land late, from a host whose clock is behind.
 MIN_TO_RECOVER = 10
+REST_CHANCE, LULL_CHANCE = 0.02, 1e-3
 
 
 def rule(objective: Objective, for_ns: int) -> Rule:
@@ -31,7 +32,8 @@ def _judge(objective: Objective, for_ns: int, moment: Moment) -> Iterator[Judgem
     for group, own in grouped(counts, lambda count: count.group).items():
         labels = labels_of(objective, group)
         if moment.incident(labels):
-            lately = [count for count in own if count.t_ns >= moment.now_ns - 2 * for_ns - LANDING_NS]
+            landed_ns = min(max(own[-1].t_ns, moment.now_ns - LATE_NS), moment.now_ns - LANDING_NS)
+            lately = [count for count in own if count.t_ns >= landed_ns - 2 * for_ns]
             seen = tally(lately)
             # Among few requests, even a sound service has a stray bad one.
             if seen.bad > max(objective.allowed * seen.total, 1):
@@ -65,10 +67,10 @@ def _is_sustained(run: list[Count], allowed: float, for_ns: int) -> bool:
         return False
     worst = max(_stretches(run, for_ns), key=lambda stretch: tally(stretch).bad)
     rest = tally(count for count in run if not worst[0].t_ns <= count.t_ns <= worst[-1].t_ns)
-    if not rest.is_over(allowed):
+    if not rest.is_over(allowed, REST_CHANCE):
         return False
     parts = (tally(stretch) for length_ns in (for_ns // 2, for_ns) for stretch in _stretches(run, length_ns))
-    return not any(part.share <= allowed and at_most(part.bad, part.total, rest.share) < CHANCE for part in parts)
+    return not any(part.share <= allowed and at_most(part.bad, part.total, rest.share) < LULL_CHANCE for part in parts)
 
 
 def _stretches(run: list[Count], length_ns: int) -> Iterator[list[Count]]:

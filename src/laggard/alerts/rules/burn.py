@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from laggard.alerts.judgements import LANDING_NS, MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule, Trouble
-from laggard.alerts.rules.missed import MIN_REQUESTS, Tally, figures, labels_of, tally, trouble
+from laggard.alerts.rules.missed import MIN_REQUESTS, figures, labels_of, tally, trouble
 from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
 from laggard.records.summary import TimeRange
 
 NAME = "BudgetBurning"
-BUCKETS = 12  # In a window.
+SHORT_BUCKETS, LONG_BUCKETS = 12, 72
 CALM = 0.8  # Of the rate at which the budget just lasts.
 
 
@@ -24,7 +24,7 @@ def rule(objective: Objective) -> Rule:
 
 def _judge(objective: Objective, moment: Moment) -> Iterator[Judgement]:
     burns = burn_rules(objective)
-    shorts = {burn: _counts(objective, moment, burn.short_ns) for burn in burns}
+    shorts = {burn: _counts(objective, moment, burn.short_ns, SHORT_BUCKETS) for burn in burns}
     said: dict[str, Trouble] = {}
     for burn, short in shorts.items():
         said = dict(_burning(objective, burn, short, moment)) | said  # The fastest speaks for a group.
@@ -41,9 +41,14 @@ def _judge(objective: Objective, moment: Moment) -> Iterator[Judgement]:
     yield from said.values()
 
 
-def _counts(objective: Objective, moment: Moment, length_ns: int) -> dict[str, list[Count]]:
-    counts = moment.facts.counts(objective, moment.last(length_ns + LANDING_NS), length_ns // BUCKETS)
-    return grouped(counts, lambda count: count.group)
+def _counts(objective: Objective, moment: Moment, length_ns: int, buckets: int) -> dict[str, list[Count]]:
+    counts = moment.facts.counts(objective, moment.last(length_ns + LANDING_NS), length_ns // buckets)
+    # What an earlier incident spent lingers in the windows, and must not open another.
+    fresh = {}
+    for group, own in grouped(counts, lambda count: count.group).items():
+        resolved_ns = moment.resolved_ns(labels_of(objective, group))
+        fresh[group] = [count for count in own if count.t_ns >= resolved_ns]
+    return fresh
 
 
 def _burning(
@@ -52,26 +57,19 @@ def _burning(
     """The groups for which it would be news."""
     suspects = set()
     for group, counts in short.items():
-        labels = labels_of(objective, group)
-        # What an earlier incident spent lingers in the long window, and must not open another.
-        fresh = [count for count in counts if count.t_ns >= moment.resolved_ns(labels)]
-        if _rate(objective, fresh, burn.short_ns, moment.now_ns) < burn.rate:
-            continue
-        if not (incident := moment.incident(labels)) or (incident.severity, burn.severity) == ("ticket", "page"):
+        incident = moment.incident(labels_of(objective, group))
+        is_news = not incident or (incident.severity, burn.severity) == ("ticket", "page")
+        if is_news and _rate(objective, counts, burn.short_ns, moment.now_ns) >= burn.rate:
             suspects.add(group)
-    for group, counts in _counts(objective, moment, burn.long_ns).items() if suspects else ():
-        rate = _rate(objective, counts, burn.long_ns, moment.now_ns)
-        if group in suspects and rate >= burn.rate and _is_sure(objective, tally(counts)):
+    for group, counts in _counts(objective, moment, burn.long_ns, LONG_BUCKETS).items() if suspects else ():
+        rate, seen = _rate(objective, counts, burn.long_ns, moment.now_ns), tally(counts)
+        if group in suspects and rate >= burn.rate and seen.total >= MIN_REQUESTS and seen.is_over(objective.allowed):
             time = TimeRange(max(counts[0].t_ns, moment.now_ns - burn.long_ns), moment.now_ns + 1)
-            what = f"burns its budget at {rate:.1f} times the rate that lasts, measured over {lasting(burn.long_ns)}"
-            yield group, replace(trouble(objective, group, what, tally(counts), time), severity=burn.severity)
+            what = f"has a burn rate of {rate:.1f} over {lasting(burn.long_ns)}"
+            yield group, replace(trouble(objective, group, what, seen, time), severity=burn.severity)
 
 
 def _rate(objective: Objective, counts: list[Count], length_ns: int, now_ns: int) -> float:
     """The part of the window before the first request counts as just as busy, and faultless."""
     covered = min((now_ns - counts[0].t_ns) / length_ns, 1) if counts else 0
     return tally(counts).share * covered / objective.allowed
-
-
-def _is_sure(objective: Objective, seen: Tally) -> bool:
-    return seen.total >= MIN_REQUESTS and seen.is_over(objective.allowed)

@@ -13,7 +13,7 @@ from laggard.records.summary import TimeRange
 
 MIN_REQUESTS = 20
 MIN_BAD = 3
-CHANCE = 1e-3
+CHANCE = 1e-4
 _TAILS: dict[str, Literal["ttft", "max_gap"]] = {
     **dict.fromkeys(("ttft", "queue", "prefill"), "ttft"),
     **dict.fromkeys(("itl", "max_gap"), "max_gap"),
@@ -29,9 +29,8 @@ class Tally(NamedTuple):
     def share(self) -> float:
         return self.bad / self.total if self.total else 0.0
 
-    def is_over(self, allowed: float) -> bool:
-        """Beyond chance."""
-        return self.bad >= MIN_BAD and self.share > allowed and at_least(self.bad, self.total, allowed) < CHANCE
+    def is_over(self, allowed: float, chance: float = CHANCE) -> bool:
+        return self.bad >= MIN_BAD and self.share > allowed and at_least(self.bad, self.total, allowed) < chance
 
 
 def tally(counts: Iterable[Count]) -> Tally:

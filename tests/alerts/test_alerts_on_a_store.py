@@ -1,0 +1,194 @@
+"""The rules' SQL, on embedded ClickHouse."""
+
+import json
+import queue
+import threading
+import time
+from itertools import count
+
+import pytest
+
+from laggard.alerts.alerter import Alerter
+from laggard.alerts.facts import Asker, stored_facts
+from laggard.alerts.incidents import Incidents
+from laggard.alerts.rules import rules_for
+from laggard.alerts.state import StateFile
+from laggard.alerts.watch import Watch
+from laggard.codec import Batch
+from laggard.objectives import parse_objective
+from laggard.records.rows import (
+    AgentStatus,
+    Gauge,
+    GpuEvent,
+    GpuSample,
+    HostSample,
+    Process,
+    Records,
+    Request,
+    Step,
+    Verdict,
+)
+from laggard.records.summary import TimeRange
+from laggard.store.database import Database, StoreError
+from laggard.store.migrate import migrate
+from laggard.store.write import write_batch
+from tests.support.rows import request
+
+SECOND = 10**9
+_batches = count()
+
+
+class Store:
+    def __init__(self, database):
+        self.database, self.now_ns = database, time.time_ns()
+        self.asker = Asker(database, 60)
+        self.facts = stored_facts(self.asker, self.asker)
+
+    def ago(self, seconds):
+        return self.now_ns - round(seconds * SECOND)
+
+    def write(self, **tables):
+        write_batch(self.database, Batch("test", next(_batches), Records(**tables)))
+
+    def alerts(self, folder, name, *objectives):
+        """By the replica or the GPU that they name."""
+        sent, rules = [], [rule for rule in rules_for(list(map(parse_objective, objectives))) if rule.name == name]
+        Watch(rules, self.facts, Incidents(StateFile(folder), sent.append), "http://dash").tick(self.now_ns)
+        return {alert.labels.get("replica") or alert.labels["gpu"]: alert for alert in sent}
+
+    def slow(self, replica, **fields):
+        return [request(f"{replica}{n}", self.ago(n / 4 + 1), 900, replica=replica, **fields)[0] for n in range(80)]
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    database = Database.embedded(tmp_path_factory.mktemp("store"))
+    migrate(database)
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def store(database):
+    store = Store(database)
+    yield store
+    store.asker.close()
+
+
+def test_only_live_requests_breach(store, tmp_path):
+    store.write(
+        requests=[*store.slow("live"), *store.slow("file", sources=["client"]), *store.slow("demo")],
+        processes=[Process(store.now_ns, "api", "demo", recording="a demo")],
+    )
+    alerts = store.alerts(tmp_path, "ObjectiveBreached", "e2e p99 < 500ms by replica for 10s")
+    assert list(alerts) == ["live"]
+    assert alerts["live"].cause == "unexplained"
+    assert "id=live" in alerts["live"].request_url
+
+
+def test_the_alerter_sends_from_its_own_thread_and_lists_what_fires(store, tmp_path):
+    store.write(requests=store.slow("threaded", model="threaded"))
+    objective, sent = parse_objective("e2e p99 < 500ms for 10s where model=threaded"), queue.Queue()
+    with Alerter(store.database, [objective], tmp_path, "http://dash", sent.put) as alerter:
+        alert = sent.get(timeout=60)
+    assert alert.labels == {"objective": objective.text, "model": "threaded"}
+    assert alert in alerter.snapshot()["firing"]
+
+
+def test_hangs_are_told_from_what_only_looks_like_one(store, tmp_path):
+    def running(replica, calls=1, offset=0, **fields):
+        fields = fields or {"submitted_ns": store.ago(30), "engine_ids": ["e"]}
+        return [
+            Request(f"{replica}{n}", store.ago(30), store.ago(at + offset), "running", replica=replica, **fields)
+            for at in range(30)
+            for n in range(calls)
+        ]
+
+    def step(replica, at, members=("e",)):
+        return Step(99, store.ago(at + 0.02), store.ago(at), replica, join_ids=list(members))
+
+    stepped = ("hung", "spinning", "off", "unread", "played")
+    store.write(
+        running=[
+            *(row for name in ("hung", "spinning", "stepping", "played") for row in running(name)),
+            *running("off", offset=0.5),
+            *running("unread", engine_ids=["e"], submitted_ns=1, last_token_ns=store.ago(29)),
+            *running("proxy", 3, sources=["proxy"]),
+        ],
+        steps=[*(step(name, 29) for name in stepped), step("spinning", 1, ()), step("stepping", 1)],
+        agents=[AgentStatus(store.ago(at + 0.5), "off", recording_on=False) for at in range(30)],
+        processes=[Process(store.now_ns, "api", "played", recording="a demo")],
+        requests=[request("earlier", store.ago(40), replica="proxy")[0]],
+        host=[
+            HostSample(store.ago(at), "api", name, 1, "T" if at in stopped else "S")
+            for name, stopped in {"stopped": range(20), "continued": range(2, 25)}.items()
+            for at in range(30)
+        ],
+        gauges=[
+            Gauge(store.ago(at), name, 2, 0, max(at, frozen_from) / 100)
+            for name, frozen_from in {"frozen": 25, "moving": 0}.items()
+            for at in range(30)
+        ],
+    )
+    alerts = store.alerts(tmp_path, "EngineHung")
+    assert set(alerts) == {"hung", "spinning", "proxy", "stopped", "frozen"}
+    assert alerts["stopped"].culprit == "api"
+
+
+def test_a_slow_rank_and_its_gpu_are_read_from_verdicts(store, tmp_path):
+    culprits = [{"rank": 1, "gpu": "GPU-b", "ms": 300}]
+    charge = {
+        "cause": "rank_straggler",
+        "ms": 300,
+        "culprits": culprits,
+        "behind": {"cause": "gpu_throttling", "ms": 1},
+    }
+    detail = json.dumps([{"cause": "queueing", "ms": 1, "culprits": [{"request": "x", "ms": 1}]}, charge])
+    parts = {"causes": ["rank_straggler"], "cause_ms": [300], "detail": detail, "replica": "ranked"}
+    store.write(verdicts=[Verdict(f"v{at}", store.ago(at), 1, 1000, 700, **parts) for at in range(20)])
+    [alert] = store.alerts(tmp_path, "SlowRank").values()
+    store.database.command("TRUNCATE TABLE verdicts")
+    assert (alert.cause, alert.culprit) == ("gpu_throttling", "rank 1 (GPU-b)")
+    assert "20 requests 300 ms each" in alert.summary
+
+
+def test_a_gpu_fault_counts_if_it_is_live_or_waited_in_a_spool(store, tmp_path):
+    events = {"new": 1, "imported": 300, "spooled": 300, "played": 1}
+    store.write(
+        gpu_events=[GpuEvent(store.ago(at), name, "xid", name, 79) for name, at in events.items()],
+        gpus=[GpuSample(store.now_ns, "other", "spooled")],
+        processes=[Process(store.now_ns, "worker0", gpu="played", recording="a demo")],
+    )
+    assert set(store.alerts(tmp_path, "GpuFault")) == {"new", "spooled"}
+    assert store.facts.gpus_read(TimeRange(store.ago(60))) == {"other"}
+
+
+def test_silence_is_timed_by_the_stores_clock_and_imports_are_not_sources(store):
+    for at in (41, 40):
+        values = f"({store.ago(at + 9)}, 'behind', now() - {at})"
+        store.database.command(f"INSERT INTO agents (t_ns, agent, stored) VALUES {values}")
+        store.database.command(f"INSERT INTO processes (t_ns, replica, stored) VALUES {values.replace('behind', 'r')}")
+    store.write(agents=[AgentStatus(store.ago(at), "imported") for at in (41, 40)])
+    heard = {each.name: each for each in store.facts.heard(TimeRange(store.ago(600)))}
+    assert "imported" not in heard
+    assert (heard["r"].kind, heard["r"].agent, heard["behind"].last_gap_ns) == ("engine", "behind", SECOND)
+    assert heard["behind"].silent_ns <= time.time_ns() - store.ago(42)
+
+
+def test_tails_and_spans_are_counted_by_period(store):
+    store.write(requests=store.slow("spanned", model="spanned", sources=["spans"]))
+    lately = TimeRange(store.ago(2 * 3600), store.ago(-60))
+    for bucket_s in (300, 3600):
+        tails = [tail for tail in store.facts.tails(lately, bucket_s * SECOND) if tail[1:3] == ("spanned", "e2e")]
+        assert sum(tail.requests for tail in tails) == 80
+        assert tails[0].p99_ms == pytest.approx(944, rel=0.01)
+    assert sum(minute.requests for minute in store.facts.span_minutes(lately)) == 80
+
+
+def test_a_store_that_never_answers_is_an_error_for_each_question_until_it_does(database):
+    asker, answer = Asker(database, 0.01), threading.Event()
+    for question in (lambda _: answer.wait(), lambda _: None):
+        with pytest.raises(StoreError, match="gave no answer"):
+            asker.ask(question)
+    answer.set()
+    asker.close()

@@ -1,0 +1,144 @@
+"""Slow ranks, GPU faults, a tail that pulls away, and silent sources."""
+
+import pytest
+
+from laggard.records.rows import GpuEvent
+from laggard.store.alerts import RankLoss, Tail, Work
+from laggard.store.alerts_sources import Heard, SpanMinute
+from tests.alerts.world import HOUR, MINUTE, World, ns, once, seconds
+
+
+def slowed(folder, start, end, lost_ms=200, throttled=False, latency=1):
+    """Ten requests of 500 ms of own work end in each 5 s. Those that overlap the spell lose time to rank 1."""
+    world = World(folder, lag=5)
+
+    def work(at):
+        total_ms = 10 * lost_ms
+        loss = RankLoss(1, "GPU-b", 10, total_ms, total_ms * throttled, lost_ms, ns(at), ns(at + 5 - latency))
+        return Work(ns(at), "a", 5000, [loss] * (start <= at < end + latency - 1))
+
+    world.work = lambda time, _: list(map(work, world.buckets(time, 5)))
+    return world.run(200)
+
+
+@pytest.mark.parametrize(("throttled", "cause"), [(False, "rank_straggler"), (True, "gpu_throttling")])
+def test_a_slow_rank_is_named_within_30_s_and_resolves(tmp_path, throttled, cause):
+    world = slowed(tmp_path, 30, 120, throttled=throttled)
+    assert world.story == once("SlowRank")
+    assert world.times[0] - 30 <= 30
+    fired = world.sent[0]
+    assert (fired.cause, fired.culprit, fired.labels) == (cause, "rank 1 (GPU-b)", {"replica": "a", "rank": "1"})
+
+
+def test_a_short_spell_a_small_loss_and_a_spell_that_lingers_in_long_requests_are_silent(tmp_path):
+    assert slowed(tmp_path, 30, 35).story == []
+    assert slowed(tmp_path, 30, 200, lost_ms=25).story == []
+    assert slowed(tmp_path, 30, 35, latency=40).story == []
+
+
+def gpu_with(folder, *events, read_from=0):
+    world = World(folder)
+    world.gpu_faults = lambda time: [e for e in events if time.holds(e.t_ns) and seconds(e.t_ns) <= world.now]
+    world.gpus_read = lambda _: {"GPU-a"} if world.now >= read_from else set()
+    return world
+
+
+def test_errors_of_one_gpu_are_one_incident_that_ends_when_it_is_calm(tmp_path):
+    errors = [GpuEvent(ns(at), "GPU-a", "xid", "h", code) for at, code in ((10, 48), (100, 63))]
+    world = gpu_with(tmp_path, *errors).run(15 * MINUTE, every=5)
+    assert world.story == once("GpuFault")
+    assert world.sent[0].summary == "GPU-a on h had Xid 48."
+    assert world.times == [10, 705]
+
+
+def test_a_lost_gpu_fires_until_it_answers(tmp_path):
+    world = gpu_with(tmp_path, GpuEvent(ns(10), "GPU-a", "lost"), read_from=HOUR).run(2 * HOUR, every=MINUTE)
+    assert world.times == [MINUTE, HOUR]
+
+
+def test_an_applications_xid_is_silent(tmp_path):
+    assert gpu_with(tmp_path, GpuEvent(ns(10), "GPU-a", "xid", code=31)).run(60).story == []
+
+
+def tail_of(folder, *objectives, start=6 * HOUR, length=HOUR, p90=100, p99=900, requests=3000):
+    world = World(folder, *objectives, step=5, lag=0)
+
+    def tail(at):
+        return Tail(ns(at), "m", "e2e", requests, *((p90, p99) if start <= at < start + length else (100, 200)))
+
+    world.tails = lambda time, size: list(map(tail, world.buckets(time, size // 10**9)))
+    return world
+
+
+def test_p99_pulling_away_from_p90_is_a_ticket(tmp_path):
+    world = tail_of(tmp_path, length=3 * HOUR).run(10 * HOUR, every=5 * MINUTE)
+    assert world.story == once("TailPullingAway")
+    assert world.times == [6 * HOUR + 15 * MINUTE, 9 * HOUR + 15 * MINUTE]
+    assert (world.sent[0].severity, world.sent[0].cause) == ("ticket", "queueing")
+
+
+@pytest.mark.parametrize("case", [{"p90": 450}, {"length": 10 * MINUTE}, {"requests": 200}, {"start": HOUR}], ids=str)
+def test_the_warning_needs_a_wider_gap_and_time_and_requests_and_history(tmp_path, case):
+    assert tail_of(tmp_path, **case).run(8 * HOUR, every=5 * MINUTE).story == []
+
+
+def test_a_breach_raises_its_own_alert_and_no_warning_even_before_its_time_is_up(tmp_path):
+    world = tail_of(tmp_path, "e2e p99 < 500ms for 30m").traffic(6 * HOUR).traffic(HOUR, bad=0.03).traffic(2 * HOUR)
+    assert world.run(every=5 * MINUTE).story == once("ObjectiveBreached")
+
+
+def sources(folder, *silent, back=10**6, busy=3, gap=1.0, failed=0, lived=HOUR):
+    """An agent with an engine and a scrape. Those named are silent from the first minute on."""
+    world = World(folder)
+
+    def heard(kind):
+        silent_s = world.now - MINUTE if kind in silent and MINUTE < world.now < back else 0
+        return [Heard(kind, "a", "a", silent_s * 10**9, lived * 10**9, int(gap * 1e9), busy)] * (silent_s < 600)
+
+    world.heard, world.failures = lambda _: heard("agent") + heard("engine") + heard("scrape"), lambda *_: failed
+    return world
+
+
+def told(world):
+    return [(alert.labels["source"], alert.severity) for alert in world.run(3 * MINUTE).sent]
+
+
+ALL = ("agent", "engine", "scrape")
+
+
+def test_what_went_silent_is_told_once_and_pages_only_if_requests_were_under_way(tmp_path):
+    assert told(sources(tmp_path / "1", *ALL)) == [("agent", "page")]
+    assert told(sources(tmp_path / "2", *ALL, busy=0)) == [("agent", "ticket")]
+    assert told(sources(tmp_path / "3", "engine", "scrape", failed=2)) == [("engine", "page")]
+    assert told(sources(tmp_path / "4", "engine", "scrape")) == [("engine", "ticket")]
+    assert told(sources(tmp_path / "5", "scrape")) == [("scrape", "page")]
+
+
+def test_an_agent_that_stops_in_good_order_and_a_brief_job_are_silent(tmp_path):
+    assert told(sources(tmp_path, *ALL, gap=0.4)) == []
+    assert told(sources(tmp_path, "engine", lived=30)) == []
+
+
+def test_a_source_that_comes_back_resolves_and_one_that_does_not_is_forgotten(tmp_path):
+    back = sources(tmp_path / "back", *ALL, back=2 * MINUTE).run(4 * MINUTE)
+    assert back.story == once("SourceSilent")
+    gone = sources(tmp_path / "gone", *ALL).run(3 * HOUR, every=30)
+    assert gone.story == once("SourceSilent")
+    assert gone.times[1] - gone.times[0] == HOUR
+
+
+@pytest.mark.parametrize("downtime", [World.restart, lambda world: world.watch.interrupted()])
+def test_the_collectors_own_downtime_blames_no_source(tmp_path, downtime):
+    world = sources(tmp_path, *ALL).run(MINUTE)
+    world.now += MINUTE
+    downtime(world)
+    assert world.run(5 * MINUTE).story == []
+
+
+@pytest.mark.parametrize(("a_minute", "story"), [(100, once("SourceSilent")), (5, [])])
+def test_spans_that_stop_are_a_ticket_if_they_were_steady(tmp_path, a_minute, story):
+    world = World(tmp_path)
+    world.span_minutes = lambda time: [
+        SpanMinute(ns(at), "a", a_minute) for at in world.buckets(time, MINUTE) if not 20 * MINUTE <= at < 40 * MINUTE
+    ]
+    assert world.run(HOUR, every=30).story == story
