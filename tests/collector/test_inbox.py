@@ -128,3 +128,11 @@ def test_a_wall_clock_that_steps_back_holds_up_no_row(database, monkeypatch):
         monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() - 3600 * 10**9)
         send(inbox, 2, ENGINE)
         eventually(lambda: stored(database), 20)
+
+
+def test_the_recorder_goes_straight_to_its_table_again_once_it_is_alone(database, monkeypatch):
+    inbox = Inbox(database, FlowRules())
+    send(inbox, 1, ENGINE)
+    monkeypatch.setattr(time, "monotonic_ns", lambda real=time.monotonic_ns: real() + 60 * 10**9)
+    inbox.take_batch(Batch("agent", 2, Records([replace(ENGINE, id="cmpl-b")])))
+    assert stored(database) == [("cmpl-b", ["recorder"])]

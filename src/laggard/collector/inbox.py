@@ -77,7 +77,8 @@ class Inbox:
             return write_batch(self._database, batch)
         for process in records.processes:
             self._pending.heard_from("proxy" if process.process == PROXY else "recorder", now_ns)
-        alone = not self._new and self._pending.expected(now_ns) <= {"recorder"}
+        unread_spans = any(entry.spans for _, entry in list(self._new))
+        alone = not unread_spans and self._pending.expected(now_ns) <= {"recorder"}
         if not records.requests or (alone and all("proxy" not in row.sources for row in records.requests)):
             return write_batch(self._database, batch)
         stored = write_batch(self._database, replace(batch, records=replace(records, requests=[], traces=[])))

@@ -89,7 +89,7 @@ class Stalls:
             gap_ns, end = request.max_gap_ns or 0, (request.max_gap_end_ns or 0) - origin_ns
             in_time = prefill.start - token_ns <= end - gap_ns and end <= prefill.end + token_ns <= end + 2 * gap_ns
             stopped += in_time and gap_ns >= STALL_TOKENS * token_ns
-        return stopped > flowing.size / 2
+        return bool(stopped > flowing.size / 2)
 
 
 class _Losses:

@@ -1,5 +1,6 @@
 """Recognises what is stored already: it was sent again, read again after a restart, or came too late to be joined."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ class Stored:
     def __init__(self, rows: list[Request]) -> None:
         self._rows, self._spans = rows, {key for row in rows for key in span_keys(row)}
         self._named: dict[Hashable, list[Request]] = {}
-        for row in rows:
+        for row in sorted(rows, key=last_attempt_ns):
             for name in filter(None, {row.id, row.trace_id, row.request_bytes}):
                 self._named.setdefault(name, []).append(row)
 
@@ -31,7 +32,7 @@ class Stored:
     def prefill_replicas(self, row: Request) -> Iterator[str]:
         """Those whose leg of this call was stored without it."""
         for name in (row.id, row.trace_id) if row.sources == ["spans"] else ():
-            yield from (each.replica for each in self._named.get(name, [])[:NEARBY] if are_legs(each, row))
+            yield from (each.replica for each in self._near(name, row) if are_legs(each, row))
 
     def told_apart(self, joined: list[Seen]) -> Iterator[Seen]:
         """The store knows a request by its id and its end, so one of two that share both ends a nanosecond later."""
@@ -48,7 +49,13 @@ class Stored:
 
     def _has(self, row: Request) -> bool:
         name = row.id if has_real_id(row) or row.id in self._named else row.request_bytes
-        return not self._spans.isdisjoint(span_keys(row)) or any(_repeats(row, it) for it in self._named.get(name, ()))
+        return not self._spans.isdisjoint(span_keys(row)) or any(_repeats(row, it) for it in self._near(name, row))
+
+    def _near(self, name: Hashable, row: Request) -> list[Request]:
+        """A server may give every call one id."""
+        named = self._named.get(name, [])
+        middle = bisect_left(named, last_attempt_ns(row), key=last_attempt_ns)
+        return named[max(0, middle - NEARBY) : middle + NEARBY]
 
 
 def _repeats(row: Request, stored: Request) -> bool:
