@@ -28,7 +28,6 @@ class Incidents:
 
     def fire(self, rule: str, alert: Alert) -> None:
         self._state.open.append(Incident(rule, alert))
-        log.warning("firing: %s", _printable(alert.summary))
         self._tell(alert)
 
     def resolve(self, incident: Incident, now_ns: int, words: str) -> None:
@@ -36,7 +35,6 @@ class Incidents:
         alert = replace(fired, ends_ns=max(now_ns, fired.starts_ns), description=f"{words} {fired.description}".strip())
         self._state.open.remove(incident)
         self._state.resolved = [*self._state.resolved, replace(incident, alert=alert)][-MAX_RESOLVED:]
-        log.info("resolved: %s", _printable(f"{alert.summary} {words}"))
         self._tell(alert)
 
     def send_unsent(self) -> None:
@@ -59,10 +57,6 @@ class Incidents:
         # Written down first: after a crash the very same alert is sent again, which `send` knows for a repeat.
         self._state.unsent.append(alert)
         if len(self._state.unsent) > MAX_UNSENT:
-            log.warning("gave up on sending: %s", _printable(self._state.unsent.pop(0).summary))
+            log.warning("gave up on sending: %r", self._state.unsent.pop(0).summary)
         self._file.save(self._state)
         self.send_unsent()
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)

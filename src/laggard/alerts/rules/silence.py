@@ -20,7 +20,7 @@ LOOK_BACK_NS = 10 * MINUTE
 EARLY_NS = 950_000_000
 _WHAT = {"agent": "The agent {}", "engine": "The engine of replica {}", "scrape": "The metrics page of replica {}"}
 _ADVICE = {
-    "agent": "Check that its host is up, that it runs, and that it can reach the collector.",
+    "agent": "Check that it runs, that its clock is right, and that the collector can be reached and keeps up.",
     "engine": "Its processes are gone. Read the engine's log, and look for an out-of-memory kill in `dmesg`.",
     "scrape": "Check that the engine is up. The health page says why the scrape fails.",
 }
@@ -69,7 +69,7 @@ def _trouble(source: Heard, moment: Moment, harmed: int, how: str) -> Trouble:
     last_ns = moment.now_ns - source.silent_ns
     return Trouble(
         _labels(source),
-        f"{_WHAT[source.kind].format(source.name)} has been silent for {lasting(source.silent_ns)}.",
+        f"{_WHAT[source.kind].format(source.name)} has given no current data for {lasting(source.silent_ns)}.",
         TimeRange(last_ns, last_ns + 1),
         "page" if harmed else "ticket",
         Selection(replica=source.name),
