@@ -48,9 +48,11 @@ def store(tmp_path_factory):
 
 @pytest.mark.parametrize(("page", "title"), PANELS)
 def test_a_panel_has_data_in_the_form_that_it_draws_and_none_in_an_empty_range(store, page, title):
-    rows, kind = store(page, title, replica="blue"), expand.panel("clickhouse", page, title)["type"]
-    number = (int, float)
-    form = {"timeseries": (datetime.datetime, str, number), "bargauge": (str, number), "stat": (number,)}.get(kind)
+    rows, panel = store(page, title, replica="blue"), expand.panel("clickhouse", page, title)
+    kind, number = panel["type"], (int, float)
+    form = (datetime.datetime, str, number) if kind == "timeseries" else None
+    if reduced := panel["options"].get("reduceOptions"):
+        form = (str, number) if reduced["values"] else (number,)
     assert rows
     assert not form or all(isinstance(cell, of) for row in rows for cell, of in zip(row, form, strict=True))
     assert kind != "timeseries" or rows == sorted(rows, key=lambda row: row[0])

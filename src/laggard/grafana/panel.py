@@ -16,14 +16,14 @@ CLICKHOUSE_PLUGIN_VERSION = "4.20.0"
 MIN_INTERVAL = "15s"
 SECONDS: Json = {"unit": "s"}
 OPACITY = "custom.fillOpacity"  # Only a chart has it.
-_PLUGIN_OF_KIND = {"figure": "stat", "bars": "bargauge", "table": "table"}
+_PLUGIN_OF_KIND = {"figure": "stat", "list": "stat", "bars": "bargauge", "table": "table"}
 
 
 @dataclass(frozen=True)
 class Panel:
     """It is left out for a data source that has no query here."""
 
-    kind: Literal["figure", "bars", "table", "lines", "stack"]
+    kind: Literal["figure", "list", "bars", "table", "lines", "stack"]
     title: str
     unit: str  # Grafana's name for it.
     sql: str = ""
@@ -99,9 +99,13 @@ def _chart_style(panel: Panel) -> Json:
 
 def _options(panel: Panel, source: Source) -> Json:
     # SQL gives a bar in each row, and Prometheus one in each series.
-    reduced = {"calcs": ["lastNotNull"], "values": source == "clickhouse" and panel.kind == "bars", "limit": 50}
+    reduced = {"calcs": ["lastNotNull"], "values": source == "clickhouse" and panel.kind != "figure", "limit": 50}
+    figure = {"reduceOptions": reduced, "colorMode": "none", "graphMode": "none", "textMode": "value"}
     if panel.kind == "figure":
-        return {"reduceOptions": reduced, "colorMode": "none", "graphMode": "none", "textMode": "value"}
+        return figure
+    if panel.kind == "list":  # Grafana leaves out the name of a lone bar, and a lone straggler is the usual case.
+        sizes = {"titleSize": 14, "valueSize": 18}
+        return figure | {"textMode": "value_and_name", "orientation": "horizontal", "text": sizes}
     if panel.kind == "bars":
         return {"reduceOptions": reduced, "orientation": "horizontal", "displayMode": "basic", "valueMode": "text"}
     if panel.kind == "table":

@@ -1,6 +1,6 @@
 """The SQL of the Grafana panels about requests, with the macros of Grafana's ClickHouse data source.
 
-A chart's query gives `time`, `series` and `Value`; a list of bars gives the last two. Times are seconds.
+A chart's query gives `time`, `series` and `Value`; bars and lists give the last two. Times are seconds.
 """
 
 from collections.abc import Iterable

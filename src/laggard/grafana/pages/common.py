@@ -18,5 +18,5 @@ CAUSES = {
 def causes_over_time(title: str, about: str, only_tail: bool) -> Panel:
     queries = sql.causes_over_time(only_tail), promql.causes_over_time(only_tail)
     return Panel(
-        "stack", title, "suffix: s/s", *queries, f"Seconds of their time, each second. {about}", CAUSES, TO_SLOW
+        "stack", title, "suffix:s/s", *queries, f"Seconds of their time, each second. {about}", CAUSES, TO_SLOW
     )

@@ -10,7 +10,7 @@ _BURN = f"The share of bad requests, over the share allowed. At 1 the budget jus
 _NONE = "No requests, or no such objective"
 
 _BUDGET = [
-    Panel("bars", "Budget left", "percentunit", sql.budget_left(), promql.budget_left(), _WHICH, empty=_NONE),
+    Panel("list", "Budget left", "percentunit", sql.budget_left(), promql.budget_left(), _WHICH, empty=_NONE),
     Panel("lines", "Budget", "percentunit", sql.budget_over_time(), promql.budget_over_time(), _WHICH, empty=_NONE),
 ]
 _PACE = [

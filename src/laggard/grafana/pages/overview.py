@@ -45,7 +45,7 @@ _LOAD = [
 ]
 _HEALTH = [
     Panel("stack", "Records dropped", "recps", fleet.drops_over_time(), promql.drops_over_time(), empty="None"),
-    Panel("bars", "Since each agent's heartbeat", "s", fleet.agent_ages(), promql.agent_ages(), empty="No agents"),
+    Panel("list", "Since each agent's heartbeat", "s", fleet.agent_ages(), promql.agent_ages(), empty="No agents"),
     Panel("lines", "Requests that await a verdict", "short", promql=promql.backlog_over_time()),
 ]
 PAGE = Page("overview", "Overview", [_FIGURES, _WHY, list(map(_latency, HEADLINE_METRICS)), _LOAD, _HEALTH])

@@ -17,7 +17,7 @@ def _gpus(title: str, unit: str, field: str) -> Panel:
 
 
 _RANKS = [
-    Panel("bars", "Stragglers", "s", sql.stragglers(), promql.stragglers(), _LOST, empty=_NONE),
+    Panel("list", "Stragglers", "s", sql.stragglers(), promql.stragglers(), _LOST, empty=_NONE),
     Panel("lines", "Lag", "s", sql.lag_over_time(), promql.lag_over_time(), _LAG, empty="Collectives are not timed"),
     Panel("lines", "P99 step time", "s", sql.steps_over_time(), promql.steps_over_time(), _WORST, empty="No ranks"),
 ]
