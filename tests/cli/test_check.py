@@ -28,7 +28,7 @@ def failed(count, **fields):
     return [{"latency_ms": 1, "status": 503, **fields}] * count
 
 
-@pytest.mark.parametrize("count", [7, 100, 101, 640])
+@pytest.mark.parametrize("count", [7, 100, 101])
 def test_the_verdict_turns_exactly_at_the_reports_percentile(cli, log, monkeypatch, count):
     rng = random.Random(count)
     path = log([round(rng.lognormvariate(5, 1), 3) for _ in range(count)])

@@ -140,7 +140,7 @@ def test_rollups_stand_in_for_old_raw_rows(database, time, monkeypatch, why):
     if why == "expired":
         database.command(f"DELETE FROM requests WHERE end_ns = {old}")
     else:
-        monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 10)
+        monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 10)
     assert totals(database, "e2e p99 < 100ms where model=m by shape", time) == {"unknownxunknown": (60, 10, 1)}
     objectives = [parse_objective(f"e2e p50 < 1s over 30d {where}") for where in ("", "where tenant=t")]
     everyone, tenant = objective_status(database, objectives, time.end_ns)

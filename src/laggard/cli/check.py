@@ -59,7 +59,7 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
             for name, part in _by_run(chosen).items():
                 for tally in runs[name]:
                     tally.add(block, part)
-        names = [name for name in files.inputs.runs.names if name in runs]
+        names: list[str | None] = [name for name in files.inputs.runs.names if name in runs]
         names += [name for name in runs if name not in names]
         entries = []
         for place in range(len(objectives)):

@@ -7,7 +7,7 @@ from laggard.objectives import window_text
 from laggard.records.counting import Misses
 from laggard.records.objectives import DEFAULT_FOR_NS, OTHER_GROUPS, Count, Objective, burn_rate, burn_rules
 from laggard.records.summary import TimeRange
-from laggard.reports.figures import MIN_BEYOND
+from laggard.reports.figures import MIN_BEYOND, enough_for
 from laggard.reports.objectives_cause import blamed_metric, why_missed
 from laggard.reports.objectives_verdict import judge
 from laggard.store.database import Database
@@ -46,7 +46,8 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]
     for entry in entries:
         own = {ns: groups.get(entry["group"], Count(0, "", 0, 0)) for ns, groups in recent.items()}
         rates = {window_text(ns): burn_rate(objective, count.total, count.bad) for ns, count in own.items()}
-        entry["met"] = _met(entry)
+        judged = entry["state"] in ("met", "missed")
+        entry["met"] = _met(objective, entry["total"], entry["bad"], entry["state"] == "met") if judged else None
         entry["window_s"], entry["covered_s"] = window_ns(objective) // 10**9, round(covered_ns / 1e9)
         entry["burn_rates"] = dict.fromkeys(rates) if entry["state"] == "not_measured" else rates
         entry["burn_window"] = window_text(rules[0].long_ns) if rules else None
@@ -55,11 +56,9 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]
     return entries
 
 
-def _met(entry: Json) -> bool | None:
+def _met(objective: Objective, total: int, bad: int, within: bool) -> bool | None:
     """On few requests only a clear miss is a verdict: one that as many good ones as are needed would not undo."""
-    if entry["state"] not in ("met", "missed") or (entry["too_few"] and entry["bad"] <= MIN_BEYOND):
-        return None
-    return bool(entry["state"] == "met")
+    return within if total >= enough_for(objective.level) or bad > MIN_BEYOND else None
 
 
 def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) -> int | None:
@@ -71,7 +70,7 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
 
 def check(database: Database, objective: Objective, time: TimeRange) -> list[Json]:
     """The verdict on one range, with why each miss happened."""
-    sums, percentiles = evidence(database, objective, time)
+    sums, percentiles = evidence(database, objective, time, exact=True)
     seen, entries = extent(database, objective, time), judge(objective, sums, percentiles)
     for entry in entries:
         entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
@@ -96,6 +95,7 @@ def trend(database: Database, objective: Objective, time: TimeRange, group: str)
             "t_ns": count.t_ns,
             "total": count.total,
             "bad": count.bad,
+            "met": _met(objective, count.total, count.bad, count.bad <= round(objective.allowed * count.total, 6)),
             "burn_rate": burn_rate(objective, count.total, count.bad),
             "budget_left": 1 - spent / budget if objective.over_ns else None,
         }

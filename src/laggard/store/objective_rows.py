@@ -45,14 +45,14 @@ class Scope(NamedTuple):
     parameters: dict[str, object]
 
 
-def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: int) -> Scope:
+def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: int, exact: bool = False) -> Scope:
     chosen, parameters = condition(objective.selection)
     parameters |= {**time._asdict(), "by": objective.by.removeprefix(LABEL_PREFIX)}
     by_label = objective.by.startswith(LABEL_PREFIX)
     group = "labels[{by:String}]" if by_label else {"": "''", "shape": _SHAPE_NAME}.get(objective.by, objective.by)
     raw = _flows(objective.metric, chosen) if objective.of_flows else _requests(objective.metric, chosen)
     rolls_up = in_rollups(objective.selection) and not (objective.of_flows or by_label or objective.by == "tenant")
-    if not rolls_up or (raw_from_ns := _raw_from_ns(database, time)) <= time.start_ns:
+    if not rolls_up or (raw_from_ns := _raw_from_ns(database, time, exact)) <= time.start_ns:
         return Scope([raw], raw, group, parameters)
     periods = rollups.covering(database, time, objective.selection, by_minute=bucket_ns % HOUR_NS != 0)
     rolled, parameters = _rollups(objective.metric, periods.sql), parameters | periods.parameters
@@ -63,19 +63,20 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
     return Scope(parts, rolled, group, parameters)
 
 
-def _raw_from_ns(database: Database, time: TimeRange) -> int:
+def _raw_from_ns(database: Database, time: TimeRange, exact: bool) -> int:
     """The whole hour from which raw rows are all there, and few enough to read often."""
     first_ns = time.start_ns // HOUR_NS * HOUR_NS
-    below_ns = min(-(-time.end_ns // HOUR_NS), (clock.time_ns() - ALWAYS_RAW_NS) // HOUR_NS) * HOUR_NS
-    if below_ns <= first_ns:
+    if first_ns >= clock.time_ns() - ALWAYS_RAW_NS:
         return 0
+    below_ns = min(-(-time.end_ns // HOUR_NS), clock.time_ns() // HOUR_NS) * HOUR_NS
+    most_rows = percentiles.EXACT_BELOW_ROWS if exact else percentiles.QUICK_EXACT_BELOW_ROWS
     sql = (
         f"SELECT {PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
         f"AND t_ns < {below_ns:d} AND stored < now() - {rollups.SETTLED_S} GROUP BY t_ns ORDER BY t_ns DESC"
     )
     hours, rows, raw_from_ns = {}, 0, 0
     for t_ns, samples in database.rows(sql):
-        if (rows := rows + samples) >= percentiles.EXACT_BELOW_ROWS:
+        if (rows := rows + samples) >= most_rows:
             raw_from_ns = t_ns + HOUR_NS
             break
         hours[t_ns] = samples

@@ -25,12 +25,12 @@ def counts(database: Database, objective: Objective, time: TimeRange, bucket_ns:
 
 
 def evidence(
-    database: Database, objective: Objective, time: TimeRange, bucket_ns: int = ONE_BUCKET_NS
+    database: Database, objective: Objective, time: TimeRange, exact: bool = False
 ) -> tuple[list[Sums], dict[str, Percentiles]]:
-    """What the counts are made from, and each group's percentiles."""
-    rows = _scope(database, objective, time, bucket_ns)
+    """What the counts are made from, and each group's percentiles. `exact` reads raw rows as far as a report does."""
+    rows = _scope(database, objective, time, ONE_BUCKET_NS, exact)
     percentiles = _percentiles(database, objective, rows)
-    return _sums(database, objective, rows, percentiles, bucket_ns), percentiles
+    return _sums(database, objective, rows, percentiles, ONE_BUCKET_NS), percentiles
 
 
 def extent(database: Database, objective: Objective, time: TimeRange) -> TimeRange | None:
@@ -73,9 +73,9 @@ def baseline(database: Database, time: TimeRange) -> tuple[list[Sketched], int]:
     return days, span_ns
 
 
-def _scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: int) -> Scope:
+def _scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: int, exact: bool = False) -> Scope:
     """With the groups bounded."""
-    rows = scope(database, objective, time, bucket_ns)
+    rows = scope(database, objective, time, bucket_ns, exact)
     if not objective.by:
         return rows
     sizes: Counter[str] = Counter()

@@ -1,0 +1,143 @@
+"""Are the objectives met, how much budget is left, and what is firing."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from laggard.client import Json
+from laggard.dashboard import alert_lists, charts, colours, page, state, tables
+from laggard.dashboard.text import html_sentence
+from laggard.objectives import window_text
+from laggard.objectives.parse import EXAMPLE
+from laggard.objectives.words import amount, budget, length, share
+from laggard.records.counting import BASELINE_DAYS
+from laggard.units import number
+
+HEIGHT = 230
+_BARS = {True: ("Met", colours.BLUE), False: ("Missed", colours.VERMILION), None: ("Too few to tell", colours.GREY)}
+_NO_VERDICT = {"no_requests": "No requests", "not_measured": "Not measured"}
+
+
+def draw() -> None:
+    alerts = page.ask("alerts")
+    # In containers, so that a new alert does not draw over what lies below it.
+    with st.container():
+        alert_lists.draw_deliveries(alerts["deliveries"])
+        alert_lists.draw_firing(alerts["firing"])
+    with st.container():
+        if alerts["objectives"]:
+            draw_objectives(alerts["objectives"])
+        else:
+            draw_suggestion()
+    alert_lists.draw_recent(alerts["recent"])
+
+
+def draw_objectives(texts: list[str]) -> None:
+    entries = [entry for text in texts for entry in page.ask("objective", slo=text)["groups"]]
+    entries.sort(key=lambda entry: entry["met"] is not False)
+    keys = [(entry["objective"], entry["group"]) for entry in entries]
+    asked = state.get("slo"), state.get("group")
+    chosen = keys.index(asked) if asked in keys else 0
+    page.section("Objectives", "Each as it stands now in its own window, whatever the range and filters.")
+    rows = list(map(row_of, entries))
+    rows = [{title: row[title] for title in row if any(each[title] for each in rows)} for row in rows]
+    text_columns = 2 + ("Group" in rows[0])
+    tables.table(rows, "objectives", text_columns, height=230, marked=chosen if len(rows) > 1 else None)
+    draw_trend(entries[chosen])
+
+
+def row_of(entry: Json) -> dict[str, tables.Value]:
+    judged = entry["state"] not in _NO_VERDICT
+    verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[entry["met"]]
+    window, left, measured = length(entry["window_s"]), entry["budget_left"], entry["measured"]
+    if judged and left is not None and entry["covered_s"] < 0.9 * entry["window_s"]:
+        window = f"{length(entry['covered_s'])} of {window}"
+    rate = entry["burn_rates"].get(entry["burn_window"])
+    return {
+        "State": verdict,
+        "Objective": tables.Cell(
+            entry["objective"], state.href_here({"slo": entry["objective"], "group": entry["group"]})
+        ),
+        "Group": entry["by"] and (entry["group"] or "(none)"),
+        "Measured": None if measured is None else tables.Cell(amount(measured, entry["unit"]), value=measured),
+        "Bad": f"{share(entry['bad'] / entry['total'])} of {entry['total']:,}" if judged else None,
+        "Window": window,
+        "Budget left": None if left is None else tables.Cell(budget(left), value=left),
+        "Burn": None if rate is None else tables.Cell(f"{number(rate)}× (last {entry['burn_window']})", value=rate),
+        "Runs out": entry["runs_out_ns"] and f"in {length(max(0, entry['runs_out_ns'] - time.time_ns()) / 1e9)}",
+    }
+
+
+def draw_trend(entry: Json) -> None:
+    """The budget is that of the objective's own window, so it is drawn only over that."""
+    with_budget = entry["budget_left"] is not None and not state.is_fixed()
+    own_window = {"since": window_text(entry["window_s"] * 10**9)} if with_budget else {}
+    trend = page.ask("objective_trend", slo=entry["objective"], group=entry["group"], **own_window)
+    name = entry["objective"] + f" · {entry['group'] or '(none)'}" * bool(entry["by"])
+    if not trend["points"]:
+        page.section("Trend", f"{name}: no request counts for it in this range.")
+        return
+    page.section("Trend", f"{name}. At a burn rate of 1×, just as many are bad as it allows.")
+    panels = st.columns(1 + with_budget)
+    with panels[0]:
+        charts.draw_over_time(burn_figure(trend), "burn", HEIGHT)
+    if with_budget:
+        with panels[1]:
+            charts.draw_over_time(budget_figure(trend), "budget", HEIGHT)
+
+
+def burn_figure(trend: Json) -> Any:
+    figure, width_ms = go.Figure(), trend["bucket_s"] * 1000
+    for met, (name, colour) in _BARS.items():
+        points = [point for point in trend["points"] if point["met"] is met and point["bad"]]
+        figure.add_bar(
+            x=charts.moments(point["t_ns"] for point in points),
+            y=[point["burn_rate"] for point in points],
+            customdata=[(point["bad"], point["total"]) for point in points],
+            hovertemplate="%{x}<br>%{y:.3~r}×: %{customdata[0]:,} bad of %{customdata[1]:,}<extra></extra>",
+            name=name,
+            marker={"color": colour, "line": {"width": 0}},
+            width=width_ms * 0.9,
+            offset=0,
+        )
+    figure.add_hline(y=1, line={"color": colours.GREY, "dash": "dot", "width": 1})
+    most = max(1.0, *(point["burn_rate"] for point in trend["points"]))
+    axis = {"title": "Burn rate", "ticksuffix": "×", "range": [0, most * 1.1]}
+    return figure.update_layout(barmode="overlay", xaxis_range=span_of(trend), yaxis=axis, showlegend=True)
+
+
+def budget_figure(trend: Json) -> Any:
+    points = trend["points"]
+    times_ns = [points[0]["t_ns"], *(point["t_ns"] + trend["bucket_s"] * 10**9 for point in points)]
+    left = [1, *(point["budget_left"] for point in points)]
+    line = go.Scatter(x=charts.moments(times_ns), y=left, mode="lines", line_color=colours.BLUE, showlegend=False)
+    figure = go.Figure(line.update(hovertemplate="%{x}<br>%{y:.0%} left<extra></extra>"))
+    figure.add_hline(y=0, line={"color": colours.VERMILION, "dash": "dot", "width": 1})
+    axis = {"title": "Budget left", "tickformat": ",.0%", "range": [max(min(*left, 0), -1) - 0.05, 1.05]}
+    return figure.update_layout(xaxis_range=span_of(trend), yaxis=axis)
+
+
+def span_of(trend: Json) -> list[datetime]:
+    return charts.moments((trend["points"][0]["t_ns"], trend["points"][-1]["t_ns"] + trend["bucket_s"] * 10**9))
+
+
+def draw_suggestion() -> None:
+    page.section("Objectives", "None is set, so only hangs, GPU faults and the like raise alerts.")
+    how = f"Start with `--slo '{EXAMPLE}'`, or put `slo = [...]` in the file that `--config` names."
+    st.html(f'<p class="notice"><b>Set an objective.</b> {html_sentence(how)}</p>')
+    range_ = {} if state.is_fixed() else {"since": f"{BASELINE_DAYS}d"}
+    found = page.ask("suggest", **range_)
+    if found["objectives"]:
+        baseline = "this range" if state.is_fixed() else f"the last {BASELINE_DAYS} days"
+        page.section("Suggested", f"The {found['requests']:,} requests of {baseline} met these, with room to spare.")
+        st.code(found["toml"], language="toml")
+    else:
+        page.section("Suggested", "Nothing yet.")
+    lines = "".join(f"<li>{html_sentence(line)}</li>" for line in found["too_little"] + found["notes"])
+    st.html(f'<ul class="lines">{lines}</ul>')
+
+
+page.show("Objectives and alerts", draw)
