@@ -12,12 +12,16 @@ from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
 from laggard.client import Client, Json
 from laggard.errors import LaggardError
-from laggard.records.rows import Process
+from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.settings import Settings
 
 AGENT_SILENT_S = 10
 PROCESS_SILENT_S = 25  # A process is described every 10 s.
+_OTHER_WAYS = (
+    ("gauges", "scrapes", "for an engine's queue and cache without the plugin, give --scrape URL"),
+    ("flows", "flows", "for the time around a model call, send the application's spans here by OTLP"),
+)
 
 
 class Finding(NamedTuple):
@@ -72,7 +76,12 @@ def _collector(settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "shipping", fresh, detail if fresh else f"{detail}; check that it runs and reaches this collector"
         )
-    yield from _engines([process for process in health["processes"] if process["age_s"] < PROCESS_SILENT_S])
+    live = [process for process in health["processes"] if process["age_s"] < PROCESS_SILENT_S]
+    yield from _engines([process for process in live if process["process"] != PROXY])
+    yield from _proxies([process for process in live if process["process"] == PROXY])
+    for table, part, how in _OTHER_WAYS:
+        rows = health["tables"][table]["rows"]
+        yield Finding(part, bool(rows), f"{rows:,} stored" if rows else f"none; {how}")
     for dropped in health["dropped"]:
         yield Finding("drops", False, dropped["sentence"])
     if not health["dropped"]:
@@ -87,6 +96,14 @@ def _engines(processes: list[Json]) -> Iterator[Finding]:
         names = ", ".join(process["process"] + (f" on {process['gpu']}" if process["gpu"] else "") for process in own)
         yield Finding("engine", True, f"{replica} runs {own[0]['engine'] or 'an engine'} {own[0]['version']}: {names}")
         yield from (Finding("engine", False, line) for process in own for line in process["not_visible"])
+
+
+def _proxies(processes: list[Json]) -> Iterator[Finding]:
+    if not processes:
+        yield Finding("proxy", False, "none reports; to time any engine from the user's side, give --upstream URL")
+    for process in processes:
+        yield Finding("proxy", True, f"one reports from {process['replica']}")
+        yield from (Finding("proxy", False, line) for line in process["not_visible"])
 
 
 def _this_host(_settings: Settings) -> Iterator[Finding]:
