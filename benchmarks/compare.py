@@ -114,11 +114,11 @@ def time_files(requests: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=400)
+    parser.add_argument("--pairs", type=int, default=400, help="an eighth as many where the mix changes")
     parser.add_argument("--requests", type=int, default=20_000, help="on each side")
     args = parser.parse_args()
     for case in CASES:
-        counts = verdicts(case, args.pairs, args.requests)
+        counts = verdicts(case, args.pairs // (8 if "mix" in case else 1), args.requests)
         print(f"{case:32}", ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()), flush=True)
     time_files(args.requests)
 

@@ -16,7 +16,7 @@ LOOKS = {  # Colour and symbol, so that colour is not the only sign.
     "unchanged": (BLUE, "square"),
     "inconclusive": (GREY, "circle"),
 }
-_LEAST_RATIO = 0.02  # An interval may reach -100%, which a log axis cannot show.
+_LEAST_RATIO = 0.001  # A log axis cannot show -100%.
 _NEAR_TICKS, _FAR_TICKS = (
     (0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2),
     (0.02, 0.1, 0.25, 0.5, 1, 2, 4, 10, 30, 100, 1000),
@@ -81,4 +81,4 @@ def distributions(curves: Json) -> Any:
         figure.add_scatter(x=nines, y=ms, name=side, mode="lines", line=line, hovertext=hover, hoverinfo="text")
     ticks = {name: 1 / (1 - level) for name, level in _LEVELS.items()}
     figure.update_xaxes(type="log", tickvals=list(ticks.values()), ticktext=list(ticks), showgrid=True)
-    return figure.update_layout(yaxis={"title": "ms", "rangemode": "tozero"}, hovermode="x")
+    return figure.update_layout(yaxis={"title": "ms", "rangemode": "tozero"}, hovermode="x", margin_r=20)

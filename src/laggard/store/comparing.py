@@ -9,8 +9,8 @@ from laggard.records.summary import TimeRange
 from laggard.store.database import Database
 from laggard.store.read import chosen
 
-SCANNED_ROWS = 400_000  # Of more than these, only STRETCHES evenly spaced runs of requests are read.
-STRETCHES = 96
+SCANNED_ROWS = 300_000  # Of more than these, only STRETCHES evenly spaced runs of requests are read.
+STRETCHES = 64
 GAPS_EVERY = 4  # Sketches are wide, so they come from only some of the stretches.
 _LOTS = 2**53
 _LOT = f"cityHash64(start_ns, end_ns) % {_LOTS}"
@@ -24,7 +24,7 @@ class Sampler:
         self._chosen, self._parameters = chosen("requests", time, selection)
         self.outcomes: dict[str, int] = dict(self._rows("outcome, count()", "GROUP BY outcome ORDER BY outcome"))
         self._total = sum(self.outcomes.values())
-        self._stretches = self._find_stretches() if self._total > SCANNED_ROWS else []
+        self.stretches = self._find_stretches() if self._total > SCANNED_ROWS else []
 
     def requests(self, sizes: Sequence[str], latencies: Sequence[str], most: int) -> list[list[Any]]:
         """Columns: lot, end, start in ms, the outcome's place in OUTCOMES, the sizes and the latencies."""
@@ -34,14 +34,15 @@ class Sampler:
             *sizes,
             *(f"if(outcome = 'completed', {name}_ms, NULL)" for name in latencies),
         ]
-        # Without a clock, the ends were laid out in the file's order.
-        order = f"ORDER BY if(clock = 'none', end_ns, start_ns), end_ns LIMIT {2 * most}"
-        rows = self._rows(", ".join(columns), f"AND {self._sampled(self._stretches, most)} {order}")
+        # Without a clock, the ends were laid out in the file's order. By start, a stretch would open with its slowest.
+        first = "end_ns" if self.stretches else "if(clock = 'none', end_ns, start_ns)"
+        order = f"ORDER BY {first}, {_LOT} LIMIT {2 * most}"
+        rows = self._rows(", ".join(columns), f"AND {self._sampled(self.stretches, most)} {order}")
         return [list(column) for column in zip(*rows, strict=True)] or [[] for _ in columns]
 
     def gaps(self, most: int) -> list[tuple[int, list[int], list[int]]]:
         """The lot and the sketch of completed requests, lowest lot first."""
-        sampled = self._sampled(self._stretches[::GAPS_EVERY], most)
+        sampled = self._sampled(self.stretches[::GAPS_EVERY], most)
         clauses = f"AND {sampled} AND outcome = 'completed' AND max_gap_ms IS NOT NULL ORDER BY lot LIMIT {2 * most}"
         return self._rows(f"{_LOT} AS lot, gap_bins, gap_counts", clauses)
 

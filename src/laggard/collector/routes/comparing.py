@@ -6,15 +6,15 @@ from laggard.collector.routes.parameters import Query, Question, scope
 from laggard.reports.comparing.verdict import compare
 from laggard.reports.timings.packing import pack
 from laggard.reports.timings.stored import stored_timings
-from laggard.reports.timings.table import Timings
+from laggard.reports.timings.table import PORTABLE, QUICK, Limits, Timings
 from laggard.reports.whatif.answer import needs_verdicts, what_if
 from laggard.reports.whatif.asked import parse_asked
 from laggard.store.database import Database
 from laggard.store.verdict_samples import weighted_sample
 
 
-def _timings(database: Database, query: Query) -> Timings:
-    return stored_timings(database, *scope(query))
+def _timings(database: Database, query: Query, limits: Limits = PORTABLE) -> Timings:
+    return stored_timings(database, *scope(query), limits)
 
 
 def _compare(database: Database, query: Query) -> Any:
@@ -23,7 +23,7 @@ def _compare(database: Database, query: Query) -> Any:
         {**query, **{name.removeprefix(prefix): value for name, value in query.items() if name.startswith(prefix)}}
         for prefix in ("before.", "after.")
     ]
-    return compare(*(_timings(database, side) for side in sides))
+    return compare(*(_timings(database, side, QUICK) for side in sides))
 
 
 def _whatif(database: Database, query: Query) -> Any:

@@ -14,8 +14,7 @@ from laggard.units import number
 
 SIDES = ("before", "after")
 BY_TIME = "time"
-ROW_PX = 18
-MAX_CAUSES = 6
+ROW_PX, MAX_FOREST_PX = 26, 480
 NOW_STEP_NS = 5 * 10**9  # So that a click which changes only a chart finds the answer cached.
 
 
@@ -45,7 +44,7 @@ def choose_sides() -> tuple[dict[str, object], list[str]]:
     kinds |= {key: f"Two values of {key.removeprefix(LABEL_PREFIX)}" if "." in key else f"Two {key}s" for key in keys}
     first, *others = st.columns(3)
     with first:
-        by = page.choose("Compare", "by", kinds)
+        by = page.choose("Sides", "by", kinds)
     if by == BY_TIME:
         return _two_ranges()
     # Keys of each kind's own, so that a replica's name is never taken for a model's.
@@ -93,7 +92,7 @@ def draw_intervals(found: Json) -> None:
     mix = ", at an equal mix" * found["mix"]["reweighted"]
     page.section("Change", f"{found['confidence']:.0%} intervals{mix}. The band is ±{found['trivial']:.0%}")
     figure = compare_charts.forest(found["metrics"], found["trivial"])
-    charts.draw(figure, "forest", max(260, 110 + ROW_PX * len(found["metrics"])))
+    charts.draw(figure, "forest", min(MAX_FOREST_PX, 110 + ROW_PX * len(found["metrics"])))
 
 
 def draw_distributions(found: Json) -> None:
@@ -115,7 +114,7 @@ def draw_causes(causes: list[Json]) -> None:
             "Slowest": f"{number(each['before_tail_ms'])} → {number(each['after_tail_ms'])}",
             "Average": f"{number(each['before_ms'])} → {number(each['after_ms'])}",
         }
-        for each in causes[:MAX_CAUSES]
+        for each in causes
     ]
     tables.table(rows, "causes", text_columns=2)
 

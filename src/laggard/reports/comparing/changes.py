@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laggard.records.summary import LEVELS
-from laggard.reports.comparing.intervals import Spread, change, share
+from laggard.reports.comparing.intervals import Spread, change, relative_change, share
 from laggard.reports.comparing.mix import Mix
 from laggard.reports.figures import enough_for
 from laggard.reports.timings.table import Timings
@@ -43,7 +43,7 @@ def percentile_changes(before: Timings, after: Timings, mix: Mix, metrics: Seque
     wanted = [(metric, name) for metric in spreads for name in LEVELS]
     supported = [(metric, name) for metric, name in wanted if _supports(spreads[metric], LEVELS[name])]
     z = NormalDist().inv_cdf(1 - (1 - CONFIDENCE) / 2 / (len(supported) + 1))  # The one more is for failures.
-    counts = before.total, after.total
+    counts = len(before), len(after)
     rows = [{"metric": m, "percentile": name, **_judged(spreads[m], LEVELS[name], z, counts)} for m, name in supported]
     rows = [row for row in rows if row["percentile"] != FAR_TAIL or row["verdict"] != "inconclusive"]
     for metric, pair in values.items() if mix.reweighted else ():
@@ -63,10 +63,10 @@ def _supports(pair: list[Spread], level: float) -> bool:
 
 def _judged(pair: list[Spread], level: float, z: float, counts: tuple[int, int]) -> Json:
     before, after = (each.percentile(level, z) for each in pair)
-    low, high = change(before, after)
+    (low, high), relative = change(before, after), relative_change(before, after)
     moved, trivial = after.value - before.value, TRIVIAL * before.value
     verdict, needed = _direction(moved, low, high, trivial), None
-    if not verdict and -trivial <= low and high <= trivial:
+    if not verdict and -trivial <= low and high <= trivial and max(map(abs, relative or [0])) <= TRIVIAL:
         verdict = "unchanged"
     elif not verdict:
         # An interval narrows with the root of the count. Twice that count leaves room for the figures to move.
@@ -76,8 +76,8 @@ def _judged(pair: list[Spread], level: float, z: float, counts: tuple[int, int])
         "before_ms": round(before.value, 7),
         "after_ms": round(after.value, 7),
         "change_interval_ms": [round(low, 7), round(high, 7)],
-        "change": round(moved / before.value, 4) if before.value else None,
-        "change_interval": [round(end / before.value, 4) for end in (low, high)] if before.value else None,
+        "change": round(moved / before.value, 4) if relative else None,
+        "change_interval": [round(end, 4) for end in relative] if relative else None,
         "verdict": verdict,
         "independent": [round(each.independent) for each in (before, after)],
         "requests_needed": needed,

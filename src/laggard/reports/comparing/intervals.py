@@ -14,6 +14,7 @@ from laggard.diagnosis.arrays import Array
 from laggard.reports.timings.table import Values
 
 MIN_BLOCKS = 20  # Or the root of the number of requests, if that is less.
+_NANOSECOND_MS = 1e-6
 
 
 class Estimate(NamedTuple):
@@ -74,6 +75,20 @@ def change(before: Estimate, after: Estimate) -> tuple[float, float]:
         difference - math.hypot(after.value - after.low, before.high - before.value),
         difference + math.hypot(after.high - after.value, before.value - before.low),
     )
+
+
+def relative_change(before: Estimate, after: Estimate) -> tuple[float, float] | None:
+    """The interval of after / before - 1. It leaves out 0 just when that of `change` does."""
+    if min(before.low, after.value) < _NANOSECOND_MS:
+        return None
+    return _least_ratio(after, before) - 1, 1 / _least_ratio(before, after) - 1
+
+
+def _least_ratio(top: Estimate, bottom: Estimate) -> float:
+    """The r at which the interval of top - r * bottom begins at 0."""
+    product = top.value * bottom.value
+    lower, upper = top.low * (2 * top.value - top.low), bottom.high * (2 * bottom.value - bottom.high)
+    return lower / (product + math.sqrt(max(product**2 - lower * upper, 0)))
 
 
 def _independent(hits: Array, totals: Array) -> float:

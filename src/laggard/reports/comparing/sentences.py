@@ -4,7 +4,7 @@ import math
 
 from laggard.records.latency import TITLES
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.comparing.changes import TRIVIAL, Json
+from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL, Json
 from laggard.units import duration
 
 _SIDES = ("before", "after")
@@ -31,9 +31,8 @@ def _clause(found: Json, direction: str) -> str:
 
 
 def _telling(row: Json) -> tuple[bool, float]:
-    """The change that is surely the largest, of P99 if there is one."""
-    near, _ = sorted(map(abs, row["change_interval_ms"]))
-    return row["percentile"] == "p99", near / max(row["before_ms"], row["after_ms"])
+    """The largest change, and of the far tail only if nothing else moved."""
+    return row["percentile"] != FAR_TAIL, abs(row["after_ms"] - row["before_ms"])
 
 
 def _row(row: Json) -> str:
@@ -77,7 +76,9 @@ def _doubt(found: Json) -> str:
 def _needed(found: Json) -> str:
     medians = max((row["requests_needed"] or 0 for row in found["metrics"] if row["percentile"] == "p50"), default=0)
     sooner = f", or {medians:,} for the medians" if 0 < medians < found["requests_needed"] else ""
-    return f"It takes about {found['requests_needed']:,} requests a side to settle every percentile{sooner}."
+    said = f"It takes about {found['requests_needed']:,} requests a side to settle every percentile{sooner}."
+    sampled = [each["compared"] for each in map(found.__getitem__, _SIDES) if each["compared"] < each["requests"]]
+    return said + (f" A side is sampled down to {min(sampled):,}, so more would not help." if sampled else "")
 
 
 def notes(found: Json, one_sided: list[str]) -> list[str]:

@@ -24,6 +24,7 @@ class _Packed(msgspec.Struct):
     gap_ms: list[_Amount]
     gap_times: list[Annotated[int, msgspec.Meta(ge=1, le=2**53)]]
     causes: dict[_CauseName, tuple[_Amount, _Amount]] | None
+    stretches: _Count
 
 
 def pack(timings: Timings) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def pack(timings: Timings) -> dict[str, Any]:
         "gap_ms": ms.round(6).tolist(),
         "gap_times": times.astype(int).tolist(),
         "causes": timings.causes,
+        "stretches": timings.stretches,
     }
 
 
@@ -56,7 +58,8 @@ def _checked(packed: _Packed) -> Timings:
     table = np.column_stack([floats(packed.columns[name]) for name in COLUMNS])
     gaps = Values(np.array(packed.gap_rows, dtype=int), floats(packed.gap_ms), floats(packed.gap_times))
     causes = None if packed.causes is None else {name: CauseTime(*ms) for name, ms in packed.causes.items()}
-    timings = Timings(table, gaps, {str(outcome): count for outcome, count in packed.outcomes.items()}, causes)
+    outcomes = {str(outcome): count for outcome, count in packed.outcomes.items()}
+    timings = Timings(table, gaps, outcomes, causes, packed.stretches)
     if (
         len({part.size for part in gaps}) > 1
         or gaps.row.max(initial=-1) >= len(timings)

@@ -3,33 +3,36 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
+from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports.sample import reweighted
 from laggard.reports.timings.causes import Charged, cause_times
-from laggard.reports.timings.table import COLUMNS, LATENCIES, PORTABLE, SIZES, Timings, Values, bin_ms, gaps_of
+from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
 from laggard.store.comparing import Sampler, charges
 from laggard.store.database import Database
 
-GAP_REQUESTS = 4000
+USUAL_BINS = 50  # In one request's sketch of its gaps.
 SLOWEST_KEPT = 100
 
 
-def stored_timings(database: Database, time: TimeRange, selection: Selection) -> Timings:
+def stored_timings(database: Database, time: TimeRange, selection: Selection, limits: Limits) -> Timings:
     sampler = Sampler(database, time, selection)
-    lots, ends_ns, *columns = sampler.requests(SIZES, LATENCIES, PORTABLE.requests)
+    lots, ends_ns, *columns = sampler.requests(SIZES, LATENCIES, limits.requests)
     table = np.column_stack([floats(column) for column in columns]).reshape(-1, len(COLUMNS))
-    timings = Timings(table, _gaps(sampler, lots), sampler.outcomes)
+    timings = Timings(table, _gaps(sampler, lots, limits), sampler.outcomes, stretches=len(sampler.stretches))
     # Rows may have arrived since they were counted.
-    timings.outcomes["completed"] = timings.outcomes.get("completed", 0) + max(0, len(timings) - timings.total)
+    for outcome in OUTCOMES:
+        if (found := int(timings.ended(outcome).sum())) > timings.outcomes.get(outcome, 0):
+            timings.outcomes[outcome] = found
     timings.causes = cause_times(_charged(database, np.array(ends_ns, dtype=np.int64), timings.column("e2e")))
     return timings
 
 
-def _gaps(sampler: Sampler, lots: list[int]) -> Values:
+def _gaps(sampler: Sampler, lots: list[int], limits: Limits) -> Values:
     row_of = {lot: row for row, lot in enumerate(lots)}
-    rows, ms, times, room = [], [], [], PORTABLE.gaps
-    for lot, bins, counts in sampler.gaps(GAP_REQUESTS):
+    rows, ms, times, room = [], [], [], limits.gaps
+    for lot, bins, counts in sampler.gaps(limits.gaps // USUAL_BINS):
         if lot in row_of and (room := room - len(bins)) >= 0:
             rows.append(row_of[lot])
             ms.append(floats(map(bin_ms, bins)))

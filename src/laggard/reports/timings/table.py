@@ -23,6 +23,7 @@ class Limits(NamedTuple):
 
 IN_MEMORY = Limits(200_000, 1_000_000)
 PORTABLE = Limits(50_000, 250_000)  # In a baseline, or an answer of the collector.
+QUICK = Limits(20_000, 100_000)  # For a page.
 
 
 class Values(NamedTuple):
@@ -46,6 +47,7 @@ class Timings:
     gaps: Values
     outcomes: dict[str, int]  # Of all requests, sampled or not.
     causes: dict[str, CauseTime] | None = None
+    stretches: int = 0  # The sample comes from this many runs of requests, and saw nothing between them.
 
     def __len__(self) -> int:
         return len(self.table)
@@ -68,7 +70,8 @@ class Timings:
 
     def sample_note(self) -> str:
         if len(self) < self.total:
-            return f"an even sample of {len(self):,} of {self.total:,} requests"
+            apart = f", from {self.stretches} stretches; a short incident may fall between them" * bool(self.stretches)
+            return f"an even sample of {len(self):,} of {self.total:,} requests{apart}"
         with_gaps, kept = np.count_nonzero(self.column("max_gap") >= 0), np.unique(self.gaps.row).size
         return f"the gaps (ITL) of {kept:,} of {with_gaps:,} requests" if 0 < kept < with_gaps else ""
 

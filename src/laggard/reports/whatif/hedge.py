@@ -22,7 +22,8 @@ def hedge(timings: Timings, metric: str, delay: Delay) -> Json:
     starts_ms, random = timings.column("start_ms")[rows], np.random.default_rng(0)
     # The copy of a request with no like is as slow as itself.
     anywhere, next_sent = np.tile(ms, (max(1, PAIRS // ms.size), 1)), ms.copy()
-    for alike in _alike(timings, metric, rows):
+    for group in _alike(timings, metric, rows):
+        alike = group[np.argsort(starts_ms[group], kind="stable")]
         others = np.arange(alike.size) + random.integers(1, alike.size, (len(anywhere), alike.size))
         anywhere[:, alike] = ms[alike[others % alike.size]]
         next_sent[alike] = ms[alike[_next_sent(starts_ms[alike], delay_ms)]]
@@ -39,7 +40,7 @@ def hedge(timings: Timings, metric: str, delay: Delay) -> Json:
 
 
 def _alike(timings: Timings, metric: str, rows: Array) -> list[Array]:
-    """The groups of two or more with about the same lengths, each in time order."""
+    """The groups of two or more with about the same lengths."""
     names = INPUT_SIZES if metric == "ttft" else SIZES
     sizes = np.column_stack([timings.column(name)[rows] for name in names])
     classes = np.nan_to_num(np.floor(CLASSES_PER_DOUBLING * np.log2(sizes + 1)), nan=-1)
