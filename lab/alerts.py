@@ -14,7 +14,7 @@ from pathlib import Path
 
 from lab import faults
 from lab.engine import Engine
-from lab.load import play, poisson
+from lab.load import Call, play, poisson
 from lab.process import eventually, free_port
 
 ALERTMANAGER = "prometheus-alertmanager"
@@ -121,6 +121,7 @@ def _told(fault: str, alert: dict, fired_s: float | None, resolved_s: float | No
 
 
 async def _faults(engine: Engine, manager: Alertmanager, seed: int) -> bool:
+    await play(engine, [Call(0, 24, 8, "warm")])  # The first steps compile.
     async with traffic(engine, seed):
         await asyncio.sleep(HEALTHY_S)
         passed = [await _slowed_rank(engine, manager), await _blocked_worker(engine, manager)]

@@ -45,10 +45,11 @@ def test_a_backlog_that_ends_all_at_once_is_silent(tmp_path):
     assert world.story == []
 
 
+@pytest.mark.parametrize("rate", [4, 20])
 @pytest.mark.parametrize("apart", [7, 10, 20])
-def test_two_spikes_with_calm_between_are_silent(tmp_path, apart):
-    world = World(tmp_path, SLO).traffic(30).traffic(3, bad=1).traffic(apart).traffic(3, bad=1).traffic(60).run()
-    assert world.story == []
+def test_two_spikes_with_calm_between_are_silent(tmp_path, apart, rate):
+    world = World(tmp_path, SLO).traffic(3, rate, bad=1).traffic(apart, rate).traffic(2, rate, bad=1)
+    assert world.traffic(30, rate).run().story == []
 
 
 def test_thin_traffic_is_no_breach_even_if_all_is_slow(tmp_path):

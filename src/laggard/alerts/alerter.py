@@ -19,7 +19,7 @@ from laggard.store.database import Database
 EVERY_S = 1.0
 STOOD_STILL_S = 10
 RULE_TIMEOUT_S = 10
-REPORT_TIMEOUT_S = 2
+REPORT_TIMEOUT_S = 4
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 from laggard.alerts.chance import at_most
 from laggard.alerts.judgements import LANDING_NS, MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule
@@ -61,16 +62,23 @@ def _breach(counts: list[Count], allowed: float, for_ns: int, now_ns: int) -> li
 
 
 def _is_sustained(run: list[Count], allowed: float, for_ns: int) -> bool:
-    """It still shows with the worst stretch of D taken out, and it has no lull that chance does not explain."""
+    """It still shows with the worst stretch of D taken out."""
     whole = tally(run)
-    if whole.total < MIN_REQUESTS or not whole.is_over(allowed):
+    if whole.total < MIN_REQUESTS or not whole.is_over(allowed) or _has_lull(run, allowed, for_ns):
         return False
     worst = max(_stretches(run, for_ns), key=lambda stretch: tally(stretch).bad)
     rest = tally(count for count in run if not worst[0].t_ns <= count.t_ns <= worst[-1].t_ns)
-    if not rest.is_over(allowed, REST_CHANCE):
-        return False
-    parts = (tally(stretch) for length_ns in (for_ns // 2, for_ns) for stretch in _stretches(run, length_ns))
-    return not any(part.share <= allowed and at_most(part.bad, part.total, rest.share) < LULL_CHANCE for part in parts)
+    return rest.is_over(allowed, REST_CHANCE)
+
+
+def _has_lull(run: list[Count], allowed: float, for_ns: int) -> bool:
+    """All of D without a bad request, or a shorter calm that chance does not explain."""
+    bad = list(pairwise(n for n, count in enumerate(run) if count.bad))
+    if any(run[after].t_ns - run[before].t_ns > for_ns for before, after in bad):
+        return True
+    clean = [run[before + 1 : after] for before, after in bad if run[after].t_ns - run[before].t_ns > for_ns // 2]
+    share, parts = tally(run).share, map(tally, [*clean, *_stretches(run, for_ns // 2)])
+    return any(part.share <= allowed and at_most(part.bad, part.total, share) < LULL_CHANCE for part in parts)
 
 
 def _stretches(run: list[Count], length_ns: int) -> Iterator[list[Count]]:
