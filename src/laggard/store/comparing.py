@@ -34,7 +34,7 @@ class Sampler:
             *sizes,
             *(f"if(outcome = 'completed', {name}_ms, NULL)" for name in latencies),
         ]
-        # Without a clock, the ends were laid out in the file's order. By start, a stretch would open with its slowest.
+        # Without a clock, the ends keep the file's neighbours. By start, a stretch would open with its slowest.
         first = "end_ns" if self.stretches else "if(clock = 'none', end_ns, start_ns)"
         order = f"ORDER BY {first}, {_LOT} LIMIT {2 * most}"
         rows = self._rows(", ".join(columns), f"AND {self._sampled(self.stretches, most)} {order}")

@@ -31,7 +31,7 @@ class Gatherer:
         self._gaps = Values(*map(np.concatenate, zip(self._gaps, new, strict=True)))
         self._table = np.concatenate([self._table, np.array([_row(request) for request in kept], dtype=float)])
         self._lots = np.concatenate([self._lots, lots])
-        # Without a clock, the ends were laid out in the file's order.
+        # Without a clock, the ends were laid out so that the file's neighbours stay neighbours.
         order_ns = [each.end_ns if each.clock == "none" else each.start_ns for each in kept]
         self._order_ns = np.concatenate([self._order_ns, order_ns])
         self._rows_below = _bar(self._lots, self._limits.requests, self._rows_below)

@@ -49,7 +49,7 @@ def _alike(timings: Timings, metric: str, rows: Array) -> list[Array]:
 
 
 def _next_sent(starts_ms: Array, delay_ms: float) -> Array:
-    """Without times it is the next in the file. Near the end it is the last but itself."""
+    """Without times it is a neighbour in the file. Near the end it is the last but itself."""
     own = np.arange(starts_ms.size)
     later = own + 1 if np.isnan(starts_ms).any() else np.searchsorted(starts_ms, starts_ms + delay_ms)
     return np.where(own == own[-1], own - 1, np.clip(later, own + 1, own[-1]))
