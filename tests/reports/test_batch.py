@@ -54,6 +54,7 @@ def test_the_batch_is_everyone_in_the_steps_that_it_lived_through_with_the_culpr
     assert {name for each in lived for name in each} <= {member["id"] for member in around["members"]}
     assert all(named(records, member["id"]).start_ns < victim.end_ns for member in around["members"])
     assert (own["id"], culprit["id"], culprit["end_ns"]) == ("victim", "hog", named(records, "hog").end_ns)
+    assert [member["id"] for member in around["members"] if member["culprit"]] == ["hog"]
     assert culprit["ms"]["prefill"] == pytest.approx(victim.max_gap_ns / 1e6, rel=0.01)
     assert [kind for _, _, kind in culprit["pieces"]] == ["waiting", "prefill", "decode"]
 

@@ -53,7 +53,7 @@ class _Stack:
             top -= height
         layout["xaxis"] |= {"anchor": f"y{len(self._panels)}", "showspikes": True, "spikemode": "across"}
         layout["xaxis"] |= {"spikethickness": 1, "spikecolor": GREY, "showgrid": True}
-        return go.Figure(self.traces, layout | {"annotations": titles}), total + AXIS_PX
+        return go.Figure(self.traces, layout | {"annotations": titles}), total + TITLE_PX + AXIS_PX
 
 
 def over_time(fleet: Json) -> tuple[Any, int]:
@@ -81,10 +81,8 @@ def over_time(fleet: Json) -> tuple[Any, int]:
         axis = {"nticks": 4, "rangemode": "normal" if figure in ("sm_clock_mhz", "temperature_c") else "tozero"}
         yaxis = stack.add(PANELS[figure], PANEL_PX, axis, traces)
         shapes += _shades(throttled, edges, yaxis)
-    legend = {"x": 1, "xanchor": "right", "yanchor": "top", "traceorder": "reversed", "bgcolor": "rgba(0,0,0,0)"}
-    return stack.figure(
-        xaxis={"range": [edges[0], edges[-1]]}, shapes=shapes, legend=legend, showlegend=True, bargap=0, margin={"t": 0}
-    )
+    legend = {"x": 1, "xanchor": "right", "traceorder": "reversed"}
+    return stack.figure(xaxis={"range": [edges[0], edges[-1]]}, shapes=shapes, legend=legend, showlegend=True, bargap=0)
 
 
 def _short(name: str) -> str:
@@ -96,7 +94,7 @@ def _add_map(stack: _Stack, title: str, rows: list[tuple[str, Any]], edges: list
     cells |= {"zmin": 0, "ygap": 2, "showscale": False, "hoverongaps": False}
     cells |= {"hovertemplate": f"%{{y}}: {hover}<br>%{{x}}<extra></extra>", **look}
     axis = {"tickvals": cells["y"], "ticktext": [name for name, _ in rows], "range": [len(rows) - 0.5, -0.5]}
-    stack.add(title, ROW_PX * len(rows) + 6, axis | {"showgrid": False, "zeroline": False}, [cells])
+    stack.add(title, ROW_PX * len(rows) + 6, axis | {"showgrid": False, "zeroline": False, "ticks": ""}, [cells])
 
 
 def _line(name: str, values: list[float | None], colour: str) -> Json:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from laggard.client import Json
 from laggard.dashboard import colours
@@ -12,8 +11,8 @@ from laggard.dashboard.text import as_html
 from laggard.diagnosis.causes.base import OWN
 from laggard.units import duration
 
-ROW_PX, GAPS_PX, FRAME_PX = 21, 80, 62
-MARGIN = {"l": 200, "r": 8, "autoexpand": False, "b": 36}
+ROW_PX, GAPS_PX, FRAME_PX = 21, 84, 70
+MARGIN = {"l": 200, "r": 8, "autoexpand": False, "b": 44}
 MIN_SHARE = 0.01  # Of the latency or of a stretch, for a cause to get a row.
 STRETCHES = {"ttft": "up to its first token", "max_gap": "its longest gap", "rest": "the rest", "e2e": "the whole"}
 KINDS = {  # What a member of a batch did: its title, colour and thickness.
@@ -31,8 +30,7 @@ def waterfall(request: Json) -> tuple[Any, int]:
     gaps, typical = request["gaps"], request["typical"]
     timed, causes = bool(gaps and "at_ms" in gaps), _totals(request)
     traces = {"Typical": typical, "<b>This request</b>": request} if typical else {"<b>This request</b>": request}
-    heights = [ROW_PX * (len(traces) + len(causes)) + 8, *[GAPS_PX] * timed]
-    figure = make_subplots(rows=len(heights), shared_xaxes=True, row_heights=heights, vertical_spacing=0.04)
+    figure, height = go.Figure(), ROW_PX * (len(traces) + len(causes)) + GAPS_PX * timed
     for phase, colour in (PHASE_COLOURS | {"unmeasured": GREY}).items():
         bars = [
             (row, span["start_ms"], span["ms"], f"{phase} · {duration(span['ms'])}")
@@ -48,8 +46,8 @@ def waterfall(request: Json) -> tuple[Any, int]:
     labels += [f"{as_html(colours.cause_label(cause))} · {duration(ms)}" for cause, ms in causes.items()]
     figure.update_layout(yaxis=_rows(labels))
     if timed:
-        _gaps(figure, gaps, typical and typical["gap_ms"])
-    return _framed(figure, 0, longest_ms(request)), sum(heights) + FRAME_PX
+        _gaps(figure, gaps, typical and typical["gap_ms"], GAPS_PX / height)
+    return _framed(figure, 0, longest_ms(request)), height + FRAME_PX
 
 
 def longest_ms(request: Json) -> float:
@@ -85,15 +83,17 @@ def _cause_bars(stretches: list[Json], cause: str, row: int) -> Any:
     return _bars(bars, marker=colours.marker(cause), width=thickness, showlegend=False)
 
 
-def _gaps(figure: Any, gaps: Json, typical_ms: float | None) -> None:
+def _gaps(figure: Any, gaps: Json, typical_ms: float | None, share: float) -> None:
+    """In that share of the figure's height, at its foot."""
     dots = {"mode": "markers", "marker": {"color": PHASE_COLOURS["decode"], "size": 5}, "cliponaxis": False}
     notes = {"hovertext": list(map(duration, gaps["gap_ms"])), "hoverinfo": "text", "showlegend": False}
-    figure.add_scatter(x=gaps["at_ms"], y=gaps["gap_ms"], row=2, col=1, **dots, **notes)
+    figure.add_scatter(x=gaps["at_ms"], y=gaps["gap_ms"], yaxis="y2", **dots, **notes)
     if typical_ms:
         level = {"mode": "lines", "line": {"color": GREY, "dash": "dot", "width": 1.5}, "hoverinfo": "skip"}
         name = f"typical gap, {duration(typical_ms)}"
-        figure.add_scatter(x=[0, gaps["at_ms"][-1]], y=[typical_ms] * 2, name=name, row=2, col=1, **level)
-    figure.update_yaxes(rangemode="tozero", nticks=3, ticksuffix=" ms", fixedrange=True, row=2, col=1)
+        figure.add_scatter(x=[0, gaps["at_ms"][-1]], y=[typical_ms] * 2, name=name, yaxis="y2", **level)
+    axis = {"domain": [0, 0.85 * share], "rangemode": "tozero", "nticks": 3, "ticksuffix": " ms", "fixedrange": True}
+    figure.update_layout(xaxis={"anchor": "y2"}, yaxis={"domain": [share, 1]}, yaxis2=axis)
     figure.add_annotation(
         text="Token gaps", xref="paper", x=0, xanchor="right", xshift=-70, yref="y2 domain", y=0.5, showarrow=False
     )
@@ -112,7 +112,7 @@ def batch(members: list[Json], from_ms: float, to_ms: float) -> tuple[Any, int]:
     figure = go.Figure()
     for kind, (title, colour, thickness) in KINDS.items():
         bars = [
-            (row, start, end - start, f"{as_html(member['id'])}<br>{title} · {duration(end - start)}")
+            (row, start, end - start, f"{_about(member)}<br>{title} · {duration(end - start)}")
             for row, member in enumerate(members)
             for start, end, did in member["pieces"]
             if did == kind
@@ -125,16 +125,22 @@ def batch(members: list[Json], from_ms: float, to_ms: float) -> tuple[Any, int]:
     shapes = [
         {"type": "rect", "y0": row - 0.5, "y1": row + 0.5, "fillcolor": _CULPRIT_WASH if row else _OWN_WASH, **across}
         for row, member in enumerate(members)
-        if member["blamed_ms"] or not row
+        if member["culprit"] or not row
     ]
     labels = ["<b>This request</b>", *map(_member_label, members[1:])]
-    figure.update_layout(yaxis=_rows(labels), shapes=shapes, showlegend=True)
+    figure.update_layout(yaxis=_rows(labels), shapes=shapes)
     return _framed(figure, from_ms, to_ms), (ROW_PX - 3) * len(members) + FRAME_PX
+
+
+def _about(member: Json) -> str:
+    facts = [f"tenant {member['tenant']}"] if member["tenant"] else []
+    facts += [f"{tokens:,} prompt tokens"] if (tokens := member["prompt_tokens"]) else []
+    return "<br>".join(map(as_html, filter(None, (member["id"], ", ".join(facts)))))
 
 
 def _member_label(member: Json) -> str:
     name = as_html(member["id"] if len(member["id"]) <= 22 else f"{member['id'][:13]}…{member['id'][-8:]}")
-    return f"<b>culprit</b> {name}" if member["blamed_ms"] else name
+    return f"<b>culprit</b> {name}" if member["culprit"] else name
 
 
 def _bars(bars: list[tuple[int, float, float, str]], **style: Any) -> Any:
@@ -148,6 +154,6 @@ def _rows(labels: list[str]) -> Json:
 
 
 def _framed(figure: Any, from_ms: float, to_ms: float) -> Any:
-    figure.update_xaxes(range=[from_ms, to_ms], showgrid=True, tickformat=",~r")
-    [*figure.select_xaxes()][-1].update(title={"text": "ms since it began", "standoff": 2})
-    return figure.update_layout(barmode="overlay", margin=MARGIN)
+    title = {"text": "ms since it began", "standoff": 6, "font": {"size": 12}}
+    figure.update_xaxes(range=[from_ms, to_ms], showgrid=True, tickformat=",~r", title=title)
+    return figure.update_layout(barmode="overlay", margin=MARGIN, showlegend=True)

@@ -6,10 +6,13 @@ from laggard.client import Json
 from laggard.dashboard import charts, colours, page, request_charts, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
+from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
+from laggard.records.summary import TimeRange
 from laggard.records.verdicts import culprit_name
 from laggard.units import duration
 
 MAX_BLAMES = 3
+AROUND_NS = 30 * 10**9
 GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was not kept, so gaps are from its steps"}
 
 
@@ -38,17 +41,18 @@ def _facts(request: Json) -> str:
     facts = [f"{ended} {state.moment_text(request['end_ns'])}"]
     facts += [f"HTTP {status}"] if (status := request["http_status"]) and status >= 400 else []
     facts += [request["finish_reason"]] if request["outcome"] != "completed" and request["finish_reason"] else []
-    facts += [f"{n:,} {side} tokens" for side in ("prompt", "output") if (n := request[f"{side}_tokens"]) is not None]
+    tokens = [f"{n:,} {side}" for side in ("prompt", "output") if (n := request[f"{side}_tokens"]) is not None]
+    facts += [f"tokens: {', '.join(tokens)}"] * bool(tokens)
     facts += [f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]]
     facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
     return " · ".join(facts)
 
 
 def _culprits(request: Json) -> str:
-    """The first culprit of each large cause, with the way to its evidence."""
+    """The first culprit of each large cause, once, with the way to its evidence."""
     members = {member["id"]: member for member in (request["batch"] or {}).get("members", ())}
-    during = {"from": request["start_ns"] // 10**6 - 30_000, "to": request["end_ns"] // 10**6 + 30_000}
-    blames = []
+    during = TimeRange(request["start_ns"] - AROUND_NS, request["end_ns"] + AROUND_NS)
+    blames: dict[str, str] = {}
     for charge in request["verdict"]["causes"]:
         for culprit in charge.get("culprits", ())[:1]:
             name = culprit_name(culprit)
@@ -56,10 +60,12 @@ def _culprits(request: Json) -> str:
             if "request" in culprit and name != request["id"]:
                 shown = link(name, href(members.get(name) or {"id": name, "end_ns": None}))
             elif "rank" in culprit or "gpu" in culprit:
-                shown = link(name, state.href("ranks", {"replica": request["replica"], **during}))
-            if (ms := culprit.get("ms", 0)) >= request_charts.MIN_SHARE * request["verdict"]["latency_ms"]:
-                blames.append(f"{colours.swatch(charge['cause'])}{shown} ({as_html(charge['cause'])}, {duration(ms)})")
-    return f'<p class="culprits"><b>Culprits:</b> {" &ensp; ".join(blames[:MAX_BLAMES])}</p>' if blames else ""
+                shown = link(name, state.href("ranks", {"replica": request["replica"], **state.range_keys(during)}))
+            if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * request["verdict"]["latency_ms"]:
+                cause, cost = charge["cause"], duration(ms) + ", inferred" * (charge.get("basis") == "inferred")
+                blames.setdefault(name, f"{colours.swatch(cause)}{shown} ({as_html(cause)}, {cost})")
+    title, listed = "Culprit" + "s" * (len(blames) > 1), " &ensp; ".join([*blames.values()][:MAX_BLAMES])
+    return f'<p class="culprits"><b>{title}:</b> &nbsp;{listed}</p>' if blames else ""
 
 
 def _notes(request: Json) -> list[str]:
@@ -92,7 +98,7 @@ def _batch(request: Json) -> None:
     else:
         title = "The requests that overlapped it"
         notes = [f"{others} in all. No steps are stored for it, so who shared its batch is not known."]
-    notes += ["Only its worst part is shown, since it had so many steps."] * (not batch["whole"])
+    notes += ["That is for a part of it only, since it had so many steps."] * (not batch["whole"])
     notes += ["Some steps were lost."] * batch["steps_lost"]
     notes += [f"The {len(drawn) - 1} that matter most are drawn."] * (len(drawn) <= batch["others"])
     page.section(title, " ".join(notes + ["Click a bar to open one."] * (len(drawn) > 1)))
@@ -116,8 +122,8 @@ def _member_row(member: Json) -> dict[str, Value]:
     return {
         "Request": Cell(member["id"], href(member)),
         "Tenant": member["tenant"],
-        "Culprit of": Cell(", ".join(causes), cause=causes[0]) if causes else None,
-        "Blamed for ms": float(sum(member["blamed_ms"].values())) if causes else None,
+        "Blamed for": Cell(", ".join(causes), cause=causes[0]) if causes else None,
+        "Blame ms": float(sum(member["blamed_ms"].values())) if causes else None,
         "Began at ms": Cell(f"{member['start_ms']:+,.0f}", value=member["start_ms"]) if member["end_ns"] else None,
         "Prompt": member["prompt_tokens"],
         "Output": member["output_tokens"],

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.runs import Runs
+from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
 from laggard.records.groups import grouped
 from laggard.records.rows import Records, Request, Step
 from laggard.records.summary import TimeRange
@@ -65,49 +66,60 @@ def token_times(request: Request, members: list[Member], steps: list[Step]) -> l
     return times
 
 
+class _Row(NamedTuple):
+    member: Member
+    pieces: list[Piece]  # Within the window.
+    blamed_ms: dict[str, float]  # By cause.
+
+    def ms(self) -> dict[str, float]:
+        by_kind = grouped(self.pieces, lambda piece: piece[2])
+        return {kind: sum(end - start for start, end, _ in own) / 1e6 for kind, own in by_kind.items()}
+
+    def weight(self) -> tuple[float, float, float]:
+        ms = self.ms()
+        return sum(self.blamed_ms.values()), ms.get("prefill", 0), sum(ms.values())
+
+
 def describe_batch(request: Request, members: list[Member], charges: list[Charge], window: TimeRange) -> Json:
-    """The request first, then its culprits, then whoever read prompts longest. Times are ms from its start."""
+    """The request, its culprits, and the others. Those with most blame or prefill are drawn, in order of arrival."""
     blame: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for charge in charges:
-        for culprit in (each for each in charge.get("culprits", ()) if "request" in each):
+        for culprit in (each for each in charge.get("culprits", ()) if each.get("request", request.id) != request.id):
             blame[culprit["request"]][charge["cause"]] = culprit.get("ms", 0)
-    rows = []
-    for member in members:
-        each, pieces = member.request, list(_merged(member.pieces, window))
-        if pieces or each is request:
-            ms = {kind: sum(to - since for since, to, did in pieces if did == kind) / 1e6 for _, _, kind in pieces}
-            rows.append((member, pieces, ms, {} if each is request else blame.get(each.id, {})))
-    rows.sort(
-        key=lambda row: (
-            row[0].request is not request,
-            -sum(row[3].values()),
-            -row[2].get("prefill", 0),
-            -sum(row[2].values()),
-        )
+    rows = [_Row(each, list(_merged(each.pieces, window)), blame.get(each.request.id, {})) for each in members]
+    own = next(row for row in rows if row.member.request is request)
+    others = sorted((row for row in rows if row.pieces and row is not own), key=_Row.weight, reverse=True)
+    # Most of a batch bears a little of the blame, and its victims too.
+    most_ms = others[0].weight()[0] if others else 0
+    least_ms = max(MIN_SHARE_TO_BLAME * (request.end_ns - request.start_ns) / 1e6, most_ms / 4)
+    culprits = sum(bool(row.blamed_ms) and row.weight()[0] >= least_ms for row in others[: MAX_DRAWN - 1])
+    others[culprits : MAX_DRAWN - 1] = sorted(
+        others[culprits : MAX_DRAWN - 1], key=lambda row: row.member.request.start_ns
     )
+    listed = [
+        _listed(row, request.start_ns, window if position < MAX_DRAWN else None) | {"culprit": 0 < position <= culprits}
+        for position, row in enumerate([own, *others][:MAX_LISTED])
+    ]
+    return {"window_ms": [(t_ns - request.start_ns) / 1e6 for t_ns in window], "others": len(others), "members": listed}
 
-    def since_start(t_ns: int) -> float:
-        return round((t_ns - request.start_ns) / 1e6, 3)
 
-    listed = []
-    for position, (member, pieces, ms, blamed) in enumerate(rows[:MAX_LISTED]):
-        each, drawn = member.request, position < MAX_DRAWN
-        shown = [*_merged(_waiting(member), window), *pieces] if drawn else []
-        listed.append(
-            {
-                "id": each.id,
-                "end_ns": each.end_ns if member.stored else None,
-                "start_ms": since_start(each.start_ns),
-                "outcome": each.outcome if member.stored else None,
-                "tenant": each.tenant or None,
-                "prompt_tokens": each.prompt_tokens,
-                "output_tokens": each.output_tokens,
-                "ms": ms,
-                "blamed_ms": blamed,
-                "pieces": [(since_start(since), since_start(to), kind) for since, to, kind in shown] if drawn else None,
-            }
-        )
-    return {"window_ms": list(map(since_start, window)), "others": len(rows) - 1, "members": listed}
+def _listed(row: _Row, origin_ns: int, drawn_in: TimeRange | None) -> Json:
+    def since(t_ns: int) -> float:
+        return round((t_ns - origin_ns) / 1e6, 3)
+
+    each, stored = row.member.request, row.member.stored
+    pieces = drawn_in and [*_merged(_waiting(row.member), drawn_in), *row.pieces]
+    return {
+        "id": each.id,
+        "end_ns": each.end_ns if stored else None,
+        "start_ms": since(each.start_ns) if stored else None,
+        "tenant": each.tenant or None,
+        "prompt_tokens": each.prompt_tokens,
+        "output_tokens": each.output_tokens,
+        "ms": row.ms(),
+        "blamed_ms": row.blamed_ms,
+        "pieces": pieces and [(since(start_ns), since(end_ns), kind) for start_ns, end_ns, kind in pieces],
+    }
 
 
 def _waiting(member: Member) -> list[Piece]:

@@ -12,7 +12,7 @@ from laggard.store.fleet import Readings
 
 Json = dict[str, Any]
 
-MAX_MAP_ROWS = 16
+MAX_MAP_ROWS = 12
 
 
 def describe_series(devices: list[Device], drawn: list[Device], queues: list[Readings], buckets: int) -> Json:

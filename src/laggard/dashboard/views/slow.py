@@ -30,7 +30,7 @@ def draw() -> None:
         request = page.ask("batch", id=requests[0]["id"], end_ns=requests[0]["end_ns"])["request"] if requests else None
     same = (n for n, each in enumerate(requests) if request and all(each[k] == request[k] for k in ("id", "start_ns")))
     rows = [_row(each, cause) for each in requests]
-    tables.table(rows, "slow-requests", text_columns=4, height=400 if picked else 205, marked=next(same, None))
+    tables.table(rows, "slow-requests", text_columns=4, height=400 if picked else 190, marked=next(same, None))
     if request and not picked:
         request_panel.draw(request)
 
@@ -61,6 +61,7 @@ def _ask_list() -> tuple[list[Json], str]:
         st.html(f'<p class="notice"><b>No such {outcome} request in this range.</b> {everything}.</p>')
     elif not requests:
         page.no_requests()
+        st.caption("Failed, cancelled and running requests are under Outcome.")
     return requests, cause
 
 
