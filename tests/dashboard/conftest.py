@@ -20,6 +20,7 @@ def pytest_runtest_teardown(nextitem):
         pytest_sessionfinish()
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_sessionfinish():
     _started.clear()
     _stack.close()

@@ -19,7 +19,7 @@ HOSTILE = "=1+1 ![x](http://img.invalid/a.png) <img src=http://img.invalid/b.png
 
 def visit(page, path, *texts):
     page.locator(".menu a").nth(PAGES.index(path)).click()
-    page.locator(f'.drawn[data-page="{path}"]').wait_for(state="attached")
+    page.locator(f'.drawn[data-page="{path}"], [data-testid=stException]').first.wait_for(state="attached")
     for text in texts:
         page.get_by_test_id("stMain").get_by_text(text).first.wait_for()
     assert page.get_by_test_id("stException").count() == 0
@@ -111,9 +111,9 @@ def test_empty_then_live_with_names_that_stay_text_then_down(page, tmp_path):
 def test_a_file_opens_at_its_own_range_and_leaves_nothing_behind(page, tmp_path):
     log, scratch, port = tmp_path / "old.csv", tmp_path / "scratch", free_port()
     rows = [f"r{n},2020-03-01T03:00:{n:02}Z,{100 if n % 2 else 900},{'ab'[n % 2]}\n" for n in range(40)]
-    log.write_text("request_id,start_time,latency_ms,run\n" + "".join(rows))
+    log.write_text("request_id,start_time,latency_ms,run_id\n" + "".join(rows))
     scratch.mkdir()
-    command = [*LAGGARD, "dashboard", log, "--column", "label.run=run", "--dashboard-port", str(port)]
+    command = [*LAGGARD, "dashboard", log, "--dashboard-port", str(port)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=clean_environment(TMPDIR=str(scratch))
     ) as process:

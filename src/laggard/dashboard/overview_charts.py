@@ -12,7 +12,8 @@ from laggard.dashboard.text import as_html
 from laggard.diagnosis.causes.base import OWN
 
 MAX_LISTED = 6
-_LINES = {"p99": (colours.VERMILION, "solid"), "p90": (colours.ORANGE, "dash"), "p50": (colours.GREEN, "dot")}
+_LINE_COLOUR = "#8A63E8"  # No cause has it.
+_LINES = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
 _DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
 _SPLIT = 0.42  # The lower panel's share of the height.
 
@@ -80,13 +81,13 @@ def _density(edges: list[Any], points: list[Json], edges_ms: list[float]) -> Any
 
 
 def _line(middles: list[Any], points: list[Json], level: str) -> Any:
-    colour, dash = _LINES[level]
+    width, dash = _LINES[level]
     return go.Scatter(
         x=middles,
         y=[point.get(level) for point in points],
         name=level.upper(),
         mode="lines+markers",
-        line={"color": colour, "width": 1.5, "dash": dash},
+        line={"color": _LINE_COLOUR, "width": width, "dash": dash},
         marker={"size": 3},
         hovertemplate="%{y:,.3r} ms at %{x}",
     )

@@ -68,6 +68,8 @@ def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
             st.rerun()  # The sidebar shows it too.
         st.html(f'<div class="heading"><h1>{as_html(title)}</h1>{_scope()}</div>')
         try:
+            if ask_context()["filters"] != st.session_state["filters"]:
+                st.rerun()  # New traffic brought values for the sidebar.
             _banner()
             draw()
         except LaggardError as error:

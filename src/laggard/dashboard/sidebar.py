@@ -52,6 +52,7 @@ def _filters() -> None:
         found: dict[str, list[str]] = page.ask_context()["filters"]
     except LaggardError:
         found = {}  # The page says why.
+    st.session_state["filters"] = found
     for key in dict.fromkeys([*found, *filter(is_selector, state.shared())]):
         values = [*found.get(key, ()), *filter(None, [state.get(key)])]
         if len(values) > 1 or state.get(key):

@@ -63,7 +63,8 @@ def weighted_sample(database: Database, time: TimeRange, selection: Selection) -
 
 
 def quick_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
-    return _tail_heavy(database, thinned(database, time, selection, QUICK_THINNED_ROWS), QUICK_SAMPLE_ROWS)
+    rows = thinned(database, time, selection, QUICK_THINNED_ROWS)
+    return _tail_heavy(database, rows, SAMPLE_ROWS if rows.weight == 1 else QUICK_SAMPLE_ROWS)
 
 
 def _tail_heavy(database: Database, rows: Rows, size: int) -> Weighted:

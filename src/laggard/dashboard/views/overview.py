@@ -54,7 +54,7 @@ def _tiles(figures: Json, before: Json | None) -> None:
     def tile(name: str) -> str:
         level, value = "p99" if name == "p99_over_p50" else name, figures[name]
         rough = " (rough)" * (level in figures["too_few"])
-        change = "none before" if not before else "too few before"
+        change = "no earlier period" if not before else "too few before"
         if before and before[name] and value is not None and level not in before["too_few"]:
             change = f"{_change(value / before[name])} {_shown(name, before[name])}"
         return f"<div><small>{TILES[name]}{rough}</small><b>{_shown(name, value)}</b><small>{change}</small></div>"
@@ -82,14 +82,14 @@ def _blame(report: Json, metric: str) -> None:
     page.section("Causes", "of the slowest 1%" + ", from a sample" * report["tail"]["sampled"])
     tables.table(blame.cause_rows(report, metric), "causes", height=220)
     if culprits := blame.culprit_rows(report):
-        page.section("Culprits", "of the slowest by any of the three")
+        page.section("Culprits", "in the tail of any latency")
         tables.table(culprits, "culprits")
 
 
 def _over_time(report: Json, metric: str) -> None:
     timeline = page.ask("tail_timeline", metric=metric)
     if timeline["points"]:
-        charts.draw_over_time(tail_over_time(timeline), "tail", height=380)
+        charts.draw_over_time(tail_over_time(timeline), "tail", height=392)
     notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
     notes += ["The figures above are from sketches, within 1%."] * (report["percentiles"] == "sketch")
     if (one_in := timeline["sampled_one_in"]) > 1:

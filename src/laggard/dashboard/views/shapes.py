@@ -32,9 +32,11 @@ def draw() -> None:
         return
     worst = max(shapes, key=lambda shape: (not _is_thin(shape, figure), shape["figures"][figure] or 0))
     picked = next((shape for shape in shapes if shape["shape"] == state.get("cell")), worst)
+    passed_over = any((shape["figures"][figure] or 0) > (worst["figures"][figure] or 0) for shape in shapes)
     st.html(
         f'<div class="verdict"><h2>The highest {FIGURES[figure]} is that of {_name(worst)}: {_shown(worst, figure)}, '
-        f"against {_shown({'figures': found['latency_ms'][metric]}, figure)} over all requests.</h2></div>"
+        f"against {_shown({'figures': found['latency_ms'][metric]}, figure)} over all requests."
+        f"{' Some grey cells are higher, on too few requests to tell.' * passed_over}</h2></div>"
     )
     left, right = st.columns((3, 2), gap="medium")
     with left:
