@@ -9,8 +9,7 @@ from laggard.dashboard import colours
 from laggard.dashboard.tables import Cell, as_csv
 from laggard.dashboard.text import html_sentence
 from laggard.diagnosis.causes import BY_NAME
-from laggard.diagnosis.causes.base import OWN
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 
 def downloaded(value):

@@ -14,7 +14,6 @@ from laggard.reports.page import Findings
 from laggard.reports.runs import report_with_runs, verdicts_on
 from laggard.reports.sample import Sampler
 from laggard.reports.wording import SLOWEST_TOLD
-from laggard.units import duration
 
 RUN_VERDICTS = 4000  # Of a run that spans several blocks.
 
@@ -45,8 +44,6 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
         report |= describe_files(files.inputs) | {"run": files.run and runs.find(files.run)}
         if summary.gpus and not ends:
             report["summary"] = "These files hold GPU readings and no requests; add the run's result file for latency."
-        elif (ttft := report["latency_ms"].get("ttft")) and "e2e" not in report["latency_ms"]:
-            report["summary"] += f" TTFT P99 is {duration(ttft['p99'])}."
         one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
         timeline = requests_over_time(pooled.latency.by_end if one_clock else [], scratch)
         return Findings(report, _slowest(summary), timeline, gpus_over_time(list(pooled.gpus.values()))), ends

@@ -8,11 +8,10 @@ import numpy as np
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records import metrics as families
-from laggard.records.colours import OWN
 from laggard.records.metrics import BAND_STRIDE, LAST_BUCKET, OTHER, Family
 from laggard.records.rows import OUTCOMES
 from laggard.records.shapes import shape_name
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 from laggard.reports.visibility import DROP_STAGES
 from laggard.store import metrics as store
 from laggard.store.database import Database

@@ -3,7 +3,7 @@
 from laggard.client import Json
 from laggard.dashboard import colours, state
 from laggard.dashboard.tables import Cell, Value, share_cell
-from laggard.diagnosis.causes.base import OWN
+from laggard.records.verdicts import OWN
 from laggard.units import duration
 
 MAX_CULPRITS = 5

@@ -6,9 +6,8 @@ lightness, so they serve on the light theme and on the dark one.
 
 from typing import Any, NamedTuple
 
-from laggard.diagnosis.causes.base import OWN
 from laggard.records.latency import PHASES
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 BLUE, VERMILION, GREEN, PINK, ORANGE, SKY = "#1F7FC2", "#D55E00", "#009E73", "#CC79A7", "#E6AB00", "#6CC0F0"
 PALETTE = (BLUE, VERMILION, GREEN, PINK, ORANGE, SKY)

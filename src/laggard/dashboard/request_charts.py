@@ -8,7 +8,7 @@ from laggard.client import Json
 from laggard.dashboard import colours
 from laggard.dashboard.colours import GREY, PHASE_COLOURS
 from laggard.dashboard.text import as_html
-from laggard.diagnosis.causes.base import OWN
+from laggard.records.verdicts import OWN
 from laggard.units import duration
 
 ROW_PX, GAPS_PX, FRAME_PX = 21, 84, 70

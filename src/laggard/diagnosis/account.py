@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from laggard.diagnosis import ledger as columns
 from laggard.diagnosis.causes import batch_size, preemption, prefill_stall
-from laggard.diagnosis.causes.base import OWN, Cause, Claim, Found, Metric, Stop
+from laggard.diagnosis.causes.base import Cause, Claim, Found, Metric, Stop
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
 from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.usual import Segment, from_spans
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
+from laggard.records.verdicts import OWN
 
 STEPS_IN_FLIGHT = 2  # With async scheduling, a newcomer waits for the running step and the one already planned.
 

@@ -2,9 +2,9 @@
 
 from laggard.diagnosis.account import Account, Case
 from laggard.diagnosis.causes import CAUSES
-from laggard.diagnosis.causes.base import OWN, Stretch
+from laggard.diagnosis.causes.base import Stretch
 from laggard.diagnosis.scene import Scene
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 
 class Findings:
@@ -23,7 +23,7 @@ class Findings:
         stretch = Stretch(case.request, account.metric, *span, parts, account.own_prefill_ns, account.segments)
         for cause, finder in finders:
             for found in list(finder(stretch)):
-                wanted_ns = found.ns
+                wanted_ns = float(found.ns)
                 for source in filter(None, (found.taken_from, found.also_from)):
                     if (ns := min(wanted_ns, parts.get(source, 0))) > 0:
                         wanted_ns, parts[source] = wanted_ns - ns, parts[source] - ns

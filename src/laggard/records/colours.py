@@ -5,11 +5,10 @@ causes. All are of middle lightness, so they serve on a light theme and on a dar
 """
 
 from laggard.records.latency import PHASES
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 BLUE, VERMILION, GREEN, PINK, ORANGE, SKY = "#1F7FC2", "#D55E00", "#009E73", "#CC79A7", "#E6AB00", "#6CC0F0"
 GREY = "#9AA0A6"
-OWN = "own"  # In place of a cause's name: a request's own work.
 PHASE_COLOURS = dict(
     zip(PHASES, ("#6B6B6B", PINK, ORANGE, VERMILION, BLUE, "#B8B03A", SKY, "#A8437A", GREEN), strict=True)
 )

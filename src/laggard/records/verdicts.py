@@ -3,6 +3,9 @@
 from typing import Literal, TypedDict
 
 UNEXPLAINED = "unexplained"
+OWN = "own"  # In place of a cause's name: a request's own work.
+STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
+NOTICED_SHARE = 0.02  # Of a request's time. A smaller loss makes no straggler.
 Basis = Literal["measured", "inferred"]
 
 

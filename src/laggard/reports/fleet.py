@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.groups import grouped
 from laggard.records.rows import Process
 from laggard.records.selection import Selection
-from laggard.records.summary import Summary, TimeRange
+from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
+from laggard.records.verdicts import STRAGGLER_CAUSES
 from laggard.reports.devices import (
     CLOCK_BELOW,
     LAG,
@@ -24,7 +24,7 @@ from laggard.reports.devices import (
     worst_spell,
 )
 from laggard.reports.fleet_series import describe_series
-from laggard.reports.tail import describe_tail
+from laggard.reports.tail import stragglers_of
 from laggard.store import fleet, read, slow
 from laggard.store.database import Database
 
@@ -113,10 +113,9 @@ def _stage_sizes(processes: list[Process], ranks: Counter[str]) -> dict[str, int
 
 def _stragglers(database: Database, time: TimeRange, selection: Selection, devices: list[Device]) -> list[Json]:
     """As in the report. Each device is told what it cost."""
-    causes = [rank_straggler.CAUSE.name, gpu_throttling.CAUSE.name]
-    verdicts = slow.hit_by(database, time, selection, causes)
+    verdicts = slow.hit_by(database, time, selection, list(STRAGGLER_CAUSES))
     by_rank = {(device.replica, device.rank): device for device in devices}
-    stragglers: list[Json] = describe_tail(Summary(verdicts=verdicts))["stragglers"][:MAX_LISTED]
+    stragglers = stragglers_of(verdicts)[:MAX_LISTED]
     for each in stragglers:
         each["estimated"] = verdicts[0][1] > 1
         if device := by_rank.get((each["replica"], each["rank"])):

@@ -30,7 +30,10 @@ def headline(report: Json) -> str:
         )
     sentences = [f"{failed / total:.0%} of requests failed{_why(report)}."] * (failed >= total / 100)
     if e2e := report["latency_ms"].get("e2e"):
-        sentences += [_stall(report["latency_ms"]), _p99(e2e), *_causes(report)]
+        stall = _stall(report["latency_ms"])
+        sentences += [stall, _p99(e2e), *(_causes(report, bool(stall)) if e2e["max"] else ["Every time is 0."])]
+    elif ttft := report["latency_ms"].get("ttft"):
+        sentences.append(f"TTFT P99 is {duration(ttft['p99'])}.")
     if (untimed := done - (e2e["count"] if e2e else 0)) >= done / 100 and report["percentiles"] == "exact":
         sentences.insert(2, f"{untimed:,} of the {done:,} that count as completed have no end time: see the notes.")
     return " ".join(filter(None, sentences))
@@ -60,7 +63,7 @@ def _p99(e2e: Json) -> str:
     return f"P99 is {duration(e2e['p99'])} end to end{ratio}{rough}."
 
 
-def _causes(report: Json) -> list[str]:
+def _causes(report: Json, stalled: bool) -> list[str]:
     if not report["tail"]:
         return [_phase(report)]
     own = report["tail"]["own_shares"]["e2e"]
@@ -68,7 +71,8 @@ def _causes(report: Json) -> list[str]:
     unexplained = next((cause["share"] for cause in report["causes"] if cause["cause"] == UNEXPLAINED), 0)
     main, at_first = next(iter(named), None), _first_token_cause(named, report["latency_ms"].get("ttft"))
     if own >= 0.5 and (not main or main["share"] < 0.25):
-        sentences, main = [_own_work(report, own)], None
+        main = next((cause for cause in named if stalled and cause["shares"].get("max_gap", 0) >= 0.5), None)
+        sentences = [_why_it_stalled(main) if stalled else _own_work(report, own)]
     elif not main or main["share"] < unexplained / 2:
         said = f"{unexplained:.0%} of the slowest requests' time is unexplained: see what was not visible."
         sentences, main = [said, _phase(report) * (not report["tail"]["from_steps"])], None
@@ -95,6 +99,12 @@ def _to(cause: Json) -> str:
     return f"{', by inference,' * (cause['basis'] == 'inferred')} to {BY_NAME[cause['cause']].title}{who}"
 
 
+def _why_it_stalled(cause: Json | None) -> str:
+    if cause is None:
+        return "Nothing here shows why they stalled: see what was not visible."
+    return f"Of the longest gaps, {cause['shares']['max_gap']:.0%} goes{_to(cause)}."
+
+
 def _own_work(report: Json, own: float) -> str:
     if (report["latency_ms"]["e2e"]["p99_over_p50"] or 0) >= HAS_A_TAIL and report["tail"]["follows"] == "lengths":
         return f"The slowest requests are mostly just the largest: {own:.0%} of their time is their own work."
@@ -104,8 +114,6 @@ def _own_work(report: Json, own: float) -> str:
 def _phase(report: Json) -> str:
     means = report["tail_mean_ms"]
     phase = max((name for name in PHASES if name in means), key=means.__getitem__, default=None)
-    return (
-        f"The slowest spent {means[phase] / means['e2e']:.0%} of their time in {phase}."
-        if phase and means["e2e"]
-        else ""
-    )
+    if not phase or not means["e2e"]:
+        return ""
+    return f"The slowest spent {means[phase] / means['e2e']:.0%} of their time in {phase}."

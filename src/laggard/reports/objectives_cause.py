@@ -10,7 +10,7 @@ from laggard.records.objectives import Objective
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.tail import _advice, _blame
+from laggard.reports.tail import advice_for, blame_of
 from laggard.reports.wording import OWN_WORK
 
 Json = dict[str, Any]
@@ -40,8 +40,8 @@ def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None
     main = named if spent[named] >= min(MIN_SHARE * total_ms, spent[rest] / 2) else rest
     charges = [(v, 1.0, charge) for v in misses.verdicts for charge in json.loads(v.detail) if charge["cause"] == main]
     replicas = Counter(verdict.replica for verdict, _, _ in charges)
-    advice = _OWN_ADVICE if main == OWN_WORK else _advice(main, Summary(processes=misses.processes), replicas)
-    return {"cause": main, "share": round(spent[main] / total_ms, 4), **_blame(charges), "advice": advice}
+    advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, Summary(processes=misses.processes), replicas)
+    return {"cause": main, "share": round(spent[main] / total_ms, 4), **blame_of(charges), "advice": advice}
 
 
 def _unserved(entry: Json, failures: Counter[str]) -> Json:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.diagnosis.causes import BY_NAME, gpu_throttling, rank_straggler
+from laggard.diagnosis.causes import BY_NAME, gpu_throttling
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
-from laggard.records.verdicts import UNEXPLAINED, Charge, Culprit, culprit_name
+from laggard.records.verdicts import NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge, Culprit, culprit_name
 from laggard.reports.contrast import sets_apart
 from laggard.reports.without import Metric, led_to_queues, p99_without
 
@@ -43,9 +43,9 @@ def describe_tail(summary: Summary) -> Json:
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
         if max(shares.values()) >= MIN_SHARE:
             own = [(verdict, weight, charge) for verdict, weight, charge in charges if charge["cause"] == name]
-            cause = {"cause": name, "share": shares["e2e"], "shares": shares, **_blame(own)}
+            cause = {"cause": name, "share": shares["e2e"], "shares": shares, **blame_of(own)}
             cause["p99_without_ms"] = p99_without(name, metrics, led_to.get(name))
-            causes.append(cause | {"advice": _advice(name, summary, Counter(v.replica for v, _, _ in own))})
+            causes.append(cause | {"advice": advice_for(name, summary, Counter(v.replica for v, _, _ in own))})
     tail = {
         "requests": int(weights[metrics["e2e"].in_tail].sum()),
         "sampled": bool(weights.max() > 1),
@@ -56,10 +56,10 @@ def describe_tail(summary: Summary) -> Json:
         "sets_apart": sets_apart(verdicts, weights, metrics["e2e"].ms),
     }
     causes.sort(key=lambda cause: -cause["share"])
-    return {"causes": causes, "stragglers": _stragglers(summary.verdicts), "tail": tail}
+    return {"causes": causes, "stragglers": stragglers_of(summary.verdicts), "tail": tail}
 
 
-def _advice(name: str, summary: Summary, replicas: Counter[str]) -> str:
+def advice_for(name: str, summary: Summary, replicas: Counter[str]) -> str:
     if name not in BY_NAME:
         return _NO_ADVICE
     replica = replicas.most_common(1)[0][0] if replicas else ""
@@ -76,7 +76,7 @@ def _advice(name: str, summary: Summary, replicas: Counter[str]) -> str:
     )
 
 
-def _blame(charges: list[tuple[Verdict, float, Charge]]) -> Json:
+def blame_of(charges: list[tuple[Verdict, float, Charge]]) -> Json:
     """Its largest culprits, and the one name that says most: a tenant where many of its requests share the blame."""
     top, total_ms = _top_culprits(charges), sum(weight * charge["ms"] for _, weight, charge in charges)
     named = [each for kind in ("requests", "processes", "ranks", "gpus", "replicas") for each in top[kind][:1]]
@@ -123,12 +123,12 @@ def _follows(e2e: Metric, weights: Array) -> str:
     )
 
 
-def _stragglers(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
+def stragglers_of(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
     """Over all requests, not only the tail's. `lost_ms` adds up what each of them lost."""
-    names = {rank_straggler.CAUSE.name, gpu_throttling.CAUSE.name}
+    names = set(STRAGGLER_CAUSES)
     found: dict[tuple[str, int], Json] = {}
     for verdict, weight in verdicts:
-        noticed_ms = MIN_SHARE * verdict.latency_ms
+        noticed_ms = NOTICED_SHARE * verdict.latency_ms
         for charge in json.loads(verdict.detail) if names.intersection(verdict.causes) else ():
             for culprit in (
                 charge.get("culprits", ()) if charge["cause"] in names and charge["ms"] >= noticed_ms else ()
@@ -148,5 +148,5 @@ def _stragglers(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
                 if gpu_throttling.CAUSE.name in (charge["cause"], charge.get("behind", {}).get("cause")):
                     entry["why"] = gpu_throttling.CAUSE.name
     # One that cost less in all than a single request takes is no reason to drain a replica.
-    least_ms = np.median([verdict.latency_ms for verdict, _ in verdicts])
+    least_ms = np.median([verdict.latency_ms for verdict, _ in verdicts] or [0])
     return sorted((each for each in found.values() if each["lost_ms"] >= least_ms), key=lambda each: -each["lost_ms"])

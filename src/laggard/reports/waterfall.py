@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from laggard.diagnosis.causes.base import OWN
 from laggard.records.latency import gaps_ns
 from laggard.records.rows import Request, Verdict
 from laggard.records.sketch import quantiles_ns
+from laggard.records.verdicts import OWN
 
 Json = dict[str, Any]
 

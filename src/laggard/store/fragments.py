@@ -1,10 +1,10 @@
 """Pieces of SQL that /metrics and the Grafana panels share, so that the two say the same."""
 
-from laggard.records.colours import OWN
 from laggard.records.metrics import GPU_READINGS
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
 from laggard.records.throttle import REASONS
+from laggard.records.verdicts import NOTICED_SHARE, OWN, STRAGGLER_CAUSES
 
 GAP_MS = f"if(bin = 0, 0, 2 * pow({GAMMA}, bin) / ({GAMMA} + 1) / 1e6)"  # For a `bin` of `gap_bins`.
 BY_CAUSE = f"ARRAY JOIN arrayPushBack(causes, '{OWN}') AS cause, arrayPushBack(cause_ms, own_ms) AS ms"
@@ -15,8 +15,6 @@ SHAPE_NAME = (  # As `shape_name` spells it.
     f"if(output_bucket = {BY_PAYLOAD}, concat(toString(prompt_bucket), 'bytes'), "
     f"concat({_EDGE('prompt_bucket')}, 'x', {_EDGE('output_bucket')}))"
 )
-STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
-MIN_SHARE = 0.02  # Of a request's time, as for a report's stragglers.
 
 
 def gpu_reading(field: str) -> str:
@@ -52,5 +50,5 @@ def straggler_charges(condition: str) -> str:
         "  ARRAY JOIN JSONExtractArrayRaw(detail) AS charge\n"
         "  ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS culprit\n"
         f"  WHERE JSONExtractString(charge, 'cause') IN {names}\n"
-        f"    AND JSONExtractFloat(charge, 'ms') >= {MIN_SHARE} * latency_ms)"
+        f"    AND JSONExtractFloat(charge, 'ms') >= {NOTICED_SHARE} * latency_ms)"
     )

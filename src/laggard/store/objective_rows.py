@@ -6,23 +6,17 @@ from typing import NamedTuple
 
 from laggard.records.objectives import Objective
 from laggard.records.selection import LABEL_PREFIX
-from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
 from laggard.store import percentiles, rollups
 from laggard.store.database import Database
+from laggard.store.fragments import SHAPE_NAME
 from laggard.store.read import within
 from laggard.store.selection import condition, in_rollups
 
 HOUR_NS = 3600 * 10**9
 ALWAYS_RAW_NS = 24 * HOUR_NS  # Rows expire a day's partition at a time, so the last day has all of its own.
 PERIOD_NS = "toInt64(period) * 1000000000"
-
-_EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))"
-_SHAPE_NAME = (
-    f"if(output_bucket = {BY_PAYLOAD}, concat(toString(prompt_bucket), 'bytes'), "
-    f"concat({_EDGE.format('prompt_bucket')}, 'x', {_EDGE.format('output_bucket')}))"
-)
 
 
 class Rows(NamedTuple):
@@ -49,7 +43,7 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
     chosen, parameters = condition(objective.selection)
     parameters |= {**time._asdict(), "by": objective.by.removeprefix(LABEL_PREFIX)}
     by_label = objective.by.startswith(LABEL_PREFIX)
-    group = "labels[{by:String}]" if by_label else {"": "''", "shape": _SHAPE_NAME}.get(objective.by, objective.by)
+    group = "labels[{by:String}]" if by_label else {"": "''", "shape": SHAPE_NAME}.get(objective.by, objective.by)
     raw = _flows(objective.metric, chosen) if objective.of_flows else _requests(objective.metric, chosen)
     rolls_up = in_rollups(objective.selection) and not (objective.of_flows or by_label or objective.by == "tenant")
     if not rolls_up or (raw_from_ns := _raw_from_ns(database, time, exact)) <= time.start_ns:

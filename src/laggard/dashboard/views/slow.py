@@ -7,10 +7,9 @@ from laggard.dashboard import page, request_panel, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
-from laggard.diagnosis.causes.base import OWN
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.rows import MAX_LABEL_CHARS, OUTCOMES
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 WITH_CAUSES = ("e2e", "ttft", "max_gap")  # The figures that a verdict divides.
 CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}

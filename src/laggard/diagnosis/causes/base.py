@@ -14,7 +14,6 @@ from laggard.diagnosis.usual import Segment
 from laggard.records.rows import Request
 from laggard.records.verdicts import UNEXPLAINED, Basis, Culprit
 
-OWN = "own"
 Metric = Literal["e2e", "ttft", "gap"]
 
 

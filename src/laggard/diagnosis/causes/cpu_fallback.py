@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import OWN, Cause, Finder, Found, Stretch
+from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.scene import Scene, median
 from laggard.diagnosis.usual import MIN_REQUESTS, later_tokens
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 IDLE_PERCENT, BUSY_PERCENT = 5, 20
 SLOWER = 3

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import OWN, Cause, Finder, Found, Stretch
+from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.crowd import request_culprit
 from laggard.diagnosis.scene import Scene, median
 from laggard.diagnosis.usual import MIN_REQUESTS
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
+from laggard.records.verdicts import OWN
 
 USUALLY_CACHED = 0.5
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import OWN, Cause, Finder, Found, Stretch
+from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.clumps import MIN_CLUMP, Clumps, clumps_of
 from laggard.diagnosis.scene import Scene, median
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
+from laggard.records.verdicts import OWN
 
 MIN_SHARE = 0.5  # Of the streams on a route.
 MIN_CHUNK_NS = 1_000_000  # No engine makes chunks faster. Quicker ones were sent at once, as by a cache or a mock.
