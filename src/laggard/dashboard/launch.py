@@ -40,6 +40,7 @@ def run_dashboard(settings: Settings, ready: Callable[[], None]) -> None:
         "runner.magicEnabled": False,
         "global.developmentMode": False,
         "logger.level": "warning",
+        "logger.enableRich": False,
         "logger.hideWelcomeMessage": True,
         # One for each, since a theme without both no longer follows the system's light or dark.
         "theme.light.primaryColor": BLUE,

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from laggard.client import Json
 from laggard.dashboard import charts, colours
 from laggard.dashboard.text import as_html
-from laggard.diagnosis.causes.base import OWN
+from laggard.records.verdicts import OWN
 
 MAX_LISTED = 6
 _LINE_COLOUR = "#8A63E8"  # No cause has it.
