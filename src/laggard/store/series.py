@@ -21,9 +21,6 @@ class Series(NamedTuple):
 
 SERIES = {
     "requests": Series((), {"ttft": "ttft_ms", "e2e": "e2e_ms"}, {"requests": "count()"}, "outcome = 'completed'"),
-    "ranks": Series(
-        ("replica", "rank"), {"step": "step_ns / 1e6", "collective": "collective_ns / 1e6"}, {"steps": "count()"}
-    ),
     "gpus": Series(
         ("uuid",),
         {},
