@@ -10,10 +10,11 @@ from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.objectives import Count, Objective
 from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
-from laggard.records.summary import TimeRange
-from laggard.reports import stored
-from laggard.store import alerts, alerts_progress, alerts_sources, objectives
+from laggard.records.summary import Summary, TimeRange
+from laggard.reports.tail import describe_tail
+from laggard.store import alerts, alerts_progress, alerts_sources, objectives, read
 from laggard.store.database import Database, StoreError
+from laggard.store.verdict_samples import quick_sample
 
 Answer = TypeVar("Answer")
 
@@ -53,6 +54,12 @@ class Asker:
         self._thread.shutdown()
 
 
+def _tail(database: Database, time: TimeRange, selection: Selection) -> dict[str, Any]:
+    """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
+    verdicts = quick_sample(database, time, selection)
+    return describe_tail(Summary(verdicts=verdicts, processes=read.latest(database, "processes", time, selection)))
+
+
 def stored_facts(rules: Asker, reports: Asker) -> Facts:
     """Reports have their own thread, so that a slow one holds up no rule."""
     work = partial(alerts.work, straggling=rank_straggler.CAUSE.name, throttled=gpu_throttling.CAUSE.name)
@@ -68,5 +75,5 @@ def stored_facts(rules: Asker, reports: Asker) -> Facts:
         failures=partial(rules.ask, alerts_sources.failures),
         span_minutes=partial(rules.ask, alerts_sources.span_minutes),
         slowest=partial(rules.ask, alerts.slowest),
-        report=partial(reports.ask, stored.report),
+        report=partial(reports.ask, _tail),
     )
