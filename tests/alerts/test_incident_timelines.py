@@ -38,6 +38,17 @@ def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):
     assert world.run().sent[0].cause == "prefill_stall"
 
 
+@pytest.mark.parametrize(
+    ("metric", "cause"), [("decode", "batch_size"), ("network", "unexplained"), ("flow.context", "unexplained")]
+)
+def test_a_phase_is_blamed_only_on_what_can_act_in_it(tmp_path, metric, cause):
+    world = World(tmp_path, f"{metric} p99 < 500ms for 10s").traffic(30, bad=1)
+    batch = QUEUEING | {"cause": "batch_size", "shares": {"e2e": 0.2}}
+    world.report = lambda *_: {"causes": [QUEUEING, batch], "tail": None}
+    alert = world.run().sent[0]
+    assert (alert.cause, f"lies outside {metric}" in alert.description) == (cause, True)
+
+
 def test_with_no_cause_it_says_unexplained(world):
     world.report = lambda *_: {"causes": [], "tail": None}
     assert world.run().sent[0].cause == "unexplained"

@@ -154,3 +154,17 @@ def test_on_a_collector_a_budget_has_its_own_window_and_a_baseline_is_a_week(cli
     assert states() == ["no_requests", "met"]
     assert states("--since", "1h") == ["no_requests"] * 2
     assert cli("slo", "suggest", up.url, "--json").json()["requests"] == 60
+
+
+@pytest.mark.parametrize(
+    ("recording", "metric", "cause"),
+    [
+        ("long_prefill", "queue p95 < 10ms", "prefill_stall"),
+        ("long_prefill", "network p99 < 1ms", None),
+        ("long_prefill", "frontend p90 < 3ms", None),
+        ("straggler", "collective p95 < 250ms", "rank_straggler"),
+    ],
+)
+def test_a_phase_is_blamed_only_on_what_can_act_in_it(cli, shared, recording, metric, cause):
+    [found] = cli("check", shared / "recordings" / recording, "--slo", metric, "--json").json()["objectives"]
+    assert (found["state"], found["why"] and found["why"]["cause"]) == ("missed", cause)

@@ -27,6 +27,7 @@ class Trouble:
     severity: Literal["page", "ticket"] = "page"
     selection: Selection = field(default_factory=Selection)
     metric: Literal["e2e", "ttft", "max_gap"] | None = None  # Set where finished requests are the evidence.
+    part: str = ""  # The objective's own metric, which may be only a part of that.
     description: str = ""
     cause: str = ""  # Without one, it is that of the metric's tail.
     culprit: str = ""

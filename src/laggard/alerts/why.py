@@ -8,6 +8,7 @@ from laggard.alerts.facts import Facts
 from laggard.alerts.judgements import MINUTE, Trouble
 from laggard.alerts.words import percent
 from laggard.links import range_link, request_link
+from laggard.objectives.causes import can_delay
 from laggard.records.alerts import Alert
 from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
@@ -72,6 +73,10 @@ def _with_cause(trouble: Trouble, report: dict[str, Any]) -> Trouble:
     if own := (report["tail"] or {}).get("own_shares", {}).get(metric):
         parts.append(f"{percent(own)} is the requests' own work")
     description = f"{tail}, {', '.join(parts)}." if parts else "No slow request has a verdict yet."
+    if elsewhere := [cause["cause"] for _, cause in causes if not can_delay(cause["cause"], trouble.part)]:
+        causes = [(share, cause) for share, cause in causes if cause["cause"] not in elsewhere]
+        if named := [name for name in elsewhere if name != UNEXPLAINED]:
+            description += f" The time of {' and '.join(named)} lies outside {trouble.part}."
     if not causes:
         return replace(trouble, description=description, cause=UNEXPLAINED, advice=_LOOK)
     main = causes[0][1]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from laggard.diagnosis.causes import BY_NAME
+from laggard.objectives.causes import can_delay, holds_own_work
 from laggard.records.counting import Misses
 from laggard.records.objectives import Objective
 from laggard.records.rows import Verdict
@@ -16,6 +17,7 @@ from laggard.reports.wording import OWN_WORK
 Json = dict[str, Any]
 
 MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
+MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.
 _BEFORE_THE_FIRST_TOKEN = ("ttft", "retry", "queue", "prefill")
 _OWN_ADVICE = "Their size explains it: set the objective `by shape`, raise the limit, or use a faster model or GPU."
 
@@ -36,8 +38,14 @@ def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None
     if not (total_ms := sum(spent.values())):
         return None
     rest = max((OWN_WORK, UNEXPLAINED), key=lambda name: spent[name])
-    named = max(BY_NAME, key=lambda name: spent[name])
-    main = named if spent[named] >= min(MIN_SHARE * total_ms, spent[rest] / 2) else rest
+    named = max(BY_NAME, key=lambda name: spent[name] * can_delay(name, objective.metric))
+    named_ms = spent[named] * can_delay(named, objective.metric)
+    if holds_own_work(objective.metric):
+        main = named if named_ms >= min(MIN_SHARE * total_ms, spent[rest] / 2) else rest
+    elif named_ms >= MIN_SHARE_ALONE * total_ms:
+        main = named
+    else:
+        return None
     charges = [(v, 1.0, charge) for v in misses.verdicts for charge in json.loads(v.detail) if charge["cause"] == main]
     replicas = Counter(verdict.replica for verdict, _, _ in charges)
     advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, Summary(processes=misses.processes), replicas)

@@ -57,7 +57,8 @@ def trouble(objective: Objective, group: str, what: str, seen: Tally, time: Time
     where = f" for {objective.by} {group or '(none)'}" if objective.by else ""
     summary = f"{objective.text} {what}{where}: {figures(objective, seen, time.end_ns - time.start_ns)}."
     metric: Literal["e2e", "ttft", "max_gap"] = _TAILS.get(objective.metric) or "e2e"
-    found = Trouble(labels_of(objective, group), summary, time, selection=objective.selection_of(group), metric=metric)
+    labels, selection = labels_of(objective, group), objective.selection_of(group)
+    found = Trouble(labels, summary, time, selection=selection, metric=metric, part=objective.metric)
     if 2 * seen.failed <= seen.bad:
         return replace(found, page="flow" if objective.of_flows else "")
     return replace(
