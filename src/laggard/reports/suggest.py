@@ -105,7 +105,7 @@ def _add_model(found: Json, model: str, days: dict[str, Day]) -> None:
     if "p99" not in supported:
         least = "" if supported else f", and any objective {enough_for(min(LEVELS.values()))}"
         needs = f"a P99 needs {enough_for(LEVELS['p99'])}{least}"
-        found["too_little"].append(f"{whose} has {completed:,} completed requests; {needs}.")
+        found["too_little"].append(f"{whose} has {completed:,} completed requests with times; {needs}.")
     for name in supported:
         # Failures may take half of the budget. A few requests of a day say nothing of its failures.
         full = [day for day in (whole, *days.values()) if _requests(day) >= enough_for(LEVELS[name])]
