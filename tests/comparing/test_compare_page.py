@@ -26,7 +26,7 @@ def show(monkeypatch):
 
     def draw(query):
         app = AppTest.from_file(Path(page.__file__).parent / "views/compare.py", default_timeout=120)
-        app.session_state["page"] = "compare"
+        app.session_state["page"], app.session_state["filters"] = "compare", context["filters"]
         app.query_params.update(query)
         assert not app.run().exception
         assert len(app.get("plotly_chart")) == 2
