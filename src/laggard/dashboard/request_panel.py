@@ -113,7 +113,9 @@ def _batch(request: Json) -> None:
     span = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
     figure, height = request_charts.batch(drawn, *span)
     charts.draw(figure, key, height, on_select=clicked, selection_mode="points")
-    with st.expander(f"List {'all' if len(members) > batch['others'] else 'the first'} {len(members) - 1:,}"):
+    with st.expander("List them"):  # A label that changed would close it at a live refresh.
+        if len(members) <= batch["others"]:
+            st.caption(f"The first {len(members) - 1:,}.")
         tables.table(list(map(_member_row, members[1:])), "batch", text_columns=3, height=300)
 
 
