@@ -128,3 +128,8 @@ def test_on_a_recording_the_defaults_find_the_culprit_and_agree_with_the_report(
     reported = cli("report", folder, "--json").json()["causes"][0]
     assert (cause["cause"], cause["p99_ms"]["ttft"]["without"]) == ("prefill_stall", reported["p99_without_ms"]["ttft"])
     assert tenant["p99_ms"]["ttft"]["without"] < tenant["p99_ms"]["ttft"]["measured"] / 2
+
+
+def test_completed_requests_without_times_are_said_to_be_left_out(cli, shared):
+    found = cli("whatif", shared / "public/vllm-bench/dstack-h100x8-405b-16qps.json.gz", "--fan-out", 2, "--json")
+    assert "379 of the completed requests have no times, and are left out." in found.json()["notes"]

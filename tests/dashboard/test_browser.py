@@ -108,6 +108,33 @@ def test_empty_then_live_with_names_that_stay_text_then_down(page, tmp_path):
             up.process.send_signal(signal.SIGCONT)
 
 
+def test_a_live_refresh_keeps_the_selection(page, tmp_path):
+    with Laggard(tmp_path, dashboard=True) as up:
+
+        def send(n):
+            up.client.send(codec.pack(codec.Batch("test", n, Records([request(f"r{n}")[0]]))))
+
+        up.wait_for_log("laggard: up.")
+        send(1)
+        page.goto(f"{up.dashboard_url}/?since=7d")
+        main = page.get_by_test_id("stMain")
+        main.get_by_text("First token (TTFT)", exact=True).click()
+        page.wait_for_url("**metric=ttft*")
+        send(2)
+        main.get_by_text("only 2 completed").wait_for()
+        assert query(page) == {"since": "7d", "metric": "ttft"}
+
+        visit(page, "slow")
+        main.get_by_role("link", name="r2", exact=True).first.click()
+        page.get_by_role("heading", name="The slowest in this range").wait_for()
+        page.locator("[data-test-script-state=notRunning]").wait_for(state="attached")
+        main.locator("summary").click()
+        send(3)
+        main.get_by_text("2 in all").wait_for()
+        expect(main.get_by_role("heading", name="r2: ")).to_be_visible()
+        expect(main.locator("details[open]")).to_have_count(1)
+
+
 def test_a_file_opens_at_its_own_range_and_leaves_nothing_behind(page, tmp_path):
     log, scratch, port = tmp_path / "old.csv", tmp_path / "scratch", free_port()
     rows = [f"r{n},2020-03-01T03:00:{n:02}Z,{100 if n % 2 else 900},{'ab'[n % 2]}\n" for n in range(40)]

@@ -95,3 +95,10 @@ def test_requests_without_phases_do_not_dilute_the_means():
     whole = build_report(summarize(records, TimeRange()))["mean_ms"]
     records.requests += [type(each)(f"bare-{each.id}", each.start_ns, each.end_ns) for each in records.requests]
     assert build_report(summarize(records, TimeRange()))["mean_ms"] == whole
+
+
+def test_each_latency_has_the_culprits_of_its_own_tail():
+    by_latency = report_of(CASES["queueing"][0]())["tail"]["culprits_by_latency"]
+    first = by_latency["ttft"]["tenants"][0]
+    assert (first["name"], first["cause"]) == ("dune", "queueing")
+    assert "queueing" not in [each["cause"] for each in by_latency["max_gap"]["tenants"]]

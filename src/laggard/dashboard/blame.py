@@ -21,16 +21,15 @@ def cause_href(cause: str, metric: str = "e2e") -> str:
     return state.href("slow", {"cause": cause, "metric": None if metric == "e2e" else metric})
 
 
-def _href(kind: str, name: str, report: Json) -> str:
+def _href(kind: str, name: str, cause: str) -> str:
     """A process has no page of its own: its evidence is in the requests that it held up."""
-    causes = [cause["cause"] for cause in report["causes"] if cause["culprit"] == name]
     return {
         "requests": state.href("slow", {"id": name}),
         "tenants": state.href("slow", {"tenant": name}),
         "ranks": state.href("ranks"),
         "gpus": state.href("ranks"),
         "replicas": state.href("slow", {"replica": name}),
-    }.get(kind, state.href("slow", {"cause": next(iter(causes), None)}))
+    }.get(kind, cause_href(cause))
 
 
 def culprit_href(cause: Json, report: Json) -> str:
@@ -38,7 +37,7 @@ def culprit_href(cause: Json, report: Json) -> str:
     for kind, culprits in report["tail"]["culprits"].items():
         for name in (culprit["name"] for culprit in culprits):
             if cause["culprit"] in (name, f"{_KINDS[kind]} {name}") and kind != "processes":
-                return _href(kind, name, report)
+                return _href(kind, name, cause["cause"])
     return cause_href(cause["cause"])
 
 
@@ -62,17 +61,18 @@ def cause_rows(report: Json, metric: str) -> list[dict[str, Value]]:
     return [*(row(cause) for cause in causes if cause["shares"][metric] >= 0.005), {**own, "P99 without": None}]
 
 
-def culprit_rows(report: Json) -> list[dict[str, Value]]:
-    found = [(each["ms"], kind, each["name"]) for kind, named in report["tail"]["culprits"].items() for each in named]
-    return [
-        {
-            "Culprit": Cell(
-                name if name.startswith(f"{_KINDS[kind]} ") else f"{_KINDS[kind]} {name}", _href(kind, name, report)
-            ),
-            "Cost": Cell(duration(ms), value=ms),
+def culprit_rows(report: Json, metric: str) -> list[dict[str, Value]]:
+    def row(kind: str, culprit: Json) -> dict[str, Value]:
+        name, cause = culprit["name"], culprit["cause"]
+        label = name if name.startswith(f"{_KINDS[kind]} ") else f"{_KINDS[kind]} {name}"
+        return {
+            "Culprit": Cell(label, _href(kind, name, cause), cause),
+            "Cost": Cell(duration(culprit["ms"]), cause_href(cause, metric), value=culprit["ms"]),
         }
-        for ms, kind, name in sorted(found, reverse=True)[:MAX_CULPRITS]
-    ]
+
+    by_kind = report["tail"]["culprits_by_latency"].get(metric, {})
+    found = sorted(((kind, each) for kind, named in by_kind.items() for each in named), key=lambda pair: -pair[1]["ms"])
+    return [row(kind, each) for kind, each in found[:MAX_CULPRITS]]
 
 
 def advice_rows(report: Json) -> list[dict[str, Value]]:

@@ -36,7 +36,8 @@ def describe_tail(summary: Summary) -> Json:
     every = {name: Metric(verdicts, weights, *fields) for name, fields in _METRICS.items()}
     metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
     in_any_tail = np.flatnonzero(np.any([metric.in_tail for metric in metrics.values()], axis=0))
-    charges = [(verdicts[n], weights[n], charge) for n in in_any_tail for charge in json.loads(verdicts[n].detail)]
+    details = {n: json.loads(verdicts[n].detail) for n in in_any_tail}
+    charges = [(verdicts[n], weights[n], charge) for n, detail in details.items() for charge in detail]
     led_to = led_to_queues(verdicts)
     causes: list[Json] = []
     for name in sorted(metrics["e2e"].parts):
@@ -53,6 +54,18 @@ def describe_tail(summary: Summary) -> Json:
         "own_shares": {name: metric.share(metric.own()) for name, metric in metrics.items()},
         "follows": _follows(metrics["e2e"], weights),
         "culprits": _top_culprits(charges),
+        "culprits_by_latency": {
+            name: _top_culprits(
+                [
+                    # A charge's culprits share its part of this latency as they share the whole.
+                    (verdicts[n], weights[n] * metric.parts[charge["cause"]][n] / charge["ms"], charge)
+                    for n in np.flatnonzero(metric.in_tail)
+                    for charge in details[n]
+                    if charge["ms"] and metric.parts[charge["cause"]][n]
+                ]
+            )
+            for name, metric in metrics.items()
+        },
         "sets_apart": sets_apart(verdicts, weights, metrics["e2e"].ms),
     }
     causes.sort(key=lambda cause: -cause["share"])
@@ -97,18 +110,22 @@ def _names(culprit: Culprit) -> dict[str, str | None]:
 
 
 def _top_culprits(charges: list[tuple[Verdict, float, Charge]]) -> dict[str, list[Json]]:
-    totals: dict[str, defaultdict[str, float]] = {kind: defaultdict(float) for kind in _names({})}
+    totals: dict[str, dict[str, dict[str, float]]] = {kind: {} for kind in _names({})}
     for _, weight, charge in charges:
         for culprit in charge.get("culprits", ()):
             for kind, name in _names(culprit).items():
                 if name:
-                    totals[kind][name] += float(weight) * culprit.get("ms", 0)
-    return {
-        kind: [
-            {"name": name, "ms": round(by[name], 3)} for name in sorted(by, key=lambda n: (-by[n], n))[:MAX_CULPRITS]
-        ]
-        for kind, by in totals.items()
-    }
+                    by_cause = totals[kind].setdefault(name, defaultdict(float))
+                    by_cause[charge["cause"]] += float(weight) * culprit.get("ms", 0)
+    return {kind: _largest(by_name) for kind, by_name in totals.items()}
+
+
+def _largest(by_name: dict[str, dict[str, float]]) -> list[Json]:
+    ms = {name: sum(by_cause.values()) for name, by_cause in by_name.items()}
+    return [
+        {"name": name, "ms": round(ms[name], 3), "cause": max(sorted(by_name[name]), key=by_name[name].__getitem__)}
+        for name in sorted(ms, key=lambda name: (-ms[name], name))[:MAX_CULPRITS]
+    ]
 
 
 def _follows(e2e: Metric, weights: Array) -> str:

@@ -8,18 +8,18 @@ import streamlit as st
 from laggard.client import Json
 from laggard.dashboard import charts, colours, page, state, tables
 from laggard.dashboard.tables import Cell, Value
-from laggard.dashboard.text import as_html, as_text
+from laggard.dashboard.text import as_html, as_text, html_sentence
 from laggard.units import duration
 
 
 def draw() -> None:
     flows = page.ask("flows")["flows"]
     if not flows:
-        st.info(
-            "**No application requests in this range.** Send your application's OpenTelemetry spans to the collector "
-            "(`OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4318`) and give budgets under `[flow]` in its config, "
-            "or pick a longer range."
+        advice = (
+            "Set your application's `OTEL_EXPORTER_OTLP_ENDPOINT` to the collector's URL, and give budgets under "
+            "`[flow]` in the collector's config. Or pick a longer range."
         )
+        st.html(f'<p class="notice"><b>No application requests in this range.</b> {html_sentence(advice)}</p>')
         return
     names = [f"{flow['service']} {flow['route']}".strip() for flow in flows]
     index = names.index(state.get("flow")) if state.get("flow") in names else 0

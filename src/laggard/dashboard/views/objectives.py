@@ -41,7 +41,7 @@ def draw_objectives(texts: list[str]) -> None:
     keys = [(entry["objective"], entry["group"]) for entry in entries]
     asked = state.get("slo"), state.get("group")
     chosen = keys.index(asked) if asked in keys else 0
-    page.section("Objectives", "Each as it stands now in its own window, whatever the range and filters.")
+    page.section("Objectives", "Each as it stands now in its own window, whatever the range and filters; within 1%.")
     rows = list(map(row_of, entries))
     rows = [{title: row[title] for title in row if any(each[title] for each in rows)} for row in rows]
     text_columns = 2 + ("Group" in rows[0])

@@ -81,8 +81,8 @@ def _blame(report: Json, metric: str) -> None:
         return
     page.section("Causes", "of the slowest 1%" + ", from a sample" * report["tail"]["sampled"])
     tables.table(blame.cause_rows(report, metric), "causes", height=220)
-    if culprits := blame.culprit_rows(report):
-        page.section("Culprits", "in the tail of any latency")
+    if culprits := blame.culprit_rows(report, metric):
+        page.section("Culprits", "and what they cost that 1%")
         tables.table(culprits, "culprits")
 
 

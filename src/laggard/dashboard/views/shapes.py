@@ -46,7 +46,8 @@ def draw() -> None:
     with right:
         cell = _phases(picked)
     page.section(f"Each latency of {_name(picked)}")
-    rows = [{"Latency": TITLES[name], **tables.percentile_cells(each)} for name, each in cell["latency_ms"].items()]
+    titles = TITLES | {"collective": "Collectives, within prefill and decode"}
+    rows = [{"Latency": titles[name], **tables.percentile_cells(each)} for name, each in cell["latency_ms"].items()]
     tables.table(rows, "cell")
     page.section(f"{TITLES[metric]} of each shape", "prompt × output tokens")
     tables.table([{"Shape": shape_label(s), **tables.percentile_cells(s["figures"])} for s in shapes], "shapes")

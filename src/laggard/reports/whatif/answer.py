@@ -53,6 +53,9 @@ def _notes(timings: Timings, undiagnosed: bool) -> list[str]:
     notes = ["No request has a verdict yet, so nothing can be taken away."] * undiagnosed
     if others := timings.total - timings.outcomes.get("completed", 0):
         notes.append(f"{others:,} of {timings.total:,} requests did not complete, and are left out.")
+    timed = max(timings.values(metric).ms.size for metric in WAITED_FOR)
     if len(timings) < timings.total:
         notes.append(f"This rests on {timings.sample_note()}, so requests in a row lie further apart than they did.")
+    elif untimed := timings.outcomes.get("completed", 0) - timed:
+        notes.append(f"{untimed:,} of the completed requests have no times, and are left out.")
     return notes
