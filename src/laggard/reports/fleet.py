@@ -31,7 +31,8 @@ from laggard.store.database import Database
 Json = dict[str, Any]
 
 BUCKETS = 90
-MAX_RANK_ROWS, MAX_GPU_ROWS = 500_000, 2_000_000
+MIN_RANK_ROWS, MAX_RANK_ROWS, MAX_GPU_ROWS = 125_000, 500_000, 2_000_000
+STEPS_A_BUCKET = 150  # Of each process: its mean is then known well enough to draw.
 MAX_LINES, WORST_LINES, MAX_LISTED = 6, 3, 4096
 
 
@@ -50,7 +51,8 @@ def describe_fleet(database: Database, time: TimeRange, selection: Selection, li
     span = TimeRange(min(each.first_ns for each in extents), max(each.last_ns for each in extents) + 1)
     if cut_short := gpu_share < 1 and not ranks:
         span = span._replace(start_ns=span.end_ns - round((span.end_ns - span.start_ns) * gpu_share))
-    scope = fleet.Scope(_grid(span), span, replicas, min(1, MAX_RANK_ROWS / ranks.rows) if ranks else 1)
+    rank_rows = min(MAX_RANK_ROWS, max(len(processes) * BUCKETS * STEPS_A_BUCKET, MIN_RANK_ROWS))
+    scope = fleet.Scope(_grid(span), span, replicas, min(1, rank_rows / ranks.rows) if ranks else 1)
     buckets, events = scope.grid.buckets, fleet.gpu_events(database, time)
 
     devices = _ranks(database, scope, processes) if ranks else []

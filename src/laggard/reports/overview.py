@@ -27,10 +27,11 @@ def overview(database: Database, time: TimeRange, selection: Selection) -> Json:
     return {key: report[key] for key in _OVERVIEW}
 
 
-def latency(database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str]) -> Json:
-    """Over all, and by shape."""
+def latency(
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], by_shape: bool = True
+) -> Json:
     summary = Summary()
-    add_percentiles(database, time, selection, summary, metrics, quick=True)
+    add_percentiles(database, time, selection, summary, metrics, quick=True, by_shape=by_shape)
     return {
         "requests": summary.outcomes["completed"],
         "percentiles": "sketch" if summary.from_rollups else "exact",
@@ -47,7 +48,9 @@ def latency(database: Database, time: TimeRange, selection: Selection, metrics: 
 def previous(database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], now_ns: int) -> Json:
     """`latency` for the stretch of the same length just before."""
     length_ns = max(0, min(time.end_ns, now_ns) - time.start_ns)
-    return latency(database, TimeRange(max(0, time.start_ns - length_ns), time.start_ns), selection, metrics)
+    return latency(
+        database, TimeRange(max(0, time.start_ns - length_ns), time.start_ns), selection, metrics, by_shape=False
+    )
 
 
 def flows(database: Database, time: TimeRange) -> Json:

@@ -40,6 +40,7 @@ def add_percentiles(
     summary: Summary,
     metrics: Sequence[str] = METRICS,
     quick: bool = False,
+    by_shape: bool = True,
 ) -> None:
     """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the range is not large."""
     # A filter does not make the raw rows quicker to read.
@@ -47,9 +48,9 @@ def add_percentiles(
     is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
     if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
         summary.from_rollups = True
-        counts = _from_rollups(database, rollups.covering(database, time, selection), metrics, summary)
+        counts = _from_rollups(database, rollups.covering(database, time, selection), metrics, summary, by_shape)
     else:
-        counts = _from_raw_rows(database, time, selection, metrics, summary) if rows else []
+        counts = _from_raw_rows(database, time, selection, metrics, summary, by_shape) if rows else []
     for outcome, observer, count, first_ns, last_ns in counts:
         summary.outcomes[outcome] += count
         summary.observers.add(observer)
@@ -62,8 +63,17 @@ def add_percentiles(
             summary.mean_ms, summary.tail_ms = mean_phases(database, time, selection, "e2e", (0, e2e.at("p99")))
 
 
+def _grouping(by_shape: bool, keys: str = "") -> tuple[str, str]:
+    """The columns `overall`, `prompt` and `output`, and the clause that groups by them and `keys`."""
+    if not by_shape:
+        return "1 AS overall, 0 AS prompt, 0 AS output", f"GROUP BY {keys}" if keys else ""
+    shape = ", ".join(filter(None, ("prompt_bucket, output_bucket", keys)))
+    columns = "grouping(prompt_bucket) AS overall, prompt_bucket AS prompt, output_bucket AS output"
+    return columns, f"GROUP BY GROUPING SETS (({shape}), ({keys}))"
+
+
 def _from_raw_rows(
-    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary, by_shape: bool
 ) -> list[Any]:
     where, parameters = read.chosen("requests", time, selection)
     counts = database.rows(
@@ -74,11 +84,11 @@ def _from_raw_rows(
     summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Not from there, but from sketches all the same.
     columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
     columns["itl"] = "(sumMap(gap_bins, gap_counts), max(max_gap_ms))"
+    groups, grouped = _grouping(by_shape)
     for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else [[metric] for metric in metrics]:
         sql = (
-            f"SELECT grouping(prompt_bucket), prompt_bucket, output_bucket, {', '.join(columns[m] for m in some)} "
-            f"FROM requests WHERE {where} AND outcome = 'completed' "
-            "GROUP BY GROUPING SETS ((prompt_bucket, output_bucket), ())"
+            f"SELECT {groups}, {', '.join(columns[m] for m in some)} "
+            f"FROM requests WHERE {where} AND outcome = 'completed' {grouped}"
         )
         for overall, prompt, output, *values in database.rows(sql, **parameters):
             for metric, value in zip(some, values, strict=True):
@@ -87,16 +97,19 @@ def _from_raw_rows(
     return counts
 
 
-def _from_rollups(database: Database, rollup: rollups.Rollup, metrics: Sequence[str], summary: Summary) -> list[Any]:
+def _from_rollups(
+    database: Database, rollup: rollups.Rollup, metrics: Sequence[str], summary: Summary, by_shape: bool
+) -> list[Any]:
+    groups, grouped = _grouping(by_shape, "metric, bin")
     # Twice as quick as sumMap.
     by_bin = (
-        "SELECT grouping(prompt_bucket) AS overall, prompt_bucket, output_bucket, metric, bin, sum(held) AS total, "
+        f"SELECT {groups}, metric, bin, sum(held) AS total, "
         f"max(max_ms) AS most FROM (SELECT * FROM {rollup.sql} WHERE outcome = 'completed' "
         "AND metric IN {metrics:Array(String)}) ARRAY JOIN bins.1 AS bin, bins.2 AS held "
-        "GROUP BY GROUPING SETS ((metric, bin, prompt_bucket, output_bucket), (metric, bin))"
+        f"{grouped}"
     )
     sql = (
-        "SELECT overall, prompt_bucket, output_bucket, metric, (groupArray(bin), groupArray(total)), max(most) "
+        "SELECT overall, prompt, output, metric, (groupArray(bin), groupArray(total)), max(most) "
         f"FROM ({by_bin}) GROUP BY ALL"
     )
     for overall, prompt, output, metric, bins, max_ms in database.rows(sql, metrics=list(metrics), **rollup.parameters):

@@ -48,7 +48,7 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
 def summarize_tail(database: Database, time: TimeRange, selection: Selection) -> Summary:
     """Quickly, and only what the headline and the causes need."""
     summary = Summary()
-    add_percentiles(database, time, selection, summary, ("ttft", "itl", "max_gap", "e2e"), quick=True)
+    add_percentiles(database, time, selection, summary, ("ttft", "itl", "max_gap", "e2e"), quick=True, by_shape=False)
     if summary.outcomes["failed"] >= summary.outcomes.total() / 100:  # Fewer are not in the headline.
         _add_kinds(database, time, selection, summary, "failed")
     return replace(
