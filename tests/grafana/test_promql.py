@@ -80,7 +80,9 @@ def prometheus(tmp_path_factory):
                 for _resend in range(2):
                     laggard.client.send(codec.pack(codec.Batch("test", 2, records)))
                 sent_ms, total = time.time() * 1000, len(earlier.requests) + len(records.requests)
-                prometheus.to_ms = eventually(lambda: (t_ms := prometheus.scrape_of(total)) > sent_ms and t_ms)
+                # Ranges get 1 ms more, to hold their first scrape. What is extrapolated to it must round to no request.
+                after_ms = max(sent_ms, prometheus.from_ms + 3 * total)
+                prometheus.to_ms = eventually(lambda: (t_ms := prometheus.scrape_of(total)) > after_ms and t_ms)
                 prometheus.report = laggard.client.get("report", **span._asdict())
                 laggard.stop()
                 yield prometheus
