@@ -82,7 +82,7 @@ def _blame(report: Json, metric: str) -> None:
     page.section("Causes", "of the slowest 1%" + ", from a sample" * report["tail"]["sampled"])
     tables.table(blame.cause_rows(report, metric), "causes", height=220)
     if culprits := blame.culprit_rows(report, metric):
-        page.section("Culprits", "and what they cost that 1%")
+        page.section("Culprits", "and the least they cost that 1%")
         tables.table(culprits, "culprits")
 
 
