@@ -8,6 +8,8 @@ from hypothesis import settings
 
 from lab.process import Laggard
 from laggard.cli import main
+from laggard.store.database import Database
+from laggard.store.migrate import migrate
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -39,6 +41,15 @@ def cli(capsys):
         return SimpleNamespace(code=code, out=out, err=err, json=lambda: json.loads(out))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    """An embedded store that a module's tests share."""
+    database = Database.embedded(tmp_path_factory.mktemp("store"))
+    migrate(database)
+    yield database
+    database.close()
 
 
 @pytest.fixture

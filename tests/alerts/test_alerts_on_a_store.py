@@ -29,8 +29,7 @@ from laggard.records.rows import (
     Verdict,
 )
 from laggard.records.summary import TimeRange
-from laggard.store.database import Database, StoreError
-from laggard.store.migrate import migrate
+from laggard.store.database import StoreError
 from laggard.store.write import write_batch
 from tests.support.rows import request
 
@@ -58,14 +57,6 @@ class Store:
 
     def slow(self, replica, **fields):
         return [request(f"{replica}{n}", self.ago(n / 4 + 1), 900, replica=replica, **fields)[0] for n in range(80)]
-
-
-@pytest.fixture(scope="module")
-def database(tmp_path_factory):
-    database = Database.embedded(tmp_path_factory.mktemp("store"))
-    migrate(database)
-    yield database
-    database.close()
 
 
 @pytest.fixture

@@ -14,21 +14,12 @@ from laggard.collector import metrics, metrics_counts, metrics_gauges
 from laggard.objectives import parse_objective
 from laggard.records.metrics import LAST_BUCKET, WINDOW_S, edge_s
 from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Verdict
-from laggard.store.database import Database, StoreError
-from laggard.store.migrate import migrate
+from laggard.store.database import StoreError
 from laggard.store.write import write_batch
 from tests.support.rows import request, traffic
 
 S = 10**9
 NUMBERS = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def database(tmp_path_factory):
-    database = Database.embedded(tmp_path_factory.mktemp("store"))
-    migrate(database)
-    yield database
-    database.close()
 
 
 class Rig:

@@ -13,8 +13,6 @@ from laggard.records.rows import GpuSample, Records
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds
 from laggard.reports import stored
 from laggard.reports.objectives import objective_status
-from laggard.store.database import Database
-from laggard.store.migrate import migrate
 from laggard.store.write import write_batch
 from tests.grafana import expand
 from tests.grafana.scene import AWKWARD, scene
@@ -39,11 +37,8 @@ class Store:
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    database = Database.embedded(tmp_path_factory.mktemp("store"))
-    migrate(database)
-    yield Store(database)
-    database.close()
+def store(database):
+    return Store(database)
 
 
 @pytest.mark.parametrize(("page", "title"), PANELS)

@@ -1,18 +1,12 @@
 """Lays a comparison out for a terminal."""
 
-import textwrap
-
-from laggard.cli.terminal import plain, table
+from laggard.cli.terminal import plain, table, wrapped
 from laggard.client import Json
 from laggard.records.latency import TITLES
 from laggard.units import number
 
 WIDTH = 100
 MAX_CAUSES = 5
-
-
-def wrapped(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(plain(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def render_comparison(found: Json) -> str:

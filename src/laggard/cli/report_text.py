@@ -1,10 +1,9 @@
 """Lays a report out for one screen. What does not fit is counted, and is all in `--json`."""
 
-import textwrap
 from collections.abc import Sequence
 
 from laggard.cli.flows_text import flow_lines
-from laggard.cli.terminal import WIDTH, clipped, plain, table
+from laggard.cli.terminal import clipped, plain, table, wrapped
 from laggard.client import Json
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
@@ -42,16 +41,12 @@ def render_report(report: Json) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _wrapped(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(plain(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
-
-
 def _heading(report: Json) -> list[str]:
-    lines = _wrapped(headline(report)) + _wrapped(counts_line(report))
+    lines = wrapped(headline(report)) + wrapped(counts_line(report))
     if reasons := [f"{count:,} {clipped(why, 40)}" for why, count in report["failures"].items() if why]:
-        lines += _wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
+        lines += wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
     if report["recording"]:
-        lines += _wrapped(f"This is a recording, not live traffic: {report['recording']}")
+        lines += wrapped(f"This is a recording, not live traffic: {report['recording']}")
     return lines
 
 
@@ -114,7 +109,7 @@ def _runs(runs: list[Json]) -> list[str]:
 
 
 def _files(report: Json) -> list[str]:
-    lines = [line for said in file_lines(report) for line in _wrapped(f"- {said}", "  ")]
+    lines = [line for said in file_lines(report) for line in wrapped(f"- {said}", "  ")]
     return ["Files", *lines] if lines else []
 
 
@@ -142,13 +137,13 @@ def _causes(report: Json) -> list[str]:
         )
     lines = table(rows, text_columns=2)
     for each in report["stragglers"][:2]:
-        lines += _wrapped(straggler_sentence(each))
+        lines += wrapped(straggler_sentence(each))
     if apart := "; ".join(each["sentence"] for each in tail["sets_apart"][:2]):
-        lines += _wrapped(f"What sets the slowest apart: {apart}.")
+        lines += wrapped(f"What sets the slowest apart: {apart}.")
     return lines
 
 
 def _notes(notes: Sequence[str]) -> list[str]:
-    lines = [line for note in notes[:MAX_NOTES] for line in _wrapped(f"- {note}", "  ")]
+    lines = [line for note in notes[:MAX_NOTES] for line in wrapped(f"- {note}", "  ")]
     more = [f"- and {len(notes) - MAX_NOTES} more, in --json"] if len(notes) > MAX_NOTES else []
     return ["Not visible", *lines, *more] if notes else []

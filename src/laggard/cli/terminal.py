@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import textwrap
 import time
 from collections.abc import Sequence
 
@@ -16,6 +17,10 @@ def plain(text: str) -> str:
 def clipped(text: str, width: int) -> str:
     text = plain(text)
     return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(plain(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def say(message: str) -> None:

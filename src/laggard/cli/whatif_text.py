@@ -1,7 +1,6 @@
 """Lays what-ifs out for a terminal."""
 
-from laggard.cli.compare_text import wrapped
-from laggard.cli.terminal import clipped, table
+from laggard.cli.terminal import clipped, table, wrapped
 from laggard.client import Json
 from laggard.records.latency import TITLES
 from laggard.units import duration, number

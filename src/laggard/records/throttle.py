@@ -13,6 +13,7 @@ REASONS = {
     0x200: "board_limit",
     0x400: "reliability",
 }
+BITS = {name: bit for bit, name in REASONS.items()}
 
 
 def throttle_reasons(mask: int | None) -> list[str]:

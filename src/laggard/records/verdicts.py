@@ -5,7 +5,13 @@ from typing import Literal, TypedDict
 UNEXPLAINED = "unexplained"
 OWN = "own"  # In place of a cause's name: a request's own work.
 STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
+WAIT_CAUSES = ("queueing", "kv_full")
 NOTICED_SHARE = 0.02  # Of a request's time. A smaller loss makes no straggler.
+DIVIDED = {  # The latencies that a verdict divides: its field for the total, and that for each cause's part.
+    "e2e": ("latency_ms", "cause_ms"),
+    "ttft": ("ttft_ms", "cause_ttft_ms"),
+    "max_gap": ("max_gap_ms", "cause_gap_ms"),
+}
 Basis = Literal["measured", "inferred"]
 
 

@@ -6,11 +6,11 @@ from typing import Any
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED
 from laggard.reports import batch, waterfall
 from laggard.reports.requests import describe_request, describe_trace
 from laggard.store import read, slow
 from laggard.store.database import Database
-from laggard.store.verdict_samples import COLUMNS
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ def slow_list(
         trace, verdict = traces.get((request.end_ns, request.id)), verdicts.get((request.end_ns, request.id))
         cause_ms = None
         if verdict and cause in verdict.causes:
-            cause_ms = getattr(verdict, COLUMNS[metric][1])[verdict.causes.index(cause)]
+            cause_ms = getattr(verdict, DIVIDED[metric][1])[verdict.causes.index(cause)]
         return describe_request(request, verdict) | {"kept": trace and trace.reason, "cause_ms": cause_ms}
 
     return {"requests": list(map(listed, requests))}

@@ -11,7 +11,15 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
-from laggard.records.verdicts import NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge, Culprit, culprit_name
+from laggard.records.verdicts import (
+    DIVIDED,
+    NOTICED_SHARE,
+    STRAGGLER_CAUSES,
+    UNEXPLAINED,
+    Charge,
+    Culprit,
+    culprit_name,
+)
 from laggard.reports.contrast import sets_apart
 from laggard.reports.without import Metric, led_to_queues, p99_without
 
@@ -20,11 +28,6 @@ Json = dict[str, Any]
 MIN_SHARE = 0.02
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a request is only one of a crowd.
 MAX_CULPRITS = 5
-_METRICS = {
-    "e2e": ("latency_ms", "cause_ms"),
-    "ttft": ("ttft_ms", "cause_ttft_ms"),
-    "max_gap": ("max_gap_ms", "cause_gap_ms"),
-}
 _NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 
 
@@ -33,7 +36,7 @@ def describe_tail(summary: Summary) -> Json:
     if not summary.verdicts:
         return {"causes": [], "stragglers": [], "tail": None}
     verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
-    every = {name: Metric(verdicts, weights, *fields) for name, fields in _METRICS.items()}
+    every = {name: Metric(verdicts, weights, *fields) for name, fields in DIVIDED.items()}
     metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
     in_any_tail = np.flatnonzero(np.any([metric.in_tail for metric in metrics.values()], axis=0))
     details = {n: json.loads(verdicts[n].detail) for n in in_any_tail}

@@ -12,11 +12,10 @@ from laggard.store import rollups, tail_series
 from laggard.store.database import Database
 from laggard.store.selection import in_rollups
 from laggard.store.tail_series import Bucket
-from laggard.store.verdict_samples import COLUMNS, Rows, thinned
+from laggard.store.verdict_samples import Rows, thinned
 
 Json = dict[str, Any]
 
-METRICS = tuple(COLUMNS)
 MIN_COLUMNS, MAX_COLUMNS = 30, 100
 ROWS_PER_COLUMN = 6
 MAX_BANDS = 28

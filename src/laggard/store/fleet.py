@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 from laggard.records.rows import TABLES
 from laggard.records.summary import THROTTLE_COUNTERS, TimeRange
-from laggard.records.throttle import REASONS
+from laggard.records.throttle import BITS
 from laggard.store import read
 from laggard.store.database import Database
 
-_BITS = {name: bit for bit, name in REASONS.items()}
 _OF_REPLICAS = "(empty({replicas:Array(String)}) OR replica IN {replicas:Array(String)})"
 _OF_GPUS = "(empty({uuids:Array(String)}) OR uuid IN {uuids:Array(String)})"
 
@@ -84,10 +83,10 @@ def lags(database: Database, scope: Scope, peers: Mapping[str, int]) -> list[Rea
 
 def gpus(database: Database, scope: Scope, uuids: Sequence[str]) -> list[Readings]:
     """By UUID, each bucket's worst reading. An idle GPU drops its clock and slows nobody, so that clock is left out."""
-    busy = f"bitAnd(ifNull(throttle_mask, 0), {_BITS['idle']}) = 0"
+    busy = f"bitAnd(ifNull(throttle_mask, 0), {BITS['idle']}) = 0"
     # A counter shows throttling that fell between two readings.
     rises = (
-        f"ifNull(max({name}_ns_total) > min({name}_ns_total), 0) * {_BITS.get(name) or _BITS[f'sw_{name}']}"
+        f"ifNull(max({name}_ns_total) > min({name}_ns_total), 0) * {BITS.get(name) or BITS[f'sw_{name}']}"
         for name in THROTTLE_COUNTERS
     )
     figures = {

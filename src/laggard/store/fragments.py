@@ -3,12 +3,12 @@
 from laggard.records.metrics import GPU_READINGS
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
-from laggard.records.throttle import REASONS
+from laggard.records.throttle import BITS
 from laggard.records.verdicts import NOTICED_SHARE, OWN, STRAGGLER_CAUSES
 
 GAP_MS = f"if(bin = 0, 0, 2 * pow({GAMMA}, bin) / ({GAMMA} + 1) / 1e6)"  # For a `bin` of `gap_bins`.
 BY_CAUSE = f"ARRAY JOIN arrayPushBack(causes, '{OWN}') AS cause, arrayPushBack(cause_ms, own_ms) AS ms"
-IDLE_BIT = next(bit for bit, name in REASONS.items() if name == "idle")
+IDLE_BIT = BITS["idle"]
 
 _EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))".format
 SHAPE_NAME = (  # As `shape_name` spells it.

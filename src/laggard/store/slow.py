@@ -5,10 +5,11 @@ from laggard.records.rows import Request, Step
 from laggard.records.selection import Selection
 from laggard.records.shapes import shape_of
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.selection import condition
-from laggard.store.verdict_samples import COLUMNS, STORED_DEPTH, Weighted
+from laggard.store.verdict_samples import STORED_DEPTH, Weighted
 
 ENOUGH_SAMPLED, MOST_SAMPLED = 100, 2000
 TYPICAL_WITHIN_NS = 1800 * 10**9
@@ -27,7 +28,7 @@ def most_delayed(
     database: Database, time: TimeRange, selection: Selection, outcome: str, metric: str, cause: str, limit: int
 ) -> list[Request]:
     """By what `cause` added to `metric`."""
-    ms = f"{COLUMNS[metric][1]}[indexOf(causes, {{cause:String}})]"
+    ms = f"{DIVIDED[metric][1]}[indexOf(causes, {{cause:String}})]"
     chosen, parameters = read.chosen("verdicts", time, selection)
     chosen += f" AND outcome = {{outcome:String}} AND {ms} > 0"
     parameters |= {"outcome": outcome, "cause": cause}

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from laggard.records.selection import Selection
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED
 from laggard.store import read, rollups
 from laggard.store.database import Database
-from laggard.store.verdict_samples import COLUMNS, Rows
+from laggard.store.verdict_samples import Rows
 
 
 class Bucket(NamedTuple):
@@ -27,7 +28,7 @@ class Slowest(NamedTuple):
 def requests_or_sample(time: TimeRange, selection: Selection, metric: str, verdicts: Rows) -> tuple[Rows, str]:
     """The rows to count, and the metric's column in them."""
     if verdicts.weight > 1:
-        return verdicts, COLUMNS[metric][0]
+        return verdicts, DIVIDED[metric][0]
     where, parameters = read.chosen("requests", time, selection)
     return Rows("requests", f"{where} AND outcome = 'completed'", parameters), f"{metric}_ms"
 
@@ -63,7 +64,7 @@ def _buckets(rows: list[Any], bucket_s: int) -> list[Bucket]:
 
 
 def slowest_by_cause(database: Database, rows: Rows, metric: str, bucket_s: int) -> list[Slowest]:
-    total, parts = COLUMNS[metric]
+    total, parts = DIVIDED[metric]
     source = f"FROM {rows.table} WHERE {rows.where} AND {total} IS NOT NULL"
     bucket = f"intDiv(end_ns, {bucket_s * 10**9:d})"
     p99s = f"SELECT {bucket} AS n, quantileExact(0.99)({total}) {source} GROUP BY n"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from laggard.records.rows import Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import SLOWEST, TimeRange
+from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.verdicts import slowest_verdicts
@@ -16,12 +17,7 @@ THINNED_FROM_ROWS = 300_000  # In the range, whatever the filters, which save no
 MIN_STORED_ROWS = 6000  # Fewer say too little of their slowest 1%.
 QUICK_THINNED_ROWS = 60_000
 STORED_DEPTH = 4  # `verdict_sample` holds one verdict in 2 to this power.
-COLUMNS = {  # For each metric, a verdict's total and each cause's part of it.
-    "e2e": ("latency_ms", "cause_ms"),
-    "ttft": ("ttft_ms", "cause_ttft_ms"),
-    "max_gap": ("max_gap_ms", "cause_gap_ms"),
-}
-_TOTALS = [total for total, _ in COLUMNS.values()]
+_TOTALS = [total for total, _ in DIVIDED.values()]
 _COMPLETED = "outcome = 'completed'"
 
 Weighted = list[tuple[Verdict, int]]

@@ -9,6 +9,7 @@ from laggard.collector.routes.parameters import Query, Question, choice, number,
 from laggard.records.latency import METRICS
 from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
+from laggard.records.verdicts import DIVIDED
 from laggard.reports import health, overview, stored, tail_timeline
 from laggard.store import read
 from laggard.store.database import Database
@@ -48,7 +49,7 @@ QUESTIONS: dict[str, Question] = {
     "latency": lambda database, query: overview.latency(database, *scope(query), _metrics(query)),
     "previous": lambda database, query: overview.previous(database, *scope(query), _metrics(query), time.time_ns()),
     "tail_timeline": lambda database, query: tail_timeline.tail_timeline(
-        database, *scope(query), choice(query, "metric", tail_timeline.METRICS, "e2e")
+        database, *scope(query), choice(query, "metric", DIVIDED, "e2e")
     ),
     "flows": lambda database, query: overview.flows(database, time_range(query)),
     "records": _records,

@@ -6,12 +6,11 @@ from laggard.collector.routes.parameters import Query, Question, choice, number,
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import OUTCOMES
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import DIVIDED, UNEXPLAINED
 from laggard.reports.fleet import describe_fleet
 from laggard.reports.slow import in_context, slow_list
 from laggard.store import slow
 from laggard.store.database import Database
-from laggard.store.verdict_samples import COLUMNS
 
 MAX_LIST = 1000
 
@@ -20,7 +19,7 @@ def _slow(database: Database, query: Query) -> Any:
     cause = choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
     # Such a cause adds nothing end to end.
     usual = "ttft" if cause in BY_NAME and BY_NAME[cause].spares_the_end else "e2e"
-    metric = choice(query, "metric", COLUMNS if cause else PER_REQUEST, usual)
+    metric = choice(query, "metric", DIVIDED if cause else PER_REQUEST, usual)
     outcome, limit = choice(query, "outcome", OUTCOMES, "completed"), number(query, "limit", MAX_LIST) or 50
     return slow_list(database, *scope(query), outcome, metric, cause, limit)
 

@@ -7,9 +7,9 @@ from laggard.dashboard import blame, charts, colours, page, state, tables
 from laggard.dashboard.overview_charts import tail_over_time
 from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records.latency import TITLES
+from laggard.records.verdicts import DIVIDED
 from laggard.units import duration
 
-METRICS = ("e2e", "ttft", "max_gap")
 TILES = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
 SAME_WITHIN = 0.05
 
@@ -20,7 +20,7 @@ def draw() -> None:
         page.no_requests()
         return
     _verdict(report)
-    if not (measured := {metric: TITLES[metric] for metric in METRICS if metric in report["latency_ms"]}):
+    if not (measured := {metric: TITLES[metric] for metric in DIVIDED if metric in report["latency_ms"]}):
         return
     left, right = st.columns((2, 1), gap="medium")
     with left:

@@ -9,9 +9,8 @@ from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.rows import MAX_LABEL_CHARS, OUTCOMES
-from laggard.records.verdicts import OWN, UNEXPLAINED
+from laggard.records.verdicts import DIVIDED, OWN, UNEXPLAINED
 
-WITH_CAUSES = ("e2e", "ttft", "max_gap")  # The figures that a verdict divides.
 CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}
 
 
@@ -51,7 +50,7 @@ def _ask_list() -> tuple[list[Json], str]:
         with left:
             cause = page.choose("Cause", "cause", CAUSES)
         with middle:
-            metrics = {name: TITLES[name] for name in (WITH_CAUSES if cause else (*WITH_CAUSES, *PHASES))}
+            metrics = {name: TITLES[name] for name in (DIVIDED if cause else (*DIVIDED, *PHASES))}
             usual = "ttft" if cause in BY_NAME and BY_NAME[cause].spares_the_end else "e2e"
             metric = page.choose("What it added to" if cause else "Slowest by", "metric", metrics, usual)
     requests: list[Json] = page.ask("slow", cause=cause, metric=metric or None, outcome=outcome)["requests"]

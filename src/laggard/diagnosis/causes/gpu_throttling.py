@@ -7,12 +7,11 @@ import numpy as np
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.causes.base import Cause, Claim
 from laggard.diagnosis.timeline import Timeline
-from laggard.records.throttle import REASONS
+from laggard.records.throttle import BITS
 
 BELOW = 0.92  # Of its peers' clock, or of its own usual one.
 BELOW_WHEN_CAPPED = 0.8  # At their power cap, sound GPUs settle on different clocks.
-_BIT = {name: bit for bit, name in REASONS.items()}
-_DISTRESS = _BIT["sw_thermal"] | _BIT["hw_thermal"] | _BIT["hw_slowdown"] | _BIT["power_brake"]
+_DISTRESS = BITS["sw_thermal"] | BITS["hw_thermal"] | BITS["hw_slowdown"] | BITS["power_brake"]
 
 
 def held_back(timeline: Timeline) -> dict[int, Array]:
@@ -23,7 +22,7 @@ def held_back(timeline: Timeline) -> dict[int, Array]:
         return {}
     masks = np.nan_to_num([samples.at("throttle_mask", middle) for samples in seen.values()]).astype(np.int64)
     clocks = np.array([samples.at("sm_clock_mhz", middle) for samples in seen.values()])
-    clocks[masks & _BIT["idle"] > 0] = np.nan  # An idle GPU drops its clock and slows nobody.
+    clocks[masks & BITS["idle"] > 0] = np.nan  # An idle GPU drops its clock and slows nobody.
     read = ~np.isnan(clocks)
     if not read.any():
         return {}
@@ -32,7 +31,7 @@ def held_back(timeline: Timeline) -> dict[int, Array]:
     peers = np.take_along_axis(ordered, (read.sum(axis=0) // 2)[None], axis=0)[0]
     tops = [np.nan_to_num(samples.column("max_sm_clock_mhz")).max() for samples in seen.values()]
     usual = max(np.quantile(clocks[read], 0.9), *tops)
-    all_capped = np.all(masks & _BIT["sw_power_cap"] > 0, axis=0)
+    all_capped = np.all(masks & BITS["sw_power_cap"] > 0, axis=0)
     slow = clocks < np.where(all_capped, BELOW_WHEN_CAPPED, BELOW) * peers
     slow |= (masks & _DISTRESS > 0) & (clocks < BELOW * usual)
     return dict(zip(seen, slow & (clocks == ordered[0]), strict=True))

@@ -10,11 +10,11 @@ from laggard.diagnosis.scene import Scene, median, stays_of
 from laggard.diagnosis.usual import MIN_REQUESTS
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
+from laggard.records.verdicts import WAIT_CAUSES
 
 ROOM = 0.5  # It held at most this share of what this replica was serving.
 ALIVE_WITHIN_NS = 30 * 10**9
 MIN_SHARE = 0.1  # Of the stretch. Any replica makes a newcomer wait for a step.
-WAITS = ("queueing", "kv_full")
 
 
 class _Peer:
@@ -44,7 +44,7 @@ def _finds(scene: Scene) -> Finder | None:
             peers.setdefault(kind, []).append(_Peer(requests, scene))
 
     def find(stretch: Stretch) -> Iterator[Found]:
-        waits = {name: stretch.parts[name] for name in WAITS if name in stretch.parts}
+        waits = {name: stretch.parts[name] for name in WAIT_CAUSES if name in stretch.parts}
         if sum(waits.values()) < MIN_SHARE * (stretch.end - stretch.start) or _kind(stretch.request) not in peers:
             return
         times = np.linspace(*stretch.waited, 9)
