@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from laggard.errors import LaggardError
-from laggard.records.wire import BATCH_MEDIA_TYPE
+from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
+from laggard.settings import Settings
 
 Json = dict[str, Any]
 
@@ -52,8 +53,9 @@ class Client:
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
         return self._call(urllib.request.Request(f"{self.url}/api/v1/{question}?{query}"))
 
-    def send(self, batch: bytes) -> Json:
-        headers = {"Content-Type": BATCH_MEDIA_TYPE}
+    def send(self, batch: bytes, again: bool = False) -> Json:
+        """`again` says that an earlier try may have been stored."""
+        headers = {"Content-Type": BATCH_MEDIA_TYPE} | ({AGAIN_HEADER: "1"} if again else {})
         answer = self._call(urllib.request.Request(f"{self.url}/api/v1/batches", batch, headers))
         if "stored" not in answer:
             raise self._stranger()
@@ -93,3 +95,7 @@ class Client:
 
     def _stranger(self, detail: str = "") -> Unavailable:
         return Unavailable(f"what answers at {self.url} is not a Laggard collector{detail}; check the URL and port")
+
+
+def client_for(settings: Settings, timeout_s: float = 120) -> Client:
+    return Client(settings.collector_url, timeout_s)

@@ -22,6 +22,7 @@ from laggard.objectives import parse_objective
 from laggard.receivers import parse_receiver, parse_secret
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.wire import SECRET_HEADERS
+from laggard.retention import parse_retention
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
@@ -37,7 +38,7 @@ def _setting(default: Any, about: str, limits: tuple[float, float] | None = None
 @dataclass(frozen=True)
 class Settings:
     data: str = _setting("", "Folder for the store and the spool (default: ~/.local/share/laggard)")
-    host: str = _setting("127.0.0.1", "Address to listen on. There is no login, so keep it private")
+    host: str = _setting("127.0.0.1", "Address to listen on. Beyond loopback it needs tokens")
     port: int = _setting(4318, "Port of OTLP over HTTP, the collector's API, /healthz and /metrics", (1, 65535))
     grpc_port: int = _setting(4317, "Port of OTLP over gRPC", (1, 65535))
     dashboard_port: int = _setting(8501, "Port of the dashboard", (1, 65535))
@@ -45,6 +46,21 @@ class Settings:
     clickhouse: str = _setting(
         "", "A ClickHouse server, http(s)://user:password@host:8123/database (default: embedded)"
     )
+    cluster: str = _setting("", "On that server: the cluster to make replicated and distributed tables on")
+    evaluate: bool = _setting(
+        False, "With --clickhouse: be the one collector that joins sources, stores verdicts and sends alerts"
+    )
+    retention: dict[str, Any] = field(default_factory=dict, metadata={"about": "Days to keep, by table"})
+    store_gb: float = _setting(20.0, "Disk for the embedded store; past it the oldest detail goes first", (0.01, 1e6))
+    store_memory_mb: float = _setting(2048.0, "Memory for the embedded store", (256, 1e7))
+    write_token: str = _setting("", "Token for sending records")
+    read_token: str = _setting("", "Token for reading, and the dashboard's password")
+    write_token_file: str = _setting("", "File that holds the token for sending records")
+    read_token_file: str = _setting("", "File that holds the token for reading")
+    allow_anonymous: bool = _setting(False, "Listen beyond loopback without tokens")
+    tls_cert: str = _setting("", "PEM file of the certificate chain to serve TLS with")
+    tls_key: str = _setting("", "PEM file of its private key")
+    tls_ca: str = _setting("", "PEM file of the authority that signed the collector's certificate")
     collector: str = _setting("", "URL of the collector to use (default: the local one)")
     socket: str = _setting("", "The agent's Unix socket (default: agent.sock in the data folder)")
     replica: str = _setting("", "Name of this engine in reports (default: the host's name)")
@@ -58,6 +74,7 @@ class Settings:
     scrape_hz: float = _setting(1.0, "Scrapes of each a second", (0.01, 10))
     sample_collectives: bool = _setting(False, "For `run`: time one collective a step on the GPU. Untried on real GPUs")
     gpu_hz: float = _setting(10.0, "GPU readings a second; 0 turns them off", (0, 100))
+    own_gpus: bool = _setting(False, "Report only the GPUs of the engines that this agent records")
     host_hz: float = _setting(10.0, "Readings of each engine process a second; 0 turns them off", (0, 100))
     trace_sample: float = _setting(0.01, "Share of ordinary requests whose trace is kept", (0, 1))
     trace_kb_per_s: float = _setting(256.0, "Budget for kept traces; up to a minute of it can be saved up", (0, 1e6))
@@ -194,6 +211,8 @@ def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] |
             raise LaggardError(f'{where} is not a list of up to {most} texts; write {name} = ["{example}"]')
         for each in value:
             check(each, where_is(each) if where_is else where)
+    elif name == "retention":
+        parse_retention(value, where)
     elif name == "flow":
         parse_flow_rules(value, where)
     elif type(value) is not kind:

@@ -14,6 +14,7 @@ import psutil
 
 from laggard import codec
 from laggard.agent.clock import Clock
+from laggard.agent.devices import Devices
 from laggard.agent.export import Exporter
 from laggard.agent.host import ProcessProbe
 from laggard.agent.join import Join, Source
@@ -22,9 +23,8 @@ from laggard.agent.rivals import Rivals
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
 from laggard.agent.traces import TracePicker
-from laggard.client import Client
+from laggard.client import client_for
 from laggard.folders import RECORDING_OFF, locked
-from laggard.gpu_probes import GpuMonitor
 from laggard.records.rows import PROXY, AgentStatus, Drop, Process, Records
 from laggard.settings import Settings
 from laggard.spool import Spool
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def run_agent(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     with locked(settings.data_dir, "agent"):
         agent = Agent(settings)
-        log.info("listening on %s, shipping to %s", settings.socket_path, Client(settings.collector_url).url)
+        log.info("listening on %s, shipping to %s", settings.socket_path, client_for(settings).url)
         ready()
         agent.run(stop)
 
@@ -56,8 +56,8 @@ class Agent:
         self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._spool = Spool(settings.data_dir / "spool", int(settings.spool_mb * 1e6))
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
-        self._shipper = Shipper(self._spool, Client(settings.collector_url, timeout_s=30))
-        self._gpus = GpuMonitor(host=self._host, clock=self._clock.now_ns, hz=settings.gpu_hz or 1)
+        self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30))
+        self._gpus = Devices(settings, self._host, self._clock.now_ns)
         self._scraper = Scraper(
             settings.scrape, settings.scrape_hz, settings.replica_name, self._host, self._clock.now_ns
         )
@@ -66,8 +66,7 @@ class Agent:
         self._heartbeats = 0
 
     def run(self, stop: threading.Event) -> None:
-        if self._settings.gpu_hz:
-            self._gpus.start()
+        self._gpus.start()
         self._scraper.start()
         self._exporter.start()
         now = self._clock.monotonic_ns
@@ -135,7 +134,7 @@ class Agent:
         join.settle(everything=last)
         if repeat:
             join.forget_unclaimed()
-        samples, events = self._gpus.drain()
+        samples, events = self._gpus.drain([source.process for source in join.sources])
         join.records.gpus += samples
         join.records.gpu_events += events
         self._scraper.drain_into(join.records, samples)
@@ -157,14 +156,12 @@ class Agent:
         """Adds what a process cannot say of itself."""
         process, probe = source.process, self._probe(source)
         process.started_ns = probe.started_ns if probe else process.started_ns
-        gpu = self._gpus.parent_of(process.gpu)
-        if not gpu and process.rank is not None and process.pid and not process.recording:
-            gpu = self._gpus.gpu_of_pid(process.pid)
+        gpu = self._gpus.gpu_of(process)
         source.changed |= gpu != process.gpu
         process.gpu = gpu
 
     def _unseen(self) -> list[str]:
-        unseen = self._scraper.not_visible(self._gpus.not_visible() if self._settings.gpu_hz else [])
+        unseen = self._scraper.not_visible(self._gpus.not_visible())
         unseen += self._exporter.not_visible()
         if any(not self._probe(source) and not source.process.recording for source in self._join.sources):
             unseen.append("Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true.")

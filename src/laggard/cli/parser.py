@@ -9,13 +9,17 @@ from laggard.cli.compare_flags import add_compare_flags, add_whatif_flags
 from laggard.errors import LaggardError
 from laggard.settings import FIELDS, Settings, load_settings
 
-_COLLECTOR = ("data", "host", "port", "grpc_port", "clickhouse", "slo", "webhook", "dashboard_url")
-_AGENT = ("socket", "replica", "tenant_header", "gpu_hz", "scrape")
+_CREDENTIALS = ("write_token_file", "read_token_file", "tls_ca")
+_LISTEN = ("host", "allow_anonymous", "tls_cert", "tls_key")
+_STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb")
+_COLLECTOR = ("data", "port", "grpc_port", *_LISTEN, *_CREDENTIALS, *_STORE, "slo", "webhook", "dashboard_url")
+_AGENT = ("socket", "replica", "tenant_header", "gpu_hz", "own_gpus", "scrape", "spool_mb")
 _PROXY = ("upstream", "proxy_port", "route_header")
 _UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
-_FIND_COLLECTOR = ("collector", "port")
+_FIND_COLLECTOR = ("collector", "port", *_CREDENTIALS)
 _METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME", "slo": "OBJECTIVE"}
 _METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape", "webhook"), "URL")
+_METAVARS |= dict.fromkeys(("tls_cert", "tls_key", "tls_ca"), "FILE") | {"cluster": "NAME"}
 _FILES = "files or recording folders of one run, - for standard input"
 _SOURCES = f"{_FILES}, or a collector's URL (default: the local collector)"
 
@@ -61,6 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
             metavar = _METAVARS.get(setting, setting.rpartition("_")[2].upper())
             if field.default_factory is list:
                 sub.add_argument(flag, action="append", metavar=metavar, help=f"{about} (repeatable)")
+            elif field.type is bool:
+                sub.add_argument(flag, action="store_const", const=True, help=about)
             else:
                 about += f" (default: {field.default})" if field.default else ""
                 sub.add_argument(flag, type=type(field.default), metavar=metavar, help=about)
@@ -109,7 +115,7 @@ def build_parser() -> argparse.ArgumentParser:
         "dashboard",
         "parts:dashboard",
         "The dashboard alone, on a collector or on files",
-        "host",
+        *_LISTEN,
         "dashboard_port",
         *_FIND_COLLECTOR,
     )
@@ -129,6 +135,12 @@ def build_parser() -> argparse.ArgumentParser:
     switch.add_argument("state", nargs="?", choices=("on", "off"), help="Without it, say how it stands")
 
     command("agent", "parts:agent", "The sidecar alone", "data", *_FIND_COLLECTOR, *_AGENT)
-    command("proxy", "parts:proxy", "The timing proxy alone", "data", "host", *_PROXY, *_FIND_COLLECTOR, *_AGENT)
-    command("collector", "parts:collector", "The collector and its store alone", *_COLLECTOR, "dashboard_port")
+    about = "The timing proxy alone"
+    command("proxy", "parts:proxy", about, "data", "host", "allow_anonymous", *_PROXY, *_FIND_COLLECTOR, *_AGENT)
+    about = "The collector and its store alone"
+    command("collector", "parts:collector", about, *_COLLECTOR, "evaluate", "dashboard_port")
+    about = "Copy the embedded store to a ClickHouse server"
+    command("move", "move:move", about, "data", "clickhouse", "cluster", "store_memory_mb")
+    about = "Write the recorder to a folder, for the PYTHONPATH of an engine in another container"
+    command("recorder", "hand_over:recorder", about).add_argument("folder", metavar="DIR")
     return parser

@@ -70,7 +70,7 @@ class Inbox:
             drops = Records(drops=[Drop(time.time_ns(), "otlp", rejected)])
             write_batch(self._database, Batch("otlp", 0, drops, imported=True))
 
-    def take_batch(self, batch: Batch) -> dict[str, int]:
+    def take_batch(self, batch: Batch, again: bool = False) -> dict[str, int]:
         """An agent's requests go straight to their table while the recorder is the only source."""
         records, now_ns = batch.records, self._now_ns()
         if batch.imported:

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter
 from laggard import codec
 from laggard.collector.inbox import Inbox
 from laggard.records.rows import Drop
-from laggard.records.wire import BATCH_MEDIA_TYPE
+from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
 
 MAX_WAITING = 16
 
@@ -38,19 +38,20 @@ class Ingest:
         self._waiting += 1
         try:
             data = await request.read()
-            return web.json_response(await asyncio.wrap_future(self._thread.submit(self._store, data)))
+            stored = self._thread.submit(self._store, data, AGAIN_HEADER in request.headers)
+            return web.json_response(await asyncio.wrap_future(stored))
         finally:
             self._waiting -= 1
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _store(self, data: bytes) -> dict[str, Any]:
+    def _store(self, data: bytes, again: bool) -> dict[str, Any]:
         batch = codec.unpack(data)
         if batch.rejected:
             log.warning("left out %d rows of a batch, the first for: %s", len(batch.rejected), batch.rejected[0])
             batch.records.drops.append(Drop(time.time_ns(), "collector", len(batch.rejected)))
-        stored = self._inbox.take_batch(batch)
+        stored = self._inbox.take_batch(batch, again)
         self._rejected.inc(len(batch.rejected))
         for table, rows in stored.items():
             self._rows.labels(table).inc(rows)

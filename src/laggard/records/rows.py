@@ -294,6 +294,7 @@ class Drop:
     stage: str
     count: int
     source: str = ""
+    requests: int | None = None  # How many of them were finished requests.
 
 
 @dataclass(slots=True)

@@ -16,14 +16,16 @@ from laggard.records.shapes import shape_of
 from laggard.store.database import Database
 from laggard.store.read import within
 
+# Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
+WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")
 _ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string(), Text: pa.string()}
 
 
 def write_batch(database: Database, batch: Batch) -> dict[str, int]:
     """Returns the rows stored by table. If it raises, the same batch can be sent again."""
     stored = {}
-    # Requests go last, so that whoever sees one can also see its evidence.
-    for name, rows in reversed(list(batch.records.tables())):
+    for name in WRITE_ORDER:
+        rows = getattr(batch.records, name)
         token = f"{batch.sender}/{batch.number}"
         if rows and batch.imported:
             rows = _not_yet_stored(database, name, rows)
