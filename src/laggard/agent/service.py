@@ -46,8 +46,8 @@ def run_agent(settings: Settings, stop: threading.Event, ready: Callable[[], Non
 
 
 class Agent:
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._clock, self._host = settings, Clock(), socket.gethostname()
+    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
+        self._settings, self._clock, self._host = settings, clock or Clock(), socket.gethostname()
         self._sender = os.urandom(8).hex()
         self._off_file = settings.data_dir / RECORDING_OFF
         self._on = not self._off_file.exists()
