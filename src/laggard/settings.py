@@ -68,6 +68,7 @@ class Settings:
     route_header: str = _setting("", "For the proxy: request header that names the route (default: the path)")
     upstream: str = _setting("", "URL of an engine or API to put the timing proxy in front of")
     proxy_port: int = _setting(8318, "Port of that proxy", (1, 65535))
+    drain_s: float = _setting(25.0, "Seconds that the proxy gives calls in flight when it is told to stop", (0, 3600))
     scrape: list[str] = field(
         default_factory=list, metadata={"about": "URLs of an engine's or dcgm-exporter's metrics"}
     )

@@ -284,6 +284,7 @@ class AgentStatus:
     running: int = 0
     spool_bytes: int = 0
     not_visible: list[str] = field(default_factory=list)
+    host: str = ""  # The agents of an engine on several hosts share one name.
 
 
 @dataclass(slots=True)
@@ -384,6 +385,6 @@ TABLES = {
     "gpus": Table(GpuSample, "t_ns", ("uuid",)),
     "gpu_events": Table(GpuEvent, "t_ns", ("uuid", "kind")),
     "processes": Table(Process, "t_ns", ("replica", "process", "pid")),
-    "agents": Table(AgentStatus, "t_ns", ("agent",)),
+    "agents": Table(AgentStatus, "t_ns", ("agent", "host")),
     "drops": Table(Drop, "t_ns", ("stage", "source")),
 }

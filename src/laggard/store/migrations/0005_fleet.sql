@@ -1,4 +1,5 @@
 ALTER TABLE drops ADD COLUMN IF NOT EXISTS requests Nullable(Int64) CODEC(T64, ZSTD(1)) AFTER source;
+ALTER TABLE agents ADD COLUMN IF NOT EXISTS host LowCardinality(String) AFTER not_visible;
 
 -- `batch` names an entry for good, and `sources` says whose requests it holds.
 ALTER TABLE inbox ADD COLUMN IF NOT EXISTS batch String CODEC(ZSTD(1)) AFTER payload;
