@@ -12,6 +12,7 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from laggard.errors import LaggardError
+from laggard.store.embedded import DEFAULT_CAPS, Caps, connect_embedded
 
 DEFAULT_DATABASE = "laggard"
 _INSERT_SETTINGS = {"async_insert": 0, "deduplicate_blocks_in_dependent_materialized_views": 1}
@@ -30,8 +31,8 @@ class Database:
         self._clients: list[Client] = []
 
     @classmethod
-    def embedded(cls, folder: Path) -> "Database":
-        connect = partial(clickhouse_connect.get_client, interface="chdb", path=str(folder))
+    def embedded(cls, folder: Path, caps: Caps = DEFAULT_CAPS) -> "Database":
+        connect = partial(connect_embedded, folder, caps)
         return cls(connect, DEFAULT_DATABASE, f"embedded ClickHouse in {folder}")
 
     @classmethod
