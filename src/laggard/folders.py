@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from laggard.errors import LaggardError
@@ -28,8 +28,9 @@ def locked(folder: Path, part: str) -> Iterator[None]:
                 f"the data folder {folder} is locked by another {part} (pid {file.read(20).strip() or 'unknown'}); "
                 "stop it, or give another --data folder"
             ) from None
-        file.truncate(0)
-        print(os.getpid(), file=file, flush=True)
+        with suppress(OSError):  # A full disk must not keep a part from starting.
+            file.truncate(0)
+            os.write(file.fileno(), b"%d\n" % os.getpid())
         yield
 
 

@@ -1,7 +1,7 @@
 """Turns the events of several processes into rows. It does no I/O."""
 
 import heapq
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 from laggard.agent.assemble import OpenRequest, assemble
 from laggard.agent.clock import Clock
 from laggard.agent.sequences import Sequences
+from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.codec import checked
 from laggard.records import wire
+from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
 
 STEP_WAIT_NS = 500_000_000  # For its ranks.
@@ -19,6 +21,7 @@ REQUEST_WAIT_NS = 750_000_000  # For its steps.
 FINISH_WAIT_NS = 5_000_000_000  # For the scheduler to say that it is done with a request.
 MAX_OPEN = 20_000
 MAX_RUNNING_ROWS = 1000
+MAX_NAME_CHARS = 32
 
 
 @dataclass(eq=False)
@@ -27,6 +30,7 @@ class Source:
 
     process: Process
     changed: bool = False
+    recorder: str = ""  # As its `Tally` names it.
     open: dict[int, OpenRequest] = field(default_factory=dict)
 
 
@@ -36,10 +40,14 @@ class _Ended:
     process: Process
     request: OpenRequest
     event: wire.Ended
+    recorder: str
 
 
 class Join:
-    def __init__(self, clock: Clock, traces: TracePicker, labels: dict[str, str]) -> None:
+    def __init__(
+        self, clock: Clock, traces: TracePicker, labels: dict[str, str], tallies: Tallies | None = None
+    ) -> None:
+        self._tallies = tallies or Tallies({})
         self._clock, self._traces, self._labels = clock, traces, labels
         self._replicas: defaultdict[str, Sequences] = defaultdict(Sequences)
         self._steps: deque[tuple[int, str, wire.Stepped]] = deque()
@@ -47,7 +55,7 @@ class Join:
         self.sources: set[Source] = set()
         self.departed: list[Source] = []  # Gone before a heartbeat could describe them.
         self.records = Records()
-        self.drops: Counter[tuple[str, str]] = Counter()  # By stage and source.
+        self.losses = Losses()
         self._handlers: dict[type[Any], Callable[[Source, Any], None]] = {
             wire.Hello: self._hello,
             wire.Opened: self._opened,
@@ -58,6 +66,7 @@ class Join:
             wire.RankStepped: self._rank,
             wire.Paused: self._pause,
             wire.Dropped: self._dropped,
+            wire.Tally: self._tally,
             wire.Sampled: self._sample,
         }
 
@@ -67,6 +76,7 @@ class Join:
     def closed(self, source: Source) -> None:
         """The process is gone, and its open requests with it."""
         self.sources.discard(source)
+        source.recorder = ""  # It never said that these ended.
         if source.changed:
             self.departed.append(source)
         reason = "proxy exited" if source.process.process == PROXY else "engine exited"
@@ -74,6 +84,15 @@ class Join:
             no_more = wire.Chunks(request.opened.key, -1, (), ())
             now = self._clock.monotonic_ns()
             self._end(source, wire.Ended(request.opened, no_more, now, "failed", reason))
+
+    def unreadable(self, source: Source, events: int, ends: int = 0) -> None:
+        self.losses.add("unreadable", source.process.process, events, ends)
+        if ends:
+            self._tallies.ended(source.recorder, ends)
+
+    def tallies(self) -> dict[str, int]:
+        """By recorder: its requests that are in `records` or `losses`, now or earlier."""
+        return self._tallies.settled(each.recorder for each in self._ended)
 
     def switched_off(self) -> None:
         """No step will come to show the hole that begins now."""
@@ -118,7 +137,7 @@ class Join:
         try:
             action(value)
         except (ValueError, OverflowError):
-            self.drops["unreadable", ""] += 1
+            self.losses.add("unreadable", "", 1, isinstance(value, _Ended))
 
     def _is_ready(self, ended: _Ended, waited_ns: int) -> bool:
         replica, linked = self._replicas[ended.process.replica], ended.request.opened.engine_ids
@@ -135,14 +154,17 @@ class Join:
         for name in () if ended.process.process == PROXY else ended.request.sequences:
             replica.by_id.pop(name, None)
         row.labels = self._labels
-        self.records.requests.append(row)
         if self._traces.keep(row, trace, now):
             self.records.traces.append(trace)
+        self.records.requests.append(row)
 
     def _hello(self, source: Source, event: wire.Hello) -> None:
         known = {name: getattr(source.process, name) for name in ("t_ns", "replica", "host", "pid", "started_ns")}
         told = {name: value for name, value in event.facts.items() if value != ""}
         source.process = checked(Process, {"process": "engine", **known, **told})
+        if event.version > wire.VERSION:
+            newer = f"A recorder speaks format {event.version}, newer than its agent's, so records may be dropped."
+            source.process.not_visible.append(f"{newer} Upgrade the agent.")
         source.changed = True
         self.sources.add(source)
 
@@ -160,7 +182,8 @@ class Join:
         request = source.open.pop(event.opened.key, None) or OpenRequest(event.opened)
         request.opened = event.opened
         request.add(event.chunks)
-        self._ended.append(_Ended(self._clock.monotonic_ns(), source.process, request, event))
+        self._ended.append(_Ended(self._clock.monotonic_ns(), source.process, request, event, source.recorder))
+        self._tallies.ended(source.recorder)
 
     def _step(self, source: Source, event: wire.Stepped) -> None:
         epoch, offset, joins = self._clock.epoch, self._clock.offset_ns, event.joins
@@ -201,11 +224,24 @@ class Join:
         self.records.pauses.append(moved)
 
     def _dropped(self, source: Source, event: wire.Dropped) -> None:
-        self.drops["recorder", source.process.process] += event.events
+        self.losses.add("recorder", source.process.process, _count(event.events))
         if event.with_ends:
             source.open.clear()  # Those that do end still get a row.
+
+    def _tally(self, source: Source, event: wire.Tally) -> None:
+        if len(event.recorder) > MAX_NAME_CHARS:
+            raise ValueError("not a recorder's name")
+        _count(event.requests)
+        source.recorder = event.recorder
+        self.losses.add("recorder", source.process.process, 0, self._tallies.missed(event))
 
     def _sample(self, _source: Source, event: wire.Sampled) -> None:
         if event.table not in ("host", "gpus", "gpu_events"):
             raise ValueError("not a table of samples")
         getattr(self.records, event.table).append(checked(TABLES[event.table].row, event.row))
+
+
+def _count(number: int) -> int:
+    if not 0 <= number < 2**53:
+        raise ValueError("not a count")
+    return number

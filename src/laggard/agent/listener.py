@@ -4,7 +4,7 @@ import contextlib
 import selectors
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class _Connection:
     received: int = 0
     settled: int = 0  # Received a heartbeat ago, so out of the join by the next.
     safe: int = 0
+    safe_requests: int = 0
 
 
 class Listener:
@@ -53,11 +54,12 @@ class Listener:
                 self._read(key.data)
         return bool(ready)
 
-    def acknowledge(self, everything: bool = False) -> None:
+    def acknowledge(self, tallies: Mapping[str, int], everything: bool = False) -> None:
         """Call it after each batch is spooled."""
         for connection in self._connections:
             connection.safe = connection.received if everything else connection.settled
             connection.settled = connection.received
+            connection.safe_requests = tallies.get(connection.source.recorder, 0)
             self._reply(connection)
 
     def close(self) -> None:
@@ -97,14 +99,14 @@ class Listener:
                 self._take_line(connection, line)
             connection.skipping = False
         if len(connection.buffer) > wire.MAX_LINE_BYTES:
-            self._count_unreadable(connection, not connection.skipping)
+            self._join.unreadable(connection.source, not connection.skipping)
             connection.buffer, connection.skipping = bytearray(), True
 
     def _take_line(self, connection: _Connection, line: bytearray) -> None:
         try:
             events = _decode_line(line)
         except (ValueError, RecursionError):
-            self._count_unreadable(connection, 1)
+            self._join.unreadable(connection.source, 1)
             return
         for kind, fields in events:
             try:
@@ -117,22 +119,20 @@ class Listener:
                 self._join.take(connection.source, event)
                 if kind == "hello":
                     self._reply(connection)
-                else:
+                elif kind != "tally":
                     connection.received += event.events if kind == "dropped" else 1
             except (KeyError, ValueError, OverflowError, RecursionError):
                 connection.received += 1
-                self._count_unreadable(connection, 1)
-
-    def _count_unreadable(self, connection: _Connection, count: int) -> None:
-        self._join.drops["unreadable", connection.source.process.process] += count
+                self._join.unreadable(connection.source, 1, kind == "end")
 
     def _reply(self, connection: _Connection) -> None:
         # A frozen process reads nothing; it will get a later reply.
+        reply = wire.Reply(self._switch(None), connection.safe, connection.safe_requests)
         with contextlib.suppress(OSError):
-            connection.socket.send(msgspec.json.encode(wire.Reply(self._switch(None), connection.safe)) + b"\n")
+            connection.socket.send(msgspec.json.encode(reply) + b"\n")
 
     def _closed(self, connection: _Connection) -> None:
-        self._count_unreadable(connection, bool(connection.buffer) and not connection.skipping)
+        self._join.unreadable(connection.source, bool(connection.buffer) and not connection.skipping)
         self._selector.unregister(connection.socket)
         connection.socket.close()
         self._connections.discard(connection)

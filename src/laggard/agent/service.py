@@ -2,17 +2,14 @@
 
 import contextlib
 import logging
-import os
 import socket
 import threading
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import psutil
 
-from laggard import codec
 from laggard.agent.clock import Clock
 from laggard.agent.devices import Devices
 from laggard.agent.export import Exporter
@@ -22,10 +19,12 @@ from laggard.agent.listener import Listener
 from laggard.agent.rivals import Rivals
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
+from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.client import client_for
 from laggard.folders import RECORDING_OFF, locked
-from laggard.records.rows import PROXY, AgentStatus, Drop, Process, Records
+from laggard.records.losses import Losses
+from laggard.records.rows import PROXY, AgentStatus, Process, Records
 from laggard.settings import Settings
 from laggard.spool import Spool
 
@@ -48,13 +47,12 @@ def run_agent(settings: Settings, stop: threading.Event, ready: Callable[[], Non
 class Agent:
     def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
         self._settings, self._clock, self._host = settings, clock or Clock(), socket.gethostname()
-        self._sender = os.urandom(8).hex()
         self._off_file = settings.data_dir / RECORDING_OFF
         self._on = not self._off_file.exists()
         self._traces = TracePicker(settings.trace_sample, settings.trace_kb_per_s)
-        self._join = Join(self._clock, self._traces, settings.labels)
-        self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._spool = Spool(settings.data_dir / "spool", int(settings.spool_mb * 1e6))
+        self._join = Join(self._clock, self._traces, settings.labels, Tallies(self._spool.tallies))
+        self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
         self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30))
         self._gpus = Devices(settings, self._host, self._clock.now_ns)
@@ -64,6 +62,8 @@ class Agent:
         self._exporter = Exporter(settings.collector_url)
         self._rivals = Rivals()
         self._heartbeats = 0
+        for line in self._spool.not_visible():
+            log.warning("%s", line)
 
     def run(self, stop: threading.Event) -> None:
         self._gpus.start()
@@ -138,6 +138,7 @@ class Agent:
         join.records.gpus += samples
         join.records.gpu_events += events
         self._scraper.drain_into(join.records, samples)
+        self._gpus.drop_others(join.records)
         now = self._clock.monotonic_ns()
         t_ns = now + self._clock.offset_ns
         for source in (*join.sources, *join.departed):
@@ -148,9 +149,9 @@ class Agent:
         join.departed.clear()
         running, join.records.running = join.running(now)
         status = AgentStatus(t_ns, self._settings.replica_name, self._on, running, self._spool.bytes, self._unseen())
-        join.records.agents.append(status)
+        join.records.agents.append(replace(status, host=self._host))
         self._spool_batch()
-        self._listener.acknowledge(everything=last)
+        self._listener.acknowledge(self._spool.tallies, everything=last)
 
     def _complete(self, source: Source) -> None:
         """Adds what a process cannot say of itself."""
@@ -162,24 +163,22 @@ class Agent:
 
     def _unseen(self) -> list[str]:
         unseen = self._scraper.not_visible(self._gpus.not_visible())
-        unseen += self._exporter.not_visible()
+        unseen += self._exporter.not_visible() + self._spool.not_visible()
         if any(not self._probe(source) and not source.process.recording for source in self._join.sources):
             unseen.append("Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true.")
         return unseen
 
     def _spool_batch(self) -> None:
         records, self._join.records = self._join.records, Records()
-        drops, self._join.drops = self._join.drops, Counter()
-        drops["traces", ""], self._traces.over_budget = self._traces.over_budget, 0
-        drops["gpu_probes", ""] += self._gpus.take_dropped()
-        drops["scrapes", ""] += self._scraper.take_dropped()
+        losses, self._join.losses = self._join.losses, Losses()
+        losses.add("traces", "", self._traces.over_budget)
+        self._traces.over_budget = 0
+        losses.add("gpu_probes", "", self._gpus.take_dropped())
+        losses.add("scrapes", "", self._scraper.take_dropped())
         self._exporter.take(records)
-        drops["otlp_out", ""] += self._exporter.take_dropped()
-        drops["collector", "agent"] += self._shipper.take_refused()
+        losses.add("otlp_out", "", self._exporter.take_dropped())
         now_ns = self._clock.now_ns()
-        records.drops = [Drop(now_ns, stage, count, source) for (stage, source), count in drops.items() if count]
-        if not records:
-            return
-        data = codec.pack(codec.Batch(self._sender, self._spool.next_number, records))
-        self._join.drops["spool", ""] += self._spool.add(data, len(records))
-        self._shipper.wake()
+        records.drops = losses.rows(now_ns)
+        if records:
+            self._spool.add(records, self._join.tallies(), now_ns)
+            self._shipper.wake()

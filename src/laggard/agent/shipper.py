@@ -2,13 +2,14 @@
 
 import logging
 import threading
-from collections import deque
 
-from laggard.client import Client, Refused, Unavailable
+from laggard.client import Client, Refused
+from laggard.errors import LaggardError
 from laggard.spool import Entry, Spool
 
 RETRY_S = 0.5
 MAX_RETRY_S = 2.0
+LAST_TRIES = 2
 QUIET_TRIES = 10  # A collector that starts beside the agent needs a moment.
 
 log = logging.getLogger(__name__)
@@ -19,15 +20,12 @@ class Shipper:
         self._spool, self._client = spool, client
         self._wake = threading.Event()
         self._stopping = False
-        self._refused: deque[int] = deque()
+        self._in_doubt = True  # Whether the oldest batch may have been stored, perhaps by an earlier agent.
         self._thread = threading.Thread(target=self._run, name="shipper", daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
         self._wake.set()
-
-    def take_refused(self) -> int:
-        return sum(self._refused.popleft() for _ in range(len(self._refused)))
 
     def stop(self, timeout_s: float) -> bool:
         """Whether the spool was emptied in time. What is left goes out at the next start."""
@@ -37,35 +35,37 @@ class Shipper:
         return self._spool.oldest() is None
 
     def _run(self) -> None:
-        failures = 0
+        failures = last_tries = 0
         while True:
             self._wake.clear()
-            stopping, entry = self._stopping, self._spool.oldest()
-            if entry is None and stopping:
+            stopping, oldest = self._stopping, self._spool.oldest()
+            if oldest is None and stopping:
                 return
-            if entry is None:
+            if oldest is None:
                 self._wake.wait()
                 continue
             try:
-                self._ship(entry)
-            except Unavailable as error:
-                if stopping:
+                self._ship(*oldest)
+            except LaggardError as error:
+                # A pod's spool goes with it, and behind a load balancer the next try may reach another collector.
+                if (last_tries := last_tries + stopping) > LAST_TRIES:
                     return
                 failures += 1
                 if failures == QUIET_TRIES:
                     log.warning("keeping batches in the spool: %s", error)
-                self._wake.wait(RETRY_S if failures < QUIET_TRIES else MAX_RETRY_S)
+                self._wake.wait(RETRY_S if failures < QUIET_TRIES or stopping else MAX_RETRY_S)
             else:
                 if failures >= QUIET_TRIES:
                     log.warning("the collector takes batches again")
                 failures = 0
 
-    def _ship(self, entry: Entry) -> None:
+    def _ship(self, entry: Entry, batch: bytes) -> None:
+        again, self._in_doubt = self._in_doubt, True
         try:
-            self._client.send(entry.path.read_bytes())
-            self._spool.remove(entry)
-        except (Refused, OSError) as error:
+            self._client.send(batch, again)
+            self._spool.shipped(entry)
+        except Refused as error:
             # One bad batch must not hold up those behind it.
-            if self._spool.remove(entry):
-                log.warning("dropped batch %d with %d rows: %s", entry.number, entry.rows, error)
-                self._refused.append(entry.rows)
+            log.warning("dropped batch %d: %s", entry.number, error)
+            self._spool.refused(entry)
+        self._in_doubt = False

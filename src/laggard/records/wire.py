@@ -128,6 +128,14 @@ class Dropped(NamedTuple):
     with_ends: bool = False  # Some were `Ended`, so requests that seem open may not be.
 
 
+class Tally(NamedTuple):
+    """First on a connection, and again after a finished request was dropped."""
+
+    recorder: str  # Its own name, for as long as its process lives.
+    requests: int  # Finished ones that it has sent or dropped until now, on any connection.
+    safe: int  # The last `Reply.requests` that it heard.
+
+
 class Sampled(NamedTuple):
     """A recorded host or GPU sample, played back. Its time is the epoch's."""
 
@@ -146,6 +154,7 @@ class Reply(NamedTuple):
 
     on: bool
     safe: int  # Events of this connection that have reached the spool, with those that `Dropped` stood for.
+    requests: int = 0  # Of its `Tally`: those that the spool holds, or counts as dropped.
 
 
 EVENTS: dict[str, type[Any]] = {
@@ -158,6 +167,7 @@ EVENTS: dict[str, type[Any]] = {
     "rank": RankStepped,
     "pause": Paused,
     "dropped": Dropped,
+    "tally": Tally,
     "sample": Sampled,
     "switch": Switch,
 }

@@ -52,11 +52,16 @@ class Channel:
         self._told_facts: dict[str, Any] | None = None
         self._told_dropped = self._sent = self._safe = 0
         self._warned = self._lost_ends = False
+        self._name = os.urandom(6).hex()
+        self._ends_sent = self._ends_dropped = self._ends_safe = 0
+        self._told_ends_dropped: int | None = None
 
     def put(self, event: tuple[Any, ...], limit: int = MAX_EVENTS) -> bool:
         if len(self._queue) >= limit:
             self.dropped += 1
-            self._lost_ends |= type(event) is wire.Ended
+            if type(event) is wire.Ended:
+                self._ends_dropped += 1
+                self._lost_ends = True
             return False
         self._queue.append(event)
         if self._thread is None:
@@ -136,12 +141,18 @@ class Channel:
                 if lines:
                     reply = wire.Reply(*json.loads(lines[-1])[: len(wire.Reply._fields)])
                     self.on, self._safe = reply.on and not self._closing, reply.safe
+                    self._ends_safe = max(self._ends_safe, reply.requests)
             raise ConnectionResetError
 
     def _next_line(self) -> bytes:
         queue = self._queue
         events = [queue.popleft() for _ in range(min(PIECE, len(queue)))]
         self._sent += len(events)
+        ends = [type(event) for event in events].count(wire.Ended)
+        if self._told_ends_dropped != (ends_dropped := self._ends_dropped):
+            self._told_ends_dropped = ends_dropped
+            events.insert(0, wire.Tally(self._name, self._ends_sent + ends_dropped, self._ends_safe))
+        self._ends_sent += ends
         if (unreported := self.dropped - self._told_dropped) > 0:
             events.insert(0, wire.Dropped(unreported, self._lost_ends))
             self._lost_ends = False
@@ -155,6 +166,7 @@ class Channel:
         try:
             return wire.line(events)
         except Exception:
+            self._told_ends_dropped = None
             return b"".join(map(_line_or_count, events))
 
     def _disconnect(self) -> None:
@@ -164,7 +176,7 @@ class Channel:
                 self._socket.close()
         if not self._closing:
             self.dropped += max(0, self._sent - self._safe)
-        self._socket = self._told_facts = None
+        self._socket = self._told_facts = self._told_ends_dropped = None
         self._unsent = self._heard = b""
         self._sent = self._safe = 0
         self._retry_at = time.monotonic() + RECONNECT_S

@@ -1,0 +1,196 @@
+"""Batches that wait for the collector, oldest first, up to a size.
+
+Whatever is given up is counted in a batch that reaches the disk in the same step, so a crash loses no count.
+The oldest batch is never touched, since the collector may have stored it already.
+"""
+
+import contextlib
+import os
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from laggard import codec
+from laggard.errors import LaggardError
+from laggard.folders import write_whole
+from laggard.records.losses import Losses
+from laggard.records.rows import Records
+from laggard.spool import files
+from laggard.spool.files import Header
+from laggard.spool.thinning import rows_of, thin
+
+MAX_HELD_BYTES = 16 << 20  # In memory, while the disk refuses.
+RESERVE_BYTES = 256 << 10
+_BLOCK = 4096  # A small file still takes a block of the disk.
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    number: int
+    name: str
+    size: int
+    held: bytes | None = None  # Its content, while that is not on disk.
+
+
+class Spool:
+    """One thread may add while another takes."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder, self._max_bytes, self._sender = folder, max_bytes, os.urandom(8).hex()
+        self._lock = threading.Lock()
+        self._refused: list[Entry] = []
+        self._disk_error = ""
+        found, self._newer_files = files.scan(folder)
+        self._entries = [Entry(number, name, _blocks(size)) for number, name, size in found]
+        last = files.read_last(folder)
+        files.write_last(folder, last.number, last.tallies)
+        if self._entries and self._entries[-1].number > last.number:
+            last = self._read(self._entries[-1])[0]
+            self._unlink(replaced := set(last.replaces) & {entry.name for entry in self._entries[:-1]})
+            self._entries = [entry for entry in self._entries if entry.name not in replaced]
+        self._number = max([last.number, *(entry.number for entry in self._entries[-1:])])
+        self._thinned_to = last.thinned_to
+        self.tallies: Mapping[str, int] = last.tallies  # As far as they outlive a crash.
+        self.bytes = sum(entry.size for entry in self._entries)
+
+    def add(self, records: Records, tallies: Mapping[str, int], now_ns: int) -> None:
+        with self._lock:
+            self._number += 1
+            batch = codec.Batch(self._sender, self._number, records)
+            header = Header(self._number, rows_of(records), len(records.requests), records.drops, dict(tallies))
+            header.thinned_to = self._thinned_to
+            content = files.joined(header, codec.pack(batch))
+            first, room = self._room(now_ns)
+            room -= _on_disk(content)
+            room += self._thin_oldest(first, -room, now_ns)
+            if room < 0:
+                size, content = _on_disk(content), thin(header, batch, now_ns)
+                room += size - _on_disk(content)
+            if given_up := self._take_oldest(first, -room) + self._refused:
+                self._count_in(header, batch.records, given_up, now_ns)
+                content = files.joined(header, codec.pack(batch))
+            self._entries.append(Entry(self._number, files.name_of(self._number), _on_disk(content), content))
+            self.bytes += self._entries[-1].size
+            self._write_held()
+
+    def oldest(self) -> tuple[Entry, bytes] | None:
+        with self._lock:
+            return (self._entries[0], self._read(self._entries[0])[1]) if self._entries else None
+
+    def shipped(self, entry: Entry) -> None:
+        with self._lock:
+            header = self._read(entry)[0]
+            files.write_last(self._folder, entry.number, header.tallies)
+            if entry.held:
+                self.tallies = header.tallies
+                self._unlink(header.replaces)
+            self._unlink([entry.name])
+            self._forget_oldest()
+
+    def refused(self, entry: Entry) -> None:
+        """The next batch counts it."""
+        with self._lock:
+            self._refused.append(entry)
+            self._forget_oldest()
+
+    def not_visible(self) -> list[str]:
+        lines = []
+        if self._disk_error:
+            lines.append(f"The agent cannot write its spool ({self._disk_error}), so it holds batches in memory.")
+        if self._newer_files:
+            lines.append(f"A newer Laggard left {self._newer_files:,} batches in the spool. Upgrade to send them.")
+        return lines
+
+    def _forget_oldest(self) -> None:
+        self.bytes -= self._entries.pop(0).size
+
+    def _room(self, now_ns: int) -> tuple[int, int]:
+        """The first entry that may be given up, and the bytes that are free."""
+        if self._write_held() < len(self._entries):
+            # The disk is full before the spool is. Thinning a file takes room for its copy.
+            files.reserve(self._folder, 0)
+            self._thin_oldest(1, RESERVE_BYTES + sum(entry.size for entry in self._held()), now_ns)
+        first = self._write_held()
+        files.reserve(self._folder, RESERVE_BYTES * (len(self._entries) > 1))
+        if first == len(self._entries):
+            return 1, self._max_bytes - self.bytes
+        held = sum(entry.size for entry in self._held())
+        return max(1, first), min(self._max_bytes, MAX_HELD_BYTES) - held
+
+    def _thin_oldest(self, first: int, wanted: int, now_ns: int) -> int:
+        """Returns the bytes freed."""
+        freed = 0
+        index = max(first, bisect_right(self._entries, self._thinned_to, key=lambda entry: entry.number))
+        for entry in self._entries[index:] if wanted > 0 else ():
+            header, packed = self._read(entry)
+            with contextlib.suppress(LaggardError, OSError):
+                content = thin(header, codec.unpack(packed), now_ns)
+                if entry.held:
+                    entry.held = content
+                else:  # Version 1 has no place for a header.
+                    old = entry.name != files.name_of(entry.number)
+                    write_whole(self._folder / entry.name, content.partition(b"\n")[2] if old else content)
+                freed, entry.size = freed + entry.size - _on_disk(content), _on_disk(content)
+            if first == 1:
+                self._thinned_to = entry.number
+            if freed >= wanted:
+                break
+        self.bytes -= freed
+        return freed
+
+    def _take_oldest(self, first: int, wanted: int) -> list[Entry]:
+        taken = []
+        while wanted > 0 and first < len(self._entries):
+            taken.append(entry := self._entries.pop(first))
+            wanted, self.bytes = wanted - entry.size, self.bytes - entry.size
+        return taken
+
+    def _count_in(self, header: Header, records: Records, given_up: list[Entry], now_ns: int) -> None:
+        losses = Losses(records.drops)
+        for entry in given_up:
+            lost = self._read(entry)[0]
+            stage, source = ("collector", "agent") if entry in self._refused else ("spool", "")
+            losses.add(stage, source, lost.rows, lost.requests or 0)
+            losses.add_rows(lost.drops)
+            header.replaces += lost.replaces if entry.held else [entry.name]
+        header.drops = records.drops = losses.rows(now_ns)
+        self._refused = []
+
+    def _held(self) -> list[Entry]:
+        return list(takewhile(lambda entry: entry.held, reversed(self._entries)))[::-1]
+
+    def _write_held(self) -> int:
+        """In order, so that no file's tallies pass over a batch that is only in memory. Returns the first left."""
+        held = self._held()
+        for index, entry in enumerate(held, len(self._entries) - len(held)):
+            try:
+                write_whole(self._folder / entry.name, entry.held or b"")
+            except OSError as error:
+                self._disk_error = error.strerror or "it failed"
+                return index
+            header, entry.held, self._disk_error = self._read(entry)[0], None, ""
+            self.tallies = header.tallies
+            self._unlink(header.replaces)
+        return len(self._entries)
+
+    def _read(self, entry: Entry) -> tuple[Header, bytes]:
+        try:
+            return files.split(entry.name, entry.held or (self._folder / entry.name).read_bytes())
+        except OSError:
+            return files.split(entry.name, b"")
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        for name in filter(files.parse_name, names):
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
+
+
+def _on_disk(content: bytes) -> int:
+    return _blocks(len(content))
+
+
+def _blocks(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK

@@ -1,0 +1,24 @@
+"""Takes the detail out of a batch, and counts it in that batch."""
+
+from dataclasses import replace
+
+from laggard import codec
+from laggard.records.rows import Drop, Records
+from laggard.spool import files
+
+DETAIL = ("running", "traces", "steps", "ranks", "pauses", "host", "gauges", "gpus")
+
+
+def rows_of(records: Records) -> int:
+    return len(records) - len(records.drops)
+
+
+def thin(header: files.Header, batch: codec.Batch, now_ns: int) -> bytes:
+    """Changes both, and returns their file. Rows that could not be unpacked go too."""
+    before = rows_of(batch.records) + len(batch.rejected)
+    kept = batch.records = replace(batch.records, **{table: [] for table in DETAIL})
+    if rows := before - rows_of(kept):
+        requests = max(0, (header.requests or 0) - len(kept.requests))
+        kept.drops = [*kept.drops, Drop(now_ns, "spool", rows, "", requests)]
+    header.rows, header.requests, header.drops = rows_of(kept), len(kept.requests), kept.drops
+    return files.joined(header, codec.pack(batch))
