@@ -13,7 +13,7 @@ from laggard.diagnosis.causes import replica_imbalance
 from laggard.records.groups import grouped
 from laggard.records.rows import Records, Request, Verdict
 from laggard.records.summary import TimeRange
-from laggard.store import verdicts
+from laggard.store import hosts, verdicts
 from laggard.store.database import Database, StoreError
 from laggard.store.write import write_batch
 
@@ -67,13 +67,15 @@ class Evaluator:
         if self._stored_from_s is None:
             self._stored_from_s = now_s - CATCH_UP_S
         waiting, judged = verdicts.awaiting(self._database, self._stored_from_s, MAX_REQUESTS), 0
-        for replica, requests in grouped(waiting, lambda request: request.replica).items():
+        ready = hosts.heard_in_full(self._database, waiting, now_s)
+        for replica, requests in grouped(ready, lambda request: request.replica).items():
             windows = list(islice(_windows(requests), MAX_WINDOWS))
             rows = Records(verdicts=[verdict for due in windows for verdict in self._judge(replica, due)])
             write_batch(self._database, Batch(f"evaluator-{os.urandom(8).hex()}", 0, rows))
             judged += sum(map(len, windows))
-        if caught_up := judged == len(waiting) < MAX_REQUESTS:
-            self._stored_from_s, self._failures = now_s - OVERLAP_S, 0
+        if caught_up := judged == len(ready) and (len(waiting) < MAX_REQUESTS or not ready):
+            held_s = hosts.PATIENCE_S * (len(ready) < len(waiting))
+            self._stored_from_s, self._failures = now_s - OVERLAP_S - held_s, 0
         return caught_up
 
     def _judge(self, replica: str, requests: list[Request]) -> list[Verdict]:

@@ -8,6 +8,7 @@ the own work, and `findings` infers causes from the other requests of the `scene
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from laggard.diagnosis.clocks import on_one_clock
 from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.evidence import Evidence, by_replica
 from laggard.diagnosis.findings import Findings
@@ -33,7 +34,7 @@ def diagnose(
         if request.finish_reason != UNTIMED:
             wanted[request.replica].append(request)
     for replica, rows in by_replica(records, wanted).items():
-        evidence = Evidence(replica, rows, wanted[replica])
+        evidence = Evidence(replica, on_one_clock(rows), wanted[replica])
         steps: defaultdict[str, list[Step]] = defaultdict(list)
         for step in rows.steps:
             steps[step.scheduler].append(step)

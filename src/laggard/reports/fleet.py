@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from laggard.records.groups import grouped
+from laggard.records.hosts import spread_replicas
 from laggard.records.rows import Process
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -25,7 +26,7 @@ from laggard.reports.devices import (
 )
 from laggard.reports.fleet_series import describe_series
 from laggard.reports.tail import stragglers_of
-from laggard.store import fleet, read, slow
+from laggard.store import fleet, hosts, read, slow
 from laggard.store.database import Database
 
 Json = dict[str, Any]
@@ -52,7 +53,9 @@ def describe_fleet(database: Database, time: TimeRange, selection: Selection, li
     if cut_short := gpu_share < 1 and not ranks:
         span = span._replace(start_ns=span.end_ns - round((span.end_ns - span.start_ns) * gpu_share))
     rank_rows = min(MAX_RANK_ROWS, max(len(processes) * BUCKETS * STEPS_A_BUCKET, MIN_RANK_ROWS))
-    scope = fleet.Scope(_grid(span), span, replicas, min(1, rank_rows / ranks.rows) if ranks else 1)
+    spread = [replica for replica in spread_replicas(processes) if replica in replicas or not replicas]
+    skews = hosts.skews(database, spread, TimeRange(ranks.first_ns, ranks.last_ns + 1)) if ranks else []
+    scope = fleet.Scope(_grid(span), span, replicas, min(1, rank_rows / ranks.rows) if ranks else 1, skews)
     buckets, events = scope.grid.buckets, fleet.gpu_events(database, time)
 
     devices = _ranks(database, scope, processes) if ranks else []

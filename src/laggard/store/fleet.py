@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from laggard.records.hosts import MAX_SKEW_NS
 from laggard.records.rows import TABLES
 from laggard.records.summary import THROTTLE_COUNTERS, TimeRange
 from laggard.records.throttle import BITS
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.hosts import Skew
 
 _OF_REPLICAS = "(empty({replicas:Array(String)}) OR replica IN {replicas:Array(String)})"
 _OF_GPUS = "(empty({uuids:Array(String)}) OR uuid IN {uuids:Array(String)})"
@@ -28,6 +30,7 @@ class Scope(NamedTuple):
     time: TimeRange
     replicas: list[str]  # Empty for all.
     share: float  # Of each bucket's steps, how much to read.
+    skews: Sequence[Skew] = ()
 
 
 class Extent(NamedTuple):
@@ -58,7 +61,9 @@ def extent(database: Database, table: str, time: TimeRange, uuids: Sequence[str]
 def steps(database: Database, scope: Scope) -> list[Readings]:
     """By replica and rank."""
     figures = {"step_ms": "avg(step_ns) / 1e6", "gpu": "argMax(gpu, start_ns)"}
-    return _by_bucket(database, scope, f"ranks WHERE {_sliced(scope)}", "start_ns", "replica, rank", figures)
+    return _by_bucket(
+        database, scope, f"{_on_one_clock(scope, 'ranks')} WHERE {_sliced(scope)}", "start_ns", "replica, rank", figures
+    )
 
 
 def lags(database: Database, scope: Scope, peers: Mapping[str, int]) -> list[Readings]:
@@ -71,8 +76,9 @@ def lags(database: Database, scope: Scope, peers: Mapping[str, int]) -> list[Rea
     work = "assumeNotNull(if(whole, step_ns - collective_ns, -sampled_collective_ns))"
     each_step = (
         f"SELECT replica, min(start_ns) AS began_ns, collective_ns IS NOT NULL AS whole, sum({work}) AS total, "
-        f"count() AS size, max(step_ns) AS took, groupArray(rank) AS numbers, groupArray({work}) AS works FROM ranks "
-        f"WHERE {_sliced(scope)} AND step_ns > 0 AND (whole OR sampled_collective_ns IS NOT NULL) "
+        f"count() AS size, max(step_ns) AS took, groupArray(rank) AS numbers, groupArray({work}) AS works "
+        f"FROM {_on_one_clock(scope, 'ranks')} WHERE {_sliced(scope)} AND step_ns > 0 "
+        f"AND (whole OR sampled_collective_ns IS NOT NULL) "
         f"GROUP BY replica, scheduler, step, whole{f', {stage}' if peers else ''} HAVING size > 1"
     )
     source = f"({each_step}) ARRAY JOIN numbers AS rank, works AS work"
@@ -99,7 +105,7 @@ def gpus(database: Database, scope: Scope, uuids: Sequence[str]) -> list[Reading
         "counted_mask": " + ".join(rises),
         "about": "(any(host), any(name), any(`index`))",
     }
-    source = f"gpus WHERE {read.within('gpus')} AND {_OF_GPUS}"
+    source = f"{_on_one_clock(scope, 'gpus')} WHERE {read.within('gpus')} AND {_OF_GPUS}"
     return _by_bucket(database, scope, source, "t_ns", "uuid", figures, uuids=list(uuids))
 
 
@@ -113,6 +119,20 @@ def queues(database: Database, scope: Scope, table: str) -> list[Readings]:
     chosen = _sliced(scope) if table == "steps" else f"{read.within(table)} AND {_OF_REPLICAS}"
     figures = {"waiting": "max(waiting)", "kv_percent": "100 * max(kv_usage)"}
     return _by_bucket(database, scope, f"{table} WHERE {chosen}", TABLES[table].time, "replica", figures)
+
+
+def _on_one_clock(scope: Scope, table: str) -> str:
+    """`ranks` or `gpus`, with each row's time on the clock of its engine's scheduler."""
+    if not scope.skews:
+        return table
+    time = TABLES[table].time
+    owner = {
+        "ranks": "concat(replica, ' ', toString(rank)), {skewed_ranks:Array(String)}",
+        "gpus": "toString(uuid), {skewed_gpus:Array(String)}",
+    }[table]
+    near = f"{time} - {MAX_SKEW_NS} < {{end_ns:Int64}} AND {time} >= {{start_ns:Int64}} - {MAX_SKEW_NS}"
+    moved = f"{time} - transform({owner}, {{ahead_ns:Array(Int64)}}, toInt64(0))"
+    return f"(SELECT * REPLACE ({moved} AS {time}) FROM (SELECT * FROM {table} WHERE {near}))"
 
 
 def _sliced(scope: Scope) -> str:
@@ -137,6 +157,8 @@ def _by_bucket(
         f"(SELECT {keys}, {bucket} AS bucket, {columns} FROM {source} GROUP BY {keys}, bucket) "
         f"GROUP BY {keys} ORDER BY {keys}"
     )
+    more["skewed_ranks"] = [f"{each.replica} {each.rank}" for each in scope.skews]
+    more["skewed_gpus"], more["ahead_ns"] = [each.gpu for each in scope.skews], [each.usual_ns for each in scope.skews]
     return [
         Readings(tuple(key), buckets, dict(zip(figures, values, strict=True)))
         for key, buckets, *values in database.rows(sql, replicas=scope.replicas, **scope.time._asdict(), **more)

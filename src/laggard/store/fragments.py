@@ -25,11 +25,14 @@ def gpu_reading(field: str) -> str:
 
 
 def rank_lags(condition: str) -> str:
-    """A row for each rank and step: `lag_s`, its time outside collectives less the mean of the other ranks'."""
+    """A row for each rank and step: `lag_s`, its time outside collectives less the mean of the other ranks'.
+
+    A step is placed by its first rank, whose host is the scheduler's: other hosts have other clocks.
+    """
     # Where one collective is sampled, whoever waited least in it came last.
     work = "assumeNotNull(if(whole, step_ns - collective_ns, -sampled_collective_ns))"
     steps = (
-        f"SELECT replica, min(start_ns) AS began_ns, collective_ns IS NOT NULL AS whole,\n"
+        f"SELECT replica, argMin(start_ns, rank) AS began_ns, collective_ns IS NOT NULL AS whole,\n"
         f"    groupArray(rank) AS numbers, groupArray({work}) AS works, arraySum(works) AS total, count() AS size\n"
         f"  FROM ranks WHERE {condition} AND step_ns > 0 AND (whole OR sampled_collective_ns IS NOT NULL)\n"
         "  GROUP BY replica, scheduler, step, whole HAVING size > 1"

@@ -8,6 +8,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.hosts import on_every_clock
 
 HISTORY_ROWS, HISTORY_NS = 300, 86_400 * 10**9  # Earlier requests, which show what is usual.
 GPU_HISTORY_NS = 600 * 10**9
@@ -46,10 +47,11 @@ def evidence(database: Database, replica: str, time: TimeRange) -> Records:
         + rows("requests", later, f"{overlapping} ORDER BY end_ns"),
         "running": rows("running", later, f"{overlapping} ORDER BY end_ns DESC LIMIT 1 BY id, start_ns"),
         "processes": rows("processes", read.padded(time), "ORDER BY t_ns DESC LIMIT 1 BY process, pid")[::-1],
-        **{table: rows(table, from_a_full_step) for table in ("steps", "ranks", "pauses", "host")},
+        "steps": rows("steps", from_a_full_step),
     }
-    records = Records(**tables)
-    records.gpus = _gpus(database, records, time)
+    seen = on_every_clock(database, tables["processes"], from_a_full_step)  # Ranks may be on other hosts.
+    records = Records(**tables, **{table: rows(table, seen) for table in ("ranks", "pauses", "host")})
+    records.gpus = _gpus(database, records, time if seen == from_a_full_step else seen)
     records.gauges = read.select(database, "gauges", f"WHERE {read.within('gauges')} ORDER BY t_ns", **time._asdict())
     return records
 

@@ -13,9 +13,10 @@ from laggard.diagnosis.timeline import Timeline
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:
     yield from (Claim(spell.ns, {"process": spell.rival}, spell.basis) for spell in spells(timeline) if spell.rival)
-    own = {process.pid for process in timeline.evidence.records.processes}
+    processes = timeline.evidence.records.processes
     for uuid in sorted(timeline.evidence.gpus.keys() & timeline.ranks.gpus.values()):
-        samples = timeline.evidence.gpus[uuid]
+        samples, hosts = timeline.evidence.gpus[uuid], {each.host for each in processes if each.gpu == uuid}
+        own = {each.pid for each in processes if each.host in hosts or not hosts}  # A pid means one host's process.
         listed = [set(getattr(row, "pids", ())) for row in samples.rows]
         # NVML may number processes as another namespace does. Unless it shows the engine's, all could be its own.
         strangers = [pids - own if pids & own else set() for pids in listed]

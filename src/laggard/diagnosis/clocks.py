@@ -1,0 +1,107 @@
+"""Moves what other hosts saw of an engine's ranks onto the clock of its scheduler.
+
+A rank begins its part of a step after the scheduler began that step, and before the step ends. So each step bounds
+how far the rank's clock is ahead. Lag is told from lengths of time, which no offset changes.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from laggard.diagnosis.evidence import rank_of
+from laggard.records.groups import grouped
+from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
+from laggard.records.rows import RankStep, Records, Step
+
+StepKey = tuple[str, int]
+
+
+class _Run(NamedTuple):
+    """Steps in a row that one offset fits. The next run begins when a clock has drifted, or was set."""
+
+    rows: list[RankStep]
+    least_ns: int
+    most_ns: int
+
+
+class _Offsets(NamedTuple):
+    from_ns: list[int]  # On the rank's clock.
+    ahead_ns: list[int]
+
+    def at(self, t_ns: int) -> int:
+        return self.ahead_ns[max(0, bisect_right(self.from_ns, t_ns) - 1)]
+
+
+def on_one_clock(records: Records) -> Records:
+    """`records` are one replica's. Its ranks' own rows keep their times, since those join by step number."""
+    if not spread_replicas(records.processes):
+        return records
+    by_rank = _offsets(records)
+    by_process = {row.process: by_rank.get(rank_of(row.process)) for row in (*records.pauses, *records.host)}
+    by_gpu = {row.gpu: by_rank.get(row.rank) for row in records.ranks if row.gpu}
+    return replace(
+        records,
+        pauses=_moved(records.pauses, "process", by_process, "start_ns", "end_ns"),
+        host=_moved(records.host, "process", by_process, "t_ns"),
+        gpus=_moved([row for row in records.gpus if row.uuid in by_gpu] or records.gpus, "uuid", by_gpu, "t_ns"),
+    )
+
+
+def _offsets(records: Records) -> dict[int | None, _Offsets]:
+    """Only of the ranks that are not on the scheduler's clock."""
+    # A scheduler without a name counts from 1 again when it restarts.
+    uses = Counter(map(_key, records.steps))
+    steps = {_key(step): step for step in records.steps if uses[_key(step)] == 1}
+    joined = [row for row in records.ranks if _key(row) in steps]
+    joined = [row for row in joined if abs(row.start_ns - steps[_key(row)].start_ns) <= MAX_SKEW_NS]
+    joined.sort(key=lambda row: steps[_key(row)].start_ns)
+    runs = {rank: _runs(rows, steps) for rank, rows in grouped(joined, lambda row: row.rank).items()}
+    # Under async scheduling ranks begin long after their step does, but together.
+    began = {_key(row): row.start_ns for own in runs.values() for run in own if _in_step(run) for row in run.rows}
+    found: dict[int | None, _Offsets] = {}
+    for rank, own in runs.items():
+        if not all(map(_in_step, own)):
+            own.sort(key=lambda run: run.rows[0].start_ns)
+            found[rank] = _Offsets([run.rows[0].start_ns for run in own], [_ahead_ns(run, began) for run in own])
+    return found
+
+
+def _key(row: Step | RankStep) -> StepKey:
+    return row.scheduler, row.step
+
+
+def _runs(rows: list[RankStep], steps: Mapping[StepKey, Step]) -> list[_Run]:
+    runs: list[_Run] = []
+    for row in rows:
+        step = steps[_key(row)]
+        least_ns, most_ns = row.start_ns - step.end_ns, row.start_ns - step.start_ns
+        if runs and least_ns <= runs[-1].most_ns and most_ns >= runs[-1].least_ns:
+            last = runs[-1]
+            last.rows.append(row)
+            runs[-1] = _Run(last.rows, max(least_ns, last.least_ns), min(most_ns, last.most_ns))
+        else:
+            runs.append(_Run([row], least_ns, most_ns))
+    return runs
+
+
+def _in_step(run: _Run) -> bool:
+    return run.least_ns <= 0 <= run.most_ns
+
+
+def _ahead_ns(run: _Run, began: Mapping[StepKey, int]) -> int:
+    if _in_step(run):
+        return 0
+    after_peers = sorted(row.start_ns - began[_key(row)] for row in run.rows if _key(row) in began)
+    return min(max(after_peers[len(after_peers) // 2], run.least_ns), run.most_ns) if after_peers else run.most_ns
+
+
+def _moved(rows: list[Any], owner: str, offsets: Mapping[str, _Offsets | None], *times: str) -> list[Any]:
+    def moved(row: Any) -> Any:
+        if not (own := offsets.get(getattr(row, owner))):
+            return row
+        ahead_ns = own.at(getattr(row, times[0]))
+        return replace(row, **{name: getattr(row, name) - ahead_ns for name in times})
+
+    return sorted(map(moved, rows), key=lambda row: getattr(row, times[0])) if any(offsets.values()) else rows

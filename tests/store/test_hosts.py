@@ -1,0 +1,97 @@
+"""One engine on two hosts whose clocks differ, in the store."""
+
+import time
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from laggard.codec import Batch
+from laggard.collector.evaluator import Evaluator
+from laggard.diagnosis import diagnose
+from laggard.recording.read import read_recordings
+from laggard.recording.write import write_recording
+from laggard.records.selection import Selection
+from laggard.records.summary import TimeRange
+from laggard.reports import fleet, stored
+from laggard.store import hosts, read
+from laggard.store.fragments import rank_lags
+from laggard.store.write import write_batch
+from tests.support import two_hosts
+from tests.support.engine_model import ns
+from tests.support.two_hosts import changed, is_remote, moved, skewed
+
+SECOND, HOUR, ALL = 10**9, 3600 * 10**9, TimeRange()
+SKEWS = (0, -30 * SECOND, 30 * SECOND)  # An hour each.
+_numbers = count()
+
+
+def write(database, records):
+    write_batch(database, Batch("agent", next(_numbers), records))
+
+
+def named(records, replica, later_ns):
+    def change(row):
+        row = moved(row, later_ns)
+        return replace(row, replica=replica) if hasattr(row, "replica") else row
+
+    return changed(records, change)
+
+
+def verdicts(database, time=ALL):
+    return {verdict.id: verdict.detail for verdict in read.page(database, "verdicts", time)[0]}
+
+
+def cells(page):
+    """Each rank's lag and GPU clock, by the second of the hour."""
+    lines = {("lag", row["name"]): row["cells"] for row in page["maps"][0]["rows"]}
+    lines |= {("clock", name): line for name, line in page["panels"]["sm_clock_mhz"]["lines"].items()}
+    first_s = page["start_ns"] % HOUR // SECOND
+    return {(*key, s): cell for key, line in lines.items() for s, cell in enumerate(line, first_s) if cell is not None}
+
+
+def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, tmp_path, monkeypatch):
+    records, found = two_hosts.engine("rank_straggler", seconds=4), []
+    for n, ahead_ns in enumerate(SKEWS):
+        write(database, named(skewed(records, ahead_ns), f"r{n}", n * HOUR))
+    assert Evaluator(database).evaluate()
+    monkeypatch.setattr(fleet, "MAX_RANK_ROWS", len(records.ranks) // 2)  # So that only slices of time are read.
+    for n in range(len(SKEWS)):
+        time = TimeRange(ns(-60_000) + n * HOUR, ns(60_000) + n * HOUR)
+        report, page = stored.report(database, time), fleet.describe_fleet(database, time, Selection(), ())
+        write_recording(tmp_path / str(n), lambda table, span: read.page(database, table, span)[0], time)
+        lags = f"SELECT rank, began_ns - {n * HOUR}, lag_s FROM {rank_lags(read.within('ranks'))} ORDER BY ALL"
+        found.append(
+            {
+                "live": verdicts(database, time),
+                "exported": {each.id: each.detail for each in diagnose(read_recordings([tmp_path / str(n)]))},
+                "report": [each | {"replica": ""} for each in report["ranks"] + report["stragglers"]],
+                "page": (cells(page), page["devices"][0]["clock_below_percent"]),
+                "grafana": database.rows(lags, **time._asdict()),
+            }
+        )
+    assert found[0] == found[1] == found[2]
+    assert (page["devices"][0]["rank"], report["stragglers"][0]["rank"], page["share_of_steps"] < 1) == (3, 3, True)
+    assert all("gpu_throttling" in str(found[1][way]) for way in ("live", "exported"))
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_verdicts_wait_for_a_late_host_but_not_for_ever(database, monkeypatch, arrives):
+    later_ns = time.time_ns() - ns(10_000)
+    records = named(skewed(two_hosts.engine("gc_pause", seconds=4), -20 * SECOND), "r", later_ns)
+
+    def is_late(row):
+        return is_remote(row) and getattr(row, "start_ns", 0) > ns(2000 - 20_000) + later_ns
+
+    write(database, changed(records, lambda row: None if is_late(row) else row))
+    evaluator = Evaluator(database)
+    assert evaluator.evaluate()
+    early = {request.id for request in records.requests if request.end_ns <= ns(2000) + later_ns}
+    assert early == verdicts(database).keys() != set()
+    if arrives:
+        write(database, changed(records, lambda row: row if is_late(row) else None))
+    else:
+        monkeypatch.setattr(hosts, "PATIENCE_S", 0)
+    assert evaluator.evaluate()
+    assert len(verdicts(database)) == len(records.requests)
+    assert ("gc_pause" in str(verdicts(database))) == arrives
