@@ -1,13 +1,16 @@
 """Calls a collector's API. Standard library only."""
 
 import http.client
-import ipaddress
 import json
+import ssl
 import urllib.error
 import urllib.request
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+from laggard.access.exposure import is_loopback
+from laggard.access.tls import client_context
+from laggard.access.tokens import Keys, Role, how_to_give
 from laggard.errors import LaggardError
 from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
 from laggard.settings import Settings
@@ -19,6 +22,10 @@ class Unavailable(LaggardError):
     """No answer, or one that may be better later."""
 
 
+class Denied(Unavailable):
+    """The token was missing or wrong. Either side's may be about to change, so the call is worth keeping."""
+
+
 class Refused(LaggardError):
     """The collector understood, and will never take this."""
 
@@ -28,35 +35,36 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def opener_for(url: str) -> urllib.request.OpenerDirector:
+def opener_for(url: str, tls: ssl.SSLContext | None = None) -> urllib.request.OpenerDirector:
     # An HTTP_PROXY meant for the internet cannot reach this machine's loopback.
     proxies = urllib.request.ProxyHandler({} if is_loopback(urlsplit(url).hostname or "") else None)
-    return urllib.request.build_opener(proxies, _NoRedirects)
+    return urllib.request.build_opener(proxies, _NoRedirects, urllib.request.HTTPSHandler(context=tls))
 
 
 class Client:
-    def __init__(self, url: str, timeout_s: float = 120) -> None:
-        parts = urlsplit(url)
+    def __init__(self, url: str, timeout_s: float = 120, settings: Settings | None = None) -> None:
+        """`settings` has the tokens, and whom to trust."""
+        parts, settings = urlsplit(url), settings or Settings()
         self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl().rstrip("/")
-        self._timeout_s = timeout_s
-        self._opener = opener_for(url)
+        self._timeout_s, self._keys = timeout_s, Keys(settings)
+        own_cert = settings.tls_cert if self.url == settings.local_url(settings.port) else ""
+        self._tls = client_context(settings.tls_ca, own_cert) if parts.scheme == "https" else None
+        self._opening: tuple[ssl.SSLContext | None, urllib.request.OpenerDirector] | None = None
+
+    def check(self, role: Role) -> None:
+        """Raises now if a file that such calls need cannot be used."""
+        self._keys.of[role].current()
+        self._opener()
 
     def get(self, question: str, **parameters: object) -> Json:
         """One of the routes under /api/v1. Parameters that are None are left out."""
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
-        return self._call(urllib.request.Request(f"{self.url}/api/v1/{question}?{query}"))
+        return self._call(urllib.request.Request(f"{self.url}/api/v1/{question}?{query}"), "read")
 
     def send(self, batch: bytes, again: bool = False) -> Json:
         """`again` says that an earlier try may have been stored."""
         headers = {"Content-Type": BATCH_MEDIA_TYPE} | ({AGAIN_HEADER: "1"} if again else {})
-        answer = self._call(urllib.request.Request(f"{self.url}/api/v1/batches", batch, headers))
+        answer = self._call(urllib.request.Request(f"{self.url}/api/v1/batches", batch, headers), "write")
         if "stored" not in answer:
             raise self._stranger()
         return answer
@@ -67,30 +75,55 @@ class Client:
         except LaggardError:
             return False
 
-    def _call(self, request: urllib.request.Request) -> Json:
+    def _opener(self) -> urllib.request.OpenerDirector:
+        tls = self._tls.get() if self._tls else None
+        if not self._opening or self._opening[0] is not tls:
+            self._opening = tls, opener_for(self.url, tls)
+        return self._opening[1]
+
+    def _call(self, request: urllib.request.Request, role: Role | None = None) -> Json:
         try:
-            with self._opener.open(request, timeout=self._timeout_s) as response:
+            opener, tokens = self._opener(), self._keys.of[role].current() if role else []
+        except LaggardError as error:
+            raise Unavailable(str(error)) from None
+        if tokens:
+            request.add_unredirected_header("Authorization", f"Bearer {tokens[0]}")
+        try:
+            with opener.open(request, timeout=self._timeout_s) as response:
                 answer = json.load(response)
         except urllib.error.HTTPError as error:
-            raise self._from_status(error) from None
+            raise self._from_status(error, role) from None
         except OSError as error:
-            reason = getattr(error, "reason", error)
-            raise Unavailable(
-                f"no collector answers at {self.url} ({getattr(reason, 'strerror', None) or reason}); "
-                "start one with `laggard up`, or give its URL"
-            ) from None
+            raise self._unreached(error.reason if isinstance(error, urllib.error.URLError) else error) from None
         except (ValueError, http.client.HTTPException):
             raise self._stranger() from None
         if not isinstance(answer, dict):
             raise self._stranger()
         return answer
 
-    def _from_status(self, error: urllib.error.HTTPError) -> LaggardError:
+    def _unreached(self, reason: object) -> Unavailable:
+        if isinstance(reason, ssl.SSLCertVerificationError):
+            return Unavailable(
+                f"the certificate of {self.url} is not trusted ({reason.verify_message.rstrip('.')}); "
+                "give its authority with --tls-ca, and call it by a name that it holds"
+            )
+        if isinstance(reason, ssl.SSLError) and reason.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return Unavailable(f"{self.url} does not speak TLS; write its URL with http://, or give it --tls-cert")
+        return Unavailable(
+            f"no collector answers at {self.url} ({getattr(reason, 'strerror', None) or reason}); "
+            "start one with `laggard up`, or give its URL"
+        )
+
+    def _from_status(self, error: urllib.error.HTTPError, role: Role | None) -> LaggardError:
         with error:
+            if 300 <= error.code < 400:
+                return Unavailable(f"{self.url} redirects, which is never followed; give the collector's own URL")
             try:
                 message = str(json.load(error)["laggard_error"])
             except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
                 return self._stranger(f" (HTTP {error.code})")
+        if role and "WWW-Authenticate" in error.headers:
+            return Denied(f"{self.url} answers {error.code}: {message}; give it with {how_to_give(role)}")
         return Refused(message) if error.code in (400, 404, 413) else Unavailable(message)
 
     def _stranger(self, detail: str = "") -> Unavailable:
@@ -98,4 +131,4 @@ class Client:
 
 
 def client_for(settings: Settings, timeout_s: float = 120) -> Client:
-    return Client(settings.collector_url, timeout_s)
+    return Client(settings.collector_url, timeout_s, settings)

@@ -125,7 +125,8 @@ class Settings:
 
     def local_url(self, port: int) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if self.tls_cert and port in (self.port, self.dashboard_port) else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     def as_environment(self) -> dict[str, str]:
         """For Laggard's own child processes. Unlike a command line, it keeps a password out of `ps`."""

@@ -12,6 +12,7 @@ from laggard.agent.export_config import MAX_QUEUED_REQUESTS, ExportConfig, expor
 from laggard.client import Client, Refused, Unavailable
 from laggard.errors import LaggardError
 from laggard.records.rows import MAX_LABEL_CHARS, Records, Request
+from laggard.settings import Settings
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
@@ -37,8 +38,8 @@ class _Held:
 class Exporter:
     """Does nothing unless the OTEL_* variables turn it on. They may be meant for the engine, so no value is fatal."""
 
-    def __init__(self, collector_url: str) -> None:
-        self._client = Client(collector_url, timeout_s=1)
+    def __init__(self, collector_url: str, settings: Settings | None = None) -> None:
+        self._client = Client(collector_url, timeout_s=1, settings=settings)
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._held: dict[_Held, None] = {}  # An ordered set.
         self._first_seen: dict[str, tuple[list[str], int, int]] = {}  # By id: sources, start and end.

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import secrets
 import signal
 import tempfile
 import threading
@@ -10,13 +11,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from laggard.access.exposure import check_part
 from laggard.cli.extras import require
 from laggard.cli.files import open_files
 from laggard.cli.parser import settings_of
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
 from laggard.cli.upload import Upload
-from laggard.client import Client
+from laggard.client import Client, client_for
 from laggard.dashboard import FILES_ENV
 from laggard.errors import LaggardError
 from laggard.ports import listen
@@ -30,13 +32,14 @@ def show_files(args: argparse.Namespace) -> int:
     settings = settings_of(args)
     for extra in ("collector", "dashboard"):
         require(extra)
+    check_part("dashboard", settings)
     listen(settings.host, settings.dashboard_port, "--dashboard-port").close()
     _exit_on_signals()
     with ExitStack() as stack:
         with open_files(args) as files:
             private = _private(settings, stack.enter_context(tempfile.TemporaryDirectory(prefix="laggard-files-")))
             _start(stack, "collector", private)
-            Upload(client := Client(private.collector_url)).send(files)
+            Upload(client := client_for(private)).send(files)
             files.say_notes()
         os.environ[FILES_ENV] = json.dumps(_described(args.sources, client))
         _start(stack, "dashboard", replace(settings, collector=client.url))
@@ -62,7 +65,10 @@ def _private(settings: Settings, folder: str) -> Settings:
     """Whatever the config says, a file is not stored on a server and pages no one."""
     with listen(LOOPBACK, 0, "--port") as first, listen(LOOPBACK, 0, "--grpc-port") as second:
         port, grpc_port = first.getsockname()[1], second.getsockname()[1]
-    return Settings(data=folder, host=LOOPBACK, port=port, grpc_port=grpc_port, slo=settings.slo, flow=settings.flow)
+    plain = Settings(data=folder, host=LOOPBACK, port=port, grpc_port=grpc_port, slo=settings.slo, flow=settings.flow)
+    # Otherwise this host's other users could read here what the dashboard's login keeps from them.
+    reading = replace(plain, read_token=settings.read_token, read_token_file=settings.read_token_file)
+    return replace(reading, write_token=secrets.token_hex())
 
 
 def _start(stack: ExitStack, name: str, settings: Settings) -> None:

@@ -12,7 +12,7 @@ from laggard.cli.parts import serve, stop_on_signals
 from laggard.cli.report_text import render_report
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
-from laggard.client import Client
+from laggard.client import Client, client_for
 from laggard.errors import LaggardError
 
 ARRIVAL_WAIT_S = 60
@@ -30,7 +30,7 @@ def demo(args: argparse.Namespace) -> int:
         with Supervisor(settings) as supervisor:
             say("starting collector, agent and dashboard" if settings.dashboard else "starting collector and agent")
             supervisor.start_all()
-            client = Client(settings.collector_url)
+            client = client_for(settings)
             before = _stored(client)
             say("playing a recording of real vLLM through them")
             expected, deadline = before + play(settings.socket_path), time.monotonic() + ARRIVAL_WAIT_S

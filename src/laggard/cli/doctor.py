@@ -10,7 +10,7 @@ from laggard.cli.extras import MODULES, require
 from laggard.cli.parser import settings_of
 from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
-from laggard.client import Client, Json
+from laggard.client import Json, client_for
 from laggard.errors import LaggardError
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
@@ -62,7 +62,7 @@ def _agent(settings: Settings) -> Iterator[Finding]:
 
 
 def _collector(settings: Settings) -> Iterator[Finding]:
-    client = Client(settings.collector_url, timeout_s=10)
+    client = client_for(settings, timeout_s=10)
     try:
         health = client.get("health")
     except LaggardError as error:

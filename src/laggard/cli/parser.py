@@ -117,6 +117,7 @@ def build_parser() -> argparse.ArgumentParser:
         "The dashboard alone, on a collector or on files",
         *_LISTEN,
         "dashboard_port",
+        "dashboard_url",
         *_FIND_COLLECTOR,
     )
     dashboard.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)

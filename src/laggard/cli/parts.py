@@ -9,11 +9,13 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from laggard.access.exposure import check_part
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
+from laggard.client import client_for
 from laggard.settings import Settings
 
 
@@ -43,6 +45,7 @@ def stop_on_signals() -> threading.Event:
 
 def agent(args: argparse.Namespace) -> int:
     settings, stop = _prepare("agent", args), stop_on_signals()
+    client_for(settings).check("write")
     from laggard.agent.service import run_agent
 
     run_agent(settings, stop, _ready)
@@ -53,6 +56,8 @@ def collector(args: argparse.Namespace) -> int:
     settings, stop = _prepare("collector", args), stop_on_signals()
     from laggard.collector.service import run_collector
 
+    if os.environ.get(SUPERVISED_ENV):  # `up` and `run` stand for the whole of Laggard.
+        settings = dataclasses.replace(settings, evaluate=True)
     run_collector(settings, stop, _ready)
     return 0
 
@@ -62,15 +67,18 @@ def dashboard(args: argparse.Namespace) -> int:
         from laggard.cli.dashboard_files import show_files
 
         return show_files(args)
-    settings = dataclasses.replace(_prepare("dashboard", args), collector=client.url)
+    settings, stop = dataclasses.replace(_prepare("dashboard", args), collector=client.url), stop_on_signals()
+    check_part("dashboard", settings)
+    client.check("read")
     from laggard.dashboard.launch import run_dashboard
 
-    run_dashboard(settings, _ready)
+    run_dashboard(settings, stop, _ready)
     return 0
 
 
 def proxy(args: argparse.Namespace) -> int:
     settings, stop = _prepare("proxy", args), stop_on_signals()
+    check_part("proxy", settings)
     from laggard.proxy.service import Proxy
 
     server = Proxy(settings)

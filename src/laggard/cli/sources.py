@@ -28,7 +28,7 @@ def collector_of(args: argparse.Namespace) -> Client | None:
         raise LaggardError("--column, --time-zone and --run are for files; give a file as the source")
     url = args.sources[0] if args.sources else settings.collector_url
     check_url(url, "the source")
-    return Client(url)
+    return Client(url, settings=settings)
 
 
 def require_readers() -> None:

@@ -11,8 +11,9 @@ import threading
 import time
 from collections import deque
 
+from laggard.access.exposure import check_part
 from laggard.cli.terminal import say
-from laggard.client import Client
+from laggard.client import client_for
 from laggard.errors import LaggardError
 from laggard.folders import RECORDING_OFF
 from laggard.settings import Settings
@@ -34,6 +35,7 @@ class Part:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self._settings = name, settings
         self.ever_ready = False
+        self._stdin, self.lifeline = os.pipe()  # The part stops once no process has `lifeline` open.
         self.start()
 
     def start(self) -> None:
@@ -45,7 +47,7 @@ class Part:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "laggard", self.name],
             env={**os.environ, **self._settings.as_environment(), SUPERVISED_ENV: "1"},
-            stdin=subprocess.PIPE,
+            stdin=self._stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,
@@ -82,7 +84,7 @@ class Part:
         self.signal(signal.SIGTERM)
         self.signal(signal.SIGCONT)
         try:
-            self._process.wait(STOP_WAIT_S)
+            self._process.wait(STOP_WAIT_S + self._settings.drain_s * (self.name == "proxy"))
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -101,11 +103,10 @@ class Supervisor:
 
     def start_all(self) -> None:
         """Raises the first failure. The agent comes last, so that it never ships to another's collector."""
-        for name in [
-            "collector",
-            *["dashboard"] * self._settings.dashboard,
-            *["proxy"] * bool(self._settings.upstream),
-        ]:
+        names = ["collector", *["dashboard"] * self._settings.dashboard, *["proxy"] * bool(self._settings.upstream)]
+        for name in names:
+            check_part(name, self._settings)
+        for name in names:
             self.start(name)
         self._require("collector")
         self.start("agent")
@@ -132,7 +133,7 @@ class Supervisor:
             if part.wait(wait_s) and part.exited_at and not part.ever_ready:
                 say(f"warning: the {name} could not start: {part.failure}")
                 del self.parts[name]
-                if name == "collector" and Client(self._settings.collector_url, timeout_s=0.5).is_up():
+                if name == "collector" and client_for(self._settings, timeout_s=0.5).is_up():
                     say("warning: records go to the Laggard collector that has that port, not to this data folder")
 
     def tend(self) -> None:
@@ -152,7 +153,7 @@ class Supervisor:
 
     def _take_over_if_alone(self) -> None:
         """An agent that is only being restarted leaves its collector running."""
-        if Client(self._settings.collector_url, timeout_s=0.2).is_up() and not self._settings.collector:
+        if client_for(self._settings, timeout_s=0.2).is_up() and not self._settings.collector:
             self._next_look = time.monotonic() + RESTART_AFTER_S
             return
         with contextlib.suppress(OSError):
@@ -162,7 +163,7 @@ class Supervisor:
 
     def addresses(self) -> str:
         settings = self._settings
-        url = Client(settings.collector_url).url
+        url = client_for(settings).url
         report = "`laggard report`" if url == Settings().collector_url else f"`laggard report {url}`"
         dashboard = f"Dashboard: {settings.local_url(settings.dashboard_port)}  " if "dashboard" in self.parts else ""
         proxy = f"Proxy: {settings.local_url(settings.proxy_port)}  " if "proxy" in self.parts else ""

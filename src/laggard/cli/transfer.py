@@ -11,14 +11,14 @@ from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import is_url, require_readers, time_range
 from laggard.cli.terminal import Progress, plain
-from laggard.client import Client
+from laggard.client import client_for
 from laggard.errors import LaggardError
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 
 
 def import_(args: argparse.Namespace) -> int:
-    client = Client(settings_of(args).collector_url)
+    client = client_for(settings_of(args))
     if any(map(is_url, args.sources)):
         raise LaggardError("import reads files; name the collector with --collector URL")
     require_readers()
@@ -34,7 +34,7 @@ def import_(args: argparse.Namespace) -> int:
 
 
 def export(args: argparse.Namespace) -> int:
-    client, span = Client(settings_of(args).collector_url), time_range(args)
+    client, span = client_for(settings_of(args)), time_range(args)
     require("collector", "msgspec")
     from laggard.recording.write import write_recording
 

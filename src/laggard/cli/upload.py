@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from laggard import codec
 from laggard.cli.files import Files
-from laggard.client import Client, Json, Refused
+from laggard.cli.terminal import say
+from laggard.client import Client, Denied, Json, Refused
 from laggard.diagnosis import VERSION
 from laggard.files.gpus.lining_up import Stretch
 from laggard.files.placing import place_as_stored
@@ -62,6 +63,9 @@ class Upload:
         try:
             stored = self._client.get("request", id=request.id)
         except Refused:
+            return None
+        except Denied:
+            say("warning: without the read token, a file without dates is stored anew if it was saved again or copied")
             return None
         # Another log may use the same id.
         same = stored["end_ns"] - stored["start_ns"] == request.end_ns - request.start_ns

@@ -10,6 +10,7 @@ from google.rpc import code_pb2, status_pb2  # type: ignore[import-untyped]
 
 from laggard.collector.otlp_grpc import grpc_server
 from laggard.collector.otlp_intake import (
+    BODY_TIMEOUT_S,
     BUSY,
     DECODERS,
     ENCODINGS,
@@ -17,6 +18,7 @@ from laggard.collector.otlp_intake import (
     MAX_EXPORT_BYTES,
     PROTOBUF,
     TOO_LARGE,
+    TOO_SLOW,
     Intake,
     Take,
 )
@@ -24,11 +26,15 @@ from laggard.flow_rules import FlowRules
 from laggard.sources.otlp import BadExport, ExportTooLarge
 from laggard.store.database import StoreError
 
-__all__ = ["Receiver", "grpc_server"]
+__all__ = ["Receiver", "grpc_server", "refusal"]
 
 MAX_HELD_BYTES = 2 * MAX_EXPORT_BYTES  # Of all bodies together.
-BODY_TIMEOUT_S = 30
-_RPC_CODES = {413: code_pb2.RESOURCE_EXHAUSTED, 503: code_pb2.UNAVAILABLE}
+_RPC_CODES = {
+    401: code_pb2.UNAUTHENTICATED,
+    403: code_pb2.PERMISSION_DENIED,
+    413: code_pb2.RESOURCE_EXHAUSTED,
+    503: code_pb2.UNAVAILABLE,
+}
 
 
 class Receiver(Intake):
@@ -42,18 +48,18 @@ class Receiver(Intake):
     async def handle(self, request: web.Request) -> web.Response:
         # A web page cannot send either type without asking first, so it cannot write here.
         if request.content_type not in DECODERS:
-            return _refusal(request, 415, f"send an export with the Content-Type {' or '.join(DECODERS)}")
+            return refusal(request, 415, f"send an export with the Content-Type {' or '.join(DECODERS)}")
         encoding = request.headers.get("Content-Encoding", "").lower() or "identity"
         if encoding not in ENCODINGS:
-            return _refusal(request, 415, "that Content-Encoding is not read; use gzip, deflate or none")
+            return refusal(request, 415, "that Content-Encoding is not read; use gzip, deflate or none")
         body = bytearray()
         try:
             await self._read(request, body)
             return _reply(request, await asyncio.wrap_future(self.submit(bytes(body), request.content_type, encoding)))
         except BadExport as error:
-            return _refusal(request, 413 if isinstance(error, ExportTooLarge) else 400, str(error))
+            return refusal(request, 413 if isinstance(error, ExportTooLarge) else 400, str(error))
         except StoreError as error:
-            return _refusal(request, 503, str(error))
+            return refusal(request, 503, str(error))
         finally:
             self._held_bytes -= len(body)
 
@@ -74,12 +80,12 @@ class Receiver(Intake):
                     if self._held_bytes > MAX_HELD_BYTES:
                         raise StoreError(BUSY)
         except TimeoutError:
-            raise StoreError(f"the body took over {BODY_TIMEOUT_S} s to arrive; try again") from None
+            raise StoreError(TOO_SLOW) from None
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
             raise BadExport("the body is cut off; send it again") from None
 
 
-def _refusal(request: web.Request, status: int, reason: str) -> web.Response:
+def refusal(request: web.Request, status: int, reason: str) -> web.Response:
     code = _RPC_CODES.get(status, code_pb2.INVALID_ARGUMENT)
     response = _reply(request, status_pb2.Status(code=code, message=reason), status)
     if status == 503:

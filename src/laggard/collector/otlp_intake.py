@@ -20,10 +20,12 @@ from laggard.store.database import StoreError
 MAX_EXPORT_BYTES = 64 << 20  # Before and after decompression.
 MAX_SPANS = 50_000
 MAX_IN_FLIGHT = 16
+BODY_TIMEOUT_S = 30
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 DECODERS = {PROTOBUF: decode_protobuf, JSON: decode_json}
 ENCODINGS = ("identity", "gzip", "deflate")
 BUSY = "the collector is busy; try again"
+TOO_SLOW = f"the body took over {BODY_TIMEOUT_S} s to arrive; try again"
 TOO_LARGE = f"the export is over {MAX_EXPORT_BYTES >> 20} MiB unpacked; send smaller batches"
 
 Take = Callable[[list[Span], int], None]  # Given the valid spans and the count of the others.

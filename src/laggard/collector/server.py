@@ -8,61 +8,94 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from laggard import __version__, codec
-from laggard.client import is_loopback
+from laggard.access.doorway import IDLE_S, Doorway
+from laggard.access.exposure import answers_to, check_part
+from laggard.access.tls import server_identity
+from laggard.access.tokens import Denial, Keys, Role
 from laggard.collector.alerting import Snapshot
+from laggard.collector.otlp import refusal
+from laggard.collector.otlp_intake import BODY_TIMEOUT_S, BUSY, TOO_SLOW
 from laggard.collector.routes import QUESTIONS
 from laggard.errors import LaggardError
 from laggard.settings import Settings
 from laggard.store.database import Database, StoreError
 
+READERS = 4
+MAX_QUESTIONS = 32  # Being answered, or waiting to be.
+_HEALTH = "/healthz"
+_RETRY = {"Retry-After": "1"}
+
 log = logging.getLogger(__name__)
+# aiohttp quotes the line of a request that it cannot parse, and that line may hold a token.
+_http_log = log.getChild("http")
+_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 
 def check_access(settings: Settings) -> None:
     """Raises before anything listens."""
+    check_part("collector", settings)
 
 
 class Server:
     def __init__(self, settings: Settings, database: Database, alerts: Snapshot) -> None:
-        self._database, self._alerts, self._local_only = database, alerts, is_loopback(settings.host)
-        self._readers = ThreadPoolExecutor(4, "reader")
+        self._settings, self._database, self._alerts = settings, database, alerts
+        self._keys, self._identity = Keys(settings), server_identity(settings)
+        self._keys.check()
+        self._readers = ThreadPoolExecutor(READERS, "reader")
+        self._questions = 0
 
     async def serve(self, routes: list[web.RouteDef], listener: socket.socket, stop: threading.Event) -> None:
+        self._doorway = Doorway(listener, self._identity)
         app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
-        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get(_HEALTH, self._healthz)
         app.router.add_routes(routes)
         app.router.add_get("/api/v1/alerts", self._answer_alerts)
         app.router.add_get(f"/api/v1/{{question:{'|'.join(QUESTIONS)}}}", self._answer)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=3, auto_decompress=False)
+        runner = web.AppRunner(
+            app, access_log=None, logger=_http_log, shutdown_timeout=3, keepalive_timeout=IDLE_S, auto_decompress=False
+        )
         await runner.setup()
         try:
-            await web.SockSite(runner, listener).start()
-            while not stop.is_set():
-                await asyncio.sleep(0.1)
+            assert runner.server is not None
+            async with self._doorway.open(runner.server):
+                while not stop.is_set():
+                    await asyncio.sleep(0.1)
         finally:
             await runner.cleanup()
             self._readers.shutdown(cancel_futures=True)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not answers_to(self._settings, request.host):
+            return _error(403, "this collector answers only to localhost; start it with --host")
+        # Whatever is not a write is a read, so a new route is closed from the start.
+        role: Role = "write" if request.method == "POST" else "read"
+        if request.path != _HEALTH and (denial := self._keys.deny(role, request.headers.get("Authorization", ""))):
+            return _denied(request, denial)
+        late = asyncio.get_running_loop().call_later(BODY_TIMEOUT_S, _give_up_on_body, request)
         try:
-            # A web page can point its own name at 127.0.0.1 and then read what answers there.
-            if self._local_only and not is_loopback(_host_name(request)):
-                raise web.HTTPForbidden(text="this collector answers only to localhost; start it with --host")
-            if request.match_info.http_exception and request.match_info.http_exception.status == 404:
-                raise web.HTTPNotFound(text="the collector has no such route; check the URL, and that it is no older")
-            return await handler(request)
+            with self._doorway.serving(request.get_extra_info("peername"), request.get_extra_info("sockname")):
+                if request.match_info.http_exception and request.match_info.http_exception.status == 404:
+                    return _error(404, "the collector has no such route; check the URL, and that it is no older")
+                return await handler(request)
         except web.HTTPException as error:
             retry = {name: value for name, value in error.headers.items() if name == "Retry-After"}
-            return web.json_response({"laggard_error": error.text}, status=error.status, headers=retry)
+            return _error(error.status, error.text or "", retry)
         except StoreError as error:
             log.warning("%s", error)
-            return web.json_response({"laggard_error": str(error)}, status=503, headers={"Retry-After": "1"})
+            return _error(503, str(error), _RETRY)
         except LaggardError as error:
-            return web.json_response({"laggard_error": str(error)}, status=400)
+            return _error(400, str(error))
+        except TimeoutError:
+            return _error(503, TOO_SLOW, _RETRY)
+        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+            return _error(503, "the body is cut off; send it again", _RETRY)
+        finally:
+            late.cancel()
 
     async def _healthz(self, _request: web.Request) -> web.Response:
         return web.json_response({"laggard": __version__, "status": "ok"})
@@ -72,12 +105,33 @@ class Server:
 
     async def _answer(self, request: web.Request) -> web.Response:
         question = QUESTIONS[request.match_info["question"]]
-        body = self._readers.submit(lambda: msgspec.json.encode(question(self._database, request.query)))
-        return web.Response(body=await asyncio.wrap_future(body), content_type="application/json")
+
+        def answer() -> bytes:
+            gone = request.transport is None  # It gave up while it waited.
+            return b"" if gone else msgspec.json.encode(question(self._database, request.query))
+
+        if self._questions >= MAX_QUESTIONS:
+            return _error(503, BUSY, _RETRY)
+        self._questions += 1
+        try:
+            body = await asyncio.wrap_future(self._readers.submit(answer))
+        finally:
+            self._questions -= 1
+        return web.Response(body=body, content_type="application/json")
 
 
-def _host_name(request: web.Request) -> str:
-    try:
-        return request.url.host or ""
-    except ValueError:
-        return ""
+def _give_up_on_body(request: web.Request) -> None:
+    if not request.content.is_eof():
+        request.content.set_exception(TimeoutError())
+
+
+def _denied(request: web.Request, denial: Denial) -> web.Response:
+    status = 403 if denial.known else 401
+    is_otlp = request.path.startswith("/v1/")
+    response = refusal(request, status, denial.reason) if is_otlp else _error(status, denial.reason)
+    response.headers["WWW-Authenticate"] = 'Bearer realm="laggard"'
+    return response
+
+
+def _error(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
+    return web.json_response({"laggard_error": message}, status=status, headers=headers)

@@ -1,37 +1,84 @@
-"""Starts Streamlit with defaults that are safe beside a production engine."""
+"""Serves Streamlit behind the gate, with defaults that are safe beside a production engine."""
 
+import asyncio
 import logging
-import os
-import socket
 import threading
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import streamlit as st
+import uvicorn
 from streamlit import net_util
 from streamlit.web import bootstrap
 
-from laggard.client import Client, is_loopback
+from laggard.access.doorway import IDLE_S, Doorway
+from laggard.access.tls import server_identity
+from laggard.client import client_for
+from laggard.dashboard import source
 from laggard.dashboard.colours import BLUE
+from laggard.dashboard.gate import Gate
 from laggard.ports import listen
 from laggard.settings import Settings
+
+MAX_MESSAGE_BYTES = 16 << 20  # From a browser.
 
 log = logging.getLogger(__name__)
 
 
-def run_dashboard(settings: Settings, ready: Callable[[], None]) -> None:
-    host, port = settings.host, settings.dashboard_port
-    listen(host, port, "--dashboard-port").close()
-    os.environ["LAGGARD_COLLECTOR"] = Client(settings.collector_url).url
+def run_dashboard(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
+    source.client = client_for(settings, source.TIMEOUT_S)
+    with listen(settings.host, settings.dashboard_port, "--dashboard-port") as listener:
+        doorway = Doorway(listener, server_identity(settings))
+        config = uvicorn.Config(
+            Gate(_streamlit(settings), settings, doorway),
+            http="h11",  # The other parser has no limit on a request's head.
+            lifespan="on",
+            proxy_headers=False,  # Or a guesser could name another address for each guess.
+            server_header=False,
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            timeout_keep_alive=int(IDLE_S),
+            timeout_graceful_shutdown=3,
+            log_level="error",
+            access_log=False,
+            use_colors=False,
+        )
+
+        def listening() -> None:
+            log.info("listening on port %d", settings.dashboard_port)
+            ready()
+
+        asyncio.run(_serve(uvicorn.Server(config), doorway, stop, listening))
+
+
+async def _serve(server: uvicorn.Server, doorway: Doorway, stop: threading.Event, ready: Callable[[], None]) -> None:
+    serving = asyncio.create_task(server.serve(sockets=[]))  # The doorway brings the connections.
+    while not (server.started or serving.done()):
+        await asyncio.sleep(0.02)
+    if server.started:
+        protocol: Callable[..., asyncio.Protocol] = server.config.http_protocol_class
+        shared = {"config": server.config, "server_state": server.server_state, "app_state": server.lifespan.state}
+        async with doorway.open(partial(protocol, **shared)):
+            ready()
+            while not (stop.is_set() or server.should_exit):
+                await asyncio.sleep(0.1)
+    server.should_exit = True
+    await serving
+
+
+def _streamlit(settings: Settings) -> st.App:
+    app = st.App(Path(__file__).with_name("app.py"))
     # Streamlit asks an outside service for this machine's address when a page of another origin connects.
     vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
     options = {
-        "server.address": host,
-        "server.port": port,
-        "server.allowedHosts": ["localhost", "127.0.0.1", "::1", host] if is_loopback(host) else [],
+        "server.address": settings.host,
+        "server.port": settings.dashboard_port,
+        "server.corsAllowedOrigins": [settings.public_dashboard_url],
+        "server.maxUploadSize": 1,  # No page takes a file.
         "server.headless": True,
         "server.fileWatcherType": "none",
-        "browser.serverAddress": host,
+        "browser.serverAddress": settings.host,
         "browser.gatherUsageStats": False,
         "client.showErrorDetails": "none",
         "client.showErrorLinks": False,
@@ -47,16 +94,4 @@ def run_dashboard(settings: Settings, ready: Callable[[], None]) -> None:
         "theme.dark.primaryColor": BLUE,
     }
     bootstrap.load_config_options(options)
-    threading.Thread(target=_when_listening, args=(host, port, ready), daemon=True).start()
-    bootstrap.run(str(Path(__file__).with_name("app.py")), False, [], options)
-
-
-def _when_listening(host: str, port: int, ready: Callable[[], None]) -> None:
-    while True:
-        time.sleep(0.1)
-        try:
-            socket.create_connection((host, port), timeout=1).close()
-        except OSError:
-            continue
-        log.info("listening on port %d", port)
-        return ready()
+    return app

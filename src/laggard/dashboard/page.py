@@ -13,20 +13,18 @@ A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TI
   collector is down.
 """
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 import streamlit as st
 
-from laggard.client import Client, Json, Unavailable
-from laggard.dashboard import state
+from laggard.client import Json, Unavailable
+from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
-from laggard.settings import Settings
 from laggard.units import DEFAULT_SINCE
 
 REFRESH_S = 5
@@ -35,17 +33,16 @@ MAX_KEPT_S = 60
 
 
 @st.cache_data(ttl=MAX_KEPT_S, max_entries=64, show_spinner=False)
-def _cached(url: str, question: str, parameters: dict[str, object]) -> tuple[Json, float]:
+def _cached(question: str, parameters: dict[str, object]) -> tuple[Json, float]:
     """Also until when it serves."""
     began = time.monotonic()
-    answer = Client(url, timeout_s=60).get(question, **parameters)
+    answer = source.client.get(question, **parameters)
     return answer, began + max(REFRESH_S - 1, KEPT_PER_COST * (time.monotonic() - began))
 
 
 def ask(question: str, **parameters: object) -> Json:
     """A parameter outranks the URL's, and None leaves one out."""
-    url = os.environ.get("LAGGARD_COLLECTOR") or Settings().collector_url
-    key = url, question, {**state.range_parameters(), **state.selection().pairs(), **parameters}
+    key = question, {**state.range_parameters(), **state.selection().pairs(), **parameters}
     answer, until = _cached(*key)
     if time.monotonic() > until:
         _cached.clear(*key)

@@ -4,10 +4,11 @@ import json
 import os
 import re
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
+from functools import cache
 from typing import NamedTuple
 from urllib.parse import urlencode
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, available_timezones
 
 import streamlit as st
 
@@ -20,6 +21,7 @@ from laggard.units import DEFAULT_SINCE, since, utc
 RANGE_KEYS = ("since", "from", "to")  # `from` and `to` outrank `since`, which stays as the way back.
 SETTLES_NS = 60 * 10**9  # A range that ended longer ago gets no more verdicts.
 _LAST_MS = TimeRange().end_ns // 10**6
+_zones = cache(available_timezones)
 
 
 class Files(NamedTuple):
@@ -107,10 +109,10 @@ def is_live() -> bool:
 
 def zone() -> timezone:
     """As it stood at the end of the range, so that an axis never runs backwards when the clocks change."""
-    try:
-        named = ZoneInfo(get("tz", "UTC"))
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise LaggardError("this link's `tz` is not a time zone; write it like Asia/Tokyo, or pick one") from None
+    # ZoneInfo would open whatever file the name leads to.
+    if (name := get("tz", "UTC")) != "UTC" and name not in _zones():
+        raise LaggardError("this link's `tz` is not a time zone; write it like Asia/Tokyo, or pick one")
+    named = UTC if name == "UTC" else ZoneInfo(name)
     end = utc(min(time_range().end_ns, time.time_ns())).astimezone(named)
     return timezone(end.utcoffset() or timedelta(), end.tzname() or "")
 

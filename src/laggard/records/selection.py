@@ -9,6 +9,7 @@ from laggard.records.shapes import SHAPES_BY_NAME, Shape, shape_name, shape_of
 
 NAMES = ("model", "replica", "route", "tenant")
 LABEL_PREFIX = "label."
+MAX_LABEL_FILTERS = 16  # Each may cost the store a scan.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Selection:
         if (shape := given.get("shape")) and shape not in SHAPES_BY_NAME:
             raise LaggardError(f"{shape[:40]!r} is not a shape; give the lower edges of its buckets, like 512x128")
         labels = sorted((key.removeprefix(LABEL_PREFIX), value) for key, value in given.items() if "." in key)
+        if len(labels) > MAX_LABEL_FILTERS:
+            raise LaggardError(f"there are over {MAX_LABEL_FILTERS} filters on labels; give fewer")
         model, replica, route, tenant = (given.get(name, "") for name in NAMES)
         return cls(model, replica, route, tenant, SHAPES_BY_NAME[shape] if shape else None, tuple(labels))
 

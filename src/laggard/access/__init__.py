@@ -1,0 +1,1 @@
+"""Who is let in: tokens, TLS and listeners. Standard library only."""

@@ -1,0 +1,8 @@
+"""The collector that the pages ask. Streamlit runs them in the launcher's process, which sets it."""
+
+from laggard.client import client_for
+from laggard.settings import Settings
+
+TIMEOUT_S = 60
+
+client = client_for(Settings(), TIMEOUT_S)
