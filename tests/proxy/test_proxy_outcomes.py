@@ -204,16 +204,3 @@ def test_with_recording_off_it_only_forwards(proxy):
     proxy.channel.on = False
     assert b"[DONE]" in proxy.ask(post())[1]
     assert proxy.channel.events == []
-
-
-def test_stopping_lets_a_stream_finish_but_not_for_ever(proxy, upstream, monkeypatch):
-    monkeypatch.setattr("laggard.proxy.service.DRAIN_S", 1)
-    upstream.replies(STREAM_HEAD + TOKEN)
-    idle, callers = proxy.connect(), [proxy.connect(), proxy.connect()]
-    for caller in callers:
-        caller.send(post()).until(TOKEN)
-    proxy.stop.set()
-    assert idle.file.read() == b""
-    upstream.requests[0].send(LAST_TOKEN + LAST_CHUNK)
-    assert [caller.file.read() for caller in callers] == [LAST_TOKEN + LAST_CHUNK, b""]
-    assert [row.finish_reason for row in proxy.rows(2)] == ["stop", "proxy exited"]

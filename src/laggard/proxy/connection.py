@@ -16,6 +16,7 @@ HEAD_S = 60
 CLIENT_IDLE_S = 620  # A load balancer in front should close first, and some wait 600 s.
 UPSTREAM_SILENT_S = 3600
 LINGER_S = 5
+DRAIN_IDLE_S = 1  # A request may be on its way to a connection that looks idle.
 
 
 class Connection(asyncio.Protocol):
@@ -28,7 +29,7 @@ class Connection(asyncio.Protocol):
         self._exchange: Exchange | None = None
         self._backlog = b""
         self._backlog_ns = self._head_ns = self._active_ns = monotonic_ns()
-        self.congested = self._closing = self._held = self._advancing = False
+        self.congested = self.draining = self._closing = self._held = self._advancing = False
 
     @property
     def busy(self) -> bool:
@@ -110,6 +111,13 @@ class Connection(asyncio.Protocol):
             self._refuse(HTTPStatus.REQUEST_TIMEOUT, f"the request's headers took over {HEAD_S} s")
         elif quiet_s > CLIENT_IDLE_S:
             self._transport.abort()
+
+    def drain(self, now_ns: int) -> None:
+        """Each response from now on says that it is the last, so that the client sends its next call elsewhere."""
+        if not self.draining or self.busy or self._reader.begun:
+            self.draining, self._active_ns = True, now_ns
+        elif now_ns - self._active_ns > DRAIN_IDLE_S * 1e9:
+            self.stop()
 
     def stop(self) -> None:
         if self._exchange:

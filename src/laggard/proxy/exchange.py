@@ -18,6 +18,7 @@ _IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE")
 
 class Client(Protocol):
     congested: bool
+    draining: bool
 
     def write(self, data: bytes) -> None: ...
     def advance(self) -> None: ...
@@ -156,7 +157,7 @@ class Exchange:
         self._download, self._response = response_body(response, self._request.method), response
         self._unchunks = self._request.old_version and isinstance(self._download, Chunked)
         # After an early answer, a client may send the rest of its body or not.
-        self._keeps_client = self._request.keeps_alive and self._upload.done
+        self._keeps_client = self._request.keeps_alive and self._upload.done and not self._client.draining
         self._keeps_client &= not isinstance(self._download, UntilClose)
         replace = {b"transfer-encoding": b""} if self._request.old_version else {}
         return response.for_next_hop(response.status_line, replace, *[CLOSE] * (not self._keeps_client))

@@ -8,6 +8,7 @@ import resource
 import socket
 import threading
 import time
+from functools import partial
 
 import uvloop
 
@@ -22,7 +23,6 @@ from laggard.sdk.channel import Channel
 from laggard.settings import Settings
 
 MAX_CONNECTIONS = 4096
-DRAIN_S = 8
 TICK_S = 0.05
 SWEEP_S = 1
 _SPARE_FILES = MAX_IDLE + 64
@@ -46,6 +46,7 @@ class Proxy:
         self._channel.describe(process=PROXY, replica=settings.replica)
         self._calls = Calls(self._channel, address.name, settings.route_header, settings.tenant_header)
         self._connections: set[Connection] = set()
+        self._drain_s = settings.drain_s
         log.info("listening on %s, forwarding to %s", settings.local_url(settings.proxy_port), address.name)
 
     def run(self, stop: threading.Event) -> None:
@@ -57,19 +58,18 @@ class Proxy:
             self._channel.close()
 
     async def _serve(self, stop: threading.Event) -> None:
-        most = _make_room_for_connections()
-        server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._pool, self._calls, self._connections, most),
-            sock=self._listener,
-            backlog=MAX_CONNECTIONS,
-        )
+        loop = asyncio.get_running_loop()
+        connection = partial(Connection, self._pool, self._calls, self._connections, _make_room_for_connections())
+        server = await loop.create_server(connection, sock=self._listener, backlog=MAX_CONNECTIONS)
         sweep_at = 0.0
         while not stop.is_set():
             await asyncio.sleep(TICK_S)
             if time.monotonic() >= sweep_at:
                 sweep_at = time.monotonic() + SWEEP_S
                 self._sweep()
+        queued = _accept_queued(self._listener)
         server.close()
+        await asyncio.gather(*(loop.connect_accepted_socket(connection, s) for s in queued), return_exceptions=True)
         await self._drain()
 
     def _sweep(self) -> None:
@@ -80,17 +80,27 @@ class Proxy:
         self._calls.tell_unread()
 
     async def _drain(self) -> None:
-        deadline = time.monotonic() + DRAIN_S
-        while True:
-            late = time.monotonic() > deadline
+        deadline = time.monotonic() + self._drain_s
+        while self._connections and time.monotonic() < deadline:
             for connection in list(self._connections):
-                if late or not connection.busy:
-                    connection.stop()
+                connection.drain(time.monotonic_ns())
             await asyncio.sleep(TICK_S)
-            if late or not self._connections:
-                break
+        if cut := sum(connection.busy for connection in self._connections):
+            log.warning("calls cut off after %g s: %d; for more time, raise --drain-s", self._drain_s, cut)
+        for connection in list(self._connections):
+            connection.stop()
+        await asyncio.sleep(TICK_S)
         self._pool.close_idle(before=float("inf"))
         self._calls.tell_unread()
+
+
+def _accept_queued(listener: socket.socket) -> list[socket.socket]:
+    """The kernel has told these clients that they are connected, and closing the listener would reset them."""
+    queued: list[socket.socket] = []
+    with contextlib.suppress(OSError):
+        while len(queued) < MAX_CONNECTIONS:
+            queued.append(listener.accept()[0])
+    return queued
 
 
 def _make_room_for_connections() -> int:
