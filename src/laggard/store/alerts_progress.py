@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from laggard.records.rows import TABLES, Gauge, Request
 from laggard.records.summary import TimeRange
-from laggard.store import read
+from laggard.store import hosts, read
 from laggard.store.alerts import PLAYED_BACK, stored_promptly
 from laggard.store.database import Database
 
@@ -37,6 +37,9 @@ class Stopped:
     process: str
     from_ns: int
     until_ns: int
+
+    def moved(self, ns: int) -> "Stopped":
+        return Stopped(self.process, self.from_ns + ns, self.until_ns + ns)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,12 @@ def pulse(database: Database, time: TimeRange, replica: str) -> Pulse:
     clauses = f"WHERE {_of('gauges')} ORDER BY t_ns DESC LIMIT 1 BY intDiv(t_ns, 1000000000) LIMIT {MAX_SECONDS}"
     gauges = read.select(database, "gauges", clauses, **parameters)[::-1]
     proxied = any("proxy" in request.sources for request in waiting)
-    return Pulse(_habits(database, parameters, proxied), waiting, waiting_ns, gauges, _stopped(database, parameters))
+    habits, stopped = _habits(database, parameters, proxied), _stopped(database, parameters)
+    if stopped and habits.stepped_ns:
+        skews = hosts.skews(database, [replica], time._replace(end_ns=habits.stepped_ns))
+        ahead_ns = {f"worker{each.rank}": each.usual_ns for each in skews}
+        stopped = [each.moved(-ahead_ns.get(each.process, 0)) for each in stopped]
+    return Pulse(habits, waiting, waiting_ns, gauges, stopped)
 
 
 def _of(table: str) -> str:

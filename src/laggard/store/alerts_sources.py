@@ -1,7 +1,10 @@
 """What the silence rules ask: who was heard, and when."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
+from itertools import combinations
+from typing import Literal, NamedTuple
 
+from laggard.records.groups import grouped
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.alerts import stored_promptly
@@ -9,6 +12,7 @@ from laggard.store.database import Database
 
 Kind = Literal["agent", "engine", "scrape"]
 _MINUTE_NS = 60 * 10**9
+TOGETHER_S = 5  # Agents of one name that were heard side by side for this long are on one engine's hosts.
 
 
 class Heard(NamedTuple):
@@ -19,6 +23,17 @@ class Heard(NamedTuple):
     lived_ns: int
     last_gap_ns: int  # Between its last two rows.
     busy: int  # Requests that it last said were open.
+    host: str = ""  # Of an agent that shares its name with those on its engine's other hosts.
+
+
+class _Row(NamedTuple):
+    name: str
+    host: str
+    negated_ns: list[int]  # Its last two times.
+    silent_s: int
+    first_heard_s: int  # Ago.
+    first_ns: int
+    busy: int
 
 
 class SpanMinute(NamedTuple):
@@ -28,19 +43,20 @@ class SpanMinute(NamedTuple):
 
 
 def heard(database: Database, time: TimeRange) -> list[Heard]:
-    def last(table: str, name: str, busy: str, first_ns: str = "t_ns", chosen: str = "1") -> list[Any]:
+    def last(table: str, name: str, busy: str, first_ns: str = "t_ns", chosen: str = "1") -> list[_Row]:
+        host = "host" if table == "agents" else "''"
         # An import is stored all at once, which HAVING leaves out.
         sql = f"""
-            SELECT {name}, groupArraySorted(2)(-t_ns), toInt64(now() - max(stored)), min({first_ns}),
-                argMax({busy}, t_ns)
+            SELECT {name}, {host}, groupArraySorted(2)(-t_ns), toInt64(now() - max(stored)),
+                toInt64(now() - min(stored)), min({first_ns}), argMax({busy}, t_ns)
             FROM {table} WHERE {read.within(table)} AND {stored_promptly("t_ns")} AND {chosen}
-            GROUP BY {name} HAVING max(stored) > min(stored)"""
-        return database.rows(sql, **time._asdict())
+            GROUP BY 1, 2 HAVING max(stored) > min(stored)"""
+        return [_Row(*row) for row in database.rows(sql, **time._asdict())]
 
     if not (agents := last("agents", "agent", "running")):
         return []
-    kinds: dict[Kind, list[Any]] = {
-        "agent": agents,
+    kinds: dict[Kind, list[_Row]] = {
+        "agent": [row for own in grouped(agents, lambda row: row.name).values() for row in _by_host(own)],
         "engine": last(
             "processes", "replica", "0", "ifNull(started_ns, t_ns)", "process != 'proxy' AND recording = ''"
         ),
@@ -48,12 +64,30 @@ def heard(database: Database, time: TimeRange) -> list[Heard]:
     }
     names, found = {name for name, *_ in agents}, []
     for kind, rows in kinds.items():
-        for name, negated_ns, silent_s, first_ns, busy in rows:
+        for name, host, negated_ns, silent_s, _, first_ns, busy in rows:
             last_ns, before_ns = -negated_ns[0], -negated_ns[-1]
             # A scraper may add an address to its agent's name.
             agent = max(names & {name, name.rpartition("@")[0]}, default="") or _beating_at(database, last_ns)
-            found.append(Heard(kind, name, agent, silent_s * 10**9, last_ns - first_ns, last_ns - before_ns, busy))
+            times_ns = silent_s * 10**9, last_ns - first_ns, last_ns - before_ns
+            found.append(Heard(kind, name, agent, *times_ns, busy, host))
     return found
+
+
+def _by_host(agents: list[_Row]) -> list[_Row]:
+    """Of one name. A pod that is made anew may have a new host name, and then stands in for the one before."""
+
+    def together(one: _Row, other: _Row) -> bool:
+        return min(one.first_heard_s, other.first_heard_s) - max(one.silent_s, other.silent_s) >= TOGETHER_S
+
+    def latest(rows: Iterable[_Row]) -> _Row:
+        return min(rows, key=lambda row: row.silent_s)
+
+    if not any(together(*pair) for pair in combinations(agents, 2)):
+        return [latest(agents)._replace(host="")]
+    return [
+        latest([own, *(other for other in agents if other.first_heard_s <= own.silent_s)])._replace(host=own.host)
+        for own in agents
+    ]
 
 
 def _beating_at(database: Database, t_ns: int) -> str:

@@ -1,4 +1,4 @@
-"""Work waits on a replica and nothing advances. All is timed on that host's own clock, so neither skew nor lag counts.
+"""Work waits on a replica and nothing advances. All is timed on its scheduler's clock, so neither skew nor lag counts.
 
 Silent for an idle engine, a long prefill or call that is usual for it, recording switched off, and a cold start.
 """

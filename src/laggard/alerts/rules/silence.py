@@ -61,21 +61,22 @@ def _has_gone(engine: Heard | None) -> bool:
 
 
 def _labels(source: Heard) -> Labels:
-    return {"source": source.kind, "replica": source.name}
+    return {"source": source.kind, "replica": source.name} | ({"host": source.host} if source.host else {})
 
 
 def _trouble(source: Heard, moment: Moment, harmed: int, how: str) -> Trouble:
     """It pages only if requests were under way."""
     last_ns = moment.now_ns - source.silent_ns
+    name = f"{source.name} on {source.host}" if source.host else source.name
     return Trouble(
         _labels(source),
-        f"{_WHAT[source.kind].format(source.name)} has given no current data for {lasting(source.silent_ns)}.",
+        f"{_WHAT[source.kind].format(name)} has given no current data for {lasting(source.silent_ns)}.",
         TimeRange(last_ns, last_ns + 1),
         "page" if harmed else "ticket",
         Selection(replica=source.name),
         description=f"It left {several(harmed, 'request')} {how}. What it would report is now unknown.",
         cause="source_silent",
-        culprit=f"{source.kind} {source.name}",
+        culprit=f"{source.kind} {name}",
         advice=_ADVICE[source.kind],
         page="health",
     )
