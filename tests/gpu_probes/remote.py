@@ -1,4 +1,7 @@
-"""A GpuMonitor in a child process: LD_LIBRARY_PATH is read only at start, and the stand-in cannot be unloaded."""
+"""A GpuMonitor in a child process: LD_LIBRARY_PATH is read only at start, and the stand-in cannot be unloaded.
+
+Given `settings`, it is an agent's Devices.
+"""
 
 import os
 import pickle
@@ -56,6 +59,7 @@ class Remote:
 
 
 def serve():
+    from laggard.agent.devices import Devices
     from laggard.gpu_probes import GpuMonitor, monitor, reader, survey, watcher
 
     def answer(value):
@@ -63,9 +67,12 @@ def serve():
         sys.stdout.buffer.flush()
 
     options = pickle.load(sys.stdin.buffer)
-    monitor.RETRY_START_S = watcher.RETRY_S = reader.RETRY_UNSUPPORTED_S = 0.05
+    monitor.RETRY_START_S = watcher.RETRY_S = watcher.UNWANTED_EVERY_S = reader.RETRY_UNSUPPORTED_S = 0.05
     monitor.MAX_SAMPLES = options.pop("max_samples", monitor.MAX_SAMPLES)
-    served = GpuMonitor(host="node-1", clock=time.time_ns, **options)
+    if "settings" in options:
+        served = Devices(host="node-1", now_ns=time.time_ns, **options)
+    else:
+        served = GpuMonitor(host="node-1", clock=time.time_ns, **options)
     answer(None)
     while sys.stdin.buffer.peek(1):
         method, args = pickle.load(sys.stdin.buffer)

@@ -22,11 +22,20 @@ RETRY_START_S = 5.0
 class GpuMonitor:
     """NVML calls have no timeout and cannot be interrupted, so only daemon threads make them."""
 
-    def __init__(self, *, host: str, clock: Callable[[], int], hz: float = 10.0, hung_after_s: float = 2.0) -> None:
+    def __init__(
+        self,
+        *,
+        host: str,
+        clock: Callable[[], int],
+        hz: float = 10.0,
+        hung_after_s: float = 2.0,
+        wanted: Callable[[str], bool] = lambda uuid: True,
+    ) -> None:
+        """A GPU whose UUID is not `wanted` is read only once a second, and its troubles go unmentioned."""
         if not (math.isfinite(hz) and hz > 0):
             raise LaggardError(f"The GPU sampling rate is {hz} Hz; give a rate above 0, such as 10.")
         self._period_s = 1 / hz
-        self._setup = Setup(host, clock, hung_after_s, Outbox(MAX_SAMPLES), Outbox(MAX_EVENTS))
+        self._setup = Setup(host, clock, hung_after_s, Outbox(MAX_SAMPLES), Outbox(MAX_EVENTS), wanted)
         self._stopping: threading.Event | None = None
         self._watchers: list[Watcher] = []
         self._starting_since_s: float | None = None
@@ -58,13 +67,20 @@ class GpuMonitor:
             return [notes.START_HUNG]
         if self._failure:
             return [self._failure]
-        problems = {watcher: watcher.problem() for watcher in self._watchers}
+        watchers = [watcher for watcher in self._watchers if not watcher.uuid or self._setup.wanted(watcher.uuid)]
+        problems = {watcher: watcher.problem() for watcher in watchers}
         gaps = {watcher.index: watcher.gaps() for watcher, problem in problems.items() if not problem}
         return [problem for problem in problems.values() if problem] + notes.gaps(gaps)
 
+    def uuids(self) -> set[str]:
+        return {watcher.uuid for watcher in self._watchers if watcher.uuid}
+
+    def gpus_of_pid(self, pid: int) -> list[str]:
+        return [sample.uuid for sample in self._latest() if pid in sample.pids]
+
     def gpu_of_pid(self, pid: int) -> str:
         """The UUID of the one GPU that lists this process, or ""."""
-        uuids = [sample.uuid for sample in self._latest() if pid in sample.pids]
+        uuids = self.gpus_of_pid(pid)
         return uuids[0] if len(uuids) == 1 else ""
 
     def parent_of(self, uuid: str) -> str:

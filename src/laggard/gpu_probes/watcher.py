@@ -13,6 +13,7 @@ from laggard.gpu_probes.reader import Reader
 from laggard.records.rows import GpuEvent, GpuSample
 
 RETRY_S = 1.0
+UNWANTED_EVERY_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Setup:
     hung_after_s: float
     samples: Outbox[GpuSample]
     events: Outbox[GpuEvent]
+    wanted: Callable[[str], bool]
 
 
 class Watcher:
@@ -66,6 +68,8 @@ class Watcher:
             self.latest, self._failure = sample, ""
             self._setup.samples.put(sample)
             self._readings += 1
+            if not self._setup.wanted(self.uuid):  # Or each of a node's sidecars would poll all its GPUs at full rate.
+                self._retry_s = started_s + UNWANTED_EVERY_S
 
     def close(self) -> None:
         self._listener_done.set()
