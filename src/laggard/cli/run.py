@@ -8,7 +8,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import laggard
+from laggard.cli.hand_over import link_into
 from laggard.cli.parser import settings_of
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
 def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
     supervisor.start_or_stand_by()
     if settings.upstream:
-        supervisor.start("proxy")
+        # The engine inherits this, so if `run` is killed, the proxy serves for as long as the engine does.
+        os.set_inheritable(supervisor.start("proxy").lifeline, True)
     for name in {"agent", "proxy"} & supervisor.parts.keys():
         supervisor.parts[name].wait(AGENT_WAIT_S)
     supervisor.tend()
@@ -66,13 +67,8 @@ def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
 
 
 def _hand_over(cleanup: ExitStack) -> Path:
-    """A folder for PYTHONPATH with Laggard and its entry point, and none of the packages installed beside it."""
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="laggard-", ignore_cleanup_errors=True)))
-    (folder / "laggard").symlink_to(Path(laggard.__file__).parent)
-    info = folder / f"laggard-{laggard.__version__}.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: laggard\nVersion: {laggard.__version__}\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nlaggard = laggard.engines.vllm:register\n")
+    link_into(folder)
     return folder
 
 
