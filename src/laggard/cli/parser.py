@@ -31,6 +31,10 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-[\d:=]")
 
     def error(self, message: str) -> NoReturn:
+        # What follows an unknown flag may be a token, and a URL may hold one.
+        if message.startswith("unrecognized") and (flags := re.findall(r"(?<= )--[\w-]+", message)):
+            message = f"unrecognized arguments: {' '.join(flags)}"
+        message = re.sub(r"://[^\s']*", "://…", message)
         raise LaggardError(f"{message}; see `{self.prog} --help`")
 
 
