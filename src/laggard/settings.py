@@ -219,6 +219,8 @@ def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] |
         parse_flow_rules(value, where)
     elif type(value) is not kind:
         raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
+    elif kind is str and "\0" in value:
+        raise LaggardError(f"{where} holds a NUL character, which no path or name can; remove it")
     elif name in ("clickhouse", "collector", "upstream", "dashboard_url") and value:
         check_url(value, where)
     elif name.endswith("_header") and value.lower() in SECRET_HEADERS:
