@@ -13,27 +13,50 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from laggard.errors import LaggardError
 from laggard.store.embedded import DEFAULT_CAPS, Caps, connect_embedded
+from laggard.store.names import Names
 
 DEFAULT_DATABASE = "laggard"
-_INSERT_SETTINGS = {"async_insert": 0, "deduplicate_blocks_in_dependent_materialized_views": 1}
+_MEMORY_LIMIT_EXCEEDED = 241
+_INSERT_SETTINGS = {
+    "async_insert": 0,
+    "deduplicate_blocks_in_dependent_materialized_views": 1,
+    "max_partitions_per_insert_block": 0,  # Or rows with times in a hundred months would block their batch for ever.
+}
+_CLUSTER_SETTINGS = {
+    "distributed_foreground_insert": 1,
+    "insert_quorum": "auto",
+    "insert_quorum_timeout": 20_000,
+    "distributed_product_mode": "global",  # A subquery sees every shard.
+    "skip_unavailable_shards": 0,
+    # All collectors write to and read from the same replica while it is well, so each sees what the others wrote.
+    "load_balancing": "in_order",
+    "prefer_localhost_replica": 0,
+    "max_replica_delay_for_distributed_queries": 5,
+}
 
 
 class StoreError(LaggardError):
     """The store did not do it. The same call may work later."""
 
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # ClickHouse's.
+
 
 class Database:
     """Each thread gets its own client, because a client runs one call at a time."""
 
-    def __init__(self, connect: Callable[..., Client], name: str, place: str) -> None:
-        self._connect, self._name, self.place = connect, name, place
+    def __init__(self, connect: Callable[..., Client], name: str, place: str, is_embedded: bool = False) -> None:
+        self._connect, self.name, self.place, self._is_embedded = connect, name, place, is_embedded
+        self.cluster = ""  # `migrate` sets it.
+        self.check_room: Callable[[str, int], None] | None = None  # Given a table and bytes, it may raise StoreError.
+        self._names = Names()
         self._local = threading.local()
         self._clients: list[Client] = []
 
     @classmethod
     def embedded(cls, folder: Path, caps: Caps = DEFAULT_CAPS) -> "Database":
-        connect = partial(connect_embedded, folder, caps)
-        return cls(connect, DEFAULT_DATABASE, f"embedded ClickHouse in {folder}")
+        return cls(partial(connect_embedded, folder, caps), DEFAULT_DATABASE, f"embedded ClickHouse in {folder}", True)
 
     @classmethod
     def server(cls, url: str) -> "Database":
@@ -52,35 +75,41 @@ class Database:
         name = unquote(parts.path.strip("/")) or DEFAULT_DATABASE
         return cls(connect, name, f"ClickHouse at {parts.hostname}:{port}")
 
-    def create(self) -> None:
-        def create_if_missing() -> None:
-            self._clients.append(client := self._connect())
-            name = {"name": self._name}
-            # Asking first spares a user who may not create databases.
-            if not client.query("SELECT 1 FROM system.databases WHERE name = {name:String}", name).result_rows:
-                client.command("CREATE DATABASE IF NOT EXISTS {name:Identifier}", name)
-
-        self._guarded(create_if_missing)
+    def system(self) -> "Database":
+        """The same server, for when this database may not exist yet. It closes with this one."""
+        system = Database(self._connect, "system", self.place, self._is_embedded)
+        system._clients = self._clients
+        return system
 
     def rows(self, sql: str, **parameters: object) -> list[Any]:
         """Values go in as `{name:Type}` parameters, never as text."""
-        return list(self._guarded(lambda: self._client().query(sql, parameters).result_rows))
+        return list(self._guarded(lambda: self._client().query(sql, parameters, self._settings()).result_rows))
+
+    def arrow(self, sql: str, **parameters: object) -> Any:
+        return self._guarded(lambda: self._client().query_arrow(sql, parameters, self._settings(), use_strings=True))
 
     def command(self, sql: str, **parameters: object) -> None:
-        self._guarded(lambda: self._client().command(sql, parameters))
+        self._guarded(lambda: self._client().command(sql, parameters, settings=self._settings()))
 
     def insert(self, table: str, arrow_table: Any, token: str) -> None:
-        settings = {**_INSERT_SETTINGS, "insert_deduplication_token": token}
+        if self.check_room:
+            self.check_room(table, arrow_table.nbytes)
+        if table == "requests":
+            arrow_table = self._names.marked(arrow_table)
+        settings = {**self._settings(), **_INSERT_SETTINGS, "insert_deduplication_token": token}
         self._guarded(lambda: self._client().insert_arrow(table, arrow_table, settings=settings))
 
     def close(self) -> None:
         while self._clients:
             self._clients.pop().close()
 
+    def _settings(self) -> dict[str, Any]:
+        return dict(_CLUSTER_SETTINGS) if self.cluster else {}
+
     def _client(self) -> Client:
         client: Client | None = getattr(self._local, "client", None)
         if client is None:
-            client = self._local.client = self._connect(database=self._name)
+            client = self._local.client = self._connect(database=self.name)
             self._clients.append(client)
         return client
 
@@ -88,5 +117,8 @@ class Database:
         try:
             return call()
         except (ClickHouseError, OSError) as error:
+            if (code := getattr(error, "code", None)) == _MEMORY_LIMIT_EXCEEDED:
+                fix = "raise store_memory_mb" if self._is_embedded else "raise its memory limits"
+                raise StoreError(f"{self.place} ran out of memory; ask about a shorter time, or {fix}", code) from error
             reason = " ".join(str(error).split())[:300]
-            raise StoreError(f"{self.place} failed: {reason}; check that it is up and has room") from error
+            raise StoreError(f"{self.place} failed: {reason}; check that it is up and has room", code) from error

@@ -25,6 +25,10 @@ class Caps(NamedTuple):
 DEFAULT_CAPS = Caps.of(Settings())
 
 
+def embedded_folder(settings: Settings) -> Path:
+    return settings.data_dir / "store"
+
+
 def connect_embedded(folder: Path, caps: Caps, database: str | None = None) -> Client:
     # Not in the folder, whose disk may be full. The engine has read it by the time that the client exists.
     with tempfile.NamedTemporaryFile("w", prefix="laggard-", suffix=".xml") as config:
@@ -52,11 +56,11 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "background_pool_size": 2,
         "background_schedule_pool_size": 4,
         "max_thread_pool_free_size": 16,
+        "parts_killer_pool_size": 2,
         "merge_tree": {
             # The parts that were merged go at once, so the new one must be on disk by then.
             "old_parts_lifetime": 1,
             "min_rows_to_fsync_after_merge": 1,
-            "concurrent_part_removal_threshold": 10**9,  # Or it starts a hundred threads.
             "cleanup_delay_period": 1,
             "max_cleanup_delay_period": 5,
             "cleanup_delay_period_random_add": 1,

@@ -1,18 +1,33 @@
-"""Opens the store that the settings name, and brings its schema up to date."""
+"""Opens the store that the settings name, and brings its schema, retention and size in line with them."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
+from laggard.errors import LaggardError
 from laggard.settings import Settings
 from laggard.store.database import Database
-from laggard.store.embedded import Caps
-from laggard.store.migrate import migrate
+from laggard.store.disk_cap import DiskCap
+from laggard.store.embedded import Caps, embedded_folder
+from laggard.store.expiry import set_retention
+from laggard.store.migrate import applied, migrate
 
 
 @contextmanager
 def opened(settings: Settings) -> Iterator[Database]:
-    url = settings.clickhouse
-    folder = settings.data_dir / "store"
-    with closing(Database.server(url) if url else Database.embedded(folder, Caps.of(settings))) as database:
-        migrate(database)
+    url, folder, caps = settings.clickhouse, embedded_folder(settings), Caps.of(settings)
+    if settings.cluster and not url:
+        raise LaggardError("--cluster is for a server, and the store is embedded; add --clickhouse URL")
+    with closing(Database.server(url) if url else Database.embedded(folder, caps)) as database:
+        migrate(database, settings.cluster)
+        set_retention(database, settings.retention)
+        with nullcontext() if url else DiskCap(database, folder, caps.disk_bytes):
+            yield database
+
+
+@contextmanager
+def opened_to_read(settings: Settings) -> Iterator[Database]:
+    """The embedded store, with the schema that it has. Nothing in it merges or expires meanwhile."""
+    with closing(Database.embedded(embedded_folder(settings), Caps.of(settings))) as database:
+        applied(database)
+        database.command("SYSTEM STOP MERGES")
         yield database
