@@ -35,8 +35,12 @@ class _Message:
 
 
 @dataclass
-class _State:
+class _Versioned:
     version: int = VERSION
+
+
+@dataclass
+class _State(_Versioned):
     messages: list[_Message] = field(default_factory=list)
     taken: list[str] = field(default_factory=list)
 
@@ -100,14 +104,16 @@ class Queue:
 
     def _load(self) -> _State:
         try:
-            state = msgspec.json.decode(self._path.read_bytes(), type=_State)
+            raw = self._path.read_bytes()
+            # Read by itself, since a newer file of another shape would pass for damaged and be overwritten.
+            if (version := msgspec.json.decode(raw, type=_Versioned).version) > VERSION:
+                raise LaggardError(f"{self._path} has format {version}, newer than this Laggard; upgrade Laggard")
+            state = msgspec.json.decode(raw, type=_State)
         except FileNotFoundError:
             return _State()
         except (ValueError, RecursionError):
             log.warning("%s is damaged, so the alerts that waited in it are not sent", self._path)
             return _State()
-        if state.version > VERSION:
-            raise LaggardError(f"{self._path} has format {state.version}, newer than this Laggard; upgrade Laggard")
         for message in state.messages:
             message.due_ns = 0
         return state

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -46,14 +47,10 @@ class _Folder:
             raise LaggardError(
                 f"{path}: no meta.json, so not a recording folder; name its files, as in {path / '*.json'}"
             )
+        self._meta = json_object(path / "meta.json")
+        _check_format(self._meta.get("format"), path / "meta.json")  # First, since a newer one may have other files.
         if not self._file("requests"):
             raise LaggardError(f"{path}: no requests.jsonl or requests.jsonl.gz; copy the whole recording folder")
-        self._meta = json_object(path / "meta.json")
-        version = self._meta.get("format", layout.FORMAT)
-        if str(version) not in (str(layout.FORMAT), f"{layout.FORMAT}.0"):
-            raise LaggardError(
-                f"{path / 'meta.json'}: format {str(version)[:20]!r}, not {layout.FORMAT}; upgrade Laggard"
-            )
         # Keeps two recordings' steps apart, whatever their folders are called.
         digest = hashlib.sha256(json.dumps(self._meta, sort_keys=True).encode()).hexdigest()
         self._replica = self._text("replica") or f"recording-{digest[:8]}"
@@ -103,6 +100,19 @@ class _Folder:
             return checked(Process, facts)
         except BadRow as error:
             raise LaggardError(f"{self._path / 'meta.json'}: {error}; check its `flags`") from None
+
+
+def _check_format(given: Any, path: Path) -> None:
+    if given is None:
+        return
+    if not (whole := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(given))):
+        raise LaggardError(
+            f"{path}: its `format` is {str(given)[:20]!r}, which is no version; write 1, or leave it out"
+        )
+    if int(whole[1]) > layout.FORMAT:
+        raise LaggardError(
+            f"{path}: it has format {whole[1]}, newer than this Laggard's {layout.FORMAT}; upgrade Laggard"
+        )
 
 
 def _settings(flags: Any) -> dict[str, str]:

@@ -1,0 +1,44 @@
+"""The version of each format today, and where the samples lie."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from laggard import codec, settings
+from laggard.alerts import state, webhook_queue
+from laggard.recording import layout
+from laggard.records import wire
+from laggard.reports.timings import packing
+from laggard.spool import files as spool
+from laggard.store.migrate import migrations
+
+SAMPLES = Path(__file__).parent / "samples"
+CONTENT = "content.jsonl"  # Beside each sample: what went in, as `[kind, fields]` a line.
+VERSIONS = {
+    "database": max(migrations()),
+    "wire": wire.VERSION,
+    "batch": codec.BATCH_VERSION,
+    "spool": spool.VERSION,
+    "recording": layout.FORMAT,
+    "config": settings.CONFIG_VERSION,
+    "incidents": state.VERSION,
+    "outbox": webhook_queue.VERSION,
+    "baseline": packing.VERSION,
+}
+
+
+def samples(name):
+    """Oldest first."""
+    return sorted(SAMPLES.glob(f"{name}-*"), key=lambda folder: int(folder.name.rpartition("-")[2]))
+
+
+def content(sample):
+    found = {}
+    for kind, fields in map(json.loads, (sample / CONTENT).read_bytes().splitlines()):
+        found.setdefault(kind, []).append(fields)
+    return found
+
+
+def plain(value):
+    return json.loads(msgspec.json.encode(value))

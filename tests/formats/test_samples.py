@@ -1,0 +1,133 @@
+"""What an earlier Laggard wrote opens whole."""
+
+import dataclasses
+import shutil
+import socket
+import tarfile
+
+import pytest
+
+from lab.process import Laggard
+from laggard import codec
+from laggard.alerts.state import StateFile
+from laggard.alerts.webhook_post import Attempt
+from laggard.alerts.webhook_queue import Queue
+from laggard.cli.baselines import read_baseline
+from laggard.collector.inbox import Inbox
+from laggard.flow_rules import FlowRules
+from laggard.receivers import parse_receiver
+from laggard.recording.read import read_recordings
+from laggard.records.rows import TABLES
+from laggard.records.summary import TimeRange
+from laggard.settings import Settings, load_settings
+from laggard.spool import Spool
+from laggard.store import read
+from laggard.store.opening import opened
+from tests.formats.samples import SAMPLES, VERSIONS, content, plain, samples
+from tests.formats.scene import RECEIVER, T0
+from tests.support.wire_reader import read_wire
+
+
+def each(name):
+    return pytest.mark.parametrize("sample", samples(name), ids=lambda sample: sample.name)
+
+
+def assert_whole(tables, expected):
+    """Fields that came after the sample have their defaults."""
+    found = {name: plain(rows) for name, rows in tables if rows}
+    assert found == {name: [plain(TABLES[name].row(**row)) for row in rows] for name, rows in expected.items()}
+
+
+@pytest.mark.parametrize("name", VERSIONS)
+def test_the_current_version_has_a_sample_and_the_docs_name_it(name):
+    assert samples(name)[-1].name == f"{name}-{VERSIONS[name]}", "run: python -m tests.formats.write_samples"
+    assert f"| {name.capitalize()} | {VERSIONS[name]} |" in (SAMPLES.parents[2] / "docs/formats.md").read_text()
+
+
+@each("database")
+def test_a_store_migrates_with_all_its_rows(sample, tmp_path):
+    expected = content(sample)
+    [counts] = expected.pop("counts")
+    with tarfile.open(sample / "store.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    with opened(Settings(data=str(tmp_path))) as database:
+        assert_whole([(name, read.page(database, name, TimeRange())[0]) for name in TABLES], expected)
+        assert {table: database.rows(f"SELECT count() FROM {table}")[0][0] for table in counts} == counts
+        assert database.rows("SELECT max(number) FROM migrations")[0][0] == VERSIONS["database"]
+        with Inbox(database, FlowRules()):
+            pass  # As it stops, it stores the span that had waited to be joined.
+        assert read.find_request(database, "waits").prompt_tokens == 30
+
+
+@each("wire")
+def test_an_agent_makes_the_same_rows_of_a_recorders_lines(sample):
+    records = read_wire((sample / "lines").read_bytes())
+    expected = content(sample)
+    expected["drops"] = [{"requests": 0} | drop for drop in expected["drops"]]
+    assert_whole(records.tables(), expected)
+
+
+@each("batch")
+def test_a_batch_unpacks(sample):
+    batch = codec.unpack((sample / "batch").read_bytes())
+    assert (batch.sender, batch.number, batch.imported, batch.rejected) == ("agent-1", 7, False, [])
+    assert_whole(batch.records.tables(), content(sample))
+
+
+@each("spool")
+def test_a_spool_gives_its_batches_in_order(sample, tmp_path):
+    spool, batches = Spool(shutil.copytree(sample / "spool", tmp_path / "spool"), 10**6), []
+    while oldest := spool.oldest():
+        batches.append(codec.unpack(oldest[1]))
+        spool.shipped(oldest[0])
+    assert [batch.number for batch in batches] == [1, 2]
+    assert_whole([table for batch in batches for table in batch.records.tables()], content(sample))
+
+
+@each("recording")
+def test_a_recording_is_read(sample):
+    assert_whole(read_recordings([sample / "recording"]).tables(), content(sample))
+
+
+@each("config")
+def test_a_config_file_sets_what_it_did(sample):
+    [values] = content(sample)["settings"]
+    assert load_settings({}, str(sample / "laggard.toml")) == Settings(**values)
+
+
+@each("incidents")
+def test_incidents_stay_open(sample, tmp_path):
+    state = StateFile(shutil.copytree(sample, tmp_path / "alerts")).load()
+    assert {name: plain(getattr(state, name)) for name in ("open", "resolved", "unsent")} == content(sample)
+
+
+@each("outbox")
+def test_waiting_alerts_are_sent_once(sample, tmp_path):
+    sent, folder = [], shutil.copytree(sample, tmp_path / "alerts")
+    queue = Queue(parse_receiver(RECEIVER), folder, lambda alert, _: sent.append(alert) or Attempt())
+    while queue.deliver_next(T0):
+        queue.add(sent[-1], T0)
+    assert sorted(map(dataclasses.asdict, sent), key=str) == sorted(content(sample)["waiting"], key=str)
+
+
+@each("baseline")
+def test_a_baseline_holds_its_requests(sample):
+    timings, requests = read_baseline(sample / "pinned.baseline"), content(sample)["requests"]
+    completed = [(row["end_ns"] - row["start_ns"]) / 1e6 for row in requests if row["outcome"] == "completed"]
+    assert timings.outcomes == {"completed": 2, "failed": 1, "cancelled": 1}
+    assert timings.column("e2e").tolist()[:2] == completed
+
+
+def test_the_oldest_spool_recorder_and_agent_work_with_a_running_laggard(tmp_path):
+    spool, wire, batch = (samples(name)[0] for name in ("spool", "wire", "batch"))
+    shutil.copytree(spool / "spool", tmp_path / "data/spool")
+    with Laggard(tmp_path, "up", "--gpu-hz", "0") as up, socket.socket(socket.AF_UNIX) as recorder:
+        up.wait_for_log("laggard: up.")
+        recorder.connect(str(Settings(data=str(up.data)).socket_path))
+        recorder.sendall((wire / "lines").read_bytes())
+        expected = sorted(row["id"] for sample in (spool, wire) for row in content(sample)["requests"])
+        up.wait_until(lambda: len(up.rows("requests")) >= len(expected))
+        assert sorted(row["id"] for row in up.rows("requests")) == expected
+        assert {row["stage"] for row in up.rows("drops")} == {"recorder"}  # Both samples tell of one.
+        sent = {name: len(rows) for name, rows in content(batch).items()}
+        assert up.client.send((batch / "batch").read_bytes()) == {"stored": sent, "rejected": 0}
