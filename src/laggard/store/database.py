@@ -88,6 +88,12 @@ class Database:
     def arrow(self, sql: str, **parameters: object) -> Any:
         return self._guarded(lambda: self._client().query_arrow(sql, parameters, self._settings(), use_strings=True))
 
+    def json_lines(self, sql: str, **parameters: object) -> bytes:
+        """A JSON array for each row, for another process to read."""
+        sql += " SETTINGS output_format_json_quote_64bit_integers = 0"
+        settings = self._settings()
+        return bytes(self._guarded(lambda: self._client().raw_query(sql, parameters, settings, "JSONCompactEachRow")))
+
     def command(self, sql: str, **parameters: object) -> None:
         self._guarded(lambda: self._client().command(sql, parameters, settings=self._settings()))
 
