@@ -8,7 +8,7 @@ import pytest
 
 from lab.process import eventually
 from laggard.codec import Batch
-from laggard.collector import inbox as inbox_module
+from laggard.collector import joiner
 from laggard.collector.inbox import Inbox
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import PROXY, Process, Records, Request
@@ -61,7 +61,7 @@ def test_what_was_acknowledged_outlives_a_crash(database, monkeypatch):
     crashed = Inbox(database, FlowRules())
     crashed.take_spans([vllm_span()], 0)
     send(crashed, 1, AT_PROXY)
-    monkeypatch.setattr(inbox_module, "MAX_WAITING", 1)
+    monkeypatch.setattr(joiner, "MAX_LAG_S", -1)
     with pytest.raises(StoreError, match="try again"):
         crashed.take_spans([vllm_span("cmpl-c-0")], 0)
     assert stored(database) == []
@@ -133,6 +133,7 @@ def test_a_wall_clock_that_steps_back_holds_up_no_row(database, monkeypatch):
 def test_the_recorder_goes_straight_to_its_table_again_once_it_is_alone(database, monkeypatch):
     inbox = Inbox(database, FlowRules())
     send(inbox, 1, ENGINE)
+    database.command("TRUNCATE TABLE processes")
     monkeypatch.setattr(time, "monotonic_ns", lambda real=time.monotonic_ns: real() + 60 * 10**9)
     inbox.take_batch(Batch("agent", 2, Records([replace(ENGINE, id="cmpl-b")])))
     assert stored(database) == [("cmpl-b", ["recorder"])]

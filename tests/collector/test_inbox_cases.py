@@ -109,6 +109,6 @@ def test_a_trace_or_entry_that_cannot_be_read_is_counted_and_holds_up_nothing(da
         return 1 / 0 if spans[0].name == "poison" else real(spans, *more)
 
     monkeypatch.setattr(pending, "read_trace", read_trace)
-    stored_inbox.keep(database, 1, 0, b'{"spans": [7]}')
+    stored_inbox.keep(database, "odd", ["spans"], b'{"spans": [7]}')
     take(database, [apart(span("poison", 0, 1)), vllm_span()])
     assert (len(rows(database)), sum(drop.count for drop in rows(database, "drops"))) == (1, 2)

@@ -1,8 +1,15 @@
-"""Connects the alert rules to the webhooks."""
+"""Connects the alert rules to the webhooks, and shares how alerts stand with the other collectors of a store."""
 
+import logging
+import os
+import socket
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+import msgspec
 
 from laggard.alerts.alerter import Alerter
 from laggard.alerts.webhook_post import signing_key
@@ -10,9 +17,15 @@ from laggard.alerts.webhooks import Webhooks
 from laggard.receivers import parse_receiver
 from laggard.records.objectives import Objective
 from laggard.settings import Settings
-from laggard.store.database import Database
+from laggard.store import notes
+from laggard.store.database import Database, StoreError
 
 Snapshot = Callable[[], dict[str, Any]]
+SHARE_EVERY_S = 15  # Or when they change.
+GONE_AFTER_S = 60
+_NOTE = "alerts"
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -23,4 +36,45 @@ def alerting(database: Database, objectives: list[Objective], settings: Settings
         Webhooks(receivers, folder, key) as webhooks,
         Alerter(database, objectives, folder, settings.public_dashboard_url, webhooks.send) as alerter,
     ):
-        yield lambda: {**alerter.snapshot(), "deliveries": webhooks.deliveries()}
+        name = f"{socket.gethostname()}, pid {os.getpid()}"
+
+        def snapshot() -> dict[str, Any]:
+            return {**alerter.snapshot(), "deliveries": webhooks.deliveries(), "evaluator": name}
+
+        with _sharing(database, snapshot) if settings.clickhouse else nullcontext():
+            yield snapshot
+
+
+def shared_alerts(database: Database) -> dict[str, Any]:
+    """As the evaluating collector last said. `evaluator` is null when none has for a minute."""
+    note = notes.latest(database, _NOTE)
+    if note is None:
+        return {"objectives": [], "firing": [], "recent": [], "deliveries": [], "evaluator": None}
+    said: dict[str, Any] = msgspec.json.decode(note[0])
+    return said | ({"evaluator": None} if note[1] > GONE_AFTER_S else {})
+
+
+@contextmanager
+def _sharing(database: Database, snapshot: Snapshot) -> Iterator[None]:
+    def share() -> None:
+        told, told_at = None, 0.0
+        while True:
+            now = snapshot()
+            try:
+                if now != told or time.monotonic() - told_at >= SHARE_EVERY_S:
+                    if told and (other := shared_alerts(database)["evaluator"]) not in (None, told["evaluator"]):
+                        log.warning("%s evaluates too, which doubles alerts and verdicts; keep one --evaluate", other)
+                    notes.put(database, _NOTE, msgspec.json.encode(now).decode())
+                    told, told_at = now, time.monotonic()
+            except StoreError:
+                told = None  # The rules report a store that fails.
+            if stop.wait(1):
+                return
+
+    stop, thread = threading.Event(), threading.Thread(target=share, name="alert-sharer")
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

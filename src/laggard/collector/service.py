@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, ProcessCollector
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
-from laggard.collector.alerting import alerting
+from laggard.collector.alerting import Snapshot, alerting, shared_alerts
 from laggard.collector.evaluator import Evaluator
 from laggard.collector.inbox import Inbox
 from laggard.collector.ingest import Ingest
@@ -21,6 +23,7 @@ from laggard.folders import locked
 from laggard.objectives import parse_objective
 from laggard.ports import listen
 from laggard.settings import Settings
+from laggard.store.database import Database
 from laggard.store.opening import opened
 
 log = logging.getLogger(__name__)
@@ -28,29 +31,48 @@ log = logging.getLogger(__name__)
 
 def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     check_access(settings)
-    url, rules = settings.clickhouse, parse_flow_rules(settings.flow)
-    objectives, registry = list(dict.fromkeys(map(parse_objective, settings.slo))), CollectorRegistry()
+    url, rules, registry = settings.clickhouse, parse_flow_rules(settings.flow), CollectorRegistry()
+    evaluates = settings.evaluate or not url
     ProcessCollector(registry=registry)
+    # They stop in reverse, so that what the inbox still holds gets its verdicts.
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
         opened(settings) as database,
+        (_evaluating if evaluates else _only_taking_in)(settings, database, registry) as (alerts, metrics),
+        Inbox(database, rules, joins=evaluates) as inbox,
+        closing(Receiver(inbox.take_spans, rules)) as receiver,
+        closing(Ingest(inbox, registry, None if url else settings.data_dir / "groups")) as ingest,
+        grpc_server(receiver, settings.host, settings.grpc_port, settings),
     ):
-        # They stop in reverse, so that what the inbox still holds gets its verdicts.
-        with (
-            Metrics(database, registry, objectives) as metrics,
-            alerting(database, objectives, settings) as alerts,
-            Evaluator(database),
-            Inbox(database, rules) as inbox,
-            closing(Receiver(inbox.take_spans, rules)) as receiver,
-            closing(Ingest(inbox, registry)) as ingest,
-            grpc_server(receiver, settings.host, settings.grpc_port),
-        ):
-            log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
-            ready()
-            routes = [
-                *receiver.routes(),
-                web.post("/api/v1/batches", ingest.handle),
-                web.get("/metrics", metrics.handle),
-            ]
-            asyncio.run(Server(settings, database, alerts).serve(routes, listener, stop))
+        log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
+        ready()
+        routes = [*receiver.routes(), web.post("/api/v1/batches", ingest.handle), web.get("/metrics", metrics)]
+        asyncio.run(Server(settings, database, alerts).serve(routes, listener, stop))
+
+
+@contextmanager
+def _evaluating(
+    settings: Settings, database: Database, registry: CollectorRegistry
+) -> Iterator[tuple[Snapshot, Handler]]:
+    objectives = list(dict.fromkeys(map(parse_objective, settings.slo)))
+    with (
+        Metrics(database, registry, objectives) as metrics,
+        alerting(database, objectives, settings) as alerts,
+        Evaluator(database, settings.judges),
+    ):
+        yield alerts, metrics.handle
+
+
+@contextmanager
+def _only_taking_in(
+    settings: Settings, database: Database, registry: CollectorRegistry
+) -> Iterator[tuple[Snapshot, Handler]]:
+    async def own_metrics(_request: web.Request) -> web.Response:
+        """The fleet's figures come from the evaluating collector alone, or Prometheus would add them up."""
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    if settings.slo or settings.webhook:
+        log.warning("objectives and webhooks do nothing here; give them to the collector that has --evaluate")
+    log.info("verdicts, joined sources and alerts come from the one collector that has --evaluate")
+    yield partial(shared_alerts, database), own_metrics

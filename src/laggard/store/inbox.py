@@ -1,33 +1,68 @@
 """Keeps what waits to be joined, and finds the stored requests that it may belong to."""
 
-import hashlib
+import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from laggard.records.rows import Flow, Request
+from laggard.records.rows import PROXY, Flow, Request, Source
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.database import Database
 
 PAGE_ROWS = 20
 MIN_RELATED = 2000
+_KEY = "cityHash64(batch, received_ns)"
 
 
-def keep(database: Database, received_ns: int, settled_ns: int, payload: bytes) -> None:
-    """All that was received before `settled_ns` is in its own table by now."""
-    table = pa.table({"received_ns": [received_ns], "settled_ns": [settled_ns], "payload": [payload.decode()]})
-    database.insert("inbox", table, hashlib.sha256(b"%d%b" % (received_ns, payload)).hexdigest())
+class Listed(NamedTuple):
+    key: int
+    stored_s: int
+    received_ns: int
 
 
-def unsettled(database: Database) -> Iterator[tuple[int, bytes]]:
-    """Oldest first. Some of it may have been stored since."""
-    [(from_ns,)] = database.rows("SELECT argMax(settled_ns, received_ns) FROM inbox")
-    sql = "SELECT received_ns, payload FROM inbox WHERE received_ns >= {t:Int64} ORDER BY received_ns"
-    while rows := database.rows(f"{sql} LIMIT {PAGE_ROWS}", t=from_ns):
-        yield from ((received_ns, payload.encode()) for received_ns, payload in rows)
-        from_ns = rows[-1][0] + 1
+def keep(database: Database, batch: str, sources: Sequence[str], payload: bytes) -> None:
+    """The same `batch` again adds nothing."""
+    columns = {"received_ns": [time.time_ns()], "payload": [payload.decode()], "batch": [batch]}
+    database.insert("inbox", pa.table(columns | {"sources": pa.array([sources], pa.list_(pa.string()))}), batch)
+
+
+def has(database: Database, batch: str) -> bool:
+    return bool(database.rows("SELECT 1 FROM inbox WHERE batch = {batch:String} LIMIT 1", batch=batch))
+
+
+def heard(database: Database, within_ns: Mapping[Source, int]) -> list[tuple[Source, int]]:
+    """How many seconds ago each source last told of itself or of a request."""
+    sql = (
+        "SELECT source, toInt64(greatest(0, now() - max(stored))) FROM ("
+        "SELECT toString(arrayJoin(sources)) AS source, stored FROM inbox WHERE stored > now() - {spans_s:UInt32} "
+        "UNION ALL SELECT if(process = {proxy:String}, 'proxy', 'recorder'), stored FROM processes "
+        "WHERE stored > now() - {own_s:UInt32}) WHERE source IN ('spans', 'proxy', 'recorder') GROUP BY source"
+    )
+    return database.rows(sql, spans_s=within_ns["spans"] // 10**9, own_s=within_ns["proxy"] // 10**9, proxy=PROXY)
+
+
+def old_entries_from_ns(database: Database) -> int:
+    """Before schema 5 entries had no name, and each said how far the earlier ones were joined."""
+    return int(database.rows("SELECT argMax(settled_ns, received_ns) FROM inbox WHERE batch = ''")[0][0])
+
+
+def listed(database: Database, stored_from_s: int, old_from_ns: int, limit: int) -> list[Listed]:
+    sql = (
+        f"SELECT {_KEY}, toInt64(stored), received_ns FROM inbox WHERE stored >= toDateTime({{from_s:Int64}}) "
+        f"AND (batch != '' OR received_ns >= {{old_ns:Int64}}) ORDER BY stored, received_ns LIMIT {limit}"
+    )
+    return [Listed(*row) for row in database.rows(sql, from_s=stored_from_s, old_ns=old_from_ns)]
+
+
+def payloads(database: Database, entries: list[Listed]) -> Iterator[tuple[Listed, bytes]]:
+    sql = f"SELECT {_KEY}, payload FROM inbox WHERE received_ns IN {{times:Array(Int64)}}"
+    for first in range(0, len(entries), PAGE_ROWS):
+        page = entries[first : first + PAGE_ROWS]
+        found = dict(database.rows(sql, times=[each.received_ns for each in page]))
+        yield from ((each, found[each.key].encode()) for each in page if each.key in found)
 
 
 def related(database: Database, rows: list[Request], skew_ns: int) -> list[Request]:

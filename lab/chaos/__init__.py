@@ -1,0 +1,1 @@
+"""`make chaos`: sends requests through a real recorder, agent and collector while it breaks them."""
