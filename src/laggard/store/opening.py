@@ -10,6 +10,7 @@ from laggard.store.disk_cap import DiskCap
 from laggard.store.embedded import Caps, embedded_folder
 from laggard.store.expiry import set_retention
 from laggard.store.migrate import applied, migrate
+from laggard.store.tokens import forget_torn_tokens, reload_views
 
 
 @contextmanager
@@ -17,8 +18,12 @@ def opened(settings: Settings) -> Iterator[Database]:
     url, folder, caps = settings.clickhouse, embedded_folder(settings), Caps.of(settings)
     if settings.cluster and not url:
         raise LaggardError("--cluster is for a server, and the store is embedded; add --clickhouse URL")
+    if not url:
+        forget_torn_tokens(folder)
     with closing(Database.server(url) if url else Database.embedded(folder, caps)) as database:
         migrate(database, settings.cluster)
+        if not url:
+            reload_views(database)
         set_retention(database, settings.retention)
         with nullcontext() if url else DiskCap(database, folder, caps.disk_bytes):
             yield database
