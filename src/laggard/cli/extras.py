@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from laggard.errors import LaggardError
+from laggard.settings import Settings
 
 MODULES = {
     "agent": (
@@ -23,6 +24,18 @@ def require(extra: str, *only: str) -> None:
         raise LaggardError(
             f"the `{extra}` extra is not installed (no {missing[0]}); add laggard[{extra}] with "
             f"pip install '.[{extra}]' in a clone of Laggard, or '.[all]' for everything"
+        )
+
+
+def require_for(part: str, settings: Settings) -> None:
+    """A collector on a server does without the embedded store, as its image does."""
+    if part != "collector":
+        return require("agent" if part == "proxy" else part)
+    require(part, *(module for module in MODULES[part] if module != "chdb"))
+    if not settings.clickhouse and not _is_installed("chdb"):
+        raise LaggardError(
+            "the embedded store is not installed; give --clickhouse, or add it with pip install '.[collector]' "
+            "(in the image: --build-arg EMBEDDED=true)"
         )
 
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 
 from laggard.access.exposure import check_part
-from laggard.cli.extras import require
+from laggard.cli.extras import require_for
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor, agent_listens
@@ -45,7 +45,11 @@ def stop_on_signals() -> threading.Event:
 
 def agent(args: argparse.Namespace) -> int:
     settings, stop = _prepare("agent", args), stop_on_signals()
-    client_for(settings).check("write")
+    # A Secret may be mounted later, and the spool keeps the records until then.
+    if settings.write_token_file and not os.access(settings.write_token_file, os.F_OK):
+        say("warning: the file of --write-token-file does not exist; batches stay in the spool until it does")
+    else:
+        client_for(settings).check("write")
     from laggard.agent.service import run_agent
 
     run_agent(settings, stop, _ready)
@@ -108,7 +112,7 @@ def _own_agent_if_none(settings: Settings) -> Iterator[None]:
 
 def _prepare(part: str, args: argparse.Namespace) -> Settings:
     settings = settings_of(args)
-    require("agent" if part == "proxy" else part)
+    require_for(part, settings)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"laggard: {part}: %(message)s"))
     logging.getLogger("laggard").addHandler(handler)
