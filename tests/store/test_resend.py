@@ -1,8 +1,9 @@
 """A batch whose answer was lost counts once, however it comes again."""
 
 import shutil
-from contextlib import closing
 from dataclasses import replace
+
+import pytest
 
 from laggard.codec import Batch
 from laggard.collector.inbox import Inbox
@@ -10,7 +11,6 @@ from laggard.flow_rules import FlowRules
 from laggard.records.rows import PROXY, Pause, Process, Records
 from laggard.settings import Settings
 from laggard.store import resend
-from laggard.store.database import Database
 from laggard.store.opening import opened
 from tests.support.rows import NOW, request
 
@@ -46,16 +46,17 @@ def test_first_by_way_of_the_inbox_and_then_to_a_collector_that_knows_of_no_othe
     assert counts(database) == [1, 3, 3, 3]
 
 
-def test_after_a_crash_between_the_token_and_the_rows(tmp_path):
+@pytest.mark.parametrize("uncommitted", [["requests", "rollup_hour"], ["rollup_minute"]])
+def test_after_a_crash_between_a_token_and_its_rows(tmp_path, uncommitted):
     settings = Settings(data=str(tmp_path))
     with opened(settings) as database:
         Inbox(database, FlowRules(), joins=False).take_batch(BATCH)
-        parts = database.rows("SELECT path FROM system.parts WHERE table IN ('requests', 'rollup_hour')")
+        parts = database.rows(
+            "SELECT path FROM system.parts WHERE has({names:Array(String)}, table)", names=uncommitted
+        )
     for (path,) in parts:
         shutil.rmtree(path)
-    with closing(Database.embedded(tmp_path / "store")) as unmended:
-        Inbox(unmended, FlowRules(), joins=False).take_batch(BATCH, again=True)
-        assert counts(unmended) == [1, 0, 3, 0]
     with opened(settings) as database:
+        assert counts(database).count(0) == len(uncommitted)
         Inbox(database, FlowRules(), joins=False).take_batch(BATCH, again=True)
         assert counts(database) == [1, 3, 3, 3]
