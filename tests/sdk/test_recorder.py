@@ -100,17 +100,21 @@ class Collecting:
         self.events = []
 
     def put(self, event, limit):
-        self.events.append(event)
+        self.events.append(type(event)(*event))
         return True
 
 
-@given(st.lists(st.dictionaries(st.sampled_from("abcde"), st.tuples(st.integers(1, 2), st.booleans())), max_size=12))
-def test_a_steps_changes_give_back_its_members(batches):
+@given(
+    st.lists(st.dictionaries(st.sampled_from("abcde"), st.tuples(st.integers(1, 2), st.booleans())), max_size=12),
+    st.data(),
+)
+def test_a_steps_changes_give_back_its_members(batches, data):
     log, members = StepLog(Collecting()), {}
     for batch in batches:
         work = {name: (name, n * prefill, n * (not prefill), None) for name, (n, prefill) in batch.items()}
         tokens, prefilling = {name: n for name, (n, _) in batch.items()}, [name for name in batch if batch[name][1]]
-        log.begin(tokens, lambda name, _, work=work: work[name][1:], 0, also=prefilling).end()
+        guess = data.draw(st.sets(st.sampled_from("abcdef")))
+        log.begin(tokens, lambda name, _, work=work: work[name][1:], 0, also=prefilling, gone=guess).end()
         step = log.channel.events.pop()
         members = {name: join for name, join in members.items() if name not in step.leaves}
         members |= {join[0]: join for join in step.joins}

@@ -12,6 +12,7 @@ from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
 from laggard.client import Json, client_for
 from laggard.errors import LaggardError
+from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.settings import Settings
@@ -64,12 +65,14 @@ def _agent(settings: Settings) -> Iterator[Finding]:
 def _collector(settings: Settings) -> Iterator[Finding]:
     client = client_for(settings, timeout_s=10)
     try:
-        health = client.get("health")
+        health, alerts = client.get("health"), client.get("alerts")
     except LaggardError as error:
         yield Finding("collector", False, str(error))
         return
     rows = health["tables"]["requests"]["rows"]
     yield Finding("collector", True, f"at {client.url}, with {rows:,} requests in {health['store']}")
+    if alerts.get("evaluator", "") is None:
+        yield Finding("verdicts", False, NO_EVALUATOR)
     for agent in health["agents"]:
         fresh = agent["age_s"] < AGENT_SILENT_S
         detail = f"agent {agent['agent']} last reported {max(0, agent['age_s']):,.0f} s ago"

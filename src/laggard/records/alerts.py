@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
+NO_EVALUATOR = "No collector has evaluated for a minute, so verdicts and alerts wait. Start one with `--evaluate`."
+
 
 @dataclass(frozen=True)
 class Alert:
@@ -22,6 +24,11 @@ class Alert:
     advice: str = ""
     range_url: str = ""
     request_url: str = ""
+
+    def __post_init__(self) -> None:
+        # It may come from a damaged file, and a time that cannot be written would stop every delivery.
+        if max(abs(self.starts_ns), abs(self.ends_ns or 0)) >= 2**63:
+            raise ValueError("an alert's time is beyond 64 bits")
 
     @property
     def fingerprint(self) -> str:

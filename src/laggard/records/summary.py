@@ -103,4 +103,5 @@ class Summary:
     processes: list[Process] = field(default_factory=list)  # The latest row of each.
     agents: list[AgentStatus] = field(default_factory=list)  # The latest row of each.
     drops: Counter[str] = field(default_factory=Counter)  # By stage.
+    dropped_requests: int = 0  # Among those.
     tables: set[str] = field(default_factory=set)  # Which of EVIDENCE have rows.

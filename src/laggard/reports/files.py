@@ -72,6 +72,7 @@ class Tally:
         summary.tables |= {name for name in EVIDENCE if getattr(records, name)}
         for drop in records.drops:
             summary.drops[drop.stage] += drop.count
+            summary.dropped_requests += (drop.requests or 0) * (drop.stage != "store")
 
     def let_last_verdicts_stand_for(self, more_requests: int) -> None:
         last = self._summary.verdicts[self._last_verdicts :]

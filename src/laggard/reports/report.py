@@ -62,6 +62,7 @@ def build_report(summary: Summary) -> Json:
             describe_request(request, verdicts.get((request.end_ns, request.id))) for request in summary.slowest
         ],
         "dropped": dict(sorted(summary.drops.items())),
+        "dropped_requests": summary.dropped_requests,
         "not_visible": not_visible(summary),
     }
     return {"summary": headline(report), **report}

@@ -11,7 +11,7 @@ DROP_STAGES = {
     "gpu_probes": "as GPU readings that the agent did not take in time",
     "spool": "from a full spool, while the collector was away (raise spool_mb)",
     "collector": "by the collector, as invalid",
-    "store": "from the embedded store, oldest first, to stay within its cap (raise store_gb)",
+    "store": "by the store: the oldest at its cap (raise store_gb), or with a value that it refused",
     "otlp": "by the collector, as invalid spans",
     "scrapes": "as scrapes that the agent did not take in time",
     "otlp_out": "as slow traces that the tracing system did not take",
@@ -32,6 +32,8 @@ def _is_on(process: Process, flag: str) -> bool:
 
 def not_visible(summary: Summary) -> list[str]:
     lines = [dropped_sentence(stage, count) for stage, count in sorted(summary.drops.items())]
+    if lines and summary.dropped_requests:
+        lines.append(f"Finished requests among those, which no figure here includes: {summary.dropped_requests:,}.")
     lines += [
         f"Recording is off at {agent.agent}. Turn it on with `laggard recording on`."
         for agent in summary.agents

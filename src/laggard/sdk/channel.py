@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from functools import partial
+from itertools import repeat, starmap
 from typing import Any
 
 from laggard.records import wire
@@ -72,9 +73,10 @@ class Channel:
     def has_room(self) -> bool:
         return len(self._queue) < MAX_DETAIL
 
-    def failed(self, error: Exception) -> None:
+    def failed(self, error: Exception, ended: bool = False) -> None:
         """A fault in recording costs the record, never the engine."""
         self.dropped += 1
+        self._ends_dropped += ended
         if self.last_error is None:
             self.note_not_visible(f"The recorder failed on some records with {type(error).__name__}.")
         self.last_error = error.with_traceback(None)
@@ -145,10 +147,9 @@ class Channel:
             raise ConnectionResetError
 
     def _next_line(self) -> bytes:
-        queue = self._queue
-        events = [queue.popleft() for _ in range(min(PIECE, len(queue)))]
+        events = list(starmap(self._queue.popleft, repeat((), min(PIECE, len(self._queue)))))
         self._sent += len(events)
-        ends = [type(event) for event in events].count(wire.Ended)
+        ends = list(map(type, events)).count(wire.Ended)
         if self._told_ends_dropped != (ends_dropped := self._ends_dropped):
             self._told_ends_dropped = ends_dropped
             events.insert(0, wire.Tally(self._name, self._ends_sent + ends_dropped, self._ends_safe))

@@ -1,5 +1,7 @@
 """Makes a caller's text safe to queue."""
 
+from collections.abc import Sequence
+
 from laggard.records.rows import MAX_LABEL_CHARS
 
 
@@ -11,3 +13,14 @@ def label(text: object) -> str:
         # The end stays, since engines make ids unique there.
         text = f"{text[: MAX_LABEL_CHARS - 33]}…{text[-32:]}"
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def labels(texts: Sequence[str]) -> Sequence[str]:
+    """Nearly all are short and plain, which one look at them together shows."""
+    try:
+        together = "".join(texts)
+        if together.isascii() and (len(together) <= MAX_LABEL_CHARS or max(map(len, texts)) <= MAX_LABEL_CHARS):
+            return texts
+    except TypeError:
+        pass
+    return [label(text) for text in texts]

@@ -107,7 +107,7 @@ class Rank:
             scheduler, number, start_ns, cpu_ns = began
             end_ns = monotonic_ns()
             whole = self._times_collectives
-            event = wire.RankStepped(
+            fields = (
                 scheduler,
                 number,
                 self._rank,
@@ -119,16 +119,18 @@ class Rank:
                 thread_time_ns() - cpu_ns,
             )
             if self._timer:
-                self._timer.end(event)
+                self._timer.end(wire.RankStepped(*fields))
             else:
-                self._channel.put(event, MAX_DETAIL)
+                self._channel.put(wire.make(wire.RankStepped, fields), MAX_DETAIL)
         except Exception as error:
             self._give_up_on_gpu(error)
         self._collect()
 
     def _collect(self) -> None:
+        if not self._timer:
+            return
         try:
-            done = self._timer.collect() if self._timer else []
+            done = self._timer.collect()
             # A step's collective is done before the step is.
             for number, ns in self._sampler.collect() if done and self._sampler else ():
                 if number in self._sampled:

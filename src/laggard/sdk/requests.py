@@ -1,5 +1,6 @@
 """One request, as the process that serves it sees it."""
 
+from collections.abc import Sequence
 from itertools import count
 from time import monotonic_ns
 from types import TracebackType
@@ -7,7 +8,7 @@ from types import TracebackType
 from laggard.records import wire
 from laggard.records.rows import Outcome
 from laggard.sdk.channel import MAX_DETAIL, Channel
-from laggard.sdk.labels import label
+from laggard.sdk.labels import label, labels
 
 CHUNKS_PER_EVENT = 64
 _MARKS = {"queue": 0, "prefill": 1, "decode": 2, "frontend": 3, "network": 4}
@@ -25,8 +26,6 @@ class Request:
     http_status: int | None = None
     finish_reason = ""
     traceparent = ""
-    _engine_ids: tuple[str, ...] = ()
-    _flushed_chunks = _tokens = 0
 
     def __init__(
         self, channel: Channel, id: str, model: str, route: str, tenant: str, prompt_tokens: int | None
@@ -37,6 +36,10 @@ class Request:
         self._marks: list[int | None] = [None] * 5
         self._chunk_ns: list[int] = []
         self._chunk_tokens: list[int] = []
+        self._flushed_chunks = self._tokens = 0
+        self._engine_ids: tuple[str, ...] = ()
+        self._texts: Sequence[str] = ()
+        self._labels: Sequence[str] = ()
         self._announce()
 
     def phase(self, name: str) -> None:
@@ -79,14 +82,15 @@ class Request:
         self._open, end_ns = False, monotonic_ns()
         try:
             _, scheduled, first_token, last_token, frontend_done = self._marks
-            ended = wire.Ended(
+            reason, parent = self.finish_reason, self.traceparent
+            fields = (
                 self._opened(),
-                self._take_chunks(),
+                (self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens),
                 end_ns,
                 outcome,
-                label(self.finish_reason),
+                label(reason) if reason else "",
                 self.http_status,
-                label(self.traceparent),
+                label(parent) if parent else "",
                 self.request_bytes,
                 (self._tokens or None) if self.output_tokens is None else self.output_tokens,
                 self.cached_tokens,
@@ -96,9 +100,9 @@ class Request:
                 last_token,
                 frontend_done,
             )
-            self._channel.put(ended)
+            self._channel.put(wire.make(wire.Ended, fields))
         except Exception as error:
-            self._channel.failed(error)
+            self._channel.failed(error, ended=True)
 
     def __enter__(self) -> "Request":
         return self
@@ -109,18 +113,21 @@ class Request:
     def _announce(self) -> None:
         try:
             if self._open:
-                self._channel.put(self._opened(), MAX_DETAIL)
+                self._channel.put(wire.make(wire.Opened, self._opened()), MAX_DETAIL)
         except Exception as error:
             self._channel.failed(error)
 
-    def _opened(self) -> wire.Opened:
-        return wire.Opened(
+    def _opened(self) -> tuple[object, ...]:
+        if (texts := (self.id, self.model, self.route, self.tenant)) != self._texts:
+            self._texts, self._labels = texts, labels(texts)
+        name, model, route, tenant = self._labels
+        return (
             self._key,
-            label(self.id),
+            name,
             self._start_ns,
-            label(self.model),
-            label(self.route),
-            label(self.tenant),
+            model,
+            route,
+            tenant,
             self.prompt_tokens,
             self._engine_ids,
             self._marks[0],

@@ -8,7 +8,7 @@ from types import TracebackType
 from laggard.records import wire
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.sdk.channel import MAX_DETAIL, Channel
-from laggard.sdk.labels import label
+from laggard.sdk.labels import label, labels
 
 Join = tuple[str, int, int, int | None]
 Work = tuple[int, int, int | None]  # Prefill, decode and context tokens.
@@ -28,6 +28,7 @@ class Step:
     _executed_ns: int | None = None
     _change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves; None if unrecorded.
     _members: Mapping[str, int] = {}
+    _silent: Sequence[str] = ()  # In place of `emitted`, for a caller who knows.
 
     def __init__(self, log: "StepLog", number: int, previous_ns: int | None, start_ns: int) -> None:
         self._log, self.number, self._previous_ns, self._start_ns = log, number, previous_ns, start_ns
@@ -40,8 +41,10 @@ class Step:
         end_ns, log = monotonic_ns(), self._log
         try:
             emitted, members = self.emitted, self._members
-            silent = () if emitted is None or len(emitted) == len(members) else _ids(members.keys() - emitted)
-            stepped = wire.Stepped(
+            all_known = emitted is None or len(emitted) == len(members)
+            silent = self._silent if all_known else members.keys() - emitted
+            full, joins, leaves = change
+            fields = (
                 log.name,
                 self.number,
                 self._previous_ns,
@@ -49,15 +52,17 @@ class Step:
                 self._scheduled_ns,
                 self._executed_ns,
                 end_ns,
-                *change,
-                silent,
-                _ids(self.preempted),
-                _ids(self.finished),
+                full,
+                joins,
+                leaves,
+                labels([*silent]) if silent else (),
+                labels([*self.preempted]) if self.preempted else (),
+                labels([*self.finished]) if self.finished else (),
                 self.running,
                 self.waiting,
                 self.kv_usage,
             )
-            if log.channel.put(stepped, MAX_DETAIL):
+            if log.channel.put(wire.make(wire.Stepped, fields), MAX_DETAIL):
                 return
         except Exception as error:
             log.channel.failed(error)
@@ -81,10 +86,20 @@ class StepLog:
         self._number = self._full_ns = 0
         self._previous_ns: int | None = None
         self._before: dict[str, int] | None = None
-        self._prefilling: list[str] = []
+        self.prefilling: list[str] = []
 
-    def begin(self, tokens: dict[str, int], describe: Describe, start_ns: int, also: Collection[str] = ()) -> Step:
-        """`tokens` must not change afterwards. `also` names members to describe even if their count is unchanged."""
+    def begin(
+        self,
+        tokens: dict[str, int],
+        describe: Describe,
+        start_ns: int,
+        also: Collection[str] = (),
+        gone: Collection[str] = (),
+    ) -> Step:
+        """`tokens` must not change afterwards. `also` names members to describe even if their count is unchanged.
+
+        `gone` is a guess at who has left. A right one saves time.
+        """
         # The count goes on while nothing is recorded, so that the agent sees the hole.
         self._number += 1
         step = Step(self, self._number, self._previous_ns, start_ns)
@@ -96,33 +111,53 @@ class StepLog:
             return step
         try:
             if before is None or start_ns - self._full_ns >= FULL_EVERY_NS:
-                self._full_ns = start_ns
+                self._full_ns, before = start_ns, tokens.copy()
                 step._change = True, self._joins(tokens, tokens, describe), ()
-            elif self._prefilling or also or tokens != before:
+            elif self.prefilling or also or gone or tokens != before:
                 # A prefill's last token looks like a decode by its count alone, so prefills are described again.
-                changed = {member for member, _ in tokens.items() ^ before.items()}.union(self._prefilling, also)
-                leaves = [label(member) for member in changed if member not in tokens]
+                changed = _catch_up(before, tokens, {*self.prefilling, *also}, gone)
+                leaves = labels([member for member in changed if member not in tokens])
                 step._change = False, self._joins(changed, tokens, describe), leaves
             else:
                 step._change = False, (), ()
-            step._members = self._before = tokens
+            step._members, self._before = tokens, before
         except Exception as error:
             self.channel.failed(error)
         return step
 
     def _joins(self, members: Iterable[str], tokens: dict[str, int], describe: Describe) -> list[Join]:
-        joins, self._prefilling = [], []
+        joins, self.prefilling = [], []
         for member in members:
             if member in tokens:
                 prefill, decode, context = describe(member, tokens[member])
                 joins.append((label(member), prefill, decode, context))
                 if prefill:
-                    self._prefilling.append(member)
+                    self.prefilling.append(member)
         return joins
 
     def lose_track(self) -> None:
         self._before = None
 
 
-def _ids(ids: Collection[str]) -> Sequence[str]:
-    return [label(each) for each in ids] if ids else ()
+def _catch_up(before: dict[str, int], tokens: dict[str, int], changed: set[str], gone: Collection[str]) -> set[str]:
+    """Makes `before` equal to `tokens`, and adds who differed to `changed`.
+
+    Checking a guess costs a fifth of finding the differences, and schedulers put their new members last.
+    """
+    for member in gone:
+        if before.pop(member, None) is not None:
+            changed.add(member)
+    for member in reversed(tokens):
+        if member in before:
+            break
+        changed.add(member)
+    for member in changed:
+        if member in tokens:
+            before[member] = tokens[member]
+        else:
+            before.pop(member, None)
+    if before != tokens:
+        changed.update(member for member, _ in tokens.items() ^ before.items())
+        before.clear()
+        before.update(tokens)
+    return changed

@@ -41,6 +41,7 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
         processes=read.latest(database, "processes", time, selection),
         agents=read.latest(database, "agents", time),
         drops=drops(database, time),
+        dropped_requests=dropped_requests(database, time),
         tables={table for table in EVIDENCE if read.has_rows(database, table, time)},
     )
 
@@ -82,6 +83,12 @@ def _add_kinds(database: Database, time: TimeRange, selection: Selection, summar
 def drops(database: Database, time: TimeRange) -> Counter[str]:
     sql = f"SELECT stage, sum(`count`) FROM drops WHERE {read.within('drops')} GROUP BY stage"
     return Counter(dict(database.rows(sql, **time._asdict())))
+
+
+def dropped_requests(database: Database, time: TimeRange) -> int:
+    """Without those that the store's cap took: they were stored, and the rollups still count them."""
+    sql = f"SELECT sum(ifNull(requests, 0)) FROM drops WHERE {read.within('drops')} AND stage != 'store'"
+    return int(database.rows(sql, **time._asdict())[0][0])
 
 
 def _ranks(database: Database, time: TimeRange, selection: Selection) -> list[RankSummary]:

@@ -13,6 +13,7 @@ from laggard.dashboard.text import html_sentence
 from laggard.objectives import window_text
 from laggard.objectives.parse import EXAMPLE
 from laggard.objectives.words import amount, budget, length, share
+from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.counting import BASELINE_DAYS
 from laggard.units import number
 
@@ -25,6 +26,8 @@ def draw() -> None:
     alerts = page.ask("alerts")
     # In containers, so that a new alert does not draw over what lies below it.
     with st.container():
+        if alerts.get("evaluator", "") is None:
+            st.html(f'<p class="banner">{html_sentence(NO_EVALUATOR)}</p>')
         alert_lists.draw_deliveries(alerts["deliveries"])
         alert_lists.draw_firing(alerts["firing"])
     with st.container():

@@ -46,6 +46,11 @@ class _Watch:
             return tokens, 0, context
         return 0, tokens, context
 
+    def unfinished_prefills(self) -> list[str]:
+        """This step gives them no token."""
+        found = ((name, self._requests.get(name)) for name in self.log.prefilling)
+        return [name for name, request in found if request and request.num_computed_tokens < request.num_tokens]
+
 
 def _now(*_: Any) -> int:
     return monotonic_ns()
@@ -58,14 +63,14 @@ def _created(_value: None, _result: None, scheduler: Any, *_: Any) -> None:
 
 def _queued(_value: None, _result: None, scheduler: Any, request: Any, *_: Any) -> None:
     if (watch := scheduler._laggard) and watch.channel.on:
-        watch.channel.put(wire.Queued(label(request.request_id), monotonic_ns()), MAX_DETAIL)
+        watch.channel.put(wire.make(wire.Queued, (label(request.request_id), monotonic_ns())), MAX_DETAIL)
 
 
 def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
     if not (watch := scheduler._laggard):
         return
     scheduled_ns = monotonic_ns()
-    step = watch.log.begin(output.num_scheduled_tokens, watch.describe, start_ns)
+    step = watch.log.begin(output.num_scheduled_tokens, watch.describe, start_ns, gone=output.finished_req_ids)
     if not watch.channel.on:
         return
     setattr(output, STEP_TAG, (watch.log.name, step.number))
@@ -74,6 +79,8 @@ def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
         watch.in_flight.clear()
     watch.in_flight[step.number] = step
     step._scheduled_ns, step.finished = scheduled_ns, output.finished_req_ids
+    if watch.log.prefilling:
+        step._silent = watch.unfinished_prefills()
     step.preempted = getattr(output, "preempted_req_ids", None) or ()
     step.running, step.waiting = scheduler.get_request_counts()[:2]
     step.kv_usage = round(scheduler.kv_cache_manager.usage, 4)
@@ -85,6 +92,6 @@ def _updated(executed_ns: int, by_client: Any, scheduler: Any, output: Any, *_: 
         step._executed_ns = executed_ns
         outputs = [batch.outputs for batch in by_client.values()]
         # vLLM makes no output for a member that got no token, so counting them usually settles it.
-        if sum(map(len, outputs)) != len(output.num_scheduled_tokens):
-            step.emitted = [each.request_id for batch in outputs for each in batch]
+        if sum(map(len, outputs)) != len(output.num_scheduled_tokens) - len(step._silent):
+            step._silent, step.emitted = (), [each.request_id for batch in outputs for each in batch]
         step.end()
