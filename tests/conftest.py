@@ -8,8 +8,7 @@ from hypothesis import settings
 
 from lab.process import Laggard
 from laggard.cli import main
-from laggard.store.database import Database
-from laggard.store.migrate import migrate
+from tests.support.stores import CLUSTER, SERVER, fresh_store, http_front
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -43,13 +42,22 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture(scope="session")
+def front_url(tmp_path_factory):
+    with http_front(tmp_path_factory.mktemp("server")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def server_url(request):
+    return SERVER or request.getfixturevalue("front_url")
+
+
 @pytest.fixture(scope="module")
-def database(tmp_path_factory):
-    """An embedded store that a module's tests share."""
-    database = Database.embedded(tmp_path_factory.mktemp("store"))
-    migrate(database)
-    yield database
-    database.close()
+def database(request):
+    """A store that a module's tests share: embedded, unless the environment names a server or a cluster."""
+    with fresh_store(request, "http" if SERVER or CLUSTER else "embedded") as database:
+        yield database
 
 
 @pytest.fixture

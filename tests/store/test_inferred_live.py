@@ -1,6 +1,5 @@
 """What is inferred from files is inferred by the collector too, which reads its evidence from the store."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -10,20 +9,19 @@ from laggard.collector.evaluator import Evaluator
 from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
 from laggard.store import read
-from laggard.store.database import Database
-from laggard.store.migrate import migrate
 from laggard.store.write import write_batch
 from tests.diagnosis.test_inferred import CASES
 from tests.support.rows import request
+from tests.support.stores import WAYS, fresh_store, on_rows
 
 
-@pytest.fixture(scope="module")
-def lost_ms(tmp_path_factory):
+@pytest.fixture(scope="module", params=WAYS)
+def lost_ms(request):
     """Stores records, has them judged, and gives the most that a request lost to each cause."""
 
     def judge(records):
         for table in (name for name in TABLES if read.has_rows(database, name, TimeRange())):
-            database.command(f"TRUNCATE TABLE {table}")
+            on_rows(database, "TRUNCATE TABLE {}", table)
         write_batch(database, Batch(str(id(records)), 0, records))
         evaluator, most = Evaluator(database), {}
         while not evaluator.evaluate():
@@ -35,8 +33,7 @@ def lost_ms(tmp_path_factory):
                 most[cause] = max(most.get(cause, 0), *ms)
         return most
 
-    with closing(Database.embedded(tmp_path_factory.mktemp("store"))) as database:
-        migrate(database)
+    with fresh_store(request, request.param) as database:
         yield judge
 
 

@@ -11,11 +11,13 @@ from laggard.records.summary import TimeRange
 from laggard.reports import files, stored
 from laggard.reports.report import build_report
 from laggard.store import percentiles, read, rollups
+from laggard.store.cluster import change_schema
 from laggard.store.database import Database
 from laggard.store.migrate import migrate, migrations
 from laggard.store.write import write_batch
 from tests.support.compare import assert_same_report
 from tests.support.rows import NOW, request, traffic
+from tests.support.stores import on_rows
 
 ALL = TimeRange()
 
@@ -31,16 +33,18 @@ def rolled_up(database):
 
 def test_every_field_has_its_column_and_migrations_can_run_twice(database):
     for statement in (statement for script in migrations().values() for statement in script):
-        database.command(statement)
+        change_schema(database, statement)
     for name, table in TABLES.items():
         columns = {row[0] for row in database.rows(f"DESCRIBE {name}")}
         assert {field.name for field in dataclasses.fields(table.row)} <= columns
 
 
-def test_a_newer_schema_is_refused(database):
+def test_a_newer_schema_is_refused_before_anything_changes(database):
+    on_rows(database, "TRUNCATE TABLE {}", "migrations")
     database.command("INSERT INTO migrations (number) SELECT 999")
     with pytest.raises(LaggardError, match=r"schema 999.*upgrade Laggard"):
         migrate(database)
+    assert database.rows("SELECT number FROM migrations") == [(999,)]
 
 
 def test_rows_come_back_as_they_went_in_and_report_as_files_do(database):
@@ -67,7 +71,7 @@ def test_an_import_adds_only_what_is_missing_however_old(database):
     assert store(database, Records(records.requests), imported=True) == {"requests": 30}
     assert store(database, Records(records.requests), imported=True) == {}
     for table in ("requests", "rollup_minute", "rollup_hour"):
-        database.command(f"OPTIMIZE TABLE {table} FINAL")
+        on_rows(database, "OPTIMIZE TABLE {} FINAL", table)
     assert [stored.report(database, ALL)["requests"], *rolled_up(database)] == [50] * 3
 
 
@@ -83,7 +87,7 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
     else:
         monkeypatch.setattr(rollups, "SETTLED_S", -5)
         for table in ["requests", *["rollup_minute"] * (why == "minutes expired")]:
-            database.command(f"TRUNCATE TABLE {table}")
+            on_rows(database, "TRUNCATE TABLE {}", table)
 
     report = stored.report(database, ALL)
     assert (report["percentiles"], report["requests"], report["failed"]) == ("sketch", 3000, 1)

@@ -15,7 +15,7 @@ from laggard.store.database import Database, StoreError
 LOCAL = "_local"
 # The first that a table has, or else its first column. So a resent row goes to the shard that knows its token.
 SHARDED_BY = ("replica", "uuid", "agent", "id")
-ALTER_TRIES = 30
+ALTER_TRIES, ALTER_PAUSE_S = 30, 1
 _CANNOT_ASSIGN_ALTER = 517  # Another collector's ALTER is under way.
 _REPLICATED = "ENGINE = Replicated\\1('/clickhouse/tables/{shard}/{database}/{table}', '{replica}')"
 # The window must outlast an outage, and a quorum counts replicas that fetched the part.
@@ -32,8 +32,8 @@ def on_cluster(name: str) -> str:
 
 
 def check_cluster(system: Database, name: str) -> None:
-    sql = "SELECT count(), min(internal_replication) FROM system.clusters WHERE cluster = {name:String} GROUP BY shard_num"
-    if not (shards := system.rows(sql, name=name)):
+    sql = "SELECT count(), min(internal_replication) FROM system.clusters WHERE cluster = {name:String}"
+    if not (shards := system.rows(f"{sql} GROUP BY shard_num", name=name)):
         raise LaggardError(f"{system.place} has no cluster {name!r}; give --cluster a name from its system.clusters")
     if any(replicas > 1 and not internal for replicas, internal in shards):
         raise LaggardError(
@@ -52,7 +52,7 @@ def change_schema(database: Database, statement: str) -> None:
             except StoreError as error:
                 if error.code != _CANNOT_ASSIGN_ALTER or not tries_left:
                     raise
-                time.sleep(1)
+                time.sleep(ALTER_PAUSE_S)
 
 
 def _for_cluster(database: Database, statement: str) -> Iterator[str]:

@@ -93,14 +93,15 @@ class _Copy:
         )
         most = max(1, min(PIECE_ROWS, PIECE_BYTES // row_bytes))
         time_ = self._slot if self._is_rollup else self._time
-        slots = f"SELECT min({time_}) AS first, max({time_}) AS last, count() AS size FROM {self._table} GROUP BY {self._slot}"
+        figures = f"min({time_}) AS first, max({time_}) AS last, count() AS size"
+        slots = f"SELECT {figures} FROM {self._table} GROUP BY {self._slot}"
         numbered = f"SELECT *, intDiv(sum(size) OVER (ORDER BY first), {most}) AS piece FROM ({slots})"
         for first, last, size in self._source.rows(
             f"SELECT min(first), max(last), sum(size) FROM ({numbered}) GROUP BY piece ORDER BY piece"
         ):
             shares = -(-size // (2 * most))
             for share in range(shares):
-                yield f"{self._time} BETWEEN {first} AND {last} AND {self._mark} % {shares} = {share}"
+                yield f"{self._time} BETWEEN {first} AND {last} AND modulo({self._mark}, {shares}) = {share}"
 
     def _missing(self, rows: Any, piece: str) -> Any:
         ours = f"{piece} AND moved_from = {{origin:String}}" if self._is_tagged else piece
