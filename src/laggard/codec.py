@@ -1,23 +1,32 @@
 """Checks rows that come from outside the process, and packs them in batches for the spool and the collector."""
 
 import dataclasses
+import io
 import types
 import typing
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from itertools import starmap
+from operator import attrgetter
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from laggard.errors import LaggardError
-from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, Records, Request, Step, Text, Trace, Verdict
+from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, RankStep, Records, Request, Step, Text, Trace, Verdict
 from laggard.records.verdicts import Charge
 
 BATCH_VERSION = 1
 MAX_BATCH_BYTES = 64 << 20  # Before and after decompression.
+MAX_BATCH_ROWS = 200_000
+MAX_TABLES = 64
+MAX_LIST_ITEMS = 1 << 22
 MAX_LABELS = 64
 MAX_REQUEST_NS = 30 * 86_400 * 10**9
 _MAX_SKETCH_BIN = 2500
+_BYTES_PER_ROW = 500  # What an object takes beyond its packed size.
 
 Row = TypeVar("Row")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -29,7 +38,14 @@ _BOUNDED: dict[Any, Any] = {
     float: Annotated[float, msgspec.Meta(ge=0, le=1e18)],
 }
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda number: number.item()).encode  # Verdicts may hold NumPy's numbers.
+_encode_lines = msgspec.json.Encoder(enc_hook=lambda number: number.item()).encode_lines
+_decode_line = msgspec.json.Decoder().decode
+_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _decode_charges = msgspec.json.Decoder(list[Charge]).decode
+
+
+class NewerBatch(LaggardError):
+    """Its sender should keep it until the collector is upgraded."""
 
 
 class BadRow(ValueError):
@@ -42,7 +58,12 @@ class Batch:
     number: int
     records: Records
     imported: bool = False  # From a file, so some of its rows may be stored already.
-    rejected: list[str] = dataclasses.field(default_factory=list)  # Why, for each row left out when unpacking.
+    rejected: list[str] = dataclasses.field(default_factory=list)  # Why, for each row left out.
+    rejected_requests: int = 0
+
+    def reject(self, table: str, why: str) -> None:
+        self.rejected.append(f"{table}: {why[:MAX_LABEL_CHARS]}")
+        self.rejected_requests += table == "requests"
 
 
 class _Envelope(msgspec.Struct):
@@ -50,7 +71,7 @@ class _Envelope(msgspec.Struct):
     sender: Label = ""
     number: Count = 0
     imported: bool = False
-    records: dict[str, list[msgspec.Raw]] = {}
+    records: Annotated[dict[str, msgspec.Raw], msgspec.Meta(max_length=MAX_TABLES)] = {}
 
 
 def pack(batch: Batch) -> bytes:
@@ -72,8 +93,11 @@ def _packed_or_nil(row: object) -> msgspec.Raw | None:
         return None
 
 
-def unpack(data: bytes) -> Batch:
-    """A bad row is left out and named in `rejected`; a bad envelope raises."""
+def unpack(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> Batch:
+    """A bad row is left out and named in `rejected`; a bad envelope raises.
+
+    Before any row is made, `admit` is told about how much memory they will take, and may raise.
+    """
     try:
         inflater = zlib.decompressobj()
         body = inflater.decompress(data, MAX_BATCH_BYTES + 1)
@@ -82,23 +106,63 @@ def unpack(data: bytes) -> Batch:
         if not inflater.eof:
             raise zlib.error("it is cut off")
         envelope = msgspec.msgpack.decode(body, type=_Envelope)
+        if envelope.version > BATCH_VERSION:
+            raise NewerBatch(
+                f"the batch has format {envelope.version}, newer than this collector; upgrade the collector"
+            )
+        if (rows := sum(map(_length, envelope.records.values()))) > MAX_BATCH_ROWS:
+            raise LaggardError(f"the batch has over {MAX_BATCH_ROWS:,} rows; send smaller batches")
     except (zlib.error, ValueError, RecursionError) as error:
         raise LaggardError(f"not a Laggard batch ({error}); send it with `laggard agent` or `laggard import`") from None
-    if envelope.version > BATCH_VERSION:
-        raise LaggardError(f"the batch has format {envelope.version}, newer than this collector; upgrade the collector")
+    admit(len(body) + _BYTES_PER_ROW * rows)
     batch = Batch(envelope.sender, envelope.number, Records(), envelope.imported)
-    for name, raws in envelope.records.items():
-        if name not in TABLES:
-            batch.rejected += [f"unknown table {name[:40]!r}"] * len(raws)
-            continue
-        row_type, rows = TABLES[name].row, getattr(batch.records, name)
-        decode = msgspec.msgpack.Decoder(_bounded_twin(row_type)).decode
-        for raw in raws:
-            try:
-                rows.append(consistent(row_type(*msgspec.structs.astuple(decode(raw)))))
-            except ValueError as error:
-                batch.rejected.append(f"{name}: {error}")
+    for name, packed in envelope.records.items():
+        if name in TABLES:
+            setattr(batch.records, name, _valid_rows(batch, name, packed))
+        else:
+            batch.rejected += [f"unknown table {name[:40]!r}"] * _length(packed)
     return batch
+
+
+def _length(packed: msgspec.Raw) -> int:
+    """Of a MessagePack array, from its header."""
+    head = bytes(memoryview(packed)[:5])
+    if head[0] & 0xF0 == 0x90:
+        return head[0] & 0x0F
+    if head[0] in (0xDC, 0xDD):
+        return int.from_bytes(head[1 : 3 if head[0] == 0xDC else 5])
+    raise ValueError("a table is not a list of rows")
+
+
+def _valid_rows(batch: Batch, table: str, packed: msgspec.Raw) -> list[Any]:
+    row_type = TABLES[table].row
+    decode_one, decode_all = _decoders(row_type)
+    # Nearly every table is sound, and is then read in one call.
+    with suppress(ValueError, RecursionError):
+        return list(map(consistent, starmap(row_type, map(msgspec.structs.astuple, decode_all(packed)))))
+    rows = []
+    for raw in _split(packed):
+        try:
+            rows.append(consistent(row_type(*msgspec.structs.astuple(decode_one(raw)))))
+        except (ValueError, RecursionError) as error:
+            batch.reject(table, str(error))
+    return rows
+
+
+@cache
+def _decoders(row_type: Any) -> tuple[Callable[[msgspec.Raw], Any], Callable[[msgspec.Raw], Any]]:
+    twin = _bounded_twin(row_type)
+    return msgspec.msgpack.Decoder(twin).decode, msgspec.msgpack.Decoder(types.GenericAlias(list, twin)).decode
+
+
+def to_lines(rows: list[Any]) -> bytes:
+    """A JSON array of fields for each row, as ClickHouse writes them. For rows that need no check."""
+    fields = attrgetter(*(field.name for field in dataclasses.fields(rows[0]))) if rows else tuple
+    return _encode_lines(list(map(fields, rows)))
+
+
+def from_lines(row_type: type[Row], lines: bytes) -> list[Row]:
+    return list(starmap(row_type, map(_decode_line, io.BytesIO(lines))))
 
 
 def checked(row_type: type[Row], values: dict[str, Any]) -> Row:
@@ -124,8 +188,11 @@ def consistent(row: Row) -> Row:
     start, end = getattr(row, "start_ns", None), getattr(row, "end_ns", None)
     if start is not None and end is not None and not 0 <= end - start <= MAX_REQUEST_NS:
         raise BadRow("it ends before it starts" if end < start else "it lasts over 30 days")
+    if type(row) is RankStep:  # Half of all rows.
+        return row
     if isinstance(row, Request):
-        _same_length("gap_bins and gap_counts", row.gap_bins, row.gap_counts)
+        if len(row.gap_bins) != len(row.gap_counts):
+            raise BadRow("gap_bins and gap_counts differ in length")
         if row.gap_bins and (max(row.gap_bins) > _MAX_SKETCH_BIN or min(row.gap_counts) < 1 or row.max_gap_ns is None):
             raise BadRow("its gap sketch is not one that Laggard writes")
     elif isinstance(row, Trace):
@@ -161,7 +228,7 @@ def _bounded_twin(row_type: Any) -> Any:
         if field.default_factory is not dataclasses.MISSING:
             default = msgspec.field(default_factory=field.default_factory)
         fields.append((field.name, _bounded(field.type), default))
-    return msgspec.defstruct(row_type.__name__, fields)
+    return msgspec.defstruct(row_type.__name__, fields, gc=False)
 
 
 def _bounded(hint: Any) -> Any:
@@ -169,7 +236,7 @@ def _bounded(hint: Any) -> Any:
     if origin is types.UnionType:
         return _bounded(args[0]) | None
     if origin is list:
-        return types.GenericAlias(list, _bounded(args[0]))
+        return Annotated[types.GenericAlias(list, _bounded(args[0])), msgspec.Meta(max_length=MAX_LIST_ITEMS)]
     if origin is dict:
         return Annotated[dict[Label, Label], msgspec.Meta(max_length=MAX_LABELS)]
     return _BOUNDED.get(hint, hint)

@@ -1,7 +1,7 @@
 import pytest
 
 from laggard.codec import Batch
-from laggard.collector import evaluator
+from laggard.collector import judging
 from laggard.collector.evaluator import Evaluator
 from laggard.diagnosis import VERSION, diagnose
 from laggard.records.rows import TABLES, Records
@@ -43,7 +43,7 @@ def test_a_fault_in_the_diagnosis_holds_up_no_verdict(database, monkeypatch, cap
     def broken(records, requests, experience=None):
         return 1 / 0 if records.steps else diagnose(records, requests)
 
-    monkeypatch.setattr(evaluator, "diagnose", broken)
+    monkeypatch.setattr(judging, "diagnose", broken)
     write_batch(database, Batch("agent", 1, CASES["gc_pause"][0]()))
     assert Evaluator(database).evaluate()
     assert {tuple(verdict.causes) for verdict in read.page(database, "verdicts", ALL)[0]} == {("unexplained",)}

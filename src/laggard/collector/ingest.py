@@ -1,29 +1,58 @@
-"""Takes batches, one at a time, and answers only once they are on disk."""
+"""Takes batches within a budget of memory, and answers only once they are on disk."""
 
 import asyncio
+import gc
 import logging
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
 
 from laggard import codec
+from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
-from laggard.records.rows import Drop
+from laggard.records.rows import TABLES, Drop
 from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
 
-MAX_WAITING = 16
+MAX_HELD_BYTES = 96 << 20  # Of bodies, and of the rows made from them.
+BYTES_PER_CALL = 64 << 10
+BODY_TIMEOUT_S = 30
+YOUNG_OBJECTS = 200_000  # Rows live until their insert and form no cycles, so looking for any sooner is a waste.
+WRITERS = 8  # On a server, where an insert is mostly a wait.
 
 log = logging.getLogger(__name__)
 
 
+class _Budget:
+    """The oldest call may go over it, so that the largest batch gets its turn."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, int] = {}
+        self._lock = threading.Lock()
+
+    def charge(self, call: object, size: int) -> None:
+        with self._lock:
+            if sum(self._held.values()) + size > MAX_HELD_BYTES and next(iter(self._held), call) is not call:
+                raise _busy()
+            self._held[call] = self._held.get(call, 0) + size
+
+    def release(self, call: object) -> None:
+        with self._lock:
+            self._held.pop(call, None)
+
+
 class Ingest:
-    def __init__(self, inbox: Inbox, registry: CollectorRegistry) -> None:
-        self._inbox = inbox
-        self._thread = ThreadPoolExecutor(1, "ingest")
-        self._waiting = 0
+    def __init__(self, inbox: Inbox, registry: CollectorRegistry, folder: Path | None = None) -> None:
+        """With a `folder`, this is the store's only writer, and it writes batches in groups."""
+        gc.set_threshold(YOUNG_OBJECTS)
+        self._inbox, self._budget = inbox, _Budget()
+        self._unpacker, self._writers = ThreadPoolExecutor(1, "unpack"), ThreadPoolExecutor(WRITERS, "ingest")
+        self._importer = ThreadPoolExecutor(1, "import")  # Each batch is compared with those before it.
+        self._groups = Groups(folder, inbox.take_batch, unpack_and_count) if folder else None
         self._rows = Counter("laggard_rows_received", "Valid rows taken in", ["table"], registry=registry)
         self._rejected = Counter("laggard_rows_rejected", "Rows left out as invalid", registry=registry)
 
@@ -33,26 +62,61 @@ class Ingest:
             raise web.HTTPUnsupportedMediaType(text=f"send batches as {BATCH_MEDIA_TYPE}")
         if (request.content_length or 0) > codec.MAX_BATCH_BYTES:
             raise web.HTTPRequestEntityTooLarge(codec.MAX_BATCH_BYTES, request.content_length or 0)
-        if self._waiting >= MAX_WAITING:
-            raise web.HTTPServiceUnavailable(text="the collector is busy; try again", headers={"Retry-After": "1"})
-        self._waiting += 1
+        call = object()
         try:
-            data = await request.read()
-            stored = self._thread.submit(self._store, data, AGAIN_HEADER in request.headers)
-            return web.json_response(await asyncio.wrap_future(stored))
+            batch, stored = await self._store(request, lambda size: self._budget.charge(call, size))
+        except codec.NewerBatch as error:
+            raise web.HTTPServiceUnavailable(text=str(error)) from None
         finally:
-            self._waiting -= 1
-
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-
-    def _store(self, data: bytes, again: bool) -> dict[str, Any]:
-        batch = codec.unpack(data)
+            self._budget.release(call)
         if batch.rejected:
             log.warning("left out %d rows of a batch, the first for: %s", len(batch.rejected), batch.rejected[0])
-            batch.records.drops.append(Drop(time.time_ns(), "collector", len(batch.rejected)))
-        stored = self._inbox.take_batch(batch, again)
         self._rejected.inc(len(batch.rejected))
         for table, rows in stored.items():
             self._rows.labels(table).inc(rows)
-        return {"stored": stored, "rejected": len(batch.rejected)}
+        return web.json_response({"stored": stored, "rejected": len(batch.rejected)})
+
+    def close(self) -> None:
+        for threads in (self._unpacker, self._writers, self._importer):
+            threads.shutdown(cancel_futures=True)
+        if self._groups:
+            self._groups.close()
+
+    async def _store(self, request: web.Request, charge: Callable[[int], None]) -> tuple[codec.Batch, dict[str, int]]:
+        charge(BYTES_PER_CALL)
+        data, again = await _body(request, charge), AGAIN_HEADER in request.headers
+        batch = await asyncio.wrap_future(self._unpacker.submit(unpack_and_count, data, charge))
+        if self._groups:
+            return batch, await asyncio.wrap_future(self._groups.submit(batch, data, again))
+        writer = self._importer if batch.imported else self._writers
+        return batch, await asyncio.wrap_future(writer.submit(self._inbox.take_batch, batch, again))
+
+
+def unpack_and_count(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> codec.Batch:
+    """The count of rows left out joins the batch. It takes its time from the batch, so a resend makes the same row."""
+    batch = codec.unpack(data, admit)
+    if batch.rejected:
+        tables = [(name, rows) for name, rows in batch.records.tables() if rows]
+        t_ns = getattr(tables[-1][1][-1], TABLES[tables[-1][0]].time) if tables and not batch.imported else None
+        drop = Drop(t_ns or time.time_ns(), "collector", len(batch.rejected), requests=batch.rejected_requests)
+        batch.records.drops.append(drop)
+    return batch
+
+
+async def _body(request: web.Request, charge: Callable[[int], None]) -> bytes:
+    """Charged as it arrives, so a sender that stalls holds only what it sent."""
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.content.iter_any():
+                if (size := size + len(chunk)) > codec.MAX_BATCH_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(codec.MAX_BATCH_BYTES, size)
+                charge(len(chunk))
+                chunks.append(chunk)
+    except (TimeoutError, ConnectionError):
+        raise web.HTTPRequestTimeout(text=f"the batch did not arrive within {BODY_TIMEOUT_S} s; try again") from None
+    return b"".join(chunks)
+
+
+def _busy() -> web.HTTPServiceUnavailable:
+    return web.HTTPServiceUnavailable(text="the collector is busy; try again", headers={"Retry-After": "1"})

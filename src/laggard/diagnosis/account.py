@@ -1,7 +1,6 @@
 """Adds up what befell one request between two moments."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from laggard.diagnosis import ledger as columns
@@ -122,7 +121,8 @@ class Case:
             self._outside(account, began, entered, entered, front.usual_in)
         if entered < ready and self._ledger:
             entered = self._still_in_front_end(account, entered, ready)
-            self._inside(account, self._ledger, *map(self._ledger.timeline.position, (entered, ready)))
+            position = self._ledger.timeline.position
+            self._inside(account, self._ledger, position(entered), position(ready))
         elif entered < ready:
             self._estimated(account, self._still_in_front_end(account, entered, ready), ready)
         if ready < end:
@@ -133,6 +133,8 @@ class Case:
 
     def _last_stop_that_counts(self, ready: float, end: float) -> float:
         """Once the front end is done with a request, a stop holds it up only by lasting until it is delivered."""
+        if not self._front.stops:
+            return end
         done = self._moment(self.request.frontend_done_ns, end, ready)
         return end if done >= end or any(self._front.stopped(end - (end - done) / 10, end, 1)) else done
 
@@ -141,7 +143,7 @@ class Case:
         own_ns = min(usual_ns, end - start)
         left_ns = end - start - own_ns
         account.own_ns += own_ns
-        for cause, stop, ns in self._front.stopped(start, stops_until, left_ns):
+        for cause, stop, ns in self._front.stopped(start, stops_until, left_ns) if self._front.stops else ():
             account.add(cause, ns, stop, None)
             left_ns -= ns
         return left_ns
@@ -211,15 +213,18 @@ class Case:
     def _in_batch(
         self, account: Account, ledger: Ledger, start: float, end: float, runs: list[tuple[int, float, float]]
     ) -> None:
-        own: defaultdict[str, float] = defaultdict(float)
+        prefill = decode = again = 0.0
         for run, first, last in runs:
-            reads = ledger.timeline.runs.rows[run][2] > 0
-            own["again" if reads and first >= self._evicted_at else "prefill" if reads else "decode"] += (
-                ledger.crowd.cost_of(run, first, last)
-            )
+            ns = ledger.crowd.cost_of(run, first, last)
+            if ledger.timeline.runs.rows[run][2] <= 0:
+                decode += ns
+            elif first >= self._evicted_at:
+                again += ns
+            else:
+                prefill += ns
         sums, stretch = ledger.between(start, end), (start, end)
-        account.own_ns += sums[columns.BASE] + own["prefill"] + own["decode"]
-        account.own_prefill_ns += own["prefill"]
-        account.add(preemption.CAUSE, own["again"], None, stretch)
-        account.add(prefill_stall.CAUSE, sums[columns.PREFILL] - own["prefill"] - own["again"], None, stretch)
-        account.add(batch_size.CAUSE, sums[columns.DECODE] - own["decode"], None, stretch)
+        account.own_ns += sums[columns.BASE] + prefill + decode
+        account.own_prefill_ns += prefill
+        account.add(preemption.CAUSE, again, None, stretch)
+        account.add(prefill_stall.CAUSE, sums[columns.PREFILL] - prefill - again, None, stretch)
+        account.add(batch_size.CAUSE, sums[columns.DECODE] - decode, None, stretch)

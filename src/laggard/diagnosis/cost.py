@@ -6,7 +6,7 @@ from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_
 from laggard.diagnosis.timeline import Timeline
 
 KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
-MAX_SCHEDULERS = 1000
+MAX_SCHEDULERS = 32
 ROUNDS = 20
 SPELL_STEPS = 31
 LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
@@ -18,6 +18,10 @@ class Experience:
 
     def __init__(self) -> None:
         self._steps: dict[tuple[str, str], Array] = {}
+
+    def become(self, other: "Experience") -> None:
+        """Takes over what a copy has learned in another process."""
+        self._steps = other._steps
 
     def has(self, timeline: Timeline) -> bool:
         """Whether it holds enough steps from before these."""

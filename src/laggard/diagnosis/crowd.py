@@ -3,6 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from enum import Enum, auto
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -34,10 +36,12 @@ class _Holders:
         first, stop = runs.first[chosen], runs.stop[chosen]
         self._first: list[int] = first.tolist()
         self._over_by: list[int] = np.maximum.accumulate(stop).tolist()
-        self._rates, self._from, self._until = rates[:, chosen], paced[:, first], paced[:, stop]
+        # Rows of their own, since NumPy takes longer to broadcast than to work through a batch.
+        self._terms = [(rate[chosen], sums[first], sums[stop]) for rate, sums in zip(rates, paced, strict=True)]
         # Numbered as they first appear, so that those of one stretch of time have numbers close together.
         numbers: dict[int, int] = {}
         self.owner = np.array([numbers.setdefault(each, len(numbers)) for each in runs.owner[chosen].tolist()], int)
+        self.lowest_from: list[int] = np.minimum.accumulate(self.owner[::-1])[::-1].tolist()
         self.requests = [runs.owners[each] for each in numbers]
 
     def between(self, start: float, end: float) -> slice:
@@ -45,10 +49,14 @@ class _Holders:
 
     def weights(self, near: slice, start: tuple[float, float], end: tuple[float, float]) -> Array:
         """Between two points of the running sums of pace, and of pace * tick."""
-        low, high = np.array((start, end))[:, :, None]
-        amounts = np.maximum(np.minimum(self._until[:, near], high) - np.maximum(self._from[:, near], low), 0)
-        amounts *= self._rates[:, near]
-        weights: Array = amounts[0] + amounts[1]
+        terms = []
+        for (rate, since, until), low, high in zip(self._terms, start, end, strict=True):
+            amounts = np.minimum(until[near], high)
+            amounts -= np.maximum(since[near], low)
+            np.maximum(amounts, 0.0, out=amounts)
+            amounts *= rate[near]
+            terms.append(amounts)
+        weights: Array = terms[0] + terms[1]
         return weights
 
 
@@ -92,14 +100,16 @@ class Crowd:
         near = holders.between(stretches[0][0], stretches[-1][1])
         if near.start >= near.stop:
             return []
-        weights = sum(holders.weights(near, self._paced_at(start), self._paced_at(end)) for start, end in stretches)
-        owners = holders.owner[near]
-        lowest = int(owners.min())
-        shares = np.bincount(owners - lowest, weights)
-        most = min(MAX_CULPRITS + 1, shares.size)
-        indexes = sorted(shares.argpartition(-most)[-most:].tolist())
-        largest = sorted(((shares.item(n), holders.requests[lowest + n]) for n in indexes), key=lambda pair: -pair[0])
-        total = float(shares.sum()) - sum(share for share, owner in largest if owner is spared)
+        weights = reduce(add, [holders.weights(near, self._paced_at(a), self._paced_at(b)) for a, b in stretches])
+        lowest = holders.lowest_from[near.start]
+        shares = np.bincount(holders.owner[near] - lowest, weights)
+        total, largest = float(np.add.reduce(shares)), []
+        # A few passes for the largest are quicker than a partition, which many equal shares slow down.
+        for _ in range(min(MAX_CULPRITS + 1, shares.size)):
+            index = int(shares.argmax())
+            share, owner, shares[index] = shares.item(index), holders.requests[lowest + index], -np.inf
+            largest.append((share, owner))
+            total -= share if owner is spared else 0
         named = [(share, owner) for share, owner in largest if owner is not spared and share > 1e-6 * total > 0]
         return [request_culprit(owner, ns * share / total) for share, owner in named[:MAX_CULPRITS]]
 

@@ -1,5 +1,6 @@
 """What was seen of one replica, apart from its steps."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
@@ -98,6 +99,18 @@ class Evidence:
             if sample.uuid in found:
                 found[sample.uuid].append(sample)
         return {uuid: Samples(rows, self.origin_ns) for uuid, rows in found.items() if rows}
+
+    def gpu_memory(self, uuids: list[str], t: float) -> int | None:
+        """The most in use on any of them, at its next reading or else its last."""
+        readings = filter(None, map(self._memory.get, uuids))
+        return max([used[bisect_left(times, t)] for times, used in readings], default=0) or None
+
+    @cached_property
+    def _memory(self) -> dict[str, tuple[list[float], list[int]]]:
+        return {
+            uuid: (gpu.times[:-1].tolist(), [getattr(row, "memory_used_bytes", None) or 0 for row in gpu.rows])
+            for uuid, gpu in self.gpus.items()
+        }
 
 
 def rank_of(process: str) -> int | None:

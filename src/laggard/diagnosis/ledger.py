@@ -14,6 +14,7 @@ from laggard.diagnosis.timeline import Timeline
 
 SUSTAINED_STEPS = 9
 MIN_SOUND_SHARE = 0.1
+RECENT_POSITIONS = 4096
 
 # Columns of the running totals. Those of the waits and then those of the holds follow.
 BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
@@ -42,6 +43,7 @@ class Ledger:
             ]
         )
         self._totals = np.vstack([np.zeros(self._columns.shape[1]), np.cumsum(self._columns, axis=0)])
+        self._recent: dict[float, Array] = {}
         self.crowd = Crowd(timeline, cost, pace)
         # For each tick, the last one at which nobody waited.
         self.last_empty = np.maximum.accumulate(np.where(timeline.waiting > 0, 0, np.arange(pace.size)))
@@ -51,17 +53,23 @@ class Ledger:
         sums: list[float] = (self._total(end) - self._total(start)).tolist()
         return sums
 
-    def waited(self, sums: list[float]) -> Iterator[tuple[Cause, Claim, float]]:
+    def waited(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         """For a request that was left out of those ticks."""
         return _nonzero(self.waits, sums[TIME + 1 : self._first_hold])
 
-    def was_held(self, sums: list[float]) -> Iterator[tuple[Cause, Claim, float]]:
+    def was_held(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         return _nonzero(self.holds, sums[self._first_hold :])
 
     def _total(self, position: float) -> Array:
-        tick = int(position)
-        total: Array = self._totals[tick]
-        return total if position == tick else total + (position - tick) * self._columns[tick]
+        """A request's accounts ask for the same few positions again and again."""
+        if (total := self._recent.get(position)) is None:
+            if len(self._recent) > RECENT_POSITIONS:
+                self._recent.clear()
+            total = self._totals[tick := int(position)]
+            if position != tick:
+                total = total + (position - tick) * self._columns[tick]
+            self._recent[position] = total
+        return total
 
     def _learn(self, claims: list[Claim], experience: Experience) -> Cost:
         timeline = self.timeline
@@ -107,5 +115,5 @@ class Ledger:
                 yield cause, claim, granted
 
 
-def _nonzero(claims: list[tuple[Cause, Claim, Array]], sums: list[float]) -> Iterator[tuple[Cause, Claim, float]]:
-    return ((cause, claim, ns) for (cause, claim, _), ns in zip(claims, sums, strict=True) if ns > 1)
+def _nonzero(claims: list[tuple[Cause, Claim, Array]], sums: list[float]) -> list[tuple[Cause, Claim, float]]:
+    return [(cause, claim, ns) for (cause, claim, _), ns in zip(claims, sums, strict=True) if ns > 1]

@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 import msgspec
-import numpy as np
 
 from laggard.diagnosis.account import Account, Case, Entry
 from laggard.diagnosis.backlog import queue_behind
@@ -78,7 +77,7 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
         output_tokens=request.output_tokens,
         request_bytes=request.request_bytes,
         concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
-        gpu_memory_bytes=_gpu_memory(request, front, case.entered),
+        gpu_memory_bytes=front.evidence.gpu_memory(request.gpus, case.entered),
     )
 
 
@@ -120,14 +119,7 @@ def _parts(account: Account | None, total_ms: float | None) -> dict[str, float]:
     """Each cause's part of a stretch of the request."""
     if account is None or total_ms is None:
         return {}
+    least_ms = MIN_SHARE * total_ms
     parts = {name: entry.ns / 1e6 for name, entry in account.entries.items()}
     parts[UNEXPLAINED] = max(0.0, total_ms - account.own_ns / 1e6 - sum(parts.values()))
-    return {name: round(ms, 3) for name, ms in parts.items() if ms >= MIN_SHARE * total_ms and ms > 0}
-
-
-def _gpu_memory(request: Request, front: Front, t: float) -> int | None:
-    used = []
-    for samples in filter(None, map(front.evidence.gpus.get, request.gpus)):
-        row = samples.rows[min(int(np.searchsorted(samples.times, t)), len(samples.rows) - 1)]
-        used.append(getattr(row, "memory_used_bytes", None))
-    return max(filter(None, used), default=None)
+    return {name: round(ms, 3) for name, ms in parts.items() if ms >= least_ms and ms > 0}

@@ -21,6 +21,7 @@ TITLES = {
     **{phase: phase for phase in PHASES},
     "collective": "of which collectives",
 }
+_UNMEASURED: dict[str, float | None] = dict.fromkeys(PER_REQUEST)
 
 
 class Span(NamedTuple):
@@ -30,7 +31,9 @@ class Span(NamedTuple):
 
 
 def handed_over_ns(request: Request) -> int | None:
-    return next((t for t in (request.submitted_ns, request.arrival_ns, request.queued_ns) if t is not None), None)
+    if request.submitted_ns is not None:
+        return request.submitted_ns
+    return request.queued_ns if request.arrival_ns is None else request.arrival_ns
 
 
 def last_attempt_ns(request: Request) -> int:
@@ -39,15 +42,20 @@ def last_attempt_ns(request: Request) -> int:
 
 def spans(request: Request) -> list[Span]:
     """Cuts a request's time, start to end, at its marks. The front end has a span before and after the engine."""
-    phase, since = "frontend", last_attempt_ns(request)
-    cut = [Span("retry", request.start_ns, since)] if since > request.start_ns else []
-    for next_phase, mark in (*_marks(request), ("", request.end_ns)):
+    return list(map(Span._make, _cut(request)))
+
+
+def _cut(request: Request) -> list[tuple[str, int, int]]:
+    """Plain tuples and no helpers in the loop: the collector does this for every row that it stores."""
+    phase, since, end_ns = "frontend", last_attempt_ns(request), request.end_ns
+    cut = [("retry", request.start_ns, since)] if since > request.start_ns else []
+    for next_phase, mark in (*_marks(request), ("", end_ns)):
         if mark is None:
             phase = "unmeasured"
             continue
         # The engine may step on after a stop string or a cancel; that is not the caller's time.
-        until = min(max(mark, since), request.end_ns)
-        cut.append(Span(phase, since, until))
+        until = since if mark < since else end_ns if mark > end_ns else mark
+        cut.append((phase, since, until))
         phase, since = next_phase, until
     return cut
 
@@ -86,13 +94,13 @@ def _stages_reached(request: Request) -> int:
 
 def measure(request: Request) -> dict[str, float | None]:
     """Milliseconds for each name in PER_REQUEST. The phases add up to `e2e` unless a mark is missing."""
-    ns: dict[str, float | None] = dict.fromkeys(PER_REQUEST)
-    cut = spans(request)
+    ns: dict[str, float | None] = _UNMEASURED.copy()
+    cut = _cut(request)
     for phase, start, end in cut:
         if phase != "unmeasured":
             ns[phase] = (ns[phase] or 0) + (end - start)
     # Half of the front end's time is not a measurement of it.
-    served = [span.phase for span in cut if span.phase not in ("retry", "network")]
+    served = [phase for phase, _, _ in cut if phase not in ("retry", "network")]
     if "unmeasured" in (served[0], served[-1]) or not (ns["frontend"] or request.submitted_ns):
         ns["frontend"] = None
     ns["e2e"] = request.end_ns - request.start_ns
@@ -109,7 +117,10 @@ def measure(request: Request) -> dict[str, float | None]:
     ns["max_gap"], ns["collective"] = request.max_gap_ns, request.collective_ns
     if request.finish_reason == UNTIMED:
         ns = dict.fromkeys(PER_REQUEST) | {"ttft": ns["ttft"]}
-    return {name: None if value is None else value / 1e6 for name, value in ns.items()}
+    for name, value in ns.items():
+        if value is not None:
+            ns[name] = value / 1e6
+    return ns
 
 
 def gaps_ns(chunk_ns: Sequence[int]) -> list[int]:

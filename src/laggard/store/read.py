@@ -37,8 +37,12 @@ def select(database: Database, table: str, clauses: str, **parameters: object) -
 def select_from(database: Database, source: str, table: str, clauses: str, **parameters: object) -> list[Any]:
     """`source` has the columns of `table`."""
     row_type = TABLES[table].row
-    columns = ", ".join(f"`{field.name}`" for field in dataclasses.fields(row_type))
-    return [row_type(*row) for row in database.rows(f"SELECT {columns} FROM {source} {clauses}", **parameters)]
+    return [row_type(*row) for row in database.rows(f"SELECT {columns(table)} FROM {source} {clauses}", **parameters)]
+
+
+def columns(table: str) -> str:
+    """In the order of its record's fields."""
+    return ", ".join(f"`{field.name}`" for field in dataclasses.fields(TABLES[table].row))
 
 
 def page(

@@ -2,52 +2,115 @@
 
 import dataclasses
 import hashlib
+import re
+import time
 import types
 import typing
-from operator import attrgetter
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import pyarrow as pa
 
 from laggard.codec import Batch
 from laggard.records.latency import PER_REQUEST, measure
-from laggard.records.rows import TABLES, Request, Text
+from laggard.records.rows import TABLES, Drop, Request, Text
 from laggard.records.shapes import shape_of
-from laggard.store.database import Database
+from laggard.store.database import Database, StoreError
 from laggard.store.read import within
 
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
 WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")
 _ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string(), Text: pa.string()}
+MAX_TRIES = 256  # Inserts spent on finding one table's bad rows. After those, a refused part is left out whole.
+# ClickHouse's codes for a value that it cannot parse, convert or hold, or that fails a constraint or a view.
+_ABOUT_VALUES = {6, 38, 41, 69, 72, 128, 131, 153, 190, 321, 349, 395, 407, 469}
+
+
+class _Refusal(Exception):
+    """The same rows would fail again."""
 
 
 def write_batch(database: Database, batch: Batch) -> dict[str, int]:
-    """Returns the rows stored by table. If it raises, the same batch can be sent again."""
-    stored = {}
+    """Returns the rows stored by table. If it raises, the same batch can be sent again.
+
+    A row whose values Arrow or ClickHouse refuses is left out, added to `batch.rejected` and counted in `drops`.
+    """
+    stored, token = {}, f"{batch.sender}/{batch.number}"
     for name in WRITE_ORDER:
-        rows = getattr(batch.records, name)
-        token = f"{batch.sender}/{batch.number}"
-        if rows and batch.imported:
-            rows = _not_yet_stored(database, name, rows)
-            # A token outranks content, and the next try may find other rows missing.
-            token += hashlib.sha256(repr([TABLES[name].identity(row) for row in rows]).encode()).hexdigest()
-        if rows:
-            database.insert(name, arrow_table(name, rows), token)
-            stored[name] = len(rows)
+        if not (rows := getattr(batch.records, name)):
+            continue
+        try:
+            count = (
+                _insert_missing(database, name, rows, token) if batch.imported else _insert(database, name, rows, token)
+            )
+        except _Refusal:
+            count = _insert_around_refusals(database, batch, name, token)
+        if count:
+            stored[name] = count
     return stored
 
 
 def arrow_table(name: str, rows: list[Any]) -> Any:
     row_type = TABLES[name].row
-    columns = {
-        field.name: pa.array(list(map(attrgetter(field.name), rows)), _arrow_type(field.type))
-        for field in dataclasses.fields(row_type)
-    }
+    columns = {field: pa.array(list(map(get, rows)), kind) for field, get, kind in _columns(row_type)}
     if row_type is Request:
-        measured, shapes = list(map(measure, rows)), list(map(shape_of, rows))
-        columns |= {f"{metric}_ms": pa.array([ms[metric] for ms in measured], pa.float64()) for metric in PER_REQUEST}
-        columns["prompt_bucket"], columns["output_bucket"] = (pa.array(side) for side in zip(*shapes, strict=True))
+        measured = zip(*map(itemgetter(*PER_REQUEST), map(measure, rows)), strict=True)
+        columns |= {f"{name}_ms": pa.array(ms, pa.float64()) for name, ms in zip(PER_REQUEST, measured, strict=True)}
+        sides = zip(*map(shape_of, rows), strict=True)
+        columns["prompt_bucket"], columns["output_bucket"] = (pa.array(side, pa.int64()) for side in sides)
     return pa.table(columns)
+
+
+def _insert(database: Database, name: str, rows: list[Any], token: str) -> int:
+    try:
+        table = arrow_table(name, rows)
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise _Refusal(type(error).__name__) from error
+    try:
+        database.insert(name, table, token)
+    except StoreError as error:
+        if (code := re.search(r"[Cc]ode: (\d+)", str(error))) and int(code[1]) in _ABOUT_VALUES:
+            raise _Refusal(f"ClickHouse error {code[1]}") from error
+        raise
+    return len(rows)
+
+
+def _insert_missing(database: Database, name: str, rows: list[Any], token: str) -> int:
+    if not (rows := not_yet_stored(database, name, rows)):
+        return 0
+    # A token outranks content, and the next try may find other rows missing.
+    token += hashlib.sha256(repr([TABLES[name].identity(row) for row in rows]).encode()).hexdigest()
+    return _insert(database, name, rows, token)
+
+
+def _insert_around_refusals(database: Database, batch: Batch, name: str, token: str) -> int:
+    """Halves the rows until the bad ones stand alone. A refused insert may have stored some, so each is compared."""
+    rows = getattr(batch.records, name)
+    parts, stored, lost, tries = deque([rows]), 0, 0, 0
+    while parts:
+        part, tries = parts.popleft(), tries + 1
+        try:
+            stored += _insert_missing(database, name, part, token)
+        except _Refusal as refusal:
+            if len(part) > 1 and tries < MAX_TRIES:
+                parts += part[: len(part) // 2], part[len(part) // 2 :]
+                continue
+            lost += len(part)
+            for _ in part:
+                batch.reject(name, f"the store refused it ({refusal})")
+    if lost:
+        first_ns = getattr(rows[0], TABLES[name].time)  # The batches of an import share their sender and number.
+        drop = Drop(time.time_ns(), "store", lost, name, lost if name == "requests" else 0)
+        database.insert("drops", arrow_table("drops", [drop]), f"{token}/{name}/{first_ns}")
+    return stored if batch.imported else len(rows) - lost
+
+
+@cache
+def _columns(row_type: Any) -> list[tuple[str, Callable[[Any], Any], Any]]:
+    return [(field.name, attrgetter(field.name), _arrow_type(field.type)) for field in dataclasses.fields(row_type)]
 
 
 def _arrow_type(hint: Any) -> Any:
@@ -61,7 +124,7 @@ def _arrow_type(hint: Any) -> Any:
     return pa.string() if origin is typing.Literal else _ARROW[hint]
 
 
-def _not_yet_stored(database: Database, name: str, rows: list[Any]) -> list[Any]:
+def not_yet_stored(database: Database, name: str, rows: list[Any]) -> list[Any]:
     """Compares rows, not batches, so a file that overlaps what is stored adds only the rest."""
     table = TABLES[name]
     times = [getattr(row, table.time) for row in rows]

@@ -32,7 +32,9 @@ def _decoding(request: Request) -> tuple[int, int] | None:
 
 def _finds(scene: Scene) -> Finder | None:
     gpus = _gpus(scene)
-    streams = [(each, span) for each in scene.requests if (span := _decoding(each))] if gpus else []
+    if not gpus or not all(np.any(gpu.column("utilization_percent") <= IDLE_PERCENT) for gpu in gpus):
+        return None
+    streams = [(each, span) for each in scene.requests if (span := _decoding(each))]
     if not streams:
         return None
     bounds = scene.evidence.times(t for _, span in streams for t in span).reshape(-1, 2)

@@ -1,0 +1,156 @@
+"""The collector's CPU from agents' batches to stored verdicts, beside bare Arrow inserts, and what a row takes on disk.
+
+All of it runs in this process, so CPU time covers the store's threads and merges. HTTP is left to `soak`.
+"""
+
+import gc
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
+
+from benchmarks import traffic
+from laggard import codec
+from laggard.collector.evaluator import Evaluator
+from laggard.collector.groups import Groups
+from laggard.collector.inbox import Inbox
+from laggard.collector.ingest import YOUNG_OBJECTS, unpack_and_count
+from laggard.flow_rules import parse_flow_rules
+from laggard.records.groups import grouped
+from laggard.records.rows import TABLES
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.embedded import DEFAULT_CAPS, connect_embedded
+from laggard.store.migrate import migrate
+from laggard.store.write import arrow_table
+
+REPLICAS, ROUNDS, ROUND_S = 8, 3, 10
+REQUESTS = REPLICAS * ROUND_S * traffic.REQUESTS_PER_S  # In a round.
+STAGES = ("unpack", "store", "judge")
+
+
+def packed_seconds(origin_ns: int) -> list[tuple[bytes, ...]]:
+    """For each second, each agent's batch."""
+    replicas = (traffic.Replica(seed, ROUNDS * ROUND_S, origin_ns + seed * 37_000_001) for seed in range(REPLICAS))
+    packed = [
+        [codec.pack(codec.Batch(replica.name, number, rows)) for number, rows in enumerate(replica.batches(), 1)]
+        for replica in replicas
+    ]
+    return list(zip(*packed, strict=True))
+
+
+def cpu_s(database: Database, work: Callable[[], object]) -> float:
+    began = time.process_time()
+    work()
+    while database.rows("SELECT 1 FROM system.merges LIMIT 1"):
+        time.sleep(0.05)
+    return time.process_time() - began
+
+
+def collect(database: Database, groups: Groups, evaluator: Evaluator, seconds: list[tuple[bytes, ...]]) -> Counter:
+    def store(batches: list[codec.Batch], second: tuple[bytes, ...]) -> None:
+        for stored in [groups.submit(batch, data, False) for batch, data in zip(batches, second, strict=True)]:
+            stored.result()
+
+    def judge() -> None:
+        while not evaluator.evaluate():
+            pass
+
+    spent = Counter()
+    for second in seconds:
+        began = time.process_time()
+        batches = list(map(unpack_and_count, second))
+        spent["unpack"] += time.process_time() - began
+        spent["store"] += cpu_s(database, partial(store, batches, second))
+    spent["judge"] = cpu_s(database, judge)
+    return spent
+
+
+def inserts(batches: list[bytes]) -> list[tuple[str, object]]:
+    tables = defaultdict(list)
+    for data in batches:
+        for name, rows in codec.unpack(data).records.tables():
+            tables[name] += rows
+    return [(name, arrow_table(name, rows)) for name, rows in tables.items() if rows]
+
+
+def insert_bare(database: Database, tables: list[tuple[str, object]]) -> float:
+    return cpu_s(database, lambda: [database.insert(name, table, os.urandom(8).hex()) for name, table in tables])
+
+
+def bare_round(database: Database, bare: Database, seconds: list[tuple[bytes, ...]]) -> tuple[float, float]:
+    """CPU seconds with a second's batches in one insert a table, and with each batch by itself, from a sample."""
+    unseen = "WHERE (end_ns, id) NOT IN (SELECT end_ns, id FROM bare.verdicts)"
+    verdicts = grouped(read.select(database, "verdicts", unseen), lambda verdict: verdict.replica).values()
+    verdicts_s = insert_bare(bare, [("verdicts", arrow_table("verdicts", rows)) for rows in verdicts])
+    together_s = sum(insert_bare(bare, inserts(second)) for second in seconds)
+    apart_s = insert_bare(bare, [table for data in seconds[-1] for table in inserts([data])]) * len(seconds)
+    return together_s + verdicts_s, apart_s + verdicts_s
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def print_storage(database: Database) -> None:
+    print(f"{'Table':16}{'rows a second':>14}{'bytes a row':>13}{'MB a day':>10}   for one replica")
+    for table in TABLES:
+        database.command(f"OPTIMIZE TABLE {table} FINAL")
+    sql = "SELECT table, sum(rows), sum(bytes_on_disk) AS bytes FROM system.parts WHERE active "
+    sql += "AND database = currentDatabase() AND table IN {tables:Array(String)} GROUP BY table ORDER BY bytes DESC"
+    seconds = REPLICAS * ROUNDS * ROUND_S
+    for table, rows, size in database.rows(sql, tables=list(TABLES)):
+        print(f"{table:16}{rows / seconds:14.1f}{size / rows:13.0f}{size / seconds * 86_400 / 1e6:10,.0f}")
+
+
+def main() -> None:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn")
+    ) as elsewhere:  # Its memory is not the collector's.
+        seconds = elsewhere.submit(packed_seconds, time.time_ns() - ROUNDS * ROUND_S * 10**9).result()
+    gc.set_threshold(YOUNG_OBJECTS)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Database.embedded(store := Path(scratch, "store"))) as database,
+        closing(Database(partial(connect_embedded, store, DEFAULT_CAPS), "bare", "the peer's tables")) as bare,
+    ):
+        migrate(database)
+        migrate(bare)
+        evaluator, rounds, peers = Evaluator(database), [], []
+        with (
+            Inbox(database, parse_flow_rules({})) as inbox,
+            closing(Groups(Path(scratch, "groups"), inbox.take_batch, unpack_and_count)) as groups,
+        ):
+            for first in range(0, len(seconds), ROUND_S):
+                rounds.append(collect(database, groups, evaluator, seconds[first : first + ROUND_S]))
+                peers.append(bare_round(database, bare, seconds[first : first + ROUND_S]))
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+        [(verdicts, from_steps)] = database.rows("SELECT count(), countIf(from_steps) FROM verdicts")
+        if verdicts != ROUNDS * REQUESTS or from_steps < 0.99 * verdicts:
+            raise SystemExit(f"{ROUNDS * REQUESTS} requests got {verdicts} verdicts, {from_steps} of them from steps")
+        batch_kb = statistics.mean(len(data) for second in seconds for data in second) / 1000
+        print(f"{REPLICAS} replicas at {traffic.REQUESTS_PER_S} requests/s, each sending {batch_kb:.0f} kB a second.")
+        print(f"The median of {ROUNDS} rounds of {ROUND_S} s of that traffic, and their range:")
+        for stage in STAGES:
+            print(f"  {stage:8}{spread([spent[stage] / REQUESTS * 1e6 for spent in rounds], '.0f')} µs a request")
+        print(f"Collector: {spread([REQUESTS / spent.total() for spent in rounds], ',.0f')} requests/s a core")
+        for column, name in enumerate(("a second's batches together", "each batch by itself")):
+            rates = [REQUESTS / peer[column] for peer in peers]
+            ratios = [peer[column] / spent.total() for peer, spent in zip(peers, rounds, strict=True)]
+            print(f"Bare inserts, {name}: {spread(rates, ',.0f')}; the collector has {spread(ratios, '.2f')} of that")
+        print(f"Peak memory, the peer's included: {peak_mb:.0f} MB")
+        print_storage(database)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""Feeds a real collector for long, and fails unless it keeps up, its memory is flat and every row counts once."""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from benchmarks.loop import Lap
+from benchmarks.traffic import REQUESTS_PER_S
+from lab.process import LAGGARD, clean_environment, eventually, free_port
+from laggard.client import Client, Unavailable
+from laggard.errors import LaggardError
+from laggard.store.database import Database
+
+LAPS = 3  # Different ones. Replicas share them.
+READ_EVERY_S, RETRY_S = 15, 0.5
+WARM_UP = 0.25  # Of the run.
+FLAT = 0.1  # The most that memory may grow after that, by the fitted line, as a share of its median.
+MIN_RATE = 0.98
+
+
+class Agent(threading.Thread):
+    """Sends a batch a second, one at a time, and again until it is taken."""
+
+    def __init__(self, url: str, lap: Lap, index: int, options: argparse.Namespace, start_s: float) -> None:
+        super().__init__(daemon=True)
+        self._client, self._lap, self._index, self._options = Client(url, 30), lap, index, options
+        self._start_s = start_s + index / options.replicas
+        self.stored, self.refusals, self.rejected = Counter(), 0, 0
+
+    def run(self) -> None:
+        options, start_ns = self._options, int(self._start_s * 1e9)
+        for number in range(options.seconds):
+            time.sleep(max(0, self._start_s + number + 1 - time.time()))
+            if time.time() > self._start_s + options.seconds + 2:
+                return
+            data, again = self._lap.batch(number, self._index, options.replicas, start_ns, options.tenants), False
+            while True:
+                try:
+                    answer = self._client.send(data, again)
+                    break
+                except Unavailable:
+                    self.refusals, again = self.refusals + 1, True
+                    time.sleep(RETRY_S)
+            self.stored.update(answer["stored"])
+            self.rejected += answer["rejected"]
+
+
+class Reader(threading.Thread):
+    def __init__(self, url: str) -> None:
+        super().__init__(daemon=True)
+        self._client, self.stop, self.report_s, self.failures = Client(url), threading.Event(), [], []
+
+    def run(self) -> None:
+        while not self.stop.wait(READ_EVERY_S):
+            try:
+                began = time.monotonic()
+                self._client.get("report", since="5m")
+                self.report_s.append(time.monotonic() - began)
+                with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                    f"{self._client.url}/metrics", timeout=60
+                ) as page:
+                    page.read()
+            except (LaggardError, OSError) as error:
+                self.failures.append(str(error))
+
+
+def usage(process: psutil.Process) -> tuple[float, float, float]:
+    """MB with its judges, its own CPU seconds, and theirs."""
+    rss, judges_s = process.memory_info().rss, 0.0
+    for child in process.children():
+        with contextlib.suppress(psutil.Error):
+            rss, judges_s = rss + child.memory_info().rss, judges_s + sum(child.cpu_times()[:2])
+    return rss / 1e6, sum(process.cpu_times()[:2]), judges_s
+
+
+def watch(collector: subprocess.Popen, agents: list[Agent]) -> list[float]:
+    """Memory for each second."""
+    process, rss_mb, began, own_s = psutil.Process(collector.pid), [], time.monotonic(), time.process_time()
+    _, before_s, _ = usage(process)
+    while any(agent.is_alive() for agent in agents):
+        if collector.poll() is not None:
+            raise SystemExit(f"the collector exited with {collector.returncode}")
+        mb, collector_s, judges_s = usage(process)
+        rss_mb.append(mb)
+        if len(rss_mb) % 60 == 0:
+            minute, taken = rss_mb[-60:], sum(agent.stored["requests"] for agent in agents)
+            memory = f"{statistics.median(minute):.0f} MB, at most {max(minute):.0f}"
+            print(f"minute {len(rss_mb) // 60:3}: {memory}; {taken:,} requests", flush=True)
+        time.sleep(max(0, began + len(rss_mb) - time.monotonic()))
+    cores = [seconds / len(rss_mb) for seconds in (collector_s - before_s, judges_s, time.process_time() - own_s)]
+    print("Cores: the collector {:.2f}, its judges {:.2f}, this generator {:.2f}".format(*cores))
+    return rss_mb
+
+
+def check_memory(rss_mb: list[float]) -> list[str]:
+    warm = rss_mb[int(WARM_UP * len(rss_mb)) :]
+    slope, usual = statistics.linear_regression(range(len(warm)), warm).slope, statistics.median(warm)
+    print(f"Memory after warm-up: {usual:.0f} MB, {slope * 60:+.1f} MB a minute; at most {max(rss_mb):.0f} MB")
+    return ["memory is not flat"] * (slope * len(warm) > FLAT * usual)
+
+
+def check_store(database: Database, acknowledged: Counter) -> list[str]:
+    def one(sql: str) -> tuple:
+        return database.rows(sql)[0]
+
+    failures = []
+    for table, rows in acknowledged.most_common():
+        (stored,) = one(f"SELECT count() FROM {table}")
+        print(f"{table:10}{rows:14,} acknowledged{stored:14,} stored")
+        failures += [f"{table} differ"] * (stored != rows)
+    (rolled_up,) = one("SELECT sum(samples) FROM rollup_minute WHERE metric = 'e2e'")
+    failures += [f"the rollups hold {rolled_up:,} requests"] * (rolled_up != acknowledged["requests"])
+    print(f"Tenants: {one('SELECT uniqExact(cityHash64(tenant)) FROM requests')[0]:,}")
+    lag = "quantilesExact(0.5, 0.99)(toInt64(stored) - intDiv(end_ns, 1000000000))"
+    verdicts, distinct, from_steps, lags = one(
+        f"SELECT count(), uniqExact(cityHash64(id, end_ns)), countIf(from_steps), {lag} FROM verdicts"
+    )
+    print(f"Verdicts: {verdicts:,}, for {verdicts / max(1, acknowledged['requests']):.0%} of the requests", end="")
+    print(f"; {from_steps:,} from steps; stored {lags[0]} s after the request's end at P50, {lags[1]} s at P99")
+    return failures + ["a verdict is stored twice"] * (distinct != verdicts) + ["no verdicts"] * (not verdicts)
+
+
+def soak(options: argparse.Namespace, data: Path) -> list[str]:
+    laps, port = [Lap(seed) for seed in range(LAPS)], free_port()
+    url, flags = f"http://127.0.0.1:{port}", {"data": data, "port": port, "grpc-port": free_port()}
+    command = [*LAGGARD, "collector", f"--judges={options.judges}", *(f"--{k}={value}" for k, value in flags.items())]
+    with subprocess.Popen(command, env=clean_environment()) as collector:
+        try:
+            eventually(Client(url).is_up, what="the collector did not start")
+            start_s, reader = time.time(), Reader(url)
+            agents = [Agent(url, laps[n % LAPS], n, options, start_s) for n in range(options.replicas)]
+            for thread in (*agents, reader):
+                thread.start()
+            rss_mb = watch(collector, agents)
+            reader.stop.set()
+            reader.join()
+        finally:
+            collector.terminate()
+    acknowledged = sum((agent.stored for agent in agents), Counter())
+    rate, refusals = acknowledged["requests"] / options.seconds, sum(agent.refusals for agent in agents)
+    print(f"{rate:,.0f} requests/s from {options.replicas} agents for {options.seconds} s; {refusals} refusals")
+    if reader.report_s:
+        print(f"A report on 5 minutes: {statistics.median(reader.report_s):.1f} s, at most {max(reader.report_s):.1f}")
+    failures = ["it did not keep up"] * (rate < MIN_RATE * options.replicas * REQUESTS_PER_S)
+    failures += ["rows were rejected"] * any(agent.rejected for agent in agents) + reader.failures[:1]
+    with closing(Database.embedded(data / "store")) as database:
+        return failures + check_memory(rss_mb) + check_store(database, acknowledged)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rate", type=int, default=5000, help=f"requests/s, in replicas of {REQUESTS_PER_S}")
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--tenants", type=int, default=1_000_000, help="distinct names, taken in turn")
+    parser.add_argument("--judges", type=int, default=1)
+    options = parser.parse_args()
+    options.replicas, options.seconds = (
+        max(1, round(options.rate / REQUESTS_PER_S)),
+        max(5, round(options.minutes * 60)),
+    )
+    with tempfile.TemporaryDirectory(prefix="laggard-soak-") as data:
+        failures = soak(options, Path(data))
+    print(f"Failed: {'; '.join(failures)}" if failures else "Passed")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
