@@ -50,6 +50,7 @@ class Settings:
     evaluate: bool = _setting(
         False, "With --clickhouse: be the one collector that joins sources, stores verdicts and sends alerts"
     )
+    judges: int = _setting(1, "Processes in which a busy collector works out verdicts", (1, 256))
     retention: dict[str, Any] = field(default_factory=dict, metadata={"about": "Days to keep, by table"})
     store_gb: float = _setting(20.0, "Disk for the embedded store; past it the oldest detail goes first", (0.01, 1e6))
     store_memory_mb: float = _setting(2048.0, "Memory for the embedded store", (256, 1e7))

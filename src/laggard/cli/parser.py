@@ -143,7 +143,7 @@ def build_parser() -> argparse.ArgumentParser:
     about = "The timing proxy alone"
     command("proxy", "parts:proxy", about, "data", "host", "allow_anonymous", *_PROXY, *_FIND_COLLECTOR, *_AGENT)
     about = "The collector and its store alone"
-    command("collector", "parts:collector", about, *_COLLECTOR, "evaluate", "dashboard_port")
+    command("collector", "parts:collector", about, *_COLLECTOR, "evaluate", "judges", "dashboard_port")
     about = "Copy the embedded store to a ClickHouse server"
     command("move", "move:move", about, "data", "clickhouse", "cluster", "store_memory_mb")
     about = "Write the recorder to a folder, for the PYTHONPATH of an engine in another container"
