@@ -7,6 +7,7 @@ import msgspec
 
 from laggard import codec, settings
 from laggard.alerts import state, webhook_queue
+from laggard.collector.groups import GROUPS_VERSION
 from laggard.recording import layout
 from laggard.records import wire
 from laggard.reports.timings import packing
@@ -20,6 +21,7 @@ VERSIONS = {
     "wire": wire.VERSION,
     "batch": codec.BATCH_VERSION,
     "spool": spool.VERSION,
+    "groups": GROUPS_VERSION,
     "recording": layout.FORMAT,
     "config": settings.CONFIG_VERSION,
     "incidents": state.VERSION,

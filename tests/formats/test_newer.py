@@ -1,15 +1,14 @@
 """What a later Laggard wrote is refused in one line, and left as it is. Its shape is unknown, but for its version."""
 
 import gzip
-import zlib
 
 import msgspec
 import pytest
 
-from laggard import codec
 from laggard.alerts.state import FILE_NAME, StateFile
 from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
+from laggard.collector.groups import Groups
 from laggard.errors import LaggardError
 from laggard.receivers import parse_receiver
 from laggard.recording.read import read_recordings
@@ -36,12 +35,12 @@ FILES = {  # Each one's name, its content, and what reads it.
         b'{"messages": {}, "version": %d}' % NEXT["outbox"],
         lambda path: Queue(HOOK, path.parent, None),
     ),
-    "baseline": ("a", gzip.compress(b'{"format": "laggard-timings", "version": %d}' % NEXT["baseline"]), read_baseline),
-    "batch": (
-        "batch",
-        zlib.compress(msgspec.msgpack.encode({"version": NEXT["batch"], "records": {"requests": 1}})),
-        lambda path: codec.unpack(path.read_bytes()),
+    "groups": (
+        "grouped",
+        msgspec.msgpack.encode({"version": NEXT["groups"]}),
+        lambda path: Groups(path.parent, None, None),
     ),
+    "baseline": ("a", gzip.compress(b'{"format": "laggard-timings", "version": %d}' % NEXT["baseline"]), read_baseline),
 }
 
 

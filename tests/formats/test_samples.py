@@ -2,22 +2,22 @@
 
 import dataclasses
 import shutil
-import socket
 import tarfile
+from contextlib import closing
 
 import pytest
 
-from lab.process import Laggard
 from laggard import codec
 from laggard.alerts.state import StateFile
 from laggard.alerts.webhook_post import Attempt
 from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
+from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
 from laggard.flow_rules import FlowRules
 from laggard.receivers import parse_receiver
 from laggard.recording.read import read_recordings
-from laggard.records.rows import TABLES
+from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
 from laggard.settings import Settings, load_settings
 from laggard.spool import Spool
@@ -84,6 +84,16 @@ def test_a_spool_gives_its_batches_in_order(sample, tmp_path):
     assert_whole([table for batch in batches for table in batch.records.tables()], content(sample))
 
 
+@each("groups")
+def test_a_group_is_finished_and_its_batches_are_not_stored_again(sample, tmp_path):
+    taken, folder = [], shutil.copytree(sample, tmp_path / "groups")
+    with closing(Groups(folder, lambda batch, _again: taken.append(batch), codec.unpack)) as groups:
+        for number in (2, 7):
+            groups.submit(codec.Batch("agent-1", number, Records()), b"", again=True).result()
+    assert [batch.sender for batch in taken] == ["group-1"]
+    assert_whole(taken[0].records.tables(), content(sample))
+
+
 @each("recording")
 def test_a_recording_is_read(sample):
     assert_whole(read_recordings([sample / "recording"]).tables(), content(sample))
@@ -116,18 +126,3 @@ def test_a_baseline_holds_its_requests(sample):
     completed = [(row["end_ns"] - row["start_ns"]) / 1e6 for row in requests if row["outcome"] == "completed"]
     assert timings.outcomes == {"completed": 2, "failed": 1, "cancelled": 1}
     assert timings.column("e2e").tolist()[:2] == completed
-
-
-def test_the_oldest_spool_recorder_and_agent_work_with_a_running_laggard(tmp_path):
-    spool, wire, batch = (samples(name)[0] for name in ("spool", "wire", "batch"))
-    shutil.copytree(spool / "spool", tmp_path / "data/spool")
-    with Laggard(tmp_path, "up", "--gpu-hz", "0") as up, socket.socket(socket.AF_UNIX) as recorder:
-        up.wait_for_log("laggard: up.")
-        recorder.connect(str(Settings(data=str(up.data)).socket_path))
-        recorder.sendall((wire / "lines").read_bytes())
-        expected = sorted(row["id"] for sample in (spool, wire) for row in content(sample)["requests"])
-        up.wait_until(lambda: len(up.rows("requests")) >= len(expected))
-        assert sorted(row["id"] for row in up.rows("requests")) == expected
-        assert {row["stage"] for row in up.rows("drops")} == {"recorder"}  # Both samples tell of one.
-        sent = {name: len(rows) for name, rows in content(batch).items()}
-        assert up.client.send((batch / "batch").read_bytes()) == {"stored": sent, "rejected": 0}

@@ -18,6 +18,7 @@ from laggard.alerts.state import Incident, State, StateFile
 from laggard.alerts.webhook_post import Attempt
 from laggard.alerts.webhook_queue import Queue
 from laggard.client import Client, opener_for
+from laggard.collector import groups
 from laggard.receivers import parse_receiver
 from laggard.recording.write import write_recording
 from laggard.records import wire
@@ -58,6 +59,14 @@ def write_spool(folder):
     for part in (Records(**dict(tables[:4])), Records(**dict(tables[4:]))):
         spool.add(part, {"recorder-1": 4}, T0)
     (folder / "spool/reserve").unlink(missing_ok=True)  # Only room that is kept free.
+    return rows_of(scene())
+
+
+def write_groups(folder):
+    """As a crash within a group leaves them."""
+    unfinished = groups._Unfinished("group-1", [codec.pack(codec.Batch("agent-1", 7, scene()))])
+    for name, kept in {"unfinished": unfinished, "grouped": groups._Grouped({"agent-1": [[2, 6]]})}.items():
+        (folder / name).write_bytes(msgspec.msgpack.encode(kept))
     return rows_of(scene())
 
 
@@ -193,6 +202,7 @@ WRITERS = {
     "wire": write_wire,
     "batch": write_batch,
     "spool": write_spool,
+    "groups": write_groups,
     "recording": write_recording_,
     "config": write_config,
     "incidents": write_incidents,

@@ -16,7 +16,10 @@ import atheris
 
 from tests.fuzz.edits import edited
 
-with atheris.instrument_imports(include=["laggard"]), contextlib.redirect_stderr(io.StringIO()):  # It names each module.
+with (
+    atheris.instrument_imports(include=["laggard"]),
+    contextlib.redirect_stderr(io.StringIO()),
+):  # It names each module.
     from tests.fuzz.targets import FINDINGS, TARGETS
 
 WORK = Path("build/fuzz")  # The corpus stays, so that the next run goes further.
@@ -30,6 +33,14 @@ def mutate(data, max_size, seed):
 
 def fuzz(name, flags, log):
     corpus, target = WORK / name, TARGETS[name]
+
+    def run(data):
+        try:
+            target(data)
+        except Exception:
+            (WORK / f"{name}-crash").write_bytes(data)  # libFuzzer's own exit handler does not run after a fork.
+            raise
+
     corpus.mkdir(exist_ok=True)
     for number, seed in enumerate(target.seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
@@ -37,8 +48,8 @@ def fuzz(name, flags, log):
         os.dup2(log.fileno(), stream.fileno())
     logging.disable()
     warnings.simplefilter("error", RuntimeWarning)
-    flags = [*flags, *LIMITS, "-print_final_stats=1", f"-artifact_prefix={WORK / name}-", str(corpus)]
-    atheris.Setup([name, *flags], target, custom_mutator=mutate)
+    flags = [*flags, *LIMITS, f"-artifact_prefix={WORK / name}-", str(corpus)]
+    atheris.Setup([name, *flags], run, custom_mutator=mutate)
     atheris.Fuzz()
 
 
@@ -58,9 +69,9 @@ def main():
             child = multiprocessing.get_context("fork").Process(target=fuzz, args=(name, flags, log))
             child.start()
             child.join()
-        runs = re.findall(r"number_of_executed_units: (\d+)", path.read_text(errors="replace"))
+        runs = re.findall(r"(?m)^#(\d+)", path.read_text(errors="replace"))
         outcome = f"FAILED: see {path}, and keep the input in {FINDINGS}" if child.exitcode else "ok"
-        print(f"{name:14}{int(runs[0]) if runs else 0:>10,} runs  {outcome}", flush=True)
+        print(f"{name:14}{int(runs[-1]) if runs else 0:>10,} runs  {outcome}", flush=True)
         failed |= bool(child.exitcode)
     return int(failed)
 

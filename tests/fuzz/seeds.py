@@ -7,6 +7,7 @@ import zlib
 import msgspec
 
 from tests.formats.samples import content, samples
+from tests.sources.test_engine_spans import sglang_tree, tensorrt_span, triton_step
 from tests.support import app_spans, load_tools, spans
 
 NEXT = b"\n\f"  # Between the parts of one input: the files of a folder, or a request and its response.
@@ -53,9 +54,15 @@ def exports():
     call = spans.span("chat big", -2, 1010, root, said, kind=spans.Kind.CLIENT)
     search = spans.span("search", -8, -3, root, {"laggard.phase": "context"}, failed=True)
     resource = {"service.name": "app", "k8s.pod.name": "pod-1"}
+    triton = spans.span("InferRequest", 0, 100, events={"HTTP_SEND_START": 96}, kind=spans.Kind.SERVER)
+    tgi = {"validation_time": "350µs", "queue_time": "120.5ms", "inference_time": "1.2s", "time_per_token": "30ms"}
     return [
         spans.export(spans.vllm_span()),
         spans.export(root, search, call, spans.vllm_span(parent=call), resource=resource),
+        spans.export(*sglang_tree()),
+        spans.export(tensorrt_span()),
+        spans.export(triton, *triton_step("resnet", triton, 4, 44, 94)),
+        spans.export(spans.span("generate", 0, 1400, None, tgi)),
     ]
 
 

@@ -217,7 +217,7 @@ def objective(data):
 def alert_files(data):
     def post(alert, now_ns):
         json.dumps([each.body(alert, now_ns) for each in FORMATS.values()])
-        return Attempt()
+        return Attempt("HTTP 503", again=True)
 
     receiver = parse_receiver(RECEIVER)
     with _folder({FILE_NAME: data, f"outbox-{receiver.key}.json": data}) as folder:

@@ -98,6 +98,12 @@ def test_a_key_on_the_command_line_is_not_kept(tmp_path):
     assert engine.settings == {"--max-num-seqs": "8", "--enforce-eager": "true"}
 
 
+@pytest.mark.parametrize("ready", [17 * 10**17, str(17 * 10**17), 17e17])
+def test_the_engines_start_is_read_however_its_number_is_written(tmp_path, ready):
+    [engine] = read_recordings([folder_with(tmp_path, CLEAN, meta=json.dumps({"engine_ready": ready}))]).processes
+    assert engine.started_ns == 17 * 10**17
+
+
 STEP = {"step": 1, "start": T, "end": T + MS, "batch": [{"id": "a", "decode": 1}], "emitted": ["a"], "preempted": []}
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3) | st.sampled_from([T, T + MS, 0.5]),

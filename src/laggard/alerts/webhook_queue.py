@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -30,7 +31,7 @@ class _Message:
     alert: Alert
     since_ns: int
     due_ns: int = 0
-    failures: int = 0
+    failures: Annotated[int, msgspec.Meta(ge=0)] = 0
     delivered: bool = False  # It stays only to be repeated.
 
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -92,14 +93,13 @@ class _Folder:
         """What `meta.json` says of the engine, for a recording without a file of processes."""
         facts: dict[str, Any] = {key: self._text(key) for key in ("engine", "version", "model", "device")}
         facts |= {"t_ns": t_ns, "process": "engine", "replica": self._replica}
-        facts |= {
-            "started_ns": ready if type(ready := self._meta.get("engine_ready")) is int else None,
-            "settings": _settings(self._meta.get("flags")),
-        }
+        facts["settings"] = _settings(self._meta.get("flags"))
+        with suppress(TypeError, ValueError):  # JavaScript and jq write so large a number as text, or with a point.
+            facts["started_ns"] = int(self._meta.get("engine_ready", ""))
         try:
             return checked(Process, facts)
         except BadRow as error:
-            raise LaggardError(f"{self._path / 'meta.json'}: {error}; check its `flags`") from None
+            raise LaggardError(f"{self._path / 'meta.json'}: {error}; check its `flags` and `engine_ready`") from None
 
 
 def _check_format(given: Any, path: Path) -> None:
