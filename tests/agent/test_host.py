@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from lab.process import eventually
@@ -16,6 +17,9 @@ def test_a_stopped_process_is_seen_and_a_dead_one_gives_nothing():
     with subprocess.Popen([sys.executable, "-c", "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)"]) as child:
         probe = ProcessProbe(child.pid)
         sample = eventually(lambda: (found := probe.sample(1, WORKER)).state == "T" and found)
+        known = psutil.Process(child.pid)
+        assert sample.process_cpu_ns == round(sum(known.cpu_times()[:2]) * 1e9)
+        assert sample.rss_bytes == pytest.approx(known.memory_info().rss, rel=0.2)
         child.kill()
     assert (sample.process, sample.pid, sample.rss_bytes > 0) == ("worker0", child.pid, True)
     assert probe.sample(2, WORKER) is None

@@ -1,5 +1,6 @@
 """Samples an engine process from outside, which works even while it is stopped or starved."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -16,44 +17,57 @@ _STATES = {
     psutil.STATUS_TRACING_STOP: "T",
     psutil.STATUS_ZOMBIE: "Z",
 }
+_LETTERS = {letter: letter for letter in _STATES.values()} | {"t": "T"}
+_TICKS_PER_S, _PAGE_BYTES = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
 
 class ProcessProbe:
     def __init__(self, pid: int, root: Path = Path("/")) -> None:
         """Raises psutil.Error if the process cannot be seen."""
-        self._process, self._proc = psutil.Process(pid), root / "proc" / str(pid)
+        self._process, proc = psutil.Process(pid), root / "proc" / str(pid)
+        self._stat, self._schedstat = proc / "stat", proc / "schedstat"
         self.started_ns = round(self._process.create_time() * 1e9)
         self.starved = False  # As of the last sample.
         self._last_wait: tuple[int, int] | None = None
-        self._cpu_stats = _cpu_stat_files(self._proc, root)
+        self._cpu_stats = _cpu_stat_files(proc, root)
 
     def sample(self, t_ns: int, process: Process) -> HostSample | None:
         sample = HostSample(t_ns, process.process, process.replica, self._process.pid)
-        try:
-            with self._process.oneshot():
-                times = self._process.cpu_times()
-                sample.state = _STATES.get(self._process.status(), "")
-                sample.rss_bytes = self._process.memory_info().rss
-        except psutil.Error:
+        # On Linux this one line has all that psutil would read, at a sixth of its cost.
+        if len(stat := _read(self._stat).rpartition(")")[2].split()) > 21:
+            sample.state, sample.major_faults = _LETTERS.get(stat[0], ""), int(stat[9])
+            sample.process_cpu_ns = (int(stat[11]) + int(stat[12])) * 10**9 // _TICKS_PER_S
+            sample.rss_bytes = int(stat[21]) * _PAGE_BYTES
+        elif not self._ask_psutil(sample):
             return None
-        sample.process_cpu_ns = round((times.user + times.system) * 1e9)
-        # psutil has none of the rest. A kernel without scheduler statistics gives zeros.
-        if len(scheduler := _read(self._proc / "schedstat").split()) == 3 and scheduler[2] != "0":
+        # A kernel without scheduler statistics gives zeros.
+        if len(scheduler := _read(self._schedstat).split()) == 3 and scheduler[2] != "0":
             sample.cpu_ns, sample.runqueue_wait_ns = int(scheduler[0]), int(scheduler[1])
             then_ns, waited_ns = self._last_wait or (t_ns, sample.runqueue_wait_ns)
             self.starved = sample.runqueue_wait_ns - waited_ns > STARVED * (t_ns - then_ns)
             self._last_wait = t_ns, sample.runqueue_wait_ns
-        if len(stat := _read(self._proc / "stat").rpartition(")")[2].split()) > 9:
-            sample.major_faults = int(stat[9])
         if counts := [count for count in map(_throttling, self._cpu_stats) if count]:
             sample.throttled_periods, sample.throttled_ns = map(sum, zip(*counts, strict=True))
         return sample
 
+    def _ask_psutil(self, sample: HostSample) -> bool:
+        try:
+            with self._process.oneshot():
+                sample.process_cpu_ns = round(sum(self._process.cpu_times()[:2]) * 1e9)
+                sample.state = _STATES.get(self._process.status(), "")
+                sample.rss_bytes = self._process.memory_info().rss
+        except psutil.Error:
+            return False
+        return True
+
 
 def _read(path: Path) -> str:
     try:
-        with path.open("rb", buffering=0) as file:
-            return file.read(8192).decode(errors="replace")
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 8192).decode(errors="replace")
+        finally:
+            os.close(file)
     except OSError:
         return ""
 

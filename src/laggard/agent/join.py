@@ -155,6 +155,7 @@ class Join:
             replica.by_id.pop(name, None)
         row.labels = self._labels
         if self._traces.keep(row, trace, now):
+            trace.chunk_ns = [t + self._clock.offset_ns for t in trace.chunk_ns]
             self.records.traces.append(trace)
         self.records.requests.append(row)
 
@@ -212,9 +213,20 @@ class Join:
         )
 
     def _rank(self, source: Source, event: wire.RankStepped) -> None:
-        row = RankStep(**event._asdict(), replica=source.process.replica, gpu=source.process.gpu)
-        row.start_ns += self._clock.offset_ns
-        row.end_ns += self._clock.offset_ns
+        row = RankStep(
+            step=event.step,
+            rank=event.rank,
+            start_ns=event.start_ns + self._clock.offset_ns,
+            end_ns=event.end_ns + self._clock.offset_ns,
+            replica=source.process.replica,
+            scheduler=event.scheduler,
+            gpu=source.process.gpu,
+            step_ns=event.step_ns,
+            collective_ns=event.collective_ns,
+            collectives=event.collectives,
+            cpu_ns=event.cpu_ns,
+            sampled_collective_ns=event.sampled_collective_ns,
+        )
         self.records.ranks.append(row)
         self._replicas[row.replica].ranked(row)
 

@@ -4,6 +4,7 @@ import contextlib
 import selectors
 import socket
 import struct
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from laggard.records import wire
 from laggard.records.rows import Process
 
 MAX_CONNECTIONS = 512
+TRICKLE_BYTES = 48 << 10  # A socket holds about four times as much.
 
 _decode_line = msgspec.json.Decoder(list[tuple[str, msgspec.Raw]]).decode
 _DECODERS = {kind: msgspec.json.Decoder(event).decode for kind, event in wire.EVENTS.items()}
@@ -43,10 +45,14 @@ class Listener:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
         self._connections: set[_Connection] = set()
+        self._last_bytes = 0  # The most that one connection gave in the last poll.
 
     def poll(self, timeout_s: float) -> bool:
-        """Whether anything had arrived."""
-        ready = self._selector.select(timeout_s)
+        """Whether anything had arrived. Waking costs more than reading, so a trickle is left to gather."""
+        if timeout_s and self._last_bytes < TRICKLE_BYTES:
+            time.sleep(timeout_s)
+            timeout_s = 0
+        ready, self._last_bytes = self._selector.select(timeout_s), 0
         for key, _ in ready:
             if key.data is None:
                 self._accept()
@@ -81,6 +87,7 @@ class Listener:
         connection = _Connection(peer, Source(self._new_process(_peer_pid(peer))))
         self._connections.add(connection)
         self._selector.register(peer, selectors.EVENT_READ, connection)
+        self._last_bytes = TRICKLE_BYTES  # Its first words are read at once, and the next peer is let in.
 
     def _read(self, connection: _Connection) -> None:
         try:
@@ -93,6 +100,7 @@ class Listener:
             self._closed(connection)
             return
         connection.buffer += data
+        self._last_bytes = max(self._last_bytes, len(data))
         if b"\n" in data:
             *lines, connection.buffer = connection.buffer.split(b"\n")
             for line in lines[connection.skipping :]:

@@ -1,6 +1,7 @@
 """The agent's loop."""
 
 import contextlib
+import gc
 import logging
 import socket
 import threading
@@ -32,6 +33,7 @@ HEARTBEAT_NS = 1_000_000_000
 REPEAT_PROCESSES_EVERY = 10  # Heartbeats.
 MAX_BATCH_ROWS = 20_000
 STOP_WAIT_S = 8
+YOUNG_OBJECTS = 20_000  # Rows have no cycles, so collecting them every 700 objects frees nothing.
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ def run_agent(settings: Settings, stop: threading.Event, ready: Callable[[], Non
     with locked(settings.data_dir, "agent"):
         agent = Agent(settings)
         log.info("listening on %s, shipping to %s", settings.socket_path, client_for(settings).url)
+        gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         ready()
         agent.run(stop)
 
@@ -59,7 +63,7 @@ class Agent:
         self._scraper = Scraper(
             settings.scrape, settings.scrape_hz, settings.replica_name, self._host, self._clock.now_ns
         )
-        self._exporter = Exporter(settings.collector_url)
+        self._exporter = Exporter(settings.collector_url, settings)
         self._rivals = Rivals()
         self._heartbeats = 0
         for line in self._spool.not_visible():

@@ -1,7 +1,7 @@
 """What each latency figure of a request means."""
 
+import operator
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from laggard.records.rows import UNTIMED, Request
@@ -124,7 +124,7 @@ def measure(request: Request) -> dict[str, float | None]:
 
 
 def gaps_ns(chunk_ns: Sequence[int]) -> list[int]:
-    return [after - before for before, after in pairwise(chunk_ns)]
+    return list(map(operator.sub, chunk_ns[1:], chunk_ns))
 
 
 def note_chunks(request: Request, chunk_ns: Sequence[int]) -> None:

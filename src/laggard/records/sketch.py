@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 GAMMA = 1.018  # A bin's value is within (GAMMA - 1) / (GAMMA + 1) = 0.9% of all that it holds.
-_PER_LOG = 1 / math.log(GAMMA)
+_PER_LOG2 = 1 / math.log2(GAMMA)
 
 
 def sketch(durations_ns: Iterable[float]) -> Counter[int]:
     """Bin 0 holds what is too short to measure."""
-    log, ceil = math.log, math.ceil
-    return Counter([ceil(log(ns) * _PER_LOG) if ns > 1 else 0 for ns in durations_ns])
+    log2, ceil, per_log2 = math.log2, math.ceil, _PER_LOG2  # math.log costs twice as much.
+    return Counter([ceil(log2(ns) * per_log2) if ns > 1 else 0 for ns in durations_ns])
 
 
 def quantiles_ns(bins: Mapping[int, int], levels: Sequence[float]) -> list[float]:
