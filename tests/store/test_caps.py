@@ -12,7 +12,7 @@ import pytest
 from laggard.codec import Batch
 from laggard.records.rows import Pause, Records
 from laggard.settings import Settings
-from laggard.store import inbox
+from laggard.store import disk_cap, inbox
 from laggard.store.database import Database, StoreError
 from laggard.store.disk_cap import TRIM_FROM, DiskCap
 from laggard.store.embedded import DEFAULT_CAPS
@@ -33,20 +33,20 @@ def database(tmp_path):
         yield database
 
 
-def test_within_one_partition_detail_goes_first_then_requests_then_rollups_and_all_is_counted(database, tmp_path):
+def test_within_one_partition_detail_goes_first_and_rollups_last(database, tmp_path, monkeypatch):
     database.command("SYSTEM STOP MERGES")
     for n in range(3):
         pauses = [Pause("engine", "gc", 10 * n + each, 99) for each in range(10)]
         write_batch(database, Batch("test", n, Records(traffic(10).requests, pauses=pauses)))
     inbox.keep(database, "not joined yet", [], b"{}")
     history, first_pauses = [sizes(database, *TABLES)], []
+    monkeypatch.setattr(disk_cap, "TRIM_TO", TRIM_FROM)  # A part at a time.
     while any(history[-1]):
         [(held,)] = database.rows(HELD)
         DiskCap(database, tmp_path, held / TRIM_FROM - 1).trim()
         history.append(sizes(database, *TABLES))
         first_pauses += database.rows("SELECT min(start_ns) FROM pauses HAVING count() > 0")
-    assert first_pauses
-    assert (0,) not in first_pauses
+    assert first_pauses == [(10,), (20,)]
     for left in history:
         assert all(after == 30 for before, after in pairwise(left) if before), history
     dropped = (

@@ -11,9 +11,8 @@ from laggard.records.summary import TimeRange
 from laggard.reports import files, stored
 from laggard.reports.report import build_report
 from laggard.store import percentiles, read, rollups
-from laggard.store.cluster import change_schema
 from laggard.store.database import Database
-from laggard.store.migrate import migrate, migrations
+from laggard.store.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.compare import assert_same_report
 from tests.support.rows import NOW, request, traffic
@@ -32,8 +31,12 @@ def rolled_up(database):
 
 
 def test_every_field_has_its_column_and_migrations_can_run_twice(database):
-    for statement in (statement for script in migrations().values() for statement in script):
-        change_schema(database, statement)
+    on_rows(database, "TRUNCATE TABLE {}", "migrations")
+    sent, command = [], database.command
+    database.command = lambda sql, **parameters: sent.append(sql) or command(sql, **parameters)
+    migrate(database)
+    assert len(sent) > 30
+    assert not any("MODIFY QUERY" in sql for sql in sent), "it would change the view's insert tokens"
     for name, table in TABLES.items():
         columns = {row[0] for row in database.rows(f"DESCRIBE {name}")}
         assert {field.name for field in dataclasses.fields(table.row)} <= columns

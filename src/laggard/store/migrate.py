@@ -8,6 +8,7 @@ from clickhouse_connect.driver.binding import quote_identifier
 from laggard.errors import LaggardError
 from laggard.store.cluster import LOCAL, change_schema, check_cluster, on_cluster
 from laggard.store.database import Database
+from laggard.store.views import in_place_of
 
 _LEDGER = (
     "CREATE TABLE IF NOT EXISTS migrations (number Int64, applied DateTime DEFAULT now()) "
@@ -37,12 +38,14 @@ def migrate(database: Database, cluster: str = "") -> None:
         if not system.rows("SELECT 1 FROM system.databases WHERE name = {name:String}", name=name):
             system.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(name)}{on_cluster(cluster)}")
         change_schema(database, _LEDGER)
-    done = applied(database)
-    for number, statements in migrations().items():
+    known, done = migrations(), applied(database)
+    schema = [statement for statements in known.values() for statement in statements]
+    for number, statements in known.items():
         # Another collector may have done it since, and be storing rows that this one must not fill in again.
         if number not in done and number not in applied(database):
             for statement in statements:
-                change_schema(database, statement)
+                for sql in in_place_of(database, statement, schema):
+                    change_schema(database, sql)
             database.command("INSERT INTO migrations (number) SELECT {number:Int64}", number=number)
 
 
