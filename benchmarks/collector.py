@@ -34,7 +34,7 @@ from laggard.store.embedded import DEFAULT_CAPS, connect_embedded
 from laggard.store.migrate import migrate
 from laggard.store.write import arrow_table
 
-REPLICAS, ROUNDS, ROUND_S = 8, 3, 10
+REPLICAS, ROUNDS, ROUND_S = 8, 3, 8
 REQUESTS = REPLICAS * ROUND_S * traffic.REQUESTS_PER_S  # In a round.
 STAGES = ("unpack", "store", "judge")
 
@@ -53,7 +53,7 @@ def cpu_s(database: Database, work: Callable[[], object]) -> float:
     began = time.process_time()
     work()
     while database.rows("SELECT 1 FROM system.merges LIMIT 1"):
-        time.sleep(0.05)
+        time.sleep(0.2)
     return time.process_time() - began
 
 

@@ -83,16 +83,20 @@ class Groups:
 
     def _run(self) -> None:
         self._answer([])
-        next_s = 0.0
+        next_s, senders = 0.0, set[str]()
+
+        def is_hurried() -> bool:
+            """A sender that is back so soon has a spool or a file to get through."""
+            return self._closed or any(each.batch.sender in senders for each in self._waiting)
+
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed, next_s - time.monotonic())
+                self._changed.wait_for(is_hurried, next_s - time.monotonic())
                 self._changed.wait_for(lambda: self._closed or self._waiting)
                 if self._closed:
                     return
                 waiting, self._waiting = self._waiting, []
-            # A lone agent waits for nobody.
-            next_s = time.monotonic() + EVERY_S * (len(waiting) > 1)
+            next_s, senders = time.monotonic() + EVERY_S, {each.batch.sender for each in waiting}
             self._answer(waiting)
             del waiting
 

@@ -1,0 +1,151 @@
+import asyncio
+import zlib
+from concurrent.futures import Future
+from contextlib import closing
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+from prometheus_client import CollectorRegistry
+
+from laggard import codec
+from laggard.collector import ingest
+from laggard.collector.groups import Groups
+from laggard.collector.inbox import Inbox
+from laggard.errors import LaggardError
+from laggard.flow_rules import parse_flow_rules
+from laggard.records.rows import Pause, Records, Request
+from laggard.records.wire import BATCH_MEDIA_TYPE
+from laggard.store.database import Database, StoreError
+from laggard.store.migrate import migrate
+from laggard.store.write import write_batch
+from tests.support.rows import NOW, request
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    with closing(Database.embedded(tmp_path_factory.mktemp("store"))) as database:
+        migrate(database)
+        yield database
+
+
+def packed(sender, number):
+    row = request(f"{sender}-{number}", NOW + number, replica=sender)[0]
+    pause = Pause(row.id, "gc", NOW, NOW, sender)
+    return codec.pack(codec.Batch(sender, number, Records([row], pauses=[pause])))
+
+
+def send_together(groups, *batches):
+    """Holding the lock keeps the writer from starting on the first alone."""
+    with groups._changed:
+        answers = [groups.submit(codec.unpack(data), data, False) for data in batches]
+    return [answer.exception() or answer.result() for answer in answers]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("fails_after", [None, "pauses", "requests"])
+def test_grouped_batches_count_once_however_they_are_sent_again(database, tmp_path, monkeypatch, fails_after, restart):
+    monkeypatch.setattr("laggard.collector.groups.EVERY_S", 0)
+    senders, tokens, insert = [f"{name}-{fails_after}-{restart}" for name in "abc"], [], database.insert
+
+    def watched(table, rows, token):
+        insert(table, rows, token)
+        tokens.append(token)
+        if table == fails_after and "group" in token and not tokens.count("failed"):
+            tokens.append("failed")
+            raise StoreError("the answer was lost")
+
+    def start():
+        return Groups(tmp_path, Inbox(database, parse_flow_rules({}), joins=False).take_batch, codec.unpack)
+
+    monkeypatch.setattr(database, "insert", watched)
+    groups = start()
+    send_together(groups, *(packed(sender, 1) for sender in senders[:2]))  # Strangers, so each is written alone.
+    answers = send_together(groups, *(packed(sender, 2) for sender in senders[:2]))
+    assert {isinstance(answer, StoreError) for answer in answers} == {bool(fails_after)}
+    if restart:
+        groups.close()
+        groups = start()
+    with closing(groups):
+        # As an older agent resends: without saying so.
+        answers = send_together(groups, packed(senders[0], 2), packed(senders[1], 1), packed(senders[2], 1))
+        assert answers == [{"requests": 1, "pauses": 1}] * 3
+    assert len({token for token in tokens if "group" in token}) == 1
+    ours = "replica IN {senders:Array(String)}"
+    sql = f"SELECT (SELECT count() FROM requests WHERE {ours}), (SELECT count() FROM pauses WHERE {ours}), "
+    sql += f"sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND {ours}"
+    assert database.rows(sql, senders=senders) == [(5, 5, 5)]
+
+
+def test_a_newer_journal_is_refused(tmp_path):
+    (tmp_path / "grouped").write_bytes(msgspec.msgpack.encode({"version": 2}))
+    with pytest.raises(LaggardError, match="newer Laggard"):
+        Groups(tmp_path, None, codec.unpack)
+
+
+def test_rows_that_arrow_or_the_store_refuses_hold_up_no_other_and_are_counted_once(database):
+    database.command("ALTER TABLE requests ADD CONSTRAINT picky CHECK route != 'refused'")
+    rows = [Request(f"picky-{n}", NOW, NOW + n, replica="picky") for n in range(4)]
+    rows[0].route, rows[3].tenant = "refused", "\ud800"
+    for _ in range(2):
+        batch = codec.Batch("picky", 1, Records(rows))
+        assert (write_batch(database, batch), batch.rejected_requests) == ({"requests": 2}, 2)
+    assert database.rows("SELECT id FROM requests WHERE replica = 'picky' ORDER BY id") == [("picky-1",), ("picky-2",)]
+    assert database.rows("SELECT stage, count, requests FROM drops") == [("store", 2, 2)]
+
+
+def test_rows_left_out_make_the_same_drop_on_each_try():
+    data = codec.pack(codec.Batch("a", 1, Records([Request("a", 1, 2), Request("b", 2, 1)], pauses=[None])))
+    [drop], [again] = (ingest.unpack_and_count(data).records.drops for _ in range(2))
+    assert (drop, drop.count, drop.requests) == (again, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("records", "cause"),
+    [
+        ({"requests": [None] * (codec.MAX_BATCH_ROWS + 1)}, "rows; send smaller"),
+        ({str(n): [] for n in range(codec.MAX_TABLES + 1)}, "length <= 64"),
+        ({"requests": 7}, "not a list of rows"),
+        ({"requests": msgspec.Raw(b"\x91" * 100_000 + b"\xc0")}, "recursion"),
+    ],
+    ids=["rows", "tables", "table", "nesting"],
+)
+def test_a_batch_past_a_limit_is_refused_before_any_row_is_made(records, cause):
+    with pytest.raises(LaggardError, match=cause):
+        codec.unpack(zlib.compress(msgspec.msgpack.encode({"version": 1, "records": records})), pytest.fail)
+
+
+def test_overload_and_a_stalled_body_are_refused_for_now_and_free_what_they_held(monkeypatch):
+    monkeypatch.setattr(ingest, "MAX_HELD_BYTES", 200_000)
+    monkeypatch.setattr(ingest, "BODY_TIMEOUT_S", 0.2)
+    entered, store = Future(), Future()
+    large = codec.pack(codec.Batch("large", 1, Records([Request("r", 1, 2)] * 1000)))
+
+    def take_batch(batch, _again):
+        if batch.sender == "first":
+            entered.set_result(None)
+            store.result(30)
+        return {}
+
+    async def stalled():
+        yield b"x"
+        await asyncio.sleep(1)
+
+    async def statuses(taking):
+        async def post(data):
+            async with client.post("/", data=data, headers={"Content-Type": BATCH_MEDIA_TYPE}) as answer:
+                return answer.status, answer.headers.get("Retry-After")
+
+        app = web.Application()
+        app.router.add_post("/", taking.handle)
+        async with TestClient(TestServer(app)) as client:
+            first = asyncio.ensure_future(post(packed("first", 1)))
+            await asyncio.wrap_future(entered)
+            meanwhile = [await post(data) for data in (packed("small", 1), large, stalled())]
+            store.set_result(None)
+            return [*meanwhile, await first, await post(large)]
+
+    with closing(ingest.Ingest(SimpleNamespace(take_batch=take_batch), CollectorRegistry())) as taking:
+        assert asyncio.run(statuses(taking)) == [(200, None), (503, "1"), (408, None), (200, None), (200, None)]
