@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from laggard.client import Client, Refused
+from laggard.client import Client, Denied, Refused
 from laggard.errors import LaggardError
 from laggard.spool import Entry, Spool
 
@@ -50,7 +50,7 @@ class Shipper:
                 # A pod's spool goes with it, and behind a load balancer the next try may reach another collector.
                 if (last_tries := last_tries + stopping) > LAST_TRIES:
                     return
-                failures += 1
+                failures = max(failures + 1, QUIET_TRIES * isinstance(error, Denied))  # Waiting mends no token.
                 if failures == QUIET_TRIES:
                     log.warning("keeping batches in the spool: %s", error)
                 self._wake.wait(RETRY_S if failures < QUIET_TRIES or stopping else MAX_RETRY_S)

@@ -18,7 +18,6 @@ from laggard.collector.otlp_intake import (
     MAX_EXPORT_BYTES,
     PROTOBUF,
     TOO_LARGE,
-    TOO_SLOW,
     Intake,
     Take,
 )
@@ -80,7 +79,7 @@ class Receiver(Intake):
                     if self._held_bytes > MAX_HELD_BYTES:
                         raise StoreError(BUSY)
         except TimeoutError:
-            raise StoreError(TOO_SLOW) from None
+            raise StoreError(f"the body took over {BODY_TIMEOUT_S} s to arrive; try again") from None
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
             raise BadExport("the body is cut off; send it again") from None
 

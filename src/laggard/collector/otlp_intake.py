@@ -25,7 +25,6 @@ PROTOBUF, JSON = "application/x-protobuf", "application/json"
 DECODERS = {PROTOBUF: decode_protobuf, JSON: decode_json}
 ENCODINGS = ("identity", "gzip", "deflate")
 BUSY = "the collector is busy; try again"
-TOO_SLOW = f"the body took over {BODY_TIMEOUT_S} s to arrive; try again"
 TOO_LARGE = f"the export is over {MAX_EXPORT_BYTES >> 20} MiB unpacked; send smaller batches"
 
 Take = Callable[[list[Span], int], None]  # Given the valid spans and the count of the others.

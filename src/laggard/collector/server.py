@@ -18,7 +18,7 @@ from laggard.access.tls import server_identity
 from laggard.access.tokens import Denial, Keys, Role
 from laggard.collector.alerting import Snapshot
 from laggard.collector.otlp import refusal
-from laggard.collector.otlp_intake import BODY_TIMEOUT_S, BUSY, TOO_SLOW
+from laggard.collector.otlp_intake import BUSY
 from laggard.collector.routes import QUESTIONS
 from laggard.errors import LaggardError
 from laggard.settings import Settings
@@ -76,7 +76,6 @@ class Server:
         role: Role = "write" if request.method == "POST" else "read"
         if request.path != _HEALTH and (denial := self._keys.deny(role, request.headers.get("Authorization", ""))):
             return _denied(request, denial)
-        late = asyncio.get_running_loop().call_later(BODY_TIMEOUT_S, _give_up_on_body, request)
         try:
             with self._doorway.serving(request.get_extra_info("peername"), request.get_extra_info("sockname")):
                 if request.match_info.http_exception and request.match_info.http_exception.status == 404:
@@ -90,12 +89,8 @@ class Server:
             return _error(503, str(error), _RETRY)
         except LaggardError as error:
             return _error(400, str(error))
-        except TimeoutError:
-            return _error(503, TOO_SLOW, _RETRY)
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
             return _error(503, "the body is cut off; send it again", _RETRY)
-        finally:
-            late.cancel()
 
     async def _healthz(self, _request: web.Request) -> web.Response:
         return web.json_response({"laggard": __version__, "status": "ok"})
@@ -118,11 +113,6 @@ class Server:
         finally:
             self._questions -= 1
         return web.Response(body=body, content_type="application/json")
-
-
-def _give_up_on_body(request: web.Request) -> None:
-    if not request.content.is_eof():
-        request.content.set_exception(TimeoutError())
 
 
 def _denied(request: web.Request, denial: Denial) -> web.Response:
