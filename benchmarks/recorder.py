@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import set_span_in_context
 
+from benchmarks.figures import against, spread
 from laggard.engines.vllm import scheduler
 from laggard.engines.vllm.hooks import state
 from laggard.records.wire import SOCKET_ENV
@@ -24,6 +25,7 @@ from laggard.sdk import Recorder
 ROUNDS = 9
 PHASES = ("queue", "prefill", "decode", "network")
 BATCH = 256
+STEPS, STEP_US = 200, 10_000  # 2 s of them, of which one lists every member.
 _names = (f"cmpl-{number:032x}-0-0a1b2c3d" for number in count())
 
 
@@ -96,22 +98,23 @@ class Output:
         self.request_id = request_id
 
 
-def steps_us(engine: Scheduler, recorder: Recorder, turnover: int, rank=None) -> float:
-    """Each step, `turnover` requests leave and as many join with a prefill, of which half get no token yet."""
-    members, plan = [next(_names) for _ in range(BATCH)], []
+def planned_steps(engine: Scheduler, turnover: int, rank=None) -> Callable[[], None]:
+    """Each step, `turnover` requests leave and as many join. Half of those read their prompt in two steps."""
+    members, plan, reading = [next(_names) for _ in range(BATCH)], [], []
     decoding = SimpleNamespace(num_computed_tokens=600, num_prompt_tokens=512, num_tokens=600)
-    joining = SimpleNamespace(num_computed_tokens=512, num_prompt_tokens=512, num_tokens=512)
-    outputs = {name: Output(name) for name in members}
-    for _ in range(200):  # 2 s of 10 ms steps, of which one lists every member.
+    read = SimpleNamespace(num_computed_tokens=1024, num_prompt_tokens=1024, num_tokens=1024)
+    half_read = SimpleNamespace(num_computed_tokens=512, num_prompt_tokens=1024, num_tokens=1024)
+    outputs, states = {name: Output(name) for name in members}, {}
+    for _ in range(STEPS):
         gone, new = members[:turnover], [next(_names) for _ in range(turnover)]
         members = members[turnover:] + new
         outputs |= {name: Output(name) for name in new}
-        tokens = dict.fromkeys(members, 1) | dict.fromkeys(new, 512)
+        prompts = dict.fromkeys(reading + new, read) | dict.fromkeys(reading := new[turnover // 2 :], half_read)
+        tokens = dict.fromkeys(members, 1) | dict.fromkeys(prompts, 512)
         output = SimpleNamespace(num_scheduled_tokens=tokens, finished_req_ids=set(gone), preempted_req_ids=set())
-        result = {0: SimpleNamespace(outputs=[outputs[name] for name in members[: BATCH - turnover // 2]])}
-        plan.append(
-            (output, result, dict.fromkeys(members[BATCH - 2 * turnover :], decoding) | dict.fromkeys(new, joining))
-        )
+        result = {0: SimpleNamespace(outputs=[outputs[name] for name in members if name not in reading])}
+        plan.append((output, result, dict.fromkeys(states, decoding) | prompts, [outputs[name] for name in new]))
+        states = prompts
     engine.requests.clear()
     engine.requests.update(dict.fromkeys(outputs, decoding))
     if rank:
@@ -119,15 +122,33 @@ def steps_us(engine: Scheduler, recorder: Recorder, turnover: int, rank=None) ->
     steps = iter(plan)
 
     def step() -> None:
-        output, result, changes = next(steps)
+        output, result, changes, arrivals = next(steps)
         engine.requests.update(changes)
+        for request in arrivals:
+            engine.add_request(request)
         engine.schedule(output)
         if rank:
             rank._begin("s", 1)
             rank._end()
         engine.update_from_output(output, result)
 
-    return cpu_us(step, len(plan), partial(drain, recorder))
+    return step
+
+
+def paced(step: Callable[[], None], channel) -> tuple[float, float]:
+    """With 10 ms between steps, which leaves the caches cold: CPU µs a step, and the longest hold on the GIL."""
+    holds, encode = [], channel._next_line
+
+    def held(work: Callable[[], object]) -> object:
+        began = time.thread_time_ns()
+        result = work()
+        holds.append(time.thread_time_ns() - began)
+        return result
+
+    channel._next_line = partial(held, encode)
+    us = cpu_us(lambda: (held(step), time.sleep(STEP_US / 1e6)), STEPS, lambda: time.sleep(0.06))
+    del channel._next_line
+    return us, max(holds) / 1000
 
 
 def main() -> None:
@@ -150,29 +171,35 @@ def measure(port: int) -> None:
     names, flush = [next(_names) for _ in range(BATCH)], partial(drain, recorder)
 
     def step_us(turnover: int) -> float:
-        return steps_us(hooked, recorder, turnover, rank) - steps_us(bare, recorder, turnover)
+        with_hooks = cpu_us(planned_steps(hooked, turnover, rank), STEPS, flush)
+        return with_hooks - cpu_us(planned_steps(bare, turnover), STEPS, flush)
 
-    peers = {
-        "request": lambda: cpu_us(partial(one_trace, tracer), 400, provider.force_flush),
-        "step": lambda: cpu_us(partial(one_step_span, tracer, names), 20, provider.force_flush),
-    }
-    rows = {
-        "A request with four phases": ("request", lambda: cpu_us(partial(one_request, recorder), 1500, flush)),
-        "A step of 256, unchanged": ("step", partial(step_us, 0)),
-        "A step of 256; 2 join, 2 leave": ("step", partial(step_us, 2)),
-    }
     print(f"CPU µs: median (range) of {ROUNDS} interleaved rounds")
-    for name, (peer, ours) in rows.items():
-        pairs = [(ours(), peers[peer]()) for _ in range(ROUNDS)]
-        if recorder.dropped or state.faults:
-            sys.exit("records were dropped, so these figures would flatter the recorder")
+    ours, peer = partial(one_request, recorder), partial(one_trace, tracer)
+    pairs = [(cpu_us(ours, 1500, flush), cpu_us(peer, 400, provider.force_flush)) for _ in range(ROUNDS)]
+    us, peer_us, times = *zip(*pairs, strict=True), [theirs / mine for mine, theirs in pairs]
+    print(f"A request with four phases: {spread(us, '.1f')}; OpenTelemetry {spread(peer_us, '.0f')}")
+    print(f"  {spread(times, '.0f')} times less; {against(statistics.median(times) >= 50, '50 times less')}")
+    for name, turnover in (("unchanged", 0), ("2 join and 2 leave", 2)):
+        span = partial(one_step_span, tracer, names)
+        pairs = [(step_us(turnover), cpu_us(span, 20, provider.force_flush)) for _ in range(ROUNDS)]
         us, peer_us = zip(*pairs, strict=True)
-        ratio = statistics.median(mine / theirs for mine, theirs in pairs)
-        print(f"{name:32} recorder {spread(us):22} OpenTelemetry {spread(peer_us):28} {ratio:.1%}")
-
-
-def spread(values: tuple[float, ...]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+        share = statistics.median(us) / STEP_US
+        print(f"A step of {BATCH}, {name}: {spread(us, '.1f')}; OpenTelemetry {spread(peer_us, '.0f')}")
+        print(f"  {share:.2%} of a 10 ms step; {against(share < 0.003, 'under 0.3%')}")
+    channel = recorder._channel
+    rounds = [
+        (paced(planned_steps(hooked, 2, rank), channel), paced(planned_steps(bare, 2), channel)) for _ in range(3)
+    ]
+    us, holds = [ours[0] - peer[0] for ours, peer in rounds], [ours[1] for ours, _ in rounds]
+    print(
+        f"That step, with 10 ms of sleep between steps: {spread(us, '.0f')}, or {statistics.median(us) / STEP_US:.2%}"
+    )
+    print(
+        f"The longest stall, in the hooks or in sending: {max(holds):.0f}; {against(max(holds) < 1000, 'under 1 ms')}"
+    )
+    if recorder.dropped or state.faults:
+        sys.exit("records were dropped, so these figures would flatter the recorder")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,79 @@
+"""Percentiles by shape on a day of 10 million requests, and on 30 days of their rollups, beside the bare SQL.
+
+The bare SQL is the same statements, sent again with nothing done to their answers.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.figures import against, spread
+from benchmarks.large_store import DAY_NS, fill
+from lab.process import eventually
+from laggard.collector.routes import QUESTIONS
+from laggard.settings import Settings
+from laggard.store.database import Database
+from laggard.store.opening import opened
+
+ROUNDS, DAYS = 6, 30
+
+
+def add_earlier_days(database: Database) -> None:
+    """Each has the rollups of the day that was filled in."""
+    [(first,)] = database.rows("SELECT toInt64(min(period)) FROM rollup_hour")
+    for days in range(1, DAYS):
+        moved = f"* REPLACE (period - INTERVAL {days} DAY AS period)"
+        database.command(
+            f"INSERT INTO rollup_hour SELECT {moved} FROM (SELECT * FROM rollup_hour WHERE period >= {first})"
+        )
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def compare(database: Database, question: str, query: dict[str, str], most_s: float) -> str:
+    def ask() -> None:
+        msgspec.json.encode(QUESTIONS[question](database, query))
+
+    statements, rows = [], database.rows
+    database.rows = lambda sql, **parameters: statements.append(partial(rows, sql, **parameters)) or statements[-1]()
+    ask()
+    del database.rows
+    ours, bare = zip(*((seconds(ask), sum(map(seconds, statements))) for _ in range(ROUNDS)), strict=True)
+    took_s, bare_s = statistics.median(ours), statistics.median(bare)
+    beside = against(took_s <= max(1.5 * bare_s, bare_s + 0.05), "1.5 times that, or 50 ms more")
+    return f"{spread(ours, '.2f')} s; {against(took_s < most_s, f'{most_s} s')}. Bare: {spread(bare, '.2f')}; {beside}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("requests", type=int, nargs="?", default=10_000_000)
+    parser.add_argument("--data", type=Path, help="Keep the store here, and fill it only if it is new")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, opened(Settings(data=str(args.data or scratch))) as database:
+        if not database.rows("SELECT 1 FROM requests LIMIT 1"):
+            fill(database, args.requests, lambda _done: None)
+            add_earlier_days(database)
+        eventually(lambda: not database.rows("SELECT 1 FROM system.merges"), 300)
+        [(first_ns, last_ns)] = database.rows("SELECT min(end_ns), max(end_ns) FROM requests")
+        for name, start_ns, most_s in (
+            (f"{args.requests:,} requests", first_ns, 1),
+            (f"{DAYS} days of rollups", last_ns - DAYS * DAY_NS, 0.2),
+        ):
+            query = {"start_ns": str(start_ns), "end_ns": str(last_ns + 1)}
+            print(f"{name}, one latency by shape: {compare(database, 'latency', query | {'metric': 'ttft'}, most_s)}")
+            print(f"{name}, every latency by shape: {compare(database, 'latency', query, most_s)}")
+            print(f"{name}, the whole report: {compare(database, 'report', query, most_s)}")
+
+
+if __name__ == "__main__":
+    main()
