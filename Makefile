@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: demo test lint test-engine lab bench lock
+.PHONY: demo test lint test-engine test-deploy lab chaos fuzz soak bench lock
 
 demo: .venv/.product
 	$(BIN)/laggard demo $(ARGS)
@@ -22,11 +22,17 @@ test-engine: .venv/.dev .venv-engine/.ready
 lab: .venv/.dev .venv-engine/.ready
 	$(BIN)/python -m lab $(ARGS)
 
-bench: .venv/.dev
-	$(BIN)/python -m benchmarks.recorder
-	$(BIN)/python -m benchmarks.agent
-	$(BIN)/python -m benchmarks.diagnosis
-	$(BIN)/python -m benchmarks.proxy
+test-deploy: .venv/.dev
+	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
+chaos: .venv/.dev
+	$(BIN)/python -m lab.chaos $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench: .venv/.dev .venv-engine/.ready
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: .venv/.dev
 	$(BIN)/uv pip compile --quiet --all-extras --group dev --python-version 3.11 --no-header --no-annotate \

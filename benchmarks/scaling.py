@@ -46,7 +46,7 @@ def main() -> None:
     pairs = {
         "requests, in the same time": ({"rate": 10, "slots": 512}, {"rate": 100, "slots": 512}),
         "steps, with as many requests": ({"rate": 20}, {"rate": 2, "seconds": 10 * SECONDS, "output": (200, 600)}),
-        "of everything, in ten times as long": ({}, {"seconds": 10 * SECONDS}),
+        "length of time": ({}, {"seconds": 10 * SECONDS}),
         "ranks": ({}, {"ranks": 80}),
         "GPUs": ({}, {"gpus": 80}),
     }
@@ -56,9 +56,7 @@ def main() -> None:
         times = [cpu_s(large) / cpu_s(small) for _ in range(ROUNDS)]
         memory = peak_bytes(large) / peak_bytes(small)
         verdict = against(max(statistics.median(times), memory) <= MOST, f"at most {MOST}")
-        print(
-            f"Ten times the {name.removeprefix('of ')}: {spread(times, '.1f')} times the time, {memory:.1f} the memory; {verdict}"
-        )
+        print(f"Ten times the {name}: {spread(times, '.1f')} times the time, {memory:.1f} the memory; {verdict}")
 
 
 if __name__ == "__main__":
