@@ -40,6 +40,10 @@ class Chunked:
         self._expected, self._held = _SIZE_LINE, b""
         self._left = self._trailer_bytes = 0
 
+    @property
+    def between_chunks(self) -> bool:
+        return self._expected is _SIZE_LINE and not self._held
+
     def feed(self, data: bytes) -> Piece:
         data, self._held = self._held + data, b""
         payload, at, size = [], 0, len(data)

@@ -51,9 +51,10 @@ class Inflater:
     def __init__(self, codings: list[bytes]) -> None:
         self._codings = [coding for coding in codings if coding not in (b"", b"identity")]
         self._zlib: zlib._Decompress | None = None
+        self.is_plain = not self._codings
 
     def feed(self, data: bytes) -> bytes:
-        if not self._codings:
+        if self.is_plain:
             return data
         if self._codings not in ([b"gzip"], [b"x-gzip"], [b"deflate"]):
             raise Unreadable

@@ -10,6 +10,7 @@ from laggard.proxy.bodies import Body, Chunked, Sized, UntilClose, request_body,
 from laggard.proxy.calls import Calls
 from laggard.proxy.delivery import Delivery
 from laggard.proxy.heads import CLOSE, WEBSOCKET, BadMessage, HeadReader, RequestHead, ResponseHead, error_response
+from laggard.proxy.likeness import Likeness, likeness_of
 from laggard.proxy.pool import Pool
 from laggard.proxy.timer import Ending
 
@@ -39,6 +40,7 @@ class Exchange:
         self._download: Body = UntilClose()
         self._keeps_client = self._unchunks = self._over = False
         self._ending: Ending | None = None
+        self._likeness: Likeness | None = None
         self._end_ns = 0
         body_bytes = self._upload.size if isinstance(self._upload, Sized) else 0
         self._delivery = Delivery(pool, self, self._unreachable, body_bytes)
@@ -71,7 +73,22 @@ class Exchange:
         return rest
 
     def from_upstream(self, data: bytes) -> None:
-        now_ns, head = monotonic_ns(), b""
+        now_ns = monotonic_ns()
+        if self._likeness and self._timer and self._likeness.fits(data):
+            self._client.write(data)
+            self._timer.output_again(now_ns)
+            return
+        before = self._outputs()
+        self._read(data, now_ns)
+        # It began and ended between events, so one like it would again add one output and change nothing else.
+        self._likeness = likeness_of(data) if before is not None and self._outputs() == before + 1 else None
+
+    def _outputs(self) -> int | None:
+        as_it_came = isinstance(self._download, Chunked) and self._download.between_chunks and not self._unchunks
+        return self._timer.outputs if as_it_came and self._timer else None
+
+    def _read(self, data: bytes, now_ns: int) -> None:
+        head = b""
         try:
             if self._response is None:
                 self._delivery.answered()

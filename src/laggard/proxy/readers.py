@@ -74,6 +74,10 @@ class StreamReader:
         foreign = self._any_event and not (self._answer.recognised or self._answer.errored)
         return self.untimed or self._skipped or self._events.stray_lines or foreign
 
+    @property
+    def between_events(self) -> bool:
+        return self._inflater.is_plain and self._events.between_events and not self.untimed
+
     def feed(self, payload: bytes) -> int:
         """How many events with output it completes."""
         try:

@@ -15,6 +15,10 @@ class EventSplitter:
         self._held = Held(allowance)
         self._after_cr = self._after_line = False
 
+    @property
+    def between_events(self) -> bool:
+        return not (self._held.size or self._after_cr)
+
     def feed(self, data: bytes) -> list[Event]:
         if not data:
             return []

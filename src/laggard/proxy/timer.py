@@ -90,7 +90,23 @@ class Timer:
             if not self._chunks_sent:
                 self._shared.channel.put(self._opened(self._start_ns), MAX_DETAIL)
             if not self._chunks_sent or len(self._chunk_ns) >= CHUNKS_PER_EVENT:
-                self._shared.channel.put(self._take_chunks())
+                self._send_chunks()
+
+    @property
+    def outputs(self) -> int | None:
+        """How many so far. None unless it reads a stream and stands between two of its events."""
+        reads = isinstance(self._response, StreamReader) and self._response.between_events and not self.broken
+        return self._chunks_sent + len(self._chunk_ns) if reads else None
+
+    def output_again(self, now_ns: int) -> None:
+        """In place of `downloaded`, for a piece like the last one, which held one output."""
+        self._chunk_ns.append(now_ns)
+        if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
+            self._send_chunks()
+
+    @_guarded
+    def _send_chunks(self) -> None:
+        self._shared.channel.put(self._take_chunks())
 
     def end(self, ending: Ending, end_ns: int) -> None:
         try:
