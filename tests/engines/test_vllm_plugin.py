@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from lab.process import clean_environment
+from laggard.engines.vllm.config import engine_facts
 from laggard.records import wire
 from tests.support.fake_agent import FakeAgent
 
@@ -22,6 +24,23 @@ class Scheduler:
     def schedule(self, *, new_flag=False): return "output"
     def update_from_output(self, output, result): raise KeyError("the engine's own")
     def get_request_counts(self): return 0, 0
+"""
+# Only the ways in which vLLM forgets a sequence with no finish reason.
+PROCESSOR = """
+from types import SimpleNamespace as Has
+class OutputProcessor:
+    def __init__(self): self.request_states = {}
+    def add_request(self, request):
+        if known := self.request_states.get(request.request_id):
+            return self._finish_request(known)
+        self.request_states[request.request_id] = Has(
+            request_id=request.request_id, queue=Has(output=None), request_index=0, prompt_len=5, lora_name=None,
+            max_tokens_param=9, is_prefilling=True, detokenizer=None)
+    def refuse(self, name):
+        self.request_states[name].queue.output = RuntimeError()
+        self._finish_request(self.request_states[name])
+    def _finish_request(self, state): del self.request_states[state.request_id]
+    abort_requests = propagate_error = _update_stats_from_finished = lambda *_: None
 """
 
 
@@ -73,3 +92,35 @@ except KeyError as error:
     assert len(done.stderr.splitlines()) == 1
     assert "Not recording requests, ranks" in run.agent.of(wire.Hello)[-1].facts["not_visible"][0]
     assert sum(dropped.events for dropped in run.agent.of(wire.Dropped)) == 6
+
+
+def test_a_sequence_that_vllm_forgets_without_a_finish_reason_still_ends(run):
+    script = """
+from laggard.engines.vllm import frontend
+from vllm.processor import Has, OutputProcessor
+frontend.hook(OutputProcessor)
+processor = OutputProcessor()
+for name in ("refused", "streamed", "streamed"):
+    processor.add_request(Has(request_id=name, external_req_id=name))
+processor.refuse("refused")
+print(frontend._calls)
+"""
+    done = run(script, {"processor": PROCESSOR})
+    assert (done.stdout, done.stderr) == ("{}\n", "")
+    assert [ended.outcome for ended in run.agent.of(wire.Ended, 2)] == ["completed", "failed"]
+
+
+def test_behind_the_rust_front_end_it_says_that_requests_are_missing(run):
+    script = f"""{LOAD}
+import os
+from vllm.v1.core.sched.scheduler import Scheduler
+os.environ["VLLM_USE_RUST_FRONTEND"] = "1"
+Scheduler()
+"""
+    run(script, {"v1/core/sched/scheduler": ODD_SCHEDULER})
+    assert "Rust front end" in run.agent.of(wire.Hello)[-1].facts["not_visible"][-1]
+
+
+def test_a_memory_share_that_vllm_chose_itself_is_recorded():
+    cache = SimpleNamespace(gpu_memory_utilization=None, resolved_gpu_memory_utilization=1.0)
+    assert engine_facts(SimpleNamespace(cache_config=cache))["settings"]["--gpu-memory-utilization"] == "1.0"

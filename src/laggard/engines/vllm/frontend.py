@@ -23,10 +23,15 @@ def hook(processor: Any) -> None:
     wrap(processor, "_update_stats_from_finished", before=_finished)
     wrap(processor, "abort_requests", after=_aborted)
     wrap(processor, "propagate_error", before=_engine_died)
+    if hasattr(processor, "_finish_request"):
+        wrap(processor, "_finish_request", before=_forgotten)
 
 
 def _added(_value: None, _result: None, processor: Any, engine_request: Any, *_: Any) -> None:
     engine_id, states = engine_request.request_id, processor.request_states
+    if engine_id not in states:  # The end of a streamed input whose output had all been sent.
+        _finish(engine_id, "")
+        return
     if engine_id in _calls:
         return
     if len(_calls) > 2 * len(states) + 1000:  # This vLLM ends sequences in a way that no hook sees.
@@ -50,6 +55,12 @@ def _finish(engine_id: str, reason: str) -> None:
 
 def _finished(_processor: Any, request_state: Any, reason: Any, *_: Any) -> None:
     _finish(request_state.request_id, str(reason))
+
+
+def _forgotten(_processor: Any, request_state: Any, *_: Any) -> None:
+    """A sequence that the engine refuses, as while paused, gets an exception for its output and no finish reason."""
+    if isinstance(getattr(request_state.queue, "output", None), Exception):
+        _finish(request_state.request_id, "error")
 
 
 def _aborted(_value: None, engine_ids: list[str], *_: Any) -> None:

@@ -1,5 +1,6 @@
 """The engine core: when requests reach the scheduler, and who was in each step."""
 
+import os
 from time import monotonic_ns
 from typing import Any
 
@@ -14,6 +15,8 @@ from laggard.sdk.steps import StepLog, Work
 # Set on the SchedulerOutput, which is pickled to the workers: a tuple of builtins, so any worker can load it.
 STEP_TAG = "_laggard_step"
 MAX_IN_FLIGHT = 64
+_RUST_ENV = "VLLM_USE_RUST_FRONTEND"
+_NO_REQUESTS = f"Not recording requests: vLLM's Rust front end loads no plugin. Unset {_RUST_ENV}."
 
 
 def install() -> None:
@@ -34,6 +37,8 @@ class _Watch:
     def __init__(self, scheduler: Any) -> None:
         self.channel = state.channel("engine")
         self.channel.describe(**engine_facts(getattr(scheduler, "vllm_config", None)))
+        if os.environ.get(_RUST_ENV) == "1":
+            self.channel.note_not_visible(_NO_REQUESTS)
         self.log = StepLog(self.channel)
         self.in_flight: dict[int, Step] = {}  # With async scheduling a step begins before the last one ends.
         self._requests = scheduler.requests
