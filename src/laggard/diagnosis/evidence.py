@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
+from laggard.diagnosis.flags import limit
 from laggard.records.rows import Gauge, GpuSample, HostSample, Pause, Records, Request
 from laggard.records.verdicts import Culprit
 
@@ -68,8 +69,7 @@ class Evidence:
         return floats(None if t_ns is None else t_ns - self.origin_ns for t_ns in values)
 
     def limit(self, flag: str) -> int | None:
-        value = self.settings.get(flag, "")
-        return int(value) if value.isascii() and value.isdigit() and len(value) < 12 else None
+        return limit(flag, self.settings)
 
     def pauses(self, kind: str) -> dict[str, Curve]:
         """By process."""

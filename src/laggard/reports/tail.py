@@ -9,6 +9,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
+from laggard.diagnosis.flags import in_force
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
 from laggard.records.verdicts import (
@@ -85,11 +86,12 @@ def advice_for(name: str, summary: Summary, replicas: Counter[str]) -> str:
     advice = BY_NAME[name].advice
     if "{--" in advice and not any(process.engine.lower() == "vllm" for process in summary.processes):
         advice += " The flags are vLLM's."
-    return re.sub(
-        r"\{(--[\w-]+)\}",
-        lambda flag: f"{flag[1]} (now {settings[flag[1]]})" if flag[1] in settings else flag[1],
-        advice,
-    )
+
+    def with_value(named: re.Match[str]) -> str:
+        flag = in_force(named[1], settings)
+        return f"{flag} (now {settings[flag]})" if flag in settings else flag
+
+    return re.sub(r"\{(--[\w-]+)\}", with_value, advice)
 
 
 def blame_of(charges: list[tuple[Verdict, float, Charge]]) -> Json:
