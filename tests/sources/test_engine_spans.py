@@ -79,6 +79,8 @@ def test_old_vllm_counts_everything_from_arrival():
         ("chatcmpl-order-12", "chatcmpl-order-12"),
         ("0_chatcmpl-12", "chatcmpl-12"),
         ("cmpl-12", "cmpl-12"),
+        ("resp_b9e4_0", "resp_b9e4"),
+        ("decision-b9e4-2", "decision-b9e4"),
         ("2026_12_25", "2026_12_25"),
     ],
 )

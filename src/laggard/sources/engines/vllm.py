@@ -11,7 +11,10 @@ SPAN_NAME = "llm_request"
 # Some releases name the sequences of a call with n > 1 `0_id`, `1_id`.
 _CHILD = re.compile(r"\d+_(?=[a-z]+[-_])")
 # These calls take a list of prompts, and add each one's index. A chat's id may end in digits of its own.
-_WITH_PROMPT_INDEX = re.compile(r"((?:cmpl|embd|pool|pooling|classify|score|rerank|generative-scoring)-.+)-\d+")
+_WITH_PROMPT_INDEX = re.compile(
+    r"((?:cmpl|embd|pool(?:ing)?|classify|score|rerank|generative-scoring|decision)-.+)-\d+"
+)
+_WITH_ROUND = re.compile(r"(resp_.+)_\d+")  # The Responses API numbers its rounds of tool use, from the first.
 
 
 def _is_root(tree: Tree) -> bool:
@@ -24,7 +27,7 @@ def _is_root(tree: Tree) -> bool:
 def _response_id(sequence_id: str) -> str:
     child = _CHILD.match(sequence_id)
     call_id = sequence_id[child.end() :] if child else sequence_id
-    prompt = _WITH_PROMPT_INDEX.fullmatch(call_id)
+    prompt = _WITH_PROMPT_INDEX.fullmatch(call_id) or _WITH_ROUND.fullmatch(call_id)
     return prompt[1] if prompt else call_id
 
 
