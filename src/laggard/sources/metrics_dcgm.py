@@ -13,7 +13,7 @@ _PREFIX = "DCGM_FI_"
 # Each field's names, with the factor to the field's unit. Version 4.9 renamed many and changed their units.
 _READINGS: dict[str, dict[str, float]] = {
     "sm_clock_mhz": {"DEV_SM_CLOCK": 1, "DEV_SM_CLOCK_HERTZ": 1e-6},
-    "max_sm_clock_mhz": {"DEV_MAX_SM_CLOCK": 1},
+    "max_sm_clock_mhz": {"DEV_MAX_SM_CLOCK": 1, "DEV_SM_MAX_CLOCK_HERTZ": 1e-6},
     "memory_clock_mhz": {"DEV_MEM_CLOCK": 1, "DEV_MEMORY_CLOCK_HERTZ": 1e-6},
     "temperature_c": {"DEV_GPU_TEMP": 1, "DEV_GPU_TEMP_CELSIUS": 1},
     "memory_temperature_c": {"DEV_MEMORY_TEMP": 1, "DEV_MEMORY_TEMP_CELSIUS": 1},
@@ -22,9 +22,10 @@ _READINGS: dict[str, dict[str, float]] = {
         "DEV_ENFORCED_POWER_LIMIT": 1,
         "DEV_BOARD_POWER_LIMIT_ENFORCED_WATTS": 1,
         "DEV_POWER_MGMT_LIMIT": 1,
+        "DEV_BOARD_POWER_LIMIT_REQUESTED_WATTS": 1,
     },
     "utilization_percent": {"DEV_GPU_UTIL": 1, "DEV_GPU_UTIL_RATIO": 100},
-    "memory_utilization_percent": {"DEV_MEM_COPY_UTIL": 1},
+    "memory_utilization_percent": {"DEV_MEM_COPY_UTIL": 1, "DEV_MEMORY_UTIL_RATIO": 100},
     "memory_used_bytes": {"DEV_FB_USED": _MIB, "DEV_FB_USED_BYTES": 1},
     "memory_total_bytes": {"DEV_FB_TOTAL": _MIB, "DEV_FB_CAPACITY_BYTES": 1},
     "memory_free_bytes": {"DEV_FB_FREE": _MIB, "DEV_FB_FREE_BYTES": 1},
@@ -35,7 +36,11 @@ _READINGS: dict[str, dict[str, float]] = {
         "DEV_POWER_VIOLATION": 1,
         "DEV_GPU_POWER_THROTTLE_SECONDS_TOTAL": 1e9,
     },
-    "sync_boost_ns_total": {"DEV_CLOCKS_EVENT_REASON_SYNC_BOOST_NS": 1, "DEV_SYNC_BOOST_VIOLATION": 1},
+    "sync_boost_ns_total": {
+        "DEV_CLOCKS_EVENT_REASON_SYNC_BOOST_NS": 1,
+        "DEV_SYNC_BOOST_VIOLATION": 1,
+        "DEV_GPU_SYNC_BOOST_THROTTLE_SECONDS_TOTAL": 1e9,
+    },
     "sw_thermal_ns_total": {
         "DEV_CLOCKS_EVENT_REASON_SW_THERM_SLOWDOWN_NS": 1,
         "DEV_THERMAL_VIOLATION": 1,
@@ -83,10 +88,13 @@ def gpus(series: Mapping[str, list[Sample]], t_ns: int) -> tuple[list[GpuSample]
 def _reading(field: str, samples: list[Sample]) -> float | None:
     for name, factor in _READINGS[field].items():
         # A GPU that pods share is listed once for each pod, and under MIG once for each instance.
+        listed = [sample for sample in samples if sample.name == _PREFIX + name]
+        # Beside a series for the device itself, each pod's holds only that pod's share.
+        listed = [sample for sample in listed if "pod_uid" not in sample.labels] or listed
         by_instance = {
             sample.labels.get("GPU_I_ID", _WHOLE_GPU): sample.value * factor
-            for sample in samples
-            if sample.name == _PREFIX + name and _is_measured(sample.value, factor)
+            for sample in listed
+            if _is_measured(sample.value, factor)
         }
         if (value := _of_whole_gpu(field, by_instance)) is not None and value <= _MAX_VALUE:
             return float(value) if field.endswith(("_w", "_per_s")) else round(value)
