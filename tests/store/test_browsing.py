@@ -12,7 +12,6 @@ from laggard.reports.tail_timeline import tail_timeline
 from laggard.store import percentiles, rollups, verdict_samples
 from laggard.store.write import write_batch
 from tests.support.rows import MS, request, traffic
-from tests.support.stores import on_rows
 
 ALL, HOUR_NS = TimeRange(), 3600 * 10**9
 START_NS = 400_000 * HOUR_NS
@@ -85,7 +84,7 @@ def test_the_timeline_counts_every_request_also_once_the_rows_expired(database, 
     assert (len(sample), sum(weight for _, weight in sample)) == pytest.approx((150, 2400), rel=0.25)
 
     monkeypatch.setattr(rollups, "SETTLED_S", -5)
-    on_rows(database, "TRUNCATE TABLE {}", "requests")
+    database.command("TRUNCATE TABLE requests")
     assert tail_timeline(database, ALL, Selection(), "e2e")["points"] == found["points"]
 
 

@@ -12,7 +12,7 @@ from laggard.store import read
 from laggard.store.write import write_batch
 from tests.diagnosis.test_inferred import CASES
 from tests.support.rows import request
-from tests.support.stores import WAYS, fresh_store, on_rows
+from tests.support.stores import WAYS, fresh_store
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -21,7 +21,7 @@ def lost_ms(request):
 
     def judge(records):
         for table in (name for name in TABLES if read.has_rows(database, name, TimeRange())):
-            on_rows(database, "TRUNCATE TABLE {}", table)
+            database.command(f"TRUNCATE TABLE {table}")
         write_batch(database, Batch(str(id(records)), 0, records))
         evaluator, most = Evaluator(database), {}
         while not evaluator.evaluate():

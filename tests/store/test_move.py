@@ -14,9 +14,8 @@ from laggard.store.opening import opened
 from laggard.store.write import write_batch
 from tests.grafana.scene import scene
 from tests.support.rows import traffic
-from tests.support.stores import CLUSTER, sizes, store_aged, unused_url
+from tests.support.stores import CLUSTER, FIRST_RELEASE, sizes, store_aged, unused_url
 
-FIRST_RELEASE = {number: sql for number, sql in migrate.migrations().items() if number <= 4}
 COUNTED = ("requests", *ROLLUPS)
 
 

@@ -1,13 +1,15 @@
 from dataclasses import replace
 
+import pytest
+
 from laggard.codec import Batch
 from laggard.records.objectives import OTHER_GROUPS
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
-from laggard.store import names, seen
+from laggard.store import migrate, names, seen
 from laggard.store.write import arrow_table, write_batch
 from tests.support.rows import request
-from tests.support.stores import sizes
+from tests.support.stores import FIRST_RELEASE, fresh_store, sizes
 
 USUAL = replace(request(start_ns=10**18)[0], model="chat", route="/v1", tenant="acme", labels={"zone": "b"})
 
@@ -18,6 +20,18 @@ def flood(numbers):
         replace(USUAL, id=n, model=n, route=n, tenant=n, replica=n, labels={"zone": "b", "run": n, n: n})
         for n in map(str, numbers)
     ]
+
+
+@pytest.fixture(params=["upgraded", "http"])
+def database(request, monkeypatch):
+    """An older store's views are altered, and a new one's made at once."""
+    with monkeypatch.context() as patch:
+        if request.param == "upgraded":
+            patch.setattr(migrate, "migrations", lambda: FIRST_RELEASE)
+        with fresh_store(request, request.param) as database:
+            patch.undo()
+            migrate.migrate(database)
+            yield database
 
 
 def test_a_flood_of_names_leaves_rollups_and_filters_bounded_and_every_request_counted(database, monkeypatch):

@@ -19,7 +19,7 @@ from laggard.store.objectives import ONE_BUCKET_NS, baseline, counts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.rows import MS, request, traffic
-from tests.support.stores import WAYS, fresh_store, on_rows
+from tests.support.stores import WAYS, fresh_store
 
 S, HOUR, DAY = 10**9, 3600 * 10**9, 86400 * 10**9
 STRETCHES = itertools.count(15_000 * DAY, 40 * DAY)
@@ -135,7 +135,7 @@ def test_rollups_stand_in_for_old_raw_rows(database, time, monkeypatch, why):
     store(database, rows)
     monkeypatch.setattr(rollups, "SETTLED_S", -5)
     if why == "expired":
-        on_rows(database, f"DELETE FROM {{}} WHERE end_ns = {old}", "requests")
+        database.command(f"DELETE FROM requests WHERE end_ns = {old}")
     else:
         monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 10)
     assert totals(database, "e2e p99 < 100ms where model=m by shape", time) == {"unknownxunknown": (60, 10, 1)}

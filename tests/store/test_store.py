@@ -16,7 +16,6 @@ from laggard.store.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.compare import assert_same_report
 from tests.support.rows import NOW, request, traffic
-from tests.support.stores import on_rows
 
 ALL = TimeRange()
 
@@ -31,7 +30,7 @@ def rolled_up(database):
 
 
 def test_every_field_has_its_column_and_migrations_can_run_twice(database):
-    on_rows(database, "TRUNCATE TABLE {}", "migrations")
+    database.command("TRUNCATE TABLE migrations")
     sent, command = [], database.command
     database.command = lambda sql, **parameters: sent.append(sql) or command(sql, **parameters)
     migrate(database)
@@ -43,7 +42,7 @@ def test_every_field_has_its_column_and_migrations_can_run_twice(database):
 
 
 def test_a_newer_schema_is_refused_before_anything_changes(database):
-    on_rows(database, "TRUNCATE TABLE {}", "migrations")
+    database.command("TRUNCATE TABLE migrations")
     database.command("INSERT INTO migrations (number) SELECT 999")
     with pytest.raises(LaggardError, match=r"schema 999.*upgrade Laggard"):
         migrate(database)
@@ -74,7 +73,7 @@ def test_an_import_adds_only_what_is_missing_however_old(database):
     assert store(database, Records(records.requests), imported=True) == {"requests": 30}
     assert store(database, Records(records.requests), imported=True) == {}
     for table in ("requests", "rollup_minute", "rollup_hour"):
-        on_rows(database, "OPTIMIZE TABLE {} FINAL", table)
+        database.command(f"OPTIMIZE TABLE {table} FINAL")
     assert [stored.report(database, ALL)["requests"], *rolled_up(database)] == [50] * 3
 
 
@@ -90,7 +89,7 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
     else:
         monkeypatch.setattr(rollups, "SETTLED_S", -5)
         for table in ["requests", *["rollup_minute"] * (why == "minutes expired")]:
-            on_rows(database, "TRUNCATE TABLE {}", table)
+            database.command(f"TRUNCATE TABLE {table}")
 
     report = stored.report(database, ALL)
     assert (report["percentiles"], report["requests"], report["failed"]) == ("sketch", 3000, 1)

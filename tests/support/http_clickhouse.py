@@ -48,7 +48,8 @@ class Handler(BaseHTTPRequestHandler):
         if inserted and f"{inserted[1]}_local" in _halves(database):
             sql = f"{inserted[0]}_local{sql[inserted.end() :]}"
         if "query" not in options or not body:
-            engine = _engine(database, tuple(settings.items()), tuple(_halves(database).items()))
+            halves = {} if re.match(r"DESCRIBE|.*FROM system\.", sql) else _halves(database)
+            engine = _engine(database, tuple(settings.items()), tuple(halves.items()))
             return engine.query(sql, output or "TabSeparated", params=parameters).bytes()
         with tempfile.NamedTemporaryFile() as file:
             file.write(body)

@@ -1,11 +1,13 @@
 """Fresh stores for tests."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import closing, contextmanager
+from functools import partial
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -13,7 +15,7 @@ import pyarrow as pa
 from laggard.retention import ROLLUPS
 from laggard.store.cluster import LOCAL, on_cluster
 from laggard.store.database import Database
-from laggard.store.migrate import migrate
+from laggard.store.migrate import migrate, migrations
 from laggard.store.write import arrow_table
 from tests.support import http_clickhouse
 
@@ -21,6 +23,7 @@ from tests.support import http_clickhouse
 SERVER = os.environ.get("TEST_CLICKHOUSE_URL")
 CLUSTER = os.environ.get("TEST_CLICKHOUSE_CLUSTER", "")  # With no server, one of http_clickhouse.CLUSTERS.
 WAYS = ("embedded", "http")
+FIRST_RELEASE = {number: sql for number, sql in migrations().items() if number <= 4}
 
 
 @contextmanager
@@ -49,6 +52,8 @@ def unused_url(server_url, cluster=CLUSTER):
 def store_on(server_url, cluster=CLUSTER):
     with unused_url(server_url, cluster) as url, closing(Database.server(url)) as database:
         migrate(database, cluster)
+        if cluster:
+            database.command = partial(_on_the_shards, database, database.command)
         yield database
 
 
@@ -63,10 +68,10 @@ def fresh_store(request, way):
             yield database
 
 
-def on_rows(database, sql, table):
-    """Runs `sql`, with {} for the table, where that table's rows are."""
-    held = f"{database.name}.{table}{LOCAL * bool(database.cluster)}{on_cluster(database.cluster)}"
-    database.command(sql.format(held))
+def _on_the_shards(database, command, sql, **parameters):
+    """Tests remove and merge rows, which a Distributed table does not pass on."""
+    local = rf"\1 {database.name}.\2{LOCAL}{on_cluster(database.cluster)}"
+    command(re.sub(r"^(TRUNCATE TABLE|OPTIMIZE TABLE|DELETE FROM) (\w+)", local, sql), **parameters)
 
 
 def store_aged(database, records, days):

@@ -28,6 +28,7 @@ _CLUSTER_SETTINGS = {
     "insert_quorum_timeout": 20_000,
     "distributed_product_mode": "global",  # A subquery sees every shard.
     "skip_unavailable_shards": 0,
+    "alter_sync": 2,  # One replica of a shard runs an ALTER, and the next statement needs it on all.
     # All collectors write to and read from the same replica while it is well, so each sees what the others wrote.
     "load_balancing": "in_order",
     "prefer_localhost_replica": 0,
