@@ -109,6 +109,13 @@ def test_in_a_pod_an_index_or_a_pid_proves_nothing_and_the_agent_says_so(node, s
     assert agent.not_visible() == [SOME_UNKNOWN.format("worker0")]
 
 
+def test_a_neighbours_gpu_is_read_seldom(node, watch):
+    monitor = watch(node, hz=100, wanted={node.uuids[0]}.__contains__)
+    monitor.until(lambda: sum(sample.index == 1 for sample in monitor.samples) >= 8)
+    times = [sample.t_ns for sample in monitor.samples if sample.index == 1]
+    assert times[-1] - times[0] >= (len(times) - 2) * 0.05e9  # The child's UNWANTED_EVERY_S.
+
+
 def test_a_played_back_recording_owns_nothing(node, sidecar):
     agent = sidecar(worker(gpu=node.uuids[0], recording="a run"))
     assert (agent.drain(), agent.not_visible()) == (([], []), [NONE_KNOWN])
