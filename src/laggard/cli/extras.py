@@ -29,10 +29,9 @@ def require(extra: str, *only: str) -> None:
 
 def require_for(part: str, settings: Settings) -> None:
     """A collector on a server does without the embedded store, as its image does."""
-    if part != "collector":
-        return require("agent" if part == "proxy" else part)
-    require(part, *(module for module in MODULES[part] if module != "chdb"))
-    if not settings.clickhouse and not _is_installed("chdb"):
+    extra = "agent" if part == "proxy" else part
+    require(extra, *(module for module in MODULES[extra] if module != "chdb"))
+    if part == "collector" and not settings.clickhouse and not _is_installed("chdb"):
         raise LaggardError(
             "the embedded store is not installed; give --clickhouse, or add it with pip install '.[collector]' "
             "(in the image: --build-arg EMBEDDED=true)"
