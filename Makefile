@@ -28,6 +28,10 @@ test-deploy: .venv/.dev
 chaos: .venv/.dev
 	$(BIN)/python -m lab.chaos $(ARGS)
 
+fuzz: .venv/.dev
+	$(PIP) atheris==3.0.0
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 

@@ -35,7 +35,7 @@ def _setting(default: Any, about: str, limits: tuple[float, float] | None = None
     return field(default=default, metadata={"about": about, "limits": limits})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # It holds tokens and passwords.
 class Settings:
     data: str = _setting("", "Folder for the store and the spool (default: ~/.local/share/laggard)")
     host: str = _setting("127.0.0.1", "Address to listen on. Beyond loopback it needs tokens")

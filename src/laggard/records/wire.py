@@ -1,7 +1,7 @@
 """What a recorder and its agent say over the Unix socket.
 
 The recorder sends lines of JSON, each a list of `[kind, fields]`. Times are the host's monotonic clock.
-A later version may only add kinds, or fields with defaults at the end.
+A later version may only add kinds, or fields with defaults at the end. An agent then reads any older recorder.
 """
 
 import json
