@@ -104,6 +104,7 @@ def spread(values: list[float], form: str) -> str:
 
 def print_storage(database: Database) -> None:
     print(f"{'Table':16}{'rows a second':>14}{'bytes a row':>13}{'MB a day':>10}   for one replica")
+    database.command("ALTER TABLE requests MODIFY SETTING min_bytes_for_wide_part = 0")  # As its large parts are.
     for table in TABLES:
         database.command(f"OPTIMIZE TABLE {table} FINAL")
     sql = "SELECT table, sum(rows), sum(bytes_on_disk) AS bytes FROM system.parts WHERE active "
@@ -111,6 +112,11 @@ def print_storage(database: Database) -> None:
     seconds = REPLICAS * ROUNDS * ROUND_S
     for table, rows, size in database.rows(sql, tables=list(TABLES)):
         print(f"{table:16}{rows / seconds:14.1f}{size / rows:13.0f}{size / seconds * 86_400 / 1e6:10,.0f}")
+    kind = "multiIf(endsWith(column, '_ms'), 'latencies', endsWith(column, '_ns'), 'times', "
+    kind += "startsWith(column, 'gap_'), 'gap sketch', column IN ('id', 'engine_ids'), 'ids', 'the rest')"
+    sql = f"SELECT {kind} AS kind, sum(column_bytes_on_disk) AS bytes FROM system.parts_columns WHERE active "
+    sql += "AND database = currentDatabase() AND table = 'requests' GROUP BY kind ORDER BY bytes DESC"
+    print("Of a request row:", ", ".join(f"{name} {size / ROUNDS / REQUESTS:.0f}" for name, size in database.rows(sql)))
 
 
 def main() -> None:

@@ -147,7 +147,7 @@ class Evaluator:
         self, shift: Shift, seconds: list[Second], experience: Experience, judges: Judges | None
     ) -> list[Second]:
         """Returns those that are now judged in full."""
-        judged = []
+        judged: list[Second] = []
         for window in islice(_windows(seconds), MAX_WINDOWS):
             if time.monotonic() > self._deadline_s or self._unwritten:
                 break

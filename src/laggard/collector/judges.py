@@ -11,7 +11,8 @@ from typing import TypeVar
 
 NICENESS = 10  # A verdict can wait; a batch should not.
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 class Judges:

@@ -15,6 +15,8 @@ MAX_OTHERS = 20_000
 _OWN = "replica = {replica:String}"
 _BEGUN = "start_ns < {until:Int64}"
 _LAST_SEEN = "ORDER BY end_ns DESC LIMIT 1 BY id, start_ns"
+# Nearly half of a request's bytes, which the diagnosis reads only on those that it judges.
+_UNREAD = {"labels": "map()", "gpus": "[]"}
 
 Lines = dict[str, bytes]  # By table.
 
@@ -72,7 +74,8 @@ def _hosts_gpus(database: Database, lines: Lines, processes: list[Process], time
 
 
 def _lines(database: Database, table: str, span: TimeRange, clauses: str, **values: object) -> bytes:
-    sql = f"SELECT {read.columns(table)} FROM {table} WHERE {read.within(table)} {clauses}"
+    columns = read.columns(table, _UNREAD if TABLES[table].row is Request else {})
+    sql = f"SELECT {columns} FROM {table} WHERE {read.within(table)} {clauses}"
     return database.json_lines(sql, **values, **span._asdict())
 
 

@@ -1,6 +1,7 @@
 """Reads rows back as records."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from laggard.records.latency import PER_REQUEST
@@ -40,9 +41,9 @@ def select_from(database: Database, source: str, table: str, clauses: str, **par
     return [row_type(*row) for row in database.rows(f"SELECT {columns(table)} FROM {source} {clauses}", **parameters)]
 
 
-def columns(table: str) -> str:
-    """In the order of its record's fields."""
-    return ", ".join(f"`{field.name}`" for field in dataclasses.fields(TABLES[table].row))
+def columns(table: str, instead: Mapping[str, str] = {}) -> str:
+    """In the order of its record's fields, with SQL `instead` of some."""
+    return ", ".join(instead.get(field.name, f"`{field.name}`") for field in dataclasses.fields(TABLES[table].row))
 
 
 def page(

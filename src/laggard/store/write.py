@@ -24,6 +24,7 @@ from laggard.store.read import within
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
 WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")
 _ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string(), Text: pa.string()}
+MAX_SPELLS = 5000  # More would not fit in a server's parameter.
 MAX_TRIES = 256  # Inserts spent on finding one table's bad rows. After those, a refused part is left out whole.
 # ClickHouse's codes for a value that it cannot parse, convert or hold, or that fails a constraint or a view.
 _ABOUT_VALUES = {6, 38, 41, 69, 72, 128, 131, 153, 190, 321, 349, 395, 407, 469}
@@ -128,6 +129,12 @@ def not_yet_stored(database: Database, name: str, rows: list[Any]) -> list[Any]:
     """Compares rows, not batches, so a file that overlaps what is stored adds only the rest."""
     table = TABLES[name]
     times = [getattr(row, table.time) for row in rows]
-    sql = f"SELECT {', '.join((table.time, *table.key))} FROM {name} WHERE {within(name)}"
-    stored = set(map(table.comparable, database.rows(sql, start_ns=min(times), end_ns=min(max(times) + 1, 2**63 - 1))))
+    # One batch may hold rows from hours apart, and a busy store has too many between them to read.
+    width_ns = 10**9
+    while len(spells := sorted({t_ns // width_ns for t_ns in times})) > MAX_SPELLS:
+        width_ns *= 10
+    sql = f"SELECT {', '.join((table.time, *table.key))} FROM {name} WHERE {within(name)} "
+    sql += f"AND intDiv({table.time}, {width_ns}) IN {{spells:Array(Int64)}}"
+    found = database.rows(sql, start_ns=min(times), end_ns=min(max(times) + 1, 2**63 - 1), spells=spells)
+    stored = set(map(table.comparable, found))
     return [row for row in rows if table.identity(row) not in stored]
