@@ -51,6 +51,7 @@ class Engine(Laggard):
         dashboard: bool = False,
         cgroup: Path | None = None,
         gpus: bool = False,
+        proxy: bool = False,
         every_way_in: bool = False,
     ) -> None:
         port, self.model, self.ranks = free_port(), MODELS[1 if small else ranks], ranks
@@ -63,8 +64,9 @@ class Engine(Laggard):
         if every_way_in:
             grpc_port = str(free_port())
             command += ["--otlp-traces-endpoint", f"http://127.0.0.1:{grpc_port}"]
-            laggard_flags = [*laggard_flags, "--grpc-port", grpc_port, "--upstream", self.api]
-            laggard_flags += ["--scrape", f"{self.api}/metrics"]
+            laggard_flags = [*laggard_flags, "--grpc-port", grpc_port, "--scrape", f"{self.api}/metrics"]
+        if proxy or every_way_in:
+            laggard_flags = [*laggard_flags, "--upstream", self.api]
         self.faults = folder / "faults"
         self.faults.mkdir(parents=True, exist_ok=True)
         self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=ranks) if gpus else None

@@ -3,17 +3,24 @@
 import signal
 import subprocess
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 
+import psutil
 import pytest
 
 from lab.engine import Engine
-from lab.process import LAGGARD, eventually
+from lab.process import LAGGARD, Laggard, eventually
 from laggard.records.batches import expand
 from laggard.records.latency import TOKEN_PHASES, measure
 from laggard.records.rows import Request, Step
 from tests.engine.calls import call, post
+from tests.engine.load import Load, behind_the_proxy, records_again
+from tests.support import markers
+from tests.support.markers import CONTROL, SECRET
+from tests.support.upstream import Upstream, response
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 
@@ -24,7 +31,6 @@ ENGINES = {
     "two_ranks_compiled": {"ranks": 2, "compiled": True},
 }
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-SECRET = "marker-7f3a91"
 PROMPT = {"prompt": f"Once upon a time, {SECRET} said"}
 MESSAGES = {"messages": [{"role": "user", "content": f"Say {SECRET}."}]}
 
@@ -34,9 +40,13 @@ def engine(request, tmp_path_factory):
     options = ENGINES[request.param]
     flags = ["--max-num-seqs", "4", "--max-num-batched-tokens", "64"]
     folder, env = tmp_path_factory.mktemp("engine"), {"LAGGARD_TRACE_SAMPLE": "1"}
-    with Engine(folder, flags=flags, laggard_flags=["--tenant-header", "X-Team"], env=env, **options) as running:
-        running.options = options
-        yield running
+    with Upstream() as receiver:
+        receiver.replies(response(b""))
+        own = ["--tenant-header", "X-Team", "--slo", f"e2e p99 < 1ms for 2s where tenant={CONTROL}"]
+        own += ["--replica", CONTROL, "--webhook", f"{receiver.url}/?key={SECRET}"]
+        with Engine(folder, flags=flags, laggard_flags=own, env=env, dashboard=True, proxy=True, **options) as running:
+            running.options, running.webhooks, running.seen = options, receiver.requests, {}
+            yield running
     assert "not understood" not in running.log
 
 
@@ -151,9 +161,9 @@ def test_the_header_names_the_tenant_before_the_body(engine):
 def test_beam_search_and_the_responses_api_are_one_request_each(engine):
     beams = call(engine, TEXT, PROMPT | {"user": "beams", "use_beam_search": True, "n": 2, "max_tokens": 3})
     assert rows_of(engine, "beams", 1)[beams.id].prompt_tokens == beams.usage["prompt_tokens"]
-    response = call(engine, "/v1/responses", {"input": "Hello", "user": "responses", "max_output_tokens": 5})
-    row = rows_of(engine, "responses", 1)[response.id]
-    assert (row.outcome, row.output_tokens) == ("completed", response.usage["output_tokens"])
+    answer = call(engine, "/v1/responses", {"input": "Hello", "user": "responses", "max_output_tokens": 5})
+    row = rows_of(engine, "responses", 1)[answer.id]
+    assert (row.outcome, row.output_tokens) == ("completed", answer.usage["output_tokens"])
 
 
 def test_every_request_gets_one_verdict_that_adds_up(engine):
@@ -165,10 +175,7 @@ def test_every_request_gets_one_verdict_that_adds_up(engine):
     assert any(verdict["causes"][0] == "queueing" for verdict in verdicts if verdict["tenant"] == "once")
 
 
-def test_no_prompt_or_key_is_stored(engine):
-    tables = engine.client.get("health")["tables"]
-    assert tables["requests"]["rows"]
-    assert not [table for table in tables if SECRET in str(engine.rows(table))]
+def test_nothing_is_dropped(engine):
     assert engine.client.get("report")["dropped"] == {}
 
 
@@ -199,3 +206,73 @@ def test_the_engine_serves_on_while_the_agent_is_frozen_or_dead(engine):
     report = engine.client.get("report")
     assert report["dropped"]["recorder"] >= 8
     assert any("dropped in the engine" in line for line in report["not_visible"])
+
+
+PARTS = ("agent", "collector", "dashboard")
+
+
+def test_freezing_or_killing_a_part_fails_no_request(engine):
+    with Load(engine) as load:
+        for name in (*PARTS, "run"):
+            part = engine.part(name) if name in PARTS else psutil.Process(engine.process.pid)
+            part.suspend()
+            try:
+                load.goes_on()
+                if name == "collector":
+                    engine.seen["spool"] = eventually(lambda: spooled(engine))
+            finally:
+                part.resume()
+        load.goes_on()
+        records_again(engine, engine, "thawed")
+        for name in PARTS:
+            engine.part(name).kill()
+            load.goes_on()
+    records_again(engine, engine, "restarted")
+    eventually(lambda: engine.part("dashboard"))
+
+
+def spooled(engine):
+    spool = markers.files(engine.data / "spool")
+    return spool if markers.places_with(TEXT, spool=spool) else None
+
+
+def test_the_proxy_finishes_and_records_its_streams_when_it_is_told_to_stop(engine):
+    proxy, body = engine.part("proxy"), PROMPT | {"user": "drained", "stream": True, "max_tokens": 30}
+    streams = [post(behind_the_proxy(engine), TEXT, body).getresponse() for _ in range(3)]
+    proxy.terminate()
+    for stream in streams:
+        with stream:
+            assert stream.read().endswith(b"data: [DONE]\n\n")
+    rows = rows_of(engine, "drained", 3).values()
+    assert {(row.outcome, row.output_tokens, "proxy" in row.sources) for row in rows} == {("completed", 30, True)}
+    eventually(lambda: engine.part("proxy") not in (None, proxy))
+
+
+def test_killing_run_fails_no_request_and_nothing_has_kept_a_prompt_or_a_key(engine, tmp_path):
+    """It comes last, and ends the engine: the store can be searched whole only when it is closed."""
+    parts, everything = list(map(engine.part, PARTS)), psutil.Process(engine.process.pid).children(recursive=True)
+    try:
+        with Load(engine) as load:
+            eventually(lambda: engine.webhooks)
+            with urllib.request.urlopen(f"{engine.url}/metrics") as page:
+                metrics = page.read()
+            engine.process.kill()
+            eventually(lambda: all(not part.is_running() or part.status() == "zombie" for part in parts))
+            load.goes_on()
+        with Laggard(tmp_path, "up", "--data", str(engine.data)) as up:
+            records_again(engine, up, "adopted")
+            subprocess.run([*LAGGARD, "export", tmp_path / "export", "--collector", up.url], check=True)
+    finally:
+        for process in everything:
+            with suppress(psutil.Error):
+                process.kill()
+    kept = engine.seen | {
+        "store": markers.tables(engine.data / "store"),
+        "data": markers.files(engine.data),
+        "export": markers.files(tmp_path / "export"),
+        "log": {"run": engine.log.encode(), "up": up.log.encode()},
+        "webhook": {n: asked.body for n, asked in enumerate(engine.webhooks)},
+        "metrics": {"page": metrics},
+    }
+    assert markers.kinds_of(markers.places_with(CONTROL, **kept)) == kept.keys()
+    assert markers.places_with(SECRET, **kept) == set()
