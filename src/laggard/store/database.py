@@ -104,6 +104,8 @@ class Database:
         if table == "requests":
             arrow_table = self._names.marked(arrow_table)
         settings = {**self._settings(), **_INSERT_SETTINGS, "insert_deduplication_token": token}
+        if self._is_embedded:
+            settings["max_memory_usage"] = 0  # Only questions are held to a share of the cap.
         self._guarded(lambda: self._client().insert_arrow(table, arrow_table, settings=settings))
 
     def close(self) -> None:

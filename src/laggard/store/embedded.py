@@ -65,6 +65,7 @@ def _engine(caps: Caps) -> dict[str, Any]:
             "max_cleanup_delay_period": 5,
             "cleanup_delay_period_random_add": 1,
             "max_bytes_to_merge_at_max_space_in_pool": caps.disk_bytes // PARTS_IN_CAP,
+            "max_compress_block_size": 1 << 17,  # Writing a part takes buffers of this size for each column.
             # A merge holds a block of each of its parts.
             "merge_max_block_size": 1024,
             "max_parts_to_merge_at_once": 32,

@@ -107,7 +107,8 @@ class _Copy:
         ours = f"{piece} AND moved_from = {{origin:String}}" if self._is_tagged else piece
         sql = f"SELECT {self._mark} AS mark, sum({self._weight}) FROM {self._table} WHERE {ours} GROUP BY mark"
         there = Counter(dict(self._target.rows(sql, origin=self._origin)))
-        absent, grown = [], []
+        absent: list[int] = []
+        grown: list[int] = []
         for index, (mark, weight) in enumerate(zip(rows["mark"].to_pylist(), rows["weight"].to_pylist(), strict=True)):
             if there[mark] < weight:
                 (grown if there[mark] else absent).append(index)
