@@ -15,7 +15,7 @@ from laggard.collector.judges import Judges
 from laggard.diagnosis import Experience
 from laggard.diagnosis.causes import replica_imbalance
 from laggard.records.groups import grouped
-from laggard.records.rows import Records, Request, Verdict
+from laggard.records.rows import Records, Verdict
 from laggard.records.summary import TimeRange
 from laggard.store import awaiting, evidence, hosts, notes, verdicts
 from laggard.store.awaiting import Second, Shift
@@ -130,9 +130,12 @@ class Evaluator:
 
     def _heard_in_full(self, waiting: list[Second], now_s: int) -> list[Second]:
         """A verdict is stored once, so it waits for the ranks of the engine's other hosts."""
-        lasts = [Request("", 0, second.last_end_ns, replica=second.replica) for second in waiting]
-        heard = {(last.replica, last.end_ns) for last in hosts.heard_in_full(self._database, lasts, now_s)}
-        return [second for second in waiting if (second.replica, second.last_end_ns) in heard]
+        heard_ns = hosts.heard_until_ns(self._database, now_s) if waiting else {}
+        return [
+            second._replace(last_end_ns=min(second.last_end_ns, until_ns))
+            for second in waiting
+            if second.first_end_ns <= (until_ns := heard_ns.get(second.replica, second.last_end_ns))
+        ]
 
     def _experience_of(self, replica: str, fresh: bool) -> Experience:
         """Older steps would push out what is known of later ones, so what was missed starts anew."""

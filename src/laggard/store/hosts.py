@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
-from laggard.records.rows import PROXY, Process, Request
+from laggard.records.rows import PROXY, Process
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.database import Database
@@ -55,15 +55,15 @@ def on_every_clock(database: Database, processes: list[Process], time: TimeRange
     return _widened(time, min([0, *(each.least_ns for each in found)]), max([0, *(each.most_ns for each in found)]))
 
 
-def heard_in_full(database: Database, requests: list[Request], now_s: int) -> list[Request]:
-    """Leaves out those that ended after a step that was stored lately, and that only some ranks have told of."""
+def heard_until_ns(database: Database, now_s: int) -> dict[str, int]:
+    """By replica, the start of the first step that was stored lately, and that only some ranks have told of."""
     recent = f"{(now_s - PATIENCE_S) * 10**9 - 2 * MAX_SKEW_NS:d}"
     sql = (
         f"SELECT replica FROM processes WHERE t_ns >= {recent} AND process != '{PROXY}' "
         "GROUP BY replica HAVING uniqExact(host) > 1"
     )
-    if not requests or not (replicas := [replica for (replica,) in database.rows(sql)]):
-        return requests
+    if not (replicas := [replica for (replica,) in database.rows(sql)]):
+        return {}
     chosen = f"start_ns >= {recent} AND {_OF_REPLICAS}"
     last = f"SELECT replica, scheduler, rank, argMax(step, start_ns) AS last FROM ranks WHERE {chosen} GROUP BY ALL"
     told = f"SELECT replica, scheduler, min(last) AS by_all, max(last) AS by_any FROM ({last}) GROUP BY ALL"
@@ -72,8 +72,7 @@ def heard_in_full(database: Database, requests: list[Request], now_s: int) -> li
         f"SELECT replica, min(start_ns) FROM ({steps}) AS of_steps JOIN ({told}) AS told USING (replica, scheduler) "
         "WHERE step > by_all AND step <= by_any GROUP BY replica"
     )
-    unheard_ns = dict(database.rows(sql, replicas=replicas))
-    return [request for request in requests if request.end_ns <= unheard_ns.get(request.replica, request.end_ns)]
+    return dict(database.rows(sql, replicas=replicas))
 
 
 def _widened(time: TimeRange, least_ns: int, most_ns: int) -> TimeRange:
