@@ -55,7 +55,7 @@ def test_everything_arrives_as_it_was_also_after_an_interruption(tmp_path, url, 
             raise StoreError("the answer was lost")
 
     insert = Database.insert
-    monkeypatch.setattr(moving, "PIECE_ROWS", 200)
+    monkeypatch.setattr(moving, "PIECE_ROWS", 500)
     monkeypatch.setattr(Database, "insert", losing_an_answer)
     assert move().code == 2
     # By now the server has forgotten the tokens.
