@@ -22,7 +22,7 @@ test-engine: .venv/.dev .venv-engine/.ready
 lab: .venv/.dev .venv-engine/.ready
 	$(BIN)/python -m lab $(ARGS)
 
-test-deploy: .venv/.dev
+test-deploy: .venv/.dev .venv-engine/.ready
 	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
 
 chaos: .venv/.dev
