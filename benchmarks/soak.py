@@ -96,6 +96,7 @@ def watch(collector: subprocess.Popen, agents: list[Agent]) -> list[float]:
         if len(rss_mb) % 60 == 0:
             minute, taken = rss_mb[-60:], sum(agent.stored["requests"] for agent in agents)
             memory = f"{statistics.median(minute):.0f} MB, at most {max(minute):.0f}"
+            memory += f", of which {process.memory_info().shared / 1e6:.0f} are the libraries' files"
             print(f"minute {len(rss_mb) // 60:3}: {memory}; {taken:,} requests", flush=True)
         time.sleep(max(0, began + len(rss_mb) - time.monotonic()))
     cores = [seconds / len(rss_mb) for seconds in (collector_s - before_s, judges_s, time.process_time() - own_s)]

@@ -26,6 +26,7 @@ from laggard.store.database import StoreError
 
 GROUPS_VERSION = 1
 EVERY_S = 0.45  # An agent sends a batch a second and one at a time, so it must be answered well within that.
+MAX_GATHER_S, LULL_S = 0.3, 0.06
 MAX_SENDERS = 2000
 MAX_RUNS = 16  # Of each sender's numbers.
 
@@ -83,7 +84,7 @@ class Groups:
 
     def _run(self) -> None:
         self._answer([])
-        next_s, senders = 0.0, set[str]()
+        next_s, senders, overran = 0.0, set[str](), False
 
         def is_hurried() -> bool:
             """A sender that is back so soon has a spool or a file to get through."""
@@ -93,11 +94,16 @@ class Groups:
             with self._changed:
                 self._changed.wait_for(is_hurried, next_s - time.monotonic())
                 self._changed.wait_for(lambda: self._closed or self._waiting)
+                # After a long write, those just answered come straight back. Without them groups stay half full.
+                until_s = time.monotonic() + MAX_GATHER_S * overran
+                while time.monotonic() < until_s and self._changed.wait(LULL_S):
+                    pass
                 if self._closed:
                     return
                 waiting, self._waiting = self._waiting, []
             next_s, senders = time.monotonic() + EVERY_S, {each.batch.sender for each in waiting}
             self._answer(waiting)
+            overran = len(senders) > 1 and time.monotonic() > next_s - MAX_GATHER_S / 2
             del waiting
 
     def _answer(self, waiting: list[_Waiting]) -> None:
