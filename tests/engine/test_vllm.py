@@ -253,7 +253,9 @@ def test_killing_run_fails_no_request_and_nothing_has_kept_a_prompt_or_a_key(eng
     parts, everything = list(map(engine.part, PARTS)), psutil.Process(engine.process.pid).children(recursive=True)
     try:
         with Load(engine) as load:
-            eventually(lambda: engine.webhooks)
+            # Refusals are quick however slow the engine is, and an alert needs enough requests.
+            refused = PROMPT | {"user": CONTROL, "max_tokens": 10**6}
+            eventually(lambda: call(behind_the_proxy(engine), TEXT, refused).status == 400 and engine.webhooks)
             with urllib.request.urlopen(f"{engine.url}/metrics") as page:
                 metrics = page.read()
             engine.process.kill()
