@@ -80,7 +80,7 @@ def work(database: Database, time: TimeRange, bucket_ns: int, straggling: str, t
     found = {(t_ns, replica): Work(t_ns, replica, own_ms, []) for t_ns, replica, own_ms, _ in totals}
     sql = f"""
         WITH JSONExtractString(charge, 'cause') AS cause, JSONExtractFloat(culprit, 'ms') AS ms,
-            {{throttled:String}} IN (cause, JSONExtractString(charge, 'behind', 'cause')) AS is_throttled
+            has([cause, JSONExtractString(charge, 'behind', 'cause')], {{throttled:String}}) AS is_throttled
         SELECT {bucket}, replica, JSONExtractInt(culprit, 'rank'), max(JSONExtractString(culprit, 'gpu')),
             uniqExact(id), sum(ms), sumIf(ms, is_throttled), max(ms), min(end_ns),
             max(end_ns - toInt64(latency_ms * 1e6))
