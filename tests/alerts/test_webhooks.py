@@ -72,6 +72,7 @@ def test_the_sample_is_alertmanagers_format_and_verifies_with_the_standards_own_
     sent = Webhook((tmp_path / "webhook-secret").read_text().strip()).verify(body, headers)
     [alert] = sent["alerts"]
     assert (done.code, sent["version"], sent["status"], alert["endsAt"][:4]) == (0, "4", "firing", "0001")
+    assert sent["notification_reason"] == "first notification"
     assert {"summary", "cause", "culprit", "advice", "range_url", "request_url"} <= alert["annotations"].keys()
     assert (headers["Authorization"], "hush" in done.out + done.err) == ("Basic bWU6aHVzaA==", False)
     assert (tmp_path / "webhook-secret").stat().st_mode & 0o077 == 0

@@ -53,6 +53,7 @@ def _webhook(alert: Alert, _now_ns: int) -> Json:
         "truncatedAlerts": 0,
         "status": one["status"],
         "receiver": "laggard",
+        "notification_reason": "first notification" if alert.ends_ns is None else "all alerts resolved",
         "groupLabels": {"alertname": alert.name},
         "commonLabels": one["labels"],
         "commonAnnotations": one["annotations"],
