@@ -16,7 +16,7 @@ class Audit:
     missing: int  # Acknowledged, and not stored.
     doubled: dict[str, int]  # By table.
     dropped: dict[str, int]  # Requests, by stage.
-    rollups_off: dict[str, list[tuple[int, ...]]]  # Period, requests and gaps, where only it or only the rows have them.
+    rollups_off: dict[str, list[tuple[int, ...]]]  # Period, requests and gaps that only one side has.
     detail_dropped: int
     unjudged: int
     largest_batch: int
