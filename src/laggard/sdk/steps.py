@@ -41,8 +41,7 @@ class Step:
         end_ns, log = monotonic_ns(), self._log
         try:
             emitted, members = self.emitted, self._members
-            all_known = emitted is None or len(emitted) == len(members)
-            silent = self._silent if all_known else members.keys() - emitted
+            silent = self._silent if emitted is None or len(emitted) == len(members) else members.keys() - emitted
             full, joins, leaves = change
             fields = (
                 log.name,

@@ -127,6 +127,7 @@ def _first_to_go(parts: list[Part]) -> list[Part]:
     recent_s = time.time() - RECENT_S
     old = [part for part in parts if part.latest_s < recent_s]
     recent = [part for part in parts if part.latest_s >= recent_s]
-    stages = [(among, tables) for among in (old, recent) for tables in (DETAIL, (*REQUEST_ROWS, "verdict_sample"))]
+    kinds: list[tuple[str, ...]] = [DETAIL, (*REQUEST_ROWS, "verdict_sample")]
+    stages = [(among, tables) for among in (old, recent) for tables in kinds]
     stages += [(parts, (table,)) for table in ("seen", *ROLLUPS)]
     return [part for among, tables in stages for part in among if part.table in tables]
