@@ -29,13 +29,14 @@ texts = st.sampled_from(ODD) | st.text(max_size=20).map(lambda text: json.dumps(
 
 @st.composite
 def reads(draw):
-    """Runs of like events. Now and then one is split across chunks or reads, or has the wrong size."""
+    """Runs of like events. Now and then one is split across chunks or reads, shares a read, or has the wrong size."""
     pieces = []
     for form in draw(st.lists(st.sampled_from(FORMS), max_size=4)):
         for text in draw(st.lists(texts, min_size=2, max_size=6)):
             event, cut = form.replace(b"@", text), draw(st.integers(1, 12))
             whole = chunk(event)
             odd = [[chunk(event[:cut]), chunk(event[cut:])], [whole[:cut], whole[cut:]], [b"1" + whole]]
+            odd += [[whole * 3], [whole + whole[:cut], whole[cut:]]]
             pieces += draw(st.sampled_from([[whole]] * 12 + odd))
     return [STREAM_HEAD, *pieces, chunk(DONE) + LAST_CHUNK]
 
@@ -64,5 +65,5 @@ def test_it_is_the_same_as_parsing_each(pieces):
 
 def test_a_steady_stream_is_parsed_only_at_its_ends():
     tokens = [chunk(chat_event({"content": "é\n" * n})) for n in range(1, 101)]
-    told, parsed = outcome([STREAM_HEAD, *tokens, chunk(DONE) + LAST_CHUNK], likeness_of)
+    told, parsed = outcome([STREAM_HEAD, *tokens[:90], b"".join(tokens[90:]), chunk(DONE) + LAST_CHUNK], likeness_of)
     assert (told[1], len(told[-1]), parsed) == ("completed", 100, 3)

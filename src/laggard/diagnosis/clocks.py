@@ -39,7 +39,8 @@ def on_one_clock(records: Records) -> Records:
     if not spread_replicas(records.processes):
         return records
     by_rank = _offsets(records)
-    by_process = {row.process: by_rank.get(rank_of(row.process)) for row in (*records.pauses, *records.host)}
+    names = {row.process for row in records.pauses} | {row.process for row in records.host}
+    by_process = {name: by_rank.get(rank_of(name)) for name in names}
     by_gpu = {row.gpu: by_rank.get(row.rank) for row in records.ranks if row.gpu}
     return replace(
         records,

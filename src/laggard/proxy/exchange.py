@@ -74,9 +74,9 @@ class Exchange:
 
     def from_upstream(self, data: bytes) -> None:
         now_ns = monotonic_ns()
-        if self._likeness and self._timer and self._likeness.fits(data):
+        if self._likeness and self._timer and (chunks := self._likeness.count(data)):
             self._client.write(data)
-            self._timer.output_again(now_ns)
+            self._timer.output_again(chunks, now_ns)
             return
         before = self._outputs()
         self._read(data, now_ns)

@@ -1,10 +1,10 @@
-"""Most reads of a stream are one chunk that differs from the last only in its text. Those need no parsing."""
+"""Most chunks of a stream differ from the last only in their text. Those need no parsing."""
 
 import re
 
 MAX_BYTES = 2048
 _STRING = rb'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})++'  # Within its quotes, and not empty.
-_is_string = re.compile(_STRING).fullmatch
+_string_at = re.compile(_STRING).match
 # Of these fields, the dialects ask only whether they are empty.
 _find_text = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(%b)"' % _STRING).search
 
@@ -17,13 +17,18 @@ class Likeness:
     def __init__(self, before: bytes, after: bytes) -> None:
         self._before, self._after = before, after
 
-    def fits(self, data: bytes) -> bool:
-        start, size = data.find(b"\n") + 1, len(data)
-        return (
-            data.startswith(b"%x\r\n%b" % (size - start - 2, self._before))
-            and data.endswith(self._after)
-            and _is_string(data, start + len(self._before), size - len(self._after)) is not None
-        )
+    def count(self, data: bytes) -> int:
+        """How many chunks it is, if all are whole and like this one. Otherwise 0."""
+        before, after, at, chunks = self._before, self._after, 0, 0
+        while at < len(data):
+            start = data.find(b"\n", at) + 1
+            if not (text := _string_at(data, start + len(before))) or not data.startswith(after, text.end()):
+                return 0
+            end = text.end() + len(after)
+            if not data.startswith(b"%x\r\n%b" % (end - start - 2, before), at):
+                return 0
+            at, chunks = end, chunks + 1
+        return chunks
 
 
 def likeness_of(data: bytes) -> Likeness | None:
@@ -31,4 +36,4 @@ def likeness_of(data: bytes) -> Likeness | None:
     if len(data) > MAX_BYTES or not (text := _find_text(data)):
         return None
     likeness = Likeness(data[data.find(b"\n") + 1 : text.start(1)], data[text.end(1) :])
-    return likeness if likeness.fits(data) else None
+    return likeness if likeness.count(data) == 1 else None

@@ -98,9 +98,9 @@ class Timer:
         reads = isinstance(self._response, StreamReader) and self._response.between_events and not self.broken
         return self._chunks_sent + len(self._chunk_ns) if reads else None
 
-    def output_again(self, now_ns: int) -> None:
-        """In place of `downloaded`, for a piece like the last one, which held one output."""
-        self._chunk_ns.append(now_ns)
+    def output_again(self, times: int, now_ns: int) -> None:
+        """In place of `downloaded`, for pieces like the last one, which held one output."""
+        self._chunk_ns += [now_ns] * times
         if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
             self._send_chunks()
 
