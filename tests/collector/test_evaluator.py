@@ -1,5 +1,6 @@
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from laggard.codec import Batch
 from laggard.collector import evaluator
 from laggard.collector.evaluator import Evaluator
+from laggard.collector.pressure import Pressure
 from laggard.records.rows import Records, Request
 from laggard.records.summary import TimeRange
 from laggard.store import awaiting, notes, read
@@ -105,3 +107,11 @@ def test_a_judges_process_gives_the_same_verdicts(database, monkeypatch):
         assert judge.evaluate()
     assert read.page(database, "verdicts", TimeRange())[0] == here
     assert all(verdict.from_steps for verdict in here)
+
+
+@pytest.mark.parametrize(("answered_after_s", "gives_way"), [(0.1, False), (5, True)])
+def test_verdicts_give_way_only_to_slow_ingest(answered_after_s, gives_way):
+    pressure, waits = Pressure(), []
+    pressure.answered(answered_after_s)
+    pressure.give_way(SimpleNamespace(wait=lambda seconds: waits.append(seconds) or True))
+    assert bool(waits) == gives_way

@@ -12,6 +12,7 @@ from itertools import islice
 from laggard.codec import Batch, from_lines
 from laggard.collector import judging
 from laggard.collector.judges import Judges
+from laggard.collector.pressure import Pressure
 from laggard.diagnosis import Experience
 from laggard.diagnosis.causes import replica_imbalance
 from laggard.records.groups import grouped
@@ -43,9 +44,10 @@ log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    def __init__(self, database: Database, judges: int = 0) -> None:
+    def __init__(self, database: Database, judges: int = 0, pressure: Pressure | None = None) -> None:
         """With no `judges`, the diagnosis runs in this process."""
         self._database, self._judges = database, Judges(judges) if judges else None
+        self._pressure = pressure or Pressure()
         # One more than the judges, so that evidence is read while they work.
         self._threads = ThreadPoolExecutor(judges + 1, "evaluator")
         self._experience: OrderedDict[str, Experience] = OrderedDict()
@@ -152,6 +154,8 @@ class Evaluator:
         """Returns those that are now judged in full."""
         judged: list[Second] = []
         for window in islice(_windows(seconds), MAX_WINDOWS):
+            if judges:
+                self._pressure.give_way(self._stop)
             if time.monotonic() > self._deadline_s or self._unwritten:
                 break
             ends = TimeRange(window[0].first_end_ns, window[-1].last_end_ns)

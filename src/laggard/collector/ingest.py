@@ -15,6 +15,7 @@ from prometheus_client import CollectorRegistry, Counter
 from laggard import codec
 from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
+from laggard.collector.pressure import Pressure
 from laggard.records.rows import TABLES, Drop
 from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
 
@@ -46,10 +47,12 @@ class _Budget:
 
 
 class Ingest:
-    def __init__(self, inbox: Inbox, registry: CollectorRegistry, folder: Path | None = None) -> None:
+    def __init__(
+        self, inbox: Inbox, registry: CollectorRegistry, folder: Path | None = None, pressure: Pressure | None = None
+    ) -> None:
         """With a `folder`, this is the store's only writer, and it writes batches in groups."""
         gc.set_threshold(YOUNG_OBJECTS)
-        self._inbox, self._budget = inbox, _Budget()
+        self._inbox, self._budget, self._pressure = inbox, _Budget(), pressure or Pressure()
         self._unpacker, self._writers = ThreadPoolExecutor(1, "unpack"), ThreadPoolExecutor(WRITERS, "ingest")
         self._importer = ThreadPoolExecutor(1, "import")  # Each batch is compared with those before it.
         self._groups = Groups(folder, inbox.take_batch, unpack_and_count) if folder else None
@@ -85,9 +88,12 @@ class Ingest:
     async def _store(self, request: web.Request, charge: Callable[[int], None]) -> tuple[codec.Batch, dict[str, int]]:
         charge(BYTES_PER_CALL)
         data, again = await _body(request, charge), AGAIN_HEADER in request.headers
+        began_s = time.monotonic()
         batch = await asyncio.wrap_future(self._unpacker.submit(unpack_and_count, data, charge))
         if self._groups:
-            return batch, await asyncio.wrap_future(self._groups.submit(batch, data, again))
+            stored = await asyncio.wrap_future(self._groups.submit(batch, data, again))
+            self._pressure.answered(time.monotonic() - began_s)  # Here the store and the verdicts share their cores.
+            return batch, stored
         writer = self._importer if batch.imported else self._writers
         return batch, await asyncio.wrap_future(writer.submit(self._inbox.take_batch, batch, again))
 

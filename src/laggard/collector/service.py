@@ -17,6 +17,7 @@ from laggard.collector.inbox import Inbox
 from laggard.collector.ingest import Ingest
 from laggard.collector.metrics import Metrics
 from laggard.collector.otlp import Receiver, grpc_server
+from laggard.collector.pressure import Pressure
 from laggard.collector.server import Server, check_access
 from laggard.flow_rules import parse_flow_rules
 from laggard.folders import locked
@@ -32,17 +33,20 @@ log = logging.getLogger(__name__)
 def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     check_access(settings)
     url, rules, registry = settings.clickhouse, parse_flow_rules(settings.flow), CollectorRegistry()
-    evaluates = settings.evaluate or not url
+    evaluates, pressure = settings.evaluate or not url, Pressure()
     ProcessCollector(registry=registry)
     # They stop in reverse, so that what the inbox still holds gets its verdicts.
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
         opened(settings) as database,
-        (_evaluating if evaluates else _only_taking_in)(settings, database, registry) as (alerts, metrics),
+        (partial(_evaluating, pressure) if evaluates else _only_taking_in)(settings, database, registry) as (
+            alerts,
+            metrics,
+        ),
         Inbox(database, rules, joins=evaluates) as inbox,
         closing(Receiver(inbox.take_spans, rules)) as receiver,
-        closing(Ingest(inbox, registry, None if url else settings.data_dir / "groups")) as ingest,
+        closing(Ingest(inbox, registry, None if url else settings.data_dir / "groups", pressure)) as ingest,
         grpc_server(receiver, settings.host, settings.grpc_port, settings),
     ):
         log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
@@ -53,13 +57,13 @@ def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[],
 
 @contextmanager
 def _evaluating(
-    settings: Settings, database: Database, registry: CollectorRegistry
+    pressure: Pressure, settings: Settings, database: Database, registry: CollectorRegistry
 ) -> Iterator[tuple[Snapshot, Handler]]:
     objectives = list(dict.fromkeys(map(parse_objective, settings.slo)))
     with (
         Metrics(database, registry, objectives) as metrics,
         alerting(database, objectives, settings) as alerts,
-        Evaluator(database, settings.judges),
+        Evaluator(database, settings.judges, pressure),
     ):
         yield alerts, metrics.handle
 
