@@ -21,6 +21,7 @@ RESOURCE_KEYS = frozenset({"service.name", "service.instance.id", "host.name", "
 _YEARS_2000_TO_2100_NS = range(946_684_800 * 10**9, 4_102_444_800 * 10**9)
 _KINDS = {kind.value: kind for kind in Kind}
 _REDACTED = dict.fromkeys(("server.address", "net.peer.name", "http.route"), without_keys) | {"error.type": error_name}
+_MAX_REDACTED_CHARS = 4 * MAX_LABEL_CHARS  # A long password must still show the @ that ends it.
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 
 
@@ -78,7 +79,7 @@ def storable(attributes: Iterable[tuple[str, Value | None]]) -> dict[str, Value]
     kept: dict[str, Value] = {}
     for key, value in attributes:
         if isinstance(value, str):
-            kept[key] = _REDACTED.get(key, str)(_label(value))
+            kept[key] = _label(_REDACTED.get(key, str)(value[:_MAX_REDACTED_CHARS]))
         elif value is not None and abs(value) < 2**63:  # False for NaN too.
             kept[key] = value
     return kept
@@ -113,7 +114,7 @@ def checked_span(
         trace_id.hex(),
         span_id.hex(),
         parent_id.hex() if any(parent_id) else "",
-        without_keys(_label(name)),
+        _label(without_keys(name[:_MAX_REDACTED_CHARS])),
         start_ns,
         end_ns,
         kind=_KINDS.get(kind, Kind.UNSPECIFIED),
