@@ -1,4 +1,4 @@
-# One engine and all of Laggard on one host. Run ./make-secrets.sh first; the manual is docs/deploy.md.
+# One engine and all of Laggard on one host. Run ./make-secrets.sh first; the manual is docs/deploy/README.md.
 name: laggard
 
 x-confined: &confined

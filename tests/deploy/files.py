@@ -22,7 +22,7 @@ _UNITS = {"Mi": 2**20, "Gi": 2**30}
 
 
 def tool(name):
-    return shutil.which(name) or pytest.fail(f"{name} is not on PATH; docs/deploy.md says how to install it")
+    return shutil.which(name) or pytest.fail(f"{name} is not on PATH; docs/deploy/README.md says how to install it")
 
 
 def run(name, *arguments, **options):

@@ -131,7 +131,7 @@ def test_an_unknown_field_is_refused_with_the_nearest():
 
 
 def test_the_manual_lists_every_field():
-    page = (Path(__file__).parents[2] / "docs/logs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/file-formats.md").read_text()
     assert [field for field in FIELDS if f"`{field}`" not in page] == []
 
 

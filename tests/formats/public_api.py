@@ -21,8 +21,7 @@ from tests.formats.scene import FIRING, T0
 
 DOCS = Path(__file__).parents[2] / "docs"
 LISTING = DOCS / "public-api.txt"
-HEADER = "# The public API: see formats.md. Written by `python -m tests.formats.public_api`. A * stands for any name.\n"
-JSON_PAGES = ("reference.md", "compare.md", "objectives.md")
+HEADER = "# The public API: see reference/. Written by `python -m tests.formats.public_api`. A * stands for any name.\n"
 # Objects whose keys are the names of latencies, phases, labels and the like.
 BY_NAME = re.compile(
     r"report\.(failures|dropped|(shapes|slowest)\.latency_ms|slowest\.labels|flows\.phases|gpus\.throttled_ms)"
@@ -35,7 +34,7 @@ def sdk_members():
     made = (recorder, recorder.request("r"), recorder.step({}), recorder.rank(0))
     yield from (("sdk", name) for name in sdk.__all__)
     yield "sdk Recorder", _signature("Recorder", sdk.Recorder)
-    documented = (DOCS / "sdk.md").read_text()
+    documented = (DOCS / "ways-in/recorder.md").read_text()
     for each in made:
         for name, member in inspect.getmembers(each):
             if name == "__enter__" or re.search(rf"`(with )?{name}[(`]", documented):
@@ -65,7 +64,7 @@ def settings():
 
 def routes():
     """As the reference has them. A test calls each."""
-    found = re.findall(r"(?m)^\| `(GET|POST) (/[^`?]*)", (DOCS / "reference.md").read_text())
+    found = re.findall(r"(?m)^\| `(GET|POST) (/[^`?]*)", (DOCS / "reference/http.md").read_text())
     return [(f"routes {method}", path) for method, path in found]
 
 
@@ -79,7 +78,7 @@ def prometheus():
 def json_keys():
     """Those that the docs name."""
     sample = samples("recording")[0] / "recording"
-    quoted = [text for page in JSON_PAGES for text in re.findall(r"`([^`\n]+)`", (DOCS / page).read_text())]
+    quoted = re.findall(r"`([^`\n]+)`", (DOCS / "reference/json.md").read_text())
     documented = {key for text in quoted for key in text.split("[].")} | {text.removesuffix("[]") for text in quoted}
     for arguments in (
         ["report", RECORDING],

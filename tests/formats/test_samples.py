@@ -41,7 +41,8 @@ def assert_whole(tables, expected):
 @pytest.mark.parametrize("name", VERSIONS)
 def test_the_current_version_has_a_sample_and_the_docs_name_it(name):
     assert samples(name)[-1].name == f"{name}-{VERSIONS[name]}", "run: python -m tests.formats.write_samples"
-    assert f"| {name.capitalize()} | {VERSIONS[name]} |" in (SAMPLES.parents[2] / "docs/formats.md").read_text()
+    page = SAMPLES.parents[2] / "docs/reference/README.md"
+    assert f"| {name.capitalize()} | {VERSIONS[name]} |" in page.read_text()
 
 
 @each("database")

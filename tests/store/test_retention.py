@@ -19,8 +19,8 @@ def records():
 def test_by_default_detail_expires_first_and_hours_last(database):
     days = days_kept(database)
     check_order(days, "defaults")
-    assert days.keys() == {*KEPT, *FOLLOWS, "notes"}
-    page = (Path(__file__).parents[2] / "docs/clickhouse.md").read_text()
+    assert days.keys() == {*KEPT, *FOLLOWS}
+    page = (Path(__file__).parents[2] / "docs/deploy/clickhouse.md").read_text()
     listed = re.findall(r"(?m)^\|[^|]+\| (`.*`) \| (\d+) \|$", page)
     assert {table: int(n) for tables, n in listed for table in re.findall(r"\w+", tables)} == {t: days[t] for t in KEPT}
 

@@ -1,4 +1,4 @@
-# What a cluster needs once. It expects the Secret `laggard` and a ClickHouse server: see docs/deploy.md.
+# What a cluster needs once. It expects the Secret `laggard` and a ClickHouse server: see docs/deploy/README.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: laggard

@@ -1,1 +1,1 @@
-"""Decides when to wake someone, and tells them why. `docs/alerts.md` has the rules."""
+"""Decides when to wake someone, and tells them why. `docs/alerts/rules.md` has the rules."""

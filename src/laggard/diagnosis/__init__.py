@@ -2,7 +2,8 @@
 
 `timeline` lays one scheduler's steps end to end, `cost` learns what each should have taken, `ledger` gives each
 step's time to the causes, and `verdict` sums the steps that a request lived through. Without steps, `usual` estimates
-the own work, and `findings` infers causes from the other requests of the `scene`. `docs/causes.md` has the method.
+the own work, and `findings` infers causes from the other requests of the `scene`.
+`docs/causes/method.md` has the method.
 """
 
 from collections import defaultdict

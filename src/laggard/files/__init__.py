@@ -1,1 +1,1 @@
-"""Reads the files that people already have. `docs/files.md` lists them."""
+"""Reads the files that people already have. `docs/ways-in/files.md` lists them."""

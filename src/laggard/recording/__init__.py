@@ -1,1 +1,1 @@
-"""Recording folders: one run as JSON Lines files. `docs/recordings.md` describes the format."""
+"""Recording folders: one run as JSON Lines files. `docs/reference/file-formats.md` describes the format."""

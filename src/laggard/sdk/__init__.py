@@ -1,4 +1,4 @@
-"""Records requests, steps and ranks from inside any engine. See `docs/sdk.md`.
+"""Records requests, steps and ranks from inside any engine. See `docs/ways-in/recorder.md`.
 
 Standard library only. No call raises, blocks or waits for a GPU: what cannot be recorded is dropped and counted.
 """

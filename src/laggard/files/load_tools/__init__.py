@@ -1,1 +1,1 @@
-"""Readers of load tools' results. `docs/load-tools.md` says how the tools differ."""
+"""Readers of load tools' results. `docs/reference/file-formats.md` says how the tools differ."""

@@ -1,4 +1,4 @@
-"""Anyone's own log of requests, as CSV or JSON. `docs/logs.md` has the rules."""
+"""Anyone's own log of requests, as CSV or JSON. `docs/reference/file-formats.md` has the rules."""
 
 import re
 from collections.abc import Iterator

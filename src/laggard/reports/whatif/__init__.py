@@ -1,1 +1,1 @@
-"""The tail as it would be with fan-out, with hedging, or without a cause or a tenant. See `docs/whatif.md`."""
+"""The tail with fan-out, with hedging, or without a cause or a tenant. See `docs/causes/changes.md`."""
