@@ -23,7 +23,7 @@ from laggard.errors import LaggardError
 from laggard.store.database import Database
 
 LAPS = 3  # Different ones. Replicas share them.
-READ_EVERY_S, RETRY_S = 15, 0.5
+READ_EVERY_S, RETRY_S = 60, 0.5
 WARM_UP = 0.25  # Of the run.
 FLAT = 0.1  # The most that memory may grow after that, by the fitted line, as a share of its median.
 MIN_RATE = 0.98

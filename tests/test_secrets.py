@@ -13,6 +13,7 @@ import pytest
 from lab.process import LAGGARD, Laggard, clean_environment, eventually, free_port
 from laggard.records.rows import Source
 from laggard.sdk import Recorder
+from laggard.settings import Settings
 from laggard.sources.spans import Kind
 from tests.proxy.rig import Caller, post
 from tests.support import load_tools, markers, spans
@@ -112,7 +113,7 @@ def test_no_way_in_leaves_it_anywhere(cli, tmp_path):
             imports = as_files(cli, up.url, tmp_path)
             (collector := up.part("collector")).suspend()  # So that batches stay in the spool.
             through_the_proxy(up.proxy_port, upstream)
-            through_the_sdk(up.data / "agent.sock")
+            through_the_sdk(Settings(data=str(up.data)).socket_path)
             spool = {}
 
             def all_spooled():

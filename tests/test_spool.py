@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from laggard import codec
-from laggard.records.rows import Drop, Pause, Records, Request
+from laggard.records.rows import TABLES, Drop, Pause, Records, Request
 from laggard.spool import Spool, files, queue
 
 BLOCK = 4096
+TIMES = itertools.count(0, 10**9)
 
 
 def records(number, requests=3, detail=60):
@@ -36,13 +37,14 @@ def drain(spool):
 
 def counted(batches):
     drops = [drop for batch in batches for drop in batch.drops]
+    assert len(set(map(TABLES["drops"].identity, drops))) == len(drops)
     return sum(drop.count for drop in drops), sum(drop.requests for drop in drops)
 
 
 def test_batches_survive_a_restart_in_order(tmp_path):
     spool = Spool(tmp_path, 10**6)
     for number in (1, 2):
-        spool.add(records(number), {"a": number}, 0)
+        spool.add(records(number), {"a": number}, next(TIMES))
     (tmp_path / f".{files.name_of(3)}.77").write_bytes(b"half a bat")
     spool = Spool(tmp_path, 10**6)
     assert spool.tallies == {"a": 2}
@@ -55,7 +57,7 @@ def test_batches_survive_a_restart_in_order(tmp_path):
 def test_all_detail_goes_before_any_request_and_the_batch_in_flight_stays_whole(tmp_path):
     spool = Spool(tmp_path, 12 * BLOCK)
     for number in range(8):
-        spool.add(records(number), {}, 0)
+        spool.add(records(number), {}, next(TIMES))
     assert spool.bytes <= 12 * BLOCK
     batches = drain(spool)
     assert [len(batch.requests) for batch in batches] == [3] * 8
@@ -64,7 +66,7 @@ def test_all_detail_goes_before_any_request_and_the_batch_in_flight_stays_whole(
     assert counted(batches) == (8 * 60 - sum(detail), 0)
 
     for number in range(30):
-        spool.add(records(number), {}, 0)
+        spool.add(records(number), {}, next(TIMES))
     batches = drain(spool)
     kept = [batch.requests[0].id for batch in batches]
     assert (kept[0], kept[-1], any(batch.pauses for batch in batches[1:])) == ("0-0", "29-0", False)
@@ -87,7 +89,7 @@ def test_a_newer_spool_is_left_alone_and_named(tmp_path):
     newer.write_bytes(b"unknown")
     spool = Spool(tmp_path, BLOCK)
     for number in range(3):
-        spool.add(records(number), {}, 0)
+        spool.add(records(number), {}, next(TIMES))
     drain(spool)
     assert newer.read_bytes() == b"unknown"
     assert "newer Laggard left 1 batches" in spool.not_visible()[0]
@@ -108,7 +110,7 @@ def test_a_disk_smaller_than_the_spool_also_loses_detail_first(tmp_path, monkeyp
     capped(monkeypatch, tmp_path, lambda: 500_000)
     spool = Spool(tmp_path, 10**9)
     for number in range(100):
-        spool.add(records(number), {"a": number}, 0)
+        spool.add(records(number), {"a": number}, next(TIMES))
     batches = drain(Spool(tmp_path, 10**9))
     assert len(batches) >= 99
     assert counted(batches)[0] > 0 == counted(batches)[1]
@@ -142,9 +144,9 @@ def test_each_request_is_sent_or_counted_once(actions, blocks):
         def add():
             nonlocal ended, uncounted
             batch, ended = records(next(numbers)), ended + 3
-            batch.drops = [Drop(0, "recorder", uncounted, "", uncounted)]
+            batch.drops = [Drop(next(TIMES), "recorder", uncounted, "", uncounted)]
             uncounted = 0
-            spool.add(batch, {"a": ended}, 0)
+            spool.add(batch, {"a": ended}, next(TIMES))
 
         for action in [*actions, "free", "add"]:
             if action == "add":

@@ -11,7 +11,7 @@ REQUEST_ROWS = ("requests", "verdicts", "flows", "processes", "agents")
 ROLLUPS = ("rollup_minute", "rollup_hour")
 EVENTS = ("gpu_events", "drops")
 KEPT = (*DETAIL, *REQUEST_ROWS, *ROLLUPS, *EVENTS)
-FOLLOWS = {"verdict_sample": "verdicts", "seen": "requests"}  # Made from that table, and kept as long.
+FOLLOWS = {"verdict_sample": "verdicts", "seen": "requests", "notes": "inbox"}  # Made from that, and kept as long.
 MAX_DAYS = 3650
 
 

@@ -113,6 +113,10 @@ class Settings:
         return Path(tempfile.gettempdir(), f"laggard-{os.getuid()}-{name}.sock")
 
     @property
+    def evaluates(self) -> bool:
+        return self.evaluate or not self.clickhouse
+
+    @property
     def replica_name(self) -> str:
         return self.replica or socket.gethostname()
 

@@ -112,6 +112,7 @@ def test_a_judges_process_gives_the_same_verdicts(database, monkeypatch):
 @pytest.mark.parametrize(("answered_after_s", "gives_way"), [(0.1, False), (5, True)])
 def test_verdicts_give_way_only_to_slow_ingest(answered_after_s, gives_way):
     pressure, waits = Pressure(), []
-    pressure.answered(answered_after_s)
+    for _ in range(2):
+        pressure.answered("agent", answered_after_s)
     pressure.give_way(SimpleNamespace(wait=lambda seconds: waits.append(seconds) or True))
     assert bool(waits) == gives_way

@@ -8,7 +8,7 @@ import pytest
 
 from lab.process import eventually
 from laggard.codec import Batch
-from laggard.collector import joiner
+from laggard.collector import joiner, waiting
 from laggard.collector.inbox import Inbox
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import PROXY, Process, Records, Request
@@ -137,3 +137,13 @@ def test_the_recorder_goes_straight_to_its_table_again_once_it_is_alone(database
     monkeypatch.setattr(time, "monotonic_ns", lambda real=time.monotonic_ns: real() + 60 * 10**9)
     inbox.take_batch(Batch("agent", 2, Records([replace(ENGINE, id="cmpl-b")])))
     assert stored(database) == [("cmpl-b", ["recorder"])]
+
+
+def test_a_store_whose_clock_is_set_back_loses_no_entry(database, monkeypatch):
+    inbox = Inbox(database, FlowRules())
+    with monkeypatch.context() as ahead:
+        ahead.setattr(waiting, "now_s", lambda database, real=waiting.now_s: real(database) + 600)
+        inbox._joiner._settle(last=False)
+    with inbox:
+        send(inbox, 1, AT_PROXY)
+    assert stored(database) == [("cmpl-a", ["proxy"])]

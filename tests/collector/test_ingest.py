@@ -93,7 +93,7 @@ def test_rows_that_arrow_or_the_store_refuses_hold_up_no_other_and_are_counted_o
         batch = codec.Batch("picky", 1, Records(rows))
         assert (write_batch(database, batch), batch.rejected_requests) == ({"requests": 2}, 2)
     assert database.rows("SELECT id FROM requests WHERE replica = 'picky' ORDER BY id") == [("picky-1",), ("picky-2",)]
-    assert database.rows("SELECT stage, count, requests FROM drops") == [("store", 2, 2)]
+    assert database.rows("SELECT stage, count, requests FROM drops") == [("collector", 2, 2)]
 
 
 def test_rows_left_out_make_the_same_drop_on_each_try():

@@ -12,7 +12,7 @@ import pytest
 from laggard.codec import Batch
 from laggard.records.rows import Pause, Records
 from laggard.settings import Settings
-from laggard.store import disk_cap, inbox
+from laggard.store import disk_cap, inbox, notes
 from laggard.store.database import Database, StoreError
 from laggard.store.disk_cap import TRIM_FROM, DiskCap
 from laggard.store.embedded import DEFAULT_CAPS
@@ -60,6 +60,16 @@ def test_within_one_partition_detail_goes_first_and_rollups_last(database, tmp_p
         write_batch(database, Batch("test", 9, traffic(10)))
     DiskCap(database, tmp_path, 10**9).trim()
     assert write_batch(database, Batch("test", 9, traffic(10)))["requests"] == 10
+
+
+def test_old_notes_go_before_any_request(database, tmp_path):
+    database.command("SYSTEM STOP MERGES")
+    database.command("INSERT INTO notes SELECT 'joined', 1, randomPrintableASCII(500000), now() - 7200")
+    notes.put(database, "joined", "")
+    write_batch(database, Batch("test", 1, traffic(10)))
+    [(held,)] = database.rows(HELD)
+    DiskCap(database, tmp_path, held / TRIM_FROM - 1).trim()
+    assert sizes(database, "notes", "requests") == [1, 10]
 
 
 def test_detail_that_verdicts_still_need_outlasts_old_requests(database, tmp_path):

@@ -12,6 +12,7 @@ from laggard.records.rows import PROXY, Pause, Process, Records
 from laggard.settings import Settings
 from laggard.store import resend
 from laggard.store.opening import opened
+from laggard.store.write import arrow_table
 from tests.support.rows import NOW, request
 
 ROWS = [request(f"r{number}", NOW + number, sources=["recorder"])[0] for number in range(3)]
@@ -60,3 +61,9 @@ def test_after_a_crash_between_a_token_and_its_rows(tmp_path, uncommitted):
         assert counts(database).count(0) == len(uncommitted)
         Inbox(database, FlowRules(), joins=False).take_batch(BATCH, again=True)
         assert counts(database) == [1, 3, 3, 3]
+
+
+def test_after_a_move_to_a_server_that_never_saw_its_token(database):
+    database.insert("requests", arrow_table("requests", ROWS).append_column("moved_from", [["there"] * 3]), "moved")
+    Inbox(database, FlowRules(), joins=False).take_batch(BATCH, again=True)
+    assert counts(database)[1] == 3

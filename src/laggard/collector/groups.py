@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ from laggard.store.database import StoreError
 GROUPS_VERSION = 1
 EVERY_S = 0.45  # An agent sends a batch a second and one at a time, so it must be answered well within that.
 MAX_GATHER_S, LULL_S = 0.3, 0.06
+MAX_REQUESTS = 6000  # A group is repeated until it is stored, so it must fit the store's least memory.
 MAX_SENDERS = 2000
 MAX_RUNS = 16  # Of each sender's numbers.
 
@@ -84,11 +86,11 @@ class Groups:
 
     def _run(self) -> None:
         self._answer([])
-        next_s, senders, overran = 0.0, set[str](), False
+        next_s, senders, overran, left_over = 0.0, set[str](), False, False
 
         def is_hurried() -> bool:
             """A sender that is back so soon has a spool or a file to get through."""
-            return self._closed or any(each.batch.sender in senders for each in self._waiting)
+            return self._closed or left_over or any(each.batch.sender in senders for each in self._waiting)
 
         while True:
             with self._changed:
@@ -100,7 +102,10 @@ class Groups:
                     pass
                 if self._closed:
                     return
-                waiting, self._waiting = self._waiting, []
+                sizes = accumulate(len(each.batch.records.requests) for each in self._waiting)
+                count = max(1, sum(size <= MAX_REQUESTS for size in sizes))
+                waiting, self._waiting = self._waiting[:count], self._waiting[count:]
+                left_over = bool(self._waiting)
             next_s, senders = time.monotonic() + EVERY_S, {each.batch.sender for each in waiting}
             self._answer(waiting)
             overran = len(senders) > 1 and time.monotonic() > next_s - MAX_GATHER_S / 2

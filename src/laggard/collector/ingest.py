@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ MAX_HELD_BYTES = 96 << 20  # Of bodies, and of the rows made from them.
 BYTES_PER_CALL = 64 << 10
 BODY_TIMEOUT_S = 30
 YOUNG_OBJECTS = 200_000  # Rows live until their insert and form no cycles, so looking for any sooner is a waste.
+SWITCH_S = 0.0003  # An insert waits for the GIL a dozen times, by default 5 ms each while a batch is unpacked.
 WRITERS = 8  # On a server, where an insert is mostly a wait.
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Ingest:
     ) -> None:
         """With a `folder`, this is the store's only writer, and it writes batches in groups."""
         gc.set_threshold(YOUNG_OBJECTS)
+        sys.setswitchinterval(SWITCH_S)
         self._inbox, self._budget, self._pressure = inbox, _Budget(), pressure or Pressure()
         self._unpacker, self._writers = ThreadPoolExecutor(1, "unpack"), ThreadPoolExecutor(WRITERS, "ingest")
         self._importer = ThreadPoolExecutor(1, "import")  # Each batch is compared with those before it.
@@ -92,7 +95,8 @@ class Ingest:
         batch = await asyncio.wrap_future(self._unpacker.submit(unpack_and_count, data, charge))
         if self._groups:
             stored = await asyncio.wrap_future(self._groups.submit(batch, data, again))
-            self._pressure.answered(time.monotonic() - began_s)  # Here the store and the verdicts share their cores.
+            # Here the store and the verdicts share their cores.
+            self._pressure.answered(batch.sender, time.monotonic() - began_s)
             return batch, stored
         writer = self._importer if batch.imported else self._writers
         return batch, await asyncio.wrap_future(writer.submit(self._inbox.take_batch, batch, again))

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -95,15 +97,19 @@ class Server:
     async def _healthz(self, _request: web.Request) -> web.Response:
         return web.json_response({"laggard": __version__, "status": "ok"})
 
-    async def _answer_alerts(self, _request: web.Request) -> web.Response:
+    async def _answer_alerts(self, request: web.Request) -> web.Response:
+        if not self._settings.evaluates:  # Then they are read from the store.
+            return await self._answer_in_turn(request, self._alerts)
         return web.Response(body=msgspec.json.encode(self._alerts()), content_type="application/json")
 
     async def _answer(self, request: web.Request) -> web.Response:
         question = QUESTIONS[request.match_info["question"]]
+        return await self._answer_in_turn(request, partial(question, self._database, request.query))
 
+    async def _answer_in_turn(self, request: web.Request, ask: Callable[[], object]) -> web.Response:
         def answer() -> bytes:
             gone = request.transport is None  # It gave up while it waited.
-            return b"" if gone else msgspec.json.encode(question(self._database, request.query))
+            return b"" if gone else msgspec.json.encode(ask())
 
         if self._questions >= MAX_QUESTIONS:
             return _error(503, BUSY, _RETRY)

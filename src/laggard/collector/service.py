@@ -33,18 +33,16 @@ log = logging.getLogger(__name__)
 def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     check_access(settings)
     url, rules, registry = settings.clickhouse, parse_flow_rules(settings.flow), CollectorRegistry()
-    evaluates, pressure = settings.evaluate or not url, Pressure()
+    pressure = Pressure()
+    duties = partial(_evaluating, pressure) if settings.evaluates else _only_taking_in
     ProcessCollector(registry=registry)
     # They stop in reverse, so that what the inbox still holds gets its verdicts.
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
         opened(settings) as database,
-        (partial(_evaluating, pressure) if evaluates else _only_taking_in)(settings, database, registry) as (
-            alerts,
-            metrics,
-        ),
-        Inbox(database, rules, joins=evaluates) as inbox,
+        duties(settings, database, registry) as (alerts, metrics),
+        Inbox(database, rules, joins=settings.evaluates) as inbox,
         closing(Receiver(inbox.take_spans, rules)) as receiver,
         closing(Ingest(inbox, registry, None if url else settings.data_dir / "groups", pressure)) as ingest,
         grpc_server(receiver, settings.host, settings.grpc_port, settings),

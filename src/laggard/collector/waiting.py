@@ -13,7 +13,7 @@ from laggard.store.database import Database
 from laggard.store.verdicts import now_s
 
 OVERLAP_S = 60  # An entry is stamped before it can be read, on a cluster perhaps by seconds.
-SAVE_EVERY_S = 10
+SAVE_EVERY_S, REPEAT_EVERY_S = 10, 600
 AT_ONCE = 2000
 _NOTE = "inbox"
 
@@ -45,11 +45,12 @@ class Waiting:
     def read(self, now_ns: int) -> Iterator[Entry | None]:
         """Oldest first, for as long as the caller takes them. None for one that cannot be read."""
         store_s, limit = now_s(self._database), len(self._read) + AT_ONCE
+        self._from_s = min(self._from_s, store_s - OVERLAP_S)  # The store's clock may have been set back.
         listed = inbox.listed(self._database, self._from_s, self._old_from_ns, limit)
         self.caught_up = False
         for each, payload in inbox.payloads(self._database, [each for each in listed if each.key not in self._read]):
             self._read[each.key], self.lag_s = (each.stored_s, now_ns), store_s - each.stored_s
-            self._from_s = max(self._from_s, each.stored_s - OVERLAP_S)
+            self._from_s = max(self._from_s, min(each.stored_s, store_s) - OVERLAP_S)
             try:
                 entry = msgspec.json.decode(payload, type=Entry)
             except msgspec.DecodeError as error:
@@ -66,7 +67,9 @@ class Waiting:
         from_s = min([self._from_s, *(stored_s for stored_s, read_ns in self._read.values() if read_ns >= before_ns)])
         self._read = {key: times for key, times in self._read.items() if times[0] >= from_s}
         done = {key: stored_s for key, (stored_s, read_ns) in self._read.items() if read_ns < before_ns}
-        if done.keys() - self._saved.done.keys():
+        # Said again now and then, since old notes go before the entries that they speak of.
+        is_stale = self._saved.from_s and abs(from_s - self._saved.from_s) > REPEAT_EVERY_S
+        if is_stale or done.keys() - self._saved.done.keys():
             notes.put(self._database, _NOTE, msgspec.json.encode(progress := _Progress(from_s, done)).decode())
             self._saved = progress
         self._saved_at = time.monotonic()

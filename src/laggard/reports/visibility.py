@@ -11,7 +11,7 @@ DROP_STAGES = {
     "gpu_probes": "as GPU readings that the agent did not take in time",
     "spool": "from a full spool, while the collector was away (raise spool_mb)",
     "collector": "by the collector, as invalid",
-    "store": "by the store: the oldest at its cap (raise store_gb), or with a value that it refused",
+    "store": "from the embedded store, oldest first, to stay within its cap (raise store_gb)",
     "otlp": "by the collector, as invalid spans",
     "scrapes": "as scrapes that the agent did not take in time",
     "otlp_out": "as slow traces that the tracing system did not take",

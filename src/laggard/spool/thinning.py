@@ -19,6 +19,7 @@ def thin(header: files.Header, batch: codec.Batch, now_ns: int) -> bytes:
     kept = batch.records = replace(batch.records, **{table: [] for table in DETAIL})
     if rows := before - rows_of(kept):
         requests = max(0, (header.requests or 0) - len(kept.requests))
-        kept.drops = [*kept.drops, Drop(now_ns, "spool", rows, "", requests)]
+        t_ns = now_ns + 1 + batch.number % 10**6  # The store tells a resent count from another by its time.
+        kept.drops = [*kept.drops, Drop(t_ns, "spool", rows, "", requests)]
     header.rows, header.requests, header.drops = rows_of(kept), len(kept.requests), kept.drops
     return files.joined(header, codec.pack(batch))

@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections import Counter
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,12 +123,12 @@ class DiskCap:
 
 def _first_to_go(parts: list[Part]) -> list[Part]:
     """`parts` come oldest first, and stay so within a stage."""
-    inbox_s = max((part.latest_s for part in parts if part.table == "inbox"), default=0) - INBOX_KEPT_S
-    parts = [part for part in parts if part.active and part.rows and (part.table != "inbox" or part.latest_s < inbox_s)]
+    kept_from_s = {part.table: part.latest_s - INBOX_KEPT_S for part in parts if part.table in ("inbox", "notes")}
+    parts = [part for part in parts if part.active and part.rows and part.latest_s < kept_from_s.get(part.table, inf)]
     recent_s = time.time() - RECENT_S
     old = [part for part in parts if part.latest_s < recent_s]
     recent = [part for part in parts if part.latest_s >= recent_s]
-    kinds: list[tuple[str, ...]] = [DETAIL, (*REQUEST_ROWS, "verdict_sample")]
+    kinds: list[tuple[str, ...]] = [(*DETAIL, "notes"), (*REQUEST_ROWS, "verdict_sample")]
     stages = [(among, tables) for among in (old, recent) for tables in kinds]
     stages += [(parts, (table,)) for table in ("seen", *ROLLUPS)]
     return [part for among, tables in stages for part in among if part.table in tables]

@@ -69,6 +69,7 @@ def _engine(caps: Caps) -> dict[str, Any]:
             # A merge holds a block of each of its parts.
             "merge_max_block_size": 1024,
             "max_parts_to_merge_at_once": 32,
+            "min_parts_to_merge_at_once": 12,  # Each merge rewrites its rows, and fewer leave the CPU to ingest.
         },
     }
 

@@ -36,6 +36,8 @@ def move_store(source: Database, target: Database, progress: Callable[[Moved], N
         set_retention(target, {table: days for table, days in days_kept(source).items() if table in KEPT})
     ids = dict(source.rows("SELECT name, toString(uuid) FROM system.tables WHERE database = currentDatabase()"))
     days = days_kept(target)
+    if target.rows("SELECT 1 FROM notes LIMIT 1"):  # They say how far the server's own collector has got.
+        ids.pop("notes", None)
     # Requests come last, so that a collector at work on the target finds their verdicts and evidence.
     for table in sorted({*KEPT, *_OWN_TABLES} & ids.keys(), key=lambda name: (name == "requests", name)):
         kept_from_s = int(time.time()) - days.get(table, MAX_DAYS) * 86_400

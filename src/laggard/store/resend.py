@@ -11,7 +11,8 @@ from laggard.records.rows import Records, Request
 from laggard.store.database import Database
 from laggard.store.write import not_yet_stored
 
-MAX_BUSY_S = 30  # Seconds with inserts since a row was stored, within which its token is surely remembered.
+# Since a row was stored: the seconds with inserts, and the heartbeats, within which its token is surely remembered.
+MAX_BUSY_S, MAX_BATCHES = 30, 5000
 
 
 def still_to_write(database: Database, batch: Batch) -> tuple[Batch, bool]:
@@ -25,8 +26,13 @@ def still_to_write(database: Database, batch: Batch) -> tuple[Batch, bool]:
 
 
 def _token_is_remembered(database: Database, requests: list[Request]) -> bool:
-    sql = "SELECT toInt64(min(stored)) FROM requests WHERE end_ns IN {ends:Array(Int64)} "
-    sql += "AND toDate(stored) = toDate(now() + 10)"
+    """Rows that `laggard move` brought came under other tokens."""
+    here_today = "moved_from = '' AND toDate(stored) = toDate(now() + 10)"
+    sql = f"SELECT toInt64(min(stored)) FROM requests WHERE end_ns IN {{ends:Array(Int64)}} AND {here_today}"
     [(stored_s,)] = database.rows(sql, ends=[row.end_ns for row in requests[:100]])
-    later = f"SELECT DISTINCT stored FROM requests WHERE stored >= toDateTime({{t:Int64}}) LIMIT {MAX_BUSY_S + 1}"
-    return bool(stored_s) and len(database.rows(later, t=stored_s)) <= MAX_BUSY_S
+
+    def since(what: str, most: int) -> bool:
+        limited = f"SELECT {what} WHERE stored >= toDateTime({{t:Int64}}) LIMIT {most + 1}"
+        return bool(database.rows(f"SELECT count() FROM ({limited})", t=stored_s)[0][0] <= most)
+
+    return bool(stored_s) and since("DISTINCT stored FROM requests", MAX_BUSY_S) and since("1 FROM agents", MAX_BATCHES)

@@ -8,6 +8,7 @@ import types
 import typing
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -29,6 +30,8 @@ MAX_TRIES = 256  # Inserts spent on finding one table's bad rows. After those, a
 # ClickHouse's codes for a value that it cannot parse, convert or hold, or that fails a constraint or a view.
 _ABOUT_VALUES = {6, 38, 41, 69, 72, 128, 131, 153, 190, 321, 349, 395, 407, 469}
 
+_converter = ThreadPoolExecutor(1, "arrow")
+
 
 class _Refusal(Exception):
     """The same rows would fail again."""
@@ -40,13 +43,15 @@ def write_batch(database: Database, batch: Batch) -> dict[str, int]:
     A row whose values Arrow or ClickHouse refuses is left out, added to `batch.rejected` and counted in `drops`.
     """
     stored, token = {}, f"{batch.sender}/{batch.number}"
-    for name in WRITE_ORDER:
-        if not (rows := getattr(batch.records, name)):
-            continue
+    tables = {name: rows for name in WRITE_ORDER if (rows := getattr(batch.records, name))}
+    # An insert leaves Python idle, so the next tables are converted meanwhile.
+    ahead = {} if batch.imported else {name: _converter.submit(_converted, name, tables[name]) for name in tables}
+    for name, rows in tables.items():
         try:
-            count = (
-                _insert_missing(database, name, rows, token) if batch.imported else _insert(database, name, rows, token)
-            )
+            if batch.imported:
+                count = _insert_missing(database, name, rows, token)
+            else:
+                count = _insert(database, name, ahead.pop(name).result(), token)
         except _Refusal:
             count = _insert_around_refusals(database, batch, name, token)
         if count:
@@ -65,18 +70,21 @@ def arrow_table(name: str, rows: list[Any]) -> Any:
     return pa.table(columns)
 
 
-def _insert(database: Database, name: str, rows: list[Any], token: str) -> int:
+def _converted(name: str, rows: list[Any]) -> Any:
     try:
-        table = arrow_table(name, rows)
+        return arrow_table(name, rows)
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise _Refusal(type(error).__name__) from error
+
+
+def _insert(database: Database, name: str, table: Any, token: str) -> int:
     try:
         database.insert(name, table, token)
     except StoreError as error:
         if (code := re.search(r"[Cc]ode: (\d+)", str(error))) and int(code[1]) in _ABOUT_VALUES:
             raise _Refusal(f"ClickHouse error {code[1]}") from error
         raise
-    return len(rows)
+    return len(table)
 
 
 def _insert_missing(database: Database, name: str, rows: list[Any], token: str) -> int:
@@ -84,7 +92,7 @@ def _insert_missing(database: Database, name: str, rows: list[Any], token: str) 
         return 0
     # A token outranks content, and the next try may find other rows missing.
     token += hashlib.sha256(repr([TABLES[name].identity(row) for row in rows]).encode()).hexdigest()
-    return _insert(database, name, rows, token)
+    return _insert(database, name, _converted(name, rows), token)
 
 
 def _insert_around_refusals(database: Database, batch: Batch, name: str, token: str) -> int:
@@ -104,7 +112,7 @@ def _insert_around_refusals(database: Database, batch: Batch, name: str, token: 
                 batch.reject(name, f"the store refused it ({refusal})")
     if lost:
         first_ns = getattr(rows[0], TABLES[name].time)  # The batches of an import share their sender and number.
-        drop = Drop(time.time_ns(), "store", lost, name, lost if name == "requests" else 0)
+        drop = Drop(time.time_ns(), "collector", lost, name, lost if name == "requests" else 0)
         database.insert("drops", arrow_table("drops", [drop]), f"{token}/{name}/{first_ns}")
     return stored if batch.imported else len(rows) - lost
 

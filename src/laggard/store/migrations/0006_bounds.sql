@@ -8,6 +8,7 @@ ALTER TABLE rollup_minute ADD COLUMN IF NOT EXISTS moved_from LowCardinality(Str
 ALTER TABLE rollup_hour ADD COLUMN IF NOT EXISTS moved_from LowCardinality(String) AFTER metric,
     MODIFY ORDER BY (period, model, replica, route, outcome, observer, prompt_bucket, output_bucket, metric, moved_from);
 
+-- The gaps are joined as a list, or they would be copied for each of the 15 metrics.
 ALTER TABLE to_rollup_minute MODIFY QUERY
 SELECT
     toStartOfMinute(toDateTime(intDiv(end_ns, 1000000000), 'UTC')) AS period,
@@ -16,16 +17,17 @@ SELECT
     if(has(unlisted, 'route'), '(others)', route) AS route,
     outcome, observer, prompt_bucket, output_bucket, metric,
     sumMap(
-        if(metric = 'itl', gap_bins, [toInt64(ceil(log(greatest(assumeNotNull(ms) * 1e6, 1)) / log(1.018)))]),
-        if(metric = 'itl', gap_counts, [toInt64(1)])
+        if(metric = 'itl', itl_bins, [toInt64(ceil(log(greatest(assumeNotNull(ms) * 1e6, 1)) / log(1.018)))]),
+        if(metric = 'itl', itl_counts, [toInt64(1)])
     ) AS bins,
-    sum(if(metric = 'itl', arraySum(gap_counts), 1)) AS samples,
+    sum(if(metric = 'itl', arraySum(itl_counts), 1)) AS samples,
     max(assumeNotNull(ms)) AS max_ms,
     max(stored) AS stored
 FROM requests
 ARRAY JOIN
     ['itl', 'ttft', 'tpot', 'max_gap', 'e2e', 'retry', 'frontend', 'queue', 'prefill', 'decode',
         'preprocess', 'inference', 'postprocess', 'network', 'collective'] AS metric,
+    arrayResize([gap_bins], 15) AS itl_bins, arrayResize([gap_counts], 15) AS itl_counts,
     [if(empty(gap_bins), NULL, max_gap_ms), ttft_ms, tpot_ms, max_gap_ms, e2e_ms,
         retry_ms, frontend_ms, queue_ms, prefill_ms, decode_ms,
         preprocess_ms, inference_ms, postprocess_ms, network_ms, collective_ms] AS ms
