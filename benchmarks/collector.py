@@ -20,6 +20,7 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
 
 from benchmarks import traffic
+from benchmarks.figures import spread
 from laggard import codec
 from laggard.collector.evaluator import Evaluator
 from laggard.collector.groups import Groups
@@ -96,10 +97,6 @@ def bare_round(database: Database, bare: Database, seconds: list[tuple[bytes, ..
     together_s = sum(insert_bare(bare, inserts(second)) for second in seconds)
     apart_s = insert_bare(bare, [table for data in seconds[-1] for table in inserts([data])]) * len(seconds)
     return together_s + verdicts_s, apart_s + verdicts_s
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def print_storage(database: Database) -> None:

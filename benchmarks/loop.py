@@ -15,8 +15,8 @@ _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
 class Lap:
-    def __init__(self, seed: int) -> None:
-        self.replica = traffic.Replica(seed, LAP_S, _ORIGIN_NS)
+    def __init__(self, seed: int, rate: int) -> None:
+        self.replica = traffic.Replica(seed, LAP_S, _ORIGIN_NS, rate)
         self.seconds = [_Second(self.replica, rows) for rows in self.replica.batches()]
 
     def batch(self, number: int, replica: int, replicas: int, start_ns: int, tenants: int) -> bytes:

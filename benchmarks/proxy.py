@@ -18,14 +18,15 @@ import openai
 import psutil
 import uvloop
 
+from benchmarks.figures import against, spread
 from lab.process import LAGGARD, clean_environment, eventually, free_port
 from laggard.records import wire
 from tests.support.fake_agent import FakeAgent
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, Upstream, chat_event, chunk
 
-STREAMS, CHUNKS_PER_S, ROUNDS, TTFT_CALLS = (1, 64, 256), 50, 3, 100
+STREAMS, CHUNKS_PER_S, ROUNDS, TTFT_CALLS = (64, 512), 50, 3, 100
 STAMPED = chunk(chat_event({"content": "@" + "0" * 19}))
-NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {{ worker_connections 2048; }}
+NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {{ worker_connections 4096; }}
 http {{ access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t;
 scgi_temp_path t; server {{ listen 127.0.0.1:{port};
 location / {{ proxy_pass http://127.0.0.1:{source}; proxy_http_version 1.1; proxy_buffering off; }} }} }}"""
@@ -115,19 +116,20 @@ def compare(folder: Path, seconds: float) -> None:
         }
         for streams in STREAMS:
             rounds = [{name: measure(*way, streams) for name, way in ways.items()} for _ in range(ROUNDS)]
-            figures = {name: [statistics.median(each[name][n] for each in rounds) for n in range(3)] for name in ways}
-            show(streams, figures)
+            show(streams, rounds)
 
 
-def show(streams: int, figures: dict[str, list[float]]) -> None:
-    (direct_p50, direct_p99, _), (nginx_p50, _, nginx_rate) = figures["direct"], figures["nginx"]
-    print(f"{streams} streams of {CHUNKS_PER_S} chunks/s. Direct: P50 {direct_p50:.2f} ms, P99 {direct_p99:.2f} ms")
+def show(streams: int, rounds: list[dict[str, tuple[float, float, float]]]) -> None:
+    print(f"{streams} streams of {CHUNKS_PER_S} chunks/s: median (range) of {ROUNDS} rounds")
+    added_ms = {}
     for name in ("nginx", "laggard"):
-        p50, p99, rate = figures[name]
-        print(
-            f"  {name:8}P50 {p50 - direct_p50:+.2f} ms ({p50 / direct_p50:.1f}× direct, {p50 / nginx_p50:.1f}× nginx), "
-            f"P99 {p99 - direct_p99:+.2f} ms, {rate:,.0f} chunks per CPU second ({rate / nginx_rate:.2f}× nginx)"
-        )
+        p50, p99 = ([each[name][n] - each["direct"][n] for each in rounds] for n in range(2))
+        rates, added_ms[name] = [each[name][2] for each in rounds], statistics.median(p50)
+        print(f"  {name:8}adds {spread(p50, '.2f')} ms to P50 and {spread(p99, '.2f')} to P99; ", end="")
+        print(f"{spread(rates, ',.0f')} chunks per CPU second")
+    shares = [each["laggard"][2] / each["nginx"][2] for each in rounds]
+    print(f"  {against(added_ms['laggard'] <= 2 * added_ms['nginx'], 'added P50 within 2 times')}")
+    print(f"  {spread(shares, '.2f')} of nginx's rate; {against(statistics.median(shares) >= 0.6, 'at least 0.6')}")
 
 
 def ttft_error() -> None:

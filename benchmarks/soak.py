@@ -16,7 +16,6 @@ from pathlib import Path
 import psutil
 
 from benchmarks.loop import Lap
-from benchmarks.traffic import REQUESTS_PER_S
 from lab.process import LAGGARD, clean_environment, eventually, free_port
 from laggard.client import Client, Unavailable
 from laggard.errors import LaggardError
@@ -65,7 +64,7 @@ class Reader(threading.Thread):
         while not self.stop.wait(READ_EVERY_S):
             try:
                 began = time.monotonic()
-                self._client.get("report", since="5m")
+                self._client.get("report", since="1m")
                 self.report_s.append(time.monotonic() - began)
                 with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
                     f"{self._client.url}/metrics", timeout=60
@@ -133,7 +132,7 @@ def check_store(database: Database, acknowledged: Counter) -> list[str]:
 
 
 def soak(options: argparse.Namespace, data: Path) -> list[str]:
-    laps, port = [Lap(seed) for seed in range(LAPS)], free_port()
+    laps, port = [Lap(seed, -(-options.rate // options.replicas)) for seed in range(LAPS)], free_port()
     url, flags = f"http://127.0.0.1:{port}", {"data": data, "port": port, "grpc-port": free_port()}
     command = [*LAGGARD, "collector", f"--judges={options.judges}", *(f"--{k}={value}" for k, value in flags.items())]
     with subprocess.Popen(command, env=clean_environment()) as collector:
@@ -152,8 +151,10 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
     rate, refusals = acknowledged["requests"] / options.seconds, sum(agent.refusals for agent in agents)
     print(f"{rate:,.0f} requests/s from {options.replicas} agents for {options.seconds} s; {refusals} refusals")
     if reader.report_s:
-        print(f"A report on 5 minutes: {statistics.median(reader.report_s):.1f} s, at most {max(reader.report_s):.1f}")
-    failures = ["it did not keep up"] * (rate < MIN_RATE * options.replicas * REQUESTS_PER_S)
+        print(
+            f"A report on the last minute: {statistics.median(reader.report_s):.1f} s, at most {max(reader.report_s):.1f}"
+        )
+    failures = ["it did not keep up"] * (rate < MIN_RATE * options.rate)
     failures += ["rows were rejected"] * any(agent.rejected for agent in agents) + reader.failures[:1]
     with closing(Database.embedded(data / "store")) as database:
         return failures + check_memory(rss_mb) + check_store(database, acknowledged)
@@ -161,15 +162,13 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=int, default=5000, help=f"requests/s, in replicas of {REQUESTS_PER_S}")
+    parser.add_argument("--rate", type=int, default=5000, help="requests/s")
+    parser.add_argument("--replicas", type=int, default=13, help="of 8 GPUs; by default 50 requests/s a GPU")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--tenants", type=int, default=1_000_000, help="distinct names, taken in turn")
     parser.add_argument("--judges", type=int, default=1)
     options = parser.parse_args()
-    options.replicas, options.seconds = (
-        max(1, round(options.rate / REQUESTS_PER_S)),
-        max(5, round(options.minutes * 60)),
-    )
+    options.seconds = max(5, round(options.minutes * 60))
     with tempfile.TemporaryDirectory(prefix="laggard-soak-") as data:
         failures = soak(options, Path(data))
     print(f"Failed: {'; '.join(failures)}" if failures else "Passed")

@@ -49,11 +49,13 @@ class _Job:
 
 
 class Replica:
-    def __init__(self, seed: int, seconds: int, origin_ns: int) -> None:
+    def __init__(self, seed: int, seconds: int, origin_ns: int, rate: int = REQUESTS_PER_S) -> None:
+        """At a higher rate requests are shorter, so the engine does as much work."""
+        self._scale = REQUESTS_PER_S / rate
         self._rng = rng = random.Random(seed)
         self.name, self.scheduler = f"llama-70b-{rng.getrandbits(36):09x}", f"{rng.getrandbits(32):08x}"
         self.gpus = [f"GPU-{uuid.UUID(int=rng.getrandbits(128))}" for _ in range(RANKS)]
-        self.seconds, self.steps, self.requests = seconds, seconds * STEPS_PER_S, seconds * REQUESTS_PER_S
+        self.seconds, self.steps, self.requests = seconds, seconds * STEPS_PER_S, seconds * rate
         self._seed, self._origin_ns = seed, origin_ns
         self.named: dict[str, tuple[int, int]] = {}  # Each id's lap and index.
 
@@ -93,10 +95,8 @@ class Replica:
         came = sorted(
             rng.choice(bursts) if rng.random() < 0.04 else rng.randrange(self.steps) for _ in range(self.requests)
         )
-        sizes = [
-            (min(int(rng.lognormvariate(5.5, 1)) + 8, 30_000), min(int(rng.lognormvariate(4.6, 0.7)) + 2, MAX_OUTPUT))
-            for _ in came
-        ]
+        drawn = [(self._scale * rng.lognormvariate(5.5, 1), self._scale * rng.lognormvariate(4.6, 0.7)) for _ in came]
+        sizes = [(min(int(prompt) + 8, 30_000), min(int(output) + 2, MAX_OUTPUT)) for prompt, output in drawn]
         return deque(
             _Job(index, lap, step + lap * self.steps, *sizes[index])
             for lap in range(-LEAD_STEPS // self.steps, 2 + MAX_OUTPUT // self.steps)

@@ -16,7 +16,7 @@ SOUND |= {"rollups_off": {}, "detail_dropped": 0, "unjudged": 0, "largest_batch"
 def test_each_request_is_stored_once_or_counted():
     if subprocess.run(["sh", "-c", " ".join([*OWN_MOUNTS, "true"])], capture_output=True, check=False).returncode:
         pytest.skip("its size-capped folders need a mount namespace, which this user may not make")
-    short = ["--requests", "12000", "--rate", "500", "--calm-s", "12", "--spool-mb", "1"]
+    short = ["--requests", "12000", "--rate", "600", "--calm-s", "10"]
     command = [sys.executable, "-m", "lab.chaos", *short]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -4,59 +4,51 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
 from lab.chaos.audit import Audit, audit
+from lab.chaos.engine import Engine
 from lab.chaos.faults import Faults
 from lab.chaos.rig import Rig
 from lab.process import eventually
 from laggard.client import Client
-from laggard.sdk import Recorder
 from laggard.store.database import Database
 
 STEPS_PER_S = 50
-TOKENS = 3
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 
-def serve(recorder: Recorder, rig: Rig, faults: Faults, requests: int, rate: int) -> int:
-    """Plays an engine until that many are served and each fault has struck. Returns how many it served."""
-    rank, batches, sent, next_step = recorder.rank(0), deque(), 0, time.monotonic()
-    while (more := sent < requests or len(faults.counts) < len(faults.names)) or batches:
-        count = min(rate // STEPS_PER_S, requests - sent if sent < requests else 1) if more else 0
-        new = [recorder.request(f"r{n}", tenant=f"t{n % 7}", prompt_tokens=n % 900) for n in range(sent, sent + count)]
-        sent += count
-        if new:
-            batches.append(new)
-        tokens = {request.id: 1 for batch in batches for request in batch}
-        with recorder.step(tokens, prefill=[request.id for request in new]) as step, rank.step(step.number):
-            time.sleep(max(0.0, next_step - time.monotonic()))
+def serve(engines: list[Engine], rig: Rig, faults: Faults, requests: int, rate: int) -> int:
+    """Until that many are served and each fault has struck. Returns how many it served."""
+    sent, next_step = 0, time.monotonic()
+    while sent < requests or len(faults.counts) < len(faults.names):
+        for engine in engines:
+            count = min(-(-rate // (STEPS_PER_S * len(engines))), max(1, requests - sent))
+            engine.step(range(sent, sent := sent + count))
+        time.sleep(max(0.0, next_step - time.monotonic()))
         next_step = max(next_step + 1 / STEPS_PER_S, time.monotonic())
-        for request in (request for batch in batches for request in batch):
-            request.chunk()
-        for request in batches.popleft() if len(batches) >= TOKENS or not more else ():
-            request.end()
-        rig.agent.tend()
-        rig.collector.tend()
+        rig.tend()
+    for engine in engines:
+        engine.finish()
     return sent
 
 
 def run(rig: Rig, args: argparse.Namespace) -> tuple[Audit, Faults]:
-    def tended(done: bool) -> bool:
-        rig.agent.tend()
-        rig.collector.tend()
-        return done
+    def wait_until(what: str, done: Callable[[], object], timeout_s: float = 120) -> None:
+        eventually(lambda: rig.tend() or done(), timeout_s, f"not so after {timeout_s} s: {what}")
 
-    eventually(lambda: Client(f"http://127.0.0.1:{rig.port}").is_up() and rig.socket.exists(), 120)
-    recorder = Recorder(socket=rig.socket, model="chaos")
+    wait_until("the collector answers", Client(f"http://127.0.0.1:{rig.port}").is_up)
+    wait_until("the agents listen", lambda: all(map(Path.exists, rig.sockets)))
+    engines = list(map(Engine, rig.sockets))
     with Faults(rig, args.seed, args.calm_s) as faults:
-        sent = serve(recorder, rig, faults, args.requests, args.rate)
-    eventually(lambda: tended(recorder._channel._ends_safe >= sent), 120, "the agent did not answer for every request")
-    recorder.close()
-    eventually(lambda: tended(not any(rig.agent.data.glob("spool/0*"))), 600, "the spool did not empty")
-    rig.agent.stop()
+        sent = serve(engines, rig, faults, args.requests, args.rate)
+    wait_until("the agents answer for every request", lambda: all(engine.is_answered_for for engine in engines))
+    for engine, agent in zip(engines, rig.agents, strict=True):
+        engine.recorder.close()
+        wait_until("the spool is empty", lambda data=agent.data: not any(data.glob("spool/0*")), 600)
+        agent.stop()
     rig.collector.stop()
     with closing(Database.embedded(rig.collector.data / "store")) as database:
         return audit(database, sent, rig.link.acknowledged), faults
@@ -66,9 +58,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lab.chaos")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=1_000_000)
-    parser.add_argument("--rate", type=int, default=2500, help="Requests a second")
+    parser.add_argument("--rate", type=int, default=3000, help="Requests a second")
     parser.add_argument("--calm-s", type=float, default=30, help="Mean time between two faults of one thing")
-    parser.add_argument("--spool-mb", type=float, default=4)
+    parser.add_argument("--spool-mb", type=float, default=1)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.inside:
@@ -78,7 +70,7 @@ def main() -> int:
         found, faults = run(rig, args)
     print(f"Seed {args.seed}, {time.monotonic() - began:.0f} s")
     print("Faults:", ", ".join(f"{name} {faults.counts[name]}×" for name in faults.names))
-    print(f"Exits of their own: agent {rig.agent.own_exits}, collector {rig.collector.own_exits}")
+    print(f"Exits of their own: {sum(part.own_exits for part in (*rig.agents, rig.collector))}")
     print(f"Requests: {found.sent:,} sent, {found.acknowledged:,} acknowledged, {found.stored:,} stored")
     print(
         f"Counted as dropped: {sum(found.dropped.values()):,} {found.dropped}; and {found.detail_dropped:,} of detail"

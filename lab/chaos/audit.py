@@ -42,7 +42,7 @@ def audit(database: Database, sent: int, batches: list[bytes]) -> Audit:
     by_batch = [[request.id for request in codec.unpack(batch).records.requests] for batch in set(batches)]
     acknowledged = {name for names in by_batch for name in names}
     stored = {name for (name,) in database.rows("SELECT id FROM requests")}
-    keys = {"requests": "id", "verdicts": "id", "steps": "step", "ranks": "step"}
+    keys = {"requests": "id", "verdicts": "id", "steps": "replica, step", "ranks": "replica, step"}
     return Audit(
         sent=sent,
         acknowledged=len(acknowledged),

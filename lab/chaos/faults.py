@@ -17,7 +17,7 @@ class Faults:
         self.kills_on_a_full_disk = 0
         self._stop = threading.Event()
         tracks: list[dict[str, Callable[[random.Random], None]]] = [
-            {"agent killed": lambda rng: self._kill(rig.agent, rng)},
+            {"agent killed": lambda rng: self._kill(rng.choice(rig.agents), rng)},
             {"collector killed": lambda rng: self._kill(rig.collector, rng)},
             {
                 "link cut": lambda rng: self._break_link("cut", rng.uniform(0.3, 1) * calm_s),
@@ -25,7 +25,7 @@ class Faults:
                 "bodies torn": lambda _: self._break_link("tears bodies", 1),
             },
             {
-                "agent's disk full": lambda rng: self._fill(rig.agent, rng),
+                "agent's disk full": lambda rng: self._fill(rng.choice(rig.agents), rng),
                 "collector's disk full": lambda rng: self._fill(rig.collector, rng),
             },
             {"clock stepped": lambda rng: rig.set_clock(rng.choice([-86_400, -3600, -7, 3, 90, 3600]))},
@@ -59,7 +59,7 @@ class Faults:
         self._rig.link.delivered.clear()
         self._rig.link.delivered.wait(2)
         time.sleep(rng.uniform(0, 0.2))
-        self.kills_on_a_full_disk += part is self._rig.agent and part.is_full
+        self.kills_on_a_full_disk += part in self._rig.agents and part.is_full
         part.restart(rng.uniform(0, 1))
 
     def _break_link(self, state: State, seconds: float) -> None:

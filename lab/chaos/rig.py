@@ -1,4 +1,4 @@
-"""An agent and a collector, each on a small disk of its own, and the link between them."""
+"""Agents and a collector, each on a small disk of its own, and the link between them."""
 
 import contextlib
 import os
@@ -12,6 +12,8 @@ from pathlib import Path
 from lab.chaos.link import Link
 from lab.process import LAGGARD, clean_environment, free_port
 from laggard.folders import write_whole
+
+AGENTS = 3  # With several, the collector writes their batches in groups.
 
 
 class Part:
@@ -70,24 +72,29 @@ class Part:
 
 class Rig:
     def __init__(self, folder: Path, store_mb: int, spool_mb: float) -> None:
-        self.socket, self._clock, self.port = folder / "agent.sock", folder / "clock", free_port()
+        self._clock, self.port = folder / "clock", free_port()
         self.set_clock(0)
         self.link = Link(self.port)
         command = [*LAGGARD, "collector"]
         self.collector = Part(folder / "collector", store_mb, command, port=self.port, grpc_port=free_port())
-        command, url = (
-            [sys.executable, "-m", "lab.chaos.agent", str(self._clock)],
-            f"http://127.0.0.1:{self.link.server_port}",
-        )
-        settings = {"socket": self.socket, "collector": url, "spool_mb": spool_mb, "gpu_hz": 0}
-        self.agent = Part(folder / "agent", int(spool_mb) + 4, command, **settings)
+        command = [sys.executable, "-m", "lab.chaos.agent", str(self._clock)]
+        settings = {"collector": f"http://127.0.0.1:{self.link.server_port}", "spool_mb": spool_mb, "gpu_hz": 0}
+        self.sockets = [folder / f"agent{number}.sock" for number in range(AGENTS)]
+        self.agents = [
+            Part(socket.with_suffix(""), int(spool_mb) + 4, command, socket=socket, replica=socket.stem, **settings)
+            for socket in self.sockets
+        ]
 
     def set_clock(self, offset_s: int) -> None:
         write_whole(self._clock, str(offset_s).encode())
 
+    def tend(self) -> None:
+        for part in (*self.agents, self.collector):
+            part.tend()
+
     def close(self) -> None:
-        self.agent.unmount()
-        self.collector.unmount()
+        for part in (*self.agents, self.collector):
+            part.unmount()
         self.link.shutdown()
 
 

@@ -21,9 +21,7 @@ def move(args: argparse.Namespace) -> int:
     if not (embedded_folder(settings) / "metadata").is_dir():
         raise LaggardError(f"{settings.data_dir} holds no store; give the collector's folder with --data")
     if (settings.data_dir / "groups" / "unfinished").exists():
-        raise LaggardError(
-            "the collector is writing, or was killed while it wrote; run it, then stop it with SIGTERM"
-        )
+        raise LaggardError("the collector is writing, or was killed while it wrote; run it, then stop it with SIGTERM")
     with (
         locked(settings.data_dir, "collector"),
         opened_to_read(settings) as source,

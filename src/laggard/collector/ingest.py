@@ -16,13 +16,13 @@ from prometheus_client import CollectorRegistry, Counter
 from laggard import codec
 from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
+from laggard.collector.otlp_intake import BODY_TIMEOUT_S
 from laggard.collector.pressure import Pressure
 from laggard.records.rows import TABLES, Drop
 from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
 
 MAX_HELD_BYTES = 96 << 20  # Of bodies, and of the rows made from them.
 BYTES_PER_CALL = 64 << 10
-BODY_TIMEOUT_S = 30
 YOUNG_OBJECTS = 200_000  # Rows live until their insert and form no cycles, so looking for any sooner is a waste.
 SWITCH_S = 0.0003  # An insert waits for the GIL a dozen times, by default 5 ms each while a batch is unpacked.
 WRITERS = 8  # On a server, where an insert is mostly a wait.
