@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.figures import spread
 from benchmarks.loop import Lap
 from lab.process import LAGGARD, clean_environment, eventually, free_port
 from laggard.client import Client, Unavailable
@@ -151,9 +152,7 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
     rate, refusals = acknowledged["requests"] / options.seconds, sum(agent.refusals for agent in agents)
     print(f"{rate:,.0f} requests/s from {options.replicas} agents for {options.seconds} s; {refusals} refusals")
     if reader.report_s:
-        print(
-            f"A report on the last minute: {statistics.median(reader.report_s):.1f} s, at most {max(reader.report_s):.1f}"
-        )
+        print(f"A report on the last minute: {spread(reader.report_s, '.1f')} s")
     failures = ["it did not keep up"] * (rate < MIN_RATE * options.rate)
     failures += ["rows were rejected"] * any(agent.rejected for agent in agents) + reader.failures[:1]
     with closing(Database.embedded(data / "store")) as database:
