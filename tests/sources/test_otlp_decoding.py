@@ -103,8 +103,7 @@ def test_every_spelling_of_json_reads_the_same():
 
 
 def test_half_a_surrogate_pair_can_be_stored():
-    """It becomes a question mark, and a name is cut there, as at a URL's query."""
-    assert from_json(export(json_span(GOOD, name="a\ud800"))).spans[0].name.encode() == b"a"
+    assert from_json(export(json_span(GOOD, name="a\ud800"))).spans[0].name.encode() == b"a?"
 
 
 @pytest.mark.parametrize(
