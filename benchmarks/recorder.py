@@ -38,7 +38,7 @@ def cpu_us(work: Callable[[], None], times: int, flush: Callable[[], object]) ->
 
 
 def drain(recorder: Recorder) -> None:
-    while recorder._channel._queue or recorder._channel._unsent:
+    while recorder._channel._queue or recorder._channel.opening or recorder._channel._unsent:
         time.sleep(0.06)
 
 
@@ -49,6 +49,20 @@ def one_request(recorder: Recorder) -> None:
         for phase in PHASES:
             request.phase(phase)
         request.output_tokens = 128
+
+
+def long_requests(recorder: Recorder, requests: int) -> None:
+    """They are still open at the next flush, as a generation is, so the agent hears of each twice."""
+    begun = [
+        recorder.request("cmpl-9b1deb4d3b7d4bad", route="/v1/completions", tenant="acme", prompt_tokens=512)
+        for _ in range(requests)
+    ]
+    drain(recorder)
+    for request in begun:
+        for phase in PHASES:
+            request.phase(phase)
+        request.output_tokens = 128
+        request.end()
 
 
 def one_trace(tracer) -> None:
@@ -175,11 +189,15 @@ def measure(port: int) -> None:
         return with_hooks - cpu_us(planned_steps(bare, turnover), STEPS, flush)
 
     print(f"CPU µs: median (range) of {ROUNDS} interleaved rounds")
-    ours, peer = partial(one_request, recorder), partial(one_trace, tracer)
-    pairs = [(cpu_us(ours, 1500, flush), cpu_us(peer, 400, provider.force_flush)) for _ in range(ROUNDS)]
-    us, peer_us, times = *zip(*pairs, strict=True), [theirs / mine for mine, theirs in pairs]
-    print(f"A request with four phases: {spread(us, '.1f')}; OpenTelemetry {spread(peer_us, '.0f')}")
-    print(f"  {spread(times, '.0f')} times less; {against(statistics.median(times) >= 50, '50 times less')}")
+    peer = partial(one_trace, tracer)
+    for name, ours in (
+        ("open for over 50 ms", lambda: cpu_us(partial(long_requests, recorder, 250), 6, flush) / 250),
+        ("over before the next flush", lambda: cpu_us(partial(one_request, recorder), 1500, flush)),
+    ):
+        pairs = [(ours(), cpu_us(peer, 400, provider.force_flush)) for _ in range(ROUNDS)]
+        us, peer_us, times = *zip(*pairs, strict=True), [theirs / mine for mine, theirs in pairs]
+        print(f"A request with four phases, {name}: {spread(us, '.1f')}; OpenTelemetry {spread(peer_us, '.0f')}")
+        print(f"  {spread(times, '.0f')} times less; {against(statistics.median(times) >= 50, '50 times less')}")
     for name, turnover in (("unchanged", 0), ("2 join and 2 leave", 2)):
         span = partial(one_step_span, tracer, names)
         pairs = [(step_us(turnover), cpu_us(span, 20, provider.force_flush)) for _ in range(ROUNDS)]

@@ -145,16 +145,32 @@ def test_a_late_agent_gets_what_was_kept_and_the_count_of_the_rest(agent):
         recorder.request(str(number)).end()
     agent.listen()
     dropped = agent.of(wire.Dropped)[0].events
-    eventually(lambda: sum(type(e) in (wire.Opened, wire.Ended, wire.Paused) for e in agent.events) + dropped >= 20_000)
+    eventually(lambda: sum(type(e) is wire.Ended for e in agent.events) + dropped >= 10_000)
     assert len(agent.of(wire.Ended)) > channel.MAX_DETAIL
+    recorder.close()
+
+
+def test_requests_that_never_end_are_bounded_and_only_the_last_word_on_each_is_sent(agent):
+    recorder = Recorder(socket=agent.path)
+    recorder._gc.stop()
+    recorder.request("ended").end()
+    recorder.request("linked").link("sequence")
+    for number in range(10_000):
+        recorder.request(str(number))
+    agent.listen()
+    opened = agent.of(wire.Opened, channel.MAX_DETAIL - 1)
+    assert [list(each.engine_ids) for each in opened if not each.id.isdigit()] == [["sequence"]]
+    assert len(opened) + recorder.dropped == 10_001
     recorder.close()
 
 
 def test_what_a_dying_agent_had_not_acknowledged_counts_as_dropped(agent):
     recorder = Recorder(socket=agent.listen().path)
     recorder._gc.stop()
-    for number in range(5):
-        recorder.request(str(number)).end()
+    requests = [recorder.request(str(number)) for number in range(5)]
+    agent.of(wire.Opened, 5)
+    for request in requests:
+        request.end()
     agent.of(wire.Ended, 5)
     agent.reply(True, safe=4)
     agent.connections[0].shutdown(socket.SHUT_RDWR)

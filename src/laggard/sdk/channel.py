@@ -44,6 +44,7 @@ class Channel:
         self.dropped = 0
         self.last_error: Exception | None = None
         self._queue: deque[tuple[Any, ...]] = deque()
+        self.opening: dict[int, tuple[Any, ...]] = {}  # By key: the latest `Opened` that is not sent yet.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         self._closing = False
@@ -68,6 +69,15 @@ class Channel:
         if self._thread is None:
             self.start()
         return True
+
+    def announce(self, key: int, opened: tuple[Any, ...]) -> None:
+        """Not in the queue, so that a later word on the same request takes its place."""
+        if len(self._queue) + len(self.opening) >= MAX_DETAIL:
+            self.dropped += 1
+            return
+        self.opening[key] = opened
+        if self._thread is None:
+            self.start()
 
     @property
     def has_room(self) -> bool:
@@ -147,7 +157,8 @@ class Channel:
             raise ConnectionResetError
 
     def _next_line(self) -> bytes:
-        events = list(starmap(self._queue.popleft, repeat((), min(PIECE, len(self._queue)))))
+        events = self._openings() if self.opening else []  # First, or one could follow its request's end.
+        events += starmap(self._queue.popleft, repeat((), min(PIECE - len(events), len(self._queue))))
         self._sent += len(events)
         ends = list(map(type, events)).count(wire.Ended)
         if self._told_ends_dropped != (ends_dropped := self._ends_dropped):
@@ -169,6 +180,13 @@ class Channel:
         except Exception:
             self._told_ends_dropped = None
             return b"".join(map(_line_or_count, events))
+
+    def _openings(self) -> list[tuple[Any, ...]]:
+        events: list[tuple[Any, ...]] = []
+        with contextlib.suppress(KeyError):
+            for _ in range(PIECE // 2):
+                events.append(wire.make(wire.Opened, self.opening.popitem()[1]))
+        return events
 
     def _disconnect(self) -> None:
         """What the agent had not yet called safe may have died with it, so it counts as dropped."""

@@ -7,7 +7,7 @@ from types import TracebackType
 
 from laggard.records import wire
 from laggard.records.rows import Outcome
-from laggard.sdk.channel import MAX_DETAIL, Channel
+from laggard.sdk.channel import Channel
 from laggard.sdk.labels import label, labels
 
 CHUNKS_PER_EVENT = 64
@@ -71,6 +71,8 @@ class Request:
             self._chunk_ns.append(monotonic_ns())
             self._chunk_tokens.append(tokens)
             if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
+                if opened := self._channel.opening.pop(self._key, None):  # The agent needs it before these.
+                    self._channel.put(wire.make(wire.Opened, opened))
                 self._channel.put(self._take_chunks())
         except Exception as error:
             self._channel.failed(error)
@@ -81,6 +83,7 @@ class Request:
             return
         self._open, end_ns = False, monotonic_ns()
         try:
+            self._channel.opening.pop(self._key, None)  # `Ended` says it all.
             _, scheduled, first_token, last_token, frontend_done = self._marks
             reason, parent = self.finish_reason, self.traceparent
             fields = (
@@ -113,7 +116,7 @@ class Request:
     def _announce(self) -> None:
         try:
             if self._open:
-                self._channel.put(wire.make(wire.Opened, self._opened()), MAX_DETAIL)
+                self._channel.announce(self._key, self._opened())
         except Exception as error:
             self._channel.failed(error)
 
