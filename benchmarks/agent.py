@@ -6,6 +6,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+from benchmarks.figures import against
 from lab.process import Laggard, eventually
 from laggard.sdk import Recorder
 from laggard.settings import Settings
@@ -49,9 +50,9 @@ def main(seconds: float) -> None:
             eventually(lambda: laggard.client.get("report")["requests"] == sent, what="some requests were lost")
             delay_s = time.monotonic() - ended
             [peak] = [line for line in Path(f"/proc/{agent.pid}/status").read_text().splitlines() if "VmHWM" in line]
-    print(
-        f"Agent, {sent:,} requests in {seconds:.0f} s: peak {int(peak.split()[1]) / 1000:.0f} MB, {share:.1%} of a core"
-    )
+    mb = int(peak.split()[1]) * 1024 / 1e6
+    print(f"Agent, {sent:,} requests in {seconds:.0f} s: {share:.1%} of a core; {against(share < 0.05, 'under 5%')}")
+    print(f"  At most {mb:.0f} MB; {against(mb < 100, 'under 100 MB')}")
     print(f"The last request was in the report {delay_s:.1f} s after it ended")
 
 

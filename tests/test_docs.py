@@ -5,9 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
+from laggard.config import load_settings
 from laggard.demo.player import RECORDING
 from laggard.diagnosis.causes import CAUSES
-from laggard.settings import FIELDS, Settings, load_settings
+from laggard.settings import FIELDS, Settings
 from tests.support.manual import DOCS, PAGES, ROOT, anchors, blocks, prose
 
 CHAPTERS = ("get-started", "ways-in", "causes", "alerts", "deploy", "reference", "architecture", "contributing")

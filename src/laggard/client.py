@@ -1,21 +1,21 @@
 """Calls a collector's API. Standard library only."""
 
+import base64
 import http.client
 import json
 import ssl
 import urllib.error
 import urllib.request
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import unquote_to_bytes, urlencode, urlsplit
 
 from laggard.access.exposure import is_loopback
 from laggard.access.tls import client_context
 from laggard.access.tokens import Keys, Role, how_to_give
 from laggard.errors import LaggardError
+from laggard.records import Json
 from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
 from laggard.settings import Settings
-
-Json = dict[str, Any]
 
 
 class Unavailable(LaggardError):
@@ -39,6 +39,15 @@ def opener_for(url: str, tls: ssl.SSLContext | None = None) -> urllib.request.Op
     # An HTTP_PROXY meant for the internet cannot reach this machine's loopback.
     proxies = urllib.request.ProxyHandler({} if is_loopback(urlsplit(url).hostname or "") else None)
     return urllib.request.build_opener(proxies, _NoRedirects, urllib.request.HTTPSHandler(context=tls))
+
+
+def basic_login(url: str) -> dict[str, str]:
+    """The header for a URL's user and password, either of which may be empty."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return {}
+    login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return {"Authorization": f"Basic {base64.b64encode(login).decode()}"}
 
 
 class Client:

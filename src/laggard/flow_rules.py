@@ -1,6 +1,5 @@
 """The `[flow]` table of the config file: which spans belong to which phase, and what each phase may take."""
 
-import difflib
 import fnmatch
 import json
 import re
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from laggard.errors import LaggardError
+from laggard.errors import LaggardError, suggestion
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.units import parse_duration_ns
 
@@ -81,9 +80,7 @@ def _table(value: Any, where: str, example: str) -> dict[str, Any]:
 def _one_of(name: str, known: Sequence[str], where: str, what: str) -> str:
     if respelled(name) in known:
         return respelled(name)
-    close = difflib.get_close_matches(respelled(name[:40]), known, n=1)
-    fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known)}"
-    raise LaggardError(f"{where}: unknown {what} {name[:40]!r}; {fix}")
+    raise LaggardError(f"{where}: unknown {what} {name[:40]!r}; {suggestion(respelled(name[:40]), known)}")
 
 
 def _phase(value: Any, where: str) -> str:

@@ -1,10 +1,9 @@
 """Which tables' days can be set, and the order in which they must expire."""
 
-import difflib
 import itertools
 from collections.abc import Mapping
 
-from laggard.errors import LaggardError
+from laggard.errors import LaggardError, suggestion
 
 DETAIL = ("steps", "ranks", "pauses", "host", "gauges", "gpus", "running", "traces", "inbox")
 REQUEST_ROWS = ("requests", "verdicts", "flows", "processes", "agents")
@@ -20,9 +19,7 @@ def parse_retention(value: object, where: str) -> dict[str, int]:
         raise LaggardError(f"{where} is not a table of days; write retention.requests = 30")
     for table, days in value.items():
         if table not in KEPT:
-            close = difflib.get_close_matches(table, KEPT, n=1)
-            fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(KEPT)}"
-            raise LaggardError(f"{where}: unknown table {table!r}; {fix}")
+            raise LaggardError(f"{where}: unknown table {table!r}; {suggestion(table, KEPT)}")
         if type(days) is not int or not 1 <= days <= MAX_DAYS:
             raise LaggardError(f"{where}: {table} is {days!r}; give whole days from 1 to {MAX_DAYS}")
     check_order(value, where)

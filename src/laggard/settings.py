@@ -1,34 +1,16 @@
-"""Every setting, from flags, the environment (LAGGARD_<NAME>) and a TOML file, in that order of precedence."""
+"""Every setting, with its default and its limits."""
 
 import dataclasses
-import difflib
 import hashlib
 import json
 import os
-import re
 import socket
 import tempfile
-import tomllib
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from laggard.errors import LaggardError
-from laggard.flow_rules import parse_flow_rules
-from laggard.objectives import parse_objective
-from laggard.receivers import parse_receiver, parse_secret
-from laggard.records.rows import MAX_LABEL_CHARS
-from laggard.records.wire import SECRET_HEADERS
-from laggard.retention import parse_retention
-
-CONFIG_VERSION = 1
-MAX_CONFIG_BYTES = 1 << 20
-MAX_LABELS = 16
 _MAX_SOCKET_PATH = 100
-_SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
 
 def _setting(default: Any, about: str, limits: tuple[float, float] | None = None) -> Any:
@@ -136,121 +118,11 @@ class Settings:
     def as_environment(self) -> dict[str, str]:
         """For Laggard's own child processes. Unlike a command line, it keeps a password out of `ps`."""
         values = dataclasses.asdict(self).items()
-        return {_variable(name): value if isinstance(value, str) else json.dumps(value) for name, value in values}
+        return {variable(name): value if isinstance(value, str) else json.dumps(value) for name, value in values}
 
 
 FIELDS = {each.name: each for each in dataclasses.fields(Settings)}
 
 
-def load_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:
-    """`flags` holds None for what was not given."""
-    values = _from_file(Path(config)) if config else {}
-    for name in FIELDS:
-        text = os.environ.get(_variable(name), "")
-        # Kubernetes sets LAGGARD_PORT=tcp://… for a service of that name.
-        if text and not text.startswith("tcp://"):
-            values[name] = _checked(name, _parsed(name, text), _variable(name))
-        if flags.get(name) is not None:
-            values[name] = _checked(name, flags[name], f"--{name.replace('_', '-')}")
-    return Settings(**values)
-
-
-def _variable(name: str) -> str:
+def variable(name: str) -> str:
     return f"LAGGARD_{name.upper()}"
-
-
-def _parsed(name: str, text: str) -> Any:
-    try:
-        return (
-            text
-            if FIELDS[name].type is str
-            else _SWITCH[text.lower()]
-            if FIELDS[name].type is bool
-            else json.loads(text)
-        )
-    except (KeyError, ValueError, RecursionError):
-        return text
-
-
-def _from_file(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_CONFIG_BYTES + 1)
-        if len(raw) > MAX_CONFIG_BYTES:
-            raise LaggardError(f"{path}: over 1 MiB, so not a config file; check the path after --config")
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = tomllib.loads(re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
-    except OSError as error:
-        raise LaggardError(f"{path}: cannot be read ({error.strerror}); check the path after --config") from None
-    except (ValueError, RecursionError) as error:
-        raise LaggardError(f"{path}: not valid TOML ({error}); write settings like port = 4318") from None
-    if str(table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
-        raise LaggardError(f"{path}: its `version` is not {CONFIG_VERSION}; upgrade Laggard, or remove that line")
-    values = {}
-    for key, value in table.items():
-        if (name := key.replace("-", "_")) not in FIELDS:
-            close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
-            fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(FIELDS)}"
-            raise LaggardError(f"{path}: unknown setting {key!r}; {fix}")
-        values[name] = _checked(name, value, f"{path}: {key}", partial(_place, path, text, key))
-    return values
-
-
-def _place(path: Path, text: str, key: str, value: str) -> str:
-    """The line that holds the value, or else its key, since a value may be written with escapes."""
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if not line.lstrip().startswith("#")]
-    holding = (n for wanted in (f'"{value}"', f"'{value}'", key) for n, line in lines if wanted in line)
-    return f"{path}, line {next(holding, 1)}: {key}"
-
-
-def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] | None = None) -> Any:
-    kind, limits = FIELDS[name].type, FIELDS[name].metadata.get("limits")
-    if limits:
-        if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:
-            raise LaggardError(f"{where} is {value!r}; give a number from {limits[0]:g} to {limits[1]:g}")
-    elif name == "labels":
-        texts = [*value, *value.values()] if isinstance(value, dict) and len(value) <= MAX_LABELS else [None]
-        if not all(isinstance(text, str) and len(text) <= MAX_LABEL_CHARS for text in texts):
-            raise LaggardError(f'{where} is not a table of up to {MAX_LABELS} short texts; write labels.zone = "b"')
-    elif name in _LISTS:
-        value, (most, example, check) = [value] if isinstance(value, str) else value, _LISTS[name]
-        if not isinstance(value, list) or len(value) > most or not all(isinstance(each, str) for each in value):
-            raise LaggardError(f'{where} is not a list of up to {most} texts; write {name} = ["{example}"]')
-        for each in value:
-            check(each, where_is(each) if where_is else where)
-    elif name == "retention":
-        parse_retention(value, where)
-    elif name == "flow":
-        parse_flow_rules(value, where)
-    elif type(value) is not kind:
-        raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
-    elif kind is str and "\0" in value:
-        raise LaggardError(f"{where} holds a NUL character, which no path or name can; remove it")
-    elif name in ("clickhouse", "collector", "upstream", "dashboard_url") and value:
-        check_url(value, where)
-    elif name.endswith("_header") and value.lower() in SECRET_HEADERS:
-        raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
-    elif name == "webhook_secret" and value:
-        parse_secret(value, where)
-    elif name == "replica" and (len(value) > MAX_LABEL_CHARS or not value.isprintable()):
-        raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
-    return value
-
-
-def check_url(url: str, where: str) -> None:
-    """The URL is not repeated, since it may hold a password."""
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or any(char.isspace() for char in url):
-        raise LaggardError(f"{where} is not an HTTP URL; write it as http://host:port")
-
-
-# The most entries, an example, and what checks one.
-_LISTS: dict[str, tuple[int, str, Callable[[str, str], object]]] = {
-    "scrape": (8, "http://host:8000/metrics", check_url),
-    "slo": (50, "ttft p99 < 500ms for 5m", parse_objective),
-    "webhook": (16, "https://example.com/hook", parse_receiver),
-}

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
+from laggard.records.times import UNITS_NS
 
 DEFAULT_SINCE = "24h"
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_duration_ns(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhd])", text.strip().lower())
     if not match or not float(match[1]):
         raise LaggardError(f"{text[:40]!r} is not a length of time; write it like 90s, 15m, 1h or 30d")
-    return round(float(match[1]) * _SECONDS[match[2]] * 1e9)
+    return round(float(match[1]) * UNITS_NS[match[2]])
 
 
 def since(text: str) -> TimeRange:
@@ -49,3 +49,7 @@ def utc(t_ns: int) -> datetime:
 def time_span(first_ns: int, last_ns: int) -> str:
     first, last = utc(first_ns), utc(last_ns)
     return f"{first:%Y-%m-%d %H:%M:%S} to {last:{'' if first.date() == last.date() else '%Y-%m-%d '}%H:%M:%S} UTC"
+
+
+def several(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"

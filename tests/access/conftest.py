@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from laggard.collector.otlp import Receiver, grpc_server
+from laggard.collector.otlp import Receiver
+from laggard.collector.otlp_grpc import grpc_server
 from laggard.collector.server import Server
 from laggard.flow_rules import FlowRules
 from laggard.ports import listen

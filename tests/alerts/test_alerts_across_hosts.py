@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from laggard.alerts.judgements import HOUR, Moment, Recovery, Trouble
+from laggard.alerts.judgements import Moment, Recovery, Trouble
 from laggard.alerts.rules import silence
 from laggard.records.rows import HostSample, RankStep, Step
+from laggard.records.times import HOUR
 from tests.alerts.test_alerts_on_a_store import Store
 
 

@@ -87,6 +87,12 @@ def test_only_what_may_get_better_is_tried_again(status, again):
     assert (attempt, len(heard)) == (Attempt(f"HTTP {status}", again, 7) if status > 299 else Attempt(), 1)
 
 
+def test_a_password_without_a_user_is_sent():
+    with receiving() as (url, heard):
+        post(parse_receiver(url.replace("//", "//:hush@")), FIRING, KEY, T0)
+    assert heard[0][1]["Authorization"] == "Basic Omh1c2g="
+
+
 def test_retries_back_off_keep_their_order_and_outlive_a_restart(tmp_path):
     busy = Attempt("HTTP 503", True)
     queue, tried = scripted("http://host/hush", tmp_path, busy, busy, Attempt("HTTP 429", True, 30))

@@ -22,7 +22,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from laggard.collector import otlp
-from laggard.collector.otlp import Receiver, grpc_server
+from laggard.collector.otlp import Receiver
+from laggard.collector.otlp_grpc import grpc_server
 from laggard.collector.otlp_intake import JSON, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF
 from laggard.errors import LaggardError
 from laggard.flow_rules import FlowRules

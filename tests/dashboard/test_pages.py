@@ -18,7 +18,7 @@ def downloaded(value):
 
 def test_every_cause_has_a_look_of_its_own():
     assert colours.LOOKS.keys() == {*BY_NAME, OWN, UNEXPLAINED}
-    assert len(set(colours.LOOKS.values())) == len(colours.LOOKS)
+    assert len(set(map(colours.background, colours.LOOKS))) == len(colours.LOOKS)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from laggard import codec, settings
+from laggard import codec, config
 from laggard.alerts import state, webhook_queue
 from laggard.collector.groups import GROUPS_VERSION
 from laggard.recording import layout
@@ -23,7 +23,7 @@ VERSIONS = {
     "spool": spool.VERSION,
     "groups": GROUPS_VERSION,
     "recording": layout.FORMAT,
-    "config": settings.CONFIG_VERSION,
+    "config": config.CONFIG_VERSION,
     "incidents": state.VERSION,
     "outbox": webhook_queue.VERSION,
     "baseline": packing.VERSION,

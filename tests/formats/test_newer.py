@@ -9,12 +9,12 @@ from laggard.alerts.state import FILE_NAME, StateFile
 from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
 from laggard.collector.groups import Groups
+from laggard.config import load_settings
 from laggard.errors import LaggardError
 from laggard.receivers import parse_receiver
 from laggard.recording.read import read_recordings
 from laggard.records import wire
 from laggard.records.rows import Gauge, Records
-from laggard.settings import load_settings
 from laggard.spool import Spool
 from laggard.store.migrate import migrate
 from tests.formats.samples import VERSIONS, samples

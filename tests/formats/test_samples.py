@@ -14,12 +14,13 @@ from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
 from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
+from laggard.config import load_settings
 from laggard.flow_rules import FlowRules
 from laggard.receivers import parse_receiver
 from laggard.recording.read import read_recordings
 from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
-from laggard.settings import Settings, load_settings
+from laggard.settings import Settings
 from laggard.spool import Spool
 from laggard.store import read
 from laggard.store.opening import opened

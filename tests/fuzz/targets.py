@@ -25,6 +25,7 @@ from laggard.alerts.webhook_formats import FORMATS
 from laggard.alerts.webhook_post import Attempt
 from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
+from laggard.config import load_settings
 from laggard.diagnosis import diagnose, story
 from laggard.errors import LaggardError
 from laggard.files.file import Options
@@ -42,7 +43,6 @@ from laggard.records.summary import TimeRange
 from laggard.reports.comparing.verdict import compare
 from laggard.reports.files import summarize
 from laggard.reports.report import build_report
-from laggard.settings import load_settings
 from laggard.sources.join import Seen, join
 from laggard.sources.metrics import read_page
 from laggard.sources.otlp import wanted_by

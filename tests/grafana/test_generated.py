@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from laggard import links
-from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.causes import BY_NAME, LOOKS
 from laggard.grafana.__main__ import main
-from laggard.records.colours import FAMILIES
 from laggard.records.summary import TimeRange
 from tests.grafana import expand
 
@@ -53,7 +52,7 @@ def test_a_slow_request_links_to_its_trace(tmp_path):
 
 
 def test_every_cause_has_its_one_colour():
-    hues = {cause: colour for colour, family in FAMILIES.items() for cause in family}
+    hues = {cause: look.colour for cause, look in LOOKS.items()}
     assert hues.keys() >= BY_NAME.keys()
     for source in SOURCES:
         for title in ("Where the tail's time went", "Tail time by cause"):

@@ -1,6 +1,5 @@
 """Fetches one page of metrics, within limits of time and size. It uses no proxy and follows no redirect."""
 
-import base64
 import contextlib
 import http.client
 import socket
@@ -9,8 +8,9 @@ import string
 import threading
 import time
 from functools import cache
-from urllib.parse import quote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, urlsplit
 
+from laggard.client import basic_login
 from laggard.errors import LaggardError
 
 DEADLINE_S = 5.0
@@ -31,10 +31,7 @@ class Endpoint:
         self.address = parts.netloc.rpartition("@")[2][:_MAX_SHOWN_CHARS]
         self.name = (self.address + parts.path)[:_MAX_SHOWN_CHARS]
         self._target = quote((parts.path or "/") + f"?{parts.query}" * bool(parts.query), safe=string.punctuation)
-        self._headers = {"Accept": "text/plain; version=0.0.4"}
-        if parts.username is not None:
-            login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        self._headers = {"Accept": "text/plain; version=0.0.4"} | basic_login(url)
 
     def fetch(self) -> str:
         deadline_s = time.monotonic() + DEADLINE_S

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from laggard.client import Json
-from laggard.records import latency
+from laggard.records import Json, latency
 from laggard.records.rows import Request
 from laggard.records.verdicts import Charge, culprit_name
 

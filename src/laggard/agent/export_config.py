@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from laggard.config import check_url
 from laggard.errors import LaggardError
-from laggard.settings import check_url
 
 GRPC, HTTP = "grpc", "http/protobuf"
 _GRPC_PORT = 4317

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from laggard.agent.endpoint import Endpoint, NeverAgain
 from laggard.errors import LaggardError
-from laggard.gpu_probes.outbox import Outbox
+from laggard.records.outbox import Outbox
 from laggard.records.rows import MAX_LABEL_CHARS, GpuEvent, GpuSample, Records
 from laggard.sources.metrics import Page, read_page
 

@@ -26,11 +26,12 @@ from laggard.client import client_for
 from laggard.folders import RECORDING_OFF, locked
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, AgentStatus, Process, Records
+from laggard.records.times import DESCRIBED_EVERY
 from laggard.settings import Settings
 from laggard.spool import Spool
 
 HEARTBEAT_NS = 1_000_000_000
-REPEAT_PROCESSES_EVERY = 10  # Heartbeats.
+REPEAT_PROCESSES_EVERY = DESCRIBED_EVERY // HEARTBEAT_NS  # Heartbeats.
 MAX_BATCH_ROWS = 20_000
 STOP_WAIT_S = 8
 YOUNG_OBJECTS = 20_000  # Rows have no cycles, so collecting them every 700 objects frees nothing.

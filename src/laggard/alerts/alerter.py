@@ -1,7 +1,6 @@
 """Watches the store on a thread of its own, and sends alerts."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from laggard.alerts.incidents import Incidents
 from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
+from laggard.background import Background
 from laggard.records.alerts import Alert
 from laggard.records.objectives import Objective
 from laggard.store.database import Database
@@ -24,7 +24,7 @@ REPORT_TIMEOUT_S = 4
 log = logging.getLogger(__name__)
 
 
-class Alerter:
+class Alerter(Background):
     def __init__(
         self,
         database: Database,
@@ -37,16 +37,10 @@ class Alerter:
         self._askers = Asker(database, RULE_TIMEOUT_S), Asker(database, REPORT_TIMEOUT_S)
         self._incidents = Incidents(StateFile(folder), send)
         self._watch = Watch(rules_for(objectives), stored_facts(*self._askers), self._incidents, dashboard_url)
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="alerter")
-
-    def __enter__(self) -> "Alerter":
-        self._thread.start()
-        return self
+        super().__init__("alerter")
 
     def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        self._thread.join()
+        super().__exit__()
         for asker in self._askers:
             asker.close()
 

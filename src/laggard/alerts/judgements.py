@@ -8,10 +8,8 @@ from laggard.alerts.facts import Facts
 from laggard.records.alerts import Alert
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import SECOND
 
-SECOND = 10**9
-MINUTE = 60 * SECOND
-HOUR = 60 * MINUTE
 LANDING_NS = 8 * SECOND  # Rows land up to this long after their requests end.
 
 Labels = dict[str, str]

@@ -1,13 +1,13 @@
 """What must outlive a restart. It is a file, because the store may be what is broken."""
 
 import logging
-import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from laggard.folders import write_whole
 from laggard.records.alerts import Alert
 
 FILE_NAME = "incidents.json"
@@ -57,14 +57,8 @@ class StateFile:
 
     def save(self, state: State) -> None:
         """A full disk costs only the memory across a restart."""
-        new = self._path.with_suffix(".new")
         try:
-            new.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with new.open("wb") as file:
-                file.write(msgspec.json.encode(state))
-                file.flush()
-                os.fsync(file.fileno())
-            new.replace(self._path)
+            write_whole(self._path, msgspec.json.encode(state))
             self._complained = False
         except OSError as error:
             if not self._complained:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from laggard.alerts.facts import Facts
 from laggard.alerts.incidents import Incidents
-from laggard.alerts.judgements import MINUTE, SECOND, Judgement, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import Judgement, Moment, Recovery, Rule, Trouble
 from laggard.alerts.state import Incident
 from laggard.alerts.why import alert_of
-from laggard.alerts.words import lasting, several
+from laggard.alerts.words import lasting
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE, SECOND
+from laggard.units import several
 
 STORE, STORM = "StoreUnreadable", "AlertStorm"
 STORE_GRACE_NS = 15 * SECOND  # Before it fires, and again before it resolves.

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from laggard.receivers import Kind
+from laggard.records import Json
 from laggard.records.alerts import Alert
 from laggard.units import utc
-
-Json = dict[str, Any]
 
 RESEND_S = 60
 LAPSES_AFTER_NS = 4 * RESEND_S * 10**9  # So an alert in Alertmanager outlives a restart, and not the collector.

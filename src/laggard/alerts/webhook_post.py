@@ -10,11 +10,11 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from laggard import __version__
 from laggard.alerts.webhook_formats import FORMATS
-from laggard.client import opener_for
+from laggard.client import basic_login, opener_for
 from laggard.folders import write_whole
 from laggard.receivers import SECRET_PREFIX, Receiver, parse_secret
 from laggard.records.alerts import Alert
@@ -51,9 +51,7 @@ def post(receiver: Receiver, alert: Alert, key: bytes, now_ns: int) -> Attempt:
     headers = {"Content-Type": "application/json", "User-Agent": f"laggard/{__version__}"}
     if form.signed:
         headers |= _signature(message_id(alert), now_ns // 10**9, body, key)
-    if parts.username:
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    headers |= basic_login(receiver.url)
     request = urllib.request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), body, headers)
     try:
         opener_for(receiver.url).open(request, timeout=TIMEOUT_S).close()

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from laggard.alerts.facts import Facts
-from laggard.alerts.judgements import MINUTE, Trouble
+from laggard.alerts.judgements import Trouble
 from laggard.alerts.words import percent
+from laggard.diagnosis.reach import can_delay
 from laggard.links import range_link, request_link
-from laggard.objectives.causes import can_delay
 from laggard.records.alerts import Alert
 from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.store.alerts import SlowRequest
 

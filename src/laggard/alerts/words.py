@@ -10,7 +10,3 @@ def lasting(length_ns: float) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.0f}%" if 0.1 <= share <= 0.99 else f"{100 * share:.3g}%"
-
-
-def several(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"

@@ -7,10 +7,11 @@ from collections import defaultdict
 from laggard.cli.check_text import render_check
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, time_range
-from laggard.client import Client, Json
+from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.objectives import parse_objective, window_text
 from laggard.objectives.parse import EXAMPLE
+from laggard.records import Json
 from laggard.records.objectives import Objective
 from laggard.records.rows import RUN, Records
 

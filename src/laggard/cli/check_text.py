@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from laggard.cli.terminal import clipped, plain
-from laggard.client import Json
 from laggard.objectives.parse import MAX_CHARS
 from laggard.objectives.words import amount, budget, length, share
+from laggard.records import Json
 
 _RESULTS = {"met": "met", "missed": "**missed**", "not_measured": "**not measured**", "no_requests": "**no requests**"}
 _FIGURES = ("Measured", "Limit", "Count", "Bad", "Budget left")

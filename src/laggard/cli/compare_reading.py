@@ -11,9 +11,9 @@ from laggard.cli.files_timings import timings_of_files
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.terminal import say
-from laggard.client import Json
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
+from laggard.records import Json
 from laggard.records.summary import TimeRange
 from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.packing import unpack

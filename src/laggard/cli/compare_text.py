@@ -1,11 +1,10 @@
 """Lays a comparison out for a terminal."""
 
 from laggard.cli.terminal import plain, table, wrapped
-from laggard.client import Json
+from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.units import number
 
-WIDTH = 100
 MAX_CAUSES = 5
 
 

@@ -10,15 +10,16 @@ from laggard.cli.extras import MODULES, require
 from laggard.cli.parser import settings_of
 from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
-from laggard.client import Json, client_for
+from laggard.client import client_for
 from laggard.errors import LaggardError
+from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
+from laggard.records.times import PROCESS_SILENT, SECOND
 from laggard.settings import Settings
 
 AGENT_SILENT_S = 10
-PROCESS_SILENT_S = 25  # A process is described every 10 s.
 _OTHER_WAYS = (
     ("gauges", "scrapes", "for an engine's queue and cache without the plugin, give --scrape URL"),
     ("flows", "flows", "for the time around a model call, send the application's spans here by OTLP"),
@@ -79,7 +80,7 @@ def _collector(settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "shipping", fresh, detail if fresh else f"{detail}; check that it runs and reaches this collector"
         )
-    live = [process for process in health["processes"] if process["age_s"] < PROCESS_SILENT_S]
+    live = [process for process in health["processes"] if process["age_s"] < PROCESS_SILENT / SECOND]
     yield from _engines([process for process in live if process["process"] != PROXY])
     yield from _proxies([process for process in live if process["process"] == PROXY])
     for table, part, how in _OTHER_WAYS:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
-from laggard.client import Client, Json
+from laggard.client import Client
 from laggard.errors import LaggardError
+from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.records.summary import TimeRange
-from laggard.records.verdicts import culprit_name
+from laggard.records.verdicts import OWN_WORK, culprit_name
 from laggard.units import duration
 
 
@@ -77,7 +78,7 @@ def _slowest_first(verdict: Verdict) -> tuple[float, str]:
 
 def render_verdict(verdict: Json) -> str:
     title = verdict["id"] + (f" (tenant {verdict['tenant']})" if verdict["tenant"] else "")
-    rows = [["own work", "", duration(verdict["own_ms"])]]
+    rows = [[OWN_WORK, "", duration(verdict["own_ms"])]]
     for charge in verdict["causes"]:
         names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])
         rows.append(

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from laggard.cli.files import Files
-from laggard.client import Json
 from laggard.diagnosis import story
 from laggard.files.load import describe_files
+from laggard.records import Json
 from laggard.records.summary import Summary, TimeRange
 from laggard.reports.columns import Scratch
 from laggard.reports.files import Tally

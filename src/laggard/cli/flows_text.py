@@ -3,7 +3,7 @@
 import textwrap
 
 from laggard.cli.terminal import WIDTH, clipped, plain, table
-from laggard.client import Json
+from laggard.records import Json
 from laggard.units import number
 
 MAX_ROUTES = 3

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 from laggard import __version__
 from laggard.cli.compare_flags import add_compare_flags, add_whatif_flags
 from laggard.errors import LaggardError
-from laggard.settings import FIELDS, Settings, load_settings
+from laggard.settings import FIELDS, Settings
 
 _CREDENTIALS = ("write_token_file", "read_token_file", "tls_ca")
 _LISTEN = ("host", "allow_anonymous", "tls_cert", "tls_key")
-_STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb")
+_STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb", "judges")
 _COLLECTOR = ("data", "port", "grpc_port", *_LISTEN, *_CREDENTIALS, *_STORE, "slo", "webhook", "dashboard_url")
 _AGENT = ("socket", "replica", "tenant_header", "gpu_hz", "own_gpus", "scrape", "spool_mb")
 _PROXY = ("upstream", "proxy_port", "route_header", "drain_s")
@@ -39,6 +39,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
+    from laggard.config import load_settings  # With all its parsers, which `--help` can do without.
+
     return load_settings(vars(args), args.config)
 
 
@@ -143,7 +145,7 @@ def build_parser() -> argparse.ArgumentParser:
     about = "The timing proxy alone"
     command("proxy", "parts:proxy", about, "data", "host", "allow_anonymous", *_PROXY, *_FIND_COLLECTOR, *_AGENT)
     about = "The collector and its store alone"
-    command("collector", "parts:collector", about, *_COLLECTOR, "evaluate", "judges", "dashboard_port")
+    command("collector", "parts:collector", about, *_COLLECTOR, "evaluate", "dashboard_port")
     about = "Copy the embedded store to a ClickHouse server"
     command("move", "move:move", about, "data", "clickhouse", "cluster", "store_memory_mb")
     about = "Write the recorder to a folder, for the PYTHONPATH of an engine in another container"

@@ -10,8 +10,9 @@ from laggard.cli.page_file import check_target, write_atomically
 from laggard.cli.report_text import render_report
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import say
-from laggard.client import Client, Json
+from laggard.client import Client
 from laggard.errors import LaggardError
+from laggard.records import Json
 from laggard.reports.page import Findings, render_page
 from laggard.reports.wording import SLOWEST_TOLD
 from laggard.units import time_span

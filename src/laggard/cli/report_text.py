@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from laggard.cli.flows_text import flow_lines
 from laggard.cli.terminal import clipped, plain, table, wrapped
-from laggard.client import Json
+from laggard.records import Json
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS

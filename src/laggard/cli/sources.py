@@ -7,9 +7,9 @@ from laggard import units
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.client import Client
+from laggard.config import check_url
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
-from laggard.settings import check_url
 
 
 def is_url(source: str) -> bool:

@@ -6,13 +6,14 @@ import json
 from laggard.cli.check import asked_range
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import plain
-from laggard.client import Json
-from laggard.records.counting import BASELINE_DAYS, DAY_NS
+from laggard.records import Json
+from laggard.records.counting import BASELINE_DAYS
+from laggard.records.times import DAY
 
 
 def suggest(args: argparse.Namespace) -> int:
     client = collector_of(args)
-    found = client.get("suggest", **asked_range(args, BASELINE_DAYS * DAY_NS)) if client else _of_files(args)
+    found = client.get("suggest", **asked_range(args, BASELINE_DAYS * DAY)) if client else _of_files(args)
     print(json.dumps(found) if args.json else _render(found))
     return 0
 

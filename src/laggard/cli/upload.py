@@ -8,10 +8,11 @@ from dataclasses import replace
 from laggard import codec
 from laggard.cli.files import Files
 from laggard.cli.terminal import say
-from laggard.client import Client, Denied, Json, Refused
+from laggard.client import Client, Denied, Refused
 from laggard.diagnosis import VERSION
 from laggard.files.gpus.lining_up import Stretch
 from laggard.files.placing import place_as_stored
+from laggard.records import Json
 from laggard.records.rows import Records, Request
 from laggard.records.summary import TimeRange
 from laggard.reports.runs import verdicts_on

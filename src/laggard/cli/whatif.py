@@ -5,7 +5,7 @@ import json
 
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.whatif_text import render_whatif
-from laggard.client import Json
+from laggard.records import Json
 from laggard.records.selection import Selection
 
 

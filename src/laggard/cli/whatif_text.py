@@ -1,7 +1,7 @@
 """Lays what-ifs out for a terminal."""
 
 from laggard.cli.terminal import clipped, table, wrapped
-from laggard.client import Json
+from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.units import duration, number
 

@@ -24,6 +24,10 @@ Snapshot = Callable[[], dict[str, Any]]
 SHARE_EVERY_S = 15  # Or when they change.
 GONE_AFTER_S = 60
 _NOTE = "alerts"
+_TWO_EVALUATE = (
+    "%s evaluates too, which doubles alerts and verdicts; keep one --evaluate. `up` and `run` always evaluate, "
+    "so beside other collectors use `laggard agent`"
+)
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +67,7 @@ def _sharing(database: Database, snapshot: Snapshot) -> Iterator[None]:
             try:
                 if now != told or time.monotonic() - told_at >= SHARE_EVERY_S:
                     if told and (other := shared_alerts(database)["evaluator"]) not in (None, told["evaluator"]):
-                        log.warning("%s evaluates too, which doubles alerts and verdicts; keep one --evaluate", other)
+                        log.warning(_TWO_EVALUATE, other)
                     notes.put(database, _NOTE, msgspec.json.encode(now).decode())
                     told, told_at = now, time.monotonic()
             except StoreError:

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import threading
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor, wait
 from itertools import islice
 
+from laggard.background import Background
 from laggard.codec import Batch, from_lines
 from laggard.collector import judging
 from laggard.collector.judges import Judges
@@ -43,7 +43,7 @@ CONTEXT_NS = 10 * 10**9  # A backlog or a lagging rank may have begun before the
 log = logging.getLogger(__name__)
 
 
-class Evaluator:
+class Evaluator(Background):
     def __init__(self, database: Database, judges: int = 0, pressure: Pressure | None = None) -> None:
         """With no `judges`, the diagnosis runs in this process."""
         self._database, self._judges = database, Judges(judges) if judges else None
@@ -56,17 +56,11 @@ class Evaluator:
         self._unwritten: deque[Batch] = deque()
         self._failures: Counter[str] = Counter()
         self._noted_s, self._deadline_s = time.monotonic(), float("inf")
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="evaluator")
-
-    def __enter__(self) -> "Evaluator":
-        self._thread.start()
-        return self
+        super().__init__("evaluator")
 
     def __exit__(self, *_: object) -> None:
         self._deadline_s = time.monotonic() + STOP_WAIT_S
-        self._stop.set()
-        self._thread.join()
+        super().__exit__()
         self._threads.shutdown()
         if self._judges:
             self._judges.close()
@@ -173,7 +167,7 @@ class Evaluator:
     def _verdicts(self, window: list[Second], due: bytes, experience: Experience, judges: Judges | None) -> bytes:
         replica, first_ns, last_ns = window[0].replica, window[0].first_end_ns, window[-1].last_end_ns
         start_ns = max(min(second.first_start_ns for second in window), first_ns - MAX_LOOK_BACK_NS)
-        span = TimeRange(max(0, start_ns - CONTEXT_NS), min(last_ns + CONTEXT_NS, TimeRange().end_ns))
+        span = TimeRange(start_ns, last_ns).widened(CONTEXT_NS, CONTEXT_NS)
         try:
             docket = judging.Docket(due, evidence.evidence(self._database, replica, span), experience)
             # Other replicas matter only to one that keeps requests waiting, and reading them costs their square.

@@ -30,6 +30,11 @@ WRITERS = 8  # On a server, where an insert is mostly a wait.
 log = logging.getLogger(__name__)
 
 
+def tune_interpreter() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
+    sys.setswitchinterval(SWITCH_S)
+
+
 class _Budget:
     """The oldest call may go over it, so that the largest batch gets its turn."""
 
@@ -53,8 +58,6 @@ class Ingest:
         self, inbox: Inbox, registry: CollectorRegistry, folder: Path | None = None, pressure: Pressure | None = None
     ) -> None:
         """With a `folder`, this is the store's only writer, and it writes batches in groups."""
-        gc.set_threshold(YOUNG_OBJECTS)
-        sys.setswitchinterval(SWITCH_S)
         self._inbox, self._budget, self._pressure = inbox, _Budget(), pressure or Pressure()
         self._unpacker, self._writers = ThreadPoolExecutor(1, "unpack"), ThreadPoolExecutor(WRITERS, "ingest")
         self._importer = ThreadPoolExecutor(1, "import")  # Each batch is compared with those before it.

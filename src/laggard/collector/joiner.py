@@ -3,10 +3,10 @@
 import base64
 import logging
 import os
-import threading
 import time
 
 from laggard import codec
+from laggard.background import Background
 from laggard.codec import BadRow, Batch, bounded
 from laggard.collector.heard import Heard
 from laggard.collector.waiting import Waiting
@@ -31,23 +31,14 @@ _NOTE = "joined"
 log = logging.getLogger(__name__)
 
 
-class Joiner:
+class Joiner(Background):
     def __init__(self, database: Database, rules: FlowRules, heard: Heard) -> None:
         self._database, self._pending, self._heard = database, Pending(rules), heard
         self._waiting = Waiting(database)
         note = notes.latest(database, _NOTE)
         self._in_doubt = codec.unpack(base64.b64decode(note[0])) if note and note[0] else None
         self._noted = self._in_doubt is not None
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="joiner")
-
-    def __enter__(self) -> "Joiner":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        self._thread.join()
+        super().__init__("joiner")
 
     @property
     def is_behind(self) -> bool:

@@ -8,7 +8,6 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2  # type: ignore[import-untyped]
 
-from laggard.collector.otlp_grpc import grpc_server
 from laggard.collector.otlp_intake import (
     BODY_TIMEOUT_S,
     BUSY,
@@ -25,7 +24,7 @@ from laggard.flow_rules import FlowRules
 from laggard.sources.otlp import BadExport, ExportTooLarge
 from laggard.store.database import StoreError
 
-__all__ = ["Receiver", "grpc_server", "refusal"]
+__all__ = ["Receiver", "refusal"]
 
 MAX_HELD_BYTES = 2 * MAX_EXPORT_BYTES  # Of all bodies together.
 _RPC_CODES = {

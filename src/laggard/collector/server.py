@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 
 from laggard import __version__, codec
 from laggard.access.doorway import IDLE_S, Doorway
-from laggard.access.exposure import answers_to, check_part
+from laggard.access.exposure import answers_to
 from laggard.access.tls import server_identity
 from laggard.access.tokens import Denial, Keys, Role
 from laggard.collector.alerting import Snapshot
@@ -35,11 +35,6 @@ log = logging.getLogger(__name__)
 # aiohttp quotes the line of a request that it cannot parse, and that line may hold a token.
 _http_log = log.getChild("http")
 _http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
-
-
-def check_access(settings: Settings) -> None:
-    """Raises before anything listens."""
-    check_part("collector", settings)
 
 
 class Server:

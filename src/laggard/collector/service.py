@@ -11,14 +11,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
+from laggard.access.exposure import check_part
 from laggard.collector.alerting import Snapshot, alerting, shared_alerts
 from laggard.collector.evaluator import Evaluator
 from laggard.collector.inbox import Inbox
-from laggard.collector.ingest import Ingest
+from laggard.collector.ingest import Ingest, tune_interpreter
 from laggard.collector.metrics import Metrics
-from laggard.collector.otlp import Receiver, grpc_server
+from laggard.collector.otlp import Receiver
+from laggard.collector.otlp_grpc import grpc_server
 from laggard.collector.pressure import Pressure
-from laggard.collector.server import Server, check_access
+from laggard.collector.server import Server
 from laggard.flow_rules import parse_flow_rules
 from laggard.folders import locked
 from laggard.objectives import parse_objective
@@ -31,7 +33,8 @@ log = logging.getLogger(__name__)
 
 
 def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
-    check_access(settings)
+    check_part("collector", settings)  # Before anything listens.
+    tune_interpreter()
     url, rules, registry = settings.clickhouse, parse_flow_rules(settings.flow), CollectorRegistry()
     pressure = Pressure()
     duties = partial(_evaluating, pressure) if settings.evaluates else _only_taking_in

@@ -1,8 +1,8 @@
 """Causes and culprits, each with a link to its evidence."""
 
-from laggard.client import Json
 from laggard.dashboard import colours, state
 from laggard.dashboard.tables import Cell, Value, share_cell
+from laggard.records import Json
 from laggard.records.verdicts import OWN
 from laggard.units import duration
 

@@ -7,9 +7,9 @@ from typing import Any
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import state
 from laggard.dashboard.colours import PHASE_COLOURS
+from laggard.records import Json
 from laggard.records.summary import TimeRange
 from laggard.units import duration, utc
 

@@ -1,9 +1,10 @@
 """One look for each cause: its family's hue, and a pattern that tells the members apart."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from laggard.records.colours import BLUE, FAMILIES, GREEN, GREY, ORANGE, PHASE_COLOURS, PINK, SKY, VERMILION
-from laggard.records.verdicts import OWN, UNEXPLAINED
+from laggard.diagnosis.causes import LOOKS
+from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, PHASE_COLOURS, PINK, SKY, VERMILION, Look
+from laggard.records.verdicts import OWN, OWN_WORK, UNEXPLAINED
 
 __all__ = ["BLUE", "GREEN", "GREY", "ORANGE", "PHASE_COLOURS", "VERMILION"]  # The pages take all colours from here.
 
@@ -16,18 +17,7 @@ _PATTERNS = {  # Plotly's name for each, and the same in CSS.
     ".": f"radial-gradient({_INK} 1px,transparent 1.5px) 0 0/4px 4px",
     "x": f"{_STRIPES.format(135)},{_STRIPES.format(45)}",
     "-": _STRIPES.format(0),
-}
-
-
-class Look(NamedTuple):
-    colour: str
-    pattern: str
-
-
-LOOKS = {
-    name: Look(colour, pattern)
-    for colour, names in FAMILIES.items()
-    for name, pattern in zip(names, _PATTERNS, strict=False)
+    "|": _STRIPES.format(90),
 }
 
 
@@ -36,16 +26,21 @@ def look(cause: str) -> Look:
     return LOOKS.get(cause, LOOKS[UNEXPLAINED])
 
 
+def _drawn(cause: str) -> tuple[str, str]:
+    colour, pattern = look(cause)
+    return colour, list(_PATTERNS)[pattern]
+
+
 def marker(cause: str) -> dict[str, Any]:
     """For a Plotly bar."""
-    colour, shape = look(cause)
+    colour, shape = _drawn(cause)
     pattern = {"shape": shape, "bgcolor": colour, "fgcolor": _INK, "fgopacity": 1, "size": 6, "solidity": 0.25}
     return {"color": colour, "pattern": pattern, "line": {"width": 0}}
 
 
 def background(cause: str) -> str:
     """For CSS."""
-    colour, shape = look(cause)
+    colour, shape = _drawn(cause)
     return f"{_PATTERNS[shape]},{colour}"
 
 
@@ -55,4 +50,4 @@ def swatch(cause: str) -> str:
 
 
 def cause_label(cause: str) -> str:
-    return "own work" if cause == OWN else cause
+    return OWN_WORK if cause == OWN else cause

@@ -4,8 +4,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from laggard.client import Json
 from laggard.dashboard.colours import BLUE, GREEN, GREY, ORANGE, VERMILION
+from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.units import duration
 

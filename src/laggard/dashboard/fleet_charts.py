@@ -5,10 +5,10 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from laggard.client import Json
 from laggard.dashboard import charts
 from laggard.dashboard.colours import GREY, PALETTE, VERMILION
 from laggard.dashboard.text import as_html
+from laggard.records import Json
 
 MAPS = {
     "lag_percent": "Lag behind its peers, % of the step",

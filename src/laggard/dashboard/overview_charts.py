@@ -6,9 +6,9 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from laggard.client import Json
 from laggard.dashboard import charts, colours
 from laggard.dashboard.text import as_html
+from laggard.records import Json
 from laggard.records.verdicts import OWN
 
 MAX_LISTED = 6

@@ -18,10 +18,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import streamlit as st
 
-from laggard.client import Json, Unavailable
+from laggard.client import Unavailable
 from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
+from laggard.records import Json
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange

@@ -4,10 +4,10 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from laggard.client import Json
 from laggard.dashboard import colours
 from laggard.dashboard.colours import GREY, PHASE_COLOURS
 from laggard.dashboard.text import as_html
+from laggard.records import Json
 from laggard.records.verdicts import OWN
 from laggard.units import duration
 

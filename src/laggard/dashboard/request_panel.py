@@ -2,11 +2,11 @@
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import charts, colours, page, request_charts, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
+from laggard.records import Json
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import culprit_name
 from laggard.units import duration

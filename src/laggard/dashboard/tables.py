@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import colours
 from laggard.dashboard.text import as_html, html_sentence, link
+from laggard.records import Json
 from laggard.records.summary import LEVELS
 from laggard.units import number
 

@@ -10,8 +10,8 @@ import pynvml
 
 from laggard.errors import LaggardError
 from laggard.gpu_probes import notes, rounds
-from laggard.gpu_probes.outbox import Outbox
 from laggard.gpu_probes.watcher import Setup, Watcher
+from laggard.records.outbox import Outbox
 from laggard.records.rows import GpuEvent, GpuSample
 
 MAX_SAMPLES = 4800  # A minute of 8 GPUs at 10 Hz.

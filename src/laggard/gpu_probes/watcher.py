@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from laggard.gpu_probes import notes, nvml
 from laggard.gpu_probes.device import Device
 from laggard.gpu_probes.events import EventListener
-from laggard.gpu_probes.outbox import Outbox
 from laggard.gpu_probes.reader import Reader
+from laggard.records.outbox import Outbox
 from laggard.records.rows import GpuEvent, GpuSample
 
 RETRY_S = 1.0

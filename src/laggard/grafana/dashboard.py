@@ -8,7 +8,8 @@ from laggard import links
 from laggard.diagnosis.causes import BY_NAME
 from laggard.grafana import promql
 from laggard.grafana.links import page_link
-from laggard.grafana.panel import PLUGINS, Json, Page, Source, datasource, panel_json
+from laggard.grafana.panel import PLUGINS, Page, Source, datasource, panel_json
+from laggard.records import Json
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.store import panels as sql
 

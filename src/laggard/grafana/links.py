@@ -3,7 +3,7 @@
 from urllib.parse import parse_qsl, urlsplit
 
 from laggard import links
-from laggard.grafana.panel import Json
+from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 

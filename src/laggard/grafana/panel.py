@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from string import ascii_uppercase
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from laggard.grafana.promql import Queries
+from laggard.records import Json
 from laggard.records.colours import BLUE
 
-Json = dict[str, Any]
 Source = Literal["clickhouse", "prometheus"]
 
 PLUGINS: dict[Source, str] = {"clickhouse": "grafana-clickhouse-datasource", "prometheus": "prometheus"}

@@ -7,10 +7,11 @@ from decimal import Decimal
 
 from laggard.errors import LaggardError
 from laggard.flow_rules import FLOW_PHASES, UNATTRIBUTED, respelled
-from laggard.objectives.words import UNITS_NS, digits_of, limit_text, quoted, window_text
+from laggard.objectives.words import digits_of, limit_text, quoted, window_text
 from laggard.records.latency import METRICS
 from laggard.records.objectives import DEFAULT_FOR_NS, FLOW, Objective
 from laggard.records.selection import LABEL_PREFIX, NAMES, Selection
+from laggard.records.times import UNITS_NS
 
 MAX_CHARS = 1000
 EXAMPLE = "ttft p99 < 500ms"

@@ -3,9 +3,9 @@
 import re
 from decimal import Decimal
 
+from laggard.records.times import UNITS_NS
 from laggard.units import duration, number
 
-UNITS_NS = {"d": 86400 * 10**9, "h": 3600 * 10**9, "m": 60 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3}
 _LENGTHS_S = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
 

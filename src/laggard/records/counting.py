@@ -12,7 +12,6 @@ from laggard.records.rows import Process, Verdict
 from laggard.records.sketch import GAMMA
 
 SUGGESTED_METRICS = ("ttft", "itl", "e2e")
-DAY_NS = 86400 * 10**9
 BASELINE_DAYS = 7
 
 _WHOLE_WHEN_CANCELLED = ("ttft", "itl", "tpot", "max_gap")  # Any other would have grown, had the caller waited.

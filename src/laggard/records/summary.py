@@ -37,6 +37,9 @@ class TimeRange(NamedTuple):
     def holds(self, t_ns: int) -> bool:
         return self.start_ns <= t_ns < self.end_ns
 
+    def widened(self, before_ns: int, after_ns: int) -> "TimeRange":
+        return TimeRange(max(0, self.start_ns - before_ns), min(self.end_ns + after_ns, TimeRange().end_ns))
+
 
 @dataclass
 class Distribution:

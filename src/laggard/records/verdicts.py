@@ -4,6 +4,7 @@ from typing import Literal, TypedDict
 
 UNEXPLAINED = "unexplained"
 OWN = "own"  # In place of a cause's name: a request's own work.
+OWN_WORK = "own work"  # The same, as reports say it.
 STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
 WAIT_CAUSES = ("queueing", "kv_full")
 NOTICED_SHARE = 0.02  # Of a request's time. A smaller loss makes no straggler.

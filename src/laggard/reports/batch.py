@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.runs import Runs
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
+from laggard.records import Json
 from laggard.records.groups import grouped
 from laggard.records.rows import Records, Request, Step
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import Charge
 
-Json = dict[str, Any]
 Piece = tuple[int, int, str]  # From, to, and what it did.
 
 MAX_DRAWN, MAX_LISTED = 24, 1000

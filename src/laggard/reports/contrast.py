@@ -1,13 +1,10 @@
 """What sets the slowest requests apart from the rest. It is a correlation, and is offered as one."""
 
-from typing import Any
-
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
+from laggard.records import Json
 from laggard.records.rows import Verdict
-
-Json = dict[str, Any]
 
 MIN_SLOW = 12  # The slowest 1% may be too few to compare, so at least this many count as slow.
 MIN_Z = 3.5  # Many things are tried, so a difference must be far beyond chance.

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
+from laggard.records import Json
 from laggard.records.groups import grouped
 from laggard.records.hosts import spread_replicas
 from laggard.records.rows import Process
@@ -28,8 +28,6 @@ from laggard.reports.fleet_series import describe_series
 from laggard.reports.tail import stragglers_of
 from laggard.store import fleet, hosts, read, slow
 from laggard.store.database import Database
-
-Json = dict[str, Any]
 
 BUCKETS = 90
 MIN_RANK_ROWS, MAX_RANK_ROWS, MAX_GPU_ROWS = 125_000, 500_000, 2_000_000

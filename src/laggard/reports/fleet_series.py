@@ -1,16 +1,14 @@
 """A fleet's figures over time, in a size that does not grow with it."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
+from laggard.records import Json
 from laggard.records.throttle import REASONS, throttle_reasons
 from laggard.reports.devices import CLOCK_BELOW, LAG, READINGS, Device, spread_out, throttle_masks
 from laggard.store.fleet import Readings
-
-Json = dict[str, Any]
 
 MAX_MAP_ROWS = 12
 

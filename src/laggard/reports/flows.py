@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 
 from laggard.flow_rules import FLOW_PHASES, UNATTRIBUTED
+from laggard.records import Json
 from laggard.records.rows import Flow
 from laggard.records.summary import LEVELS, Distribution
 from laggard.reports.figures import figures
 from laggard.units import duration
-
-Json = dict[str, Any]
 
 MAX_ROUTES = 20
 MIN_GROWTH = 0.1  # A tail this close to the median is explained by its largest phase, not by what grew.

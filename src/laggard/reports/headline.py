@@ -1,14 +1,11 @@
 """The report's first lines: what a tired person should know, and do."""
 
-from typing import Any
-
 from laggard.diagnosis.causes import BY_NAME
+from laggard.records import Json
 from laggard.records.latency import PHASES
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.units import duration
-
-Json = dict[str, Any]
 
 HIDDEN_STALL = 10  # Times the P99 of all gaps.
 MIN_STALL_MS = 1000  # What a reader of the stream notices.

@@ -1,8 +1,8 @@
 """Who reports, how lately, what was dropped, and what cannot be seen."""
 
 from dataclasses import asdict
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.reports.visibility import dropped_sentence, not_visible
@@ -10,8 +10,6 @@ from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.seen import sources_last_ns
 from laggard.store.summary import drops, summarize
-
-Json = dict[str, Any]
 
 LATEST_REQUESTS = 2000
 # A source is heard through the requests that name it, or through a table that only it fills.

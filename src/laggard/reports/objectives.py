@@ -1,9 +1,9 @@
 """How objectives stand in the store: now, in a range, and over time."""
 
 from itertools import accumulate
-from typing import Any
 
 from laggard.objectives import window_text
+from laggard.records import Json
 from laggard.records.counting import Misses
 from laggard.records.objectives import DEFAULT_FOR_NS, OTHER_GROUPS, Count, Objective, burn_rate, burn_rules
 from laggard.records.summary import TimeRange
@@ -12,8 +12,6 @@ from laggard.reports.objectives_cause import blamed_metric, why_missed
 from laggard.reports.objectives_verdict import judge
 from laggard.store.database import Database
 from laggard.store.objectives import ONE_BUCKET_NS, counts, evidence, extent, misses
-
-Json = dict[str, Any]
 
 MAX_EXPLAINED = 10
 MAX_POINTS = 120

@@ -2,19 +2,16 @@
 
 import json
 from collections import Counter, defaultdict
-from typing import Any
 
 from laggard.diagnosis.causes import BY_NAME
-from laggard.objectives.causes import can_delay, holds_own_work
+from laggard.diagnosis.reach import can_delay, holds_own_work
+from laggard.records import Json
 from laggard.records.counting import Misses
 from laggard.records.objectives import Objective
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
 from laggard.reports.tail import advice_for, blame_of
-from laggard.reports.wording import OWN_WORK
-
-Json = dict[str, Any]
 
 MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
 MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.

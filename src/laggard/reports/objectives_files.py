@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
+from laggard.records import Json
 from laggard.records.counting import Misses, Percentiles, Sums, over_in_sketch
 from laggard.records.groups import grouped
 from laggard.records.latency import measure
@@ -21,8 +22,6 @@ from laggard.reports.files import MAX_FAILURE_REASONS
 from laggard.reports.objectives_cause import blamed_metric, why_missed
 from laggard.reports.objectives_verdict import judge
 from laggard.reports.runs import verdicts_on
-
-Json = dict[str, Any]
 
 
 class ObjectiveTally:

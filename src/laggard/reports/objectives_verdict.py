@@ -1,14 +1,12 @@
 """Whether an objective was met, from the same sums for files and for the store."""
 
 from collections import Counter
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.counting import Percentiles, Sums, counted
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective, burn_rate
 from laggard.reports.figures import enough_for
-
-Json = dict[str, Any]
 
 
 def judge(objective: Objective, sums: list[Sums], percentiles: dict[str, Percentiles]) -> list[Json]:

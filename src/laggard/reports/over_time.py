@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
+from laggard.records import Json
 from laggard.reports.columns import Column, Scratch
 from laggard.reports.gpu_tally import GpuTally
-
-Json = dict[str, Any]
 
 REQUEST_BUCKETS, GPU_BUCKETS = 60, 150
 DRAWN = ("e2e", "ttft")

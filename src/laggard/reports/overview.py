@@ -1,8 +1,8 @@
 """Parts of the report, for someone who waits: a large range is answered from sketches and samples, and says so."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.shapes import shape_bounds, shape_name
 from laggard.records.summary import Summary, TimeRange
@@ -12,8 +12,6 @@ from laggard.reports.report import build_report
 from laggard.store import summary as summaries
 from laggard.store.database import Database
 from laggard.store.percentiles import add_percentiles
-
-Json = dict[str, Any]
 
 MAX_FLOWS = 5000
 _OVERVIEW = (

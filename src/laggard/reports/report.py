@@ -1,7 +1,6 @@
 """How bad is the tail, where, and why."""
 
-from typing import Any
-
+from laggard.records import Json
 from laggard.records.latency import METRICS
 from laggard.records.shapes import shape_bounds
 from laggard.records.summary import GpuSummary, Latency, Summary
@@ -12,8 +11,6 @@ from laggard.reports.headline import headline
 from laggard.reports.requests import describe_request
 from laggard.reports.tail import describe_tail
 from laggard.reports.visibility import not_visible
-
-Json = dict[str, Any]
 
 MAX_FAILURES = 5
 

@@ -1,12 +1,10 @@
 """One request, as a reader wants it."""
 
-from typing import Any
-
 from laggard.diagnosis import story
+from laggard.records import Json
 from laggard.records.latency import gaps_ns, measure, spans
 from laggard.records.rows import Request, Trace, Verdict
-
-Json = dict[str, Any]
+from laggard.records.verdicts import OWN_WORK
 
 _AS_STORED = (
     *("id", "outcome", "start_ns", "end_ns", "observer", "model", "replica", "route", "tenant", "labels", "gpus"),
@@ -23,7 +21,7 @@ def describe_request(request: Request, verdict: Verdict | None) -> Json:
 def _main_cause(verdict: Verdict) -> Json:
     """`own work` if that was the largest part."""
     if not verdict.causes or verdict.own_ms >= verdict.cause_ms[0]:
-        return {"cause": "own work", "ms": verdict.own_ms, "culprit": None}
+        return {"cause": OWN_WORK, "ms": verdict.own_ms, "culprit": None}
     return {"cause": verdict.causes[0], "ms": verdict.cause_ms[0], "culprit": verdict.culprits[0] or None}
 
 

@@ -3,15 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from laggard.diagnosis import diagnose
+from laggard.records import Json
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Records, Request, Verdict
 from laggard.records.summary import Summary
 from laggard.reports.report import build_report
-
-Json = dict[str, Any]
 
 
 def verdicts_on(block: Records, requests: list[Request], progress: Callable[[str], None]) -> list[Verdict]:

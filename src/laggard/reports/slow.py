@@ -1,8 +1,8 @@
 """Which requests were slow, and what surrounded one of them."""
 
 import json
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -11,8 +11,6 @@ from laggard.reports import batch, waterfall
 from laggard.reports.requests import describe_request, describe_trace
 from laggard.store import read, slow
 from laggard.store.database import Database
-
-Json = dict[str, Any]
 
 MAX_STEPS, MAX_JOINS = 5000, 50_000  # Past either, the batch is shown for a part of the request.
 MAX_READ_STEPS = 12_000  # Steps may crowd into that part, and are read from the full one before it.

@@ -1,8 +1,7 @@
 """The questions that only a store can answer."""
 
-from typing import Any
-
 from laggard.diagnosis import story
+from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
@@ -15,8 +14,6 @@ from laggard.store.seen import filter_values, recordings
 from laggard.store.series import SERIES, series
 from laggard.store.summary import summarize
 from laggard.store.verdicts import slowest_verdicts
-
-Json = dict[str, Any]
 
 MAX_BUCKETS = 150
 _BUCKETS_S = (

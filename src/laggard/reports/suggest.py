@@ -6,20 +6,20 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
-from typing import Any
 
 from laggard.objectives.parse import MAX_CHARS, parse_objective
 from laggard.objectives.words import limit_text, quoted
-from laggard.records.counting import BASELINE_DAYS, DAY_NS, SUGGESTED_METRICS, Sketched, Sums, counted, over_in_sketch
+from laggard.records import Json
+from laggard.records.counting import BASELINE_DAYS, SUGGESTED_METRICS, Sketched, Sums, counted, over_in_sketch
 from laggard.records.groups import grouped
 from laggard.records.latency import measure
 from laggard.records.objectives import MAX_GROUPS, Objective
 from laggard.records.rows import RUN, Request
 from laggard.records.sketch import quantiles_ns, sketch
+from laggard.records.times import DAY
 from laggard.reports.figures import enough_for
 from laggard.units import duration, utc
 
-Json = dict[str, Any]
 Day = defaultdict[tuple[str, str], Counter[int]]  # Sketches by outcome and metric.
 
 HEADROOM = 1.25
@@ -57,7 +57,7 @@ class Baseline:
 def suggest(sketches: list[Sketched], span_ns: int) -> Json:
     models = {model: _days(own) for model, own in grouped(sketches, lambda each: each.model).items()}
     sizes = Counter({model: sum(map(_requests, days.values())) for model, days in models.items()})
-    days = min(math.ceil(span_ns / DAY_NS) or 1, len({each.day for each in sketches}))
+    days = min(math.ceil(span_ns / DAY) or 1, len({each.day for each in sketches}))
     found: Json = {"requests": sizes.total(), "days": days, "objectives": [], "too_little": [], "notes": []}
     if days < BASELINE_DAYS and sizes:
         found["too_little"].append(

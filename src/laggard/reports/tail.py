@@ -3,13 +3,13 @@
 import json
 import re
 from collections import Counter, defaultdict
-from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
 from laggard.diagnosis.flags import in_force
+from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
 from laggard.records.verdicts import (
@@ -23,8 +23,6 @@ from laggard.records.verdicts import (
 )
 from laggard.reports.contrast import sets_apart
 from laggard.reports.without import Metric, led_to_queues, p99_without
-
-Json = dict[str, Any]
 
 MIN_SHARE = 0.02
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a request is only one of a crowd.

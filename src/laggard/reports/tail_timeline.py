@@ -1,8 +1,8 @@
 """How latency was spread at each time, and what the slowest requests then lost their time to."""
 
 from collections import Counter
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import Distribution, TimeRange
@@ -13,8 +13,6 @@ from laggard.store.database import Database
 from laggard.store.selection import in_rollups
 from laggard.store.tail_series import Bucket
 from laggard.store.verdict_samples import Rows, thinned
-
-Json = dict[str, Any]
 
 MIN_COLUMNS, MAX_COLUMNS = 30, 100
 ROWS_PER_COLUMN = 6

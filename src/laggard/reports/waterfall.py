@@ -1,15 +1,12 @@
 """Where one request's time went, in as much order as its verdict knows."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.latency import gaps_ns
 from laggard.records.rows import Request, Verdict
 from laggard.records.sketch import quantiles_ns
 from laggard.records.verdicts import OWN
-
-Json = dict[str, Any]
-
 
 MAX_GAPS = 600
 

@@ -1,15 +1,11 @@
 """Words and cells that the text report and the page share. Standard library only, like the text report."""
 
-from typing import Any
-
+from laggard.records import Json
 from laggard.records.summary import LEVELS
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
 from laggard.units import duration, number, time_span
 
-Json = dict[str, Any]
-
 SLOWEST_TOLD = 5  # On the page.
-OWN_WORK = "own work"
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
 GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W", "utilization_percent": "% busy"}
 MAX_GPU_FIGURES = 4

@@ -6,17 +6,22 @@ from dataclasses import dataclass, field
 
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import Flow, Request, Source
+from laggard.records.times import SECOND
 from laggard.sources.match import Call, calls
 from laggard.sources.merge import Seen, sources_of
 from laggard.sources.parts import LEG, PREFILL_REPLICA, may_be_prefill_leg
 from laggard.sources.spans import Span, span_keys
 from laggard.sources.traces import is_whole, read_trace
 
-_S = 10**9
-HOLD_NS = 6 * _S + _S // 2  # OpenTelemetry's exporters send every 5 s.
-BRIEF_HOLD_NS = 3 * _S // 2
-LONG_HOLD_NS = 600 * _S  # For a trace's root, or a decode leg.
-EXPECTED_FOR_NS: dict[Source, int] = {"recorder": 30 * _S, "proxy": 30 * _S, "spans": 900 * _S, "app": 900 * _S}
+HOLD_NS = 6 * SECOND + SECOND // 2  # OpenTelemetry's exporters send every 5 s.
+BRIEF_HOLD_NS = 3 * SECOND // 2
+LONG_HOLD_NS = 600 * SECOND  # For a trace's root, or a decode leg.
+EXPECTED_FOR_NS: dict[Source, int] = {
+    "recorder": 30 * SECOND,
+    "proxy": 30 * SECOND,
+    "spans": 900 * SECOND,
+    "app": 900 * SECOND,
+}
 MAX_SPANS = 200_000  # Past this the oldest traces are read as they stand.
 MAX_TRACE_SPANS = 10_000
 

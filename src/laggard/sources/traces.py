@@ -8,7 +8,6 @@ from laggard.flow_rules import FlowRules
 from laggard.records.rows import Records
 from laggard.sources import app
 from laggard.sources.engines.base import Engine, Tree, drop_impossible_marks
-from laggard.sources.engines.sglang import unwrapped
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Span
 
@@ -41,7 +40,9 @@ def is_whole(spans: list[Span]) -> bool:
 
 def _split(spans: list[Span]) -> _Split:
     """All that lies under an engine's root is one request, even another engine's root."""
-    by_id = {span.span_id: span for span in unwrapped(spans)}
+    for each in ENGINES:
+        spans = each.prepare(spans)
+    by_id = {span.span_id: span for span in spans}
     children: dict[str, list[Span]] = defaultdict(list)
     for span in by_id.values():
         children[span.parent_id].append(span)

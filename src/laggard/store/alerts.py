@@ -6,13 +6,13 @@ from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import TimeRange
+from laggard.records.times import HOUR
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.selection import condition
 
 LIVE_WITHIN_S = 60  # A row that is stored later than this after its time is history.
 SLOWEST = 20
-_HOUR_NS = 3600 * 10**9
 # A process is described every 10 s, and a recording is played faster than it happened.
 PLAYED_BACK = "processes WHERE recording != '' AND t_ns >= {start_ns:Int64} - 60000000000"
 
@@ -95,7 +95,7 @@ def work(database: Database, time: TimeRange, bucket_ns: int, straggling: str, t
 
 def tails(database: Database, time: TimeRange, bucket_ns: int) -> list[Tail]:
     """Of completed requests, from the rollups. Buckets are whole minutes."""
-    table, period_ns = "rollup_minute" if bucket_ns % _HOUR_NS else "rollup_hour", "toInt64(period) * 1000000000"
+    table, period_ns = "rollup_minute" if bucket_ns % HOUR else "rollup_hour", "toInt64(period) * 1000000000"
     sql = (
         f"SELECT intDiv({period_ns}, {{bucket:Int64}}) * {{bucket:Int64}}, model, metric, sum(samples), sumMap(bins) "
         f"FROM {table} WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "

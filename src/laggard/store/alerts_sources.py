@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from laggard.records.groups import grouped
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE
 from laggard.store import read
 from laggard.store.alerts import stored_promptly
 from laggard.store.database import Database
 
 Kind = Literal["agent", "engine", "scrape"]
-_MINUTE_NS = 60 * 10**9
 TOGETHER_S = 5  # Agents of one name that were heard side by side for this long are on one engine's hosts.
 
 
@@ -102,7 +102,7 @@ def failures(database: Database, time: TimeRange, replica: str) -> int:
 
 def span_minutes(database: Database, time: TimeRange) -> list[SpanMinute]:
     sql = (
-        f"SELECT intDiv(end_ns, {_MINUTE_NS}) * {_MINUTE_NS}, replica, count() FROM requests "
+        f"SELECT intDiv(end_ns, {MINUTE}) * {MINUTE}, replica, count() FROM requests "
         f"WHERE {read.within('requests')} AND hasAny(sources, ['spans', 'app']) AND {stored_promptly('end_ns')} "
         "GROUP BY 1, 2 ORDER BY 1"
     )

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import threading
 import time
 import uuid
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from laggard.background import Background
 from laggard.retention import DETAIL, FOLLOWS, REQUEST_ROWS, ROLLUPS
 from laggard.store.database import Database, StoreError
 
@@ -36,22 +36,13 @@ class Part(NamedTuple):
     latest_s: int
 
 
-class DiskCap:
+class DiskCap(Background):
     def __init__(self, database: Database, folder: Path, cap_bytes: int) -> None:
         self._database, self._folder, self._cap_bytes = database, folder, cap_bytes
         self._used_bytes = 0
         self._uncounted: list[tuple[str, Counter[str]]] = []  # A token, and rows by table.
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="disk-cap", daemon=True)
+        super().__init__("disk-cap")
         database.check_room = self.check_room
-
-    def __enter__(self) -> "DiskCap":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        self._thread.join()
 
     def check_room(self, table: str, size: int) -> None:
         disk = shutil.disk_usage(self._folder)

@@ -10,7 +10,6 @@ from laggard.store.hosts import on_every_clock
 
 HISTORY_ROWS, HISTORY_NS = 300, 86_400 * 10**9  # Earlier requests, which show what is usual.
 GPU_HISTORY_NS = 600 * 10**9
-LATER_NS = 600 * 10**9  # Who shared the engine may have ended later, or not yet.
 MAX_OTHERS = 20_000
 _OWN = "replica = {replica:String}"
 _BEGUN = "start_ns < {until:Int64}"
@@ -80,7 +79,7 @@ def _lines(database: Database, table: str, span: TimeRange, clauses: str, **valu
 
 
 def _later(time: TimeRange) -> TimeRange:
-    return time._replace(end_ns=min(time.end_ns + LATER_NS, TimeRange().end_ns))
+    return time.widened(0, read.LATER_NS)
 
 
 def _reversed(lines: bytes) -> bytes:

@@ -45,14 +45,14 @@ def skews(database: Database, replicas: Sequence[str], time: TimeRange) -> list[
         f"WHERE abs(start_ns - began_ns) <= {MAX_SKEW_NS} GROUP BY replica, rank "
         "HAVING countIf(start_ns NOT BETWEEN began_ns AND ended_ns) > 0 ORDER BY replica, rank"
     )
-    around = _widened(TimeRange(start_ns, time.end_ns), -MAX_SKEW_NS, MAX_SKEW_NS)
+    around = TimeRange(start_ns, time.end_ns).widened(MAX_SKEW_NS, MAX_SKEW_NS)
     return [Skew(*row) for row in database.rows(sql, replicas=list(replicas), **around._asdict())]
 
 
 def on_every_clock(database: Database, processes: list[Process], time: TimeRange) -> TimeRange:
     """A range that holds what any host of these processes saw during `time`, which is on the scheduler's clock."""
     found = skews(database, spread_replicas(processes), time)
-    return _widened(time, min([0, *(each.least_ns for each in found)]), max([0, *(each.most_ns for each in found)]))
+    return time.widened(-min([0, *(each.least_ns for each in found)]), max([0, *(each.most_ns for each in found)]))
 
 
 def heard_until_ns(database: Database, now_s: int) -> dict[str, int]:
@@ -73,7 +73,3 @@ def heard_until_ns(database: Database, now_s: int) -> dict[str, int]:
         "WHERE step > by_all AND step <= by_any GROUP BY replica"
     )
     return dict(database.rows(sql, replicas=replicas))
-
-
-def _widened(time: TimeRange, least_ns: int, most_ns: int) -> TimeRange:
-    return TimeRange(max(0, time.start_ns + least_ns), min(time.end_ns + most_ns, TimeRange().end_ns))

@@ -71,7 +71,7 @@ def related(database: Database, rows: list[Request], skew_ns: int) -> list[Reque
     Where all calls have one id or one trace, it gives the nearest in time.
     """
     first_ns, last_ns = min(row.start_ns for row in rows), max(row.end_ns for row in rows)
-    time = TimeRange(max(0, first_ns - skew_ns), last_ns + skew_ns)
+    time = TimeRange(first_ns, last_ns).widened(skew_ns, skew_ns)
     shared = (
         "CRC32(id) IN {ids:Array(UInt32)} OR CRC32(trace_id) IN {traces:Array(UInt32)} "
         "OR (request_bytes IN {sizes:Array(Int64)} AND end_ns >= {first:Int64} AND start_ns <= {last:Int64})"

@@ -8,14 +8,14 @@ from laggard.records.objectives import Objective
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
+from laggard.records.times import HOUR
 from laggard.store import percentiles, rollups
 from laggard.store.database import Database
 from laggard.store.fragments import SHAPE_NAME
 from laggard.store.read import within
 from laggard.store.selection import condition, in_rollups
 
-HOUR_NS = 3600 * 10**9
-ALWAYS_RAW_NS = 24 * HOUR_NS  # Rows expire a day's partition at a time, so the last day has all of its own.
+ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
 PERIOD_NS = "toInt64(period) * 1000000000"
 
 
@@ -48,7 +48,7 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
     rolls_up = in_rollups(objective.selection) and not (objective.of_flows or by_label or objective.by == "tenant")
     if not rolls_up or (raw_from_ns := _raw_from_ns(database, time, exact)) <= time.start_ns:
         return Scope([raw], raw, group, parameters)
-    periods = rollups.covering(database, time, objective.selection, by_minute=bucket_ns % HOUR_NS != 0)
+    periods = rollups.covering(database, time, objective.selection, by_minute=bucket_ns % HOUR != 0)
     rolled, parameters = _rollups(objective.metric, periods.sql), parameters | periods.parameters
     parts = [
         rolled._replace(source=f"{rolled.source} AND {PERIOD_NS} < {raw_from_ns:d}"),
@@ -59,10 +59,10 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
 
 def _raw_from_ns(database: Database, time: TimeRange, exact: bool) -> int:
     """The whole hour from which raw rows are all there, and few enough to read often."""
-    first_ns = time.start_ns // HOUR_NS * HOUR_NS
+    first_ns = time.start_ns // HOUR * HOUR
     if first_ns >= clock.time_ns() - ALWAYS_RAW_NS:
         return 0
-    below_ns = min(-(-time.end_ns // HOUR_NS), clock.time_ns() // HOUR_NS) * HOUR_NS
+    below_ns = min(-(-time.end_ns // HOUR), clock.time_ns() // HOUR) * HOUR
     most_rows = percentiles.EXACT_BELOW_ROWS if exact else percentiles.QUICK_EXACT_BELOW_ROWS
     sql = (
         f"SELECT {PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
@@ -71,14 +71,14 @@ def _raw_from_ns(database: Database, time: TimeRange, exact: bool) -> int:
     hours, rows, raw_from_ns = {}, 0, 0
     for t_ns, samples in database.rows(sql):
         if (rows := rows + samples) >= most_rows:
-            raw_from_ns = t_ns + HOUR_NS
+            raw_from_ns = t_ns + HOUR
             break
         hours[t_ns] = samples
     if not hours:
         return raw_from_ns
-    sql = f"SELECT intDiv(end_ns, {HOUR_NS}) * {HOUR_NS}, count() FROM requests WHERE {within('requests')} GROUP BY 1"
+    sql = f"SELECT intDiv(end_ns, {HOUR}) * {HOUR}, count() FROM requests WHERE {within('requests')} GROUP BY 1"
     raw = dict(database.rows(sql, start_ns=min(hours), end_ns=below_ns))
-    return next((t_ns + HOUR_NS for t_ns, samples in hours.items() if raw.get(t_ns, 0) < samples), raw_from_ns)
+    return next((t_ns + HOUR for t_ns, samples in hours.items() if raw.get(t_ns, 0) < samples), raw_from_ns)
 
 
 def _of_values(source: str, value_ms: str, unanswered: str = "0") -> Rows:

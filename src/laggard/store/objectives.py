@@ -8,13 +8,14 @@ from laggard.records.objectives import MAX_DIAGNOSED, MAX_GROUPS, OTHER_GROUPS, 
 from laggard.records.selection import Selection
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import TimeRange, failure_reason
+from laggard.records.times import HOUR
 from laggard.store import read, rollups
 from laggard.store.database import Database
-from laggard.store.objective_rows import HOUR_NS, PERIOD_NS, Scope, scope
+from laggard.store.objective_rows import PERIOD_NS, Scope, scope
 from laggard.store.percentiles import quantiles_sql
 from laggard.store.selection import condition
 
-ONE_BUCKET_NS = 2_500_000 * HOUR_NS
+ONE_BUCKET_NS = 2_500_000 * HOUR
 
 
 def counts(database: Database, objective: Objective, time: TimeRange, bucket_ns: int) -> list[Count]:

@@ -8,9 +8,11 @@ from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import TABLES, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE
 from laggard.store.database import Database
 from laggard.store.selection import condition
 
+LATER_NS = 10 * MINUTE  # Who shared the engine may have ended this much later. Heartbeats list those that took longer.
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
 EVERYTHING = Selection()
@@ -132,4 +134,4 @@ def has_rows(database: Database, table: str, time: TimeRange) -> bool:
 
 def padded(time: TimeRange) -> TimeRange:
     """For `processes`: each is described only every 10 s."""
-    return TimeRange(max(0, time.start_ns - 60 * 10**9), min(time.end_ns + 600 * 10**9, TimeRange().end_ns))
+    return time.widened(MINUTE, LATER_NS)

@@ -8,13 +8,13 @@ from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.read import LATER_NS
 from laggard.store.selection import condition
 from laggard.store.verdict_samples import STORED_DEPTH, Weighted
 
 ENOUGH_SAMPLED, MOST_SAMPLED = 100, 2000
 TYPICAL_WITHIN_NS = 1800 * 10**9
 TYPICAL_SAMPLE = 1001
-LATER_NS = 600 * 10**9  # Who shared the engine may have ended this much later. Heartbeats list those that took longer.
 HEARTBEAT_NS = 30 * 10**9
 MAX_NEIGHBOURS = 10_000
 _OF_NEIGHBOURS = (
@@ -84,7 +84,7 @@ def typical(database: Database, request: Request) -> tuple[Request, int] | None:
     chosen, parameters = condition(Selection(model=request.model, route=request.route, shape=shape_of(request)))
     chosen += " AND outcome = 'completed' AND e2e_ms IS NOT NULL"
     chosen += f" AND (start_ns != {request.start_ns:d} OR end_ns != {request.end_ns:d})"
-    near = _widened(TimeRange(request.end_ns, request.end_ns), TYPICAL_WITHIN_NS, TYPICAL_WITHIN_NS)
+    near = TimeRange(request.end_ns, request.end_ns).widened(TYPICAL_WITHIN_NS, TYPICAL_WITHIN_NS)
     sql = f"SELECT e2e_ms, end_ns FROM requests WHERE {read.within('requests')} AND {chosen} ORDER BY intHash64(end_ns)"
     if not (sample := sorted(database.rows(f"{sql} LIMIT {TYPICAL_SAMPLE}", **parameters, **near._asdict()))):
         return None
@@ -98,7 +98,7 @@ def scheduler_of(database: Database, request: Request) -> tuple[str, int, int] |
         "SELECT scheduler, count(), sum(length(join_prefill)) FROM steps "
         f"WHERE {_STEPS} AND end_ns > {request.start_ns:d} GROUP BY scheduler"
     )
-    life = _widened(TimeRange(request.start_ns, request.end_ns), LATER_NS // 10, 0)
+    life = TimeRange(request.start_ns, request.end_ns).widened(LATER_NS // 10, 0)
     parameters = {"replica": request.replica, **life._asdict()}
     found: dict[str, tuple[str, int, int]] = {row[0]: row for row in database.rows(sql, **parameters)}
     # One that was given up while it waited is in no step, yet met the steps of that time.
@@ -113,7 +113,7 @@ def steps(database: Database, replica: str, scheduler: str, time: TimeRange, lim
     """From a full step before the one that was running as the range began."""
     own = f"{_STEPS} AND scheduler = {{scheduler:String}}"
     names = {"replica": replica, "scheduler": scheduler}
-    before = _widened(TimeRange(time.start_ns, time.start_ns), LATER_NS // 10 + FULL_EVERY_NS, 1)
+    before = TimeRange(time.start_ns, time.start_ns).widened(LATER_NS // 10 + FULL_EVERY_NS, 1)
     [(full_ns,)] = database.rows(f"SELECT max(start_ns) FROM steps WHERE {own} AND `full`", **names, **before._asdict())
     time = time._replace(start_ns=full_ns or time.start_ns)
     return read.select(database, "steps", f"WHERE {own} ORDER BY start_ns LIMIT {limit:d}", **names, **time._asdict())
@@ -129,11 +129,7 @@ def neighbours(database: Database, request: Request, time: TimeRange, by_model: 
             f"AND start_ns < {time.end_ns:d} ORDER BY start_ns, end_ns DESC LIMIT 1 BY id, start_ns "
             f"LIMIT {MAX_NEIGHBOURS}"
         )
-        ended = _widened(time, 0, later_ns)._asdict()
+        ended = time.widened(0, later_ns)._asdict()
         for row in database.rows(sql, replica=request.replica, model=request.model, **ended):
             found[row[:2]] = Request(**dict(zip(_OF_NEIGHBOURS, row, strict=True)))
     return list(found.values())
-
-
-def _widened(time: TimeRange, before_ns: int, after_ns: int) -> TimeRange:
-    return TimeRange(max(0, time.start_ns - before_ns), min(time.end_ns + after_ns, TimeRange().end_ns))

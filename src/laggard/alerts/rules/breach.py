@@ -5,11 +5,12 @@ from functools import partial
 from itertools import pairwise
 
 from laggard.alerts.chance import at_most
-from laggard.alerts.judgements import LANDING_NS, MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule
+from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule
 from laggard.alerts.rules.missed import MIN_REQUESTS, figures, labels_of, tally, trouble
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE, SECOND
 
 NAME = "ObjectiveBreached"
 BUCKETS = 10  # In D.

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from laggard.alerts.judgements import LANDING_NS, MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules.missed import MIN_REQUESTS, figures, labels_of, tally, trouble
 from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE, SECOND
 
 NAME = "BudgetBurning"
 SHORT_BUCKETS, LONG_BUCKETS = 12, 72

@@ -5,16 +5,17 @@ Silent for an agent that stopped in good order, and for whatever ended while the
 
 from collections.abc import Iterator
 
-from laggard.alerts.judgements import HOUR, MINUTE, SECOND, Judgement, Labels, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import Judgement, Labels, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules import hang
-from laggard.alerts.words import lasting, several
+from laggard.alerts.words import lasting
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store.alerts_sources import Heard
+from laggard.units import several
 
 NAME = "SourceSilent"
-SILENT_NS = 25 * SECOND  # A process is described every 10 s.
-PRESENT_NS = 12 * SECOND
+PRESENT_NS = DESCRIBED_EVERY + 2 * SECOND
 LOOK_BACK_NS = 10 * MINUTE
 # Heartbeats are a second apart or more. Only the one that an agent sends as it stops comes early.
 EARLY_NS = 950_000_000
@@ -53,7 +54,7 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
 
 def _patience_ns(source: Heard) -> int:
     """A page may be scraped seldom."""
-    return max(SILENT_NS, 3 * source.last_gap_ns) if source.kind == "scrape" else SILENT_NS
+    return max(PROCESS_SILENT, 3 * source.last_gap_ns) if source.kind == "scrape" else PROCESS_SILENT
 
 
 def _has_gone(engine: Heard | None) -> bool:

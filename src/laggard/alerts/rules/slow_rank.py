@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from laggard.alerts.judgements import MINUTE, SECOND, Judgement, Lingering, Moment, Recovery, Rule, Trouble
-from laggard.alerts.words import lasting, percent, several
+from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble
+from laggard.alerts.words import lasting, percent
 from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE, SECOND
 from laggard.store.alerts import RankLoss, Work
-from laggard.units import duration
+from laggard.units import duration, several
 
 BUCKET_NS = 5 * SECOND
 LOOK_BACK_NS = 2 * MINUTE

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from laggard.alerts.judgements import HOUR, MINUTE, Judgement, Lingering, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble
 from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import HOUR, MINUTE
 from laggard.reports.figures import enough_for
 from laggard.store.alerts import Tail
 from laggard.units import duration

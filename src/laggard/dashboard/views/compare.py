@@ -4,9 +4,9 @@ import time
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import charts, compare_charts, page, state, tables
 from laggard.dashboard.text import as_html, html_sentence
+from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.records.selection import LABEL_PREFIX, is_selector
 from laggard.records.summary import TimeRange

@@ -5,10 +5,10 @@ from typing import Any
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import charts, colours, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, as_text, html_sentence
+from laggard.records import Json
 from laggard.units import duration
 
 

@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import colours, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html
+from laggard.records import Json
 
 FRESH_S = 60
 SOURCES = {  # Its title, what it gives, and how to turn it on.

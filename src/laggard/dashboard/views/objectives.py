@@ -7,12 +7,12 @@ from typing import Any
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import alert_lists, charts, colours, page, state, tables
 from laggard.dashboard.text import html_sentence
 from laggard.objectives import window_text
 from laggard.objectives.parse import EXAMPLE
 from laggard.objectives.words import amount, budget, length, share
+from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.counting import BASELINE_DAYS
 from laggard.units import number

@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import blame, charts, colours, page, state, tables
 from laggard.dashboard.overview_charts import tail_over_time
 from laggard.dashboard.text import as_html, html_sentence, link
+from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.records.verdicts import DIVIDED
 from laggard.units import duration

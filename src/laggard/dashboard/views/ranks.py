@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import charts, fleet_charts, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence
+from laggard.records import Json
 from laggard.records.summary import UNDER_CUDA
 from laggard.units import duration
 

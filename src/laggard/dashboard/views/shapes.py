@@ -4,9 +4,9 @@ from html import escape
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import charts, page, state, tables
 from laggard.dashboard.text import link
+from laggard.records import Json
 from laggard.records.latency import METRICS, TITLES
 from laggard.records.shapes import bounds_label, shape_label
 from laggard.records.summary import LEVELS

@@ -2,14 +2,14 @@
 
 import streamlit as st
 
-from laggard.client import Json
 from laggard.dashboard import page, request_panel, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
+from laggard.records import Json
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.rows import MAX_LABEL_CHARS, OUTCOMES
-from laggard.records.verdicts import DIVIDED, OWN, UNEXPLAINED
+from laggard.records.verdicts import DIVIDED, OWN, OWN_WORK, UNEXPLAINED
 
 CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}
 
@@ -73,7 +73,7 @@ def _row(request: Json, cause: str) -> dict[str, Value]:
         "Request": Cell(request["id"], request_panel.href(request)),
         f"Ended ({state.zone().tzname(None)})": f"{state.local(request['end_ns']):%Y-%m-%d %H:%M:%S}",
         "Tenant": request["tenant"],
-        "Mostly": main and Cell(main["cause"], cause=OWN if main["cause"] == "own work" else main["cause"]),
+        "Mostly": main and Cell(main["cause"], cause=OWN if main["cause"] == OWN_WORK else main["cause"]),
         **({f"{cause} ms": request["cause_ms"]} if cause else {}),
         **{f"{title} ms": times[name] for name, title in columns.items()},
         "Prompt": request["prompt_tokens"],

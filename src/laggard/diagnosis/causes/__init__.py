@@ -23,6 +23,8 @@ from laggard.diagnosis.causes import (
     slow_client,
     zombie_request,
 )
+from laggard.records.colours import GREY, Look
+from laggard.records.verdicts import OWN, UNEXPLAINED
 
 CAUSES = (
     gc_pause.CAUSE,
@@ -48,3 +50,4 @@ CAUSES = (
     cpu_fallback.CAUSE,
 )
 BY_NAME = {cause.name: cause for cause in CAUSES}
+LOOKS = {cause.name: cause.look for cause in CAUSES} | {OWN: Look(GREY, 0), UNEXPLAINED: Look(GREY, 1)}

@@ -11,6 +11,7 @@ from laggard.diagnosis.limits import Limits
 from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.timeline import Timeline
 from laggard.diagnosis.usual import Segment
+from laggard.records.colours import Look
 from laggard.records.rows import Request
 from laggard.records.verdicts import UNEXPLAINED, Basis, Culprit
 
@@ -75,10 +76,12 @@ Finder = Callable[[Stretch], Iterable[Found]]
 @dataclass(frozen=True, eq=False)
 class Cause:
     name: str
+    look: Look
     title: str  # Fits "behind that was …" and "… is mostly …".
     story: str  # With {time} and {who}.
     advice: str  # {--some-flag} becomes the flag and its current value.
     follows: Literal["load", "fault"] = "fault"
+    acts_on: Literal["engine", "front_end", "delivery", "retry"] = "engine"  # Says which phases it can delay.
     holds: Callable[[Timeline], Iterable[Claim]] | None = None  # It held up whole steps.
     waits: Callable[[Limits], Iterable[Claim]] | None = None  # It kept requests out of steps.
     stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.

@@ -2,9 +2,11 @@
 
 from laggard.diagnosis.causes.base import Cause
 from laggard.diagnosis.crowd import By
+from laggard.records.colours import OTHER_REQUESTS, Look
 
 CAUSE = Cause(
     name="batch_size",
+    look=Look(OTHER_REQUESTS, 1),
     title="large batches",
     story="It lost {time} to sharing its steps with {who}",
     advice="Lower {--max-num-seqs} to trade throughput for quicker steps, or add replicas.",

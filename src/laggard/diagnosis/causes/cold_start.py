@@ -6,6 +6,7 @@ import numpy as np
 
 from laggard.diagnosis.causes.base import Cause, Claim
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.colours import WARMING_UP, Look
 
 FIRST_STEPS = 4  # The first prefill and the first decodes each run code for the first time.
 
@@ -17,6 +18,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 CAUSE = Cause(
     name="cold_start",
+    look=Look(WARMING_UP, 0),
     title="a cold start",
     story="It lost {time} to the first steps of replica {who}",
     advice="Send warm-up requests before a replica is marked ready.",

@@ -8,6 +8,7 @@ from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.scene import Scene, median
 from laggard.diagnosis.usual import MIN_REQUESTS, later_tokens
+from laggard.records.colours import DEVICES, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN, UNEXPLAINED
@@ -62,6 +63,7 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="cpu_fallback",
+    look=Look(DEVICES, 2),
     title="a model that fell back to the CPU",
     story="It lost {time} on {who}, whose GPUs stood idle while it ran slowly",
     advice="Check that the engine still sees its GPU and that the model fits it, drop {--cpu-offload-gb}, and restart.",

@@ -9,6 +9,7 @@ from laggard.diagnosis.causes.base import Cause, Claim, front_end_stops
 from laggard.diagnosis.evidence import Evidence, process_culprit
 from laggard.diagnosis.starvation import smoothed
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.colours import HOST, Look
 
 
 def _throttled(evidence: Evidence) -> Iterator[tuple[str, Curve]]:
@@ -29,6 +30,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 CAUSE = Cause(
     name="cpu_throttling",
+    look=Look(HOST, 2),
     title="the CPU quota",
     story="It lost {time} while {who} was out of CPU quota",
     advice="Raise or remove the container's CPU limit, and set OMP_NUM_THREADS to fit it.",

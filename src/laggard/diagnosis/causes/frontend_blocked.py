@@ -2,9 +2,12 @@
 
 from laggard.diagnosis.causes.base import Cause, Stop
 from laggard.diagnosis.evidence import process_culprit
+from laggard.records.colours import HOST, Look
 
 CAUSE = Cause(
     name="frontend_blocked",
+    look=Look(HOST, 4),
+    acts_on="front_end",
     title="a blocked front end",
     story="It waited {time} while the event loop of {who} was blocked",
     advice="Raise {--api-server-count}, and look for huge prompts, images or middleware that block the loop.",

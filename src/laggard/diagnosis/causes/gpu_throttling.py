@@ -7,6 +7,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.causes.base import Cause, Claim
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.colours import DEVICES, Look
 from laggard.records.throttle import BITS
 
 BELOW = 0.92  # Of its peers' clock, or of its own usual one.
@@ -44,6 +45,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 CAUSE = Cause(
     name="gpu_throttling",
+    look=Look(DEVICES, 1),
     title="a throttled GPU",
     story="It lost {time} while the GPU of {who} ran at a low clock",
     advice="Drain this replica, then check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE).",

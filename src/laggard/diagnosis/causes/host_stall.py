@@ -9,6 +9,7 @@ from laggard.diagnosis.causes.base import Cause, Claim, front_end_stops
 from laggard.diagnosis.evidence import Evidence, process_culprit
 from laggard.diagnosis.starvation import spells
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.colours import HOST, Look
 
 
 def _stopped(evidence: Evidence) -> Iterator[tuple[str, Curve]]:
@@ -30,6 +31,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 CAUSE = Cause(
     name="host_stall",
+    look=Look(HOST, 1),
     title="a stalled process",
     story="It lost {time} while {who} was stopped or had no CPU",
     advice="Look on that host for what stops or outruns the process: a profiler, a debugger, too many threads for "

@@ -9,6 +9,7 @@ from laggard.diagnosis.crowd import By
 from laggard.diagnosis.limits import Limits
 from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.waits import queued_ns
+from laggard.records.colours import ROOM, Look
 
 FULL = 0.8
 SCRAPED_FULL = 0.95  # A scrape does not show that slots were free, so it must show more.
@@ -33,6 +34,7 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="kv_full",
+    look=Look(ROOM, 1),
     title="a full KV cache",
     story="It waited {time} for room in the KV cache, which was held by {who}",
     advice="Raise {--gpu-memory-utilization} if it leaves memory unused, cap long generations, or add replicas.",

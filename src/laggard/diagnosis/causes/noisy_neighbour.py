@@ -9,6 +9,7 @@ from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.causes.base import Cause, Claim
 from laggard.diagnosis.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.colours import HOST, Look
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:
@@ -30,6 +31,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 CAUSE = Cause(
     name="noisy_neighbour",
+    look=Look(HOST, 3),
     title="another process on the same hardware",
     story="It lost {time} to {who}, which ran on the engine's hardware",
     advice="Move that process away, or give the engine its own cores and its own GPU or MIG slice.",

@@ -6,6 +6,7 @@ from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch, from_segment
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.scene import Scene
+from laggard.records.colours import ROOM, Look
 
 MIN_GAP_TOKENS = 20
 
@@ -31,6 +32,7 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="preemption",
+    look=Look(ROOM, 2),
     title="eviction from the KV cache",
     story="It lost {time} to being evicted from the KV cache, which was held by {who}",
     advice="Raise {--gpu-memory-utilization} if it leaves memory unused, or admit fewer with {--max-num-seqs}.",

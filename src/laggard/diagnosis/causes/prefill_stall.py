@@ -7,6 +7,7 @@ from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, 
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.stalls import Stalls
+from laggard.records.colours import OTHER_REQUESTS, Look
 
 
 def _finds(scene: Scene) -> Finder:
@@ -25,6 +26,7 @@ def _finds(scene: Scene) -> Finder:
 
 CAUSE = Cause(
     name="prefill_stall",
+    look=Look(OTHER_REQUESTS, 0),
     title="another request's prefill",
     story="It stood still for {time} during the prefill of {who}",
     advice="Set {--long-prefill-token-threshold} to a small part of {--max-num-batched-tokens}, so that a long prompt "

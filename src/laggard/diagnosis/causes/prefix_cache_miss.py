@@ -8,6 +8,7 @@ from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.crowd import request_culprit
 from laggard.diagnosis.scene import Scene, median
 from laggard.diagnosis.usual import MIN_REQUESTS
+from laggard.records.colours import ROOM, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
@@ -52,6 +53,7 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="prefix_cache_miss",
+    look=Look(ROOM, 3),
     title="misses in the prefix cache",
     story="It spent {time} reading a prompt that requests like it find in the cache",
     advice="Keep the head of the prompt the same, route a conversation to one replica, or give the cache more room "

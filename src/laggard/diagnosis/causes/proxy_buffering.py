@@ -10,6 +10,7 @@ import numpy as np
 from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.clumps import MIN_CLUMP, Clumps, clumps_of
 from laggard.diagnosis.scene import Scene, median
+from laggard.records.colours import OUTSIDE, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
@@ -63,6 +64,8 @@ def _chunk_ns(request: Request, clumps: Clumps) -> float:
 
 CAUSE = Cause(
     name="proxy_buffering",
+    look=Look(OUTSIDE, 3),
+    acts_on="delivery",
     title="a proxy that buffers the stream",
     story="A hop on the way held its first token for {ttft} and passed the rest on in clumps",
     advice="Set `proxy_buffering off` in nginx, or send `X-Accel-Buffering: no`; turn off compression of streams.",

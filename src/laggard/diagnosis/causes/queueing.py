@@ -6,6 +6,7 @@ from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, 
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.waits import queued_ns
+from laggard.records.colours import ROOM, Look
 
 
 def _finds(scene: Scene) -> Finder:
@@ -19,6 +20,7 @@ def _finds(scene: Scene) -> Finder:
 
 CAUSE = Cause(
     name="queueing",
+    look=Look(ROOM, 0),
     title="queueing",
     story="It queued for {time} behind {who}",
     advice="Raise {--max-num-seqs} if the KV cache has room, add replicas, or rate-limit a tenant that bursts.",

@@ -6,6 +6,7 @@ from laggard.diagnosis.causes import gpu_throttling
 from laggard.diagnosis.causes.base import Cause, Claim
 from laggard.diagnosis.laggards import laggards
 from laggard.diagnosis.timeline import Timeline
+from laggard.records.colours import DEVICES, Look
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:
@@ -25,6 +26,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 CAUSE = Cause(
     name="rank_straggler",
+    look=Look(DEVICES, 0),
     title="a slow rank",
     story="It lost {time} while the other ranks waited for {who}",
     advice="Drain this replica and check that rank's GPU, cores and memory placement (--numa-bind). "

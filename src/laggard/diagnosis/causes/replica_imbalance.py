@@ -8,6 +8,7 @@ from laggard.diagnosis.arrays import Array, Tally
 from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.scene import Scene, median, stays_of
 from laggard.diagnosis.usual import MIN_REQUESTS
+from laggard.records.colours import OUTSIDE, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import WAIT_CAUSES
@@ -58,6 +59,7 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="replica_imbalance",
+    look=Look(OUTSIDE, 1),
     title="uneven routing",
     story="It queued for {time} on {who} while another replica had room",
     advice="Route by the requests or tokens in flight, not in turn, and check for sticky sessions.",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.scene import Scene
+from laggard.records.colours import OUTSIDE, Look
 from laggard.records.latency import last_attempt_ns
 
 
@@ -18,6 +19,8 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="retry_fallback",
+    look=Look(OUTSIDE, 2),
+    acts_on="retry",
     title="failed attempts",
     story="It spent {time} on attempts that failed at {who}",
     advice="Mend or drop the upstream that fails. Retry in one layer only, with a short timeout and one deadline.",

@@ -1,6 +1,7 @@
 """Its output was ready and was not taken. Silent when it was the front end that was late."""
 
 from laggard.diagnosis.causes.base import Cause, Delivery
+from laggard.records.colours import OUTSIDE, Look
 from laggard.records.verdicts import Basis, Culprit
 
 SERVING_OTHERS = 0.5  # No silence was longer than this share of the delay.
@@ -18,6 +19,8 @@ def _delays(delivery: Delivery) -> tuple[Culprit, Basis] | None:
 
 CAUSE = Cause(
     name="slow_client",
+    look=Look(OUTSIDE, 0),
+    acts_on="delivery",
     title="a client that reads slowly",
     story="Its output was ready {time} before its client had taken it",
     advice="The engine is not at fault. Check that client's read loop, its connection pool and any proxy before it.",

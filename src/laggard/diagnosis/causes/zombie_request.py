@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
 from laggard.diagnosis.crowd import request_culprit
 from laggard.diagnosis.scene import Scene
+from laggard.records.colours import OTHER_REQUESTS, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 
@@ -49,6 +50,7 @@ def _finds(scene: Scene) -> Finder | None:
 
 CAUSE = Cause(
     name="zombie_request",
+    look=Look(OTHER_REQUESTS, 2),
     title="work that went on after a cancel",
     story="It lost {time} to {who}, which the engine worked on after its caller had gone",
     advice="Make every hop close its upstream connection when the client hangs up, and cap max_tokens.",

@@ -17,7 +17,6 @@ from laggard.files.load_tools.results import (
     OnlySummary,
     Results,
     Timing,
-    counted,
     header_names,
     only_summary,
     shaped,
@@ -26,6 +25,7 @@ from laggard.files.load_tools.results import (
 from laggard.files.logs.outcomes import CLIENT_CLOSED
 from laggard.files.tables.names import NS_IN, UNITS
 from laggard.records.rows import RUN, Request
+from laggard.units import several
 
 _GIVE_RECORDS = "give AIPerf's profile_export.jsonl, which it writes with --export-level records"
 _OWN_METADATA = re.compile(r'"(?:record_processor_id|benchmark_phase|x_correlation_id|request_start_ns)"\s*:')
@@ -110,7 +110,7 @@ def _read(file: File) -> Iterator[Row]:
                 request.labels[RUN] = f"{about.profiling_index or 0} {label(about.phase_name)[:40]}".strip()
             yield from results.rows(request, _timing(record, request))
     if warm_up:
-        file.notes.append(f"Left out {counted(warm_up, 'warm-up request')}.")
+        file.notes.append(f"Left out {several(warm_up, 'warm-up request')}.")
 
 
 def _request(record: _Record) -> Request:

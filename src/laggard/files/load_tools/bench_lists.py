@@ -19,14 +19,13 @@ from laggard.files.load_tools.results import (
     Count,
     Seconds,
     Timing,
-    counted,
     measured_ns,
     ns,
     shaped,
     skipping,
 )
 from laggard.records.rows import RUN, Request
-from laggard.units import duration
+from laggard.units import duration, several
 
 
 class _Entry(msgspec.Struct):
@@ -149,11 +148,12 @@ def _untimed_notes(calls: list[Call], summary: _Summary) -> Iterator[str]:
         published = f", which gives it a median TTFT of {duration(ms)}" if (ms := summary.median_ttft_ms) else ""
         published += f" and a P99 of {duration(ms)}" if published and (ms := summary.p99_ttft_ms) else ""
         yield (
-            f"{counted(blank)} completed with no output and no times: counted, but in no percentile. "
+            f"{several(blank, 'request')} completed with no output and no times: counted, but in no percentile. "
             f"The tool takes each as 0 ms{published}."
         )
     if endless := sum(timing.e2e_ns is None and timing.ttft_ns is not None for timing in completed):
-        yield f"{counted(endless)} had several tokens but no gaps were saved: only the first token's time is known."
+        requests = several(endless, "request")
+        yield f"{requests} had several tokens but no gaps were saved: only the first token's time is known."
 
 
 def _date_ns(file: File, run: dict[str, Any]) -> int:

@@ -9,8 +9,9 @@ from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
 from laggard.files.label import label
 from laggard.files.load_tools.guidellm_requests import read_first_layout, read_request
-from laggard.files.load_tools.results import Results, Timing, counted, header_names, only_summary, skipping
+from laggard.files.load_tools.results import Results, Timing, header_names, only_summary, skipping
 from laggard.records.rows import RUN, Outcome, Request
+from laggard.units import several
 
 _KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"
 _OWN_WORDS = re.compile(
@@ -93,12 +94,12 @@ def _measured(file: File, benchmark: Any, name: str) -> list[tuple[Request, Timi
     about, total = f"Run {name}: " if name else "", _total(benchmark)
     made = _number_at(benchmark, "run_stats", "requests_made", "total")  # Up to 0.3 the lists lack them already.
     if (left_out := max(len(requests) - len(kept), int(made) - total)) > 0:
-        file.notes.append(f"{about}Left out {counted(left_out)} of warm-up or cool-down.")
+        file.notes.append(f"{about}Left out {several(left_out, 'request')} of warm-up or cool-down.")
     listed = sum(len(_list_at(benchmark, "requests", status)) for status in _OUTCOMES) - len(requests) + len(kept)
     if listed < total:
         file.notes.append(
-            f"{about}The file keeps a sample: {listed:,} of {counted(total)}. Counts and percentiles are the sample's. "
-            f"For all, {_KEEP_REQUESTS}."
+            f"{about}The file keeps a sample: {listed:,} of {several(total, 'request')}. "
+            f"Counts and percentiles are the sample's. For all, {_KEEP_REQUESTS}."
         )
     return kept
 

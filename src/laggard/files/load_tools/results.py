@@ -71,10 +71,6 @@ def measured_ns(seconds: float | None) -> int | None:
     return ns(seconds) if seconds else None
 
 
-def counted(count: int, noun: str = "request") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @dataclass(slots=True)
 class Timing:
     """One request's durations. None was not measured."""

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from laggard.records import Json
 from laggard.records.summary import LEVELS
 from laggard.reports.comparing.intervals import Spread, change, relative_change, share
 from laggard.reports.comparing.mix import Mix
 from laggard.reports.figures import enough_for
 from laggard.reports.timings.table import Timings
-
-Json = dict[str, Any]
 
 COMPARED = ("ttft", "itl", "tpot", "max_gap", "e2e")
 CONFIDENCE = 0.95  # That all the intervals hold at once.

@@ -2,9 +2,10 @@
 
 import math
 
+from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL, Json
+from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL
 from laggard.units import duration
 
 _SIDES = ("before", "after")

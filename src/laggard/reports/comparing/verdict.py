@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from laggard.records import Json
 from laggard.records.summary import LEVELS
 from laggard.reports.comparing import sentences
-from laggard.reports.comparing.changes import CONFIDENCE, TRIVIAL, Changes, Json, outcome_change, percentile_changes
+from laggard.reports.comparing.changes import CONFIDENCE, TRIVIAL, Changes, outcome_change, percentile_changes
 from laggard.reports.comparing.mix import SURE_Z, Mix, equal_mix
 from laggard.reports.figures import enough_for
 from laggard.reports.timings.table import INPUT_SIZES, CauseTime, Timings

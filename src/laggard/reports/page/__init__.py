@@ -1,14 +1,13 @@
 """A report as one page for a ticket: no script, and nothing to fetch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from laggard import __version__
+from laggard.records import Json
 from laggard.reports.page import charts, sections
 from laggard.reports.page.markup import Markup, aside, bullets, section, tag
 from laggard.reports.page.style import STYLE
 from laggard.reports.wording import counts_line, file_lines, headline
-
-Json = dict[str, Any]
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 _META = Markup(

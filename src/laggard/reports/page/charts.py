@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
+from laggard.records import Json
 from laggard.records.groups import grouped
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.summary import LEVELS
-from laggard.records.verdicts import UNEXPLAINED
+from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
 from laggard.reports.page.markup import Markup, aside, joined, tag
 from laggard.reports.page.svg import COLOURS, Axis, Line, by_tens, from_zero, line_chart, stacked_bars
-from laggard.reports.wording import OWN_WORK, gpu_name
+from laggard.reports.wording import gpu_name
 from laggard.units import duration, utc
-
-Json = dict[str, Any]
 
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
 _MOST_TICKS = 5

@@ -1,7 +1,6 @@
 """The page's tables and lists."""
 
-from typing import Any
-
+from laggard.records import Json
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
@@ -19,8 +18,6 @@ from laggard.reports.wording import (
     telling_shapes,
 )
 from laggard.units import duration, number
-
-Json = dict[str, Any]
 
 MAX_ROWS = 16
 _FIGURES = ("count", *(level.upper() for level in LEVELS), "P99/P50", "max")

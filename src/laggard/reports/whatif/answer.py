@@ -1,10 +1,10 @@
 """All the what-ifs that were asked."""
 
+from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.reports.timings.table import Timings
 from laggard.reports.whatif import fan_out, hedge
 from laggard.reports.whatif.asked import Asked, Delay
-from laggard.reports.whatif.tail import Json
 from laggard.reports.whatif.without import Without
 
 WAITED_FOR = ("ttft", "e2e")

@@ -3,8 +3,9 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
+from laggard.records import Json
 from laggard.reports.timings.table import Timings
-from laggard.reports.whatif.tail import SHOWN, Json, figures, tail_of
+from laggard.reports.whatif.tail import SHOWN, figures, tail_of
 
 ASSUMPTIONS = [
     "Each call is like a measured request, and the extra calls slow nothing down.",

@@ -3,9 +3,10 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
+from laggard.records import Json
 from laggard.reports.timings.table import INPUT_SIZES, SIZES, Timings
 from laggard.reports.whatif.asked import Delay
-from laggard.reports.whatif.tail import SHOWN, Json, figures, tail_of
+from laggard.reports.whatif.tail import SHOWN, figures, tail_of
 
 ASSUMPTIONS = [
     "The copy fares like another request of about the same lengths. The loser is cancelled at once.",

@@ -1,15 +1,13 @@
 """The percentiles that a what-if shows."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
+from laggard.records import Json
 from laggard.records.summary import LEVELS
 from laggard.reports.figures import enough_for
-
-Json = dict[str, Any]
 
 SHOWN = {name: LEVELS[name] for name in ("p50", "p90", "p99", "p99.9")}
 

@@ -8,13 +8,13 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
+from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import Charge, Culprit
 from laggard.reports.contrast import weighted_quantile
 from laggard.reports.figures import enough_for
 from laggard.reports.whatif.asked import TENANT
-from laggard.reports.whatif.tail import Json
 from laggard.reports.without import Metric, led_to_queues, p99_without
 
 OF_A_CAUSE = [

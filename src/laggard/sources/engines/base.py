@@ -25,6 +25,7 @@ class Engine(NamedTuple):
     events: frozenset[str] = frozenset()
     is_part: Callable[[Span], bool] = lambda _: False  # It belongs under a root, arrived or not.
     is_whole: Callable[[Tree], bool] = lambda _: True  # False while another process has yet to send its part.
+    prepare: Callable[[list[Span]], list[Span]] = list  # Mends the shape of a trace before any engine reads it.
 
 
 def new_request(tree: Tree, request_id: str) -> Request:

@@ -27,7 +27,7 @@ _SCHEDULER_STAGE = re.compile(
 )
 
 
-def unwrapped(spans: list[Span]) -> list[Span]:
+def _unwrapped(spans: list[Span]) -> list[Span]:
     """Older releases put a `Bootstrap Room` span between the caller and the root. This takes it out."""
     callers = {s.span_id: s.parent_id for s in spans if _ROOM in s.attributes and s.name.startswith("Bootstrap Room")}
     return [
@@ -108,4 +108,5 @@ ENGINE = Engine(
     gen_ai.ATTRIBUTES | {_RID, _ROOM, _THREAD, _STEP, _STATUS, _DISPATCHED},
     is_part=_is_part,
     is_whole=_is_whole,
+    prepare=_unwrapped,
 )

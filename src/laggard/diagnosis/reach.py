@@ -1,23 +1,25 @@
 """Which causes can explain a miss. A verdict covers a whole request, and an objective may cover one phase of it."""
 
+from laggard.diagnosis.causes import CAUSES
 from laggard.records.verdicts import STRAGGLER_CAUSES, WAIT_CAUSES
 
-_DELIVERY = ("slow_client", "proxy_buffering")
-_FRONT_END = ("frontend_blocked", "gc_pause")
+_RETRY, _FRONT_END, _DELIVERY = (
+    tuple(cause.name for cause in CAUSES if cause.acts_on == part) for part in ("retry", "front_end", "delivery")
+)
 _ONLY = {
-    "retry": ("retry_fallback",),
+    "retry": _RETRY,
     "frontend": _FRONT_END,
     "network": (*_DELIVERY, *_FRONT_END),
     "collective": STRAGGLER_CAUSES,
-    "flow.fallback": ("retry_fallback",),
+    "flow.fallback": _RETRY,
     **{f"flow.{phase}": () for phase in ("input", "context", "route", "finalisation", "unattributed")},
 }
 _NEVER = {
-    "queue": ("retry_fallback", *_DELIVERY),
+    "queue": (*_RETRY, *_DELIVERY),
     **dict.fromkeys(
-        ("prefill", "decode", "preprocess", "inference", "postprocess"), ("retry_fallback", *WAIT_CAUSES, *_DELIVERY)
+        ("prefill", "decode", "preprocess", "inference", "postprocess"), (*_RETRY, *WAIT_CAUSES, *_DELIVERY)
     ),
-    **dict.fromkeys(("tpot", "flow.stream"), ("retry_fallback", *WAIT_CAUSES)),
+    **dict.fromkeys(("tpot", "flow.stream"), (*_RETRY, *WAIT_CAUSES)),
 }
 
 

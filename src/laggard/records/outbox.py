@@ -1,4 +1,4 @@
-"""A bounded buffer between the GPUs' threads and whoever drains them."""
+"""A bounded buffer between the threads that take readings and whoever drains them."""
 
 import threading
 from collections import deque
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Outbox(Generic[T]):
-    """Keeps the newest rows and counts the rest. The lock is never held across an NVML call."""
+    """Keeps the newest rows and counts the rest."""
 
     def __init__(self, limit: int) -> None:
         self._rows: deque[T] = deque(maxlen=limit)
