@@ -68,6 +68,8 @@ def main() -> int:
     folder, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
     with closing(Rig(folder, 300 + args.requests // 400, args.spool_mb)) as rig:
         found, faults = run(rig, args)
+        if failures := found.failures(faults.kills_on_a_full_disk):
+            shutil.copytree(rig.collector.data / "store", folder / "store", symlinks=True)
     print(f"Seed {args.seed}, {time.monotonic() - began:.0f} s")
     print("Faults:", ", ".join(f"{name} {faults.counts[name]}×" for name in faults.names))
     print(f"Exits of their own: {sum(part.own_exits for part in (*rig.agents, rig.collector))}")
@@ -76,8 +78,8 @@ def main() -> int:
         f"Counted as dropped: {sum(found.dropped.values()):,} {found.dropped}; and {found.detail_dropped:,} of detail"
     )
     print(f"Still without a verdict: {found.unjudged:,}")
-    if failures := found.failures(faults.kills_on_a_full_disk):
-        print(*(f"FAILED: {each}" for each in failures), f"The logs are in {folder}", sep="\n")
+    if failures:
+        print(*(f"FAILED: {each}" for each in failures), f"The logs and the store are in {folder}", sep="\n")
         return 1
     print("Each acknowledged request is stored once, rollups equal the rows, and all the others are counted.")
     shutil.rmtree(folder)

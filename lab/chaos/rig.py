@@ -50,6 +50,7 @@ class Part:
         self.process.wait()
 
     def stop(self) -> int:
+        self._lock.acquire()  # For good, so that `tend` leaves it stopped.
         self.process.terminate()
         return self.process.wait(300)
 

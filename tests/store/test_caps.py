@@ -130,11 +130,11 @@ def on_a_small_disk(folder):
         assert sizes(database, *TABLES[1:]) == [30] * 3
 
 
-if __name__ == "__main__":
-    on_a_small_disk(Path(sys.argv[1]))
-
-
 def test_the_cap_can_trim_every_table_but_those_of_events():
     blank = dict.fromkeys(disk_cap.Part._fields, 1)
     parts = [disk_cap.Part(**blank | {"table": t, "latest_s": s}) for t in (*KEPT, *FOLLOWS) for s in (1, 10**9)]
     assert {part.table for part in disk_cap._first_to_go(parts)} == {*KEPT, *FOLLOWS} - {*EVENTS}
+
+
+if __name__ == "__main__":
+    on_a_small_disk(Path(sys.argv[1]))

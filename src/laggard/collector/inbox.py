@@ -48,6 +48,10 @@ class Inbox:
             write_batch(self._database, Batch(f"otlp-{os.urandom(8).hex()}", 0, drops))
 
     def take_batch(self, batch: Batch, again: bool = False) -> dict[str, int]:
+        with self._database.confirmed():  # Also that the rows which a resend finds stored are whole.
+            return self._take_batch(batch, again)
+
+    def _take_batch(self, batch: Batch, again: bool) -> dict[str, int]:
         """An agent's requests go straight to their table while the recorder is the only source."""
         if batch.imported:
             return write_batch(self._database, batch)

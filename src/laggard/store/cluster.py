@@ -44,6 +44,8 @@ def check_cluster(system: Database, name: str) -> None:
 
 
 def change_schema(database: Database, statement: str) -> None:
+    if database.check_room:  # The embedded engine would save a torn definition.
+        database.check_room("", 0)
     for sql in _for_cluster(database, statement) if database.cluster else [statement]:
         for tries_left in reversed(range(ALTER_TRIES)):
             try:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class Database:
         self._connect, self.name, self.place, self._is_embedded = connect, name, place, is_embedded
         self.cluster = ""  # `migrate` sets it.
         self.check_room: Callable[[str, int], None] | None = None  # Given a table and bytes, it may raise StoreError.
+        self.confirmed: Callable[[], AbstractContextManager[None]] = nullcontext  # `FailedWrites` sets it.
         self._names = Names()
         self._local = threading.local()
         self._clients: list[Client] = []
@@ -106,7 +108,8 @@ class Database:
         settings = {**self._settings(), **_INSERT_SETTINGS, "insert_deduplication_token": token}
         if self._is_embedded:
             settings["max_memory_usage"] = 0  # Only questions are held to a share of the cap.
-        self._guarded(lambda: self._client().insert_arrow(table, arrow_table, settings=settings))
+        with self.confirmed():
+            self._guarded(lambda: self._client().insert_arrow(table, arrow_table, settings=settings))
 
     def close(self) -> None:
         while self._clients:

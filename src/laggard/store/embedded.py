@@ -58,8 +58,8 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "max_thread_pool_free_size": 16,
         "parts_killer_pool_size": 2,
         "merge_tree": {
-            # The parts that were merged go at once, so the new one must be on disk by then.
-            "old_parts_lifetime": 1,
+            # The parts that were merged go soon, so the new one must be on disk, or known to be torn, by then.
+            "old_parts_lifetime": 5,
             "min_rows_to_fsync_after_merge": 1,
             "cleanup_delay_period": 1,
             "max_cleanup_delay_period": 5,

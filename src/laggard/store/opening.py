@@ -9,6 +9,7 @@ from laggard.store.database import Database
 from laggard.store.disk_cap import DiskCap
 from laggard.store.embedded import Caps, embedded_folder
 from laggard.store.expiry import set_retention
+from laggard.store.failed_writes import FailedWrites
 from laggard.store.migrate import applied, migrate
 from laggard.store.tokens import forget_torn_tokens, reload_views
 
@@ -21,11 +22,12 @@ def opened(settings: Settings) -> Iterator[Database]:
     if not url:
         forget_torn_tokens(folder)
     with closing(Database.server(url) if url else Database.embedded(folder, caps)) as database:
+        cap = nullcontext() if url else DiskCap(database, folder, caps.disk_bytes)
         migrate(database, settings.cluster)
         if not url:
             reload_views(database)
         set_retention(database, settings.retention)
-        with nullcontext() if url else DiskCap(database, folder, caps.disk_bytes):
+        with nullcontext() if url else FailedWrites(database, folder), cap:
             yield database
 
 

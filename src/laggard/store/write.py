@@ -46,16 +46,17 @@ def write_batch(database: Database, batch: Batch) -> dict[str, int]:
     tables = {name: rows for name in WRITE_ORDER if (rows := getattr(batch.records, name))}
     # An insert leaves Python idle, so the next tables are converted meanwhile.
     ahead = {} if batch.imported else {name: _converter.submit(_converted, name, tables[name]) for name in tables}
-    for name, rows in tables.items():
-        try:
-            if batch.imported:
-                count = _insert_missing(database, name, rows, token)
-            else:
-                count = _insert(database, name, ahead.pop(name).result(), token)
-        except _Refusal:
-            count = _insert_around_refusals(database, batch, name, token)
-        if count:
-            stored[name] = count
+    with database.confirmed():
+        for name, rows in tables.items():
+            try:
+                if batch.imported:
+                    count = _insert_missing(database, name, rows, token)
+                else:
+                    count = _insert(database, name, ahead.pop(name).result(), token)
+            except _Refusal:
+                count = _insert_around_refusals(database, batch, name, token)
+            if count:
+                stored[name] = count
     return stored
 
 
