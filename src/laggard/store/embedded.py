@@ -54,6 +54,7 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "compiled_expression_cache_size": 8 * _MB,
         "columns_cache_size": 0,
         "background_pool_size": 2,
+        "os_threads_nice_value_merge_mutate": 5,  # An agent waits for an insert, and nobody for a merge.
         "background_schedule_pool_size": 4,
         "max_thread_pool_free_size": 16,
         "parts_killer_pool_size": 2,
@@ -70,6 +71,8 @@ def _engine(caps: Caps) -> dict[str, Any]:
             "merge_max_block_size": 1024,
             "max_parts_to_merge_at_once": 32,
             "min_parts_to_merge_at_once": 12,  # Each merge rewrites its rows, and fewer leave the CPU to ingest.
+            "merge_selector_base": 11,  # By default, a part of up to 9 MB is rewritten for every 11 small ones.
+            "materialize_statistics_on_merge": 0,  # They order joins, and no question here needs that.
         },
     }
 
