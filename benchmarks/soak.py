@@ -75,39 +75,44 @@ class Reader(threading.Thread):
                 self.failures.append(str(error))
 
 
+def held_bytes(process: psutil.Process) -> int:
+    """Without the libraries' files. The kernel takes those pages back in time, which would hide a growth."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def usage(process: psutil.Process) -> tuple[float, float, float]:
     """MB with its judges, its own CPU seconds, and theirs."""
-    rss, judges_s = process.memory_info().rss, 0.0
+    held, judges_s = held_bytes(process), 0.0
     for child in process.children():
         with contextlib.suppress(psutil.Error):
-            rss, judges_s = rss + child.memory_info().rss, judges_s + sum(child.cpu_times()[:2])
-    return rss / 1e6, sum(process.cpu_times()[:2]), judges_s
+            held, judges_s = held + held_bytes(child), judges_s + sum(child.cpu_times()[:2])
+    return held / 1e6, sum(process.cpu_times()[:2]), judges_s
 
 
 def watch(collector: subprocess.Popen, agents: list[Agent]) -> list[float]:
     """Memory for each second."""
-    process, rss_mb, began, own_s = psutil.Process(collector.pid), [], time.monotonic(), time.process_time()
+    process, held_mb, began, own_s = psutil.Process(collector.pid), [], time.monotonic(), time.process_time()
     _, before_s, _ = usage(process)
     while any(agent.is_alive() for agent in agents):
         if collector.poll() is not None:
             raise SystemExit(f"the collector exited with {collector.returncode}")
         mb, collector_s, judges_s = usage(process)
-        rss_mb.append(mb)
-        if len(rss_mb) % 60 == 0:
-            minute, taken = rss_mb[-60:], sum(agent.stored["requests"] for agent in agents)
+        held_mb.append(mb)
+        if len(held_mb) % 60 == 0:
+            minute, taken = held_mb[-60:], sum(agent.stored["requests"] for agent in agents)
             memory = f"{statistics.median(minute):.0f} MB, at most {max(minute):.0f}"
-            memory += f", of which {process.memory_info().shared / 1e6:.0f} are the libraries' files"
-            print(f"minute {len(rss_mb) // 60:3}: {memory}; {taken:,} requests", flush=True)
-        time.sleep(max(0, began + len(rss_mb) - time.monotonic()))
-    cores = [seconds / len(rss_mb) for seconds in (collector_s - before_s, judges_s, time.process_time() - own_s)]
+            print(f"minute {len(held_mb) // 60:3}: {memory}; {taken:,} requests", flush=True)
+        time.sleep(max(0, began + len(held_mb) - time.monotonic()))
+    cores = [seconds / len(held_mb) for seconds in (collector_s - before_s, judges_s, time.process_time() - own_s)]
     print("Cores: the collector {:.2f}, its judges {:.2f}, this generator {:.2f}".format(*cores))
-    return rss_mb
+    return held_mb
 
 
-def check_memory(rss_mb: list[float]) -> list[str]:
-    warm = rss_mb[int(WARM_UP * len(rss_mb)) :]
+def check_memory(held_mb: list[float]) -> list[str]:
+    warm = held_mb[int(WARM_UP * len(held_mb)) :]
     slope, usual = statistics.linear_regression(range(len(warm)), warm).slope, statistics.median(warm)
-    print(f"Memory after warm-up: {usual:.0f} MB, {slope * 60:+.1f} MB a minute; at most {max(rss_mb):.0f} MB")
+    print(f"Memory after warm-up: {usual:.0f} MB, {slope * 60:+.1f} MB a minute; at most {max(held_mb):.0f} MB")
     return ["memory is not flat"] * (slope * len(warm) > FLAT * usual)
 
 
@@ -143,7 +148,7 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
             agents = [Agent(url, laps[n % LAPS], n, options, start_s) for n in range(options.replicas)]
             for thread in (*agents, reader):
                 thread.start()
-            rss_mb = watch(collector, agents)
+            held_mb = watch(collector, agents)
             reader.stop.set()
             reader.join()
         finally:
@@ -156,7 +161,7 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
     failures = ["it did not keep up"] * (rate < MIN_RATE * options.rate)
     failures += ["rows were rejected"] * any(agent.rejected for agent in agents) + reader.failures[:1]
     with closing(Database.embedded(data / "store")) as database:
-        return failures + check_memory(rss_mb) + check_store(database, acknowledged)
+        return failures + check_memory(held_mb) + check_store(database, acknowledged)
 
 
 def main() -> int:

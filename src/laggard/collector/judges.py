@@ -1,5 +1,7 @@
 """Processes for the diagnosis, so that it uses other cores and never holds the lock that ingest needs."""
 
+import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -28,7 +30,7 @@ class Judges:
                 self._most, multiprocessing.get_context("spawn"), _begin
             )
         try:
-            return pool.submit(work, job).result()
+            return pool.submit(_then_tidy, work, job).result()
         except BrokenExecutor:
             with self._lock:
                 self._pool = None if self._pool is pool else self._pool
@@ -37,6 +39,16 @@ class Judges:
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+
+
+def _then_tidy(work: Callable[[Job], Result], job: Job) -> Result:
+    """Or a judge would keep the memory of its largest job."""
+    try:
+        return work(job)
+    finally:
+        gc.collect(0)
+        with contextlib.suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _begin() -> None:
