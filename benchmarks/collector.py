@@ -3,7 +3,6 @@
 All of it runs in this process, so CPU time covers the store's threads and merges. HTTP is left to `soak`.
 """
 
-import gc
 import multiprocessing
 import os
 import resource
@@ -20,18 +19,19 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
 
 from benchmarks import traffic
-from benchmarks.figures import spread
+from benchmarks.figures import against, spread
 from laggard import codec
 from laggard.collector.evaluator import Evaluator
 from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
-from laggard.collector.ingest import YOUNG_OBJECTS, unpack_and_count
+from laggard.collector.ingest import tune_interpreter, unpack_and_count
 from laggard.flow_rules import parse_flow_rules
 from laggard.records.groups import grouped
 from laggard.records.rows import TABLES
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.embedded import DEFAULT_CAPS, connect_embedded
+from laggard.store.failed_writes import FailedWrites
 from laggard.store.migrate import migrate
 from laggard.store.write import arrow_table
 
@@ -109,6 +109,8 @@ def print_storage(database: Database) -> None:
     seconds = REPLICAS * ROUNDS * ROUND_S
     for table, rows, size in database.rows(sql, tables=list(TABLES)):
         print(f"{table:16}{rows / seconds:14.1f}{size / rows:13.0f}{size / seconds * 86_400 / 1e6:10,.0f}")
+        if table == "requests":
+            print(f"  {against(size / rows <= 120, 'at most 120 bytes a row')}")
     kind = "multiIf(endsWith(column, '_ms'), 'latencies', endsWith(column, '_ns'), 'times', "
     kind += "startsWith(column, 'gap_'), 'gap sketch', column IN ('id', 'engine_ids'), 'ids', 'the rest')"
     sql = f"SELECT {kind} AS kind, sum(column_bytes_on_disk) AS bytes FROM system.parts_columns WHERE active "
@@ -121,7 +123,7 @@ def main() -> None:
         1, multiprocessing.get_context("spawn")
     ) as elsewhere:  # Its memory is not the collector's.
         seconds = elsewhere.submit(packed_seconds, time.time_ns() - ROUNDS * ROUND_S * 10**9).result()
-    gc.set_threshold(YOUNG_OBJECTS)
+    tune_interpreter()
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(Database.embedded(store := Path(scratch, "store"))) as database,
@@ -131,6 +133,7 @@ def main() -> None:
         migrate(bare)
         evaluator, rounds, peers = Evaluator(database), [], []
         with (
+            FailedWrites(database, store),
             Inbox(database, parse_flow_rules({})) as inbox,
             closing(Groups(Path(scratch, "groups"), inbox.take_batch, unpack_and_count)) as groups,
         ):
@@ -151,7 +154,9 @@ def main() -> None:
             rates = [REQUESTS / peer[column] for peer in peers]
             ratios = [peer[column] / spent.total() for peer, spent in zip(peers, rounds, strict=True)]
             print(f"Bare inserts, {name}: {spread(rates, ',.0f')}; the collector has {spread(ratios, '.2f')} of that")
-        print(f"Peak memory, the peer's included: {peak_mb:.0f} MB")
+            if not column:
+                print(f"  {against(statistics.median(ratios) >= 0.2, 'at least a fifth')}")
+        print(f"Peak memory, the peer's included: {peak_mb:.0f} MB; {against(peak_mb < 800, 'under 800 MB')}")
         print_storage(database)
 
 

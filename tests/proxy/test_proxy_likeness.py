@@ -67,3 +67,11 @@ def test_a_steady_stream_is_parsed_only_at_its_ends():
     tokens = [chunk(chat_event({"content": "é\n" * n})) for n in range(1, 101)]
     told, parsed = outcome([STREAM_HEAD, *tokens[:90], b"".join(tokens[90:]), chunk(DONE) + LAST_CHUNK], likeness_of)
     assert (told[1], len(told[-1]), parsed) == ("completed", 100, 3)
+
+
+def test_a_chunk_of_a_known_size_is_still_checked():
+    def text(content):
+        return chunk(chat_event({"content": content}))
+
+    likeness = likeness_of(text("abc"))
+    assert [likeness.count(data) for data in (text("xyz"), text("abc").replace(b"abc", b'","'))] == [1, 0]

@@ -1,6 +1,5 @@
 """Follows each sequence through one replica's steps. All times here are monotonic."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -28,7 +27,7 @@ class Sequence:
     seen_ns: int
     queued_ns: int | None = None
     first_scheduled_ns: int | None = None
-    token_ns: "array[int]" = field(default_factory=lambda: array("q"))
+    token_ns: list[int] = field(default_factory=list)  # As small as an array, since members share each number.
     collective_ns: int | None = 0
     preemptions: int = 0
     finished: bool = False
@@ -70,14 +69,16 @@ class Sequences:
             if sequence.first_scheduled_ns is None:
                 sequence.first_scheduled_ns, sequence.gpus = step.start_ns, scheduler.gpus
         collective_ns = mean_collective_ns(scheduler.ranks.pop(step.step, ()), len(scheduler.gpus))
-        silent, end_ns = set(step.silent), step.end_ns
-        for member, sequence in members.items():
-            if member not in silent:
-                sequence.token_ns.append(end_ns)
-            if collective_ns is None or sequence.collective_ns is None:
+        end_ns, everyone = step.end_ns, members.values()
+        for sequence in map(members.__getitem__, members.keys() - step.silent) if step.silent else everyone:
+            sequence.token_ns.append(end_ns)
+        if collective_ns is None:
+            for sequence in everyone:
                 sequence.collective_ns = None
-            else:
-                sequence.collective_ns += collective_ns
+        elif collective_ns:
+            for sequence in everyone:
+                if sequence.collective_ns is not None:
+                    sequence.collective_ns += collective_ns
         for member in step.preempted:
             self._sequence(member, step.start_ns).preemptions += 1
         for member in step.finished:

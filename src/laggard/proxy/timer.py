@@ -100,7 +100,10 @@ class Timer:
 
     def output_again(self, times: int, now_ns: int) -> None:
         """In place of `downloaded`, for pieces like the last one, which held one output."""
-        self._chunk_ns += [now_ns] * times
+        if times == 1:
+            self._chunk_ns.append(now_ns)
+        else:
+            self._chunk_ns += [now_ns] * times
         if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
             self._send_chunks()
 
