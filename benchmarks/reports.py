@@ -21,7 +21,7 @@ from laggard.settings import Settings
 from laggard.store.database import Database
 from laggard.store.opening import opened
 
-ROUNDS, DAYS = 6, 30
+ROUNDS, DAYS = 3, 30
 
 
 def add_earlier_days(database: Database) -> None:
@@ -72,7 +72,6 @@ def main() -> None:
             query = {"start_ns": str(start_ns), "end_ns": str(last_ns + 1)}
             print(f"{name}, one latency by shape: {compare(database, 'latency', query | {'metric': 'ttft'}, most_s)}")
             print(f"{name}, every latency by shape: {compare(database, 'latency', query, most_s)}")
-            print(f"{name}, the whole report: {compare(database, 'report', query, most_s)}")
 
 
 if __name__ == "__main__":
