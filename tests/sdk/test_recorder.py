@@ -144,9 +144,10 @@ def test_a_late_agent_gets_what_was_kept_and_the_count_of_the_rest(agent):
     for number in range(10_000):
         recorder.request(str(number)).end()
     agent.listen()
-    dropped = agent.of(wire.Dropped)[0].events
-    eventually(lambda: sum(type(e) is wire.Ended for e in agent.events) + dropped >= 10_000)
-    assert len(agent.of(wire.Ended)) > channel.MAX_DETAIL
+    dropped = agent.of(wire.Dropped)[0]
+    assert dropped.with_ends
+    assert dropped.events >= 10_000 - channel.MAX_EVENTS
+    assert len(agent.of(wire.Ended, channel.MAX_DETAIL + 1)) <= channel.MAX_EVENTS
     recorder.close()
 
 

@@ -53,8 +53,7 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "query_condition_cache_size": 4 * _MB,
         "compiled_expression_cache_size": 8 * _MB,
         "columns_cache_size": 0,
-        "background_pool_size": 2,
-        "os_threads_nice_value_merge_mutate": 5,  # An agent waits for an insert, and nobody for a merge.
+        "background_pool_size": 2,  # Not niced: the engine aborts if it may not undo that, as without root.
         "background_schedule_pool_size": 4,
         "max_thread_pool_free_size": 16,
         "parts_killer_pool_size": 2,
