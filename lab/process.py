@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +19,15 @@ from laggard.client import Client
 
 Value = TypeVar("Value")
 LAGGARD = (sys.executable, "-m", "laggard")
+PORTS = range(10_000, 32_000)  # Below those that the kernel gives out, so no connection takes one before it is used.
+_ports = cycle(random.SystemRandom().sample(PORTS, len(PORTS)))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in islice(_ports, len(PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"no port is free in {PORTS}")
 
 
 def eventually(check: Callable[[], Value], timeout_s: float = 60, what: str = "") -> Value:
