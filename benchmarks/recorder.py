@@ -191,7 +191,7 @@ def measure(port: int) -> None:
     print(f"CPU µs: median (range) of {ROUNDS} interleaved rounds")
     peer = partial(one_trace, tracer)
     for name, ours in (
-        ("open for over 50 ms", lambda: cpu_us(partial(long_requests, recorder, 250), 6, flush) / 250),
+        ("open for over 50 ms", lambda: cpu_us(partial(long_requests, recorder, 1500), 1, flush) / 1500),
         ("over before the next flush", lambda: cpu_us(partial(one_request, recorder), 1500, flush)),
     ):
         pairs = [(ours(), cpu_us(peer, 400, provider.force_flush)) for _ in range(ROUNDS)]

@@ -99,8 +99,8 @@ class Collecting:
     def __init__(self):
         self.events = []
 
-    def put(self, event, limit):
-        self.events.append(type(event)(*event))
+    def put_pair(self, pair, limit):
+        self.events.append(wire.EVENTS[pair[0]](*pair[1]))
         return True
 
 
@@ -147,7 +147,9 @@ def test_a_late_agent_gets_what_was_kept_and_the_count_of_the_rest(agent):
     dropped = agent.of(wire.Dropped)[0]
     assert dropped.with_ends
     assert dropped.events >= 10_000 - channel.MAX_EVENTS
-    assert len(agent.of(wire.Ended, channel.MAX_DETAIL + 1)) <= channel.MAX_EVENTS
+    ended = agent.of(wire.Ended, 10_000 - recorder._channel._ends_dropped)
+    assert len(ended) + sum(each.events for each in agent.of(wire.Dropped)) >= 10_000
+    assert len(ended) <= channel.MAX_EVENTS
     recorder.close()
 
 

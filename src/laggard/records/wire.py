@@ -5,7 +5,7 @@ A later version may only add kinds, or fields with defaults at the end. An agent
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from laggard.records.rows import Outcome
@@ -173,8 +173,9 @@ EVENTS: dict[str, type[Any]] = {
 }
 KINDS = {event: kind for kind, event in EVENTS.items()}
 
-# `make(Ended, fields)` is a third of the cost of `Ended(*fields)`. Fields with defaults may be left off the end.
-make: Callable[[Any, tuple[Any, ...]], tuple[Any, ...]] = tuple.__new__
+# A kind and its fields, as sent. Busy code makes these itself: a plain tuple costs half as much to make and to encode.
+# Fields with defaults may be left off the end.
+Pair = tuple[str, tuple[Any, ...]]
 
 
 def _plain(value: Any) -> Any:
@@ -185,6 +186,13 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False, default=_plain).encode
 
 
+def pair(event: tuple[Any, ...]) -> Pair:
+    return KINDS[type(event)], event
+
+
+def line_of_pairs(pairs: list[Pair]) -> bytes:
+    return _encode(pairs).encode() + b"\n"
+
+
 def line(events: Sequence[tuple[Any, ...]]) -> bytes:
-    pairs = list(zip(map(KINDS.__getitem__, map(type, events)), events, strict=True))
-    return f"{_encode(pairs)}\n".encode()
+    return line_of_pairs(list(map(pair, events)))

@@ -9,8 +9,10 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from itertools import repeat, starmap
+from operator import itemgetter
 from typing import Any
 
 from laggard.records import wire
@@ -22,6 +24,7 @@ FLUSH_S = 0.05
 RECONNECT_S = 0.5
 EXIT_WAIT_S = 0.5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_kind = itemgetter(0)
 
 
 def warn(message: str) -> None:
@@ -43,8 +46,8 @@ class Channel:
     def _reset(self) -> None:
         self.dropped = 0
         self.last_error: Exception | None = None
-        self._queue: deque[tuple[Any, ...]] = deque()
-        self.opening: dict[int, tuple[Any, ...]] = {}  # By key: the latest `Opened` that is not sent yet.
+        self._queue: deque[wire.Pair] = deque()
+        self.opening: dict[int, Callable[[], tuple[Any, ...]]] = {}  # By key: what gives an `Opened` that is due.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         self._closing = False
@@ -59,19 +62,22 @@ class Channel:
         self._told_ends_dropped: int | None = None
 
     def put(self, event: tuple[Any, ...], limit: int = MAX_EVENTS) -> bool:
+        return self.put_pair(wire.pair(event), limit)
+
+    def put_pair(self, pair: wire.Pair, limit: int = MAX_EVENTS) -> bool:
         if len(self._queue) >= limit:
             self.dropped += 1
-            if type(event) is wire.Ended:
+            if pair[0] == "end":
                 self._ends_dropped += 1
                 self._lost_ends = True
             return False
-        self._queue.append(event)
+        self._queue.append(pair)
         if self._thread is None:
             self.start()
         return True
 
-    def announce(self, key: int, opened: tuple[Any, ...]) -> None:
-        """Not in the queue, so that a later word on the same request takes its place."""
+    def announce(self, key: int, opened: Callable[[], tuple[Any, ...]]) -> None:
+        """`opened` is called when it is sent, so that it says the latest, and never if the request ends first."""
         if len(self._queue) + len(self.opening) >= MAX_DETAIL:
             self.dropped += 1
             return
@@ -157,36 +163,42 @@ class Channel:
             raise ConnectionResetError
 
     def _next_line(self) -> bytes:
-        events = self._openings() if self.opening else []  # First, or one could follow its request's end.
-        events += starmap(self._queue.popleft, repeat((), min(PIECE - len(events), len(self._queue))))
-        self._sent += len(events)
-        ends = list(map(type, events)).count(wire.Ended)
+        pairs = self._openings() if self.opening else []  # First, or one could follow its request's end.
+        pairs += starmap(self._queue.popleft, repeat((), min(PIECE, len(self._queue))))
+        self._sent += len(pairs)
+        ends = list(map(_kind, pairs)).count("end")
         if self._told_ends_dropped != (ends_dropped := self._ends_dropped):
             self._told_ends_dropped = ends_dropped
-            events.insert(0, wire.Tally(self._name, self._ends_sent + ends_dropped, self._ends_safe))
+            pairs.insert(0, wire.pair(wire.Tally(self._name, self._ends_sent + ends_dropped, self._ends_safe)))
         self._ends_sent += ends
         if (unreported := self.dropped - self._told_dropped) > 0:
-            events.insert(0, wire.Dropped(unreported, self._lost_ends))
+            pairs.insert(0, wire.pair(wire.Dropped(unreported, self._lost_ends)))
             self._lost_ends = False
             self._told_dropped += unreported
             self._sent += unreported
         if self._told_facts is not self.facts:
             self._told_facts = self.facts
-            events.insert(0, wire.Hello(wire.VERSION, self._told_facts))
-        if not events:
+            pairs.insert(0, wire.pair(wire.Hello(wire.VERSION, self._told_facts)))
+        if not pairs:
             return b""
         try:
-            return wire.line(events)
+            return wire.line_of_pairs(pairs)
         except Exception:
             self._told_ends_dropped = None
-            return b"".join(map(_line_or_count, events))
+            return b"".join(map(_line_or_count, pairs))
 
-    def _openings(self) -> list[tuple[Any, ...]]:
-        events: list[tuple[Any, ...]] = []
-        with contextlib.suppress(KeyError):
-            for _ in range(PIECE // 2):
-                events.append(wire.make(wire.Opened, self.opening.popitem()[1]))
-        return events
+    def _openings(self) -> list[wire.Pair]:
+        pairs: list[wire.Pair] = []
+        for _ in range(min(PIECE, len(self.opening))):
+            try:
+                _key, opened = self.opening.popitem()
+            except KeyError:  # The rest have just ended.
+                break
+            try:
+                pairs.append(("open", opened()))
+            except Exception as error:
+                self.failed(error)
+        return pairs
 
     def _disconnect(self) -> None:
         """What the agent had not yet called safe may have died with it, so it counts as dropped."""
@@ -201,11 +213,11 @@ class Channel:
         self._retry_at = time.monotonic() + RECONNECT_S
 
 
-def _line_or_count(event: tuple[Any, ...]) -> bytes:
+def _line_or_count(pair: wire.Pair) -> bytes:
     try:
-        return wire.line([event])
+        return wire.line_of_pairs([pair])
     except Exception:
-        return wire.line([wire.Dropped(1, type(event) is wire.Ended)])
+        return wire.line([wire.Dropped(1, pair[0] == "end")])
 
 
 def _call_if_alive(channel: "weakref.ref[Channel]", method: str) -> None:

@@ -87,7 +87,8 @@ class Rank:
         self._began = None
         if not self._channel.on:
             return
-        self._collect()
+        if self._timer:
+            self._collect()
         try:
             # Not sooner, because warm-up may reset dynamo, which forgets its callbacks.
             if self._compiles is None and (dynamo := sys.modules.get("torch._dynamo.callback")):
@@ -121,10 +122,11 @@ class Rank:
             if self._timer:
                 self._timer.end(wire.RankStepped(*fields))
             else:
-                self._channel.put(wire.make(wire.RankStepped, fields), MAX_DETAIL)
+                self._channel.put_pair(("rank", fields), MAX_DETAIL)
         except Exception as error:
             self._give_up_on_gpu(error)
-        self._collect()
+        if self._timer:
+            self._collect()
 
     def _collect(self) -> None:
         if not self._timer:

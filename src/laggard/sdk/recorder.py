@@ -12,7 +12,7 @@ from laggard.sdk.labels import label
 from laggard.sdk.pauses import GcWatch, LoopWatch
 from laggard.sdk.ranks import Rank
 from laggard.sdk.requests import Request
-from laggard.sdk.steps import Step, StepLog, Work
+from laggard.sdk.steps import Join, Step, StepLog
 
 
 class Recorder:
@@ -57,8 +57,8 @@ class Recorder:
     def step(self, tokens: Mapping[str, int], *, prefill: Collection[str] = ()) -> Step:
         """A step begins on this many tokens of each request. Those in `prefill` are reading their prompt."""
 
-        def describe(member: str, count: int) -> Work:
-            return (count, 0, None) if member in prefill else (0, count, None)
+        def describe(member: str, count: int) -> Join:
+            return (member, count, 0, None) if member in prefill else (member, 0, count, None)
 
         try:
             tokens = dict(tokens)

@@ -1,6 +1,5 @@
 """One request, as the process that serves it sees it."""
 
-from collections.abc import Sequence
 from itertools import count
 from time import monotonic_ns
 from types import TracebackType
@@ -19,28 +18,26 @@ _keys = count()
 class Request:
     """Made by `Recorder.request`. Its public attributes may be set until it ends."""
 
-    output_tokens: int | None = None  # By default, the sum over `chunk`.
-    cached_tokens: int | None = None
-    max_tokens: int | None = None
-    request_bytes: int | None = None
-    http_status: int | None = None
-    finish_reason = ""
-    traceparent = ""
-
     def __init__(
         self, channel: Channel, id: str, model: str, route: str, tenant: str, prompt_tokens: int | None
     ) -> None:
         self._start_ns = monotonic_ns()
         self._channel, self._key, self._open = channel, next(_keys), channel.on
-        self.id, self.model, self.route, self.tenant, self.prompt_tokens = id, model, route, tenant, prompt_tokens
-        self._marks: list[int | None] = [None] * 5
+        self.id, self.model, self.route = id, model, route
+        self.tenant, self.prompt_tokens = tenant, prompt_tokens
+        self.output_tokens: int | None = None  # By default, the sum over `chunk`.
+        self.cached_tokens: int | None = None
+        self.max_tokens: int | None = None
+        self.request_bytes: int | None = None
+        self.http_status: int | None = None
+        self.finish_reason = self.traceparent = ""
+        self._marks: list[int | None] = [None, None, None, None, None]
         self._chunk_ns: list[int] = []
         self._chunk_tokens: list[int] = []
         self._flushed_chunks = self._tokens = 0
         self._engine_ids: tuple[str, ...] = ()
-        self._texts: Sequence[str] = ()
-        self._labels: Sequence[str] = ()
-        self._announce()
+        if self._open:
+            channel.announce(self._key, self._opened)
 
     def phase(self, name: str) -> None:
         """The request enters `queue`, `prefill`, `decode`, `frontend` (after its last token) or `network`."""
@@ -57,8 +54,8 @@ class Request:
             if len(self._engine_ids) < wire.MAX_SEQUENCES:
                 self._engine_ids += (label(engine_id),)
                 # Announcing each of many sequences would cost their square.
-                if len(self._engine_ids).bit_count() == 1:
-                    self._announce()
+                if self._open and len(self._engine_ids).bit_count() == 1:
+                    self._channel.announce(self._key, self._opened)
         except Exception as error:
             self._channel.failed(error)
 
@@ -71,8 +68,8 @@ class Request:
             self._chunk_ns.append(monotonic_ns())
             self._chunk_tokens.append(tokens)
             if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
-                if opened := self._channel.opening.pop(self._key, None):  # The agent needs it before these.
-                    self._channel.put(wire.make(wire.Opened, opened))
+                if self._channel.opening.pop(self._key, None):  # The agent needs it before these.
+                    self._channel.put_pair(("open", self._opened()))
                 self._channel.put(self._take_chunks())
         except Exception as error:
             self._channel.failed(error)
@@ -103,7 +100,7 @@ class Request:
                 last_token,
                 frontend_done,
             )
-            self._channel.put(wire.make(wire.Ended, fields))
+            self._channel.put_pair(("end", fields))
         except Exception as error:
             self._channel.failed(error, ended=True)
 
@@ -113,17 +110,8 @@ class Request:
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         self.end("completed" if kind is None else "cancelled" if kind.__name__ in _CANCELLATIONS else "failed")
 
-    def _announce(self) -> None:
-        try:
-            if self._open:
-                self._channel.announce(self._key, self._opened())
-        except Exception as error:
-            self._channel.failed(error)
-
     def _opened(self) -> tuple[object, ...]:
-        if (texts := (self.id, self.model, self.route, self.tenant)) != self._texts:
-            self._texts, self._labels = texts, labels(texts)
-        name, model, route, tenant = self._labels
+        name, model, route, tenant = labels((self.id, self.model, self.route, self.tenant))
         return (
             self._key,
             name,

@@ -1,37 +1,36 @@
 """Scheduler steps. Only what changed since the step before is described, so a steady batch costs almost nothing."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from time import monotonic_ns
 from types import TracebackType
 
-from laggard.records import wire
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.sdk.channel import MAX_DETAIL, Channel
-from laggard.sdk.labels import label, labels
+from laggard.sdk.labels import labels
 
-Join = tuple[str, int, int, int | None]
-Work = tuple[int, int, int | None]  # Prefill, decode and context tokens.
-Describe = Callable[[str, int], Work]
+Join = tuple[str, int, int, int | None]  # A member, and its prefill, decode and context tokens.
+Describe = Callable[[str, int], Join]
+_NOBODY: Mapping[str, int] = {}
 
 
 class Step:
     """Made by `Recorder.step`. Its public attributes may be set until it ends."""
 
-    emitted: Collection[str] | None = None  # Who got a token. By default, every member.
-    preempted: Collection[str] = ()
-    running: int | None = None
-    waiting: int | None = None
-    kv_usage: float | None = None
-    finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
-    _scheduled_ns: int | None = None
-    _executed_ns: int | None = None
-    _change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves; None if unrecorded.
-    _members: Mapping[str, int] = {}
-    _silent: Sequence[str] = ()  # In place of `emitted`, for a caller who knows.
-
     def __init__(self, log: "StepLog", number: int, previous_ns: int | None, start_ns: int) -> None:
-        self._log, self.number, self._previous_ns, self._start_ns = log, number, previous_ns, start_ns
+        self._log, self.number = log, number
+        self.emitted: Collection[str] | None = None  # Who got a token. By default, every member.
+        self.preempted: Collection[str] = ()
+        self.running: int | None = None
+        self.waiting: int | None = None
+        self.kv_usage: float | None = None
+        self.finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
+        self._previous_ns, self._start_ns = previous_ns, start_ns
+        self._scheduled_ns: int | None = None
+        self._executed_ns: int | None = None
+        self._change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
+        self._members: Mapping[str, int] = _NOBODY
+        self._silent: Sequence[str] = ()  # In place of `emitted`, for a caller who knows.
 
     def end(self) -> None:
         """The step's output has been handled. Steps may overlap, but end in order."""
@@ -61,7 +60,7 @@ class Step:
                 self.waiting,
                 self.kv_usage,
             )
-            if log.channel.put(wire.make(wire.Stepped, fields), MAX_DETAIL):
+            if log.channel.put_pair(("step", fields), MAX_DETAIL):
                 return
         except Exception as error:
             log.channel.failed(error)
@@ -111,12 +110,11 @@ class StepLog:
         try:
             if before is None or start_ns - self._full_ns >= FULL_EVERY_NS:
                 self._full_ns, before = start_ns, tokens.copy()
-                step._change = True, self._joins(tokens, tokens, describe), ()
+                step._change = True, self._joins([*tokens], tokens, describe), ()
             elif self.prefilling or also or gone or tokens != before:
                 # A prefill's last token looks like a decode by its count alone, so prefills are described again.
-                changed = _catch_up(before, tokens, {*self.prefilling, *also}, gone)
-                leaves = labels([member for member in changed if member not in tokens])
-                step._change = False, self._joins(changed, tokens, describe), leaves
+                staying, leaves = _catch_up(before, tokens, {*self.prefilling, *also}, gone)
+                step._change = False, self._joins(staying, tokens, describe), labels(leaves)
             else:
                 step._change = False, (), ()
             step._members, self._before = tokens, before
@@ -124,39 +122,45 @@ class StepLog:
             self.channel.failed(error)
         return step
 
-    def _joins(self, members: Iterable[str], tokens: dict[str, int], describe: Describe) -> list[Join]:
+    def _joins(self, members: list[str], tokens: dict[str, int], describe: Describe) -> list[Join]:
         joins, self.prefilling = [], []
         for member in members:
-            if member in tokens:
-                prefill, decode, context = describe(member, tokens[member])
-                joins.append((label(member), prefill, decode, context))
-                if prefill:
-                    self.prefilling.append(member)
+            joins.append(join := describe(member, tokens[member]))
+            if join[1]:
+                self.prefilling.append(member)
+        if (safe := labels(members)) is not members:
+            return [(name, *join[1:]) for name, join in zip(safe, joins, strict=True)]
         return joins
 
     def lose_track(self) -> None:
         self._before = None
 
 
-def _catch_up(before: dict[str, int], tokens: dict[str, int], changed: set[str], gone: Collection[str]) -> set[str]:
-    """Makes `before` equal to `tokens`, and adds who differed to `changed`.
+def _catch_up(
+    before: dict[str, int], tokens: dict[str, int], changed: set[str], gone: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Makes `before` equal to `tokens`. Of `changed` and all who differed, returns who is there and who is not.
 
-    Checking a guess costs a fifth of finding the differences, and schedulers put their new members last.
+    Checking a guess costs a third of finding the differences, and schedulers put their new members last.
     """
     for member in gone:
-        if before.pop(member, None) is not None:
+        if member in before:
             changed.add(member)
     for member in reversed(tokens):
         if member in before:
             break
         changed.add(member)
+    staying, leaves = [], []
     for member in changed:
         if member in tokens:
             before[member] = tokens[member]
+            staying.append(member)
         else:
             before.pop(member, None)
-    if before != tokens:
-        changed.update(member for member, _ in tokens.items() ^ before.items())
+            leaves.append(member)
+    if tokens != before:
+        for member in {member for member, _ in tokens.items() ^ before.items()}:
+            (staying if member in tokens else leaves).append(member)
         before.clear()
         before.update(tokens)
-    return changed
+    return staying, leaves

@@ -6,11 +6,10 @@ from typing import Any
 
 from laggard.engines.vllm.config import engine_facts
 from laggard.engines.vllm.hooks import find, require_plain, state, wrap
-from laggard.records import wire
 from laggard.sdk import Step
 from laggard.sdk.channel import MAX_DETAIL
 from laggard.sdk.labels import label
-from laggard.sdk.steps import StepLog, Work
+from laggard.sdk.steps import Join, StepLog
 
 # Set on the SchedulerOutput, which is pickled to the workers: a tuple of builtins, so any worker can load it.
 STEP_TAG = "_laggard_step"
@@ -43,18 +42,18 @@ class _Watch:
         self.in_flight: dict[int, Step] = {}  # With async scheduling a step begins before the last one ends.
         self._requests = scheduler.requests
 
-    def describe(self, engine_id: str, tokens: int) -> Work:
+    def describe(self, engine_id: str, tokens: int) -> Join:
         request = self._requests[engine_id]
         context = request.num_computed_tokens - tokens  # vLLM has already added this step.
         # All but the newest token is prefill, which also covers recomputing after a preemption.
-        if context < max(request.num_prompt_tokens, request.num_tokens - 1):
-            return tokens, 0, context
-        return 0, tokens, context
+        if context < request.num_prompt_tokens or context < request.num_tokens - 1:
+            return engine_id, tokens, 0, context
+        return engine_id, 0, tokens, context
 
     def unfinished_prefills(self) -> list[str]:
         """This step gives them no token."""
-        found = ((name, self._requests.get(name)) for name in self.log.prefilling)
-        return [name for name, request in found if request and request.num_computed_tokens < request.num_tokens]
+        find = self._requests.get
+        return [name for name in self.log.prefilling if (it := find(name)) and it.num_computed_tokens < it.num_tokens]
 
 
 def _now(*_: Any) -> int:
@@ -68,7 +67,7 @@ def _created(_value: None, _result: None, scheduler: Any, *_: Any) -> None:
 
 def _queued(_value: None, _result: None, scheduler: Any, request: Any, *_: Any) -> None:
     if (watch := scheduler._laggard) and watch.channel.on:
-        watch.channel.put(wire.make(wire.Queued, (label(request.request_id), monotonic_ns())), MAX_DETAIL)
+        watch.channel.put_pair(("queued", (label(request.request_id), monotonic_ns())), MAX_DETAIL)
 
 
 def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
@@ -88,15 +87,17 @@ def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
         step._silent = watch.unfinished_prefills()
     step.preempted = getattr(output, "preempted_req_ids", None) or ()
     step.running, step.waiting = scheduler.get_request_counts()[:2]
-    step.kv_usage = round(scheduler.kv_cache_manager.usage, 4)
+    step.kv_usage = round(scheduler.kv_cache_manager.usage * 1e4) / 1e4  # A third of the cost of round(x, 4).
 
 
 def _updated(executed_ns: int, by_client: Any, scheduler: Any, output: Any, *_: Any) -> None:
     tag = getattr(output, STEP_TAG, None)
     if tag and (step := scheduler._laggard.in_flight.pop(tag[1], None)):
         step._executed_ns = executed_ns
-        outputs = [batch.outputs for batch in by_client.values()]
         # vLLM makes no output for a member that got no token, so counting them usually settles it.
-        if sum(map(len, outputs)) != len(output.num_scheduled_tokens) - len(step._silent):
-            step._silent, step.emitted = (), [each.request_id for batch in outputs for each in batch]
+        unheard = len(output.num_scheduled_tokens)
+        for batch in by_client.values():
+            unheard -= len(batch.outputs)
+        if unheard != len(step._silent):
+            step._silent, step.emitted = (), [each.request_id for batch in by_client.values() for each in batch.outputs]
         step.end()
