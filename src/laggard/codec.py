@@ -16,6 +16,7 @@ import msgspec
 
 from laggard.errors import LaggardError
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, RankStep, Records, Request, Step, Text, Trace, Verdict
+from laggard.records.sketch import MAX_BIN
 from laggard.records.verdicts import Charge
 
 BATCH_VERSION = 1
@@ -25,7 +26,6 @@ MAX_TABLES = 64
 MAX_LIST_ITEMS = 1 << 22
 MAX_LABELS = 64
 MAX_REQUEST_NS = 30 * 86_400 * 10**9
-_MAX_SKETCH_BIN = 2500
 _BYTES_PER_ROW = 500  # What an object takes beyond its packed size.
 
 Row = TypeVar("Row")
@@ -193,7 +193,7 @@ def consistent(row: Row) -> Row:
     if isinstance(row, Request):
         if len(row.gap_bins) != len(row.gap_counts):
             raise BadRow("gap_bins and gap_counts differ in length")
-        if row.gap_bins and (max(row.gap_bins) > _MAX_SKETCH_BIN or min(row.gap_counts) < 1 or row.max_gap_ns is None):
+        if row.gap_bins and (max(row.gap_bins) > MAX_BIN or min(row.gap_counts) < 1 or row.max_gap_ns is None):
             raise BadRow("its gap sketch is not one that Laggard writes")
     elif isinstance(row, Trace):
         _same_length("its chunk times and chunk_tokens", row.chunk_ns, row.chunk_tokens or row.chunk_ns)

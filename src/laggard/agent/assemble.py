@@ -20,14 +20,14 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[
 class OpenRequest:
     opened: wire.Opened
     chunk_ns: "array[int]" = field(default_factory=lambda: array("q"))
-    chunk_tokens: "array[int]" = field(default_factory=lambda: array("q"))
+    chunk_tokens: list[int] = field(default_factory=list)  # As small as an array, since small numbers are shared.
     chunks_lost: bool = False
 
     def add(self, chunks: wire.Chunks) -> None:
         self.chunks_lost |= chunks.offset != len(self.chunk_ns)
         if not self.chunks_lost:
             self.chunk_ns.fromlist([*chunks.chunk_ns])  # Twice as fast as `extend`.
-            self.chunk_tokens.fromlist([*chunks.chunk_tokens])
+            self.chunk_tokens += chunks.chunk_tokens
 
     @property
     def sequences(self) -> list[str]:
@@ -49,7 +49,7 @@ def assemble(
     if ended and not request.chunks_lost:
         times = request.chunk_ns.tolist() or [t for t in token_ns if t <= row.end_ns]
         note_chunks(row, times)
-        trace.chunk_ns, trace.chunk_tokens = times, request.chunk_tokens.tolist()
+        trace.chunk_ns, trace.chunk_tokens = times, request.chunk_tokens
     elif request.chunk_ns:
         row.first_chunk_ns = request.chunk_ns[0]
     for mark in INSTANTS:

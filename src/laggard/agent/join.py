@@ -213,20 +213,10 @@ class Join:
         )
 
     def _rank(self, source: Source, event: wire.RankStepped) -> None:
-        row = RankStep(
-            step=event.step,
-            rank=event.rank,
-            start_ns=event.start_ns + self._clock.offset_ns,
-            end_ns=event.end_ns + self._clock.offset_ns,
-            replica=source.process.replica,
-            scheduler=event.scheduler,
-            gpu=source.process.gpu,
-            step_ns=event.step_ns,
-            collective_ns=event.collective_ns,
-            collectives=event.collectives,
-            cpu_ns=event.cpu_ns,
-            sampled_collective_ns=event.sampled_collective_ns,
-        )
+        scheduler, step, rank, start_ns, end_ns, *times = event
+        process, offset = source.process, self._clock.offset_ns
+        # By position, which is twice as quick: most events are these.
+        row = RankStep(step, rank, start_ns + offset, end_ns + offset, process.replica, scheduler, process.gpu, *times)
         self.records.ranks.append(row)
         self._replicas[row.replica].ranked(row)
 

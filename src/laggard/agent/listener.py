@@ -5,9 +5,13 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -17,8 +21,14 @@ from laggard.records import wire
 from laggard.records.rows import Process
 
 MAX_CONNECTIONS = 512
-TRICKLE_BYTES = 48 << 10  # A socket holds about four times as much.
+MIN_GATHER_S = 0.01
+GATHER_BYTES = 96 << 10  # A socket holds about twice as much.
 
+_PAIRS = [
+    msgspec.defstruct(kind, [("event", event)], tag=kind, array_like=True, gc=False)
+    for kind, event in wire.EVENTS.items()
+]
+_decode_whole = msgspec.json.Decoder(types.GenericAlias(list, reduce(or_, _PAIRS))).decode
 _decode_line = msgspec.json.Decoder(list[tuple[str, msgspec.Raw]]).decode
 _DECODERS = {kind: msgspec.json.Decoder(event).decode for kind, event in wire.EVENTS.items()}
 
@@ -46,18 +56,24 @@ class Listener:
         self._selector.register(self._server, selectors.EVENT_READ)
         self._connections: set[_Connection] = set()
         self._last_bytes = 0  # The most that one connection gave in the last poll.
+        self._polled_at, self._gather_s = time.monotonic(), 0.0
+        self._room = bytearray(1 << 18)
 
     def poll(self, timeout_s: float) -> bool:
-        """Whether anything had arrived. Waking costs more than reading, so a trickle is left to gather."""
-        if timeout_s and self._last_bytes < TRICKLE_BYTES:
-            time.sleep(timeout_s)
-            timeout_s = 0
-        ready, self._last_bytes = self._selector.select(timeout_s), 0
+        """Whether anything had arrived. Waking costs more than reading, so events are left to gather."""
+        if gather_s := min(timeout_s, self._gather_s):
+            time.sleep(gather_s)
+        ready, self._last_bytes = self._selector.select(0 if gather_s else timeout_s), 0
         for key, _ in ready:
             if key.data is None:
                 self._accept()
             else:
                 self._read(key.data)
+        now = time.monotonic()
+        # As long as the busiest takes to send that much. One that sent more may have filled its socket.
+        share = self._last_bytes / GATHER_BYTES
+        self._gather_s = 0 if share >= 1 else max(now - self._polled_at, MIN_GATHER_S) / max(share, 0.01)
+        self._polled_at = now
         return bool(ready)
 
     def acknowledge(self, tallies: Mapping[str, int], everything: bool = False) -> None:
@@ -87,21 +103,21 @@ class Listener:
         connection = _Connection(peer, Source(self._new_process(_peer_pid(peer))))
         self._connections.add(connection)
         self._selector.register(peer, selectors.EVENT_READ, connection)
-        self._last_bytes = TRICKLE_BYTES  # Its first words are read at once, and the next peer is let in.
+        self._last_bytes = GATHER_BYTES  # Its first words are read at once, and the next peer is let in.
 
     def _read(self, connection: _Connection) -> None:
         try:
-            data = connection.socket.recv(1 << 18)
+            size = connection.socket.recv_into(self._room)
         except BlockingIOError:
             return
         except OSError:
-            data = b""
-        if not data:
+            size = 0
+        if not size:
             self._closed(connection)
             return
-        connection.buffer += data
-        self._last_bytes = max(self._last_bytes, len(data))
-        if b"\n" in data:
+        connection.buffer += memoryview(self._room)[:size]
+        self._last_bytes = max(self._last_bytes, size)
+        if self._room.find(b"\n", 0, size) >= 0:
             *lines, connection.buffer = connection.buffer.split(b"\n")
             for line in lines[connection.skipping :]:
                 self._take_line(connection, line)
@@ -112,26 +128,42 @@ class Listener:
 
     def _take_line(self, connection: _Connection, line: bytearray) -> None:
         try:
-            events = _decode_line(line)
+            events: Iterable[Any] = [pair.event for pair in _decode_whole(line)]  # Nearly every line is sound.
         except (ValueError, RecursionError):
-            self._join.unreadable(connection.source, 1)
-            return
-        for kind, fields in events:
+            events = self._sound_events(connection, line)
+        take, source = self._join.take, connection.source
+        for event in events:
+            kind = type(event)
             try:
-                event = _DECODERS[kind](fields)
-                if kind == "switch":
+                if kind is wire.Switch:
                     self._switch(event.on)
                     for each in self._connections:
                         self._reply(each)
                     continue
-                self._join.take(connection.source, event)
-                if kind == "hello":
+                take(source, event)
+                if kind is wire.Hello:
                     self._reply(connection)
-                elif kind != "tally":
-                    connection.received += event.events if kind == "dropped" else 1
+                elif kind is not wire.Tally:
+                    connection.received += event.events if kind is wire.Dropped else 1
             except (KeyError, ValueError, OverflowError, RecursionError):
-                connection.received += 1
-                self._join.unreadable(connection.source, 1, kind == "end")
+                self._unreadable(connection, kind is wire.Ended)
+
+    def _sound_events(self, connection: _Connection, line: bytearray) -> Iterator[Any]:
+        """The others are counted in their turn."""
+        try:
+            pairs = _decode_line(line)
+        except (ValueError, RecursionError):
+            self._join.unreadable(connection.source, 1)
+            return
+        for kind, fields in pairs:
+            try:
+                yield _DECODERS[kind](fields)
+            except (KeyError, ValueError, RecursionError):
+                self._unreadable(connection, kind == "end")
+
+    def _unreadable(self, connection: _Connection, is_end: bool) -> None:
+        connection.received += 1
+        self._join.unreadable(connection.source, 1, is_end)
 
     def _reply(self, connection: _Connection) -> None:
         # A frozen process reads nothing; it will get a later reply.

@@ -136,5 +136,4 @@ def note_chunks(request: Request, chunk_ns: Sequence[int]) -> None:
         bins = sketch(gaps)
         request.max_gap_ns = max(gaps)
         request.max_gap_end_ns = chunk_ns[gaps.index(request.max_gap_ns) + 1]
-        request.gap_bins = sorted(bins)
-        request.gap_counts = [bins[key] for key in request.gap_bins]
+        request.gap_bins, request.gap_counts = list(bins), list(bins.values())

@@ -5,18 +5,22 @@ The bins are a stored format: the rollup views in `store/migrations` use the sam
 
 import math
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 GAMMA = 1.018  # A bin's value is within (GAMMA - 1) / (GAMMA + 1) = 0.9% of all that it holds.
+MAX_BIN = 2500  # Beyond what 64 bits of nanoseconds reach.
 _PER_LOG2 = 1 / math.log2(GAMMA)
 
 
-def sketch(durations_ns: Iterable[float]) -> Counter[int]:
-    """Bin 0 holds what is too short to measure."""
-    log2, ceil, per_log2 = math.log2, math.ceil, _PER_LOG2  # math.log costs twice as much.
-    return Counter([ceil(log2(ns) * per_log2) if ns > 1 else 0 for ns in durations_ns])
+def sketch(durations_ns: Iterable[float]) -> dict[int, int]:
+    """Counts by bin, the lowest first. Bin 0 holds what is too short to measure."""
+    ordered, bins, at = sorted(durations_ns), dict[int, int](), 0
+    while at < len(ordered):  # A stream's gaps are alike, so there are far fewer bins than gaps.
+        key = math.ceil(math.log2(ns) * _PER_LOG2) if (ns := ordered[at]) > 1 else 0
+        below = bisect_right(ordered, GAMMA**key, at + 1)
+        bins[key], at = bins.get(key, 0) + below - at, below
+    return bins
 
 
 def quantiles_ns(bins: Mapping[int, int], levels: Sequence[float]) -> list[float]:
