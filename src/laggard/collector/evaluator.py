@@ -19,7 +19,7 @@ from laggard.records.groups import grouped
 from laggard.records.rows import Records, Verdict
 from laggard.records.summary import TimeRange
 from laggard.store import awaiting, evidence, hosts, notes, verdicts
-from laggard.store.awaiting import Second, Shift
+from laggard.store.awaiting import Key, Second, Shift
 from laggard.store.database import Database, StoreError
 from laggard.store.write import write_batch
 
@@ -153,7 +153,7 @@ class Evaluator(Background):
             if time.monotonic() > self._deadline_s or self._unwritten:
                 break
             ends = TimeRange(window[0].first_end_ns, window[-1].last_end_ns)
-            if due := awaiting.requests(self._database, shift, window[0].replica, ends, MAX_REQUESTS + 1):
+            if due := awaiting.keys(self._database, shift, window[0].replica, ends, MAX_REQUESTS + 1):
                 rows = Records(verdicts=from_lines(Verdict, self._verdicts(window, due, experience, judges)))
                 batch = Batch(f"evaluator-{os.urandom(8).hex()}", 0, rows)
                 try:
@@ -161,15 +161,15 @@ class Evaluator(Background):
                 except StoreError:
                     self._unwritten.append(batch)
                     raise
-            judged += window if due.count(b"\n") <= MAX_REQUESTS else ()
+            judged += window if len(due) <= MAX_REQUESTS else ()
         return judged
 
-    def _verdicts(self, window: list[Second], due: bytes, experience: Experience, judges: Judges | None) -> bytes:
+    def _verdicts(self, window: list[Second], due: list[Key], experience: Experience, judges: Judges | None) -> bytes:
         replica, first_ns, last_ns = window[0].replica, window[0].first_end_ns, window[-1].last_end_ns
         start_ns = max(min(second.first_start_ns for second in window), first_ns - MAX_LOOK_BACK_NS)
         span = TimeRange(start_ns, last_ns).widened(CONTEXT_NS, CONTEXT_NS)
         try:
-            docket = judging.Docket(due, evidence.evidence(self._database, replica, span), experience)
+            docket = judging.Docket(due, evidence.evidence(self._database, replica, span, due[0][0]), experience)
             # Other replicas matter only to one that keeps requests waiting, and reading them costs their square.
             if any(second.waited_share >= replica_imbalance.MIN_SHARE for second in window):
                 docket.others, docket.most_others = evidence.others(self._database, replica, span), evidence.MAX_OTHERS
@@ -182,7 +182,7 @@ class Evaluator(Background):
                 raise
             # Evidence that trips the diagnosis must not keep every later request from its verdict.
             log.exception("could not diagnose some requests of %s, so they are stored as unexplained", replica)
-            lines = judging.unexplained(due)
+            lines = judging.unexplained(due, awaiting.requests(self._database, replica, due))
         del self._failures[replica]
         return lines
 

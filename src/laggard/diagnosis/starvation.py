@@ -33,6 +33,8 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
     host = [(name, samples) for name, samples in timeline.evidence.host if timeline.depends_on(name)]
     has_workers = any(rank_of(name) is not None for name, _ in host)
     for name, samples in host:
+        if not (by_rival := _by_rival(samples)):
+            continue
         limit, rank, ranks = timeline.duration, rank_of(name), timeline.ranks
         if rank is None and has_workers:
             limit = _outside_the_model(timeline)
@@ -40,7 +42,7 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
             # Likewise a worker spins while the scheduler works.
             limit = np.nan_to_num(ranks.step[:, ranks.numbers.index(rank)])
         basis: Basis = "inferred" if has_workers and not ranks.numbers else "measured"
-        for rival, losses in _by_rival(samples).items():
+        for rival, losses in by_rival.items():
             waited = timeline.within(Curve.of_losses(samples.times, losses))
             waited *= np.minimum(1, limit / np.maximum(timeline.duration, 1))
             # Within one long step it may only have been yielding to the engine's own busy process.

@@ -30,7 +30,8 @@ class Timeline:
         self.running, self.waiting, self.kv_usage = (
             floats(getattr(step, name) for step in steps) for name in ("running", "waiting", "kv_usage")
         )
-        self.waiting = np.where(np.isnan(self.waiting), self._waiting_by_marks(), self.waiting)
+        if (unsaid := np.isnan(self.waiting)).any():
+            self.waiting = np.where(unsaid, self._waiting_by_marks(), self.waiting)
         self._ends: list[float] = self.end.tolist()
         self._begins: list[float] = self.begin.tolist()
 

@@ -12,6 +12,8 @@ SHIFT_REQUESTS = 50_000
 MAX_SECONDS = 50_000
 _STORED = "stored >= toDateTime({from_s:Int64}) AND stored < toDateTime({until_s:Int64}) AND e2e_ms IS NOT NULL"
 
+Key = tuple[int, str]  # A request's end and id.
+
 
 class Shift(NamedTuple):
     """A stretch of the store's clock, which stamps `stored`."""
@@ -56,15 +58,24 @@ def seconds(database: Database, shift: Shift) -> list[Second]:
     return [Second(*row) for row in database.rows(sql, **shift._asdict())]
 
 
-def requests(database: Database, shift: Shift, replica: str, ends: TimeRange, limit: int) -> bytes:
-    """As JSON lines, the earliest first. `ends` includes its end, which may be the last nanosecond that there is."""
+def keys(database: Database, shift: Shift, replica: str, ends: TimeRange, limit: int) -> list[Key]:
+    """The earliest first. `ends` includes its end, which may be the last nanosecond that there is."""
     ending = "end_ns BETWEEN {start_ns:Int64} AND {end_ns:Int64}"
     chosen = f"{_STORED} AND {ending} AND replica = {{replica:String}}"
     judged = (
         f"SELECT end_ns, id FROM verdicts WHERE {ending} AND end_ns IN (SELECT end_ns FROM requests WHERE {chosen})"
     )
     sql = (
-        f"SELECT {read.columns('requests')} FROM requests WHERE {chosen} AND (end_ns, id) NOT IN ({judged}) "
-        f"ORDER BY end_ns LIMIT 1 BY end_ns, id LIMIT {limit:d}"
+        f"SELECT DISTINCT end_ns, id FROM requests WHERE {chosen} AND (end_ns, id) NOT IN ({judged}) "
+        f"ORDER BY end_ns LIMIT {limit:d}"
     )
-    return database.json_lines(sql, replica=replica, **shift._asdict(), **ends._asdict())
+    return database.rows(sql, replica=replica, **shift._asdict(), **ends._asdict())
+
+
+def requests(database: Database, replica: str, due: list[Key]) -> bytes:
+    """As JSON lines: these, and any that ended between them."""
+    sql = (
+        f"SELECT {read.columns('requests')} FROM requests "
+        "WHERE end_ns BETWEEN {first:Int64} AND {last:Int64} AND replica = {replica:String}"
+    )
+    return database.json_lines(sql, replica=replica, first=due[0][0], last=due[-1][0])

@@ -13,17 +13,20 @@ GPU_HISTORY_NS = 600 * 10**9
 MAX_OTHERS = 20_000
 _OWN = "replica = {replica:String}"
 _BEGUN = "start_ns < {until:Int64}"
+_UNFINISHED = f"(id, start_ns) NOT IN (SELECT id, start_ns FROM requests WHERE {read.within('requests')} AND {_OWN})"
 _LAST_SEEN = "ORDER BY end_ns DESC LIMIT 1 BY id, start_ns"
-# Nearly half of a request's bytes, which the diagnosis reads only on those that it judges.
-_UNREAD = {"labels": "map()", "gpus": "[]"}
+# Nearly half of a request's bytes. The diagnosis reads no labels, and the GPUs only of those that it judges.
+_UNREAD = {"labels": "map()", "gpus": "if(end_ns >= {judged_ns:Int64} AND outcome != 'running', gpus, [])"}
 
 Lines = dict[str, bytes]  # By table.
 
 
-def evidence(database: Database, replica: str, time: TimeRange) -> Lines:
+def evidence(database: Database, replica: str, time: TimeRange, judged_ns: int) -> Lines:
+    """For the requests that ended from `judged_ns` on."""
+
     def rows(table: str, span: TimeRange, more: str = "") -> bytes:
         clauses = f"AND {_OWN} {more or f'ORDER BY {TABLES[table].time}'}"
-        return _lines(database, table, span, clauses, replica=replica, until=time.end_ns)
+        return _lines(database, table, span, clauses, replica=replica, until=time.end_ns, judged_ns=judged_ns)
 
     from_a_full_step = time._replace(start_ns=max(0, time.start_ns - FULL_EVERY_NS))
     earlier = TimeRange(max(0, time.start_ns - HISTORY_NS), time.start_ns)
@@ -32,9 +35,10 @@ def evidence(database: Database, replica: str, time: TimeRange) -> Lines:
     processes = read.select(database, "processes", clauses, replica=replica, **read.padded(time)._asdict())[::-1]
     seen = on_every_clock(database, processes, from_a_full_step)  # Ranks may be on other hosts.
     lines = {
+        # First, since a request that ends between the two would otherwise be in neither.
+        "running": rows("running", _later(time), f"AND {_BEGUN} AND {_UNFINISHED} {_LAST_SEEN}"),
         "requests": _reversed(rows("requests", earlier, f"ORDER BY end_ns DESC LIMIT {HISTORY_ROWS}"))
         + rows("requests", _later(time), f"AND {_BEGUN} ORDER BY end_ns"),
-        "running": rows("running", _later(time), f"AND {_BEGUN} {_LAST_SEEN}"),
         "processes": to_lines(processes),
         "steps": rows("steps", from_a_full_step),
         **{table: rows(table, seen) for table in ("ranks", "pauses", "host")},
@@ -46,7 +50,10 @@ def evidence(database: Database, replica: str, time: TimeRange) -> Lines:
 
 def others(database: Database, replica: str, time: TimeRange) -> Lines:
     """The other replicas' requests of that time, finished or still running, unless they are too many."""
-    chosen, values = f"AND NOT {_OWN} AND {_BEGUN}", {"replica": replica, "until": time.end_ns}
+    chosen, values = (
+        f"AND NOT {_OWN} AND {_BEGUN}",
+        {"replica": replica, "until": time.end_ns, "judged_ns": TimeRange().end_ns},
+    )
     some = f"SELECT DISTINCT replica, id FROM requests WHERE {read.within('requests')} {chosen} LIMIT {MAX_OTHERS}"
     if database.rows(f"SELECT count() FROM ({some})", **values, **_later(time)._asdict())[0][0] >= MAX_OTHERS:
         return {}
