@@ -18,20 +18,31 @@ from benchmarks.large_store import DAY_NS, fill
 from lab.process import eventually
 from laggard.collector.routes import QUESTIONS
 from laggard.settings import Settings
+from laggard.store import digests
 from laggard.store.database import Database
 from laggard.store.opening import opened
 
-ROUNDS, DAYS = 3, 30
+ROUNDS, DAYS = 7, 30
 
 
 def add_earlier_days(database: Database) -> None:
-    """Each has the rollups of the day that was filled in."""
+    """Each has the hours of the day that was filled in. The first has its minutes too, as the range begins there."""
     [(first,)] = database.rows("SELECT toInt64(min(period)) FROM rollup_hour")
+
+    def copy(table: str, days: int, hours: int) -> None:
+        moved = f"* REPLACE (period - INTERVAL {days} DAY AS period, 'copy' AS moved_from)"  # No view adds it again.
+        day = f"SELECT * FROM {table} FINAL WHERE {digests.between(first, first + hours * 3600)} AND moved_from = ''"
+        database.command(f"INSERT INTO {table} SELECT {moved} FROM ({day})")
+
     for days in range(1, DAYS):
-        moved = f"* REPLACE (period - INTERVAL {days} DAY AS period)"
-        database.command(
-            f"INSERT INTO rollup_hour SELECT {moved} FROM (SELECT * FROM rollup_hour WHERE period >= {first})"
-        )
+        copy("rollup_hour", days, 25)
+    copy("rollup_minute", DAYS - 1, 2)
+
+
+def digest_all(database: Database) -> None:
+    """As a collector does in the background."""
+    for periods in digests.stale(database, int(time.time())):
+        digests.digest(database, periods)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -63,6 +74,8 @@ def main() -> None:
         if not database.rows("SELECT 1 FROM requests LIMIT 1"):
             fill(database, args.requests, lambda _done: None)
             add_earlier_days(database)
+        print(f"Digesting what was new took {seconds(partial(digest_all, database)):.0f} s")
+        time.sleep(10)  # Until their merges have begun.
         eventually(lambda: not database.rows("SELECT 1 FROM system.merges"), 300)
         [(first_ns, last_ns)] = database.rows("SELECT min(end_ns), max(end_ns) FROM requests")
         for name, start_ns, most_s in (
@@ -72,6 +85,8 @@ def main() -> None:
             query = {"start_ns": str(start_ns), "end_ns": str(last_ns + 1)}
             print(f"{name}, one latency by shape: {compare(database, 'latency', query | {'metric': 'ttft'}, most_s)}")
             print(f"{name}, every latency by shape: {compare(database, 'latency', query, most_s)}")
+        whole = [seconds(partial(QUESTIONS["report"], database, query)) for _ in range(3)]
+        print(f"The whole report on that, with causes, ranks, GPUs and flows: {spread(whole, '.1f')} s")
 
 
 if __name__ == "__main__":

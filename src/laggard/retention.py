@@ -10,7 +10,8 @@ REQUEST_ROWS = ("requests", "verdicts", "flows", "processes", "agents")
 ROLLUPS = ("rollup_minute", "rollup_hour")
 EVENTS = ("gpu_events", "drops")
 KEPT = (*DETAIL, *REQUEST_ROWS, *ROLLUPS, *EVENTS)
-FOLLOWS = {"verdict_sample": "verdicts", "seen": "requests", "notes": "inbox"}  # Made from that, and kept as long.
+# Each is made from that, and kept as long.
+FOLLOWS = {"verdict_sample": "verdicts", "seen": "requests", "notes": "inbox", "digests": "rollup_hour"}
 MAX_DAYS = 3650
 
 

@@ -27,6 +27,7 @@ from laggard.objectives import parse_objective
 from laggard.ports import listen
 from laggard.settings import Settings
 from laggard.store.database import Database
+from laggard.store.digests import Digester
 from laggard.store.opening import opened
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def _evaluating(
         Metrics(database, registry, objectives) as metrics,
         alerting(database, objectives, settings) as alerts,
         Evaluator(database, settings.judges, pressure),
+        Digester(database),
     ):
         yield alerts, metrics.handle
 

@@ -1,14 +1,12 @@
 """Why the tail is what it is: the verdicts of the requests at or above P99, added up."""
 
 import json
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
-from laggard.diagnosis.flags import in_force
 from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.records.summary import Summary
@@ -17,17 +15,16 @@ from laggard.records.verdicts import (
     NOTICED_SHARE,
     STRAGGLER_CAUSES,
     UNEXPLAINED,
-    Charge,
     Culprit,
     culprit_name,
 )
+from laggard.reports.advice import Charged, advice_for
 from laggard.reports.contrast import sets_apart
 from laggard.reports.without import Metric, led_to_queues, p99_without
 
 MIN_SHARE = 0.02
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a request is only one of a crowd.
 MAX_CULPRITS = 5
-_NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 
 
 def describe_tail(summary: Summary) -> Json:
@@ -48,7 +45,7 @@ def describe_tail(summary: Summary) -> Json:
             own = [(verdict, weight, charge) for verdict, weight, charge in charges if charge["cause"] == name]
             cause = {"cause": name, "share": shares["e2e"], "shares": shares, **blame_of(own)}
             cause["p99_without_ms"] = p99_without(name, metrics, led_to.get(name))
-            causes.append(cause | {"advice": advice_for(name, summary, Counter(v.replica for v, _, _ in own))})
+            causes.append(cause | {"advice": advice_for(name, summary.processes, own)})
     tail = {
         "requests": int(weights[metrics["e2e"].in_tail].sum()),
         "sampled": bool(weights.max() > 1),
@@ -74,36 +71,21 @@ def describe_tail(summary: Summary) -> Json:
     return {"causes": causes, "stragglers": stragglers_of(summary.verdicts), "tail": tail}
 
 
-def advice_for(name: str, summary: Summary, replicas: Counter[str]) -> str:
-    if name not in BY_NAME:
-        return _NO_ADVICE
-    replica = replicas.most_common(1)[0][0] if replicas else ""
-    settings = {
-        k: v for process in summary.processes if process.replica == replica for k, v in process.settings.items()
-    }
-    advice = BY_NAME[name].advice
-    if "{--" in advice and not any(process.engine.lower() == "vllm" for process in summary.processes):
-        advice += " The flags are vLLM's."
-
-    def with_value(named: re.Match[str]) -> str:
-        flag = in_force(named[1], settings)
-        return f"{flag} (now {settings[flag]})" if flag in settings else flag
-
-    return re.sub(r"\{(--[\w-]+)\}", with_value, advice)
-
-
-def blame_of(charges: list[tuple[Verdict, float, Charge]]) -> Json:
+def blame_of(charges: list[Charged]) -> Json:
     """Its largest culprits, and the one name that says most: a tenant where many of its requests share the blame."""
     top, total_ms = _top_culprits(charges), sum(weight * charge["ms"] for _, weight, charge in charges)
     named = [each for kind in ("requests", "processes", "ranks", "gpus", "replicas") for each in top[kind][:1]]
     culprit = named[0]["name"] if named else None
+    everyone = (each for _, _, charge in charges for each in charge.get("culprits", ()))
+    tenant = next((each.get("tenant") for each in everyone if each.get("request") == culprit), None)
     if top["requests"] and top["tenants"] and top["tenants"][0]["ms"] > 2 * top["requests"][0]["ms"]:
-        culprit = f"tenant {top['tenants'][0]['name']}"
+        culprit, tenant = f"tenant {top['tenants'][0]['name']}", top["tenants"][0]["name"]
     elif named and top["requests"] and named[0]["ms"] < MIN_SHARE_TO_NAME * total_ms:
-        culprit = None
+        culprit = tenant = None
     inferred = sum(weight * charge["ms"] for _, weight, charge in charges if charge.get("basis") == "inferred")
     basis = "inferred" if inferred > total_ms / 2 else "measured"
-    return {"culprit": culprit, "basis": basis if charges and "basis" in charges[0][2] else None}
+    has_basis = charges and "basis" in charges[0][2]
+    return {"culprit": culprit, "culprit_tenant": tenant, "basis": basis if has_basis else None}
 
 
 def _names(culprit: Culprit) -> dict[str, str | None]:
@@ -112,7 +94,7 @@ def _names(culprit: Culprit) -> dict[str, str | None]:
     return {"requests": culprit.get("request"), "tenants": culprit.get("tenant"), "ranks": rank, **others}
 
 
-def _top_culprits(charges: list[tuple[Verdict, float, Charge]]) -> dict[str, list[Json]]:
+def _top_culprits(charges: list[Charged]) -> dict[str, list[Json]]:
     totals: dict[str, dict[str, dict[str, float]]] = {kind: {} for kind in _names({})}
     for _, weight, charge in charges:
         for culprit in charge.get("culprits", ()):

@@ -10,6 +10,7 @@ from laggard.reports.figures import figures
 from laggard.reports.stored import bucket_size_s
 from laggard.store import rollups, tail_series
 from laggard.store.database import Database
+from laggard.store.digests import HOUR_S
 from laggard.store.selection import in_rollups
 from laggard.store.tail_series import Bucket
 from laggard.store.verdict_samples import Rows, thinned
@@ -52,7 +53,7 @@ def _from_rows(database: Database, rows: Rows, column: str) -> tuple[int, list[B
 
 def _from_rollups(database: Database, time: TimeRange, selection: Selection, metric: str) -> tuple[int, list[Bucket]]:
     rollup = rollups.covering(database, time, selection)
-    if bucket_size_s(*rollups.extent(database, rollup)[:2], MAX_COLUMNS) < rollups.HOUR_S:
+    if bucket_size_s(*rollups.extent(database, rollup)[:2], MAX_COLUMNS) < HOUR_S:
         rollup = rollups.covering(database, time, selection, by_minute=True)
     first_ns, last_ns, period_s = rollups.extent(database, rollup)
     bucket_s = max(bucket_size_s(first_ns, last_ns, MAX_COLUMNS), period_s)

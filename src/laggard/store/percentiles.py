@@ -6,6 +6,7 @@ from typing import Any
 
 from laggard.records.latency import METRICS, PHASES
 from laggard.records.selection import Selection
+from laggard.records.sketch import MAX_BIN
 from laggard.records.summary import LEVELS, WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
 from laggard.store import read, rollups
 from laggard.store.database import Database
@@ -48,7 +49,7 @@ def add_percentiles(
     is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
     if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
         summary.from_rollups = True
-        counts = _from_rollups(database, rollups.covering(database, time, selection), metrics, summary, by_shape)
+        counts = _from_rollups(database, time, selection, metrics, summary, by_shape)
     else:
         counts = _from_raw_rows(database, time, selection, metrics, summary, by_shape) if rows else []
     for outcome, observer, count, first_ns, last_ns in counts:
@@ -83,9 +84,9 @@ def _from_raw_rows(
     rows = sum(count for _, _, count, _, _ in counts)
     summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Not from there, but from sketches all the same.
     columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
-    columns["itl"] = "(sumMap(gap_bins, gap_counts), max(max_gap_ms))"
+    columns["itl"] = f"({_sparse(_dense('gap_bins', 'gap_counts'))}, max(max_gap_ms))"
     groups, grouped = _grouping(by_shape)
-    for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else [[metric] for metric in metrics]:
+    for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else _measured(database, metrics, where, parameters):
         sql = (
             f"SELECT {groups}, {', '.join(columns[m] for m in some)} "
             f"FROM requests WHERE {where} AND outcome = 'completed' {grouped}"
@@ -97,29 +98,48 @@ def _from_raw_rows(
     return counts
 
 
+def _measured(database: Database, metrics: Sequence[str], where: str, parameters: dict[str, Any]) -> list[list[str]]:
+    """Each that some request has, by itself."""
+    counts = ", ".join(f"count({'max_gap' if metric == 'itl' else metric}_ms)" for metric in metrics)
+    [found] = database.rows(f"SELECT {counts} FROM requests WHERE {where}", **parameters)
+    return [[metric] for metric, count in zip(metrics, found, strict=True) if count]
+
+
+def _dense(keys: str, counts: str) -> str:
+    """Sums sketches into an array with a place for every bin, which is much quicker than `sumMap`."""
+    return f"sumResampleArray(0, {MAX_BIN + 1}, 1)({counts}, {keys})"
+
+
+def _sparse(dense: str) -> str:
+    return f"(arrayFilter((bin, n) -> n > 0, range(length({dense})), {dense}), arrayFilter(n -> n > 0, {dense}))"
+
+
 def _from_rollups(
-    database: Database, rollup: rollups.Rollup, metrics: Sequence[str], summary: Summary, by_shape: bool
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary, by_shape: bool
 ) -> list[Any]:
-    groups, grouped = _grouping(by_shape, "metric, bin")
-    # Twice as quick as sumMap.
-    by_bin = (
-        f"SELECT {groups}, metric, bin, sum(held) AS total, "
-        f"max(max_ms) AS most FROM (SELECT * FROM {rollup.sql} WHERE outcome = 'completed' "
-        "AND metric IN {metrics:Array(String)}) ARRAY JOIN bins.1 AS bin, bins.2 AS held "
-        f"{grouped}"
+    rollup = rollups.covering(database, time, selection)
+    of_shapes = (
+        "SELECT prompt_bucket, output_bucket, metric, outcome, observer, outcome = 'completed' AS done, "
+        f"{_dense('keys', 'counts')} AS each, max(max_ms) AS most, "
+        "(outcome, observer, sum(samples), min(first_s) * 1000000000, max(below_s) * 1000000000) AS counted "
+        f"FROM {rollups.sketches(database, rollup, selection)} "
+        "WHERE metric IN {metrics:Array(String)} AND (done OR metric = 'e2e') "
+        "GROUP BY prompt_bucket, output_bucket, metric, outcome, observer"
     )
-    sql = (
-        "SELECT overall, prompt, output, metric, (groupArray(bin), groupArray(total)), max(most) "
-        f"FROM ({by_bin}) GROUP BY ALL"
+    groups, grouped = _grouping(by_shape, "metric")
+    summed = (
+        f"SELECT {groups}, metric, sumForEachIf(each, done) AS total, maxIf(most, done) AS top, "
+        f"groupArrayIf(counted, metric = 'e2e') AS outcomes FROM ({of_shapes}) {grouped}"
     )
-    for overall, prompt, output, metric, bins, max_ms in database.rows(sql, metrics=list(metrics), **rollup.parameters):
-        if found := sketched(bins, max_ms):
+    sql = f"SELECT overall, prompt, output, metric, {_sparse('total')}, top, outcomes FROM ({summed})"
+    counts: list[Any] = []
+    for overall, prompt, output, metric, bins, max_ms, outcomes in database.rows(
+        sql, metrics=[*metrics, "e2e"], **rollup.parameters
+    ):
+        counts += outcomes if overall else ()
+        if metric in metrics and (found := sketched(bins, max_ms)):
             (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
-    return database.rows(
-        "SELECT outcome, observer, sum(samples), toInt64(min(period)) * 1000000000, "
-        f"max(toInt64(period) + period_s) * 1000000000 FROM {rollup.sql} WHERE metric = 'e2e' GROUP BY ALL",
-        **rollup.parameters,
-    )
+    return counts
 
 
 def sketched(bins: Any, max_ms: float) -> Distribution | None:

@@ -27,7 +27,8 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
     events = f"SELECT uuid, kind, code, count() FROM gpu_events WHERE {read.within('gpu_events')} GROUP BY ALL"
     summary = Summary()
     add_percentiles(database, time, selection, summary)  # First, since a batch's requests are stored last.
-    _add_kinds(database, time, selection, summary, "1")
+    _add_kinds(database, time, selection, summary)
+    _add_failures(database, time, selection, summary)
     sampled_flows, flow_count = flows(database, time)
     return replace(
         summary,
@@ -51,7 +52,7 @@ def summarize_tail(database: Database, time: TimeRange, selection: Selection) ->
     summary = Summary()
     add_percentiles(database, time, selection, summary, ("ttft", "itl", "max_gap", "e2e"), quick=True, by_shape=False)
     if summary.outcomes["failed"] >= summary.outcomes.total() / 100:  # Fewer are not in the headline.
-        _add_kinds(database, time, selection, summary, "failed")
+        _add_failures(database, time, selection, summary)
     return replace(
         summary,
         verdicts=quick_sample(database, time, selection),
@@ -67,17 +68,18 @@ def flows(database: Database, time: TimeRange, limit: int = MAX_FLOWS) -> tuple[
     return read.select(database, "flows", sampled, **time._asdict()) if count else [], count
 
 
-def _add_kinds(database: Database, time: TimeRange, selection: Selection, summary: Summary, condition: str) -> None:
+def _add_kinds(database: Database, time: TimeRange, selection: Selection, summary: Summary) -> None:
     where, parameters = read.chosen("requests", time, selection)
-    sql = (
-        "SELECT sources, clock, outcome = 'failed' AS failed, if(failed, http_status, NULL), "
-        f"if(failed, finish_reason, ''), count() FROM requests WHERE {where} AND {condition} GROUP BY ALL"
-    )
-    for sources, clock, failed, status, reason, count in database.rows(sql, **parameters):
-        summary.sources.update(sources)
-        summary.clocks.add(clock)
-        if failed:
-            summary.failures[failure_reason(status, reason)] += count
+    for kinds, column in ((summary.sources, "arrayJoin(sources)"), (summary.clocks, "clock")):
+        sql = f"SELECT DISTINCT {column} FROM requests WHERE {where}"
+        kinds.update(kind for (kind,) in database.rows(sql, **parameters))
+
+
+def _add_failures(database: Database, time: TimeRange, selection: Selection, summary: Summary) -> None:
+    where, parameters = read.chosen("requests", time, selection)
+    sql = f"SELECT http_status, finish_reason, count() FROM requests WHERE {where} AND outcome = 'failed' GROUP BY ALL"
+    for status, reason, count in database.rows(sql, **parameters):
+        summary.failures[failure_reason(status, reason)] += count
 
 
 def drops(database: Database, time: TimeRange) -> Counter[str]:

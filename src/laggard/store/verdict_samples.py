@@ -15,6 +15,7 @@ SAMPLE_ROWS = 3000  # From the tail, and as many from the rest.
 QUICK_SAMPLE_ROWS = 1500
 THINNED_FROM_ROWS = 300_000  # In the range, whatever the filters, which save no reading.
 MIN_STORED_ROWS = 6000  # Fewer say too little of their slowest 1%.
+THINNED_ROWS = 150_000  # Its slowest 2% fill a sample.
 QUICK_THINNED_ROWS = 60_000
 STORED_DEPTH = 4  # `verdict_sample` holds one verdict in 2 to this power.
 _TOTALS = [total for total, _ in DIVIDED.values()]
@@ -37,20 +38,22 @@ def _all(time: TimeRange, selection: Selection) -> Rows:
     return Rows("verdicts", f"{where} AND {_COMPLETED}", parameters)
 
 
-def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int) -> Rows:
+def thinned(
+    database: Database, time: TimeRange, selection: Selection, to_rows: int, least_rows: int = MIN_STORED_ROWS
+) -> Rows:
     """For a large range, from the stored sample: `to_rows` to twice that, or as many as it has."""
     rows = _all(time, selection)
     if read.count(database, "verdicts", time) < THINNED_FROM_ROWS:
         return rows
     [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
-    if stored < MIN_STORED_ROWS:
+    if stored < least_rows:
         return rows
     depth = STORED_DEPTH + max(0, int(math.log2(stored / to_rows)))
     return Rows("verdict_sample", f"{rows.where} AND depth >= {depth}", rows.parameters, 1 << depth)
 
 
 def weighted_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
-    sample = _tail_heavy(database, _all(time, selection), SAMPLE_ROWS)
+    sample = _tail_heavy(database, thinned(database, time, selection, THINNED_ROWS, THINNED_ROWS // 2), SAMPLE_ROWS)
     if all(weight == 1 for _, weight in sample):
         return sample
     # The report lists these by name.

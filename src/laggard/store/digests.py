@@ -1,0 +1,117 @@
+"""Sums the hourly rollups over replicas and routes, by hour and by day, so that a long range is read quickly.
+
+No view does it, since that would slow every insert. A digest is used only while it holds as many samples as its hours
+do. So one that is missing, torn or overtaken by late rows costs time, and never changes an answer.
+"""
+
+import logging
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from laggard.background import Background
+from laggard.records.groups import grouped
+from laggard.store.database import Database, StoreError
+
+HOUR_S, DAY_S = 3600, 86_400
+SETTLED_S = 120  # After a period's end, most of its rows have come.
+EVERY_S = 30
+MAX_SHARE = 0.005  # Of the time, spent on looking for what to digest.
+# What a digest has in place of a rollup's `bins` and `period`.
+SKETCH = (
+    "CAST(bins.1 AS Array(Int16)) AS keys, bins.2 AS counts, toInt64(period) AS first_s, first_s + period_s AS below_s"
+)
+_KEY = "model, outcome, observer, prompt_bucket, output_bucket, metric"
+_SUMS = {
+    "keys": "sumMap(keys, counts).1",
+    "counts": "sumMap(keys, counts).2",
+    "samples": "sum(samples)",
+    "max_ms": "max(max_ms)",
+    "first_s": "min(first_s)",
+    "below_s": "max(below_s)",
+    "stored": "max(stored)",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Period(NamedTuple):
+    length_s: int
+    start_s: int
+
+
+def survey(database: Database, first_s: int, below_s: int) -> dict[Period, bool]:
+    """For each hour and day between these hours that has requests, whether its digest is whole."""
+    within = f"{between(first_s, below_s)} AND metric IN ('e2e', 'ttft')"  # Each request has one of them.
+    samples = Counter[Period]()
+    for hour_s, count in database.rows(
+        f"SELECT toInt64(period), sum(samples) FROM rollup_hour WHERE {within} GROUP BY period"
+    ):
+        samples[Period(HOUR_S, hour_s)] = count
+        samples[Period(DAY_S, hour_s - hour_s % DAY_S)] += count
+    sql = f"SELECT period_s, toInt64(period), sum(samples) FROM digests FINAL WHERE {within} GROUP BY period_s, period"
+    held = {Period(length_s, start_s): count for length_s, start_s, count in database.rows(sql)}
+    return {
+        period: held.get(period) == count
+        for period, count in samples.items()
+        if first_s <= period.start_s <= below_s - period.length_s
+    }
+
+
+def stale(database: Database, now_s: int) -> list[list[Period]]:
+    """What to digest, a day at a time and the latest first."""
+    below_s = (now_s - SETTLED_S) // HOUR_S * HOUR_S
+    due = [period for period, is_whole in survey(database, 0, below_s).items() if not is_whole]
+    days = grouped(due, lambda period: period.start_s // DAY_S)
+    return [days[day] for day in sorted(days, reverse=True)]
+
+
+def digest(database: Database, periods: list[Period]) -> None:
+    """Hours come first, since a day is made from their digests."""
+    of_hours = f"(SELECT *, {SKETCH} FROM (SELECT *, {HOUR_S} AS period_s FROM rollup_hour))"
+    for length_s, source in ((HOUR_S, of_hours), (DAY_S, "digests FINAL")):
+        if not (starts_s := {period.start_s for period in periods if period.length_s == length_s}):
+            continue
+        if database.check_room:
+            database.check_room("digests", 0)
+        with database.confirmed():
+            database.command(
+                f"INSERT INTO digests (period, period_s, {_KEY}, {', '.join(_SUMS)}) "
+                f"SELECT intDiv(toInt64(period), {length_s}) * {length_s} AS start_s, {length_s}, {_KEY}, "
+                f"{', '.join(_SUMS.values())} FROM {source} "
+                f"WHERE period_s = {HOUR_S} AND {among(starts_s, length_s)} GROUP BY start_s, {_KEY}"
+            )
+
+
+def among(starts_s: set[int], length_s: int) -> str:
+    """A condition for these periods, as stretches that the primary key can find."""
+    firsts = sorted(start_s for start_s in starts_s if start_s - length_s not in starts_s)
+    belows = sorted(start_s + length_s for start_s in starts_s if start_s + length_s not in starts_s)
+    return f"({' OR '.join(map(between, firsts, belows)) or 0})"
+
+
+def between(first_s: int, below_s: int) -> str:
+    return f"toInt64(period) >= {first_s:d} AND toInt64(period) < {below_s:d}"
+
+
+class Digester(Background):
+    def __init__(self, database: Database) -> None:
+        super().__init__("digester")
+        self._database = database
+
+    def _run(self) -> None:
+        pause_s, complained = float(EVERY_S), False
+        while not self._stop.wait(pause_s):
+            try:
+                began = time.monotonic()
+                days = stale(self._database, int(time.time()))
+                pause_s = max(EVERY_S, (time.monotonic() - began) / MAX_SHARE)
+                for periods in days:
+                    if self._stop.is_set():
+                        return
+                    digest(self._database, periods)
+                complained = False
+            except StoreError as error:
+                if not complained:
+                    log.warning("long ranges are read slowly, since their digests must wait: %s", error)
+                complained = True
