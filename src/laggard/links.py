@@ -4,12 +4,17 @@ from urllib.parse import urlencode
 
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED
 
 PAGES = ("", "shapes", "ranks", "slow", "flow", "objectives", "compare", "health")  # The first is the overview.
 
 
-def range_link(dashboard_url: str, time: TimeRange, selection: Selection, page: str = "") -> str:
+def range_link(
+    dashboard_url: str, time: TimeRange, selection: Selection, page: str = "", metric: str | None = None
+) -> str:
     query = {"from": time.start_ns // 10**6, "to": -(-time.end_ns // 10**6), **selection.pairs()}
+    if metric in DIVIDED and metric != "e2e":
+        query["metric"] = metric
     return f"{dashboard_url.rstrip('/')}/{page}?{urlencode(query)}"
 
 

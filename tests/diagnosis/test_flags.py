@@ -5,7 +5,7 @@ from collections import Counter
 from laggard.diagnosis import diagnose
 from laggard.records.rows import Process
 from laggard.records.summary import Summary
-from laggard.reports.tail import advice_for
+from laggard.reports.advice import advice_for
 from tests.diagnosis.test_causes import burst, run
 
 SETTINGS = {"--max-num-seqs": "256", "--max-num-active-seqs": "16"}

@@ -44,7 +44,7 @@ def alert_of(name: str, trouble: Trouble, now_ns: int, facts: Facts, dashboard_u
         cause=trouble.cause,
         culprit=trouble.culprit,
         advice=trouble.advice,
-        range_url=range_link(dashboard_url, shown, trouble.selection, trouble.page),
+        range_url=range_link(dashboard_url, shown, trouble.selection, trouble.page, trouble.metric),
         request_url=request_link(dashboard_url, shown, *trouble.request) if trouble.request else "",
     )
 
@@ -81,6 +81,8 @@ def _with_cause(trouble: Trouble, report: dict[str, Any]) -> Trouble:
     if not causes:
         return replace(trouble, description=description, cause=UNEXPLAINED, advice=_LOOK)
     main = causes[0][1]
+    if tenant := main["culprit_tenant"]:
+        description += f" The culprit's tenant is {tenant}."
     advice = _LOOK if main["cause"] == UNEXPLAINED else main["advice"]
     return replace(trouble, description=description, cause=main["cause"], culprit=main["culprit"] or "", advice=advice)
 

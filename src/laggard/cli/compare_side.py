@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from laggard import units
 from laggard.cli.sources import is_url
 from laggard.errors import LaggardError
-from laggard.records.selection import LABEL_PREFIX, NAMES, Selection, is_selector
+from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
 
 BASELINE_SUFFIX = ".baseline"
@@ -47,7 +47,7 @@ def parse_side(text: str, now_ns: int) -> Side:
             side.time = _range(match[1] or match[3] or "", match[2] or "", now_ns)
         elif equals and "/" not in key:
             if not (key == "run" or is_selector(key)) or not value or key in pairs:
-                keys = ", ".join((*NAMES, "shape", f"{LABEL_PREFIX}NAME", "run"))
+                keys = ", ".join((*KEYS, "run"))
                 raise LaggardError(f"{term[:60]!r} is no file and no filter; give a value, once, to one of {keys}")
             pairs[key] = value
         else:

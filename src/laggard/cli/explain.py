@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
+import re
 import textwrap
 from collections.abc import Iterator
 
-from laggard.cli.sources import collector_of, time_range
+from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
 from laggard.client import Client
 from laggard.errors import LaggardError
@@ -15,10 +17,14 @@ from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
 from laggard.units import duration
 
+_ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)
+
 
 def explain(args: argparse.Namespace) -> int:
     if args.slowest < 1:
         raise LaggardError("--slowest is less than 1; give how many requests to explain")
+    if len(args.sources) == 1 and _ID.fullmatch(name := args.sources[0]) and not os.path.lexists(name):
+        raise LaggardError(f"{name}: no such file or folder; if it is a request's id, write --id {name}")
     client = collector_of(args)
     span = time_range(args, of_files=not client)
     count = 0
@@ -33,6 +39,7 @@ def explain(args: argparse.Namespace) -> int:
 
 
 def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
+    only = selection_of(args).pairs()
     if args.id is not None:
         if not (verdict := client.get("request", id=args.id)["verdict"]):
             raise LaggardError("that request has no verdict yet; it comes a few seconds after the request ends")
@@ -40,11 +47,11 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> Iterat
     elif args.all:
         start_ns = span.start_ns
         while start_ns is not None:
-            page = client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns)
+            page = client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only)
             yield from page["verdicts"]
             start_ns = page["next_ns"]
     else:
-        yield from client.get("verdicts", slowest=args.slowest, **span._asdict())["verdicts"]
+        yield from client.get("verdicts", slowest=args.slowest, **span._asdict(), **only)["verdicts"]
 
 
 def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:

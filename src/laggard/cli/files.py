@@ -8,26 +8,29 @@ from typing import NamedTuple
 
 from laggard.cli.file_flags import options_by_source
 from laggard.cli.parser import settings_of
+from laggard.cli.sources import selection_of
 from laggard.cli.terminal import Progress, say
 from laggard.errors import LaggardError
 from laggard.files.inputs import Inputs, open_inputs
 from laggard.files.load import blocks, describe_files
 from laggard.flow_rules import parse_flow_rules
 from laggard.records.rows import Records
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports.files import within
+from laggard.reports.files import selected, within
 from laggard.reports.wording import file_lines
 
 
 class Part(NamedTuple):
     evidence: Records  # A whole block.
-    chosen: Records  # What of it is in the time range and the run.
+    chosen: Records  # What of it is in the time range, the run and the selection.
 
 
 class Files(NamedTuple):
     inputs: Inputs
     run: str | None
     progress: Progress
+    selection: Selection
 
     def parts(self, time: TimeRange, whole_gpu_logs: bool = False) -> Iterator[Part]:
         runs = self.inputs.runs
@@ -39,6 +42,8 @@ class Files(NamedTuple):
                 chosen = within(block, time)
             if self.run is not None:
                 chosen = runs.split(chosen).get(runs.find(self.run) or "", Records())
+            if self.selection != Selection():
+                chosen = selected(chosen, self.selection)
             yield Part(block, chosen)
         if self.run is not None and not runs.find(self.run):
             raise runs.unknown(self.run)
@@ -53,7 +58,7 @@ class Files(NamedTuple):
 def open_files(args: argparse.Namespace) -> Iterator[Files]:
     options = options_by_source(args, parse_flow_rules(settings_of(args).flow))
     with Progress() as progress, open_inputs(options, progress) as inputs, _few_collections():
-        yield Files(inputs, args.run, progress)
+        yield Files(inputs, args.run, progress, selection_of(args))
 
 
 @contextmanager

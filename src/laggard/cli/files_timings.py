@@ -18,10 +18,9 @@ def timings_of_files(
 ) -> tuple[Timings, list[tuple[Verdict, int]]]:
     """Past `diagnose_up_to` requests, only the tail and a sample are diagnosed. With 0, none is."""
     gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
-    for evidence, chosen in files.parts(time):
-        requests = chosen.requests if selection == Selection() else list(filter(selection.holds, chosen.requests))
-        gatherer.add(requests, chosen.traces)
-        completed = [request for request in requests if request.outcome == "completed"]
+    for evidence, chosen in files._replace(selection=selection).parts(time):
+        gatherer.add(chosen.requests, chosen.traces)
+        completed = [request for request in chosen.requests if request.outcome == "completed"]
         if not (diagnose_up_to and completed):
             continue
         seen += len(completed)

@@ -98,6 +98,10 @@ def build_parser() -> argparse.ArgumentParser:
     which.add_argument("--slowest", type=int, default=5, metavar="N", help="The slowest N (default: 5)")
     which.add_argument("--all", action="store_true", help="Every request, in the order in which they ended")
 
+    about = "Only these requests: tenant, model, replica, route, shape or label.NAME (repeatable)"
+    for sub in (report, explain):
+        sub.add_argument("--only", action="append", metavar="KEY=VALUE", help=about)
+
     store = command("import", "transfer:import_", "Store files in a collector, once", *_FIND_COLLECTOR)
     store.add_argument("sources", nargs="+", metavar="SOURCE", help=_FILES)
     export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from laggard.cli.page_file import check_target, write_atomically
 from laggard.cli.report_text import render_report
-from laggard.cli.sources import collector_of, time_range
-from laggard.cli.terminal import say
+from laggard.cli.sources import collector_of, selection_of, time_range
+from laggard.cli.terminal import plain, say
 from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.records import Json
@@ -18,6 +18,7 @@ from laggard.reports.wording import SLOWEST_TOLD
 from laggard.units import time_span
 
 WATCH_S = 2
+_NO_MATCH = "\nCheck the values given to --only, or give a longer --since."
 _NO_TRAFFIC = "\nStart an engine with `laggard run -- vllm serve MODEL` and send it traffic, or see `laggard doctor`."
 
 
@@ -35,7 +36,8 @@ def report(args: argparse.Namespace) -> int:
             print(json.dumps(findings.report))
         else:
             clear = "\x1b[H\x1b[J" if args.watch and sys.stdout.isatty() else ""
-            print(clear + render_report(findings.report) + hint)
+            only = plain(f"Only {', '.join(args.only)}:") + "\n" if args.only else ""
+            print(clear + only + render_report(findings.report) + (_NO_MATCH if hint and only else hint))
         if not args.watch:
             if args.html is not None:
                 say(f"wrote {args.html}")
@@ -44,7 +46,7 @@ def report(args: argparse.Namespace) -> int:
 
 
 def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
-    span = time_range(args)._asdict()
+    span = time_range(args)._asdict() | selection_of(args).pairs()
     found, hint = client.get("report", **span), ""
     if _is_empty(found) and not args.json:
         stored = client.get("health")["tables"]["requests"]

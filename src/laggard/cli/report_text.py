@@ -116,7 +116,7 @@ def _files(report: Json) -> list[str]:
 def _slowest(requests: list[Json]) -> list[str]:
     rows = [["Slowest (`laggard explain`)", "tenant", "mostly", "total"]]
     for request in requests:
-        main = request["main_cause"] or {"cause": "-"}
+        main = request["main_cause"] or {"cause": "no verdict yet"}
         who = [f"  {clipped(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
         rows.append([*who, plain(main["cause"]), duration(e2e) if (e2e := request["latency_ms"]["e2e"]) else "-"])
     return table(rows, text_columns=3) if requests else []

@@ -9,6 +9,7 @@ from laggard.cli.parser import settings_of
 from laggard.client import Client
 from laggard.config import check_url
 from laggard.errors import LaggardError
+from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
 
 
@@ -48,3 +49,13 @@ def time_range(args: argparse.Namespace, of_files: bool = False) -> TimeRange:
     if time.end_ns <= time.start_ns:
         raise LaggardError("the range ends before it starts; give a later --end")
     return time
+
+
+def selection_of(args: argparse.Namespace) -> Selection:
+    pairs: dict[str, str] = {}
+    for term in getattr(args, "only", None) or ():
+        key, _, value = term.partition("=")
+        if not is_selector(key) or not value or key in pairs:
+            raise LaggardError(f"--only {term[:60]!r} is no filter; give a value, once, to one of {', '.join(KEYS)}")
+        pairs[key] = value
+    return Selection.from_pairs(pairs)

@@ -39,11 +39,10 @@ def diagnose(
         steps: defaultdict[str, list[Step]] = defaultdict(list)
         for step in rows.steps:
             steps[step.scheduler].append(step)
-        ledgers = [Ledger(Timeline(evidence, own), experience or Experience()) for own in steps.values()]
-        front, findings = (
-            Front(evidence),
-            Findings(Scene(evidence, [each.timeline for each in ledgers], records.requests)),
-        )
+        known = experience or Experience()
+        ledgers = [Ledger(Timeline(evidence, own), known) for own in steps.values()]
+        scene = Scene(evidence, [each.timeline for each in ledgers], records.requests, known)
+        front, findings = Front(evidence), Findings(scene)
         for request in wanted[replica]:
             ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
             # One that was given up while it waited is in no step, yet met the steps of that time.

@@ -1,12 +1,13 @@
-"""What a queue formed behind."""
+"""What was behind a queue, or behind the prefills that stalled a request."""
 
 import numpy as np
 
-from laggard.diagnosis.causes import prefill_stall
+from laggard.diagnosis.causes import prefill_stall, prefix_cache_miss
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import PREFILL, Ledger
-from laggard.records.verdicts import Behind
+from laggard.diagnosis.scene import Scene
+from laggard.records.verdicts import Behind, Culprit
 
 MIN_SHARE = 0.5  # Of the wait. A smaller upset did not make this queue.
 MAX_AGE = 10  # In waits. A queue that has stood for longer is kept up by the load.
@@ -37,3 +38,15 @@ def queue_behind(ledger: Ledger, front: Front, start: float, end: float, wait_ns
         return None
     ms = round(min(ns, wait_ns) / 1e6, 3)
     return {"cause": name, "ms": ms, "culprits": [{**largest, "ms": ms}] if largest else []}
+
+
+def stall_behind(scene: Scene, culprits: list[Culprit]) -> Behind | None:
+    """The prompts that held it up were long only because the cache had lost them."""
+    missed: list[Culprit] = [
+        {**culprit, "ms": round(culprit["ms"] * min(shares.values()), 3)}
+        for culprit in culprits
+        if (shares := scene.cache_misses.get(culprit.get("request", "")))
+    ]
+    if not missed or (ms := sum(each["ms"] for each in missed)) < MIN_SHARE * sum(each["ms"] for each in culprits):
+        return None
+    return {"cause": prefix_cache_miss.CAUSE.name, "ms": round(ms, 3), "culprits": missed}

@@ -14,14 +14,15 @@ _SHARED = 2  # The first features belong to the step, and the rest to its member
 
 
 class Experience:
-    """The latest sound steps of each scheduler."""
+    """The latest sound steps of each scheduler, and when each kind of request last had its prompts cached."""
 
     def __init__(self) -> None:
         self._steps: dict[tuple[str, str], Array] = {}
+        self.cached: dict[tuple[str, ...], tuple[int, float]] = {}  # With the share that was.
 
     def become(self, other: "Experience") -> None:
         """Takes over what a copy has learned in another process."""
-        self._steps = other._steps
+        self._steps, self.cached = other._steps, other.cached
 
     def has(self, timeline: Timeline) -> bool:
         """Whether it holds enough steps from before these."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Tally, floats
+from laggard.diagnosis.caching import Caching
+from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.evidence import Evidence, Samples
 from laggard.diagnosis.timeline import Timeline
@@ -29,12 +31,20 @@ class Stays(NamedTuple):
 
 
 class Scene:
-    def __init__(self, evidence: Evidence, timelines: Sequence[Timeline], others: Sequence[Request]) -> None:
+    def __init__(
+        self, evidence: Evidence, timelines: Sequence[Timeline], others: Sequence[Request], experience: Experience
+    ) -> None:
         """`others` are the requests of all replicas."""
         self.evidence, self.timelines, self.others = evidence, timelines, others
         self.requests = [request for request in evidence.requests if request.clock != "none"]
         self._usual: dict[str, Usual] = {}
         self._segments: dict[int, list[Segment]] = {}
+        self.cache_misses = Caching(evidence, self.gauges, experience).misses()
+
+    def cache_miss(self, request: Request) -> float:
+        """The share of its prefill that the usual hit would have spared."""
+        misses = self.cache_misses.get(request.id)
+        return misses.get(request.start_ns, 0) if misses else 0
 
     def usual(self, request: Request) -> Usual:
         if request.model not in self._usual:

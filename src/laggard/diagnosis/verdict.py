@@ -5,18 +5,19 @@ from collections import defaultdict
 import msgspec
 
 from laggard.diagnosis.account import Account, Case, Entry
-from laggard.diagnosis.backlog import queue_behind
-from laggard.diagnosis.causes import queueing
+from laggard.diagnosis.backlog import queue_behind, stall_behind
+from laggard.diagnosis.causes import prefill_stall, queueing
 from laggard.diagnosis.causes.base import Claim
 from laggard.diagnosis.crowd import MAX_CULPRITS
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
+from laggard.diagnosis.scene import Scene
 from laggard.records.latency import measure
 from laggard.records.rows import MAX_LABEL_CHARS, Request, Text, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name
 
-VERSION = 2  # Raise it when the same evidence would get another verdict.
+VERSION = 3  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
 _encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.
@@ -32,14 +33,14 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
         gap = findings.add_to(case.gap(request.max_gap_end_ns, request.max_gap_ns), case)
     latency_ms = latency_ns / 1e6
     charges = [
-        _charge(entry, request, ledger, front, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
+        _charge(entry, request, ledger, front, findings.scene, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
         for entry in whole.entries.values()
         if entry.ns >= MIN_SHARE * latency_ns
     ]
     for name, entry in ttft.entries.items() if ttft else ():
         if entry.cause.spares_the_end:
             at_the_end_ns = whole.entries[name].ns if name in whole.entries else 0
-            charge = _charge(entry, request, ledger, front, blame=False)
+            charge = _charge(entry, request, ledger, front, findings.scene, blame=False)
             charge |= {"ms": round(at_the_end_ns / 1e6, 3), "ttft_ms": charge["ms"]}
             charges = [*(each for each in charges if each["cause"] != name), charge]
     caused_ms = sum(charge["ms"] for charge in charges)
@@ -81,7 +82,7 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
     )
 
 
-def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front, blame: bool) -> Charge:
+def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front, scene: Scene, blame: bool) -> Charge:
     inferred_ns = sum(ns for source, ns in entry.sources if source.basis == "inferred")
     basis: Basis = "inferred" if inferred_ns > entry.ns / 2 else "measured"
     charge: Charge = {"cause": entry.cause.name, "ms": round(entry.ns / 1e6, 3), "basis": basis}
@@ -92,6 +93,9 @@ def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front,
     largest = max(entry.sources, key=lambda pair: pair[1], default=(None, 0))[0]
     if entry.cause is queueing.CAUSE and ledger:
         if behind := queue_behind(ledger, front, entry.stretches[0][0], entry.stretches[-1][1], entry.ns):
+            charge["behind"] = behind
+    elif entry.cause is prefill_stall.CAUSE and scene.cache_misses:
+        if behind := stall_behind(scene, charge["culprits"]):
             charge["behind"] = behind
     elif isinstance(largest, Claim) and largest.behind:
         charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": charge["culprits"][:1]}

@@ -9,6 +9,7 @@ from laggard.records.shapes import SHAPES_BY_NAME, Shape, shape_name, shape_of
 
 NAMES = ("model", "replica", "route", "tenant")
 LABEL_PREFIX = "label."
+KEYS = (*NAMES, "shape", f"{LABEL_PREFIX}NAME")
 MAX_LABEL_FILTERS = 16  # Each may cost the store a scan.
 
 

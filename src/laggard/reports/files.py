@@ -2,12 +2,14 @@
 
 import heapq
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from laggard.records.groups import grouped
 from laggard.records.rows import TABLES, UNTIMED, Flow, RankStep, Records, Request
+from laggard.records.selection import Selection
 from laggard.records.summary import (
     EVIDENCE,
     LEVELS,
@@ -38,6 +40,19 @@ def summarize(records: Records, time: TimeRange) -> Summary:
 def within(records: Records, time: TimeRange) -> Records:
     return Records(
         **{name: [r for r in rows if time.holds(getattr(r, TABLES[name].time))] for name, rows in records.tables()}
+    )
+
+
+def selected(records: Records, selection: Selection) -> Records:
+    """Only a replica narrows rows that are not about a request, as in the store."""
+    requests, running = (list(filter(selection.holds, rows)) for rows in (records.requests, records.running))
+    kept = {(request.end_ns, request.id) for request in requests}
+    return replace(
+        records,
+        requests=requests,
+        running=running,
+        traces=[trace for trace in records.traces if (trace.end_ns, trace.id) in kept],
+        ranks=[rank for rank in records.ranks if selection.replica in ("", rank.replica)],
     )
 
 

@@ -9,9 +9,9 @@ from laggard.records import Json
 from laggard.records.counting import Misses
 from laggard.records.objectives import Objective
 from laggard.records.rows import Verdict
-from laggard.records.summary import Summary
 from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
-from laggard.reports.tail import advice_for, blame_of
+from laggard.reports.advice import advice_for
+from laggard.reports.tail import blame_of
 
 MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
 MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.
@@ -44,19 +44,18 @@ def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None
     else:
         return None
     charges = [(v, 1.0, charge) for v in misses.verdicts for charge in json.loads(v.detail) if charge["cause"] == main]
-    replicas = Counter(verdict.replica for verdict, _, _ in charges)
-    advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, Summary(processes=misses.processes), replicas)
+    advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, misses.processes, charges)
     return {"cause": main, "share": round(spent[main] / total_ms, 4), **blame_of(charges), "advice": advice}
 
 
 def _unserved(entry: Json, failures: Counter[str]) -> Json:
-    share = round(1 - entry["slow"] / entry["bad"], 4)
+    known = {"share": round(1 - entry["slow"] / entry["bad"], 4), "culprit_tenant": None, "basis": "measured"}
     if entry["bad_failed"] * 2 < entry["bad"] - entry["slow"]:
         advice = "Callers gave up after the limit had passed. See whether the engine stood still or was overloaded."
-        return {"cause": "cancelled", "share": share, "culprit": None, "basis": "measured", "advice": advice}
+        return {"cause": "cancelled", **known, "culprit": None, "advice": advice}
     reason = next((reason for reason, count in failures.most_common(1) if count > entry["failed"] / 2), None)
     advice = "Mend the errors first: the times of the requests that completed say little while others fail."
-    return {"cause": "failed", "share": share, "culprit": reason or None, "basis": "measured", "advice": advice}
+    return {"cause": "failed", **known, "culprit": reason or None, "advice": advice}
 
 
 def _parts(metric: str, verdict: Verdict) -> dict[str, float]:

@@ -1,0 +1,71 @@
+"""Which requests read a prompt that those like them find in the prefix cache."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.cost import Experience
+from laggard.diagnosis.evidence import Evidence, Samples
+from laggard.diagnosis.usual import MIN_REQUESTS
+from laggard.records.groups import grouped
+from laggard.records.rows import Request
+from laggard.records.times import HOUR
+
+USUALLY_CACHED = 0.5
+RUN = 20  # So many hits in a row are no chance, even if misses have since become the rule.
+REMEMBERED_NS = HOUR  # After that, the misses are how it is now.
+MAX_KINDS = 1000
+
+
+class Caching:
+    def __init__(self, evidence: Evidence, gauges: Samples | None, experience: Experience) -> None:
+        self._evidence, self._gauges, self._runs = evidence, gauges, experience.cached
+
+    def misses(self) -> dict[str, dict[int, float]]:
+        """By a request's id and start: the share of its prefill that the usual hit would have spared."""
+        found: dict[str, dict[int, float]] = {}
+        for kind, requests in grouped(self._evidence.requests, _kind).items():
+            known = [(each, share) for each in requests if (share := self._cached_share(each)) is not None]
+            shares = np.array([share for _, share in known])
+            if shares.any() or kind in self._runs:
+                usual = self._usual(kind, np.array([each.start_ns for each, _ in known]), shares)
+                for index in np.flatnonzero(shares < usual / 2).tolist():
+                    request, share = known[index]
+                    found.setdefault(request.id, {})[request.start_ns] = (float(usual[index]) - share) / (1 - share)
+        return found
+
+    def _usual(self, kind: tuple[str, ...], start_ns: Array, shares: Array) -> Array:
+        """For each request, the cached share to expect, or 0."""
+        runs = [self._runs.pop(kind)] if kind in self._runs else []
+        if shares.size >= RUN:
+            least = sliding_window_view(shares, RUN).min(axis=1)
+            hit = np.flatnonzero(least >= USUALLY_CACHED)
+            runs += zip(start_ns[hit + RUN - 1].tolist(), least[hit].tolist(), strict=True)
+        runs.sort()
+        if runs:
+            self._runs[kind] = runs[-1]
+            if len(self._runs) > MAX_KINDS:
+                del self._runs[next(iter(self._runs))]
+        if shares.size >= MIN_REQUESTS and (median := np.median(shares)) >= USUALLY_CACHED:
+            return np.full(shares.size, median)
+        until_ns, usual = (np.array(column) for column in zip((0, 0.0), *runs, strict=True))
+        latest = np.searchsorted(until_ns, start_ns, "right") - 1
+        return np.where(start_ns - until_ns[latest] < REMEMBERED_NS, usual[latest], 0)
+
+    def _cached_share(self, request: Request) -> float | None:
+        """Its own, or else that of all prompts looked up between the two scrapes around it."""
+        gauges = self._gauges
+        if request.cached_tokens is not None and request.prompt_tokens:
+            return min(1.0, request.cached_tokens / request.prompt_tokens)
+        if gauges is None or not request.prompt_tokens:
+            return None
+        after = int(np.searchsorted(gauges.times, (request.first_token_ns or 0) - self._evidence.origin_ns))
+        if not 0 < after < gauges.times.size:
+            return None
+        hits, queries = (gauges.rises(name)[after - 1] for name in ("prefix_hits_total", "prefix_queries_total"))
+        # Only if most of what was looked up then was this prompt.
+        return min(1.0, float(hits / queries)) if 0.9 <= queries / request.prompt_tokens < 2 else None
+
+
+def _kind(request: Request) -> tuple[str, ...]:
+    return request.replica, request.model, request.route, request.tenant

@@ -1,0 +1,44 @@
+"""What to do about a cause, with the engine's flags as they stand."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.flags import in_force
+from laggard.records.rows import Process, Verdict
+from laggard.records.verdicts import Charge
+
+MIN_SHARE_BEHIND = 1 / 3  # A verdict follows up only its largest culprits, so the true share is larger.
+_NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
+
+Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.
+
+
+def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) -> str:
+    if name not in BY_NAME:
+        return _NO_ADVICE
+    advice = BY_NAME[name].advice
+    if first := BY_NAME.get(_behind(charges)):
+        otherwise = advice[0].lower() + advice[1:]
+        advice = f"First mend what was behind it, {first.title}. {first.advice} Failing that, {otherwise}"
+    if "{--" in advice and not any(process.engine.lower() == "vllm" for process in processes):
+        advice += " The flags are vLLM's."
+    replica = Counter(verdict.replica for verdict, _, _ in charges).most_common(1)[0][0] if charges else ""
+    settings = {k: v for process in processes if process.replica == replica for k, v in process.settings.items()}
+
+    def with_value(named: re.Match[str]) -> str:
+        flag = in_force(named[1], settings)
+        return f"{flag} (now {settings[flag]})" if flag in settings else flag
+
+    return re.sub(r"\{(--[\w-]+)\}", with_value, advice)
+
+
+def _behind(charges: list[Charged]) -> str:
+    by_cause: defaultdict[str, float] = defaultdict(float)
+    for _, weight, charge in charges:
+        if behind := charge.get("behind"):
+            by_cause[behind["cause"]] += weight * behind["ms"]
+    largest = max(by_cause, key=by_cause.__getitem__, default="")
+    total_ms = sum(weight * charge["ms"] for _, weight, charge in charges)
+    return largest if by_cause[largest] >= MIN_SHARE_BEHIND * total_ms else ""
