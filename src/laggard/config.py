@@ -18,6 +18,7 @@ from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.wire import SECRET_HEADERS
 from laggard.retention import parse_retention
 from laggard.settings import FIELDS, Settings, variable
+from laggard.text import decoded
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
@@ -57,7 +58,7 @@ def _from_file(path: Path) -> dict[str, Any]:
             raw = file.read(MAX_CONFIG_BYTES + 1)
         if len(raw) > MAX_CONFIG_BYTES:
             raise LaggardError(f"{path}: over 1 MiB, so not a config file; check the path after --config")
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(raw)
         table = tomllib.loads(re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
     except OSError as error:
         raise LaggardError(f"{path}: cannot be read ({error.strerror}); check the path after --config") from None

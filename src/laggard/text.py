@@ -41,6 +41,11 @@ def _decoding(start: bytes) -> tuple[str, str]:
     return "utf-8-sig", "strict" if is_json else "laggard.windows-1252"
 
 
+def decoded(raw: bytes, errors: str = "strict") -> str:
+    """A small file that must be Unicode, such as one of settings."""
+    return raw.decode(_decoding(raw[:_SNIFFED_BYTES])[0], errors)
+
+
 @contextmanager
 def opened(path: Path, name: str) -> Iterator[IO[str]]:
     """Goes by content, since browsers unpack a download and keep its name."""

@@ -1,10 +1,9 @@
 """vLLM has two flags for its slots, and two for its tokens. The lower of each pair is the limit."""
 
-from collections import Counter
+from dataclasses import replace
 
 from laggard.diagnosis import diagnose
 from laggard.records.rows import Process
-from laggard.records.summary import Summary
 from laggard.reports.advice import advice_for
 from tests.diagnosis.test_causes import burst, run
 
@@ -20,9 +19,11 @@ def test_a_queue_behind_the_tighter_flag_is_judged_as_behind_the_usual_one():
 
 
 def test_advice_names_the_flag_that_is_in_force():
+    verdict = replace(next(iter(diagnose(run()))), replica="a")
+
     def advice(settings):
         process = Process(0, "engine", replica="a", engine="vllm", settings=settings)
-        return advice_for("queueing", Summary(processes=[process]), Counter("a"))
+        return advice_for("queueing", [process], [(verdict, 1.0, {"cause": "queueing", "ms": 9.0})])
 
     assert advice(SETTINGS).startswith("Raise --max-num-active-seqs (now 16) ")
     assert advice(SETTINGS | {"--max-num-active-seqs": "256"}).startswith("Raise --max-num-seqs (now 256) ")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from laggard.errors import LaggardError
+from laggard.text import decoded
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -58,7 +59,7 @@ def read_text(path: str, flag: str) -> str:
         raise LaggardError(f"{flag}{shown} cannot be read ({reason}); give the path of a readable file") from None
     if len(raw) > MAX_FILE_BYTES:
         raise LaggardError(f"{flag} {path} is over {MAX_FILE_BYTES >> 20} MiB; check the path")
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    return decoded(raw, "replace")
 
 
 def _is_in_a_folder(path: str) -> bool:

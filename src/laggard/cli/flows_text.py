@@ -1,8 +1,6 @@
 """Lays out the report's flows: a sentence for each of the worst routes, and the phases of the very worst."""
 
-import textwrap
-
-from laggard.cli.terminal import WIDTH, clipped, plain, table
+from laggard.cli.terminal import clipped, table, wrapped
 from laggard.records import Json
 from laggard.units import number
 
@@ -21,8 +19,7 @@ def flow_lines(routes: list[Json]) -> list[str]:
 
 def _sentence(route: Json, with_service: bool) -> list[str]:
     name = f"{route['service']} {route['route']}" if with_service else route["route"]
-    text = f"Route {clipped(name, MAX_NAME_CHARS)}{plain(route['sentence'].removeprefix(route['route']))}"
-    return textwrap.wrap(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+    return wrapped(f"Route {clipped(name, MAX_NAME_CHARS)}{route['sentence'].removeprefix(route['route'])}", "  ")
 
 
 def _phases(route: Json) -> list[str]:

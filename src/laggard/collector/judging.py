@@ -42,5 +42,6 @@ def unexplained(due: list[tuple[int, str]], requests: bytes) -> bytes:
 
 
 def _chosen(due: list[tuple[int, str]], requests: list[Request]) -> list[Request]:
+    """Raises if one is missing, or it would be due for ever."""
     by_key = {(request.end_ns, request.id): request for request in requests}
     return [by_key[key] for key in due]

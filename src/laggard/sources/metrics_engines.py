@@ -1,7 +1,8 @@
 """What each engine calls its queue, its cache use, its preemptions and its prefix hits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import NamedTuple
 
 from prometheus_client.samples import Sample
 
@@ -10,46 +11,66 @@ from laggard.records.rows import Gauge
 
 Series = Mapping[str, list[Sample]]
 
-# In each list, the first that a page has is used. After a space comes a value that one of its labels must have.
-_RUNNING = (
-    "vllm_num_requests_running",
-    "sglang_num_running_reqs",
-    "trtllm_num_requests_running",
-    "nv_trt_llm_request_metrics scheduled",
-    "tgi_batch_current_size",
-    "llamacpp_requests_processing",
-)
-_WAITING = (
-    "vllm_num_requests_waiting",
-    "sglang_num_queue_reqs",
-    "trtllm_num_requests_waiting",
-    "nv_trt_llm_request_metrics waiting",
-    "nv_inference_pending_request_count",
-    "tgi_queue_size",
-    "llamacpp_requests_deferred",
-)
-_KV_USAGE = (
-    "vllm_kv_cache_usage_perc",
-    "vllm_gpu_cache_usage_perc",
-    "sglang_token_usage",
-    "trtllm_kv_cache_utilization",
-    "nv_trt_llm_kv_cache_block_metrics fraction",
-    "llamacpp_kv_cache_usage_ratio",
-)
-_PREEMPTIONS = ("vllm_num_preemptions_total", "sglang_num_retracted_requests_total")
-_QUERIES_BY_HITS = {
-    "vllm_prefix_cache_hits_total": "vllm_prefix_cache_queries_total",
-    "vllm_gpu_prefix_cache_hits_total": "vllm_gpu_prefix_cache_queries_total",
-    "sglang_cached_tokens_total": "sglang_prompt_tokens_total",
-    "trtllm_prompt_cached_tokens_total": "trtllm_prompt_tokens_total",
-}
-_HIT_RATE = ("vllm_gpu_prefix_cache_hit_rate", "sglang_cache_hit_rate", "trtllm_kv_cache_hit_rate")
 
-NAMES = {
-    selector.partition(" ")[0]
-    for selectors in (_RUNNING, _WAITING, _KV_USAGE, _PREEMPTIONS, _HIT_RATE, *_QUERIES_BY_HITS.items())
-    for selector in selectors
+class Names(NamedTuple):
+    """After a space comes a value that one of the series' labels must have."""
+
+    running: str = ""
+    waiting: str = ""
+    kv_usage: str = ""
+    preemptions: str = ""
+    prefix_hits: str = ""
+    prefix_queries: str = ""
+    prefix_hit_rate: str = ""
+
+
+# For each gauge, the first name that a page has is used.
+ENGINES = {
+    "vLLM": Names(
+        running="vllm_num_requests_running",
+        waiting="vllm_num_requests_waiting",
+        kv_usage="vllm_kv_cache_usage_perc",
+        preemptions="vllm_num_preemptions_total",
+        prefix_hits="vllm_prefix_cache_hits_total",
+        prefix_queries="vllm_prefix_cache_queries_total",
+    ),
+    "older vLLM": Names(
+        kv_usage="vllm_gpu_cache_usage_perc",
+        prefix_hits="vllm_gpu_prefix_cache_hits_total",
+        prefix_queries="vllm_gpu_prefix_cache_queries_total",
+        prefix_hit_rate="vllm_gpu_prefix_cache_hit_rate",
+    ),
+    "SGLang": Names(
+        running="sglang_num_running_reqs",
+        waiting="sglang_num_queue_reqs",
+        kv_usage="sglang_token_usage",
+        preemptions="sglang_num_retracted_requests_total",
+        prefix_hits="sglang_cached_tokens_total",
+        prefix_queries="sglang_prompt_tokens_total",
+        prefix_hit_rate="sglang_cache_hit_rate",
+    ),
+    "TensorRT-LLM": Names(
+        running="trtllm_num_requests_running",
+        waiting="trtllm_num_requests_waiting",
+        kv_usage="trtllm_kv_cache_utilization",
+        prefix_hits="trtllm_prompt_cached_tokens_total",
+        prefix_queries="trtllm_prompt_tokens_total",
+        prefix_hit_rate="trtllm_kv_cache_hit_rate",
+    ),
+    "TensorRT-LLM in Triton": Names(
+        running="nv_trt_llm_request_metrics scheduled",
+        waiting="nv_trt_llm_request_metrics waiting",
+        kv_usage="nv_trt_llm_kv_cache_block_metrics fraction",
+    ),
+    "Triton": Names(waiting="nv_inference_pending_request_count"),
+    "TGI": Names(running="tgi_batch_current_size", waiting="tgi_queue_size"),
+    "llama.cpp": Names(
+        running="llamacpp_requests_processing",
+        waiting="llamacpp_requests_deferred",
+        kv_usage="llamacpp_kv_cache_usage_ratio",
+    ),
 }
+NAMES = {selector.partition(" ")[0] for names in ENGINES.values() for selector in names if selector}
 # Series that differ only in these describe the same requests.
 _COPIES = {"tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "pid"}
 _MAX_COUNT = 2**53
@@ -57,16 +78,17 @@ _MAX_COUNT = 2**53
 
 def gauge(series: Series, t_ns: int) -> Gauge | None:
     """Counts are summed over a page's engines and models. Cache use is that of the fullest."""
+    engines = ENGINES.values()
     row = Gauge(
         t_ns,
-        running=_total(series, *_RUNNING),
-        waiting=_total(series, *_WAITING),
-        kv_usage=max(_values(series, _KV_USAGE, most=1), default=None),
-        preemptions_total=_total(series, *_PREEMPTIONS),
+        running=_total(series, *(each.running for each in engines)),
+        waiting=_total(series, *(each.waiting for each in engines)),
+        kv_usage=max(_values(series, (each.kv_usage for each in engines), most=1), default=None),
+        preemptions_total=_total(series, *(each.preemptions for each in engines)),
     )
-    counted = ((_total(series, hits), _total(series, queries)) for hits, queries in _QUERIES_BY_HITS.items())
+    counted = ((_total(series, each.prefix_hits), _total(series, each.prefix_queries)) for each in engines)
     row.prefix_hits_total, row.prefix_queries_total = next((pair for pair in counted if None not in pair), (None, None))
-    if row.prefix_hits_total is None and (rates := _values(series, _HIT_RATE, most=1)):
+    if row.prefix_hits_total is None and (rates := _values(series, (each.prefix_hit_rate for each in engines), 1)):
         row.prefix_hit_rate = fmean(rates)
     return None if row == Gauge(t_ns) else row
 
@@ -76,7 +98,7 @@ def _total(series: Series, *selectors: str) -> int | None:
     return round(total) if values and (total := sum(values)) <= _MAX_COUNT else None
 
 
-def _values(series: Series, selectors: tuple[str, ...], most: float) -> list[float]:
+def _values(series: Series, selectors: Iterable[str], most: float) -> list[float]:
     """One for each engine and model, or none at all if one of them has no sound value."""
     samples = next(filter(None, (_selected(series, selector) for selector in selectors)), [])
     # With priorities on, SGLang gives the total under an empty priority, and then its parts.

@@ -40,7 +40,7 @@ class FailedWrites(Background):
 
     @contextmanager
     def confirmed(self) -> Iterator[None]:
-        """Raises unless all that was written within it is whole. Asking takes 1 ms, so only the outermost does."""
+        """Raises unless all that was written within it is whole. Asking takes 3 ms, so only the outermost does."""
         if getattr(self._thread_is, "writing", False):
             yield
             return

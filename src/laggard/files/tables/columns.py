@@ -1,9 +1,8 @@
 """Decides which column holds each field: by `--column`, or else by its name."""
 
 from collections.abc import Callable, Iterable
-from difflib import get_close_matches
 
-from laggard.errors import LaggardError
+from laggard.errors import LaggardError, suggestion
 from laggard.files.file import File
 from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
 from laggard.files.tables.names import UNITS, Match, Names, stem, unit_in, unit_of, words
@@ -17,9 +16,7 @@ NO_COLUMN = "none"
 def check_fields(names: Iterable[str]) -> None:
     for name in sorted(names):
         if not REQUEST_NAMES.match(name) and not GPU_NAMES.match(name):
-            close = get_close_matches(name[:40], FIELDS, 1)
-            fix = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(FIELDS)}"
-            raise LaggardError(f"--column: {name[:40]!r} is not a field; {fix}")
+            raise LaggardError(f"--column: {name[:40]!r} is not a field; {suggestion(name, FIELDS)}")
 
 
 def known_names(file: File) -> Callable[[str], bool]:
