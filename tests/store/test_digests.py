@@ -1,0 +1,86 @@
+"""A digest makes a long range quicker, and never changes an answer."""
+
+import time
+
+import pytest
+
+from laggard.codec import Batch
+from laggard.records.selection import Selection
+from laggard.records.summary import Summary, TimeRange
+from laggard.store import digests, percentiles
+from laggard.store.digests import DAY_S, HOUR_S, Period
+from laggard.store.write import write_batch
+from tests.support.rows import traffic
+
+NOW_S = int(time.time())
+FIRST_S = (NOW_S // DAY_S - 5) * DAY_S + 7 * HOUR_S
+EVER = TimeRange()
+PART = TimeRange((FIRST_S + 4000) * 10**9, (FIRST_S + 2 * DAY_S + 5000) * 10**9)
+
+
+def store(database, number, count=400, start_s=FIRST_S):
+    """A request every 11 minutes."""
+    records = traffic(count, number, start_s * 10**9, every_ms=660_000)
+    for index, row in enumerate(records.requests):
+        row.id, row.replica, row.model = f"{number}-{index}", "ab"[index % 2], "xyz"[index % 3]
+        row.outcome = "failed" if index % 50 == 7 else row.outcome
+    write_batch(database, Batch("test", number, records))
+
+
+def answer(database, span=EVER, **filters):
+    summary = Summary()
+    percentiles.add_percentiles(database, span, Selection(**filters), summary)
+    assert summary.from_rollups
+    return summary
+
+
+def catch_up(database):
+    for periods in digests.stale(database, NOW_S):
+        digests.digest(database, periods)
+
+
+@pytest.fixture(autouse=True)
+def from_rollups(monkeypatch):
+    monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 1)
+
+
+def test_every_range_and_filter_is_answered_as_without_them(database):
+    store(database, 1)
+    questions = [(span, filters) for span in (EVER, PART) for filters in ({}, {"model": "y"}, {"replica": "a"})]
+    before = [answer(database, span, **filters) for span, filters in questions]
+    catch_up(database)
+    assert digests.stale(database, NOW_S) == []
+    assert [answer(database, span, **filters) for span, filters in questions] == before
+    assert before[0].outcomes == {"completed": 392, "failed": 8}
+
+    database.command("ALTER TABLE rollup_hour UPDATE max_ms = 1e9 WHERE 1 SETTINGS mutations_sync = 2")
+    assert answer(database, PART).latency == before[3].latency, "the digests were not read"
+
+
+def test_late_rows_count_at_once_and_only_their_day_is_digested_again(database):
+    store(database, 1)
+    catch_up(database)
+    late_s = FIRST_S + DAY_S
+    store(database, 2, 3, late_s)
+    at_once = answer(database)
+    assert at_once.outcomes.total() == 403
+    [periods] = digests.stale(database, NOW_S)
+    assert set(periods) == {Period(HOUR_S, late_s), Period(DAY_S, late_s - late_s % DAY_S)}
+    catch_up(database)
+    assert (answer(database), digests.stale(database, NOW_S)) == (at_once, [])
+
+
+def test_a_period_that_is_not_over_is_left_alone(database):
+    store(database, 1, 3)
+    assert digests.stale(database, FIRST_S + HOUR_S) == []
+    assert digests.stale(database, FIRST_S + HOUR_S + digests.SETTLED_S) == [[Period(HOUR_S, FIRST_S)]]
+
+
+def test_the_digester_catches_up_by_itself(database, monkeypatch):
+    monkeypatch.setattr(digests, "EVERY_S", 0.01)
+    store(database, 1, 20)
+    deadline = time.monotonic() + 60
+    with digests.Digester(database):
+        while digests.stale(database, NOW_S):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
