@@ -35,7 +35,13 @@ def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):
     world = World(tmp_path, "ttft p99 < 500ms for 10s").traffic(30, bad=1)
     stall = QUEUEING | {"cause": "prefill_stall", "shares": {"e2e": 0.1, "ttft": 0.9}}
     world.report = lambda *_: {"causes": [QUEUEING, stall], "tail": None}
-    assert world.run().sent[0].cause == "prefill_stall"
+    fired = world.run().sent[0]
+    assert (fired.cause, "metric=ttft" in fired.range_url) == ("prefill_stall", True)
+
+
+def test_a_request_that_is_the_culprit_comes_with_its_tenant(world):
+    world.report = lambda *_: {"causes": [QUEUEING | {"culprit": "r7", "culprit_tenant": "dune"}], "tail": None}
+    assert world.run().sent[0].description.endswith(" The culprit's tenant is dune.")
 
 
 @pytest.mark.parametrize(

@@ -26,3 +26,25 @@ def test_files_and_collectors_answer_alike(up, cli):
         unknown = cli("explain", source, "--id", "nobody")
         assert (unknown.code, "no request has" in unknown.err) == (2, True)
         assert lines(cli("explain", source, "--end", "2001-01-01T00:00:00Z", "--json")) == []
+
+
+def test_only_narrows_files_and_collectors_alike(up, cli):
+    everything = lines(cli("explain", RECORDING, "--all", "--json"))
+    tenant = everything[0]["tenant"]
+    own = [verdict for verdict in everything if verdict["tenant"] == tenant]
+    completed = sum(verdict["outcome"] == "completed" for verdict in own)
+    assert 0 < completed < len(everything) / 2
+    cli("import", RECORDING, "--collector", up.url)
+    for source in (RECORDING, up.url):
+        only = (source, *EVER, "--only", f"tenant={tenant}")
+        assert lines(cli("explain", *only, "--all", "--json")) == own
+        assert lines(cli("report", *only, "--json"))[0]["requests"] == completed
+        assert f"Only tenant={tenant}:" in cli("report", *only).out
+        assert lines(cli("report", source, *EVER, "--only", "tenant=nobody", "--json"))[0]["requests"] == 0
+
+
+def test_a_wrong_filter_and_an_id_in_place_of_a_file_say_what_to_write(cli):
+    for terms in (["tenant"], ["colour=red"], ["tenant=a", "--only", "tenant=b"]):
+        wrong = cli("report", RECORDING, "--only", *terms)
+        assert (wrong.code, "give a value, once, to one of" in wrong.err) == (2, True)
+    assert "write --id cmpl-f0220ca12dda" in cli("explain", "cmpl-f0220ca12dda").err

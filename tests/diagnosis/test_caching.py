@@ -1,0 +1,56 @@
+"""A tenant's prompts stop hitting the prefix cache for good, and stall everyone else's."""
+
+import json
+from dataclasses import replace
+
+from laggard.diagnosis import Experience, caching, diagnose
+from laggard.records.rows import Records
+from laggard.records.summary import TimeRange
+from laggard.reports import files
+from laggard.reports.report import build_report
+from tests.support.engine_model import Engine, Job, ns
+
+PROMPT, CACHED, BREAKS_MS = 8000, 7900, 3000
+
+
+def traffic(hits=30):
+    early = [Job(f"hit{n}", n * 90, PROMPT, 3, "fjord", computed=CACHED) for n in range(hits)]
+    late = [Job(f"miss{n}", BREAKS_MS + n * 700, PROMPT, 3, "fjord") for n in range(50)]
+    records = Engine(seconds=40, rate=10, jobs=early + late).run()
+    for request in records.requests:
+        request.cached_tokens = CACHED if request.id.startswith("hit") else 0
+    return records
+
+
+def missed(verdicts):
+    return {v.id for v in verdicts for charge in json.loads(v.detail) if charge["cause"] == "prefix_cache_miss"}
+
+
+def test_misses_stay_misses_once_they_are_the_rule():
+    assert missed(diagnose(traffic())) == {f"miss{n}" for n in range(50)}
+
+
+def test_a_few_hits_do_not_make_a_rule():
+    assert missed(diagnose(traffic(hits=caching.RUN - 1))) == set()
+
+
+def test_the_hits_are_remembered_from_pass_to_pass_but_not_for_ever(monkeypatch):
+    records, experience = traffic(), Experience()
+    later = replace(records, requests=[each for each in records.requests if each.start_ns >= ns(BREAKS_MS)])
+    assert missed(diagnose(later)) == set()
+    list(diagnose(records, records.requests[:1], experience))
+    assert len(missed(diagnose(later, later.requests, experience))) == 50
+    monkeypatch.setattr(caching, "REMEMBERED_NS", 10**9)
+    assert missed(diagnose(later, later.requests, experience)) == {"miss0"}
+
+
+def stall(records: Records):
+    report = build_report(files.summarize(records, TimeRange()))
+    return next(cause for cause in report["causes"] if cause["cause"] == "prefill_stall")
+
+
+def test_the_advice_for_the_stall_leads_with_the_cache_only_if_it_was_behind_it():
+    broken, never_cached = stall(traffic()), stall(traffic(hits=0))
+    assert broken["advice"].startswith("First mend what was behind it, a miss in the prefix cache.")
+    assert "behind" not in never_cached["advice"]
+    assert broken["culprit_tenant"] == never_cached["culprit_tenant"] == "fjord"
