@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,6 +13,7 @@ import msgspec
 from laggard.alerts.alerter import Alerter
 from laggard.alerts.webhook_post import signing_key
 from laggard.alerts.webhooks import Webhooks
+from laggard.background import Background
 from laggard.receivers import parse_receiver
 from laggard.records.objectives import Objective
 from laggard.settings import Settings
@@ -45,7 +45,7 @@ def alerting(database: Database, objectives: list[Objective], settings: Settings
         def snapshot() -> dict[str, Any]:
             return {**alerter.snapshot(), "deliveries": webhooks.deliveries(), "evaluator": name}
 
-        with _sharing(database, snapshot) if settings.clickhouse else nullcontext():
+        with _Sharing(database, snapshot) if settings.clickhouse else nullcontext():
             yield snapshot
 
 
@@ -58,27 +58,22 @@ def shared_alerts(database: Database) -> dict[str, Any]:
     return said | ({"evaluator": None} if note[1] > GONE_AFTER_S else {})
 
 
-@contextmanager
-def _sharing(database: Database, snapshot: Snapshot) -> Iterator[None]:
-    def share() -> None:
+class _Sharing(Background):
+    def __init__(self, database: Database, snapshot: Snapshot) -> None:
+        super().__init__("alert-sharer")
+        self._database, self._snapshot = database, snapshot
+
+    def _run(self) -> None:
         told, told_at = None, 0.0
         while True:
-            now = snapshot()
+            now = self._snapshot()
             try:
                 if now != told or time.monotonic() - told_at >= SHARE_EVERY_S:
-                    if told and (other := shared_alerts(database)["evaluator"]) not in (None, told["evaluator"]):
+                    if told and (other := shared_alerts(self._database)["evaluator"]) not in (None, told["evaluator"]):
                         log.warning(_TWO_EVALUATE, other)
-                    notes.put(database, _NOTE, msgspec.json.encode(now).decode())
+                    notes.put(self._database, _NOTE, msgspec.json.encode(now).decode())
                     told, told_at = now, time.monotonic()
             except StoreError:
                 told = None  # The rules report a store that fails.
-            if stop.wait(1):
+            if self._stop.wait(1):
                 return
-
-    stop, thread = threading.Event(), threading.Thread(target=share, name="alert-sharer")
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
