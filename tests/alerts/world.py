@@ -23,6 +23,7 @@ QUEUEING = {
     "shares": {"e2e": 0.7},
     "basis": "measured",
     "culprit": "tenant dune",
+    "culprit_tenant": None,
     "advice": "Add.",
 }
 

@@ -45,7 +45,7 @@ def test_the_hits_are_remembered_from_pass_to_pass_but_not_for_ever(monkeypatch)
 
 
 def stall(records: Records):
-    report = build_report(files.summarize(records, TimeRange()))
+    report = build_report(files.summarize(replace(records, verdicts=list(diagnose(records))), TimeRange()))
     return next(cause for cause in report["causes"] if cause["cause"] == "prefill_stall")
 
 
