@@ -126,7 +126,7 @@ def test_flags_settle_what_the_file_does_not(tmp_path):
 
 def test_an_unknown_field_is_refused_with_the_nearest():
     check_fields(["ttft_ms", "e2e", "latency", "sm_clock_mhz", "power_w", "power", "time"])
-    with pytest.raises(LaggardError, match="did you mean output_tokens"):
+    with pytest.raises(LaggardError, match="did you mean 'output_tokens'"):
         check_fields(["ouptut_tokens"])
 
 

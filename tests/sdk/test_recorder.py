@@ -114,7 +114,7 @@ def test_a_steps_changes_give_back_its_members(batches, data):
         work = {name: (name, n * prefill, n * (not prefill), None) for name, (n, prefill) in batch.items()}
         tokens, prefilling = {name: n for name, (n, _) in batch.items()}, [name for name in batch if batch[name][1]]
         guess = data.draw(st.sets(st.sampled_from("abcdef")))
-        log.begin(tokens, lambda name, _, work=work: work[name][1:], 0, also=prefilling, gone=guess).end()
+        log.begin(tokens, lambda name, _, work=work: work[name], 0, also=prefilling, gone=guess).end()
         step = log.channel.events.pop()
         members = {name: join for name, join in members.items() if name not in step.leaves}
         members |= {join[0]: join for join in step.joins}

@@ -38,15 +38,13 @@ def _all(time: TimeRange, selection: Selection) -> Rows:
     return Rows("verdicts", f"{where} AND {_COMPLETED}", parameters)
 
 
-def thinned(
-    database: Database, time: TimeRange, selection: Selection, to_rows: int, least_rows: int = MIN_STORED_ROWS
-) -> Rows:
+def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int, least_rows: int = 0) -> Rows:
     """For a large range, from the stored sample: `to_rows` to twice that, or as many as it has."""
     rows = _all(time, selection)
     if read.count(database, "verdicts", time) < THINNED_FROM_ROWS:
         return rows
     [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
-    if stored < least_rows:
+    if stored < max(least_rows, MIN_STORED_ROWS):
         return rows
     depth = STORED_DEPTH + max(0, int(math.log2(stored / to_rows)))
     return Rows("verdict_sample", f"{rows.where} AND depth >= {depth}", rows.parameters, 1 << depth)
