@@ -51,6 +51,30 @@ def stall(records: Records):
 
 def test_the_advice_for_the_stall_leads_with_the_cache_only_if_it_was_behind_it():
     broken, never_cached = stall(traffic()), stall(traffic(hits=0))
-    assert broken["advice"].startswith("First mend what was behind it, a miss in the prefix cache.")
+    assert broken["advice"].startswith("First mend what was behind it, a miss in the prefix cache (inferred).")
     assert "behind" not in never_cached["advice"]
     assert broken["culprit_tenant"] == never_cached["culprit_tenant"] == "fjord"
+
+
+def test_a_long_prompt_that_shares_only_the_usual_head_missed_nothing():
+    short = [Job(f"short{n}", n * 90, 500, 3, "fjord", computed=400) for n in range(30)]
+    long = [Job(f"long{n}", BREAKS_MS + n * 2500, PROMPT, 3, "fjord", computed=400) for n in range(4)]
+    records = Engine(seconds=14, rate=10, jobs=short + long).run()
+    for request in records.requests:
+        request.cached_tokens = 400 * (request.tenant == "fjord")
+    assert missed(diagnose(records)) == set()
+    assert "behind" not in stall(records)["advice"]
+
+
+def test_a_miss_is_not_laid_on_another_tenant_who_uses_the_same_id():
+    hits = [Job(f"hit{n}", n * 90, PROMPT, 3, "fjord", computed=CACHED) for n in range(30)]
+    late = [Job(f"late{n}", BREAKS_MS + n * 2500, PROMPT, 3, "gale" if n else "fjord") for n in range(4)]
+    records = Engine(seconds=14, rate=10, jobs=hits + late).run()
+    for request in records.requests:
+        request.cached_tokens = CACHED * request.id.startswith("hit")
+        if request.id.startswith("late"):
+            request.engine_ids, request.id = request.engine_ids or [request.id], "reused"
+    charges = [charge for verdict in diagnose(records) for charge in json.loads(verdict.detail)]
+    behind = [charge["behind"] for charge in charges if charge["cause"] == "prefill_stall" and "behind" in charge]
+    assert {(each["culprits"][0]["tenant"], each["basis"]) for each in behind} == {("fjord", "inferred")}
+    assert stall(records)["culprit_tenant"] != "fjord"

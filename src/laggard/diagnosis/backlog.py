@@ -45,8 +45,12 @@ def stall_behind(scene: Scene, culprits: list[Culprit]) -> Behind | None:
     missed: list[Culprit] = [
         {**culprit, "ms": round(culprit["ms"] * min(shares.values()), 3)}
         for culprit in culprits
-        if (shares := scene.cache_misses.get(culprit.get("request", "")))
+        if (
+            shares := scene.cache_misses.get(
+                (culprit.get("request"), culprit.get("tenant"), culprit.get("prompt_tokens"))
+            )
+        )
     ]
     if not missed or (ms := sum(each["ms"] for each in missed)) < MIN_SHARE * sum(each["ms"] for each in culprits):
         return None
-    return {"cause": prefix_cache_miss.CAUSE.name, "ms": round(ms, 3), "culprits": missed}
+    return {"cause": prefix_cache_miss.CAUSE.name, "ms": round(ms, 3), "basis": "inferred", "culprits": missed}

@@ -15,42 +15,50 @@ USUALLY_CACHED = 0.5
 RUN = 20  # So many hits in a row are no chance, even if misses have since become the rule.
 REMEMBERED_NS = HOUR  # After that, the misses are how it is now.
 MAX_KINDS = 1000
+LONG_HIT = 0.9  # The quantile of cached tokens past which none are expected: a long prompt may share only its head.
+
+Name = tuple[str | None, str | None, int | None]  # As a culprit has it, since a client may reuse an id.
 
 
 class Caching:
     def __init__(self, evidence: Evidence, gauges: Samples | None, experience: Experience) -> None:
         self._evidence, self._gauges, self._runs = evidence, gauges, experience.cached
 
-    def misses(self) -> dict[str, dict[int, float]]:
-        """By a request's id and start: the share of its prefill that the usual hit would have spared."""
-        found: dict[str, dict[int, float]] = {}
+    def misses(self) -> dict[Name, dict[int, float]]:
+        """By a request's name and start: the share of its prefill that the usual hit would have spared."""
+        found: dict[Name, dict[int, float]] = {}
         for kind, requests in grouped(self._evidence.requests, _kind).items():
             known = [(each, share) for each in requests if (share := self._cached_share(each)) is not None]
             shares = np.array([share for _, share in known])
             if shares.any() or kind in self._runs:
-                usual = self._usual(kind, np.array([each.start_ns for each, _ in known]), shares)
+                prompts = np.array([each.prompt_tokens for each, _ in known])
+                start_ns = np.array([each.start_ns for each, _ in known])
+                usual, most_tokens = self._usual(kind, start_ns, shares, shares * prompts)
+                usual = np.minimum(usual, most_tokens / prompts)
                 for index in np.flatnonzero(shares < usual / 2).tolist():
                     request, share = known[index]
-                    found.setdefault(request.id, {})[request.start_ns] = (float(usual[index]) - share) / (1 - share)
+                    spared = (float(usual[index]) - share) / (1 - share)
+                    found.setdefault(name_of(request), {})[request.start_ns] = spared
         return found
 
-    def _usual(self, kind: tuple[str, ...], start_ns: Array, shares: Array) -> Array:
-        """For each request, the cached share to expect, or 0."""
+    def _usual(self, kind: tuple[str, ...], start_ns: Array, shares: Array, tokens: Array) -> tuple[Array, Array]:
+        """For each request, the cached share to expect, or 0, and the most cached tokens to expect."""
         runs = [self._runs.pop(kind)] if kind in self._runs else []
         if shares.size >= RUN:
             least = sliding_window_view(shares, RUN).min(axis=1)
             hit = np.flatnonzero(least >= USUALLY_CACHED)
-            runs += zip(start_ns[hit + RUN - 1].tolist(), least[hit].tolist(), strict=True)
+            most = np.sort(sliding_window_view(tokens, RUN)[hit])[:, int(LONG_HIT * (RUN - 1))]
+            runs += zip(start_ns[hit + RUN - 1].tolist(), least[hit].tolist(), most.tolist(), strict=True)
         runs.sort()
         if runs:
             self._runs[kind] = runs[-1]
             if len(self._runs) > MAX_KINDS:
                 del self._runs[next(iter(self._runs))]
         if shares.size >= MIN_REQUESTS and (median := np.median(shares)) >= USUALLY_CACHED:
-            return np.full(shares.size, median)
-        until_ns, usual = (np.array(column) for column in zip((0, 0.0), *runs, strict=True))
+            return np.full(shares.size, median), np.full(shares.size, np.quantile(tokens, LONG_HIT, method="lower"))
+        until_ns, usual, most = (np.array(column) for column in zip((0, 0.0, 0.0), *runs, strict=True))
         latest = np.searchsorted(until_ns, start_ns, "right") - 1
-        return np.where(start_ns - until_ns[latest] < REMEMBERED_NS, usual[latest], 0)
+        return np.where(start_ns - until_ns[latest] < REMEMBERED_NS, usual[latest], 0), most[latest]
 
     def _cached_share(self, request: Request) -> float | None:
         """Its own, or else that of all prompts looked up between the two scrapes around it."""
@@ -65,6 +73,10 @@ class Caching:
         hits, queries = (gauges.rises(name)[after - 1] for name in ("prefix_hits_total", "prefix_queries_total"))
         # Only if most of what was looked up then was this prompt.
         return min(1.0, float(hits / queries)) if 0.9 <= queries / request.prompt_tokens < 2 else None
+
+
+def name_of(request: Request) -> Name:
+    return request.id, request.tenant or None, request.prompt_tokens
 
 
 def _kind(request: Request) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ class Experience:
 
     def __init__(self) -> None:
         self._steps: dict[tuple[str, str], Array] = {}
-        self.cached: dict[tuple[str, ...], tuple[int, float]] = {}  # With the share that was.
+        self.cached: dict[tuple[str, ...], tuple[int, float, float]] = {}  # With the share and the tokens that were.
 
     def become(self, other: "Experience") -> None:
         """Takes over what a copy has learned in another process."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Tally, floats
-from laggard.diagnosis.caching import Caching
+from laggard.diagnosis.caching import Caching, name_of
 from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.evidence import Evidence, Samples
@@ -43,7 +43,7 @@ class Scene:
 
     def cache_miss(self, request: Request) -> float:
         """The share of its prefill that the usual hit would have spared."""
-        misses = self.cache_misses.get(request.id)
+        misses = self.cache_misses.get(name_of(request))
         return misses.get(request.start_ns, 0) if misses else 0
 
     def usual(self, request: Request) -> Usual:

@@ -58,7 +58,8 @@ def _sentence(charge: Charge) -> str:
     text = template.format(time=duration(charge["ms"]), who=who, ttft=duration(charge.get("ttft_ms", 0)))
     if "behind" in charge:
         text += f"; behind that was {upset(charge['behind'])}"
-    return text + (" (inferred)." if charge.get("basis") == "inferred" else ".")
+    inferred = "inferred" in (charge.get("basis"), charge["behind"].get("basis") if "behind" in charge else None)
+    return text + (" (inferred)." if inferred else ".")
 
 
 def upset(behind: Behind) -> str:

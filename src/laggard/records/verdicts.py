@@ -35,6 +35,7 @@ class _Named(TypedDict):
 class Behind(_Named, total=False):
     """What led to a cause. `ms` is how much of the cause it accounts for."""
 
+    basis: Basis  # Where it is not that of the cause.
     culprits: list[Culprit]
 
 

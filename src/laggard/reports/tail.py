@@ -77,7 +77,8 @@ def blame_of(charges: list[Charged]) -> Json:
     named = [each for kind in ("requests", "processes", "ranks", "gpus", "replicas") for each in top[kind][:1]]
     culprit = named[0]["name"] if named else None
     everyone = (each for _, _, charge in charges for each in charge.get("culprits", ()))
-    tenant = next((each.get("tenant") for each in everyone if each.get("request") == culprit), None)
+    tenants = {each.get("tenant") for each in everyone if each.get("request") == culprit}
+    tenant = tenants.pop() if len(tenants) == 1 else None  # Two tenants may use one id.
     if top["requests"] and top["tenants"] and top["tenants"][0]["ms"] > 2 * top["requests"][0]["ms"]:
         culprit, tenant = f"tenant {top['tenants'][0]['name']}", top["tenants"][0]["name"]
     elif named and top["requests"] and named[0]["ms"] < MIN_SHARE_TO_NAME * total_ms:
