@@ -73,7 +73,8 @@ def test_late_rows_count_at_once_and_only_their_day_is_digested_again(database):
 def test_a_period_that_is_not_over_is_left_alone(database):
     store(database, 1, 3)
     assert digests.stale(database, FIRST_S + HOUR_S) == []
-    assert digests.stale(database, FIRST_S + HOUR_S + digests.SETTLED_S) == [[Period(HOUR_S, FIRST_S)]]
+    [periods] = digests.stale(database, FIRST_S + HOUR_S + digests.SETTLED_S)
+    assert list(periods) == [Period(HOUR_S, FIRST_S)]
 
 
 def test_the_digester_catches_up_by_itself(database, monkeypatch):
@@ -84,3 +85,20 @@ def test_the_digester_catches_up_by_itself(database, monkeypatch):
         while digests.stale(database, NOW_S):
             assert time.monotonic() < deadline
             time.sleep(0.05)
+
+
+def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(database, monkeypatch):
+    store(database, 1, 30)
+    catch_up(database)
+    for table in ("rollup_hour", "rollup_minute"):
+        database.command(f"ALTER TABLE {table} UPDATE stored = stored + 9 WHERE 1 SETTINGS mutations_sync = 2")
+    assert digests.stale(database, NOW_S), "as many rows as before, but other ones"
+
+    for table in ("rollup_hour", "rollup_minute"):
+        database.command(f"ALTER TABLE {table} DELETE WHERE model = 'x' SETTINGS mutations_sync = 2")
+    digester = digests.Digester(database)
+    digester.catch_up(digests.stale(database, NOW_S))
+    assert answer(database).outcomes.total() == 20
+    monkeypatch.setattr(digests, "digest", lambda *_: pytest.fail("it tried again"))
+    assert (still := digests.stale(database, NOW_S))
+    digester.catch_up(still)

@@ -7,6 +7,7 @@ from lab.process import eventually
 from laggard.errors import LaggardError
 from laggard.records.rows import Pause, Records
 from laggard.retention import FOLLOWS, KEPT, check_order, parse_retention
+from laggard.store.cluster import change_schema
 from laggard.store.expiry import days_kept, set_retention
 from tests.support.rows import traffic
 from tests.support.stores import sizes, store_aged
@@ -78,3 +79,9 @@ def test_a_change_rewrites_no_large_part(database):
 def test_a_bad_setting_is_refused(value, why):
     with pytest.raises(LaggardError, match=why):
         parse_retention(value, "retention")
+
+
+def test_a_table_that_came_later_follows_what_was_set_before(database):
+    change_schema(database, "ALTER TABLE rollup_hour MODIFY TTL stored + INTERVAL 60 DAY")
+    set_retention(database, {})
+    assert days_kept(database)["digests"] == 60

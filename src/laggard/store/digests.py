@@ -1,12 +1,12 @@
 """Sums the hourly rollups over replicas and routes, by hour and by day, so that a long range is read quickly.
 
-No view does it, since that would slow every insert. A digest is used only while it holds as many samples as its hours
-do. So one that is missing, torn or overtaken by late rows costs time, and never changes an answer.
+No view does it, since that would slow every insert. A digest is used only while it has the same mark as its hours.
+So one that is missing, torn or overtaken by late rows costs time, and never changes an answer.
 """
 
 import logging
 import time
-from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from laggard.background import Background
@@ -40,33 +40,36 @@ class Period(NamedTuple):
     start_s: int
 
 
-def survey(database: Database, first_s: int, below_s: int) -> dict[Period, bool]:
-    """For each hour and day between these hours that has requests, whether its digest is whole."""
+Mark = tuple[int, int]  # How many samples a period holds, and when the last was stored.
+
+
+def survey(database: Database, first_s: int, below_s: int) -> dict[Period, tuple[Mark, bool]]:
+    """For each hour and day between these hours that has requests, its mark and whether its digest has the same."""
     within = f"{between(first_s, below_s)} AND metric IN ('e2e', 'ttft')"  # Each request has one of them.
-    samples = Counter[Period]()
-    for hour_s, count in database.rows(
-        f"SELECT toInt64(period), sum(samples) FROM rollup_hour WHERE {within} GROUP BY period"
-    ):
-        samples[Period(HOUR_S, hour_s)] = count
-        samples[Period(DAY_S, hour_s - hour_s % DAY_S)] += count
-    sql = f"SELECT period_s, toInt64(period), sum(samples) FROM digests FINAL WHERE {within} GROUP BY period_s, period"
-    held = {Period(length_s, start_s): count for length_s, start_s, count in database.rows(sql)}
+    mark = "toInt64(period), sum(samples), toInt64(max(stored))"
+    marks: dict[Period, Mark] = {}
+    for hour_s, count, stored_s in database.rows(f"SELECT {mark} FROM rollup_hour WHERE {within} GROUP BY period"):
+        for period in (Period(HOUR_S, hour_s), Period(DAY_S, hour_s - hour_s % DAY_S)):
+            before, latest_s = marks.get(period, (0, 0))
+            marks[period] = before + count, max(latest_s, stored_s)
+    sql = f"SELECT period_s, {mark} FROM digests FINAL WHERE {within} GROUP BY period_s, period"
+    held = {Period(length_s, start_s): (count, stored_s) for length_s, start_s, count, stored_s in database.rows(sql)}
     return {
-        period: held.get(period) == count
-        for period, count in samples.items()
+        period: (each, held.get(period) == each)
+        for period, each in marks.items()
         if first_s <= period.start_s <= below_s - period.length_s
     }
 
 
-def stale(database: Database, now_s: int) -> list[list[Period]]:
+def stale(database: Database, now_s: int) -> list[dict[Period, Mark]]:
     """What to digest, a day at a time and the latest first."""
     below_s = (now_s - SETTLED_S) // HOUR_S * HOUR_S
-    due = [period for period, is_whole in survey(database, 0, below_s).items() if not is_whole]
-    days = grouped(due, lambda period: period.start_s // DAY_S)
-    return [days[day] for day in sorted(days, reverse=True)]
+    due = [(period, mark) for period, (mark, is_whole) in survey(database, 0, below_s).items() if not is_whole]
+    days = grouped(due, lambda pair: pair[0].start_s // DAY_S)
+    return [dict(days[day]) for day in sorted(days, reverse=True)]
 
 
-def digest(database: Database, periods: list[Period]) -> None:
+def digest(database: Database, periods: Collection[Period]) -> None:
     """Hours come first, since a day is made from their digests."""
     of_hours = f"(SELECT *, {SKETCH} FROM (SELECT *, {HOUR_S} AS period_s FROM rollup_hour))"
     for length_s, source in ((HOUR_S, of_hours), (DAY_S, "digests FINAL")):
@@ -98,6 +101,14 @@ class Digester(Background):
     def __init__(self, database: Database) -> None:
         super().__init__("digester")
         self._database = database
+        # A digest that outlived part of its hours never matches them again, and the disk cap may want one gone.
+        self._tried: dict[Period, Mark] = {}
+
+    def catch_up(self, days: list[dict[Period, Mark]]) -> None:
+        for marks in days:
+            if not (self._stop.is_set() or marks.items() <= self._tried.items()):
+                digest(self._database, marks)
+                self._tried |= marks
 
     def _run(self) -> None:
         pause_s, complained = float(EVERY_S), False
@@ -106,10 +117,7 @@ class Digester(Background):
                 began = time.monotonic()
                 days = stale(self._database, int(time.time()))
                 pause_s = max(EVERY_S, (time.monotonic() - began) / MAX_SHARE)
-                for periods in days:
-                    if self._stop.is_set():
-                        return
-                    digest(self._database, periods)
+                self.catch_up(days)
                 complained = False
             except StoreError as error:
                 if not complained:

@@ -121,5 +121,5 @@ def _first_to_go(parts: list[Part]) -> list[Part]:
     recent = [part for part in parts if part.latest_s >= recent_s]
     kinds: list[tuple[str, ...]] = [(*DETAIL, "notes"), (*REQUEST_ROWS, "verdict_sample")]
     stages = [(among, tables) for among in (old, recent) for tables in kinds]
-    stages += [(parts, (table,)) for table in ("seen", *ROLLUPS, "digests")]
+    stages += [(parts, (table,)) for table in ("seen", "digests", *ROLLUPS)]
     return [part for among, tables in stages for part in among if part.table in tables]

@@ -20,12 +20,14 @@ def days_kept(database: Database) -> dict[str, int]:
 
 
 def set_retention(database: Database, days: Mapping[str, int]) -> None:
-    """Tables that are not named stay as they are."""
-    if not days:
-        return
+    """Tables that are not named stay as they are, unless they follow another."""
     before = days_kept(database)
-    check_order(before | dict(days), "retention")
-    for table, wanted in {**days, **{table: days[lead] for table, lead in FOLLOWS.items() if lead in days}}.items():
+    after = before | dict(days)
+    if days:
+        check_order(after, "retention")
+    # A migration may have added a table since its lead was set.
+    led = {table: after[lead] for table, lead in FOLLOWS.items() if lead in days or {table, lead} <= before.keys()}
+    for table, wanted in {**days, **led}.items():
         if before.get(table) != wanted:
             # Each part notes when it expires. This works that out anew in the background, and rewrites no large part.
             change_schema(database, f"ALTER TABLE {table} MODIFY SETTING materialize_ttl_recalculate_only = 1")

@@ -43,7 +43,7 @@ def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
     plain = f"SELECT {_KEPT}, {digests.SKETCH} FROM {rollup.sql}"
     if selection.replica or selection.route or rollup.inner_s[0] >= rollup.inner_s[1]:
         return f"({plain})"
-    whole = [period for period, is_whole in digests.survey(database, *rollup.inner_s).items() if is_whole]
+    whole = [period for period, (_, is_whole) in digests.survey(database, *rollup.inner_s).items() if is_whole]
     days = {start_s for length_s, start_s in whole if length_s == DAY_S}
     hours = {start_s for length_s, start_s in whole if length_s == HOUR_S and start_s - start_s % DAY_S not in days}
     in_days, in_hours = digests.among(days, DAY_S), digests.among(hours, HOUR_S)
