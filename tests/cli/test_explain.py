@@ -47,4 +47,11 @@ def test_a_wrong_filter_and_an_id_in_place_of_a_file_say_what_to_write(cli):
     for terms in (["tenant"], ["colour=red"], ["tenant=a", "--only", "tenant=b"]):
         wrong = cli("report", RECORDING, "--only", *terms)
         assert (wrong.code, "give a value, once, to one of" in wrong.err) == (2, True)
+    assert "leave --only out" in cli("explain", RECORDING, "--id", "a", "--only", "tenant=a").err
+    assert "values given to --only" in cli("explain", RECORDING, "--only", "tenant=nobody").err
     assert "write --id cmpl-f0220ca12dda" in cli("explain", "cmpl-f0220ca12dda").err
+
+
+def test_a_filtered_page_says_so(cli, tmp_path):
+    cli("report", RECORDING, "--only", "tenant=<b>", "--html", tmp_path / "page.html")
+    assert "Only tenant=&lt;b&gt;" in (tmp_path / "page.html").read_text()

@@ -23,6 +23,8 @@ _ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)
 def explain(args: argparse.Namespace) -> int:
     if args.slowest < 1:
         raise LaggardError("--slowest is less than 1; give how many requests to explain")
+    if args.only and args.id is not None:
+        raise LaggardError("--id names one request already; leave --only out")
     if len(args.sources) == 1 and _ID.fullmatch(name := args.sources[0]) and not os.path.lexists(name):
         raise LaggardError(f"{name}: no such file or folder; if it is a request's id, write --id {name}")
     client = collector_of(args)
@@ -31,10 +33,10 @@ def explain(args: argparse.Namespace) -> int:
     for count, verdict in enumerate(_stored(client, span, args) if client else _of_files(span, args), start=1):
         print(json.dumps(verdict) if args.json else "\n" * (count > 1) + render_verdict(verdict))
     if not count:
-        say(
-            f"no request in this range has a verdict; {'send traffic' if client else 'add a file of requests'}, "
-            "or give a longer --since"
+        fix = (
+            "check the values given to --only" if args.only else "send traffic" if client else "add a file of requests"
         )
+        say(f"no request in this range has a verdict; {fix}, or give a longer --since")
     return 0
 
 

@@ -28,15 +28,16 @@ def report(args: argparse.Namespace) -> int:
         raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
     if args.html is not None:
         check_target(Path(args.html), args.sources)
+    scope = f"Only {', '.join(args.only)}" if args.only else ""
     while True:
         findings, hint = _of_collector(client, args) if client else _of_files(args)
         if args.html is not None:
-            write_atomically(Path(args.html), render_page(findings))
+            write_atomically(Path(args.html), render_page(findings, scope))
         if args.json:
             print(json.dumps(findings.report))
         else:
             clear = "\x1b[H\x1b[J" if args.watch and sys.stdout.isatty() else ""
-            only = plain(f"Only {', '.join(args.only)}:") + "\n" if args.only else ""
+            only = f"{plain(scope)}:\n" if scope else ""
             print(clear + only + render_report(findings.report) + (_NO_MATCH if hint and only else hint))
         if not args.watch:
             if args.html is not None:

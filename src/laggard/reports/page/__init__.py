@@ -23,10 +23,11 @@ class Findings(NamedTuple):
     gpu_timeline: Json
 
 
-def render_page(findings: Findings) -> str:
+def render_page(findings: Findings, scope: str = "") -> str:
+    """`scope` says which requests, if not all."""
     report = findings.report
     finding, _, fix = headline(report).partition(" Fix: ")
-    title = " · ".join(["Laggard report", *report["models"][:3]])
+    title = " · ".join(["Laggard report", *report["models"][:3], *filter(None, [scope])])
     body = tag(
         "body",
         aside(title),
