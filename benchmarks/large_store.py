@@ -9,7 +9,7 @@ from laggard.records.sketch import GAMMA
 from laggard.store.database import Database
 
 DAY_NS = 86_400 * 10**9
-ROWS_AT_ONCE = 250_000
+ROWS_AT_ONCE = 62_500  # Larger inserts are slower.
 
 _DRAWN = """
 WITH (salt -> (intHash64(number * 16 + salt) % 1000000 + 1) / 1000001) AS uniform
@@ -110,7 +110,9 @@ _OTHERS = {  # For each table, how many requests there are to one of its rows, a
 }
 
 
-def fill(database: Database, requests: int, progress: Callable[[int], None]) -> None:
+def fill(database: Database, requests: int, progress: Callable[[int], None], *, whole: bool = True) -> None:
+    """Unless `whole`, with requests alone."""
+
     def insert(table: str, columns: dict[str, str], source: str) -> None:
         database.command(f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} {source}")
 
@@ -118,10 +120,11 @@ def fill(database: Database, requests: int, progress: Callable[[int], None]) -> 
     for first in range(0, requests, ROWS_AT_ONCE):
         count = min(ROWS_AT_ONCE, requests - first)
         drawn = _DRAWN.format(start=start_ns, every=DAY_NS // requests, requests=requests, first=first, count=count)
-        insert("verdicts", _VERDICTS, f"FROM ({drawn})")
+        if whole:
+            insert("verdicts", _VERDICTS, f"FROM ({drawn})")
         insert("requests", _REQUESTS, f"FROM ({drawn})")
         progress(first + count)
-    for table, (one_in, columns) in _OTHERS.items():
+    for table, (one_in, columns) in _OTHERS.items() if whole else ():
         count = requests // one_in
         times = f"{start_ns} + toInt64(intDiv(number, 8)) * {8 * DAY_NS // count} AS t_ns"
         insert(

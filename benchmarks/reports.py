@@ -41,8 +41,7 @@ def add_earlier_days(database: Database) -> None:
 
 def digest_all(database: Database) -> None:
     """As a collector does in the background."""
-    for periods in digests.stale(database, int(time.time())):
-        digests.digest(database, periods)
+    digests.Digester(database).catch_up(digests.stale(database, int(time.time())))
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -69,10 +68,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requests", type=int, nargs="?", default=10_000_000)
     parser.add_argument("--data", type=Path, help="Keep the store here, and fill it only if it is new")
+    parser.add_argument("--whole", action="store_true", help="Add verdicts, ranks and GPUs, and time the whole report")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, opened(Settings(data=str(args.data or scratch))) as database:
         if not database.rows("SELECT 1 FROM requests LIMIT 1"):
-            fill(database, args.requests, lambda _done: None)
+            fill(database, args.requests, lambda _done: None, whole=args.whole)
             add_earlier_days(database)
         print(f"Digesting what was new took {seconds(partial(digest_all, database)):.0f} s")
         time.sleep(10)  # Until their merges have begun.
@@ -85,8 +85,9 @@ def main() -> None:
             query = {"start_ns": str(start_ns), "end_ns": str(last_ns + 1)}
             print(f"{name}, one latency by shape: {compare(database, 'latency', query | {'metric': 'ttft'}, most_s)}")
             print(f"{name}, every latency by shape: {compare(database, 'latency', query, most_s)}")
-        whole = [seconds(partial(QUESTIONS["report"], database, query)) for _ in range(3)]
-        print(f"The whole report on that, with causes, ranks, GPUs and flows: {spread(whole, '.1f')} s")
+        if args.whole:
+            whole = [seconds(partial(QUESTIONS["report"], database, query)) for _ in range(3)]
+            print(f"The whole report on that, with causes, ranks, GPUs and flows: {spread(whole, '.1f')} s")
 
 
 if __name__ == "__main__":
