@@ -100,5 +100,6 @@ def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(dat
     digester.catch_up(digests.stale(database, NOW_S))
     assert answer(database).outcomes.total() == 20
     monkeypatch.setattr(digests, "digest", lambda *_: pytest.fail("it tried again"))
-    assert (still := digests.stale(database, NOW_S))
+    still = digests.stale(database, NOW_S)
+    assert still
     digester.catch_up(still)

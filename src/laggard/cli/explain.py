@@ -33,9 +33,8 @@ def explain(args: argparse.Namespace) -> int:
     for count, verdict in enumerate(_stored(client, span, args) if client else _of_files(span, args), start=1):
         print(json.dumps(verdict) if args.json else "\n" * (count > 1) + render_verdict(verdict))
     if not count:
-        fix = (
-            "check the values given to --only" if args.only else "send traffic" if client else "add a file of requests"
-        )
+        fix = "send traffic" if client else "add a file of requests"
+        fix = "check the values given to --only" if args.only else fix
         say(f"no request in this range has a verdict; {fix}, or give a longer --since")
     return 0
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from laggard.diagnosis.caching import culprit_as_name
 from laggard.diagnosis.causes import prefill_stall, prefix_cache_miss
 from laggard.diagnosis.crowd import By
 from laggard.diagnosis.front import Front
@@ -45,11 +46,7 @@ def stall_behind(scene: Scene, culprits: list[Culprit]) -> Behind | None:
     missed: list[Culprit] = [
         {**culprit, "ms": round(culprit["ms"] * min(shares.values()), 3)}
         for culprit in culprits
-        if (
-            shares := scene.cache_misses.get(
-                (culprit.get("request"), culprit.get("tenant"), culprit.get("prompt_tokens"))
-            )
-        )
+        if (shares := scene.cache_misses.get(culprit_as_name(culprit)))
     ]
     if not missed or (ms := sum(each["ms"] for each in missed)) < MIN_SHARE * sum(each["ms"] for each in culprits):
         return None

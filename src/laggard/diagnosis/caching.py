@@ -10,6 +10,7 @@ from laggard.diagnosis.usual import MIN_REQUESTS
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.times import HOUR
+from laggard.records.verdicts import Culprit
 
 USUALLY_CACHED = 0.5
 RUN = 20  # So many hits in a row are no chance, even if misses have since become the rule.
@@ -77,6 +78,10 @@ class Caching:
 
 def name_of(request: Request) -> Name:
     return request.id, request.tenant or None, request.prompt_tokens
+
+
+def culprit_as_name(culprit: Culprit) -> Name:
+    return culprit.get("request"), culprit.get("tenant"), culprit.get("prompt_tokens")
 
 
 def _kind(request: Request) -> tuple[str, ...]:

@@ -21,10 +21,8 @@ def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) 
     advice = BY_NAME[name].advice
     if first := BY_NAME.get(_behind(charges)):
         otherwise = advice[0].lower() + advice[1:]
-        behind = [charge["behind"] for _, _, charge in charges if "behind" in charge]
-        inferred = " (inferred)" * any(
-            (each["cause"], each.get("basis")) == (first.name, "inferred") for each in behind
-        )
+        bases = {(behind["cause"], behind.get("basis")) for _, _, each in charges if (behind := each.get("behind"))}
+        inferred = " (inferred)" * ((first.name, "inferred") in bases)
         advice = f"First mend what was behind it, {first.title}{inferred}. {first.advice} Failing that, {otherwise}"
     if "{--" in advice and not any(process.engine.lower() == "vllm" for process in processes):
         advice += " The flags are vLLM's."
