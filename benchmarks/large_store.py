@@ -110,14 +110,15 @@ _OTHERS = {  # For each table, how many requests there are to one of its rows, a
 }
 
 
-def fill(database: Database, requests: int, progress: Callable[[int], None], *, whole: bool = True) -> None:
-    """Unless `whole`, with requests alone."""
+def fill(database: Database, requests: int, progress: Callable[[int], None], hours: int = 24) -> None:
+    """The last `hours` of that day. Fewer than 24 have requests alone."""
+    whole = hours == 24
 
     def insert(table: str, columns: dict[str, str], source: str) -> None:
         database.command(f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} {source}")
 
     start_ns = time.time_ns() - DAY_NS
-    for first in range(0, requests, ROWS_AT_ONCE):
+    for first in range(requests - requests * hours // 24, requests, ROWS_AT_ONCE):
         count = min(ROWS_AT_ONCE, requests - first)
         drawn = _DRAWN.format(start=start_ns, every=DAY_NS // requests, requests=requests, first=first, count=count)
         if whole:

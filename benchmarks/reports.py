@@ -17,26 +17,35 @@ from benchmarks.figures import against, spread
 from benchmarks.large_store import DAY_NS, fill
 from lab.process import eventually
 from laggard.collector.routes import QUESTIONS
+from laggard.records.times import HOUR
 from laggard.settings import Settings
 from laggard.store import digests
 from laggard.store.database import Database
 from laggard.store.opening import opened
 
 ROUNDS, DAYS = 7, 30
+DRAWN_HOURS = 3  # Rolling up a whole day takes minutes.
 
 
-def add_earlier_days(database: Database) -> None:
-    """Each has the hours of the day that was filled in. The first has its minutes too, as the range begins there."""
-    [(first,)] = database.rows("SELECT toInt64(min(period)) FROM rollup_hour")
+def repeat(database: Database, hours: int) -> None:
+    """Copies the hours that were filled in, back in time: their rows and minutes for a day, and their hours for all.
 
-    def copy(table: str, days: int, hours: int) -> None:
-        moved = f"* REPLACE (period - INTERVAL {days} DAY AS period, 'copy' AS moved_from)"  # No view adds it again.
-        day = f"SELECT * FROM {table} FINAL WHERE {digests.between(first, first + hours * 3600)} AND moved_from = ''"
-        database.command(f"INSERT INTO {table} SELECT {moved} FROM ({day})")
-
-    for days in range(1, DAYS):
-        copy("rollup_hour", days, 25)
-    copy("rollup_minute", DAYS - 1, 2)
+    The first copy has its minutes too, as the range begins there.
+    """
+    times = ("start", "submitted", "first_scheduled", "first_token", "last_token", "frontend_done", "end")
+    of_rows = ", ".join(f"{name}_ns - back * {HOUR} AS {name}_ns" for name in times)
+    of_periods = "period - toIntervalHour(back) AS period"
+    in_day, in_all = range(hours, 24, hours), range(hours, DAYS * 24, hours)
+    for table, moved, backs in (
+        ("requests", f"{of_rows}, concat(id, '-', back) AS id", in_day),
+        ("rollup_minute", of_periods, [*in_day, in_all[-1]]),
+        ("rollup_hour", of_periods, in_all),
+    ):
+        for back in backs:  # No view adds a row again that says it was moved.
+            database.command(
+                f"INSERT INTO {table} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
+                f"FROM (SELECT * FROM {table} WHERE moved_from = '')"
+            )
 
 
 def digest_all(database: Database) -> None:
@@ -72,8 +81,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, opened(Settings(data=str(args.data or scratch))) as database:
         if not database.rows("SELECT 1 FROM requests LIMIT 1"):
-            fill(database, args.requests, lambda _done: None, whole=args.whole)
-            add_earlier_days(database)
+            hours = 24 if args.whole else DRAWN_HOURS
+            fill(database, args.requests, lambda _done: None, hours)
+            repeat(database, hours)
         print(f"Digesting what was new took {seconds(partial(digest_all, database)):.0f} s")
         time.sleep(10)  # Until their merges have begun.
         eventually(lambda: not database.rows("SELECT 1 FROM system.merges"), 300)
