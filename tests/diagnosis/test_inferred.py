@@ -68,7 +68,8 @@ def abandoned(goes_on):
 
 
 def cached(share):
-    records = run(rate=2, jobs=[Job("miss", 3000, 12_000, 5)])
+    alike = [Job(f"alike{n}", 5000 + n * 600, 12_000, 5, computed=round(12_000 * share)) for n in range(4)]
+    records = run(rate=2, jobs=[Job("miss", 3000, 12_000, 5), *alike])
     for row in records.requests:
         row.tenant, row.cached_tokens = "acme", 0 if row.id == "miss" else round(row.prompt_tokens * share)
     return records
