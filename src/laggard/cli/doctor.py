@@ -127,7 +127,8 @@ def _this_host(_settings: Settings) -> Iterator[Finding]:
     gpus, unseen = survey(5)
     yield from (Finding("gpu", True, f"{gpu.name} {gpu.uuid}") for gpu in gpus)
     yield from (Finding("gpu", False, line) for line in unseen)
-    yield Finding("cuda", True, "Each rank's step time is measured with CUDA events, also under CUDA graphs.")
+    timed = "rank's step time is measured with CUDA events, also under CUDA graphs."
+    yield Finding("cuda", bool(gpus), f"Each {timed}" if gpus else f"No GPU was found here. On one, each {timed}")
     yield Finding("cuda", False, UNDER_CUDA)
 
 
