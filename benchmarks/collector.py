@@ -18,12 +18,13 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
 
-from benchmarks import traffic
-from benchmarks.figures import against, spread
-from laggard import codec
 from laggard.collector.evaluator import Evaluator
 from laggard.collector.groups import Groups
 from laggard.collector.inbox import Inbox
+
+from benchmarks import traffic
+from benchmarks.figures import against, spread
+from laggard import codec
 from laggard.collector.ingest import tune_interpreter, unpack_and_count
 from laggard.flow_rules import parse_flow_rules
 from laggard.records.groups import grouped

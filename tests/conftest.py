@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from lab.process import Laggard
 from laggard.cli import main
+from laggard.diagnosis.failures import Failures
 from tests.support.stores import CLUSTER, SERVER, fresh_store, http_front
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -28,6 +29,21 @@ def no_outside_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("LAGGARD_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(autouse=True)
+def no_cause_fails(monkeypatch):
+    """In use such an error is only logged and counted."""
+
+    def add(_failures, _name, error):
+        raise error
+
+    monkeypatch.setattr(Failures, "add", add)
+
+
+@pytest.fixture
+def causes_may_fail(no_cause_fails, monkeypatch, add=Failures.add):
+    monkeypatch.setattr(Failures, "add", add)
 
 
 @pytest.fixture

@@ -11,7 +11,13 @@ ROLLUPS = ("rollup_minute", "rollup_hour")
 EVENTS = ("gpu_events", "drops")
 KEPT = (*DETAIL, *REQUEST_ROWS, *ROLLUPS, *EVENTS)
 # Each is made from that, and kept as long.
-FOLLOWS = {"verdict_sample": "verdicts", "seen": "requests", "notes": "inbox", "digests": "rollup_hour"}
+FOLLOWS = {
+    "verdict_sample": "verdicts",
+    "seen": "requests",
+    "spans": "inbox",
+    "learned": "steps",
+    "digests": "rollup_hour",
+}
 MAX_DAYS = 3650
 
 

@@ -1,72 +1,74 @@
 import time
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 
-from laggard.codec import Batch
-from laggard.collector import evaluator
-from laggard.collector.evaluator import Evaluator
-from laggard.collector.pressure import Pressure
-from laggard.records.rows import Records, Request
-from laggard.records.summary import TimeRange
-from laggard.store import awaiting, notes, read
-from laggard.store.database import Database, StoreError
-from laggard.store.migrate import migrate
-from laggard.store.write import arrow_table, write_batch
+from laggard.collector.judging import evaluator
+from laggard.collector.judging.evaluator import Evaluator
+from laggard.collector.judging.pressure import Pressure
+from laggard.diagnosis import diagnose
+from laggard.diagnosis.causes import gc_pause
+from laggard.records.rows import Request
+from laggard.store import notes
+from laggard.store.database import StoreError
+from laggard.store.write import arrow_table
+from tests.diagnosis.test_causes import CASES
+from tests.support.collecting import judge_all, rows, send
 from tests.support.engine_model import Engine
 from tests.support.rows import NOW
+from tests.support.stores import empty
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    with closing(Database.embedded(tmp_path_factory.mktemp("store"))) as database:
-        migrate(database)
-        yield database
+@pytest.fixture(autouse=True)
+def emptied(database):
+    empty(database)
 
 
-@pytest.fixture
-def database(store):
-    yield store
-    for table in ("requests", "verdicts", "notes"):
-        store.command(f"TRUNCATE TABLE {table}")
-
-
-def stored_ago(database, **ages_s):
-    """A request of each name."""
-    rows = [Request(name, NOW - age_s * 10**9 - 10**6, NOW - age_s * 10**9) for name, age_s in ages_s.items()]
-    stamps = pa.array([int(time.time()) - age_s for age_s in ages_s.values()], pa.uint32())
-    database.insert("requests", arrow_table("requests", rows).append_column("stored", stamps), repr(rows))
+def stored_ago(database, name, age_s, takes_ms=1):
+    end_ns = time.time_ns() - age_s * 10**9
+    row = Request(name, end_ns - takes_ms * 10**6, end_ns)
+    stamp = pa.array([int(time.time()) - age_s], pa.uint32())
+    database.insert("requests", arrow_table("requests", [row]).append_column("stored", stamp))
 
 
 def judged(database):
-    return [name for (name,) in database.rows("SELECT id FROM verdicts ORDER BY id")]
+    return sorted(verdict.id for verdict in rows(database, "verdicts"))
 
 
-def test_new_requests_go_before_those_of_an_outage_and_all_are_judged_once(database, monkeypatch):
-    monkeypatch.setattr(awaiting, "SHIFT_REQUESTS", 1)
-    stored_ago(database, a=90_000, b=9000, c=900, d=0)
+def send_all(database, records, *without):
+    send(
+        database,
+        *records.requests,
+        **{name: own for name, own in records.tables() if name not in ("requests", *without)},
+    )
+
+
+def causes(database):
+    return {name for verdict in rows(database, "verdicts") for name in verdict.causes}
+
+
+def test_new_requests_go_before_a_backlog_and_the_slowest_go_first(database, monkeypatch):
+    monkeypatch.setattr(evaluator, "PASS_S", 0)  # One run a pass.
+    monkeypatch.setattr(evaluator, "MAX_REQUESTS", 1)
+    for name, age_s, takes_ms in (("d", 9000, 1), ("c", 90_000, 7000), ("b", 20, 100), ("a", 40, 5000)):
+        stored_ago(database, name, age_s, takes_ms)
     judge = Evaluator(database)
-    assert (judge.evaluate(), judged(database)) == (False, ["c", "d"])
-    stored_ago(database, e=0)
-    assert (judge.evaluate(), judged(database)) == (False, ["b", "c", "d", "e"])
-    restarted = Evaluator(database)
-    while not restarted.evaluate():
-        pass
-    assert judged(database) == list("abcde")
+    for count in range(1, 5):
+        judge.evaluate()
+        assert judged(database) == list("abcd")[:count]
 
 
 def test_a_restart_goes_on_from_the_oldest_that_was_left(database, monkeypatch):
-    monkeypatch.setattr(awaiting, "SHIFT_REQUESTS", 1)
-    monkeypatch.setattr(evaluator, "NOTE_EVERY_S", 0)
-    stored_ago(database, a=9000, b=900)
-    assert not Evaluator(database).evaluate()
-    assert int(notes.latest(database, evaluator.NOTE)[0]) == pytest.approx(time.time() - 9000, abs=200)
-    stored_ago(database, before_the_note=90_000)
-    restarted = Evaluator(database)
-    while not restarted.evaluate():
-        pass
+    monkeypatch.setattr(evaluator, "PASS_S", 0)
+    stored_ago(database, "a", 9000)
+    stored_ago(database, "b", 900, takes_ms=2)
+    assert not Evaluator(database).evaluate(everything=True)
+    assert notes.second(database, notes.JUDGED) == pytest.approx(time.time() - 9000, abs=200)
+    stored_ago(database, "before the note", 90_000)
+    judge_all(database)
     assert judged(database) == ["a", "b"]
 
 
@@ -75,7 +77,7 @@ def test_a_write_that_lands_after_it_was_given_up_is_not_repeated(database, monk
         late.append(arguments)
         raise StoreError("no answer")
 
-    stored_ago(database, once=0)
+    stored_ago(database, "once", 10)
     judge, late = Evaluator(database), []
     with monkeypatch.context() as patched, pytest.raises(StoreError):
         patched.setattr(database, "insert", times_out)
@@ -85,27 +87,62 @@ def test_a_write_that_lands_after_it_was_given_up_is_not_repeated(database, monk
     assert judged(database) == ["once"]
 
 
-def test_more_than_a_window_in_one_second_and_the_last_nanosecond_are_judged(database, monkeypatch):
+def test_more_than_a_run_holds_in_one_slot_and_the_last_nanoseconds_are_judged(database, monkeypatch):
     monkeypatch.setattr(evaluator, "MAX_REQUESTS", 2)
-    rows = [Request(f"r{n}", NOW, NOW + 1) for n in range(5)] + [Request("z", 2**63 - 9, 2**63 - 1)]
-    write_batch(database, Batch("crowd", 1, Records(rows)))
-    judge = Evaluator(database)
-    while not judge.evaluate():
-        pass
-    assert judged(database) == [row.id for row in rows]
+    sent = [Request(f"r{n}", NOW, NOW + 1) for n in range(5)] + [Request("z", 2**63 - 9, 2**63 - 2)]
+    send(database, *sent)
+    judge_all(database)
+    assert judged(database) == [row.id for row in sent]
+
+
+def test_evidence_that_comes_late_revises_the_verdicts_and_they_outlive_it(database):
+    records = CASES["gc_pause"][0]()
+    send_all(database, records, "pauses")
+    judge_all(database)
+    assert "gc_pause" not in causes(database)
+    send(database, pauses=records.pauses)
+    judge_all(database)
+    revised = rows(database, "verdicts")
+    assert "gc_pause" in causes(database)
+    empty(database, "steps", "notes")
+    judge_all(database)
+    assert rows(database, "verdicts") == revised
+
+
+def test_a_verdict_that_was_imported_stands(database):
+    records = Engine(seconds=2).run()
+    records.verdicts = [replace(verdict, version=1) for verdict in diagnose(records)][1:]
+    send_all(database, records)
+    judge_all(database)
+    assert rows(database, "verdicts")[1:] == records.verdicts
+
+
+@pytest.mark.usefixtures("causes_may_fail")
+def test_verdicts_that_lack_a_failing_cause_are_made_again_at_the_next_start(database, monkeypatch):
+    send_all(database, CASES["gc_pause"][0]())
+    with monkeypatch.context() as patch:
+        patch.setitem(vars(gc_pause.CAUSE), "holds", lambda _: 1 / 0)
+        judge_all(database)
+    assert {tuple(verdict.failed_causes) for verdict in rows(database, "verdicts")} == {("gc_pause",)}
+    assert "batch_size" in causes(database)
+    notes.put(database, notes.JUDGED, int(time.time()) + 5)
+    monkeypatch.setattr(database, "settled_s", lambda: int(time.time()) + 5)
+    judge_all(database)
+    assert not any(verdict.failed_causes for verdict in rows(database, "verdicts"))
+    assert "gc_pause" in causes(database)
 
 
 def test_a_judges_process_gives_the_same_verdicts(database, monkeypatch):
     monkeypatch.setattr(evaluator, "MOST_IN_THREAD", 0)
-    write_batch(database, Batch("engine", 1, Engine(seconds=2).run()))
-    assert Evaluator(database).evaluate()
-    here = read.page(database, "verdicts", TimeRange())[0]
-    database.command("TRUNCATE TABLE verdicts")
-    monkeypatch.setattr("laggard.collector.judging.diagnose", None)  # Only another process can succeed now.
+    send_all(database, Engine(seconds=2).run())
+    judge_all(database)
+    here = rows(database, "verdicts")
+    empty(database, "verdicts", "notes")
+    monkeypatch.setattr("laggard.collector.judging.job.diagnose", None)  # Only another process can succeed now.
     judge = Evaluator(database, judges=1)
     with closing(judge._judges):
-        assert judge.evaluate()
-    assert read.page(database, "verdicts", TimeRange())[0] == here
+        judge_all(database, judge)
+    assert rows(database, "verdicts") == here
     assert all(verdict.from_steps for verdict in here)
 
 

@@ -12,10 +12,9 @@ from prometheus_client import CollectorRegistry
 
 from laggard import codec
 from laggard.collector import ingest
-from laggard.collector.groups import Groups
-from laggard.collector.inbox import Inbox
+from laggard.collector.gathering import Gatherer
+from laggard.collector.intake import Intake
 from laggard.errors import LaggardError
-from laggard.flow_rules import parse_flow_rules
 from laggard.records.rows import Pause, Records, Request
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.store.database import Database, StoreError
@@ -37,56 +36,38 @@ def packed(sender, number):
     return codec.pack(codec.Batch(sender, number, Records([row], pauses=[pause])))
 
 
-def send_together(groups, *batches):
+def send_together(gatherer, *batches):
     """Holding the lock keeps the writer from starting on the first alone."""
-    with groups._changed:
-        answers = [groups.submit(codec.unpack(data), data, False) for data in batches]
+    with gatherer._changed:
+        answers = [gatherer.submit(codec.unpack(data)) for data in batches]
     return [answer.exception() or answer.result() for answer in answers]
 
 
-@pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("fails_after", [None, "pauses", "requests"])
-def test_grouped_batches_count_once_however_they_are_sent_again(database, tmp_path, monkeypatch, fails_after, restart):
-    monkeypatch.setattr("laggard.collector.groups.EVERY_S", 0)
-    senders, tokens, insert = [f"{name}-{fails_after}-{restart}" for name in "abc"], [], database.insert
+def test_batches_that_are_written_together_count_once_however_they_are_sent_again(database, monkeypatch, fails_after):
+    monkeypatch.setattr("laggard.collector.gathering.EVERY_S", 0)
+    senders, tables, insert = [f"{name}-{fails_after}" for name in "abc"], [], database.insert
 
-    def watched(table, rows, token):
-        insert(table, rows, token)
-        tokens.append(token)
-        if table == fails_after and "group" in token and not tokens.count("failed"):
-            tokens.append("failed")
+    def watched(table, rows):
+        insert(table, rows)
+        tables.append(table)
+        if table == fails_after and tables.count(table) == 1:
             raise StoreError("the answer was lost")
 
-    def start():
-        return Groups(tmp_path, Inbox(database, parse_flow_rules({}), joins=False).take_batch, codec.unpack)
-
     monkeypatch.setattr(database, "insert", watched)
-    groups = start()
-    send_together(groups, *(packed(sender, 1) for sender in senders[:2]))  # Strangers, so each is written alone.
-    answers = send_together(groups, *(packed(sender, 2) for sender in senders[:2]))
-    assert {isinstance(answer, StoreError) for answer in answers} == {bool(fails_after)}
-    if restart:
-        groups.close()
-        groups = start()
-    with closing(groups):
-        # As an older agent resends: without saying so.
-        answers = send_together(groups, packed(senders[0], 2), packed(senders[1], 1), packed(senders[2], 1))
-        assert answers == [{"requests": 1, "pauses": 1}] * 3
-    assert len({token for token in tokens if "group" in token}) == 1
+    with closing(Gatherer(Intake(database).take_batches)) as gatherer:
+        answers = send_together(gatherer, *(packed(sender, 1) for sender in senders[:2]))
+        assert {isinstance(answer, StoreError) for answer in answers} == {bool(fails_after)}
+        assert tables.count("pauses") == 1
+        answers = send_together(gatherer, *(packed(senders[place], 1) for place in (0, 0, 1, 2)))
+        assert answers == [{"requests": 1, "pauses": 1}] * 4
     ours = "replica IN {senders:Array(String)}"
-    sql = f"SELECT (SELECT count() FROM requests WHERE {ours}), (SELECT count() FROM pauses WHERE {ours}), "
-    sql += f"sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND {ours}"
-    assert database.rows(sql, senders=senders) == [(5, 5, 5)]
-
-
-def test_a_newer_journal_is_refused(tmp_path):
-    (tmp_path / "grouped").write_bytes(msgspec.msgpack.encode({"version": 2}))
-    with pytest.raises(LaggardError, match="newer Laggard"):
-        Groups(tmp_path, None, codec.unpack)
+    sql = f"SELECT (SELECT count() FROM requests WHERE {ours}), (SELECT count() FROM pauses WHERE {ours})"
+    assert database.rows(sql, senders=senders) == [(3, 3)]
 
 
 def test_rows_that_arrow_or_the_store_refuses_hold_up_no_other_and_are_counted_once(database):
-    database.command("ALTER TABLE requests ADD CONSTRAINT picky CHECK route != 'refused'")
+    database.command("ALTER TABLE requests_rows ADD CONSTRAINT picky CHECK route != 'refused'")
     rows = [Request(f"picky-{n}", NOW, NOW + n, replica="picky") for n in range(4)]
     rows[0].route, rows[3].tenant = "refused", "\ud800"
     for _ in range(2):
@@ -123,11 +104,11 @@ def test_overload_and_a_stalled_body_are_refused_for_now_and_free_what_they_held
     entered, store = Future(), Future()
     large = codec.pack(codec.Batch("large", 1, Records([Request("r", 1, 2)] * 1000)))
 
-    def take_batch(batch, _again):
-        if batch.sender == "first":
+    def take_batches(batches):
+        if batches[0].sender == "first":
             entered.set_result(None)
             store.result(30)
-        return {}
+        return [{}]
 
     async def stalled():
         yield b"x"
@@ -147,5 +128,5 @@ def test_overload_and_a_stalled_body_are_refused_for_now_and_free_what_they_held
             store.set_result(None)
             return [*meanwhile, await first, await post(large)]
 
-    with closing(ingest.Ingest(SimpleNamespace(take_batch=take_batch), CollectorRegistry())) as taking:
+    with closing(ingest.Ingest(SimpleNamespace(take_batches=take_batches), CollectorRegistry())) as taking:
         assert asyncio.run(statuses(taking)) == [(200, None), (503, "1"), (408, None), (200, None), (200, None)]

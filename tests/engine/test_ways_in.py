@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 import openai
 import pytest
+from laggard.sources.pending import HOLD_NS
 
 from lab.engine import Engine
 from lab.process import Laggard, eventually, free_port
 from laggard.records.latency import PHASES, measure
 from laggard.records.rows import Request
-from laggard.sources.pending import HOLD_NS
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
 

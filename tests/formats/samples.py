@@ -7,21 +7,19 @@ import msgspec
 
 from laggard import codec, config
 from laggard.alerts import state, webhook_queue
-from laggard.collector.groups import GROUPS_VERSION
 from laggard.recording import layout
 from laggard.records import wire
 from laggard.reports.timings import packing
 from laggard.spool import files as spool
-from laggard.store.migrate import migrations
+from laggard.store import schema
 
 SAMPLES = Path(__file__).parent / "samples"
 CONTENT = "content.jsonl"  # Beside each sample: what went in, as `[kind, fields]` a line.
 VERSIONS = {
-    "database": max(migrations()),
+    "database": schema.VERSION,
     "wire": wire.VERSION,
     "batch": codec.BATCH_VERSION,
     "spool": spool.VERSION,
-    "groups": GROUPS_VERSION,
     "recording": layout.FORMAT,
     "config": config.CONFIG_VERSION,
     "incidents": state.VERSION,

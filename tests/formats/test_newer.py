@@ -2,13 +2,11 @@
 
 import gzip
 
-import msgspec
 import pytest
 
 from laggard.alerts.state import FILE_NAME, StateFile
 from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
-from laggard.collector.groups import Groups
 from laggard.config import load_settings
 from laggard.errors import LaggardError
 from laggard.receivers import parse_receiver
@@ -35,11 +33,6 @@ FILES = {  # Each one's name, its content, and what reads it.
         b'{"messages": {}, "version": %d}' % NEXT["outbox"],
         lambda path: Queue(HOOK, path.parent, None),
     ),
-    "groups": (
-        "grouped",
-        msgspec.msgpack.encode({"version": NEXT["groups"]}),
-        lambda path: Groups(path.parent, None, None),
-    ),
     "baseline": ("a", gzip.compress(b'{"format": "laggard-timings", "version": %d}' % NEXT["baseline"]), read_baseline),
 }
 
@@ -65,7 +58,7 @@ def test_a_store_is_refused_before_any_migration_runs(database):
 
     database.command("TRUNCATE TABLE migrations")
     database.command(f"INSERT INTO migrations (number) VALUES ({NEXT['database']})")
-    database.command("DROP TABLE gauges")  # A migration would bring it back.
+    database.command("DROP TABLE gauges_rows")  # A migration would bring it back.
     before = schema()
     with pytest.raises(LaggardError, match=f"has schema {NEXT['database']}.*; upgrade Laggard"):
         migrate(database)

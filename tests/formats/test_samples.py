@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 import tarfile
-from contextlib import closing
 
 import pytest
 
@@ -12,13 +11,11 @@ from laggard.alerts.state import StateFile
 from laggard.alerts.webhook_post import Attempt
 from laggard.alerts.webhook_queue import Queue
 from laggard.cli.baselines import read_baseline
-from laggard.collector.groups import Groups
-from laggard.collector.inbox import Inbox
+from laggard.collector.upgrade import take_unfinished
 from laggard.config import load_settings
-from laggard.flow_rules import FlowRules
 from laggard.receivers import parse_receiver
 from laggard.recording.read import read_recordings
-from laggard.records.rows import TABLES, Records
+from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.settings import Settings
 from laggard.spool import Spool
@@ -26,6 +23,7 @@ from laggard.store import read
 from laggard.store.opening import opened
 from tests.formats.samples import SAMPLES, VERSIONS, content, plain, samples
 from tests.formats.scene import RECEIVER, T0
+from tests.support.collecting import join_all
 from tests.support.wire_reader import read_wire
 
 
@@ -54,11 +52,21 @@ def test_a_store_migrates_with_all_its_rows(sample, tmp_path):
         tar.extractall(tmp_path, filter="data")
     with opened(Settings(data=str(tmp_path))) as database:
         assert_whole([(name, read.page(database, name, TimeRange())[0]) for name in TABLES], expected)
-        assert {table: database.rows(f"SELECT count() FROM {table}")[0][0] for table in counts} == counts
+        kept = counts.keys() - {
+            "inbox",
+            "notes",
+            "seen",
+        }  # What waited is looked for below, and `seen` may repeat a row.
+        assert {table: database.rows(f"SELECT count() FROM {table}")[0][0] for table in kept} == {
+            table: counts[table] for table in kept
+        }
         assert database.rows("SELECT max(number) FROM migrations")[0][0] == VERSIONS["database"]
-        with Inbox(database, FlowRules()):
-            pass  # As it stops, it stores the span that had waited to be joined.
+        take_unfinished(database, tmp_path)
+        join_all(database)
         assert read.find_request(database, "waits").prompt_tokens == 30
+        assert not database.rows(
+            "SELECT name FROM system.tables WHERE database = currentDatabase() AND name LIKE '%v7'"
+        )
 
 
 @each("wire")
@@ -87,13 +95,12 @@ def test_a_spool_gives_its_batches_in_order(sample, tmp_path):
 
 
 @each("groups")
-def test_a_group_is_finished_and_its_batches_are_not_stored_again(sample, tmp_path):
-    taken, folder = [], shutil.copytree(sample, tmp_path / "groups")
-    with closing(Groups(folder, lambda batch, _again: taken.append(batch), codec.unpack)) as groups:
-        for number in (2, 7):
-            groups.submit(codec.Batch("agent-1", number, Records()), b"", again=True).result()
-    assert [batch.sender for batch in taken] == ["group-1"]
-    assert_whole(taken[0].records.tables(), content(sample))
+def test_the_batches_of_an_unfinished_group_are_stored(sample, tmp_path):
+    shutil.copytree(sample, tmp_path / "groups")
+    with opened(Settings(data=str(tmp_path))) as database:
+        take_unfinished(database, tmp_path)
+        assert_whole([(name, read.page(database, name, TimeRange())[0]) for name in TABLES], content(sample))
+    assert not (tmp_path / "groups").exists()
 
 
 @each("recording")

@@ -18,7 +18,6 @@ from laggard.alerts.state import Incident, State, StateFile
 from laggard.alerts.webhook_post import Attempt
 from laggard.alerts.webhook_queue import Queue
 from laggard.client import Client, opener_for
-from laggard.collector import groups
 from laggard.receivers import parse_receiver
 from laggard.recording.write import write_recording
 from laggard.records import wire
@@ -28,6 +27,7 @@ from laggard.sdk import Recorder
 from laggard.settings import FIELDS
 from laggard.spool import Spool
 from laggard.store.database import Database
+from laggard.store.schema import BY_STORAGE
 from tests.formats.samples import CONTENT, SAMPLES, VERSIONS
 from tests.formats.scene import FIRING, GPU, RECEIVER, RESOLVED, T0, scene
 from tests.support import spans
@@ -59,14 +59,6 @@ def write_spool(folder):
     for part in (Records(**dict(tables[:4])), Records(**dict(tables[4:]))):
         spool.add(part, {"recorder-1": 4}, T0)
     (folder / "spool/reserve").unlink(missing_ok=True)  # Only room that is kept free.
-    return rows_of(scene())
-
-
-def write_groups(folder):
-    """As a crash within a group leaves them."""
-    unfinished = groups._Unfinished("group-1", [codec.pack(codec.Batch("agent-1", 7, scene()))])
-    for name, kept in {"unfinished": unfinished, "grouped": groups._Grouped({"agent-1": [[2, 6]]})}.items():
-        (folder / name).write_bytes(msgspec.msgpack.encode(kept))
     return rows_of(scene())
 
 
@@ -181,15 +173,17 @@ def _never_expire(database):
     """Rows expire days after they were stored, so they are dated 2099. Returns how many each table has."""
     dated = "SELECT table FROM system.columns WHERE database = currentDatabase() AND name = 'stored'"
     tables = f"SELECT name, total_rows FROM system.tables WHERE database = currentDatabase() AND name IN ({dated})"
-    counts = dict(database.rows(f"{tables} AND engine LIKE '%MergeTree' AND total_rows > 0"))
-    for table in counts:
+    held = [name for name, _ in database.rows(f"{tables} AND engine LIKE '%MergeTree' AND total_rows > 0")]
+    for table in held:
         # Parts that are attached reach no view, so no rollup counts them again.
         database.command(f"CREATE TABLE copy AS {table}")
         database.command(f"INSERT INTO copy SELECT * REPLACE (toDateTime('2099-01-01') AS stored) FROM {table}")
         database.command(f"TRUNCATE TABLE {table} SYNC")
         database.command(f"ALTER TABLE {table} ATTACH PARTITION ALL FROM copy")
         database.command("DROP TABLE copy SYNC")
-    return {table: database.rows(f"SELECT count() FROM {table}")[0][0] for table in counts}
+    return {
+        name: database.rows(f"SELECT count() FROM {name}")[0][0] for name in (BY_STORAGE[each].name for each in held)
+    }
 
 
 def _pack(store, path):
@@ -202,7 +196,6 @@ WRITERS = {
     "wire": write_wire,
     "batch": write_batch,
     "spool": write_spool,
-    "groups": write_groups,
     "recording": write_recording_,
     "config": write_config,
     "incidents": write_incidents,

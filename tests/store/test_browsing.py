@@ -9,9 +9,10 @@ from laggard.records.summary import TimeRange
 from laggard.reports import files, health, overview, stored
 from laggard.reports.report import build_report
 from laggard.reports.tail_timeline import tail_timeline
-from laggard.store import percentiles, rollups, verdict_samples
+from laggard.store import percentiles, verdict_samples
 from laggard.store.write import write_batch
 from tests.support.rows import MS, request, traffic
+from tests.support.stores import empty, roll_up_now
 
 ALL, HOUR_NS = TimeRange(), 3600 * 10**9
 START_NS = 400_000 * HOUR_NS
@@ -83,8 +84,8 @@ def test_the_timeline_counts_every_request_also_once_the_rows_expired(database, 
     sample = verdict_samples.quick_sample(database, ALL, Selection())
     assert (len(sample), sum(weight for _, weight in sample)) == pytest.approx((150, 2400), rel=0.25)
 
-    monkeypatch.setattr(rollups, "SETTLED_S", -5)
-    database.command("TRUNCATE TABLE requests")
+    roll_up_now(database)
+    empty(database, "requests")
     assert tail_timeline(database, ALL, Selection(), "e2e")["points"] == found["points"]
 
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -11,14 +12,15 @@ import pytest
 
 from laggard.codec import Batch
 from laggard.records.rows import Pause, Records
-from laggard.retention import EVENTS, FOLLOWS, KEPT
+from laggard.retention import EVENTS
 from laggard.settings import Settings
-from laggard.store import disk_cap, inbox, notes
+from laggard.store import disk_cap, inbox
 from laggard.store.database import Database, StoreError
 from laggard.store.disk_cap import TRIM_FROM, DiskCap
 from laggard.store.embedded import DEFAULT_CAPS
 from laggard.store.migrate import migrate
 from laggard.store.opening import opened
+from laggard.store.schema import SCHEMA
 from laggard.store.write import write_batch
 from tests.support.rows import traffic
 from tests.support.stores import sizes, store_aged
@@ -38,8 +40,9 @@ def test_within_one_partition_detail_goes_first_and_rollups_last(database, tmp_p
     database.command("SYSTEM STOP MERGES")
     for n in range(3):
         pauses = [Pause("engine", "gc", 10 * n + each, 99) for each in range(10)]
-        write_batch(database, Batch("test", n, Records(traffic(10).requests, pauses=pauses)))
-    inbox.keep(database, "not joined yet", [], b"{}")
+        write_batch(database, Batch("test", n, Records(traffic(10, n).requests, pauses=pauses)))
+    inbox.keep(database, [inbox.View(traffic(1).requests[0])])
+    time.sleep(1)  # The requests of this very second are not dropped.
     history, first_pauses = [sizes(database, *TABLES)], []
     monkeypatch.setattr(disk_cap, "TRIM_TO", TRIM_FROM)  # A part at a time.
     while any(history[-1]):
@@ -61,16 +64,6 @@ def test_within_one_partition_detail_goes_first_and_rollups_last(database, tmp_p
         write_batch(database, Batch("test", 9, traffic(10)))
     DiskCap(database, tmp_path, 10**9).trim()
     assert write_batch(database, Batch("test", 9, traffic(10)))["requests"] == 10
-
-
-def test_old_notes_go_before_any_request(database, tmp_path):
-    database.command("SYSTEM STOP MERGES")
-    database.command("INSERT INTO notes SELECT 'joined', 1, randomPrintableASCII(500000), now() - 7200")
-    notes.put(database, "joined", "")
-    write_batch(database, Batch("test", 1, traffic(10)))
-    [(held,)] = database.rows(HELD)
-    DiskCap(database, tmp_path, held / TRIM_FROM - 1).trim()
-    assert sizes(database, "notes", "requests") == [1, 10]
 
 
 def test_detail_that_verdicts_still_need_outlasts_old_requests(database, tmp_path):
@@ -99,7 +92,7 @@ def test_a_full_disk_refuses_for_now_also_after_a_restart(tmp_path):
 
 def on_a_small_disk(folder):
     def write(database, number):
-        write_batch(database, Batch("test", number, Records(traffic(10).requests)))
+        write_batch(database, Batch("test", number, Records(traffic(10, number).requests)))
 
     def fill():
         with suppress(OSError), filler.open("ab", buffering=0) as file:
@@ -132,8 +125,8 @@ def on_a_small_disk(folder):
 
 def test_the_cap_can_trim_every_table_but_those_of_events():
     blank = dict.fromkeys(disk_cap.Part._fields, 1)
-    parts = [disk_cap.Part(**blank | {"table": t, "latest_s": s}) for t in (*KEPT, *FOLLOWS) for s in (1, 10**9)]
-    assert {part.table for part in disk_cap._first_to_go(parts)} == {*KEPT, *FOLLOWS} - {*EVENTS}
+    parts = [disk_cap.Part(**blank | {"table": t, "latest_s": s}) for t in SCHEMA for s in (1, 10**9)]
+    assert {part.table for part in disk_cap._first_to_go(parts)} == {*SCHEMA} - {*EVENTS, "notes"}
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import pytest
 from laggard.codec import Batch
 from laggard.records.selection import Selection
 from laggard.records.summary import Summary, TimeRange
-from laggard.store import digests, percentiles
+from laggard.store import digests, percentiles, read
 from laggard.store.digests import DAY_S, HOUR_S, Period
-from laggard.store.write import write_batch
+from laggard.store.write import revise, write_batch
 from tests.support.rows import traffic
+from tests.support.stores import roll_up_now
 
 NOW_S = int(time.time())
 FIRST_S = (NOW_S // DAY_S - 5) * DAY_S + 7 * HOUR_S
@@ -35,6 +36,7 @@ def answer(database, span=EVER, **filters):
 
 
 def catch_up(database):
+    roll_up_now(database)
     for periods in digests.stale(database, NOW_S):
         digests.digest(database, periods)
 
@@ -53,7 +55,7 @@ def test_every_range_and_filter_is_answered_as_without_them(database):
     assert [answer(database, span, **filters) for span, filters in questions] == before
     assert before[0].outcomes == {"completed": 392, "failed": 8}
 
-    database.command("ALTER TABLE rollup_hour UPDATE max_ms = 1e9 WHERE 1 SETTINGS mutations_sync = 2")
+    database.command("ALTER TABLE rollup_hour_rows UPDATE max_ms = 1e9 WHERE 1 SETTINGS mutations_sync = 2")
     assert answer(database, PART).latency == before[3].latency, "the digests were not read"
 
 
@@ -64,14 +66,26 @@ def test_late_rows_count_at_once_and_only_their_day_is_digested_again(database):
     store(database, 2, 3, late_s)
     at_once = answer(database)
     assert at_once.outcomes.total() == 403
+    roll_up_now(database)
     [periods] = digests.stale(database, NOW_S)
     assert set(periods) == {Period(HOUR_S, late_s), Period(DAY_S, late_s - late_s % DAY_S)}
     catch_up(database)
     assert (answer(database), digests.stale(database, NOW_S)) == (at_once, [])
 
 
+def test_a_withdrawn_request_leaves_the_digests(database):
+    store(database, 1, 30)
+    catch_up(database)
+    failed = [row for row in read.page(database, "requests", EVER)[0] if row.outcome == "failed"]
+    revise(database, "requests", failed, deleted=[True] * len(failed))
+    assert answer(database).outcomes == {"completed": 29}
+    catch_up(database)
+    assert (answer(database).outcomes, digests.stale(database, NOW_S)) == ({"completed": 29}, [])
+
+
 def test_a_period_that_is_not_over_is_left_alone(database):
     store(database, 1, 3)
+    roll_up_now(database)
     assert digests.stale(database, FIRST_S + HOUR_S) == []
     [periods] = digests.stale(database, FIRST_S + HOUR_S + digests.SETTLED_S)
     assert list(periods) == [Period(HOUR_S, FIRST_S)]
@@ -80,8 +94,9 @@ def test_a_period_that_is_not_over_is_left_alone(database):
 def test_the_digester_catches_up_by_itself(database, monkeypatch):
     monkeypatch.setattr(digests, "EVERY_S", 0.01)
     store(database, 1, 20)
+    roll_up_now(database)
     deadline = time.monotonic() + 60
-    with digests.Digester(database):
+    with digests.Summing(database):
         while digests.stale(database, NOW_S):
             assert time.monotonic() < deadline
             time.sleep(0.05)
@@ -91,12 +106,12 @@ def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(dat
     store(database, 1, 30)
     catch_up(database)
     for table in ("rollup_hour", "rollup_minute"):
-        database.command(f"ALTER TABLE {table} UPDATE stored = stored + 9 WHERE 1 SETTINGS mutations_sync = 2")
+        database.command(f"ALTER TABLE {table}_rows UPDATE stored = stored + 9 WHERE 1 SETTINGS mutations_sync = 2")
     assert digests.stale(database, NOW_S), "as many rows as before, but other ones"
 
     for table in ("rollup_hour", "rollup_minute"):
-        database.command(f"ALTER TABLE {table} DELETE WHERE model = 'x' SETTINGS mutations_sync = 2")
-    digester = digests.Digester(database)
+        database.command(f"ALTER TABLE {table}_rows DELETE WHERE model = 'x' SETTINGS mutations_sync = 2")
+    digester = digests.Summing(database)
     digester.catch_up(digests.stale(database, NOW_S))
     assert answer(database).outcomes.total() == 20
     monkeypatch.setattr(digests, "digest", lambda *_: pytest.fail("it tried again"))

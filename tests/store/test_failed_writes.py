@@ -16,6 +16,7 @@ from laggard.store.database import Database, StoreError
 from laggard.store.opening import opened
 from laggard.store.write import write_batch
 from tests.support.rows import traffic
+from tests.support.stores import roll_up_now
 
 REQUESTS = 1000
 
@@ -56,10 +57,11 @@ def failing_inserts(database):
 
 
 def write(database, number):
-    return write_batch(database, Batch("test", number, Records(traffic(REQUESTS).requests)))
+    return write_batch(database, Batch("test", number, Records(traffic(REQUESTS, number).requests)))
 
 
 def check(database, batches):
+    roll_up_now(database)
     assert database.rows("SELECT count() FROM requests WHERE NOT ignore(*)") == [(batches * REQUESTS,)]
     for table in ("rollup_minute", "rollup_hour"):
         assert database.rows(f"SELECT sum(arraySum(bins.2)) FROM {table} WHERE metric = 'e2e'") == [
@@ -93,7 +95,7 @@ def insert_before_a_restart(settings):
     with closing(Database.embedded(settings.data_dir / "store")) as unwatched:
         with failing_inserts(unwatched):
             write(unwatched, 2)
-        write(unwatched, 3)  # So the torn one's token is not the last.
+        write(unwatched, 3)  # So the torn part is not the last.
     for _ in range(2):
         with opened(settings) as database:
             for number in (2, 1, 3):
@@ -106,7 +108,7 @@ def merge(settings):
         for number in (1, 2):
             write(database, number)
         with failing_writes():
-            database.command("OPTIMIZE TABLE requests FINAL")
+            database.command("OPTIMIZE TABLE requests_rows FINAL")
         for number in (3, 1, 2):
             until_stored(database, number)
         check(database, 3)

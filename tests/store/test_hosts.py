@@ -7,17 +7,18 @@ from itertools import count
 import pytest
 
 from laggard.codec import Batch
-from laggard.collector.evaluator import Evaluator
+from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import diagnose
 from laggard.recording.read import read_recordings
 from laggard.recording.write import write_recording
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports import fleet, stored
-from laggard.store import hosts, read
+from laggard.store import read
 from laggard.store.fragments import rank_lags
 from laggard.store.write import write_batch
 from tests.support import two_hosts
+from tests.support.collecting import judge_all
 from tests.support.engine_model import ns
 from tests.support.two_hosts import changed, is_remote, moved, skewed
 
@@ -54,7 +55,7 @@ def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, t
     records, found = two_hosts.engine("rank_straggler", seconds=4), []
     for n, ahead_ns in enumerate(SKEWS):
         write(database, named(skewed(records, ahead_ns), f"r{n}", n * HOUR))
-    assert Evaluator(database).evaluate()
+    judge_all(database)
     monkeypatch.setattr(fleet, "MAX_RANK_ROWS", len(records.ranks) // 2)  # So that only slices of time are read.
     for n in range(len(SKEWS)):
         time = TimeRange(ns(-60_000) + n * HOUR, ns(60_000) + n * HOUR)
@@ -75,24 +76,20 @@ def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, t
     assert all("gpu_throttling" in str(found[1][way]) for way in ("live", "exported"))
 
 
-@pytest.mark.parametrize("arrives", [True, False])
-def test_verdicts_wait_for_a_late_host_but_not_for_ever(database, monkeypatch, arrives):
-    monkeypatch.setattr(hosts, "PATIENCE_S", 600)  # However slow this machine is.
-    later_ns = int(time.time()) * SECOND - ns(10_000)
-    records = named(skewed(two_hosts.engine("gc_pause", seconds=4), -20 * SECOND), "r", later_ns)
+@pytest.mark.parametrize("ahead_ns", [-20 * SECOND, 20 * SECOND])
+def test_a_host_whose_batches_come_late_revises_the_verdicts(database, ahead_ns):
+    later_ns = int(time.time()) * SECOND - ns(60_000)
+    records = named(skewed(two_hosts.engine("gc_pause", seconds=4), ahead_ns), "r", later_ns)
 
     def is_late(row):
-        return is_remote(row) and getattr(row, "start_ns", 0) > ns(2000 - 20_000) + later_ns
+        return is_remote(row) and getattr(row, "start_ns", 0) > ns(2000) + ahead_ns + later_ns
 
-    write(database, changed(records, lambda row: None if is_late(row) else row))
     evaluator = Evaluator(database)
-    assert evaluator.evaluate()
-    early = {request.id for request in records.requests if request.end_ns <= ns(2000) + later_ns}
-    assert early >= verdicts(database).keys() != set()
-    if arrives:
-        write(database, changed(records, lambda row: row if is_late(row) else None))
-    else:
-        monkeypatch.setattr(hosts, "PATIENCE_S", 0)
-    assert evaluator.evaluate()
+    write(database, changed(records, lambda row: None if is_late(row) else row))
+    judge_all(database, evaluator)
     assert len(verdicts(database)) == len(records.requests)
-    assert ("gc_pause" in str(verdicts(database))) == arrives
+    assert "gc_pause" not in str(verdicts(database))
+    time.sleep(1)  # So that the rows before are not read again with them.
+    write(database, changed(records, lambda row: row if is_late(row) else None))
+    judge_all(database, evaluator)
+    assert "gc_pause" in str(verdicts(database))

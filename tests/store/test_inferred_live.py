@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from laggard.codec import Batch
-from laggard.collector.evaluator import Evaluator
-from laggard.records.rows import TABLES, Records
+from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.write import write_batch
 from tests.diagnosis.test_inferred import CASES
+from tests.support.collecting import judge_all
 from tests.support.rows import request
-from tests.support.stores import WAYS, fresh_store
+from tests.support.stores import WAYS, empty, fresh_store
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -20,12 +20,10 @@ def lost_ms(request):
     """Stores records, has them judged, and gives the most that a request lost to each cause."""
 
     def judge(records):
-        for table in (name for name in TABLES if read.has_rows(database, name, TimeRange())):
-            database.command(f"TRUNCATE TABLE {table}")
-        write_batch(database, Batch(str(id(records)), 0, records))
-        evaluator, most = Evaluator(database), {}
-        while not evaluator.evaluate():
-            pass
+        empty(database)
+        write_batch(database, Batch("test", 0, records))
+        judge_all(database)
+        most = {}
         verdicts = read.page(database, "verdicts", TimeRange())[0]
         assert len(verdicts) == len(records.requests)
         for verdict in verdicts:
@@ -51,6 +49,5 @@ def test_a_scraped_engines_full_cache_is_not_another_replicas(lost_ms):
     assert lost_ms(records).keys() & {"kv_full", "queueing"} == {"queueing"}
 
 
-def test_requests_that_are_days_apart_all_get_their_verdicts(lost_ms, monkeypatch):
-    monkeypatch.setattr("laggard.collector.evaluator.MAX_WINDOWS", 2)
+def test_requests_that_are_days_apart_all_get_their_verdicts(lost_ms):
     lost_ms(Records([request(f"r{day}", 10**18 + day * 86_400 * 10**9)[0] for day in range(3)]))

@@ -1,15 +1,13 @@
 from dataclasses import replace
 
-import pytest
-
 from laggard.codec import Batch
 from laggard.records.objectives import OTHER_GROUPS
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
-from laggard.store import migrate, names, seen
+from laggard.store import names, seen
 from laggard.store.write import arrow_table, write_batch
 from tests.support.rows import request
-from tests.support.stores import FIRST_RELEASE, fresh_store, sizes
+from tests.support.stores import roll_up_now, sizes
 
 USUAL = replace(request(start_ns=10**18)[0], model="chat", route="/v1", tenant="acme", labels={"zone": "b"})
 
@@ -22,25 +20,13 @@ def flood(numbers):
     ]
 
 
-@pytest.fixture(params=["upgraded", "http"])
-def database(request, monkeypatch):
-    """An older store's views are altered, and a new one's made at once."""
-    with monkeypatch.context() as patch:
-        if request.param == "upgraded":
-            patch.setattr(migrate, "migrations", lambda: FIRST_RELEASE)
-        with fresh_store(request, request.param) as database:
-            patch.undo()
-            migrate.migrate(database)
-            yield database
-
-
 def test_a_flood_of_names_leaves_rollups_and_filters_bounded_and_every_request_counted(database, monkeypatch):
     for limit in ("MAX_NAMES", "MAX_REPLICAS"):
         monkeypatch.setattr(names, limit, 5)
     for number in range(3):
-        write_batch(
-            database, Batch("test", number, Records([*flood(range(number * 200, number * 200 + 200)), USUAL, USUAL]))
-        )
+        usual = [replace(USUAL, id=f"usual{number}")] * 2
+        write_batch(database, Batch("test", number, Records([*flood(range(number * 200, number * 200 + 200)), *usual])))
+    roll_up_now(database)
     assert sizes(database, "requests", "rollup_minute", "rollup_hour") == [606] * 3
     assert database.rows("SELECT uniqExact(tenant) FROM requests") == [(601,)]
     by_model = dict(database.rows("SELECT model, sum(samples) FROM rollup_hour WHERE metric = 'e2e' GROUP BY model"))

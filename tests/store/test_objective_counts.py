@@ -14,12 +14,12 @@ from laggard.reports.columns import Scratch
 from laggard.reports.objectives import check, objective_status, trend
 from laggard.reports.objectives_files import ObjectiveTally
 from laggard.reports.suggest import Baseline, suggest
-from laggard.store import percentiles, rollups
+from laggard.store import percentiles
 from laggard.store.objectives import ONE_BUCKET_NS, baseline, counts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.rows import MS, request, traffic
-from tests.support.stores import WAYS, fresh_store
+from tests.support.stores import WAYS, fresh_store, roll_up_now, storage
 
 S, HOUR, DAY = 10**9, 3600 * 10**9, 86400 * 10**9
 STRETCHES = itertools.count(15_000 * DAY, 40 * DAY)
@@ -133,9 +133,9 @@ def test_rollups_stand_in_for_old_raw_rows(database, time, monkeypatch, why):
     for row in rows:
         row.model, row.tenant = "m", "t"
     store(database, rows)
-    monkeypatch.setattr(rollups, "SETTLED_S", -5)
+    roll_up_now(database)
     if why == "expired":
-        database.command(f"DELETE FROM requests WHERE end_ns = {old}")
+        database.command(f"DELETE FROM {storage(database, 'requests')} WHERE end_ns = {old}")
     else:
         monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 10)
     assert totals(database, "e2e p99 < 100ms where model=m by shape", time) == {"unknownxunknown": (60, 10, 1)}

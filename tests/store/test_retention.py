@@ -7,10 +7,9 @@ from lab.process import eventually
 from laggard.errors import LaggardError
 from laggard.records.rows import Pause, Records
 from laggard.retention import FOLLOWS, KEPT, check_order, parse_retention
-from laggard.store.cluster import change_schema
 from laggard.store.expiry import days_kept, set_retention
 from tests.support.rows import traffic
-from tests.support.stores import sizes, store_aged
+from tests.support.stores import roll_up_now, sizes, store_aged
 
 
 def records():
@@ -26,9 +25,12 @@ def test_by_default_detail_expires_first_and_hours_last(database):
     assert {table: int(n) for tables, n in listed for table in re.findall(r"\w+", tables)} == {t: days[t] for t in KEPT}
 
     tables = ("pauses", "requests", "rollup_minute", "rollup_hour")
+    set_retention(database, {"requests": 1000, "rollup_minute": 1000, "rollup_hour": 1000})
     for age_days in (0, 5, 20, 40, 500):
         start_ns = 10**18 + age_days * 40 * 86_400 * 10**9  # A month each, since a rollup expires by the month.
         store_aged(database, Records(traffic(10, start_ns=start_ns).requests, pauses=records().pauses), age_days)
+    roll_up_now(database)
+    set_retention(database, {table: days[table] for table in tables})
     eventually(lambda: sizes(database, *tables) == [10, 20, 30, 40], what="the old rows to expire")
 
 
@@ -53,10 +55,10 @@ def test_a_change_applies_to_stored_rows_and_stays_until_it_is_named_again(datab
 @pytest.mark.parametrize("database", ["embedded"], indirect=True)
 def test_a_change_rewrites_no_large_part(database):
     def files():
-        [(path,)] = database.rows("SELECT path FROM system.parts WHERE active AND table = 'pauses'")
+        [(path,)] = database.rows("SELECT path FROM system.parts WHERE active AND table = 'pauses_rows'")
         return path, {file.stat().st_ino for file in Path(path).glob("*.bin")}
 
-    database.command("ALTER TABLE pauses MODIFY SETTING min_bytes_for_wide_part = 0")
+    database.command("ALTER TABLE pauses_rows MODIFY SETTING min_bytes_for_wide_part = 0")
     store_aged(database, records(), 1)
     path, inodes = files()
     set_retention(database, {"pauses": 7})
@@ -79,9 +81,3 @@ def test_a_change_rewrites_no_large_part(database):
 def test_a_bad_setting_is_refused(value, why):
     with pytest.raises(LaggardError, match=why):
         parse_retention(value, "retention")
-
-
-def test_a_table_that_came_later_follows_what_was_set_before(database):
-    change_schema(database, "ALTER TABLE rollup_hour MODIFY TTL stored + INTERVAL 60 DAY")
-    set_retention(database, {})
-    assert days_kept(database)["digests"] == 60

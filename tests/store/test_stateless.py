@@ -35,7 +35,7 @@ def test_any_collector_takes_any_batch_and_the_evaluating_one_catches_up(server_
         for side, row in enumerate((seen, engine)):
             batch = codec.Batch("agent", 2 * number + side, Records([row], processes=[Process(now_ns, PROXY)]))
             takers[side].send(codec.pack(batch))
-            takers[1 - side].send(codec.pack(batch), again=True)
+            takers[1 - side].send(codec.pack(batch))
 
     def judged(count):
         eventually(lambda: database.rows("SELECT count() FROM verdicts") == [(count,)])

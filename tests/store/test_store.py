@@ -10,12 +10,14 @@ from laggard.records.rows import TABLES, GpuSample, Pause, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import files, stored
 from laggard.reports.report import build_report
-from laggard.store import percentiles, read, rollups
+from laggard.store import percentiles, read
 from laggard.store.database import Database
+from laggard.store.ddl import everywhere, local
 from laggard.store.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.compare import assert_same_report
 from tests.support.rows import NOW, request, traffic
+from tests.support.stores import empty, roll_up_now, storage
 
 ALL = TimeRange()
 
@@ -25,24 +27,24 @@ def store(database, records, number=1, imported=False):
 
 
 def rolled_up(database):
+    roll_up_now(database)
     sql = "SELECT sum(samples) FROM {} WHERE metric = 'e2e'"
     return [database.rows(sql.format(table))[0][0] for table in ("rollup_minute", "rollup_hour")]
 
 
 def test_every_field_has_its_column_and_migrations_can_run_twice(database):
-    database.command("TRUNCATE TABLE migrations")
+    database.command(f"TRUNCATE TABLE {everywhere(database, local(database, 'migrations'))}")
     sent, command = [], database.command
     database.command = lambda sql, **parameters: sent.append(sql) or command(sql, **parameters)
     migrate(database)
     assert len(sent) > 30
-    assert not any("MODIFY QUERY" in sql for sql in sent), "it would change the view's insert tokens"
     for name, table in TABLES.items():
         columns = {row[0] for row in database.rows(f"DESCRIBE {name}")}
         assert {field.name for field in dataclasses.fields(table.row)} <= columns
 
 
 def test_a_newer_schema_is_refused_before_anything_changes(database):
-    database.command("TRUNCATE TABLE migrations")
+    database.command(f"TRUNCATE TABLE {everywhere(database, local(database, 'migrations'))}")
     database.command("INSERT INTO migrations (number) SELECT 999")
     with pytest.raises(LaggardError, match=r"schema 999.*upgrade Laggard"):
         migrate(database)
@@ -63,7 +65,7 @@ def test_rows_come_back_as_they_went_in_and_report_as_files_do(database):
 
 def test_a_resent_batch_counts_once_in_rows_and_rollups(database):
     for number in (1, 1, 2):
-        store(database, traffic(50), number)
+        store(database, traffic(50, seed=number, start_ns=NOW - number * 10**10), number)
     assert [stored.report(database, ALL)["requests"], *rolled_up(database)] == [100] * 3
 
 
@@ -73,7 +75,7 @@ def test_an_import_adds_only_what_is_missing_however_old(database):
     assert store(database, Records(records.requests), imported=True) == {"requests": 30}
     assert store(database, Records(records.requests), imported=True) == {}
     for table in ("requests", "rollup_minute", "rollup_hour"):
-        database.command(f"OPTIMIZE TABLE {table} FINAL")
+        database.command(f"OPTIMIZE TABLE {storage(database, table)} FINAL")
     assert [stored.report(database, ALL)["requests"], *rolled_up(database)] == [50] * 3
 
 
@@ -87,9 +89,8 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
     if why == "too many rows":
         monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 3001)
     else:
-        monkeypatch.setattr(rollups, "SETTLED_S", -5)
-        for table in ["requests", *["rollup_minute"] * (why == "minutes expired")]:
-            database.command(f"TRUNCATE TABLE {table}")
+        roll_up_now(database)
+        empty(database, "requests", *(["rollup_minute"] if why == "minutes expired" else []))
 
     report = stored.report(database, ALL)
     assert (report["percentiles"], report["requests"], report["failed"]) == ("sketch", 3000, 1)

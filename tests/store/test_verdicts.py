@@ -1,8 +1,6 @@
 import pytest
 
 from laggard.codec import Batch
-from laggard.collector import judging
-from laggard.collector.evaluator import Evaluator
 from laggard.diagnosis import VERSION, diagnose
 from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
@@ -11,6 +9,7 @@ from laggard.reports.report import build_report
 from laggard.store import read, verdict_samples
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
+from tests.support.collecting import judge_all
 from tests.support.engine_model import ns
 
 ALL = TimeRange()
@@ -26,7 +25,7 @@ def test_live_verdicts_are_the_files_once_each_and_sql_can_group_them(database):
         }
         write_batch(database, Batch("agent", second, Records(**part)))
         if second % 3 == 2:
-            assert Evaluator(database).evaluate()  # A new one each time, as after a restart.
+            judge_all(database)  # A new one each time, as after a restart.
 
     live = read.page(database, "verdicts", ALL)[0]
     assert [verdict.id for verdict in live] == [request.id for request in records.requests]
@@ -37,17 +36,6 @@ def test_live_verdicts_are_the_files_once_each_and_sql_can_group_them(database):
         "GROUP BY cause, culprit ORDER BY sum(ms) DESC LIMIT 1"
     )
     assert grouped == [("gc_pause", "engine")]
-
-
-def test_a_fault_in_the_diagnosis_holds_up_no_verdict(database, monkeypatch, caplog):
-    def broken(records, requests, experience=None):
-        return 1 / 0 if records.steps else diagnose(records, requests)
-
-    monkeypatch.setattr(judging, "diagnose", broken)
-    write_batch(database, Batch("agent", 1, CASES["gc_pause"][0]()))
-    assert Evaluator(database).evaluate()
-    assert {tuple(verdict.causes) for verdict in read.page(database, "verdicts", ALL)[0]} == {("unexplained",)}
-    assert "stored as unexplained" in caplog.text
 
 
 def test_a_large_range_is_read_from_a_sample_with_much_the_same_result(database, monkeypatch):

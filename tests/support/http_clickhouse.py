@@ -93,18 +93,18 @@ def _without_keeper(sql):
     """It runs in no database, as on another host."""
     _engine("default").query(f"SELECT formatQuery($sql${sql}$sql$)")
     sql = re.sub(r" ON CLUSTER `\w+`", "", sql)
-    sql = re.sub(r"Replicated(\w*MergeTree)\(.*?\)", r"\1", sql)
+    sql = re.sub(r"Replicated(\w*MergeTree)\('.*?', '.*?'(?:, )?", r"\1(", sql)
     _halves.cache_clear()
     return _engine("default").query(re.sub(r"\b(replicated_deduplication_window )", r"non_\1", sql)).bytes()
 
 
 @cache
 def _halves(database):
-    """Rows fall by their first two columns, which parts more of them than the real key would."""
-    sql = f"""SELECT table || '_local', arrayStringConcat(groupArray(name), ', ') FROM system.columns
-        WHERE database = '{database}' AND position <= 2 AND table IN (
+    """Rows fall by their first sorting column, which parts more of them than the real key would."""
+    sql = f"""SELECT name, splitByString(', ', sorting_key)[1] FROM system.tables
+        WHERE database = '{database}' AND engine LIKE '%MergeTree' AND replaceRegexpOne(name, '_local$', '') IN (
             SELECT name FROM system.tables WHERE database = '{database}' AND engine_full LIKE 'Distributed(_two%'
-        ) GROUP BY table ORDER BY table"""
+        ) ORDER BY name"""
     rows = (line.split("\t") for line in _engine("default").query(sql, "TabSeparated").bytes().decode().splitlines())
     return {table: f"shardNum() = 0 OR shardNum() = 1 + cityHash64({key}) % 2" for table, key in rows}
 

@@ -1,21 +1,22 @@
 """Fresh stores for tests."""
 
 import os
-import re
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import closing, contextmanager
-from functools import partial
 from urllib.parse import quote
 
 import pyarrow as pa
 
+from laggard.records.summary import TimeRange
 from laggard.retention import ROLLUPS
-from laggard.store.cluster import LOCAL, on_cluster
+from laggard.store import notes, rolling
 from laggard.store.database import Database
-from laggard.store.migrate import migrate, migrations
+from laggard.store.ddl import everywhere, local, on_cluster
+from laggard.store.migrate import migrate
+from laggard.store.schema import SCHEMA
 from laggard.store.write import arrow_table
 from tests.support import http_clickhouse
 
@@ -23,7 +24,6 @@ from tests.support import http_clickhouse
 SERVER = os.environ.get("TEST_CLICKHOUSE_URL")
 CLUSTER = os.environ.get("TEST_CLICKHOUSE_CLUSTER", "")  # With no server, one of http_clickhouse.CLUSTERS.
 WAYS = ("embedded", "http")
-FIRST_RELEASE = {number: sql for number, sql in migrations().items() if number <= 4}
 
 
 @contextmanager
@@ -52,8 +52,6 @@ def unused_url(server_url, cluster=CLUSTER):
 def store_on(server_url, cluster=CLUSTER):
     with unused_url(server_url, cluster) as url, closing(Database.server(url)) as database:
         migrate(database, cluster)
-        if cluster:
-            database.command = partial(_on_the_shards, database, database.command)
         yield database
 
 
@@ -68,10 +66,23 @@ def fresh_store(request, way):
             yield database
 
 
-def _on_the_shards(database, command, sql, **parameters):
-    """Tests remove and merge rows, which a Distributed table does not pass on."""
-    local = rf"\1 {database.name}.\2{LOCAL}{on_cluster(database.cluster)}"
-    command(re.sub(r"^(TRUNCATE TABLE|OPTIMIZE TABLE|DELETE FROM) (\w+)", local, sql), **parameters)
+def storage(database, table):
+    """For a statement that removes, changes or merges rows."""
+    return everywhere(database, local(database, SCHEMA[table].storage))
+
+
+def empty(database, *tables):
+    """With none named, all."""
+    for table in tables or SCHEMA:
+        database.command(f"TRUNCATE TABLE {storage(database, table)}")
+
+
+def roll_up_now(database):
+    """As the collector does once it is sure that every row can be read."""
+    until_s = database.now_s() + 1
+    rolling.rewrite(database, rolling.changed_minutes(database, 0, TimeRange()), until_s)
+    notes.put(database, notes.ROLLED_UP, until_s)
+    time.sleep(max(0, until_s - time.time()))
 
 
 def store_aged(database, records, days):
@@ -79,10 +90,14 @@ def store_aged(database, records, days):
     for name, rows in records.tables():
         if rows:
             stored = pa.repeat(pa.scalar(int(time.time() - days * 86_400), pa.uint32()), len(rows))
-            database.insert(name, arrow_table(name, rows).append_column("stored", stored), uuid.uuid4().hex)
+            database.insert(name, arrow_table(name, rows).append_column("stored", stored))
 
 
 def sizes(database, *tables):
     """Rows, or of a rollup the requests in it."""
-    counts = ("sumIf(samples, metric = 'e2e')" if table in ROLLUPS else "count()" for table in tables)
-    return [database.rows(f"SELECT {count} FROM {table}")[0][0] for count, table in zip(counts, tables, strict=True)]
+    stale = rolling.unrolled(database, TimeRange())
+    sources = (
+        f"sumIf(samples, metric = 'e2e') FROM {stale.current(table)}" if table in ROLLUPS else f"count() FROM {table}"
+        for table in tables
+    )
+    return [database.rows(f"SELECT {source}")[0][0] for source in sources]

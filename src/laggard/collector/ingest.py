@@ -8,18 +8,17 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
 
 from laggard import codec
-from laggard.collector.groups import Groups
-from laggard.collector.inbox import Inbox
+from laggard.collector.gathering import Gatherer
+from laggard.collector.intake import Intake
+from laggard.collector.judging.pressure import Pressure
 from laggard.collector.otlp_intake import BODY_TIMEOUT_S
-from laggard.collector.pressure import Pressure
 from laggard.records.rows import TABLES, Drop
-from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
+from laggard.records.wire import BATCH_MEDIA_TYPE
 
 MAX_HELD_BYTES = 96 << 20  # Of bodies, and of the rows made from them.
 BYTES_PER_CALL = 64 << 10
@@ -55,13 +54,13 @@ class _Budget:
 
 class Ingest:
     def __init__(
-        self, inbox: Inbox, registry: CollectorRegistry, folder: Path | None = None, pressure: Pressure | None = None
+        self, intake: Intake, registry: CollectorRegistry, gathers: bool = False, pressure: Pressure | None = None
     ) -> None:
-        """With a `folder`, this is the store's only writer, and it writes batches in groups."""
-        self._inbox, self._budget, self._pressure = inbox, _Budget(), pressure or Pressure()
+        """One that `gathers` writes the batches of several agents together."""
+        self._intake, self._budget, self._pressure = intake, _Budget(), pressure or Pressure()
         self._unpacker, self._writers = ThreadPoolExecutor(1, "unpack"), ThreadPoolExecutor(WRITERS, "ingest")
         self._importer = ThreadPoolExecutor(1, "import")  # Each batch is compared with those before it.
-        self._groups = Groups(folder, inbox.take_batch, unpack_and_count) if folder else None
+        self._gatherer = Gatherer(intake.take_batches) if gathers else None
         self._rows = Counter("laggard_rows_received", "Valid rows taken in", ["table"], registry=registry)
         self._rejected = Counter("laggard_rows_rejected", "Rows left out as invalid", registry=registry)
 
@@ -88,21 +87,22 @@ class Ingest:
     def close(self) -> None:
         for threads in (self._unpacker, self._writers, self._importer):
             threads.shutdown(cancel_futures=True)
-        if self._groups:
-            self._groups.close()
+        if self._gatherer:
+            self._gatherer.close()
 
     async def _store(self, request: web.Request, charge: Callable[[int], None]) -> tuple[codec.Batch, dict[str, int]]:
         charge(BYTES_PER_CALL)
-        data, again = await _body(request, charge), AGAIN_HEADER in request.headers
+        data = await _body(request, charge)
         began_s = time.monotonic()
         batch = await asyncio.wrap_future(self._unpacker.submit(unpack_and_count, data, charge))
-        if self._groups:
-            stored = await asyncio.wrap_future(self._groups.submit(batch, data, again))
+        if self._gatherer:
+            stored = await asyncio.wrap_future(self._gatherer.submit(batch))
             # Here the store and the verdicts share their cores.
             self._pressure.answered(batch.sender, time.monotonic() - began_s)
             return batch, stored
         writer = self._importer if batch.imported else self._writers
-        return batch, await asyncio.wrap_future(writer.submit(self._inbox.take_batch, batch, again))
+        [stored] = await asyncio.wrap_future(writer.submit(self._intake.take_batches, [batch]))
+        return batch, stored
 
 
 def unpack_and_count(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> codec.Batch:

@@ -13,21 +13,23 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 
 from laggard.access.exposure import check_part
 from laggard.collector.alerting import Snapshot, alerting, shared_alerts
-from laggard.collector.evaluator import Evaluator
-from laggard.collector.inbox import Inbox
 from laggard.collector.ingest import Ingest, tune_interpreter
+from laggard.collector.intake import Intake
+from laggard.collector.joining import Joiner
+from laggard.collector.judging.evaluator import Evaluator
+from laggard.collector.judging.pressure import Pressure
 from laggard.collector.metrics import Metrics
 from laggard.collector.otlp import Receiver
 from laggard.collector.otlp_grpc import grpc_server
-from laggard.collector.pressure import Pressure
 from laggard.collector.server import Server
-from laggard.flow_rules import parse_flow_rules
+from laggard.collector.upgrade import take_unfinished
+from laggard.flow_rules import FlowRules, parse_flow_rules
 from laggard.folders import locked
 from laggard.objectives import parse_objective
 from laggard.ports import listen
 from laggard.settings import Settings
 from laggard.store.database import Database
-from laggard.store.digests import Digester
+from laggard.store.digests import Summing
 from laggard.store.opening import opened
 
 log = logging.getLogger(__name__)
@@ -40,21 +42,31 @@ def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[],
     pressure = Pressure()
     duties = partial(_evaluating, pressure) if settings.evaluates else _only_taking_in
     ProcessCollector(registry=registry)
-    # They stop in reverse, so that what the inbox still holds gets its verdicts.
+    # They stop in reverse, so that what came last is joined, then judged, and then rolled up.
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
         opened(settings) as database,
         duties(settings, database, registry) as (alerts, metrics),
-        Inbox(database, rules, joins=settings.evaluates) as inbox,
-        closing(Receiver(inbox.take_spans, rules)) as receiver,
-        closing(Ingest(inbox, registry, None if url else settings.data_dir / "groups", pressure)) as ingest,
+        _taking_in(settings, database, rules) as intake,
+        closing(Receiver(intake.take_spans, rules)) as receiver,
+        closing(Ingest(intake, registry, database.is_embedded, pressure)) as ingest,
         grpc_server(receiver, settings.host, settings.grpc_port, settings),
     ):
         log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
         ready()
         routes = [*receiver.routes(), web.post("/api/v1/batches", ingest.handle), web.get("/metrics", metrics)]
         asyncio.run(Server(settings, database, alerts).serve(routes, listener, stop))
+
+
+@contextmanager
+def _taking_in(settings: Settings, database: Database, rules: FlowRules) -> Iterator[Intake]:
+    take_unfinished(database, settings.data_dir if database.is_embedded else None)
+    if not settings.evaluates:
+        yield Intake(database)
+        return
+    with Joiner(database, rules) as joiner:
+        yield Intake(database, lambda: joiner.is_behind)
 
 
 @contextmanager
@@ -65,8 +77,8 @@ def _evaluating(
     with (
         Metrics(database, registry, objectives) as metrics,
         alerting(database, objectives, settings) as alerts,
+        Summing(database),
         Evaluator(database, settings.judges, pressure),
-        Digester(database),
     ):
         yield alerts, metrics.handle
 

@@ -7,18 +7,20 @@ the own work, and `findings` infers causes from the other requests of the `scene
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from laggard.diagnosis.clocks import on_one_clock
 from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.evidence import Evidence, by_replica
+from laggard.diagnosis.failures import WHOLE_DIAGNOSIS, Failures
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
 from laggard.diagnosis.scene import Scene
 from laggard.diagnosis.timeline import Timeline
-from laggard.diagnosis.verdict import VERSION, judge
-from laggard.records.rows import UNTIMED, Records, Request, Step, Verdict
+from laggard.diagnosis.verdict import VERSION, judge, unexplained
+from laggard.records.groups import grouped
+from laggard.records.rows import UNTIMED, Records, Request, Verdict
 
 __all__ = ["VERSION", "Experience", "diagnose"]
 
@@ -35,17 +37,33 @@ def diagnose(
         if request.finish_reason != UNTIMED:
             wanted[request.replica].append(request)
     for replica, rows in by_replica(records, wanted).items():
-        evidence = Evidence(replica, on_one_clock(rows), wanted[replica])
-        steps: defaultdict[str, list[Step]] = defaultdict(list)
-        for step in rows.steps:
-            steps[step.scheduler].append(step)
-        known = experience or Experience()
-        ledgers = [Ledger(Timeline(evidence, own), known) for own in steps.values()]
-        scene = Scene(evidence, [each.timeline for each in ledgers], records.requests, known)
-        front, findings = Front(evidence), Findings(scene)
+        failures = Failures()
+        judge_one: Callable[[Request], Verdict] = unexplained
+        with failures.isolating(WHOLE_DIAGNOSIS):
+            judge_one = _judge_by(Evidence(replica, on_one_clock(rows), wanted[replica]), records.requests, experience)
         for request in wanted[replica]:
-            ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
-            # One that was given up while it waited is in no step, yet met the steps of that time.
-            if not ledger and len(ledgers) == 1 and request.outcome != "completed" and request.queued_ns:
-                ledger = ledgers[0]
-            yield judge(request, ledger, front, findings)
+            try:
+                verdict = judge_one(request)
+            except Exception as error:
+                failures.add(WHOLE_DIAGNOSIS, error)
+                verdict = unexplained(request)
+            yield verdict
+
+
+def _judge_by(
+    evidence: Evidence, everyone: list[Request], experience: Experience | None
+) -> Callable[[Request], Verdict]:
+    known = experience or Experience()
+    steps = grouped(evidence.records.steps, lambda step: step.scheduler)
+    ledgers = [Ledger(Timeline(evidence, own), known) for own in steps.values()]
+    scene = Scene(evidence, [each.timeline for each in ledgers], everyone, known)
+    front, findings = Front(evidence), Findings(scene)
+
+    def judge_one(request: Request) -> Verdict:
+        ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
+        # One that was given up while it waited is in no step, yet met the steps of that time.
+        if not ledger and len(ledgers) == 1 and request.outcome != "completed" and request.queued_ns:
+            ledger = ledgers[0]
+        return judge(request, ledger, front, findings)
+
+    return judge_one

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from laggard.diagnosis import ledger as columns
 from laggard.diagnosis.causes import batch_size, preemption, prefill_stall
 from laggard.diagnosis.causes.base import Cause, Claim, Found, Metric, Stop
+from laggard.diagnosis.failures import Failures
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
 from laggard.diagnosis.scene import Scene
@@ -64,6 +65,7 @@ class Case:
     def __init__(self, request: Request, ledger: Ledger | None, front: Front, scene: Scene) -> None:
         self.request, self._ledger, self._front, self._scene = request, ledger, front, scene
         self.has_steps = ledger is not None
+        self.failures = Failures()  # Of the causes, on this request alone.
         self._origin_ns = front.evidence.origin_ns
         self.start, self.end = request.start_ns - self._origin_ns, request.end_ns - self._origin_ns
         self._began = last_attempt_ns(request) - self._origin_ns
@@ -127,7 +129,7 @@ class Case:
             self._estimated(account, self._still_in_front_end(account, entered, ready), ready)
         if ready < end:
             left_ns = self._outside(account, ready, self._last_stop_that_counts(ready, end), end, front.usual_out)
-            for cause, stop, ns in front.undelivered(self.request, ready, end, left_ns):
+            for cause, stop, ns in front.undelivered(self.request, ready, end, left_ns, self.failures):
                 account.add(cause, ns, stop, None)
         return account
 

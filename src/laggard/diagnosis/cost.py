@@ -20,9 +20,13 @@ class Experience:
         self._steps: dict[tuple[str, str], Array] = {}
         self.cached: dict[tuple[str, ...], tuple[int, float, float]] = {}  # With the share and the tokens that were.
 
-    def become(self, other: "Experience") -> None:
-        """Takes over what a copy has learned in another process."""
-        self._steps, self.cached = other._steps, other.cached
+    def add(self, replica: str, scheduler: str, steps: Array) -> None:
+        """Takes over what was learned earlier."""
+        self._steps[replica, scheduler] = steps
+
+    def steps(self, replica: str) -> dict[str, Array]:
+        """By scheduler, in the form that `with_these` takes."""
+        return {scheduler: steps for (name, scheduler), steps in self._steps.items() if name == replica}
 
     def has(self, timeline: Timeline) -> bool:
         """Whether it holds enough steps from before these."""

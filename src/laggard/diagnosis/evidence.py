@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
+from laggard.diagnosis.failures import Failures
 from laggard.diagnosis.flags import limit
 from laggard.records.rows import Gauge, GpuSample, HostSample, Pause, Records, Request
 from laggard.records.verdicts import Culprit
@@ -59,6 +60,7 @@ class Samples:
 class Evidence:
     def __init__(self, replica: str, records: Records, judged: list[Request]) -> None:
         self.replica, self.records = replica, records
+        self.failures = Failures()  # Of the causes, on this evidence as a whole.
         self.origin_ns = min(request.start_ns for request in judged)
         self.settings = {flag: value for process in records.processes for flag, value in process.settings.items()}
         # A finished row replaces the snapshots of it that were taken while it ran.

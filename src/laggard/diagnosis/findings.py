@@ -2,7 +2,7 @@
 
 from laggard.diagnosis.account import Account, Case
 from laggard.diagnosis.causes import CAUSES
-from laggard.diagnosis.causes.base import Stretch
+from laggard.diagnosis.causes.base import Cause, Finder, Stretch
 from laggard.diagnosis.scene import Scene
 from laggard.records.verdicts import OWN, UNEXPLAINED
 
@@ -10,7 +10,11 @@ from laggard.records.verdicts import OWN, UNEXPLAINED
 class Findings:
     def __init__(self, scene: Scene) -> None:
         self.scene = scene
-        self._finders = [(cause, finder) for cause in CAUSES if cause.finds and (finder := cause.finds(scene))]
+        self._finders: list[tuple[Cause, Finder]] = []
+        for cause in CAUSES:
+            with scene.evidence.failures.isolating(cause.name):
+                if cause.finds and (finder := cause.finds(scene)):
+                    self._finders.append((cause, finder))
         # A cause that steps can show is inferred only where there are none.
         self._beside_steps = [(cause, finder) for cause, finder in self._finders if not cause.blames]
 
@@ -22,7 +26,12 @@ class Findings:
         span = account.start, account.end, case.waited
         stretch = Stretch(case.request, account.metric, *span, parts, account.own_prefill_ns, account.segments)
         for cause, finder in finders:
-            for found in list(finder(stretch)):
+            try:
+                findings = list(finder(stretch))
+            except Exception as error:
+                case.failures.add(cause.name, error)
+                continue
+            for found in findings:
                 wanted_ns = float(found.ns)
                 for source in filter(None, (found.taken_from, found.also_from)):
                     if (ns := min(wanted_ns, parts.get(source, 0))) > 0:

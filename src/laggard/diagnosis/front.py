@@ -8,10 +8,13 @@ from laggard.diagnosis.arrays import Curve, spread
 from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.causes.base import Cause, Delivery, Stop
 from laggard.diagnosis.evidence import Evidence
+from laggard.diagnosis.failures import Failures
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 
 MIN_REQUESTS = 5  # To know what is usual.
+# Each way between a client and the server. More is no request's own work, even if a gateway holds them all so long.
+MAX_NETWORK_NS = 100_000_000
 
 Found = tuple[Cause, Stop, float]
 
@@ -19,11 +22,14 @@ Found = tuple[Cause, Stop, float]
 class Front:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        self.stops = [(cause, stop) for cause in CAUSES if cause.stops for stop in cause.stops(evidence)]
+        self.stops: list[tuple[Cause, Stop]] = []
+        for cause in CAUSES:
+            with evidence.failures.isolating(cause.name):
+                self.stops += [(cause, stop) for stop in cause.stops(evidence)] if cause.stops else []
         done = [request for request in evidence.requests if request.outcome == "completed"]
-        self.usual_in, _ = _usual([t - last_attempt_ns(each) for each in done if (t := handed_over_ns(each))])
+        self.usual_in, _ = _usual([_way_in_ns(each, t_ns) for each in done if (t_ns := handed_over_ns(each))])
         self.usual_out, self._most_out = _usual(
-            [each.end_ns - each.last_token_ns for each in done if each.last_token_ns]
+            [_way_out_ns(each, t_ns) for each in done if (t_ns := each.last_token_ns)]
         )
         # Moments at which the front end was seen to be alive.
         marks = (t for each in evidence.requests for t in (each.arrival_ns, each.frontend_done_ns) if t)
@@ -38,7 +44,9 @@ class Front:
                 most_ns -= ns
                 yield cause, stop, ns
 
-    def undelivered(self, request: Request, start: float, end: float, left_ns: float) -> Iterator[Found]:
+    def undelivered(
+        self, request: Request, start: float, end: float, left_ns: float, failures: Failures
+    ) -> Iterator[Found]:
         """Output was ready between these times, and `left_ns` of that has no reason yet."""
         if left_ns <= self._most_out:
             return
@@ -46,12 +54,25 @@ class Front:
         moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
         delivery = Delivery(request, left_ns, float(np.diff(moments).max()) / (end - start), self.evidence)
         for cause in CAUSES:
-            if cause.delays and (found := cause.delays(delivery)):
+            found = None
+            with failures.isolating(cause.name):
+                found = cause.delays(delivery) if cause.delays else None
+            if found:
                 yield cause, Stop(found[0], _NEVER, found[1]), left_ns
                 return
 
 
 _NEVER = Curve(np.empty(0), np.empty(0))
+
+
+def _way_in_ns(request: Request, handed_over: int) -> int:
+    start_ns = last_attempt_ns(request)
+    return handed_over - start_ns - max(0, (request.arrival_ns or start_ns) - start_ns - MAX_NETWORK_NS)
+
+
+def _way_out_ns(request: Request, last_token_ns: int) -> int:
+    end_ns = request.end_ns
+    return end_ns - last_token_ns - max(0, end_ns - (request.frontend_done_ns or end_ns) - MAX_NETWORK_NS)
 
 
 def _usual(durations_ns: list[int]) -> tuple[float, float]:

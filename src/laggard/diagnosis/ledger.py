@@ -1,6 +1,7 @@
 """Gives each tick's time to the faults that held the engine up, to the work in it, or to nobody."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,13 +19,14 @@ RECENT_POSITIONS = 4096
 
 # Columns of the running totals. Those of the waits and then those of the holds follow.
 BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
+Seen = TypeVar("Seen", Timeline, Limits)
 
 
 class Ledger:
     def __init__(self, timeline: Timeline, experience: Experience) -> None:
         self.timeline = timeline
         claims = [
-            (cause, claim) for cause in CAUSES if cause.holds for claim in cause.holds(timeline) if claim.ns.any()
+            (cause, claim) for cause in CAUSES for claim in self._claims(cause, cause.holds, timeline) if claim.ns.any()
         ]
         self.cost = cost = self._learn([claim for _, claim in claims], experience)
         self.holds = list(self._grant(claims))
@@ -71,6 +73,14 @@ class Ledger:
             self._recent[position] = total
         return total
 
+    def _claims(self, cause: Cause, hook: Callable[[Seen], Iterable[Claim]] | None, seen: Seen) -> list[Claim]:
+        with self.timeline.evidence.failures.isolating(cause.name):
+            claims = list(hook(seen)) if hook else []
+            for claim in claims:
+                np.broadcast_to(claim.ns, self.timeline.duration.shape)  # Raises unless it has a value for each tick.
+            return claims
+        return []
+
     def _learn(self, claims: list[Claim], experience: Experience) -> Cost:
         timeline = self.timeline
         usable = timeline.runs.known & (timeline.size > 0)
@@ -107,7 +117,7 @@ class Ledger:
         limits, left = Limits(self.timeline, self.work, self.prefill), self.work.copy()
         for cause in CAUSES:
             taken = np.zeros(left.size, dtype=bool)
-            for claim in cause.waits(limits) if cause.waits else ():
+            for claim in self._claims(cause, cause.waits, limits):
                 # A cause's later claim covers only the ticks that its earlier ones did not.
                 granted = np.minimum(claim.ns, left) * ~taken
                 taken |= granted > 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Tally, floats
-from laggard.diagnosis.caching import Caching, name_of
+from laggard.diagnosis.caching import Caching, Name, name_of
 from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.evidence import Evidence, Samples
@@ -39,7 +39,9 @@ class Scene:
         self.requests = [request for request in evidence.requests if request.clock != "none"]
         self._usual: dict[str, Usual] = {}
         self._segments: dict[int, list[Segment]] = {}
-        self.cache_misses = Caching(evidence, self.gauges, experience).misses()
+        self.cache_misses: dict[Name, dict[int, float]] = {}
+        with evidence.failures.isolating("prefix_cache_miss"):
+            self.cache_misses = Caching(evidence, self.gauges, experience).misses()
 
     def cache_miss(self, request: Request) -> float:
         """The share of its prefill that the usual hit would have spared."""

@@ -45,6 +45,8 @@ def _story(verdict: Verdict, charges: list[Charge]) -> str:
     for charge in charges:
         if charge["cause"] == UNEXPLAINED and charge["ms"] >= verdict.latency_ms / 100:
             sentences.append(f"{duration(charge['ms'])} is unexplained.")
+    if verdict.failed_causes:
+        sentences.insert(0, f"This verdict is incomplete: the code for {' and '.join(verdict.failed_causes)} failed.")
     return " ".join(sentences)
 
 

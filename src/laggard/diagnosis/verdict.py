@@ -9,6 +9,7 @@ from laggard.diagnosis.backlog import queue_behind, stall_behind
 from laggard.diagnosis.causes import prefill_stall, queueing
 from laggard.diagnosis.causes.base import Claim
 from laggard.diagnosis.crowd import MAX_CULPRITS
+from laggard.diagnosis.failures import WHOLE_DIAGNOSIS
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front import Front
 from laggard.diagnosis.ledger import Ledger
@@ -17,7 +18,7 @@ from laggard.records.latency import measure
 from laggard.records.rows import MAX_LABEL_CHARS, Request, Text, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name
 
-VERSION = 3  # Raise it when the same evidence would get another verdict.
+VERSION = 4  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
 _encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.
@@ -79,6 +80,31 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
         request_bytes=request.request_bytes,
         concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
         gpu_memory_bytes=front.evidence.gpu_memory(request.gpus, case.entered),
+        failed_causes=sorted(front.evidence.failures.names | case.failures.names),
+    )
+
+
+def unexplained(request: Request) -> Verdict:
+    """For a request on which the diagnosis as a whole failed."""
+    ms, latency_ms = measure(request), (request.end_ns - request.start_ns) / 1e6
+    as_stored = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes")
+    return Verdict(
+        id=request.id,
+        end_ns=request.end_ns,
+        version=VERSION,
+        latency_ms=latency_ms,
+        own_ms=0,
+        causes=[UNEXPLAINED],
+        cause_ms=[latency_ms],
+        cause_ttft_ms=[ms["ttft"] or 0.0],
+        cause_gap_ms=[ms["max_gap"] or 0.0],
+        culprits=[""],
+        detail=Text(_encode([{"cause": UNEXPLAINED, "ms": latency_ms}]).decode()),
+        from_steps=False,
+        ttft_ms=ms["ttft"],
+        max_gap_ms=ms["max_gap"],
+        failed_causes=[WHOLE_DIAGNOSIS],
+        **{name: getattr(request, name) for name in as_stored},
     )
 
 

@@ -329,6 +329,7 @@ class Verdict:
     request_bytes: int | None = None
     concurrency: float | None = None  # Requests in the engine, on average, while it was there.
     gpu_memory_bytes: int | None = None
+    failed_causes: list[str] = field(default_factory=list)  # Their code raised, so their time is unexplained.
 
 
 @dataclass(slots=True)

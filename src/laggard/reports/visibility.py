@@ -1,8 +1,11 @@
 """What a report could not see, and how to turn it on."""
 
+from collections import Counter
+
 from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
 from laggard.records.rows import Process
 from laggard.records.summary import UNDER_CUDA, Summary
+from laggard.units import several
 
 DROP_STAGES = {
     "recorder": "in the engine, as when the agent is away or behind",
@@ -34,6 +37,7 @@ def not_visible(summary: Summary) -> list[str]:
     lines = [dropped_sentence(stage, count) for stage, count in sorted(summary.drops.items())]
     if lines and summary.dropped_requests:
         lines.append(f"Finished requests among those, which no figure here includes: {summary.dropped_requests:,}.")
+    lines += _failed_causes(summary)
     lines += [
         f"Recording is off at {agent.agent}. Turn it on with `laggard recording on`."
         for agent in summary.agents
@@ -48,6 +52,17 @@ def not_visible(summary: Summary) -> list[str]:
 
 def dropped_sentence(stage: str, count: int) -> str:
     return f"Records dropped {DROP_STAGES.get(stage, f'in {stage}')}: {count:,}."
+
+
+def _failed_causes(summary: Summary) -> list[str]:
+    requests = Counter[str]()
+    for verdict, weight in summary.verdicts:
+        requests.update(dict.fromkeys(verdict.failed_causes, weight))
+    return [
+        f"The code for {name} failed on {several(count, 'request')}, whose verdicts lack it. "
+        "That is a fault in Laggard: please report it with the traceback from the log."
+        for name, count in sorted(requests.items())
+    ]
 
 
 def _all_idle(summary: Summary) -> bool:

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from laggard.records.calls import has_real_id, shared_id
 from laggard.records.groups import grouped
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
-from laggard.sources.merge import FITS_WITHIN_NS, Seen, depth, has_real_id, sources_of
+from laggard.sources.merge import FITS_WITHIN_NS, Seen, depth, sources_of
 from laggard.sources.parts import NEARBY, whole_calls
 
-MAX_SKEW_NS = 300 * 10**9
+MAX_SKEW_NS = 3600 * 10**9  # Between the clocks of two views that share only a short id, or a parent.
 UNIQUE_FROM_CHARS = 12  # A shorter id, such as a counter, may be another call's when the clocks disagree.
-_ID_PREFIX = re.compile(r"^(chatcmpl|cmpl|embd)-")  # vLLM puts it before the client's X-Request-Id.
 _ID_STYLE = re.compile(r"[a-z]+[-_]")
 
 Call = list[Seen]
@@ -33,11 +33,11 @@ def calls(seen: Iterable[Seen]) -> list[Call]:
     rows = [each for each in rows if each.request.sources != ["spans"]] + [Seen(row) for row in whole_calls(spans)]
     found: list[Call] = []
     for _, alone in sorted(grouped(rows, lambda each: depth(each.request)).items()):
-        found += [[each] for each in attach(found, alone)]
+        found += [[each] for each in _attach(found, alone)]
     return found
 
 
-def attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
+def _attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
     """Adds each row to its call, and returns those that have none."""
     from_a_tool = any("client" in each.request.sources for each in rows)
     for rule in _RULES + _RULES_FOR_TOOLS * from_a_tool:
@@ -88,7 +88,9 @@ def _ttft_ns(row: Request) -> int:
 
 def _distance_ns(one: Request, other: Request) -> int:
     if one.clock == other.clock == "epoch":
-        return abs(last_attempt_ns(one) - last_attempt_ns(other)) + abs(one.end_ns - other.end_ns)
+        apart_ns = abs(last_attempt_ns(one) - last_attempt_ns(other)), abs(one.end_ns - other.end_ns)
+        # A gateway that failed the call, or a client that gave it up, may have waited long at one of its ends.
+        return sum(apart_ns) if one.outcome == other.outcome else 2 * min(apart_ns)
     return abs(_length_ns(one) - _length_ns(other)) + abs(_ttft_ns(one) - _ttft_ns(other))
 
 
@@ -103,8 +105,13 @@ def _in_time(inner: Request, outer: Request) -> bool:
 
 
 def _by_id(inner: Request, outer: Request) -> bool:
-    from_a_file = "client" in outer.sources and len(inner.id) >= UNIQUE_FROM_CHARS
-    return from_a_file or _in_time(inner, outer)
+    """A long id names one call whatever the clocks say, if the engine's part can have lain within the other's."""
+    if _in_time(inner, outer):
+        return True
+    fits = outer.outcome != "completed" or _length_ns(outer) >= _length_ns(inner) - FITS_WITHIN_NS
+    return (
+        len(inner.id) >= UNIQUE_FROM_CHARS and ("client" in outer.sources or fits) and not _tokens_differ(inner, outer)
+    )
 
 
 def _ids_differ(one: Request, other: Request) -> bool:
@@ -140,7 +147,9 @@ def _by_trace(inner: Request, outer: Request) -> bool:
 
 def _by_size(inner: Request, outer: Request) -> bool:
     """For a call that ended before a response could name it."""
-    statuses, traces = {inner.http_status, outer.http_status} - {None}, {inner.trace_id, outer.trace_id} - {""}
+    # A gateway between the two may turn any answer into an error of its own.
+    statuses = set() if (outer.http_status or 0) >= 500 else {inner.http_status, outer.http_status} - {None}
+    traces = {inner.trace_id, outer.trace_id} - {""}
     differ = len(statuses) > 1 or len(traces) > 1 or _tokens_differ(inner, outer)
     return not (has_real_id(inner) and has_real_id(outer)) and not differ and _began_inside(inner, outer)
 
@@ -153,7 +162,7 @@ def _by_likeness(inner: Request, outer: Request) -> bool:
 
 
 _RULES = (
-    _Rule(lambda row: [_ID_PREFIX.sub("", row.id)], _by_id),
+    _Rule(lambda row: [shared_id(row)], _by_id),
     _Rule(_family, _by_parent),
     _Rule(lambda row: [row.trace_id], _by_trace),
     _Rule(lambda row: [row.request_bytes], _by_size),

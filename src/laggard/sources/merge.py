@@ -1,17 +1,16 @@
 """One row from several observers of a call. The engine gives the marks, and the one nearest the user the times."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from laggard.records.calls import has_real_id
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import INSTANTS, Request, Source, Trace
 from laggard.sources.spans import span_ids_of
 
 INSIDE_OUT: tuple[Source, ...] = ("recorder", "spans", "proxy", "app", "client")
 FITS_WITHIN_NS = 20_000_000  # An engine may stamp its end a moment after the client has it.
-_MADE_UP_ID = re.compile(r"(proxy|http)-[0-9a-f]{16}|[0-9a-f]{8}-[0-9]+")
 _FROM_INSIDE = (
     *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes"),
     *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens"),
@@ -33,11 +32,6 @@ def sources_of(request: Request) -> Sequence[Source]:
 
 def depth(request: Request) -> int:
     return min(map(INSIDE_OUT.index, sources_of(request)))
-
-
-def has_real_id(request: Request) -> bool:
-    """Whether another source can know it by that id."""
-    return not _MADE_UP_ID.fullmatch(request.id) and request.id not in request.span_ids
 
 
 def merge(call: Sequence[Seen]) -> Seen:

@@ -1,8 +1,9 @@
 """Connections to ClickHouse: embedded in this process, or a server."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,16 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from laggard.errors import LaggardError
 from laggard.store.embedded import DEFAULT_CAPS, Caps, connect_embedded
 from laggard.store.names import Names
+from laggard.store.schema import SCHEMA
 
 DEFAULT_DATABASE = "laggard"
+# A row is stamped as its insert begins. On a server, it is taken to be readable this much later.
+VISIBLE_WITHIN_S = 60
+MAX_INSERT_S = 45  # An insert that takes longer is not acknowledged, so its rows come again with a new stamp.
 _MEMORY_LIMIT_EXCEEDED = 241
 _INSERT_SETTINGS = {
     "async_insert": 0,
-    "deduplicate_blocks_in_dependent_materialized_views": 1,
+    "insert_deduplicate": 0,  # The tables' keys do that.
     "max_partitions_per_insert_block": 0,  # Or rows with times in a hundred months would block their batch for ever.
 }
 _CLUSTER_SETTINGS = {
@@ -49,13 +54,16 @@ class Database:
     """Each thread gets its own client, because a client runs one call at a time."""
 
     def __init__(self, connect: Callable[..., Client], name: str, place: str, is_embedded: bool = False) -> None:
-        self._connect, self.name, self.place, self._is_embedded = connect, name, place, is_embedded
+        self._connect, self.name, self.place, self.is_embedded = connect, name, place, is_embedded
         self.cluster = ""  # `migrate` sets it.
         self.check_room: Callable[[str, int], None] | None = None  # Given a table and bytes, it may raise StoreError.
         self.confirmed: Callable[[], AbstractContextManager[None]] = nullcontext  # `FailedWrites` sets it.
         self._names = Names()
         self._local = threading.local()
         self._clients: list[Client] = []
+        self._lock = threading.Lock()
+        self._inserts_began_s: list[float] = []
+        self._revision: int | None = None
 
     @classmethod
     def embedded(cls, folder: Path, caps: Caps = DEFAULT_CAPS) -> "Database":
@@ -80,7 +88,7 @@ class Database:
 
     def system(self) -> "Database":
         """The same server, for when this database may not exist yet. It closes with this one."""
-        system = Database(self._connect, "system", self.place, self._is_embedded)
+        system = Database(self._connect, "system", self.place, self.is_embedded)
         system._clients = self._clients
         return system
 
@@ -100,16 +108,58 @@ class Database:
     def command(self, sql: str, **parameters: object) -> None:
         self._guarded(lambda: self._client().command(sql, parameters, settings=self._settings()))
 
-    def insert(self, table: str, arrow_table: Any, token: str) -> None:
-        if self.check_room:
-            self.check_room(table, arrow_table.nbytes)
-        if table == "requests":
+    def is_granted(self, grant: str) -> bool:
+        return bool(int(self._guarded(lambda: self._client().command(f"CHECK GRANT {grant}"))))
+
+    def insert(self, table: str, arrow_table: Any) -> None:
+        """Returns once the rows are on disk. If it raises, any of them may be."""
+        if table == "requests" and "unlisted" not in arrow_table.column_names:
             arrow_table = self._names.marked(arrow_table)
-        settings = {**self._settings(), **_INSERT_SETTINGS, "insert_deduplication_token": token}
-        if self._is_embedded:
+        with self._inserting(table, arrow_table.nbytes) as settings:
+            self._guarded(lambda: self._client().insert_arrow(SCHEMA[table].storage, arrow_table, settings=settings))
+
+    def insert_query(self, table: str, columns: list[str], query: str) -> None:
+        with self._inserting(table, 0, is_timed=False) as settings:
+            sql = f"INSERT INTO {SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)}) {query}"
+            self._guarded(lambda: self._client().command(sql, settings=settings))
+
+    def now_s(self) -> int:
+        """By the store's clock, which stamps `stored`."""
+        return int(time.time()) if self.is_embedded else int(self.rows("SELECT toInt64(now())")[0][0])
+
+    def settled_s(self) -> int:
+        """Every row whose `stored` is before this can be read."""
+        if not self.is_embedded:
+            return self.now_s() - VISIBLE_WITHIN_S
+        with self._lock:
+            return int(min([time.time(), *self._inserts_began_s]))
+
+    def next_revision(self) -> int:
+        """Higher than any before it, even after the clock was set back."""
+        if self._revision is None:
+            highest = (f"(SELECT max(revision) FROM {each.storage})" for each in SCHEMA.values() if each.is_revisable)
+            self._revision = max(self.rows(f"SELECT {', '.join(highest)}")[0])
+        with self._lock:
+            self._revision = max(self._revision + 1, time.time_ns())
+            return self._revision
+
+    @contextmanager
+    def _inserting(self, table: str, size: int, is_timed: bool = True) -> Iterator[dict[str, Any]]:
+        if self.check_room:
+            self.check_room(table, size)
+        settings = self._settings() | _INSERT_SETTINGS
+        if self.is_embedded:
             settings["max_memory_usage"] = 0  # Only questions are held to a share of the cap.
-        with self.confirmed():
-            self._guarded(lambda: self._client().insert_arrow(table, arrow_table, settings=settings))
+        with self._lock:
+            self._inserts_began_s.append(began_s := time.time())
+        try:
+            with self.confirmed():
+                yield settings
+        finally:
+            with self._lock:
+                self._inserts_began_s.remove(began_s)
+        if is_timed and not self.is_embedded and time.time() - began_s > MAX_INSERT_S:
+            raise StoreError(f"{self.place} took over {MAX_INSERT_S} s for an insert; check its load")
 
     def close(self) -> None:
         while self._clients:
@@ -130,7 +180,7 @@ class Database:
             return call()
         except (ClickHouseError, OSError) as error:
             if (code := getattr(error, "code", None)) == _MEMORY_LIMIT_EXCEEDED:
-                fix = "raise store_memory_mb" if self._is_embedded else "raise its memory limits"
+                fix = "raise store_memory_mb" if self.is_embedded else "raise its memory limits"
                 raise StoreError(f"{self.place} ran out of memory; ask about a shorter time, or {fix}", code) from error
             reason = " ".join(str(error).split())[:300]
             raise StoreError(f"{self.place} failed: {reason}; check that it is up and has room", code) from error

@@ -1,17 +1,18 @@
 """Sums the hourly rollups over replicas and routes, by hour and by day, so that a long range is read quickly.
 
-No view does it, since that would slow every insert. A digest is used only while it has the same mark as its hours.
+A digest is used only while it has the same mark as its hours, and those are up to date.
 So one that is missing, torn or overtaken by late rows costs time, and never changes an answer.
 """
 
-import logging
 import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from laggard.background import Background
+from laggard.background import Repeating
 from laggard.records.groups import grouped
-from laggard.store.database import Database, StoreError
+from laggard.store.changes import stretches, within_any
+from laggard.store.database import Database
+from laggard.store.rolling import roll_up
 
 HOUR_S, DAY_S = 3600, 86_400
 SETTLED_S = 120  # After a period's end, most of its rows have come.
@@ -32,12 +33,13 @@ _SUMS = {
     "stored": "max(stored)",
 }
 
-log = logging.getLogger(__name__)
-
 
 class Period(NamedTuple):
     length_s: int
     start_s: int
+
+    def overlaps(self, first_s: int, below_s: int) -> bool:
+        return first_s < self.start_s + self.length_s and self.start_s < below_s
 
 
 Mark = tuple[int, int]  # How many samples a period holds, and when the last was stored.
@@ -75,32 +77,36 @@ def digest(database: Database, periods: Collection[Period]) -> None:
     for length_s, source in ((HOUR_S, of_hours), (DAY_S, "digests FINAL")):
         if not (starts_s := {period.start_s for period in periods if period.length_s == length_s}):
             continue
-        if database.check_room:
-            database.check_room("digests", 0)
-        with database.confirmed():
-            database.command(
-                f"INSERT INTO digests (period, period_s, {_KEY}, {', '.join(_SUMS)}) "
-                f"SELECT intDiv(toInt64(period), {length_s}) * {length_s} AS start_s, {length_s}, {_KEY}, "
-                f"{', '.join(_SUMS.values())} FROM {source} "
-                f"WHERE period_s = {HOUR_S} AND {among(starts_s, length_s)} GROUP BY start_s, {_KEY}"
-            )
+        chosen, sums = among(starts_s, length_s), ", ".join(_SUMS)
+        # A key whose requests were all revised away is written again with nothing in it.
+        emptied = f"SELECT period, {_KEY}, [], [], 0, 0, first_s, below_s, stored FROM digests FINAL"
+        rows = (
+            f"SELECT period, {_KEY}, {sums} FROM {source} WHERE period_s = {HOUR_S} AND {chosen} "
+            f"UNION ALL {emptied} WHERE period_s = {length_s} AND {chosen}"
+        )
+        database.insert_query(
+            "digests",
+            ["period", "period_s", *_KEY.split(", "), *_SUMS],
+            f"SELECT intDiv(toInt64(period), {length_s}) * {length_s} AS start_s, {length_s}, {_KEY}, "
+            f"{', '.join(_SUMS.values())} FROM ({rows}) GROUP BY start_s, {_KEY}",
+        )
 
 
 def among(starts_s: set[int], length_s: int) -> str:
     """A condition for these periods, as stretches that the primary key can find."""
-    firsts = sorted(start_s for start_s in starts_s if start_s - length_s not in starts_s)
-    belows = sorted(start_s + length_s for start_s in starts_s if start_s + length_s not in starts_s)
-    return f"({' OR '.join(map(between, firsts, belows)) or 0})"
+    return within_any("toInt64(period)", stretches(starts_s, length_s, most=len(starts_s) + 1))
 
 
 def between(first_s: int, below_s: int) -> str:
     return f"toInt64(period) >= {first_s:d} AND toInt64(period) < {below_s:d}"
 
 
-class Digester(Background):
+class Summing(Repeating):
+    """Keeps the rollups and the digests up to date."""
+
     def __init__(self, database: Database) -> None:
-        super().__init__("digester")
-        self._database = database
+        super().__init__("summing", "long ranges are read slowly, since their rollups must wait")
+        self._database, self._next_survey = database, time.monotonic() + EVERY_S
         # A digest that outlived part of its hours never matches them again, and the disk cap may want one gone.
         self._tried: dict[Period, Mark] = {}
 
@@ -110,16 +116,10 @@ class Digester(Background):
                 digest(self._database, marks)
                 self._tried |= marks
 
-    def _run(self) -> None:
-        pause_s, complained = float(EVERY_S), False
-        while not self._stop.wait(pause_s):
-            try:
-                began = time.monotonic()
-                days = stale(self._database, int(time.time()))
-                pause_s = max(EVERY_S, (time.monotonic() - began) / MAX_SHARE)
-                self.catch_up(days)
-                complained = False
-            except StoreError as error:
-                if not complained:
-                    log.warning("long ranges are read slowly, since their digests must wait: %s", error)
-                complained = True
+    def _work(self, last: bool) -> float:
+        roll_up(self._database)
+        if not last and (began := time.monotonic()) >= self._next_survey:
+            days = stale(self._database, int(time.time()))
+            self._next_survey = began + (time.monotonic() - began) / MAX_SHARE
+            self.catch_up(days)
+        return EVERY_S

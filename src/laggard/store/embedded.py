@@ -30,6 +30,10 @@ def embedded_folder(settings: Settings) -> Path:
 
 
 def connect_embedded(folder: Path, caps: Caps, database: str | None = None) -> Client:
+    import chdb  # A collector for a server need not have it.
+
+    # The engine's own handler would hold a crashed process for most of a minute, while it still seems to be up.
+    chdb._chdb.set_signal_handlers_enabled(0)
     # Not in the folder, whose disk may be full. The engine has read it by the time that the client exists.
     with tempfile.NamedTemporaryFile("w", prefix="laggard-", suffix=".xml") as config:
         config.write(_xml({"clickhouse": _engine(caps)}))

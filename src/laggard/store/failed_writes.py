@@ -13,12 +13,12 @@ from pathlib import Path
 
 from laggard.background import Background
 from laggard.store.database import Database, StoreError
-from laggard.store.tokens import forget_torn_tokens
+from laggard.store.schema import BY_STORAGE, FEEDS
 
 EVERY_S = 0.5  # Well within the time for which merged parts are kept.
 _FAILURES = "SELECT sum(value) FROM system.events WHERE event = 'WriteBufferFromFileDescriptorWriteFailed'"
-_TABLES = "SELECT name FROM system.tables WHERE database = currentDatabase() ORDER BY engine = 'MaterializedView'"
-_SET_ASIDE = "SELECT 1 FROM system.detached_parts WHERE database = currentDatabase() AND reason = 'broken-on-start'"
+_TABLES = (*BY_STORAGE, *(feed.name for feed in FEEDS))
+_SET_ASIDE = "SELECT path FROM system.detached_parts WHERE database = currentDatabase() AND reason = 'broken-on-start'"
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,10 @@ log = logging.getLogger(__name__)
 class FailedWrites(Background):
     def __init__(self, database: Database, folder: Path) -> None:
         super().__init__("failed-writes")
-        self._database, self._folder = database, folder
-        self._tables = [name for (name,) in database.rows(_TABLES)]
+        self._database, self._system, self._folder = database, database.system(), folder
         self._mended = self._seen = self._failures()
         self._writers, self._idle, self._thread_is = 0, threading.Condition(), threading.local()
-        if database.rows(_SET_ASIDE):
-            self._reload()
+        self._set_aside: set[str] = set()
         database.confirmed = self.confirmed
 
     def __exit__(self, *_: object) -> None:
@@ -62,7 +60,7 @@ class FailedWrites(Background):
             raise StoreError(f"a write in {self._folder} failed; check that its disk is well and has room")
 
     def _failures(self) -> int:
-        return int(self._database.rows(_FAILURES)[0][0])
+        return int(self._system.rows(_FAILURES)[0][0])
 
     def _run(self) -> None:
         while not self._stop.wait(EVERY_S):
@@ -82,11 +80,13 @@ class FailedWrites(Background):
             log.warning("mending the store must wait: %s", error)
 
     def _reload(self) -> None:
-        """The first round finds the torn parts, and the second forgets their tokens."""
-        for _ in range(2):
-            for table in reversed(self._tables):
-                self._database.command("DETACH TABLE IF EXISTS {table:Identifier} SYNC", table=table)
-            for part in forget_torn_tokens(self._folder):
-                log.warning("%s was not whole and is set aside; delete it once the disk is well", part)
-            for table in self._tables:
-                self._database.command("ATTACH TABLE IF NOT EXISTS {table:Identifier}", table=table)
+        for table in reversed(_TABLES):
+            self._database.command("DETACH TABLE IF EXISTS {table:Identifier} SYNC", table=table)
+        for table in _TABLES:
+            self._database.command("ATTACH TABLE IF NOT EXISTS {table:Identifier}", table=table)
+        self.name_torn_parts()
+
+    def name_torn_parts(self) -> None:
+        for path in {path for (path,) in self._database.rows(_SET_ASIDE)} - self._set_aside:
+            log.warning("%s was not whole and is set aside; delete it once the disk is well", path)
+            self._set_aside.add(path)

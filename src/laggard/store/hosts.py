@@ -1,4 +1,4 @@
-"""For engines on several hosts: how far the hosts' clocks are apart, and whose ranks have yet to arrive."""
+"""For engines on several hosts: how far the hosts' clocks are apart."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import TimeRange
+from laggard.records.times import SECOND
 from laggard.store import read
 from laggard.store.database import Database
 
-PATIENCE_S = 30  # A verdict is stored once, so it waits this long for a host whose batches are late.
 SAMPLED_STEPS = 16
 LATEST_NS = 120 * 10**9  # Of a longer range, the part in which clocks are compared.
 _OF_REPLICAS = "replica IN {replicas:Array(String)}"
@@ -52,24 +52,14 @@ def skews(database: Database, replicas: Sequence[str], time: TimeRange) -> list[
 def on_every_clock(database: Database, processes: list[Process], time: TimeRange) -> TimeRange:
     """A range that holds what any host of these processes saw during `time`, which is on the scheduler's clock."""
     found = skews(database, spread_replicas(processes), time)
-    return time.widened(-min([0, *(each.least_ns for each in found)]), max([0, *(each.most_ns for each in found)]))
+    margins_ns = -min([0, *(each.least_ns for each in found)]), max([0, *(each.most_ns for each in found)])
+    # In whole seconds, so that the range hardly depends on which steps were compared.
+    return time.widened(*(-(-ns // SECOND) * SECOND for ns in margins_ns))
 
 
-def heard_until_ns(database: Database, now_s: int) -> dict[str, int]:
-    """By replica, the start of the first step that was stored lately, and that only some ranks have told of."""
-    recent = f"{(now_s - PATIENCE_S) * 10**9 - 2 * MAX_SKEW_NS:d}"
-    sql = (
-        f"SELECT replica FROM processes WHERE t_ns >= {recent} AND process != '{PROXY}' "
-        "GROUP BY replica HAVING uniqExact(host) > 1"
-    )
-    if not (replicas := [replica for (replica,) in database.rows(sql)]):
-        return {}
-    chosen = f"start_ns >= {recent} AND {_OF_REPLICAS}"
-    last = f"SELECT replica, scheduler, rank, argMax(step, start_ns) AS last FROM ranks WHERE {chosen} GROUP BY ALL"
-    told = f"SELECT replica, scheduler, min(last) AS by_all, max(last) AS by_any FROM ({last}) GROUP BY ALL"
-    steps = f"SELECT replica, scheduler, step, start_ns FROM steps WHERE {chosen} AND stored > {now_s - PATIENCE_S:d}"
-    sql = (
-        f"SELECT replica, min(start_ns) FROM ({steps}) AS of_steps JOIN ({told}) AS told USING (replica, scheduler) "
-        "WHERE step > by_all AND step <= by_any GROUP BY replica"
-    )
-    return dict(database.rows(sql, replicas=replicas))
+def spread_since(database: Database, stored_s: int) -> list[str]:
+    """The replicas whose processes name more than one host."""
+    described = f"FROM processes_rows WHERE stored >= {stored_s:d} AND process != '{PROXY}'"
+    return [
+        name for (name,) in database.rows(f"SELECT replica {described} GROUP BY replica HAVING uniqExact(host) > 1")
+    ]

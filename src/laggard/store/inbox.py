@@ -1,104 +1,204 @@
-"""Keeps what waits to be joined, and finds the stored requests that it may belong to."""
+"""Keeps each source's own view of a call, and finds the views and requests that may be of the same call."""
 
-import time
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import hashlib
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 
-from laggard.records.rows import PROXY, Flow, Request, Source
+from laggard.records.calls import MADE_UP_ID, checksum, has_real_id, shared_id
+from laggard.records.rows import PROXY, Request, Trace
 from laggard.records.summary import TimeRange
+from laggard.records.times import DAY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store import read
 from laggard.store.database import Database
 
-PAGE_ROWS = 20
-MIN_RELATED = 2000
-_KEY = "cityHash64(batch, received_ns)"
+# How far from a row its id and its trace are looked for: the widest of these that holds few enough rows.
+REACHES_NS = (2 * DAY, 2 * HOUR, 10 * MINUTE)
+MAX_SCANNED = 1_000_000
+MIN_RELATED = 500  # Where all calls have one id or one trace, only the nearest in time are read.
+_LOOKED_UP_BY = (
+    "id",
+    "start_ns",
+    "end_ns",
+    "sources",
+    "clock",
+    "trace_id",
+    "span_ids",
+    "request_bytes",
+    "output_tokens",
+)
 
 
-class Listed(NamedTuple):
-    key: int
+class View(NamedTuple):
+    request: Request
+    trace: Trace | None = None
+    imported: bool = False
+
+    @property
+    def key(self) -> tuple[int, int]:
+        row = self.request
+        named = repr((row.sources, row.replica, row.id, row.start_ns, row.trace_id, row.span_ids))
+        return row.end_ns, int.from_bytes(hashlib.blake2b(named.encode(), digest_size=8).digest())
+
+
+class Kept(NamedTuple):
+    view: View
     stored_s: int
-    received_ns: int
+    is_withdrawn: bool
 
 
-def keep(database: Database, batch: str, sources: Sequence[str], payload: bytes) -> None:
-    """The same `batch` again adds nothing."""
-    columns = {"received_ns": [time.time_ns()], "payload": [payload.decode()], "batch": [batch]}
-    database.insert("inbox", pa.table(columns | {"sources": pa.array([sources], pa.list_(pa.string()))}), batch)
+class Stored(NamedTuple):
+    """A row of `requests`. Unless it is `joined`, it is its sender's own view."""
+
+    request: Request
+    joined: bool
+    parts: list[int]
+    imported: bool
+
+    @property
+    def key(self) -> tuple[int, str, str, bool]:
+        return self.request.end_ns, self.request.id, self.request.replica, self.joined
 
 
-def has(database: Database, batch: str) -> bool:
-    return bool(database.rows("SELECT 1 FROM inbox WHERE batch = {batch:String} LIMIT 1", batch=batch))
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(View).decode
 
 
-def heard(database: Database, within_ns: Mapping[Source, int]) -> list[tuple[Source, int]]:
-    """How many seconds ago each source last told of itself or of a request."""
-    sql = (
-        "SELECT source, toInt64(greatest(0, now() - max(stored))) FROM ("
-        "SELECT toString(arrayJoin(sources)) AS source, stored FROM inbox WHERE stored > now() - {spans_s:UInt32} "
-        "UNION ALL SELECT if(process = {proxy:String}, 'proxy', 'recorder'), stored FROM processes "
-        "WHERE stored > now() - {own_s:UInt32}) WHERE source IN ('spans', 'proxy', 'recorder') GROUP BY source"
-    )
-    return database.rows(sql, spans_s=within_ns["spans"] // 10**9, own_s=within_ns["proxy"] // 10**9, proxy=PROXY)
+def keep(database: Database, views: Sequence[View], revision: int = 0, withdrawn: Sequence[View] = ()) -> None:
+    if not (everything := [*views, *withdrawn]):
+        return
+    rows = [view.request for view in everything]
+    columns = {
+        "end_ns": [row.end_ns for row in rows],
+        "start_ns": [row.start_ns for row in rows],
+        "identity": pa.array([view.key[1] for view in everything], pa.uint64()),
+        "id_hash": [checksum(shared_id(row)) for row in rows],
+        "trace_hash": [checksum(row.trace_id) for row in rows],
+        "request_bytes": pa.array([row.request_bytes for row in rows], pa.int64()),
+        "has_real_id": list(map(has_real_id, rows)),
+        "payload": [_encode(view).decode() for view in everything],
+        "revision": [revision] * len(rows),
+        "deleted": [False] * len(views) + [True] * len(withdrawn),
+    }
+    database.insert("inbox", pa.table(columns))
 
 
-def old_entries_from_ns(database: Database) -> int:
-    """Before schema 5 entries had no name, and each said how far the earlier ones were joined."""
-    return int(database.rows("SELECT argMax(settled_ns, received_ns) FROM inbox WHERE batch = ''")[0][0])
+def kept(database: Database, condition: str, **parameters: object) -> list[Kept]:
+    """With those that were withdrawn."""
+    sql = f"SELECT payload, toInt64(stored), deleted FROM inbox_rows FINAL WHERE {condition}"
+    return [Kept(_decode(payload), *rest) for payload, *rest in database.rows(sql, **parameters)]
 
 
-def listed(database: Database, stored_from_s: int, old_from_ns: int, limit: int) -> list[Listed]:
-    sql = (
-        f"SELECT {_KEY}, toInt64(stored), received_ns FROM inbox WHERE stored >= toDateTime({{from_s:Int64}}) "
-        f"AND (batch != '' OR received_ns >= {{old_ns:Int64}}) ORDER BY stored, received_ns LIMIT {limit}"
-    )
-    return [Listed(*row) for row in database.rows(sql, from_s=stored_from_s, old_ns=old_from_ns)]
+def stored(database: Database, condition: str, **parameters: object) -> list[Stored]:
+    sql = f"SELECT {read.columns('requests')}, joined, parts, imported FROM requests WHERE nth = 0 AND {condition}"
+    lines = database.json_lines(sql, **parameters).splitlines()
+    return [Stored(Request(*row[:-3]), *row[-3:]) for row in map(msgspec.json.decode, lines)]
 
 
-def payloads(database: Database, entries: list[Listed]) -> Iterator[tuple[Listed, bytes]]:
-    sql = f"SELECT {_KEY}, payload FROM inbox WHERE received_ns IN {{times:Array(Int64)}}"
-    for first in range(0, len(entries), PAGE_ROWS):
-        page = entries[first : first + PAGE_ROWS]
-        found = dict(database.rows(sql, times=[each.received_ns for each in page]))
-        yield from ((each, found[each.key].encode()) for each in page if each.key in found)
+def sent_views(database: Database, condition: str) -> list[Request]:
+    sql = f"SELECT payload FROM inbox_rows WHERE revision = 0 AND {condition}"
+    return [_decode(payload).request for (payload,) in database.rows(sql)]
 
 
-def related(database: Database, rows: list[Request], skew_ns: int) -> list[Request]:
+def sent_requests(database: Database, condition: str) -> list[Request]:
+    """With only the fields that they are looked up by."""
+    sql = f"SELECT {', '.join(_LOOKED_UP_BY)} FROM requests_rows WHERE revision = 0 AND {condition}"
+    return [Request(**dict(zip(_LOOKED_UP_BY, row, strict=True))) for row in database.rows(sql)]
+
+
+def at_ends(ends_ns: Iterable[int]) -> str:
+    return f"end_ns IN {sorted(set(ends_ns))}"
+
+
+def related(database: Database, rows: Sequence[Request], known: Container[object]) -> tuple[list[Kept], list[Stored]]:
     """Those that share an id or a trace with one of `rows`, or a size at the same time, and a few more by chance.
 
-    Where all calls have one id or one trace, it gives the nearest in time.
+    It includes the requests that these rows are parts of. Ids and traces that are `known` are not looked for again.
     """
-    first_ns, last_ns = min(row.start_ns for row in rows), max(row.end_ns for row in rows)
-    time = TimeRange(first_ns, last_ns).widened(skew_ns, skew_ns)
-    shared = (
-        "CRC32(id) IN {ids:Array(UInt32)} OR CRC32(trace_id) IN {traces:Array(UInt32)} "
-        "OR (request_bytes IN {sizes:Array(Int64)} AND end_ns >= {first:Int64} AND start_ns <= {last:Int64})"
+    time = TimeRange(min(row.start_ns for row in rows), max(row.end_ns for row in rows))
+    sized = [row for row in rows if row.request_bytes]
+    from_tools = [row for row in rows if row.sources == ["client"] and row.clock == "epoch"]
+    parameters = {
+        "ids": sorted({checksum(name) for name in map(shared_id, rows) if name not in known}),
+        "traces": sorted({checksum(row.trace_id) for row in rows if row.trace_id and row.trace_id not in known}),
+        "sizes": sorted({row.request_bytes or 0 for row in sized}),
+        "unnamed_sizes": sorted({row.request_bytes or 0 for row in sized if not has_real_id(row)}),
+        "outputs": sorted({row.output_tokens or 0 for row in from_tools}),
+        "ends": sorted({row.end_ns for row in rows}),
+        "made_up": f"^(?:{MADE_UP_ID.pattern})$",
+    }
+    during = f"end_ns >= {time.start_ns:d} AND start_ns <= {time.end_ns:d} AND {_within(time, HOUR)}"
+    distance = f"greatest({time.start_ns:d} - end_ns, start_ns - {time.end_ns:d}, 0)"
+    own = "end_ns IN {ends:Array(Int64)}"
+
+    def ends_in(table: str, trace_hash: str, is_unnamed: str, *more: str) -> list[int]:
+        """The narrow columns are read first, and the rows only where those match."""
+        named = "id_hash IN {ids:Array(UInt32)}"
+        named += f" OR {trace_hash} IN {{traces:Array(UInt32)}}" if parameters["traces"] else ""
+        alike = [
+            "request_bytes IN {unnamed_sizes:Array(Int64)}",
+            f"request_bytes IN {{sizes:Array(Int64)}} AND {is_unnamed}",
+            *more,
+        ]
+        chosen = [f"{during} AND ({' OR '.join(alike)})"]
+        if parameters["ids"] or parameters["traces"]:
+            chosen.append(f"{_within(time, reach_ns(database, table, time))} AND ({named})")
+        nearest = f"ORDER BY NOT {own}, {distance}, end_ns DESC LIMIT {MIN_RELATED + 10 * len(rows)}"
+        sql = " UNION ALL ".join(f"(SELECT end_ns FROM {table} WHERE {each} {nearest})" for each in chosen)
+        return [end_ns for (end_ns,) in database.rows(sql, **parameters)]
+
+    views = ends_in("inbox_rows", "trace_hash", "NOT has_real_id")
+    requests = ends_in(
+        "requests_rows",
+        "CRC32(trace_id)",
+        "(match(id, {made_up:String}) OR has(span_ids, id))",
+        "arrayExists(part -> part IN {ends:Array(Int64)}, parts)",
+        "output_tokens IN {outputs:Array(Int64)}",
+        "sources = ['client'] AND clock = 'epoch'" if not from_tools else "0",
     )
-    nearest = "intDiv(end_ns, 1000000) NOT IN {ends_ms:Array(Int64)}, "
-    nearest += "greatest({first:Int64} - end_ns, start_ns - {last:Int64})"
-    return read.select(
-        database,
-        "requests",
-        f"WHERE {read.within('requests')} AND ({shared}) ORDER BY {nearest} LIMIT {MIN_RELATED + 10 * len(rows)}",
-        ids=_checksums(row.id for row in rows),
-        traces=_checksums(row.trace_id for row in rows),
-        sizes=sorted({row.request_bytes for row in rows if row.request_bytes}),
-        ends_ms=sorted({row.end_ns // 10**6 for row in rows}),
-        first=first_ns,
-        last=last_ns,
-        **time._asdict(),
+    return kept_at(database, views), _in_turns(stored, database, requests)
+
+
+def kept_at(database: Database, ends_ns: Iterable[int]) -> list[Kept]:
+    return _in_turns(kept, database, ends_ns)
+
+
+def traces_of(database: Database, requests: Sequence[Stored]) -> dict[tuple[int, str, str, bool], Trace]:
+    def traces(database: Database, condition: str) -> list[Any]:
+        return database.rows(f"SELECT joined, {read.columns('traces')} FROM traces WHERE {condition}")
+
+    found = ((joined, Trace(*row)) for joined, *row in _in_turns(traces, database, (each.key[0] for each in requests)))
+    return {(trace.end_ns, trace.id, trace.replica, joined): trace for joined, trace in found}
+
+
+def reach_ns(database: Database, table: str, time: TimeRange) -> int:
+    for reach in REACHES_NS[:-1]:
+        if database.rows(f"SELECT count() FROM {table} WHERE {_within(time, reach)}")[0][0] <= MAX_SCANNED:
+            return reach
+    return REACHES_NS[-1]
+
+
+def worth_joining(database: Database) -> str | None:
+    """A condition for the senders' own requests that another source may have seen too."""
+    others = "SELECT 1 FROM seen WHERE key = 'source' AND value != 'recorder' AND stored > now() - 3600"
+    kinds = "SELECT uniqExact(value) > 1 FROM seen WHERE key = 'source'"
+    [(has_views, has_others, has_kinds)] = database.rows(
+        f"SELECT (SELECT count() FROM inbox_rows) > 0, (SELECT count() FROM ({others})) > 0, ({kinds})"
     )
+    return "1" if has_views or (has_others and has_kinds) else "imported" if has_kinds else None
 
 
-def related_flows(database: Database, flows: list[Flow]) -> list[Flow]:
-    """Those of the same traces, at the same time."""
-    clauses = "WHERE end_ns >= {first:Int64} AND start_ns <= {last:Int64} AND CRC32(id) IN {ids:Array(UInt32)}"
-    first_ns, last_ns = min(flow.start_ns for flow in flows), max(flow.end_ns for flow in flows)
-    return read.select(database, "flows", clauses, ids=_checksums(f.id for f in flows), first=first_ns, last=last_ns)
+def is_recorder_heard(database: Database) -> bool:
+    lately = f"stored > now() - {PROCESS_SILENT // SECOND} AND process != '{PROXY}' AND NOT imported"
+    return bool(database.rows(f"SELECT 1 FROM processes_rows WHERE {lately} LIMIT 1"))
 
 
-def _checksums(names: Iterable[str]) -> list[int]:
-    """A server refuses a parameter of over 128 KiB, which a few hundred long ids would be."""
-    return sorted({zlib.crc32(name.encode()) for name in names if name})
+def _within(time: TimeRange, reach: int) -> str:
+    return "end_ns BETWEEN {:d} AND {:d}".format(*time.widened(reach, reach))
+
+
+def _in_turns(select: Any, database: Database, ends_ns: Iterable[int]) -> list[Any]:
+    """A query has room for only so many numbers."""
+    ends = sorted(set(ends_ns))
+    return [row for first in range(0, len(ends), 5000) for row in select(database, at_ends(ends[first : first + 5000]))]

@@ -1,62 +1,59 @@
-"""Applies the numbered files in `migrations`. A released file is never edited, and every statement can run twice."""
+"""Makes the store's tables, or brings those of an earlier release up to date. Every step can run twice."""
 
 import re
-from importlib.resources import files
 
 from clickhouse_connect.driver.binding import quote_identifier
 
 from laggard.errors import LaggardError
-from laggard.store.cluster import LOCAL, change_schema, check_cluster, on_cluster
+from laggard.store import from_version_7
 from laggard.store.database import Database
-from laggard.store.views import in_place_of
-
-_LEDGER = (
-    "CREATE TABLE IF NOT EXISTS migrations (number Int64, applied DateTime DEFAULT now()) "
-    "ENGINE = MergeTree ORDER BY number SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
-)
-
-
-def migrations() -> dict[int, list[str]]:
-    scripts = {
-        int(file.name.partition("_")[0]): re.sub(r"(?m)^--.*$", "", file.read_text())
-        for file in (files("laggard.store") / "migrations").iterdir()
-        if file.name.endswith(".sql")
-    }
-    return {number: [sql for sql in scripts[number].split(";") if sql.strip()] for number in sorted(scripts)}
+from laggard.store.ddl import LOCAL, change_schema, create_feed, create_table, create_view, on_cluster
+from laggard.store.requirements import TO_CREATE, TO_RUN, TO_UPGRADE, check_cluster, check_grants, check_version
+from laggard.store.schema import FEEDS, MIGRATIONS, SCHEMA, VERSION
 
 
 def migrate(database: Database, cluster: str = "") -> None:
     """A store that is on a cluster already needs no `cluster`. Several collectors may do this at once."""
     system, name = database.system(), database.name
+    check_version(system)
+    check_grants(database, TO_RUN)
     sql = "SELECT name, engine_full FROM system.tables WHERE database = {name:String} AND name LIKE 'migrations%'"
     ledgers = dict(system.rows(sql, name=name))
     database.cluster = _cluster(database, ledgers, cluster)
-    if "migrations" not in ledgers:
-        if cluster:
-            check_cluster(system, cluster)
-        # Asking first spares a user who may not create databases.
-        if not system.rows("SELECT 1 FROM system.databases WHERE name = {name:String}", name=name):
+    found = _version(database) if "migrations" in ledgers else 0
+    if found != VERSION:
+        is_there = system.rows("SELECT 1 FROM system.databases WHERE name = {name:String}", name=name)
+        needed = [*TO_CREATE, *(TO_UPGRADE if found else ()), *(() if is_there else ["CREATE DATABASE"])]
+        check_grants(database, needed, makes_cluster_tables=bool(database.cluster))
+        if database.cluster:
+            check_cluster(system, database.cluster)
+        if not is_there:
             system.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(name)}{on_cluster(cluster)}")
-        change_schema(database, _LEDGER)
-    known, done = migrations(), applied(database)
-    schema = [statement for statements in known.values() for statement in statements]
-    for number, statements in known.items():
-        # Another collector may have done it since, and be storing rows that this one must not fill in again.
-        if number not in done and number not in applied(database):
-            for statement in statements:
-                for sql in in_place_of(database, statement, schema):
-                    change_schema(database, sql)
-            database.command("INSERT INTO migrations (number) SELECT {number:Int64}", number=number)
+        if found:
+            from_version_7.set_aside(database)
+        _create(database)
+    from_version_7.copy_rows(database)
 
 
-def applied(database: Database) -> set[int]:
-    """Refuses a newer schema."""
-    known, numbers = migrations(), {number for (number,) in database.rows("SELECT number FROM migrations")}
-    if numbers - known.keys():
+def _create(database: Database) -> None:
+    tables = [MIGRATIONS, *SCHEMA.values()]
+    statements = [sql for table in tables for sql in create_table(database, table)]
+    statements += [sql for table in tables if table.has_view for sql in create_view(database, table)]
+    for sql in (*statements, *(create_feed(database, feed) for feed in FEEDS)):
+        change_schema(database, sql)
+    database.command(f"INSERT INTO migrations (number) SELECT {VERSION}")
+
+
+def _version(database: Database) -> int:
+    """0 for a store that was never finished. Refuses one that this Laggard cannot open."""
+    [(found,)] = database.rows("SELECT max(number) FROM migrations")
+    if found > VERSION:
         raise LaggardError(
-            f"{database.place} has schema {max(numbers)}, but this Laggard knows only {max(known)}; upgrade Laggard"
+            f"{database.place} has schema {found}, but this Laggard knows only {VERSION}; upgrade Laggard"
         )
-    return numbers
+    if 0 < found < from_version_7.VERSION:
+        raise LaggardError(f"{database.place} has schema {found}, which no release has had; start with a new store")
+    return int(found)
 
 
 def _cluster(database: Database, ledgers: dict[str, str], wanted: str) -> str:

@@ -13,6 +13,7 @@ from laggard.store import percentiles, rollups
 from laggard.store.database import Database
 from laggard.store.fragments import SHAPE_NAME
 from laggard.store.read import within
+from laggard.store.rolling import unrolled
 from laggard.store.selection import condition, in_rollups
 
 ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
@@ -66,7 +67,8 @@ def _raw_from_ns(database: Database, time: TimeRange, exact: bool) -> int:
     most_rows = percentiles.EXACT_BELOW_ROWS if exact else percentiles.QUICK_EXACT_BELOW_ROWS
     sql = (
         f"SELECT {PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
-        f"AND t_ns < {below_ns:d} AND stored < now() - {rollups.SETTLED_S} GROUP BY t_ns ORDER BY t_ns DESC"
+        f"AND t_ns < {below_ns:d} AND NOT {unrolled(database, time).is_stale('rollup_hour')} "
+        "GROUP BY t_ns ORDER BY t_ns DESC"
     )
     hours, rows, raw_from_ns = {}, 0, 0
     for t_ns, samples in database.rows(sql):

@@ -10,31 +10,25 @@ from laggard.store.disk_cap import DiskCap
 from laggard.store.embedded import Caps, embedded_folder
 from laggard.store.expiry import set_retention
 from laggard.store.failed_writes import FailedWrites
-from laggard.store.migrate import applied, migrate
-from laggard.store.tokens import forget_torn_tokens, reload_views
+from laggard.store.migrate import migrate
 
 
 @contextmanager
-def opened(settings: Settings) -> Iterator[Database]:
+def opened(settings: Settings, capped: bool = True) -> Iterator[Database]:
+    """Unless it is `capped`, the embedded store drops nothing for its size."""
     url, folder, caps = settings.clickhouse, embedded_folder(settings), Caps.of(settings)
     if settings.cluster and not url:
         raise LaggardError("--cluster is for a server, and the store is embedded; add --clickhouse URL")
-    if not url:
-        forget_torn_tokens(folder)
-    with closing(Database.server(url) if url else Database.embedded(folder, caps)) as database:
-        cap = nullcontext() if url else DiskCap(database, folder, caps.disk_bytes)
-        migrate(database, settings.cluster)
-        if not url:
-            reload_views(database)
-        set_retention(database, settings.retention)
-        with nullcontext() if url else FailedWrites(database, folder), cap:
+    if url:
+        with closing(Database.server(url)) as database:
+            migrate(database, settings.cluster)
+            set_retention(database, settings.retention)
             yield database
-
-
-@contextmanager
-def opened_to_read(settings: Settings) -> Iterator[Database]:
-    """The embedded store, with the schema that it has. Nothing in it merges or expires meanwhile."""
-    with closing(Database.embedded(embedded_folder(settings), Caps.of(settings))) as database:
-        applied(database)
-        database.command("SYSTEM STOP MERGES")
-        yield database
+        return
+    with closing(Database.embedded(folder, caps)) as database, FailedWrites(database, folder) as failed_writes:
+        cap = DiskCap(database, folder, caps.disk_bytes)
+        migrate(database)
+        set_retention(database, settings.retention)
+        failed_writes.name_torn_parts()
+        with cap if capped else nullcontext():
+            yield database

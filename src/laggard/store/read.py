@@ -7,12 +7,12 @@ from typing import Any
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import TABLES, Request
 from laggard.records.selection import Selection
+from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.store.database import Database
 from laggard.store.selection import condition
 
-LATER_NS = 10 * MINUTE  # Who shared the engine may have ended this much later. Heartbeats list those that took longer.
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
 EVERYTHING = Selection()

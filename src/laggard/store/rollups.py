@@ -7,10 +7,9 @@ from laggard.records.summary import TimeRange
 from laggard.store import digests, read
 from laggard.store.database import Database
 from laggard.store.digests import DAY_S, HOUR_S, between
+from laggard.store.rolling import COLUMNS, MINUTE_S, Unrolled, unrolled
 from laggard.store.selection import condition
 
-SETTLED_S = 60  # A batch reaches the raw table and its rollups at different moments; newer rows are not compared.
-MINUTE_S = 60
 _KEPT = "outcome, observer, prompt_bucket, output_bucket, metric, samples, max_ms"
 
 
@@ -18,24 +17,39 @@ class Rollup(NamedTuple):
     sql: str  # For FROM. Its rows have `period_s`, their length.
     parameters: dict[str, Any]
     inner_s: tuple[int, int]  # The hours between its first and its last.
+    stale: Unrolled
 
 
 def covering(database: Database, time: TimeRange, selection: Selection, by_minute: bool = False) -> Rollup:
     """The whole minutes that cover the range, from the hours where those do. Whole hours once the minutes expired."""
     selected, parameters = condition(selection)
-    hours = f"FROM rollup_hour WHERE {_periods(time, HOUR_S)}"
-    [(first, last)] = database.rows(f"SELECT toInt64(min(period)), toInt64(max(period)) {hours}")
-    inner = "0" if by_minute else between(first + HOUR_S, last)
-    oldest = f"metric = 'e2e' AND {between(first, first + HOUR_S)}"
-    [(has_minutes,)] = database.rows(
-        f"SELECT (SELECT sum(samples) FROM rollup_minute WHERE {oldest}) >= sum(samples) {hours} AND {oldest}"
+    stale, of_hours = unrolled(database, time), _periods(time, HOUR_S)
+    [(first, last)] = database.rows(
+        "SELECT toInt64(min(period)), toInt64(max(period)) FROM ("
+        f"SELECT period FROM rollup_hour WHERE metric = 'e2e' UNION ALL SELECT arrayJoin({_ends(stale)}) AS period"
+        f") WHERE {of_hours}"
     )
-    by_hour = f"SELECT *, {HOUR_S} AS period_s {hours} AND {selected}"
-    if not has_minutes:
-        return Rollup(f"({by_hour})", parameters, (first + HOUR_S, last))
-    minutes = f"FROM rollup_minute WHERE {_periods(time, MINUTE_S)} AND NOT ({inner}) AND {selected}"
-    sql = f"({by_hour} AND {inner} UNION ALL SELECT *, {MINUTE_S} AS period_s {minutes})"
-    return Rollup(sql, parameters, (first + HOUR_S, last))
+    inner = "0" if by_minute else between(first + HOUR_S, last)
+    oldest = f"metric = 'e2e' AND {between(first, first + HOUR_S)} AND NOT {stale.is_stale('rollup_hour')}"
+    in_minutes = f"SELECT sum(samples) FROM rollup_minute WHERE {oldest}"
+    [(has_minutes,)] = database.rows(f"SELECT ({in_minutes}) >= sum(samples) FROM rollup_hour WHERE {oldest}")
+
+    def rows(table: str, period_s: int, chosen: str) -> str:
+        return f"SELECT {COLUMNS}, {period_s} AS period_s FROM {stale.current(table)} WHERE {chosen} AND {selected}"
+
+    if has_minutes:
+        minutes = rows("rollup_minute", MINUTE_S, f"{_periods(time, MINUTE_S)} AND NOT ({inner})")
+        sql = f"({rows('rollup_hour', HOUR_S, inner)} UNION ALL {minutes})"
+    else:
+        sql = f"({rows('rollup_hour', HOUR_S, of_hours)})"
+    return Rollup(sql, parameters, (first + HOUR_S, last), stale)
+
+
+def _ends(stale: Unrolled) -> str:
+    """The first and the last of each stretch of its hours, as an array."""
+    return (
+        f"CAST({[hour for first, below in stale.hours for hour in (first, below - HOUR_S)]} AS Array(DateTime('UTC')))"
+    )
 
 
 def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
@@ -43,14 +57,18 @@ def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
     plain = f"SELECT {_KEPT}, {digests.SKETCH} FROM {rollup.sql}"
     if selection.replica or selection.route or rollup.inner_s[0] >= rollup.inner_s[1]:
         return f"({plain})"
-    whole = [period for period, (_, is_whole) in digests.survey(database, *rollup.inner_s).items() if is_whole]
+    whole = [
+        period
+        for period, (_, is_whole) in digests.survey(database, *rollup.inner_s).items()
+        if is_whole and not any(period.overlaps(*hours) for hours in rollup.stale.hours)
+    ]
     days = {start_s for length_s, start_s in whole if length_s == DAY_S}
     hours = {start_s for length_s, start_s in whole if length_s == HOUR_S and start_s - start_s % DAY_S not in days}
     in_days, in_hours = digests.among(days, DAY_S), digests.among(hours, HOUR_S)
     return (
         f"({plain} WHERE NOT {in_days} AND NOT {in_hours} UNION ALL "
         f"SELECT {_KEPT}, keys, counts, first_s, below_s FROM digests FINAL WHERE {condition(selection)[0]} "
-        f"AND (period_s = {DAY_S} AND {in_days} OR period_s = {HOUR_S} AND {in_hours}))"
+        f"AND samples > 0 AND (period_s = {DAY_S} AND {in_days} OR period_s = {HOUR_S} AND {in_hours}))"
     )
 
 
@@ -65,15 +83,14 @@ def raw_rows_expired(database: Database, time: TimeRange) -> bool:
     """Whole hours are compared, and then the minutes of the range's first and last hour."""
     hour_ns, (start_ns, end_ns) = HOUR_S * 10**9, time
     ends = {TimeRange(start_ns, min(end_ns, start_ns + hour_ns)), TimeRange(max(start_ns, end_ns - hour_ns), end_ns)}
+    stale = unrolled(database, time)
     for table, unit_s, span in (("rollup_hour", HOUR_S, time), *(("rollup_minute", MINUTE_S, end) for end in ends)):
-        settled = f"metric = 'e2e' AND stored < now() - {SETTLED_S} AND {_periods(span, unit_s, outward=False)}"
+        settled = f"metric = 'e2e' AND NOT {stale.is_stale(table)} AND {_periods(span, unit_s, outward=False)}"
         [(rolled_up, first, last)] = database.rows(
             f"SELECT sum(samples), toInt64(min(period)), toInt64(max(period)) FROM {table} WHERE {settled}"
         )
-        if (
-            rolled_up
-            and read.count(database, "requests", TimeRange(first * 10**9, (last + unit_s) * 10**9)) < rolled_up
-        ):
+        raw = f"SELECT count() FROM requests WHERE {read.within('requests')} AND NOT {stale.holds_request(table)}"
+        if rolled_up and database.rows(raw, start_ns=first * 10**9, end_ns=(last + unit_s) * 10**9)[0][0] < rolled_up:
             return True
     return False
 

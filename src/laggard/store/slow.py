@@ -4,11 +4,11 @@ from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.rows import Request, Step
 from laggard.records.selection import Selection
 from laggard.records.shapes import shape_of
+from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.read import LATER_NS
 from laggard.store.selection import condition
 from laggard.store.verdict_samples import STORED_DEPTH, Weighted
 

@@ -1,13 +1,12 @@
-"""Stores batches, each row once."""
+"""Stores rows. Writing the same rows again changes nothing."""
 
 import dataclasses
-import hashlib
 import re
 import time
 import types
 import typing
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from operator import attrgetter, itemgetter
@@ -21,6 +20,7 @@ from laggard.records.rows import TABLES, Drop, Request, Text
 from laggard.records.shapes import shape_of
 from laggard.store.database import Database, StoreError
 from laggard.store.read import within
+from laggard.store.schema import SCHEMA
 
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
 WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")
@@ -29,7 +29,6 @@ MAX_SPELLS = 5000  # More would not fit in a server's parameter.
 MAX_TRIES = 256  # Inserts spent on finding one table's bad rows. After those, a refused part is left out whole.
 # ClickHouse's codes for a value that it cannot parse, convert or hold, or that fails a constraint or a view.
 _ABOUT_VALUES = {6, 38, 41, 69, 72, 128, 131, 153, 190, 321, 349, 395, 407, 469}
-
 _converter = ThreadPoolExecutor(1, "arrow")
 
 
@@ -42,22 +41,35 @@ def write_batch(database: Database, batch: Batch) -> dict[str, int]:
 
     A row whose values Arrow or ClickHouse refuses is left out, added to `batch.rejected` and counted in `drops`.
     """
-    stored, token = {}, f"{batch.sender}/{batch.number}"
-    tables = {name: rows for name in WRITE_ORDER if (rows := getattr(batch.records, name))}
-    # An insert leaves Python idle, so the next tables are converted meanwhile.
-    ahead = {} if batch.imported else {name: _converter.submit(_converted, name, tables[name]) for name in tables}
-    with database.confirmed():
-        for name, rows in tables.items():
+    return write_batches(database, [batch])[0]
+
+
+def write_batches(database: Database, batches: Sequence[Batch]) -> list[dict[str, int]]:
+    """With one insert for each table, since an insert costs about the same for 20 rows as for 2,000."""
+    stored: list[dict[str, int]] = [{} for _ in batches]
+    with database.confirmed():  # Also that the rows which an import finds stored are whole.
+        tables = {name: [_Rows.of(database, batch, name) for batch in batches] for name in WRITE_ORDER}
+        tables = {name: parts for name, parts in tables.items() if any(part.rows for part in parts)}
+        # An insert leaves Python idle, so the next tables are converted meanwhile.
+        converted = {name: _converter.submit(_converted, name, parts) for name, parts in tables.items()}
+        for name, parts in tables.items():
             try:
-                if batch.imported:
-                    count = _insert_missing(database, name, rows, token)
-                else:
-                    count = _insert(database, name, ahead.pop(name).result(), token)
+                _insert(database, name, converted.pop(name).result())
+                counts = [len(part.rows) for part in parts]
             except _Refusal:
-                count = _insert_around_refusals(database, batch, name, token)
-            if count:
-                stored[name] = count
+                counts = [_insert_around_refusals(database, name, *each) for each in zip(batches, parts, strict=True)]
+            for own, count in zip(stored, counts, strict=True):
+                own.update({name: count} if count else {})
     return stored
+
+
+def revise(database: Database, name: str, rows: list[Any], **columns: Sequence[Any]) -> None:
+    """Writes rows that the collector derived, in place of those with the same keys. `columns` has a value for each."""
+    if rows:
+        table = arrow_table(name, rows)
+        for column, values in {**columns, "revision": [database.next_revision()] * len(rows)}.items():
+            table = table.append_column(column, pa.array(values))
+        database.insert(name, table)
 
 
 def arrow_table(name: str, rows: list[Any]) -> Any:
@@ -71,51 +83,79 @@ def arrow_table(name: str, rows: list[Any]) -> Any:
     return pa.table(columns)
 
 
-def _converted(name: str, rows: list[Any]) -> Any:
+@dataclasses.dataclass
+class _Rows:
+    """One batch's rows for one table."""
+
+    rows: list[Any]
+    nth: list[int]
+    imported: bool
+
+    @classmethod
+    def of(cls, database: Database, batch: Batch, name: str) -> "_Rows":
+        rows = getattr(batch.records, name)
+        if rows and batch.imported:
+            rows = not_yet_stored(database, name, rows)
+        return cls(rows, _among_equal_keys(name, rows), batch.imported)
+
+    def halves(self) -> list["_Rows"]:
+        cuts = slice(len(self.rows) // 2), slice(len(self.rows) // 2, None)
+        return [_Rows(self.rows[cut], self.nth[cut], self.imported) for cut in cuts]
+
+
+def _among_equal_keys(name: str, rows: list[Any]) -> list[int]:
+    """For each row, how many before it have its key."""
+    table = TABLES[name]
+    if len(set(map(attrgetter(table.time), rows))) == len(rows):
+        return [0] * len(rows)
+    keys = map(attrgetter(*(column for column in SCHEMA[name].key if hasattr(rows[0], column))), rows)
+    before, found = Counter[Any](), []
+    for key in keys:
+        found.append(before[key])
+        before[key] += 1
+    return found
+
+
+def _converted(name: str, parts: list[_Rows]) -> Any:
     try:
-        return arrow_table(name, rows)
+        table = arrow_table(name, [row for part in parts for row in part.rows])
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise _Refusal(type(error).__name__) from error
+    table = table.append_column("nth", pa.array([nth for part in parts for nth in part.nth], pa.uint32()))
+    return table.append_column(
+        "imported", pa.concat_arrays([pa.repeat(part.imported, len(part.rows)) for part in parts])
+    )
 
 
-def _insert(database: Database, name: str, table: Any, token: str) -> int:
+def _insert(database: Database, name: str, table: Any) -> None:
     try:
-        database.insert(name, table, token)
+        database.insert(name, table)
     except StoreError as error:
         if (code := re.search(r"[Cc]ode: (\d+)", str(error))) and int(code[1]) in _ABOUT_VALUES:
             raise _Refusal(f"ClickHouse error {code[1]}") from error
         raise
-    return len(table)
 
 
-def _insert_missing(database: Database, name: str, rows: list[Any], token: str) -> int:
-    if not (rows := not_yet_stored(database, name, rows)):
-        return 0
-    # A token outranks content, and the next try may find other rows missing.
-    token += hashlib.sha256(repr([TABLES[name].identity(row) for row in rows]).encode()).hexdigest()
-    return _insert(database, name, _converted(name, rows), token)
-
-
-def _insert_around_refusals(database: Database, batch: Batch, name: str, token: str) -> int:
-    """Halves the rows until the bad ones stand alone. A refused insert may have stored some, so each is compared."""
-    rows = getattr(batch.records, name)
-    parts, stored, lost, tries = deque([rows]), 0, 0, 0
+def _insert_around_refusals(database: Database, name: str, batch: Batch, whole: _Rows) -> int:
+    """Halves the rows until the bad ones stand alone. Returns how many were stored."""
+    parts, lost, tries = deque([whole] if whole.rows else []), 0, 0
     while parts:
         part, tries = parts.popleft(), tries + 1
         try:
-            stored += _insert_missing(database, name, part, token)
+            _insert(database, name, _converted(name, [part]))
         except _Refusal as refusal:
-            if len(part) > 1 and tries < MAX_TRIES:
-                parts += part[: len(part) // 2], part[len(part) // 2 :]
+            if len(part.rows) > 1 and tries < MAX_TRIES:
+                parts += part.halves()
                 continue
-            lost += len(part)
-            for _ in part:
+            lost += len(part.rows)
+            for _ in part.rows:
                 batch.reject(name, f"the store refused it ({refusal})")
     if lost:
-        first_ns = getattr(rows[0], TABLES[name].time)  # The batches of an import share their sender and number.
-        drop = Drop(time.time_ns(), "collector", lost, name, lost if name == "requests" else 0)
-        database.insert("drops", arrow_table("drops", [drop]), f"{token}/{name}/{first_ns}")
-    return stored if batch.imported else len(rows) - lost
+        # It takes its time from the batch, so that a resend makes the same row.
+        t_ns = time.time_ns() if batch.imported else getattr(whole.rows[0], TABLES[name].time)
+        drop = Drop(t_ns, "collector", lost, name, lost if name == "requests" else 0)
+        database.insert("drops", arrow_table("drops", [drop]))
+    return len(whole.rows) - lost
 
 
 @cache
@@ -135,14 +175,17 @@ def _arrow_type(hint: Any) -> Any:
 
 
 def not_yet_stored(database: Database, name: str, rows: list[Any]) -> list[Any]:
-    """Compares rows, not batches, so a file that overlaps what is stored adds only the rest."""
+    """Compares rows, not batches, so a file that overlaps what is stored adds only the rest.
+
+    A row that was withdrawn counts as stored.
+    """
     table = TABLES[name]
     times = [getattr(row, table.time) for row in rows]
     # One batch may hold rows from hours apart, and a busy store has too many between them to read.
     width_ns = 10**9
     while len(spells := sorted({t_ns // width_ns for t_ns in times})) > MAX_SPELLS:
         width_ns *= 10
-    sql = f"SELECT {', '.join((table.time, *table.key))} FROM {name} WHERE {within(name)} "
+    sql = f"SELECT {', '.join((table.time, *table.key))} FROM {SCHEMA[name].storage} WHERE {within(name)} "
     sql += f"AND intDiv({table.time}, {width_ns}) IN {{spells:Array(Int64)}}"
     found = database.rows(sql, start_ns=min(times), end_ns=min(max(times) + 1, 2**63 - 1), spells=spells)
     stored = set(map(table.comparable, found))

@@ -1,0 +1,84 @@
+"""Finds the seconds of the store's clock in which rows were written that a reader has not dealt with yet."""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from laggard.store import notes
+from laggard.store.database import Database
+from laggard.store.schema import SCHEMA
+
+NOTE_EVERY_S = 10
+
+
+class Change(NamedTuple):
+    """What one table got in one second. A second is listed again if more of its rows become readable."""
+
+    stored_s: int
+    table: str
+    rows: int
+    checksum: int
+
+
+class Changes:
+    def __init__(self, database: Database, note: str, conditions: dict[str, str], oldest_s: int = 0) -> None:
+        """`conditions` chooses the rows of each table that matter. The `note` keeps the place across a restart."""
+        self._database, self._note, self._conditions = database, note, conditions
+        self._noted_s = notes.second(database, note)
+        self._from_s = max(self._noted_s, oldest_s)
+        self._handled: set[Change] = set()
+        self._noted_at = time.monotonic()
+        self._last_change_s = 0
+
+    def pending(self) -> list[Change]:
+        """Oldest first."""
+        settled_s = self._database.settled_s()
+        from_s = min(self._from_s, settled_s)  # The store's clock may have been set back.
+        counts = (
+            f"SELECT toInt64(stored), '{table}', count(), sum(toUInt64({time_column(table)})) "
+            f"FROM {SCHEMA[table].storage} WHERE stored >= {from_s:d} AND {condition} GROUP BY stored"
+            for table, condition in self._conditions.items()
+        )
+        found = {Change(*row) for row in self._database.rows(" UNION ALL ".join(counts))}
+        self._handled &= found
+        pending = sorted(found - self._handled)
+        self._from_s = min([settled_s, *(change.stored_s for change in pending)])
+        return pending
+
+    def handled(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self._handled.add(change)
+            self._last_change_s = max(self._last_change_s, change.stored_s)
+
+    def save(self, unfinished_s: Iterable[int], at_once: bool = False) -> None:
+        """`unfinished_s` are the seconds whose work is only in the reader's memory. An idle store gets no write."""
+        from_s = min([self._from_s, *unfinished_s])
+        is_news = from_s < self._noted_s or self._noted_s <= self._last_change_s
+        if is_news and from_s != self._noted_s and (at_once or time.monotonic() - self._noted_at >= NOTE_EVERY_S):
+            notes.put(self._database, self._note, from_s)
+            self._noted_s, self._noted_at = from_s, time.monotonic()
+
+
+def time_column(table: str) -> str:
+    return next(name for name in SCHEMA[table].key if name.endswith("_ns"))
+
+
+def stored_in(changes: Sequence[Change], table: str) -> str | None:
+    """A condition for the rows of these changes in one table, if it has any."""
+    seconds = [change.stored_s for change in changes if change.table == table]
+    return within_any("stored", stretches(seconds, 1)) if seconds else None
+
+
+def stretches(starts: Iterable[int], length: int, most: int = 200) -> list[tuple[int, int]]:
+    """Covers the periods that begin at `starts`. With too many, the shortest gaps between them are covered too."""
+    ordered = sorted(set(starts))
+    gaps = [n for n in range(1, len(ordered)) if ordered[n] - ordered[n - 1] > length]
+    cuts = sorted(sorted(gaps, key=lambda n: ordered[n - 1] - ordered[n])[: most - 1])
+    edges = zip([0, *cuts], [*cuts, len(ordered)], strict=True)
+    return [(ordered[first], ordered[stop - 1] + length) for first, stop in edges if ordered]
+
+
+def within_any(column: str, spans: Iterable[tuple[int, int]], scale: int = 1) -> str:
+    """A condition that the primary index can use."""
+    terms = (f"{column} >= {first * scale:d} AND {column} < {below * scale:d}" for first, below in spans)
+    return f"({' OR '.join(terms) or 0})"

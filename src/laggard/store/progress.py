@@ -1,0 +1,102 @@
+"""How far the requests of each source are stored and joined."""
+
+import json
+from typing import Literal, NamedTuple
+
+from laggard.records.rows import PROXY
+from laggard.records.times import DAY, HOUR, SECOND
+from laggard.store import notes
+from laggard.store.database import Database
+
+FORGOTTEN_AFTER_NS = DAY  # An agent that is silent for so long is taken to be gone, though it said no goodbye.
+SPANS_HEARD_S = 900
+SPANS_DELAY_NS = 6 * SECOND  # OpenTelemetry's exporters send every 5 s, and have no heartbeat.
+_NOTE = "joined_through"
+
+
+class Progress(NamedTuple):
+    """Every request that this source saw end before `until_ns` is in the store's answers, or is counted as dropped."""
+
+    kind: Literal["agent", "spans", "join"]
+    until_ns: int
+    name: str = ""
+    host: str = ""
+    silent_s: int = 0  # Since anything of it was stored.
+
+
+class Joined(NamedTuple):
+    read_until_s: int  # All that was stored before this second has been looked at.
+    first_waiting_ns: int | None  # The earliest end among the calls that wait for their other views.
+
+
+class Agent(NamedTuple):
+    """By its latest heartbeat."""
+
+    name: str
+    host: str
+    t_ns: int
+    until_ns: int
+    stopping: bool
+    running: int
+    first_stored_s: int
+    last_stored_s: int
+
+
+def note_joined(database: Database, joined: Joined) -> None:
+    notes.put(database, _NOTE, json.dumps(joined))
+
+
+def of_sources(database: Database, now_ns: int, replica: str = "") -> list[Progress]:
+    """Those that may have more to tell, of that replica if one is named."""
+    now_s, live = database.now_s(), [agent for agent in agents(database) if not agent.stopping]
+    if replica and live:
+        sql = (
+            f"SELECT DISTINCT host FROM processes_rows WHERE stored > {now_s - FORGOTTEN_AFTER_NS // SECOND} "
+            f"AND (replica = {{replica:String}} OR process = '{PROXY}')"
+        )
+        hosts = {host for (host,) in database.rows(sql, replica=replica)}
+        live = [agent for agent in live if agent.name == replica or agent.host in hosts]
+    found = [Progress("agent", each.until_ns, each.name, each.host, now_s - each.last_stored_s) for each in live]
+    if database.rows(f"SELECT 1 FROM spans_rows WHERE stored > {now_s - SPANS_HEARD_S} LIMIT 1"):
+        found.append(Progress("spans", now_ns - SPANS_DELAY_NS))
+    # Asked last, so that it covers all that the others were found to have sent.
+    if (unjoined_ns := _first_unjoined_ns(database)) is not None:
+        found.append(Progress("join", unjoined_ns))
+    return found
+
+
+def agents(database: Database, heard_within_ns: int = FORGOTTEN_AFTER_NS) -> list[Agent]:
+    """Without those that another has replaced, as when a pod is made anew under the same name on another host."""
+    sql = (
+        "SELECT agent, host, max(t_ns), argMax(ifNull(sent_until_ns, t_ns), t_ns), argMax(stopping, t_ns), "
+        "argMax(running, t_ns), toInt64(min(stored)), toInt64(max(stored)) FROM agents_rows "
+        f"WHERE stored > now() - {heard_within_ns // SECOND} AND NOT imported GROUP BY agent, host, spool ORDER BY ALL"
+    )
+    found = [Agent(*row) for row in database.rows(sql)]
+    latest = {agent.name: agent for agent in sorted(found, key=lambda agent: agent.first_stored_s)}
+    return [
+        agent
+        for agent in found
+        if latest[agent.name].host == agent.host or latest[agent.name].first_stored_s <= agent.last_stored_s
+    ]
+
+
+def first_open_at_a_proxy_ns(database: Database, now_ns: int) -> int | None:
+    """When the oldest call began that a proxy still forwards. The engine may have finished it already."""
+    heartbeats = f"SELECT max(t_ns) FROM agents_rows WHERE t_ns > {now_ns - HOUR:d} GROUP BY agent, host, spool"
+    sql = f"SELECT minOrNull(proxy_open_ns) FROM agents_rows WHERE t_ns IN ({heartbeats}) AND NOT stopping"
+    first_ns: int | None = database.rows(sql)[0][0]
+    return first_ns
+
+
+def _first_unjoined_ns(database: Database) -> int | None:
+    note = notes.latest(database, _NOTE)
+    joined = Joined(*json.loads(note[0])) if note else Joined(notes.second(database, notes.JOINED), None)
+    new = f"stored >= {joined.read_until_s:d} AND stored <= now()"
+    [firsts_ns] = database.rows(
+        f"SELECT (SELECT minOrNull(end_ns) FROM spans_rows WHERE {new}), "
+        f"(SELECT minOrNull(end_ns) FROM inbox_rows WHERE {new} AND revision = 0), "
+        f"(SELECT minOrNull(end_ns) FROM requests_rows WHERE {new} AND revision = 0 "
+        "AND (SELECT count() FROM inbox_rows) > 0)"
+    )
+    return min((t_ns for t_ns in (*firsts_ns, joined.first_waiting_ns) if t_ns is not None), default=None)

@@ -1,0 +1,47 @@
+"""What Laggard needs of a ClickHouse server. It is checked at the start, so that nothing fails later for want of it."""
+
+from collections.abc import Sequence
+
+from clickhouse_connect.driver.binding import quote_identifier
+
+from laggard.errors import LaggardError
+from laggard.store.database import Database
+
+OLDEST_VERSION = (25, 8)
+TO_RUN = ("SELECT", "INSERT")
+TO_SET_RETENTION = ("ALTER TTL", "ALTER SETTINGS")
+TO_CREATE = ("CREATE TABLE", "CREATE VIEW")
+TO_UPGRADE = ("DROP TABLE", "DROP VIEW")
+_ON_A_CLUSTER = ("CLUSTER ON *.*", "REMOTE ON *.*", "SELECT ON system.clusters", "SELECT ON system.macros")
+
+
+def check_version(system: Database) -> None:
+    [(version,)] = system.rows("SELECT version()")
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
+        oldest = ".".join(map(str, OLDEST_VERSION))
+        raise LaggardError(f"{system.place} is version {version}, and Laggard needs {oldest} or later; upgrade it")
+
+
+def check_grants(database: Database, privileges: Sequence[str], makes_cluster_tables: bool = False) -> None:
+    """`privileges` are needed on this database."""
+    if database.is_embedded:
+        return
+    system = database.system()
+    needed = [f"{privilege} ON {quote_identifier(database.name)}.*" for privilege in privileges]
+    needed += _ON_A_CLUSTER if makes_cluster_tables else ()
+    if missing := [grant for grant in needed if not system.is_granted(grant)]:
+        [(user,)] = system.rows("SELECT currentUser()")
+        statement = f"GRANT {', '.join(missing)} TO {quote_identifier(user)}"
+        raise LaggardError(f"the user of {database.place} lacks grants; have its administrator run: {statement}")
+
+
+def check_cluster(system: Database, name: str) -> None:
+    sql = "SELECT count(), min(internal_replication) FROM system.clusters WHERE cluster = {name:String}"
+    if not (shards := system.rows(f"{sql} GROUP BY shard_num", name=name)):
+        raise LaggardError(f"{system.place} has no cluster {name!r}; give --cluster a name from its system.clusters")
+    if any(replicas > 1 and not internal for replicas, internal in shards):
+        raise LaggardError(
+            f"cluster {name!r} does not leave copying to its tables; set internal_replication on its shards"
+        )
+    if missing := {"shard", "replica"} - {macro for (macro,) in system.rows("SELECT macro FROM system.macros")}:
+        raise LaggardError(f"{system.place} has no macro {min(missing)!r}; define `shard` and `replica` on each host")
