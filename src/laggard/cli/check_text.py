@@ -7,8 +7,20 @@ from laggard.cli.terminal import clipped, plain
 from laggard.objectives.parse import MAX_CHARS
 from laggard.objectives.words import amount, budget, length, share
 from laggard.records import Json
+from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 
-_RESULTS = {"met": "met", "missed": "**missed**", "not_measured": "**not measured**", "no_requests": "**no requests**"}
+_RESULTS = {
+    "met": "met",
+    "missed": "**missed**",
+    "unfinished": "**unfinished**",
+    "not_measured": "**not measured**",
+    "no_requests": "**no requests**",
+}
+_FAILURES = {
+    "missed": ("missed",),
+    "with most requests unfinished": ("unfinished",),
+    "without evidence": ("not_measured", "no_requests"),
+}
 _FIGURES = ("Measured", "Limit", "Count", "Bad", "Budget left")
 
 
@@ -25,16 +37,10 @@ def render_check(found: Json) -> str:
 
 
 def _verdict(entries: list[Json]) -> str:
-    missed = sum(entry["state"] == "missed" for entry in entries)
-    blind = sum(entry["state"] not in ("met", "missed") for entry in entries)
-    if not missed + blind:
-        return "passed" + ", on too few requests to be sure" * any(entry["too_few"] for entry in entries)
-    parts = [
-        f"{count} of {len(entries)} {what}"
-        for count, what in ((missed, "missed"), (blind, "without evidence"))
-        if count
-    ]
-    return f"failed ({', '.join(parts)})"
+    counts = {what: sum(entry["state"] in states for entry in entries) for what, states in _FAILURES.items()}
+    if parts := [f"{count} of {len(entries)} {what}" for what, count in counts.items() if count]:
+        return f"failed ({', '.join(parts)})"
+    return "passed, on too few requests to be sure" if any(entry["too_few"] for entry in entries) else "passed"
 
 
 def _row(entry: Json, has_runs: bool) -> dict[str, str]:
@@ -74,6 +80,8 @@ def _sentences(entry: Json) -> Iterator[str]:
         yield f"None of the {entry['completed']:,} completed requests has {entry['metric']}"
         yield "measured, or its median is 0," if entry["unit"] == "ratio" else "measured,"
         yield "which is not a pass. `laggard report` says what is not visible."
+    if state != "no_requests":
+        yield from _unfinished(entry)
     if entry["failed"] and state == "missed":
         rest = "; the measured value is of those that completed" * (entry["measured"] is not None)
         yield f"{entry['failed']:,} of {ended:,} requests failed, which counts as bad{rest}."
@@ -87,11 +95,21 @@ def _sentences(entry: Json) -> Iterator[str]:
         yield f"Its requests span {length(entry['covered_s'])} of its {length(entry['window_s'])}."
 
 
+def _unfinished(entry: Json) -> Iterator[str]:
+    if entry["state"] == "unfinished":
+        yield f"{unfinished_clause(entry)}, which is not a pass: the slowest may all be among them."
+    elif mostly_unfinished(entry):
+        yield f"{unfinished_clause(entry)}."
+    # Some requests are running in any live range, so those alone are no news.
+    elif entry["cancelled"] >= max(1, MATERIAL_SHARE * (entry["completed"] + unfinished(entry))):
+        yield f"{unfinished_clause(entry)}. A cancelled one is bad only if it had passed the limit."
+
+
 def _why(why: Json | None) -> Iterator[str]:
     if why is None:
         yield "No cause is known; `laggard report` shows where the time went."
         return
-    unserved = why["cause"] in ("failed", "cancelled")
+    unserved = why["cause"] in ("failed", "cancelled", "running")
     cause, of = (f"{why['cause']} requests", "the bad") if unserved else (why["cause"], "the slow requests' time")
     yield f"Main cause: **{cause}** ({why['share']:.0%} of {of}{', inferred' * (why['basis'] == 'inferred')})."
     if why["culprit"]:

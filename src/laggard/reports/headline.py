@@ -3,6 +3,7 @@
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records import Json
 from laggard.records.latency import PHASES
+from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.units import duration
@@ -13,27 +14,50 @@ HAS_A_TAIL = 1.5  # P99 over P50.
 
 
 def headline(report: Json) -> str:
-    done, failed, cancelled, running = (report[name] for name in ("requests", "failed", "cancelled", "running"))
-    if not done:
-        if not failed + cancelled + running:
-            return "No requests in this range."
-        others = f"{cancelled:,} were cancelled, {running:,} still run"
-        return f"No request completed: {failed:,} failed{_why(report)}, {others}."
-    total = done + failed + cancelled
-    if failed >= total / 2:
-        return (
-            f"This run failed: {failed:,} of {total:,} requests ended in an error{_why(report)}. Mend that first: the "
-            f"times of the {done:,} that completed say nothing of its speed."
-        )
-    sentences = [f"{failed / total:.0%} of requests failed{_why(report)}."] * (failed >= total / 100)
-    if e2e := report["latency_ms"].get("e2e"):
-        stall = _stall(report["latency_ms"])
-        sentences += [stall, _p99(e2e), *(_causes(report, bool(stall)) if e2e["max"] else ["Every time is 0."])]
+    done = report["requests"]
+    outcomes = {"completed": done, **{outcome: report[outcome] for outcome in ("failed", "cancelled", "running")}}
+    if not any(outcomes.values()):
+        return "No requests in this range."
+    if not done or 2 * report["failed"] >= sum(outcomes.values()):
+        return _without_times(report, outcomes)
+    sentences = _not_completed(report, outcomes)
+    e2e = report["latency_ms"].get("e2e")
+    if e2e:
+        sentences += [_stall(report["latency_ms"]), _p99(e2e)]
     elif ttft := report["latency_ms"].get("ttft"):
         sentences.append(f"TTFT P99 is {duration(ttft['p99'])}.")
     if (untimed := done - (e2e["count"] if e2e else 0)) >= done / 100 and report["percentiles"] == "exact":
-        sentences.insert(2, f"{untimed:,} of the {done:,} that count as completed have no end time: see the notes.")
+        sentences.append(f"{untimed:,} of the {done:,} that count as completed have no end time: see the notes.")
+    if e2e:
+        sentences += _causes(report, bool(_stall(report["latency_ms"]))) if e2e["max"] else ["Every time is 0."]
     return " ".join(filter(None, sentences))
+
+
+def _without_times(report: Json, outcomes: dict[str, int]) -> str:
+    done, failed = outcomes["completed"], outcomes["failed"]
+    others = f"{outcomes['cancelled']:,} were cancelled, {outcomes['running']:,} still run"
+    if not done:
+        return f"No request completed: {failed:,} failed{_why(report)}, {others}."
+    besides = f", {others}" if unfinished(outcomes) > failed else ""
+    return (
+        f"This run failed: {failed:,} of {sum(outcomes.values()):,} requests ended in an error{_why(report)}{besides}. "
+        f"Mend that first: the times of the {done:,} that completed say nothing of its speed."
+    )
+
+
+def _not_completed(report: Json, outcomes: dict[str, int]) -> list[str]:
+    if mostly_unfinished(outcomes):
+        return [
+            f"{unfinished_clause(outcomes)}.",
+            f"What follows is only of the {outcomes['completed']:,} that completed, and may miss the slowest.",
+        ]
+    ended = outcomes["completed"] + outcomes["failed"] + outcomes["cancelled"]
+    told = {"failed": f"failed{_why(report)}", "cancelled": "were cancelled"}
+    return [
+        f"{outcomes[outcome] / ended:.0%} of requests {words}."
+        for outcome, words in told.items()
+        if outcomes[outcome] >= MATERIAL_SHARE * ended
+    ]
 
 
 def _why(report: Json) -> str:

@@ -4,14 +4,17 @@ from itertools import accumulate
 
 from laggard.objectives import window_text
 from laggard.records import Json
-from laggard.records.counting import Misses
+from laggard.records.counting import Misses, Percentiles
 from laggard.records.objectives import DEFAULT_FOR_NS, OTHER_GROUPS, Count, Objective, burn_rate, burn_rules
+from laggard.records.outcomes import unfinished
 from laggard.records.summary import TimeRange
 from laggard.reports.figures import MIN_BEYOND, enough_for
 from laggard.reports.objectives_cause import blamed_metric, why_missed
+from laggard.reports.objectives_running import with_running
 from laggard.reports.objectives_verdict import judge
 from laggard.store.database import Database
 from laggard.store.objectives import ONE_BUCKET_NS, counts, evidence, extent, misses
+from laggard.store.running import still_running
 
 MAX_EXPLAINED = 10
 MAX_POINTS = 120
@@ -40,18 +43,28 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]
         ns: {count.group: count for count in counts(database, objective, last(ns, now_ns), ONE_BUCKET_NS)}
         for ns in sorted({ns for rule in rules for ns in (rule.long_ns, rule.short_ns)})
     }
-    entries = judge(objective, *evidence(database, objective, window))
+    entries, _ = _judged(database, objective, window, exact=False)
     for entry in entries:
         own = {ns: groups.get(entry["group"], Count(0, "", 0, 0)) for ns, groups in recent.items()}
         rates = {window_text(ns): burn_rate(objective, count.total, count.bad) for ns, count in own.items()}
         judged = entry["state"] in ("met", "missed")
         entry["met"] = _met(objective, entry["total"], entry["bad"], entry["state"] == "met") if judged else None
+        if entry["state"] == "unfinished" and unfinished(entry) > MIN_BEYOND:
+            entry["met"] = False
         entry["window_s"], entry["covered_s"] = window_ns(objective) // 10**9, round(covered_ns / 1e9)
         entry["burn_rates"] = dict.fromkeys(rates) if entry["state"] == "not_measured" else rates
         entry["burn_window"] = window_text(rules[0].long_ns) if rules else None
         left_ns = _lasts_ns(entry["budget_left"], rates.get(entry["burn_window"]), covered_ns)
         entry["runs_out_ns"] = None if left_ns is None or entry["met"] is None else now_ns + left_ns
     return entries
+
+
+def _judged(
+    database: Database, objective: Objective, time: TimeRange, exact: bool
+) -> tuple[list[Json], dict[str, Percentiles]]:
+    sums, percentiles = evidence(database, objective, time, exact)
+    running = still_running(database, time, objective.selection)
+    return judge(objective, with_running(objective, sums, percentiles, running), percentiles), percentiles
 
 
 def _met(objective: Objective, total: int, bad: int, within: bool) -> bool | None:
@@ -68,8 +81,8 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
 
 def check(database: Database, objective: Objective, time: TimeRange) -> list[Json]:
     """The verdict on one range, with why each miss happened."""
-    sums, percentiles = evidence(database, objective, time, exact=True)
-    seen, entries = extent(database, objective, time), judge(objective, sums, percentiles)
+    entries, percentiles = _judged(database, objective, time, exact=True)
+    seen = extent(database, objective, time)
     for entry in entries:
         entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
         entry["covered_s"] = seen and round((seen.end_ns - seen.start_ns) / 1e9)

@@ -25,7 +25,7 @@ def blamed_metric(objective: Objective) -> str:
 
 
 def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None:
-    """`share` is of the bad for `failed` and `cancelled`, and otherwise of the slow requests' time."""
+    """`share` is of the bad for `failed`, `cancelled` and `running`, and otherwise of the slow requests' time."""
     if entry["bad"] > 2 * entry["slow"]:
         return _unserved(entry, misses.failures)
     spent: defaultdict[str, float] = defaultdict(float)
@@ -51,6 +51,9 @@ def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None
 def _unserved(entry: Json, failures: Counter[str]) -> Json:
     known = {"share": round(1 - entry["slow"] / entry["bad"], 4), "culprit_tenant": None, "basis": "measured"}
     if entry["bad_failed"] * 2 < entry["bad"] - entry["slow"]:
+        if entry["running"] > entry["cancelled"]:
+            advice = "They are past the limit and have not ended. See whether the engine stands still or is overloaded."
+            return {"cause": "running", **known, "culprit": None, "advice": advice}
         advice = "Callers gave up after the limit had passed. See whether the engine stood still or was overloaded."
         return {"cause": "cancelled", **known, "culprit": None, "advice": advice}
     reason = next((reason for reason, count in failures.most_common(1) if count > entry["failed"] / 2), None)

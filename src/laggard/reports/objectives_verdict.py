@@ -6,22 +6,38 @@ from laggard.records import Json
 from laggard.records.counting import Percentiles, Sums, counted
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective, burn_rate
-from laggard.reports.figures import enough_for
+from laggard.records.outcomes import mostly_unfinished, unfinished
+from laggard.records.rows import OUTCOMES
+from laggard.reports.figures import MIN_BEYOND, enough_for
 
 
 def judge(objective: Objective, sums: list[Sums], percentiles: dict[str, Percentiles]) -> list[Json]:
     """An entry for each group, the largest first. There is always one, so that no evidence is never a pass."""
     groups = grouped(sums, lambda each: each.group)
     entries = [_entry(objective, group, own, percentiles.get(group)) for group, own in groups.items()]
+    run_unfinished = mostly_unfinished(_outcomes(sums))
+    for entry in entries:
+        if entry["state"] != "missed" and mostly_unfinished(entry) and (run_unfinished or _fails_alone(entry)):
+            entry |= {"state": "unfinished", "too_few": False, "budget_left": None}
     entries = [entry for entry in entries if entry["state"] != "no_requests"] or entries[:1]
     return sorted(entries, key=lambda each: (-each["total"], each["group"])) or [_entry(objective, "", [], None)]
 
 
-def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Percentiles | None) -> Json:
-    counts, outcomes = counted(objective, sums), Counter[str]()
-    total, bad = sum(count.total for count in counts), sum(count.bad for count in counts)
+def _fails_alone(entry: Json) -> bool:
+    """A few cancels can be all that a small group has. And a request that is cut short lands in a shape of its own."""
+    return unfinished(entry) > MIN_BEYOND and entry["by"] != "shape"
+
+
+def _outcomes(sums: list[Sums]) -> Counter[str]:
+    outcomes = Counter[str]()
     for each in sums:
         outcomes[each.outcome] += each.requests
+    return outcomes
+
+
+def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Percentiles | None) -> Json:
+    counts, outcomes = counted(objective, sums), _outcomes(sums)
+    total, bad = sum(count.total for count in counts), sum(count.bad for count in counts)
     completed = [each for each in sums if each.outcome == "completed"]
     slow, measured = sum(each.over for each in completed), sum(each.measured for each in completed)
     value = _value(objective, percentiles)
@@ -52,7 +68,7 @@ def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Perc
         "bad": bad,
         "slow": slow,
         "bad_failed": sum(count.failed for count in counts),
-        **{outcome: outcomes[outcome] for outcome in ("completed", "failed", "cancelled")},
+        **{outcome: outcomes[outcome] for outcome in OUTCOMES},
         "unmeasured": None if objective.metric == "itl" else outcomes["completed"] - measured,
         "budget_left": round(1 - burn, 6) if judged and objective.over_ns and burn is not None else None,
         "why": None,

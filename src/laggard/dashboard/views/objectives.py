@@ -15,6 +15,7 @@ from laggard.objectives.words import amount, budget, length, share
 from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.counting import BASELINE_DAYS
+from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.units import number
 
 HEIGHT = 230
@@ -49,12 +50,16 @@ def draw_objectives(texts: list[str]) -> None:
     rows = [{title: row[title] for title in row if any(each[title] for each in rows)} for row in rows]
     text_columns = 2 + ("Group" in rows[0])
     tables.table(rows, "objectives", text_columns, height=230, marked=chosen if len(rows) > 1 else None)
+    if mostly_unfinished(entries[chosen]):
+        st.html(f'<p class="notice">In its window, {unfinished_clause(entries[chosen])}.</p>')
     draw_trend(entries[chosen])
 
 
 def row_of(entry: Json) -> dict[str, tables.Value]:
-    judged = entry["state"] not in _NO_VERDICT
+    judged = entry["state"] in ("met", "missed")
     verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[entry["met"]]
+    if entry["state"] == "unfinished" and entry["met"] is False:
+        verdict = "✕ Mostly unfinished"
     window, left, measured = length(entry["window_s"]), entry["budget_left"], entry["measured"]
     if judged and left is not None and entry["covered_s"] < 0.9 * entry["window_s"]:
         window = f"{length(entry['covered_s'])} of {window}"

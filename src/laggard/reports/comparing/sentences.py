@@ -4,6 +4,7 @@ import math
 
 from laggard.records import Json
 from laggard.records.latency import TITLES
+from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL
 from laggard.units import duration
@@ -13,6 +14,14 @@ _NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap"
 
 
 def summary(found: Json) -> str:
+    outcomes = {side: found[side] | {"completed": found[side]["requests"]} for side in _SIDES}
+    said = [
+        f"{side.capitalize()}, {unfinished_clause(own)}." for side, own in outcomes.items() if mostly_unfinished(own)
+    ]
+    return " ".join([*said, _verdict(found)])
+
+
+def _verdict(found: Json) -> str:
     verdict, reason = found["verdict"], found["reason"]
     if verdict == "inconclusive":
         return f"Inconclusive: {_doubt(found)}"
@@ -27,7 +36,9 @@ def summary(found: Json) -> str:
 
 def _clause(found: Json, direction: str) -> str:
     rows = [row for row in found["metrics"] if row["verdict"] == direction]
-    said = [_moved(found["failures"], "failures")] if found["failures"]["verdict"] == direction else []
+    outcome = "cancellations" if found["reason"] == "cancellations" else "failures"
+    decided = found["reason"] == outcome or found[outcome]["verdict"] == direction
+    said = [_moved(found[outcome], outcome)] if decided else []
     return " and ".join(said + ([_row(max(rows, key=_telling))] if rows else []))
 
 
@@ -66,6 +77,8 @@ def _doubt(found: Json) -> str:
             return f"{_moved(found['failures'], 'failures')}, in too few bursts to be sure. Find out why, or run again."
         case "cancellations":
             return f"{_moved(found['cancellations'], 'cancellations')}, which may hide the slowest."
+        case "unfinished":
+            return "the requests that completed are too small a part of their run to show its speed."
         case "rise":
             rise = _row(max(found["metrics"], key=lambda row: row["after_ms"] / (row["before_ms"] or math.inf)))
             return f"{_clause(found, 'better')}, but {rise}, which may be chance. {_needed(found)}"

@@ -3,6 +3,7 @@
 import numpy as np
 
 from laggard.records import Json
+from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished
 from laggard.records.summary import LEVELS
 from laggard.reports.comparing import sentences
 from laggard.reports.comparing.changes import CONFIDENCE, TRIVIAL, Changes, outcome_change, percentile_changes
@@ -10,7 +11,6 @@ from laggard.reports.comparing.mix import SURE_Z, Mix, equal_mix
 from laggard.reports.figures import enough_for
 from laggard.reports.timings.table import INPUT_SIZES, CauseTime, Timings
 
-MIN_CANCELLED_RISE = 0.01  # As a share of all requests.
 TOO_BIG_TO_IGNORE = 2.0  # A percentile that grew by this factor stands in the way of `better`, sure or not.
 MIN_CAUSE_SHARE = 0.02  # Of the mean or the P99 latency.
 _NOTHING = CauseTime(0.0, 0.0)
@@ -22,6 +22,10 @@ def compare(before: Timings, after: Timings) -> Json:
     verdict, reason = _verdict(changes, mix, failures, cancellations)
     if not (len(before) and len(after)):
         reason = "empty"
+    elif mostly_unfinished(after.outcomes):
+        verdict, reason = _of_unfinished_run(verdict, reason, failures, cancellations)
+    elif mostly_unfinished(before.outcomes) and verdict == "unchanged":
+        verdict, reason = "inconclusive", "unfinished"
     found = {
         "verdict": verdict,
         "reason": reason,
@@ -74,7 +78,7 @@ def _verdict(changes: Changes, mix: Mix, failures: Json, cancellations: Json) ->
         return "inconclusive", "failures"
     if (
         cancellations["verdict"] in ("worse", "suspect")
-        and cancellations["after_share"] - cancellations["before_share"] > MIN_CANCELLED_RISE
+        and cancellations["after_share"] - cancellations["before_share"] > MATERIAL_SHARE
     ):
         return "inconclusive", "cancellations"
     if directions and any(row["after_ms"] > TOO_BIG_TO_IGNORE * row["before_ms"] for row in changes.rows):
@@ -88,6 +92,14 @@ def _verdict(changes: Changes, mix: Mix, failures: Json, cancellations: Json) ->
     if not any(row["percentile"] == "p99" for row in changes.rows):
         return "inconclusive", "no_metric" if changes.one_sided and not changes.too_few else "too_few"
     return "unchanged", "latency"
+
+
+def _of_unfinished_run(verdict: str, reason: str, failures: Json, cancellations: Json) -> tuple[str, str]:
+    """A run that mostly did not finish is never better or unchanged. It is worse if it lost more, even in one burst."""
+    for name, change in (("failures", failures), ("cancellations", cancellations)):
+        if change["verdict"] in ("worse", "suspect"):
+            return "worse", name
+    return (verdict, reason) if verdict in ("worse", "mixed") else ("inconclusive", "unfinished")
 
 
 def _needed(changes: Changes) -> int:
