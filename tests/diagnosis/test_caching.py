@@ -77,4 +77,5 @@ def test_a_miss_is_not_laid_on_another_tenant_who_uses_the_same_id():
     charges = [charge for verdict in diagnose(records) for charge in json.loads(verdict.detail)]
     behind = [charge["behind"] for charge in charges if charge["cause"] == "prefill_stall" and "behind" in charge]
     assert {(each["culprits"][0]["tenant"], each["basis"]) for each in behind} == {("fjord", "inferred")}
-    assert stall(records)["culprit_tenant"] != "fjord"
+    named = {(each["name"], each["tenant"]) for each in stall(records)["culprits"]}
+    assert named == {("reused", "fjord"), ("reused", "gale")}

@@ -53,6 +53,7 @@ def test_a_slow_request_links_to_its_trace(tmp_path):
 
 def test_every_cause_has_its_one_colour():
     hues = {cause: look.colour for cause, look in LOOKS.items()}
+    hues["no verdict"] = hues["own"]
     assert hues.keys() >= BY_NAME.keys()
     for source in SOURCES:
         for title in ("Where the tail's time went", "Tail time by cause"):

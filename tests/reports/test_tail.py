@@ -26,7 +26,7 @@ def test_a_burst_gets_its_tenant_and_the_flag_with_its_value():
     report = report_of(CASES["queueing"][0]())
     main, tail = report["causes"][0], report["tail"]
     assert (main["cause"], main["culprit"], tail["follows"]) == ("queueing", "tenant dune", "load")
-    assert "queueing (tenant dune)" in report["summary"]
+    assert "queueing (led by tenant dune)" in report["summary"]
     assert "--max-num-seqs (now 16)" in report["summary"]
     assert main["shares"]["ttft"] > 0.9 > 0.1 > main["shares"]["max_gap"]
     assert sum(cause["share"] for cause in report["causes"]) + tail["own_shares"]["e2e"] == pytest.approx(1, abs=0.05)

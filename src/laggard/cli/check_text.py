@@ -8,6 +8,8 @@ from laggard.objectives.parse import MAX_CHARS
 from laggard.objectives.words import amount, budget, length, share
 from laggard.records import Json
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
+from laggard.records.verdicts import NEARLY_ALL_JUDGED
+from laggard.reports.wording import named_culprits
 
 _RESULTS = {
     "met": "met",
@@ -86,6 +88,8 @@ def _sentences(entry: Json) -> Iterator[str]:
         rest = "; the measured value is of those that completed" * (entry["measured"] is not None)
         yield f"{entry['failed']:,} of {ended:,} requests failed, which counts as bad{rest}."
     if state == "missed":
+        if entry["judged_share"] is not None and entry["judged_share"] < NEARLY_ALL_JUDGED:
+            yield f"{1 - entry['judged_share']:.0%} of the requests that broke the limit have no verdict."
         yield from _why(entry["why"])
     if entry["too_few"]:
         yield f"It rests on only {entry['total']:,} values, and this percentile needs {entry['needs']:,}."
@@ -112,8 +116,10 @@ def _why(why: Json | None) -> Iterator[str]:
     unserved = why["cause"] in ("failed", "cancelled", "running")
     cause, of = (f"{why['cause']} requests", "the bad") if unserved else (why["cause"], "the slow requests' time")
     yield f"Main cause: **{cause}** ({why['share']:.0%} of {of}{', inferred' * (why['basis'] == 'inferred')})."
-    if why["culprit"]:
-        yield f"{'Most say' if unserved else 'Culprit'}: {_code(why['culprit'])}."
+    if why["culprits"]:
+        yield f"Culprit: {named_culprits(why['culprits'], why['share'], _code)}."
+    elif why["culprit"]:
+        yield f"Most say: {_code(why['culprit'])}."
     # Advice quotes the engine's own settings.
     yield re.sub(r"([\\<\[\]*&~])", r"\\\1", plain(why["advice"]))
 

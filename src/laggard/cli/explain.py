@@ -5,7 +5,8 @@ import json
 import os
 import re
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
@@ -15,8 +16,9 @@ from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
-from laggard.units import duration
+from laggard.units import duration, several
 
+VERDICT_WAIT_S, ASK_EVERY_S = 10, 1  # A collector that keeps up judges a request within a few seconds.
 _ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)
 
 
@@ -29,9 +31,16 @@ def explain(args: argparse.Namespace) -> int:
         raise LaggardError(f"{name}: no such file or folder; if it is a request's id, write --id {name}")
     client = collector_of(args)
     span = time_range(args, of_files=not client)
+    verdicts, lacking = _stored(client, span, args) if client else (_of_files(span, args), "")
+    if lacking and args.json:
+        say(lacking)
+    elif lacking:
+        print(f"{lacking}.\n")
     count = 0
-    for count, verdict in enumerate(_stored(client, span, args) if client else _of_files(span, args), start=1):
+    for count, verdict in enumerate(verdicts, start=1):
         print(json.dumps(verdict) if args.json else "\n" * (count > 1) + render_verdict(verdict))
+    if lacking:
+        return 2
     if not count:
         fix = "send traffic" if client else "add a file of requests"
         fix = "check the values given to --only" if args.only else fix
@@ -39,20 +48,37 @@ def explain(args: argparse.Namespace) -> int:
     return 0
 
 
-def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
-    only = selection_of(args).pairs()
+def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[Iterable[Json], str]:
+    """With a sentence on the verdicts that are missing, if any still is after a wait."""
     if args.id is not None:
         if not (verdict := client.get("request", id=args.id)["verdict"]):
             raise LaggardError("that request has no verdict yet; it comes a few seconds after the request ends")
-        yield verdict
-    elif args.all:
-        start_ns = span.start_ns
-        while start_ns is not None:
-            page = client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only)
-            yield from page["verdicts"]
-            start_ns = page["next_ns"]
-    else:
-        yield from client.get("verdicts", slowest=args.slowest, **span._asdict(), **only)["verdicts"]
+        return [verdict], ""
+    only, deadline_s = selection_of(args).pairs(), time.monotonic() + VERDICT_WAIT_S
+    while True:
+        found = client.get("verdicts", slowest=1 if args.all else args.slowest, **span._asdict(), **only)
+        missing = found["unjudged"] if args.all else sum(each["own_ms"] is None for each in found["verdicts"])
+        # Under traffic there are always newer requests that await a verdict, so the range ends here.
+        if found["last_ns"] is not None:
+            span = span._replace(end_ns=found["last_ns"] + 1)
+        if not missing or time.monotonic() >= deadline_s:
+            break
+        time.sleep(ASK_EVERY_S)
+    which = (
+        f"{several(missing, 'request')} in this range"
+        if args.all
+        else f"{missing:,} of the {len(found['verdicts']):,} slowest"
+    )
+    lacking = f"No verdict yet on {which}; try again when the collector has caught up" if missing else ""
+    return _pages(client, span, only) if args.all else found["verdicts"], lacking
+
+
+def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator[Json]:
+    start_ns = span.start_ns
+    while start_ns is not None:
+        page = client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only)
+        yield from page["verdicts"]
+        start_ns = page["next_ns"]
 
 
 def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
@@ -86,7 +112,7 @@ def _slowest_first(verdict: Verdict) -> tuple[float, str]:
 
 def render_verdict(verdict: Json) -> str:
     title = verdict["id"] + (f" (tenant {verdict['tenant']})" if verdict["tenant"] else "")
-    rows = [[OWN_WORK, "", duration(verdict["own_ms"])]]
+    rows = [] if verdict["own_ms"] is None else [[OWN_WORK, "", duration(verdict["own_ms"])]]
     for charge in verdict["causes"]:
         names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])
         rows.append(

@@ -13,19 +13,23 @@ from laggard.reports.wording import (
     counts_line,
     file_lines,
     gpu_table,
+    has_exact_shares,
     headline,
+    is_sole,
     level_cells,
+    names_causes,
     percent,
     run_cells,
     run_title,
     shapes_title,
-    straggler_sentence,
+    straggler_sentences,
     telling_shapes,
 )
 from laggard.units import duration, number
 
 MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
 MAX_CAUSES, MAX_FAILURES, MAX_RUNS = 4, 3, 20
+MIN_SHARE_TO_DIVIDE = 0.15  # A smaller cause with several culprits is not worth a line for each.
 
 
 def render_report(report: Json) -> str:
@@ -124,23 +128,41 @@ def _slowest(requests: list[Json]) -> list[str]:
 
 def _causes(report: Json) -> list[str]:
     metrics, tail = ("e2e", "ttft", "max_gap"), report["tail"]
-    if not tail:
+    if not names_causes(report):
         return []
     rows = [["Time of requests above P99", "culprit", "end to end", "TTFT", "longest gap", "P99 without (est.)"]]
     rows.append(["  own work", "", *(percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
     shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
     for cause in (cause for cause in report["causes"] if cause in shown):
-        without = cause["p99_without_ms"].get("e2e")
-        who = [f"  {plain(cause['cause'])}", clipped(cause["culprit"] or "", 20)]
-        rows.append(
-            [*who, *(percent(cause["shares"].get(metric)) for metric in metrics), duration(without) if without else ""]
-        )
+        rows += _cause_rows(cause, metrics)
     lines = table(rows, text_columns=2)
-    for each in report["stragglers"][:2]:
-        lines += wrapped(straggler_sentence(each))
+    for sentence in straggler_sentences(report)[:2]:
+        lines += wrapped(sentence)
     if apart := "; ".join(each["sentence"] for each in tail["sets_apart"][:2]):
         lines += wrapped(f"What sets the slowest apart: {apart}.")
     return lines
+
+
+def _cause_rows(cause: Json, metrics: Sequence[str]) -> list[list[str]]:
+    culprits, share = cause["culprits"], cause["shares"][cause["culprits_of"]]
+    who, divided = "", []
+    if is_sole(culprits, share):
+        who = clipped(cause["culprit"], 20)
+    elif has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
+        divided = [_culprit_row(cause, each, metrics) for each in culprits]
+    elif culprits:
+        who = f"led by {clipped(cause['culprit'], 20)}"
+    without = cause["p99_without_ms"].get("e2e")
+    shares = [percent(cause["shares"].get(metric)) for metric in metrics]
+    return [[f"  {plain(cause['cause'])}", who, *shares, duration(without) if without else ""], *divided]
+
+
+def _culprit_row(cause: Json, culprit: Json, metrics: Sequence[str]) -> list[str]:
+    """One of a cause's several culprits, with its own share of each latency for which it is named."""
+    named = (cause["culprits_by_latency"].get(metric, ()) for metric in metrics)
+    who = culprit["name"], culprit["tenant"]
+    shares = [{(each["name"], each["tenant"]): each["share"] for each in own}.get(who) for own in named]
+    return ["    of which", clipped(culprit["name"], 20), *map(percent, shares), ""]
 
 
 def _notes(notes: Sequence[str]) -> list[str]:

@@ -11,6 +11,9 @@ _TOO_FEW = "* Too few requests support this percentile. The true one may be much
 
 def render_whatif(found: Json) -> str:
     blocks = [[f"From {found['requests']:,} completed requests."]]
+    if found["unjudged"]:
+        lacking = f"{found['unjudged']:,} requests have no verdict, so a P99 that depends on their causes is not given."
+        blocks[0].insert(0, lacking)
     for kind, layout in (("fan_out", _fan_out), ("hedge", _hedge), ("without", _without)):
         for each in found[kind]:
             assumptions = [line for text in each["assumptions"] for line in wrapped(f"- {text}", "  ")]

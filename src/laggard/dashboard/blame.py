@@ -32,13 +32,16 @@ def _href(kind: str, name: str, cause: str) -> str:
     }.get(kind, cause_href(cause))
 
 
-def culprit_href(cause: Json, report: Json) -> str:
-    """A cause names its culprit without saying what it is, so the tail's culprits are searched for that name."""
-    for kind, culprits in report["tail"]["culprits"].items():
-        for name in (culprit["name"] for culprit in culprits):
-            if cause["culprit"] in (name, f"{_KINDS[kind]} {name}") and kind != "processes":
-                return _href(kind, name, cause["cause"])
-    return cause_href(cause["cause"])
+def culprit_href(culprit: Json, cause: str) -> str:
+    return _href(culprit["kind"], culprit["tenant"] if culprit["kind"] == "tenants" else culprit["name"], cause)
+
+
+def main_culprits(cause: Json) -> list[Json]:
+    """The cause's own, and those of any other latency whose tail is mostly its doing."""
+    others = [
+        each for metric, own in cause["culprits_by_latency"].items() if cause["shares"][metric] >= 0.5 for each in own
+    ]
+    return list({each["name"]: each for each in cause["culprits"] + others}.values())
 
 
 def cause_rows(report: Json, metric: str) -> list[dict[str, Value]]:
@@ -51,8 +54,6 @@ def cause_rows(report: Json, metric: str) -> list[dict[str, Value]]:
             "P99 without": None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms),
         }
 
-    if metric not in report["tail"]["own_shares"]:
-        return []
     causes = sorted(report["causes"], key=lambda cause: -cause["shares"][metric])
     own = {
         "Cause": Cell(colours.cause_label(OWN), cause=OWN),
@@ -75,11 +76,18 @@ def culprit_rows(report: Json, metric: str) -> list[dict[str, Value]]:
     return [row(kind, each) for kind, each in found[:MAX_CULPRITS]]
 
 
+def _culprits_cell(cause: Json) -> Cell | None:
+    if not (culprits := cause["culprits"]):
+        return None
+    href = culprit_href(culprits[0], cause["cause"]) if len(culprits) == 1 else cause_href(cause["cause"])
+    return Cell(", ".join(each["name"] for each in culprits), href)
+
+
 def advice_rows(report: Json) -> list[dict[str, Value]]:
     return [
         {
             "Cause": Cell(cause["cause"], cause_href(cause["cause"]), cause["cause"]),
-            "Culprit": cause["culprit"] and Cell(cause["culprit"], culprit_href(cause, report)),
+            "Culprit": _culprits_cell(cause),
             "Advice": Cell(cause["advice"], prose=True),
         }
         for cause in report["causes"]

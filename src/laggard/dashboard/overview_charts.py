@@ -9,12 +9,13 @@ import plotly.graph_objects as go
 from laggard.dashboard import charts, colours
 from laggard.dashboard.text import as_html
 from laggard.records import Json
-from laggard.records.verdicts import OWN
+from laggard.records.verdicts import NO_VERDICT, OWN
 
 MAX_LISTED = 6
 _LINE_COLOUR = "#8A63E8"  # No cause has it.
 _LINES = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
 _DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
+_OUTLINE = {"color": "rgba(0,0,0,0)", "line": {"color": colours.GREY, "width": 1.5}}
 _SPLIT = 0.42  # The lower panel's share of the height.
 
 
@@ -96,6 +97,9 @@ def _line(middles: list[Any], points: list[Json], level: str) -> Any:
 def _cause_bars(slowest: list[Json], bucket_ns: int, unit: str) -> list[Any]:
     """Own work lies at the bottom, and the largest cause on it. The legend lists those with the tallest bars."""
     parts_ms = [{OWN: bucket["own_ms"], **bucket["cause_ms"]} for bucket in slowest]
+    for parts, bucket in zip(parts_ms, slowest, strict=True):
+        if bucket["unjudged_ms"]:
+            parts[NO_VERDICT] = bucket["unjudged_ms"]
     totals_ms: Counter[str] = Counter()
     for parts in parts_ms:
         totals_ms.update(parts)
@@ -107,7 +111,7 @@ def _cause_bars(slowest: list[Json], bucket_ns: int, unit: str) -> list[Any]:
             y=[parts.get(cause, 0) / (1000 if unit == "s" else 1) for parts in parts_ms],
             width=0.9 * bucket_ns / 1e6,
             name=as_html(colours.cause_label(cause)),
-            marker=colours.marker(cause),
+            marker=_OUTLINE if cause == NO_VERDICT else colours.marker(cause),
             yaxis="y2",
             legend="legend2",
             showlegend=cause in listed,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from laggard.records import metrics as families
 from laggard.records.metrics import BAND_STRIDE, MAX_LINES, MIN_SHAPE_REQUESTS, PER_DECADE, Family
 from laggard.records.summary import LEVELS
+from laggard.records.verdicts import ENOUGH_JUDGED
 
 Queries = dict[str, str]
 
@@ -55,17 +56,25 @@ def outcomes_over_time() -> Queries:
     return {"{{outcome}}": f"sum by (outcome) ({_LATELY(f'{families.REQUESTS}{{{_MODEL}}}')})"}
 
 
+_E2E = families.LATENCY["e2e"].name
+_P99_S = f"scalar({_quantile('p99', _IN_RANGE(f'{_E2E}_bucket'))})"
+_BAND_EDGES = f"max by (band) ({families.BAND_EDGE})"
+
+
 def _in_tail(seconds: str) -> str:
     """Of the bands above the range's P99, and of the band that holds it, the part that lies above it."""
-    p99_s = f"scalar({_quantile('p99', _IN_RANGE(families.LATENCY['e2e'].name + '_bucket'))})"
     band = f"{10 ** (BAND_STRIDE / PER_DECADE):.5g}"
-    above = f"clamp(ln(max by (band) ({families.BAND_EDGE}) / {p99_s}) / scalar(ln(vector({band}))), 0, 1)"
+    above = f"clamp(ln({_BAND_EDGES} / {_P99_S}) / scalar(ln(vector({band}))), 0, 1)"
     return f"sum by (cause) ({seconds} * on (band) group_left () ({above} > 0))"
 
 
 def tail_shares() -> Queries:
+    """None where the verdicts hold too little of the time that the slowest 1% must have taken."""
     seconds = _in_tail(_IN_RANGE(families.TAIL_TIME))
-    return {"{{cause}}": f"sort_desc({seconds} / scalar(sum({seconds})) > 0)"}
+    judged_s = f"sum({_IN_RANGE(families.TAIL_TIME)} and on (band) ({_BAND_EDGES} >= {_P99_S}))"
+    least_s = f"sum({_IN_RANGE(f'{_E2E}_count')}) / 100 * {_P99_S}"
+    shares = f"{seconds} / scalar(sum({seconds})) > 0"
+    return {"{{cause}}": f"sort_desc(({shares}) and on () ({judged_s} >= {ENOUGH_JUDGED} * {least_s}))"}
 
 
 def causes_over_time(only_tail: bool) -> Queries:

@@ -8,6 +8,9 @@ OWN_WORK = "own work"  # The same, as reports say it.
 STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
 WAIT_CAUSES = ("queueing", "kv_full")
 NOTICED_SHARE = 0.02  # Of a request's time. A smaller loss makes no straggler.
+NO_VERDICT = "no verdict"  # In place of a cause's name: the time of requests that have not been judged.
+ENOUGH_JUDGED = 0.5  # Of the slow requests. With verdicts on less, no cause is named.
+NEARLY_ALL_JUDGED = 0.95  # With verdicts on less, an answer says so first.
 DIVIDED = {  # The latencies that a verdict divides: its field for the total, and that for each cause's part.
     "e2e": ("latency_ms", "cause_ms"),
     "ttft": ("ttft_ms", "cause_ttft_ms"),

@@ -27,10 +27,10 @@ def weighted_quantile(values: Array, weights: Array, level: float) -> float:
     return float(low + (high - low) * (position % 1))
 
 
-def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array) -> list[Json]:
+def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array, in_tail: Array) -> list[Json]:
     if len(verdicts) < 4 * MIN_SLOW:
         return []
-    slow = latency_ms >= min(weighted_quantile(latency_ms, weights, 0.99), np.sort(latency_ms)[-MIN_SLOW])
+    slow = in_tail | (latency_ms >= np.sort(latency_ms)[-MIN_SLOW])
     if slow.all():
         return []
     found = [_label(name, np.array([getattr(each, name) for each in verdicts]), weights, slow) for name in LABELS]

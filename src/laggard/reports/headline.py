@@ -6,6 +6,7 @@ from laggard.records.latency import PHASES
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.wording import is_sole, named_culprits, names_causes, unjudged_sentence
 from laggard.units import duration
 
 HIDDEN_STALL = 10  # Times the P99 of all gaps.
@@ -23,7 +24,7 @@ def headline(report: Json) -> str:
     sentences = _not_completed(report, outcomes)
     e2e = report["latency_ms"].get("e2e")
     if e2e:
-        sentences += [_stall(report["latency_ms"]), _p99(e2e)]
+        sentences += [_unjudged(report), _stall(report["latency_ms"]), _p99(e2e)]
     elif ttft := report["latency_ms"].get("ttft"):
         sentences.append(f"TTFT P99 is {duration(ttft['p99'])}.")
     if (untimed := done - (e2e["count"] if e2e else 0)) >= done / 100 and report["percentiles"] == "exact":
@@ -60,6 +61,12 @@ def _not_completed(report: Json, outcomes: dict[str, int]) -> list[str]:
     ]
 
 
+def _unjudged(report: Json) -> str:
+    if not (tail := report["tail"]):
+        return "No request has a verdict, so no cause is named."
+    return next(filter(None, (unjudged_sentence(tail, metric) for metric in tail["judged"])), "")
+
+
 def _why(report: Json) -> str:
     reason, count = next(iter(report["failures"].items()), ("", 0))
     return f" ({'mostly ' * (count < report['failed'])}{reason})" if reason and count > report["failed"] / 2 else ""
@@ -85,7 +92,7 @@ def _p99(e2e: Json) -> str:
 
 
 def _causes(report: Json, stalled: bool) -> list[str]:
-    if not report["tail"]:
+    if not names_causes(report):
         return [_phase(report)]
     own = report["tail"]["own_shares"]["e2e"]
     named = [cause for cause in report["causes"] if cause["cause"] in BY_NAME]
@@ -98,32 +105,42 @@ def _causes(report: Json, stalled: bool) -> list[str]:
         said = f"{unexplained:.0%} of the slowest requests' time is unexplained: see what was not visible."
         sentences, main = [said, _phase(report) * (not report["tail"]["from_steps"])], None
     else:
-        without = f"without it P99 would be about {duration(main['p99_without_ms']['e2e'])}"
-        sentences = [f"The slowest lost {main['share']:.0%} of their time{_to(main)}; {without}."]
+        sentences = [f"The slowest lost {main['share']:.0%} of their time{_to(main, 'e2e')}; {_without(main)}."]
     if at_first and at_first is not main:
         ttft = duration(report["latency_ms"]["ttft"]["p99"])
-        sentences.append(f"TTFT P99 is {ttft}, and {at_first['shares']['ttft']:.0%} of that goes{_to(at_first)}.")
+        sentences.append(
+            f"TTFT P99 is {ttft}, and {at_first['shares']['ttft']:.0%} of that goes{_to(at_first, 'ttft')}."
+        )
     return sentences + [f"Fix: {cause['advice']}" for cause in (main, at_first) if cause][:1]
 
 
 def _first_token_cause(named: list[Json], ttft: Json | None) -> Json | None:
     worst = max(named, key=lambda cause: cause["shares"].get("ttft", 0), default=None)
-    if not worst or not ttft:
+    if not worst or not ttft or "ttft" not in worst["shares"]:
         return None
     if BY_NAME[worst["cause"]].spares_the_end:
         return worst
     return worst if worst["shares"].get("ttft", 0) >= 0.5 and (ttft["p99_over_p50"] or 0) >= HAS_A_TAIL else None
 
 
-def _to(cause: Json) -> str:
-    who = f" ({cause['culprit']})" if cause["culprit"] else ""
-    return f"{', by inference,' * (cause['basis'] == 'inferred')} to {BY_NAME[cause['cause']].title}{who}"
+def _without(cause: Json) -> str:
+    if (without_ms := cause["p99_without_ms"].get("e2e")) is None:
+        return "too many slow requests have no verdict to tell what P99 would be without it"
+    culprits = cause["culprits_by_latency"]["e2e"]
+    what = "it" if not culprits or is_sole(culprits, cause["share"]) else f"all {cause['share']:.0%},"
+    return f"without {what} P99 would be about {duration(without_ms)}"
+
+
+def _to(cause: Json, metric: str) -> str:
+    named = named_culprits(cause["culprits_by_latency"][metric], cause["shares"][metric])
+    who = f" ({named})" if named else ""
+    return f"{', by inference,' if cause['basis'] == 'inferred' else ''} to {BY_NAME[cause['cause']].title}{who}"
 
 
 def _why_it_stalled(cause: Json | None) -> str:
     if cause is None:
         return "Nothing here shows why they stalled: see what was not visible."
-    return f"Of the longest gaps, {cause['shares']['max_gap']:.0%} goes{_to(cause)}."
+    return f"Of the longest gaps, {cause['shares']['max_gap']:.0%} goes{_to(cause, 'max_gap')}."
 
 
 def _own_work(report: Json, own: float) -> str:

@@ -5,7 +5,15 @@ from itertools import accumulate
 from laggard.objectives import window_text
 from laggard.records import Json
 from laggard.records.counting import Misses, Percentiles
-from laggard.records.objectives import DEFAULT_FOR_NS, OTHER_GROUPS, Count, Objective, burn_rate, burn_rules
+from laggard.records.objectives import (
+    DEFAULT_FOR_NS,
+    MAX_DIAGNOSED,
+    OTHER_GROUPS,
+    Count,
+    Objective,
+    burn_rate,
+    burn_rules,
+)
 from laggard.records.outcomes import unfinished
 from laggard.records.summary import TimeRange
 from laggard.reports.figures import MIN_BEYOND, enough_for
@@ -15,6 +23,7 @@ from laggard.reports.objectives_verdict import judge
 from laggard.store.database import Database
 from laggard.store.objectives import ONE_BUCKET_NS, counts, evidence, extent, misses
 from laggard.store.running import still_running
+from laggard.store.verdicts import count_slow
 
 MAX_EXPLAINED = 10
 MAX_POINTS = 120
@@ -90,7 +99,10 @@ def check(database: Database, objective: Objective, time: TimeRange) -> list[Jso
         group, found = entry["group"], Misses()
         if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
             bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
-            found = misses(database, objective.selection_of(group), time, blamed_metric(objective), bad_from_ms)
+            slow = objective.selection_of(group), time, blamed_metric(objective), bad_from_ms
+            found = misses(database, *slow)
+            if sampled := min(count_slow(database, *slow), MAX_DIAGNOSED):
+                entry["judged_share"] = round(min(1, len(found.verdicts) / sampled), 4)
         entry["why"] = why_missed(objective, entry, found)
     return entries
 

@@ -9,9 +9,9 @@ from laggard.records import Json
 from laggard.records.counting import Misses
 from laggard.records.objectives import Objective
 from laggard.records.rows import Verdict
-from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
+from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.reports.advice import advice_for
-from laggard.reports.tail import blame_of
+from laggard.reports.culprits import Part, blame_of
 
 MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
 MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.
@@ -28,6 +28,8 @@ def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None
     """`share` is of the bad for `failed`, `cancelled` and `running`, and otherwise of the slow requests' time."""
     if entry["bad"] > 2 * entry["slow"]:
         return _unserved(entry, misses.failures)
+    if entry["judged_share"] is not None and entry["judged_share"] < ENOUGH_JUDGED:
+        return None
     spent: defaultdict[str, float] = defaultdict(float)
     for verdict in misses.verdicts:
         for cause, ms in _parts(objective.metric, verdict).items():
@@ -45,11 +47,20 @@ def why_missed(objective: Objective, entry: Json, misses: Misses) -> Json | None
         return None
     charges = [(v, 1.0, charge) for v in misses.verdicts for charge in json.loads(v.detail) if charge["cause"] == main]
     advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, misses.processes, charges)
-    return {"cause": main, "share": round(spent[main] / total_ms, 4), **blame_of(charges), "advice": advice}
+    parts = [
+        Part(verdict, charge, max(_parts(objective.metric, verdict).get(main, 0), 0)) for verdict, _, charge in charges
+    ]
+    blame = blame_of(parts, total_ms, several_replicas=len({verdict.replica for verdict in misses.verdicts}) > 1)
+    return {"cause": main, "share": round(spent[main] / total_ms, 4), **blame, "advice": advice}
 
 
 def _unserved(entry: Json, failures: Counter[str]) -> Json:
-    known = {"share": round(1 - entry["slow"] / entry["bad"], 4), "culprit_tenant": None, "basis": "measured"}
+    known: Json = {
+        "share": round(1 - entry["slow"] / entry["bad"], 4),
+        "culprit_tenant": None,
+        "culprits": [],
+        "basis": "measured",
+    }
     if entry["bad_failed"] * 2 < entry["bad"] - entry["slow"]:
         if entry["running"] > entry["cancelled"]:
             advice = "They are past the limit and have not ended. See whether the engine stands still or is overloaded."

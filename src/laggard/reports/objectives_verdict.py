@@ -71,6 +71,7 @@ def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Perc
         **{outcome: outcomes[outcome] for outcome in OUTCOMES},
         "unmeasured": None if objective.metric == "itl" else outcomes["completed"] - measured,
         "budget_left": round(1 - burn, 6) if judged and objective.over_ns and burn is not None else None,
+        "judged_share": None,
         "why": None,
     }
 

@@ -2,6 +2,7 @@
 
 from laggard.diagnosis import story
 from laggard.records import Json
+from laggard.records.rows import Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
@@ -13,7 +14,8 @@ from laggard.store.database import Database
 from laggard.store.seen import filter_values, recordings
 from laggard.store.series import SERIES, series
 from laggard.store.summary import summarize
-from laggard.store.verdicts import slowest_verdicts
+from laggard.store.verdicts import count_unjudged, slowest_requests
+from laggard.units import duration
 
 MAX_BUCKETS = 150
 _BUCKETS_S = (
@@ -73,13 +75,35 @@ def one_request(database: Database, request_id: str, end_ns: int | None) -> Json
 
 
 def verdicts(database: Database, time: TimeRange, slowest: int | None, selection: Selection = read.EVERYTHING) -> Json:
-    """The slowest, or else a page of all."""
-    rows, next_ns = (
-        (slowest_verdicts(database, time, slowest, selection), None)
-        if slowest
-        else read.page(database, "verdicts", time, selection)
-    )
-    return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
+    """The slowest requests, judged or not, or else a page of all verdicts."""
+    if not slowest:
+        rows, next_ns = read.page(database, "verdicts", time, selection)
+        return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
+    requests = slowest_requests(database, time, slowest, selection)
+    found = read.attached(database, "verdicts", requests)
+    told = [
+        story.explain(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
+        for request in requests
+    ]
+    unjudged, last_ns = count_unjudged(database, time, selection)
+    return {"verdicts": told, "next_ns": None, "unjudged": unjudged, "last_ns": last_ns}
+
+
+def _without_verdict(request: Request) -> Json:
+    """With the keys of `story.explain`."""
+    latency_ms = (request.end_ns - request.start_ns) / 1e6
+    outcome = "" if request.outcome == "completed" else f" ({request.outcome})"
+    return {
+        "id": request.id,
+        "latency_ms": latency_ms,
+        "own_ms": None,
+        "causes": [],
+        "story": f"{duration(latency_ms)}{outcome}. It has no verdict yet.",
+        "outcome": request.outcome,
+        "tenant": request.tenant or None,
+        "end_ns": request.end_ns,
+        "version": None,
+    }
 
 
 def context(database: Database, time: TimeRange) -> Json:

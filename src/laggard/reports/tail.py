@@ -1,7 +1,7 @@
-"""Why the tail is what it is: the verdicts of the requests at or above P99, added up."""
+"""Why the tail is what it is: the verdicts of the requests at or above the P99 of all requests, added up."""
 
 import json
-from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,108 +9,92 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
 from laggard.records import Json
 from laggard.records.rows import Verdict
-from laggard.records.summary import Summary
-from laggard.records.verdicts import (
-    DIVIDED,
-    NOTICED_SHARE,
-    STRAGGLER_CAUSES,
-    UNEXPLAINED,
-    Culprit,
-    culprit_name,
-)
-from laggard.reports.advice import Charged, advice_for
+from laggard.records.sketch import GAMMA
+from laggard.records.summary import Latency, Summary
+from laggard.records.verdicts import ENOUGH_JUDGED, NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge
+from laggard.reports.advice import advice_for
 from laggard.reports.contrast import sets_apart
-from laggard.reports.without import Metric, led_to_queues, p99_without
+from laggard.reports.culprits import Part, blame_of, top_culprits
+from laggard.reports.without import Metric, led_to_queues, metrics_of, p99_without
 
 MIN_SHARE = 0.02
-MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a request is only one of a crowd.
-MAX_CULPRITS = 5
 
 
 def describe_tail(summary: Summary) -> Json:
-    """The report's `causes`, `stragglers` and `tail`."""
+    """The report's `causes`, `stragglers` and `tail`. `summary.latency` shows which requests have no verdict."""
     if not summary.verdicts:
         return {"causes": [], "stragglers": [], "tail": None}
     verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
-    every = {name: Metric(verdicts, weights, *fields) for name, fields in DIVIDED.items()}
-    metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
-    in_any_tail = np.flatnonzero(np.any([metric.in_tail for metric in metrics.values()], axis=0))
-    details = {n: json.loads(verdicts[n].detail) for n in in_any_tail}
-    charges = [(verdicts[n], weights[n], charge) for n, detail in details.items() for charge in detail]
+    every = metrics_of(verdicts, weights, _at_least(summary))
+    judged = {name: metric.coverage.of_tail() for name, metric in every.items()}
+    enough = [name for name in every if judged[name]["share"] >= ENOUGH_JUDGED]
+    # Causes are ranked by the end-to-end tail, so without that one none is named.
+    metrics = {name: every[name] for name in enough} if "e2e" in enough else {}
+    in_any_tail = {int(n) for metric in metrics.values() for n in np.flatnonzero(metric.in_tail)}
+    charges: dict[int, list[Charge]] = {n: json.loads(verdicts[n].detail) for n in sorted(in_any_tail)}
+    parts = {name: _parts(metric, verdicts, charges) for name, metric in metrics.items()}
+    several_replicas = len({verdict.replica for verdict in verdicts}) > 1
     led_to = led_to_queues(verdicts)
     causes: list[Json] = []
-    for name in sorted(metrics["e2e"].parts):
+    for name in sorted(every["e2e"].parts) if metrics else ():
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
-        if max(shares.values()) >= MIN_SHARE:
-            own = [(verdict, weight, charge) for verdict, weight, charge in charges if charge["cause"] == name]
-            cause = {"cause": name, "share": shares["e2e"], "shares": shares, **blame_of(own)}
-            cause["p99_without_ms"] = p99_without(name, metrics, led_to.get(name))
-            causes.append(cause | {"advice": advice_for(name, summary.processes, own)})
+        if max(shares.values()) < MIN_SHARE:
+            continue
+        blame = {
+            metric: blame_of(
+                [part for part in parts[metric] if part.charge["cause"] == name],
+                each.tail_ms(each.ms),
+                several_replicas,
+            )
+            for metric, each in metrics.items()
+        }
+        shown = "e2e" if shares["e2e"] >= MIN_SHARE else max(shares, key=shares.__getitem__)
+        own = [(verdicts[n], weights[n], charge) for n in charges for charge in charges[n] if charge["cause"] == name]
+        causes.append(
+            {
+                "cause": name,
+                "share": shares["e2e"],
+                "shares": shares,
+                **blame[shown],
+                "culprits_of": shown,
+                "culprits_by_latency": {metric: each["culprits"] for metric, each in blame.items()},
+                "p99_without_ms": p99_without(name, metrics, led_to.get(name)),
+                "advice": advice_for(name, summary.processes, own),
+            }
+        )
+    whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])
+    e2e = metrics.get("e2e")
     tail = {
-        "requests": int(weights[metrics["e2e"].in_tail].sum()),
+        "requests": judged["e2e"]["requests"],
+        "judged": judged,
         "sampled": bool(weights.max() > 1),
         "from_steps": sum(verdict.from_steps for verdict in verdicts) >= len(verdicts) / 2,
         "own_shares": {name: metric.share(metric.own()) for name, metric in metrics.items()},
-        "follows": _follows(metrics["e2e"], weights),
-        "culprits": _top_culprits(charges),
-        "culprits_by_latency": {
-            name: _top_culprits(
-                [
-                    # A charge's culprits share its part of this latency as they share the whole.
-                    (verdicts[n], weights[n] * metric.parts[charge["cause"]][n] / charge["ms"], charge)
-                    for n in np.flatnonzero(metric.in_tail)
-                    for charge in details[n]
-                    if charge["ms"] and metric.parts[charge["cause"]][n]
-                ]
-            )
-            for name, metric in metrics.items()
-        },
-        "sets_apart": sets_apart(verdicts, weights, metrics["e2e"].ms),
+        "follows": _follows(e2e, weights) if e2e else None,
+        "culprits": top_culprits(whole, several_replicas),
+        "culprits_by_latency": {name: top_culprits(own, several_replicas) for name, own in parts.items()},
+        "sets_apart": sets_apart(verdicts, weights, e2e.ms, e2e.in_tail) if e2e else [],
     }
     causes.sort(key=lambda cause: -cause["share"])
     return {"causes": causes, "stragglers": stragglers_of(summary.verdicts), "tail": tail}
 
 
-def blame_of(charges: list[Charged]) -> Json:
-    """Its largest culprits, and the one name that says most: a tenant where many of its requests share the blame."""
-    top, total_ms = _top_culprits(charges), sum(weight * charge["ms"] for _, weight, charge in charges)
-    named = [each for kind in ("requests", "processes", "ranks", "gpus", "replicas") for each in top[kind][:1]]
-    culprit = named[0]["name"] if named else None
-    everyone = (each for _, _, charge in charges for each in charge.get("culprits", ()))
-    tenants = {each.get("tenant") for each in everyone if each.get("request") == culprit}
-    tenant = tenants.pop() if len(tenants) == 1 else None  # Two tenants may use one id.
-    if top["requests"] and top["tenants"] and top["tenants"][0]["ms"] > 2 * top["requests"][0]["ms"]:
-        culprit, tenant = f"tenant {top['tenants'][0]['name']}", top["tenants"][0]["name"]
-    elif named and top["requests"] and named[0]["ms"] < MIN_SHARE_TO_NAME * total_ms:
-        culprit = tenant = None
-    inferred = sum(weight * charge["ms"] for _, weight, charge in charges if charge.get("basis") == "inferred")
-    basis = "inferred" if inferred > total_ms / 2 else "measured"
-    has_basis = charges and "basis" in charges[0][2]
-    return {"culprit": culprit, "culprit_tenant": tenant, "basis": basis if has_basis else None}
+def _at_least(summary: Summary) -> Latency:
+    """A sketch may put a percentile above the requests that it stands for, which would then seem to have no verdict."""
+    scale = 1 / GAMMA if summary.from_rollups else 1
+    return {
+        name: replace(each, percentiles_ms=[ms * scale for ms in each.percentiles_ms])
+        for name, each in summary.latency.items()
+    }
 
 
-def _names(culprit: Culprit) -> dict[str, str | None]:
-    rank = culprit_name({"rank": culprit["rank"]}) if "rank" in culprit else None
-    others = {"processes": culprit.get("process"), "gpus": culprit.get("gpu"), "replicas": culprit.get("replica")}
-    return {"requests": culprit.get("request"), "tenants": culprit.get("tenant"), "ranks": rank, **others}
-
-
-def _top_culprits(charges: list[Charged]) -> dict[str, list[Json]]:
-    totals: dict[str, dict[str, dict[str, float]]] = {kind: {} for kind in _names({})}
-    for _, weight, charge in charges:
-        for culprit in charge.get("culprits", ()):
-            for kind, name in _names(culprit).items():
-                if name:
-                    by_cause = totals[kind].setdefault(name, defaultdict(float))
-                    by_cause[charge["cause"]] += float(weight) * culprit.get("ms", 0)
-    return {kind: _largest(by_name) for kind, by_name in totals.items()}
-
-
-def _largest(by_name: dict[str, dict[str, float]]) -> list[Json]:
-    ms = {name: sum(by_cause.values()) for name, by_cause in by_name.items()}
+def _parts(metric: Metric, verdicts: list[Verdict], charges: dict[int, list[Charge]]) -> list[Part]:
+    """What each charge added to this latency's tail."""
     return [
-        {"name": name, "ms": round(ms[name], 3), "cause": max(sorted(by_name[name]), key=by_name[name].__getitem__)}
-        for name in sorted(ms, key=lambda name: (-ms[name], name))[:MAX_CULPRITS]
+        Part(verdicts[n], charge, float(ms))
+        for n in np.flatnonzero(metric.in_tail).tolist()
+        for charge in charges[n]
+        if (ms := metric.weights[n] * metric.parts[charge["cause"]][n])
     ]
 
 

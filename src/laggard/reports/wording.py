@@ -1,14 +1,22 @@
 """Words and cells that the text report and the page share. Standard library only, like the text report."""
 
+from collections.abc import Callable
+
 from laggard.records import Json
 from laggard.records.summary import LEVELS
-from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
+from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.units import duration, number, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
 GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W", "utilization_percent": "% busy"}
 MAX_GPU_FIGURES = 4
+SOLE_CULPRIT = 0.9  # Of a cause. With less, a culprit is named with its own share.
+_TAILS = {
+    "e2e": "slowest requests",
+    "ttft": "requests with the slowest first token",
+    "max_gap": "requests with the longest gaps",
+}
 
 
 def headline(report: Json) -> str:
@@ -22,10 +30,56 @@ def level_cells(figures: Json) -> list[str]:
     return [f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×" if ratio < 1000 else ">999×"]
 
 
-def straggler_sentence(straggler: Json) -> str:
-    gpu = f" on {straggler['gpu'][:12]}" if straggler["gpu"] else ""
-    why = f", behind it {straggler['why']}" if straggler["why"] else ""
-    return f"Rank {straggler['rank']}{gpu} cost requests {duration(straggler['lost_ms'])} ({straggler['basis']}{why})."
+def names_causes(report: Json) -> bool:
+    """Whether enough of the tail has verdicts."""
+    return bool(report["tail"] and report["tail"]["own_shares"])
+
+
+def unjudged_sentence(tail: Json, metric: str) -> str:
+    """Empty if nearly all of that latency's tail has verdicts."""
+    judged = tail["judged"].get(metric)
+    if not judged or judged["share"] >= NEARLY_ALL_JUDGED:
+        return ""
+    have = "has" if judged["unjudged"] == 1 else "have"
+    so = "their causes are left out" if metric in tail["own_shares"] else "no cause is named for them"
+    return f"{judged['unjudged']:,} of the {judged['requests']:,} {_TAILS[metric]} {have} no verdict, so {so}."
+
+
+def is_sole(culprits: list[Json], cause_share: float) -> bool:
+    return len(culprits) == 1 and culprits[0]["share"] >= SOLE_CULPRIT * cause_share
+
+
+def has_exact_shares(culprits: list[Json]) -> bool:
+    """A verdict names only its largest culprits, so a tenant's share is a lower bound."""
+    return all(each["kind"] != "tenants" for each in culprits)
+
+
+def named_culprits(culprits: list[Json], cause_share: float, styled: Callable[[str], str] = str) -> str:
+    """`rank 1`, or `rank 0 for 29%, rank 1 for 23%`, which are shares of the same time as `cause_share` is."""
+    if is_sole(culprits, cause_share):
+        return styled(culprits[0]["name"])
+    if culprits and not has_exact_shares(culprits):
+        return f"led by {' and '.join(styled(each['name']) for each in culprits)}"
+    return ", ".join(f"{styled(each['name'])} for {each['share']:.0%}" for each in culprits)
+
+
+def culprit_cell(cause: Json) -> str:
+    """For a table that shows a cause's share of several latencies."""
+    metric = cause["culprits_of"]
+    named = named_culprits(cause["culprits"], cause["shares"][metric])
+    return f"{named} (of {'TTFT' if metric == 'ttft' else 'longest gap'})" if named and metric != "e2e" else named
+
+
+def straggler_sentences(report: Json) -> list[str]:
+    several = len({rank["replica"] for rank in report["ranks"] + report["stragglers"]}) > 1
+    sentences = []
+    for each in report["stragglers"]:
+        replica = f" of {each['replica']}" if several else ""
+        gpu = f" on {each['gpu'][:12]}" if each["gpu"] else ""
+        why = f", behind it {each['why']}" if each["why"] else ""
+        cost = f"cost requests {duration(each['lost_ms'])} in all, not only in the tail"
+        sentences.append(f"Rank {each['rank']}{replica}{gpu} {cost} ({each['basis']}{why}).")
+    return sentences
 
 
 def counts_line(report: Json) -> str:
@@ -63,7 +117,7 @@ def run_cells(run: Json) -> list[str]:
 
 
 def _main_cause(report: Json) -> str:
-    if not report["tail"]:
+    if not names_causes(report):
         return "-"
     shares: dict[str, float] = {cause["cause"]: cause["share"] for cause in report["causes"]}
     shares[OWN_WORK] = report["tail"]["own_shares"]["e2e"]

@@ -9,6 +9,7 @@ from laggard.records.latency import PHASES
 from laggard.records.metrics import MIN_SHAPE_REQUESTS
 from laggard.records.rows import TABLES
 from laggard.records.summary import LEVELS
+from laggard.records.verdicts import NO_VERDICT
 from laggard.store.fragments import BY_CAUSE, GAP_MS, SHAPE_NAME
 
 MAX_ROWS = 100
@@ -37,8 +38,9 @@ def _variable(name: str) -> str:
 
 _CHOSEN = "\n  AND ".join((during("requests"), chosen("model"), chosen("replica")))
 _COMPLETED = f"{_CHOSEN}\n  AND outcome = 'completed'"
-_P99 = f"SELECT quantileExactInclusive(0.99)(latency_ms) FROM verdicts WHERE {_COMPLETED}"
-_IN_TAIL = f"{_COMPLETED}\n  AND latency_ms >= ({_P99}) - 1e-9"
+_P99 = f"SELECT quantileExactInclusive(0.99)(e2e_ms) FROM requests WHERE {_COMPLETED}"
+_WITH_TAIL = f"WITH ({_P99}) - 1e-9 AS from_ms"
+_SOME_TIME = "sum(ms) > 0.01"  # Less is what rounding leaves of a difference.
 _TIME = bucket("end_ns")
 _ENOUGH = f"uniqUpTo({MIN_SHAPE_REQUESTS})(end_ns) >= {MIN_SHAPE_REQUESTS}"
 
@@ -100,25 +102,45 @@ def outcomes_over_time() -> str:
     )
 
 
+def _time_by_cause(only_tail: bool) -> str:
+    """Rows of `end_ns`, `cause` and `ms`. The time of the requests less that of the verdicts has no verdict."""
+    from_ms = "from_ms" if only_tail else "0"
+    judged, everyone = (f"{_COMPLETED}\n  AND {column} >= {from_ms}" for column in ("latency_ms", "e2e_ms"))
+    return (
+        f"(SELECT end_ns, toString(cause) AS cause, ms FROM verdicts {BY_CAUSE}\nWHERE {judged}\n"
+        f"UNION ALL SELECT end_ns, '{NO_VERDICT}', -latency_ms FROM verdicts\nWHERE {judged}\n"
+        f"UNION ALL SELECT end_ns, '{NO_VERDICT}', assumeNotNull(e2e_ms) FROM requests\nWHERE {everyone})"
+    )
+
+
 def tail_shares() -> str:
     return (
-        f"SELECT cause AS series, sum(ms) / sum(sum(ms)) OVER () AS Value\nFROM verdicts {BY_CAUSE}\n"
-        f"WHERE {_IN_TAIL}\nGROUP BY series HAVING sum(ms) > 0 ORDER BY Value DESC"
+        f"{_WITH_TAIL}\nSELECT cause AS series, sum(ms) / sum(sum(ms)) OVER () AS Value\n"
+        f"FROM {_time_by_cause(only_tail=True)}\nGROUP BY series HAVING {_SOME_TIME} ORDER BY Value DESC"
     )
 
 
 def causes_over_time(only_tail: bool) -> str:
-    return (
-        f"SELECT {_TIME}, cause AS series, sum(ms) / 1000 / $__interval_s AS Value\nFROM verdicts {BY_CAUSE}\n"
-        f"WHERE {_IN_TAIL if only_tail else _COMPLETED}\nGROUP BY time, series HAVING Value > 0 ORDER BY time"
+    sql = (
+        f"SELECT {_TIME}, cause AS series, sum(ms) / 1000 / $__interval_s AS Value\nFROM {_time_by_cause(only_tail)}\n"
+        f"GROUP BY time, series HAVING {_SOME_TIME} ORDER BY time"
     )
+    return f"{_WITH_TAIL}\n{sql}" if only_tail else sql
 
 
 def tail_culprits() -> str:
+    """Each culprit with its own part of a cause. Ranks and processes have the same names on every replica."""
+    text = "JSONExtractString(blamed, '{}')".format
+    rank = "if(JSONHas(blamed, 'rank'), concat('rank ', JSONExtractRaw(blamed, 'rank')), '')"
+    names = ", ".join([text("request"), text("process"), rank, text("gpu"), text("replica")])
+    name = f"arrayFirst(name -> name != '', [{names}])"  # As `culprit_name` picks it.
     return (
-        "SELECT cause, culprit, count() AS requests, sum(ms) / 1000 AS lost\n"
-        "FROM verdicts ARRAY JOIN causes AS cause, cause_ms AS ms, culprits AS culprit\n"
-        f"WHERE {_IN_TAIL} AND culprit != ''\nGROUP BY cause, culprit ORDER BY lost DESC LIMIT 10"
+        f"{_WITH_TAIL}\nSELECT JSONExtractString(charge, 'cause') AS cause,\n  {name} AS culprit,\n"
+        "  replica, count() AS requests, sum(JSONExtractFloat(blamed, 'ms')) / 1000 AS lost\n"
+        f"FROM (SELECT replica, detail FROM verdicts WHERE {_COMPLETED}\n  AND latency_ms >= from_ms)\n"
+        "ARRAY JOIN JSONExtractArrayRaw(detail) AS charge\n"
+        "ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS blamed\n"
+        "GROUP BY cause, culprit, replica ORDER BY lost DESC LIMIT 10"
     )
 
 
@@ -154,14 +176,30 @@ def slower_than(limits_s: tuple[float, ...]) -> str:
 
 
 def slowest() -> str:
-    """Of every outcome. `ended_ns` is text, since a browser would round so large a number."""
-    filters = f"{chosen('tenant')}\n  AND {chosen('cause', 'causes[1] = {1}')}"
+    """Of every outcome, judged or not. `ended_ns` is text, since a browser would round so large a number."""
+    rows = f"{_CHOSEN}\n  AND {chosen('tenant')}"
+    facts = "id, end_ns, outcome, ttft_ms, max_gap_ms, tenant, prompt_tokens, output_tokens"
+    judged = (
+        f"SELECT {facts}, latency_ms, own_ms,\n  causes[1] AS cause, cause_ms[1] AS lost_ms, culprits[1] AS culprit\n"
+        f"FROM verdicts WHERE {rows}\n  AND {chosen('cause', 'causes[1] = {1}')}\n"
+        f"ORDER BY latency_ms DESC LIMIT {MAX_ROWS}"
+    )
+    longest = (
+        f"SELECT {facts}, e2e_ms FROM requests WHERE {rows} AND e2e_ms IS NOT NULL\n"
+        f"ORDER BY e2e_ms DESC LIMIT {MAX_ROWS}"
+    )
+    unjudged = (
+        f"SELECT {facts}, e2e_ms, NULL, '{NO_VERDICT}' AS cause, NULL, '' FROM longest\n"
+        f"WHERE {chosen('cause')}\n"
+        "  AND (end_ns, id) NOT IN (SELECT end_ns, id FROM verdicts WHERE end_ns IN (SELECT end_ns FROM longest))"
+    )
     return (
+        f"WITH longest AS ({longest})\n"
         "SELECT id, fromUnixTimestamp64Nano(end_ns) AS ended, outcome, latency_ms / 1000 AS latency,\n"
-        "  ttft_ms / 1000 AS ttft, max_gap_ms / 1000 AS gap, own_ms / 1000 AS own, causes[1] AS cause,\n"
-        "  cause_ms[1] / 1000 AS lost, culprits[1] AS culprit, tenant, prompt_tokens AS prompt,\n"
+        "  ttft_ms / 1000 AS ttft, max_gap_ms / 1000 AS gap, own_ms / 1000 AS own, cause,\n"
+        "  lost_ms / 1000 AS lost, culprit, tenant, prompt_tokens AS prompt,\n"
         "  output_tokens AS output, toString(end_ns) AS ended_ns\n"
-        f"FROM verdicts WHERE {_CHOSEN}\n  AND {filters}\nORDER BY latency_ms DESC LIMIT {MAX_ROWS}"
+        f"FROM (({judged})\nUNION ALL ({unjudged}))\nORDER BY latency_ms DESC LIMIT {MAX_ROWS}"
     )
 
 

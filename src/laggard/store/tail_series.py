@@ -18,19 +18,16 @@ class Bucket(NamedTuple):
 
 
 class Slowest(NamedTuple):
-    """The means of a bucket's requests at or above its P99."""
+    """The sums of a bucket's judged requests at or above its P99."""
 
-    t_ns: int
+    requests: int
     total_ms: float
     cause_ms: dict[str, float]
 
 
-def requests_or_sample(time: TimeRange, selection: Selection, metric: str, verdicts: Rows) -> tuple[Rows, str]:
-    """The rows to count, and the metric's column in them."""
-    if verdicts.weight > 1:
-        return verdicts, DIVIDED[metric][0]
+def completed(time: TimeRange, selection: Selection) -> Rows:
     where, parameters = read.chosen("requests", time, selection)
-    return Rows("requests", f"{where} AND outcome = 'completed'", parameters), f"{metric}_ms"
+    return Rows("requests", f"{where} AND outcome = 'completed'", parameters)
 
 
 def extent(database: Database, rows: Rows) -> tuple[int, int, int]:
@@ -43,7 +40,7 @@ def extent(database: Database, rows: Rows) -> tuple[int, int, int]:
 def sketches(database: Database, rows: Rows, column: str, bucket_s: int) -> list[Bucket]:
     ms = f"assumeNotNull({column})"
     binned = (
-        f"SELECT intDiv(end_ns, {bucket_s * 10**9:d}) AS bucket, count() * {rows.weight} AS held, max({ms}) AS most, "
+        f"SELECT intDiv(end_ns, {bucket_s * 10**9:d}) AS bucket, count() AS held, max({ms}) AS most, "
         f"toInt16(ceil(log(greatest({ms} * 1e6, 1)) / log({GAMMA}))) AS bin FROM {rows.table} "
         f"WHERE {rows.where} AND {column} IS NOT NULL GROUP BY bucket, bin"
     )
@@ -63,18 +60,35 @@ def _buckets(rows: list[Any], bucket_s: int) -> list[Bucket]:
     return [Bucket(n * bucket_s * 10**9, dict(zip(*bins, strict=True)), max_ms) for n, bins, max_ms in rows]
 
 
-def slowest_by_cause(database: Database, rows: Rows, metric: str, bucket_s: int) -> list[Slowest]:
+def judged(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[int, int]:
+    """By the start of each bucket, how many verdicts have the metric."""
+    return dict(_by_bucket(database, rows, metric, bucket_s, "count()"))
+
+
+def p99s(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[int, float]:
+    return dict(_by_bucket(database, rows, metric, bucket_s, f"quantileExact(0.99)({DIVIDED[metric][0]})"))
+
+
+def slowest_by_cause(
+    database: Database, rows: Rows, metric: str, bucket_s: int, from_ms: dict[int, float]
+) -> dict[int, Slowest]:
+    """`from_ms` has, by the start of each wanted bucket, where its tail begins."""
+    if not from_ms:
+        return {}
     total, parts = DIVIDED[metric]
-    source = f"FROM {rows.table} WHERE {rows.where} AND {total} IS NOT NULL"
-    bucket = f"intDiv(end_ns, {bucket_s * 10**9:d})"
-    p99s = f"SELECT {bucket} AS n, quantileExact(0.99)({total}) {source} GROUP BY n"
-    if not (edges_ms := dict(database.rows(p99s, **rows.parameters))):
-        return []
-    sql = (
-        f"SELECT {bucket} AS n, count(), avg({total}), sumMap(CAST(causes AS Array(String)), {parts}) {source} "
-        f"AND {total} >= transform(n, {list(edges_ms)}, {list(edges_ms.values())}, inf) - 1e-9 GROUP BY n ORDER BY n"
+    during = f"end_ns >= {min(from_ms):d} AND end_ns < {max(from_ms) + bucket_s * 10**9:d}"
+    in_tail = f"{total} >= transform(t_ns, {list(from_ms)}, {list(from_ms.values())}, inf) - 1e-9"
+    sums = f"count(), sum({total}), sumMap(CAST(causes AS Array(String)), {parts})"
+    found = _by_bucket(
+        database, rows._replace(where=f"{rows.where} AND {during} AND {in_tail}"), metric, bucket_s, sums
     )
-    return [
-        Slowest(n * bucket_s * 10**9, mean_ms, {cause: ms / count for cause, ms in zip(*sums, strict=True)})
-        for n, count, mean_ms, sums in database.rows(sql, **rows.parameters)
-    ]
+    return {t_ns: Slowest(count, ms, dict(zip(*by_cause, strict=True))) for t_ns, count, ms, by_cause in found}
+
+
+def _by_bucket(database: Database, rows: Rows, metric: str, bucket_s: int, figures: str) -> list[Any]:
+    bucket_ns = bucket_s * 10**9
+    sql = (
+        f"SELECT intDiv(end_ns, {bucket_ns:d}) * {bucket_ns:d} AS t_ns, {figures} FROM {rows.table} "
+        f"WHERE {rows.where} AND {DIVIDED[metric][0]} IS NOT NULL GROUP BY t_ns"
+    )
+    return database.rows(sql, **rows.parameters)

@@ -1,6 +1,7 @@
 """Reads a range's verdicts: all if they are few, and otherwise a sample."""
 
 import math
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from laggard.records.rows import Verdict
@@ -33,14 +34,14 @@ class Rows(NamedTuple):
     weight: int = 1
 
 
-def _all(time: TimeRange, selection: Selection) -> Rows:
+def every_verdict(time: TimeRange, selection: Selection) -> Rows:
     where, parameters = read.chosen("verdicts", time, selection)
     return Rows("verdicts", f"{where} AND {_COMPLETED}", parameters)
 
 
 def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int, least_rows: int = 0) -> Rows:
     """For a large range, from the stored sample: `to_rows` to twice that, or as many as it has."""
-    rows = _all(time, selection)
+    rows = every_verdict(time, selection)
     if read.count(database, "verdicts", time) < THINNED_FROM_ROWS:
         return rows
     [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
@@ -51,21 +52,27 @@ def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: 
 
 
 def weighted_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
-    sample = _tail_heavy(database, thinned(database, time, selection, THINNED_ROWS, THINNED_ROWS // 2), SAMPLE_ROWS)
+    """Its weights add up to the number of verdicts, which shows how many requests have none."""
+    rows = thinned(database, time, selection, THINNED_ROWS, THINNED_ROWS // 2)
+    sample = _tail_heavy(database, rows, every_verdict(time, selection), SAMPLE_ROWS)
     if all(weight == 1 for _, weight in sample):
         return sample
-    # The report lists these by name.
-    sample += [(row, 1) for row in slowest_verdicts(database, time, SLOWEST, selection, _COMPLETED)]
-    return [pair for _, pair in sorted({(row.end_ns, row.id): (row, weight) for row, weight in sample}.items())]
+    # The report lists these by name, so each stands for itself alone.
+    named = {(row.end_ns, row.id): row for row in slowest_verdicts(database, time, SLOWEST, selection, _COMPLETED)}
+    others = [(row, weight) for row, weight in sample if (row.end_ns, row.id) not in named]
+    weighted = _adding_up_to(others, sum(weight for _, weight in sample) - len(named))
+    return sorted([*weighted, *((row, 1) for row in named.values())], key=lambda pair: (pair[0].end_ns, pair[0].id))
 
 
 def quick_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
     rows = thinned(database, time, selection, QUICK_THINNED_ROWS)
-    return _tail_heavy(database, rows, SAMPLE_ROWS if rows.weight == 1 else QUICK_SAMPLE_ROWS)
+    return _tail_heavy(
+        database, rows, every_verdict(time, selection), SAMPLE_ROWS if rows.weight == 1 else QUICK_SAMPLE_ROWS
+    )
 
 
-def _tail_heavy(database: Database, rows: Rows, size: int) -> Weighted:
-    """About `size` rows from the slowest 2% by any metric, and as many from the rest."""
+def _tail_heavy(database: Database, rows: Rows, every: Rows, size: int) -> Weighted:
+    """About `size` rows from the slowest 2% by any metric, and as many from the rest. They stand for `every` row."""
     source = f"FROM {rows.table} WHERE {rows.where}"
 
     def select(condition: str) -> list[Verdict]:
@@ -74,14 +81,29 @@ def _tail_heavy(database: Database, rows: Rows, size: int) -> Weighted:
 
     levels = ", ".join(f"quantileDD(0.01, 0.98)({total})" for total in _TOTALS)
     [(count, *levels_ms)] = database.rows(f"SELECT count(), {levels} {source}", **rows.parameters)
+    total = count
+    if rows.weight > 1:
+        [(total,)] = database.rows(f"SELECT count() FROM {every.table} WHERE {every.where}", **every.parameters)
     if count <= 2 * size:
-        return [(row, rows.weight) for row in select("1")]
-    edges = {total: ms for total, ms in zip(_TOTALS, levels_ms, strict=True) if ms is not None}
-    in_tail = " OR ".join(f"ifNull({total} > {ms}, 0)" for total, ms in edges.items())
+        whole = [(row, rows.weight) for row in select("1")]
+        return _adding_up_to(whole, total) if rows.weight > 1 else whole
+    edges = {name: ms for name, ms in zip(_TOTALS, levels_ms, strict=True) if ms is not None}
+    in_tail = " OR ".join(f"ifNull({name} > {ms}, 0)" for name, ms in edges.items())
     [(tail,)] = database.rows(f"SELECT count() {source} AND ({in_tail})", **rows.parameters)
     of_tail, of_rest = (max(1, -(-stratum // size)) for stratum in (tail, count - tail))
 
     def weight(row: Verdict) -> int:
         return rows.weight * (of_tail if any((getattr(row, name) or 0) > ms for name, ms in edges.items()) else of_rest)
 
-    return [(row, weight(row)) for row in select(f"cityHash64(end_ns, id) % if({in_tail}, {of_tail}, {of_rest}) = 0")]
+    sample = select(f"cityHash64(end_ns, id) % if({in_tail}, {of_tail}, {of_rest}) = 0")
+    return _adding_up_to([(row, weight(row)) for row in sample], total)
+
+
+def _adding_up_to(sample: Weighted, total: int) -> Weighted:
+    """Takes the luck of the draw out of the sum. A row that stands only for itself keeps its weight of 1."""
+    others = list(accumulate(weight - 1 for _, weight in sample))
+    if not others or not others[-1]:
+        return sample
+    scale = max(0, total - len(sample)) / others[-1]
+    steps = pairwise(round(so_far * scale) for so_far in [0, *others])
+    return [(row, 1 + upto - since) for (row, _), (since, upto) in zip(sample, steps, strict=True)]

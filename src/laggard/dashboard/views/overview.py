@@ -7,7 +7,7 @@ from laggard.dashboard.overview_charts import tail_over_time
 from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records import Json
 from laggard.records.latency import TITLES
-from laggard.records.verdicts import DIVIDED
+from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED
 from laggard.units import duration
 
 TILES = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
@@ -39,8 +39,9 @@ def _verdict(report: Json) -> None:
     if cause := next((cause for cause in report["causes"] if cause["advice"] == fix), None):
         name, colour = cause["cause"], colours.look(cause["cause"]).colour
         links = [colours.swatch(name) + link(f"Requests hit by {name}", blame.cause_href(name))]
-        if cause["culprit"]:
-            links.append(link(f"Culprit: {cause['culprit']}", blame.culprit_href(cause, report)))
+        links += [
+            link(f"Culprit: {each['name']}", blame.culprit_href(each, name)) for each in blame.main_culprits(cause)
+        ]
     links += [link("The slow ranks", state.href("ranks"))] * bool(report["stragglers"])
     links += [link(f"{report['failed']:,} failed", state.href("slow", {"outcome": "failed"}))] * bool(report["failed"])
     advice = f"<p><b>Fix:</b> {html_sentence(fix)}</p>" * bool(fix)
@@ -79,7 +80,14 @@ def _blame(report: Json, metric: str) -> None:
     if not report["tail"]:
         st.caption("No causes: verdicts come a few seconds after a request ends, and are kept for 14 days.")
         return
-    page.section("Causes", "of the slowest 1%" + ", from a sample" * report["tail"]["sampled"])
+    if metric not in report["tail"]["own_shares"]:
+        st.caption("No causes: too few of the slowest requests have a verdict.")
+        return
+    judged = report["tail"]["judged"][metric]
+    about = "of the slowest 1%, from a sample" if report["tail"]["sampled"] else "of the slowest 1%"
+    if judged["share"] < NEARLY_ALL_JUDGED:
+        about += f", less the {judged['unjudged']:,} of {judged['requests']:,} that have no verdict"
+    page.section("Causes", about)
     tables.table(blame.cause_rows(report, metric), "causes", height=220)
     if culprits := blame.culprit_rows(report, metric):
         page.section("Culprits", "and the least they cost that 1%")
@@ -93,7 +101,7 @@ def _over_time(report: Json, metric: str) -> None:
     notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
     notes += ["The figures above are from sketches, within 1%."] * (report["percentiles"] == "sketch")
     if (one_in := timeline["sampled_one_in"]) > 1:
-        notes.append(f"The chart rests on an even sample of 1 request in {one_in:,}.")
+        notes.append(f"The chart's causes rest on an even sample of 1 request in {one_in:,}.")
     rough = "p99" in report["latency_ms"][metric]["too_few"]
     if not rough and any("p99" in point["too_few"] for point in timeline["points"]):
         notes.append("Where one has few requests, its P99 is near its slowest.")

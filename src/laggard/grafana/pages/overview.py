@@ -13,6 +13,7 @@ _LEVELS = {"p50": BLUE, "p90": ORANGE, "p99": VERMILION}
 _OUTCOMES = {"completed": coloured(GREEN), "failed": coloured(VERMILION), "cancelled": coloured(GREY)}
 _PHASES = {phase: coloured(colour) for phase, colour in PHASE_COLOURS.items()}
 _TAIL = "Completed requests at or above the range's end-to-end P99. From Prometheus: of all models, and estimated."
+_UNJUDGED = "No requests, or too few verdicts on the slowest"
 
 
 def _count(outcome: str) -> Panel:
@@ -35,9 +36,26 @@ _FIGURES = [
     Panel("figure", "P99/P50: End to end", "suffix:×", sql.p99_over_p50("e2e"), promql.p99_over_p50("e2e")),
 ]
 _WHY = [
-    Panel("bars", "Where the tail's time went", "percentunit", sql.tail_shares(), promql.tail_shares(), _TAIL, CAUSES),
+    Panel(
+        "bars",
+        "Where the tail's time went",
+        "percentunit",
+        sql.tail_shares(),
+        promql.tail_shares(),
+        _TAIL,
+        CAUSES,
+        empty=_UNJUDGED,
+    ),
     causes_over_time("Tail time by cause", _TAIL, only_tail=True),
-    Panel("table", "Culprits", "", sql.tail_culprits(), {}, "A cause goes to its first culprit.", {"lost": SECONDS}),
+    Panel(
+        "table",
+        "Culprits",
+        "",
+        sql.tail_culprits(),
+        {},
+        "What each cost the judged requests of the tail, at least.",
+        {"lost": SECONDS},
+    ),
 ]
 _LOAD = [
     Panel("lines", "P99 of each phase", "s", sql.phases_over_time(), promql.phases_over_time(), looks=_PHASES),

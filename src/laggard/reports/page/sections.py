@@ -8,13 +8,15 @@ from laggard.reports.page.charts import cause_bars
 from laggard.reports.page.markup import Markup, aside, bullets, joined, table, tag
 from laggard.reports.wording import (
     RUN_HEADINGS,
+    culprit_cell,
     gpu_table,
     level_cells,
+    names_causes,
     percent,
     run_cells,
     run_title,
     shapes_title,
-    straggler_sentence,
+    straggler_sentences,
     telling_shapes,
 )
 from laggard.units import duration, number
@@ -43,18 +45,19 @@ def failures(report: Json) -> Markup:
 
 
 def causes(report: Json) -> Markup:
-    if not (tail := report["tail"]):
+    if not names_causes(report):
         return Markup()
+    tail = report["tail"]
     rows = [
         [
-            joined([cause["cause"], " (inferred)" * (cause["basis"] == "inferred"), aside(cause["culprit"] or "")]),
+            joined([cause["cause"], " (inferred)" * (cause["basis"] == "inferred"), aside(culprit_cell(cause))]),
             cause["advice"],
             percent(cause["share"]),
             duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
         ]
         for cause in report["causes"]
     ]
-    facts = [straggler_sentence(each) for each in report["stragglers"][:MAX_ROWS]]
+    facts = straggler_sentences(report)[:MAX_ROWS]
     facts += [f"What sets the slowest apart: {each['sentence']}." for each in tail["sets_apart"]]
     sampled = " It rests on a sample that is dense in the tail." * tail["sampled"]
     return joined(

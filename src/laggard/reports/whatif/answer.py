@@ -1,7 +1,11 @@
 """All the what-ifs that were asked."""
 
+import numpy as np
+
 from laggard.records import Json
 from laggard.records.rows import Verdict
+from laggard.records.summary import LEVELS, Distribution, Latency
+from laggard.records.verdicts import DIVIDED
 from laggard.reports.timings.table import Timings
 from laggard.reports.whatif import fan_out, hedge
 from laggard.reports.whatif.asked import Asked, Delay
@@ -13,7 +17,7 @@ DEFAULT_CALLS, DEFAULT_DELAY = 10, Delay(level=0.95)
 
 def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked) -> Json:
     """`verdicts` are on completed requests, each with its weight. If nothing is asked, one of each kind is."""
-    without = Without(verdicts) if verdicts and needs_verdicts(asked) else None
+    without = Without(verdicts, _of_all(timings)) if verdicts and needs_verdicts(asked) else None
     notes = _notes(timings, undiagnosed=needs_verdicts(asked) and not verdicts)
     if not any(asked):
         asked = Asked([DEFAULT_CALLS], [DEFAULT_DELAY], without.likeliest() if without else [])
@@ -36,6 +40,7 @@ def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked)
     ]
     return {
         "requests": timings.outcomes.get("completed", 0),
+        "unjudged": without.unjudged if without else None,
         "fan_out": fan_outs if metrics else [],
         "hedge": hedges if metrics else [],
         "without": [without.answer(name) for name in asked.without] if without else [],
@@ -45,6 +50,16 @@ def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked)
 
 def needs_verdicts(asked: Asked) -> bool:
     return bool(asked.without) or not any(asked)
+
+
+def _of_all(timings: Timings) -> Latency:
+    """Timings may be an even sample, so their counts are scaled up to all completed requests."""
+    scale = timings.outcomes.get("completed", 0) / max(1, int(timings.ended("completed").sum()))
+    return {
+        metric: Distribution(round(ms.size * scale), np.quantile(ms, list(LEVELS.values())).tolist(), float(ms.max()))
+        for metric in DIVIDED
+        if (ms := timings.values(metric).ms).size
+    }
 
 
 def _notes(timings: Timings, undiagnosed: bool) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,12 +11,11 @@ from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.rows import Verdict
-from laggard.records.summary import LEVELS
-from laggard.records.verdicts import Charge, Culprit
-from laggard.reports.contrast import weighted_quantile
+from laggard.records.summary import LEVELS, Latency
+from laggard.records.verdicts import ENOUGH_JUDGED, Charge, Culprit
 from laggard.reports.figures import enough_for
 from laggard.reports.whatif.asked import TENANT
-from laggard.reports.without import Metric, led_to_queues, p99_without
+from laggard.reports.without import Metric, led_to_queues, metrics_of, p99_without
 
 OF_A_CAUSE = [
     "Each request loses the time that its verdict gives this cause.",
@@ -25,23 +25,24 @@ OF_A_TENANT = [
     "The tenant's requests are gone, and the others lose the time that their verdicts blame on it.",
     "A verdict names only the largest culprits; the rest of a delay is shared out as among those.",
 ]
-_FIELDS = {
-    "ttft": ("ttft_ms", "cause_ttft_ms"),
-    "max_gap": ("max_gap_ms", "cause_gap_ms"),
-    "e2e": ("latency_ms", "cause_ms"),
-}
 
 
 class Without:
-    def __init__(self, sample: list[tuple[Verdict, int]]) -> None:
+    def __init__(self, sample: list[tuple[Verdict, int]], of_all: Latency | None = None) -> None:
+        """`of_all` is of every completed request, judged or not."""
         self._verdicts, self._weights = [verdict for verdict, _ in sample], floats(weight for _, weight in sample)
-        every = {name: Metric(self._verdicts, self._weights, *fields) for name, fields in _FIELDS.items()}
-        self._metrics = {name: metric for name, metric in every.items() if metric.in_tail.any()}
+        metrics = metrics_of(self._verdicts, self._weights, of_all or {})
+        self._metrics: dict[str, Metric] = {
+            name: metrics[name] for name in ("ttft", "max_gap", "e2e") if name in metrics
+        }
         self._blame = [_blame(verdict) for verdict in self._verdicts]
+        self.unjudged = metrics["e2e"].coverage.unjudged
 
     def likeliest(self) -> list[str]:
         """The cause and the tenant that cost the tail most."""
         e2e = self._metrics["e2e"]
+        if e2e.coverage.of_tail()["share"] < ENOUGH_JUDGED:
+            return []
         shares = {name: e2e.share(ms) for name, ms in e2e.parts.items() if name in BY_NAME}
         blamed: defaultdict[str, float] = defaultdict(float)
         for row in np.flatnonzero(e2e.in_tail):
@@ -55,8 +56,9 @@ class Without:
 
     def _cause(self, name: str) -> Json:
         met = any(name in verdict.causes for verdict in self._verdicts)
-        now = {metric: each.p99(each.ms) for metric, each in self._metrics.items()}
-        then = p99_without(name, self._metrics, led_to_queues(self._verdicts).get(name)) if met else now
+        then: Mapping[str, float | None] = {metric: each.p99_if(each.ms) for metric, each in self._metrics.items()}
+        if met:
+            then = p99_without(name, self._metrics, led_to_queues(self._verdicts).get(name))
         assumptions = OF_A_CAUSE if met else ["No verdict names this cause. It was absent, or could not be seen."]
         everyone = np.ones(len(self._verdicts), dtype=bool)
         return {"cause": name, "p99_ms": self._figures(then, everyone), "assumptions": assumptions}
@@ -80,17 +82,16 @@ class Without:
             ms = metric.ms.copy()
             for row, cause, share in blame:
                 ms[row] -= share * metric.parts[cause][row]
-            if (left := stay & ~np.isnan(ms)).any():
-                then[name] = weighted_quantile(np.maximum(ms[left], 0), self._weights[left], LEVELS["p99"])
+            then[name] = metric.p99_if(np.where(stay, np.maximum(ms, 0), np.nan))
         share_of_requests = round(float(self._weights[~stay].sum() / self._weights.sum()), 4)
         found = {"tenant": tenant, "share_of_requests": share_of_requests, "p99_ms": self._figures(then, stay)}
         return found | {"assumptions": OF_A_TENANT}
 
-    def _figures(self, then: dict[str, float], stay: Array) -> Json:
+    def _figures(self, then: Mapping[str, float | None], stay: Array) -> Json:
         return {
             name: {
-                "measured": round(metric.p99(metric.ms), 3),
-                "without": round(then[name], 3) if name in then else None,
+                "measured": round(metric.p99(), 3),
+                "without": then.get(name),
                 "too_few": bool(self._weights[stay & ~np.isnan(metric.ms)].sum() < enough_for(LEVELS["p99"])),
             }
             for name, metric in self._metrics.items()

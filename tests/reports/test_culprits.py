@@ -1,0 +1,71 @@
+"""A culprit, its share and the P99 without its cause are of one latency."""
+
+import json
+
+import pytest
+
+from laggard.cli.report_text import render_report
+from laggard.records.latency import measure
+from laggard.records.rows import Records, Verdict
+from laggard.records.summary import TimeRange
+from laggard.reports.files import summarize
+from laggard.reports.report import build_report
+from tests.support.rows import MS, NOW, request
+
+
+def judged(name, cause, culprits, before_first_token=0, after=0, replica="a"):
+    """A request of 100 ms that lost these milliseconds, to each culprit alike."""
+    row, _ = request(name, NOW, before_first_token, 20, (76 + after,), replica=replica)
+    ms, lost_ms = measure(row), before_first_token + after
+    blamed = [culprit | {"ms": lost_ms / len(culprits)} for culprit in culprits]
+    detail = json.dumps([{"cause": cause, "ms": lost_ms, "basis": "measured", "culprits": blamed}])
+    parts = [cause], [lost_ms], [before_first_token], [after], [""], detail
+    return row, Verdict(name, row.end_ns, 1, ms["e2e"], 100, *parts, ttft_ms=ms["ttft"], replica=replica)
+
+
+def report_of(*slow):
+    calm = [judged(f"calm{n}", "queueing", [], before_first_token=n / MS) for n in range(200 - len(slow))]
+    requests, verdicts = map(list, zip(*calm, *slow, strict=True))
+    return build_report(summarize(Records(requests, verdicts), TimeRange()))
+
+
+def test_two_ranks_are_both_named_each_with_its_share():
+    report = report_of(
+        judged("x", "rank_straggler", [{"rank": 0}], after=1100),
+        judged("y", "rank_straggler", [{"rank": 1}], after=700),
+    )
+    assert (
+        "lost 90% of their time to a slow rank (rank 0 for 55%, rank 1 for 35%); without all 90%" in report["summary"]
+    )
+    assert [line.split()[2:5] for line in render_report(report).splitlines() if "of which   " in line] == [
+        ["rank", "0", "55%"],
+        ["rank", "1", "35%"],
+    ]
+
+
+def test_the_culprit_of_another_latency_is_not_given_this_ones_share():
+    streams = [judged(f"stream{n}", "gc_pause", [{"process": "engine"}], after=1000) for n in range(2)]
+    starts = [judged(f"start{n}", "gc_pause", [{"process": "api"}], before_first_token=900) for n in range(5)]
+    report = report_of(*streams, *starts)
+    [cause] = report["causes"]
+    assert "a garbage collection (engine); without it" in report["summary"]
+    assert cause["culprit"] == "engine"
+    assert [each["name"] for each in cause["culprits_by_latency"]["ttft"]] == ["api"]
+
+
+def test_the_same_rank_of_two_replicas_is_two_culprits():
+    report = report_of(*(judged(name, "rank_straggler", [{"rank": 1}], after=900, replica=name) for name in "ab"))
+    assert "(rank 1 of a for 45%, rank 1 of b for 45%)" in report["summary"]
+    assert [each["name"] for each in report["tail"]["culprits"]["ranks"]] == ["rank 1 of a", "rank 1 of b"]
+
+
+def test_on_the_recording_of_two_stragglers_the_headline_and_the_gate_name_both(cli, shared):
+    recording = shared / "recordings/straggler"
+    report = cli("report", recording, "--json").json()
+    assert "a slow rank (rank 0 for 29%, rank 1 for 23%)" in report["summary"]
+    cause = report["causes"][0]
+    assert sum(each["share"] for each in cause["culprits"]) == pytest.approx(cause["share"], abs=0.005)
+    assert cause["culprit"] == f"rank {report['stragglers'][0]['rank']}"
+    gate = cli("check", recording, "--slo", "e2e p99 < 600ms").out
+    assert "`rank 0` for" in gate
+    assert "`rank 1` for" in gate
