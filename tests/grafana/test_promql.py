@@ -130,6 +130,15 @@ def test_shapes_are_the_reports(prometheus):
     assert {name: drawn[name] for name in expected} == pytest.approx(expected, rel=0.1)
 
 
+def test_the_tail_has_no_shares_when_few_requests_have_verdicts(prometheus):
+    [target] = expand.panel("prometheus", "overview", "Where the tail's time went")["targets"]
+    query = expand.promql(target["expr"], DASHBOARDS["overview"], prometheus.to_ms - prometheus.from_ms + 1)
+    # As if the verdicts held a tenth of each band's time.
+    thinned = re.sub(r"(increase\(laggard_band_cause_seconds_total.*?end\(\)\))", r"(\1 / 10)", query)
+    assert prometheus.ask("query", query=query, time=prometheus.to_ms / 1000)["result"]
+    assert prometheus.ask("query", query=thinned, time=prometheus.to_ms / 1000)["result"] == []
+
+
 def test_causes_and_stragglers_are_the_reports(prometheus):
     report, shares = prometheus.report, prometheus("overview", "Where the tail's time went")
     expected = {cause["cause"]: cause["share"] for cause in report["causes"]}

@@ -14,6 +14,12 @@ MIN_LAG = 0.1  # As a logarithm: about 10%.
 EDGE_STEPS = 5
 
 
+def slowest_peer(working: Array) -> Array:
+    """For each step and rank, the longest that another rank worked. A rank's lag is its own time less this."""
+    second, slowest = np.partition(working, -2, axis=1)[:, -2:].T
+    return np.asarray(np.where(working == slowest[:, None], second[:, None], slowest[:, None]))
+
+
 def laggards(working: Array) -> Iterator[tuple[int, Array]]:
     """`working` has a row for each step and a column for each of a group of ranks that should do equal work.
 
@@ -24,10 +30,9 @@ def laggards(working: Array) -> Iterator[tuple[int, Array]]:
     if working.shape[1] < 2 or whole.size < PROOFS[0][0]:
         return
     times = working[whole]
-    second, slowest = np.partition(times, -2, axis=1)[:, -2:].T
+    peers = slowest_peer(times)
     for column in np.flatnonzero(np.bincount(times.argmax(axis=1)) > PROOFS[0][0] // 2).tolist():
-        own = times[:, column]
-        others = np.where(own == slowest, second, slowest)
+        own, others = times[:, column], peers[:, column]
         lagging = _lagging(np.log(own / others))
         if lagging.any():
             waited = np.zeros(len(working))

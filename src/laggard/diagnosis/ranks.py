@@ -1,11 +1,25 @@
 """The ranks' parts of one scheduler's steps, as a row for each step and a column for each rank."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.evidence import Evidence
+from laggard.diagnosis.flags import limit
+from laggard.records.groups import grouped
+from laggard.records.ranks import STAGE_WIDTH_FLAG, STAGES_FLAG
 from laggard.records.rows import Step
 from laggard.records.verdicts import Culprit
+
+
+def peer_groups(numbers: list[int], settings: Mapping[str, str]) -> list[list[int]]:
+    """The places in `numbers`, which are one scheduler's ranks, of each group of peers. See `records.ranks`."""
+    places, stages = range(len(numbers)), limit(STAGES_FLAG, settings) or 1
+    if stages == 1:
+        return [list(places)] if numbers else []
+    width = limit(STAGE_WIDTH_FLAG, settings) or max(1, len(numbers) // stages)
+    return list(grouped(places, lambda place: numbers[place] // width).values())
 
 
 class Ranks:
@@ -27,12 +41,7 @@ class Ranks:
         self.step = matrix(floats(rank.step_ns for rank in rows))
         self.collective = matrix(floats(rank.collective_ns for rank in rows))
         self.sampled = matrix(floats(rank.sampled_collective_ns for rank in rows))
-        stages = evidence.limit("--pipeline-parallel-size") or 1
-        width = max(1, len(self.numbers) // stages)
-        # Stages of a pipeline do different work, so a rank's peers are those of its own stage.
-        self.peer_groups = [
-            list(range(len(self.numbers)))[first : first + width] for first in range(0, len(self.numbers), width)
-        ]
+        self.peer_groups = peer_groups(self.numbers, evidence.settings)
 
     def culprit(self, column: int) -> Culprit:
         rank = self.numbers[column]

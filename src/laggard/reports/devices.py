@@ -21,6 +21,7 @@ class Device:
     rank: int | None = None
     gpu: str | None = None
     gpu_name: str | None = None
+    has_peers: bool = False  # Other ranks that should do the same work: see `records.ranks`.
     lag_basis: str | None = None  # `measured`, or `sampled` from one collective a step.
     lost_ms: float = 0
     events: list[str] = field(default_factory=list)

@@ -1,7 +1,5 @@
 """Which rank or GPU holds the others up, and what it was doing then."""
 
-import re
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -9,7 +7,6 @@ import numpy as np
 from laggard.records import Json
 from laggard.records.groups import grouped
 from laggard.records.hosts import spread_replicas
-from laggard.records.rows import Process
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
@@ -56,7 +53,7 @@ def describe_fleet(database: Database, time: TimeRange, selection: Selection, li
     scope = fleet.Scope(_grid(span), span, replicas, min(1, rank_rows / ranks.rows) if ranks else 1, skews)
     buckets, events = scope.grid.buckets, fleet.gpu_events(database, time)
 
-    devices = _ranks(database, scope, processes) if ranks else []
+    devices = _ranks(database, scope) if ranks else []
     stragglers = _stragglers(database, time, selection, devices)
     _sort_worst_first(devices, events)
     uuids = sorted({*uuids, *(device.gpu for device in devices if device.gpu)}) if replicas else []
@@ -90,10 +87,13 @@ def _grid(span: TimeRange) -> fleet.Grid:
     return fleet.Grid(first * bucket_ns, bucket_ns, last - first + 1)
 
 
-def _ranks(database: Database, scope: fleet.Scope, processes: list[Process]) -> list[Device]:
-    steps = fleet.steps(database, scope)
-    peers = _stage_sizes(processes, Counter(each.key[0] for each in steps))
-    return rank_devices(steps, fleet.lags(database, scope, peers), scope.grid.buckets)
+def _ranks(database: Database, scope: fleet.Scope) -> list[Device]:
+    devices = rank_devices(fleet.steps(database, scope), fleet.lags(database, scope), scope.grid.buckets)
+    # A measured lag shows that a rank has peers, which saves a query.
+    with_peers = set() if all(device.lag_basis for device in devices) else fleet.with_peers(database, scope)
+    for device in devices:
+        device.has_peers = bool(device.lag_basis) or (device.replica, device.rank) in with_peers
+    return devices
 
 
 def _of_worst_replicas(devices: list[Device], lines: Collection[str], most: int) -> list[str]:
@@ -105,13 +105,6 @@ def _of_worst_replicas(devices: list[Device], lines: Collection[str], most: int)
             break
         uuids += [device.gpu for device in peers if device.gpu]
     return uuids
-
-
-def _stage_sizes(processes: list[Process], ranks: Counter[str]) -> dict[str, int]:
-    """Stages of a pipeline do different work, so a rank's peers are those of its own stage."""
-    flags = ((process.replica, process.settings.get("--pipeline-parallel-size", "")) for process in processes)
-    stages = {replica: int(flag) for replica, flag in flags if re.fullmatch("[0-9]{1,6}", flag)}
-    return {replica: max(1, ranks[replica] // count) for replica, count in stages.items() if count > 1}
 
 
 def _stragglers(database: Database, time: TimeRange, selection: Selection, devices: list[Device]) -> list[Json]:
@@ -150,7 +143,7 @@ def _listed(device: Device) -> Json:
     return {
         **{
             name: getattr(device, name)
-            for name in ("name", "replica", "rank", "gpu", "gpu_name", "lag_basis", "events")
+            for name in ("name", "replica", "rank", "gpu", "gpu_name", "has_peers", "lag_basis", "events")
         },
         **{name: worst_spell(device.figures.get(name)) for name in (LAG, CLOCK_BELOW)},
         **{name: _worst(device, name) for name in READINGS},

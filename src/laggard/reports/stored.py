@@ -14,7 +14,7 @@ from laggard.store.database import Database
 from laggard.store.seen import filter_values, recordings
 from laggard.store.series import SERIES, series
 from laggard.store.summary import summarize
-from laggard.store.verdicts import count_unjudged, slowest_requests
+from laggard.store.verdicts import count_unjudged, slowest_requests, slowest_verdicts
 from laggard.units import duration
 
 MAX_BUCKETS = 150
@@ -80,7 +80,7 @@ def verdicts(database: Database, time: TimeRange, slowest: int | None, selection
         rows, next_ns = read.page(database, "verdicts", time, selection)
         return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
     requests = slowest_requests(database, time, slowest, selection)
-    found = read.attached(database, "verdicts", requests)
+    found = {(each.end_ns, each.id): each for each in slowest_verdicts(database, time, slowest, selection)}
     told = [
         story.explain(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
         for request in requests

@@ -9,6 +9,7 @@ from laggard.records.summary import THROTTLE_COUNTERS, TimeRange
 from laggard.records.throttle import BITS
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.fragments import rank_lags, schedulers, stage_of
 from laggard.store.hosts import Skew
 
 _OF_REPLICAS = "(empty({replicas:Array(String)}) OR replica IN {replicas:Array(String)})"
@@ -66,25 +67,19 @@ def steps(database: Database, scope: Scope) -> list[Readings]:
     )
 
 
-def lags(database: Database, scope: Scope, peers: Mapping[str, int]) -> list[Readings]:
-    """By replica and rank: how much longer it worked than the mean of its peers in the same steps.
+def lags(database: Database, scope: Scope) -> list[Readings]:
+    """By replica and rank: its lag and its step times, added up."""
+    source = rank_lags(_sliced(scope), _on_one_clock(scope, "ranks"))
+    figures = {"lag": "sum(lag_s)", "step": "sum(step_s)", "measured": "min(whole)"}
+    return _by_bucket(database, scope, source, "began_ns", "replica, rank", figures)
 
-    `peers` has the number of ranks in a pipeline stage, for each replica that has several stages.
-    """
-    stage = "intDiv(rank, transform(replica, {staged:Array(String)}, {widths:Array(Int64)}, toInt64(1e9)))"
-    # Where one collective is sampled, whoever waited least in it came last.
-    work = "assumeNotNull(if(whole, step_ns - collective_ns, -sampled_collective_ns))"
-    each_step = (
-        f"SELECT replica, min(start_ns) AS began_ns, collective_ns IS NOT NULL AS whole, sum({work}) AS total, "
-        f"count() AS size, max(step_ns) AS took, groupArray(rank) AS numbers, groupArray({work}) AS works "
-        f"FROM {_on_one_clock(scope, 'ranks')} WHERE {_sliced(scope)} AND step_ns > 0 "
-        f"AND (whole OR sampled_collective_ns IS NOT NULL) "
-        f"GROUP BY replica, scheduler, step, whole{f', {stage}' if peers else ''} HAVING size > 1"
-    )
-    source = f"({each_step}) ARRAY JOIN numbers AS rank, works AS work"
-    figures = {"lag": "sum(work - (total - work) / (size - 1))", "step": "sum(took)", "measured": "min(whole)"}
-    stages = {"staged": list(peers), "widths": list(peers.values())}
-    return _by_bucket(database, scope, source, "began_ns", "replica, rank", figures, **stages)
+
+def with_peers(database: Database, scope: Scope) -> set[tuple[str, int]]:
+    """The replica and number of each rank that has a peer, whether or not its lag is measured."""
+    source = f"{schedulers(_sliced(scope), _on_one_clock(scope, 'ranks'))} ARRAY JOIN numbers AS rank"
+    is_peer = f"other != rank AND {stage_of('other')} = {stage_of('rank')}"
+    sql = f"SELECT DISTINCT replica, rank FROM {source} WHERE arrayExists(other -> {is_peer}, numbers)"
+    return {(replica, rank) for replica, rank in database.rows(sql, **_parameters(scope))}
 
 
 def gpus(database: Database, scope: Scope, uuids: Sequence[str]) -> list[Readings]:
@@ -157,9 +152,17 @@ def _by_bucket(
         f"(SELECT {keys}, {bucket} AS bucket, {columns} FROM {source} GROUP BY {keys}, bucket) "
         f"GROUP BY {keys} ORDER BY {keys}"
     )
-    more["skewed_ranks"] = [f"{each.replica} {each.rank}" for each in scope.skews]
-    more["skewed_gpus"], more["ahead_ns"] = [each.gpu for each in scope.skews], [each.usual_ns for each in scope.skews]
     return [
         Readings(tuple(key), buckets, dict(zip(figures, values, strict=True)))
-        for key, buckets, *values in database.rows(sql, replicas=scope.replicas, **scope.time._asdict(), **more)
+        for key, buckets, *values in database.rows(sql, **_parameters(scope), **more)
     ]
+
+
+def _parameters(scope: Scope) -> dict[str, object]:
+    return {
+        "replicas": scope.replicas,
+        "skewed_ranks": [f"{each.replica} {each.rank}" for each in scope.skews],
+        "skewed_gpus": [each.gpu for each in scope.skews],
+        "ahead_ns": [each.usual_ns for each in scope.skews],
+        **scope.time._asdict(),
+    }

@@ -1,14 +1,18 @@
-"""Pieces of SQL that /metrics and the Grafana panels share, so that the two say the same."""
+"""Pieces of SQL that the dashboard, /metrics and the Grafana panels share, so that they say the same."""
 
 from laggard.records.metrics import GPU_READINGS
+from laggard.records.ranks import STAGE_WIDTH_FLAG, STAGES_FLAG
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
 from laggard.records.throttle import BITS
+from laggard.records.times import MINUTE
 from laggard.records.verdicts import NOTICED_SHARE, OWN, STRAGGLER_CAUSES
 
 GAP_MS = f"if(bin = 0, 0, 2 * pow({GAMMA}, bin) / ({GAMMA} + 1) / 1e6)"  # For a `bin` of `gap_bins`.
 BY_CAUSE = f"ARRAY JOIN arrayPushBack(causes, '{OWN}') AS cause, arrayPushBack(cause_ms, own_ms) AS ms"
 IDLE_BIT = BITS["idle"]
+# Of the ranks' steps. A live engine repeats its settings, but a recording may give them only once.
+SETTINGS_WITHIN_NS = 30 * MINUTE
 
 _EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))".format
 SHAPE_NAME = (  # As `shape_name` spells it.
@@ -24,22 +28,66 @@ def gpu_reading(field: str) -> str:
     return f"toFloat64({worst}If({field}, {counts})) * {scale}"
 
 
-def rank_lags(condition: str) -> str:
-    """A row for each rank and step: `lag_s`, its time outside collectives less the mean of the other ranks'.
+def stage_of(rank: str) -> str:
+    """Given a `width` from `schedulers`. The ranks of one scheduler and stage are peers."""
+    return f"intDivOrZero({rank}, width)"
 
-    A step is placed by its first rank, whose host is the scheduler's: other hosts have other clocks.
+
+def schedulers(condition: str, ranks: str = "ranks") -> str:
+    """A row for each scheduler of these ranks: their `numbers`, and the `width` of a pipeline stage, or 0 without one.
+
+    A replica may have been restarted with other settings, so a scheduler takes those that were reported nearest to it.
+    """
+    lives = (
+        "SELECT replica, scheduler, groupUniqArray(rank) AS numbers,\n"
+        f"    min(start_ns) + intDiv(max(start_ns) - min(start_ns), 2) AS middle_ns\n"
+        f"  FROM {ranks} WHERE {condition} GROUP BY replica, scheduler"
+    )
+    stages, given = (f"toInt64OrZero(settings['{flag}'])" for flag in (STAGES_FLAG, STAGE_WIDTH_FLAG))
+    layouts = (
+        f"SELECT replica, {stages} AS stages,\n    {given} AS given, min(t_ns) AS first_ns, max(t_ns) AS last_ns\n"
+        f"  FROM processes WHERE t_ns >= span.1 - {SETTINGS_WITHIN_NS} AND t_ns - {SETTINGS_WITHIN_NS} <= span.2\n"
+        "    AND stages > 0 GROUP BY replica, pid, stages, given"
+    )
+    width = "multiIf(stages <= 1, 0, given > 0, given, greatest(1, intDiv(length(numbers), greatest(stages, 1))))"
+    away_ns = "greatest(first_ns - middle_ns, middle_ns - last_ns, 0)"
+    return (
+        f"(WITH (SELECT (min(start_ns), max(start_ns)) FROM {ranks} WHERE {condition}) AS span\n"
+        f"  SELECT replica, scheduler, numbers,\n    argMin({width},\n      {away_ns}) AS width\n"
+        f"  FROM ({lives}) AS lives\n  LEFT JOIN ({layouts}) AS layouts USING replica\n"
+        "  GROUP BY replica, scheduler, numbers)"
+    )
+
+
+def rank_lags(condition: str, ranks: str = "ranks") -> str:
+    """A row for each step and rank with peers: `lag_s` as `records.ranks` defines it, and `step_s`.
+
+    Without `whole`, only one collective of the step was timed. A step is placed by its first rank, whose host is the
+    scheduler's: other hosts have other clocks.
     """
     # Where one collective is sampled, whoever waited least in it came last.
     work = "assumeNotNull(if(whole, step_ns - collective_ns, -sampled_collective_ns))"
     steps = (
-        f"SELECT replica, argMin(start_ns, rank) AS began_ns, collective_ns IS NOT NULL AS whole,\n"
-        f"    groupArray(rank) AS numbers, groupArray({work}) AS works, arraySum(works) AS total, count() AS size\n"
-        f"  FROM ranks WHERE {condition} AND step_ns > 0 AND (whole OR sampled_collective_ns IS NOT NULL)\n"
-        "  GROUP BY replica, scheduler, step, whole HAVING size > 1"
+        "SELECT replica, scheduler, argMin(start_ns, rank) AS began_ns, collective_ns IS NOT NULL AS whole,\n"
+        f"    groupArray(rank) AS timed, groupArray({work}) AS works,\n"
+        "    groupArray(assumeNotNull(step_ns)) AS lengths\n"
+        f"  FROM {ranks} WHERE {condition} AND step_ns > 0 AND (whole OR sampled_collective_ns IS NOT NULL)\n"
+        "  GROUP BY replica, scheduler, step, whole HAVING count() > 1"
+    )
+    in_stage = f"(value, number) -> {stage_of('number')} = stage"
+    stages = (
+        f"SELECT replica, began_ns, whole, arrayFilter({in_stage}, timed, timed) AS peers,\n"
+        f"    arrayFilter({in_stage}, works, timed) AS their_works,\n"
+        f"    arrayFilter({in_stage}, lengths, timed) AS their_lengths,\n"
+        "    arrayReverseSort(their_works)[1] AS slowest, arrayReverseSort(their_works)[2] AS second\n"
+        f"  FROM ({steps}) AS of_steps\n"
+        f"  JOIN {schedulers(condition, ranks)} AS of_schedulers USING (replica, scheduler)\n"
+        f"  ARRAY JOIN arrayDistinct(arrayMap(number -> {stage_of('number')}, timed)) AS stage WHERE length(peers) > 1"
     )
     return (
-        "(SELECT replica, rank, began_ns, (work - (total - work) / (size - 1)) / 1e9 AS lag_s\n"
-        f"  FROM ({steps}) ARRAY JOIN numbers AS rank, works AS work)"
+        "(SELECT replica, rank, began_ns, whole, took / 1e9 AS step_s,\n"
+        "    (work - if(work = slowest, second, slowest)) / 1e9 AS lag_s\n"
+        f"  FROM ({stages})\n  ARRAY JOIN peers AS rank, their_works AS work, their_lengths AS took)"
     )
 
 

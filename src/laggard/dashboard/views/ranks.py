@@ -42,7 +42,7 @@ def draw() -> None:
 def _stragglers(fleet: Json) -> None:
     if stragglers := fleet["stragglers"]:
         estimate = " Estimated from a sample." * stragglers[0]["estimated"]
-        page.section("Stragglers", f"By the time that requests lost to each, added up.{estimate}")
+        page.section("Stragglers", f"By the time that all requests lost to each, not only the slowest.{estimate}")
         tables.table(list(map(_straggler_row, stragglers)), "stragglers", text_columns=5, height=150)
     elif any(device["rank"] is not None for device in fleet["devices"]):
         limit = " Lag itself is not measured here." * (not any(each["lag_basis"] for each in fleet["devices"]))
@@ -105,12 +105,12 @@ def _devices(fleet: Json) -> None:
 
 def _not_visible(devices: list[Json]) -> list[str]:
     ranks, lines = [device for device in devices if device["rank"] is not None], []
-    with_peers = {device["replica"] for device in ranks if device["rank"]}
+    with_peers = [device for device in ranks if device["has_peers"]]
     if not ranks:
         lines.append("No rank's steps were recorded, so lag is not measured. `laggard run` records them.")
     elif not with_peers:
-        lines.append("Each replica has one rank, so none can lag behind another.")
-    if blind := [each for each in ranks if each["replica"] in with_peers and not each["lag_basis"]]:
+        lines.append("No rank has a peer that does the same work, so none can lag behind another.")
+    if blind := [each for each in with_peers if not each["lag_basis"]]:
         why = UNDER_CUDA if any(each["gpu"] for each in blind) else "Their time in collectives was not recorded."
         lines.append(f"Lag is not measured for {len(blind):,} of {len(ranks):,} ranks. {why}")
     if sampled := sum(each["lag_basis"] == "sampled" for each in ranks):

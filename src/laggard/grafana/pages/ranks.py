@@ -7,7 +7,10 @@ from laggard.store import panels_fleet as sql
 
 _WORST = f"The worst {MAX_LINES}. From Prometheus, a point stands for the minute before it."
 _LOST = "What completed requests lost to each rank, added up."
-_LAG = f"Time outside collectives in a step, less the mean of the replica's other ranks. {_WORST}"
+_LAG = (
+    f"Time outside collectives in a step, less that of the slowest other rank of its engine and pipeline stage. "
+    f"{_WORST}"
+)
 _NONE = "None seen"
 
 
@@ -18,7 +21,7 @@ def _gpus(title: str, unit: str, field: str) -> Panel:
 
 _RANKS = [
     Panel("list", "Stragglers", "s", sql.stragglers(), promql.stragglers(), _LOST, empty=_NONE),
-    Panel("lines", "Lag", "s", sql.lag_over_time(), promql.lag_over_time(), _LAG, empty="Collectives are not timed"),
+    Panel("lines", "Lag", "s", sql.lag_over_time(), promql.lag_over_time(), _LAG, empty="No peers, or no timings"),
     Panel("lines", "P99 step time", "s", sql.steps_over_time(), promql.steps_over_time(), _WORST, empty="No ranks"),
 ]
 _TROUBLE = [
