@@ -59,7 +59,8 @@ def named_culprits(culprits: list[Json], cause_share: float, styled: Callable[[s
     if is_sole(culprits, cause_share):
         return styled(culprits[0]["name"])
     if culprits and not has_exact_shares(culprits):
-        return f"led by {' and '.join(styled(each['name']) for each in culprits)}"
+        *first, last = (styled(each["name"]) for each in culprits)
+        return f"led by {', '.join(first)} and {last}" if first else f"led by {last}"
     return ", ".join(f"{styled(each['name'])} for {each['share']:.0%}" for each in culprits)
 
 
