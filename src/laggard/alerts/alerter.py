@@ -53,14 +53,14 @@ class Alerter(Background):
         }
 
     def _run(self) -> None:
-        last_ns = time.time_ns()
-        while not self._stop.is_set():
-            now_ns = time.time_ns()
+        last_ns, last = time.time_ns(), False
+        while not last:
+            last, now_ns = self._stop.is_set(), time.time_ns()
             if abs(now_ns - last_ns) > STOOD_STILL_S * 1e9:
                 self._watch.interrupted()
             last_ns = now_ns
             try:
-                self._watch.tick(now_ns)
+                self._watch.tick(now_ns, last)
             except Exception:
                 log.exception("a pass over the alert rules failed")
             self._stop.wait(EVERY_S)

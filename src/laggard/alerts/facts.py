@@ -14,6 +14,7 @@ from laggard.records.summary import Summary, TimeRange
 from laggard.reports.tail import describe_tail
 from laggard.store import alerts, alerts_progress, alerts_sources, objectives, read
 from laggard.store.database import Database, StoreError
+from laggard.store.progress import Progress, of_sources
 from laggard.store.verdict_samples import quick_sample
 
 Answer = TypeVar("Answer")
@@ -22,6 +23,8 @@ Answer = TypeVar("Answer")
 @dataclass(frozen=True)
 class Facts:
     counts: Callable[[Objective, TimeRange, int], list[Count]]
+    newly_stored: Callable[[Objective, int, int], list[TimeRange]]
+    progress: Callable[[int, str], list[Progress]]
     work: Callable[[TimeRange, int], list[alerts.Work]]
     tails: Callable[[TimeRange, int], list[alerts.Tail]]
     gpu_faults: Callable[[TimeRange], list[GpuEvent]]
@@ -65,6 +68,8 @@ def stored_facts(rules: Asker, reports: Asker) -> Facts:
     work = partial(alerts.work, straggling=rank_straggler.CAUSE.name, throttled=gpu_throttling.CAUSE.name)
     return Facts(
         counts=partial(rules.ask, objectives.counts),
+        newly_stored=partial(rules.ask, alerts.newly_stored),
+        progress=partial(rules.ask, of_sources),
         work=partial(rules.ask, work),
         tails=partial(rules.ask, alerts.tails),
         gpu_faults=partial(rules.ask, alerts.gpu_faults),

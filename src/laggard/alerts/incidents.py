@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from laggard.alerts.state import Incident, StateFile
+from laggard.alerts.words import lasting
 from laggard.records.alerts import Alert
 
 MAX_RESOLVED = 200
@@ -26,13 +27,26 @@ class Incidents:
     def resolved(self) -> list[Incident]:
         return list(self._state.resolved)
 
+    @property
+    def watched_ns(self) -> int | None:
+        return self._state.watched_ns
+
+    def note_watched(self, now_ns: int) -> None:
+        self._state.watched_ns = now_ns
+        self._file.save(self._state)
+
     def fire(self, rule: str, alert: Alert) -> None:
         self._state.open.append(Incident(rule, alert))
         self._tell(alert)
 
     def resolve(self, incident: Incident, now_ns: int, words: str) -> None:
+        """The summary then says how it stands now, and the description what it had been."""
         fired = incident.alert
-        alert = replace(fired, ends_ns=max(now_ns, fired.starts_ns), description=f"{words} {fired.description}".strip())
+        ends_ns = max(now_ns, fired.starts_ns)
+        subject = ", ".join(value if name == "objective" else f"{name} {value}" for name, value in fired.labels.items())
+        lasted = lasting(max(0, ends_ns - min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns)))
+        summary = f"{fired.name}{f' ({subject})' if subject else ''} ended after {lasted}. {words}"
+        alert = replace(fired, ends_ns=ends_ns, summary=summary, description=f"When it fired: {fired.summary} {fired.description}".strip())
         self._state.open.remove(incident)
         self._state.resolved = [*self._state.resolved, replace(incident, alert=alert)][-MAX_RESOLVED:]
         self._tell(alert)

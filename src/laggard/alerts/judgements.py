@@ -32,6 +32,7 @@ class Trouble:
     advice: str = ""
     page: str = ""
     request: tuple[str, int] | None = None  # An id and an end. Without one, it is the slowest by the metric.
+    is_late: bool = False  # It is learned from rows that came late, and may be over.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Lingering:
 class Recovery:
     labels: Labels
     words: str
+    at_ns: int | None = None  # Where the evidence ends well before now.
 
 
 Judgement = Trouble | Lingering | Recovery
@@ -58,13 +60,22 @@ class Moment:
     open: list[Alert]  # This and the next are the rule's own.
     resolved: list[Alert]
     firing: list[Alert]  # Of all rules.
+    last_asked_ns: int = 0  # When the rule last gave an answer, perhaps before a restart.
+    until_ns: int | None = None  # Where the evidence ends, if the moment lies in the past.
 
     def last(self, length_ns: int) -> TimeRange:
         """Reaches a little into the future, since another host's clock may be ahead."""
-        return TimeRange(max(0, self.now_ns - length_ns), self.now_ns + 30 * SECOND)
+        return TimeRange(max(0, self.now_ns - length_ns), self.until_ns or self.now_ns + 30 * SECOND)
 
     def incident(self, labels: Labels) -> Alert | None:
         return next((alert for alert in self.open if alert.labels == labels), None)
+
+    def was_told(self, trouble: Trouble) -> bool:
+        """What was seen during an earlier incident belongs to that one."""
+        return any(
+            alert.labels == trouble.labels and (alert.seen_from_ns or 0) <= trouble.time.end_ns <= (alert.ends_ns or 0)
+            for alert in self.resolved
+        )
 
     def resolved_ns(self, labels: Labels) -> int:
         return max((alert.ends_ns or 0 for alert in self.resolved if alert.labels == labels), default=0)

@@ -29,6 +29,7 @@ class State:
     open: list[Incident] = field(default_factory=list)
     resolved: list[Incident] = field(default_factory=list)  # The latest last.
     unsent: list[Alert] = field(default_factory=list)
+    watched_ns: int | None = None  # The rules have seen all that was stored before this.
 
 
 class StateFile:

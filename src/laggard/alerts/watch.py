@@ -19,6 +19,8 @@ STORE_GRACE_NS = 15 * SECOND  # Before it fires, and again before it resolves.
 RETRY_NS = 5 * SECOND
 MAX_OPEN = 10  # For each rule. The rest are one storm.
 STORM_CALM_NS = MINUTE
+LATE_OPEN_NS = 45 * SECOND  # Alertmanager tells nobody of an alert that resolves within its first 30 s.
+NOTE_EVERY_NS = 5 * MINUTE
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,14 @@ class _Run:
 
     rule: Rule
     asked_ns: int | None = None
+    answered_ns: int | None = None
     watched_from_ns: int | None = None
     failing_from_ns: int | None = None
     error: str = ""
     overflowed_ns: int = 0
-    confirmed_ns: dict[str, int] = field(default_factory=dict)  # This and the next are by fingerprint.
+    confirmed_ns: dict[str, int] = field(default_factory=dict)  # This and the next two are by fingerprint.
     recovering_from_ns: dict[str, int] = field(default_factory=dict)
+    held_until_ns: dict[str, int] = field(default_factory=dict)
 
     def is_due(self, now_ns: int) -> bool:
         every_ns = min(self.rule.every_ns, RETRY_NS) if self.error else self.rule.every_ns
@@ -43,22 +47,27 @@ class _Run:
 
 class Watch:
     def __init__(self, rules: list[Rule], facts: Facts, incidents: Incidents, dashboard_url: str) -> None:
-        self._runs = {rule.key: _Run(rule) for rule in rules}
+        self._runs = {rule.key: _Run(rule, answered_ns=incidents.watched_ns) for rule in rules}
         self._facts, self._incidents, self._dashboard_url = facts, incidents, dashboard_url
         self._readable_from_ns: int | None = None
+        self._noted_ns = 0
 
-    def tick(self, now_ns: int) -> None:
+    def tick(self, now_ns: int, last: bool = False) -> None:
+        """The `last` one runs every rule, so that what the collector learned as it stopped is told too."""
         self._incidents.send_unsent()
         for incident in self._incidents.open:
             if incident.rule not in self._runs and incident.rule != STORE:
                 self._incidents.resolve(incident, now_ns, "Its objective was removed, so it is no longer watched.")
         for run in self._runs.values():
-            if run.is_due(now_ns):
+            if last or run.is_due(now_ns):
                 self._run(run, now_ns)
         # A question that outlasts its time fails those after it too, so another must go first.
         if first := next((key for key, run in self._runs.items() if run.error), None):
             self._runs[first] = self._runs.pop(first)
         self._judge_store(now_ns)
+        if self._runs and (last or abs(now_ns - self._noted_ns) >= NOTE_EVERY_NS):
+            self._noted_ns = now_ns
+            self._incidents.note_watched(min(run.answered_ns or now_ns for run in self._runs.values()))
 
     def interrupted(self) -> None:
         """The collector stood still, and nobody else is to blame for what it did not hear."""
@@ -73,7 +82,7 @@ class Watch:
         own = [each.alert for each in self._open(run)]
         resolved = [each.alert for each in self._incidents.resolved if each.rule == run.rule.key]
         firing = [each.alert for each in self._incidents.open]
-        moment = Moment(now_ns, now_ns - run.watched_from_ns, self._facts, own, resolved, firing)
+        moment = Moment(now_ns, now_ns - run.watched_from_ns, self._facts, own, resolved, firing, run.answered_ns or now_ns)
         try:
             judgements = list(run.rule.judge(moment))
         except Exception as error:
@@ -81,7 +90,7 @@ class Watch:
                 log.exception("the rule %s failed", run.rule.name)
             run.failing_from_ns, run.error = run.failing_from_ns or now_ns, str(error) or type(error).__name__
             return
-        run.failing_from_ns, run.error = None, ""
+        run.failing_from_ns, run.error, run.answered_ns = None, "", now_ns
         for incident in self._open(run):
             said = next((each for each in judgements if each.labels == incident.alert.labels), None)
             self._follow(run, incident, said, moment)
@@ -93,33 +102,35 @@ class Watch:
 
     def _follow(self, run: _Run, incident: Incident, said: Judgement | None, moment: Moment) -> None:
         rule, now_ns, key, words = run.rule, moment.now_ns, incident.alert.fingerprint, ""
+        ends_ns = now_ns
         if said:
             run.confirmed_ns[key] = now_ns
         if not isinstance(said, Recovery):
             run.recovering_from_ns.pop(key, None)
-        elif now_ns - run.recovering_from_ns.setdefault(key, now_ns) >= rule.settle_ns:
-            words = said.words
+        elif now_ns >= max(run.recovering_from_ns.setdefault(key, now_ns) + rule.settle_ns, run.held_until_ns.get(key, 0)):
+            words, ends_ns = said.words, said.at_ns or now_ns
         if isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
             words = "It grew worse, and a page takes its place."
         unknown_ns = min(now_ns - run.confirmed_ns.get(key, incident.alert.starts_ns), moment.watched_ns)
         if unknown_ns >= rule.forget_ns:
             words = f"Not known to have recovered: for {lasting(unknown_ns)} there was too little to judge it by."
         if words:
-            run.confirmed_ns.pop(key, None)
-            run.recovering_from_ns.pop(key, None)
-            self._incidents.resolve(incident, now_ns, words)
+            for by_fingerprint in (run.confirmed_ns, run.recovering_from_ns, run.held_until_ns):
+                by_fingerprint.pop(key, None)
+            self._incidents.resolve(incident, ends_ns, words)
 
     def _fire(self, run: _Run, troubles: list[Trouble], moment: Moment) -> None:
         rule, overflow = run.rule, []
         for trouble in troubles:
             own = [each.alert.labels for each in self._open(run)]
-            # What was seen before the last resolution belongs to that incident.
-            if trouble.labels in own or trouble.time.end_ns <= moment.resolved_ns(trouble.labels):
+            if trouble.labels in own or moment.was_told(trouble):
                 continue
             if len(own) >= MAX_OPEN:
                 overflow.append(trouble)
             elif alert := alert_of(rule.name, trouble, moment.now_ns, self._facts, self._dashboard_url):
                 self._incidents.fire(rule.key, alert)
+                run.confirmed_ns[alert.fingerprint] = moment.now_ns
+                run.held_until_ns[alert.fingerprint] = moment.now_ns + LATE_OPEN_NS if trouble.is_late else 0
         storms = self._open(run, STORM)
         run.overflowed_ns = moment.now_ns if overflow else run.overflowed_ns
         if overflow and not storms:

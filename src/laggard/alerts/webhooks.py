@@ -51,5 +51,8 @@ class Webhooks:
         ]
 
     def _run(self, queue: Queue) -> None:
-        while queue.deliver_next(time.time_ns()) or not self._stop.wait(IDLE_S):
-            pass
+        stopped = False
+        while not stopped:
+            stopped = self._stop.wait(IDLE_S)
+            while queue.deliver_next(time.time_ns()):  # Also what the last pass of the rules has raised.
+                pass

@@ -14,6 +14,7 @@ from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.completeness import behind, behind_sentence
 from laggard.store.alerts import SlowRequest
 
 MAX_RANGE_NS = 15 * MINUTE  # The end of a longer range says enough, and sooner.
@@ -33,10 +34,12 @@ def alert_of(name: str, trouble: Trouble, now_ns: int, facts: Facts, dashboard_u
             return None
         trouble = replace(trouble, request=(live[0].id, live[0].end_ns)) if live else trouble
         trouble = trouble if trouble.cause else _explained(trouble, time, facts)
-    shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, now_ns))
+        trouble = _with_what_is_missing(trouble, now_ns, facts)
+    until_ns = min(trouble.time.end_ns + MINUTE, now_ns) if trouble.is_late else now_ns
+    shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, until_ns))
     return Alert(
         name,
-        now_ns,
+        trouble.time.start_ns if trouble.is_late else now_ns,
         trouble.summary,
         trouble.severity,
         trouble.labels,
@@ -46,7 +49,18 @@ def alert_of(name: str, trouble: Trouble, now_ns: int, facts: Facts, dashboard_u
         advice=trouble.advice,
         range_url=range_link(dashboard_url, shown, trouble.selection, trouble.page, trouble.metric),
         request_url=request_link(dashboard_url, shown, *trouble.request) if trouble.request else "",
+        seen_from_ns=trouble.time.start_ns,
+        seen_until_ns=trouble.time.end_ns,
     )
+
+
+def _with_what_is_missing(trouble: Trouble, now_ns: int, facts: Facts) -> Trouble:
+    try:
+        missing = behind(facts.progress(now_ns, trouble.selection.replica), trouble.time, now_ns)
+    except Exception as error:
+        log.warning("an alert does not say whether a source is behind: %s", error)
+        return trouble
+    return replace(trouble, description=f"{behind_sentence(missing)} {trouble.description}".strip())
 
 
 def _slowest(trouble: Trouble, time: TimeRange, facts: Facts) -> list[SlowRequest]:

@@ -22,7 +22,6 @@ from laggard.records.metrics import BAND_STRIDE, LAST_BUCKET, SHAPE_STRIDE, Fami
 from laggard.records.objectives import Objective
 from laggard.reports.objectives import objective_status
 from laggard.store.database import Database
-from laggard.store.verdicts import now_s
 
 OBJECTIVES_EVERY_S = 30  # A budget may take a month of requests to work out.
 
@@ -35,7 +34,7 @@ log = logging.getLogger(__name__)
 class Metrics(Collector):
     def __init__(self, database: Database, registry: CollectorRegistry, objectives: list[Objective]) -> None:
         self._database, self._registry, self._objectives = database, registry, objectives
-        self._counts = Counts(database, now_s(database))
+        self._counts = Counts(database, database.now_s())
         self._statuses: list[dict[str, Any]] = []
         self._statuses_s = 0
         self._complained = False
@@ -72,7 +71,7 @@ class Metrics(Collector):
             yield metric
 
     def _read(self) -> Totals:
-        database, now = self._database, now_s(self._database)
+        database, now = self._database, self._database.now_s()
         readings = dict([*gauges.ranks(database, now), *gauges.gpus(database, now), *gauges.health(database, now)])
         self._counts.read(now, [labels for family, labels in readings if family is families.RANK_LAG])
         if abs(now - self._statuses_s) >= OBJECTIVES_EVERY_S:
@@ -85,7 +84,7 @@ def _add(metric: Metric, family: Family, labels: dict[str, str], value: Array | 
     if not isinstance(value, np.ndarray):
         metric.add_sample(family.name, labels, float(value))
         return
-    stride, below = SHAPE_STRIDE if "shape" in labels else 1, np.cumsum(value[:-1]).tolist()
+    stride, below = SHAPE_STRIDE if "shape" in labels else 1, value[:-1].tolist()
     for bucket in (*range(0, LAST_BUCKET + 1, stride), LAST_BUCKET + 1):
         metric.add_sample(f"{family}_bucket", labels | {"le": _EDGES[bucket]}, below[bucket])
     metric.add_sample(f"{family}_count", labels, below[-1])

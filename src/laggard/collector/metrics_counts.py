@@ -11,6 +11,9 @@ from laggard.records import metrics as families
 from laggard.records.metrics import BAND_STRIDE, LAST_BUCKET, OTHER, Family
 from laggard.records.rows import OUTCOMES
 from laggard.records.shapes import shape_name
+from laggard.records.summary import TimeRange
+from laggard.records.times import SECOND
+from laggard.store import progress
 from laggard.records.verdicts import OWN, UNEXPLAINED
 from laggard.reports.visibility import DROP_STAGES
 from laggard.store import metrics as store
@@ -19,69 +22,91 @@ from laggard.store.database import Database
 MAX_MODELS = 8  # With histograms. Only a completed request earns a place, since a refused one may name anything.
 MAX_COUNTED_MODELS = 64
 MAX_RANKS = 1024
-SETTLE_S = 30  # A row is stamped before it can be read, so the newest are read again until they are this old.
+MAX_HELD_S = 240  # For so long an engine's row is left out while a proxy's call that began before it is open.
 CATCH_UP_S = 3600  # After a longer pause between scrapes, the rest is not counted.
 BANDS = range((LAST_BUCKET + 1) // BAND_STRIDE + 1)
 
 Series = tuple[Family, tuple[str, ...]]
-# A counter's value, or a histogram's count in each bucket and then its sum.
+# A counter's value, or a histogram's count up to each bucket and then its sum.
 Totals = dict[Series, Array | float]
-_Counted = Iterator[tuple[bool, Series, Array | float]]
+_Counted = Iterator[tuple[int, Series, Array | float]]
 
 _CAUSES = (UNEXPLAINED, OWN, *BY_NAME)
 
 
 class Counts:
+    """The latest periods are counted again whenever their rows change, so a resent or revised request counts once."""
+
     def __init__(self, database: Database, start_s: int) -> None:
         self._database = database
-        self._from_s = self._read_s = start_s
+        self._start_s = self._settled_s = start_s
+        self._again_from_ns = TimeRange().end_ns
         self._models, self._counted_models = store.Models(MAX_MODELS), store.Models(MAX_COUNTED_MODELS)
-        self._settled: Totals = {}
+        self._closed: Totals = {}
+        self._periods: dict[int, Totals] = {}
+        self._late = 0
         self.totals: Totals = {}
 
     def read(self, now_s: int, ranks: Iterable[tuple[str, ...]]) -> None:
         """`ranks` are those that report now. If it raises, the next call makes up for it."""
-        if self._read_s < now_s - CATCH_UP_S:
-            self._settled, self._from_s = dict(self.totals), now_s - CATCH_UP_S
-        stretch = store.Stretch(self._from_s, max(self._from_s, now_s - SETTLE_S))
-        self._models = store.admit_models(self._database, stretch, self._models, only_completed=True)
-        self._counted_models = store.admit_models(self._database, stretch, self._counted_models, only_completed=False)
-        counted = [*self._requests(stretch), *self._causes(stretch), *self._others(stretch)]
+        database, settled_s = self._database, self._database.settled_s()
+        from_s = max(min(self._settled_s, settled_s), now_s - CATCH_UP_S)
+        self._close_periods_before((from_s - store.LATE_S) * SECOND)
+        held_from_ns = self._held_from(now_s)
+        changed_ns = store.first_changed_ns(database, from_s)
+        from_ns = max(min(self._again_from_ns, changed_ns or self._again_from_ns), (from_s - store.LATE_S) * SECOND)
+        from_ns -= from_ns % store.PERIOD_NS
+        periods: defaultdict[int, Totals] = defaultdict(dict)
+        if from_ns + store.PERIOD_NS <= TimeRange().end_ns:
+            stretch = store.Stretch(from_ns, self._start_s, held_from_ns)
+            self._models = store.admit_models(database, stretch, self._models, only_completed=True)
+            self._counted_models = store.admit_models(database, stretch, self._counted_models, only_completed=False)
+            for period_ns, series, value in (*self._requests(stretch), *self._causes(stretch)):
+                _add(periods[period_ns], {series: value})
+        late, late_since = store.late_requests(database, from_s, settled_s)
+        drops = store.drops(database, self._start_s, list(DROP_STAGES))
+
+        self._periods = {start_ns: own for start_ns, own in self._periods.items() if start_ns < from_ns} | periods
+        self._settled_s, self._again_from_ns, self._late = settled_s, held_from_ns, self._late + late
         # Prometheus sees a rise only from a value that it has scraped, so counters start at 0 where they can.
-        fresh: Totals = defaultdict(float, dict.fromkeys(self._expected(ranks), 0.0))
-        for settled, series, value in counted:
-            fresh[series] = fresh[series] + (0 if settled else value)
-            if settled:
-                self._settled[series] = self._settled.get(series, 0) + value
-        self._forget_ranks(fresh)
-        for series, value in fresh.items():
-            # Sums in another order differ in their last digit, and Prometheus takes any fall for a restart.
-            self.totals[series] = np.maximum(self.totals.get(series, 0), self._settled.get(series, 0) + value)
-        self._from_s, self._read_s = stretch.settled_s, now_s
+        current: Totals = dict.fromkeys(self._expected(ranks), 0.0)
+        for totals in self._periods.values():
+            _add(current, totals)
+        self._forget_ranks(current)
+        _add(current, self._closed)
+        _add(current, {(families.DROPPED, (stage,)): count for stage, count in drops})
+        _add(current, {(families.LATE, ()): self._late + late_since})
+        for series, value in current.items():
+            # Prometheus takes any fall for a restart. What a revision takes away, later requests make up for.
+            self.totals[series] = np.maximum(self.totals.get(series, 0), value)
+
+    def _close_periods_before(self, t_ns: int) -> None:
+        for start_ns in [each for each in self._periods if each + store.PERIOD_NS <= t_ns]:
+            _add(self._closed, self._periods.pop(start_ns))
+
+    def _held_from(self, now_s: int) -> int:
+        if (open_ns := progress.first_open_at_a_proxy_ns(self._database, now_s * SECOND)) is None:
+            return TimeRange().end_ns
+        unjoined = (each.until_ns for each in progress.of_sources(self._database, now_s * SECOND) if each.kind == "join")
+        return max(min([open_ns, *unjoined]), (now_s - MAX_HELD_S) * SECOND)
 
     def _requests(self, stretch: store.Stretch) -> _Counted:
-        for settled, model, outcome, count in store.outcomes(self._database, stretch, self._counted_models):
-            yield settled, (families.REQUESTS, (model, outcome)), count
-        for settled, count in store.late_requests(self._database, stretch):
-            yield settled, (families.LATE, ()), count
-        for settled, model, shape, metric, buckets, total_s in store.latencies(self._database, stretch, self._models):
-            histogram = np.append(np.bincount(buckets[0], buckets[1], LAST_BUCKET + 2), total_s)
+        for period, model, outcome, count in store.outcomes(self._database, stretch, self._counted_models):
+            yield period, (families.REQUESTS, (model, outcome)), count
+        for period, model, shape, metric, buckets, total_s in store.latencies(self._database, stretch, self._models):
+            histogram = np.append(np.cumsum(np.bincount(buckets[0], buckets[1], LAST_BUCKET + 2)), total_s)
             if metric in families.LATENCY:
-                yield settled, (families.LATENCY[metric], (model,)), histogram
-                yield settled, (families.SHAPE_LATENCY[metric], (shape_name(shape),)), histogram
+                yield period, (families.LATENCY[metric], (model,)), histogram
+                yield period, (families.SHAPE_LATENCY[metric], (shape_name(shape),)), histogram
             else:
-                yield settled, (families.PHASE, (model, metric)), histogram
+                yield period, (families.PHASE, (model, metric)), histogram
 
     def _causes(self, stretch: store.Stretch) -> _Counted:
-        for settled, model, cause, band, seconds in store.cause_times(self._database, stretch, self._models, _CAUSES):
-            yield settled, (families.CAUSE_TIME, (model, cause)), seconds
-            yield settled, (families.TAIL_TIME, (cause, str(band))), seconds
-
-    def _others(self, stretch: store.Stretch) -> _Counted:
-        for settled, replica, rank, lost_s in store.straggler_times(self._database, stretch):
-            yield settled, (families.STRAGGLER_TIME, (replica, rank)), lost_s
-        for settled, stage, count in store.drops(self._database, stretch, list(DROP_STAGES)):
-            yield settled, (families.DROPPED, (stage,)), count
+        for period, model, cause, band, seconds in store.cause_times(self._database, stretch, self._models, _CAUSES):
+            yield period, (families.CAUSE_TIME, (model, cause)), seconds
+            yield period, (families.TAIL_TIME, (cause, str(band))), seconds
+        for period, replica, rank, lost_s in store.straggler_times(self._database, stretch):
+            yield period, (families.STRAGGLER_TIME, (replica, rank)), lost_s
 
     def _expected(self, ranks: Iterable[tuple[str, ...]]) -> Iterator[Series]:
         yield families.LATE, ()
@@ -96,6 +121,11 @@ class Counts:
     def _forget_ranks(self, fresh: Totals) -> None:
         """Replicas come and go. A rank stays while it reports or is blamed."""
         kept = set([series for series in fresh if series[0] is families.STRAGGLER_TIME][:MAX_RANKS])
-        for totals in (fresh, self._settled, self.totals):
+        for totals in (fresh, self._closed, self.totals):
             for series in [each for each in totals if each[0] is families.STRAGGLER_TIME and each not in kept]:
                 del totals[series]
+
+
+def _add(totals: Totals, more: Totals) -> None:
+    for series, value in more.items():
+        totals[series] = totals.get(series, 0) + value

@@ -24,6 +24,8 @@ class Alert:
     advice: str = ""
     range_url: str = ""
     request_url: str = ""
+    seen_from_ns: int | None = None  # This and the next are the time of the evidence on which it fired.
+    seen_until_ns: int | None = None
 
     def __post_init__(self) -> None:
         # It may come from a damaged file, and a time that cannot be written would stop every delivery.

@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
+from laggard.records.objectives import Objective
 from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import TimeRange
-from laggard.records.times import HOUR
+from laggard.records.times import DAY, HOUR, SECOND
 from laggard.store import read
+from laggard.store.changes import stretches
+from laggard.store.rolling import unrolled
 from laggard.store.database import Database
 from laggard.store.selection import condition
 
-LIVE_WITHIN_S = 60  # A row that is stored later than this after its time is history.
+MAX_STRETCHES = 4
 SLOWEST = 20
 # A process is described every 10 s, and a recording is played faster than it happened.
 PLAYED_BACK = "processes WHERE recording != '' AND t_ns >= {start_ns:Int64} - 60000000000"
@@ -54,15 +57,22 @@ class Tail(NamedTuple):
     p99_ms: float
 
 
-def stored_promptly(time_column: str) -> str:
-    return f"abs(toInt64(stored) - intDiv({time_column}, 1000000000)) <= {LIVE_WITHIN_S}"
+def newly_stored(database: Database, objective: Objective, since_ns: int, late_ns: int) -> list[TimeRange]:
+    """When the objective's live requests ended that were stored after `since_ns`, and over `late_ns` late."""
+    unsettled_s = database.now_s() - database.settled_s() + 1
+    table, (chosen, parameters) = "flows" if objective.of_flows else "requests", condition(objective.selection)
+    sql = (
+        f"SELECT DISTINCT intDiv(end_ns, {10 * SECOND}) * {10 * SECOND} FROM {table}_rows "
+        f"WHERE stored >= {since_ns // SECOND - unsettled_s:d} AND end_ns >= {since_ns - DAY:d} AND {chosen} "
+        f"AND toInt64(stored) - intDiv(end_ns, {SECOND}) >= {late_ns // SECOND:d} AND NOT imported AND NOT deleted"
+    )
+    ends_ns = [t_ns for (t_ns,) in database.rows(sql, **parameters)]
+    return [TimeRange(*each) for each in stretches(ends_ns, 10 * SECOND, most=MAX_STRETCHES)]
 
 
 def slowest(database: Database, time: TimeRange, selection: Selection, metric: str) -> list[SlowRequest]:
     chosen, parameters = condition(selection)
-    live = (
-        f"{stored_promptly('end_ns')} AND sources != ['client'] AND replica NOT IN (SELECT replica FROM {PLAYED_BACK})"
-    )
+    live = f"NOT imported AND sources != ['client'] AND replica NOT IN (SELECT replica FROM {PLAYED_BACK})"
     sql = (
         f"SELECT id, end_ns, {live} FROM requests WHERE {read.within('requests')} AND {chosen} "
         f"ORDER BY ifNull({metric}_ms, if(outcome = 'completed', 0, e2e_ms)) DESC LIMIT {SLOWEST}"
@@ -98,7 +108,7 @@ def tails(database: Database, time: TimeRange, bucket_ns: int) -> list[Tail]:
     table, period_ns = "rollup_minute" if bucket_ns % HOUR else "rollup_hour", "toInt64(period) * 1000000000"
     sql = (
         f"SELECT intDiv({period_ns}, {{bucket:Int64}}) * {{bucket:Int64}}, model, metric, sum(samples), sumMap(bins) "
-        f"FROM {table} WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "
+        f"FROM {unrolled(database, time).current(table)} WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "
         "AND outcome = 'completed' AND metric IN ('ttft', 'e2e') GROUP BY 1, 2, 3 ORDER BY 1"
     )
     found = []
@@ -109,15 +119,14 @@ def tails(database: Database, time: TimeRange, bucket_ns: int) -> list[Tail]:
 
 
 def gpu_faults(database: Database, time: TimeRange) -> list[GpuEvent]:
-    """The last of each kind and code on each GPU. One that waited in a spool counts while its host is read."""
-    clauses = f"WHERE {read.within('gpu_events')} AND kind != 'ecc_corrected'"
-    if not database.rows(f"SELECT 1 FROM gpu_events {clauses} LIMIT 1", **time._asdict()):
-        return []
-    read_now = f"SELECT host FROM gpus WHERE t_ns >= (toInt64(now()) - {LIVE_WITHIN_S}) * 1000000000"
-    clauses += (
-        f" AND ({stored_promptly('t_ns')} OR host IN ({read_now})) AND uuid NOT IN (SELECT gpu FROM {PLAYED_BACK})"
-        " ORDER BY t_ns DESC LIMIT 1 BY uuid, kind, code"
+    """The last of each kind and code on each GPU, among those stored in that time. One may have waited in a spool."""
+    clauses = (
+        f"WHERE stored >= {time.start_ns // SECOND:d} AND t_ns >= {time.start_ns - DAY:d} "
+        "AND kind != 'ecc_corrected' AND NOT imported"
     )
+    if not database.rows(f"SELECT 1 FROM gpu_events_rows {clauses} LIMIT 1"):
+        return []
+    clauses += f" AND uuid NOT IN (SELECT gpu FROM {PLAYED_BACK}) ORDER BY t_ns DESC LIMIT 1 BY uuid, kind, code"
     return read.select(database, "gpu_events", clauses, **time._asdict())[::-1]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from laggard.records.rows import TABLES, Gauge, Request
 from laggard.records.summary import TimeRange
 from laggard.store import hosts, read
-from laggard.store.alerts import PLAYED_BACK, stored_promptly
+from laggard.store.alerts import PLAYED_BACK
 from laggard.store.database import Database
 
 MAX_SECONDS = 900  # Of heartbeats and of gauges.
@@ -60,15 +60,15 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
         return dict(database.rows(sql, **time._asdict()))
 
     sql = (
-        f"SELECT replica, min(t_ns), max(t_ns) FROM gauges WHERE {read.within('gauges')} AND {stored_promptly('t_ns')} "
+        f"SELECT replica, min(t_ns), max(t_ns) FROM gauges WHERE {read.within('gauges')} AND NOT imported "
         "AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0) GROUP BY replica, kv_usage"
     )
     quiet = {row[0] for row in database.rows(sql, **time._asdict()) if row[2] - row[1] >= quiet_ns}
-    waiting = last_ns("running", stored_promptly("end_ns"))
+    waiting = last_ns("running", "NOT imported")
     for table, advanced in (("steps", _HAS_MEMBERS), ("requests", "outcome = 'completed'")):
         advanced_ns = last_ns(table, advanced) if waiting else {}
         waiting = {name: t_ns for name, t_ns in waiting.items() if t_ns - advanced_ns.get(name, 0) >= quiet_ns}
-    quiet |= {*waiting, *last_ns("host", f"state = 'T' AND {stored_promptly('t_ns')}")}
+    quiet |= {*waiting, *last_ns("host", f"state = 'T' AND NOT imported")}
     played = database.rows(f"SELECT DISTINCT replica FROM {PLAYED_BACK}", **time._asdict()) if quiet else []
     return sorted(quiet - {replica for (replica,) in played})
 

@@ -8,7 +8,6 @@ from laggard.records.groups import grouped
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.store import read
-from laggard.store.alerts import stored_promptly
 from laggard.store.database import Database
 
 Kind = Literal["agent", "engine", "scrape"]
@@ -49,7 +48,7 @@ def heard(database: Database, time: TimeRange) -> list[Heard]:
         sql = f"""
             SELECT {name}, {host}, groupArraySorted(2)(-t_ns), toInt64(now() - max(stored)),
                 toInt64(now() - min(stored)), min({first_ns}), argMax({busy}, t_ns)
-            FROM {table} WHERE {read.within(table)} AND {stored_promptly("t_ns")} AND {chosen}
+            FROM {table} WHERE {read.within(table)} AND NOT imported AND {chosen}
             GROUP BY 1, 2 HAVING max(stored) > min(stored)"""
         return [_Row(*row) for row in database.rows(sql, **time._asdict())]
 
@@ -103,7 +102,7 @@ def failures(database: Database, time: TimeRange, replica: str) -> int:
 def span_minutes(database: Database, time: TimeRange) -> list[SpanMinute]:
     sql = (
         f"SELECT intDiv(end_ns, {MINUTE}) * {MINUTE}, replica, count() FROM requests "
-        f"WHERE {read.within('requests')} AND hasAny(sources, ['spans', 'app']) AND {stored_promptly('end_ns')} "
+        f"WHERE {read.within('requests')} AND hasAny(sources, ['spans', 'app']) AND NOT imported "
         "GROUP BY 1, 2 ORDER BY 1"
     )
     return [SpanMinute(*row) for row in database.rows(sql, **time._asdict())]

@@ -95,7 +95,7 @@ def straggler_charges(condition: str) -> str:
     """A row for each verdict and rank that it lost a noticeable part of its time to: `lost_s`."""
     names = list(STRAGGLER_CAUSES)
     return (
-        "(SELECT replica, stored, JSONExtractInt(culprit, 'rank') AS rank,\n"
+        "(SELECT replica, end_ns, JSONExtractInt(culprit, 'rank') AS rank,\n"
         "    JSONExtractFloat(culprit, 'ms') / 1000 AS lost_s\n"
         f"  FROM (SELECT * FROM verdicts WHERE {condition} AND hasAny(causes, {names}))\n"
         "  ARRAY JOIN JSONExtractArrayRaw(detail) AS charge\n"

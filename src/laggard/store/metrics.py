@@ -11,16 +11,22 @@ from laggard.store.fragments import BY_CAUSE, GAP_MS, gpu_reading, rank_lags, st
 
 LATE_S = 300  # What is stored longer than this after it happened is history, such as an import.
 LATE_DROPS_S = 86_400  # Drops come from a spool after an outage, and are news then.
+PERIOD_NS = 10 * 10**9
 AGENTS_KEPT_S = 3600
 BACKLOG_S = 3600
 STEP_LEVELS = {"p50": 0.5, "p99": 0.99}
 
 
 class Stretch(NamedTuple):
-    """Rows stored from `from_s` on. The first column of a count says whether they were stored before `settled_s`."""
+    """Rows that ended from `from_ns` on, and were stored from `stored_from_s` on.
 
-    from_s: int
-    settled_s: int
+    The first column of a count is the period in which they ended. An engine's own row that ended from `held_from_ns` on
+    is left out, since a proxy may yet tell that its call took longer.
+    """
+
+    from_ns: int
+    stored_from_s: int
+    held_from_ns: int
 
 
 class Models(NamedTuple):
@@ -43,7 +49,7 @@ def admit_models(database: Database, stretch: Stretch, models: Models, only_comp
     """The busiest first."""
     if len(models.names) >= models.limit:
         return models
-    chosen = _completed("requests", stretch) if only_completed else _current("requests", stretch.from_s)
+    chosen = _completed("requests", stretch) if only_completed else _counted("requests", stretch)
     sql = (
         f"SELECT model FROM requests WHERE {chosen} AND NOT {models.labelled} "
         f"GROUP BY model ORDER BY count() DESC, model LIMIT {models.limit - len(models.names):d}"
@@ -53,13 +59,21 @@ def admit_models(database: Database, stretch: Stretch, models: Models, only_comp
 
 
 def outcomes(database: Database, stretch: Stretch, models: Models) -> list[Any]:
-    source = f"requests WHERE {_current('requests', stretch.from_s)} AND {models.labelled}"
-    return _count(database, stretch, f"{models.label}, outcome, count()", source, models=list(models.names))
+    source = f"requests WHERE {_counted('requests', stretch)} AND {models.labelled}"
+    return _count(database, f"{models.label}, outcome, count()", source, models=list(models.names))
 
 
-def late_requests(database: Database, stretch: Stretch) -> list[Any]:
-    source = f"requests WHERE stored >= {stretch.from_s:d} AND NOT {_timely('end_ns', LATE_S)}"
-    return _count(database, stretch, "count()", source)
+def first_changed_ns(database: Database, stored_from_s: int) -> int | None:
+    """The earliest end among the requests and verdicts that were added, revised or withdrawn since then."""
+    firsts = (f"(SELECT minOrNull(end_ns) FROM {table}_rows WHERE {_current(table, stored_from_s)})" for table in ("requests", "verdicts"))
+    return min((t_ns for t_ns in database.rows(f"SELECT {', '.join(firsts)}")[0] if t_ns is not None), default=None)
+
+
+def late_requests(database: Database, stored_from_s: int, settled_s: int) -> tuple[int, int]:
+    """Those stored before `settled_s`, and since. A request that a late view has only revised is not among them."""
+    late = f"stored >= {stored_from_s:d} AND NOT {_timely('end_ns', LATE_S)} AND (NOT joined OR length(sources) = 1)"
+    [counts] = database.rows(f"SELECT countIf(stored < {settled_s:d}), countIf(stored >= {settled_s:d}) FROM requests WHERE {late}")
+    return counts[0], counts[1]
 
 
 def latencies(database: Database, stretch: Stretch, models: Models) -> list[Any]:
@@ -71,7 +85,7 @@ def latencies(database: Database, stretch: Stretch, models: Models) -> list[Any]
     def count(metric: str, ms: str, times: str, source: str) -> list[Any]:
         figures = f"sumMap([{_bucket(ms)}], [{times}]), sum({ms} * {times}) / 1000"
         keys = f"{models.label}, (prompt_bucket, output_bucket), {metric}"
-        return _count(database, stretch, f"{keys}, {figures}", f"requests {source}", models=list(models.names))
+        return _count(database, f"{keys}, {figures}", f"requests {source}", models=list(models.names))
 
     each = f"ARRAY JOIN {metrics} AS metric, [{columns}] AS ms WHERE {chosen} AND ms IS NOT NULL"
     gaps = f"ARRAY JOIN gap_bins AS bin, gap_counts AS gaps WHERE {chosen}"
@@ -83,18 +97,18 @@ def cause_times(database: Database, stretch: Stretch, models: Models, causes: Se
     cause = "if(cause IN {causes:Array(String)}, cause, {causes:Array(String)}[1])"
     columns = f"{models.label}, {cause}, intDiv({_bucket('latency_ms')}, {BAND_STRIDE}), sum(ms) / 1000"
     source = f"verdicts {BY_CAUSE} WHERE {_completed('verdicts', stretch)} AND {models.labelled}"
-    return _count(database, stretch, columns, source, models=list(models.names), causes=list(causes))
+    return _count(database, columns, source, models=list(models.names), causes=list(causes))
 
 
 def straggler_times(database: Database, stretch: Stretch) -> list[Any]:
     source = straggler_charges(_completed("verdicts", stretch))
-    return _count(database, stretch, "replica, toString(rank), sum(lost_s)", source)
+    return _count(database, "replica, toString(rank), sum(lost_s)", source)
 
 
-def drops(database: Database, stretch: Stretch, stages: Sequence[str]) -> list[Any]:
+def drops(database: Database, stored_from_s: int, stages: Sequence[str]) -> list[Any]:
     columns = f"if(stage IN {{stages:Array(String)}}, stage, '{OTHER}'), sum(`count`)"
-    source = f"drops WHERE {_current('drops', stretch.from_s, LATE_DROPS_S)}"
-    return _count(database, stretch, columns, source, stages=list(stages))
+    sql = f"SELECT {columns} FROM drops WHERE {_current('drops', stored_from_s, LATE_DROPS_S)} GROUP BY 1"
+    return database.rows(sql, stages=list(stages))
 
 
 def ranks(database: Database, now_s: int, limit: int) -> list[Any]:
@@ -130,7 +144,7 @@ def agents(database: Database, now_s: int, limit: int) -> list[Any]:
     """How many there are; name and age in seconds. The longest silent come first."""
     return database.rows(
         f"SELECT count() OVER (), agent, greatest(0, {now_s:d} - toInt64(max(stored))) AS age FROM agents "
-        f"WHERE {_current('agents', now_s - AGENTS_KEPT_S)} GROUP BY agent ORDER BY age DESC, agent LIMIT {limit:d}"
+        f"WHERE stored >= {now_s - AGENTS_KEPT_S:d} AND NOT imported GROUP BY agent ORDER BY age DESC, agent LIMIT {limit:d}"
     )
 
 
@@ -141,12 +155,18 @@ def verdict_backlog(database: Database, now_s: int) -> int:
     return max(0, int(requests - verdicts))
 
 
-def _count(database: Database, stretch: Stretch, columns: str, source: str, **parameters: object) -> list[Any]:
-    return database.rows(f"SELECT stored < {stretch.settled_s:d}, {columns} FROM {source} GROUP BY ALL", **parameters)
+def _count(database: Database, columns: str, source: str, **parameters: object) -> list[Any]:
+    return database.rows(f"SELECT end_ns - end_ns % {PERIOD_NS}, {columns} FROM {source} GROUP BY ALL", **parameters)
+
+
+def _counted(table: str, stretch: Stretch) -> str:
+    chosen = f"end_ns >= {stretch.from_ns:d} AND {_current(table, stretch.stored_from_s)}"
+    is_held = f"end_ns >= {stretch.held_from_ns:d} AND sources = ['recorder']"
+    return f"{chosen} AND NOT ({is_held})" if table == "requests" else chosen
 
 
 def _completed(table: str, stretch: Stretch) -> str:
-    return f"{_current(table, stretch.from_s)} AND outcome = 'completed'"
+    return f"{_counted(table, stretch)} AND outcome = 'completed'"
 
 
 def _current(table: str, stored_from_s: int, late_s: int = LATE_S) -> str:

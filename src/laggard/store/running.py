@@ -2,6 +2,7 @@
 
 from laggard.records.rows import Request
 from laggard.records.selection import Selection
+from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.store import read
 from laggard.store.database import Database
@@ -21,7 +22,7 @@ def still_running(database: Database, time: TimeRange, selection: Selection) -> 
         return []
     sql = (
         f"SELECT DISTINCT id FROM requests WHERE end_ns >= {listed[-1].end_ns:d} "
-        f"AND end_ns < {min(listed[0].end_ns + read.LATER_NS, TimeRange().end_ns):d} "
+        f"AND end_ns < {min(listed[0].end_ns + LATER_NS, TimeRange().end_ns):d} "
         f"AND id IN (SELECT id FROM running WHERE {where})"
     )
     ended = {request_id for (request_id,) in database.rows(sql, **parameters)}

@@ -7,11 +7,6 @@ from laggard.store import read
 from laggard.store.database import Database
 
 
-def now_s(database: Database) -> int:
-    """By the store's clock, which stamps `stored`."""
-    return int(database.rows("SELECT toInt64(now())")[0][0])
-
-
 def slowest_verdicts(
     database: Database, time: TimeRange, limit: int, selection: Selection = read.EVERYTHING, condition: str = "1"
 ) -> list[Verdict]:

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from laggard.alerts.chance import at_most
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule
-from laggard.alerts.rules.missed import MIN_REQUESTS, figures, labels_of, tally, trouble
+from laggard.alerts.rules.late import LATE_NS, allowing_for_late_rows
+from laggard.alerts.rules.missed import MIN_REQUESTS, labels_of, recovered, tally, trouble
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
@@ -16,16 +17,14 @@ NAME = "ObjectiveBreached"
 BUCKETS = 10  # In D.
 MIN_BUCKET_NS = SECOND // 4
 MIN_BAD_BUCKETS = 4  # The gaps of one request, or the ends of one backlog, are no independent evidence.
-LATE_NS = 20 * SECOND  # Rows that land late, from a host whose clock is behind.
 MIN_TO_RECOVER = 10
 REST_CHANCE, LULL_CHANCE = 0.02, 1e-3
 
 
 def rule(objective: Objective, for_ns: int) -> Rule:
     every_ns = min(max(for_ns // 20, SECOND), MINUTE)
-    return Rule(
-        NAME, partial(_judge, objective, for_ns), every_ns, max(3 * for_ns, 10 * MINUTE), subject=objective.text
-    )
+    judge = partial(allowing_for_late_rows, partial(_judge, objective, for_ns), objective, max(for_ns // 4, every_ns))
+    return Rule(NAME, judge, every_ns, max(3 * for_ns, 10 * MINUTE), subject=objective.text)
 
 
 def _judge(objective: Objective, for_ns: int, moment: Moment) -> Iterator[Judgement]:
@@ -42,7 +41,7 @@ def _judge(objective: Objective, for_ns: int, moment: Moment) -> Iterator[Judgem
                 yield Lingering(labels)
             elif seen.total >= MIN_TO_RECOVER and lately[-1].t_ns - lately[0].t_ns >= for_ns:
                 length_ns = lately[-1].t_ns + bucket_ns - lately[0].t_ns
-                yield Recovery(labels, f"Recovered: {figures(objective, seen, length_ns)}.")
+                yield Recovery(labels, recovered(objective, seen, length_ns))
         elif run := _breach(own, objective.allowed, for_ns, moment.now_ns):
             time = TimeRange(run[0].t_ns, run[-1].t_ns + bucket_ns)
             yield trouble(objective, group, "is breached", tally(run), time)

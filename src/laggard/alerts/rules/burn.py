@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule, Trouble
-from laggard.alerts.rules.missed import MIN_REQUESTS, figures, labels_of, tally, trouble
+from laggard.alerts.rules.late import allowing_for_late_rows
+from laggard.alerts.rules.missed import MIN_REQUESTS, labels_of, recovered, tally, trouble
 from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
@@ -20,7 +21,8 @@ CALM = 0.8  # Of the rate at which the budget just lasts.
 def rule(objective: Objective) -> Rule:
     shorts_ns = [burn.short_ns for burn in burn_rules(objective)]
     every_ns = min(max(min(shorts_ns) // 5, 2 * SECOND), MINUTE)
-    return Rule(NAME, partial(_judge, objective), every_ns, max(*shorts_ns, 10 * MINUTE), subject=objective.text)
+    judge = partial(allowing_for_late_rows, partial(_judge, objective), objective, max(min(shorts_ns) // 2, every_ns))
+    return Rule(NAME, judge, every_ns, max(*shorts_ns, 10 * MINUTE), subject=objective.text)
 
 
 def _judge(objective: Objective, moment: Moment) -> Iterator[Judgement]:
@@ -38,7 +40,7 @@ def _judge(objective: Objective, moment: Moment) -> Iterator[Judgement]:
             if seen.share > CALM * objective.allowed:
                 yield Lingering(labels)
             elif seen.total >= MIN_REQUESTS and counts[-1].t_ns - counts[0].t_ns >= burn.short_ns // 2:
-                yield Recovery(labels, f"Recovered: {figures(objective, seen, burn.short_ns)}.")
+                yield Recovery(labels, recovered(objective, seen, burn.short_ns))
     yield from said.values()
 
 

@@ -48,9 +48,13 @@ def labels_of(objective: Objective, group: str) -> Labels:
 def figures(objective: Objective, seen: Tally, length_ns: int) -> str:
     things = "gaps" if objective.metric == "itl" else "requests"
     return (
-        f"{seen.bad:,} of {seen.total:,} {things} ({percent(seen.share)}) missed it in {lasting(length_ns)}, "
-        f"and {percent(objective.allowed)} may"
+        f"{seen.bad:,} of {seen.total:,} {things} ({percent(seen.share)}) missed it in {lasting(length_ns)}; "
+        f"the objective allows {percent(objective.allowed)}"
     )
+
+
+def recovered(objective: Objective, seen: Tally, length_ns: int) -> str:
+    return f"Recovered: now {figures(objective, seen, length_ns)}."
 
 
 def trouble(objective: Objective, group: str, what: str, seen: Tally, time: TimeRange) -> Trouble:

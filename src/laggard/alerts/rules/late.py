@@ -1,0 +1,87 @@
+"""Lets a rule on an objective allow for requests that are stored late.
+
+The rule is asked again about the moments that those requests belong to. And it is believed about a recovery only as
+far as every source is stored.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Trouble
+from laggard.alerts.words import lasting
+from laggard.records.groups import grouped
+from laggard.records.objectives import Count, Objective
+from laggard.records.summary import TimeRange
+from laggard.records.times import DAY, MINUTE, SECOND
+from laggard.units import time_span
+
+LATE_NS = 20 * SECOND  # The rules themselves allow for rows that land this late.
+OLDEST_NS = DAY
+GIVEN_UP_AFTER_S = 10 * MINUTE // SECOND  # A source that is silent for so long holds up no recovery.
+MAX_MOMENTS = 5000
+
+Judge = Callable[[Moment], Iterable[Judgement]]
+
+
+def allowing_for_late_rows(judge: Judge, objective: Objective, step_ns: int, moment: Moment) -> Iterator[Judgement]:
+    """`step_ns` is so short that the rule misses nothing between two moments."""
+    said = list(judge(moment))
+    if moment.open:
+        sources = moment.facts.progress(moment.now_ns, objective.selection.replica)
+        until_ns = min((each.until_ns for each in sources if each.silent_s < GIVEN_UP_AFTER_S), default=moment.now_ns)
+        if until_ns < moment.now_ns - LATE_NS:
+            said = list(_as_far_as_stored(judge, moment, until_ns, said))
+    yield from said
+    known = [each.labels for each in said if isinstance(each, Trouble)] + [alert.labels for alert in moment.open]
+    only_late = moment.now_ns - moment.last_asked_ns < LATE_NS + step_ns
+    for stretch in moment.facts.newly_stored(objective, moment.last_asked_ns, LATE_NS if only_late else 0):
+        for trouble in _replayed(judge, moment, stretch, step_ns):
+            if trouble.labels not in known and not moment.was_told(trouble):
+                known.append(trouble.labels)
+                yield trouble
+
+
+def _as_far_as_stored(judge: Judge, moment: Moment, until_ns: int, said: list[Judgement]) -> Iterator[Judgement]:
+    going_on = [each for each in said if not isinstance(each, Recovery)]
+    yield from going_on
+    then = list(judge(replace(moment, now_ns=until_ns + LANDING_NS, until_ns=until_ns)))
+    for alert in moment.open:
+        if not any(each.labels == alert.labels for each in going_on):
+            recovery = next((each for each in then if isinstance(each, Recovery) and each.labels == alert.labels), None)
+            is_after = recovery and until_ns > (alert.seen_until_ns or alert.starts_ns)
+            yield replace(recovery, at_ns=until_ns) if recovery and is_after else Lingering(alert.labels)
+
+
+def _replayed(judge: Judge, moment: Moment, stretch: TimeRange, step_ns: int) -> Iterator[Trouble]:
+    """One for each group, from the first moment at which the rule would have fired to the last."""
+    first_ns, last_ns = max(stretch.start_ns, moment.now_ns - OLDEST_NS), min(stretch.end_ns + step_ns, moment.now_ns)
+    facts = replace(moment.facts, counts=_ReadOnce(moment, last_ns))
+    found: list[Trouble] = []
+    for t_ns in [*range(first_ns, last_ns, max(step_ns, (last_ns - first_ns) // MAX_MOMENTS)), last_ns]:
+        resolved = [alert for alert in moment.resolved if (alert.ends_ns or 0) <= t_ns]
+        then = replace(moment, now_ns=t_ns, until_ns=t_ns, facts=facts, open=[], resolved=resolved)
+        found += [each for each in judge(then) if isinstance(each, Trouble) and not moment.was_told(each)]
+    for own in grouped(found, lambda trouble: tuple(trouble.labels.items())).values():
+        worst = next((each for each in reversed(own) if each.severity == "page"), own[-1])
+        time = TimeRange(min(each.time.start_ns for each in own), max(each.time.end_ns for each in own))
+        late_ns = moment.now_ns - own[0].time.end_ns
+        summary = f"{worst.summary} That was from {time_span(*time)}, and Laggard learned of it {lasting(late_ns)} late."
+        yield replace(worst, summary=summary, time=time, is_late=True)
+
+
+class _ReadOnce:
+    """Answers for all moments from one question for each size of bucket."""
+
+    def __init__(self, moment: Moment, last_ns: int) -> None:
+        self._counts, self._last_ns = moment.facts.counts, last_ns
+        self._read: dict[int, tuple[int, list[Count]]] = {}
+
+    def __call__(self, objective: Objective, time: TimeRange, bucket_ns: int) -> list[Count]:
+        first_ns = time.start_ns - time.start_ns % bucket_ns
+        if bucket_ns not in self._read or first_ns < self._read[bucket_ns][0]:
+            counts = self._counts(objective, TimeRange(first_ns, self._last_ns), bucket_ns)
+            self._read[bucket_ns] = first_ns, sorted(counts, key=lambda count: count.t_ns)
+        counts = self._read[bucket_ns][1]
+        first, stop = (bisect_left(counts, t_ns, key=lambda count: count.t_ns) for t_ns in (first_ns, time.end_ns))
+        return counts[first:stop]
