@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import socket
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,10 +96,6 @@ class Settings:
     @property
     def evaluates(self) -> bool:
         return self.evaluate or not self.clickhouse
-
-    @property
-    def replica_name(self) -> str:
-        return self.replica or socket.gethostname()
 
     @property
     def collector_url(self) -> str:

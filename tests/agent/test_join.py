@@ -3,7 +3,8 @@
 import pytest
 
 from laggard.agent.clock import Clock
-from laggard.agent.join import Join, Source
+from laggard.agent.join import Join
+from laggard.agent.source import Source
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.latency import TOKEN_PHASES, measure

@@ -54,7 +54,10 @@ def serve():
 
 
 def scrape(urls, until, from_nvml=()):
-    scraper, records = Scraper(urls, 100, "blue", "here", time.time_ns), Records()
+    def replica_at(_address, among_several):
+        return f"blue@{among_several}" if among_several else "blue"
+
+    scraper, records = Scraper(urls, 100, replica_at, "here", time.time_ns), Records()
     scraper.start()
     try:
         eventually(lambda: scraper.drain_into(records, list(from_nvml)) or until(scraper, records))

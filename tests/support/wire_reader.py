@@ -31,6 +31,7 @@ def read_wire(data):
             _drain(listener)
         finally:
             listener.close()
+            join.endings.close()
     join.settle(everything=True)
     join.forget_unclaimed()
     join.records.drops = join.losses.rows(EPOCH_NS)

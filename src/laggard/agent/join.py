@@ -1,17 +1,22 @@
-"""Turns the events of several processes into rows. It does no I/O."""
+"""Turns the events of several processes into rows."""
 
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
 
 from laggard.agent.assemble import OpenRequest, assemble
 from laggard.agent.clock import Clock
+from laggard.agent.endings import Endings
+from laggard.agent.replicas import Replicas
 from laggard.agent.sequences import Sequences
+from laggard.agent.source import Origin, Source
 from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
-from laggard.codec import checked
+from laggard.codec import Label, checked
 from laggard.records import wire
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
@@ -22,16 +27,16 @@ FINISH_WAIT_NS = 5_000_000_000  # For the scheduler to say that it is done with 
 MAX_OPEN = 20_000
 MAX_RUNNING_ROWS = 1000
 MAX_NAME_CHARS = 32
+_KNOWN_TO_THE_AGENT = ("t_ns", "replica", "host", "pid", "started_ns", "gpu")
 
 
-@dataclass(eq=False)
-class Source:
-    """One connected process."""
+class _OtherFacts(msgspec.Struct):
+    """Those of a hello that are not stored."""
 
-    process: Process
-    changed: bool = False
-    recorder: str = ""  # As its `Tally` names it.
-    open: dict[int, OpenRequest] = field(default_factory=dict)
+    origin: Origin = msgspec.field(default_factory=Origin)
+    upstream: Label = ""
+    scheduler: int | None = None
+    goodbye: Label = ""
 
 
 @dataclass(slots=True)
@@ -45,8 +50,14 @@ class _Ended:
 
 class Join:
     def __init__(
-        self, clock: Clock, traces: TracePicker, labels: dict[str, str], tallies: Tallies | None = None
+        self,
+        clock: Clock,
+        traces: TracePicker,
+        labels: dict[str, str],
+        tallies: Tallies | None = None,
+        names: Replicas | None = None,
     ) -> None:
+        self.names, self.endings = names or Replicas(), Endings()
         self._tallies = tallies or Tallies({})
         self._clock, self._traces, self._labels = clock, traces, labels
         self._replicas: defaultdict[str, Sequences] = defaultdict(Sequences)
@@ -68,6 +79,7 @@ class Join:
             wire.Dropped: self._dropped,
             wire.Tally: self._tally,
             wire.Sampled: self._sample,
+            wire.Exited: lambda _source, event: self.endings.run_exited(event),
         }
 
     def take(self, source: Source, event: tuple[Any, ...]) -> None:
@@ -75,7 +87,10 @@ class Join:
 
     def closed(self, source: Source) -> None:
         """The process is gone, and its open requests with it."""
-        self.sources.discard(source)
+        if source in self.sources:
+            self.sources.remove(source)
+            self.names.left(source)
+            self.endings.closed(source, self._clock.monotonic_ns())
         source.recorder = ""  # It never said that these ended.
         if source.changed:
             self.departed.append(source)
@@ -115,9 +130,9 @@ class Join:
 
     def running(self, now_ns: int) -> tuple[int, list[Request]]:
         """How many requests are open, and rows for the oldest."""
-        # A proxy's requests are those of the engine behind it.
         engines = [source for source in self.sources if source.process.process != PROXY]
-        open_now = [(source.process, request) for source in engines or self.sources for request in source.open.values()]
+        counted = [source for source in self.sources if not _is_in_front_of(source, engines)]
+        open_now = [(source.process, request) for source in counted for request in source.open.values()]
         rows = [
             assemble(request, None, now_ns, process, self._replicas[process.replica], self._clock.offset_ns)[0]
             for process, request in heapq.nsmallest(MAX_RUNNING_ROWS, open_now, key=lambda p: p[1].opened.start_ns)
@@ -160,16 +175,34 @@ class Join:
         self.records.requests.append(row)
 
     def _hello(self, source: Source, event: wire.Hello) -> None:
-        known = {name: getattr(source.process, name) for name in ("t_ns", "replica", "host", "pid", "started_ns")}
+        known = {name: getattr(source.process, name) for name in _KNOWN_TO_THE_AGENT}
         told = {name: value for name, value in event.facts.items() if value != ""}
-        source.process = checked(Process, {"process": "engine", **known, **told})
+        other, before = msgspec.convert(told, _OtherFacts), source.process
+        source.process = checked(Process, {"process": "engine", **known, **told, "ended": ""})
+        source.upstream, source.goodbye = other.upstream, other.goodbye
         if event.version > wire.VERSION:
             newer = f"A recorder speaks format {event.version}, newer than its agent's, so records may be dropped."
             source.process.not_visible.append(f"{newer} Upgrade the agent.")
         source.changed = True
-        self.sources.add(source)
+        job_before = before.process, before.rank, source.scheduler
+        if other.scheduler is not None:
+            source.scheduler = other.scheduler
+        if source not in self.sources:
+            source.origin, source.chosen_replica = other.origin, source.process.replica if "replica" in told else ""
+            self.sources.add(source)
+            self.names.arrived(source)
+            self.endings.connected(source)
+        elif job_before != (source.process.process, source.process.rank, source.scheduler):
+            self.names.changed(source)
+
+    def _note_job(self, source: Source) -> None:
+        if source in self.sources:
+            self.names.changed(source)
 
     def _opened(self, source: Source, event: wire.Opened) -> None:
+        if not source.serves:
+            source.serves = True
+            self._note_job(source)
         if event.key in source.open:
             source.open[event.key].opened = event
         elif len(source.open) < MAX_OPEN:
@@ -180,6 +213,9 @@ class Join:
             request.add(event)
 
     def _end(self, source: Source, event: wire.Ended) -> None:
+        if not source.serves:
+            source.serves = True
+            self._note_job(source)
         request = source.open.pop(event.opened.key, None) or OpenRequest(event.opened)
         request.opened = event.opened
         request.add(event.chunks)
@@ -187,6 +223,9 @@ class Join:
         self._tallies.ended(source.recorder)
 
     def _step(self, source: Source, event: wire.Stepped) -> None:
+        if source.scheduler is None:
+            source.scheduler = 0
+            self._note_job(source)
         epoch, offset, joins = self._clock.epoch, self._clock.offset_ns, event.joins
         self._steps.append((self._clock.monotonic_ns(), source.process.replica, event))
         self.records.steps.append(
@@ -241,6 +280,12 @@ class Join:
         if event.table not in ("host", "gpus", "gpu_events"):
             raise ValueError("not a table of samples")
         getattr(self.records, event.table).append(checked(TABLES[event.table].row, event.row))
+
+
+def _is_in_front_of(source: Source, engines: list[Source]) -> bool:
+    """Then it is a proxy whose requests an engine tells of too. That of `laggard run` is in front of its own only."""
+    run = source.origin.run
+    return source.process.process == PROXY and any(run in ("", engine.origin.run) for engine in engines)
 
 
 def _count(number: int) -> int:

@@ -1,6 +1,7 @@
 """The Unix socket that recorders connect to."""
 
 import contextlib
+import select
 import selectors
 import socket
 import struct
@@ -15,7 +16,8 @@ from typing import Any
 
 import msgspec
 
-from laggard.agent.join import Join, Source
+from laggard.agent.join import Join
+from laggard.agent.source import Source
 from laggard.errors import LaggardError
 from laggard.records import wire
 from laggard.records.rows import Process
@@ -43,6 +45,7 @@ class _Connection:
     settled: int = 0  # Received a heartbeat ago, so out of the join by the next.
     safe: int = 0
     safe_requests: int = 0
+    claim: object = None  # The last that it was sent.
 
 
 class Listener:
@@ -67,7 +70,7 @@ class Listener:
         for key, _ in ready:
             if key.data is None:
                 self._accept()
-            else:
+            elif key.data in self._connections:
                 self._read(key.data)
         now = time.monotonic()
         # As long as the busiest takes to send that much. One that sent more may have filled its socket.
@@ -96,6 +99,7 @@ class Listener:
             peer, _ = self._server.accept()
         except OSError:
             return
+        self._finish_closed()
         if len(self._connections) >= MAX_CONNECTIONS:
             peer.close()
             return
@@ -104,6 +108,15 @@ class Listener:
         self._connections.add(connection)
         self._selector.register(peer, selectors.EVENT_READ, connection)
         self._last_bytes = GATHER_BYTES  # Its first words are read at once, and the next peer is let in.
+
+    def _finish_closed(self) -> None:
+        """Or an engine that was started again at once would seem to run beside its former self."""
+        by_file, poll = {each.socket.fileno(): each for each in self._connections}, select.poll()
+        for file in by_file:
+            poll.register(file, select.POLLHUP)
+        for file, events in poll.poll(0):
+            while events & select.POLLHUP and by_file[file] in self._connections:
+                self._read(by_file[file])
 
     def _read(self, connection: _Connection) -> None:
         try:
@@ -167,9 +180,15 @@ class Listener:
 
     def _reply(self, connection: _Connection) -> None:
         # A frozen process reads nothing; it will get a later reply.
-        reply = wire.Reply(self._switch(None), connection.safe, connection.safe_requests)
+        source, on = connection.source, self._switch(None)
+        reply = wire.Reply(on, connection.safe, connection.safe_requests, source.process.replica, source.left_behind)
+        line, claim = msgspec.json.encode(reply) + b"\n", self._join.names.claim_of(source)
         with contextlib.suppress(OSError):
-            connection.socket.send(msgspec.json.encode(reply) + b"\n")
+            if claim and claim is not connection.claim:
+                connection.claim = claim
+                socket.send_fds(connection.socket, [line], [claim.fileno()])
+            else:
+                connection.socket.send(line)
 
     def _closed(self, connection: _Connection) -> None:
         self._join.unreadable(connection.source, bool(connection.buffer) and not connection.skipping)
@@ -177,6 +196,9 @@ class Listener:
         connection.socket.close()
         self._connections.discard(connection)
         self._join.closed(connection.source)
+        for each in self._connections:
+            if each.source.left_behind:
+                self._reply(each)  # At once, so that the name is free by the time that the server is back.
 
 
 def _bind(path: Path) -> socket.socket:

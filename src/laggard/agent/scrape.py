@@ -67,9 +67,17 @@ class _Target:
 
 
 class Scraper:
-    def __init__(self, urls: Collection[str], hz: float, replica: str, host: str, clock: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        urls: Collection[str],
+        hz: float,
+        replica_at: Callable[[str, str], str],
+        host: str,
+        clock: Callable[[], int],
+    ) -> None:
+        """`replica_at` is given an engine's address, and what tells it from the others if several are scraped."""
         self._targets = [_Target(url) for url in dict.fromkeys(urls)]
-        self._period_s, self._replica, self._host, self._clock = 1 / hz, replica, host, clock
+        self._period_s, self._replica_at, self._host, self._clock = 1 / hz, replica_at, host, clock
         self._stop = threading.Event()
         self._read_by_nvml: set[str] = set()
         self._last_stored: dict[str, GpuSample] = {}
@@ -108,7 +116,7 @@ class Scraper:
     def _replica_of(self, target: _Target) -> str:
         others = [other.endpoint.address for other in self._targets if other.is_engine and other is not target]
         where = target.endpoint.name if target.endpoint.address in others else target.endpoint.address
-        return f"{self._replica}@{where}"[-MAX_LABEL_CHARS:] if others else self._replica
+        return self._replica_at(target.endpoint.address, where if others else "")
 
     def _add_gpu(self, records: Records, sample: GpuSample, xid: int) -> None:
         # The Xid that the first page shows may be days old.

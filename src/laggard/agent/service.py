@@ -3,27 +3,33 @@
 import contextlib
 import gc
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import psutil
 
+from laggard.agent.claims import NameClaims, numbered
 from laggard.agent.clock import Clock
 from laggard.agent.devices import Devices
 from laggard.agent.export import Exporter
 from laggard.agent.host import ProcessProbe
-from laggard.agent.join import Join, Source
+from laggard.agent.join import Join
 from laggard.agent.listener import Listener
+from laggard.agent.replicas import Replicas
 from laggard.agent.rivals import Rivals
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
+from laggard.agent.source import Source
 from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.client import client_for
 from laggard.folders import RECORDING_OFF, locked
+from laggard.records import wire
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, AgentStatus, Process, Records
 from laggard.records.times import DESCRIBED_EVERY
@@ -56,14 +62,16 @@ class Agent:
         self._on = not self._off_file.exists()
         self._traces = TracePicker(settings.trace_sample, settings.trace_kb_per_s)
         self._spool = Spool(settings.data_dir / "spool", int(settings.spool_mb * 1e6))
-        self._join = Join(self._clock, self._traces, settings.labels, Tallies(self._spool.tallies))
+        self._agent_claims, self._engine_claims = NameClaims("agent", settings), NameClaims("engine", settings)
+        self._name = settings.replica or next(filter(self._agent_claims.take, numbered(self._host)))
+        self._replicas = Replicas(settings.replica, self._host, self._name, self._engine_claims)
+        self._join = Join(self._clock, self._traces, settings.labels, Tallies(self._spool.tallies), self._replicas)
         self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
         self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30))
         self._gpus = Devices(settings, self._host, self._clock.now_ns)
-        self._scraper = Scraper(
-            settings.scrape, settings.scrape_hz, settings.replica_name, self._host, self._clock.now_ns
-        )
+        replica_at = partial(self._replicas.replica_at, run=os.environ.get(wire.RUN_ENV, ""))
+        self._scraper = Scraper(settings.scrape, settings.scrape_hz, replica_at, self._host, self._clock.now_ns)
         self._exporter = Exporter(settings.collector_url, settings)
         self._rivals = Rivals()
         self._heartbeats = 0
@@ -92,18 +100,23 @@ class Agent:
             deadline = now() + HEARTBEAT_NS
             while self._listener.poll(0) and now() < deadline:
                 pass
-            self._heartbeat(last=True)
+            self._join.settle(everything=True)
+            self._spool_batch()
+            self._listener.acknowledge(self._spool.tallies, everything=True)
+            self._exporter.stop()
+            self._heartbeat(last=True)  # With the count of what could not be exported.
         finally:
             self._listener.close()
             self._gpus.stop()
             self._scraper.stop()
-        self._exporter.stop()
-        self._spool_batch()  # With the count of what could not be exported.
+            self._join.endings.close()
+            self._agent_claims.keep_only(())
+            self._engine_claims.keep_only(())
         if not self._shipper.stop(STOP_WAIT_S):
             log.warning("some batches stay in the spool; they are sent when the agent next starts")
 
     def _new_process(self, pid: int) -> Process:
-        return Process(self._clock.now_ns(), "", self._settings.replica_name, self._host, pid or None)
+        return Process(self._clock.now_ns(), "", self._name, self._host, pid or None)
 
     def _switch(self, on: bool | None) -> bool:
         if on is not None and on != self._on:
@@ -136,6 +149,7 @@ class Agent:
         join, repeat = self._join, self._heartbeats % REPEAT_PROCESSES_EVERY == 0
         self._heartbeats += 1
         self._clock.follow_steps()
+        self._replicas.name_proxies()
         join.settle(everything=last)
         if repeat:
             join.forget_unclaimed()
@@ -146,15 +160,16 @@ class Agent:
         self._gpus.drop_others(join.records)
         now = self._clock.monotonic_ns()
         t_ns = now + self._clock.offset_ns
-        for source in (*join.sources, *join.departed):
+        ended = join.endings.take_ended(now, last)
+        for source in dict.fromkeys((*join.sources, *join.departed, *ended)):
             self._complete(source)
-            if source.changed or repeat:
+            if source.changed or repeat or source in ended:
                 source.changed = False
-                join.records.processes.append(replace(source.process, t_ns=t_ns))
+                join.records.processes.append(replace(source.process, t_ns=t_ns, ended=ended.get(source, "")))
         join.departed.clear()
         running, join.records.running = join.running(now)
-        status = AgentStatus(t_ns, self._settings.replica_name, self._on, running, self._spool.bytes, self._unseen())
-        join.records.agents.append(replace(status, host=self._host))
+        status = AgentStatus(t_ns, self._name, self._on, running, self._spool.bytes, self._unseen())
+        join.records.agents.append(replace(status, host=self._host, stopping=last))
         self._spool_batch()
         self._listener.acknowledge(self._spool.tallies, everything=last)
 

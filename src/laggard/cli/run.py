@@ -11,6 +11,7 @@ from pathlib import Path
 from laggard.cli.hand_over import link_into
 from laggard.cli.parser import settings_of
 from laggard.cli.supervisor import Supervisor
+from laggard.cli.switch import tell_exit
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
 from laggard.records import wire
@@ -32,11 +33,11 @@ def run(args: argparse.Namespace) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as cleanup:
-        environment, supervisor = dict(os.environ), None
+        environment, supervisor, run_id = dict(os.environ), None, os.urandom(8).hex()
         try:
             settings = settings_of(args)
-            environment = _recording_environment(settings, _hand_over(cleanup))
-            supervisor = cleanup.enter_context(Supervisor(settings))
+            environment = _recording_environment(settings, _hand_over(cleanup), run_id)
+            supervisor = cleanup.enter_context(Supervisor(settings, run_id))
             _start_parts(supervisor, settings)
         except Exception as error:
             say(f"warning: the engine runs without Laggard: {error}")
@@ -46,7 +47,11 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             say(f"{command[0]}: cannot be run ({error.strerror}); check that it is a program")
             return 126
-        return _wait(pid, supervisor)
+        status, asked_to_stop = _wait(pid, supervisor)
+        if supervisor:
+            tell_exit(settings.socket_path, wire.Exited(run_id, pid, status, asked_to_stop))
+            supervisor.report_failures(wait_s=10)
+        return status if status >= 0 else 128 - status  # As in a shell.
 
 
 def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
@@ -72,11 +77,12 @@ def _hand_over(cleanup: ExitStack) -> Path:
     return folder
 
 
-def _recording_environment(settings: Settings, recorder: Path) -> dict[str, str]:
+def _recording_environment(settings: Settings, recorder: Path, run_id: str) -> dict[str, str]:
     environment = dict(os.environ)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(recorder), environment.get("PYTHONPATH")]))
     environment[wire.SOCKET_ENV] = str(settings.socket_path)
-    environment[wire.REPLICA_ENV] = settings.replica_name
+    environment[wire.REPLICA_ENV] = settings.replica
+    environment[wire.RUN_ENV] = run_id
     environment[wire.TENANT_HEADER_ENV] = settings.tenant_header
     environment[wire.SAMPLE_COLLECTIVES_ENV] = str(int(settings.sample_collectives))
     if "VLLM_PLUGINS" in environment:  # When set, vLLM loads only the plugins named there.
@@ -84,16 +90,16 @@ def _recording_environment(settings: Settings, recorder: Path) -> dict[str, str]
     return environment
 
 
-def _wait(pid: int, supervisor: Supervisor | None) -> int:
-    """The engine's exit status; 128 plus the signal's number if one ended it, as in a shell."""
+def _wait(pid: int, supervisor: Supervisor | None) -> tuple[int, bool]:
+    """The engine's exit code, or minus the signal that ended it; and whether it was asked to stop."""
+    asked_to_stop = False
     while True:
         received = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, 0.2)
+        # An engine may take a hang-up as a cue to reload, and serve on.
+        asked_to_stop |= received is not None and received.si_signo in (signal.SIGTERM, signal.SIGINT)
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
-            if supervisor:
-                supervisor.report_failures(wait_s=10)
-            code = os.waitstatus_to_exitcode(status)
-            return code if code >= 0 else 128 - code
+            return os.waitstatus_to_exitcode(status), asked_to_stop
         # The terminal sends Ctrl-C to the engine too, and a second one makes some engines skip their clean-up.
         typed = received and received.si_signo in _FROM_KEYBOARD and received.si_code > 0
         if received and received.si_signo in _PASSED_ON and not typed:

@@ -16,6 +16,7 @@ from laggard.cli.terminal import say
 from laggard.client import client_for
 from laggard.errors import LaggardError
 from laggard.folders import RECORDING_OFF
+from laggard.records.wire import RUN_ENV
 from laggard.settings import Settings
 
 SUPERVISED_ENV = "LAGGARD_SUPERVISED"
@@ -32,8 +33,8 @@ def agent_listens(settings: Settings) -> bool:
 
 
 class Part:
-    def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self._settings = name, settings
+    def __init__(self, name: str, settings: Settings, run: str = "") -> None:
+        self.name, self._settings, self._run = name, settings, run
         self.ever_ready = False
         self._stdin, self.lifeline = os.pipe()  # The part stops once no process has `lifeline` open.
         self.start()
@@ -46,7 +47,7 @@ class Part:
         # Its own group keeps Ctrl-C away, so it outlives the engine's last records. It stops when its stdin ends.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "laggard", self.name],
-            env={**os.environ, **self._settings.as_environment(), SUPERVISED_ENV: "1"},
+            env={**os.environ, **self._settings.as_environment(), SUPERVISED_ENV: "1", RUN_ENV: self._run},
             stdin=self._stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -91,14 +92,15 @@ class Part:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, run: str = "") -> None:
+        """`run` is given by `laggard run`, whose proxy and scrapes belong to its engine."""
+        self._settings, self._run = settings, run
         self.parts: dict[str, Part] = {}
         self.standing_by = False
         self._next_look = 0.0
 
     def start(self, name: str) -> Part:
-        self.parts[name] = Part(name, self._settings)
+        self.parts[name] = Part(name, self._settings, self._run)
         return self.parts[name]
 
     def start_all(self) -> None:

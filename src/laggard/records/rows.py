@@ -272,6 +272,7 @@ class Process:
     settings: dict[str, str] = field(default_factory=dict)  # By the engine's flag, such as `--max-num-seqs`.
     not_visible: list[str] = field(default_factory=list)
     recording: str = ""  # Set when this is a recording played back, to say what of.
+    ended: str = ""  # On its last row, once it is gone: one of `records.endings`.
 
 
 @dataclass(slots=True)
@@ -285,6 +286,7 @@ class AgentStatus:
     spool_bytes: int = 0
     not_visible: list[str] = field(default_factory=list)
     host: str = ""  # The agents of an engine on several hosts share one name.
+    stopping: bool = False  # Its goodbye: the last heartbeat of an agent that stops in good order.
 
 
 @dataclass(slots=True)

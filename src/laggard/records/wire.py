@@ -20,6 +20,8 @@ SOCKET_ENV = "LAGGARD_SOCKET"
 REPLICA_ENV = "LAGGARD_REPLICA"
 TENANT_HEADER_ENV = "LAGGARD_TENANT_HEADER"
 SAMPLE_COLLECTIVES_ENV = "LAGGARD_SAMPLE_COLLECTIVES"
+RUN_ENV = "LAGGARD_RUN"  # Tells what one `laggard run` started from what another did.
+FAMILY_ENV = "LAGGARD_FAMILY"  # A plugin sets it in an engine's first process, for those that this one starts.
 
 # These carry keys, which are never stored.
 SECRET_HEADERS = frozenset({"authorization", "proxy-authorization", "cookie", "api-key", "x-api-key"})
@@ -29,7 +31,9 @@ class Hello(NamedTuple):
     """First on a connection, and again when a fact changes."""
 
     version: int
-    facts: dict[str, Any]  # Fields of `rows.Process`.
+    # Fields of `rows.Process`; and `origin`, `labels`, `upstream`, `scheduler` and `goodbye`, as in `agent.source`.
+    # An agent passes over a fact that it does not know, but counts an unknown kind of event as unreadable.
+    facts: dict[str, Any]
 
 
 class Opened(NamedTuple):
@@ -149,12 +153,24 @@ class Switch(NamedTuple):
     on: bool | None
 
 
+class Exited(NamedTuple):
+    """From `laggard run`, when its command has ended. It is sent only to an agent whose `Reply` has a `replica`."""
+
+    run: str
+    pid: int
+    status: int  # The exit code, or minus the number of the signal that ended it.
+    asked_to_stop: bool
+
+
 class Reply(NamedTuple):
     """The agent's line back, as a bare list."""
 
     on: bool
     safe: int  # Events of this connection that have reached the spool, with those that `Dropped` stood for.
     requests: int = 0  # Of its `Tally`: those that the spool holds, or counts as dropped.
+    # The name that the agent gave this process. The claim to it comes along as a file descriptor: see `agent.claims`.
+    replica: str = ""
+    left_behind: bool = False  # It has outlived its server, and must give up the claim.
 
 
 EVENTS: dict[str, type[Any]] = {
@@ -170,6 +186,7 @@ EVENTS: dict[str, type[Any]] = {
     "tally": Tally,
     "sample": Sampled,
     "switch": Switch,
+    "exited": Exited,
 }
 KINDS = {event: kind for kind, event in EVENTS.items()}
 

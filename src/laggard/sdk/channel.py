@@ -1,5 +1,6 @@
 """A bounded queue, and the thread that hands it to the agent a few events at a time."""
 
+import array
 import atexit
 import contextlib
 import json
@@ -16,6 +17,8 @@ from operator import itemgetter
 from typing import Any
 
 from laggard.records import wire
+from laggard.sdk.goodbye import goodbye
+from laggard.sdk.lineage import lineage
 
 MAX_EVENTS = 8192
 MAX_DETAIL = 4096  # Steps stop being queued first, which leaves room for requests.
@@ -24,6 +27,7 @@ FLUSH_S = 0.05
 RECONNECT_S = 0.5
 EXIT_WAIT_S = 0.5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _kind = itemgetter(0)
 
 
@@ -37,11 +41,15 @@ class Channel:
         self._path = path
         self.on = bool(path)
         self.facts: dict[str, Any] = {}
+        self._origin: dict[str, Any] = {}  # A fork keeps it, and so stays in its parent's engine.
         self._reset()
         if path:
+            own = lineage()
+            family, run = os.environ.get(wire.FAMILY_ENV) or own[0], os.environ.get(wire.RUN_ENV, "")
+            self._origin = {"lineage": own, "family": family[:64], "run": run[:64]}
             alive = weakref.ref(self)
             os.register_at_fork(after_in_child=partial(_call_if_alive, alive, "_after_fork"))
-            atexit.register(_call_if_alive, alive, "close")
+            atexit.register(_call_if_alive, alive, "_at_exit")
 
     def _reset(self) -> None:
         self.dropped = 0
@@ -52,6 +60,7 @@ class Channel:
         self._starting = threading.Lock()
         self._closing = False
         self._socket: socket.socket | None = None
+        self._claim: int | None = None  # A file descriptor, which keeps other engines from this one's name.
         self._retry_at = 0.0
         self._unsent = self._heard = b""
         self._told_facts: dict[str, Any] | None = None
@@ -113,14 +122,21 @@ class Channel:
                 thread.start()
                 self._thread = thread
 
-    def close(self) -> None:
+    def close(self, at_exit: bool = False) -> None:
+        if not self._closing and "goodbye" not in self.facts:
+            with contextlib.suppress(Exception):
+                self.describe(goodbye=goodbye(at_exit))
         self.on, self._closing = False, True
         if self._thread:
             self._thread.join(EXIT_WAIT_S)
 
+    def _at_exit(self) -> None:
+        self.close(at_exit=True)
+
     def _after_fork(self) -> None:
         if self._socket:
             self._socket.close()
+        self._hold_claim(None)
         self._reset()
 
     def _run(self) -> None:
@@ -133,6 +149,7 @@ class Channel:
             if last:
                 if self._queue and not self._warned:
                     warn(f"the agent at {self._path} did not take the last {len(self._queue):,} records")
+                self._hold_claim(None)
                 return self._disconnect()
             if not self.has_room and not self._warned:
                 self._warned = True
@@ -154,13 +171,37 @@ class Channel:
 
     def _listen(self, connection: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError):
-            while data := connection.recv(4096):
+            while data := self._receive(connection):
                 *lines, self._heard = (self._heard[:1024] + data).split(b"\n")
                 if lines:
                     reply = wire.Reply(*json.loads(lines[-1])[: len(wire.Reply._fields)])
                     self.on, self._safe = reply.on and not self._closing, reply.safe
                     self._ends_safe = max(self._ends_safe, reply.requests)
+                    self._remember_name(reply)
             raise ConnectionResetError
+
+    def _receive(self, connection: socket.socket) -> bytes:
+        files = array.array("i")
+        data, ancillary, _, _ = connection.recvmsg(4096, socket.CMSG_LEN(files.itemsize), _CLOSE_ON_EXEC)
+        for level, kind, content in ancillary:
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                files.frombytes(content)
+        for claim in files:
+            self._hold_claim(claim)
+        return data
+
+    def _remember_name(self, reply: wire.Reply) -> None:
+        """For the next agent, should this one be started again."""
+        if reply.replica:
+            self._origin = {**self._origin, "named": reply.replica, "left_behind": reply.left_behind}
+        if reply.left_behind:
+            self._hold_claim(None)
+
+    def _hold_claim(self, claim: int | None) -> None:
+        earlier, self._claim = self._claim, claim
+        if earlier is not None:
+            with contextlib.suppress(OSError):
+                os.close(earlier)
 
     def _next_line(self) -> bytes:
         pairs = self._openings() if self.opening else []  # First, or one could follow its request's end.
@@ -178,7 +219,7 @@ class Channel:
             self._sent += unreported
         if self._told_facts is not self.facts:
             self._told_facts = self.facts
-            pairs.insert(0, wire.pair(wire.Hello(wire.VERSION, self._told_facts)))
+            pairs.insert(0, wire.pair(wire.Hello(wire.VERSION, {**self._told_facts, "origin": self._origin})))
         if not pairs:
             return b""
         try:

@@ -42,4 +42,4 @@ def engine_facts(config: Any) -> dict[str, Any]:
     # Each data-parallel engine of a dense model takes itself to be alone, but keeps its index.
     values["--data-parallel-size"] = max(values["--data-parallel-size"] or 1, 1 + (setting(config, _INDEX) or 0))
     settings = {flag: str(value).lower() for flag, value in values.items() if isinstance(value, int | float)}
-    return {"model": model_name(config), "settings": settings}
+    return {"model": model_name(config), "settings": settings, "scheduler": setting(config, _INDEX) or 0}

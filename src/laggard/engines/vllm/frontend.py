@@ -5,6 +5,7 @@ from typing import Any
 from laggard.engines.vllm import asgi
 from laggard.engines.vllm.calls import Call, current_call
 from laggard.engines.vllm.hooks import find, require_plain, state, wrap
+from laggard.records.endings import CRASHED
 
 _calls: dict[str, Call] = {}  # By engine id. An entry goes when vLLM forgets that sequence.
 
@@ -69,5 +70,6 @@ def _aborted(_value: None, engine_ids: list[str], *_: Any) -> None:
 
 
 def _engine_died(processor: Any, *_: Any) -> None:
+    state.channel("api").describe(goodbye=CRASHED)  # It will shut down in good order, and exit with status 0.
     for engine_id in list(processor.request_states):
         _finish(engine_id, "error")
