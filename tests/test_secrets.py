@@ -11,6 +11,7 @@ from typing import get_args
 import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, eventually, free_port
+from laggard.records.redaction import clean_tenant
 from laggard.records.rows import Source
 from laggard.sdk import Recorder
 from laggard.settings import Settings
@@ -21,6 +22,7 @@ from tests.support.markers import CONTROL, SECRET
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, Upstream, chat_event, chunk, event, response
 
 SOURCES = set(get_args(Source))
+ADDRESS = f"{SECRET}@example.com"
 ECHO = f"cannot answer {SECRET}"
 ANSWERS = [
     STREAM_HEAD + chunk(chat_event({"content": SECRET, "reasoning_content": SECRET}, "stop") + DONE) + LAST_CHUNK,
@@ -37,7 +39,13 @@ def with_key(url):
 
 
 def through_the_proxy(port, upstream):
-    body = {"model": CONTROL, "user": "proxy", "stream": True, "messages": [{"content": SECRET}], "stop": SECRET}
+    body = {
+        "model": with_key(f"http://{CONTROL}"),
+        "user": ADDRESS,
+        "stream": True,
+        "messages": [{"content": SECRET}],
+        "stop": SECRET,
+    }
     keys = [f"Authorization: Bearer {SECRET}", f"X-Api-Key: {SECRET}", f"Cookie: {SECRET}", f"traceparent: {SECRET}"]
     for answer in ANSWERS:
         upstream.replies(answer)
@@ -48,10 +56,10 @@ def through_the_proxy(port, upstream):
 
 
 def through_the_sdk(socket):
-    recorder = Recorder(socket=socket, model=CONTROL)
+    recorder = Recorder(socket=socket, model=with_key(f"http://{CONTROL}"), version=with_key("http://h"))
     with (
         pytest.raises(ValueError, match=ECHO),
-        recorder.request("from-the-sdk", route=with_key("http://h"), tenant="sdk"),
+        recorder.request("from-the-sdk", route=with_key("http://h"), tenant=with_key("http://sdk")),
     ):
         raise ValueError(ECHO)
     recorder.close()
@@ -62,25 +70,32 @@ def as_spans(url):
     said = ["gen_ai.prompt", "gen_ai.prompt.0.content", "gen_ai.completion.0.content", "gen_ai.input.messages"]
     said += ["gen_ai.output.messages", "input.value", "http.request.header.authorization", "exception.message"]
     told = dict.fromkeys(said, SECRET) | {"url.full": with_key("http://h"), "server.address": with_key("http://h")}
-    told |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": CONTROL}
+    told |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": with_key(f"http://{CONTROL}")}
     root = spans.span(f"POST {with_key('http://app')}", 0, 9000, kind=Kind.SERVER)
     made = [root, *(spans.span("chat", 100 * n, 100 * n + 500, root, told) for n in range(3))]
     made += [spans.span("chat", 8500, 8600, root, told | {"error.type": f"ValueError: {ECHO}"}, failed=True)]
-    made += [engine := spans.vllm_span(parent="")]
+    made += [engine := spans.vllm_span(with_key("cmpl-http://h"), parent="")]
     engine.attributes |= dict.fromkeys(said, SECRET)
     later_ns = time.time_ns() - root.end_ns
     made = [replace(each, start_ns=each.start_ns + later_ns, end_ns=each.end_ns + later_ns) for each in made]
     events = [{"name": name, "timeUnixNano": "1", "attributes": spans.pairs({"content": SECRET})} for name in said]
     listed = [spans.json_span(each, events=events) for each in made]
     listed[-2]["status"]["message"] = ECHO
-    document = spans.export(*listed, resource={"service.name": CONTROL, "process.command_args": [SECRET]})
+    document = spans.export(
+        *listed, resource={"service.name": with_key(f"http://{CONTROL}"), "process.command_args": [SECRET]}
+    )
     for kind, body in (("json", spans.as_json(document)), ("x-protobuf", spans.as_protobuf(document))):
         headers = {"Content-Type": f"application/{kind}", "Authorization": f"Bearer {SECRET}"}
         urllib.request.urlopen(urllib.request.Request(f"{url}/v1/traces?key={SECRET}", body, headers)).close()
 
 
 def as_files(cli, url, folder):
-    texts = {"generated_texts": [SECRET] * 2, "errors": ["", ECHO], "model_id": CONTROL, "api_key": SECRET}
+    texts = {
+        "generated_texts": [SECRET] * 2,
+        "errors": ["", ECHO],
+        "model_id": with_key(f"http://{CONTROL}"),
+        "api_key": SECRET,
+    }
     asked = json.dumps({"body": {"model": CONTROL, "prompt": SECRET}, "headers": {"Authorization": SECRET}})
     guided = [
         load_tools.guidellm_request(load_tools.T + n, ECHO * n, request_args=asked, output=SECRET) for n in (0, 1)
@@ -92,7 +107,7 @@ def as_files(cli, url, folder):
         load_tools.aiperf_record(error={"code": 400, "type": "Error", "message": ECHO}),
         {"benchmarks": [load_tools.guidellm_benchmark(guided[:1], guided[1:], args={"target": with_key("http://h")})]},
         [load_tools.llmperf_response(), load_tools.llmperf_response(error_code=400, error_msg=ECHO)],
-        logged | {"api_key": SECRET, "response": SECRET},
+        logged | {"model": with_key("http://h"), "user": ADDRESS, "api_key": SECRET, "response": SECRET},
     ]
     said = ""
     for result in results:
@@ -107,6 +122,7 @@ def test_no_way_in_leaves_it_anywhere(cli, tmp_path):
         receiver.replies(response(ECHO.encode(), 400))
         scraped.replies(response(ECHO.encode(), 500))
         flags = ["--upstream", upstream.url, "--scrape", with_key(scraped.url), "--webhook", with_key(receiver.url)]
+        flags += ["--label", f"from={with_key('http://h')}", "--replica", with_key("http://h")]
         with Laggard(tmp_path / CONTROL, "up", *flags, "--slo", "e2e p99 < 0.01ms by model for 1s") as up:
             up.wait_for_log("laggard: up.")
             as_spans(up.url)
@@ -124,7 +140,11 @@ def test_no_way_in_leaves_it_anywhere(cli, tmp_path):
             collector.resume()
             up.wait_until(lambda: through_the_proxy(up.proxy_port, upstream) and receiver.requests)
             up.wait_until(lambda: {source for row in up.rows("requests") for source in row["sources"]} == SOURCES)
-            up.wait_until(lambda: {"sdk", "proxy"} <= {row["tenant"] for row in up.rows("verdicts")})
+            up.wait_until(
+                lambda: {"http://sdk/path", clean_tenant(ADDRESS)} <= {row["tenant"] for row in up.rows("verdicts")}
+            )
+            by_address = cli("explain", up.url, "--only", f"tenant={ADDRESS}", "--slowest", "1", "--json").json()
+            assert by_address["tenant"] == clean_tenant(ADDRESS)
             with urllib.request.urlopen(f"{up.url}/metrics") as page:
                 answers = {"metrics": page.read(), "health": str(up.client.get("health")).encode()}
             assert (

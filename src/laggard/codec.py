@@ -1,4 +1,4 @@
-"""Checks rows that come from outside the process, and packs them in batches for the spool and the collector."""
+"""Checks and cleans rows from outside the process, and packs them in batches for the spool and the collector."""
 
 import dataclasses
 import io
@@ -15,6 +15,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from laggard.errors import LaggardError
+from laggard.records.cleaning import clean_rows
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, RankStep, Records, Request, Step, Text, Trace, Verdict
 from laggard.records.sketch import MAX_BIN
 from laggard.records.verdicts import Charge
@@ -118,7 +119,8 @@ def unpack(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> B
     batch = Batch(envelope.sender, envelope.number, Records(), envelope.imported)
     for name, packed in envelope.records.items():
         if name in TABLES:
-            setattr(batch.records, name, _valid_rows(batch, name, packed))
+            setattr(batch.records, name, valid := _valid_rows(batch, name, packed))
+            clean_rows(valid)  # An older agent did not.
         else:
             batch.rejected += [f"unknown table {name[:40]!r}"] * _length(packed)
     return batch
@@ -171,16 +173,21 @@ def checked(row_type: type[Row], values: dict[str, Any]) -> Row:
         twin = msgspec.convert(values, _bounded_twin(typing.cast(Any, row_type)))
     except msgspec.ValidationError as error:
         raise BadRow(str(error)) from None
-    return consistent(row_type(*msgspec.structs.astuple(twin)))
+    return _clean(consistent(row_type(*msgspec.structs.astuple(twin))))
 
 
 def bounded(row: Row) -> Row:
-    """Holds a row that was made here, of values from outside, to the same limits."""
+    """Holds a row that was made here, of values from outside, to the same limits. It cleans it in place."""
     try:
         msgspec.convert(row, _bounded_twin(typing.cast(Any, type(row))), from_attributes=True)
     except msgspec.ValidationError as error:
         raise BadRow(str(error)) from None
-    return consistent(row)
+    return _clean(consistent(row))
+
+
+def _clean(row: Row) -> Row:
+    clean_rows([row])
+    return row
 
 
 def consistent(row: Row) -> Row:

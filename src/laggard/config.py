@@ -4,46 +4,93 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from laggard.errors import LaggardError, suggestion
 from laggard.flow_rules import parse_flow_rules
 from laggard.objectives import parse_objective
 from laggard.receivers import parse_receiver, parse_secret
+from laggard.records.labels import parse_labels
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.wire import SECRET_HEADERS
 from laggard.retention import parse_retention
-from laggard.settings import FIELDS, Settings, variable
+from laggard.settings import FIELDS, Settings, flag_of, variable
 from laggard.text import decoded
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
-MAX_LABELS = 16
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
+# Not those that say where records go, how long they stay or who may read them: there a default could do harm.
+_DISPENSABLE = (
+    *("labels", "replica", "tenant_header", "route_header", "upstream", "drain_s", "sample_collectives"),
+    *("scrape", "scrape_hz", "gpu_hz", "host_hz", "trace_sample", "trace_kb_per_s", "flow", "judges"),
+    *("slo", "webhook", "webhook_secret", "dashboard", "dashboard_port", "dashboard_url"),
+)
 
 
-def load_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:
-    """`flags` holds None for what was not given."""
-    values = _from_file(Path(config)) if config else {}
+class _Given(NamedTuple):
+    name: str
+    value: Any
+    where: str
+    where_is: Callable[[str], str] | None = None  # For one entry of a list.
+
+
+def load_settings(
+    flags: Mapping[str, Any], config: str | None = None, passed_over: Callable[[str], None] | None = None
+) -> Settings:
+    """`flags` holds None for what was not given.
+
+    With `passed_over`, a wrong value that recording can do without is left out, and that is told why.
+    """
+    values: dict[str, Any] = {}
+    for given in [*(_from_file(Path(config)) if config else []), *_from_environment(), *_from_flags(flags)]:
+        if given.name == "labels" and "labels" in values:  # They add up: only one of the same name is outranked.
+            added = given.value if isinstance(given.value, list) else [given.value]
+            given = given._replace(value=[values["labels"], *added])
+        if passed_over and given.name in _DISPENSABLE:
+            given = _sound_part(given, passed_over)
+        if given.value is not None:
+            values[given.name] = _checked(*given)
+    return Settings(**values)
+
+
+def _from_environment() -> Iterator[_Given]:
     for name in FIELDS:
         text = os.environ.get(variable(name), "")
         # Kubernetes sets LAGGARD_PORT=tcp://… for a service of that name.
         if text and not text.startswith("tcp://"):
-            values[name] = _checked(name, _parsed(name, text), variable(name))
-        if flags.get(name) is not None:
-            values[name] = _checked(name, flags[name], f"--{name.replace('_', '-')}")
-    return Settings(**values)
+            yield _Given(name, _parsed(name, text), variable(name))
+
+
+def _from_flags(flags: Mapping[str, Any]) -> list[_Given]:
+    return [_Given(name, flags[name], flag_of(name)) for name in FIELDS if flags.get(name) is not None]
+
+
+def _sound_part(given: _Given, passed_over: Callable[[str], None]) -> _Given:
+    """Its value is None if it is wrong. Of a list, only the wrong entries go."""
+
+    def is_sound(value: Any) -> bool:
+        try:
+            _checked(*given._replace(value=value))
+        except LaggardError as error:
+            passed_over(str(error))
+            return False
+        return True
+
+    if isinstance(given.value, list) and given.name in (*_LISTS, "labels"):
+        given = given._replace(value=[each for each in given.value if is_sound([each])])
+    return given if is_sound(given.value) else given._replace(value=None)
 
 
 def _parsed(name: str, text: str) -> Any:
     try:
         return (
             text
-            if FIELDS[name].type is str
+            if FIELDS[name].type is str or name == "labels"
             else _SWITCH[text.lower()]
             if FIELDS[name].type is bool
             else json.loads(text)
@@ -52,7 +99,7 @@ def _parsed(name: str, text: str) -> Any:
         return text
 
 
-def _from_file(path: Path) -> dict[str, Any]:
+def _from_file(path: Path) -> Iterator[_Given]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)
@@ -66,12 +113,10 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise LaggardError(f"{path}: not valid TOML ({error}); write settings like port = 4318") from None
     if str(table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise LaggardError(f"{path}: its `version` is not {CONFIG_VERSION}; upgrade Laggard, or remove that line")
-    values = {}
     for key, value in table.items():
         if (name := key.replace("-", "_")) not in FIELDS:
             raise LaggardError(f"{path}: unknown setting {key!r}; {suggestion(name.lower(), FIELDS)}")
-        values[name] = _checked(name, value, f"{path}: {key}", partial(_place, path, text, key))
-    return values
+        yield _Given(name, value, f"{path}: {key}", partial(_place, path, text, key))
 
 
 def _place(path: Path, text: str, key: str, value: str) -> str:
@@ -87,9 +132,10 @@ def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] |
         if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:
             raise LaggardError(f"{where} is {value!r}; give a number from {limits[0]:g} to {limits[1]:g}")
     elif name == "labels":
-        texts = [*value, *value.values()] if isinstance(value, dict) and len(value) <= MAX_LABELS else [None]
-        if not all(isinstance(text, str) and len(text) <= MAX_LABEL_CHARS for text in texts):
-            raise LaggardError(f'{where} is not a table of up to {MAX_LABELS} short texts; write labels.zone = "b"')
+        try:
+            value = parse_labels(value)
+        except ValueError as error:
+            raise LaggardError(f"{where} {error}") from None
     elif name in _LISTS:
         value, (most, example, check) = [value] if isinstance(value, str) else value, _LISTS[name]
         if not isinstance(value, list) or len(value) > most or not all(isinstance(each, str) for each in value):

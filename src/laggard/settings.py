@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+VARIABLE_PREFIX = "LAGGARD_"
 _MAX_SOCKET_PATH = 100
 
 
@@ -120,4 +121,8 @@ FIELDS = {each.name: each for each in dataclasses.fields(Settings)}
 
 
 def variable(name: str) -> str:
-    return f"LAGGARD_{name.upper()}"
+    return f"{VARIABLE_PREFIX}{name.upper()}"
+
+
+def flag_of(name: str) -> str:
+    return "--label" if name == "labels" else f"--{name.replace('_', '-')}"

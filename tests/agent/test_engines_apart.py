@@ -5,13 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
 from lab.process import Laggard, clean_environment, eventually, free_port
 from laggard.settings import Settings
-from tests.proxy.rig import Caller, post
 from tests.support.toy_engines import ToyEngine
 from tests.support.upstream import Upstream, response
 
@@ -35,6 +34,10 @@ sys.stdin.read()
 def replicas_by_tenant(up, requests):
     rows = up.wait_until(lambda: len(rows := up.rows("requests")) >= requests and rows)
     return {row["tenant"]: {each["replica"] for each in rows if each["tenant"] == row["tenant"]} for row in rows}
+
+
+def replicas_of(up, process):
+    return [row["replica"] for row in up.rows("processes") if row["process"] == process]
 
 
 def test_the_hung_one_of_two_engines_alerts_and_verdicts_do_not_cross(tmp_path):
@@ -117,20 +120,16 @@ def test_a_name_stays_taken_while_its_agent_is_away(up, tmp_path):
 
 
 @pytest.mark.parametrize("scraped", [1, 2])
-def test_scrapes_and_failed_calls_take_the_name_of_the_engine_on_that_port(tmp_path, scraped):
+def test_scrapes_and_the_proxy_take_the_name_of_the_engine_on_that_port(tmp_path, scraped):
     ports = free_port(), free_port()
     flags = [flag for port in ports[-scraped:] for flag in ("--scrape", f"http://127.0.0.1:{port}/metrics")]
     with Laggard(
         tmp_path, "up", *flags, "--upstream", f"http://127.0.0.1:{ports[1]}", env={"LAGGARD_SCRAPE_HZ": "10"}
     ) as up:
         up.wait_for_log("laggard: up.")
-        with ToyEngine(up, "red", "--port", ports[0]) as red:
-            assert red.replica() == HOST
-            with ToyEngine(up, "blue", "--port", ports[1]) as blue:
-                assert blue.replica() == SECOND
+        with ToyEngine(up, "red", "--port", ports[0]):
+            up.wait_until(lambda: HOST in replicas_of(up, "engine"))
+            with ToyEngine(up, "blue", "--port", ports[1]):
                 expected = set([(ports[0], HOST), (ports[1], SECOND)][-scraped:])
                 up.wait_until(lambda: expected <= {(row["waiting"], row["replica"]) for row in up.rows("gauges")})
-                with closing(Caller(up.proxy_port)) as caller:
-                    caller.send(post({"user": "caller"})).response()
-                assert replicas_by_tenant(up, 3)["caller"] == {SECOND}
-                assert (ports[1], HOST) not in {(row["waiting"], row["replica"]) for row in up.rows("gauges")}
+                up.wait_until(lambda: replicas_of(up, "proxy")[-1] == SECOND)

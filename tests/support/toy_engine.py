@@ -77,10 +77,6 @@ def serve_metrics(port, waiting):
             self.end_headers()
             self.wfile.write(f"vllm:num_requests_running 0\nvllm:num_requests_waiting {waiting}\n".encode())
 
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.send_error(500)
-
         def log_message(self, *_):
             pass
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from laggard.agent.sequences import Sequence, Sequences
 from laggard.records import wire
 from laggard.records.latency import note_chunks
-from laggard.records.redaction import without_keys
 from laggard.records.rows import INSTANTS, PROXY, Process, Request, Trace
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
@@ -66,7 +65,7 @@ def _from_front_end(opened: wire.Opened, ended: wire.Ended | None, now_ns: int, 
         outcome=ended.outcome if ended else "running",
         replica=process.replica,
         model=opened.model or process.model,
-        route=without_keys(opened.route),
+        route=opened.route,
         tenant=opened.tenant,
         engine_ids=list(opened.engine_ids),
         prompt_tokens=opened.prompt_tokens,

@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,6 +18,7 @@ from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.codec import Label, checked
 from laggard.records import wire
+from laggard.records.labels import MAX_LABELS
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
 
@@ -34,6 +35,7 @@ class _OtherFacts(msgspec.Struct):
     """Those of a hello that are not stored."""
 
     origin: Origin = msgspec.field(default_factory=Origin)
+    labels: Annotated[dict[Label, Label], msgspec.Meta(max_length=MAX_LABELS)] = {}
     upstream: Label = ""
     scheduler: int | None = None
     goodbye: Label = ""
@@ -46,6 +48,7 @@ class _Ended:
     request: OpenRequest
     event: wire.Ended
     recorder: str
+    labels: dict[str, str]
 
 
 class Join:
@@ -132,11 +135,13 @@ class Join:
         """How many requests are open, and rows for the oldest."""
         engines = [source for source in self.sources if source.process.process != PROXY]
         counted = [source for source in self.sources if not _is_in_front_of(source, engines)]
-        open_now = [(source.process, request) for source in counted for request in source.open.values()]
-        rows = [
-            assemble(request, None, now_ns, process, self._replicas[process.replica], self._clock.offset_ns)[0]
-            for process, request in heapq.nsmallest(MAX_RUNNING_ROWS, open_now, key=lambda p: p[1].opened.start_ns)
-        ]
+        open_now = [(source, request) for source in counted for request in source.open.values()]
+        rows = []
+        for source, request in heapq.nsmallest(MAX_RUNNING_ROWS, open_now, key=lambda pair: pair[1].opened.start_ns):
+            steps = self._replicas[source.process.replica]
+            row, _ = assemble(request, None, now_ns, source.process, steps, self._clock.offset_ns)
+            row.labels = source.labels
+            rows.append(row)
         return len(open_now), rows
 
     def forget_unclaimed(self) -> None:
@@ -168,7 +173,7 @@ class Join:
         row, trace = assemble(ended.request, ended.event, now, ended.process, replica, self._clock.offset_ns)
         for name in () if ended.process.process == PROXY else ended.request.sequences:
             replica.by_id.pop(name, None)
-        row.labels = self._labels
+        row.labels = ended.labels
         if self._traces.keep(row, trace, now):
             trace.chunk_ns = [t + self._clock.offset_ns for t in trace.chunk_ns]
             self.records.traces.append(trace)
@@ -180,6 +185,7 @@ class Join:
         other, before = msgspec.convert(told, _OtherFacts), source.process
         source.process = checked(Process, {"process": "engine", **known, **told, "ended": ""})
         source.upstream, source.goodbye = other.upstream, other.goodbye
+        source.labels = self._labels | other.labels
         if event.version > wire.VERSION:
             newer = f"A recorder speaks format {event.version}, newer than its agent's, so records may be dropped."
             source.process.not_visible.append(f"{newer} Upgrade the agent.")
@@ -219,7 +225,8 @@ class Join:
         request = source.open.pop(event.opened.key, None) or OpenRequest(event.opened)
         request.opened = event.opened
         request.add(event.chunks)
-        self._ended.append(_Ended(self._clock.monotonic_ns(), source.process, request, event, source.recorder))
+        now, labels = self._clock.monotonic_ns(), source.labels or self._labels
+        self._ended.append(_Ended(now, source.process, request, event, source.recorder, labels))
         self._tallies.ended(source.recorder)
 
     def _step(self, source: Source, event: wire.Stepped) -> None:

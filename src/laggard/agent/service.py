@@ -30,6 +30,7 @@ from laggard.agent.traces import TracePicker
 from laggard.client import client_for
 from laggard.folders import RECORDING_OFF, locked
 from laggard.records import wire
+from laggard.records.cleaning import clean_records, clean_rows
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, AgentStatus, Process, Records
 from laggard.records.times import DESCRIBED_EVERY
@@ -195,10 +196,12 @@ class Agent:
         self._traces.over_budget = 0
         losses.add("gpu_probes", "", self._gpus.take_dropped())
         losses.add("scrapes", "", self._scraper.take_dropped())
+        clean_records(records)
         self._exporter.take(records)
         losses.add("otlp_out", "", self._exporter.take_dropped())
         now_ns = self._clock.now_ns()
         records.drops = losses.rows(now_ns)
+        clean_rows(records.drops)
         if records:
             self._spool.add(records, self._join.tallies(), now_ns)
             self._shipper.wake()

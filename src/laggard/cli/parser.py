@@ -2,24 +2,25 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from laggard import __version__
 from laggard.cli.compare_flags import add_compare_flags, add_whatif_flags
 from laggard.errors import LaggardError
-from laggard.settings import FIELDS, Settings
+from laggard.settings import FIELDS, Settings, flag_of
 
 _CREDENTIALS = ("write_token_file", "read_token_file", "tls_ca")
 _LISTEN = ("host", "allow_anonymous", "tls_cert", "tls_key")
 _STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb", "judges")
 _COLLECTOR = ("data", "port", "grpc_port", *_LISTEN, *_CREDENTIALS, *_STORE, "slo", "webhook", "dashboard_url")
-_AGENT = ("socket", "replica", "tenant_header", "gpu_hz", "own_gpus", "scrape", "spool_mb")
+_AGENT = ("socket", "replica", "labels", "tenant_header", "gpu_hz", "own_gpus", "scrape", "spool_mb")
 _PROXY = ("upstream", "proxy_port", "route_header", "drain_s")
 _UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
 _FIND_COLLECTOR = ("collector", "port", *_CREDENTIALS)
 _METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME", "slo": "OBJECTIVE"}
 _METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape", "webhook"), "URL")
-_METAVARS |= dict.fromkeys(("tls_cert", "tls_key", "tls_ca"), "FILE") | {"cluster": "NAME"}
+_METAVARS |= dict.fromkeys(("tls_cert", "tls_key", "tls_ca"), "FILE") | {"cluster": "NAME", "labels": "NAME=VALUE"}
 _FILES = "files or recording folders of one run, - for standard input"
 _SOURCES = f"{_FILES}, or a collector's URL (default: the local collector)"
 
@@ -38,10 +39,10 @@ class _Parser(argparse.ArgumentParser):
         raise LaggardError(f"{message}; see `{self.prog} --help`")
 
 
-def settings_of(args: argparse.Namespace) -> Settings:
+def settings_of(args: argparse.Namespace, passed_over: Callable[[str], None] | None = None) -> Settings:
     from laggard.config import load_settings  # With all its parsers, which `--help` can do without.
 
-    return load_settings(vars(args), args.config)
+    return load_settings(vars(args), args.config, passed_over)
 
 
 def _add_file_flags(sub: argparse.ArgumentParser) -> None:
@@ -67,10 +68,10 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--config", metavar="FILE", help="TOML file of settings")
         for setting in dict.fromkeys(settings):
             field = FIELDS[setting]
-            flag, about = f"--{setting.replace('_', '-')}", field.metadata["about"]
+            flag, about = flag_of(setting), field.metadata["about"]
             metavar = _METAVARS.get(setting, setting.rpartition("_")[2].upper())
-            if field.default_factory is list:
-                sub.add_argument(flag, action="append", metavar=metavar, help=f"{about} (repeatable)")
+            if field.default_factory in (list, dict):
+                sub.add_argument(flag, action="append", dest=setting, metavar=metavar, help=f"{about} (repeatable)")
             elif field.type is bool:
                 sub.add_argument(flag, action="store_const", const=True, help=about)
             else:

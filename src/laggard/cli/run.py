@@ -10,6 +10,7 @@ from pathlib import Path
 
 from laggard.cli.hand_over import link_into
 from laggard.cli.parser import settings_of
+from laggard.cli.run_settings import plain_environment, recording_environment, unused_settings
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.switch import tell_exit
 from laggard.cli.terminal import say
@@ -33,10 +34,10 @@ def run(args: argparse.Namespace) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as cleanup:
-        environment, supervisor, run_id = dict(os.environ), None, os.urandom(8).hex()
+        environment, supervisor, run_id = plain_environment(), None, os.urandom(8).hex()
         try:
-            settings = settings_of(args)
-            environment = _recording_environment(settings, _hand_over(cleanup), run_id)
+            settings = settings_of(args, lambda why: say(f"warning: a setting is left out: {why}"))
+            environment = recording_environment(settings, _hand_over(cleanup), run_id)
             supervisor = cleanup.enter_context(Supervisor(settings, run_id))
             _start_parts(supervisor, settings)
         except Exception as error:
@@ -62,8 +63,11 @@ def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
     for name in {"agent", "proxy"} & supervisor.parts.keys():
         supervisor.parts[name].wait(AGENT_WAIT_S)
     supervisor.tend()
+    if unused := unused_settings(settings, has_agent=not supervisor.standing_by):
+        other = "the Laggard that already runs" if supervisor.standing_by else "the collector that records are sent to"
+        say(f"warning: these settings have no effect here, so give them to {other}: {', '.join(unused)}")
     if supervisor.standing_by:
-        say(f"recording through the agent that already runs on {settings.data_dir}")
+        say(f"recording through the agent that already runs on {settings.data_dir}, which keeps its own ports")
     elif "agent" in supervisor.parts:
         say(f"recording. {supervisor.addresses()}")
         return
@@ -75,19 +79,6 @@ def _hand_over(cleanup: ExitStack) -> Path:
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="laggard-", ignore_cleanup_errors=True)))
     link_into(folder)
     return folder
-
-
-def _recording_environment(settings: Settings, recorder: Path, run_id: str) -> dict[str, str]:
-    environment = dict(os.environ)
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(recorder), environment.get("PYTHONPATH")]))
-    environment[wire.SOCKET_ENV] = str(settings.socket_path)
-    environment[wire.REPLICA_ENV] = settings.replica
-    environment[wire.RUN_ENV] = run_id
-    environment[wire.TENANT_HEADER_ENV] = settings.tenant_header
-    environment[wire.SAMPLE_COLLECTIVES_ENV] = str(int(settings.sample_collectives))
-    if "VLLM_PLUGINS" in environment:  # When set, vLLM loads only the plugins named there.
-        environment["VLLM_PLUGINS"] += ",laggard"
-    return environment
 
 
 def _wait(pid: int, supervisor: Supervisor | None) -> tuple[int, bool]:

@@ -17,13 +17,21 @@ from laggard.client import client_for
 from laggard.errors import LaggardError
 from laggard.folders import RECORDING_OFF
 from laggard.records.wire import RUN_ENV
-from laggard.settings import Settings
+from laggard.settings import Settings, variable
 
 SUPERVISED_ENV = "LAGGARD_SUPERVISED"
 READY = "laggard-ready"
 START_WAIT_S = 90
 STOP_WAIT_S = 12
 RESTART_AFTER_S = 3
+# Settings that may hold a secret, and the parts that need them. The proxy and the dashboard face other people's input.
+_NEEDED_BY = {
+    **dict.fromkeys(("write_token", "write_token_file"), ("agent", "collector")),
+    **dict.fromkeys(("read_token", "read_token_file"), ("agent", "collector", "dashboard")),
+    **dict.fromkeys(("clickhouse", "webhook", "webhook_secret"), ("collector",)),
+    "collector": ("agent", "dashboard"),
+    "scrape": ("agent",),
+}
 
 
 def agent_listens(settings: Settings) -> bool:
@@ -47,7 +55,7 @@ class Part:
         # Its own group keeps Ctrl-C away, so it outlives the engine's last records. It stops when its stdin ends.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "laggard", self.name],
-            env={**os.environ, **self._settings.as_environment(), SUPERVISED_ENV: "1", RUN_ENV: self._run},
+            env=self._environment(),
             stdin=self._stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -56,6 +64,13 @@ class Part:
             errors="replace",
         )
         threading.Thread(target=self._relay, args=(self._process,), daemon=True).start()
+
+    def _environment(self) -> dict[str, str]:
+        withheld = [name for name, parts in _NEEDED_BY.items() if self.name not in parts]
+        if self._run and self.name == "agent":
+            withheld.append("labels")  # They are this run's engine's, and the agent may come to serve others.
+        own = self._settings.as_environment() | dict.fromkeys(map(variable, withheld), "")
+        return {**os.environ, **own, SUPERVISED_ENV: "1", RUN_ENV: self._run}
 
     def _relay(self, process: "subprocess.Popen[str]") -> None:
         with process:

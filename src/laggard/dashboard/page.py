@@ -111,8 +111,18 @@ def filter_label(key: str, value: str) -> str:
     return shape_label(shape_bounds(SHAPES_BY_NAME[value])) if key == "shape" and value in SHAPES_BY_NAME else value
 
 
-def choose(label: str, key: str, options: Mapping[str, str], default: str | None = None, buttons: bool = False) -> str:
-    """A choice kept in the URL under `key`. `options` maps values to their titles; the default is the first."""
+def choose(
+    label: str,
+    key: str,
+    options: Mapping[str, str],
+    default: str | None = None,
+    buttons: bool = False,
+    typed: bool = False,
+) -> str:
+    """A choice kept in the URL under `key`. `options` maps values to their titles; the default is the first.
+
+    If it may be `typed`, the caller must list what the URL holds among the options.
+    """
     default = next(iter(options)) if default is None else default
     chosen = state.get(key) if state.get(key) in options else default
     widget = f"choose-{key}"
@@ -126,7 +136,7 @@ def choose(label: str, key: str, options: Mapping[str, str], default: str | None
         titles = {value: as_text(title) for value, title in options.items()}
         st.segmented_control(label, format_func=titles.__getitem__, label_visibility="collapsed", **shared)
     else:
-        st.selectbox(label, format_func=options.__getitem__, **shared)
+        st.selectbox(label, format_func=lambda value: options.get(value, value), accept_new_options=typed, **shared)
     return chosen
 
 

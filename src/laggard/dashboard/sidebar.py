@@ -57,4 +57,5 @@ def _filters() -> None:
         values = [*found.get(key, ()), *filter(None, [state.get(key)])]
         if len(values) > 1 or state.get(key):
             options = {"": "All", **{value: page.filter_label(key, value) for value in values}}
-            page.choose(as_text(key.removeprefix(LABEL_PREFIX).capitalize()), key, options)
+            # The list has an e-mail address only as its pseudonym.
+            page.choose(as_text(key.removeprefix(LABEL_PREFIX).capitalize()), key, options, typed=key == "tenant")

@@ -43,7 +43,7 @@ class Proxy:
         self._listener: socket.socket = listen(settings.host, settings.proxy_port, "--proxy-port")
         self._listener.listen(MAX_CONNECTIONS)
         self._pool, self._channel = Pool(address), Channel(str(settings.socket_path))
-        self._channel.describe(process=PROXY, replica=settings.replica, upstream=address.name)
+        self._channel.describe(process=PROXY, replica=settings.replica, upstream=address.name, labels=settings.labels)
         self._calls = Calls(self._channel, address.name, settings.route_header, settings.tenant_header)
         self._connections: set[Connection] = set()
         self._drain_s = settings.drain_s

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from laggard.errors import LaggardError
+from laggard.records.cleaning import clean_field
 from laggard.records.rows import MAX_LABEL_CHARS, Request
 from laggard.records.shapes import SHAPES_BY_NAME, Shape, shape_name, shape_of
 
@@ -45,10 +46,16 @@ class Selection:
 
     def holds(self, request: Request) -> bool:
         return (
-            all(getattr(self, name) in ("", getattr(request, name)) for name in NAMES)
+            all(getattr(request, name) in stored_as(name, value) for name in NAMES if (value := getattr(self, name)))
             and self.shape in (None, shape_of(request))
-            and all(request.labels.get(name) == value for name, value in self.labels)
+            and all(request.labels.get(name) in stored_as("labels", value) for name, value in self.labels)
         )
+
+
+def stored_as(field: str, value: str) -> list[str]:
+    """What a filter finds: the cleaned name, such as an address's pseudonym, and the name itself in older rows."""
+    cleaned = clean_field(field, value)
+    return [value] if cleaned == value else [cleaned, value]
 
 
 def is_selector(key: str) -> bool:

@@ -18,6 +18,7 @@ AGAIN_HEADER = "Laggard-Again"  # On a batch that may have been stored already.
 
 SOCKET_ENV = "LAGGARD_SOCKET"
 REPLICA_ENV = "LAGGARD_REPLICA"
+LABELS_ENV = "LAGGARD_LABELS"
 TENANT_HEADER_ENV = "LAGGARD_TENANT_HEADER"
 SAMPLE_COLLECTIVES_ENV = "LAGGARD_SAMPLE_COLLECTIVES"
 RUN_ENV = "LAGGARD_RUN"  # Tells what one `laggard run` started from what another did.

@@ -7,7 +7,8 @@ from time import monotonic_ns
 from typing import Any
 
 from laggard.records import wire
-from laggard.sdk.channel import Channel
+from laggard.records.labels import parse_labels
+from laggard.sdk.channel import Channel, warn
 from laggard.sdk.labels import label
 from laggard.sdk.pauses import GcWatch, LoopWatch
 from laggard.sdk.ranks import Rank
@@ -36,8 +37,17 @@ class Recorder:
         self._channel.describe(**{name: label(value) for name, value in facts.items()})
         self._enabled = self._channel.on  # Unlike `on`, this never changes.
         if self._enabled:
+            self._take_labels()
             self._channel.start()
             self._gc = GcWatch(self._channel)
+
+    def _take_labels(self) -> None:
+        try:
+            self._channel.describe(labels=parse_labels(os.environ.get(wire.LABELS_ENV, "")))
+        except ValueError as error:
+            sentence = f"Requests lack their engine's labels: {wire.LABELS_ENV} {error}."
+            self._channel.note_not_visible(sentence)
+            warn(sentence)
 
     @property
     def on(self) -> bool:

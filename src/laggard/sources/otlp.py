@@ -9,7 +9,7 @@ from typing import NamedTuple
 from laggard.codec import MAX_REQUEST_NS
 from laggard.errors import LaggardError
 from laggard.flow_rules import FlowRules
-from laggard.records.redaction import error_name, without_keys
+from laggard.records.redaction import MAX_CLEANED_CHARS, clean_address, clean_id, clean_name, error_name
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.sources import app
 from laggard.sources.engines.table import ENGINES
@@ -20,8 +20,12 @@ STATUS_ERROR = 2
 RESOURCE_KEYS = frozenset({"service.name", "service.instance.id", "host.name", "k8s.pod.name"})
 _YEARS_2000_TO_2100_NS = range(946_684_800 * 10**9, 4_102_444_800 * 10**9)
 _KINDS = {kind.value: kind for kind in Kind}
-_REDACTED = dict.fromkeys(("server.address", "net.peer.name", "http.route"), without_keys) | {"error.type": error_name}
-_MAX_REDACTED_CHARS = 4 * MAX_LABEL_CHARS  # A long password must still show the @ that ends it.
+# A span waits on disk before it becomes a row, so its texts are cleaned now, each as its field of that row will be.
+_REDACTED = {
+    **dict.fromkeys(("server.address", "net.peer.name", "http.route"), clean_address),
+    **dict.fromkeys(("gen_ai.request.id", "gen_ai.response.id", "triton.request_id", "rid"), clean_id),
+    "error.type": error_name,
+}
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 
 
@@ -79,7 +83,7 @@ def storable(attributes: Iterable[tuple[str, Value | None]]) -> dict[str, Value]
     kept: dict[str, Value] = {}
     for key, value in attributes:
         if isinstance(value, str):
-            kept[key] = _label(_REDACTED.get(key, str)(value[:_MAX_REDACTED_CHARS]))
+            kept[key] = _label(_REDACTED.get(key, clean_name)(value[:MAX_CLEANED_CHARS]))
         elif value is not None and abs(value) < 2**63:  # False for NaN too.
             kept[key] = value
     return kept
@@ -114,7 +118,7 @@ def checked_span(
         trace_id.hex(),
         span_id.hex(),
         parent_id.hex() if any(parent_id) else "",
-        _label(without_keys(name[:_MAX_REDACTED_CHARS])),
+        _label(clean_address(name[:MAX_CLEANED_CHARS])),
         start_ns,
         end_ns,
         kind=_KINDS.get(kind, Kind.UNSPECIFIED),

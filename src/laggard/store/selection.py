@@ -1,21 +1,22 @@
 """A selection as SQL."""
 
-from laggard.records.selection import NAMES, Selection
+from laggard.records.selection import NAMES, Selection, stored_as
 from laggard.records.shapes import BY_PAYLOAD, OUTPUT_EDGES, PAYLOAD_EDGES, PROMPT_EDGES, UNKNOWN, Shape
 
 
 def condition(selection: Selection, table: str = "requests") -> tuple[str, dict[str, object]]:
     """With its parameters. For `requests`, `running`, `verdicts`, and the rollups if `in_rollups`."""
-    parameters: dict[str, object] = {name: value for name in NAMES if (value := getattr(selection, name))}
-    terms = [f"{name} = {{{name}:String}}" for name in parameters]
+    names = {name: value for name in NAMES if (value := getattr(selection, name))}
+    parameters: dict[str, object] = {f"{name}s_chosen": stored_as(name, value) for name, value in names.items()}
+    terms = [f"{name} IN {{{name}s_chosen:Array(String)}}" for name in names]
     if selection.shape and table == "verdicts":
         terms.append(_by_lengths(selection.shape))
     elif selection.shape:
         terms.append("prompt_bucket = {:d} AND output_bucket = {:d}".format(*selection.shape))
     for n, (name, value) in enumerate(selection.labels):
-        term = f"labels[{{label{n}:String}}] = {{value{n}:String}}"
+        term = f"labels[{{label{n}:String}}] IN {{values{n}:Array(String)}}"
         terms.append(f"(end_ns, id) IN (SELECT end_ns, id FROM requests WHERE {term})" if table == "verdicts" else term)
-        parameters |= {f"label{n}": name, f"value{n}": value}
+        parameters |= {f"label{n}": name, f"values{n}": stored_as("labels", value)}
     return " AND ".join(terms) or "1", parameters
 
 

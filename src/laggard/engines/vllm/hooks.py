@@ -38,7 +38,8 @@ class ProcessState:
         if self._recorder is None:
             version = getattr(sys.modules.get("vllm"), "__version__", "")
             self._recorder = Recorder(process=process, engine="vllm", version=version)
-            self._recorder._channel.describe(not_visible=list(self.not_visible))
+            for sentence in self.not_visible:
+                self._recorder._channel.note_not_visible(sentence)
         elif process == "engine":
             self._recorder._channel.describe(process=process)
         return self._recorder

@@ -10,6 +10,7 @@ from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.rows import Verdict
+from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import Charge, Culprit
 from laggard.reports.contrast import weighted_quantile
@@ -62,12 +63,13 @@ class Without:
         return {"cause": name, "p99_ms": self._figures(then, everyone), "assumptions": assumptions}
 
     def _tenant(self, tenant: str) -> Json:
-        stay = np.array([verdict.tenant != tenant for verdict in self._verdicts])
+        names = stored_as("tenant", tenant)
+        stay = np.array([verdict.tenant not in names for verdict in self._verdicts])
         blame = [
             (n, cause, share)
             for n, own in enumerate(self._blame)
             for (cause, who), share in own.items()
-            if who == tenant
+            if who in names
         ]
         if stay.all() and not blame:
             known = Counter(verdict.tenant for verdict in self._verdicts if verdict.tenant).most_common(5)
