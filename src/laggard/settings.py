@@ -4,12 +4,12 @@ import dataclasses
 import hashlib
 import json
 import os
-import socket
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+VARIABLE_PREFIX = "LAGGARD_"
 _MAX_SOCKET_PATH = 100
 
 
@@ -99,10 +99,6 @@ class Settings:
         return self.evaluate or not self.clickhouse
 
     @property
-    def replica_name(self) -> str:
-        return self.replica or socket.gethostname()
-
-    @property
     def collector_url(self) -> str:
         return self.collector or self.local_url(self.port)
 
@@ -125,4 +121,8 @@ FIELDS = {each.name: each for each in dataclasses.fields(Settings)}
 
 
 def variable(name: str) -> str:
-    return f"LAGGARD_{name.upper()}"
+    return f"{VARIABLE_PREFIX}{name.upper()}"
+
+
+def flag_of(name: str) -> str:
+    return "--label" if name == "labels" else f"--{name.replace('_', '-')}"
