@@ -14,6 +14,7 @@ from laggard.units import parse_duration_ns
 
 FLOW_PHASES = ("input", "context", "route", "generation", "stream", "fallback", "finalisation")
 UNATTRIBUTED = "unattributed"
+REPORTED_PHASES = (*FLOW_PHASES, UNATTRIBUTED)
 TOTAL = "total"
 PHASE_ATTRIBUTE = "laggard.phase"
 MAX_ENTRIES = 200

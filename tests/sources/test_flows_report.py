@@ -1,8 +1,11 @@
 import json
 
 from laggard.cli.flows_text import flow_lines
-from laggard.records.rows import Flow
-from laggard.reports.flows import MAX_ROUTES, describe_flows
+from laggard.records.flows import MAX_ROUTES
+from laggard.records.rows import Flow, Records
+from laggard.records.summary import TimeRange
+from laggard.reports.files import summarize
+from laggard.reports.report import build_report
 
 
 def flow(route="/ask", budgets=None, outcome="completed", **phase_ms):
@@ -12,7 +15,8 @@ def flow(route="/ask", budgets=None, outcome="completed", **phase_ms):
 
 
 def describe(flows):
-    return json.loads(json.dumps(describe_flows(flows, len(flows)), allow_nan=False))
+    routes = build_report(summarize(Records(flows=flows), TimeRange()))["flows"]
+    return json.loads(json.dumps(routes, allow_nan=False))
 
 
 def test_the_phase_that_grew_spent_the_budget_not_the_largest():
@@ -49,10 +53,10 @@ def test_failures_are_counted_apart_and_can_go_over_budget():
 
 def test_the_worst_route_leads_and_the_least_share_an_entry():
     flows = [flow(f"/{n}", stream=500 + n) for n in range(30)] + [flow("/over", {"total": 10}, stream=20)]
-    routes = describe_flows(flows, 10 * len(flows))
+    routes = describe(flows)
     assert [route["route"] for route in (*routes[:2], routes[-1])] == ["/over", "/29", "12 other routes"]
-    assert (len(routes), sum(route["count"] for route in routes)) == (MAX_ROUTES, 310)
-    assert "about 10 of 10" in routes[0]["sentence"]
+    assert (len(routes), sum(route["count"] for route in routes)) == (MAX_ROUTES, 31)
+    assert "1 of 1 went over budget" in routes[0]["sentence"]
     assert len(flow_lines(routes)) <= 11
 
 

@@ -10,7 +10,6 @@ from laggard.records.sketch import quantiles_ns
 
 LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
 EVIDENCE = ("steps", "pauses", "host", "gauges")
-MAX_FLOWS = 20_000  # Past this a report rests on an even sample.
 SLOWEST = 3
 WHOLE_WITHIN_MS = 0.001  # Phases this close to the latency add up to it.
 UNDER_CUDA = (
@@ -81,6 +80,48 @@ class GpuSummary:
     throttled_ns: dict[str, int | None]  # The rise of each of THROTTLE_COUNTERS.
 
 
+class OtherRoutes(NamedTuple):
+    """The routes that share a report's last entry."""
+
+    routes: int
+    over_budget: int  # How many of them had a flow that went over budget.
+
+
+@dataclass
+class PhaseSummary:
+    latency: Distribution | None = None  # Of the completed flows that had this phase.
+    budget_ms: float | None = None  # That of the latest flow that had this phase.
+    over_budget: int | None = None  # None if no flow had a budget for it.
+    overspent: int = 0  # Flows that went over this phase's budget, or that had this phase and went over their total.
+    overspent_ms: float = 0  # What those flows spent on it, added up.
+
+
+class FlowSamples(NamedTuple):
+    """Each is all such flows of one route if they are few, and otherwise those with the lowest lots."""
+
+    usual: list[Flow]  # The completed ones, or all if none completed.
+    tail: list[Flow]  # Those among them that are at or above P99.
+    over: list[Flow]  # Those that went over budget, whatever their outcome.
+
+
+@dataclass
+class RouteSummary:
+    """All but `samples` is of every flow."""
+
+    service: str = ""
+    route: str = ""
+    others: OtherRoutes | None = None
+    outcomes: Counter[str] = field(default_factory=Counter)
+    latency: Distribution | None = None  # Of the completed flows.
+    p99_ms: float = 0  # Of the completed flows, or of all if none completed.
+    budget_ms: float | None = None  # That of the latest flow.
+    over_budget: int | None = None  # None if no flow had any budget.
+    failed_or_over: int = 0
+    phases: dict[str, PhaseSummary] = field(default_factory=dict)
+    slowest_trace: str = ""
+    samples: FlowSamples = field(default_factory=lambda: FlowSamples([], [], []))
+
+
 @dataclass
 class Summary:
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -97,8 +138,7 @@ class Summary:
     mean_ms: dict[str, float] = field(default_factory=dict)  # Of `e2e` and each phase, where the phases add up.
     tail_ms: dict[str, float] = field(default_factory=dict)  # The same, at or above P99.
     verdicts: list[tuple[Verdict, int]] = field(default_factory=list)  # Each with how many requests it stands for.
-    flows: list[Flow] = field(default_factory=list)
-    flow_count: int = 0
+    routes: list[RouteSummary] = field(default_factory=list)  # Of an application's flows.
     slowest: list[Request] = field(default_factory=list)
     ranks: list[RankSummary] = field(default_factory=list)
     gpus: list[GpuSummary] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Exact percentiles of more numbers than fit in memory."""
 
 import os
+from array import array
 from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 
@@ -9,7 +10,8 @@ import numpy as np
 from laggard.diagnosis.arrays import Array
 from laggard.records.summary import LEVELS, Distribution
 
-IN_MEMORY_BYTES = 32 << 20
+IN_MEMORY_BYTES = 4 << 20
+MIN_PIECE = 2048  # Numbers. Each piece costs some memory, and some time in every search.
 _DIGIT_BITS = 8
 
 
@@ -20,37 +22,60 @@ class Scratch(SpooledTemporaryFile[bytes]):
         super().__init__(IN_MEMORY_BYTES)
 
 
+class Blobs:
+    """Bytes, put aside and read back one piece at a time."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._offsets, self._sizes = array("q"), array("q")
+
+    def add(self, data: bytes) -> None:
+        self._offsets.append(self._scratch.seek(0, os.SEEK_END))
+        self._sizes.append(self._scratch.write(data))
+
+    def __iter__(self) -> Iterator[bytes]:
+        for offset, size in zip(self._offsets, self._sizes, strict=True):
+            self._scratch.seek(offset)
+            yield self._scratch.read(size)
+
+
 class Pieces:
     """Arrays, put aside and read back one at a time."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._scratch = scratch
-        self._places: list[tuple[int, int, tuple[int, ...]]] = []
+        self._blobs = Blobs(scratch)
+        self._shapes: list[tuple[int, ...]] = []
 
     def add(self, values: Array) -> None:
         if values.size:
-            offset = self._scratch.seek(0, os.SEEK_END)
-            self._places.append((offset, self._scratch.write(values.tobytes()), values.shape))
-
-    def __len__(self) -> int:
-        return len(self._places)
+            self._blobs.add(values.tobytes())
+            self._shapes.append(values.shape)
 
     def __iter__(self) -> Iterator[Array]:
-        for offset, size, shape in self._places:
-            self._scratch.seek(offset)
-            yield np.frombuffer(self._scratch.read(size)).reshape(shape)
+        for data, shape in zip(self._blobs, self._shapes, strict=True):
+            yield np.frombuffer(data).reshape(shape)
 
 
 class Column:
     """Numbers that are not negative. NaN stands for unmeasured, and is left out."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._sorted, self.count = Pieces(scratch), 0
+        self._put_aside, self.count = Blobs(scratch), 0
+        self._latest: Array = np.empty(0)
 
     def add(self, values: Array) -> None:
-        known = np.sort(values[~np.isnan(values)]) + 0.0  # The sum turns -0.0, whose bits sort last, into 0.0.
-        self._sorted.add(known)
+        known = values[~np.isnan(values)] + 0.0  # The sum turns -0.0, whose bits sort last, into 0.0.
         self.count += known.size
+        self._latest = np.sort(np.concatenate([self._latest, known]))
+        if self._latest.size >= MIN_PIECE:
+            self._put_aside.add(self._latest.tobytes())
+            self._latest = np.empty(0)
+
+    def pieces(self) -> Iterator[Array]:
+        """All the numbers. Each piece is sorted."""
+        yield from map(np.frombuffer, self._put_aside)
+        if self._latest.size:
+            yield self._latest
 
     def quantiles(self, levels: list[float]) -> list[float]:
         """By NumPy's linear rule."""
@@ -64,11 +89,11 @@ class Column:
 
     def _ranked(self, ranks: Array) -> Array:
         """Such floats sort as their bits do, so each pass over the pieces settles one more byte of each answer."""
-        if len(self._sorted) == 1:
-            return next(iter(self._sorted))[ranks]
+        if (first := next(self.pieces())).size == self.count:
+            return first[ranks]
         found = np.zeros(ranks.size, np.uint64)
         for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
             tried = found[:, None] + (np.arange(1 << _DIGIT_BITS, dtype=np.uint64) << np.uint64(shift))
-            below = sum(np.searchsorted(piece.view(np.uint64), tried) for piece in self._sorted)
+            below = sum(np.searchsorted(piece.view(np.uint64), tried) for piece in self.pieces())
             found = tried[np.arange(ranks.size), np.sum(below <= ranks[:, None], axis=1) - 1]
         return found.view(float)

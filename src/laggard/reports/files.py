@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from laggard.records.groups import grouped
-from laggard.records.rows import TABLES, UNTIMED, Flow, RankStep, Records, Request
+from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import (
     EVIDENCE,
     LEVELS,
-    MAX_FLOWS,
     SLOWEST,
     Distribution,
     RankSummary,
@@ -22,6 +21,7 @@ from laggard.records.summary import (
     failure_reason,
 )
 from laggard.reports.columns import Scratch
+from laggard.reports.flow_tally import FlowTally
 from laggard.reports.gpu_tally import GpuTally
 from laggard.reports.latency_tally import LatencyTally
 from laggard.reports.sample import ALL_UP_TO, Weights, thinned
@@ -64,13 +64,13 @@ class Tally:
         self.latency = LatencyTally(scratch)
         self._scratch, self._summary = scratch, Summary()
         self._last_verdicts = 0  # Where those of the last block that had any begin.
-        self._most_verdicts, self._flow_stride = most_verdicts, 1
+        self._most_verdicts, self._flows = most_verdicts, FlowTally(scratch)
 
     def add(self, records: Records, weights: Weights) -> None:
         """A verdict that is not in `weights` stands for one request."""
         summary = self._summary
         self._add_requests(records)
-        self._add_flows(records.flows)
+        self._flows.add(records.flows)
         for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
             self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
         if records.verdicts:
@@ -97,6 +97,7 @@ class Tally:
     def summary(self) -> Summary:
         self.latency.fill_in(self._summary)
         self._summary.gpus = [gpu.summary() for gpu in self.gpus.values()]
+        self._summary.routes = self._flows.routes()
         return self._summary
 
     def _add_requests(self, records: Records) -> None:
@@ -119,13 +120,6 @@ class Tally:
         timed = [request for request in completed if request.finish_reason != UNTIMED]
         summary.slowest = slowest(summary.slowest + timed, SLOWEST)
         self.latency.add(completed, records.traces)
-
-    def _add_flows(self, flows: list[Flow]) -> None:
-        summary = self._summary
-        summary.flows += flows[-summary.flow_count % self._flow_stride :: self._flow_stride]
-        summary.flow_count += len(flows)
-        while len(summary.flows) > MAX_FLOWS:
-            summary.flows, self._flow_stride = summary.flows[::2], self._flow_stride * 2
 
 
 def slowest(requests: list[Request], count: int) -> list[Request]:

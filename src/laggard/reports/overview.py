@@ -11,9 +11,9 @@ from laggard.reports.flows import describe_flows
 from laggard.reports.report import build_report
 from laggard.store import summary as summaries
 from laggard.store.database import Database
+from laggard.store.flows import route_summaries
 from laggard.store.percentiles import add_percentiles
 
-MAX_FLOWS = 5000
 _OVERVIEW = (
     *("summary", "requests", "failed", "cancelled", "running", "models", "percentiles", "latency_ms"),
     *("mean_ms", "tail_mean_ms", "causes", "stragglers", "tail"),
@@ -52,4 +52,4 @@ def previous(database: Database, time: TimeRange, selection: Selection, metrics:
 
 
 def flows(database: Database, time: TimeRange) -> Json:
-    return {"flows": describe_flows(*summaries.flows(database, time, MAX_FLOWS))}
+    return {"flows": describe_flows(route_summaries(database, time))}

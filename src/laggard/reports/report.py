@@ -42,7 +42,7 @@ def build_report(summary: Summary) -> Json:
             if "e2e" in metrics
         ],
         **describe_tail(summary),
-        "flows": describe_flows(summary.flows, summary.flow_count),
+        "flows": describe_flows(summary.routes),
         "ranks": [
             {
                 "replica": rank.replica,

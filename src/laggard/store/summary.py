@@ -3,12 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from laggard.records.rows import Flow
 from laggard.records.selection import Selection
 from laggard.records.summary import (
     EVIDENCE,
     GPU_READINGS,
-    MAX_FLOWS,
     SLOWEST,
     THROTTLE_COUNTERS,
     GpuSummary,
@@ -19,6 +17,7 @@ from laggard.records.summary import (
 )
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.flows import route_summaries
 from laggard.store.percentiles import add_percentiles, distribution, distribution_sql, quantiles_sql
 from laggard.store.verdict_samples import quick_sample, weighted_sample
 
@@ -29,11 +28,9 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
     add_percentiles(database, time, selection, summary)  # First, since a batch's requests are stored last.
     _add_kinds(database, time, selection, summary)
     _add_failures(database, time, selection, summary)
-    sampled_flows, flow_count = flows(database, time)
     return replace(
         summary,
-        flows=sampled_flows,
-        flow_count=flow_count,
+        routes=route_summaries(database, time),
         slowest=read.slowest(database, time, "e2e", SLOWEST, selection=selection),
         verdicts=weighted_sample(database, time, selection),
         ranks=_ranks(database, time, selection),
@@ -59,13 +56,6 @@ def summarize_tail(database: Database, time: TimeRange, selection: Selection) ->
         processes=read.latest(database, "processes", time, selection),
         agents=read.latest(database, "agents", time),
     )
-
-
-def flows(database: Database, time: TimeRange, limit: int = MAX_FLOWS) -> tuple[list[Flow], int]:
-    """An even sample of about `limit` at most, and how many there are."""
-    count = read.count(database, "flows", time)
-    sampled = f"WHERE {read.within('flows')} AND intHash64(end_ns) % {count // limit + 1} = 0 ORDER BY end_ns, id"
-    return read.select(database, "flows", sampled, **time._asdict()) if count else [], count
 
 
 def _add_kinds(database: Database, time: TimeRange, selection: Selection, summary: Summary) -> None:

@@ -35,10 +35,12 @@ def draw() -> None:
     page.section("Routes", "the worst first; pick one to see its phases")
     rows = [_route_row(name, each) for name, each in zip(names, flows, strict=True)]
     tables.table(rows, "routes", text_columns=2, marked=index)
-    notes = [tables.ROUGH, *["Figures are from an even sample."] * flow["sampled"]]
-    st.caption(
-        " ".join(notes + ["The filters are for model calls, and do not apply here."] * bool(state.selection().pairs()))
-    )
+    notes = [tables.ROUGH]
+    if flow["sampled"]:
+        notes.append("Counts and percentiles are of all flows. The bars are from an even sample of this route's.")
+    if state.selection().pairs():
+        notes.append("The filters are for model calls, and do not apply here.")
+    st.caption(" ".join(notes))
 
 
 def _percentiles(figures: Json | None) -> dict[str, Value]:
