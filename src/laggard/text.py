@@ -4,8 +4,9 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
@@ -66,11 +67,15 @@ def opened(path: Path, name: str) -> Iterator[IO[str]]:
 
 
 def check_size(path: Path, name: str) -> None:
-    """Unpacking alone is quick, so a small file that swells is refused before any line of it is parsed."""
     check_bytes(path.stat().st_size, name)
+    check_swelling(path, name, partial(check_bytes, name=name))
+
+
+def check_swelling(path: Path, name: str, check_unpacked: Callable[[int], None] = lambda _bytes: None) -> None:
+    """Unpacking alone is quick, so a small file that swells is refused before any line of it is parsed."""
     with suppress(OSError, *_DAMAGED), path.open("rb") as file, gzip.GzipFile(fileobj=file) as unpacked:
         while unpacked.read(1 << 20):
-            check_bytes(unpacked.tell(), name)
+            check_unpacked(unpacked.tell())
             if unpacked.tell() > max(_HARMLESS_BYTES, MAX_SWELLING * file.tell()):
                 raise LaggardError(
                     f"{name}: unpacks to over {MAX_SWELLING} times its size, as a decompression bomb does; "

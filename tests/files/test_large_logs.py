@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from laggard.diagnosis import blocks
 from laggard.files import load
 from laggard.records.latency import measure
 from laggard.records.rows import INSTANTS, UNTIMED, Request
-from laggard.reports import columns, runs, sample
+from laggard.reports import columns, sample
 from laggard.reports.columns import Column, Scratch
 from laggard.reports.measuring import measure_all
 from laggard.reports.over_time import requests_over_time
@@ -110,8 +111,10 @@ def test_only_blocks_that_differ_or_hold_the_slowest_are_diagnosed(cli, tmp_path
 
     rows = "".join(f"{n // 250}-{n},{1770000000 + n * 10},{latency_ms(n)}\n" for n in range(2000))
     (log := tmp_path / "log.csv").write_text("id,start,latency_ms\n" + rows)
-    diagnosed, diagnose = [], runs.diagnose
-    monkeypatch.setattr(runs, "diagnose", lambda block, own: diagnosed.append(own[0].id[0]) or diagnose(block, own))
+    diagnosed, diagnose = [], blocks.diagnose
+    monkeypatch.setattr(
+        blocks, "diagnose", lambda block, own, _: diagnosed.append(own[0].id[0]) or diagnose(block, own)
+    )
     small_blocks()
     report = cli("report", log, "--json").json()
     assert diagnosed == ["0", "1", "3", "4", "5"]

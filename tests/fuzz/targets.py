@@ -181,8 +181,8 @@ def metrics(data):
 def _source(path):
     with open_inputs({str(path): Options()}, lambda _: None) as inputs:
         for block in blocks(inputs, lambda _: None):
-            _store(_shipped(block).records)
-            _report(block)
+            _store(_shipped(block.records).records)
+            _report(block.records)
 
 
 def file(data):

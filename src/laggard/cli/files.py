@@ -10,19 +10,20 @@ from laggard.cli.file_flags import options_by_source
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import selection_of
 from laggard.cli.terminal import Progress, say
+from laggard.diagnosis.blocks import RecordBlock
 from laggard.errors import LaggardError
 from laggard.files.inputs import Inputs, open_inputs
 from laggard.files.load import blocks, describe_files
 from laggard.flow_rules import parse_flow_rules
-from laggard.records.rows import Records
+from laggard.records.rows import Process, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports.files import selected, within
+from laggard.reports.files import latest, selected, within
 from laggard.reports.wording import file_lines
 
 
 class Part(NamedTuple):
-    evidence: Records  # A whole block.
+    evidence: RecordBlock  # A whole block.
     chosen: Records  # What of it is in the time range, the run and the selection.
 
 
@@ -32,14 +33,15 @@ class Files(NamedTuple):
     progress: Progress
     selection: Selection
 
-    def parts(self, time: TimeRange, whole_gpu_logs: bool = False) -> Iterator[Part]:
-        runs = self.inputs.runs
-        for block in blocks(self.inputs, self.progress, whole_gpu_logs):
-            chosen = block
+    def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[Part]:
+        runs, processes = self.inputs.runs, list[Process]()
+        for block in blocks(self.inputs, self.progress, to_store):
+            chosen = block.records
             if time != TimeRange():
-                if any(request.clock != "epoch" for request in block.requests):
+                if any(request.clock != "epoch" for request in chosen.requests):
                     raise LaggardError("these requests have no dates; leave out --since, --start and --end")
-                chosen = within(block, time)
+                chosen = within(chosen, time)
+            block.processes = processes = latest(processes + chosen.processes, "processes")
             if self.run is not None:
                 chosen = runs.split(chosen).get(runs.find(self.run) or "", Records())
             if self.selection != Selection():

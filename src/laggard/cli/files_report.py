@@ -1,11 +1,13 @@
 """Reads a command's files into a report."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from laggard.cli.files import Files
 from laggard.diagnosis import story
 from laggard.files.load import describe_files
 from laggard.records import Json
+from laggard.records.rows import TABLES
 from laggard.records.summary import Summary, TimeRange
 from laggard.reports.columns import Scratch
 from laggard.reports.files import Tally
@@ -20,20 +22,22 @@ RUN_VERDICTS = 4000  # Of a run that spans several blocks.
 
 def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
-    runs, ends, sampler = files.inputs.runs, [], Sampler()
+    runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
     with Scratch() as scratch:
         pooled = Tally(scratch)
         by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
-            ends += [request.end_ns for request in evidence.requests[:1] + evidence.requests[-1:]]
+            ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
             completed = [request for request in chosen.requests if request.outcome == "completed"]
-            if (picked := sampler.pick(completed)) is None:
+            stored, unjudged = evidence.stored_verdicts(completed)
+            if (picked := sampler.pick(unjudged)) is None:
                 picked = []
-                pooled.let_last_verdicts_stand_for(len(completed))
+                pooled.let_last_verdicts_stand_for(len(unjudged))
             weights = {(request.end_ns, request.id): weight for request, weight in picked}
             # The count of lines says more of a large log than the count within one block's sample.
             progress = files.progress if len(picked) == sampler.seen else lambda _: None
-            chosen.verdicts = verdicts_on(evidence, [request for request, _ in picked], progress)
+            verdicts = stored + verdicts_on(evidence, [request for request, _ in picked], progress)
+            chosen = replace(chosen, verdicts=sorted(verdicts, key=TABLES["verdicts"].identity))
             pooled.add(chosen, weights)
             if runs.names and files.run is None:
                 for name, part in runs.split(chosen).items():

@@ -9,7 +9,6 @@ from laggard import codec
 from laggard.cli.files import Files
 from laggard.cli.terminal import say
 from laggard.client import Client, Denied, Refused
-from laggard.diagnosis import VERSION
 from laggard.files.gpus.lining_up import Stretch
 from laggard.files.placing import place_as_stored
 from laggard.records import Json
@@ -31,13 +30,9 @@ class Upload:
     def send(self, files: Files) -> None:
         for file, reader in files.inputs.files:
             place_as_stored(file, reader, self._stored_end_ns)
-        for evidence, chosen in files.parts(TimeRange(), whole_gpu_logs=True):
+        for evidence, chosen in files.parts(TimeRange(), to_store=True):
             self._stretch.widen(chosen.requests)
-            # Verdicts of this version that came with the files stand.
-            current = {(each.end_ns, each.id): each for each in chosen.verdicts if each.version == VERSION}
-            kept = [current[key] for each in chosen.requests if (key := (each.end_ns, each.id)) in current]
-            unjudged = [each for each in chosen.requests if (each.end_ns, each.id) not in current]
-            for part in _parts(replace(chosen, verdicts=kept + verdicts_on(evidence, unjudged, files.progress))):
+            for part in _parts(replace(chosen, verdicts=verdicts_on(evidence, chosen.requests, files.progress))):
                 answer = self._client.send(codec.pack(codec.Batch("import", 0, part, imported=True)))
                 self._stored.update(answer["stored"])
                 self._sent, self._rejected = self._sent + len(part), self._rejected + answer["rejected"]

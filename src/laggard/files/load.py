@@ -1,8 +1,10 @@
 """Reads all the sources into records: in one block if they are small, otherwise in several."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
+from laggard.diagnosis.blocks import RecordBlock
 from laggard.errors import LaggardError
 from laggard.files.block import Block
 from laggard.files.bounds import sound_rows
@@ -12,28 +14,78 @@ from laggard.files.inputs import Inputs
 from laggard.files.load_tools.results import OnlySummary
 from laggard.files.readers import GPU_READERS
 from laggard.files.runs import MAX_RUNS
-from laggard.recording.read import read_recordings
-from laggard.records.rows import MAX_LABEL_CHARS, GpuSample, Records, Request, Trace
+from laggard.files.windows import Windows
+from laggard.recording.index import Index
+from laggard.recording.read import open_recordings
+from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace
+from laggard.records.summary import TimeRange
 
 BLOCK_ROWS = 50_000
 MAX_JOINED_ROWS = 500_000  # Sources of different kinds are joined in memory.
 OPEN_TRACES = 5000  # When a block is full, this many of its newest traces may have spans still to come.
+_OF_REQUESTS = ("requests", "verdicts", "running", "traces", "flows")
+_OF_THE_ENGINE = tuple(name for name in TABLES if name not in _OF_REQUESTS)
 
 
-def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool = False) -> Iterator[Records]:
-    """Each block is in time order. GPU logs come last, once the time of the requests is known."""
-    logs = [(file, reader) for file, reader in inputs.files if reader not in GPU_READERS]
-    mixed = len({reader for _, reader in logs}) + bool(inputs.folders) > 1
-    block = Block(read_recordings(inputs.folders, progress), must_join=len(logs) + bool(inputs.folders) > 1)
-    for request in block.records.requests:
-        inputs.runs.meet(request)
+def blocks(inputs: Inputs, progress: Callable[[str], None], to_store: bool = False) -> Iterator[RecordBlock]:
+    """Each block is in time order. `to_store` adds the readings and steps that lie outside the requests' time."""
+    if inputs.folders:
+        return _of_recordings(inputs, progress, to_store)
+    return map(RecordBlock.alone, _of_logs(inputs, to_store))
+
+
+def _of_recordings(inputs: Inputs, progress: Callable[[str], None], to_store: bool) -> Iterator[RecordBlock]:
+    """Requests come last, so that a collector has their evidence when they appear."""
+    with open_recordings(inputs.folders, progress) as index:
+        for records in index.blocks(["requests"]):
+            for request in records.requests:
+                inputs.runs.meet(request)
+        if logs := _logs(inputs):
+            _join_logs(index, inputs, logs)
+        _note_pooled_runs(inputs)
+        stretch = Stretch()
+        for records in index.blocks(["requests"]):
+            stretch.widen(records.requests)
+            inputs.runs.place(records)
+        index.add("gpus", ((row, False) for _, row in _gpu_rows(inputs, Stretch() if to_store else stretch)))
+        if inputs.runs.names:
+            for records in index.blocks(["gpus"]):
+                inputs.runs.place(records)
+        windows = Windows(index, progress)
+        for records in chain(index.blocks(_OF_THE_ENGINE, context=to_store), index.blocks(_OF_REQUESTS)):
+            inputs.runs.pool_if_too_many(records.requests)
+            yield RecordBlock(records, windows.diagnose)
+
+
+def _join_logs(index: Index, inputs: Inputs, logs: list[tuple[File, Reader]]) -> None:
+    """Rows of one call may lie anywhere in their files, so the recording's requests are joined in memory."""
+    recorded = Records(requests=index.take("requests", TimeRange()), traces=index.take("traces", TimeRange()))
+    unjoined = {(request.end_ns, request.id): request for request in recorded.requests}
+    block = Block(recorded, must_join=True)
+    for file, row in _request_rows(inputs, logs):
+        if block.size >= MAX_JOINED_ROWS:
+            raise _too_many_to_join(file)
+        block.add(row, file)
+    block.settle()
+    inputs.runs.pool_if_too_many(block.records.requests)
+    # A stored verdict is of the request as it was, without the other file's view.
+    unchanged = {key for each in block.records.requests if unjoined.get(key := (each.end_ns, each.id)) == each}
+    block.records.verdicts = [
+        each for each in index.take("verdicts", TimeRange()) if (each.end_ns, each.id) in unchanged
+    ]
+    index.add_records(block.records)
+
+
+def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[Records]:
+    """GPU logs come last, once the time of the requests is known."""
+    logs = _logs(inputs)
+    mixed = len({reader for _, reader in logs}) > 1
+    block = Block(Records(), must_join=len(logs) > 1)
     stretch, was_split = Stretch(), False
     for file, row in _request_rows(inputs, logs):
         if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace):
             if mixed:
-                raise file.refusal(
-                    f"files of different kinds are joined up to {MAX_JOINED_ROWS:,} rows; give one kind at a time"
-                )
+                raise _too_many_to_join(file)
             following, was_split = block.settle(OPEN_TRACES), True
             inputs.runs.pool_if_too_many(block.records.requests)
             stretch.widen(block.records.requests)
@@ -43,8 +95,7 @@ def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool
     block.settle()
     inputs.runs.pool_if_too_many(block.records.requests)
     stretch.widen(block.records.requests)
-    if inputs.runs.too_many:
-        inputs.notes.append(f"There are over {MAX_RUNS} runs, so they are not kept apart.")
+    _note_pooled_runs(inputs)
     if was_split and len(logs) > 1:
         inputs.notes.append(f"Past {BLOCK_ROWS:,} rows, a request that is in two of the files may count twice.")
     for file, row in _gpu_rows(inputs, Stretch() if whole_gpu_logs else stretch):
@@ -53,6 +104,19 @@ def blocks(inputs: Inputs, progress: Callable[[str], None], whole_gpu_logs: bool
             block = Block(Records(), must_join=False)
         block.add(row, file)
     yield block.in_order()
+
+
+def _logs(inputs: Inputs) -> list[tuple[File, Reader]]:
+    return [(file, reader) for file, reader in inputs.files if reader not in GPU_READERS]
+
+
+def _too_many_to_join(file: File) -> LaggardError:
+    return file.refusal(f"files of different kinds are joined up to {MAX_JOINED_ROWS:,} rows; give one kind at a time")
+
+
+def _note_pooled_runs(inputs: Inputs) -> None:
+    if inputs.runs.too_many:
+        inputs.notes.append(f"There are over {MAX_RUNS} runs, so they are not kept apart.")
 
 
 def _request_rows(inputs: Inputs, logs: list[tuple[File, Reader]]) -> Iterator[tuple[File, Row]]:

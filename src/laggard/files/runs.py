@@ -1,5 +1,6 @@
 """Keeps the runs of a file apart."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from laggard.errors import LaggardError
@@ -16,7 +17,9 @@ class Runs:
     def __init__(self) -> None:
         self._first_file = 0
         self._stretches: dict[str, Stretch] = {}
-        self._whole = Stretch()
+        self._models: defaultdict[str, set[str]] = defaultdict(set)
+        self._last_ids: dict[str | None, set[str]] = {}
+        self._whole, self._lined_up = Stretch(), False
         self.too_many = False
 
     @property
@@ -52,19 +55,31 @@ class Runs:
         listed = ", ".join(repr(name[:40]) for name in self._stretches)
         return LaggardError(f"no run is called {choice[:80]!r}; give one of {listed}")
 
+    def place(self, block: Records) -> None:
+        """Notes when each run was, and of which models. A block of readings must follow the requests of its time."""
+        self._whole.widen(block.requests)
+        self._lined_up = self._lined_up or any(self._whole.holds(sample.t_ns) for sample in block.gpus)
+        for name, own in grouped(block.requests, lambda request: request.labels.get(RUN, "")).items():
+            if name in self._stretches:
+                self._stretches[name].widen(own)
+                self._models[name].update(each.model for each in own)
+
     def split(self, block: Records) -> dict[str, Records]:
         """Blocks must come in the order in which they were read."""
-        self._whole.widen(block.requests)
-        lined_up = any(self._whole.holds(sample.t_ns) for sample in block.gpus)
+        self.place(block)
         requests = grouped(block.requests, lambda request: request.labels.get(RUN))
         run_of = {(each.end_ns, each.id): name for name, own in requests.items() for each in own}
         traces = grouped(block.traces, lambda trace: run_of.get((trace.end_ns, trace.id)))
         verdicts = grouped(block.verdicts, lambda verdict: run_of.get((verdict.end_ns, verdict.id)))
+        # A flow ends after its requests, so they may be in the block before.
+        earlier_ids, self._last_ids = (
+            self._last_ids,
+            {name: {each.id for each in own} for name, own in requests.items()},
+        )
         parts = {}
         for name, stretch in self._stretches.items():
-            own = requests.get(name, [])
-            stretch.widen(own)
-            ids, models = {each.id for each in own}, {"", *(each.model for each in own)}
+            own, models = requests.get(name, []), {"", *self._models[name]}
+            ids = earlier_ids.get(name, set()) | self._last_ids.get(name, set())
             parts[name] = replace(
                 block,
                 requests=own,
@@ -72,7 +87,7 @@ class Runs:
                 traces=traces.get(name, []),
                 verdicts=verdicts.get(name, []),
                 flows=[flow for flow in block.flows if not ids.isdisjoint(flow.request_ids)],
-                gpus=[sample for sample in block.gpus if not lined_up or stretch.holds(sample.t_ns)],
+                gpus=[sample for sample in block.gpus if not self._lined_up or stretch.holds(sample.t_ns)],
                 processes=[each for each in block.processes if each.model in models or len(models) == 1],
             )
         return parts

@@ -1,8 +1,7 @@
 """How rows map to a recording's lines, in both directions."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,7 +11,11 @@ from laggard.records.latency import note_chunks
 from laggard.records.rows import INSTANTS, RankStep, Request, Step, Trace
 
 FORMAT = 1
+RECORDED_BY = "laggard"  # In an export's meta.json, before the version.
+# What lies outside an export's range is there only as evidence. Such requests have a file, and other lines a key.
+CONTEXT_REQUESTS, CONTEXT = "context_requests", "context"
 Line = dict[str, Any]
+Rename = Callable[[str], str]
 
 # Tables whose lines are just their rows.
 PLAIN_TABLES = (
@@ -77,6 +80,8 @@ def request_to_line(request: Request, trace: Trace | None) -> Line:
     start, end = line.pop("start"), line.pop("end")
     client = line.pop("observer") == "client"
     line |= {"client_send": start, "client_done": end} if client else {"arrival": start, "server_done": end}
+    if not client and request.arrival_ns != start:
+        line["frontend_arrival"] = request.arrival_ns
     if len(request.engine_ids) == 1:
         line["engine_id"] = line.pop("engine_ids")[0]
     if trace:
@@ -85,7 +90,7 @@ def request_to_line(request: Request, trace: Trace | None) -> Line:
     return line
 
 
-def request_from_line(line: Line, model: str, replica: str) -> tuple[Request, Trace | None]:
+def request_from_line(line: Line, model: str, replica: str, is_export: bool) -> tuple[Request, Trace | None]:
     given = {key: value for key, value in line.items() if value is not None}
     client = "client_done" in given
     chunks_key = next((key for key in ("client_chunks", "server_chunks", "token_times") if key in given), "")
@@ -97,6 +102,8 @@ def request_from_line(line: Line, model: str, replica: str) -> tuple[Request, Tr
         "engine_ids": [given["engine_id"]] if "engine_id" in given else [],
     }
     observed = {"start": start, "end": end, "observer": "client" if client else "server"}
+    if not client and "frontend_arrival" in line:
+        observed["arrival"] = line["frontend_arrival"]
     request: Request = from_line(Request, defaults | given | observed, replica)
     if not client and "server_done" not in given:
         request.frontend_done_ns = None  # It serves as the end, and nothing after it was measured.
@@ -114,6 +121,8 @@ def request_from_line(line: Line, model: str, replica: str) -> tuple[Request, Tr
             "chunk_tokens": given.get("chunk_tokens", []),
         },
     )
+    if is_export and "first_chunk" in given:
+        return request, trace
     if 0 in trace.chunk_tokens:  # A role or usage chunk is not output.
         trace.chunk_ns = [t for t, tokens in zip(trace.chunk_ns, trace.chunk_tokens, strict=True) if tokens]
         trace.chunk_tokens = [tokens for tokens in trace.chunk_tokens if tokens]
@@ -131,16 +140,16 @@ def _first_of(line: Line, *keys: str) -> Any:
     raise BadRow(f"it has none of {', '.join(f'`{key}`' for key in keys)}")
 
 
-def step_to_line(step: Step, batch: Batch | None, names: Mapping[str, str]) -> Line:
-    """`names` turns the scheduler's ids into the ids that the API gave."""
+def step_to_line(step: Step, batch: Batch | None, rename: Rename) -> Line:
+    """`rename` turns the scheduler's ids into the ids that the API gave."""
     line = {key: value for key, value in to_line(step).items() if key not in _STEP_MEMBERS}
-    line["preempted"] = [names.get(member, member) for member in step.preempted]
+    line["preempted"] = [rename(member) for member in step.preempted]
     if batch is None:
         return line | {"batch": None, "emitted": None}
     silent = set(step.silent)
     return line | {
-        "batch": [{"id": names.get(member, member), **work._asdict()} for member, work in batch.items()],
-        "emitted": [names.get(member, member) for member in batch if member not in silent],
+        "batch": [{"id": rename(member), **work._asdict()} for member, work in batch.items()],
+        "emitted": [rename(member) for member in batch if member not in silent],
     }
 
 
@@ -158,21 +167,15 @@ class _Members:
     emitted: list[str] | None = None
 
 
-def step_from_line(line: Line, replica: str, names: Mapping[str, str]) -> tuple[Step, Batch | None]:
+def step_from_line(line: Line, replica: str, rename: Rename) -> tuple[Step, Batch | None]:
     step: Step = from_line(Step, {key: value for key, value in line.items() if key not in _STEP_MEMBERS}, replica)
-    step.preempted = [names.get(member, member) for member in step.preempted]
+    step.preempted = [rename(member) for member in step.preempted]
     listed = checked(_Members, line)
     if listed.batch is None:
         return step, None
     members = [checked(_Member, member) for member in listed.batch]
-    batch = {names.get(each.id, each.id): Work(each.prefill, each.decode, each.context) for each in members}
+    batch = {rename(each.id): Work(each.prefill, each.decode, each.context) for each in members}
     if listed.emitted is not None:
-        emitted = {names.get(member, member) for member in listed.emitted}
+        emitted = {rename(member) for member in listed.emitted}
         step.silent = [member for member in batch if member not in emitted]
     return step, batch
-
-
-def api_ids(requests: list[tuple[str, list[str]]]) -> dict[str, str]:
-    """Engine id to API id, where one stands for the other. Other sequences keep their engine id in a file."""
-    uses = Counter(request_id for request_id, _ in requests)
-    return {ids[0]: request_id for request_id, ids in requests if len(ids) == 1 and uses[request_id] == 1}

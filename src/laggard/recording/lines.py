@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from laggard.errors import LaggardError
-from laggard.text import MAX_LINE_CHARS, check_size, line_batches, opened
+from laggard.text import MAX_LINE_CHARS, check_swelling, line_batches, opened
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line number. Blank lines are passed over."""
-    check_size(path, str(path))
+    check_swelling(path, str(path))
     for number, line in enumerate(chain.from_iterable(line_batches(path, str(path), MAX_LINE_CHARS)), 1):
         if line := line.strip("\x1a \t\r\n"):
             yield number, _parse(line, f"{path}, line {number}", "mend or remove that line")

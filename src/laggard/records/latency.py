@@ -1,10 +1,10 @@
 """What each latency figure of a request means."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from laggard.records.rows import UNTIMED, Request
+from laggard.records.rows import UNTIMED, Request, Trace
 from laggard.records.sketch import sketch
 
 TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")
@@ -121,6 +121,11 @@ def measure(request: Request) -> dict[str, float | None]:
         if value is not None:
             ns[name] = value / 1e6
     return ns
+
+
+def chunk_times(traces: Iterable[Trace]) -> dict[tuple[int, str], list[int]]:
+    """By a request's end and id. A join empties a trace that would contradict its row, and that one is left out."""
+    return {(trace.end_ns, trace.id): trace.chunk_ns for trace in traces if trace.chunk_ns}
 
 
 def gaps_ns(chunk_ns: Sequence[int]) -> list[int]:

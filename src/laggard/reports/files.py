@@ -1,26 +1,23 @@
 """Fills in a Summary from files, a block of records at a time."""
 
 import heapq
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from laggard.diagnosis.arrays import floats
 from laggard.records.groups import grouped
 from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import (
     EVIDENCE,
-    LEVELS,
     SLOWEST,
-    Distribution,
     RankSummary,
     Summary,
     TimeRange,
     failure_reason,
 )
-from laggard.reports.columns import Scratch
+from laggard.reports.columns import Column, Scratch
 from laggard.reports.flow_tally import FlowTally
 from laggard.reports.gpu_tally import GpuTally
 from laggard.reports.latency_tally import LatencyTally
@@ -53,6 +50,7 @@ def selected(records: Records, selection: Selection) -> Records:
         running=running,
         traces=[trace for trace in records.traces if (trace.end_ns, trace.id) in kept],
         ranks=[rank for rank in records.ranks if selection.replica in ("", rank.replica)],
+        processes=[process for process in records.processes if selection.replica in ("", process.replica)],
     )
 
 
@@ -63,6 +61,7 @@ class Tally:
         self.gpus: dict[str, GpuTally] = {}
         self.latency = LatencyTally(scratch)
         self._scratch, self._summary = scratch, Summary()
+        self._ranks: defaultdict[tuple[str, int], _RankTally] = defaultdict(lambda: _RankTally(scratch))
         self._last_verdicts = 0  # Where those of the last block that had any begin.
         self._most_verdicts, self._flows = most_verdicts, FlowTally(scratch)
 
@@ -80,10 +79,11 @@ class Tally:
         summary.verdicts += [
             (each, weights.get((each.end_ns, each.id), 1)) for each in records.verdicts if each.outcome == "completed"
         ]
-        summary.ranks += [_rank(rows) for rows in grouped(records.ranks, lambda row: (row.replica, row.rank)).values()]
+        for rank, steps in grouped(records.ranks, lambda row: (row.replica, row.rank)).items():
+            self._ranks[rank].add(steps)
         summary.gpu_events.update((event.uuid, event.kind, event.code) for event in records.gpu_events)
-        summary.processes = _latest(summary.processes + records.processes, "processes")
-        summary.agents = _latest(summary.agents + records.agents, "agents")
+        summary.processes = latest(summary.processes + records.processes, "processes")
+        summary.agents = latest(summary.agents + records.agents, "agents")
         summary.tables |= {name for name in EVIDENCE if getattr(records, name)}
         for drop in records.drops:
             summary.drops[drop.stage] += drop.count
@@ -97,6 +97,7 @@ class Tally:
     def summary(self) -> Summary:
         self.latency.fill_in(self._summary)
         self._summary.gpus = [gpu.summary() for gpu in self.gpus.values()]
+        self._summary.ranks = [tally.summary(*rank) for rank, tally in self._ranks.items()]
         self._summary.routes = self._flows.routes()
         return self._summary
 
@@ -126,18 +127,24 @@ def slowest(requests: list[Request], count: int) -> list[Request]:
     return heapq.nsmallest(count, requests, key=lambda request: request.start_ns - request.end_ns)
 
 
-def _distribution(values_ns: Iterable[int | None]) -> Distribution | None:
-    known = np.array([value for value in values_ns if value is not None], dtype=float) / 1e6
-    if not known.size:
-        return None
-    return Distribution(known.size, np.quantile(known, list(LEVELS.values())).tolist(), float(known.max()))
+class _RankTally:
+    def __init__(self, scratch: Scratch) -> None:
+        self._steps, self._gpu = 0, ""
+        self._step_ms, self._collective_ms = Column(scratch), Column(scratch)
+
+    def add(self, rows: list[RankStep]) -> None:
+        self._steps, self._gpu = self._steps + len(rows), rows[-1].gpu
+        self._step_ms.add(floats(row.step_ns for row in rows) / 1e6)
+        self._collective_ms.add(floats(row.collective_ns for row in rows) / 1e6)
+
+    def summary(self, replica: str, rank: int) -> RankSummary:
+        step, collective = (
+            each.distribution() if each.count else None for each in (self._step_ms, self._collective_ms)
+        )
+        return RankSummary(replica, rank, self._gpu, self._steps, step, collective)
 
 
-def _rank(rows: list[RankStep]) -> RankSummary:
-    step, collective = (_distribution(getattr(row, name) for row in rows) for name in ("step_ns", "collective_ns"))
-    return RankSummary(rows[-1].replica, rows[-1].rank, rows[-1].gpu, len(rows), step, collective)
-
-
-def _latest(rows: list[Any], table: str) -> list[Any]:
+def latest(rows: list[Any], table: str) -> list[Any]:
+    """The last row of each agent or process, oldest first."""
     groups = grouped(rows, lambda row: TABLES[table].identity(row)[1:])
     return sorted((own[-1] for own in groups.values()), key=TABLES[table].identity)

@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.groups import grouped
-from laggard.records.latency import METRICS, PER_REQUEST, PHASES
+from laggard.records.latency import METRICS, PER_REQUEST, PHASES, chunk_times
 from laggard.records.rows import Request, Trace
 from laggard.records.shapes import Shape, shape_of
 from laggard.records.summary import WHOLE_WITHIN_MS, Distribution, Latency, Summary
@@ -28,7 +28,7 @@ class LatencyTally:
 
     def add(self, requests: list[Request], traces: list[Trace]) -> None:
         columns = dict(zip(PER_REQUEST, measure_all(requests), strict=True))
-        chunks = {(trace.end_ns, trace.id): trace.chunk_ns for trace in traces}
+        chunks = chunk_times(traces)
         shapes = list(map(shape_of, requests))
         for shape, places in grouped(range(len(requests)), shapes.__getitem__).items():
             gaps, bins = [np.empty(0)], Counter[int]()

@@ -1,38 +1,45 @@
 """Judges an objective on files, a block of records at a time."""
 
-import math
 from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
+from laggard.diagnosis.blocks import RecordBlock
 from laggard.records import Json
 from laggard.records.counting import Misses, Percentiles, Sums, over_in_sketch
 from laggard.records.groups import grouped
-from laggard.records.latency import measure
-from laggard.records.objectives import MAX_DIAGNOSED, MAX_GROUPS, OTHER_GROUPS, Objective
-from laggard.records.rows import Flow, Records, Request
+from laggard.records.latency import chunk_times, measure
+from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective
+from laggard.records.rows import Flow, Process, Records, Request
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import shape_name, shape_of
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import failure_reason
-from laggard.reports.columns import Column, Pieces, Scratch
+from laggard.reports.columns import Column, Scratch
 from laggard.reports.files import MAX_FAILURE_REASONS
 from laggard.reports.objectives_cause import blamed_metric, why_missed
+from laggard.reports.objectives_misses import MissSample
 from laggard.reports.objectives_verdict import judge
 from laggard.reports.runs import verdicts_on
+
+MAX_KEPT_APART = 20 * MAX_GROUPS  # Which groups are the largest is known only at the end.
 
 
 class ObjectiveTally:
     """It keeps every value in `scratch`, since a ratio's limit is known only at the end."""
 
     def __init__(self, objective: Objective, scratch: Scratch) -> None:
-        self._objective, self._scratch = objective, scratch
-        self._groups: dict[str, defaultdict[str, _Values]] = {}  # By group, then by outcome.
-        self._misses: defaultdict[str, Misses] = defaultdict(Misses)
+        self._objective = objective
+        # By group, then by outcome.
+        self._groups = defaultdict[str, defaultdict[str, _Values]](lambda: defaultdict(lambda: _Values(scratch)))
+        self._samples: defaultdict[str, MissSample] = defaultdict(lambda: MissSample(objective, scratch))
+        self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._processes: list[Process] = []
+        self._ends_ns: list[int] = []  # The first and the last.
 
-    def add(self, block: Records, chosen: Records) -> None:
+    def add(self, block: RecordBlock, chosen: Records) -> None:
         """`block` holds the evidence on the `chosen` requests."""
         objective = self._objective
         if objective.of_flows:
@@ -40,7 +47,7 @@ class ObjectiveTally:
             for (_, values), own in self._sorted(flows).items():
                 values.add(floats(_flow_ms(flow, objective.metric) for flow in own), len(own))
             return
-        chunks = {(trace.end_ns, trace.id): trace.chunk_ns for trace in chosen.traces}
+        chunks, picked = chunk_times(chosen.traces), dict[str, list[Request]]()
         for (group, values), own in self._sorted(list(filter(objective.selection.holds, chosen.requests))).items():
             ms = floats(measure(request)[blamed_metric(objective)] for request in own)
             if objective.metric == "itl":
@@ -48,17 +55,23 @@ class ObjectiveTally:
             else:
                 values.add(ms, len(own))
             if own[0].outcome == "completed":
-                self._diagnose(self._misses[group], block, own, ms)
+                picked[group] = self._samples[group].pick(own, ms)
             elif own[0].outcome == "failed":
-                _note_failures(self._misses[group].failures, own)
+                _note_failures(self._failures[group], own)
             elif objective.metric == "ttft":
                 silent = (
                     each for each, first in zip(own, ms, strict=True) if np.isnan(first) and not each.output_tokens
                 )
                 values.waits.add(floats(measure(request)["e2e"] for request in silent))
+        judged = verdicts_on(block, [request for own in picked.values() for request in own], lambda _: None)
+        verdicts = {(verdict.end_ns, verdict.id): verdict for verdict in judged}
+        for group in picked:
+            self._samples[group].keep(verdicts)
+        self._processes = block.processes
 
     def entries(self) -> list[Json]:
         objective, sums, percentiles = self._objective, [], {}
+        self._pool_the_smallest_groups()
         for group, outcomes in self._groups.items():
             if found := outcomes["completed"].percentiles(objective.level):
                 percentiles[group] = found
@@ -66,44 +79,53 @@ class ObjectiveTally:
             sums += [Sums(0, group, outcome, *values.sums(bad_from_ms)) for outcome, values in outcomes.items()]
         entries = judge(objective, sums, percentiles)
         for entry in entries:
+            entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
+            entry["covered_s"] = round((self._ends_ns[1] - self._ends_ns[0]) / 1e9) if self._ends_ns else None
             if entry["state"] == "missed":
-                entry["why"] = why_missed(objective, entry, self._misses[entry["group"]])
+                group = entry["group"]
+                bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
+                misses = Misses(self._samples[group].verdicts(bad_from_ms), self._failures[group], self._processes)
+                entry["why"] = why_missed(objective, entry, misses if group != OTHER_GROUPS else Misses())
         return entries
 
     def _sorted(self, rows: list[Any]) -> dict[tuple[str, "_Values"], list[Any]]:
         """By group and outcome. While there is room for more groups, the block's largest get it."""
         names = [_group(row, self._objective.by) for row in rows]
-        for name, _ in Counter(names).most_common():
-            has_room = name in self._groups or len(self._groups) < MAX_GROUPS
-            self._groups.setdefault(name if has_room else OTHER_GROUPS, defaultdict(lambda: _Values(self._scratch)))
-        kept = (name if name in self._groups else OTHER_GROUPS for name in names)
+        new = [name for name, _ in Counter(names).most_common() if name not in self._groups]
+        left_out = set(new[max(0, MAX_KEPT_APART - len(self._groups)) :])
+        kept = (OTHER_GROUPS if name in left_out else name for name in names)
+        if ends_ns := self._ends_ns + [row.end_ns for row in rows]:
+            self._ends_ns = [min(ends_ns), max(ends_ns)]
         pairs = grouped(zip(kept, rows, strict=True), lambda pair: (pair[0], pair[1].outcome))
         return {(name, self._groups[name][outcome]): [row for _, row in own] for (name, outcome), own in pairs.items()}
 
-    def _diagnose(self, misses: Misses, block: Records, requests: list[Request], ms: Array) -> None:
-        """Only a sample of those that broke the limit. For a ratio, the block's median stands in for the final one."""
-        if np.isnan(ms).all():
-            return
-        objective, most = self._objective, max(MAX_DIAGNOSED // len(self._groups), 20)
-        slow = np.flatnonzero(ms >= objective.bad_from_ms(float(np.nanmedian(ms))))
-        picked = [requests[index] for index in slow[:: math.ceil(slow.size / most) or 1]]
-        misses.verdicts += verdicts_on(block, picked, lambda _: None)
-        misses.verdicts = misses.verdicts[:: math.ceil(len(misses.verdicts) / (10 * most)) or 1]
-        misses.processes = block.processes or misses.processes
+    def _pool_the_smallest_groups(self) -> None:
+        sizes = {name: sum(each.requests for each in own.values()) for name, own in self._groups.items()}
+        named = sorted(sizes.keys() - {OTHER_GROUPS}, key=lambda name: (-sizes[name], name))
+        for name in named[MAX_GROUPS:]:
+            for outcome, values in self._groups.pop(name).items():
+                self._groups[OTHER_GROUPS][outcome].take_in(values)
 
 
 class _Values:
     """Of one group and outcome. Gaps are exact if every request's chunks were kept, and otherwise sketched."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self.waits = Pieces(scratch)  # How long each request without a first token lasted.
-        self._column, self._pieces = Column(scratch), Pieces(scratch)
-        self._requests, self._bins, self._exact = 0, Counter[int](), True
+        self.waits = Column(scratch)  # How long each request without a first token lasted.
+        self._column = Column(scratch)
+        self.requests, self._bins, self._exact = 0, Counter[int](), True
 
     def add(self, ms: Array, requests: int) -> None:
-        self._requests += requests
+        self.requests += requests
         self._column.add(ms)
-        self._pieces.add(ms)
+
+    def take_in(self, other: "_Values") -> None:
+        self.requests += other.requests
+        self._bins.update(other._bins)
+        self._exact &= other._exact
+        for mine, theirs in ((self._column, other._column), (self.waits, other.waits)):
+            for piece in theirs.pieces():
+                mine.add(piece)
 
     def add_gaps(self, requests: list[Request], chunks: dict[tuple[int, str], list[int]]) -> None:
         gaps = [np.empty(0)]
@@ -121,9 +143,11 @@ class _Values:
 
     def sums(self, bad_from_ms: float) -> tuple[int, int, int, int]:
         if not self._exact:
-            return self._requests, self._bins.total(), over_in_sketch(self._bins, bad_from_ms), 0
-        over, unanswered = (sum(int(np.sum(ms >= bad_from_ms)) for ms in each) for each in (self._pieces, self.waits))
-        return self._requests, self._column.count, over, unanswered
+            return self.requests, self._bins.total(), over_in_sketch(self._bins, bad_from_ms), 0
+        over, unanswered = (
+            sum(int(np.sum(ms >= bad_from_ms)) for ms in each.pieces()) for each in (self._column, self.waits)
+        )
+        return self.requests, self._column.count, over, unanswered
 
 
 def _group(row: Any, by: str) -> str:

@@ -21,8 +21,9 @@ _GROWTH = 32  # At most this many are kept for each of the slowest, by three fig
 class Sampler:
     """Picks from one block of completed requests after another."""
 
-    def __init__(self) -> None:
-        self.seen = 0
+    def __init__(self, may_pass_over: bool = True) -> None:
+        """Passing over blocks pays for a log, where diagnosing one costs as much as reading it."""
+        self.seen, self._may_pass_over = 0, may_pass_over
         self._slowest_ns: list[float] = []
         self._last_levels: Array | None = None  # Of the last block that was picked from.
         self._passed_over = 0
@@ -37,7 +38,7 @@ class Sampler:
         figures = {name: _figures(own) for name, own in runs.items()}
         if runs.keys() != {None}:
             self._last_levels = None
-        elif self._is_like_the_last(figures[None]):
+        elif self._may_pass_over and self._is_like_the_last(figures[None]):
             return None
         # What a later block adds is thinned again in the end, so it may be thin already.
         kept = max(SLOWEST_KEPT * len(requests) // self.seen // len(runs), SLOWEST_KEPT // 10)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.records.latency import measure
+from laggard.records.latency import chunk_times, measure
 from laggard.records.rows import OUTCOMES, Request, Trace
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
 
@@ -62,13 +62,11 @@ def _row(request: Request) -> list[float | None]:
 
 
 def _gaps(by_row: dict[int, Request], traces: list[Trace]) -> Values:
-    """Exact where the chunks were kept, and otherwise from the request's sketch."""
-    chunks = {(trace.end_ns, trace.id): trace.chunk_ns for trace in traces}
-    rows, ms, counts = [], [], []
-    for row, request in by_row.items():
-        if request.outcome == "completed" and request.gap_bins:
-            times = chunks.get((request.end_ns, request.id))
-            rows.append(row)
-            ms.append(np.diff(times) / 1e6 if times else floats(map(bin_ms, request.gap_bins)))
-            counts.append(np.ones(len(times) - 1) if times else floats(request.gap_counts))
-    return gaps_of(rows, ms, counts)
+    """As in a report: exact if every request's chunks were kept, and otherwise from the sketches."""
+    with_gaps = {row: each for row, each in by_row.items() if each.outcome == "completed" and each.gap_bins}
+    requests, chunks = with_gaps.values(), chunk_times(traces)
+    if all((each.end_ns, each.id) in chunks for each in requests):
+        ms = [np.diff(chunks[each.end_ns, each.id]) / 1e6 for each in requests]
+        return gaps_of(list(with_gaps), ms, [np.ones(each.size) for each in ms])
+    ms = [floats(map(bin_ms, each.gap_bins)) for each in requests]
+    return gaps_of(list(with_gaps), ms, [floats(each.gap_counts) for each in requests])

@@ -6,7 +6,7 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports.sample import reweighted
+from laggard.reports.sample import ALL_UP_TO, reweighted
 from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
 from laggard.store.comparing import Sampler, charges
@@ -14,6 +14,7 @@ from laggard.store.database import Database
 
 USUAL_BINS = 50  # In one request's sketch of its gaps.
 SLOWEST_KEPT = 100
+ENDS_AT_ONCE = 4000  # More would not fit in a server's parameter.
 
 
 def stored_timings(database: Database, time: TimeRange, selection: Selection, limits: Limits) -> Timings:
@@ -25,7 +26,7 @@ def stored_timings(database: Database, time: TimeRange, selection: Selection, li
     for outcome in OUTCOMES:
         if (found := int(timings.ended(outcome).sum())) > timings.outcomes.get(outcome, 0):
             timings.outcomes[outcome] = found
-    timings.causes = cause_times(_charged(database, np.array(ends_ns, dtype=np.int64), timings.column("e2e")))
+    timings.causes = cause_times(_charged(database, np.array(ends_ns, dtype=np.int64), timings))
     return timings
 
 
@@ -40,16 +41,21 @@ def _gaps(sampler: Sampler, lots: list[int], limits: Limits) -> Values:
     return gaps_of(rows, ms, times)
 
 
-def _charged(database: Database, ends_ns: Array, e2e_ms: Array) -> list[Charged]:
-    """The verdicts on the slowest, and on ever fewer of the faster."""
+def _charged(database: Database, ends_ns: Array, timings: Timings) -> list[Charged]:
+    """All verdicts, as for files. Of a large range, those on the slowest and on ever fewer of the faster."""
+    e2e_ms = timings.column("e2e")
     timed = ~np.isnan(e2e_ms)
     if not timed.any():
         return []
     ends_ns, e2e_ms = ends_ns[timed], e2e_ms[timed]
-    weights = reweighted([e2e_ms], np.ones(e2e_ms.size), SLOWEST_KEPT)
+    weights = np.ones(e2e_ms.size)
+    if timings.total > ALL_UP_TO:
+        weights = reweighted([e2e_ms], weights, SLOWEST_KEPT)
     wanted = {(int(ends_ns[n]), float(e2e_ms[n])): float(weights[n]) for n in np.flatnonzero(weights)}
+    ends = sorted({end_ns for end_ns, _ in wanted})
     return [
         Charged(wanted.pop((end_ns, latency_ms)), latency_ms, causes, cause_ms)
-        for end_ns, latency_ms, causes, cause_ms in charges(database, [end_ns for end_ns, _ in wanted])
+        for first in range(0, len(ends), ENDS_AT_ONCE)
+        for end_ns, latency_ms, causes, cause_ms in charges(database, ends[first : first + ENDS_AT_ONCE])
         if (end_ns, latency_ms) in wanted
     ]

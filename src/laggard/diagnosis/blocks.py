@@ -1,0 +1,42 @@
+"""A part of some files' rows, with the means to diagnose its requests."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from laggard.diagnosis import Experience, diagnose
+from laggard.records.groups import grouped
+from laggard.records.rows import RUN, Process, Records, Request, Verdict
+
+
+@dataclass
+class RecordBlock:
+    records: Records  # Each row of the files is in one block, and a request's trace and verdict are in the same one.
+    diagnose: Callable[[list[Request]], Iterable[Verdict]]  # Its evidence may lie in other blocks.
+    processes: list[Process] = field(default_factory=list)  # The latest row of each so far, in the range asked for.
+
+    @classmethod
+    def alone(cls, records: Records) -> "RecordBlock":
+        """One that holds its own evidence."""
+        return cls(records, lambda requests: diagnose_by_run(records, requests))
+
+    def stored_verdicts(self, requests: list[Request]) -> tuple[list[Verdict], list[Request]]:
+        """The verdicts on these requests that came with the files, and the requests that have none."""
+        stored = {(verdict.end_ns, verdict.id): verdict for verdict in self.records.verdicts}
+        if not stored:
+            return [], requests
+        found = [stored[each.end_ns, each.id] for each in requests if (each.end_ns, each.id) in stored]
+        return found, [each for each in requests if (each.end_ns, each.id) not in stored]
+
+
+def diagnose_by_run(
+    evidence: Records, requests: list[Request], experience: Experience | None = None
+) -> Iterator[Verdict]:
+    """Runs without dates were put at the same time, but never met."""
+
+    def undated_run(request: Request) -> str | None:
+        return None if request.clock == "epoch" else request.labels.get(RUN)
+
+    others = defaultdict(list, grouped(evidence.requests, undated_run))
+    for run, own in grouped(requests, undated_run).items():
+        yield from diagnose(replace(evidence, requests=others[run]), own, experience)

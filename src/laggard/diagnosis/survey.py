@@ -1,0 +1,75 @@
+"""What steps cost throughout a recording, so that each window of it is judged by the whole.
+
+A fault that outlasts a window would otherwise pass for what is usual there.
+"""
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.cost import KEPT_STEPS, SPELL_STEPS, Experience
+from laggard.diagnosis.timeline import Timeline
+
+
+class _EvenSample:
+    """Every nth of the rows added, with n doubled whenever they become too many."""
+
+    def __init__(self, width: int) -> None:
+        self.rows: Array = np.empty((0, width))
+        self._seen, self._stride = 0, 1
+
+    def add(self, rows: Array) -> None:
+        self.rows = np.vstack([self.rows, rows[-self._seen % self._stride :: self._stride]])
+        self._seen += len(rows)
+        while len(self.rows) > 2 * KEPT_STEPS:
+            self.rows, self._stride = self.rows[::2], 2 * self._stride
+
+
+class Survey(Experience):
+    """Diagnose every window with this, in time order, to gather each scheduler's sound steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._samples: dict[tuple[str, str], list[_EvenSample]] = {}  # Of steps without a prefill, and with one.
+        self._until_ns: dict[tuple[str, str], int] = {}
+
+    def has(self, timeline: Timeline) -> bool:
+        """A window without sound steps then adds nothing, rather than its suspect ones."""
+        return True
+
+    def with_these(self, timeline: Timeline, steps: Array) -> Array:
+        key = _scheduler(timeline)
+        start_ns = {step.step: step.start_ns for step in timeline.steps}
+        timed = np.column_stack([[start_ns.get(number, 0) for number in steps[:, 0].tolist()], steps[:, 1:]])
+        new = timed[timed[:, 0] > self._until_ns.get(key, 0)]  # Windows overlap.
+        self._until_ns[key] = max(self._until_ns.get(key, 0), timeline.steps[-1].start_ns)
+        samples = self._samples.setdefault(key, [_EvenSample(steps.shape[1]) for _ in range(2)])
+        for had_prefill, sample in enumerate(samples):
+            sample.add(new[new[:, 1] == had_prefill])
+        return steps[:0]  # The survey's own verdicts are not used, so no costs are fitted for them.
+
+    def sound_steps(self, timeline: Timeline) -> Array | None:
+        """In time order, unless they are too few to learn from."""
+        kinds = [sample.rows for sample in self._samples.get(_scheduler(timeline), ())]
+        if sum(map(len, kinds)) < SPELL_STEPS:
+            return None
+        steps = np.vstack(kinds)
+        return steps[np.argsort(steps[:, 0], kind="stable")]
+
+
+class Surveyed(Experience):
+    """For one window. It changes nothing in the survey, so a verdict is the same whichever others are asked for."""
+
+    def __init__(self, survey: Survey, cached_before: dict[tuple[str, ...], tuple[int, float, float]]) -> None:
+        super().__init__()
+        self._survey, self.cached = survey, dict(cached_before)
+
+    def has(self, timeline: Timeline) -> bool:
+        return self._survey.sound_steps(timeline) is not None
+
+    def with_these(self, timeline: Timeline, steps: Array) -> Array:
+        surveyed = self._survey.sound_steps(timeline)
+        return super().with_these(timeline, steps) if surveyed is None else surveyed
+
+
+def _scheduler(timeline: Timeline) -> tuple[str, str]:
+    return timeline.evidence.replica, timeline.scheduler

@@ -1,0 +1,136 @@
+"""The rows of recordings, sorted by time in a temporary database, so that any stretch can be read by itself."""
+
+import dataclasses
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from laggard.records.rows import TABLES, Process, Records
+from laggard.records.summary import TimeRange
+
+BLOCK_BYTES = 1 << 20  # Of one table's packed rows. As objects they take about six times as much.
+FOR_EVER = TimeRange().end_ns
+
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+_WITHIN = "t_ns >= ? AND t_ns < ?"
+
+
+class Index:
+    """A row is kept once, however often it is added.
+
+    A row of `context` lies outside the range that was exported. It is evidence for verdicts, and no figure counts it.
+    """
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._longest_ns: dict[str, int] = {}
+        for name in TABLES:
+            columns = "t_ns INTEGER, key BLOB, first_ns INTEGER, last_ns INTEGER, context INTEGER, row BLOB"
+            database.execute(f"CREATE TABLE {name} ({columns}, PRIMARY KEY (t_ns, key)) WITHOUT ROWID")
+
+    def add(self, name: str, rows: Iterable[tuple[Any, bool]]) -> None:
+        """Each row comes with whether it is context."""
+        table = TABLES[name]
+        names = [field.name for field in dataclasses.fields(table.row)]
+        fields = attrgetter(*names)
+        extent = attrgetter("start_ns", "end_ns") if "start_ns" in names else attrgetter(table.time, table.time)
+
+        def packed(row: Any, is_context: bool) -> tuple[Any, ...]:
+            t_ns, *key = table.identity(row)
+            return t_ns, _encode(key), *extent(row), int(is_context), _encode(fields(row))
+
+        self._longest_ns.pop(name, None)
+        self._database.executemany(
+            f"INSERT INTO {name} VALUES (?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (t_ns, key) DO UPDATE SET context = min(context, excluded.context)",
+            (packed(row, is_context) for row, is_context in rows),
+        )
+
+    def add_records(self, records: Records) -> None:
+        for name, rows in records.tables():
+            self.add(name, ((row, False) for row in rows))
+
+    def take(self, name: str, time: TimeRange) -> list[Any]:
+        """Removes the rows that are not context, and returns them."""
+        rows = self.rows(name, time, context=False)
+        self._database.execute(f"DELETE FROM {name} WHERE {_WITHIN} AND NOT context", time)
+        return rows
+
+    def rows(self, name: str, time: TimeRange, context: bool = True) -> list[Any]:
+        return self._select(name, f"WHERE {_WITHIN} AND context <= ? ORDER BY t_ns", *time, context)
+
+    def overlapping(self, name: str, time: TimeRange) -> list[Any]:
+        """Every row that lasted into this range."""
+        if name not in self._longest_ns:
+            self._longest_ns[name] = self._value(f"SELECT max(last_ns - first_ns) FROM {name}") or 0
+        near = time.widened(self._longest_ns[name], self._longest_ns[name])
+        return self._select(name, f"WHERE {_WITHIN} AND last_ns >= ? AND first_ns < ? ORDER BY t_ns", *near, *time)
+
+    def blocks(self, names: Sequence[str], context: bool = False) -> Iterator[Records]:
+        """All rows of these tables, a stretch of time after another."""
+        for time in self.stretches(names):
+            yield Records(**{name: self.rows(name, time, context) for name in names})
+
+    def stretches(self, names: Sequence[str]) -> Iterator[TimeRange]:
+        start_ns = 0
+        while start_ns < FOR_EVER:
+            end_ns = self.block_end_ns(names, start_ns)
+            yield TimeRange(start_ns, end_ns)
+            start_ns = end_ns
+
+    def block_end_ns(self, names: Sequence[str], start_ns: int) -> int:
+        """When the first of these tables has filled a block. Rows of one time stay together."""
+        end_ns = FOR_EVER
+        for name in names:
+            room = BLOCK_BYTES
+            sql = f"SELECT t_ns, length(row) FROM {name} WHERE {_WITHIN} ORDER BY t_ns"
+            for t_ns, size in self._database.execute(sql, (start_ns, end_ns)):
+                if (room := room - size) < 0:
+                    end_ns = t_ns + 1
+                    break
+        return end_ns
+
+    def next_ns(self, name: str, from_ns: int) -> int | None:
+        """The time of the first row from then on that is not context."""
+        return self._value(f"SELECT t_ns FROM {name} WHERE t_ns >= ? AND NOT context ORDER BY t_ns LIMIT 1", from_ns)
+
+    def extent(self, name: str, time: TimeRange) -> TimeRange | None:
+        """From the first start to the last end of the rows that are not context."""
+        sql = f"SELECT min(first_ns), max(last_ns) FROM {name} WHERE {_WITHIN} AND NOT context"
+        first_ns, last_ns = self._database.execute(sql, time).fetchone()
+        return None if first_ns is None else TimeRange(first_ns, min(last_ns + 1, FOR_EVER))
+
+    def evenly(self, name: str, stretches: int, rows_each: int) -> list[Any]:
+        """So many runs of neighbouring rows, spread evenly over the table."""
+        count = self._value(f"SELECT count(*) FROM {name}") or 0
+        firsts = sorted({count * place // stretches for place in range(stretches)})
+        return [
+            row
+            for first, following in zip(firsts, [*firsts[1:], count], strict=True)
+            for row in self._select(
+                name, "ORDER BY t_ns, key LIMIT ? OFFSET ?", min(rows_each, following - first), first
+            )
+        ]
+
+    def latest_processes(self) -> list[Process]:
+        """The last row of each process on each host, oldest first."""
+        rows = (row for block in self.blocks(["processes"], context=True) for row in block.processes)
+        latest = {(row.replica, row.process, row.host): row for row in rows}
+        return sorted(latest.values(), key=TABLES["processes"].identity)
+
+    def _value(self, sql: str, *parameters: int) -> int | None:
+        found = self._database.execute(sql, parameters).fetchone()
+        return found[0] if found else None
+
+    def _select(self, name: str, clauses: str, *parameters: int) -> list[Any]:
+        table = TABLES[name]
+        found = self._database.execute(f"SELECT t_ns, row FROM {name} {clauses}", parameters)
+        rows, tied, last_ns = [], False, None
+        for t_ns, packed in found:
+            rows.append(table.row(*_decode(packed)))
+            tied, last_ns = tied or t_ns == last_ns, t_ns
+        # Packed keys do not sort as their values do.
+        return sorted(rows, key=table.identity) if tied else rows
