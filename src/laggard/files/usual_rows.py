@@ -11,7 +11,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 
 REQUESTS, MIN_REQUESTS_EACH = 1000, 20  # In all, and at least for each model on each replica.
-HOST_STRETCHES, HOST_ROWS_EACH = 32, 500  # About as many in all as a window has.
+HOST_STRETCHES, HOST_ROWS_EACH = 32, 500  # In all, about twice as many as a window has at most.
 GPU_ROWS = 4000
 
 
@@ -35,9 +35,10 @@ def _requests(index: Index) -> list[Request]:
 
 def _gpus_during(index: Index, requests: list[Request]) -> list[GpuSample]:
     """For as many of the requests as there is room for."""
-    rows: list[GpuSample] = []
+    rows: dict[tuple[int, str], GpuSample] = {}
     for request in requests:
-        rows += index.rows("gpus", TimeRange(request.start_ns, min(request.end_ns, request.start_ns + MINUTE)))
+        time = TimeRange(request.start_ns, min(request.end_ns, request.start_ns + MINUTE))
+        rows |= {(row.t_ns, row.uuid): row for row in index.rows("gpus", time)}
         if len(rows) >= GPU_ROWS:
             break
-    return rows
+    return [rows[key] for key in sorted(rows)]

@@ -1,8 +1,9 @@
 """Diagnoses the requests of a recording, with only one window of its evidence in memory at a time."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from laggard.diagnosis import Experience, diagnose
@@ -16,7 +17,7 @@ from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.latency import handed_over_ns
-from laggard.records.rows import TABLES, Process, Records, Request, Verdict
+from laggard.records.rows import Process, Records, Request, Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import PROCESS_SILENT
 
@@ -99,10 +100,12 @@ class Windows:
             gauges=index.rows("gauges", time),
             processes=self._described(time),
         )
-        replicas = {request.replica for request in evidence.requests}
-        for name, rows in self._usual_rows.tables():
-            of_use = [row for row in rows if name == "gpus" or row.replica in replicas]
-            setattr(evidence, name, _merged(name, getattr(evidence, name), of_use))
+        usual, replicas = self._usual_rows, {request.replica for request in evidence.requests}
+        known = {(each.end_ns, each.id) for each in evidence.requests}
+        evidence.requests += [r for r in usual.requests if r.replica in replicas and (r.end_ns, r.id) not in known]
+        evidence.requests.sort(key=attrgetter("end_ns", "id"))
+        evidence.host = _around(evidence.host, on_any_clock, usual.host)
+        evidence.gpus = _around(evidence.gpus, on_any_clock, usual.gpus)
         return evidence
 
     def _from_an_empty_queue(self, window: _Window, time: TimeRange) -> TimeRange:
@@ -138,8 +141,7 @@ class Windows:
         return usual_rows(self._index)
 
 
-def _merged(name: str, rows: list[Any], more: list[Any]) -> list[Any]:
-    if not more:
-        return rows
-    by_identity = {TABLES[name].identity(row): row for row in (*more, *rows)}
-    return [by_identity[identity] for identity in sorted(by_identity)]
+def _around(rows: list[Any], time: TimeRange, others: list[Any]) -> list[Any]:
+    """`rows`, which are all those of `time`, with the others before and after them."""
+    first, stop = (bisect_left(others, t_ns, key=attrgetter("t_ns")) for t_ns in time)
+    return others[:first] + rows + others[stop:]

@@ -11,7 +11,8 @@ import msgspec
 from laggard.records.rows import TABLES, Process, Records
 from laggard.records.summary import TimeRange
 
-BLOCK_BYTES = 1 << 20  # Of one table's packed rows. As objects they take about six times as much.
+BLOCK_BYTES = 1 << 20  # Of one table's packed rows. As objects they take about four times as much.
+BYTES_PER_ROW = 100  # Added to each row's size, since even an empty one is an object.
 FOR_EVER = TimeRange().end_ns
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
@@ -28,25 +29,20 @@ class Index:
         self._database = database
         self._longest_ns: dict[str, int] = {}
         for name in TABLES:
-            columns = "t_ns INTEGER, key BLOB, first_ns INTEGER, last_ns INTEGER, context INTEGER, row BLOB"
-            database.execute(f"CREATE TABLE {name} ({columns}, PRIMARY KEY (t_ns, key)) WITHOUT ROWID")
+            identity = identity_columns(name)
+            columns = f"{identity}, context, first_ns, last_ns, row"
+            database.execute(f"CREATE TABLE {name} ({columns}, PRIMARY KEY ({identity})) WITHOUT ROWID")
 
     def add(self, name: str, rows: Iterable[tuple[Any, bool]]) -> None:
         """Each row comes with whether it is context."""
         table = TABLES[name]
         names = [field.name for field in dataclasses.fields(table.row)]
-        fields = attrgetter(*names)
+        fields, identity = attrgetter(*names), attrgetter(table.time, *table.key)
         extent = attrgetter("start_ns", "end_ns") if "start_ns" in names else attrgetter(table.time, table.time)
-
-        def packed(row: Any, is_context: bool) -> tuple[Any, ...]:
-            t_ns, *key = table.identity(row)
-            return t_ns, _encode(key), *extent(row), int(is_context), _encode(fields(row))
-
         self._longest_ns.pop(name, None)
         self._database.executemany(
-            f"INSERT INTO {name} VALUES (?, ?, ?, ?, ?, ?) "
-            "ON CONFLICT (t_ns, key) DO UPDATE SET context = min(context, excluded.context)",
-            (packed(row, is_context) for row, is_context in rows),
+            insert_once(name, more_columns=3),
+            ((*identity(row), int(is_context), *extent(row), _encode(fields(row))) for row, is_context in rows),
         )
 
     def add_records(self, records: Records) -> None:
@@ -60,14 +56,14 @@ class Index:
         return rows
 
     def rows(self, name: str, time: TimeRange, context: bool = True) -> list[Any]:
-        return self._select(name, f"WHERE {_WITHIN} AND context <= ? ORDER BY t_ns", *time, context)
+        return self._select(name, f"{_WITHIN} AND context <= ?", *time, context)
 
     def overlapping(self, name: str, time: TimeRange) -> list[Any]:
         """Every row that lasted into this range."""
         if name not in self._longest_ns:
             self._longest_ns[name] = self._value(f"SELECT max(last_ns - first_ns) FROM {name}") or 0
         near = time.widened(self._longest_ns[name], self._longest_ns[name])
-        return self._select(name, f"WHERE {_WITHIN} AND last_ns >= ? AND first_ns < ? ORDER BY t_ns", *near, *time)
+        return self._select(name, f"{_WITHIN} AND last_ns >= ? AND first_ns < ?", *near, *time)
 
     def blocks(self, names: Sequence[str], context: bool = False) -> Iterator[Records]:
         """All rows of these tables, a stretch of time after another."""
@@ -88,7 +84,7 @@ class Index:
             room = BLOCK_BYTES
             sql = f"SELECT t_ns, length(row) FROM {name} WHERE {_WITHIN} ORDER BY t_ns"
             for t_ns, size in self._database.execute(sql, (start_ns, end_ns)):
-                if (room := room - size) < 0:
+                if (room := room - size - BYTES_PER_ROW) < 0:
                     end_ns = t_ns + 1
                     break
         return end_ns
@@ -107,13 +103,10 @@ class Index:
         """So many runs of neighbouring rows, spread evenly over the table."""
         count = self._value(f"SELECT count(*) FROM {name}") or 0
         firsts = sorted({count * place // stretches for place in range(stretches)})
-        return [
-            row
-            for first, following in zip(firsts, [*firsts[1:], count], strict=True)
-            for row in self._select(
-                name, "ORDER BY t_ns, key LIMIT ? OFFSET ?", min(rows_each, following - first), first
-            )
-        ]
+        rows = []
+        for first, following in zip(firsts, [*firsts[1:], count], strict=True):
+            rows += self._select(name, "1", limit=f"LIMIT {min(rows_each, following - first)} OFFSET {first}")
+        return rows
 
     def latest_processes(self) -> list[Process]:
         """The last row of each process on each host, oldest first."""
@@ -125,12 +118,20 @@ class Index:
         found = self._database.execute(sql, parameters).fetchone()
         return found[0] if found else None
 
-    def _select(self, name: str, clauses: str, *parameters: int) -> list[Any]:
-        table = TABLES[name]
-        found = self._database.execute(f"SELECT t_ns, row FROM {name} {clauses}", parameters)
-        rows, tied, last_ns = [], False, None
-        for t_ns, packed in found:
-            rows.append(table.row(*_decode(packed)))
-            tied, last_ns = tied or t_ns == last_ns, t_ns
-        # Packed keys do not sort as their values do.
-        return sorted(rows, key=table.identity) if tied else rows
+    def _select(self, name: str, condition: str, *parameters: int, limit: str = "") -> list[Any]:
+        sql = f"SELECT row FROM {name} WHERE {condition} ORDER BY {identity_columns(name)} {limit}"
+        row_type = TABLES[name].row
+        return [row_type(*_decode(packed)) for (packed,) in self._database.execute(sql, parameters)]
+
+
+def identity_columns(name: str) -> str:
+    return ", ".join(["t_ns", *(f"key_{field}" for field in TABLES[name].key)])
+
+
+def insert_once(name: str, more_columns: int) -> str:
+    """SQL for a table whose columns are a row's identity, `context` and some more. As in `identity`, null is 0."""
+    values = ["ifnull(?, 0)"] * (1 + len(TABLES[name].key)) + ["?"] * (1 + more_columns)
+    return (
+        f"INSERT INTO {name} VALUES ({', '.join(values)}) "
+        f"ON CONFLICT ({identity_columns(name)}) DO UPDATE SET context = min(context, excluded.context)"
+    )

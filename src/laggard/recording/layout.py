@@ -5,7 +5,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from laggard.codec import BadRow, checked
+import msgspec
+
+from laggard.codec import BadRow, Count, Label, checked
 from laggard.records.batches import Batch, Work
 from laggard.records.latency import note_chunks
 from laggard.records.rows import INSTANTS, RankStep, Request, Step, Trace
@@ -153,28 +155,28 @@ def step_to_line(step: Step, batch: Batch | None, rename: Rename) -> Line:
     }
 
 
-@dataclasses.dataclass
-class _Member:
-    id: str
-    prefill: int = 0
-    decode: int = 0
-    context: int | None = None
+class _Member(msgspec.Struct, gc=False):
+    id: Label
+    prefill: Count = 0
+    decode: Count = 0
+    context: Count | None = None
 
 
-@dataclasses.dataclass
-class _Members:
-    batch: list[Any] | None = None
-    emitted: list[str] | None = None
+class _Members(msgspec.Struct, gc=False):
+    batch: list[_Member] | None = None
+    emitted: list[Label] | None = None
 
 
 def step_from_line(line: Line, replica: str, rename: Rename) -> tuple[Step, Batch | None]:
     step: Step = from_line(Step, {key: value for key, value in line.items() if key not in _STEP_MEMBERS}, replica)
     step.preempted = [rename(member) for member in step.preempted]
-    listed = checked(_Members, line)
+    try:
+        listed = msgspec.convert(line, _Members)
+    except msgspec.ValidationError as error:
+        raise BadRow(str(error).replace("`$.", "`")) from None
     if listed.batch is None:
         return step, None
-    members = [checked(_Member, member) for member in listed.batch]
-    batch = {rename(each.id): Work(each.prefill, each.decode, each.context) for each in members}
+    batch = {rename(each.id): Work(each.prefill, each.decode, each.context) for each in listed.batch}
     if listed.emitted is not None:
         emitted = {rename(member) for member in listed.emitted}
         step.silent = [member for member in batch if member not in emitted]

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 import msgspec
 
-from laggard.recording.index import Index
+from laggard.recording.index import Index, identity_columns, insert_once
 from laggard.records.batches import Batch, Work, compress, expand, mean_collective_ns
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS
@@ -19,6 +19,7 @@ from laggard.records.times import SECOND
 
 STEPS_AT_ONCE = 1000
 
+_IDENTITY = identity_columns("steps")
 _fields = attrgetter(*(field.name for field in dataclasses.fields(Step)))
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
 _decode_batch = msgspec.msgpack.Decoder(dict[str, Work] | None).decode
@@ -29,25 +30,22 @@ class StepSorter:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        columns = "t_ns INTEGER, key BLOB, context INTEGER, step BLOB, batch BLOB"
-        database.execute(f"CREATE TABLE steps ({columns}, UNIQUE (t_ns, key))")
+        database.execute(f"CREATE TABLE steps ({_IDENTITY}, context, step, batch, UNIQUE ({_IDENTITY}))")
 
     def add(self, steps: Iterable[tuple[tuple[Step, Batch | None], bool]]) -> None:
-        def packed() -> Iterator[tuple[object, ...]]:
-            for (step, batch), is_context in steps:
-                t_ns, *key = TABLES["steps"].identity(step)
-                yield t_ns, _encode(key), int(is_context), _encode(_fields(step)), _encode(batch)
-
+        identity = attrgetter(TABLES["steps"].time, *TABLES["steps"].key)
         self._database.executemany(
-            "INSERT INTO steps VALUES (?, ?, ?, ?, ?) "
-            "ON CONFLICT (t_ns, key) DO UPDATE SET context = min(context, excluded.context)",
-            packed(),
+            insert_once("steps", more_columns=2),
+            (
+                (*identity(step), int(is_context), _encode(_fields(step)), _encode(batch))
+                for (step, batch), is_context in steps
+            ),
         )
 
     def in_order(self) -> Iterator[tuple[Step, bool]]:
-        found = self._database.execute("SELECT step, batch FROM steps ORDER BY t_ns, key")
+        found = self._database.execute(f"SELECT step, batch FROM steps ORDER BY {_IDENTITY}")
         steps = compress((Step(*_decode(step)), _decode_batch(batch)) for step, batch in found)
-        flags = self._database.execute("SELECT context FROM steps ORDER BY t_ns, key")
+        flags = self._database.execute(f"SELECT context FROM steps ORDER BY {_IDENTITY}")
         return zip(steps, (bool(is_context) for (is_context,) in flags), strict=True)
 
 
