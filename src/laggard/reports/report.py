@@ -29,7 +29,7 @@ def build_report(summary: Summary) -> Json:
         "models": sorted({process.model for process in summary.processes if process.model}),
         "recording": " ".join(sorted({process.recording for process in summary.processes} - {""})) or None,
         "percentiles": "sketch" if summary.from_rollups else "exact",
-        "itl_percentiles": "exact" if summary.exact_itl else "sketch",
+        "itl_percentiles": "sketch" if "itl" in summary.latency and not summary.exact_itl else "exact",
         "network": {"client": "client-side", "server": "server-side"}.get("+".join(summary.observers), "mixed")
         if summary.observers
         else None,
