@@ -96,6 +96,8 @@ def test_stored_verdicts_of_any_version_stand_and_the_others_are_made_from_the_c
     records = Engine(seconds=8, jobs=jobs).run()
     ends_ns = {each.id: each.end_ns for each in records.requests}
     records.verdicts = [replace(each, version=1) for each in diagnose(records) if each.id != "victim"]
+    stale = next(each for each in records.verdicts if each.end_ns > ends_ns["long"])
+    stale.latency_ms += 1
     folder = export(tmp_path / "out", records, TimeRange(ends_ns["long"] + 1, ends_ns["victim"] + 1))
 
     verdicts = {
@@ -104,7 +106,7 @@ def test_stored_verdicts_of_any_version_stand_and_the_others_are_made_from_the_c
     assert verdicts.keys() == {
         name for name, end_ns in ends_ns.items() if ends_ns["long"] < end_ns <= ends_ns["victim"]
     }
-    assert [name for name, verdict in verdicts.items() if verdict["version"] != 1] == ["victim"]
+    assert {name for name, verdict in verdicts.items() if verdict["version"] != 1} == {stale.id, "victim"}
     stall = verdicts["victim"]["causes"][0]
     assert (stall["cause"], stall["culprits"][0]["request"], stall["culprits"][0]["tenant"]) == (
         "prefill_stall",

@@ -20,7 +20,7 @@ from tests.support.compare import assert_same_report
 from tests.support.engine_model import Engine, Job, gpu_samples, host_samples, ns
 from tests.support.recordings import laps, write_lines
 
-SMALL = {"BLOCK_BYTES": 30_000, "MIN_WINDOW_NS": 3 * SECOND, "CONTEXT_NS": SECOND}
+SMALL = {"BLOCK_BYTES": 10_000, "MIN_WINDOW_NS": 3 * SECOND, "CONTEXT_NS": SECOND}
 SECONDS, SPELL = 36, (22_000, 99_000)  # The fault lasts for several windows, and to the end.
 FIGURES = ("requests", "first_ns", "last_ns", "latency_ms", "shapes", "mean_ms", "tail_mean_ms", "ranks", "gpus")
 

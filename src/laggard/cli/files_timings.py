@@ -1,25 +1,35 @@
 """Reads a command's files into timings, and into a sample of verdicts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from laggard.cli.files import Files
 from laggard.diagnosis.arrays import floats
-from laggard.records.rows import TABLES, Request, Verdict
+from laggard.records.rows import TABLES, Request, Text, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports.runs import verdicts_on
-from laggard.reports.sample import ALL_UP_TO, SLOWEST_KEPT, reweighted, thinned
+from laggard.reports.sample import ALL_UP_TO, SLOWEST_KEPT, compact, reweighted, thinned
 from laggard.reports.timings.gather import Gatherer
 from laggard.reports.timings.table import Limits, Timings
 
+RECORDED_GAPS = 150_000  # Comparing takes 200 bytes for each, so more would be most of a recording's memory.
+
 
 def timings_of_files(
-    files: Files, time: TimeRange, selection: Selection, limits: Limits, diagnose_up_to: int
+    files: Files, time: TimeRange, selection: Selection, limits: Limits, diagnose_up_to: int, in_detail: bool = False
 ) -> tuple[Timings, list[tuple[Verdict, int]]]:
-    """Past `diagnose_up_to` requests without a verdict, only the tail and a sample are diagnosed. With 0, none is."""
+    """Past `diagnose_up_to` requests without a verdict, only the tail and a sample are diagnosed. With 0, none is.
+
+    Unless `in_detail`, a verdict keeps only its times and those of its causes.
+    """
+    if files.inputs.folders:
+        limits = limits._replace(gaps=min(limits.gaps, RECORDED_GAPS))
     gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
     for evidence, chosen in files._replace(selection=selection).parts(time):
-        gatherer.add(chosen.requests, chosen.traces)
+        # A collector compares the sketches of gaps, and its export must come to the same verdict.
+        gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
         completed = [request for request in chosen.requests if request.outcome == "completed"]
         if not (diagnose_up_to and completed):
             continue
@@ -30,10 +40,15 @@ def timings_of_files(
         if len(verdicts) > ALL_UP_TO:
             verdicts = thinned(verdicts, ALL_UP_TO)
         judged = stored + verdicts_on(evidence, [request for request, _ in picked], files.progress)
+        judged = judged if in_detail else list(map(_times_only, judged))
         judged.sort(key=TABLES["verdicts"].identity)
-        verdicts += [(verdict, weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
+        verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
     files.say_notes()
     return gatherer.timings(), verdicts
+
+
+def _times_only(verdict: Verdict) -> Verdict:
+    return replace(verdict, cause_ttft_ms=[], cause_gap_ms=[], culprits=[], detail=Text("[]"))
 
 
 def _tail_and_sample(requests: list[Request]) -> list[tuple[Request, int]]:

@@ -30,4 +30,4 @@ def _of_files(args: argparse.Namespace) -> Json:
     asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args, of_files=True)
     with open_files(args) as files:
         diagnosed = ALL_UP_TO if needs_verdicts(asked) else 0
-        return what_if(*timings_of_files(files, time, Selection(), IN_MEMORY, diagnosed), asked)
+        return what_if(*timings_of_files(files, time, Selection(), IN_MEMORY, diagnosed, in_detail=True), asked)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from laggard.diagnosis import Experience, diagnose
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Process, Records, Request, Verdict
+from laggard.records.summary import WHOLE_WITHIN_MS
 
 
 @dataclass
@@ -25,8 +26,15 @@ class RecordBlock:
         stored = {(verdict.end_ns, verdict.id): verdict for verdict in self.records.verdicts}
         if not stored:
             return [], requests
-        found = [stored[each.end_ns, each.id] for each in requests if (each.end_ns, each.id) in stored]
-        return found, [each for each in requests if (each.end_ns, each.id) not in stored]
+        found, unjudged = [], []
+        for request in requests:
+            verdict = stored.get((request.end_ns, request.id))
+            # One that was made before another view of the call moved its start no longer adds up to its latency.
+            if verdict and abs(verdict.latency_ms - (request.end_ns - request.start_ns) / 1e6) < WHOLE_WITHIN_MS:
+                found.append(verdict)
+            else:
+                unjudged.append(request)
+        return found, unjudged
 
 
 def diagnose_by_run(

@@ -9,6 +9,7 @@ from laggard.files.file import File, Reader
 from laggard.files.gpus import aiperf_telemetry, smi_csv, smi_xml
 from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
 from laggard.files.logs import request_log
+from laggard.recording.layout import CONTEXT_REQUESTS
 from laggard.records.rows import TABLES
 
 GPU_READERS = (aiperf_telemetry.READER, smi_xml.READER, smi_csv.READER)
@@ -54,4 +55,5 @@ def _unknown(file: File) -> LaggardError:
 def _is_of_a_recording(path: Path) -> bool:
     beside = ("requests.jsonl", "requests.jsonl.gz")
     is_recording = (path.parent / "meta.json").exists() and any((path.parent / name).exists() for name in beside)
-    return is_recording and path.name.removesuffix(".gz") in ("meta.json", *(f"{name}.jsonl" for name in TABLES))
+    names = ("meta.json", *(f"{name}.jsonl" for name in (*TABLES, CONTEXT_REQUESTS)))
+    return is_recording and path.name.removesuffix(".gz") in names

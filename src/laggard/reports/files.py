@@ -21,7 +21,7 @@ from laggard.reports.columns import Column, Scratch
 from laggard.reports.flow_tally import FlowTally
 from laggard.reports.gpu_tally import GpuTally
 from laggard.reports.latency_tally import LatencyTally
-from laggard.reports.sample import ALL_UP_TO, Weights, thinned
+from laggard.reports.sample import ALL_UP_TO, Weights, compact, thinned
 
 MAX_FAILURE_REASONS = 1000  # A log may word each failure differently.
 
@@ -77,7 +77,9 @@ class Tally:
                 summary.verdicts = thinned(summary.verdicts, self._most_verdicts)
             self._last_verdicts = len(summary.verdicts)
         summary.verdicts += [
-            (each, weights.get((each.end_ns, each.id), 1)) for each in records.verdicts if each.outcome == "completed"
+            (compact(each), weights.get((each.end_ns, each.id), 1))
+            for each in records.verdicts
+            if each.outcome == "completed"
         ]
         for rank, steps in grouped(records.ranks, lambda row: (row.replica, row.rank)).items():
             self._ranks[rank].add(steps)

@@ -12,7 +12,7 @@ from laggard.records.objectives import MAX_DIAGNOSED, Objective
 from laggard.records.rows import TABLES, Request, Verdict
 from laggard.reports.columns import Blobs, Pieces, Scratch
 
-NEARLY = 0.9  # A ratio's limit follows from the final median, so a request this near a block's limit may break it.
+LEEWAY = 1.25  # A ratio's limit follows from the final median, which may be this many times a block's, or the inverse.
 
 
 class MissSample:
@@ -29,9 +29,10 @@ class MissSample:
         if np.isnan(ms).all():
             return []
         bad_from_ms = self._objective.bad_from_ms(float(np.nanmedian(ms)))
-        near = np.flatnonzero(ms >= (NEARLY * bad_from_ms if self._objective.is_ratio else bad_from_ms)).tolist()
+        leeway = LEEWAY if self._objective.is_ratio else 1
+        near = np.flatnonzero(ms >= bad_from_ms / leeway).tolist()
         lots = {place: int_hash64(completed[place].end_ns) for place in near}
-        bad_lots = [lot for place, lot in lots.items() if ms[place] >= bad_from_ms]
+        bad_lots = [lot for place, lot in lots.items() if ms[place] >= bad_from_ms * leeway]
         self._lowest_lots = heapq.nsmallest(MAX_DIAGNOSED, self._lowest_lots + bad_lots)
         if len(self._lowest_lots) == MAX_DIAGNOSED:
             near = [place for place in near if lots[place] <= self._lowest_lots[-1]]

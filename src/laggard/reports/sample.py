@@ -1,5 +1,6 @@
 """Picks the requests to diagnose when there are too many: all of the slowest, and ever fewer of the faster."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -72,6 +73,15 @@ def _figures(requests: list[Request]) -> list[Array]:
         floats((first := each.first_chunk_ns or each.first_token_ns) and first - each.start_ns for each in requests),
         floats(each.max_gap_ns for each in requests),
     ]
+
+
+def compact(verdict: Verdict) -> Verdict:
+    """For one that is kept. Read from a file, each has its own copy of every name, which is a third of its size."""
+    for name in ("outcome", "replica", "model", "route", "tenant"):
+        setattr(verdict, name, sys.intern(getattr(verdict, name)))
+    for names in (verdict.causes, verdict.culprits):
+        names[:] = map(sys.intern, names)
+    return verdict
 
 
 def thinned(verdicts: list[tuple[Verdict, int]], most: int) -> list[tuple[Verdict, int]]:
