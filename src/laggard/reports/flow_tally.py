@@ -91,7 +91,7 @@ class _Route:
         self._completed_ms, self._unfinished_ms = Column(scratch), Column(scratch)
         self._phase_ms = {name: Column(scratch) for name in REPORTED_PHASES}
         self._latest: dict[str | None, Flow] = {}  # By phase, and under None of all flows.
-        self._slowest = -1.0, ""
+        self._slowest = -1.0, 0, ""
 
     def count(self, flows: list[Flow]) -> None:
         summary = self.summary
@@ -100,8 +100,8 @@ class _Route:
         if any(ms is not None for flow in flows for ms in (flow.total_budget_ms, *flow.budget_ms)):
             summary.over_budget = (summary.over_budget or 0) + sum(map(is_over, flows))
         summary.budget_ms = self._latest_of(None, flows).total_budget_ms
-        self._slowest = max(self._slowest, *((total_ms(flow), flow.id) for flow in flows))
-        summary.slowest_trace = self._slowest[1]
+        self._slowest = max(self._slowest, *((total_ms(flow), flow.end_ns, flow.id) for flow in flows))
+        summary.slowest_trace = self._slowest[-1]
         self._completed_ms.add(floats(total_ms(flow) for flow in flows if flow.outcome == "completed"))
         self._unfinished_ms.add(floats(total_ms(flow) for flow in flows if flow.outcome != "completed"))
         for name in REPORTED_PHASES:
@@ -119,7 +119,7 @@ class _Route:
         self._phase_ms[name].add(floats(spent_ms(flow, name) for flow in flows if flow.outcome == "completed"))
 
     def _latest_of(self, phase: str | None, flows: list[Flow]) -> Flow:
-        self._latest[phase] = max(self._latest.get(phase, flows[0]), *flows, key=lambda flow: (flow.end_ns, flow.id))
+        self._latest[phase] = max(self._latest.get(phase, flows[0]), *flows, key=lambda flow: flow.end_ns)
         return self._latest[phase]
 
     def work_out_percentiles(self) -> None:

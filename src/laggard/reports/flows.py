@@ -30,8 +30,8 @@ def _describe(route: RouteSummary) -> Json:
             "latency_ms": phase.latency and figures(phase.latency),
             "budget_ms": None if route.others else phase.budget_ms,  # Each of those routes has its own.
             "over_budget": phase.over_budget,
+            "usual_ms": round(_usual_ms(route, name), 3),
             # The store's samples are read after its counts, so rows that expired in between can leave one empty.
-            "usual_ms": round(median([spent_ms(flow, name) for flow in usual] or [0]), 3),
             "tail_mean_ms": round(fmean([spent_ms(flow, name) for flow in tail] or [0]), 3),
         }
         for name, phase in route.phases.items()
@@ -52,6 +52,13 @@ def _describe(route: RouteSummary) -> Json:
         "slowest_trace": route.slowest_trace,
     }
     return entry | {"sentence": _sentence(entry, route)}
+
+
+def _usual_ms(route: RouteSummary, phase: str) -> float:
+    """The median of all flows, with this phase or without it."""
+    if (latency := route.phases[phase].latency) and latency.count == route.outcomes["completed"]:
+        return latency.at("p50")
+    return median([spent_ms(flow, phase) for flow in route.samples.usual] or [0])
 
 
 def _overspender(over: list[Flow], phases: Json) -> str:

@@ -51,17 +51,20 @@ def _worst_routes(database: Database, time: TimeRange) -> tuple[list[RouteSummar
 
 
 def _count(database: Database, entries: dict[int, RouteSummary], rows: int, parameters: dict[str, Any]) -> None:
+    found = {name for (name,) in database.rows(f"SELECT DISTINCT arrayJoin(phases) {_IN_RANGE}", **parameters)}
+    names = [name for name in REPORTED_PHASES if name in found]
+    values = rows * (1 + len(names))  # Exact percentiles hold them all: a flow's total, and each of its phases.
     has_budget = "total_budget_ms IS NOT NULL OR arrayExists(allowed -> allowed IS NOT NULL, budget_ms)"
     columns = [
         _ENTRY,
         "[" + ", ".join(f"countIf(outcome = '{outcome}')" for outcome in OUTCOMES) + "]",
-        distribution_sql(f"if({_COMPLETED}, {_TOTAL_MS}, NULL)", rows),
-        quantiles_sql(f"if({_COMPLETED}, NULL, {_TOTAL_MS})", rows, [LEVELS["p99"]]),
-        "argMax(tuple(total_budget_ms), (end_ns, id)).1",  # Outside a tuple, a null would be passed over.
+        distribution_sql(f"if({_COMPLETED}, {_TOTAL_MS}, NULL)", values),
+        quantiles_sql(f"if({_COMPLETED}, NULL, {_TOTAL_MS})", values, [LEVELS["p99"]]),
+        _latest_sql("total_budget_ms", "1"),
         f"if(countIf({has_budget}) > 0, countIf({_OVER}), NULL)",
         _FAILED_OR_OVER,
-        f"max(({_TOTAL_MS}, id)).2",
-        *(_phase_sql(name, rows) for name in REPORTED_PHASES),
+        "argMax(id, bitShiftLeft(toInt128(end_ns - start_ns), 64) + end_ns)",  # Comparing tuples is far slower.
+        *(_phase_sql(name, values) for name in names),
     ]
     for row in database.rows(f"SELECT {', '.join(columns)} {_IN_RANGE} GROUP BY 1", **parameters):
         place, outcomes, latency, unfinished_p99, budget_ms, over, failed_or_over, slowest, *phases = row
@@ -71,12 +74,12 @@ def _count(database: Database, entries: dict[int, RouteSummary], rows: int, para
             route.p99_ms = route.latency.at("p99") if route.latency else unfinished_p99[0]
             route.budget_ms, route.over_budget, route.failed_or_over = budget_ms, over, failed_or_over
             route.slowest_trace = slowest
-            for name, (flows, phase_latency, *figures) in zip(REPORTED_PHASES, phases, strict=True):
+            for name, (flows, phase_latency, *figures) in zip(names, phases, strict=True):
                 if flows:
                     route.phases[name] = PhaseSummary(distribution(phase_latency), *figures)
 
 
-def _phase_sql(name: str, rows: int) -> str:
+def _phase_sql(name: str, values: int) -> str:
     """How many flows had it, and then the fields of its PhaseSummary."""
     place = f"indexOf(phases, '{name}')"
     had, ms, allowed = f"{place} > 0", f"phase_ms[{place}]", f"budget_ms[{place}]"
@@ -84,13 +87,18 @@ def _phase_sql(name: str, rows: int) -> str:
     overspent = f"{over} OR ({had} AND {_OVER_TOTAL})"
     columns = [
         f"countIf({had})",
-        distribution_sql(f"if({had} AND {_COMPLETED}, {ms}, NULL)", rows),
-        f"argMaxIf(tuple({allowed}), (end_ns, id), {had}).1",
+        distribution_sql(f"if({had} AND {_COMPLETED}, {ms}, NULL)", values),
+        _latest_sql(allowed, had),
         f"if(countIf({had} AND {allowed} IS NOT NULL) > 0, countIf({over}), NULL)",
         f"countIf({overspent})",
         f"sumIf({ms}, {overspent})",
     ]
     return f"({', '.join(columns)})"
+
+
+def _latest_sql(budget: str, condition: str) -> str:
+    """`argMax` would pass over a null."""
+    return f"nullIf(argMaxIf(ifNull({budget}, -1), end_ns, {condition}), -1)"
 
 
 def _sample(database: Database, entries: dict[int, RouteSummary], parameters: dict[str, Any]) -> None:
