@@ -14,7 +14,7 @@ from laggard.access.tls import client_context
 from laggard.access.tokens import Keys, Role, how_to_give
 from laggard.errors import LaggardError
 from laggard.records import Json
-from laggard.records.wire import AGAIN_HEADER, BATCH_MEDIA_TYPE
+from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.settings import Settings
 
 
@@ -70,9 +70,8 @@ class Client:
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
         return self._call(urllib.request.Request(f"{self.url}/api/v1/{question}?{query}"), "read")
 
-    def send(self, batch: bytes, again: bool = False) -> Json:
-        """`again` says that an earlier try may have been stored."""
-        headers = {"Content-Type": BATCH_MEDIA_TYPE} | ({AGAIN_HEADER: "1"} if again else {})
+    def send(self, batch: bytes) -> Json:
+        headers = {"Content-Type": BATCH_MEDIA_TYPE}
         answer = self._call(urllib.request.Request(f"{self.url}/api/v1/batches", batch, headers), "write")
         if "stored" not in answer:
             raise self._stranger()

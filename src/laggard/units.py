@@ -37,6 +37,13 @@ def duration(ms: float) -> str:
     return f"{ms / 1000:,.2f} s" if ms >= 1000 else f"{number(ms)} ms"
 
 
+def lasting(length_ns: float) -> str:
+    seconds = length_ns / 1e9
+    units = (("d", 86_400), ("h", 3600), ("min", 60))
+    unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size or seconds == size), ("s", 1))
+    return f"{seconds / size:.0f} {unit}"
+
+
 def number(value: float) -> str:
     """About three figures."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"

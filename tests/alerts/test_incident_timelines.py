@@ -40,7 +40,8 @@ def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):
 
 
 def test_a_request_that_is_the_culprit_comes_with_its_tenant(world):
-    world.report = lambda *_: {"causes": [QUEUEING | {"culprit": "r7", "culprit_tenant": "dune"}], "tail": None}
+    culprits = {"e2e": [{"name": "r7", "kind": "requests", "tenant": "dune", "share": 0.7}]}
+    world.report = lambda *_: {"causes": [QUEUEING | {"culprits_by_latency": culprits}], "tail": None}
     assert world.run().sent[0].description.endswith(" The culprit's tenant is dune.")
 
 

@@ -22,8 +22,7 @@ QUEUEING = {
     "cause": "queueing",
     "shares": {"e2e": 0.7},
     "basis": "measured",
-    "culprit": "tenant dune",
-    "culprit_tenant": None,
+    "culprits_by_latency": {"e2e": [{"name": "tenant dune", "kind": "tenants", "tenant": "dune", "share": 0.7}]},
     "advice": "Add.",
 }
 
@@ -91,7 +90,7 @@ class World:
         return [SlowRequest("slow-1", ns(self.now), True)]
 
     def report(self, *_):
-        return {"causes": [QUEUEING], "tail": {"own_shares": {"e2e": 0.3}}}
+        return {"causes": [QUEUEING], "tail": {"own_shares": {"e2e": 0.3}, "judged": {}}}
 
     def buckets(self, time, length):
         """The starts of those that are whole, and have landed."""

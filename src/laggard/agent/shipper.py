@@ -20,7 +20,6 @@ class Shipper:
         self._spool, self._client = spool, client
         self._wake = threading.Event()
         self._stopping = False
-        self._in_doubt = True  # Whether the oldest batch may have been stored, perhaps by an earlier agent.
         self._thread = threading.Thread(target=self._run, name="shipper", daemon=True)
         self._thread.start()
 
@@ -60,12 +59,10 @@ class Shipper:
                 failures = 0
 
     def _ship(self, entry: Entry, batch: bytes) -> None:
-        again, self._in_doubt = self._in_doubt, True
         try:
-            self._client.send(batch, again)
+            self._client.send(batch)
             self._spool.shipped(entry)
         except Refused as error:
             # One bad batch must not hold up those behind it.
             log.warning("dropped batch %d: %s", entry.number, error)
             self._spool.refused(entry)
-        self._in_doubt = False

@@ -10,12 +10,12 @@ from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.objectives import Count, Objective
 from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
-from laggard.records.summary import Summary, TimeRange
+from laggard.records.summary import TimeRange
 from laggard.reports.tail import describe_tail
-from laggard.store import alerts, alerts_progress, alerts_sources, objectives, read
+from laggard.store import alerts, alerts_progress, alerts_sources, objectives
 from laggard.store.database import Database, StoreError
 from laggard.store.progress import Progress, of_sources
-from laggard.store.verdict_samples import quick_sample
+from laggard.store.summary import summarize_tail
 
 Answer = TypeVar("Answer")
 
@@ -59,8 +59,7 @@ class Asker:
 
 def _tail(database: Database, time: TimeRange, selection: Selection) -> dict[str, Any]:
     """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
-    verdicts = quick_sample(database, time, selection)
-    return describe_tail(Summary(verdicts=verdicts, processes=read.latest(database, "processes", time, selection)))
+    return describe_tail(summarize_tail(database, time, selection))
 
 
 def stored_facts(rules: Asker, reports: Asker) -> Facts:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from laggard.alerts.state import Incident, StateFile
-from laggard.alerts.words import lasting
 from laggard.records.alerts import Alert
+from laggard.units import lasting
 
 MAX_RESOLVED = 200
 MAX_UNSENT = 1000
@@ -46,7 +46,12 @@ class Incidents:
         subject = ", ".join(value if name == "objective" else f"{name} {value}" for name, value in fired.labels.items())
         lasted = lasting(max(0, ends_ns - min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns)))
         summary = f"{fired.name}{f' ({subject})' if subject else ''} ended after {lasted}. {words}"
-        alert = replace(fired, ends_ns=ends_ns, summary=summary, description=f"When it fired: {fired.summary} {fired.description}".strip())
+        alert = replace(
+            fired,
+            ends_ns=ends_ns,
+            summary=summary,
+            description=f"When it fired: {fired.summary} {fired.description}".strip(),
+        )
         self._state.open.remove(incident)
         self._state.resolved = [*self._state.resolved, replace(incident, alert=alert)][-MAX_RESOLVED:]
         self._tell(alert)

@@ -8,11 +8,10 @@ from laggard.alerts.incidents import Incidents
 from laggard.alerts.judgements import Judgement, Moment, Recovery, Rule, Trouble
 from laggard.alerts.state import Incident
 from laggard.alerts.why import alert_of
-from laggard.alerts.words import lasting
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
-from laggard.units import several
+from laggard.units import lasting, several
 
 STORE, STORM = "StoreUnreadable", "AlertStorm"
 STORE_GRACE_NS = 15 * SECOND  # Before it fires, and again before it resolves.
@@ -82,7 +81,9 @@ class Watch:
         own = [each.alert for each in self._open(run)]
         resolved = [each.alert for each in self._incidents.resolved if each.rule == run.rule.key]
         firing = [each.alert for each in self._incidents.open]
-        moment = Moment(now_ns, now_ns - run.watched_from_ns, self._facts, own, resolved, firing, run.answered_ns or now_ns)
+        moment = Moment(
+            now_ns, now_ns - run.watched_from_ns, self._facts, own, resolved, firing, run.answered_ns or now_ns
+        )
         try:
             judgements = list(run.rule.judge(moment))
         except Exception as error:
@@ -107,7 +108,9 @@ class Watch:
             run.confirmed_ns[key] = now_ns
         if not isinstance(said, Recovery):
             run.recovering_from_ns.pop(key, None)
-        elif now_ns >= max(run.recovering_from_ns.setdefault(key, now_ns) + rule.settle_ns, run.held_until_ns.get(key, 0)):
+        elif now_ns >= max(
+            run.recovering_from_ns.setdefault(key, now_ns) + rule.settle_ns, run.held_until_ns.get(key, 0)
+        ):
             words, ends_ns = said.words, said.at_ns or now_ns
         if isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
             words = "It grew worse, and a page takes its place."

@@ -14,7 +14,9 @@ from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.completeness import behind, behind_sentence
+from laggard.reports.completeness import behind
+from laggard.reports.lacking import behind_sentence
+from laggard.reports.wording import named_culprits, unjudged_sentence
 from laggard.store.alerts import SlowRequest
 
 MAX_RANGE_NS = 15 * MINUTE  # The end of a longer range says enough, and sooner.
@@ -88,6 +90,8 @@ def _with_cause(trouble: Trouble, report: dict[str, Any]) -> Trouble:
     if own := (report["tail"] or {}).get("own_shares", {}).get(metric):
         parts.append(f"{percent(own)} is the requests' own work")
     description = f"{tail}, {', '.join(parts)}." if parts else "No slow request has a verdict yet."
+    if report["tail"] and (lacking := unjudged_sentence(report["tail"], metric)):
+        description = f"{lacking} {description}" if parts else lacking
     if elsewhere := [cause["cause"] for _, cause in causes if not can_delay(cause["cause"], trouble.part)]:
         causes = [(share, cause) for share, cause in causes if cause["cause"] not in elsewhere]
         if named := [name for name in elsewhere if name != UNEXPLAINED]:
@@ -95,10 +99,12 @@ def _with_cause(trouble: Trouble, report: dict[str, Any]) -> Trouble:
     if not causes:
         return replace(trouble, description=description, cause=UNEXPLAINED, advice=_LOOK)
     main = causes[0][1]
-    if tenant := main["culprit_tenant"]:
+    culprits = main["culprits_by_latency"].get(metric, [])
+    if len(culprits) == 1 and (tenant := culprits[0]["tenant"]):
         description += f" The culprit's tenant is {tenant}."
     advice = _LOOK if main["cause"] == UNEXPLAINED else main["advice"]
-    return replace(trouble, description=description, cause=main["cause"], culprit=main["culprit"] or "", advice=advice)
+    culprit = named_culprits(culprits, main["shares"][metric]).removeprefix("led by ")
+    return replace(trouble, description=description, cause=main["cause"], culprit=culprit, advice=advice)
 
 
 def _basis(cause: dict[str, Any]) -> str:

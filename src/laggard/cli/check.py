@@ -13,7 +13,8 @@ from laggard.objectives import parse_objective, window_text
 from laggard.objectives.parse import EXAMPLE
 from laggard.records import Json
 from laggard.records.objectives import Objective
-from laggard.records.rows import RUN, Records
+from laggard.records.outcomes import not_ended
+from laggard.records.rows import OUTCOMES, RUN, Records
 
 
 def check(args: argparse.Namespace) -> int:
@@ -66,7 +67,7 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
         for place in range(len(objectives)):
             own = [entry | {"run": name} for name in names for entry in runs[name][place].entries()]
             # A run of another model is no failure of an objective for this one.
-            entries += [each for each in own if each["completed"] or each["failed"] or each["cancelled"]] or own[-1:]
+            entries += [each for each in own if any(each[outcome] for outcome in OUTCOMES)] or own[-1:]
         files.say_notes()
         return {"objectives": entries, **describe_files(files.inputs)}
 
@@ -77,4 +78,6 @@ def _by_run(records: Records) -> dict[str | None, Records]:
     runs[None].flows = records.flows
     for request in records.requests:
         runs[request.labels.get(RUN)].requests.append(request)
+    for request in not_ended(records.running, records.requests):
+        runs[request.labels.get(RUN)].running.append(request)
     return runs

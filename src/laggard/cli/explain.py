@@ -14,6 +14,7 @@ from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.rows import Verdict
+from laggard.records.selection import stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
 from laggard.units import duration, several
@@ -95,7 +96,9 @@ def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
                 files.progress.clear()
                 yield from map(story.explain, verdicts)
             elif args.id is not None:
-                named = [request for request in chosen.requests + chosen.running if request.id == args.id]
+                named = [
+                    request for request in chosen.requests + chosen.running if request.id in stored_as("id", args.id)
+                ]
                 kept += verdicts_on(evidence, named, files.progress)
             else:
                 kept += verdicts_on(evidence, slowest(chosen.requests, args.slowest), files.progress)

@@ -13,10 +13,10 @@ from laggard.records.rows import OUTCOMES
 from laggard.records.shapes import shape_name
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.store import progress
 from laggard.records.verdicts import OWN, UNEXPLAINED
 from laggard.reports.visibility import DROP_STAGES
 from laggard.store import metrics as store
+from laggard.store import progress
 from laggard.store.database import Database
 
 MAX_MODELS = 8  # With histograms. Only a completed request earns a place, since a refused one may name anything.
@@ -87,7 +87,9 @@ class Counts:
     def _held_from(self, now_s: int) -> int:
         if (open_ns := progress.first_open_at_a_proxy_ns(self._database, now_s * SECOND)) is None:
             return TimeRange().end_ns
-        unjoined = (each.until_ns for each in progress.of_sources(self._database, now_s * SECOND) if each.kind == "join")
+        unjoined = (
+            each.until_ns for each in progress.of_sources(self._database, now_s * SECOND) if each.kind == "join"
+        )
         return max(min([open_ns, *unjoined]), (now_s - MAX_HELD_S) * SECOND)
 
     def _requests(self, stretch: store.Stretch) -> _Counted:

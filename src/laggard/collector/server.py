@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,6 +24,7 @@ from laggard.collector.otlp import refusal
 from laggard.collector.otlp_intake import BUSY
 from laggard.collector.routes import QUESTIONS
 from laggard.errors import LaggardError
+from laggard.records.wire import CLOCK_HEADER
 from laggard.settings import Settings
 from laggard.store.database import Database, StoreError
 
@@ -48,6 +50,7 @@ class Server:
     async def serve(self, routes: list[web.RouteDef], listener: socket.socket, stop: threading.Event) -> None:
         self._doorway = Doorway(listener, self._identity)
         app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
+        app.on_response_prepare.append(_tell_the_time)
         app.router.add_get(_HEALTH, self._healthz)
         app.router.add_routes(routes)
         app.router.add_get("/api/v1/alerts", self._answer_alerts)
@@ -114,6 +117,10 @@ class Server:
         finally:
             self._questions -= 1
         return web.Response(body=body, content_type="application/json")
+
+
+async def _tell_the_time(_request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[CLOCK_HEADER] = str(time.time_ns())
 
 
 def _denied(request: web.Request, denial: Denial) -> web.Response:

@@ -1,7 +1,7 @@
 """The stored records.
 
-Times are epoch nanoseconds on the clock of the host that made the row. An unmeasured number is None and an
-unknown label is "". Each field is a column of the table of the same name in `store/migrations`.
+Times are epoch nanoseconds. An unmeasured number is None and an unknown label is "". Each field is a column of the
+table of the same name in `store/schema.py`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -71,6 +71,7 @@ class Request:
     gap_bins: list[int] = field(default_factory=list)  # A sketch of all its gaps: see `sketch`.
     gap_counts: list[int] = field(default_factory=list)
     collective_ns: int | None = None  # Over its steps, the mean of the ranks.
+    client_wait_ns: int | None = None  # A proxy had output for its client, who did not take it.
 
     @property
     def sequences(self) -> list[str]:
@@ -287,6 +288,10 @@ class AgentStatus:
     not_visible: list[str] = field(default_factory=list)
     host: str = ""  # The agents of an engine on several hosts share one name.
     stopping: bool = False  # Its goodbye: the last heartbeat of an agent that stops in good order.
+    spool: str = ""  # Tells apart two agents of one name and host.
+    sent_until_ns: int | None = None  # Every request that ended before this is in this batch or an earlier one.
+    proxy_open_ns: int | None = None  # With a proxy: no call that it still forwards began before this.
+    host_ns: int | None = None  # What its host's own clock read at `t_ns`.
 
 
 @dataclass(slots=True)

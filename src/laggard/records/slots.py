@@ -3,12 +3,11 @@
 So a verdict depends on the stored rows, and not on when or in what order they came.
 """
 
+from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.times import DAY, MINUTE, SECOND
 
 SLOT_NS = 3 * SECOND  # A request belongs to the slot in which it ended.
 AFTER_NS = SECOND // 2  # The evidence goes on for this long after the slot.
-BEFORE_NS = 10 * SECOND  # A backlog or a lagging rank may have begun before the request did.
-MAX_LOOK_BACK_NS = 15 * MINUTE  # The earlier part of a longer request is unexplained.
 LATER_NS = 10 * MINUTE  # Who shared the engine may have ended this much later. Heartbeats list those that took longer.
 LISTED_WITHIN_NS = 3 * SECOND  # A heartbeat lists a running request at least this often.
 UNLISTED_NS = 3 * SECOND // 2  # One that is younger than this may be listed only by the next heartbeat.
@@ -24,5 +23,5 @@ def slot_of(t_ns: int) -> int:
 
 def evidence_range_ns(slot_ns: int, first_start_ns: int) -> tuple[int, int]:
     """Given the earliest start of the slot's requests."""
-    start_ns = max(0, max(min(first_start_ns, slot_ns), slot_ns - MAX_LOOK_BACK_NS) - BEFORE_NS)
+    start_ns = max(0, max(min(first_start_ns, slot_ns), slot_ns - MAX_LOOK_BACK_NS) - CONTEXT_NS)
     return start_ns, min(slot_ns + SLOT_NS + AFTER_NS, 2**63 - 1)

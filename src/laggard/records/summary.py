@@ -125,6 +125,7 @@ class RouteSummary:
 @dataclass
 class Summary:
     outcomes: Counter[str] = field(default_factory=Counter)
+    running: int = 0  # Requests that had not ended when they were last heard of.
     observers: set[str] = field(default_factory=set)
     sources: set[str] = field(default_factory=set)
     clocks: set[str] = field(default_factory=set)

@@ -14,7 +14,7 @@ VERSION = 1
 MAX_LINE_BYTES = 4 << 20
 MAX_SEQUENCES = 1024  # Listed for one request.
 BATCH_MEDIA_TYPE = "application/vnd.laggard.batch"  # Of what the agent sends on: see `codec`.
-AGAIN_HEADER = "Laggard-Again"  # On a batch that may have been stored already.
+CLOCK_HEADER = "Laggard-Now-Ns"  # On each of the collector's answers: its time, for agents to set theirs by.
 
 SOCKET_ENV = "LAGGARD_SOCKET"
 REPLICA_ENV = "LAGGARD_REPLICA"

@@ -7,6 +7,7 @@ from typing import Any
 
 from laggard.diagnosis.arrays import floats
 from laggard.records.groups import grouped
+from laggard.records.outcomes import not_ended
 from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import (
@@ -70,6 +71,7 @@ class Tally:
         summary = self._summary
         self._add_requests(records)
         self._flows.add(records.flows)
+        summary.running += len(not_ended(records.running, records.requests))
         for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
             self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
         if records.verdicts:

@@ -13,14 +13,13 @@ from laggard.records.groups import grouped
 from laggard.records.latency import chunk_times, measure
 from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective
 from laggard.records.rows import Flow, Process, Records, Request
-from laggard.records.selection import LABEL_PREFIX
-from laggard.records.shapes import shape_name, shape_of
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import failure_reason
 from laggard.reports.columns import Column, Scratch
 from laggard.reports.files import MAX_FAILURE_REASONS
 from laggard.reports.objectives_cause import blamed_metric, why_missed
 from laggard.reports.objectives_misses import MissSample
+from laggard.reports.objectives_running import group_of, with_running
 from laggard.reports.objectives_verdict import judge
 from laggard.reports.runs import verdicts_on
 
@@ -37,6 +36,7 @@ class ObjectiveTally:
         self._samples: defaultdict[str, MissSample] = defaultdict(lambda: MissSample(objective, scratch))
         self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._processes: list[Process] = []
+        self._running: list[Request] = []
         self._ends_ns: list[int] = []  # The first and the last.
 
     def add(self, block: RecordBlock, chosen: Records) -> None:
@@ -47,6 +47,7 @@ class ObjectiveTally:
             for (_, values), own in self._sorted(flows).items():
                 values.add(floats(_flow_ms(flow, objective.metric) for flow in own), len(own))
             return
+        self._running += chosen.running
         chunks, picked = chunk_times(chosen.traces), dict[str, list[Request]]()
         for (group, values), own in self._sorted(list(filter(objective.selection.holds, chosen.requests))).items():
             ms = floats(measure(request)[blamed_metric(objective)] for request in own)
@@ -77,7 +78,7 @@ class ObjectiveTally:
                 percentiles[group] = found
             bad_from_ms = objective.bad_from_ms(found.median_ms if found else None)
             sums += [Sums(0, group, outcome, *values.sums(bad_from_ms)) for outcome, values in outcomes.items()]
-        entries = judge(objective, sums, percentiles)
+        entries = judge(objective, with_running(objective, sums, percentiles, self._running), percentiles)
         for entry in entries:
             entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
             entry["covered_s"] = round((self._ends_ns[1] - self._ends_ns[0]) / 1e9) if self._ends_ns else None
@@ -90,7 +91,7 @@ class ObjectiveTally:
 
     def _sorted(self, rows: list[Any]) -> dict[tuple[str, "_Values"], list[Any]]:
         """By group and outcome. While there is room for more groups, the block's largest get it."""
-        names = [_group(row, self._objective.by) for row in rows]
+        names = [group_of(row, self._objective.by) for row in rows]
         new = [name for name, _ in Counter(names).most_common() if name not in self._groups]
         left_out = set(new[max(0, MAX_KEPT_APART - len(self._groups)) :])
         kept = (OTHER_GROUPS if name in left_out else name for name in names)
@@ -148,12 +149,6 @@ class _Values:
             sum(int(np.sum(ms >= bad_from_ms)) for ms in each.pieces()) for each in (self._column, self.waits)
         )
         return self.requests, self._column.count, over, unanswered
-
-
-def _group(row: Any, by: str) -> str:
-    if by.startswith(LABEL_PREFIX):
-        return str(row.labels.get(by.removeprefix(LABEL_PREFIX), ""))
-    return shape_name(shape_of(row)) if by == "shape" else getattr(row, by) if by else ""
 
 
 def _flow_ms(flow: Flow, metric: str) -> float | None:

@@ -1,6 +1,7 @@
 """What the requests that are still running mean for an objective."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from laggard.records.counting import Percentiles, Sums
 from laggard.records.latency import measure
@@ -38,9 +39,10 @@ def _so_far_ms(request: Request, metric: str) -> float | None:
     return measured["e2e" if awaits_first_token else metric]
 
 
-def group_of(request: Request, by: str) -> str:
+def group_of(request: Any, by: str) -> str:
+    """Of a request or a flow."""
     if by.startswith(LABEL_PREFIX):
-        return request.labels.get(by.removeprefix(LABEL_PREFIX), "")
+        return str(request.labels.get(by.removeprefix(LABEL_PREFIX), ""))
     if by == "shape":
         return shape_name(shape_of(request))
     return str(getattr(request, by)) if by else ""

@@ -21,7 +21,7 @@ def build_report(summary: Summary) -> Json:
         "requests": summary.outcomes["completed"],
         "failed": summary.outcomes["failed"],
         "cancelled": summary.outcomes["cancelled"],
-        "running": sum(agent.running for agent in summary.agents),
+        "running": summary.running,
         "failures": dict(sorted(summary.failures.items(), key=lambda pair: (-pair[1], pair[0]))[:MAX_FAILURES]),
         "first_ns": summary.first_ns if summary.clocks <= {"epoch"} else None,
         "last_ns": summary.last_ns if summary.clocks <= {"epoch"} else None,

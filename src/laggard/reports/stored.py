@@ -3,7 +3,7 @@
 from laggard.diagnosis import story
 from laggard.records import Json
 from laggard.records.rows import Request
-from laggard.records.selection import Selection
+from laggard.records.selection import Selection, stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.figures import enough_for
@@ -65,7 +65,8 @@ TIMELINES = tuple(SERIES)
 
 
 def one_request(database: Database, request_id: str, end_ns: int | None) -> Json | None:
-    request = read.find_request(database, request_id, end_ns)
+    found = (read.find_request(database, name, end_ns) for name in stored_as("id", request_id))
+    request = next(filter(None, found), None)
     if request is None:
         return None
     trace, verdict = (

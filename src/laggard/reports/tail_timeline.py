@@ -13,6 +13,7 @@ from laggard.reports.stored import bucket_size_s
 from laggard.store import read, rollups, tail_series
 from laggard.store.database import Database
 from laggard.store.digests import HOUR_S
+from laggard.store.rolling import MINUTE_S
 from laggard.store.selection import in_rollups
 from laggard.store.tail_series import Bucket, Slowest
 from laggard.store.verdict_samples import Rows, every_verdict, thinned
@@ -48,7 +49,7 @@ def _buckets(
         return _from_rollups(database, time, selection, metric)
     if in_rollups(selection) and is_large:
         _, first_ns, last_ns = read.extent(database, "requests", time)
-        if bucket_size_s(first_ns, last_ns, MAX_COLUMNS) >= rollups.MINUTE_S:
+        if bucket_size_s(first_ns, last_ns, MAX_COLUMNS) >= MINUTE_S:
             return _from_rollups(database, time, selection, metric)
     rows = tail_series.completed(time, selection)
     count, first_ns, last_ns = tail_series.extent(database, rows)

@@ -55,7 +55,7 @@ def merge(call: Sequence[Seen]) -> Seen:
         outcome="failed" if user.outcome == "completed" and engine.outcome == "failed" else user.outcome,
         sources=[source for source in INSIDE_OUT if any(source in sources_of(each) for each in inside_out)],
         span_ids=span_ids_of(inside_out, _first(inside_out, "trace_id")),
-        labels={name: value for each in inside_out for name, value in each.labels.items()},
+        labels={name: value for each in reversed(inside_out) for name, value in each.labels.items()},
         first_chunk_ns=_first(outside_in, "first_chunk_ns") or engine.first_token_ns,
         **{name: _first(inside_out, name) for name in _FROM_INSIDE},
         **{name: _first(outside_in, name) for name in _FROM_OUTSIDE},

@@ -10,8 +10,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, HOUR, SECOND
 from laggard.store import read
 from laggard.store.changes import stretches
-from laggard.store.rolling import unrolled
 from laggard.store.database import Database
+from laggard.store.rolling import unrolled
 from laggard.store.selection import condition
 
 MAX_STRETCHES = 4
@@ -108,7 +108,8 @@ def tails(database: Database, time: TimeRange, bucket_ns: int) -> list[Tail]:
     table, period_ns = "rollup_minute" if bucket_ns % HOUR else "rollup_hour", "toInt64(period) * 1000000000"
     sql = (
         f"SELECT intDiv({period_ns}, {{bucket:Int64}}) * {{bucket:Int64}}, model, metric, sum(samples), sumMap(bins) "
-        f"FROM {unrolled(database, time).current(table)} WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "
+        f"FROM {unrolled(database, time).current(table)} "
+        f"WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "
         "AND outcome = 'completed' AND metric IN ('ttft', 'e2e') GROUP BY 1, 2, 3 ORDER BY 1"
     )
     found = []

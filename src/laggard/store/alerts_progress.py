@@ -68,7 +68,7 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     for table, advanced in (("steps", _HAS_MEMBERS), ("requests", "outcome = 'completed'")):
         advanced_ns = last_ns(table, advanced) if waiting else {}
         waiting = {name: t_ns for name, t_ns in waiting.items() if t_ns - advanced_ns.get(name, 0) >= quiet_ns}
-    quiet |= {*waiting, *last_ns("host", f"state = 'T' AND NOT imported")}
+    quiet |= {*waiting, *last_ns("host", "state = 'T' AND NOT imported")}
     played = database.rows(f"SELECT DISTINCT replica FROM {PLAYED_BACK}", **time._asdict()) if quiet else []
     return sorted(quiet - {replica for (replica,) in played})
 

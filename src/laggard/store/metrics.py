@@ -65,14 +65,19 @@ def outcomes(database: Database, stretch: Stretch, models: Models) -> list[Any]:
 
 def first_changed_ns(database: Database, stored_from_s: int) -> int | None:
     """The earliest end among the requests and verdicts that were added, revised or withdrawn since then."""
-    firsts = (f"(SELECT minOrNull(end_ns) FROM {table}_rows WHERE {_current(table, stored_from_s)})" for table in ("requests", "verdicts"))
+    firsts = (
+        f"(SELECT minOrNull(end_ns) FROM {table}_rows WHERE {_current(table, stored_from_s)})"
+        for table in ("requests", "verdicts")
+    )
     return min((t_ns for t_ns in database.rows(f"SELECT {', '.join(firsts)}")[0] if t_ns is not None), default=None)
 
 
 def late_requests(database: Database, stored_from_s: int, settled_s: int) -> tuple[int, int]:
     """Those stored before `settled_s`, and since. A request that a late view has only revised is not among them."""
     late = f"stored >= {stored_from_s:d} AND NOT {_timely('end_ns', LATE_S)} AND (NOT joined OR length(sources) = 1)"
-    [counts] = database.rows(f"SELECT countIf(stored < {settled_s:d}), countIf(stored >= {settled_s:d}) FROM requests WHERE {late}")
+    [counts] = database.rows(
+        f"SELECT countIf(stored < {settled_s:d}), countIf(stored >= {settled_s:d}) FROM requests WHERE {late}"
+    )
     return counts[0], counts[1]
 
 
@@ -144,7 +149,8 @@ def agents(database: Database, now_s: int, limit: int) -> list[Any]:
     """How many there are; name and age in seconds. The longest silent come first."""
     return database.rows(
         f"SELECT count() OVER (), agent, greatest(0, {now_s:d} - toInt64(max(stored))) AS age FROM agents "
-        f"WHERE stored >= {now_s - AGENTS_KEPT_S:d} AND NOT imported GROUP BY agent ORDER BY age DESC, agent LIMIT {limit:d}"
+        f"WHERE stored >= {now_s - AGENTS_KEPT_S:d} AND NOT imported "
+        f"GROUP BY agent ORDER BY age DESC, agent LIMIT {limit:d}"
     )
 
 

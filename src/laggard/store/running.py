@@ -27,3 +27,9 @@ def still_running(database: Database, time: TimeRange, selection: Selection) -> 
     )
     ended = {request_id for (request_id,) in database.rows(sql, **parameters)}
     return [request for request in listed if request.id not in ended]
+
+
+def count_running(database: Database, time: TimeRange, selection: Selection) -> int:
+    """An agent counts all its running requests but lists only the oldest, so a selection can count only those."""
+    counted = sum(agent.running for agent in read.latest(database, "agents", time)) if selection == Selection() else 0
+    return counted or len(still_running(database, time, selection))

@@ -87,7 +87,7 @@ _REQUEST = {
     TEXTS: "engine_ids span_ids",
     INT_OR_NULL: """http_status request_bytes prompt_tokens output_tokens cached_tokens max_tokens preemptions attempts
         attempt_ns arrival_ns submitted_ns queued_ns first_scheduled_ns first_token_ns inputs_ready_ns outputs_ready_ns
-        last_token_ns frontend_done_ns first_chunk_ns max_gap_ns max_gap_end_ns collective_ns""",
+        last_token_ns frontend_done_ns first_chunk_ns max_gap_ns max_gap_end_ns collective_ns client_wait_ns""",
     RISING_INTS: "gap_bins",
     INTS: "gap_counts",
     FLOAT_OR_NULL: " ".join(f"{metric}_ms" for metric in PER_REQUEST),

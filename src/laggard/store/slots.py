@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS
 from laggard.records.slots import (
     AFTER_NS,
-    BEFORE_NS,
     HISTORY_NS,
     HISTORY_REQUESTS,
     LATER_NS,
-    MAX_LOOK_BACK_NS,
     SLOT_NS,
     UNLISTED_NS,
     WAITED_SHARE,
@@ -27,7 +26,7 @@ from laggard.store.schema import SCHEMA
 EVIDENCE = ("requests", "running", "steps", "ranks", "pauses", "host", "gauges", "gpus", "processes")
 _SHARED = ("requests", "gauges")
 _SLOT = f"end_ns - end_ns % {SLOT_NS}"
-_REACH_NS = MAX_LOOK_BACK_NS + BEFORE_NS + SLOT_NS
+_REACH_NS = MAX_LOOK_BACK_NS + CONTEXT_NS + SLOT_NS
 
 
 class Changed(NamedTuple):
@@ -118,7 +117,7 @@ def affected(database: Database, changes: Sequence[Changed], now_ns: int) -> Ite
             beside = (
                 change
                 for change in (shared if slot.waited_share >= WAITED_SHARE else ())
-                if change.time.start_ns <= slot.start_ns and slot.first_start_ns - BEFORE_NS <= change.time.end_ns
+                if change.time.start_ns <= slot.start_ns and slot.first_start_ns - CONTEXT_NS <= change.time.end_ns
             )
             if change := next(touching, None) or next(beside, None):
                 yield slot, change

@@ -19,6 +19,7 @@ from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.flows import route_summaries
 from laggard.store.percentiles import add_percentiles, distribution, distribution_sql, quantiles_sql
+from laggard.store.running import count_running
 from laggard.store.verdict_samples import quick_sample, weighted_sample
 
 
@@ -30,6 +31,7 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
     _add_failures(database, time, selection, summary)
     return replace(
         summary,
+        running=count_running(database, time, selection),
         routes=route_summaries(database, time),
         slowest=read.slowest(database, time, "e2e", SLOWEST, selection=selection),
         verdicts=weighted_sample(database, time, selection),
@@ -52,6 +54,7 @@ def summarize_tail(database: Database, time: TimeRange, selection: Selection) ->
         _add_failures(database, time, selection, summary)
     return replace(
         summary,
+        running=count_running(database, time, selection),
         verdicts=quick_sample(database, time, selection),
         processes=read.latest(database, "processes", time, selection),
         agents=read.latest(database, "agents", time),

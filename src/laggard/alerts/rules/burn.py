@@ -7,11 +7,11 @@ from functools import partial
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules.late import allowing_for_late_rows
 from laggard.alerts.rules.missed import MIN_REQUESTS, labels_of, recovered, tally, trouble
-from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
+from laggard.units import lasting
 
 NAME = "BudgetBurning"
 SHORT_BUCKETS, LONG_BUCKETS = 12, 72

@@ -8,14 +8,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from laggard.alerts.judgements import LANDING_NS, Judgement, Moment, Recovery, Rule, Trouble
-from laggard.alerts.words import lasting
 from laggard.diagnosis.causes.cold_start import FIRST_STEPS
 from laggard.records.rows import Gauge, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
 from laggard.store.alerts_progress import Habits, Pulse
-from laggard.units import several
+from laggard.units import lasting, several
 
 NAME = "EngineHung"
 PATIENCE_NS, GAUGES_PATIENCE_NS = 15 * SECOND, 20 * SECOND

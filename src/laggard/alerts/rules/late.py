@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Trouble
-from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, MINUTE, SECOND
-from laggard.units import time_span
+from laggard.units import lasting, time_span
 
 LATE_NS = 20 * SECOND  # The rules themselves allow for rows that land this late.
 OLDEST_NS = DAY
@@ -66,7 +65,9 @@ def _replayed(judge: Judge, moment: Moment, stretch: TimeRange, step_ns: int) ->
         worst = next((each for each in reversed(own) if each.severity == "page"), own[-1])
         time = TimeRange(min(each.time.start_ns for each in own), max(each.time.end_ns for each in own))
         late_ns = moment.now_ns - own[0].time.end_ns
-        summary = f"{worst.summary} That was from {time_span(*time)}, and Laggard learned of it {lasting(late_ns)} late."
+        summary = (
+            f"{worst.summary} That was from {time_span(*time)}, and Laggard learned of it {lasting(late_ns)} late."
+        )
         yield replace(worst, summary=summary, time=time, is_late=True)
 
 

@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 from laggard.alerts.chance import at_least
 from laggard.alerts.judgements import Labels, Trouble
-from laggard.alerts.words import lasting, percent
+from laggard.alerts.words import percent
 from laggard.records.objectives import Count, Objective
 from laggard.records.selection import NAMES
 from laggard.records.summary import TimeRange
+from laggard.units import lasting
 
 MIN_REQUESTS = 20
 MIN_BAD = 3

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 from laggard.alerts.judgements import Judgement, Labels, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules import hang
-from laggard.alerts.words import lasting
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store.alerts_sources import Heard
-from laggard.units import several
+from laggard.units import lasting, several
 
 NAME = "SourceSilent"
 PRESENT_NS = DESCRIBED_EVERY + 2 * SECOND

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble
-from laggard.alerts.words import lasting, percent
+from laggard.alerts.words import percent
 from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
 from laggard.store.alerts import RankLoss, Work
-from laggard.units import duration, several
+from laggard.units import duration, lasting, several
 
 BUCKET_NS = 5 * SECOND
 LOOK_BACK_NS = 2 * MINUTE

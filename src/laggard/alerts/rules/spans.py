@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from laggard.alerts.judgements import Judgement, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules import hang, silence
-from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
+from laggard.units import lasting
 
 STEADY_MINUTES = 10
 MIN_A_MINUTE = 20

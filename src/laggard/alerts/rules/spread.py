@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble
-from laggard.alerts.words import lasting
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective
 from laggard.records.selection import Selection
@@ -12,7 +11,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.reports.figures import enough_for
 from laggard.store.alerts import Tail
-from laggard.units import duration
+from laggard.units import duration, lasting
 
 PART_NS, PARTS = 5 * MINUTE, 3
 HISTORY_NS = 7 * 24 * HOUR

@@ -6,6 +6,8 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import NEARLY_ALL_JUDGED
+from laggard.reports.contrast import MIN_SLOW
 from laggard.reports.sample import ALL_UP_TO, reweighted
 from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
@@ -53,9 +55,12 @@ def _charged(database: Database, ends_ns: Array, timings: Timings) -> list[Charg
         weights = reweighted([e2e_ms], weights, SLOWEST_KEPT)
     wanted = {(int(ends_ns[n]), float(e2e_ms[n])): float(weights[n]) for n in np.flatnonzero(weights)}
     ends = sorted({end_ns for end_ns, _ in wanted})
-    return [
+    slowest = sorted(wanted, key=lambda key: -key[1])[: max(MIN_SLOW, e2e_ms.size // 100)]
+    charged = [
         Charged(wanted.pop((end_ns, latency_ms)), latency_ms, causes, cause_ms)
         for first in range(0, len(ends), ENDS_AT_ONCE)
         for end_ns, latency_ms, causes, cause_ms in charges(database, ends[first : first + ENDS_AT_ONCE])
         if (end_ns, latency_ms) in wanted
     ]
+    # Those left in `wanted` have no verdict, and quicker requests must not stand in for them.
+    return charged if sum(key not in wanted for key in slowest) >= NEARLY_ALL_JUDGED * len(slowest) else []

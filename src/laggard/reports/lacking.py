@@ -1,0 +1,45 @@
+"""Says what an answer lacks. Standard library only, like the text report."""
+
+from collections.abc import Sequence
+
+from laggard.records import Json
+from laggard.units import lasting, several
+
+SILENT_S = 10
+MAX_NAMED = 3
+
+
+def lacking_sentences(found: Json) -> str:
+    """`found` has the keys `behind` and `dropped_requests`. Empty if nothing is known to be missing."""
+    return " ".join(filter(None, (behind_sentence(found["behind"]), dropped_sentence(found["dropped_requests"]))))
+
+
+def behind_sentence(behind: Sequence[Json]) -> str:
+    return f"This is incomplete: {who_is_behind(behind)}." if behind else ""
+
+
+def dropped_sentence(requests: int | None) -> str:
+    if not requests:
+        return ""
+    return (
+        f"{several(requests, 'request')} {'was' if requests == 1 else 'were'} dropped unseen, and may be the slowest."
+    )
+
+
+def who_is_behind(behind: Sequence[Json]) -> str:
+    clauses = [_clause(source) for source in behind[:MAX_NAMED]]
+    if more := len(behind[MAX_NAMED:]):
+        clauses.append(f"{more:,} more {'is' if more == 1 else 'are'} behind")
+    return ", and ".join(clauses)
+
+
+def _clause(source: Json) -> str:
+    late = lasting(source["behind_s"] * 1e9)
+    if source["source"] == "join":
+        return f"the collector is {late} behind with joining requests"
+    if source["source"] == "spans":
+        return f"the spans of the last {late} may not have arrived"
+    on_host = f" on {source['host']}" if source["host"] and source["host"] != source["name"] else ""
+    if source["silent_s"] >= SILENT_S:
+        return f"the agent {source['name']}{on_host} has sent nothing for {lasting(source['silent_s'] * 1e9)}"
+    return f"the agent {source['name']}{on_host} is {late} behind"
