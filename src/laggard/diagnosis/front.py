@@ -48,9 +48,11 @@ class Front:
         self, request: Request, start: float, end: float, left_ns: float, failures: Failures
     ) -> Iterator[Found]:
         """Output was ready between these times, and `left_ns` of that has no reason yet."""
-        if left_ns <= self._most_out:
+        # A wait that a proxy measured needs no other requests to show that it is unusual.
+        most_ns = min(self._most_out, MAX_NETWORK_NS) if request.client_wait_ns else self._most_out
+        if left_ns <= most_ns:
             return
-        first, last = np.searchsorted(self._signs_of_life, (start + self._most_out, end - self._most_out))
+        first, last = np.searchsorted(self._signs_of_life, (start + most_ns, end - most_ns))
         moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
         delivery = Delivery(request, left_ns, float(np.diff(moments).max()) / (end - start), self.evidence)
         for cause in CAUSES:

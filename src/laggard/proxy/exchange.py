@@ -124,9 +124,12 @@ class Exchange:
             self.fail("cut", HTTPStatus.BAD_GATEWAY, "the upstream closed the connection without an answer")
 
     def client_congested(self, congested: bool) -> None:
+        now_ns = monotonic_ns()
         self._delivery.hold(congested)
+        if self._timer:
+            self._timer.client_congested(congested, now_ns)
         if self._ending and not congested:
-            self._end_ns = monotonic_ns()
+            self._end_ns = now_ns
             self._finish_if_over()
 
     def client_gone(self) -> None:

@@ -61,7 +61,8 @@ class Timer:
         self._request, self._answer = RequestReader(head, shared.allowance), Answer()
         self._response: JsonResponseReader | StreamReader | None = None
         self._chunk_ns: list[int] = []
-        self._chunks_sent = 0
+        self._chunks_sent = self._client_waited_ns = 0
+        self._congested_ns: int | None = None
         self.status: int | None = None
         self.broken = False
 
@@ -111,8 +112,15 @@ class Timer:
     def _send_chunks(self) -> None:
         self._shared.channel.put(self._take_chunks())
 
+    def client_congested(self, congested: bool, now_ns: int) -> None:
+        """While it is, the proxy has output that the client does not take."""
+        if self._congested_ns is not None:
+            self._client_waited_ns += max(0, now_ns - self._congested_ns)
+        self._congested_ns = now_ns if congested else None
+
     def end(self, ending: Ending, end_ns: int) -> None:
         try:
+            self.client_congested(False, end_ns)
             if ending == "whole":
                 self._read_last(end_ns)
             self._shared.channel.put(self._ended(ending, end_ns))
@@ -167,6 +175,7 @@ class Timer:
             attempts=attempts,
             attempt_ns=self._start_ns if attempts else None,
             failed_upstream=self._shared.upstream if attempts else "",
+            client_wait_ns=self._client_waited_ns,
         )
 
     def _link_attempts(self, outcome: Outcome, end_ns: int) -> tuple[int, int | None]:

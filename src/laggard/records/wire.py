@@ -81,6 +81,7 @@ class Ended(NamedTuple):
     attempts: int | None = None  # With several, `opened.start_ns` is when the first began.
     attempt_ns: int | None = None
     failed_upstream: str = ""
+    client_wait_ns: int | None = None  # Only a proxy measures it.
 
 
 class Queued(NamedTuple):

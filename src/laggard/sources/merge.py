@@ -15,7 +15,7 @@ _FROM_INSIDE = (
     *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes"),
     *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens"),
 )
-_FROM_OUTSIDE = ("route", "tenant", "http_status")
+_FROM_OUTSIDE = ("route", "tenant", "http_status", "client_wait_ns")
 _RETRY = ("attempt_ns", "attempts", "failed_upstream")
 _GAPS = ("max_gap_ns", "max_gap_end_ns", "gap_bins", "gap_counts")
 
