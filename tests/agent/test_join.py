@@ -157,3 +157,20 @@ def test_an_embedding_has_no_first_token_and_no_decode(line):
     line.join.take(line.api, wire.Ended(OPENED, wire.Chunks(1, 0, (), ()), 45 * MS, "completed", output_tokens=0))
     ms = measure(*line.rows_after(600))
     assert (ms["prefill"], ms["decode"], ms["ttft"], ms["max_gap"]) == (29, None, None, None)
+
+
+def test_a_heartbeat_does_not_pass_a_request_that_the_join_holds(line):
+    line.end(at_ms=45)
+    assert line.rows_after(100) == []
+    assert line.join.progress(150 * MS) == (NOW + 45 * MS, None)
+    assert len(line.rows_after(1000)) == 1
+    assert line.join.progress(150 * MS) == (NOW + 150 * MS, None)
+
+
+def test_a_heartbeat_says_when_the_oldest_call_began_that_a_proxy_forwards(line):
+    proxy = line.source("proxy")
+    line.join.take(line.api, OPENED)
+    assert line.join.progress(90 * MS) == (NOW + 90 * MS, NOW + 90 * MS)
+    for key, start_ms in enumerate((70, 20)):
+        line.join.take(proxy, OPENED._replace(key=key, start_ns=start_ms * MS))
+    assert line.join.progress(90 * MS) == (NOW + 90 * MS, NOW + 20 * MS)

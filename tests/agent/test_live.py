@@ -98,3 +98,15 @@ def test_recording_stays_off_through_a_restart_of_the_agent(up, cli):
     assert cli("recording", "on", "--data", up.data).out == "Recording is on.\n"
     eventually(lambda: recorder.on)
     recorder.close()
+
+
+def test_no_request_comes_after_the_heartbeat_that_passes_its_end(up):
+    recorder = Recorder(socket=socket_of(up))
+    rank, passed = recorder.rank(0), []
+    while len(passed) < 20:
+        serve(recorder, rank, f"r{len(passed)}")
+        passed.append(time.time_ns())
+    [*_, beat] = up.wait_until(lambda: [row for row in up.rows("agents") if row["sent_until_ns"] > passed[-1]])
+    assert len(up.rows("requests")) == 20
+    assert (beat["host_ns"], beat["proxy_open_ns"], len(beat["spool"])) == (beat["t_ns"], None, 8)
+    recorder.close()

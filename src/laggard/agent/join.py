@@ -144,6 +144,15 @@ class Join:
             rows.append(row)
         return len(open_now), rows
 
+    def progress(self, heard_until_ns: int) -> tuple[int, int | None]:
+        """A heartbeat's `sent_until_ns` and `proxy_open_ns`, if the recorders have told all up to that reading."""
+        offset_ns = self._clock.offset_ns
+        until_ns = min([heard_until_ns, *(each.event.end_ns for each in self._ended)])
+        proxies = [source for source in self.sources if source.process.process == PROXY]
+        open_ns = min([until_ns, *(call.opened.start_ns for proxy in proxies for call in proxy.open.values())])
+        # One request's absurd time must not make the heartbeat invalid.
+        return max(0, until_ns + offset_ns), max(0, open_ns + offset_ns) if proxies else None
+
     def forget_unclaimed(self) -> None:
         requests = [request for source in self.sources for request in source.open.values()]
         claimed = {name for request in requests + [each.request for each in self._ended] for name in request.sequences}

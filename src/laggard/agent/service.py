@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import hashlib
 import logging
 import os
 import socket
@@ -75,7 +76,8 @@ class Agent:
         self._scraper = Scraper(settings.scrape, settings.scrape_hz, replica_at, self._host, self._clock.now_ns)
         self._exporter = Exporter(settings.collector_url, settings)
         self._rivals = Rivals()
-        self._heartbeats = 0
+        self._heartbeats = self._last_heartbeat_ns = 0
+        self._spool_name = hashlib.sha256(bytes(settings.data_dir.resolve())).hexdigest()[:8]
         for line in self._spool.not_visible():
             log.warning("%s", line)
 
@@ -85,7 +87,9 @@ class Agent:
         self._exporter.start()
         now = self._clock.monotonic_ns
         sample_ns = int(1e9 / (self._settings.host_hz or 1))
-        next_sample = next_heartbeat = now()
+        # Recorders get a heartbeat's time to hand over what they hold, and at the start to connect again.
+        next_sample = self._last_heartbeat_ns = now()
+        next_heartbeat = now() + HEARTBEAT_NS
         try:
             while not stop.is_set():
                 self._listener.poll(min(0.1, max(0, min(next_sample, next_heartbeat) - now()) / 1e9))
@@ -170,7 +174,10 @@ class Agent:
         join.departed.clear()
         running, join.records.running = join.running(now)
         status = AgentStatus(t_ns, self._name, self._on, running, self._spool.bytes, self._unseen())
-        join.records.agents.append(replace(status, host=self._host, stopping=last))
+        status.host, status.spool, status.stopping, status.host_ns = self._host, self._spool_name, last, t_ns
+        status.sent_until_ns, status.proxy_open_ns = join.progress(now if last else self._last_heartbeat_ns)
+        self._last_heartbeat_ns = now
+        join.records.agents.append(status)
         self._spool_batch()
         self._listener.acknowledge(self._spool.tallies, everything=last)
 
