@@ -274,3 +274,22 @@ def test_a_block_in_the_middle_of_a_slow_read_is_not_what_held_it():
     records = run({"blocks": [(4500, 5700)], "jobs": [Job("reader", 4000, 50, 20, unread=2000)]})
     [verdict] = diagnose(records, [request for request in records.requests if request.id == "reader"])
     assert (verdict.causes[0], verdict.cause_ms[0]) == ("slow_client", pytest.approx(2000, rel=0.01))
+
+
+@pytest.mark.parametrize("rate", [0.01, 20])
+@pytest.mark.parametrize(
+    ("waited_ms", "cause"), [(None, "unexplained"), (0, "unexplained"), (900, "unexplained"), (1100, "slow_client")]
+)
+def test_behind_a_proxy_a_client_is_blamed_only_if_the_proxy_waited_for_it(rate, waited_ms, cause):
+    records = run({"rate": rate, "jobs": [Job("held", 4000, 50, 20, unread=2000)]})
+    [held] = (request for request in records.requests if request.id == "held")
+    held.sources, held.client_wait_ns = ["recorder", "proxy"], waited_ms and waited_ms * 10**6
+    [verdict] = diagnose(records, [held])
+    assert (verdict.causes[0], verdict.cause_ms[0]) == (cause, pytest.approx(2000, rel=0.01))
+
+
+@pytest.mark.parametrize(("observer", "basis"), [("server", "measured"), ("client", "inferred")])
+def test_by_a_clients_own_times_a_hop_may_have_held_the_output(observer, basis):
+    records = CASES["slow_client"][0]()
+    records.requests = [replace(request, observer=observer) for request in records.requests]
+    assert [charge["basis"] for _, charge in charges(records, "slow_client")] == [basis]

@@ -39,6 +39,17 @@ def get(target="/v1/models", *headers, method="GET"):
     return "\r\n".join([f"{method} {target} HTTP/1.1", "Host: front", *headers, "\r\n"]).encode()
 
 
+def sent_until_blocked(connection, most=256 << 20):
+    sent, timeout_s = 0, connection.gettimeout()
+    connection.settimeout(0.2)
+    try:
+        while sent < most:
+            sent += connection.send(bytes(1 << 16))
+    except TimeoutError:
+        connection.settimeout(timeout_s)
+    return sent
+
+
 class KeptChannel(Channel):
     """Makes rows and traces as the agent does."""
 

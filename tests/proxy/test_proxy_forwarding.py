@@ -11,7 +11,7 @@ import trustme
 from laggard.proxy.address import Address
 from laggard.proxy.connection import Connection
 from laggard.proxy.pool import Link
-from tests.proxy.rig import get, post, soon
+from tests.proxy.rig import get, post, sent_until_blocked, soon
 from tests.support.upstream import LAST_CHUNK, STREAM_HEAD, Upstream, chunk, read_head, response
 
 OK = response({})
@@ -180,17 +180,6 @@ def test_clients_over_the_limit_are_refused_and_idle_ones_dropped(upstream, prox
     assert slow.send(b"GET / HT").response()[0].startswith(b"HTTP/1.1 408")
     monkeypatch.setattr("laggard.proxy.connection.CLIENT_IDLE_S", 0)
     assert idle.file.read() == b""
-
-
-def sent_until_blocked(connection, most=256 << 20):
-    sent, timeout_s = 0, connection.gettimeout()
-    connection.settimeout(0.2)
-    try:
-        while sent < most:
-            sent += connection.send(bytes(1 << 16))
-    except TimeoutError:
-        connection.settimeout(timeout_s)
-    return sent
 
 
 def test_a_client_that_does_not_read_holds_the_upstream_back(proxy, upstream):

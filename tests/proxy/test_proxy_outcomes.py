@@ -3,6 +3,7 @@
 import select
 import socket
 import threading
+import time
 
 import openai
 import pytest
@@ -10,11 +11,12 @@ import pytest
 from lab.process import free_port
 from laggard.proxy.pool import Pool
 from laggard.proxy.retries import MAX_BODIES, REMEMBER_NS, Attempt, Retries
-from tests.proxy.rig import CHAT, get, post, soon
+from tests.proxy.rig import CHAT, get, post, sent_until_blocked, soon
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, Upstream, chat_event, chunk, event, response
 
 TOKEN, LAST_TOKEN = chunk(chat_event({"content": "a"})), chunk(chat_event({"content": "z"}, "stop"))
 ERROR = chunk(event({"error": {"message": "secret"}}))
+HELD_S = 0.1
 TRACEPARENT = f"traceparent: 00-{'a' * 32}-{'b' * 16}-01"
 
 
@@ -204,3 +206,26 @@ def test_with_recording_off_it_only_forwards(proxy):
     proxy.channel.on = False
     assert b"[DONE]" in proxy.ask(post())[1]
     assert proxy.channel.events == []
+
+
+@pytest.mark.parametrize("reads_on", [True, False])
+def test_the_wait_for_a_client_is_measured_and_that_for_the_upstream_is_not(proxy, upstream, reads_on):
+    proxy.ask(post())
+    assert proxy.rows()[0].client_wait_ns == 0
+
+    blocked = []
+
+    def flood(asked):
+        asked.read()
+        time.sleep(HELD_S)
+        asked.send(b"HTTP/1.1 200 OK\r\n\r\n")
+        blocked.append(sent_until_blocked(asked.socket))
+        asked.close()
+
+    upstream.handler = flood
+    caller = proxy.connect().send(post())
+    soon(lambda: blocked)
+    time.sleep(HELD_S)
+    caller.file.read() if reads_on else caller.close()
+    row = proxy.rows(2)[1]
+    assert HELD_S <= row.client_wait_ns / 1e9 <= (row.end_ns - row.start_ns) / 1e9 - HELD_S

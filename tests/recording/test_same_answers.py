@@ -131,7 +131,7 @@ def test_requests_come_back_from_an_export_as_they_were_stored(cli, tmp_path):
     records = Engine(seconds=1).run()
     records.processes[0].model = "of the process"
     late_arrival, _ = request("late", ns(2000), arrival_ns=ns(2000.5), submitted_ns=None)
-    no_arrival, _ = request("none", ns(3000), arrival_ns=None)
+    no_arrival, _ = request("none", ns(3000), arrival_ns=None, client_wait_ns=MS)
     cut_short, trace = request("cut", ns(4000), outcome="cancelled")
     cut_short.end_ns = trace.end_ns = trace.chunk_ns[1]  # The engine's chunks go on after the client left.
     records.requests += [late_arrival, no_arrival, cut_short]

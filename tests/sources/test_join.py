@@ -40,7 +40,7 @@ def joined(*rows):
 
 def test_the_engine_gives_the_marks_and_the_proxy_the_times():
     engine = recorded(tenant="body")
-    [row] = joined(span_of(engine), outside(engine, tenant="header"), engine)
+    [row] = joined(span_of(engine), outside(engine, tenant="header", client_wait_ns=MS), engine)
     ms = measure(row)
     assert (row.sources, row.observer, row.tenant, row.replica) == (
         ["recorder", "spans", "proxy"],
@@ -48,7 +48,7 @@ def test_the_engine_gives_the_marks_and_the_proxy_the_times():
         "header",
         "pod",
     )
-    assert (ms["ttft"], ms["max_gap"], ms["queue"], ms["network"]) == (34, 13, 5, 6)
+    assert (ms["ttft"], ms["max_gap"], ms["queue"], ms["network"], row.client_wait_ns) == (34, 13, 5, 6, MS)
     assert sum(ms[phase] or 0 for phase in PHASES) == ms["e2e"] == 57
 
 
