@@ -1,5 +1,6 @@
 """The official client, through the proxy, to real vLLM with the plugin and its own spans both on."""
 
+import json
 import shutil
 import statistics
 import subprocess
@@ -8,10 +9,9 @@ from contextlib import contextmanager
 
 import openai
 import pytest
-from laggard.sources.pending import HOLD_NS
 
-from lab.engine import Engine
-from lab.process import Laggard, eventually, free_port
+from lab.engine import VLLM, Engine
+from lab.process import Laggard, clean_environment, eventually, free_port
 from laggard.records.latency import PHASES, measure
 from laggard.records.rows import Request
 
@@ -60,6 +60,12 @@ def stream(api, model, user, chat=True, max_tokens=8, hang_up=False):
     return chunk.id, (first - sent[0]) * 1000
 
 
+def all_joined(engine, tenant, completed):
+    """vLLM sends a span only for a call that completed."""
+    sources = [row["sources"] for row in engine.rows("requests") if row["tenant"] == tenant]
+    return sources.count(["recorder", "spans", "proxy"]) >= completed
+
+
 def test_three_sources_give_one_row_a_request(engine):
     api = client(engine)
     ttfts = dict(stream(api, engine.model, "once", chat=n % 2) for n in range(20))
@@ -67,13 +73,11 @@ def test_three_sources_give_one_row_a_request(engine):
     plain = api.completions.create(model=engine.model, prompt=["a", "b"], n=2, max_tokens=3, user="once")
     with pytest.raises(openai.NotFoundError):
         api.completions.create(model="no-such-model", prompt="a", user="once")
-    eventually(lambda: len(engine.rows("requests")) >= 23)
-    time.sleep(2 * HOLD_NS / 1e9)  # The engine's exporter sends every 5 s, and its spans are then held as long.
+    eventually(lambda: all_joined(engine, "once", len(ttfts) + 1) and len(engine.rows("verdicts")) >= 23)
     rows = [Request(**row) for row in engine.rows("requests")]
     outcomes = dict.fromkeys([*ttfts, plain.id], "completed") | {cancelled: "cancelled"}
     assert (len(rows), {row.id: row.outcome for row in rows if row.outcome != "failed"}) == (23, outcomes)
     assert all({"recorder", "proxy"} <= set(row.sources) and row.observer == "client" for row in rows)
-    assert any("spans" in row.sources for row in rows)
     measured = {row.id: measure(row) for row in rows if row.id in ttfts}
     assert all(sum(ms[phase] or 0 for phase in PHASES) == pytest.approx(ms["e2e"]) for ms in measured.values())
     assert len(engine.rows("verdicts")) == 23
@@ -81,6 +85,30 @@ def test_three_sources_give_one_row_a_request(engine):
     ours, theirs = statistics.median(ms["ttft"] for ms in measured.values()), statistics.median(ttfts.values())
     print(f"Median TTFT: {ours:.2f} ms by Laggard, {theirs:.2f} ms by the client")
     assert ours <= theirs
+
+
+def test_the_percentiles_are_those_of_vllms_own_load_client(engine, cli, tmp_path):
+    calls, before = 60, len(engine.rows("requests"))
+    load = ["--base-url", f"http://127.0.0.1:{engine.proxy_port}", "--model", engine.model, "--ignore-eos"]
+    load += ["--dataset-name", "random", "--input-len", "48", "--output-len", "12", "--random-range-ratio", "0.5"]
+    load += ["--num-prompts", str(calls), "--request-rate", "2", "--extra-body", '{"user": "load"}']
+    load += ["--ready-check-timeout-sec", "0", "--save-result", "--save-detailed", "--result-filename", "result.json"]
+    load += ["--percentile-metrics", "ttft,tpot,itl,e2el", "--metric-percentiles", "50,90,99", "--disable-tqdm"]
+    env = clean_environment(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
+    subprocess.run([VLLM, "bench", "serve", *load], cwd=tmp_path, env=env, check=True)
+    theirs = json.loads((tmp_path / "result.json").read_text())
+    eventually(lambda: all_joined(engine, "load", calls))
+    report = cli("report", engine.url, "--only", "tenant=load", "--json").json()
+    assert report["requests"] == theirs["completed"] == len(engine.rows("requests")) - before == calls
+    pairs = {
+        f"{metric} {level}": (report["latency_ms"][metric][level], theirs[f"{level}_{their_name}_ms"])
+        for metric, their_name in {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}.items()
+        for level in ("p50", "p90", "p99")
+    }
+    for name, (ours_ms, theirs_ms) in pairs.items():
+        print(f"{name}: {ours_ms:.1f} ms by Laggard, {theirs_ms:.1f} ms by the client")
+    # The client's times also hold its own work and its waits for a core.
+    assert {name: pair for name, pair in pairs.items() if pair[0] != pytest.approx(pair[1], rel=0.05, abs=20)} == {}
 
 
 @contextmanager
