@@ -20,7 +20,7 @@ def store(database):
 
 @pytest.mark.parametrize("ahead_s", [-30, 0, 28])
 def test_a_stopped_worker_is_named_until_steps_resume(store, tmp_path, ahead_s):
-    store.database.command("TRUNCATE TABLE host")
+    store.database.command("TRUNCATE TABLE host_rows")
     # The other worker was stopped too, and its host has been unheard since before the engine went on.
     for name, stepped_at, sampled_from in (("stopped", 20, 0), ("resumed", 1, 5)):
         replica, began_at = f"{name}{ahead_s}", stepped_at + 0.02
@@ -38,13 +38,13 @@ def test_a_stopped_worker_is_named_until_steps_resume(store, tmp_path, ahead_s):
 
 def judged(store, open_=(), **hosts):
     """Each host's agent is heard each second, from and until so many seconds ago, by a clock that is ahead."""
-    store.database.command("TRUNCATE TABLE agents")
+    store.database.command("TRUNCATE TABLE agents_rows")
     values = [
         f"({store.ago(at - ahead_s)}, 'r', '{host}', now() - {at})"
         for host, (from_s, until_s, ahead_s) in hosts.items()
         for at in range(until_s, from_s)
     ]
-    store.database.command(f"INSERT INTO agents (t_ns, agent, host, stored) VALUES {', '.join(values)}")
+    store.database.command(f"INSERT INTO agents_rows (t_ns, agent, host, stored) VALUES {', '.join(values)}")
     return list(silence.RULE.judge(Moment(store.now_ns, HOUR, store.facts, list(open_), [], [])))
 
 
@@ -52,7 +52,6 @@ def test_each_hosts_agent_is_heard_on_its_own(store):
     assert judged(store, head=(90, 0, 0), second=(90, 0, -30)) == []
     [alone] = judged(store, head=(90, 0, 0), second=(90, 40, 25))
     assert (type(alone), alone.labels["host"], "agent r on second" in alone.summary) == (Trouble, "second", True)
-    # Their heartbeats fall between each other's, which must not look like the early one of an orderly stop.
     both = judged(store, head=(90, 40, 0), second=(90, 40, 0.4))
     assert sorted(each.labels["host"] for each in both) == ["head", "second"]
 

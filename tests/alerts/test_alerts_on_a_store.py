@@ -46,8 +46,8 @@ class Store:
     def ago(self, seconds):
         return self.now_ns - round(seconds * SECOND)
 
-    def write(self, **tables):
-        write_batch(self.database, Batch("test", next(_batches), Records(**tables)))
+    def write(self, imported=False, **tables):
+        write_batch(self.database, Batch("test", next(_batches), Records(**tables), imported))
 
     def alerts(self, folder, name, *objectives):
         """By the replica or the GPU that they name."""
@@ -138,32 +138,70 @@ def test_a_slow_rank_and_its_gpu_are_read_from_verdicts(store, tmp_path):
     parts = {"causes": ["rank_straggler"], "cause_ms": [300], "detail": detail, "replica": "ranked"}
     store.write(verdicts=[Verdict(f"v{at}", store.ago(at), 1, 1000, 700, **parts) for at in range(20)])
     [alert] = store.alerts(tmp_path, "SlowRank").values()
-    store.database.command("TRUNCATE TABLE verdicts")
+    store.database.command("TRUNCATE TABLE verdicts_rows")
     assert (alert.cause, alert.culprit) == ("gpu_throttling", "rank 1 (GPU-b)")
     assert "20 requests 300 ms each" in alert.summary
 
 
 def test_a_gpu_fault_counts_if_it_is_live_or_waited_in_a_spool(store, tmp_path):
-    events = {"new": 1, "imported": 300, "spooled": 300, "played": 1}
+    events = {"new": 1, "spooled": 300, "played": 1}
     store.write(
         gpu_events=[GpuEvent(store.ago(at), name, "xid", name, 79) for name, at in events.items()],
         gpus=[GpuSample(store.now_ns, "other", "spooled")],
         processes=[Process(store.now_ns, "worker0", gpu="played", recording="a demo")],
     )
+    store.write(imported=True, gpu_events=[GpuEvent(store.ago(1), "imported", "xid", "imported", 79)])
     assert set(store.alerts(tmp_path, "GpuFault")) == {"new", "spooled"}
     assert store.facts.gpus_read(TimeRange(store.ago(60))) == {"other"}
 
 
-def test_silence_is_timed_by_the_stores_clock_and_imports_are_not_sources(store):
-    for at in (41, 40):
-        values = f"({store.ago(at + 9)}, 'behind', now() - {at})"
-        store.database.command(f"INSERT INTO agents (t_ns, agent, stored) VALUES {values}")
-        store.database.command(f"INSERT INTO processes (t_ns, replica, stored) VALUES {values.replace('behind', 'r')}")
-    store.write(agents=[AgentStatus(store.ago(at), "imported") for at in (41, 40)])
-    heard = {each.name: each for each in store.facts.heard(TimeRange(store.ago(600)))}
-    assert "imported" not in heard
-    assert (heard["r"].kind, heard["r"].agent, heard["behind"].last_gap_ns) == ("engine", "behind", SECOND)
-    assert heard["behind"].silent_ns <= time.time_ns() - store.ago(42)
+def test_a_breach_whose_rows_are_stored_late_fires_and_an_import_does_not(store, tmp_path):
+    def breach(replica):
+        return [request(f"{replica}{n}", store.ago(600 - n / 4), 900, replica=replica)[0] for n in range(240)]
+
+    store.write(requests=breach("spooled"))
+    store.write(imported=True, requests=breach("imported"))
+    alerts = store.alerts(tmp_path, "ObjectiveBreached", "e2e p99 < 500ms by replica for 10s")
+    assert "imported" not in alerts
+    assert "learned of it 10 min late" in alerts["spooled"].summary
+
+
+def test_a_hang_is_seen_through_an_agent_that_is_minutes_behind(store, tmp_path):
+    waiting = {"replica": "lagging", "submitted_ns": store.ago(230), "engine_ids": ["e"]}
+    store.write(
+        running=[Request("r", store.ago(230), store.ago(at), "running", **waiting) for at in range(200, 230)],
+        steps=[Step(99, store.ago(229.1), store.ago(229), "lagging", join_ids=["e"])],
+        agents=[AgentStatus(store.ago(200), "lagging")],
+    )
+    assert "lagging" in store.alerts(tmp_path, "EngineHung")
+    store.database.command("TRUNCATE TABLE agents_rows")
+
+
+def test_an_engines_ending_is_that_of_its_front_end_and_imports_are_not_sources(store, tmp_path):
+    endings = {
+        "terminated": {"api": "stopped", "engine": "crashed"},
+        "killed": {"api": "crashed", "engine": ""},
+        "script": {"worker0": "stopped", "worker1": "crashed"},
+        "serving": {"api": "", "proxy": "crashed"},
+    }
+    rows = [
+        Process(store.ago(at), process, replica, ended=ending if at == 1 else "")
+        for replica, processes in endings.items()
+        for process, ending in processes.items()
+        for at in (1, 5)
+    ]
+    cut_off = request("cut", store.ago(2), replica="killed", outcome="failed", finish_reason="engine exited")[0]
+    store.write(processes=rows, requests=[cut_off], agents=[AgentStatus(store.ago(at), "host") for at in (1, 5)])
+    store.write(imported=True, processes=[Process(store.ago(1), "api", "imported", ended="crashed")])
+    alerts = store.alerts(tmp_path, "SourceSilent")
+    assert {replica: alert.severity for replica, alert in alerts.items()} == {"killed": "page", "script": "ticket"}
+    assert {each.agent for each in store.facts.engines(store.ago(60)) if each.replica in endings} == {"host"}
+
+
+def test_a_scrapes_last_reading_and_its_pace_are_read(store):
+    store.write(gauges=[Gauge(store.ago(at), "seldom", running=at) for at in (70, 40, 10)])
+    [found] = [each for each in store.facts.scrapes(TimeRange(store.ago(600))) if each.replica == "seldom"]
+    assert found[1:] == (store.ago(10), 30 * SECOND, 10)
 
 
 def test_tails_and_spans_are_counted_by_period(store):

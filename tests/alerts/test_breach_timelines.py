@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.alerts.chance import at_least, at_most
-from tests.alerts.world import HOUR, MINUTE, World, once
+from laggard.store.progress import Progress
+from tests.alerts.world import HOUR, MINUTE, World, ns, once
 
 SLO = "e2e p99 < 500ms for 10s"
 ONCE = once("ObjectiveBreached")
@@ -77,10 +78,37 @@ def test_rows_that_are_late_or_early_give_the_same_incident(tmp_path, lag):
     assert World(tmp_path, SLO, lag=lag).traffic(20).traffic(40, bad=1).traffic(80).run().story == ONCE
 
 
-def test_a_breach_that_was_over_when_its_rows_came_is_silent(tmp_path):
-    world = World(tmp_path, SLO, lag=1000).traffic(40, bad=1).traffic(100).run(until=70)
+def test_a_breach_that_was_over_when_its_rows_came_fires_once_and_says_when_it_was(tmp_path):
+    world = World(tmp_path, SLO, lag=10_000).traffic(60).traffic(7 * MINUTE, bad=1).traffic(10 * MINUTE)
+    assert world.run(until=12 * MINUTE, every=5).story == []
+    world.lag = 1
+    fired, resolved = world.run().sent
+    assert "That was from 2024-10-04 00:01:00 to 00:08:0" in fired.summary
+    assert "learned of it 11 min late" in fired.summary
+    assert abs(fired.starts_ns - ns(60)) <= 10**9
+    assert resolved.ends_ns
+
+
+def test_a_breach_in_rows_that_stay_minutes_late_is_one_incident_that_ends_with_their_recovery(tmp_path):
+    world = World(tmp_path, SLO, lag=160).traffic(60).traffic(7 * MINUTE, bad=1).traffic(10 * MINUTE)
+    world.progress = lambda *_: [Progress("agent", ns(world.now - world.lag), "a")]
+    assert world.run(until=8 * MINUTE + 160, every=2).story == ["IngestBehind fires", ONCE[0]]
+    _, fired, resolved = world.run(every=2).sent
+    assert "learned of it 3 min late" in fired.summary
+    assert " lasted 7 min. Now 0 of " in resolved.summary
+
+
+def test_calm_rows_that_come_late_raise_nothing(tmp_path):
+    world = World(tmp_path, SLO, lag=10_000).traffic(60).traffic(5, bad=1).traffic(120).run(until=150)
     world.lag = 1
     assert world.run().story == []
+
+
+def test_a_source_that_is_behind_holds_up_the_recovery_that_the_others_show(tmp_path):
+    world = World(tmp_path, SLO).traffic(40, bad=1).traffic(5 * MINUTE)
+    world.progress = lambda *_: [Progress("agent", ns(35 if world.now < 3 * MINUTE else world.now), "a")]
+    assert world.run(until=3 * MINUTE - 1).story == [ONCE[0], "IngestBehind fires"]
+    assert world.run().story[2] == ONCE[1]
 
 
 def test_traffic_that_stops_is_no_recovery_and_is_forgotten_in_ten_minutes(tmp_path):

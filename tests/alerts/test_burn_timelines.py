@@ -4,7 +4,8 @@ from laggard.records.rows import Gauge, GpuEvent, Request
 from laggard.records.summary import TimeRange
 from laggard.store.alerts import RankLoss, Tail, Work
 from laggard.store.alerts_progress import Habits, Pulse
-from laggard.store.alerts_sources import Heard, SpanMinute
+from laggard.store.alerts_sources import Engine, Scrape, SpanMinute
+from laggard.store.progress import Agent
 from tests.alerts.world import DAY, HOUR, MINUTE, World, ns, once
 
 SLO = "e2e p99.9 < 150ms over 30d"
@@ -91,7 +92,9 @@ def test_a_healthy_week_with_a_daily_cycle_pages_nobody(tmp_path):
     world.work = lambda time, _: list(map(work, world.buckets(time, 5)[-6:]))
     world.quiet_replicas, world.pulse = lambda *_: ["a"] * (rng.random() < 0.05), pulse
     world.gpu_faults = lambda _: [GpuEvent(ns(world.now), "GPU-0", "xid", code=31)] * (rng.random() < 0.01)
-    world.heard = lambda _: [Heard("agent", "a", "a", int(rng.integers(10 * 10**9)), 600 * 10**9, 10**9, 4)]
+    world.agents = lambda _: [Agent("a", "h", ns(world.now - 1), ns(world.now - 2), False, 3, HOUR, 1)]
+    world.engines = lambda _: [Engine("a", "a", ns(world.now - 9), ns(0))]
+    world.scrapes = lambda _: [Scrape("a", ns(world.now - 2), 10**9, 3)]
     world.span_minutes = lambda time: [
         SpanMinute(ns(at), "a", minutes[at // 60]) for at in world.buckets(time, 60) if minutes[at // 60]
     ]

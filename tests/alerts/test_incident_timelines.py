@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from laggard.alerts.state import FILE_NAME
@@ -28,7 +30,10 @@ def test_an_alert_says_what_broke_and_why_with_links(world):
     assert fired.range_url.startswith("http://dash/?from=")
     assert "id=slow-1" in fired.request_url
     assert (resolved.fingerprint, resolved.starts_ns) == (fired.fingerprint, fired.starts_ns)
-    assert resolved.description.startswith("Recovered: 0 of ")
+    assert re.fullmatch(
+        rf"ObjectiveBreached \({SLO}\) lasted \d\d s\. Now 0 of \d+ requests \(0%\) .*", resolved.summary
+    )
+    assert resolved.description == f"Recovered. When it fired: {fired.summary}"
 
 
 def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):

@@ -4,7 +4,8 @@ import pytest
 
 from laggard.records.rows import GpuEvent
 from laggard.store.alerts import RankLoss, Tail, Work
-from laggard.store.alerts_sources import Heard, SpanMinute
+from laggard.store.alerts_sources import Engine, Failures, Scrape, SpanMinute
+from laggard.store.progress import Agent, Progress
 from tests.alerts.world import HOUR, MINUTE, World, ns, once, seconds
 
 
@@ -87,15 +88,26 @@ def test_a_breach_raises_its_own_alert_and_no_warning_even_before_its_time_is_up
     assert world.run(every=5 * MINUTE).story == once("ObjectiveBreached")
 
 
-def sources(folder, *silent, back=10**6, busy=3, gap=1.0, failed=0, lived=HOUR):
+def sources(folder, *silent, back=10**6, busy=3, goodbye=False, ending="", failed=0, lived=HOUR, lag=lambda now: 0):
     """An agent with an engine and a scrape. Those named are silent from the first minute on."""
     world = World(folder)
 
-    def heard(kind):
-        silent_s = world.now - MINUTE if kind in silent and MINUTE < world.now < back else 0
-        return [Heard(kind, "a", "a", silent_s * 10**9, lived * 10**9, int(gap * 1e9), busy)] * (silent_s < 600)
+    def last(kind):
+        reached = world.now - lag(world.now)
+        return MINUTE if kind in silent and MINUTE < reached < back else reached
 
-    world.heard, world.failures = lambda _: heard("agent") + heard("engine") + heard("scrape"), lambda *_: failed
+    def agents(_):
+        silent_s = (world.now - MINUTE) * (last("agent") == MINUTE and "agent" in silent)
+        at_ns = ns(last("agent"))
+        return [Agent("a", "h", at_ns, at_ns, goodbye and silent_s > 0, busy, HOUR, silent_s)]
+
+    def engines(since_ns):
+        ended = (ending, ns(MINUTE + 1)) if ending and world.now > MINUTE and since_ns < ns(MINUTE) else ()
+        return [Engine("a", "a", ns(last("engine")), ns(MINUTE - lived), *ended)] * (ns(last("engine")) > since_ns)
+
+    world.agents, world.engines, world.failures = agents, engines, lambda *_: Failures(failed, failed)
+    world.scrapes = lambda time: [Scrape("a", ns(last("scrape")), 10**9, busy)] * time.holds(ns(last("scrape")))
+    world.progress = lambda *_: [Progress("agent", each.t_ns, "a", "a", each.silent_s) for each in agents(0)]
     return world
 
 
@@ -115,8 +127,36 @@ def test_what_went_silent_is_told_once_and_pages_only_if_requests_were_under_way
 
 
 def test_an_agent_that_stops_in_good_order_and_a_brief_job_are_silent(tmp_path):
-    assert told(sources(tmp_path, *ALL, gap=0.4)) == []
+    assert told(sources(tmp_path, *ALL, goodbye=True)) == []
     assert told(sources(tmp_path, "engine", lived=30)) == []
+
+
+@pytest.mark.parametrize(
+    ("ending", "failed", "said"),
+    [
+        ("stopped", 0, []),
+        ("stopped", 2, [("ticket", "engine_stopped", False)]),
+        ("crashed", 0, [("ticket", "engine_crashed", True)]),
+        ("crashed", 2, [("page", "engine_crashed", True)]),
+        ("gone", 2, [("page", "source_silent", False)]),
+    ],
+)
+@pytest.mark.parametrize("with_its_agent", [False, True])
+def test_only_a_crash_is_called_one(tmp_path, ending, failed, said, with_its_agent):
+    silent = ALL if with_its_agent else ("engine", "scrape")
+    world = sources(tmp_path, *silent, goodbye=True, ending=ending, failed=failed).run(20 * MINUTE, every=4)
+    assert [(alert.severity, alert.cause, "out-of-memory" in alert.advice) for alert in world.sent] == said
+
+
+def test_a_crash_is_told_once_though_the_engine_is_back_at_once(tmp_path):
+    world = sources(tmp_path, "engine", back=MINUTE + 2, ending="crashed").run(20 * MINUTE, every=4)
+    assert world.story == once("SourceSilent")
+
+
+def test_ingest_lag_is_a_ticket_of_its_own_and_blames_no_engine(tmp_path):
+    world = sources(tmp_path, lag=lambda now: now // 2 * (now < 10 * MINUTE)).run(15 * MINUTE, every=2)
+    assert world.story == once("IngestBehind")
+    assert (world.sent[0].severity, "the agent a is 6" in world.sent[0].summary) == ("ticket", True)
 
 
 def test_a_source_that_comes_back_resolves_and_one_that_does_not_is_forgotten(tmp_path):

@@ -13,6 +13,7 @@ from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
 from laggard.objectives import parse_objective
 from laggard.records.objectives import Count
+from laggard.records.summary import TimeRange
 from laggard.store.alerts import SlowRequest
 from laggard.store.database import StoreError
 
@@ -41,6 +42,7 @@ class World:
     def __init__(self, folder, *objectives, step=0.25, lag=8, seed=0):
         self.folder, self.step, self.lag, self.rng = folder, step, lag, np.random.default_rng(seed)
         self.now, self.sent, self.store_is_down = 0, [], False
+        self._landed = {0: 0}  # By the time of a tick: how far the rows had landed.
         self._sums = {}  # By group: the running totals of requests and of bad ones, at each step.
         self.restart(*objectives)
 
@@ -73,6 +75,7 @@ class World:
         until = until or max(sums.shape[1] - 1 for sums in self._sums.values()) * self.step
         while self.now < until:
             self.now += every
+            self._landed[ns(self.now)] = max(0, self.now - self.lag)
             self.watch.tick(ns(self.now))
         return self
 
@@ -85,6 +88,10 @@ class World:
             rows = zip(starts_ns.tolist(), totals, bads, strict=False)
             found += [Count(t_ns, group, total, bad) for t_ns, total, bad in rows if total]
         return found
+
+    def newly_stored(self, _objective, since_ns, late_ns):
+        first, last = self._landed.get(since_ns, 0), min(self.now - self.lag, self.now - late_ns / 1e9)
+        return [TimeRange(ns(first), ns(last))] * (first < last)
 
     def slowest(self, *_):
         return [SlowRequest("slow-1", ns(self.now), True)]

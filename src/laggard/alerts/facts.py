@@ -11,11 +11,14 @@ from laggard.records.objectives import Count, Objective
 from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import MINUTE
 from laggard.reports.tail import describe_tail
 from laggard.store import alerts, alerts_progress, alerts_sources, objectives
 from laggard.store.database import Database, StoreError
-from laggard.store.progress import Progress, of_sources
+from laggard.store.progress import Agent, Progress, agents, of_sources
 from laggard.store.summary import summarize_tail
+
+GIVEN_UP_AFTER_NS = 10 * MINUTE  # A source that is silent for so long holds up no recovery.
 
 Answer = TypeVar("Answer")
 
@@ -31,8 +34,10 @@ class Facts:
     gpus_read: Callable[[TimeRange], set[str]]
     quiet_replicas: Callable[[TimeRange, int], list[str]]
     pulse: Callable[[TimeRange, str], alerts_progress.Pulse]
-    heard: Callable[[TimeRange], list[alerts_sources.Heard]]
-    failures: Callable[[TimeRange, str], int]
+    agents: Callable[[int], list[Agent]]
+    engines: Callable[[int], list[alerts_sources.Engine]]
+    scrapes: Callable[[TimeRange], list[alerts_sources.Scrape]]
+    failures: Callable[[TimeRange, str], alerts_sources.Failures]
     span_minutes: Callable[[TimeRange], list[alerts_sources.SpanMinute]]
     slowest: Callable[[TimeRange, Selection, str], list[alerts.SlowRequest]]
     report: Callable[[TimeRange, Selection], dict[str, Any]]
@@ -68,14 +73,16 @@ def stored_facts(rules: Asker, reports: Asker) -> Facts:
     return Facts(
         counts=partial(rules.ask, objectives.counts),
         newly_stored=partial(rules.ask, alerts.newly_stored),
-        progress=partial(rules.ask, of_sources),
+        progress=partial(rules.ask, partial(of_sources, heard_within_ns=GIVEN_UP_AFTER_NS)),
         work=partial(rules.ask, work),
         tails=partial(rules.ask, alerts.tails),
         gpu_faults=partial(rules.ask, alerts.gpu_faults),
         gpus_read=partial(rules.ask, alerts.gpus_read),
         quiet_replicas=partial(rules.ask, alerts_progress.quiet_replicas),
         pulse=partial(rules.ask, alerts_progress.pulse),
-        heard=partial(rules.ask, alerts_sources.heard),
+        agents=partial(rules.ask, agents),
+        engines=partial(rules.ask, alerts_sources.engines),
+        scrapes=partial(rules.ask, alerts_sources.scrapes),
         failures=partial(rules.ask, alerts_sources.failures),
         span_minutes=partial(rules.ask, alerts_sources.span_minutes),
         slowest=partial(rules.ask, alerts.slowest),

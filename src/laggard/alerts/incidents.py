@@ -39,18 +39,18 @@ class Incidents:
         self._state.open.append(Incident(rule, alert))
         self._tell(alert)
 
-    def resolve(self, incident: Incident, now_ns: int, words: str) -> None:
-        """The summary then says how it stands now, and the description what it had been."""
+    def resolve(self, incident: Incident, now_ns: int, words: str, recovered: bool = False) -> None:
+        """The summary then says how it stands now. The description says why it resolved, and what it had been."""
         fired = incident.alert
         ends_ns = max(now_ns, fired.starts_ns)
-        subject = ", ".join(value if name == "objective" else f"{name} {value}" for name, value in fired.labels.items())
-        lasted = lasting(max(0, ends_ns - min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns)))
-        summary = f"{fired.name}{f' ({subject})' if subject else ''} ended after {lasted}. {words}"
+        named = ", ".join(value if name == "objective" else f"{name} {value}" for name, value in fired.labels.items())
+        subject = f"{fired.name} ({named})" if named else fired.name
+        lasted = lasting(ends_ns - min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns))
         alert = replace(
             fired,
             ends_ns=ends_ns,
-            summary=summary,
-            description=f"When it fired: {fired.summary} {fired.description}".strip(),
+            summary=f"{subject} {'lasted' if recovered else 'was closed after'} {lasted}. {words}",
+            description=f"{'Recovered.' if recovered else words} When it fired: {fired.summary}",
         )
         self._state.open.remove(incident)
         self._state.resolved = [*self._state.resolved, replace(incident, alert=alert)][-MAX_RESOLVED:]

@@ -120,7 +120,7 @@ class Watch:
         if words:
             for by_fingerprint in (run.confirmed_ns, run.recovering_from_ns, run.held_until_ns):
                 by_fingerprint.pop(key, None)
-            self._incidents.resolve(incident, ends_ns, words)
+            self._incidents.resolve(incident, ends_ns, words, isinstance(said, Recovery))
 
     def _fire(self, run: _Run, troubles: list[Trouble], moment: Moment) -> None:
         rule, overflow = run.rule, []
@@ -149,7 +149,7 @@ class Watch:
         if not incident and now_ns - from_ns >= STORE_GRACE_NS:
             self._fire_own(STORE, STORE, _unreadable(failing, len(self._runs), TimeRange(from_ns, now_ns)), now_ns)
         elif incident and self._readable_from_ns and now_ns - self._readable_from_ns >= STORE_GRACE_NS:
-            self._incidents.resolve(incident, now_ns, "The store answers again.")
+            self._incidents.resolve(incident, now_ns, "The store answers again.", recovered=True)
 
     def _fire_own(self, key: str, name: str, trouble: Trouble, now_ns: int) -> None:
         if alert := alert_of(name, trouble, now_ns, self._facts, self._dashboard_url):

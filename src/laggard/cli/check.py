@@ -2,19 +2,23 @@
 
 import argparse
 import json
+import time
 from collections import defaultdict
 
 from laggard.cli.check_text import render_check
+from laggard.cli.completeness import Waiting, combined, incomplete
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, time_range
 from laggard.client import Client
 from laggard.errors import LaggardError
-from laggard.objectives import parse_objective, window_text
+from laggard.objectives import parse_objective
 from laggard.objectives.parse import EXAMPLE
 from laggard.records import Json
+from laggard.records.losses import lost_requests
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import not_ended
 from laggard.records.rows import OUTCOMES, RUN, Records
+from laggard.records.summary import TimeRange
 
 
 def check(args: argparse.Namespace) -> int:
@@ -23,27 +27,39 @@ def check(args: argparse.Namespace) -> int:
         raise LaggardError(f"there is no objective to check; give one like --slo '{EXAMPLE}'")
     client = collector_of(args)
     found = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
-    found = {"passed": all(entry["state"] == "met" for entry in found["objectives"]), **found}
-    print(json.dumps(found) if args.json else render_check(found))
-    return 0 if found["passed"] else 1
+    met = all(entry["state"] == "met" for entry in found["objectives"])
+    # What is behind may yet undo a miss as well as a pass. What was dropped never comes, so a miss stands.
+    in_doubt = found["behind"] or (met and any(map(_could_be_missed, found["objectives"])))
+    complete = args.allow_incomplete or not in_doubt
+    found = {"passed": met and complete, "complete": not in_doubt, **found}
+    print(json.dumps(found) if args.json else render_check(found, complete))
+    if not complete:
+        raise incomplete(found["behind"], found["dropped_requests"])
+    return 0 if met else 1
 
 
-def asked_range(args: argparse.Namespace, default_ns: int | None) -> Json:
-    """A route's parameters. The range is `default_ns` long, unless a flag says where it begins."""
+def _could_be_missed(entry: Json) -> bool:
+    """If every request that was dropped had been bad."""
+    lost = entry["dropped_requests"] * max(1, entry["total"] / max(1, entry["completed"]))  # In gaps, for ITL.
+    return bool(lost and entry["bad"] + lost > (1 - entry["level"]) * (entry["total"] + lost))
+
+
+def asked_range(args: argparse.Namespace, default_ns: int | None) -> TimeRange:
+    """It is `default_ns` long, unless a flag says where it begins."""
     span = time_range(args)
     if default_ns is None or args.since is not None or args.start:
-        return span._asdict()
-    if args.end:
-        return span._replace(start_ns=max(0, span.end_ns - default_ns))._asdict()
-    return {"since": window_text(default_ns)}
+        return span
+    return span._replace(start_ns=max(0, (span.end_ns if args.end else time.time_ns()) - default_ns))
 
 
 def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> Json:
-    entries = []
-    for objective in objectives:
-        groups = client.get("check", slo=objective.text, **asked_range(args, objective.over_ns))["groups"]
-        entries += [entry | {"run": None} for entry in groups]
-    return {"objectives": entries}
+    spans, waiting = [asked_range(args, objective.over_ns) for objective in objectives], Waiting(args)
+    entries, lacks = [], []
+    for objective, span in zip(objectives, spans, strict=True):
+        lacks.append(lacking := waiting.until_stored(client, span, objective.selection.pairs()))
+        groups = client.get("check", slo=objective.text, **span._asdict())["groups"]
+        entries += [entry | {"run": None, "dropped_requests": lacking["dropped_requests"]} for entry in groups]
+    return {"objectives": entries, **combined(lacks)}
 
 
 def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
@@ -57,7 +73,9 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
         runs: defaultdict[str | None, list[ObjectiveTally]] = defaultdict(
             lambda: [ObjectiveTally(objective, scratch) for objective in objectives]
         )
+        dropped = 0
         for block, chosen in files.parts(span):
+            dropped += lost_requests(chosen.drops)
             for name, part in _by_run(chosen).items():
                 for tally in runs[name]:
                     tally.add(block, part)
@@ -65,11 +83,15 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
         names += [name for name in runs if name not in names]
         entries = []
         for place in range(len(objectives)):
-            own = [entry | {"run": name} for name in names for entry in runs[name][place].entries()]
+            own = [
+                entry | {"run": name, "dropped_requests": dropped}
+                for name in names
+                for entry in runs[name][place].entries()
+            ]
             # A run of another model is no failure of an objective for this one.
             entries += [each for each in own if any(each[outcome] for outcome in OUTCOMES)] or own[-1:]
         files.say_notes()
-        return {"objectives": entries, **describe_files(files.inputs)}
+        return {"objectives": entries, "behind": [], "dropped_requests": dropped, **describe_files(files.inputs)}
 
 
 def _by_run(records: Records) -> dict[str | None, Records]:

@@ -9,6 +9,7 @@ from laggard.objectives.words import amount, budget, length, share
 from laggard.records import Json
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
+from laggard.reports.lacking import lacking_sentences
 from laggard.reports.wording import named_culprits
 
 _RESULTS = {
@@ -26,12 +27,15 @@ _FAILURES = {
 _FIGURES = ("Measured", "Limit", "Count", "Bad", "Budget left")
 
 
-def render_check(found: Json) -> str:
+def render_check(found: Json, is_decided: bool = True) -> str:
     entries = sorted(found["objectives"], key=lambda entry: entry["state"] == "met")
     has_runs = len({entry["run"] for entry in entries}) > 1
     rows = [_row(entry, has_runs) for entry in entries]
     columns = [title for title in rows[0] if any(row[title] for row in rows)]
-    lines = [f"## Laggard check: {_verdict(entries)}", "", *_table(rows, columns)]
+    verdict = _verdict(entries) + ", on incomplete data" * (not found["complete"])
+    lines = [f"## Laggard check: {verdict if is_decided else 'not decided, since the data is incomplete'}", ""]
+    lines += [_as_text(lacking), ""] if (lacking := lacking_sentences(found)) else []
+    lines += _table(rows, columns)
     notes = [f"- {_name(each, has_runs)}: {said}" for each in entries if (said := " ".join(_sentences(each)))]
     if found.get("skipped"):
         notes.append(f"- {found['skipped']:,} rows of the files could not be read, and are not judged.")
@@ -120,8 +124,11 @@ def _why(why: Json | None) -> Iterator[str]:
         yield f"Culprit: {named_culprits(why['culprits'], why['share'], _code)}."
     elif why["culprit"]:
         yield f"Most say: {_code(why['culprit'])}."
-    # Advice quotes the engine's own settings.
-    yield re.sub(r"([\\<\[\]*&~])", r"\\\1", plain(why["advice"]))
+    yield _as_text(why["advice"])  # It quotes the engine's own settings.
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"([\\<\[\]*&~])", r"\\\1", plain(text))
 
 
 def _code(text: str, width: int = 120) -> str:

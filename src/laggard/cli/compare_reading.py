@@ -6,6 +6,7 @@ from pathlib import Path
 from laggard import units
 from laggard.cli.baselines import baseline_path, check_unused, read_baseline, write_baseline
 from laggard.cli.compare_side import BASELINE_SUFFIX, Side
+from laggard.cli.completeness import Waiting, combined
 from laggard.cli.files import open_files
 from laggard.cli.files_timings import timings_of_files
 from laggard.cli.parser import settings_of
@@ -20,6 +21,24 @@ from laggard.reports.timings.packing import unpack
 from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Limits, Timings
 
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
+
+
+def wait_for(sides: list[Side], args: argparse.Namespace) -> list[Json]:
+    """The sources that are still behind after the wait."""
+    waiting, lacks = Waiting(args), []
+    for side in sides:
+        if not side.baseline and not side.files and (client := collector_of(_flags_of(side, _files_of(sides), args))):
+            lacks.append(waiting.until_stored(client, _time_of(side), side.selection.pairs()))
+    behind: list[Json] = combined(lacks)["behind"]
+    return behind
+
+
+def _files_of(sides: list[Side]) -> list[str]:
+    return [file for side in sides for file in side.files]
+
+
+def _time_of(side: Side) -> TimeRange:
+    return side.time or units.since(units.DEFAULT_SINCE)
 
 
 def read_sides(sides: list[Side], args: argparse.Namespace) -> list[Timings]:
@@ -43,8 +62,7 @@ def _read(title: str, side: Side, other_files: list[str], args: argparse.Namespa
         return read_baseline(baseline_path(side.baseline, settings_of(args).data_dir))
     own = _flags_of(side, other_files, args)
     if client := collector_of(own):
-        time = side.time or units.since(units.DEFAULT_SINCE)
-        timings = unpack(client.get("timings", **time._asdict(), **side.selection.pairs()), client.url)
+        timings = unpack(client.get("timings", **_time_of(side)._asdict(), **side.selection.pairs()), client.url)
     else:
         timings = _of_files(side, own, limits)
     if not timings.total:

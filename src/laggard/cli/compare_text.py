@@ -3,6 +3,7 @@
 from laggard.cli.terminal import plain, table, wrapped
 from laggard.records import Json
 from laggard.records.latency import TITLES
+from laggard.reports.lacking import behind_sentence
 from laggard.units import number
 
 MAX_CAUSES = 5
@@ -21,9 +22,9 @@ def render_comparison(found: Json) -> str:
 def render_pin(pinned: Json) -> str:
     kept = f", keeping {pinned['sample']}" if pinned["sample"] else ""
     return (
-        f"Pinned {pinned['requests']:,} requests in {plain(pinned['path'])}{kept}.\n"
+        f"{plain(behind_sentence(pinned['behind']))} Pinned {pinned['requests']:,} requests in {plain(pinned['path'])}{kept}.\n"
         f"Compare with it: laggard compare {plain(pinned['baseline'])} AFTER"
-    )
+    ).lstrip()
 
 
 def _counts(name: str, side: Json) -> str:

@@ -8,6 +8,7 @@ import textwrap
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
 from laggard.client import Client
@@ -32,6 +33,8 @@ def explain(args: argparse.Namespace) -> int:
         raise LaggardError(f"{name}: no such file or folder; if it is a request's id, write --id {name}")
     client = collector_of(args)
     span = time_range(args, of_files=not client)
+    if client and args.id is None:
+        tell_what_is_lacking(client, span._asdict() | selection_of(args).pairs(), on_stdout=not args.json)
     verdicts, lacking = _stored(client, span, args) if client else (_of_files(span, args), "")
     if lacking and args.json:
         say(lacking)

@@ -6,6 +6,7 @@ import numpy as np
 
 from laggard.cli.files import Files
 from laggard.diagnosis.arrays import floats
+from laggard.records.losses import lost_requests
 from laggard.records.rows import TABLES, Request, Text, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -27,7 +28,9 @@ def timings_of_files(
     if files.inputs.folders:
         limits = limits._replace(gaps=min(limits.gaps, RECORDED_GAPS))
     gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
+    dropped = 0
     for evidence, chosen in files._replace(selection=selection).parts(time):
+        dropped += lost_requests(chosen.drops)
         # A collector compares the sketches of gaps, and its export must come to the same verdict.
         gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
         completed = [request for request in chosen.requests if request.outcome == "completed"]
@@ -44,7 +47,7 @@ def timings_of_files(
         judged.sort(key=TABLES["verdicts"].identity)
         verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
     files.say_notes()
-    return gatherer.timings(), verdicts
+    return replace(gatherer.timings(), dropped=dropped), verdicts
 
 
 def _times_only(verdict: Verdict) -> Verdict:

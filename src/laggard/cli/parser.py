@@ -139,6 +139,12 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")
         sub.add_argument("--end", metavar="TIME")
 
+    for sub in (check, compare, export):
+        about = "How long to wait for sources that are behind, before exit 2 (default: %(default)s)"
+        sub.add_argument("--wait", default="30s", metavar="0|90s|5m", help=about)
+        about = "Answer from what is stored, and say what is missing"
+        sub.add_argument("--allow-incomplete", action="store_true", help=about)
+
     about = "What can be seen here, what cannot, and how to turn it on"
     doctor = command("doctor", "doctor:doctor", about, *_FIND_COLLECTOR, "data", "socket")
     for sub in (report, explain, store, export, doctor, compare, whatif, check, suggest):

@@ -4,6 +4,7 @@ import argparse
 import json
 
 from laggard.cli.check import asked_range
+from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import plain
 from laggard.records import Json
@@ -13,7 +14,10 @@ from laggard.records.times import DAY
 
 def suggest(args: argparse.Namespace) -> int:
     client = collector_of(args)
-    found = client.get("suggest", **asked_range(args, BASELINE_DAYS * DAY)) if client else _of_files(args)
+    if client:
+        span = asked_range(args, BASELINE_DAYS * DAY)._asdict()
+        tell_what_is_lacking(client, span, on_stdout=False)
+    found = client.get("suggest", **span) if client else _of_files(args)
     print(json.dumps(found) if args.json else _render(found))
     return 0
 

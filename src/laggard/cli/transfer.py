@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from laggard.cli.completeness import Waiting, incomplete
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import is_url, require_readers, time_range
@@ -11,6 +12,7 @@ from laggard.cli.stored_rows import StoredRows
 from laggard.cli.terminal import Progress, plain
 from laggard.client import client_for
 from laggard.errors import LaggardError
+from laggard.reports.lacking import lacking_sentences
 
 
 def import_(args: argparse.Namespace) -> int:
@@ -34,11 +36,14 @@ def export(args: argparse.Namespace) -> int:
     require("collector", "msgspec")
     from laggard.recording.write import write_recording
 
+    lacking = Waiting(args).until_stored(client, span, {})
+    if lacking["behind"] and not args.allow_incomplete:
+        raise incomplete(lacking["behind"])
     with Progress() as progress:
         rows = StoredRows(client, progress)
         # A fixed end keeps the files in step with each other while traffic goes on.
         requests = write_recording(Path(args.folder), rows, span._replace(end_ns=min(span.end_ns, rows.last_ns + 1)))
     hint = "" if requests else " The range is empty: try a longer --since."
-    text = f"Wrote {requests:,} requests to {plain(args.folder)}.{hint}"
-    print(json.dumps({"requests": requests, "folder": args.folder}) if args.json else text)
+    text = plain(f"{lacking_sentences(lacking)} Wrote {requests:,} requests to {args.folder}.{hint}".strip())
+    print(json.dumps({"requests": requests, "folder": args.folder, **lacking}) if args.json else text)
     return 0

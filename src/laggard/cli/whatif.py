@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.whatif_text import render_whatif
 from laggard.records import Json
@@ -12,7 +13,9 @@ from laggard.records.selection import Selection
 def whatif(args: argparse.Namespace) -> int:
     if client := collector_of(args):
         asked = {name: "\n".join(getattr(args, name)) for name in ("fan_out", "hedge", "without")}
-        found = client.get("whatif", **time_range(args)._asdict(), **asked)
+        span = time_range(args)._asdict()
+        tell_what_is_lacking(client, span, on_stdout=not args.json)
+        found = client.get("whatif", **span, **asked)
     else:
         found = _of_files(args)
     print(json.dumps(found) if args.json else render_whatif(found))

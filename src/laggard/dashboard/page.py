@@ -26,6 +26,7 @@ from laggard.records import Json
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
+from laggard.reports.lacking import lacking_sentences
 from laggard.units import DEFAULT_SINCE
 
 REFRESH_S = 5
@@ -84,6 +85,8 @@ def say_error(error: LaggardError, retried: bool = False) -> None:
 
 
 def _banner() -> None:
+    if lacking := lacking_sentences(ask("completeness")):
+        st.html(f'<p class="banner"><b>{as_html(lacking)}</b> {link("See the sources", state.href("health"))}</p>')
     said = []
     if files := state.opened_files():
         said.append(f"<b>Files:</b> {as_html(', '.join(files.names))}.")

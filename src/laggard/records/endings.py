@@ -5,6 +5,8 @@ import signal
 STOPPED = "stopped"  # It exited in good order, or was told to stop.
 CRASHED = "crashed"  # It was killed, aborted, or failed.
 GONE = "gone"  # It said nothing and its exit status is unknown, so an unhandled SIGTERM looks the same as a SIGKILL.
+WORST_FIRST = (CRASHED, GONE, STOPPED)
+ENGINE_EXITED = "engine exited"  # The finish reason of a request that was open then.
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from laggard.records.rows import Drop
 
 
+def lost_requests(drops: Iterable[Drop]) -> int:
+    """Without those that the store's cap took: they were stored, and the rollups still count them."""
+    return sum(drop.requests or 0 for drop in drops if drop.stage != "store")
+
+
 class Losses:
     def __init__(self, drops: Iterable[Drop] = ()) -> None:
         self.records: Counter[tuple[str, str]] = Counter()

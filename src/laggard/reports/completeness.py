@@ -1,4 +1,4 @@
-"""What an answer on a range lacks: the sources that are not stored up to its end."""
+"""What an answer on a range lacks: the sources that are not stored up to its end, and the requests that were lost."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,23 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.store.database import Database
 from laggard.store.progress import Progress, of_sources
+from laggard.store.summary import dropped_requests
 
 KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is keeping up.
+
+
+def completeness(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> Json:
+    return {
+        "now_ns": now_ns,
+        "behind": stored_behind(database, time, selection, now_ns),
+        "dropped_requests": dropped_requests(database, time),
+    }
+
+
+def stored_behind(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> list[Json]:
+    """A range that has ended must be stored whole. One that is still open is expected to lack its last moments."""
+    grace_ns = KEEPING_UP_NS if time.end_ns > now_ns else 0
+    return behind(of_sources(database, now_ns, selection.replica), time, now_ns, grace_ns)
 
 
 def behind(sources: Sequence[Progress], time: TimeRange, now_ns: int, grace_ns: int = KEEPING_UP_NS) -> list[Json]:
@@ -27,9 +42,3 @@ def behind(sources: Sequence[Progress], time: TimeRange, now_ns: int, grace_ns: 
         for each in sorted(sources, key=lambda each: each.until_ns)
         if each.until_ns < expected_ns
     ]
-
-
-def stored_behind(
-    database: Database, time: TimeRange, selection: Selection, now_ns: int, grace_ns: int = KEEPING_UP_NS
-) -> list[Json]:
-    return behind(of_sources(database, now_ns, selection.replica), time, now_ns, grace_ns)

@@ -7,6 +7,7 @@ from typing import Any
 
 from laggard.diagnosis.arrays import floats
 from laggard.records.groups import grouped
+from laggard.records.losses import lost_requests
 from laggard.records.outcomes import not_ended
 from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
 from laggard.records.selection import Selection
@@ -91,7 +92,7 @@ class Tally:
         summary.tables |= {name for name in EVIDENCE if getattr(records, name)}
         for drop in records.drops:
             summary.drops[drop.stage] += drop.count
-            summary.dropped_requests += (drop.requests or 0) * (drop.stage != "store")
+        summary.dropped_requests += lost_requests(records.drops)
 
     def let_last_verdicts_stand_for(self, more_requests: int) -> None:
         last = self._summary.verdicts[self._last_verdicts :]

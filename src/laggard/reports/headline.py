@@ -6,6 +6,7 @@ from laggard.records.latency import PHASES
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.lacking import lacking_sentences
 from laggard.reports.wording import is_sole, named_culprits, names_causes, unjudged_sentence
 from laggard.units import duration
 
@@ -15,6 +16,10 @@ HAS_A_TAIL = 1.5  # P99 over P50.
 
 
 def headline(report: Json) -> str:
+    return f"{lacking_sentences(report)} {_finding(report)}".strip()
+
+
+def _finding(report: Json) -> str:
     done = report["requests"]
     outcomes = {"completed": done, **{outcome: report[outcome] for outcome in ("failed", "cancelled", "running")}}
     if not any(outcomes.values()):

@@ -11,19 +11,18 @@ MAX_NAMED = 3
 
 def lacking_sentences(found: Json) -> str:
     """`found` has the keys `behind` and `dropped_requests`. Empty if nothing is known to be missing."""
-    return " ".join(filter(None, (behind_sentence(found["behind"]), dropped_sentence(found["dropped_requests"]))))
+    return " ".join(filter(None, (behind_sentence(found["behind"]), lost_sentence(found["dropped_requests"]))))
 
 
 def behind_sentence(behind: Sequence[Json]) -> str:
     return f"This is incomplete: {who_is_behind(behind)}." if behind else ""
 
 
-def dropped_sentence(requests: int | None) -> str:
+def lost_sentence(requests: int | None) -> str:
     if not requests:
         return ""
-    return (
-        f"{several(requests, 'request')} {'was' if requests == 1 else 'were'} dropped unseen, and may be the slowest."
-    )
+    have = "is" if requests == 1 else "are"
+    return f"{several(requests, 'request')} {have} missing, since Laggard dropped records, and may be the slowest."
 
 
 def who_is_behind(behind: Sequence[Json]) -> str:

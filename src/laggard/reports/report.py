@@ -1,5 +1,7 @@
 """How bad is the tail, where, and why."""
 
+from collections.abc import Sequence
+
 from laggard.records import Json
 from laggard.records.latency import METRICS
 from laggard.records.shapes import shape_bounds
@@ -15,7 +17,7 @@ from laggard.reports.visibility import not_visible
 MAX_FAILURES = 5
 
 
-def build_report(summary: Summary) -> Json:
+def build_report(summary: Summary, behind: Sequence[Json] = ()) -> Json:
     verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
     report = {
         "requests": summary.outcomes["completed"],
@@ -58,6 +60,7 @@ def build_report(summary: Summary) -> Json:
         "slowest": [
             describe_request(request, verdicts.get((request.end_ns, request.id))) for request in summary.slowest
         ],
+        "behind": list(behind),
         "dropped": dict(sorted(summary.drops.items())),
         "dropped_requests": summary.dropped_requests,
         "not_visible": not_visible(summary),

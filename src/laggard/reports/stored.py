@@ -1,11 +1,14 @@
 """The questions that only a store can answer."""
 
+from time import time_ns
+
 from laggard.diagnosis import story
 from laggard.records import Json
 from laggard.records.rows import Request
 from laggard.records.selection import Selection, stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
+from laggard.reports.completeness import stored_behind
 from laggard.reports.figures import enough_for
 from laggard.reports.report import build_report
 from laggard.reports.requests import describe_trace
@@ -42,7 +45,8 @@ _BUCKETS_S = (
 
 
 def report(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> Json:
-    return build_report(summarize(database, time, selection))
+    behind = stored_behind(database, time, selection, time_ns())  # Asked first, so that it never flatters the report.
+    return build_report(summarize(database, time, selection), behind)
 
 
 def bucket_size_s(first_ns: int | None, last_ns: int | None, most: int = MAX_BUCKETS) -> int:

@@ -35,8 +35,6 @@ def _is_on(process: Process, flag: str) -> bool:
 
 def not_visible(summary: Summary) -> list[str]:
     lines = [dropped_sentence(stage, count) for stage, count in sorted(summary.drops.items())]
-    if lines and summary.dropped_requests:
-        lines.append(f"Finished requests among those, which no figure here includes: {summary.dropped_requests:,}.")
     lines += _failed_causes(summary)
     lines += [
         f"Recording is off at {agent.agent}. Turn it on with `laggard recording on`."

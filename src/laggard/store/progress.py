@@ -38,25 +38,27 @@ class Agent(NamedTuple):
     until_ns: int
     stopping: bool
     running: int
-    first_stored_s: int
-    last_stored_s: int
+    known_s: int  # This and the next are by the store's clock: since its first heartbeat was stored, and its last.
+    silent_s: int
 
 
 def note_joined(database: Database, joined: Joined) -> None:
     notes.put(database, _NOTE, json.dumps(joined))
 
 
-def of_sources(database: Database, now_ns: int, replica: str = "") -> list[Progress]:
+def of_sources(
+    database: Database, now_ns: int, replica: str = "", heard_within_ns: int = FORGOTTEN_AFTER_NS
+) -> list[Progress]:
     """Those that may have more to tell, of that replica if one is named."""
-    now_s, live = database.now_s(), [agent for agent in agents(database) if not agent.stopping]
+    now_s, live = database.now_s(), [agent for agent in agents(database, heard_within_ns) if not agent.stopping]
     if replica and live:
         sql = (
-            f"SELECT DISTINCT host FROM processes_rows WHERE stored > {now_s - FORGOTTEN_AFTER_NS // SECOND} "
+            f"SELECT DISTINCT host FROM processes_rows WHERE stored > {now_s - heard_within_ns // SECOND} "
             f"AND (replica = {{replica:String}} OR process = '{PROXY}')"
         )
         hosts = {host for (host,) in database.rows(sql, replica=replica)}
         live = [agent for agent in live if agent.name == replica or agent.host in hosts]
-    found = [Progress("agent", each.until_ns, each.name, each.host, now_s - each.last_stored_s) for each in live]
+    found = [Progress("agent", each.until_ns, each.name, each.host, each.silent_s) for each in live]
     if database.rows(f"SELECT 1 FROM spans_rows WHERE stored > {now_s - SPANS_HEARD_S} LIMIT 1"):
         found.append(Progress("spans", now_ns - SPANS_DELAY_NS))
     # Asked last, so that it covers all that the others were found to have sent.
@@ -68,17 +70,23 @@ def of_sources(database: Database, now_ns: int, replica: str = "") -> list[Progr
 def agents(database: Database, heard_within_ns: int = FORGOTTEN_AFTER_NS) -> list[Agent]:
     """Without those that another has replaced, as when a pod is made anew under the same name on another host."""
     sql = (
-        "SELECT agent, host, max(t_ns), argMax(ifNull(sent_until_ns, t_ns), t_ns), argMax(stopping, t_ns), "
-        "argMax(running, t_ns), toInt64(min(stored)), toInt64(max(stored)) FROM agents_rows "
-        f"WHERE stored > now() - {heard_within_ns // SECOND} AND NOT imported GROUP BY agent, host, spool ORDER BY ALL"
+        "SELECT spool, agent, host, max(t_ns), argMax(ifNull(sent_until_ns, t_ns), t_ns), argMax(stopping, t_ns), "
+        "argMax(running, t_ns), toInt64(now() - min(stored)), toInt64(now() - max(stored)) FROM agents_rows "
+        f"WHERE stored > now() - {heard_within_ns // SECOND} AND NOT imported GROUP BY ALL ORDER BY agent, host, spool"
     )
-    found = [Agent(*row) for row in database.rows(sql)]
-    latest = {agent.name: agent for agent in sorted(found, key=lambda agent: agent.first_stored_s)}
-    return [
-        agent
-        for agent in found
-        if latest[agent.name].host == agent.host or latest[agent.name].first_stored_s <= agent.last_stored_s
-    ]
+    found = [(spool, Agent(*row)) for spool, *row in database.rows(sql)]
+    oldest_first = sorted(found, key=lambda pair: -pair[1].known_s)
+    by_name = {agent.name: (spool, agent) for spool, agent in oldest_first}
+    by_spool = {(agent.host, spool): agent for spool, agent in sorted(found, key=lambda pair: pair[1].t_ns)}
+
+    def is_replaced(spool: str, agent: Agent) -> bool:
+        if spool and by_spool[agent.host, spool] is not agent:
+            return True
+        # A spool that is left beside its namesake's on one host may still be sent.
+        other_spool, other = by_name[agent.name]
+        return other.known_s < agent.silent_s and not (other.host == agent.host and spool and other_spool)
+
+    return [agent for spool, agent in found if not is_replaced(spool, agent)]
 
 
 def first_open_at_a_proxy_ns(database: Database, now_ns: int) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from laggard.alerts.judgements import Rule
-from laggard.alerts.rules import breach, burn, gpu_fault, hang, silence, slow_rank, spans, spread
+from laggard.alerts.rules import behind, breach, burn, gpu_fault, hang, silence, slow_rank, spans, spread
 from laggard.records.objectives import Objective
 
 
@@ -15,5 +15,6 @@ def rules_for(objectives: Sequence[Objective]) -> list[Rule]:
         gpu_fault.RULE,
         silence.RULE,
         spans.RULE,
+        behind.RULE,
         spread.rule(objectives),
     ]

@@ -3,7 +3,7 @@
 Silent for an idle engine, a long prefill or call that is usual for it, recording switched off, and a cold start.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from laggard.diagnosis.causes.cold_start import FIRST_STEPS
 from laggard.records.rows import Gauge, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.records.times import HOUR, MINUTE, SECOND
+from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store.alerts_progress import Habits, Pulse
+from laggard.store.progress import Agent, Progress
 from laggard.units import lasting, several
 
 NAME = "EngineHung"
@@ -36,15 +37,23 @@ class _Stall(NamedTuple):
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    quiet = moment.facts.quiet_replicas(moment.last(FRESH_NS), PATIENCE_NS - 2 * SECOND)
+    most_lag_ns = _lag_ns(moment, [agent for agent in moment.facts.agents(PROCESS_SILENT) if not agent.stopping])
+    quiet = moment.facts.quiet_replicas(moment.last(FRESH_NS + most_lag_ns), PATIENCE_NS - 2 * SECOND)
     for replica in dict.fromkeys([*(alert.labels["replica"] for alert in moment.open), *quiet[:MAX_LOOKED_AT]]):
         pulse, labels = moment.facts.pulse(moment.last(HISTORY_NS), replica), {"replica": replica}
         advanced_ns, incident = _advanced_ns(pulse), moment.incident(labels)
         stalls = filter(None, (find(pulse) for find in (_stopped, _open_calls, _frozen_gauges)))
-        if current := [stall for stall in stalls if stall.time.end_ns > max(advanced_ns, moment.now_ns - FRESH_NS)]:
+        fresh_from_ns = moment.now_ns - FRESH_NS - _lag_ns(moment, moment.facts.progress(moment.now_ns, replica))
+        if current := [stall for stall in stalls if stall.time.end_ns > max(advanced_ns, fresh_from_ns)]:
             yield _trouble(replica, current[0], pulse.waiting)
         elif incident and advanced_ns > incident.starts_ns - LANDING_NS:
             yield Recovery(labels, "It advances again.")
+
+
+def _lag_ns(moment: Moment, sources: Sequence[Agent | Progress]) -> int:
+    """Of the agents that are heard. Their latest news is that old."""
+    lags_ns = [moment.now_ns - each.until_ns for each in sources if each.silent_s * SECOND < PROCESS_SILENT]
+    return min(max([0, *lags_ns]), HISTORY_NS // 2)
 
 
 def _advanced_ns(pulse: Pulse) -> int:

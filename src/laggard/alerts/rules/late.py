@@ -12,12 +12,11 @@ from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, 
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
-from laggard.records.times import DAY, MINUTE, SECOND
+from laggard.records.times import DAY, SECOND
 from laggard.units import lasting, time_span
 
 LATE_NS = 20 * SECOND  # The rules themselves allow for rows that land this late.
 OLDEST_NS = DAY
-GIVEN_UP_AFTER_S = 10 * MINUTE // SECOND  # A source that is silent for so long holds up no recovery.
 MAX_MOMENTS = 5000
 
 Judge = Callable[[Moment], Iterable[Judgement]]
@@ -28,7 +27,7 @@ def allowing_for_late_rows(judge: Judge, objective: Objective, step_ns: int, mom
     said = list(judge(moment))
     if moment.open:
         sources = moment.facts.progress(moment.now_ns, objective.selection.replica)
-        until_ns = min((each.until_ns for each in sources if each.silent_s < GIVEN_UP_AFTER_S), default=moment.now_ns)
+        until_ns = min((each.until_ns for each in sources), default=moment.now_ns)
         if until_ns < moment.now_ns - LATE_NS:
             said = list(_as_far_as_stored(judge, moment, until_ns, said))
     yield from said

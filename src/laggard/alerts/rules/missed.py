@@ -55,7 +55,7 @@ def figures(objective: Objective, seen: Tally, length_ns: int) -> str:
 
 
 def recovered(objective: Objective, seen: Tally, length_ns: int) -> str:
-    return f"Recovered: now {figures(objective, seen, length_ns)}."
+    return f"Now {figures(objective, seen, length_ns)}."
 
 
 def trouble(objective: Objective, group: str, what: str, seen: Tally, time: TimeRange) -> Trouble:

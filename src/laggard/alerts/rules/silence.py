@@ -1,85 +1,156 @@
-"""An agent, an engine's processes or a scrape is no longer heard.
+"""An agent or a scrape is no longer heard, or an engine has ended.
 
-Silent for an agent that stopped in good order, and for whatever ended while the collector was not watching.
+An engine and a scrape are timed by their agent's heartbeats, so rows that land late are no silence. Silent for what
+stopped in good order, and for what vanished while the collector was not watching.
 """
 
 from collections.abc import Iterator
+from typing import Literal
 
 from laggard.alerts.judgements import Judgement, Labels, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules import hang
+from laggard.records.endings import CRASHED, STOPPED
+from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
-from laggard.store.alerts_sources import Heard
-from laggard.units import lasting, several
+from laggard.store.alerts_sources import Engine, Scrape
+from laggard.store.progress import Agent
+from laggard.units import lasting, several, utc
 
 NAME = "SourceSilent"
 PRESENT_NS = DESCRIBED_EVERY + 2 * SECOND
 LOOK_BACK_NS = 10 * MINUTE
-# Heartbeats are a second apart or more. Only the one that an agent sends as it stops comes early.
-EARLY_NS = 950_000_000
-_WHAT = {"agent": "The agent {}", "engine": "The engine of replica {}", "scrape": "The metrics page of replica {}"}
-_ADVICE = {
-    "agent": "Check that it runs, that its clock is right, and that the collector can be reached and keeps up.",
-    "engine": "Its processes are gone. Read the engine's log, and look for an out-of-memory kill in `dmesg`.",
-    "scrape": "Check that the engine is up. The health page says why the scrape fails.",
-}
+FORGET_NS = HOUR
+DYING_NS = 15 * SECOND  # A front end fails its requests when its core dies, and exits only then.
+_UNKNOWN = "What it would report is now unknown."
+_HEARD = "It is heard again."
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    sources = moment.facts.heard(moment.last(LOOK_BACK_NS))
-    present = {each.name for each in sources if each.kind == "agent" and each.silent_ns <= PRESENT_NS}
-    engines = {each.name: each for each in sources if each.kind == "engine"}
-    hung = {alert.labels["replica"] for alert in moment.firing if alert.name == hang.NAME}
-    for source in sources:
-        if moment.incident(_labels(source)):
-            if source.silent_ns < _patience_ns(source):
-                yield Recovery(_labels(source), "It is heard again.")
-        elif not _patience_ns(source) <= source.silent_ns <= moment.watched_ns:
-            continue
-        elif source.kind == "agent":
-            if source.last_gap_ns >= EARLY_NS:
-                yield _trouble(source, moment, source.busy, "open")
-        elif source.agent not in present:
-            continue  # Its agent's silence explains its own.
-        elif source.kind == "engine":
-            failed = moment.facts.failures(moment.last(source.silent_ns + 2 * SECOND), source.name)
-            # A brief one that left nothing undone was a job, and no service.
-            if failed or source.lived_ns >= LOOK_BACK_NS:
-                yield _trouble(source, moment, failed, "failed")
-        elif source.name not in hung and not _has_gone(engines.get(source.name)):
-            yield _trouble(source, moment, source.busy, "open")
+    agents = grouped(moment.facts.agents(FORGET_NS + LOOK_BACK_NS), lambda agent: agent.name)
+    for name, own in agents.items():
+        yield from _of_agents(name, own, moment)
+    # Of an engine on several hosts, only the time that all its agents have reached is known.
+    reached_ns = {
+        name: min((each.t_ns for each in own if not each.stopping), default=0) for name, own in agents.items()
+    }
+    engines = moment.facts.engines(moment.now_ns - LOOK_BACK_NS - MINUTE)  # They outlast their scrapes here.
+    for engine in engines:
+        yield from _of_engine(engine, reached_ns.get(engine.agent, 0), moment)
+    explained = {alert.labels["replica"] for alert in moment.firing if alert.name == hang.NAME}
+    explained |= {each.replica for each in engines if not _runs(each, reached_ns.get(each.agent, 0))}
+    for scrape in moment.facts.scrapes(moment.last(LOOK_BACK_NS)):
+        # A scraper may add an address to its agent's name.
+        agent_ns = reached_ns.get(scrape.replica) or reached_ns.get(scrape.replica.rpartition("@")[0], 0)
+        yield from _of_scrape(scrape, agent_ns, scrape.replica in explained, moment)
 
 
-def _patience_ns(source: Heard) -> int:
-    """A page may be scraped seldom."""
-    return max(PROCESS_SILENT, 3 * source.last_gap_ns) if source.kind == "scrape" else PROCESS_SILENT
+def _of_agents(name: str, agents: list[Agent], moment: Moment) -> Iterator[Judgement]:
+    """Of one name. They are timed by the store's clock, so that theirs does not matter."""
+    by_host = {agent.host: agent for agent in sorted(agents, key=lambda agent: -agent.silent_s)}
+    heard = {host for host, agent in by_host.items() if agent.silent_s * SECOND < PROCESS_SILENT}
+    incidents = [alert.labels for alert in moment.open if alert.labels.items() >= _labels("agent", name).items()]
+    for labels in incidents:
+        host = labels.get("host")
+        if host in heard or (heard and host not in by_host):  # Another may have taken its place.
+            yield Recovery(labels, _HEARD)
+    for host, agent in by_host.items():
+        silent_ns = agent.silent_s * SECOND
+        labels = _labels("agent", name) | ({"host": host} if len(by_host) > 1 else {})
+        is_news = not agent.stopping and not any(each.get("host", host) == host for each in incidents)
+        if is_news and PROCESS_SILENT <= silent_ns <= min(moment.watched_ns, LOOK_BACK_NS):
+            who = f"{name} on {host}" if "host" in labels else name
+            yield _trouble(
+                labels,
+                f"Nothing from the agent {who} has been stored for {lasting(silent_ns)}.",
+                moment.now_ns - silent_ns,
+                "page" if agent.running else "ticket",
+                f"It left {several(agent.running, 'request')} open. {_UNKNOWN}",
+                "Check that it runs, and that the collector can be reached and has room.",
+            )
 
 
-def _has_gone(engine: Heard | None) -> bool:
-    return engine is not None and engine.silent_ns > PRESENT_NS
+def _runs(engine: Engine, agent_ns: int) -> bool:
+    return engine.alive_ns > engine.ended_ns and agent_ns - engine.alive_ns <= PRESENT_NS
 
 
-def _labels(source: Heard) -> Labels:
-    return {"source": source.kind, "replica": source.name} | ({"host": source.host} if source.host else {})
+def _of_engine(engine: Engine, agent_ns: int, moment: Moment) -> Iterator[Judgement]:
+    labels = _labels("engine", engine.replica)
+    if moment.incident(labels):
+        if agent_ns and _runs(engine, agent_ns):
+            yield Recovery(labels, "It runs again.")
+        return
+    if engine.ending:
+        yield from _of_ending(engine, engine.ending, engine.ended_ns, moment)
+    vanished = engine.alive_ns > engine.ended_ns and agent_ns - engine.alive_ns >= PROCESS_SILENT
+    if vanished and moment.now_ns - engine.alive_ns <= moment.watched_ns:
+        yield from _of_ending(engine, "", engine.alive_ns, moment)
 
 
-def _trouble(source: Heard, moment: Moment, harmed: int, how: str) -> Trouble:
-    """It pages only if requests were under way."""
-    last_ns = moment.now_ns - source.silent_ns
-    name = f"{source.name} on {source.host}" if source.host else source.name
+def _of_ending(engine: Engine, ending: str, t_ns: int, moment: Moment) -> Iterator[Trouble]:
+    failed = moment.facts.failures(TimeRange(t_ns - DYING_NS, t_ns + DESCRIBED_EVERY), engine.replica)
+    labels, subject = _labels("engine", engine.replica), f"The engine of replica {engine.replica}"
+    at, harm = f"{utc(t_ns):%H:%M:%S} UTC", f"{several(failed.total, 'request')} failed as it went."
+    severity: Literal["page", "ticket"] = "page" if failed.total else "ticket"
+    if ending == CRASHED:
+        advice = "Read the engine's log. If it just breaks off, look for an out-of-memory kill in `dmesg`."
+        yield _trouble(labels, f"{subject} crashed at {at}.", t_ns, severity, harm, advice, "engine_crashed")
+    elif ending == STOPPED:
+        if failed.cut_off:
+            summary = f"{subject} was stopped at {at}, with {several(failed.cut_off, 'request')} under way."
+            advice = "Take a replica out of service, and let its requests end, before you stop it."
+            yield _trouble(labels, summary, t_ns, "ticket", "It did not crash.", advice, "engine_stopped")
+    # A brief one that left nothing undone was a job, and no service.
+    elif failed.total or t_ns - engine.started_ns >= LOOK_BACK_NS:
+        summary = f"{subject} has been gone since {at}, and nothing shows whether it was stopped or killed."
+        yield _trouble(labels, summary, t_ns, severity, harm, "Read the end of the engine's log.")
+
+
+def _of_scrape(scrape: Scrape, agent_ns: int, is_explained: bool, moment: Moment) -> Iterator[Judgement]:
+    labels, silent_ns = _labels("scrape", scrape.replica), agent_ns - scrape.last_ns
+    # A full spool gives up gauges first, so they may be missing from a backlog.
+    if moment.now_ns - agent_ns > PRESENT_NS:
+        return
+    if silent_ns < max(PROCESS_SILENT, 3 * scrape.last_gap_ns):  # A page may be scraped seldom.
+        yield Recovery(labels, _HEARD)
+    elif silent_ns <= moment.watched_ns and not is_explained and not moment.incident(labels):
+        yield _trouble(
+            labels,
+            f"The metrics page of replica {scrape.replica} has not been read for {lasting(silent_ns)}.",
+            scrape.last_ns,
+            "page" if scrape.busy else "ticket",
+            f"It left {several(scrape.busy, 'request')} open. {_UNKNOWN}",
+            "Check that the engine is up. The health page says why the scrape fails.",
+        )
+
+
+def _labels(source: str, name: str) -> Labels:
+    return {"source": source, "replica": name}
+
+
+def _trouble(
+    labels: Labels,
+    summary: str,
+    t_ns: int,
+    severity: Literal["page", "ticket"],
+    description: str,
+    advice: str,
+    cause: str = "source_silent",
+) -> Trouble:
+    on_host = f" on {labels['host']}" if "host" in labels else ""
     return Trouble(
-        _labels(source),
-        f"{_WHAT[source.kind].format(name)} has given no current data for {lasting(source.silent_ns)}.",
-        TimeRange(last_ns, last_ns + 1),
-        "page" if harmed else "ticket",
-        Selection(replica=source.name),
-        description=f"It left {several(harmed, 'request')} {how}. What it would report is now unknown.",
-        cause="source_silent",
-        culprit=f"{source.kind} {name}",
-        advice=_ADVICE[source.kind],
+        labels,
+        summary,
+        TimeRange(t_ns, t_ns + 1),
+        severity,
+        Selection(replica=labels["replica"]),
+        description=description,
+        cause=cause,
+        culprit=f"{labels['source']} {labels['replica']}{on_host}",
+        advice=advice,
         page="health",
     )
 
 
-RULE = Rule(NAME, _judge, every_ns=4 * SECOND, forget_ns=HOUR, settle_ns=MINUTE)
+RULE = Rule(NAME, _judge, every_ns=4 * SECOND, forget_ns=FORGET_NS, settle_ns=MINUTE)

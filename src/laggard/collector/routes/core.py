@@ -11,6 +11,7 @@ from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
 from laggard.records.verdicts import DIVIDED
 from laggard.reports import health, overview, stored, tail_timeline
+from laggard.reports.completeness import completeness
 from laggard.store import read
 from laggard.store.database import Database
 
@@ -43,6 +44,7 @@ QUESTIONS: dict[str, Question] = {
         database, time_range(query), number(query, "slowest", MAX_VERDICTS), Selection.from_pairs(query)
     ),
     "context": lambda database, query: stored.context(database, time_range(query)),
+    "completeness": lambda database, query: completeness(database, *scope(query), time.time_ns()),
     "health": lambda database, query: health.health(database, time_range(query), time.time_ns()),
     "visibility": lambda database, query: health.visibility(database, time_range(query)),
     "overview": lambda database, query: overview.overview(database, *scope(query)),

@@ -7,6 +7,7 @@ from laggard.records.latency import TITLES
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL
+from laggard.reports.lacking import lost_sentence
 from laggard.units import duration
 
 _SIDES = ("before", "after")
@@ -18,7 +19,8 @@ def summary(found: Json) -> str:
     said = [
         f"{side.capitalize()}, {unfinished_clause(own)}." for side, own in outcomes.items() if mostly_unfinished(own)
     ]
-    return " ".join([*said, _verdict(found)])
+    lost = [f"{side.capitalize()}, {lost_sentence(n)}" for side in _SIDES if (n := found[side]["dropped_requests"])]
+    return " ".join([*lost, *said, _verdict(found)])
 
 
 def _verdict(found: Json) -> str:

@@ -109,7 +109,11 @@ def _needed(changes: Changes) -> int:
 def _side(timings: Timings) -> Json:
     counts = {"requests": "completed", "failed": "failed", "cancelled": "cancelled"}
     side: Json = {key: timings.outcomes.get(outcome, 0) for key, outcome in counts.items()}
-    return side | {"compared": len(timings), "sample": timings.sample_note() or None}
+    return side | {
+        "dropped_requests": timings.dropped,
+        "compared": len(timings),
+        "sample": timings.sample_note() or None,
+    }
 
 
 def _causes(before: Timings, after: Timings) -> list[Json]:

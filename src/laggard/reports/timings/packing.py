@@ -25,6 +25,7 @@ class _Packed(msgspec.Struct):
     gap_times: list[Annotated[int, msgspec.Meta(ge=1, le=2**53)]]
     causes: dict[_CauseName, tuple[_Amount, _Amount]] | None
     stretches: _Count
+    dropped: _Count = 0
 
 
 def pack(timings: Timings) -> dict[str, Any]:
@@ -40,6 +41,7 @@ def pack(timings: Timings) -> dict[str, Any]:
         "gap_times": times.astype(int).tolist(),
         "causes": timings.causes,
         "stretches": timings.stretches,
+        "dropped": timings.dropped,
     }
 
 
@@ -59,7 +61,7 @@ def _checked(packed: _Packed) -> Timings:
     gaps = Values(np.array(packed.gap_rows, dtype=int), floats(packed.gap_ms), floats(packed.gap_times))
     causes = None if packed.causes is None else {name: CauseTime(*ms) for name, ms in packed.causes.items()}
     outcomes = {str(outcome): count for outcome, count in packed.outcomes.items()}
-    timings = Timings(table, gaps, outcomes, causes, packed.stretches)
+    timings = Timings(table, gaps, outcomes, causes, packed.stretches, packed.dropped)
     if (
         len({part.size for part in gaps}) > 1
         or gaps.row.max(initial=-1) >= len(timings)

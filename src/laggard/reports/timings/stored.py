@@ -13,6 +13,7 @@ from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
 from laggard.store.comparing import Sampler, charges
 from laggard.store.database import Database
+from laggard.store.summary import dropped_requests
 
 USUAL_BINS = 50  # In one request's sketch of its gaps.
 SLOWEST_KEPT = 100
@@ -24,6 +25,7 @@ def stored_timings(database: Database, time: TimeRange, selection: Selection, li
     lots, ends_ns, *columns = sampler.requests(SIZES, LATENCIES, limits.requests)
     table = np.column_stack([floats(column) for column in columns]).reshape(-1, len(COLUMNS))
     timings = Timings(table, _gaps(sampler, lots, limits), sampler.outcomes, stretches=len(sampler.stretches))
+    timings.dropped = dropped_requests(database, time)
     # Rows may have arrived since they were counted.
     for outcome in OUTCOMES:
         if (found := int(timings.ended(outcome).sum())) > timings.outcomes.get(outcome, 0):

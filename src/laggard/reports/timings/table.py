@@ -48,6 +48,7 @@ class Timings:
     outcomes: dict[str, int]  # Of all requests, sampled or not.
     causes: dict[str, CauseTime] | None = None
     stretches: int = 0  # The sample comes from this many runs of requests, and saw nothing between them.
+    dropped: int = 0  # Requests whose records Laggard lost.
 
     def __len__(self) -> int:
         return len(self.table)

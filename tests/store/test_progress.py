@@ -1,0 +1,39 @@
+import time
+
+import pytest
+
+from laggard.store.progress import of_sources
+
+SECOND = 10**9
+
+
+def awaited(database, *agents):
+    """Each agent is a name, a host, a spool, and from and until how many seconds ago it was heard."""
+    now_ns = time.time_ns()
+    database.command("TRUNCATE TABLE agents_rows")
+    values = [
+        f"({now_ns - at * SECOND}, '{name}', '{host}', '{spool}', now() - {at})"
+        for name, host, spool, *heard_s in agents
+        for at in heard_s
+    ]
+    database.command(f"INSERT INTO agents_rows (t_ns, agent, host, spool, stored) VALUES {', '.join(values)}")
+    return [(each.name, each.host, each.silent_s > 60) for each in of_sources(database, now_ns)]
+
+
+@pytest.mark.parametrize(
+    "successor",
+    [("a", "new host", "s"), ("renamed", "h", "s")],
+    ids=["a pod is made anew", "its spool is taken over"],
+)
+def test_an_agent_that_was_replaced_is_not_waited_for(database, successor):
+    assert awaited(database, ("a", "h", "s", 900, 600), (*successor, 500, 0)) == [(*successor[:2], False)]
+
+
+def test_an_agent_that_was_upgraded_is_one_agent(database):
+    assert awaited(database, ("a", "h", "", 900, 600), ("a", "h", "s", 500, 0)) == [("a", "h", False)]
+
+
+def test_a_silent_agent_is_waited_for_while_its_spool_may_still_come(database):
+    assert ("a", "h", True) in awaited(database, ("a", "h", "s", 900, 600), ("a", "h", "other spool", 500, 0))
+    assert ("a", "h", True) in awaited(database, ("a", "h", "s", 900, 600), ("a", "second host", "s", 900, 0))
+    assert awaited(database, ("a", "h", "s", 90_000, 87_000)) == []
