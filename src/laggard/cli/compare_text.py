@@ -21,10 +21,12 @@ def render_comparison(found: Json) -> str:
 
 def render_pin(pinned: Json) -> str:
     kept = f", keeping {pinned['sample']}" if pinned["sample"] else ""
-    return (
-        f"{plain(behind_sentence(pinned['behind']))} Pinned {pinned['requests']:,} requests in {plain(pinned['path'])}{kept}.\n"
-        f"Compare with it: laggard compare {plain(pinned['baseline'])} AFTER"
-    ).lstrip()
+    lines = [
+        plain(behind_sentence(pinned["behind"])),
+        f"Pinned {pinned['requests']:,} requests in {plain(pinned['path'])}{kept}.",
+        f"Compare with it: laggard compare {plain(pinned['baseline'])} AFTER",
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def _counts(name: str, side: Json) -> str:

@@ -9,7 +9,7 @@ from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.summary import TimeRange
-from laggard.reports.lacking import lacking_sentences, who_is_behind
+from laggard.reports.lacking import who_is_behind
 from laggard.units import parse_duration_ns
 
 ASK_EVERY_S = 0.5
@@ -57,7 +57,7 @@ def incomplete(behind: list[Json], dropped_requests: int = 0) -> LaggardError:
 
 def tell_what_is_lacking(client: Client, parameters: Mapping[str, object], on_stdout: bool) -> None:
     """Before an answer that does not wait."""
-    if not (said := lacking_sentences(client.get("completeness", **parameters))):
+    if not (said := client.get("completeness", **parameters)["summary"]):
         return
     if on_stdout:
         print("\n".join(wrapped(said)) + "\n")

@@ -26,7 +26,6 @@ from laggard.records import Json
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
-from laggard.reports.lacking import lacking_sentences
 from laggard.units import DEFAULT_SINCE
 
 REFRESH_S = 5
@@ -85,7 +84,7 @@ def say_error(error: LaggardError, retried: bool = False) -> None:
 
 
 def _banner() -> None:
-    if lacking := lacking_sentences(ask("completeness")):
+    if lacking := ask("completeness")["summary"]:
         st.html(f'<p class="banner"><b>{as_html(lacking)}</b> {link("See the sources", state.href("health"))}</p>')
     said = []
     if files := state.opened_files():

@@ -6,6 +6,7 @@ from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
+from laggard.reports.lacking import lacking_sentences
 from laggard.store.database import Database
 from laggard.store.progress import Progress, of_sources
 from laggard.store.summary import dropped_requests
@@ -14,11 +15,12 @@ KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is k
 
 
 def completeness(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> Json:
-    return {
+    found = {
         "now_ns": now_ns,
         "behind": stored_behind(database, time, selection, now_ns),
         "dropped_requests": dropped_requests(database, time),
     }
+    return {"summary": lacking_sentences(found), **found}
 
 
 def stored_behind(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> list[Json]:
