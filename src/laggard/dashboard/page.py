@@ -84,6 +84,8 @@ def say_error(error: LaggardError, retried: bool = False) -> None:
 
 
 def _banner() -> None:
+    if lacking := ask("completeness")["summary"]:
+        st.html(f'<p class="banner"><b>{as_html(lacking)}</b> {link("See the sources", state.href("health"))}</p>')
     said = []
     if files := state.opened_files():
         said.append(f"<b>Files:</b> {as_html(', '.join(files.names))}.")
