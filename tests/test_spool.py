@@ -1,6 +1,7 @@
 """Whatever happens to the spool, each request is either sent or counted, once."""
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import random
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from laggard import codec
 from laggard.records.rows import TABLES, Drop, Pause, Records, Request
 from laggard.spool import Spool, files, queue
+from laggard.spool.shifting import ClockSetting, shifted
 
 BLOCK = 4096
 TIMES = itertools.count(0, 10**9)
@@ -125,11 +127,79 @@ def test_with_a_full_disk_batches_are_sent_from_memory(tmp_path, monkeypatch):
     assert Spool(tmp_path, 10**6).tallies == {"a": 3}
 
 
+def ids_in(body):
+    return [request.id for request in codec.unpack(body).records.requests]
+
+
+def test_a_backlog_goes_in_calls_of_bounded_size_and_a_bad_row_is_still_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_MERGED_REQUESTS", 12)
+    spool, calls = Spool(tmp_path, 10**6), []
+    for number in range(10):
+        batch = records(number)
+        batch.requests[0].output_tokens = -1 if number == 5 else 1
+        spool.add(batch, {"a": number}, next(TIMES))
+    while oldest := spool.oldest(merged=True):
+        calls.append(codec.unpack(oldest[1]).records)
+        spool.shipped(oldest[0])
+    assert ([len(call.requests) for call in calls], counted(calls)) == ([12, 11, 6], (1, 1))
+    assert (spool.bytes, Spool(tmp_path, 10**6).tallies) == (0, {"a": 9})
+
+
+def test_a_damaged_batch_in_a_backlog_goes_alone(tmp_path):
+    spool = Spool(tmp_path, 10**6)
+    for number in range(3):
+        spool.add(records(number, requests=1), {}, 0)
+    path = tmp_path / files.name_of(2)
+    path.write_bytes(path.read_bytes()[:-50])
+    entries, body = spool.oldest(merged=True)
+    assert ids_in(body) == ["0-0"]
+    spool.shipped(entries)
+    spool.refused(spool.oldest(merged=True)[0])
+    assert ids_in(spool.oldest(merged=True)[1]) == ["2-0"]
+
+
+def test_what_is_in_flight_is_sent_again_unchanged_whatever_happens_meanwhile(tmp_path):
+    spool = Spool(tmp_path, 40 * BLOCK)
+    for number in range(3):
+        spool.add(records(number), {}, next(TIMES), ClockSetting("boot", booted_ns=number * 10**9))
+    _, body = spool.oldest(ClockSetting("boot", 70 * 10**9), merged=True)
+    assert [row.end_ns for row in codec.unpack(body).records.requests[::3]] == [s * 10**9 + 2 for s in (70, 69, 68)]
+    spool = Spool(tmp_path, 40 * BLOCK)
+    for number in range(3, 60):
+        spool.add(records(number), {}, next(TIMES))
+    assert spool.oldest(ClockSetting("boot", 75 * 10**9), merged=True)[1] == body
+
+
+@pytest.mark.parametrize(
+    ("then", "shift_s"),
+    [
+        (ClockSetting("this", 100 * 10**9), 900),  # The host's clock has been set since.
+        (ClockSetting("this", 1000 * 10**9 + 5000), 0),  # An earlier agent's reading of the same clock.
+        (ClockSetting("earlier", 100 * 10**9), 70),
+        (ClockSetting("earlier", 100 * 10**9, ahead_of_host_ns=69 * 10**9), 0),
+    ],
+)
+def test_how_far_an_unchecked_batch_moves(then, shift_s):
+    assert then.shift_to(ClockSetting("this", 1000 * 10**9, ahead_of_host_ns=70 * 10**9)) == shift_s * 10**9
+
+
+def test_a_shift_moves_every_instant_and_no_length():
+    lengths = {"step_ns", "collective_ns", "sampled_collective_ns", "cpu_ns", "process_cpu_ns", "runqueue_wait_ns"}
+    stays = lengths | {"throttled_ns", "max_gap_ns", "client_wait_ns", "host_ns"}
+    for name, table in TABLES.items():
+        names = [field.name for field in dataclasses.fields(table.row)]
+        row = table.row(*([1] if each == "chunk_ns" else 1 for each in names))
+        [moved] = getattr(shifted(Records(**{name: [row]}), 5), name)
+        changed = {each for each in names if getattr(moved, each) != getattr(row, each)}
+        assert changed == {each for each in names if each.endswith("_ns")} - stays
+
+
 class Crash(BaseException):
     pass
 
 
 ACTIONS = st.sampled_from(["add"] * 6 + ["ship", "refuse", "fill", "free", "restart", "crash in add"])
+WITH_BACKLOGS = st.sampled_from(["add"] * 3 + ["ship", "restart", "lose the answer", "crash in shipped", "split"])
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -167,6 +237,41 @@ def test_each_request_is_sent_or_counted_once(actions, blocks):
         sent += drain(spool)
     ids = [request.id for batch in sent for request in batch.requests]
     assert len(ids) == len(set(ids)) == ended - counted(sent)[1]
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(WITH_BACKLOGS, min_size=20, max_size=40), st.integers(16, 28))
+def test_each_request_of_a_merged_backlog_is_stored_or_counted_once(actions, blocks):
+    """The collector's clock seems another at each call, so a row that is shifted anew would be stored twice."""
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        folder, numbers, requests, drops = Path(scratch), itertools.count(), set(), set()
+        patch.setattr(queue, "write_whole", Path.write_bytes)
+        spool = Spool(folder, blocks * BLOCK)
+
+        def store():
+            entries, body = spool.oldest(ClockSetting("boot", next(TIMES)), merged=True)
+            sent = codec.unpack(body).records
+            requests.update((row.end_ns, row.id) for row in sent.requests)
+            drops.update(map(dataclasses.astuple, sent.drops))
+            return entries
+
+        for action in actions:
+            if action == "add":
+                for _ in range(4):
+                    spool.add(records(next(numbers)), {}, next(TIMES), ClockSetting("boot", 0))
+            elif action != "restart" and not spool.is_empty:
+                entries = store()
+                if action == "split":
+                    spool.split(entries)
+                elif action != "lose the answer":
+                    with pytest.MonkeyPatch.context() as crash, contextlib.suppress(Crash):
+                        crash.setattr(spool, "_unlink", spool._unlink if action == "ship" else crash_if_any)
+                        spool.shipped(entries)
+            if action in ("restart", "crash in shipped"):
+                spool = Spool(folder, blocks * BLOCK)
+        while not spool.is_empty:
+            spool.shipped(store())
+    assert len(requests) + sum(Drop(*drop).requests for drop in drops) == 3 * next(numbers)
 
 
 def crash_if_any(names):

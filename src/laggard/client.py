@@ -6,6 +6,7 @@ import json
 import ssl
 import urllib.error
 import urllib.request
+from email.message import Message
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlencode, urlsplit
 
@@ -14,7 +15,7 @@ from laggard.access.tls import client_context
 from laggard.access.tokens import Keys, Role, how_to_give
 from laggard.errors import LaggardError
 from laggard.records import Json
-from laggard.records.wire import BATCH_MEDIA_TYPE
+from laggard.records.wire import BATCH_MEDIA_TYPE, CLOCK_HEADER
 from laggard.settings import Settings
 
 
@@ -24,6 +25,10 @@ class Unavailable(LaggardError):
 
 class Denied(Unavailable):
     """The token was missing or wrong. Either side's may be about to change, so the call is worth keeping."""
+
+
+class TooLarge(Unavailable):
+    """Something in front of the collector limits the size of a call."""
 
 
 class Refused(LaggardError):
@@ -50,6 +55,11 @@ def basic_login(url: str) -> dict[str, str]:
     return {"Authorization": f"Basic {base64.b64encode(login).decode()}"}
 
 
+def _time_in(headers: Message) -> int | None:
+    told = headers.get(CLOCK_HEADER, "")
+    return int(told) if told.isdecimal() and len(told) < 20 else None
+
+
 class Client:
     def __init__(self, url: str, timeout_s: float = 120, settings: Settings | None = None) -> None:
         """`settings` has the tokens, and whom to trust."""
@@ -59,6 +69,7 @@ class Client:
         own_cert = settings.tls_cert if self.url == settings.local_url(settings.port) else ""
         self._tls = client_context(settings.tls_ca, own_cert) if parts.scheme == "https" else None
         self._opening: tuple[ssl.SSLContext | None, urllib.request.OpenerDirector] | None = None
+        self.told_ns: int | None = None  # The collector's time in its answer to the last call, whatever that said.
 
     def check(self, role: Role) -> None:
         """Raises now if a file that such calls need cannot be used."""
@@ -90,6 +101,7 @@ class Client:
         return self._opening[1]
 
     def _call(self, request: urllib.request.Request, role: Role | None = None) -> Json:
+        self.told_ns = None
         try:
             opener, tokens = self._opener(), self._keys.of[role].current() if role else []
         except LaggardError as error:
@@ -98,8 +110,10 @@ class Client:
             request.add_unredirected_header("Authorization", f"Bearer {tokens[0]}")
         try:
             with opener.open(request, timeout=self._timeout_s) as response:
+                self.told_ns = _time_in(response.headers)
                 answer = json.load(response)
         except urllib.error.HTTPError as error:
+            self.told_ns = _time_in(error.headers)
             raise self._from_status(error, role) from None
         except OSError as error:
             raise self._unreached(error.reason if isinstance(error, urllib.error.URLError) else error) from None
@@ -129,6 +143,8 @@ class Client:
             try:
                 message = str(json.load(error)["laggard_error"])
             except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
+                if error.code == 413:
+                    return TooLarge(f"a proxy in front of {self.url} answers 413; raise its limit on a body's size")
                 return self._stranger(f" (HTTP {error.code})")
         if role and "WWW-Authenticate" in error.headers:
             return Denied(f"{self.url} answers {error.code}: {message}; give it with {how_to_give(role)}")

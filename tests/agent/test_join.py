@@ -131,7 +131,7 @@ def test_a_step_of_the_wall_clock_changes_no_duration(line):
     line.join.take(line.api, OPENED)
     serve(line)
     line.wall_offset -= 3600 * 10**9
-    line.clock.follow_steps()
+    line.clock.adjust()
     line.end()
     [row] = line.rows_after(600)
     assert (measure(row)["e2e"], measure(row)["queue"], row.start_ns) == (45, 9, NOW - 3600 * 10**9)

@@ -34,11 +34,18 @@ for line in sys.stdin:
 """
 
 
+class UncorrectedClock(Clock):
+    """As that of an older agent."""
+
+    def heard(self, asked_ns, _collector_ns):
+        super().heard(asked_ns, None)
+
+
 def start_agent(cleanup, monkeypatch, folder, url, behind_ns):
     monkeypatch.setattr("socket.gethostname", lambda: folder.name)
     folder.mkdir()
     settings = Settings(data=str(folder), collector=url, replica="spread", gpu_hz=0)
-    stop, agent = threading.Event(), Agent(settings, Clock(epoch_ns=lambda: time.time_ns() - behind_ns))
+    stop, agent = threading.Event(), Agent(settings, UncorrectedClock(epoch_ns=lambda: time.time_ns() - behind_ns))
     (thread := threading.Thread(target=agent.run, args=(stop,))).start()
     cleanup.callback(thread.join)
     cleanup.callback(stop.set)

@@ -1,8 +1,15 @@
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 
 from lab.process import free_port
+from laggard.cli.doctor import _shipping
+from laggard.records.rows import AgentStatus
+from laggard.records.summary import TimeRange
+from laggard.reports.completeness import behind
+from laggard.store.progress import Progress
+from tests.support.rows import NOW
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
@@ -11,3 +18,19 @@ def test_cuda_timing_is_ok_only_where_there_is_a_gpu(cli, monkeypatch, tmp_path,
     monkeypatch.setattr("laggard.gpu_probes.survey", lambda _: (found, []))
     findings = cli("doctor", "--json", "--data", tmp_path, "--port", free_port()).json()["findings"]
     assert [each["ok"] for each in findings if each["part"] == "cuda"] == [bool(gpus), False]
+
+
+@pytest.mark.parametrize(
+    ("age_s", "stopping", "silent_s", "ok", "words"),
+    [
+        (1, False, None, True, "agent a last reported 1 s ago"),
+        (300, True, None, True, "agent a stopped in good order 5 min ago"),
+        (300, False, 1, False, "the agent a is 5 min behind"),
+        (300, False, 300, False, "agent a last reported 5 min ago; check that it runs"),
+    ],
+)
+def test_an_agent_that_is_behind_is_told_from_one_that_is_silent_or_stopped(age_s, stopping, silent_s, ok, words):
+    agent = asdict(AgentStatus(NOW, "a", host="a", stopping=stopping, host_ns=NOW)) | {"age_s": age_s}
+    progress = [] if silent_s is None else [Progress("agent", NOW, "a", "a", silent_s)]
+    [finding] = _shipping(agent, behind(progress, TimeRange(), NOW + age_s * 10**9))
+    assert (finding.ok, finding.detail[: len(words)]) == (ok, words)

@@ -295,7 +295,9 @@ class Join:
     def _sample(self, _source: Source, event: wire.Sampled) -> None:
         if event.table not in ("host", "gpus", "gpu_events"):
             raise ValueError("not a table of samples")
-        getattr(self.records, event.table).append(checked(TABLES[event.table].row, event.row))
+        row = checked(TABLES[event.table].row, event.row)
+        row.t_ns += self._clock.offset_ns - self._clock.host_offset_ns
+        getattr(self.records, event.table).append(row)
 
 
 def _is_in_front_of(source: Source, engines: list[Source]) -> bool:

@@ -37,6 +37,7 @@ from laggard.records.rows import PROXY, AgentStatus, Process, Records
 from laggard.records.times import DESCRIBED_EVERY
 from laggard.settings import Settings
 from laggard.spool import Spool
+from laggard.spool.shifting import shifted
 
 HEARTBEAT_NS = 1_000_000_000
 REPEAT_PROCESSES_EVERY = DESCRIBED_EVERY // HEARTBEAT_NS  # Heartbeats.
@@ -70,10 +71,10 @@ class Agent:
         self._join = Join(self._clock, self._traces, settings.labels, Tallies(self._spool.tallies), self._replicas)
         self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
-        self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30))
-        self._gpus = Devices(settings, self._host, self._clock.now_ns)
+        self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30), self._clock)
+        self._gpus = Devices(settings, self._host, self._clock.steady_ns)
         replica_at = partial(self._replicas.replica_at, run=os.environ.get(wire.RUN_ENV, ""))
-        self._scraper = Scraper(settings.scrape, settings.scrape_hz, replica_at, self._host, self._clock.now_ns)
+        self._scraper = Scraper(settings.scrape, settings.scrape_hz, replica_at, self._host, self._clock.steady_ns)
         self._exporter = Exporter(settings.collector_url, settings)
         self._rivals = Rivals()
         self._heartbeats = self._last_heartbeat_ns = 0
@@ -121,7 +122,7 @@ class Agent:
             log.warning("some batches stay in the spool; they are sent when the agent next starts")
 
     def _new_process(self, pid: int) -> Process:
-        return Process(self._clock.now_ns(), "", self._name, self._host, pid or None)
+        return Process(self._clock.steady_ns(), "", self._name, self._host, pid or None)
 
     def _switch(self, on: bool | None) -> bool:
         if on is not None and on != self._on:
@@ -138,7 +139,8 @@ class Agent:
             # A played-back recording brings its own samples; its pid is the player's.
             if source.process.pid and not source.process.recording:
                 with contextlib.suppress(psutil.Error):
-                    self._probes[source] = ProcessProbe(source.process.pid)
+                    probe = self._probes[source] = ProcessProbe(source.process.pid)
+                    probe.started_ns += self._clock.first_offset_ns - self._clock.host_offset_ns  # Onto `steady_ns`.
         return self._probes[source]
 
     def _sample_host(self) -> None:
@@ -151,35 +153,44 @@ class Agent:
                 self._join.records.host.append(sample)
 
     def _heartbeat(self, last: bool = False) -> None:
-        join, repeat = self._join, self._heartbeats % REPEAT_PROCESSES_EVERY == 0
+        join, clock, repeat = self._join, self._clock, self._heartbeats % REPEAT_PROCESSES_EVERY == 0
         self._heartbeats += 1
-        self._clock.follow_steps()
+        self._adjust_clock()
         self._replicas.name_proxies()
         join.settle(everything=last)
         if repeat:
             join.forget_unclaimed()
-        samples, events = self._gpus.drain([source.process for source in join.sources])
-        join.records.gpus += samples
-        join.records.gpu_events += events
-        self._scraper.drain_into(join.records, samples)
-        self._gpus.drop_others(join.records)
-        now = self._clock.monotonic_ns()
-        t_ns = now + self._clock.offset_ns
+        steady = Records()  # Rows whose times are those of `steady_ns`.
+        steady.gpus, steady.gpu_events = self._gpus.drain([source.process for source in join.sources])
+        self._scraper.drain_into(steady, list(steady.gpus))
+        now = clock.monotonic_ns()
         ended = join.endings.take_ended(now, last)
         for source in dict.fromkeys((*join.sources, *join.departed, *ended)):
             self._complete(source)
             if source.changed or repeat or source in ended:
                 source.changed = False
-                join.records.processes.append(replace(source.process, t_ns=t_ns, ended=ended.get(source, "")))
+                row = replace(source.process, t_ns=now + clock.first_offset_ns, ended=ended.get(source, ""))
+                steady.processes.append(row)
         join.departed.clear()
+        for name, rows in shifted(steady, clock.offset_ns - clock.first_offset_ns).tables():
+            getattr(join.records, name).extend(rows)
+        self._gpus.drop_others(join.records)
         running, join.records.running = join.running(now)
-        status = AgentStatus(t_ns, self._name, self._on, running, self._spool.bytes, self._unseen())
-        status.host, status.spool, status.stopping, status.host_ns = self._host, self._spool_name, last, t_ns
+        status = AgentStatus(now + clock.offset_ns, self._name, self._on, running, self._spool.bytes, self._unseen())
+        status.host, status.host_ns = self._host, now + clock.host_offset_ns
+        status.spool, status.stopping = self._spool_name, last
         status.sent_until_ns, status.proxy_open_ns = join.progress(now if last else self._last_heartbeat_ns)
         self._last_heartbeat_ns = now
         join.records.agents.append(status)
         self._spool_batch()
         self._listener.acknowledge(self._spool.tallies, everything=last)
+
+    def _adjust_clock(self) -> None:
+        """All rows of a batch are on one clock, so that the spool can move them together."""
+        moved_ns = self._clock.adjust()
+        self._join.records = shifted(self._join.records, moved_ns)
+        if moved_ns and (ahead_s := (self._clock.host_offset_ns - self._clock.offset_ns) / 1e9):
+            log.warning("this host's clock is %+.1f s from the collector's, whose time the rows now carry", ahead_s)
 
     def _complete(self, source: Source) -> None:
         """Adds what a process cannot say of itself."""
@@ -210,5 +221,5 @@ class Agent:
         records.drops = losses.rows(now_ns)
         clean_rows(records.drops)
         if records:
-            self._spool.add(records, self._join.tallies(), now_ns)
+            self._spool.add(records, self._join.tallies(), now_ns, self._clock.unchecked)
             self._shipper.wake()

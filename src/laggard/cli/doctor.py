@@ -17,9 +17,10 @@ from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.records.times import PROCESS_SILENT, SECOND
+from laggard.reports.lacking import SILENT_S, who_is_behind
 from laggard.settings import Settings
+from laggard.units import lasting
 
-AGENT_SILENT_S = 10
 _OTHER_WAYS = (
     ("gauges", "scrapes", "for an engine's queue and cache without the plugin, give --scrape URL"),
     ("flows", "flows", "for the time around a model call, send the application's spans here by OTLP"),
@@ -75,11 +76,7 @@ def _collector(settings: Settings) -> Iterator[Finding]:
     if alerts.get("evaluator", "") is None:
         yield Finding("verdicts", False, NO_EVALUATOR)
     for agent in health["agents"]:
-        fresh = agent["age_s"] < AGENT_SILENT_S
-        detail = f"agent {agent['agent']} last reported {max(0, agent['age_s']):,.0f} s ago"
-        yield Finding(
-            "shipping", fresh, detail if fresh else f"{detail}; check that it runs and reaches this collector"
-        )
+        yield from _shipping(agent, health.get("behind", []))
     live = [process for process in health["processes"] if process["age_s"] < PROCESS_SILENT / SECOND]
     yield from _engines([process for process in live if process["process"] != PROXY])
     yield from _proxies([process for process in live if process["process"] == PROXY])
@@ -90,6 +87,25 @@ def _collector(settings: Settings) -> Iterator[Finding]:
         yield Finding("drops", False, dropped["sentence"])
     if not health["dropped"]:
         yield Finding("drops", True, "none in the last 24 hours")
+
+
+def _shipping(agent: Json, behind: list[Json]) -> Iterator[Finding]:
+    """`agent` is its last stored heartbeat."""
+    name = f"agent {agent['agent']}" + (f" on {agent['host']}" if agent["host"] not in ("", agent["agent"]) else "")
+    ago = f"{lasting(max(0, agent['age_s']) * SECOND)} ago"
+    own = [each for each in behind if each["name"] == agent["agent"] and (each["host"] or "") == agent["host"]]
+    if agent.get("stopping"):
+        yield Finding("shipping", True, f"{name} stopped in good order {ago}")
+    elif own and own[0]["silent_s"] < SILENT_S:
+        yield Finding("shipping", False, f"{who_is_behind(own)}; if that grows, give the collector more CPU")
+    elif agent["age_s"] < SILENT_S:
+        yield Finding("shipping", True, f"{name} last reported {ago}")
+    else:
+        yield Finding("shipping", False, f"{name} last reported {ago}; check that it runs and reaches this collector")
+    if abs(ahead_ns := (agent.get("host_ns") or agent["t_ns"]) - agent["t_ns"]) >= SECOND:
+        off = f"is {lasting(abs(ahead_ns))} {'ahead of' if ahead_ns > 0 else 'behind'} the collector's"
+        mend = "its rows are corrected, but spans and logs from that host are not; run NTP on both hosts"
+        yield Finding("clock", False, f"the clock of {name} {off}; {mend}")
 
 
 def _engines(processes: list[Json]) -> Iterator[Finding]:

@@ -9,10 +9,18 @@ from typing import BinaryIO
 import msgspec
 
 from laggard.records.rows import Drop
+from laggard.spool.shifting import ClockSetting
 
 VERSION = 2
 _NAME = re.compile(r"(?P<number>\d{1,18})(?:\.v(?P<version>\d{1,9})|-(?P<rows>\d{1,18})\.batch)")  # Or version 1's.
 _LAST_BYTES = 8192
+
+
+class Flight(msgspec.Struct, omit_defaults=True):
+    """The oldest batches, from when they are first sent until the collector has answered for them."""
+
+    shifts_ns: dict[int, int] = {}  # By number: how far its times are moved.
+    is_split: bool = False  # They were refused together, and go one by one.
 
 
 class Header(msgspec.Struct, omit_defaults=True):
@@ -23,6 +31,8 @@ class Header(msgspec.Struct, omit_defaults=True):
     tallies: dict[str, int] = {}  # By recorder: its requests that this batch and those before hold or count.
     replaces: list[str] = []  # The files that `drops` counts. A crash may have left them behind.
     thinned_to: int = 0  # Batches up to this number have no detail to give up.
+    unchecked: ClockSetting | None = None  # The clock of its rows, if no collector had confirmed it.
+    flight: Flight | None = None  # Only in the file `last`.
 
 
 _decode = msgspec.json.Decoder(Header).decode
@@ -60,11 +70,13 @@ def read_last(folder: Path) -> Header:
         return Header()
 
 
-def write_last(folder: Path, number: int, tallies: dict[str, int]) -> None:
+def write_last(folder: Path, gone: Header, flight: Flight, sync: bool = False) -> None:
     """Keeps the tallies of a batch that has gone. Written in place, it needs no room on a full disk."""
-    line = joined(Header(number, tallies=tallies), b"").ljust(_LAST_BYTES)
+    line = joined(Header(gone.number, tallies=gone.tallies, flight=flight), b"").ljust(_LAST_BYTES)
     with contextlib.suppress(OSError), _in_place(folder / "last") as file:
         file.write(line)
+        if sync:
+            os.fsync(file.fileno())
 
 
 def reserve(folder: Path, size: int) -> None:

@@ -1,14 +1,15 @@
 """Batches that wait for the collector, oldest first, up to a size.
 
 Whatever is given up is counted in a batch that reaches the disk in the same step, so a crash loses no count.
-The oldest batch is never touched, since the collector may have stored it already.
+The oldest batch and those in flight with it are never touched, since the collector may have stored them already. They
+are sent again just as they were, also after a crash, so that the store knows their rows for the same ones.
 """
 
 import contextlib
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -19,11 +20,16 @@ from laggard.folders import write_whole
 from laggard.records.losses import Losses
 from laggard.records.rows import Records
 from laggard.spool import files
-from laggard.spool.files import Header
+from laggard.spool.files import Flight, Header
+from laggard.spool.merging import merge
+from laggard.spool.shifting import ClockSetting
 from laggard.spool.thinning import rows_of, thin
 
 MAX_HELD_BYTES = 16 << 20  # In memory, while the disk refuses.
 RESERVE_BYTES = 256 << 10
+MAX_MERGED_BATCHES = 60
+MAX_MERGED_ROWS, MAX_MERGED_REQUESTS = 20_000, 5000  # About what a busy agent's one batch asks of the collector.
+MAX_MERGED_BYTES = 900_000  # Under the limit that a proxy in front of the collector usually has.
 _BLOCK = 4096  # A small file still takes a block of the disk.
 
 
@@ -45,8 +51,11 @@ class Spool:
         self._disk_error = ""
         found, self._newer_files = files.scan(folder)
         self._entries = [Entry(number, name, _blocks(size)) for number, name, size in found]
-        last = files.read_last(folder)
-        files.write_last(folder, last.number, last.tallies)
+        self.bytes = 0
+        last = self._gone = files.read_last(folder)
+        self._flight = last.flight or Flight()
+        self._forget(())
+        files.write_last(folder, last, self._flight)
         if self._entries and self._entries[-1].number > last.number:
             last = self._read(self._entries[-1])[0]
             self._unlink(replaced := set(last.replaces) & {entry.name for entry in self._entries[:-1]})
@@ -56,18 +65,20 @@ class Spool:
         self.tallies: Mapping[str, int] = last.tallies  # As far as they outlive a crash.
         self.bytes = sum(entry.size for entry in self._entries)
 
-    def add(self, records: Records, tallies: Mapping[str, int], now_ns: int) -> None:
+    def add(
+        self, records: Records, tallies: Mapping[str, int], now_ns: int, unchecked: ClockSetting | None = None
+    ) -> None:
         with self._lock:
             self._number += 1
             batch = codec.Batch(self._sender, self._number, records)
             header = Header(self._number, rows_of(records), len(records.requests), records.drops, dict(tallies))
-            header.thinned_to = self._thinned_to
+            header.thinned_to, header.unchecked = self._thinned_to, unchecked
             content = files.joined(header, codec.pack(batch))
-            first, room = self._room(now_ns)
+            first, room = self._room()
             room -= _on_disk(content)
-            room += self._thin_oldest(first, -room, now_ns)
+            room += self._thin_oldest(first, -room)
             if room < 0:
-                size, content = _on_disk(content), thin(header, batch, now_ns)
+                size, content = _on_disk(content), thin(header, batch)
                 room += size - _on_disk(content)
             if given_up := self._take_oldest(first, -room) + self._refused:
                 self._count_in(header, batch.records, given_up, now_ns)
@@ -76,25 +87,50 @@ class Spool:
             self.bytes += self._entries[-1].size
             self._write_held()
 
-    def oldest(self) -> tuple[Entry, bytes] | None:
-        with self._lock:
-            return (self._entries[0], self._read(self._entries[0])[1]) if self._entries else None
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
 
-    def shipped(self, entry: Entry) -> None:
+    def oldest(self, clock: ClockSetting | None = None, merged: bool = False) -> tuple[list[Entry], bytes] | None:
+        """The next call's batches, and its body. Those whose clock was unchecked are moved onto `clock`."""
         with self._lock:
-            header = self._read(entry)[0]
-            files.write_last(self._folder, entry.number, header.tallies)
-            if entry.held:
-                self.tallies = header.tallies
-                self._unlink(header.replaces)
-            self._unlink([entry.name])
-            self._forget_oldest()
+            if not self._entries:
+                return None
+            if not self._flight.shifts_ns:
+                self._begin_flight(clock, MAX_MERGED_BATCHES if merged else 1)
+            entries = self._entries[: 1 if self._flight.is_split else self._untouchable]
+            batches = [(self._read(entry)[1], self._flight.shifts_ns.get(entry.number, 0)) for entry in entries]
+        if len(batches) == 1 and not batches[0][1]:
+            return entries, batches[0][0]
+        try:
+            return entries, merge(batches)
+        except LaggardError:
+            # The collector will refuse the damaged one when its turn comes.
+            return self.oldest() if self.split(entries) else (entries, batches[0][0])
 
-    def refused(self, entry: Entry) -> None:
-        """The next batch counts it."""
+    def shipped(self, entries: Sequence[Entry]) -> None:
         with self._lock:
-            self._refused.append(entry)
-            self._forget_oldest()
+            self._gone = self._read(entries[-1])[0]
+            files.write_last(self._folder, self._gone, self._flight)
+            if entries[-1].held:
+                self.tallies = self._gone.tallies
+                self._unlink(self._gone.replaces)
+            self._unlink([entry.name for entry in entries])
+            self._forget(entries)
+
+    def split(self, entries: Sequence[Entry]) -> bool:
+        """From now on they go one by one. False if there is only one."""
+        if len(entries) > 1:
+            with self._lock:
+                self._flight.is_split = True
+                files.write_last(self._folder, self._gone, self._flight)
+        return len(entries) > 1
+
+    def refused(self, entries: Sequence[Entry]) -> None:
+        """For a batch that was sent alone. The next batch counts it."""
+        with self._lock:
+            self._refused += entries
+            self._forget(entries)
 
     def not_visible(self) -> list[str]:
         lines = []
@@ -104,37 +140,64 @@ class Spool:
             lines.append(f"A newer Laggard left {self._newer_files:,} batches in the spool. Upgrade to send them.")
         return lines
 
-    def _forget_oldest(self) -> None:
-        self.bytes -= self._entries.pop(0).size
+    @property
+    def _untouchable(self) -> int:
+        """How many of the oldest entries are."""
+        last_sent = max(self._flight.shifts_ns, default=0)
+        return max(1, bisect_right(self._entries, last_sent, key=lambda entry: entry.number))
 
-    def _room(self, now_ns: int) -> tuple[int, int]:
+    def _begin_flight(self, clock: ClockSetting | None, most: int) -> None:
+        shifts_ns: dict[int, int] = {}
+        rows = requests = size = 0
+        must_be_noted = False
+        for entry in self._entries[:most]:
+            header = self._read(entry)[0]
+            rows, requests, size = rows + header.rows, requests + (header.requests or 0), size + entry.size
+            fits = rows <= MAX_MERGED_ROWS and requests <= MAX_MERGED_REQUESTS
+            fits &= size <= min(MAX_MERGED_BYTES, self._max_bytes // 4)
+            # After a crash nothing would show that a batch from memory had been delivered.
+            if shifts_ns and (entry.held or not fits):
+                break
+            shifts_ns[entry.number] = header.unchecked.shift_to(clock) if header.unchecked and clock else 0
+            must_be_noted = len(shifts_ns) > 1 or header.unchecked is not None
+        self._flight = Flight(shifts_ns)
+        if must_be_noted:
+            files.write_last(self._folder, self._gone, self._flight, sync=True)
+
+    def _forget(self, oldest: Sequence[Entry]) -> None:
+        del self._entries[: len(oldest)]
+        self.bytes -= sum(entry.size for entry in oldest)
+        left = {entry.number for entry in self._entries[: self._untouchable]}
+        self._flight.shifts_ns = {number: ns for number, ns in self._flight.shifts_ns.items() if number in left}
+
+    def _room(self) -> tuple[int, int]:
         """The first entry that may be given up, and the bytes that are free."""
         if self._write_held() < len(self._entries):
             # The disk is full before the spool is. Thinning a file takes room for its copy.
             files.reserve(self._folder, 0)
-            self._thin_oldest(1, RESERVE_BYTES + sum(entry.size for entry in self._held()), now_ns)
+            self._thin_oldest(self._untouchable, RESERVE_BYTES + sum(entry.size for entry in self._held()))
         first = self._write_held()
         files.reserve(self._folder, RESERVE_BYTES * (len(self._entries) > 1))
         if first == len(self._entries):
-            return 1, self._max_bytes - self.bytes
+            return self._untouchable, self._max_bytes - self.bytes
         held = sum(entry.size for entry in self._held())
-        return max(1, first), min(self._max_bytes, MAX_HELD_BYTES) - held
+        return max(self._untouchable, first), min(self._max_bytes, MAX_HELD_BYTES) - held
 
-    def _thin_oldest(self, first: int, wanted: int, now_ns: int) -> int:
+    def _thin_oldest(self, first: int, wanted: int) -> int:
         """Returns the bytes freed."""
         freed = 0
         index = max(first, bisect_right(self._entries, self._thinned_to, key=lambda entry: entry.number))
         for entry in self._entries[index:] if wanted > 0 else ():
             header, packed = self._read(entry)
             with contextlib.suppress(LaggardError, OSError):
-                content = thin(header, codec.unpack(packed), now_ns)
+                content = thin(header, codec.unpack(packed))
                 if entry.held:
                     entry.held = content
                 else:  # Version 1 has no place for a header.
                     old = entry.name != files.name_of(entry.number)
                     write_whole(self._folder / entry.name, content.partition(b"\n")[2] if old else content)
                 freed, entry.size = freed + entry.size - _on_disk(content), _on_disk(content)
-            if first == 1:
+            if first == self._untouchable:
                 self._thinned_to = entry.number
             if freed >= wanted:
                 break

@@ -5,6 +5,7 @@ from dataclasses import replace
 from laggard import codec
 from laggard.records.rows import Drop, Records
 from laggard.spool import files
+from laggard.spool.merging import time_of
 
 DETAIL = ("running", "traces", "steps", "ranks", "pauses", "host", "gauges", "gpus")
 
@@ -13,13 +14,13 @@ def rows_of(records: Records) -> int:
     return len(records) - len(records.drops)
 
 
-def thin(header: files.Header, batch: codec.Batch, now_ns: int) -> bytes:
+def thin(header: files.Header, batch: codec.Batch) -> bytes:
     """Changes both, and returns their file. Rows that could not be unpacked go too."""
     before = rows_of(batch.records) + len(batch.rejected)
+    t_ns = time_of(batch.records) + 1 + batch.number % 10**6  # The store tells one count from another by its time.
     kept = batch.records = replace(batch.records, **{table: [] for table in DETAIL})
     if rows := before - rows_of(kept):
         requests = max(0, (header.requests or 0) - len(kept.requests))
-        t_ns = now_ns + 1 + batch.number % 10**6  # The store tells a resent count from another by its time.
         kept.drops = [*kept.drops, Drop(t_ns, "spool", rows, "", requests)]
     header.rows, header.requests, header.drops = rows_of(kept), len(kept.requests), kept.drops
     return files.joined(header, codec.pack(batch))
