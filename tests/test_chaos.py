@@ -10,7 +10,7 @@ from lab.chaos.__main__ import OWN_MOUNTS
 from lab.chaos.audit import Audit
 
 SOUND = {"sent": 10, "acknowledged": 8, "stored": 8, "missing": 0, "doubled": {}, "dropped": {"spool": 2}}
-SOUND |= {"rollups_off": {}, "detail_dropped": 0, "unjudged": 0, "largest_batch": 1}
+SOUND |= {"rollups_off": {}, "detail_dropped": 0, "unjudged": 0, "largest_batch": 1, "joined": 2, "mistimed": {}}
 
 
 def test_each_request_is_stored_once_or_counted():
@@ -30,6 +30,10 @@ def test_each_request_is_stored_once_or_counted():
         {"rollups_off": {"rollup_hour": [(0, 1, 1)]}},
         {"stored": 7},
         {"stored": 9},
+        {"mistimed": {"agents": 1}},
+        {"unjudged": 1},
+        {"joined": 0},
+        {"unlike_in_order": ["the report's tail"]},
     ],
 )
 def test_the_audit_notices(fault):

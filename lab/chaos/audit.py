@@ -1,8 +1,15 @@
-"""Compares what was sent and acknowledged with what the store holds."""
+"""Compares what was sent and acknowledged with what the store holds.
 
-from dataclasses import dataclass
+It counts views: a call that both its engine and the proxy saw is two of them, and must be one request.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from laggard import codec
+from laggard.records.rows import TABLES
+from laggard.records.summary import TimeRange
+from laggard.store import rolling
 from laggard.store.database import Database
 
 _ROLLUPS = {"rollup_minute": "toStartOfMinute", "rollup_hour": "toStartOfHour"}
@@ -20,6 +27,9 @@ class Audit:
     detail_dropped: int
     unjudged: int
     largest_batch: int
+    joined: int  # Requests with both views.
+    mistimed: dict[str, int]  # By table: rows whose time lies outside the run.
+    unlike_in_order: list[str] = field(default_factory=list)
 
     def failures(self, batches_in_doubt: int) -> list[str]:
         """An agent killed with a full disk cannot note that its batch in flight arrived, so it counts that too."""
@@ -30,18 +40,23 @@ class Audit:
             f"rollups differ from the rows: {self.rollups_off}": any(self.rollups_off.values()),
             f"{uncounted:,} requests are neither stored nor counted": uncounted > 0,
             f"{-uncounted:,} stored requests count as dropped": -uncounted > batches_in_doubt * self.largest_batch,
+            f"rows carry a wrong clock's time: {self.mistimed}": any(self.mistimed.values()),
+            f"{self.unjudged:,} requests have no verdict": self.unjudged,
+            f"the same rows in order give other answers: {self.unlike_in_order[:20]}": self.unlike_in_order,
+            "no view of the proxy's was joined, so this run shows little": not self.joined,
             "under half of the requests were stored, so this run shows little": self.stored < self.sent / 2,
         }
         return [sentence for sentence, failed in found.items() if failed]
 
 
-def audit(database: Database, sent: int, batches: list[bytes]) -> Audit:
+def audit(database: Database, sent: int, batches: Iterable[bytes], run: TimeRange) -> Audit:
     def one(sql: str) -> int:
         return int(database.rows(sql)[0][0])
 
-    by_batch = [[request.id for request in codec.unpack(batch).records.requests] for batch in set(batches)]
-    acknowledged = {name for names in by_batch for name in names}
-    stored = {name for (name,) in database.rows("SELECT id FROM requests")}
+    by_batch = [[(row.id, *row.sources) for row in codec.unpack(batch).records.requests] for batch in batches]
+    acknowledged = {view for views in by_batch for view in views}
+    stored = set(database.rows("SELECT id, arrayJoin(sources) FROM requests"))
+    outside = f"NOT BETWEEN {run.start_ns} AND {run.end_ns}"
     keys = {"requests": "id", "verdicts": "id", "steps": "replica, step", "ranks": "replica, step"}
     return Audit(
         sent=sent,
@@ -52,8 +67,14 @@ def audit(database: Database, sent: int, batches: list[bytes]) -> Audit:
         dropped=dict(database.rows("SELECT stage, sum(requests) AS n FROM drops GROUP BY stage HAVING n > 0")),
         rollups_off={table: _periods_off(database, table) for table in _ROLLUPS},
         detail_dropped=one("SELECT sum(`count` - ifNull(requests, 0)) FROM drops WHERE stage = 'spool'"),
-        unjudged=len(stored) - one("SELECT uniqExact(id) FROM verdicts"),
+        unjudged=one("SELECT uniqExact(id) FROM requests") - one("SELECT uniqExact(id) FROM verdicts"),
         largest_batch=max(map(len, by_batch), default=0),
+        joined=one("SELECT countIf(length(sources) = 2) FROM requests"),
+        mistimed={
+            name: count
+            for name, table in TABLES.items()
+            if (count := one(f"SELECT count() FROM {name} WHERE {table.time} {outside}"))
+        },
     )
 
 
@@ -61,5 +82,6 @@ def _periods_off(database: Database, table: str) -> list[tuple[int, ...]]:
     period = f"{_ROLLUPS[table]}(toDateTime(intDiv(end_ns, 1000000000), 'UTC'))"
     raw = f"SELECT toInt64({period}) AS t, count(), sum(arraySum(gap_counts)) FROM requests GROUP BY t"
     sums = "sumIf(arraySum(bins.2), metric = 'e2e'), sumIf(samples, metric = 'itl')"
-    rolled = f"SELECT toInt64(period) AS t, {sums} FROM {table} GROUP BY t"
+    as_read = rolling.unrolled(database, TimeRange()).current(table)
+    rolled = f"SELECT toInt64(period) AS t, {sums} FROM {as_read} GROUP BY t"
     return sorted(set(database.rows(raw)) ^ set(database.rows(rolled)))

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from lab.chaos.link import State
+from lab.chaos.link import Link, State
 from lab.chaos.rig import Part, Rig
 
 
@@ -20,14 +20,15 @@ class Faults:
             {"agent killed": lambda rng: self._kill(rng.choice(rig.agents), rng)},
             {"collector killed": lambda rng: self._kill(rig.collector, rng)},
             {
-                "link cut": lambda rng: self._break_link("cut", rng.uniform(0.3, 1) * calm_s),
-                "answers lost": lambda _: self._break_link("loses answers", 2),
-                "bodies torn": lambda _: self._break_link("tears bodies", 1),
+                "link cut": lambda rng: self._break_link(rig.link, "cut", rng.uniform(0.3, 1) * calm_s),
+                "answers lost": lambda _: self._break_link(rig.link, "loses answers", 2),
+                "bodies torn": lambda _: self._break_link(rig.link, "tears bodies", 1),
             },
             {
                 "agent's disk full": lambda rng: self._fill(rng.choice(rig.agents), rng),
                 "collector's disk full": lambda rng: self._fill(rig.collector, rng),
             },
+            {"proxy's link held": lambda rng: self._break_link(rig.proxy_link, "cut", rng.uniform(1, 2) * calm_s)},
             {"clock stepped": lambda rng: rig.set_clock(rng.choice([-86_400, -3600, -7, 3, 90, 3600]))},
         ]
         self.names = [name for track in tracks for name in track]
@@ -62,10 +63,10 @@ class Faults:
         self.kills_on_a_full_disk += part in self._rig.agents and part.is_full
         part.restart(rng.uniform(0, 1))
 
-    def _break_link(self, state: State, seconds: float) -> None:
-        self._rig.link.state = state
+    def _break_link(self, link: Link, state: State, seconds: float) -> None:
+        link.state = state
         self._stop.wait(seconds)
-        self._rig.link.state = "whole"
+        link.state = "whole"
 
     def _fill(self, part: Part, rng: random.Random) -> None:
         part.fill()

@@ -1,19 +1,22 @@
-"""The network between agent and collector. It keeps each batch that the collector acknowledged."""
+"""The network between agent and collector. It keeps each batch that reached the collector."""
 
 import http.client
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 
+from laggard.records.wire import CLOCK_HEADER
+
 State = Literal["whole", "cut", "tears bodies", "loses answers"]
 
 
 class Link(ThreadingHTTPServer):
-    def __init__(self, collector_port: int) -> None:
+    def __init__(self, collector_port: int, state: State = "whole") -> None:
         super().__init__(("127.0.0.1", 0), _Relay)
         self.collector_port = collector_port
-        self.state: State = "whole"
-        self.acknowledged: list[bytes] = []
+        self.state = state
+        self.carried: set[bytes] = set()
+        self.acknowledged: set[bytes] = set()
         self.delivered = threading.Event()  # A batch has just reached the collector.
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -24,26 +27,33 @@ class Link(ThreadingHTTPServer):
 class _Relay(BaseHTTPRequestHandler):
     server: Link
 
+    def do_GET(self) -> None:
+        self.do_POST()
+
     def do_POST(self) -> None:
-        link, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        link, length = self.server, int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
         if link.state == "cut":
             return
         collector = http.client.HTTPConnection("127.0.0.1", link.collector_port, timeout=60)
         try:
-            torn = link.state == "tears bodies"
-            collector.request("POST", self.path, body[: len(body) // 2] if torn else body, dict(self.headers))
-            if torn or len(body) < int(self.headers["Content-Length"]):
+            sent = body[: len(body) // 2] if link.state == "tears bodies" else body
+            collector.request(self.command, self.path, sent, dict(self.headers))
+            if len(sent) < length:
                 return
-            link.delivered.set()
+            if body:
+                link.carried.add(body)
+                link.delivered.set()
             response = collector.getresponse()
             answer = response.read()
         finally:
             collector.close()
-        if response.status == 200:
-            link.acknowledged.append(body)
+        if body and response.status == 200:
+            link.acknowledged.add(body)
         if link.state == "whole":
             self.send_response(response.status)
             self.send_header("Content-Length", str(len(answer)))
+            self.send_header(CLOCK_HEADER, response.headers[CLOCK_HEADER])
             self.end_headers()
             self.wfile.write(answer)
 

@@ -1,4 +1,4 @@
-"""Agents and a collector, each on a small disk of its own, and the link between them."""
+"""Agents and a collector, each on a small disk of its own, and the links between them."""
 
 import contextlib
 import os
@@ -14,6 +14,8 @@ from lab.process import LAGGARD, clean_environment, free_port
 from laggard.folders import write_whole
 
 AGENTS = 3  # With several, the collector writes their batches in groups.
+PROXY_AHEAD_S = 360
+PROXY_SPOOL_MB = 32  # Its batches are meant to come late, and not to be given up.
 
 
 class Part:
@@ -75,16 +77,14 @@ class Rig:
     def __init__(self, folder: Path, store_mb: int, spool_mb: float) -> None:
         self._clock, self.port = folder / "clock", free_port()
         self.set_clock(0)
-        self.link = Link(self.port)
+        self.link, self.proxy_link = Link(self.port), Link(self.port, "cut")
         command = [*LAGGARD, "collector"]
         self.collector = Part(folder / "collector", store_mb, command, port=self.port, grpc_port=free_port())
-        command = [sys.executable, "-m", "lab.chaos.agent", str(self._clock)]
-        settings = {"collector": f"http://127.0.0.1:{self.link.server_port}", "spool_mb": spool_mb, "gpu_hz": 0}
         self.sockets = [folder / f"agent{number}.sock" for number in range(AGENTS)]
-        self.agents = [
-            Part(socket.with_suffix(""), int(spool_mb) + 4, command, socket=socket, replica=socket.stem, **settings)
-            for socket in self.sockets
-        ]
+        self.agents = [_agent(socket, self._clock, self.link, spool_mb) for socket in self.sockets]
+        self.proxy_socket, proxy_clock = folder / "edge.sock", folder / "proxy-clock"
+        proxy_clock.write_text(str(PROXY_AHEAD_S))
+        self.agents.append(_agent(self.proxy_socket, proxy_clock, self.proxy_link, PROXY_SPOOL_MB))
 
     def set_clock(self, offset_s: int) -> None:
         write_whole(self._clock, str(offset_s).encode())
@@ -97,6 +97,13 @@ class Rig:
         for part in (*self.agents, self.collector):
             part.unmount()
         self.link.shutdown()
+        self.proxy_link.shutdown()
+
+
+def _agent(socket: Path, clock: Path, link: Link, spool_mb: float) -> Part:
+    command = [sys.executable, "-m", "lab.chaos.agent", str(clock)]
+    settings = {"collector": f"http://127.0.0.1:{link.server_port}", "spool_mb": spool_mb, "gpu_hz": 0}
+    return Part(socket.with_suffix(""), int(spool_mb) + 4, command, socket=socket, replica=socket.stem, **settings)
 
 
 def _free_bytes(folder: Path) -> int:

@@ -1,0 +1,55 @@
+"""Whether the rows that came through all the faults give the answers that they give when they come in order."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+from laggard.collector.ingest import unpack_and_count
+from laggard.collector.intake import Intake
+from laggard.collector.joining import Joiner
+from laggard.collector.judging.evaluator import Evaluator
+from laggard.flow_rules import FlowRules
+from laggard.records.rows import TABLES
+from laggard.records.summary import TimeRange
+from laggard.reports import stored
+from laggard.spool.merging import time_of
+from laggard.store import rolling
+from laggard.store.database import Database
+
+AT_ONCE_ROWS = 20_000
+_COMPARED = ("requests", "traces", "verdicts", "steps", "drops")
+
+
+def feed(database: Database, bodies: Iterable[bytes]) -> None:
+    """In the order of their times."""
+    batches, intake = [], Intake(database)
+    for body in sorted(bodies, key=lambda body: time_of(unpack_and_count(body).records)):
+        batches.append(unpack_and_count(body))
+        if sum(len(batch.records) for batch in batches) >= AT_ONCE_ROWS:
+            intake.take_batches(batches)
+            batches = []
+    intake.take_batches(batches)
+
+
+def catch_up(database: Database) -> None:
+    """As a collector that is started again, and left in peace."""
+    joiner, evaluator = Joiner(database, FlowRules()), Evaluator(database)
+    while not joiner.settle(everything=True):
+        pass
+    while not evaluator.evaluate(everything=True):
+        pass
+    rolling.roll_up(database)
+
+
+def answers(database: Database) -> dict[str, Any]:
+    """The report's parts, and for each table a hash of its rows by second."""
+    found = {f"the report's {name}": part for name, part in stored.report(database, TimeRange()).items()}
+    for name in _COMPARED:
+        row = ", ".join(f"`{field.name}`" for field in fields(TABLES[name].row))
+        sql = f"SELECT intDiv({TABLES[name].time}, 1000000000), sum(cityHash64(toString(({row})))) FROM {name}"
+        found |= {f"the {name} of second {second}": own for second, own in database.rows(f"{sql} GROUP BY 1")}
+    return found
+
+
+def differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    return sorted(name for name in one | other if one.get(name) != other.get(name))
