@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from laggard.reports import columns, sample
 from laggard.reports.columns import Column, Scratch
 from laggard.reports.measuring import measure_all
 from laggard.reports.over_time import requests_over_time
+from laggard.sources.spans import Kind
+from tests.support.spans import export, span, vllm_span
 
 NUMBERS = st.floats(0, 1e12) | st.sampled_from([0.0, -0.0, 1.5, float("nan")])
 
@@ -130,6 +133,36 @@ def test_explain_looks_through_every_block(cli, log, small_blocks):
     small_blocks()
     assert ids("--slowest", 7) == whole
     assert ids("--id", "r599") == ["r599"]
+
+
+def test_two_exports_of_a_log_overlap_in_different_blocks(cli, log, small_blocks, tmp_path):
+    header, *rows = log.read_text().splitlines()
+    for name, own in (("early", rows[:450]), ("late", rows[50:])):
+        (tmp_path / name).write_text("\n".join([header, *own]))
+    small_blocks()
+    report = cli("report", tmp_path / "early", tmp_path / "late", "--json").json()
+    assert (report["requests"], report["skipped"]) == (600, 400)
+
+
+@pytest.mark.parametrize("shares_a_trace", [True, False])
+def test_an_applications_and_an_engines_spans_join_across_blocks(cli, small_blocks, tmp_path, shares_a_trace):
+    def moved(made, n, trace):
+        return replace(
+            made, trace_id=f"{trace:032x}", start_ns=made.start_ns + n * 10**8, end_ns=made.end_ns + n * 10**8
+        )
+
+    sides = {"app": [], "engine": []}
+    for n in range(1, 301):
+        said = {"gen_ai.operation.name": "chat", "gen_ai.response.id": f"chatcmpl-{n:012}"}
+        call = span("chat", -250, 1010, attributes=said, kind=Kind.CLIENT)
+        served = vllm_span(f"chatcmpl-{n:012}", call if shares_a_trace else None)
+        sides["app"].append(moved(call, n, n))
+        sides["engine"].append(moved(served, n, n if shares_a_trace else n + 1000))
+    for name, spans in sides.items():
+        (tmp_path / name).write_text(json.dumps(export(*spans)))
+    small_blocks()
+    figures = cli("report", tmp_path / "app", tmp_path / "engine", "--json").json()["latency_ms"]
+    assert (figures["e2e"]["count"], figures["queue"]["count"], figures["e2e"]["p50"]) == (300, 300, 1260)
 
 
 def test_too_much_to_join_is_refused_with_the_limit(cli, log, small_blocks, tmp_path):

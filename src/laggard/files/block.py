@@ -19,15 +19,10 @@ class Block:
         self._must_join = must_join
         self._spans: defaultdict[str, dict[str, Span]] = defaultdict(dict)  # By trace, then by id.
         self._span_files: dict[str, File] = {}  # By trace.
-        self._request_files: dict[tuple[object, ...], File] = {}  # Two exports of one log may overlap.
 
     def add(self, row: Row, file: File) -> None:
         self.size += len(row.chunk_ns) // CHUNKS_PER_ROW if isinstance(row, Trace) else 1
         if isinstance(row, Request):
-            key = row.id, row.start_ns, row.end_ns, *row.sources
-            if self._must_join and self._request_files.setdefault(key, file) is not file:
-                file.skip(f"request {row.id[:60]}", "another file has the same request")
-                return
             (self.records.running if row.outcome == "running" else self.records.requests).append(row)
         elif isinstance(row, Trace):
             self.records.traces.append(row)
@@ -38,10 +33,14 @@ class Block:
             self._span_files.setdefault(row.trace_id, file)
 
     def settle(self, spare: int = 0) -> "Block":
-        """Makes requests of the spans, and joins. The `spare` newest traces may go on, so they start the next block."""
+        """Makes requests of the spans, and joins.
+
+        With `spare`, more is to come. The last trace may go on, and that many of the newest requests from spans may
+        have their other side in a later trace, so these start the next block.
+        """
         following = Block(Records(), self._must_join)
         traces = list(self._spans.items())
-        ready = len(traces) - min(spare, len(traces) // 2)
+        ready = len(traces) - (spare > 0 and len(traces) > 1)
         for trace_id, spans in traces[:ready]:
             self._read(trace_id, list(spans.values()))
         for trace_id, spans in traces[ready:]:
@@ -49,6 +48,8 @@ class Block:
                 following.add(span, self._span_files[trace_id])
         if traces or self._must_join:
             self._join()
+        if traces and spare:
+            self._hand_on(min(spare, len(self.records.requests) // 2), following)
         self._spans.clear()
         return following
 
@@ -57,6 +58,15 @@ class Block:
             # The same order, several times as fast, for the one table that is long.
             rows.sort(key=attrgetter("end_ns", "id") if name == "requests" else TABLES[name].identity)
         return self.records
+
+    def _hand_on(self, count: int, following: "Block") -> None:
+        own, ahead = self.in_order(), following.records
+        staying = len(own.requests) - count
+        own.requests, ahead.requests = own.requests[:staying], own.requests[staying:]
+        moved = {(request.end_ns, request.id) for request in ahead.requests}
+        ahead.traces = [trace for trace in own.traces if (trace.end_ns, trace.id) in moved]
+        own.traces = [trace for trace in own.traces if (trace.end_ns, trace.id) not in moved]
+        following.size += count
 
     def _read(self, trace_id: str, spans: list[Span]) -> None:
         file = self._span_files[trace_id]

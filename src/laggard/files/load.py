@@ -9,6 +9,7 @@ from laggard.errors import LaggardError
 from laggard.files.block import Block
 from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader, Row
+from laggard.files.gathering import gathered
 from laggard.files.gpus.lining_up import Stretch, lined_up
 from laggard.files.inputs import Inputs
 from laggard.files.load_tools.results import OnlySummary
@@ -22,7 +23,7 @@ from laggard.records.summary import TimeRange
 
 BLOCK_ROWS = 50_000
 MAX_JOINED_ROWS = 500_000  # Sources of different kinds are joined in memory.
-OPEN_TRACES = 5000  # When a block is full, this many of its newest traces may have spans still to come.
+OPEN_CALLS = 5000  # When a block of spans is full, this many of its newest calls may have a view still to come.
 _OF_REQUESTS = ("requests", "verdicts", "running", "traces", "flows")
 _OF_THE_ENGINE = tuple(name for name in TABLES if name not in _OF_REQUESTS)
 
@@ -81,12 +82,12 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[Records]:
     logs = _logs(inputs)
     mixed = len({reader for _, reader in logs}) > 1
     block = Block(Records(), must_join=len(logs) > 1)
-    stretch, was_split = Stretch(), False
+    stretch = Stretch()
     for file, row in _request_rows(inputs, logs):
         if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace):
             if mixed:
                 raise _too_many_to_join(file)
-            following, was_split = block.settle(OPEN_TRACES), True
+            following = block.settle(OPEN_CALLS)
             inputs.runs.pool_if_too_many(block.records.requests)
             stretch.widen(block.records.requests)
             yield block.in_order()
@@ -96,8 +97,6 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[Records]:
     inputs.runs.pool_if_too_many(block.records.requests)
     stretch.widen(block.records.requests)
     _note_pooled_runs(inputs)
-    if was_split and len(logs) > 1:
-        inputs.notes.append(f"Past {BLOCK_ROWS:,} rows, a request that is in two of the files may count twice.")
     for file, row in _gpu_rows(inputs, Stretch() if whole_gpu_logs else stretch):
         if len(block.records.gpus) >= BLOCK_ROWS:
             yield block.in_order()
@@ -120,6 +119,10 @@ def _note_pooled_runs(inputs: Inputs) -> None:
 
 
 def _request_rows(inputs: Inputs, logs: list[tuple[File, Reader]]) -> Iterator[tuple[File, Row]]:
+    return gathered(_as_written(inputs, logs), [file for file, _ in logs])
+
+
+def _as_written(inputs: Inputs, logs: list[tuple[File, Reader]]) -> Iterator[tuple[File, Row]]:
     summaries: list[LaggardError] = []
     for file, reader in logs:
         number = inputs.files.index((file, reader)) + 1
