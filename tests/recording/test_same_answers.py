@@ -2,13 +2,14 @@
 
 import gzip
 import json
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from lab.process import Laggard
+from lab.process import Laggard, eventually
 from laggard import codec
 from laggard.cli import stored_rows
 from laggard.diagnosis import diagnose
@@ -65,14 +66,22 @@ def live(tmp_path_factory):
             others.gpu_events.append(GpuEvent(t_ns, demo.rows("gpus")[0]["uuid"], "xid", code=79))
             others.flows.append(Flow(str(t_ns), t_ns - MS, t_ns, route="/ask"))
         demo.client.send(codec.pack(codec.Batch("test", 0, others, imported=True)))
-        yield SimpleNamespace(url=demo.url, time=TimeRange(start_ns, end_ns))
+        yield SimpleNamespace(url=demo.url, rows=demo.rows, time=TimeRange(start_ns, end_ns))
 
 
 def test_an_export_of_a_range_answers_as_its_collector_did(live, up, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(stored_rows, "ROWS_AT_ONCE", 500)
     flags = ("--start", iso(live.time.start_ns), "--end", iso(live.time.end_ns))
-    assert cli("export", tmp_path / "out", "--collector", live.url, *flags).code == 0
-    expected = answers(cli, live.url, live.time)
+
+    def export_and_ask():
+        """Nothing, if a verdict was revised meanwhile."""
+        before = live.rows("verdicts")
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        assert cli("export", tmp_path / "out", "--collector", live.url, *flags).code == 0
+        asked = answers(cli, live.url, live.time)
+        return live.rows("verdicts") == before and asked
+
+    expected = eventually(export_and_ask)
     assert expected["report"]["dropped"]["recorder"] == 7
     assert expected["report"]["causes"]
     assert_same_report(expected, answers(cli, tmp_path / "out"), itl_error=0)
