@@ -19,6 +19,7 @@ def show(monkeypatch):
     ms = np.random.default_rng(0).lognormal(5, 0.1, 600)
     context = {"recording": None, "stored": None, "filters": {"replica": ["a", HOSTILE, "c"]}}
     answers, asked = {"context": context, "compare": compare(timings(e2e=ms), timings(e2e=2 * ms))}, {}
+    answers["completeness"] = {"summary": ""}
 
     def answer(_client, question, **parameters):
         asked[question] = parameters

@@ -11,7 +11,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from tests.support.engine_model import Engine, Job, ns
 
-HOG = "<b>hog</b> ![x](http://img.invalid/a.png) <a href='http://img.invalid'>&amp;#?"
+HOG = "<b>hog</b> #? ![x](http://img.invalid/a.png) <a href='http://img.invalid'>&amp;"
 REPLICA = "<i>pod</i>"
 
 

@@ -186,7 +186,8 @@ def test_check_names_no_cause_from_a_few_of_the_slow_requests(store):
     objective = parse_objective("e2e p99 < 1s")
     [few], [every] = (objectives.check(store, objective, span(name)) for name in ("the tail", "all"))
     assert few["why"] is None
-    assert "that broke the limit have no verdict" in render_check({"objectives": [few | {"run": None}]})
+    found = {"objectives": [few | {"run": None}], "complete": True, "behind": [], "dropped_requests": 0}
+    assert "that broke the limit have no verdict" in render_check(found)
     assert every["why"]["cause"] == "queueing"
 
 

@@ -1,6 +1,6 @@
 """DDSketch as plain bin counts over nanoseconds, so that SQL merges sketches with `sumMap`.
 
-The bins are a stored format: the rollup views in `store/migrations` use the same base.
+The bins are a stored format: the rollups in `store/rolling.py` use the same base.
 """
 
 import math
