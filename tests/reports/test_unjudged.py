@@ -125,6 +125,7 @@ def test_the_count_of_unjudged_requests_above_p99_is_exact(drawn):
 def test_sketches_and_samples_neither_hide_a_gap_nor_make_one_up(store, monkeypatch, from_stored_sample):
     monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 1)
     monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(verdict_samples, "ALL_UP_TO", 0)
     if from_stored_sample:
         monkeypatch.setattr(verdict_samples, "THINNED_FROM_ROWS", 1)
         monkeypatch.setattr(verdict_samples, "MIN_STORED_ROWS", 1)

@@ -2,7 +2,9 @@ import time
 
 import pytest
 
-from laggard.store.progress import of_sources
+from laggard.records.rows import PROXY, AgentStatus, Process, Request
+from laggard.store.progress import held_at_proxies, of_sources
+from tests.support.collecting import join_all, send
 
 SECOND = 10**9
 
@@ -37,3 +39,19 @@ def test_a_silent_agent_is_waited_for_while_its_spool_may_still_come(database):
     assert ("a", "h", True) in awaited(database, ("a", "h", "s", 900, 600), ("a", "h", "other spool", 500, 0))
     assert ("a", "h", True) in awaited(database, ("a", "h", "s", 900, 600), ("a", "second host", "s", 900, 0))
     assert awaited(database, ("a", "h", "s", 90_000, 87_000)) == []
+
+
+def test_an_engines_request_is_not_final_until_the_proxy_in_front_has_told_of_it(database):
+    now_ns = time.time_ns()
+    began_ns = now_ns - 12 * SECOND
+    served = [Request(f"cmpl-{name}", began_ns + 1, began_ns + SECOND, replica=name) for name in ("fronted", "direct")]
+    proxy = Process(now_ns, PROXY, "fronted")
+    send(database, *served, processes=[proxy], agents=[AgentStatus(now_ns - 1, "edge", proxy_open_ns=began_ns)])
+    assert [each.until_ns for each in held_at_proxies(database, now_ns)] == [began_ns + SECOND]
+    assert held_at_proxies(database, now_ns, "direct") == []
+
+    forwarded = Request("cmpl-fronted", began_ns, now_ns, observer="client", sources=["proxy"])
+    send(database, forwarded, agents=[AgentStatus(now_ns, "edge", proxy_open_ns=now_ns)])
+    assert held_at_proxies(database, now_ns)
+    join_all(database)
+    assert held_at_proxies(database, now_ns) == []

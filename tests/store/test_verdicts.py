@@ -43,6 +43,8 @@ def test_a_large_range_is_read_from_a_sample_with_much_the_same_result(database,
     records.verdicts = list(diagnose(records))
     write_batch(database, Batch("agent", 1, records))
     monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 150)
+    assert stored.report(database, ALL)["causes"] == build_report(files.summarize(records, ALL))["causes"]
+    monkeypatch.setattr(verdict_samples, "ALL_UP_TO", 0)
     sampled, exact = stored.report(database, ALL), build_report(files.summarize(records, ALL))
     assert (sampled["tail"]["sampled"], sampled["slowest"]) == (True, exact["slowest"])
     for key in ("share", "p99_without_ms"):

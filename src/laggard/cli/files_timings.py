@@ -9,9 +9,9 @@ from laggard.diagnosis.arrays import floats
 from laggard.records.losses import lost_requests
 from laggard.records.rows import TABLES, Request, Text, Verdict
 from laggard.records.selection import Selection
-from laggard.records.summary import TimeRange
+from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.reports.runs import verdicts_on
-from laggard.reports.sample import ALL_UP_TO, SLOWEST_KEPT, compact, reweighted, thinned
+from laggard.reports.sample import SLOWEST_KEPT, compact, reweighted, thinned
 from laggard.reports.timings.gather import Gatherer
 from laggard.reports.timings.table import Limits, Timings
 

@@ -25,7 +25,7 @@ def whatif(args: argparse.Namespace) -> int:
 def _of_files(args: argparse.Namespace) -> Json:
     from laggard.cli.files import open_files
     from laggard.cli.files_timings import timings_of_files
-    from laggard.reports.sample import ALL_UP_TO
+    from laggard.records.summary import ALL_UP_TO
     from laggard.reports.timings.table import IN_MEMORY
     from laggard.reports.whatif.answer import needs_verdicts, what_if
     from laggard.reports.whatif.asked import parse_asked

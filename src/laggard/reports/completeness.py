@@ -8,7 +8,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.reports.lacking import lacking_sentences
 from laggard.store.database import Database
-from laggard.store.progress import Progress, of_sources
+from laggard.store.progress import Progress, held_at_proxies, of_sources
 from laggard.store.summary import dropped_requests
 
 KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is keeping up.
@@ -26,7 +26,8 @@ def completeness(database: Database, time: TimeRange, selection: Selection, now_
 def stored_behind(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> list[Json]:
     """A range that has ended must be stored whole. One that is still open is expected to lack its last moments."""
     grace_ns = KEEPING_UP_NS if time.end_ns > now_ns else 0
-    return behind(of_sources(database, now_ns, selection.replica), time, now_ns, grace_ns)
+    sources = held_at_proxies(database, now_ns, selection.replica) + of_sources(database, now_ns, selection.replica)
+    return behind(sources, time, now_ns, grace_ns)
 
 
 def behind(sources: Sequence[Progress], time: TimeRange, now_ns: int, grace_ns: int = KEEPING_UP_NS) -> list[Json]:

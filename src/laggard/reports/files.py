@@ -12,6 +12,7 @@ from laggard.records.outcomes import not_ended
 from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import (
+    ALL_UP_TO,
     EVIDENCE,
     SLOWEST,
     RankSummary,
@@ -23,7 +24,7 @@ from laggard.reports.columns import Column, Scratch
 from laggard.reports.flow_tally import FlowTally
 from laggard.reports.gpu_tally import GpuTally
 from laggard.reports.latency_tally import LatencyTally
-from laggard.reports.sample import ALL_UP_TO, Weights, compact, thinned
+from laggard.reports.sample import Weights, compact, thinned
 
 MAX_FAILURE_REASONS = 1000  # A log may word each failure differently.
 

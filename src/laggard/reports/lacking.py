@@ -38,6 +38,8 @@ def _clause(source: Json) -> str:
         return f"the collector is {late} behind with joining requests"
     if source["source"] == "spans":
         return f"the spans of the last {late} may not have arrived"
+    if source["source"] == "proxy":
+        return f"a proxy may still be forwarding answers that the engine finished up to {late} ago"
     on_host = f" on {source['host']}" if source["host"] and source["host"] != source["name"] else ""
     if source["silent_s"] >= SILENT_S:
         return f"the agent {source['name']}{on_host} has sent nothing for {lasting(source['silent_s'] * 1e9)}"

@@ -86,6 +86,8 @@ class ObjectiveTally:
                 group = entry["group"]
                 bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
                 misses = Misses(self._samples[group].verdicts(bad_from_ms), self._failures[group], self._processes)
+                if misses.verdicts and group != OTHER_GROUPS:
+                    entry["judged_share"] = 1  # A request that has no verdict is given one.
                 entry["why"] = why_missed(objective, entry, misses if group != OTHER_GROUPS else Misses())
         return entries
 

@@ -8,11 +8,11 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Request, Verdict
+from laggard.records.summary import ALL_UP_TO
 from laggard.reports.wording import SLOWEST_TOLD
 
 Weights = dict[tuple[int, str], int]  # By end and id: how many requests each stands for.
 
-ALL_UP_TO = 20_000
 SLOWEST_KEPT = 200  # By each figure. Of the next as many every second is kept, then every fourth of twice as many.
 ALIKE_WITHIN = 0.1  # Two blocks' P50 and P99 of each figure.
 MAX_PASSED_OVER = 9  # Blocks in a row.

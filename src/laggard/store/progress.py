@@ -4,7 +4,7 @@ import json
 from typing import Literal, NamedTuple
 
 from laggard.records.rows import PROXY
-from laggard.records.times import DAY, HOUR, SECOND
+from laggard.records.times import DAY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store import notes
 from laggard.store.database import Database
 
@@ -17,7 +17,7 @@ _NOTE = "joined_through"
 class Progress(NamedTuple):
     """Every request that this source saw end before `until_ns` is in the store's answers, or is counted as dropped."""
 
-    kind: Literal["agent", "spans", "join"]
+    kind: Literal["agent", "spans", "join", "proxy"]
     until_ns: int
     name: str = ""
     host: str = ""
@@ -97,9 +97,32 @@ def first_open_at_a_proxy_ns(database: Database, now_ns: int) -> int | None:
     return first_ns
 
 
-def _first_unjoined_ns(database: Database) -> int | None:
+def held_at_proxies(database: Database, now_ns: int, replica: str = "") -> list[Progress]:
+    """An engine's request is not final until a proxy in front of it has forwarded the answer, and that is joined."""
+    forwarded_ns = first_open_at_a_proxy_ns(database, now_ns)
+    unread = f"stored >= {_joined(database).read_until_s:d} AND revision = 0"
+    [(unjoined_ns,)] = database.rows(f"SELECT minOrNull(start_ns) FROM inbox_rows WHERE {unread}")
+    if (open_ns := min(filter(None, (forwarded_ns, unjoined_ns)), default=None)) is None:
+        return []
+    fronted = (
+        f"SELECT replica FROM processes_rows WHERE process = '{PROXY}' AND t_ns > {now_ns - PROCESS_SILENT:d} "
+        f"UNION ALL SELECT replica FROM requests_rows WHERE end_ns > {open_ns - MINUTE:d} AND has(sources, 'proxy')"
+    )
+    sql = (
+        f"SELECT minOrNull(end_ns) FROM requests WHERE end_ns >= {open_ns:d} AND start_ns >= {open_ns:d} "
+        f"AND observer = 'server' AND replica IN ({fronted}) AND {{replica:String}} IN ('', replica)"
+    )
+    [(first_ns,)] = database.rows(sql, replica=replica)
+    return [] if first_ns is None else [Progress("proxy", first_ns)]
+
+
+def _joined(database: Database) -> Joined:
     note = notes.latest(database, _NOTE)
-    joined = Joined(*json.loads(note[0])) if note else Joined(notes.second(database, notes.JOINED), None)
+    return Joined(*json.loads(note[0])) if note else Joined(notes.second(database, notes.JOINED), None)
+
+
+def _first_unjoined_ns(database: Database) -> int | None:
+    joined = _joined(database)
     new = f"stored >= {joined.read_until_s:d} AND stored <= now()"
     [firsts_ns] = database.rows(
         f"SELECT (SELECT minOrNull(end_ns) FROM spans_rows WHERE {new}), "

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.rows import Verdict
 from laggard.records.selection import Selection
-from laggard.records.summary import SLOWEST, TimeRange
+from laggard.records.summary import ALL_UP_TO, SLOWEST, TimeRange
 from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.database import Database
@@ -54,7 +54,7 @@ def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: 
 def weighted_sample(database: Database, time: TimeRange, selection: Selection) -> Weighted:
     """Its weights add up to the number of verdicts, which shows how many requests have none."""
     rows = thinned(database, time, selection, THINNED_ROWS, THINNED_ROWS // 2)
-    sample = _tail_heavy(database, rows, every_verdict(time, selection), SAMPLE_ROWS)
+    sample = _tail_heavy(database, rows, every_verdict(time, selection), SAMPLE_ROWS, ALL_UP_TO)
     if all(weight == 1 for _, weight in sample):
         return sample
     # The report lists these by name, so each stands for itself alone.
@@ -71,12 +71,12 @@ def quick_sample(database: Database, time: TimeRange, selection: Selection) -> W
     )
 
 
-def _tail_heavy(database: Database, rows: Rows, every: Rows, size: int) -> Weighted:
+def _tail_heavy(database: Database, rows: Rows, every: Rows, size: int, all_up_to: int = 0) -> Weighted:
     """About `size` rows from the slowest 2% by any metric, and as many from the rest. They stand for `every` row."""
     source = f"FROM {rows.table} WHERE {rows.where}"
 
     def select(condition: str) -> list[Verdict]:
-        clauses = f"WHERE {rows.where} AND {condition} ORDER BY end_ns, id LIMIT {6 * size}"
+        clauses = f"WHERE {rows.where} AND {condition} ORDER BY end_ns, id LIMIT {max(6 * size, all_up_to)}"
         return read.select_from(database, rows.table, "verdicts", clauses, **rows.parameters)
 
     levels = ", ".join(f"quantileDD(0.01, 0.98)({total})" for total in _TOTALS)
@@ -84,7 +84,7 @@ def _tail_heavy(database: Database, rows: Rows, every: Rows, size: int) -> Weigh
     total = count
     if rows.weight > 1:
         [(total,)] = database.rows(f"SELECT count() FROM {every.table} WHERE {every.where}", **every.parameters)
-    if count <= 2 * size:
+    if count <= max(2 * size, all_up_to):
         whole = [(row, rows.weight) for row in select("1")]
         return _adding_up_to(whole, total) if rows.weight > 1 else whole
     edges = {name: ms for name, ms in zip(_TOTALS, levels_ms, strict=True) if ms is not None}

@@ -5,10 +5,10 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
-from laggard.records.summary import TimeRange
+from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
 from laggard.reports.contrast import MIN_SLOW
-from laggard.reports.sample import ALL_UP_TO, reweighted
+from laggard.reports.sample import reweighted
 from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
 from laggard.store.comparing import Sampler, charges
