@@ -127,6 +127,26 @@ def test_with_a_full_disk_batches_are_sent_from_memory(tmp_path, monkeypatch):
     assert Spool(tmp_path, 10**6).tallies == {"a": 3}
 
 
+def test_requests_that_are_given_up_are_counted_at_their_own_time(tmp_path):
+    spool, host_clock, true_clock = Spool(tmp_path, 6 * BLOCK), ClockSetting("b", 0), ClockSetting("b", 10**12, 0, True)
+    for second in range(1, 9):
+        is_checked = second > 2
+        now_ns, clock = second * 10**9 + is_checked * 10**12, true_clock if is_checked else host_clock
+        spool.add(records(second, detail=0), {}, now_ns, clock)
+    drops = [drop for batch in drain(spool) for drop in batch.drops]
+    assert [(drop.t_ns // 10**9, drop.requests) for drop in drops] == [(1002, 3), (1003, 3)]
+
+
+def test_counts_do_not_pile_up_however_long_the_spool_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(queue, "write_whole", Path.write_bytes)
+    spool = Spool(tmp_path, 3 * BLOCK)
+    for number in range(300):
+        spool.add(records(number, detail=0), {}, next(TIMES))
+    batches = drain(spool)
+    assert (len(batches), counted(batches)) == (3, (891, 891))
+    assert max(len(batch.drops) for batch in batches) <= queue.MAX_COUNTED_TIMES
+
+
 def ids_in(body):
     return [request.id for request in codec.unpack(body).records.requests]
 
@@ -249,7 +269,7 @@ def test_each_request_of_a_merged_backlog_is_stored_or_counted_once(actions, blo
         spool = Spool(folder, blocks * BLOCK)
 
         def store():
-            entries, body = spool.oldest(ClockSetting("boot", next(TIMES)), merged=True)
+            entries, body = spool.oldest(ClockSetting("boot", next(TIMES) * 1000), merged=True)
             sent = codec.unpack(body).records
             requests.update((row.end_ns, row.id) for row in sent.requests)
             drops.update(map(dataclasses.astuple, sent.drops))

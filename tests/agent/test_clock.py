@@ -37,8 +37,8 @@ def test_only_a_clock_that_is_over_a_second_off_is_replaced(ahead_s, error_s):
     host = Host(ahead_s)
     assert (host.error_s(), host.clock.checked()) == (ahead_s, None)
     assert host.ask() == error_s
-    assert (host.clock.unchecked, host.clock.host_offset_ns - host.clock.offset_ns) == (
-        None,
+    assert (host.clock.setting.is_checked, host.clock.host_offset_ns - host.clock.offset_ns) == (
+        True,
         round((ahead_s - error_s) * SECOND),
     )
 
@@ -86,7 +86,7 @@ def test_it_follows_a_clock_that_it_shares_with_the_collector_at_once_and_the_co
 
 def test_rows_from_before_a_sleep_and_a_step_are_moved_only_by_what_the_clock_was_off():
     host = Host(-70)
-    before = host.clock.unchecked
+    before = host.clock.setting
     host.slept_ns, host.ahead_s = 8 * 3600 * SECOND, 0
     assert (host.error_s(), host.ask()) == (0, 0)
     assert before.shift_to(host.clock.checked()) == 70 * SECOND
@@ -97,4 +97,4 @@ def test_an_older_collector_leaves_it_on_the_hosts_clock():
     for host.ahead_s in (-70, 5):
         host.error_s()
         host.clock.heard(host.awake_ns, None)
-        assert (host.error_s(), host.clock.unchecked) == (host.ahead_s, None)
+        assert (host.error_s(), host.clock.setting.is_checked) == (host.ahead_s, True)

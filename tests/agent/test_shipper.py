@@ -45,7 +45,7 @@ class Rig:
     def make(self, batches):
         for _ in range(batches):
             now_ns, self.made = self.clock.now_ns(), self.made + 1
-            self.spool.add(Records([Request(str(self.made), now_ns, now_ns)]), {}, now_ns, self.clock.unchecked)
+            self.spool.add(Records([Request(str(self.made), now_ns, now_ns)]), {}, now_ns, self.clock.setting)
 
     def ship(self, answer=lambda _ids: TAKEN):
         """Returns the ids of each call that was taken."""

@@ -65,9 +65,7 @@ class Clock:
         self._host_booted_ns = self._booted_ns = self.offset_ns - self._slept_ns
         self._answers: deque[_Answer] = deque(maxlen=MAX_ANSWERS)
         self._is_checked = self._was_checked = False
-        self.unchecked: ClockSetting | None = (
-            self._setting()
-        )  # That of `offset_ns`, until a collector has confirmed it.
+        self.setting = self._setting()  # That of `offset_ns`.
 
     def now_ns(self) -> int:
         return self.monotonic_ns() + self.offset_ns
@@ -85,7 +83,7 @@ class Clock:
             self._follow_host()
             before_ns, self.offset_ns = self.offset_ns, self._booted_ns + self._slept_ns
             self.host_offset_ns = self._host_booted_ns + self._slept_ns
-            self.unchecked = None if self._is_checked else self._setting()
+            self.setting = self._setting()
             return self.offset_ns - before_ns
 
     def checked(self) -> ClockSetting | None:
@@ -135,4 +133,4 @@ class Clock:
                 self._booted_ns = self._host_booted_ns
 
     def _setting(self) -> ClockSetting:
-        return ClockSetting(self._boot, self._booted_ns, self._booted_ns - self._host_booted_ns)
+        return ClockSetting(self._boot, self._booted_ns, self._booted_ns - self._host_booted_ns, self._is_checked)

@@ -221,5 +221,5 @@ class Agent:
         records.drops = losses.rows(now_ns)
         clean_rows(records.drops)
         if records:
-            self._spool.add(records, self._join.tallies(), now_ns, self._clock.unchecked)
+            self._spool.add(records, self._join.tallies(), now_ns, self._clock.setting)
             self._shipper.wake()

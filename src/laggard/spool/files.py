@@ -31,8 +31,12 @@ class Header(msgspec.Struct, omit_defaults=True):
     tallies: dict[str, int] = {}  # By recorder: its requests that this batch and those before hold or count.
     replaces: list[str] = []  # The files that `drops` counts. A crash may have left them behind.
     thinned_to: int = 0  # Batches up to this number have no detail to give up.
-    unchecked: ClockSetting | None = None  # The clock of its rows, if no collector had confirmed it.
+    made_ns: int | None = None
+    clock: ClockSetting | None = None  # That of its times.
     flight: Flight | None = None  # Only in the file `last`.
+
+    def shift_to(self, clock: ClockSetting | None) -> int:
+        return self.clock.shift_to(clock) if self.clock and clock else 0
 
 
 _decode = msgspec.json.Decoder(Header).decode

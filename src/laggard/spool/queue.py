@@ -17,16 +17,18 @@ from pathlib import Path
 from laggard import codec
 from laggard.errors import LaggardError
 from laggard.folders import write_whole
+from laggard.records.groups import grouped
 from laggard.records.losses import Losses
-from laggard.records.rows import Records
+from laggard.records.rows import Drop, Records
 from laggard.spool import files
 from laggard.spool.files import Flight, Header
 from laggard.spool.merging import merge
-from laggard.spool.shifting import ClockSetting
+from laggard.spool.shifting import ClockSetting, shifted
 from laggard.spool.thinning import rows_of, thin
 
 MAX_HELD_BYTES = 16 << 20  # In memory, while the disk refuses.
 RESERVE_BYTES = 256 << 10
+MAX_COUNTED_TIMES = 16  # In one batch.
 MAX_MERGED_BATCHES = 60
 MAX_MERGED_ROWS, MAX_MERGED_REQUESTS = 20_000, 5000  # About what a busy agent's one batch asks of the collector.
 MAX_MERGED_BYTES = 900_000  # Under the limit that a proxy in front of the collector usually has.
@@ -65,14 +67,12 @@ class Spool:
         self.tallies: Mapping[str, int] = last.tallies  # As far as they outlive a crash.
         self.bytes = sum(entry.size for entry in self._entries)
 
-    def add(
-        self, records: Records, tallies: Mapping[str, int], now_ns: int, unchecked: ClockSetting | None = None
-    ) -> None:
+    def add(self, records: Records, tallies: Mapping[str, int], now_ns: int, clock: ClockSetting | None = None) -> None:
         with self._lock:
             self._number += 1
             batch = codec.Batch(self._sender, self._number, records)
             header = Header(self._number, rows_of(records), len(records.requests), records.drops, dict(tallies))
-            header.thinned_to, header.unchecked = self._thinned_to, unchecked
+            header.thinned_to, header.made_ns, header.clock = self._thinned_to, now_ns, clock
             content = files.joined(header, codec.pack(batch))
             first, room = self._room()
             room -= _on_disk(content)
@@ -158,8 +158,8 @@ class Spool:
             # After a crash nothing would show that a batch from memory had been delivered.
             if shifts_ns and (entry.held or not fits):
                 break
-            shifts_ns[entry.number] = header.unchecked.shift_to(clock) if header.unchecked and clock else 0
-            must_be_noted = len(shifts_ns) > 1 or header.unchecked is not None
+            shifts_ns[entry.number] = header.shift_to(clock)
+            must_be_noted = len(shifts_ns) > 1 or bool(header.clock and not header.clock.is_checked)
         self._flight = Flight(shifts_ns)
         if must_be_noted:
             files.write_last(self._folder, self._gone, self._flight, sync=True)
@@ -212,14 +212,15 @@ class Spool:
         return taken
 
     def _count_in(self, header: Header, records: Records, given_up: list[Entry], now_ns: int) -> None:
-        losses = Losses(records.drops)
+        """Each count keeps the time of its batch, so that a question on that time learns what it lacks."""
+        drops = []
         for entry in given_up:
             lost = self._read(entry)[0]
             stage, source = ("collector", "agent") if entry in self._refused else ("spool", "")
-            losses.add(stage, source, lost.rows, lost.requests or 0)
-            losses.add_rows(lost.drops)
+            own = Drop(lost.made_ns or now_ns, stage, lost.rows, source, lost.requests or 0)
+            drops += shifted(Records(drops=[*lost.drops, own]), lost.shift_to(header.clock)).drops
             header.replaces += lost.replaces if entry.held else [entry.name]
-        header.drops = records.drops = losses.rows(now_ns)
+        header.drops = records.drops = _fewer(drops) + records.drops
         self._refused = []
 
     def _held(self) -> list[Entry]:
@@ -249,6 +250,14 @@ class Spool:
         for name in filter(files.parse_name, names):
             with contextlib.suppress(OSError):
                 (self._folder / name).unlink()
+
+
+def _fewer(drops: list[Drop]) -> list[Drop]:
+    """Counts that are handed on again and again must not fill the spool, so neighbours in time are added up."""
+    by_time = sorted(grouped(drops, lambda drop: drop.t_ns).items())
+    together = max(1, -(-len(by_time) // MAX_COUNTED_TIMES))
+    spells = (by_time[first : first + together] for first in range(0, len(by_time), together))
+    return [row for spell in spells for row in Losses(drop for _, own in spell for drop in own).rows(spell[0][0])]
 
 
 def _on_disk(content: bytes) -> int:

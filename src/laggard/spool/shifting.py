@@ -21,8 +21,11 @@ class ClockSetting(msgspec.Struct, frozen=True):
     boot: str  # The kernel's name for this boot of the host, if it has one.
     booted_ns: int  # When that was, by this clock.
     ahead_of_host_ns: int = 0
+    is_checked: bool = False  # Against a collector's.
 
     def shift_to(self, other: "ClockSetting") -> int:
+        if self.is_checked and other.is_checked:
+            return 0
         if self.boot and self.boot == other.boot:
             shift_ns = other.booted_ns - self.booted_ns
         else:  # The host's clock is taken to have been as wrong as it is now.
