@@ -7,7 +7,7 @@ from laggard.records.rows import PROXY
 from laggard.sdk import Recorder, Request
 
 TOKENS = 3
-PROXIED_EVERY = 5
+PROXIED_EVERY = 20
 
 
 class Witness:
