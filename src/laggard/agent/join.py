@@ -18,6 +18,7 @@ from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.codec import Label, checked
 from laggard.records import wire
+from laggard.records.endings import ENGINE_EXITED
 from laggard.records.labels import MAX_LABELS
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
@@ -97,7 +98,7 @@ class Join:
         source.recorder = ""  # It never said that these ended.
         if source.changed:
             self.departed.append(source)
-        reason = "proxy exited" if source.process.process == PROXY else "engine exited"
+        reason = "proxy exited" if source.process.process == PROXY else ENGINE_EXITED
         for request in list(source.open.values()):
             no_more = wire.Chunks(request.opened.key, -1, (), ())
             now = self._clock.monotonic_ns()

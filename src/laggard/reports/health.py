@@ -5,6 +5,7 @@ from dataclasses import asdict
 from laggard.records import Json
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
+from laggard.reports.completeness import stored_behind
 from laggard.reports.visibility import dropped_sentence, not_visible
 from laggard.store import read
 from laggard.store.database import Database
@@ -35,6 +36,7 @@ def health(database: Database, time: TimeRange, now_ns: int) -> Json:
         "tables": {table: dict(zip(("rows", "first_ns", "last_ns"), e, strict=True)) for table, e in extents.items()},
         "sources": {source: age(heard_ns.get(source)) for source in _SOURCES},
         "agents": aged("agents"),
+        "behind": stored_behind(database, TimeRange(), read.EVERYTHING, now_ns),
         "processes": aged("processes"),
         "dropped": [
             {"stage": stage, "count": count, "sentence": dropped_sentence(stage, count)}
