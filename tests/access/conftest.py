@@ -9,6 +9,7 @@ from aiohttp import web
 
 from laggard.collector.otlp import Receiver
 from laggard.collector.otlp_grpc import grpc_server
+from laggard.collector.questions import Questions
 from laggard.collector.server import Server
 from laggard.flow_rules import FlowRules
 from laggard.ports import listen
@@ -26,7 +27,7 @@ def serve():
     """Starts the collector's two servers in this process. They keep batches and spans in lists."""
     with ExitStack() as stack:
 
-        def start(database=None, **values):
+        def start(database=None, obstacle=None, **values):
             listener, stop, taken = stack.enter_context(listen("127.0.0.1", 0, "")), threading.Event(), []
             settings = Settings(port=listener.getsockname()[1], **values)
             receiver = stack.enter_context(closing(Receiver(lambda spans, _: taken.extend(spans), FlowRules())))
@@ -36,9 +37,10 @@ def serve():
                 taken.append(await request.read())
                 return web.json_response({"stored": {}})
 
-            routes = [*receiver.routes(), web.post("/api/v1/batches", batch)]
+            questions = stack.enter_context(closing(Questions(settings, database, dict)))
+            routes = [*receiver.routes(), *questions.routes(), web.post("/api/v1/batches", batch)]
             thread = threading.Thread(
-                target=asyncio.run, args=[Server(settings, database, dict).serve(routes, listener, stop)]
+                target=asyncio.run, args=[Server(settings, lambda: obstacle).serve(routes, listener, stop)]
             )
             thread.start()
             stack.callback(thread.join)

@@ -8,7 +8,7 @@ import pytest
 
 from laggard.access import doorway
 from laggard.client import Client, Refused
-from laggard.collector import otlp_grpc, server
+from laggard.collector import otlp_grpc, questions
 from laggard.collector.routes import QUESTIONS
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.selection import MAX_LABEL_FILTERS
@@ -25,7 +25,7 @@ def connect(collector, sent=b""):
 def test_too_many_questions_are_refused_while_writes_go_on(serve, monkeypatch):
     release = threading.Event()
     monkeypatch.setitem(QUESTIONS, "report", lambda *_: release.wait(30))
-    collector, calls = serve(), server.MAX_QUESTIONS + 3
+    collector, calls = serve(), questions.MAX_QUESTIONS + 3
     with ThreadPoolExecutor(calls) as threads:
         answers = as_completed([threads.submit(collector.ask, "GET", "/api/v1/report") for _ in range(calls)])
         refused = [next(answers).result() for _ in range(3)]

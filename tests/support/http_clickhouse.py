@@ -4,6 +4,9 @@ It carries the real HTTP client's queries, parameters, settings and inserts. It 
 
 It also pretends to be the CLUSTERS. Their Distributed tables are real. `ON CLUSTER` and `Replicated` need Keeper, so
 they are parsed and then taken out. The two shards of `two` are one table, of which each reads its own half.
+
+The engine has no users. One named `laggard?version=24.8.4&lacks=DROP TABLE,CLUSTER` is told of that version, and that
+it lacks those grants.
 """
 
 import base64
@@ -27,21 +30,27 @@ _TRANSPORT |= {"prefer_localhost_replica"}  # There is no other host to prefer.
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, options = self._body(), dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
-        if self.headers.get("Authorization") != f"Basic {base64.b64encode(LOGIN.encode()).decode()}":
+        user, _, password = base64.b64decode(self.headers.get("Authorization", "")[6:]).decode().partition(":")
+        user, _, pretence = user.partition("?")
+        if f"{user}:{password}" != LOGIN:
             return self._answer(403, b"Code: 516. Authentication failed")
         try:
             with self.server.lock:
-                answer = self._execute(options, body)
+                answer = self._execute(options, body, dict(parse_qsl(pretence)))
         except Exception as error:
             return self._answer(500, str(error).encode())
         return self._answer(200, answer)
 
-    def _execute(self, options, body):
+    def _execute(self, options, body, pretence):
         database = options.get("database", "default")
         parameters = {name[6:]: value for name, value in options.items() if name.startswith("param_")}
         settings = {name: value for name, value in options.items() if name not in _TRANSPORT and name[:6] != "param_"}
         sql = options.get("query") or body.decode()
         sql, output = re.fullmatch(r"(?s)(.*?)(?:\s+FORMAT (\w+))?\s*", sql).groups()
+        if "version" in pretence:
+            sql = sql.replace("version()", repr(pretence["version"]))
+        if (grant := re.match(r"CHECK GRANT (.+) ON ", sql)) and grant[1] in pretence.get("lacks", "").split(","):
+            sql = "SELECT 0"
         if " ON CLUSTER " in sql:
             return _without_keeper(sql)
         inserted = re.match(r"\s*INSERT INTO `?(\w+)", sql)
@@ -102,8 +111,9 @@ def _without_keeper(sql):
 def _halves(database):
     """Rows fall by their first sorting column, which parts more of them than the real key would."""
     sql = f"""SELECT name, splitByString(', ', sorting_key)[1] FROM system.tables
-        WHERE database = '{database}' AND engine LIKE '%MergeTree' AND replaceRegexpOne(name, '_local$', '') IN (
-            SELECT name FROM system.tables WHERE database = '{database}' AND engine_full LIKE 'Distributed(_two%'
+        WHERE database = '{database}' AND engine LIKE '%MergeTree' AND name IN (
+            SELECT splitByChar('\\'', engine_full)[6] FROM system.tables
+            WHERE database = '{database}' AND engine_full LIKE 'Distributed(_two%'
         ) ORDER BY name"""
     rows = (line.split("\t") for line in _engine("default").query(sql, "TabSeparated").bytes().decode().splitlines())
     return {table: f"shardNum() = 0 OR shardNum() = 1 + cityHash64({key}) % 2" for table, key in rows}

@@ -6,7 +6,7 @@ import sys
 import time
 import uuid
 from contextlib import closing, contextmanager
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import pyarrow as pa
 
@@ -36,6 +36,11 @@ def http_front(folder):
             yield f"http://{quote(http_clickhouse.LOGIN, safe=':')}@127.0.0.1:{front.stdout.readline().strip()}"
         finally:
             front.kill()
+
+
+def pretending(front_url, **pretence):
+    """The URL at which the front has another `version`, or its user `lacks` grants."""
+    return front_url.replace("laggard", quote(f"laggard?{urlencode(pretence)}", safe=""), 1)
 
 
 @contextmanager

@@ -17,6 +17,17 @@ spec:
           ports:
             - {name: http, containerPort: 4318}
             - {name: grpc, containerPort: 4317}
+          # `?alive` also passes while the store is upgraded or away, which no restart would mend.
+          startupProbe:
+            httpGet: {path: "/healthz?alive", port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: "/healthz?alive", port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
           readinessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 5

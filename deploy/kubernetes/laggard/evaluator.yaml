@@ -42,4 +42,5 @@ metadata:
   name: laggard-evaluator
 spec:
   selector: {app.kubernetes.io/name: laggard-evaluator}
+  publishNotReadyAddresses: true  # Its /metrics and alerts say that the store is away.
   ports: [{name: http, port: 4318}]

@@ -24,11 +24,11 @@ def move(args: argparse.Namespace) -> int:
         raise LaggardError(f"{settings.data_dir} holds no store; give the collector's folder with --data")
     with (
         locked(settings.data_dir, "collector"),
-        opened(replace(settings, clickhouse="", cluster="", retention={}), capped=False) as source,
-        opened(settings) as target,
         Progress() as progress,
+        opened(replace(settings, clickhouse="", cluster="", retention={}), capped=False, tell=progress) as source,
+        opened(settings, tell=progress) as target,
     ):
-        take_unfinished(source, settings.data_dir)
+        take_unfinished(source, settings.data_dir, progress)
         tables = list(move_store(source, target, lambda so_far: progress(f"{so_far.table}: {so_far.rows:,} rows")))
     rows = [(each.table, *(f"{n:,}" for n in (each.rows, each.copied, each.expired))) for each in tables]
     print(*table([("table", "verified", "copied now", "past retention"), *rows]), sep="\n")

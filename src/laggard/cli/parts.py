@@ -13,7 +13,7 @@ from laggard.access.exposure import check_part
 from laggard.cli.extras import require_for
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
-from laggard.cli.supervisor import READY, SUPERVISED_ENV, Supervisor, agent_listens
+from laggard.cli.supervisor import BUSY, READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
 from laggard.client import client_for
 from laggard.settings import Settings
@@ -22,7 +22,7 @@ from laggard.settings import Settings
 def up(args: argparse.Namespace) -> int:
     settings, stop = settings_of(args), stop_on_signals()
     with Supervisor(settings) as supervisor:
-        supervisor.start_all()
+        supervisor.start_all(stop)
         say(f"up. {supervisor.addresses()}")
         say(f"an engine with Laggard installed records when it has LAGGARD_SOCKET={settings.socket_path}")
         serve(supervisor, stop)
@@ -62,7 +62,7 @@ def collector(args: argparse.Namespace) -> int:
 
     if os.environ.get(SUPERVISED_ENV):  # `up` and `run` stand for the whole of Laggard.
         settings = dataclasses.replace(settings, evaluate=True)
-    run_collector(settings, stop, _ready)
+    run_collector(settings, stop, _ready, _busy)
     return 0
 
 
@@ -130,6 +130,13 @@ def _prepare(part: str, args: argparse.Namespace) -> Settings:
 def _stop_with_parent() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _busy(news: str) -> None:
+    if os.environ.get(SUPERVISED_ENV):
+        print(BUSY + news, flush=True)
+    else:
+        say(news)
 
 
 def _ready() -> None:

@@ -21,6 +21,7 @@ from laggard.settings import Settings, variable
 
 SUPERVISED_ENV = "LAGGARD_SUPERVISED"
 READY = "laggard-ready"
+BUSY = "laggard-busy "  # Begins a line on work that must be done first. Such a part has as long as it needs.
 START_WAIT_S = 90
 STOP_WAIT_S = 12
 RESTART_AFTER_S = 3
@@ -48,7 +49,7 @@ class Part:
         self.start()
 
     def start(self) -> None:
-        self.ready = False
+        self.ready = self.busy = False
         self.exited_at: float | None = None
         self._settled = threading.Event()
         self._last_words: deque[str] = deque(["it stopped without a word"], maxlen=1)
@@ -78,6 +79,10 @@ class Part:
                 if line == READY:
                     self.ready = self.ever_ready = True
                     self._settled.set()
+                elif line.startswith(BUSY):
+                    say(f"{self.name}: {line.removeprefix(BUSY)}")
+                    self.busy = True
+                    self._settled.set()
                 elif self.ready:
                     say(line.removeprefix("laggard: "))
                 else:
@@ -86,7 +91,7 @@ class Part:
         self._settled.set()
 
     def wait(self, timeout_s: float = START_WAIT_S) -> bool:
-        """Whether it has started or failed by then."""
+        """Whether it has started, has failed or is busy by then."""
         return self._settled.wait(timeout_s)
 
     @property
@@ -118,7 +123,7 @@ class Supervisor:
         self.parts[name] = Part(name, self._settings, self._run)
         return self.parts[name]
 
-    def start_all(self) -> None:
+    def start_all(self, stop: threading.Event | None = None) -> None:
         """Raises the first failure. The agent comes last, so that it never ships to another's collector."""
         names = ["collector", *["dashboard"] * self._settings.dashboard, *["proxy"] * bool(self._settings.upstream)]
         for name in names:
@@ -129,6 +134,11 @@ class Supervisor:
         self.start("agent")
         for name in self.parts:
             self._require(name)
+        collector, stop = self.parts["collector"], stop or threading.Event()
+        while not (collector.ready or collector.exited_at):  # Meanwhile the agent spools.
+            if stop.wait(0.2):
+                raise LaggardError("stopped before the collector was ready; it goes on from there at the next start")
+        self._require("collector")
 
     def start_or_stand_by(self) -> None:
         """Starts the parts without waiting for them, unless another Laggard's agent has this data folder."""
@@ -141,7 +151,7 @@ class Supervisor:
     def _require(self, name: str) -> None:
         part = self.parts[name]
         part.wait()
-        if not part.ready:
+        if not (part.ready or (part.busy and not part.exited_at)):
             raise LaggardError(part.failure)
 
     def report_failures(self, wait_s: float = 0) -> None:

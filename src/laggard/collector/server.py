@@ -6,10 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
-import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
@@ -19,17 +16,13 @@ from laggard.access.doorway import IDLE_S, Doorway
 from laggard.access.exposure import answers_to
 from laggard.access.tls import server_identity
 from laggard.access.tokens import Denial, Keys, Role
-from laggard.collector.alerting import Snapshot
 from laggard.collector.otlp import refusal
 from laggard.collector.otlp_intake import BUSY
-from laggard.collector.routes import QUESTIONS
 from laggard.errors import LaggardError
 from laggard.records.wire import CLOCK_HEADER
 from laggard.settings import Settings
-from laggard.store.database import Database, StoreError
+from laggard.store.database import StoreError
 
-READERS = 4
-MAX_QUESTIONS = 32  # Being answered, or waiting to be.
 _HEALTH = "/healthz"
 _RETRY = {"Retry-After": "1"}
 
@@ -40,12 +33,17 @@ _http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.ex
 
 
 class Server:
-    def __init__(self, settings: Settings, database: Database, alerts: Snapshot) -> None:
-        self._settings, self._database, self._alerts = settings, database, alerts
+    def __init__(self, settings: Settings, obstacle: Callable[[], str | None]) -> None:
+        """`obstacle` says at once why the collector cannot store, if it cannot."""
+        self._settings, self._obstacle = settings, obstacle
         self._keys, self._identity = Keys(settings), server_identity(settings)
         self._keys.check()
-        self._readers = ThreadPoolExecutor(READERS, "reader")
-        self._questions = 0
+
+    async def refuse_all(self, listener: socket.socket, stop: threading.Event) -> None:
+        async def refuse(_request: web.Request) -> web.Response:
+            return _error(503, self._obstacle() or BUSY, _RETRY)
+
+        await self.serve([web.route("*", "/{path:.*}", refuse)], listener, stop)
 
     async def serve(self, routes: list[web.RouteDef], listener: socket.socket, stop: threading.Event) -> None:
         self._doorway = Doorway(listener, self._identity)
@@ -53,8 +51,6 @@ class Server:
         app.on_response_prepare.append(_tell_the_time)
         app.router.add_get(_HEALTH, self._healthz)
         app.router.add_routes(routes)
-        app.router.add_get("/api/v1/alerts", self._answer_alerts)
-        app.router.add_get(f"/api/v1/{{question:{'|'.join(QUESTIONS)}}}", self._answer)
         runner = web.AppRunner(
             app, access_log=None, logger=_http_log, shutdown_timeout=3, keepalive_timeout=IDLE_S, auto_decompress=False
         )
@@ -66,7 +62,6 @@ class Server:
                     await asyncio.sleep(0.1)
         finally:
             await runner.cleanup()
-            self._readers.shutdown(cancel_futures=True)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -92,31 +87,14 @@ class Server:
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
             return _error(503, "the body is cut off; send it again", _RETRY)
 
-    async def _healthz(self, _request: web.Request) -> web.Response:
-        return web.json_response({"laggard": __version__, "status": "ok"})
-
-    async def _answer_alerts(self, request: web.Request) -> web.Response:
-        if not self._settings.evaluates:  # Then they are read from the store.
-            return await self._answer_in_turn(request, self._alerts)
-        return web.Response(body=msgspec.json.encode(self._alerts()), content_type="application/json")
-
-    async def _answer(self, request: web.Request) -> web.Response:
-        question = QUESTIONS[request.match_info["question"]]
-        return await self._answer_in_turn(request, partial(question, self._database, request.query))
-
-    async def _answer_in_turn(self, request: web.Request, ask: Callable[[], object]) -> web.Response:
-        def answer() -> bytes:
-            gone = request.transport is None  # It gave up while it waited.
-            return b"" if gone else msgspec.json.encode(ask())
-
-        if self._questions >= MAX_QUESTIONS:
-            return _error(503, BUSY, _RETRY)
-        self._questions += 1
-        try:
-            body = await asyncio.wrap_future(self._readers.submit(answer))
-        finally:
-            self._questions -= 1
-        return web.Response(body=body, content_type="application/json")
+    async def _healthz(self, request: web.Request) -> web.Response:
+        """With `?alive` it says only that the collector runs, which is all that a restart could mend."""
+        if "alive" in request.query or not (obstacle := self._obstacle()):
+            return web.json_response({"laggard": __version__, "status": "ok"})
+        if self._keys.deny("read", request.headers.get("Authorization", "")):  # The reason names hosts and folders.
+            obstacle = "the collector cannot store; ask with the read token, or see its log"
+        answer = {"laggard": __version__, "status": "not ready", "laggard_error": obstacle}
+        return web.json_response(answer, status=503, headers=_RETRY)
 
 
 async def _tell_the_time(_request: web.Request, response: web.StreamResponse) -> None:

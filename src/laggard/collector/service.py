@@ -21,8 +21,11 @@ from laggard.collector.judging.pressure import Pressure
 from laggard.collector.metrics import Metrics
 from laggard.collector.otlp import Receiver
 from laggard.collector.otlp_grpc import grpc_server
+from laggard.collector.questions import Questions
+from laggard.collector.readiness import Readiness
 from laggard.collector.server import Server
 from laggard.collector.upgrade import take_unfinished
+from laggard.collector.upgrading import Upgrading
 from laggard.flow_rules import FlowRules, parse_flow_rules
 from laggard.folders import locked
 from laggard.objectives import parse_objective
@@ -35,7 +38,10 @@ from laggard.store.opening import opened
 log = logging.getLogger(__name__)
 
 
-def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
+def run_collector(
+    settings: Settings, stop: threading.Event, ready: Callable[[], None], busy: Callable[[str], None]
+) -> None:
+    """Before it is `ready`, it may say what keeps it `busy`."""
     check_part("collector", settings)  # Before anything listens.
     tune_interpreter()
     url, rules, registry = settings.clickhouse, parse_flow_rules(settings.flow), CollectorRegistry()
@@ -46,22 +52,31 @@ def run_collector(settings: Settings, stop: threading.Event, ready: Callable[[],
     with (
         nullcontext() if url else locked(settings.data_dir, "collector"),
         listen(settings.host, settings.port, "--port") as listener,
-        opened(settings) as database,
+        _upgraded(settings, Upgrading(settings, listener, stop, busy)) as database,
+        Readiness(database) as readiness,
         duties(settings, database, registry) as (alerts, metrics),
         _taking_in(settings, database, rules) as intake,
         closing(Receiver(intake.take_spans, rules)) as receiver,
         closing(Ingest(intake, registry, database.is_embedded, pressure)) as ingest,
+        closing(Questions(settings, database, alerts)) as questions,
         grpc_server(receiver, settings.host, settings.grpc_port, settings),
     ):
         log.info("listening on %s, with %s", settings.local_url(settings.port), database.place)
         ready()
         routes = [*receiver.routes(), web.post("/api/v1/batches", ingest.handle), web.get("/metrics", metrics)]
-        asyncio.run(Server(settings, database, alerts).serve(routes, listener, stop))
+        asyncio.run(Server(settings, readiness.obstacle).serve(routes + questions.routes(), listener, stop))
+
+
+@contextmanager
+def _upgraded(settings: Settings, upgrading: Upgrading) -> Iterator[Database]:
+    with closing(upgrading), opened(settings, tell=upgrading.tell) as database:
+        take_unfinished(database, settings.data_dir if database.is_embedded else None, upgrading.tell)
+        upgrading.close()
+        yield database
 
 
 @contextmanager
 def _taking_in(settings: Settings, database: Database, rules: FlowRules) -> Iterator[Intake]:
-    take_unfinished(database, settings.data_dir if database.is_embedded else None)
     if not settings.evaluates:
         yield Intake(database)
         return

@@ -27,10 +27,10 @@ class _Group(msgspec.Struct):
     batches: list[bytes] = []
 
 
-def take_unfinished(database: Database, data_dir: Path | None) -> None:
+def take_unfinished(database: Database, data_dir: Path | None, tell: from_version_7.Tell = lambda _news: None) -> None:
     """`data_dir` is that of an embedded store, whose journal held the batches that were being written."""
     intake = Intake(database)
-    for payload in from_version_7.waiting_entries(database):
+    for payload in from_version_7.waiting_entries(database, tell):
         entry = msgspec.json.decode(payload, type=_Entry)
         intake.take_spans(entry.spans, 0)
         intake.take_batches([codec.Batch("upgrade", 0, Records(entry.requests, traces=entry.traces))])

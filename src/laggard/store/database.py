@@ -58,6 +58,7 @@ class Database:
         self.cluster = ""  # `migrate` sets it.
         self.check_room: Callable[[str, int], None] | None = None  # Given a table and bytes, it may raise StoreError.
         self.confirmed: Callable[[], AbstractContextManager[None]] = nullcontext  # `FailedWrites` sets it.
+        self.last_insert_failed = False
         self._names = Names()
         self._local = threading.local()
         self._clients: list[Client] = []
@@ -155,6 +156,10 @@ class Database:
         try:
             with self.confirmed():
                 yield settings
+            self.last_insert_failed = False
+        except StoreError:
+            self.last_insert_failed = True
+            raise
         finally:
             with self._lock:
                 self._inserts_began_s.remove(began_s)

@@ -14,6 +14,7 @@ from laggard.store.schema import SCHEMA, Feed, Table
 
 LOCAL, SHARD = "_local", "_shard"
 ALTER_TRIES, ALTER_PAUSE_S = 30, 1
+_NO_SUCH_DATA_PART = 232
 _CANNOT_ASSIGN_ALTER = 517  # Another collector's ALTER is under way.
 _KEEPER_PATH = "'/clickhouse/tables/{shard}/{database}/{table}', '{replica}'"
 _SETTINGS = "fsync_after_insert = 1, fsync_part_directory = 1, ttl_only_drop_parts = 1, allow_nullable_key = 1"
@@ -77,6 +78,17 @@ def create_feed(database: Database, feed: Feed) -> str:
 def alter(database: Database, table: str, change: str) -> None:
     """For a change that leaves the columns as they are."""
     change_schema(database, f"ALTER TABLE {everywhere(database, local(database, SCHEMA[table].storage))} {change}")
+
+
+def drop_part(database: Database, storage: str, part: str) -> bool:
+    """Of the embedded store. False if it was merged since it was listed."""
+    try:
+        database.command(f"ALTER TABLE {storage} DROP PART '{part}'")
+    except StoreError as error:
+        if error.code != _NO_SUCH_DATA_PART:
+            raise
+        return False
+    return True
 
 
 def change_schema(database: Database, statement: str) -> None:

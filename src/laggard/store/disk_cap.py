@@ -14,6 +14,7 @@ from laggard.background import Repeating
 from laggard.retention import DETAIL, FOLLOWS, REQUEST_ROWS, ROLLUPS
 from laggard.store import notes
 from laggard.store.database import Database, StoreError
+from laggard.store.ddl import drop_part
 from laggard.store.rolling import roll_up
 from laggard.store.schema import SCHEMA
 
@@ -24,7 +25,6 @@ INBOX_KEPT_S = 3600  # Before its latest entry. Those may be the only copy of re
 # ClickHouse must write in order to delete, and to start. A small disk keeps only a share of itself free.
 SPARE_BYTES, SPARE_SHARE = 64 * 10**6, 0.05
 FILE_BYTES = 4096  # What a file wastes of its last block, at most.
-_NO_SUCH_DATA_PART = 232
 _NAMES = {table.storage: table.name for table in SCHEMA.values()}
 _WRITTEN_TO_TRIM = ("drops", "notes", *ROLLUPS)
 
@@ -70,7 +70,7 @@ class DiskCap(Repeating):
                     break
                 if part.table == "requests" and not self._is_rolled_up(part):
                     break
-                if self._drop(part):
+                if drop_part(self._database, SCHEMA[part.table].storage, part.name):
                     held -= part.size
                     dropped[part.table] += part.rows * (part.table not in FOLLOWS)
         finally:
@@ -87,16 +87,6 @@ class DiskCap(Repeating):
             if part.latest_s >= roll_up(self._database):
                 return False
             notes.put(self._database, notes.EXPIRED, part.latest_s + 1)
-        return True
-
-    def _drop(self, part: Part) -> bool:
-        """False if it was merged since it was listed."""
-        try:
-            self._database.command(f"ALTER TABLE {SCHEMA[part.table].storage} DROP PART '{part.name}'")
-        except StoreError as error:
-            if error.code != _NO_SUCH_DATA_PART:
-                raise
-            return False
         return True
 
     def _count(self, t_ns: int, dropped: Counter[str]) -> None:

@@ -8,7 +8,7 @@ from laggard.retention import FOLLOWS, check_order
 from laggard.store import notes
 from laggard.store.database import Database
 from laggard.store.ddl import LOCAL, alter
-from laggard.store.requirements import TO_SET_RETENTION, check_grants
+from laggard.store.requirements import TO_CHANGE_A_CLUSTER, TO_SET_RETENTION, check_grants
 from laggard.store.schema import BY_STORAGE
 
 DAY_S = 86_400
@@ -42,7 +42,7 @@ def set_retention(database: Database, days: Mapping[str, int]) -> None:
     led = {table: days[lead] for table, lead in FOLLOWS.items() if lead in days}
     if not (changed := {table: wanted for table, wanted in {**days, **led}.items() if before.get(table) != wanted}):
         return
-    check_grants(database, TO_SET_RETENTION)
+    check_grants(database, TO_SET_RETENTION, TO_CHANGE_A_CLUSTER if database.cluster else ())
     if "requests" in changed and database.rows("SELECT 1 FROM rollup_hour LIMIT 1"):
         notes.put(database, notes.EXPIRED, expired_until_s(database))  # A longer retention brings no row back.
     for table, wanted in changed.items():

@@ -8,11 +8,20 @@ from laggard.errors import LaggardError
 from laggard.store import from_version_7
 from laggard.store.database import Database
 from laggard.store.ddl import LOCAL, change_schema, create_feed, create_table, create_view, on_cluster
-from laggard.store.requirements import TO_CREATE, TO_RUN, TO_UPGRADE, check_cluster, check_grants, check_version
+from laggard.store.from_version_7 import Tell
+from laggard.store.requirements import (
+    TO_CREATE,
+    TO_CREATE_ON_A_CLUSTER,
+    TO_RUN,
+    TO_UPGRADE,
+    check_cluster,
+    check_grants,
+    check_version,
+)
 from laggard.store.schema import FEEDS, MIGRATIONS, SCHEMA, VERSION
 
 
-def migrate(database: Database, cluster: str = "") -> None:
+def migrate(database: Database, cluster: str = "", tell: Tell = lambda _news: None) -> None:
     """A store that is on a cluster already needs no `cluster`. Several collectors may do this at once."""
     system, name = database.system(), database.name
     check_version(system)
@@ -24,15 +33,16 @@ def migrate(database: Database, cluster: str = "") -> None:
     if found != VERSION:
         is_there = system.rows("SELECT 1 FROM system.databases WHERE name = {name:String}", name=name)
         needed = [*TO_CREATE, *(TO_UPGRADE if found else ()), *(() if is_there else ["CREATE DATABASE"])]
-        check_grants(database, needed, makes_cluster_tables=bool(database.cluster))
+        check_grants(database, needed, TO_CREATE_ON_A_CLUSTER if database.cluster else ())
         if database.cluster:
             check_cluster(system, database.cluster)
         if not is_there:
             system.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(name)}{on_cluster(cluster)}")
         if found:
+            tell("making the new tables")
             from_version_7.set_aside(database)
         _create(database)
-    from_version_7.copy_rows(database)
+    from_version_7.copy_rows(database, tell)
 
 
 def _create(database: Database) -> None:

@@ -12,7 +12,8 @@ TO_RUN = ("SELECT", "INSERT")
 TO_SET_RETENTION = ("ALTER TTL", "ALTER SETTINGS")
 TO_CREATE = ("CREATE TABLE", "CREATE VIEW")
 TO_UPGRADE = ("DROP TABLE", "DROP VIEW")
-_ON_A_CLUSTER = ("CLUSTER ON *.*", "REMOTE ON *.*", "SELECT ON system.clusters", "SELECT ON system.macros")
+TO_CHANGE_A_CLUSTER = ("CLUSTER ON *.*",)
+TO_CREATE_ON_A_CLUSTER = (*TO_CHANGE_A_CLUSTER, "REMOTE ON *.*", "SELECT ON system.clusters", "SELECT ON system.macros")
 
 
 def check_version(system: Database) -> None:
@@ -22,14 +23,13 @@ def check_version(system: Database) -> None:
         raise LaggardError(f"{system.place} is version {version}, and Laggard needs {oldest} or later; upgrade it")
 
 
-def check_grants(database: Database, privileges: Sequence[str], makes_cluster_tables: bool = False) -> None:
-    """`privileges` are needed on this database."""
+def check_grants(database: Database, privileges: Sequence[str], others: Sequence[str] = ()) -> None:
+    """`privileges` are needed on this database. The `others` say what they are needed on."""
     if database.is_embedded:
         return
     system = database.system()
     needed = [f"{privilege} ON {quote_identifier(database.name)}.*" for privilege in privileges]
-    needed += _ON_A_CLUSTER if makes_cluster_tables else ()
-    if missing := [grant for grant in needed if not system.is_granted(grant)]:
+    if missing := [grant for grant in (*needed, *others) if not system.is_granted(grant)]:
         [(user,)] = system.rows("SELECT currentUser()")
         statement = f"GRANT {', '.join(missing)} TO {quote_identifier(user)}"
         raise LaggardError(f"the user of {database.place} lacks grants; have its administrator run: {statement}")
