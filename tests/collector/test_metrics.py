@@ -13,10 +13,13 @@ from laggard.codec import Batch
 from laggard.collector import metrics, metrics_counts, metrics_gauges
 from laggard.objectives import parse_objective
 from laggard.records.metrics import LAST_BUCKET, WINDOW_S, edge_s
-from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Verdict
+from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Request, Verdict
 from laggard.store.database import StoreError
-from laggard.store.write import write_batch
+from laggard.store.metrics import LATE_S
+from laggard.store.write import revise, write_batch
+from tests.support.collecting import join_all, send
 from tests.support.rows import request, traffic
+from tests.support.stores import empty
 
 S = 10**9
 NUMBERS = itertools.count()
@@ -27,7 +30,8 @@ class Rig:
 
     def __init__(self, database, monkeypatch):
         self.database, self.ahead_s, self.registry, self.objectives = database, 0, CollectorRegistry(), []
-        monkeypatch.setattr(metrics, "now_s", lambda _: int(time.time()) + self.ahead_s)
+        for clock in ("now_s", "settled_s"):
+            monkeypatch.setattr(database, clock, lambda: int(time.time()) + self.ahead_s)
         self.metrics = metrics.Metrics(database, self.registry, self.objectives)
 
     def store(self, number=None, **tables):
@@ -43,8 +47,7 @@ class Rig:
 
 @pytest.fixture
 def rig(database, monkeypatch):
-    for table in ("requests", "verdicts", "ranks", "gpus", "agents", "drops"):
-        database.command(f"TRUNCATE TABLE {table}")
+    empty(database)
     rig = Rig(database, monkeypatch)
     with rig.metrics:
         yield rig
@@ -56,12 +59,68 @@ def requests(count=1, ago_s=1, **fields):
 
 def test_a_request_counts_once_through_resends_and_scrapes(rig):
     rows, number = requests(3) + requests(outcome="failed"), next(NUMBERS)
-    for rig.ahead_s in (0, 0, metrics_counts.SETTLE_S + 5, 100, 2 * metrics_counts.CATCH_UP_S):
+    for rig.ahead_s in (0, 0, 100, LATE_S + 100, LATE_S + 200, 2 * metrics_counts.CATCH_UP_S):
         rig.store(number, requests=rows)
         rig.scrape()
         assert rig("requests_total", "outcome") == {"completed": 3, "failed": 1, "cancelled": 0}
         assert (rig("e2e_seconds_count"), rig("itl_seconds_count")) == ([3], [6])
         assert rig("e2e_seconds_sum") == [pytest.approx(3 * 0.049)]
+
+
+def at_a_proxy(row, held_s, **fields):
+    seen = Request(row.id, row.start_ns - 1000, row.end_ns + held_s * S, observer="client", sources=["proxy"])
+    return replace(seen, **fields)
+
+
+def test_a_request_that_a_late_view_revises_counts_once_and_nothing_falls(rig):
+    def scrape():
+        rig.scrape()
+        kinds = ("_total", "_bucket", "_count", "_sum")
+        now = {(s.name, *sorted(s.labels.items())): s.value for s in rig.samples if s.name.endswith(kinds)}
+        assert [series for series, value in before.items() if now[series] < value] == []
+        before.update(now)
+
+    rows, before = requests(4, ago_s=60, sources=["recorder"]), {}
+    send(rig.database, *rows)
+    scrape()
+    send(rig.database, at_a_proxy(rows[0], 25), at_a_proxy(rows[1], 25, outcome="failed"))
+    join_all(rig.database)
+    scrape()
+    assert rig("e2e_seconds_sum") == [pytest.approx(25 + 3 * 0.049, abs=0.001)]
+    send(rig.database, *requests(3))  # They make up for what was counted too soon.
+    for rig.ahead_s in (0, LATE_S + 100, LATE_S + 200):
+        scrape()
+        assert rig("requests_total", "outcome") == {"completed": 6, "failed": 1, "cancelled": 0}
+        assert {count for edge, count in rig("e2e_seconds_bucket", "le").items() if 0.06 < float(edge) < 25} == {5}
+        assert (rig("e2e_seconds_count"), rig("late_requests_total")) == ([6], [0])
+
+
+def test_an_engines_row_waits_while_its_call_may_be_open_at_a_proxy(rig):
+    [earlier], [row] = (requests(ago_s=ago_s, sources=["recorder"]) for ago_s in (90, 60))
+    send(rig.database, earlier, row, agents=[AgentStatus(time.time_ns(), "edge", proxy_open_ns=row.start_ns - 1000)])
+    rig.scrape()
+    assert rig("requests_total", "outcome") == {"completed": 1, "failed": 0, "cancelled": 0}
+    send(rig.database, at_a_proxy(row, 25, outcome="failed"), agents=[AgentStatus(time.time_ns(), "edge")])
+    join_all(rig.database)
+    rig.scrape()
+    assert rig("requests_total", "outcome") == {"completed": 1, "failed": 1, "cancelled": 0}
+
+
+def test_a_verdict_that_is_made_again_counts_once(rig):
+    [row] = requests()
+    rig.store(requests=[row])
+    for queued_ms in (10, 10, 30):
+        verdict = Verdict(row.id, row.end_ns, 1, 50, 10, ["queueing"], [queued_ms], [0], [0], [""])
+        revise(rig.database, "verdicts", [verdict])
+        rig.scrape()
+        assert rig("cause_seconds_total", cause="queueing") == [queued_ms / 1000]
+
+
+def test_a_clock_that_is_set_back_counts_nothing_twice(rig):
+    rig.store(requests=requests(2))
+    for rig.ahead_s in (0, LATE_S + 100, LATE_S + 200, 0, 0):
+        rig.scrape()
+        assert rig("requests_total", outcome="completed") == [2]
 
 
 def test_counts_outlast_a_long_pause_between_scrapes(rig):
@@ -176,7 +235,7 @@ def test_counters_hold_while_the_store_is_away_and_then_catch_up(rig, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(metrics_counts.store, "drops", away)
-        rig.ahead_s = metrics_counts.SETTLE_S + 5
+        rig.ahead_s = 100
         rig.scrape()
     assert (rig("store_up"), rig("e2e_seconds_count"), rig("gpu_power_watts")) == ([0], [2], [])
     rig.scrape()

@@ -1,6 +1,5 @@
 """What an earlier Laggard wrote opens whole."""
 
-import dataclasses
 import shutil
 import tarfile
 
@@ -15,6 +14,7 @@ from laggard.collector.upgrade import take_unfinished
 from laggard.config import load_settings
 from laggard.receivers import parse_receiver
 from laggard.recording.read import read_recordings
+from laggard.records.alerts import Alert
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.settings import Settings
@@ -126,7 +126,7 @@ def test_waiting_alerts_are_sent_once(sample, tmp_path):
     queue = Queue(parse_receiver(RECEIVER), folder, lambda alert, _: sent.append(alert) or Attempt())
     while queue.deliver_next(T0):
         queue.add(sent[-1], T0)
-    assert sorted(map(dataclasses.asdict, sent), key=str) == sorted(content(sample)["waiting"], key=str)
+    assert sorted(sent, key=str) == sorted((Alert(**fields) for fields in content(sample)["waiting"]), key=str)
 
 
 @each("baseline")

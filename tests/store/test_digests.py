@@ -11,7 +11,7 @@ from laggard.store import digests, percentiles, read
 from laggard.store.digests import DAY_S, HOUR_S, Period
 from laggard.store.write import revise, write_batch
 from tests.support.rows import traffic
-from tests.support.stores import roll_up_now
+from tests.support.stores import empty, roll_up_now, storage
 
 NOW_S = int(time.time())
 FIRST_S = (NOW_S // DAY_S - 5) * DAY_S + 7 * HOUR_S
@@ -35,6 +35,10 @@ def answer(database, span=EVER, **filters):
     return summary
 
 
+def mutate(database, table, change):
+    database.command(f"ALTER TABLE {storage(database, table)} {change} SETTINGS mutations_sync = 2")
+
+
 def catch_up(database):
     roll_up_now(database)
     for periods in digests.stale(database, NOW_S):
@@ -55,7 +59,7 @@ def test_every_range_and_filter_is_answered_as_without_them(database):
     assert [answer(database, span, **filters) for span, filters in questions] == before
     assert before[0].outcomes == {"completed": 392, "failed": 8}
 
-    database.command("ALTER TABLE rollup_hour_rows UPDATE max_ms = 1e9 WHERE 1 SETTINGS mutations_sync = 2")
+    mutate(database, "rollup_hour", "UPDATE max_ms = 1e9 WHERE 1")
     assert answer(database, PART).latency == before[3].latency, "the digests were not read"
 
 
@@ -106,14 +110,17 @@ def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(dat
     store(database, 1, 30)
     catch_up(database)
     for table in ("rollup_hour", "rollup_minute"):
-        database.command(f"ALTER TABLE {table}_rows UPDATE stored = stored + 9 WHERE 1 SETTINGS mutations_sync = 2")
+        mutate(database, table, "UPDATE stored = stored + 9 WHERE 1")
     assert digests.stale(database, NOW_S), "as many rows as before, but other ones"
 
     for table in ("rollup_hour", "rollup_minute"):
-        database.command(f"ALTER TABLE {table}_rows DELETE WHERE model = 'x' SETTINGS mutations_sync = 2")
+        mutate(database, table, "DELETE WHERE model = 'x'")
     digester = digests.Summing(database)
     digester.catch_up(digests.stale(database, NOW_S))
     assert answer(database).outcomes.total() == 20
+    assert digests.stale(database, NOW_S) == []
+
+    empty(database, "digests")  # As the disk cap may.
     monkeypatch.setattr(digests, "digest", lambda *_: pytest.fail("it tried again"))
     still = digests.stale(database, NOW_S)
     assert still

@@ -6,6 +6,7 @@ import pytest
 
 from laggard.codec import Batch
 from laggard.diagnosis import diagnose
+from laggard.diagnosis.blocks import RecordBlock
 from laggard.objectives import parse_objective
 from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS
 from laggard.records.rows import Flow, Records, Request
@@ -52,7 +53,7 @@ def totals(database, text, time):
 def on_files(text, records):
     with Scratch() as scratch:
         tally = ObjectiveTally(parse_objective(text), scratch)
-        tally.add(records, records)
+        tally.add(RecordBlock(records, lambda some: diagnose(records, some), records.processes), records)
         return tally.entries()
 
 

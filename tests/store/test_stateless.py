@@ -1,29 +1,22 @@
 """Three collectors on one server. Any takes any batch, and the one with --evaluate catches up."""
 
-import subprocess
 import time
 import uuid
 from contextlib import ExitStack, closing, contextmanager
 from urllib.request import urlopen
 
-from lab.process import LAGGARD, clean_environment, eventually, free_port
+from lab.process import eventually
 from laggard import codec
-from laggard.client import Client
 from laggard.records.rows import PROXY, Process, Records, Request
 from laggard.store.database import Database
+from tests.support.probes import lone_collector
 from tests.support.rows import request
 
 
 @contextmanager
 def collector(url, data, *flags):
-    port = free_port()
-    where = ["--clickhouse", url, "--data", data, "--port", str(port), "--grpc-port", str(free_port())]
-    with subprocess.Popen([*LAGGARD, "collector", *where, *flags], env=clean_environment()) as process:
-        try:
-            eventually((client := Client(f"http://127.0.0.1:{port}")).is_up)
-            yield client
-        finally:
-            process.kill()
+    with lone_collector(data, "--clickhouse", url, *flags) as (client, _):
+        yield client
 
 
 def test_any_collector_takes_any_batch_and_the_evaluating_one_catches_up(server_url, tmp_path):

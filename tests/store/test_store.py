@@ -108,6 +108,12 @@ def test_large_ranges_are_read_a_metric_at_a_time_with_the_same_result(database,
     assert stored.report(database, ALL) == at_once
 
 
+def test_the_rows_of_more_requests_than_fit_in_a_servers_parameter_are_found(database):
+    store(database, records := traffic(2))
+    others = [dataclasses.replace(records.requests[0], end_ns=NOW + n) for n in range(10_000)]
+    assert len(read.attached(database, "traces", [records.requests[0], *others, records.requests[1]])) == 2
+
+
 def test_a_users_text_stays_text(database):
     name = 'x\'); DROP TABLE requests; --\\\t{id:String} %s "é"'
     store(database, Records([request(name, tenant=name, labels={name: name})[0]]))

@@ -13,6 +13,7 @@ import base64
 import re
 import sys
 import tempfile
+from email import message_from_bytes
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -23,6 +24,7 @@ import chdb
 
 LOGIN = "laggard:p@ss word"
 CLUSTERS = {"one": [1], "two": [1, 1], "copies_twice": [2]}  # The replicas of each shard.
+MAX_FIELD_BYTES = 128 << 10  # A server's default.
 _TRANSPORT = {"query", "database", "query_id", "wait_end_of_query", "client_protocol_version", "session_id"}
 _TRANSPORT |= {"prefer_localhost_replica"}  # There is no other host to prefer.
 
@@ -34,6 +36,13 @@ class Handler(BaseHTTPRequestHandler):
         user, _, pretence = user.partition("?")
         if f"{user}:{password}" != LOGIN:
             return self._answer(403, b"Code: 516. Authentication failed")
+        if self.headers.get_content_type() == "multipart/form-data":  # The client sends long parameters so.
+            form = message_from_bytes(f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body)
+            for part in form.get_payload():
+                options[part.get_param("name", header="Content-Disposition")] = part.get_payload(decode=True).decode()
+            body = options.pop("query").encode()
+        if any(len(value) > MAX_FIELD_BYTES for value in options.values()):
+            return self._answer(500, b"Code: 1000. HTML Form Exception: Field value too long")
         try:
             with self.server.lock:
                 answer = self._execute(options, body, dict(parse_qsl(pretence)))

@@ -43,6 +43,7 @@ class Counts:
         self._again_from_ns = TimeRange().end_ns
         self._models, self._counted_models = store.Models(MAX_MODELS), store.Models(MAX_COUNTED_MODELS)
         self._closed: Totals = {}
+        self._open_from_ns = 0  # It never goes back, though the store's clock may.
         self._periods: dict[int, Totals] = {}
         self._late = 0
         self.totals: Totals = {}
@@ -54,7 +55,7 @@ class Counts:
         self._close_periods_before((from_s - store.LATE_S) * SECOND)
         held_from_ns = self._held_from(now_s)
         changed_ns = store.first_changed_ns(database, from_s)
-        from_ns = max(min(self._again_from_ns, changed_ns or self._again_from_ns), (from_s - store.LATE_S) * SECOND)
+        from_ns = max(min(self._again_from_ns, changed_ns or self._again_from_ns), self._open_from_ns)
         from_ns -= from_ns % store.PERIOD_NS
         periods: defaultdict[int, Totals] = defaultdict(dict)
         if from_ns + store.PERIOD_NS <= TimeRange().end_ns:
@@ -81,6 +82,7 @@ class Counts:
             self.totals[series] = np.maximum(self.totals.get(series, 0), value)
 
     def _close_periods_before(self, t_ns: int) -> None:
+        self._open_from_ns = max(self._open_from_ns, t_ns)
         for start_ns in [each for each in self._periods if each + store.PERIOD_NS <= t_ns]:
             _add(self._closed, self._periods.pop(start_ns))
 

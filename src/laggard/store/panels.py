@@ -191,7 +191,8 @@ def slowest() -> str:
     unjudged = (
         f"SELECT {facts}, e2e_ms, NULL, '{NO_VERDICT}' AS cause, NULL, '' FROM longest\n"
         f"WHERE {chosen('cause')}\n"
-        "  AND (end_ns, id) NOT IN (SELECT end_ns, id FROM verdicts WHERE end_ns IN (SELECT end_ns FROM longest))"
+        "  AND (end_ns, id) GLOBAL NOT IN (\n"
+        "    SELECT end_ns, id FROM verdicts WHERE end_ns GLOBAL IN (SELECT end_ns FROM longest))"
     )
     return (
         f"WITH longest AS ({longest})\n"

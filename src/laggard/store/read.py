@@ -13,6 +13,7 @@ from laggard.records.times import MINUTE
 from laggard.store.database import Database
 from laggard.store.selection import condition
 
+MAX_ENDS = 5000  # More would not fit in a server's parameter.
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
 EVERYTHING = Selection()
@@ -100,8 +101,9 @@ def find_request(database: Database, request_id: str, end_ns: int | None = None)
 
 def attached(database: Database, table: str, requests: list[Request]) -> dict[tuple[int, str], Any]:
     """These requests' rows in `traces` or `verdicts`, by end and id."""
-    found = select(database, table, "WHERE end_ns IN {ends:Array(Int64)}", ends=[each.end_ns for each in requests])
-    return {(row.end_ns, row.id): row for row in found}
+    ends, clauses = [each.end_ns for each in requests], "WHERE end_ns IN {ends:Array(Int64)}"
+    turns = (ends[first : first + MAX_ENDS] for first in range(0, len(ends), MAX_ENDS))
+    return {(row.end_ns, row.id): row for some in turns for row in select(database, table, clauses, ends=some)}
 
 
 def count(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> int:
