@@ -18,15 +18,14 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
 
-from laggard.collector.evaluator import Evaluator
-from laggard.collector.groups import Groups
-from laggard.collector.inbox import Inbox
-
 from benchmarks import traffic
 from benchmarks.figures import against, spread
 from laggard import codec
 from laggard.collector.ingest import tune_interpreter, unpack_and_count
-from laggard.flow_rules import parse_flow_rules
+from laggard.collector.intake import Intake
+from laggard.collector.joining import Joiner
+from laggard.collector.judging.evaluator import Evaluator
+from laggard.flow_rules import FlowRules
 from laggard.records.groups import grouped
 from laggard.records.rows import TABLES
 from laggard.store import read
@@ -34,11 +33,13 @@ from laggard.store.database import Database
 from laggard.store.embedded import DEFAULT_CAPS, connect_embedded
 from laggard.store.failed_writes import FailedWrites
 from laggard.store.migrate import migrate
+from laggard.store.rolling import roll_up
+from laggard.store.schema import BY_STORAGE, SCHEMA
 from laggard.store.write import arrow_table
 
 REPLICAS, ROUNDS, ROUND_S = 8, 3, 8
 REQUESTS = REPLICAS * ROUND_S * traffic.REQUESTS_PER_S  # In a round.
-STAGES = ("unpack", "store", "judge")
+STAGES = ("unpack", "store", "judge", "roll up")
 
 
 def packed_seconds(origin_ns: int) -> list[tuple[bytes, ...]]:
@@ -59,13 +60,13 @@ def cpu_s(database: Database, work: Callable[[], object]) -> float:
     return time.process_time() - began
 
 
-def collect(database: Database, groups: Groups, evaluator: Evaluator, seconds: list[tuple[bytes, ...]]) -> Counter:
-    def store(batches: list[codec.Batch], second: tuple[bytes, ...]) -> None:
-        for stored in [groups.submit(batch, data, False) for batch, data in zip(batches, second, strict=True)]:
-            stored.result()
+def collect(database: Database, joiner: Joiner, evaluator: Evaluator, seconds: list[tuple[bytes, ...]]) -> Counter:
+    def store(batches: list[codec.Batch]) -> None:
+        Intake(database).take_batches(batches)
+        joiner.settle()
 
     def judge() -> None:
-        while not evaluator.evaluate():
+        while not evaluator.evaluate(everything=True):
             pass
 
     spent = Counter()
@@ -73,8 +74,9 @@ def collect(database: Database, groups: Groups, evaluator: Evaluator, seconds: l
         began = time.process_time()
         batches = list(map(unpack_and_count, second))
         spent["unpack"] += time.process_time() - began
-        spent["store"] += cpu_s(database, partial(store, batches, second))
+        spent["store"] += cpu_s(database, partial(store, batches))
     spent["judge"] = cpu_s(database, judge)
+    spent["roll up"] = cpu_s(database, partial(roll_up, database))
     return spent
 
 
@@ -87,7 +89,7 @@ def inserts(batches: list[bytes]) -> list[tuple[str, object]]:
 
 
 def insert_bare(database: Database, tables: list[tuple[str, object]]) -> float:
-    return cpu_s(database, lambda: [database.insert(name, table, os.urandom(8).hex()) for name, table in tables])
+    return cpu_s(database, lambda: [database.insert(name, table) for name, table in tables])
 
 
 def bare_round(database: Database, bare: Database, seconds: list[tuple[bytes, ...]]) -> tuple[float, float]:
@@ -102,20 +104,21 @@ def bare_round(database: Database, bare: Database, seconds: list[tuple[bytes, ..
 
 def print_storage(database: Database) -> None:
     print(f"{'Table':16}{'rows a second':>14}{'bytes a row':>13}{'MB a day':>10}   for one replica")
-    database.command("ALTER TABLE requests MODIFY SETTING min_bytes_for_wide_part = 0")  # As its large parts are.
+    database.command("ALTER TABLE requests_rows MODIFY SETTING min_bytes_for_wide_part = 0")  # As its large parts are.
     for table in TABLES:
-        database.command(f"OPTIMIZE TABLE {table} FINAL")
+        database.command(f"OPTIMIZE TABLE {SCHEMA[table].storage} FINAL")
     sql = "SELECT table, sum(rows), sum(bytes_on_disk) AS bytes FROM system.parts WHERE active "
     sql += "AND database = currentDatabase() AND table IN {tables:Array(String)} GROUP BY table ORDER BY bytes DESC"
     seconds = REPLICAS * ROUNDS * ROUND_S
-    for table, rows, size in database.rows(sql, tables=list(TABLES)):
+    for storage, rows, size in database.rows(sql, tables=[SCHEMA[table].storage for table in TABLES]):
+        table = BY_STORAGE[storage].name
         print(f"{table:16}{rows / seconds:14.1f}{size / rows:13.0f}{size / seconds * 86_400 / 1e6:10,.0f}")
         if table == "requests":
             print(f"  {against(size / rows <= 120, 'at most 120 bytes a row')}")
     kind = "multiIf(endsWith(column, '_ms'), 'latencies', endsWith(column, '_ns'), 'times', "
     kind += "startsWith(column, 'gap_'), 'gap sketch', column IN ('id', 'engine_ids'), 'ids', 'the rest')"
     sql = f"SELECT {kind} AS kind, sum(column_bytes_on_disk) AS bytes FROM system.parts_columns WHERE active "
-    sql += "AND database = currentDatabase() AND table = 'requests' GROUP BY kind ORDER BY bytes DESC"
+    sql += "AND database = currentDatabase() AND table = 'requests_rows' GROUP BY kind ORDER BY bytes DESC"
     print("Of a request row:", ", ".join(f"{name} {size / ROUNDS / REQUESTS:.0f}" for name, size in database.rows(sql)))
 
 
@@ -132,14 +135,10 @@ def main() -> None:
     ):
         migrate(database)
         migrate(bare)
-        evaluator, rounds, peers = Evaluator(database), [], []
-        with (
-            FailedWrites(database, store),
-            Inbox(database, parse_flow_rules({})) as inbox,
-            closing(Groups(Path(scratch, "groups"), inbox.take_batch, unpack_and_count)) as groups,
-        ):
+        joiner, evaluator, rounds, peers = Joiner(database, FlowRules()), Evaluator(database), [], []
+        with FailedWrites(database, store):
             for first in range(0, len(seconds), ROUND_S):
-                rounds.append(collect(database, groups, evaluator, seconds[first : first + ROUND_S]))
+                rounds.append(collect(database, joiner, evaluator, seconds[first : first + ROUND_S]))
                 peers.append(bare_round(database, bare, seconds[first : first + ROUND_S]))
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
         [(verdicts, from_steps)] = database.rows("SELECT count(), countIf(from_steps) FROM verdicts")

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from laggard.diagnosis import VERSION
 from laggard.records.shapes import OUTPUT_EDGES, PROMPT_EDGES
 from laggard.records.sketch import GAMMA
+from laggard.store import notes
 from laggard.store.database import Database
+from laggard.store.rolling import roll_up
 
 DAY_NS = 86_400 * 10**9
 ROWS_AT_ONCE = 62_500  # Larger inserts are slower.
@@ -115,7 +117,7 @@ def fill(database: Database, requests: int, progress: Callable[[int], None], hou
     whole = hours == 24
 
     def insert(table: str, columns: dict[str, str], source: str) -> None:
-        database.command(f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} {source}")
+        database.insert_query(table, list(columns), f"SELECT {', '.join(columns.values())} {source}")
 
     start_ns = time.time_ns() - DAY_NS
     for first in range(requests - requests * hours // 24, requests, ROWS_AT_ONCE):
@@ -131,3 +133,6 @@ def fill(database: Database, requests: int, progress: Callable[[int], None], hou
         insert(
             table, columns, f"FROM (SELECT number, {times}, intHash32(number) % 1000 AS noise FROM numbers({count}))"
         )
+    until_s = roll_up(database)
+    for note in (notes.JOINED, notes.JUDGED):  # Or a collector would take the whole day for new.
+        notes.put(database, note, until_s + 1)

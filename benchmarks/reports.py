@@ -22,6 +22,7 @@ from laggard.settings import Settings
 from laggard.store import digests
 from laggard.store.database import Database
 from laggard.store.opening import opened
+from laggard.store.schema import SCHEMA
 
 ROUNDS, DAYS = 7, 30
 DRAWN_HOURS = 3  # Rolling up a whole day takes minutes.
@@ -41,16 +42,16 @@ def repeat(database: Database, hours: int) -> None:
         ("rollup_minute", of_periods, [*in_day, in_all[-1]]),
         ("rollup_hour", of_periods, in_all),
     ):
-        for back in backs:  # No view adds a row again that says it was moved.
+        for back in backs:  # A row that says it was moved is not rolled up again.
             database.command(
-                f"INSERT INTO {table} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
+                f"INSERT INTO {SCHEMA[table].storage} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
                 f"FROM (SELECT * FROM {table} WHERE moved_from = '')"
             )
 
 
 def digest_all(database: Database) -> None:
     """As a collector does in the background."""
-    digests.Digester(database).catch_up(digests.stale(database, int(time.time())))
+    digests.Summing(database).catch_up(digests.stale(database, int(time.time())))
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -20,7 +20,9 @@ from benchmarks.loop import Lap
 from lab.process import LAGGARD, clean_environment, eventually, free_port
 from laggard.client import Client, Unavailable
 from laggard.errors import LaggardError
+from laggard.records.summary import TimeRange
 from laggard.store.database import Database
+from laggard.store.rolling import unrolled
 
 LAPS = 3  # Different ones. Replicas share them.
 READ_EVERY_S, RETRY_S = 60, 0.5
@@ -44,13 +46,13 @@ class Agent(threading.Thread):
             time.sleep(max(0, self._start_s + number + 1 - time.time()))
             if time.time() > self._start_s + options.seconds + 2:
                 return
-            data, again = self._lap.batch(number, self._index, options.replicas, start_ns, options.tenants), False
+            data = self._lap.batch(number, self._index, options.replicas, start_ns, options.tenants)
             while True:
                 try:
-                    answer = self._client.send(data, again)
+                    answer = self._client.send(data)
                     break
                 except Unavailable:
-                    self.refusals, again = self.refusals + 1, True
+                    self.refusals += 1
                     time.sleep(RETRY_S)
             self.stored.update(answer["stored"])
             self.rejected += answer["rejected"]
@@ -125,7 +127,8 @@ def check_store(database: Database, acknowledged: Counter) -> list[str]:
         (stored,) = one(f"SELECT count() FROM {table}")
         print(f"{table:10}{rows:14,} acknowledged{stored:14,} stored")
         failures += [f"{table} differ"] * (stored != rows)
-    (rolled_up,) = one("SELECT sum(samples) FROM rollup_minute WHERE metric = 'e2e'")
+    minutes = unrolled(database, TimeRange()).current("rollup_minute")
+    (rolled_up,) = one(f"SELECT sum(samples) FROM {minutes} WHERE metric = 'e2e'")
     failures += [f"the rollups hold {rolled_up:,} requests"] * (rolled_up != acknowledged["requests"])
     print(f"Tenants: {one('SELECT uniqExact(cityHash64(tenant)) FROM requests')[0]:,}")
     lag = "quantilesExact(0.5, 0.99)(toInt64(stored) - intDiv(end_ns, 1000000000))"

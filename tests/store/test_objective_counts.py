@@ -114,7 +114,8 @@ def test_files_and_the_store_judge_alike(database, time):
     ):
         for stored, read in zip(check(database, parse_objective(text), time), on_files(text, records), strict=True):
             assert read["total"]
-            assert {key: stored[key] for key in read} | {"why": None} == pytest.approx(read | {"why": None}), text
+            of_verdicts = {"why": None, "judged_share": None}  # Nothing has judged the stored requests.
+            assert {key: stored[key] for key in read} | of_verdicts == pytest.approx(read | of_verdicts), text
 
 
 def test_a_miss_comes_with_its_cause_culprit_and_advice(database):
