@@ -44,7 +44,8 @@ def repeat(database: Database, hours: int) -> None:
     ):
         for back in backs:  # A row that says it was moved is not rolled up again.
             database.command(
-                f"INSERT INTO {SCHEMA[table].storage} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
+                f"INSERT INTO {SCHEMA[table].storage} WITH {back} AS back "
+                f"SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
                 f"FROM (SELECT * FROM {table} WHERE moved_from = '')"
             )
 

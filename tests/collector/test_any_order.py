@@ -58,7 +58,7 @@ def sendings():
     )
     records = engine.run()
     records.pauses.append(Pause("engine", "gc", ns(5000), ns(5900)))
-    proxy, traces = Records(), []
+    proxy, exports = Records(), [[] for _ in range(5)]
     for number, row in enumerate(records.requests):
         row.engine_ids, row.id = [row.id], f"cmpl-{number:016x}"
         row.observer, row.sources, row.request_bytes = "server", ["recorder"], 300
@@ -67,10 +67,11 @@ def sendings():
         if number % 10 == 3:
             proxy.requests.append(failed_by_the_gateway(row))
         elif number % 10 == 6:
-            traces += spans_of(row, number)
+            for place, span in enumerate(spans_of(row, number)):  # Each apart, and in another order for each trace.
+                exports[(number // 10 + 2 * place) % len(exports)].append(span)
         else:
             proxy.requests.append(at_the_proxy(row, rng))
-    found = [(span.end_ns, partial(_spans, [span])) for span in traces]
+    found = [(export[-1].end_ns, partial(_spans, export)) for export in exports]
     for source, every_s in ((records, 4), (proxy, 5)):
         batches = {}
         for name, own in source.tables():
@@ -123,7 +124,7 @@ def test_each_call_is_one_request_as_its_user_saw_it(in_order):
 def test_any_order_and_any_delay_give_the_same_store_and_report(database, in_order, seed):
     rng, sent = random.Random(seed), sendings()[0]
     empty(database)
-    order = rng.sample(sent, len(sent)) + rng.sample(sent, 8)
+    order = rng.sample(sent, len(sent)) + rng.sample(sent, 5)
     joiner, evaluator = Joiner(database, FlowRules()), Evaluator(database)
     for sending in order:
         sending(database)
