@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from clickhouse_connect.driver.exceptions import DatabaseError
 
 from laggard.errors import LaggardError
 from laggard.settings import Settings
@@ -28,6 +29,14 @@ def test_an_old_server_is_refused_before_anything_is_made(front_url, version):
     with pytest.raises(LaggardError, match=f"is version {version}, and Laggard needs 25.8 or later; upgrade it"):
         start(url := f"{front_url}/never_made", version=version)
     assert not exists(url)
+
+
+def test_a_server_that_the_driver_cannot_greet_is_called_too_old():
+    def connect(**_):  # As 18.16.1 answered.
+        raise DatabaseError("Code: 47, e.displayText() = DB::Exception: Unknown identifier: readonly")
+
+    with pytest.raises(LaggardError, match=r"too old to connect to, and Laggard needs 25\.8"):
+        requirements.check_version(Database(connect, "system", "ClickHouse"))
 
 
 @pytest.mark.parametrize(

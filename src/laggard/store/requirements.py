@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from clickhouse_connect.driver.binding import quote_identifier
 
 from laggard.errors import LaggardError
-from laggard.store.database import Database
+from laggard.store.database import Database, StoreError
 
 OLDEST_VERSION = (25, 8)
 TO_RUN = ("SELECT", "INSERT")
@@ -14,13 +14,19 @@ TO_CREATE = ("CREATE TABLE", "CREATE VIEW")
 TO_UPGRADE = ("DROP TABLE", "DROP VIEW")
 TO_CHANGE_A_CLUSTER = ("CLUSTER ON *.*",)
 TO_CREATE_ON_A_CLUSTER = (*TO_CHANGE_A_CLUSTER, "REMOTE ON *.*", "SELECT ON system.clusters", "SELECT ON system.macros")
+_UNKNOWN_IDENTIFIER = "Code: 47,"
 
 
 def check_version(system: Database) -> None:
-    [(version,)] = system.rows("SELECT version()")
+    needed = f"Laggard needs {'.'.join(map(str, OLDEST_VERSION))} or later; upgrade it"
+    try:
+        [(version,)] = system.rows("SELECT version()")
+    except StoreError as error:
+        if _UNKNOWN_IDENTIFIER in str(error):  # The driver's own first query fails so on 18.16, which Debian ships.
+            raise LaggardError(f"{system.place} is too old to connect to, and {needed}") from error
+        raise
     if tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
-        oldest = ".".join(map(str, OLDEST_VERSION))
-        raise LaggardError(f"{system.place} is version {version}, and Laggard needs {oldest} or later; upgrade it")
+        raise LaggardError(f"{system.place} is version {version}, and {needed}")
 
 
 def check_grants(database: Database, privileges: Sequence[str], others: Sequence[str] = ()) -> None:
