@@ -114,6 +114,18 @@ def test_the_rows_of_more_requests_than_fit_in_a_servers_parameter_are_found(dat
     assert len(read.attached(database, "traces", [records.requests[0], *others, records.requests[1]])) == 2
 
 
+@pytest.mark.parametrize("database", ["embedded"], indirect=True)
+def test_a_large_range_is_measured_without_its_view_and_still_counted_exactly(database, monkeypatch):
+    database.command(f"SYSTEM STOP MERGES {storage(database, 'requests')}")
+    for _ in range(2):
+        store(database, Records(traffic(20).requests))
+    assert (read.size(database, "requests", ALL), read.extent(database, "requests", ALL)[0]) == (20, 20)
+    exact = stored.report(database, ALL)
+    monkeypatch.setattr(read, "ROUGH_FROM_ROWS", 40)
+    assert (read.size(database, "requests", ALL), read.extent(database, "requests", ALL)[0]) == (40, 40)
+    assert stored.report(database, ALL) == exact
+
+
 def test_a_users_text_stays_text(database):
     name = 'x\'); DROP TABLE requests; --\\\t{id:String} %s "é"'
     store(database, Records([request(name, tenant=name, labels={name: name})[0]]))

@@ -49,7 +49,7 @@ class Readings(NamedTuple):
 
 def extent(database: Database, table: str, time: TimeRange, uuids: Sequence[str] = ()) -> Extent | None:
     column, bounds = TABLES[table].time, time._asdict()
-    rows = f"FROM {table} WHERE {read.within(table)}"
+    rows = f"FROM {read.to_measure(database, table, time)} WHERE {read.within(table)}"
     if table == "gpus":
         sql = f"SELECT count(), min(t_ns), max(t_ns), uniq(uuid) {rows} AND {_OF_GPUS}"
     else:  # These are stored in time order, so the index answers all three.

@@ -23,7 +23,7 @@ _ENTRY = "indexOf(arrayZip({services:Array(String)}, {routes:Array(String)}), (t
 
 
 def route_summaries(database: Database, time: TimeRange) -> list[RouteSummary]:
-    if not (rows := read.count(database, "flows", time)):
+    if not (rows := read.size(database, "flows", time)):
         return []
     named, others = _worst_routes(database, time)
     parameters = {"services": [each.service for each in named], "routes": [each.route for each in named]}

@@ -45,7 +45,7 @@ def add_percentiles(
 ) -> None:
     """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the range is not large."""
     # A filter does not make the raw rows quicker to read.
-    rows = read.count(database, "requests", time, read.EVERYTHING if quick else selection)
+    rows = read.size(database, "requests", time, read.EVERYTHING if quick else selection)
     is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
     if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
         summary.from_rollups = True

@@ -11,8 +11,10 @@ from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.store.database import Database
+from laggard.store.schema import SCHEMA
 from laggard.store.selection import condition
 
+ROUGH_FROM_ROWS = 1_000_000
 MAX_ENDS = 5000  # More would not fit in a server's parameter.
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
@@ -111,22 +113,40 @@ def count(database: Database, table: str, time: TimeRange, selection: Selection 
     return int(database.rows(f"SELECT count() FROM {table} WHERE {where}", **parameters)[0][0])
 
 
+def to_measure(database: Database, table: str, time: TimeRange) -> str:
+    """What to ask for the size and the ends of a range: the view, or for a large range the table under it.
+
+    The view reads every key, where the table has its index. But that also counts the copies that are not merged yet.
+    """
+    storage, within_it = SCHEMA[table].storage, f"WHERE {within(table)}" * (time != TimeRange())
+    [(rows,)] = database.rows(f"SELECT count() FROM {storage} {within_it}", **time._asdict())
+    return storage if rows >= ROUGH_FROM_ROWS else table
+
+
+def size(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> int:
+    """For choosing how to read a range. Of a large one, it may be more than `count`."""
+    where, parameters = chosen(table, time, selection)
+    sql = f"SELECT count() FROM {to_measure(database, table, time)} WHERE {where}"
+    return int(database.rows(sql, **parameters)[0][0])
+
+
 def extent(
     database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING
 ) -> tuple[int, int | None, int | None]:
-    """How many rows, the first time and the last."""
+    """How many rows, the first time and the last, as `to_measure` has them."""
     column = TABLES[table].time
     where, parameters = chosen(table, time, selection)
     # Without a condition, the parts' own figures answer and no row is read.
     narrowed = f"WHERE {where}" * ((time, selection) != (TimeRange(), EVERYTHING))
-    sql = f"SELECT count(), min({column}), max({column}) FROM {table} {narrowed}"
+    sql = f"SELECT count(), min({column}), max({column}) FROM {to_measure(database, table, time)} {narrowed}"
     [(rows, first_ns, last_ns)] = database.rows(sql, **parameters)
     return (rows, first_ns, last_ns) if rows else (0, None, None)
 
 
 def latest_stretch(database: Database, time: TimeRange, requests: int) -> TimeRange:
     """The end of the range that holds that many requests, or else all of it."""
-    sql = f"SELECT end_ns FROM requests WHERE {within('requests')} ORDER BY end_ns DESC LIMIT 1 OFFSET {requests:d}"
+    source = to_measure(database, "requests", time)
+    sql = f"SELECT end_ns FROM {source} WHERE {within('requests')} ORDER BY end_ns DESC LIMIT 1 OFFSET {requests:d}"
     return next((time._replace(start_ns=end_ns) for (end_ns,) in database.rows(sql, **time._asdict())), time)
 
 

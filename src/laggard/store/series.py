@@ -40,7 +40,7 @@ def series(
     database: Database, table: str, time: TimeRange, selection: Selection, bucket_ns: int
 ) -> list[dict[str, Any]]:
     keys, percentiles, figures, condition = SERIES[table]
-    rows, (where, parameters) = read.count(database, table, time), read.chosen(table, time, selection)
+    rows, (where, parameters) = read.size(database, table, time), read.chosen(table, time, selection)
     columns = {"t_ns": f"intDiv({TABLES[table].time}, {{bucket:Int64}}) * {{bucket:Int64}}"}
     columns |= {key: key for key in keys}
     grouped = ", ".join(columns.values())

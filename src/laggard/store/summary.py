@@ -87,7 +87,7 @@ def dropped_requests(database: Database, time: TimeRange) -> int:
 
 
 def _ranks(database: Database, time: TimeRange, selection: Selection) -> list[RankSummary]:
-    rows, (where, parameters) = read.count(database, "ranks", time), read.chosen("ranks", time, selection)
+    rows, (where, parameters) = read.size(database, "ranks", time), read.chosen("ranks", time, selection)
     sql = (
         f"SELECT replica, rank, argMax(gpu, start_ns), count(), {distribution_sql('step_ns / 1e6', rows)}, "
         f"{distribution_sql('collective_ns / 1e6', rows)} FROM ranks WHERE {where} "
@@ -100,7 +100,7 @@ def _ranks(database: Database, time: TimeRange, selection: Selection) -> list[Ra
 
 
 def _gpus(database: Database, time: TimeRange) -> list[GpuSummary]:
-    rows = read.count(database, "gpus", time)
+    rows = read.size(database, "gpus", time)
     readings = ", ".join(
         f"(min({name}), if(count({name}) > 0, {quantiles_sql(name, rows, [0.5])}[1], NULL), max({name}))"
         for name in GPU_READINGS

@@ -42,7 +42,7 @@ def every_verdict(time: TimeRange, selection: Selection) -> Rows:
 def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int, least_rows: int = 0) -> Rows:
     """For a large range, from the stored sample: `to_rows` to twice that, or as many as it has."""
     rows = every_verdict(time, selection)
-    if read.count(database, "verdicts", time) < THINNED_FROM_ROWS:
+    if read.size(database, "verdicts", time) < THINNED_FROM_ROWS:
         return rows
     [(stored,)] = database.rows(f"SELECT count() FROM verdict_sample WHERE {rows.where}", **rows.parameters)
     if stored < max(least_rows, MIN_STORED_ROWS):
