@@ -5,7 +5,7 @@ import time
 
 from laggard.background import Background
 from laggard.store import notes
-from laggard.store.database import Database, StoreError
+from laggard.store.database import Database
 
 EVERY_S = 2.0
 MAX_LOOK_S = 15
@@ -33,8 +33,8 @@ class Readiness(Background):
         try:
             self._try_the_store()
             self._found = None
-        except StoreError as error:
-            self._found = str(error)
+        except Exception as error:  # Or this thread would end, and its last answer stand for good.
+            self._found = str(error) or repr(error)
         finally:
             self._looking_since = None
         if bool(self._found) != bool(before):
