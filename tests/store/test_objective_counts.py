@@ -6,6 +6,7 @@ import pytest
 
 from laggard.codec import Batch
 from laggard.diagnosis import diagnose
+from laggard.diagnosis.blocks import RecordBlock
 from laggard.objectives import parse_objective
 from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS
 from laggard.records.rows import Flow, Records, Request
@@ -52,7 +53,7 @@ def totals(database, text, time):
 def on_files(text, records):
     with Scratch() as scratch:
         tally = ObjectiveTally(parse_objective(text), scratch)
-        tally.add(records, records)
+        tally.add(RecordBlock(records, lambda some: diagnose(records, some), records.processes), records)
         return tally.entries()
 
 
@@ -113,7 +114,8 @@ def test_files_and_the_store_judge_alike(database, time):
     ):
         for stored, read in zip(check(database, parse_objective(text), time), on_files(text, records), strict=True):
             assert read["total"]
-            assert {key: stored[key] for key in read} | {"why": None} == pytest.approx(read | {"why": None}), text
+            of_verdicts = {"why": None, "judged_share": None}  # Nothing has judged the stored requests.
+            assert {key: stored[key] for key in read} | of_verdicts == pytest.approx(read | of_verdicts), text
 
 
 def test_a_miss_comes_with_its_cause_culprit_and_advice(database):
