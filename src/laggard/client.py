@@ -90,7 +90,7 @@ class Client:
 
     def is_up(self) -> bool:
         try:
-            return "laggard" in self._call(urllib.request.Request(f"{self.url}/healthz"))
+            return "laggard" in self._call(urllib.request.Request(f"{self.url}/healthz?alive"))
         except LaggardError:
             return False
 

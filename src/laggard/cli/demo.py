@@ -29,7 +29,7 @@ def demo(args: argparse.Namespace) -> int:
         settings = dataclasses.replace(settings, data=settings.data or scratch, gpu_hz=0, collector="")
         with Supervisor(settings) as supervisor:
             say("starting collector, agent and dashboard" if settings.dashboard else "starting collector and agent")
-            supervisor.start_all()
+            supervisor.start_all(stop)
             client = client_for(settings)
             before = _stored(client)
             say("playing a recording of real vLLM through them")

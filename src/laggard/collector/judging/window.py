@@ -54,7 +54,7 @@ class Windows:
         records = Records(
             steps=_within(own, "steps", time.widened(FULL_EVERY_NS, 0)),
             gauges=_within(own, "gauges", time),
-            processes=_described(_within(own, "processes", time.widened(MINUTE, LATER_NS)), time),
+            processes=_described(_within(own, "processes", time.widened(MINUTE, LATER_NS)), seen),
             **{table: _within(own, table, seen) for table in ("ranks", "pauses", "host")},
         )
         history = _within(own, "requests", TimeRange(time.start_ns - HISTORY_NS, time.start_ns))[-HISTORY_REQUESTS:]

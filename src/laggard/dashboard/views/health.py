@@ -6,8 +6,11 @@ from laggard.dashboard import colours, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html
 from laggard.records import Json
+from laggard.records.times import SECOND
+from laggard.units import lasting
 
 FRESH_S = 60
+MAX_NAMED = 5
 SOURCES = {  # Its title, what it gives, and how to turn it on.
     "recorder": ("Recorder", "Steps and ranks: measured causes", "Start the engine with `laggard run -- CMD`"),
     "proxy": ("Proxy", "Times as the client sees them", "Call the engine through `laggard up --upstream URL`"),
@@ -45,22 +48,19 @@ def _verdict(health: Json) -> None:
     if fresh:
         said = f"Reporting now: {', '.join(fresh)}."
     elif ages_s:
-        said = f"No source has reported for {_span(min(ages_s.values()))}."
+        said = f"No source has reported for {lasting(max(0, min(ages_s.values())) * SECOND)}."
     else:
         said = "No source has reported yet. Turn one on as the table says."
+    if health["behind"]:
+        said += f" Behind: {', '.join(each['name'] or each['source'] for each in health['behind'][:MAX_NAMED])}."
     dropped = sum(each["count"] for each in health["dropped"])
     said += f" {dropped:,} records were dropped in this range." if dropped else " No drops were reported in this range."
-    colour = colours.GREEN if fresh and not dropped else colours.ORANGE
+    colour = colours.GREEN if fresh and not dropped and not health["behind"] else colours.ORANGE
     st.html(f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(said)}</h2></div>')
 
 
-def _span(seconds: float) -> str:
-    size_s, unit = next((each for each in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * each[0]), (1, "s"))
-    return f"{max(0, seconds) / size_s:,.0f} {unit}"
-
-
 def _ago(age_s: float | None) -> Value:
-    return None if age_s is None else f"{_span(age_s)} ago"
+    return None if age_s is None else f"{lasting(max(0, age_s) * SECOND)} ago"
 
 
 def _source_row(name: str, age_s: float | None) -> dict[str, Value]:
@@ -75,7 +75,8 @@ def _source_row(name: str, age_s: float | None) -> dict[str, Value]:
 
 
 def _agent_row(agent: Json) -> dict[str, Value]:
-    about = f"recording {'on' if agent['recording_on'] else 'off'}, {agent['spool_bytes']:,} bytes in its spool"
+    recording = f"recording {'on' if agent['recording_on'] else 'off'}"
+    about = f"{'stopped' if agent['stopping'] else recording}, {agent['spool_bytes']:,} bytes in its spool"
     return {"Replica": agent["agent"], "Part": "agent", "About": about, "Last heard": _ago(agent["age_s"])}
 
 
