@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.figures import against
 from lab.process import Laggard, eventually
+from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
-from laggard.settings import Settings
 from tests.nvml.standin import StandIn
 
 RANKS, BATCH, STEP_S, NEW_PER_STEP = 8, 256, 0.01, 2

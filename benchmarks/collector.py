@@ -20,21 +20,21 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
 
 from benchmarks import traffic
 from benchmarks.figures import against, spread
-from laggard import codec
-from laggard.collector.ingest import tune_interpreter, unpack_and_count
-from laggard.collector.intake import Intake
+from laggard.collector.ingest.batches import tune_interpreter, unpack_and_count
+from laggard.collector.ingest.intake import Intake
 from laggard.collector.joining import Joiner
 from laggard.collector.judging.evaluator import Evaluator
-from laggard.flow_rules import FlowRules
 from laggard.records.groups import grouped
 from laggard.records.rows import TABLES
+from laggard.runtime import codec
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.embedded import DEFAULT_CAPS, connect_embedded
-from laggard.store.failed_writes import FailedWrites
-from laggard.store.migrate import migrate
+from laggard.store.embedded.engine import DEFAULT_CAPS, connect_embedded
+from laggard.store.embedded.failed_writes import FailedWrites
 from laggard.store.rolling import roll_up
-from laggard.store.schema import BY_STORAGE, SCHEMA
+from laggard.store.schema.migrate import migrate
+from laggard.store.schema.tables import BY_STORAGE, SCHEMA
 from laggard.store.write import arrow_table
 
 REPLICAS, ROUNDS, ROUND_S = 8, 3, 8

@@ -20,9 +20,9 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.large_store import fill
 from lab.process import Laggard, eventually
-from laggard.links import PAGES
+from laggard.runtime.links import PAGES
 from laggard.store.database import Database
-from laggard.store.migrate import migrate
+from laggard.store.schema.migrate import migrate
 
 VIEWS = (*((page, "") for page in PAGES), ("", "replica=replica-1"), ("", "tenant=tenant-7"))
 WARM_VISITS = 3

@@ -3,9 +3,9 @@
 import time
 import tracemalloc
 
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 from laggard.diagnosis import diagnose
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records.rows import Records
 from tests.support.engine_model import Engine
 

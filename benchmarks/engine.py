@@ -24,7 +24,7 @@ from lab.engine import Engine
 from lab.load import Call, play
 from lab.process import free_port
 from laggard.cli.switch import ask_agent
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 
 ROUNDS, SLOT_S, TOKENS = 6, 2.0, 48
 CONCURRENCIES = (1, 8, 32)

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from benchmarks import traffic
-from laggard import codec
+from laggard.runtime import codec
 
 LAP_S = 20
 _ORIGIN_NS = 0x1800_0080_0000_0000  # Every time of the lap then begins with the same three bytes.

@@ -16,13 +16,13 @@ import msgspec
 from benchmarks.figures import against, spread
 from benchmarks.large_store import DAY_NS, fill
 from lab.process import eventually
-from laggard.collector.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS
 from laggard.records.times import HOUR
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from laggard.store import digests
 from laggard.store.database import Database
 from laggard.store.opening import opened
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.tables import SCHEMA
 
 ROUNDS, DAYS = 7, 30
 DRAWN_HOURS = 3  # Rolling up a whole day takes minutes.

@@ -9,7 +9,7 @@ from benchmarks.figures import against, spread
 from laggard.diagnosis import diagnose
 from laggard.records.rows import GpuSample, Records
 from laggard.records.summary import TimeRange
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from tests.support.engine_model import Engine, ns
 

@@ -18,9 +18,9 @@ import psutil
 from benchmarks.figures import spread
 from benchmarks.loop import Lap
 from lab.process import LAGGARD, clean_environment, eventually, free_port
-from laggard.client import Client, Unavailable
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
+from laggard.runtime.client import Client, Unavailable
 from laggard.store.database import Database
 from laggard.store.rolling import unrolled
 

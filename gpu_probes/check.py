@@ -12,7 +12,7 @@ try:
     import nvml_checks
     from results import Result, guarded
 
-    from laggard.gpu_probes import survey
+    from laggard.agent.gpu_probes import survey
 except ModuleNotFoundError as error:
     print(f"Cannot import {error.name}: run `pip install nvidia-ml-py` and set PYTHONPATH=src.", file=sys.stderr)
     sys.exit(2)

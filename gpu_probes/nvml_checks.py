@@ -12,7 +12,7 @@ from pathlib import Path
 import smi
 from results import Verdict
 
-from laggard.gpu_probes import GpuMonitor
+from laggard.agent.gpu_probes import GpuMonitor
 from laggard.records.rows import GpuSample
 
 # How far nvidia-smi may lie outside the range of the samples taken around it. Counters and limits get only rounding.

@@ -10,9 +10,9 @@ from lab.engine import Engine
 from lab.matrix import Matrix
 from lab.scenarios import BENCHES, Bench, Scenario
 from laggard.diagnosis import diagnose
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records.summary import TimeRange
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from laggard.cli.terminal import table
 from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.causes import BY_NAME
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 
 HARM_MS = 200
 BACKLOG_NS = 2 * 10**9

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from laggard.client import Client
+from laggard.runtime.client import Client
 
 Value = TypeVar("Value")
 LAGGARD = (sys.executable, "-m", "laggard")

@@ -8,7 +8,7 @@ from lab import faults, run
 from lab.engine import Engine
 from lab.load import Call
 from lab.scenarios import HEAP, Scenario
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 
 SECONDS = 70
 ABOUT = "vLLM 0.32.0 on two CPU ranks, with injected faults. Its GPUs, and the hot-GPU scene, are simulated."

@@ -18,7 +18,7 @@ from lab.faults import Fault, Window
 from lab.load import Call, Result, play, poisson
 from lab.scenarios import SECONDS, Scenario
 from laggard.cli import main as laggard
-from laggard.units import utc
+from laggard.runtime.units import utc
 
 MEAN_PROMPT, MEAN_OUTPUT = 28, 14
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard import codec
 from laggard.errors import LaggardError
 from laggard.records.rows import GpuSample, Records, Request, Step
+from laggard.runtime import codec
 from tests.support.rows import traffic
 
 PACKED = codec.pack(codec.Batch("agent", 7, traffic(3)))

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from laggard.config import load_settings
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 from laggard.diagnosis.causes import CAUSES
-from laggard.settings import FIELDS, Settings
+from laggard.runtime.config.loading import load_settings
+from laggard.runtime.config.settings import FIELDS, Settings
 from tests.support.manual import DOCS, PAGES, ROOT, anchors, blocks, prose
 
 CHAPTERS = ("get-started", "ways-in", "causes", "alerts", "deploy", "reference", "architecture", "contributing")

@@ -16,10 +16,10 @@ import pytest
 from lab.process import LAGGARD, Laggard, eventually, free_port
 from laggard.cli import main
 from laggard.cli.parser import build_parser, settings_of
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from laggard.store.database import Database
-from laggard.store.embedded import embedded_folder
-from laggard.store.migrate import migrate
+from laggard.store.embedded.engine import embedded_folder
+from laggard.store.schema.migrate import migrate
 from tests.support import spans
 from tests.support.credentials import Credentials
 from tests.support.load_tools import vllm_run

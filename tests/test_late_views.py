@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, eventually, free_port
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from tests.support.upstream import Upstream, response
 
 pytestmark = pytest.mark.timeout(300)

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.objectives import parse_objective
 from laggard.records.latency import METRICS
 from laggard.records.objectives import burn_rules
 from laggard.records.selection import Selection
+from laggard.runtime.config.objectives import parse_objective
 
 S = 10**9
 

@@ -13,8 +13,8 @@ import pytest
 from lab.process import LAGGARD, Laggard, clean_environment, eventually, free_port
 from laggard.records.redaction import clean_tenant
 from laggard.records.rows import Source
+from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
-from laggard.settings import Settings
 from laggard.sources.spans import Kind
 from tests.proxy.rig import Caller, post
 from tests.support import load_tools, markers, spans

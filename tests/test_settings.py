@@ -1,7 +1,7 @@
 import pytest
 
-from laggard.config import load_settings
 from laggard.errors import LaggardError
+from laggard.runtime.config.loading import load_settings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

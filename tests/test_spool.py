@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laggard import codec
+from laggard.agent.spool import Spool, files, queue
+from laggard.agent.spool.shifting import ClockSetting, shifted
 from laggard.records.rows import TABLES, Drop, Pause, Records, Request
-from laggard.spool import Spool, files, queue
-from laggard.spool.shifting import ClockSetting, shifted
+from laggard.runtime import codec
 
 BLOCK = 4096
 TIMES = itertools.count(0, 10**9)

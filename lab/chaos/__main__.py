@@ -14,10 +14,10 @@ from lab.chaos.engine import Engine, Proxy
 from lab.chaos.faults import Faults
 from lab.chaos.rig import Rig
 from lab.process import eventually
-from laggard.client import Client
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.settings import Settings
+from laggard.runtime.client import Client
+from laggard.runtime.config.settings import Settings
 from laggard.store.opening import opened
 
 STEPS_PER_S = 50

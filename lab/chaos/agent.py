@@ -7,8 +7,8 @@ from pathlib import Path
 from laggard.agent.clock import Clock
 from laggard.agent.service import Agent
 from laggard.cli.parts import stop_on_signals
-from laggard.config import load_settings
-from laggard.folders import locked
+from laggard.runtime.config.loading import load_settings
+from laggard.runtime.folders import locked
 
 if __name__ == "__main__":
     settings, offset = load_settings({}), Path(sys.argv[1])

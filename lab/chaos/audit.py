@@ -6,9 +6,9 @@ It counts views: a call that both its engine and the proxy saw is two of them, a
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from laggard import codec
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
+from laggard.runtime import codec
 from laggard.store import rolling
 from laggard.store.database import Database
 

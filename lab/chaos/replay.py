@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from laggard.collector.ingest import unpack_and_count
-from laggard.collector.intake import Intake
+from laggard.agent.spool.merging import time_of
+from laggard.collector.ingest.batches import unpack_and_count
+from laggard.collector.ingest.intake import Intake
 from laggard.collector.joining import Joiner
 from laggard.collector.judging.evaluator import Evaluator
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.spool.merging import time_of
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store import rolling
 from laggard.store.database import Database
 

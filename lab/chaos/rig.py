@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lab.chaos.link import Link
 from lab.process import LAGGARD, clean_environment, free_port
-from laggard.folders import write_whole
+from laggard.runtime.folders import write_whole
 
 AGENTS = 3  # With several, the collector writes their batches in groups.
 PROXY_AHEAD_S = 360

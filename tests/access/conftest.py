@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from laggard.collector.otlp import Receiver
-from laggard.collector.otlp_grpc import grpc_server
-from laggard.collector.questions import Questions
-from laggard.collector.server import Server
-from laggard.flow_rules import FlowRules
-from laggard.ports import listen
-from laggard.settings import Settings
+from laggard.collector.api.questions import Questions
+from laggard.collector.api.server import Server
+from laggard.collector.otlp.over_grpc import grpc_server
+from laggard.collector.otlp.over_http import Receiver
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.ports import listen
 from tests.support.credentials import Credentials
 
 

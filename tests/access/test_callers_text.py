@@ -5,13 +5,13 @@ import socket
 import pytest
 from aiohttp import web
 
-from laggard import codec
-from laggard.collector.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS
 from laggard.errors import LaggardError
-from laggard.objectives.words import quoted
 from laggard.records.rows import Records
 from laggard.records.selection import NAMES
 from laggard.reports.stored import TIMELINES
+from laggard.runtime import codec
+from laggard.runtime.config.objectives.words import quoted
 from laggard.store.database import StoreError
 from laggard.store.write import write_batch
 from tests.support.rows import MS, NOW, request

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, free_port
-from laggard.access.exposure import answers_to, check_part
-from laggard.client import Client
 from laggard.errors import LaggardError
-from laggard.settings import Settings
+from laggard.runtime.access.exposure import answers_to, check_part
+from laggard.runtime.client import Client
+from laggard.runtime.config.settings import Settings
 from tests.support.credentials import READ, WRITE
 
 EVERYWHERE = "0.0.0.0"

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
-from laggard.access import doorway
-from laggard.client import Client, Refused
-from laggard.collector import otlp_grpc, questions
-from laggard.collector.routes import QUESTIONS
+from laggard.collector.api import questions
+from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.otlp import over_grpc
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.selection import MAX_LABEL_FILTERS
+from laggard.runtime.access import doorway
+from laggard.runtime.client import Client, Refused
 
 HEAD = b"POST /api/v1/batches HTTP/1.1\r\nHost: localhost\r\n"
 
@@ -59,7 +60,7 @@ def test_idle_connections_give_way_and_a_call_under_way_does_not(serve, monkeypa
 
 
 def test_a_grpc_body_that_never_comes_is_given_up(serve, monkeypatch):
-    monkeypatch.setattr(otlp_grpc, "BODY_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(over_grpc, "BODY_TIMEOUT_S", 0.1)
     collector, never = serve(), threading.Event()
     with grpc.insecure_channel(f"127.0.0.1:{collector.grpc_port}") as channel:
         export = channel.stream_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")

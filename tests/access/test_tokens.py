@@ -8,13 +8,13 @@ import pytest
 from google.rpc.status_pb2 import Status
 
 from lab.process import LAGGARD, eventually
-from laggard import codec
-from laggard.access.tokens import Tokens
-from laggard.client import Client, Denied, Unavailable, client_for
-from laggard.collector.otlp_intake import PROTOBUF
-from laggard.collector.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.otlp.receiving import PROTOBUF
 from laggard.errors import LaggardError
-from laggard.settings import Settings
+from laggard.runtime import codec
+from laggard.runtime.access.tokens import Tokens
+from laggard.runtime.client import Client, Denied, Unavailable, client_for
+from laggard.runtime.config.settings import Settings
 from tests.support.credentials import READ, WRITE
 from tests.support.spans import as_protobuf, export, vllm_span
 

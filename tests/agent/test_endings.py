@@ -9,12 +9,12 @@ from contextlib import ExitStack
 import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, eventually
-from laggard import codec
 from laggard.agent.endings import EVIDENCE_WAIT_NS, Endings
 from laggard.agent.source import Origin, Source
+from laggard.agent.spool import Spool
 from laggard.records import wire
 from laggard.records.rows import Process
-from laggard.spool import Spool
+from laggard.runtime import codec
 from tests.support.fake_agent import FakeAgent
 from tests.support.toy_engines import ToyEngine
 from tests.support.upstream import Upstream, response

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from lab.process import Laggard, clean_environment, eventually, free_port
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from tests.support.toy_engines import ToyEngine
 from tests.support.upstream import Upstream, response
 

@@ -17,14 +17,14 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service_grpc
 
 from lab.process import Laggard, eventually, free_port
-from laggard.agent import export
-from laggard.agent.export_call import Call
-from laggard.agent.export_config import GRPC, HTTP, export_config
+from laggard.agent.export import exporter as export
+from laggard.agent.export.call import Call
+from laggard.agent.export.config import GRPC, HTTP, export_config
 from laggard.errors import LaggardError
 from laggard.records.rows import Records, Verdict
 from laggard.reports.requests import describe_trace
+from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
-from laggard.settings import Settings
 from tests.support.rows import MS, NOW, request
 
 TRACE_ID, PARENT_ID = "ab" * 16, "cd" * 8

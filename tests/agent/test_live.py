@@ -6,8 +6,8 @@ import time
 
 from lab.process import Laggard, eventually
 from laggard.records import wire
+from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
-from laggard.settings import Settings
 from tests.nvml.standin import StandIn
 
 

@@ -8,14 +8,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from lab.process import eventually
-from laggard import codec
 from laggard.agent.clock import Clock
 from laggard.agent.shipper import Shipper
-from laggard.client import Client
+from laggard.agent.spool import Spool
 from laggard.records.rows import Records, Request
 from laggard.records.times import SECOND
 from laggard.records.wire import CLOCK_HEADER
-from laggard.spool import Spool
+from laggard.runtime import codec
+from laggard.runtime.client import Client
 
 TAKEN, REFUSED = (200, {"stored": {}}), (400, {"laggard_error": "no"})
 

@@ -11,8 +11,8 @@ from laggard.agent.clock import Clock
 from laggard.agent.service import Agent
 from laggard.records.rows import TABLES
 from laggard.records.times import MINUTE, SECOND
+from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
-from laggard.settings import Settings
 from tests.agent.test_live import serve
 
 

@@ -10,8 +10,8 @@ from laggard.agent.clock import Clock
 from laggard.agent.service import Agent
 from laggard.diagnosis import story
 from laggard.records.rows import Verdict
+from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
-from laggard.settings import Settings
 
 BEHIND_NS = 20 * 10**9
 WORKER = """

@@ -14,8 +14,6 @@ from laggard.alerts.incidents import Incidents
 from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
-from laggard.codec import Batch
-from laggard.objectives import parse_objective
 from laggard.records.rows import (
     AgentStatus,
     Gauge,
@@ -29,6 +27,8 @@ from laggard.records.rows import (
     Verdict,
 )
 from laggard.records.summary import TimeRange
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
 from laggard.store.write import write_batch
 from tests.support.rows import request

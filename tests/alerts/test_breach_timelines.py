@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.alerts.chance import at_least, at_most
-from laggard.store.progress import Progress
+from laggard.store.queries.progress import Progress
 from tests.alerts.world import HOUR, MINUTE, World, ns, once
 
 SLO = "e2e p99 < 500ms for 10s"

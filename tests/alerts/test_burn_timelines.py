@@ -2,10 +2,10 @@ import numpy as np
 
 from laggard.records.rows import Gauge, GpuEvent, Request
 from laggard.records.summary import TimeRange
-from laggard.store.alerts import RankLoss, Tail, Work
-from laggard.store.alerts_progress import Habits, Pulse
-from laggard.store.alerts_sources import Engine, Scrape, SpanMinute
-from laggard.store.progress import Agent
+from laggard.store.queries.alerts.hangs import Habits, Pulse
+from laggard.store.queries.alerts.requests import RankLoss, Tail, Work
+from laggard.store.queries.alerts.sources import Engine, Scrape, SpanMinute
+from laggard.store.queries.progress import Agent
 from tests.alerts.world import DAY, HOUR, MINUTE, World, ns, once
 
 SLO = "e2e p99.9 < 150ms over 30d"

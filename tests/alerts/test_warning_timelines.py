@@ -3,9 +3,9 @@
 import pytest
 
 from laggard.records.rows import GpuEvent
-from laggard.store.alerts import RankLoss, Tail, Work
-from laggard.store.alerts_sources import Engine, Failures, Scrape, SpanMinute
-from laggard.store.progress import Agent, Progress
+from laggard.store.queries.alerts.requests import RankLoss, Tail, Work
+from laggard.store.queries.alerts.sources import Engine, Failures, Scrape, SpanMinute
+from laggard.store.queries.progress import Agent, Progress
 from tests.alerts.world import HOUR, MINUTE, World, ns, once, seconds
 
 

@@ -11,12 +11,12 @@ import pytest
 from standardwebhooks import Webhook
 
 from lab.process import eventually
-from laggard.alerts.webhook_formats import FORMATS, SLACK_SECTION_CHARS
-from laggard.alerts.webhook_post import Attempt, post
-from laggard.alerts.webhook_queue import GIVE_UP_NS, Queue
-from laggard.alerts.webhooks import Webhooks
-from laggard.receivers import parse_receiver
+from laggard.alerts.webhooks.delivery import Webhooks
+from laggard.alerts.webhooks.formats import FORMATS, SLACK_SECTION_CHARS
+from laggard.alerts.webhooks.outbox import GIVE_UP_NS, Queue
+from laggard.alerts.webhooks.post import Attempt, post
 from laggard.records.alerts import Alert
+from laggard.runtime.config.receivers import parse_receiver
 
 S = 10**9
 T0 = 1_800_000_000 * S

@@ -11,11 +11,11 @@ from laggard.alerts.incidents import Incidents
 from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
-from laggard.objectives import parse_objective
 from laggard.records.objectives import Count
 from laggard.records.summary import TimeRange
-from laggard.store.alerts import SlowRequest
+from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
+from laggard.store.queries.alerts.requests import SlowRequest
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 START_NS = 20_000 * DAY * 10**9

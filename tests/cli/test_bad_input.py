@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from lab.process import LAGGARD, Laggard, free_port
-from laggard.cli.report_text import render_report
+from laggard.cli.report.text import render_report
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from tests.support.rows import request
 

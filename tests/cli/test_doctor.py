@@ -8,14 +8,14 @@ from laggard.cli.doctor import _shipping
 from laggard.records.rows import AgentStatus
 from laggard.records.summary import TimeRange
 from laggard.reports.completeness import behind
-from laggard.store.progress import Progress
+from laggard.store.queries.progress import Progress
 from tests.support.rows import NOW
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
 def test_cuda_timing_is_ok_only_where_there_is_a_gpu(cli, monkeypatch, tmp_path, gpus):
     found = [SimpleNamespace(name="A GPU", uuid="GPU-1")] * gpus
-    monkeypatch.setattr("laggard.gpu_probes.survey", lambda _: (found, []))
+    monkeypatch.setattr("laggard.agent.gpu_probes.survey", lambda _: (found, []))
     findings = cli("doctor", "--json", "--data", tmp_path, "--port", free_port()).json()["findings"]
     assert [each["ok"] for each in findings if each["part"] == "cuda"] == [bool(gpus), False]
 

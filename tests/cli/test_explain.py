@@ -1,6 +1,6 @@
 import json
 
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 
 EVER = ("--start", "2020-01-01T00:00:00Z")
 

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from lab.process import Laggard
-from laggard import codec
 from laggard.records.rows import AgentStatus, Drop, Process, Records
+from laggard.runtime import codec
 from tests.support.rows import request
 
 SECOND = 10**9

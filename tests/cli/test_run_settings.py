@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, free_port
-from laggard.config import load_settings
 from laggard.errors import LaggardError
+from laggard.runtime.config.loading import load_settings
 from tests.support.markers import SECRET
 from tests.support.toy_engines import ToyEngine
 

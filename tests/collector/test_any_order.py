@@ -8,10 +8,10 @@ import pytest
 
 from laggard.collector.joining import Joiner
 from laggard.collector.judging.evaluator import Evaluator
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import INSTANTS, TABLES, Pause, Records, Request, Trace
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.spans import Kind
 from laggard.store import rolling
 from tests.support import spans

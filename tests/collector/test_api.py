@@ -4,8 +4,8 @@ import json
 import pytest
 
 from lab.process import Laggard
-from laggard import codec
 from laggard.records.wire import BATCH_MEDIA_TYPE
+from laggard.runtime import codec
 from tests.support.rows import traffic
 
 

@@ -10,15 +10,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry
 
-from laggard import codec
-from laggard.collector import ingest
-from laggard.collector.gathering import Gatherer
-from laggard.collector.intake import Intake
+from laggard.collector.ingest import batches as ingest
+from laggard.collector.ingest.gathering import Gatherer
+from laggard.collector.ingest.intake import Intake
 from laggard.errors import LaggardError
 from laggard.records.rows import Pause, Records, Request
 from laggard.records.wire import BATCH_MEDIA_TYPE
+from laggard.runtime import codec
 from laggard.store.database import Database, StoreError
-from laggard.store.migrate import migrate
+from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.rows import NOW, request
 
@@ -45,7 +45,7 @@ def send_together(gatherer, *batches):
 
 @pytest.mark.parametrize("fails_after", [None, "pauses", "requests"])
 def test_batches_that_are_written_together_count_once_however_they_are_sent_again(database, monkeypatch, fails_after):
-    monkeypatch.setattr("laggard.collector.gathering.EVERY_S", 0)
+    monkeypatch.setattr("laggard.collector.ingest.gathering.EVERY_S", 0)
     senders, tables, insert = [f"{name}-{fails_after}" for name in "abc"], [], database.insert
 
     def watched(table, rows):

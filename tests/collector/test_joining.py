@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
-from laggard.collector.intake import Intake
+from laggard.collector.ingest.intake import Intake
 from laggard.collector.joining import Joiner
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import Process, Records, Request
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.store import progress
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store.database import StoreError
+from laggard.store.queries import progress
 from tests.support.collecting import join_all, judge_all, rows, send, send_spans
 from tests.support.rows import request
 from tests.support.spans import at, span, vllm_span

@@ -21,12 +21,12 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from laggard.collector import otlp
-from laggard.collector.otlp import Receiver
-from laggard.collector.otlp_grpc import grpc_server
-from laggard.collector.otlp_intake import JSON, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF
+from laggard.collector.otlp import over_http as otlp
+from laggard.collector.otlp.over_grpc import grpc_server
+from laggard.collector.otlp.over_http import Receiver
+from laggard.collector.otlp.receiving import JSON, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF
 from laggard.errors import LaggardError
-from laggard.flow_rules import FlowRules
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store.database import StoreError
 from tests.support.spans import as_json, as_protobuf, export, json_span, vllm_span
 

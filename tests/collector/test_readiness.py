@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from lab.process import eventually
-from laggard import codec
-from laggard.codec import Batch
-from laggard.collector import readiness
-from laggard.collector.readiness import Readiness
-from laggard.settings import Settings
+from laggard.collector.api import readiness
+from laggard.collector.api.readiness import Readiness
+from laggard.runtime import codec
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.settings import Settings
 from laggard.store import notes
 from laggard.store.database import Database, StoreError
 from laggard.store.opening import opened

@@ -6,9 +6,9 @@ import streamlit as st
 from streamlit.testing.v1 import AppTest
 
 from benchmarks.compare import timings
-from laggard.client import Client
 from laggard.dashboard import page
 from laggard.reports.comparing.verdict import compare
+from laggard.runtime.client import Client
 
 HOSTILE = "<img src=x>"
 

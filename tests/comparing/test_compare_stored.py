@@ -4,14 +4,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from laggard.codec import Batch
-from laggard.collector.routes.comparing import QUESTIONS
+from laggard.collector.api.routes.comparing import QUESTIONS
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.reports.timings.packing import unpack
-from laggard.store import comparing
+from laggard.runtime.codec import Batch
 from laggard.store.database import Database
-from laggard.store.migrate import migrate
+from laggard.store.queries import comparing
+from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.rows import NOW, request
 

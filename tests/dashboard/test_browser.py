@@ -9,9 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from lab.process import LAGGARD, Laggard, clean_environment, free_port
-from laggard import codec
-from laggard.links import PAGES
 from laggard.records.rows import Flow, GpuSample, Process, RankStep, Records
+from laggard.runtime import codec
+from laggard.runtime.links import PAGES
 from tests.support.rows import MS, NOW, request
 
 HOSTILE = "=1+1 ![x](http://img.invalid/a.png) <img src=http://img.invalid/b.png> **bold** :red[x] $x$"

@@ -4,11 +4,11 @@ import pytest
 from playwright.sync_api import expect
 
 from lab.process import Laggard
-from laggard import codec
 from laggard.diagnosis import diagnose
-from laggard.links import range_link
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.runtime import codec
+from laggard.runtime.links import range_link
 from tests.support.engine_model import Engine, Job, ns
 
 HOG = "<b>hog</b> #? ![x](http://img.invalid/a.png) <a href='http://img.invalid'>&amp;"

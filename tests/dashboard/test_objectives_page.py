@@ -7,11 +7,11 @@ import pytest
 from streamlit.testing.v1 import AppTest
 
 from laggard.dashboard import page as shell
-from laggard.objectives import parse_objective
 from laggard.records.alerts import Alert
 from laggard.records.counting import Percentiles, Sums
-from laggard.reports.objectives_verdict import judge
-from laggard.reports.suggest import suggest
+from laggard.reports.objectives.suggest import suggest
+from laggard.reports.objectives.verdict import judge
+from laggard.runtime.config.objectives import parse_objective
 
 S = 10**9
 OBJECTIVE = parse_objective("e2e p99 < 1s over 30d by tenant")

@@ -15,7 +15,7 @@ import laggard
 from lab.process import eventually
 from laggard.cli.parser import build_parser, settings_of
 from laggard.records import wire
-from laggard.settings import FIELDS
+from laggard.runtime.config.settings import FIELDS
 from tests.deploy.files import (
     COMPOSE,
     KUBERNETES,

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from laggard.cli import hand_over
+from laggard.cli.run import hand_over
 
 LOAD = """
 from importlib.metadata import entry_points

@@ -6,7 +6,7 @@ from dataclasses import replace
 from laggard.diagnosis import Experience, caching, diagnose
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
-from laggard.reports import files
+from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
 from tests.support.engine_model import Engine, Job, ns
 

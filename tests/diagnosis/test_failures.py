@@ -5,7 +5,7 @@ import pytest
 from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.causes import BY_NAME, CAUSES
 from laggard.records.summary import TimeRange
-from laggard.reports import files
+from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
 from tests.diagnosis.test_causes import CASES
 

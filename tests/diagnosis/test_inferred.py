@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from laggard.diagnosis import diagnose, story
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records.latency import note_chunks
 from laggard.records.rows import Gauge, Records, Request
 from laggard.records.verdicts import culprit_name

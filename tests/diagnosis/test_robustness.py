@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lab.matrix import SHARED_LOAD
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 from laggard.diagnosis import Experience, diagnose, story
 from laggard.diagnosis.laggards import laggards
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records.rows import TABLES, Records, Request
 from tests.diagnosis.test_causes import CASES
 from tests.support.engine_model import Engine, Job, ns

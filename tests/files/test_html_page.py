@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 
 HOSTILE = "<img src=x onerror=alert(1)></style><script>'\u202e"
 

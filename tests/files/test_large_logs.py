@@ -11,10 +11,11 @@ from laggard.diagnosis import blocks
 from laggard.files import load
 from laggard.records.latency import measure
 from laggard.records.rows import INSTANTS, UNTIMED, Request
-from laggard.reports import columns, sample
-from laggard.reports.columns import Column, Scratch
-from laggard.reports.measuring import measure_all
-from laggard.reports.over_time import requests_over_time
+from laggard.reports import sample
+from laggard.reports.of_files import columns
+from laggard.reports.of_files.columns import Column, Scratch
+from laggard.reports.of_files.measuring import measure_all
+from laggard.reports.of_files.over_time import requests_over_time
 from laggard.sources.spans import Kind
 from tests.support.spans import export, span, vllm_span
 

@@ -12,12 +12,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from laggard import text
-from laggard.cli.file_flags import parse_zone
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
+from laggard.cli.files.flags import parse_zone
 from laggard.files import readers
 from laggard.files.file import Reader
 from laggard.records.rows import Request, Trace
+from laggard.runtime import text
 
 START_S = 1_770_000_000
 UNDATED = "latency_ms,ttft_ms\n100,10\n200,20\n300,30\n"

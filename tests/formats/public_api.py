@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from laggard import sdk
-from laggard.alerts.webhook_formats import FORMATS
+from laggard.alerts.webhooks.formats import FORMATS
 from laggard.cli import main
+from laggard.cli.demo.player import RECORDING
 from laggard.cli.parser import build_parser
-from laggard.demo.player import RECORDING
 from laggard.records import metrics, wire
-from laggard.settings import FIELDS, Settings
+from laggard.runtime.config.settings import FIELDS, Settings
 from tests.formats.samples import samples
 from tests.formats.scene import FIRING, T0
 

@@ -5,25 +5,27 @@ from pathlib import Path
 
 import msgspec
 
-from laggard import codec, config
-from laggard.alerts import state, webhook_queue
-from laggard.recording import layout
+from laggard.agent.spool import files as spool
+from laggard.alerts import state
+from laggard.alerts.webhooks import outbox
+from laggard.files.recording import layout
 from laggard.records import wire
 from laggard.reports.timings import packing
-from laggard.spool import files as spool
-from laggard.store import schema
+from laggard.runtime import codec
+from laggard.runtime.config import loading
+from laggard.store.schema import tables
 
 SAMPLES = Path(__file__).parent / "samples"
 CONTENT = "content.jsonl"  # Beside each sample: what went in, as `[kind, fields]` a line.
 VERSIONS = {
-    "database": schema.VERSION,
+    "database": tables.VERSION,
     "wire": wire.VERSION,
     "batch": codec.BATCH_VERSION,
     "spool": spool.VERSION,
     "recording": layout.FORMAT,
-    "config": config.CONFIG_VERSION,
+    "config": loading.CONFIG_VERSION,
     "incidents": state.VERSION,
-    "outbox": webhook_queue.VERSION,
+    "outbox": outbox.VERSION,
     "baseline": packing.VERSION,
 }
 

@@ -4,17 +4,17 @@ import gzip
 
 import pytest
 
+from laggard.agent.spool import Spool
 from laggard.alerts.state import FILE_NAME, StateFile
-from laggard.alerts.webhook_queue import Queue
-from laggard.cli.baselines import read_baseline
-from laggard.config import load_settings
+from laggard.alerts.webhooks.outbox import Queue
+from laggard.cli.compare.baselines import read_baseline
 from laggard.errors import LaggardError
-from laggard.receivers import parse_receiver
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records import wire
 from laggard.records.rows import Gauge, Records
-from laggard.spool import Spool
-from laggard.store.migrate import migrate
+from laggard.runtime.config.loading import load_settings
+from laggard.runtime.config.receivers import parse_receiver
+from laggard.store.schema.migrate import migrate
 from tests.formats.samples import VERSIONS, samples
 from tests.formats.scene import RECEIVER, T0
 from tests.support.wire_reader import read_wire

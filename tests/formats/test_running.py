@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from lab.process import Laggard
-from laggard.client import Unavailable, opener_for
-from laggard.settings import Settings
+from laggard.runtime.client import Unavailable, opener_for
+from laggard.runtime.config.settings import Settings
 from tests.formats.public_api import listed
 from tests.formats.samples import VERSIONS, content, samples
 

@@ -5,20 +5,20 @@ import tarfile
 
 import pytest
 
-from laggard import codec
+from laggard.agent.spool import Spool
 from laggard.alerts.state import StateFile
-from laggard.alerts.webhook_post import Attempt
-from laggard.alerts.webhook_queue import Queue
-from laggard.cli.baselines import read_baseline
+from laggard.alerts.webhooks.outbox import Queue
+from laggard.alerts.webhooks.post import Attempt
+from laggard.cli.compare.baselines import read_baseline
 from laggard.collector.upgrade import take_unfinished
-from laggard.config import load_settings
-from laggard.receivers import parse_receiver
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records.alerts import Alert
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
-from laggard.settings import Settings
-from laggard.spool import Spool
+from laggard.runtime import codec
+from laggard.runtime.config.loading import load_settings
+from laggard.runtime.config.receivers import parse_receiver
+from laggard.runtime.config.settings import Settings
 from laggard.store import read
 from laggard.store.opening import opened
 from tests.formats.samples import SAMPLES, VERSIONS, content, plain, samples

@@ -8,20 +8,20 @@ import msgspec
 import pytest
 
 from lab.process import Laggard
-from laggard import codec
-from laggard.client import Unavailable
 from laggard.collector.upgrade import take_unfinished
 from laggard.errors import LaggardError
 from laggard.records.rows import TABLES, Request
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.retention import ROLLUPS
-from laggard.settings import Settings
-from laggard.sources.merge import Seen, merge
-from laggard.store import from_version_7
+from laggard.runtime import codec
+from laggard.runtime.client import Unavailable
+from laggard.runtime.config.retention import ROLLUPS
+from laggard.runtime.config.settings import Settings
+from laggard.sources.join.merge import Seen, merge
 from laggard.store.database import Database, StoreError
-from laggard.store.expiry import days_kept
 from laggard.store.opening import opened
+from laggard.store.schema import from_version_7
+from laggard.store.schema.expiry import days_kept
 from laggard.store.write import arrow_table
 from tests.formats.samples import SAMPLES, content
 from tests.support.collecting import join_all, rows

@@ -13,21 +13,21 @@ from pathlib import Path
 import msgspec
 
 from lab.process import LAGGARD, clean_environment, eventually, free_port
-from laggard import codec
+from laggard.agent.spool import Spool
 from laggard.alerts.state import Incident, State, StateFile
-from laggard.alerts.webhook_post import Attempt
-from laggard.alerts.webhook_queue import Queue
-from laggard.client import Client, opener_for
-from laggard.receivers import parse_receiver
-from laggard.recording.write import write_recording
+from laggard.alerts.webhooks.outbox import Queue
+from laggard.alerts.webhooks.post import Attempt
+from laggard.files.recording.write import write_recording
 from laggard.records import wire
 from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
+from laggard.runtime import codec
+from laggard.runtime.client import Client, opener_for
+from laggard.runtime.config.receivers import parse_receiver
+from laggard.runtime.config.settings import FIELDS
 from laggard.sdk import Recorder
-from laggard.settings import FIELDS
-from laggard.spool import Spool
 from laggard.store.database import Database
-from laggard.store.schema import BY_STORAGE
+from laggard.store.schema.tables import BY_STORAGE
 from tests.formats.samples import CONTENT, SAMPLES, VERSIONS
 from tests.formats.scene import FIRING, GPU, RECEIVER, RESOLVED, T0, scene
 from tests.support import spans

@@ -18,38 +18,38 @@ from typing import NamedTuple
 import httptools
 import msgspec
 
-from laggard import codec
+from laggard.agent.spool import Spool
 from laggard.agent.tallies import Tallies
 from laggard.alerts.state import FILE_NAME, StateFile
-from laggard.alerts.webhook_formats import FORMATS
-from laggard.alerts.webhook_post import Attempt
-from laggard.alerts.webhook_queue import Queue
-from laggard.cli.baselines import read_baseline
-from laggard.config import load_settings
+from laggard.alerts.webhooks.formats import FORMATS
+from laggard.alerts.webhooks.outbox import Queue
+from laggard.alerts.webhooks.post import Attempt
+from laggard.cli.compare.baselines import read_baseline
 from laggard.diagnosis import diagnose, story
 from laggard.errors import LaggardError
 from laggard.files.file import Options
 from laggard.files.inputs import open_inputs
 from laggard.files.load import blocks
-from laggard.flow_rules import FlowRules
-from laggard.objectives import parse_objective
 from laggard.proxy import bodies, heads
 from laggard.proxy.content import Allowance
 from laggard.proxy.dialects import Answer
 from laggard.proxy.readers import JsonResponseReader, RequestReader, StreamReader
-from laggard.receivers import parse_receiver
 from laggard.records.rows import Gauge, Records
 from laggard.records.summary import TimeRange
 from laggard.reports.comparing.verdict import compare
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
-from laggard.sources.join import Seen, join
-from laggard.sources.metrics import read_page
-from laggard.sources.otlp import wanted_by
-from laggard.sources.otlp_json import decode_json
-from laggard.sources.otlp_protobuf import decode_protobuf
+from laggard.runtime import codec
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.runtime.config.loading import load_settings
+from laggard.runtime.config.objectives import parse_objective
+from laggard.runtime.config.receivers import parse_receiver
+from laggard.sources.join.calls import Seen, join
+from laggard.sources.otlp.export import wanted_by
+from laggard.sources.otlp.from_json import decode_json
+from laggard.sources.otlp.from_protobuf import decode_protobuf
+from laggard.sources.scrape.page import read_page
 from laggard.sources.traces import read_trace
-from laggard.spool import Spool
 from laggard.store.write import arrow_table
 from tests.formats.scene import RECEIVER, T0
 from tests.fuzz import seeds

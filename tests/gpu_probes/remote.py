@@ -60,7 +60,7 @@ class Remote:
 
 def serve():
     from laggard.agent.devices import Devices
-    from laggard.gpu_probes import GpuMonitor, monitor, reader, survey, watcher
+    from laggard.agent.gpu_probes import GpuMonitor, monitor, reader, survey, watcher
 
     def answer(value):
         pickle.dump(value, sys.stdout.buffer)

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from laggard.agent.gpu_probes import GpuMonitor, notes
 from laggard.errors import LaggardError
-from laggard.gpu_probes import GpuMonitor, notes
 from tests.nvml.standin import StandIn
 
 

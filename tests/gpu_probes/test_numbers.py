@@ -6,9 +6,9 @@ import struct
 import pynvml
 import pytest
 
-from laggard.gpu_probes import fields, notes
-from laggard.gpu_probes.probes import PROBES
-from laggard.gpu_probes.rates import Rate
+from laggard.agent.gpu_probes import fields, notes
+from laggard.agent.gpu_probes.probes import PROBES
+from laggard.agent.gpu_probes.rates import Rate
 
 
 def rates(rate, *readings):

@@ -6,7 +6,7 @@ from laggard.agent import ownership
 from laggard.agent.devices import NONE_KNOWN, SOME_UNKNOWN, Devices
 from laggard.agent.ownership import Claims
 from laggard.records.rows import GpuEvent, GpuSample, Process, Records
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from tests.gpu_probes.remote import Remote
 from tests.nvml.standin import Mig, StandIn
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from laggard import links
 from laggard.diagnosis.causes import BY_NAME, LOOKS
 from laggard.grafana.__main__ import main
 from laggard.records.summary import TimeRange
+from laggard.runtime import links
 from tests.grafana import expand
 
 SCHEMA = Path(__file__).parent / "schema"

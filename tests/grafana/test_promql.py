@@ -11,10 +11,10 @@ from urllib.parse import urlencode
 import pytest
 
 from lab.process import Laggard, eventually, free_port
-from laggard import codec
 from laggard.records.latency import TITLES
 from laggard.records.metrics import HEADLINE_METRICS
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds
+from laggard.runtime import codec
 from tests.grafana import expand
 from tests.grafana.scene import AWKWARD, scene
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
-from laggard.objectives import parse_objective
 from laggard.records.latency import TITLES
 from laggard.records.metrics import HEADLINE_METRICS, MAX_LINES, MIN_SHAPE_REQUESTS
 from laggard.records.rows import GpuSample, Records
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds
 from laggard.reports import stored
-from laggard.reports.objectives import objective_status
+from laggard.reports.objectives.stored import objective_status
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.objectives import parse_objective
 from laggard.store.write import write_batch
 from tests.grafana import expand
 from tests.grafana.scene import AWKWARD, scene

@@ -14,8 +14,8 @@ from laggard.agent.sequences import Sequences
 from laggard.proxy.service import Proxy
 from laggard.records import wire
 from laggard.records.rows import PROXY, Process
+from laggard.runtime.config.settings import Settings
 from laggard.sdk.channel import Channel
-from laggard.settings import Settings
 from tests.support.upstream import read_body, read_head
 
 CHAT = {"model": "m", "stream": True, "max_tokens": 3}

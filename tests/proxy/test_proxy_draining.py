@@ -11,7 +11,7 @@ import pytest
 from lab.process import Laggard, eventually, free_port
 from laggard.cli import supervisor
 from laggard.proxy.pool import Pool
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from tests.proxy.rig import Caller, get, post, soon
 from tests.proxy.test_proxy_outcomes import LAST_TOKEN, TOKEN
 from tests.support.upstream import LAST_CHUNK, STREAM_HEAD

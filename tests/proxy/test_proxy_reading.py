@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laggard.codec import checked
 from laggard.proxy.bodies import Chunked
 from laggard.proxy.calls import Calls
 from laggard.proxy.content import MAX_ALL_HELD_BYTES, Allowance, Held, Unreadable
 from laggard.proxy.heads import BadMessage, RequestHead, ResponseHead
 from laggard.records.rows import Request
+from laggard.runtime.codec import checked
 from tests.proxy.rig import KeptChannel, post
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, chat_event, chunk, event, response
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.recording import lines
-from laggard.recording.read import read_recordings
+from laggard.files.recording import lines
+from laggard.files.recording.read import read_recordings
 from laggard.records.summary import TimeRange
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 
 T = 1_700_000_000_000_000_001

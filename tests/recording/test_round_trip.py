@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lab.process import Laggard
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 from laggard.records.latency import TOKEN_PHASES
 from laggard.records.summary import LEVELS
 from tests.support.compare import assert_same_report

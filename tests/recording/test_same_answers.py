@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from lab.process import Laggard, eventually
-from laggard import codec
 from laggard.cli import stored_rows
 from laggard.diagnosis import diagnose
-from laggard.recording.read import read_recordings
-from laggard.recording.write import write_recording
+from laggard.files.recording.read import read_recordings
+from laggard.files.recording.write import write_recording
 from laggard.records.rows import TABLES, Drop, Flow, GpuEvent, Records, Trace
 from laggard.records.summary import TimeRange
+from laggard.runtime import codec
 from tests.support.compare import assert_same_report
 from tests.support.engine_model import Engine, Job, ns
 from tests.support.rows import MS, request

@@ -11,11 +11,11 @@ import pytest
 from laggard.diagnosis import blocks, diagnose, story
 from laggard.errors import LaggardError
 from laggard.files import windows
-from laggard.recording import index, steps
-from laggard.recording.read import read_recordings
-from laggard.recording.temporary import temporary_database
+from laggard.files.recording import index, steps
+from laggard.files.recording.read import read_recordings
 from laggard.records.rows import Pause, Records
 from laggard.records.times import SECOND
+from laggard.runtime.temporary import temporary_database
 from tests.support.compare import assert_same_report
 from tests.support.engine_model import Engine, Job, gpu_samples, host_samples, ns
 from tests.support.recordings import laps, write_lines

@@ -1,8 +1,8 @@
 import numpy as np
 
-from laggard import codec
-from laggard.client import Client
 from laggard.records.rows import Records, Verdict
+from laggard.runtime import codec
+from laggard.runtime.client import Client
 
 
 def test_export_passes_over_fields_that_only_a_newer_collector_knows(cli, tmp_path, monkeypatch):

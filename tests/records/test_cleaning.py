@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laggard import codec
 from laggard.records.cleaning import clean_rows
 from laggard.records.redaction import clean_address, clean_id, clean_name, clean_tenant
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Verdict
 from laggard.records.selection import Selection
+from laggard.runtime import codec
 from laggard.sdk.labels import label
 
 CLEANERS = (clean_name, clean_tenant, clean_address, clean_id)

@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
-from laggard.collector.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS
 from laggard.diagnosis import diagnose
 from laggard.errors import LaggardError
 from laggard.records.batches import expand
 from laggard.records.rows import Records, Request
 from laggard.reports import batch, slow, waterfall
+from laggard.runtime.codec import Batch
 from laggard.store.database import Database
-from laggard.store.migrate import migrate
+from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.engine_model import Engine, Job, ns
 from tests.support.rows import request

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from laggard.cli.report_text import render_report
+from laggard.cli.report.text import render_report
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.summary import TimeRange
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from tests.support.rows import MS, NOW, request
 

@@ -2,14 +2,15 @@ from contextlib import closing
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.diagnosis import diagnose
 from laggard.records.rows import Gauge, GpuEvent, GpuSample, Process, RankStep, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports import fleet, fleet_series, stored
+from laggard.reports import stored
+from laggard.reports.fleet import series, stragglers
+from laggard.runtime.codec import Batch
 from laggard.store.database import Database
-from laggard.store.migrate import migrate
+from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.engine_model import Engine, ns
 
@@ -59,7 +60,7 @@ def hour(scene):
 
 
 def described(database, scene, lines=(), **filters):
-    return fleet.describe_fleet(database, hour(scene), Selection(**filters), lines)
+    return stragglers.describe_fleet(database, hour(scene), Selection(**filters), lines)
 
 
 def lags(answer):
@@ -108,16 +109,16 @@ def test_a_large_fleet_gives_its_worst_rows_a_band_and_the_chosen_lines(database
     answer = described(database, "large", lines=["pod9 rank 3"])
     [lag] = answer["maps"]
     assert (lag["rows"][0]["name"], len(lag["rows"]) + lag["rest"]["count"]) == ("pod40 rank 7", 512)
-    assert len(lag["rows"]) == fleet_series.MAX_MAP_ROWS
+    assert len(lag["rows"]) == series.MAX_MAP_ROWS
     band = {"count": 512, "low": [10], "median": [10], "high": [20]}
     assert answer["panels"]["step_ms"] == {"lines": {"pod9 rank 3": [10]}, "band": band}
     assert len(described(database, "large", replica="pod9")["devices"]) == 8
 
 
 def test_too_many_rows_are_read_in_part_and_it_says_so(database, monkeypatch):
-    monkeypatch.setattr(fleet, "MAX_GPU_ROWS", 8)
+    monkeypatch.setattr(stragglers, "MAX_GPU_ROWS", 8)
     cut, narrowed = described(database, "logs"), described(database, "large")
-    monkeypatch.setattr(fleet, "MAX_RANK_ROWS", 20)
+    monkeypatch.setattr(stragglers, "MAX_RANK_ROWS", 20)
     sampled = described(database, "sampled")
     assert (sampled["share_of_steps"], lags(sampled)["rank 1"]) == (0.25, (20, "sampled"))
     assert (cut["cut_short"], cut["buckets"]) == (True, 2)

@@ -6,14 +6,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from laggard.codec import Batch
 from laggard.diagnosis.laggards import slowest_peer
 from laggard.diagnosis.ranks import peer_groups
 from laggard.records.rows import Process, RankStep, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports.fleet import describe_fleet
-from laggard.store import metrics
+from laggard.reports.fleet.stragglers import describe_fleet
+from laggard.runtime.codec import Batch
+from laggard.store.queries import metrics
 from laggard.store.write import write_batch
 from tests.grafana import expand
 

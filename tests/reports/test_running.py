@@ -1,11 +1,11 @@
 """Requests that still run, in files and under a filter."""
 
-from laggard.codec import Batch
-from laggard.recording.write import write_recording
+from laggard.files.recording.write import write_recording
 from laggard.records.rows import AgentStatus, Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
+from laggard.runtime.codec import Batch
 from laggard.store import read
 from laggard.store.write import write_batch
 from tests.support.rows import MS, NOW, request

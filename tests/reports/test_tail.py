@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from laggard.diagnosis import diagnose
 from laggard.records.summary import TimeRange
-from laggard.reports.contrast import weighted_quantile
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
+from laggard.reports.tail.contrast import weighted_quantile
 from tests.diagnosis.test_causes import CASES, STOPPED, pause, run
 
 

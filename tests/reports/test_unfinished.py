@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
-from laggard.objectives import parse_objective
 from laggard.records.rows import AgentStatus, Records, Request
 from laggard.records.summary import TimeRange
-from laggard.reports import objectives, stored
+from laggard.reports import stored
+from laggard.reports.objectives import stored as objectives
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.objectives import parse_objective
 from laggard.store.write import write_batch
 from tests.support.rows import MS, NOW, request
 

@@ -10,21 +10,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.cli import explain
-from laggard.cli.check_text import render_check
-from laggard.cli.report_text import render_report
-from laggard.cli.whatif_text import render_whatif
-from laggard.codec import Batch
-from laggard.collector.routes import comparing, core
-from laggard.objectives import parse_objective
+from laggard.cli.check.text import render_check
+from laggard.cli.report.text import render_report
+from laggard.cli.whatif.text import render_whatif
+from laggard.collector.api.routes import comparing, core
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports import files, objectives, overview, stored
+from laggard.reports import overview, stored
+from laggard.reports.objectives import stored as objectives
+from laggard.reports.of_files import summary as files
 from laggard.reports.page import Findings, render_page
 from laggard.reports.report import build_report
-from laggard.reports.tail_timeline import tail_timeline
-from laggard.store import percentiles, verdict_samples
+from laggard.reports.tail.timeline import tail_timeline
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.objectives import parse_objective
+from laggard.store.queries import percentiles, verdict_samples
 from laggard.store.write import write_batch
 from tests.grafana import expand
 from tests.support.rows import MS, NOW, request

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.sources.app import has_root
+from laggard.sources.app.reading import has_root
 from laggard.sources.spans import Kind
 from tests.support.app_spans import at, chat, engine, http, read, root, span
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.flow_rules import FlowRules
 from laggard.records.latency import measure
-from laggard.sources.otlp import wanted_by
-from laggard.sources.otlp_json import read_json
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.sources.otlp.export import wanted_by
+from laggard.sources.otlp.from_json import read_json
 from laggard.sources.spans import Kind
 from laggard.sources.traces import is_whole, read_trace
 from tests.support.spans import CALLER, TRACE, export, latencies, span, usage, vllm_span

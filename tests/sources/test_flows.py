@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.codec import Batch, pack, unpack
+from laggard.runtime.codec import Batch, pack, unpack
 from laggard.sources.spans import Kind
 from tests.support.app_spans import chat, engine, http, read, root, span
 

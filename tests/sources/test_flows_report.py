@@ -1,10 +1,10 @@
 import json
 
-from laggard.cli.flows_text import flow_lines
+from laggard.cli.report.flows import flow_lines
 from laggard.records.flows import MAX_ROUTES
 from laggard.records.rows import Flow, Records
 from laggard.records.summary import TimeRange
-from laggard.reports.files import summarize
+from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 
 

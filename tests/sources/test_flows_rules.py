@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.config import load_settings
 from laggard.errors import LaggardError
-from laggard.flow_rules import parse_flow_rules
+from laggard.runtime.config.flow_rules import parse_flow_rules
+from laggard.runtime.config.loading import load_settings
 
 CONFIG = """
 [flow.spans]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from laggard.records.latency import PHASES, measure, note_chunks
 from laggard.records.rows import Request, Trace
-from laggard.sources.join import Seen, join
+from laggard.sources.join.calls import Seen, join
 from tests.support.rows import MS, NOW, request
 
 TRACE = "ab" * 16

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard import codec
 from laggard.errors import LaggardError
 from laggard.records.rows import Gauge, GpuSample
-from laggard.sources import metrics_dcgm, metrics_engines
-from laggard.sources.metrics import MAX_SERIES, read_page
+from laggard.runtime import codec
+from laggard.sources.scrape import dcgm as metrics_dcgm
+from laggard.sources.scrape import engines
+from laggard.sources.scrape.page import MAX_SERIES, read_page
 
 MIB = 1 << 20
 ENGINES = {
@@ -151,7 +152,7 @@ def test_mig_instances_and_pods_make_one_gpu():
 
 
 _LINES = st.tuples(
-    st.sampled_from(sorted(metrics_engines.NAMES | metrics_dcgm.NAMES)),
+    st.sampled_from(sorted(engines.NAMES | metrics_dcgm.NAMES)),
     st.sampled_from([" ", '{UUID="a",gpu="²"} ', '{UUID="a",GPU_I_ID="1"} ']) | st.text('{}",=\\ a#', max_size=8),
     st.floats().map(str) | st.integers().map(str),
 ).map("".join)

@@ -6,10 +6,11 @@ from google.protobuf import json_format
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import MAX_LABEL_CHARS
-from laggard.sources import otlp_json, otlp_protobuf
-from laggard.sources.otlp import BadExport, ExportTooLarge, sender_of, wanted_by
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.sources.otlp import from_json as otlp_json
+from laggard.sources.otlp import from_protobuf as otlp_protobuf
+from laggard.sources.otlp.export import BadExport, ExportTooLarge, sender_of, wanted_by
 from tests.support.spans import T0, TRACE, as_json, as_message, as_protobuf, at, export, json_span, span, vllm_span
 
 WANTED = wanted_by(FlowRules())

@@ -7,8 +7,8 @@ import pytest
 from laggard.errors import LaggardError
 from laggard.files.file import File, Options
 from laggard.files.otlp_json import READER
-from laggard.flow_rules import FlowRules
 from laggard.records.latency import measure
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.traces import read_trace
 from tests.support.spans import export, json_span, span, vllm_span
 

@@ -2,14 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.records.rows import Gauge, Records, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports import files, health, overview, stored
+from laggard.reports import health, overview, stored
+from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
-from laggard.reports.tail_timeline import tail_timeline
-from laggard.store import percentiles, verdict_samples
+from laggard.reports.tail.timeline import tail_timeline
+from laggard.runtime.codec import Batch
+from laggard.store.queries import percentiles, verdict_samples
 from laggard.store.write import write_batch
 from tests.support.rows import MS, request, traffic
 from tests.support.stores import empty, roll_up_now

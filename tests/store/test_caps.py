@@ -10,17 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.records.rows import Pause, Records
-from laggard.retention import EVENTS
-from laggard.settings import Settings
-from laggard.store import disk_cap, inbox
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.retention import EVENTS
+from laggard.runtime.config.settings import Settings
+from laggard.store import inbox
 from laggard.store.database import Database, StoreError
-from laggard.store.disk_cap import TRIM_FROM, DiskCap
-from laggard.store.embedded import DEFAULT_CAPS
-from laggard.store.migrate import migrate
+from laggard.store.embedded import disk_cap
+from laggard.store.embedded.disk_cap import TRIM_FROM, DiskCap
+from laggard.store.embedded.engine import DEFAULT_CAPS
 from laggard.store.opening import opened
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.migrate import migrate
+from laggard.store.schema.tables import SCHEMA
 from laggard.store.write import write_batch
 from tests.support.rows import traffic
 from tests.support.stores import sizes, store_aged

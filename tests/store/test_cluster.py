@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.errors import LaggardError
 from laggard.reports import stored
-from laggard.settings import Settings
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.settings import Settings
 from laggard.store import read
 from laggard.store.database import StoreError
-from laggard.store.ddl import alter
-from laggard.store.expiry import days_kept
 from laggard.store.opening import opened
+from laggard.store.schema.ddl import alter
+from laggard.store.schema.expiry import days_kept
 from laggard.store.write import write_batch
 from tests.grafana.test_sql import PANELS, Store
 from tests.support.compare import assert_same_report
@@ -92,6 +92,6 @@ def test_an_alter_that_meets_another_collectors_is_tried_again(two_shards, monke
             raise StoreError("another ALTER is under way", 517)
 
     monkeypatch.setattr(two_shards.database, "command", command)
-    monkeypatch.setattr("laggard.store.ddl.ALTER_PAUSE_S", 0)
+    monkeypatch.setattr("laggard.store.schema.ddl.ALTER_PAUSE_S", 0)
     alter(two_shards.database, "steps", "MODIFY TTL stored + INTERVAL 1 DAY")
     assert [sql.split()[2].partition(".")[2] for sql in sent] == ["steps_rows_local"] * 2

@@ -4,11 +4,12 @@ import time
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.records.selection import Selection
 from laggard.records.summary import Summary, TimeRange
-from laggard.store import digests, percentiles, read
+from laggard.runtime.codec import Batch
+from laggard.store import digests, read
 from laggard.store.digests import DAY_S, HOUR_S, Period
+from laggard.store.queries import percentiles
 from laggard.store.write import revise, write_batch
 from tests.support.rows import traffic
 from tests.support.stores import empty, roll_up_now, storage

@@ -9,9 +9,9 @@ from unittest.mock import patch
 import pytest
 
 from lab.process import eventually
-from laggard.codec import Batch
 from laggard.records.rows import Records
-from laggard.settings import Settings
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.settings import Settings
 from laggard.store.database import Database, StoreError
 from laggard.store.opening import opened
 from laggard.store.write import write_batch

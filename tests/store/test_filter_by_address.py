@@ -1,8 +1,8 @@
-from laggard.codec import Batch
 from laggard.records.redaction import clean_tenant
 from laggard.records.rows import Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.runtime.codec import Batch
 from laggard.store import read
 from laggard.store.write import write_batch
 from tests.support.rows import NOW

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from laggard.codec import Batch
 from laggard.records.rows import Flow, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import overview, stored
-from laggard.reports.columns import Scratch
-from laggard.reports.files import Tally
+from laggard.reports.of_files.columns import Scratch
+from laggard.reports.of_files.summary import Tally
 from laggard.reports.report import build_report
+from laggard.runtime.codec import Batch
 from laggard.store.write import write_batch
 from tests.support.compare import assert_same_report
 from tests.support.rows import MS, NOW

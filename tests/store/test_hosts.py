@@ -6,16 +6,17 @@ from itertools import count
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import diagnose
-from laggard.recording.read import read_recordings
-from laggard.recording.write import write_recording
+from laggard.files.recording.read import read_recordings
+from laggard.files.recording.write import write_recording
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports import fleet, stored
+from laggard.reports import stored
+from laggard.reports.fleet import stragglers
+from laggard.runtime.codec import Batch
 from laggard.store import read
-from laggard.store.fragments import rank_lags
+from laggard.store.queries.fragments import rank_lags
 from laggard.store.write import write_batch
 from tests.support import two_hosts
 from tests.support.collecting import judge_all
@@ -56,10 +57,10 @@ def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, t
     for n, ahead_ns in enumerate(SKEWS):
         write(database, named(skewed(records, ahead_ns), f"r{n}", n * HOUR))
     judge_all(database)
-    monkeypatch.setattr(fleet, "MAX_RANK_ROWS", len(records.ranks) // 2)  # So that only slices of time are read.
+    monkeypatch.setattr(stragglers, "MAX_RANK_ROWS", len(records.ranks) // 2)  # So that only slices of time are read.
     for n in range(len(SKEWS)):
         time = TimeRange(ns(-60_000) + n * HOUR, ns(60_000) + n * HOUR)
-        report, page = stored.report(database, time), fleet.describe_fleet(database, time, Selection(), ())
+        report, page = stored.report(database, time), stragglers.describe_fleet(database, time, Selection(), ())
         write_recording(tmp_path / str(n), lambda table, span: read.page(database, table, span)[0], time)
         lags = f"SELECT rank, began_ns - {n * HOUR}, lag_s FROM {rank_lags(read.within('ranks'))} ORDER BY ALL"
         found.append(

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
+from laggard.runtime.codec import Batch
 from laggard.store import read
 from laggard.store.write import write_batch
 from tests.diagnosis.test_inferred import CASES

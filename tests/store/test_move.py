@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.codec import Batch
-from laggard.folders import locked
 from laggard.records.rows import Records
-from laggard.retention import KEPT, ROLLUPS
-from laggard.settings import Settings
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.retention import KEPT, ROLLUPS
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.folders import locked
 from laggard.store import moving
 from laggard.store.database import Database, StoreError
-from laggard.store.expiry import days_kept
 from laggard.store.opening import opened
+from laggard.store.schema.expiry import days_kept
 from laggard.store.write import write_batch
 from tests.grafana.scene import scene
 from tests.support.rows import traffic

@@ -1,10 +1,11 @@
 from dataclasses import replace
 
-from laggard.codec import Batch
 from laggard.records.objectives import OTHER_GROUPS
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
-from laggard.store import names, seen
+from laggard.runtime.codec import Batch
+from laggard.store import names
+from laggard.store.queries import seen
 from laggard.store.write import arrow_table, write_batch
 from tests.support.rows import request
 from tests.support.stores import roll_up_now, sizes

@@ -4,19 +4,19 @@ import itertools
 
 import pytest
 
-from laggard.codec import Batch
 from laggard.diagnosis import diagnose
 from laggard.diagnosis.blocks import RecordBlock
-from laggard.objectives import parse_objective
 from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS
 from laggard.records.rows import Flow, Records, Request
 from laggard.records.summary import TimeRange
-from laggard.reports.columns import Scratch
-from laggard.reports.objectives import check, objective_status, trend
-from laggard.reports.objectives_files import ObjectiveTally
-from laggard.reports.suggest import Baseline, suggest
-from laggard.store import percentiles
-from laggard.store.objectives import ONE_BUCKET_NS, baseline, counts
+from laggard.reports.objectives.of_files import ObjectiveTally
+from laggard.reports.objectives.stored import check, objective_status, trend
+from laggard.reports.objectives.suggest import Baseline, suggest
+from laggard.reports.of_files.columns import Scratch
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.objectives import parse_objective
+from laggard.store.queries import percentiles
+from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, baseline, counts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.rows import MS, request, traffic

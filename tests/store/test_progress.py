@@ -3,7 +3,7 @@ import time
 import pytest
 
 from laggard.records.rows import PROXY, AgentStatus, Process, Request
-from laggard.store.progress import held_at_proxies, of_sources
+from laggard.store.queries.progress import held_at_proxies, of_sources
 from tests.support.collecting import join_all, send
 
 SECOND = 10**9

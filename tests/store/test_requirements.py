@@ -7,10 +7,10 @@ import pytest
 from clickhouse_connect.driver.exceptions import DatabaseError
 
 from laggard.errors import LaggardError
-from laggard.settings import Settings
-from laggard.store import requirements
+from laggard.runtime.config.settings import Settings
 from laggard.store.database import Database
 from laggard.store.opening import opened
+from laggard.store.schema import requirements
 from tests.support.stores import pretending, unused_url
 
 

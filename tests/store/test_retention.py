@@ -6,8 +6,8 @@ import pytest
 from lab.process import eventually
 from laggard.errors import LaggardError
 from laggard.records.rows import Pause, Records
-from laggard.retention import FOLLOWS, KEPT, check_order, parse_retention
-from laggard.store.expiry import days_kept, set_retention
+from laggard.runtime.config.retention import FOLLOWS, KEPT, check_order, parse_retention
+from laggard.store.schema.expiry import days_kept, set_retention
 from tests.support.rows import traffic
 from tests.support.stores import roll_up_now, sizes, store_aged
 

@@ -3,10 +3,10 @@
 import time
 from dataclasses import replace
 
-from laggard.codec import Batch
 from laggard.records.rows import Pause, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
+from laggard.runtime.codec import Batch
 from laggard.store import notes, rolling
 from laggard.store.write import write_batch
 from tests.support.rows import NOW, request

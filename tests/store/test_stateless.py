@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 from urllib.request import urlopen
 
 from lab.process import eventually
-from laggard import codec
 from laggard.records.rows import PROXY, Process, Records, Request
+from laggard.runtime import codec
 from laggard.store.database import Database
 from tests.support.probes import lone_collector
 from tests.support.rows import request

@@ -2,18 +2,20 @@ import dataclasses
 
 import pytest
 
-from laggard.codec import Batch
-from laggard.demo.player import RECORDING
+from laggard.cli.demo.player import RECORDING
 from laggard.errors import LaggardError
-from laggard.recording.read import read_recordings
+from laggard.files.recording.read import read_recordings
 from laggard.records.rows import TABLES, GpuSample, Pause, Records
 from laggard.records.summary import TimeRange
-from laggard.reports import files, stored
+from laggard.reports import stored
+from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
-from laggard.store import percentiles, read
+from laggard.runtime.codec import Batch
+from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.ddl import everywhere, local
-from laggard.store.migrate import migrate
+from laggard.store.queries import percentiles
+from laggard.store.schema.ddl import everywhere, local
+from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch
 from tests.support.compare import assert_same_report
 from tests.support.rows import NOW, request, traffic

@@ -1,12 +1,14 @@
 import pytest
 
-from laggard.codec import Batch
 from laggard.diagnosis import VERSION, diagnose
 from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
-from laggard.reports import files, stored
+from laggard.reports import stored
+from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
-from laggard.store import read, verdict_samples
+from laggard.runtime.codec import Batch
+from laggard.store import read
+from laggard.store.queries import verdict_samples
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.collecting import judge_all

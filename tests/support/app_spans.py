@@ -1,8 +1,8 @@
 """An application's spans, with times in milliseconds."""
 
-from laggard.flow_rules import parse_flow_rules
 from laggard.records.rows import Records, Request
-from laggard.sources.app import ATTRIBUTES, read_app
+from laggard.runtime.config.flow_rules import parse_flow_rules
+from laggard.sources.app.reading import ATTRIBUTES, read_app
 from laggard.sources.spans import Kind, Span
 
 EPOCH_NS = 1_790_000_000 * 10**9

@@ -1,12 +1,12 @@
 """A collector's duties, run a pass at a time."""
 
-from laggard.codec import Batch
-from laggard.collector.intake import Intake
+from laggard.collector.ingest.intake import Intake
 from laggard.collector.joining import Joiner
 from laggard.collector.judging.evaluator import Evaluator
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
+from laggard.runtime.codec import Batch
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store import read
 
 

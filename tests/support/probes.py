@@ -5,7 +5,7 @@ import urllib.error
 from contextlib import contextmanager
 
 from lab.process import LAGGARD, clean_environment, eventually, free_port
-from laggard.client import Client, opener_for
+from laggard.runtime.client import Client, opener_for
 
 
 def probe(url, query=""):

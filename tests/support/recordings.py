@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from laggard.recording import layout
+from laggard.files.recording import layout
 from laggard.records.batches import expand
 from laggard.records.rows import TABLES, Trace
 from tests.support.engine_model import Engine, gpu_samples, host_samples, ns

@@ -11,12 +11,12 @@ from urllib.parse import quote, urlencode
 import pyarrow as pa
 
 from laggard.records.summary import TimeRange
-from laggard.retention import ROLLUPS
+from laggard.runtime.config.retention import ROLLUPS
 from laggard.store import notes, rolling
 from laggard.store.database import Database
-from laggard.store.ddl import everywhere, local, on_cluster
-from laggard.store.migrate import migrate
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.ddl import everywhere, local, on_cluster
+from laggard.store.schema.migrate import migrate
+from laggard.store.schema.tables import SCHEMA
 from laggard.store.write import arrow_table
 from tests.support import http_clickhouse
 

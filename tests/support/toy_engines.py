@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from lab.process import LAGGARD, clean_environment
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from tests.support.toy_engine import COMMAND
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from itertools import count
 from urllib.parse import urlsplit
 
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 
 
 def numbered(name: str) -> Iterator[str]:

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from laggard.agent.spool.shifting import SAME_CLOCK_NS, ClockSetting
 from laggard.records.times import SECOND
-from laggard.spool.shifting import SAME_CLOCK_NS, ClockSetting
 
 TOLERANCE_NS = SECOND  # A clock that is no further from the collector's is right.
 AGREEMENT_NS = 30 * SECOND  # The clock changes only if all answers of so long are against it.

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from laggard.agent.gpu_probes import GpuMonitor
 from laggard.agent.ownership import Claims, granted_to, sees_host_pids
-from laggard.gpu_probes import GpuMonitor
 from laggard.records.rows import PROXY, GpuEvent, GpuSample, Process, Records
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 
 NONE_KNOWN = "No GPU is reported: with own_gpus a GPU counts once an engine process names it, and none has."
 SOME_UNKNOWN = "The GPU of {} is not reported: own_gpus is on, and the agent cannot tell which of the node's it is."

@@ -10,8 +10,8 @@ import time
 from functools import cache
 from urllib.parse import quote, urlsplit
 
-from laggard.client import basic_login
 from laggard.errors import LaggardError
+from laggard.runtime.client import basic_login
 
 DEADLINE_S = 5.0
 MAX_PAGE_BYTES = 8 << 20

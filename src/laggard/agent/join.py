@@ -16,12 +16,12 @@ from laggard.agent.sequences import Sequences
 from laggard.agent.source import Origin, Source
 from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
-from laggard.codec import Label, checked
 from laggard.records import wire
 from laggard.records.endings import ENGINE_EXITED
 from laggard.records.labels import MAX_LABELS
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
+from laggard.runtime.codec import Label, checked
 
 STEP_WAIT_NS = 500_000_000  # For its ranks.
 REQUEST_WAIT_NS = 750_000_000  # For its steps.

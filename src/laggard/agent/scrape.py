@@ -10,7 +10,7 @@ from laggard.agent.endpoint import Endpoint, NeverAgain
 from laggard.errors import LaggardError
 from laggard.records.outbox import Outbox
 from laggard.records.rows import MAX_LABEL_CHARS, GpuEvent, GpuSample, Records
-from laggard.sources.metrics import Page, read_page
+from laggard.sources.scrape.page import Page, read_page
 
 MAX_PAGES = 100  # Of one URL, between two heartbeats.
 MAX_BACK_OFF_S = 15.0

@@ -17,7 +17,7 @@ import psutil
 from laggard.agent.claims import NameClaims, numbered
 from laggard.agent.clock import Clock
 from laggard.agent.devices import Devices
-from laggard.agent.export import Exporter
+from laggard.agent.export.exporter import Exporter
 from laggard.agent.host import ProcessProbe
 from laggard.agent.join import Join
 from laggard.agent.listener import Listener
@@ -26,18 +26,18 @@ from laggard.agent.rivals import Rivals
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
 from laggard.agent.source import Source
+from laggard.agent.spool import Spool
+from laggard.agent.spool.shifting import shifted
 from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
-from laggard.client import client_for
-from laggard.folders import RECORDING_OFF, locked
 from laggard.records import wire
 from laggard.records.cleaning import clean_records, clean_rows
 from laggard.records.losses import Losses
 from laggard.records.rows import PROXY, AgentStatus, Process, Records
 from laggard.records.times import DESCRIBED_EVERY
-from laggard.settings import Settings
-from laggard.spool import Spool
-from laggard.spool.shifting import shifted
+from laggard.runtime.client import client_for
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.folders import RECORDING_OFF, locked
 
 HEARTBEAT_NS = 1_000_000_000
 REPEAT_PROCESSES_EVERY = DESCRIBED_EVERY // HEARTBEAT_NS  # Heartbeats.

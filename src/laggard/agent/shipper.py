@@ -4,14 +4,14 @@ import logging
 import threading
 from contextlib import suppress
 
-from laggard import codec
 from laggard.agent.clock import Clock
-from laggard.client import Client, Denied, Refused, TooLarge
+from laggard.agent.spool import Spool
+from laggard.agent.spool.shifting import ClockSetting
 from laggard.errors import LaggardError
 from laggard.records.rows import Records
 from laggard.records.times import SECOND
-from laggard.spool import Spool
-from laggard.spool.shifting import ClockSetting
+from laggard.runtime import codec
+from laggard.runtime.client import Client, Denied, Refused, TooLarge
 
 RETRY_S = 0.5
 MAX_RETRY_S = 2.0

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 
 from laggard.agent.assemble import OpenRequest
-from laggard.codec import Label
 from laggard.records.rows import Process
+from laggard.runtime.codec import Label
 
 
 class Origin(msgspec.Struct):

@@ -11,9 +11,9 @@ from laggard.alerts.incidents import Incidents
 from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
-from laggard.background import Background
 from laggard.records.alerts import Alert
 from laggard.records.objectives import Objective
+from laggard.runtime.background import Background
 from laggard.store.database import Database
 
 EVERY_S = 1.0

@@ -12,11 +12,13 @@ from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
-from laggard.reports.tail import describe_tail
-from laggard.store import alerts, alerts_progress, alerts_sources, objectives
+from laggard.reports.tail.causes import describe_tail
 from laggard.store.database import Database, StoreError
-from laggard.store.progress import Agent, Progress, agents, of_sources
-from laggard.store.summary import summarize_tail
+from laggard.store.queries.alerts import hangs, sources
+from laggard.store.queries.alerts import requests as alerts
+from laggard.store.queries.objectives import counting as objectives
+from laggard.store.queries.progress import Agent, Progress, agents, of_sources
+from laggard.store.queries.summary import summarize_tail
 
 GIVEN_UP_AFTER_NS = 10 * MINUTE  # A source that is silent for so long holds up no recovery.
 
@@ -33,12 +35,12 @@ class Facts:
     gpu_faults: Callable[[TimeRange], list[GpuEvent]]
     gpus_read: Callable[[TimeRange], set[str]]
     quiet_replicas: Callable[[TimeRange, int], list[str]]
-    pulse: Callable[[TimeRange, str], alerts_progress.Pulse]
+    pulse: Callable[[TimeRange, str], hangs.Pulse]
     agents: Callable[[int], list[Agent]]
-    engines: Callable[[int], list[alerts_sources.Engine]]
-    scrapes: Callable[[TimeRange], list[alerts_sources.Scrape]]
-    failures: Callable[[TimeRange, str], alerts_sources.Failures]
-    span_minutes: Callable[[TimeRange], list[alerts_sources.SpanMinute]]
+    engines: Callable[[int], list[sources.Engine]]
+    scrapes: Callable[[TimeRange], list[sources.Scrape]]
+    failures: Callable[[TimeRange, str], sources.Failures]
+    span_minutes: Callable[[TimeRange], list[sources.SpanMinute]]
     slowest: Callable[[TimeRange, Selection, str], list[alerts.SlowRequest]]
     report: Callable[[TimeRange, Selection], dict[str, Any]]
 
@@ -78,13 +80,13 @@ def stored_facts(rules: Asker, reports: Asker) -> Facts:
         tails=partial(rules.ask, alerts.tails),
         gpu_faults=partial(rules.ask, alerts.gpu_faults),
         gpus_read=partial(rules.ask, alerts.gpus_read),
-        quiet_replicas=partial(rules.ask, alerts_progress.quiet_replicas),
-        pulse=partial(rules.ask, alerts_progress.pulse),
+        quiet_replicas=partial(rules.ask, hangs.quiet_replicas),
+        pulse=partial(rules.ask, hangs.pulse),
         agents=partial(rules.ask, agents),
-        engines=partial(rules.ask, alerts_sources.engines),
-        scrapes=partial(rules.ask, alerts_sources.scrapes),
-        failures=partial(rules.ask, alerts_sources.failures),
-        span_minutes=partial(rules.ask, alerts_sources.span_minutes),
+        engines=partial(rules.ask, sources.engines),
+        scrapes=partial(rules.ask, sources.scrapes),
+        failures=partial(rules.ask, sources.failures),
+        span_minutes=partial(rules.ask, sources.span_minutes),
         slowest=partial(rules.ask, alerts.slowest),
         report=partial(reports.ask, _tail),
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from laggard.alerts.state import Incident, StateFile
 from laggard.records.alerts import Alert
-from laggard.units import lasting
+from laggard.runtime.units import lasting
 
 MAX_RESOLVED = 200
 MAX_UNSENT = 1000

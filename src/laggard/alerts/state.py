@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from laggard.folders import write_whole
 from laggard.records.alerts import Alert
+from laggard.runtime.folders import write_whole
 
 FILE_NAME = "incidents.json"
 VERSION = 1

@@ -11,7 +11,7 @@ from laggard.alerts.why import alert_of
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
-from laggard.units import lasting, several
+from laggard.runtime.units import lasting, several
 
 STORE, STORM = "StoreUnreadable", "AlertStorm"
 STORE_GRACE_NS = 15 * SECOND  # Before it fires, and again before it resolves.

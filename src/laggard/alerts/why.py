@@ -8,7 +8,6 @@ from laggard.alerts.facts import Facts
 from laggard.alerts.judgements import Trouble
 from laggard.alerts.words import percent
 from laggard.diagnosis.reach import can_delay
-from laggard.links import range_link, request_link
 from laggard.records.alerts import Alert
 from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
@@ -17,7 +16,8 @@ from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.completeness import behind
 from laggard.reports.lacking import behind_sentence
 from laggard.reports.wording import named_culprits, unjudged_sentence
-from laggard.store.alerts import SlowRequest
+from laggard.runtime.links import range_link, request_link
+from laggard.store.queries.alerts.requests import SlowRequest
 
 MAX_RANGE_NS = 15 * MINUTE  # The end of a longer range says enough, and sooner.
 MIN_SHARE = 0.1

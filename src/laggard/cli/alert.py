@@ -4,14 +4,14 @@ import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from laggard.alerts.webhook_post import post, signing_key
+from laggard.alerts.webhooks.post import post, signing_key
 from laggard.cli.parser import settings_of
 from laggard.errors import LaggardError
-from laggard.links import range_link
-from laggard.receivers import parse_receiver
 from laggard.records.alerts import Alert
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.runtime.config.receivers import parse_receiver
+from laggard.runtime.links import range_link
 
 
 def test(args: argparse.Namespace) -> int:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Mapping
 
 from laggard.cli.terminal import Progress, say, wrapped
-from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.summary import TimeRange
 from laggard.reports.lacking import who_is_behind
-from laggard.units import parse_duration_ns
+from laggard.runtime.client import Client
+from laggard.runtime.units import parse_duration_ns
 
 ASK_EVERY_S = 0.5
 

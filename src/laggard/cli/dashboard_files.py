@@ -11,18 +11,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from laggard.access.exposure import check_part
 from laggard.cli.extras import require
-from laggard.cli.files import open_files
+from laggard.cli.files.opening import open_files
+from laggard.cli.files.upload import Upload
 from laggard.cli.parser import settings_of
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
-from laggard.cli.upload import Upload
-from laggard.client import Client, client_for
 from laggard.dashboard import FILES_ENV
 from laggard.errors import LaggardError
-from laggard.ports import listen
-from laggard.settings import Settings
+from laggard.runtime.access.exposure import check_part
+from laggard.runtime.client import Client, client_for
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.ports import listen
 
 LOOPBACK = "127.0.0.1"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -10,7 +10,6 @@ from laggard.cli.extras import MODULES, require
 from laggard.cli.parser import settings_of
 from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
-from laggard.client import client_for
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
@@ -18,8 +17,9 @@ from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.records.times import PROCESS_SILENT, SECOND
 from laggard.reports.lacking import SILENT_S, who_is_behind
-from laggard.settings import Settings
-from laggard.units import lasting
+from laggard.runtime.client import client_for
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.units import lasting
 
 _OTHER_WAYS = (
     ("gauges", "scrapes", "for an engine's queue and cache without the plugin, give --scrape URL"),
@@ -131,8 +131,8 @@ def _this_host(_settings: Settings) -> Iterator[Finding]:
         require("agent")
     except LaggardError:
         return
+    from laggard.agent.gpu_probes import survey
     from laggard.agent.host import ProcessProbe
-    from laggard.gpu_probes import survey
 
     sample = ProcessProbe(os.getpid()).sample(0, Process(0, "doctor"))
     for what, value, needs in (

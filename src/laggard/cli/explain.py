@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
-from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
-from laggard.units import duration, several
+from laggard.runtime.client import Client
+from laggard.runtime.units import duration, several
 
 VERDICT_WAIT_S, ASK_EVERY_S = 10, 1  # A collector that keeps up judges a request within a few seconds.
 _ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)
@@ -86,10 +86,10 @@ def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator
 
 
 def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
-    from laggard.cli.files import open_files
+    from laggard.cli.files.opening import open_files
     from laggard.diagnosis import story
-    from laggard.reports.files import slowest
-    from laggard.reports.runs import verdicts_on
+    from laggard.reports.of_files.runs import verdicts_on
+    from laggard.reports.of_files.summary import slowest
 
     kept: list[Verdict] = []
     with open_files(args) as files:

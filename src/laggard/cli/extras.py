@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from laggard.errors import LaggardError
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 
 MODULES = {
     "agent": (

@@ -7,7 +7,7 @@ from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.terminal import Progress, table
 from laggard.errors import LaggardError
-from laggard.folders import locked
+from laggard.runtime.folders import locked
 
 
 def move(args: argparse.Namespace) -> int:
@@ -16,7 +16,7 @@ def move(args: argparse.Namespace) -> int:
         raise LaggardError("no server is named; add --clickhouse URL")
     require("collector")
     from laggard.collector.upgrade import take_unfinished
-    from laggard.store.embedded import embedded_folder
+    from laggard.store.embedded.engine import embedded_folder
     from laggard.store.moving import move_store
     from laggard.store.opening import opened
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from laggard import __version__
-from laggard.cli.compare_flags import add_compare_flags, add_whatif_flags
+from laggard.cli.compare.flags import add_compare_flags, add_whatif_flags
 from laggard.errors import LaggardError
-from laggard.settings import FIELDS, Settings, flag_of
+from laggard.runtime.config.settings import FIELDS, Settings, flag_of
 
 _CREDENTIALS = ("write_token_file", "read_token_file", "tls_ca")
 _LISTEN = ("host", "allow_anonymous", "tls_cert", "tls_key")
@@ -40,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def settings_of(args: argparse.Namespace, passed_over: Callable[[str], None] | None = None) -> Settings:
-    from laggard.config import load_settings  # With all its parsers, which `--help` can do without.
+    from laggard.runtime.config.loading import load_settings  # With all its parsers, which `--help` can do without.
 
     return load_settings(vars(args), args.config, passed_over)
 
@@ -79,15 +79,15 @@ def build_parser() -> argparse.ArgumentParser:
                 sub.add_argument(flag, type=type(field.default), metavar=metavar, help=about)
         return sub
 
-    run = command("run", "run:run", "Start Laggard, then an engine with recording on", *_UP)
+    run = command("run", "run.command:run", "Start Laggard, then an engine with recording on", *_UP)
     up = command("up", "parts:up", "Start collector, agent and dashboard", *_UP)
-    demo = command("demo", "demo:demo", "Start Laggard and play a real vLLM recording through it", *_UP)
+    demo = command("demo", "demo.command:demo", "Start Laggard and play a real vLLM recording through it", *_UP)
     for sub in (run, up, demo):
         sub.add_argument("--no-dashboard", dest="dashboard", action="store_const", const=False, help="Leave it out")
     run.add_argument("engine", nargs=argparse.REMAINDER, metavar="-- CMD...", help="Such as: -- vllm serve MODEL")
     demo.add_argument("--exit", action="store_true", help="Stop after the report")
 
-    report = command("report", "report:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
+    report = command("report", "report.command:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
     report.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     report.add_argument("--watch", action="store_true", help="Print it again every 2 s")
     report.add_argument("--html", metavar="FILE", help="Also write one self-contained page, with charts")
@@ -108,13 +108,15 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
     export.add_argument("folder", metavar="DIR", help="a new or empty folder")
 
-    compare = command("compare", "compare:compare", "Whether a change helped", *_FIND_COLLECTOR)
+    compare = command("compare", "compare.command:compare", "Whether a change helped", *_FIND_COLLECTOR)
     add_compare_flags(compare)
     whatif = command(
-        "whatif", "whatif:whatif", "The tail with fan-out, hedging, or less of something", *_FIND_COLLECTOR
+        "whatif", "whatif.command:whatif", "The tail with fan-out, hedging, or less of something", *_FIND_COLLECTOR
     )
     add_whatif_flags(whatif)
-    check = command("check", "check:check", "A release gate: exit 1 on a missed objective", "slo", *_FIND_COLLECTOR)
+    check = command(
+        "check", "check.command:check", "A release gate: exit 1 on a missed objective", "slo", *_FIND_COLLECTOR
+    )
     about = "Propose objectives from a baseline, by default the last week"
     suggest = command("suggest", "suggest:suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
     for sub in (whatif, check, suggest):
@@ -160,5 +162,5 @@ def build_parser() -> argparse.ArgumentParser:
     about = "Copy the embedded store to a ClickHouse server"
     command("move", "move:move", about, "data", "clickhouse", "cluster", "store_memory_mb")
     about = "Write the recorder to a folder, for the PYTHONPATH of an engine in another container"
-    command("recorder", "hand_over:recorder", about).add_argument("folder", metavar="DIR")
+    command("recorder", "run.hand_over:recorder", about).add_argument("folder", metavar="DIR")
     return parser

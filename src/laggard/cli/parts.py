@@ -9,14 +9,14 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from laggard.access.exposure import check_part
 from laggard.cli.extras import require_for
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.supervisor import BUSY, READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
-from laggard.client import client_for
-from laggard.settings import Settings
+from laggard.runtime.access.exposure import check_part
+from laggard.runtime.client import client_for
+from laggard.runtime.config.settings import Settings
 
 
 def up(args: argparse.Namespace) -> int:

@@ -3,14 +3,14 @@
 import argparse
 import re
 
-from laggard import units
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
-from laggard.client import Client
-from laggard.config import check_url
 from laggard.errors import LaggardError
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
+from laggard.runtime import units
+from laggard.runtime.client import Client
+from laggard.runtime.config.loading import check_url
 
 
 def is_url(source: str) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any
 
-from laggard.client import Client
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
+from laggard.runtime.client import Client
 
 ROWS_AT_ONCE = 1000  # A full page is ten times that, and one of requests takes 80 MB to parse.
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from laggard.cli.check import asked_range
+from laggard.cli.check.command import asked_range
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import plain
@@ -23,8 +23,8 @@ def suggest(args: argparse.Namespace) -> int:
 
 
 def _of_files(args: argparse.Namespace) -> Json:
-    from laggard.cli.files import open_files
-    from laggard.reports import suggest as reports
+    from laggard.cli.files.opening import open_files
+    from laggard.reports.objectives import suggest as reports
 
     span, baseline = time_range(args, of_files=True), reports.Baseline()
     with open_files(args) as files:

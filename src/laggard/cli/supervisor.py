@@ -11,13 +11,13 @@ import threading
 import time
 from collections import deque
 
-from laggard.access.exposure import check_part
 from laggard.cli.terminal import say
-from laggard.client import client_for
 from laggard.errors import LaggardError
-from laggard.folders import RECORDING_OFF
 from laggard.records.wire import RUN_ENV
-from laggard.settings import Settings, variable
+from laggard.runtime.access.exposure import check_part
+from laggard.runtime.client import client_for
+from laggard.runtime.config.settings import Settings, variable
+from laggard.runtime.folders import RECORDING_OFF
 
 SUPERVISED_ENV = "LAGGARD_SUPERVISED"
 READY = "laggard-ready"

@@ -10,9 +10,9 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import is_url, require_readers, time_range
 from laggard.cli.stored_rows import StoredRows
 from laggard.cli.terminal import Progress, plain
-from laggard.client import client_for
 from laggard.errors import LaggardError
 from laggard.reports.lacking import lacking_sentences
+from laggard.runtime.client import client_for
 
 
 def import_(args: argparse.Namespace) -> int:
@@ -20,8 +20,8 @@ def import_(args: argparse.Namespace) -> int:
     if any(map(is_url, args.sources)):
         raise LaggardError("import reads files; name the collector with --collector URL")
     require_readers()
-    from laggard.cli.files import open_files
-    from laggard.cli.upload import Upload
+    from laggard.cli.files.opening import open_files
+    from laggard.cli.files.upload import Upload
 
     upload = Upload(client)
     with open_files(args) as files:
@@ -34,7 +34,7 @@ def import_(args: argparse.Namespace) -> int:
 def export(args: argparse.Namespace) -> int:
     client, span = client_for(settings_of(args)), time_range(args)
     require("collector", "msgspec")
-    from laggard.recording.write import write_recording
+    from laggard.files.recording.write import write_recording
 
     lacking = Waiting(args).until_stored(client, span, {})
     if lacking["behind"] and not args.allow_incomplete:

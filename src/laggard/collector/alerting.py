@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 
 from laggard.alerts.alerter import Alerter
-from laggard.alerts.webhook_post import signing_key
-from laggard.alerts.webhooks import Webhooks
-from laggard.background import Background
-from laggard.receivers import parse_receiver
+from laggard.alerts.webhooks.delivery import Webhooks
+from laggard.alerts.webhooks.post import signing_key
 from laggard.records.objectives import Objective
-from laggard.settings import Settings
+from laggard.runtime.background import Background
+from laggard.runtime.config.receivers import parse_receiver
+from laggard.runtime.config.settings import Settings
 from laggard.store import notes
 from laggard.store.database import Database, StoreError
 

@@ -11,26 +11,26 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
-from laggard.access.exposure import check_part
 from laggard.collector.alerting import Snapshot, alerting, shared_alerts
-from laggard.collector.ingest import Ingest, tune_interpreter
-from laggard.collector.intake import Intake
+from laggard.collector.api.questions import Questions
+from laggard.collector.api.readiness import Readiness
+from laggard.collector.api.server import Server
+from laggard.collector.ingest.batches import Ingest, tune_interpreter
+from laggard.collector.ingest.intake import Intake
 from laggard.collector.joining import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.collector.judging.pressure import Pressure
-from laggard.collector.metrics import Metrics
-from laggard.collector.otlp import Receiver
-from laggard.collector.otlp_grpc import grpc_server
-from laggard.collector.questions import Questions
-from laggard.collector.readiness import Readiness
-from laggard.collector.server import Server
+from laggard.collector.metrics.endpoint import Metrics
+from laggard.collector.otlp.over_grpc import grpc_server
+from laggard.collector.otlp.over_http import Receiver
 from laggard.collector.upgrade import take_unfinished
 from laggard.collector.upgrading import Upgrading
-from laggard.flow_rules import FlowRules, parse_flow_rules
-from laggard.folders import locked
-from laggard.objectives import parse_objective
-from laggard.ports import listen
-from laggard.settings import Settings
+from laggard.runtime.access.exposure import check_part
+from laggard.runtime.config.flow_rules import FlowRules, parse_flow_rules
+from laggard.runtime.config.objectives import parse_objective
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.folders import locked
+from laggard.runtime.ports import listen
 from laggard.store.database import Database
 from laggard.store.digests import Summing
 from laggard.store.opening import opened

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from laggard import codec
-from laggard.collector.intake import Intake
+from laggard.collector.ingest.intake import Intake
 from laggard.errors import LaggardError
 from laggard.records.rows import Records, Request, Trace
+from laggard.runtime import codec
 from laggard.sources.spans import Span
-from laggard.store import from_version_7
 from laggard.store.database import Database
+from laggard.store.schema import from_version_7
 
 log = logging.getLogger(__name__)
 

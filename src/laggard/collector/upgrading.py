@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from laggard.collector.server import Server
+from laggard.collector.api.server import Server
 from laggard.errors import LaggardError
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 
 SAY_EVERY_S = 10
 

@@ -7,9 +7,9 @@ import streamlit as st
 
 from laggard.dashboard import colours, page, state, tables
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.links import PAGES
-from laggard.objectives.words import length
 from laggard.records import Json
+from laggard.runtime.config.objectives.words import length
+from laggard.runtime.links import PAGES
 
 MAX_CARDS = 3  # More would push the objectives off the screen, so the rest go in a table.
 _CARD_STYLE = "border-radius:4px;padding:.4rem .7rem;font-size:.875rem;line-height:1.45;overflow-wrap:anywhere"

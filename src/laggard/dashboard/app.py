@@ -7,7 +7,7 @@ import streamlit as st
 from laggard.dashboard import page, sidebar, state
 from laggard.dashboard.text import link
 from laggard.errors import LaggardError
-from laggard.links import PAGES
+from laggard.runtime.links import PAGES
 
 HERE = Path(__file__).parent
 TITLES = {"": "Overview", "ranks": "Ranks and GPUs", "slow": "Slow requests"}

@@ -4,7 +4,7 @@ from laggard.dashboard import colours, state
 from laggard.dashboard.tables import Cell, Value, share_cell
 from laggard.records import Json
 from laggard.records.verdicts import OWN
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 MAX_CULPRITS = 5
 _KINDS = {

@@ -6,10 +6,10 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laggard.access.doorway import Doorway
-from laggard.access.exposure import answers_to
 from laggard.dashboard.login import Login
-from laggard.settings import Settings
+from laggard.runtime.access.doorway import Doorway
+from laggard.runtime.access.exposure import answers_to
+from laggard.runtime.config.settings import Settings
 
 _HEALTH = ("/healthz", "/_stcore/health")
 _POLICY_VIOLATION = 1008

@@ -12,14 +12,14 @@ import uvicorn
 from streamlit import net_util
 from streamlit.web import bootstrap
 
-from laggard.access.doorway import IDLE_S, Doorway
-from laggard.access.tls import server_identity
-from laggard.client import client_for
 from laggard.dashboard import source
 from laggard.dashboard.colours import BLUE
 from laggard.dashboard.gate import Gate
-from laggard.ports import listen
-from laggard.settings import Settings
+from laggard.runtime.access.doorway import IDLE_S, Doorway
+from laggard.runtime.access.tls import server_identity
+from laggard.runtime.client import client_for
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.ports import listen
 
 MAX_MESSAGE_BYTES = 16 << 20  # From a browser.
 

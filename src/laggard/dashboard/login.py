@@ -12,9 +12,9 @@ from itsdangerous import TimestampSigner
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from laggard.access.tokens import Tokens
 from laggard.dashboard.colours import BLUE
-from laggard.settings import Settings
+from laggard.runtime.access.tokens import Tokens
+from laggard.runtime.config.settings import Settings
 
 SESSION_S = 7 * 86_400
 MAX_FORM_BYTES = 4096

@@ -6,7 +6,7 @@ A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TI
 - `page.choose(...)` and `state.get(key)` read the page's own keys from the URL; `state.change(...)` writes them.
 - `state.href("slow", {"id": …})` is the address of a page with the same range and filters. It opens in place from
   `text.link`, a `tables.Cell` or a Markdown link.
-- `charts.draw_over_time` draws a figure with x values from `charts.moments`; dragging over it sets every page's range.
+- `drawing.draw_over_time` draws a figure with x values from `drawing.moments`; dragging over it sets the range.
 - `tables.table` draws rows, and `colours` has each cause's look.
 - Whatever came from traffic or the URL goes through `text`.
 - `page.no_requests()` and `page.too_few(count)` say what to do. A `LaggardError` is shown as such, as when the
@@ -18,7 +18,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import streamlit as st
 
-from laggard.client import Unavailable
 from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
@@ -26,7 +25,8 @@ from laggard.records import Json
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
-from laggard.units import DEFAULT_SINCE
+from laggard.runtime.client import Unavailable
+from laggard.runtime.units import DEFAULT_SINCE
 
 REFRESH_S = 5
 KEPT_PER_COST = 15  # An answer is kept this many times as long as it took, since the engine may share the host.

@@ -2,14 +2,16 @@
 
 import streamlit as st
 
-from laggard.dashboard import charts, colours, page, request_charts, state, tables
+from laggard.dashboard import colours, page, state, tables
+from laggard.dashboard.charts import drawing
+from laggard.dashboard.charts import request as request_charts
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
 from laggard.records import Json
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import culprit_name
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 MAX_BLAMES = 3
 AROUND_NS = 30 * 10**9
@@ -28,11 +30,11 @@ def draw(request: Json) -> None:
     else:
         st.caption("It has no verdict yet. A timed request gets one a few seconds after it ends.")
     figure, height = request_charts.waterfall(request)
-    charts.draw(figure, "waterfall", height)
+    drawing.draw(figure, "waterfall", height)
     st.caption(" ".join(_notes(request)))
     if request["gaps"] and request["gaps"]["source"] == "sketch":
         page.section("Its token gaps", "By size only: neither its trace nor all its steps were kept.")
-        charts.draw(request_charts.gap_sizes(request["gaps"]), "gap-sizes", 130)
+        drawing.draw(request_charts.gap_sizes(request["gaps"]), "gap-sizes", 130)
     _batch(request)
 
 
@@ -112,7 +114,7 @@ def _batch(request: Json) -> None:
 
     span = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
     figure, height = request_charts.batch(drawn, *span)
-    charts.draw(figure, key, height, on_select=clicked, selection_mode="points")
+    drawing.draw(figure, key, height, on_select=clicked, selection_mode="points")
     with st.expander("List them"):  # A label that changed would close it at a live refresh.
         if len(members) <= batch["others"]:
             st.caption(f"The first {len(members) - 1:,}.")

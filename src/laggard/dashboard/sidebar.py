@@ -9,7 +9,7 @@ from laggard.dashboard import page, state
 from laggard.dashboard.text import as_text
 from laggard.errors import LaggardError
 from laggard.records.selection import LABEL_PREFIX, is_selector
-from laggard.units import DEFAULT_SINCE
+from laggard.runtime.units import DEFAULT_SINCE
 
 RANGES = ("5m", "15m", "1h", "6h", DEFAULT_SINCE, "7d", "30d")
 _FIXED = "fixed"

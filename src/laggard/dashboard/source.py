@@ -1,7 +1,7 @@
 """The collector that the pages ask. Streamlit runs them in the launcher's process, which sets it."""
 
-from laggard.client import client_for
-from laggard.settings import Settings
+from laggard.runtime.client import client_for
+from laggard.runtime.config.settings import Settings
 
 TIMEOUT_S = 60
 

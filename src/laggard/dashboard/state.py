@@ -16,7 +16,7 @@ from laggard.dashboard import FILES_ENV
 from laggard.errors import LaggardError
 from laggard.records.selection import Selection, is_selector
 from laggard.records.summary import TimeRange
-from laggard.units import DEFAULT_SINCE, since, utc
+from laggard.runtime.units import DEFAULT_SINCE, since, utc
 
 RANGE_KEYS = ("since", "from", "to")  # `from` and `to` outrank `since`, which stays as the way back.
 SETTLES_NS = 60 * 10**9  # A range that ended longer ago gets no more verdicts.

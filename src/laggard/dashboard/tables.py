@@ -12,7 +12,7 @@ from laggard.dashboard import colours
 from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records import Json
 from laggard.records.summary import LEVELS
-from laggard.units import number
+from laggard.runtime.units import number
 
 ROUGH = "\\* Rough: fewer than 5 values lie beyond this percentile."
 MAX_SHOWN_ROWS = 1000  # The download has all.

@@ -6,7 +6,7 @@ from typing import Any
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.rows import Verdict
 from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, culprit_name
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 MIN_SHARE = 0.1  # Of the latency, to be worth a sentence.
 MAX_CAUSES = 3

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from laggard.codec import BadRow, bounded
 from laggard.files.file import File, Reader, Row
 from laggard.records.rows import Request, Trace
+from laggard.runtime.codec import BadRow, bounded
 from laggard.sources.spans import Span
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from laggard.errors import LaggardError
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import GpuSample, Request, Trace
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.runtime.text import MAX_LINE_CHARS, line_batches, opened
 from laggard.sources.spans import Span
-from laggard.text import MAX_LINE_CHARS, line_batches, opened
 
 HEAD_CHARS = 1 << 18
 MAX_REASONS = 20

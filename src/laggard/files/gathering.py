@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 
 from laggard.files.file import File, Row
-from laggard.recording.temporary import temporary_database
 from laggard.records.rows import Request
+from laggard.runtime.temporary import temporary_database
 from laggard.sources.spans import Span
 
 _TABLES = """

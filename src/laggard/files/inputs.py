@@ -13,7 +13,7 @@ from laggard.errors import LaggardError
 from laggard.files.file import File, Options, Reader
 from laggard.files.readers import reader_of
 from laggard.files.runs import Runs
-from laggard.text import check_bytes, check_size, opened
+from laggard.runtime.text import check_bytes, check_size, opened
 
 STANDARD_INPUT = "-"
 _PIECE = 1 << 20

@@ -14,10 +14,10 @@ from laggard.files.gpus.lining_up import Stretch, lined_up
 from laggard.files.inputs import Inputs
 from laggard.files.load_tools.results import OnlySummary
 from laggard.files.readers import GPU_READERS
+from laggard.files.recording.index import Index
+from laggard.files.recording.read import open_recordings
 from laggard.files.runs import MAX_RUNS
 from laggard.files.windows import Windows
-from laggard.recording.index import Index
-from laggard.recording.read import open_recordings
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace
 from laggard.records.summary import TimeRange
 

@@ -9,8 +9,8 @@ from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import json_values
 from laggard.sources.engines.base import Tree
 from laggard.sources.engines.table import ENGINES
-from laggard.sources.otlp import BadExport, wanted_by
-from laggard.sources.otlp_json import read_json
+from laggard.sources.otlp.export import BadExport, wanted_by
+from laggard.sources.otlp.from_json import read_json
 from laggard.sources.spans import Kind, Span
 
 _EXPORT_KEY = re.compile(r"resource_?(spans|metrics|logs)", re.IGNORECASE)

@@ -9,7 +9,7 @@ from laggard.files.file import File, Reader
 from laggard.files.gpus import aiperf_telemetry, smi_csv, smi_xml
 from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
 from laggard.files.logs import request_log
-from laggard.recording.layout import CONTEXT_REQUESTS
+from laggard.files.recording.layout import CONTEXT_REQUESTS
 from laggard.records.rows import TABLES
 
 GPU_READERS = (aiperf_telemetry.READER, smi_xml.READER, smi_csv.READER)

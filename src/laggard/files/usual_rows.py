@@ -5,7 +5,7 @@ Without them, a neighbour that takes the CPU or a model that leaves its GPU for 
 
 import random
 
-from laggard.recording.index import Index
+from laggard.files.recording.index import Index
 from laggard.records.rows import GpuSample, Records, Request
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE

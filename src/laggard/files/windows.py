@@ -10,8 +10,8 @@ from laggard.diagnosis import Experience, diagnose
 from laggard.diagnosis.backlog import MAX_AGE
 from laggard.diagnosis.blocks import diagnose_by_run
 from laggard.diagnosis.survey import Survey, Surveyed
+from laggard.files.recording.index import FOR_EVER, Index
 from laggard.files.usual_rows import usual_rows
-from laggard.recording.index import FOR_EVER, Index
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.groups import grouped

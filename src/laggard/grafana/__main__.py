@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from laggard.config import check_url
 from laggard.errors import LaggardError
 from laggard.grafana.files import generate
-from laggard.settings import Settings
+from laggard.runtime.config.loading import check_url
+from laggard.runtime.config.settings import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 
-from laggard import links
 from laggard.diagnosis.causes import BY_NAME
 from laggard.grafana import promql
 from laggard.grafana.links import page_link
 from laggard.grafana.panel import PLUGINS, Page, Source, datasource, panel_json
 from laggard.records import Json
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.store import panels as sql
+from laggard.runtime import links
+from laggard.store.queries.panels import requests as sql
 
 NAMES: dict[Source, str] = {"clickhouse": "ClickHouse", "prometheus": "Prometheus"}
 SCHEMA_VERSION = 41  # Grafana 11.6, the oldest that the ClickHouse plugin runs on.

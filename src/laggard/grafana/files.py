@@ -5,7 +5,7 @@ import json
 from laggard.grafana.dashboard import NAMES, dashboard_json, provisioned_uid
 from laggard.grafana.pages import PAGES
 from laggard.grafana.panel import MIN_INTERVAL, PLUGINS, Source
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from laggard.store.database import DEFAULT_DATABASE
 
 _PROVIDER = """\

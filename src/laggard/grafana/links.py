@@ -1,11 +1,11 @@
-"""Links from Grafana into the dashboard: those of `laggard.links`, with Grafana's variables in place of values."""
+"""Links from Grafana into the dashboard: those of `runtime.links`, with Grafana's variables in place of values."""
 
 from urllib.parse import parse_qsl, urlsplit
 
-from laggard import links
 from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.runtime import links
 
 _FROM, _TO, _ID, _END = 1, 2, 3, 4  # Marks, by which each value is found again in the link.
 _RANGE = TimeRange(_FROM * 10**6, _TO * 10**6)

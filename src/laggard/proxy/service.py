@@ -13,14 +13,14 @@ from functools import partial
 import uvloop
 
 from laggard.errors import LaggardError
-from laggard.ports import listen
 from laggard.proxy.address import Address
 from laggard.proxy.calls import Calls
 from laggard.proxy.connection import Connection
 from laggard.proxy.pool import MAX_IDLE, Pool
 from laggard.records.rows import PROXY
+from laggard.runtime.config.settings import Settings
+from laggard.runtime.ports import listen
 from laggard.sdk.channel import Channel
-from laggard.settings import Settings
 
 MAX_CONNECTIONS = 4096
 TICK_S = 0.05

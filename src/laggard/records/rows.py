@@ -1,7 +1,7 @@
 """The stored records.
 
 Times are epoch nanoseconds. An unmeasured number is None and an unknown label is "". Each field is a column of the
-table of the same name in `store/schema.py`.
+table of the same name in `store/schema/tables.py`.
 """
 
 from collections.abc import Iterable, Iterator

@@ -8,8 +8,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.reports.lacking import lacking_sentences
 from laggard.store.database import Database
-from laggard.store.progress import Progress, held_at_proxies, of_sources
-from laggard.store.summary import dropped_requests
+from laggard.store.queries.progress import Progress, held_at_proxies, of_sources
+from laggard.store.queries.summary import dropped_requests
 
 KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is keeping up.
 

@@ -2,13 +2,13 @@
 
 from statistics import fmean, median
 
-from laggard.flow_rules import UNATTRIBUTED
 from laggard.records import Json
 from laggard.records.flows import budget_ms, is_over_total, spent_ms
 from laggard.records.rows import Flow
 from laggard.records.summary import RouteSummary
 from laggard.reports.figures import figures
-from laggard.units import duration
+from laggard.runtime.config.flow_rules import UNATTRIBUTED
+from laggard.runtime.units import duration
 
 MIN_GROWTH = 0.1  # A tail this close to the median is explained by its largest phase, not by what grew.
 

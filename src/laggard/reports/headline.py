@@ -8,7 +8,7 @@ from laggard.records.summary import LEVELS
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.lacking import lacking_sentences
 from laggard.reports.wording import is_sole, named_culprits, names_causes, unjudged_sentence
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 HIDDEN_STALL = 10  # Times the P99 of all gaps.
 MIN_STALL_MS = 1000  # What a reader of the stream notices.

@@ -9,8 +9,8 @@ from laggard.reports.completeness import stored_behind
 from laggard.reports.visibility import dropped_sentence, not_visible
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.seen import sources_last_ns
-from laggard.store.summary import drops, summarize
+from laggard.store.queries.seen import sources_last_ns
+from laggard.store.queries.summary import drops, summarize
 
 LATEST_REQUESTS = 2000
 # A source is heard through the requests that name it, or through a table that only it fills.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from laggard.records import Json
-from laggard.units import lasting, several
+from laggard.runtime.units import lasting, several
 
 SILENT_S = 10
 MAX_NAMED = 3

@@ -9,10 +9,10 @@ from laggard.records.summary import Summary, TimeRange
 from laggard.reports.figures import figures
 from laggard.reports.flows import describe_flows
 from laggard.reports.report import build_report
-from laggard.store import summary as summaries
 from laggard.store.database import Database
-from laggard.store.flows import route_summaries
-from laggard.store.percentiles import add_percentiles
+from laggard.store.queries import summary as summaries
+from laggard.store.queries.flows import route_summaries
+from laggard.store.queries.percentiles import add_percentiles
 
 _OVERVIEW = (
     *("summary", "requests", "failed", "cancelled", "running", "models", "percentiles", "latency_ms"),

@@ -11,7 +11,7 @@ from laggard.reports.figures import figures
 from laggard.reports.flows import describe_flows
 from laggard.reports.headline import headline
 from laggard.reports.requests import describe_request
-from laggard.reports.tail import describe_tail
+from laggard.reports.tail.causes import describe_tail
 from laggard.reports.visibility import not_visible
 
 MAX_FAILURES = 5

@@ -9,8 +9,9 @@ from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
 from laggard.reports import batch, waterfall
 from laggard.reports.requests import describe_request, describe_trace
-from laggard.store import read, slow
+from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.queries import slow
 
 MAX_STEPS, MAX_JOINS = 5000, 50_000  # Past either, the batch is shown for a part of the request.
 MAX_READ_STEPS = 12_000  # Steps may crowd into that part, and are read from the full one before it.

@@ -12,13 +12,13 @@ from laggard.reports.completeness import stored_behind
 from laggard.reports.figures import enough_for
 from laggard.reports.report import build_report
 from laggard.reports.requests import describe_trace
+from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.seen import filter_values, recordings
-from laggard.store.series import SERIES, series
-from laggard.store.summary import summarize
-from laggard.store.verdicts import count_unjudged, slowest_requests, slowest_verdicts
-from laggard.units import duration
+from laggard.store.queries.seen import filter_values, recordings
+from laggard.store.queries.series import SERIES, series
+from laggard.store.queries.summary import summarize
+from laggard.store.queries.verdicts import count_unjudged, slowest_requests, slowest_verdicts
 
 MAX_BUCKETS = 150
 _BUCKETS_S = (

@@ -5,7 +5,7 @@ from collections import Counter
 from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
 from laggard.records.rows import Process
 from laggard.records.summary import UNDER_CUDA, Summary
-from laggard.units import several
+from laggard.runtime.units import several
 
 DROP_STAGES = {
     "recorder": "in the engine, as when the agent is away or behind",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from laggard.records import Json
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
-from laggard.units import duration, number, time_span
+from laggard.runtime.units import duration, number, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import Records
-from laggard.sources import app
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.sources.app import reading as app
 from laggard.sources.engines.base import Engine, Tree, drop_impossible_marks
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Span

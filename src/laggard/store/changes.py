@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from laggard.store import notes
 from laggard.store.database import Database
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.tables import SCHEMA
 
 NOTE_EVERY_S = 10
 

@@ -14,9 +14,9 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from laggard.errors import LaggardError
-from laggard.store.embedded import DEFAULT_CAPS, Caps, connect_embedded
+from laggard.store.embedded.engine import DEFAULT_CAPS, Caps, connect_embedded
 from laggard.store.names import Names
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.tables import SCHEMA
 
 DEFAULT_DATABASE = "laggard"
 # A row is stamped as its insert begins. On a server, it is taken to be readable this much later.

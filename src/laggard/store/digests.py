@@ -8,8 +8,8 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from laggard.background import Repeating
 from laggard.records.groups import grouped
+from laggard.runtime.background import Repeating
 from laggard.store.changes import stretches, within_any
 from laggard.store.database import Database
 from laggard.store.rolling import roll_up

@@ -7,14 +7,14 @@ import pyarrow as pa
 
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
-from laggard.retention import KEPT, MAX_DAYS, ROLLUPS
+from laggard.runtime.config.retention import KEPT, MAX_DAYS, ROLLUPS
 from laggard.store import notes, rolling
 from laggard.store.changes import stretches, time_column, within_any
 from laggard.store.database import Database
-from laggard.store.expiry import DAY_S, days_kept, set_retention
 from laggard.store.pieces import pieces
 from laggard.store.rolling import HOUR_S
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.expiry import DAY_S, days_kept, set_retention
+from laggard.store.schema.tables import SCHEMA
 
 PIECE_ROWS = 20_000
 EXPIRING_S = 3600  # A row that the target would delete this soon stays behind, since it could not be verified.

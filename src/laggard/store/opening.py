@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 
 from laggard.errors import LaggardError
-from laggard.settings import Settings
+from laggard.runtime.config.settings import Settings
 from laggard.store.database import Database
-from laggard.store.disk_cap import DiskCap
-from laggard.store.embedded import Caps, embedded_folder
-from laggard.store.expiry import set_retention
-from laggard.store.failed_writes import FailedWrites
-from laggard.store.from_version_7 import Tell
-from laggard.store.migrate import migrate
+from laggard.store.embedded.disk_cap import DiskCap
+from laggard.store.embedded.engine import Caps, embedded_folder
+from laggard.store.embedded.failed_writes import FailedWrites
+from laggard.store.schema.expiry import set_retention
+from laggard.store.schema.from_version_7 import Tell
+from laggard.store.schema.migrate import migrate
 
 
 @contextmanager

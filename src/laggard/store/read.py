@@ -11,7 +11,7 @@ from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.store.database import Database
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.tables import SCHEMA
 from laggard.store.selection import condition
 
 ROUGH_FROM_ROWS = 1_000_000

@@ -17,8 +17,8 @@ from laggard.records.summary import TimeRange
 from laggard.store import notes, read
 from laggard.store.changes import stretches, within_any
 from laggard.store.database import Database
-from laggard.store.expiry import expired_until_s
-from laggard.store.schema import ROLLUP_KEY
+from laggard.store.schema.expiry import expired_until_s
+from laggard.store.schema.tables import ROLLUP_KEY
 
 MINUTE_S, HOUR_S = 60, 3600
 AT_ONCE_ROWS, AT_ONCE_MINUTES = 1_000_000, 1440

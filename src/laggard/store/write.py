@@ -14,13 +14,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from laggard.codec import Batch
 from laggard.records.latency import PER_REQUEST, measure
 from laggard.records.rows import TABLES, Drop, Request, Text
 from laggard.records.shapes import shape_of
+from laggard.runtime.codec import Batch
 from laggard.store.database import Database, StoreError
 from laggard.store.read import within
-from laggard.store.schema import SCHEMA
+from laggard.store.schema.tables import SCHEMA
 
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
 WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")

@@ -100,7 +100,7 @@ cuda = SimpleNamespace(
 )
 
 if "slowed_by_probes" in FAULTS:
-    from laggard.gpu_probes import GpuMonitor
+    from laggard.agent.gpu_probes import GpuMonitor
 
     def counting(method, change):
         def counted(monitor):

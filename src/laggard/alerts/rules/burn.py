@@ -11,7 +11,7 @@ from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
-from laggard.units import lasting
+from laggard.runtime.units import lasting
 
 NAME = "BudgetBurning"
 SHORT_BUCKETS, LONG_BUCKETS = 12, 72

@@ -7,7 +7,7 @@ from laggard.records.groups import grouped
 from laggard.records.rows import GpuEvent
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
-from laggard.units import lasting
+from laggard.runtime.units import lasting
 
 CALM_NS = 10 * MINUTE
 APPLICATION_XIDS = {13, 31, 43, 45, 68, 109}  # NVIDIA's device plugin keeps a GPU in service after these.

@@ -13,9 +13,9 @@ from laggard.records.rows import Gauge, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
-from laggard.store.alerts_progress import Habits, Pulse
-from laggard.store.progress import Agent, Progress
-from laggard.units import lasting, several
+from laggard.runtime.units import lasting, several
+from laggard.store.queries.alerts.hangs import Habits, Pulse
+from laggard.store.queries.progress import Agent, Progress
 
 NAME = "EngineHung"
 PATIENCE_NS, GAUGES_PATIENCE_NS = 15 * SECOND, 20 * SECOND

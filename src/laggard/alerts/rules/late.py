@@ -13,7 +13,7 @@ from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, SECOND
-from laggard.units import lasting, time_span
+from laggard.runtime.units import lasting, time_span
 
 LATE_NS = 20 * SECOND  # The rules themselves allow for rows that land this late.
 OLDEST_NS = DAY

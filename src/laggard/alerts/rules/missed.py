@@ -10,7 +10,7 @@ from laggard.alerts.words import percent
 from laggard.records.objectives import Count, Objective
 from laggard.records.selection import NAMES
 from laggard.records.summary import TimeRange
-from laggard.units import lasting
+from laggard.runtime.units import lasting
 
 MIN_REQUESTS = 20
 MIN_BAD = 3

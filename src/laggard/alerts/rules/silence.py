@@ -14,9 +14,9 @@ from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
-from laggard.store.alerts_sources import Engine, Scrape
-from laggard.store.progress import Agent
-from laggard.units import lasting, several, utc
+from laggard.runtime.units import lasting, several, utc
+from laggard.store.queries.alerts.sources import Engine, Scrape
+from laggard.store.queries.progress import Agent
 
 NAME = "SourceSilent"
 PRESENT_NS = DESCRIBED_EVERY + 2 * SECOND

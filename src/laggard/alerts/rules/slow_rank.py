@@ -9,8 +9,8 @@ from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
-from laggard.store.alerts import RankLoss, Work
-from laggard.units import duration, lasting, several
+from laggard.runtime.units import duration, lasting, several
+from laggard.store.queries.alerts.requests import RankLoss, Work
 
 BUCKET_NS = 5 * SECOND
 LOOK_BACK_NS = 2 * MINUTE

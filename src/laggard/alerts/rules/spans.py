@@ -8,7 +8,7 @@ from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
-from laggard.units import lasting
+from laggard.runtime.units import lasting
 
 STEADY_MINUTES = 10
 MIN_A_MINUTE = 20

@@ -10,8 +10,8 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.reports.figures import enough_for
-from laggard.store.alerts import Tail
-from laggard.units import duration, lasting
+from laggard.runtime.units import duration, lasting
+from laggard.store.queries.alerts.requests import Tail
 
 PART_NS, PARTS = 5 * MINUTE, 3
 HISTORY_NS = 7 * 24 * HOUR

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 from laggard.records.calls import shared_id
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.times import MINUTE
-from laggard.sources.merge import Seen
-from laggard.sources.rejoin import Joined, rejoin
+from laggard.sources.join.merge import Seen
+from laggard.sources.join.rejoin import Joined, rejoin
 from laggard.store import inbox
 from laggard.store.database import Database
 from laggard.store.inbox import Kept, Stored, View

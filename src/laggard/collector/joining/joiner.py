@@ -4,16 +4,17 @@ import time
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from laggard.background import Repeating
 from laggard.collector.joining.calls import AT_ONCE, Family, Key, Unstored, near_in_time
 from laggard.collector.joining.traces import read_traces
-from laggard.flow_rules import FlowRules
 from laggard.records.rows import Request
 from laggard.records.summary import TimeRange
-from laggard.sources.parts import LEG, PREFILL_REPLICA, may_be_prefill_leg
-from laggard.store import inbox, notes, progress, spans
+from laggard.runtime.background import Repeating
+from laggard.runtime.config.flow_rules import FlowRules
+from laggard.sources.join.parts import LEG, PREFILL_REPLICA, may_be_prefill_leg
+from laggard.store import inbox, notes, spans
 from laggard.store.changes import Change, Changes, stored_in
 from laggard.store.database import Database
+from laggard.store.queries import progress
 
 EVERY_S = 1.0
 PASS_S = 2.0  # After this long, a pass looks for newer rows again.

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import msgspec
 
-from laggard.codec import BadRow, Batch, bounded
-from laggard.flow_rules import FlowRules
 from laggard.records.groups import grouped
 from laggard.records.rows import Drop, Flow, Records, Request
 from laggard.records.summary import TimeRange
+from laggard.runtime.codec import BadRow, Batch, bounded
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.spans import Span, span_keys
 from laggard.sources.traces import is_whole, read_trace
 from laggard.store import inbox

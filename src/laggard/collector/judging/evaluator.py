@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from laggard.background import Repeating
-from laggard.codec import from_lines
 from laggard.collector.judging import job
 from laggard.collector.judging.judges import Judges
 from laggard.collector.judging.pressure import Pressure
@@ -17,10 +15,13 @@ from laggard.records.rows import Verdict
 from laggard.records.slots import AFTER_NS, SLOT_NS, WAITED_SHARE, evidence_range_ns
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.store import evidence, notes, slots
+from laggard.runtime.background import Repeating
+from laggard.runtime.codec import from_lines
+from laggard.store import notes
 from laggard.store.changes import Changes
 from laggard.store.database import Database
-from laggard.store.slots import Changed, Slot
+from laggard.store.queries import evidence, slots
+from laggard.store.queries.slots import Changed, Slot
 from laggard.store.write import revise
 
 READY_NS = SLOT_NS + AFTER_NS + 2 * SECOND  # After a slot's start, its evidence has usually come.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from laggard.codec import from_lines, to_lines
 from laggard.collector.judging.window import Windows
 from laggard.diagnosis import Experience, diagnose
 from laggard.diagnosis.arrays import Array
@@ -15,6 +14,7 @@ from laggard.diagnosis.caching import REMEMBERED_NS
 from laggard.diagnosis.cost import SPELL_STEPS
 from laggard.records.rows import TABLES, Records, Verdict
 from laggard.records.slots import HISTORY_SLOTS
+from laggard.runtime.codec import from_lines, to_lines
 
 STEPS_A_SLOT = 50  # Of each kind, with a prefill and without, that are kept for later slots.
 

@@ -4,13 +4,14 @@ import time
 
 import streamlit as st
 
-from laggard.dashboard import charts, compare_charts, page, state, tables
+from laggard.dashboard import page, state, tables
+from laggard.dashboard.charts import compare, drawing
 from laggard.dashboard.text import as_html, html_sentence
 from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.records.selection import LABEL_PREFIX, is_selector
 from laggard.records.summary import TimeRange
-from laggard.units import number
+from laggard.runtime.units import number
 
 SIDES = ("before", "after")
 BY_TIME = "time"
@@ -71,7 +72,7 @@ def _two_ranges() -> tuple[dict[str, object], list[str]]:
 
 
 def draw_verdict(found: Json, names: list[str]) -> None:
-    colour, _ = compare_charts.LOOKS[found["verdict"]]
+    colour, _ = compare.LOOKS[found["verdict"]]
     verdict, colon, rest = found["summary"].partition(":")
     sides = [
         f"<b>{side.capitalize()}</b> {as_html(name)}: {found[side]['requests']:,} completed"
@@ -91,8 +92,8 @@ def draw_verdict(found: Json, names: list[str]) -> None:
 def draw_intervals(found: Json) -> None:
     mix = ", at an equal mix" * found["mix"]["reweighted"]
     page.section("Change", f"{found['confidence']:.0%} intervals{mix}. The band is ±{found['trivial']:.0%}")
-    figure = compare_charts.forest(found["metrics"], found["trivial"])
-    charts.draw(figure, "forest", min(MAX_FOREST_PX, 110 + ROW_PX * len(found["metrics"])))
+    figure = compare.forest(found["metrics"], found["trivial"])
+    drawing.draw(figure, "forest", min(MAX_FOREST_PX, 110 + ROW_PX * len(found["metrics"])))
 
 
 def draw_distributions(found: Json) -> None:
@@ -100,7 +101,7 @@ def draw_distributions(found: Json) -> None:
     titles = {metric: TITLES[metric].rpartition("(")[2].rstrip(")") for metric in found["distributions"]}
     changed = [row["metric"] for row in found["metrics"] if row["verdict"] in ("worse", "better")]
     metric = page.choose("Metric", "metric", titles, next(iter(changed), None), buttons=True)
-    charts.draw(compare_charts.distributions(found["distributions"][metric]), "distributions", 215)
+    drawing.draw(compare.distributions(found["distributions"][metric]), "distributions", 215)
 
 
 def draw_causes(causes: list[Json]) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import charts, colours, page, state, tables
+from laggard.dashboard import colours, page, state, tables
+from laggard.dashboard.charts import drawing
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, as_text, html_sentence
 from laggard.records import Json
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 
 def draw() -> None:
@@ -28,7 +29,7 @@ def draw() -> None:
     st.html(f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(flow["sentence"])}</h2></div>')
     left, right = st.columns(2, gap="medium")
     with left:
-        charts.draw(_phase_bars(flow["phases"]), "flow", height=90 + 44 * len(flow["phases"]))
+        drawing.draw(_phase_bars(flow["phases"]), "flow", height=90 + 44 * len(flow["phases"]))
     with right:
         tables.table([_phase_row(name, phase) for name, phase in flow["phases"].items()], "phases")
         st.caption(f"Slowest trace: {as_text(flow['slowest_trace'])}")

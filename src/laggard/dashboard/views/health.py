@@ -7,7 +7,7 @@ from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html
 from laggard.records import Json
 from laggard.records.times import SECOND
-from laggard.units import lasting
+from laggard.runtime.units import lasting
 
 FRESH_S = 60
 MAX_NAMED = 5

@@ -7,16 +7,17 @@ from typing import Any
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import alert_lists, charts, colours, page, state, tables
+from laggard.dashboard import alert_lists, colours, page, state, tables
+from laggard.dashboard.charts import drawing
 from laggard.dashboard.text import html_sentence
-from laggard.objectives import window_text
-from laggard.objectives.parse import EXAMPLE
-from laggard.objectives.words import amount, budget, length, share
 from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
-from laggard.units import number
+from laggard.runtime.config.objectives import window_text
+from laggard.runtime.config.objectives.parse import EXAMPLE
+from laggard.runtime.config.objectives.words import amount, budget, length, share
+from laggard.runtime.units import number
 
 HEIGHT = 230
 _BARS = {True: ("Met", colours.BLUE), False: ("Missed", colours.VERMILION), None: ("Too few to tell", colours.GREY)}
@@ -91,10 +92,10 @@ def draw_trend(entry: Json) -> None:
     page.section("Trend", f"{name}. At a burn rate of 1×, just as many are bad as it allows.")
     panels = st.columns(1 + with_budget)
     with panels[0]:
-        charts.draw_over_time(burn_figure(trend), "burn", HEIGHT)
+        drawing.draw_over_time(burn_figure(trend), "burn", HEIGHT)
     if with_budget:
         with panels[1]:
-            charts.draw_over_time(budget_figure(trend), "budget", HEIGHT)
+            drawing.draw_over_time(budget_figure(trend), "budget", HEIGHT)
 
 
 def burn_figure(trend: Json) -> Any:
@@ -102,7 +103,7 @@ def burn_figure(trend: Json) -> Any:
     for met, (name, colour) in _BARS.items():
         points = [point for point in trend["points"] if point["met"] is met and point["bad"]]
         figure.add_bar(
-            x=charts.moments(point["t_ns"] for point in points),
+            x=drawing.moments(point["t_ns"] for point in points),
             y=[point["burn_rate"] for point in points],
             customdata=[(point["bad"], point["total"]) for point in points],
             hovertemplate="%{x}<br>%{y:.3~r}×: %{customdata[0]:,} bad of %{customdata[1]:,}<extra></extra>",
@@ -121,7 +122,7 @@ def budget_figure(trend: Json) -> Any:
     points = trend["points"]
     times_ns = [points[0]["t_ns"], *(point["t_ns"] + trend["bucket_s"] * 10**9 for point in points)]
     left = [1, *(point["budget_left"] for point in points)]
-    line = go.Scatter(x=charts.moments(times_ns), y=left, mode="lines", line_color=colours.BLUE, showlegend=False)
+    line = go.Scatter(x=drawing.moments(times_ns), y=left, mode="lines", line_color=colours.BLUE, showlegend=False)
     figure = go.Figure(line.update(hovertemplate="%{x}<br>%{y:.0%} left<extra></extra>"))
     figure.add_hline(y=0, line={"color": colours.VERMILION, "dash": "dot", "width": 1})
     axis = {"title": "Budget left", "tickformat": ",.0%", "range": [max(min(*left, 0), -1) - 0.05, 1.05]}
@@ -129,7 +130,7 @@ def budget_figure(trend: Json) -> Any:
 
 
 def span_of(trend: Json) -> list[datetime]:
-    return charts.moments((trend["points"][0]["t_ns"], trend["points"][-1]["t_ns"] + trend["bucket_s"] * 10**9))
+    return drawing.moments((trend["points"][0]["t_ns"], trend["points"][-1]["t_ns"] + trend["bucket_s"] * 10**9))
 
 
 def draw_suggestion() -> None:

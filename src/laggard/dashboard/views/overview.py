@@ -2,13 +2,14 @@
 
 import streamlit as st
 
-from laggard.dashboard import blame, charts, colours, page, state, tables
-from laggard.dashboard.overview_charts import tail_over_time
+from laggard.dashboard import blame, colours, page, state, tables
+from laggard.dashboard.charts import drawing
+from laggard.dashboard.charts.overview import tail_over_time
 from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records import Json
 from laggard.records.latency import TITLES
 from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 TILES = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
 SAME_WITHIN = 0.05
@@ -97,7 +98,7 @@ def _blame(report: Json, metric: str) -> None:
 def _over_time(report: Json, metric: str) -> None:
     timeline = page.ask("tail_timeline", metric=metric)
     if timeline["points"]:
-        charts.draw_over_time(tail_over_time(timeline), "tail", height=392)
+        drawing.draw_over_time(tail_over_time(timeline), "tail", height=392)
     notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
     notes += ["The figures above are from sketches, within 1%."] * (report["percentiles"] == "sketch")
     if (one_in := timeline["sampled_one_in"]) > 1:
@@ -122,7 +123,7 @@ def _more(report: Json) -> None:
     if report["tail_mean_ms"]:
         page.section("Time by phase")
         groups = {"All requests": report["mean_ms"], "At or above P99": report["tail_mean_ms"]}
-        charts.draw(charts.phase_bars(groups), "phases", height=160)
+        drawing.draw(drawing.phase_bars(groups), "phases", height=160)
     st.html(f"<p>{link('What cannot be seen, and how to turn it on', state.href('health'))}</p>")
 
 

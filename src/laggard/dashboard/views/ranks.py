@@ -2,12 +2,14 @@
 
 import streamlit as st
 
-from laggard.dashboard import charts, fleet_charts, page, state, tables
+from laggard.dashboard import page, state, tables
+from laggard.dashboard.charts import drawing
+from laggard.dashboard.charts import fleet as fleet_charts
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence
 from laggard.records import Json
 from laggard.records.summary import UNDER_CUDA
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 COLUMNS = {
     "lag_percent": "Lag %",
@@ -34,7 +36,7 @@ def draw() -> None:
     if fleet["panels"] or fleet["maps"]:
         page.section("Over time", _how_drawn(fleet))
         figure, height = fleet_charts.over_time(fleet)
-        charts.draw_over_time(figure, "fleet", height)
+        drawing.draw_over_time(figure, "fleet", height)
     _devices(fleet)
     page.not_visible(_not_visible(fleet["devices"]))
 

@@ -4,13 +4,14 @@ from html import escape
 
 import streamlit as st
 
-from laggard.dashboard import charts, page, state, tables
+from laggard.dashboard import page, state, tables
+from laggard.dashboard.charts import drawing
 from laggard.dashboard.text import link
 from laggard.records import Json
 from laggard.records.latency import METRICS, TITLES
 from laggard.records.shapes import bounds_label, shape_label
 from laggard.records.summary import LEVELS
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 RATIO = "p99_over_p50"
 FIGURES = {**{level: level.upper() for level in LEVELS}, RATIO: "P99/P50"}
@@ -107,9 +108,9 @@ def _phases(shape: Json) -> Json:
     cell = page.ask("latency", shape=shape["shape"])
     page.section("Phases", _name(shape))
     if cell["tail_mean_ms"]:
-        charts.draw(charts.phase_bars({"All": cell["mean_ms"], "Slowest 1%": cell["tail_mean_ms"]}), "phases", 220)
-    elif bars := charts.phase_percentiles(cell["latency_ms"]):
-        charts.draw(bars, "phases", 260)
+        drawing.draw(drawing.phase_bars({"All": cell["mean_ms"], "Slowest 1%": cell["tail_mean_ms"]}), "phases", 220)
+    elif bars := drawing.phase_percentiles(cell["latency_ms"]):
+        drawing.draw(bars, "phases", 260)
     else:
         st.caption("Not measured. Start the engine with `laggard run`, or send its spans.")
     only = {"shape": shape["shape"]}

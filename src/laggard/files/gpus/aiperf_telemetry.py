@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import msgspec
 
-from laggard.codec import BadRow, checked
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
 from laggard.files.label import label
 from laggard.files.load_tools.results import Count, EpochNs, shaped, skipping
 from laggard.records.rows import GpuSample
+from laggard.runtime.codec import BadRow, checked
 
 _Reading = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 _GB = 10**9

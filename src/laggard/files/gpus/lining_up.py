@@ -6,7 +6,7 @@ from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader, Row
 from laggard.records.rows import GpuSample, Request
 from laggard.records.summary import TimeRange
-from laggard.units import time_span
+from laggard.runtime.units import time_span
 
 _UNDATED = "{} no dates, so it could not be lined up: all of it is summarised."
 _BY_LINE_NS = 100_000  # A reading without a time is put where the file was saved, plus a nanosecond a line.

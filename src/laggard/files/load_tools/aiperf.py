@@ -6,7 +6,6 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
-from laggard.codec import BadRow
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import MAX_DOCUMENT_CHARS, first_keys, json_items
 from laggard.files.label import label
@@ -25,7 +24,8 @@ from laggard.files.load_tools.results import (
 from laggard.files.logs.outcomes import CLIENT_CLOSED
 from laggard.files.tables.names import NS_IN, UNITS
 from laggard.records.rows import RUN, Request
-from laggard.units import several
+from laggard.runtime.codec import BadRow
+from laggard.runtime.units import several
 
 _GIVE_RECORDS = "give AIPerf's profile_export.jsonl, which it writes with --export-level records"
 _OWN_METADATA = re.compile(r'"(?:record_processor_id|benchmark_phase|x_correlation_id|request_start_ns)"\s*:')

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from laggard.codec import MAX_REQUEST_NS, BadRow
 from laggard.files.file import File
 from laggard.files.label import label
 from laggard.files.load_tools.failures import note_failure
@@ -25,7 +24,8 @@ from laggard.files.load_tools.results import (
     skipping,
 )
 from laggard.records.rows import RUN, Request
-from laggard.units import duration, several
+from laggard.runtime.codec import MAX_REQUEST_NS, BadRow
+from laggard.runtime.units import duration, several
 
 
 class _Entry(msgspec.Struct):

@@ -11,7 +11,7 @@ from laggard.files.label import label
 from laggard.files.load_tools.guidellm_requests import read_first_layout, read_request
 from laggard.files.load_tools.results import Results, Timing, header_names, only_summary, skipping
 from laggard.records.rows import RUN, Outcome, Request
-from laggard.units import several
+from laggard.runtime.units import several
 
 _KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"
 _OWN_WORDS = re.compile(

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from laggard.codec import BadRow
 from laggard.files.label import label
 from laggard.files.load_tools.failures import note_failure
 from laggard.files.load_tools.results import Count, EpochSeconds, Seconds, Timing, measured_ns, ns, shaped
 from laggard.records.rows import Outcome, Request
+from laggard.runtime.codec import BadRow
 
 _MODEL = re.compile(r"""["']model["']: ?["']([^"']+)""")  # In JSON or in a Python repr.
 _Moment = Annotated[float, msgspec.Meta(ge=-1, le=1e10)]  # Up to 0.3, -1 means that it never came.

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import msgspec
 
-from laggard.codec import BadRow
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
 from laggard.files.load_tools.failures import note_failure
@@ -20,6 +19,7 @@ from laggard.files.load_tools.results import (
     skipping,
 )
 from laggard.records.rows import Request
+from laggard.runtime.codec import BadRow
 
 _SUMMARY_KEYS = {"results_inter_token_latency_s_quantiles_p25", "results_num_completed_requests"}
 

@@ -9,12 +9,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from laggard.codec import BadRow
 from laggard.errors import LaggardError
 from laggard.files.file import File, Row
 from laggard.files.tables.durations import MAX_DURATION_NS
 from laggard.records.latency import note_chunks
 from laggard.records.rows import UNTIMED, Request, Trace
+from laggard.runtime.codec import BadRow
 
 _LATEST_S = 7 * 10**9  # The year 2191.
 _REMEMBERED_IDS = 100_000

@@ -11,7 +11,7 @@ from laggard.files.tables.names import NS_IN, stem
 from laggard.files.tables.numbers import Numbers, ToFloat
 from laggard.files.tables.table import Column, Table
 from laggard.records import rows
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.

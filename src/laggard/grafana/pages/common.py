@@ -6,7 +6,7 @@ from laggard.grafana.links import page_link
 from laggard.grafana.panel import OPACITY, Panel, coloured
 from laggard.records.colours import GREY
 from laggard.records.verdicts import NO_VERDICT
-from laggard.store import panels as sql
+from laggard.store.queries.panels import requests as sql
 
 TO_SLOW = (page_link("Slow requests of this range", "slow"),)
 # Grafana has no patterns, so the causes of one family differ in how solid they are.

@@ -3,7 +3,7 @@
 from laggard.grafana import promql
 from laggard.grafana.pages.common import TO_SLOW
 from laggard.grafana.panel import Page, Panel
-from laggard.store import panels as sql
+from laggard.store.queries.panels import requests as sql
 
 _WHICH = "From Prometheus: the collector's objectives. From ClickHouse: the one in the variables, over this range."
 _BURN = f"The share of bad requests, over the share allowed. At 1 the budget just lasts. {_WHICH}"

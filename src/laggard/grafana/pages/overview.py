@@ -6,8 +6,8 @@ from laggard.grafana.panel import SECONDS, Page, Panel, coloured
 from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, PHASE_COLOURS, VERMILION
 from laggard.records.latency import TITLES
 from laggard.records.metrics import HEADLINE_METRICS
-from laggard.store import panels as sql
-from laggard.store import panels_fleet as fleet
+from laggard.store.queries.panels import fleet
+from laggard.store.queries.panels import requests as sql
 
 _LEVELS = {"p50": BLUE, "p90": ORANGE, "p99": VERMILION}
 _OUTCOMES = {"completed": coloured(GREEN), "failed": coloured(VERMILION), "cancelled": coloured(GREY)}

@@ -3,7 +3,7 @@
 from laggard.grafana import promql
 from laggard.grafana.panel import Page, Panel
 from laggard.records.metrics import GPU_READINGS, MAX_LINES
-from laggard.store import panels_fleet as sql
+from laggard.store.queries.panels import fleet as sql
 
 _WORST = f"The worst {MAX_LINES}. From Prometheus, a point stands for the minute before it."
 _LOST = "What completed requests lost to each rank, added up."

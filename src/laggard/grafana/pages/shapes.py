@@ -4,7 +4,7 @@ from laggard.grafana import promql
 from laggard.grafana.panel import Page, Panel
 from laggard.records.latency import TITLES
 from laggard.records.metrics import HEADLINE_METRICS, MIN_SHAPE_REQUESTS
-from laggard.store import panels as sql
+from laggard.store.queries.panels import requests as sql
 
 _NAMES = "A shape is named by the lower edges of its prompt and output lengths, in tokens."
 

@@ -4,7 +4,7 @@ from laggard.grafana import promql
 from laggard.grafana.links import request_link
 from laggard.grafana.pages.common import TO_SLOW, causes_over_time
 from laggard.grafana.panel import SECONDS, Page, Panel
-from laggard.store import panels as sql
+from laggard.store.queries.panels import requests as sql
 
 _LIMITS_S = (0.1, 1, 10, 100)
 _ABOUT = "An id leads to its trace. `gap` is its longest, `own` its own work, and `lost` what its main cause took."

@@ -8,7 +8,7 @@ from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL
 from laggard.reports.lacking import lost_sentence
-from laggard.units import duration
+from laggard.runtime.units import duration
 
 _SIDES = ("before", "after")
 _NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap", "e2e": "end-to-end"}

@@ -11,7 +11,7 @@ from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
 from laggard.reports.page.markup import Markup, aside, joined, tag
 from laggard.reports.page.svg import COLOURS, Axis, Line, by_tens, from_zero, line_chart, stacked_bars
 from laggard.reports.wording import gpu_name
-from laggard.units import duration, utc
+from laggard.runtime.units import duration, utc
 
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
 _MOST_TICKS = 5

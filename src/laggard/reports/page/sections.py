@@ -19,7 +19,7 @@ from laggard.reports.wording import (
     straggler_sentences,
     telling_shapes,
 )
-from laggard.units import duration, number
+from laggard.runtime.units import duration, number
 
 MAX_ROWS = 16
 _FIGURES = ("count", *(level.upper() for level in LEVELS), "P99/P50", "max")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import floats
-from laggard.reports.contrast import MIN_SLOW
+from laggard.reports.tail.contrast import MIN_SLOW
 from laggard.reports.timings.table import CauseTime
 
 

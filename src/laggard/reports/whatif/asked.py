@@ -7,7 +7,7 @@ from typing import NamedTuple
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
 from laggard.records.rows import MAX_LABEL_CHARS
-from laggard.units import parse_duration_ns
+from laggard.runtime.units import parse_duration_ns
 
 MAX_CALLS = 10_000
 MAX_OF_A_KIND = 8

@@ -15,8 +15,8 @@ from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS, Latency
 from laggard.records.verdicts import ENOUGH_JUDGED, Charge, Culprit
 from laggard.reports.figures import enough_for
+from laggard.reports.tail.without import Metric, led_to_queues, metrics_of, p99_without
 from laggard.reports.whatif.asked import TENANT
-from laggard.reports.without import Metric, led_to_queues, metrics_of, p99_without
 
 OF_A_CAUSE = [
     "Each request loses the time that its verdict gives this cause.",

@@ -10,7 +10,7 @@ from laggard.records.latency import note_chunks
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai
 from laggard.sources.engines.base import Engine, Tree, count, text
-from laggard.sources.parts import LEG
+from laggard.sources.join.parts import LEG
 from laggard.sources.spans import Span
 
 _RID = "rid"

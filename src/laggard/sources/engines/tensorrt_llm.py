@@ -3,7 +3,7 @@
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai, vllm
 from laggard.sources.engines.base import Engine, Tree, number, text
-from laggard.sources.parts import LEG
+from laggard.sources.join.parts import LEG
 
 _KV_TRANSFER = "gen_ai.latency.kv_cache_transfer_time"
 _HANDED_ON = "not_finished"  # The finish reason of a context-only request.

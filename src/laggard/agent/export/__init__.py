@@ -1,0 +1,1 @@
+"""Sends slow traces to a tracing system over OTLP."""

@@ -1,0 +1,183 @@
+"""The probes. Each returns fields of `GpuSample`: None if NVML has no value, left out if there is none yet."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pynvml
+
+from laggard.agent.gpu_probes import fields, nvml
+from laggard.agent.gpu_probes.device import Device
+from laggard.agent.gpu_probes.rates import Rate
+
+Values = dict[str, Any]
+
+
+def name(gpu: Device) -> Values:
+    return {"name": pynvml.nvmlDeviceGetName(gpu.handle)}
+
+
+def sm_clock(gpu: Device) -> Values:
+    return {"sm_clock_mhz": nvml.uint32(pynvml.nvmlDeviceGetClockInfo(gpu.handle, pynvml.NVML_CLOCK_SM))}
+
+
+def max_sm_clock(gpu: Device) -> Values:
+    return {"max_sm_clock_mhz": nvml.uint32(pynvml.nvmlDeviceGetMaxClockInfo(gpu.handle, pynvml.NVML_CLOCK_SM))}
+
+
+def memory_clock(gpu: Device) -> Values:
+    return {"memory_clock_mhz": nvml.uint32(pynvml.nvmlDeviceGetClockInfo(gpu.handle, pynvml.NVML_CLOCK_MEM))}
+
+
+def temperature(gpu: Device) -> Values:
+    celsius = nvml.either(
+        lambda: pynvml.nvmlDeviceGetTemperatureV(gpu.handle, pynvml.NVML_TEMPERATURE_GPU),
+        lambda: pynvml.nvmlDeviceGetTemperature(gpu.handle, pynvml.NVML_TEMPERATURE_GPU),
+    )
+    return {"temperature_c": nvml.uint32(celsius)}
+
+
+def memory_temperature(gpu: Device) -> Values:
+    (celsius,) = fields.read(gpu.handle, fields.MEMORY_TEMPERATURE_C)
+    # Powered memory is never at 0 °C: that is a missing sensor.
+    return {"memory_temperature_c": nvml.uint63(celsius) or None}
+
+
+def power(gpu: Device) -> Values:
+    # PowerUsage is second choice: on most GPUs since Ampere it is a mean over a second.
+    milliwatts = nvml.either(
+        lambda: nvml.uint63(fields.read(gpu.handle, fields.POWER_INSTANT_MW)[0]),
+        lambda: nvml.uint32(pynvml.nvmlDeviceGetPowerUsage(gpu.handle)),
+    )
+    return {"power_w": _watts(milliwatts)}
+
+
+def power_limit(gpu: Device) -> Values:
+    return {"power_limit_w": _watts(nvml.uint32(pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu.handle)))}
+
+
+def utilization(gpu: Device) -> Values:
+    rates = pynvml.nvmlDeviceGetUtilizationRates(gpu.handle)
+    return {"utilization_percent": nvml.uint32(rates.gpu), "memory_utilization_percent": nvml.uint32(rates.memory)}
+
+
+def memory(gpu: Device) -> Values:
+    info = _memory_info(gpu.handle)
+    return {"memory_used_bytes": nvml.uint63(info.used), "memory_total_bytes": nvml.uint63(info.total)}
+
+
+def throttle_mask(gpu: Device) -> Values:
+    mask = nvml.either(
+        lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu.handle),
+        lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu.handle),
+    )
+    return {"throttle_mask": nvml.uint63(mask)}
+
+
+def throttle_counters(gpu: Device) -> Values:
+    ids = gpu.throttle_counter_ids
+    values: Values = {"hw_thermal_ns_total": None, "power_brake_ns_total": None}  # Older drivers have no id for them.
+    values.update(zip(ids, map(nvml.uint63, fields.read(gpu.handle, *ids.values())), strict=True))
+    return values
+
+
+def ecc(gpu: Device) -> Values:
+    def total(kind: int) -> int | None:
+        return nvml.uint63(pynvml.nvmlDeviceGetTotalEccErrors(gpu.handle, kind, pynvml.NVML_VOLATILE_ECC))
+
+    return {
+        "ecc_corrected_total": total(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+        "ecc_uncorrected_total": total(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+    }
+
+
+def pcie(gpu: Device) -> Values:
+    # Not PcieThroughput, which blocks for 20 ms and sees only those 20 ms.
+    return _traffic(gpu.pcie, fields.read(gpu.handle, fields.PCIE_TX_BYTES, fields.PCIE_RX_BYTES))
+
+
+def nvlink(gpu: Device) -> Values:
+    kib = fields.read(gpu.handle, fields.NVLINK_TX_KIB, fields.NVLINK_RX_KIB, scope=fields.ALL_LINKS)
+    return _traffic(gpu.nvlink, kib)
+
+
+def processes(gpu: Device) -> Values:
+    used: dict[int, int | None] = {}
+    # Under MIG the parent's list needs privilege, and the MIG devices' lists do not.
+    for handle in gpu.mig_handles() or [gpu.handle]:
+        for process in _processes(handle):
+            before, more = used.get(process.pid, 0), nvml.uint63(process.usedGpuMemory)
+            used[process.pid] = None if before is None or more is None else nvml.uint63(before + more)
+    return {"process_count": len(used), "pids": list(used), "pid_memory_bytes": list(used.values())}
+
+
+def mig(gpu: Device) -> Values:
+    handles = gpu.mig_handles()
+    return {
+        "mig_uuids": [pynvml.nvmlDeviceGetUUID(handle) for handle in handles],
+        "mig_memory_used_bytes": [_mig_memory_used(handle) for handle in handles],
+    }
+
+
+class Probe(NamedTuple):
+    label: str  # Its name in a line about what cannot be seen.
+    read: Callable[[Device], Values]
+    every_s: float = 0.0  # The samples in between repeat its last values.
+
+
+PROBES = (
+    Probe("SM clock", sm_clock),
+    Probe("memory clock", memory_clock),
+    Probe("temperature", temperature),
+    Probe("power", power),
+    Probe("utilisation", utilization),
+    Probe("throttle reasons", throttle_mask),
+    Probe("throttle counters", throttle_counters),
+    Probe("PCIe traffic", pcie),
+    Probe("NVLink traffic", nvlink),
+    Probe("memory", memory, every_s=1),
+    Probe("power limit", power_limit, every_s=1),
+    Probe("memory temperature", memory_temperature, every_s=1),
+    Probe("ECC counts", ecc, every_s=1),
+    Probe("processes", processes, every_s=1),
+    Probe("MIG", mig, every_s=1),
+    Probe("top SM clock", max_sm_clock, every_s=1),
+    Probe("name", name, every_s=60),
+)
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _traffic(rates: dict[str, Rate], counters: list[int | None]) -> Values:
+    now_s = time.monotonic()
+    values: Values = {}
+    for (key, rate), counter in zip(rates.items(), counters, strict=True):
+        if counter is None:
+            values[key] = None
+        elif (bytes_per_s := rate.bytes_per_s(counter, now_s)) is not None:
+            values[key] = bytes_per_s
+    return values
+
+
+def _memory_info(handle: nvml.Handle) -> Any:
+    # Version 1 counts the driver's reserve as used; nvidia-smi does not.
+    return nvml.either(
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2),
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(handle),
+    )
+
+
+def _mig_memory_used(handle: nvml.Handle) -> int | None:
+    try:
+        return nvml.uint63(_memory_info(handle).used)
+    except pynvml.NVMLError:  # Its UUID is still needed, to tie a rank to its GPU.
+        return None
+
+
+def _processes(handle: nvml.Handle) -> Any:
+    return nvml.either(
+        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle),
+        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(handle),
+    )

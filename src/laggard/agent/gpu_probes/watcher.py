@@ -1,0 +1,124 @@
+"""Samples one GPU, and knows whether it is well, lost or not answering."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from laggard.agent.gpu_probes import notes, nvml
+from laggard.agent.gpu_probes.device import Device
+from laggard.agent.gpu_probes.events import EventListener
+from laggard.agent.gpu_probes.reader import Reader
+from laggard.records.outbox import Outbox
+from laggard.records.rows import GpuEvent, GpuSample
+
+RETRY_S = 1.0
+UNWANTED_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all the GPUs' watchers share."""
+
+    host: str
+    clock: Callable[[], int]
+    hung_after_s: float
+    samples: Outbox[GpuSample]
+    events: Outbox[GpuEvent]
+    wanted: Callable[[str], bool]
+
+
+class Watcher:
+    """Only `sample` calls NVML. The rest is safe from any thread."""
+
+    def __init__(self, index: int, driver_version: str, setup: Setup, stopping: threading.Event) -> None:
+        self.index = index
+        self.uuid = ""
+        self.latest: GpuSample | None = None  # Outlives the GPU, so that its ranks stay tied to it.
+        self._driver_version = driver_version
+        self._setup = setup
+        self._stopping = stopping
+        self._reader: Reader | None = None
+        self._listener: EventListener | None = None
+        self._listener_done = threading.Event()
+        self._failure = ""
+        self._retry_s = 0.0
+        self._readings = 0
+        self._lock = threading.Lock()
+        self._busy_since_s: float | None = None
+        self._hung = False
+
+    def sample(self) -> None:
+        if self._stopping.is_set() or time.monotonic() < self._retry_s:
+            return
+        self._busy_since_s = started_s = time.monotonic()
+        sample = None
+        try:
+            reader = self._reader or self._open()
+            sample = GpuSample(
+                self._setup.clock(), self.uuid, self._setup.host, index=self.index, **reader.read(started_s)
+            )
+        except Exception as error:
+            self._fail(error)
+        overdue = self.check_hung()
+        with self._lock:
+            self._busy_since_s, self._hung = None, False
+        # The values of an overdue reading do not belong to its time.
+        if sample and not overdue and not self._stopping.is_set():
+            self.latest, self._failure = sample, ""
+            self._setup.samples.put(sample)
+            self._readings += 1
+            if not self._setup.wanted(self.uuid):  # Or each of a node's sidecars would poll all its GPUs at full rate.
+                self._retry_s = started_s + UNWANTED_EVERY_S
+
+    def close(self) -> None:
+        self._listener_done.set()
+
+    def check_hung(self) -> bool:
+        """Whether the reading under way is overdue. The first to notice reports it."""
+        with self._lock:
+            since_s = self._busy_since_s
+            if not self._hung and since_s is not None and time.monotonic() - since_s > self._setup.hung_after_s:
+                self._hung = True
+                self._report("hung")
+            return self._hung
+
+    def problem(self) -> str:
+        """Why it has no readings, or ""."""
+        return notes.hung(self.index, self.uuid) if self.check_hung() else self._failure
+
+    def gaps(self) -> dict[str, str]:
+        reader, listener = self._reader, self._listener
+        gaps = reader.gaps.copy() if reader else {}
+        if listener and listener.gap:
+            gaps["Xid errors"] = listener.gap
+        return gaps
+
+    def settled(self) -> bool:
+        """It has failed, or has given all it can: a rate takes two readings."""
+        return bool(self._failure) or (self._readings >= 2 and self._listener is not None and self._listener.tried)
+
+    def _open(self) -> Reader:
+        device = Device(self.index, self._driver_version)
+        self.uuid = uuid = device.uuid
+        self._listener_done.set()
+        self._listener_done = threading.Event()
+        if self._stopping.is_set():  # It was closed while the calls above hung.
+            self.close()
+        self._listener = EventListener(device.handle, lambda kind, code: self._report(kind, code, uuid))
+        name = f"laggard-gpu{self.index}-events"
+        threading.Thread(target=self._listener.run, args=(self._listener_done,), name=name, daemon=True).start()
+        self._reader = Reader(device)
+        return self._reader
+
+    def _fail(self, error: Exception) -> None:
+        self._reader = None  # A reset GPU needs a new handle, and its counters start again.
+        failure = notes.lost(self.index, self.uuid) if nvml.is_lost(error) else notes.unopened(self.index, error)
+        if nvml.is_lost(error) and failure != self._failure:
+            self._report("lost")
+        self._failure, self._retry_s = failure, time.monotonic() + RETRY_S
+
+    def _report(self, kind: str, code: int | None = None, uuid: str = "") -> None:
+        uuid = uuid or self.uuid
+        if uuid and not self._stopping.is_set():
+            self._setup.events.put(GpuEvent(self._setup.clock(), uuid, kind, self._setup.host, code))

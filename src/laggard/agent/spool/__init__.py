@@ -1,0 +1,5 @@
+"""Batches that wait on the agent's disk for the collector."""
+
+from laggard.agent.spool.queue import Entry, Spool
+
+__all__ = ["Entry", "Spool"]

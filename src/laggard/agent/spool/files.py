@@ -1,0 +1,112 @@
+"""The spool's files: a line of JSON that says what a batch answers for, then the batch as it is sent."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from laggard.agent.spool.shifting import ClockSetting
+from laggard.records.rows import Drop
+
+VERSION = 2
+_NAME = re.compile(r"(?P<number>\d{1,18})(?:\.v(?P<version>\d{1,9})|-(?P<rows>\d{1,18})\.batch)")  # Or version 1's.
+_LAST_BYTES = 8192
+
+
+class Flight(msgspec.Struct, omit_defaults=True):
+    """The oldest batches, from when they are first sent until the collector has answered for them."""
+
+    shifts_ns: dict[int, int] = {}  # By number: how far its times are moved.
+    is_split: bool = False  # They were refused together, and go one by one.
+
+
+class Header(msgspec.Struct, omit_defaults=True):
+    number: int = 0
+    rows: int = 0  # Without `drops`.
+    requests: int | None = None
+    drops: list[Drop] = []
+    tallies: dict[str, int] = {}  # By recorder: its requests that this batch and those before hold or count.
+    replaces: list[str] = []  # The files that `drops` counts. A crash may have left them behind.
+    thinned_to: int = 0  # Batches up to this number have no detail to give up.
+    made_ns: int | None = None
+    clock: ClockSetting | None = None  # That of its times.
+    flight: Flight | None = None  # Only in the file `last`.
+
+    def shift_to(self, clock: ClockSetting | None) -> int:
+        return self.clock.shift_to(clock) if self.clock and clock else 0
+
+
+_decode = msgspec.json.Decoder(Header).decode
+
+
+def name_of(number: int) -> str:
+    return f"{number:012d}.v{VERSION}"
+
+
+def parse_name(name: str) -> tuple[int, int] | None:
+    """Its number and its version."""
+    match = _NAME.fullmatch(name)
+    return (int(match["number"]), int(match["version"] or 1)) if match else None
+
+
+def joined(header: Header, batch: bytes) -> bytes:
+    return b"%b\n%b" % (msgspec.json.encode(header), batch)
+
+
+def split(name: str, content: bytes) -> tuple[Header, bytes]:
+    """A damaged header counts as that of one row."""
+    if (match := _NAME.fullmatch(name)) and match["rows"]:
+        return Header(rows=int(match["rows"])), content
+    line, _, batch = content.partition(b"\n")
+    try:
+        return _decode(line), batch
+    except (ValueError, RecursionError):
+        return Header(rows=1), batch
+
+
+def read_last(folder: Path) -> Header:
+    try:
+        return split("", (folder / "last").read_bytes())[0]
+    except OSError:
+        return Header()
+
+
+def write_last(folder: Path, gone: Header, flight: Flight, sync: bool = False) -> None:
+    """Keeps the tallies of a batch that has gone. Written in place, it needs no room on a full disk."""
+    line = joined(Header(gone.number, tallies=gone.tallies, flight=flight), b"").ljust(_LAST_BYTES)
+    with contextlib.suppress(OSError), _in_place(folder / "last") as file:
+        file.write(line)
+        if sync:
+            os.fsync(file.fileno())
+
+
+def reserve(folder: Path, size: int) -> None:
+    """Keeps that much of the disk for later, if there is as much."""
+    with contextlib.suppress(OSError), _in_place(folder / "reserve") as file:
+        if (missing := size - file.seek(0, os.SEEK_END)) > 0:
+            file.write(os.urandom(missing))  # A file system may compress zeros away.
+        elif missing:
+            file.truncate(size)
+
+
+def scan(folder: Path) -> tuple[list[tuple[int, str, int]], int]:
+    """Each batch's number, name and size, and how many more a newer Laggard wrote. Those stay as they are."""
+    found, newer = [], 0
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    for file in folder.iterdir() if folder.is_dir() else ():
+        if not (parsed := parse_name(file.name)):
+            if file.name.startswith(".") and parse_name(file.stem[1:]):
+                file.unlink()  # A draft that a crash left.
+        elif parsed[1] > VERSION:
+            newer += 1
+        else:
+            found.append((parsed[0], file.name, file.stat().st_size))
+    return sorted(found), newer
+
+
+def _in_place(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0)

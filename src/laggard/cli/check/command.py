@@ -1,0 +1,105 @@
+"""`laggard check`."""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+
+from laggard.cli.check.text import render_check
+from laggard.cli.completeness import Waiting, combined, incomplete
+from laggard.cli.parser import settings_of
+from laggard.cli.sources import collector_of, time_range
+from laggard.errors import LaggardError
+from laggard.records import Json
+from laggard.records.losses import lost_requests
+from laggard.records.objectives import Objective
+from laggard.records.outcomes import not_ended
+from laggard.records.rows import OUTCOMES, RUN, Records
+from laggard.records.summary import TimeRange
+from laggard.runtime.client import Client
+from laggard.runtime.config.objectives import parse_objective
+from laggard.runtime.config.objectives.parse import EXAMPLE
+
+
+def check(args: argparse.Namespace) -> int:
+    objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
+    if not objectives:
+        raise LaggardError(f"there is no objective to check; give one like --slo '{EXAMPLE}'")
+    client = collector_of(args)
+    found = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
+    met = all(entry["state"] == "met" for entry in found["objectives"])
+    # What is behind may yet undo a miss as well as a pass. What was dropped never comes, so a miss stands.
+    in_doubt = found["behind"] or (met and any(map(_could_be_missed, found["objectives"])))
+    complete = args.allow_incomplete or not in_doubt
+    found = {"passed": met and complete, "complete": not in_doubt, **found}
+    print(json.dumps(found) if args.json else render_check(found, complete))
+    if not complete:
+        raise incomplete(found["behind"], found["dropped_requests"])
+    return 0 if met else 1
+
+
+def _could_be_missed(entry: Json) -> bool:
+    """If every request that was dropped had been bad."""
+    lost = entry["dropped_requests"] * max(1, entry["total"] / max(1, entry["completed"]))  # In gaps, for ITL.
+    return bool(lost and entry["bad"] + lost > (1 - entry["level"]) * (entry["total"] + lost))
+
+
+def asked_range(args: argparse.Namespace, default_ns: int | None) -> TimeRange:
+    """It is `default_ns` long, unless a flag says where it begins."""
+    span = time_range(args)
+    if default_ns is None or args.since is not None or args.start:
+        return span
+    return span._replace(start_ns=max(0, (span.end_ns if args.end else time.time_ns()) - default_ns))
+
+
+def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> Json:
+    spans, waiting = [asked_range(args, objective.over_ns) for objective in objectives], Waiting(args)
+    entries, lacks = [], []
+    for objective, span in zip(objectives, spans, strict=True):
+        lacks.append(lacking := waiting.until_stored(client, span, objective.selection.pairs()))
+        groups = client.get("check", slo=objective.text, **span._asdict())["groups"]
+        entries += [entry | {"run": None, "dropped_requests": lacking["dropped_requests"]} for entry in groups]
+    return {"objectives": entries, **combined(lacks)}
+
+
+def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
+    from laggard.cli.files.opening import open_files
+    from laggard.files.load import describe_files
+    from laggard.reports.objectives.of_files import ObjectiveTally
+    from laggard.reports.of_files.columns import Scratch
+
+    span = time_range(args, of_files=True)
+    with open_files(args) as files, Scratch() as scratch:
+        runs: defaultdict[str | None, list[ObjectiveTally]] = defaultdict(
+            lambda: [ObjectiveTally(objective, scratch) for objective in objectives]
+        )
+        dropped = 0
+        for block, chosen in files.parts(span):
+            dropped += lost_requests(chosen.drops)
+            for name, part in _by_run(chosen).items():
+                for tally in runs[name]:
+                    tally.add(block, part)
+        names: list[str | None] = [name for name in files.inputs.runs.names if name in runs]
+        names += [name for name in runs if name not in names]
+        entries = []
+        for place in range(len(objectives)):
+            own = [
+                entry | {"run": name, "dropped_requests": dropped}
+                for name in names
+                for entry in runs[name][place].entries()
+            ]
+            # A run of another model is no failure of an objective for this one.
+            entries += [each for each in own if any(each[outcome] for outcome in OUTCOMES)] or own[-1:]
+        files.say_notes()
+        return {"objectives": entries, "behind": [], "dropped_requests": dropped, **describe_files(files.inputs)}
+
+
+def _by_run(records: Records) -> dict[str | None, Records]:
+    """Flows belong to no run."""
+    runs: defaultdict[str | None, Records] = defaultdict(lambda: Records(traces=records.traces))
+    runs[None].flows = records.flows
+    for request in records.requests:
+        runs[request.labels.get(RUN)].requests.append(request)
+    for request in not_ended(records.running, records.requests):
+        runs[request.labels.get(RUN)].running.append(request)
+    return runs

@@ -1,0 +1,42 @@
+"""`laggard compare`."""
+
+import argparse
+import json
+import time
+
+from laggard.cli.compare.side import parse_side
+from laggard.cli.completeness import incomplete
+from laggard.cli.sources import require_readers
+from laggard.errors import LaggardError
+from laggard.reports.lacking import behind_sentence
+
+FAILING = ("worse", "mixed")
+MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
+
+
+def compare(args: argparse.Namespace) -> int:
+    if (args.after is None) == (args.pin is None):
+        raise LaggardError("give two sides to compare, or one side and --pin NAME; see `laggard compare --help`")
+    now_ns = time.time_ns()
+    sides = [parse_side(text, now_ns) for text in (args.before, args.after) if text is not None]
+    require_readers()
+    from laggard.cli.compare import reading
+    from laggard.cli.compare import text as compare_text
+    from laggard.reports.comparing import verdict
+
+    behind = reading.wait_for(sides, args)
+    if behind and not args.allow_incomplete:
+        raise incomplete(behind)
+    if args.pin is not None:
+        pinned = reading.pin(sides[0], args) | {"behind": behind}
+        print(json.dumps(pinned) if args.json else compare_text.render_pin(pinned))
+        return 0
+    timings = reading.read_sides(sides, args)
+    found = verdict.compare(*timings)
+    dropped = sum(side.dropped for side in timings if side.dropped > MAX_DROPPED_SHARE * side.total)
+    summary = f"{behind_sentence(behind)} {found['summary']}".strip()
+    found |= {"summary": summary, "behind": behind, "complete": not (behind or dropped)}
+    print(json.dumps(found) if args.json else compare_text.render_comparison(found))
+    if dropped and not args.allow_incomplete:
+        raise incomplete([], dropped)
+    return int(found["verdict"] in FAILING)

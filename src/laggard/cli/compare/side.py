@@ -1,0 +1,81 @@
+"""Reads how a side of a comparison is written: a source and what narrows it, with commas between."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from laggard.cli.sources import is_url
+from laggard.errors import LaggardError
+from laggard.records.selection import KEYS, Selection, is_selector
+from laggard.records.summary import TimeRange
+from laggard.runtime import units
+
+BASELINE_SUFFIX = ".baseline"
+_AGO = r"[0-9][0-9.]*(?:ms|[smhd])"
+_MOMENT = rf"{_AGO}|[0-9]{{4}}-[0-9][-+:.0-9TZ ]*?|now|"
+_RANGE = re.compile(rf"({_MOMENT})\.\.({_MOMENT})|({_AGO})", re.IGNORECASE)
+
+
+@dataclass
+class Side:
+    sources: list[str] = field(default_factory=list)  # Files, one URL or one baseline. None is the local collector.
+    time: TimeRange | None = None
+    selection: Selection = field(default_factory=Selection)
+    run: str | None = None
+
+    @property
+    def baseline(self) -> str | None:
+        return next((each for each in self.sources if _is_baseline(each)), None)
+
+    @property
+    def files(self) -> list[str]:
+        return [each for each in self.sources if not is_url(each) and not _is_baseline(each)]
+
+
+def parse_side(text: str, now_ns: int) -> Side:
+    """What names a file is that file, whatever else it looks like."""
+    side, pairs = Side(), dict[str, str]()
+    for term in _terms(text):
+        key, equals, value = term.partition("=")
+        if not term:
+            raise LaggardError("a side is empty, or has a comma too many; write it like run.json or replica=a,1h")
+        if os.path.lexists(term) or is_url(term):
+            side.sources.append(term)
+        elif match := _RANGE.fullmatch(term):
+            if side.time:
+                raise LaggardError("a side has two time ranges; give one, like 2h..1h")
+            side.time = _range(match[1] or match[3] or "", match[2] or "", now_ns)
+        elif equals and "/" not in key:
+            if not (key == "run" or is_selector(key)) or not value or key in pairs:
+                keys = ", ".join((*KEYS, "run"))
+                raise LaggardError(f"{term[:60]!r} is no file and no filter; give a value, once, to one of {keys}")
+            pairs[key] = value
+        else:
+            side.sources.append(term)
+    side.selection, side.run = Selection.from_pairs(pairs), pairs.get("run")
+    if side.baseline and (len(side.sources) > 1 or pairs or side.time):
+        raise LaggardError("a baseline cannot be narrowed or joined; give it alone, or pin another")
+    return side
+
+
+def _terms(text: str) -> list[str]:
+    """The first file's name may hold commas."""
+    parts = text.split(",")
+    count = next((n for n in range(len(parts), 0, -1) if os.path.lexists(",".join(parts[:n]))), 1)
+    return [",".join(parts[:count]), *parts[count:]]
+
+
+def _is_baseline(source: str) -> bool:
+    return source.endswith(BASELINE_SUFFIX) or (source.startswith("@") and not os.path.lexists(source))
+
+
+def _range(start: str, end: str, now_ns: int) -> TimeRange:
+    def moment_ns(text: str) -> int:
+        if re.fullmatch(_AGO, text, re.IGNORECASE):
+            return max(0, now_ns - units.parse_duration_ns(text))
+        return now_ns if text.lower() == "now" else units.parse_time_ns(text)
+
+    time = TimeRange(moment_ns(start) if start else 0, moment_ns(end) if end else TimeRange().end_ns)
+    if time.end_ns <= time.start_ns:
+        raise LaggardError(f"{start}..{end} ends before it starts; put the earlier time first, like 2h..1h")
+    return time

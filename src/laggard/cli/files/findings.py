@@ -1,0 +1,58 @@
+"""Reads a command's files into a report."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from laggard.cli.files.opening import Files
+from laggard.diagnosis import story
+from laggard.files.load import describe_files
+from laggard.records import Json
+from laggard.records.rows import TABLES
+from laggard.records.summary import Summary, TimeRange
+from laggard.reports.of_files.columns import Scratch
+from laggard.reports.of_files.over_time import gpus_over_time, requests_over_time
+from laggard.reports.of_files.runs import report_with_runs, verdicts_on
+from laggard.reports.of_files.summary import Tally
+from laggard.reports.page import Findings
+from laggard.reports.sample import Sampler
+from laggard.reports.wording import SLOWEST_TOLD
+
+RUN_VERDICTS = 4000  # Of a run that spans several blocks.
+
+
+def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
+    """With the first and last end of a request in each block, in the range or not."""
+    runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
+    with Scratch() as scratch:
+        pooled = Tally(scratch)
+        by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch, RUN_VERDICTS))
+        for evidence, chosen in files.parts(time):
+            ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
+            completed = [request for request in chosen.requests if request.outcome == "completed"]
+            stored, unjudged = evidence.stored_verdicts(completed)
+            if (picked := sampler.pick(unjudged)) is None:
+                picked = []
+                pooled.let_last_verdicts_stand_for(len(unjudged))
+            weights = {(request.end_ns, request.id): weight for request, weight in picked}
+            # The count of lines says more of a large log than the count within one block's sample.
+            progress = files.progress if len(picked) == sampler.seen else lambda _: None
+            verdicts = stored + verdicts_on(evidence, [request for request, _ in picked], progress)
+            chosen = replace(chosen, verdicts=sorted(verdicts, key=TABLES["verdicts"].identity))
+            pooled.add(chosen, weights)
+            if runs.names and files.run is None:
+                for name, part in runs.split(chosen).items():
+                    by_run[name].add(part, weights)
+        files.progress("working out percentiles")
+        summary = pooled.summary()
+        report = report_with_runs(summary, {name: by_run[name].summary() for name in runs.names if name in by_run})
+        report |= describe_files(files.inputs) | {"run": files.run and runs.find(files.run)}
+        if summary.gpus and not ends:
+            report["summary"] = "These files hold GPU readings and no requests; add the run's result file for latency."
+        one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
+        timeline = requests_over_time(pooled.latency.by_end if one_clock else [], scratch)
+        return Findings(report, _slowest(summary), timeline, gpus_over_time(list(pooled.gpus.values()))), ends
+
+
+def _slowest(summary: Summary) -> list[Json]:
+    verdicts = sorted((verdict for verdict, _ in summary.verdicts), key=lambda each: (-each.latency_ms, each.id))
+    return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]

@@ -1,0 +1,64 @@
+"""Reads a command's files into timings, and into a sample of verdicts."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from laggard.cli.files.opening import Files
+from laggard.diagnosis.arrays import floats
+from laggard.records.losses import lost_requests
+from laggard.records.rows import TABLES, Request, Text, Verdict
+from laggard.records.selection import Selection
+from laggard.records.summary import ALL_UP_TO, TimeRange
+from laggard.reports.of_files.runs import verdicts_on
+from laggard.reports.sample import SLOWEST_KEPT, compact, reweighted, thinned
+from laggard.reports.timings.gather import Gatherer
+from laggard.reports.timings.table import Limits, Timings
+
+RECORDED_GAPS = 150_000  # Comparing takes 200 bytes for each, so more would be most of a recording's memory.
+
+
+def timings_of_files(
+    files: Files, time: TimeRange, selection: Selection, limits: Limits, diagnose_up_to: int, in_detail: bool = False
+) -> tuple[Timings, list[tuple[Verdict, int]]]:
+    """Past `diagnose_up_to` requests without a verdict, only the tail and a sample are diagnosed. With 0, none is.
+
+    Unless `in_detail`, a verdict keeps only its times and those of its causes.
+    """
+    if files.inputs.folders:
+        limits = limits._replace(gaps=min(limits.gaps, RECORDED_GAPS))
+    gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
+    dropped = 0
+    for evidence, chosen in files._replace(selection=selection).parts(time):
+        dropped += lost_requests(chosen.drops)
+        # A collector compares the sketches of gaps, and its export must come to the same verdict.
+        gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
+        completed = [request for request in chosen.requests if request.outcome == "completed"]
+        if not (diagnose_up_to and completed):
+            continue
+        stored, unjudged = evidence.stored_verdicts(completed)
+        seen += len(unjudged)
+        picked = _tail_and_sample(unjudged) if unjudged and seen > diagnose_up_to else [(each, 1) for each in unjudged]
+        weights = {(request.end_ns, request.id): weight for request, weight in picked}
+        if len(verdicts) > ALL_UP_TO:
+            verdicts = thinned(verdicts, ALL_UP_TO)
+        judged = stored + verdicts_on(evidence, [request for request, _ in picked], files.progress)
+        judged = judged if in_detail else list(map(_times_only, judged))
+        judged.sort(key=TABLES["verdicts"].identity)
+        verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
+    files.say_notes()
+    return replace(gatherer.timings(), dropped=dropped), verdicts
+
+
+def _times_only(verdict: Verdict) -> Verdict:
+    return replace(verdict, cause_ttft_ms=[], cause_gap_ms=[], culprits=[], detail=Text("[]"))
+
+
+def _tail_and_sample(requests: list[Request]) -> list[tuple[Request, int]]:
+    figures = [
+        floats(each.end_ns - each.start_ns for each in requests),
+        floats(each.first_chunk_ns and each.first_chunk_ns - each.start_ns for each in requests),
+        floats(each.max_gap_ns for each in requests),
+    ]
+    weights = reweighted(figures, np.ones(len(requests)), SLOWEST_KEPT // 2)
+    return [(requests[index], int(weights[index])) for index in np.flatnonzero(weights)]

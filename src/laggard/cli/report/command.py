@@ -1,0 +1,76 @@
+"""`laggard report`."""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+from laggard.cli.report.page_file import check_target, write_atomically
+from laggard.cli.report.text import render_report
+from laggard.cli.sources import collector_of, selection_of, time_range
+from laggard.cli.terminal import plain, say
+from laggard.errors import LaggardError
+from laggard.records import Json
+from laggard.reports.page import Findings, render_page
+from laggard.reports.wording import SLOWEST_TOLD
+from laggard.runtime.client import Client
+from laggard.runtime.units import time_span
+
+WATCH_S = 2
+_NO_MATCH = "\nCheck the values given to --only, or give a longer --since."
+_NO_TRAFFIC = "\nStart an engine with `laggard run -- vllm serve MODEL` and send it traffic, or see `laggard doctor`."
+
+
+def report(args: argparse.Namespace) -> int:
+    client = collector_of(args)
+    if args.watch and not client and any(source == "-" or Path(source).is_fifo() for source in args.sources):
+        raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
+    if args.html is not None:
+        check_target(Path(args.html), args.sources)
+    scope = f"Only {', '.join(args.only)}" if args.only else ""
+    while True:
+        findings, hint = _of_collector(client, args) if client else _of_files(args)
+        if args.html is not None:
+            write_atomically(Path(args.html), render_page(findings, scope))
+        if args.json:
+            print(json.dumps(findings.report))
+        else:
+            clear = "\x1b[H\x1b[J" if args.watch and sys.stdout.isatty() else ""
+            only = f"{plain(scope)}:\n" if scope else ""
+            print(clear + only + render_report(findings.report) + (_NO_MATCH if hint and only else hint))
+        if not args.watch:
+            if args.html is not None:
+                say(f"wrote {args.html}")
+            return 0
+        time.sleep(WATCH_S)
+
+
+def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
+    span = time_range(args)._asdict() | selection_of(args).pairs()
+    found, hint = client.get("report", **span), ""
+    if _is_empty(found) and not args.json:
+        stored = client.get("health")["tables"]["requests"]
+        hint = _elsewhere([stored["first_ns"], stored["last_ns"]]) if stored["rows"] else _NO_TRAFFIC
+    if args.html is None:
+        return Findings(found, [], {}, {}), hint
+    slowest = client.get("verdicts", slowest=SLOWEST_TOLD, **span)["verdicts"]
+    return Findings(found, slowest, *(client.get("timeline", of=table, **span) for table in ("requests", "gpus"))), hint
+
+
+def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
+    from laggard.cli.files.findings import findings_of_files
+    from laggard.cli.files.opening import open_files
+
+    span = time_range(args, of_files=True)
+    with open_files(args) as files:
+        findings, ends = findings_of_files(files, span)
+    return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""
+
+
+def _is_empty(found: Json) -> bool:
+    return not any(found[count] for count in ("requests", "failed", "cancelled", "running"))
+
+
+def _elsewhere(ends: list[int]) -> str:
+    return f"\nThere are requests from {time_span(min(ends), max(ends))}. Reach them with a longer --since."

@@ -1,0 +1,171 @@
+"""Lays a report out for one screen. What does not fit is counted, and is all in `--json`."""
+
+from collections.abc import Sequence
+
+from laggard.cli.report.flows import flow_lines
+from laggard.cli.terminal import clipped, plain, table, wrapped
+from laggard.records import Json
+from laggard.records.latency import PHASES, TITLES
+from laggard.records.shapes import shape_label
+from laggard.records.summary import LEVELS
+from laggard.reports.wording import (
+    RUN_HEADINGS,
+    counts_line,
+    file_lines,
+    gpu_table,
+    has_exact_shares,
+    headline,
+    is_sole,
+    level_cells,
+    names_causes,
+    percent,
+    run_cells,
+    run_title,
+    shapes_title,
+    straggler_sentences,
+    telling_shapes,
+)
+from laggard.runtime.units import duration, number
+
+MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
+MAX_CAUSES, MAX_FAILURES, MAX_RUNS = 4, 3, 20
+MIN_SHARE_TO_DIVIDE = 0.15  # A smaller cause with several culprits is not worth a line for each.
+
+
+def render_report(report: Json) -> str:
+    blocks = [
+        _heading(report),
+        _runs(report.get("runs", [])),
+        _causes(report),
+        flow_lines(report["flows"]),
+        _percentiles(report),
+        _gpus(report["gpus"]) + _slowest(report["slowest"]) + _notes(report["not_visible"]),
+        _files(report),
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _heading(report: Json) -> list[str]:
+    lines = wrapped(headline(report)) + wrapped(counts_line(report))
+    if reasons := [f"{count:,} {clipped(why, 40)}" for why, count in report["failures"].items() if why]:
+        lines += wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
+    if report["recording"]:
+        lines += wrapped(f"This is a recording, not live traffic: {report['recording']}")
+    return lines
+
+
+def _percentiles(report: Json) -> list[str]:
+    rows = [["ms", "count", *(f"{level.upper()} " for level in LEVELS), "P99/P50"]]
+    for metric, figures in report["latency_ms"].items():
+        title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
+        rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
+    shapes = telling_shapes(report)
+    rows += _section(shapes_title(shapes), "slowest", len(shapes), MAX_SHAPES)
+    for shape in shapes[:MAX_SHAPES]:
+        rows.append(_row(f"  {shape_label(shape)}", shape["latency_ms"]["e2e"]))
+    rows += _ranks(report["ranks"])
+    if len(rows) == 1:
+        return []
+    if any(cell.endswith("*") for row in rows for cell in row[2:]):
+        rows[0][0] += " (* rough: too few values)"
+    return table(rows)
+
+
+def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
+    title += f", {which} {most}/{count}" if count > most else ""
+    return [[title, *[""] * (len(LEVELS) + 2)]] if count else []
+
+
+def _row(title: str, figures: Json | None) -> list[str]:
+    if figures is None:
+        return [f"{title}: not measured", *[""] * (len(LEVELS) + 2)]
+    return [title, *level_cells(figures)]
+
+
+def _ranks(ranks: list[Json]) -> list[list[str]]:
+    rows = _section("Steps by rank", "slowest", len(ranks), MAX_RANKS)
+    several = len({rank["replica"] for rank in ranks}) > 1
+    if len(ranks) > MAX_RANKS:
+        ranks = sorted(ranks, key=lambda rank: -(rank["step_ms"] or {"p99": 0})["p99"])
+    for rank in ranks[:MAX_RANKS]:
+        name = f"  {clipped(rank['replica'], 20)} rank {rank['rank']}" if several else f"  rank {rank['rank']}"
+        if rank["collective_ms"] and rank["collective_ms"]["max"]:
+            name += f" (collectives: P50 {number(rank['collective_ms']['p50'])})"
+        rows.append(_row(name, rank["step_ms"]))
+    return rows
+
+
+def _gpus(gpus: list[Json]) -> list[str]:
+    if len(gpus) > MAX_GPUS:
+        gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -(gpu["temperature_c"] or {"max": 0})["max"]))
+    (headings, *rows), text_columns = gpu_table(gpus[:MAX_GPUS])
+    headings[0] += f" (worst {MAX_GPUS} of {len(gpus)})" * (len(gpus) > MAX_GPUS)
+    rows = [[f"  {clipped(name, 30)}", *(clipped(cell, 22) for cell in cells)] for name, *cells in rows]
+    return table([headings, *rows], text_columns) if gpus else []
+
+
+def _runs(runs: list[Json]) -> list[str]:
+    rows = [["Runs (pick one with --run N)", *RUN_HEADINGS]]
+    for place, run in enumerate(runs[:MAX_RUNS]):
+        rows.append([f"  {clipped(run_title(place, run), 28)}", *run_cells(run)])
+    more = [f"  and {len(runs) - MAX_RUNS} more, in --json"] * (len(runs) > MAX_RUNS)
+    return table(rows, text_columns=2) + more if runs else []
+
+
+def _files(report: Json) -> list[str]:
+    lines = [line for said in file_lines(report) for line in wrapped(f"- {said}", "  ")]
+    return ["Files", *lines] if lines else []
+
+
+def _slowest(requests: list[Json]) -> list[str]:
+    rows = [["Slowest (`laggard explain`)", "tenant", "mostly", "total"]]
+    for request in requests:
+        main = request["main_cause"] or {"cause": "no verdict yet"}
+        who = [f"  {clipped(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
+        rows.append([*who, plain(main["cause"]), duration(e2e) if (e2e := request["latency_ms"]["e2e"]) else "-"])
+    return table(rows, text_columns=3) if requests else []
+
+
+def _causes(report: Json) -> list[str]:
+    metrics, tail = ("e2e", "ttft", "max_gap"), report["tail"]
+    if not names_causes(report):
+        return []
+    rows = [["Time of requests above P99", "culprit", "end to end", "TTFT", "longest gap", "P99 without (est.)"]]
+    rows.append(["  own work", "", *(percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
+    shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
+    for cause in (cause for cause in report["causes"] if cause in shown):
+        rows += _cause_rows(cause, metrics)
+    lines = table(rows, text_columns=2)
+    for sentence in straggler_sentences(report)[:2]:
+        lines += wrapped(sentence)
+    if apart := "; ".join(each["sentence"] for each in tail["sets_apart"][:2]):
+        lines += wrapped(f"What sets the slowest apart: {apart}.")
+    return lines
+
+
+def _cause_rows(cause: Json, metrics: Sequence[str]) -> list[list[str]]:
+    culprits, share = cause["culprits"], cause["shares"][cause["culprits_of"]]
+    who, divided = "", []
+    if is_sole(culprits, share):
+        who = clipped(cause["culprit"], 20)
+    elif has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
+        divided = [_culprit_row(cause, each, metrics) for each in culprits]
+    elif culprits:
+        who = f"led by {clipped(cause['culprit'], 20)}"
+    without = cause["p99_without_ms"].get("e2e")
+    shares = [percent(cause["shares"].get(metric)) for metric in metrics]
+    return [[f"  {plain(cause['cause'])}", who, *shares, duration(without) if without else ""], *divided]
+
+
+def _culprit_row(cause: Json, culprit: Json, metrics: Sequence[str]) -> list[str]:
+    """One of a cause's several culprits, with its own share of each latency for which it is named."""
+    named = (cause["culprits_by_latency"].get(metric, ()) for metric in metrics)
+    who = culprit["name"], culprit["tenant"]
+    shares = [{(each["name"], each["tenant"]): each["share"] for each in own}.get(who) for own in named]
+    return ["    of which", clipped(culprit["name"], 20), *map(percent, shares), ""]
+
+
+def _notes(notes: Sequence[str]) -> list[str]:
+    lines = [line for note in notes[:MAX_NOTES] for line in wrapped(f"- {note}", "  ")]
+    more = [f"- and {len(notes) - MAX_NOTES} more, in --json"] if len(notes) > MAX_NOTES else []
+    return ["Not visible", *lines, *more] if notes else []

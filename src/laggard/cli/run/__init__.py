@@ -1,0 +1,1 @@
+"""`laggard run`, and how the recorder gets into the engine."""

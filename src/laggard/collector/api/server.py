@@ -1,0 +1,114 @@
+"""The collector's HTTP server."""
+
+import asyncio
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from laggard import __version__
+from laggard.collector.otlp.over_http import refusal
+from laggard.collector.otlp.receiving import BUSY
+from laggard.errors import LaggardError
+from laggard.records.wire import CLOCK_HEADER
+from laggard.runtime import codec
+from laggard.runtime.access.doorway import IDLE_S, Doorway
+from laggard.runtime.access.exposure import answers_to
+from laggard.runtime.access.tls import server_identity
+from laggard.runtime.access.tokens import Denial, Keys, Role
+from laggard.runtime.config.settings import Settings
+from laggard.store.database import StoreError
+
+_HEALTH = "/healthz"
+_RETRY = {"Retry-After": "1"}
+
+log = logging.getLogger(__name__)
+# aiohttp quotes the line of a request that it cannot parse, and that line may hold a token.
+_http_log = log.getChild("http")
+_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+
+
+class Server:
+    def __init__(self, settings: Settings, obstacle: Callable[[], str | None]) -> None:
+        """`obstacle` says at once why the collector cannot store, if it cannot."""
+        self._settings, self._obstacle = settings, obstacle
+        self._keys, self._identity = Keys(settings), server_identity(settings)
+        self._keys.check()
+
+    async def refuse_all(self, listener: socket.socket, stop: threading.Event) -> None:
+        async def refuse(_request: web.Request) -> web.Response:
+            return _error(503, self._obstacle() or BUSY, _RETRY)
+
+        await self.serve([web.route("*", "/{path:.*}", refuse)], listener, stop)
+
+    async def serve(self, routes: list[web.RouteDef], listener: socket.socket, stop: threading.Event) -> None:
+        self._doorway = Doorway(listener, self._identity)
+        app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
+        app.on_response_prepare.append(_tell_the_time)
+        app.router.add_get(_HEALTH, self._healthz)
+        app.router.add_routes(routes)
+        runner = web.AppRunner(
+            app, access_log=None, logger=_http_log, shutdown_timeout=3, keepalive_timeout=IDLE_S, auto_decompress=False
+        )
+        await runner.setup()
+        try:
+            assert runner.server is not None
+            async with self._doorway.open(runner.server):
+                while not stop.is_set():
+                    await asyncio.sleep(0.1)
+        finally:
+            await runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not answers_to(self._settings, request.host):
+            return _error(403, "this collector answers only to localhost; start it with --host")
+        # Whatever is not a write is a read, so a new route is closed from the start.
+        role: Role = "write" if request.method == "POST" else "read"
+        if request.path != _HEALTH and (denial := self._keys.deny(role, request.headers.get("Authorization", ""))):
+            return _denied(request, denial)
+        try:
+            with self._doorway.serving(request.get_extra_info("peername"), request.get_extra_info("sockname")):
+                if request.match_info.http_exception and request.match_info.http_exception.status == 404:
+                    return _error(404, "the collector has no such route; check the URL, and that it is no older")
+                return await handler(request)
+        except web.HTTPException as error:
+            retry = {name: value for name, value in error.headers.items() if name == "Retry-After"}
+            return _error(error.status, error.text or "", retry)
+        except StoreError as error:
+            log.warning("%s", error)
+            return _error(503, str(error), _RETRY)
+        except LaggardError as error:
+            return _error(400, str(error))
+        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+            return _error(503, "the body is cut off; send it again", _RETRY)
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        """With `?alive` it says only that the collector runs, which is all that a restart could mend."""
+        if "alive" in request.query or not (obstacle := self._obstacle()):
+            return web.json_response({"laggard": __version__, "status": "ok"})
+        if self._keys.deny("read", request.headers.get("Authorization", "")):  # The reason names hosts and folders.
+            obstacle = "the collector cannot store; ask with the read token, or see its log"
+        answer = {"laggard": __version__, "status": "not ready", "laggard_error": obstacle}
+        return web.json_response(answer, status=503, headers=_RETRY)
+
+
+async def _tell_the_time(_request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[CLOCK_HEADER] = str(time.time_ns())
+
+
+def _denied(request: web.Request, denial: Denial) -> web.Response:
+    status = 403 if denial.known else 401
+    is_otlp = request.path.startswith("/v1/")
+    response = refusal(request, status, denial.reason) if is_otlp else _error(status, denial.reason)
+    response.headers["WWW-Authenticate"] = 'Bearer realm="laggard"'
+    return response
+
+
+def _error(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
+    return web.json_response({"laggard_error": message}, status=status, headers=headers)

@@ -1,0 +1,1 @@
+"""Takes in batches and spans, and stores them."""

@@ -1,0 +1,1 @@
+"""Takes in spans over OTLP."""

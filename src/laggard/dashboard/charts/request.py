@@ -1,0 +1,159 @@
+"""One request's waterfall, gaps and batch. Their x axes line up: time since it began."""
+
+from typing import Any
+
+import plotly.graph_objects as go
+
+from laggard.dashboard import colours
+from laggard.dashboard.colours import GREY, PHASE_COLOURS
+from laggard.dashboard.text import as_html
+from laggard.records import Json
+from laggard.records.verdicts import OWN
+from laggard.runtime.units import duration
+
+ROW_PX, GAPS_PX, FRAME_PX = 21, 84, 70
+MARGIN = {"l": 200, "r": 8, "autoexpand": False, "b": 44}
+MIN_SHARE = 0.01  # Of the latency or of a stretch, for a cause to get a row.
+STRETCHES = {"ttft": "up to its first token", "max_gap": "its longest gap", "rest": "the rest", "e2e": "the whole"}
+KINDS = {  # What a member of a batch did: its title, colour and thickness.
+    "waiting": ("waiting", PHASE_COLOURS["queue"], 0.18),
+    "first_token": ("waiting or prefill", PHASE_COLOURS["queue"], 0.7),
+    "decode": ("decode", PHASE_COLOURS["decode"], 0.45),
+    "prefill": ("prefill", PHASE_COLOURS["prefill"], 0.8),
+    "unmeasured": ("in flight", GREY, 0.45),
+}
+_CULPRIT_WASH, _OWN_WASH = "rgba(213,94,0,0.16)", "rgba(128,128,128,0.16)"
+
+
+def waterfall(request: Json) -> tuple[Any, int]:
+    """With its height. A typical request's phases and its own, a row for each cause, and its gaps in time."""
+    gaps, typical = request["gaps"], request["typical"]
+    timed, causes = bool(gaps and "at_ms" in gaps), _totals(request)
+    traces = {"Typical": typical, "<b>This request</b>": request} if typical else {"<b>This request</b>": request}
+    figure, height = go.Figure(), ROW_PX * (len(traces) + len(causes)) + GAPS_PX * timed
+    for phase, colour in (PHASE_COLOURS | {"unmeasured": GREY}).items():
+        bars = [
+            (row, span["start_ms"], span["ms"], f"{phase} · {duration(span['ms'])}")
+            for row, each in enumerate(traces.values())
+            for span in each["spans"]
+            if span["phase"] == phase and span["ms"]
+        ]
+        if bars:
+            figure.add_trace(_bars(bars, name=phase, marker_color=colour, width=0.7))
+    for row, cause in enumerate(causes, start=len(traces)):
+        figure.add_trace(_cause_bars(request["stretches"], cause, row))
+    labels = [f"{title} · {duration(_length_ms(each))}" for title, each in traces.items()]
+    labels += [f"{as_html(colours.cause_label(cause))} · {duration(ms)}" for cause, ms in causes.items()]
+    figure.update_layout(yaxis=_rows(labels))
+    if timed:
+        _gaps(figure, gaps, typical and typical["gap_ms"], GAPS_PX / height)
+    return _framed(figure, 0, longest_ms(request)), height + FRAME_PX
+
+
+def longest_ms(request: Json) -> float:
+    return max(_length_ms(each) for each in (request, request["typical"]) if each) or 1
+
+
+def _length_ms(request: Json) -> float:
+    return float(request["end_ns"] - request["start_ns"]) / 1e6
+
+
+def _totals(request: Json) -> dict[str, float]:
+    """Own work first, then the causes that matter, largest first."""
+    if not (verdict := request["verdict"]):
+        return {}
+    shown = {
+        cause
+        for stretch in request["stretches"]
+        for cause, ms in stretch["parts"].items()
+        if ms >= MIN_SHARE * verdict["latency_ms"] or (stretch["stretch"] != "rest" and ms >= stretch["ms"] / 2)
+    }
+    totals = {OWN: verdict["own_ms"]} | {charge["cause"]: charge["ms"] for charge in verdict["causes"]}
+    return {cause: ms for cause, ms in totals.items() if cause in shown}
+
+
+def _cause_bars(stretches: list[Json], cause: str, row: int) -> Any:
+    """A bar covers its whole stretch and is as thick as its share, since the order within a stretch is not known."""
+    bars, thickness = [], []
+    for stretch in stretches:
+        if (share := stretch["parts"].get(cause, 0) / stretch["ms"]) >= MIN_SHARE:
+            note = f"{duration(stretch['parts'][cause])}, {share:.0%} of {STRETCHES[stretch['stretch']]}"
+            bars += [(row, start, end - start, note) for start, end in stretch["spans"]]
+            thickness += [max(0.9 * share, 0.07)] * len(stretch["spans"])
+    return _bars(bars, marker=colours.marker(cause), width=thickness, showlegend=False)
+
+
+def _gaps(figure: Any, gaps: Json, typical_ms: float | None, share: float) -> None:
+    """In that share of the figure's height, at its foot."""
+    dots = {"mode": "markers", "marker": {"color": PHASE_COLOURS["decode"], "size": 5}, "cliponaxis": False}
+    notes = {"hovertext": list(map(duration, gaps["gap_ms"])), "hoverinfo": "text", "showlegend": False}
+    figure.add_scatter(x=gaps["at_ms"], y=gaps["gap_ms"], yaxis="y2", **dots, **notes)
+    if typical_ms:
+        level = {"mode": "lines", "line": {"color": GREY, "dash": "dot", "width": 1.5}, "hoverinfo": "skip"}
+        name = f"typical gap, {duration(typical_ms)}"
+        figure.add_scatter(x=[0, gaps["at_ms"][-1]], y=[typical_ms] * 2, name=name, yaxis="y2", **level)
+    axis = {"domain": [0, 0.85 * share], "rangemode": "tozero", "nticks": 3, "ticksuffix": " ms", "fixedrange": True}
+    figure.update_layout(xaxis={"anchor": "y2"}, yaxis={"domain": [share, 1]}, yaxis2=axis)
+    figure.add_annotation(
+        text="Token gaps", xref="paper", x=0, xanchor="right", xshift=-70, yref="y2 domain", y=0.5, showarrow=False
+    )
+
+
+def gap_sizes(gaps: Json) -> Any:
+    """For a request that has only a sketch of its gaps."""
+    counts = go.Histogram(x=gaps["gap_ms"], y=gaps["counts"], histfunc="sum", nbinsx=80)
+    counts.update(marker_color=PHASE_COLOURS["decode"])
+    axes = {"xaxis": {"title": "Gap (ms)", "rangemode": "tozero"}, "yaxis": {"title": "Gaps"}}
+    return go.Figure(counts).update_layout(margin=MARGIN | {"t": 4}, **axes)
+
+
+def batch(members: list[Json], from_ms: float, to_ms: float) -> tuple[Any, int]:
+    """With its height. The first member is the request itself. Each bar carries its member's id and end."""
+    figure = go.Figure()
+    for kind, (title, colour, thickness) in KINDS.items():
+        bars = [
+            (row, start, end - start, f"{_about(member)}<br>{title} · {duration(end - start)}")
+            for row, member in enumerate(members)
+            for start, end, did in member["pieces"]
+            if did == kind
+        ]
+        if bars:
+            # As text, since JavaScript would round a time in nanoseconds.
+            keys = [(members[row]["id"], str(members[row]["end_ns"] or "")) for row, *_ in bars]
+            figure.add_trace(_bars(bars, name=title, marker_color=colour, width=thickness, customdata=keys))
+    across = {"xref": "paper", "x0": 0, "x1": 1, "layer": "below", "line_width": 0}
+    shapes = [
+        {"type": "rect", "y0": row - 0.5, "y1": row + 0.5, "fillcolor": _CULPRIT_WASH if row else _OWN_WASH, **across}
+        for row, member in enumerate(members)
+        if member["culprit"] or not row
+    ]
+    labels = ["<b>This request</b>", *map(_member_label, members[1:])]
+    figure.update_layout(yaxis=_rows(labels), shapes=shapes)
+    return _framed(figure, from_ms, to_ms), (ROW_PX - 3) * len(members) + FRAME_PX
+
+
+def _about(member: Json) -> str:
+    facts = [f"tenant {member['tenant']}"] if member["tenant"] else []
+    facts += [f"{tokens:,} prompt tokens"] if (tokens := member["prompt_tokens"]) else []
+    return "<br>".join(map(as_html, filter(None, (member["id"], ", ".join(facts)))))
+
+
+def _member_label(member: Json) -> str:
+    name = as_html(member["id"] if len(member["id"]) <= 22 else f"{member['id'][:13]}…{member['id'][-8:]}")
+    return f"<b>culprit</b> {name}" if member["culprit"] else name
+
+
+def _bars(bars: list[tuple[int, float, float, str]], **style: Any) -> Any:
+    rows, starts, lengths, notes = ([bar[part] for bar in bars] for part in range(4))
+    return go.Bar(y=rows, base=starts, x=lengths, hovertext=notes, hoverinfo="text", orientation="h", **style)
+
+
+def _rows(labels: list[str]) -> Json:
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "automargin": False}
+    return ticks | {"range": [len(labels) - 0.5, -0.5], "fixedrange": True, "showgrid": False, "zeroline": False}
+
+
+def _framed(figure: Any, from_ms: float, to_ms: float) -> Any:
+    title = {"text": "ms since it began", "standoff": 6, "font": {"size": 12}}
+    figure.update_xaxes(range=[from_ms, to_ms], showgrid=True, tickformat=",~r", title=title)
+    return figure.update_layout(barmode="overlay", margin=MARGIN, showlegend=True)

@@ -1,0 +1,1 @@
+"""Ranks and GPUs side by side."""

@@ -1,0 +1,1 @@
+"""Whether objectives are met, why not, and which to set."""

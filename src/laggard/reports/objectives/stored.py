@@ -1,0 +1,127 @@
+"""How objectives stand in the store: now, in a range, and over time."""
+
+from itertools import accumulate
+
+from laggard.records import Json
+from laggard.records.counting import Misses, Percentiles
+from laggard.records.objectives import (
+    DEFAULT_FOR_NS,
+    MAX_DIAGNOSED,
+    OTHER_GROUPS,
+    Count,
+    Objective,
+    burn_rate,
+    burn_rules,
+)
+from laggard.records.outcomes import unfinished
+from laggard.records.summary import TimeRange
+from laggard.reports.figures import MIN_BEYOND, enough_for
+from laggard.reports.objectives.cause import blamed_metric, why_missed
+from laggard.reports.objectives.running import with_running
+from laggard.reports.objectives.verdict import judge
+from laggard.runtime.config.objectives import window_text
+from laggard.store.database import Database
+from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, counts, evidence, extent, misses
+from laggard.store.queries.running import still_running
+from laggard.store.queries.verdicts import count_slow
+
+MAX_EXPLAINED = 10
+MAX_POINTS = 120
+_BUCKETS_S = (5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400)
+
+
+def objective_status(database: Database, objectives: list[Objective], now_ns: int) -> list[Json]:
+    """An entry for each group of each objective, judged on its last `over` or `for`."""
+    return [entry for objective in objectives for entry in _status(database, objective, now_ns)]
+
+
+def window_ns(objective: Objective) -> int:
+    return objective.over_ns or objective.for_ns or DEFAULT_FOR_NS
+
+
+def last(length_ns: int, now_ns: int) -> TimeRange:
+    return TimeRange(max(0, now_ns - length_ns), now_ns)
+
+
+def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]:
+    window = last(window_ns(objective), now_ns)
+    seen = extent(database, objective, window)
+    covered_ns = now_ns - seen.start_ns if seen else 0
+    rules = burn_rules(objective)
+    recent = {
+        ns: {count.group: count for count in counts(database, objective, last(ns, now_ns), ONE_BUCKET_NS)}
+        for ns in sorted({ns for rule in rules for ns in (rule.long_ns, rule.short_ns)})
+    }
+    entries, _ = _judged(database, objective, window, exact=False)
+    for entry in entries:
+        own = {ns: groups.get(entry["group"], Count(0, "", 0, 0)) for ns, groups in recent.items()}
+        rates = {window_text(ns): burn_rate(objective, count.total, count.bad) for ns, count in own.items()}
+        judged = entry["state"] in ("met", "missed")
+        entry["met"] = _met(objective, entry["total"], entry["bad"], entry["state"] == "met") if judged else None
+        if entry["state"] == "unfinished" and unfinished(entry) > MIN_BEYOND:
+            entry["met"] = False
+        entry["window_s"], entry["covered_s"] = window_ns(objective) // 10**9, round(covered_ns / 1e9)
+        entry["burn_rates"] = dict.fromkeys(rates) if entry["state"] == "not_measured" else rates
+        entry["burn_window"] = window_text(rules[0].long_ns) if rules else None
+        left_ns = _lasts_ns(entry["budget_left"], rates.get(entry["burn_window"]), covered_ns)
+        entry["runs_out_ns"] = None if left_ns is None or entry["met"] is None else now_ns + left_ns
+    return entries
+
+
+def _judged(
+    database: Database, objective: Objective, time: TimeRange, exact: bool
+) -> tuple[list[Json], dict[str, Percentiles]]:
+    sums, percentiles = evidence(database, objective, time, exact)
+    running = still_running(database, time, objective.selection)
+    return judge(objective, with_running(objective, sums, percentiles, running), percentiles), percentiles
+
+
+def _met(objective: Objective, total: int, bad: int, within: bool) -> bool | None:
+    """On few requests only a clear miss is a verdict: one that as many good ones as are needed would not undo."""
+    return within if total >= enough_for(objective.level) or bad > MIN_BEYOND else None
+
+
+def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) -> int | None:
+    """If traffic stays as it was. The budget is a share of the requests seen, so it scales with the time covered."""
+    if budget_left is None or budget_left < 0 or rate is None or rate <= 1:
+        return None
+    return round(budget_left * covered_ns / rate)
+
+
+def check(database: Database, objective: Objective, time: TimeRange) -> list[Json]:
+    """The verdict on one range, with why each miss happened."""
+    entries, percentiles = _judged(database, objective, time, exact=True)
+    seen = extent(database, objective, time)
+    for entry in entries:
+        entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
+        entry["covered_s"] = seen and round((seen.end_ns - seen.start_ns) / 1e9)
+    for entry in [entry for entry in entries if entry["state"] == "missed"][:MAX_EXPLAINED]:
+        group, found = entry["group"], Misses()
+        if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
+            bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
+            slow = objective.selection_of(group), time, blamed_metric(objective), bad_from_ms
+            found = misses(database, *slow)
+            if sampled := min(count_slow(database, *slow), MAX_DIAGNOSED):
+                entry["judged_share"] = round(min(1, len(found.verdicts) / sampled), 4)
+        entry["why"] = why_missed(objective, entry, found)
+    return entries
+
+
+def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Json:
+    """One group's burn rate over time. With `over`, also what each moment had left of the range's whole budget."""
+    seen = extent(database, objective, time) or TimeRange(0, 0)
+    bucket_s = next((s for s in _BUCKETS_S if seen.end_ns - seen.start_ns <= s * 10**9 * MAX_POINTS), _BUCKETS_S[-1])
+    own = [count for count in counts(database, objective, time, bucket_s * 10**9) if count.group == group]
+    budget = objective.allowed * sum(count.total for count in own)
+    points = [
+        {
+            "t_ns": count.t_ns,
+            "total": count.total,
+            "bad": count.bad,
+            "met": _met(objective, count.total, count.bad, count.bad <= round(objective.allowed * count.total, 6)),
+            "burn_rate": burn_rate(objective, count.total, count.bad),
+            "budget_left": 1 - spent / budget if objective.over_ns else None,
+        }
+        for count, spent in zip(own, accumulate(count.bad for count in own), strict=True)
+    ]
+    return {"bucket_s": bucket_s, "points": points}

@@ -1,0 +1,45 @@
+"""Timelines of files, in the form in which the collector gives its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.records import Json
+from laggard.reports.of_files.columns import Column, Scratch
+from laggard.reports.of_files.gpus import GpuTally
+
+REQUEST_BUCKETS, GPU_BUCKETS = 60, 150
+DRAWN = ("e2e", "ttft")
+
+
+def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Json:
+    """A piece holds the requests' ends, and then each figure of DRAWN."""
+    edges = [int(edge) for ends, *_ in pieces for edge in (ends.min(), ends.max())] or [0]
+    bucket_ns = _bucket_ns(max(edges) - min(edges), REQUEST_BUCKETS)
+    columns: defaultdict[int, list[Column]] = defaultdict(lambda: [Column(scratch) for _ in DRAWN])
+    for ends, *figures in pieces:
+        buckets = ends // bucket_ns
+        for bucket in np.unique(buckets):
+            for column, values in zip(columns[int(bucket)], figures, strict=True):
+                column.add(values[buckets == bucket])
+    points = []
+    for bucket, own in sorted(columns.items()):
+        point: Json = {"t_ns": bucket * bucket_ns, "requests": max(column.count for column in own)}
+        for metric, column in zip(DRAWN, own, strict=True):
+            p50, p99 = column.quantiles([0.5, 0.99]) if column.count else (None, None)
+            point |= {f"{metric}_p50_ms": p50, f"{metric}_p99_ms": p99}
+        points.append(point)
+    return {"bucket_s": bucket_ns / 1e9, "points": points}
+
+
+def gpus_over_time(gpus: list[GpuTally]) -> Json:
+    span_ns = max((gpu.last.t_ns for gpu in gpus), default=0) - min((gpu.first_ns for gpu in gpus), default=0)
+    bucket_ns = _bucket_ns(span_ns, GPU_BUCKETS)
+    return {"bucket_s": bucket_ns / 1e9, "points": [point for gpu in gpus for point in gpu.points(bucket_ns)]}
+
+
+def _bucket_ns(span_ns: int, buckets: int) -> int:
+    """Whole seconds."""
+    return (span_ns // (buckets * 10**9) + 1) * 10**9

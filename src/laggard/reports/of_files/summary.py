@@ -1,0 +1,156 @@
+"""Fills in a Summary from files, a block of records at a time."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from laggard.diagnosis.arrays import floats
+from laggard.records.groups import grouped
+from laggard.records.losses import lost_requests
+from laggard.records.outcomes import not_ended
+from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
+from laggard.records.selection import Selection
+from laggard.records.summary import (
+    ALL_UP_TO,
+    EVIDENCE,
+    SLOWEST,
+    RankSummary,
+    Summary,
+    TimeRange,
+    failure_reason,
+)
+from laggard.reports.of_files.columns import Column, Scratch
+from laggard.reports.of_files.flows import FlowTally
+from laggard.reports.of_files.gpus import GpuTally
+from laggard.reports.of_files.latencies import LatencyTally
+from laggard.reports.sample import Weights, compact, thinned
+
+MAX_FAILURE_REASONS = 1000  # A log may word each failure differently.
+
+
+def summarize(records: Records, time: TimeRange) -> Summary:
+    """Rows must be in time order."""
+    with Scratch() as scratch:
+        tally = Tally(scratch)
+        tally.add(within(records, time), {})
+        return tally.summary()
+
+
+def within(records: Records, time: TimeRange) -> Records:
+    return Records(
+        **{name: [r for r in rows if time.holds(getattr(r, TABLES[name].time))] for name, rows in records.tables()}
+    )
+
+
+def selected(records: Records, selection: Selection) -> Records:
+    """Only a replica narrows rows that are not about a request, as in the store."""
+    requests, running = (list(filter(selection.holds, rows)) for rows in (records.requests, records.running))
+    kept = {(request.end_ns, request.id) for request in requests}
+    return replace(
+        records,
+        requests=requests,
+        running=running,
+        traces=[trace for trace in records.traces if (trace.end_ns, trace.id) in kept],
+        ranks=[rank for rank in records.ranks if selection.replica in ("", rank.replica)],
+        processes=[process for process in records.processes if selection.replica in ("", process.replica)],
+    )
+
+
+class Tally:
+    """It keeps counts and samples in memory, and every latency in `scratch`."""
+
+    def __init__(self, scratch: Scratch, most_verdicts: int = ALL_UP_TO) -> None:
+        self.gpus: dict[str, GpuTally] = {}
+        self.latency = LatencyTally(scratch)
+        self._scratch, self._summary = scratch, Summary()
+        self._ranks: defaultdict[tuple[str, int], _RankTally] = defaultdict(lambda: _RankTally(scratch))
+        self._last_verdicts = 0  # Where those of the last block that had any begin.
+        self._most_verdicts, self._flows = most_verdicts, FlowTally(scratch)
+
+    def add(self, records: Records, weights: Weights) -> None:
+        """A verdict that is not in `weights` stands for one request."""
+        summary = self._summary
+        self._add_requests(records)
+        self._flows.add(records.flows)
+        summary.running += len(not_ended(records.running, records.requests))
+        for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
+            self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
+        if records.verdicts:
+            if len(summary.verdicts) > self._most_verdicts:
+                summary.verdicts = thinned(summary.verdicts, self._most_verdicts)
+            self._last_verdicts = len(summary.verdicts)
+        summary.verdicts += [
+            (compact(each), weights.get((each.end_ns, each.id), 1))
+            for each in records.verdicts
+            if each.outcome == "completed"
+        ]
+        for rank, steps in grouped(records.ranks, lambda row: (row.replica, row.rank)).items():
+            self._ranks[rank].add(steps)
+        summary.gpu_events.update((event.uuid, event.kind, event.code) for event in records.gpu_events)
+        summary.processes = latest(summary.processes + records.processes, "processes")
+        summary.agents = latest(summary.agents + records.agents, "agents")
+        summary.tables |= {name for name in EVIDENCE if getattr(records, name)}
+        for drop in records.drops:
+            summary.drops[drop.stage] += drop.count
+        summary.dropped_requests += lost_requests(records.drops)
+
+    def let_last_verdicts_stand_for(self, more_requests: int) -> None:
+        last = self._summary.verdicts[self._last_verdicts :]
+        scale = 1 + more_requests / max(sum(weight for _, weight in last), 1)
+        self._summary.verdicts[self._last_verdicts :] = [(verdict, round(weight * scale)) for verdict, weight in last]
+
+    def summary(self) -> Summary:
+        self.latency.fill_in(self._summary)
+        self._summary.gpus = [gpu.summary() for gpu in self.gpus.values()]
+        self._summary.ranks = [tally.summary(*rank) for rank, tally in self._ranks.items()]
+        self._summary.routes = self._flows.routes()
+        return self._summary
+
+    def _add_requests(self, records: Records) -> None:
+        summary, requests = self._summary, records.requests
+        if not requests:
+            return
+        summary.outcomes.update(request.outcome for request in requests)
+        summary.observers.update(request.observer for request in requests)
+        summary.sources.update(*(request.sources for request in requests))
+        summary.clocks.update(request.clock for request in requests)
+        for request in requests:
+            if request.outcome == "failed":
+                reason = failure_reason(request.http_status, request.finish_reason)
+                has_room = reason in summary.failures or len(summary.failures) < MAX_FAILURE_REASONS
+                summary.failures[reason if has_room else "other"] += 1
+        first_ns = min(request.start_ns for request in requests)
+        summary.first_ns = first_ns if summary.first_ns is None else min(first_ns, summary.first_ns)
+        summary.last_ns = max(summary.last_ns or 0, max(request.end_ns for request in requests))
+        completed = [request for request in requests if request.outcome == "completed"]
+        timed = [request for request in completed if request.finish_reason != UNTIMED]
+        summary.slowest = slowest(summary.slowest + timed, SLOWEST)
+        self.latency.add(completed, records.traces)
+
+
+def slowest(requests: list[Request], count: int) -> list[Request]:
+    return heapq.nsmallest(count, requests, key=lambda request: request.start_ns - request.end_ns)
+
+
+class _RankTally:
+    def __init__(self, scratch: Scratch) -> None:
+        self._steps, self._gpu = 0, ""
+        self._step_ms, self._collective_ms = Column(scratch), Column(scratch)
+
+    def add(self, rows: list[RankStep]) -> None:
+        self._steps, self._gpu = self._steps + len(rows), rows[-1].gpu
+        self._step_ms.add(floats(row.step_ns for row in rows) / 1e6)
+        self._collective_ms.add(floats(row.collective_ns for row in rows) / 1e6)
+
+    def summary(self, replica: str, rank: int) -> RankSummary:
+        step, collective = (
+            each.distribution() if each.count else None for each in (self._step_ms, self._collective_ms)
+        )
+        return RankSummary(replica, rank, self._gpu, self._steps, step, collective)
+
+
+def latest(rows: list[Any], table: str) -> list[Any]:
+    """The last row of each agent or process, oldest first."""
+    groups = grouped(rows, lambda row: TABLES[table].identity(row)[1:])
+    return sorted((own[-1] for own in groups.values()), key=TABLES[table].identity)

@@ -1,0 +1,1 @@
+"""Why the slowest requests are slow."""

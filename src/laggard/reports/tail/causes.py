@@ -1,0 +1,139 @@
+"""Why the tail is what it is: the verdicts of the requests at or above the P99 of all requests, added up."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array, floats
+from laggard.diagnosis.causes import BY_NAME, gpu_throttling
+from laggard.records import Json
+from laggard.records.rows import Verdict
+from laggard.records.sketch import GAMMA
+from laggard.records.summary import Latency, Summary
+from laggard.records.verdicts import ENOUGH_JUDGED, NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge
+from laggard.reports.tail.advice import advice_for
+from laggard.reports.tail.contrast import sets_apart
+from laggard.reports.tail.culprits import Part, blame_of, top_culprits
+from laggard.reports.tail.without import Metric, led_to_queues, metrics_of, p99_without
+
+MIN_SHARE = 0.02
+
+
+def describe_tail(summary: Summary) -> Json:
+    """The report's `causes`, `stragglers` and `tail`. `summary.latency` shows which requests have no verdict."""
+    if not summary.verdicts:
+        return {"causes": [], "stragglers": [], "tail": None}
+    verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
+    every = metrics_of(verdicts, weights, _at_least(summary))
+    judged = {name: metric.coverage.of_tail() for name, metric in every.items()}
+    enough = [name for name in every if judged[name]["share"] >= ENOUGH_JUDGED]
+    # Causes are ranked by the end-to-end tail, so without that one none is named.
+    metrics = {name: every[name] for name in enough} if "e2e" in enough else {}
+    in_any_tail = {int(n) for metric in metrics.values() for n in np.flatnonzero(metric.in_tail)}
+    charges: dict[int, list[Charge]] = {n: json.loads(verdicts[n].detail) for n in sorted(in_any_tail)}
+    parts = {name: _parts(metric, verdicts, charges) for name, metric in metrics.items()}
+    several_replicas = len({verdict.replica for verdict in verdicts}) > 1
+    led_to = led_to_queues(verdicts)
+    causes: list[Json] = []
+    for name in sorted(every["e2e"].parts) if metrics else ():
+        shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
+        if max(shares.values()) < MIN_SHARE:
+            continue
+        blame = {
+            metric: blame_of(
+                [part for part in parts[metric] if part.charge["cause"] == name],
+                each.tail_ms(each.ms),
+                several_replicas,
+            )
+            for metric, each in metrics.items()
+        }
+        shown = "e2e" if shares["e2e"] >= MIN_SHARE else max(shares, key=shares.__getitem__)
+        own = [(verdicts[n], weights[n], charge) for n in charges for charge in charges[n] if charge["cause"] == name]
+        causes.append(
+            {
+                "cause": name,
+                "share": shares["e2e"],
+                "shares": shares,
+                **blame[shown],
+                "culprits_of": shown,
+                "culprits_by_latency": {metric: each["culprits"] for metric, each in blame.items()},
+                "p99_without_ms": p99_without(name, metrics, led_to.get(name)),
+                "advice": advice_for(name, summary.processes, own),
+            }
+        )
+    whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])
+    e2e = metrics.get("e2e")
+    tail = {
+        "requests": judged["e2e"]["requests"],
+        "judged": judged,
+        "sampled": bool(weights.max() > 1),
+        "from_steps": sum(verdict.from_steps for verdict in verdicts) >= len(verdicts) / 2,
+        "own_shares": {name: metric.share(metric.own()) for name, metric in metrics.items()},
+        "follows": _follows(e2e, weights) if e2e else None,
+        "culprits": top_culprits(whole, several_replicas),
+        "culprits_by_latency": {name: top_culprits(own, several_replicas) for name, own in parts.items()},
+        "sets_apart": sets_apart(verdicts, weights, e2e.ms, e2e.in_tail) if e2e else [],
+    }
+    causes.sort(key=lambda cause: -cause["share"])
+    return {"causes": causes, "stragglers": stragglers_of(summary.verdicts), "tail": tail}
+
+
+def _at_least(summary: Summary) -> Latency:
+    """A sketch may put a percentile above the requests that it stands for, which would then seem to have no verdict."""
+    scale = 1 / GAMMA if summary.from_rollups else 1
+    return {
+        name: replace(each, percentiles_ms=[ms * scale for ms in each.percentiles_ms])
+        for name, each in summary.latency.items()
+    }
+
+
+def _parts(metric: Metric, verdicts: list[Verdict], charges: dict[int, list[Charge]]) -> list[Part]:
+    """What each charge added to this latency's tail."""
+    return [
+        Part(verdicts[n], charge, float(ms))
+        for n in np.flatnonzero(metric.in_tail).tolist()
+        for charge in charges[n]
+        if (ms := metric.weights[n] * metric.parts[charge["cause"]][n])
+    ]
+
+
+def _follows(e2e: Metric, weights: Array) -> str:
+    """What makes up most of the difference between a request in the tail and the average one."""
+    groups = {"lengths": e2e.own()}
+    for name, ms in e2e.parts.items():
+        group = BY_NAME[name].follows if name in BY_NAME else UNEXPLAINED
+        groups[group] = groups.get(group, 0) + ms
+    return max(
+        groups,
+        key=lambda g: np.average(groups[g], weights=weights * e2e.in_tail) - np.average(groups[g], weights=weights),
+    )
+
+
+def stragglers_of(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
+    """Over all requests, not only the tail's. `lost_ms` adds up what each of them lost."""
+    names = set(STRAGGLER_CAUSES)
+    found: dict[tuple[str, int], Json] = {}
+    for verdict, weight in verdicts:
+        noticed_ms = NOTICED_SHARE * verdict.latency_ms
+        for charge in json.loads(verdict.detail) if names.intersection(verdict.causes) else ():
+            for culprit in (
+                charge.get("culprits", ()) if charge["cause"] in names and charge["ms"] >= noticed_ms else ()
+            ):
+                rank, gpu = culprit.get("rank", 0), culprit.get("gpu")
+                new = {
+                    "rank": rank,
+                    "gpu": gpu,
+                    "replica": verdict.replica,
+                    "lost_ms": 0.0,
+                    "basis": "inferred",
+                    "why": None,
+                }
+                entry = found.setdefault((verdict.replica, rank), new)
+                entry["lost_ms"] = round(entry["lost_ms"] + weight * culprit.get("ms", 0), 3)
+                entry["basis"] = "measured" if charge.get("basis") == "measured" else entry["basis"]
+                if gpu_throttling.CAUSE.name in (charge["cause"], charge.get("behind", {}).get("cause")):
+                    entry["why"] = gpu_throttling.CAUSE.name
+    # One that cost less in all than a single request takes is no reason to drain a replica.
+    least_ms = np.median([verdict.latency_ms for verdict, _ in verdicts] or [0])
+    return sorted((each for each in found.values() if each["lost_ms"] >= least_ms), key=lambda each: -each["lost_ms"])

@@ -1,0 +1,1 @@
+"""What every part outside the engine shares: settings, access, the collector's client and small tools."""

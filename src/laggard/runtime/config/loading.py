@@ -1,0 +1,180 @@
+"""Reads and checks settings: from flags, the environment and a TOML file, in that order of precedence."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from laggard.errors import LaggardError, suggestion
+from laggard.records.labels import parse_labels
+from laggard.records.rows import MAX_LABEL_CHARS
+from laggard.records.wire import SECRET_HEADERS
+from laggard.runtime.config.flow_rules import parse_flow_rules
+from laggard.runtime.config.objectives import parse_objective
+from laggard.runtime.config.receivers import parse_receiver, parse_secret
+from laggard.runtime.config.retention import parse_retention
+from laggard.runtime.config.settings import FIELDS, Settings, flag_of, variable
+from laggard.runtime.text import decoded
+
+CONFIG_VERSION = 1
+MAX_CONFIG_BYTES = 1 << 20
+_SWITCH = {"1": True, "true": True, "0": False, "false": False}
+# Not those that say where records go, how long they stay or who may read them: there a default could do harm.
+_DISPENSABLE = (
+    *("labels", "replica", "tenant_header", "route_header", "upstream", "drain_s", "sample_collectives"),
+    *("scrape", "scrape_hz", "gpu_hz", "host_hz", "trace_sample", "trace_kb_per_s", "flow", "judges"),
+    *("slo", "webhook", "webhook_secret", "dashboard", "dashboard_port", "dashboard_url"),
+)
+
+
+class _Given(NamedTuple):
+    name: str
+    value: Any
+    where: str
+    where_is: Callable[[str], str] | None = None  # For one entry of a list.
+
+
+def load_settings(
+    flags: Mapping[str, Any], config: str | None = None, passed_over: Callable[[str], None] | None = None
+) -> Settings:
+    """`flags` holds None for what was not given.
+
+    With `passed_over`, a wrong value that recording can do without is left out, and that is told why.
+    """
+    values: dict[str, Any] = {}
+    for given in [*(_from_file(Path(config)) if config else []), *_from_environment(), *_from_flags(flags)]:
+        if given.name == "labels" and "labels" in values:  # They add up: only one of the same name is outranked.
+            added = given.value if isinstance(given.value, list) else [given.value]
+            given = given._replace(value=[values["labels"], *added])
+        if passed_over and given.name in _DISPENSABLE:
+            given = _sound_part(given, passed_over)
+        if given.value is not None:
+            values[given.name] = _checked(*given)
+    return Settings(**values)
+
+
+def _from_environment() -> Iterator[_Given]:
+    for name in FIELDS:
+        text = os.environ.get(variable(name), "")
+        # Kubernetes sets LAGGARD_PORT=tcp://… for a service of that name.
+        if text and not text.startswith("tcp://"):
+            yield _Given(name, _parsed(name, text), variable(name))
+
+
+def _from_flags(flags: Mapping[str, Any]) -> list[_Given]:
+    return [_Given(name, flags[name], flag_of(name)) for name in FIELDS if flags.get(name) is not None]
+
+
+def _sound_part(given: _Given, passed_over: Callable[[str], None]) -> _Given:
+    """Its value is None if it is wrong. Of a list, only the wrong entries go."""
+
+    def is_sound(value: Any) -> bool:
+        try:
+            _checked(*given._replace(value=value))
+        except LaggardError as error:
+            passed_over(str(error))
+            return False
+        return True
+
+    if isinstance(given.value, list) and given.name in (*_LISTS, "labels"):
+        given = given._replace(value=[each for each in given.value if is_sound([each])])
+    return given if is_sound(given.value) else given._replace(value=None)
+
+
+def _parsed(name: str, text: str) -> Any:
+    try:
+        return (
+            text
+            if FIELDS[name].type is str or name == "labels"
+            else _SWITCH[text.lower()]
+            if FIELDS[name].type is bool
+            else json.loads(text)
+        )
+    except (KeyError, ValueError, RecursionError):
+        return text
+
+
+def _from_file(path: Path) -> Iterator[_Given]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise LaggardError(f"{path}: over 1 MiB, so not a config file; check the path after --config")
+        text = decoded(raw)
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
+    except OSError as error:
+        raise LaggardError(f"{path}: cannot be read ({error.strerror}); check the path after --config") from None
+    except (ValueError, RecursionError) as error:
+        raise LaggardError(f"{path}: not valid TOML ({error}); write settings like port = 4318") from None
+    if str(table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+        raise LaggardError(f"{path}: its `version` is not {CONFIG_VERSION}; upgrade Laggard, or remove that line")
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in FIELDS:
+            raise LaggardError(f"{path}: unknown setting {key!r}; {suggestion(name.lower(), FIELDS)}")
+        yield _Given(name, value, f"{path}: {key}", partial(_place, path, text, key))
+
+
+def _place(path: Path, text: str, key: str, value: str) -> str:
+    """The line that holds the value, or else its key, since a value may be written with escapes."""
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if not line.lstrip().startswith("#")]
+    holding = (n for wanted in (f'"{value}"', f"'{value}'", key) for n, line in lines if wanted in line)
+    return f"{path}, line {next(holding, 1)}: {key}"
+
+
+def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] | None = None) -> Any:
+    kind, limits = FIELDS[name].type, FIELDS[name].metadata.get("limits")
+    if limits:
+        if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:
+            raise LaggardError(f"{where} is {value!r}; give a number from {limits[0]:g} to {limits[1]:g}")
+    elif name == "labels":
+        try:
+            value = parse_labels(value)
+        except ValueError as error:
+            raise LaggardError(f"{where} {error}") from None
+    elif name in _LISTS:
+        value, (most, example, check) = [value] if isinstance(value, str) else value, _LISTS[name]
+        if not isinstance(value, list) or len(value) > most or not all(isinstance(each, str) for each in value):
+            raise LaggardError(f'{where} is not a list of up to {most} texts; write {name} = ["{example}"]')
+        for each in value:
+            check(each, where_is(each) if where_is else where)
+    elif name == "retention":
+        parse_retention(value, where)
+    elif name == "flow":
+        parse_flow_rules(value, where)
+    elif type(value) is not kind:
+        raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
+    elif kind is str and "\0" in value:
+        raise LaggardError(f"{where} holds a NUL character, which no path or name can; remove it")
+    elif name in ("clickhouse", "collector", "upstream", "dashboard_url") and value:
+        check_url(value, where)
+    elif name.endswith("_header") and value.lower() in SECRET_HEADERS:
+        raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
+    elif name == "webhook_secret" and value:
+        parse_secret(value, where)
+    elif name == "replica" and (len(value) > MAX_LABEL_CHARS or not value.isprintable()):
+        raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
+    return value
+
+
+def check_url(url: str, where: str) -> None:
+    """The URL is not repeated, since it may hold a password."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or any(char.isspace() for char in url):
+        raise LaggardError(f"{where} is not an HTTP URL; write it as http://host:port")
+
+
+# The most entries, an example, and what checks one.
+_LISTS: dict[str, tuple[int, str, Callable[[str, str], object]]] = {
+    "scrape": (8, "http://host:8000/metrics", check_url),
+    "slo": (50, "ttft p99 < 500ms for 5m", parse_objective),
+    "webhook": (16, "https://example.com/hook", parse_receiver),
+}

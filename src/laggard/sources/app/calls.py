@@ -1,0 +1,139 @@
+"""Finds the calls to models among an application's spans, however many wrappers and attempts each became."""
+
+import heapq
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from laggard.records.rows import Request
+from laggard.sources.app import conventions as says
+from laggard.sources.app.tree import ENTRIES, Tree
+from laggard.sources.spans import Kind, Span
+
+_CLOCK_DRIFT = 0.01  # Between two hosts' readings of one duration.
+
+
+@dataclass
+class Attempt:
+    """A span around one call, with the spans within it that tell of the same call."""
+
+    layers: list[Span]  # From the outermost to the one that reached the model last.
+    sends: list[Span]  # Each time that it went upstream. More than one if a library within it retried.
+
+    @property
+    def span(self) -> Span:
+        return self.layers[0]
+
+
+Call = list[Attempt]  # All but the last one failed.
+
+
+def find_calls(tree: Tree, served: list[Request]) -> list[Call]:
+    attempts = _model_attempts(tree)
+    taken = {span.span_id for attempt in attempts for span in tree.below(attempt.span)}
+    attempts += [
+        Attempt([span], [span]) for span in _plain_callers(tree, served, attempts) if span.span_id not in taken
+    ]
+    scopes, peers = _scopes(tree), defaultdict(list)
+    for attempt in sorted(attempts, key=lambda attempt: (attempt.span.start_ns, attempt.span.span_id)):
+        peers[scopes[attempt.span.span_id], says.embeds(attempt.span)].append(attempt)
+    return [call for group in peers.values() for call in _fold(group)]
+
+
+def ended_early(span: Span, row: Request) -> bool:
+    """An HTTP client's span often ends at the headers, while the engine streams on."""
+    shorter = span.end_ns - span.start_ns < (row.end_ns - row.start_ns) * (1 - _CLOCK_DRIFT)
+    return shorter and span.kind == Kind.CLIENT and says.outcome(span) == "completed"
+
+
+def _model_attempts(tree: Tree) -> list[Attempt]:
+    models = [span for span in tree.order if says.calls_model(span)]
+    nested = tree.count(models)
+    innermost = {span.span_id for span in models if nested[span.span_id] == 1}
+    answers = tree.count(span for span in models if span.span_id in innermost and says.outcome(span) == "completed")
+    tools, embeddings = tree.count(filter(says.fetches, tree.order)), tree.count(filter(says.embeds, models))
+
+    def only_wraps(span: Span) -> bool:
+        """A chain may name its model too, but it has more in it than one call."""
+        key = span.span_id
+        if span.kind in ENTRIES or answers[key] > 1 or tools[key] or (embeddings[key] and not says.embeds(span)):
+            return False
+        return all(nested[child.span_id] for child in tree.children[key])
+
+    outer_ids = innermost | {span.span_id for span in models if only_wraps(span)}
+    http = {span.span_id for span in tree.order if span.kind == Kind.CLIENT and says.text("method", span)}
+    attempts = []
+    for top in (span for span in tree.order if span.span_id not in tree.parent):
+        for outer in tree.outermost(top, outer_ids):
+            inner = _tries(outer, tree.outermost(outer, innermost))
+            sends = [send for span in inner for send in _tries(span, tree.outermost(span, http)) or [span]]
+            layers = [inner[-1]]
+            while layers[-1] is not outer:
+                layers.append(tree.parent[layers[-1].span_id])
+            attempts.append(Attempt([span for span in reversed(layers) if says.calls_model(span)], sends))
+    return attempts
+
+
+def _tries(around: Span, spans: list[Span]) -> list[Span]:
+    """The span that answered, or else the last, after those that had failed by the time it began."""
+    answered = [span for span in spans if says.outcome(span) == says.outcome(around) == "completed"]
+    last = (answered or spans)[-1:]
+    failed = [span for span in spans if span is not last[0] and says.outcome(span) != "completed"]
+    return [span for span in failed if span.end_ns <= last[0].start_ns] + last
+
+
+def _plain_callers(tree: Tree, served: list[Request], attempts: list[Attempt]) -> Iterator[Span]:
+    """Client spans that say nothing of a model but reached an engine, and their siblings that failed to."""
+    callers = {
+        span.span_id: span
+        for row in served
+        if (span := tree.by_id.get(row.parent_span_id)) and span.kind == Kind.CLIENT and not ended_early(span, row)
+    }
+    alike = {(span.parent_id, span.name, says.address(span)) for span in callers.values()}
+    found = [
+        span
+        for span in tree.order
+        if span.span_id in callers
+        or ((span.parent_id, span.name, says.address(span)) in alike and says.outcome(span) != "completed")
+    ]
+    within = tree.count([*found, *(attempt.span for attempt in attempts)])
+    return (span for span in found if within[span.span_id] == 1)
+
+
+def _scopes(tree: Tree) -> dict[str, str]:
+    """Attempts follow one another only within a scope: siblings, and all that lies in a retry wrapper among them."""
+    scopes: dict[str, str] = {}
+    wrapped = set()
+    for span in tree.order:
+        scopes[span.span_id] = scopes[span.parent_id] if span.parent_id in wrapped else span.parent_id
+        if span.parent_id in wrapped or (span.parent_id and span.kind not in ENTRIES and says.named_as_retry(span)):
+            wrapped.add(span.span_id)
+    return scopes
+
+
+def _fold(attempts: list[Attempt]) -> list[Call]:
+    """`attempts` are in order of their start. Each takes up the call that has waited longest since it failed."""
+    answered_ns = sorted(each.span.end_ns for each in attempts if says.outcome(each.span) == "completed")
+    calls: list[Call] = []
+    failed: list[tuple[int, int]] = []
+    for attempt in attempts:
+        index = len(calls)
+        while failed and failed[0][0] <= attempt.span.start_ns and index == len(calls):
+            _, candidate = heapq.heappop(failed)
+            if _follows(attempt, calls[candidate][-1], answered_ns):
+                index = candidate
+        if index == len(calls):
+            calls.append([])
+        calls[index].append(attempt)
+        if says.outcome(attempt.span) != "completed":
+            heapq.heappush(failed, (attempt.span.end_ns, index))
+    return calls
+
+
+def _follows(attempt: Attempt, failure: Attempt, answered_ns: list[int]) -> bool:
+    """Once a parallel call has answered, the next may be a new step; only an error sent again is then a retry."""
+    if bisect_right(answered_ns, attempt.span.start_ns) == bisect_right(answered_ns, failure.span.start_ns):
+        return True
+    same_model = says.text("model", *attempt.layers) == says.text("model", *failure.layers)
+    return same_model and says.outcome(failure.span) == "failed"

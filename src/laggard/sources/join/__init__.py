@@ -1,0 +1,1 @@
+"""Makes one request of what several sources saw."""

@@ -1,0 +1,103 @@
+"""Makes the stored requests of some views of calls. The result depends on the views, and not on their order."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from laggard.records.calls import has_real_id
+from laggard.records.groups import grouped
+from laggard.records.latency import last_attempt_ns
+from laggard.records.rows import Request
+from laggard.runtime.codec import BadRow, bounded
+from laggard.sources.join.match import Call, calls
+from laggard.sources.join.merge import Seen, depth, merge, sources_of
+from laggard.sources.spans import span_keys
+
+log = logging.getLogger(__name__)
+
+
+class Joined(NamedTuple):
+    result: Seen
+    views: list[Request]  # Those that it stands for.
+
+
+def rejoin(views: list[Seen]) -> list[Joined]:
+    views = sorted(views, key=lambda view: _order(view.request))
+    repeats = set(_repeats([view.request for view in views]))
+    views = [view for view in views if id(view.request) not in repeats]
+    try:
+        found = calls(views)
+    except Exception:
+        log.exception("could not join %d rows, so each is stored on its own", len(views))
+        found = [[view] for view in views]
+    by_key = {key: view.request for view in views for key in _keys(view.request)}
+    joined = []
+    for call in sorted(found, key=lambda call: _order(call[0].request)):
+        members = {id(row): row for each in call for key in _keys(each.request) if (row := by_key.get(key))}
+        if members:
+            joined.append(Joined(_merged(call), list(members.values())))
+    placed = {id(row) for each in joined for row in each.views}
+    joined += [Joined(view, [view.request]) for view in views if id(view.request) not in placed]
+    return list(_told_apart(joined))
+
+
+def _order(row: Request) -> tuple[object, ...]:
+    return row.start_ns, row.end_ns, row.id, row.replica, row.sources, row.trace_id, row.span_ids
+
+
+def _keys(row: Request) -> list[object]:
+    """An engine's several spans of one call become one new row, which has the keys of them all."""
+    return [*span_keys(row)] if row.sources == ["spans"] and row.span_ids else [id(row)]
+
+
+def _merged(call: Call) -> Seen:
+    try:
+        request, trace = merge(call)
+        return Seen(bounded(request), trace and bounded(trace)) if len(call) > 1 else Seen(request, trace)
+    except BadRow:
+        return min(call, key=lambda view: depth(view.request))
+
+
+def _told_apart(joined: list[Joined]) -> Iterator[Joined]:
+    """A request is known by its id and its end, so one of two that share both ends a nanosecond later."""
+    taken: set[tuple[str, int]] = set()
+    moved_to: dict[tuple[str, int], int] = {}
+    for (row, trace), views in joined:
+        end_ns = moved_to.get((row.id, row.end_ns), row.end_ns)
+        while (row.id, end_ns) in taken and end_ns < 2**63 - 1:
+            end_ns += 1
+        taken.add((row.id, end_ns))
+        if end_ns != row.end_ns:
+            moved_to[row.id, row.end_ns] = end_ns
+            row, trace = replace(row, end_ns=end_ns), trace and replace(trace, end_ns=end_ns)
+        yield Joined(Seen(row, trace), views)
+
+
+def _repeats(rows: list[Request]) -> Iterator[int]:
+    """Finds the views that another holds already, as an imported request does, or one whose own views have expired."""
+    by_span = grouped(((key, row) for row in rows for key in span_keys(row)), lambda pair: pair[0])
+    whole = [row for row in rows if len(row.sources) > 1]
+    by_name = grouped(((name, row) for row in whole for name in (row.id, row.request_bytes)), lambda pair: pair[0])
+    for row in rows:
+        sharing = (other for key in span_keys(row) for _, other in by_span[key])
+        named = (other for _, other in by_name.get(row.id if has_real_id(row) else row.request_bytes, ()))
+        if any(_holds_spans_of(other, row) for other in sharing) or any(_was_made_from(other, row) for other in named):
+            yield id(row)
+
+
+def _holds_spans_of(whole: Request, row: Request) -> bool:
+    sizes = [(len(each.sources), len(each.span_ids), _order(each)) for each in (whole, row)]
+    return set(row.sources) <= set(whole.sources) and sizes[0] > sizes[1]
+
+
+def _was_made_from(whole: Request, row: Request) -> bool:
+    [source, *others] = sources_of(row)
+    if others or source not in whole.sources:
+        return False
+    if source == "recorder":
+        return row.start_ns == (whole.arrival_ns or whole.start_ns) and row.replica == whole.replica
+    if source == "proxy" and "app" in whole.sources:
+        return last_attempt_ns(whole) <= row.start_ns and row.end_ns <= whole.end_ns
+    # It may have been moved onto an engine's clock.
+    return source == "proxy" and 0 <= (whole.end_ns - whole.start_ns) - (row.end_ns - row.start_ns) <= 1

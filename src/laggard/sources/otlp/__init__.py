@@ -1,0 +1,1 @@
+"""Decodes OTLP exports."""

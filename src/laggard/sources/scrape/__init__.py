@@ -1,0 +1,1 @@
+"""Reads pages of Prometheus text."""

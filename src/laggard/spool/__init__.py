@@ -1,5 +1,0 @@
-"""Batches that wait on the agent's disk for the collector."""
-
-from laggard.spool.queue import Entry, Spool
-
-__all__ = ["Entry", "Spool"]

@@ -1,0 +1,92 @@
+"""Notices and mends the embedded engine's failed writes.
+
+Unlike a server, it ignores a write that fails, as on a disk that has just filled, and commits the torn part. It does
+count the failure. So nothing is acknowledged across one, and the tables are loaded again: that sets torn parts aside,
+and brings back the parts that a torn merge was made from.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from laggard.runtime.background import Background
+from laggard.store.database import Database, StoreError
+from laggard.store.schema.tables import BY_STORAGE, FEEDS
+
+EVERY_S = 0.5  # Well within the time for which merged parts are kept.
+_FAILURES = "SELECT sum(value) FROM system.events WHERE event = 'WriteBufferFromFileDescriptorWriteFailed'"
+_TABLES = (*BY_STORAGE, *(feed.name for feed in FEEDS))
+_SET_ASIDE = "SELECT path FROM system.detached_parts WHERE database = currentDatabase() AND reason = 'broken-on-start'"
+
+log = logging.getLogger(__name__)
+
+
+class FailedWrites(Background):
+    def __init__(self, database: Database, folder: Path) -> None:
+        super().__init__("failed-writes")
+        self._database, self._system, self._folder = database, database.system(), folder
+        self._mended = self._seen = self._failures()
+        self._writers, self._idle, self._thread_is = 0, threading.Condition(), threading.local()
+        self._set_aside: set[str] = set()
+        database.confirmed = self.confirmed
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._try_to_mend()
+
+    @contextmanager
+    def confirmed(self) -> Iterator[None]:
+        """Raises unless all that was written within it is whole. Asking takes 3 ms, so only the outermost does."""
+        if getattr(self._thread_is, "writing", False):
+            yield
+            return
+        with self._idle:
+            self._refuse_past(self._seen)
+            self._writers += 1
+        self._thread_is.writing = True
+        try:
+            yield
+            self._refuse_past(self._failures())
+        finally:
+            self._thread_is.writing = False
+            with self._idle:
+                self._writers -= 1
+                self._idle.notify()
+
+    def _refuse_past(self, failures: int) -> None:
+        if failures > self._mended:
+            raise StoreError(f"a write in {self._folder} failed; check that its disk is well and has room")
+
+    def _failures(self) -> int:
+        return int(self._system.rows(_FAILURES)[0][0])
+
+    def _run(self) -> None:
+        while not self._stop.wait(EVERY_S):
+            self._try_to_mend()
+
+    def _try_to_mend(self) -> None:
+        try:
+            self._seen = self._failures()
+            if self._seen > self._mended:
+                self._database.command("SYSTEM STOP CLEANUP")  # Until each table is loaded again.
+                with self._idle:
+                    self._idle.wait_for(lambda: not self._writers)
+                log.warning("a write in %s failed, so the tables are loaded again", self._folder)
+                self._reload()
+                self._mended = self._seen
+        except StoreError as error:
+            log.warning("mending the store must wait: %s", error)
+
+    def _reload(self) -> None:
+        for table in reversed(_TABLES):
+            self._database.command("DETACH TABLE IF EXISTS {table:Identifier} SYNC", table=table)
+        for table in _TABLES:
+            self._database.command("ATTACH TABLE IF NOT EXISTS {table:Identifier}", table=table)
+        self.name_torn_parts()
+
+    def name_torn_parts(self) -> None:
+        for path in {path for (path,) in self._database.rows(_SET_ASIDE)} - self._set_aside:
+            log.warning("%s was not whole and is set aside; delete it once the disk is well", path)
+            self._set_aside.add(path)

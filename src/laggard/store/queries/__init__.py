@@ -1,0 +1,1 @@
+"""The SQL that reads the store, by who asks."""

@@ -1,0 +1,190 @@
+"""Reads what was stored lately, for /metrics. The store keeps each row once, so no way in can count it twice."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from laggard.records.latency import PHASES
+from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, LAST_BUCKET, OTHER, PER_DECADE, WINDOW_S
+from laggard.records.rows import TABLES
+from laggard.store.database import Database
+from laggard.store.queries.fragments import BY_CAUSE, GAP_MS, gpu_reading, rank_lags, straggler_charges
+
+LATE_S = 300  # What is stored longer than this after it happened is history, such as an import.
+LATE_DROPS_S = 86_400  # Drops come from a spool after an outage, and are news then.
+PERIOD_NS = 10 * 10**9
+AGENTS_KEPT_S = 3600
+BACKLOG_S = 3600
+STEP_LEVELS = {"p50": 0.5, "p99": 0.99}
+
+
+class Stretch(NamedTuple):
+    """Rows that ended from `from_ns` on, and were stored from `stored_from_s` on.
+
+    The first column of a count is the period in which they ended. An engine's own row that ended from `held_from_ns` on
+    is left out, since a proxy may yet tell that its call took longer.
+    """
+
+    from_ns: int
+    stored_from_s: int
+    held_from_ns: int
+
+
+class Models(NamedTuple):
+    """The first `limit` names seen. A row must get the same label each time that it is read."""
+
+    limit: int
+    names: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"if(model IN {{models:Array(String)}}, model, '{OTHER}')"
+
+    @property
+    def labelled(self) -> str:
+        """While there is room, a row with a new name waits for the next reading, which admits the name."""
+        return "1" if len(self.names) >= self.limit else "model IN {models:Array(String)}"
+
+
+def admit_models(database: Database, stretch: Stretch, models: Models, only_completed: bool) -> Models:
+    """The busiest first."""
+    if len(models.names) >= models.limit:
+        return models
+    chosen = _completed("requests", stretch) if only_completed else _counted("requests", stretch)
+    sql = (
+        f"SELECT model FROM requests WHERE {chosen} AND NOT {models.labelled} "
+        f"GROUP BY model ORDER BY count() DESC, model LIMIT {models.limit - len(models.names):d}"
+    )
+    new = [model for (model,) in database.rows(sql, models=list(models.names))]
+    return models._replace(names=(*models.names, *new))
+
+
+def outcomes(database: Database, stretch: Stretch, models: Models) -> list[Any]:
+    source = f"requests WHERE {_counted('requests', stretch)} AND {models.labelled}"
+    return _count(database, f"{models.label}, outcome, count()", source, models=list(models.names))
+
+
+def first_changed_ns(database: Database, stored_from_s: int) -> int | None:
+    """The earliest end among the requests and verdicts that were added, revised or withdrawn since then."""
+    firsts = (
+        f"(SELECT minOrNull(end_ns) FROM {table}_rows WHERE {_current(table, stored_from_s)})"
+        for table in ("requests", "verdicts")
+    )
+    return min((t_ns for t_ns in database.rows(f"SELECT {', '.join(firsts)}")[0] if t_ns is not None), default=None)
+
+
+def late_requests(database: Database, stored_from_s: int, settled_s: int) -> tuple[int, int]:
+    """Those stored before `settled_s`, and since. A request that a late view has only revised is not among them."""
+    late = f"stored >= {stored_from_s:d} AND NOT {_timely('end_ns', LATE_S)} AND (NOT joined OR length(sources) = 1)"
+    [counts] = database.rows(
+        f"SELECT countIf(stored < {settled_s:d}), countIf(stored >= {settled_s:d}) FROM requests WHERE {late}"
+    )
+    return counts[0], counts[1]
+
+
+def latencies(database: Database, stretch: Stretch, models: Models) -> list[Any]:
+    """By model, shape and metric: the buckets with their counts, and the sum in seconds."""
+    chosen = f"{_completed('requests', stretch)} AND {models.labelled}"
+    metrics = ["ttft", "e2e", *PHASES]
+    columns = ", ".join(f"{metric}_ms" for metric in metrics)
+
+    def count(metric: str, ms: str, times: str, source: str) -> list[Any]:
+        figures = f"sumMap([{_bucket(ms)}], [{times}]), sum({ms} * {times}) / 1000"
+        keys = f"{models.label}, (prompt_bucket, output_bucket), {metric}"
+        return _count(database, f"{keys}, {figures}", f"requests {source}", models=list(models.names))
+
+    each = f"ARRAY JOIN {metrics} AS metric, [{columns}] AS ms WHERE {chosen} AND ms IS NOT NULL"
+    gaps = f"ARRAY JOIN gap_bins AS bin, gap_counts AS gaps WHERE {chosen}"
+    return count("metric", "assumeNotNull(ms)", "1", each) + count("'itl'", GAP_MS, "gaps", gaps)
+
+
+def cause_times(database: Database, stretch: Stretch, models: Models, causes: Sequence[str]) -> list[Any]:
+    """Seconds by model, cause and band. The first of `causes` stands for any that is not among them."""
+    cause = "if(cause IN {causes:Array(String)}, cause, {causes:Array(String)}[1])"
+    columns = f"{models.label}, {cause}, intDiv({_bucket('latency_ms')}, {BAND_STRIDE}), sum(ms) / 1000"
+    source = f"verdicts {BY_CAUSE} WHERE {_completed('verdicts', stretch)} AND {models.labelled}"
+    return _count(database, columns, source, models=list(models.names), causes=list(causes))
+
+
+def straggler_times(database: Database, stretch: Stretch) -> list[Any]:
+    source = straggler_charges(_completed("verdicts", stretch))
+    return _count(database, "replica, toString(rank), sum(lost_s)", source)
+
+
+def drops(database: Database, stored_from_s: int, stages: Sequence[str]) -> list[Any]:
+    columns = f"if(stage IN {{stages:Array(String)}}, stage, '{OTHER}'), sum(`count`)"
+    sql = f"SELECT {columns} FROM drops WHERE {_current('drops', stored_from_s, LATE_DROPS_S)} GROUP BY 1"
+    return database.rows(sql, stages=list(stages))
+
+
+def ranks(database: Database, now_s: int, limit: int) -> list[Any]:
+    """How many there are; replica, rank, GPU, STEP_LEVELS and lag. Those that lag most come first."""
+    recent = _current("ranks", now_s - WINDOW_S)
+    levels = ", ".join(f"quantileExactInclusive({level})(step_ns / 1e9)" for level in STEP_LEVELS.values())
+    steps = f"SELECT replica, rank, argMax(gpu, start_ns) AS gpu, [{levels}] AS steps FROM ranks WHERE {recent}"
+    lags = f"SELECT replica, rank, toNullable(avg(lag_s)) AS lag FROM {rank_lags(recent)}"
+    return database.rows(
+        f"SELECT count() OVER (), replica, toString(rank), gpu, steps, lag FROM ({steps} GROUP BY ALL) AS steps_of "
+        f"LEFT JOIN ({lags} GROUP BY ALL) AS lags_of USING (replica, rank) "
+        f"ORDER BY lag DESC, replica, rank LIMIT {limit:d}"
+    )
+
+
+def gpus(database: Database, now_s: int, limit: int) -> list[Any]:
+    """How many there are; UUID, host and index; GPU_READINGS; every throttle reason seen."""
+    names = "uuid, argMax(host, t_ns), ifNull(toString(argMax(`index`, t_ns)), '')"
+    return database.rows(
+        f"SELECT count() OVER (), ({names}), [{', '.join(map(gpu_reading, GPU_READINGS))}], groupBitOr(throttle_mask) "
+        f"FROM gpus WHERE {_current('gpus', now_s - WINDOW_S)} GROUP BY uuid ORDER BY uuid LIMIT {limit:d}"
+    )
+
+
+def gpu_events(database: Database, now_s: int, limit: int) -> list[Any]:
+    return database.rows(
+        "SELECT uuid, kind, ifNull(toString(code), ''), count() FROM gpu_events "
+        f"WHERE {_current('gpu_events', now_s - WINDOW_S)} GROUP BY ALL ORDER BY ALL LIMIT {limit:d}"
+    )
+
+
+def agents(database: Database, now_s: int, limit: int) -> list[Any]:
+    """How many there are; name and age in seconds. The longest silent come first."""
+    return database.rows(
+        f"SELECT count() OVER (), agent, greatest(0, {now_s:d} - toInt64(max(stored))) AS age FROM agents "
+        f"WHERE stored >= {now_s - AGENTS_KEPT_S:d} AND NOT imported "
+        f"GROUP BY agent ORDER BY age DESC, agent LIMIT {limit:d}"
+    )
+
+
+def verdict_backlog(database: Database, now_s: int) -> int:
+    recent = f"end_ns >= {(now_s - BACKLOG_S) * 10**9:d}"
+    due = f"SELECT count() FROM requests WHERE {recent} AND e2e_ms IS NOT NULL"
+    [(requests, verdicts)] = database.rows(f"SELECT ({due}), (SELECT count() FROM verdicts WHERE {recent})")
+    return max(0, int(requests - verdicts))
+
+
+def _count(database: Database, columns: str, source: str, **parameters: object) -> list[Any]:
+    return database.rows(f"SELECT end_ns - end_ns % {PERIOD_NS}, {columns} FROM {source} GROUP BY ALL", **parameters)
+
+
+def _counted(table: str, stretch: Stretch) -> str:
+    chosen = f"end_ns >= {stretch.from_ns:d} AND {_current(table, stretch.stored_from_s)}"
+    is_held = f"end_ns >= {stretch.held_from_ns:d} AND sources = ['recorder']"
+    return f"{chosen} AND NOT ({is_held})" if table == "requests" else chosen
+
+
+def _completed(table: str, stretch: Stretch) -> str:
+    return f"{_counted(table, stretch)} AND outcome = 'completed'"
+
+
+def _current(table: str, stored_from_s: int, late_s: int = LATE_S) -> str:
+    """The second term follows from the others, and lets the index skip what is old."""
+    time = TABLES[table].time
+    return f"stored >= {stored_from_s:d} AND {time} >= {(stored_from_s - late_s) * 10**9:d} AND {_timely(time, late_s)}"
+
+
+def _timely(time: str, late_s: int) -> str:
+    return f"({time} >= (toInt64(stored) - {late_s:d}) * 1000000000)"
+
+
+def _bucket(ms: str) -> str:
+    """One past the last bucket holds all that is longer."""
+    return f"toUInt16(least(ceil({PER_DECADE} * log10(greatest({ms}, 1))), {LAST_BUCKET + 1}))"

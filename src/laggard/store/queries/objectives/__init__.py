@@ -1,0 +1,1 @@
+"""What objectives are judged on."""

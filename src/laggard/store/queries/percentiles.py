@@ -1,0 +1,163 @@
+"""Request percentiles: exact from raw rows where they can be, otherwise from the rollups."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from laggard.records.latency import METRICS, PHASES
+from laggard.records.selection import Selection
+from laggard.records.sketch import MAX_BIN
+from laggard.records.summary import LEVELS, WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.queries import rollups
+from laggard.store.selection import in_rollups
+
+EXACT_BELOW_ROWS = 10_000_000
+QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
+ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
+
+
+def quantiles_sql(value: str, rows: int, levels: Sequence[float] = tuple(LEVELS.values())) -> str:
+    """`quantile` samples and a t-digest misreads two modes, so neither is used."""
+    listed = ", ".join(map(str, levels))
+    if rows < EXACT_BELOW_ROWS:
+        return f"quantilesExactInclusive({listed})({value})"
+    return f"quantilesDD(0.01, {listed})({value})"
+
+
+def distribution_sql(value: str, rows: int) -> str:
+    return f"(count({value}), {quantiles_sql(value, rows)}, max({value}))"
+
+
+def distribution(row: Any) -> Distribution | None:
+    count, percentiles, most = row
+    return Distribution(count, list(percentiles), most) if count else None
+
+
+def add_percentiles(
+    database: Database,
+    time: TimeRange,
+    selection: Selection,
+    summary: Summary,
+    metrics: Sequence[str] = METRICS,
+    quick: bool = False,
+    by_shape: bool = True,
+) -> None:
+    """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the range is not large."""
+    # A filter does not make the raw rows quicker to read.
+    rows = read.size(database, "requests", time, read.EVERYTHING if quick else selection)
+    is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
+    if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
+        summary.from_rollups = True
+        counts = _from_rollups(database, time, selection, metrics, summary, by_shape)
+    else:
+        counts = _from_raw_rows(database, time, selection, metrics, summary, by_shape) if rows else []
+    for outcome, observer, count, first_ns, last_ns in counts:
+        summary.outcomes[outcome] += count
+        summary.observers.add(observer)
+        summary.first_ns = min(summary.first_ns or first_ns, first_ns)
+        summary.last_ns = max(summary.last_ns or last_ns, last_ns)
+    if e2e := summary.latency.get("e2e"):
+        # Rows may have arrived between the two queries.
+        summary.outcomes["completed"] = max(summary.outcomes["completed"], e2e.count)
+        if not summary.from_rollups and not is_large:
+            summary.mean_ms, summary.tail_ms = mean_phases(database, time, selection, "e2e", (0, e2e.at("p99")))
+
+
+def _grouping(by_shape: bool, keys: str = "") -> tuple[str, str]:
+    """The columns `overall`, `prompt` and `output`, and the clause that groups by them and `keys`."""
+    if not by_shape:
+        return "1 AS overall, 0 AS prompt, 0 AS output", f"GROUP BY {keys}" if keys else ""
+    shape = ", ".join(filter(None, ("prompt_bucket, output_bucket", keys)))
+    columns = "grouping(prompt_bucket) AS overall, prompt_bucket AS prompt, output_bucket AS output"
+    return columns, f"GROUP BY GROUPING SETS (({shape}), ({keys}))"
+
+
+def _from_raw_rows(
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary, by_shape: bool
+) -> list[Any]:
+    where, parameters = read.chosen("requests", time, selection)
+    counts = database.rows(
+        f"SELECT outcome, observer, count(), min(start_ns), max(end_ns) FROM requests WHERE {where} GROUP BY ALL",
+        **parameters,
+    )
+    rows = sum(count for _, _, count, _, _ in counts)
+    summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Not from there, but from sketches all the same.
+    columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
+    columns["itl"] = f"({_sparse(_dense('gap_bins', 'gap_counts'))}, max(max_gap_ms))"
+    groups, grouped = _grouping(by_shape)
+    for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else _measured(database, metrics, where, parameters):
+        sql = (
+            f"SELECT {groups}, {', '.join(columns[m] for m in some)} "
+            f"FROM requests WHERE {where} AND outcome = 'completed' {grouped}"
+        )
+        for overall, prompt, output, *values in database.rows(sql, **parameters):
+            for metric, value in zip(some, values, strict=True):
+                if found := sketched(*value) if metric == "itl" else distribution(value):
+                    (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
+    return counts
+
+
+def _measured(database: Database, metrics: Sequence[str], where: str, parameters: dict[str, Any]) -> list[list[str]]:
+    """Each that some request has, by itself."""
+    counts = ", ".join(f"count({'max_gap' if metric == 'itl' else metric}_ms)" for metric in metrics)
+    [found] = database.rows(f"SELECT {counts} FROM requests WHERE {where}", **parameters)
+    return [[metric] for metric, count in zip(metrics, found, strict=True) if count]
+
+
+def _dense(keys: str, counts: str) -> str:
+    """Sums sketches into an array with a place for every bin, which is much quicker than `sumMap`."""
+    return f"sumResampleArray(0, {MAX_BIN + 1}, 1)({counts}, {keys})"
+
+
+def _sparse(dense: str) -> str:
+    return f"(arrayFilter((bin, n) -> n > 0, range(length({dense})), {dense}), arrayFilter(n -> n > 0, {dense}))"
+
+
+def _from_rollups(
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary, by_shape: bool
+) -> list[Any]:
+    rollup = rollups.covering(database, time, selection)
+    of_shapes = (
+        "SELECT prompt_bucket, output_bucket, metric, outcome, observer, outcome = 'completed' AS done, "
+        f"{_dense('keys', 'counts')} AS each, max(max_ms) AS most, "
+        "(outcome, observer, sum(samples), min(first_s) * 1000000000, max(below_s) * 1000000000) AS counted "
+        f"FROM {rollups.sketches(database, rollup, selection)} "
+        "WHERE metric IN {metrics:Array(String)} AND (done OR metric = 'e2e') "
+        "GROUP BY prompt_bucket, output_bucket, metric, outcome, observer"
+    )
+    groups, grouped = _grouping(by_shape, "metric")
+    summed = (
+        f"SELECT {groups}, metric, sumForEachIf(each, done) AS total, maxIf(most, done) AS top, "
+        f"groupArrayIf(counted, metric = 'e2e') AS outcomes FROM ({of_shapes}) {grouped}"
+    )
+    sql = f"SELECT overall, prompt, output, metric, {_sparse('total')}, top, outcomes FROM ({summed})"
+    counts: list[Any] = []
+    for overall, prompt, output, metric, bins, max_ms, outcomes in database.rows(
+        sql, metrics=[*metrics, "e2e"], **rollup.parameters
+    ):
+        counts += outcomes if overall else ()
+        if metric in metrics and (found := sketched(bins, max_ms)):
+            (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
+    return counts
+
+
+def sketched(bins: Any, max_ms: float) -> Distribution | None:
+    return Distribution.from_sketch(dict(zip(*bins, strict=True)), max_ms) if bins[0] else None
+
+
+def mean_phases(
+    database: Database, time: TimeRange, selection: Selection, metric: str, from_ms: Sequence[float]
+) -> list[dict[str, float]]:
+    """For each bound, of the completed requests whose phases add up and whose `metric` is at least that."""
+    names = ("e2e", *PHASES)
+    above = [f"{metric}_ms >= {float(ms)} - 1e-9" for ms in from_ms]
+    means = ", ".join(f"({', '.join(f'sumIf({name}_ms, {cut}) / countIf({cut})' for name in names)})" for cut in above)
+    whole = f"e2e_ms - ({' + '.join(f'ifNull({phase}_ms, 0)' for phase in PHASES)}) < {WHOLE_WITHIN_MS}"
+    where, parameters = read.chosen("requests", time, selection)
+    sql = f"SELECT {means} FROM requests WHERE {where} AND outcome = 'completed' AND {whole}"
+    return [
+        {name: ms for name, ms in zip(names, row, strict=True) if ms is not None and not math.isnan(ms)}
+        for row in database.rows(sql, **parameters)[0]
+    ]

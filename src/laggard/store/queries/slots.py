@@ -1,0 +1,174 @@
+"""Finds the slots whose verdicts are missing, or may be changed by the rows that have come."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
+from laggard.records.groups import grouped
+from laggard.records.hosts import MAX_SKEW_NS
+from laggard.records.slots import (
+    AFTER_NS,
+    HISTORY_NS,
+    HISTORY_REQUESTS,
+    LATER_NS,
+    SLOT_NS,
+    UNLISTED_NS,
+    WAITED_SHARE,
+    slot_of,
+)
+from laggard.records.summary import TimeRange
+from laggard.records.times import HOUR
+from laggard.store import read
+from laggard.store.changes import Change, stored_in, time_column
+from laggard.store.database import Database
+from laggard.store.queries import hosts
+from laggard.store.schema.tables import SCHEMA
+
+EVIDENCE = ("requests", "running", "steps", "ranks", "pauses", "host", "gauges", "gpus", "processes")
+_SHARED = ("requests", "gauges")
+_SLOT = f"end_ns - end_ns % {SLOT_NS}"
+_REACH_NS = MAX_LOOK_BACK_NS + CONTEXT_NS + SLOT_NS
+
+
+class Changed(NamedTuple):
+    """Rows that came for one replica, within one hour of its time."""
+
+    replica: str
+    time: TimeRange  # Of the slots that the rows lie in.
+    stored_s: int  # The earliest.
+    is_shared: bool  # Other replicas' verdicts may read these rows too.
+
+
+class Slot(NamedTuple):
+    replica: str
+    start_ns: int
+    requests: int
+    first_start_ns: int
+    slowest_ms: float
+    waited_share: float  # The most of its time that one of the requests waited to be served.
+    unjudged: int
+
+
+class Known(NamedTuple):
+    """A stored verdict."""
+
+    end_ns: int
+    id: str
+    latency_ms: float
+    from_steps: bool
+    is_revisable: bool  # One that was imported, or made by an earlier release, stands as it is.
+
+
+def changed(database: Database, changes: Sequence[Change]) -> list[Changed]:
+    queries = []
+    for table in EVIDENCE:
+        if not (condition := stored_in(changes, table)):
+            continue
+        time = first = time_column(table)
+        source = f"{SCHEMA[table].storage} WHERE {condition}"
+        if table == "requests":
+            # It was in the engine with those that ended earlier. If no heartbeat listed it, they have not seen it yet.
+            listed = f"SELECT id FROM running_rows WHERE stored >= {changes[0].stored_s - 10:d}"
+            listed += f" AND stored <= {changes[-1].stored_s:d}"
+            unseen_ns = f"least(greatest(end_ns - start_ns - {UNLISTED_NS}, 0), {LATER_NS})"
+            first = f"if(id IN ({listed}), end_ns, end_ns - {unseen_ns})"
+        elif table == "gpus":
+            replicas = (
+                f"SELECT DISTINCT host, replica FROM processes_rows WHERE stored > {changes[0].stored_s - 3600:d}"
+            )
+            source = f"(SELECT t_ns, stored, host FROM {source}) AS gpus LEFT JOIN ({replicas}) AS hosts USING host"
+        replica = "if(hosts.replica = '', host, hosts.replica)" if table == "gpus" else "replica"
+        queries.append(
+            f"SELECT toString({replica}) AS name, intDiv({time}, {HOUR}) AS hour, min({first}) AS first, "
+            f"max({time}) AS last, min(stored) AS since, {table in _SHARED} AS shared "
+            f"FROM {source} GROUP BY name, hour"
+        )
+    sql = (
+        "SELECT name, min(first), max(last), toInt64(min(since)), max(shared) "
+        f"FROM ({' UNION ALL '.join(queries)}) GROUP BY name, hour"
+    )
+    rows = database.rows(sql) if queries else []
+    spread = hosts.spread_since(database, changes[0].stored_s - 60) if rows else []
+    found = []
+    for replica, first_ns, last_ns, *rest in rows:
+        # A rank on another host, whose clock is ahead, tells of earlier slots than its times say.
+        around = TimeRange(first_ns, last_ns).widened(MAX_SKEW_NS, MAX_SKEW_NS)
+        skews = hosts.skews(database, [replica], around) if replica in spread else []
+        ahead_ns = max([0, *(each.most_ns for each in skews)])
+        found.append(Changed(replica, TimeRange(slot_of(max(0, first_ns - ahead_ns - AFTER_NS)), last_ns), *rest))
+    return found
+
+
+def affected(database: Database, changes: Sequence[Changed], now_ns: int) -> Iterator[tuple[Slot, Changed]]:
+    """The slots whose evidence may hold those rows, each with a change that touches it.
+
+    That is every later slot of the replica for a while, and the slots in which another replica kept requests waiting.
+    """
+    for own in grouped(changes, lambda change: change.time.start_ns // HOUR).values():
+        reaches = {change: _last_affected_ns(database, change, now_ns) for change in own}
+        first_ns = min(change.time.start_ns for change in own)
+        by_replica = grouped(own, lambda change: change.replica)
+        shared = [change for change in own if change.is_shared]
+        for slot in _listed(database, TimeRange(first_ns, max(reaches.values()))):
+            touching = (
+                change
+                for change in by_replica.get(slot.replica, ())
+                if change.time.start_ns <= slot.start_ns <= reaches[change]
+            )
+            beside = (
+                change
+                for change in (shared if slot.waited_share >= WAITED_SHARE else ())
+                if change.time.start_ns <= slot.start_ns and slot.first_start_ns - CONTEXT_NS <= change.time.end_ns
+            )
+            if change := next(touching, None) or next(beside, None):
+                yield slot, change
+
+
+def with_failed_causes(database: Database, stored_from_s: int) -> list[Changed]:
+    """Their verdicts lack a cause whose code raised, which an upgrade may have mended."""
+    sql = (
+        f"SELECT replica, min({_SLOT}), max(end_ns), toInt64(min(stored)) FROM verdicts_rows "
+        f"WHERE stored >= {stored_from_s:d} AND notEmpty(failed_causes) GROUP BY replica, intDiv(end_ns, {HOUR})"
+    )
+    return [Changed(name, TimeRange(first, last), since, False) for name, first, last, since in database.rows(sql)]
+
+
+def known(database: Database, replica: str, time: TimeRange) -> list[Known]:
+    sql = (
+        "SELECT end_ns, id, latency_ms, from_steps, revision > 0 FROM verdicts "
+        "WHERE end_ns BETWEEN {start_ns:Int64} AND {end_ns:Int64} AND replica = {replica:String}"
+    )
+    return [Known(*row) for row in database.rows(sql, replica=replica, **time._asdict())]
+
+
+def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
+    """A row is history for the next requests and slots, and evidence for those that were under way by then."""
+    last = change.time._replace(start_ns=change.time.end_ns).widened(0, HISTORY_NS)
+    if change.time.end_ns > now_ns - _REACH_NS:
+        return last.end_ns
+    sql = (
+        f"SELECT DISTINCT {_SLOT} FROM requests_rows WHERE {read.within('requests')} AND replica = {{replica:String}} "
+        f"ORDER BY end_ns LIMIT 1 OFFSET {HISTORY_REQUESTS}"
+    )
+    found = database.rows(sql, replica=change.replica, **last._asdict())
+    return TimeRange(0, found[0][0]).widened(0, _REACH_NS).end_ns if found else last.end_ns
+
+
+def _listed(database: Database, time: TimeRange) -> Iterator[Slot]:
+    """Those that have a request without a verdict, or a verdict that can be revised."""
+    within = "end_ns BETWEEN {start_ns:Int64} AND {end_ns:Int64}"
+    bounds = time._replace(end_ns=min(slot_of(time.end_ns) + SLOT_NS - 1, TimeRange().end_ns))._asdict()
+    waited = "(coalesce(first_scheduled_ns, first_chunk_ns, end_ns) - start_ns) / greatest(end_ns - start_ns, 1)"
+    requests = database.rows(
+        f"SELECT replica, {_SLOT}, countIf(nth = 0), min(start_ns), max(e2e_ms), max({waited}) FROM requests "
+        f"WHERE {within} AND e2e_ms IS NOT NULL GROUP BY ALL",
+        **bounds,
+    )
+    sql = f"SELECT replica, {_SLOT}, countIf(nth = 0), max(revision) > 0 FROM verdicts WHERE {within} GROUP BY ALL"
+    verdicts = {(replica, start_ns): rest for replica, start_ns, *rest in database.rows(sql, **bounds)}
+    for replica, start_ns, count, first_start_ns, slowest_ms, waited_share in requests:
+        judged, is_revisable = verdicts.pop((replica, start_ns), (0, False))
+        if is_revisable or judged < count:
+            yield Slot(replica, start_ns, count, first_start_ns, slowest_ms, waited_share, max(0, count - judged))
+    # The requests of these have been withdrawn.
+    yield from (Slot(*key, 0, key[1], 0, 0, 0) for key, (_, is_revisable) in verdicts.items() if is_revisable)

@@ -1,0 +1,95 @@
+"""Latency over time as sketches, and what the slowest requests' time went to."""
+
+from typing import Any, NamedTuple
+
+from laggard.records.selection import Selection
+from laggard.records.sketch import GAMMA
+from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED
+from laggard.store import read
+from laggard.store.database import Database
+from laggard.store.queries import rollups
+from laggard.store.queries.verdict_samples import Rows
+
+
+class Bucket(NamedTuple):
+    t_ns: int
+    bins: dict[int, int]  # As in `records.sketch`.
+    max_ms: float
+
+
+class Slowest(NamedTuple):
+    """The sums of a bucket's judged requests at or above its P99."""
+
+    requests: int
+    total_ms: float
+    cause_ms: dict[str, float]
+
+
+def completed(time: TimeRange, selection: Selection) -> Rows:
+    where, parameters = read.chosen("requests", time, selection)
+    return Rows("requests", f"{where} AND outcome = 'completed'", parameters)
+
+
+def extent(database: Database, rows: Rows) -> tuple[int, int, int]:
+    """How many rows, the first time and the last."""
+    sql = f"SELECT count(), min(end_ns), max(end_ns) FROM {rows.table} WHERE {rows.where}"
+    [(count, first_ns, last_ns)] = database.rows(sql, **rows.parameters)
+    return count, first_ns, last_ns
+
+
+def sketches(database: Database, rows: Rows, column: str, bucket_s: int) -> list[Bucket]:
+    ms = f"assumeNotNull({column})"
+    binned = (
+        f"SELECT intDiv(end_ns, {bucket_s * 10**9:d}) AS bucket, count() AS held, max({ms}) AS most, "
+        f"toInt16(ceil(log(greatest({ms} * 1e6, 1)) / log({GAMMA}))) AS bin FROM {rows.table} "
+        f"WHERE {rows.where} AND {column} IS NOT NULL GROUP BY bucket, bin"
+    )
+    sql = f"SELECT bucket, (groupArray(bin), groupArray(held)), max(most) FROM ({binned}) GROUP BY ALL ORDER BY bucket"
+    return _buckets(database.rows(sql, **rows.parameters), bucket_s)
+
+
+def rolled_up_sketches(database: Database, rollup: rollups.Rollup, metric: str, bucket_s: int) -> list[Bucket]:
+    sql = (
+        f"SELECT intDiv(toInt64(period), {bucket_s:d}) AS bucket, sumMap(bins), max(max_ms) FROM {rollup.sql} "
+        "WHERE outcome = 'completed' AND metric = {metric:String} GROUP BY bucket ORDER BY bucket"
+    )
+    return _buckets(database.rows(sql, metric=metric, **rollup.parameters), bucket_s)
+
+
+def _buckets(rows: list[Any], bucket_s: int) -> list[Bucket]:
+    return [Bucket(n * bucket_s * 10**9, dict(zip(*bins, strict=True)), max_ms) for n, bins, max_ms in rows]
+
+
+def judged(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[int, int]:
+    """By the start of each bucket, how many verdicts have the metric."""
+    return dict(_by_bucket(database, rows, metric, bucket_s, "count()"))
+
+
+def p99s(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[int, float]:
+    return dict(_by_bucket(database, rows, metric, bucket_s, f"quantileExact(0.99)({DIVIDED[metric][0]})"))
+
+
+def slowest_by_cause(
+    database: Database, rows: Rows, metric: str, bucket_s: int, from_ms: dict[int, float]
+) -> dict[int, Slowest]:
+    """`from_ms` has, by the start of each wanted bucket, where its tail begins."""
+    if not from_ms:
+        return {}
+    total, parts = DIVIDED[metric]
+    during = f"end_ns >= {min(from_ms):d} AND end_ns < {max(from_ms) + bucket_s * 10**9:d}"
+    in_tail = f"{total} >= transform(t_ns, {list(from_ms)}, {list(from_ms.values())}, inf) - 1e-9"
+    sums = f"count(), sum({total}), sumMap(CAST(causes AS Array(String)), {parts})"
+    found = _by_bucket(
+        database, rows._replace(where=f"{rows.where} AND {during} AND {in_tail}"), metric, bucket_s, sums
+    )
+    return {t_ns: Slowest(count, ms, dict(zip(*by_cause, strict=True))) for t_ns, count, ms, by_cause in found}
+
+
+def _by_bucket(database: Database, rows: Rows, metric: str, bucket_s: int, figures: str) -> list[Any]:
+    bucket_ns = bucket_s * 10**9
+    sql = (
+        f"SELECT intDiv(end_ns, {bucket_ns:d}) * {bucket_ns:d} AS t_ns, {figures} FROM {rows.table} "
+        f"WHERE {rows.where} AND {DIVIDED[metric][0]} IS NOT NULL GROUP BY t_ns"
+    )
+    return database.rows(sql, **rows.parameters)
