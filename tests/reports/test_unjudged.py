@@ -26,7 +26,7 @@ from laggard.reports.report import build_report
 from laggard.reports.tail.timeline import tail_timeline
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
-from laggard.store.queries import percentiles, verdict_samples
+from laggard.store.queries import rollups, verdict_samples
 from laggard.store.write import write_batch
 from tests.grafana import expand
 from tests.support.rows import MS, NOW, request
@@ -125,7 +125,7 @@ def test_the_count_of_unjudged_requests_above_p99_is_exact(drawn):
 
 @pytest.mark.parametrize("from_stored_sample", [False, True])
 def test_sketches_and_samples_neither_hide_a_gap_nor_make_one_up(store, monkeypatch, from_stored_sample):
-    monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 1)
+    monkeypatch.setattr(rollups, "QUICK_EXACT_BELOW_ROWS", 1)
     monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 100)
     monkeypatch.setattr(verdict_samples, "ALL_UP_TO", 0)
     if from_stored_sample:

@@ -10,7 +10,7 @@ from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
 from laggard.reports.tail.timeline import tail_timeline
 from laggard.runtime.codec import Batch
-from laggard.store.queries import percentiles, verdict_samples
+from laggard.store.queries import rollups, verdict_samples
 from laggard.store.write import write_batch
 from tests.support.rows import MS, request, traffic
 from tests.support.stores import empty, roll_up_now
@@ -58,7 +58,7 @@ def test_a_selection_narrows_the_report_from_rows_and_from_rollups(database, rec
         for key in ("requests", "latency_ms", "causes", "slowest"):
             assert report[key] == true[key]
 
-    monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 1)
+    monkeypatch.setattr(rollups, "QUICK_EXACT_BELOW_ROWS", 1)
     across_hours = TimeRange(START_NS + HOUR_NS // 3, START_NS + 7 * HOUR_NS // 2)
     for selection, kind in ((Selection(replica="b"), "sketch"), (Selection(tenant="y"), "exact")):
         report, true = overview.overview(database, across_hours, selection), expected(records, across_hours, selection)

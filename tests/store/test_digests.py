@@ -7,7 +7,7 @@ import pytest
 from laggard.records.selection import Selection
 from laggard.records.summary import Summary, TimeRange
 from laggard.runtime.codec import Batch
-from laggard.store import digests, read
+from laggard.store import digests, estimators, read
 from laggard.store.digests import DAY_S, HOUR_S, Period
 from laggard.store.queries import percentiles
 from laggard.store.write import revise, write_batch
@@ -48,7 +48,7 @@ def catch_up(database):
 
 @pytest.fixture(autouse=True)
 def from_rollups(monkeypatch):
-    monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 1)
+    monkeypatch.setattr(estimators, "EXACT_BELOW_ROWS", 1)
 
 
 def test_every_range_and_filter_is_answered_as_without_them(database):

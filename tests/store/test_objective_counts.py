@@ -15,7 +15,7 @@ from laggard.reports.objectives.suggest import Baseline, suggest
 from laggard.reports.of_files.columns import Scratch
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
-from laggard.store.queries import percentiles
+from laggard.store.queries import rollups
 from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, baseline, counts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
@@ -139,7 +139,7 @@ def test_rollups_stand_in_for_old_raw_rows(database, time, monkeypatch, why):
     if why == "expired":
         database.command(f"DELETE FROM {storage(database, 'requests')} WHERE end_ns = {old}")
     else:
-        monkeypatch.setattr(percentiles, "QUICK_EXACT_BELOW_ROWS", 10)
+        monkeypatch.setattr(rollups, "QUICK_EXACT_BELOW_ROWS", 10)
     assert totals(database, "e2e p99 < 100ms where model=m by shape", time) == {"unknownxunknown": (60, 10, 1)}
     objectives = [parse_objective(f"e2e p50 < 1s over 30d {where}") for where in ("", "where tenant=t")]
     everyone, tenant = objective_status(database, objectives, time.end_ns)

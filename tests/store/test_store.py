@@ -11,7 +11,7 @@ from laggard.reports import stored
 from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import percentiles
 from laggard.store.schema.ddl import everywhere, local
@@ -89,7 +89,7 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
     exact = build_report(files.summarize(records, ALL))
     assert stored.report(database, ALL)["percentiles"] == "exact"
     if why == "too many rows":
-        monkeypatch.setattr(percentiles, "EXACT_BELOW_ROWS", 3001)
+        monkeypatch.setattr(estimators, "EXACT_BELOW_ROWS", 3001)
     else:
         roll_up_now(database)
         empty(database, "requests", *(["rollup_minute"] if why == "minutes expired" else []))

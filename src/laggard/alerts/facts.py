@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from laggard.diagnosis.causes import gpu_throttling, rank_straggler
+from laggard.diagnosis.causes import gpu_throttling
 from laggard.records.objectives import Count, Objective
 from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
@@ -71,7 +71,7 @@ def _tail(database: Database, time: TimeRange, selection: Selection) -> dict[str
 
 def stored_facts(rules: Asker, reports: Asker) -> Facts:
     """Reports have their own thread, so that a slow one holds up no rule."""
-    work = partial(alerts.work, straggling=rank_straggler.CAUSE.name, throttled=gpu_throttling.CAUSE.name)
+    work = partial(alerts.work, throttled=gpu_throttling.CAUSE.name)
     return Facts(
         counts=partial(rules.ask, objectives.counts),
         newly_stored=partial(rules.ask, alerts.newly_stored),

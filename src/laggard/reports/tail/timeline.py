@@ -17,7 +17,6 @@ from laggard.store.queries import rollups, tail_series
 from laggard.store.queries.tail_series import Bucket, Slowest
 from laggard.store.queries.verdict_samples import Rows, every_verdict, thinned
 from laggard.store.rolling import MINUTE_S
-from laggard.store.selection import in_rollups
 
 MIN_COLUMNS, MAX_COLUMNS = 30, 100
 ROWS_PER_COLUMN = 6
@@ -46,12 +45,11 @@ def _buckets(
     database: Database, time: TimeRange, selection: Selection, metric: str, is_large: bool
 ) -> tuple[int, list[Bucket]]:
     """Of all completed requests, judged or not."""
-    if in_rollups(selection) and rollups.raw_rows_expired(database, time):
-        return _from_rollups(database, time, selection, metric)
-    if in_rollups(selection) and is_large:
+    if is_large:  # The rollups cannot fill buckets that are shorter than a minute.
         _, first_ns, last_ns = read.extent(database, "requests", time)
-        if bucket_size_s(first_ns, last_ns, MAX_COLUMNS) >= MINUTE_S:
-            return _from_rollups(database, time, selection, metric)
+        is_large = bucket_size_s(first_ns, last_ns, MAX_COLUMNS) >= MINUTE_S
+    if rollups.must_answer(database, time, selection, is_large):
+        return _from_rollups(database, time, selection, metric)
     rows = tail_series.completed(time, selection)
     count, first_ns, last_ns = tail_series.extent(database, rows)
     bucket_s = bucket_size_s(first_ns, last_ns, min(MAX_COLUMNS, max(MIN_COLUMNS, count // ROWS_PER_COLUMN)))

@@ -7,9 +7,9 @@ from laggard.records.flows import MAX_ROUTES, SAMPLED_FLOWS, named_routes
 from laggard.records.rows import OUTCOMES, Flow
 from laggard.records.summary import LEVELS, FlowSamples, OtherRoutes, PhaseSummary, RouteSummary, TimeRange
 from laggard.runtime.config.flow_rules import REPORTED_PHASES
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
-from laggard.store.queries.percentiles import distribution, distribution_sql, quantiles_sql
+from laggard.store.queries.percentiles import distribution, distribution_sql
 
 _IN_RANGE = f"FROM flows WHERE {read.within('flows')}"
 _TOTAL_MS = "((end_ns - start_ns) / 1e6)"
@@ -59,7 +59,7 @@ def _count(database: Database, entries: dict[int, RouteSummary], rows: int, para
         _ENTRY,
         "[" + ", ".join(f"countIf(outcome = '{outcome}')" for outcome in OUTCOMES) + "]",
         distribution_sql(f"if({_COMPLETED}, {_TOTAL_MS}, NULL)", values),
-        quantiles_sql(f"if({_COMPLETED}, NULL, {_TOTAL_MS})", values, [LEVELS["p99"]]),
+        estimators.several([LEVELS["p99"]], f"if({_COMPLETED}, NULL, {_TOTAL_MS})", values),
         _latest_sql("total_budget_ms", "1"),
         f"if(countIf({has_budget}) > 0, countIf({_OVER}), NULL)",
         _FAILED_OR_OVER,

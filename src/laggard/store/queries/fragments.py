@@ -3,15 +3,14 @@
 from laggard.records.metrics import GPU_READINGS
 from laggard.records.ranks import STAGE_WIDTH_FLAG, STAGES_FLAG
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
-from laggard.records.sketch import GAMMA
 from laggard.records.throttle import BITS
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import NOTICED_SHARE, OWN, STRAGGLER_CAUSES
 
-GAP_MS = f"if(bin = 0, 0, 2 * pow({GAMMA}, bin) / ({GAMMA} + 1) / 1e6)"  # For a `bin` of `gap_bins`.
 BY_CAUSE = f"ARRAY JOIN arrayPushBack(causes, '{OWN}') AS cause, arrayPushBack(cause_ms, own_ms) AS ms"
+BLAMES_A_RANK = f"hasAny(causes, {list(STRAGGLER_CAUSES)})"
 IDLE_BIT = BITS["idle"]
-# Of the ranks' steps. A live engine repeats its settings, but a recording may give them only once.
+# How far from the ranks' steps to look. A live engine repeats its settings, but a recording may give them only once.
 SETTINGS_WITHIN_NS = 30 * MINUTE
 
 _EDGE = f"if({{0}} = {UNKNOWN}, 'unknown', toString({{0}}))".format
@@ -91,15 +90,19 @@ def rank_lags(condition: str, ranks: str = "ranks") -> str:
     )
 
 
-def straggler_charges(condition: str) -> str:
-    """A row for each verdict and rank that it lost a noticeable part of its time to: `lost_s`."""
-    names = list(STRAGGLER_CAUSES)
+def straggler_losses(condition: str) -> str:
+    """A row for each verdict and rank that held its request up, with the `lost_ms`.
+
+    `is_noticed` says whether the request lost enough to the cause for reports to call the rank a straggler.
+    """
     return (
-        "(SELECT replica, end_ns, JSONExtractInt(culprit, 'rank') AS rank,\n"
-        "    JSONExtractFloat(culprit, 'ms') / 1000 AS lost_s\n"
-        f"  FROM (SELECT * FROM verdicts WHERE {condition} AND hasAny(causes, {names}))\n"
+        "(SELECT replica, id, end_ns, latency_ms,\n"
+        "    JSONExtractString(charge, 'cause') AS cause, JSONExtractString(charge, 'behind', 'cause') AS behind,\n"
+        "    JSONExtractInt(culprit, 'rank') AS rank, JSONExtractString(culprit, 'gpu') AS gpu,\n"
+        "    JSONExtractFloat(culprit, 'ms') AS lost_ms,\n"
+        f"    JSONExtractFloat(charge, 'ms') >= {NOTICED_SHARE} * latency_ms AS is_noticed\n"
+        f"  FROM (SELECT * FROM verdicts WHERE {condition} AND {BLAMES_A_RANK})\n"
         "  ARRAY JOIN JSONExtractArrayRaw(detail) AS charge\n"
         "  ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS culprit\n"
-        f"  WHERE JSONExtractString(charge, 'cause') IN {names}\n"
-        f"    AND JSONExtractFloat(charge, 'ms') >= {NOTICED_SHARE} * latency_ms)"
+        f"  WHERE cause IN {list(STRAGGLER_CAUSES)})"
     )

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from laggard.records.latency import PHASES
-from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, LAST_BUCKET, OTHER, PER_DECADE, WINDOW_S
+from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, OTHER, WINDOW_S
 from laggard.records.rows import TABLES
+from laggard.store import estimators
 from laggard.store.database import Database
-from laggard.store.queries.fragments import BY_CAUSE, GAP_MS, gpu_reading, rank_lags, straggler_charges
+from laggard.store.queries.fragments import BY_CAUSE, gpu_reading, rank_lags, straggler_losses
 
 LATE_S = 300  # What is stored longer than this after it happened is history, such as an import.
 LATE_DROPS_S = 86_400  # Drops come from a spool after an outage, and are news then.
@@ -88,26 +89,28 @@ def latencies(database: Database, stretch: Stretch, models: Models) -> list[Any]
     columns = ", ".join(f"{metric}_ms" for metric in metrics)
 
     def count(metric: str, ms: str, times: str, source: str) -> list[Any]:
-        figures = f"sumMap([{_bucket(ms)}], [{times}]), sum({ms} * {times}) / 1000"
+        figures = f"sumMap([{estimators.prometheus_bucket(ms)}], [{times}]), sum({ms} * {times}) / 1000"
         keys = f"{models.label}, (prompt_bucket, output_bucket), {metric}"
         return _count(database, f"{keys}, {figures}", f"requests {source}", models=list(models.names))
 
     each = f"ARRAY JOIN {metrics} AS metric, [{columns}] AS ms WHERE {chosen} AND ms IS NOT NULL"
     gaps = f"ARRAY JOIN gap_bins AS bin, gap_counts AS gaps WHERE {chosen}"
-    return count("metric", "assumeNotNull(ms)", "1", each) + count("'itl'", GAP_MS, "gaps", gaps)
+    gap_ms = estimators.sketch_bin_ms("bin")
+    return count("metric", "assumeNotNull(ms)", "1", each) + count("'itl'", gap_ms, "gaps", gaps)
 
 
 def cause_times(database: Database, stretch: Stretch, models: Models, causes: Sequence[str]) -> list[Any]:
     """Seconds by model, cause and band. The first of `causes` stands for any that is not among them."""
     cause = "if(cause IN {causes:Array(String)}, cause, {causes:Array(String)}[1])"
-    columns = f"{models.label}, {cause}, intDiv({_bucket('latency_ms')}, {BAND_STRIDE}), sum(ms) / 1000"
+    band = f"intDiv({estimators.prometheus_bucket('latency_ms')}, {BAND_STRIDE})"
+    columns = f"{models.label}, {cause}, {band}, sum(ms) / 1000"
     source = f"verdicts {BY_CAUSE} WHERE {_completed('verdicts', stretch)} AND {models.labelled}"
     return _count(database, columns, source, models=list(models.names), causes=list(causes))
 
 
 def straggler_times(database: Database, stretch: Stretch) -> list[Any]:
-    source = straggler_charges(_completed("verdicts", stretch))
-    return _count(database, "replica, toString(rank), sum(lost_s)", source)
+    source = f"{straggler_losses(_completed('verdicts', stretch))} WHERE is_noticed"
+    return _count(database, "replica, toString(rank), sum(lost_ms) / 1000", source)
 
 
 def drops(database: Database, stored_from_s: int, stages: Sequence[str]) -> list[Any]:
@@ -119,7 +122,7 @@ def drops(database: Database, stored_from_s: int, stages: Sequence[str]) -> list
 def ranks(database: Database, now_s: int, limit: int) -> list[Any]:
     """How many there are; replica, rank, GPU, STEP_LEVELS and lag. Those that lag most come first."""
     recent = _current("ranks", now_s - WINDOW_S)
-    levels = ", ".join(f"quantileExactInclusive({level})(step_ns / 1e9)" for level in STEP_LEVELS.values())
+    levels = ", ".join(estimators.exact(level, "step_ns / 1e9") for level in STEP_LEVELS.values())
     steps = f"SELECT replica, rank, argMax(gpu, start_ns) AS gpu, [{levels}] AS steps FROM ranks WHERE {recent}"
     lags = f"SELECT replica, rank, toNullable(avg(lag_s)) AS lag FROM {rank_lags(recent)}"
     return database.rows(
@@ -183,8 +186,3 @@ def _current(table: str, stored_from_s: int, late_s: int = LATE_S) -> str:
 
 def _timely(time: str, late_s: int) -> str:
     return f"({time} >= (toInt64(stored) - {late_s:d}) * 1000000000)"
-
-
-def _bucket(ms: str) -> str:
-    """One past the last bucket holds all that is longer."""
-    return f"toUInt16(least(ceil({PER_DECADE} * log10(greatest({ms}, 1))), {LAST_BUCKET + 1}))"

@@ -8,26 +8,15 @@ from laggard.records.latency import METRICS, PHASES
 from laggard.records.selection import Selection
 from laggard.records.sketch import MAX_BIN
 from laggard.records.summary import LEVELS, WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import rollups
-from laggard.store.selection import in_rollups
 
-EXACT_BELOW_ROWS = 10_000_000
-QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
 ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
 
 
-def quantiles_sql(value: str, rows: int, levels: Sequence[float] = tuple(LEVELS.values())) -> str:
-    """`quantile` samples and a t-digest misreads two modes, so neither is used."""
-    listed = ", ".join(map(str, levels))
-    if rows < EXACT_BELOW_ROWS:
-        return f"quantilesExactInclusive({listed})({value})"
-    return f"quantilesDD(0.01, {listed})({value})"
-
-
 def distribution_sql(value: str, rows: int) -> str:
-    return f"(count({value}), {quantiles_sql(value, rows)}, max({value}))"
+    return f"(count({value}), {estimators.several(list(LEVELS.values()), value, rows)}, max({value}))"
 
 
 def distribution(row: Any) -> Distribution | None:
@@ -47,8 +36,8 @@ def add_percentiles(
     """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the range is not large."""
     # A filter does not make the raw rows quicker to read.
     rows = read.size(database, "requests", time, read.EVERYTHING if quick else selection)
-    is_large = rows >= (QUICK_EXACT_BELOW_ROWS if quick else EXACT_BELOW_ROWS)
-    if in_rollups(selection) and (is_large or rollups.raw_rows_expired(database, time)):
+    is_large = rows >= rollups.too_many_raw_rows(quick)
+    if rollups.must_answer(database, time, selection, is_large):
         summary.from_rollups = True
         counts = _from_rollups(database, time, selection, metrics, summary, by_shape)
     else:
@@ -83,7 +72,7 @@ def _from_raw_rows(
         **parameters,
     )
     rows = sum(count for _, _, count, _, _ in counts)
-    summary.from_rollups = rows >= EXACT_BELOW_ROWS  # Not from there, but from sketches all the same.
+    summary.from_rollups = rows >= estimators.EXACT_BELOW_ROWS  # The raw rows are then sketched, as rollups are.
     columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
     columns["itl"] = f"({_sparse(_dense('gap_bins', 'gap_counts'))}, max(max_gap_ms))"
     groups, grouped = _grouping(by_shape)
@@ -100,7 +89,7 @@ def _from_raw_rows(
 
 
 def _measured(database: Database, metrics: Sequence[str], where: str, parameters: dict[str, Any]) -> list[list[str]]:
-    """Each that some request has, by itself."""
+    """The metrics that some request has, each in a list of its own."""
     counts = ", ".join(f"count({'max_gap' if metric == 'itl' else metric}_ms)" for metric in metrics)
     [found] = database.rows(f"SELECT {counts} FROM requests WHERE {where}", **parameters)
     return [[metric] for metric, count in zip(metrics, found, strict=True) if count]
@@ -137,7 +126,8 @@ def _from_rollups(
     for overall, prompt, output, metric, bins, max_ms, outcomes in database.rows(
         sql, metrics=[*metrics, "e2e"], **rollup.parameters
     ):
-        counts += outcomes if overall else ()
+        if overall:
+            counts += outcomes
         if metric in metrics and (found := sketched(bins, max_ms)):
             (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
     return counts

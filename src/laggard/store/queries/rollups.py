@@ -1,15 +1,20 @@
-"""Which rows of the rollups answer for a range."""
+"""Whether raw rows or the rollups answer for a range, and which rows of the rollups."""
 
+import time as clock
 from typing import Any, NamedTuple
 
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.store import digests, read
+from laggard.records.times import HOUR
+from laggard.store import digests, estimators, read
 from laggard.store.database import Database
 from laggard.store.digests import DAY_S, HOUR_S, between
 from laggard.store.rolling import COLUMNS, MINUTE_S, Unrolled, unrolled
-from laggard.store.selection import condition
+from laggard.store.selection import condition, in_rollups
 
+QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
+ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
+PERIOD_NS = "toInt64(period) * 1000000000"
 _KEPT = "outcome, observer, prompt_bucket, output_bucket, metric, samples, max_ms"
 
 
@@ -77,6 +82,39 @@ def extent(database: Database, rollup: Rollup) -> tuple[int, int, int]:
     sql = f"SELECT toInt64(min(period)), toInt64(max(period)), max(period_s) FROM {rollup.sql}"
     [(first_s, last_s, period_s)] = database.rows(sql, **rollup.parameters)
     return first_s * 10**9, last_s * 10**9, period_s
+
+
+def too_many_raw_rows(quick: bool) -> int:
+    return QUICK_EXACT_BELOW_ROWS if quick else estimators.EXACT_BELOW_ROWS
+
+
+def must_answer(database: Database, time: TimeRange, selection: Selection, is_large: bool) -> bool:
+    """The rollups answer for a range whose raw rows are too many or have expired, if they know the selection."""
+    return in_rollups(selection) and (is_large or raw_rows_expired(database, time))
+
+
+def raw_from_ns(database: Database, time: TimeRange, quick: bool) -> int:
+    """For counts, which can add both kinds up: the whole hour from which raw rows are neither too many nor expired."""
+    first_ns = time.start_ns // HOUR * HOUR
+    if first_ns >= clock.time_ns() - ALWAYS_RAW_NS:
+        return 0
+    below_ns = min(-(-time.end_ns // HOUR), clock.time_ns() // HOUR) * HOUR
+    sql = (
+        f"SELECT {PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
+        f"AND t_ns < {below_ns:d} AND NOT {unrolled(database, time).is_stale('rollup_hour')} "
+        "GROUP BY t_ns ORDER BY t_ns DESC"
+    )
+    hours, rows, from_ns = {}, 0, 0
+    for t_ns, samples in database.rows(sql):
+        if (rows := rows + samples) >= too_many_raw_rows(quick):
+            from_ns = t_ns + HOUR
+            break
+        hours[t_ns] = samples
+    if not hours:
+        return from_ns
+    sql = f"SELECT intDiv(end_ns, {HOUR}) * {HOUR}, count() FROM requests WHERE {read.within('requests')} GROUP BY 1"
+    raw = dict(database.rows(sql, start_ns=min(hours), end_ns=below_ns))
+    return next((t_ns + HOUR for t_ns, samples in hours.items() if raw.get(t_ns, 0) < samples), from_ns)
 
 
 def raw_rows_expired(database: Database, time: TimeRange) -> bool:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
-from laggard.store.queries.percentiles import quantiles_sql
 
 
 class Series(NamedTuple):
@@ -46,7 +45,7 @@ def series(
     grouped = ", ".join(columns.values())
     for name, value in percentiles.items():
         for position, level in enumerate(("p50", "p99"), start=1):
-            both = quantiles_sql(value, rows, (0.5, 0.99))
+            both = estimators.several((0.5, 0.99), value, rows)
             columns[f"{name}_{level}_ms"] = f"if(count({value}) > 0, {both}[{position}], NULL)"
     columns |= figures
     sql = (

@@ -100,7 +100,7 @@ def scheduler_of(database: Database, request: Request) -> tuple[str, int, int] |
     )
     life = TimeRange(request.start_ns, request.end_ns).widened(LATER_NS // 10, 0)
     parameters = {"replica": request.replica, **life._asdict()}
-    found: dict[str, tuple[str, int, int]] = {row[0]: row for row in database.rows(sql, **parameters)}
+    found = {name: (name, steps, joins) for name, steps, joins in database.rows(sql, **parameters)}
     # One that was given up while it waited is in no step, yet met the steps of that time.
     if len(found) == 1 and request.outcome != "completed" and request.queued_ns:
         return next(iter(found.values()))
@@ -121,7 +121,7 @@ def steps(database: Database, replica: str, scheduler: str, time: TimeRange, lim
 
 def neighbours(database: Database, request: Request, time: TimeRange, by_model: bool) -> list[Request]:
     """Its replica's requests that overlap the range, with only the fields that a batch shows."""
-    alike = "replica = {replica:String}" + " AND model = {model:String}" * by_model
+    alike = "replica = {replica:String} AND model = {model:String}" if by_model else "replica = {replica:String}"
     found = {}
     for table, later_ns in (("running", HEARTBEAT_NS), ("requests", LATER_NS)):
         sql = (

@@ -15,10 +15,10 @@ from laggard.records.summary import (
     TimeRange,
     failure_reason,
 )
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries.flows import route_summaries
-from laggard.store.queries.percentiles import add_percentiles, distribution, distribution_sql, quantiles_sql
+from laggard.store.queries.percentiles import add_percentiles, distribution, distribution_sql
 from laggard.store.queries.running import count_running
 from laggard.store.queries.verdict_samples import quick_sample, weighted_sample
 
@@ -102,7 +102,7 @@ def _ranks(database: Database, time: TimeRange, selection: Selection) -> list[Ra
 def _gpus(database: Database, time: TimeRange) -> list[GpuSummary]:
     rows = read.size(database, "gpus", time)
     readings = ", ".join(
-        f"(min({name}), if(count({name}) > 0, {quantiles_sql(name, rows, [0.5])}[1], NULL), max({name}))"
+        f"(min({name}), if(count({name}) > 0, {estimators.several([0.5], name, rows)}[1], NULL), max({name}))"
         for name in GPU_READINGS
     )
     # Last less first. A counter starts again when the driver is reloaded, and then the rise is unknown.

@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 from laggard.records.selection import Selection
-from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import rollups
 from laggard.store.queries.verdict_samples import Rows
@@ -42,7 +41,7 @@ def sketches(database: Database, rows: Rows, column: str, bucket_s: int) -> list
     ms = f"assumeNotNull({column})"
     binned = (
         f"SELECT intDiv(end_ns, {bucket_s * 10**9:d}) AS bucket, count() AS held, max({ms}) AS most, "
-        f"toInt16(ceil(log(greatest({ms} * 1e6, 1)) / log({GAMMA}))) AS bin FROM {rows.table} "
+        f"toInt16({estimators.sketch_bin(ms)}) AS bin FROM {rows.table} "
         f"WHERE {rows.where} AND {column} IS NOT NULL GROUP BY bucket, bin"
     )
     sql = f"SELECT bucket, (groupArray(bin), groupArray(held)), max(most) FROM ({binned}) GROUP BY ALL ORDER BY bucket"
@@ -67,7 +66,7 @@ def judged(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[i
 
 
 def p99s(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[int, float]:
-    return dict(_by_bucket(database, rows, metric, bucket_s, f"quantileExact(0.99)({DIVIDED[metric][0]})"))
+    return dict(_by_bucket(database, rows, metric, bucket_s, estimators.exact(0.99, DIVIDED[metric][0])))
 
 
 def slowest_by_cause(

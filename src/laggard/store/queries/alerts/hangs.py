@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from laggard.records.rows import TABLES, Gauge, Request
 from laggard.records.summary import TimeRange
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import hosts
 from laggard.store.queries.alerts.requests import PLAYED_BACK
@@ -64,7 +64,8 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
         f"SELECT replica, min(t_ns), max(t_ns) FROM gauges WHERE {read.within('gauges')} AND NOT imported "
         "AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0) GROUP BY replica, kv_usage"
     )
-    quiet = {row[0] for row in database.rows(sql, **time._asdict()) if row[2] - row[1] >= quiet_ns}
+    frozen = database.rows(sql, **time._asdict())
+    quiet = {replica for replica, from_ns, until_ns in frozen if until_ns - from_ns >= quiet_ns}
     waiting = last_ns("running", "NOT imported")
     for table, advanced in (("steps", _HAS_MEMBERS), ("requests", "outcome = 'completed'")):
         advanced_ns = last_ns(table, advanced) if waiting else {}
@@ -103,6 +104,9 @@ def _habits(database: Database, parameters: dict[str, object], proxied: bool) ->
     # Joined with the engine's spans, a proxy's call takes the replica that those name.
     renamed = f" OR ({read.within('requests')} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
     done = "outcome = 'completed'"
+    answer_ms = estimators.exact(0.9, f"if({done}, if(empty(gap_bins), e2e_ms, ttft_ms), NULL)")
+    e2e_ms = estimators.exact(0.9, f"if({done}, e2e_ms, NULL)")
+    per_token = f"if({done} AND prompt_tokens > 0, prefill_ms / prompt_tokens, NULL)"
     sql = f"""
         SELECT completed, stepped, last_step, started, given_up, step_ms, answer_ms, whole_ms, per_token FROM (
             SELECT maxOrNullIf(end_ns, {done}) AS completed,
@@ -110,15 +114,12 @@ def _habits(database: Database, parameters: dict[str, object], proxied: bool) ->
                     arrayReverseSort(groupArrayIf(end_ns, NOT {done} AND e2e_ms >= {GIVEN_UP_AFTER_MS})),
                     1, {MAX_GIVEN_UP}
                 ) AS given_up,
-                quantileOrNullIf(0.9)(if(empty(gap_bins), e2e_ms, ttft_ms), {done}) AS answer_ms,
-                quantileOrNullIf(0.9)(e2e_ms, {done}) AS whole_ms,
-                quantileExactWeightedOrNullIf(0.5)(
-                    prefill_ms / prompt_tokens, toUInt64(prompt_tokens), {done} AND prompt_tokens > 0
-                ) AS per_token
+                {answer_ms} AS answer_ms, {e2e_ms} AS whole_ms,
+                {estimators.exact_of_counted(0.5, per_token, "prompt_tokens")} AS per_token
             FROM requests WHERE {_of("requests")}{renamed}
         ) AS of_requests, (
             SELECT maxOrNullIf(end_ns, {_HAS_MEMBERS}) AS stepped, argMaxOrNull(step, end_ns) AS last_step,
-                quantileExactLowOrNull(0.9)((end_ns - start_ns) / 1e6) AS step_ms
+                {estimators.exact(0.9, "toNullable((end_ns - start_ns) / 1e6)")} AS step_ms
             FROM steps WHERE {_of("steps")}
         ) AS of_steps, (
             SELECT max(started_ns) AS started FROM processes WHERE {_of("processes")} AND process != 'proxy'

@@ -11,6 +11,8 @@ from laggard.records.times import DAY, HOUR, SECOND
 from laggard.store import read
 from laggard.store.changes import stretches
 from laggard.store.database import Database
+from laggard.store.queries.fragments import BLAMES_A_RANK, straggler_losses
+from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.rolling import unrolled
 from laggard.store.selection import condition
 
@@ -80,24 +82,21 @@ def slowest(database: Database, time: TimeRange, selection: Selection, metric: s
     return [SlowRequest(id, end, bool(live)) for id, end, live in database.rows(sql, **parameters, **time._asdict())]
 
 
-def work(database: Database, time: TimeRange, bucket_ns: int, straggling: str, throttled: str) -> list[Work]:
-    """In time order. The last two are the names of the causes that blame a rank."""
-    parameters = {**time._asdict(), "bucket": bucket_ns, "causes": [straggling, throttled], "throttled": throttled}
+def work(database: Database, time: TimeRange, bucket_ns: int, throttled: str) -> list[Work]:
+    """In time order. `throttled` names the cause that stands for a throttled GPU."""
+    parameters = {**time._asdict(), "bucket": bucket_ns, "throttled": throttled}
     bucket, chosen = "intDiv(end_ns, {bucket:Int64}) * {bucket:Int64}", f"{read.within('verdicts')} AND from_steps"
-    blamed = "hasAny(causes, {causes:Array(String)})"
-    sql = f"SELECT {bucket}, replica, sum(own_ms), max({blamed}) FROM verdicts WHERE {chosen} GROUP BY 1, 2 ORDER BY 1"
-    totals = database.rows(sql, **parameters)
+    sql = f"SELECT {bucket}, replica, sum(own_ms), max({BLAMES_A_RANK}) FROM verdicts WHERE {chosen}"
+    totals = database.rows(f"{sql} GROUP BY 1, 2 ORDER BY 1", **parameters)
     found = {(t_ns, replica): Work(t_ns, replica, own_ms, []) for t_ns, replica, own_ms, _ in totals}
+    if not any(blames_a_rank for *_, blames_a_rank in totals):
+        return list(found.values())
     sql = f"""
-        WITH JSONExtractString(charge, 'cause') AS cause, JSONExtractFloat(culprit, 'ms') AS ms,
-            has([cause, JSONExtractString(charge, 'behind', 'cause')], {{throttled:String}}) AS is_throttled
-        SELECT {bucket}, replica, JSONExtractInt(culprit, 'rank'), max(JSONExtractString(culprit, 'gpu')),
-            uniqExact(id), sum(ms), sumIf(ms, is_throttled), max(ms), min(end_ns),
+        SELECT {bucket}, replica, rank, max(gpu), uniqExact(id), sum(lost_ms),
+            sumIf(lost_ms, has([cause, behind], {{throttled:String}})), max(lost_ms), min(end_ns),
             max(end_ns - toInt64(latency_ms * 1e6))
-        FROM (SELECT end_ns, id, replica, latency_ms, detail FROM verdicts WHERE {chosen} AND {blamed})
-        ARRAY JOIN JSONExtractArrayRaw(detail) AS charge ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS culprit
-        WHERE has({{causes:Array(String)}}, cause) GROUP BY 1, 2, 3"""
-    for t_ns, replica, *loss in database.rows(sql, **parameters) if any(row[3] for row in totals) else ():
+        FROM {straggler_losses(chosen)} GROUP BY 1, 2, 3"""
+    for t_ns, replica, *loss in database.rows(sql, **parameters):
         if (t_ns, replica) in found:  # Or it was stored between the two questions.
             found[t_ns, replica].losses.append(RankLoss(*loss))
     return list(found.values())
@@ -105,11 +104,11 @@ def work(database: Database, time: TimeRange, bucket_ns: int, straggling: str, t
 
 def tails(database: Database, time: TimeRange, bucket_ns: int) -> list[Tail]:
     """Of completed requests, from the rollups. Buckets are whole minutes."""
-    table, period_ns = "rollup_minute" if bucket_ns % HOUR else "rollup_hour", "toInt64(period) * 1000000000"
+    table = "rollup_minute" if bucket_ns % HOUR else "rollup_hour"
     sql = (
-        f"SELECT intDiv({period_ns}, {{bucket:Int64}}) * {{bucket:Int64}}, model, metric, sum(samples), sumMap(bins) "
+        f"SELECT intDiv({PERIOD_NS}, {{bucket:Int64}}) * {{bucket:Int64}}, model, metric, sum(samples), sumMap(bins) "
         f"FROM {unrolled(database, time).current(table)} "
-        f"WHERE {period_ns} >= {{start_ns:Int64}} AND {period_ns} < {{end_ns:Int64}} "
+        f"WHERE {PERIOD_NS} >= {{start_ns:Int64}} AND {PERIOD_NS} < {{end_ns:Int64}} "
         "AND outcome = 'completed' AND metric IN ('ttft', 'e2e') GROUP BY 1, 2, 3 ORDER BY 1"
     )
     found = []

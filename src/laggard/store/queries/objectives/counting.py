@@ -9,11 +9,11 @@ from laggard.records.selection import Selection
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import TimeRange, failure_reason
 from laggard.records.times import HOUR
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import rollups
-from laggard.store.queries.objectives.rows import PERIOD_NS, Scope, scope
-from laggard.store.queries.percentiles import quantiles_sql
+from laggard.store.queries.objectives.rows import Scope, scope
+from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.selection import condition
 
 ONE_BUCKET_NS = 2_500_000 * HOUR
@@ -125,7 +125,7 @@ def _percentiles(database: Database, objective: Objective, rows: Scope) -> dict[
         }
     [(size,)] = database.rows(f"SELECT count() {completed}", **rows.parameters)
     sql = (
-        f"SELECT toString({rows.group}), {quantiles_sql(whole.value_ms, size, levels)} {completed} "
+        f"SELECT toString({rows.group}), {estimators.several(levels, whole.value_ms, size)} {completed} "
         f"AND {whole.value_ms} IS NOT NULL GROUP BY 1"
     )
     return {group: Percentiles(*values) for group, values in database.rows(sql, **rows.parameters)}

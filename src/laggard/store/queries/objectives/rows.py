@@ -1,23 +1,18 @@
 """The rows that an objective is judged on: raw ones, and rollups where those have expired or are too many."""
 
-import math
-import time as clock
 from typing import NamedTuple
 
 from laggard.records.objectives import Objective
 from laggard.records.selection import LABEL_PREFIX
-from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
+from laggard.store import estimators
 from laggard.store.database import Database
-from laggard.store.queries import percentiles, rollups
+from laggard.store.queries import rollups
 from laggard.store.queries.fragments import SHAPE_NAME
+from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.read import within
-from laggard.store.rolling import unrolled
 from laggard.store.selection import condition, in_rollups
-
-ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
-PERIOD_NS = "toInt64(period) * 1000000000"
 
 
 class Rows(NamedTuple):
@@ -47,7 +42,7 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
     group = "labels[{by:String}]" if by_label else {"": "''", "shape": SHAPE_NAME}.get(objective.by, objective.by)
     raw = _flows(objective.metric, chosen) if objective.of_flows else _requests(objective.metric, chosen)
     rolls_up = in_rollups(objective.selection) and not (objective.of_flows or by_label or objective.by == "tenant")
-    if not rolls_up or (raw_from_ns := _raw_from_ns(database, time, exact)) <= time.start_ns:
+    if not rolls_up or (raw_from_ns := rollups.raw_from_ns(database, time, quick=not exact)) <= time.start_ns:
         return Scope([raw], raw, group, parameters)
     periods = rollups.covering(database, time, objective.selection, by_minute=bucket_ns % HOUR != 0)
     rolled, parameters = _rollups(objective.metric, periods.sql), parameters | periods.parameters
@@ -56,31 +51,6 @@ def scope(database: Database, objective: Objective, time: TimeRange, bucket_ns: 
         raw._replace(source=f"{raw.source} AND end_ns >= {raw_from_ns:d}"),
     ]
     return Scope(parts, rolled, group, parameters)
-
-
-def _raw_from_ns(database: Database, time: TimeRange, exact: bool) -> int:
-    """The whole hour from which raw rows are all there, and few enough to read often."""
-    first_ns = time.start_ns // HOUR * HOUR
-    if first_ns >= clock.time_ns() - ALWAYS_RAW_NS:
-        return 0
-    below_ns = min(-(-time.end_ns // HOUR), clock.time_ns() // HOUR) * HOUR
-    most_rows = percentiles.EXACT_BELOW_ROWS if exact else percentiles.QUICK_EXACT_BELOW_ROWS
-    sql = (
-        f"SELECT {PERIOD_NS} AS t_ns, sum(samples) FROM rollup_hour WHERE metric = 'e2e' AND t_ns >= {first_ns:d} "
-        f"AND t_ns < {below_ns:d} AND NOT {unrolled(database, time).is_stale('rollup_hour')} "
-        "GROUP BY t_ns ORDER BY t_ns DESC"
-    )
-    hours, rows, raw_from_ns = {}, 0, 0
-    for t_ns, samples in database.rows(sql):
-        if (rows := rows + samples) >= most_rows:
-            raw_from_ns = t_ns + HOUR
-            break
-        hours[t_ns] = samples
-    if not hours:
-        return raw_from_ns
-    sql = f"SELECT intDiv(end_ns, {HOUR}) * {HOUR}, count() FROM requests WHERE {within('requests')} GROUP BY 1"
-    raw = dict(database.rows(sql, start_ns=min(hours), end_ns=below_ns))
-    return next((t_ns + HOUR for t_ns, samples in hours.items() if raw.get(t_ns, 0) < samples), raw_from_ns)
 
 
 def _of_values(source: str, value_ms: str, unanswered: str = "0") -> Rows:
@@ -92,7 +62,7 @@ def _of_values(source: str, value_ms: str, unanswered: str = "0") -> Rows:
 def _requests(metric: str, chosen: str) -> Rows:
     source = f"requests WHERE {within('requests')} AND {chosen}"
     if metric == "itl":
-        over = f"sum({_over('gap_bins', 'gap_counts')})"
+        over = f"sum({estimators.sketch_count_from('bad_from_ms', 'gap_bins', 'gap_counts')})"
         sketch = "sumMap(gap_bins, gap_counts)"
         return Rows(source, "end_ns", "count()", "sum(arraySum(gap_counts))", over, "0", sketch=sketch)
     unanswered = "countIf(ttft_ms IS NULL AND ifNull(output_tokens, 0) = 0 AND e2e_ms >= bad_from_ms)"
@@ -107,16 +77,10 @@ def _flows(metric: str, chosen: str) -> Rows:
 
 
 def _rollups(metric: str, periods: str) -> Rows:
-    own, over = f"metric = '{metric}'", _over("bins.1", "bins.2")
+    own, over = f"metric = '{metric}'", estimators.sketch_count_from("bad_from_ms", "bins.1", "bins.2")
     measured = f"sumIf(samples, {own})"
     # They do not say which requests had a first token, so this is the least that can be true.
     unanswered = f"greatest(sumIf({over}, metric = 'e2e') - {measured}, 0)" if metric == "ttft" else "0"
     source = f"{periods} WHERE metric IN ('{metric}', 'e2e')"
     sums = "sumIf(samples, metric = 'e2e')", measured, f"sumIf({over}, {own})", unanswered
     return Rows(source, PERIOD_NS, *sums, sketch=f"sumMapIf(bins, {own})")
-
-
-def _over(bins: str, counts: str) -> str:
-    """How many values lie in bins whose own value, as in `records/sketch.py`, is bad."""
-    first_bad = f"log(bad_from_ms * {1e6 * (GAMMA + 1) / 2}) / {math.log(GAMMA)}"
-    return f"arraySum((bin, n) -> if(bin >= {first_bad}, n, 0), {bins}, {counts})"

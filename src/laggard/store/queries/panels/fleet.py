@@ -2,7 +2,8 @@
 
 from laggard.records.metrics import GPU_READINGS, MAX_LINES
 from laggard.records.throttle import REASONS
-from laggard.store.queries.fragments import IDLE_BIT, gpu_reading, rank_lags, straggler_charges
+from laggard.store import estimators
+from laggard.store.queries.fragments import IDLE_BIT, gpu_reading, rank_lags, straggler_losses
 from laggard.store.queries.panels.requests import bucket, chosen, during
 
 _RANK = "concat(replica, ' rank ', toString(rank)) AS series"
@@ -22,7 +23,7 @@ def _worst_lines(points: str, lowest: bool = False) -> str:
 def stragglers() -> str:
     verdicts = f"{during('verdicts')} AND {chosen('replica')} AND outcome = 'completed'"
     return (
-        f"SELECT {_RANK}, sum(lost_s) AS Value\nFROM {straggler_charges(verdicts)}\n"
+        f"SELECT {_RANK}, sum(lost_ms) / 1000 AS Value\nFROM {straggler_losses(verdicts)} WHERE is_noticed\n"
         f"GROUP BY series ORDER BY Value DESC LIMIT {MAX_LINES}"
     )
 
@@ -32,7 +33,7 @@ def lag_over_time() -> str:
 
 
 def steps_over_time() -> str:
-    p99 = "quantileExactInclusive(0.99)(step_ns / 1e9)"
+    p99 = estimators.exact(0.99, "step_ns / 1e9")
     return _worst_lines(f"SELECT {bucket('start_ns')}, {_RANK}, {p99} AS Value\nFROM ranks WHERE {_RANKS}")
 
 

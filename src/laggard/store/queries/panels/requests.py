@@ -10,7 +10,8 @@ from laggard.records.metrics import MIN_SHAPE_REQUESTS
 from laggard.records.rows import TABLES
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import NO_VERDICT
-from laggard.store.queries.fragments import BY_CAUSE, GAP_MS, SHAPE_NAME
+from laggard.store import estimators
+from laggard.store.queries.fragments import BY_CAUSE, SHAPE_NAME
 
 MAX_ROWS = 100
 MAX_CHOICES = 1000
@@ -38,7 +39,7 @@ def _variable(name: str) -> str:
 
 _CHOSEN = "\n  AND ".join((during("requests"), chosen("model"), chosen("replica")))
 _COMPLETED = f"{_CHOSEN}\n  AND outcome = 'completed'"
-_P99 = f"SELECT quantileExactInclusive(0.99)(e2e_ms) FROM requests WHERE {_COMPLETED}"
+_P99 = f"SELECT {estimators.exact(0.99, 'e2e_ms')} FROM requests WHERE {_COMPLETED}"
 _WITH_TAIL = f"WITH ({_P99}) - 1e-9 AS from_ms"
 _SOME_TIME = "sum(ms) > 0.01"  # Less is what rounding leaves of a difference.
 _TIME = bucket("end_ns")
@@ -52,8 +53,8 @@ def choices(column: str, table: str) -> str:
 
 def _percentile(metric: str, level: str) -> str:
     if metric == "itl":
-        return f"quantileExactWeightedInterpolated({LEVELS[level]})({GAP_MS}, toUInt64(gaps)) / 1000"
-    return f"quantileExactInclusive({LEVELS[level]})({metric}_ms) / 1000"
+        return f"{estimators.from_sketch(LEVELS[level], 'bin', 'gaps')} / 1000"
+    return f"{estimators.exact(LEVELS[level], f'{metric}_ms')} / 1000"
 
 
 def _measured(metric: str) -> str:
