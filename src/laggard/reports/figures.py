@@ -1,20 +1,25 @@
 """A distribution as a report shows it."""
 
-from typing import Any
-
+from laggard.records.answers.figures import LEVEL_NAMES, Figures
 from laggard.records.summary import LEVELS, Distribution
 
 MIN_BEYOND = 5  # A percentile rests on the values above it. With fewer than these it is marked `too_few`.
 
 
-def figures(distribution: Distribution) -> dict[str, Any]:
+def figures(distribution: Distribution) -> Figures:
     # A nanosecond is the clock's own step; rounding there makes SQL and NumPy agree to the digit.
-    shown: dict[str, Any] = {"count": distribution.count}
-    shown |= {level: round(ms, 7) for level, ms in zip(LEVELS, distribution.percentiles_ms, strict=True)}
-    shown["max"] = distribution.max_ms
-    shown["p99_over_p50"] = shown["p99"] / shown["p50"] if shown["p50"] else None
-    shown["too_few"] = [name for name, level in LEVELS.items() if distribution.count < enough_for(level)]
-    return shown
+    p50, p90, p95, p99, p999 = (round(ms, 7) for ms in distribution.percentiles_ms)
+    return {
+        "count": distribution.count,
+        "p50": p50,
+        "p90": p90,
+        "p95": p95,
+        "p99": p99,
+        "p99.9": p999,
+        "max": distribution.max_ms,
+        "p99_over_p50": p99 / p50 if p50 else None,
+        "too_few": [name for name in LEVEL_NAMES if distribution.count < enough_for(LEVELS[name])],
+    }
 
 
 def enough_for(level: float) -> int:

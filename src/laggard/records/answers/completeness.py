@@ -1,0 +1,19 @@
+"""What an answer on a range lacks."""
+
+from typing import Literal, TypedDict
+
+
+class Behind(TypedDict):
+    """A source whose data is not yet stored up to the end of the range."""
+
+    source: Literal["agent", "spans", "join", "proxy"]
+    name: str | None
+    host: str | None
+    stored_until_ns: int
+    behind_s: float
+    silent_s: int
+
+
+class Lacking(TypedDict):
+    behind: list[Behind]
+    dropped_requests: int
