@@ -11,7 +11,7 @@ from laggard.records.rows import Verdict
 from laggard.reports.whatif.asked import Delay
 from laggard.reports.whatif.fan_out import fan_out, slowest_in_a_row
 from laggard.reports.whatif.hedge import hedge
-from laggard.reports.whatif.without import Without
+from laggard.reports.whatif.without import Removals
 
 COUNT = 100_000
 
@@ -84,7 +84,7 @@ def without():
         parts = ["prefill_stall"], [lost_ms], [0], [0], ["x"]
         return Verdict("r", 0, 1, own_ms + lost_ms, own_ms, *parts, detail, tenant=tenant)
 
-    return Without([(verdict("small", 100, 0), 900), (verdict("small", 100, 800), 50), (verdict("big", 2000, 0), 50)])
+    return Removals([(verdict("small", 100, 0), 900), (verdict("small", 100, 800), 50), (verdict("big", 2000, 0), 50)])
 
 
 def test_without_a_tenant_its_requests_and_its_blame_are_gone(without):

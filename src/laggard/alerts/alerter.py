@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from laggard.alerts.facts import Asker, stored_facts
 from laggard.alerts.incidents import Incidents
@@ -12,6 +11,7 @@ from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
 from laggard.records.alerts import Alert
+from laggard.records.answers.alerts import AlertLists
 from laggard.records.objectives import Objective
 from laggard.runtime.background import Background
 from laggard.store.database import Database
@@ -44,8 +44,7 @@ class Alerter(Background):
         for asker in self._askers:
             asker.close()
 
-    def snapshot(self) -> dict[str, Any]:
-        """The latest come first."""
+    def snapshot(self) -> AlertLists:
         return {
             "objectives": self._objectives,
             "firing": [incident.alert for incident in reversed(self._incidents.open)],

@@ -2,27 +2,29 @@
 
 import argparse
 import json
+from typing import cast
 
 from laggard.cli.check.command import asked_range
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import plain
-from laggard.records import Json
+from laggard.records.answers.objectives import Suggestion
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.times import DAY
 
 
 def suggest(args: argparse.Namespace) -> int:
-    client = collector_of(args)
-    if client:
+    if client := collector_of(args):
         span = asked_range(args, BASELINE_DAYS * DAY)._asdict()
         tell_what_is_lacking(client, span, on_stdout=False)
-    found = client.get("suggest", **span) if client else _of_files(args)
+        found = cast(Suggestion, client.get("suggest", **span))
+    else:
+        found = _of_files(args)
     print(json.dumps(found) if args.json else _render(found))
     return 0
 
 
-def _of_files(args: argparse.Namespace) -> Json:
+def _of_files(args: argparse.Namespace) -> Suggestion:
     from laggard.cli.files.opening import open_files
     from laggard.reports.objectives import suggest as reports
 
@@ -34,7 +36,7 @@ def _of_files(args: argparse.Namespace) -> Json:
     return reports.suggest(*baseline.result())
 
 
-def _render(found: Json) -> str:
+def _render(found: Suggestion) -> str:
     """All of it is TOML, so it can be the start of a config file."""
     said = [f"Too little data. {line}" for line in found["too_little"]] + found["notes"]
     comments = [f"# {plain(line)}" for line in said]

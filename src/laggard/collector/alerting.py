@@ -6,13 +6,13 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import msgspec
 
 from laggard.alerts.alerter import Alerter
 from laggard.alerts.webhooks.delivery import Webhooks
 from laggard.alerts.webhooks.post import signing_key
+from laggard.records.answers.alerts import Alerts, alerts_from_json
 from laggard.records.objectives import Objective
 from laggard.runtime.background import Background
 from laggard.runtime.config.receivers import parse_receiver
@@ -20,7 +20,7 @@ from laggard.runtime.config.settings import Settings
 from laggard.store import notes
 from laggard.store.database import Database, StoreError
 
-Snapshot = Callable[[], dict[str, Any]]
+Snapshot = Callable[[], Alerts]
 SHARE_EVERY_S = 15  # Or when they change.
 GONE_AFTER_S = 60
 _NOTE = "alerts"
@@ -42,20 +42,21 @@ def alerting(database: Database, objectives: list[Objective], settings: Settings
     ):
         name = f"{socket.gethostname()}, pid {os.getpid()}"
 
-        def snapshot() -> dict[str, Any]:
+        def snapshot() -> Alerts:
             return {**alerter.snapshot(), "deliveries": webhooks.deliveries(), "evaluator": name}
 
         with _Sharing(database, snapshot) if settings.clickhouse else nullcontext():
             yield snapshot
 
 
-def shared_alerts(database: Database) -> dict[str, Any]:
+def shared_alerts(database: Database) -> Alerts:
     """As the evaluating collector last said. `evaluator` is null when none has for a minute."""
     note = notes.latest(database, _NOTE)
     if note is None:
         return {"objectives": [], "firing": [], "recent": [], "deliveries": [], "evaluator": None}
-    said: dict[str, Any] = msgspec.json.decode(note[0])
-    return said | ({"evaluator": None} if note[1] > GONE_AFTER_S else {})
+    text, age_s = note
+    said = alerts_from_json(msgspec.json.decode(text))
+    return {**said, "evaluator": None} if age_s > GONE_AFTER_S else said
 
 
 class _Sharing(Background):
@@ -64,7 +65,8 @@ class _Sharing(Background):
         self._database, self._snapshot = database, snapshot
 
     def _run(self) -> None:
-        told, told_at = None, 0.0
+        told: Alerts | None = None
+        told_at = 0.0
         while True:
             now = self._snapshot()
             try:

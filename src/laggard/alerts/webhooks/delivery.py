@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from laggard.alerts.webhooks.outbox import Queue
 from laggard.alerts.webhooks.post import post
 from laggard.records.alerts import Alert
+from laggard.records.answers.alerts import Delivery
 from laggard.runtime.config.receivers import Receiver
 
 IDLE_S = 0.25
@@ -44,7 +44,7 @@ class Webhooks:
         for queue in self._queues:
             queue.add(alert, time.time_ns())
 
-    def deliveries(self) -> list[dict[str, Any]]:
+    def deliveries(self) -> list[Delivery]:
         return [
             {"receiver": queue.receiver.name, "waiting": queue.waiting, "last_error": queue.last_error or None}
             for queue in self._queues

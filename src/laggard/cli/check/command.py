@@ -4,17 +4,18 @@ import argparse
 import json
 import time
 from collections import defaultdict
+from typing import cast
 
 from laggard.cli.check.text import render_check
 from laggard.cli.completeness import Waiting, combined, incomplete
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, time_range
 from laggard.errors import LaggardError
-from laggard.records import Json
+from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, outcomes_of
 from laggard.records.losses import lost_requests
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import not_ended
-from laggard.records.rows import OUTCOMES, RUN, Records
+from laggard.records.rows import RUN, Records
 from laggard.records.summary import TimeRange
 from laggard.runtime.client import Client
 from laggard.runtime.config.objectives import parse_objective
@@ -26,20 +27,20 @@ def check(args: argparse.Namespace) -> int:
     if not objectives:
         raise LaggardError(f"there is no objective to check; give one like --slo '{EXAMPLE}'")
     client = collector_of(args)
-    found = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
-    met = all(entry["state"] == "met" for entry in found["objectives"])
-    # What is behind may yet undo a miss as well as a pass. What was dropped never comes, so a miss stands.
-    in_doubt = found["behind"] or (met and any(map(_could_be_missed, found["objectives"])))
-    complete = args.allow_incomplete or not in_doubt
-    found = {"passed": met and complete, "complete": not in_doubt, **found}
-    print(json.dumps(found) if args.json else render_check(found, complete))
-    if not complete:
+    checked = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
+    met = all(entry["state"] == "met" for entry in checked["objectives"])
+    # Data that is still on its way may undo a miss as well as a pass. Dropped data never comes, so a miss stands.
+    in_doubt = bool(checked["behind"]) or (met and any(map(_could_be_missed, checked["objectives"])))
+    is_decided = args.allow_incomplete or not in_doubt
+    found: Check = {"passed": met and is_decided, "complete": not in_doubt, **checked}
+    print(json.dumps(found) if args.json else render_check(found, is_decided))
+    if not is_decided:
         raise incomplete(found["behind"], found["dropped_requests"])
     return 0 if met else 1
 
 
-def _could_be_missed(entry: Json) -> bool:
-    """If every request that was dropped had been bad."""
+def _could_be_missed(entry: RunResult) -> bool:
+    """Whether it would be missed if every dropped request had been bad."""
     lost = entry["dropped_requests"] * max(1, entry["total"] / max(1, entry["completed"]))  # In gaps, for ITL.
     return bool(lost and entry["bad"] + lost > (1 - entry["level"]) * (entry["total"] + lost))
 
@@ -52,17 +53,18 @@ def asked_range(args: argparse.Namespace, default_ns: int | None) -> TimeRange:
     return span._replace(start_ns=max(0, (span.end_ns if args.end else time.time_ns()) - default_ns))
 
 
-def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> Json:
+def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> Checked:
     spans, waiting = [asked_range(args, objective.over_ns) for objective in objectives], Waiting(args)
-    entries, lacks = [], []
+    entries: list[RunResult] = []
+    lacks = []
     for objective, span in zip(objectives, spans, strict=True):
         lacks.append(lacking := waiting.until_stored(client, span, objective.selection.pairs()))
-        groups = client.get("check", slo=objective.text, **span._asdict())["groups"]
-        entries += [entry | {"run": None, "dropped_requests": lacking["dropped_requests"]} for entry in groups]
+        groups = cast(list[RangeResult], client.get("check", slo=objective.text, **span._asdict())["groups"])
+        entries += [{**entry, "run": None, "dropped_requests": lacking["dropped_requests"]} for entry in groups]
     return {"objectives": entries, **combined(lacks)}
 
 
-def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
+def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Checked:
     from laggard.cli.files.opening import open_files
     from laggard.files.load import describe_files
     from laggard.reports.objectives.of_files import ObjectiveTally
@@ -81,15 +83,15 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
                     tally.add(block, part)
         names: list[str | None] = [name for name in files.inputs.runs.names if name in runs]
         names += [name for name in runs if name not in names]
-        entries = []
+        entries: list[RunResult] = []
         for place in range(len(objectives)):
-            own = [
-                entry | {"run": name, "dropped_requests": dropped}
+            own: list[RunResult] = [
+                {**entry, "run": name, "dropped_requests": dropped}
                 for name in names
                 for entry in runs[name][place].entries()
             ]
             # A run of another model is no failure of an objective for this one.
-            entries += [each for each in own if any(each[outcome] for outcome in OUTCOMES)] or own[-1:]
+            entries += [each for each in own if any(outcomes_of(each).values())] or own[-1:]
         files.say_notes()
         return {"objectives": entries, "behind": [], "dropped_requests": dropped, **describe_files(files.inputs)}
 

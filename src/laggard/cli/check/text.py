@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from laggard.cli.terminal import clipped, plain
-from laggard.records import Json
-from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
+from laggard.records.answers.objectives import Check, RunResult, WhyMissed, outcomes_of
+from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
 from laggard.reports.lacking import lacking_sentences
 from laggard.reports.wording import named_culprits
@@ -27,37 +27,40 @@ _FAILURES = {
 _FIGURES = ("Measured", "Limit", "Count", "Bad", "Budget left")
 
 
-def render_check(found: Json, is_decided: bool = True) -> str:
+def render_check(found: Check, is_decided: bool = True) -> str:
     entries = sorted(found["objectives"], key=lambda entry: entry["state"] == "met")
     has_runs = len({entry["run"] for entry in entries}) > 1
     rows = [_row(entry, has_runs) for entry in entries]
     columns = [title for title in rows[0] if any(row[title] for row in rows)]
-    verdict = _verdict(entries) + ", on incomplete data" * (not found["complete"])
-    lines = [f"## Laggard check: {verdict if is_decided else 'not decided, since the data is incomplete'}", ""]
-    lines += [_as_text(lacking), ""] if (lacking := lacking_sentences(found)) else []
-    lines += _table(rows, columns)
+    verdict = _verdict(entries) if found["complete"] else f"{_verdict(entries)}, on incomplete data"
     notes = [f"- {_name(each, has_runs)}: {said}" for each in entries if (said := " ".join(_sentences(each)))]
-    if found.get("skipped"):
-        notes.append(f"- {found['skipped']:,} rows of the files could not be read, and are not judged.")
-    return "\n".join(lines + [""] * bool(notes) + notes)
+    if skipped := found.get("skipped"):
+        notes.append(f"- {skipped:,} rows of the files could not be read, and are not judged.")
+    paragraphs = [
+        f"## Laggard check: {verdict if is_decided else 'not decided, since the data is incomplete'}",
+        _as_text(lacking_sentences(found)),
+        "\n".join(_table(rows, columns)),
+        "\n".join(notes),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
 
 
-def _verdict(entries: list[Json]) -> str:
+def _verdict(entries: list[RunResult]) -> str:
     counts = {what: sum(entry["state"] in states for entry in entries) for what, states in _FAILURES.items()}
     if parts := [f"{count} of {len(entries)} {what}" for what, count in counts.items() if count]:
         return f"failed ({', '.join(parts)})"
     return "passed, on too few requests to be sure" if any(entry["too_few"] for entry in entries) else "passed"
 
 
-def _row(entry: Json, has_runs: bool) -> dict[str, str]:
+def _row(entry: RunResult, has_runs: bool) -> dict[str, str]:
     return {
-        "Result": _RESULTS[entry["state"]] + " (few)" * entry["too_few"],
+        "Result": _RESULTS[entry["state"]] + (" (few)" if entry["too_few"] else ""),
         "Objective": _code(entry["objective"], MAX_CHARS),
         "Run": _code(entry["run"] or "(none)") if has_runs else "",
         "Group": _code(entry["group"] or "(none)") if entry["by"] else "",
         "Measured": amount(entry["measured"], entry["unit"]),
         "Limit": amount(entry["limit"], entry["unit"]),
-        "Count": f"{entry['total']:,}{' gaps' * (entry['metric'] == 'itl')}",
+        "Count": f"{entry['total']:,} gaps" if entry["metric"] == "itl" else f"{entry['total']:,}",
         "Bad": f"{entry['bad']:,} ({share(entry['bad'] / entry['total'])})" if entry["total"] else "-",
         "Budget left": budget(entry["budget_left"]),
     }
@@ -73,12 +76,12 @@ def _table(rows: list[dict[str, str]], columns: list[str]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in cells]
 
 
-def _name(entry: Json, has_runs: bool) -> str:
+def _name(entry: RunResult, has_runs: bool) -> str:
     row = _row(entry, has_runs)
     return ", ".join([row["Objective"], *(f"{key.lower()} {row[key]}" for key in ("Run", "Group") if row[key])])
 
 
-def _sentences(entry: Json) -> Iterator[str]:
+def _sentences(entry: RunResult) -> Iterator[str]:
     state, ended = entry["state"], entry["completed"] + entry["failed"] + entry["cancelled"]
     if state == "no_requests":
         yield "No request counts for it, which is not a pass. Check the sources, the range and any `where`."
@@ -89,7 +92,7 @@ def _sentences(entry: Json) -> Iterator[str]:
     if state != "no_requests":
         yield from _unfinished(entry)
     if entry["failed"] and state == "missed":
-        rest = "; the measured value is of those that completed" * (entry["measured"] is not None)
+        rest = "; the measured value is of those that completed" if entry["measured"] is not None else ""
         yield f"{entry['failed']:,} of {ended:,} requests failed, which counts as bad{rest}."
     if state == "missed":
         if entry["judged_share"] is not None and entry["judged_share"] < NEARLY_ALL_JUDGED:
@@ -99,27 +102,30 @@ def _sentences(entry: Json) -> Iterator[str]:
         yield f"It rests on only {entry['total']:,} values, and this percentile needs {entry['needs']:,}."
     if state in ("met", "missed") and (entry["unmeasured"] or 0) * 100 >= max(entry["completed"], 1):
         yield f"{entry['unmeasured']:,} completed requests have no {entry['metric']}, and are not judged."
-    if entry.get("window_s") and entry["total"] and entry["covered_s"] < 0.9 * entry["window_s"]:
-        yield f"Its requests span {length(entry['covered_s'])} of its {length(entry['window_s'])}."
+    window_s, covered_s = entry["window_s"], entry["covered_s"]
+    if window_s and entry["total"] and covered_s is not None and covered_s < 0.9 * window_s:
+        yield f"Its requests span {length(covered_s)} of its {length(window_s)}."
 
 
-def _unfinished(entry: Json) -> Iterator[str]:
+def _unfinished(entry: RunResult) -> Iterator[str]:
+    outcomes = outcomes_of(entry)
     if entry["state"] == "unfinished":
-        yield f"{unfinished_clause(entry)}, which is not a pass: the slowest may all be among them."
-    elif mostly_unfinished(entry):
-        yield f"{unfinished_clause(entry)}."
+        yield f"{unfinished_clause(outcomes)}, which is not a pass: the slowest may all be among them."
+    elif mostly_unfinished(outcomes):
+        yield f"{unfinished_clause(outcomes)}."
     # Some requests are running in any live range, so those alone are no news.
-    elif entry["cancelled"] >= max(1, MATERIAL_SHARE * (entry["completed"] + unfinished(entry))):
-        yield f"{unfinished_clause(entry)}. A cancelled one is bad only if it had passed the limit."
+    elif entry["cancelled"] >= max(1, MATERIAL_SHARE * sum(outcomes.values())):
+        yield f"{unfinished_clause(outcomes)}. A cancelled one is bad only if it had passed the limit."
 
 
-def _why(why: Json | None) -> Iterator[str]:
+def _why(why: WhyMissed | None) -> Iterator[str]:
     if why is None:
         yield "No cause is known; `laggard report` shows where the time went."
         return
     unserved = why["cause"] in ("failed", "cancelled", "running")
     cause, of = (f"{why['cause']} requests", "the bad") if unserved else (why["cause"], "the slow requests' time")
-    yield f"Main cause: **{cause}** ({why['share']:.0%} of {of}{', inferred' * (why['basis'] == 'inferred')})."
+    inferred = ", inferred" if why["basis"] == "inferred" else ""
+    yield f"Main cause: **{cause}** ({why['share']:.0%} of {of}{inferred})."
     if why["culprits"]:
         yield f"Culprit: {named_culprits(why['culprits'], why['share'], _code)}."
     elif why["culprit"]:
@@ -132,5 +138,5 @@ def _as_text(text: str) -> str:
 
 
 def _code(text: str, width: int = 120) -> str:
-    """In a code span nothing is markup, but for what would end the span or the table's cell."""
+    """A code span. Only a backtick or a bar could break out of it, so those are replaced."""
     return f"`{clipped(text, width).replace('`', chr(39)).replace('|', '¦')}`"

@@ -8,6 +8,7 @@ from laggard.cli.compare.side import parse_side
 from laggard.cli.completeness import incomplete
 from laggard.cli.sources import require_readers
 from laggard.errors import LaggardError
+from laggard.records.answers.comparing import CommandComparison
 from laggard.reports.lacking import behind_sentence
 
 FAILING = ("worse", "mixed")
@@ -28,14 +29,14 @@ def compare(args: argparse.Namespace) -> int:
     if behind and not args.allow_incomplete:
         raise incomplete(behind)
     if args.pin is not None:
-        pinned = reading.pin(sides[0], args) | {"behind": behind}
+        pinned = reading.pin(sides[0], args, behind)
         print(json.dumps(pinned) if args.json else compare_text.render_pin(pinned))
         return 0
     timings = reading.read_sides(sides, args)
-    found = verdict.compare(*timings)
+    compared = verdict.compare(*timings)
     dropped = sum(side.dropped for side in timings if side.dropped > MAX_DROPPED_SHARE * side.total)
-    summary = f"{behind_sentence(behind)} {found['summary']}".strip()
-    found |= {"summary": summary, "behind": behind, "complete": not (behind or dropped)}
+    summary = f"{behind_sentence(behind)} {compared['summary']}".strip()
+    found: CommandComparison = {**compared, "summary": summary, "behind": behind, "complete": not (behind or dropped)}
     print(json.dumps(found) if args.json else compare_text.render_comparison(found))
     if dropped and not args.allow_incomplete:
         raise incomplete([], dropped)

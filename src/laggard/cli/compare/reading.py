@@ -13,7 +13,8 @@ from laggard.cli.sources import collector_of
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
-from laggard.records import Json
+from laggard.records.answers.comparing import Pinned
+from laggard.records.answers.completeness import Behind
 from laggard.records.summary import TimeRange
 from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.packing import unpack
@@ -23,14 +24,13 @@ from laggard.runtime import units
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
 
 
-def wait_for(sides: list[Side], args: argparse.Namespace) -> list[Json]:
+def wait_for(sides: list[Side], args: argparse.Namespace) -> list[Behind]:
     """The sources that are still behind after the wait."""
     waiting, lacks = Waiting(args), []
     for side in sides:
         if not side.baseline and not side.files and (client := collector_of(_flags_of(side, _files_of(sides), args))):
             lacks.append(waiting.until_stored(client, _time_of(side), side.selection.pairs()))
-    behind: list[Json] = combined(lacks)["behind"]
-    return behind
+    return combined(lacks)["behind"]
 
 
 def _files_of(sides: list[Side]) -> list[str]:
@@ -48,13 +48,19 @@ def read_sides(sides: list[Side], args: argparse.Namespace) -> list[Timings]:
     return [_read("BEFORE", before, after.files, args, IN_MEMORY), _read("AFTER", after, before.files, args, IN_MEMORY)]
 
 
-def pin(side: Side, args: argparse.Namespace) -> Json:
+def pin(side: Side, args: argparse.Namespace, behind: list[Behind]) -> Pinned:
     path = baseline_path(args.pin, settings_of(args).data_dir)
     check_unused(path)
     timings = _read("the side", side, [], args, PORTABLE)
     write_baseline(path, timings)
     name = args.pin if args.pin.endswith(BASELINE_SUFFIX) else f"@{path.stem}"
-    return {"baseline": name, "path": str(path), "requests": timings.total, "sample": timings.sample_note() or None}
+    return {
+        "baseline": name,
+        "path": str(path),
+        "requests": timings.total,
+        "sample": timings.sample_note() or None,
+        "behind": behind,
+    }
 
 
 def _read(title: str, side: Side, other_files: list[str], args: argparse.Namespace, limits: Limits) -> Timings:

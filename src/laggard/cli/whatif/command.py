@@ -2,11 +2,12 @@
 
 import argparse
 import json
+from typing import cast
 
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.whatif.text import render_whatif
-from laggard.records import Json
+from laggard.records.answers.whatif import WhatIf
 from laggard.records.selection import Selection
 
 
@@ -15,14 +16,14 @@ def whatif(args: argparse.Namespace) -> int:
         asked = {name: "\n".join(getattr(args, name)) for name in ("fan_out", "hedge", "without")}
         span = time_range(args)._asdict()
         tell_what_is_lacking(client, span, on_stdout=not args.json)
-        found = client.get("whatif", **span, **asked)
+        found = cast(WhatIf, client.get("whatif", **span, **asked))
     else:
         found = _of_files(args)
     print(json.dumps(found) if args.json else render_whatif(found))
     return 0
 
 
-def _of_files(args: argparse.Namespace) -> Json:
+def _of_files(args: argparse.Namespace) -> WhatIf:
     from laggard.cli.files.opening import open_files
     from laggard.cli.files.timings import timings_of_files
     from laggard.records.summary import ALL_UP_TO

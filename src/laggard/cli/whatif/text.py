@@ -1,65 +1,88 @@
 """Lays what-ifs out for a terminal."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from laggard.cli.terminal import clipped, table, wrapped
-from laggard.records import Json
+from laggard.records.answers.whatif import SHOWN, Cases, FanOut, Hedge, WhatIf, WithoutCause, WithoutTenant
 from laggard.records.latency import TITLES
 from laggard.runtime.units import duration, number
 
-_CASES = {"measured": "one call, as measured", "independent": "independent", "close_in_time": "close in time"}
 _TOO_FEW = "* Too few requests support this percentile. The true one may be much higher."
 
 
-def render_whatif(found: Json) -> str:
-    blocks = [[f"From {found['requests']:,} completed requests."]]
+class _Figure(NamedTuple):
+    ms: float | None
+    too_few: bool = False
+
+    @property
+    def is_starred(self) -> bool:
+        return self.too_few and self.ms is not None
+
+    def __str__(self) -> str:
+        return ("-" if self.ms is None else number(self.ms)) + ("*" if self.is_starred else " ")
+
+
+class _Section(NamedTuple):
+    rows: list[list[str | _Figure]]
+    text_columns: int
+    sentences: list[str]
+    assumptions: list[str]
+
+    def lines(self) -> list[str]:
+        cells = [list(map(str, row)) for row in self.rows]
+        assumptions = [line for text in self.assumptions for line in wrapped(f"- {text}", "  ")]
+        return [*table(cells, self.text_columns), *self.sentences, "Assumes:", *assumptions]
+
+
+def render_whatif(found: WhatIf) -> str:
+    opening = [f"From {found['requests']:,} completed requests."]
     if found["unjudged"]:
         lacking = f"{found['unjudged']:,} requests have no verdict, so a P99 that depends on their causes is not given."
-        blocks[0].insert(0, lacking)
-    for kind, layout in (("fan_out", _fan_out), ("hedge", _hedge), ("without", _without)):
-        for each in found[kind]:
-            assumptions = [line for text in each["assumptions"] for line in wrapped(f"- {text}", "  ")]
-            blocks.append([*layout(each), "Assumes:", *assumptions])
-    starred = any("*" in line for block in blocks for line in block)
-    blocks.append([_TOO_FEW] * starred + [line for note in found["notes"] for line in wrapped(note, "  ")])
+        opening.insert(0, lacking)
+    sections = [*map(_fan_out, found["fan_out"]), *map(_hedge, found["hedge"]), *map(_without, found["without"])]
+    notes = [line for note in found["notes"] for line in wrapped(note, "  ")]
+    if any(isinstance(cell, _Figure) and cell.is_starred for each in sections for row in each.rows for cell in row):
+        notes.insert(0, _TOO_FEW)
+    blocks = [opening, *(section.lines() for section in sections), notes]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _fan_out(found: Json) -> list[str]:
-    return _percentiles(f"Slowest of {found['calls']:,} calls, ms", found["latency_ms"])
+def _fan_out(found: FanOut) -> _Section:
+    rows = _percentiles(f"Slowest of {found['calls']:,} calls, ms", found["latency_ms"])
+    return _Section(rows, 2, [], found["assumptions"])
 
 
-def _hedge(found: Json) -> list[str]:
+def _hedge(found: Hedge) -> _Section:
     delay = found["percentile"] or duration(next(iter(found["latency_ms"].values()))["delay_ms"])
-    costs = [
-        f"{TITLES[metric]}: a copy after {duration(each['delay_ms'])} costs {each['extra_requests']:.1%} more requests"
-        + (
-            "."
-            if metric != "e2e" or each["extra_time"] is None
-            else f" and {each['extra_time']:.1%} more time in them."
-        )
-        for metric, each in found["latency_ms"].items()
-    ]
-    return _percentiles(f"Hedged after {delay}, ms", found["latency_ms"]) + costs
+    costs = []
+    for metric, each in found["latency_ms"].items():
+        cost = f"{each['extra_requests']:.1%} more requests"
+        if metric == "e2e" and each["extra_time"] is not None:
+            cost += f" and {each['extra_time']:.1%} more time in them"
+        costs.append(f"{TITLES[metric]}: a copy after {duration(each['delay_ms'])} costs {cost}.")
+    return _Section(_percentiles(f"Hedged after {delay}, ms", found["latency_ms"]), 2, costs, found["assumptions"])
 
 
-def _percentiles(title: str, by_metric: Json) -> list[str]:
-    levels = [name for name in next(iter(by_metric.values()))["measured"] if name != "too_few"]
-    rows = [[title, "", *(f"{level.upper()} " for level in levels)]]
+def _percentiles(title: str, by_metric: Mapping[str, Cases]) -> list[list[str | _Figure]]:
+    rows: list[list[str | _Figure]] = [[title, "", *(f"{level.upper()} " for level in SHOWN)]]
     for metric, cases in by_metric.items():
-        for case, name in _CASES.items():
-            figures = cases[case] or {"too_few": []}
-            cells = [_cell(figures.get(level), level in figures["too_few"]) for level in levels]
-            rows.append([TITLES[metric] if case == "measured" else "", name, *cells])
-    return table(rows, text_columns=2)
+        for heading, name, own in (
+            (TITLES[metric], "one call, as measured", cases["measured"]),
+            ("", "independent", cases["independent"]),
+            ("", "close in time", cases["close_in_time"]),
+        ):
+            figures = [_Figure(own[level], level in own["too_few"]) if own else _Figure(None) for level in SHOWN]
+            rows.append([heading, name, *figures])
+    return rows
 
 
-def _without(found: Json) -> list[str]:
-    gone = found.get("cause") or f"tenant {clipped(found['tenant'], 40)} ({found['share_of_requests']:.1%} of requests)"
-    rows = [
-        [TITLES[metric], *(_cell(each[key], each["too_few"]) for key in ("measured", "without"))]
-        for metric, each in found["p99_ms"].items()
-    ]
-    return table([[f"Without {gone}, ms", "P99 now ", "P99 then "], *rows])
-
-
-def _cell(ms: float | None, too_few: bool) -> str:
-    return "- " if ms is None else number(ms) + ("*" if too_few else " ")
+def _without(found: WithoutCause | WithoutTenant) -> _Section:
+    if "cause" in found:
+        gone = found["cause"]
+    else:
+        gone = f"tenant {clipped(found['tenant'], 40)} ({found['share_of_requests']:.1%} of requests)"
+    rows: list[list[str | _Figure]] = [[f"Without {gone}, ms", "P99 now ", "P99 then "]]
+    for metric, p99 in found["p99_ms"].items():
+        rows.append([TITLES[metric], _Figure(p99["measured"], p99["too_few"]), _Figure(p99["without"], p99["too_few"])])
+    return _Section(rows, 1, [], found["assumptions"])

@@ -118,7 +118,9 @@ class Counts:
         yield from ((families.STRAGGLER_TIME, rank) for rank in ranks)
         for model in self._counted_models.names:
             yield from ((families.REQUESTS, (model, outcome)) for outcome in OUTCOMES if outcome != "running")
-        for cause in _CAUSES if self._models.names else ():
+        if not self._models.names:
+            return
+        for cause in _CAUSES:
             yield from ((families.CAUSE_TIME, (model, cause)) for model in self._models.names)
             yield from ((families.TAIL_TIME, (cause, str(band))) for band in BANDS)
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from aiohttp import web
@@ -17,6 +16,7 @@ from laggard.collector.metrics.counters import BANDS, Counts, Totals
 from laggard.diagnosis.arrays import Array
 from laggard.errors import LaggardError
 from laggard.records import metrics as families
+from laggard.records.answers.objectives import Status
 from laggard.records.groups import grouped
 from laggard.records.metrics import BAND_STRIDE, LAST_BUCKET, SHAPE_STRIDE, Family, edge_s
 from laggard.records.objectives import Objective
@@ -35,7 +35,7 @@ class Metrics(Collector):
     def __init__(self, database: Database, registry: CollectorRegistry, objectives: list[Objective]) -> None:
         self._database, self._registry, self._objectives = database, registry, objectives
         self._counts = Counts(database, database.now_s())
-        self._statuses: list[dict[str, Any]] = []
+        self._statuses: list[Status] = []
         self._statuses_s = 0
         self._complained = False
         self._thread = ThreadPoolExecutor(1, "metrics")

@@ -5,6 +5,7 @@ from typing import Any
 
 from laggard.collector.metrics.counters import MAX_RANKS, Series
 from laggard.records import metrics as families
+from laggard.records.answers.objectives import Status
 from laggard.records.throttle import throttle_reasons
 from laggard.store.database import Database
 from laggard.store.queries import metrics as store
@@ -45,7 +46,7 @@ def health(database: Database, now_s: int) -> Readings:
     yield (families.BACKLOG, ()), store.verdict_backlog(database, now_s)
 
 
-def objectives(statuses: Sequence[dict[str, Any]]) -> Readings:
+def objectives(statuses: Sequence[Status]) -> Readings:
     for status in statuses:
         names = (status["objective"], status["group"])
         yield (families.OBJECTIVE_MET, names), status["met"]
@@ -54,4 +55,6 @@ def objectives(statuses: Sequence[dict[str, Any]]) -> Readings:
 
 
 def _left_out(kind: str, rows: list[Any]) -> Readings:
-    yield (families.LEFT_OUT, (kind,)), rows[0][0] - len(rows) if rows else 0
+    """Each row begins with how many there are in all."""
+    in_all = max((count for count, *_ in rows), default=0)
+    yield (families.LEFT_OUT, (kind,)), in_all - len(rows)

@@ -1,28 +1,29 @@
 """Did the change help?"""
 
 import time
+from typing import cast
 
 import streamlit as st
 
 from laggard.dashboard import page, state, tables
 from laggard.dashboard.charts import compare, drawing
 from laggard.dashboard.text import as_html, html_sentence
-from laggard.records import Json
+from laggard.records.answers.comparing import SIDES, CauseChange, Comparison, SideCounts, outcomes_of
 from laggard.records.latency import TITLES
 from laggard.records.selection import LABEL_PREFIX, is_selector
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import number
 
-SIDES = ("before", "after")
 BY_TIME = "time"
 ROW_PX, MAX_FOREST_PX = 26, 480
 NOW_STEP_NS = 5 * 10**9  # So that a click which changes only a chart finds the answer cached.
+_SHORT_TITLES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT"}
 
 
 def draw() -> None:
     parameters, names = choose_sides()
-    found = page.ask("compare", **parameters)
-    if not any(found[side][count] for side in SIDES for count in ("requests", "failed", "cancelled")):
+    found = cast(Comparison, page.ask("compare", **parameters))
+    if not any(count for side in SIDES for count in outcomes_of(found[side]).values()):
         page.no_requests()
         return
     draw_verdict(found, names)
@@ -71,40 +72,44 @@ def _two_ranges() -> tuple[dict[str, object], list[str]]:
     return parameters, [state.span_text(*span) for span in ranges.values()]
 
 
-def draw_verdict(found: Json, names: list[str]) -> None:
+def draw_verdict(found: Comparison, names: list[str]) -> None:
     colour, _ = compare.LOOKS[found["verdict"]]
-    verdict, colon, rest = found["summary"].partition(":")
+    word = found["verdict"].capitalize()
+    summary = as_html(found["summary"]).replace(word, f"<b>{word}</b>", 1)
+    if found["reason"] == "empty" and state.get("by", BY_TIME) == BY_TIME:
+        summary += " Pick a shorter range, or drag over the time after a change on the overview."
     sides = [
-        f"<b>{side.capitalize()}</b> {as_html(name)}: {found[side]['requests']:,} completed"
-        + f", {found[side]['failed']:,} failed" * bool(found[side]["failed"])
+        f"<b>{side.capitalize()}</b> {as_html(name)}: {_counts(found[side])}"
         for side, name in zip(SIDES, names, strict=True)
     ]
-    advice = " Pick a shorter range, or drag over the time after a change on the overview." * (
-        found["reason"] == "empty" and state.get("by", BY_TIME) == BY_TIME
-    )
     st.html(
         f'<div style="border-left:4px solid {colour};background:{colour}1f;border-radius:6px;padding:0.5rem 0.9rem">'
-        f'<p style="font-size:1.05rem"><b>{as_html(verdict)}{colon}</b>{as_html(rest)}{advice}</p>'
+        f'<p style="font-size:1.05rem">{summary}</p>'
         f'<p style="font-size:0.8rem;opacity:0.8">{" &emsp; ".join(sides)}</p></div>'
     )
 
 
-def draw_intervals(found: Json) -> None:
-    mix = ", at an equal mix" * found["mix"]["reweighted"]
+def _counts(side: SideCounts) -> str:
+    completed = f"{side['requests']:,} completed"
+    return f"{completed}, {side['failed']:,} failed" if side["failed"] else completed
+
+
+def draw_intervals(found: Comparison) -> None:
+    mix = ", at an equal mix" if found["mix"]["reweighted"] else ""
     page.section("Change", f"{found['confidence']:.0%} intervals{mix}. The band is ±{found['trivial']:.0%}")
     figure = compare.forest(found["metrics"], found["trivial"])
     drawing.draw(figure, "forest", min(MAX_FOREST_PX, 110 + ROW_PX * len(found["metrics"])))
 
 
-def draw_distributions(found: Json) -> None:
-    page.section("Distributions", "at an equal mix" * found["mix"]["reweighted"])
-    titles = {metric: TITLES[metric].rpartition("(")[2].rstrip(")") for metric in found["distributions"]}
+def draw_distributions(found: Comparison) -> None:
+    page.section("Distributions", "at an equal mix" if found["mix"]["reweighted"] else "")
+    titles = {metric: _SHORT_TITLES.get(metric, TITLES[metric]) for metric in found["distributions"]}
     changed = [row["metric"] for row in found["metrics"] if row["verdict"] in ("worse", "better")]
     metric = page.choose("Metric", "metric", titles, next(iter(changed), None), buttons=True)
     drawing.draw(compare.distributions(found["distributions"][metric]), "distributions", 215)
 
 
-def draw_causes(causes: list[Json]) -> None:
+def draw_causes(causes: list[CauseChange]) -> None:
     page.section("Causes", "ms in each of the slowest requests, and in the average one")
     if not causes:
         st.caption("None grew or shrank, or one side has no verdicts yet.")

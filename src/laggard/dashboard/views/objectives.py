@@ -2,7 +2,7 @@
 
 import time
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import plotly.graph_objects as go
 import streamlit as st
@@ -10,8 +10,9 @@ import streamlit as st
 from laggard.dashboard import alert_lists, colours, page, state, tables
 from laggard.dashboard.charts import drawing
 from laggard.dashboard.text import html_sentence
-from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
+from laggard.records.answers.alerts import alerts_from_json
+from laggard.records.answers.objectives import Status, Suggestion, Trend, outcomes_of
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.runtime.config.objectives import window_text
@@ -25,10 +26,10 @@ _NO_VERDICT = {"no_requests": "No requests", "not_measured": "Not measured"}
 
 
 def draw() -> None:
-    alerts = page.ask("alerts")
+    alerts = alerts_from_json(page.ask("alerts"))
     # In containers, so that a new alert does not draw over what lies below it.
     with st.container():
-        if alerts.get("evaluator", "") is None:
+        if alerts["evaluator"] is None:
             st.html(f'<p class="banner">{html_sentence(NO_EVALUATOR)}</p>')
         alert_lists.draw_deliveries(alerts["deliveries"])
         alert_lists.draw_firing(alerts["firing"])
@@ -41,7 +42,7 @@ def draw() -> None:
 
 
 def draw_objectives(texts: list[str]) -> None:
-    entries = [entry for text in texts for entry in page.ask("objective", slo=text)["groups"]]
+    entries = [entry for text in texts for entry in cast(list[Status], page.ask("objective", slo=text)["groups"])]
     entries.sort(key=lambda entry: entry["met"] is not False)
     keys = [(entry["objective"], entry["group"]) for entry in entries]
     asked = state.get("slo"), state.get("group")
@@ -49,14 +50,14 @@ def draw_objectives(texts: list[str]) -> None:
     page.section("Objectives", "Each as it stands now in its own window, whatever the range and filters; within 1%.")
     rows = list(map(row_of, entries))
     rows = [{title: row[title] for title in row if any(each[title] for each in rows)} for row in rows]
-    text_columns = 2 + ("Group" in rows[0])
+    text_columns = 3 if "Group" in rows[0] else 2
     tables.table(rows, "objectives", text_columns, height=230, marked=chosen if len(rows) > 1 else None)
-    if mostly_unfinished(entries[chosen]):
-        st.html(f'<p class="notice">In its window, {unfinished_clause(entries[chosen])}.</p>')
+    if mostly_unfinished(outcomes := outcomes_of(entries[chosen])):
+        st.html(f'<p class="notice">In its window, {unfinished_clause(outcomes)}.</p>')
     draw_trend(entries[chosen])
 
 
-def row_of(entry: Json) -> dict[str, tables.Value]:
+def row_of(entry: Status) -> dict[str, tables.Value]:
     judged = entry["state"] in ("met", "missed")
     verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[entry["met"]]
     if entry["state"] == "unfinished" and entry["met"] is False:
@@ -64,7 +65,7 @@ def row_of(entry: Json) -> dict[str, tables.Value]:
     window, left, measured = length(entry["window_s"]), entry["budget_left"], entry["measured"]
     if judged and left is not None and entry["covered_s"] < 0.9 * entry["window_s"]:
         window = f"{length(entry['covered_s'])} of {window}"
-    rate = entry["burn_rates"].get(entry["burn_window"])
+    rate = entry["burn_rates"][entry["burn_window"]] if entry["burn_window"] else None
     return {
         "State": verdict,
         "Objective": tables.Cell(
@@ -80,17 +81,17 @@ def row_of(entry: Json) -> dict[str, tables.Value]:
     }
 
 
-def draw_trend(entry: Json) -> None:
+def draw_trend(entry: Status) -> None:
     """The budget is that of the objective's own window, so it is drawn only over that."""
     with_budget = entry["budget_left"] is not None and not state.is_fixed()
     own_window = {"since": window_text(entry["window_s"] * 10**9)} if with_budget else {}
-    trend = page.ask("objective_trend", slo=entry["objective"], group=entry["group"], **own_window)
-    name = entry["objective"] + f" · {entry['group'] or '(none)'}" * bool(entry["by"])
+    trend = cast(Trend, page.ask("objective_trend", slo=entry["objective"], group=entry["group"], **own_window))
+    name = f"{entry['objective']} · {entry['group'] or '(none)'}" if entry["by"] else entry["objective"]
     if not trend["points"]:
         page.section("Trend", f"{name}: no request counts for it in this range.")
         return
-    page.section("Trend", f"{name}. At a burn rate of 1×, just as many are bad as it allows.")
-    panels = st.columns(1 + with_budget)
+    page.section("Trend", f"{name}. A burn rate of 1× means just as many bad requests as the objective allows.")
+    panels = st.columns(2 if with_budget else 1)
     with panels[0]:
         drawing.draw_over_time(burn_figure(trend), "burn", HEIGHT)
     if with_budget:
@@ -98,7 +99,7 @@ def draw_trend(entry: Json) -> None:
             drawing.draw_over_time(budget_figure(trend), "budget", HEIGHT)
 
 
-def burn_figure(trend: Json) -> Any:
+def burn_figure(trend: Trend) -> Any:
     figure, width_ms = go.Figure(), trend["bucket_s"] * 1000
     for met, (name, colour) in _BARS.items():
         points = [point for point in trend["points"] if point["met"] is met and point["bad"]]
@@ -113,23 +114,24 @@ def burn_figure(trend: Json) -> Any:
             offset=0,
         )
     figure.add_hline(y=1, line={"color": colours.GREY, "dash": "dot", "width": 1})
-    most = max(1.0, *(point["burn_rate"] for point in trend["points"]))
+    most = max(1.0, *(point["burn_rate"] or 0 for point in trend["points"]))
     axis = {"title": "Burn rate", "ticksuffix": "×", "range": [0, most * 1.1]}
     return figure.update_layout(barmode="overlay", xaxis_range=span_of(trend), yaxis=axis, showlegend=True)
 
 
-def budget_figure(trend: Json) -> Any:
+def budget_figure(trend: Trend) -> Any:
     points = trend["points"]
     times_ns = [points[0]["t_ns"], *(point["t_ns"] + trend["bucket_s"] * 10**9 for point in points)]
     left = [1, *(point["budget_left"] for point in points)]
+    lowest = min(each for each in left if each is not None)
     line = go.Scatter(x=drawing.moments(times_ns), y=left, mode="lines", line_color=colours.BLUE, showlegend=False)
     figure = go.Figure(line.update(hovertemplate="%{x}<br>%{y:.0%} left<extra></extra>"))
     figure.add_hline(y=0, line={"color": colours.VERMILION, "dash": "dot", "width": 1})
-    axis = {"title": "Budget left", "tickformat": ",.0%", "range": [max(min(*left, 0), -1) - 0.05, 1.05]}
+    axis = {"title": "Budget left", "tickformat": ",.0%", "range": [max(min(lowest, 0), -1) - 0.05, 1.05]}
     return figure.update_layout(xaxis_range=span_of(trend), yaxis=axis)
 
 
-def span_of(trend: Json) -> list[datetime]:
+def span_of(trend: Trend) -> list[datetime]:
     return drawing.moments((trend["points"][0]["t_ns"], trend["points"][-1]["t_ns"] + trend["bucket_s"] * 10**9))
 
 
@@ -138,7 +140,7 @@ def draw_suggestion() -> None:
     how = f"Start with `--slo '{EXAMPLE}'`, or put `slo = [...]` in the file that `--config` names."
     st.html(f'<p class="notice"><b>Set an objective.</b> {html_sentence(how)}</p>')
     range_ = {} if state.is_fixed() else {"since": f"{BASELINE_DAYS}d"}
-    found = page.ask("suggest", **range_)
+    found = cast(Suggestion, page.ask("suggest", **range_))
     if found["objectives"]:
         baseline = "this range" if state.is_fixed() else f"the last {BASELINE_DAYS} days"
         page.section("Suggested", f"The {found['requests']:,} requests of {baseline} met these, with room to spare.")

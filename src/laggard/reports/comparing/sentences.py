@@ -2,28 +2,27 @@
 
 import math
 
-from laggard.records import Json
+from laggard.records.answers.comparing import SIDES, ComparedFigures, OutcomeChange, PercentileChange, outcomes_of
 from laggard.records.latency import TITLES
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL
+from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL, rise_in_share
 from laggard.reports.lacking import lost_sentence
 from laggard.runtime.units import duration
 
-_SIDES = ("before", "after")
 _NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap", "e2e": "end-to-end"}
 
 
-def summary(found: Json) -> str:
-    outcomes = {side: found[side] | {"completed": found[side]["requests"]} for side in _SIDES}
+def summary(found: ComparedFigures) -> str:
+    outcomes = {side: outcomes_of(found[side]) for side in SIDES}
     said = [
         f"{side.capitalize()}, {unfinished_clause(own)}." for side, own in outcomes.items() if mostly_unfinished(own)
     ]
-    lost = [f"{side.capitalize()}, {lost_sentence(n)}" for side in _SIDES if (n := found[side]["dropped_requests"])]
+    lost = [f"{side.capitalize()}, {lost_sentence(n)}" for side in SIDES if (n := found[side]["dropped_requests"])]
     return " ".join([*lost, *said, _verdict(found)])
 
 
-def _verdict(found: Json) -> str:
+def _verdict(found: ComparedFigures) -> str:
     verdict, reason = found["verdict"], found["reason"]
     if verdict == "inconclusive":
         return f"Inconclusive: {_doubt(found)}"
@@ -31,45 +30,48 @@ def _verdict(found: Json) -> str:
         return f"Unchanged: every percentile compared is surely within ±{TRIVIAL:.0%}."
     directions = ("worse", "better") if verdict == "mixed" else (verdict,)
     said = [_clause(found, direction) for direction in directions]
-    mix = found["mix"]
-    scope = ", by TTFT alone" if mix["little_common"] else ", at an equal mix of shapes" * mix["reweighted"]
-    return f"{verdict.capitalize()}{scope * (reason == 'latency')}: {', but '.join(said)}.{_cause(found)}"
+    scope = ""
+    if reason == "latency" and found["mix"]["little_common"]:
+        scope = ", by TTFT alone"
+    elif reason == "latency" and found["mix"]["reweighted"]:
+        scope = ", at an equal mix of shapes"
+    return f"{verdict.capitalize()}{scope}: {', but '.join(said)}.{_cause(found)}"
 
 
-def _clause(found: Json, direction: str) -> str:
+def _clause(found: ComparedFigures, direction: str) -> str:
     rows = [row for row in found["metrics"] if row["verdict"] == direction]
     outcome = "cancellations" if found["reason"] == "cancellations" else "failures"
-    decided = found["reason"] == outcome or found[outcome]["verdict"] == direction
-    said = [_moved(found[outcome], outcome)] if decided else []
-    return " and ".join(said + ([_row(max(rows, key=_telling))] if rows else []))
+    change = found["cancellations"] if outcome == "cancellations" else found["failures"]
+    said = [_moved(change, outcome)] if found["reason"] == outcome or change["verdict"] == direction else []
+    return " and ".join(said + ([_row(max(rows, key=_importance))] if rows else []))
 
 
-def _telling(row: Json) -> tuple[bool, float]:
-    """The largest change, and of the far tail only if nothing else moved."""
+def _importance(row: PercentileChange) -> tuple[bool, float]:
+    """Orders changes by size. The far tail is named only if nothing else moved."""
     return row["percentile"] != FAR_TAIL, abs(row["after_ms"] - row["before_ms"])
 
 
-def _row(row: Json) -> str:
+def _row(row: PercentileChange) -> str:
     verb = "rose" if row["after_ms"] > row["before_ms"] else "fell"
     figures = f"from {duration(row['before_ms'])} to {duration(row['after_ms'])}"
     return f"{_NAMES[row['metric']]} {row['percentile'].upper()} {verb} {figures}"
 
 
-def _moved(shares: Json, what: str) -> str:
-    verb = "rose" if shares["after_share"] > shares["before_share"] else "fell"
+def _moved(shares: OutcomeChange, what: str) -> str:
+    verb = "rose" if rise_in_share(shares) > 0 else "fell"
     return f"{what} {verb} from {shares['before_share']:.2%} to {shares['after_share']:.2%} of requests"
 
 
-def _cause(found: Json) -> str:
+def _cause(found: ComparedFigures) -> str:
     change = "shrank" if found["verdict"] == "better" else "grew"
     main = next((each["cause"] for each in found["causes"] if each["change"] == change), UNEXPLAINED)
     return "" if main == UNEXPLAINED or found["reason"] != "latency" else f" The cause that {change} most is {main}."
 
 
-def _doubt(found: Json) -> str:
+def _doubt(found: ComparedFigures) -> str:
     match found["reason"]:
         case "empty":
-            empty = [side for side in _SIDES if not any(found[side][n] for n in ("requests", "failed", "cancelled"))]
+            empty = [side for side in SIDES if not any(outcomes_of(found[side]).values())]
             return f"there are no requests {' or '.join(empty)}."
         case "shapes":
             return "the two sides have too few shapes in common. Send both the same prompt and output lengths."
@@ -89,17 +91,17 @@ def _doubt(found: Json) -> str:
     return f"no change stands out, and one of {TRIVIAL:.0%} cannot be ruled out. {_needed(found)}"
 
 
-def _needed(found: Json) -> str:
+def _needed(found: ComparedFigures) -> str:
     medians = max((row["requests_needed"] or 0 for row in found["metrics"] if row["percentile"] == "p50"), default=0)
-    sooner = f", or {medians:,} for the medians" if 0 < medians < found["requests_needed"] else ""
+    sooner = f", or {medians:,} for the medians" if 0 < medians < (found["requests_needed"] or 0) else ""
     said = f"It takes about {found['requests_needed']:,} requests a side to settle every percentile{sooner}."
-    sampled = [each["compared"] for each in map(found.__getitem__, _SIDES) if each["compared"] < each["requests"]]
+    sampled = [each["compared"] for each in (found["before"], found["after"]) if each["compared"] < each["requests"]]
     return said + (f" A side is sampled down to {min(sampled):,}, so more would not help." if sampled else "")
 
 
-def notes(found: Json, one_sided: list[str]) -> list[str]:
+def notes(found: ComparedFigures, one_sided: list[str]) -> list[str]:
     mix, said = found["mix"], []
-    left_out = " and ".join(f"{mix['left_out'][side]:.1%} of the requests {side}" for side in _SIDES)
+    left_out = " and ".join(f"{mix['left_out'][side]:.1%} of the requests {side}" for side in SIDES)
     if mix["little_common"]:
         compared = "only TTFT, which needs just the prompts in common," if found["metrics"] else "no latency"
         said.append(f"The other side lacks the shapes of {left_out}, so {compared} is compared.")
@@ -119,4 +121,4 @@ def notes(found: Json, one_sided: list[str]) -> list[str]:
         said.append(f"Too few requests to compare from {listed}.")
     if one_sided:
         said.append(f"Measured on one side only: {', '.join(TITLES[metric] for metric in one_sided)}.")
-    return said + [f"{side.capitalize()} rests on {found[side]['sample']}." for side in _SIDES if found[side]["sample"]]
+    return said + [f"{side.capitalize()} rests on {found[side]['sample']}." for side in SIDES if found[side]["sample"]]

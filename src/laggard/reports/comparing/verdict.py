@@ -2,11 +2,26 @@
 
 import numpy as np
 
-from laggard.records import Json
+from laggard.records.answers.comparing import (
+    CauseChange,
+    ComparedFigures,
+    Comparison,
+    OutcomeChange,
+    Reason,
+    SideCounts,
+    Verdict,
+)
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished
 from laggard.records.summary import LEVELS
 from laggard.reports.comparing import sentences
-from laggard.reports.comparing.changes import CONFIDENCE, TRIVIAL, Changes, outcome_change, percentile_changes
+from laggard.reports.comparing.changes import (
+    CONFIDENCE,
+    TRIVIAL,
+    Changes,
+    outcome_change,
+    percentile_changes,
+    rise_in_share,
+)
 from laggard.reports.comparing.mix import SURE_Z, Mix, equal_mix
 from laggard.reports.figures import enough_for
 from laggard.reports.timings.table import INPUT_SIZES, CauseTime, Timings
@@ -16,7 +31,7 @@ MIN_CAUSE_SHARE = 0.02  # Of the mean or the P99 latency.
 _NOTHING = CauseTime(0.0, 0.0)
 
 
-def compare(before: Timings, after: Timings) -> Json:
+def compare(before: Timings, after: Timings) -> Comparison:
     mix, changes = _at_equal_mix(before, after)
     failures, cancellations = (outcome_change(before, after, each, changes.z) for each in ("failed", "cancelled"))
     verdict, reason = _verdict(changes, mix, failures, cancellations)
@@ -26,7 +41,7 @@ def compare(before: Timings, after: Timings) -> Json:
         verdict, reason = _of_unfinished_run(verdict, reason, failures, cancellations)
     elif mostly_unfinished(before.outcomes) and verdict == "unchanged":
         verdict, reason = "inconclusive", "unfinished"
-    found = {
+    found: ComparedFigures = {
         "verdict": verdict,
         "reason": reason,
         "requests_needed": _needed(changes) if reason in ("too_few", "noise", "rise") else None,
@@ -47,7 +62,7 @@ def compare(before: Timings, after: Timings) -> Json:
         "causes": _causes(before, after),
         "distributions": changes.distributions,
     }
-    return found | {"summary": sentences.summary(found), "notes": sentences.notes(found, changes.one_sided)}
+    return {**found, "summary": sentences.summary(found), "notes": sentences.notes(found, changes.one_sided)}
 
 
 def _at_equal_mix(before: Timings, after: Timings) -> tuple[Mix, Changes]:
@@ -56,7 +71,8 @@ def _at_equal_mix(before: Timings, after: Timings) -> tuple[Mix, Changes]:
     if mix.z >= SURE_Z and mix.little_common:
         # The few shapes that both sides have say nothing of the rest. TTFT needs only the prompts in common.
         inputs = equal_mix(before, after, INPUT_SIZES)
-        return mix, percentile_changes(before, after, inputs, ["ttft"] * (inputs.known and not inputs.little_common))
+        metrics = ["ttft"] if inputs.known and not inputs.little_common else []
+        return mix, percentile_changes(before, after, inputs, metrics)
     if mix.z >= SURE_Z:
         return mix, percentile_changes(before, after, mix)
     plain = percentile_changes(before, after, mix.as_measured())
@@ -67,19 +83,18 @@ def _at_equal_mix(before: Timings, after: Timings) -> tuple[Mix, Changes]:
     return mix.as_measured(), plain
 
 
-def _verdict(changes: Changes, mix: Mix, failures: Json, cancellations: Json) -> tuple[str, str]:
-    """And its reason. Requests that fail or are given up leave the percentiles, which then flatter the rest."""
+def _verdict(
+    changes: Changes, mix: Mix, failures: OutcomeChange, cancellations: OutcomeChange
+) -> tuple[Verdict, Reason]:
+    """Failures and cancellations are judged too: percentiles leave those requests out, and then look better."""
     if failures["verdict"] == "worse":
         return "worse", "failures"
-    directions = changes.directions | ({failures["verdict"]} & {"better"})
+    directions = changes.directions | {"better"} if failures["verdict"] == "better" else changes.directions
     if "worse" in directions:
         return "mixed" if "better" in directions else "worse", "latency"
     if failures["verdict"] == "suspect":
         return "inconclusive", "failures"
-    if (
-        cancellations["verdict"] in ("worse", "suspect")
-        and cancellations["after_share"] - cancellations["before_share"] > MATERIAL_SHARE
-    ):
+    if cancellations["verdict"] in ("worse", "suspect") and rise_in_share(cancellations) > MATERIAL_SHARE:
         return "inconclusive", "cancellations"
     if directions and any(row["after_ms"] > TOO_BIG_TO_IGNORE * row["before_ms"] for row in changes.rows):
         return "inconclusive", "rise"
@@ -94,11 +109,14 @@ def _verdict(changes: Changes, mix: Mix, failures: Json, cancellations: Json) ->
     return "unchanged", "latency"
 
 
-def _of_unfinished_run(verdict: str, reason: str, failures: Json, cancellations: Json) -> tuple[str, str]:
+def _of_unfinished_run(
+    verdict: Verdict, reason: Reason, failures: OutcomeChange, cancellations: OutcomeChange
+) -> tuple[Verdict, Reason]:
     """A run that mostly did not finish is never better or unchanged. It is worse if it lost more, even in one burst."""
-    for name, change in (("failures", failures), ("cancellations", cancellations)):
-        if change["verdict"] in ("worse", "suspect"):
-            return "worse", name
+    if failures["verdict"] in ("worse", "suspect"):
+        return "worse", "failures"
+    if cancellations["verdict"] in ("worse", "suspect"):
+        return "worse", "cancellations"
     return (verdict, reason) if verdict in ("worse", "mixed") else ("inconclusive", "unfinished")
 
 
@@ -106,28 +124,35 @@ def _needed(changes: Changes) -> int:
     return int(max([enough_for(LEVELS["p99"]), *(row["requests_needed"] or 0 for row in changes.rows)]))
 
 
-def _side(timings: Timings) -> Json:
-    counts = {"requests": "completed", "failed": "failed", "cancelled": "cancelled"}
-    side: Json = {key: timings.outcomes.get(outcome, 0) for key, outcome in counts.items()}
-    return side | {
+def _side(timings: Timings) -> SideCounts:
+    return {
+        "requests": timings.outcomes.get("completed", 0),
+        "failed": timings.outcomes.get("failed", 0),
+        "cancelled": timings.outcomes.get("cancelled", 0),
         "dropped_requests": timings.dropped,
         "compared": len(timings),
         "sample": timings.sample_note() or None,
     }
 
 
-def _causes(before: Timings, after: Timings) -> list[Json]:
+def _causes(before: Timings, after: Timings) -> list[CauseChange]:
     """Those that grew or shrank, by how much they moved the tail. None is listed unless both sides were diagnosed."""
     e2e = [side.values("e2e").ms for side in (before, after)]
     if before.causes is None or after.causes is None or not all(ms.size for ms in e2e):
         return []
     noticed = MIN_CAUSE_SHARE * np.max([(ms.mean(), np.quantile(ms, LEVELS["p99"])) for ms in e2e], axis=0)
-    found = []
+    found: list[tuple[float, CauseChange]] = []
     for name in sorted(before.causes | after.causes):
         one, other = before.causes.get(name, _NOTHING), after.causes.get(name, _NOTHING)
         moves = [b - a for a, b, least in zip(one, other, noticed, strict=True) if abs(b - a) > max(least, TRIVIAL * a)]
         if moves:
-            times = {"before_ms": one.mean_ms, "after_ms": other.mean_ms}
-            times |= {"before_tail_ms": one.tail_ms, "after_tail_ms": other.tail_ms}
-            found.append((-abs(moves[-1]), {"cause": name, "change": "grew" if moves[-1] > 0 else "shrank", **times}))
+            cause: CauseChange = {
+                "cause": name,
+                "change": "grew" if moves[-1] > 0 else "shrank",
+                "before_ms": one.mean_ms,
+                "after_ms": other.mean_ms,
+                "before_tail_ms": one.tail_ms,
+                "after_tail_ms": other.tail_ms,
+            }
+            found.append((-abs(moves[-1]), cause))
     return [cause for _, cause in sorted(found, key=lambda pair: pair[0])]

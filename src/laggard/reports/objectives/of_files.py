@@ -7,14 +7,14 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.blocks import RecordBlock
-from laggard.records import Json
+from laggard.records.answers.objectives import RangeResult
 from laggard.records.counting import Misses, Percentiles, Sums, over_in_sketch
 from laggard.records.groups import grouped
 from laggard.records.latency import chunk_times, measure
 from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective
 from laggard.records.rows import Flow, Process, Records, Request
 from laggard.records.sketch import quantiles_ns
-from laggard.records.summary import failure_reason
+from laggard.records.summary import TimeRange, failure_reason
 from laggard.reports.objectives.cause import blamed_metric, why_missed
 from laggard.reports.objectives.misses import MissSample
 from laggard.reports.objectives.running import group_of, with_running
@@ -27,7 +27,7 @@ MAX_KEPT_APART = 20 * MAX_GROUPS  # Which groups are the largest is known only a
 
 
 class ObjectiveTally:
-    """It keeps every value in `scratch`, since a ratio's limit is known only at the end."""
+    """Judges one objective. It keeps every value in `scratch`, since a ratio's limit is known only at the end."""
 
     def __init__(self, objective: Objective, scratch: Scratch) -> None:
         self._objective = objective
@@ -37,7 +37,7 @@ class ObjectiveTally:
         self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._processes: list[Process] = []
         self._running: list[Request] = []
-        self._ends_ns: list[int] = []  # The first and the last.
+        self._span: TimeRange | None = None  # From the first request's end to the last one's.
 
     def add(self, block: RecordBlock, chosen: Records) -> None:
         """`block` holds the evidence on the `chosen` requests."""
@@ -70,7 +70,7 @@ class ObjectiveTally:
             self._samples[group].keep(verdicts)
         self._processes = block.processes
 
-    def entries(self) -> list[Json]:
+    def entries(self) -> list[RangeResult]:
         objective, sums, percentiles = self._objective, [], {}
         self._pool_the_smallest_groups()
         for group, outcomes in self._groups.items():
@@ -78,10 +78,11 @@ class ObjectiveTally:
                 percentiles[group] = found
             bad_from_ms = objective.bad_from_ms(found.median_ms if found else None)
             sums += [Sums(0, group, outcome, *values.sums(bad_from_ms)) for outcome, values in outcomes.items()]
-        entries = judge(objective, with_running(objective, sums, percentiles, self._running), percentiles)
+        window_s = objective.over_ns and objective.over_ns // 10**9
+        covered_s = round((self._span.end_ns - self._span.start_ns) / 1e9) if self._span else None
+        results = judge(objective, with_running(objective, sums, percentiles, self._running), percentiles)
+        entries: list[RangeResult] = [{**each, "window_s": window_s, "covered_s": covered_s} for each in results]
         for entry in entries:
-            entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
-            entry["covered_s"] = round((self._ends_ns[1] - self._ends_ns[0]) / 1e9) if self._ends_ns else None
             if entry["state"] == "missed":
                 group = entry["group"]
                 bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
@@ -97,8 +98,8 @@ class ObjectiveTally:
         new = [name for name, _ in Counter(names).most_common() if name not in self._groups]
         left_out = set(new[max(0, MAX_KEPT_APART - len(self._groups)) :])
         kept = (OTHER_GROUPS if name in left_out else name for name in names)
-        if ends_ns := self._ends_ns + [row.end_ns for row in rows]:
-            self._ends_ns = [min(ends_ns), max(ends_ns)]
+        if ends_ns := [*(self._span or ()), *(row.end_ns for row in rows)]:
+            self._span = TimeRange(min(ends_ns), max(ends_ns))
         pairs = grouped(zip(kept, rows, strict=True), lambda pair: (pair[0], pair[1].outcome))
         return {(name, self._groups[name][outcome]): [row for _, row in own] for (name, outcome), own in pairs.items()}
 

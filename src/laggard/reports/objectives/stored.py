@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from laggard.records import Json
+from laggard.records.answers.objectives import RangeResult, Result, Status, Trend, TrendPoint, outcomes_of
 from laggard.records.counting import Misses, Percentiles
 from laggard.records.objectives import (
     DEFAULT_FOR_NS,
@@ -30,7 +30,7 @@ MAX_POINTS = 120
 _BUCKETS_S = (5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400)
 
 
-def objective_status(database: Database, objectives: list[Objective], now_ns: int) -> list[Json]:
+def objective_status(database: Database, objectives: list[Objective], now_ns: int) -> list[Status]:
     """An entry for each group of each objective, judged on its last `over` or `for`."""
     return [entry for objective in objectives for entry in _status(database, objective, now_ns)]
 
@@ -43,7 +43,7 @@ def last(length_ns: int, now_ns: int) -> TimeRange:
     return TimeRange(max(0, now_ns - length_ns), now_ns)
 
 
-def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]:
+def _status(database: Database, objective: Objective, now_ns: int) -> list[Status]:
     window = last(window_ns(objective), now_ns)
     seen = extent(database, objective, window)
     covered_ns = now_ns - seen.start_ns if seen else 0
@@ -52,25 +52,34 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Json]
         ns: {count.group: count for count in counts(database, objective, last(ns, now_ns), ONE_BUCKET_NS)}
         for ns in sorted({ns for rule in rules for ns in (rule.long_ns, rule.short_ns)})
     }
-    entries, _ = _judged(database, objective, window, exact=False)
-    for entry in entries:
+    burn_window = window_text(rules[0].long_ns) if rules else None
+
+    def status(entry: Result) -> Status:
         own = {ns: groups.get(entry["group"], Count(0, "", 0, 0)) for ns, groups in recent.items()}
         rates = {window_text(ns): burn_rate(objective, count.total, count.bad) for ns, count in own.items()}
-        judged = entry["state"] in ("met", "missed")
-        entry["met"] = _met(objective, entry["total"], entry["bad"], entry["state"] == "met") if judged else None
-        if entry["state"] == "unfinished" and unfinished(entry) > MIN_BEYOND:
-            entry["met"] = False
-        entry["window_s"], entry["covered_s"] = window_ns(objective) // 10**9, round(covered_ns / 1e9)
-        entry["burn_rates"] = dict.fromkeys(rates) if entry["state"] == "not_measured" else rates
-        entry["burn_window"] = window_text(rules[0].long_ns) if rules else None
-        left_ns = _lasts_ns(entry["budget_left"], rates.get(entry["burn_window"]), covered_ns)
-        entry["runs_out_ns"] = None if left_ns is None or entry["met"] is None else now_ns + left_ns
-    return entries
+        met = None
+        if entry["state"] in ("met", "missed"):
+            met = _met(objective, entry["total"], entry["bad"], entry["state"] == "met")
+        elif entry["state"] == "unfinished" and unfinished(outcomes_of(entry)) > MIN_BEYOND:
+            met = False
+        left_ns = _lasts_ns(entry["budget_left"], rates[burn_window] if burn_window else None, covered_ns)
+        return {
+            **entry,
+            "met": met,
+            "window_s": window_ns(objective) // 10**9,
+            "covered_s": round(covered_ns / 1e9),
+            "burn_rates": dict.fromkeys(rates) if entry["state"] == "not_measured" else rates,
+            "burn_window": burn_window,
+            "runs_out_ns": None if left_ns is None or met is None else now_ns + left_ns,
+        }
+
+    entries, _ = _judged(database, objective, window, exact=False)
+    return list(map(status, entries))
 
 
 def _judged(
     database: Database, objective: Objective, time: TimeRange, exact: bool
-) -> tuple[list[Json], dict[str, Percentiles]]:
+) -> tuple[list[Result], dict[str, Percentiles]]:
     sums, percentiles = evidence(database, objective, time, exact)
     running = still_running(database, time, objective.selection)
     return judge(objective, with_running(objective, sums, percentiles, running), percentiles), percentiles
@@ -88,13 +97,13 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
     return round(budget_left * covered_ns / rate)
 
 
-def check(database: Database, objective: Objective, time: TimeRange) -> list[Json]:
+def check(database: Database, objective: Objective, time: TimeRange) -> list[RangeResult]:
     """The verdict on one range, with why each miss happened."""
-    entries, percentiles = _judged(database, objective, time, exact=True)
+    results, percentiles = _judged(database, objective, time, exact=True)
     seen = extent(database, objective, time)
-    for entry in entries:
-        entry["window_s"] = objective.over_ns and objective.over_ns // 10**9
-        entry["covered_s"] = seen and round((seen.end_ns - seen.start_ns) / 1e9)
+    window_s = objective.over_ns and objective.over_ns // 10**9
+    covered_s = round((seen.end_ns - seen.start_ns) / 1e9) if seen else None
+    entries: list[RangeResult] = [{**each, "window_s": window_s, "covered_s": covered_s} for each in results]
     for entry in [entry for entry in entries if entry["state"] == "missed"][:MAX_EXPLAINED]:
         group, found = entry["group"], Misses()
         if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
@@ -107,13 +116,13 @@ def check(database: Database, objective: Objective, time: TimeRange) -> list[Jso
     return entries
 
 
-def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Json:
+def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Trend:
     """One group's burn rate over time. With `over`, also what each moment had left of the range's whole budget."""
     seen = extent(database, objective, time) or TimeRange(0, 0)
     bucket_s = next((s for s in _BUCKETS_S if seen.end_ns - seen.start_ns <= s * 10**9 * MAX_POINTS), _BUCKETS_S[-1])
     own = [count for count in counts(database, objective, time, bucket_s * 10**9) if count.group == group]
     budget = objective.allowed * sum(count.total for count in own)
-    points = [
+    points: list[TrendPoint] = [
         {
             "t_ns": count.t_ns,
             "total": count.total,

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from laggard.records import Json
+from laggard.records.answers.objectives import Suggested, Suggestion
 from laggard.records.counting import BASELINE_DAYS, SUGGESTED_METRICS, Sketched, Sums, counted, over_in_sketch
 from laggard.records.groups import grouped
 from laggard.records.latency import measure
 from laggard.records.objectives import MAX_GROUPS, Objective
 from laggard.records.rows import RUN, Request
 from laggard.records.sketch import quantiles_ns, sketch
+from laggard.records.summary import TimeRange
 from laggard.records.times import DAY
 from laggard.reports.figures import enough_for
 from laggard.runtime.config.objectives.parse import MAX_CHARS, parse_objective
@@ -35,30 +36,33 @@ class Baseline:
     def __init__(self) -> None:
         self._bins: defaultdict[tuple[str, str, str, str], Counter[int]] = defaultdict(Counter)
         self._models: set[str] = set()
-        self._ends_ns: list[int] = []
+        self._span: TimeRange | None = None  # From the first request's end to the last one's.
 
     def add(self, requests: list[Request]) -> None:
         for model, _ in Counter(request.model for request in requests).most_common():
-            self._models |= {model} if len(self._models) < MAX_GROUPS else set()
+            if len(self._models) < MAX_GROUPS:
+                self._models.add(model)
         for request in (each for each in requests if each.model in self._models):
             date = f"{utc(request.end_ns):%Y-%m-%d}" if request.clock == "epoch" else ""
             key, ms = (request.model, request.labels.get(RUN) or date, request.outcome), measure(request)
             self._bins[*key, "itl"].update(dict(zip(request.gap_bins, request.gap_counts, strict=True)))
             for metric in ("ttft", "e2e"):
                 self._bins[*key, metric].update(sketch([] if (value := ms[metric]) is None else [value * 1e6]))
-        ends_ns = self._ends_ns + [request.end_ns for request in requests if request.clock == "epoch"]
-        self._ends_ns = [min(ends_ns), max(ends_ns)] if ends_ns else []
+        if ends_ns := [*(self._span or ()), *(request.end_ns for request in requests if request.clock == "epoch")]:
+            self._span = TimeRange(min(ends_ns), max(ends_ns))
 
     def result(self) -> tuple[list[Sketched], int]:
-        span_ns = self._ends_ns[1] - self._ends_ns[0] if self._ends_ns else 0
+        span_ns = self._span.end_ns - self._span.start_ns if self._span else 0
         return [Sketched(*key, bins) for key, bins in self._bins.items() if bins], span_ns
 
 
-def suggest(sketches: list[Sketched], span_ns: int) -> Json:
+def suggest(sketches: list[Sketched], span_ns: int) -> Suggestion:
     models = {model: _days(own) for model, own in grouped(sketches, lambda each: each.model).items()}
     sizes = Counter({model: sum(map(_requests, days.values())) for model, days in models.items()})
     days = min(math.ceil(span_ns / DAY) or 1, len({each.day for each in sketches}))
-    found: Json = {"requests": sizes.total(), "days": days, "objectives": [], "too_little": [], "notes": []}
+    found = Suggestion(
+        requests=sizes.total(), days=days, objectives=[], too_little=[], notes=[], enough=False, toml="", flags=""
+    )
     if days < BASELINE_DAYS and sizes:
         found["too_little"].append(
             f"The baseline covers {f'{days} days' if days > 1 else 'a day or less'}, and a weekly cycle needs "
@@ -75,7 +79,7 @@ def suggest(sketches: list[Sketched], span_ns: int) -> Json:
     return found | {"enough": not found["too_little"], "toml": _toml(found["objectives"]), "flags": flags}
 
 
-def _toml(objectives: list[Json]) -> str:
+def _toml(objectives: list[Suggested]) -> str:
     lines = [
         f"    {json.dumps(each['objective'], ensure_ascii=False)},  "
         f"# was {duration(each['baseline_ms'])}; on the worst day {duration(each['worst_day_ms'])}"
@@ -95,7 +99,7 @@ def _requests(day: Day, *outcomes: str) -> int:
     return sum(day[outcome, "e2e"].total() for outcome in outcomes or ("completed", "failed"))
 
 
-def _add_model(found: Json, model: str, days: dict[str, Day]) -> None:
+def _add_model(found: Suggestion, model: str, days: dict[str, Day]) -> None:
     whole: Day = defaultdict(Counter)
     for day in days.values():
         for key, bins in day.items():
@@ -121,7 +125,7 @@ def _add_model(found: Json, model: str, days: dict[str, Day]) -> None:
             )
 
 
-def _add_objective(found: Json, metric: str, level: str, model: str, whole: Day, days: dict[str, Day]) -> None:
+def _add_objective(found: Suggestion, metric: str, level: str, model: str, whole: Day, days: dict[str, Day]) -> None:
     if whole["completed", metric].total() < enough_for(LEVELS[level]):
         return
     where = f" where model={quoted(model)}" if model else ""

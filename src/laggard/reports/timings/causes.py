@@ -27,9 +27,9 @@ def cause_times(requests: list[Charged]) -> dict[str, CauseTime] | None:
     slower = np.cumsum(weights) - weights
     in_tail = np.clip(max(weights.sum() / 100, MIN_SLOW) - slower, 0, weights)
     shares = np.column_stack([weights / weights.sum(), in_tail / in_tail.sum()]).tolist()
-    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    mean_ms, tail_ms = defaultdict[str, float](float), defaultdict[str, float](float)
     for request, (of_all, of_tail) in zip(requests, shares, strict=True):
         for cause, ms in zip(request.causes, request.cause_ms, strict=True):
-            sums[cause][0] += ms * of_all
-            sums[cause][1] += ms * of_tail
-    return {cause: CauseTime(round(mean, 3), round(tail, 3)) for cause, (mean, tail) in sorted(sums.items())}
+            mean_ms[cause] += ms * of_all
+            tail_ms[cause] += ms * of_tail
+    return {cause: CauseTime(round(mean_ms[cause], 3), round(tail_ms[cause], 3)) for cause in sorted(mean_ms)}

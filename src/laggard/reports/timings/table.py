@@ -71,8 +71,9 @@ class Timings:
 
     def sample_note(self) -> str:
         if len(self) < self.total:
-            apart = f", from {self.stretches} stretches; a short incident may fall between them" * bool(self.stretches)
-            return f"an even sample of {len(self):,} of {self.total:,} requests{apart}"
+            sample = f"an even sample of {len(self):,} of {self.total:,} requests"
+            apart = f", from {self.stretches} stretches; a short incident may fall between them"
+            return sample + apart if self.stretches else sample
         with_gaps, kept = np.count_nonzero(self.column("max_gap") >= 0), np.unique(self.gaps.row).size
         return f"the gaps (ITL) of {kept:,} of {with_gaps:,} requests" if 0 < kept < with_gaps else ""
 

@@ -2,27 +2,27 @@
 
 import numpy as np
 
-from laggard.records import Json
+from laggard.records.answers.whatif import FanOut, Hedge, WhatIf
 from laggard.records.rows import Verdict
 from laggard.records.summary import LEVELS, Distribution, Latency
 from laggard.records.verdicts import DIVIDED
 from laggard.reports.timings.table import Timings
 from laggard.reports.whatif import fan_out, hedge
 from laggard.reports.whatif.asked import Asked, Delay
-from laggard.reports.whatif.without import Without
+from laggard.reports.whatif.without import Removals
 
 WAITED_FOR = ("ttft", "e2e")
 DEFAULT_CALLS, DEFAULT_DELAY = 10, Delay(level=0.95)
 
 
-def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked) -> Json:
+def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked) -> WhatIf:
     """`verdicts` are on completed requests, each with its weight. If nothing is asked, one of each kind is."""
-    without = Without(verdicts, _of_all(timings)) if verdicts and needs_verdicts(asked) else None
+    without = Removals(verdicts, _of_all(timings)) if verdicts and needs_verdicts(asked) else None
     notes = _notes(timings, undiagnosed=needs_verdicts(asked) and not verdicts)
     if not any(asked):
         asked = Asked([DEFAULT_CALLS], [DEFAULT_DELAY], without.likeliest() if without else [])
     metrics = [metric for metric in WAITED_FOR if timings.values(metric).ms.size]
-    fan_outs = [
+    fan_outs: list[FanOut] = [
         {
             "calls": calls,
             "latency_ms": {metric: fan_out.fan_out(timings, metric, calls) for metric in metrics},
@@ -30,9 +30,9 @@ def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked)
         }
         for calls in asked.fan_outs
     ]
-    hedges = [
+    hedges: list[Hedge] = [
         {
-            "percentile": delay.level and f"p{100 * delay.level:g}",
+            "percentile": f"p{100 * delay.level:g}" if delay.level else None,
             "latency_ms": {metric: hedge.hedge(timings, metric, delay) for metric in metrics},
             "assumptions": hedge.ASSUMPTIONS,
         }
@@ -65,7 +65,7 @@ def _of_all(timings: Timings) -> Latency:
 def _notes(timings: Timings, undiagnosed: bool) -> list[str]:
     if not timings.values("e2e").ms.size and not timings.values("ttft").ms.size:
         return ["There are no completed requests with times."]
-    notes = ["No request has a verdict yet, so nothing can be taken away."] * undiagnosed
+    notes = ["No request has a verdict yet, so nothing can be taken away."] if undiagnosed else []
     if others := timings.total - timings.outcomes.get("completed", 0):
         notes.append(f"{others:,} of {timings.total:,} requests did not complete, and are left out.")
     timed = max(timings.values(metric).ms.size for metric in WAITED_FOR)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.records import Json
+from laggard.records.answers.whatif import Cases
 from laggard.reports.timings.table import Timings
-from laggard.reports.whatif.tail import SHOWN, figures, tail_of
+from laggard.reports.whatif.tail import SHOWN_LEVELS, figures, tail_of
 
 ASSUMPTIONS = [
     "Each call is like a measured request, and the extra calls slow nothing down.",
@@ -13,10 +13,10 @@ ASSUMPTIONS = [
 ]
 
 
-def fan_out(timings: Timings, metric: str, calls: int) -> Json:
+def fan_out(timings: Timings, metric: str, calls: int) -> Cases:
     ms = timings.values(metric).ms
     # All N are under a value as often as one is, to the power of N.
-    levels = [level ** (1 / calls) for level in SHOWN.values()]
+    levels = [level ** (1 / calls) for level in SHOWN_LEVELS]
     return {
         "measured": tail_of(ms, ms.size),
         "independent": figures(np.quantile(ms, levels), ms.size, levels),

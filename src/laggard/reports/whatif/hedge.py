@@ -3,10 +3,10 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.records import Json
+from laggard.records.answers.whatif import HedgedCases
 from laggard.reports.timings.table import INPUT_SIZES, SIZES, Timings
 from laggard.reports.whatif.asked import Delay
-from laggard.reports.whatif.tail import SHOWN, figures, tail_of
+from laggard.reports.whatif.tail import SHOWN_LEVELS, figures, tail_of
 
 ASSUMPTIONS = [
     "The copy fares like another request of about the same lengths. The loser is cancelled at once.",
@@ -17,11 +17,11 @@ PAIRS = 500_000
 CLASSES_PER_DOUBLING = 2
 
 
-def hedge(timings: Timings, metric: str, delay: Delay) -> Json:
+def hedge(timings: Timings, metric: str, delay: Delay) -> HedgedCases:
     rows, ms, _ = timings.values(metric)
     delay_ms = delay.ms or float(np.quantile(ms, delay.level or 0))
     starts_ms, random = timings.column("start_ms")[rows], np.random.default_rng(0)
-    # The copy of a request with no like is as slow as itself.
+    # If no other request has about its lengths, a request's copy is as slow as the request.
     anywhere, next_sent = np.tile(ms, (max(1, PAIRS // ms.size), 1)), ms.copy()
     for group in _alike(timings, metric, rows):
         alike = group[np.argsort(starts_ms[group], kind="stable")]
@@ -35,7 +35,7 @@ def hedge(timings: Timings, metric: str, delay: Delay) -> Json:
         # The copy runs from the delay until one of the two has answered.
         "extra_time": round(float(np.maximum(independent - delay_ms, 0).mean() / ms.mean()), 6) if ms.any() else None,
         "measured": tail_of(ms, ms.size),
-        "independent": figures(np.quantile(independent, list(SHOWN.values()), axis=1).mean(axis=1), ms.size),
+        "independent": figures(np.quantile(independent, SHOWN_LEVELS, axis=1).mean(axis=1), ms.size),
         "close_in_time": tail_of(np.minimum(ms, delay_ms + next_sent), ms.size),
     }
 
@@ -50,7 +50,7 @@ def _alike(timings: Timings, metric: str, rows: Array) -> list[Array]:
 
 
 def _next_sent(starts_ms: Array, delay_ms: float) -> Array:
-    """Without times it is a neighbour in the file. Near the end it is the last but itself."""
+    """For each request, the first one sent after the delay, or else the last. Without times, the next in the file."""
     own = np.arange(starts_ms.size)
     later = own + 1 if np.isnan(starts_ms).any() else np.searchsorted(starts_ms, starts_ms + delay_ms)
     return np.where(own == own[-1], own - 1, np.clip(later, own + 1, own[-1]))

@@ -9,7 +9,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
-from laggard.records import Json
+from laggard.records.answers.whatif import P99Without, WithoutCause, WithoutTenant
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS, Latency
@@ -28,7 +28,9 @@ OF_A_TENANT = [
 ]
 
 
-class Without:
+class Removals:
+    """Works out P99 with a cause or a tenant taken away."""
+
     def __init__(self, sample: list[tuple[Verdict, int]], of_all: Latency | None = None) -> None:
         """`of_all` is of every completed request, judged or not."""
         self._verdicts, self._weights = [verdict for verdict, _ in sample], floats(weight for _, weight in sample)
@@ -52,10 +54,10 @@ class Without:
         alone = len({verdict.tenant for verdict in self._verdicts}) < 2
         return [max(by, key=by.__getitem__) for by in (shares, {} if alone else blamed) if any(by.values())]
 
-    def answer(self, name: str) -> Json:
+    def answer(self, name: str) -> WithoutCause | WithoutTenant:
         return self._tenant(name.removeprefix(TENANT)) if name.startswith(TENANT) else self._cause(name)
 
-    def _cause(self, name: str) -> Json:
+    def _cause(self, name: str) -> WithoutCause:
         met = any(name in verdict.causes for verdict in self._verdicts)
         then: Mapping[str, float | None] = {metric: each.p99_if(each.ms) for metric, each in self._metrics.items()}
         if met:
@@ -64,7 +66,7 @@ class Without:
         everyone = np.ones(len(self._verdicts), dtype=bool)
         return {"cause": name, "p99_ms": self._figures(then, everyone), "assumptions": assumptions}
 
-    def _tenant(self, tenant: str) -> Json:
+    def _tenant(self, tenant: str) -> WithoutTenant:
         names = stored_as("tenant", tenant)
         stay = np.array([verdict.tenant not in names for verdict in self._verdicts])
         blame = [
@@ -86,10 +88,10 @@ class Without:
                 ms[row] -= share * metric.parts[cause][row]
             then[name] = metric.p99_if(np.where(stay, np.maximum(ms, 0), np.nan))
         share_of_requests = round(float(self._weights[~stay].sum() / self._weights.sum()), 4)
-        found = {"tenant": tenant, "share_of_requests": share_of_requests, "p99_ms": self._figures(then, stay)}
-        return found | {"assumptions": OF_A_TENANT}
+        p99_ms = self._figures(then, stay)
+        return {"tenant": tenant, "share_of_requests": share_of_requests, "p99_ms": p99_ms, "assumptions": OF_A_TENANT}
 
-    def _figures(self, then: Mapping[str, float | None], stay: Array) -> Json:
+    def _figures(self, then: Mapping[str, float | None], stay: Array) -> dict[str, P99Without]:
         return {
             name: {
                 "measured": round(metric.p99(), 3),
@@ -103,10 +105,10 @@ class Without:
 def _blame(verdict: Verdict) -> dict[tuple[str, str], float]:
     """By cause and tenant, the share of that cause's time."""
     shares: dict[tuple[str, str], float] = {}
-    charges: list[Charge] = json.loads(verdict.detail) if '"tenant"' in verdict.detail else []
+    charges: list[Charge] = json.loads(verdict.detail) if '"tenant"' in verdict.detail else []  # To save parsing.
     for charge in charges:
         behind = charge.get("behind")
-        # What a queue formed behind has its part first. Those who stood in the queue share the rest.
+        # Whatever caused the queue takes its part first. The requests that stood in the queue share the rest.
         part = min(1.0, behind["ms"] / charge["ms"]) if behind and charge["ms"] else 0.0
         upset = behind.get("culprits", []) if behind else []
         for culprits, whole in ((upset, part), (charge.get("culprits", []), 1 - part)):
@@ -117,7 +119,7 @@ def _blame(verdict: Verdict) -> dict[tuple[str, str], float]:
 
 def _by_tenant(culprits: list[Culprit]) -> dict[str, float]:
     total_ms, shares = sum(each.get("ms", 0) for each in culprits), defaultdict[str, float](float)
-    for culprit in culprits if total_ms else ():
-        if tenant := culprit.get("tenant"):
+    for culprit in culprits:
+        if total_ms and (tenant := culprit.get("tenant")):
             shares[tenant] += culprit.get("ms", 0) / total_ms
     return shares

@@ -1,8 +1,8 @@
 """Routes for comparisons and what-ifs."""
 
-from typing import Any
-
 from laggard.collector.api.routes.parameters import Query, Question, scope
+from laggard.records.answers.comparing import Comparison
+from laggard.records.answers.whatif import WhatIf
 from laggard.reports.comparing.verdict import compare
 from laggard.reports.timings.packing import pack
 from laggard.reports.timings.stored import stored_timings
@@ -17,7 +17,7 @@ def _timings(database: Database, query: Query, limits: Limits = PORTABLE) -> Tim
     return stored_timings(database, *scope(query), limits)
 
 
-def _compare(database: Database, query: Query) -> Any:
+def _compare(database: Database, query: Query) -> Comparison:
     """A parameter holds for both sides, unless one has its own after `before.` or `after.`."""
     sides = [
         {**query, **{name.removeprefix(prefix): value for name, value in query.items() if name.startswith(prefix)}}
@@ -26,7 +26,7 @@ def _compare(database: Database, query: Query) -> Any:
     return compare(*(_timings(database, side, QUICK) for side in sides))
 
 
-def _whatif(database: Database, query: Query) -> Any:
+def _whatif(database: Database, query: Query) -> WhatIf:
     asked = parse_asked(*(_lines(query, name) for name in ("fan_out", "hedge", "without")))
     verdicts = weighted_sample(database, *scope(query)) if needs_verdicts(asked) else []
     return what_if(_timings(database, query), verdicts, asked)

@@ -1,9 +1,9 @@
 """Routes for objectives. Each takes one as `slo`, whether or not the collector was started with it."""
 
 import time
-from typing import Any
 
 from laggard.collector.api.routes.parameters import Query, Question, time_range
+from laggard.records.answers.objectives import Status, Trend
 from laggard.records.objectives import Objective
 from laggard.reports.objectives import stored as objectives
 from laggard.reports.objectives.suggest import suggest
@@ -16,11 +16,11 @@ def _objective(query: Query) -> Objective:
     return parse_objective(query.get("slo", ""), "slo")
 
 
-def _status(database: Database, query: Query) -> Any:
+def _status(database: Database, query: Query) -> dict[str, list[Status]]:
     return {"groups": objectives.objective_status(database, [_objective(query)], time.time_ns())}
 
 
-def _trend(database: Database, query: Query) -> Any:
+def _trend(database: Database, query: Query) -> Trend:
     return objectives.trend(database, _objective(query), time_range(query), query.get("group", ""))
 
 

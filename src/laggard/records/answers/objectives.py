@@ -1,0 +1,118 @@
+"""How objectives stand, and which to set."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from laggard.records import Json
+from laggard.records.answers.completeness import Lacking
+from laggard.records.answers.tail import NamedCulprit
+from laggard.records.verdicts import Basis
+
+State = Literal["met", "missed", "unfinished", "not_measured", "no_requests"]
+
+
+class WhyMissed(TypedDict):
+    cause: str  # Also `failed`, `cancelled` or `running`, if most of the bad requests were that.
+    share: float  # For those three it is of the bad requests, and otherwise of the slow requests' time.
+    culprit: str | None
+    culprit_tenant: str | None
+    culprits: list[NamedCulprit]
+    basis: Basis | None
+    advice: str
+
+
+class Result(TypedDict):
+    """Whether one group of requests met one objective. For `itl`, `total`, `bad` and `slow` count gaps."""
+
+    objective: str
+    metric: str
+    level: float
+    by: str | None
+    group: str
+    state: State
+    too_few: bool
+    needs: int  # How many values the percentile needs.
+    unit: Literal["ms", "ratio"]
+    measured: float | None
+    limit: float
+    total: int
+    bad: int
+    slow: int  # Of the bad, those that completed.
+    bad_failed: int
+    completed: int
+    failed: int
+    cancelled: int
+    running: int
+    unmeasured: int | None  # Completed requests that lack the metric.
+    budget_left: float | None
+    judged_share: float | None  # Of the requests that broke the limit, the share that has a verdict.
+    why: WhyMissed | None
+
+
+def outcomes_of(result: Result) -> dict[str, int]:
+    return {outcome: result[outcome] for outcome in ("completed", "failed", "cancelled", "running")}
+
+
+class RangeResult(Result):
+    window_s: int | None  # The objective's `over`.
+    covered_s: int | None  # From its first request to its last.
+
+
+class RunResult(RangeResult):
+    run: str | None
+    dropped_requests: int
+
+
+class Checked(Lacking):
+    objectives: list[RunResult]
+    # The rest are there only for files.
+    files: NotRequired[list[Json]]
+    skipped: NotRequired[int]
+    notes: NotRequired[list[str]]
+
+
+class Check(Checked):
+    passed: bool
+    complete: bool
+
+
+class Status(Result):
+    """The result now, in the objective's own window."""
+
+    met: bool | None  # None if there are too few requests to tell.
+    window_s: int
+    covered_s: int
+    burn_rates: dict[str, float | None]  # By window.
+    burn_window: str | None  # The window whose rate gives `runs_out_ns`.
+    runs_out_ns: int | None
+
+
+class TrendPoint(TypedDict):
+    t_ns: int
+    total: int
+    bad: int
+    met: bool | None
+    burn_rate: float | None
+    budget_left: float | None
+
+
+class Trend(TypedDict):
+    bucket_s: int
+    points: list[TrendPoint]
+
+
+class Suggested(TypedDict):
+    objective: str
+    baseline_ms: float
+    worst_day_ms: float
+    limit_ms: float
+
+
+class Suggestion(TypedDict):
+    requests: int
+    days: int
+    objectives: list[Suggested]
+    too_little: list[str]  # Sentences that say where the baseline is too small.
+    notes: list[str]
+    enough: bool
+    toml: str
+    flags: str
