@@ -2,7 +2,7 @@ import numpy as np
 
 from laggard.records.rows import Gauge, GpuEvent, Request
 from laggard.records.summary import TimeRange
-from laggard.store.queries.alerts.hangs import Habits, Pulse
+from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState
 from laggard.store.queries.alerts.requests import RankLoss, Tail, Work
 from laggard.store.queries.alerts.sources import Engine, Scrape, SpanMinute
 from laggard.store.queries.progress import Agent
@@ -82,15 +82,15 @@ def test_a_healthy_week_with_a_daily_cycle_pages_nobody(tmp_path):
         spell = [RankLoss(1, "", 20, 3000, 0, 200, ns(at), ns(at + 4))] * (rng.random() < 0.02)
         return Work(ns(at), "a", 10_000, spell)
 
-    def pulse(*_):
+    def state(*_):
         """A lone long prompt, some seconds into its prefill."""
         age = int(rng.integers(1, 25))
         call = Request("long", ns(world.now - age), ns(world.now), prompt_tokens=100_000, submitted_ns=1)
-        habits = Habits(stepped_ns=ns(world.now - 60), last_step=10**6, prefill_ms_per_token=0.2)
-        return Pulse(habits, [call], [ns(world.now - n) for n in range(age, -1, -1)], [Gauge(ns(world.now))])
+        history = ReplicaHistory(stepped_ns=ns(world.now - 60), last_step=10**6, prefill_ms_per_token=0.2)
+        return ReplicaState(history, [call], [ns(world.now - n) for n in range(age, -1, -1)], [Gauge(ns(world.now))])
 
     world.work = lambda time, _: list(map(work, world.buckets(time, 5)[-6:]))
-    world.quiet_replicas, world.pulse = lambda *_: ["a"] * (rng.random() < 0.05), pulse
+    world.quiet_replicas, world.replica_state = lambda *_: ["a"] * (rng.random() < 0.05), state
     world.gpu_faults = lambda _: [GpuEvent(ns(world.now), "GPU-0", "xid", code=31)] * (rng.random() < 0.01)
     world.agents = lambda _: [Agent("a", "h", ns(world.now - 1), ns(world.now - 2), False, 3, HOUR, 1)]
     world.engines = lambda _: [Engine("a", "a", ns(world.now - 9), ns(0))]

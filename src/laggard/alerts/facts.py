@@ -35,7 +35,7 @@ class Facts:
     gpu_faults: Callable[[TimeRange], list[GpuEvent]]
     gpus_read: Callable[[TimeRange], set[str]]
     quiet_replicas: Callable[[TimeRange, int], list[str]]
-    pulse: Callable[[TimeRange, str], hangs.Pulse]
+    replica_state: Callable[[TimeRange, str], hangs.ReplicaState]
     agents: Callable[[int], list[Agent]]
     engines: Callable[[int], list[sources.Engine]]
     scrapes: Callable[[TimeRange], list[sources.Scrape]]
@@ -81,7 +81,7 @@ def stored_facts(rules: Asker, reports: Asker) -> Facts:
         gpu_faults=partial(rules.ask, alerts.gpu_faults),
         gpus_read=partial(rules.ask, alerts.gpus_read),
         quiet_replicas=partial(rules.ask, hangs.quiet_replicas),
-        pulse=partial(rules.ask, hangs.pulse),
+        replica_state=partial(rules.ask, hangs.replica_state),
         agents=partial(rules.ask, agents),
         engines=partial(rules.ask, sources.engines),
         scrapes=partial(rules.ask, sources.scrapes),

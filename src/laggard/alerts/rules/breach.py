@@ -7,7 +7,7 @@ from itertools import pairwise
 from laggard.alerts.chance import at_most
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule
 from laggard.alerts.rules.late import LATE_NS, allowing_for_late_rows
-from laggard.alerts.rules.missed import MIN_REQUESTS, labels_of, recovered, tally, trouble
+from laggard.alerts.rules.missed import MIN_REQUESTS, add_up, labels_of, recovered, trouble
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
@@ -35,7 +35,7 @@ def _judge(objective: Objective, for_ns: int, moment: Moment) -> Iterator[Judgem
         if moment.incident(labels):
             landed_ns = min(max(own[-1].t_ns, moment.now_ns - LATE_NS), moment.now_ns - LANDING_NS)
             lately = [count for count in own if count.t_ns >= landed_ns - 2 * for_ns]
-            seen = tally(lately)
+            seen = add_up(lately)
             # Among few requests, even a sound service has a stray bad one.
             if seen.bad > max(objective.allowed * seen.total, 1):
                 yield Lingering(labels)
@@ -44,7 +44,7 @@ def _judge(objective: Objective, for_ns: int, moment: Moment) -> Iterator[Judgem
                 yield Recovery(labels, recovered(objective, seen, length_ns))
         elif run := _breach(own, objective.allowed, for_ns, moment.now_ns):
             time = TimeRange(run[0].t_ns, run[-1].t_ns + bucket_ns)
-            yield trouble(objective, group, "is breached", tally(run), time)
+            yield trouble(objective, group, "is breached", add_up(run), time)
 
 
 def _longest_ns(for_ns: int) -> int:
@@ -63,11 +63,11 @@ def _breach(counts: list[Count], allowed: float, for_ns: int, now_ns: int) -> li
 
 def _is_sustained(run: list[Count], allowed: float, for_ns: int) -> bool:
     """It still shows with the worst stretch of D taken out."""
-    whole = tally(run)
+    whole = add_up(run)
     if whole.total < MIN_REQUESTS or not whole.is_over(allowed) or _has_lull(run, allowed, for_ns):
         return False
-    worst = max(_stretches(run, for_ns), key=lambda stretch: tally(stretch).bad)
-    rest = tally(count for count in run if not worst[0].t_ns <= count.t_ns <= worst[-1].t_ns)
+    worst = max(_stretches(run, for_ns), key=lambda stretch: add_up(stretch).bad)
+    rest = add_up(count for count in run if not worst[0].t_ns <= count.t_ns <= worst[-1].t_ns)
     return rest.is_over(allowed, REST_CHANCE)
 
 
@@ -77,7 +77,7 @@ def _has_lull(run: list[Count], allowed: float, for_ns: int) -> bool:
     if any(run[after].t_ns - run[before].t_ns > for_ns for before, after in bad):
         return True
     clean = [run[before + 1 : after] for before, after in bad if run[after].t_ns - run[before].t_ns > for_ns // 2]
-    share, parts = tally(run).share, map(tally, [*clean, *_stretches(run, for_ns // 2)])
+    share, parts = add_up(run).share, map(add_up, [*clean, *_stretches(run, for_ns // 2)])
     return any(part.share <= allowed and at_most(part.bad, part.total, share) < LULL_CHANCE for part in parts)
 
 

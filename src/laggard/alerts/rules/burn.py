@@ -6,7 +6,7 @@ from functools import partial
 
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules.late import allowing_for_late_rows
-from laggard.alerts.rules.missed import MIN_REQUESTS, labels_of, recovered, tally, trouble
+from laggard.alerts.rules.missed import MIN_REQUESTS, add_up, labels_of, recovered, trouble
 from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
 from laggard.records.summary import TimeRange
@@ -34,7 +34,7 @@ def _judge(objective: Objective, moment: Moment) -> Iterator[Judgement]:
     # An incident ends by the longest short window of its own severity.
     for severity, burn in {burn.severity: burn for burn in burns}.items():
         for group, counts in shorts[burn].items():
-            labels, seen = labels_of(objective, group), tally(counts)
+            labels, seen = labels_of(objective, group), add_up(counts)
             if group in said or not (incident := moment.incident(labels)) or incident.severity != severity:
                 continue
             if seen.share > CALM * objective.allowed:
@@ -65,7 +65,7 @@ def _burning(
         if is_news and _rate(objective, counts, burn.short_ns, moment.now_ns) >= burn.rate:
             suspects.add(group)
     for group, counts in _counts(objective, moment, burn.long_ns, LONG_BUCKETS).items() if suspects else ():
-        rate, seen = _rate(objective, counts, burn.long_ns, moment.now_ns), tally(counts)
+        rate, seen = _rate(objective, counts, burn.long_ns, moment.now_ns), add_up(counts)
         if group in suspects and rate >= burn.rate and seen.total >= MIN_REQUESTS and seen.is_over(objective.allowed):
             time = TimeRange(max(counts[0].t_ns, moment.now_ns - burn.long_ns), moment.now_ns + 1)
             what = f"has a burn rate of {rate:.1f} over {lasting(burn.long_ns)}"
@@ -75,4 +75,4 @@ def _burning(
 def _rate(objective: Objective, counts: list[Count], length_ns: int, now_ns: int) -> float:
     """The part of the window before the first request counts as just as busy, and faultless."""
     covered = min((now_ns - counts[0].t_ns) / length_ns, 1) if counts else 0
-    return tally(counts).share * covered / objective.allowed
+    return add_up(counts).share * covered / objective.allowed

@@ -1,6 +1,7 @@
-"""Work waits on a replica and nothing advances. All is timed on its scheduler's clock, so neither skew nor lag counts.
+"""Fires when work waits on a replica and nothing advances.
 
-Silent for an idle engine, a long prefill or call that is usual for it, recording switched off, and a cold start.
+All times are on the scheduler's clock, so neither clock skew nor a late agent looks like a hang. The rule is silent for
+an idle engine, for a prefill or call whose length is usual for it, while recording is off, and during a cold start.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.runtime.units import lasting, several
-from laggard.store.queries.alerts.hangs import Habits, Pulse
+from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState
 from laggard.store.queries.progress import Agent, Progress
 
 NAME = "EngineHung"
@@ -40,38 +41,38 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
     most_lag_ns = _lag_ns(moment, [agent for agent in moment.facts.agents(PROCESS_SILENT) if not agent.stopping])
     quiet = moment.facts.quiet_replicas(moment.last(FRESH_NS + most_lag_ns), PATIENCE_NS - 2 * SECOND)
     for replica in dict.fromkeys([*(alert.labels["replica"] for alert in moment.open), *quiet[:MAX_LOOKED_AT]]):
-        pulse, labels = moment.facts.pulse(moment.last(HISTORY_NS), replica), {"replica": replica}
-        advanced_ns, incident = _advanced_ns(pulse), moment.incident(labels)
-        stalls = filter(None, (find(pulse) for find in (_stopped, _open_calls, _frozen_gauges)))
+        state, labels = moment.facts.replica_state(moment.last(HISTORY_NS), replica), {"replica": replica}
+        advanced_ns, incident = _advanced_ns(state), moment.incident(labels)
+        stalls = filter(None, (find(state) for find in (_stopped, _open_calls, _frozen_gauges)))
         fresh_from_ns = moment.now_ns - FRESH_NS - _lag_ns(moment, moment.facts.progress(moment.now_ns, replica))
         if current := [stall for stall in stalls if stall.time.end_ns > max(advanced_ns, fresh_from_ns)]:
-            yield _trouble(replica, current[0], pulse.waiting)
+            yield _trouble(replica, current[0], state.waiting)
         elif incident and advanced_ns > incident.starts_ns - LANDING_NS:
             yield Recovery(labels, "It advances again.")
 
 
 def _lag_ns(moment: Moment, sources: Sequence[Agent | Progress]) -> int:
-    """Of the agents that are heard. Their latest news is that old."""
+    """How old the latest data is, for the agent that is furthest behind among those that still report."""
     lags_ns = [moment.now_ns - each.until_ns for each in sources if each.silent_s * SECOND < PROCESS_SILENT]
     return min(max([0, *lags_ns]), HISTORY_NS // 2)
 
 
-def _advanced_ns(pulse: Pulse) -> int:
-    """When it last did."""
-    habits = pulse.habits
-    firsts = (request.first_chunk_ns or request.first_token_ns for request in pulse.waiting)
-    changes = (after.t_ns for before, after in pairwise(pulse.gauges) if _work_done(before) != _work_done(after))
-    return max(filter(None, [habits.stepped_ns, habits.completed_ns, *firsts, *changes]), default=0)
+def _advanced_ns(state: ReplicaState) -> int:
+    """When the replica last got any work done."""
+    history = state.history
+    firsts = (request.first_chunk_ns or request.first_token_ns for request in state.waiting)
+    changes = (after.t_ns for before, after in pairwise(state.gauges) if _work_done(before) != _work_done(after))
+    return max(filter(None, [history.stepped_ns, history.completed_ns, *firsts, *changes]), default=0)
 
 
 def _work_done(gauge: Gauge) -> tuple[object, ...]:
     return gauge.running, gauge.kv_usage, gauge.preemptions_total, gauge.prefix_queries_total
 
 
-def _stopped(pulse: Pulse) -> _Stall | None:
-    """A stopped front end cannot tell of the calls that wait for it, so this needs none."""
-    latest_ns = max((each.until_ns for each in pulse.stopped), default=0)
-    stopped = [each for each in pulse.stopped if each.until_ns - each.from_ns >= PATIENCE_NS]
+def _stopped(state: ReplicaState) -> _Stall | None:
+    """This needs no waiting request, since a stopped front end cannot report the requests that wait for it."""
+    latest_ns = max((each.until_ns for each in state.stopped), default=0)
+    stopped = [each for each in state.stopped if each.until_ns - each.from_ns >= PATIENCE_NS]
     if not (stopped := [each for each in stopped if latest_ns - each.until_ns <= MAX_BEAT_GAP_NS]):
         return None
     names = ", ".join(each.process for each in stopped)
@@ -80,55 +81,55 @@ def _stopped(pulse: Pulse) -> _Stall | None:
     return _Stall(time, words, names, "Find what stopped it (a signal, a debugger), and continue it with kill -CONT.")
 
 
-def _open_calls(pulse: Pulse) -> _Stall | None:
-    if not pulse.waiting:
+def _open_calls(state: ReplicaState) -> _Stall | None:
+    if not state.waiting:
         return None
-    habits, beats_ns = pulse.habits, pulse.waiting_ns
+    history, beats_ns = state.history, state.waiting_ns
     breaks_ns = [after for before, after in pairwise(beats_ns) if after - before > MAX_BEAT_GAP_NS]
-    time = TimeRange(max(beats_ns[0], *breaks_ns, _advanced_ns(pulse)), beats_ns[-1] + 1)
-    if habits.last_step is not None and any(map(_is_in_engine, pulse.waiting)):
-        usual_ms, words = _usual_step_ms(pulse, time), "no step has ended"
+    time = TimeRange(max(beats_ns[0], *breaks_ns, _advanced_ns(state)), beats_ns[-1] + 1)
+    if history.last_step is not None and any(map(_is_in_engine, state.waiting)):
+        usual_ms, words = _usual_step_ms(state, time), "no step has ended"
     else:
         # A younger one may have ended, in a row that has yet to land.
-        overdue = [request for request in pulse.waiting if request.start_ns < time.end_ns - LANDING_NS]
-        given_up = sum(end_ns > time.start_ns for end_ns in habits.given_up_ns)
+        overdue = [request for request in state.waiting if request.start_ns < time.end_ns - LANDING_NS]
+        given_up = sum(end_ns > time.start_ns for end_ns in history.given_up_ns)
         if len(overdue) + given_up < MIN_CALLS:
             return None
         unanswered = given_up + sum(request.first_chunk_ns is None for request in overdue)
-        usual_ms = (habits.usual_answer_ms if unanswered >= MIN_CALLS else habits.usual_e2e_ms) or 0
+        usual_ms = (history.usual_answer_ms if unanswered >= MIN_CALLS else history.usual_e2e_ms) or 0
         words = "none has ended or begun to answer"
-    if time.end_ns - time.start_ns < _patience_ns(PATIENCE_NS, usual_ms, _is_cold(habits)):
+    if time.end_ns - time.start_ns < _patience_ns(PATIENCE_NS, usual_ms, _is_cold(history)):
         return None
-    return _Stall(time, f"with {several(len(pulse.waiting), 'request')} open, {words}")
+    return _Stall(time, f"with {several(len(state.waiting), 'request')} open, {words}")
 
 
 def _is_in_engine(request: Request) -> bool:
     return any((request.submitted_ns, request.queued_ns, request.first_scheduled_ns))
 
 
-def _usual_step_ms(pulse: Pulse, time: TimeRange) -> float:
-    """For a step that holds the longest of the prompts that it could have taken."""
-    could_run = [each for each in pulse.waiting if each.start_ns <= time.start_ns + SECOND and not each.first_token_ns]
+def _usual_step_ms(state: ReplicaState, time: TimeRange) -> float:
+    """How long a step may take if it prefills the longest waiting prompt."""
+    could_run = [each for each in state.waiting if each.start_ns <= time.start_ns + SECOND and not each.first_token_ns]
     tokens = max((request.prompt_tokens or 0 for request in could_run), default=0)
-    return max(pulse.habits.usual_step_ms or 0, tokens * (pulse.habits.prefill_ms_per_token or 0))
+    return max(state.history.usual_step_ms or 0, tokens * (state.history.prefill_ms_per_token or 0))
 
 
-def _is_cold(habits: Habits) -> bool:
+def _is_cold(history: ReplicaHistory) -> bool:
     """It may be compiling its first steps."""
-    started_ns = habits.started_ns or 0
-    stepped = (habits.stepped_ns or 0) > started_ns and (habits.last_step or 0) > FIRST_STEPS
-    return not stepped and (habits.completed_ns or 0) <= started_ns
+    started_ns = history.started_ns or 0
+    stepped = (history.stepped_ns or 0) > started_ns and (history.last_step or 0) > FIRST_STEPS
+    return not stepped and (history.completed_ns or 0) <= started_ns
 
 
-def _frozen_gauges(pulse: Pulse) -> _Stall | None:
-    """Use of the cache moves with every few tokens. The other gauges may stand still in a sound engine."""
-    gauges = pulse.gauges
-    if not gauges or gauges[-1].kv_usage is None or pulse.habits.last_step is not None:
+def _frozen_gauges(state: ReplicaState) -> _Stall | None:
+    """KV cache usage changes every few tokens. The other gauges may stand still in a healthy engine."""
+    gauges = state.gauges
+    if not gauges or gauges[-1].kv_usage is None or state.history.last_step is not None:
         return None
     idle_ns = [gauge.t_ns for gauge in gauges if not (gauge.running or gauge.waiting)]
-    time = TimeRange(max(gauges[0].t_ns, *idle_ns, _advanced_ns(pulse)), gauges[-1].t_ns + 1)
+    time = TimeRange(max(gauges[0].t_ns, *idle_ns, _advanced_ns(state)), gauges[-1].t_ns + 1)
     never_moved = len({gauge.kv_usage for gauge in gauges}) <= 2
-    patience_ns = _patience_ns(GAUGES_PATIENCE_NS, pulse.habits.usual_answer_ms or 0, never_moved)
+    patience_ns = _patience_ns(GAUGES_PATIENCE_NS, state.history.usual_answer_ms or 0, never_moved)
     if time.end_ns - time.start_ns < patience_ns:
         return None
     held = several((gauges[-1].running or 0) + (gauges[-1].waiting or 0), "request")

@@ -21,7 +21,9 @@ _TAILS: dict[str, Literal["ttft", "max_gap"]] = {
 }
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
+    """Several counts of an objective, added up."""
+
     total: int
     bad: int
     failed: int
@@ -34,11 +36,11 @@ class Tally(NamedTuple):
         return self.bad >= MIN_BAD and self.share > allowed and at_least(self.bad, self.total, allowed) < chance
 
 
-def tally(counts: Iterable[Count]) -> Tally:
+def add_up(counts: Iterable[Count]) -> Totals:
     total = bad = failed = 0
     for count in counts:
         total, bad, failed = total + count.total, bad + count.bad, failed + count.failed
-    return Tally(total, bad, failed)
+    return Totals(total, bad, failed)
 
 
 def labels_of(objective: Objective, group: str) -> Labels:
@@ -46,7 +48,7 @@ def labels_of(objective: Objective, group: str) -> Labels:
     return {"objective": objective.text, **named, **({objective.by: group} if objective.by else {})}
 
 
-def figures(objective: Objective, seen: Tally, length_ns: int) -> str:
+def figures(objective: Objective, seen: Totals, length_ns: int) -> str:
     things = "gaps" if objective.metric == "itl" else "requests"
     return (
         f"{seen.bad:,} of {seen.total:,} {things} ({percent(seen.share)}) missed it in {lasting(length_ns)}; "
@@ -54,11 +56,11 @@ def figures(objective: Objective, seen: Tally, length_ns: int) -> str:
     )
 
 
-def recovered(objective: Objective, seen: Tally, length_ns: int) -> str:
+def recovered(objective: Objective, seen: Totals, length_ns: int) -> str:
     return f"Now {figures(objective, seen, length_ns)}."
 
 
-def trouble(objective: Objective, group: str, what: str, seen: Tally, time: TimeRange) -> Trouble:
+def trouble(objective: Objective, group: str, what: str, seen: Totals, time: TimeRange) -> Trouble:
     where = f" for {objective.by} {group or '(none)'}" if objective.by else ""
     summary = f"{objective.text} {what}{where}: {figures(objective, seen, time.end_ns - time.start_ns)}."
     metric: Literal["e2e", "ttft", "max_gap"] = _TAILS.get(objective.metric) or "e2e"

@@ -1,4 +1,4 @@
-"""One rank, or its throttled GPU, keeps costing requests time. Silent for a short spell and for a small loss."""
+"""Fires when one rank, or its throttled GPU, keeps delaying requests. A short or small slowdown does not count."""
 
 from collections.abc import Iterator
 
@@ -31,9 +31,9 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
             yield Recovery(incident.labels, f"Recovered: it now costs requests {percent(_share(lately, rank))}.")
     for replica, works in by_replica.items():
         for rank in sorted({loss.rank for loss in works[-1].losses}):
-            spell = _spell(works, rank)
-            if spell and _is_lasting(_losses(spell, rank)):
-                yield _trouble(replica, rank, spell)
+            slowdown = _slowdown(works, rank)
+            if slowdown and _is_lasting(_losses(slowdown, rank)):
+                yield _trouble(replica, rank, slowdown)
 
 
 def _losses(works: list[Work], rank: int) -> list[RankLoss]:
@@ -43,27 +43,28 @@ def _losses(works: list[Work], rank: int) -> list[RankLoss]:
 def _share(works: list[Work], rank: int) -> float:
     """Queueing is left out of the whole, or a rank that overloads its replica would seem harmless."""
     lost_ms = sum(loss.lost_ms for loss in _losses(works, rank))
-    return lost_ms and lost_ms / (lost_ms + sum(work.own_ms for work in works))
+    return lost_ms / (lost_ms + sum(work.own_ms for work in works)) if lost_ms else 0
 
 
-def _spell(works: list[Work], rank: int) -> list[Work]:
+def _slowdown(works: list[Work], rank: int) -> list[Work]:
     """The latest buckets, as far back as each has a material loss."""
     calm = [n for n, work in enumerate(works) if _share([work], rank) < MATERIAL]
     return works[max(calm, default=-1) + 1 :]
 
 
 def _is_lasting(losses: list[RankLoss]) -> bool:
-    """One short spell harms requests that end long after it, but none that begins after it."""
+    """A short slowdown delays requests that end long after it, but none that starts after it."""
     apart_ns = max(loss.last_start_ns for loss in losses) - min(loss.first_end_ns for loss in losses)
     proven_ns = max(apart_ns, *(loss.most_ms * 1e6 for loss in losses))
     return proven_ns >= LASTS_NS and sum(loss.requests for loss in losses) >= MIN_REQUESTS
 
 
-def _trouble(replica: str, rank: int, spell: list[Work]) -> Trouble:
-    losses, time = _losses(spell, rank), TimeRange(spell[0].t_ns, spell[-1].t_ns + BUCKET_NS)
+def _trouble(replica: str, rank: int, slowdown: list[Work]) -> Trouble:
+    losses, time = _losses(slowdown, rank), TimeRange(slowdown[0].t_ns, slowdown[-1].t_ns + BUCKET_NS)
     lost_ms, requests = sum(loss.lost_ms for loss in losses), sum(loss.requests for loss in losses)
     throttled = 2 * sum(loss.throttled_ms for loss in losses) > lost_ms
     cause = (gpu_throttling if throttled else rank_straggler).CAUSE
+    share = percent(_share(slowdown, rank))
     gpu = max(loss.gpu for loss in losses)
     culprit = f"rank {rank} ({gpu})" if gpu else f"rank {rank}"
     return Trouble(
@@ -73,7 +74,7 @@ def _trouble(replica: str, rank: int, spell: list[Work]) -> Trouble:
         time,
         selection=Selection(replica=replica),
         metric="e2e",
-        description=f"{percent(_share(spell, rank))} of the time in which requests were served went to {cause.title}.",
+        description=f"{share} of the time in which requests were served went to {cause.title}.",
         cause=cause.name,
         culprit=culprit,
         advice=cause.advice,

@@ -31,11 +31,14 @@ def _judge(objectives: Sequence[Objective], moment: Moment) -> Iterator[Judgemen
     lately = {key: parts for key, parts in _tails(moment, time, PART_NS).items() if len(parts) == PARTS}
     if not lately:
         return
-    # The hours of an open incident would teach that it is usual.
+    # The hours of an open incident are left out, or it would come to look usual.
     until_ns = min([time.start_ns, *(alert.starts_ns - (PARTS + 1) * PART_NS for alert in moment.open)]) // HOUR * HOUR
     history = _tails(moment, TimeRange(until_ns - HISTORY_NS, until_ns), HOUR)
-    judged = [(parts, _usual(history[key])) for key, parts in lately.items() if len(history.get(key, ())) >= MIN_HOURS]
-    for model, metrics in grouped(judged, lambda pair: pair[0][0].model).items():
+    judged: dict[str, list[tuple[list[Tail], float]]] = {}  # By model: each metric's parts, with its usual ratio.
+    for (model, metric), parts in lately.items():
+        if len(hours := history.get((model, metric), [])) >= MIN_HOURS:
+            judged.setdefault(model, []).append((parts, _usual(hours)))
+    for model, metrics in judged.items():
         labels = {"model": model}
         wide = [(parts, usual) for parts, usual in metrics if all(_is_wide(part, usual) for part in parts)]
         if not moment.incident(labels):

@@ -19,7 +19,7 @@ _HAS_MEMBERS = "notEmpty(join_ids)"
 
 
 @dataclass(frozen=True)
-class Habits:
+class ReplicaHistory:
     """What a replica did lately. Times are on its own host's clock, and the `usual_` ones are P90s."""
 
     completed_ns: int | None = None
@@ -44,8 +44,10 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class Pulse:
-    habits: Habits
+class ReplicaState:
+    """All that shows whether a replica hangs."""
+
+    history: ReplicaHistory
     waiting: list[Request] = field(default_factory=list)  # At the last heartbeat that had any, the oldest first.
     waiting_ns: list[int] = field(default_factory=list)  # The heartbeats at which some waited, with recording on.
     gauges: list[Gauge] = field(default_factory=list)
@@ -75,7 +77,7 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     return sorted(quiet - {replica for (replica,) in played})
 
 
-def pulse(database: Database, time: TimeRange, replica: str) -> Pulse:
+def replica_state(database: Database, time: TimeRange, replica: str) -> ReplicaState:
     parameters = {**time._asdict(), "replica": replica}
     switched_off = f"SELECT t_ns FROM agents WHERE {read.within('agents')} AND NOT recording_on"
     sql = (
@@ -88,19 +90,19 @@ def pulse(database: Database, time: TimeRange, replica: str) -> Pulse:
     clauses = f"WHERE {_of('gauges')} ORDER BY t_ns DESC LIMIT 1 BY intDiv(t_ns, 1000000000) LIMIT {MAX_SECONDS}"
     gauges = read.select(database, "gauges", clauses, **parameters)[::-1]
     proxied = any("proxy" in request.sources for request in waiting)
-    habits, stopped = _habits(database, parameters, proxied), _stopped(database, parameters)
-    if stopped and habits.stepped_ns:
-        skews = hosts.skews(database, [replica], time._replace(end_ns=habits.stepped_ns))
+    history, stopped = _history(database, parameters, proxied), _stopped(database, parameters)
+    if stopped and history.stepped_ns:
+        skews = hosts.skews(database, [replica], time._replace(end_ns=history.stepped_ns))
         ahead_ns = {f"worker{each.rank}": each.usual_ns for each in skews}
         stopped = [each.moved(-ahead_ns.get(each.process, 0)) for each in stopped]
-    return Pulse(habits, waiting, waiting_ns, gauges, stopped)
+    return ReplicaState(history, waiting, waiting_ns, gauges, stopped)
 
 
 def _of(table: str) -> str:
     return f"{read.within(table)} AND replica = {{replica:String}}"
 
 
-def _habits(database: Database, parameters: dict[str, object], proxied: bool) -> Habits:
+def _history(database: Database, parameters: dict[str, object], proxied: bool) -> ReplicaHistory:
     # Joined with the engine's spans, a proxy's call takes the replica that those name.
     renamed = f" OR ({read.within('requests')} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
     done = "outcome = 'completed'"
@@ -124,7 +126,7 @@ def _habits(database: Database, parameters: dict[str, object], proxied: bool) ->
         ) AS of_steps, (
             SELECT max(started_ns) AS started FROM processes WHERE {_of("processes")} AND process != 'proxy'
         ) AS of_processes"""
-    return Habits(*database.rows(sql, **parameters)[0])
+    return ReplicaHistory(*database.rows(sql, **parameters)[0])
 
 
 def _stopped(database: Database, parameters: dict[str, object]) -> list[Stopped]:
