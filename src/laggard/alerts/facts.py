@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from laggard.diagnosis.causes import gpu_throttling, rank_straggler
+from laggard.records.answers.tail import TailAnalysis
 from laggard.records.objectives import Count, Objective
 from laggard.records.rows import GpuEvent
 from laggard.records.selection import Selection
@@ -42,7 +43,7 @@ class Facts:
     failures: Callable[[TimeRange, str], sources.Failures]
     span_minutes: Callable[[TimeRange], list[sources.SpanMinute]]
     slowest: Callable[[TimeRange, Selection, str], list[alerts.SlowRequest]]
-    report: Callable[[TimeRange, Selection], dict[str, Any]]
+    report: Callable[[TimeRange, Selection], TailAnalysis]
 
 
 class Asker:
@@ -64,7 +65,7 @@ class Asker:
         self._thread.shutdown()
 
 
-def _tail(database: Database, time: TimeRange, selection: Selection) -> dict[str, Any]:
+def _tail(database: Database, time: TimeRange, selection: Selection) -> TailAnalysis:
     """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
     return describe_tail(summarize_tail(database, time, selection))
 

@@ -2,20 +2,20 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from laggard.alerts.facts import Facts
 from laggard.alerts.judgements import Trouble
 from laggard.alerts.words import percent
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
+from laggard.records.answers.tail import TailAnalysis
 from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.completeness import behind
 from laggard.reports.lacking import behind_sentence
-from laggard.reports.wording import named_culprits, unjudged_sentence
+from laggard.reports.wording import cause_label, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
 from laggard.store.queries.alerts.requests import SlowRequest
 
@@ -81,31 +81,27 @@ def _explained(trouble: Trouble, time: TimeRange, facts: Facts) -> Trouble:
         return replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
 
 
-def _with_cause(trouble: Trouble, report: dict[str, Any]) -> Trouble:
+def _with_cause(trouble: Trouble, report: TailAnalysis) -> Trouble:
     metric = trouble.metric or "e2e"
     tail = f"Of the tail of {TITLES[metric].lower().replace('ttft', 'TTFT')}"
-    shares = sorted(((cause["shares"].get(metric) or 0, n) for n, cause in enumerate(report["causes"])), reverse=True)
-    causes = [(share, report["causes"][n]) for share, n in shares if share >= MIN_SHARE]
-    parts = [f"{percent(share)} is {cause['cause']}" + _basis(cause) for share, cause in causes]
-    if own := (report["tail"] or {}).get("own_shares", {}).get(metric):
+    ranked = sorted(report["causes"], key=lambda cause: cause["shares"].get(metric, 0))
+    causes = [cause for cause in reversed(ranked) if cause["shares"].get(metric, 0) >= MIN_SHARE]
+    parts = [f"{percent(each['shares'][metric])} is {cause_label(each['cause'], each['basis'])}" for each in causes]
+    if report["tail"] and (own := report["tail"]["own_shares"].get(metric)):
         parts.append(f"{percent(own)} is the requests' own work")
     description = f"{tail}, {', '.join(parts)}." if parts else "No slow request has a verdict yet."
     if report["tail"] and (lacking := unjudged_sentence(report["tail"], metric)):
         description = f"{lacking} {description}" if parts else lacking
-    if elsewhere := [cause["cause"] for _, cause in causes if not can_delay(cause["cause"], trouble.part)]:
-        causes = [(share, cause) for share, cause in causes if cause["cause"] not in elsewhere]
+    if elsewhere := [cause["cause"] for cause in causes if not can_delay(cause["cause"], trouble.part)]:
+        causes = [cause for cause in causes if cause["cause"] not in elsewhere]
         if named := [name for name in elsewhere if name != UNEXPLAINED]:
             description += f" The time of {' and '.join(named)} lies outside {trouble.part}."
     if not causes:
         return replace(trouble, description=description, cause=UNEXPLAINED, advice=_LOOK)
-    main = causes[0][1]
+    main = causes[0]
     culprits = main["culprits_by_latency"].get(metric, [])
     if len(culprits) == 1 and (tenant := culprits[0]["tenant"]):
         description += f" The culprit's tenant is {tenant}."
     advice = _LOOK if main["cause"] == UNEXPLAINED else main["advice"]
-    culprit = named_culprits(culprits, main["shares"][metric]).removeprefix("led by ")
+    culprit = culprit_list(culprits, main["shares"][metric])
     return replace(trouble, description=description, cause=main["cause"], culprit=culprit, advice=advice)
-
-
-def _basis(cause: dict[str, Any]) -> str:
-    return " (inferred)" if cause["basis"] == "inferred" else ""

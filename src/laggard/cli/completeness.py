@@ -3,16 +3,21 @@
 import argparse
 import time
 from collections.abc import Mapping
+from typing import cast
 
 from laggard.cli.terminal import Progress, say, wrapped
 from laggard.errors import LaggardError
-from laggard.records import Json
+from laggard.records.answers.completeness import Behind, Completeness, Lacking
 from laggard.records.summary import TimeRange
 from laggard.reports.lacking import who_is_behind
 from laggard.runtime.client import Client
 from laggard.runtime.units import parse_duration_ns
 
 ASK_EVERY_S = 0.5
+
+
+def _ask(client: Client, **parameters: object) -> Completeness:
+    return cast(Completeness, client.get("completeness", **parameters))
 
 
 class Waiting:
@@ -23,22 +28,22 @@ class Waiting:
         self._deadline_ns = time.monotonic_ns() + wait_ns
         self._asked_ns: dict[str, int] = {}  # By collector: when the command began, on its clock.
 
-    def until_stored(self, client: Client, span: TimeRange, only: Mapping[str, str]) -> Json:
+    def until_stored(self, client: Client, span: TimeRange, only: Mapping[str, str]) -> Lacking:
         """Waits for the requests that had ended when the command began. Returns what is still lacking then."""
         if client.url not in self._asked_ns:
-            self._asked_ns[client.url] = client.get("completeness", since="1s")["now_ns"]
+            self._asked_ns[client.url] = _ask(client, since="1s")["now_ns"]
         ended = span._replace(end_ns=min(span.end_ns, self._asked_ns[client.url]))
         with Progress() as progress:
-            while behind := client.get("completeness", **ended._asdict(), **only)["behind"]:
+            while behind := _ask(client, **ended._asdict(), **only)["behind"]:
                 if time.monotonic_ns() >= self._deadline_ns:
                     break
                 if behind[0]["behind_s"] > 10:
                     progress(f"waiting, since {who_is_behind(behind)}")
                 time.sleep(ASK_EVERY_S)
-        return {"behind": behind, "dropped_requests": client.get("completeness", **span._asdict())["dropped_requests"]}
+        return {"behind": behind, "dropped_requests": _ask(client, **span._asdict())["dropped_requests"]}
 
 
-def combined(lacks: list[Json]) -> Json:
+def combined(lacks: list[Lacking]) -> Lacking:
     """Of several ranges, which may overlap."""
     behind = {(each["source"], each["name"], each["host"]): each for lack in lacks for each in lack["behind"]}
     return {
@@ -47,7 +52,7 @@ def combined(lacks: list[Json]) -> Json:
     }
 
 
-def incomplete(behind: list[Json], dropped_requests: int = 0) -> LaggardError:
+def incomplete(behind: list[Behind], dropped_requests: int = 0) -> LaggardError:
     if behind:
         why = f"{who_is_behind(behind)}; try again later, give a longer --wait"
     else:
@@ -57,7 +62,7 @@ def incomplete(behind: list[Json], dropped_requests: int = 0) -> LaggardError:
 
 def tell_what_is_lacking(client: Client, parameters: Mapping[str, object], on_stdout: bool) -> None:
     """Before an answer that does not wait."""
-    if not (said := client.get("completeness", **parameters)["summary"]):
+    if not (said := _ask(client, **parameters)["summary"]):
         return
     if on_stdout:
         print("\n".join(wrapped(said)) + "\n")

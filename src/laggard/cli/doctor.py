@@ -4,15 +4,16 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from laggard.cli.extras import MODULES, require
 from laggard.cli.parser import settings_of
 from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
 from laggard.errors import LaggardError
-from laggard.records import Json
 from laggard.records.alerts import NO_EVALUATOR
+from laggard.records.answers.completeness import Behind
+from laggard.records.answers.health import Health, HeardAgent, HeardProcess
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.records.times import PROCESS_SILENT, SECOND
@@ -67,7 +68,7 @@ def _agent(settings: Settings) -> Iterator[Finding]:
 def _collector(settings: Settings) -> Iterator[Finding]:
     client = client_for(settings, timeout_s=10)
     try:
-        health, alerts = client.get("health"), client.get("alerts")
+        health, alerts = cast(Health, client.get("health")), client.get("alerts")
     except LaggardError as error:
         yield Finding("collector", False, str(error))
         return
@@ -89,7 +90,7 @@ def _collector(settings: Settings) -> Iterator[Finding]:
         yield Finding("drops", True, "none in the last 24 hours")
 
 
-def _shipping(agent: Json, behind: list[Json]) -> Iterator[Finding]:
+def _shipping(agent: HeardAgent, behind: list[Behind]) -> Iterator[Finding]:
     """`agent` is its last stored heartbeat."""
     name = f"agent {agent['agent']}" + (f" on {agent['host']}" if agent["host"] not in ("", agent["agent"]) else "")
     ago = f"{lasting(max(0, agent['age_s']) * SECOND)} ago"
@@ -108,7 +109,7 @@ def _shipping(agent: Json, behind: list[Json]) -> Iterator[Finding]:
         yield Finding("clock", False, f"the clock of {name} {off}; {mend}")
 
 
-def _engines(processes: list[Json]) -> Iterator[Finding]:
+def _engines(processes: list[HeardProcess]) -> Iterator[Finding]:
     if not processes:
         yield Finding("engine", False, "none reports; start one with `laggard run -- vllm serve MODEL`")
     for replica in sorted({process["replica"] for process in processes}):
@@ -118,7 +119,7 @@ def _engines(processes: list[Json]) -> Iterator[Finding]:
         yield from (Finding("engine", False, line) for process in own for line in process["not_visible"])
 
 
-def _proxies(processes: list[Json]) -> Iterator[Finding]:
+def _proxies(processes: list[HeardProcess]) -> Iterator[Finding]:
     if not processes:
         yield Finding("proxy", False, "none reports; to time any engine from the user's side, give --upstream URL")
     for process in processes:

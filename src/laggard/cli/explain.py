@@ -7,16 +7,18 @@ import re
 import textwrap
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from typing import cast
 
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
 from laggard.errors import LaggardError
-from laggard.records import Json
+from laggard.records.answers.request import Explanation, Explanations, TracedRequest
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
+from laggard.reports.wording import cause_label
 from laggard.runtime.client import Client
 from laggard.runtime.units import duration, several
 
@@ -42,7 +44,9 @@ def explain(args: argparse.Namespace) -> int:
         print(f"{lacking}.\n")
     count = 0
     for count, verdict in enumerate(verdicts, start=1):
-        print(json.dumps(verdict) if args.json else "\n" * (count > 1) + render_verdict(verdict))
+        if count > 1 and not args.json:
+            print()
+        print(json.dumps(verdict) if args.json else render_verdict(verdict))
     if lacking:
         return 2
     if not count:
@@ -52,15 +56,16 @@ def explain(args: argparse.Namespace) -> int:
     return 0
 
 
-def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[Iterable[Json], str]:
+def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[Iterable[Explanation], str]:
     """With a sentence on the verdicts that are missing, if any still is after a wait."""
     if args.id is not None:
-        if not (verdict := client.get("request", id=args.id)["verdict"]):
+        if not (verdict := cast(TracedRequest, client.get("request", id=args.id))["verdict"]):
             raise LaggardError("that request has no verdict yet; it comes a few seconds after the request ends")
         return [verdict], ""
     only, deadline_s = selection_of(args).pairs(), time.monotonic() + VERDICT_WAIT_S
     while True:
-        found = client.get("verdicts", slowest=1 if args.all else args.slowest, **span._asdict(), **only)
+        slowest = 1 if args.all else args.slowest
+        found = cast(Explanations, client.get("verdicts", slowest=slowest, **span._asdict(), **only))
         missing = found["unjudged"] if args.all else sum(each["own_ms"] is None for each in found["verdicts"])
         # Under traffic there are always newer requests that await a verdict, so the range ends here.
         if found["last_ns"] is not None:
@@ -77,19 +82,19 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[
     return _pages(client, span, only) if args.all else found["verdicts"], lacking
 
 
-def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator[Json]:
-    start_ns = span.start_ns
+def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator[Explanation]:
+    start_ns: int | None = span.start_ns
     while start_ns is not None:
-        page = client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only)
+        page = cast(Explanations, client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only))
         yield from page["verdicts"]
         start_ns = page["next_ns"]
 
 
-def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
+def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation]:
     from laggard.cli.files.opening import open_files
-    from laggard.diagnosis import story
     from laggard.reports.of_files.runs import verdicts_on
     from laggard.reports.of_files.summary import slowest
+    from laggard.reports.requests import explained
 
     kept: list[Verdict] = []
     with open_files(args) as files:
@@ -97,7 +102,7 @@ def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
             if args.all:
                 verdicts = verdicts_on(evidence, chosen.requests, files.progress)
                 files.progress.clear()
-                yield from map(story.explain, verdicts)
+                yield from map(explained, verdicts)
             elif args.id is not None:
                 named = [
                     request for request in chosen.requests + chosen.running if request.id in stored_as("id", args.id)
@@ -109,24 +114,18 @@ def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Json]:
         if args.id is not None and not kept:
             raise LaggardError(f"no request has the id {args.id[:80]!r}; `laggard explain --slowest 10` lists some")
         files.say_notes()
-    yield from map(story.explain, sorted(kept, key=_slowest_first))
+    yield from map(explained, sorted(kept, key=_slowest_first))
 
 
 def _slowest_first(verdict: Verdict) -> tuple[float, str]:
     return -verdict.latency_ms, verdict.id
 
 
-def render_verdict(verdict: Json) -> str:
+def render_verdict(verdict: Explanation) -> str:
     title = verdict["id"] + (f" (tenant {verdict['tenant']})" if verdict["tenant"] else "")
     rows = [] if verdict["own_ms"] is None else [[OWN_WORK, "", duration(verdict["own_ms"])]]
     for charge in verdict["causes"]:
         names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])
-        rows.append(
-            [
-                plain(charge["cause"]) + " (inferred)" * (charge.get("basis") == "inferred"),
-                plain(names),
-                duration(charge["ms"]),
-            ]
-        )
+        rows.append([cause_label(plain(charge["cause"]), charge.get("basis")), plain(names), duration(charge["ms"])])
     story = textwrap.wrap(plain(verdict["story"]), WIDTH - 2, break_on_hyphens=False)
     return "\n  ".join([plain(title), *story, *(f"  {line}" for line in table(rows, text_columns=2))])

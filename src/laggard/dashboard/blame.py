@@ -1,19 +1,20 @@
 """Causes and culprits, each with a link to its evidence."""
 
-from laggard.dashboard import colours, state
+from laggard.dashboard import state
 from laggard.dashboard.tables import Cell, Value, share_cell
-from laggard.records import Json
-from laggard.records.verdicts import OWN
+from laggard.records.answers.tail import CostlyCulprit, CulpritKind, NamedCulprit, Tail, TailCause
+from laggard.records.verdicts import OWN, OWN_WORK
+from laggard.reports.wording import cause_label
 from laggard.runtime.units import duration
 
 MAX_CULPRITS = 5
-_KINDS = {
-    "requests": "request",
-    "tenants": "tenant",
-    "ranks": "rank",
-    "gpus": "GPU",
-    "processes": "process",
-    "replicas": "replica",
+_LABELS: dict[CulpritKind, str] = {
+    "requests": "request {}",
+    "tenants": "tenant {}",
+    "ranks": "{}",  # Its name is already "rank 1".
+    "gpus": "GPU {}",
+    "processes": "process {}",
+    "replicas": "replica {}",
 }
 
 
@@ -21,7 +22,7 @@ def cause_href(cause: str, metric: str = "e2e") -> str:
     return state.href("slow", {"cause": cause, "metric": None if metric == "e2e" else metric})
 
 
-def _href(kind: str, name: str, cause: str) -> str:
+def _href(kind: CulpritKind, name: str, cause: str) -> str:
     """A process has no page of its own: its evidence is in the requests that it held up."""
     return {
         "requests": state.href("slow", {"id": name}),
@@ -32,11 +33,12 @@ def _href(kind: str, name: str, cause: str) -> str:
     }.get(kind, cause_href(cause))
 
 
-def culprit_href(culprit: Json, cause: str) -> str:
-    return _href(culprit["kind"], culprit["tenant"] if culprit["kind"] == "tenants" else culprit["name"], cause)
+def culprit_href(culprit: NamedCulprit, cause: str) -> str:
+    tenant = culprit["tenant"] if culprit["kind"] == "tenants" else None
+    return _href(culprit["kind"], tenant or culprit["name"], cause)
 
 
-def main_culprits(cause: Json) -> list[Json]:
+def main_culprits(cause: TailCause) -> list[NamedCulprit]:
     """The cause's own, and those of any other latency whose tail is mostly its doing."""
     others = [
         each for metric, own in cause["culprits_by_latency"].items() if cause["shares"][metric] >= 0.5 for each in own
@@ -44,51 +46,50 @@ def main_culprits(cause: Json) -> list[Json]:
     return list({each["name"]: each for each in cause["culprits"] + others}.values())
 
 
-def cause_rows(report: Json, metric: str) -> list[dict[str, Value]]:
-    def row(cause: Json) -> dict[str, Value]:
+def cause_rows(causes: list[TailCause], tail: Tail, metric: str) -> list[dict[str, Value]]:
+    def row(cause: TailCause) -> dict[str, Value]:
         name, without_ms = cause["cause"], cause["p99_without_ms"].get(metric)
-        label = name + " (inferred)" * (cause["basis"] == "inferred")
         return {
-            "Cause": Cell(label, cause_href(name, metric), name),
+            "Cause": Cell(cause_label(name, cause["basis"]), cause_href(name, metric), name),
             "Share": share_cell(cause["shares"][metric]),
             "P99 without": None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms),
         }
 
-    causes = sorted(report["causes"], key=lambda cause: -cause["shares"][metric])
+    causes = sorted(causes, key=lambda cause: -cause["shares"][metric])
     own = {
-        "Cause": Cell(colours.cause_label(OWN), cause=OWN),
-        "Share": share_cell(report["tail"]["own_shares"][metric]),
+        "Cause": Cell(OWN_WORK, cause=OWN),
+        "Share": share_cell(tail["own_shares"][metric]),
     }
     return [*(row(cause) for cause in causes if cause["shares"][metric] >= 0.005), {**own, "P99 without": None}]
 
 
-def culprit_rows(report: Json, metric: str) -> list[dict[str, Value]]:
-    def row(kind: str, culprit: Json) -> dict[str, Value]:
+def culprit_rows(tail: Tail, metric: str) -> list[dict[str, Value]]:
+    def row(kind: CulpritKind, culprit: CostlyCulprit) -> dict[str, Value]:
         name, cause = culprit["name"], culprit["cause"]
-        label = name if name.startswith(f"{_KINDS[kind]} ") else f"{_KINDS[kind]} {name}"
+        label = _LABELS[kind].format(name)
         return {
             "Culprit": Cell(label, _href(kind, name, cause), cause),
             "Cost": Cell(duration(culprit["ms"]), cause_href(cause, metric), value=culprit["ms"]),
         }
 
-    by_kind = report["tail"]["culprits_by_latency"].get(metric, {})
+    by_kind = tail["culprits_by_latency"].get(metric, {})
     found = sorted(((kind, each) for kind, named in by_kind.items() for each in named), key=lambda pair: -pair[1]["ms"])
     return [row(kind, each) for kind, each in found[:MAX_CULPRITS]]
 
 
-def _culprits_cell(cause: Json) -> Cell | None:
+def _culprits_cell(cause: TailCause) -> Cell | None:
     if not (culprits := cause["culprits"]):
         return None
     href = culprit_href(culprits[0], cause["cause"]) if len(culprits) == 1 else cause_href(cause["cause"])
     return Cell(", ".join(each["name"] for each in culprits), href)
 
 
-def advice_rows(report: Json) -> list[dict[str, Value]]:
+def advice_rows(causes: list[TailCause]) -> list[dict[str, Value]]:
     return [
         {
             "Cause": Cell(cause["cause"], cause_href(cause["cause"]), cause["cause"]),
             "Culprit": _culprits_cell(cause),
             "Advice": Cell(cause["advice"], prose=True),
         }
-        for cause in report["causes"]
+        for cause in causes
     ]

@@ -2,7 +2,8 @@
 
 A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TITLE, draw)`. In `draw()`:
 
-- `page.ask(route, **parameters)` asks the collector, adding the URL's range and filters.
+- `page.ask(route, **parameters)` asks the collector, adding the URL's range and filters. Cast the answer to
+  its type in `records.answers`.
 - `page.choose(...)` and `state.get(key)` read the page's own keys from the URL; `state.change(...)` writes them.
 - `state.href("slow", {"id": …})` is the address of a page with the same range and filters. It opens in place from
   `text.link`, a `tables.Cell` or a Markdown link.
@@ -15,6 +16,7 @@ A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TI
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import streamlit as st
 
@@ -22,6 +24,8 @@ from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
 from laggard.records import Json
+from laggard.records.answers.completeness import Completeness
+from laggard.records.answers.health import Context
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
@@ -51,9 +55,9 @@ def ask(question: str, **parameters: object) -> Json:
     return answer
 
 
-def ask_context() -> Json:
+def ask_context() -> Context:
     """What the range holds, whatever the filters."""
-    return ask("context", **dict.fromkeys(state.selection().pairs()))
+    return cast(Context, ask("context", **dict.fromkeys(state.selection().pairs())))
 
 
 def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
@@ -79,17 +83,20 @@ def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
 
 
 def say_error(error: LaggardError, retried: bool = False) -> None:
-    after = " This page tries again by itself." if retried else " Then reload this page."
-    st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{after * isinstance(error, Unavailable)}"))
+    after = ""
+    if isinstance(error, Unavailable):
+        after = " This page tries again by itself." if retried else " Then reload this page."
+    st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{after}"))
 
 
 def _banner() -> None:
-    if lacking := ask("completeness")["summary"]:
+    if lacking := cast(Completeness, ask("completeness"))["summary"]:
         st.html(f'<p class="banner"><b>{as_html(lacking)}</b> {link("See the sources", state.href("health"))}</p>')
     said = []
     if files := state.opened_files():
         said.append(f"<b>Files:</b> {as_html(', '.join(files.names))}.")
-        said += ["They have no dates, so only lengths of time mean anything here."] * (not files.dated)
+        if not files.dated:
+            said.append("They have no dates, so only lengths of time mean anything here.")
     if recording := ask_context()["recording"]:
         said.append(f"<b>This is a recording, not live traffic:</b> {as_html(recording)}")
     if said:
@@ -133,7 +140,7 @@ def choose(
     def changed() -> None:
         state.change({key: None if st.session_state[widget] == default else st.session_state[widget]})
 
-    shared: Json = {"options": list(options), "key": widget, "on_change": changed}
+    shared: dict[str, Any] = {"options": list(options), "key": widget, "on_change": changed}
     if buttons:
         titles = {value: as_text(title) for value, title in options.items()}
         st.segmented_control(label, format_func=titles.__getitem__, label_visibility="collapsed", **shared)

@@ -8,7 +8,7 @@ from laggard.dashboard.charts import request as request_charts
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
-from laggard.records import Json
+from laggard.records.answers.request import BatchMember, Explanation, RequestInContext
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import culprit_name
 from laggard.runtime.units import duration
@@ -18,15 +18,15 @@ AROUND_NS = 30 * 10**9
 GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was not kept, so gaps are from its steps"}
 
 
-def href(request: Json) -> str:
-    return state.href_here({"id": request["id"], "end_ns": request["end_ns"]})
+def href(request_id: str, end_ns: int | None) -> str:
+    return state.href_here({"id": request_id, "end_ns": end_ns})
 
 
-def draw(request: Json) -> None:
+def draw(request: RequestInContext) -> None:
     latency_ms = request["latency_ms"]["e2e"]
     page.section(request["id"] + ("" if latency_ms is None else f": {duration(latency_ms)}"), _facts(request))
     if verdict := request["verdict"]:
-        st.html(f"<p>{as_html(verdict['story'])}</p>{_culprits(request)}")
+        st.html(f"<p>{as_html(verdict['story'])}</p>{_culprits(request, verdict)}")
     else:
         st.caption("It has no verdict yet. A timed request gets one a few seconds after it ends.")
     figure, height = request_charts.waterfall(request)
@@ -38,39 +38,43 @@ def draw(request: Json) -> None:
     _batch(request)
 
 
-def _facts(request: Json) -> str:
+def _facts(request: RequestInContext) -> str:
     ended = "running at" if request["outcome"] == "running" else request["outcome"]
     facts = [f"{ended} {state.moment_text(request['end_ns'])}"]
     facts += [f"HTTP {status}"] if (status := request["http_status"]) and status >= 400 else []
     facts += [request["finish_reason"]] if request["outcome"] != "completed" and request["finish_reason"] else []
-    tokens = [f"{n:,} {side}" for side in ("prompt", "output") if (n := request[f"{side}_tokens"]) is not None]
-    facts += [f"tokens: {', '.join(tokens)}"] * bool(tokens)
+    counts = {"prompt": request["prompt_tokens"], "output": request["output_tokens"]}
+    if tokens := [f"{count:,} {side}" for side, count in counts.items() if count is not None]:
+        facts.append(f"tokens: {', '.join(tokens)}")
     facts += [f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]]
     facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
     return " · ".join(facts)
 
 
-def _culprits(request: Json) -> str:
+def _culprits(request: RequestInContext, verdict: Explanation) -> str:
     """The first culprit of each large cause, once, with the way to its evidence."""
-    members = {member["id"]: member for member in (request["batch"] or {}).get("members", ())}
+    ends_ns = {each["id"]: each["end_ns"] for each in request["batch"]["members"]} if request["batch"] else {}
     during = TimeRange(request["start_ns"] - AROUND_NS, request["end_ns"] + AROUND_NS)
     blames: dict[str, str] = {}
-    for charge in request["verdict"]["causes"]:
+    for charge in verdict["causes"]:
         for culprit in charge.get("culprits", ())[:1]:
             name = culprit_name(culprit)
             shown = as_html(name)
             if "request" in culprit and name != request["id"]:
-                shown = link(name, href(members.get(name) or {"id": name, "end_ns": None}))
+                shown = link(name, href(name, ends_ns.get(name)))
             elif "rank" in culprit or "gpu" in culprit:
                 shown = link(name, state.href("ranks", {"replica": request["replica"], **state.range_keys(during)}))
-            if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * request["verdict"]["latency_ms"]:
-                cause, cost = charge["cause"], duration(ms) + ", inferred" * (charge.get("basis") == "inferred")
+            if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * verdict["latency_ms"]:
+                cause, cost = (
+                    charge["cause"],
+                    duration(ms) + (", inferred" if charge.get("basis") == "inferred" else ""),
+                )
                 blames.setdefault(name, f"{colours.swatch(cause)}{shown} ({as_html(cause)}, {cost})")
-    title, listed = "Culprit" + "s" * (len(blames) > 1), " &ensp; ".join([*blames.values()][:MAX_BLAMES])
+    title, listed = "Culprits" if len(blames) > 1 else "Culprit", " &ensp; ".join([*blames.values()][:MAX_BLAMES])
     return f'<p class="culprits"><b>{title}:</b> &nbsp;{listed}</p>' if blames else ""
 
 
-def _notes(request: Json) -> list[str]:
+def _notes(request: RequestInContext) -> list[str]:
     notes, gaps = [], request["gaps"]
     if request["stretches"]:
         notes.append(
@@ -81,29 +85,34 @@ def _notes(request: Json) -> list[str]:
         notes.append(f"Typical is the median of {typical['median_of']:,} of its shape within half an hour.")
     else:
         notes.append("No other request of its shape completed within half an hour.")
-    if gaps and gaps["source"] in GAP_SOURCES:
-        thinned = f"; each dot is the longest of {gaps['longest_of']}" * (gaps["longest_of"] > 1)
+    if gaps and gaps["source"] != "sketch":
+        thinned = f"; each dot is the longest of {gaps['longest_of']}" if gaps["longest_of"] > 1 else ""
         notes.append(f"{GAP_SOURCES[gaps['source']]}{thinned}.")
     if request["observer"] == "server" and request["latency_ms"]["network"]:
         notes.append("Network is server-side.")
     return notes
 
 
-def _batch(request: Json) -> None:
+def _batch(request: RequestInContext) -> None:
     if not (batch := request["batch"]):
         page.section("The batch around it", "Not known: its source does not say when each request began.")
         return
-    members, others = batch["members"], f"{batch['others']:,}{'+' * batch['capped']}"
+    members, others = batch["members"], f"{batch['others']:,}{'+' if batch['capped'] else ''}"
     drawn = [member for member in members if member["pieces"] is not None]
     if batch["from_steps"]:
         title, notes = "The batch around it", [f"{others} shared its steps or held the engine while it waited."]
     else:
         title = "The requests that overlapped it"
         notes = [f"{others} in all. No steps are stored for it, so who shared its batch is not known."]
-    notes += ["That is for a part of it only, since it had so many steps."] * (not batch["whole"])
-    notes += ["Some steps were lost."] * batch["steps_lost"]
-    notes += [f"The {len(drawn) - 1} that matter most are drawn."] * (len(drawn) <= batch["others"])
-    page.section(title, " ".join(notes + ["Click a bar to open one."] * (len(drawn) > 1)))
+    if not batch["whole"]:
+        notes.append("That is for a part of it only, since it had so many steps.")
+    if batch["steps_lost"]:
+        notes.append("Some steps were lost.")
+    if len(drawn) <= batch["others"]:
+        notes.append(f"The {len(drawn) - 1} that matter most are drawn.")
+    if len(drawn) > 1:
+        notes.append("Click a bar to open one.")
+    page.section(title, " ".join(notes))
     if not batch["others"]:
         return
     key = f"batch-{request['start_ns']}"
@@ -121,10 +130,10 @@ def _batch(request: Json) -> None:
         tables.table(list(map(_member_row, members[1:])), "batch", text_columns=3, height=300)
 
 
-def _member_row(member: Json) -> dict[str, Value]:
+def _member_row(member: BatchMember) -> dict[str, Value]:
     causes = sorted(member["blamed_ms"], key=lambda cause: -member["blamed_ms"][cause])
     return {
-        "Request": Cell(member["id"], href(member)),
+        "Request": Cell(member["id"], href(member["id"], member["end_ns"])),
         "Tenant": member["tenant"],
         "Blamed for": Cell(", ".join(causes), cause=causes[0]) if causes else None,
         "Blame ms": float(sum(member["blamed_ms"].values())) if causes else None,

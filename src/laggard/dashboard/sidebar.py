@@ -18,7 +18,7 @@ _FIXED = "fixed"
 def draw_menu(titles: Mapping[str, str], current: str) -> None:
     """Streamlit's own menu would drop the range and the filters."""
     links = "".join(
-        f'<a href="{escape(state.href(path))}"{" aria-current=page" * (path == current)}>{title}</a>'
+        f'<a href="{escape(state.href(path))}"{" aria-current=page" if path == current else ""}>{title}</a>'
         for path, title in titles.items()
     )
     st.html(f'<nav class="menu"><b>Laggard</b>{links}</nav>')
@@ -49,7 +49,7 @@ def _range() -> None:
 def _filters() -> None:
     """Only those that would narrow something, or already do."""
     try:
-        found: dict[str, list[str]] = page.ask_context()["filters"]
+        found = page.ask_context()["filters"]
     except LaggardError:
         found = {}  # The page says why.
     st.session_state["filters"] = found

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta, timezone
 from functools import cache
 from typing import NamedTuple
@@ -46,23 +47,23 @@ def shared() -> dict[str, str]:
     return {key: value for key, value in st.query_params.items() if value and (key in kept or is_selector(key))}
 
 
-def change(changes: dict[str, object]) -> None:
+def change(changes: Mapping[str, object]) -> None:
     """Sets keys in the URL, as one step of the browser's history. None or "" removes a key."""
     st.query_params.from_dict(_merged(st.query_params.to_dict(), changes))
 
 
-def href(page: str, changes: dict[str, object] | None = None) -> str:
+def href(page: str, changes: Mapping[str, object] | None = None) -> str:
     """The address of one of `links.PAGES` with the shared state and these keys. None removes a key."""
     query = urlencode(_merged(shared(), changes or {}))
-    return f"./{page}{'?' * bool(query)}{query}"
+    return f"./{page}?{query}" if query else f"./{page}"
 
 
-def href_here(changes: dict[str, object]) -> str:
+def href_here(changes: Mapping[str, object]) -> str:
     """The address of this page, with its own keys too."""
     return href(st.session_state["page"], {**st.query_params.to_dict(), **changes})
 
 
-def _merged(query: dict[str, str], changes: dict[str, object]) -> dict[str, str]:
+def _merged(query: dict[str, str], changes: Mapping[str, object]) -> dict[str, str]:
     return {key: str(value) for key, value in {**query, **changes}.items() if value not in (None, "")}
 
 

@@ -10,8 +10,8 @@ import streamlit as st
 
 from laggard.dashboard import colours
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records import Json
-from laggard.records.summary import LEVELS
+from laggard.records.answers.figures import LEVEL_NAMES, Figures
+from laggard.reports.wording import level_cell
 from laggard.runtime.units import number
 
 ROUGH = "\\* Rough: fewer than 5 values lie beyond this percentile."
@@ -81,7 +81,9 @@ def as_csv(rows: Sequence[Mapping[str, Value]]) -> bytes:
     """With a byte-order mark, without which Excel does not read UTF-8."""
 
     def field(cell: Cell) -> object:
-        return "'" * bool(_NOT_READ_AS_TEXT.match(cell.text)) + cell.text if cell.value is None else cell.value
+        if cell.value is not None:
+            return cell.value
+        return f"'{cell.text}" if _NOT_READ_AS_TEXT.match(cell.text) else cell.text
 
     out = io.StringIO()
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
@@ -90,13 +92,12 @@ def as_csv(rows: Sequence[Mapping[str, Value]]) -> bytes:
     return out.getvalue().encode("utf-8-sig", "replace")
 
 
-def percentile_cells(figures: Json | None) -> dict[str, Value]:
+def percentile_cells(figures: Figures | None) -> dict[str, Value]:
     """The columns of one distribution of a report. Put ROUGH under the table."""
     if figures is None:
-        return {"Count": "not measured", **{f"{level.upper()} ms": None for level in LEVELS}, "P99/P50": None}
+        return {"Count": "not measured", **{f"{level.upper()} ms": None for level in LEVEL_NAMES}, "P99/P50": None}
     cells = {
-        f"{level.upper()} ms": Cell(number(figures[level]) + "*" * (level in figures["too_few"]), value=figures[level])
-        for level in LEVELS
+        f"{level.upper()} ms": Cell(level_cell(figures, level).rstrip(), value=figures[level]) for level in LEVEL_NAMES
     }
     ratio = figures["p99_over_p50"]
     return {"Count": figures["count"], **cells, "P99/P50": ratio and Cell(f"{ratio:.1f}×", value=ratio)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from laggard.records import Json
+from laggard.records.answers.completeness import Behind, Completeness, Lacking
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
@@ -14,23 +14,22 @@ from laggard.store.queries.summary import dropped_requests
 KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is keeping up.
 
 
-def completeness(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> Json:
-    found = {
-        "now_ns": now_ns,
+def completeness(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> Completeness:
+    found: Lacking = {
         "behind": stored_behind(database, time, selection, now_ns),
         "dropped_requests": dropped_requests(database, time),
     }
-    return {"summary": lacking_sentences(found), **found}
+    return {"summary": lacking_sentences(found), "now_ns": now_ns, **found}
 
 
-def stored_behind(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> list[Json]:
+def stored_behind(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> list[Behind]:
     """A range that has ended must be stored whole. One that is still open is expected to lack its last moments."""
     grace_ns = KEEPING_UP_NS if time.end_ns > now_ns else 0
     sources = held_at_proxies(database, now_ns, selection.replica) + of_sources(database, now_ns, selection.replica)
     return behind(sources, time, now_ns, grace_ns)
 
 
-def behind(sources: Sequence[Progress], time: TimeRange, now_ns: int, grace_ns: int = KEEPING_UP_NS) -> list[Json]:
+def behind(sources: Sequence[Progress], time: TimeRange, now_ns: int, grace_ns: int = KEEPING_UP_NS) -> list[Behind]:
     """The furthest behind first. With `grace_ns`, the last moments before now are not expected yet."""
     expected_ns = min(time.end_ns, now_ns - grace_ns)
     return [

@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from laggard.records import Json
+from laggard.records.answers.flows import Phase, Route, RouteFigures
 from laggard.records.flows import budget_ms, is_over_total, spent_ms
 from laggard.records.rows import Flow
 from laggard.records.summary import RouteSummary
@@ -13,7 +13,7 @@ from laggard.runtime.units import duration
 MIN_GROWTH = 0.1  # A tail this close to the median is explained by its largest phase, not by what grew.
 
 
-def describe_flows(routes: list[RouteSummary]) -> list[Json]:
+def describe_flows(routes: list[RouteSummary]) -> list[Route]:
     """The worst route comes first, and the entry that the other routes share comes last."""
     return [_describe(route) for route in sorted(routes, key=_worst_first)]
 
@@ -22,12 +22,12 @@ def _worst_first(route: RouteSummary) -> tuple[bool, int, float, str, str]:
     return route.others is not None, -route.failed_or_over, -round(route.p99_ms, 6), route.service, route.route
 
 
-def _describe(route: RouteSummary) -> Json:
+def _describe(route: RouteSummary) -> Route:
     """Percentiles are of the completed flows, but any flow can go over its budget."""
     usual, tail, over = route.samples
-    phases = {
+    phases: dict[str, Phase] = {
         name: {
-            "latency_ms": phase.latency and figures(phase.latency),
+            "latency_ms": figures(phase.latency) if phase.latency else None,
             "budget_ms": None if route.others else phase.budget_ms,  # Each of those routes has its own.
             "over_budget": phase.over_budget,
             "usual_ms": round(_usual_ms(route, name), 3),
@@ -37,21 +37,22 @@ def _describe(route: RouteSummary) -> Json:
         for name, phase in route.phases.items()
     }
     count = route.outcomes.total()
-    entry = {
+    entry: RouteFigures = {
         "service": route.service,
         "route": f"{route.others.routes:,} other routes" if route.others else route.route,
         "count": count,
         "failed": route.outcomes["failed"],
         "cancelled": route.outcomes["cancelled"],
         "sampled": len(usual) < (route.outcomes["completed"] or count) or len(over) < (route.over_budget or 0),
-        "latency_ms": route.latency and figures(route.latency),
+        "latency_ms": figures(route.latency) if route.latency else None,
         "budget_ms": None if route.others else route.budget_ms,
         "over_budget": route.over_budget,
         "phases": phases,
         "spent_by": (_overspender(over, phases) if over else _tail_spender(phases)) if phases else None,
         "slowest_trace": route.slowest_trace,
     }
-    return entry | {"sentence": _sentence(entry, route)}
+    finding = _finding(entry, route)
+    return {**entry, "finding": finding, "sentence": f"{entry['route']}: {finding}"}
 
 
 def _usual_ms(route: RouteSummary, phase: str) -> float:
@@ -61,7 +62,7 @@ def _usual_ms(route: RouteSummary, phase: str) -> float:
     return median([spent_ms(flow, phase) for flow in route.samples.usual] or [0])
 
 
-def _overspender(over: list[Flow], phases: Json) -> str:
+def _overspender(over: list[Flow], phases: dict[str, Phase]) -> str:
     """The phase that went furthest past its allowance: its own budget, or else its usual share of what those leave."""
     excess_ms = dict.fromkeys(phases, 0.0)
     for flow in over:
@@ -77,14 +78,14 @@ def _overspender(over: list[Flow], phases: Json) -> str:
     return max(excess_ms, key=lambda phase: (excess_ms[phase], phases[phase]["tail_mean_ms"]))
 
 
-def _tail_spender(phases: Json) -> str:
+def _tail_spender(phases: dict[str, Phase]) -> str:
     tail_ms = {phase: each["tail_mean_ms"] for phase, each in phases.items()}
     grown_ms = {phase: ms - phases[phase]["usual_ms"] for phase, ms in tail_ms.items()}
     measure = grown_ms if max(grown_ms.values()) > MIN_GROWTH * sum(tail_ms.values()) else tail_ms
-    return str(max(measure, key=measure.__getitem__))
+    return max(measure, key=measure.__getitem__)
 
 
-def _sentence(entry: Json, route: RouteSummary) -> str:
+def _finding(entry: RouteFigures, route: RouteSummary) -> str:
     facts = [f"{entry['failed']:,} of {entry['count']:,} failed"] if entry["failed"] else []
     if route.over_budget:
         where = f" on {route.others.over_budget:,} of these routes" if route.others else ""
@@ -92,7 +93,7 @@ def _sentence(entry: Json, route: RouteSummary) -> str:
     elif entry["latency_ms"]:
         kept = ", within budget" if route.over_budget == 0 else ""
         facts.append(f"P99 is {duration(entry['latency_ms']['p99'])}{kept}")
-    start = f"{entry['route']}: {' and '.join(facts) or 'none completed'}"
+    start = " and ".join(facts) or "none completed"
     if entry["spent_by"] is None:
         return f"{start}."
     shown, phase = entry["phases"][entry["spent_by"]], route.phases[entry["spent_by"]]

@@ -1,8 +1,9 @@
 """Who reports, how lately, what was dropped, and what cannot be seen."""
 
 from dataclasses import asdict
+from typing import cast
 
-from laggard.records import Json
+from laggard.records.answers.health import Health, HeardAgent, HeardProcess, TableExtent, Visibility
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.reports.completeness import stored_behind
@@ -18,26 +19,25 @@ _SOURCE_TABLES = {"recorder": "steps", "app": "flows", "scrapes": "gauges", "gpu
 _SOURCES = ("recorder", "proxy", "spans", "app", "scrapes", "gpus", "client")
 
 
-def health(database: Database, time: TimeRange, now_ns: int) -> Json:
-    """`tables` and `sources` are of the whole store."""
+def health(database: Database, time: TimeRange, now_ns: int) -> Health:
 
-    def age(t_ns: int | None) -> Json:
-        return {"age_s": (now_ns - t_ns) / 1e9 if t_ns else None}
+    def age_s(t_ns: int | None) -> float | None:
+        return (now_ns - t_ns) / 1e9 if t_ns else None
 
-    def aged(table: str) -> list[Json]:
-        return [asdict(row) | age(row.t_ns) for row in read.latest(database, table, time)]
+    def heard(table: str) -> list[object]:
+        return [asdict(row) | {"age_s": age_s(row.t_ns)} for row in read.latest(database, table, time)]
 
-    extents = {table: read.extent(database, table, TimeRange()) for table in TABLES}
+    tables = {table: _extent(database, table) for table in TABLES}
     heard_ns = sources_last_ns(database)
     for source, table in _SOURCE_TABLES.items():
-        heard_ns[source] = max(heard_ns.get(source, 0), extents[table][2] or 0)
+        heard_ns[source] = max(heard_ns.get(source, 0), tables[table]["last_ns"] or 0)
     return {
         "store": database.place,
-        "tables": {table: dict(zip(("rows", "first_ns", "last_ns"), e, strict=True)) for table, e in extents.items()},
-        "sources": {source: age(heard_ns.get(source)) for source in _SOURCES},
-        "agents": aged("agents"),
+        "tables": tables,
+        "sources": {source: {"age_s": age_s(heard_ns.get(source))} for source in _SOURCES},
+        "agents": cast(list[HeardAgent], heard("agents")),
         "behind": stored_behind(database, TimeRange(), read.EVERYTHING, now_ns),
-        "processes": aged("processes"),
+        "processes": cast(list[HeardProcess], heard("processes")),
         "dropped": [
             {"stage": stage, "count": count, "sentence": dropped_sentence(stage, count)}
             for stage, count in sorted(drops(database, time).items())
@@ -45,7 +45,12 @@ def health(database: Database, time: TimeRange, now_ns: int) -> Json:
     }
 
 
-def visibility(database: Database, time: TimeRange) -> Json:
+def _extent(database: Database, table: str) -> TableExtent:
+    rows, first_ns, last_ns = read.extent(database, table, TimeRange())
+    return {"rows": rows, "first_ns": first_ns, "last_ns": last_ns}
+
+
+def visibility(database: Database, time: TimeRange) -> Visibility:
     """As things stood for the range's latest requests: what was turned on since is no longer missing."""
     summary = summarize(database, read.latest_stretch(database, time, LATEST_REQUESTS))
     summary.drops.clear()  # `health` has those of the whole range.

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from laggard.records import Json
+from laggard.records.answers.completeness import Behind, Lacking
 from laggard.runtime.units import lasting, several
 
 SILENT_S = 10
 MAX_NAMED = 3
 
 
-def lacking_sentences(found: Json) -> str:
-    """`found` has the keys `behind` and `dropped_requests`. Empty if nothing is known to be missing."""
+def lacking_sentences(found: Lacking) -> str:
+    """Empty if nothing is known to be missing."""
     return " ".join(filter(None, (behind_sentence(found["behind"]), lost_sentence(found["dropped_requests"]))))
 
 
-def behind_sentence(behind: Sequence[Json]) -> str:
+def behind_sentence(behind: Sequence[Behind]) -> str:
     return f"This is incomplete: {who_is_behind(behind)}." if behind else ""
 
 
@@ -25,14 +25,14 @@ def lost_sentence(requests: int | None) -> str:
     return f"{several(requests, 'request')} {have} missing, since Laggard dropped records, and may be the slowest."
 
 
-def who_is_behind(behind: Sequence[Json]) -> str:
+def who_is_behind(behind: Sequence[Behind]) -> str:
     clauses = [_clause(source) for source in behind[:MAX_NAMED]]
     if more := len(behind[MAX_NAMED:]):
         clauses.append(f"{more:,} more {'is' if more == 1 else 'are'} behind")
     return ", and ".join(clauses)
 
 
-def _clause(source: Json) -> str:
+def _clause(source: Behind) -> str:
     late = lasting(source["behind_s"] * 1e9)
     if source["source"] == "join":
         return f"the collector is {late} behind with joining requests"

@@ -1,33 +1,30 @@
 """Parts of the report, for someone who waits: a large range is answered from sketches and samples, and says so."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from laggard.records import Json
+from laggard.records.answers.flows import Flows
+from laggard.records.answers.report import LatencyByShape, Overview
 from laggard.records.selection import Selection
-from laggard.records.shapes import shape_bounds, shape_name
+from laggard.records.shapes import shape_name
 from laggard.records.summary import Summary, TimeRange
 from laggard.reports.figures import figures
 from laggard.reports.flows import describe_flows
-from laggard.reports.report import build_report
+from laggard.reports.report import bounds_of, build_report
 from laggard.store.database import Database
 from laggard.store.queries import summary as summaries
 from laggard.store.queries.flows import route_summaries
 from laggard.store.queries.percentiles import add_percentiles
 
-_OVERVIEW = (
-    *("summary", "requests", "failed", "cancelled", "running", "models", "percentiles", "latency_ms"),
-    *("mean_ms", "tail_mean_ms", "causes", "stragglers", "tail"),
-)
 
-
-def overview(database: Database, time: TimeRange, selection: Selection) -> Json:
+def overview(database: Database, time: TimeRange, selection: Selection) -> Overview:
     report = build_report(summaries.summarize_tail(database, time, selection))
-    return {key: report[key] for key in _OVERVIEW}
+    return cast(Overview, {key: value for key, value in report.items() if key in Overview.__required_keys__})
 
 
 def latency(
     database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], by_shape: bool = True
-) -> Json:
+) -> LatencyByShape:
     summary = Summary()
     add_percentiles(database, time, selection, summary, metrics, quick=True, by_shape=by_shape)
     return {
@@ -37,13 +34,15 @@ def latency(
         "mean_ms": summary.mean_ms,
         "tail_mean_ms": summary.tail_ms,
         "shapes": [
-            {"shape": shape_name(shape), **shape_bounds(shape), "latency_ms": {m: figures(found[m]) for m in found}}
+            {"shape": shape_name(shape), **bounds_of(shape), "latency_ms": {m: figures(found[m]) for m in found}}
             for shape, found in sorted(summary.shapes.items())
         ],
     }
 
 
-def previous(database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], now_ns: int) -> Json:
+def previous(
+    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], now_ns: int
+) -> LatencyByShape:
     """`latency` for the stretch of the same length just before."""
     length_ns = max(0, min(time.end_ns, now_ns) - time.start_ns)
     return latency(
@@ -51,5 +50,5 @@ def previous(database: Database, time: TimeRange, selection: Selection, metrics:
     )
 
 
-def flows(database: Database, time: TimeRange) -> Json:
+def flows(database: Database, time: TimeRange) -> Flows:
     return {"flows": describe_flows(route_summaries(database, time))}

@@ -1,10 +1,13 @@
 """How bad is the tail, where, and why."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from laggard.records import Json
+from laggard.records.answers.completeness import Behind
+from laggard.records.answers.figures import Latencies
+from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Reading, ReportBody, ShapeBounds
 from laggard.records.latency import METRICS
-from laggard.records.shapes import shape_bounds
+from laggard.records.shapes import Shape, shape_bounds
 from laggard.records.summary import GpuSummary, Latency, Summary
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.figures import figures
@@ -17,9 +20,9 @@ from laggard.reports.visibility import not_visible
 MAX_FAILURES = 5
 
 
-def build_report(summary: Summary, behind: Sequence[Json] = ()) -> Json:
+def build_report(summary: Summary, behind: Sequence[Behind] = ()) -> BaseReport:
     verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
-    report = {
+    report: ReportBody = {
         "requests": summary.outcomes["completed"],
         "failed": summary.outcomes["failed"],
         "cancelled": summary.outcomes["cancelled"],
@@ -39,7 +42,7 @@ def build_report(summary: Summary, behind: Sequence[Json] = ()) -> Json:
         "mean_ms": {name: round(ms, 3) for name, ms in summary.mean_ms.items()},
         "tail_mean_ms": {name: round(ms, 3) for name, ms in summary.tail_ms.items()},
         "shapes": [
-            {**shape_bounds(shape), "requests": metrics["e2e"].count, "latency_ms": _latency(metrics)}
+            {**bounds_of(shape), "requests": metrics["e2e"].count, "latency_ms": _latency(metrics)}
             for shape, metrics in sorted(summary.shapes.items())
             if "e2e" in metrics
         ],
@@ -51,8 +54,8 @@ def build_report(summary: Summary, behind: Sequence[Json] = ()) -> Json:
                 "rank": rank.rank,
                 "gpu": rank.gpu or None,
                 "steps": rank.steps,
-                "step_ms": rank.step and figures(rank.step),
-                "collective_ms": rank.collective and figures(rank.collective),
+                "step_ms": figures(rank.step) if rank.step else None,
+                "collective_ms": figures(rank.collective) if rank.collective else None,
             }
             for rank in sorted(summary.ranks, key=lambda rank: (rank.replica, rank.rank))
         ],
@@ -65,14 +68,27 @@ def build_report(summary: Summary, behind: Sequence[Json] = ()) -> Json:
         "dropped_requests": summary.dropped_requests,
         "not_visible": not_visible(summary),
     }
-    return {"summary": headline(report), **report}
+    return {**_headed(headline(report)), **report}
 
 
-def _latency(latency: Latency) -> Json:
+def _headed(headline: Headline) -> Headed:
+    finding, fix = headline["finding"], headline["fix"]
+    return {"summary": f"{finding} Fix: {fix}" if fix else finding, "headline": headline}
+
+
+def reword_finding(report: Headed, finding: str) -> None:
+    report.update(_headed({**report["headline"], "finding": finding}))
+
+
+def bounds_of(shape: Shape) -> ShapeBounds:
+    return cast(ShapeBounds, shape_bounds(shape))
+
+
+def _latency(latency: Latency) -> Latencies:
     return {metric: figures(latency[metric]) for metric in METRICS if metric in latency}
 
 
-def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
+def _gpu(gpu: GpuSummary, summary: Summary) -> Gpu:
     events = [(kind, code, count) for (uuid, kind, code), count in summary.gpu_events.items() if uuid == gpu.uuid]
     events.sort(key=str)
     # A counter shows throttling that fell between two readings.
@@ -84,12 +100,21 @@ def _gpu(gpu: GpuSummary, summary: Summary) -> Json:
         "index": gpu.index,
         "ranks": sorted({rank.rank for rank in summary.ranks if rank.gpu == gpu.uuid}),
         "samples": gpu.samples,
-        **{
-            name: None if low is None else {"min": low, "p50": middle and round(middle, 3), "max": high}
-            for name, (low, middle, high) in gpu.readings.items()
-        },
+        "sm_clock_mhz": _reading(*gpu.readings["sm_clock_mhz"]),
+        "memory_clock_mhz": _reading(*gpu.readings["memory_clock_mhz"]),
+        "temperature_c": _reading(*gpu.readings["temperature_c"]),
+        "power_w": _reading(*gpu.readings["power_w"]),
+        "power_limit_w": _reading(*gpu.readings["power_limit_w"]),
+        "utilization_percent": _reading(*gpu.readings["utilization_percent"]),
+        "memory_used_bytes": _reading(*gpu.readings["memory_used_bytes"]),
         "throttle_reasons": None if gpu.throttle_mask is None else throttle_reasons(gpu.throttle_mask),
         "throttled_ms": {name: None if ns is None else ns / 1e6 for name, ns in gpu.throttled_ns.items()},
         "events": [{"kind": kind, "code": code, "count": count} for kind, code, count in events],
         "trouble": [f"{kind} {code}" if code else kind for kind, code, _ in events] + throttling,
     }
+
+
+def _reading(least: float | None, median: float | None, most: float | None) -> Reading | None:
+    if least is None or median is None or most is None:
+        return None
+    return {"min": least, "p50": round(median, 3), "max": most}

@@ -1,48 +1,71 @@
 """One request, as a reader wants it."""
 
+from typing import cast
+
 from laggard.diagnosis import story
-from laggard.records import Json
+from laggard.records.answers.request import Chunks, Explanation, MainCause, RequestFacts, TracedRequest
 from laggard.records.latency import gaps_ns, measure, spans
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.verdicts import OWN_WORK
 
-_AS_STORED = (
-    *("id", "outcome", "start_ns", "end_ns", "observer", "model", "replica", "route", "tenant", "labels", "gpus"),
-    *("trace_id", "finish_reason", "http_status", "request_bytes", "prompt_tokens", "output_tokens"),
-    *("cached_tokens", "preemptions", "attempts", "sources"),
-)
+
+def describe_request(request: Request, verdict: Verdict | None) -> RequestFacts:
+    return {
+        "id": request.id,
+        "outcome": request.outcome,
+        "start_ns": request.start_ns,
+        "end_ns": request.end_ns,
+        "observer": request.observer,
+        "model": request.model or None,
+        "replica": request.replica or None,
+        "route": request.route or None,
+        "tenant": request.tenant or None,
+        "labels": request.labels,
+        "gpus": request.gpus,
+        "trace_id": request.trace_id or None,
+        "finish_reason": request.finish_reason or None,
+        "http_status": request.http_status,
+        "request_bytes": request.request_bytes,
+        "prompt_tokens": request.prompt_tokens,
+        "output_tokens": request.output_tokens,
+        "cached_tokens": request.cached_tokens,
+        "preemptions": request.preemptions,
+        "attempts": request.attempts,
+        "sources": request.sources,
+        "latency_ms": measure(request),
+        "main_cause": _main_cause(verdict) if verdict else None,
+    }
 
 
-def describe_request(request: Request, verdict: Verdict | None) -> Json:
-    stored = {name: None if (value := getattr(request, name)) == "" else value for name in _AS_STORED}
-    return stored | {"latency_ms": measure(request), "main_cause": verdict and _main_cause(verdict)}
-
-
-def _main_cause(verdict: Verdict) -> Json:
+def _main_cause(verdict: Verdict) -> MainCause:
     """`own work` if that was the largest part."""
     if not verdict.causes or verdict.own_ms >= verdict.cause_ms[0]:
         return {"cause": OWN_WORK, "ms": verdict.own_ms, "culprit": None}
     return {"cause": verdict.causes[0], "ms": verdict.cause_ms[0], "culprit": verdict.culprits[0] or None}
 
 
-def describe_trace(request: Request, trace: Trace | None, verdict: Verdict | None) -> Json:
-    """Times are milliseconds from the request's start. Every request has spans; only a kept trace has chunks."""
+def explained(verdict: Verdict) -> Explanation:
+    return cast(Explanation, story.explain(verdict))
 
-    def since_start(t_ns: int) -> float:
-        return (t_ns - request.start_ns) / 1e6
 
-    return describe_request(request, verdict) | {
-        "verdict": verdict and story.explain(verdict),
+def describe_trace(request: Request, trace: Trace | None, verdict: Verdict | None) -> TracedRequest:
+    """Every request has spans; only a kept trace has chunks."""
+    return {
+        **describe_request(request, verdict),
+        "verdict": explained(verdict) if verdict else None,
         "spans": [
-            {"phase": phase, "start_ms": since_start(start_ns), "ms": (end_ns - start_ns) / 1e6}
+            {"phase": phase, "start_ms": (start_ns - request.start_ns) / 1e6, "ms": (end_ns - start_ns) / 1e6}
             for phase, start_ns, end_ns in spans(request)
         ],
-        "trace": trace
-        and {
-            "reason": trace.reason,
-            "streamed": trace.streamed,
-            "chunk_ms": [since_start(t_ns) for t_ns in trace.chunk_ns],
-            "gap_ms": [gap / 1e6 for gap in gaps_ns(trace.chunk_ns)],
-            "chunk_tokens": trace.chunk_tokens,
-        },
+        "trace": _chunks(trace, request.start_ns) if trace else None,
+    }
+
+
+def _chunks(trace: Trace, start_ns: int) -> Chunks:
+    return {
+        "reason": trace.reason,
+        "streamed": trace.streamed,
+        "chunk_ms": [(t_ns - start_ns) / 1e6 for t_ns in trace.chunk_ns],
+        "gap_ms": [gap / 1e6 for gap in gaps_ns(trace.chunk_ns)],
+        "chunk_tokens": trace.chunk_tokens,
     }

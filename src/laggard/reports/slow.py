@@ -2,7 +2,15 @@
 
 import json
 
-from laggard.records import Json
+from laggard.records.answers.request import (
+    Batch,
+    GapsBySize,
+    GapsInTime,
+    RequestInContext,
+    SlowList,
+    SlowRequest,
+    TypicalRequest,
+)
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -19,7 +27,7 @@ MAX_READ_STEPS = 12_000  # Steps may crowd into that part, and are read from the
 
 def slow_list(
     database: Database, time: TimeRange, selection: Selection, outcome: str, metric: str, cause: str, limit: int
-) -> Json:
+) -> SlowList:
     if outcome == "running":
         requests = slow.running(database, time, selection, limit)
     elif cause:
@@ -28,29 +36,31 @@ def slow_list(
         requests = read.slowest(database, time, metric, limit, outcome, selection)
     traces, verdicts = (read.attached(database, table, requests) for table in ("traces", "verdicts"))
 
-    def listed(request: Request) -> Json:
+    def listed(request: Request) -> SlowRequest:
         trace, verdict = traces.get((request.end_ns, request.id)), verdicts.get((request.end_ns, request.id))
         cause_ms = None
         if verdict and cause in verdict.causes:
-            cause_ms = getattr(verdict, DIVIDED[metric][1])[verdict.causes.index(cause)]
-        return describe_request(request, verdict) | {"kept": trace and trace.reason, "cause_ms": cause_ms}
+            _, by_cause = DIVIDED[metric]
+            cause_ms = getattr(verdict, by_cause)[verdict.causes.index(cause)]
+        return {**describe_request(request, verdict), "kept": trace and trace.reason, "cause_ms": cause_ms}
 
     return {"requests": list(map(listed, requests))}
 
 
-def in_context(database: Database, request: Request) -> Json:
+def in_context(database: Database, request: Request) -> RequestInContext:
     """One request with its stretches, its gaps, a typical one of its shape and the batch around it."""
     trace, verdict = (
         read.attached(database, table, [request]).get((request.end_ns, request.id)) for table in ("traces", "verdicts")
     )
     around, token_ns = _around(database, request, verdict)
     if trace and len(trace.chunk_ns) > 1:
-        gaps: Json | None = waterfall.gaps_in_time(request, trace.chunk_ns, "trace")
+        gaps: GapsInTime | GapsBySize | None = waterfall.gaps_in_time(request, trace.chunk_ns, "trace")
     elif len(token_ns) > 1:
         gaps = waterfall.gaps_in_time(request, token_ns, "steps")
     else:
         gaps = waterfall.gaps_by_size(request)
-    return describe_trace(request, None, verdict) | {
+    return {
+        **describe_trace(request, None, verdict),
         "kept": trace and trace.reason,
         "stretches": waterfall.stretches(request, verdict) if verdict else [],
         "gaps": gaps,
@@ -59,14 +69,14 @@ def in_context(database: Database, request: Request) -> Json:
     }
 
 
-def _typical(database: Database, request: Request) -> Json | None:
+def _typical(database: Database, request: Request) -> TypicalRequest | None:
     if not (found := slow.typical(database, request)):
         return None
     median, count = found
-    return describe_trace(median, None, None) | {"median_of": count, "gap_ms": waterfall.median_gap_ms(median)}
+    return {**describe_trace(median, None, None), "median_of": count, "gap_ms": waterfall.median_gap_ms(median)}
 
 
-def _around(database: Database, request: Request, verdict: Verdict | None) -> tuple[Json | None, list[int]]:
+def _around(database: Database, request: Request, verdict: Verdict | None) -> tuple[Batch | None, list[int]]:
     """Also the times of its tokens, if steps show them all."""
     if request.clock == "none":
         return None, []
@@ -84,7 +94,8 @@ def _around(database: Database, request: Request, verdict: Verdict | None) -> tu
     if unbroken and window == life and len(request.sequences) == 1:
         token_ns = batch.token_times(request, members, steps)
     described = batch.describe_batch(request, members, json.loads(verdict.detail) if verdict else [], window)
-    return described | {
+    return {
+        **described,
         "from_steps": bool(steps),
         "whole": window == life,
         "steps_lost": bool(steps) and not unbroken,

@@ -1,9 +1,12 @@
 """The questions that only a store can answer."""
 
 from time import time_ns
+from typing import Any
 
-from laggard.diagnosis import story
-from laggard.records import Json
+from laggard.records.answers.health import Context
+from laggard.records.answers.report import BaseReport
+from laggard.records.answers.request import Explanation, Explanations, TracedRequest
+from laggard.records.answers.timelines import Timeline
 from laggard.records.rows import Request
 from laggard.records.selection import Selection, stored_as
 from laggard.records.summary import TimeRange
@@ -11,7 +14,7 @@ from laggard.records.throttle import throttle_reasons
 from laggard.reports.completeness import stored_behind
 from laggard.reports.figures import enough_for
 from laggard.reports.report import build_report
-from laggard.reports.requests import describe_trace
+from laggard.reports.requests import describe_trace, explained
 from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
@@ -44,7 +47,7 @@ _BUCKETS_S = (
 )
 
 
-def report(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> Json:
+def report(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> BaseReport:
     behind = stored_behind(database, time, selection, time_ns())  # Asked first, so that it never flatters the report.
     return build_report(summarize(database, time, selection), behind)
 
@@ -54,7 +57,7 @@ def bucket_size_s(first_ns: int | None, last_ns: int | None, most: int = MAX_BUC
     return next((size for size in _BUCKETS_S if span_s <= size * most), _BUCKETS_S[-1])
 
 
-def timeline(database: Database, time: TimeRange, table: str, selection: Selection = read.EVERYTHING) -> Json:
+def timeline(database: Database, time: TimeRange, table: str, selection: Selection = read.EVERYTHING) -> Timeline[Any]:
     """Buckets are sized to the stretch that has rows, so a short run in a long range is still drawn in detail."""
     _, first_ns, last_ns = read.extent(database, table, time, selection)
     bucket_s = bucket_size_s(first_ns, last_ns)
@@ -68,7 +71,7 @@ def timeline(database: Database, time: TimeRange, table: str, selection: Selecti
 TIMELINES = tuple(SERIES)
 
 
-def one_request(database: Database, request_id: str, end_ns: int | None) -> Json | None:
+def one_request(database: Database, request_id: str, end_ns: int | None) -> TracedRequest | None:
     found = (read.find_request(database, name, end_ns) for name in stored_as("id", request_id))
     request = next(filter(None, found), None)
     if request is None:
@@ -79,23 +82,24 @@ def one_request(database: Database, request_id: str, end_ns: int | None) -> Json
     return describe_trace(request, trace, verdict)
 
 
-def verdicts(database: Database, time: TimeRange, slowest: int | None, selection: Selection = read.EVERYTHING) -> Json:
+def verdicts(
+    database: Database, time: TimeRange, slowest: int | None, selection: Selection = read.EVERYTHING
+) -> Explanations:
     """The slowest requests, judged or not, or else a page of all verdicts."""
     if not slowest:
         rows, next_ns = read.page(database, "verdicts", time, selection)
-        return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
+        return {"verdicts": list(map(explained, rows)), "next_ns": next_ns}
     requests = slowest_requests(database, time, slowest, selection)
     found = {(each.end_ns, each.id): each for each in slowest_verdicts(database, time, slowest, selection)}
     told = [
-        story.explain(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
+        explained(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
         for request in requests
     ]
     unjudged, last_ns = count_unjudged(database, time, selection)
     return {"verdicts": told, "next_ns": None, "unjudged": unjudged, "last_ns": last_ns}
 
 
-def _without_verdict(request: Request) -> Json:
-    """With the keys of `story.explain`."""
+def _without_verdict(request: Request) -> Explanation:
     latency_ms = (request.end_ns - request.start_ns) / 1e6
     outcome = "" if request.outcome == "completed" else f" ({request.outcome})"
     return {
@@ -111,11 +115,10 @@ def _without_verdict(request: Request) -> Json:
     }
 
 
-def context(database: Database, time: TimeRange) -> Json:
-    """What a reader needs beside any answer: whether it is a recording, what to filter by, and when there are rows."""
-    rows, first_ns, last_ns = read.extent(database, "requests", TimeRange())
+def context(database: Database, time: TimeRange) -> Context:
+    _, first_ns, last_ns = read.extent(database, "requests", TimeRange())
     return {
         "recording": " ".join(recordings(database, time)) or None,
         "filters": filter_values(database, time),
-        "stored": {"first_ns": first_ns, "last_ns": last_ns} if rows else None,
+        "stored": {"first_ns": first_ns, "last_ns": last_ns} if first_ns is not None and last_ns is not None else None,
     }

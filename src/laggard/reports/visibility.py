@@ -1,6 +1,7 @@
 """What a report could not see, and how to turn it on."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
 from laggard.records.rows import Process
@@ -44,7 +45,12 @@ def not_visible(summary: Summary) -> list[str]:
     lines += [line for process in summary.processes for line in process.not_visible]
     if summary.outcomes.total():
         said_by_agents = [line for agent in summary.agents for line in agent.not_visible]
-        lines += said_by_agents + _missing_evidence(summary, any("GPU" in line for line in said_by_agents))
+        lines += [*said_by_agents, *_missing_from_requests(summary), *_missing_from_engine(summary)]
+        lines += _missing_from_gpus(summary)
+        if "server" in summary.observers:
+            lines.append("The client's side: `network` ends when the server has sent the last byte.")
+        if summary.from_rollups:
+            lines.append("Exact percentiles: these are from rollups of whole minutes or hours, within 1%.")
     return list(dict.fromkeys(lines))
 
 
@@ -68,39 +74,46 @@ def _all_idle(summary: Summary) -> bool:
     return bool(peaks) and all(peak is not None and peak <= IDLE_PERCENT for peak in peaks)
 
 
-def _missing_evidence(summary: Summary, gpus_explained: bool) -> list[str]:
-    completed, has_steps = summary.outcomes["completed"], "steps" in summary.tables
-    unjudged = (summary.latency["e2e"].count if "e2e" in summary.latency else 0) - sum(
-        weight for _, weight in summary.verdicts
-    )
-    missing = {
-        "Scheduler steps, ranks, pauses and the host: without them own work is estimated and causes are inferred. "
-        "Start the engine with `laggard run`.": not has_steps,
-        "Which requests overlapped: there are no start times, so none can be blamed.": "none" in summary.clocks,
-        "The first token: TTFT was not measured, as when nothing is streamed.": bool(completed)
-        and not summary.latency.keys() & {"ttft", "inference", "prefill"},
-        "Single gaps between tokens: a stall inside a stream shows only in its TPOT.": "tpot" in summary.latency
-        and "itl" not in summary.latency,
-        "Queue against prefill: add the engine's spans (OTLP).": bool(completed) and "queue" not in summary.latency,
-        "Requests that their client gave up: vLLM sends no span for them.": summary.sources == {"spans"}
-        and not summary.outcomes["cancelled"]
-        and "ttft" in summary.latency,
-        "Ranks' step times: none were recorded.": has_steps and not any(rank.step for rank in summary.ranks),
-        UNDER_CUDA: any(not rank.collective for rank in summary.ranks),
-        "Garbage collections and a blocked front end: no pauses were recorded.": has_steps
-        and "pauses" not in summary.tables
-        and not summary.agents,
-        f"Causes of {unjudged:,} requests: they have no verdict, or not yet.": unjudged > completed / 20,
-        **{line: any(_is_on(process, flag) for process in summary.processes) for flag, line in _SETUPS.items()},
-        "The engine's processes (state, run-queue wait, CPU quota): no samples.": has_steps
-        and "host" not in summary.tables,
-        "GPU clocks and heat: no readings.": not summary.gpus and not gpus_explained,
-        "Which rank runs on which GPU: without that, no GPU is blamed.": bool(summary.gpus)
-        and has_steps
-        and not any(rank.gpu for rank in summary.ranks),
-        "Why the GPUs stood idle throughout: the model may be running on the CPU, or on another host.": bool(completed)
-        and _all_idle(summary),
-        "The client's side: `network` ends when the server has sent the last byte.": "server" in summary.observers,
-        "Exact percentiles: these are from rollups of whole minutes or hours, within 1%.": summary.from_rollups,
-    }
-    return [line for line, is_missing in missing.items() if is_missing]
+def _missing_from_requests(summary: Summary) -> Iterator[str]:
+    completed, measured = summary.outcomes["completed"], summary.latency.keys()
+    if "steps" not in summary.tables:
+        yield (
+            "Scheduler steps, ranks, pauses and the host: without them own work is estimated and causes are inferred. "
+            "Start the engine with `laggard run`."
+        )
+    if "none" in summary.clocks:
+        yield "Which requests overlapped: there are no start times, so none can be blamed."
+    if completed and not measured & {"ttft", "inference", "prefill"}:
+        yield "The first token: TTFT was not measured, as when nothing is streamed."
+    if "tpot" in measured and "itl" not in measured:
+        yield "Single gaps between tokens: a stall inside a stream shows only in its TPOT."
+    if completed and "queue" not in measured:
+        yield "Queue against prefill: add the engine's spans (OTLP)."
+    if summary.sources == {"spans"} and not summary.outcomes["cancelled"] and "ttft" in measured:
+        yield "Requests that their client gave up: vLLM sends no span for them."
+
+
+def _missing_from_engine(summary: Summary) -> Iterator[str]:
+    has_steps = "steps" in summary.tables
+    if has_steps and not any(rank.step for rank in summary.ranks):
+        yield "Ranks' step times: none were recorded."
+    if any(not rank.collective for rank in summary.ranks):
+        yield UNDER_CUDA
+    if has_steps and "pauses" not in summary.tables and not summary.agents:
+        yield "Garbage collections and a blocked front end: no pauses were recorded."
+    timed = summary.latency["e2e"].count if "e2e" in summary.latency else 0
+    if (unjudged := timed - sum(weight for _, weight in summary.verdicts)) > summary.outcomes["completed"] / 20:
+        yield f"Causes of {unjudged:,} requests: they have no verdict, or not yet."
+    yield from (line for flag, line in _SETUPS.items() if any(_is_on(each, flag) for each in summary.processes))
+    if has_steps and "host" not in summary.tables:
+        yield "The engine's processes (state, run-queue wait, CPU quota): no samples."
+
+
+def _missing_from_gpus(summary: Summary) -> Iterator[str]:
+    # An agent that cannot read its GPUs says why, which is of more use.
+    if not summary.gpus and not any(agent.not_visible for agent in summary.agents):
+        yield "GPU clocks and heat: no readings."
+    if summary.gpus and "steps" in summary.tables and not any(rank.gpu for rank in summary.ranks):
+        yield "Which rank runs on which GPU: without that, no GPU is blamed."
+    if summary.outcomes["completed"] and _all_idle(summary):
+        yield "Why the GPUs stood idle throughout: the model may be running on the CPU, or on another host."

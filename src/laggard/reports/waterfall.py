@@ -1,8 +1,9 @@
 """Where one request's time went, in as much order as its verdict knows."""
 
 from collections.abc import Sequence
+from typing import Literal
 
-from laggard.records import Json
+from laggard.records.answers.request import GapsBySize, GapsInTime, Stretch
 from laggard.records.latency import gaps_ns
 from laggard.records.rows import Request, Verdict
 from laggard.records.sketch import quantiles_ns
@@ -11,7 +12,7 @@ from laggard.records.verdicts import OWN
 MAX_GAPS = 600
 
 
-def stretches(request: Request, verdict: Verdict) -> list[Json]:
+def stretches(request: Request, verdict: Verdict) -> list[Stretch]:
     """Up to the first token, the longest gap and the rest, each with its `spans` in ms and its `parts` by cause.
 
     The rest lies on both sides of the gap, and is one stretch because the verdict does not say how its parts divide.
@@ -38,7 +39,7 @@ def stretches(request: Request, verdict: Verdict) -> list[Json]:
     return found
 
 
-def _stretch(name: str, spans: list[tuple[float, float]], parts: dict[str, float]) -> Json:
+def _stretch(name: str, spans: list[tuple[float, float]], parts: dict[str, float]) -> Stretch:
     ms, caused_ms = sum(end - start for start, end in spans), sum(parts.values())
     # Each figure is judged by itself, so what the others leave of the whole may be a little more than the rest.
     fits = min(1.0, ms / caused_ms) if caused_ms else 1.0
@@ -47,7 +48,7 @@ def _stretch(name: str, spans: list[tuple[float, float]], parts: dict[str, float
     return {"stretch": name, "spans": spans, "ms": ms, "parts": shown}
 
 
-def gaps_in_time(request: Request, token_ns: Sequence[int], source: str) -> Json:
+def gaps_in_time(request: Request, token_ns: Sequence[int], source: Literal["trace", "steps"]) -> GapsInTime:
     """Each gap, at the moment it ended. Of many, the longest of every few in a row."""
     gaps = list(zip(gaps_ns(token_ns), token_ns[1:], strict=True))
     every = -(-len(gaps) // MAX_GAPS)
@@ -60,7 +61,7 @@ def gaps_in_time(request: Request, token_ns: Sequence[int], source: str) -> Json
     }
 
 
-def gaps_by_size(request: Request) -> Json | None:
+def gaps_by_size(request: Request) -> GapsBySize | None:
     """From its sketch, which keeps no order."""
     if not request.gap_bins:
         return None

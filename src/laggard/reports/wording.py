@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from laggard.records import Json
-from laggard.records.summary import LEVELS
+from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
+from laggard.records.answers.report import CountedShape, FilesRead, Gpu, Reading, Report, Run
+from laggard.records.answers.tail import NamedCulprit, Tail, TailAnalysis, TailCause
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.runtime.units import duration, number, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
-GPU_HEADINGS = {"sm_clock_mhz": "SM MHz", "temperature_c": "°C", "power_w": "W", "utilization_percent": "% busy"}
 MAX_GPU_FIGURES = 4
 SOLE_CULPRIT = 0.9  # Of a cause. With less, a culprit is named with its own share.
 _TAILS = {
@@ -19,23 +20,31 @@ _TAILS = {
 }
 
 
-def headline(report: Json) -> str:
-    return f"Run {report['run']}. {report['summary']}" if report.get("run") else str(report["summary"])
+def chosen_run(report: Report) -> str:
+    """What goes before the headline."""
+    return f"Run {report['run']}. " if report.get("run") else ""
 
 
-def level_cells(figures: Json) -> list[str]:
+def level_cell(figures: Figures, level: Level) -> str:
+    return number(figures[level]) + ("*" if level in figures["too_few"] else " ")
+
+
+def level_cells(figures: Figures) -> list[str]:
     """The count, each percentile and P99/P50."""
-    cells = [number(figures[level]) + ("*" if level in figures["too_few"] else " ") for level in LEVELS]
-    ratio = figures["p99_over_p50"]
+    cells, ratio = [level_cell(figures, level) for level in LEVEL_NAMES], figures["p99_over_p50"]
     return [f"{figures['count']:,}", *cells, "-" if ratio is None else f"{ratio:.1f}×" if ratio < 1000 else ">999×"]
 
 
-def names_causes(report: Json) -> bool:
-    """Whether enough of the tail has verdicts."""
-    return bool(report["tail"] and report["tail"]["own_shares"])
+def attributed_tail(report: TailAnalysis) -> Tail | None:
+    """None unless enough of it has verdicts to name causes."""
+    return report["tail"] if report["tail"] and report["tail"]["own_shares"] else None
 
 
-def unjudged_sentence(tail: Json, metric: str) -> str:
+def cause_label(cause: str, basis: str | None) -> str:
+    return f"{cause} (inferred)" if basis == "inferred" else cause
+
+
+def unjudged_sentence(tail: Tail, metric: str) -> str:
     """Empty if nearly all of that latency's tail has verdicts."""
     judged = tail["judged"].get(metric)
     if not judged or judged["share"] >= NEARLY_ALL_JUDGED:
@@ -45,34 +54,42 @@ def unjudged_sentence(tail: Json, metric: str) -> str:
     return f"{judged['unjudged']:,} of the {judged['requests']:,} {_TAILS[metric]} {have} no verdict, so {so}."
 
 
-def is_sole(culprits: list[Json], cause_share: float) -> bool:
+def is_sole(culprits: list[NamedCulprit], cause_share: float) -> bool:
     return len(culprits) == 1 and culprits[0]["share"] >= SOLE_CULPRIT * cause_share
 
 
-def has_exact_shares(culprits: list[Json]) -> bool:
+def has_exact_shares(culprits: list[NamedCulprit]) -> bool:
     """A verdict names only its largest culprits, so a tenant's share is a lower bound."""
     return all(each["kind"] != "tenants" for each in culprits)
 
 
-def named_culprits(culprits: list[Json], cause_share: float, styled: Callable[[str], str] = str) -> str:
+def named_culprits(culprits: list[NamedCulprit], cause_share: float, styled: Callable[[str], str] = str) -> str:
     """`rank 1`, or `rank 0 for 29%, rank 1 for 23%`, which are shares of the same time as `cause_share` is."""
+    names = culprit_list(culprits, cause_share, styled)
+    return names if is_sole(culprits, cause_share) or has_exact_shares(culprits) else f"led by {names}"
+
+
+def culprit_list(culprits: list[NamedCulprit], cause_share: float, styled: Callable[[str], str] = str) -> str:
+    """The same, where nothing need say that others share the blame."""
     if is_sole(culprits, cause_share):
         return styled(culprits[0]["name"])
-    if culprits and not has_exact_shares(culprits):
-        *first, last = (styled(each["name"]) for each in culprits)
-        return f"led by {', '.join(first)} and {last}" if first else f"led by {last}"
-    return ", ".join(f"{styled(each['name'])} for {each['share']:.0%}" for each in culprits)
+    if has_exact_shares(culprits):
+        return ", ".join(f"{styled(each['name'])} for {each['share']:.0%}" for each in culprits)
+    *first, last = (styled(each["name"]) for each in culprits)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
-def culprit_cell(cause: Json) -> str:
+def culprit_cell(cause: TailCause) -> str:
     """For a table that shows a cause's share of several latencies."""
     metric = cause["culprits_of"]
     named = named_culprits(cause["culprits"], cause["shares"][metric])
     return f"{named} (of {'TTFT' if metric == 'ttft' else 'longest gap'})" if named and metric != "e2e" else named
 
 
-def straggler_sentences(report: Json) -> list[str]:
-    several = len({rank["replica"] for rank in report["ranks"] + report["stragglers"]}) > 1
+def straggler_sentences(report: Report) -> list[str]:
+    several = (
+        len({rank["replica"] for rank in report["ranks"]} | {each["replica"] for each in report["stragglers"]}) > 1
+    )
     sentences = []
     for each in report["stragglers"]:
         replica = f" of {each['replica']}" if several else ""
@@ -83,17 +100,18 @@ def straggler_sentences(report: Json) -> list[str]:
     return sentences
 
 
-def counts_line(report: Json) -> str:
+def counts_line(report: Report) -> str:
     if not (report["requests"] or report["failed"] or report["cancelled"]):
         return ""
     counts = [f"{report['requests']:,} completed"]
     counts += [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
     counts += [f"{report['skipped']:,} rows skipped"] if report.get("skipped") else []
-    when = f" · {time_span(report['first_ns'], report['last_ns'])}" if report["first_ns"] else ""
+    first_ns, last_ns = report["first_ns"], report["last_ns"]
+    when = f" · {time_span(first_ns, last_ns)}" if first_ns and last_ns else ""
     return ", ".join(counts) + when
 
 
-def file_lines(report: Json) -> list[str]:
+def file_lines(report: FilesRead | Json) -> list[str]:
     """A few sentences on each file."""
     lines = []
     for file in report.get("files", ()):
@@ -106,38 +124,38 @@ def file_lines(report: Json) -> list[str]:
     return [*lines, *report.get("notes", ())]
 
 
-def run_title(place: int, run: Json) -> str:
+def run_title(place: int, run: Run) -> str:
     """It begins with what `--run` takes."""
-    return str(run["name"]) if run["name"][0].isdigit() else f"{place} {run['name']}"
+    return run["name"] if run["name"][0].isdigit() else f"{place} {run['name']}"
 
 
-def run_cells(run: Json) -> list[str]:
+def run_cells(run: Run) -> list[str]:
     figures = [run["latency_ms"].get(metric) for metric in ("ttft", "e2e")]
     cells = [number(each[level]) if each else "-" for each in figures for level in ("p50", "p99")]
     return [_main_cause(run), f"{run['requests']:,}", f"{run['failed']:,}", *cells]
 
 
-def _main_cause(report: Json) -> str:
-    if not names_causes(report):
+def _main_cause(report: TailAnalysis) -> str:
+    if not (tail := attributed_tail(report)):
         return "-"
-    shares: dict[str, float] = {cause["cause"]: cause["share"] for cause in report["causes"]}
-    shares[OWN_WORK] = report["tail"]["own_shares"]["e2e"]
+    shares = {cause["cause"]: cause["share"] for cause in report["causes"]}
+    shares[OWN_WORK] = tail["own_shares"]["e2e"]
     return max(shares, key=lambda name: shares[name] / (2 if name == UNEXPLAINED else 1))
 
 
-def shapes_title(shapes: list[Json]) -> str:
+def shapes_title(shapes: list[CountedShape]) -> str:
     by_payload = {"request_bytes" in shape for shape in shapes}
     return "By size" if len(by_payload) > 1 else "By payload size" if True in by_payload else "By prompt × output"
 
 
-def telling_shapes(report: Json) -> list[Json]:
+def telling_shapes(report: Report) -> list[CountedShape]:
     """The slowest first. None where no size is known."""
     sizes = ("prompt_tokens", "output_tokens", "request_bytes")
     shapes = report["shapes"] if any(shape.get(size) for shape in report["shapes"] for size in sizes) else []
     return sorted(shapes, key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])
 
 
-def gpu_table(gpus: list[Json]) -> tuple[list[list[str]], int]:
+def gpu_table(gpus: list[Gpu]) -> tuple[list[list[str]], int]:
     """Headings and a row for each GPU, less the columns that none has; and how many columns are text."""
     text = {
         "rank": [",".join(map(str, gpu["ranks"])) for gpu in gpus],
@@ -145,20 +163,25 @@ def gpu_table(gpus: list[Json]) -> tuple[list[list[str]], int]:
             ", ".join(gpu["trouble"]) or ("" if gpu["throttle_reasons"] is None else "none") for gpu in gpus
         ],
     }
-    figures = {"median MHz": [f"{clock['p50']:,.0f}" if (clock := gpu["sm_clock_mhz"]) else "" for gpu in gpus]}
-    figures |= {heading: [_range(gpu[name]) for gpu in gpus] for name, heading in GPU_HEADINGS.items()}
+    figures = {
+        "median MHz": [f"{clock['p50']:,.0f}" if (clock := gpu["sm_clock_mhz"]) else "" for gpu in gpus],
+        "SM MHz": [_range(gpu["sm_clock_mhz"]) for gpu in gpus],
+        "°C": [_range(gpu["temperature_c"]) for gpu in gpus],
+        "W": [_range(gpu["power_w"]) for gpu in gpus],
+        "% busy": [_range(gpu["utilization_percent"]) for gpu in gpus],
+    }
     figures = dict([(title, cells) for title, cells in figures.items() if any(cells)][:MAX_GPU_FIGURES])
     columns = [["GPUs", *map(gpu_name, gpus)]]
     columns += [[title, *(cell or "-" for cell in cells)] for title, cells in (text | figures).items() if any(cells)]
     return [list(row) for row in zip(*columns, strict=True)], 1 + sum(map(any, text.values()))
 
 
-def gpu_name(gpu: Json) -> str:
+def gpu_name(gpu: Gpu) -> str:
     uuid = gpu["uuid"][:12] if gpu["uuid"].startswith("GPU-") else gpu["uuid"]
     return f"{uuid} {gpu['name']}".strip()
 
 
-def _range(reading: Json | None) -> str:
+def _range(reading: Reading | None) -> str:
     return "–".join(dict.fromkeys(f"{reading[end]:,.0f}" for end in ("min", "max"))) if reading else ""
 
 

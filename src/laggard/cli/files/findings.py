@@ -2,22 +2,26 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import cast
 
 from laggard.cli.files.opening import Files
-from laggard.diagnosis import story
 from laggard.files.load import describe_files
-from laggard.records import Json
+from laggard.records.answers.report import FilesRead
+from laggard.records.answers.request import Explanation
 from laggard.records.rows import TABLES
 from laggard.records.summary import Summary, TimeRange
 from laggard.reports.of_files.columns import Scratch
 from laggard.reports.of_files.over_time import gpus_over_time, requests_over_time
-from laggard.reports.of_files.runs import report_with_runs, verdicts_on
+from laggard.reports.of_files.runs import report_of_files, verdicts_on
 from laggard.reports.of_files.summary import Tally
 from laggard.reports.page import Findings
+from laggard.reports.report import reword_finding
+from laggard.reports.requests import explained
 from laggard.reports.sample import Sampler
 from laggard.reports.wording import SLOWEST_TOLD
 
 RUN_VERDICTS = 4000  # Of a run that spans several blocks.
+_ONLY_GPUS = "These files hold GPU readings and no requests; add the run's result file for latency."
 
 
 def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
@@ -44,15 +48,16 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
                     by_run[name].add(part, weights)
         files.progress("working out percentiles")
         summary = pooled.summary()
-        report = report_with_runs(summary, {name: by_run[name].summary() for name in runs.names if name in by_run})
-        report |= describe_files(files.inputs) | {"run": files.run and runs.find(files.run)}
+        of_runs = {name: by_run[name].summary() for name in runs.names if name in by_run}
+        files_read = cast(FilesRead, describe_files(files.inputs))
+        report = report_of_files(summary, of_runs, files_read, files.run and runs.find(files.run))
         if summary.gpus and not ends:
-            report["summary"] = "These files hold GPU readings and no requests; add the run's result file for latency."
+            reword_finding(report, _ONLY_GPUS)
         one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
         timeline = requests_over_time(pooled.latency.by_end if one_clock else [], scratch)
         return Findings(report, _slowest(summary), timeline, gpus_over_time(list(pooled.gpus.values()))), ends
 
 
-def _slowest(summary: Summary) -> list[Json]:
+def _slowest(summary: Summary) -> list[Explanation]:
     verdicts = sorted((verdict for verdict, _ in summary.verdicts), key=lambda each: (-each.latency_ms, each.id))
-    return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]
+    return [explained(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]

@@ -5,13 +5,17 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import cast
 
 from laggard.cli.report.page_file import check_target, write_atomically
 from laggard.cli.report.text import render_report
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import plain, say
 from laggard.errors import LaggardError
-from laggard.records import Json
+from laggard.records.answers.health import Health
+from laggard.records.answers.report import Report
+from laggard.records.answers.request import Explanations
+from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.reports.page import Findings, render_page
 from laggard.reports.wording import SLOWEST_TOLD
 from laggard.runtime.client import Client
@@ -48,14 +52,16 @@ def report(args: argparse.Namespace) -> int:
 
 def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
     span = time_range(args)._asdict() | selection_of(args).pairs()
-    found, hint = client.get("report", **span), ""
+    found, hint = cast(Report, client.get("report", **span)), ""
     if _is_empty(found) and not args.json:
-        stored = client.get("health")["tables"]["requests"]
-        hint = _elsewhere([stored["first_ns"], stored["last_ns"]]) if stored["rows"] else _NO_TRAFFIC
+        stored = cast(Health, client.get("health"))["tables"]["requests"]
+        hint = _elsewhere([stored["first_ns"] or 0, stored["last_ns"] or 0]) if stored["rows"] else _NO_TRAFFIC
     if args.html is None:
-        return Findings(found, [], {}, {}), hint
-    slowest = client.get("verdicts", slowest=SLOWEST_TOLD, **span)["verdicts"]
-    return Findings(found, slowest, *(client.get("timeline", of=table, **span) for table in ("requests", "gpus"))), hint
+        return Findings(found, [], Timeline(bucket_s=0, points=[]), Timeline(bucket_s=0, points=[])), hint
+    slowest = cast(Explanations, client.get("verdicts", slowest=SLOWEST_TOLD, **span))["verdicts"]
+    requests = cast(Timeline[RequestPoint], client.get("timeline", of="requests", **span))
+    gpus = cast(Timeline[GpuPoint], client.get("timeline", of="gpus", **span))
+    return Findings(found, slowest, requests, gpus), hint
 
 
 def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
@@ -68,7 +74,7 @@ def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
     return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""
 
 
-def _is_empty(found: Json) -> bool:
+def _is_empty(found: Report) -> bool:
     return not any(found[count] for count in ("requests", "failed", "cancelled", "running"))
 
 

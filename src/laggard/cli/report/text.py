@@ -4,20 +4,23 @@ from collections.abc import Sequence
 
 from laggard.cli.report.flows import flow_lines
 from laggard.cli.terminal import clipped, plain, table, wrapped
-from laggard.records import Json
+from laggard.records.answers.figures import Figures
+from laggard.records.answers.report import Gpu, Rank, Report, Run
+from laggard.records.answers.request import RequestFacts
+from laggard.records.answers.tail import NamedCulprit, TailCause
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
 from laggard.reports.wording import (
     RUN_HEADINGS,
+    attributed_tail,
+    chosen_run,
     counts_line,
     file_lines,
     gpu_table,
     has_exact_shares,
-    headline,
     is_sole,
     level_cells,
-    names_causes,
     percent,
     run_cells,
     run_title,
@@ -32,7 +35,7 @@ MAX_CAUSES, MAX_FAILURES, MAX_RUNS = 4, 3, 20
 MIN_SHARE_TO_DIVIDE = 0.15  # A smaller cause with several culprits is not worth a line for each.
 
 
-def render_report(report: Json) -> str:
+def render_report(report: Report) -> str:
     blocks = [
         _heading(report),
         _runs(report.get("runs", [])),
@@ -45,8 +48,8 @@ def render_report(report: Json) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _heading(report: Json) -> list[str]:
-    lines = wrapped(headline(report)) + wrapped(counts_line(report))
+def _heading(report: Report) -> list[str]:
+    lines = wrapped(chosen_run(report) + report["summary"]) + wrapped(counts_line(report))
     if reasons := [f"{count:,} {clipped(why, 40)}" for why, count in report["failures"].items() if why]:
         lines += wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
     if report["recording"]:
@@ -54,7 +57,7 @@ def _heading(report: Json) -> list[str]:
     return lines
 
 
-def _percentiles(report: Json) -> list[str]:
+def _percentiles(report: Report) -> list[str]:
     rows = [["ms", "count", *(f"{level.upper()} " for level in LEVELS), "P99/P50"]]
     for metric, figures in report["latency_ms"].items():
         title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
@@ -76,17 +79,17 @@ def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
     return [[title, *[""] * (len(LEVELS) + 2)]] if count else []
 
 
-def _row(title: str, figures: Json | None) -> list[str]:
+def _row(title: str, figures: Figures | None) -> list[str]:
     if figures is None:
         return [f"{title}: not measured", *[""] * (len(LEVELS) + 2)]
     return [title, *level_cells(figures)]
 
 
-def _ranks(ranks: list[Json]) -> list[list[str]]:
+def _ranks(ranks: list[Rank]) -> list[list[str]]:
     rows = _section("Steps by rank", "slowest", len(ranks), MAX_RANKS)
     several = len({rank["replica"] for rank in ranks}) > 1
     if len(ranks) > MAX_RANKS:
-        ranks = sorted(ranks, key=lambda rank: -(rank["step_ms"] or {"p99": 0})["p99"])
+        ranks = sorted(ranks, key=lambda rank: -rank["step_ms"]["p99"] if rank["step_ms"] else 0)
     for rank in ranks[:MAX_RANKS]:
         name = f"  {clipped(rank['replica'], 20)} rank {rank['rank']}" if several else f"  rank {rank['rank']}"
         if rank["collective_ms"] and rank["collective_ms"]["max"]:
@@ -95,41 +98,46 @@ def _ranks(ranks: list[Json]) -> list[list[str]]:
     return rows
 
 
-def _gpus(gpus: list[Json]) -> list[str]:
+def _gpus(gpus: list[Gpu]) -> list[str]:
     if len(gpus) > MAX_GPUS:
-        gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -(gpu["temperature_c"] or {"max": 0})["max"]))
+        gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -_hottest(gpu)))
     (headings, *rows), text_columns = gpu_table(gpus[:MAX_GPUS])
-    headings[0] += f" (worst {MAX_GPUS} of {len(gpus)})" * (len(gpus) > MAX_GPUS)
+    if len(gpus) > MAX_GPUS:
+        headings[0] += f" (worst {MAX_GPUS} of {len(gpus)})"
     rows = [[f"  {clipped(name, 30)}", *(clipped(cell, 22) for cell in cells)] for name, *cells in rows]
     return table([headings, *rows], text_columns) if gpus else []
 
 
-def _runs(runs: list[Json]) -> list[str]:
+def _hottest(gpu: Gpu) -> float:
+    return gpu["temperature_c"]["max"] if gpu["temperature_c"] else 0
+
+
+def _runs(runs: list[Run]) -> list[str]:
     rows = [["Runs (pick one with --run N)", *RUN_HEADINGS]]
     for place, run in enumerate(runs[:MAX_RUNS]):
         rows.append([f"  {clipped(run_title(place, run), 28)}", *run_cells(run)])
-    more = [f"  and {len(runs) - MAX_RUNS} more, in --json"] * (len(runs) > MAX_RUNS)
+    more = [f"  and {len(runs) - MAX_RUNS} more, in --json"] if len(runs) > MAX_RUNS else []
     return table(rows, text_columns=2) + more if runs else []
 
 
-def _files(report: Json) -> list[str]:
+def _files(report: Report) -> list[str]:
     lines = [line for said in file_lines(report) for line in wrapped(f"- {said}", "  ")]
     return ["Files", *lines] if lines else []
 
 
-def _slowest(requests: list[Json]) -> list[str]:
+def _slowest(requests: list[RequestFacts]) -> list[str]:
     rows = [["Slowest (`laggard explain`)", "tenant", "mostly", "total"]]
     for request in requests:
-        main = request["main_cause"] or {"cause": "no verdict yet"}
+        main = request["main_cause"]["cause"] if request["main_cause"] else "no verdict yet"
         who = [f"  {clipped(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
-        rows.append([*who, plain(main["cause"]), duration(e2e) if (e2e := request["latency_ms"]["e2e"]) else "-"])
+        rows.append([*who, plain(main), duration(e2e) if (e2e := request["latency_ms"]["e2e"]) else "-"])
     return table(rows, text_columns=3) if requests else []
 
 
-def _causes(report: Json) -> list[str]:
-    metrics, tail = ("e2e", "ttft", "max_gap"), report["tail"]
-    if not names_causes(report):
+def _causes(report: Report) -> list[str]:
+    if not (tail := attributed_tail(report)):
         return []
+    metrics = ("e2e", "ttft", "max_gap")
     rows = [["Time of requests above P99", "culprit", "end to end", "TTFT", "longest gap", "P99 without (est.)"]]
     rows.append(["  own work", "", *(percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
     shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
@@ -138,26 +146,24 @@ def _causes(report: Json) -> list[str]:
     lines = table(rows, text_columns=2)
     for sentence in straggler_sentences(report)[:2]:
         lines += wrapped(sentence)
-    if apart := "; ".join(each["sentence"] for each in tail["sets_apart"][:2]):
-        lines += wrapped(f"What sets the slowest apart: {apart}.")
-    return lines
+    return lines + wrapped(" ".join(each["sentence"] for each in tail["sets_apart"][:2]))
 
 
-def _cause_rows(cause: Json, metrics: Sequence[str]) -> list[list[str]]:
+def _cause_rows(cause: TailCause, metrics: Sequence[str]) -> list[list[str]]:
     culprits, share = cause["culprits"], cause["shares"][cause["culprits_of"]]
     who, divided = "", []
     if is_sole(culprits, share):
-        who = clipped(cause["culprit"], 20)
+        who = clipped(culprits[0]["name"], 20)
     elif has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
         divided = [_culprit_row(cause, each, metrics) for each in culprits]
     elif culprits:
-        who = f"led by {clipped(cause['culprit'], 20)}"
+        who = f"led by {clipped(culprits[0]['name'], 20)}"
     without = cause["p99_without_ms"].get("e2e")
     shares = [percent(cause["shares"].get(metric)) for metric in metrics]
     return [[f"  {plain(cause['cause'])}", who, *shares, duration(without) if without else ""], *divided]
 
 
-def _culprit_row(cause: Json, culprit: Json, metrics: Sequence[str]) -> list[str]:
+def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]) -> list[str]:
     """One of a cause's several culprits, with its own share of each latency for which it is named."""
     named = (cause["culprits_by_latency"].get(metric, ()) for metric in metrics)
     who = culprit["name"], culprit["tenant"]

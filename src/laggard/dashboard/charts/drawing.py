@@ -9,11 +9,12 @@ import streamlit as st
 
 from laggard.dashboard import state
 from laggard.dashboard.colours import PHASE_COLOURS
-from laggard.records import Json
+from laggard.records.answers.figures import Latencies, Level
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import duration, utc
 
 _CONFIG = {"displayModeBar": False}
+_PHASE_OPACITIES: dict[Level, float] = {"p50": 0.5, "p99": 1}
 
 
 def draw(figure: Any, key: str, height: int, **options: Any) -> None:
@@ -72,7 +73,7 @@ def phase_bars(mean_ms: Mapping[str, Mapping[str, float]]) -> Any:
     return figure.update_layout(barmode="stack", xaxis_title="Mean ms", yaxis_autorange="reversed", uniformtext=text)
 
 
-def phase_percentiles(latency: Json) -> Any | None:
+def phase_percentiles(latency: Latencies) -> Any | None:
     """Each phase's own P50 and P99, which do not add up. None without phases."""
     phases = [phase for phase in PHASE_COLOURS if phase in latency]
     bars = [
@@ -84,7 +85,7 @@ def phase_percentiles(latency: Json) -> Any | None:
             orientation="h",
             hoverinfo="skip",
         )
-        for level, opacity in (("p50", 0.5), ("p99", 1))
+        for level, opacity in _PHASE_OPACITIES.items()
     ]
     layout = {"showlegend": False, "barmode": "stack", "xaxis_title": "ms", "yaxis_autorange": "reversed"}
     return go.Figure(bars, layout) if phases else None

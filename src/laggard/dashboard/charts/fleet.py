@@ -8,7 +8,9 @@ import plotly.graph_objects as go
 from laggard.dashboard.charts import drawing
 from laggard.dashboard.colours import GREY, PALETTE, VERMILION
 from laggard.dashboard.text import as_html
-from laggard.records import Json
+from laggard.records.answers.fleet import Band, Fleet, Values
+
+Plotly = dict[str, Any]  # A trace, an axis or a shape, as Plotly takes it.
 
 MAPS = {
     "lag_percent": "Lag behind its peers, % of the step",
@@ -33,10 +35,10 @@ class _Stack:
     """Panels from the top down. They share one x axis, and each has its title above it."""
 
     def __init__(self, times: list[Any]) -> None:
-        self.times, self.traces = times, list[Json]()
-        self._panels: list[tuple[str, int, Json]] = []
+        self.times, self.traces = times, list[Plotly]()
+        self._panels: list[tuple[str, int, Plotly]] = []
 
-    def add(self, title: str, height: int, axis: Json, traces: list[Json]) -> str:
+    def add(self, title: str, height: int, axis: Plotly, traces: list[Plotly]) -> str:
         self._panels.append((title, height, axis))
         name = f"y{len(self._panels) if len(self._panels) > 1 else ''}"
         self.traces += [{"x": self.times, "yaxis": name, **trace} for trace in traces]
@@ -56,7 +58,7 @@ class _Stack:
         return go.Figure(self.traces, layout | {"annotations": titles}), total + TITLE_PX + AXIS_PX
 
 
-def over_time(fleet: Json) -> tuple[Any, int]:
+def over_time(fleet: Fleet) -> tuple[Any, int]:
     """With its height."""
     bucket_ns = round(fleet["bucket_s"] * 1e9)
     edges = drawing.moments(fleet["start_ns"] + n * bucket_ns for n in range(fleet["buckets"] + 1))
@@ -90,28 +92,30 @@ def _short(name: str) -> str:
 
 
 def _add_map(stack: _Stack, title: str, rows: list[tuple[str, Any]], edges: list[Any], hover: str, **look: Any) -> None:
-    cells: Json = {"type": "heatmap", "x": edges, "y": list(range(len(rows))), "z": [values for _, values in rows]}
+    cells: Plotly = {"type": "heatmap", "x": edges, "y": list(range(len(rows))), "z": [values for _, values in rows]}
     cells |= {"zmin": 0, "ygap": 2, "showscale": False, "hoverongaps": False}
     cells |= {"hovertemplate": f"%{{y}}: {hover}<br>%{{x}}<extra></extra>", **look}
     axis = {"tickvals": cells["y"], "ticktext": [name for name, _ in rows], "range": [len(rows) - 0.5, -0.5]}
     stack.add(title, ROW_PX * len(rows) + 6, axis | {"showgrid": False, "zeroline": False, "ticks": ""}, [cells])
 
 
-def _line(name: str, values: list[float | None], colour: str) -> Json:
+def _line(name: str, values: Values, colour: str) -> Plotly:
     # A value with no neighbour makes no line, so it gets a dot.
     padded = [None, *values, None]
-    sizes = [5 * (before is None and after is None) for before, after in zip(padded, padded[2:], strict=False)]
+    sizes = [5 if before is None and after is None else 0 for before, after in zip(padded, padded[2:], strict=False)]
     look = {"line": {"color": colour, "width": 1.5}, "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}}}
     return {"type": "scatter", "mode": "lines+markers", "y": values, "name": as_html(_short(name)), **look}
 
 
-def _band(band: Json | None) -> list[Json]:
+def _band(band: Band | None) -> list[Plotly]:
     """Bars, since a filled area would bridge the buckets that have no reading."""
     if band is None:
         return []
     if band["count"] == 1:
         return [_line("", band["median"], GREY) | {"showlegend": False}]
-    spans = [None if low is None else high - low for low, high in zip(band["low"], band["high"], strict=True)]
+    spans = [
+        None if low is None or high is None else high - low for low, high in zip(band["low"], band["high"], strict=True)
+    ]
     look = {"marker": {"color": "rgba(128,128,128,0.25)", "line": {"width": 0}}, "hoverinfo": "skip"}
     return [
         {"type": "bar", "base": band["low"], "y": spans, "name": "all: lowest to highest", **look},
@@ -119,7 +123,7 @@ def _band(band: Json | None) -> list[Json]:
     ]
 
 
-def _shades(throttled: dict[str, list[int]], edges: list[Any], yaxis: str) -> list[Json]:
+def _shades(throttled: dict[str, list[int]], edges: list[Any], yaxis: str) -> list[Plotly]:
     faults = [counts for reason, counts in throttled.items() if reason != AT_FULL_LOAD]
     look = {"type": "rect", "fillcolor": "rgba(213,94,0,0.1)", "line": {"width": 0}, "layer": "below"}
     shapes, first = [], 0

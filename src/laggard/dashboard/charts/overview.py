@@ -9,23 +9,24 @@ import plotly.graph_objects as go
 from laggard.dashboard import colours
 from laggard.dashboard.charts import drawing
 from laggard.dashboard.text import as_html
-from laggard.records import Json
+from laggard.records.answers.figures import Level
+from laggard.records.answers.timelines import LatencyPoint, SlowestPoint, TailTimeline
 from laggard.records.verdicts import NO_VERDICT, OWN
 
 MAX_LISTED = 6
 _LINE_COLOUR = "#8A63E8"  # No cause has it.
-_LINES = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
+_LINES: dict[Level, tuple[float, str]] = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
 _DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
 _OUTLINE = {"color": "rgba(0,0,0,0)", "line": {"color": colours.GREY, "width": 1.5}}
 _SPLIT = 0.42  # The lower panel's share of the height.
 
 
-def tail_over_time(timeline: Json) -> Any:
+def tail_over_time(timeline: TailTimeline) -> Any:
     bucket_ns, has_causes = timeline["bucket_s"] * 10**9, bool(timeline["slowest"])
     by_time = {point["t_ns"]: point for point in timeline["points"]}
     starts_ns = range(min(by_time), max(by_time) + bucket_ns, bucket_ns)
     # A bucket without requests stays in, so that silence is not drawn as data.
-    points = [by_time.get(t_ns, {}) for t_ns in starts_ns]
+    points = [by_time.get(t_ns) for t_ns in starts_ns]
     middles = drawing.moments(t_ns + bucket_ns // 2 for t_ns in starts_ns)
     edges = drawing.moments([*starts_ns, starts_ns[-1] + bucket_ns])
     traces = [_density(edges, points, timeline["edges_ms"])]
@@ -34,7 +35,7 @@ def tail_over_time(timeline: Json) -> Any:
     layout = {
         "legend": {"font_size": 11},
         "xaxis": {"anchor": "y2" if has_causes else "y", "range": [edges[0], edges[-1]]},
-        "yaxis": {"domain": [(_SPLIT + 0.11) * has_causes, 1], **_log_axis(timeline["edges_ms"])},
+        "yaxis": {"domain": [_SPLIT + 0.11 if has_causes else 0, 1], **_log_axis(timeline["edges_ms"])},
         "yaxis2": {"domain": [0, _SPLIT], "title": f"Slowest 1% ({unit})", "visible": has_causes},
         "legend2": {
             "traceorder": "normal",
@@ -50,7 +51,7 @@ def tail_over_time(timeline: Json) -> Any:
     return go.Figure(traces + _cause_bars(timeline["slowest"], bucket_ns, unit), layout)
 
 
-def _log_axis(edges_ms: list[float]) -> Json:
+def _log_axis(edges_ms: list[float]) -> dict[str, Any]:
     low, high = math.log10(edges_ms[0]), math.log10(edges_ms[-1])
     steps = (1,) if high - low > 4 else (1, 3) if high - low > 2 else (1, 2, 5) if high - low > 0.7 else range(1, 10)
     ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
@@ -65,7 +66,7 @@ def _log_axis(edges_ms: list[float]) -> Json:
     }
 
 
-def _density(edges: list[Any], points: list[Json], edges_ms: list[float]) -> Any:
+def _density(edges: list[Any], points: list[LatencyPoint | None], edges_ms: list[float]) -> Any:
     """Shaded by the logarithm of the count, or the tail would not show."""
     counts = [[point["counts"][band] if point else 0 for point in points] for band in range(len(edges_ms) - 1)]
     return go.Heatmap(
@@ -82,11 +83,11 @@ def _density(edges: list[Any], points: list[Json], edges_ms: list[float]) -> Any
     )
 
 
-def _line(middles: list[Any], points: list[Json], level: str) -> Any:
+def _line(middles: list[Any], points: list[LatencyPoint | None], level: Level) -> Any:
     width, dash = _LINES[level]
     return go.Scatter(
         x=middles,
-        y=[point.get(level) for point in points],
+        y=[point[level] if point else None for point in points],
         name=level.upper(),
         mode="lines+markers",
         line={"color": _LINE_COLOUR, "width": width, "dash": dash},
@@ -95,7 +96,7 @@ def _line(middles: list[Any], points: list[Json], level: str) -> Any:
     )
 
 
-def _cause_bars(slowest: list[Json], bucket_ns: int, unit: str) -> list[Any]:
+def _cause_bars(slowest: list[SlowestPoint], bucket_ns: int, unit: str) -> list[Any]:
     """Own work lies at the bottom, and the largest cause on it. The legend lists those with the tallest bars."""
     parts_ms = [{OWN: bucket["own_ms"], **bucket["cause_ms"]} for bucket in slowest]
     for parts, bucket in zip(parts_ms, slowest, strict=True):

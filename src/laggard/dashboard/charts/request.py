@@ -7,7 +7,14 @@ import plotly.graph_objects as go
 from laggard.dashboard import colours
 from laggard.dashboard.colours import GREY, PHASE_COLOURS
 from laggard.dashboard.text import as_html
-from laggard.records import Json
+from laggard.records.answers.request import (
+    BatchMember,
+    GapsBySize,
+    GapsInTime,
+    RequestInContext,
+    Stretch,
+    TracedRequest,
+)
 from laggard.records.verdicts import OWN
 from laggard.runtime.units import duration
 
@@ -25,12 +32,13 @@ KINDS = {  # What a member of a batch did: its title, colour and thickness.
 _CULPRIT_WASH, _OWN_WASH = "rgba(213,94,0,0.16)", "rgba(128,128,128,0.16)"
 
 
-def waterfall(request: Json) -> tuple[Any, int]:
+def waterfall(request: RequestInContext) -> tuple[Any, int]:
     """With its height. A typical request's phases and its own, a row for each cause, and its gaps in time."""
     gaps, typical = request["gaps"], request["typical"]
-    timed, causes = bool(gaps and "at_ms" in gaps), _totals(request)
-    traces = {"Typical": typical, "<b>This request</b>": request} if typical else {"<b>This request</b>": request}
-    figure, height = go.Figure(), ROW_PX * (len(traces) + len(causes)) + GAPS_PX * timed
+    timed, causes = gaps if gaps and gaps["source"] != "sketch" else None, _totals(request)
+    traces: dict[str, TracedRequest] = {"Typical": typical} if typical else {}
+    traces["<b>This request</b>"] = request
+    figure, height = go.Figure(), ROW_PX * (len(traces) + len(causes)) + (GAPS_PX if timed else 0)
     for phase, colour in (PHASE_COLOURS | {"unmeasured": GREY}).items():
         bars = [
             (row, span["start_ms"], span["ms"], f"{phase} · {duration(span['ms'])}")
@@ -46,19 +54,19 @@ def waterfall(request: Json) -> tuple[Any, int]:
     labels += [f"{as_html(colours.cause_label(cause))} · {duration(ms)}" for cause, ms in causes.items()]
     figure.update_layout(yaxis=_rows(labels))
     if timed:
-        _gaps(figure, gaps, typical and typical["gap_ms"], GAPS_PX / height)
+        _gaps(figure, timed, typical["gap_ms"] if typical else None, GAPS_PX / height)
     return _framed(figure, 0, longest_ms(request)), height + FRAME_PX
 
 
-def longest_ms(request: Json) -> float:
+def longest_ms(request: RequestInContext) -> float:
     return max(_length_ms(each) for each in (request, request["typical"]) if each) or 1
 
 
-def _length_ms(request: Json) -> float:
-    return float(request["end_ns"] - request["start_ns"]) / 1e6
+def _length_ms(request: TracedRequest) -> float:
+    return (request["end_ns"] - request["start_ns"]) / 1e6
 
 
-def _totals(request: Json) -> dict[str, float]:
+def _totals(request: RequestInContext) -> dict[str, float]:
     """Own work first, then the causes that matter, largest first."""
     if not (verdict := request["verdict"]):
         return {}
@@ -68,11 +76,11 @@ def _totals(request: Json) -> dict[str, float]:
         for cause, ms in stretch["parts"].items()
         if ms >= MIN_SHARE * verdict["latency_ms"] or (stretch["stretch"] != "rest" and ms >= stretch["ms"] / 2)
     }
-    totals = {OWN: verdict["own_ms"]} | {charge["cause"]: charge["ms"] for charge in verdict["causes"]}
+    totals = {OWN: verdict["own_ms"] or 0} | {charge["cause"]: charge["ms"] for charge in verdict["causes"]}
     return {cause: ms for cause, ms in totals.items() if cause in shown}
 
 
-def _cause_bars(stretches: list[Json], cause: str, row: int) -> Any:
+def _cause_bars(stretches: list[Stretch], cause: str, row: int) -> Any:
     """A bar covers its whole stretch and is as thick as its share, since the order within a stretch is not known."""
     bars, thickness = [], []
     for stretch in stretches:
@@ -83,7 +91,7 @@ def _cause_bars(stretches: list[Json], cause: str, row: int) -> Any:
     return _bars(bars, marker=colours.marker(cause), width=thickness, showlegend=False)
 
 
-def _gaps(figure: Any, gaps: Json, typical_ms: float | None, share: float) -> None:
+def _gaps(figure: Any, gaps: GapsInTime, typical_ms: float | None, share: float) -> None:
     """In that share of the figure's height, at its foot."""
     dots = {"mode": "markers", "marker": {"color": PHASE_COLOURS["decode"], "size": 5}, "cliponaxis": False}
     notes = {"hovertext": list(map(duration, gaps["gap_ms"])), "hoverinfo": "text", "showlegend": False}
@@ -99,7 +107,7 @@ def _gaps(figure: Any, gaps: Json, typical_ms: float | None, share: float) -> No
     )
 
 
-def gap_sizes(gaps: Json) -> Any:
+def gap_sizes(gaps: GapsBySize) -> Any:
     """For a request that has only a sketch of its gaps."""
     counts = go.Histogram(x=gaps["gap_ms"], y=gaps["counts"], histfunc="sum", nbinsx=80)
     counts.update(marker_color=PHASE_COLOURS["decode"])
@@ -107,14 +115,14 @@ def gap_sizes(gaps: Json) -> Any:
     return go.Figure(counts).update_layout(margin=MARGIN | {"t": 4}, **axes)
 
 
-def batch(members: list[Json], from_ms: float, to_ms: float) -> tuple[Any, int]:
+def batch(members: list[BatchMember], from_ms: float, to_ms: float) -> tuple[Any, int]:
     """With its height. The first member is the request itself. Each bar carries its member's id and end."""
     figure = go.Figure()
     for kind, (title, colour, thickness) in KINDS.items():
         bars = [
             (row, start, end - start, f"{_about(member)}<br>{title} · {duration(end - start)}")
             for row, member in enumerate(members)
-            for start, end, did in member["pieces"]
+            for start, end, did in member["pieces"] or ()
             if did == kind
         ]
         if bars:
@@ -132,13 +140,13 @@ def batch(members: list[Json], from_ms: float, to_ms: float) -> tuple[Any, int]:
     return _framed(figure, from_ms, to_ms), (ROW_PX - 3) * len(members) + FRAME_PX
 
 
-def _about(member: Json) -> str:
+def _about(member: BatchMember) -> str:
     facts = [f"tenant {member['tenant']}"] if member["tenant"] else []
     facts += [f"{tokens:,} prompt tokens"] if (tokens := member["prompt_tokens"]) else []
     return "<br>".join(map(as_html, filter(None, (member["id"], ", ".join(facts)))))
 
 
-def _member_label(member: Json) -> str:
+def _member_label(member: BatchMember) -> str:
     name = as_html(member["id"] if len(member["id"]) <= 22 else f"{member['id'][:13]}…{member['id'][-8:]}")
     return f"<b>culprit</b> {name}" if member["culprit"] else name
 
@@ -148,7 +156,7 @@ def _bars(bars: list[tuple[int, float, float, str]], **style: Any) -> Any:
     return go.Bar(y=rows, base=starts, x=lengths, hovertext=notes, hoverinfo="text", orientation="h", **style)
 
 
-def _rows(labels: list[str]) -> Json:
+def _rows(labels: list[str]) -> dict[str, Any]:
     ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "automargin": False}
     return ticks | {"range": [len(labels) - 0.5, -0.5], "fixedrange": True, "showgrid": False, "zeroline": False}
 

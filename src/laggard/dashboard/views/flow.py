@@ -1,6 +1,6 @@
 """Which phase of which route spends the application's time, and its budget?"""
 
-from typing import Any
+from typing import Any, cast
 
 import plotly.graph_objects as go
 import streamlit as st
@@ -9,12 +9,13 @@ from laggard.dashboard import colours, page, state, tables
 from laggard.dashboard.charts import drawing
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, as_text, html_sentence
-from laggard.records import Json
+from laggard.records.answers.figures import Figures
+from laggard.records.answers.flows import Flows, Phase, Route
 from laggard.runtime.units import duration
 
 
 def draw() -> None:
-    flows = page.ask("flows")["flows"]
+    flows = cast(Flows, page.ask("flows"))["flows"]
     if not flows:
         advice = (
             "Set your application's `OTEL_EXPORTER_OTLP_ENDPOINT` to the collector's URL, and give budgets under "
@@ -44,17 +45,17 @@ def draw() -> None:
     st.caption(" ".join(notes))
 
 
-def _percentiles(figures: Json | None) -> dict[str, Value]:
+def _percentiles(figures: Figures | None) -> dict[str, Value]:
     cells = tables.percentile_cells(figures)
     return {title: cells[title] for title in ("P50 ms", "P99 ms")}
 
 
-def _phase_row(name: str, phase: Json) -> dict[str, Value]:
+def _phase_row(name: str, phase: Phase) -> dict[str, Value]:
     budget = {"Budget ms": phase["budget_ms"], "Over it": phase["over_budget"]}
     return {"Phase": name, **_percentiles(phase["latency_ms"]), **budget}
 
 
-def _route_row(name: str, flow: Json) -> dict[str, Value]:
+def _route_row(name: str, flow: Route) -> dict[str, Value]:
     return {
         "Route": Cell(name, state.href_here({"flow": name})),
         "Mostly": flow["spent_by"],
@@ -66,23 +67,25 @@ def _route_row(name: str, flow: Json) -> dict[str, Value]:
     }
 
 
-def _phase_bars(phases: Json) -> Any:
+def _phase_bars(phases: dict[str, Phase]) -> Any:
     names = list(map(as_html, phases))
+    usual_ms, tail_ms = ([phase[mean] for phase in phases.values()] for mean in ("usual_ms", "tail_mean_ms"))
     bars = [
         go.Bar(
             y=names,
-            x=[phase[field] for phase in phases.values()],
-            text=[duration(phase[field]) for phase in phases.values()],
+            x=times_ms,
+            text=list(map(duration, times_ms)),
             name=title,
             marker_color=colour,
             orientation="h",
             hoverinfo="skip",
         )
-        for title, field, colour in (("Usual", "usual_ms", colours.GREY), ("Slowest 1%", "tail_mean_ms", colours.BLUE))
+        for title, times_ms, colour in (("Usual", usual_ms, colours.GREY), ("Slowest 1%", tail_ms, colours.BLUE))
     ]
     budgets_ms = [phase["budget_ms"] for phase in phases.values()]
     tick = {"symbol": "line-ns", "size": 26, "line": {"width": 3, "color": colours.VERMILION}}
-    bars += [go.Scatter(y=names, x=budgets_ms, name="Budget", mode="markers", marker=tick)] * any(budgets_ms)
+    if any(budgets_ms):
+        bars.append(go.Scatter(y=names, x=budgets_ms, name="Budget", mode="markers", marker=tick))
     return go.Figure(bars, {"xaxis": {"title": "ms", "rangemode": "tozero"}, "yaxis_autorange": "reversed"})
 
 

@@ -1,11 +1,13 @@
 """Who reports, what was dropped, and what cannot be seen?"""
 
+from typing import cast
+
 import streamlit as st
 
 from laggard.dashboard import colours, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html
-from laggard.records import Json
+from laggard.records.answers.health import Health, HeardAgent, HeardProcess, Visibility
 from laggard.records.times import SECOND
 from laggard.runtime.units import lasting
 
@@ -23,26 +25,26 @@ SOURCES = {  # Its title, what it gives, and how to turn it on.
 
 
 def draw() -> None:
-    health = page.ask("health")
+    health = cast(Health, page.ask("health"))
     _verdict(health)
     tables.table([_source_row(name, health["sources"][name]["age_s"]) for name in SOURCES], "sources", text_columns=5)
     if health["dropped"]:
         page.section("Dropped")
         page.lines([each["sentence"] for each in health["dropped"]])
-    page.not_visible(page.ask("visibility")["not_visible"])
+    page.not_visible(cast(Visibility, page.ask("visibility"))["not_visible"])
     if parts := [*map(_agent_row, health["agents"]), *map(_process_row, health["processes"])]:
         page.section("Agents and processes", "heard in this range")
         tables.table(parts, "parts", text_columns=3, height=300)
     page.section("Store", health["store"])
-    rows = [
+    rows: list[dict[str, Value]] = [
         {"Table": name, "Rows": table["rows"], "Covers": state.span_text(table["first_ns"], table["last_ns"])}
         for name, table in health["tables"].items()
-        if table["rows"]
+        if table["first_ns"] is not None and table["last_ns"] is not None
     ]
     tables.table(rows, "store")
 
 
-def _verdict(health: Json) -> None:
+def _verdict(health: Health) -> None:
     ages_s = {name: age_s for name in SOURCES if (age_s := health["sources"][name]["age_s"]) is not None}
     fresh = [SOURCES[name][0] for name, age_s in ages_s.items() if age_s < FRESH_S]
     if fresh:
@@ -74,13 +76,13 @@ def _source_row(name: str, age_s: float | None) -> dict[str, Value]:
     }
 
 
-def _agent_row(agent: Json) -> dict[str, Value]:
+def _agent_row(agent: HeardAgent) -> dict[str, Value]:
     recording = f"recording {'on' if agent['recording_on'] else 'off'}"
     about = f"{'stopped' if agent['stopping'] else recording}, {agent['spool_bytes']:,} bytes in its spool"
     return {"Replica": agent["agent"], "Part": "agent", "About": about, "Last heard": _ago(agent["age_s"])}
 
 
-def _process_row(process: Json) -> dict[str, Value]:
+def _process_row(process: HeardProcess) -> dict[str, Value]:
     about = " ".join(filter(None, (process[key] for key in ("engine", "version", "model", "device", "gpu"))))
     return {
         "Replica": process["replica"],

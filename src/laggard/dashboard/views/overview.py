@@ -1,22 +1,26 @@
 """How bad is the tail, why, and what mends it?"""
 
+from typing import cast
+
 import streamlit as st
 
 from laggard.dashboard import blame, colours, page, state, tables
 from laggard.dashboard.charts import drawing
 from laggard.dashboard.charts.overview import tail_over_time
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records import Json
+from laggard.records.answers.figures import Figure, Figures, is_rough
+from laggard.records.answers.report import LatencyByShape, Overview
+from laggard.records.answers.timelines import TailTimeline
 from laggard.records.latency import TITLES
 from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED
 from laggard.runtime.units import duration
 
-TILES = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
+TILES: dict[Figure, str] = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
 SAME_WITHIN = 0.05
 
 
 def draw() -> None:
-    report = page.ask("overview")
+    report = cast(Overview, page.ask("overview"))
     if not any(report[outcome] for outcome in ("requests", "failed", "cancelled", "running")):
         page.no_requests()
         return
@@ -26,7 +30,8 @@ def draw() -> None:
     left, right = st.columns((2, 1), gap="medium")
     with left:
         metric = page.choose("Latency", "metric", measured, buttons=True)
-        _tiles(report["latency_ms"][metric], page.ask("previous", metric=metric)["latency_ms"].get(metric))
+        previous = cast(LatencyByShape, page.ask("previous", metric=metric))
+        _tiles(report["latency_ms"][metric], previous["latency_ms"].get(metric))
     with right:
         _blame(report, metric)
     with left:
@@ -34,38 +39,39 @@ def draw() -> None:
     _more(report)
 
 
-def _verdict(report: Json) -> None:
-    said, _, fix = report["summary"].partition(" Fix: ")
+def _verdict(report: Overview) -> None:
+    headline = report["headline"]
     links, colour = [link("The slowest requests", state.href("slow"))], colours.GREY
-    if cause := next((cause for cause in report["causes"] if cause["advice"] == fix), None):
+    if cause := next((cause for cause in report["causes"] if cause["cause"] == headline["cause"]), None):
         name, colour = cause["cause"], colours.look(cause["cause"]).colour
         links = [colours.swatch(name) + link(f"Requests hit by {name}", blame.cause_href(name))]
         links += [
             link(f"Culprit: {each['name']}", blame.culprit_href(each, name)) for each in blame.main_culprits(cause)
         ]
-    links += [link("The slow ranks", state.href("ranks"))] * bool(report["stragglers"])
-    links += [link(f"{report['failed']:,} failed", state.href("slow", {"outcome": "failed"}))] * bool(report["failed"])
-    advice = f"<p><b>Fix:</b> {html_sentence(fix)}</p>" * bool(fix)
+    if report["stragglers"]:
+        links.append(link("The slow ranks", state.href("ranks")))
+    if report["failed"]:
+        links.append(link(f"{report['failed']:,} failed", state.href("slow", {"outcome": "failed"})))
+    advice = f"<p><b>Fix:</b> {html_sentence(fix)}</p>" if (fix := headline["fix"]) else ""
     st.html(
-        f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(said)}</h2>{advice}'
+        f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(headline["finding"])}</h2>{advice}'
         f'<p class="evidence">{"".join(f"<span>{each}</span>" for each in links)}</p></div>'
     )
 
 
-def _tiles(figures: Json, before: Json | None) -> None:
-    def tile(name: str) -> str:
-        level, value = "p99" if name == "p99_over_p50" else name, figures[name]
-        rough = " (rough)" * (level in figures["too_few"])
+def _tiles(figures: Figures, before: Figures | None) -> None:
+    def tile(name: Figure) -> str:
+        value, rough = figures[name], " (rough)" if is_rough(figures, name) else ""
         change = "no earlier period" if not before else "too few before"
-        if before and before[name] and value is not None and level not in before["too_few"]:
-            change = f"{_change(value / before[name])} {_shown(name, before[name])}"
+        if before and (earlier := before[name]) and value is not None and not is_rough(before, name):
+            change = f"{_change(value / earlier)} {_shown(name, earlier)}"
         return f"<div><small>{TILES[name]}{rough}</small><b>{_shown(name, value)}</b><small>{change}</small></div>"
 
     about = "Against the period of the same length just before"
     st.html(f'<div class="tiles" title="{about}">{"".join(map(tile, TILES))}</div>')
 
 
-def _shown(name: str, value: float | None) -> str:
+def _shown(name: Figure, value: float | None) -> str:
     return "–" if value is None else f"{value:.1f}×" if name == "p99_over_p50" else duration(value)
 
 
@@ -77,30 +83,31 @@ def _change(ratio: float) -> str:
     return f'<span class="worse">▲ {f"{ratio:.1f}×" if ratio >= 2 else f"{ratio - 1:.0%}"}</span> from'
 
 
-def _blame(report: Json, metric: str) -> None:
-    if not report["tail"]:
+def _blame(report: Overview, metric: str) -> None:
+    if not (tail := report["tail"]):
         st.caption("No causes: verdicts come a few seconds after a request ends, and are kept for 14 days.")
         return
-    if metric not in report["tail"]["own_shares"]:
+    if metric not in tail["own_shares"]:
         st.caption("No causes: too few of the slowest requests have a verdict.")
         return
-    judged = report["tail"]["judged"][metric]
-    about = "of the slowest 1%, from a sample" if report["tail"]["sampled"] else "of the slowest 1%"
+    judged = tail["judged"][metric]
+    about = "of the slowest 1%, from a sample" if tail["sampled"] else "of the slowest 1%"
     if judged["share"] < NEARLY_ALL_JUDGED:
         about += f", less the {judged['unjudged']:,} of {judged['requests']:,} that have no verdict"
     page.section("Causes", about)
-    tables.table(blame.cause_rows(report, metric), "causes", height=220)
-    if culprits := blame.culprit_rows(report, metric):
+    tables.table(blame.cause_rows(report["causes"], tail, metric), "causes", height=220)
+    if culprits := blame.culprit_rows(tail, metric):
         page.section("Culprits", "and the least they cost that 1%")
         tables.table(culprits, "culprits")
 
 
-def _over_time(report: Json, metric: str) -> None:
-    timeline = page.ask("tail_timeline", metric=metric)
+def _over_time(report: Overview, metric: str) -> None:
+    timeline = cast(TailTimeline, page.ask("tail_timeline", metric=metric))
     if timeline["points"]:
         drawing.draw_over_time(tail_over_time(timeline), "tail", height=392)
     notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
-    notes += ["The figures above are from sketches, within 1%."] * (report["percentiles"] == "sketch")
+    if report["percentiles"] == "sketch":
+        notes.append("The figures above are from sketches, within 1%.")
     if (one_in := timeline["sampled_one_in"]) > 1:
         notes.append(f"The chart's causes rest on an even sample of 1 request in {one_in:,}.")
     rough = "p99" in report["latency_ms"][metric]["too_few"]
@@ -113,12 +120,12 @@ def _over_time(report: Json, metric: str) -> None:
         page.too_few(report["latency_ms"][metric]["count"])
 
 
-def _more(report: Json) -> None:
+def _more(report: Overview) -> None:
     if report["causes"]:
         page.section("What to do about each cause")
-        tables.table(blame.advice_rows(report), "advice", text_columns=3)
-    if apart := report["tail"] and report["tail"]["sets_apart"]:
-        page.section("What sets the slowest apart", "correlations, not causes")
+        tables.table(blame.advice_rows(report["causes"]), "advice", text_columns=3)
+    if report["tail"] and (apart := report["tail"]["sets_apart"]):
+        page.section("How the slowest requests differ", "these are correlations, not causes")
         page.lines([each["sentence"] for each in apart])
     if report["tail_mean_ms"]:
         page.section("Time by phase")

@@ -1,5 +1,7 @@
 """Which rank or GPU holds the others up, and what was it doing then?"""
 
+from typing import Literal, cast
+
 import streamlit as st
 
 from laggard.dashboard import page, state, tables
@@ -7,11 +9,15 @@ from laggard.dashboard.charts import drawing
 from laggard.dashboard.charts import fleet as fleet_charts
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence
-from laggard.records import Json
+from laggard.records.answers.fleet import DeviceAtWorst, Fleet, NoFleet
+from laggard.records.answers.tail import Straggler
 from laggard.records.summary import UNDER_CUDA
 from laggard.runtime.units import duration
 
-COLUMNS = {
+Column = Literal[
+    "lag_percent", "clock_below_percent", "step_ms", "sm_clock_mhz", "temperature_c", "power_w", "memory_gib"
+]
+COLUMNS: dict[Column, str] = {
     "lag_percent": "Lag %",
     "clock_below_percent": "Clock below peers %",
     "step_ms": "Step ms",
@@ -27,8 +33,8 @@ NOTHING = (
 
 
 def draw() -> None:
-    fleet = page.ask("fleet", lines=state.get("lines"))
-    if not fleet["devices"] and not fleet.get("panels"):
+    fleet = cast(Fleet | NoFleet, page.ask("fleet", lines=state.get("lines")))
+    if "panels" not in fleet or not (fleet["devices"] or fleet["panels"]):
         advice = "Clear the filters, or pick a longer range." if state.selection().pairs() else NOTHING
         st.html(f'<p class="notice"><b>No ranks\' steps or GPU readings in this range.</b> {html_sentence(advice)}</p>')
         return
@@ -41,19 +47,18 @@ def draw() -> None:
     page.not_visible(_not_visible(fleet["devices"]))
 
 
-def _stragglers(fleet: Json) -> None:
+def _stragglers(fleet: Fleet) -> None:
     if stragglers := fleet["stragglers"]:
-        estimate = " Estimated from a sample." * stragglers[0]["estimated"]
+        estimate = " Estimated from a sample." if stragglers[0]["estimated"] else ""
         page.section("Stragglers", f"By the time that all requests lost to each, not only the slowest.{estimate}")
         tables.table(list(map(_straggler_row, stragglers)), "stragglers", text_columns=5, height=150)
     elif any(device["rank"] is not None for device in fleet["devices"]):
-        limit = " Lag itself is not measured here." * (not any(each["lag_basis"] for each in fleet["devices"]))
+        limit = "" if any(each["lag_basis"] for each in fleet["devices"]) else " Lag itself is not measured here."
         st.html(f"<p><b>No request's verdict blames a rank or a GPU in this range.</b>{as_html(limit)}</p>")
 
 
-def _straggler_row(each: Json) -> dict[str, Value]:
-    by_clock = each["why"] and each["basis"] == "inferred"
-    cause = each["why"] if by_clock else "rank_straggler"
+def _straggler_row(each: Straggler) -> dict[str, Value]:
+    cause = each["why"] if each["why"] and each["basis"] == "inferred" else "rank_straggler"
     return {
         "Straggler": Cell(f"rank {each['rank']}", cause=cause),
         "Replica": each["replica"] and Cell(each["replica"], state.href_here({"replica": each["replica"]})),
@@ -64,7 +69,7 @@ def _straggler_row(each: Json) -> dict[str, Value]:
     }
 
 
-def _how_drawn(fleet: Json) -> str:
+def _how_drawn(fleet: Fleet) -> str:
     notes = [f"Each point covers {fleet['bucket_s']:,.0f} s."]
     if fleet["maps"]:
         notes.append(f"Worst rows first: grey is level, full colour {fleet_charts.FULL_COLOUR_PERCENT}% or more.")
@@ -81,23 +86,23 @@ def _how_drawn(fleet: Json) -> str:
     return " ".join([*notes, "Drag to pick a range."])
 
 
-def _devices(fleet: Json) -> None:
+def _devices(fleet: Fleet) -> None:
     devices, chosen = fleet["devices"], state.get("lines").splitlines()
     if not devices:
         return
-    first = f"The worst {len(devices):,} of {fleet['device_count']:,}. " * (len(devices) < fleet["device_count"])
+    first = f"The worst {len(devices):,} of {fleet['device_count']:,}. " if len(devices) < fleet["device_count"] else ""
     page.section("Each at its worst", f"{first}Click a name to draw its lines, and again to remove them.")
     columns = {name: title for name, title in COLUMNS.items() if any(each[name] is not None for each in devices)}
     has_gpus = any(device["gpu"] for device in devices)
 
-    def row(device: Json) -> dict[str, Value]:
+    def row(device: DeviceAtWorst) -> dict[str, Value]:
         name, reasons = device["name"], device["throttle_reasons"]
         lines = [each for each in chosen if each != name] if name in chosen else [*chosen[-5:], name]
         trouble = ", ".join(device["events"] + (reasons or [])) or ("not measured" if reasons is None else "none")
         trouble = "not read" if device["unread"] and not device["events"] else trouble
         gpu = {"GPU": " ".join(filter(None, [(device["gpu"] or "")[:12], device["gpu_name"]])), "Trouble": trouble}
         return {
-            "Name": Cell("✓ " * (name in chosen) + name, state.href_here({"lines": "\n".join(lines)})),
+            "Name": Cell(f"✓ {name}" if name in chosen else name, state.href_here({"lines": "\n".join(lines)})),
             **(gpu if has_gpus else {}),
             **{title: device[figure] for figure, title in columns.items()},
         }
@@ -105,7 +110,7 @@ def _devices(fleet: Json) -> None:
     tables.table(list(map(row, devices)), "ranks-and-gpus", text_columns=3 if has_gpus else 1, height=300)
 
 
-def _not_visible(devices: list[Json]) -> list[str]:
+def _not_visible(devices: list[DeviceAtWorst]) -> list[str]:
     ranks, lines = [device for device in devices if device["rank"] is not None], []
     with_peers = [device for device in ranks if device["has_peers"]]
     if not ranks:

@@ -17,3 +17,8 @@ class Behind(TypedDict):
 class Lacking(TypedDict):
     behind: list[Behind]
     dropped_requests: int
+
+
+class Completeness(Lacking):
+    summary: str  # Empty if nothing is known to be missing.
+    now_ns: int

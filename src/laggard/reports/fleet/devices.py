@@ -43,7 +43,8 @@ def rank_devices(steps: list[Readings], lags: list[Readings], buckets: int) -> l
     for readings in steps:
         replica, rank = readings.key
         _, gpu = max(zip(readings.buckets, readings.values["gpu"], strict=True))
-        device = Device(f"{replica} " * several + f"rank {rank}", (replica, ""), replica, rank, gpu or None)
+        name = f"{replica} rank {rank}" if several else f"rank {rank}"
+        device = Device(name, (replica, ""), replica, rank, gpu or None)
         device.figures = spread_out(readings, buckets, "gpu")
         if lagged := lag_of.get(readings.key):
             sums = spread_out(lagged, buckets, "measured")
@@ -60,8 +61,9 @@ def with_gpus(ranks: list[Device], gpus: list[Readings], buckets: int) -> list[D
     several = len({host for host, _ in places}) > 1
     for readings, (uuid, host, model, index) in zip(gpus, about, strict=True):
         if uuid not in users:
-            told_apart = index is not None and places[host, index] == 1
-            name = f"{host} " * several + f"GPU {index}" if told_apart else uuid
+            name = uuid
+            if index is not None and places[host, index] == 1:
+                name = f"{host} GPU {index}" if several else f"GPU {index}"
             users[uuid] = [Device(name.strip(), (host, model), gpu=uuid)]
             devices += users[uuid]
         for device in users[uuid]:

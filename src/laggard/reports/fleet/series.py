@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.records import Json
+from laggard.records.answers.fleet import Band, FleetSeries, HeatMap, Panel, Values
 from laggard.records.throttle import REASONS, throttle_reasons
 from laggard.reports.fleet.devices import CLOCK_BELOW, LAG, READINGS, Device, spread_out, throttle_masks
 from laggard.store.queries.fleet import Readings
@@ -13,7 +13,7 @@ from laggard.store.queries.fleet import Readings
 MAX_MAP_ROWS = 12
 
 
-def describe_series(devices: list[Device], drawn: list[Device], queues: list[Readings], buckets: int) -> Json:
+def describe_series(devices: list[Device], drawn: list[Device], queues: list[Readings], buckets: int) -> FleetSeries:
     """`devices` come worst first. Those `drawn` get lines."""
     panels = {name: panel for name in READINGS if (panel := _device_panel(devices, name, drawn))}
     return {
@@ -23,11 +23,11 @@ def describe_series(devices: list[Device], drawn: list[Device], queues: list[Rea
     }
 
 
-def _plain(values: Array) -> list[float | None]:
+def _plain(values: Array) -> Values:
     return [None if value != value else value for value in values.round(2).tolist()]
 
 
-def _heat_map(devices: list[Device], figure: str, drawn: list[Device]) -> Json | None:
+def _heat_map(devices: list[Device], figure: str, drawn: list[Device]) -> HeatMap | None:
     """The worst rows, and one for the highest of the others. Clocks stand in only where lag is not measured."""
     having = [each for each in devices if figure in each.figures and (figure == LAG or LAG not in each.figures)]
     if not having:
@@ -41,23 +41,23 @@ def _heat_map(devices: list[Device], figure: str, drawn: list[Device]) -> Json |
     }
 
 
-def _panel(series: dict[str, Array], drawn: Collection[str]) -> Json:
+def _panel(series: dict[str, Array], drawn: Collection[str]) -> Panel:
     """Lines for those drawn, and if there are others, the lowest, the median and the highest of all."""
-    band = None
+    band: Band | None = None
     if series.keys() - drawn:
         ordered = np.sort(list(series.values()), axis=0)
         last = np.maximum(np.sum(~np.isnan(ordered), axis=0) - 1, 0)
-        levels = np.take_along_axis(ordered, np.array([last * 0, last // 2, last]), axis=0)
-        band = {"count": len(series), **dict(zip(("low", "median", "high"), map(_plain, levels), strict=True))}
+        low, median, high = np.take_along_axis(ordered, np.array([np.zeros_like(last), last // 2, last]), axis=0)
+        band = {"count": len(series), "low": _plain(low), "median": _plain(median), "high": _plain(high)}
     return {"lines": {name: _plain(series[name]) for name in drawn if name in series}, "band": band}
 
 
-def _device_panel(devices: list[Device], figure: str, drawn: list[Device]) -> Json | None:
+def _device_panel(devices: list[Device], figure: str, drawn: list[Device]) -> Panel | None:
     series = {device.name: device.figures[figure] for device in devices if figure in device.figures}
     return _panel(series, [device.name for device in drawn]) if series else None
 
 
-def _queue_panels(found: list[Readings], buckets: int, drawn: list[Device]) -> Json:
+def _queue_panels(found: list[Readings], buckets: int, drawn: list[Device]) -> dict[str, Panel]:
     """A replica's line goes by the name of its first device that has one."""
     names = {device.replica: device.name for device in reversed(drawn)} if len(found) > 1 else {}
     figures = {names.get(each.key[0], each.key[0]): spread_out(each, buckets) for each in found}
@@ -69,7 +69,6 @@ def _queue_panels(found: list[Readings], buckets: int, drawn: list[Device]) -> J
 
 
 def _throttled(devices: list[Device]) -> dict[str, list[int]]:
-    """For each reason, how many GPUs had it in each bucket."""
     by_gpu = {device.gpu: masks for device in devices if (masks := throttle_masks(device)) is not None}
     if not by_gpu:
         return {}

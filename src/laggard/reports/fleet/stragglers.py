@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from laggard.records import Json
+from laggard.records.answers.fleet import DeviceAtWorst, Fleet, FleetStraggler, NoFleet
 from laggard.records.groups import grouped
 from laggard.records.hosts import spread_replicas
 from laggard.records.selection import Selection
@@ -14,7 +14,6 @@ from laggard.records.verdicts import STRAGGLER_CAUSES
 from laggard.reports.fleet.devices import (
     CLOCK_BELOW,
     LAG,
-    READINGS,
     Device,
     rank_devices,
     throttle_masks,
@@ -33,7 +32,9 @@ STEPS_A_BUCKET = 150  # Of each process: its mean is then known well enough to d
 MAX_LINES, WORST_LINES, MAX_LISTED = 6, 3, 4096
 
 
-def describe_fleet(database: Database, time: TimeRange, selection: Selection, lines: Collection[str]) -> Json:
+def describe_fleet(
+    database: Database, time: TimeRange, selection: Selection, lines: Collection[str]
+) -> Fleet | NoFleet:
     """Of the selection, the model and the replica choose devices. `lines` names those to draw beside the band."""
     processes = read.latest(database, "processes", time._replace(start_ns=read.padded(time).start_ns))
     replicas = [selection.replica] if selection.replica else []
@@ -42,7 +43,7 @@ def describe_fleet(database: Database, time: TimeRange, selection: Selection, li
     uuids = sorted({process.gpu for process in processes if process.replica in replicas} - {""})
     ranks, gpus, gauges = (fleet.extent(database, table, time, uuids) for table in ("ranks", "gpus", "gauges"))
     if not (extents := [each for each in (ranks, gpus, gauges) if each]):
-        return {"devices": []}
+        return NoFleet(devices=[])
     # GPU readings cannot be skipped by time. Of too many, the worst replicas' are read, or else the latest.
     gpu_share = min(1, MAX_GPU_ROWS / gpus.rows) if gpus else 1
     span = TimeRange(min(each.first_ns for each in extents), max(each.last_ns for each in extents) + 1)
@@ -76,7 +77,7 @@ def describe_fleet(database: Database, time: TimeRange, selection: Selection, li
         "unread_gpus": len(unread),
         "stragglers": stragglers,
         **describe_series(devices, drawn, queues, buckets),
-        "devices": [_listed(device) | {"unread": device.gpu in unread} for device in devices[:MAX_LISTED]],
+        "devices": [_listed(device, device.gpu in unread) for device in devices[:MAX_LISTED]],
         "device_count": len(devices),
     }
 
@@ -108,16 +109,18 @@ def _of_worst_replicas(devices: list[Device], lines: Collection[str], most: int)
     return uuids
 
 
-def _stragglers(database: Database, time: TimeRange, selection: Selection, devices: list[Device]) -> list[Json]:
+def _stragglers(
+    database: Database, time: TimeRange, selection: Selection, devices: list[Device]
+) -> list[FleetStraggler]:
     """As in the report. Each device is told what it cost."""
     verdicts = slow.hit_by(database, time, selection, list(STRAGGLER_CAUSES))
     by_rank = {(device.replica, device.rank): device for device in devices}
     stragglers = stragglers_of(verdicts)[:MAX_LISTED]
     for each in stragglers:
-        each["estimated"] = verdicts[0][1] > 1
         if device := by_rank.get((each["replica"], each["rank"])):
             device.lost_ms = each["lost_ms"]
-    return stragglers
+    estimated = any(weight > 1 for _, weight in verdicts)
+    return [{**each, "estimated": estimated} for each in stragglers]
 
 
 def _sort_worst_first(devices: list[Device], events: list[tuple[str, str, int | None]]) -> None:
@@ -139,14 +142,24 @@ def _worst(device: Device, reading: str) -> float | None:
     return round(float(np.nanmin(values) if reading == "sm_clock_mhz" else np.nanmax(values)), 2)
 
 
-def _listed(device: Device) -> Json:
+def _listed(device: Device, unread: bool) -> DeviceAtWorst:
     masks = throttle_masks(device)
     return {
-        **{
-            name: getattr(device, name)
-            for name in ("name", "replica", "rank", "gpu", "gpu_name", "has_peers", "lag_basis", "events")
-        },
-        **{name: worst_spell(device.figures.get(name)) for name in (LAG, CLOCK_BELOW)},
-        **{name: _worst(device, name) for name in READINGS},
+        "name": device.name,
+        "replica": device.replica,
+        "rank": device.rank,
+        "gpu": device.gpu,
+        "gpu_name": device.gpu_name,
+        "has_peers": device.has_peers,
+        "lag_basis": device.lag_basis,
+        "events": device.events,
+        "lag_percent": worst_spell(device.figures.get(LAG)),
+        "clock_below_percent": worst_spell(device.figures.get(CLOCK_BELOW)),
+        "step_ms": _worst(device, "step_ms"),
+        "sm_clock_mhz": _worst(device, "sm_clock_mhz"),
+        "temperature_c": _worst(device, "temperature_c"),
+        "power_w": _worst(device, "power_w"),
+        "memory_gib": _worst(device, "memory_gib"),
         "throttle_reasons": None if masks is None else throttle_reasons(int(np.bitwise_or.reduce(masks))),
+        "unread": unread,
     }

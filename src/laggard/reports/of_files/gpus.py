@@ -2,11 +2,11 @@
 
 from functools import reduce
 from operator import or_
-from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import floats
+from laggard.records.answers.timelines import GpuPoint
 from laggard.records.rows import GpuSample
 from laggard.records.summary import GPU_READINGS, THROTTLE_COUNTERS, GpuSummary
 from laggard.reports.of_files.columns import Column, Pieces, Scratch
@@ -52,19 +52,19 @@ class GpuTally:
             throttled_ns={name: _rise(totals) for name, totals in self._counters.items()},
         )
 
-    def points(self, bucket_ns: int) -> list[dict[str, Any]]:
+    def points(self, bucket_ns: int) -> list[GpuPoint]:
         origin_ns = self.first_ns - self.first_ns % bucket_ns
         worst = np.full((len(_DRAWN), (self.last.t_ns - origin_ns) // bucket_ns + 1), np.nan)
         for times, *readings in self._drawn:
             buckets = np.clip((times - origin_ns) // bucket_ns, 0, worst.shape[1] - 1).astype(int)
             for worse, row, values in zip(_DRAWN.values(), worst, readings, strict=True):
                 worse.at(row, buckets, values)
-        return [
-            {"t_ns": origin_ns + bucket * bucket_ns, "uuid": self.last.uuid}
-            | {name: None if np.isnan(value) else float(value) for name, value in zip(_DRAWN, values, strict=True)}
-            for bucket, values in enumerate(worst.T)
-            if not np.isnan(values).all()
-        ]
+        points: list[GpuPoint] = []
+        for bucket in np.flatnonzero(~np.isnan(worst).all(axis=0)).tolist():
+            clock, heat, power = (None if np.isnan(value) else float(value) for value in worst[:, bucket])
+            t_ns, uuid = origin_ns + bucket * bucket_ns, self.last.uuid
+            points.append(GpuPoint(t_ns=t_ns, uuid=uuid, sm_clock_mhz=clock, temperature_c=heat, power_w=power))
+        return points
 
 
 def _spread(column: Column) -> tuple[float | None, ...]:

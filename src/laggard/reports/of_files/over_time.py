@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.records import Json
+from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.reports.of_files.columns import Column, Scratch
 from laggard.reports.of_files.gpus import GpuTally
 
@@ -14,7 +14,7 @@ REQUEST_BUCKETS, GPU_BUCKETS = 60, 150
 DRAWN = ("e2e", "ttft")
 
 
-def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Json:
+def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Timeline[RequestPoint]:
     """A piece holds the requests' ends, and then each figure of DRAWN."""
     edges = [int(edge) for ends, *_ in pieces for edge in (ends.min(), ends.max())] or [0]
     bucket_ns = _bucket_ns(max(edges) - min(edges), REQUEST_BUCKETS)
@@ -24,17 +24,24 @@ def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Json:
         for bucket in np.unique(buckets):
             for column, values in zip(columns[int(bucket)], figures, strict=True):
                 column.add(values[buckets == bucket])
-    points = []
-    for bucket, own in sorted(columns.items()):
-        point: Json = {"t_ns": bucket * bucket_ns, "requests": max(column.count for column in own)}
-        for metric, column in zip(DRAWN, own, strict=True):
-            p50, p99 = column.quantiles([0.5, 0.99]) if column.count else (None, None)
-            point |= {f"{metric}_p50_ms": p50, f"{metric}_p99_ms": p99}
-        points.append(point)
+    points = [_point(bucket * bucket_ns, *own) for bucket, own in sorted(columns.items())]
     return {"bucket_s": bucket_ns / 1e9, "points": points}
 
 
-def gpus_over_time(gpus: list[GpuTally]) -> Json:
+def _point(t_ns: int, e2e: Column, ttft: Column) -> RequestPoint:
+    e2e_p50, e2e_p99 = e2e.quantiles([0.5, 0.99]) if e2e.count else (None, None)
+    ttft_p50, ttft_p99 = ttft.quantiles([0.5, 0.99]) if ttft.count else (None, None)
+    return {
+        "t_ns": t_ns,
+        "requests": max(e2e.count, ttft.count),
+        "e2e_p50_ms": e2e_p50,
+        "e2e_p99_ms": e2e_p99,
+        "ttft_p50_ms": ttft_p50,
+        "ttft_p99_ms": ttft_p99,
+    }
+
+
+def gpus_over_time(gpus: list[GpuTally]) -> Timeline[GpuPoint]:
     span_ns = max((gpu.last.t_ns for gpu in gpus), default=0) - min((gpu.first_ns for gpu in gpus), default=0)
     bucket_ns = _bucket_ns(span_ns, GPU_BUCKETS)
     return {"bucket_s": bucket_ns / 1e9, "points": [point for gpu in gpus for point in gpu.points(bucket_ns)]}

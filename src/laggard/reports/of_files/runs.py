@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from laggard.diagnosis.blocks import RecordBlock
-from laggard.records import Json
+from laggard.records.answers.report import FilesRead, Report
 from laggard.records.rows import Request, Verdict
 from laggard.records.summary import Summary
-from laggard.reports.report import build_report
+from laggard.reports.report import build_report, reword_finding
 
 
 def verdicts_on(block: RecordBlock, requests: list[Request], progress: Callable[[str], None]) -> list[Verdict]:
@@ -18,13 +18,11 @@ def verdicts_on(block: RecordBlock, requests: list[Request], progress: Callable[
     return sorted(verdicts, key=lambda verdict: (verdict.end_ns, verdict.id))
 
 
-def report_with_runs(pooled: Summary, runs: dict[str, Summary]) -> Json:
-    report = build_report(pooled)
-    if len(runs) < 2:
-        return report | {"runs": []}
-    outside = pooled.outcomes.total() - sum(run.outcomes.total() for run in runs.values())
-    besides = f" and {outside:,} requests of no run" if outside else ""
-    return report | {
-        "summary": f"This pools {len(runs)} runs{besides}. {report['summary']}",
-        "runs": [{"name": name, **build_report(run)} for name, run in runs.items()],
-    }
+def report_of_files(pooled: Summary, runs: dict[str, Summary], files: FilesRead, chosen_run: str | None) -> Report:
+    report: Report = {**build_report(pooled), "runs": [], **files, "run": chosen_run}
+    if len(runs) > 1:
+        outside = pooled.outcomes.total() - sum(run.outcomes.total() for run in runs.values())
+        besides = f" and {outside:,} requests of no run" if outside else ""
+        reword_finding(report, f"This pools {len(runs)} runs{besides}. {report['headline']['finding']}")
+        report["runs"] = [{"name": name, **build_report(run)} for name, run in runs.items()]
+    return report

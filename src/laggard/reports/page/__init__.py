@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 from laggard import __version__
-from laggard.records import Json
+from laggard.records.answers.report import Report
+from laggard.records.answers.request import Explanation
+from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.reports.page import charts, sections
 from laggard.reports.page.markup import Markup, aside, bullets, section, tag
 from laggard.reports.page.style import STYLE
-from laggard.reports.wording import counts_line, file_lines, headline
+from laggard.reports.wording import chosen_run, counts_line, file_lines
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 _META = Markup(
@@ -17,16 +19,16 @@ _META = Markup(
 
 
 class Findings(NamedTuple):
-    report: Json
-    slowest: list[Json]  # Verdicts, as `laggard explain` gives them.
-    request_timeline: Json
-    gpu_timeline: Json
+    report: Report
+    slowest: list[Explanation]
+    request_timeline: Timeline[RequestPoint]
+    gpu_timeline: Timeline[GpuPoint]
 
 
 def render_page(findings: Findings, scope: str = "") -> str:
     """`scope` says which requests, if not all."""
     report = findings.report
-    finding, _, fix = headline(report).partition(" Fix: ")
+    finding, fix = chosen_run(report) + report["headline"]["finding"], report["headline"]["fix"]
     title = " · ".join(["Laggard report", *report["models"][:3], *filter(None, [scope])])
     body = tag(
         "body",

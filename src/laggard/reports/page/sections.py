@@ -1,6 +1,9 @@
 """The page's tables and lists."""
 
-from laggard.records import Json
+from laggard.records.answers.figures import Figures, Latencies
+from laggard.records.answers.flows import Budgeted
+from laggard.records.answers.report import Report
+from laggard.records.answers.request import Explanation
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
@@ -8,10 +11,11 @@ from laggard.reports.page.charts import cause_bars
 from laggard.reports.page.markup import Markup, aside, bullets, joined, table, tag
 from laggard.reports.wording import (
     RUN_HEADINGS,
+    attributed_tail,
+    cause_label,
     culprit_cell,
     gpu_table,
     level_cells,
-    names_causes,
     percent,
     run_cells,
     run_title,
@@ -25,7 +29,7 @@ MAX_ROWS = 16
 _FIGURES = ("count", *(level.upper() for level in LEVELS), "P99/P50", "max")
 
 
-def tiles(latency: Json) -> Markup:
+def tiles(latency: Latencies) -> Markup:
     made = [
         tag(
             "div",
@@ -39,18 +43,17 @@ def tiles(latency: Json) -> Markup:
     return tag("div", *made, class_="tiles")
 
 
-def failures(report: Json) -> Markup:
+def failures(report: Report) -> Markup:
     rows = [[reason or "no reason given", f"{count:,}"] for reason, count in report["failures"].items()]
     return table(["Reason", "requests"], rows)
 
 
-def causes(report: Json) -> Markup:
-    if not names_causes(report):
+def causes(report: Report) -> Markup:
+    if not (tail := attributed_tail(report)):
         return Markup()
-    tail = report["tail"]
     rows = [
         [
-            joined([cause["cause"], " (inferred)" * (cause["basis"] == "inferred"), aside(culprit_cell(cause))]),
+            joined([cause_label(cause["cause"], cause["basis"]), aside(culprit_cell(cause))]),
             cause["advice"],
             percent(cause["share"]),
             duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
@@ -58,33 +61,37 @@ def causes(report: Json) -> Markup:
         for cause in report["causes"]
     ]
     facts = straggler_sentences(report)[:MAX_ROWS]
-    facts += [f"What sets the slowest apart: {each['sentence']}." for each in tail["sets_apart"]]
-    sampled = " It rests on a sample that is dense in the tail." * tail["sampled"]
+    facts += [each["sentence"] for each in tail["sets_apart"]]
+    sampled = " It rests on a sample that is dense in the tail." if tail["sampled"] else ""
     return joined(
         [
             aside(f"The time of the requests at or above each P99.{sampled}"),
-            cause_bars(report),
+            cause_bars(report["causes"], tail),
             table(["Cause and culprit", "what to do", "end to end", "P99 without (est.)"], rows, text_columns=2),
             bullets(facts),
         ]
     )
 
 
-def runs(report: Json) -> Markup:
+def runs(report: Report) -> Markup:
     listed = list(enumerate(report.get("runs", ())))
     rows = [[run_title(place, run), *run_cells(run)] for place, run in listed]
     told = [f"{run_title(place, run)}: {run['summary']}" for place, run in listed[:MAX_ROWS]]
     return joined([table(["Run", *RUN_HEADINGS], rows, text_columns=2), bullets(told)])
 
 
-def percentiles(report: Json) -> Markup:
+def percentiles(report: Report) -> Markup:
     shapes = telling_shapes(report)
     several = len({rank["replica"] for rank in report["ranks"]}) > 1
-    ranks = sorted((rank for rank in report["ranks"] if rank["step_ms"]), key=lambda rank: -rank["step_ms"]["p99"])
+    steps = [
+        (f"{rank['replica'] if several else ''} rank {rank['rank']}", rank["step_ms"])
+        for rank in report["ranks"]
+        if rank["step_ms"]
+    ]
     tables = [
         _figures("ms", [(_title(metric), figures) for metric, figures in report["latency_ms"].items()]),
         _figures(shapes_title(shapes), [(shape_label(shape), shape["latency_ms"]["e2e"]) for shape in shapes]),
-        _figures("Steps by rank", [(f"{r['replica'] * several} rank {r['rank']}", r["step_ms"]) for r in ranks]),
+        _figures("Steps by rank", sorted(steps, key=lambda named: -named[1]["p99"])),
     ]
     rough = any(
         figures["too_few"]
@@ -93,26 +100,27 @@ def percentiles(report: Json) -> Markup:
     return joined([*tables, aside("* Rough: too few values.") if rough else ""])
 
 
-def flows(report: Json) -> Markup:
+def flows(report: Report) -> Markup:
     parts = []
     for route in report["flows"][:MAX_ROWS]:
+        columns: dict[str, Budgeted] = {"total": route, **route["phases"]}
         named = [
             (f"{name} (budget {duration(each['budget_ms'])})" if each["budget_ms"] else name, each["latency_ms"])
-            for name, each in {"total": route, **route["phases"]}.items()
+            for name, each in columns.items()
             if each["latency_ms"]
         ]
         parts += [tag("p", route["sentence"]), _figures("ms", named)]
     return joined(parts)
 
 
-def gpus(report: Json) -> Markup:
+def gpus(report: Report) -> Markup:
     (headings, *rows), text_columns = gpu_table(report["gpus"])
     return table(headings, rows, text_columns)
 
 
-def slowest(verdicts: list[Json]) -> Markup:
+def slowest(verdicts: list[Explanation]) -> Markup:
     return joined(
-        tag("p", tag("code", each["id"]), f" (tenant {each['tenant']})" * bool(each["tenant"]), f" {each['story']}")
+        tag("p", tag("code", each["id"]), f" (tenant {each['tenant']})" if each["tenant"] else "", f" {each['story']}")
         for each in verdicts
     )
 
@@ -121,7 +129,8 @@ def _title(metric: str) -> str:
     return tag("span", TITLES[metric], class_="part") if metric in (*PHASES, "collective") else TITLES[metric]
 
 
-def _figures(title: str, named: list[tuple[str, Json]]) -> Markup:
-    title += f", slowest {MAX_ROWS} of {len(named)}" * (len(named) > MAX_ROWS)
+def _figures(title: str, named: list[tuple[str, Figures]]) -> Markup:
+    if len(named) > MAX_ROWS:
+        title += f", slowest {MAX_ROWS} of {len(named)}"
     rows = [[name, *level_cells(figures), number(figures["max"])] for name, figures in named[:MAX_ROWS]]
     return table([title, *_FIGURES], rows)

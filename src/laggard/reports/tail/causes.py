@@ -1,17 +1,18 @@
 """Why the tail is what it is: the verdicts of the requests at or above the P99 of all requests, added up."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
-from laggard.records import Json
+from laggard.records.answers.tail import Straggler, Tail, TailAnalysis, TailCause
 from laggard.records.rows import Verdict
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import Latency, Summary
-from laggard.records.verdicts import ENOUGH_JUDGED, NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge
+from laggard.records.verdicts import ENOUGH_JUDGED, NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge, Culprit
 from laggard.reports.tail.advice import advice_for
 from laggard.reports.tail.contrast import sets_apart
 from laggard.reports.tail.culprits import Part, blame_of, top_culprits
@@ -20,8 +21,8 @@ from laggard.reports.tail.without import Metric, led_to_queues, metrics_of, p99_
 MIN_SHARE = 0.02
 
 
-def describe_tail(summary: Summary) -> Json:
-    """The report's `causes`, `stragglers` and `tail`. `summary.latency` shows which requests have no verdict."""
+def describe_tail(summary: Summary) -> TailAnalysis:
+    """`summary.latency` shows which requests have no verdict."""
     if not summary.verdicts:
         return {"causes": [], "stragglers": [], "tail": None}
     verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
@@ -30,13 +31,14 @@ def describe_tail(summary: Summary) -> Json:
     enough = [name for name in every if judged[name]["share"] >= ENOUGH_JUDGED]
     # Causes are ranked by the end-to-end tail, so without that one none is named.
     metrics = {name: every[name] for name in enough} if "e2e" in enough else {}
+    e2e = metrics.get("e2e")
     in_any_tail = {int(n) for metric in metrics.values() for n in np.flatnonzero(metric.in_tail)}
     charges: dict[int, list[Charge]] = {n: json.loads(verdicts[n].detail) for n in sorted(in_any_tail)}
     parts = {name: _parts(metric, verdicts, charges) for name, metric in metrics.items()}
     several_replicas = len({verdict.replica for verdict in verdicts}) > 1
     led_to = led_to_queues(verdicts)
-    causes: list[Json] = []
-    for name in sorted(every["e2e"].parts) if metrics else ():
+    causes: list[TailCause] = []
+    for name in sorted(e2e.parts if e2e else ()):
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
         if max(shares.values()) < MIN_SHARE:
             continue
@@ -63,8 +65,7 @@ def describe_tail(summary: Summary) -> Json:
             }
         )
     whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])
-    e2e = metrics.get("e2e")
-    tail = {
+    tail: Tail = {
         "requests": judged["e2e"]["requests"],
         "judged": judged,
         "sampled": bool(weights.max() > 1),
@@ -110,30 +111,30 @@ def _follows(e2e: Metric, weights: Array) -> str:
     )
 
 
-def stragglers_of(verdicts: list[tuple[Verdict, int]]) -> list[Json]:
-    """Over all requests, not only the tail's. `lost_ms` adds up what each of them lost."""
-    names = set(STRAGGLER_CAUSES)
-    found: dict[tuple[str, int], Json] = {}
+def stragglers_of(verdicts: list[tuple[Verdict, int]]) -> list[Straggler]:
+    found: dict[tuple[str, int], Straggler] = {}
     for verdict, weight in verdicts:
-        noticed_ms = NOTICED_SHARE * verdict.latency_ms
-        for charge in json.loads(verdict.detail) if names.intersection(verdict.causes) else ():
-            for culprit in (
-                charge.get("culprits", ()) if charge["cause"] in names and charge["ms"] >= noticed_ms else ()
-            ):
-                rank, gpu = culprit.get("rank", 0), culprit.get("gpu")
-                new = {
-                    "rank": rank,
-                    "gpu": gpu,
-                    "replica": verdict.replica,
-                    "lost_ms": 0.0,
-                    "basis": "inferred",
-                    "why": None,
-                }
-                entry = found.setdefault((verdict.replica, rank), new)
-                entry["lost_ms"] = round(entry["lost_ms"] + weight * culprit.get("ms", 0), 3)
-                entry["basis"] = "measured" if charge.get("basis") == "measured" else entry["basis"]
-                if gpu_throttling.CAUSE.name in (charge["cause"], charge.get("behind", {}).get("cause")):
-                    entry["why"] = gpu_throttling.CAUSE.name
+        for charge, culprit in _slow_ranks(verdict):
+            rank, gpu = culprit.get("rank", 0), culprit.get("gpu")
+            entry = found.setdefault(
+                (verdict.replica, rank),
+                Straggler(rank=rank, gpu=gpu, replica=verdict.replica, lost_ms=0.0, basis="inferred", why=None),
+            )
+            entry["lost_ms"] = round(entry["lost_ms"] + weight * culprit.get("ms", 0), 3)
+            if charge.get("basis") == "measured":
+                entry["basis"] = "measured"
+            if gpu_throttling.CAUSE.name in (charge["cause"], "behind" in charge and charge["behind"]["cause"]):
+                entry["why"] = gpu_throttling.CAUSE.name
     # One that cost less in all than a single request takes is no reason to drain a replica.
     least_ms = np.median([verdict.latency_ms for verdict, _ in verdicts] or [0])
     return sorted((each for each in found.values() if each["lost_ms"] >= least_ms), key=lambda each: -each["lost_ms"])
+
+
+def _slow_ranks(verdict: Verdict) -> Iterator[tuple[Charge, Culprit]]:
+    """Those that cost this request enough to notice."""
+    if set(STRAGGLER_CAUSES).isdisjoint(verdict.causes):
+        return
+    charges: list[Charge] = json.loads(verdict.detail)
+    for charge in charges:
+        if charge["cause"] in STRAGGLER_CAUSES and charge["ms"] >= NOTICED_SHARE * verdict.latency_ms:
+            yield from ((charge, culprit) for culprit in charge.get("culprits", ()))

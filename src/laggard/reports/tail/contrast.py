@@ -3,18 +3,18 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.records import Json
+from laggard.records.answers.tail import Difference
 from laggard.records.rows import Verdict
 
 MIN_SLOW = 12  # The slowest 1% may be too few to compare, so at least this many count as slow.
 MIN_Z = 3.5  # Many things are tried, so a difference must be far beyond chance.
 LABELS = ("model", "route", "replica", "tenant")
-AMOUNTS = {
-    "concurrency": "requests in the engine",
-    "prompt_tokens": "prompt tokens",
-    "output_tokens": "output tokens",
-    "request_bytes": "bytes of payload",
-    "gpu_memory_bytes": "bytes of GPU memory in use",
+AMOUNTS = {  # How to say that the slowest had more. The figures are medians.
+    "concurrency": "met a busier engine: typically {slow} requests at once, where the others met {rest}",
+    "prompt_tokens": "had longer prompts: typically {slow} tokens, where the others had {rest}",
+    "output_tokens": "had longer outputs: typically {slow} tokens, where the others had {rest}",
+    "request_bytes": "had larger payloads: typically {slow} bytes, where the others had {rest}",
+    "gpu_memory_bytes": "met a fuller GPU: typically {slow} bytes of memory in use, where the others met {rest}",
 }
 
 
@@ -27,7 +27,7 @@ def weighted_quantile(values: Array, weights: Array, level: float) -> float:
     return float(low + (high - low) * (position % 1))
 
 
-def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array, in_tail: Array) -> list[Json]:
+def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array, in_tail: Array) -> list[Difference]:
     if len(verdicts) < 4 * MIN_SLOW:
         return []
     slow = in_tail | (latency_ms >= np.sort(latency_ms)[-MIN_SLOW])
@@ -35,12 +35,11 @@ def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array, in_ta
         return []
     found = [_label(name, np.array([getattr(each, name) for each in verdicts]), weights, slow) for name in LABELS]
     found += [_amount(name, floats(getattr(each, name) for each in verdicts), weights, slow) for name in AMOUNTS]
-    return [
-        each for _, each in sorted((pair for pair in found if pair and pair[0] >= MIN_Z), key=lambda pair: -pair[0])
-    ]
+    significant = [(z, difference) for z, difference in filter(None, found) if z >= MIN_Z]
+    return [difference for _, difference in sorted(significant, key=lambda pair: -pair[0])]
 
 
-def _label(name: str, values: Array, weights: Array, slow: Array) -> tuple[float, Json] | None:
+def _label(name: str, values: Array, weights: Array, slow: Array) -> tuple[float, Difference] | None:
     kinds, index = np.unique(values, return_inverse=True)
     among_slow, overall = (np.bincount(index, w) / w.sum() for w in (weights * slow, weights))
     among_rest = np.bincount(index, weights * ~slow) / (weights * ~slow).sum()
@@ -49,11 +48,11 @@ def _label(name: str, values: Array, weights: Array, slow: Array) -> tuple[float
     if not kinds[best] or among_slow[best] < max(0.25, 1.5 * among_rest[best]):
         return None
     value, theirs, others = str(kinds[best]), round(float(among_slow[best]), 3), round(float(among_rest[best]), 3)
-    sentence = f"{theirs:.0%} have {name} {value}, against {others:.0%} of the rest"
+    sentence = f"Of the slowest requests, {theirs:.0%} had the {name} {value}, where {others:.0%} of the others did."
     return float(z[best]), {"field": name, "value": value, "slow": theirs, "rest": others, "sentence": sentence}
 
 
-def _amount(name: str, values: Array, weights: Array, slow: Array) -> tuple[float, Json] | None:
+def _amount(name: str, values: Array, weights: Array, slow: Array) -> tuple[float, Difference] | None:
     """A sign test: how many of the slow lie above the median of the rest."""
     theirs, rest = slow & ~np.isnan(values), ~slow & ~np.isnan(values)
     if not theirs.any() or not rest.any():
@@ -62,7 +61,7 @@ def _amount(name: str, values: Array, weights: Array, slow: Array) -> tuple[floa
     if high < usual * (1.05 if name == "gpu_memory_bytes" else 1.5):
         return None
     z = (np.sum(values[theirs] > usual) + 0.5 - theirs.sum() / 2) / np.sqrt(theirs.sum() / 4)
-    sentence = f"{high:,.0f} {AMOUNTS[name]} at the median, against {usual:,.0f}"
+    sentence = f"The slowest requests {AMOUNTS[name].format(slow=f'{high:,.0f}', rest=f'{usual:,.0f}')}."
     return float(z), {
         "field": name,
         "value": None,

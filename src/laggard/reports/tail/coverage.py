@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.records import Json
+from laggard.records.answers.tail import Judged
 from laggard.records.summary import LEVELS, Distribution
 
 TAIL = LEVELS["p99"]
@@ -37,8 +37,7 @@ class Coverage:
         """None when every request has a verdict, since the verdicts then give it."""
         return self._percentiles.get(TAIL)
 
-    def of_tail(self) -> Json:
-        """`share` is of the tail's requests or of its time, whichever is less."""
+    def of_tail(self) -> Judged:
         in_tail = self._ms >= self.tail_from_ms
         judged, judged_ms = round(float(self._weights[in_tail].sum())), float((self._ms * self._weights)[in_tail].sum())
         share = judged / (judged + self._missing)

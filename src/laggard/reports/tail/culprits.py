@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from laggard.records import Json
+from laggard.records.answers.tail import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit
 from laggard.records.rows import Verdict
 from laggard.records.verdicts import Charge, Culprit, culprit_name
 
-KINDS = ("requests", "tenants", "ranks", "processes", "gpus", "replicas")
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a culprit is only one of a crowd.
 MAX_NAMED = 3
 MAX_LISTED = 5
@@ -23,12 +22,12 @@ class Part(NamedTuple):
 
 
 class _Blamed(NamedTuple):
-    kind: str
+    kind: CulpritKind
     name: str
     tenant: str | None = None  # Two tenants may use one id.
 
 
-def blame_of(parts: list[Part], total_ms: float, several_replicas: bool) -> Json:
+def blame_of(parts: list[Part], total_ms: float, several_replicas: bool) -> Blame:
     """`parts` are of one cause. Each culprit's `share` is of `total_ms`, as the cause's own share is."""
     cause_ms = sum(part.ms for part in parts)
     by_culprit: dict[_Blamed, float] = defaultdict(float)
@@ -44,7 +43,7 @@ def blame_of(parts: list[Part], total_ms: float, several_replicas: bool) -> Json
         # Many requests of one tenant share the blame. A verdict names only a few, so each sum is a lower bound.
         by_culprit, least_ms = by_tenant, MIN_SHARE_TO_NAME * sum(by_culprit.values())
     largest = sorted(by_culprit, key=lambda each: (-by_culprit[each], each.name))[:MAX_NAMED]
-    culprits = [
+    culprits: list[NamedCulprit] = [
         {"name": each.name, "kind": each.kind, "tenant": each.tenant, "share": round(by_culprit[each] / total_ms, 4)}
         for each in largest
         if by_culprit[each] >= least_ms > 0
@@ -59,9 +58,9 @@ def blame_of(parts: list[Part], total_ms: float, several_replicas: bool) -> Json
     }
 
 
-def top_culprits(parts: Iterable[Part], several_replicas: bool) -> dict[str, list[Json]]:
+def top_culprits(parts: Iterable[Part], several_replicas: bool) -> CostlyCulprits:
     """By kind, those that cost most over all causes."""
-    totals: dict[str, dict[str, dict[str, float]]] = {kind: {} for kind in KINDS}
+    totals: dict[CulpritKind, dict[str, dict[str, float]]] = {kind: {} for kind in get_args(CulpritKind)}
     for part in parts:
         for culprit, ms in _shared_out(part):
             for kind, name in _names(culprit).items():
@@ -74,11 +73,13 @@ def top_culprits(parts: Iterable[Part], several_replicas: bool) -> dict[str, lis
 def _shared_out(part: Part) -> Iterator[tuple[Culprit, float]]:
     """A charge's culprits share its part of a latency as they share the whole charge."""
     whole_ms = part.charge.get("ttft_ms", part.charge["ms"])
-    for culprit in part.charge.get("culprits", ()) if whole_ms else ():
+    if not whole_ms:
+        return
+    for culprit in part.charge.get("culprits", ()):
         yield culprit, part.ms * min(1, culprit.get("ms", 0) / whole_ms)
 
 
-def _names(culprit: Culprit) -> dict[str, str | None]:
+def _names(culprit: Culprit) -> dict[CulpritKind, str | None]:
     return {
         "requests": culprit.get("request"),
         "processes": culprit.get("process"),
@@ -89,7 +90,7 @@ def _names(culprit: Culprit) -> dict[str, str | None]:
     }
 
 
-def _placed(kind: str, name: str, verdict: Verdict, several_replicas: bool) -> str:
+def _placed(kind: CulpritKind, name: str, verdict: Verdict, several_replicas: bool) -> str:
     """Every replica has a rank 0 and a process called `engine`."""
     is_ambiguous = several_replicas and verdict.replica and kind in ("ranks", "processes")
     return f"{name} of {verdict.replica}" if is_ambiguous else name
@@ -103,7 +104,7 @@ def _by_tenant(by_culprit: dict[_Blamed, float]) -> dict[_Blamed, float]:
     return by_tenant
 
 
-def _largest(by_name: dict[str, dict[str, float]]) -> list[Json]:
+def _largest(by_name: dict[str, dict[str, float]]) -> list[CostlyCulprit]:
     ms = {name: sum(by_cause.values()) for name, by_cause in by_name.items()}
     return [
         {"name": name, "ms": round(ms[name], 3), "cause": max(sorted(by_name[name]), key=by_name[name].__getitem__)}

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from laggard.records import Json
+from laggard.records.answers.timelines import SlowestPoint, TailTimeline
 from laggard.records.selection import Selection
 from laggard.records.sketch import GAMMA, quantiles_ns
 from laggard.records.summary import Distribution, TimeRange
@@ -25,8 +25,7 @@ MAX_BANDS = 28
 SAMPLE_ROWS = 400_000
 
 
-def tail_timeline(database: Database, time: TimeRange, selection: Selection, metric: str) -> Json:
-    """A point's `counts` lie between the `edges_ms`. `slowest` has the means of each bucket's slowest 1%."""
+def tail_timeline(database: Database, time: TimeRange, selection: Selection, metric: str) -> TailTimeline:
     every, sample = every_verdict(time, selection), thinned(database, time, selection, SAMPLE_ROWS)
     bucket_s, buckets = _buckets(database, time, selection, metric, is_large=sample.weight > 1)
     edges = _band_edges(buckets)
@@ -60,7 +59,7 @@ def _buckets(
 
 def _slowest(
     database: Database, every: Rows, sample: Rows, metric: str, bucket_s: int, buckets: list[Bucket]
-) -> list[Json]:
+) -> list[SlowestPoint]:
     """Where every request has a verdict, those give the tail. Elsewhere the sketch of all requests does."""
     judged = tail_series.judged(database, every, metric, bucket_s)
     partial = {each.t_ns: _tail(each) for each in buckets if judged.get(each.t_ns, 0) < sum(each.bins.values())}
@@ -92,7 +91,7 @@ def _tail(bucket: Bucket) -> _Tail:
     return _Tail(GAMMA ** (key - 1) / 1e6 if key else 0.0, requests, total_ms)
 
 
-def _means(t_ns: int, judged: Slowest, of_all: _Tail | None) -> Json:
+def _means(t_ns: int, judged: Slowest, of_all: _Tail | None) -> SlowestPoint:
     requests, unjudged_ms = judged.requests, 0.0
     if of_all and of_all.requests > judged.requests:
         requests, unjudged_ms = of_all.requests, max(0, of_all.total_ms - judged.total_ms)

@@ -10,7 +10,7 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.rows import Verdict
 from laggard.records.summary import Distribution, Latency
-from laggard.records.verdicts import DIVIDED, UNEXPLAINED
+from laggard.records.verdicts import DIVIDED, UNEXPLAINED, Charge
 from laggard.reports.tail.contrast import weighted_quantile
 from laggard.reports.tail.coverage import TAIL, Coverage
 
@@ -76,7 +76,8 @@ def led_to_queues(verdicts: list[Verdict]) -> dict[str, Array]:
     """For each cause, the requests that met something with it behind."""
     led_to: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(verdicts), dtype=bool))
     for index, verdict in enumerate(verdicts):
-        for charge in json.loads(verdict.detail) if '"behind"' in verdict.detail else ():
+        charges: list[Charge] = json.loads(verdict.detail)
+        for charge in charges:
             if "behind" in charge:
                 led_to[charge["behind"]["cause"]][index] = True
     return dict(led_to)
@@ -88,7 +89,8 @@ def p99_without(name: str, metrics: Mapping[str, Metric], led_to: Array | None) 
         return {}
     e2e = metrics["e2e"]
     hit = e2e.parts[name] >= HIT_FROM[BY_NAME[name].follows] * e2e.ms
-    hit |= False if led_to is None else led_to
+    if led_to is not None:
+        hit |= led_to
     estimates = {metric: each.p99_if(_without(name, each, hit)) for metric, each in metrics.items()}
     return {metric: ms for metric, ms in estimates.items() if ms is not None}
 
@@ -97,7 +99,7 @@ def _without(name: str, metric: Metric, hit: Array) -> Array:
     none, own = np.zeros(metric.ms.size), metric.own()
     loads = [ms for other, ms in metric.parts.items() if other in BY_NAME and BY_NAME[other].follows == "load"]
     all_load = sum(loads, none)
-    load = all_load - metric.parts[name] * (BY_NAME[name].follows == "load")
+    load = all_load - metric.parts[name] if BY_NAME[name].follows == "load" else all_load
     spared = ~hit & ~np.isnan(own)
     usual = load
     if (own_ms := np.sum((own * metric.weights)[spared])) > 0:

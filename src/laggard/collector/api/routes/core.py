@@ -1,11 +1,11 @@
 """Routes for a range as a whole."""
 
 import time
-from typing import Any
 
 from aiohttp import web
 
 from laggard.collector.api.routes.parameters import Query, Question, choice, number, scope, time_range
+from laggard.records.answers.request import TracedRequest
 from laggard.records.latency import METRICS
 from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
@@ -19,7 +19,7 @@ from laggard.store.database import Database
 MAX_VERDICTS = 10_000
 
 
-def _request(database: Database, query: Query) -> Any:
+def _request(database: Database, query: Query) -> TracedRequest:
     found = stored.one_request(database, query.get("id", ""), number(query, "end_ns"))
     if found is None:
         raise web.HTTPNotFound(text="no request has that id; it may have expired, or not have arrived yet")
@@ -30,7 +30,7 @@ def _metrics(query: Query) -> tuple[str, ...]:
     return (choice(query, "metric", METRICS),) if "metric" in query else METRICS
 
 
-def _records(database: Database, query: Query) -> Any:
+def _records(database: Database, query: Query) -> dict[str, object]:
     rows, next_ns = read.page(database, choice(query, "table", TABLES), *scope(query))
     return {"rows": rows, "next_ns": next_ns}
 

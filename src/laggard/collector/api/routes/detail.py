@@ -1,9 +1,9 @@
 """Routes for ranks, GPUs and single requests."""
 
-from typing import Any
-
 from laggard.collector.api.routes.parameters import Query, Question, choice, number, scope, time_range
 from laggard.diagnosis.causes import BY_NAME
+from laggard.records.answers.fleet import Fleet, NoFleet
+from laggard.records.answers.request import FoundRequest, SlowList
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import OUTCOMES
 from laggard.records.verdicts import DIVIDED, UNEXPLAINED
@@ -15,7 +15,7 @@ from laggard.store.queries import slow
 MAX_LIST = 1000
 
 
-def _slow(database: Database, query: Query) -> Any:
+def _slow(database: Database, query: Query) -> SlowList:
     cause = choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
     # Such a cause adds nothing end to end.
     usual = "ttft" if cause in BY_NAME and BY_NAME[cause].spares_the_end else "e2e"
@@ -24,12 +24,12 @@ def _slow(database: Database, query: Query) -> Any:
     return slow_list(database, *scope(query), outcome, metric, cause, limit)
 
 
-def _batch(database: Database, query: Query) -> Any:
+def _batch(database: Database, query: Query) -> FoundRequest:
     request = slow.find(database, query.get("id", ""), number(query, "end_ns"), time_range(query))
-    return {"request": request and in_context(database, request)}
+    return {"request": in_context(database, request) if request else None}
 
 
-def _fleet(database: Database, query: Query) -> Any:
+def _fleet(database: Database, query: Query) -> Fleet | NoFleet:
     return describe_fleet(database, *scope(query), query.get("lines", "").split("\n"))
 
 
