@@ -29,7 +29,7 @@ def stalled(folder, history, calls=0, more=lambda state, now: state, skew=0, unt
 
 
 def stopped(state, now):
-    return replace(state, stopped=[Stopped("api", ns(STALL), ns(now))] * (STALL <= now < RESUME))
+    return replace(state, stopped=[Stopped("api", ns(STALL), ns(now))] if STALL <= now < RESUME else [])
 
 
 def scraped(frozen=True, running=2, kv=True):

@@ -16,7 +16,7 @@ def slowed(folder, start, end, lost_ms=200, throttled=False, latency=1):
     def work(at):
         total_ms = 10 * lost_ms
         loss = RankLoss(1, "GPU-b", 10, total_ms, total_ms * throttled, lost_ms, ns(at), ns(at + 5 - latency))
-        return Work(ns(at), "a", 5000, [loss] * (start <= at < end + latency - 1))
+        return Work(ns(at), "a", 5000, [loss] if start <= at < end + latency - 1 else [])
 
     world.work = lambda time, _: list(map(work, world.buckets(time, 5)))
     return world.run(200)
@@ -103,7 +103,9 @@ def sources(folder, *silent, back=10**6, busy=3, goodbye=False, ending="", faile
 
     def engines(since_ns):
         ended = (ending, ns(MINUTE + 1)) if ending and world.now > MINUTE and since_ns < ns(MINUTE) else ()
-        return [Engine("a", "a", ns(last("engine")), ns(MINUTE - lived), *ended)] * (ns(last("engine")) > since_ns)
+        return (
+            [Engine("a", "a", ns(last("engine")), ns(MINUTE - lived), *ended)] if ns(last("engine")) > since_ns else []
+        )
 
     world.agents, world.engines, world.failures = agents, engines, lambda *_: Failures(failed, failed)
     world.scrapes = lambda time: [Scrape("a", ns(last("scrape")), 10**9, busy)] * time.holds(ns(last("scrape")))
@@ -156,7 +158,8 @@ def test_a_crash_is_told_once_though_the_engine_is_back_at_once(tmp_path):
 def test_ingest_lag_is_a_ticket_of_its_own_and_blames_no_engine(tmp_path):
     world = sources(tmp_path, lag=lambda now: now // 2 * (now < 10 * MINUTE)).run(15 * MINUTE, every=2)
     assert world.story == once("IngestBehind")
-    assert (world.sent[0].severity, "the agent a is 6" in world.sent[0].summary) == ("ticket", True)
+    assert world.sent[0].severity == "ticket"
+    assert "the agent a is 6" in world.sent[0].summary
 
 
 def test_a_source_that_comes_back_resolves_and_one_that_does_not_is_forgotten(tmp_path):

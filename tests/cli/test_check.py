@@ -65,7 +65,8 @@ def test_no_evidence_is_no_pass(cli, log, objective, state):
     path = log([10] * 600 + failed(1))
     assert [each["state"] for each in cli("check", path, "--slo", objective, "--json").json()["objectives"]] == [state]
     done = cli("check", path, "--slo", objective)
-    assert (done.code, "not a pass" in done.out) == (1, True)
+    assert done.code == 1
+    assert "not a pass" in done.out
 
 
 def test_few_requests_are_said_to_be_few_and_can_still_miss(cli, log):
@@ -97,7 +98,10 @@ def test_objectives_come_from_the_config_file_and_none_is_bad_usage(cli, log, tm
     assert cli("check", log([9]), "--config", tmp_path / "a.toml").code == 1
     for flags in ([], ["--slo", "fast"]):
         done = cli("check", log([9]), *flags)
-        assert (done.code, done.out, done.err.count("\n"), "ttft p99 < 500ms" in done.err) == (2, "", 1, True)
+        assert done.code == 2
+        assert done.out == ""
+        assert done.err.count("\n") == 1
+        assert "ttft p99 < 500ms" in done.err
 
 
 def test_the_public_run_that_crashed_fails_any_objective(cli, shared):
@@ -120,7 +124,8 @@ def test_suggestions_paste_as_toml_and_flags_and_hold_on_every_day(cli, log, tmp
         'e2e p99 < 6s over 30d where model="the ""big"" one"',
         "e2e p99 < 300ms over 30d where model=small",
     ]
-    assert ("Too little" in out, "2026-03-05 sets the limit" in out) == (False, True)
+    assert "Too little" not in out
+    assert "2026-03-05 sets the limit" in out
     flags = shlex.split(out.splitlines()[-1].lstrip("#"))
     assert flags[1::2] == objectives
     for day in range(7):

@@ -149,7 +149,9 @@ def test_each_value_lies_in_the_bucket_that_its_label_says(rig):
 
 def test_edges_are_under_five_percent_apart_from_a_millisecond_to_an_hour():
     edges = np.array([edge_s(bucket) for bucket in range(LAST_BUCKET + 1)])
-    assert (edges[0], edges[-1] >= 3600, (edges[1:] / edges[:-1]).max() < 1.05) == (0.001, True, True)
+    assert edges[0] == 0.001
+    assert edges[-1] >= 3600
+    assert (edges[1:] / edges[:-1]).max() < 1.05
 
 
 def test_names_are_bounded_and_refused_ones_take_no_histogram(rig):

@@ -67,7 +67,8 @@ def test_a_pinned_baseline_outlives_its_source_holds_no_text_and_stays_put(cli, 
     with gzip.open(pinned["path"]) as file:
         assert b"secret" not in file.read()
     again = cli("compare", "--pin", "v1", slow)
-    assert (again.code, "pinned already" in again.err) == (2, True)
+    assert again.code == 2
+    assert "pinned already" in again.err
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,9 @@ def test_a_damaged_baseline_is_refused_in_one_line(cli, tmp_path, fast, damage, 
     damage(packed)
     path.write_bytes(gzip.compress(json.dumps(packed).encode()))
     result = cli("compare", path, fast)
-    assert (result.code, said in result.err, result.err.count("\n")) == (2, True, 1)
+    assert result.code == 2
+    assert said in result.err
+    assert result.err.count("\n") == 1
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,9 @@ def test_a_damaged_baseline_is_refused_in_one_line(cli, tmp_path, fast, damage, 
 )
 def test_a_bad_side_is_refused_with_the_fix(cli, fast, sides, said):
     result = cli("compare", *(side.replace("FILE", str(fast)) for side in sides))
-    assert (result.code, result.out, said in result.err) == (2, "", True)
+    assert result.code == 2
+    assert result.out == ""
+    assert said in result.err
 
 
 def test_terms_combine():

@@ -48,4 +48,5 @@ def test_a_range_is_set_against_the_one_before_it(show):
 def test_two_replicas_come_from_the_url_and_their_names_stay_text(show):
     html, asked = show({"by": "replica", "before.replica": "c"})
     assert (asked["before.replica"], asked["after.replica"]) == ("c", HOSTILE)
-    assert ("&lt;img" in html, HOSTILE in html) == (True, False)
+    assert "&lt;img" in html
+    assert HOSTILE not in html

@@ -50,7 +50,8 @@ def test_a_shared_filter_holds_for_both_ranges(ask):
     middle = str(FIRST + COUNT // 2 * EVERY_NS)
     found = ask("compare", {"replica": "a", "before.end_ns": middle, "after.start_ns": middle})
     assert (found["before"]["requests"], found["after"]["requests"]) == (COUNT / 4, COUNT / 4)
-    assert (found["verdict"] in ("unchanged", "inconclusive"), found["causes"]) == (True, [])
+    assert found["verdict"] in ("unchanged", "inconclusive")
+    assert found["causes"] == []
 
 
 def test_an_empty_side_is_named(ask):

@@ -97,7 +97,8 @@ def test_without_a_tenant_its_requests_and_its_blame_are_gone(without):
 
 def test_a_cause_that_was_not_seen_changes_nothing_and_says_so(without):
     found = without.answer("gc_pause")
-    assert (found["p99_ms"]["e2e"]["without"], "No verdict names" in found["assumptions"][0]) == (2000, True)
+    assert found["p99_ms"]["e2e"]["without"] == 2000
+    assert "No verdict names" in found["assumptions"][0]
 
 
 @pytest.fixture

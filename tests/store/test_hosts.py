@@ -73,7 +73,9 @@ def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, t
             }
         )
     assert found[0] == found[1] == found[2]
-    assert (page["devices"][0]["rank"], report["stragglers"][0]["rank"], page["share_of_steps"] < 1) == (3, 3, True)
+    assert page["devices"][0]["rank"] == 3
+    assert report["stragglers"][0]["rank"] == 3
+    assert page["share_of_steps"] < 1
     assert all("gpu_throttling" in str(found[1][way]) for way in ("live", "exported"))
 
 
