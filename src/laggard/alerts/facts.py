@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from laggard.diagnosis.causes import gpu_throttling, rank_straggler
+from laggard.diagnosis.causes import gpu_throttling
 from laggard.records.answers.tail import TailAnalysis
 from laggard.records.objectives import Count, Objective
 from laggard.records.rows import GpuEvent
@@ -36,7 +36,7 @@ class Facts:
     gpu_faults: Callable[[TimeRange], list[GpuEvent]]
     gpus_read: Callable[[TimeRange], set[str]]
     quiet_replicas: Callable[[TimeRange, int], list[str]]
-    pulse: Callable[[TimeRange, str], hangs.Pulse]
+    replica_state: Callable[[TimeRange, str], hangs.ReplicaState]
     agents: Callable[[int], list[Agent]]
     engines: Callable[[int], list[sources.Engine]]
     scrapes: Callable[[TimeRange], list[sources.Scrape]]
@@ -72,7 +72,7 @@ def _tail(database: Database, time: TimeRange, selection: Selection) -> TailAnal
 
 def stored_facts(rules: Asker, reports: Asker) -> Facts:
     """Reports have their own thread, so that a slow one holds up no rule."""
-    work = partial(alerts.work, straggling=rank_straggler.CAUSE.name, throttled=gpu_throttling.CAUSE.name)
+    work = partial(alerts.work, throttled=gpu_throttling.CAUSE.name)
     return Facts(
         counts=partial(rules.ask, objectives.counts),
         newly_stored=partial(rules.ask, alerts.newly_stored),
@@ -82,7 +82,7 @@ def stored_facts(rules: Asker, reports: Asker) -> Facts:
         gpu_faults=partial(rules.ask, alerts.gpu_faults),
         gpus_read=partial(rules.ask, alerts.gpus_read),
         quiet_replicas=partial(rules.ask, hangs.quiet_replicas),
-        pulse=partial(rules.ask, hangs.pulse),
+        replica_state=partial(rules.ask, hangs.replica_state),
         agents=partial(rules.ask, agents),
         engines=partial(rules.ask, sources.engines),
         scrapes=partial(rules.ask, sources.scrapes),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from laggard.records.rows import TABLES, Gauge, Request
 from laggard.records.summary import TimeRange
-from laggard.store import read
+from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import hosts
 from laggard.store.queries.alerts.requests import PLAYED_BACK
@@ -19,7 +19,7 @@ _HAS_MEMBERS = "notEmpty(join_ids)"
 
 
 @dataclass(frozen=True)
-class Habits:
+class ReplicaHistory:
     """What a replica did lately. Times are on its own host's clock, and the `usual_` ones are P90s."""
 
     completed_ns: int | None = None
@@ -44,8 +44,10 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class Pulse:
-    habits: Habits
+class ReplicaState:
+    """All that shows whether a replica hangs."""
+
+    history: ReplicaHistory
     waiting: list[Request] = field(default_factory=list)  # At the last heartbeat that had any, the oldest first.
     waiting_ns: list[int] = field(default_factory=list)  # The heartbeats at which some waited, with recording on.
     gauges: list[Gauge] = field(default_factory=list)
@@ -64,7 +66,8 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
         f"SELECT replica, min(t_ns), max(t_ns) FROM gauges WHERE {read.within('gauges')} AND NOT imported "
         "AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0) GROUP BY replica, kv_usage"
     )
-    quiet = {row[0] for row in database.rows(sql, **time._asdict()) if row[2] - row[1] >= quiet_ns}
+    frozen = database.rows(sql, **time._asdict())
+    quiet = {replica for replica, from_ns, until_ns in frozen if until_ns - from_ns >= quiet_ns}
     waiting = last_ns("running", "NOT imported")
     for table, advanced in (("steps", _HAS_MEMBERS), ("requests", "outcome = 'completed'")):
         advanced_ns = last_ns(table, advanced) if waiting else {}
@@ -74,7 +77,7 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     return sorted(quiet - {replica for (replica,) in played})
 
 
-def pulse(database: Database, time: TimeRange, replica: str) -> Pulse:
+def replica_state(database: Database, time: TimeRange, replica: str) -> ReplicaState:
     parameters = {**time._asdict(), "replica": replica}
     switched_off = f"SELECT t_ns FROM agents WHERE {read.within('agents')} AND NOT recording_on"
     sql = (
@@ -87,22 +90,25 @@ def pulse(database: Database, time: TimeRange, replica: str) -> Pulse:
     clauses = f"WHERE {_of('gauges')} ORDER BY t_ns DESC LIMIT 1 BY intDiv(t_ns, 1000000000) LIMIT {MAX_SECONDS}"
     gauges = read.select(database, "gauges", clauses, **parameters)[::-1]
     proxied = any("proxy" in request.sources for request in waiting)
-    habits, stopped = _habits(database, parameters, proxied), _stopped(database, parameters)
-    if stopped and habits.stepped_ns:
-        skews = hosts.skews(database, [replica], time._replace(end_ns=habits.stepped_ns))
+    history, stopped = _history(database, parameters, proxied), _stopped(database, parameters)
+    if stopped and history.stepped_ns:
+        skews = hosts.skews(database, [replica], time._replace(end_ns=history.stepped_ns))
         ahead_ns = {f"worker{each.rank}": each.usual_ns for each in skews}
         stopped = [each.moved(-ahead_ns.get(each.process, 0)) for each in stopped]
-    return Pulse(habits, waiting, waiting_ns, gauges, stopped)
+    return ReplicaState(history, waiting, waiting_ns, gauges, stopped)
 
 
 def _of(table: str) -> str:
     return f"{read.within(table)} AND replica = {{replica:String}}"
 
 
-def _habits(database: Database, parameters: dict[str, object], proxied: bool) -> Habits:
+def _history(database: Database, parameters: dict[str, object], proxied: bool) -> ReplicaHistory:
     # Joined with the engine's spans, a proxy's call takes the replica that those name.
     renamed = f" OR ({read.within('requests')} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
     done = "outcome = 'completed'"
+    answer_ms = estimators.exact(0.9, f"if({done}, if(empty(gap_bins), e2e_ms, ttft_ms), NULL)")
+    e2e_ms = estimators.exact(0.9, f"if({done}, e2e_ms, NULL)")
+    per_token = f"if({done} AND prompt_tokens > 0, prefill_ms / prompt_tokens, NULL)"
     sql = f"""
         SELECT completed, stepped, last_step, started, given_up, step_ms, answer_ms, whole_ms, per_token FROM (
             SELECT maxOrNullIf(end_ns, {done}) AS completed,
@@ -110,20 +116,17 @@ def _habits(database: Database, parameters: dict[str, object], proxied: bool) ->
                     arrayReverseSort(groupArrayIf(end_ns, NOT {done} AND e2e_ms >= {GIVEN_UP_AFTER_MS})),
                     1, {MAX_GIVEN_UP}
                 ) AS given_up,
-                quantileOrNullIf(0.9)(if(empty(gap_bins), e2e_ms, ttft_ms), {done}) AS answer_ms,
-                quantileOrNullIf(0.9)(e2e_ms, {done}) AS whole_ms,
-                quantileExactWeightedOrNullIf(0.5)(
-                    prefill_ms / prompt_tokens, toUInt64(prompt_tokens), {done} AND prompt_tokens > 0
-                ) AS per_token
+                {answer_ms} AS answer_ms, {e2e_ms} AS whole_ms,
+                {estimators.exact_of_counted(0.5, per_token, "prompt_tokens")} AS per_token
             FROM requests WHERE {_of("requests")}{renamed}
         ) AS of_requests, (
             SELECT maxOrNullIf(end_ns, {_HAS_MEMBERS}) AS stepped, argMaxOrNull(step, end_ns) AS last_step,
-                quantileExactLowOrNull(0.9)((end_ns - start_ns) / 1e6) AS step_ms
+                {estimators.exact(0.9, "toNullable((end_ns - start_ns) / 1e6)")} AS step_ms
             FROM steps WHERE {_of("steps")}
         ) AS of_steps, (
             SELECT max(started_ns) AS started FROM processes WHERE {_of("processes")} AND process != 'proxy'
         ) AS of_processes"""
-    return Habits(*database.rows(sql, **parameters)[0])
+    return ReplicaHistory(*database.rows(sql, **parameters)[0])
 
 
 def _stopped(database: Database, parameters: dict[str, object]) -> list[Stopped]:
