@@ -75,7 +75,7 @@ class Login:
             return _form("That is not the read token.")
         # Relative, so that it cannot lead to another site, and holds behind a proxy's path prefix.
         page, query = quote(request.scope["path"].rpartition("/")[2]), request.scope["query_string"].decode("latin-1")
-        response = RedirectResponse(f"./{page}{'?' * bool(query)}{query}", 303, _HEADERS)
+        response = RedirectResponse(f"./{page}?{query}" if query else f"./{page}", 303, _HEADERS)
         secure = "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"))
         session = _signer([offered]).sign("reader").decode()
         response.set_cookie(self._cookie, session, SESSION_S, secure=secure, httponly=True, samesite="lax")

@@ -11,6 +11,7 @@ from laggard.records.rows import Request
 from laggard.records.selection import Selection, stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
+from laggard.reports.buckets import bucket_size_s
 from laggard.reports.completeness import stored_behind
 from laggard.reports.figures import enough_for
 from laggard.reports.report import build_report
@@ -24,27 +25,7 @@ from laggard.store.queries.summary import summarize
 from laggard.store.queries.verdicts import count_unjudged, slowest_requests, slowest_verdicts
 
 MAX_BUCKETS = 150
-_BUCKETS_S = (
-    1,
-    2,
-    5,
-    10,
-    15,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
-    3600,
-    3 * 3600,
-    6 * 3600,
-    12 * 3600,
-    86400,
-    7 * 86400,
-    365 * 86400,
-)
+TIMELINES = tuple(SERIES)
 
 
 def report(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> BaseReport:
@@ -52,23 +33,15 @@ def report(database: Database, time: TimeRange, selection: Selection = read.EVER
     return build_report(summarize(database, time, selection), behind)
 
 
-def bucket_size_s(first_ns: int | None, last_ns: int | None, most: int = MAX_BUCKETS) -> int:
-    span_s = ((last_ns or 0) - (first_ns or 0)) / 1e9
-    return next((size for size in _BUCKETS_S if span_s <= size * most), _BUCKETS_S[-1])
-
-
 def timeline(database: Database, time: TimeRange, table: str, selection: Selection = read.EVERYTHING) -> Timeline[Any]:
     """Buckets are sized to the stretch that has rows, so a short run in a long range is still drawn in detail."""
     _, first_ns, last_ns = read.extent(database, table, time, selection)
-    bucket_s = bucket_size_s(first_ns, last_ns)
+    bucket_s = bucket_size_s(first_ns, last_ns, MAX_BUCKETS)
     points = series(database, table, time, selection, bucket_s * 10**9)
     for point in points:
         if "throttle_mask" in point:
             point["throttle_reasons"] = throttle_reasons(point.pop("throttle_mask"))
     return {"bucket_s": bucket_s, "enough_for_p99": enough_for(0.99), "points": points}
-
-
-TIMELINES = tuple(SERIES)
 
 
 def one_request(database: Database, request_id: str, end_ns: int | None) -> TracedRequest | None:

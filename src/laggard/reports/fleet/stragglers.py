@@ -11,6 +11,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
 from laggard.records.verdicts import STRAGGLER_CAUSES
+from laggard.reports.buckets import ANY_SIZE_S, bucket_size_s
 from laggard.reports.fleet.devices import (
     CLOCK_BELOW,
     LAG,
@@ -83,8 +84,7 @@ def describe_fleet(
 
 
 def _grid(span: TimeRange) -> fleet.Grid:
-    """Of whole seconds."""
-    bucket_ns = ((span.end_ns - span.start_ns) // (BUCKETS * 10**9) + 1) * 10**9
+    bucket_ns = bucket_size_s(span.start_ns, span.end_ns, BUCKETS, ANY_SIZE_S) * 10**9
     first, last = span.start_ns // bucket_ns, (span.end_ns - 1) // bucket_ns
     return fleet.Grid(first * bucket_ns, bucket_ns, last - first + 1)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
+from laggard.reports.buckets import ANY_SIZE_S, bucket_size_s
 from laggard.reports.of_files.columns import Column, Scratch
 from laggard.reports.of_files.gpus import GpuTally
 
@@ -17,7 +18,7 @@ DRAWN = ("e2e", "ttft")
 def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Timeline[RequestPoint]:
     """A piece holds the requests' ends, and then each figure of DRAWN."""
     edges = [int(edge) for ends, *_ in pieces for edge in (ends.min(), ends.max())] or [0]
-    bucket_ns = _bucket_ns(max(edges) - min(edges), REQUEST_BUCKETS)
+    bucket_ns = bucket_size_s(min(edges), max(edges), REQUEST_BUCKETS, ANY_SIZE_S) * 10**9
     columns: defaultdict[int, list[Column]] = defaultdict(lambda: [Column(scratch) for _ in DRAWN])
     for ends, *figures in pieces:
         buckets = ends // bucket_ns
@@ -42,11 +43,6 @@ def _point(t_ns: int, e2e: Column, ttft: Column) -> RequestPoint:
 
 
 def gpus_over_time(gpus: list[GpuTally]) -> Timeline[GpuPoint]:
-    span_ns = max((gpu.last.t_ns for gpu in gpus), default=0) - min((gpu.first_ns for gpu in gpus), default=0)
-    bucket_ns = _bucket_ns(span_ns, GPU_BUCKETS)
+    first_ns, last_ns = min((gpu.first_ns for gpu in gpus), default=0), max((gpu.last.t_ns for gpu in gpus), default=0)
+    bucket_ns = bucket_size_s(first_ns, last_ns, GPU_BUCKETS, ANY_SIZE_S) * 10**9
     return {"bucket_s": bucket_ns / 1e9, "points": [point for gpu in gpus for point in gpu.points(bucket_ns)]}
-
-
-def _bucket_ns(span_ns: int, buckets: int) -> int:
-    """Whole seconds."""
-    return (span_ns // (buckets * 10**9) + 1) * 10**9

@@ -12,9 +12,10 @@ from laggard.reports.report import build_report, reword_finding
 def verdicts_on(block: RecordBlock, requests: list[Request], progress: Callable[[str], None]) -> list[Verdict]:
     """In the order in which the requests ended. A verdict that came with the files stands, whatever its version."""
     verdicts, unjudged = block.stored_verdicts(requests)
-    for verdict in block.diagnose(unjudged) if unjudged else ():
-        verdicts.append(verdict)
-        progress(f"diagnosing: {len(verdicts):,} of {len(requests):,} requests")
+    if unjudged:
+        for verdict in block.diagnose(unjudged):
+            verdicts.append(verdict)
+            progress(f"diagnosing: {len(verdicts):,} of {len(requests):,} requests")
     return sorted(verdicts, key=lambda verdict: (verdict.end_ns, verdict.id))
 
 

@@ -8,8 +8,8 @@ from laggard.records.answers.timelines import SlowestPoint, TailTimeline
 from laggard.records.selection import Selection
 from laggard.records.sketch import GAMMA, quantiles_ns
 from laggard.records.summary import Distribution, TimeRange
+from laggard.reports.buckets import bucket_size_s
 from laggard.reports.figures import figures
-from laggard.reports.stored import bucket_size_s
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.digests import HOUR_S
