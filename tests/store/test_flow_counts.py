@@ -9,7 +9,7 @@ from laggard.records.rows import Flow, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import overview, stored
 from laggard.reports.of_files.columns import Scratch
-from laggard.reports.of_files.summary import Tally
+from laggard.reports.of_files.summary import SummaryTally
 from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
 from laggard.store.write import write_batch
@@ -33,7 +33,7 @@ def routes_everywhere(database, flows):
     time = TimeRange(flows[0].end_ns, flows[-1].end_ns + 1)
     write_batch(database, Batch(f"test-{time.start_ns}", 0, Records(flows=flows)))
     with Scratch() as scratch:
-        tally = Tally(scratch)
+        tally = SummaryTally(scratch)
         for first in range(0, len(flows), 1500):
             tally.add(Records(flows=flows[first : first + 1500]), {})
         of_files = build_report(tally.summary())["flows"]

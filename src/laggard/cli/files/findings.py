@@ -13,7 +13,7 @@ from laggard.records.summary import Summary, TimeRange
 from laggard.reports.of_files.columns import Scratch
 from laggard.reports.of_files.over_time import gpus_over_time, requests_over_time
 from laggard.reports.of_files.runs import report_of_files, verdicts_on
-from laggard.reports.of_files.summary import Tally
+from laggard.reports.of_files.summary import SummaryTally
 from laggard.reports.page import Findings
 from laggard.reports.report import reword_finding
 from laggard.reports.requests import explained
@@ -28,8 +28,8 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
     """With the first and last end of a request in each block, in the range or not."""
     runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
     with Scratch() as scratch:
-        pooled = Tally(scratch)
-        by_run: defaultdict[str, Tally] = defaultdict(lambda: Tally(scratch, RUN_VERDICTS))
+        pooled = SummaryTally(scratch)
+        by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
             ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
             completed = [request for request in chosen.requests if request.outcome == "completed"]

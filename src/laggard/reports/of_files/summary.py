@@ -32,7 +32,7 @@ MAX_FAILURE_REASONS = 1000  # A log may word each failure differently.
 def summarize(records: Records, time: TimeRange) -> Summary:
     """Rows must be in time order."""
     with Scratch() as scratch:
-        tally = Tally(scratch)
+        tally = SummaryTally(scratch)
         tally.add(within(records, time), {})
         return tally.summary()
 
@@ -57,7 +57,7 @@ def selected(records: Records, selection: Selection) -> Records:
     )
 
 
-class Tally:
+class SummaryTally:
     """It keeps counts and samples in memory, and every latency in `scratch`."""
 
     def __init__(self, scratch: Scratch, most_verdicts: int = ALL_UP_TO) -> None:
