@@ -24,7 +24,8 @@ def test_files_and_collectors_answer_alike(up, cli):
 
     for source in (RECORDING, up.url):
         unknown = cli("explain", source, "--id", "nobody")
-        assert (unknown.code, "no request has" in unknown.err) == (2, True)
+        assert unknown.code == 2
+        assert "no request has" in unknown.err
         assert lines(cli("explain", source, "--end", "2001-01-01T00:00:00Z", "--json")) == []
 
 
@@ -46,7 +47,8 @@ def test_only_narrows_files_and_collectors_alike(up, cli):
 def test_a_wrong_filter_and_an_id_in_place_of_a_file_say_what_to_write(cli):
     for terms in (["tenant"], ["colour=red"], ["tenant=a", "--only", "tenant=b"]):
         wrong = cli("report", RECORDING, "--only", *terms)
-        assert (wrong.code, "give a value, once, to one of" in wrong.err) == (2, True)
+        assert wrong.code == 2
+        assert "give a value, once, to one of" in wrong.err
     assert "leave --only out" in cli("explain", RECORDING, "--id", "a", "--only", "tenant=a").err
     assert "values given to --only" in cli("explain", RECORDING, "--only", "tenant=nobody").err
     assert "write --id cmpl-f0220ca12dda" in cli("explain", "cmpl-f0220ca12dda").err

@@ -69,18 +69,23 @@ def test_the_gate_names_the_agent_that_is_behind_and_fails_once_it_has_caught_up
     assert early.out.startswith("## Laggard check: not decided")
     assert f"the agent {lagging.name} is 3 min behind" in early.err
     found = cli("check", url, "--slo", lagging.slo, "--wait", "0", "--json").json()
-    assert (found["passed"], found["complete"], found["behind"][0]["name"]) == (False, False, lagging.name)
+    assert found["passed"] is False
+    assert found["complete"] is False
+    assert found["behind"][0]["name"] == lagging.name
 
     later = threading.Timer(1, lambda: lagging.say_goodbye(requests=lagging.requests(136, 100, queue_ms=900)))
     later.start()
     result = cli("check", url, "--slo", lagging.slo, "--json")
     later.join()
-    assert (result.code, result.json()["objectives"][0]["total"], result.json()["complete"]) == (1, 198, True)
+    assert result.code == 1
+    assert result.json()["objectives"][0]["total"] == 198
+    assert result.json()["complete"] is True
 
 
 def test_a_user_may_accept_what_is_stored(lagging, cli):
     result = cli("check", lagging.collector.url, "--slo", lagging.slo, "--wait", "0", "--allow-incomplete")
-    assert (result.code, result.out.splitlines()[0].endswith("on incomplete data")) == (0, True)
+    assert result.code == 0
+    assert result.out.splitlines()[0].endswith("on incomplete data")
 
 
 def test_a_range_that_is_stored_whole_and_another_replica_are_not_held_up(lagging, collector, cli):
@@ -93,7 +98,8 @@ def test_a_range_that_is_stored_whole_and_another_replica_are_not_held_up(laggin
 def test_every_answer_says_first_who_is_behind(lagging, cli, tmp_path):
     url, said = lagging.collector.url, f"This is incomplete: the agent {lagging.name} is 3 min behind"
     report = cli("report", url, "--html", tmp_path / "page.html")
-    assert (report.code, report.out.startswith(said)) == (0, True)
+    assert report.code == 0
+    assert report.out.startswith(said)
     assert f"<h1>{said}" in (tmp_path / "page.html").read_text()
     assert cli("report", url, "--json").json()["behind"][0]["stored_until_ns"] == lagging.ago(162)
     assert cli("whatif", url, "--fan-out", "2").out.startswith(said)
@@ -112,11 +118,13 @@ def test_compare_pin_and_export_refuse_a_range_that_is_not_all_stored(lagging, c
     ]
     for command in commands:
         refused = cli(*command, *flags)
-        assert (refused.code, f"the agent {lagging.name} is 3 min behind" in refused.err) == (2, True)
+        assert refused.code == 2
+        assert f"the agent {lagging.name} is 3 min behind" in refused.err
     assert not any(tmp_path.iterdir())
     for command in commands:
         accepted = cli(*command, *flags, "--allow-incomplete")
-        assert (accepted.code, accepted.out.startswith("This is incomplete")) == (0, True)
+        assert accepted.code == 0
+        assert accepted.out.startswith("This is incomplete")
 
 
 def test_a_pass_stands_only_if_the_dropped_requests_could_not_undo_it(host, cli, tmp_path):
@@ -126,8 +134,10 @@ def test_a_pass_stands_only_if_the_dropped_requests_could_not_undo_it(host, cli,
     for source in ((url, *when), (tmp_path / "export",)):
         assert cli("report", *source).out.startswith("30 requests are missing")
         doubtful = cli("check", *source, "--slo", host.slo)
-        assert (doubtful.code, "30 dropped requests could change" in doubtful.err) == (2, True)
+        assert doubtful.code == 2
+        assert "30 dropped requests could change" in doubtful.err
         assert cli("check", *source, "--slo", host.slo.replace("p99", "p95")).code == 0
         assert cli("check", *source, "--slo", host.slo.replace("500ms", "5ms")).code == 1
     compared = cli("compare", tmp_path / "export", f"{url},{host.iso(4000)}..{host.iso(3000)}")
-    assert (compared.code, compared.out.startswith("Before, 30 requests are missing")) == (2, True)
+    assert compared.code == 2
+    assert compared.out.startswith("Before, 30 requests are missing")

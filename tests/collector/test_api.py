@@ -1,9 +1,15 @@
 import http.client
 import json
 
+import msgspec
 import pytest
 
 from lab.process import Laggard
+from laggard.records.answers.completeness import Completeness
+from laggard.records.answers.health import Context, Health
+from laggard.records.answers.report import LatencyByShape, Overview, Report
+from laggard.records.answers.request import Explanations, SlowList
+from laggard.records.answers.timelines import GpuPoint, RequestPoint, TailTimeline, Timeline
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
 from tests.support.rows import traffic
@@ -34,6 +40,27 @@ def test_the_slow_list_leads_to_a_trace_whose_spans_add_up(collector):
     request = collector.client.get("request", id=slowest[0]["id"])
     assert sum(span["ms"] for span in request["spans"]) == pytest.approx(totals[0])
     assert len(request["trace"]["chunk_ms"]) == request["output_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("question", "parameters", "promised"),
+    [
+        ("report", {}, Report),
+        ("overview", {}, Overview),
+        ("latency", {}, LatencyByShape),
+        ("timeline", {"of": "requests"}, Timeline[RequestPoint]),
+        ("timeline", {"of": "gpus"}, Timeline[GpuPoint]),
+        ("tail_timeline", {}, TailTimeline),
+        ("verdicts", {"slowest": 3}, Explanations),
+        ("slow", {}, SlowList),
+        ("health", {}, Health),
+        ("context", {}, Context),
+        ("completeness", {}, Completeness),
+    ],
+)
+def test_an_answer_has_the_type_that_its_readers_cast_it_to(collector, question, parameters, promised):
+    answer = collector.client.get(question, **parameters)
+    assert msgspec.convert(answer, promised).keys() == answer.keys()
 
 
 def test_an_empty_range_is_not_an_error(collector, cli):

@@ -78,7 +78,8 @@ def test_nothing_is_served_before_the_login_or_after_its_token_is_withdrawn(tmp_
         assert site.ask("GET", "/", headers={"Cookie": cookie}).status == 401
 
         statuses = [log_in(READ).status for _ in range(FREE_GUESSES + 5)]
-        assert (statuses[:FREE_GUESSES], 429 in statuses) == ([401] * FREE_GUESSES, True)
+        assert statuses[:FREE_GUESSES] == [401] * FREE_GUESSES
+        assert 429 in statuses
 
 
 def test_wrong_guesses_slow_only_their_own_address():
@@ -112,6 +113,7 @@ def test_an_alerts_link_lands_on_its_page_after_the_login(browser, demo, tmp_pat
             page.get_by_text(slowest if password == READ else "not the read token").first.wait_for()
         page.reload()
         page.get_by_text("Its own work needed").first.wait_for()
-        assert (page.url, READ in page.content()) == (link, False)
+        assert page.url == link
+        assert READ not in page.content()
         page.goto(f"{site.url}/?tz=posixrules")  # A file beside the zones.
         page.get_by_text("is not a time zone").wait_for()

@@ -65,7 +65,9 @@ def test_a_long_request_shows_its_worst_part_and_a_large_batch_its_first_rows(as
     monkeypatch.setattr(batch, "MAX_LISTED", 3)
     found = ask("batch", id="victim")["request"]
     around = found["batch"]
-    assert (around["whole"], around["members"][1]["id"], found["gaps"]["source"]) == (False, "hog", "sketch")
+    assert around["whole"] is False
+    assert around["members"][1]["id"] == "hog"
+    assert found["gaps"]["source"] == "sketch"
     assert [member["pieces"] is None for member in around["members"]] == [False, False, True]
     assert around["others"] > 3
 
@@ -87,7 +89,8 @@ def test_gaps_come_from_the_trace_or_else_the_steps_or_else_the_sketch(ask, reco
 def test_thinning_many_gaps_keeps_the_longest():
     row, trace = request(gaps=[1] * 7001 + [500] + [1] * 3000)
     gaps = waterfall.gaps_in_time(row, trace.chunk_ns, "trace")
-    assert (len(gaps["gap_ms"]) <= waterfall.MAX_GAPS, max(gaps["gap_ms"])) == (True, 500)
+    assert len(gaps["gap_ms"]) <= waterfall.MAX_GAPS
+    assert max(gaps["gap_ms"]) == 500
 
 
 def test_stretches_cover_each_request_once_and_keep_its_verdicts_parts(records):

@@ -9,6 +9,7 @@ from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.summary import TimeRange
 from laggard.reports.of_files.summary import summarize
+from laggard.reports.page import Findings, render_page
 from laggard.reports.report import build_report
 from tests.support.rows import MS, NOW, request
 
@@ -34,9 +35,8 @@ def test_two_ranks_are_both_named_each_with_its_share():
         judged("x", "rank_straggler", [{"rank": 0}], after=1100),
         judged("y", "rank_straggler", [{"rank": 1}], after=700),
     )
-    assert (
-        "lost 90% of their time to a slow rank (rank 0 for 55%, rank 1 for 35%); without all 90%" in report["summary"]
-    )
+    assert "lost 90% of their time to a slow rank (rank 0 for 55%, rank 1 for 35%)" in report["summary"]
+    assert "; without all of it, P99 would be about" in report["summary"]
     assert [line.split()[2:5] for line in render_report(report).splitlines() if "of which   " in line] == [
         ["rank", "0", "55%"],
         ["rank", "1", "35%"],
@@ -69,3 +69,13 @@ def test_on_the_recording_of_two_stragglers_the_headline_and_the_gate_name_both(
     gate = cli("check", recording, "--slo", "e2e p99 < 600ms").out
     assert "`rank 0` for" in gate
     assert "`rank 1` for" in gate
+
+
+def test_the_fix_is_told_from_the_finding_whatever_a_culprit_is_called():
+    report = report_of(*(judged(name, "prefill_stall", [{"request": "a Fix: b"}], after=1100) for name in "xy"))
+    headline, [cause] = report["headline"], report["causes"]
+    assert headline["cause"] == "prefill_stall"
+    assert headline["fix"] == cause["advice"]
+    assert report["summary"] == f"{headline['finding']} Fix: {cause['advice']}"
+    page = render_page(Findings(report, [], {"points": []}, {"points": []}))
+    assert "(a Fix: b)" in page[page.index("<h1>") : page.index("</h1>")]

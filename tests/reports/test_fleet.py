@@ -121,5 +121,6 @@ def test_too_many_rows_are_read_in_part_and_it_says_so(database, monkeypatch):
     monkeypatch.setattr(stragglers, "MAX_RANK_ROWS", 20)
     sampled = described(database, "sampled")
     assert (sampled["share_of_steps"], lags(sampled)["rank 1"]) == (0.25, (20, "sampled"))
-    assert (cut["cut_short"], cut["buckets"]) == (True, 2)
+    assert cut["cut_short"] is True
+    assert cut["buckets"] == 2
     assert (narrowed["unread_gpus"], narrowed["devices"][0]["temperature_c"]) == (504, 70)
