@@ -42,7 +42,7 @@ def test_a_range_is_set_against_the_one_before_it(show):
     html, asked = show({"from": "5000", "to": "7000"})
     edges = [asked[f"{side}.{edge}_ns"] // 10**6 for side in ("before", "after") for edge in ("start", "end")]
     assert edges == [3000, 5000, 5000, 7000]
-    assert "<b>Worse:</b> end-to-end P99 rose" in html
+    assert "<b>Worse</b>: end-to-end P99 rose" in html
 
 
 def test_two_replicas_come_from_the_url_and_their_names_stay_text(show):

@@ -30,7 +30,8 @@ ALERT = Alert(
 @pytest.fixture
 def drawn(monkeypatch):
     def draw(alerts, **answers):
-        answers |= {"alerts": {"objectives": [], "firing": [], "recent": [], "deliveries": [], **alerts}}
+        quiet = {"objectives": [], "firing": [], "recent": [], "deliveries": [], "evaluator": "a collector"}
+        answers |= {"alerts": quiet | alerts}
         monkeypatch.setattr(shell, "ask", lambda question, **_: answers[question])
         monkeypatch.setattr(shell, "show", lambda _, draw: draw())
         app = AppTest.from_file(str(Path(shell.__file__).parent / "views/objectives.py"), default_timeout=60)

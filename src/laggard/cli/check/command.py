@@ -12,6 +12,7 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, time_range
 from laggard.errors import LaggardError
 from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, outcomes_of
+from laggard.records.answers.report import FilesRead
 from laggard.records.losses import lost_requests
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import not_ended
@@ -61,7 +62,8 @@ def _of_collector(client: Client, objectives: list[Objective], args: argparse.Na
         lacks.append(lacking := waiting.until_stored(client, span, objective.selection.pairs()))
         groups = cast(list[RangeResult], client.get("check", slo=objective.text, **span._asdict())["groups"])
         entries += [{**entry, "run": None, "dropped_requests": lacking["dropped_requests"]} for entry in groups]
-    return {"objectives": entries, **combined(lacks)}
+    lacking = combined(lacks)
+    return {"objectives": entries, "behind": lacking["behind"], "dropped_requests": lacking["dropped_requests"]}
 
 
 def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Checked:
@@ -93,7 +95,8 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Checked:
             # A run of another model is no failure of an objective for this one.
             entries += [each for each in own if any(outcomes_of(each).values())] or own[-1:]
         files.say_notes()
-        return {"objectives": entries, "behind": [], "dropped_requests": dropped, **describe_files(files.inputs)}
+        files_read = cast(FilesRead, describe_files(files.inputs))
+        return {"objectives": entries, "behind": [], "dropped_requests": dropped, **files_read}
 
 
 def _by_run(records: Records) -> dict[str | None, Records]:

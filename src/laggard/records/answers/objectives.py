@@ -1,22 +1,17 @@
 """How objectives stand, and which to set."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, TypedDict
 
-from laggard.records import Json
 from laggard.records.answers.completeness import Lacking
-from laggard.records.answers.tail import NamedCulprit
-from laggard.records.verdicts import Basis
+from laggard.records.answers.report import FilesRead
+from laggard.records.answers.tail import Blame
 
 State = Literal["met", "missed", "unfinished", "not_measured", "no_requests"]
 
 
-class WhyMissed(TypedDict):
+class WhyMissed(Blame):
     cause: str  # Also `failed`, `cancelled` or `running`, if most of the bad requests were that.
     share: float  # For those three it is of the bad requests, and otherwise of the slow requests' time.
-    culprit: str | None
-    culprit_tenant: str | None
-    culprits: list[NamedCulprit]
-    basis: Basis | None
     advice: str
 
 
@@ -62,12 +57,8 @@ class RunResult(RangeResult):
     dropped_requests: int
 
 
-class Checked(Lacking):
+class Checked(Lacking, FilesRead):
     objectives: list[RunResult]
-    # The rest are there only for files.
-    files: NotRequired[list[Json]]
-    skipped: NotRequired[int]
-    notes: NotRequired[list[str]]
 
 
 class Check(Checked):

@@ -59,10 +59,7 @@ def why_missed(objective: Objective, entry: Result, misses: Misses) -> WhyMissed
     return {
         "cause": main,
         "share": round(spent[main] / total_ms, 4),
-        "culprit": blame["culprit"],
-        "culprit_tenant": blame["culprit_tenant"],
-        "culprits": blame["culprits"],
-        "basis": blame["basis"],
+        **blame,
         "advice": advice,
     }
 

@@ -15,6 +15,7 @@ from laggard.records.objectives import (
 )
 from laggard.records.outcomes import unfinished
 from laggard.records.summary import TimeRange
+from laggard.reports.buckets import bucket_size_s
 from laggard.reports.figures import MIN_BEYOND, enough_for
 from laggard.reports.objectives.cause import blamed_metric, why_missed
 from laggard.reports.objectives.running import with_running
@@ -119,7 +120,7 @@ def check(database: Database, objective: Objective, time: TimeRange) -> list[Ran
 def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Trend:
     """One group's burn rate over time. With `over`, also what each moment had left of the range's whole budget."""
     seen = extent(database, objective, time) or TimeRange(0, 0)
-    bucket_s = next((s for s in _BUCKETS_S if seen.end_ns - seen.start_ns <= s * 10**9 * MAX_POINTS), _BUCKETS_S[-1])
+    bucket_s = bucket_size_s(seen.start_ns, seen.end_ns, MAX_POINTS, _BUCKETS_S)
     own = [count for count in counts(database, objective, time, bucket_s * 10**9) if count.group == group]
     budget = objective.allowed * sum(count.total for count in own)
     points: list[TrendPoint] = [
