@@ -21,6 +21,7 @@ from laggard.runtime.config.receivers import parse_receiver
 from laggard.runtime.config.settings import Settings
 from laggard.store import read
 from laggard.store.opening import opened
+from laggard.store.queries import slow
 from tests.formats.samples import SAMPLES, VERSIONS, content, plain, samples
 from tests.formats.scene import RECEIVER, T0
 from tests.support.collecting import join_all
@@ -63,7 +64,7 @@ def test_a_store_migrates_with_all_its_rows(sample, tmp_path):
         assert database.rows("SELECT max(number) FROM migrations")[0][0] == VERSIONS["database"]
         take_unfinished(database, tmp_path)
         join_all(database)
-        assert read.find_request(database, "waits").prompt_tokens == 30
+        assert slow.find(database, "waits", None, TimeRange()).prompt_tokens == 30
         assert not database.rows(
             "SELECT name FROM system.tables WHERE database = currentDatabase() AND name LIKE '%v7'"
         )

@@ -121,11 +121,13 @@ def test_a_large_range_is_measured_without_its_view_and_still_counted_exactly(da
     database.command(f"SYSTEM STOP MERGES {storage(database, 'requests')}")
     for _ in range(2):
         store(database, Records(traffic(20).requests))
-    assert (read.size(database, "requests", ALL), read.extent(database, "requests", ALL)[0]) == (20, 20)
+    assert (read.size(database, "requests", ALL), read.extent(database, "requests", ALL).rows) == (20, 20)
     exact = stored.report(database, ALL)
     monkeypatch.setattr(read, "ROUGH_FROM_ROWS", 40)
-    assert (read.size(database, "requests", ALL), read.extent(database, "requests", ALL)[0]) == (40, 40)
+    assert (read.size(database, "requests", ALL), read.extent(database, "requests", ALL).rows) == (40, 40)
     assert stored.report(database, ALL) == exact
+    ends_ns = [request.end_ns for request in traffic(20).requests]
+    assert read.extent(database, "requests", TimeRange(1)) == (40, min(ends_ns), max(ends_ns))  # From the index.
 
 
 def test_a_users_text_stays_text(database):

@@ -12,7 +12,6 @@ from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
 from laggard.errors import LaggardError
 from laggard.records.alerts import NO_EVALUATOR
-from laggard.records.answers.alerts import alerts_from_json
 from laggard.records.answers.completeness import Behind
 from laggard.records.answers.health import Health, HeardAgent, HeardProcess
 from laggard.records.rows import PROXY, Process
@@ -69,13 +68,13 @@ def _agent(settings: Settings) -> Iterator[Finding]:
 def _collector(settings: Settings) -> Iterator[Finding]:
     client = client_for(settings, timeout_s=10)
     try:
-        health, alerts = cast(Health, client.get("health")), alerts_from_json(client.get("alerts"))
+        health, alerts = cast(Health, client.get("health")), client.get("alerts")
     except LaggardError as error:
         yield Finding("collector", False, str(error))
         return
     rows = health["tables"]["requests"]["rows"]
     yield Finding("collector", True, f"at {client.url}, with {rows:,} requests in {health['store']}")
-    if alerts["evaluator"] is None:
+    if alerts.get("evaluator", "") is None:
         yield Finding("verdicts", False, NO_EVALUATOR)
     for agent in health["agents"]:
         yield from _shipping(agent, health.get("behind", []))

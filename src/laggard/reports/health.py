@@ -47,7 +47,7 @@ def health(database: Database, time: TimeRange, now_ns: int) -> Health:
 
 def _extent(database: Database, table: str) -> TableExtent:
     rows, first_ns, last_ns = read.extent(database, table, TimeRange())
-    return {"rows": rows, "first_ns": first_ns, "last_ns": last_ns}
+    return {"rows": rows, "first_ns": first_ns if rows else None, "last_ns": last_ns if rows else None}
 
 
 def visibility(database: Database, time: TimeRange) -> Visibility:

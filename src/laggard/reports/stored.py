@@ -21,6 +21,7 @@ from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries.seen import filter_values, recordings
 from laggard.store.queries.series import SERIES, series
+from laggard.store.queries.slow import find
 from laggard.store.queries.summary import summarize
 from laggard.store.queries.verdicts import count_unjudged, slowest_requests, slowest_verdicts
 
@@ -45,7 +46,7 @@ def timeline(database: Database, time: TimeRange, table: str, selection: Selecti
 
 
 def one_request(database: Database, request_id: str, end_ns: int | None) -> TracedRequest | None:
-    found = (read.find_request(database, name, end_ns) for name in stored_as("id", request_id))
+    found = (find(database, name, end_ns, TimeRange()) for name in stored_as("id", request_id))
     request = next(filter(None, found), None)
     if request is None:
         return None
@@ -89,9 +90,9 @@ def _without_verdict(request: Request) -> Explanation:
 
 
 def context(database: Database, time: TimeRange) -> Context:
-    _, first_ns, last_ns = read.extent(database, "requests", TimeRange())
+    rows, first_ns, last_ns = read.extent(database, "requests", TimeRange())
     return {
         "recording": " ".join(recordings(database, time)) or None,
         "filters": filter_values(database, time),
-        "stored": {"first_ns": first_ns, "last_ns": last_ns} if first_ns is not None and last_ns is not None else None,
+        "stored": {"first_ns": first_ns, "last_ns": last_ns} if rows else None,
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import TABLES, Request
@@ -90,17 +90,6 @@ def slowest(
     return select(database, "requests", clauses, limit=limit, outcome=outcome, **parameters)
 
 
-def find_request(database: Database, request_id: str, end_ns: int | None = None) -> Request | None:
-    """The latest of that id, finished or else running."""
-    ending = "" if end_ns is None else "AND end_ns = {end_ns:Int64}"
-    for table, more in (("requests", ending), ("requests", ""), ("running", "")):
-        clauses = f"WHERE id = {{id:String}} {more} ORDER BY end_ns DESC LIMIT 1"
-        if found := select(database, table, clauses, id=request_id, end_ns=end_ns or 0):
-            request: Request = found[0]
-            return request
-    return None
-
-
 def attached(database: Database, table: str, requests: list[Request]) -> dict[tuple[int, str], Any]:
     """These requests' rows in `traces` or `verdicts`, by end and id."""
     ends, clauses = [each.end_ns for each in requests], "WHERE end_ns IN {ends:Array(Int64)}"
@@ -130,17 +119,34 @@ def size(database: Database, table: str, time: TimeRange, selection: Selection =
     return int(database.rows(sql, **parameters)[0][0])
 
 
+class Extent(NamedTuple):
+    """How many rows there are, and the first and the last time. Without rows, the times mean nothing."""
+
+    rows: int
+    first_ns: int
+    last_ns: int
+
+
 def extent(
-    database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING
-) -> tuple[int, int | None, int | None]:
-    """How many rows, the first time and the last, as `to_measure` has them."""
-    column = TABLES[table].time
+    database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING, only: str = "1", **more: object
+) -> Extent:
+    """Of the rows that `to_measure` has. `only` is a further condition, and `more` has its parameters."""
+    column, source = TABLES[table].time, to_measure(database, table, time)
+    is_filtered = selection != EVERYTHING or only != "1"
+    if time == TimeRange() and not is_filtered:  # The parts' own figures answer, and no row is read.
+        return extent_in(database, source, column)
     where, parameters = chosen(table, time, selection)
-    # Without a condition, the parts' own figures answer and no row is read.
-    narrowed = f"WHERE {where}" * ((time, selection) != (TimeRange(), EVERYTHING))
-    sql = f"SELECT count(), min({column}), max({column}) FROM {to_measure(database, table, time)} {narrowed}"
-    [(rows, first_ns, last_ns)] = database.rows(sql, **parameters)
-    return (rows, first_ns, last_ns) if rows else (0, None, None)
+    rows = f"{source} WHERE {where} AND {only}"
+    if is_filtered or source == table or SCHEMA[table].key[0] != column:
+        return extent_in(database, rows, column, **parameters, **more)
+    # The table under the view is in time order, so its index answers.
+    ends = (f"ifNull((SELECT {column} FROM {rows} ORDER BY {column} {way} LIMIT 1), 0)" for way in ("ASC", "DESC"))
+    return Extent(*database.rows(f"SELECT (SELECT count() FROM {rows}), {', '.join(ends)}", **parameters)[0])
+
+
+def extent_in(database: Database, source: str, t_ns: str, **parameters: object) -> Extent:
+    """`source` is what follows FROM, and `t_ns` is a row's time."""
+    return Extent(*database.rows(f"SELECT count(), min({t_ns}), max({t_ns}) FROM {source}", **parameters)[0])
 
 
 def latest_stretch(database: Database, time: TimeRange, requests: int) -> TimeRange:

@@ -42,27 +42,29 @@ def describe_fleet(
     if selection.model and not replicas:
         replicas = sorted({process.replica for process in processes if process.model == selection.model})
     uuids = sorted({process.gpu for process in processes if process.replica in replicas} - {""})
-    ranks, gpus, gauges = (fleet.extent(database, table, time, uuids) for table in ("ranks", "gpus", "gauges"))
-    if not (extents := [each for each in (ranks, gpus, gauges) if each]):
+    ranks, gauges = read.extent(database, "ranks", time), read.extent(database, "gauges", time)
+    gpus = fleet.gpu_extent(database, time, uuids)
+    if not (extents := [each for each in (ranks, gpus, gauges) if each.rows]):
         return NoFleet(devices=[])
     # GPU readings cannot be skipped by time. Of too many, the worst replicas' are read, or else the latest.
-    gpu_share = min(1, MAX_GPU_ROWS / gpus.rows) if gpus else 1
+    gpu_share = min(1, MAX_GPU_ROWS / gpus.rows) if gpus.rows else 1
+    most_gpus = round(fleet.count_gpus(database, time, uuids) * gpu_share) if gpu_share < 1 else 0
     span = TimeRange(min(each.first_ns for each in extents), max(each.last_ns for each in extents) + 1)
-    if cut_short := gpu_share < 1 and not ranks:
+    if cut_short := gpu_share < 1 and not ranks.rows:
         span = span._replace(start_ns=span.end_ns - round((span.end_ns - span.start_ns) * gpu_share))
     rank_rows = min(MAX_RANK_ROWS, max(len(processes) * BUCKETS * STEPS_A_BUCKET, MIN_RANK_ROWS))
     spread = [replica for replica in spread_replicas(processes) if replica in replicas or not replicas]
-    skews = hosts.skews(database, spread, TimeRange(ranks.first_ns, ranks.last_ns + 1)) if ranks else []
-    scope = fleet.Scope(_grid(span), span, replicas, min(1, rank_rows / ranks.rows) if ranks else 1, skews)
+    skews = hosts.skews(database, spread, TimeRange(ranks.first_ns, ranks.last_ns + 1)) if ranks.rows else []
+    scope = fleet.Scope(_grid(span), span, replicas, min(1, rank_rows / ranks.rows) if ranks.rows else 1, skews)
     buckets, events = scope.grid.buckets, fleet.gpu_events(database, time)
 
-    devices = _ranks(database, scope) if ranks else []
+    devices = _ranks(database, scope) if ranks.rows else []
     stragglers = _stragglers(database, time, selection, devices)
     _sort_worst_first(devices, events)
     uuids = sorted({*uuids, *(device.gpu for device in devices if device.gpu)}) if replicas else []
-    if gpu_share < 1 and gpus and ranks:
-        uuids = _of_worst_replicas(devices, lines, round(gpus.gpus * gpu_share)) or uuids
-    readings = fleet.gpus(database, scope, uuids) if gpus and (uuids or not replicas) else []
+    if gpu_share < 1 and ranks.rows:
+        uuids = _of_worst_replicas(devices, lines, most_gpus) or uuids
+    readings = fleet.gpus(database, scope, uuids) if gpus.rows and (uuids or not replicas) else []
     devices = with_gpus(devices, readings, buckets)
     _sort_worst_first(devices, events)
 

@@ -22,7 +22,7 @@ from laggard.reports.objectives.running import with_running
 from laggard.reports.objectives.verdict import judge
 from laggard.runtime.config.objectives import window_text
 from laggard.store.database import Database
-from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, counts, evidence, extent, misses
+from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, counts, evidence, judged_span, misses
 from laggard.store.queries.running import still_running
 from laggard.store.queries.verdicts import count_slow
 
@@ -46,7 +46,7 @@ def last(length_ns: int, now_ns: int) -> TimeRange:
 
 def _status(database: Database, objective: Objective, now_ns: int) -> list[Status]:
     window = last(window_ns(objective), now_ns)
-    seen = extent(database, objective, window)
+    seen = judged_span(database, objective, window)
     covered_ns = now_ns - seen.start_ns if seen else 0
     rules = burn_rules(objective)
     recent = {
@@ -101,7 +101,7 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
 def check(database: Database, objective: Objective, time: TimeRange) -> list[RangeResult]:
     """The verdict on one range, with why each miss happened."""
     results, percentiles = _judged(database, objective, time, exact=True)
-    seen = extent(database, objective, time)
+    seen = judged_span(database, objective, time)
     window_s = objective.over_ns and objective.over_ns // 10**9
     covered_s = round((seen.end_ns - seen.start_ns) / 1e9) if seen else None
     entries: list[RangeResult] = [{**each, "window_s": window_s, "covered_s": covered_s} for each in results]
@@ -119,7 +119,7 @@ def check(database: Database, objective: Objective, time: TimeRange) -> list[Ran
 
 def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Trend:
     """One group's burn rate over time. With `over`, also what each moment had left of the range's whole budget."""
-    seen = extent(database, objective, time) or TimeRange(0, 0)
+    seen = judged_span(database, objective, time) or TimeRange(0, 0)
     bucket_s = bucket_size_s(seen.start_ns, seen.end_ns, MAX_POINTS, _BUCKETS_S)
     own = [count for count in counts(database, objective, time, bucket_s * 10**9) if count.group == group]
     budget = objective.allowed * sum(count.total for count in own)

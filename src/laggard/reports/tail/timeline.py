@@ -50,7 +50,7 @@ def _buckets(
     if rollups.must_answer(database, time, selection, is_large):
         return _from_rollups(database, time, selection, metric)
     rows = tail_series.completed(time, selection)
-    count, first_ns, last_ns = tail_series.extent(database, rows)
+    count, first_ns, last_ns = read.extent(database, "requests", time, selection, tail_series.COMPLETED)
     bucket_s = bucket_size_s(first_ns, last_ns, min(MAX_COLUMNS, max(MIN_COLUMNS, count // ROWS_PER_COLUMN)))
     return bucket_s, tail_series.sketches(database, rows, f"{metric}_ms", bucket_s)
 
@@ -103,10 +103,11 @@ def _means(t_ns: int, judged: Slowest, of_all: _Tail | None) -> SlowestPoint:
 
 def _from_rollups(database: Database, time: TimeRange, selection: Selection, metric: str) -> tuple[int, list[Bucket]]:
     rollup = rollups.covering(database, time, selection)
-    if bucket_size_s(*rollups.extent(database, rollup)[:2], MAX_COLUMNS) < HOUR_S:
+    periods = rollups.periods_in(database, rollup)
+    if bucket_size_s(periods.first_ns, periods.last_ns, MAX_COLUMNS) < HOUR_S:
         rollup = rollups.covering(database, time, selection, by_minute=True)
-    first_ns, last_ns, period_s = rollups.extent(database, rollup)
-    bucket_s = max(bucket_size_s(first_ns, last_ns, MAX_COLUMNS), period_s)
+        periods = rollups.periods_in(database, rollup)
+    bucket_s = max(bucket_size_s(periods.first_ns, periods.last_ns, MAX_COLUMNS), periods.longest_s)
     return bucket_s, tail_series.rolled_up_sketches(database, rollup, metric, bucket_s)
 
 

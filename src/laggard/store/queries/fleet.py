@@ -34,29 +34,19 @@ class Scope(NamedTuple):
     skews: Sequence[Skew] = ()
 
 
-class Extent(NamedTuple):
-    rows: int
-    first_ns: int
-    last_ns: int
-    gpus: int
-
-
 class Readings(NamedTuple):
     key: tuple[Any, ...]
     buckets: list[int]
     values: dict[str, list[Any]]
 
 
-def extent(database: Database, table: str, time: TimeRange, uuids: Sequence[str] = ()) -> Extent | None:
-    column, bounds = TABLES[table].time, time._asdict()
-    rows = f"FROM {read.to_measure(database, table, time)} WHERE {read.within(table)}"
-    if table == "gpus":
-        sql = f"SELECT count(), min(t_ns), max(t_ns), uniq(uuid) {rows} AND {_OF_GPUS}"
-    else:  # These are stored in time order, so the index answers all three.
-        ends = (f"(SELECT {column} {rows} ORDER BY {column} {way} LIMIT 1)" for way in ("ASC", "DESC"))
-        sql = f"SELECT (SELECT count() {rows}), {', '.join(ends)}, 0"
-    found = Extent(*database.rows(sql, uuids=list(uuids), **bounds)[0])
-    return found if found.rows else None
+def gpu_extent(database: Database, time: TimeRange, uuids: Sequence[str]) -> read.Extent:
+    return read.extent(database, "gpus", time, only=_OF_GPUS if uuids else "1", uuids=list(uuids))
+
+
+def count_gpus(database: Database, time: TimeRange, uuids: Sequence[str]) -> int:
+    sql = f"SELECT uniq(uuid) FROM {read.to_measure(database, 'gpus', time)} WHERE {read.within('gpus')} AND {_OF_GPUS}"
+    return int(database.rows(sql, uuids=list(uuids), **time._asdict())[0][0])
 
 
 def steps(database: Database, scope: Scope) -> list[Readings]:

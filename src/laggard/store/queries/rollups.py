@@ -77,11 +77,16 @@ def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
     )
 
 
-def extent(database: Database, rollup: Rollup) -> tuple[int, int, int]:
-    """The first and last time, and the length of the longest period in seconds."""
+class Periods(NamedTuple):
+    first_ns: int
+    last_ns: int
+    longest_s: int
+
+
+def periods_in(database: Database, rollup: Rollup) -> Periods:
     sql = f"SELECT toInt64(min(period)), toInt64(max(period)), max(period_s) FROM {rollup.sql}"
     [(first_s, last_s, period_s)] = database.rows(sql, **rollup.parameters)
-    return first_s * 10**9, last_s * 10**9, period_s
+    return Periods(first_s * 10**9, last_s * 10**9, period_s)
 
 
 def too_many_raw_rows(quick: bool) -> int:

@@ -10,6 +10,8 @@ from laggard.store.database import Database
 from laggard.store.queries import rollups
 from laggard.store.queries.verdict_samples import Rows
 
+COMPLETED = "outcome = 'completed'"
+
 
 class Bucket(NamedTuple):
     t_ns: int
@@ -27,14 +29,7 @@ class Slowest(NamedTuple):
 
 def completed(time: TimeRange, selection: Selection) -> Rows:
     where, parameters = read.chosen("requests", time, selection)
-    return Rows("requests", f"{where} AND outcome = 'completed'", parameters)
-
-
-def extent(database: Database, rows: Rows) -> tuple[int, int, int]:
-    """How many rows, the first time and the last."""
-    sql = f"SELECT count(), min(end_ns), max(end_ns) FROM {rows.table} WHERE {rows.where}"
-    [(count, first_ns, last_ns)] = database.rows(sql, **rows.parameters)
-    return count, first_ns, last_ns
+    return Rows("requests", f"{where} AND {COMPLETED}", parameters)
 
 
 def sketches(database: Database, rows: Rows, column: str, bucket_s: int) -> list[Bucket]:

@@ -35,11 +35,11 @@ def evidence(
     return _sums(database, objective, rows, percentiles, ONE_BUCKET_NS), percentiles
 
 
-def extent(database: Database, objective: Objective, time: TimeRange) -> TimeRange | None:
+def judged_span(database: Database, objective: Objective, time: TimeRange) -> TimeRange | None:
     """From the first request that can be judged to the last."""
     rows = scope(database, objective, time, ONE_BUCKET_NS)
-    sql = "SELECT minOrNull({0.t_ns}), maxOrNull({0.t_ns}) FROM {0.source}"
-    ends = [t for part in rows.parts for t in database.rows(sql.format(part), **rows.parameters)[0] if t is not None]
+    extents = (read.extent_in(database, part.source, part.t_ns, **rows.parameters) for part in rows.parts)
+    ends = [t_ns for each in extents if each.rows for t_ns in (each.first_ns, each.last_ns)]
     return TimeRange(max(min(ends), time.start_ns), max(*ends, time.start_ns) + 1) if ends else None
 
 
