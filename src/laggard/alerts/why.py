@@ -8,14 +8,14 @@ from laggard.alerts.judgements import Trouble
 from laggard.alerts.words import percent
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
-from laggard.records.answers.tail import TailAnalysis
+from laggard.records.answers.tail import TailAnalysis, with_basis
 from laggard.records.latency import TITLES
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.completeness import behind
 from laggard.reports.lacking import behind_sentence
-from laggard.reports.wording import cause_label, culprit_list, unjudged_sentence
+from laggard.reports.wording import culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
 from laggard.store.queries.alerts.requests import SlowRequest
 
@@ -86,7 +86,7 @@ def _with_cause(trouble: Trouble, report: TailAnalysis) -> Trouble:
     tail = f"Of the tail of {TITLES[metric].lower().replace('ttft', 'TTFT')}"
     ranked = sorted(report["causes"], key=lambda cause: cause["shares"].get(metric, 0))
     causes = [cause for cause in reversed(ranked) if cause["shares"].get(metric, 0) >= MIN_SHARE]
-    parts = [f"{percent(each['shares'][metric])} is {cause_label(each['cause'], each['basis'])}" for each in causes]
+    parts = [f"{percent(each['shares'][metric])} is {with_basis(each['cause'], each['basis'])}" for each in causes]
     if report["tail"] and (own := report["tail"]["own_shares"].get(metric)):
         parts.append(f"{percent(own)} is the requests' own work")
     description = f"{tail}, {', '.join(parts)}." if parts else "No slow request has a verdict yet."

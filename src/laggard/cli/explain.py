@@ -14,11 +14,11 @@ from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import WIDTH, plain, say, table
 from laggard.errors import LaggardError
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest
+from laggard.records.answers.tail import with_basis
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
-from laggard.reports.wording import cause_label
 from laggard.runtime.client import Client
 from laggard.runtime.units import duration, several
 
@@ -126,6 +126,6 @@ def render_verdict(verdict: Explanation) -> str:
     rows = [] if verdict["own_ms"] is None else [[OWN_WORK, "", duration(verdict["own_ms"])]]
     for charge in verdict["causes"]:
         names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])
-        rows.append([cause_label(plain(charge["cause"]), charge.get("basis")), plain(names), duration(charge["ms"])])
+        rows.append([with_basis(plain(charge["cause"]), charge.get("basis")), plain(names), duration(charge["ms"])])
     story = textwrap.wrap(plain(verdict["story"]), WIDTH - 2, break_on_hyphens=False)
     return "\n  ".join([plain(title), *story, *(f"  {line}" for line in table(rows, text_columns=2))])

@@ -2,9 +2,8 @@
 
 from laggard.dashboard import state
 from laggard.dashboard.tables import Cell, Value, share_cell
-from laggard.records.answers.tail import CostlyCulprit, CulpritKind, NamedCulprit, Tail, TailCause
+from laggard.records.answers.tail import CostlyCulprit, CulpritKind, NamedCulprit, Tail, TailCause, with_basis
 from laggard.records.verdicts import OWN, OWN_WORK
-from laggard.reports.wording import cause_label
 from laggard.runtime.units import duration
 
 MAX_CULPRITS = 5
@@ -50,7 +49,7 @@ def cause_rows(causes: list[TailCause], tail: Tail, metric: str) -> list[dict[st
     def row(cause: TailCause) -> dict[str, Value]:
         name, without_ms = cause["cause"], cause["p99_without_ms"].get(metric)
         return {
-            "Cause": Cell(cause_label(name, cause["basis"]), cause_href(name, metric), name),
+            "Cause": Cell(with_basis(name, cause["basis"]), cause_href(name, metric), name),
             "Share": share_cell(cause["shares"][metric]),
             "P99 without": None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms),
         }

@@ -11,7 +11,6 @@ import streamlit as st
 from laggard.dashboard import colours
 from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records.answers.figures import LEVEL_NAMES, Figures
-from laggard.reports.wording import level_cell
 from laggard.runtime.units import number
 
 ROUGH = "\\* Rough: fewer than 5 values lie beyond this percentile."
@@ -96,9 +95,10 @@ def percentile_cells(figures: Figures | None) -> dict[str, Value]:
     """The columns of one distribution of a report. Put ROUGH under the table."""
     if figures is None:
         return {"Count": "not measured", **{f"{level.upper()} ms": None for level in LEVEL_NAMES}, "P99/P50": None}
-    cells = {
-        f"{level.upper()} ms": Cell(level_cell(figures, level).rstrip(), value=figures[level]) for level in LEVEL_NAMES
-    }
+    cells = {}
+    for level in LEVEL_NAMES:
+        mark = "*" if level in figures["too_few"] else ""
+        cells[f"{level.upper()} ms"] = Cell(number(figures[level]) + mark, value=figures[level])
     ratio = figures["p99_over_p50"]
     return {"Count": figures["count"], **cells, "P99/P50": ratio and Cell(f"{ratio:.1f}×", value=ratio)}
 

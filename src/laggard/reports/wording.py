@@ -40,10 +40,6 @@ def attributed_tail(report: TailAnalysis) -> Tail | None:
     return report["tail"] if report["tail"] and report["tail"]["own_shares"] else None
 
 
-def cause_label(cause: str, basis: str | None) -> str:
-    return f"{cause} (inferred)" if basis == "inferred" else cause
-
-
 def unjudged_sentence(tail: Tail, metric: str) -> str:
     """Empty if nearly all of that latency's tail has verdicts."""
     judged = tail["judged"].get(metric)

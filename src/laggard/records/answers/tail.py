@@ -91,3 +91,8 @@ class TailAnalysis(TypedDict):
     causes: list[TailCause]  # The largest end to end comes first.
     stragglers: list[Straggler]
     tail: Tail | None  # None if no request has a verdict.
+
+
+def with_basis(cause: str, basis: Basis | None) -> str:
+    """A cause's name as every reader shows it."""
+    return f"{cause} (inferred)" if basis == "inferred" else cause

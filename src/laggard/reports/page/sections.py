@@ -4,6 +4,7 @@ from laggard.records.answers.figures import Figures, Latencies
 from laggard.records.answers.flows import Budgeted
 from laggard.records.answers.report import Report
 from laggard.records.answers.request import Explanation
+from laggard.records.answers.tail import with_basis
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
@@ -12,7 +13,6 @@ from laggard.reports.page.markup import Markup, aside, bullets, joined, table, t
 from laggard.reports.wording import (
     RUN_HEADINGS,
     attributed_tail,
-    cause_label,
     culprit_cell,
     gpu_table,
     level_cells,
@@ -53,7 +53,7 @@ def causes(report: Report) -> Markup:
         return Markup()
     rows = [
         [
-            joined([cause_label(cause["cause"], cause["basis"]), aside(culprit_cell(cause))]),
+            joined([with_basis(cause["cause"], cause["basis"]), aside(culprit_cell(cause))]),
             cause["advice"],
             percent(cause["share"]),
             duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
