@@ -92,9 +92,9 @@ def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator
 
 def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation]:
     from laggard.cli.files.opening import open_files
+    from laggard.diagnosis import story
     from laggard.reports.of_files.runs import verdicts_on
     from laggard.reports.of_files.summary import slowest
-    from laggard.reports.requests import explained
 
     kept: list[Verdict] = []
     with open_files(args) as files:
@@ -102,7 +102,7 @@ def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation
             if args.all:
                 verdicts = verdicts_on(evidence, chosen.requests, files.progress)
                 files.progress.clear()
-                yield from map(explained, verdicts)
+                yield from map(story.explain, verdicts)
             elif args.id is not None:
                 named = [
                     request for request in chosen.requests + chosen.running if request.id in stored_as("id", args.id)
@@ -114,7 +114,7 @@ def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation
         if args.id is not None and not kept:
             raise LaggardError(f"no request has the id {args.id[:80]!r}; `laggard explain --slowest 10` lists some")
         files.say_notes()
-    yield from map(explained, sorted(kept, key=_slowest_first))
+    yield from map(story.explain, sorted(kept, key=_slowest_first))
 
 
 def _slowest_first(verdict: Verdict) -> tuple[float, str]:

@@ -1,9 +1,9 @@
 """A verdict in words."""
 
 import json
-from typing import Any
 
 from laggard.diagnosis.causes import BY_NAME
+from laggard.records.answers.request import Explanation
 from laggard.records.rows import Verdict
 from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, culprit_name
 from laggard.runtime.units import duration
@@ -13,7 +13,7 @@ MAX_CAUSES = 3
 MOSTLY_OWN = 0.75
 
 
-def explain(verdict: Verdict) -> dict[str, Any]:
+def explain(verdict: Verdict) -> Explanation:
     charges: list[Charge] = json.loads(verdict.detail)
     return {
         "id": verdict.id,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
 
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.errors import LaggardError
@@ -18,6 +17,7 @@ from laggard.files.recording.index import Index
 from laggard.files.recording.read import open_recordings
 from laggard.files.runs import MAX_RUNS
 from laggard.files.windows import Windows
+from laggard.records.answers.report import FilesRead
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace
 from laggard.records.summary import TimeRange
 
@@ -152,7 +152,7 @@ def _gpu_rows(inputs: Inputs, stretch: Stretch) -> Iterator[tuple[File, Row]]:
             yield file, row
 
 
-def describe_files(inputs: Inputs) -> dict[str, Any]:
+def describe_files(inputs: Inputs) -> FilesRead:
     """The report's `files`, `skipped` and `notes`, once the blocks have been read."""
     return {
         "files": [

@@ -1,9 +1,7 @@
 """One request, as a reader wants it."""
 
-from typing import cast
-
 from laggard.diagnosis import story
-from laggard.records.answers.request import Chunks, Explanation, MainCause, RequestFacts, TracedRequest
+from laggard.records.answers.request import Chunks, MainCause, RequestFacts, TracedRequest
 from laggard.records.latency import gaps_ns, measure, spans
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.verdicts import OWN_WORK
@@ -44,15 +42,11 @@ def _main_cause(verdict: Verdict) -> MainCause:
     return {"cause": verdict.causes[0], "ms": verdict.cause_ms[0], "culprit": verdict.culprits[0] or None}
 
 
-def explained(verdict: Verdict) -> Explanation:
-    return cast(Explanation, story.explain(verdict))
-
-
 def describe_trace(request: Request, trace: Trace | None, verdict: Verdict | None) -> TracedRequest:
     """Every request has spans; only a kept trace has chunks."""
     return {
         **describe_request(request, verdict),
-        "verdict": explained(verdict) if verdict else None,
+        "verdict": story.explain(verdict) if verdict else None,
         "spans": [
             {"phase": phase, "start_ms": (start_ns - request.start_ns) / 1e6, "ms": (end_ns - start_ns) / 1e6}
             for phase, start_ns, end_ns in spans(request)

@@ -3,6 +3,7 @@
 from time import time_ns
 from typing import Any
 
+from laggard.diagnosis import story
 from laggard.records.answers.health import Context
 from laggard.records.answers.report import BaseReport
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest
@@ -15,7 +16,7 @@ from laggard.reports.buckets import bucket_size_s
 from laggard.reports.completeness import stored_behind
 from laggard.reports.figures import enough_for
 from laggard.reports.report import build_report
-from laggard.reports.requests import describe_trace, explained
+from laggard.reports.requests import describe_trace
 from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
@@ -62,11 +63,11 @@ def verdicts(
     """The slowest requests, judged or not, or else a page of all verdicts."""
     if not slowest:
         rows, next_ns = read.page(database, "verdicts", time, selection)
-        return {"verdicts": list(map(explained, rows)), "next_ns": next_ns}
+        return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
     requests = slowest_requests(database, time, slowest, selection)
     found = {(each.end_ns, each.id): each for each in slowest_verdicts(database, time, slowest, selection)}
     told = [
-        explained(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
+        story.explain(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
         for request in requests
     ]
     unjudged, last_ns = count_unjudged(database, time, selection)

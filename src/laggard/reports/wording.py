@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from laggard.records import Json
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
 from laggard.records.answers.report import CountedShape, FilesRead, Gpu, Reading, Report, Run
 from laggard.records.answers.tail import NamedCulprit, Tail, TailAnalysis, TailCause
@@ -107,7 +106,7 @@ def counts_line(report: Report) -> str:
     return ", ".join(counts) + when
 
 
-def file_lines(report: FilesRead | Json) -> list[str]:
+def file_lines(report: FilesRead) -> list[str]:
     """A few sentences on each file."""
     lines = []
     for file in report.get("files", ()):

@@ -12,7 +12,6 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, time_range
 from laggard.errors import LaggardError
 from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, outcomes_of
-from laggard.records.answers.report import FilesRead
 from laggard.records.losses import lost_requests
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import not_ended
@@ -95,7 +94,7 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Checked:
             # A run of another model is no failure of an objective for this one.
             entries += [each for each in own if any(outcomes_of(each).values())] or own[-1:]
         files.say_notes()
-        files_read = cast(FilesRead, describe_files(files.inputs))
+        files_read = describe_files(files.inputs)
         return {"objectives": entries, "behind": [], "dropped_requests": dropped, **files_read}
 
 

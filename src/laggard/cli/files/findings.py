@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import cast
 
 from laggard.cli.files.opening import Files
+from laggard.diagnosis import story
 from laggard.files.load import describe_files
-from laggard.records.answers.report import FilesRead
 from laggard.records.answers.request import Explanation
 from laggard.records.rows import TABLES
 from laggard.records.summary import Summary, TimeRange
@@ -16,7 +15,6 @@ from laggard.reports.of_files.runs import report_of_files, verdicts_on
 from laggard.reports.of_files.summary import SummaryTally
 from laggard.reports.page import Findings
 from laggard.reports.report import reword_finding
-from laggard.reports.requests import explained
 from laggard.reports.sample import Sampler
 from laggard.reports.wording import SLOWEST_TOLD
 
@@ -49,7 +47,7 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
         files.progress("working out percentiles")
         summary = pooled.summary()
         of_runs = {name: by_run[name].summary() for name in runs.names if name in by_run}
-        files_read = cast(FilesRead, describe_files(files.inputs))
+        files_read = describe_files(files.inputs)
         report = report_of_files(summary, of_runs, files_read, files.run and runs.find(files.run))
         if summary.gpus and not ends:
             reword_finding(report, _ONLY_GPUS)
@@ -60,4 +58,4 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
 
 def _slowest(summary: Summary) -> list[Explanation]:
     verdicts = sorted((verdict for verdict, _ in summary.verdicts), key=lambda each: (-each.latency_ms, each.id))
-    return [explained(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]
+    return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]
