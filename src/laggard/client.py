@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import ssl
+import time
 import urllib.error
 import urllib.request
 from email.message import Message
@@ -93,6 +94,11 @@ class Client:
             return "laggard" in self._call(urllib.request.Request(f"{self.url}/healthz?alive"))
         except LaggardError:
             return False
+
+    def now_ns(self) -> int:
+        """The collector's time, which its rows carry. This host's, if it does not answer."""
+        self.is_up()
+        return self.told_ns or time.time_ns()
 
     def _opener(self) -> urllib.request.OpenerDirector:
         tls = self._tls.get() if self._tls else None

@@ -11,6 +11,10 @@ from laggard.errors import LaggardError
 RECORDING_OFF = "recording-off"  # While this file exists, a restarted agent keeps recording off.
 
 
+class Locked(LaggardError):
+    """Another process holds the lock."""
+
+
 @contextmanager
 def locked(folder: Path, part: str) -> Iterator[None]:
     """The kernel frees the lock however its holder dies."""
@@ -24,7 +28,7 @@ def locked(folder: Path, part: str) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.seek(0)
-            raise LaggardError(
+            raise Locked(
                 f"the data folder {folder} is locked by another {part} (pid {file.read(20).strip() or 'unknown'}); "
                 "stop it, or give another --data folder"
             ) from None

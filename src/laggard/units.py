@@ -18,9 +18,9 @@ def parse_duration_ns(text: str) -> int:
     return round(float(match[1]) * UNITS_NS[match[2]])
 
 
-def since(text: str) -> TimeRange:
+def since(text: str, now_ns: int | None = None) -> TimeRange:
     """Open at the end, since another host's clock may be ahead."""
-    return TimeRange(max(0, time.time_ns() - parse_duration_ns(text)))
+    return TimeRange(max(0, (now_ns or time.time_ns()) - parse_duration_ns(text)))
 
 
 def parse_time_ns(text: str) -> int:

@@ -52,7 +52,7 @@ class Store:
     def alerts(self, folder, name, *objectives):
         """By the replica or the GPU that they name."""
         sent, rules = [], [rule for rule in rules_for(list(map(parse_objective, objectives))) if rule.name == name]
-        Watch(rules, self.facts, Incidents(StateFile(folder), sent.append), "http://dash").tick(self.now_ns)
+        Watch(rules, self.facts, Incidents(StateFile(folder), sent.append), "http://dash").tick(self.now_ns, last=True)
         return {alert.labels.get("replica") or alert.labels["gpu"]: alert for alert in sent}
 
     def slow(self, replica, **fields):

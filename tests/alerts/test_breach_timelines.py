@@ -98,6 +98,13 @@ def test_a_breach_in_rows_that_stay_minutes_late_is_one_incident_that_ends_with_
     assert " lasted 7 min. Now 0 of " in resolved.summary
 
 
+def test_a_late_breach_resolves_by_the_calm_rows_that_came_with_it_though_no_more_come(tmp_path):
+    world = World(tmp_path, SLO, lag=10_000).traffic(40, bad=1).traffic(30).run(until=5 * MINUTE, every=5)
+    world.lag = 1
+    assert world.run(until=6 * MINUTE + 5).story == ONCE
+    assert " lasted 40 s. " in world.sent[1].summary
+
+
 def test_calm_rows_that_come_late_raise_nothing(tmp_path):
     world = World(tmp_path, SLO, lag=10_000).traffic(60).traffic(5, bad=1).traffic(120).run(until=150)
     world.lag = 1

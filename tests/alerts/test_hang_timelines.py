@@ -89,6 +89,11 @@ def test_the_time_without_heartbeats_is_not_counted(tmp_path):
     assert stalled(tmp_path, PLUGIN, 1, agent_away, submitted_ns=1).story == []
 
 
+def test_the_resolution_leaves_out_the_time_for_which_the_recovery_had_to_hold(tmp_path):
+    resolved = stalled(tmp_path, **HANGS["no step ends"]).sent[1]
+    assert 60 <= int(resolved.summary.partition(" lasted ")[2].split()[0]) <= 66
+
+
 def test_callers_that_leave_are_no_recovery(tmp_path):
     world = stalled(tmp_path, PLUGIN, 1, until=60, submitted_ns=1)
     assert "id=r0" in world.sent[0].request_url

@@ -31,7 +31,7 @@ def test_an_alert_says_what_broke_and_why_with_links(world):
     assert "id=slow-1" in fired.request_url
     assert (resolved.fingerprint, resolved.starts_ns) == (fired.fingerprint, fired.starts_ns)
     assert re.fullmatch(
-        rf"ObjectiveBreached \({SLO}\) lasted \d\d s\. Now 0 of \d+ requests \(0%\) .*", resolved.summary
+        rf"ObjectiveBreached \({SLO}\) lasted 1 min\. Now 0 of \d+ requests \(0%\) .*", resolved.summary
     )
     assert resolved.description == f"Recovered. When it fired: {fired.summary}"
 

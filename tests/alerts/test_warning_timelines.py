@@ -153,6 +153,15 @@ def test_a_crash_is_told_once_though_the_engine_is_back_at_once(tmp_path):
     assert world.story == once("SourceSilent")
 
 
+@pytest.mark.parametrize(("failed", "severity"), [(8, "page"), (0, "ticket")])
+def test_the_ticket_for_a_stop_does_not_hide_a_later_crash(tmp_path, failed, severity):
+    world = sources(tmp_path, "engine", ending="stopped", failed=1).run(70)
+    world.engines = lambda _: [Engine("a", "a", ns(74), ns(70), "crashed", ns(75))]
+    world.failures = lambda *_: Failures(failed, failed)
+    firing = [(alert.cause, alert.severity) for alert in world.run(5 * MINUTE).sent if alert.ends_ns is None]
+    assert firing == [("engine_stopped", "ticket"), ("engine_crashed", severity)]
+
+
 def test_ingest_lag_is_a_ticket_of_its_own_and_blames_no_engine(tmp_path):
     world = sources(tmp_path, lag=lambda now: now // 2 * (now < 10 * MINUTE)).run(15 * MINUTE, every=2)
     assert world.story == once("IngestBehind")

@@ -3,6 +3,7 @@
 import threading
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -76,6 +77,26 @@ def test_the_gate_names_the_agent_that_is_behind_and_fails_once_it_has_caught_up
     result = cli("check", url, "--slo", lagging.slo, "--json")
     later.join()
     assert (result.code, result.json()["objectives"][0]["total"], result.json()["complete"]) == (1, 198, True)
+
+
+def test_the_gate_sees_the_first_load_of_an_agent_that_it_has_not_heard_yet(tmp_path, cli):
+    with Laggard(tmp_path, "collector") as alone:
+        alone.wait_until(alone.client.is_up)
+        host = Host(alone, "new")
+        first_batch = threading.Timer(1, lambda: host.say_goodbye(requests=host.requests(10, 2)))
+        first_batch.start()
+        result = cli("check", alone.url, "--slo", SLO, "--json")
+        first_batch.join()
+    assert result.json()["objectives"][0]["total"] == 10
+
+
+def test_since_counts_back_from_the_collectors_time(host, cli, monkeypatch):
+    host.say_goodbye(requests=host.requests(10, 2))
+    ahead = SimpleNamespace(time_ns=lambda: time.time_ns() + 3600 * SECOND)
+    monkeypatch.setattr("laggard.units.time", ahead)
+    monkeypatch.setattr("laggard.client.time", ahead)
+    found = cli("report", host.collector.url, "--since", "3m", "--only", f"replica={host.name}", "--json").json()
+    assert found["requests"] == 10
 
 
 def test_a_user_may_accept_what_is_stored(lagging, cli):

@@ -115,3 +115,13 @@ def test_a_second_run_borrows_the_first_ones_agent_and_takes_over_when_it_goes(t
         second.wait_for_log("takes over")
         second.wait_until(first.client.is_up)
         assert "warning" not in second.log
+
+
+def test_of_two_runs_that_start_together_one_gets_all_the_parts(tmp_path):
+    first = run(tmp_path / "first", COUNT_SIGNALS)
+    with first, run(tmp_path / "second", COUNT_SIGNALS, "--data", str(first.data), "--port", str(first.port)) as second:
+        for each in (first, second):
+            each.wait_for_log("serving")
+        first.wait_until(first.client.is_up)
+        parts = [[name for name in ("agent", "collector") if each.part(name)] for each in (first, second)]
+        assert sorted(parts) == [[], ["agent", "collector"]]

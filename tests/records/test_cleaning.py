@@ -28,6 +28,8 @@ PSEUDONYM = "user-71d4f55f72fa"
         ("s3://id:PA/SS PASS@bucket/m", "s3://bucket/m"),
         ("https://u:P?A#PASS@h/m", "https://h/m"),
         ("https://h/m#access_token=PASS", "https://h/m"),
+        ("https://h/m;key=PASS", "https://h/m"),
+        ("https%3A%2F%2Fu%3APASS%40h%2Fm%3Fkey%3DPASS", "https://h/m"),
         ("https://h/m?PASS", "https://h/m"),
         ("openai/https://gate/https://u:PASS@h/m", "openai/https://gate/https://h/m"),
         ("u:PASS@h/m?key=PASS", "h/m"),

@@ -60,6 +60,14 @@ def test_another_hosts_clock_changes_no_duration(skew_ms):
     assert [measure(skewed)[name] for name in same] == [measure(true)[name] for name in same]
 
 
+@pytest.mark.parametrize("skew_ms", [-360_000, 360_000])
+def test_a_span_from_a_skewed_host_does_not_move_the_call_that_a_proxy_saw(skew_ms):
+    engine, skewed = recorded(), recorded(start_ns=NOW + skew_ms * MS)
+    [true], [row] = joined(span_of(engine), outside(engine)), joined(span_of(skewed), outside(engine))
+    assert (row.start_ns, row.end_ns) == (true.start_ns, true.end_ns)
+    assert measure(row)["prefill"] == measure(true)["prefill"] == 20
+
+
 def test_a_trace_follows_its_row():
     engine = recorded()
     proxy = outside(engine, skew_ms=5000)

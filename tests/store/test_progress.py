@@ -3,6 +3,8 @@ import time
 import pytest
 
 from laggard.records.rows import PROXY, AgentStatus, Process, Request
+from laggard.records.summary import TimeRange
+from laggard.reports.completeness import behind
 from laggard.store.progress import held_at_proxies, of_sources
 from tests.support.collecting import join_all, send
 
@@ -29,6 +31,15 @@ def awaited(database, *agents):
 )
 def test_an_agent_that_was_replaced_is_not_waited_for(database, successor):
     assert awaited(database, ("a", "h", "s", 900, 600), (*successor, 500, 0)) == [(*successor[:2], False)]
+
+
+def test_a_killed_agent_holds_up_no_range_that_began_after_its_namesake_did(database):
+    awaited(database, ("a", "h", "s", 900, 600), ("a", "h", "other spool", 500, 0))
+    now_ns = time.time_ns()
+    sources = of_sources(database, now_ns)
+    assert behind(sources, TimeRange(now_ns - 400 * SECOND), now_ns, 60 * SECOND) == []
+    [earlier] = behind(sources, TimeRange(now_ns - 550 * SECOND), now_ns, 60 * SECOND)
+    assert earlier["replaced"]
 
 
 def test_an_agent_that_was_upgraded_is_one_agent(database):

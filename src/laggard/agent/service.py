@@ -178,6 +178,8 @@ class Agent:
         running, join.records.running = join.running(now)
         status = AgentStatus(now + clock.offset_ns, self._name, self._on, running, self._spool.bytes, self._unseen())
         status.host, status.host_ns = self._host, now + clock.host_offset_ns
+        if last and any(source.process.process != PROXY for source in join.sources):
+            status.not_visible.append(f"The agent {self._name} was stopped while an engine ran, which went unrecorded.")
         status.spool, status.stopping = self._spool_name, last
         status.sent_until_ns, status.proxy_open_ns = join.progress(now if last else self._last_heartbeat_ns)
         self._last_heartbeat_ns = now

@@ -39,18 +39,19 @@ class Incidents:
         self._state.open.append(Incident(rule, alert))
         self._tell(alert)
 
-    def resolve(self, incident: Incident, now_ns: int, words: str, recovered: bool = False) -> None:
+    def resolve(self, incident: Incident, now_ns: int, words: str, recovered_ns: int | None = None) -> None:
         """The summary then says how it stands now. The description says why it resolved, and what it had been."""
         fired = incident.alert
         ends_ns = max(now_ns, fired.starts_ns)
         named = ", ".join(value if name == "objective" else f"{name} {value}" for name, value in fired.labels.items())
         subject = f"{fired.name} ({named})" if named else fired.name
-        lasted = lasting(ends_ns - min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns))
+        began_ns = min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns)
+        lasted = lasting(max(recovered_ns or ends_ns, fired.seen_until_ns or began_ns) - began_ns)
         alert = replace(
             fired,
             ends_ns=ends_ns,
-            summary=f"{subject} {'lasted' if recovered else 'was closed after'} {lasted}. {words}",
-            description=f"{'Recovered.' if recovered else words} When it fired: {fired.summary}",
+            summary=f"{subject} {'lasted' if recovered_ns else 'was closed after'} {lasted}. {words}",
+            description=f"{'Recovered.' if recovered_ns else words} When it fired: {fired.summary}",
         )
         self._state.open.remove(incident)
         self._state.resolved = [*self._state.resolved, replace(incident, alert=alert)][-MAX_RESOLVED:]

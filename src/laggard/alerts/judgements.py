@@ -33,6 +33,7 @@ class Trouble:
     page: str = ""
     request: tuple[str, int] | None = None  # An id and an end. Without one, it is the slowest by the metric.
     is_late: bool = False  # It is learned from rows that came late, and may be over.
+    replaces: bool = False  # It is news though an incident with its labels is open.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Recovery:
     labels: Labels
     words: str
     at_ns: int | None = None  # Where the evidence ends well before now.
+    since_ns: int | None = None  # When the trouble ended, if that was well before it could be known.
 
 
 Judgement = Trouble | Lingering | Recovery

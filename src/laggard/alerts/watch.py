@@ -19,6 +19,7 @@ RETRY_NS = 5 * SECOND
 MAX_OPEN = 10  # For each rule. The rest are one storm.
 STORM_CALM_NS = MINUTE
 LATE_OPEN_NS = 45 * SECOND  # Alertmanager tells nobody of an alert that resolves within its first 30 s.
+VERDICTS_WAIT_NS = 10 * SECOND
 NOTE_EVERY_NS = 5 * MINUTE
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,16 @@ class _Run:
     confirmed_ns: dict[str, int] = field(default_factory=dict)  # This and the next two are by fingerprint.
     recovering_from_ns: dict[str, int] = field(default_factory=dict)
     held_until_ns: dict[str, int] = field(default_factory=dict)
+    awaiting_verdicts: list[tuple[int, Trouble]] = field(default_factory=list)  # With when each was found.
+
+    def ready_to_tell(self, troubles: list[Trouble], now_ns: int, last: bool) -> list[Trouble]:
+        """Requests that came late have no verdicts yet, and an alert is sent only once."""
+        for trouble in troubles:
+            if trouble.is_late and all(trouble.labels != each.labels for _, each in self.awaiting_verdicts):
+                self.awaiting_verdicts.append((now_ns, trouble))
+        due = [pair for pair in self.awaiting_verdicts if last or abs(now_ns - pair[0]) >= VERDICTS_WAIT_NS]
+        self.awaiting_verdicts = [pair for pair in self.awaiting_verdicts if pair not in due]
+        return [trouble for trouble in troubles if not trouble.is_late] + [trouble for _, trouble in due]
 
     def is_due(self, now_ns: int) -> bool:
         every_ns = min(self.rule.every_ns, RETRY_NS) if self.error else self.rule.every_ns
@@ -59,7 +70,7 @@ class Watch:
                 self._incidents.resolve(incident, now_ns, "Its objective was removed, so it is no longer watched.")
         for run in self._runs.values():
             if last or run.is_due(now_ns):
-                self._run(run, now_ns)
+                self._run(run, now_ns, last)
         # A question that outlasts its time fails those after it too, so another must go first.
         if first := next((key for key, run in self._runs.items() if run.error), None):
             self._runs[first] = self._runs.pop(first)
@@ -73,7 +84,7 @@ class Watch:
         for run in self._runs.values():
             run.watched_from_ns = None
 
-    def _run(self, run: _Run, now_ns: int) -> None:
+    def _run(self, run: _Run, now_ns: int, last: bool) -> None:
         run.asked_ns = now_ns
         was_blind = run.failing_from_ns is not None and now_ns - run.failing_from_ns >= STORE_GRACE_NS
         if run.watched_from_ns is None or was_blind:
@@ -95,32 +106,36 @@ class Watch:
         for incident in self._open(run):
             said = next((each for each in judgements if each.labels == incident.alert.labels), None)
             self._follow(run, incident, said, moment)
-        self._fire(run, [each for each in judgements if isinstance(each, Trouble)], moment)
+        troubles = [each for each in judgements if isinstance(each, Trouble)]
+        self._fire(run, run.ready_to_tell(troubles, now_ns, last), moment)
 
     def _open(self, run: _Run, name: str = "") -> list[Incident]:
         wanted = run.rule.key, name or run.rule.name
         return [each for each in self._incidents.open if (each.rule, each.alert.name) == wanted]
 
     def _follow(self, run: _Run, incident: Incident, said: Judgement | None, moment: Moment) -> None:
-        rule, now_ns, key, words = run.rule, moment.now_ns, incident.alert.fingerprint, ""
-        ends_ns = now_ns
+        rule, now_ns, key = run.rule, moment.now_ns, incident.alert.fingerprint
         if said:
             run.confirmed_ns[key] = now_ns
         if not isinstance(said, Recovery):
             run.recovering_from_ns.pop(key, None)
-        elif now_ns >= max(
-            run.recovering_from_ns.setdefault(key, now_ns) + rule.settle_ns, run.held_until_ns.get(key, 0)
-        ):
-            words, ends_ns = said.words, said.at_ns or now_ns
-        if isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
-            words = "It grew worse, and a page takes its place."
         unknown_ns = min(now_ns - run.confirmed_ns.get(key, incident.alert.starts_ns), moment.watched_ns)
-        if unknown_ns >= rule.forget_ns:
+        if isinstance(said, Recovery):
+            first_ns = run.recovering_from_ns.setdefault(key, now_ns)
+            if now_ns < max(first_ns + rule.settle_ns, run.held_until_ns.get(key, 0)):
+                return
+            self._incidents.resolve(incident, said.at_ns or now_ns, said.words, said.since_ns or said.at_ns or first_ns)
+        elif isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
+            self._incidents.resolve(incident, now_ns, "It grew worse, and a page takes its place.")
+        elif isinstance(said, Trouble) and said.replaces:
+            self._incidents.resolve(incident, now_ns, "A later alert takes its place.")
+        elif unknown_ns >= rule.forget_ns:
             words = f"Not known to have recovered: for {lasting(unknown_ns)} there was too little to judge it by."
-        if words:
-            for by_fingerprint in (run.confirmed_ns, run.recovering_from_ns, run.held_until_ns):
-                by_fingerprint.pop(key, None)
-            self._incidents.resolve(incident, ends_ns, words, isinstance(said, Recovery))
+            self._incidents.resolve(incident, now_ns, words)
+        else:
+            return
+        for by_fingerprint in (run.confirmed_ns, run.recovering_from_ns, run.held_until_ns):
+            by_fingerprint.pop(key, None)
 
     def _fire(self, run: _Run, troubles: list[Trouble], moment: Moment) -> None:
         rule, overflow = run.rule, []
@@ -149,7 +164,7 @@ class Watch:
         if not incident and now_ns - from_ns >= STORE_GRACE_NS:
             self._fire_own(STORE, STORE, _unreadable(failing, len(self._runs), TimeRange(from_ns, now_ns)), now_ns)
         elif incident and self._readable_from_ns and now_ns - self._readable_from_ns >= STORE_GRACE_NS:
-            self._incidents.resolve(incident, now_ns, "The store answers again.", recovered=True)
+            self._incidents.resolve(incident, now_ns, "The store answers again.", self._readable_from_ns)
 
     def _fire_own(self, key: str, name: str, trouble: Trouble, now_ns: int) -> None:
         if alert := alert_of(name, trouble, now_ns, self._facts, self._dashboard_url):

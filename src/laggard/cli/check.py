@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from collections import defaultdict
 
 from laggard.cli.check_text import render_check
@@ -44,16 +43,16 @@ def _could_be_missed(entry: Json) -> bool:
     return bool(lost and entry["bad"] + lost > (1 - entry["level"]) * (entry["total"] + lost))
 
 
-def asked_range(args: argparse.Namespace, default_ns: int | None) -> TimeRange:
+def asked_range(args: argparse.Namespace, client: Client, default_ns: int | None) -> TimeRange:
     """It is `default_ns` long, unless a flag says where it begins."""
-    span = time_range(args)
+    span = time_range(args, client)
     if default_ns is None or args.since is not None or args.start:
         return span
-    return span._replace(start_ns=max(0, (span.end_ns if args.end else time.time_ns()) - default_ns))
+    return span._replace(start_ns=max(0, (span.end_ns if args.end else client.now_ns()) - default_ns))
 
 
 def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> Json:
-    spans, waiting = [asked_range(args, objective.over_ns) for objective in objectives], Waiting(args)
+    spans, waiting = [asked_range(args, client, objective.over_ns) for objective in objectives], Waiting(args)
     entries, lacks = [], []
     for objective, span in zip(objectives, spans, strict=True):
         lacks.append(lacking := waiting.until_stored(client, span, objective.selection.pairs()))
@@ -68,7 +67,7 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Json:
     from laggard.reports.columns import Scratch
     from laggard.reports.objectives_files import ObjectiveTally
 
-    span = time_range(args, of_files=True)
+    span = time_range(args)
     with open_files(args) as files, Scratch() as scratch:
         runs: defaultdict[str | None, list[ObjectiveTally]] = defaultdict(
             lambda: [ObjectiveTally(objective, scratch) for objective in objectives]

@@ -17,12 +17,16 @@ MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
 def compare(args: argparse.Namespace) -> int:
     if (args.after is None) == (args.pin is None):
         raise LaggardError("give two sides to compare, or one side and --pin NAME; see `laggard compare --help`")
-    now_ns = time.time_ns()
-    sides = [parse_side(text, now_ns) for text in (args.before, args.after) if text is not None]
+    texts, now_ns = [text for text in (args.before, args.after) if text is not None], time.time_ns()
+    sides = [parse_side(text, now_ns) for text in texts]
     require_readers()
     from laggard.cli import compare_reading, compare_text
     from laggard.reports.comparing import verdict
 
+    # A range counts back from its collector's time.
+    clocks = {client.url: client.now_ns() for client in compare_reading.collectors_of(sides, args) if client}
+    clients = zip(texts, compare_reading.collectors_of(sides, args), strict=True)
+    sides = [parse_side(text, clocks[client.url] if client else now_ns) for text, client in clients]
     behind = compare_reading.wait_for(sides, args)
     if behind and not args.allow_incomplete:
         raise incomplete(behind)

@@ -12,6 +12,7 @@ from laggard.cli.files_timings import timings_of_files
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.terminal import say
+from laggard.client import Client
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
 from laggard.records import Json
@@ -23,18 +24,17 @@ from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Limits, Timings
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
 
 
+def collectors_of(sides: list[Side], args: argparse.Namespace) -> list[Client | None]:
+    files = [file for side in sides for file in side.files]
+    return [None if side.baseline or side.files else collector_of(_flags_of(side, files, args)) for side in sides]
+
+
 def wait_for(sides: list[Side], args: argparse.Namespace) -> list[Json]:
     """The sources that are still behind after the wait."""
-    waiting, lacks = Waiting(args), []
-    for side in sides:
-        if not side.baseline and not side.files and (client := collector_of(_flags_of(side, _files_of(sides), args))):
-            lacks.append(waiting.until_stored(client, _time_of(side), side.selection.pairs()))
+    waiting, pairs = Waiting(args), zip(sides, collectors_of(sides, args), strict=True)
+    lacks = [waiting.until_stored(client, _time_of(side), side.selection.pairs()) for side, client in pairs if client]
     behind: list[Json] = combined(lacks)["behind"]
     return behind
-
-
-def _files_of(sides: list[Side]) -> list[str]:
-    return [file for side in sides for file in side.files]
 
 
 def _time_of(side: Side) -> TimeRange:

@@ -13,6 +13,7 @@ from laggard.reports.lacking import who_is_behind
 from laggard.units import parse_duration_ns
 
 ASK_EVERY_S = 0.5
+FIRST_HEARTBEAT_NS = 4 * 10**9  # An agent that has just started, or whose collector has, is unknown for so long.
 
 
 class Waiting:
@@ -26,7 +27,10 @@ class Waiting:
     def until_stored(self, client: Client, span: TimeRange, only: Mapping[str, str]) -> Json:
         """Waits for the requests that had ended when the command began. Returns what is still lacking then."""
         if client.url not in self._asked_ns:
-            self._asked_ns[client.url] = client.get("completeness", since="1s")["now_ns"]
+            first = client.get("completeness", since="1s")
+            self._asked_ns[client.url] = first["now_ns"]
+            if not first["agents_heard"] and span.end_ns > first["now_ns"] - FIRST_HEARTBEAT_NS:
+                time.sleep(max(0, min(FIRST_HEARTBEAT_NS, self._deadline_ns - time.monotonic_ns())) / 1e9)
         ended = span._replace(end_ns=min(span.end_ns, self._asked_ns[client.url]))
         with Progress() as progress:
             while behind := client.get("completeness", **ended._asdict(), **only)["behind"]:

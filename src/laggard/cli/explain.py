@@ -32,7 +32,7 @@ def explain(args: argparse.Namespace) -> int:
     if len(args.sources) == 1 and _ID.fullmatch(name := args.sources[0]) and not os.path.lexists(name):
         raise LaggardError(f"{name}: no such file or folder; if it is a request's id, write --id {name}")
     client = collector_of(args)
-    span = time_range(args, of_files=not client)
+    span = time_range(args, client)
     if client and args.id is None:
         tell_what_is_lacking(client, span._asdict() | selection_of(args).pairs(), on_stdout=not args.json)
     verdicts, lacking = _stored(client, span, args) if client else (_of_files(span, args), "")

@@ -47,7 +47,7 @@ def report(args: argparse.Namespace) -> int:
 
 
 def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
-    span = time_range(args)._asdict() | selection_of(args).pairs()
+    span = time_range(args, client)._asdict() | selection_of(args).pairs()
     found, hint = client.get("report", **span), ""
     if _is_empty(found) and not args.json:
         stored = client.get("health")["tables"]["requests"]
@@ -62,7 +62,7 @@ def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
     from laggard.cli.files import open_files
     from laggard.cli.files_report import findings_of_files
 
-    span = time_range(args, of_files=True)
+    span = time_range(args)
     with open_files(args) as files:
         findings, ends = findings_of_files(files, span)
     return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""

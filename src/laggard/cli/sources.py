@@ -36,14 +36,17 @@ def require_readers() -> None:
     require("collector", "msgspec", "numpy")
 
 
-def time_range(args: argparse.Namespace, of_files: bool = False) -> TimeRange:
+def time_range(args: argparse.Namespace, client: Client | None = None) -> TimeRange:
+    """Without a `client`, it is a range of files."""
     if args.since is not None and args.start:
         raise LaggardError("--since and --start both say where to begin; give one")
     time = TimeRange()
     if args.start:
         time = TimeRange(units.parse_time_ns(args.start))
-    elif args.since is not None or not (of_files or args.end):
-        time = units.since(units.DEFAULT_SINCE if args.since is None else args.since)
+    elif args.since is not None or (client and not args.end):
+        time = units.since(
+            units.DEFAULT_SINCE if args.since is None else args.since, client.now_ns() if client else None
+        )
     if args.end:
         time = time._replace(end_ns=units.parse_time_ns(args.end))
     if time.end_ns <= time.start_ns:

@@ -15,7 +15,7 @@ from laggard.records.times import DAY
 def suggest(args: argparse.Namespace) -> int:
     client = collector_of(args)
     if client:
-        span = asked_range(args, BASELINE_DAYS * DAY)._asdict()
+        span = asked_range(args, client, BASELINE_DAYS * DAY)._asdict()
         tell_what_is_lacking(client, span, on_stdout=False)
     found = client.get("suggest", **span) if client else _of_files(args)
     print(json.dumps(found) if args.json else _render(found))
@@ -26,7 +26,7 @@ def _of_files(args: argparse.Namespace) -> Json:
     from laggard.cli.files import open_files
     from laggard.reports import suggest as reports
 
-    span, baseline = time_range(args, of_files=True), reports.Baseline()
+    span, baseline = time_range(args), reports.Baseline()
     with open_files(args) as files:
         for _, chosen in files.parts(span):
             baseline.add(chosen.requests)

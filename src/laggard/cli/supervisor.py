@@ -15,7 +15,7 @@ from laggard.access.exposure import check_part
 from laggard.cli.terminal import say
 from laggard.client import client_for
 from laggard.errors import LaggardError
-from laggard.folders import RECORDING_OFF
+from laggard.folders import RECORDING_OFF, Locked, locked
 from laggard.records.wire import RUN_ENV
 from laggard.settings import Settings, variable
 
@@ -118,6 +118,7 @@ class Supervisor:
         self.parts: dict[str, Part] = {}
         self.standing_by = False
         self._next_look = 0.0
+        self._held = contextlib.ExitStack()
 
     def start(self, name: str) -> Part:
         self.parts[name] = Part(name, self._settings, self._run)
@@ -128,6 +129,7 @@ class Supervisor:
         names = ["collector", *["dashboard"] * self._settings.dashboard, *["proxy"] * bool(self._settings.upstream)]
         for name in names:
             check_part(name, self._settings)
+        self._take_folder()
         for name in names:
             self.start(name)
         self._require("collector")
@@ -143,10 +145,18 @@ class Supervisor:
     def start_or_stand_by(self) -> None:
         """Starts the parts without waiting for them, unless another Laggard's agent has this data folder."""
         settings, self._next_look = self._settings, time.monotonic() + RESTART_AFTER_S
-        self.standing_by = agent_listens(settings)
+        self.standing_by = agent_listens(settings) or not self._take_folder()
         if not self.standing_by:
             for name in ["agent", *["collector"] * (not settings.collector), *["dashboard"] * settings.dashboard]:
                 self.start(name)
+
+    def _take_folder(self) -> bool:
+        """Or two that start together could each get some of the parts. A folder that is unfit is the parts' to tell."""
+        try:
+            self._held.enter_context(locked(self._settings.data_dir, "supervisor"))
+        except LaggardError as error:
+            return not isinstance(error, Locked)
+        return True
 
     def _require(self, name: str) -> None:
         part = self.parts[name]
@@ -210,3 +220,4 @@ class Supervisor:
         if (agent := self.parts.get("agent")) and agent.ever_ready:
             with contextlib.suppress(OSError):
                 (self._settings.data_dir / RECORDING_OFF).unlink()
+        self._held.close()

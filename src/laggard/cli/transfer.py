@@ -32,7 +32,8 @@ def import_(args: argparse.Namespace) -> int:
 
 
 def export(args: argparse.Namespace) -> int:
-    client, span = client_for(settings_of(args)), time_range(args)
+    client = client_for(settings_of(args))
+    span = time_range(args, client)
     require("collector", "msgspec")
     from laggard.recording.write import write_recording
 

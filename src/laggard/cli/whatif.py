@@ -13,7 +13,7 @@ from laggard.records.selection import Selection
 def whatif(args: argparse.Namespace) -> int:
     if client := collector_of(args):
         asked = {name: "\n".join(getattr(args, name)) for name in ("fan_out", "hedge", "without")}
-        span = time_range(args)._asdict()
+        span = time_range(args, client)._asdict()
         tell_what_is_lacking(client, span, on_stdout=not args.json)
         found = client.get("whatif", **span, **asked)
     else:
@@ -30,7 +30,7 @@ def _of_files(args: argparse.Namespace) -> Json:
     from laggard.reports.whatif.answer import needs_verdicts, what_if
     from laggard.reports.whatif.asked import parse_asked
 
-    asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args, of_files=True)
+    asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args)
     with open_files(args) as files:
         diagnosed = ALL_UP_TO if needs_verdicts(asked) else 0
         return what_if(*timings_of_files(files, time, Selection(), IN_MEMORY, diagnosed, in_detail=True), asked)

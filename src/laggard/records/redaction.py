@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from urllib.parse import unquote
 
 from laggard.records.rows import MAX_LABEL_CHARS
 
@@ -26,17 +27,18 @@ _URL_LOGIN = re.compile(
 )
 # A name that was too long has lost its end, or its middle to an ellipsis, and the @ or the ? may have gone with it.
 _CUT_LOGIN = re.compile(rf"(?<=://)(?:{_USER_AND_COLON}|[^/?#\s]*(?:…|$)).*", re.DOTALL)
-_URL_TAIL = re.compile(r"(?:\?|…|#(?=\S*=)).*", re.DOTALL)
+_URL_TAIL = re.compile(r"(?:\?|…|[#;](?=\S*=)).*", re.DOTALL)
 _BARE_LOGIN = re.compile(rf"(?:(?<!\S)|(?<=^//))[^/?@\s:]*:[^/?\s]*@{_NO_DIGEST}(?={_HOST})")
 _BARE_QUERY = re.compile(r"\?(?=[^\s=]*=).*", re.DOTALL)
 _ADDRESS_LOGIN_OR_QUERY = re.compile(r"^[^/?\s:]*:[^/?\s]*@|\?\S.*", re.DOTALL)
+_ESCAPED_URL = re.compile("%3A%2F%2F", re.IGNORECASE)
 _INDEXES = re.compile(r"(?:[-_]\d{1,4}){1,3}\Z")  # An engine adds these to a call's id, to name its sequences.
 _E_MAIL = re.compile(r"[^\s@]@(?:[\w-]+\.)+(?:[^\W\d_]{2,}|xn--[\w-]+)(?![\w-])")
 
 
 def may_need_cleaning(text: str) -> bool:
     """False for nearly every name. It may be given many of them joined."""
-    return "@" in text or "?" in text or "://" in text
+    return "@" in text or "?" in text or "://" in text or "%3" in text
 
 
 def clean_name(name: str) -> str:
@@ -82,6 +84,8 @@ def error_name(text: str) -> str:
 
 def _split_url(text: str) -> tuple[str, str]:
     """The text without its URLs' logins, up to the first query; and the rest of it."""
+    if _ESCAPED_URL.search(text) and _split_url(plain := unquote(text)) != (plain, ""):
+        text = plain
     if "://" not in text:
         return text, ""
     kept = _URL_LOGIN.sub("", text)

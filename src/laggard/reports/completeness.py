@@ -8,7 +8,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.reports.lacking import lacking_sentences
 from laggard.store.database import Database
-from laggard.store.progress import Progress, held_at_proxies, of_sources
+from laggard.store.progress import Progress, agents, held_at_proxies, of_sources
 from laggard.store.summary import dropped_requests
 
 KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is keeping up.
@@ -17,6 +17,7 @@ KEEPING_UP_NS = 10 * SECOND  # A source that is no further behind than this is k
 def completeness(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> Json:
     found = {
         "now_ns": now_ns,
+        "agents_heard": sum(not agent.stopping for agent in agents(database, KEEPING_UP_NS)),
         "behind": stored_behind(database, time, selection, now_ns),
         "dropped_requests": dropped_requests(database, time),
     }
@@ -41,7 +42,8 @@ def behind(sources: Sequence[Progress], time: TimeRange, now_ns: int, grace_ns: 
             "stored_until_ns": each.until_ns,
             "behind_s": round((now_ns - each.until_ns) / 1e9, 1),
             "silent_s": each.silent_s,
+            "replaced": each.gone_by_ns is not None,
         }
         for each in sorted(sources, key=lambda each: each.until_ns)
-        if each.until_ns < expected_ns
+        if each.until_ns < expected_ns and time.start_ns < (each.gone_by_ns or time.end_ns)
     ]

@@ -22,7 +22,7 @@ def lost_sentence(requests: int | None) -> str:
     if not requests:
         return ""
     have = "is" if requests == 1 else "are"
-    return f"{several(requests, 'request')} {have} missing, since Laggard dropped records, and may be the slowest."
+    return f"{several(requests, 'request')} {have} missing because of dropped records, and may be the slowest."
 
 
 def who_is_behind(behind: Sequence[Json]) -> str:
@@ -41,6 +41,10 @@ def _clause(source: Json) -> str:
     if source["source"] == "proxy":
         return f"a proxy may still be forwarding answers that the engine finished up to {late} ago"
     on_host = f" on {source['host']}" if source["host"] and source["host"] != source["name"] else ""
+    if source["replaced"]:
+        return (
+            f"an earlier agent {source['name']}{on_host} was killed {late} ago, and its data folder may hold requests"
+        )
     if source["silent_s"] >= SILENT_S:
         return f"the agent {source['name']}{on_host} has sent nothing for {lasting(source['silent_s'] * 1e9)}"
     return f"the agent {source['name']}{on_host} is {late} behind"

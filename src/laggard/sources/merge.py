@@ -38,9 +38,13 @@ def merge(call: Sequence[Seen]) -> Seen:
     if len(call) == 1:
         return call[0]
     ordered = sorted(call, key=lambda seen: depth(seen.request))
-    engine = next((seen for seen in ordered if seen.request.last_token_ns is not None), ordered[0]).request
-    views = [_shifted(seen, _offset_ns(seen.request, engine)) for seen in ordered]
+    marked = next((n for n, seen in enumerate(ordered) if seen.request.last_token_ns is not None), 0)
+    offsets_ns = [_offset_ns(seen.request, ordered[marked].request) for seen in ordered]
+    # An agent sets its time by the collector's, and the sender of a span does not.
+    trusted = next((n for n, seen in enumerate(ordered) if _is_from_an_agent(seen.request)), marked)
+    views = [_shifted(seen, ns - offsets_ns[trusted]) for seen, ns in zip(ordered, offsets_ns, strict=True)]
     inside_out = [seen.request for seen in views]
+    engine = inside_out[marked]
     # Of two that are as near the user, the first here wins: the client's side, then the recorder, then spans.
     nearest = [seen for seen in reversed(views) if seen.request.observer == "client"]
     nearest += [seen for seen in views if seen.request.observer != "client"]
@@ -73,6 +77,10 @@ def merge(call: Sequence[Seen]) -> Seen:
     if trace and row.max_gap_end_ns is not None and row.max_gap_end_ns not in trace.chunk_ns:
         trace = replace(trace, chunk_ns=[], chunk_tokens=[])
     return Seen(row, trace and replace(trace, id=row.id, end_ns=row.end_ns, replica=row.replica))
+
+
+def _is_from_an_agent(request: Request) -> bool:
+    return request.clock == "epoch" and not {"recorder", "proxy"}.isdisjoint(sources_of(request))
 
 
 def _best_id(inside_out: list[Request]) -> str:

@@ -22,6 +22,7 @@ class Progress(NamedTuple):
     name: str = ""
     host: str = ""
     silent_s: int = 0  # Since anything of it was stored.
+    gone_by_ns: int | None = None  # Another agent had its name by then, so it has nothing to tell of later times.
 
 
 class Joined(NamedTuple):
@@ -50,7 +51,8 @@ def of_sources(
     database: Database, now_ns: int, replica: str = "", heard_within_ns: int = FORGOTTEN_AFTER_NS
 ) -> list[Progress]:
     """Those that may have more to tell, of that replica if one is named."""
-    now_s, live = database.now_s(), [agent for agent in agents(database, heard_within_ns) if not agent.stopping]
+    now_s, known = database.now_s(), agents(database, heard_within_ns)
+    live = [agent for agent in known if not agent.stopping]
     if replica and live:
         sql = (
             f"SELECT DISTINCT host FROM processes_rows WHERE stored > {now_s - heard_within_ns // SECOND} "
@@ -58,13 +60,21 @@ def of_sources(
         )
         hosts = {host for (host,) in database.rows(sql, replica=replica)}
         live = [agent for agent in live if agent.name == replica or agent.host in hosts]
-    found = [Progress("agent", each.until_ns, each.name, each.host, each.silent_s) for each in live]
+    found = [
+        Progress("agent", each.until_ns, each.name, each.host, each.silent_s, _gone_by_ns(each, known, now_ns))
+        for each in live
+    ]
     if database.rows(f"SELECT 1 FROM spans_rows WHERE stored > {now_s - SPANS_HEARD_S} LIMIT 1"):
         found.append(Progress("spans", now_ns - SPANS_DELAY_NS))
     # Asked last, so that it covers all that the others were found to have sent.
     if (unjoined_ns := _first_unjoined_ns(database)) is not None:
         found.append(Progress("join", unjoined_ns))
     return found
+
+
+def _gone_by_ns(agent: Agent, known: list[Agent], now_ns: int) -> int | None:
+    namesakes = [each for each in known if (each.name, each.host) == (agent.name, agent.host)]
+    return min((now_ns - each.known_s * SECOND for each in namesakes if each.known_s < agent.silent_s), default=None)
 
 
 def agents(database: Database, heard_within_ns: int = FORGOTTEN_AFTER_NS) -> list[Agent]:

@@ -41,7 +41,9 @@ def _judge(objective: Objective, for_ns: int, moment: Moment) -> Iterator[Judgem
                 yield Lingering(labels)
             elif seen.total >= MIN_TO_RECOVER and lately[-1].t_ns - lately[0].t_ns >= for_ns:
                 length_ns = lately[-1].t_ns + bucket_ns - lately[0].t_ns
-                yield Recovery(labels, recovered(objective, seen, length_ns))
+                bad_ns = [count.t_ns + bucket_ns for count in own if count.bad and count.t_ns < lately[0].t_ns]
+                since_ns = max(bad_ns, default=own[0].t_ns)
+                yield Recovery(labels, recovered(objective, seen, length_ns), since_ns=since_ns)
         elif run := _breach(own, objective.allowed, for_ns, moment.now_ns):
             time = TimeRange(run[0].t_ns, run[-1].t_ns + bucket_ns)
             yield trouble(objective, group, "is breached", tally(run), time)

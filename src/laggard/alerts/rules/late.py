@@ -7,8 +7,10 @@ far as every source is stored.
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from laggard.alerts.judgements import LANDING_NS, Judgement, Lingering, Moment, Recovery, Trouble
+from laggard.records.alerts import Alert
 from laggard.records.groups import grouped
 from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
@@ -30,6 +32,8 @@ def allowing_for_late_rows(judge: Judge, objective: Objective, step_ns: int, mom
         until_ns = min((each.until_ns for each in sources), default=moment.now_ns)
         if until_ns < moment.now_ns - LATE_NS:
             said = list(_as_far_as_stored(judge, moment, until_ns, said))
+        elif unjudged := [alert for alert in moment.open if all(each.labels != alert.labels for each in said)]:
+            said += _as_traffic_stopped(judge, objective, step_ns, moment, unjudged)
     yield from said
     known = [each.labels for each in said if isinstance(each, Trouble)] + [alert.labels for alert in moment.open]
     only_late = moment.now_ns - moment.last_asked_ns < LATE_NS + step_ns
@@ -51,6 +55,19 @@ def _as_far_as_stored(judge: Judge, moment: Moment, until_ns: int, said: list[Ju
             yield replace(recovery, at_ns=until_ns) if recovery and is_after else Lingering(alert.labels)
 
 
+def _as_traffic_stopped(
+    judge: Judge, objective: Objective, step_ns: int, moment: Moment, alerts: list[Alert]
+) -> list[Judgement]:
+    """The last rows of a backlog may show a recovery that no later request confirms."""
+    seen_ns = min(alert.seen_until_ns or alert.starts_ns for alert in alerts)
+    counts = moment.facts.counts(objective, TimeRange(seen_ns, moment.now_ns), max(step_ns, SECOND))
+    if not counts or (until_ns := max(count.t_ns for count in counts) + step_ns) > moment.now_ns - LANDING_NS:
+        return []
+    wanted = [alert.labels for alert in alerts]
+    stored = _as_far_as_stored(judge, moment, until_ns, [])
+    return [each for each in stored if isinstance(each, Recovery) and each.labels in wanted]
+
+
 def _replayed(judge: Judge, moment: Moment, stretch: TimeRange, step_ns: int) -> Iterator[Trouble]:
     """One for each group, from the first moment at which the rule would have fired to the last."""
     first_ns, last_ns = max(stretch.start_ns, moment.now_ns - OLDEST_NS), min(stretch.end_ns + step_ns, moment.now_ns)
@@ -64,9 +81,9 @@ def _replayed(judge: Judge, moment: Moment, stretch: TimeRange, step_ns: int) ->
         worst = next((each for each in reversed(own) if each.severity == "page"), own[-1])
         time = TimeRange(min(each.time.start_ns for each in own), max(each.time.end_ns for each in own))
         late_ns = moment.now_ns - own[0].time.end_ns
-        summary = (
-            f"{worst.summary} That was from {time_span(*time)}, and Laggard learned of it {lasting(late_ns)} late."
-        )
+        has_breaks = any(before.time.end_ns < after.time.start_ns for before, after in pairwise(own))
+        when = f"That was {'the last of several, ' if has_breaks else ''}from {time_span(*time)}"
+        summary = f"{worst.summary} {when}, and Laggard learned of it {lasting(late_ns)} late."
         yield replace(worst, summary=summary, time=time, is_late=True)
 
 

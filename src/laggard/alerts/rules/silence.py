@@ -5,6 +5,7 @@ stopped in good order, and for what vanished while the collector was not watchin
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from laggard.alerts.judgements import Judgement, Labels, Moment, Recovery, Rule, Trouble
@@ -77,7 +78,11 @@ def _runs(engine: Engine, agent_ns: int) -> bool:
 
 def _of_engine(engine: Engine, agent_ns: int, moment: Moment) -> Iterator[Judgement]:
     labels = _labels("engine", engine.replica)
-    if moment.incident(labels):
+    if incident := moment.incident(labels):
+        is_later = engine.ending and engine.ended_ns > (incident.seen_until_ns or incident.starts_ns)
+        for later in _of_ending(engine, engine.ending, engine.ended_ns, moment) if is_later else ():
+            if incident.severity == "ticket" and (later.severity == "page" or incident.cause != later.cause):
+                yield replace(later, replaces=True)
         if agent_ns and _runs(engine, agent_ns):
             yield Recovery(labels, "It runs again.")
         return
