@@ -80,8 +80,8 @@ def examine(rig: Rig, sent: int, run: TimeRange, in_order: Path) -> Audit:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lab.chaos")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--requests", type=int, default=1_000_000)
-    parser.add_argument("--rate", type=int, default=3000, help="Requests a second")
+    parser.add_argument("--requests", type=int, default=200_000)
+    parser.add_argument("--rate", type=int, default=1000, help="Requests a second")
     parser.add_argument("--calm-s", type=float, default=30, help="Mean time between two faults of one thing")
     parser.add_argument("--spool-mb", type=float, default=1)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)

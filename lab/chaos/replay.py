@@ -11,10 +11,11 @@ from laggard.collector.judging.evaluator import Evaluator
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
-from laggard.reports import stored
+from laggard.reports.report import build_report
 from laggard.spool.merging import time_of
 from laggard.store import rolling
 from laggard.store.database import Database
+from laggard.store.summary import summarize
 
 AT_ONCE_ROWS = 20_000
 _COMPARED = ("requests", "traces", "verdicts", "steps", "drops")
@@ -43,7 +44,7 @@ def catch_up(database: Database) -> None:
 
 def answers(database: Database) -> dict[str, Any]:
     """The report's parts, and for each table a hash of its rows by second."""
-    found = {f"the report's {name}": part for name, part in stored.report(database, TimeRange()).items()}
+    found = {f"the report's {name}": part for name, part in build_report(summarize(database, TimeRange())).items()}
     for name in _COMPARED:
         row = ", ".join(f"`{field.name}`" for field in fields(TABLES[name].row))
         sql = f"SELECT intDiv({TABLES[name].time}, 1000000000), sum(cityHash64(toString(({row})))) FROM {name}"

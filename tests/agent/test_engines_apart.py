@@ -45,6 +45,8 @@ def test_the_hung_one_of_two_engines_alerts_and_verdicts_do_not_cross(tmp_path):
         receiver.replies(response(b"{}"))
         up.wait_for_log("laggard: up.")
         with ToyEngine(up, "red", "--workers", 2) as red, ToyEngine(up, "blue", "--workers", 2) as blue:
+            # A worker's engine is certain only once its siblings have connected, as they do while a model loads.
+            up.wait_until(lambda: len({row["pid"] for row in up.rows("processes")}) == 6)
             for line in ("serve 6", "serve 8 0.02"):
                 red.tell(line)
                 blue.tell(line)

@@ -11,9 +11,10 @@ from laggard.collector.judging.evaluator import Evaluator
 from laggard.flow_rules import FlowRules
 from laggard.records.rows import INSTANTS, TABLES, Pause, Records, Request, Trace
 from laggard.records.summary import TimeRange
-from laggard.reports import stored
+from laggard.reports.report import build_report
 from laggard.sources.spans import Kind
 from laggard.store import rolling
+from laggard.store.summary import summarize
 from tests.support import spans
 from tests.support.collecting import join_all, judge_all, rows, send, send_spans
 from tests.support.engine_model import ORIGIN, Engine, Job, ns
@@ -97,7 +98,7 @@ def contents(database):
         found[table] = database.rows(
             f"SELECT period, metric, replica, outcome, observer, sumMap(bins) FROM {source} GROUP BY ALL ORDER BY ALL"
         )
-    return found | {"report": stored.report(database, TimeRange())}
+    return found | {"report": build_report(summarize(database, TimeRange()))}
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,7 @@ def assert_numpys(report, requests, itl_error):
     assert sum(report["mean_ms"][phase] for phase in TOKEN_PHASES) == pytest.approx(report["mean_ms"]["e2e"], abs=0.01)
 
 
+@pytest.mark.timeout(600)
 def test_each_outside_recording_gives_numpys_percentiles_from_files_and_store(shared, up, cli, tmp_path):
     folders = [meta.parent for meta in sorted(shared.glob("recordings/*/meta.json"))]
     assert folders

@@ -6,13 +6,14 @@ import pytest
 
 from laggard.codec import Batch
 from laggard.errors import LaggardError
-from laggard.reports import stored
+from laggard.reports.report import build_report
 from laggard.settings import Settings
 from laggard.store import read
 from laggard.store.database import StoreError
 from laggard.store.ddl import alter
 from laggard.store.expiry import days_kept
 from laggard.store.opening import opened
+from laggard.store.summary import summarize
 from laggard.store.write import write_batch
 from tests.grafana.test_sql import PANELS, Store
 from tests.support.compare import assert_same_report
@@ -43,7 +44,7 @@ def test_reports_on_two_shards_are_those_on_one_server(two_shards, no_cluster):
     shares = dict(database.rows("SELECT _shard_num, count() FROM requests GROUP BY 1"))
     assert (len(shares), sum(shares.values())) == (2, len(two_shards.records.requests))
     write_batch(no_cluster, Batch("test", 1, two_shards.records))
-    assert_same_report(two_shards.report, stored.report(no_cluster, time))
+    assert_same_report(*(build_report(summarize(each, time)) for each in (database, no_cluster)))
     assert read.slowest(database, time, "ttft", 5) == read.slowest(no_cluster, time, "ttft", 5)
 
 

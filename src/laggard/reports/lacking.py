@@ -35,7 +35,7 @@ def who_is_behind(behind: Sequence[Json]) -> str:
 def _clause(source: Json) -> str:
     late = lasting(source["behind_s"] * 1e9)
     if source["source"] == "join":
-        return f"the collector is {late} behind with joining requests"
+        return f"the collector has yet to join some requests that ended up to {late} ago"
     if source["source"] == "spans":
         return f"the spans of the last {late} may not have arrived"
     if source["source"] == "proxy":

@@ -13,7 +13,9 @@ BEHIND_NS, CAUGHT_UP_NS = MINUTE, 20 * SECOND
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    heard = [each for each in moment.facts.progress(moment.now_ns, "") if each.silent_s * SECOND < PROCESS_SILENT]
+    # The join is left out, since one old row makes it look far behind for a second. When it is, agents are refused.
+    sources = moment.facts.progress(moment.now_ns, "")
+    heard = [each for each in sources if each.kind == "agent" and each.silent_s * SECOND < PROCESS_SILENT]
     late = behind(heard, TimeRange(), moment.now_ns, CAUGHT_UP_NS if moment.open else BEHIND_NS)
     if not late:
         yield Recovery({}, "Every source that is heard has caught up.")
