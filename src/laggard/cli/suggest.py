@@ -15,7 +15,7 @@ from laggard.records.times import DAY
 
 def suggest(args: argparse.Namespace) -> int:
     if client := collector_of(args):
-        span = asked_range(args, BASELINE_DAYS * DAY)._asdict()
+        span = asked_range(args, client, BASELINE_DAYS * DAY)._asdict()
         tell_what_is_lacking(client, span, on_stdout=False)
         found = cast(Suggestion, client.get("suggest", **span))
     else:
@@ -28,7 +28,7 @@ def _of_files(args: argparse.Namespace) -> Suggestion:
     from laggard.cli.files.opening import open_files
     from laggard.reports.objectives import suggest as reports
 
-    span, baseline = time_range(args, of_files=True), reports.Baseline()
+    span, baseline = time_range(args), reports.Baseline()
     with open_files(args) as files:
         for _, chosen in files.parts(span):
             baseline.add(chosen.requests)

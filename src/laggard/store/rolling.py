@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from laggard.records.groups import grouped
 from laggard.records.latency import PER_REQUEST
-from laggard.records.sketch import GAMMA
 from laggard.records.summary import TimeRange
-from laggard.store import notes, read
+from laggard.store import estimators, notes, read
 from laggard.store.changes import stretches, within_any
 from laggard.store.database import Database
 from laggard.store.schema.expiry import expired_until_s
@@ -63,7 +62,7 @@ class Unrolled(NamedTuple):
         keys["since"] = f"toDateTime({self._since('intDiv(end_ns, 1000000000)')})"
         metrics = ["itl", *PER_REQUEST]
         values = ["if(empty(gap_bins), NULL, max_gap_ms)", *(f"{name}_ms" for name in PER_REQUEST)]
-        own_bin = f"toInt64(ceil(log(greatest(assumeNotNull(ms) * 1e6, 1)) / log({GAMMA})))"
+        own_bin = f"toInt64({estimators.sketch_bin('assumeNotNull(ms)')})"
         # The gaps are joined as a list, or they would be copied for each of the metrics.
         return f"""
             SELECT {", ".join(f"{keys.get(name, name)} AS key_{name}" for name in ROLLUP_KEY)},

@@ -20,21 +20,21 @@ from laggard.reports.timings.causes import Charged, cause_times
 from laggard.reports.timings.packing import unpack
 from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Limits, Timings
 from laggard.runtime import units
+from laggard.runtime.client import Client
 
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
 
 
+def collectors_of(sides: list[Side], args: argparse.Namespace) -> list[Client | None]:
+    files = [file for side in sides for file in side.files]
+    return [None if side.baseline or side.files else collector_of(_flags_of(side, files, args)) for side in sides]
+
+
 def wait_for(sides: list[Side], args: argparse.Namespace) -> list[Behind]:
     """The sources that are still behind after the wait."""
-    waiting, lacks = Waiting(args), []
-    for side in sides:
-        if not side.baseline and not side.files and (client := collector_of(_flags_of(side, _files_of(sides), args))):
-            lacks.append(waiting.until_stored(client, _time_of(side), side.selection.pairs()))
+    waiting, pairs = Waiting(args), zip(sides, collectors_of(sides, args), strict=True)
+    lacks = [waiting.until_stored(client, _time_of(side), side.selection.pairs()) for side, client in pairs if client]
     return combined(lacks)["behind"]
-
-
-def _files_of(sides: list[Side]) -> list[str]:
-    return [file for side in sides for file in side.files]
 
 
 def _time_of(side: Side) -> TimeRange:

@@ -51,7 +51,7 @@ def report(args: argparse.Namespace) -> int:
 
 
 def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
-    span = time_range(args)._asdict() | selection_of(args).pairs()
+    span = time_range(args, client)._asdict() | selection_of(args).pairs()
     found, hint = cast(Report, client.get("report", **span)), ""
     if _is_empty(found) and not args.json:
         stored = cast(Health, client.get("health"))["tables"]["requests"]
@@ -68,7 +68,7 @@ def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
     from laggard.cli.files.findings import findings_of_files
     from laggard.cli.files.opening import open_files
 
-    span = time_range(args, of_files=True)
+    span = time_range(args)
     with open_files(args) as files:
         findings, ends = findings_of_files(files, span)
     return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""

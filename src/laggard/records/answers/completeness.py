@@ -12,6 +12,7 @@ class Behind(TypedDict):
     stored_until_ns: int
     behind_s: float
     silent_s: int
+    replaced: bool  # Another agent has its name now.
 
 
 class Lacking(TypedDict):
@@ -22,3 +23,4 @@ class Lacking(TypedDict):
 class Completeness(Lacking):
     summary: str  # Empty if nothing is known to be missing.
     now_ns: int
+    agents_heard: int  # In the last few seconds.
