@@ -3,7 +3,8 @@
 import json
 from dataclasses import replace
 
-from laggard.diagnosis import Experience, caching, diagnose
+from laggard.diagnosis import EngineHistory, diagnose
+from laggard.diagnosis.inferred import caching
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
 from laggard.reports.of_files import summary as files
@@ -35,13 +36,13 @@ def test_a_few_hits_do_not_make_a_rule():
 
 
 def test_the_hits_are_remembered_from_pass_to_pass_but_not_for_ever(monkeypatch):
-    records, experience = traffic(), Experience()
+    records, history = traffic(), EngineHistory()
     later = replace(records, requests=[each for each in records.requests if each.start_ns >= ns(BREAKS_MS)])
     assert missed(diagnose(later)) == set()
-    list(diagnose(records, records.requests[:1], experience))
-    assert len(missed(diagnose(later, later.requests, experience))) == 50
+    list(diagnose(records, records.requests[:1], history))
+    assert len(missed(diagnose(later, later.requests, history))) == 50
     monkeypatch.setattr(caching, "REMEMBERED_NS", 10**9)
-    assert missed(diagnose(later, later.requests, experience)) == {"miss0"}
+    assert missed(diagnose(later, later.requests, history)) == {"miss0"}
 
 
 def stall(records: Records):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from lab.matrix import SHARED_LOAD
 from laggard.cli.demo.player import RECORDING
-from laggard.diagnosis import Experience, diagnose, story
-from laggard.diagnosis.laggards import laggards
+from laggard.diagnosis import EngineHistory, diagnose, story
+from laggard.diagnosis.model.ranks import laggards
 from laggard.files.recording.read import read_recordings
 from laggard.records.rows import TABLES, Records, Request
 from tests.diagnosis.test_causes import CASES
@@ -98,7 +98,7 @@ def test_withheld_evidence_goes_to_unexplained_and_never_to_a_confident_wrong_ca
 
 
 def test_a_short_window_is_judged_by_what_earlier_steps_cost():
-    records, experience = Engine(slow=[(8000, 99_000, 2, None)]).run(), Experience()
+    records, history = Engine(slow=[(8000, 99_000, 2, None)]).run(), EngineHistory()
 
     def window(start_ms, end_ms):
         tables = {
@@ -112,8 +112,8 @@ def test_a_short_window_is_judged_by_what_earlier_steps_cost():
             [dict(zip(v.causes, v.cause_ms, strict=True)).get("unexplained", 0) / v.latency_ms for v in verdicts]
         )
 
-    assert unexplained(diagnose(*window(0, 8000), experience)) < 0.05
-    assert unexplained(diagnose(*window(8000, 99_000), experience)) > 0.4
+    assert unexplained(diagnose(*window(0, 8000), history)) < 0.05
+    assert unexplained(diagnose(*window(8000, 99_000), history)) > 0.4
     assert unexplained(diagnose(*window(8000, 99_000))) < 0.05
 
 

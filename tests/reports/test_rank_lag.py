@@ -6,8 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from laggard.diagnosis.laggards import slowest_peer
-from laggard.diagnosis.ranks import peer_groups
+from laggard.diagnosis.model.ranks import peer_groups, slowest_peer
 from laggard.records.rows import Process, RankStep, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange

@@ -2,7 +2,7 @@
 
 `timeline` lays one scheduler's steps end to end, `cost` learns what each should have taken, `ledger` gives each
 step's time to the causes, and `verdict` sums the steps that a request lived through. Without steps, `usual` estimates
-the own work, and `findings` infers causes from the other requests of the `scene`.
+the own work, and `findings` infers causes from the other requests of the `traffic`.
 `docs/causes/method.md` has the method.
 """
 
@@ -10,27 +10,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from laggard.diagnosis.clocks import on_one_clock
-from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.evidence import Evidence, by_replica
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS, Failures
 from laggard.diagnosis.findings import Findings
-from laggard.diagnosis.front import Front
-from laggard.diagnosis.ledger import Ledger
-from laggard.diagnosis.scene import Scene
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.front_end import FrontEnd
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.cost import EngineHistory
+from laggard.diagnosis.model.ledger import Ledger
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.diagnosis.verdict import VERSION, judge, unexplained
 from laggard.records.groups import grouped
 from laggard.records.rows import UNTIMED, Records, Request, Verdict
 
-__all__ = ["VERSION", "Experience", "diagnose"]
+__all__ = ["VERSION", "EngineHistory", "diagnose"]
 
 
 def diagnose(
-    records: Records, requests: Iterable[Request] | None = None, experience: Experience | None = None
+    records: Records, requests: Iterable[Request] | None = None, history: EngineHistory | None = None
 ) -> Iterator[Verdict]:
     """Verdicts on `requests` (by default all that ended), a replica at a time. Rows must be in time order.
 
-    `experience` carries what steps cost from one call to the next, so that a short window is judged by a long one.
+    `history` carries what steps cost from one call to the next, so that a short window is judged by a long one.
     """
     wanted = defaultdict(list)
     for request in records.requests if requests is None else requests:
@@ -40,7 +40,7 @@ def diagnose(
         failures = Failures()
         judge_one: Callable[[Request], Verdict] = unexplained
         with failures.isolating(WHOLE_DIAGNOSIS):
-            judge_one = _judge_by(Evidence(replica, on_one_clock(rows), wanted[replica]), records.requests, experience)
+            judge_one = _judge_by(Evidence(replica, on_one_clock(rows), wanted[replica]), records.requests, history)
         for request in wanted[replica]:
             try:
                 verdict = judge_one(request)
@@ -51,19 +51,19 @@ def diagnose(
 
 
 def _judge_by(
-    evidence: Evidence, everyone: list[Request], experience: Experience | None
+    evidence: Evidence, everyone: list[Request], history: EngineHistory | None
 ) -> Callable[[Request], Verdict]:
-    known = experience or Experience()
+    known = history or EngineHistory()
     steps = grouped(evidence.records.steps, lambda step: step.scheduler)
     ledgers = [Ledger(Timeline(evidence, own), known) for own in steps.values()]
-    scene = Scene(evidence, [each.timeline for each in ledgers], everyone, known)
-    front, findings = Front(evidence), Findings(scene)
+    traffic = Traffic(evidence, [each.timeline for each in ledgers], everyone, known)
+    front_end, findings = FrontEnd(evidence), Findings(traffic)
 
     def judge_one(request: Request) -> Verdict:
         ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
         # One that was given up while it waited is in no step, yet met the steps of that time.
         if not ledger and len(ledgers) == 1 and request.outcome != "completed" and request.queued_ns:
             ledger = ledgers[0]
-        return judge(request, ledger, front, findings)
+        return judge(request, ledger, front_end, findings)
 
     return judge_one

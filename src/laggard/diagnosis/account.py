@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass, field
 
-from laggard.diagnosis import ledger as columns
+from laggard.diagnosis.cause import Cause, Claim, Found, Metric, Stop
 from laggard.diagnosis.causes import batch_size, preemption, prefill_stall
-from laggard.diagnosis.causes.base import Cause, Claim, Found, Metric, Stop
 from laggard.diagnosis.failures import Failures
-from laggard.diagnosis.front import Front
-from laggard.diagnosis.ledger import Ledger
-from laggard.diagnosis.scene import Scene
-from laggard.diagnosis.usual import Segment, from_spans
+from laggard.diagnosis.front_end import FrontEnd
+from laggard.diagnosis.inferred.own_work import Segment, from_spans
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model import ledger as columns
+from laggard.diagnosis.model.ledger import Ledger
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
@@ -21,7 +21,7 @@ Source = Claim | Stop | Found
 
 
 @dataclass(slots=True)
-class Entry:
+class CauseTotal:
     """One cause's part."""
 
     cause: Cause
@@ -34,7 +34,7 @@ class Account:
     def __init__(self, metric: Metric, start: float, end: float) -> None:
         self.metric, self.start, self.end = metric, start, end
         self.own_ns = self.own_prefill_ns = self.engine_ns = self.present = 0.0
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, CauseTotal] = {}
         self.segments: list[Segment] = []
 
     def move(self, name: str, cause: Cause, ns: float, source: Source) -> None:
@@ -49,7 +49,7 @@ class Account:
     def add(self, cause: Cause, ns: float, source: Source | None, stretch: tuple[float, float] | None) -> None:
         if ns <= 1:
             return
-        entry = self.entries.get(cause.name) or self.entries.setdefault(cause.name, Entry(cause))
+        entry = self.entries.get(cause.name) or self.entries.setdefault(cause.name, CauseTotal(cause))
         entry.ns += ns
         if source:
             entry.sources.append((source, ns))
@@ -59,19 +59,19 @@ class Account:
             entry.stretches.append(stretch)
 
 
-class Case:
+class Accountant:
     """One request's way through the front end and the engine. Times count from the evidence's origin."""
 
-    def __init__(self, request: Request, ledger: Ledger | None, front: Front, scene: Scene) -> None:
-        self.request, self._ledger, self._front, self._scene = request, ledger, front, scene
+    def __init__(self, request: Request, ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic) -> None:
+        self.request, self._ledger, self._front_end, self._traffic = request, ledger, front_end, traffic
         self.has_steps = ledger is not None
         self.failures = Failures()  # Of the causes, on this request alone.
-        self._origin_ns = front.evidence.origin_ns
+        self._origin_ns = front_end.evidence.origin_ns
         self.start, self.end = request.start_ns - self._origin_ns, request.end_ns - self._origin_ns
         self._began = last_attempt_ns(request) - self._origin_ns
         self.entered = self._moment(handed_over_ns(request), self._began, self._began)
         if from_spans(request):
-            self.entered = min(self.entered, self._began + front.usual_in)
+            self.entered = min(self.entered, self._began + front_end.usual_in)
         served_ns = request.first_scheduled_ns or request.first_token_ns or request.first_chunk_ns
         self.waited = self.entered, self._moment(served_ns, self.end, self.entered)
         finished = request.outcome == "completed" or request.frontend_done_ns is not None
@@ -118,9 +118,9 @@ class Case:
 
     def _account(self, metric: Metric, start: float, ready: float, end: float) -> Account:
         """The output that ends this stretch was made at `ready`."""
-        account, front, entered = Account(metric, start, end), self._front, min(max(start, self.entered), ready)
+        account, front_end, entered = Account(metric, start, end), self._front_end, min(max(start, self.entered), ready)
         if (began := max(start, self._began)) < entered:
-            self._outside(account, began, entered, entered, front.usual_in)
+            self._outside(account, began, entered, entered, front_end.usual_in)
         if entered < ready and self._ledger:
             entered = self._still_in_front_end(account, entered, ready)
             position = self._ledger.timeline.position
@@ -128,24 +128,24 @@ class Case:
         elif entered < ready:
             self._estimated(account, self._still_in_front_end(account, entered, ready), ready)
         if ready < end:
-            left_ns = self._outside(account, ready, self._last_stop_that_counts(ready, end), end, front.usual_out)
-            for cause, stop, ns in front.undelivered(self.request, ready, end, left_ns, self.failures):
+            left_ns = self._outside(account, ready, self._last_stop_that_counts(ready, end), end, front_end.usual_out)
+            for cause, stop, ns in front_end.undelivered(self.request, ready, end, left_ns, self.failures):
                 account.add(cause, ns, stop, None)
         return account
 
     def _last_stop_that_counts(self, ready: float, end: float) -> float:
         """Once the front end is done with a request, a stop holds it up only by lasting until it is delivered."""
-        if not self._front.stops:
+        if not self._front_end.stops:
             return end
         done = self._moment(self.request.frontend_done_ns, end, ready)
-        return end if done >= end or any(self._front.stopped(end - (end - done) / 10, end, 1)) else done
+        return end if done >= end or any(self._front_end.stopped(end - (end - done) / 10, end, 1)) else done
 
     def _outside(self, account: Account, start: float, stops_until: float, end: float, usual_ns: float) -> float:
         """Returns the time that has no reason."""
         own_ns = min(usual_ns, end - start)
         left_ns = end - start - own_ns
         account.own_ns += own_ns
-        for cause, stop, ns in self._front.stopped(start, stops_until, left_ns) if self._front.stops else ():
+        for cause, stop, ns in self._front_end.stopped(start, stops_until, left_ns) if self._front_end.stops else ():
             account.add(cause, ns, stop, None)
             left_ns -= ns
         return left_ns
@@ -155,13 +155,13 @@ class Case:
         request = self.request
         if request.submitted_ns is None and request.queued_ns is not None:
             queued = min(request.queued_ns - self._origin_ns, ready)
-            for cause, stop, ns in self._front.stopped(entered, queued, queued - entered):
+            for cause, stop, ns in self._front_end.stopped(entered, queued, queued - entered):
                 account.add(cause, ns, stop, None)
                 entered += ns
         return entered
 
     def _estimated(self, account: Account, start: float, end: float) -> None:
-        for segment in self._scene.segments(self.request):
+        for segment in self._traffic.segments(self.request):
             length = min(segment.end, end) - max(segment.start, start)
             if length <= 0 or (account.metric == "ttft" and segment.kind == "decode"):
                 continue
@@ -217,7 +217,7 @@ class Case:
     ) -> None:
         prefill = decode = again = 0.0
         for run, first, last in runs:
-            ns = ledger.crowd.cost_of(run, first, last)
+            ns = ledger.shares.cost_of(run, first, last)
             if ledger.timeline.runs.rows[run][2] <= 0:
                 decode += ns
             elif first >= self._evicted_at:

@@ -76,7 +76,7 @@ class Curve:
         return np.interp(end, self.times, self._lost) - np.interp(start, self.times, self._lost)
 
 
-class Tally:
+class Concurrency:
     """How many intervals are open, over time."""
 
     def __init__(self, starts: Array, ends: Array) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from laggard.diagnosis import Experience, diagnose
+from laggard.diagnosis import EngineHistory, diagnose
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Process, Records, Request, Verdict
 from laggard.records.summary import WHOLE_WITHIN_MS
@@ -38,7 +38,7 @@ class RecordBlock:
 
 
 def diagnose_by_run(
-    evidence: Records, requests: list[Request], experience: Experience | None = None
+    evidence: Records, requests: list[Request], history: EngineHistory | None = None
 ) -> Iterator[Verdict]:
     """Runs without dates were put at the same time, but never met."""
 
@@ -47,4 +47,4 @@ def diagnose_by_run(
 
     others = defaultdict(list, grouped(evidence.requests, undated_run))
     for run, own in grouped(requests, undated_run).items():
-        yield from diagnose(replace(evidence, requests=others[run]), own, experience)
+        yield from diagnose(replace(evidence, requests=others[run]), own, history)

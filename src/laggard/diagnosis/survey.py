@@ -6,8 +6,8 @@ A fault that outlasts a window would otherwise pass for what is usual there.
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.cost import KEPT_STEPS, SPELL_STEPS, Experience
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.cost import KEPT_STEPS, SPELL_STEPS, EngineHistory
+from laggard.diagnosis.model.timeline import Timeline
 
 
 class _EvenSample:
@@ -24,7 +24,7 @@ class _EvenSample:
             self.rows, self._stride = self.rows[::2], 2 * self._stride
 
 
-class Survey(Experience):
+class Survey(EngineHistory):
     """Diagnose every window with this, in time order, to gather each scheduler's sound steps."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Survey(Experience):
         return steps[np.argsort(steps[:, 0], kind="stable")]
 
 
-class Surveyed(Experience):
+class Surveyed(EngineHistory):
     """For one window. It changes nothing in the survey, so a verdict is the same whichever others are asked for."""
 
     def __init__(self, survey: Survey, cached_before: dict[tuple[str, ...], tuple[int, float, float]]) -> None:

@@ -4,16 +4,16 @@ from collections import defaultdict
 
 import msgspec
 
-from laggard.diagnosis.account import Account, Case, Entry
+from laggard.diagnosis.account import Account, Accountant, CauseTotal
 from laggard.diagnosis.backlog import queue_behind, stall_behind
+from laggard.diagnosis.cause import Claim
 from laggard.diagnosis.causes import prefill_stall, queueing
-from laggard.diagnosis.causes.base import Claim
-from laggard.diagnosis.crowd import MAX_CULPRITS
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS
 from laggard.diagnosis.findings import Findings
-from laggard.diagnosis.front import Front
-from laggard.diagnosis.ledger import Ledger
-from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.front_end import FrontEnd
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.ledger import Ledger
+from laggard.diagnosis.model.shares import MAX_CULPRITS
 from laggard.records.latency import measure
 from laggard.records.rows import MAX_LABEL_CHARS, Request, Text, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name
@@ -24,8 +24,8 @@ MIN_SHARE_TO_BLAME = 0.02
 _encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.
 
 
-def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findings) -> Verdict:
-    case, ms = Case(request, ledger, front, findings.scene), measure(request)
+def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings: Findings) -> Verdict:
+    case, ms = Accountant(request, ledger, front_end, findings.traffic), measure(request)
     whole, latency_ns = findings.add_to(case.whole(), case), request.end_ns - request.start_ns
     ttft = gap = None
     if ms["ttft"] is not None:
@@ -34,14 +34,14 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
         gap = findings.add_to(case.gap(request.max_gap_end_ns, request.max_gap_ns), case)
     latency_ms = latency_ns / 1e6
     charges = [
-        _charge(entry, request, ledger, front, findings.scene, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
+        _charge(entry, request, ledger, front_end, findings.traffic, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
         for entry in whole.entries.values()
         if entry.ns >= MIN_SHARE * latency_ns
     ]
     for name, entry in ttft.entries.items() if ttft else ():
-        if entry.cause.spares_the_end:
+        if entry.cause.delays_only_first_token:
             at_the_end_ns = whole.entries[name].ns if name in whole.entries else 0
-            charge = _charge(entry, request, ledger, front, findings.scene, blame=False)
+            charge = _charge(entry, request, ledger, front_end, findings.traffic, blame=False)
             charge |= {"ms": round(at_the_end_ns / 1e6, 3), "ttft_ms": charge["ms"]}
             charges = [*(each for each in charges if each["cause"] != name), charge]
     caused_ms = sum(charge["ms"] for charge in charges)
@@ -79,8 +79,8 @@ def judge(request: Request, ledger: Ledger | None, front: Front, findings: Findi
         output_tokens=request.output_tokens,
         request_bytes=request.request_bytes,
         concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
-        gpu_memory_bytes=front.evidence.gpu_memory(request.gpus, case.entered),
-        failed_causes=sorted(front.evidence.failures.names | case.failures.names),
+        gpu_memory_bytes=front_end.evidence.gpu_memory(request.gpus, case.entered),
+        failed_causes=sorted(front_end.evidence.failures.names | case.failures.names),
     )
 
 
@@ -108,27 +108,31 @@ def unexplained(request: Request) -> Verdict:
     )
 
 
-def _charge(entry: Entry, request: Request, ledger: Ledger | None, front: Front, scene: Scene, blame: bool) -> Charge:
+def _charge(
+    entry: CauseTotal, request: Request, ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic, blame: bool
+) -> Charge:
     inferred_ns = sum(ns for source, ns in entry.sources if source.basis == "inferred")
     basis: Basis = "inferred" if inferred_ns > entry.ns / 2 else "measured"
     charge: Charge = {"cause": entry.cause.name, "ms": round(entry.ns / 1e6, 3), "basis": basis}
     if entry.cause.blames and ledger:
-        charge["culprits"] = ledger.crowd.blame(entry.cause.blames, entry.stretches, entry.ns, request) if blame else []
+        charge["culprits"] = (
+            ledger.shares.blame(entry.cause.blames, entry.stretches, entry.ns, request) if blame else []
+        )
     else:
         charge["culprits"] = _named_by_sources(entry)
     largest = max(entry.sources, key=lambda pair: pair[1], default=(None, 0))[0]
     if entry.cause is queueing.CAUSE and ledger:
-        if behind := queue_behind(ledger, front, entry.stretches[0][0], entry.stretches[-1][1], entry.ns):
+        if behind := queue_behind(ledger, front_end, entry.stretches[0][0], entry.stretches[-1][1], entry.ns):
             charge["behind"] = behind
-    elif entry.cause is prefill_stall.CAUSE and scene.cache_misses:
-        if behind := stall_behind(scene, charge["culprits"]):
+    elif entry.cause is prefill_stall.CAUSE and traffic.cache_misses:
+        if behind := stall_behind(traffic, charge["culprits"]):
             charge["behind"] = behind
     elif isinstance(largest, Claim) and largest.behind:
         charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": charge["culprits"][:1]}
     return charge
 
 
-def _named_by_sources(entry: Entry) -> list[Culprit]:
+def _named_by_sources(entry: CauseTotal) -> list[Culprit]:
     totals: defaultdict[str, float] = defaultdict(float)
     culprits = {}
     for source, ns in (pair for pair in entry.sources if pair[0].culprit):

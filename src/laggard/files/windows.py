@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from laggard.diagnosis import Experience, diagnose
+from laggard.diagnosis import EngineHistory, diagnose
 from laggard.diagnosis.backlog import MAX_AGE
 from laggard.diagnosis.blocks import diagnose_by_run
 from laggard.diagnosis.survey import Survey, Surveyed
@@ -40,8 +40,8 @@ class Windows:
     def diagnose(self, requests: list[Request]) -> Iterator[Verdict]:
         starts_ns = [window.ends.start_ns for window in self._windows]
         for place, own in grouped(requests, lambda request: bisect_right(starts_ns, request.end_ns) - 1).items():
-            experience = self._experiences(place)  # First, since the survey reads windows too.
-            yield from diagnose_by_run(self._evidence(self._windows[place]), own, experience)
+            history = self._histories(place)  # First, since the survey reads windows too.
+            yield from diagnose_by_run(self._evidence(self._windows[place]), own, history)
 
     @cached_property
     def _windows(self) -> list[_Window]:
@@ -64,7 +64,7 @@ class Windows:
         return TimeRange(start_ns, max(each.end_ns for each in extents))
 
     @cached_property
-    def _experiences(self) -> Callable[[int], Experience | None]:
+    def _histories(self) -> Callable[[int], EngineHistory | None]:
         """By a window's place."""
         if len(self._windows) == 1:
             return lambda _place: None

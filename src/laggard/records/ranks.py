@@ -7,7 +7,7 @@ peers have the same rank // width. Where the width is not given, it is the sched
 A rank's lag in a step is its time outside collectives, less that of its slowest peer. It is above 0 only for the one
 rank that all the others waited for.
 
-`diagnosis.ranks` and `diagnosis.laggards` say this with NumPy, and `store.fragments` in SQL. A test compares them.
+`diagnosis.model.ranks` says this with NumPy, and `store.fragments` in SQL. A test compares them.
 """
 
 STAGES_FLAG = "--pipeline-parallel-size"

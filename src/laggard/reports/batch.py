@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from laggard.diagnosis.evidence import Evidence
-from laggard.diagnosis.runs import Runs
+from laggard.diagnosis.model.runs import Runs
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
 from laggard.records import Json
 from laggard.records.groups import grouped

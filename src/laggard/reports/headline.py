@@ -123,7 +123,7 @@ def _first_token_cause(named: list[Json], ttft: Json | None) -> Json | None:
     worst = max(named, key=lambda cause: cause["shares"].get("ttft", 0), default=None)
     if not worst or not ttft or "ttft" not in worst["shares"]:
         return None
-    if BY_NAME[worst["cause"]].spares_the_end:
+    if BY_NAME[worst["cause"]].delays_only_first_token:
         return worst
     return worst if worst["shares"].get("ttft", 0) >= 0.5 and (ttft["p99_over_p50"] or 0) >= HAS_A_TAIL else None
 

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 
 from laggard.collector.judging.window import Windows
-from laggard.diagnosis import Experience, diagnose
+from laggard.diagnosis import EngineHistory, diagnose
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.caching import REMEMBERED_NS
-from laggard.diagnosis.cost import SPELL_STEPS
+from laggard.diagnosis.inferred.caching import REMEMBERED_NS
+from laggard.diagnosis.model.cost import SPELL_STEPS
 from laggard.records.rows import TABLES, Records, Verdict
 from laggard.records.slots import HISTORY_SLOTS
 from laggard.runtime.codec import from_lines, to_lines
@@ -39,19 +39,19 @@ class Judged(NamedTuple):
 class _Lesson(msgspec.Struct):
     """What one slot leaves for those after it."""
 
-    steps: dict[str, list[list[int]]] = {}  # By scheduler: a sample of its sound steps, as `Experience` holds them.
-    cached: list[tuple[tuple[str, ...], tuple[int, float, float]]] = []  # All of `Experience.cached`.
+    steps: dict[str, list[list[int]]] = {}  # By scheduler: a sample of its sound steps, as `EngineHistory` holds them.
+    cached: list[tuple[tuple[str, ...], tuple[int, float, float]]] = []  # All of `EngineHistory.cached`.
 
 
 def judge(job: Job) -> Judged:
     """It empties the job, to hold each row once."""
     windows = Windows(_records(job.evidence), _records(job.others), job.margins_ns)
-    history: deque[dict[str, Array]] = deque(maxlen=HISTORY_SLOTS)
+    samples_by_slot: deque[dict[str, Array]] = deque(maxlen=HISTORY_SLOTS)
     last, verdicts, lessons = _Lesson(), list[Verdict](), []
 
     def remember(lesson: _Lesson) -> None:
         if lesson.steps:
-            history.append({scheduler: np.array(rows, dtype=float) for scheduler, rows in lesson.steps.items()})
+            samples_by_slot.append({scheduler: np.array(rows, dtype=float) for scheduler, rows in lesson.steps.items()})
 
     for _, text in job.lessons:
         remember(last := msgspec.json.decode(text, type=_Lesson))
@@ -59,15 +59,15 @@ def judge(job: Job) -> Judged:
         if not (requests := windows.requests(slot_ns)):
             lessons.append((slot_ns, False, ""))
             continue
-        experience = Experience()
-        for scheduler in dict.fromkeys(name for samples in history for name in samples):
-            experience.add(
-                job.replica, scheduler, np.vstack([each[scheduler] for each in history if scheduler in each])
+        history = EngineHistory()
+        for scheduler in dict.fromkeys(name for samples in samples_by_slot for name in samples):
+            history.add(
+                job.replica, scheduler, np.vstack([each[scheduler] for each in samples_by_slot if scheduler in each])
             )
-        experience.cached = {kind: run for kind, run in last.cached if run[0] > slot_ns - REMEMBERED_NS}
-        before = experience.steps(job.replica)
-        verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, experience)
-        remember(last := _Lesson(_new_steps(before, experience.steps(job.replica)), sorted(experience.cached.items())))
+        history.cached = {kind: run for kind, run in last.cached if run[0] > slot_ns - REMEMBERED_NS}
+        before = history.steps(job.replica)
+        verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, history)
+        remember(last := _Lesson(_new_steps(before, history.steps(job.replica)), sorted(history.cached.items())))
         text = msgspec.json.encode(last).decode() if last.steps or last.cached else ""
         lessons.append((slot_ns, bool(last.steps), text))
     return Judged(to_lines(verdicts), lessons)

@@ -51,7 +51,7 @@ def _ask_list() -> tuple[list[Json], str]:
             cause = page.choose("Cause", "cause", CAUSES)
         with middle:
             metrics = {name: TITLES[name] for name in (DIVIDED if cause else (*DIVIDED, *PHASES))}
-            usual = "ttft" if cause in BY_NAME and BY_NAME[cause].spares_the_end else "e2e"
+            usual = "ttft" if cause in BY_NAME and BY_NAME[cause].delays_only_first_token else "e2e"
             metric = page.choose("What it added to" if cause else "Slowest by", "metric", metrics, usual)
     requests: list[Json] = page.ask("slow", cause=cause, metric=metric or None, outcome=outcome)["requests"]
     if not requests and (narrowed := [key for key in ("cause", "metric", "outcome") if state.get(key)]):

@@ -1,7 +1,7 @@
 """What the other members' decoding added to its steps, by the learned cost. Never more than that work explains."""
 
-from laggard.diagnosis.causes.base import Cause
-from laggard.diagnosis.crowd import By
+from laggard.diagnosis.cause import Cause
+from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import OTHER_REQUESTS, Look
 
 CAUSE = Cause(
@@ -11,5 +11,5 @@ CAUSE = Cause(
     story="It lost {time} to sharing its steps with {who}",
     advice="Lower {--max-num-seqs} to trade throughput for quicker steps, or add replicas.",
     follows="load",
-    blames=By.DECODE,
+    blames=BlameBy.DECODE,
 )

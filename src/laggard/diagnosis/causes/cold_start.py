@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import WARMING_UP, Look
 
 FIRST_STEPS = 4  # The first prefill and the first decodes each run code for the first time.

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
 from laggard.diagnosis.evidence import Samples
-from laggard.diagnosis.scene import Scene, median
-from laggard.diagnosis.usual import MIN_REQUESTS, later_tokens
+from laggard.diagnosis.inferred.own_work import MIN_REQUESTS, later_tokens
+from laggard.diagnosis.inferred.traffic import Traffic, median
 from laggard.records.colours import DEVICES, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
@@ -18,9 +18,9 @@ SLOWER = 3
 READINGS = 9
 
 
-def _gpus(scene: Scene) -> list[Samples]:
+def _gpus(traffic: Traffic) -> list[Samples]:
     """Those of its ranks, or else of its host. A file names no host."""
-    evidence = scene.evidence
+    evidence = traffic.evidence
     hosts = {"", evidence.replica, *(process.host for process in evidence.records.processes)}
     near = grouped((row for row in evidence.records.gpus if row.host in hosts), lambda row: row.uuid)
     return list(evidence.gpus.values()) or [Samples(rows, evidence.origin_ns) for rows in near.values()]
@@ -31,14 +31,14 @@ def _decoding(request: Request) -> tuple[int, int] | None:
     return (first, last) if first and last > first and later_tokens(request) and request.clock == "epoch" else None
 
 
-def _finds(scene: Scene) -> Finder | None:
-    gpus = _gpus(scene)
+def _finds(traffic: Traffic) -> Finder | None:
+    gpus = _gpus(traffic)
     if not gpus or not all(np.any(gpu.column("utilization_percent") <= IDLE_PERCENT) for gpu in gpus):
         return None
-    streams = [(each, span) for each in scene.requests if (span := _decoding(each))]
+    streams = [(each, span) for each in traffic.requests if (span := _decoding(each))]
     if not streams:
         return None
-    bounds = scene.evidence.times(t for _, span in streams for t in span).reshape(-1, 2)
+    bounds = traffic.evidence.times(t for _, span in streams for t in span).reshape(-1, 2)
     times = np.linspace(bounds[:, 0], bounds[:, 1], READINGS, axis=1)
     busiest = np.max([gpu.at("utilization_percent", times) for gpu in gpus], axis=0)
     paces = np.diff(bounds)[:, 0] / [later_tokens(request) for request, _ in streams]
@@ -53,10 +53,10 @@ def _finds(scene: Scene) -> Finder | None:
     flowing = (each for each, (first, last) in streams if (each.max_gap_ns or 0) < (last - first) / 2)
     slowdown = {id(each): slowdown[id(each)] for each in flowing if id(each) in slowdown}
 
-    def find(stretch: Stretch) -> Iterator[Found]:
-        if ratio := slowdown.get(id(stretch.request)):
-            working_ns = stretch.parts[OWN] + stretch.parts[UNEXPLAINED]
-            yield Found(working_ns * (1 - 1 / ratio), {"replica": scene.evidence.replica}, also_from=OWN)
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        if ratio := slowdown.get(id(breakdown.request)):
+            working_ns = breakdown.parts[OWN] + breakdown.parts[UNEXPLAINED]
+            yield Found(working_ns * (1 - 1 / ratio), {"replica": traffic.evidence.replica}, also_from=OWN)
 
     return find if slowdown else None
 

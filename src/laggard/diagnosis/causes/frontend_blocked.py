@@ -1,6 +1,6 @@
 """The API server's event loop was blocked. Silent for a block that the engine's work on the request outlasted."""
 
-from laggard.diagnosis.causes.base import Cause, Stop
+from laggard.diagnosis.cause import Cause, Stop
 from laggard.diagnosis.evidence import process_culprit
 from laggard.records.colours import HOST, Look
 

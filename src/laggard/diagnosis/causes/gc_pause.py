@@ -1,6 +1,6 @@
 """Python's garbage collector ran. Silent for a collection that async scheduling hid behind a step."""
 
-from laggard.diagnosis.causes.base import Cause, front_end_stops, timed_pauses
+from laggard.diagnosis.cause import Cause, front_end_stops, timed_pauses
 from laggard.records.colours import HOST, Look
 
 CAUSE = Cause(

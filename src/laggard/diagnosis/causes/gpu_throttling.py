@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import DEVICES, Look
 from laggard.records.throttle import BITS
 

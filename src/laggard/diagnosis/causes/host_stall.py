@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve
-from laggard.diagnosis.causes.base import Cause, Claim, front_end_stops
+from laggard.diagnosis.cause import Cause, Claim, front_end_stops
 from laggard.diagnosis.evidence import Evidence, process_culprit
-from laggard.diagnosis.starvation import spells
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.starvation import spells
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
 
 

@@ -1,6 +1,6 @@
 """A kernel was compiled during a step. Silent for compiling at start-up, when nobody waits."""
 
-from laggard.diagnosis.causes.base import Cause, timed_pauses
+from laggard.diagnosis.cause import Cause, timed_pauses
 from laggard.records.colours import WARMING_UP, Look
 
 CAUSE = Cause(

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, from_segment
-from laggard.diagnosis.crowd import By
-from laggard.diagnosis.limits import Limits
-from laggard.diagnosis.scene import Scene
-from laggard.diagnosis.waits import queued_ns
+from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, from_segment
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.inferred.waits import queued_ns
+from laggard.diagnosis.model.limits import Limits
+from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
 
 FULL = 0.8
@@ -22,14 +22,14 @@ def _waits(limits: Limits) -> Iterator[Claim]:
     yield Claim(limits.work * (no_other_reason & (limits.kv_usage >= HALF_FULL)), basis="inferred")
 
 
-def _finds(scene: Scene) -> Finder | None:
-    def find(stretch: Stretch) -> Iterator[Found]:
-        for segment in stretch.segments:
-            full = float(np.mean(scene.gauged("kv_usage", segment.start, segment.end) >= SCRAPED_FULL))
-            if full and (ns := full * queued_ns(scene, stretch.request, segment)):
-                yield from from_segment(segment, scene.holders(stretch.request, segment.start, segment.end, ns))
+def _finds(traffic: Traffic) -> Finder | None:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        for segment in breakdown.segments:
+            full = float(np.mean(traffic.gauged("kv_usage", segment.start, segment.end) >= SCRAPED_FULL))
+            if full and (ns := full * queued_ns(traffic, breakdown.request, segment)):
+                yield from from_segment(segment, traffic.holders(breakdown.request, segment.start, segment.end, ns))
 
-    return find if scene.gauges else None
+    return find if traffic.gauges else None
 
 
 CAUSE = Cause(
@@ -41,5 +41,5 @@ CAUSE = Cause(
     follows="load",
     waits=_waits,
     finds=_finds,
-    blames=By.CACHE,
+    blames=BlameBy.CACHE,
 )

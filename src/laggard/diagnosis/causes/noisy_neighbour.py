@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.starvation import MAX_RIVALS, spells
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.model.starvation import MAX_RIVALS, spells
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
 
 

@@ -3,29 +3,33 @@
 from collections.abc import Iterator
 
 from laggard.diagnosis.arrays import Curve
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch, from_segment
-from laggard.diagnosis.crowd import By
-from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found, from_segment
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
 
 MIN_GAP_TOKENS = 20
 
 
-def _finds(scene: Scene) -> Finder | None:
+def _finds(traffic: Traffic) -> Finder | None:
     """Without steps: a long gap that began as the engine counted a preemption, while it had a queue."""
-    if scene.gauges is None or not scene.gauges.rises("preemptions_total").any():
+    if traffic.gauges is None or not traffic.gauges.rises("preemptions_total").any():
         return None
-    preemptions = Curve.of_losses(scene.gauges.times, scene.gauges.rises("preemptions_total"))
+    preemptions = Curve.of_losses(traffic.gauges.times, traffic.gauges.rises("preemptions_total"))
 
-    def find(stretch: Stretch) -> Iterator[Found]:
-        request = stretch.request
-        for segment in (each for each in stretch.segments if each.kind == "decode" and request.max_gap_end_ns):
-            token_ns, end = scene.usual(request).token_ns, (request.max_gap_end_ns or 0) - scene.evidence.origin_ns
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        request = breakdown.request
+        for segment in (each for each in breakdown.segments if each.kind == "decode" and request.max_gap_end_ns):
+            token_ns, end = traffic.usual(request).token_ns, (request.max_gap_end_ns or 0) - traffic.evidence.origin_ns
             start = end - (request.max_gap_ns or 0)
             counted = preemptions.between(start, start + token_ns) > 0
-            if counted and end - start >= MIN_GAP_TOKENS * token_ns and (scene.gauged("waiting", start, end) > 0).any():
+            if (
+                counted
+                and end - start >= MIN_GAP_TOKENS * token_ns
+                and (traffic.gauged("waiting", start, end) > 0).any()
+            ):
                 ns = min(segment.spare_ns, end - start - token_ns)
-                yield from from_segment(segment, scene.holders(request, start, end, ns))
+                yield from from_segment(segment, traffic.holders(request, start, end, ns))
 
     return find
 
@@ -38,5 +42,5 @@ CAUSE = Cause(
     advice="Raise {--gpu-memory-utilization} if it leaves memory unused, or admit fewer with {--max-num-seqs}.",
     follows="load",
     finds=_finds,
-    blames=By.CACHE,
+    blames=BlameBy.CACHE,
 )

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from functools import cache
 
-from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, from_segment
-from laggard.diagnosis.crowd import By
-from laggard.diagnosis.scene import Scene
-from laggard.diagnosis.stalls import Stalls
+from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, from_segment
+from laggard.diagnosis.inferred.stalls import Stalls
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import OTHER_REQUESTS, Look
 
 
-def _finds(scene: Scene) -> Finder:
-    stalls = cache(lambda: Stalls(scene))
+def _finds(traffic: Traffic) -> Finder:
+    stalls = cache(lambda: Stalls(traffic))
 
-    def find(stretch: Stretch) -> Iterator[Found]:
-        for segment in stretch.segments if stretch.request.clock != "none" else ():
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        for segment in breakdown.segments if breakdown.request.clock != "none" else ():
             # Ordinary prompts are always there. A wait behind them is a queue, and a little delay is jitter.
             crawled = segment.kind == "decode" and segment.spare_ns >= segment.own_ns
             yield from from_segment(
-                segment, (stalls().all if crawled else stalls().long).during(segment, stretch.request)
+                segment, (stalls().all if crawled else stalls().long).during(segment, breakdown.request)
             )
 
     return find
@@ -37,5 +37,5 @@ CAUSE = Cause(
         Claim(limits.prefill * ~limits.slots_full, brief=True),
     ],
     finds=_finds,
-    blames=By.PREFILL,
+    blames=BlameBy.PREFILL,
 )

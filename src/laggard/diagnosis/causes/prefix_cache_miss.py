@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
-from laggard.diagnosis.crowd import request_culprit
-from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.shares import request_culprit
 from laggard.records.colours import ROOM, Look
 from laggard.records.verdicts import OWN
 
 
-def _finds(scene: Scene) -> Finder | None:
-    def find(stretch: Stretch) -> Iterator[Found]:
-        if ns := stretch.own_prefill_ns * scene.cache_miss(stretch.request):
-            yield Found(ns, request_culprit(stretch.request, ns), taken_from=OWN)
+def _finds(traffic: Traffic) -> Finder | None:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        if ns := breakdown.own_prefill_ns * traffic.cache_miss(breakdown.request):
+            yield Found(ns, request_culprit(breakdown.request, ns), taken_from=OWN)
 
-    return find if scene.cache_misses else None
+    return find if traffic.cache_misses else None
 
 
 CAUSE = Cause(

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
-from laggard.diagnosis.clumps import MIN_CLUMP, Clumps, clumps_of
-from laggard.diagnosis.scene import Scene, median
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.clumps import MIN_CLUMP, Clumps, clumps_of
+from laggard.diagnosis.inferred.traffic import Traffic, median
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
@@ -20,8 +20,8 @@ MIN_CHUNK_NS = 1_000_000  # No engine makes chunks faster. Quicker ones were sen
 MIN_STREAM_NS = 20_000_000
 
 
-def _finds(scene: Scene) -> Finder | None:
-    streams = [each for each in scene.evidence.requests if each.observer == "client" and each.gap_counts]
+def _finds(traffic: Traffic) -> Finder | None:
+    streams = [each for each in traffic.evidence.requests if each.observer == "client" and each.gap_counts]
     streams = [each for each in streams if sum(each.gap_counts) >= MIN_CLUMP]
     buffered = {route for route, own in grouped(streams, lambda request: request.route).items() if _is_buffered(own)}
     if not buffered:
@@ -29,8 +29,8 @@ def _finds(scene: Scene) -> Finder | None:
     paces = [_chunk_ns(each, clumps) for each in streams if (clumps := clumps_of(each)) and clumps.number > 2]
     usual_ns = median(paces)
 
-    def find(stretch: Stretch) -> Iterator[Found]:
-        request = stretch.request
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        request = breakdown.request
         if request.route not in buffered or not (clumps := clumps_of(request)) or not request.first_chunk_ns:
             return
         if request.first_token_ns:
@@ -40,7 +40,7 @@ def _finds(scene: Scene) -> Finder | None:
         else:
             chunk_ns = usual_ns or (request.end_ns - request.start_ns) / (clumps.size * clumps.number)
             held_ns = int(chunk_ns * (clumps.size - 1))
-        ns = {"ttft": held_ns, "gap": stretch.end - stretch.start, "e2e": clumps.drain_ns}[stretch.metric]
+        ns = {"ttft": held_ns, "gap": breakdown.end - breakdown.start, "e2e": clumps.drain_ns}[breakdown.metric]
         # A client's times alone cannot tell the engine's work from the wait, so some of that passed for own work.
         yield Found(ns, {}, "measured") if request.first_token_ns else Found(ns, {}, also_from=OWN)
 
@@ -70,5 +70,5 @@ CAUSE = Cause(
     story="A hop on the way held its first token for {ttft} and passed the rest on in clumps",
     advice="Set `proxy_buffering off` in nginx, or send `X-Accel-Buffering: no`; turn off compression of streams.",
     finds=_finds,
-    spares_the_end=True,
+    delays_only_first_token=True,
 )

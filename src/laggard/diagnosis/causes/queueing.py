@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.causes.base import Cause, Claim, Finder, Found, Stretch, from_segment
-from laggard.diagnosis.crowd import By
-from laggard.diagnosis.scene import Scene
-from laggard.diagnosis.waits import queued_ns
+from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, from_segment
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.inferred.waits import queued_ns
+from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
 
 
-def _finds(scene: Scene) -> Finder:
-    def find(stretch: Stretch) -> Iterator[Found]:
-        for segment in stretch.segments:
-            if (ns := queued_ns(scene, stretch.request, segment)) > 0:
-                yield from from_segment(segment, scene.holders(stretch.request, segment.start, segment.end, ns))
+def _finds(traffic: Traffic) -> Finder:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        for segment in breakdown.segments:
+            if (ns := queued_ns(traffic, breakdown.request, segment)) > 0:
+                yield from from_segment(segment, traffic.holders(breakdown.request, segment.start, segment.end, ns))
 
     return find
 
@@ -30,5 +30,5 @@ CAUSE = Cause(
         Claim(limits.work * ~limits.left_out, brief=True),
     ],
     finds=_finds,
-    blames=By.ENGINE_TIME,
+    blames=BlameBy.ENGINE_TIME,
 )

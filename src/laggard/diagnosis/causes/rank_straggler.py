@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.causes import gpu_throttling
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.laggards import laggards
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.ranks import laggards
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import DEVICES, Look
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Tally
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
-from laggard.diagnosis.scene import Scene, median, stays_of
-from laggard.diagnosis.usual import MIN_REQUESTS
+from laggard.diagnosis.arrays import Array, Concurrency
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
+from laggard.diagnosis.inferred.traffic import Traffic, median, stays_of
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
@@ -19,9 +19,9 @@ MIN_SHARE = 0.1  # Of the stretch. Any replica makes a newcomer wait for a step.
 
 
 class _Peer:
-    def __init__(self, requests: list[Request], scene: Scene) -> None:
-        stays = stays_of(requests, scene.evidence)
-        self._present, self._served = Tally(stays.came, stays.left), stays.served
+    def __init__(self, requests: list[Request], traffic: Traffic) -> None:
+        stays = stays_of(requests, traffic.evidence)
+        self._present, self._served = Concurrency(stays.came, stays.left), stays.served
 
     def has_room(self, times: Array, most: Array) -> Array:
         first, stop = np.searchsorted(self._served, (times[0] - ALIVE_WITHIN_NS, times[-1] + ALIVE_WITHIN_NS))
@@ -35,24 +35,24 @@ def _kind(request: Request) -> tuple[str, bool]:
     return request.model, request.first_token_ns is None
 
 
-def _finds(scene: Scene) -> Finder | None:
-    kinds = set(map(_kind, scene.requests))
-    others = [each for each in scene.others if each.replica != scene.evidence.replica and each.clock == "epoch"]
+def _finds(traffic: Traffic) -> Finder | None:
+    kinds = set(map(_kind, traffic.requests))
+    others = [each for each in traffic.others if each.replica != traffic.evidence.replica and each.clock == "epoch"]
     peers: dict[tuple[str, bool], list[_Peer]] = {}
     for (kind, _), requests in grouped(others, lambda request: (_kind(request), request.replica)).items():
         only_prefills = median([request.output_tokens or 0 for request in requests]) == 1
         if kind in kinds and len(requests) >= MIN_REQUESTS and not only_prefills:
-            peers.setdefault(kind, []).append(_Peer(requests, scene))
+            peers.setdefault(kind, []).append(_Peer(requests, traffic))
 
-    def find(stretch: Stretch) -> Iterator[Found]:
-        waits = {name: stretch.parts[name] for name in WAIT_CAUSES if name in stretch.parts}
-        if sum(waits.values()) < MIN_SHARE * (stretch.end - stretch.start) or _kind(stretch.request) not in peers:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        waits = {name: breakdown.parts[name] for name in WAIT_CAUSES if name in breakdown.parts}
+        if sum(waits.values()) < MIN_SHARE * (breakdown.end - breakdown.start) or _kind(breakdown.request) not in peers:
             return
-        times = np.linspace(*stretch.waited, 9)
-        most = ROOM * scene.serving.at(times)
-        share = max(float(np.mean(peer.has_room(times, most))) for peer in peers[_kind(stretch.request)])
+        times = np.linspace(*breakdown.waited, 9)
+        most = ROOM * traffic.serving.at(times)
+        share = max(float(np.mean(peer.has_room(times, most))) for peer in peers[_kind(breakdown.request)])
         for name, ns in waits.items():
-            yield Found(ns * share, {"replica": scene.evidence.replica}, taken_from=name)
+            yield Found(ns * share, {"replica": traffic.evidence.replica}, taken_from=name)
 
     return find if peers else None
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
-from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.latency import last_attempt_ns
 
 
-def _finds(scene: Scene) -> Finder | None:
-    def find(stretch: Stretch) -> Iterator[Found]:
-        request = stretch.request
-        if (ns := min(last_attempt_ns(request) - scene.evidence.origin_ns, stretch.end) - stretch.start) > 0:
+def _finds(traffic: Traffic) -> Finder | None:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        request = breakdown.request
+        if (ns := min(last_attempt_ns(request) - traffic.evidence.origin_ns, breakdown.end) - breakdown.start) > 0:
             yield Found(ns, {"replica": request.failed_upstream} if request.failed_upstream else {}, "measured")
 
-    return find if any(request.attempt_ns for request in scene.evidence.requests) else None
+    return find if any(request.attempt_ns for request in traffic.evidence.requests) else None
 
 
 CAUSE = Cause(

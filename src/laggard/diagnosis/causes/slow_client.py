@@ -1,6 +1,6 @@
 """Its output was ready and was not taken. Silent when it was the front end or a gateway that was late."""
 
-from laggard.diagnosis.causes.base import Cause, Delivery
+from laggard.diagnosis.cause import Cause, Delivery
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.verdicts import Basis, Culprit
 

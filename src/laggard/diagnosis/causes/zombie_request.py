@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
-from laggard.diagnosis.crowd import request_culprit
-from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.shares import request_culprit
 from laggard.records.colours import OTHER_REQUESTS, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
@@ -13,34 +13,34 @@ GRACE_TOKENS = 10  # A cancel takes a few steps to reach the scheduler.
 SHARED_OUT = ("queueing", "kv_full", "preemption", "batch_size")
 
 
-def _zombies(scene: Scene) -> Iterator[tuple[Request, float, float]]:
+def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
     """Each with when its caller left and when the engine was last seen at work on it."""
-    origin_ns = scene.evidence.origin_ns
-    running = grouped(scene.evidence.records.running, lambda request: request.id)
-    for request in (each for each in scene.requests if each.outcome == "cancelled"):
+    origin_ns = traffic.evidence.origin_ns
+    running = grouped(traffic.evidence.records.running, lambda request: request.id)
+    for request in (each for each in traffic.requests if each.outcome == "cancelled"):
         views = [request, *(each for each in running.get(request.id, ()) if each.start_ns < request.end_ns)]
         gone = request.end_ns - origin_ns
         until = float(max(each.last_token_ns or each.end_ns for each in views) - origin_ns)
-        for timeline in scene.timelines:
+        for timeline in traffic.timelines:
             runs = timeline.runs
             for run in (run for each in views for name in each.sequences for run in runs.by_sequence.get(name, ())):
                 if any(runs.owners[runs.owner[run]] is each for each in views):
                     ticks_after = runs.rows[run][1] - timeline.position(gone)
                     until = max(until, timeline.end[runs.rows[run][1] - 1]) if ticks_after > GRACE_TOKENS else until
-        if until > gone and until - gone > GRACE_TOKENS * scene.usual(request).token_ns > 0:
+        if until > gone and until - gone > GRACE_TOKENS * traffic.usual(request).token_ns > 0:
             yield request, gone, until
 
 
-def _finds(scene: Scene) -> Finder | None:
-    zombies = list(_zombies(scene))
+def _finds(traffic: Traffic) -> Finder | None:
+    zombies = list(_zombies(traffic))
 
-    def find(stretch: Stretch) -> Iterator[Found]:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
         for name in SHARED_OUT:
-            start, end = stretch.waited if name in ("queueing", "kv_full") else (stretch.start, stretch.end)
+            start, end = breakdown.waited if name in ("queueing", "kv_full") else (breakdown.start, breakdown.end)
             undead = [(each, min(until, end) - max(gone, start)) for each, gone, until in zombies]
-            undead = [(each, ns) for each, ns in undead if ns > 0 and each is not stretch.request]
-            if (part_ns := stretch.parts.get(name)) and undead:
-                held_ns = max(float(scene.serving.area.between(start, end)), sum(ns for _, ns in undead))
+            undead = [(each, ns) for each, ns in undead if ns > 0 and each is not breakdown.request]
+            if (part_ns := breakdown.parts.get(name)) and undead:
+                held_ns = max(float(traffic.serving.area.between(start, end)), sum(ns for _, ns in undead))
                 for zombie, ns in undead:
                     share_ns = part_ns * ns / held_ns
                     yield Found(share_ns, request_culprit(zombie, share_ns), taken_from=name)

@@ -18,7 +18,7 @@ MAX_LIST = 1000
 def _slow(database: Database, query: Query) -> Any:
     cause = choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
     # Such a cause adds nothing end to end.
-    usual = "ttft" if cause in BY_NAME and BY_NAME[cause].spares_the_end else "e2e"
+    usual = "ttft" if cause in BY_NAME and BY_NAME[cause].delays_only_first_token else "e2e"
     metric = choice(query, "metric", DIVIDED if cause else PER_REQUEST, usual)
     outcome, limit = choice(query, "outcome", OUTCOMES, "completed"), number(query, "limit", MAX_LIST) or 50
     return slow_list(database, *scope(query), outcome, metric, cause, limit)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from laggard.diagnosis.arrays import Array, Curve
-from laggard.diagnosis.crowd import By
 from laggard.diagnosis.evidence import FRONT_END, Evidence, process_culprit
-from laggard.diagnosis.limits import Limits
-from laggard.diagnosis.scene import Scene
-from laggard.diagnosis.timeline import Timeline
-from laggard.diagnosis.usual import Segment
+from laggard.diagnosis.inferred.own_work import Segment
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.limits import Limits
+from laggard.diagnosis.model.shares import BlameBy
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import Look
 from laggard.records.rows import Request
 from laggard.records.verdicts import UNEXPLAINED, Basis, Culprit
@@ -47,7 +47,7 @@ class Delivery(NamedTuple):
     evidence: Evidence
 
 
-class Stretch(NamedTuple):
+class Breakdown(NamedTuple):
     """The part of a request that one figure covers, once the steps and the front end have had their say."""
 
     request: Request
@@ -70,7 +70,7 @@ class Found(NamedTuple):
     also_from: str = ""
 
 
-Finder = Callable[[Stretch], Iterable[Found]]
+Finder = Callable[[Breakdown], Iterable[Found]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +86,9 @@ class Cause:
     waits: Callable[[Limits], Iterable[Claim]] | None = None  # It kept requests out of steps.
     stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.
     delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.
-    finds: Callable[[Scene], Finder | None] | None = None  # It shows in requests' times; None where none shows it.
-    spares_the_end: bool = False  # It delays the first token and not the last, so its story has {ttft}.
-    blames: By | None = None  # Its culprits are other requests, in this proportion.
+    finds: Callable[[Traffic], Finder | None] | None = None  # It shows in requests' times; None where none shows it.
+    delays_only_first_token: bool = False  # It delays the first token and not the last, so its story has {ttft}.
+    blames: BlameBy | None = None  # Its culprits are other requests, in this proportion.
 
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:

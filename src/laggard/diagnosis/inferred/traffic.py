@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Tally, floats
-from laggard.diagnosis.caching import Caching, Name, name_of
-from laggard.diagnosis.cost import Experience
-from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
+from laggard.diagnosis.arrays import Array, Concurrency, floats
 from laggard.diagnosis.evidence import Evidence, Samples
-from laggard.diagnosis.timeline import Timeline
-from laggard.diagnosis.usual import Segment, Usual
+from laggard.diagnosis.inferred.caching import CacheHits, Name, name_of
+from laggard.diagnosis.inferred.own_work import OwnWorkEstimate, Segment
+from laggard.diagnosis.model.cost import EngineHistory
+from laggard.diagnosis.model.shares import MAX_CULPRITS, request_culprit
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.groups import grouped
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
@@ -30,27 +30,27 @@ class Stays(NamedTuple):
     left: Array
 
 
-class Scene:
+class Traffic:
     def __init__(
-        self, evidence: Evidence, timelines: Sequence[Timeline], others: Sequence[Request], experience: Experience
+        self, evidence: Evidence, timelines: Sequence[Timeline], others: Sequence[Request], history: EngineHistory
     ) -> None:
         """`others` are the requests of all replicas."""
         self.evidence, self.timelines, self.others = evidence, timelines, others
         self.requests = [request for request in evidence.requests if request.clock != "none"]
-        self._usual: dict[str, Usual] = {}
+        self._usual: dict[str, OwnWorkEstimate] = {}
         self._segments: dict[int, list[Segment]] = {}
         self.cache_misses: dict[Name, dict[int, float]] = {}
         with evidence.failures.isolating("prefix_cache_miss"):
-            self.cache_misses = Caching(evidence, self.gauges, experience).misses()
+            self.cache_misses = CacheHits(evidence, self.gauges, history).misses()
 
     def cache_miss(self, request: Request) -> float:
         """The share of its prefill that the usual hit would have spared."""
         misses = self.cache_misses.get(name_of(request))
         return misses.get(request.start_ns, 0) if misses else 0
 
-    def usual(self, request: Request) -> Usual:
+    def usual(self, request: Request) -> OwnWorkEstimate:
         if request.model not in self._usual:
-            self._usual[request.model] = Usual(self._by_model[request.model], self.evidence.origin_ns)
+            self._usual[request.model] = OwnWorkEstimate(self._by_model[request.model], self.evidence.origin_ns)
         return self._usual[request.model]
 
     def segments(self, request: Request) -> list[Segment]:
@@ -67,8 +67,8 @@ class Scene:
         return stays_of(self.requests, self.evidence)
 
     @cached_property
-    def serving(self) -> Tally:
-        return Tally(self.stays.served, self.stays.left)
+    def serving(self) -> Concurrency:
+        return Concurrency(self.stays.served, self.stays.left)
 
     @cached_property
     def gauges(self) -> Samples | None:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats, non_negative_least_squares
-from laggard.diagnosis.clumps import clumps_of
+from laggard.diagnosis.inferred.clumps import clumps_of
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 
@@ -70,7 +70,7 @@ def cut(request: Request, origin_ns: int) -> list[Segment]:
     ]
 
 
-class Usual:
+class OwnWorkEstimate:
     """Learned from the completed requests of one model on one replica."""
 
     def __init__(self, requests: Sequence[Request], origin_ns: int) -> None:

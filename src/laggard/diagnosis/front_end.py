@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve, spread
+from laggard.diagnosis.cause import Cause, Delivery, Stop
 from laggard.diagnosis.causes import CAUSES
-from laggard.diagnosis.causes.base import Cause, Delivery, Stop
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.failures import Failures
 from laggard.records.latency import handed_over_ns, last_attempt_ns
@@ -19,7 +19,7 @@ MAX_NETWORK_NS = 100_000_000
 Found = tuple[Cause, Stop, float]
 
 
-class Front:
+class FrontEnd:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.stops: list[tuple[Cause, Stop]] = []

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve, floats, spread
-from laggard.diagnosis.crowd import MAX_CULPRITS, request_culprit
-from laggard.diagnosis.scene import Scene, median
-from laggard.diagnosis.usual import MIN_REQUESTS, STALL_TOKENS, Segment
+from laggard.diagnosis.inferred.own_work import MIN_REQUESTS, STALL_TOKENS, Segment
+from laggard.diagnosis.inferred.traffic import Traffic, median
+from laggard.diagnosis.model.shares import MAX_CULPRITS, request_culprit
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
 
@@ -53,15 +53,15 @@ class Prefills:
 
 
 class Stalls:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        cut = [(request, segment) for request in scene.requests for segment in scene.segments(request)]
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        cut = [(request, segment) for request in traffic.requests for segment in traffic.segments(request)]
         cut.sort(key=lambda pair: pair[1].start)
         heads = [(n, *pair) for n, pair in enumerate(cut) if pair[1].kind in ("prefill", "head") and pair[1].own_ns]
         usual_ns = median([segment.own_ns for _, _, segment in heads])
         suspects: list[tuple[int, Prefill]] = []
         for n, request, segment in heads:
-            usual = scene.usual(request)
+            usual = traffic.usual(request)
             least_ns = max(LONG * usual_ns, STALL_TOKENS * usual.token_ns)
             if usual.knows_sizes and segment.own_ns >= least_ns:
                 start = max(segment.start, segment.end - SLACK * segment.own_ns)
@@ -80,9 +80,9 @@ class Stalls:
 
     def _stopped_for(self, prefill: Prefill) -> bool:
         """Most streams had their longest gap after it began, and as its first token neared."""
-        token_ns = self._scene.usual(prefill.request).token_ns
-        stays, origin_ns = self._scene.stays, self._scene.evidence.origin_ns
-        near = self._scene.served_between(prefill.end - token_ns, prefill.start)
+        token_ns = self._traffic.usual(prefill.request).token_ns
+        stays, origin_ns = self._traffic.stays, self._traffic.evidence.origin_ns
+        near = self._traffic.served_between(prefill.end - token_ns, prefill.start)
         flowing = near.start + np.flatnonzero(stays.left[near] > prefill.end - token_ns)
         stopped = 0
         for request in (stays.requests[n] for n in flowing if stays.requests[n].max_gap_ns):

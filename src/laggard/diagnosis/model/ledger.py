@@ -6,12 +6,12 @@ from typing import TypeVar
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, rolling_median
+from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.causes import CAUSES
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.cost import Cost, Experience
-from laggard.diagnosis.crowd import Crowd
-from laggard.diagnosis.limits import Limits
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.cost import EngineHistory, StepCosts
+from laggard.diagnosis.model.limits import Limits
+from laggard.diagnosis.model.shares import WorkShares
+from laggard.diagnosis.model.timeline import Timeline
 
 SUSTAINED_STEPS = 9
 MIN_SOUND_SHARE = 0.1
@@ -23,12 +23,12 @@ Seen = TypeVar("Seen", Timeline, Limits)
 
 
 class Ledger:
-    def __init__(self, timeline: Timeline, experience: Experience) -> None:
+    def __init__(self, timeline: Timeline, history: EngineHistory) -> None:
         self.timeline = timeline
         claims = [
             (cause, claim) for cause in CAUSES for claim in self._claims(cause, cause.holds, timeline) if claim.ns.any()
         ]
-        self.cost = cost = self._learn([claim for _, claim in claims], experience)
+        self.cost = cost = self._learn([claim for _, claim in claims], history)
         self.holds = list(self._grant(claims))
         self.held = sum((ns for _, _, ns in self.holds), np.zeros(timeline.duration.size))
         # A step quicker than expected scales its work down. A slower one does not scale it up: that is unexplained.
@@ -46,7 +46,7 @@ class Ledger:
         )
         self._totals = np.vstack([np.zeros(self._columns.shape[1]), np.cumsum(self._columns, axis=0)])
         self._recent: dict[float, Array] = {}
-        self.crowd = Crowd(timeline, cost, pace)
+        self.shares = WorkShares(timeline, cost, pace)
         # For each tick, the last one at which nobody waited.
         self.last_empty = np.maximum.accumulate(np.where(timeline.waiting > 0, 0, np.arange(pace.size)))
 
@@ -81,16 +81,16 @@ class Ledger:
             return claims
         return []
 
-    def _learn(self, claims: list[Claim], experience: Experience) -> Cost:
+    def _learn(self, claims: list[Claim], history: EngineHistory) -> StepCosts:
         timeline = self.timeline
         usable = timeline.runs.known & (timeline.size > 0)
         suspect = np.any([claim.ns > 0 for claim in claims if not claim.exact] or [~usable], axis=0)
         # With no sound step now or before, the fit's own robustness must do.
-        lasting = np.sum(usable & ~suspect) < MIN_SOUND_SHARE * np.sum(usable) and not experience.has(timeline)
+        lasting = np.sum(usable & ~suspect) < MIN_SOUND_SHARE * np.sum(usable) and not history.has(timeline)
         timed = [claim.ns for claim in claims if claim.exact]
         taken = timeline.duration - np.max([np.zeros(usable.size), *timed], axis=0)
         sound = usable & (taken > 0.1 * timeline.duration) & (lasting | ~suspect)
-        return Cost(timeline, taken, sound, experience)
+        return StepCosts(timeline, taken, sound, history)
 
     def _grant(self, claims: list[tuple[Cause, Claim]]) -> Iterator[tuple[Cause, Claim, Array]]:
         """In the table's order. No claim gets time that the work needed, so a harmless fault is silent."""

@@ -9,9 +9,9 @@ from operator import add
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.cost import Cost
-from laggard.diagnosis.runs import Runs
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.cost import StepCosts
+from laggard.diagnosis.model.runs import Runs
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
 
@@ -19,7 +19,7 @@ MAX_CULPRITS = 3
 TOGETHER_STEPS = 5  # Requests of one tenant that arrive within this many steps of each other came together.
 
 
-class By(Enum):
+class BlameBy(Enum):
     """What a request's share of the blame follows."""
 
     PREFILL = auto()  # The time that its prefill took.
@@ -60,8 +60,8 @@ class _Holders:
         return weights
 
 
-class Crowd:
-    def __init__(self, timeline: Timeline, cost: Cost, pace: Array) -> None:
+class WorkShares:
+    def __init__(self, timeline: Timeline, cost: StepCosts, pace: Array) -> None:
         runs = timeline.runs
         ticks = np.arange(pace.size)
         paced = np.array([np.concatenate([[0], np.cumsum(each)]) for each in (pace, pace * ticks)])
@@ -77,10 +77,10 @@ class Crowd:
         # Likewise the cache: it is kept full by those who stay, not by one that holds as much and passes through.
         stay = np.bincount(runs.owner, runs.stop - runs.first)[runs.owner]
         rates = {
-            By.PREFILL: (cost.constant * reads, cost.slope * reads),
-            By.DECODE: (cost.constant * ~reads * burst, cost.slope * ~reads * burst),
-            By.ENGINE_TIME: ((cost.constant + slot_ns) * burst, cost.slope * burst),
-            By.CACHE: ((runs.context_0 + runs.growth) * stay, runs.growth * stay),
+            BlameBy.PREFILL: (cost.constant * reads, cost.slope * reads),
+            BlameBy.DECODE: (cost.constant * ~reads * burst, cost.slope * ~reads * burst),
+            BlameBy.ENGINE_TIME: ((cost.constant + slot_ns) * burst, cost.slope * burst),
+            BlameBy.CACHE: ((runs.context_0 + runs.growth) * stay, runs.growth * stay),
         }
         self._holders = {by: _Holders(runs, np.array(rate), paced) for by, rate in rates.items()}
 
@@ -94,7 +94,9 @@ class Crowd:
         paced, by_tick, pace = self._by_tick[tick]
         return paced + (position - tick) * pace, by_tick + (position - tick) * pace * tick
 
-    def blame(self, by: By, stretches: list[tuple[float, float]], ns: float, spared: Request | None) -> list[Culprit]:
+    def blame(
+        self, by: BlameBy, stretches: list[tuple[float, float]], ns: float, spared: Request | None
+    ) -> list[Culprit]:
         """The largest shares of `ns`, among those in the engine between these pairs of positions."""
         holders = self._holders[by]
         near = holders.between(stretches[0][0], stretches[-1][1])

@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, stretches
 from laggard.diagnosis.evidence import Samples, rank_of
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.verdicts import Basis
 
 # Shares of the time spent in the run queue.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.timeline import Timeline
 
 
 class Limits:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_median, spread
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.timeline import Timeline
 
 KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
 MAX_SCHEDULERS = 32
@@ -13,7 +13,7 @@ LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long o
 _SHARED = 2  # The first features belong to the step, and the rest to its members.
 
 
-class Experience:
+class EngineHistory:
     """The latest sound steps of each scheduler, and when each kind of request last had its prompts cached."""
 
     def __init__(self) -> None:
@@ -46,10 +46,10 @@ class Experience:
         return steps[np.argsort(steps[:, 0], kind="stable")]
 
 
-class Cost:
+class StepCosts:
     """A step costs a base, plus something for each member by its tokens and its context. Nothing costs less than 0."""
 
-    def __init__(self, timeline: Timeline, taken: Array, sound: Array, experience: Experience) -> None:
+    def __init__(self, timeline: Timeline, taken: Array, sound: Array, history: EngineHistory) -> None:
         """`taken` is each tick's time less the faults that were measured in it; `sound` marks ticks to learn from."""
         runs = timeline.runs
         constants, slopes = _member_features(timeline)
@@ -58,7 +58,7 @@ class Cost:
         prefills = runs.prefill > 0
         numbers = [step.step for step in timeline.steps]
         had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))
-        steps = experience.with_these(timeline, np.column_stack([numbers, had_prefill, taken, features])[sound])
+        steps = history.with_these(timeline, np.column_stack([numbers, had_prefill, taken, features])[sound])
         times, learned_from = steps[:, 2], steps[:, 3:]
         prices = _fit(learned_from, times)
 

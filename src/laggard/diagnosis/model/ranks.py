@@ -1,10 +1,16 @@
-"""Finds the rank that its peers keep waiting for, from the time that each spends outside collectives."""
+"""The ranks' parts of one scheduler's steps, and which rank its peers keep waiting for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, rolling_median, spread, stretches
+from laggard.diagnosis.arrays import Array, floats, rolling_median, spread, stretches
+from laggard.diagnosis.evidence import Evidence
+from laggard.diagnosis.flags import limit
+from laggard.records.groups import grouped
+from laggard.records.ranks import STAGE_WIDTH_FLAG, STAGES_FLAG
+from laggard.records.rows import Step
+from laggard.records.verdicts import Culprit
 
 # Steps in a row; by how many times the step-to-step noise a rank must lag over them; and the ratio that is a lag
 # however noisy the ranks are. Sound ranks drift apart for a while too, so a shorter spell needs a larger lag.
@@ -12,6 +18,43 @@ PROOFS = ((9, 5.5, 3.0), (45, 3.75, 2.0), (225, 2.0, 1.5))
 BEYOND_CHANCE = 9  # Times the noise, over the root of the number of steps.
 MIN_LAG = 0.1  # As a logarithm: about 10%.
 EDGE_STEPS = 5
+
+
+def peer_groups(numbers: list[int], settings: Mapping[str, str]) -> list[list[int]]:
+    """The places in `numbers`, which are one scheduler's ranks, of each group of peers. See `records.ranks`."""
+    places, stages = range(len(numbers)), limit(STAGES_FLAG, settings) or 1
+    if stages == 1:
+        return [list(places)] if numbers else []
+    width = limit(STAGE_WIDTH_FLAG, settings) or max(1, len(numbers) // stages)
+    return list(grouped(places, lambda place: numbers[place] // width).values())
+
+
+class Ranks:
+    """Each matrix has a row for each step and a column for each rank."""
+
+    def __init__(self, evidence: Evidence, steps: list[Step]) -> None:
+        ticks = {step.step: tick for tick, step in enumerate(steps)}
+        rows = [rank for rank in evidence.records.ranks if rank.scheduler == steps[0].scheduler and rank.step in ticks]
+        self.gpus = {rank.rank: rank.gpu for rank in rows}
+        self.numbers = sorted(self.gpus)
+        where = (
+            np.array([ticks[rank.step] for rank in rows], dtype=int),
+            np.searchsorted(self.numbers, [r.rank for r in rows]),
+        )
+
+        def matrix(values: Array) -> Array:
+            filled = np.full((len(steps), len(self.numbers)), np.nan)
+            filled[where] = values
+            return filled
+
+        self.step = matrix(floats(rank.step_ns for rank in rows))
+        self.collective = matrix(floats(rank.collective_ns for rank in rows))
+        self.sampled = matrix(floats(rank.sampled_collective_ns for rank in rows))
+        self.peer_groups = peer_groups(self.numbers, evidence.settings)
+
+    def culprit(self, column: int) -> Culprit:
+        rank = self.numbers[column]
+        return {"rank": rank, "gpu": self.gpus[rank] or None}
 
 
 def slowest_peer(working: Array) -> Array:

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.cost import Experience
 from laggard.diagnosis.evidence import Evidence, Samples
-from laggard.diagnosis.usual import MIN_REQUESTS
+from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
+from laggard.diagnosis.model.cost import EngineHistory
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.times import HOUR
@@ -21,9 +21,9 @@ LONG_HIT = 0.9  # The quantile of cached tokens past which none are expected: a 
 Name = tuple[str | None, str | None, int | None]  # As a culprit has it, since a client may reuse an id.
 
 
-class Caching:
-    def __init__(self, evidence: Evidence, gauges: Samples | None, experience: Experience) -> None:
-        self._evidence, self._gauges, self._runs = evidence, gauges, experience.cached
+class CacheHits:
+    def __init__(self, evidence: Evidence, gauges: Samples | None, history: EngineHistory) -> None:
+        self._evidence, self._gauges, self._runs = evidence, gauges, history.cached
 
     def misses(self) -> dict[Name, dict[int, float]]:
         """By a request's name and start: the share of its prefill that the usual hit would have spared."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
 from laggard.diagnosis.evidence import FRONT_END, Evidence, rank_of
-from laggard.diagnosis.ranks import Ranks
-from laggard.diagnosis.runs import Runs
+from laggard.diagnosis.model.ranks import Ranks
+from laggard.diagnosis.model.runs import Runs
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request, Step
 
