@@ -32,7 +32,7 @@ def test_misses_stay_misses_once_they_are_the_rule():
 
 
 def test_a_few_hits_do_not_make_a_rule():
-    assert missed(diagnose(traffic(hits=caching.RUN - 1))) == set()
+    assert missed(diagnose(traffic(hits=caching.STREAK - 1))) == set()
 
 
 def test_the_hits_are_remembered_from_pass_to_pass_but_not_for_ever(monkeypatch):

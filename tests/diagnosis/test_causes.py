@@ -136,7 +136,8 @@ def test_every_cause_has_its_cases():
 def test_it_is_found_with_its_culprit(cause):
     shows, culprit, _ = CASES[cause]
     verdict, charge = max(charges(shows(), cause), key=lambda pair: pair[1]["ms"])
-    assert (verdict["causes"][0], charge["ms"] > 100) == (charge, True)
+    assert verdict["causes"][0] == charge
+    assert charge["ms"] > 100
     assert culprit_name(charge["culprits"][0]).startswith(culprit)
     assert culprit in verdict["story"] or cause == "slow_client"
 
@@ -213,7 +214,9 @@ def test_one_sampled_collective_names_the_rank_by_inference():
     for rank in records.ranks:
         rank.sampled_collective_ns, rank.collective_ns = rank.collective_ns // 60 + 20_000, None
     _, charge = max(charges(records, "rank_straggler"), key=lambda pair: pair[1]["ms"])
-    assert (charge["basis"], charge["culprits"][0]["rank"], charge["ms"] > 100) == ("inferred", 3, True)
+    assert charge["basis"] == "inferred"
+    assert charge["culprits"][0]["rank"] == 3
+    assert charge["ms"] > 100
 
 
 def test_a_newcomer_on_the_gpu_is_a_neighbour_by_inference():

@@ -35,7 +35,8 @@ def test_verdicts_with_skew_are_those_without(fault, ahead_ns):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_fault_on_the_other_host_is_named(fault):
     _, charge = max(charges(skewed(in_step(fault)[0], -30 * SECOND), fault), key=lambda pair: pair[1]["ms"])
-    assert (charge["culprits"][0]["rank"], charge["ms"] > 100) == (3, True)
+    assert charge["culprits"][0]["rank"] == 3
+    assert charge["ms"] > 100
     assert fault != "rank_straggler" or charge["behind"]["cause"] == "gpu_throttling"
 
 

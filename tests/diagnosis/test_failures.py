@@ -10,7 +10,7 @@ from laggard.reports.report import build_report
 from tests.diagnosis.test_causes import CASES
 
 pytestmark = pytest.mark.usefixtures("causes_may_fail")
-HOOKS = ("holds", "waits", "stops", "delays", "finds")
+HOOKS = ("holds", "waits", "in_batch", "cost_terms", "infers", "finds", "stops", "delays")
 
 
 def broken(*_):
@@ -23,7 +23,7 @@ def test_the_other_causes_stand_and_the_failure_is_counted(monkeypatch, hook):
     before = list(diagnose(records))
     found = {name for verdict in before for name in verdict.causes}
     cause = next(each for each in CAUSES if each.name not in found)
-    monkeypatch.setitem(vars(cause), hook, broken)
+    monkeypatch.setitem(vars(cause), hook, [broken] if hook == "cost_terms" else broken)
     records.verdicts = list(diagnose(records))
     assert [verdict.detail for verdict in records.verdicts] == [verdict.detail for verdict in before]
     failed = [verdict for verdict in records.verdicts if verdict.failed_causes == [cause.name]]
@@ -38,6 +38,15 @@ def test_a_failure_on_one_request_spares_the_others(monkeypatch):
 
     monkeypatch.setitem(vars(BY_NAME["cpu_fallback"]), "finds", finds)
     assert [verdict.id for verdict in diagnose(CASES["gc_pause"][0]()) if verdict.failed_causes] == ["r3"]
+
+
+def test_a_cause_keeps_its_time_when_the_search_behind_it_fails(monkeypatch):
+    records = CASES["queueing"][0]()
+    before = list(diagnose(records))
+    monkeypatch.setitem(vars(BY_NAME["queueing"]), "behind", broken)
+    after = list(diagnose(records))
+    assert [verdict.cause_ms for verdict in after] == [verdict.cause_ms for verdict in before]
+    assert {name for verdict in after for name in verdict.failed_causes} == {"queueing"}
 
 
 def test_a_failure_of_the_shared_code_leaves_verdicts_that_say_so(monkeypatch):

@@ -125,7 +125,8 @@ def charges(records, cause):
     explained = list(map(story.explain, diagnose(records)))
     for verdict in explained:
         parts = [verdict["own_ms"], *(charge["ms"] for charge in verdict["causes"])]
-        assert (sum(parts), min(parts) >= 0) == (pytest.approx(verdict["latency_ms"], abs=0.01), True)
+        assert sum(parts) == pytest.approx(verdict["latency_ms"], abs=0.01)
+        assert min(parts) >= 0
     return [(verdict, charge) for verdict in explained for charge in verdict["causes"] if charge["cause"] == cause]
 
 
@@ -159,7 +160,8 @@ def test_a_long_prompt_is_found_without_its_size():
     names = [name for name in CLIENTS + GAPS if not name.endswith("tokens")]
     records = client_only(run(budget=30_000, jobs=[Job("long", 4000, 20_000, 5)]), names)
     _, charge = max(charges(records, "prefill_stall"), key=lambda pair: pair[1]["ms"])
-    assert (charge["culprits"][0]["request"], charge["ms"] > 500) == ("long", True)
+    assert charge["culprits"][0]["request"] == "long"
+    assert charge["ms"] > 500
 
 
 def test_without_start_times_no_request_is_blamed():

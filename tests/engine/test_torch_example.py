@@ -38,4 +38,5 @@ def test_the_example_records_each_request_once_with_both_ranks_and_verdicts(tmp_
         )
         assert report["dropped"] == {}
         laggard.process.send_signal(signal.SIGINT)
-        assert (laggard.process.wait(60), "Traceback" in laggard.log) == (0, False)
+        assert laggard.process.wait(60) == 0
+        assert "Traceback" not in laggard.log

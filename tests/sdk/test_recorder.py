@@ -49,7 +49,9 @@ def test_without_a_socket_it_does_nothing():
     recorder = Recorder()
     with recorder.request("r") as request, recorder.step({"r": 1}) as step, recorder.rank(0, device="cuda").step(1):
         request.chunk()
-    assert (recorder.on, recorder.dropped, step.number) == (False, 0, 1)
+    assert not recorder.on
+    assert recorder.dropped == 0
+    assert step.number == 1
     assert set(threading.enumerate()) <= threads
     assert gc.callbacks == callbacks
 

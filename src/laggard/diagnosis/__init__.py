@@ -1,21 +1,22 @@
 """Partitions each request's time into its own work, causes and `unexplained`. No I/O and no clock.
 
-`timeline` lays one scheduler's steps end to end, `cost` learns what each should have taken, `ledger` gives each
-step's time to the causes, and `verdict` sums the steps that a request lived through. Without steps, `usual` estimates
-the own work, and `findings` infers causes from the other requests of the `traffic`.
-`docs/causes/method.md` has the method.
+With steps, `model.timeline` lays one scheduler's steps end to end, `model.cost` learns what each should have taken,
+and `model.ledger` gives each step's time to the causes. Without steps, `inferred` estimates the own work from the
+other requests. Either way `account` adds up one request's time, and `verdict` makes its row. Each cause is a file in
+`causes`, and `cause` has the hooks that it may use. `docs/causes/method.md` has the method.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.clocks import on_one_clock
 from laggard.diagnosis.evidence import Evidence, by_replica
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS, Failures
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front_end import FrontEnd
 from laggard.diagnosis.inferred.traffic import Traffic
-from laggard.diagnosis.model.cost import EngineHistory
+from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.diagnosis.verdict import VERSION, judge, unexplained
@@ -55,9 +56,9 @@ def _judge_by(
 ) -> Callable[[Request], Verdict]:
     known = history or EngineHistory()
     steps = grouped(evidence.records.steps, lambda step: step.scheduler)
-    ledgers = [Ledger(Timeline(evidence, own), known) for own in steps.values()]
+    ledgers = [Ledger(Timeline(evidence, own), known, CAUSES) for own in steps.values()]
     traffic = Traffic(evidence, [each.timeline for each in ledgers], everyone, known)
-    front_end, findings = FrontEnd(evidence), Findings(traffic)
+    front_end, findings = FrontEnd(evidence, CAUSES), Findings(traffic, CAUSES)
 
     def judge_one(request: Request) -> Verdict:
         ledger = next((each for each in ledgers if each.timeline.knows(request)), None)

@@ -1,16 +1,17 @@
-"""Adds up what befell one request between two moments."""
+"""Adds up where one request's time went between two moments."""
 
 import math
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from laggard.diagnosis.cause import Cause, Claim, Found, Metric, Stop
-from laggard.diagnosis.causes import batch_size, preemption, prefill_stall
+from laggard.diagnosis.cause import BatchWork, Cause, Claim, Found, Metric, Stop
 from laggard.diagnosis.failures import Failures
 from laggard.diagnosis.front_end import FrontEnd
 from laggard.diagnosis.inferred.own_work import Segment, from_spans
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model import ledger as columns
 from laggard.diagnosis.model.ledger import Ledger
+from laggard.diagnosis.model.runs import Run
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
@@ -30,7 +31,18 @@ class CauseTotal:
     stretches: list[tuple[float, float]] = field(default_factory=list)  # Positions at which others are to blame.
 
 
+@dataclass(slots=True)
+class _Stay:
+    """An unbroken stretch in the batch, between two positions."""
+
+    start: float
+    end: float
+    runs: list[Run]
+
+
 class Account:
+    """How one latency is divided."""
+
     def __init__(self, metric: Metric, start: float, end: float) -> None:
         self.metric, self.start, self.end = metric, start, end
         self.own_ns = self.own_prefill_ns = self.engine_ns = self.present = 0.0
@@ -53,17 +65,21 @@ class Account:
         entry.ns += ns
         if source:
             entry.sources.append((source, ns))
-        if stretch and entry.stretches and entry.stretches[-1][1] >= stretch[0]:
-            entry.stretches[-1] = entry.stretches[-1][0], stretch[1]
-        elif stretch:
+        if stretch:
+            start, end = stretch
+            if entry.stretches:
+                earlier_start, earlier_end = entry.stretches[-1]
+                if earlier_end >= start:
+                    entry.stretches[-1] = earlier_start, end
+                    return
             entry.stretches.append(stretch)
 
 
 class Accountant:
-    """One request's way through the front end and the engine. Times count from the evidence's origin."""
+    """Makes one request's accounts. Times count from the evidence's origin."""
 
     def __init__(self, request: Request, ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic) -> None:
-        self.request, self._ledger, self._front_end, self._traffic = request, ledger, front_end, traffic
+        self.request, self.ledger, self.front_end, self.traffic = request, ledger, front_end, traffic
         self.has_steps = ledger is not None
         self.failures = Failures()  # Of the causes, on this request alone.
         self._origin_ns = front_end.evidence.origin_ns
@@ -76,16 +92,18 @@ class Accountant:
         self.waited = self.entered, self._moment(served_ns, self.end, self.entered)
         finished = request.outcome == "completed" or request.frontend_done_ns is not None
         self.left = self._moment(request.last_token_ns if finished else None, self.end, self.entered)
-        self._runs: list[int] = []
+        self._runs: list[Run] = []
         self._evicted_at = float("inf")
         if ledger:
             runs, first, last = ledger.timeline.runs, *map(ledger.timeline.position, (self.start, self.end))
             named = (run for name in request.sequences for run in runs.by_sequence.get(name, ()))
-            self._runs = sorted(run for run in named if runs.rows[run][1] > first and runs.rows[run][0] < last)
+            self._runs = sorted(
+                (run for run in named if run.stop > first and run.first < last), key=attrgetter("index")
+            )
             evictions = (tick for name in request.sequences for tick in runs.preempted.get(name, ()) if tick >= first)
             self._evicted_at = min(evictions, default=float("inf"))
             if self._runs and finished and request.last_token_ns is None:
-                last_tick = max(runs.rows[run][1] for run in self._runs) - 1
+                last_tick = max(run.stop for run in self._runs) - 1
                 self.left = min(max(float(ledger.timeline.end[last_tick]), self.entered), self.end)
 
     def _moment(self, t_ns: int | None, default: float, earliest: float) -> float:
@@ -103,14 +121,13 @@ class Accountant:
         """The engine's part lasts until it next gave this request a token."""
         end = float(end_ns - self._origin_ns)
         start = ready = end - length_ns
-        if not self._ledger:
+        if not self.ledger:
             ready = self.left
         elif start < self.left:
-            timeline = self._ledger.timeline
+            timeline = self.ledger.timeline
             position = timeline.position(start)
-            rows = (timeline.runs.rows[run] for run in self._runs)
             tick = min(
-                (max(first, int(position)) for first, stop, _, decode, _ in rows if decode and stop > position),
+                (max(run.first, int(position)) for run in self._runs if run.decode and run.stop > position),
                 default=None,
             )
             ready = end if tick is None else float(timeline.end[tick])
@@ -118,13 +135,13 @@ class Accountant:
 
     def _account(self, metric: Metric, start: float, ready: float, end: float) -> Account:
         """The output that ends this stretch was made at `ready`."""
-        account, front_end, entered = Account(metric, start, end), self._front_end, min(max(start, self.entered), ready)
+        account, front_end, entered = Account(metric, start, end), self.front_end, min(max(start, self.entered), ready)
         if (began := max(start, self._began)) < entered:
             self._outside(account, began, entered, entered, front_end.usual_in)
-        if entered < ready and self._ledger:
+        if entered < ready and self.ledger:
             entered = self._still_in_front_end(account, entered, ready)
-            position = self._ledger.timeline.position
-            self._inside(account, self._ledger, position(entered), position(ready))
+            position = self.ledger.timeline.position
+            self._inside(account, self.ledger, position(entered), position(ready))
         elif entered < ready:
             self._estimated(account, self._still_in_front_end(account, entered, ready), ready)
         if ready < end:
@@ -135,17 +152,17 @@ class Accountant:
 
     def _last_stop_that_counts(self, ready: float, end: float) -> float:
         """Once the front end is done with a request, a stop holds it up only by lasting until it is delivered."""
-        if not self._front_end.stops:
+        if not self.front_end.stops:
             return end
         done = self._moment(self.request.frontend_done_ns, end, ready)
-        return end if done >= end or any(self._front_end.stopped(end - (end - done) / 10, end, 1)) else done
+        return end if done >= end or any(self.front_end.stopped(end - (end - done) / 10, end, 1)) else done
 
     def _outside(self, account: Account, start: float, stops_until: float, end: float, usual_ns: float) -> float:
         """Returns the time that has no reason."""
         own_ns = min(usual_ns, end - start)
         left_ns = end - start - own_ns
         account.own_ns += own_ns
-        for cause, stop, ns in self._front_end.stopped(start, stops_until, left_ns) if self._front_end.stops else ():
+        for cause, stop, ns in self.front_end.stopped(start, stops_until, left_ns):
             account.add(cause, ns, stop, None)
             left_ns -= ns
         return left_ns
@@ -155,13 +172,13 @@ class Accountant:
         request = self.request
         if request.submitted_ns is None and request.queued_ns is not None:
             queued = min(request.queued_ns - self._origin_ns, ready)
-            for cause, stop, ns in self._front_end.stopped(entered, queued, queued - entered):
+            for cause, stop, ns in self.front_end.stopped(entered, queued, queued - entered):
                 account.add(cause, ns, stop, None)
                 entered += ns
         return entered
 
     def _estimated(self, account: Account, start: float, end: float) -> None:
-        for segment in self._traffic.segments(self.request):
+        for segment in self.traffic.segments(self.request):
             length = min(segment.end, end) - max(segment.start, start)
             if length <= 0 or (account.metric == "ttft" and segment.kind == "decode"):
                 continue
@@ -172,7 +189,8 @@ class Accountant:
             clipped = max(segment.start, start), min(segment.end, end)
             account.segments.append(Segment(segment.kind, *clipped, own_ns, length - own_ns if known_ns else 0))
             account.own_ns += own_ns
-            account.own_prefill_ns += own_ns * (segment.kind in ("prefill", "head"))
+            if segment.kind in ("prefill", "head"):
+                account.own_prefill_ns += own_ns
 
     def _inside(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
         sums = ledger.between(start, end)
@@ -180,53 +198,60 @@ class Accountant:
         for cause, claim, ns in ledger.was_held(sums):
             account.add(cause, ns, claim, None)
         position = start
-        for first, last, runs in self._stays(ledger, start, end):
-            self._left_out(account, ledger, position, first)
-            self._in_batch(account, ledger, first, last, runs)
-            position = last
+        for stay in self._stays(start, end):
+            self._left_out(account, ledger, position, stay.start)
+            self._in_batch(account, ledger, stay)
+            position = stay.end
         self._left_out(account, ledger, position, end)
 
-    def _stays(
-        self, ledger: Ledger, start: float, end: float
-    ) -> list[tuple[float, float, list[tuple[int, float, float]]]]:
-        """Each unbroken stretch in the batch, with its runs cut to the same bounds."""
-        stays: list[tuple[float, float, list[tuple[int, float, float]]]] = []
+    def _stays(self, start: float, end: float) -> list[_Stay]:
+        stays: list[_Stay] = []
         for run in self._runs:
-            row = ledger.timeline.runs.rows[run]
-            first, last = max(row[0], start), min(row[1], end)
+            first, last = max(run.first, start), min(run.stop, end)
             if first >= last:
                 continue
-            if stays and first <= stays[-1][1]:
-                stays[-1][2].append((run, first, last))
-                stays[-1] = stays[-1][0], max(stays[-1][1], last), stays[-1][2]
+            if stays and first <= (stay := stays[-1]).end:
+                stay.runs.append(run)
+                stay.end = max(stay.end, last)
             else:
-                stays.append((first, last, [(run, first, last)]))
+                stays.append(_Stay(first, last, [run]))
         return stays
 
     def _left_out(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
         if start >= end:
             return
-        evicted, lately = end > self._evicted_at, max(start, math.ceil(end) - STEPS_IN_FLIGHT)
+        eviction = ledger.after_eviction if end > self._evicted_at else None
+        lately = max(start, math.ceil(end) - STEPS_IN_FLIGHT)
         for first, last in ((start, lately), (lately, end)):
-            for cause, claim, ns in ledger.waited(ledger.between(first, last)) if first < last else ():
-                if first == lately or not claim.brief:
-                    account.add(preemption.CAUSE if evicted else cause, ns, None if evicted else claim, (first, last))
+            if first >= last:
+                continue
+            for cause, claim, ns in ledger.waited(ledger.between(first, last)):
+                if claim.brief and first != lately:
+                    continue
+                if eviction:
+                    account.add(eviction, ns, None, (first, last))
+                else:
+                    account.add(cause, ns, claim, (first, last))
 
-    def _in_batch(
-        self, account: Account, ledger: Ledger, start: float, end: float, runs: list[tuple[int, float, float]]
-    ) -> None:
-        prefill = decode = again = 0.0
-        for run, first, last in runs:
-            ns = ledger.shares.cost_of(run, first, last)
-            if ledger.timeline.runs.rows[run][2] <= 0:
+    def _in_batch(self, account: Account, ledger: Ledger, stay: _Stay) -> None:
+        prefill = decode = repeated = 0.0
+        for run in stay.runs:
+            first = max(run.first, stay.start)
+            ns = ledger.shares.cost_of(run.index, first, min(run.stop, stay.end))
+            if run.prefill <= 0:
                 decode += ns
             elif first >= self._evicted_at:
-                again += ns
+                repeated += ns
             else:
                 prefill += ns
-        sums, stretch = ledger.between(start, end), (start, end)
+        sums, stretch = ledger.between(stay.start, stay.end), (stay.start, stay.end)
         account.own_ns += sums[columns.BASE] + prefill + decode
         account.own_prefill_ns += prefill
-        account.add(preemption.CAUSE, again, None, stretch)
-        account.add(prefill_stall.CAUSE, sums[columns.PREFILL] - prefill - again, None, stretch)
-        account.add(batch_size.CAUSE, sums[columns.DECODE] - decode, None, stretch)
+        work = BatchWork(sums[columns.PREFILL] - prefill - repeated, sums[columns.DECODE] - decode, repeated)
+        for cause, part_of in ledger.in_batch:
+            try:
+                account.add(cause, part_of(work), None, stretch)
+            except Exception as error:
+                self.failures.add(cause.name, error)
+        for cause, ns in ledger.further_work(sums):
+            account.add(cause, ns, None, stretch)

@@ -1,19 +1,27 @@
-"""What a cause is. It finds time in one or more of five ways, and says how to tell and fix it."""
+"""What a cause is: the hooks through which it claims time, its traits, and the words that tell of it.
 
-from collections.abc import Callable, Iterable, Mapping
+The rest of the diagnosis calls these hooks and names no cause. A hook that raises costs only its own cause's part.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from laggard.diagnosis.arrays import Array, Curve
 from laggard.diagnosis.evidence import FRONT_END, Evidence, process_culprit
 from laggard.diagnosis.inferred.own_work import Segment
 from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.cost import CostTerm
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import Look
 from laggard.records.rows import Request
-from laggard.records.verdicts import UNEXPLAINED, Basis, Culprit
+from laggard.records.verdicts import UNEXPLAINED, Basis, Behind, Culprit
+
+if TYPE_CHECKING:
+    from laggard.diagnosis.front_end import FrontEnd
+    from laggard.diagnosis.model.ledger import Ledger
 
 Metric = Literal["e2e", "ttft", "gap"]
 
@@ -26,8 +34,16 @@ class Claim:
     culprit: Culprit = field(default_factory=lambda: Culprit())
     basis: Basis = "measured"
     exact: bool = False  # It was timed. Otherwise `ns` is a bound, granted only where steps were slow for their work.
-    behind: str = ""
+    behind: str = ""  # The name of a cause that led to this one.
     brief: bool = False  # A wait for the running step to end, which explains no more than that.
+
+
+class BatchWork(NamedTuple):
+    """The work in a request's steps that it would not have needed alone."""
+
+    others_prefill_ns: float
+    others_decode_ns: float
+    repeated_prefill_ns: float  # Its own, after an eviction.
 
 
 class Stop(NamedTuple):
@@ -48,7 +64,7 @@ class Delivery(NamedTuple):
 
 
 class Breakdown(NamedTuple):
-    """The part of a request that one figure covers, once the steps and the front end have had their say."""
+    """How one of a request's latencies is divided so far, after the steps and the front end have been asked."""
 
     request: Request
     metric: Metric
@@ -58,6 +74,7 @@ class Breakdown(NamedTuple):
     parts: dict[str, float]  # Nanoseconds by cause, with OWN and UNEXPLAINED.
     own_prefill_ns: float
     segments: list[Segment]  # Empty where there are steps.
+    causes: Sequence["Cause"]  # All that there are.
 
 
 class Found(NamedTuple):
@@ -73,6 +90,17 @@ class Found(NamedTuple):
 Finder = Callable[[Breakdown], Iterable[Found]]
 
 
+class Loss(NamedTuple):
+    """All that one request lost to one cause."""
+
+    ns: float
+    culprits: list[Culprit]
+    stretches: list[tuple[float, float]]  # Pairs of positions in the ledger's timeline.
+    ledger: "Ledger | None"
+    front_end: "FrontEnd"
+    traffic: Traffic
+
+
 @dataclass(frozen=True, eq=False)
 class Cause:
     name: str
@@ -80,15 +108,26 @@ class Cause:
     title: str  # Fits "behind that was …" and "… is mostly …".
     story: str  # With {time} and {who}.
     advice: str  # {--some-flag} becomes the flag and its current value.
+
     follows: Literal["load", "fault"] = "fault"
-    acts_on: Literal["engine", "front_end", "delivery", "retry"] = "engine"  # Says which phases it can delay.
+    # Says which phases it can delay. `admission` keeps a request in the waiting queue.
+    acts_on: Literal["engine", "admission", "ranks", "front_end", "delivery", "retry"] = "engine"
+    blames: BlameBy | None = None  # Its culprits are other requests, in this proportion.
+    after_eviction: bool = False  # It gets all of an evicted request's waiting, whichever limit kept it out.
+    delays_only_first_token: bool = False  # Its story then has {ttft}.
+
+    # With steps.
     holds: Callable[[Timeline], Iterable[Claim]] | None = None  # It held up whole steps.
     waits: Callable[[Limits], Iterable[Claim]] | None = None  # It kept requests out of steps.
+    in_batch: Callable[[BatchWork], float] | None = None  # This part of the work in a request's steps is its doing.
+    cost_terms: Sequence[CostTerm] = ()  # It adds this work to steps, and each member loses the learned cost.
+    # Without steps. It shows in requests' own times. None means that no request shows it.
+    infers: Callable[[Traffic], Finder | None] | None = None
+    # With or without.
+    finds: Callable[[Traffic], Finder | None] | None = None  # As `infers`, for what steps do not show.
     stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.
     delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.
-    finds: Callable[[Traffic], Finder | None] | None = None  # It shows in requests' times; None where none shows it.
-    delays_only_first_token: bool = False  # It delays the first token and not the last, so its story has {ttft}.
-    blames: BlameBy | None = None  # Its culprits are other requests, in this proportion.
+    behind: Callable[[Loss], Behind | None] | None = None  # What led to it.
 
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:

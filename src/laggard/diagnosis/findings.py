@@ -1,35 +1,40 @@
 """Lets the causes that show in requests' own times take their part of an account."""
 
+from collections.abc import Sequence
+
 from laggard.diagnosis.account import Account, Accountant
 from laggard.diagnosis.cause import Breakdown, Cause, Finder
-from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.records.verdicts import OWN, UNEXPLAINED
 
 
 class Findings:
-    def __init__(self, traffic: Traffic) -> None:
-        self.traffic = traffic
-        self._finders: list[tuple[Cause, Finder]] = []
-        for cause in CAUSES:
+    def __init__(self, traffic: Traffic, causes: Sequence[Cause]) -> None:
+        self.traffic, self._causes = traffic, causes
+        self._without_steps: list[tuple[Cause, Finder]] = []
+        self._with_steps: list[tuple[Cause, Finder]] = []
+        for cause in causes:
             with traffic.evidence.failures.isolating(cause.name):
+                if cause.infers and (finder := cause.infers(traffic)):
+                    self._without_steps.append((cause, finder))
                 if cause.finds and (finder := cause.finds(traffic)):
-                    self._finders.append((cause, finder))
-        # A cause that steps can show is inferred only where there are none.
-        self._beside_steps = [(cause, finder) for cause, finder in self._finders if not cause.blames]
+                    self._without_steps.append((cause, finder))
+                    self._with_steps.append((cause, finder))
 
-    def add_to(self, account: Account, case: Accountant) -> Account:
-        if not (finders := self._beside_steps if case.has_steps else self._finders):
+    def add_to(self, account: Account, accountant: Accountant) -> Account:
+        if not (finders := self._with_steps if accountant.has_steps else self._without_steps):
             return account
         parts = {name: entry.ns for name, entry in account.entries.items()} | {OWN: account.own_ns}
         parts[UNEXPLAINED] = max(0, account.end - account.start - sum(parts.values()))
-        span = account.start, account.end, case.waited
-        breakdown = Breakdown(case.request, account.metric, *span, parts, account.own_prefill_ns, account.segments)
+        span = account.start, account.end, accountant.waited
+        breakdown = Breakdown(
+            accountant.request, account.metric, *span, parts, account.own_prefill_ns, account.segments, self._causes
+        )
         for cause, finder in finders:
             try:
                 findings = list(finder(breakdown))
             except Exception as error:
-                case.failures.add(cause.name, error)
+                accountant.failures.add(cause.name, error)
                 continue
             for found in findings:
                 wanted_ns = float(found.ns)

@@ -1,12 +1,11 @@
 """The time outside the engine: on the way in, from a token to its chunk, and after the last token."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve, spread
 from laggard.diagnosis.cause import Cause, Delivery, Stop
-from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.failures import Failures
 from laggard.records.latency import handed_over_ns, last_attempt_ns
@@ -16,14 +15,14 @@ MIN_REQUESTS = 5  # To know what is usual.
 # Each way between a client and the server. More is no request's own work, even if a gateway holds them all so long.
 MAX_NETWORK_NS = 100_000_000
 
-Found = tuple[Cause, Stop, float]
+Delay = tuple[Cause, Stop, float]
 
 
 class FrontEnd:
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
+    def __init__(self, evidence: Evidence, causes: Sequence[Cause]) -> None:
+        self.evidence, self._causes = evidence, causes
         self.stops: list[tuple[Cause, Stop]] = []
-        for cause in CAUSES:
+        for cause in self._causes:
             with evidence.failures.isolating(cause.name):
                 self.stops += [(cause, stop) for stop in cause.stops(evidence)] if cause.stops else []
         done = [request for request in evidence.requests if request.outcome == "completed"]
@@ -35,7 +34,7 @@ class FrontEnd:
         marks = (t for each in evidence.requests for t in (each.arrival_ns, each.frontend_done_ns) if t)
         self._signs_of_life = np.sort(evidence.times(marks))
 
-    def stopped(self, start: float, end: float, most_ns: float) -> Iterator[Found]:
+    def stopped(self, start: float, end: float, most_ns: float) -> Iterator[Delay]:
         """What stopped the front end between two times, up to `most_ns` in all."""
         for cause, stop in self.stops:
             if most_ns <= 0:
@@ -46,7 +45,7 @@ class FrontEnd:
 
     def undelivered(
         self, request: Request, start: float, end: float, left_ns: float, failures: Failures
-    ) -> Iterator[Found]:
+    ) -> Iterator[Delay]:
         """Output was ready between these times, and `left_ns` of that has no reason yet."""
         # A wait that a proxy measured needs no other requests to show that it is unusual.
         most_ns = min(self._most_out, MAX_NETWORK_NS) if request.client_wait_ns else self._most_out
@@ -55,7 +54,7 @@ class FrontEnd:
         first, last = np.searchsorted(self._signs_of_life, (start + most_ns, end - most_ns))
         moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
         delivery = Delivery(request, left_ns, float(np.diff(moments).max()) / (end - start), self.evidence)
-        for cause in CAUSES:
+        for cause in self._causes:
             found = None
             with failures.isolating(cause.name):
                 found = cause.delays(delivery) if cause.delays else None

@@ -1,25 +1,25 @@
 """Which causes can explain a miss. A verdict covers a whole request, and an objective may cover one phase of it."""
 
 from laggard.diagnosis.causes import CAUSES
-from laggard.records.verdicts import STRAGGLER_CAUSES, WAIT_CAUSES
 
-_RETRY, _FRONT_END, _DELIVERY = (
-    tuple(cause.name for cause in CAUSES if cause.acts_on == part) for part in ("retry", "front_end", "delivery")
+_RETRY, _FRONT_END, _ADMISSION, _RANKS, _DELIVERY = (
+    tuple(cause.name for cause in CAUSES if cause.acts_on == part)
+    for part in ("retry", "front_end", "admission", "ranks", "delivery")
 )
 _ONLY = {
     "retry": _RETRY,
     "frontend": _FRONT_END,
     "network": (*_DELIVERY, *_FRONT_END),
-    "collective": STRAGGLER_CAUSES,
+    "collective": _RANKS,
     "flow.fallback": _RETRY,
     **{f"flow.{phase}": () for phase in ("input", "context", "route", "finalisation", "unattributed")},
 }
 _NEVER = {
     "queue": (*_RETRY, *_DELIVERY),
     **dict.fromkeys(
-        ("prefill", "decode", "preprocess", "inference", "postprocess"), (*_RETRY, *WAIT_CAUSES, *_DELIVERY)
+        ("prefill", "decode", "preprocess", "inference", "postprocess"), (*_RETRY, *_ADMISSION, *_DELIVERY)
     ),
-    **dict.fromkeys(("tpot", "flow.stream"), (*_RETRY, *WAIT_CAUSES)),
+    **dict.fromkeys(("tpot", "flow.stream"), (*_RETRY, *_ADMISSION)),
 }
 
 

@@ -6,7 +6,15 @@ A fault that outlasts a window would otherwise pass for what is usual there.
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.model.cost import KEPT_STEPS, SPELL_STEPS, EngineHistory
+from laggard.diagnosis.model.history import (
+    KEPT_STEPS,
+    NUMBER,
+    SPELL_STEPS,
+    EngineHistory,
+    HitStreak,
+    by_kind,
+    in_order,
+)
 from laggard.diagnosis.model.timeline import Timeline
 
 
@@ -39,27 +47,25 @@ class Survey(EngineHistory):
     def with_these(self, timeline: Timeline, steps: Array) -> Array:
         key = _scheduler(timeline)
         start_ns = {step.step: step.start_ns for step in timeline.steps}
-        timed = np.column_stack([[start_ns.get(number, 0) for number in steps[:, 0].tolist()], steps[:, 1:]])
-        new = timed[timed[:, 0] > self._until_ns.get(key, 0)]  # Windows overlap.
+        timed = steps.copy()  # Start times take the place of the numbers, which begin again with a restart.
+        timed[:, NUMBER] = [start_ns.get(number, 0) for number in steps[:, NUMBER].tolist()]
+        new = timed[timed[:, NUMBER] > self._until_ns.get(key, 0)]  # Windows overlap.
         self._until_ns[key] = max(self._until_ns.get(key, 0), timeline.steps[-1].start_ns)
         samples = self._samples.setdefault(key, [_EvenSample(steps.shape[1]) for _ in range(2)])
-        for had_prefill, sample in enumerate(samples):
-            sample.add(new[new[:, 1] == had_prefill])
+        for sample, kind in zip(samples, by_kind(new), strict=True):
+            sample.add(kind)
         return steps[:0]  # The survey's own verdicts are not used, so no costs are fitted for them.
 
     def sound_steps(self, timeline: Timeline) -> Array | None:
         """In time order, unless they are too few to learn from."""
         kinds = [sample.rows for sample in self._samples.get(_scheduler(timeline), ())]
-        if sum(map(len, kinds)) < SPELL_STEPS:
-            return None
-        steps = np.vstack(kinds)
-        return steps[np.argsort(steps[:, 0], kind="stable")]
+        return in_order(kinds) if sum(map(len, kinds)) >= SPELL_STEPS else None
 
 
 class Surveyed(EngineHistory):
     """For one window. It changes nothing in the survey, so a verdict is the same whichever others are asked for."""
 
-    def __init__(self, survey: Survey, cached_before: dict[tuple[str, ...], tuple[int, float, float]]) -> None:
+    def __init__(self, survey: Survey, cached_before: dict[tuple[str, ...], HitStreak]) -> None:
         super().__init__()
         self._survey, self.cached = survey, dict(cached_before)
 

@@ -1,17 +1,15 @@
 """Turns one request's accounts into its verdict."""
 
 from collections import defaultdict
+from operator import itemgetter
 
 import msgspec
 
 from laggard.diagnosis.account import Account, Accountant, CauseTotal
-from laggard.diagnosis.backlog import queue_behind, stall_behind
-from laggard.diagnosis.cause import Claim
-from laggard.diagnosis.causes import prefill_stall, queueing
+from laggard.diagnosis.cause import Claim, Loss
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front_end import FrontEnd
-from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.shares import MAX_CULPRITS
 from laggard.records.latency import measure
@@ -25,23 +23,24 @@ _encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.
 
 
 def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings: Findings) -> Verdict:
-    case, ms = Accountant(request, ledger, front_end, findings.traffic), measure(request)
-    whole, latency_ns = findings.add_to(case.whole(), case), request.end_ns - request.start_ns
+    accountant, ms = Accountant(request, ledger, front_end, findings.traffic), measure(request)
+    whole, latency_ns = findings.add_to(accountant.whole(), accountant), request.end_ns - request.start_ns
     ttft = gap = None
     if ms["ttft"] is not None:
-        ttft = findings.add_to(case.until_first_chunk(ms["ttft"] * 1e6), case)
+        ttft = findings.add_to(accountant.until_first_chunk(ms["ttft"] * 1e6), accountant)
     if request.max_gap_end_ns and request.max_gap_ns:
-        gap = findings.add_to(case.gap(request.max_gap_end_ns, request.max_gap_ns), case)
+        gap = findings.add_to(accountant.gap(request.max_gap_end_ns, request.max_gap_ns), accountant)
     latency_ms = latency_ns / 1e6
     charges = [
-        _charge(entry, request, ledger, front_end, findings.traffic, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
+        _charge(entry, accountant, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
         for entry in whole.entries.values()
         if entry.ns >= MIN_SHARE * latency_ns
     ]
-    for name, entry in ttft.entries.items() if ttft else ():
+    before_first_token = ttft.entries if ttft else {}
+    for name, entry in before_first_token.items():
         if entry.cause.delays_only_first_token:
             at_the_end_ns = whole.entries[name].ns if name in whole.entries else 0
-            charge = _charge(entry, request, ledger, front_end, findings.traffic, blame=False)
+            charge = _charge(entry, accountant, blame=False)
             charge |= {"ms": round(at_the_end_ns / 1e6, 3), "ttft_ms": charge["ms"]}
             charges = [*(each for each in charges if each["cause"] != name), charge]
     caused_ms = sum(charge["ms"] for charge in charges)
@@ -52,8 +51,8 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
 
     # A cause may stretch a gap or the TTFT and cost nothing end to end.
     names = [charge["cause"] for charge in charges]
-    parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
-    only_in_parts = sorted({name for part in parts for name in part}.difference(names))
+    ttft_parts, gap_parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
+    only_in_parts = sorted({*ttft_parts, *gap_parts}.difference(names))
     names += only_in_parts
     return Verdict(
         id=request.id,
@@ -63,11 +62,11 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
         own_ms=own_ms,
         causes=names,
         cause_ms=[charge["ms"] for charge in charges] + [0.0] * len(only_in_parts),
-        cause_ttft_ms=[parts[0].get(name, 0.0) for name in names],
-        cause_gap_ms=[parts[1].get(name, 0.0) for name in names],
+        cause_ttft_ms=[ttft_parts.get(name, 0.0) for name in names],
+        cause_gap_ms=[gap_parts.get(name, 0.0) for name in names],
         culprits=[_first_name(charge) for charge in charges] + [""] * len(only_in_parts),
         detail=Text(_encode(charges).decode()),
-        from_steps=case.has_steps,
+        from_steps=accountant.has_steps,
         ttft_ms=ms["ttft"],
         max_gap_ms=ms["max_gap"],
         outcome=request.outcome,
@@ -79,8 +78,8 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
         output_tokens=request.output_tokens,
         request_bytes=request.request_bytes,
         concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
-        gpu_memory_bytes=front_end.evidence.gpu_memory(request.gpus, case.entered),
-        failed_causes=sorted(front_end.evidence.failures.names | case.failures.names),
+        gpu_memory_bytes=front_end.evidence.gpu_memory(request.gpus, accountant.entered),
+        failed_causes=sorted(front_end.evidence.failures.names | accountant.failures.names),
     )
 
 
@@ -108,36 +107,37 @@ def unexplained(request: Request) -> Verdict:
     )
 
 
-def _charge(
-    entry: CauseTotal, request: Request, ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic, blame: bool
-) -> Charge:
+def _charge(entry: CauseTotal, accountant: Accountant, blame: bool) -> Charge:
+    cause, ledger = entry.cause, accountant.ledger
     inferred_ns = sum(ns for source, ns in entry.sources if source.basis == "inferred")
     basis: Basis = "inferred" if inferred_ns > entry.ns / 2 else "measured"
-    charge: Charge = {"cause": entry.cause.name, "ms": round(entry.ns / 1e6, 3), "basis": basis}
-    if entry.cause.blames and ledger:
-        charge["culprits"] = (
-            ledger.shares.blame(entry.cause.blames, entry.stretches, entry.ns, request) if blame else []
-        )
+    charge: Charge = {"cause": cause.name, "ms": round(entry.ns / 1e6, 3), "basis": basis}
+    if cause.blames and ledger and entry.stretches:
+        culprits = ledger.shares.blame(cause.blames, entry.stretches, entry.ns, accountant.request) if blame else []
     else:
-        charge["culprits"] = _named_by_sources(entry)
-    largest = max(entry.sources, key=lambda pair: pair[1], default=(None, 0))[0]
-    if entry.cause is queueing.CAUSE and ledger:
-        if behind := queue_behind(ledger, front_end, entry.stretches[0][0], entry.stretches[-1][1], entry.ns):
-            charge["behind"] = behind
-    elif entry.cause is prefill_stall.CAUSE and traffic.cache_misses:
-        if behind := stall_behind(traffic, charge["culprits"]):
-            charge["behind"] = behind
-    elif isinstance(largest, Claim) and largest.behind:
-        charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": charge["culprits"][:1]}
+        culprits = _named_by_sources(entry)
+    charge["culprits"] = culprits
+    largest, _ = max(entry.sources, key=itemgetter(1), default=(None, 0))
+    if isinstance(largest, Claim) and largest.behind:
+        charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": culprits[:1]}
+    elif cause.behind:
+        try:
+            if behind := cause.behind(
+                Loss(entry.ns, culprits, entry.stretches, ledger, accountant.front_end, accountant.traffic)
+            ):
+                charge["behind"] = behind
+        except Exception as error:
+            accountant.failures.add(cause.name, error)
     return charge
 
 
 def _named_by_sources(entry: CauseTotal) -> list[Culprit]:
     totals: defaultdict[str, float] = defaultdict(float)
     culprits = {}
-    for source, ns in (pair for pair in entry.sources if pair[0].culprit):
-        totals[name := culprit_name(source.culprit)] += ns
-        culprits[name] = source.culprit
+    for source, ns in entry.sources:
+        if source.culprit:
+            totals[name := culprit_name(source.culprit)] += ns
+            culprits[name] = source.culprit
     largest = sorted(totals, key=lambda name: -totals[name])[:MAX_CULPRITS]
     return [
         {**culprits[name], "ms": round(totals[name] / 1e6, 3)} for name in largest if totals[name] >= entry.ns / 100

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from laggard.diagnosis import EngineHistory, diagnose
-from laggard.diagnosis.backlog import MAX_AGE
 from laggard.diagnosis.blocks import diagnose_by_run
+from laggard.diagnosis.causes.queueing import MAX_AGE
 from laggard.diagnosis.survey import Survey, Surveyed
 from laggard.files.recording.index import FOR_EVER, Index
 from laggard.files.usual_rows import usual_rows

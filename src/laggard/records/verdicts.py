@@ -5,8 +5,8 @@ from typing import Literal, TypedDict
 UNEXPLAINED = "unexplained"
 OWN = "own"  # In place of a cause's name: a request's own work.
 OWN_WORK = "own work"  # The same, as reports say it.
+# Those that act on ranks, for the store, which cannot import the diagnosis. A test compares the two.
 STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
-WAIT_CAUSES = ("queueing", "kv_full")
 NOTICED_SHARE = 0.02  # Of a request's time. A smaller loss makes no straggler.
 NO_VERDICT = "no verdict"  # In place of a cause's name: the time of requests that have not been judged.
 ENOUGH_JUDGED = 0.5  # Of the slow requests. With verdicts on less, no cause is named.

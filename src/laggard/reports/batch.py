@@ -35,8 +35,9 @@ def from_steps(request: Request, others: list[Request], steps: list[Step]) -> li
     before_ns = [0, *(step.end_ns for step in steps)]
     begins = [min(max(step.start_ns, t_ns), step.end_ns) for step, t_ns in zip(steps, before_ns, strict=False)]
     members = [Member(each, stored=n < len(evidence.requests)) for n, each in enumerate(runs.owners)]
-    for (first, stop, prefill, _, _), owner in zip(runs.rows, runs.owner.tolist(), strict=True):
-        members[owner].pieces.append((begins[first], steps[stop - 1].end_ns, "prefill" if prefill else "decode"))
+    for run, owner in zip(runs.rows, runs.owner.tolist(), strict=True):
+        kind = "prefill" if run.prefill else "decode"
+        members[owner].pieces.append((begins[run.first], steps[run.stop - 1].end_ns, kind))
     return [member for member in members if member.pieces or member.request is request]
 
 

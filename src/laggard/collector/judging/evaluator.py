@@ -108,9 +108,8 @@ class Evaluator(Repeating):
         for slot, change in slots.affected(self._database, changes, time.time_ns()):
             due = self._due.setdefault((slot.replica, slot.start_ns), _Due(slot, change.stored_s, now, now))
             due.slot, due.stored_s, due.last_marked = slot, min(due.stored_s, change.stored_s), now
-        for key in [key for key, each in self._due.items() if not each.slot.unjudged][
-            : max(0, len(self._due) - MAX_DUE)
-        ]:
+        with_verdicts = [key for key, each in self._due.items() if not each.slot.unjudged]
+        for key in with_verdicts[: max(0, len(self._due) - MAX_DUE)]:
             del self._due[key]
 
     def _runs(self, everything: bool) -> list[Run]:
@@ -141,12 +140,12 @@ class Evaluator(Repeating):
         last_turn: dict[str, float] = {}  # By replica: the latest turn among its earlier slots.
         any_stays = False
         for key, due in sorted(self._due.items(), key=lambda pair: pair[0]):
-            own, before = turn.get(id(due), float("inf")), last_turn.get(key[0], 0)
+            own, before = turn.get(id(due), float("inf")), last_turn.get(due.slot.replica, 0)
             if id(due) in turn and own >= before:
                 del self._due[key]
             elif id(due) in turn:
                 due.slot, own, any_stays = due.slot._replace(unjudged=0), float("inf"), True
-            last_turn[key[0]] = max(own, before)
+            last_turn[due.slot.replica] = max(own, before)
         return any_stays
 
     def _judge(self, run: list[Slot], judges: Judges | None) -> None:
@@ -170,8 +169,9 @@ class Evaluator(Repeating):
         judged = judges.run(job.judge, work) if judges else job.judge(work)
 
         before = {each.slot_ns: each.payload for each in learned}
-        lessons = [evidence.Learned(*each) for each in judged.lessons if each[2] != before.get(each[0], "")]
-        evidence.keep_learned(database, replica, VERSION, lessons)
+        lessons = (evidence.Learned(*each) for each in judged.lessons)
+        changed = [each for each in lessons if each.payload != before.get(each.slot_ns, "")]
+        evidence.keep_learned(database, replica, VERSION, changed)
         self._store(replica, from_lines(Verdict, judged.verdicts), known, {slot.start_ns for slot in run})
 
     def _store(self, replica: str, verdicts: list[Verdict], known: list[slots.Known], judged_ns: set[int]) -> None:

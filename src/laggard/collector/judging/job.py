@@ -1,5 +1,6 @@
 """Runs the diagnosis on evidence as the store wrote it. A judge's process loads this, and nothing of the store."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from laggard.collector.judging.window import Windows
 from laggard.diagnosis import EngineHistory, diagnose
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.inferred.caching import REMEMBERED_NS
-from laggard.diagnosis.model.cost import SPELL_STEPS
+from laggard.diagnosis.model.history import NUMBER, SPELL_STEPS, HitStreak, by_kind, in_order
 from laggard.records.rows import TABLES, Records, Verdict
 from laggard.records.slots import HISTORY_SLOTS
 from laggard.runtime.codec import from_lines, to_lines
@@ -40,7 +41,7 @@ class _Lesson(msgspec.Struct):
     """What one slot leaves for those after it."""
 
     steps: dict[str, list[list[int]]] = {}  # By scheduler: a sample of its sound steps, as `EngineHistory` holds them.
-    cached: list[tuple[tuple[str, ...], tuple[int, float, float]]] = []  # All of `EngineHistory.cached`.
+    cached: list[tuple[tuple[str, ...], HitStreak]] = []  # All of `EngineHistory.cached`.
 
 
 def judge(job: Job) -> Judged:
@@ -64,7 +65,7 @@ def judge(job: Job) -> Judged:
             history.add(
                 job.replica, scheduler, np.vstack([each[scheduler] for each in samples_by_slot if scheduler in each])
             )
-        history.cached = {kind: run for kind, run in last.cached if run[0] > slot_ns - REMEMBERED_NS}
+        history.cached = {kind: streak for kind, streak in last.cached if streak.until_ns > slot_ns - REMEMBERED_NS}
         before = history.steps(job.replica)
         verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, history)
         remember(last := _Lesson(_new_steps(before, history.steps(job.replica)), sorted(history.cached.items())))
@@ -85,10 +86,10 @@ def _new_steps(before: dict[str, Array], after: dict[str, Array]) -> dict[str, l
     """The few sound steps of a long fault are left out, or in time they would push out all that was known."""
     found = {}
     for scheduler, steps in after.items():
-        known = before.get(scheduler, steps[:0])[:, 0]
-        new = steps[steps[:, 0] > known[known <= steps[:, 0].max(initial=0)].max(initial=-1)]
+        known = before.get(scheduler, steps[:0])[:, NUMBER]
+        new = steps[steps[:, NUMBER] > known[known <= steps[:, NUMBER].max(initial=0)].max(initial=-1)]
         if len(new) >= SPELL_STEPS:
-            kinds = (new[new[:, 1] == has_prefill] for has_prefill in (0, 1))
-            sample = np.vstack([kind[:: -(1 + (len(kind) - 1) // STEPS_A_SLOT) or -1] for kind in kinds])
-            found[scheduler] = np.rint(sample[np.argsort(sample[:, 0], kind="stable")]).astype(np.int64).tolist()
+            # Every nth, counted from the newest.
+            sample = [kind[:: -max(1, math.ceil(len(kind) / STEPS_A_SLOT))] for kind in by_kind(new)]
+            found[scheduler] = np.rint(in_order(sample)).astype(np.int64).tolist()
     return found

@@ -11,5 +11,6 @@ CAUSE = Cause(
     story="It lost {time} to sharing its steps with {who}",
     advice="Lower {--max-num-seqs} to trade throughput for quicker steps, or add replicas.",
     follows="load",
+    in_batch=lambda work: work.others_decode_ns,
     blames=BlameBy.DECODE,
 )

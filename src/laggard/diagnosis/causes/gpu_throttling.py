@@ -49,5 +49,6 @@ CAUSE = Cause(
     title="a throttled GPU",
     story="It lost {time} while the GPU of {who} ran at a low clock",
     advice="Drain this replica, then check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE).",
+    acts_on="ranks",
     holds=_holds,
 )

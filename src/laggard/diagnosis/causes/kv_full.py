@@ -22,7 +22,7 @@ def _waits(limits: Limits) -> Iterator[Claim]:
     yield Claim(limits.work * (no_other_reason & (limits.kv_usage >= HALF_FULL)), basis="inferred")
 
 
-def _finds(traffic: Traffic) -> Finder | None:
+def _infers(traffic: Traffic) -> Finder | None:
     def find(breakdown: Breakdown) -> Iterator[Found]:
         for segment in breakdown.segments:
             full = float(np.mean(traffic.gauged("kv_usage", segment.start, segment.end) >= SCRAPED_FULL))
@@ -39,7 +39,8 @@ CAUSE = Cause(
     story="It waited {time} for room in the KV cache, which was held by {who}",
     advice="Raise {--gpu-memory-utilization} if it leaves memory unused, cap long generations, or add replicas.",
     follows="load",
+    acts_on="admission",
     waits=_waits,
-    finds=_finds,
+    infers=_infers,
     blames=BlameBy.CACHE,
 )

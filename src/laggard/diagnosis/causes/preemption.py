@@ -11,8 +11,8 @@ from laggard.records.colours import ROOM, Look
 MIN_GAP_TOKENS = 20
 
 
-def _finds(traffic: Traffic) -> Finder | None:
-    """Without steps: a long gap that began as the engine counted a preemption, while it had a queue."""
+def _infers(traffic: Traffic) -> Finder | None:
+    """A long gap that began as the engine counted a preemption, while it had a queue."""
     if traffic.gauges is None or not traffic.gauges.rises("preemptions_total").any():
         return None
     preemptions = Curve.of_losses(traffic.gauges.times, traffic.gauges.rises("preemptions_total"))
@@ -41,6 +41,8 @@ CAUSE = Cause(
     story="It lost {time} to being evicted from the KV cache, which was held by {who}",
     advice="Raise {--gpu-memory-utilization} if it leaves memory unused, or admit fewer with {--max-num-seqs}.",
     follows="load",
-    finds=_finds,
+    after_eviction=True,
+    in_batch=lambda work: work.repeated_prefill_ns,
+    infers=_infers,
     blames=BlameBy.CACHE,
 )

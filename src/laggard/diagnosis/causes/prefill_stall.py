@@ -3,18 +3,25 @@
 from collections.abc import Iterator
 from functools import cache
 
-from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, from_segment
+from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, Loss, from_segment
+from laggard.diagnosis.causes import prefix_cache_miss
+from laggard.diagnosis.inferred.caching import culprit_as_name
 from laggard.diagnosis.inferred.stalls import Stalls
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import OTHER_REQUESTS, Look
+from laggard.records.verdicts import Behind, Culprit
+
+MIN_SHARE_BEHIND = 0.5  # Of the culprits' time.
 
 
-def _finds(traffic: Traffic) -> Finder:
+def _infers(traffic: Traffic) -> Finder:
     stalls = cache(lambda: Stalls(traffic))
 
     def find(breakdown: Breakdown) -> Iterator[Found]:
-        for segment in breakdown.segments if breakdown.request.clock != "none" else ():
+        if breakdown.request.clock == "none":
+            return
+        for segment in breakdown.segments:
             # Ordinary prompts are always there. A wait behind them is a queue, and a little delay is jitter.
             crawled = segment.kind == "decode" and segment.spare_ns >= segment.own_ns
             yield from from_segment(
@@ -22,6 +29,21 @@ def _finds(traffic: Traffic) -> Finder:
             )
 
     return find
+
+
+def _behind(loss: Loss) -> Behind | None:
+    """The prompts that held it up were long only because the cache had lost them."""
+    if not loss.traffic.cache_misses:
+        return None
+    missed: list[Culprit] = [
+        {**culprit, "ms": round(culprit["ms"] * min(shares.values()), 3)}
+        for culprit in loss.culprits
+        if (shares := loss.traffic.cache_misses.get(culprit_as_name(culprit)))
+    ]
+    ms = sum(each["ms"] for each in missed)
+    if not missed or ms < MIN_SHARE_BEHIND * sum(each["ms"] for each in loss.culprits):
+        return None
+    return {"cause": prefix_cache_miss.CAUSE.name, "ms": round(ms, 3), "basis": "inferred", "culprits": missed}
 
 
 CAUSE = Cause(
@@ -36,6 +58,8 @@ CAUSE = Cause(
         Claim(limits.prefill * (~limits.slots_full & (limits.left_out | limits.tokens_spent))),
         Claim(limits.prefill * ~limits.slots_full, brief=True),
     ],
-    finds=_finds,
+    in_batch=lambda work: work.others_prefill_ns,
+    infers=_infers,
+    behind=_behind,
     blames=BlameBy.PREFILL,
 )

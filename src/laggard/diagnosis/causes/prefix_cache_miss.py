@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.caching import name_of
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.shares import request_culprit
 from laggard.records.colours import ROOM, Look
@@ -11,8 +12,10 @@ from laggard.records.verdicts import OWN
 
 def _finds(traffic: Traffic) -> Finder | None:
     def find(breakdown: Breakdown) -> Iterator[Found]:
-        if ns := breakdown.own_prefill_ns * traffic.cache_miss(breakdown.request):
-            yield Found(ns, request_culprit(breakdown.request, ns), taken_from=OWN)
+        request = breakdown.request
+        share = traffic.cache_misses.get(name_of(request), {}).get(request.start_ns, 0)
+        if ns := breakdown.own_prefill_ns * share:
+            yield Found(ns, request_culprit(request, ns), taken_from=OWN)
 
     return find if traffic.cache_misses else None
 

@@ -1,21 +1,60 @@
 """It waited for a slot, or for a step to end. Silent when the scheduler left it out with room to spare."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 
-from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, from_segment
+import numpy as np
+
+from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, Loss, from_segment
+from laggard.diagnosis.causes import prefill_stall
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
+from laggard.diagnosis.model.ledger import PREFILL
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
+from laggard.records.verdicts import Behind
+
+MIN_SHARE_BEHIND = 0.5  # Of the wait. A smaller upset did not make this queue.
+MAX_AGE = 10  # In waits. A queue that has stood for longer is kept up by the load.
+LEAD_STEPS = 3  # Those who arrived during an upset are counted as waiting only a few steps after it.
 
 
-def _finds(traffic: Traffic) -> Finder:
+def _infers(traffic: Traffic) -> Finder:
     def find(breakdown: Breakdown) -> Iterator[Found]:
         for segment in breakdown.segments:
             if (ns := queued_ns(traffic, breakdown.request, segment)) > 0:
                 yield from from_segment(segment, traffic.holders(breakdown.request, segment.start, segment.end, ns))
 
     return find
+
+
+def _behind(loss: Loss) -> Behind | None:
+    """The largest upset as the queue began."""
+    if not (ledger := loss.ledger):
+        return None
+    (start, _), (_, end), wait_ns = loss.stretches[0], loss.stretches[-1], loss.ns
+    timeline = ledger.timeline
+    if wait_ns < LEAD_STEPS * ledger.shares.step_ns:
+        return None
+    last = min(int(np.ceil(end)), timeline.end.size) - 1
+    since = max(0, int(ledger.last_empty[max(0, last - LEAD_STEPS)]) - LEAD_STEPS)
+    if start - since > MAX_AGE * (end - start):
+        return None
+    onset = min(since + 2 * LEAD_STEPS + 1, last + 1)
+    upsets = [(ns, cause.name, claim.culprit) for cause, claim, ns in ledger.was_held(ledger.between(since, onset))]
+    stopped = loss.front_end.stopped(float(timeline.begin[since]), float(timeline.end[onset - 1]), float("inf"))
+    upsets += [(ns, cause.name, stop.culprit) for cause, stop, ns in stopped]
+    # Prefills are always there; only one request's can be an upset. Chunked, it outlasts the onset.
+    if (prefill_ns := ledger.between(since, end)[PREFILL]) >= MIN_SHARE_BEHIND * wait_ns:
+        for culprit in ledger.shares.blame(BlameBy.PREFILL, [(since, end)], prefill_ns, None)[:1]:
+            upsets.append((culprit["ms"] * 1e6, prefill_stall.CAUSE.name, culprit))
+    if not upsets:
+        return None
+    ns, name, largest = max(upsets, key=itemgetter(0))
+    if ns < MIN_SHARE_BEHIND * wait_ns:
+        return None
+    ms = round(min(ns, wait_ns) / 1e6, 3)
+    return {"cause": name, "ms": ms, "culprits": [{**largest, "ms": ms}] if largest else []}
 
 
 CAUSE = Cause(
@@ -25,10 +64,12 @@ CAUSE = Cause(
     story="It queued for {time} behind {who}",
     advice="Raise {--max-num-seqs} if the KV cache has room, add replicas, or rate-limit a tenant that bursts.",
     follows="load",
+    acts_on="admission",
     waits=lambda limits: [
         Claim(limits.work * (limits.slots_full | limits.tokens_spent)),
         Claim(limits.work * ~limits.left_out, brief=True),
     ],
-    finds=_finds,
+    infers=_infers,
+    behind=_behind,
     blames=BlameBy.ENGINE_TIME,
 )

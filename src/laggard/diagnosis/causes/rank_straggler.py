@@ -31,5 +31,6 @@ CAUSE = Cause(
     story="It lost {time} while the other ranks waited for {who}",
     advice="Drain this replica and check that rank's GPU, cores and memory placement (--numa-bind). "
     "With experts, it may have more of the load (--enable-eplb).",
+    acts_on="ranks",
     holds=_holds,
 )

@@ -11,7 +11,6 @@ from laggard.diagnosis.inferred.traffic import Traffic, median, stays_of
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
-from laggard.records.verdicts import WAIT_CAUSES
 
 ROOM = 0.5  # It held at most this share of what this replica was serving.
 ALIVE_WITHIN_NS = 30 * 10**9
@@ -45,7 +44,8 @@ def _finds(traffic: Traffic) -> Finder | None:
             peers.setdefault(kind, []).append(_Peer(requests, traffic))
 
     def find(breakdown: Breakdown) -> Iterator[Found]:
-        waits = {name: breakdown.parts[name] for name in WAIT_CAUSES if name in breakdown.parts}
+        of_admission = (cause.name for cause in breakdown.causes if cause.acts_on == "admission")
+        waits = {name: breakdown.parts[name] for name in of_admission if name in breakdown.parts}
         if sum(waits.values()) < MIN_SHARE * (breakdown.end - breakdown.start) or _kind(breakdown.request) not in peers:
             return
         times = np.linspace(*breakdown.waited, 9)

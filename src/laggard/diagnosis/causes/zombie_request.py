@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
 from laggard.diagnosis.inferred.traffic import Traffic
-from laggard.diagnosis.model.shares import request_culprit
+from laggard.diagnosis.model.shares import BlameBy, request_culprit
 from laggard.records.colours import OTHER_REQUESTS, Look
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 
 GRACE_TOKENS = 10  # A cancel takes a few steps to reach the scheduler.
-SHARED_OUT = ("queueing", "kv_full", "preemption", "batch_size")
 
 
 def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
@@ -24,9 +23,9 @@ def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
         for timeline in traffic.timelines:
             runs = timeline.runs
             for run in (run for each in views for name in each.sequences for run in runs.by_sequence.get(name, ())):
-                if any(runs.owners[runs.owner[run]] is each for each in views):
-                    ticks_after = runs.rows[run][1] - timeline.position(gone)
-                    until = max(until, timeline.end[runs.rows[run][1] - 1]) if ticks_after > GRACE_TOKENS else until
+                is_its_own = any(runs.owners[runs.owner[run.index]] is each for each in views)
+                if is_its_own and run.stop - timeline.position(gone) > GRACE_TOKENS:
+                    until = max(until, timeline.end[run.stop - 1])
         if until > gone and until - gone > GRACE_TOKENS * traffic.usual(request).token_ns > 0:
             yield request, gone, until
 
@@ -35,15 +34,18 @@ def _finds(traffic: Traffic) -> Finder | None:
     zombies = list(_zombies(traffic))
 
     def find(breakdown: Breakdown) -> Iterator[Found]:
-        for name in SHARED_OUT:
-            start, end = breakdown.waited if name in ("queueing", "kv_full") else (breakdown.start, breakdown.end)
-            undead = [(each, min(until, end) - max(gone, start)) for each, gone, until in zombies]
-            undead = [(each, ns) for each, ns in undead if ns > 0 and each is not breakdown.request]
-            if (part_ns := breakdown.parts.get(name)) and undead:
-                held_ns = max(float(traffic.serving.area.between(start, end)), sum(ns for _, ns in undead))
-                for zombie, ns in undead:
+        for cause in breakdown.causes:
+            # A zombie has done its prefill. It shares the blame for what others hold or decode.
+            if cause.blames in (None, BlameBy.PREFILL) or not (part_ns := breakdown.parts.get(cause.name)):
+                continue
+            start, end = breakdown.waited if cause.acts_on == "admission" else (breakdown.start, breakdown.end)
+            overlapping = [(each, min(until, end) - max(gone, start)) for each, gone, until in zombies]
+            overlapping = [(each, ns) for each, ns in overlapping if ns > 0 and each is not breakdown.request]
+            if overlapping:
+                held_ns = max(float(traffic.serving.area.between(start, end)), sum(ns for _, ns in overlapping))
+                for zombie, ns in overlapping:
                     share_ns = part_ns * ns / held_ns
-                    yield Found(share_ns, request_culprit(zombie, share_ns), taken_from=name)
+                    yield Found(share_ns, request_culprit(zombie, share_ns), taken_from=cause.name)
 
     return find if zombies else None
 

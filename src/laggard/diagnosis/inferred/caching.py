@@ -6,14 +6,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.evidence import Evidence, Samples
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
-from laggard.diagnosis.model.cost import EngineHistory
+from laggard.diagnosis.model.history import EngineHistory, HitStreak
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.times import HOUR
 from laggard.records.verdicts import Culprit
 
 USUALLY_CACHED = 0.5
-RUN = 20  # So many hits in a row are no chance, even if misses have since become the rule.
+STREAK = 20  # So many hits in a row are no chance, even if misses have since become the rule.
 REMEMBERED_NS = HOUR  # After that, the misses are how it is now.
 MAX_KINDS = 1000
 LONG_HIT = 0.9  # The quantile of cached tokens past which none are expected: a long prompt may share only its head.
@@ -23,15 +23,14 @@ Name = tuple[str | None, str | None, int | None]  # As a culprit has it, since a
 
 class CacheHits:
     def __init__(self, evidence: Evidence, gauges: Samples | None, history: EngineHistory) -> None:
-        self._evidence, self._gauges, self._runs = evidence, gauges, history.cached
+        self._evidence, self._gauges, self._streaks = evidence, gauges, history.cached
 
     def misses(self) -> dict[Name, dict[int, float]]:
-        """By a request's name and start: the share of its prefill that the usual hit would have spared."""
         found: dict[Name, dict[int, float]] = {}
         for kind, requests in grouped(self._evidence.requests, _kind).items():
             known = [(each, share) for each in requests if (share := self._cached_share(each)) is not None]
             shares = np.array([share for _, share in known])
-            if shares.any() or kind in self._runs:
+            if shares.any() or kind in self._streaks:
                 prompts = np.array([each.prompt_tokens for each, _ in known])
                 start_ns = np.array([each.start_ns for each, _ in known])
                 usual, most_tokens = self._usual(kind, start_ns, shares, shares * prompts)
@@ -44,20 +43,20 @@ class CacheHits:
 
     def _usual(self, kind: tuple[str, ...], start_ns: Array, shares: Array, tokens: Array) -> tuple[Array, Array]:
         """For each request, the cached share to expect, or 0, and the most cached tokens to expect."""
-        runs = [self._runs.pop(kind)] if kind in self._runs else []
-        if shares.size >= RUN:
-            least = sliding_window_view(shares, RUN).min(axis=1)
+        streaks = [self._streaks.pop(kind)] if kind in self._streaks else []
+        if shares.size >= STREAK:
+            least = sliding_window_view(shares, STREAK).min(axis=1)
             hit = np.flatnonzero(least >= USUALLY_CACHED)
-            most = np.sort(sliding_window_view(tokens, RUN)[hit])[:, int(LONG_HIT * (RUN - 1))]
-            runs += zip(start_ns[hit + RUN - 1].tolist(), least[hit].tolist(), most.tolist(), strict=True)
-        runs.sort()
-        if runs:
-            self._runs[kind] = runs[-1]
-            if len(self._runs) > MAX_KINDS:
-                del self._runs[next(iter(self._runs))]
+            most = np.sort(sliding_window_view(tokens, STREAK)[hit])[:, int(LONG_HIT * (STREAK - 1))]
+            streaks += map(HitStreak, start_ns[hit + STREAK - 1].tolist(), least[hit].tolist(), most.tolist())
+        streaks.sort()
+        if streaks:
+            self._streaks[kind] = streaks[-1]
+            if len(self._streaks) > MAX_KINDS:
+                del self._streaks[next(iter(self._streaks))]
         if shares.size >= MIN_REQUESTS and (median := np.median(shares)) >= USUALLY_CACHED:
             return np.full(shares.size, median), np.full(shares.size, np.quantile(tokens, LONG_HIT, method="lower"))
-        until_ns, usual, most = (np.array(column) for column in zip((0, 0.0, 0.0), *runs, strict=True))
+        until_ns, usual, most = (np.array(column) for column in zip((0, 0.0, 0.0), *streaks, strict=True))
         latest = np.searchsorted(until_ns, start_ns, "right") - 1
         return np.where(start_ns - until_ns[latest] < REMEMBERED_NS, usual[latest], 0), most[latest]
 

@@ -57,7 +57,9 @@ class Stalls:
         self._traffic = traffic
         cut = [(request, segment) for request in traffic.requests for segment in traffic.segments(request)]
         cut.sort(key=lambda pair: pair[1].start)
-        heads = [(n, *pair) for n, pair in enumerate(cut) if pair[1].kind in ("prefill", "head") and pair[1].own_ns]
+        heads = [
+            (n, request, it) for n, (request, it) in enumerate(cut) if it.kind in ("prefill", "head") and it.own_ns
+        ]
         usual_ns = median([segment.own_ns for _, _, segment in heads])
         suspects: list[tuple[int, Prefill]] = []
         for n, request, segment in heads:

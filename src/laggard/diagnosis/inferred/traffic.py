@@ -8,9 +8,9 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Concurrency, floats
 from laggard.diagnosis.evidence import Evidence, Samples
-from laggard.diagnosis.inferred.caching import CacheHits, Name, name_of
+from laggard.diagnosis.inferred.caching import CacheHits, Name
 from laggard.diagnosis.inferred.own_work import OwnWorkEstimate, Segment
-from laggard.diagnosis.model.cost import EngineHistory
+from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.shares import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.groups import grouped
@@ -39,14 +39,16 @@ class Traffic:
         self.requests = [request for request in evidence.requests if request.clock != "none"]
         self._usual: dict[str, OwnWorkEstimate] = {}
         self._segments: dict[int, list[Segment]] = {}
-        self.cache_misses: dict[Name, dict[int, float]] = {}
-        with evidence.failures.isolating("prefix_cache_miss"):
-            self.cache_misses = CacheHits(evidence, self.gauges, history).misses()
+        self._history = history
+        self._cache_misses: dict[Name, dict[int, float]] | None = None
 
-    def cache_miss(self, request: Request) -> float:
-        """The share of its prefill that the usual hit would have spared."""
-        misses = self.cache_misses.get(name_of(request))
-        return misses.get(request.start_ns, 0) if misses else 0
+    @property
+    def cache_misses(self) -> dict[Name, dict[int, float]]:
+        """By a request's name and start: the share of its prefill that the usual hit would have spared."""
+        if self._cache_misses is None:
+            self._cache_misses = {}  # A search that raises is not repeated for each request.
+            self._cache_misses = CacheHits(self.evidence, self.gauges, self._history).misses()
+        return self._cache_misses
 
     def usual(self, request: Request) -> OwnWorkEstimate:
         if request.model not in self._usual:

@@ -42,4 +42,6 @@ def _from_turns(traffic: Traffic, segment: Segment, token_ns: float) -> float:
         silence = np.diff([start, *stays.served[meanwhile], end]).max()
         backlog_ns = end - start - (silence if silence > (end - start) / 2 else 0)
     got_a_slot = traffic.serving.fell_between(end - max(2 * slack, LATELY * (end - start)), end)
-    return max(backlog_ns, traffic.serving.time_at_least(FULL * traffic.serving.most, start, end) * got_a_slot)
+    if not got_a_slot:
+        return backlog_ns
+    return max(backlog_ns, traffic.serving.time_at_least(FULL * traffic.serving.most, start, end))

@@ -1,91 +1,115 @@
 """What a step should cost, learned from the work in it and robust to the faults among the same steps."""
 
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_median, spread
+from laggard.diagnosis.model.history import FIRST_FEATURE, SPELL_STEPS, TAKEN_NS, EngineHistory
 from laggard.diagnosis.model.timeline import Timeline
+from laggard.records.batches import Work
 
-KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
-MAX_SCHEDULERS = 32
 ROUNDS = 20
-SPELL_STEPS = 31
 LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
-_SHARED = 2  # The first features belong to the step, and the rest to its members.
 
 
-class EngineHistory:
-    """The latest sound steps of each scheduler, and when each kind of request last had its prompts cached."""
+class Batches(NamedTuple):
+    """The work in some steps, recorded or only planned. Each field has a value for each step."""
 
-    def __init__(self) -> None:
-        self._steps: dict[tuple[str, str], Array] = {}
-        self.cached: dict[tuple[str, ...], tuple[int, float, float]] = {}  # With the share and the tokens that were.
+    size: Array  # Members.
+    woke: Array  # Whether the engine was idle before it.
+    # The rest are sums over the members, in the order of `_member_features`.
+    decode_tokens: Array
+    decode_context: Array  # The tokens that the decodes attend to.
+    prefills: Array
+    prefill_tokens: Array
+    long_chunk_tokens: Array  # Those of a prefill beyond LONG_CHUNK.
+    prefill_attention: Array  # Each prefill token, times the tokens that it attends to.
 
-    def add(self, replica: str, scheduler: str, steps: Array) -> None:
-        """Takes over what was learned earlier."""
-        self._steps[replica, scheduler] = steps
+    @classmethod
+    def of(cls, batches: Sequence[Collection[Work]], woke: bool = False) -> "Batches":
+        members = [(work.prefill, work.decode, work.context or 0) for batch in batches for work in batch]
+        amounts, _ = _member_features(*np.array(members, dtype=float).reshape(-1, 3).T)
+        size = np.array([len(batch) for batch in batches], dtype=int)
+        step = np.repeat(np.arange(size.size), size)
+        return cls(size, np.full(size.size, woke), *(np.bincount(step, amount, size.size) for amount in amounts))
 
-    def steps(self, replica: str) -> dict[str, Array]:
-        """By scheduler, in the form that `with_these` takes."""
-        return {scheduler: steps for (name, scheduler), steps in self._steps.items() if name == replica}
 
-    def has(self, timeline: Timeline) -> bool:
-        """Whether it holds enough steps from before these."""
-        steps = self._steps.get((timeline.evidence.replica, timeline.scheduler))
-        return steps is not None and bool(np.sum(steps[:, 0] < timeline.steps[0].step) >= SPELL_STEPS)
+# How much of some further kind of work each step has, as whole numbers. Its price is learned with the others.
+CostTerm = Callable[[Batches], Array]
 
-    def with_these(self, timeline: Timeline, steps: Array) -> Array:
-        """Rows are a step's number, whether it had a prefill, its time and its features."""
-        key = timeline.evidence.replica, timeline.scheduler
-        if (older := self._steps.pop(key, None)) is not None:
-            steps = np.vstack([older[older[:, 0] < timeline.steps[0].step], steps])
-        kinds = [steps[steps[:, 1] == kind] for kind in (0, 1)]
-        self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])
-        if len(self._steps) > MAX_SCHEDULERS:
-            del self._steps[next(iter(self._steps))]
-        steps = np.vstack([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])
-        return steps[np.argsort(steps[:, 0], kind="stable")]
+# Where the price of each feature is: the step's own, its members', and those of the further terms.
+_OF_STEP, _OF_MEMBERS, _OF_TERMS = slice(2), slice(2, len(Batches._fields)), slice(len(Batches._fields), None)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """A step costs a base, plus something for each member by its tokens and its context. Nothing costs less than 0."""
+
+    prices: Array  # Nanoseconds for each unit of each feature.
+    terms: Sequence[CostTerm]
+    noise: float  # The spread of the logarithm of a step's time over its predicted time.
+
+    @classmethod
+    def fit(cls, features: Array, taken_ns: Array, terms: Sequence[CostTerm]) -> "CostModel":
+        prices = _fit(features, taken_ns)
+        return cls(prices, terms, spread(np.log(taken_ns / np.maximum(features @ prices, 1))))
+
+    def predict(self, batches: Batches) -> Array:
+        """Nanoseconds for each step. A kind of work that no step had yet is taken to be free."""
+        return np.asarray(_features(batches, self.terms) @ self.prices * (batches.size > 0))
 
 
 class StepCosts:
-    """A step costs a base, plus something for each member by its tokens and its context. Nothing costs less than 0."""
+    """The model that one timeline teaches, and what it expects of each tick, part by part."""
 
-    def __init__(self, timeline: Timeline, taken: Array, sound: Array, history: EngineHistory) -> None:
+    def __init__(
+        self, timeline: Timeline, taken: Array, sound: Array, history: EngineHistory, terms: Sequence[CostTerm]
+    ) -> None:
         """`taken` is each tick's time less the faults that were measured in it; `sound` marks ticks to learn from."""
         runs = timeline.runs
-        constants, slopes = _member_features(timeline)
-        members = [runs.total(constant, slope) for constant, slope in zip(constants, slopes, strict=True)]
-        features = np.column_stack([np.ones(taken.size), timeline.woke, *members])
-        prefills = runs.prefill > 0
+        constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0)
+        members = (runs.total(constant, slope) for constant, slope in zip(constants, slopes, strict=True))
+        features = _features(Batches(timeline.size, timeline.woke, *members), terms)
+        prefills, has_work = runs.prefill > 0, timeline.size > 0
         numbers = [step.step for step in timeline.steps]
         had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))
         steps = history.with_these(timeline, np.column_stack([numbers, had_prefill, taken, features])[sound])
-        times, learned_from = steps[:, 2], steps[:, 3:]
-        prices = _fit(learned_from, times)
+        self.model = CostModel.fit(steps[:, FIRST_FEATURE:], steps[:, TAKEN_NS], terms)
+        prices = self.model.prices
 
         # A run costs constant + slope * tick in each of its ticks.
-        self.constant, self.slope = prices[_SHARED:] @ constants, prices[_SHARED:] @ slopes
-        self.base = features[:, :_SHARED] @ prices[:_SHARED] * (timeline.size > 0)
+        self.constant, self.slope = prices[_OF_MEMBERS] @ constants, prices[_OF_MEMBERS] @ slopes
+        self.base = features[:, _OF_STEP] @ prices[_OF_STEP] * has_work
         # Running sums leave rounding dust in the ticks that have no such run, where it would pass for work.
         self.prefill = runs.total(self.constant * prefills, self.slope * prefills) * had_prefill
         self.decode = runs.total(self.constant * ~prefills, self.slope * ~prefills) * had_decode
-        self.expected = self.base + self.prefill + self.decode
-        errors = np.log(times / np.maximum(learned_from @ prices, 1))
-        self.noise = spread(errors)  # Of the logarithm.
-        self.fastest = float(np.exp(-2 * self.noise))  # No sound step takes much less than this share of its cost.
+        self.terms = (features[:, _OF_TERMS] * prices[_OF_TERMS]).T * has_work  # A row for each term.
+        self.expected = self.base + self.prefill + self.decode + self.terms.sum(axis=0)
+        # No sound step takes much less than this share of its cost.
+        self.fastest = float(np.exp(-2 * self.model.noise))
 
 
-def _member_features(timeline: Timeline) -> tuple[Array, Array]:
-    runs = timeline.runs
-    prefill, reads, none = runs.prefill, runs.prefill > 0, np.zeros(runs.count)
-    features = [
-        (runs.decode, none),
-        (runs.context_0 * ~reads, runs.growth * ~reads),  # Attention over the context, for a decode.
+def _features(batches: Batches, terms: Sequence[CostTerm]) -> Array:
+    size, woke, *of_members = batches
+    return np.column_stack([np.ones(size.size), woke, *of_members, *(term(batches) for term in terms)])
+
+
+def _member_features(prefill: Array, decode: Array, context: Array) -> tuple[Array, Array]:
+    """For each feature and member, its amount at this context, and how much that grows with each further step."""
+    reads, growth, none = prefill > 0, (prefill + decode).astype(float), np.zeros(prefill.size)
+    amounts, slopes = zip(
+        (decode, none),
+        (context * ~reads, growth * ~reads),
         (reads, none),
         (prefill, none),
         (np.maximum(prefill - LONG_CHUNK, 0), none),
-        (prefill * (runs.context_0 + prefill / 2), prefill * runs.growth),  # And for each token of a prefill.
-    ]
-    return np.array([pair[0] for pair in features], dtype=float), np.array([pair[1] for pair in features])
+        (prefill * (context + prefill / 2), prefill * growth),
+        strict=True,
+    )
+    return np.array(amounts, dtype=float), np.array(slopes)
 
 
 def _fit(features: Array, times: Array) -> Array:

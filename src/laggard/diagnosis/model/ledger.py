@@ -1,14 +1,14 @@
 """Gives each tick's time to the faults that held the engine up, to the work in it, or to nobody."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, rolling_median
 from laggard.diagnosis.cause import Cause, Claim
-from laggard.diagnosis.causes import CAUSES
-from laggard.diagnosis.model.cost import EngineHistory, StepCosts
+from laggard.diagnosis.model.cost import Batches, CostTerm, StepCosts
+from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.shares import WorkShares
 from laggard.diagnosis.model.timeline import Timeline
@@ -17,16 +17,19 @@ SUSTAINED_STEPS = 9
 MIN_SOUND_SHARE = 0.1
 RECENT_POSITIONS = 4096
 
-# Columns of the running totals. Those of the waits and then those of the holds follow.
+# Columns of the running totals. Those of the cost terms, the waits and the holds follow, in that order.
 BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
 Seen = TypeVar("Seen", Timeline, Limits)
 
 
 class Ledger:
-    def __init__(self, timeline: Timeline, history: EngineHistory) -> None:
+    def __init__(self, timeline: Timeline, history: EngineHistory, causes: Sequence[Cause]) -> None:
         self.timeline = timeline
+        self.after_eviction = next((cause for cause in causes if cause.after_eviction), None)
+        self.in_batch = [(cause, cause.in_batch) for cause in causes if cause.in_batch]
+        self._terms = [(cause, self._isolated(cause, term)) for cause in causes for term in cause.cost_terms]
         claims = [
-            (cause, claim) for cause in CAUSES for claim in self._claims(cause, cause.holds, timeline) if claim.ns.any()
+            (cause, claim) for cause in causes for claim in self._claims(cause, cause.holds, timeline) if claim.ns.any()
         ]
         self.cost = cost = self._learn([claim for _, claim in claims], history)
         self.holds = list(self._grant(claims))
@@ -34,13 +37,15 @@ class Ledger:
         # A step quicker than expected scales its work down. A slower one does not scale it up: that is unexplained.
         pace = np.minimum(1, (timeline.duration - self.held) / np.maximum(cost.expected, 1))
         self.work, self.prefill = cost.expected * pace, cost.prefill * pace
-        self.waits = list(self._split_waiting())
-        self._first_hold = TIME + 1 + len(self.waits)
+        self.waits = list(self._split_waiting(causes))
+        self._first_wait = TIME + 1 + len(self._terms)
+        self._first_hold = self._first_wait + len(self.waits)
         present = np.nan_to_num(timeline.waiting) + np.fmax(timeline.running, timeline.size)
         self._columns = np.column_stack(
             [
                 *(cost.base * pace, self.prefill, cost.decode * pace),
                 *(present * timeline.duration, timeline.duration),
+                *(cost.terms * pace),
                 *(ns for _, _, ns in self.waits + self.holds),
             ]
         )
@@ -55,9 +60,13 @@ class Ledger:
         sums: list[float] = (self._total(end) - self._total(start)).tolist()
         return sums
 
+    def further_work(self, sums: list[float]) -> list[tuple[Cause, float]]:
+        """What the causes' cost terms added, for a request that was in those ticks."""
+        return [(cause, sums[column]) for column, (cause, _) in enumerate(self._terms, TIME + 1)]
+
     def waited(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         """For a request that was left out of those ticks."""
-        return _nonzero(self.waits, sums[TIME + 1 : self._first_hold])
+        return _nonzero(self.waits, sums[self._first_wait : self._first_hold])
 
     def was_held(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         return _nonzero(self.holds, sums[self._first_hold :])
@@ -81,6 +90,16 @@ class Ledger:
             return claims
         return []
 
+    def _isolated(self, cause: Cause, term: CostTerm) -> CostTerm:
+        """A term that fails keeps its column, since the history's steps have one for it."""
+
+        def amounts(batches: Batches) -> Array:
+            with self.timeline.evidence.failures.isolating(cause.name):
+                return np.maximum(np.asarray_chkfinite(term(batches), float).reshape(batches.size.shape), 0)
+            return np.zeros(batches.size.shape)
+
+        return amounts
+
     def _learn(self, claims: list[Claim], history: EngineHistory) -> StepCosts:
         timeline = self.timeline
         usable = timeline.runs.known & (timeline.size > 0)
@@ -90,7 +109,7 @@ class Ledger:
         timed = [claim.ns for claim in claims if claim.exact]
         taken = timeline.duration - np.max([np.zeros(usable.size), *timed], axis=0)
         sound = usable & (taken > 0.1 * timeline.duration) & (lasting | ~suspect)
-        return StepCosts(timeline, taken, sound, history)
+        return StepCosts(timeline, taken, sound, history, [term for _, term in self._terms])
 
     def _grant(self, claims: list[tuple[Cause, Claim]]) -> Iterator[tuple[Cause, Claim, Array]]:
         """In the table's order. No claim gets time that the work needed, so a harmless fault is silent."""
@@ -106,16 +125,16 @@ class Ledger:
     def _is_slow(self, taken: Array) -> Array:
         """Beyond the noise, alone or as one of several in a row."""
         excess = np.log(np.maximum(taken, 1) / np.maximum(self.cost.expected, 1))
-        noise, has_work = self.cost.noise, self.cost.expected > 0
+        noise, has_work = self.cost.model.noise, self.cost.expected > 0
         slow: Array = excess > max(3 * noise, 0.4)
         slow[has_work] |= rolling_median(excess[has_work], SUSTAINED_STEPS) > max(1.5 * noise, 0.05)
         # A step with no work has no cost to compare with, so it must outlast a step with some.
         slow &= has_work | (taken > np.max(self.cost.base))
         return slow
 
-    def _split_waiting(self) -> Iterator[tuple[Cause, Claim, Array]]:
+    def _split_waiting(self, causes: Sequence[Cause]) -> Iterator[tuple[Cause, Claim, Array]]:
         limits, left = Limits(self.timeline, self.work, self.prefill), self.work.copy()
-        for cause in CAUSES:
+        for cause in causes:
             taken = np.zeros(left.size, dtype=bool)
             for claim in self._claims(cause, cause.waits, limits):
                 # A cause's later claim covers only the ticks that its earlier ones did not.

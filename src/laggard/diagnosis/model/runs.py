@@ -1,6 +1,7 @@
 """Who did what work in which steps. A run is one sequence repeating the same work from a join to its next change."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,18 +10,29 @@ from laggard.diagnosis.evidence import Evidence
 from laggard.records.rows import Request, Step
 
 
+@dataclass(slots=True)
+class Run:
+    index: int  # Its place in the arrays of `Runs`.
+    sequence: str
+    first: int  # Its first tick.
+    stop: int  # The tick after its last.
+    prefill: int  # Tokens in each tick.
+    decode: int
+    context: int  # At its first tick.
+
+
 class Runs:
     def __init__(self, steps: list[Step], evidence: Evidence) -> None:
         self._ticks = len(steps)
         self.known = np.zeros(len(steps), dtype=bool)  # False where a lost step hides the members.
-        self.by_sequence: dict[str, list[int]] = defaultdict(list)
+        self.by_sequence: dict[str, list[Run]] = defaultdict(list)
         self.preempted: dict[str, list[int]] = defaultdict(list)  # The ticks that evicted each sequence.
-        self._names: list[str] = []
-        self.rows: list[list[int]] = []  # First tick, tick after the last, prefill, decode, first context.
+        self.rows: list[Run] = []
         self._follow(steps)
         self.by_sequence, self.preempted = dict(self.by_sequence), dict(self.preempted)
         self.count = len(self.rows)
-        self.first, self.stop, self.prefill, self.decode, context = np.array(self.rows, dtype=np.int64).reshape(-1, 5).T
+        table = np.array([(run.first, run.stop, run.prefill, run.decode, run.context) for run in self.rows], np.int64)
+        self.first, self.stop, self.prefill, self.decode, context = table.reshape(-1, 5).T
         # A run's context at tick i is context_0 + growth * i.
         self.growth = (self.prefill + self.decode).astype(float)
         self.context_0 = context - self.growth * self.first
@@ -28,21 +40,22 @@ class Runs:
         self.owners, self.owner = self._owners(evidence, steps)
 
     def _follow(self, steps: list[Step]) -> None:
-        members: dict[str, list[int]] = {}
+        members: dict[str, Run] = {}
         for tick, step in enumerate(steps):
             follows = tick > 0 and self.known[tick - 1] and step.step == steps[tick - 1].step + 1
             self.known[tick] = known = step.full or follows
             for name in list(members) if step.full or not follows else (*step.leaves, *step.join_ids):
-                if row := members.pop(name, None):
-                    row[1] = tick
+                if run := members.pop(name, None):
+                    run.stop = tick
             for name in step.preempted:
                 self.preempted[name].append(tick)
+            if not known:
+                continue
             joins = zip(step.join_ids, step.join_prefill, step.join_decode, step.join_context, strict=True)
-            for name, prefill, decode, context in joins if known else ():
-                members[name] = [tick, len(steps), prefill, decode, context or 0]
-                self.by_sequence[name].append(len(self.rows))
-                self.rows.append(members[name])
-                self._names.append(name)
+            for name, prefill, decode, context in joins:
+                members[name] = run = Run(len(self.rows), name, tick, len(steps), prefill, decode, context or 0)
+                self.by_sequence[name].append(run)
+                self.rows.append(run)
 
     def _owners(self, evidence: Evidence, steps: list[Step]) -> tuple[list[Request], Array]:
         """The requests, and each run's index among them. A sequence whose row has not arrived stands for itself."""
@@ -52,13 +65,14 @@ class Runs:
             for name in request.sequences:
                 users[name].append(index)
         owner = []
-        for name, row in zip(self._names, self.rows, strict=True):
+        for run in self.rows:
+            name, step = run.sequence, steps[run.first]
             if name not in users:
                 users[name].append(len(owners))
-                owners.append(Request(name, steps[row[0]].start_ns, steps[row[0]].start_ns, "running"))
+                owners.append(Request(name, step.start_ns, step.start_ns, "running"))
             candidates = users[name]
             if len(candidates) > 1:  # The id was used again: take its last user to have begun.
-                candidates = [each for each in candidates if owners[each].start_ns < steps[row[0]].end_ns] or candidates
+                candidates = [each for each in candidates if owners[each].start_ns < step.end_ns] or candidates
             owner.append(candidates[-1])
         return owners, np.array(owner, dtype=int)
 

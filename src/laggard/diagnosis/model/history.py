@@ -1,0 +1,64 @@
+"""What earlier windows showed of each engine, so that a short window is judged by a long one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.model.timeline import Timeline
+
+KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
+MAX_SCHEDULERS = 32
+SPELL_STEPS = 31  # Fewer steps than this say nothing of what is usual.
+# The columns of a table of steps. The collector stores them, so a change needs a new `VERSION` of the diagnosis.
+NUMBER, HAD_PREFILL, TAKEN_NS, FIRST_FEATURE = range(4)
+
+
+class HitStreak(NamedTuple):
+    """Requests of one kind that found their prompts in the prefix cache, one after another."""
+
+    until_ns: int
+    share: float  # Of a prompt, the least that was cached.
+    tokens: float  # The most cached tokens to expect.
+
+
+def by_kind(steps: Array) -> list[Array]:
+    """Those without a prefill, and those with one."""
+    return [steps[steps[:, HAD_PREFILL] == had_prefill] for had_prefill in (0, 1)]
+
+
+def in_order(kinds: list[Array]) -> Array:
+    steps = np.vstack(kinds)
+    return steps[np.argsort(steps[:, NUMBER], kind="stable")]
+
+
+class EngineHistory:
+    """The latest sound steps of each scheduler, and when each kind of request last had its prompts cached."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[str, str], Array] = {}
+        self.cached: dict[tuple[str, ...], HitStreak] = {}
+
+    def add(self, replica: str, scheduler: str, steps: Array) -> None:
+        """Takes over what was learned earlier."""
+        self._steps[replica, scheduler] = steps
+
+    def steps(self, replica: str) -> dict[str, Array]:
+        """By scheduler."""
+        return {scheduler: steps for (name, scheduler), steps in self._steps.items() if name == replica}
+
+    def has(self, timeline: Timeline) -> bool:
+        """Whether it holds enough steps from before these."""
+        steps = self._steps.get((timeline.evidence.replica, timeline.scheduler))
+        return steps is not None and bool(np.sum(steps[:, NUMBER] < timeline.steps[0].step) >= SPELL_STEPS)
+
+    def with_these(self, timeline: Timeline, steps: Array) -> Array:
+        """Remembers the timeline's sound steps, and returns all the steps to learn from."""
+        key = timeline.evidence.replica, timeline.scheduler
+        if (older := self._steps.pop(key, None)) is not None:
+            steps = np.vstack([older[older[:, NUMBER] < timeline.steps[0].step], steps])
+        kinds = by_kind(steps)
+        self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])
+        if len(self._steps) > MAX_SCHEDULERS:
+            del self._steps[next(iter(self._steps))]
+        return in_order([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])

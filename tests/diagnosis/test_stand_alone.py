@@ -1,0 +1,23 @@
+"""A cause is one file and one row, and the diagnosis is the same for every engine."""
+
+import re
+from pathlib import Path
+
+from laggard import diagnosis
+from laggard.diagnosis.causes import BY_NAME, CAUSES
+from laggard.records.verdicts import STRAGGLER_CAUSES
+
+FILES = sorted(Path(diagnosis.__file__).parent.rglob("*.py"))
+
+
+def mentions(pattern, files):
+    return [(file.name, found) for file in files for found in re.findall(pattern, file.read_text())]
+
+
+def test_the_core_names_no_cause():
+    core = [file for file in FILES if file.parent.name != "causes"]
+    assert mentions(rf"\b(?:{'|'.join(BY_NAME)})\b", core) == []
+
+
+def test_the_store_knows_the_causes_that_act_on_ranks():
+    assert set(STRAGGLER_CAUSES) == {cause.name for cause in CAUSES if cause.acts_on == "ranks"}
