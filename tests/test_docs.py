@@ -7,6 +7,7 @@ import pytest
 
 from laggard.cli.demo.player import RECORDING
 from laggard.diagnosis.causes import CAUSES
+from laggard.records.engines import EngineSettings
 from laggard.runtime.config.loading import load_settings
 from laggard.runtime.config.settings import FIELDS, Settings
 from tests.support.manual import DOCS, PAGES, ROOT, anchors, blocks, prose
@@ -40,7 +41,8 @@ def test_the_reference_lists_every_setting():
 
 def test_each_cause_is_listed_with_the_fix_that_a_report_gives():
     listed = re.findall(r"(?m)^\| `(\w+)` \| [^|]+ \| ([^|]+) \|$", (DOCS / "causes/README.md").read_text())
-    assert dict(listed) == {cause.name: re.sub("[{}]", "`", cause.advice) for cause in CAUSES}
+    fixes = {cause.name: EngineSettings({}).fill(re.sub(r"\{\w+}", r"`\g<0>`", cause.advice)) for cause in CAUSES}
+    assert dict(listed) == fixes
 
 
 def test_the_readmes_verdict_is_the_demos(cli):

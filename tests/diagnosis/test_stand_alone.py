@@ -5,6 +5,7 @@ from pathlib import Path
 
 from laggard import diagnosis
 from laggard.diagnosis.causes import BY_NAME, CAUSES
+from laggard.records.engines import ENGINES, SETTINGS
 from laggard.records.verdicts import STRAGGLER_CAUSES
 
 FILES = sorted(Path(diagnosis.__file__).parent.rglob("*.py"))
@@ -17,6 +18,16 @@ def mentions(pattern, files):
 def test_the_core_names_no_cause():
     core = [file for file in FILES if file.parent.name != "causes"]
     assert mentions(rf"\b(?:{'|'.join(BY_NAME)})\b", core) == []
+
+
+def test_the_diagnosis_names_no_engines_flag():
+    flags = [flag for engine in ENGINES.values() for flags in engine.flags.values() for flag in flags]
+    assert mentions("|".join(map(re.escape, flags)), FILES) == []
+
+
+def test_advice_and_engines_name_only_known_settings():
+    named = {setting for cause in CAUSES for setting in re.findall(r"\{(\w+)}", cause.advice)}
+    assert named.union(*(engine.flags for engine in ENGINES.values())) - SETTINGS.keys() == set()
 
 
 def test_the_store_knows_the_causes_that_act_on_ranks():

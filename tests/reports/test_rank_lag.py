@@ -6,7 +6,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from laggard.diagnosis.model.ranks import peer_groups, slowest_peer
+from laggard.diagnosis.model.ranks import slowest_peer
+from laggard.records.engines import EngineSettings
+from laggard.records.ranks import peer_groups
 from laggard.records.rows import Process, RankStep, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -40,7 +42,7 @@ def by_the_diagnosis(records):
     for scheduler in {row.scheduler for row in records.ranks}:
         rows = [row for row in records.ranks if row.scheduler == scheduler and row.step == 0]
         working = np.array([[(row.step_ns - row.collective_ns) / MS for row in rows]])
-        for group in peer_groups([row.rank for row in rows], records.processes[0].settings):
+        for group in peer_groups([row.rank for row in rows], EngineSettings.of(records.processes[:1])):
             if len(group) > 1:
                 [own] = working[:, group] - slowest_peer(working[:, group])
                 lags_ms |= {rows[place].rank: ms for place, ms in zip(group, own, strict=True)}

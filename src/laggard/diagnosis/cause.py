@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from laggard.diagnosis.arrays import Array, Curve
-from laggard.diagnosis.evidence import FRONT_END, Evidence, process_culprit
+from laggard.diagnosis.evidence import Evidence, process_culprit
 from laggard.diagnosis.inferred.own_work import Segment
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.cost import CostTerm
@@ -16,6 +16,7 @@ from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import Look
+from laggard.records.engines import FRONT_END
 from laggard.records.rows import Request
 from laggard.records.verdicts import UNEXPLAINED, Basis, Behind, Culprit
 
@@ -107,7 +108,7 @@ class Cause:
     look: Look
     title: str  # Fits "behind that was …" and "… is mostly …".
     story: str  # With {time} and {who}.
-    advice: str  # {--some-flag} becomes the flag and its current value.
+    advice: str  # A {setting} of `records.engines` becomes the engine's flag and its present value.
 
     follows: Literal["load", "fault"] = "fault"
     # Says which phases it can delay. `admission` keeps a request in the waiting queue.

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from laggard.diagnosis.evidence import rank_of
+from laggard.records.engines import rank_of
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.rows import RankStep, Records, Step

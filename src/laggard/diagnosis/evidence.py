@@ -9,11 +9,10 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
 from laggard.diagnosis.failures import Failures
-from laggard.diagnosis.flags import limit
+from laggard.records.engines import WORKER, EngineSettings, rank_of
 from laggard.records.rows import Gauge, GpuSample, HostSample, Pause, Records, Request
 from laggard.records.verdicts import Culprit
 
-FRONT_END = "api"
 _OF_A_REPLICA = ("requests", "running", "steps", "ranks", "pauses", "host", "gauges", "processes")
 
 
@@ -62,16 +61,13 @@ class Evidence:
         self.replica, self.records = replica, records
         self.failures = Failures()  # Of the causes, on this evidence as a whole.
         self.origin_ns = min(request.start_ns for request in judged)
-        self.settings = {flag: value for process in records.processes for flag, value in process.settings.items()}
+        self.settings = EngineSettings.of(records.processes)
         # A finished row replaces the snapshots of it that were taken while it ran.
         latest = {(each.id, each.start_ns): each for each in (*records.running, *records.requests, *judged)}
         self.requests = sorted(latest.values(), key=lambda request: request.start_ns)
 
     def times(self, values: Iterable[int | None]) -> Array:
         return floats(None if t_ns is None else t_ns - self.origin_ns for t_ns in values)
-
-    def limit(self, flag: str) -> int | None:
-        return limit(flag, self.settings)
 
     def pauses(self, kind: str) -> dict[str, Curve]:
         """By process."""
@@ -90,8 +86,8 @@ class Evidence:
         found: defaultdict[tuple[str, int | None], list[HostSample]] = defaultdict(list)
         for sample in self.records.host:
             found[sample.process, sample.pid].append(sample)
-        ordered = sorted(found.items(), key=lambda item: not item[0][0].startswith("worker"))
-        return [(name, Samples(rows, self.origin_ns)) for (name, _), rows in ordered if len(rows) > 1]
+        ordered = sorted(found.values(), key=lambda rows: not rows[0].process.startswith(WORKER))
+        return [(rows[0].process, Samples(rows, self.origin_ns)) for rows in ordered if len(rows) > 1]
 
     @cached_property
     def gpus(self) -> dict[str, Samples]:
@@ -113,11 +109,6 @@ class Evidence:
             uuid: (gpu.times[:-1].tolist(), [getattr(row, "memory_used_bytes", None) or 0 for row in gpu.rows])
             for uuid, gpu in self.gpus.items()
         }
-
-
-def rank_of(process: str) -> int | None:
-    number = process.removeprefix("worker")
-    return int(number) if number != process and number.isascii() and number.isdigit() else None
 
 
 def process_culprit(process: str) -> Culprit:

@@ -7,8 +7,17 @@ peers have the same rank // width. Where the width is not given, it is the sched
 A rank's lag in a step is its time outside collectives, less that of its slowest peer. It is above 0 only for the one
 rank that all the others waited for.
 
-`diagnosis.model.ranks` says this with NumPy, and `store.fragments` in SQL. A test compares them.
+`diagnosis.model.ranks` works it out with NumPy, and `store.fragments` in SQL. A test compares them.
 """
 
-STAGES_FLAG = "--pipeline-parallel-size"
-STAGE_WIDTH_FLAG = "--tensor-parallel-size"
+from laggard.records.engines import EngineSettings
+from laggard.records.groups import grouped
+
+
+def peer_groups(numbers: list[int], settings: EngineSettings) -> list[list[int]]:
+    """The places in `numbers`, which are one scheduler's ranks, of each group of peers."""
+    places, stages = range(len(numbers)), settings.number("stages") or 1
+    if stages == 1:
+        return [list(places)] if numbers else []
+    width = settings.number("stage_width") or max(1, len(numbers) // stages)
+    return list(grouped(places, lambda place: numbers[place] // width).values())

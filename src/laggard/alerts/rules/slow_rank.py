@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble
 from laggard.alerts.words import percent
 from laggard.diagnosis.causes import gpu_throttling, rank_straggler
+from laggard.records.engines import EngineSettings
 from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -76,7 +77,7 @@ def _trouble(replica: str, rank: int, spell: list[Work]) -> Trouble:
         description=f"{percent(_share(spell, rank))} of the time in which requests were served went to {cause.title}.",
         cause=cause.name,
         culprit=culprit,
-        advice=cause.advice,
+        advice=EngineSettings({}).fill(cause.advice),
         page="ranks",
     )
 

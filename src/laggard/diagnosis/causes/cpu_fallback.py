@@ -66,6 +66,6 @@ CAUSE = Cause(
     look=Look(DEVICES, 2),
     title="a model that fell back to the CPU",
     story="It lost {time} on {who}, whose GPUs stood idle while it ran slowly",
-    advice="Check that the engine still sees its GPU and that the model fits it, drop {--cpu-offload-gb}, and restart.",
+    advice="Check that the engine still sees its GPU and that the model fits it, drop {weight_offload}, and restart.",
     finds=_finds,
 )

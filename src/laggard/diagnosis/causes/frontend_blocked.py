@@ -10,6 +10,6 @@ CAUSE = Cause(
     acts_on="front_end",
     title="a blocked front end",
     story="It waited {time} while the event loop of {who} was blocked",
-    advice="Raise {--api-server-count}, and look for huge prompts, images or middleware that block the loop.",
+    advice="Raise {front_ends}, and look for huge prompts, images or middleware that block the loop.",
     stops=lambda evidence: [Stop(process_culprit(name), curve) for name, curve in evidence.pauses("loop_lag").items()],
 )

@@ -9,7 +9,7 @@ CAUSE = Cause(
     acts_on="front_end",
     title="a garbage collection",
     story="It stood still for {time} while {who} collected garbage",
-    advice="Find what makes long-lived objects after start-up (VLLM_GC_DEBUG=1 logs each collection), "
+    advice="Find what makes long-lived objects after start-up ({gc_log} logs each collection), "
     "or call gc.freeze() after warm-up.",
     holds=lambda timeline: timed_pauses(timeline, timeline.evidence.pauses("gc")),
     stops=lambda evidence: front_end_stops(evidence.pauses("gc").items()),

@@ -8,6 +8,6 @@ CAUSE = Cause(
     look=Look(WARMING_UP, 1),
     title="a kernel being compiled",
     story="It stood still for {time} while {who} compiled a kernel",
-    advice="Warm each replica up with real shapes and sampling options, and keep VLLM_CACHE_ROOT across restarts.",
+    advice="Warm each replica up with real shapes and sampling options, and keep {compile_cache} across restarts.",
     holds=lambda timeline: timed_pauses(timeline, timeline.evidence.pauses("compile")),
 )

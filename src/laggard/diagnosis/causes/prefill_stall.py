@@ -51,7 +51,7 @@ CAUSE = Cause(
     look=Look(OTHER_REQUESTS, 0),
     title="another request's prefill",
     story="It stood still for {time} during the prefill of {who}",
-    advice="Set {--long-prefill-token-threshold} to a small part of {--max-num-batched-tokens}, so that a long prompt "
+    advice="Set {prefill_chunk} to a small part of {token_budget}, so that a long prompt "
     "leaves room in each step, or send long prompts to replicas of their own.",
     follows="load",
     waits=lambda limits: [

@@ -26,6 +26,6 @@ CAUSE = Cause(
     title="a miss in the prefix cache",
     story="It spent {time} reading a prompt that requests like it find in the cache",
     advice="Keep the head of the prompt the same, route a conversation to one replica, or give the cache more room "
-    "with {--kv-offloading-size}.",
+    "with {kv_offload}.",
     finds=_finds,
 )

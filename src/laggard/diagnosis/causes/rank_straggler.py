@@ -29,8 +29,8 @@ CAUSE = Cause(
     look=Look(DEVICES, 0),
     title="a slow rank",
     story="It lost {time} while the other ranks waited for {who}",
-    advice="Drain this replica and check that rank's GPU, cores and memory placement (--numa-bind). "
-    "With experts, it may have more of the load (--enable-eplb).",
+    advice="Drain this replica and check that rank's GPU, cores and memory placement ({numa_binding}). "
+    "With experts, it may have more of the load ({expert_balancing}).",
     acts_on="ranks",
     holds=_holds,
 )

@@ -11,10 +11,10 @@ class Limits:
         self.work, self.prefill = work, prefill  # Each tick's explained time, and the prefills' part of it.
         self.kv_usage = np.nan_to_num(timeline.kv_usage)
         self.left_out = timeline.waiting > 0  # The scheduler knew of a request and did not run it.
-        evidence, runs = timeline.evidence, timeline.runs
+        settings, runs = timeline.evidence.settings, timeline.runs
         running, tokens = np.fmax(timeline.running, timeline.size), runs.total(runs.growth)
-        self.slots_full = self._at_limit(running, evidence.limit("--max-num-seqs"), unless=self.kv_usage >= 0.9)
-        self.tokens_spent = self._at_limit(tokens, evidence.limit("--max-num-batched-tokens"), unless=prefill == 0)
+        self.slots_full = self._at_limit(running, settings.number("slots"), unless=self.kv_usage >= 0.9)
+        self.tokens_spent = self._at_limit(tokens, settings.number("token_budget"), unless=prefill == 0)
         # Without chunking, a prompt that does not fit in the rest of the budget waits although some is left.
         self.tokens_spent |= self.left_out & ~self.slots_full & (prefill > work / 2) & (self.kv_usage < 0.5)
 

@@ -1,14 +1,12 @@
 """The ranks' parts of one scheduler's steps, and which rank its peers keep waiting for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats, rolling_median, spread, stretches
 from laggard.diagnosis.evidence import Evidence
-from laggard.diagnosis.flags import limit
-from laggard.records.groups import grouped
-from laggard.records.ranks import STAGE_WIDTH_FLAG, STAGES_FLAG
+from laggard.records.ranks import peer_groups
 from laggard.records.rows import Step
 from laggard.records.verdicts import Culprit
 
@@ -18,15 +16,6 @@ PROOFS = ((9, 5.5, 3.0), (45, 3.75, 2.0), (225, 2.0, 1.5))
 BEYOND_CHANCE = 9  # Times the noise, over the root of the number of steps.
 MIN_LAG = 0.1  # As a logarithm: about 10%.
 EDGE_STEPS = 5
-
-
-def peer_groups(numbers: list[int], settings: Mapping[str, str]) -> list[list[int]]:
-    """The places in `numbers`, which are one scheduler's ranks, of each group of peers. See `records.ranks`."""
-    places, stages = range(len(numbers)), limit(STAGES_FLAG, settings) or 1
-    if stages == 1:
-        return [list(places)] if numbers else []
-    width = limit(STAGE_WIDTH_FLAG, settings) or max(1, len(numbers) // stages)
-    return list(grouped(places, lambda place: numbers[place] // width).values())
 
 
 class Ranks:

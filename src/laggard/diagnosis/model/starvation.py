@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, stretches
-from laggard.diagnosis.evidence import Samples, rank_of
+from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.model.timeline import Timeline
+from laggard.records.engines import rank_of
 from laggard.records.verdicts import Basis
 
 # Shares of the time spent in the run queue.

@@ -11,9 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
-from laggard.diagnosis.evidence import FRONT_END, Evidence, rank_of
+from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.model.ranks import Ranks
 from laggard.diagnosis.model.runs import Runs
+from laggard.records.engines import FRONT_END, rank_of
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request, Step
 

@@ -18,6 +18,7 @@ from laggard.files.recording import layout
 from laggard.files.recording.ids import Ids, open_ids
 from laggard.records.batches import FULL_EVERY_NS, expand
 from laggard.records.context import CONTEXT_NS
+from laggard.records.engines import EngineSettings
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.rows import TABLES, Process, Request, Trace
 from laggard.records.summary import TimeRange
@@ -138,6 +139,7 @@ class _Export:
             word for flag, value in settings.items() for word in {"true": [flag], "false": []}.get(value, [flag, value])
         ]
         meta["ranks"] = len({process.rank for process in processes} - {None}) or None
-        meta["async_scheduling"] = {"true": True, "false": False}.get(settings.get("--async-scheduling", ""))
+        overlaps = EngineSettings.of(list(processes)).value("async_scheduling")
+        meta["async_scheduling"] = {"true": True, "false": False}.get(overlaps or "")
         meta["start"], meta["end"] = self._span or (None, None)
         return meta

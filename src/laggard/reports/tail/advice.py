@@ -1,11 +1,10 @@
 """What to do about a cause, with the engine's flags as they stand."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from laggard.diagnosis.causes import BY_NAME
-from laggard.diagnosis.flags import in_force
+from laggard.records.engines import DEFAULT_ENGINE, EngineSettings, engine_of
 from laggard.records.rows import Process, Verdict
 from laggard.records.verdicts import Charge
 
@@ -22,18 +21,16 @@ def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) 
     if first := BY_NAME.get(_behind(charges)):
         otherwise = advice[0].lower() + advice[1:]
         bases = {(behind["cause"], behind.get("basis")) for _, _, each in charges if (behind := each.get("behind"))}
-        inferred = " (inferred)" * ((first.name, "inferred") in bases)
+        inferred = " (inferred)" if (first.name, "inferred") in bases else ""
         advice = f"First mend what was behind it, {first.title}{inferred}. {first.advice} Failing that, {otherwise}"
-    if "{--" in advice and not any(process.engine.lower() == "vllm" for process in processes):
-        advice += " The flags are vLLM's."
-    replica = Counter(verdict.replica for verdict, _, _ in charges).most_common(1)[0][0] if charges else ""
-    settings = {k: v for process in processes if process.replica == replica for k, v in process.settings.items()}
-
-    def with_value(named: re.Match[str]) -> str:
-        flag = in_force(named[1], settings)
-        return f"{flag} (now {settings[flag]})" if flag in settings else flag
-
-    return re.sub(r"\{(--[\w-]+)\}", with_value, advice)
+    replicas = Counter(verdict.replica for verdict, _, _ in charges)
+    replica = max(replicas, key=replicas.__getitem__, default="")
+    own = [process for process in processes if process.replica == replica]
+    engine = engine_of([*own, *processes])
+    filled = EngineSettings(EngineSettings.of(own).by_flag, engine or DEFAULT_ENGINE).fill(advice)
+    if engine is None and filled != advice:
+        return f"{filled} The flags are {DEFAULT_ENGINE.title}'s."
+    return filled
 
 
 def _behind(charges: list[Charged]) -> str:

@@ -1,7 +1,7 @@
 """Pieces of SQL that the dashboard, /metrics and the Grafana panels share, so that they say the same."""
 
+from laggard.records.engines import flags_of_any_engine
 from laggard.records.metrics import GPU_READINGS
-from laggard.records.ranks import STAGE_WIDTH_FLAG, STAGES_FLAG
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
 from laggard.records.sketch import GAMMA
 from laggard.records.throttle import BITS
@@ -43,7 +43,10 @@ def schedulers(condition: str, ranks: str = "ranks") -> str:
         f"    min(start_ns) + intDiv(max(start_ns) - min(start_ns), 2) AS middle_ns\n"
         f"  FROM {ranks} WHERE {condition} GROUP BY replica, scheduler"
     )
-    stages, given = (f"toInt64OrZero(settings['{flag}'])" for flag in (STAGES_FLAG, STAGE_WIDTH_FLAG))
+    values = (
+        " || ".join(f"settings['{flag}']" for flag in flags_of_any_engine(it)) for it in ("stages", "stage_width")
+    )
+    stages, given = (f"toInt64OrZero({value})" for value in values)
     layouts = (
         f"SELECT replica, {stages} AS stages,\n    {given} AS given, min(t_ns) AS first_ns, max(t_ns) AS last_ns\n"
         f"  FROM processes WHERE t_ns >= span.1 - {SETTINGS_WITHIN_NS} AND t_ns - {SETTINGS_WITHIN_NS} <= span.2\n"

@@ -1,0 +1,127 @@
+"""What engines have in common: the roles of their processes, and their settings, with each engine's flags for them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from laggard.records.rows import Process
+
+# A process is named for its role. A worker's name also has its rank.
+FRONT_END, SCHEDULER, WORKER = "api", "engine", "worker"
+
+# Each setting, and the words that advice uses where an engine has no flag for it.
+SETTINGS = {
+    "slots": "the limit on running requests",
+    "token_budget": "the limit on tokens in a step",
+    "prefill_chunk": "the limit on one prompt's tokens in a step",
+    "chunked_prefill": "chunked prefill",
+    "async_scheduling": "async scheduling",
+    "max_length": "the limit on a request's tokens",
+    "eager": "running without CUDA graphs",
+    "kv_block": "the size of a KV block",
+    "kv_memory": "the KV cache's share of GPU memory",
+    "kv_offload": "KV offloading",
+    "weight_offload": "the offloading of weights",
+    "stage_width": "the number of tensor-parallel ranks",
+    "stages": "the number of pipeline stages",
+    "groups": "the number of data-parallel engines",
+    "front_ends": "the number of API servers",
+    "draft_tokens": "the number of speculative tokens",
+    "numa_binding": "NUMA binding",
+    "expert_balancing": "expert load balancing",
+    "gc_log": "gc.set_debug(gc.DEBUG_STATS)",
+    "compile_cache": "the cache of compiled kernels",
+}
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+class Engine(NamedTuple):
+    title: str
+    flags: Mapping[str, tuple[str, ...]]  # By setting. Where several flags limit one thing, the lowest is in force.
+
+
+VLLM = Engine(
+    "vLLM",
+    {
+        "slots": ("--max-num-seqs", "--max-num-active-seqs"),
+        "token_budget": ("--max-num-batched-tokens", "--max-num-scheduled-tokens"),
+        "prefill_chunk": ("--long-prefill-token-threshold",),
+        "chunked_prefill": ("--enable-chunked-prefill",),
+        "async_scheduling": ("--async-scheduling",),
+        "max_length": ("--max-model-len",),
+        "eager": ("--enforce-eager",),
+        "kv_block": ("--block-size",),
+        "kv_memory": ("--gpu-memory-utilization",),
+        "kv_offload": ("--kv-offloading-size",),
+        "weight_offload": ("--cpu-offload-gb",),
+        "stage_width": ("--tensor-parallel-size",),
+        "stages": ("--pipeline-parallel-size",),
+        "groups": ("--data-parallel-size",),
+        "front_ends": ("--api-server-count",),
+        "draft_tokens": ("--speculative-config.num_speculative_tokens",),
+        "numa_binding": ("--numa-bind",),
+        "expert_balancing": ("--enable-eplb",),
+        "gc_log": ("VLLM_GC_DEBUG=1",),
+        "compile_cache": ("VLLM_CACHE_ROOT",),
+    },
+)
+ENGINES = {"vllm": VLLM}  # By `Process.engine`, in lower case.
+DEFAULT_ENGINE = VLLM  # Its flags stand in for those of an engine that has no table.
+
+
+def engine_of(processes: Iterable[Process]) -> Engine | None:
+    """The first of their engines that has a table."""
+    return next(filter(None, (ENGINES.get(process.engine.lower()) for process in processes)), None)
+
+
+def flags_of_any_engine(setting: str) -> list[str]:
+    return list(dict.fromkeys(flag for engine in ENGINES.values() for flag in engine.flags.get(setting, ())))
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """One engine's recorded flags, looked up by setting."""
+
+    by_flag: Mapping[str, str]
+    engine: Engine = DEFAULT_ENGINE
+
+    @classmethod
+    def of(cls, processes: list[Process]) -> "EngineSettings":
+        by_flag = {flag: value for process in processes for flag, value in process.settings.items()}
+        return cls(by_flag, engine_of(processes) or DEFAULT_ENGINE)
+
+    def flag(self, setting: str) -> str | None:
+        """The one that is in force."""
+        flags = self.engine.flags.get(setting, ())
+        numbers = {flag: number for flag in flags if (number := _number(self.by_flag.get(flag, ""))) is not None}
+        return min(numbers, key=numbers.__getitem__, default=flags[0] if flags else None)
+
+    def value(self, setting: str) -> str | None:
+        return self.by_flag.get(self.flag(setting) or "")
+
+    def number(self, setting: str) -> int | None:
+        return _number(self.value(setting) or "")
+
+    def fill(self, text: str) -> str:
+        """Replaces each {setting} with its flag and present value."""
+
+        def in_words(placeholder: re.Match[str]) -> str:
+            setting = placeholder[1]
+            name, value = self.flag(setting) or SETTINGS[setting], self.value(setting)
+            return name if value is None else f"{name} (now {value})"
+
+        return _PLACEHOLDER.sub(in_words, text)
+
+
+def _number(value: str) -> int | None:
+    return int(value) if value.isascii() and value.isdigit() and len(value) < 12 else None
+
+
+def worker_name(rank: int) -> str:
+    return f"{WORKER}{rank}"
+
+
+def rank_of(process: str) -> int | None:
+    number = process.removeprefix(WORKER)
+    return int(number) if number != process and number.isascii() and number.isdigit() else None
