@@ -18,7 +18,7 @@ from opentelemetry.trace import set_span_in_context
 
 from benchmarks.figures import against, spread
 from laggard.engines.vllm import scheduler
-from laggard.engines.vllm.hooks import state
+from laggard.engines.vllm.plugin import plugin
 from laggard.records.wire import SOCKET_ENV
 from laggard.sdk import Recorder
 
@@ -132,7 +132,7 @@ def planned_steps(engine: Scheduler, turnover: int, rank=None) -> Callable[[], N
     engine.requests.clear()
     engine.requests.update(dict.fromkeys(outputs, decoding))
     if rank:
-        engine._laggard.log.lose_track()
+        engine._laggard.steps._lose_track()
     steps = iter(plan)
 
     def step() -> None:
@@ -142,8 +142,8 @@ def planned_steps(engine: Scheduler, turnover: int, rank=None) -> Callable[[], N
             engine.add_request(request)
         engine.schedule(output)
         if rank:
-            rank._begin("s", 1)
-            rank._end()
+            rank.begin("s", 1)
+            rank.end()
         engine.update_from_output(output, result)
 
     return step
@@ -179,7 +179,7 @@ def main() -> None:
 def measure(port: int) -> None:
     provider = TracerProvider(shutdown_on_exit=False, span_limits=SpanLimits(max_events=BATCH))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"http://127.0.0.1:{port}/v1/traces")))
-    tracer, recorder = provider.get_tracer("benchmark"), state.recorder("engine")
+    tracer, recorder = provider.get_tracer("benchmark"), plugin.recorder("engine")
     scheduler.hook(Hooked)
     bare, hooked, rank = Scheduler(), Hooked(), recorder.rank(0)
     names, flush = [next(_names) for _ in range(BATCH)], partial(drain, recorder)
@@ -216,7 +216,7 @@ def measure(port: int) -> None:
     print(
         f"The longest stall, in the hooks or in sending: {max(holds):.0f}; {against(max(holds) < 1000, 'under 1 ms')}"
     )
-    if recorder.dropped or state.faults:
+    if recorder.dropped or plugin.faults:
         sys.exit("records were dropped, so these figures would flatter the recorder")
 
 

@@ -20,10 +20,10 @@ SECOND = f"{HOST}/2"
 PLUGIN = """
 import subprocess, sys
 from laggard.engines.vllm import register
-from laggard.engines.vllm.hooks import state
+from laggard.engines.vllm.plugin import plugin
 register()
 if sys.argv[2:]:
-    state.recorder(sys.argv[2]).request(sys.argv[1], tenant=sys.argv[1]).end()
+    plugin.recorder(sys.argv[2]).request(sys.argv[1], tenant=sys.argv[1]).end()
 else:
     for name in ("worker0", "worker1", "engine", "engine", "api", "api"):
         subprocess.Popen([sys.executable, sys.argv[0], sys.argv[1], name])

@@ -10,7 +10,8 @@ from lab.process import clean_environment
 
 SCRIPT = """
 import torch
-from laggard.engines.vllm.collectives import CollectiveTimer
+from laggard.engines.common.collectives import CollectiveTimer
+from laggard.engines.vllm.worker import BLOCKING_OPS
 
 ops = torch.library.Library("_C", "DEF")
 ops.define("shm_allreduce(int handle, Tensor! data) -> ()")
@@ -23,7 +24,7 @@ def model(x):
     return x
 
 times = []
-timer = CollectiveTimer(times.append)
+timer = CollectiveTimer(times.append, BLOCKING_OPS)
 compiled = torch.compile(model, fullgraph=True)
 with torch.inference_mode():
     timer.switch(True)

@@ -1,14 +1,18 @@
 """What the plugin does when vLLM is not as expected. `tests/engine` has it on the real one."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from lab.process import clean_environment
-from laggard.engines.vllm.config import engine_facts
+from laggard.engines import vllm
+from laggard.engines.vllm.plugin import settings_of
 from laggard.records import wire
+from laggard.sdk import Recorder
 from tests.support.fake_agent import FakeAgent
 
 LOAD = """
@@ -123,4 +127,13 @@ Scheduler()
 
 def test_a_memory_share_that_vllm_chose_itself_is_recorded():
     cache = SimpleNamespace(gpu_memory_utilization=None, resolved_gpu_memory_utilization=1.0)
-    assert engine_facts(SimpleNamespace(cache_config=cache))["settings"]["--gpu-memory-utilization"] == "1.0"
+    assert settings_of(SimpleNamespace(cache_config=cache))["--gpu-memory-utilization"] == 1.0
+
+
+def test_it_uses_only_the_public_sdk():
+    recorder = Recorder()
+    made = (recorder, recorder.request("r"), recorder.step({}), recorder.rank(0), recorder.scheduler())
+    private = {name for each in made for name in dir(each) if re.match("_[a-z]", name)}
+    source = "".join(file.read_text() for file in Path(vllm.__file__).parent.glob("*.py"))
+    assert private.intersection(re.findall(r"(?<!self)\.(\w+)", source)) == set()
+    assert "laggard.sdk." not in source

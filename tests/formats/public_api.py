@@ -31,10 +31,11 @@ BY_NAME = re.compile(
 
 def sdk_members():
     recorder = sdk.Recorder()
-    made = (recorder, recorder.request("r"), recorder.step({}), recorder.rank(0))
+    made = (recorder, recorder.request("r"), recorder.step({}), recorder.rank(0), recorder.scheduler())
     yield from (("sdk", name) for name in sdk.__all__)
     yield "sdk Recorder", _signature("Recorder", sdk.Recorder)
-    documented = (DOCS / "ways-in/recorder.md").read_text()
+    pages = (DOCS / "ways-in/recorder.md", DOCS.parent / "src/laggard/engines/README.md")
+    documented = "".join(page.read_text() for page in pages)
     for each in made:
         for name, member in inspect.getmembers(each):
             if name == "__enter__" or re.search(rf"`(with )?{name}[(`]", documented):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from laggard.engines.vllm.collectives import sample_on_device
+from laggard.engines.vllm.worker import sample_on_device
 from laggard.records import wire
 from laggard.sdk import Recorder
 from laggard.sdk.cuda import MAX_PENDING, CudaTimer
@@ -139,7 +139,7 @@ def test_one_collective_a_step_can_be_sampled_on_the_gpu(recorder, agent, cuda):
         recorder.rank(0, device="cuda"),
         SimpleNamespace(use_custom_op_call=True, _all_gather_out_place=gather),
     )
-    sample_on_device(group, rank._sample_collective)
+    sample_on_device(group, rank.sample_collective)
     assert group._all_gather_out_place(50) == "logits"  # Warm-up, outside any step.
     for number in (1, 2):
         cuda.done_ms = cuda.queued_ms

@@ -16,7 +16,7 @@ import laggard.sdk
 from lab.process import eventually
 from laggard.records import wire
 from laggard.sdk import Recorder, channel
-from laggard.sdk.steps import StepLog
+from laggard.sdk.steps import Scheduler
 
 
 def test_the_public_names():
@@ -24,11 +24,19 @@ def test_the_public_names():
         return {name for name in dir(thing) if not name.startswith("_")}
 
     recorder = Recorder()
-    assert laggard.sdk.__all__ == ["Rank", "Recorder", "Request", "Step"]
-    assert public(recorder) == {"close", "dropped", "on", "rank", "request", "step", "watch_loop"}
-    assert public(recorder.rank(0)) == {"collective", "step"}
+    assert laggard.sdk.__all__ == ["Rank", "Recorder", "Request", "Scheduler", "Step"]
+    assert public(recorder) == {
+        *("close", "dropped", "on", "rank", "request", "step", "watch_loop"),
+        *("crashed", "describe", "failed", "not_visible", "scheduler"),
+    }
+    assert public(recorder.scheduler()) == {"begin", "name", "prefilling", "queued"}
+    assert public(recorder.rank(0)) == {
+        *("collective", "step"),
+        *("add_collective", "begin", "end", "idle", "sample_collective", "stop_timing_collectives"),
+    }
     assert public(recorder.step({})) == {
-        *("emitted", "end", "finished", "kv_usage", "number", "preempted", "running", "waiting")
+        *("emitted", "end", "finished", "kv_usage", "number", "preempted", "running", "waiting"),
+        *("drop", "executed_ns", "scheduled_ns", "silent"),
     }
     assert public(recorder.request("r")) == {
         *("chunk", "end", "link", "phase", "id", "model", "route", "tenant", "prompt_tokens", "output_tokens"),
@@ -38,7 +46,7 @@ def test_the_public_names():
 
 def test_it_imports_only_the_standard_library():
     script = (
-        "import sys; before = set(sys.modules); import laggard.sdk, laggard.engines.vllm.install; "
+        "import sys; before = set(sys.modules); import laggard.sdk; from laggard.engines.vllm import frontend, worker; "
         "print({name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{'laggard'}\n"
@@ -111,16 +119,41 @@ class Collecting:
     st.data(),
 )
 def test_a_steps_changes_give_back_its_members(batches, data):
-    log, members = StepLog(Collecting()), {}
+    log, members = Scheduler(Collecting()), {}
     for batch in batches:
         work = {name: (name, n * prefill, n * (not prefill), None) for name, (n, prefill) in batch.items()}
         tokens, prefilling = {name: n for name, (n, _) in batch.items()}, [name for name in batch if batch[name][1]]
         guess = data.draw(st.sets(st.sampled_from("abcdef")))
         log.begin(tokens, lambda name, _, work=work: work[name], 0, also=prefilling, gone=guess).end()
-        step = log.channel.events.pop()
+        step = log._channel.events.pop()
         members = {name: join for name, join in members.items() if name not in step.leaves}
         members |= {join[0]: join for join in step.joins}
         assert members == work
+
+
+def test_a_dropped_step_is_counted_and_the_next_lists_everyone(recorder, agent):
+    recorder.step({"r": 1}).end()
+    recorder.step({"r": 1, "new": 1}).drop()
+    recorder.step({"r": 1, "new": 1}).end()
+    assert [(step.step, len(step.joins)) for step in agent.of(wire.Stepped, 2)] == [(1, 1), (3, 2)]
+    assert recorder.dropped == 1
+
+
+def test_only_numbers_and_switches_are_recorded_as_settings(recorder, agent):
+    recorder.describe(settings={"--seats": 4, "--eager": True, "--api-key": "secret", "--unset": None}, group=1)
+    recorder.close()
+    facts = eventually(lambda: [hello.facts for hello in agent.of(wire.Hello) if "settings" in hello.facts])[-1]
+    assert facts["settings"] == {"--seats": "4", "--eager": "true"}
+    assert facts["scheduler"] == 1
+
+
+def test_a_plugins_wrong_arguments_are_counted_and_never_raise():
+    recorder = Recorder()
+    recorder.describe(settings=7)
+    recorder.describe(group="first")
+    recorder.failed("not an exception")
+    recorder.rank(0).add_collective(None)
+    assert recorder.dropped == 4
 
 
 def test_a_steady_batch_is_described_once(recorder, agent):

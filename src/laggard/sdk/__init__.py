@@ -6,6 +6,6 @@ Standard library only. No call raises, blocks or waits for a GPU: what cannot be
 from laggard.sdk.ranks import Rank
 from laggard.sdk.recorder import Recorder
 from laggard.sdk.requests import Request
-from laggard.sdk.steps import Step
+from laggard.sdk.steps import Scheduler, Step
 
-__all__ = ["Rank", "Recorder", "Request", "Step"]
+__all__ = ["Rank", "Recorder", "Request", "Scheduler", "Step"]

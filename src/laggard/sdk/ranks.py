@@ -23,7 +23,7 @@ class Rank:
         self._sampler: CudaTimer | None = None
         self._sampled: dict[int, int | None] = {}  # By step.
         self._compiles: CompileWatch | None = None
-        self._began: tuple[str, int, int, int] | None = None
+        self._began: tuple[str, int, int, int] | None = None  # Scheduler, step, start and the thread's CPU time.
         self._collective_ns = self._collectives = 0
         try:
             self._use(label(device))
@@ -46,11 +46,11 @@ class Rank:
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
         """Wraps this rank's work for the step that the scheduler gave this `Step.number`."""
-        self._begin("", number)
+        self.begin("", number)
         try:
             yield
         finally:
-            self._end()
+            self.end()
 
     @contextmanager
     def collective(self) -> Iterator[None]:
@@ -59,21 +59,30 @@ class Rank:
         try:
             yield
         finally:
-            self._add_collective(monotonic_ns() - start_ns)
+            self.add_collective(monotonic_ns() - start_ns)
 
-    def _add_collective(self, ns: int) -> None:
-        self._collective_ns += ns
-        self._collectives += 1
+    def add_collective(self, ns: int) -> None:
+        """As `collective`, for one that the caller has timed."""
+        try:
+            self._collective_ns += ns
+            self._collectives += 1
+        except Exception as error:
+            self._channel.failed(error)
+
+    def stop_timing_collectives(self) -> None:
+        """Takes back `times_collectives`, so that their time is unknown rather than too short."""
+        self._times_collectives = False
 
     @contextmanager
-    def _sample_collective(self) -> Iterator[None]:
+    def sample_collective(self) -> Iterator[None]:
         """Times, on the GPU, the step's first collective that is wrapped in this."""
-        sampler = self._sampler if self._began and self._timer and self._began[1] not in self._sampled else None
-        number = self._began[1] if self._began else 0
+        sampler, number = None, 0
         try:
-            if sampler:
-                self._sampled[number] = None
-                sampler.begin()
+            if self._began and self._timer and self._sampler:
+                _, number, _, _ = self._began
+                if number not in self._sampled:
+                    sampler, self._sampled[number] = self._sampler, None
+                    sampler.begin()
         except Exception as error:
             self._give_up_on_gpu(error)
         yield
@@ -83,7 +92,8 @@ class Rank:
         except Exception as error:
             self._give_up_on_gpu(error)
 
-    def _begin(self, scheduler: str, number: int) -> None:
+    def begin(self, scheduler: str, number: int) -> None:
+        """With `end`, in place of `step`. It takes the `Scheduler.name` and the `Step.number`."""
         self._began = None
         if not self._channel.on:
             return
@@ -100,7 +110,7 @@ class Rank:
         except Exception as error:
             self._give_up_on_gpu(error)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         began, self._began = self._began, None
         if began is None:
             return
@@ -128,15 +138,21 @@ class Rank:
         if self._timer:
             self._collect()
 
+    def idle(self) -> None:
+        """A step without work. It is the last chance to read CUDA events before an idle spell."""
+        self._began = None
+        self._collect()
+
     def _collect(self) -> None:
         if not self._timer:
             return
         try:
             done = self._timer.collect()
             # A step's collective is done before the step is.
-            for number, ns in self._sampler.collect() if done and self._sampler else ():
-                if number in self._sampled:
-                    self._sampled[number] = ns
+            if done and self._sampler:
+                for number, ns in self._sampler.collect():
+                    if number in self._sampled:
+                        self._sampled[number] = ns
             for event, step_ns in done:
                 timed = event._replace(step_ns=step_ns, sampled_collective_ns=self._sampled.pop(event.step, None))
                 self._channel.put(timed, MAX_DETAIL)

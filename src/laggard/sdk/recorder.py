@@ -7,13 +7,17 @@ from time import monotonic_ns
 from typing import Any
 
 from laggard.records import wire
+from laggard.records.endings import CRASHED
+from laggard.records.engines import SCHEDULER
 from laggard.records.labels import parse_labels
 from laggard.sdk.channel import Channel, warn
 from laggard.sdk.labels import label
 from laggard.sdk.pauses import GcWatch, LoopWatch
 from laggard.sdk.ranks import Rank
 from laggard.sdk.requests import Request
-from laggard.sdk.steps import Join, Step, StepLog
+from laggard.sdk.steps import Join, Scheduler, Step
+
+MAX_NOTES = 20
 
 
 class Recorder:
@@ -22,14 +26,14 @@ class Recorder:
     def __init__(
         self,
         *,
-        process: str = "engine",
+        process: str = SCHEDULER,
         engine: str = "",
         version: str = "",
         model: str = "",
         socket: str | os.PathLike[str] | None = None,
     ) -> None:
         self._channel = Channel(str(socket) if socket else os.environ.get(wire.SOCKET_ENV))
-        self._steps = StepLog(self._channel, name="")
+        self._steps = Scheduler(self._channel, name="")
         self._gc: GcWatch | None = None
         self._loop: Any = None
         facts = {"process": process, "engine": engine, "version": version, "model": model}
@@ -80,6 +84,47 @@ class Recorder:
     def rank(self, rank: int, *, device: Any = "cpu", times_collectives: bool = False) -> Rank:
         """`device` is a torch device or its name. `times_collectives` promises that all of them get wrapped."""
         return Rank(self._channel, rank, device if self._enabled else "cpu", times_collectives)
+
+    def scheduler(self) -> Scheduler:
+        """In place of `step`, for a plugin whose hooks must cost little."""
+        return Scheduler(self._channel)
+
+    def describe(
+        self,
+        *,
+        process: str = "",
+        model: str = "",
+        settings: Mapping[str, object] | None = None,
+        group: int | None = None,
+    ) -> None:
+        """Says what was not known at the start. `settings` are by flag; `group` numbers a data-parallel engine."""
+        try:
+            facts: dict[str, Any] = {name: label(it) for name, it in (("process", process), ("model", model)) if it}
+            if settings is not None:
+                # Only numbers and switches, since any other value could be a key.
+                numbers = {label(flag): value for flag, value in settings.items() if isinstance(value, int | float)}
+                facts["settings"] = {flag: str(value).lower() for flag, value in numbers.items()}
+            if group is not None:
+                facts["scheduler"] = int(group)
+            self._channel.describe(**facts)
+        except Exception as error:
+            self._channel.failed(error)
+
+    def not_visible(self, sentence: str) -> None:
+        """Reports list this among the things that could not be seen."""
+        try:
+            if len(self._channel.facts.get("not_visible", ())) < MAX_NOTES:
+                self._channel.note_not_visible(label(sentence))
+        except Exception as error:
+            self._channel.failed(error)
+
+    def failed(self, error: Exception) -> None:
+        """The caller's own recording code raised. The record counts as dropped."""
+        self._channel.failed(error if isinstance(error, Exception) else TypeError())
+
+    def crashed(self) -> None:
+        """The engine has died, even if this process goes on to exit with status 0."""
+        self._channel.describe(goodbye=CRASHED)
 
     def watch_loop(self) -> None:
         """Records when the running asyncio loop is blocked. Call it from that loop."""

@@ -7,48 +7,49 @@ from types import TracebackType
 
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.sdk.channel import MAX_DETAIL, Channel
-from laggard.sdk.labels import labels
+from laggard.sdk.labels import label, labels
 
 Join = tuple[str, int, int, int | None]  # A member, and its prefill, decode and context tokens.
+_PREFILL = 1  # A plain tuple is several times quicker to make than a named one.
 Describe = Callable[[str, int], Join]
 _NOBODY: Mapping[str, int] = {}
 
 
 class Step:
-    """Made by `Recorder.step`. Its public attributes may be set until it ends."""
+    """Made by `Recorder.step` or `Scheduler.begin`. Its public attributes may be set until it ends."""
 
-    def __init__(self, log: "StepLog", number: int, previous_ns: int | None, start_ns: int) -> None:
-        self._log, self.number = log, number
+    def __init__(self, scheduler: "Scheduler", number: int, previous_ns: int | None, start_ns: int) -> None:
+        self._scheduler, self.number = scheduler, number
         self.emitted: Collection[str] | None = None  # Who got a token. By default, every member.
         self.preempted: Collection[str] = ()
         self.running: int | None = None
         self.waiting: int | None = None
         self.kv_usage: float | None = None
         self.finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
+        self.silent: Sequence[str] = ()  # Who got no token: in place of `emitted`, for a caller who knows.
+        self.scheduled_ns: int | None = None  # When its batch was chosen, by `time.monotonic_ns`.
+        self.executed_ns: int | None = None  # When the model's output came back.
         self._previous_ns, self._start_ns = previous_ns, start_ns
-        self._scheduled_ns: int | None = None
-        self._executed_ns: int | None = None
         self._change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
         self._members: Mapping[str, int] = _NOBODY
-        self._silent: Sequence[str] = ()  # In place of `emitted`, for a caller who knows.
 
     def end(self) -> None:
         """The step's output has been handled. Steps may overlap, but end in order."""
         change, self._change = self._change, None
         if change is None:
             return
-        end_ns, log = monotonic_ns(), self._log
+        end_ns, scheduler = monotonic_ns(), self._scheduler
         try:
             emitted, members = self.emitted, self._members
-            silent = self._silent if emitted is None or len(emitted) == len(members) else members.keys() - emitted
+            silent = self.silent if emitted is None or len(emitted) == len(members) else members.keys() - emitted
             full, joins, leaves = change
             fields = (
-                log.name,
+                scheduler.name,
                 self.number,
                 self._previous_ns,
                 self._start_ns,
-                self._scheduled_ns,
-                self._executed_ns,
+                self.scheduled_ns,
+                self.executed_ns,
                 end_ns,
                 full,
                 joins,
@@ -60,11 +61,18 @@ class Step:
                 self.waiting,
                 self.kv_usage,
             )
-            if log.channel.put_pair(("step", fields), MAX_DETAIL):
+            if scheduler._channel.put_pair(("step", fields), MAX_DETAIL):
                 return
         except Exception as error:
-            log.channel.failed(error)
-        log.lose_track()
+            scheduler._channel.failed(error)
+        scheduler._lose_track()
+
+    def drop(self) -> None:
+        """Gives up a step whose end will never be seen, and counts it as dropped."""
+        change, self._change = self._change, None
+        if change is not None:
+            self._scheduler._channel.dropped += 1
+            self._scheduler._lose_track()
 
     def __enter__(self) -> "Step":
         return self
@@ -75,37 +83,45 @@ class Step:
         self.end()
 
 
-class StepLog:
-    """The steps of one scheduler."""
+class Scheduler:
+    """Made by `Recorder.scheduler`. The steps of one scheduler, for a caller who knows each member's context."""
 
     def __init__(self, channel: Channel, name: str | None = None) -> None:
-        self.channel = channel
+        self._channel = channel
         self.name = os.urandom(4).hex() if name is None else name
         self._number = self._full_ns = 0
         self._previous_ns: int | None = None
         self._before: dict[str, int] | None = None
-        self.prefilling: list[str] = []
+        self.prefilling: list[str] = []  # The members of the last step that were reading their prompt.
+
+    def queued(self, engine_id: str) -> None:
+        """A sequence has reached the scheduler's waiting queue."""
+        try:
+            if self._channel.on:
+                self._channel.put_pair(("queued", (label(engine_id), monotonic_ns())), MAX_DETAIL)
+        except Exception as error:
+            self._channel.failed(error)
 
     def begin(
         self,
         tokens: dict[str, int],
         describe: Describe,
         start_ns: int,
-        also: Collection[str] = (),
         gone: Collection[str] = (),
+        also: Collection[str] = (),
     ) -> Step:
-        """`tokens` must not change afterwards. `also` names members to describe even if their count is unchanged.
+        """A step begins. `tokens` must not change afterwards, and `describe` is asked only about members that changed.
 
-        `gone` is a guess at who has left. A right one saves time.
+        `gone` is a guess at who has left, and a right one saves time. `also` names members to describe in any case.
         """
         # The count goes on while nothing is recorded, so that the agent sees the hole.
         self._number += 1
         step = Step(self, self._number, self._previous_ns, start_ns)
         before, self._before, self._previous_ns = self._before, None, start_ns
-        if not self.channel.on:
+        if not self._channel.on:
             return step
-        if not self.channel.has_room:
-            self.channel.dropped += 1
+        if not self._channel.has_room:
+            self._channel.dropped += 1
             return step
         try:
             if before is None or start_ns - self._full_ns >= FULL_EVERY_NS:
@@ -119,20 +135,20 @@ class StepLog:
                 step._change = False, (), ()
             step._members, self._before = tokens, before
         except Exception as error:
-            self.channel.failed(error)
+            self._channel.failed(error)
         return step
 
     def _joins(self, members: list[str], tokens: dict[str, int], describe: Describe) -> list[Join]:
         joins, self.prefilling = [], []
         for member in members:
             joins.append(join := describe(member, tokens[member]))
-            if join[1]:
+            if join[_PREFILL]:
                 self.prefilling.append(member)
         if (safe := labels(members)) is not members:
             return [(name, *join[1:]) for name, join in zip(safe, joins, strict=True)]
         return joins
 
-    def lose_track(self) -> None:
+    def _lose_track(self) -> None:
         self._before = None
 
 

@@ -1,13 +1,61 @@
 """The API server's inside: which sequences a call became, and how each finished."""
 
+import re
 from typing import Any
 
-from laggard.engines.vllm import asgi
-from laggard.engines.vllm.calls import Call, current_call
-from laggard.engines.vllm.hooks import find, require_plain, state, wrap
-from laggard.records.endings import CRASHED
+from laggard.engines.common import asgi
+from laggard.engines.common.calls import Call, current_call
+from laggard.engines.common.hooks import find, require_plain
+from laggard.engines.vllm.plugin import model_name, plugin
+from laggard.records.engines import FRONT_END
+from laggard.sdk import Request
 
-_calls: dict[str, Call] = {}  # By engine id. An entry goes when vLLM forgets that sequence.
+_PROMPT_INDEX = re.compile(r"-\d{1,4}$")
+
+
+class VllmCall(Call):
+    def __init__(self, request: Request, scope: dict[str, Any] | None = None) -> None:
+        super().__init__(request, scope)
+        self._counts_prompt: set[str] = set()
+
+    @staticmethod
+    def is_served_by(app: Any) -> bool:
+        return hasattr(app.state, "engine_client")
+
+    @staticmethod
+    def model_of(app: Any) -> str:
+        return model_name(getattr(app.state, "vllm_config", None))
+
+    @staticmethod
+    def tokens_of(state: Any) -> int:
+        detokenizer = state.detokenizer  # An embedding has none.
+        return 0 if detokenizer is None else int(detokenizer.num_output_tokens())
+
+    def add(self, engine_request: Any, request_state: Any) -> None:
+        request, engine_id, external_id = self.request, engine_request.request_id, engine_request.external_req_id
+        if not self._sequences:
+            request.id = self._response_id(external_id)
+        # As in the API's `usage`, a prompt counts once for its `n` sequences or its beams.
+        if not request_state.request_index and not (self._sequences and "-beam-" in external_id):
+            self._counts_prompt.add(engine_id)
+            request.prompt_tokens = (request.prompt_tokens or 0) + request_state.prompt_len
+        request.model, request.max_tokens = request_state.lora_name or "", request_state.max_tokens_param
+        self.link(engine_id, request_state)
+
+    def _response_id(self, external_id: str) -> str:
+        if self.scope is None:
+            return external_id
+        metadata = self.scope.get("state", {}).get("request_metadata")
+        return str(getattr(metadata, "request_id", None) or _PROMPT_INDEX.sub("", external_id))
+
+    def _release(self, engine_id: str) -> None:
+        state = self._states[engine_id]
+        super()._release(engine_id)
+        if engine_id in self._counts_prompt and not state.is_prefilling:
+            self.request.cached_tokens = (self.request.cached_tokens or 0) + state.num_cached_tokens
+
+
+_calls: dict[str, VllmCall] = {}  # By engine id. An entry goes when vLLM forgets that sequence.
 
 
 def install() -> None:
@@ -16,16 +64,16 @@ def install() -> None:
     require_plain(processor, *hooked)
     app, request = find("fastapi", "FastAPI", "__call__"), find("starlette.requests", "Request", "json")
     hook(processor)
-    asgi.hook(app, request)
+    asgi.hook(plugin, VllmCall, app, request)
 
 
 def hook(processor: Any) -> None:
-    wrap(processor, "add_request", after=_added)
-    wrap(processor, "_update_stats_from_finished", before=_finished)
-    wrap(processor, "abort_requests", after=_aborted)
-    wrap(processor, "propagate_error", before=_engine_died)
+    plugin.wrap(processor, "add_request", after=_added)
+    plugin.wrap(processor, "_update_stats_from_finished", before=_finished)
+    plugin.wrap(processor, "abort_requests", after=_aborted)
+    plugin.wrap(processor, "propagate_error", before=_engine_died)
     if hasattr(processor, "_finish_request"):
-        wrap(processor, "_finish_request", before=_forgotten)
+        plugin.wrap(processor, "_finish_request", before=_forgotten)
 
 
 def _added(_value: None, _result: None, processor: Any, engine_request: Any, *_: Any) -> None:
@@ -39,12 +87,12 @@ def _added(_value: None, _result: None, processor: Any, engine_request: Any, *_:
         for gone in _calls.keys() - states.keys():
             _finish(gone, "")
     call = current_call.get()
-    if call is None or call.over:
+    if not isinstance(call, VllmCall) or call.over:
         # No watched route sent it: the offline API, gRPC, or a response left to run in the background.
-        recorder = state.recorder("api")
+        recorder = plugin.recorder(FRONT_END)
         if not recorder.on:
             return
-        call = Call(recorder.request(engine_id))
+        call = VllmCall(recorder.request(engine_id))
     _calls[engine_id] = call
     call.add(engine_request, states[engine_id])
 
@@ -70,6 +118,6 @@ def _aborted(_value: None, engine_ids: list[str], *_: Any) -> None:
 
 
 def _engine_died(processor: Any, *_: Any) -> None:
-    state.channel("api").describe(goodbye=CRASHED)  # It will shut down in good order, and exit with status 0.
+    plugin.recorder(FRONT_END).crashed()  # It will shut down in good order, and exit with status 0.
     for engine_id in list(processor.request_states):
         _finish(engine_id, "error")

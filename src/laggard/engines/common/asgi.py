@@ -6,10 +6,10 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from laggard.engines.vllm.calls import Call, current_call
-from laggard.engines.vllm.config import model_name
-from laggard.engines.vllm.hooks import state
+from laggard.engines.common.calls import Call, current_call
+from laggard.engines.common.hooks import Plugin
 from laggard.records import wire
+from laggard.records.engines import FRONT_END
 
 Message = dict[str, Any]
 
@@ -20,12 +20,13 @@ _INFERENCE_ROUTE = re.compile(
 )
 
 
-def hook(app_class: Any, request_class: Any) -> None:
-    _hook_app(app_class)
+def hook(plugin: Plugin, call_class: type[Call], app_class: Any, request_class: Any) -> None:
+    """`app_class` and `request_class` are FastAPI's."""
+    _hook_app(plugin, call_class, app_class)
     _hook_body(request_class)
 
 
-def _hook_app(app_class: Any) -> None:
+def _hook_app(plugin: Plugin, call_class: type[Call], app_class: Any) -> None:
     original = app_class.__call__
     header = os.environ.get(wire.TENANT_HEADER_ENV, "").lower()
     tenant_header = b"" if header in wire.SECRET_HEADERS else header.encode()
@@ -34,41 +35,43 @@ def _hook_app(app_class: Any) -> None:
     async def serve(app: Any, scope: Message, receive: Any, send: Any) -> Any:
         call = None
         try:
-            call = _begin(app, scope, tenant_header)
+            call = _begin(plugin, call_class, app, scope, tenant_header)
         except Exception as error:
-            state.failed(error)
+            plugin.failed(error)
         if call is None:
             return await original(app, scope, receive, send)
         token = current_call.set(call)
         raised: Any = None
         try:
-            return await original(app, scope, _watched_receive(call, receive), _watched_send(call, send))
+            return await original(app, scope, _watched_receive(call, receive), _watched_send(plugin, call, send))
         except BaseException as error:
             raised = "failed" if isinstance(error, Exception) and not call.hung_up else "cancelled"
             raise
         finally:
             try:
-                call.end(raised) if raised else call.responded()
+                if raised:
+                    call.end(raised)
+                else:
+                    call.responded()
                 current_call.reset(token)
             except Exception as error:
-                state.failed(error)
+                plugin.failed(error)
 
     app_class.__call__ = serve
 
 
-def _begin(app: Any, scope: Message, tenant_header: bytes) -> Call | None:
+def _begin(plugin: Plugin, call_class: type[Call], app: Any, scope: Message, tenant_header: bytes) -> Call | None:
     if scope["type"] == "lifespan":
-        # Other FastAPI apps may live in an engine's process, such as a metrics server.
-        if hasattr(app.state, "engine_client"):
-            recorder = state.recorder("api")
-            recorder._channel.describe(model=model_name(getattr(app.state, "vllm_config", None)))
+        if call_class.is_served_by(app):
+            recorder = plugin.recorder(FRONT_END)
+            recorder.describe(model=call_class.model_of(app))
             recorder.watch_loop()
         return None
     # A mounted app is called inside its parent's call. A connection's context may also still hold its last call.
     nested = (outer := current_call.get()) is not None and not outer.over
-    if scope.get("method") != "POST" or nested or not hasattr(app.state, "engine_client"):
+    if scope.get("method") != "POST" or nested or not call_class.is_served_by(app):
         return None
-    route, recorder = _INFERENCE_ROUTE.search(scope["path"][-64:]), state.recorder("api")
+    route, recorder = _INFERENCE_ROUTE.search(scope["path"][-64:]), plugin.recorder(FRONT_END)
     if not route or not recorder.on:
         return None
     headers = dict(scope["headers"])
@@ -80,7 +83,7 @@ def _begin(app: Any, scope: Message, tenant_header: bytes) -> Call | None:
     request_id = text(b"x-request-id") or f"http-{os.urandom(8).hex()}"
     request = recorder.request(request_id, route=route[0], tenant=text(tenant_header))
     request.traceparent = text(b"traceparent")
-    return Call(request, scope)
+    return call_class(request, scope)
 
 
 def _watched_receive(call: Call, receive: Callable[[], Awaitable[Message]]) -> Callable[[], Awaitable[Message]]:
@@ -95,13 +98,15 @@ def _watched_receive(call: Call, receive: Callable[[], Awaitable[Message]]) -> C
     return watched
 
 
-def _watched_send(call: Call, send: Callable[[Message], Awaitable[None]]) -> Callable[[Message], Awaitable[None]]:
+def _watched_send(
+    plugin: Plugin, call: Call, send: Callable[[Message], Awaitable[None]]
+) -> Callable[[Message], Awaitable[None]]:
     async def watched(message: Message) -> None:
         tokens = 0
         try:
             tokens = _tokens_in(call, message)
         except Exception as error:
-            state.failed(error)
+            plugin.failed(error)
         try:
             await send(message)
         except OSError:
@@ -113,7 +118,7 @@ def _watched_send(call: Call, send: Callable[[Message], Awaitable[None]]) -> Cal
             if not message.get("more_body") and message["type"] == "http.response.body":
                 call.responded()
         except Exception as error:
-            state.failed(error)
+            plugin.failed(error)
 
     return watched
 

@@ -1,42 +1,42 @@
 """One call to the API server, and the sequences that it became in the engine."""
 
-import re
+from abc import ABC, abstractmethod
 from contextvars import ContextVar
 from typing import Any
 
 from laggard.records.rows import Outcome
 from laggard.sdk import Request
 
-_PROMPT_INDEX = re.compile(r"-\d{1,4}$")
 
+class Call(ABC):
+    """Each engine's plugin has a subclass, which knows that engine's objects."""
 
-class Call:
     def __init__(self, request: Request, scope: dict[str, Any] | None = None) -> None:
         self.request, self.scope = request, scope
         self.over = self.hung_up = self.errored = self.streamed = False
-        # vLLM's RequestState of each unfinished sequence. Each holds its prompt, and beam search makes thousands.
+        # The engine's state of each unfinished sequence. Each holds its prompt, and beam search makes thousands.
         self._states: dict[str, Any] = {}
-        self._counts_prompt: set[str] = set()
         self._sequences = self._finished_tokens = self._sent_tokens = 0
 
-    def add(self, engine_request: Any, request_state: Any) -> None:
-        request, engine_id, external_id = self.request, engine_request.request_id, engine_request.external_req_id
-        if not self._sequences:
-            request.id = self._response_id(external_id)
-        # As in the API's `usage`, a prompt counts once for its `n` sequences or its beams.
-        if not request_state.request_index and not (self._sequences and "-beam-" in external_id):
-            self._counts_prompt.add(engine_id)
-            request.prompt_tokens = (request.prompt_tokens or 0) + request_state.prompt_len
-        self._sequences += 1
-        self._states[engine_id] = request_state
-        request.model, request.max_tokens = request_state.lora_name or "", request_state.max_tokens_param
-        request.link(engine_id)
+    @staticmethod
+    @abstractmethod
+    def is_served_by(app: Any) -> bool:
+        """Other ASGI apps may live in an engine's process, such as a metrics server."""
 
-    def _response_id(self, external_id: str) -> str:
-        if self.scope is None:
-            return external_id
-        metadata = self.scope.get("state", {}).get("request_metadata")
-        return str(getattr(metadata, "request_id", None) or _PROMPT_INDEX.sub("", external_id))
+    @staticmethod
+    @abstractmethod
+    def model_of(app: Any) -> str: ...
+
+    @staticmethod
+    @abstractmethod
+    def tokens_of(state: Any) -> int:
+        """The output tokens of one sequence so far."""
+
+    def link(self, engine_id: str, state: Any) -> None:
+        """The call became this sequence. `state` is the engine's own record of it."""
+        self._sequences += 1
+        self._states[engine_id] = state
+        self.request.link(engine_id)
 
     def finished(self, engine_id: str, reason: str) -> None:
         if self.over:
@@ -50,14 +50,11 @@ class Call:
             self.end()
 
     def _release(self, engine_id: str) -> None:
-        state = self._states.pop(engine_id)
-        self._finished_tokens += _tokens_of(state)
-        if engine_id in self._counts_prompt and not state.is_prefilling:
-            self.request.cached_tokens = (self.request.cached_tokens or 0) + state.num_cached_tokens
+        self._finished_tokens += self.tokens_of(self._states.pop(engine_id))
 
     def unsent_tokens(self) -> int:
-        """vLLM merges all waiting output into the chunk that it is about to send, so no chunk needs parsing."""
-        return self._finished_tokens + sum(map(_tokens_of, self._states.values())) - self._sent_tokens
+        """The engine merges all waiting output into the chunk that it is about to send, so no chunk needs parsing."""
+        return self._finished_tokens + sum(map(self.tokens_of, self._states.values())) - self._sent_tokens
 
     def sent(self, tokens: int) -> None:
         self._sent_tokens += tokens
@@ -99,11 +96,6 @@ class Call:
         if request.finish_reason == "abort":
             return "cancelled"
         return "failed" if unfinished else "completed"
-
-
-def _tokens_of(request_state: Any) -> int:
-    detokenizer = request_state.detokenizer  # An embedding has none.
-    return 0 if detokenizer is None else int(detokenizer.num_output_tokens())
 
 
 current_call: ContextVar[Call | None] = ContextVar("laggard_call", default=None)

@@ -2,25 +2,21 @@
 
 A Python wrapper above the model would be traced into a compiled graph, where a clock call stops the engine from
 starting, or be skipped by it. Eager or compiled, a rank blocks in one of three places, and all are timed here:
-vLLM's shared-memory ops, a compiled graph's `wait_tensor`, or `Work.wait` under an eager gloo call.
+the engine's own ops, a compiled graph's `wait_tensor`, or `Work.wait` under an eager gloo call.
 """
 
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any
 
-_BLOCKING_OPS = {
-    "_C": ("shm_allreduce", "shm_all_gather", "shm_gather", "shm_send_tensor_list", "shm_recv_tensor_list"),
-    "_c10d_functional": ("wait_tensor",),
-}
-
 
 class CollectiveTimer:
-    def __init__(self, add: Callable[[int], None]) -> None:
+    def __init__(self, add: Callable[[int], None], own_ops: Mapping[str, Sequence[str]]) -> None:
+        """`own_ops` are the names of the engine's own blocking ops, by namespace."""
         self._add = add
+        self._blocking_ops = {**own_ops, "_c10d_functional": ("wait_tensor",)}
         self._torch = sys.modules["torch"]
         self._work = self._torch._C._distributed_c10d.Work
         self._plain_wait = vars(self._work)["wait"]
@@ -32,7 +28,7 @@ class CollectiveTimer:
         if on and not self._libraries:
             self._thread = threading.get_ident()
             self._work.wait = self._timed(self._work.wait)
-            for namespace, names in _BLOCKING_OPS.items():
+            for namespace, names in self._blocking_ops.items():
                 self._libraries.append(library := self._torch.library.Library(namespace, "IMPL"))
                 for name in names:
                     if op := getattr(getattr(self._torch.ops, namespace), name, None):
@@ -56,16 +52,3 @@ class CollectiveTimer:
             return result
 
         return timed
-
-
-def sample_on_device(group: Any, timed: Callable[[], AbstractContextManager[None]]) -> None:
-    """On a GPU, times the gathering of the logits: the one collective of every step that no CUDA graph holds."""
-    # Only behind a custom op is the method hidden from the compiler.
-    if group.use_custom_op_call:
-        gather = group._all_gather_out_place
-
-        def timed_gather(*args: Any, **kwargs: Any) -> Any:
-            with timed():
-                return gather(*args, **kwargs)
-
-        group._all_gather_out_place = timed_gather

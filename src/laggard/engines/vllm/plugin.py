@@ -1,0 +1,50 @@
+"""The plugin of this process, and where vLLM keeps the settings that explain latency. Others may hold keys."""
+
+from typing import Any
+
+from laggard.engines.common.hooks import Plugin, attribute
+from laggard.records.engines import VLLM
+
+plugin = Plugin("vllm")
+
+# By setting: a path in vLLM's config for each of its flags.
+_PATHS = {
+    "slots": ("scheduler_config.max_num_seqs", "scheduler_config.max_num_active_seqs"),
+    "token_budget": ("scheduler_config.max_num_batched_tokens", "scheduler_config.max_num_scheduled_tokens"),
+    "prefill_chunk": ("scheduler_config.long_prefill_token_threshold",),
+    "chunked_prefill": ("scheduler_config.enable_chunked_prefill",),
+    "async_scheduling": ("scheduler_config.async_scheduling",),
+    "max_length": ("model_config.max_model_len",),
+    "eager": ("model_config.enforce_eager",),
+    "kv_block": ("cache_config.block_size",),
+    "kv_memory": ("cache_config.gpu_memory_utilization",),
+    "stage_width": ("parallel_config.tensor_parallel_size",),
+    "stages": ("parallel_config.pipeline_parallel_size",),
+    "groups": ("parallel_config.data_parallel_size",),
+    "front_ends": ("parallel_config._api_process_count",),
+    "draft_tokens": ("speculative_config.num_speculative_tokens",),
+}
+
+
+def model_name(config: Any) -> str:
+    return str(attribute(config, "model_config.served_model_name") or "")
+
+
+def group_of(config: Any) -> int:
+    """Which of the data-parallel engines this is."""
+    return attribute(config, "parallel_config.data_parallel_index") or 0
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """By flag."""
+    values = {
+        flag: attribute(config, path)
+        for setting, paths in _PATHS.items()
+        for flag, path in zip(VLLM.flags[setting], paths, strict=True)
+    }
+    [memory], [groups] = VLLM.flags["kv_memory"], VLLM.flags["groups"]
+    # The flag's default may depend on the device.
+    values[memory] = values[memory] or attribute(config, "cache_config.resolved_gpu_memory_utilization")
+    # Each data-parallel engine of a dense model takes itself to be alone, but keeps its index.
+    values[groups] = max(values[groups] or 1, 1 + group_of(config))
+    return values
