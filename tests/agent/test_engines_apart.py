@@ -18,12 +18,15 @@ HOST = socket.gethostname()
 SECOND = f"{HOST}/2"
 # Its processes are named as vLLM's are with two API servers and two data-parallel engines.
 PLUGIN = """
-import subprocess, sys
+import os, subprocess, sys, time
 from laggard.engines.vllm import register
-from laggard.engines.vllm.hooks import state
+from laggard.engines.vllm.plugin import plugin
 register()
 if sys.argv[2:]:
-    state.recorder(sys.argv[2]).request(sys.argv[1], tenant=sys.argv[1]).end()
+    recorder = plugin.recorder(sys.argv[2])
+    while not os.path.exists(sys.argv[0] + ".loaded"):
+        time.sleep(0.05)
+    recorder.request(sys.argv[1], tenant=sys.argv[1]).end()
 else:
     for name in ("worker0", "worker1", "engine", "engine", "api", "api"):
         subprocess.Popen([sys.executable, sys.argv[0], sys.argv[1], name])
@@ -77,6 +80,8 @@ def test_the_processes_of_a_plugin_are_one_engine(up, tmp_path):
     with ExitStack() as engines:
         for tenant in ("red", "blue"):
             engines.enter_context(subprocess.Popen([sys.executable, script, tenant], stdin=subprocess.PIPE, env=env))
+        up.wait_until(lambda: len({row["pid"] for row in up.rows("processes")}) == 12)
+        (tmp_path / "plugin.py.loaded").touch()  # An engine serves only once its processes have loaded the model.
         names = replicas_by_tenant(up, 12)
     assert sorted(map(tuple, names.values())) == [(HOST,), (SECOND,)]
 

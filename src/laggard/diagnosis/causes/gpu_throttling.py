@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import DEVICES, Look
 from laggard.records.throttle import BITS
 
@@ -49,5 +49,6 @@ CAUSE = Cause(
     title="a throttled GPU",
     story="It lost {time} while the GPU of {who} ran at a low clock",
     advice="Drain this replica, then check that GPU's cooling and power limit (nvidia-smi -q -d PERFORMANCE).",
+    acts_on="ranks",
     holds=_holds,
 )

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.causes.base import Cause, Finder, Found, Stretch
-from laggard.diagnosis.crowd import request_culprit
-from laggard.diagnosis.scene import Scene
+from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.inferred.caching import name_of
+from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.diagnosis.model.shares import request_culprit
 from laggard.records.colours import ROOM, Look
 from laggard.records.verdicts import OWN
 
 
-def _finds(scene: Scene) -> Finder | None:
-    def find(stretch: Stretch) -> Iterator[Found]:
-        if ns := stretch.own_prefill_ns * scene.cache_miss(stretch.request):
-            yield Found(ns, request_culprit(stretch.request, ns), taken_from=OWN)
+def _finds(traffic: Traffic) -> Finder | None:
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        request = breakdown.request
+        share = traffic.cache_misses.get(name_of(request), {}).get(request.start_ns, 0)
+        if ns := breakdown.own_prefill_ns * share:
+            yield Found(ns, request_culprit(request, ns), taken_from=OWN)
 
-    return find if scene.cache_misses else None
+    return find if traffic.cache_misses else None
 
 
 CAUSE = Cause(
@@ -23,6 +26,6 @@ CAUSE = Cause(
     title="a miss in the prefix cache",
     story="It spent {time} reading a prompt that requests like it find in the cache",
     advice="Keep the head of the prompt the same, route a conversation to one replica, or give the cache more room "
-    "with {--kv-offloading-size}.",
+    "with {kv_offload}.",
     finds=_finds,
 )

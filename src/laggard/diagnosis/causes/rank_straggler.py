@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.causes import gpu_throttling
-from laggard.diagnosis.causes.base import Cause, Claim
-from laggard.diagnosis.laggards import laggards
-from laggard.diagnosis.timeline import Timeline
+from laggard.diagnosis.model.ranks import laggards
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import DEVICES, Look
 
 
@@ -29,7 +29,8 @@ CAUSE = Cause(
     look=Look(DEVICES, 0),
     title="a slow rank",
     story="It lost {time} while the other ranks waited for {who}",
-    advice="Drain this replica and check that rank's GPU, cores and memory placement (--numa-bind). "
-    "With experts, it may have more of the load (--enable-eplb).",
+    advice="Drain this replica and check that rank's GPU, cores and memory placement ({numa_binding}). "
+    "With experts, it may have more of the load ({expert_balancing}).",
+    acts_on="ranks",
     holds=_holds,
 )
