@@ -120,7 +120,7 @@ def unpack(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> B
     for name, packed in envelope.records.items():
         if name in TABLES:
             setattr(batch.records, name, valid := _valid_rows(batch, name, packed))
-            clean_rows(valid)  # An older agent did not.
+            clean_rows(valid)  # The first release's agent sends rows that are not cleaned.
         else:
             batch.rejected += [f"unknown table {name[:40]!r}"] * _length(packed)
     return batch

@@ -12,7 +12,7 @@ from laggard.agent.spool.shifting import ClockSetting
 from laggard.records.rows import Drop
 
 VERSION = 2
-_NAME = re.compile(r"(?P<number>\d{1,18})(?:\.v(?P<version>\d{1,9})|-(?P<rows>\d{1,18})\.batch)")  # Or version 1's.
+_NAME = re.compile(r"(?P<number>\d{1,18})\.v(?P<version>\d{1,9})")
 _LAST_BYTES = 8192
 
 
@@ -49,17 +49,15 @@ def name_of(number: int) -> str:
 def parse_name(name: str) -> tuple[int, int] | None:
     """Its number and its version."""
     match = _NAME.fullmatch(name)
-    return (int(match["number"]), int(match["version"] or 1)) if match else None
+    return (int(match["number"]), int(match["version"])) if match else None
 
 
 def joined(header: Header, batch: bytes) -> bytes:
     return b"%b\n%b" % (msgspec.json.encode(header), batch)
 
 
-def split(name: str, content: bytes) -> tuple[Header, bytes]:
+def split(content: bytes) -> tuple[Header, bytes]:
     """A damaged header counts as that of one row."""
-    if (match := _NAME.fullmatch(name)) and match["rows"]:
-        return Header(rows=int(match["rows"])), content
     line, _, batch = content.partition(b"\n")
     try:
         return _decode(line), batch
@@ -69,7 +67,7 @@ def split(name: str, content: bytes) -> tuple[Header, bytes]:
 
 def read_last(folder: Path) -> Header:
     try:
-        return split("", (folder / "last").read_bytes())[0]
+        return split((folder / "last").read_bytes())[0]
     except OSError:
         return Header()
 
@@ -97,7 +95,9 @@ def scan(folder: Path) -> tuple[list[tuple[int, str, int]], int]:
     found, newer = [], 0
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)
-    for file in folder.iterdir() if folder.is_dir() else ():
+    if not folder.is_dir():
+        return [], 0
+    for file in folder.iterdir():
         if not (parsed := parse_name(file.name)):
             if file.name.startswith(".") and parse_name(file.stem[1:]):
                 file.unlink()  # A draft that a crash left.

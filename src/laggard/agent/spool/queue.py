@@ -11,7 +11,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 from laggard.agent.spool import files
@@ -100,13 +100,14 @@ class Spool:
                 self._begin_flight(clock, MAX_MERGED_BATCHES if merged else 1)
             entries = self._entries[: 1 if self._flight.is_split else self._untouchable]
             batches = [(self._read(entry)[1], self._flight.shifts_ns.get(entry.number, 0)) for entry in entries]
-        if len(batches) == 1 and not batches[0][1]:
-            return entries, batches[0][0]
+        first_body, first_shift_ns = batches[0]
+        if len(batches) == 1 and not first_shift_ns:
+            return entries, first_body
         try:
             return entries, merge(batches)
         except LaggardError:
             # The collector will refuse the damaged one when its turn comes.
-            return self.oldest() if self.split(entries) else (entries, batches[0][0])
+            return self.oldest() if self.split(entries) else (entries, first_body)
 
     def shipped(self, entries: Sequence[Entry]) -> None:
         with self._lock:
@@ -142,7 +143,7 @@ class Spool:
 
     @property
     def _untouchable(self) -> int:
-        """How many of the oldest entries are."""
+        """How many of the oldest entries must stay as they are, since the collector may have stored them."""
         last_sent = max(self._flight.shifts_ns, default=0)
         return max(1, bisect_right(self._entries, last_sent, key=lambda entry: entry.number))
 
@@ -177,7 +178,7 @@ class Spool:
             files.reserve(self._folder, 0)
             self._thin_oldest(self._untouchable, RESERVE_BYTES + sum(entry.size for entry in self._held()))
         first = self._write_held()
-        files.reserve(self._folder, RESERVE_BYTES * (len(self._entries) > 1))
+        files.reserve(self._folder, RESERVE_BYTES if len(self._entries) > 1 else 0)
         if first == len(self._entries):
             return self._untouchable, self._max_bytes - self.bytes
         held = sum(entry.size for entry in self._held())
@@ -185,17 +186,18 @@ class Spool:
 
     def _thin_oldest(self, first: int, wanted: int) -> int:
         """Returns the bytes freed."""
+        if wanted <= 0:
+            return 0
         freed = 0
         index = max(first, bisect_right(self._entries, self._thinned_to, key=lambda entry: entry.number))
-        for entry in self._entries[index:] if wanted > 0 else ():
+        for entry in self._entries[index:]:
             header, packed = self._read(entry)
             with contextlib.suppress(LaggardError, OSError):
                 content = thin(header, codec.unpack(packed))
                 if entry.held:
                     entry.held = content
-                else:  # Version 1 has no place for a header.
-                    old = entry.name != files.name_of(entry.number)
-                    write_whole(self._folder / entry.name, content.partition(b"\n")[2] if old else content)
+                else:
+                    write_whole(self._folder / entry.name, content)
                 freed, entry.size = freed + entry.size - _on_disk(content), _on_disk(content)
             if first == self._untouchable:
                 self._thinned_to = entry.number
@@ -242,9 +244,9 @@ class Spool:
 
     def _read(self, entry: Entry) -> tuple[Header, bytes]:
         try:
-            return files.split(entry.name, entry.held or (self._folder / entry.name).read_bytes())
+            return files.split(entry.held or (self._folder / entry.name).read_bytes())
         except OSError:
-            return files.split(entry.name, b"")
+            return files.split(b"")
 
     def _unlink(self, names: Iterable[str]) -> None:
         for name in filter(files.parse_name, names):
@@ -256,8 +258,11 @@ def _fewer(drops: list[Drop]) -> list[Drop]:
     """Counts that are handed on again and again must not fill the spool, so neighbours in time are added up."""
     by_time = sorted(grouped(drops, lambda drop: drop.t_ns).items())
     together = max(1, -(-len(by_time) // MAX_COUNTED_TIMES))
-    spells = (by_time[first : first + together] for first in range(0, len(by_time), together))
-    return [row for spell in spells for row in Losses(drop for _, own in spell for drop in own).rows(spell[0][0])]
+    fewer: list[Drop] = []
+    for first in range(0, len(by_time), together):
+        times_ns, groups = zip(*by_time[first : first + together], strict=True)
+        fewer += Losses(chain.from_iterable(groups)).rows(times_ns[0])
+    return fewer
 
 
 def _on_disk(content: bytes) -> int:
