@@ -11,6 +11,8 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from cachetools import FIFOCache
+
 from laggard.agent.source import Source
 from laggard.records import wire
 from laggard.records.endings import CRASHED, GONE, STOPPED, ending_of
@@ -72,7 +74,7 @@ class Endings:
     def __init__(self) -> None:
         self._handles: dict[Source, ProcessHandle] = {}
         self._closed: list[_Closed] = []
-        self._run_exits: dict[str, wire.Exited] = {}
+        self._run_exits: FIFOCache[str, wire.Exited] = FIFOCache(MAX_CLOSED)
 
     def connected(self, source: Source) -> None:
         """Call it at a process's first hello."""
@@ -92,8 +94,6 @@ class Endings:
     def run_exited(self, event: wire.Exited) -> None:
         """It may be read before the end of the engine's own connections."""
         self._run_exits[event.run] = event
-        if len(self._run_exits) > MAX_CLOSED:
-            del self._run_exits[next(iter(self._run_exits))]
 
     def take_ended(self, now_ns: int, last: bool = False) -> dict[Source, str]:
         """Each process is given once. The `last` call waits for no more evidence."""

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from urllib.parse import urlsplit
 
 import psutil
+from cachetools import LRUCache
 
 from laggard.agent.claims import NameClaims, is_numbered_from, numbered
 from laggard.agent.engines import Engine, engines_of, has_fixed_name
@@ -24,7 +25,8 @@ class Replicas:
         """`default` is the agent's `--replica`. What `laggard run` starts has a `--replica` of its own, or none."""
         self._default, self._host, self._agent, self._claims = default or host, host, agent, claims
         self._sources: dict[Source, str] = {}  # Oldest first, each with the name that it would have if alone.
-        self._listeners: dict[str, Source] = {}  # By address. One that has gone stays, for the calls that then fail.
+        # By address. One that has gone stays, for the calls that then fail.
+        self._listeners: LRUCache[str, Source] = LRUCache(MAX_ADDRESSES)
         self._looked_at_s: dict[str, float] = {}
 
     def arrived(self, source: Source) -> None:
@@ -49,8 +51,9 @@ class Replicas:
     def left(self, source: Source) -> None:
         """Workers that outlive their server must not keep its name from the server that replaces it."""
         del self._sources[source]
-        for other in self._sources if source.origin.lineage else ():
-            other.left_behind |= not other.serves and source.origin.lineage[0] in other.origin.lineage[1:]
+        if source.origin.lineage:
+            for other in self._sources:
+                other.left_behind |= not other.serves and source.origin.lineage[0] in other.origin.lineage[1:]
         self._name_all(unplaced=())
 
     def claim_of(self, source: Source) -> socket.socket | None:
@@ -84,8 +87,6 @@ class Replicas:
     def _listener_at(self, address: str) -> Source | None:
         now_s, known = time.monotonic(), self._listeners.get(address)
         if known not in self._sources and now_s - self._looked_at_s.get(address, float("-inf")) >= LOOK_AGAIN_S:
-            if len(self._listeners) >= MAX_ADDRESSES:
-                self._listeners.clear()
             self._looked_at_s[address] = now_s
             if found := _listening_at(address, [each for each in self._sources if each.process.process != PROXY]):
                 self._listeners[address] = found

@@ -1,8 +1,9 @@
 """Follows each sequence through one replica's steps. All times here are monotonic."""
 
-from collections import OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass, field
+
+from cachetools import FIFOCache
 
 from laggard.records import wire
 from laggard.records.batches import mean_collective_ns
@@ -18,7 +19,8 @@ MAX_SCHEDULERS = 256
 class _Scheduler:
     last: wire.Stepped | None = None
     members: dict[str, "Sequence"] = field(default_factory=dict)
-    ranks: OrderedDict[int, list[RankStep]] = field(default_factory=OrderedDict)  # By step, until it arrives.
+    # By step, until it arrives.
+    ranks: FIFOCache[int, list[RankStep]] = field(default_factory=lambda: FIFOCache(MAX_WAITING_STEPS))
     gpus: dict[int, str] = field(default_factory=dict)  # By rank.
 
 
@@ -37,7 +39,7 @@ class Sequence:
 class Sequences:
     def __init__(self) -> None:
         self.by_id: dict[str, Sequence] = {}
-        self._schedulers: dict[str, _Scheduler] = {}
+        self._schedulers: FIFOCache[str, _Scheduler] = FIFOCache(MAX_SCHEDULERS)
         self._holes: list[tuple[float, int]] = []  # Stretches in which steps began that were never seen.
 
     @property
@@ -51,8 +53,6 @@ class Sequences:
         scheduler = self._scheduler(rank.scheduler)
         scheduler.gpus[rank.rank] = rank.gpu
         scheduler.ranks.setdefault(rank.step, []).append(rank)
-        if len(scheduler.ranks) > MAX_WAITING_STEPS:
-            scheduler.ranks.popitem(last=False)
 
     def stepped(self, step: wire.Stepped) -> None:
         scheduler = self._scheduler(step.scheduler)
@@ -70,7 +70,8 @@ class Sequences:
                 sequence.first_scheduled_ns, sequence.gpus = step.start_ns, scheduler.gpus
         collective_ns = mean_collective_ns(scheduler.ranks.pop(step.step, ()), len(scheduler.gpus))
         end_ns, everyone = step.end_ns, members.values()
-        for sequence in map(members.__getitem__, members.keys() - step.silent) if step.silent else everyone:
+        emitting = [members[name] for name in members.keys() - step.silent] if step.silent else everyone
+        for sequence in emitting:
             sequence.token_ns.append(end_ns)
         if collective_ns is None:
             for sequence in everyone:
@@ -105,7 +106,5 @@ class Sequences:
 
     def _scheduler(self, name: str) -> _Scheduler:
         if name not in self._schedulers:
-            if len(self._schedulers) >= MAX_SCHEDULERS:
-                del self._schedulers[next(iter(self._schedulers))]
             self._schedulers[name] = _Scheduler()
         return self._schedulers[name]

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from cachetools import FIFOCache
+
 from laggard.records import wire
 
 MAX_RECORDERS = 128  # Past this the longest silent is forgotten, and its own `Tally.safe` stands in.
@@ -10,13 +12,12 @@ MAX_RECORDERS = 128  # Past this the longest silent is forgotten, and its own `T
 
 class Tallies:
     def __init__(self, spooled: Mapping[str, int]) -> None:
-        self._heard = dict(spooled)
+        self._heard: FIFOCache[str, int] = FIFOCache(MAX_RECORDERS)
+        self._heard.update(spooled)
 
     def ended(self, recorder: str, requests: int = 1) -> None:
         if recorder:
             self._heard[recorder] = self._heard.pop(recorder, 0) + requests
-            if len(self._heard) > MAX_RECORDERS:
-                del self._heard[next(iter(self._heard))]
 
     def missed(self, tally: wire.Tally) -> int:
         """Its requests that never got here, or died with an earlier agent."""

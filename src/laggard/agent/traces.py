@@ -3,6 +3,7 @@
 import random
 from typing import Literal
 
+from cachetools import LRUCache
 from fastdigest import TDigest
 
 from laggard.records.rows import Request, Trace
@@ -23,7 +24,7 @@ class _RunningP99:
         self._threshold = float("-inf")
 
     def is_above(self, value: float) -> bool:
-        above = value > self._threshold + 1  # A nanosecond covers the digest's rounding.
+        above = value > self._threshold + 1  # A nanosecond covers the t-digest's rounding.
         self._newer.update(value)
         self._count += 1
         if self._count < 4 * REFRESH_EVERY or self._count % REFRESH_EVERY == 0:
@@ -41,7 +42,7 @@ class TracePicker:
         self._sample, self._bytes_per_ns, self._rng = sample, kb_per_s * 1000 / 1e9, rng or random.Random()
         self._budget = self._full = kb_per_s * 1000 * SAVED_UP_S
         self._refilled_ns: int | None = None
-        self._shapes: dict[tuple[str, Shape], list[_RunningP99]] = {}
+        self._shapes: LRUCache[tuple[str, Shape], list[_RunningP99]] = LRUCache(MAX_SHAPES)
         self.over_budget = 0
 
     def keep(self, request: Request, trace: Trace, now_ns: int) -> bool:
@@ -62,13 +63,11 @@ class TracePicker:
         if request.outcome == "failed":
             return "failed"
         key = request.model, shape_of(request)
-        digests = self._shapes.pop(key, None) or [_RunningP99() for _ in range(3)]
-        self._shapes[key] = digests
-        if len(self._shapes) > MAX_SHAPES:
-            del self._shapes[next(iter(self._shapes))]
+        if key not in self._shapes:
+            self._shapes[key] = [_RunningP99() for _ in range(3)]
         ttft_ns = None if request.first_chunk_ns is None else request.first_chunk_ns - request.start_ns
         values = request.end_ns - request.start_ns, ttft_ns, request.max_gap_ns
-        above = [digest.is_above(value) for digest, value in zip(digests, values, strict=True) if value is not None]
+        above = [p99.is_above(value) for p99, value in zip(self._shapes[key], values, strict=True) if value is not None]
         if any(above):
             return "slow"
         return "sample" if self._rng.random() < self._sample else None

@@ -7,7 +7,7 @@ from laggard.runtime.config.settings import Settings
 
 MODULES = {
     "agent": (
-        *("fastdigest", "httptools", "msgspec", "opentelemetry.exporter.otlp", "opentelemetry.sdk"),
+        *("cachetools", "fastdigest", "httptools", "msgspec", "opentelemetry.exporter.otlp", "opentelemetry.sdk"),
         *("prometheus_client", "psutil", "pynvml", "uvloop"),
     ),
     "collector": (

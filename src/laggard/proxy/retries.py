@@ -1,7 +1,8 @@
 """Remembers attempts that did not complete, so that a client's retry can be timed from its first try."""
 
-from collections import OrderedDict
 from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 MAX_BODIES = 4096
 MAX_PER_BODY = 64
@@ -16,12 +17,10 @@ class Attempt(NamedTuple):
 
 class Retries:
     def __init__(self) -> None:
-        self._by_body: OrderedDict[bytes, list[Attempt]] = OrderedDict()
+        self._by_body: FIFOCache[bytes, list[Attempt]] = FIFOCache(MAX_BODIES)
 
     def remember(self, body_hash: bytes, attempt: Attempt) -> None:
         self._by_body[body_hash] = [*self._by_body.pop(body_hash, ()), attempt][-MAX_PER_BODY:]
-        if len(self._by_body) > MAX_BODIES:
-            self._by_body.popitem(last=False)
 
     def claim(self, body_hash: bytes, retry_count: int, start_ns: int) -> Attempt | None:
         """Of several callers with one body, it takes the nearest attempt, which claims the least delay."""

@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from cachetools import FIFOCache
+
 from laggard.agent.export.call import Call
 from laggard.agent.export.config import MAX_QUEUED_REQUESTS, ExportConfig, export_config
 from laggard.errors import LaggardError
@@ -42,7 +44,8 @@ class Exporter:
         self._client = Client(collector_url, timeout_s=1, settings=settings)
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._held: dict[_Held, None] = {}  # An ordered set.
-        self._first_seen: dict[str, tuple[list[str], int, int]] = {}  # By id: sources, start and end.
+        # By id: sources, start and end.
+        self._first_seen: FIFOCache[str, tuple[list[str], int, int]] = FIFOCache(MAX_QUEUED_REQUESTS)
         self._dropped = self._room = 0
         self._spare_collector_until_s = 0.0
         self._problem = ""
@@ -71,7 +74,7 @@ class Exporter:
                     if held := held_by_id.get(request.id):
                         held.call.add_witness(request)
                 elif (reason := reasons.get((request.id, request.end_ns))) in ("slow", "failed"):
-                    self._remember(request)
+                    self._first_seen[request.id] = list(request.sources), request.start_ns, request.end_ns
                     if len(self._held) >= self._room:
                         self._dropped += 1
                         continue
@@ -97,12 +100,6 @@ class Exporter:
         """The proxy and the recorder may each report one call. A client may also use an id again."""
         sources, start_ns, end_ns = self._first_seen.get(request.id, ([], 0, 0))
         return sources != request.sources and request.start_ns <= end_ns and start_ns <= request.end_ns
-
-    def _remember(self, request: Request) -> None:
-        self._first_seen.pop(request.id, None)
-        self._first_seen[request.id] = list(request.sources), request.start_ns, request.end_ns
-        if len(self._first_seen) > MAX_QUEUED_REQUESTS:
-            del self._first_seen[next(iter(self._first_seen))]
 
     def _run(self, config: ExportConfig) -> None:
         try:
