@@ -52,7 +52,8 @@ def test_only_known_scalars_are_kept(decode):
         "gen_ai.response.finish_reasons": "length",
         "gen_ai.request.model": "m" * MAX_LABEL_CHARS,
     }
-    assert (len(kept.name), "secret" in repr(kept)) == (MAX_LABEL_CHARS, False)
+    assert len(kept.name) == MAX_LABEL_CHARS
+    assert "secret" not in repr(kept)
 
 
 @both
@@ -85,7 +86,8 @@ def test_laggards_own_exports_are_accepted_and_ignored(decode):
 def test_an_invalid_span_is_rejected_alone(decode, fault, reason):
     decoded = decode(export(json_span(GOOD, **fault), GOOD))
     assert decoded.spans == [GOOD]
-    assert [(reason in why, count) for why, count in decoded.rejected.items()] == [(True, 1)]
+    [why] = decoded.rejected.elements()
+    assert reason in why
 
 
 @pytest.mark.parametrize("bad", [7, json_span(GOOD, traceId="zz" * 16), json_span(GOOD, attributes={"a": 1})])
@@ -101,6 +103,14 @@ def test_every_spelling_of_json_reads_the_same():
     message = as_message(export(failed))
     stock = [json_format.MessageToDict(message, preserving_proto_field_name=snake) for snake in (False, True)]
     assert [from_json(document).spans for document in (export(loose), *stock)] == [[failed]] * 3
+
+
+def test_null_stands_for_any_field_and_a_time_may_be_a_float():
+    sent = json_span(
+        GOOD, attributes=None, status=None, kind=None, startTimeUnixNano=1.79e18, endTimeUnixNano="1.79e18"
+    )
+    (span,) = from_json(export(sent)).spans
+    assert (span.start_ns, span.end_ns, span.attributes) == (179 * 10**16, 179 * 10**16, {})
 
 
 def test_half_a_surrogate_pair_can_be_stored():
@@ -131,7 +141,7 @@ def test_a_replica_is_named_by_the_best_that_its_resource_has(resource, replica)
     [
         (from_json, b"{", "not JSON"),
         (from_json, b"[]", "not an OTLP trace export"),
-        (from_json, b'{"resourceSpans": 3}', "resourceSpans"),
+        (from_json, b'{"resourceSpans": 3}', "resource_spans"),
         (from_json, b"[" * 100_000, "nested too deeply"),
         (from_protobuf, as_protobuf(export(GOOD))[:-5], "cut off"),
         (from_protobuf, as_json(export(GOOD)), "Content-Type"),

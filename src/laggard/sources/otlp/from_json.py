@@ -4,8 +4,10 @@ import base64
 import json
 import re
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from msgspec import Struct, ValidationError, convert
 
 from laggard.sources.otlp.export import (
     OWN_SCOPE,
@@ -24,11 +26,62 @@ from laggard.sources.otlp.export import (
 from laggard.sources.spans import Kind, Span, Value
 
 MAX_VALUES = 2_000_000  # Parsed, each takes up to 200 bytes, however few it took to send.
-_ENUMS = {f"SPAN_KIND_{kind.name}": kind.value for kind in Kind} | {"STATUS_CODE_ERROR": STATUS_ERROR}
+_KINDS = {spelling: kind for kind in Kind for spelling in (str(kind.value), f"SPAN_KIND_{kind.name}")}
+_ERROR_CODES = (STATUS_ERROR, str(STATUS_ERROR), "STATUS_CODE_ERROR")
+_READ_LATER = ("spans", "attributes")  # Spans and values are converted one at a time, so a bad one spoils only itself.
+
+_Shape = TypeVar("_Shape")
 
 
-class _Misshapen(ValueError):
-    """A field holds the wrong type."""
+class _AnyValue(Struct):
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    array_value: dict[str, list["_AnyValue"]] = {}
+
+
+class _Attribute(Struct):
+    key: str | None = None
+    value: Any = None
+
+
+class _Event(Struct):
+    name: str = ""
+    time_unix_nano: int | float = 0
+
+
+class _Span(Struct):
+    trace_id: str = ""
+    span_id: str = ""
+    parent_span_id: str = ""
+    name: str = ""
+    start_time_unix_nano: int | float = 0
+    end_time_unix_nano: int | float = 0
+    kind: int | str = 0
+    status: dict[str, Any] = {}
+    attributes: list[_Attribute] = []
+    events: list[_Event] = []
+
+
+class _ResourceOrScope(Struct, frozen=True):
+    name: str = ""
+    attributes: list[_Attribute] = []
+
+
+class _ScopeSpans(Struct):
+    scope: _ResourceOrScope = _ResourceOrScope()
+    spans: list[Any] = []
+
+
+class _ResourceSpans(Struct):
+    resource: _ResourceOrScope = _ResourceOrScope()
+    scope_spans: list[_ScopeSpans] = []
+    instrumentation_library_spans: list[_ScopeSpans] = []  # Their name before OTLP 0.15.
+
+
+class _Export(Struct):
+    resource_spans: list[_ResourceSpans] = []
 
 
 def decode_json(body: bytes, wanted: Wanted, most_spans: int) -> Export:
@@ -45,62 +98,61 @@ def decode_json(body: bytes, wanted: Wanted, most_spans: int) -> Export:
 
 def read_json(document: Any, wanted: Wanted, most_spans: int | None = None) -> Export:
     export = Export()
-    try:
-        for count, (sender, span) in enumerate(_spans(document), 1):
-            if most_spans is not None and count > most_spans:
-                raise ExportTooLarge(f"the export has over {most_spans:,} spans; send smaller batches")
-            try:
-                export.spans.append(_span(span, sender, wanted))
-            except (BadSpan, _Misshapen) as error:
-                export.rejected[str(error)] += 1
-    except _Misshapen as error:
-        raise BadExport(f"not an OTLP trace export ({error}); send an ExportTraceServiceRequest") from None
+    for count, (sender, span) in enumerate(_spans(document), 1):
+        if most_spans is not None and count > most_spans:
+            raise ExportTooLarge(f"the export has over {most_spans:,} spans; send smaller batches")
+        try:
+            export.spans.append(_span(_converted(span, _Span), sender, wanted))
+        except BadSpan as error:
+            export.rejected[str(error)] += 1
     return export
 
 
 def _spans(document: Any) -> Iterator[tuple[Sender, Any]]:
-    for group in _field(document, "resourceSpans", list):
-        sender = sender_of(_attributes(_field(group, "resource", dict), RESOURCE_KEYS))
-        # The second name is that of OTLP before 0.15.
-        for scope in _field(group, "scopeSpans", list) or _field(group, "instrumentationLibrarySpans", list):
-            if _field(_field(scope, "scope", dict), "name", str) != OWN_SCOPE:
-                yield from ((sender, span) for span in _field(scope, "spans", list))
+    try:
+        groups = _converted(document, _Export).resource_spans
+    except BadSpan as error:
+        raise BadExport(f"not an OTLP trace export ({error}); send an ExportTraceServiceRequest") from None
+    for group in groups:
+        sender = sender_of(_attributes(group.resource.attributes, RESOURCE_KEYS))
+        for scope in group.scope_spans or group.instrumentation_library_spans:
+            if scope.scope.name != OWN_SCOPE:
+                yield from ((sender, span) for span in scope.spans)
 
 
-def _span(span: Any, sender: Sender, wanted: Wanted) -> Span:
-    events = ((_field(event, "name", str), event) for event in _field(span, "events", list))
+def _span(span: _Span, sender: Sender, wanted: Wanted) -> Span:
     return checked_span(
-        trace_id=_id(span, "traceId"),
-        span_id=_id(span, "spanId"),
-        parent_id=_id(span, "parentSpanId"),
-        name=_field(span, "name", str),
-        start_ns=_integer(_get(span, "startTimeUnixNano")) or 0,
-        end_ns=_integer(_get(span, "endTimeUnixNano")) or 0,
-        kind=_enum(_get(span, "kind")),
-        status=_enum(_get(_field(span, "status", dict), "code")),
+        trace_id=_id(span.trace_id, "traceId"),
+        span_id=_id(span.span_id, "spanId"),
+        parent_id=_id(span.parent_span_id, "parentSpanId"),
+        name=span.name,
+        start_ns=_whole(span.start_time_unix_nano),
+        end_ns=_whole(span.end_time_unix_nano),
+        kind=_KINDS.get(str(span.kind), Kind.UNSPECIFIED),
+        status=STATUS_ERROR if span.status.get("code") in _ERROR_CODES else 0,
         sender=sender,
-        attributes=_attributes(span, wanted.attributes),
-        events=[(name, _integer(_get(event, "timeUnixNano")) or 0) for name, event in events if name in wanted.events],
+        attributes=_attributes(span.attributes, wanted.attributes),
+        events=[(event.name, _whole(event.time_unix_nano)) for event in span.events if event.name in wanted.events],
     )
 
 
-def _attributes(owner: Any, keys: frozenset[str]) -> dict[str, Value]:
-    pairs = ((_field(pair, "key", str), pair) for pair in _field(owner, "attributes", list))
-    return storable((key, _scalar(_field(pair, "value", dict))) for key, pair in pairs if key in keys)
+def _attributes(pairs: list[_Attribute], keys: frozenset[str]) -> dict[str, Value]:
+    return storable((pair.key, _scalar(pair.value)) for pair in pairs if pair.key and pair.key in keys)
 
 
-def _scalar(value: Any) -> Value | None:
+def _scalar(unread: Any) -> Value | None:
     """Of an array, the first element."""
-    if elements := _field(_field(value, "arrayValue", dict), "values", list):
+    try:
+        value = _converted(unread, _AnyValue)
+    except BadSpan:
+        return None
+    if elements := value.array_value.get("values"):
         value = elements[0]
-    if isinstance(plain := _get(value, "stringValue"), str) or isinstance(plain := _get(value, "boolValue"), bool):
-        return plain
-    whole = _integer(_get(value, "intValue"))
-    return _real(_get(value, "doubleValue")) if whole is None else whole
+    scalars = value.string_value, value.bool_value, value.int_value, value.double_value
+    return next((scalar for scalar in scalars if scalar is not None), None)
 
 
-def _id(span: Any, name: str) -> bytes:
-    text = _field(span, name, str)
+def _id(text: str, name: str) -> bytes:
     try:
         # Ids of 8 and 16 bytes always need padding in base64.
         return base64.b64decode(text, altchars=b"-_", validate=True) if text.endswith("=") else bytes.fromhex(text)
@@ -108,39 +160,34 @@ def _id(span: Any, name: str) -> bytes:
         raise BadSpan(f"its {name} is not hex") from None
 
 
-def _enum(value: Any) -> int:
-    return _ENUMS[value] if isinstance(value, str) and value in _ENUMS else _integer(value) or 0
+def _whole(t_ns: int | float) -> int:
+    """Tools such as jq write a time like 1.7e18."""
+    return int(t_ns) if abs(t_ns) < 2**64 else 0
 
 
-def _integer(value: Any) -> int | None:
+def _converted(value: Any, shape: type[_Shape]) -> _Shape:
     try:
-        return None if value is None or isinstance(value, bool) else int(value)
-    except (TypeError, ValueError, OverflowError):
-        real = _real(value)  # Such as "1.7e18".
-        return int(real) if real is not None and real.is_integer() else None
+        return convert(_in_one_spelling(value), shape, strict=False)
+    except ValidationError as error:
+        where = re.sub(r"\[\d+\]", "", str(error))
+        raise BadSpan(f"a field holds the wrong JSON type: {where}") from None
+    except (UnicodeError, RecursionError):
+        raise BadSpan("it is not valid Unicode, or is nested too deeply") from None
 
 
-def _real(value: Any) -> float | None:
-    try:
-        return None if value is None or isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
+def _in_one_spelling(value: Any) -> Any:
+    """Protobuf's JSON lets a key be in camelCase or snake_case, and null stand for a field that is absent."""
+    if type(value) is list:
+        return [_in_one_spelling(item) for item in value]
+    if type(value) is not dict:
+        return value
+    return {
+        _snake_case(key): item if key in _READ_LATER or type(item) is str else _in_one_spelling(item)
+        for key, item in value.items()
+        if item is not None and len(key) < 40  # No known key is longer, and keys are cached.
+    }
 
 
-def _field(message: Any, name: str, kind: type) -> Any:
-    """An absent field is an empty one."""
-    value = _get(message, name)
-    if value is not None and not isinstance(value, kind):
-        raise _Misshapen(f"{name} holds the wrong JSON type")
-    return kind() if value is None else value
-
-
-def _get(message: Any, name: str) -> Any:
-    if not isinstance(message, dict):
-        raise _Misshapen(f"what should hold {name} is not a JSON object")
-    return message[name] if name in message else message.get(_snake_case(name))
-
-
-@cache
+@lru_cache(maxsize=256)
 def _snake_case(name: str) -> str:
     return re.sub("(?=[A-Z])", "_", name).lower()
