@@ -14,10 +14,9 @@ import pytest
 
 from laggard.cli.demo.player import RECORDING
 from laggard.cli.files.flags import parse_zone
-from laggard.files import readers
+from laggard.files import readers, text
 from laggard.files.file import Reader
 from laggard.records.rows import Request, Trace
-from laggard.runtime import text
 
 START_S = 1_770_000_000
 UNDATED = "latency_ms,ttft_ms\n100,10\n200,20\n300,30\n"
@@ -132,7 +131,9 @@ def test_a_file_that_cannot_be_used_is_refused_by_name(cli, here, content, cause
     (here / "bad").write_bytes(content)
     done = cli("report", "bad", "--json")
     [line] = done.err.splitlines()
-    assert (done.code, done.out, line.startswith("laggard: bad"), cause in line) == (2, "", True, True)
+    assert (done.code, done.out) == (2, "")
+    assert line.startswith("laggard: bad")
+    assert cause in line
 
 
 @pytest.mark.parametrize(

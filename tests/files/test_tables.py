@@ -59,6 +59,14 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
     assert (rows, file.skipped) == (clean, {})
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_a_first_accent_far_down_is_read_and_only_a_guess_is_noted(tmp_path, encoding):
+    text = "latency_ms,model\n" + f"5,{'m' * 200}\n" * 2000 + "5,Müller\n"
+    rows, file = read_log(tmp_path, text.encode(encoding))
+    assert rows[-1].model == "Müller"
+    assert sum("Windows-1252" in note for note in file.notes) == (1 if encoding == "cp1252" else 0)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -71,8 +79,9 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
         (CLEAN + "start,id,latency_ms,model,prompt_tokens\n", "line 4: a header with other columns"),
         (HEADER, "no whole row"),
         (b"PK\x03\x04", "save the sheet as CSV"),
+        (CLEAN.encode() + BODY.encode("cp1252"), "not utf-8 text throughout; save it as UTF-8"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_a_table_does_not_settle_is_refused(tmp_path, content, cause):
     with pytest.raises(LaggardError, match=cause):
@@ -114,6 +123,27 @@ def test_any_moment_is_read_back_from_each_spelling(moment, quarters, spelling):
     moment = moment.replace(tzinfo=timezone(timedelta(minutes=15 * quarters)))
     microseconds = (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
     assert Dates(ZoneInfo("Asia/Tokyo"))(moment.strftime(spelling)) == microseconds * 1000
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("2026-04-03 12:00:00 +0200 CEST", "Fri Apr 03 2026 12:00:00 GMT+0200 (Central European Summer Time)"),
+        *("2026-04-03 11:00 CET+1", "2026-04-03T12:00+02:00[Europe/Paris]", "Apr 3, 2026 @ 10:00:00.000"),
+        *("2026. 4. 3. 10:00", "2026年4月3日 10:00", "10:00 03/04/2026", "2026-04-03_10:00 PST"),
+    ],
+)
+def test_zones_and_orders_that_dateutil_alone_would_misread(cell):
+    assert Dates(UTC, "dmy")(cell) == datetime(2026, 4, 3, 10, tzinfo=UTC).timestamp() * 10**9
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["120314", "[12, 13, 14]", "5 hours", "1.2.3", "Mar 2026", "Mar 14 10:00", "04/13/2026", "2026-04-03_10-05-07"],
+)
+def test_a_date_is_never_completed_or_turned_round_by_a_guess(cell):
+    with pytest.raises(ValueError):
+        Dates(UTC, "dmy")(cell)
 
 
 def test_the_hour_that_comes_twice_is_read_in_order(tmp_path):

@@ -33,7 +33,7 @@ def collector_of(args: argparse.Namespace) -> Client | None:
 
 
 def require_readers() -> None:
-    require("collector", "msgspec", "numpy")
+    require("collector", "chardet", "dateutil", "msgspec", "numpy")
 
 
 def time_range(args: argparse.Namespace, of_files: bool = False) -> TimeRange:

@@ -5,19 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import chardet
+
 from laggard.errors import LaggardError
+from laggard.files.text import MAX_LINE_CHARS, line_batches, opened, unpacked
 from laggard.records.rows import GpuSample, Request, Trace
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.runtime.text import MAX_LINE_CHARS, line_batches, opened
 from laggard.sources.spans import Span
 
 HEAD_CHARS = 1 << 18
 MAX_REASONS = 20
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 # A request's trace, if it has one, comes straight after it.
 Row = Request | Trace | GpuSample | Span
@@ -43,12 +46,28 @@ class File:
     def anew(self) -> "File":
         """For another reading, which leaves this one's counts and notes alone."""
         file = File(self.path, self.name, self.options, self._progress)
-        file.saved_ns = self.saved_ns
+        file.saved_ns, file.encoding = self.saved_ns, self.encoding
         return file
 
     @cached_property
+    def encoding(self) -> str | None:
+        with unpacked(self.path, self.name) as stream:
+            # Plain ASCII lines say nothing of the encoding, and a long log may hold its first accent near its end.
+            # UTF-16 without a BOM passes for ASCII, but for its zeros.
+            lines = iter(partial(stream.readline, HEAD_CHARS), b"")
+            sample = next((line for line in lines if not line.isascii() or 0 in line[:2]), b"") + stream.read(16)
+        found = chardet.detect(
+            sample, max_bytes=2 * HEAD_CHARS, include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False
+        )
+        if found["encoding"] == "cp1252":
+            self.notes.append("It is not Unicode and was read as Windows-1252; if names look wrong, save it as UTF-8.")
+        return found["encoding"]
+
+    @cached_property
     def head(self) -> str:
-        with opened(self.path, self.name) as text:
+        """For telling the file's kind, even if it is no text. Values are never taken from it."""
+        with opened(self.path, self.name, self.encoding) as text:
+            text.reconfigure(errors="replace")
             return text.read(HEAD_CHARS)
 
     @cached_property
@@ -63,7 +82,7 @@ class File:
 
     def batches(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[list[str]]:
         count = 0
-        for lines in line_batches(self.path, self.name, most_chars):
+        for lines in line_batches(self.path, self.name, most_chars, self.encoding):
             count += len(lines)
             self._progress(f"reading {self.name}: {count:,} lines")
             yield lines

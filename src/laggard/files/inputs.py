@@ -13,7 +13,7 @@ from laggard.errors import LaggardError
 from laggard.files.file import File, Options, Reader
 from laggard.files.readers import reader_of
 from laggard.files.runs import Runs
-from laggard.runtime.text import check_bytes, check_size, opened
+from laggard.files.text import check_bytes, check_size, opened
 
 STANDARD_INPUT = "-"
 _PIECE = 1 << 20
@@ -80,6 +80,6 @@ def _same_text(one: File, other: File) -> bool:
 
 
 def _pieces(file: File) -> Iterator[str]:
-    with opened(file.path, file.name) as text:
+    with opened(file.path, file.name, file.encoding) as text:
         while piece := text.read(_PIECE):
             yield piece

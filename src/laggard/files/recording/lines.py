@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from laggard.errors import LaggardError
-from laggard.runtime.text import MAX_LINE_CHARS, check_swelling, line_batches, opened
+from laggard.files.text import MAX_LINE_CHARS, check_swelling, line_batches, opened
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

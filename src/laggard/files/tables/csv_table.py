@@ -12,7 +12,7 @@ from laggard.files.file import File
 from laggard.files.json_values import holds_objects
 from laggard.files.tables.names import UNITS, unit_in, unit_of
 from laggard.files.tables.table import Line, Table, is_missing
-from laggard.runtime.text import MAX_LINE_CHARS
+from laggard.files.text import MAX_LINE_CHARS
 
 SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.
 MAX_TITLE_ROWS = 50

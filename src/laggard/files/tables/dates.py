@@ -6,13 +6,21 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+from dateutil.parser import parse
+
+_MONTH = "JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC"
 _SECONDS = re.compile(r"(?<![\d+-])(\d\d?:\d\d):([0-5]\d|60)(?:[.,:](\d{1,9})\d*)?(?!\d)")
-_MINUTE = re.compile(
-    r"(?P<date>.*?)(?<!\d)(?P<hour>\d\d?):(?P<minute>\d\d)\s*(?P<half>[ap]\.?m\.?)?\s*(?P<utc>z|utc|gmt)?\s*"
-    r"(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?\s*(?:[a-z]{3,5}|\[.*\]|\(.*\))?\s*(?P<year>\d{4})?"
+_YEAR_LAST = re.compile(r"(?!\W*\d{4}).*?(?<!\d)(\d\d?)([/.-])\s?(\d\d?)\2\s?(?:\d\d|\d{4})(?!\d)")
+# Without a year or a month that is plain to see, dateutil would make a date of a list of numbers, or guess its order.
+_PLAIN_DATE = re.compile(r"^\d{4}\W+\d\d?\W+\d|" + _MONTH)
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d(?![.\d])")
+# Separators that dateutil refuses, and a zone's name beside its offset: it would read GMT+2 as two hours behind.
+_IGNORED = re.compile(
+    r"[_@年月日]|(?<=\d{4}):|\. |\[.*|\(.*\)"
+    r"|(UTC|GMT|(?<=:\d\d )[A-Z]{3,5})(?= ?[+-])|((?<=[+-]\d{4})|(?<=[+-]\d\d:\d\d)) [A-Z]{3,5}$"
 )
-_YEAR_LAST = re.compile(r"\s*(\d\d?)([/.-])\s?(\d\d?)\2\s?(?:\d\d|\d{4})(?!\d)")
+# dateutil takes what a text lacks from a default, so reading it with two defaults shows what it lacks.
+_DEFAULTS = datetime(1970, 1, 2), datetime(1972, 3, 4)  # noqa: DTZ001
 _POWERSHELL = re.compile(r"/Date\((\d{1,15})\)/")  # Epoch milliseconds, from ConvertTo-Json.
 _OUT_OF_ORDER_NS = 20 * 60 * 10**9  # How far a log's times may run back without the clocks having been put back.
 
@@ -51,6 +59,7 @@ class Dates:
         return t_ns
 
     def split(self, cell: str) -> tuple[Minute, int]:
+        """The minute, and the nanoseconds within it. dateutil is slow and drops nanoseconds, so it gets no seconds."""
         if len(cell) > 100:
             raise ValueError("too long for a time")
         if not (match := _SECONDS.search(cell)):
@@ -86,39 +95,31 @@ def shown_order(cells: Iterable[str]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _minute(text: str, zone: tzinfo, order: str) -> Minute:
-    text = " ".join(text.split()).strip(" '[]").lower()
-    match = _MINUTE.fullmatch(text if ":" in text else f"{text} 0:00")
-    if not match or not text:
+    year_last = _YEAR_LAST.match(text)
+    text = " ".join(_IGNORED.sub(" ", text.strip(" '[]").upper()).split())
+    has_date = bool(year_last or _PLAIN_DATE.search(text))
+    if not (has_date or _TIME_OF_DAY.match(text)):
         raise ValueError("not a time")
-    hour, date = int(match["hour"]), f"{match['date']} {match['year'] or ''}".strip()
-    if match["half"]:
-        hour = hour % 12 + (12 if match["half"][0] == "p" else 0)
-    if has_zone := bool(match["utc"] or match["sign"]):
-        offset = timedelta(hours=int(match["hours"] or 0), minutes=int(match["minutes"] or 0))
-        zone = timezone(-offset if match["sign"] == "-" else offset)
-    year, month, day = _date(date, order) if date else (1970, 1, 2)
-    moment = datetime(year, month, day, hour, int(match["minute"]), tzinfo=zone)
-    return Minute(*_both_ns(moment), has_zone, bool(date))
+    if ":" not in text and len(re.findall(rf"\d+|{_MONTH}", text)) > 3:
+        raise ValueError("a time of day without a colon")  # dateutil reads 10-05 as ten o'clock in the zone -05.
+    day_first = bool(year_last) and order == "dmy"
+    try:
+        moment, other = (parse(text, default=day, dayfirst=day_first, tzinfos=_zone_of) for day in _DEFAULTS)
+    except ArithmeticError:
+        raise ValueError("out of range") from None
+    if other - moment != (timedelta() if has_date else _DEFAULTS[1] - _DEFAULTS[0]):
+        raise ValueError("only part of a date")
+    # dateutil swaps day and month where the order that it was given does not fit.
+    if year_last and moment.day != int(year_last[1 if day_first else 3]):
+        raise ValueError("day and month are in the other order")
+    return Minute(*_both_ns(moment.replace(tzinfo=moment.tzinfo or zone)), bool(moment.tzinfo), has_date)
+
+
+def _zone_of(_name: str | None, offset_s: int | None) -> tzinfo | None:
+    """Only an offset counts, since names such as CST have several meanings."""
+    return None if offset_s is None else timezone(timedelta(seconds=offset_s))
 
 
 def _both_ns(moment: datetime) -> tuple[int, int]:
     first, second = (round(moment.replace(fold=fold).timestamp()) * 10**9 for fold in (0, 1))
     return first, max(first, second)
-
-
-def _date(text: str, order: str) -> tuple[int, int, int]:
-    numbers = re.findall(r"\d+", text)
-    months = [_MONTHS.index(word[:3]) + 1 for word in re.findall("[a-z]{3,}", text) if word[:3] in _MONTHS]
-    if len(numbers) + len(months) != 3 or len(months) > 1 or max(map(len, numbers)) > 4:
-        raise ValueError("not a date")
-    if months:
-        year, day = map(int, numbers if len(numbers[0]) == 4 else reversed(numbers))
-        month = months[0]
-    elif len(numbers[0]) == 4:
-        year, month, day = map(int, numbers)
-    elif _YEAR_LAST.search(text):
-        day, month, year = map(int, numbers)
-        day, month = (month, day) if order == "mdy" else (day, month)
-    else:
-        raise ValueError("not a date")
-    return year + 2000 if year < 100 else year, month, day

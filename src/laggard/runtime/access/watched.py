@@ -1,5 +1,6 @@
 """A value made from files, and made again when they change."""
 
+import json
 import logging
 import threading
 from collections.abc import Callable
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from laggard.errors import LaggardError
-from laggard.runtime.text import decoded
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -59,7 +59,7 @@ def read_text(path: str, flag: str) -> str:
         raise LaggardError(f"{flag}{shown} cannot be read ({reason}); give the path of a readable file") from None
     if len(raw) > MAX_FILE_BYTES:
         raise LaggardError(f"{flag} {path} is over {MAX_FILE_BYTES >> 20} MiB; check the path")
-    return decoded(raw, "replace")
+    return raw.decode(json.detect_encoding(raw), "replace")
 
 
 def _is_in_a_folder(path: str) -> bool:

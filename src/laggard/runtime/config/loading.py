@@ -19,7 +19,6 @@ from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.receivers import parse_receiver, parse_secret
 from laggard.runtime.config.retention import parse_retention
 from laggard.runtime.config.settings import FIELDS, Settings, flag_of, variable
-from laggard.runtime.text import decoded
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
@@ -105,7 +104,7 @@ def _from_file(path: Path) -> Iterator[_Given]:
             raw = file.read(MAX_CONFIG_BYTES + 1)
         if len(raw) > MAX_CONFIG_BYTES:
             raise LaggardError(f"{path}: over 1 MiB, so not a config file; check the path after --config")
-        text = decoded(raw)
+        text = raw.decode(json.detect_encoding(raw))
         table = tomllib.loads(re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
     except OSError as error:
         raise LaggardError(f"{path}: cannot be read ({error.strerror}); check the path after --config") from None
