@@ -52,7 +52,7 @@ def repeat(database: Database, hours: int) -> None:
 
 def digest_all(database: Database) -> None:
     """As a collector does in the background."""
-    digests.Summing(database).catch_up(digests.stale(database, int(time.time())))
+    digests.RollupUpdater(database).catch_up(digests.stale(database, int(time.time())))
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -18,7 +18,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 
 from lab.process import Laggard, eventually, free_port
 from laggard.agent.export import exporter as export
-from laggard.agent.export.call import Call
+from laggard.agent.export.call import ExportedCall
 from laggard.agent.export.config import GRPC, HTTP, export_config
 from laggard.errors import LaggardError
 from laggard.records.rows import Records, Verdict
@@ -198,7 +198,7 @@ def test_the_collectors_row_and_verdict_are_used_unless_they_are_another_calls()
     row, _ = request(sources=["proxy"], first_scheduled_ns=None)
     joined, _ = request(start_ns=NOW - MS, queue=900)
     detail = '[{"cause": "queue", "ms": 900, "basis": "measured", "culprits": [{"request": "big", "tenant": "t"}]}]'
-    verdict, call = Verdict("r", joined.end_ns, 1, 944, 44, detail=detail, concurrency=1), Call(row, "slow")
+    verdict, call = Verdict("r", joined.end_ns, 1, 944, 44, detail=detail, concurrency=1), ExportedCall(row, "slow")
     call.learn(describe_trace(request(start_ns=NOW - 1000 * MS)[0], None, verdict))
     assert call.verdict is None
     call.learn(describe_trace(joined, None, verdict))

@@ -145,7 +145,7 @@ def test_bad_times_never_reach_a_percentile_but_a_failure_is_still_counted(tmp_p
 def test_runs_stay_apart_warm_up_is_left_out_and_labels_are_cut(tmp_path):
     rows, file = read_log(tmp_path, f"run,phase,e2e_ms,model\na,warmup,900,m\na,test,5,{'m' * 999}\nb,test,6,m\n")
     assert [(row.labels[RUN], len(row.model)) for row in rows] == [("a", MAX_LABEL_CHARS), ("b", 1)]
-    assert [row.id for row in rows] == [f"{file.digest}-3", f"{file.digest}-4"]
+    assert [row.id for row in rows] == [f"{file.content_hash}-3", f"{file.content_hash}-4"]
     assert "Warm-up rows left out: 1." in file.notes
 
 

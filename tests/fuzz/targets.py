@@ -18,8 +18,8 @@ from typing import NamedTuple
 import httptools
 import msgspec
 
+from laggard.agent.request_counter import RequestCounter
 from laggard.agent.spool import Spool
-from laggard.agent.tallies import Tallies
 from laggard.alerts.state import FILE_NAME, StateFile
 from laggard.alerts.webhooks.formats import FORMATS
 from laggard.alerts.webhooks.outbox import Queue
@@ -107,7 +107,7 @@ def spool(data):
     """Whatever the files hold, the spool can thin them, give them up, and go on taking batches."""
     with _folder(_files_in(data)) as folder:
         opened = Spool(folder, 4096 * (len(data) % 4 + 1))
-        Tallies(opened.tallies).settled(())
+        RequestCounter(opened.tallies).settled(())
         opened.add(Records(), {}, T0)
         opened.refused(opened.oldest()[0])
         opened.add(Records(gauges=[Gauge(T0)]), {}, T0)

@@ -10,7 +10,7 @@ import pytest
 
 from lab.process import free_port
 from laggard.proxy.pool import Pool
-from laggard.proxy.retries import MAX_BODIES, REMEMBER_NS, Attempt, Retries
+from laggard.proxy.retries import MAX_BODIES, REMEMBER_NS, FailedAttempt, Retries
 from tests.proxy.rig import CHAT, get, post, sent_until_blocked, soon
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, Upstream, chat_event, chunk, event, response
 
@@ -187,7 +187,7 @@ def test_a_retry_is_not_tied_to_another_call(proxy, upstream):
 
 
 def test_failed_attempts_are_forgotten():
-    retries, attempt = Retries(), Attempt(0, 1, 2)
+    retries, attempt = Retries(), FailedAttempt(0, 1, 2)
     for number in range(MAX_BODIES + 1):
         retries.remember(b"%d" % number, attempt)
     assert retries.claim(b"0", 1, 3) is None

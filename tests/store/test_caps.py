@@ -125,8 +125,8 @@ def on_a_small_disk(folder):
 
 
 def test_the_cap_can_trim_every_table_but_those_of_events():
-    blank = dict.fromkeys(disk_cap.Part._fields, 1)
-    parts = [disk_cap.Part(**blank | {"table": t, "latest_s": s}) for t in SCHEMA for s in (1, 10**9)]
+    blank = dict.fromkeys(disk_cap.TablePart._fields, 1)
+    parts = [disk_cap.TablePart(**blank | {"table": t, "latest_s": s}) for t in SCHEMA for s in (1, 10**9)]
     assert {part.table for part in disk_cap._first_to_go(parts)} == {*SCHEMA} - {*EVENTS, "notes"}
 
 

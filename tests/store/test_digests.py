@@ -96,12 +96,12 @@ def test_a_period_that_is_not_over_is_left_alone(database):
     assert list(periods) == [Period(HOUR_S, FIRST_S)]
 
 
-def test_the_digester_catches_up_by_itself(database, monkeypatch):
+def test_the_updater_catches_up_by_itself(database, monkeypatch):
     monkeypatch.setattr(digests, "EVERY_S", 0.01)
     store(database, 1, 20)
     roll_up_now(database)
     deadline = time.monotonic() + 60
-    with digests.Summing(database):
+    with digests.RollupUpdater(database):
         while digests.stale(database, NOW_S):
             assert time.monotonic() < deadline
             time.sleep(0.05)
@@ -116,8 +116,8 @@ def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(dat
 
     for table in ("rollup_hour", "rollup_minute"):
         mutate(database, table, "DELETE WHERE model = 'x'")
-    digester = digests.Summing(database)
-    digester.catch_up(digests.stale(database, NOW_S))
+    updater = digests.RollupUpdater(database)
+    updater.catch_up(digests.stale(database, NOW_S))
     assert answer(database).outcomes.total() == 20
     assert digests.stale(database, NOW_S) == []
 
@@ -125,4 +125,4 @@ def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(dat
     monkeypatch.setattr(digests, "digest", lambda *_: pytest.fail("it tried again"))
     still = digests.stale(database, NOW_S)
     assert still
-    digester.catch_up(still)
+    updater.catch_up(still)

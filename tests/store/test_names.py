@@ -45,7 +45,7 @@ def test_a_name_in_use_keeps_its_place_and_one_that_is_not_gives_it_up(monkeypat
 
     monkeypatch.setattr(names, "MAX_NAMES", 2)
     now_s = 0
-    known = names.Names(lambda: now_s)
+    known = names.NameLimiter(lambda: now_s)
     assert unlisted("once", "steady") == []
     now_s += names.TURN_S
     assert unlisted("new", "steady") == ["new"]

@@ -39,11 +39,11 @@ class NameClaims:
         if name in self._held:
             return True
         shared = bool(self._shared_name) and is_numbered_from(name, self._shared_name)
-        digest = hashlib.sha256(f"{self._own_scope if shared else self._scope} {name}".encode()).hexdigest()
+        hashed = hashlib.sha256(f"{self._own_scope if shared else self._scope} {name}".encode()).hexdigest()
         claim = None
         try:
             claim = socket.socket(socket.AF_UNIX)
-            claim.bind(f"\0laggard-{digest[:32]}")
+            claim.bind(f"\0laggard-{hashed[:32]}")
         except OSError as error:
             if claim:
                 claim.close()

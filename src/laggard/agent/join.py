@@ -12,9 +12,9 @@ from laggard.agent.assemble import OpenRequest, assemble
 from laggard.agent.clock import Clock
 from laggard.agent.endings import Endings
 from laggard.agent.replicas import Replicas
+from laggard.agent.request_counter import RequestCounter
 from laggard.agent.sequences import Sequences
 from laggard.agent.source import Origin, Source
-from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.endings import ENGINE_EXITED
@@ -58,11 +58,11 @@ class Join:
         clock: Clock,
         traces: TracePicker,
         labels: dict[str, str],
-        tallies: Tallies | None = None,
+        counter: RequestCounter | None = None,
         names: Replicas | None = None,
     ) -> None:
         self.names, self.endings = names or Replicas(), Endings()
-        self._tallies = tallies or Tallies({})
+        self._counter = counter or RequestCounter({})
         self._clock, self._traces, self._labels = clock, traces, labels
         self._replicas: defaultdict[str, Sequences] = defaultdict(Sequences)
         self._steps: deque[tuple[int, str, wire.Stepped]] = deque()
@@ -107,11 +107,11 @@ class Join:
     def unreadable(self, source: Source, events: int, ends: int = 0) -> None:
         self.losses.add("unreadable", source.process.process, events, ends)
         if ends:
-            self._tallies.ended(source.recorder, ends)
+            self._counter.ended(source.recorder, ends)
 
     def tallies(self) -> dict[str, int]:
         """By recorder: its requests that are in `records` or `losses`, now or earlier."""
-        return self._tallies.settled(each.recorder for each in self._ended)
+        return self._counter.settled(each.recorder for each in self._ended)
 
     def switched_off(self) -> None:
         """No step will come to show the hole that begins now."""
@@ -237,7 +237,7 @@ class Join:
         request.add(event.chunks)
         now, labels = self._clock.monotonic_ns(), source.labels or self._labels
         self._ended.append(_Ended(now, source.process, request, event, source.recorder, labels))
-        self._tallies.ended(source.recorder)
+        self._counter.ended(source.recorder)
 
     def _step(self, source: Source, event: wire.Stepped) -> None:
         if source.scheduler is None:
@@ -291,7 +291,7 @@ class Join:
             raise ValueError("not a recorder's name")
         _count(event.requests)
         source.recorder = event.recorder
-        self.losses.add("recorder", source.process.process, 0, self._tallies.missed(event))
+        self.losses.add("recorder", source.process.process, 0, self._counter.missed(event))
 
     def _sample(self, _source: Source, event: wire.Sampled) -> None:
         if event.table not in ("host", "gpus", "gpu_events"):

@@ -10,7 +10,7 @@ from laggard.agent.endpoint import Endpoint, NeverAgain
 from laggard.errors import LaggardError
 from laggard.records.outbox import Outbox
 from laggard.records.rows import MAX_LABEL_CHARS, GpuEvent, GpuSample, Records
-from laggard.sources.scrape.page import Page, read_page
+from laggard.sources.scrape.page import MetricsPage, read_page
 
 MAX_PAGES = 100  # Of one URL, between two heartbeats.
 MAX_BACK_OFF_S = 15.0
@@ -42,7 +42,7 @@ class Pace:
 class _Target:
     def __init__(self, url: str) -> None:
         self.endpoint = Endpoint(url)
-        self.pages: Outbox[Page] = Outbox(MAX_PAGES)
+        self.pages: Outbox[MetricsPage] = Outbox(MAX_PAGES)
         self.problem = ""
         self.is_engine = False  # This and the next are known once it has answered.
         self.gpus: set[str] = set()

@@ -22,13 +22,13 @@ from laggard.agent.host import ProcessProbe
 from laggard.agent.join import Join
 from laggard.agent.listener import Listener
 from laggard.agent.replicas import Replicas
+from laggard.agent.request_counter import RequestCounter
 from laggard.agent.rivals import Rivals
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
 from laggard.agent.source import Source
 from laggard.agent.spool import Spool
 from laggard.agent.spool.shifting import shifted
-from laggard.agent.tallies import Tallies
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.cleaning import clean_records, clean_rows
@@ -68,7 +68,9 @@ class Agent:
         self._agent_claims, self._engine_claims = NameClaims("agent", settings), NameClaims("engine", settings)
         self._name = settings.replica or next(filter(self._agent_claims.take, numbered(self._host)))
         self._replicas = Replicas(settings.replica, self._host, self._name, self._engine_claims)
-        self._join = Join(self._clock, self._traces, settings.labels, Tallies(self._spool.tallies), self._replicas)
+        self._join = Join(
+            self._clock, self._traces, settings.labels, RequestCounter(self._spool.tallies), self._replicas
+        )
         self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
         self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30), self._clock)

@@ -32,7 +32,7 @@ from laggard.runtime.config.settings import Settings
 from laggard.runtime.folders import locked
 from laggard.runtime.ports import listen
 from laggard.store.database import Database
-from laggard.store.digests import Summing
+from laggard.store.digests import RollupUpdater
 from laggard.store.opening import opened
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _evaluating(
     with (
         Metrics(database, registry, objectives) as metrics,
         alerting(database, objectives, settings) as alerts,
-        Summing(database),
+        RollupUpdater(database),
         Evaluator(database, settings.judges, pressure),
     ):
         yield alerts, metrics.handle

@@ -7,7 +7,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from laggard.dashboard.login import Login
-from laggard.runtime.access.doorway import Doorway
+from laggard.runtime.access.connections import ConnectionLimiter
 from laggard.runtime.access.exposure import answers_to
 from laggard.runtime.config.settings import Settings
 
@@ -16,8 +16,8 @@ _POLICY_VIOLATION = 1008
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, doorway: Doorway) -> None:
-        self._app, self._settings, self._doorway = app, settings, doorway
+    def __init__(self, app: ASGIApp, settings: Settings, limiter: ConnectionLimiter) -> None:
+        self._app, self._settings, self._limiter = app, settings, limiter
         self._login = Login(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,7 +28,7 @@ class Gate:
         elif answer := await self._own_answer(Request(scope, receive)):
             await answer(scope, receive, send)
         else:
-            with self._doorway.serving(scope["client"], scope["server"]):
+            with self._limiter.serving(scope["client"], scope["server"]):
                 await self._app(scope, receive, send)
 
     async def _own_answer(self, request: Request) -> ASGIApp | None:
@@ -59,7 +59,7 @@ class Gate:
             if not ended:
                 await send(message)
 
-        with self._doorway.serving(call.scope["client"], call.scope["server"]):
+        with self._limiter.serving(call.scope["client"], call.scope["server"]):
             await self._app(call.scope, receive_while_admitted, send_until_ended)
 
     def _is_called_by_its_name(self, call: HTTPConnection) -> bool:

@@ -15,7 +15,7 @@ from streamlit.web import bootstrap
 from laggard.dashboard import source
 from laggard.dashboard.colours import BLUE
 from laggard.dashboard.gate import Gate
-from laggard.runtime.access.doorway import IDLE_S, Doorway
+from laggard.runtime.access.connections import IDLE_S, ConnectionLimiter
 from laggard.runtime.access.tls import server_identity
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
@@ -29,9 +29,9 @@ log = logging.getLogger(__name__)
 def run_dashboard(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
     source.client = client_for(settings, source.TIMEOUT_S)
     with listen(settings.host, settings.dashboard_port, "--dashboard-port") as listener:
-        doorway = Doorway(listener, server_identity(settings))
+        limiter = ConnectionLimiter(listener, server_identity(settings))
         config = uvicorn.Config(
-            Gate(_streamlit(settings), settings, doorway),
+            Gate(_streamlit(settings), settings, limiter),
             http="h11",  # The other parser has no limit on a request's head.
             lifespan="on",
             proxy_headers=False,  # Or a guesser could name another address for each guess.
@@ -49,17 +49,19 @@ def run_dashboard(settings: Settings, stop: threading.Event, ready: Callable[[],
             log.info("listening on port %d", settings.dashboard_port)
             ready()
 
-        asyncio.run(_serve(uvicorn.Server(config), doorway, stop, listening))
+        asyncio.run(_serve(uvicorn.Server(config), limiter, stop, listening))
 
 
-async def _serve(server: uvicorn.Server, doorway: Doorway, stop: threading.Event, ready: Callable[[], None]) -> None:
-    serving = asyncio.create_task(server.serve(sockets=[]))  # The doorway brings the connections.
+async def _serve(
+    server: uvicorn.Server, limiter: ConnectionLimiter, stop: threading.Event, ready: Callable[[], None]
+) -> None:
+    serving = asyncio.create_task(server.serve(sockets=[]))  # The limiter brings the connections.
     while not (server.started or serving.done()):
         await asyncio.sleep(0.02)
     if server.started:
         protocol: Callable[..., asyncio.Protocol] = server.config.http_protocol_class
         shared = {"config": server.config, "server_state": server.server_state, "app_state": server.lifespan.state}
-        async with doorway.open(partial(protocol, **shared)):
+        async with limiter.open(partial(protocol, **shared)):
             ready()
             while not (stop.is_set() or server.should_exit):
                 await asyncio.sleep(0.1)

@@ -71,7 +71,7 @@ class File:
             return text.read(HEAD_CHARS)
 
     @cached_property
-    def digest(self) -> str:
+    def content_hash(self) -> str:
         """For the ids of requests that have none: the same for the same content."""
         return hashlib.sha256(self.head.encode(errors="replace")).hexdigest()[:8]
 

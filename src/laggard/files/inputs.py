@@ -12,7 +12,7 @@ from typing import BinaryIO
 from laggard.errors import LaggardError
 from laggard.files.file import File, Options, Reader
 from laggard.files.readers import reader_of
-from laggard.files.runs import Runs
+from laggard.files.runs import LoadRuns
 from laggard.files.text import check_bytes, check_size, opened
 
 STANDARD_INPUT = "-"
@@ -23,7 +23,7 @@ _PIECE = 1 << 20
 class Inputs:
     folders: list[Path] = field(default_factory=list)
     files: list[tuple[File, Reader]] = field(default_factory=list)
-    runs: Runs = field(default_factory=Runs)
+    runs: LoadRuns = field(default_factory=LoadRuns)
     notes: list[str] = field(default_factory=list)  # On the sources as a whole.
 
 

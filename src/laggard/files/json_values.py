@@ -19,7 +19,7 @@ _VALUE = re.compile(r"\S")
 _decode_at = json.JSONDecoder().raw_decode
 
 
-class Keys(NamedTuple):
+class ObjectKeys(NamedTuple):
     names: set[str]
     whole: bool  # False: the object goes on past the file's head, or is cut off.
 
@@ -29,20 +29,20 @@ def holds_objects(file: File) -> bool:
     return bool(_FIRST_OBJECT.match(file.head) or len(_OBJECT_BELOW.findall(file.head)) > 1)
 
 
-def first_keys(file: File) -> Keys:
+def first_keys(file: File) -> ObjectKeys:
     """The keys of the file's first object, alone or in an array, as far as its head shows them."""
     if not _FIRST_OBJECT.match(file.head):
-        return Keys(set(), whole=True)
+        return ObjectKeys(set(), whole=True)
     names: set[str] = set()
     depth = 0
     for token in _TOKEN.finditer(file.head):
         if token[1] is None:
             depth += 1 if token[0] == "{" else -1
             if not depth:
-                return Keys(names, whole=True)
+                return ObjectKeys(names, whole=True)
         elif token[2] and depth == 1:
             names.add(token[1])
-    return Keys(names, whole=False)
+    return ObjectKeys(names, whole=False)
 
 
 def json_items(file: File) -> Iterator[tuple[str, Any]]:

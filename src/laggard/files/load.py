@@ -10,14 +10,14 @@ from laggard.files.block import Block
 from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader, Row
 from laggard.files.gathering import gathered
-from laggard.files.gpus.lining_up import Stretch, lined_up
+from laggard.files.gpus.lining_up import RequestRange, lined_up
 from laggard.files.inputs import Inputs
 from laggard.files.load_tools.results import OnlySummary
 from laggard.files.readers import GPU_READERS
 from laggard.files.recording.index import Index
 from laggard.files.recording.read import open_recordings
 from laggard.files.runs import MAX_RUNS
-from laggard.files.windows import Windows
+from laggard.files.windows import RecordingWindows
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace
 from laggard.records.summary import TimeRange
 
@@ -44,15 +44,15 @@ def _of_recordings(inputs: Inputs, progress: Callable[[str], None], to_store: bo
         if logs := _logs(inputs):
             _join_logs(index, inputs, logs)
         _note_pooled_runs(inputs)
-        stretch = Stretch()
+        stretch = RequestRange()
         for records in index.blocks(["requests"]):
             stretch.widen(records.requests)
             inputs.runs.place(records)
-        index.add("gpus", ((row, False) for _, row in _gpu_rows(inputs, Stretch() if to_store else stretch)))
+        index.add("gpus", ((row, False) for _, row in _gpu_rows(inputs, RequestRange() if to_store else stretch)))
         if inputs.runs.names:
             for records in index.blocks(["gpus"]):
                 inputs.runs.place(records)
-        windows = Windows(index, progress)
+        windows = RecordingWindows(index, progress)
         for records in chain(index.blocks(_OF_THE_ENGINE, context=to_store), index.blocks(_OF_REQUESTS)):
             inputs.runs.pool_if_too_many(records.requests)
             yield RecordBlock(records, windows.diagnose)
@@ -82,7 +82,7 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[Records]:
     logs = _logs(inputs)
     mixed = len({reader for _, reader in logs}) > 1
     block = Block(Records(), must_join=len(logs) > 1)
-    stretch = Stretch()
+    stretch = RequestRange()
     for file, row in _request_rows(inputs, logs):
         if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace):
             if mixed:
@@ -97,7 +97,7 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[Records]:
     inputs.runs.pool_if_too_many(block.records.requests)
     stretch.widen(block.records.requests)
     _note_pooled_runs(inputs)
-    for file, row in _gpu_rows(inputs, Stretch() if whole_gpu_logs else stretch):
+    for file, row in _gpu_rows(inputs, RequestRange() if whole_gpu_logs else stretch):
         if len(block.records.gpus) >= BLOCK_ROWS:
             yield block.in_order()
             block = Block(Records(), must_join=False)
@@ -138,7 +138,7 @@ def _as_written(inputs: Inputs, logs: list[tuple[File, Reader]]) -> Iterator[tup
         raise summaries[0]
 
 
-def _gpu_rows(inputs: Inputs, stretch: Stretch) -> Iterator[tuple[File, Row]]:
+def _gpu_rows(inputs: Inputs, stretch: RequestRange) -> Iterator[tuple[File, Row]]:
     """Every host has a GPU 0, so two logs share a GPU only by its UUID."""
     owners: dict[str, File] = {}
     for file, reader in inputs.files:

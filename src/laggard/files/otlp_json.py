@@ -7,7 +7,7 @@ from typing import Any
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import json_values
-from laggard.sources.engines.base import Tree
+from laggard.sources.engines.base import RequestSpans
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.otlp.export import BadExport, wanted_by
 from laggard.sources.otlp.from_json import read_json
@@ -59,7 +59,7 @@ def _may_be_of_a_model(span: Span) -> bool:
     """An application's outgoing call counts, since the engine's side of it may be in another file."""
     if span.kind == Kind.CLIENT or any(key.startswith(("gen_ai.", "llm.")) for key in span.attributes):
         return True
-    return any(engine.is_root(Tree(span, [], None)) for engine in ENGINES)
+    return any(engine.is_root(RequestSpans(span, [], None)) for engine in ENGINES)
 
 
 def _why_nothing(file: File, spans: int, others: Counter[str]) -> str:

@@ -4,22 +4,22 @@ from collections import defaultdict
 from dataclasses import replace
 
 from laggard.errors import LaggardError
-from laggard.files.gpus.lining_up import Stretch
+from laggard.files.gpus.lining_up import RequestRange
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
 
 MAX_RUNS = 100  # Some logs call each request a run.
 
 
-class Runs:
+class LoadRuns:
     """The runs met so far, in the order of the files."""
 
     def __init__(self) -> None:
         self._first_file = 0
-        self._stretches: dict[str, Stretch] = {}
+        self._stretches: dict[str, RequestRange] = {}
         self._models: defaultdict[str, set[str]] = defaultdict(set)
         self._last_ids: dict[str | None, set[str]] = {}
-        self._whole, self._lined_up = Stretch(), False
+        self._whole, self._lined_up = RequestRange(), False
         self.too_many = False
 
     @property
@@ -35,7 +35,7 @@ class Runs:
             name = f"file {file_number}: {name}"[:MAX_LABEL_CHARS]
             request.labels = {**request.labels, RUN: name}
         if name not in self._stretches:
-            self._stretches[name] = Stretch()
+            self._stretches[name] = RequestRange()
             if len(self._stretches) > MAX_RUNS:
                 self.too_many, self._stretches = True, {}
 

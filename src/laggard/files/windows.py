@@ -31,7 +31,7 @@ class _Window(NamedTuple):
     lives: TimeRange  # From the first one's start to the last one's end.
 
 
-class Windows:
+class RecordingWindows:
     """They are cut by the recording alone, so every command gives a request the same verdict."""
 
     def __init__(self, index: Index, progress: Callable[[str], None]) -> None:

@@ -8,7 +8,7 @@ from laggard.proxy.pool import LinkUser, Pool, Unreachable
 MAX_COPY_BYTES = 256 << 10
 
 
-class Delivery:
+class UpstreamWriter:
     """A kept connection may be closed just as it is used, so what goes over one is copied until an answer begins."""
 
     def __init__(self, pool: Pool, user: LinkUser, unreachable: Callable[[str], None], body_bytes: int) -> None:

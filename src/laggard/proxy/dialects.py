@@ -18,7 +18,7 @@ _USAGE = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens",
 _LLAMA_TIMINGS = ("prompt_n", "cache_n", "predicted_n")
 
 
-class Asked(msgspec.Struct):
+class RequestFields(msgspec.Struct):
     """Every field takes any type, so that one odd value does not hide the rest."""
 
     model: Any = None
@@ -52,7 +52,7 @@ class Said(msgspec.Struct):
     message: Any = None
 
 
-read_asked, read_said = JsonReader(Asked).read, JsonReader(Said).read
+read_asked, read_said = JsonReader(RequestFields).read, JsonReader(Said).read
 
 
 class Answer:

@@ -8,16 +8,16 @@ from httptools import HttpResponseParser
 
 from laggard.proxy.bodies import Body, Chunked, Sized, UntilClose, request_body, response_body
 from laggard.proxy.calls import Calls
-from laggard.proxy.delivery import Delivery
+from laggard.proxy.chunk_template import ChunkTemplate, template_of
+from laggard.proxy.delivery import UpstreamWriter
 from laggard.proxy.heads import CLOSE, WEBSOCKET, BadMessage, HeadReader, RequestHead, ResponseHead, error_response
-from laggard.proxy.likeness import Likeness, likeness_of
 from laggard.proxy.pool import Pool
 from laggard.proxy.timer import Ending
 
 _IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE")
 
 
-class Client(Protocol):
+class ClientSide(Protocol):
     congested: bool
     draining: bool
 
@@ -28,7 +28,7 @@ class Client(Protocol):
 
 
 class Exchange:
-    def __init__(self, client: Client, request: RequestHead, start_ns: int, pool: Pool, calls: Calls) -> None:
+    def __init__(self, client: ClientSide, request: RequestHead, start_ns: int, pool: Pool, calls: Calls) -> None:
         self._client, self._request, self._upload = client, request, request_body(request)
         target = pool.address.target(request.target)
         upgrade = WEBSOCKET * request.upgrades_to_websocket
@@ -40,10 +40,10 @@ class Exchange:
         self._download: Body = UntilClose()
         self._keeps_client = self._unchunks = self._over = False
         self._ending: Ending | None = None
-        self._likeness: Likeness | None = None
+        self._template: ChunkTemplate | None = None
         self._end_ns = 0
         body_bytes = self._upload.size if isinstance(self._upload, Sized) else 0
-        self._delivery = Delivery(pool, self, self._unreachable, body_bytes)
+        self._delivery = UpstreamWriter(pool, self, self._unreachable, body_bytes)
 
     @property
     def uploading(self) -> bool:
@@ -74,14 +74,14 @@ class Exchange:
 
     def from_upstream(self, data: bytes) -> None:
         now_ns = monotonic_ns()
-        if self._likeness and self._timer and (chunks := self._likeness.count(data)):
+        if self._template and self._timer and (chunks := self._template.count(data)):
             self._client.write(data)
             self._timer.output_again(chunks, now_ns)
             return
         before = self._outputs()
         self._read(data, now_ns)
         # It began and ended between events, so one like it would again add one output and change nothing else.
-        self._likeness = likeness_of(data) if before is not None and self._outputs() == before + 1 else None
+        self._template = template_of(data) if before is not None and self._outputs() == before + 1 else None
 
     def _outputs(self) -> int | None:
         as_it_came = isinstance(self._download, Chunked) and self._download.between_chunks and not self._unchunks

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 
 from laggard.proxy.content import Allowance, Held, Inflater, Unreadable
-from laggard.proxy.dialects import Answer, Asked, read_asked, read_said
+from laggard.proxy.dialects import Answer, RequestFields, read_asked, read_said
 from laggard.proxy.heads import Head
 from laggard.proxy.sse import EventSplitter
 
@@ -28,7 +28,7 @@ class _Document:
 class RequestReader(_Document):
     def __init__(self, head: Head, allowance: Allowance) -> None:
         super().__init__(head, allowance)
-        self.asked, self.hash = Asked(), hashlib.sha256()
+        self.asked, self.hash = RequestFields(), hashlib.sha256()
         self.size, self.whole = 0, False
 
     def feed(self, payload: bytes, last: bool) -> None:

@@ -9,7 +9,7 @@ MAX_PER_BODY = 64
 REMEMBER_NS = 150 * 10**9  # Longer than the official clients wait between tries.
 
 
-class Attempt(NamedTuple):
+class FailedAttempt(NamedTuple):
     retry_count: int
     first_start_ns: int
     end_ns: int
@@ -17,12 +17,12 @@ class Attempt(NamedTuple):
 
 class Retries:
     def __init__(self) -> None:
-        self._by_body: FIFOCache[bytes, list[Attempt]] = FIFOCache(MAX_BODIES)
+        self._by_body: FIFOCache[bytes, list[FailedAttempt]] = FIFOCache(MAX_BODIES)
 
-    def remember(self, body_hash: bytes, attempt: Attempt) -> None:
+    def remember(self, body_hash: bytes, attempt: FailedAttempt) -> None:
         self._by_body[body_hash] = [*self._by_body.pop(body_hash, ()), attempt][-MAX_PER_BODY:]
 
-    def claim(self, body_hash: bytes, retry_count: int, start_ns: int) -> Attempt | None:
+    def claim(self, body_hash: bytes, retry_count: int, start_ns: int) -> FailedAttempt | None:
         """Of several callers with one body, it takes the nearest attempt, which claims the least delay."""
         attempts = self._by_body.get(body_hash, [])
         earlier = [a for a in attempts if a.retry_count < retry_count and 0 <= start_ns - a.end_ns <= REMEMBER_NS]

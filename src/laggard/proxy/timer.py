@@ -12,7 +12,7 @@ from laggard.proxy.content import Allowance
 from laggard.proxy.dialects import Answer, text
 from laggard.proxy.heads import RequestHead, ResponseHead
 from laggard.proxy.readers import JsonResponseReader, RequestReader, StreamReader
-from laggard.proxy.retries import Attempt, Retries
+from laggard.proxy.retries import FailedAttempt, Retries
 from laggard.records import wire
 from laggard.records.rows import Outcome
 from laggard.sdk.channel import MAX_DETAIL, Channel
@@ -187,7 +187,7 @@ class Timer:
         earlier = retries.claim(body_hash, retry_count, self._start_ns)
         first_start_ns = earlier.first_start_ns if earlier else self._start_ns
         if outcome != "completed" and self._request.whole:
-            retries.remember(body_hash, Attempt(retry_count, first_start_ns, end_ns))
+            retries.remember(body_hash, FailedAttempt(retry_count, first_start_ns, end_ns))
         return first_start_ns, retry_count + 1 if earlier else None
 
     def _opened(self, start_ns: int) -> wire.Opened:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from laggard.records.rows import Records
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.app import reading as app
-from laggard.sources.engines.base import Engine, Tree, drop_impossible_marks
+from laggard.sources.engines.base import RequestSpans, SpanReader, drop_impossible_marks
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Span
 
 
 @dataclass
 class _Split:
-    trees: list[tuple[Engine, Tree]] = field(default_factory=list)
+    trees: list[tuple[SpanReader, RequestSpans]] = field(default_factory=list)
     rest: list[Span] = field(default_factory=list)  # The application's.
     rootless: bool = False  # Some of an engine's spans came without their root.
 
@@ -52,7 +52,7 @@ def _split(spans: list[Span]) -> _Split:
     for span in [*_with_descendants(tops, children, by_id), *by_id.values()]:
         if unread.pop(span.span_id, None) is None:
             continue
-        family = Tree(span, children[span.span_id], by_id.get(span.parent_id))
+        family = RequestSpans(span, children[span.span_id], by_id.get(span.parent_id))
         engine = next((engine for engine in ENGINES if engine.is_root(family)), None)
         if engine is None and not any(other.is_part(span) for other in ENGINES):
             split.rest.append(span)

@@ -15,7 +15,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from laggard.errors import LaggardError
 from laggard.store.embedded.engine import DEFAULT_CAPS, Caps, connect_embedded
-from laggard.store.names import Names
+from laggard.store.names import NameLimiter
 from laggard.store.schema.tables import SCHEMA
 
 DEFAULT_DATABASE = "laggard"
@@ -59,7 +59,7 @@ class Database:
         self.check_room: Callable[[str, int], None] | None = None  # Given a table and bytes, it may raise StoreError.
         self.confirmed: Callable[[], AbstractContextManager[None]] = nullcontext  # `FailedWrites` sets it.
         self.last_insert_failed = False
-        self._names = Names()
+        self._names = NameLimiter()
         self._local = threading.local()
         self._clients: list[Client] = []
         self._lock = threading.Lock()

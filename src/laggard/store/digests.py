@@ -1,6 +1,6 @@
-"""Sums the hourly rollups over replicas and routes, by hour and by day, so that a long range is read quickly.
+"""Keeps digests: the hourly rollups summed over replicas and routes, by hour and by day, for reading long ranges.
 
-A digest is used only while it has the same mark as its hours, and those are up to date.
+A digest is used only while it has the same fingerprint as its hours, and those are up to date.
 So one that is missing, torn or overtaken by late rows costs time, and never changes an answer.
 """
 
@@ -42,31 +42,37 @@ class Period(NamedTuple):
         return first_s < self.start_s + self.length_s and self.start_s < below_s
 
 
-Mark = tuple[int, int]  # How many samples a period holds, and when the last was stored.
+Fingerprint = tuple[int, int]  # How many samples a period holds, and when the last was stored.
 
 
-def survey(database: Database, first_s: int, below_s: int) -> dict[Period, tuple[Mark, bool]]:
-    """For each hour and day between these hours that has requests, its mark and whether its digest has the same."""
+def survey(database: Database, first_s: int, below_s: int) -> dict[Period, tuple[Fingerprint, bool]]:
+    """The fingerprint of each hour and day in this range that has requests, and whether its digest has the same."""
     within = f"{between(first_s, below_s)} AND metric IN ('e2e', 'ttft')"  # Each request has one of them.
-    mark = "toInt64(period), sum(samples), toInt64(max(stored))"
-    marks: dict[Period, Mark] = {}
-    for hour_s, count, stored_s in database.rows(f"SELECT {mark} FROM rollup_hour WHERE {within} GROUP BY period"):
+    fingerprint = "toInt64(period), sum(samples), toInt64(max(stored))"
+    fingerprints: dict[Period, Fingerprint] = {}
+    for hour_s, count, stored_s in database.rows(
+        f"SELECT {fingerprint} FROM rollup_hour WHERE {within} GROUP BY period"
+    ):
         for period in (Period(HOUR_S, hour_s), Period(DAY_S, hour_s - hour_s % DAY_S)):
-            before, latest_s = marks.get(period, (0, 0))
-            marks[period] = before + count, max(latest_s, stored_s)
-    sql = f"SELECT period_s, {mark} FROM digests FINAL WHERE {within} GROUP BY period_s, period"
+            before, latest_s = fingerprints.get(period, (0, 0))
+            fingerprints[period] = before + count, max(latest_s, stored_s)
+    sql = f"SELECT period_s, {fingerprint} FROM digests FINAL WHERE {within} GROUP BY period_s, period"
     held = {Period(length_s, start_s): (count, stored_s) for length_s, start_s, count, stored_s in database.rows(sql)}
     return {
         period: (each, held.get(period) == each)
-        for period, each in marks.items()
+        for period, each in fingerprints.items()
         if first_s <= period.start_s <= below_s - period.length_s
     }
 
 
-def stale(database: Database, now_s: int) -> list[dict[Period, Mark]]:
+def stale(database: Database, now_s: int) -> list[dict[Period, Fingerprint]]:
     """What to digest, a day at a time and the latest first."""
     below_s = (now_s - SETTLED_S) // HOUR_S * HOUR_S
-    due = [(period, mark) for period, (mark, is_whole) in survey(database, 0, below_s).items() if not is_whole]
+    due = [
+        (period, fingerprint)
+        for period, (fingerprint, is_whole) in survey(database, 0, below_s).items()
+        if not is_whole
+    ]
     days = grouped(due, lambda pair: pair[0].start_s // DAY_S)
     return [dict(days[day]) for day in sorted(days, reverse=True)]
 
@@ -101,20 +107,20 @@ def between(first_s: int, below_s: int) -> str:
     return f"toInt64(period) >= {first_s:d} AND toInt64(period) < {below_s:d}"
 
 
-class Summing(Repeating):
+class RollupUpdater(Repeating):
     """Keeps the rollups and the digests up to date."""
 
     def __init__(self, database: Database) -> None:
         super().__init__("summing", "long ranges are read slowly, since their rollups must wait")
         self._database, self._next_survey = database, time.monotonic() + EVERY_S
         # A digest that outlived part of its hours never matches them again, and the disk cap may want one gone.
-        self._tried: dict[Period, Mark] = {}
+        self._tried: dict[Period, Fingerprint] = {}
 
-    def catch_up(self, days: list[dict[Period, Mark]]) -> None:
-        for marks in days:
-            if not (self._stop.is_set() or marks.items() <= self._tried.items()):
-                digest(self._database, marks)
-                self._tried |= marks
+    def catch_up(self, days: list[dict[Period, Fingerprint]]) -> None:
+        for fingerprints in days:
+            if not (self._stop.is_set() or fingerprints.items() <= self._tried.items()):
+                digest(self._database, fingerprints)
+                self._tried |= fingerprints
 
     def _work(self, last: bool) -> float:
         roll_up(self._database)

@@ -40,7 +40,7 @@ class _Places:
         return unused
 
 
-class Names:
+class NameLimiter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._turned_s = clock, clock()
         self._label_keys = _Places(MAX_LABEL_KEYS)

@@ -21,7 +21,7 @@ _OPERATIONS = {
 }
 
 
-class Call:
+class ExportedCall:
     request: Request
     spans: list[latency.Span]
 

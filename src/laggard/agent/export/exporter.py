@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import FIFOCache
 
-from laggard.agent.export.call import Call
+from laggard.agent.export.call import ExportedCall
 from laggard.agent.export.config import MAX_QUEUED_REQUESTS, ExportConfig, export_config
 from laggard.errors import LaggardError
 from laggard.records.rows import MAX_LABEL_CHARS, Records, Request
@@ -19,7 +19,6 @@ from laggard.runtime.config.settings import Settings
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-    from laggard.agent.export.otel import Sender
 
 REST_S = 0.5
 ASK_FOR_S = 0.5  # Between rests, so that a storm of failures cannot take up the collector.
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Held:
-    call: Call
+    call: ExportedCall
     ask_at_s: float
     give_up_at_s: float
 
@@ -78,7 +77,7 @@ class Exporter:
                     if len(self._held) >= self._room:
                         self._dropped += 1
                         continue
-                    held = _Held(Call(request, reason), now_s + ASK_EVERY_S, now_s + VERDICT_WAIT_S)
+                    held = _Held(ExportedCall(request, reason), now_s + ASK_EVERY_S, now_s + VERDICT_WAIT_S)
                     self._held[held], held_by_id[request.id] = None, held
 
     def take_dropped(self) -> int:
@@ -103,9 +102,9 @@ class Exporter:
 
     def _run(self, config: ExportConfig) -> None:
         try:
-            from laggard.agent.export.otel import Sender
+            from laggard.agent.export.otel import SpanSender
 
-            sender, send_at_s, stopping = Sender(config), 0.0, False
+            sender, send_at_s, stopping = SpanSender(config), 0.0, False
             while not stopping:
                 stopping = self._stop.wait(REST_S)
                 self._ask_for_verdicts(stopping)
@@ -131,7 +130,7 @@ class Exporter:
             if not held.call.verdict:
                 return
 
-    def _ask(self, call: Call) -> None:
+    def _ask(self, call: ExportedCall) -> None:
         try:
             answer = self._client.get("request", id=call.request.id, end_ns=call.request.end_ns)
         except Unavailable:
@@ -142,7 +141,7 @@ class Exporter:
             with self._lock:
                 call.learn(answer)
 
-    def _send_ready(self, sender: "Sender", batch_spans: int, stopping: bool) -> None:
+    def _send_ready(self, sender: "SpanSender", batch_spans: int, stopping: bool) -> None:
         now_s = time.monotonic()
         ready = [held for held in self._holding() if stopping or held.call.verdict or now_s >= held.give_up_at_s]
         batch: list[_Held] = []
@@ -157,7 +156,7 @@ class Exporter:
         if batch:
             self._send(sender, batch, spans)
 
-    def _send(self, sender: "Sender", batch: list[_Held], spans: "list[ReadableSpan]") -> None:
+    def _send(self, sender: "SpanSender", batch: list[_Held], spans: "list[ReadableSpan]") -> None:
         try:
             sender.send(spans)
             self._problem = ""

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 import laggard
-from laggard.agent.export.call import Call
+from laggard.agent.export.call import ExportedCall
 from laggard.agent.export.config import GRPC, ExportConfig
 from laggard.errors import LaggardError
 from laggard.records.latency import PHASES
@@ -38,7 +38,7 @@ class _Status(logging.Handler):
                 self.last = f"HTTP {argument}"
 
 
-class Sender:
+class SpanSender:
     """The SDK's own batch processor would not say what it drops, so the caller does the batching."""
 
     def __init__(self, config: ExportConfig) -> None:
@@ -50,7 +50,7 @@ class Sender:
         self._tracer = provider.get_tracer(OWN_SCOPE, laggard.__version__)
         self._exporter = _exporter(config)
 
-    def spans(self, call: Call) -> Sequence[ReadableSpan]:
+    def spans(self, call: ExportedCall) -> Sequence[ReadableSpan]:
         request = call.request
         whole = self._tracer.start_span(
             REQUEST_SPAN, _caller(request), attributes=call.attributes(), start_time=request.start_ns

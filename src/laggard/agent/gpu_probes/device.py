@@ -6,7 +6,7 @@ from laggard.agent.gpu_probes import fields, nvml
 from laggard.agent.gpu_probes.rates import Rate
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, index: int, driver_version: str) -> None:
         self.index = index
         self.handle: nvml.Handle = pynvml.nvmlDeviceGetHandleByIndex(index)

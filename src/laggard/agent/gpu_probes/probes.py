@@ -7,29 +7,29 @@ from typing import Any, NamedTuple
 import pynvml
 
 from laggard.agent.gpu_probes import fields, nvml
-from laggard.agent.gpu_probes.device import Device
+from laggard.agent.gpu_probes.device import NvmlDevice
 from laggard.agent.gpu_probes.rates import Rate
 
 Values = dict[str, Any]
 
 
-def name(gpu: Device) -> Values:
+def name(gpu: NvmlDevice) -> Values:
     return {"name": pynvml.nvmlDeviceGetName(gpu.handle)}
 
 
-def sm_clock(gpu: Device) -> Values:
+def sm_clock(gpu: NvmlDevice) -> Values:
     return {"sm_clock_mhz": nvml.uint32(pynvml.nvmlDeviceGetClockInfo(gpu.handle, pynvml.NVML_CLOCK_SM))}
 
 
-def max_sm_clock(gpu: Device) -> Values:
+def max_sm_clock(gpu: NvmlDevice) -> Values:
     return {"max_sm_clock_mhz": nvml.uint32(pynvml.nvmlDeviceGetMaxClockInfo(gpu.handle, pynvml.NVML_CLOCK_SM))}
 
 
-def memory_clock(gpu: Device) -> Values:
+def memory_clock(gpu: NvmlDevice) -> Values:
     return {"memory_clock_mhz": nvml.uint32(pynvml.nvmlDeviceGetClockInfo(gpu.handle, pynvml.NVML_CLOCK_MEM))}
 
 
-def temperature(gpu: Device) -> Values:
+def temperature(gpu: NvmlDevice) -> Values:
     celsius = nvml.either(
         lambda: pynvml.nvmlDeviceGetTemperatureV(gpu.handle, pynvml.NVML_TEMPERATURE_GPU),
         lambda: pynvml.nvmlDeviceGetTemperature(gpu.handle, pynvml.NVML_TEMPERATURE_GPU),
@@ -37,13 +37,13 @@ def temperature(gpu: Device) -> Values:
     return {"temperature_c": nvml.uint32(celsius)}
 
 
-def memory_temperature(gpu: Device) -> Values:
+def memory_temperature(gpu: NvmlDevice) -> Values:
     (celsius,) = fields.read(gpu.handle, fields.MEMORY_TEMPERATURE_C)
     # Powered memory is never at 0 °C: that is a missing sensor.
     return {"memory_temperature_c": nvml.uint63(celsius) or None}
 
 
-def power(gpu: Device) -> Values:
+def power(gpu: NvmlDevice) -> Values:
     # PowerUsage is second choice: on most GPUs since Ampere it is a mean over a second.
     milliwatts = nvml.either(
         lambda: nvml.uint63(fields.read(gpu.handle, fields.POWER_INSTANT_MW)[0]),
@@ -52,21 +52,21 @@ def power(gpu: Device) -> Values:
     return {"power_w": _watts(milliwatts)}
 
 
-def power_limit(gpu: Device) -> Values:
+def power_limit(gpu: NvmlDevice) -> Values:
     return {"power_limit_w": _watts(nvml.uint32(pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu.handle)))}
 
 
-def utilization(gpu: Device) -> Values:
+def utilization(gpu: NvmlDevice) -> Values:
     rates = pynvml.nvmlDeviceGetUtilizationRates(gpu.handle)
     return {"utilization_percent": nvml.uint32(rates.gpu), "memory_utilization_percent": nvml.uint32(rates.memory)}
 
 
-def memory(gpu: Device) -> Values:
+def memory(gpu: NvmlDevice) -> Values:
     info = _memory_info(gpu.handle)
     return {"memory_used_bytes": nvml.uint63(info.used), "memory_total_bytes": nvml.uint63(info.total)}
 
 
-def throttle_mask(gpu: Device) -> Values:
+def throttle_mask(gpu: NvmlDevice) -> Values:
     mask = nvml.either(
         lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu.handle),
         lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu.handle),
@@ -74,14 +74,14 @@ def throttle_mask(gpu: Device) -> Values:
     return {"throttle_mask": nvml.uint63(mask)}
 
 
-def throttle_counters(gpu: Device) -> Values:
+def throttle_counters(gpu: NvmlDevice) -> Values:
     ids = gpu.throttle_counter_ids
     values: Values = {"hw_thermal_ns_total": None, "power_brake_ns_total": None}  # Older drivers have no id for them.
     values.update(zip(ids, map(nvml.uint63, fields.read(gpu.handle, *ids.values())), strict=True))
     return values
 
 
-def ecc(gpu: Device) -> Values:
+def ecc(gpu: NvmlDevice) -> Values:
     def total(kind: int) -> int | None:
         return nvml.uint63(pynvml.nvmlDeviceGetTotalEccErrors(gpu.handle, kind, pynvml.NVML_VOLATILE_ECC))
 
@@ -91,17 +91,17 @@ def ecc(gpu: Device) -> Values:
     }
 
 
-def pcie(gpu: Device) -> Values:
+def pcie(gpu: NvmlDevice) -> Values:
     # Not PcieThroughput, which blocks for 20 ms and sees only those 20 ms.
     return _traffic(gpu.pcie, fields.read(gpu.handle, fields.PCIE_TX_BYTES, fields.PCIE_RX_BYTES))
 
 
-def nvlink(gpu: Device) -> Values:
+def nvlink(gpu: NvmlDevice) -> Values:
     kib = fields.read(gpu.handle, fields.NVLINK_TX_KIB, fields.NVLINK_RX_KIB, scope=fields.ALL_LINKS)
     return _traffic(gpu.nvlink, kib)
 
 
-def processes(gpu: Device) -> Values:
+def processes(gpu: NvmlDevice) -> Values:
     used: dict[int, int | None] = {}
     # Under MIG the parent's list needs privilege, and the MIG devices' lists do not.
     for handle in gpu.mig_handles() or [gpu.handle]:
@@ -111,7 +111,7 @@ def processes(gpu: Device) -> Values:
     return {"process_count": len(used), "pids": list(used), "pid_memory_bytes": list(used.values())}
 
 
-def mig(gpu: Device) -> Values:
+def mig(gpu: NvmlDevice) -> Values:
     handles = gpu.mig_handles()
     return {
         "mig_uuids": [pynvml.nvmlDeviceGetUUID(handle) for handle in handles],
@@ -121,7 +121,7 @@ def mig(gpu: Device) -> Values:
 
 class Probe(NamedTuple):
     label: str  # Its name in a line about what cannot be seen.
-    read: Callable[[Device], Values]
+    read: Callable[[NvmlDevice], Values]
     every_s: float = 0.0  # The samples in between repeat its last values.
 
 

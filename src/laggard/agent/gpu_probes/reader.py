@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from laggard.agent.gpu_probes import notes, nvml
-from laggard.agent.gpu_probes.device import Device
+from laggard.agent.gpu_probes.device import NvmlDevice
 from laggard.agent.gpu_probes.probes import PROBES, Probe, Values
 
 # Support can come back, as when MIG is switched off.
@@ -17,8 +17,8 @@ class _Slot:
     values: Values = field(default_factory=dict)
 
 
-class Reader:
-    def __init__(self, device: Device) -> None:
+class DeviceReader:
+    def __init__(self, device: NvmlDevice) -> None:
         self.device = device
         self.gaps: dict[str, str] = {}  # What could not be read, and why. Other threads copy it.
         self._slots = [_Slot(probe) for probe in PROBES]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from laggard.agent.gpu_probes import notes, nvml
-from laggard.agent.gpu_probes.device import Device
+from laggard.agent.gpu_probes.device import NvmlDevice
 from laggard.agent.gpu_probes.events import EventListener
-from laggard.agent.gpu_probes.reader import Reader
+from laggard.agent.gpu_probes.reader import DeviceReader
 from laggard.records.outbox import Outbox
 from laggard.records.rows import GpuEvent, GpuSample
 
@@ -38,7 +38,7 @@ class Watcher:
         self._driver_version = driver_version
         self._setup = setup
         self._stopping = stopping
-        self._reader: Reader | None = None
+        self._reader: DeviceReader | None = None
         self._listener: EventListener | None = None
         self._listener_done = threading.Event()
         self._failure = ""
@@ -98,8 +98,8 @@ class Watcher:
         """It has failed, or has given all it can: a rate takes two readings."""
         return bool(self._failure) or (self._readings >= 2 and self._listener is not None and self._listener.tried)
 
-    def _open(self) -> Reader:
-        device = Device(self.index, self._driver_version)
+    def _open(self) -> DeviceReader:
+        device = NvmlDevice(self.index, self._driver_version)
         self.uuid = uuid = device.uuid
         self._listener_done.set()
         self._listener_done = threading.Event()
@@ -108,7 +108,7 @@ class Watcher:
         self._listener = EventListener(device.handle, lambda kind, code: self._report(kind, code, uuid))
         name = f"laggard-gpu{self.index}-events"
         threading.Thread(target=self._listener.run, args=(self._listener_done,), name=name, daemon=True).start()
-        self._reader = Reader(device)
+        self._reader = DeviceReader(device)
         return self._reader
 
     def _fail(self, error: Exception) -> None:

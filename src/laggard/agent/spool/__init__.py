@@ -1,5 +1,5 @@
 """Batches that wait on the agent's disk for the collector."""
 
-from laggard.agent.spool.queue import Entry, Spool
+from laggard.agent.spool.queue import Spool, SpooledBatch
 
-__all__ = ["Entry", "Spool"]
+__all__ = ["Spool", "SpooledBatch"]

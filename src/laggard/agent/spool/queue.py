@@ -36,7 +36,7 @@ _BLOCK = 4096  # A small file still takes a block of the disk.
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class SpooledBatch:
     number: int
     name: str
     size: int
@@ -49,10 +49,10 @@ class Spool:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes, self._sender = folder, max_bytes, os.urandom(8).hex()
         self._lock = threading.Lock()
-        self._refused: list[Entry] = []
+        self._refused: list[SpooledBatch] = []
         self._disk_error = ""
         found, self._newer_files = files.scan(folder)
-        self._entries = [Entry(number, name, _blocks(size)) for number, name, size in found]
+        self._entries = [SpooledBatch(number, name, _blocks(size)) for number, name, size in found]
         self.bytes = 0
         last = self._gone = files.read_last(folder)
         self._flight = last.flight or Flight()
@@ -83,7 +83,7 @@ class Spool:
             if given_up := self._take_oldest(first, -room) + self._refused:
                 self._count_in(header, batch.records, given_up, now_ns)
                 content = files.joined(header, codec.pack(batch))
-            self._entries.append(Entry(self._number, files.name_of(self._number), _on_disk(content), content))
+            self._entries.append(SpooledBatch(self._number, files.name_of(self._number), _on_disk(content), content))
             self.bytes += self._entries[-1].size
             self._write_held()
 
@@ -91,7 +91,9 @@ class Spool:
     def is_empty(self) -> bool:
         return not self._entries
 
-    def oldest(self, clock: ClockSetting | None = None, merged: bool = False) -> tuple[list[Entry], bytes] | None:
+    def oldest(
+        self, clock: ClockSetting | None = None, merged: bool = False
+    ) -> tuple[list[SpooledBatch], bytes] | None:
         """The next call's batches, and its body. Those whose clock was unchecked are moved onto `clock`."""
         with self._lock:
             if not self._entries:
@@ -109,7 +111,7 @@ class Spool:
             # The collector will refuse the damaged one when its turn comes.
             return self.oldest() if self.split(entries) else (entries, first_body)
 
-    def shipped(self, entries: Sequence[Entry]) -> None:
+    def shipped(self, entries: Sequence[SpooledBatch]) -> None:
         with self._lock:
             self._gone = self._read(entries[-1])[0]
             files.write_last(self._folder, self._gone, self._flight)
@@ -119,7 +121,7 @@ class Spool:
             self._unlink([entry.name for entry in entries])
             self._forget(entries)
 
-    def split(self, entries: Sequence[Entry]) -> bool:
+    def split(self, entries: Sequence[SpooledBatch]) -> bool:
         """From now on they go one by one. False if there is only one."""
         if len(entries) > 1:
             with self._lock:
@@ -127,7 +129,7 @@ class Spool:
                 files.write_last(self._folder, self._gone, self._flight)
         return len(entries) > 1
 
-    def refused(self, entries: Sequence[Entry]) -> None:
+    def refused(self, entries: Sequence[SpooledBatch]) -> None:
         """For a batch that was sent alone. The next batch counts it."""
         with self._lock:
             self._refused += entries
@@ -165,7 +167,7 @@ class Spool:
         if must_be_noted:
             files.write_last(self._folder, self._gone, self._flight, sync=True)
 
-    def _forget(self, oldest: Sequence[Entry]) -> None:
+    def _forget(self, oldest: Sequence[SpooledBatch]) -> None:
         del self._entries[: len(oldest)]
         self.bytes -= sum(entry.size for entry in oldest)
         left = {entry.number for entry in self._entries[: self._untouchable]}
@@ -206,14 +208,14 @@ class Spool:
         self.bytes -= freed
         return freed
 
-    def _take_oldest(self, first: int, wanted: int) -> list[Entry]:
+    def _take_oldest(self, first: int, wanted: int) -> list[SpooledBatch]:
         taken = []
         while wanted > 0 and first < len(self._entries):
             taken.append(entry := self._entries.pop(first))
             wanted, self.bytes = wanted - entry.size, self.bytes - entry.size
         return taken
 
-    def _count_in(self, header: Header, records: Records, given_up: list[Entry], now_ns: int) -> None:
+    def _count_in(self, header: Header, records: Records, given_up: list[SpooledBatch], now_ns: int) -> None:
         """Each count keeps the time of its batch, so that a question on that time learns what it lacks."""
         drops = []
         for entry in given_up:
@@ -225,7 +227,7 @@ class Spool:
         header.drops = records.drops = _fewer(drops) + records.drops
         self._refused = []
 
-    def _held(self) -> list[Entry]:
+    def _held(self) -> list[SpooledBatch]:
         return list(takewhile(lambda entry: entry.held, reversed(self._entries)))[::-1]
 
     def _write_held(self) -> int:
@@ -242,7 +244,7 @@ class Spool:
             self._unlink(header.replaces)
         return len(self._entries)
 
-    def _read(self, entry: Entry) -> tuple[Header, bytes]:
+    def _read(self, entry: SpooledBatch) -> tuple[Header, bytes]:
         try:
             return files.split(entry.held or (self._folder / entry.name).read_bytes())
         except OSError:

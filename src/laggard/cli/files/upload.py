@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from laggard.cli.files.opening import Files
 from laggard.cli.terminal import say
-from laggard.files.gpus.lining_up import Stretch
+from laggard.files.gpus.lining_up import RequestRange
 from laggard.files.placing import place_as_stored
 from laggard.records import Json
 from laggard.records.rows import Records, Request
@@ -23,7 +23,7 @@ TRACE_BATCH_ROWS = 200  # A trace may hold tens of thousands of times.
 
 class Upload:
     def __init__(self, client: Client) -> None:
-        self._client, self._stretch = client, Stretch()
+        self._client, self._stretch = client, RequestRange()
         self._stored: Counter[str] = Counter()
         self._sent = self._rejected = 0
 

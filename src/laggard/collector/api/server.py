@@ -17,7 +17,7 @@ from laggard.collector.otlp.receiving import BUSY
 from laggard.errors import LaggardError
 from laggard.records.wire import CLOCK_HEADER
 from laggard.runtime import codec
-from laggard.runtime.access.doorway import IDLE_S, Doorway
+from laggard.runtime.access.connections import IDLE_S, ConnectionLimiter
 from laggard.runtime.access.exposure import answers_to
 from laggard.runtime.access.tls import server_identity
 from laggard.runtime.access.tokens import Denial, Keys, Role
@@ -47,7 +47,7 @@ class Server:
         await self.serve([web.route("*", "/{path:.*}", refuse)], listener, stop)
 
     async def serve(self, routes: list[web.RouteDef], listener: socket.socket, stop: threading.Event) -> None:
-        self._doorway = Doorway(listener, self._identity)
+        self._limiter = ConnectionLimiter(listener, self._identity)
         app = web.Application(middlewares=[self._guard], client_max_size=codec.MAX_BATCH_BYTES)
         app.on_response_prepare.append(_tell_the_time)
         app.router.add_get(_HEALTH, self._healthz)
@@ -58,7 +58,7 @@ class Server:
         await runner.setup()
         try:
             assert runner.server is not None
-            async with self._doorway.open(runner.server):
+            async with self._limiter.open(runner.server):
                 while not stop.is_set():
                     await asyncio.sleep(0.1)
         finally:
@@ -73,7 +73,7 @@ class Server:
         if request.path != _HEALTH and (denial := self._keys.deny(role, request.headers.get("Authorization", ""))):
             return _denied(request, denial)
         try:
-            with self._doorway.serving(request.get_extra_info("peername"), request.get_extra_info("sockname")):
+            with self._limiter.serving(request.get_extra_info("peername"), request.get_extra_info("sockname")):
                 if request.match_info.http_exception and request.match_info.http_exception.status == 404:
                     return _error(404, "the collector has no such route; check the URL, and that it is no older")
                 return await handler(request)

@@ -7,7 +7,7 @@ from laggard.records.calls import shared_id
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.times import MINUTE
 from laggard.sources.join.merge import Seen
-from laggard.sources.join.rejoin import Joined, rejoin
+from laggard.sources.join.rejoin import JoinedRequest, rejoin
 from laggard.store import inbox
 from laggard.store.database import Database
 from laggard.store.inbox import Kept, Stored, View
@@ -144,7 +144,7 @@ def near_in_time(items: Iterable[Item], time_ns: Callable[[Item], int]) -> Itera
         yield some
 
 
-def _as_stored(joined: Joined, members: list[View]) -> Stored:
+def _as_stored(joined: JoinedRequest, members: list[View]) -> Stored:
     parts = sorted({view.request.end_ns for view in members})
     return Stored(joined.result.request, True, parts, all(view.imported for view in members))
 

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from laggard.collector.otlp.receiving import BODY_TIMEOUT_S, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF, Intake
 from laggard.errors import LaggardError
-from laggard.runtime.access.doorway import FIRST_REQUEST_S, IDLE_S
+from laggard.runtime.access.connections import FIRST_REQUEST_S, IDLE_S
 from laggard.runtime.access.tls import Identity, server_identity
 from laggard.runtime.access.tokens import Keys
 from laggard.runtime.access.watched import Watched

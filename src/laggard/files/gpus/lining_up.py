@@ -12,7 +12,7 @@ _UNDATED = "{} no dates, so it could not be lined up: all of it is summarised."
 _BY_LINE_NS = 100_000  # A reading without a time is put where the file was saved, plus a nanosecond a line.
 
 
-class Stretch:
+class RequestRange:
     """From the first request's start to the last one's end."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Stretch:
         return self.dated and self.time is not None and self.time.holds(t_ns)
 
 
-def lined_up(file: File, reader: Reader, stretch: Stretch) -> Iterator[Row]:
+def lined_up(file: File, reader: Reader, stretch: RequestRange) -> Iterator[Row]:
     """The readings taken during the requests, or else all of them."""
     if stretch.time is None or not stretch.dated:
         yield from sound_rows(file, reader)

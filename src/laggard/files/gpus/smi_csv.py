@@ -10,10 +10,10 @@ from laggard.files.label import label
 from laggard.files.tables.columns import choose, flagged, known_names, recognised
 from laggard.files.tables.csv_table import CsvTable, csv_table
 from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
-from laggard.files.tables.moments import EPOCH_NS, Clock, ToNs
+from laggard.files.tables.moments import EPOCH_NS, TimeColumns, ToNs
 from laggard.files.tables.names import unit_in
 from laggard.files.tables.numbers import Numbers, ToFloat, with_point
-from laggard.files.tables.table import BadCell, Column, Table, is_missing
+from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing
 from laggard.records.rows import GpuSample
 
 _READINGS = (*QUANTITIES, "throttle_mask")
@@ -41,7 +41,7 @@ def read(file: File) -> Iterator[Row]:
     columns = choose(table, GPU_NAMES, lambda field, column: field if _has_values(table, column) else "")
     for at, name in enumerate(table.names):
         if counter := counter_field(name):
-            columns[counter] = Column(at, name, unit_in(name))
+            columns[counter] = FileColumn(at, name, unit_in(name))
     bits = [(bit, at) for at, name in enumerate(table.names) if (bit := reason_bit(name))]
     numbers = Numbers(table, (column for field, column in columns.items() if field in (*QUANTITIES, "time")))
     readers = [
@@ -71,7 +71,7 @@ def read(file: File) -> Iterator[Row]:
 class _Namer:
     """Tells a log's GPUs apart by whatever it has: a UUID, an index or a bus id."""
 
-    def __init__(self, table: Table, columns: dict[str, Column]) -> None:
+    def __init__(self, table: FileTable, columns: dict[str, FileColumn]) -> None:
         self._places = {
             field: columns[field].position for field in ("uuid", "gpu", "bus_id", "name", "host") if field in columns
         }
@@ -99,19 +99,19 @@ def _is_throttle(name: str) -> bool:
     return bool(reason_bit(name) or counter_field(name))
 
 
-def _names_readings(table: Table) -> bool:
+def _names_readings(table: FileTable) -> bool:
     """A lone `temperature` may be a request's sampling temperature."""
     names = [found[0].name for field, found in recognised(table, GPU_NAMES).items() if field in _READINGS]
     is_of_gpus = any("." in name for name in names) or any("gpu" in name.lower() for name in table.names)
     return len(names) >= (1 if is_of_gpus else 2) or any(map(_is_throttle, table.names))
 
 
-def _has_latency(table: Table) -> bool:
+def _has_latency(table: FileTable) -> bool:
     named = [field for field, column in flagged(table, REQUEST_NAMES, by_number=False)[0].items() if column]
     return any(field in _LATENCIES for field in (*named, *recognised(table, REQUEST_NAMES)))
 
 
-def _fits(table: CsvTable, field: str, column: Column) -> bool:
+def _fits(table: CsvTable, field: str, column: FileColumn) -> bool:
     cells = [cells[column.position].replace(",", ".") for _, cells in table.first_rows]
     read_cell, sound = _reader(field, column, with_point), 0
     for cell in cells:
@@ -121,17 +121,17 @@ def _fits(table: CsvTable, field: str, column: Column) -> bool:
     return 2 * sound > len(cells)
 
 
-def _has_values(table: Table, column: Column) -> bool:
+def _has_values(table: FileTable, column: FileColumn) -> bool:
     return not all(cell.startswith("[") for _, cell in table.values(column))
 
 
-def _reader(field: str, column: Column, to_float: ToFloat) -> Callable[[str], float | None]:
+def _reader(field: str, column: FileColumn, to_float: ToFloat) -> Callable[[str], float | None]:
     if field == "throttle_mask":
         return _mask
     return lru_cache(maxsize=1024)(partial(reading, field, unit=column.unit, to_float=to_float))
 
 
-def _is_whole(field: str, column: Column) -> bool:
+def _is_whole(field: str, column: FileColumn) -> bool:
     return not field.endswith("_w") and column.unit != "gib"
 
 
@@ -144,22 +144,22 @@ def _mask(cell: str) -> int | None:
     return mask
 
 
-def _time_reader(table: Table, columns: dict[str, Column], numbers: Numbers) -> ToNs | None:
-    moments = Clock(table, {"time": columns["time"]}, numbers).moments("time") if "time" in columns else None
+def _time_reader(table: FileTable, columns: dict[str, FileColumn], numbers: Numbers) -> ToNs | None:
+    moments = TimeColumns(table, {"time": columns["time"]}, numbers).moments("time") if "time" in columns else None
     if moments is None or not moments.is_epoch:
         table.file.notes.append(NO_TIME)
         return None
     return moments.read
 
 
-def _time_ns(time_of: ToNs, cells: list[str], column: Column) -> int:
+def _time_ns(time_of: ToNs, cells: list[str], column: FileColumn) -> int:
     with suppress(ValueError, OverflowError):
         if (t_ns := time_of(cells[column.position])) in EPOCH_NS:
             return t_ns
     raise BadCell("it has no time of this century")
 
 
-def _choice(columns: dict[str, Column]) -> str:
+def _choice(columns: dict[str, FileColumn]) -> str:
     parts = [field if column.name == field else f"{field} from {column}" for field, column in columns.items()]
     return f"Read {', '.join(parts[:_SHOWN])}{f' and {len(parts) - _SHOWN} more' if parts[_SHOWN:] else ''}."
 

@@ -49,7 +49,7 @@ class _Summary(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class Call:
+class BenchRequest:
     where: str
     request: Request
     timing: Timing
@@ -58,7 +58,7 @@ class Call:
 LISTS = _Entry.__struct_fields__
 
 
-def calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> list[Call]:
+def calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> list[BenchRequest]:
     """`name` is empty for a file's only run. What was assumed is added to `notes`."""
     try:
         summary = shaped(run, _Summary)
@@ -70,7 +70,7 @@ def calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> li
         where = f"run {name}, request {number}" if name else f"request {number}"
         with skipping(file, where):
             entry = shaped(values, _Entry)
-            calls.append(Call(where, _request(entry, run, name), _timing(entry, streamed)))
+            calls.append(BenchRequest(where, _request(entry, run, name), _timing(entry, streamed)))
     _settle_outcomes(calls, summary)
     if not streamed:
         notes.append("Replies were not streamed, so the file's TTFT is read as end to end.")
@@ -132,7 +132,7 @@ def _timing(entry: _Entry, streamed: bool) -> Timing:
     return Timing(e2e_ns, ttft_ns, gaps_ns)
 
 
-def _settle_outcomes(calls: list[Call], summary: _Summary) -> None:
+def _settle_outcomes(calls: list[BenchRequest], summary: _Summary) -> None:
     """A failure's error text can be empty or unsaved. The run's count tells how many of the blank ones failed."""
     completed = [call for call in calls if call.request.outcome == "completed"]
     if summary.completed is not None and (surplus := len(completed) - summary.completed) > 0:
@@ -140,7 +140,7 @@ def _settle_outcomes(calls: list[Call], summary: _Summary) -> None:
             _fail(call.request, "")
 
 
-def _untimed_notes(calls: list[Call], summary: _Summary) -> Iterator[str]:
+def _untimed_notes(calls: list[BenchRequest], summary: _Summary) -> Iterator[str]:
     completed = [call.timing for call in calls if call.request.outcome == "completed"]
     if summary.completed is not None and len(completed) > summary.completed:
         yield f"The tool counts {summary.completed:,} as completed, but {len(completed):,} have times and no error."
@@ -165,7 +165,7 @@ def _date_ns(file: File, run: dict[str, Any]) -> int:
     return file.saved_ns
 
 
-def _placed(file: File, calls: list[Call], end_ns: int) -> list[Call]:
+def _placed(file: File, calls: list[BenchRequest], end_ns: int) -> list[BenchRequest]:
     """Moves the run from its monotonic clock to where it ends at `end_ns`."""
     middle_ns = median_low([call.request.start_ns for call in calls if call.request.clock == "relative"] or [0])
     kept = []

@@ -5,13 +5,13 @@ from itertools import chain, islice
 from typing import Any
 
 from laggard.files.file import File, Row
-from laggard.files.json_values import Keys, json_items
+from laggard.files.json_values import ObjectKeys, json_items
 from laggard.files.label import label
 from laggard.files.load_tools.bench_lists import LISTS, calls_of
 from laggard.files.load_tools.results import Results, only_summary
 
 
-def is_run(keys: Keys) -> bool:
+def is_run(keys: ObjectKeys) -> bool:
     if keys.whole:
         return "ttfts" in keys.names or {"completed", "request_throughput"} <= keys.names
     return not keys.names.isdisjoint({*LISTS, "generated_texts", "completed", "tokenizer_id"})

@@ -106,7 +106,7 @@ class Results:
         if len(self._ids) >= _REMEMBERED_IDS:
             self._ids.clear()
         if not request.id or request.id in self._ids:
-            request.id = f"{self._file.digest}-{number}"
+            request.id = f"{self._file.content_hash}-{number}"
         self._ids.add(request.id)
         request.observer, request.sources = "client", ["client"]
         if request.clock == "none":

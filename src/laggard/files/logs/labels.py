@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from laggard.files.label import label
 from laggard.files.logs.outcomes import http_status
 from laggard.files.tables.numbers import Numbers, ToFloat
-from laggard.files.tables.table import Column, is_missing
+from laggard.files.tables.table import FileColumn, is_missing
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Request
 
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
@@ -43,7 +43,7 @@ _TEXTS: dict[str, Callable[[str], str]] = {
 class Labeller:
     """A count that cannot be read is left unmeasured, since the row's latency is still good."""
 
-    def __init__(self, columns: dict[str, Column], numbers: Numbers) -> None:
+    def __init__(self, columns: dict[str, FileColumn], numbers: Numbers) -> None:
         self.unread = Counter[str]()
         self._texts = [
             (field, column.position, lru_cache(maxsize=1024)(_TEXTS[field]))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from laggard.files.tables.table import BadCell, Column, Table, is_missing
+from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing
 from laggard.records.rows import Outcome
 
 CLIENT_CLOSED = 499
@@ -61,7 +61,7 @@ _JUDGES: dict[str, Callable[[str], Outcome | None]] = {
 }
 
 
-def outcome_reader(table: Table, columns: dict[str, Column]) -> Callable[[list[str]], Outcome]:
+def outcome_reader(table: FileTable, columns: dict[str, FileColumn]) -> Callable[[list[str]], Outcome]:
     """A cancel in any column outranks a failure, and that a success."""
     judges = [(column.position, _judge(table, field, column)) for field, column in columns.items() if field in _JUDGES]
 
@@ -75,7 +75,7 @@ def outcome_reader(table: Table, columns: dict[str, Column]) -> Callable[[list[s
     return read
 
 
-def _judge(table: Table, field: str, column: Column) -> Callable[[str], Outcome]:
+def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], Outcome]:
     by_text = _JUDGES[field]
     values = [(line, cell[:80].lower()) for line, cell in table.values(column)]
     verdicts = {by_text(cell) for _, cell in values}

@@ -18,7 +18,7 @@ from laggard.files.tables.json_table import JsonTable
 from laggard.files.tables.moments import is_dated, is_list
 from laggard.files.tables.names import stem
 from laggard.files.tables.numbers import Numbers
-from laggard.files.tables.table import BadCell, Column, Table
+from laggard.files.tables.table import BadCell, FileColumn, FileTable
 from laggard.records.rows import UNTIMED, Trace
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)
@@ -61,7 +61,7 @@ def read(file: File) -> Iterator[Row]:
         except BadCell as why:
             table.skip(line, str(why))
             continue
-        request.id = (own_id and label(cells[own_id.position])) or f"{file.digest}-{line}"
+        request.id = (own_id and label(cells[own_id.position])) or f"{file.content_hash}-{line}"
         labeller.fill(request, cells)
         if is_untimed and request.outcome == "completed":
             request.finish_reason = UNTIMED
@@ -74,7 +74,7 @@ def read(file: File) -> Iterator[Row]:
         file.notes.append(f"Values in {columns[field]} that are not counts, and were left unmeasured: {count:,}.")
 
 
-def _columns(table: Table) -> dict[str, Column]:
+def _columns(table: FileTable) -> dict[str, FileColumn]:
     columns = choose(table, REQUEST_NAMES, lambda field, column: _field_by_values(table, field, column))
     if stamp := columns.pop("time", None):
         _place_stamp(table, columns, stamp)
@@ -94,11 +94,11 @@ def _columns(table: Table) -> dict[str, Column]:
     raise table.refusal(f"no latency was found{found}, and {fix}{or_gpus}", table.sample[0][0])
 
 
-def _gives_latency(columns: dict[str, Column]) -> bool:
+def _gives_latency(columns: dict[str, FileColumn]) -> bool:
     return any(fields <= columns.keys() for fields in _ENOUGH)
 
 
-def _field_by_values(table: Table, field: str, column: Column) -> str:
+def _field_by_values(table: FileTable, field: str, column: FileColumn) -> str:
     cells = [cell for _, cell in table.values(column)]
     if field == "e2e" and stem(column.name) in _MOMENTS_IF_DATED and is_dated(table, column):
         return _MOMENTS_IF_DATED[stem(column.name)]
@@ -111,7 +111,7 @@ def _field_by_values(table: Table, field: str, column: Column) -> str:
     return "" if is_other else field
 
 
-def _place_stamp(table: Table, columns: dict[str, Column], stamp: Column) -> None:
+def _place_stamp(table: FileTable, columns: dict[str, FileColumn], stamp: FileColumn) -> None:
     """A column such as `timestamp` does not say which end of the request it is."""
     missing = [field for field in STAMPS if field not in columns]
     if len(missing) == 1 and not _gives_latency(columns):
@@ -127,11 +127,11 @@ def _place_stamp(table: Table, columns: dict[str, Column], stamp: Column) -> Non
         table.file.notes.append(f"Took {stamp} as the {side}; if it is the {other}, give {flag_for(other, stamp)}.")
 
 
-def _is_warm_up(cell: str, column: Column) -> bool:
+def _is_warm_up(cell: str, column: FileColumn) -> bool:
     return bool(_WARM_UP.fullmatch(cell.strip())) or (is_true(cell) and "phase" not in column.name.lower())
 
 
-def _choice(columns: dict[str, Column], times: LogTimes) -> str:
+def _choice(columns: dict[str, FileColumn], times: LogTimes) -> str:
     parts = []
     for field in REQUEST_NAMES.fields:
         if field in times.times or (field in columns and field not in _TIMES):

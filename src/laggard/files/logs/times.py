@@ -6,10 +6,10 @@ from typing import NamedTuple
 from laggard.errors import LaggardError
 from laggard.files.tables.columns import flag_for
 from laggard.files.tables.durations import agreeing_unit, duration_reader, needs_unit, tool_unit
-from laggard.files.tables.moments import Clock, Moments, ToNs, first_items, is_dated, readable
+from laggard.files.tables.moments import Moments, TimeColumns, ToNs, first_items, is_dated, readable
 from laggard.files.tables.names import NS_IN, stem
 from laggard.files.tables.numbers import Numbers, ToFloat
-from laggard.files.tables.table import Column, Table
+from laggard.files.tables.table import FileColumn, FileTable
 from laggard.records import rows
 from laggard.runtime.units import duration
 
@@ -21,21 +21,21 @@ _ALL_STEPS_NS = lcm(86_400, 100_000) * NS_IN["s"]  # Times are rounded to a part
 
 
 class TimeColumn(NamedTuple):
-    column: Column
+    column: FileColumn
     read: ToNs
     told: str
     is_moment: bool
 
 
 class LogTimes:
-    def __init__(self, table: Table, columns: dict[str, Column], numbers: Numbers) -> None:
+    def __init__(self, table: FileTable, columns: dict[str, FileColumn], numbers: Numbers) -> None:
         self._table, self._columns, self._numbers = table, columns, numbers
         self.times: dict[str, TimeColumn] = {}
         self.clock: rows.Clock = "none"
         self.offset_ns = 0  # From the log's clock to the epoch.
         self.is_coarse = False  # End minus start is a poor latency.
         on_clock = [field for field in columns if field in STAMPS or (field in MARKS and self._is_on_clock(field))]
-        clock = Clock(table, {field: columns[field] for field in on_clock}, numbers)
+        clock = TimeColumns(table, {field: columns[field] for field in on_clock}, numbers)
         self._settle_moments(clock, on_clock)
         step_ns = gcd(_ALL_STEPS_NS, *(t_ns for field in STAMPS for t_ns in self._sampled(field)))
         self.is_coarse = step_ns >= _COARSE_NS
@@ -52,7 +52,7 @@ class LogTimes:
         marks, starts = (readable(self._floats(each), first_items(self._table, each)) for each in (column, start))
         return bool(marks and starts) and 0.9 * _middle(starts) <= _middle(marks) * ratio >= min(starts)
 
-    def _settle_moments(self, clock: Clock, fields: list[str]) -> None:
+    def _settle_moments(self, clock: TimeColumns, fields: list[str]) -> None:
         found: dict[str, Moments] = {}
         for field in fields:
             if moments := clock.moments(field) or clock.moments(field, self._unit_of_own_clock()):
@@ -134,7 +134,7 @@ class LogTimes:
             self.clock = "none"
             self._note("Its times are rounded to a minute or more, so which requests overlapped is unknown.")
 
-    def _named_unit(self, column: Column) -> tuple[str, str]:
+    def _named_unit(self, column: FileColumn) -> tuple[str, str]:
         if column.unit in NS_IN:
             return column.unit, column.unit
         unit, tool = tool_unit(self._table, column)
@@ -176,7 +176,7 @@ class LogTimes:
             return []
         return list(map(int, readable(self.times[field].read, first_items(self._table, self._columns[field]))))
 
-    def _floats(self, column: Column) -> ToFloat:
+    def _floats(self, column: FileColumn) -> ToFloat:
         return self._numbers.reader(column)
 
     def _note(self, sentence: str) -> None:

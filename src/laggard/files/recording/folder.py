@@ -38,8 +38,8 @@ class Folder:
         # An export's rows are the collector's own, so nothing is filled in or worked out again.
         self.is_export = self._text("recorded_by").startswith(layout.RECORDED_BY)
         # Keeps two recordings' steps apart, whatever their folders are called.
-        digest = hashlib.sha256(json.dumps(self._meta, sort_keys=True).encode()).hexdigest()
-        self._replica = self._text("replica") or ("" if self.is_export else f"recording-{digest[:8]}")
+        hashed = hashlib.sha256(json.dumps(self._meta, sort_keys=True).encode()).hexdigest()
+        self._replica = self._text("replica") or ("" if self.is_export else f"recording-{hashed[:8]}")
 
     def requests(self) -> Iterator[tuple[tuple[Request, Trace | None], bool]]:
         """Like the other tables' rows, each comes with whether it is context."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from laggard.errors import LaggardError, suggestion
 from laggard.files.file import File
 from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
-from laggard.files.tables.names import UNITS, Match, Names, stem, unit_in, unit_of, words
-from laggard.files.tables.table import Column, Table
+from laggard.files.tables.names import UNITS, FieldNames, Match, stem, unit_in, unit_of, words
+from laggard.files.tables.table import FileColumn, FileTable
 
 FIELDS = tuple(dict.fromkeys((*REQUEST_NAMES.fields, *GPU_NAMES.fields)))
 DATE_ORDERS = ("dmy", "mdy")
@@ -25,21 +25,23 @@ def known_names(file: File) -> Callable[[str], bool]:
     return lambda name: bool(stem(name) in flagged or _match(name, REQUEST_NAMES) or GPU_NAMES.match(name))
 
 
-def recognised(table: Table, names: Names) -> dict[str, list[Column]]:
+def recognised(table: FileTable, names: FieldNames) -> dict[str, list[FileColumn]]:
     """For each field, the columns that go by one of its names, best first."""
     found = [(match, at, name) for at, name in enumerate(table.names) if (match := _match(name, names))]
-    columns: dict[str, list[Column]] = {}
+    columns: dict[str, list[FileColumn]] = {}
     for match, at, name in sorted(found, key=lambda each: (each[0].depth, not each[0].unit, each[0].rank)):
-        columns.setdefault(match.field, []).append(Column(at, name, match.unit))
+        columns.setdefault(match.field, []).append(FileColumn(at, name, match.unit))
     return columns
 
 
-def flagged(table: Table, names: Names, by_number: bool = True) -> tuple[dict[str, Column | None], list[str]]:
+def flagged(
+    table: FileTable, names: FieldNames, by_number: bool = True
+) -> tuple[dict[str, FileColumn | None], list[str]]:
     """The flags that are meant for this kind of log, and those of them that name no column of the table."""
     other = GPU_NAMES if names is REQUEST_NAMES else REQUEST_NAMES
     flags = table.file.options.columns
     serves_other = any(other.match(name) and not names.match(name) for name in flags)
-    columns: dict[str, Column | None] = {}
+    columns: dict[str, FileColumn | None] = {}
     absent = []
     for name, text in flags.items():
         if not (match := names.match(name)):
@@ -58,8 +60,8 @@ def flagged(table: Table, names: Names, by_number: bool = True) -> tuple[dict[st
 
 
 def choose(
-    table: Table, names: Names, field_of: Callable[[str, Column], str] = lambda field, _: field
-) -> dict[str, Column]:
+    table: FileTable, names: FieldNames, field_of: Callable[[str, FileColumn], str] = lambda field, _: field
+) -> dict[str, FileColumn]:
     """Columns without a value are left out. `field_of` may overrule a name by the values, with "" for no field."""
     table.require_rows()
     given, absent = flagged(table, names)
@@ -77,21 +79,21 @@ def choose(
     return {field: found for field in names.fields if (found := chosen.get(field)) and table.values(found)}
 
 
-def listed(table: Table) -> str:
+def listed(table: FileTable) -> str:
     if not table.headed:
         return f"it has {len(table.names)} columns and no header, so they go by number"
     names = [name[:40] for name in table.all_names() if name]
     return f"its columns are {', '.join(names[:20])}{' and more' if names[20:] else ''}"
 
 
-def flag_for(field: str, column: Column, unit: str = "") -> str:
+def flag_for(field: str, column: FileColumn, unit: str = "") -> str:
     flag = f"{field}={column.name[:60]}{unit and ':'}{unit}"
     return (
         f"--column {flag}" if all(letter.isalnum() or letter in "_.=:@-" for letter in flag) else f'--column "{flag}"'
     )
 
 
-def _match(name: str, names: Names) -> Match | None:
+def _match(name: str, names: FieldNames) -> Match | None:
     """A request's field may lie deep in an object, as in `usage.prompt_tokens`. `user.id` is not its id."""
     depth = name.count(".")
     if (match := names.match(name)) or not depth or names is not REQUEST_NAMES:
@@ -107,7 +109,7 @@ def _split(text: str) -> tuple[str, str]:
     return (name.strip(), unit_of(unit)) if is_unit else (text.strip(), "")
 
 
-def _find(table: Table, text: str, field_unit: str) -> Column | None:
+def _find(table: FileTable, text: str, field_unit: str) -> FileColumn | None:
     wanted, unit = _split(text)
     keys: tuple[Callable[[str], object], ...] = (str, words, stem)
     places = [at for key in keys for at, name in enumerate(table.names) if key(name) == key(wanted) and words(name)]
@@ -118,4 +120,4 @@ def _find(table: Table, text: str, field_unit: str) -> Column | None:
     if not places:
         return None
     name = table.names[places[0]]
-    return Column(places[0], name, unit or unit_in(name) or field_unit, flagged=True)
+    return FileColumn(places[0], name, unit or unit_in(name) or field_unit, flagged=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from laggard.files.file import File
 from laggard.files.json_values import holds_objects
 from laggard.files.tables.names import UNITS, unit_in, unit_of
-from laggard.files.tables.table import Line, Table, is_missing
+from laggard.files.tables.table import FileTable, Line, is_missing
 from laggard.files.text import MAX_LINE_CHARS
 
 SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.
@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
     usual_width: int
 
 
-class CsvTable(Table):
+class CsvTable(FileTable):
     def __init__(self, file: File, layout: _Layout) -> None:
         self._header_line, header = layout.header or (0, [])
         self._header = _trimmed(header)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from laggard.files.tables.moments import ToNs, readable
 from laggard.files.tables.names import NS_IN, stem, unit_of
 from laggard.files.tables.numbers import ToFloat
-from laggard.files.tables.table import Column, Table
+from laggard.files.tables.table import FileColumn, FileTable
 
 MAX_DURATION_NS = 24 * NS_IN["h"]
 
@@ -24,7 +24,7 @@ _TOOLS = {
 }
 
 
-def tool_unit(table: Table, column: Column) -> tuple[str, str]:
+def tool_unit(table: FileTable, column: FileColumn) -> tuple[str, str]:
     """The unit and the tool, or two empty strings."""
     names = {stem(name.rpartition(".")[2]) for name in table.all_names()}
     for tool, (units, telltales) in _TOOLS.items():

@@ -1,12 +1,12 @@
 """The fields of request logs and GPU logs, and the column names that are recognised for each."""
 
-from laggard.files.tables.names import Names
+from laggard.files.tables.names import FieldNames
 
 _TIME = (
     "timestamp ts msec time_iso8601 time_local datetime date_time created_at created time_unix unix_time epoch t date"
 )
 
-REQUEST_NAMES = Names(
+REQUEST_NAMES = FieldNames(
     {
         "id": "request_id req_id x_request_id response_id completion_id rid uuid",
         "start": "start_time start_ts start_timestamp started started_at start_at request_start request_start_time "
@@ -60,7 +60,7 @@ REQUEST_NAMES = Names(
 )
 
 # Each reading is named as in GpuSample. nvidia-smi's header spells a field in full, whichever alias was asked for.
-GPU_NAMES = Names(
+GPU_NAMES = FieldNames(
     {
         "time": _TIME,
         "gpu": "index gpu_index gpu_id gpu_idx",

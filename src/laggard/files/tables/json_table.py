@@ -7,14 +7,14 @@ import msgspec
 
 from laggard.files.file import File
 from laggard.files.json_values import json_values
-from laggard.files.tables.table import Line, Table
+from laggard.files.tables.table import FileTable, Line
 
 MAX_DEPTH = 6
 MAX_PATHS = 10_000
 _WRAPPERS = ("requests", "records", "results", "rows", "logs", "items", "data")
 
 
-class JsonTable(Table):
+class JsonTable(FileTable):
     """Its names grow as it is read, and are whole once `sample` is."""
 
     def __init__(self, file: File, is_known: Callable[[str], bool]) -> None:

@@ -12,7 +12,7 @@ from laggard.files.tables.columns import DATE_ORDERS, flag_for
 from laggard.files.tables.dates import Dates, has_two_readings, is_date, shown_order
 from laggard.files.tables.names import NS_IN
 from laggard.files.tables.numbers import Numbers, ToFloat
-from laggard.files.tables.table import Column, Table
+from laggard.files.tables.table import FileColumn, FileTable
 
 ToNs = Callable[[str], int]  # Raises ValueError.
 
@@ -29,10 +29,10 @@ class Moments(NamedTuple):
     is_epoch: bool
 
 
-class Clock:
+class TimeColumns:
     """The time columns of one table, which share an order of day and month, and a zone."""
 
-    def __init__(self, table: Table, columns: dict[str, Column], numbers: Numbers) -> None:
+    def __init__(self, table: FileTable, columns: dict[str, FileColumn], numbers: Numbers) -> None:
         self._table, self._columns, self._numbers = table, columns, numbers
         self._order = self._date_order()
         self._dates = {
@@ -65,7 +65,7 @@ class Clock:
         for dates in self._dates.values():
             dates.rewind()
 
-    def _dated(self, column: Column, first: str) -> Moments:
+    def _dated(self, column: FileColumn, first: str) -> Moments:
         dates = self._dates[column.unit == "utc"]
         with suppress(ValueError):
             minute, _ = dates.split(first)
@@ -76,7 +76,7 @@ class Clock:
         order = {"dmy": ", day first", "mdy": ", month first"}[self._order] if has_two_readings(first) else ""
         return Moments(dates, f"dates{order}", True)
 
-    def _serial(self, column: Column, to_float: ToFloat) -> ToNs:
+    def _serial(self, column: FileColumn, to_float: ToFloat) -> ToNs:
         dates = self._dates[column.unit == "utc"]
         if column.unit != "utc":
             note_zone(self._table.file)
@@ -107,7 +107,7 @@ def note_zone(file: File) -> None:
         file.notes.append(note)
 
 
-def is_dated(table: Table, column: Column) -> bool:
+def is_dated(table: FileTable, column: FileColumn) -> bool:
     """Whether it holds dates or epoch times, and so no lengths of time."""
     cells = first_items(table, column)[:50]
     named = column.unit if column.unit in NS_IN else ""
@@ -115,7 +115,7 @@ def is_dated(table: Table, column: Column) -> bool:
     return 2 * (sum(map(is_date, cells)) + sum(bool(epoch_unit(number, named)) for number in numbers)) > len(cells)
 
 
-def first_items(table: Table, column: Column) -> list[str]:
+def first_items(table: FileTable, column: FileColumn) -> list[str]:
     """The sample's values, with a list's first item in place of the list."""
     cells = (cell for _, cell in table.values(column))
     return [(items(cell) or [""])[0] if is_list(cell) and not is_date(cell) else cell for cell in cells]

@@ -39,7 +39,7 @@ class Match(NamedTuple):
     depth: int = 0  # Of its key in a JSON object.
 
 
-class Names:
+class FieldNames:
     """The names by which each field goes, best first. A field's own name is one, with or without its unit."""
 
     def __init__(self, aliases: Mapping[str, str]) -> None:

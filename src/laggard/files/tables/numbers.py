@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from laggard.files.tables.table import Column, Table
+from laggard.files.tables.table import FileColumn, FileTable
 
 ToFloat = Callable[[str], float]  # Raises ValueError.
 
@@ -21,11 +21,11 @@ _GROUPED = {
 class Numbers:
     """A column's own values settle its decimal mark; failing that, the table's other numbers do."""
 
-    def __init__(self, table: Table, columns: Iterable[Column]) -> None:
+    def __init__(self, table: FileTable, columns: Iterable[FileColumn]) -> None:
         self._table = table
         self._marks = {column.position: _mark(cell for _, cell in table.values(column)) for column in columns}
 
-    def reader(self, column: Column, whole: bool = False) -> ToFloat:
+    def reader(self, column: FileColumn, whole: bool = False) -> ToFloat:
         """`whole` is for counts, in which 1,234 is plain."""
         shown = set(self._marks.values()) - {""}
         mark = self._marks.get(column.position) or self._mark_in_whole_column(column)
@@ -33,12 +33,12 @@ class Numbers:
             mark = shown.pop()
         return _with_comma if (mark or self._unshown_mark(column, whole)) == "," else with_point
 
-    def _mark_in_whole_column(self, column: Column) -> str:
+    def _mark_in_whole_column(self, column: FileColumn) -> str:
         if not any(_EITHER.fullmatch(_digits(cell)) and "," in cell for _, cell in self._table.values(column)):
             return ""
         return next(filter(None, (_mark([cells[column.position]]) for _, cells in self._table.rows())), "")
 
-    def _unshown_mark(self, column: Column, whole: bool) -> str:
+    def _unshown_mark(self, column: FileColumn, whole: bool) -> str:
         values = [(line, _digits(cell)) for line, cell in self._table.values(column)]
         line, value = next(((line, cell) for line, cell in values if _EITHER.fullmatch(cell)), (0, ""))
         may_be_continental = self._table.separator in (";", "\t")

@@ -22,7 +22,7 @@ class BadCell(ValueError):
     """Says why a row is skipped."""
 
 
-class Column(NamedTuple):
+class FileColumn(NamedTuple):
     position: int
     name: str
     unit: str = ""  # From its name or its flag.
@@ -36,7 +36,7 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
-class Table(ABC):
+class FileTable(ABC):
     def __init__(self, file: File, names: list[str], headed: bool, separator: str) -> None:
         self.file, self.names, self.headed, self.separator = file, names, headed, separator
 
@@ -67,7 +67,7 @@ class Table(ABC):
         kept.update([*spread, row] if row else [])
         return [(line, kept[line] + [""] * (width - len(kept[line]))) for line in sorted(kept)]
 
-    def values(self, column: Column) -> list[tuple[int, str]]:
+    def values(self, column: FileColumn) -> list[tuple[int, str]]:
         """The sample's filled cells, each with its line."""
         cells = ((line, cells[column.position]) for line, cells in self.sample)
         return [(line, cell.strip()) for line, cell in cells if not is_missing(cell)]

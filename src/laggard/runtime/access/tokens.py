@@ -33,9 +33,9 @@ class Tokens:
         return self._watched.get() if self.are_set else []
 
     def hold(self, offered: str) -> bool:
-        """Digests are compared, and all of them, so the time taken tells neither a token's length nor its start."""
-        digest = _digest(offered)
-        return sum(hmac.compare_digest(digest, _digest(token)) for token in self.current()) > 0
+        """Hashes are compared, and all of them, so the time taken tells neither a token's length nor its start."""
+        offered_hash = _hash(offered)
+        return sum(hmac.compare_digest(offered_hash, _hash(token)) for token in self.current()) > 0
 
     def _read(self) -> list[str]:
         flag = f"--{self._role}-token-file"
@@ -52,7 +52,7 @@ class Tokens:
         return tokens
 
 
-def _digest(token: str) -> bytes:
+def _hash(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
 
 

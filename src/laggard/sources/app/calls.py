@@ -15,7 +15,7 @@ _CLOCK_DRIFT = 0.01  # Between two hosts' readings of one duration.
 
 
 @dataclass
-class Attempt:
+class CallSpans:
     """A span around one call, with the spans within it that tell of the same call."""
 
     layers: list[Span]  # From the outermost to the one that reached the model last.
@@ -26,14 +26,14 @@ class Attempt:
         return self.layers[0]
 
 
-Call = list[Attempt]  # All but the last one failed.
+Call = list[CallSpans]  # All but the last one failed.
 
 
 def find_calls(tree: Tree, served: list[Request]) -> list[Call]:
     attempts = _model_attempts(tree)
     taken = {span.span_id for attempt in attempts for span in tree.below(attempt.span)}
     attempts += [
-        Attempt([span], [span]) for span in _plain_callers(tree, served, attempts) if span.span_id not in taken
+        CallSpans([span], [span]) for span in _plain_callers(tree, served, attempts) if span.span_id not in taken
     ]
     scopes, peers = _scopes(tree), defaultdict(list)
     for attempt in sorted(attempts, key=lambda attempt: (attempt.span.start_ns, attempt.span.span_id)):
@@ -47,7 +47,7 @@ def ended_early(span: Span, row: Request) -> bool:
     return shorter and span.kind == Kind.CLIENT and says.outcome(span) == "completed"
 
 
-def _model_attempts(tree: Tree) -> list[Attempt]:
+def _model_attempts(tree: Tree) -> list[CallSpans]:
     models = [span for span in tree.order if says.calls_model(span)]
     nested = tree.count(models)
     innermost = {span.span_id for span in models if nested[span.span_id] == 1}
@@ -71,7 +71,7 @@ def _model_attempts(tree: Tree) -> list[Attempt]:
             layers = [inner[-1]]
             while layers[-1] is not outer:
                 layers.append(tree.parent[layers[-1].span_id])
-            attempts.append(Attempt([span for span in reversed(layers) if says.calls_model(span)], sends))
+            attempts.append(CallSpans([span for span in reversed(layers) if says.calls_model(span)], sends))
     return attempts
 
 
@@ -83,7 +83,7 @@ def _tries(around: Span, spans: list[Span]) -> list[Span]:
     return [span for span in failed if span.end_ns <= last[0].start_ns] + last
 
 
-def _plain_callers(tree: Tree, served: list[Request], attempts: list[Attempt]) -> Iterator[Span]:
+def _plain_callers(tree: Tree, served: list[Request], attempts: list[CallSpans]) -> Iterator[Span]:
     """Client spans that say nothing of a model but reached an engine, and their siblings that failed to."""
     callers = {
         span.span_id: span
@@ -112,7 +112,7 @@ def _scopes(tree: Tree) -> dict[str, str]:
     return scopes
 
 
-def _fold(attempts: list[Attempt]) -> list[Call]:
+def _fold(attempts: list[CallSpans]) -> list[Call]:
     """`attempts` are in order of their start. Each takes up the call that has waited longest since it failed."""
     answered_ns = sorted(each.span.end_ns for each in attempts if says.outcome(each.span) == "completed")
     calls: list[Call] = []
@@ -131,7 +131,7 @@ def _fold(attempts: list[Attempt]) -> list[Call]:
     return calls
 
 
-def _follows(attempt: Attempt, failure: Attempt, answered_ns: list[int]) -> bool:
+def _follows(attempt: CallSpans, failure: CallSpans, answered_ns: list[int]) -> bool:
     """Once a parallel call has answered, the next may be a new step; only an error sent again is then a retry."""
     if bisect_right(answered_ns, attempt.span.start_ns) == bisect_right(answered_ns, failure.span.start_ns):
         return True

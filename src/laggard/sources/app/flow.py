@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from laggard.records.rows import Flow, Request
 from laggard.runtime.config.flow_rules import FLOW_PHASES, TOTAL, UNATTRIBUTED, FlowRules
 from laggard.sources.app import conventions as says
-from laggard.sources.app.calls import Attempt, Call, ended_early
+from laggard.sources.app.calls import Call, CallSpans, ended_early
 from laggard.sources.app.critical_path import Piece, critical_path
 from laggard.sources.app.phases import ANSWERING, Sorting, sort_spans, stated_phase
 from laggard.sources.app.tree import Tree
@@ -63,7 +63,7 @@ def _time_calls(tree: Tree, calls: list[tuple[Call, Request]], served: list[Requ
             skew_ns = _skew_ns(row, parent.start_ns, parent.end_ns)
             seen = Request(row.id, row.start_ns + skew_ns, row.end_ns + skew_ns, row.outcome)
             span = Span(parent.trace_id, f"served {number}", parent.span_id, "", seen.start_ns, seen.end_ns)
-            timed.append(_Timed([Attempt([span], [span])], seen, first_ns and first_ns + skew_ns))
+            timed.append(_Timed([CallSpans([span], [span])], seen, first_ns and first_ns + skew_ns))
     return timed
 
 

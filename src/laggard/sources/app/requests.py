@@ -2,7 +2,7 @@
 
 from laggard.records.rows import Request
 from laggard.sources.app import conventions as says
-from laggard.sources.app.calls import Attempt, Call
+from laggard.sources.app.calls import Call, CallSpans
 from laggard.sources.app.tree import Tree
 
 
@@ -53,7 +53,7 @@ def _note_attempts(row: Request, call: Call) -> None:
     row.failed_upstream = model if only_the_model_changed else address or model or says.text("provider", *told)
 
 
-def _first_chunk_ns(attempt: Attempt, since_ns: int) -> int | None:
+def _first_chunk_ns(attempt: CallSpans, since_ns: int) -> int | None:
     """Another service's spans are on another clock, and the user did not see what they saw."""
     times = [says.first_chunk_ns(span) for span in attempt.layers if span.service == attempt.span.service]
     return next((t_ns for t_ns in times if t_ns is not None and since_ns <= t_ns <= attempt.span.end_ns), None)

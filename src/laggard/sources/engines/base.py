@@ -10,7 +10,7 @@ SLACK_NS = 2_000_000  # Engines take a span's times and its latencies from diffe
 _MAX_COUNT = 2**40
 
 
-class Tree(NamedTuple):
+class RequestSpans(NamedTuple):
     """The spans of one request."""
 
     root: Span
@@ -18,17 +18,17 @@ class Tree(NamedTuple):
     caller: Span | None  # The root's parent, if it was sent here.
 
 
-class Engine(NamedTuple):
-    is_root: Callable[[Tree], bool]  # It is asked with only the root's children in `below`.
-    read: Callable[[Tree], Request | None]  # None: the engine's own work, and no request.
+class SpanReader(NamedTuple):
+    is_root: Callable[[RequestSpans], bool]  # It is asked with only the root's children in `below`.
+    read: Callable[[RequestSpans], Request | None]  # None: the engine's own work, and no request.
     attributes: frozenset[str]  # Only these and the events are kept of its spans.
     events: frozenset[str] = frozenset()
     is_part: Callable[[Span], bool] = lambda _: False  # It belongs under a root, arrived or not.
-    is_whole: Callable[[Tree], bool] = lambda _: True  # False while another process has yet to send its part.
+    is_whole: Callable[[RequestSpans], bool] = lambda _: True  # False while another process has yet to send its part.
     prepare: Callable[[list[Span]], list[Span]] = list  # Mends the shape of a trace before any engine reads it.
 
 
-def new_request(tree: Tree, request_id: str) -> Request:
+def new_request(tree: RequestSpans, request_id: str) -> Request:
     root = tree.root
     if request_id.isdigit():
         # A counter: every replica gives out the same ones, and would have its requests joined with the others'.

@@ -6,7 +6,17 @@ As an engine, this is any server that has no reader of its own.
 import re
 
 from laggard.records.rows import Outcome, Request
-from laggard.sources.engines.base import Engine, Tree, after, before, count, new_request, number, text, within_ns
+from laggard.sources.engines.base import (
+    RequestSpans,
+    SpanReader,
+    after,
+    before,
+    count,
+    new_request,
+    number,
+    text,
+    within_ns,
+)
 from laggard.sources.spans import Kind, Span
 
 REQUEST_ID = "gen_ai.request.id"
@@ -33,7 +43,7 @@ _OUTCOMES: dict[str, Outcome] = {"abort": "cancelled", "cancelled": "cancelled",
 ATTRIBUTES = frozenset({*_OF_A_MODEL, *_LATENCIES, *_IDS, *_CACHED_TOKENS, FINISH_REASONS, _MAX_TOKENS, _ERROR})
 
 
-def described(tree: Tree, request_id: str) -> Request:
+def described(tree: RequestSpans, request_id: str) -> Request:
     """The row with all that the root's attributes say, but for the scheduler's marks."""
     root, request = tree.root, new_request(tree, request_id)
     request.model = text(root, *_MODEL)
@@ -54,7 +64,7 @@ def described(tree: Tree, request_id: str) -> Request:
     return request
 
 
-def timed(tree: Tree, request_id: str) -> Request:
+def timed(tree: RequestSpans, request_id: str) -> Request:
     """`described`, with the marks that follow from the engine's latencies."""
     root, request = tree.root, described(tree, request_id)
     if _PREFILL in root.attributes or _DECODE in root.attributes:
@@ -90,7 +100,7 @@ def _latency_ns(span: Span, *keys: str) -> int | None:
     return within_ns(span, number(span, *keys))
 
 
-def _is_root(tree: Tree) -> bool:
+def _is_root(tree: RequestSpans) -> bool:
     """With children and no latencies of its own, it is a gateway or an application."""
     root = tree.root
     if root.kind != Kind.SERVER or text(root, _OPERATION) in _NO_MODEL_CALLS:
@@ -98,4 +108,4 @@ def _is_root(tree: Tree) -> bool:
     return bool(text(root, *_LATENCIES) or (text(root, *_OF_A_MODEL) and not tree.below))
 
 
-ENGINE = Engine(_is_root, lambda tree: timed(tree, text(tree.root, *_IDS)), ATTRIBUTES)
+ENGINE = SpanReader(_is_root, lambda tree: timed(tree, text(tree.root, *_IDS)), ATTRIBUTES)

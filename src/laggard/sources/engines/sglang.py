@@ -9,7 +9,7 @@ from dataclasses import replace
 from laggard.records.latency import note_chunks
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai
-from laggard.sources.engines.base import Engine, Tree, count, text
+from laggard.sources.engines.base import RequestSpans, SpanReader, count, text
 from laggard.sources.join.parts import LEG
 from laggard.sources.spans import Span
 
@@ -37,7 +37,7 @@ def _unwrapped(spans: list[Span]) -> list[Span]:
     ]
 
 
-def _is_root(tree: Tree) -> bool:
+def _is_root(tree: RequestSpans) -> bool:
     return bool(text(tree.root, _RID, gen_ai.REQUEST_ID) and _ROOT_NAME.fullmatch(tree.root.name))
 
 
@@ -45,15 +45,15 @@ def _is_part(span: Span) -> bool:
     return _THREAD in span.attributes or bool(_SCHEDULER_STAGE.fullmatch(span.name))
 
 
-def _is_whole(tree: Tree) -> bool:
+def _is_whole(tree: RequestSpans) -> bool:
     return _was_scheduled(tree) or _read(tree) is None
 
 
-def _was_scheduled(tree: Tree) -> bool:
+def _was_scheduled(tree: RequestSpans) -> bool:
     return any(_SCHEDULER_STAGE.fullmatch(span.name) for span in tree.below)
 
 
-def _read(tree: Tree) -> Request | None:
+def _read(tree: RequestSpans) -> Request | None:
     root = tree.root
     role = name[1] if (name := _ROOT_NAME.fullmatch(root.name)) else None
     if role not in (*_WHOLE_REQUEST, *_LEGS):  # A router's or an encoder's share of a request.
@@ -102,7 +102,7 @@ def _note_gaps(request: Request, first_token_ns: int, steps: list[Span]) -> None
         request.first_chunk_ns = seen_ns
 
 
-ENGINE = Engine(
+ENGINE = SpanReader(
     _is_root,
     _read,
     gen_ai.ATTRIBUTES | {_RID, _ROOM, _THREAD, _STEP, _STATUS, _DISPATCHED},

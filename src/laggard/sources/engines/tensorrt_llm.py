@@ -2,21 +2,21 @@
 
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai, vllm
-from laggard.sources.engines.base import Engine, Tree, number, text
+from laggard.sources.engines.base import RequestSpans, SpanReader, number, text
 from laggard.sources.join.parts import LEG
 
 _KV_TRANSFER = "gen_ai.latency.kv_cache_transfer_time"
 _HANDED_ON = "not_finished"  # The finish reason of a context-only request.
 
 
-def _is_root(tree: Tree) -> bool:
+def _is_root(tree: RequestSpans) -> bool:
     root = tree.root
     counted = isinstance(root.attributes.get(gen_ai.REQUEST_ID), int)
     listed_as_json = text(root, gen_ai.FINISH_REASONS).startswith("[")
     return root.name == vllm.SPAN_NAME and (counted or listed_as_json or _KV_TRANSFER in root.attributes)
 
 
-def _read(tree: Tree) -> Request:
+def _read(tree: RequestSpans) -> Request:
     request = gen_ai.timed(tree, text(tree.root, gen_ai.REQUEST_ID))
     if request.finish_reason == _HANDED_ON:
         request.labels[LEG] = "prefill"
@@ -25,4 +25,4 @@ def _read(tree: Tree) -> Request:
     return request
 
 
-ENGINE = Engine(_is_root, _read, gen_ai.ATTRIBUTES | {_KV_TRANSFER})
+ENGINE = SpanReader(_is_root, _read, gen_ai.ATTRIBUTES | {_KV_TRANSFER})

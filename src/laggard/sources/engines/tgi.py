@@ -3,7 +3,7 @@
 import re
 
 from laggard.records.rows import Request
-from laggard.sources.engines.base import Engine, Tree, after, new_request, text, within_ns
+from laggard.sources.engines.base import RequestSpans, SpanReader, after, new_request, text, within_ns
 from laggard.sources.spans import Span
 
 _VALIDATION, _QUEUE, _INFERENCE, _PER_TOKEN = "validation_time", "queue_time", "inference_time", "time_per_token"
@@ -16,11 +16,11 @@ def _duration_ns(span: Span, key: str) -> int | None:
     return within_ns(span, float(match[1]) * _SECONDS[match[2]]) if match else None
 
 
-def _is_root(tree: Tree) -> bool:
+def _is_root(tree: RequestSpans) -> bool:
     return all(_DURATION.fullmatch(text(tree.root, key)) for key in (_QUEUE, _INFERENCE))
 
 
-def _read(tree: Tree) -> Request:
+def _read(tree: RequestSpans) -> Request:
     root, request = tree.root, new_request(tree, "")
     inference_ns, per_token_ns = _duration_ns(root, _INFERENCE), _duration_ns(root, _PER_TOKEN)
     request.queued_ns = after(root.start_ns, _duration_ns(root, _VALIDATION))
@@ -31,4 +31,4 @@ def _read(tree: Tree) -> Request:
     return request
 
 
-ENGINE = Engine(_is_root, _read, frozenset({_VALIDATION, _QUEUE, _INFERENCE, _PER_TOKEN}))
+ENGINE = SpanReader(_is_root, _read, frozenset({_VALIDATION, _QUEUE, _INFERENCE, _PER_TOKEN}))

@@ -1,7 +1,7 @@
 """Triton: `InferRequest`, under it a span for each model, and under that `compute`. The times are events."""
 
 from laggard.records.rows import Request
-from laggard.sources.engines.base import Engine, Tree, count, new_request, text
+from laggard.sources.engines.base import RequestSpans, SpanReader, count, new_request, text
 from laggard.sources.spans import Span
 
 _MODEL, _REQUEST_ID = "triton.model_name", "triton.request_id"
@@ -16,12 +16,12 @@ def _is_part(span: Span) -> bool:
     return _MODEL in span.attributes or _START in span.events
 
 
-def _model(tree: Tree) -> Span | None:
+def _model(tree: RequestSpans) -> Span | None:
     """Of an ensemble, the outermost."""
     return next((span for span in (tree.root, *tree.below) if _MODEL in span.attributes), None)
 
 
-def _read(tree: Tree) -> Request | None:
+def _read(tree: RequestSpans) -> Request | None:
     root, model = tree.root, _model(tree)
     if model is None:  # Triton sets no status, so a call that reached no model would pass for a fast one.
         return None
@@ -54,7 +54,7 @@ def _mark(request: Request, spans: list[Span]) -> None:
     request.last_token_ns = max((step.events[_END] for step in steps if _END in step.events), default=None)
 
 
-ENGINE = Engine(
+ENGINE = SpanReader(
     lambda tree: tree.root.name == "InferRequest",
     _read,
     frozenset({_MODEL, _REQUEST_ID, *_BYTES}),

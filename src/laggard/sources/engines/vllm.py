@@ -4,7 +4,7 @@ import re
 
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai
-from laggard.sources.engines.base import Engine, Tree, text
+from laggard.sources.engines.base import RequestSpans, SpanReader, text
 from laggard.sources.spans import Kind
 
 SPAN_NAME = "llm_request"
@@ -17,7 +17,7 @@ _WITH_PROMPT_INDEX = re.compile(
 _WITH_ROUND = re.compile(r"(resp_.+)_\d+")  # The Responses API numbers its rounds of tool use, from the first.
 
 
-def _is_root(tree: Tree) -> bool:
+def _is_root(tree: RequestSpans) -> bool:
     """A pipeline may have renamed it."""
     root = tree.root
     renamed = root.kind == Kind.SERVER and gen_ai.REQUEST_ID in root.attributes and gen_ai.QUEUE in root.attributes
@@ -31,11 +31,11 @@ def _response_id(sequence_id: str) -> str:
     return prompt[1] if prompt else call_id
 
 
-def _read(tree: Tree) -> Request:
+def _read(tree: RequestSpans) -> Request:
     sequence_id = text(tree.root, gen_ai.REQUEST_ID)
     request = gen_ai.timed(tree, _response_id(sequence_id))
     request.engine_ids = [sequence_id] if sequence_id else []
     return request
 
 
-ENGINE = Engine(_is_root, _read, gen_ai.ATTRIBUTES)
+ENGINE = SpanReader(_is_root, _read, gen_ai.ATTRIBUTES)

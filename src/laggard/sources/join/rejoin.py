@@ -17,12 +17,12 @@ from laggard.sources.spans import span_keys
 log = logging.getLogger(__name__)
 
 
-class Joined(NamedTuple):
+class JoinedRequest(NamedTuple):
     result: Seen
     views: list[Request]  # Those that it stands for.
 
 
-def rejoin(views: list[Seen]) -> list[Joined]:
+def rejoin(views: list[Seen]) -> list[JoinedRequest]:
     views = sorted(views, key=lambda view: _order(view.request))
     repeats = set(_repeats([view.request for view in views]))
     views = [view for view in views if id(view.request) not in repeats]
@@ -36,9 +36,9 @@ def rejoin(views: list[Seen]) -> list[Joined]:
     for call in sorted(found, key=lambda call: _order(call[0].request)):
         members = {id(row): row for each in call for key in _keys(each.request) if (row := by_key.get(key))}
         if members:
-            joined.append(Joined(_merged(call), list(members.values())))
+            joined.append(JoinedRequest(_merged(call), list(members.values())))
     placed = {id(row) for each in joined for row in each.views}
-    joined += [Joined(view, [view.request]) for view in views if id(view.request) not in placed]
+    joined += [JoinedRequest(view, [view.request]) for view in views if id(view.request) not in placed]
     return list(_told_apart(joined))
 
 
@@ -59,7 +59,7 @@ def _merged(call: Call) -> Seen:
         return min(call, key=lambda view: depth(view.request))
 
 
-def _told_apart(joined: list[Joined]) -> Iterator[Joined]:
+def _told_apart(joined: list[JoinedRequest]) -> Iterator[JoinedRequest]:
     """A request is known by its id and its end, so one of two that share both ends a nanosecond later."""
     taken: set[tuple[str, int]] = set()
     moved_to: dict[tuple[str, int], int] = {}
@@ -71,7 +71,7 @@ def _told_apart(joined: list[Joined]) -> Iterator[Joined]:
         if end_ns != row.end_ns:
             moved_to[row.id, row.end_ns] = end_ns
             row, trace = replace(row, end_ns=end_ns), trace and replace(trace, end_ns=end_ns)
-        yield Joined(Seen(row, trace), views)
+        yield JoinedRequest(Seen(row, trace), views)
 
 
 def _repeats(rows: list[Request]) -> Iterator[int]:

@@ -12,7 +12,7 @@ from laggard.records.rows import Gauge
 Series = Mapping[str, list[Sample]]
 
 
-class Names(NamedTuple):
+class MetricNames(NamedTuple):
     """After a space comes a value that one of the series' labels must have."""
 
     running: str = ""
@@ -26,7 +26,7 @@ class Names(NamedTuple):
 
 # For each gauge, the first name that a page has is used.
 ENGINES = {
-    "vLLM": Names(
+    "vLLM": MetricNames(
         running="vllm_num_requests_running",
         waiting="vllm_num_requests_waiting",
         kv_usage="vllm_kv_cache_usage_perc",
@@ -34,13 +34,13 @@ ENGINES = {
         prefix_hits="vllm_prefix_cache_hits_total",
         prefix_queries="vllm_prefix_cache_queries_total",
     ),
-    "older vLLM": Names(
+    "older vLLM": MetricNames(
         kv_usage="vllm_gpu_cache_usage_perc",
         prefix_hits="vllm_gpu_prefix_cache_hits_total",
         prefix_queries="vllm_gpu_prefix_cache_queries_total",
         prefix_hit_rate="vllm_gpu_prefix_cache_hit_rate",
     ),
-    "SGLang": Names(
+    "SGLang": MetricNames(
         running="sglang_num_running_reqs",
         waiting="sglang_num_queue_reqs",
         kv_usage="sglang_token_usage",
@@ -49,7 +49,7 @@ ENGINES = {
         prefix_queries="sglang_prompt_tokens_total",
         prefix_hit_rate="sglang_cache_hit_rate",
     ),
-    "TensorRT-LLM": Names(
+    "TensorRT-LLM": MetricNames(
         running="trtllm_num_requests_running",
         waiting="trtllm_num_requests_waiting",
         kv_usage="trtllm_kv_cache_utilization",
@@ -57,14 +57,14 @@ ENGINES = {
         prefix_queries="trtllm_prompt_tokens_total",
         prefix_hit_rate="trtllm_kv_cache_hit_rate",
     ),
-    "TensorRT-LLM in Triton": Names(
+    "TensorRT-LLM in Triton": MetricNames(
         running="nv_trt_llm_request_metrics scheduled",
         waiting="nv_trt_llm_request_metrics waiting",
         kv_usage="nv_trt_llm_kv_cache_block_metrics fraction",
     ),
-    "Triton": Names(waiting="nv_inference_pending_request_count"),
-    "TGI": Names(running="tgi_batch_current_size", waiting="tgi_queue_size"),
-    "llama.cpp": Names(
+    "Triton": MetricNames(waiting="nv_inference_pending_request_count"),
+    "TGI": MetricNames(running="tgi_batch_current_size", waiting="tgi_queue_size"),
+    "llama.cpp": MetricNames(
         running="llamacpp_requests_processing",
         waiting="llamacpp_requests_deferred",
         kv_usage="llamacpp_kv_cache_usage_ratio",

@@ -19,15 +19,15 @@ _NAMES = "|".join(name.replace("_", "[_:]", 1) for name in sorted(engines.NAMES 
 _WANTED = re.compile(rf"\n[ \t]*((?:{_NAMES})[ \t{{][^\r\n]*)")
 
 
-class Page(NamedTuple):
+class MetricsPage(NamedTuple):
     gauge: Gauge | None
     gpus: list[GpuSample]
     last_xids: dict[str, int]  # By the GPU's UUID; 0 for none yet.
 
 
-def read_page(text: str, t_ns: int) -> Page:
+def read_page(text: str, t_ns: int) -> MetricsPage:
     series = _series(text)
-    page = Page(engines.gauge(series, t_ns), *dcgm.gpus(series, t_ns))
+    page = MetricsPage(engines.gauge(series, t_ns), *dcgm.gpus(series, t_ns))
     if page.gauge is None and not page.gpus:
         raise LaggardError("it has no metric that Laggard knows; check the path, and that the engine's metrics are on")
     return page

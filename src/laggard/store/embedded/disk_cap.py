@@ -31,7 +31,7 @@ _WRITTEN_TO_TRIM = ("drops", "notes", *ROLLUPS)
 log = logging.getLogger(__name__)
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     table: str
     name: str
     active: bool
@@ -61,7 +61,7 @@ class DiskCap(Repeating):
             f"SELECT table, name, active, rows, bytes_on_disk + {FILE_BYTES} * files, toInt64(max_time) "
             "FROM system.parts WHERE database = currentDatabase() ORDER BY max_time, max_block_number"
         )
-        parts = [Part(_NAMES.get(table, table), *row) for table, *row in self._database.rows(sql)]
+        parts = [TablePart(_NAMES.get(table, table), *row) for table, *row in self._database.rows(sql)]
         self._used_bytes = sum(part.size for part in parts)
         held, dropped = sum(part.size for part in parts if part.active), Counter[str]()
         try:
@@ -81,7 +81,7 @@ class DiskCap(Repeating):
             self._count(*self._uncounted[0])
             del self._uncounted[0]
 
-    def _is_rolled_up(self, part: Part) -> bool:
+    def _is_rolled_up(self, part: TablePart) -> bool:
         """Sees to it that the rollups count these requests for good. Those of this very second must wait."""
         if part.latest_s >= notes.second(self._database, notes.EXPIRED):
             if part.latest_s >= roll_up(self._database):
@@ -108,7 +108,7 @@ class DiskCap(Repeating):
         return EVERY_S
 
 
-def _first_to_go(parts: list[Part]) -> list[Part]:
+def _first_to_go(parts: list[TablePart]) -> list[TablePart]:
     """`parts` come oldest first, and stay so within a stage."""
     kept_from_s = {part.table: part.latest_s - INBOX_KEPT_S for part in parts if part.table in ("inbox", "spans")}
     parts = [part for part in parts if part.active and part.rows and part.latest_s < kept_from_s.get(part.table, inf)]

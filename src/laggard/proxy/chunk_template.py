@@ -10,7 +10,7 @@ _string_at, _is_string = re.compile(_STRING).match, re.compile(_STRING).fullmatc
 _find_text = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(%b)"' % _STRING).search
 
 
-class Likeness:
+class ChunkTemplate:
     """What surrounds the text of one chunk."""
 
     __slots__ = ("_after", "_before", "_heads")
@@ -39,9 +39,9 @@ class Likeness:
         return chunks
 
 
-def likeness_of(data: bytes) -> Likeness | None:
+def template_of(data: bytes) -> ChunkTemplate | None:
     """None unless it is one whole chunk with a text."""
     if len(data) > MAX_BYTES or not (text := _find_text(data)):
         return None
-    likeness = Likeness(data[data.find(b"\n") + 1 : text.start(1)], data[text.end(1) :])
-    return likeness if likeness.count(data) == 1 else None
+    template = ChunkTemplate(data[data.find(b"\n") + 1 : text.start(1)], data[text.end(1) :])
+    return template if template.count(data) == 1 else None

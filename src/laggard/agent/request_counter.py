@@ -10,7 +10,7 @@ from laggard.records import wire
 MAX_RECORDERS = 128  # Past this the longest silent is forgotten, and its own `Tally.safe` stands in.
 
 
-class Tallies:
+class RequestCounter:
     def __init__(self, spooled: Mapping[str, int]) -> None:
         self._heard: FIFOCache[str, int] = FIFOCache(MAX_RECORDERS)
         self._heard.update(spooled)

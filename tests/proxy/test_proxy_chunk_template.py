@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from laggard.proxy import exchange
 from laggard.proxy.address import Address
 from laggard.proxy.calls import Calls
+from laggard.proxy.chunk_template import template_of
 from laggard.proxy.heads import RequestHead
-from laggard.proxy.likeness import likeness_of
 from tests.proxy.rig import KeptChannel, post
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, chat_event, chunk
 
@@ -46,7 +46,7 @@ def outcome(pieces, learn):
     channel, written, (head, body) = KeptChannel(), [], post().split(b"\r\n\r\n")
     client = mock.Mock(congested=False, draining=False, write=written.append)
     pool, clock = SimpleNamespace(address=Address("http://h")), iter(range(1, 10**6))
-    with mock.patch.multiple(exchange, Delivery=mock.Mock(), likeness_of=learn, monotonic_ns=lambda: next(clock)):
+    with mock.patch.multiple(exchange, Delivery=mock.Mock(), template_of=learn, monotonic_ns=lambda: next(clock)):
         call = exchange.Exchange(client, RequestHead(head + b"\r\n\r\n"), 0, pool, Calls(channel, "h"))
         call.from_client(body)
         with mock.patch.object(call, "_read", wraps=call._read) as parse:
@@ -60,12 +60,12 @@ def outcome(pieces, learn):
 
 @given(reads())
 def test_it_is_the_same_as_parsing_each(pieces):
-    assert outcome(pieces, likeness_of)[0] == outcome(pieces, lambda _: None)[0]
+    assert outcome(pieces, template_of)[0] == outcome(pieces, lambda _: None)[0]
 
 
 def test_a_steady_stream_is_parsed_only_at_its_ends():
     tokens = [chunk(chat_event({"content": "é\n" * n})) for n in range(1, 101)]
-    told, parsed = outcome([STREAM_HEAD, *tokens[:90], b"".join(tokens[90:]), chunk(DONE) + LAST_CHUNK], likeness_of)
+    told, parsed = outcome([STREAM_HEAD, *tokens[:90], b"".join(tokens[90:]), chunk(DONE) + LAST_CHUNK], template_of)
     assert (told[1], len(told[-1]), parsed) == ("completed", 100, 3)
 
 
@@ -73,5 +73,5 @@ def test_a_chunk_of_a_known_size_is_still_checked():
     def text(content):
         return chunk(chat_event({"content": content}))
 
-    likeness = likeness_of(text("abc"))
-    assert [likeness.count(data) for data in (text("xyz"), text("abc").replace(b"abc", b'","'))] == [1, 0]
+    template = template_of(text("abc"))
+    assert [template.count(data) for data in (text("xyz"), text("abc").replace(b"abc", b'","'))] == [1, 0]

@@ -31,17 +31,17 @@ Address = Sequence[object] | None
 
 
 @dataclass
-class _Guest:
+class _Connection:
     socket: socket.socket
     since: float
     patience_s: float
     calls: int = 0
 
 
-class Doorway:
+class ConnectionLimiter:
     def __init__(self, listener: socket.socket, identity: Watched[Identity] | None) -> None:
         self._listener, self._identity = listener, identity
-        self._guests: dict[tuple[object, ...], _Guest] = {}
+        self._open: dict[tuple[object, ...], _Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = MAX_CONNECTIONS if files == resource.RLIM_INFINITY else min(MAX_CONNECTIONS, files // 2)
@@ -63,14 +63,18 @@ class Doorway:
     @contextlib.contextmanager
     def serving(self, peer: Address, local: Address) -> Iterator[None]:
         """Around a call that was let in. Its connection is safe meanwhile, and may then idle for longer."""
-        guest = self._guests.get(_key(peer, local))
-        if guest:
-            guest.calls += 1
+        connection = self._open.get(_key(peer, local))
+        if connection:
+            connection.calls += 1
         try:
             yield
         finally:
-            if guest:
-                guest.calls, guest.since, guest.patience_s = guest.calls - 1, time.monotonic(), IDLE_S
+            if connection:
+                connection.calls, connection.since, connection.patience_s = (
+                    connection.calls - 1,
+                    time.monotonic(),
+                    IDLE_S,
+                )
 
     async def _accept(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         while True:
@@ -89,7 +93,7 @@ class Doorway:
             client.setblocking(False)
             with contextlib.suppress(OSError):  # asyncio does this only for sockets made with IPPROTO_TCP.
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._guests[_key(peer, client.getsockname())] = _Guest(client, time.monotonic(), FIRST_REQUEST_S)
+            self._open[_key(peer, client.getsockname())] = _Connection(client, time.monotonic(), FIRST_REQUEST_S)
             self._tasks.add(task := asyncio.create_task(self._admit(client, protocol)))
             task.add_done_callback(self._tasks.discard)
 
@@ -112,13 +116,13 @@ class Doorway:
 
     def _make_room(self) -> bool:
         """The longest idle gives way, so that holding connections open keeps nobody out."""
-        if len(self._guests) >= self._most:
+        if len(self._open) >= self._most:
             self._forget_closed()
-        if len(self._guests) >= self._most:
-            idle = [key for key, guest in self._guests.items() if not guest.calls]
+        if len(self._open) >= self._most:
+            idle = [key for key, connection in self._open.items() if not connection.calls]
             if not idle:
                 return False
-            _hang_up(self._guests.pop(min(idle, key=lambda key: self._guests[key].since)))
+            _hang_up(self._open.pop(min(idle, key=lambda key: self._open[key].since)))
         return True
 
     async def _sweep(self) -> None:
@@ -126,22 +130,22 @@ class Doorway:
             await asyncio.sleep(SWEEP_S)
             self._forget_closed()
             now = time.monotonic()
-            for guest in self._guests.values():
-                if not guest.calls and now - guest.since > guest.patience_s:
-                    _hang_up(guest)
+            for connection in self._open.values():
+                if not connection.calls and now - connection.since > connection.patience_s:
+                    _hang_up(connection)
 
     def _forget_closed(self) -> None:
-        self._guests = {key: guest for key, guest in self._guests.items() if guest.socket.fileno() >= 0}
+        self._open = {key: connection for key, connection in self._open.items() if connection.socket.fileno() >= 0}
 
 
 def _key(peer: Address, local: Address) -> tuple[object, ...]:
     return (*(peer or ())[:2], *(local or ())[:2])
 
 
-def _hang_up(guest: _Guest) -> None:
+def _hang_up(connection: _Connection) -> None:
     """Whoever reads the socket sees its end, and closes it."""
     with contextlib.suppress(OSError):
-        guest.socket.shutdown(socket.SHUT_RDWR)
+        connection.socket.shutdown(socket.SHUT_RDWR)
 
 
 async def _readable(source: socket.socket) -> None:
