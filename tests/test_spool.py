@@ -71,7 +71,9 @@ def test_all_detail_goes_before_any_request_and_the_batch_in_flight_stays_whole(
         spool.add(records(number), {}, next(TIMES))
     batches = drain(spool)
     kept = [batch.requests[0].id for batch in batches]
-    assert (kept[0], kept[-1], any(batch.pauses for batch in batches[1:])) == ("0-0", "29-0", False)
+    assert kept[0] == "0-0"
+    assert kept[-1] == "29-0"
+    assert not any(batch.pauses for batch in batches[1:])
     assert counted(batches) == (30 * 63 - 60 - 3 * len(kept), 3 * (30 - len(kept)))
 
 
@@ -122,7 +124,8 @@ def test_with_a_full_disk_batches_are_sent_from_memory(tmp_path, monkeypatch):
     capped(monkeypatch, tmp_path, lambda: 0)
     spool = Spool(tmp_path, 10**6)
     spool.add(records(1), {"a": 3}, 0)
-    assert (spool.tallies, "No space left" in spool.not_visible()[0]) == ({}, True)
+    assert spool.tallies == {}
+    assert "No space left" in spool.not_visible()[0]
     assert drain(spool) == [records(1)]
     assert Spool(tmp_path, 10**6).tallies == {"a": 3}
 

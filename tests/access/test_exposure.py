@@ -41,7 +41,8 @@ def test_each_command_refuses_in_one_line(command):
     ports = {f"LAGGARD_{name}PORT": str(free_port()) for name in ("", "GRPC_", "DASHBOARD_", "PROXY_")}
     arguments = [*LAGGARD, *command.split(), "--host", EVERYWHERE]
     done = subprocess.run(arguments, env=clean_environment(**ports), capture_output=True, text=True, timeout=60)
-    assert (done.returncode, "--allow-anonymous" in done.stderr.splitlines()[-1]) == (2, True)
+    assert done.returncode == 2
+    assert "--allow-anonymous" in done.stderr.splitlines()[-1]
 
 
 def test_the_engine_runs_whatever_is_refused(tmp_path):
@@ -72,9 +73,11 @@ def test_a_guarded_host_works_from_the_engine_to_the_report(tmp_path, credential
         assert cli("export", tmp_path / "out", "--collector", url, *reader).code == 0
         writer = credentials.flags("write_token_file", "tls_ca")
         imported = cli("import", tmp_path / "out", "--collector", url, *writer)
-        assert (imported.code, "there already" in imported.out) == (0, True), imported.err
+        assert imported.code == 0, imported.err
+        assert "there already" in imported.out, imported.err
         denied = cli("report", url, *writer)
-        assert (denied.code, "--read-token-file" in denied.err) == (2, True)
+        assert denied.code == 2
+        assert "--read-token-file" in denied.err
 
         scrape = urllib.request.Request(f"{url}/metrics", headers={"Authorization": f"Bearer {READ}", "Host": "gpu-7"})
         with urllib.request.urlopen(scrape, context=credentials.trusting()) as response:

@@ -161,6 +161,8 @@ def test_a_redirect_is_not_followed():
 def test_only_a_reader_is_told_why_the_collector_is_not_ready(serve):
     collector = serve(obstacle="the disk of /srv/secret is full", write_token=WRITE, read_token=READ)
     anyone, reader = (collector.ask("GET", "/healthz", token=token) for token in (None, READ))
-    assert (anyone.status, b"/srv/secret" in anyone.body) == (503, False)
-    assert (reader.status, b"/srv/secret" in reader.body) == (503, True)
+    assert anyone.status == 503
+    assert b"/srv/secret" not in anyone.body
+    assert reader.status == 503
+    assert b"/srv/secret" in reader.body
     assert collector.ask("GET", "/healthz?alive").status == 200

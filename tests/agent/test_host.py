@@ -21,7 +21,9 @@ def test_a_stopped_process_is_seen_and_a_dead_one_gives_nothing():
         assert sample.process_cpu_ns == round(sum(known.cpu_times()[:2]) * 1e9)
         assert sample.rss_bytes == pytest.approx(known.memory_info().rss, rel=0.2)
         child.kill()
-    assert (sample.process, sample.pid, sample.rss_bytes > 0) == ("worker0", child.pid, True)
+    assert sample.process == "worker0"
+    assert sample.pid == child.pid
+    assert sample.rss_bytes > 0
     assert probe.sample(2, WORKER) is None
 
 

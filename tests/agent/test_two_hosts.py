@@ -78,4 +78,5 @@ def test_a_collection_on_the_other_host_is_blamed_live_and_in_an_export(up, cli,
     [live] = (story.explain(Verdict(**row)) for row in up.rows("verdicts") if row["id"] == "hit")
     for verdict in (live, exported):
         charge = next(charge for charge in verdict["causes"] if charge["cause"] == "gc_pause")
-        assert (charge["culprits"][0]["process"], charge["ms"] > 450) == ("worker1", True)
+        assert charge["culprits"][0]["process"] == "worker1"
+        assert charge["ms"] > 450

@@ -103,7 +103,8 @@ def test_a_log_read_in_blocks_gives_the_same_figures(cli, log, small_blocks):
     whole = cli("report", log, "--json").json()
     small_blocks()
     split = cli("report", log, "--json").json()
-    assert (whole["tail"]["sampled"], split["tail"]["sampled"]) == (False, True)
+    assert whole["tail"]["sampled"] is False
+    assert split["tail"]["sampled"] is True
     assert list(map(figures, [split, *split["runs"]])) == list(map(figures, [whole, *whole["runs"]]))
     assert [each["id"] for each in split["slowest"]] == [each["id"] for each in whole["slowest"]]
 
@@ -170,4 +171,5 @@ def test_too_much_to_join_is_refused_with_the_limit(cli, log, small_blocks, tmp_
     (other := tmp_path / "bench.json").write_text(json.dumps({"ttfts": [0.1], "itls": [[0.1]], "output_lens": [2]}))
     small_blocks()
     done = cli("report", other, log)
-    assert (done.code, "joined up to 250 rows" in done.err) == (2, True)
+    assert done.code == 2
+    assert "joined up to 250 rows" in done.err

@@ -90,7 +90,8 @@ def test_a_clear_log_needs_no_flag(cli, here, content, median_ms, skipped):
 def test_a_log_of_first_tokens_gives_those_and_no_end(cli, here):
     (here / "first.csv").write_text("ttft_ms,whole\n80,900\n")
     report = cli("report", "first.csv", "--json").json()
-    assert (list(report["latency_ms"]), "TTFT P99 is 80.0 ms" in report["summary"]) == (["ttft"], True)
+    assert list(report["latency_ms"]) == ["ttft"]
+    assert "TTFT P99 is 80.0 ms" in report["summary"]
     assert "--column e2e=" in report["files"][0]["notes"][-1]
 
 
@@ -154,7 +155,8 @@ def test_a_file_that_cannot_be_used_is_refused_by_name(cli, here, content, cause
 )
 def test_flags_that_cannot_apply_are_refused(cli, flags, cause):
     done = cli("report", *flags.split())
-    assert (done.code, cause in done.err) == (2, True)
+    assert done.code == 2
+    assert cause in done.err
 
 
 def test_a_summary_beside_requests_is_only_a_note(cli, here):
@@ -172,7 +174,8 @@ def test_rows_out_of_bounds_are_skipped_counted_and_shown(cli, monkeypatch):
     assert [each["first"] for each in report["files"][0]["skipped"]["reasons"]] == ["row 2", "row 3"]
     assert "2 rows skipped" in cli("report", "log.csv").out
     explained = cli("explain", "log.csv", "--json")
-    assert (explained.json()["id"], "it ends before it starts" in explained.err) == ("good", True)
+    assert explained.json()["id"] == "good"
+    assert "it ends before it starts" in explained.err
 
 
 def test_a_column_flag_for_one_file_outranks_one_for_all(cli, here):
@@ -210,14 +213,17 @@ def test_a_gpu_log_that_does_not_line_up_is_summarised_whole(cli, here):
     write_gpu_log(here / "gpu.csv", hours_ahead=9)
     for requests, said in (("log.csv", "9 h 0 min after"), ("undated.csv", "could not be lined up")):
         report = cli("report", requests, "gpu.csv", "--time-zone", "gpu.csv=UTC", "--json").json()
-        assert (report["gpus"][0]["samples"], said in report["files"][1]["notes"][-1]) == (80, True)
+        assert report["gpus"][0]["samples"] == 80
+        assert said in report["files"][1]["notes"][-1]
 
 
 def test_a_gpu_log_alone_shows_only_the_columns_that_it_has(cli, here):
     write_gpu_log(here / "gpu.csv")
     assert cli("report", "gpu.csv", "--json").json()["requests"] == 0
     out = cli("report", "gpu.csv").out
-    assert ("median MHz" in out, "°C" in out, "--since" in out) == (True, False, False)
+    assert "median MHz" in out
+    assert "°C" not in out
+    assert "--since" not in out
 
 
 @pytest.mark.parametrize(

@@ -152,4 +152,5 @@ def test_runs_stay_apart_warm_up_is_left_out_and_labels_are_cut(tmp_path):
 def test_public_arrival_traces_have_no_latency(cli, shared):
     for path in (shared / "public/arrivals").iterdir():
         result = cli("report", path)
-        assert (result.code, "no latency" in result.err) == (2, True)
+        assert result.code == 2
+        assert "no latency" in result.err

@@ -70,7 +70,8 @@ def test_spooled_batches_are_neither_sent_nor_given_up(tmp_path):
     for name, data in newer.items():
         (tmp_path / name).write_bytes(data)
     spool = Spool(tmp_path, 8192)
-    assert (spool.oldest(), "Upgrade" in spool.not_visible()[0]) == (None, True)
+    assert spool.oldest() is None
+    assert "Upgrade" in spool.not_visible()[0]
     for _ in range(5):
         spool.add(Records(gauges=[Gauge(T0)]), {}, T0)
     while oldest := spool.oldest():

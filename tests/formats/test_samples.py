@@ -80,7 +80,10 @@ def test_an_agent_makes_the_same_rows_of_a_recorders_lines(sample):
 @each("batch")
 def test_a_batch_unpacks(sample):
     batch = codec.unpack((sample / "batch").read_bytes())
-    assert (batch.sender, batch.number, batch.imported, batch.rejected) == ("agent-1", 7, False, [])
+    assert batch.sender == "agent-1"
+    assert batch.number == 7
+    assert batch.imported is False
+    assert batch.rejected == []
     assert_whole(batch.records.tables(), content(sample))
 
 

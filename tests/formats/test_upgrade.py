@@ -151,7 +151,9 @@ def test_a_long_upgrade_is_told_of_and_waited_for(tmp_path):
         up.wait_for_log("collector: upgrading the store")
         up.wait_until(lambda: up.part("agent"))
         (status, why), alive = probe(up.url), probe(up.url, "?alive")[0]
-        assert (status, "upgrading the store" in why, alive) == (503, True, 200)
+        assert status == 503
+        assert "upgrading the store" in why
+        assert alive == 200
         with pytest.raises(Unavailable, match="upgrading the store"):
             up.client.send(codec.pack(codec.Batch("agent", 1, traffic(1))))
         assert "laggard: up." not in up.log

@@ -34,7 +34,9 @@ def test_bad_usage_gets_one_line(flags, words):
         command = [*LAGGARD, "proxy", "--proxy-port", str(port), *(flag.format(port=port) for flag in flags)]
         done = subprocess.run(command, capture_output=True, text=True)
     [line] = done.stderr.splitlines()
-    assert (done.returncode, words in line, "secret" in line) == (2, True, False)
+    assert done.returncode == 2
+    assert words in line
+    assert "secret" not in line
 
 
 def test_under_up_calls_reach_the_report(upstream, tmp_path):

@@ -45,7 +45,8 @@ def test_a_call_that_meets_the_stop_is_served_and_told_to_go_elsewhere(proxy_to,
     proxy.stop.set()
     soon(lambda: refuses(proxy.port))
     head, body = kept.send(post()).response()
-    assert (b"Connection: close" in head, body.endswith(LAST_CHUNK)) == (True, True)
+    assert b"Connection: close" in head
+    assert body.endswith(LAST_CHUNK)
     assert [row.outcome for row in proxy.rows(2)] == ["completed"] * 2
 
 

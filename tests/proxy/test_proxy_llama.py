@@ -82,7 +82,8 @@ def test_each_api_is_read(up, client, path, body, stream):
     client.post(path, body={**body, "model": "m", "stream": stream, "user": tenant}, cast_to=bytes)
     [row] = rows(up, tenant=tenant)
     assert (row["outcome"], row["model"], row["output_tokens"], row["max_tokens"]) == ("completed", "m", 4, 4)
-    assert (row["first_chunk_ns"] is not None, row["prompt_tokens"] > 2) == (stream, True)
+    assert (row["first_chunk_ns"] is not None) == stream
+    assert row["prompt_tokens"] > 2
     assert not row["id"].startswith("proxy-")
 
 

@@ -82,4 +82,5 @@ def test_export_then_import_gives_the_same_report(up, cli, tmp_path):
         assert cli("report", second.url, *everything, "--json").json() == report
 
     refused = cli("export", tmp_path / "out", "--collector", up.url)
-    assert (refused.code, "is not empty" in refused.err) == (2, True)
+    assert refused.code == 2
+    assert "is not empty" in refused.err

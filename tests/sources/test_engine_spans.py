@@ -127,7 +127,9 @@ def tensorrt_span(reason="stop", transfer_s=0.0, **ms):
 
 def test_tensorrt_llm_requests_with_one_number_stay_apart():
     one, other = rows(tensorrt_span(), tensorrt_span("cancelled", ttft=-1000, queue=-1000))
-    assert (one.id != other.id, one.labels, one.finish_reason) == (True, {}, "stop")
+    assert one.id != other.id
+    assert one.labels == {}
+    assert one.finish_reason == "stop"
     assert figures(one, "ttft", "queue", "prefill", "decode") == [130, 20, 110, 870]
     assert (other.outcome, figures(other, "ttft", "queue")) == ("cancelled", [None, None])
 
@@ -197,7 +199,9 @@ def test_a_triton_ensemble_is_one_request_marked_by_its_longest_step():
     request = row(*steps, ensemble, root)
     assert (request.id, request.model) == ("job-1", "pipeline")
     assert figures(request, "queue", "inference", "postprocess") == [100, 45, 22]
-    assert (is_whole([*steps, ensemble]), rows(*steps, ensemble), is_whole([root]), rows(root)) == (False, []) * 2
+    for part in ([*steps, ensemble], [root]):
+        assert not is_whole(part)
+        assert rows(*part) == []
 
 
 def test_tgi_gives_its_queue_and_no_first_token():

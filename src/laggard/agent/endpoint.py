@@ -30,7 +30,8 @@ class Endpoint:
         # Without the user, the password and the query, which may hold a key.
         self.address = parts.netloc.rpartition("@")[2][:_MAX_SHOWN_CHARS]
         self.name = (self.address + parts.path)[:_MAX_SHOWN_CHARS]
-        self._target = quote((parts.path or "/") + f"?{parts.query}" * bool(parts.query), safe=string.punctuation)
+        query = f"?{parts.query}" if parts.query else ""
+        self._target = quote((parts.path or "/") + query, safe=string.punctuation)
         self._headers = {"Accept": "text/plain; version=0.0.4"} | basic_login(url)
 
     def fetch(self) -> str:

@@ -181,8 +181,9 @@ class Join:
     def _finish(self, ended: _Ended) -> None:
         replica, now = self._replicas[ended.process.replica], self._clock.monotonic_ns()
         row, trace = assemble(ended.request, ended.event, now, ended.process, replica, self._clock.offset_ns)
-        for name in () if ended.process.process == PROXY else ended.request.sequences:
-            replica.by_id.pop(name, None)
+        if ended.process.process != PROXY:
+            for name in ended.request.sequences:
+                replica.by_id.pop(name, None)
         row.labels = ended.labels
         if self._traces.keep(row, trace, now):
             trace.chunk_ns = [t + self._clock.offset_ns for t in trace.chunk_ns]

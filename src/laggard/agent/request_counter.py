@@ -27,5 +27,5 @@ class RequestCounter:
         return max(0, tally.requests - max(known, tally.safe))
 
     def settled(self, waiting: Iterable[str]) -> dict[str, int]:
-        """`waiting` names the recorder of each request that is no row yet."""
+        """The counts without the requests that have not become rows yet. `waiting` names the recorder of each."""
         return dict(Counter(self._heard) - Counter(waiting))

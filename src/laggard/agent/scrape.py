@@ -111,7 +111,9 @@ class Scraper:
         """Where dcgm-exporter stands in for NVML, what was said of NVML's absence is left out."""
         from_dcgm = any(target.gpus - self._read_by_nvml for target in self._targets if not target.problem)
         lines = [] if from_dcgm and not self._read_by_nvml else said_of_nvml
-        return lines + [FROM_DCGM] * from_dcgm + [target.problem for target in self._targets if target.problem]
+        if from_dcgm:
+            lines = [*lines, FROM_DCGM]
+        return lines + [target.problem for target in self._targets if target.problem]
 
     def _replica_of(self, target: _Target) -> str:
         others = [other.endpoint.address for other in self._targets if other.is_engine and other is not target]

@@ -142,7 +142,9 @@ def _gpu_rows(inputs: Inputs, stretch: RequestRange) -> Iterator[tuple[File, Row
     """Every host has a GPU 0, so two logs share a GPU only by its UUID."""
     owners: dict[str, File] = {}
     for file, reader in inputs.files:
-        for row in lined_up(file, reader, stretch) if reader in GPU_READERS else ():
+        if reader not in GPU_READERS:
+            continue
+        for row in lined_up(file, reader, stretch):
             if (
                 isinstance(row, GpuSample)
                 and not row.uuid.startswith("GPU-")

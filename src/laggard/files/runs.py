@@ -40,8 +40,9 @@ class LoadRuns:
                 self.too_many, self._stretches = True, {}
 
     def pool_if_too_many(self, requests: list[Request]) -> None:
-        for request in requests if self.too_many else ():
-            request.labels = {name: value for name, value in request.labels.items() if name != RUN}
+        if self.too_many:
+            for request in requests:
+                request.labels = {name: value for name, value in request.labels.items() if name != RUN}
 
     def find(self, choice: str) -> str | None:
         """By its name, the first word of its name, or its place from 0, as the load tools count."""

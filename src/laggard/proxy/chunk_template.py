@@ -11,7 +11,7 @@ _find_text = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking
 
 
 class ChunkTemplate:
-    """What surrounds the text of one chunk."""
+    """The bytes before and after the text of one chunk."""
 
     __slots__ = ("_after", "_before", "_heads")
 
@@ -20,7 +20,7 @@ class ChunkTemplate:
         self._heads: dict[int, bytes] = {}  # By the size of a whole chunk: all that comes before its text.
 
     def count(self, data: bytes) -> int:
-        """How many chunks it is, if all are whole and like this one. Otherwise 0."""
+        """How many chunks `data` holds, if all are whole and fit the template. Otherwise 0."""
         after, size = self._after, len(data)
         head = self._heads.get(size)
         if head and data.startswith(head) and data.endswith(after) and _is_string(data, len(head), size - len(after)):
@@ -40,7 +40,7 @@ class ChunkTemplate:
 
 
 def template_of(data: bytes) -> ChunkTemplate | None:
-    """None unless it is one whole chunk with a text."""
+    """None unless `data` is one whole chunk that has text."""
     if len(data) > MAX_BYTES or not (text := _find_text(data)):
         return None
     template = ChunkTemplate(data[data.find(b"\n") + 1 : text.start(1)], data[text.end(1) :])

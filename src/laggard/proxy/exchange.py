@@ -31,7 +31,7 @@ class Exchange:
     def __init__(self, client: ClientSide, request: RequestHead, start_ns: int, pool: Pool, calls: Calls) -> None:
         self._client, self._request, self._upload = client, request, request_body(request)
         target = pool.address.target(request.target)
-        upgrade = WEBSOCKET * request.upgrades_to_websocket
+        upgrade = WEBSOCKET if request.upgrades_to_websocket else ()
         first_line = b"%b %b HTTP/1.1" % (request.method, target)
         self._unsent_head = request.for_next_hop(first_line, {b"host": pool.address.host_line}, *upgrade)
         self._timer = calls.begin(request, target, start_ns)
@@ -180,7 +180,8 @@ class Exchange:
         self._keeps_client = self._request.keeps_alive and self._upload.done and not self._client.draining
         self._keeps_client &= not isinstance(self._download, UntilClose)
         replace = {b"transfer-encoding": b""} if self._request.old_version else {}
-        return response.for_next_hop(response.status_line, replace, *[CLOSE] * (not self._keeps_client))
+        closing = () if self._keeps_client else (CLOSE,)
+        return response.for_next_hop(response.status_line, replace, *closing)
 
     def _end(self, ending: Ending, now_ns: int) -> None:
         self._ending, self._end_ns = ending, now_ns

@@ -59,4 +59,4 @@ def time_span(first_ns: int, last_ns: int) -> str:
 
 
 def several(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"

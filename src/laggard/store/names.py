@@ -58,7 +58,8 @@ class NameLimiter:
         unlisted: list[list[str]] = [[] for _ in range(len(requests))]
         for key in filter(refused.get, NAMES):
             for keys, name in zip(unlisted, requests[key].to_pylist(), strict=True):
-                keys += [key] * (name in refused[key])
+                if name in refused[key]:
+                    keys.append(key)
         if labels:
             for keys, pairs in zip(unlisted, requests["labels"].to_pylist(), strict=True):
                 keys += [f"label.{key}" for key, value in pairs if (key, value) in labels]

@@ -19,6 +19,8 @@ from laggard.runtime.config.settings import Settings
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
+    from laggard.agent.export.otel import SpanSender
+
 
 REST_S = 0.5
 ASK_FOR_S = 0.5  # Between rests, so that a storm of failures cannot take up the collector.

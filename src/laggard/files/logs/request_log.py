@@ -91,7 +91,7 @@ def _columns(table: FileTable) -> dict[str, FileColumn]:
         if not table.values(column)
     )
     or_gpus = "" if table.headed else ", or for a GPU log --column time=COLUMN --column sm_clock=COLUMN"
-    raise table.refusal(f"no latency was found{found}, and {fix}{or_gpus}", table.sample[0][0])
+    raise table.refusal(f"no latency was found{found}, and {fix}{or_gpus}", table.first_line)
 
 
 def _gives_latency(columns: dict[str, FileColumn]) -> bool:

@@ -126,7 +126,7 @@ class LogTimes:
                 raise self._table.refusal(
                     f"start and end are rounded to {step}, too coarse to give a latency; save them with fractions of "
                     "a second and not in E-notation, or name a latency with --column e2e=COLUMN:ms",
-                    self._table.sample[0][0],
+                    self._table.first_line,
                 )
             self._note(f"Start and end are rounded to {step}, and so is each latency.")
         stamps = self._sampled("start") or self._sampled("end")

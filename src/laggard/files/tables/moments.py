@@ -35,9 +35,7 @@ class TimeColumns:
     def __init__(self, table: FileTable, columns: dict[str, FileColumn], numbers: Numbers) -> None:
         self._table, self._columns, self._numbers = table, columns, numbers
         self._order = self._date_order()
-        self._dates = {
-            is_utc: Dates(None if is_utc else table.file.options.zone, self._order) for is_utc in (False, True)
-        }
+        self._local, self._utc = Dates(table.file.options.zone, self._order), Dates(None, self._order)
 
     def moments(self, field: str, unit: str = "") -> Moments | None:
         """None for plain numbers of no known unit. `unit` stands in where the column names none."""
@@ -62,11 +60,11 @@ class TimeColumns:
         return None
 
     def rewind(self) -> None:
-        for dates in self._dates.values():
-            dates.rewind()
+        self._local.rewind()
+        self._utc.rewind()
 
     def _dated(self, column: FileColumn, first: str) -> Moments:
-        dates = self._dates[column.unit == "utc"]
+        dates = self._utc if column.unit == "utc" else self._local
         with suppress(ValueError):
             minute, _ = dates.split(first)
             if not minute.has_date:
@@ -77,7 +75,7 @@ class TimeColumns:
         return Moments(dates, f"dates{order}", True)
 
     def _serial(self, column: FileColumn, to_float: ToFloat) -> ToNs:
-        dates = self._dates[column.unit == "utc"]
+        dates = self._utc if column.unit == "utc" else self._local
         if column.unit != "utc":
             note_zone(self._table.file)
         # A spreadsheet keeps times to the millisecond.

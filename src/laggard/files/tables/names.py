@@ -44,20 +44,20 @@ class FieldNames:
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self.fields = tuple(aliases)
-        self._known: dict[str, tuple[str, int]] = {}
+        self._known: dict[str, Match] = {}
         for field, others in aliases.items():
             for rank, name in enumerate((field, *others.split())):
-                self._known.setdefault("".join(words(name)), (field, rank))
+                self._known.setdefault("".join(words(name)), Match(field, "", rank))
         for field, others in aliases.items():
-            self._known.setdefault(stem(field), (field, len(others.split()) + 1))
+            self._known.setdefault(stem(field), Match(field, "", len(others.split()) + 1))
 
     def match(self, name: str) -> Match | None:
         whole, unit = "".join(words(name)), unit_in(name)
         for key in (whole, stem(name)):
             if key in self._known:
-                return Match(self._known[key][0], unit, self._known[key][1])
+                return self._known[key]._replace(unit=unit)
         if (glued := _GLUED.fullmatch(whole)) and glued[1] in self._known:
-            return Match(self._known[glued[1]][0], UNITS[glued[2]], self._known[glued[1]][1])
+            return self._known[glued[1]]._replace(unit=UNITS[glued[2]])
         return None
 
 

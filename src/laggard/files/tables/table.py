@@ -67,6 +67,11 @@ class FileTable(ABC):
         kept.update([*spread, row] if row else [])
         return [(line, kept[line] + [""] * (width - len(kept[line]))) for line in sorted(kept)]
 
+    @property
+    def first_line(self) -> int:
+        number, _cells = self.sample[0]
+        return number
+
     def values(self, column: FileColumn) -> list[tuple[int, str]]:
         """The sample's filled cells, each with its line."""
         cells = ((line, cells[column.position]) for line, cells in self.sample)

@@ -64,15 +64,16 @@ class DiskCap(Repeating):
         parts = [TablePart(_NAMES.get(table, table), *row) for table, *row in self._database.rows(sql)]
         self._used_bytes = sum(part.size for part in parts)
         held, dropped = sum(part.size for part in parts if part.active), Counter[str]()
+        droppable = _first_to_go(parts) if held > TRIM_FROM * self._cap_bytes else []
         try:
-            for part in _first_to_go(parts) if held > TRIM_FROM * self._cap_bytes else ():
+            for part in droppable:
                 if held <= TRIM_TO * self._cap_bytes:
                     break
                 if part.table == "requests" and not self._is_rolled_up(part):
                     break
                 if drop_part(self._database, SCHEMA[part.table].storage, part.name):
                     held -= part.size
-                    dropped[part.table] += part.rows * (part.table not in FOLLOWS)
+                    dropped[part.table] += 0 if part.table in FOLLOWS else part.rows
         finally:
             if dropped := +dropped:
                 log.info("the store is near store_gb, and dropped its oldest rows: %s", dict(dropped))
@@ -96,7 +97,7 @@ class DiskCap(Repeating):
                 "stage": "store",
                 "count": n,
                 "source": table,
-                "requests": n * (table == "requests"),
+                "requests": n if table == "requests" else 0,
             }
             for table, n in dropped.items()
         ]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from laggard.runtime.background import Background
+from laggard.runtime.background import Repeating
 from laggard.store.database import Database, StoreError
 from laggard.store.schema.tables import BY_STORAGE, FEEDS
 
@@ -23,18 +23,14 @@ _SET_ASIDE = "SELECT path FROM system.detached_parts WHERE database = currentDat
 log = logging.getLogger(__name__)
 
 
-class FailedWrites(Background):
+class FailedWrites(Repeating):
     def __init__(self, database: Database, folder: Path) -> None:
-        super().__init__("failed-writes")
+        super().__init__("failed-writes", "mending the store must wait", retry_s=EVERY_S)
         self._database, self._system, self._folder = database, database.system(), folder
         self._mended = self._seen = self._failures()
         self._writers, self._idle, self._thread_is = 0, threading.Condition(), threading.local()
         self._set_aside: set[str] = set()
         database.confirmed = self.confirmed
-
-    def __exit__(self, *_: object) -> None:
-        super().__exit__()
-        self._try_to_mend()
 
     @contextmanager
     def confirmed(self) -> Iterator[None]:
@@ -62,22 +58,16 @@ class FailedWrites(Background):
     def _failures(self) -> int:
         return int(self._system.rows(_FAILURES)[0][0])
 
-    def _run(self) -> None:
-        while not self._stop.wait(EVERY_S):
-            self._try_to_mend()
-
-    def _try_to_mend(self) -> None:
-        try:
-            self._seen = self._failures()
-            if self._seen > self._mended:
-                self._database.command("SYSTEM STOP CLEANUP")  # Until each table is loaded again.
-                with self._idle:
-                    self._idle.wait_for(lambda: not self._writers)
-                log.warning("a write in %s failed, so the tables are loaded again", self._folder)
-                self._reload()
-                self._mended = self._seen
-        except StoreError as error:
-            log.warning("mending the store must wait: %s", error)
+    def _work(self, last: bool) -> float:
+        self._seen = self._failures()
+        if self._seen > self._mended:
+            self._database.command("SYSTEM STOP CLEANUP")  # Until each table is loaded again.
+            with self._idle:
+                self._idle.wait_for(lambda: not self._writers)
+            log.warning("a write in %s failed, so the tables are loaded again", self._folder)
+            self._reload()
+            self._mended = self._seen
+        return EVERY_S
 
     def _reload(self) -> None:
         for table in reversed(_TABLES):

@@ -74,11 +74,13 @@ def _parse(text: str) -> Objective:
     except LaggardError as error:
         raise _Wrong(str(error).partition(";")[0], f"{EXAMPLE} where shape=512x128") from None
     or_equal = sides[2] != "<"
-    words = [metric, f"p{digits_of(percent)}{'/p50' * is_ratio}", "<=" if or_equal else "<"]
+    words = [metric, f"p{digits_of(percent)}{'/p50' if is_ratio else ''}", "<=" if or_equal else "<"]
     words.append(digits_of(limit) if is_ratio else limit_text(float(limit)))
     words += [f"{word} {window_text(ns)}" for word, ns in windows.items()]
-    words += ["where"] * bool(pairs) + [f"{quoted(key)}={quoted(value)}" for key, value in selection.pairs().items()]
-    words += [f"by {quoted(by)}"] * bool(by)
+    if pairs:
+        words += ["where", *(f"{quoted(key)}={quoted(value)}" for key, value in selection.pairs().items())]
+    if by:
+        words.append(f"by {quoted(by)}")
     if len(name := " ".join(words)) > MAX_CHARS:
         raise _Wrong(f"it is over {MAX_CHARS:,} characters", EXAMPLE)
     for_ns = None if "over" in windows else windows.get("for", DEFAULT_FOR_NS)
