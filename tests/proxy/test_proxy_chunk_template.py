@@ -46,7 +46,7 @@ def outcome(pieces, learn):
     channel, written, (head, body) = KeptChannel(), [], post().split(b"\r\n\r\n")
     client = mock.Mock(congested=False, draining=False, write=written.append)
     pool, clock = SimpleNamespace(address=Address("http://h")), iter(range(1, 10**6))
-    with mock.patch.multiple(exchange, Delivery=mock.Mock(), template_of=learn, monotonic_ns=lambda: next(clock)):
+    with mock.patch.multiple(exchange, UpstreamWriter=mock.Mock(), template_of=learn, monotonic_ns=lambda: next(clock)):
         call = exchange.Exchange(client, RequestHead(head + b"\r\n\r\n"), 0, pool, Calls(channel, "h"))
         call.from_client(body)
         with mock.patch.object(call, "_read", wraps=call._read) as parse:
