@@ -104,7 +104,7 @@ def _minute(text: str, zone: tzinfo, order: str) -> Minute:
         raise ValueError("a time of day without a colon")  # dateutil reads 10-05 as ten o'clock in the zone -05.
     day_first = bool(year_last) and order == "dmy"
     try:
-        moment, other = (parse(text, default=day, dayfirst=day_first, tzinfos=_zone_of) for day in _DEFAULTS)
+        moment, other = (_parse(text, default, day_first) for default in _DEFAULTS)
     except ArithmeticError:
         raise ValueError("out of range") from None
     if other - moment != (timedelta() if has_date else _DEFAULTS[1] - _DEFAULTS[0]):
@@ -113,6 +113,13 @@ def _minute(text: str, zone: tzinfo, order: str) -> Minute:
     if year_last and moment.day != int(year_last[1 if day_first else 3]):
         raise ValueError("day and month are in the other order")
     return Minute(*_both_ns(moment.replace(tzinfo=moment.tzinfo or zone)), bool(moment.tzinfo), has_date)
+
+
+def _parse(text: str, default: datetime, day_first: bool) -> datetime:
+    try:
+        return datetime.fromisoformat(text)  # Most logs write this form, and dateutil is far slower.
+    except ValueError:
+        return parse(text, default=default, dayfirst=day_first, tzinfos=_zone_of)
 
 
 def _zone_of(_name: str | None, offset_s: int | None) -> tzinfo | None:
