@@ -44,7 +44,8 @@ from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.loading import load_settings
 from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.receivers import parse_receiver
-from laggard.sources.join.calls import Seen, join
+from laggard.sources.join.match import join
+from laggard.sources.join.merge import Seen
 from laggard.sources.otlp.export import wanted_by
 from laggard.sources.otlp.from_json import decode_json
 from laggard.sources.otlp.from_protobuf import decode_protobuf

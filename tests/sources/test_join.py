@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from laggard.records.latency import PHASES, measure, note_chunks
 from laggard.records.rows import Request, Trace
-from laggard.sources.join.calls import Seen, join
+from laggard.sources.join.match import join
+from laggard.sources.join.merge import Seen
 from tests.support.rows import MS, NOW, request
 
 TRACE = "ab" * 16

@@ -6,7 +6,8 @@ from operator import attrgetter
 from laggard.files.bounds import is_sound
 from laggard.files.file import File, Row
 from laggard.records.rows import TABLES, GpuSample, Records, Request, Trace
-from laggard.sources.join.calls import Seen, join
+from laggard.sources.join.match import join
+from laggard.sources.join.merge import Seen
 from laggard.sources.spans import Span
 from laggard.sources.traces import read_trace
 

@@ -15,10 +15,9 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from laggard.agent.spool import files
+from laggard.agent.spool.compacting import merge, rows_of, thin
 from laggard.agent.spool.files import Flight, Header
-from laggard.agent.spool.merging import merge
 from laggard.agent.spool.shifting import ClockSetting, shifted
-from laggard.agent.spool.thinning import rows_of, thin
 from laggard.errors import LaggardError
 from laggard.records.groups import grouped
 from laggard.records.losses import Losses

@@ -10,7 +10,7 @@ from laggard.records.calls import has_real_id, shared_id
 from laggard.records.groups import grouped
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
-from laggard.sources.join.merge import FITS_WITHIN_NS, Seen, depth, sources_of
+from laggard.sources.join.merge import FITS_WITHIN_NS, Seen, depth, merge, sources_of
 from laggard.sources.join.parts import NEARBY, whole_calls
 
 MAX_SKEW_NS = 3600 * 10**9  # Between the clocks of two views that share only a short id, or a parent.
@@ -171,3 +171,7 @@ _RULES_FOR_TOOLS = (
     _Rule(lambda row: [row.output_tokens and (row.prompt_tokens, row.output_tokens)], _by_likeness, _length_ns),
     _Rule(lambda row: [row.output_tokens], _by_likeness, _length_ns),
 )
+
+
+def join(seen: Iterable[Seen]) -> list[Seen]:
+    return [merge(call) for call in calls(seen)]

@@ -1,10 +1,14 @@
-"""Makes one batch of several. The same batches and shifts always give the same rows."""
+"""Merges batches into one, and takes the detail out of one. The same batches and shifts always give the same rows."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+from laggard.agent.spool import files
 from laggard.agent.spool.shifting import shifted
 from laggard.records.rows import TABLES, Drop, Records
 from laggard.runtime import codec
+
+DETAIL = ("running", "traces", "steps", "ranks", "pauses", "host", "gauges", "gpus")
 
 
 def merge(batches: Iterable[tuple[bytes, int]]) -> bytes:
@@ -24,3 +28,19 @@ def merge(batches: Iterable[tuple[bytes, int]]) -> bytes:
 def time_of(records: Records) -> int:
     """For a count of what a batch has lost: that of its last row, which is on the batch's own clock."""
     return [0, *(getattr(rows[-1], TABLES[name].time) for name, rows in records.tables() if rows)][-1]
+
+
+def rows_of(records: Records) -> int:
+    return len(records) - len(records.drops)
+
+
+def thin(header: files.Header, batch: codec.Batch) -> bytes:
+    """Changes both, and returns their file. Rows that could not be unpacked go too."""
+    before = rows_of(batch.records) + len(batch.rejected)
+    t_ns = time_of(batch.records) + 1 + batch.number % 10**6  # The store tells one count from another by its time.
+    kept = batch.records = replace(batch.records, **{table: [] for table in DETAIL})
+    if rows := before - rows_of(kept):
+        requests = max(0, (header.requests or 0) - len(kept.requests))
+        kept.drops = [*kept.drops, Drop(t_ns, "spool", rows, "", requests)]
+    header.rows, header.requests, header.drops = rows_of(kept), len(kept.requests), kept.drops
+    return files.joined(header, codec.pack(batch))
