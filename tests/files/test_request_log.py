@@ -145,11 +145,12 @@ def test_bad_times_never_reach_a_percentile_but_a_failure_is_still_counted(tmp_p
 def test_runs_stay_apart_warm_up_is_left_out_and_labels_are_cut(tmp_path):
     rows, file = read_log(tmp_path, f"run,phase,e2e_ms,model\na,warmup,900,m\na,test,5,{'m' * 999}\nb,test,6,m\n")
     assert [(row.labels[RUN], len(row.model)) for row in rows] == [("a", MAX_LABEL_CHARS), ("b", 1)]
-    assert [row.id for row in rows] == [f"{file.digest}-3", f"{file.digest}-4"]
+    assert [row.id for row in rows] == [f"{file.content_hash}-3", f"{file.content_hash}-4"]
     assert "Warm-up rows left out: 1." in file.notes
 
 
 def test_public_arrival_traces_have_no_latency(cli, shared):
     for path in (shared / "public/arrivals").iterdir():
         result = cli("report", path)
-        assert (result.code, "no latency" in result.err) == (2, True)
+        assert result.code == 2
+        assert "no latency" in result.err

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import httptools
 import msgspec
 
+from laggard.agent.request_counter import RequestCounter
 from laggard.agent.spool import Spool
-from laggard.agent.tallies import Tallies
 from laggard.alerts.state import FILE_NAME, StateFile
 from laggard.alerts.webhooks.formats import FORMATS
 from laggard.alerts.webhooks.outbox import Queue
@@ -44,7 +44,8 @@ from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.loading import load_settings
 from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.receivers import parse_receiver
-from laggard.sources.join.calls import Seen, join
+from laggard.sources.join.match import join
+from laggard.sources.join.merge import Seen
 from laggard.sources.otlp.export import wanted_by
 from laggard.sources.otlp.from_json import decode_json
 from laggard.sources.otlp.from_protobuf import decode_protobuf
@@ -107,7 +108,7 @@ def spool(data):
     """Whatever the files hold, the spool can thin them, give them up, and go on taking batches."""
     with _folder(_files_in(data)) as folder:
         opened = Spool(folder, 4096 * (len(data) % 4 + 1))
-        Tallies(opened.tallies).settled(())
+        RequestCounter(opened.tallies).settled(())
         opened.add(Records(), {}, T0)
         opened.refused(opened.oldest()[0])
         opened.add(Records(gauges=[Gauge(T0)]), {}, T0)

@@ -12,8 +12,8 @@ from typing import BinaryIO
 from laggard.errors import LaggardError
 from laggard.files.file import File, Options, Reader
 from laggard.files.readers import reader_of
-from laggard.files.runs import Runs
-from laggard.runtime.text import check_bytes, check_size, opened
+from laggard.files.runs import LoadRuns
+from laggard.files.text import check_bytes, check_size, opened
 
 STANDARD_INPUT = "-"
 _PIECE = 1 << 20
@@ -23,7 +23,7 @@ _PIECE = 1 << 20
 class Inputs:
     folders: list[Path] = field(default_factory=list)
     files: list[tuple[File, Reader]] = field(default_factory=list)
-    runs: Runs = field(default_factory=Runs)
+    runs: LoadRuns = field(default_factory=LoadRuns)
     notes: list[str] = field(default_factory=list)  # On the sources as a whole.
 
 
@@ -80,6 +80,6 @@ def _same_text(one: File, other: File) -> bool:
 
 
 def _pieces(file: File) -> Iterator[str]:
-    with opened(file.path, file.name) as text:
+    with opened(file.path, file.name, file.encoding) as text:
         while piece := text.read(_PIECE):
             yield piece

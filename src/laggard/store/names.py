@@ -40,7 +40,7 @@ class _Places:
         return unused
 
 
-class Names:
+class NameLimiter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._turned_s = clock, clock()
         self._label_keys = _Places(MAX_LABEL_KEYS)
@@ -58,7 +58,8 @@ class Names:
         unlisted: list[list[str]] = [[] for _ in range(len(requests))]
         for key in filter(refused.get, NAMES):
             for keys, name in zip(unlisted, requests[key].to_pylist(), strict=True):
-                keys += [key] * (name in refused[key])
+                if name in refused[key]:
+                    keys.append(key)
         if labels:
             for keys, pairs in zip(unlisted, requests["labels"].to_pylist(), strict=True):
                 keys += [f"label.{key}" for key, value in pairs if (key, value) in labels]

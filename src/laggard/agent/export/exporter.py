@@ -7,7 +7,9 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from laggard.agent.export.call import Call
+from cachetools import FIFOCache
+
+from laggard.agent.export.call import ExportedCall
 from laggard.agent.export.config import MAX_QUEUED_REQUESTS, ExportConfig, export_config
 from laggard.errors import LaggardError
 from laggard.records.rows import MAX_LABEL_CHARS, Records, Request
@@ -17,7 +19,8 @@ from laggard.runtime.config.settings import Settings
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-    from laggard.agent.export.otel import Sender
+    from laggard.agent.export.otel import SpanSender
+
 
 REST_S = 0.5
 ASK_FOR_S = 0.5  # Between rests, so that a storm of failures cannot take up the collector.
@@ -30,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Held:
-    call: Call
+    call: ExportedCall
     ask_at_s: float
     give_up_at_s: float
 
@@ -42,7 +45,8 @@ class Exporter:
         self._client = Client(collector_url, timeout_s=1, settings=settings)
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._held: dict[_Held, None] = {}  # An ordered set.
-        self._first_seen: dict[str, tuple[list[str], int, int]] = {}  # By id: sources, start and end.
+        # By id: sources, start and end.
+        self._first_seen: FIFOCache[str, tuple[list[str], int, int]] = FIFOCache(MAX_QUEUED_REQUESTS)
         self._dropped = self._room = 0
         self._spare_collector_until_s = 0.0
         self._problem = ""
@@ -71,11 +75,11 @@ class Exporter:
                     if held := held_by_id.get(request.id):
                         held.call.add_witness(request)
                 elif (reason := reasons.get((request.id, request.end_ns))) in ("slow", "failed"):
-                    self._remember(request)
+                    self._first_seen[request.id] = list(request.sources), request.start_ns, request.end_ns
                     if len(self._held) >= self._room:
                         self._dropped += 1
                         continue
-                    held = _Held(Call(request, reason), now_s + ASK_EVERY_S, now_s + VERDICT_WAIT_S)
+                    held = _Held(ExportedCall(request, reason), now_s + ASK_EVERY_S, now_s + VERDICT_WAIT_S)
                     self._held[held], held_by_id[request.id] = None, held
 
     def take_dropped(self) -> int:
@@ -98,17 +102,11 @@ class Exporter:
         sources, start_ns, end_ns = self._first_seen.get(request.id, ([], 0, 0))
         return sources != request.sources and request.start_ns <= end_ns and start_ns <= request.end_ns
 
-    def _remember(self, request: Request) -> None:
-        self._first_seen.pop(request.id, None)
-        self._first_seen[request.id] = list(request.sources), request.start_ns, request.end_ns
-        if len(self._first_seen) > MAX_QUEUED_REQUESTS:
-            del self._first_seen[next(iter(self._first_seen))]
-
     def _run(self, config: ExportConfig) -> None:
         try:
-            from laggard.agent.export.otel import Sender
+            from laggard.agent.export.otel import SpanSender
 
-            sender, send_at_s, stopping = Sender(config), 0.0, False
+            sender, send_at_s, stopping = SpanSender(config), 0.0, False
             while not stopping:
                 stopping = self._stop.wait(REST_S)
                 self._ask_for_verdicts(stopping)
@@ -134,7 +132,7 @@ class Exporter:
             if not held.call.verdict:
                 return
 
-    def _ask(self, call: Call) -> None:
+    def _ask(self, call: ExportedCall) -> None:
         try:
             answer = self._client.get("request", id=call.request.id, end_ns=call.request.end_ns)
         except Unavailable:
@@ -145,7 +143,7 @@ class Exporter:
             with self._lock:
                 call.learn(answer)
 
-    def _send_ready(self, sender: "Sender", batch_spans: int, stopping: bool) -> None:
+    def _send_ready(self, sender: "SpanSender", batch_spans: int, stopping: bool) -> None:
         now_s = time.monotonic()
         ready = [held for held in self._holding() if stopping or held.call.verdict or now_s >= held.give_up_at_s]
         batch: list[_Held] = []
@@ -160,7 +158,7 @@ class Exporter:
         if batch:
             self._send(sender, batch, spans)
 
-    def _send(self, sender: "Sender", batch: list[_Held], spans: "list[ReadableSpan]") -> None:
+    def _send(self, sender: "SpanSender", batch: list[_Held], spans: "list[ReadableSpan]") -> None:
         try:
             sender.send(spans)
             self._problem = ""

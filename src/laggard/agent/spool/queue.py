@@ -11,14 +11,13 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 from laggard.agent.spool import files
+from laggard.agent.spool.compacting import merge, rows_of, thin
 from laggard.agent.spool.files import Flight, Header
-from laggard.agent.spool.merging import merge
 from laggard.agent.spool.shifting import ClockSetting, shifted
-from laggard.agent.spool.thinning import rows_of, thin
 from laggard.errors import LaggardError
 from laggard.records.groups import grouped
 from laggard.records.losses import Losses
@@ -36,7 +35,7 @@ _BLOCK = 4096  # A small file still takes a block of the disk.
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class SpooledBatch:
     number: int
     name: str
     size: int
@@ -49,10 +48,10 @@ class Spool:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes, self._sender = folder, max_bytes, os.urandom(8).hex()
         self._lock = threading.Lock()
-        self._refused: list[Entry] = []
+        self._refused: list[SpooledBatch] = []
         self._disk_error = ""
         found, self._newer_files = files.scan(folder)
-        self._entries = [Entry(number, name, _blocks(size)) for number, name, size in found]
+        self._entries = [SpooledBatch(number, name, _blocks(size)) for number, name, size in found]
         self.bytes = 0
         last = self._gone = files.read_last(folder)
         self._flight = last.flight or Flight()
@@ -83,7 +82,7 @@ class Spool:
             if given_up := self._take_oldest(first, -room) + self._refused:
                 self._count_in(header, batch.records, given_up, now_ns)
                 content = files.joined(header, codec.pack(batch))
-            self._entries.append(Entry(self._number, files.name_of(self._number), _on_disk(content), content))
+            self._entries.append(SpooledBatch(self._number, files.name_of(self._number), _on_disk(content), content))
             self.bytes += self._entries[-1].size
             self._write_held()
 
@@ -91,7 +90,9 @@ class Spool:
     def is_empty(self) -> bool:
         return not self._entries
 
-    def oldest(self, clock: ClockSetting | None = None, merged: bool = False) -> tuple[list[Entry], bytes] | None:
+    def oldest(
+        self, clock: ClockSetting | None = None, merged: bool = False
+    ) -> tuple[list[SpooledBatch], bytes] | None:
         """The next call's batches, and its body. Those whose clock was unchecked are moved onto `clock`."""
         with self._lock:
             if not self._entries:
@@ -100,15 +101,16 @@ class Spool:
                 self._begin_flight(clock, MAX_MERGED_BATCHES if merged else 1)
             entries = self._entries[: 1 if self._flight.is_split else self._untouchable]
             batches = [(self._read(entry)[1], self._flight.shifts_ns.get(entry.number, 0)) for entry in entries]
-        if len(batches) == 1 and not batches[0][1]:
-            return entries, batches[0][0]
+        first_body, first_shift_ns = batches[0]
+        if len(batches) == 1 and not first_shift_ns:
+            return entries, first_body
         try:
             return entries, merge(batches)
         except LaggardError:
             # The collector will refuse the damaged one when its turn comes.
-            return self.oldest() if self.split(entries) else (entries, batches[0][0])
+            return self.oldest() if self.split(entries) else (entries, first_body)
 
-    def shipped(self, entries: Sequence[Entry]) -> None:
+    def shipped(self, entries: Sequence[SpooledBatch]) -> None:
         with self._lock:
             self._gone = self._read(entries[-1])[0]
             files.write_last(self._folder, self._gone, self._flight)
@@ -118,7 +120,7 @@ class Spool:
             self._unlink([entry.name for entry in entries])
             self._forget(entries)
 
-    def split(self, entries: Sequence[Entry]) -> bool:
+    def split(self, entries: Sequence[SpooledBatch]) -> bool:
         """From now on they go one by one. False if there is only one."""
         if len(entries) > 1:
             with self._lock:
@@ -126,7 +128,7 @@ class Spool:
                 files.write_last(self._folder, self._gone, self._flight)
         return len(entries) > 1
 
-    def refused(self, entries: Sequence[Entry]) -> None:
+    def refused(self, entries: Sequence[SpooledBatch]) -> None:
         """For a batch that was sent alone. The next batch counts it."""
         with self._lock:
             self._refused += entries
@@ -142,7 +144,7 @@ class Spool:
 
     @property
     def _untouchable(self) -> int:
-        """How many of the oldest entries are."""
+        """How many of the oldest entries must stay as they are, since the collector may have stored them."""
         last_sent = max(self._flight.shifts_ns, default=0)
         return max(1, bisect_right(self._entries, last_sent, key=lambda entry: entry.number))
 
@@ -164,7 +166,7 @@ class Spool:
         if must_be_noted:
             files.write_last(self._folder, self._gone, self._flight, sync=True)
 
-    def _forget(self, oldest: Sequence[Entry]) -> None:
+    def _forget(self, oldest: Sequence[SpooledBatch]) -> None:
         del self._entries[: len(oldest)]
         self.bytes -= sum(entry.size for entry in oldest)
         left = {entry.number for entry in self._entries[: self._untouchable]}
@@ -177,7 +179,7 @@ class Spool:
             files.reserve(self._folder, 0)
             self._thin_oldest(self._untouchable, RESERVE_BYTES + sum(entry.size for entry in self._held()))
         first = self._write_held()
-        files.reserve(self._folder, RESERVE_BYTES * (len(self._entries) > 1))
+        files.reserve(self._folder, RESERVE_BYTES if len(self._entries) > 1 else 0)
         if first == len(self._entries):
             return self._untouchable, self._max_bytes - self.bytes
         held = sum(entry.size for entry in self._held())
@@ -185,17 +187,18 @@ class Spool:
 
     def _thin_oldest(self, first: int, wanted: int) -> int:
         """Returns the bytes freed."""
+        if wanted <= 0:
+            return 0
         freed = 0
         index = max(first, bisect_right(self._entries, self._thinned_to, key=lambda entry: entry.number))
-        for entry in self._entries[index:] if wanted > 0 else ():
+        for entry in self._entries[index:]:
             header, packed = self._read(entry)
             with contextlib.suppress(LaggardError, OSError):
                 content = thin(header, codec.unpack(packed))
                 if entry.held:
                     entry.held = content
-                else:  # Version 1 has no place for a header.
-                    old = entry.name != files.name_of(entry.number)
-                    write_whole(self._folder / entry.name, content.partition(b"\n")[2] if old else content)
+                else:
+                    write_whole(self._folder / entry.name, content)
                 freed, entry.size = freed + entry.size - _on_disk(content), _on_disk(content)
             if first == self._untouchable:
                 self._thinned_to = entry.number
@@ -204,14 +207,14 @@ class Spool:
         self.bytes -= freed
         return freed
 
-    def _take_oldest(self, first: int, wanted: int) -> list[Entry]:
+    def _take_oldest(self, first: int, wanted: int) -> list[SpooledBatch]:
         taken = []
         while wanted > 0 and first < len(self._entries):
             taken.append(entry := self._entries.pop(first))
             wanted, self.bytes = wanted - entry.size, self.bytes - entry.size
         return taken
 
-    def _count_in(self, header: Header, records: Records, given_up: list[Entry], now_ns: int) -> None:
+    def _count_in(self, header: Header, records: Records, given_up: list[SpooledBatch], now_ns: int) -> None:
         """Each count keeps the time of its batch, so that a question on that time learns what it lacks."""
         drops = []
         for entry in given_up:
@@ -223,7 +226,7 @@ class Spool:
         header.drops = records.drops = _fewer(drops) + records.drops
         self._refused = []
 
-    def _held(self) -> list[Entry]:
+    def _held(self) -> list[SpooledBatch]:
         return list(takewhile(lambda entry: entry.held, reversed(self._entries)))[::-1]
 
     def _write_held(self) -> int:
@@ -240,11 +243,11 @@ class Spool:
             self._unlink(header.replaces)
         return len(self._entries)
 
-    def _read(self, entry: Entry) -> tuple[Header, bytes]:
+    def _read(self, entry: SpooledBatch) -> tuple[Header, bytes]:
         try:
-            return files.split(entry.name, entry.held or (self._folder / entry.name).read_bytes())
+            return files.split(entry.held or (self._folder / entry.name).read_bytes())
         except OSError:
-            return files.split(entry.name, b"")
+            return files.split(b"")
 
     def _unlink(self, names: Iterable[str]) -> None:
         for name in filter(files.parse_name, names):
@@ -256,8 +259,11 @@ def _fewer(drops: list[Drop]) -> list[Drop]:
     """Counts that are handed on again and again must not fill the spool, so neighbours in time are added up."""
     by_time = sorted(grouped(drops, lambda drop: drop.t_ns).items())
     together = max(1, -(-len(by_time) // MAX_COUNTED_TIMES))
-    spells = (by_time[first : first + together] for first in range(0, len(by_time), together))
-    return [row for spell in spells for row in Losses(drop for _, own in spell for drop in own).rows(spell[0][0])]
+    fewer: list[Drop] = []
+    for first in range(0, len(by_time), together):
+        times_ns, groups = zip(*by_time[first : first + together], strict=True)
+        fewer += Losses(chain.from_iterable(groups)).rows(times_ns[0])
+    return fewer
 
 
 def _on_disk(content: bytes) -> int:

@@ -10,8 +10,8 @@ _string_at, _is_string = re.compile(_STRING).match, re.compile(_STRING).fullmatc
 _find_text = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(%b)"' % _STRING).search
 
 
-class Likeness:
-    """What surrounds the text of one chunk."""
+class ChunkTemplate:
+    """The bytes before and after the text of one chunk."""
 
     __slots__ = ("_after", "_before", "_heads")
 
@@ -20,7 +20,7 @@ class Likeness:
         self._heads: dict[int, bytes] = {}  # By the size of a whole chunk: all that comes before its text.
 
     def count(self, data: bytes) -> int:
-        """How many chunks it is, if all are whole and like this one. Otherwise 0."""
+        """How many chunks `data` holds, if all are whole and fit the template. Otherwise 0."""
         after, size = self._after, len(data)
         head = self._heads.get(size)
         if head and data.startswith(head) and data.endswith(after) and _is_string(data, len(head), size - len(after)):
@@ -39,9 +39,9 @@ class Likeness:
         return chunks
 
 
-def likeness_of(data: bytes) -> Likeness | None:
-    """None unless it is one whole chunk with a text."""
+def template_of(data: bytes) -> ChunkTemplate | None:
+    """None unless `data` is one whole chunk that has text."""
     if len(data) > MAX_BYTES or not (text := _find_text(data)):
         return None
-    likeness = Likeness(data[data.find(b"\n") + 1 : text.start(1)], data[text.end(1) :])
-    return likeness if likeness.count(data) == 1 else None
+    template = ChunkTemplate(data[data.find(b"\n") + 1 : text.start(1)], data[text.end(1) :])
+    return template if template.count(data) == 1 else None
