@@ -84,7 +84,8 @@ def test_the_gate_names_the_agent_that_is_behind_and_fails_once_it_has_caught_up
 
 
 def test_the_gate_sees_the_first_load_of_an_agent_that_it_has_not_heard_yet(tmp_path, cli):
-    with Laggard(tmp_path, "up", "--collector", f"http://127.0.0.1:{free_port()}") as alone:  # Its agent is unheard.
+    nowhere = {"LAGGARD_COLLECTOR": f"http://127.0.0.1:{free_port()}"}  # So that its own agent is not heard.
+    with Laggard(tmp_path, env=nowhere) as alone:
         alone.wait_for_log("laggard: up.")
         host = Host(alone, "new")
         first_batch = threading.Timer(1, lambda: host.say_goodbye(requests=host.requests(10, 2)))

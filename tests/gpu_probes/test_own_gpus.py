@@ -73,8 +73,8 @@ def test_only_the_ranks_gpus_are_reported_and_a_neighbours_trouble_is_not(node, 
 def test_a_gpu_is_still_reported_when_its_process_has_died(node, sidecar):
     agent = sidecar()
     agent.gpu_of(worker(gpu=node.uuids[1]))  # It came and went between two heartbeats.
-    node.set(1, xid=79)
     assert agent.reported() == {node.uuids[1]}
+    node.set(1, xid=79)  # Only now is the agent sure to listen.
     assert agent.until(lambda: agent.events)[0].code == 79
 
 

@@ -12,7 +12,7 @@ def test_export_passes_over_fields_that_only_a_newer_collector_knows(cli, tmp_pa
         if question == "health":
             return {"tables": {"requests": {"last_ns": row["end_ns"]}}}
         if question == "completeness":
-            return {"now_ns": row["end_ns"], "behind": [], "dropped_requests": 0}
+            return {"now_ns": row["end_ns"], "agents_heard": 1, "behind": [], "dropped_requests": 0}
         return {"rows": [row] if table == "requests" else [], "next_ns": None}
 
     monkeypatch.setattr(Client, "get", get)

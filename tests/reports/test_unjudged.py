@@ -169,7 +169,8 @@ def test_explain_all_says_how_many_have_no_verdict(explained):
 def test_explain_waits_for_verdicts_that_are_on_their_way(store, cli, monkeypatch):
     row = request("late", NOW + HOUR_NS, 10**6)[0]
     write_batch(store, Batch("late", 1, Records([row])))
-    monkeypatch.setattr(explain, "collector_of", lambda _: SimpleNamespace(get=partial(asked, store)))
+    client = SimpleNamespace(get=partial(asked, store), now_ns=lambda: NOW)
+    monkeypatch.setattr(explain, "collector_of", lambda _: client)
     judge = partial(write_batch, store, Batch("late", 2, Records(verdicts=[verdict_on(row)])))
     monkeypatch.setattr(explain, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: judge()))
     done = cli("explain", "--slowest", 1, "--json")
