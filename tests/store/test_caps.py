@@ -32,7 +32,7 @@ HELD = "SELECT sum(bytes_on_disk + 4096 * files) FROM system.parts WHERE active 
 
 @pytest.fixture
 def database(tmp_path):
-    with closing(Database.embedded(tmp_path, DEFAULT_CAPS._replace(memory_bytes=400 * 10**6))) as database:
+    with closing(Database.embedded(tmp_path)) as database:
         migrate(database)
         yield database
 
@@ -75,10 +75,19 @@ def test_detail_that_verdicts_still_need_outlasts_old_requests(database, tmp_pat
     assert sizes(database, *TABLES) == [1, 0, 3000, 3000]
 
 
-def test_a_question_past_the_memory_cap_is_refused_and_ingest_lives_on(database):
-    with pytest.raises(StoreError, match="ran out of memory; ask about a shorter time, or raise store_memory_mb"):
-        database.rows("SELECT length(groupArray(number)) FROM numbers(100000000)")
-    assert write_batch(database, Batch("test", 1, traffic(10)))["requests"] == 10
+def test_a_question_past_the_memory_cap_is_refused_and_ingest_lives_on(tmp_path):
+    # The cap is on a whole process, and this one still holds memory from the stores of earlier tests.
+    script = "import sys; from tests.store.test_caps import with_little_memory; with_little_memory(sys.argv[1])"
+    ran = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stderr
+
+
+def with_little_memory(folder):
+    with closing(Database.embedded(Path(folder), DEFAULT_CAPS._replace(memory_bytes=400 * 10**6))) as database:
+        migrate(database)
+        with pytest.raises(StoreError, match="ran out of memory; ask about a shorter time, or raise store_memory_mb"):
+            database.rows("SELECT length(groupArray(number)) FROM numbers(100000000)")
+        assert write_batch(database, Batch("test", 1, traffic(10)))["requests"] == 10
 
 
 def test_a_full_disk_refuses_for_now_also_after_a_restart(tmp_path):
