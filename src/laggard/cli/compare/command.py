@@ -26,10 +26,11 @@ def compare(args: argparse.Namespace) -> int:
     from laggard.reports.comparing import verdict
 
     # A range counts back from its collector's time.
-    clocks = {client.url: client.now_ns() for client in reading.collectors_of(sides, args) if client}
-    clients = zip(texts, reading.collectors_of(sides, args), strict=True)
-    sides = [parse_side(text, clocks[client.url] if client else now_ns) for text, client in clients]
-    behind = reading.wait_for(sides, args)
+    clients = reading.collectors_of(sides, args)
+    clocks = {client.url: client.now_ns() for client in clients if client}
+    nows_ns = [clocks[client.url] if client else now_ns for client in clients]
+    sides = list(map(parse_side, texts, nows_ns))
+    behind = reading.wait_for(sides, clients, args)
     if behind and not args.allow_incomplete:
         raise incomplete(behind)
     if args.pin is not None:

@@ -30,9 +30,9 @@ def collectors_of(sides: list[Side], args: argparse.Namespace) -> list[Client | 
     return [None if side.baseline or side.files else collector_of(_flags_of(side, files, args)) for side in sides]
 
 
-def wait_for(sides: list[Side], args: argparse.Namespace) -> list[Behind]:
+def wait_for(sides: list[Side], clients: list[Client | None], args: argparse.Namespace) -> list[Behind]:
     """The sources that are still behind after the wait."""
-    waiting, pairs = Waiting(args), zip(sides, collectors_of(sides, args), strict=True)
+    waiting, pairs = Waiting(args), zip(sides, clients, strict=True)
     lacks = [waiting.until_stored(client, _time_of(side), side.selection.pairs()) for side, client in pairs if client]
     return combined(lacks)["behind"]
 
