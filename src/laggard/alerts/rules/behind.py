@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from laggard.alerts.judgements import Judgement, Moment, Recovery, Rule, Trouble
 from laggard.records.summary import TimeRange
-from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
+from laggard.records.times import HOUR, MINUTE, SECOND
 from laggard.reports.completeness import behind
 from laggard.reports.lacking import who_is_behind
+from laggard.store.queries.progress import is_heard
 
 NAME = "IngestBehind"
 BEHIND_NS, CAUGHT_UP_NS = MINUTE, 20 * SECOND
@@ -15,7 +16,7 @@ BEHIND_NS, CAUGHT_UP_NS = MINUTE, 20 * SECOND
 def _judge(moment: Moment) -> Iterator[Judgement]:
     # The join is left out, since one old row makes it look far behind for a second. When it is, agents are refused.
     sources = moment.facts.progress(moment.now_ns, "")
-    heard = [each for each in sources if each.kind == "agent" and each.silent_s * SECOND < PROCESS_SILENT]
+    heard = [each for each in sources if each.kind == "agent" and is_heard(each)]
     late = behind(heard, TimeRange(), moment.now_ns, CAUGHT_UP_NS if moment.open else BEHIND_NS)
     if not late:
         yield Recovery({}, "Every source that is heard has caught up.")

@@ -16,7 +16,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.runtime.units import lasting, several
 from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState
-from laggard.store.queries.progress import Agent, Progress
+from laggard.store.queries.progress import Agent, Progress, is_heard
 
 NAME = "EngineHung"
 PATIENCE_NS, GAUGES_PATIENCE_NS = 15 * SECOND, 20 * SECOND
@@ -53,7 +53,7 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
 
 def _lag_ns(moment: Moment, sources: Sequence[Agent | Progress]) -> int:
     """How old the latest data is, for the agent that is furthest behind among those that still report."""
-    lags_ns = [moment.now_ns - each.until_ns for each in sources if each.silent_s * SECOND < PROCESS_SILENT]
+    lags_ns = [moment.now_ns - each.until_ns for each in sources if is_heard(each)]
     return min(max([0, *lags_ns]), HISTORY_NS // 2)
 
 

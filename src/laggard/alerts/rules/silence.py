@@ -17,7 +17,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.runtime.units import lasting, several, utc
 from laggard.store.queries.alerts.sources import Engine, Scrape
-from laggard.store.queries.progress import Agent
+from laggard.store.queries.progress import Agent, is_heard
 
 NAME = "SourceSilent"
 PRESENT_NS = DESCRIBED_EVERY + 2 * SECOND
@@ -50,7 +50,7 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
 def _of_agents(name: str, agents: list[Agent], moment: Moment) -> Iterator[Judgement]:
     """Of one name. They are timed by the store's clock, so that theirs does not matter."""
     by_host = {agent.host: agent for agent in sorted(agents, key=lambda agent: -agent.silent_s)}
-    heard = {host for host, agent in by_host.items() if agent.silent_s * SECOND < PROCESS_SILENT}
+    heard = {host for host, agent in by_host.items() if is_heard(agent)}
     incidents = [alert.labels for alert in moment.open if alert.labels.items() >= _labels("agent", name).items()]
     for labels in incidents:
         host = labels.get("host")

@@ -43,6 +43,10 @@ class Agent(NamedTuple):
     silent_s: int
 
 
+def is_heard(source: Agent | Progress) -> bool:
+    return source.silent_s * SECOND < PROCESS_SILENT
+
+
 def note_joined(database: Database, joined: Joined) -> None:
     notes.put(database, _NOTE, json.dumps(joined))
 
