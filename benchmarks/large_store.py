@@ -59,11 +59,17 @@ _VERDICTS = {
     "cause_ms": "[stall_ms, queue_ms]",
     "cause_ttft_ms": "[0, queue_ms]",
     "cause_gap_ms": "[stall_ms, 0]",
-    "culprits": "[culprit, '']",
     "from_steps": "true",
-    "detail": """concat('[{"cause":"prefill_stall","ms":', round(stall_ms, 3), ',"basis":"measured","culprits":[',
-        '{"request":"', culprit, '","tenant":"tenant-7","prompt_tokens":9000,"ms":', round(stall_ms, 3), '}]},',
-        '{"cause":"queueing","ms":', round(queue_ms, 3), ',"basis":"measured","culprits":[]}]')""",
+    "cause_basis": "['measured', 'measured']",
+    "culprit_cause": "['prefill_stall']",
+    "culprit_is_behind": "[false]",
+    "culprit_kind": "['request']",
+    "culprit_name": "[culprit]",
+    "culprit_tenant": "['tenant-7']",
+    "culprit_prompt_tokens": "[9000]",
+    "culprit_rank": "[NULL]",
+    "culprit_gpu": "['']",
+    "culprit_ms": "[stall_ms]",
 }
 _OF_EIGHT = {"replica": "concat('replica-', intDiv(number % 8, 2))", "rank": "number % 2"}
 _GPU = "concat('GPU-', number % 8)"

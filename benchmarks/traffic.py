@@ -233,9 +233,7 @@ class Replica:
         row.memory_used_bytes, row.memory_total_bytes = 74 << 30, 80 << 30
         row.power_cap_ns_total = row.sync_boost_ns_total = row.sw_thermal_ns_total = row.hw_thermal_ns_total = 0
         row.power_brake_ns_total = row.ecc_corrected_total = row.ecc_uncorrected_total = 0
-        row.pcie_tx_bytes_per_s, row.pcie_rx_bytes_per_s = rng.uniform(1e7, 9e7), rng.uniform(1e7, 9e7)
-        row.nvlink_tx_bytes_per_s, row.nvlink_rx_bytes_per_s = rng.uniform(1e10, 9e10), rng.uniform(1e10, 9e10)
-        row.process_count, row.pids, row.pid_memory_bytes = 1, [102 + rank], [73 << 30]
+        row.pids = [102 + rank]
         return row
 
 

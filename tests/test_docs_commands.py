@@ -36,7 +36,7 @@ NOT_RUN = {
     "micromamba": "installs packages",
     "pip install": "installs packages; test_packaging.py builds and installs the wheel",
     "nvidia-smi": "needs a GPU",
-    "python gpu_probes/check.py": "needs a GPU; tests/gpu_probes runs it on a stand-in",
+    "python gpu_probes/check.py": "needs a GPU; tests/agent/gpu_probes runs it on a stand-in",
 }
 PLAIN_SHELL = ("./make-secrets.sh", "cp", "openssl", "umask")
 # What a command that keeps running prints once it is ready.

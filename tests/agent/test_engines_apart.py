@@ -10,6 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from lab.process import Laggard, clean_environment, eventually, free_port
+from laggard.records.rows import Verdict
+from laggard.records.verdicts import charges_of
 from laggard.runtime.config.settings import Settings
 from tests.support.toy_engines import ToyEngine
 from tests.support.upstream import Upstream, response
@@ -66,7 +68,7 @@ def test_the_hung_one_of_two_engines_alerts_and_verdicts_do_not_cross(tmp_path):
     blamed = {
         (verdict["tenant"], culprit["tenant"])
         for verdict in verdicts
-        for cause in json.loads(verdict["detail"])
+        for cause in charges_of(Verdict(**verdict))
         for culprit in cause.get("culprits", [])
         if "tenant" in culprit
     }

@@ -22,6 +22,7 @@ from laggard.agent.export.call import ExportedCall
 from laggard.agent.export.config import GRPC, HTTP, export_config
 from laggard.errors import LaggardError
 from laggard.records.rows import Records, Verdict
+from laggard.records.verdicts import set_charges
 from laggard.reports.requests import describe_trace
 from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
@@ -197,8 +198,9 @@ def test_a_receiver_that_hangs_costs_only_counted_drops(receiver, start, monkeyp
 def test_the_collectors_row_and_verdict_are_used_unless_they_are_another_calls():
     row, _ = request(sources=["proxy"], first_scheduled_ns=None)
     joined, _ = request(start_ns=NOW - MS, queue=900)
-    detail = '[{"cause": "queue", "ms": 900, "basis": "measured", "culprits": [{"request": "big", "tenant": "t"}]}]'
-    verdict, call = Verdict("r", joined.end_ns, 1, 944, 44, detail=detail, concurrency=1), ExportedCall(row, "slow")
+    charges = [{"cause": "queue", "ms": 900, "basis": "measured", "culprits": [{"request": "big", "tenant": "t"}]}]
+    verdict = set_charges(Verdict("r", joined.end_ns, 1, 944, 44, ["queue"], [900], concurrency=1), charges)
+    call = ExportedCall(row, "slow")
     call.learn(describe_trace(request(start_ns=NOW - 1000 * MS)[0], None, verdict))
     assert call.verdict is None
     call.learn(describe_trace(joined, None, verdict))

@@ -19,21 +19,19 @@ def test_a_stopped_process_is_seen_and_a_dead_one_gives_nothing():
         sample = eventually(lambda: (found := probe.sample(1, WORKER)).state == "T" and found)
         known = psutil.Process(child.pid)
         assert sample.process_cpu_ns == round(sum(known.cpu_times()[:2]) * 1e9)
-        assert sample.rss_bytes == pytest.approx(known.memory_info().rss, rel=0.2)
         child.kill()
     assert sample.process == "worker0"
     assert sample.pid == child.pid
-    assert sample.rss_bytes > 0
     assert probe.sample(2, WORKER) is None
 
 
 @pytest.mark.parametrize(
     ("cgroup", "files", "expected"),
     [
-        ("0::/pod/engine", {"sys/fs/cgroup/pod/engine": V2, "sys/fs/cgroup/pod": V2}, (6, 500_000)),
-        ("0::/../engine", {"proc/PID/root/sys/fs/cgroup": V2, "sys/fs/cgroup": V2.replace("3", "99")}, (3, 250_000)),
-        ("4:cpu,cpuacct:/e\n0::/", {"sys/fs/cgroup/cpu,cpuacct/e": "nr_throttled 2\nthrottled_time 77"}, (2, 77)),
-        ("0::/", {"sys/fs/cgroup": "usage_usec 9"}, (None, None)),
+        ("0::/pod/engine", {"sys/fs/cgroup/pod/engine": V2, "sys/fs/cgroup/pod": V2}, 500_000),
+        ("0::/../engine", {"proc/PID/root/sys/fs/cgroup": V2, "sys/fs/cgroup": V2.replace("250", "99")}, 250_000),
+        ("4:cpu,cpuacct:/e\n0::/", {"sys/fs/cgroup/cpu,cpuacct/e": "nr_throttled 2\nthrottled_time 77"}, 77),
+        ("0::/", {"sys/fs/cgroup": "usage_usec 9"}, None),
     ],
 )
 def test_throttling_comes_from_the_engines_own_cgroup(tmp_path, cgroup, files, expected):
@@ -43,5 +41,5 @@ def test_throttling_comes_from_the_engines_own_cgroup(tmp_path, cgroup, files, e
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     sample = ProcessProbe(os.getpid(), tmp_path).sample(1, WORKER)
-    assert (sample.throttled_periods, sample.throttled_ns) == expected
-    assert (sample.cpu_ns, sample.runqueue_wait_ns, sample.major_faults) == (500, 70, None)
+    assert sample.throttled_ns == expected
+    assert (sample.cpu_ns, sample.runqueue_wait_ns) == (500, 70)

@@ -40,9 +40,13 @@ def test_any_engine_gets_phases_ranks_and_its_gpu(tmp_path, cli):
         gpus.set(1, xid=79)
         for number in range(10):
             serve(recorder, rank, f"r{number}")
+        recorder.waited("r9", "adapter", now_ns := time.monotonic_ns(), now_ns + 5, subject="a")
         recorder.close()
 
         report = report_with(laggard, 10)
+        [wait] = eventually(lambda: laggard.rows("waits"))
+        assert (wait["sequence"], wait["kind"], wait["subject"]) == ("r9", "adapter", "a")
+        assert wait["end_ns"] - wait["start_ns"] == 5
         assert {"frontend", "queue", "prefill", "decode", "network"} <= report["latency_ms"].keys()
         assert (report["latency_ms"]["itl"]["count"], report["network"], report["dropped"]) == (20, "server-side", {})
         assert [(rank["steps"], rank["gpu"], rank["step_ms"]) for rank in report["ranks"]] == [

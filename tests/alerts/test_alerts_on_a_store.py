@@ -1,6 +1,5 @@
 """The rules' SQL, on embedded ClickHouse."""
 
-import json
 import queue
 import threading
 import time
@@ -27,6 +26,7 @@ from laggard.records.rows import (
     Verdict,
 )
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import set_charges
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
@@ -134,9 +134,10 @@ def test_a_slow_rank_and_its_gpu_are_read_from_verdicts(store, tmp_path):
         "culprits": culprits,
         "behind": {"cause": "gpu_throttling", "ms": 1},
     }
-    detail = json.dumps([{"cause": "queueing", "ms": 1, "culprits": [{"request": "x", "ms": 1}]}, charge])
-    parts = {"causes": ["rank_straggler"], "cause_ms": [300], "detail": detail, "replica": "ranked"}
-    store.write(verdicts=[Verdict(f"v{at}", store.ago(at), 1, 1000, 700, **parts) for at in range(20)])
+    charges = [{"cause": "queueing", "ms": 1, "culprits": [{"request": "x", "ms": 1}]}, charge]
+    parts = {"causes": ["queueing", "rank_straggler"], "cause_ms": [1, 300], "replica": "ranked"}
+    verdicts = [Verdict(f"v{at}", store.ago(at), 1, 1000, 700, **parts) for at in range(20)]
+    store.write(verdicts=[set_charges(verdict, charges) for verdict in verdicts])
     [alert] = store.alerts(tmp_path, "SlowRank").values()
     store.database.command("TRUNCATE TABLE verdicts_rows")
     assert (alert.cause, alert.culprit) == ("gpu_throttling", "rank 1 (GPU-b)")

@@ -111,7 +111,7 @@ def test_a_verdict_that_is_made_again_counts_once(rig):
     [row] = requests()
     rig.store(requests=[row])
     for queued_ms in (10, 10, 30):
-        verdict = Verdict(row.id, row.end_ns, 1, 50, 10, ["queueing"], [queued_ms], [0], [0], [""])
+        verdict = Verdict(row.id, row.end_ns, 1, 50, 10, ["queueing"], [queued_ms], [0], [0])
         revise(rig.database, "verdicts", [verdict])
         rig.scrape()
         assert rig("cause_seconds_total", cause="queueing") == [queued_ms / 1000]
@@ -209,7 +209,7 @@ def test_gpus_beyond_the_limit_are_counted(rig, monkeypatch):
 
 def test_drops_and_requests_that_await_a_verdict(rig):
     rows, earlier = requests(3), time.time_ns() - 1800 * S
-    verdict = Verdict(rows[0].id, rows[0].end_ns, 1, 50, 10, ["from_a_newer_version"], [40], [0], [0], [""])
+    verdict = Verdict(rows[0].id, rows[0].end_ns, 1, 50, 10, ["from_a_newer_version"], [40], [0], [0])
     rig.store(requests=rows, verdicts=[verdict], drops=[Drop(earlier, "spool", 7), Drop(earlier, "novel", 2)])
     rig.scrape()
     assert {stage: n for stage, n in rig("dropped_total", "stage").items() if n} == {"spool": 7, "other": 2}

@@ -1,12 +1,12 @@
 """A tenant's prompts stop hitting the prefix cache for good, and stall everyone else's."""
 
-import json
 from dataclasses import replace
 
 from laggard.diagnosis import EngineHistory, diagnose
 from laggard.diagnosis.inferred import caching
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import charges_of
 from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
 from tests.support.engine_model import Engine, Job, ns
@@ -24,7 +24,7 @@ def traffic(hits=30):
 
 
 def missed(verdicts):
-    return {v.id for v in verdicts for charge in json.loads(v.detail) if charge["cause"] == "prefix_cache_miss"}
+    return {v.id for v in verdicts for charge in charges_of(v) if charge["cause"] == "prefix_cache_miss"}
 
 
 def test_misses_stay_misses_once_they_are_the_rule():
@@ -75,7 +75,7 @@ def test_a_miss_is_not_laid_on_another_tenant_who_uses_the_same_id():
         request.cached_tokens = CACHED * request.id.startswith("hit")
         if request.id.startswith("late"):
             request.engine_ids, request.id = request.engine_ids or [request.id], "reused"
-    charges = [charge for verdict in diagnose(records) for charge in json.loads(verdict.detail)]
+    charges = [charge for verdict in diagnose(records) for charge in charges_of(verdict)]
     behind = [charge["behind"] for charge in charges if charge["cause"] == "prefill_stall" and "behind" in charge]
     assert {(each["culprits"][0]["tenant"], each["basis"]) for each in behind} == {("fjord", "inferred")}
     named = {(each["name"], each["tenant"]) for each in stall(records)["culprits"]}

@@ -5,6 +5,7 @@ import pytest
 from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.causes import BY_NAME, CAUSES
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import charges_of
 from laggard.reports.of_files import summary as files
 from laggard.reports.report import build_report
 from tests.diagnosis.test_causes import CASES
@@ -25,7 +26,7 @@ def test_the_other_causes_stand_and_the_failure_is_counted(monkeypatch, hook):
     cause = next(each for each in CAUSES if each.name not in found)
     monkeypatch.setitem(vars(cause), hook, [broken] if hook == "cost_terms" else broken)
     records.verdicts = list(diagnose(records))
-    assert [verdict.detail for verdict in records.verdicts] == [verdict.detail for verdict in before]
+    assert [charges_of(verdict) for verdict in records.verdicts] == [charges_of(verdict) for verdict in before]
     failed = [verdict for verdict in records.verdicts if verdict.failed_causes == [cause.name]]
     assert story.explain(failed[0])["story"].startswith(f"This verdict is incomplete: the code for {cause.name} failed")
     notes = build_report(files.summarize(records, TimeRange()))["not_visible"]

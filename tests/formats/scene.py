@@ -1,13 +1,13 @@
 """What the samples hold: a few rows of every table, with as many fields set as make sense together."""
 
 import dataclasses
-import json
 import types
 import typing
 
 from laggard.records import rows as r
 from laggard.records.alerts import Alert
 from laggard.records.batches import Work, compress
+from laggard.records.verdicts import set_charges
 from tests.support.rows import MS, request
 
 T0 = 1_790_000_000 * 10**9
@@ -40,9 +40,11 @@ def scene():
         records.requests.append(_filled(row) if index else row)
         records.traces.append(trace)
     first, beat_ns = records.requests[0], T0 + 400 * MS
-    detail = json.dumps([{"cause": "queueing", "ms": 5.0, "basis": "measured", "culprits": []}])
-    verdict = r.Verdict(first.id, first.end_ns, 1, 49.0, 44.0, ["queueing"], [5.0], [5.0], [0.0], [""], detail)
-    records.verdicts = [_filled(verdict)]
+    blamed = [{"request": "r1", "tenant": "t", "prompt_tokens": 9, "ms": 4.0}]
+    behind = {"cause": "rank_straggler", "ms": 3.0, "culprits": [{"rank": 1, "gpu": GPU, "ms": 3.0}]}
+    charge = {"cause": "queueing", "ms": 5.0, "basis": "measured", "subject": "s", "culprits": blamed, "behind": behind}
+    verdict = r.Verdict(first.id, first.end_ns, 1, 49.0, 44.0, ["queueing"], [5.0], [5.0], [0.0])
+    records.verdicts = [_filled(set_charges(verdict, [charge]))]
     records.running = [r.Request("open", T0, beat_ns, "running", arrival_ns=T0, **labels)]
     batches = [{"e0": Work(50, 0, 0)}, {"e0": Work(0, 1, 50), "e1": Work(50, 0, 0)}, {"e1": Work(0, 1, 50)}]
     for number in range(len(batches)):
@@ -53,11 +55,12 @@ def scene():
     records.steps[1].silent, records.steps[2].preempted = ["e1"], ["e0"]
     records.steps = list(compress(zip(records.steps, batches, strict=True)))
     records.pauses = [_filled(r.Pause("engine", "gc", T0 + MS, T0 + 3 * MS, REPLICA))]
+    records.waits = [_filled(r.Wait("e1", "adapter", T0 + MS, T0 + 3 * MS, REPLICA))]
     records.host = [_filled(r.HostSample(T0, "engine", REPLICA, state="R"))]
     records.gauges = [_filled(r.Gauge(T0, REPLICA))]
     phases = {"phases": ["context", "generation"], "phase_ms": [10.0, 50.0], "budget_ms": [20.0, None]}
     records.flows = [_filled(r.Flow("ab" * 16, T0, T0 + 60 * MS, request_ids=["r0"], **phases))]
-    lists = {"pids": [7], "pid_memory_bytes": [None], "mig_uuids": ["MIG-1"], "mig_memory_used_bytes": [9]}
+    lists = {"pids": [7], "mig_uuids": ["MIG-1"]}
     records.gpus = [_filled(r.GpuSample(T0, GPU, **lists)), r.GpuSample(T0 + 100 * MS, GPU)]
     records.gpu_events = [_filled(r.GpuEvent(T0, GPU, "xid", code=79))]
     facts = {"started_ns": T0 - 10**12, "settings": {"--max-num-seqs": "8"}, "not_visible": ["No ranks."]}

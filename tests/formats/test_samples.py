@@ -1,5 +1,6 @@
 """What an earlier Laggard wrote opens whole."""
 
+import json
 import shutil
 import tarfile
 
@@ -13,8 +14,9 @@ from laggard.cli.compare.baselines import read_baseline
 from laggard.collector.upgrade import take_unfinished
 from laggard.files.recording.read import read_recordings
 from laggard.records.alerts import Alert
-from laggard.records.rows import TABLES
+from laggard.records.rows import TABLES, Verdict
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import charges_of, set_charges
 from laggard.runtime import codec
 from laggard.runtime.config.loading import load_settings
 from laggard.runtime.config.receivers import parse_receiver
@@ -22,6 +24,7 @@ from laggard.runtime.config.settings import Settings
 from laggard.store import read
 from laggard.store.opening import opened
 from laggard.store.queries import slow
+from laggard.store.schema.from_version_7 import RETIRED
 from tests.formats.samples import SAMPLES, VERSIONS, content, plain, samples
 from tests.formats.scene import RECEIVER, T0
 from tests.support.collecting import join_all
@@ -34,8 +37,23 @@ def each(name):
 
 def assert_whole(tables, expected):
     """Fields that came after the sample have their defaults."""
-    found = {name: plain(rows) for name, rows in tables if rows}
-    assert found == {name: [plain(TABLES[name].row(**row)) for row in rows] for name, rows in expected.items()}
+    found = {name: list(map(comparable, rows)) for name, rows in tables if rows}
+    assert found == {name: [comparable(as_today(name, row)) for row in rows] for name, rows in expected.items()}
+
+
+def comparable(row):
+    """A verdict's lists may or may not end early, so its charges stand for them."""
+    if not isinstance(row, Verdict):
+        return plain(row)
+    lists = ("cause_subject", "cause_only_ttft", "behind", "behind_ms", "behind_basis")
+    return plain(row) | dict.fromkeys(lists, charges_of(row))
+
+
+def as_today(table, fields):
+    fields = {name: value for name, value in fields.items() if name not in (*RETIRED.get(table, ()), "culprits")}
+    charges = json.loads(fields.pop("detail", "null"))
+    row = TABLES[table].row(**fields)
+    return set_charges(row, charges) if charges else row
 
 
 @pytest.mark.parametrize("name", VERSIONS)
@@ -53,6 +71,9 @@ def test_a_store_migrates_with_all_its_rows(sample, tmp_path):
         tar.extractall(tmp_path, filter="data")
     with opened(Settings(data=str(tmp_path))) as database:
         assert_whole([(name, read.page(database, name, TimeRange())[0]) for name in TABLES], expected)
+        for table, columns in RETIRED.items() if sample.name == "database-7" else ():
+            values = database.rows(f"SELECT {', '.join(columns)} FROM {table}_rows ORDER BY {TABLES[table].time}")
+            assert plain(values) == [[row[column] for column in columns] for row in expected[table]]
         kept = counts.keys() - {
             "inbox",
             "notes",

@@ -1,5 +1,6 @@
 """The upgrade from schema 7: when it is cut short, when it takes long, and on a server or a cluster."""
 
+import json
 import tarfile
 import time
 from contextlib import closing
@@ -12,6 +13,7 @@ from laggard.collector.upgrade import take_unfinished
 from laggard.errors import LaggardError
 from laggard.records.rows import TABLES, Request
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import charges_of
 from laggard.reports import stored
 from laggard.runtime import codec
 from laggard.runtime.client import Unavailable
@@ -31,6 +33,7 @@ from tests.support.stores import http_front, pretending, sizes
 
 SAMPLE = SAMPLES / "database-7"
 [COUNTS] = content(SAMPLE)["counts"]
+RELEASED = [name for name in (*TABLES, *ROLLUPS) if name in COUNTS]
 OLD_TABLES = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
 # A collector that is held in its upgrade until the file `go` exists.
 HELD = """
@@ -60,7 +63,7 @@ def add_requests(database, some):
 
 def left_over(database):
     names = [name for (name,) in database.rows("SELECT name FROM system.tables WHERE database = currentDatabase()")]
-    return {name + suffix for name in (*TABLES, *ROLLUPS, "inbox", "notes") for suffix in ("_v7", "_local")} & {*names}
+    return {name + suffix for name in (*RELEASED, "inbox", "notes") for suffix in ("_v7", "_local")} & {*names}
 
 
 def test_an_upgrade_that_is_cut_short_again_and_again_loses_and_doubles_nothing(tmp_path, monkeypatch):
@@ -95,6 +98,27 @@ def test_an_upgrade_that_is_cut_short_again_and_again_loses_and_doubles_nothing(
         assert stored.report(database, TimeRange(first_ns, first_ns + hour_ns))["requests"] == 41
         assert days_kept(database)["steps"] == 5
     assert held[-1] < held[0] / 2, "the disk held the table twice"
+
+
+def test_the_culprits_of_stored_verdicts_become_columns(tmp_path):
+    by_request = {"request": 'a"b', "tenant": None, "prompt_tokens": 9, "ms": 2.5}
+    by_rank, by_worker = {"rank": 0, "gpu": None, "ms": 1.0}, {"process": "worker1", "rank": 1, "ms": 1.0}
+    others = [{"process": "pid 7", "gpu": "GPU-a", "ms": 1.0}, {"replica": "r", "ms": 0.5}]
+    behind = {"cause": "gc_pause", "ms": 1.0, "basis": "inferred", "culprits": [by_worker]}
+    charges = [
+        {"cause": "queueing", "ms": 4.0, "basis": "measured", "culprits": [by_request, by_rank], "behind": behind},
+        {"cause": "noisy_neighbour", "ms": 2.0, "basis": "inferred", "culprits": others},
+        {"cause": "unexplained", "ms": 1.0},
+        {"cause": "proxy_buffering", "ms": 0.0, "basis": "measured", "culprits": [], "ttft_ms": 3.0},
+    ]
+    causes, ms = [*(each["cause"] for each in charges), "kv_full"], [*(each["ms"] for each in charges), 0]
+    sql = "INSERT INTO verdicts (id, end_ns, causes, cause_ms, cause_ttft_ms, detail) "
+    with closing(Database.embedded(unpack(tmp_path))) as old:
+        old.command(sql + f"SELECT 'v', 5, {causes}, {ms}, [0, 0, 0, 3, 1], {{it:String}}", it=json.dumps(charges))
+    with opened(Settings(data=str(tmp_path))) as database:
+        [verdict] = [row for row in rows(database, "verdicts") if row.id == "v"]
+    assert charges_of(verdict) == charges
+    assert verdict.culprit_name == ['a"b', "rank 0", "worker1", "pid 7", "r"]
 
 
 def bounds_of_requests(database, table, time, most_rows, chosen, real=from_version_7.bounds):
@@ -137,8 +161,8 @@ def test_a_server_is_upgraded_whole_once_its_user_may_drop(tmp_path, cluster):
                 pass
             assert old.rows(OLD_TABLES) == tables
         with opened(Settings(clickhouse=url)) as database:
-            assert {name: database.rows(f"SELECT count() FROM {name}")[0][0] for name in (*TABLES, *ROLLUPS)} == {
-                name: COUNTS[name] for name in (*TABLES, *ROLLUPS)
+            assert {name: database.rows(f"SELECT count() FROM {name}")[0][0] for name in RELEASED} == {
+                name: COUNTS[name] for name in RELEASED
             }
             take_unfinished(database, None)
             assert (database.cluster, left_over(database), sizes(database, "spans")) == (cluster, set(), [1])

@@ -238,14 +238,6 @@ static int read_field(Device *d, Field *field) {
     case 76: key = "sync_boost_ns_total"; break;
     case 82: key = "memory_temperature_c"; field->type = AS_UINT; break;
     case 186: key = "power_mw"; field->type = AS_UINT; break;
-    case 138: case 139:
-        if (field->scope != 0xFFFFFFFF) return NOT_SUPPORTED;
-        key = id == 138 ? "nvlink_tx_kib" : "nvlink_rx_kib";
-        break;
-    case 197: case 198:
-        key = id == 197 ? "pcie_tx_bytes" : "pcie_rx_bytes";
-        if (or_zero(d, "pcie_counter_bits") == 32) field->type = AS_UINT;
-        break;
     case 251: case 252: case 253: case 269: case 270: case 271: {
         int release = driver_release();
         unsigned first = release >= 580082 ? 269 : release >= 575000 ? 251 : 0;

@@ -56,11 +56,6 @@ DEFAULTS = {
     "throttle_mask": 0,  # While a bit is set, its counter grows.
     "ecc_corrected_total": 0,
     "ecc_uncorrected_total": 0,
-    "pcie_counter_bits": 32,
-    "pcie_tx_bytes_per_s": 4_000_000,
-    "pcie_rx_bytes_per_s": 830_000,
-    "nvlink_tx_bytes_per_s": 2_000_000_000,
-    "nvlink_rx_bytes_per_s": 1_900_000_000,
     "pids": (),  # Pids, or {pid: bytes or None}.
     "mig": (),  # Up to 7 of Mig.
     "event_types": 0x1F,
@@ -79,12 +74,6 @@ _THROTTLE_COUNTERS = {
     "sw_thermal_ns_total": 0x20,
     "hw_thermal_ns_total": 0x40,
     "power_brake_ns_total": 0x80,
-}
-_TRAFFIC = {
-    "pcie_tx_bytes_per_s": ("pcie_tx_bytes", 1),
-    "pcie_rx_bytes_per_s": ("pcie_rx_bytes", 1),
-    "nvlink_tx_bytes_per_s": ("nvlink_tx_kib", 1024),
-    "nvlink_rx_bytes_per_s": ("nvlink_rx_kib", 1024),
 }
 
 
@@ -134,12 +123,6 @@ class StandIn:
         failing = value is None or isinstance(value, Error)
         if key in EVENTS:
             self._put(device, "event", f"{EVENTS[key]}:{value if key == 'xid' else 0}")
-        elif key in _TRAFFIC:
-            counter, unit = _TRAFFIC[key]
-            if failing:
-                self._put(device, counter, value)
-            else:
-                self._put(device, counter, self._now(device, counter) or 0, per_s=value / unit)
         elif key.endswith("_w"):
             self._put(device, key.removesuffix("_w") + "_mw", value if failing else round(value * 1000))
         elif key == "mig":

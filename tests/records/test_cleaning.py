@@ -9,6 +9,7 @@ from laggard.records.cleaning import clean_rows
 from laggard.records.redaction import clean_address, clean_id, clean_name, clean_tenant
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Verdict
 from laggard.records.selection import Selection
+from laggard.records.verdicts import charges_of
 from laggard.runtime import codec
 from laggard.sdk.labels import label
 
@@ -126,18 +127,22 @@ def test_every_text_of_every_row_is_cleaned(table):
 
 
 def test_an_older_agents_batch_is_cleaned_with_the_culprits_of_its_verdicts():
-    culprits = [{"request": LEAKY, "tenant": "ann@example.com", "replica": LEAKY}]
+    culprits = [{"request": LEAKY, "tenant": "ann@example.com"}, {"replica": LEAKY}]
     detail = [
         {"cause": "queueing", "ms": 1, "culprits": culprits, "behind": {"cause": "x", "ms": 1, "culprits": culprits}}
     ]
     escaped = json.dumps(detail).replace("@", "\\u0040").replace("?", "\\u003f").replace("/", "\\/")
-    verdict = Verdict(LEAKY, 2, 1, 1.0, 0.0, ["queueing"], [1.0], [0.0], [0.0], [LEAKY], escaped)
+    verdict = Verdict(LEAKY, 2, 1, 1.0, 0.0, ["queueing"], [1.0], [0.0], [0.0])
+    verdict = dataclasses.asdict(verdict) | {"culprits": [LEAKY], "detail": escaped}
     sent = Records([Request(LEAKY, 1, 2, tenant="ann@example.com")], [verdict])
     records = codec.unpack(codec.pack(codec.Batch("old", 1, sent))).records
     [request], [verdict] = records.requests, records.verdicts
-    assert verdict.id == verdict.culprits[0] == request.id
-    [charge] = json.loads(verdict.detail)
-    assert charge["culprits"] == [{"request": request.id, "tenant": PSEUDONYM, "replica": "https://h/m"}]
+    assert verdict.id == verdict.culprit_name[0] == request.id
+    [charge] = charges_of(verdict)
+    assert charge["culprits"] == [
+        {"request": request.id, "tenant": PSEUDONYM, "prompt_tokens": None, "ms": 0},
+        {"replica": request.id, "ms": 0},
+    ]
     assert charge["behind"]["culprits"] == charge["culprits"]
 
 

@@ -1,13 +1,12 @@
 """A culprit, its share and the P99 without its cause are of one latency."""
 
-import json
-
 import pytest
 
 from laggard.cli.report.text import render_report
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import set_charges
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.page import Findings, render_page
 from laggard.reports.report import build_report
@@ -19,9 +18,9 @@ def judged(name, cause, culprits, before_first_token=0, after=0, replica="a"):
     row, _ = request(name, NOW, before_first_token, 20, (76 + after,), replica=replica)
     ms, lost_ms = measure(row), before_first_token + after
     blamed = [culprit | {"ms": lost_ms / len(culprits)} for culprit in culprits]
-    detail = json.dumps([{"cause": cause, "ms": lost_ms, "basis": "measured", "culprits": blamed}])
-    parts = [cause], [lost_ms], [before_first_token], [after], [""], detail
-    return row, Verdict(name, row.end_ns, 1, ms["e2e"], 100, *parts, ttft_ms=ms["ttft"], replica=replica)
+    parts = [cause], [lost_ms], [before_first_token], [after]
+    verdict = Verdict(name, row.end_ns, 1, ms["e2e"], 100, *parts, ttft_ms=ms["ttft"], replica=replica)
+    return row, set_charges(verdict, [{"cause": cause, "ms": lost_ms, "basis": "measured", "culprits": blamed}])
 
 
 def report_of(*slow):

@@ -1,6 +1,5 @@
 """A tail that the judge has not reached: 1,000 calm requests, then 600 that queue for about 5 s."""
 
-import json
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,6 +17,7 @@ from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import set_charges
 from laggard.reports import overview, stored
 from laggard.reports.objectives import stored as objectives
 from laggard.reports.of_files import summary as files
@@ -44,8 +44,9 @@ JUDGED = {  # Which of the 600 have a verdict. The last is the slowest.
 def verdict_on(row):
     ms = measure(row)
     charges = [{"cause": "queueing", "ms": ms["queue"], "basis": "measured", "culprits": []}]
-    parts = ["queueing"], [ms["queue"]], [ms["queue"]], [0.0], [""], json.dumps(charges)
-    return Verdict(row.id, row.end_ns, 1, ms["e2e"], ms["e2e"] - ms["queue"], *parts, ttft_ms=ms["ttft"])
+    parts = ["queueing"], [ms["queue"]], [ms["queue"]], [0.0]
+    verdict = Verdict(row.id, row.end_ns, 1, ms["e2e"], ms["e2e"] - ms["queue"], *parts, ttft_ms=ms["ttft"])
+    return set_charges(verdict, charges)
 
 
 def span(name):

@@ -252,5 +252,5 @@ def test_pauses_are_recorded(recorder, agent):
     heap = [[] for _ in range(300_000)]
     gc.collect()
     del heap
-    assert eventually(lambda: [pause for pause in agent.of(wire.Paused) if pause.generation == 2])[0].kind == "gc"
+    assert eventually(lambda: [pause for pause in agent.of(wire.Paused) if pause.kind == "gc"])
     assert max(p.end_ns - p.start_ns for p in agent.of(wire.Paused) if p.kind == "loop_lag") >= 80_000_000

@@ -31,7 +31,7 @@ ENGINES = {
     ),
     "old vLLM": (
         "vllm:gpu_cache_usage_perc 0.5\r\nvllm:gpu_prefix_cache_hit_rate 0.125\r\n",
-        Gauge(1, kv_usage=0.5, prefix_hit_rate=0.125),
+        Gauge(1, kv_usage=0.5),
     ),
     "SGLang, where ranks repeat each other": (
         """sglang:num_running_reqs{dp_rank="0",tp_rank="0"} 4
@@ -43,7 +43,7 @@ ENGINES = {
         sglang:prompt_tokens_total 70
         sglang:cache_hit_rate 0.25
         sglang:num_retracted_requests_total 7""",
-        Gauge(1, "", 5, 3, 0.5, 7, prefix_hit_rate=0.25),
+        Gauge(1, "", 5, 3, 0.5, 7),
     ),
     "TensorRT-LLM": (
         """trtllm_num_requests_running 8

@@ -22,9 +22,7 @@ START_NS = 400_000 * HOUR_NS
 def verdict(row):
     total_ms, queue_ms = (row.end_ns - row.start_ns) / MS, (row.first_scheduled_ns - row.submitted_ns) / MS
     labels = {name: getattr(row, name) for name in ("replica", "tenant", "prompt_tokens", "output_tokens")}
-    return Verdict(
-        row.id, row.end_ns, 1, total_ms, total_ms - queue_ms, ["queueing"], [queue_ms], [0], [0], [""], **labels
-    )
+    return Verdict(row.id, row.end_ns, 1, total_ms, total_ms - queue_ms, ["queueing"], [queue_ms], [0], [0], **labels)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from laggard.files.recording.read import read_recordings
 from laggard.files.recording.write import write_recording
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.verdicts import charges_of
 from laggard.reports import stored
 from laggard.reports.fleet import stragglers
 from laggard.runtime.codec import Batch
@@ -41,7 +42,7 @@ def named(records, replica, later_ns):
 
 
 def verdicts(database, time=ALL):
-    return {verdict.id: verdict.detail for verdict in read.page(database, "verdicts", time)[0]}
+    return {verdict.id: charges_of(verdict) for verdict in read.page(database, "verdicts", time)[0]}
 
 
 def cells(page):
@@ -66,7 +67,7 @@ def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, t
         found.append(
             {
                 "live": verdicts(database, time),
-                "exported": {each.id: each.detail for each in diagnose(read_recordings([tmp_path / str(n)]))},
+                "exported": {each.id: charges_of(each) for each in diagnose(read_recordings([tmp_path / str(n)]))},
                 "report": [each | {"replica": ""} for each in report["ranks"] + report["stragglers"]],
                 "page": (cells(page), page["devices"][0]["clock_below_percent"]),
                 "grafana": database.rows(lags, **time._asdict()),

@@ -18,7 +18,7 @@ _STATES = {
     psutil.STATUS_ZOMBIE: "Z",
 }
 _LETTERS = {letter: letter for letter in _STATES.values()} | {"t": "T"}
-_TICKS_PER_S, _PAGE_BYTES = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 class ProcessProbe:
@@ -35,9 +35,8 @@ class ProcessProbe:
         sample = HostSample(t_ns, process.process, process.replica, self._process.pid)
         # On Linux this one line has all that psutil would read, at a sixth of its cost.
         if len(stat := _read(self._stat).rpartition(")")[2].split()) > 21:
-            sample.state, sample.major_faults = _LETTERS.get(stat[0], ""), int(stat[9])
+            sample.state = _LETTERS.get(stat[0], "")
             sample.process_cpu_ns = (int(stat[11]) + int(stat[12])) * 10**9 // _TICKS_PER_S
-            sample.rss_bytes = int(stat[21]) * _PAGE_BYTES
         elif not self._ask_psutil(sample):
             return None
         # A kernel without scheduler statistics gives zeros.
@@ -46,8 +45,8 @@ class ProcessProbe:
             then_ns, waited_ns = self._last_wait or (t_ns, sample.runqueue_wait_ns)
             self.starved = sample.runqueue_wait_ns - waited_ns > STARVED * (t_ns - then_ns)
             self._last_wait = t_ns, sample.runqueue_wait_ns
-        if counts := [count for count in map(_throttling, self._cpu_stats) if count]:
-            sample.throttled_periods, sample.throttled_ns = map(sum, zip(*counts, strict=True))
+        if times := [ns for ns in map(_throttled_ns, self._cpu_stats) if ns is not None]:
+            sample.throttled_ns = sum(times)
         return sample
 
     def _ask_psutil(self, sample: HostSample) -> bool:
@@ -55,7 +54,6 @@ class ProcessProbe:
             with self._process.oneshot():
                 sample.process_cpu_ns = round(sum(self._process.cpu_times()[:2]) * 1e9)
                 sample.state = _STATES.get(self._process.status(), "")
-                sample.rss_bytes = self._process.memory_info().rss
         except psutil.Error:
             return False
         return True
@@ -72,14 +70,13 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _throttling(cpu_stat: Path) -> tuple[int, int] | None:
-    """Periods and nanoseconds, from cgroup v2 or v1."""
+def _throttled_ns(cpu_stat: Path) -> int | None:
+    """From cgroup v2 or v1."""
     words = _read(cpu_stat).split()
     values = dict(zip(words[::2], words[1::2], strict=False))
     if "nr_throttled" not in values:
         return None
-    ns = int(values["throttled_usec"]) * 1000 if "throttled_usec" in values else int(values.get("throttled_time", 0))
-    return int(values["nr_throttled"]), ns
+    return int(values["throttled_usec"]) * 1000 if "throttled_usec" in values else int(values.get("throttled_time", 0))
 
 
 def _cpu_stat_files(proc: Path, root: Path) -> list[Path]:
@@ -93,6 +90,6 @@ def _cpu_stat_files(proc: Path, root: Path) -> list[Path]:
             folders = [(root / mount).joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
         else:
             folders = [proc / "root" / mount]  # In another container, its own view of the tree starts at its group.
-        if files := [folder / "cpu.stat" for folder in folders if _throttling(folder / "cpu.stat")]:
+        if files := [folder / "cpu.stat" for folder in folders if _throttled_ns(folder / "cpu.stat") is not None]:
             return files
     return []

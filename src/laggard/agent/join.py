@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -20,7 +20,7 @@ from laggard.records import wire
 from laggard.records.endings import ENGINE_EXITED
 from laggard.records.labels import MAX_LABELS
 from laggard.records.losses import Losses
-from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step
+from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step, Wait
 from laggard.runtime.codec import Label, checked
 
 STEP_WAIT_NS = 500_000_000  # For its ranks.
@@ -80,6 +80,7 @@ class Join:
             wire.Stepped: self._step,
             wire.RankStepped: self._rank,
             wire.Paused: self._pause,
+            wire.Waited: self._wait,
             wire.Dropped: self._dropped,
             wire.Tally: self._tally,
             wire.Sampled: self._sample,
@@ -278,9 +279,13 @@ class Join:
         self._replicas[row.replica].ranked(row)
 
     def _pause(self, source: Source, event: wire.Paused) -> None:
-        row, offset = Pause(source.process.process, **event._asdict()), self._clock.offset_ns
-        moved = replace(row, start_ns=row.start_ns + offset, end_ns=row.end_ns + offset, replica=source.process.replica)
-        self.records.pauses.append(moved)
+        process, offset = source.process, self._clock.offset_ns
+        times = event.start_ns + offset, event.end_ns + offset
+        self.records.pauses.append(Pause(process.process, event.kind, *times, process.replica))
+
+    def _wait(self, source: Source, event: wire.Waited) -> None:
+        times = event.start_ns + self._clock.offset_ns, event.end_ns + self._clock.offset_ns
+        self.records.waits.append(Wait(event.sequence, event.kind, *times, source.process.replica, event.subject))
 
     def _dropped(self, source: Source, event: wire.Dropped) -> None:
         self.losses.add("recorder", source.process.process, _count(event.events))

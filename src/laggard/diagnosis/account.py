@@ -1,10 +1,11 @@
 """Adds up where one request's time went between two moments."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from laggard.diagnosis.cause import BatchWork, Cause, Claim, Found, Metric, Stop
+from laggard.diagnosis.cause import BatchWork, Cause, Claim, Found, Metric, OwnWait, Stop
 from laggard.diagnosis.failures import Failures
 from laggard.diagnosis.front_end import FrontEnd
 from laggard.diagnosis.inferred.own_work import Segment, from_spans
@@ -12,13 +13,14 @@ from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model import ledger as columns
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.runs import Run
+from laggard.diagnosis.own_waits import outside, own_waits
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
 
 STEPS_IN_FLIGHT = 2  # With async scheduling, a newcomer waits for the running step and the one already planned.
 
-Source = Claim | Stop | Found
+Source = Claim | Stop | Found | OwnWait
 
 
 @dataclass(slots=True)
@@ -105,6 +107,12 @@ class Accountant:
             if self._runs and finished and request.last_token_ns is None:
                 last_tick = max(run.stop for run in self._runs) - 1
                 self.left = min(max(float(ledger.timeline.end[last_tick]), self.entered), self.end)
+        self._own_waits = own_waits(request, front_end.evidence, front_end.causes, self._times_in_batch())
+
+    def _times_in_batch(self) -> Iterator[tuple[float, float]]:
+        if self.ledger:
+            timeline = self.ledger.timeline
+            yield from ((timeline.begin[run.first], timeline.end[run.stop - 1]) for run in self._runs)
 
     def _moment(self, t_ns: int | None, default: float, earliest: float) -> float:
         return default if t_ns is None else min(max(t_ns - self._origin_ns, earliest), self.end)
@@ -138,12 +146,8 @@ class Accountant:
         account, front_end, entered = Account(metric, start, end), self.front_end, min(max(start, self.entered), ready)
         if (began := max(start, self._began)) < entered:
             self._outside(account, began, entered, entered, front_end.usual_in)
-        if entered < ready and self.ledger:
-            entered = self._still_in_front_end(account, entered, ready)
-            position = self.ledger.timeline.position
-            self._inside(account, self.ledger, position(entered), position(ready))
-        elif entered < ready:
-            self._estimated(account, self._still_in_front_end(account, entered, ready), ready)
+        if entered < ready:
+            self._in_engine(account, self._still_in_front_end(account, entered, ready), ready)
         if ready < end:
             left_ns = self._outside(account, ready, self._last_stop_that_counts(ready, end), end, front_end.usual_out)
             for cause, stop, ns in front_end.undelivered(self.request, ready, end, left_ns, self.failures):
@@ -177,16 +181,30 @@ class Accountant:
                 entered += ns
         return entered
 
-    def _estimated(self, account: Account, start: float, end: float) -> None:
+    def _in_engine(self, account: Account, start: float, end: float) -> None:
+        """A request's own wait is its whole reason for that time, whatever else the engine did meanwhile."""
+        for wait in self._own_waits:
+            first, last = max(wait.start, start), min(wait.end, end)
+            if wait.cause and first < last:
+                position = self.ledger.timeline.position if self.ledger else None
+                account.add(wait.cause, last - first, wait, (position(first), position(last)) if position else None)
+        waits = [(wait.start, wait.end) for wait in self._own_waits]
+        if not self.ledger:
+            self._estimated(account, start, end, waits)
+            return
+        for first, last in outside(waits, start, end):
+            self._inside(account, self.ledger, *map(self.ledger.timeline.position, (first, last)))
+
+    def _estimated(self, account: Account, start: float, end: float, waits: list[tuple[float, float]]) -> None:
         for segment in self.traffic.segments(self.request):
-            length = min(segment.end, end) - max(segment.start, start)
+            clipped = max(segment.start, start), min(segment.end, end)
+            length = sum(last - first for first, last in outside(waits, *clipped))
             if length <= 0 or (account.metric == "ttft" and segment.kind == "decode"):
                 continue
             known_ns, own_ns = segment.own_ns + segment.spare_ns, segment.own_ns
             if account.metric == "gap":
                 own_ns = own_ns / max(1, sum(self.request.gap_counts))
             own_ns = min(own_ns, length)
-            clipped = max(segment.start, start), min(segment.end, end)
             account.segments.append(Segment(segment.kind, *clipped, own_ns, length - own_ns if known_ns else 0))
             account.own_ns += own_ns
             if segment.kind in ("prefill", "head"):
@@ -194,7 +212,8 @@ class Accountant:
 
     def _inside(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
         sums = ledger.between(start, end)
-        account.engine_ns, account.present = sums[columns.TIME], sums[columns.PRESENT]
+        account.engine_ns += sums[columns.TIME]
+        account.present += sums[columns.PRESENT]
         for cause, claim, ns in ledger.was_held(sums):
             account.add(cause, ns, claim, None)
         position = start

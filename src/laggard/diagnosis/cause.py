@@ -55,6 +55,17 @@ class Stop(NamedTuple):
     basis: Basis = "measured"
 
 
+class OwnWait(NamedTuple):
+    """A recorded wait of the request that is being judged. Times count from the evidence's origin."""
+
+    start: float
+    end: float
+    cause: "Cause | None"  # None if no cause claims its kind.
+    subject: str
+    culprit: Culprit
+    basis: Basis = "measured"
+
+
 class Delivery(NamedTuple):
     """Output that was ready long before the client had it."""
 
@@ -125,6 +136,7 @@ class Cause:
     # Without steps. It shows in requests' own times. None means that no request shows it.
     infers: Callable[[Traffic], Finder | None] | None = None
     # With or without.
+    own_wait: str = ""  # It gets the time of a request's recorded waits of this kind. Its story may have {subject}.
     finds: Callable[[Traffic], Finder | None] | None = None  # As `infers`, for what steps do not show.
     stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.
     delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.

@@ -1,7 +1,6 @@
 """What was seen of one replica, apart from its steps."""
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
@@ -10,10 +9,11 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, Curve, floats
 from laggard.diagnosis.failures import Failures
 from laggard.records.engines import WORKER, EngineSettings, rank_of
-from laggard.records.rows import Gauge, GpuSample, HostSample, Pause, Records, Request
+from laggard.records.groups import grouped
+from laggard.records.rows import OF_PROCESSES, Gauge, GpuSample, HostSample, Records, Request, Wait
 from laggard.records.verdicts import Culprit
 
-_OF_A_REPLICA = ("requests", "running", "steps", "ranks", "pauses", "host", "gauges", "processes")
+_OF_A_REPLICA = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "processes")
 
 
 def by_replica(records: Records, replicas: Collection[str]) -> dict[str, Records]:
@@ -71,21 +71,21 @@ class Evidence:
 
     def pauses(self, kind: str) -> dict[str, Curve]:
         """By process."""
-        found: defaultdict[str, list[Pause]] = defaultdict(list)
-        for pause in self.records.pauses:
-            if pause.kind == kind:
-                found[pause.process].append(pause)
+        found = grouped((each for each in self.records.pauses if each.kind == kind), lambda pause: pause.process)
         return {
             process: Curve.of_intervals(self.times(p.start_ns for p in own), self.times(p.end_ns for p in own))
             for process, own in found.items()
         }
 
     @cached_property
+    def waits(self) -> dict[str, list[Wait]]:
+        """By sequence."""
+        return grouped(self.records.waits, lambda wait: wait.sequence)
+
+    @cached_property
     def host(self) -> list[tuple[str, Samples]]:
         """Each process's name and samples, workers first. Each pid is a series of its own."""
-        found: defaultdict[tuple[str, int | None], list[HostSample]] = defaultdict(list)
-        for sample in self.records.host:
-            found[sample.process, sample.pid].append(sample)
+        found = grouped(self.records.host, lambda sample: (sample.process, sample.pid))
         ordered = sorted(found.values(), key=lambda rows: not rows[0].process.startswith(WORKER))
         return [(rows[0].process, Samples(rows, self.origin_ns)) for rows in ordered if len(rows) > 1]
 

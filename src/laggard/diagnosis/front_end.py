@@ -20,9 +20,9 @@ Delay = tuple[Cause, Stop, float]
 
 class FrontEnd:
     def __init__(self, evidence: Evidence, causes: Sequence[Cause]) -> None:
-        self.evidence, self._causes = evidence, causes
+        self.evidence, self.causes = evidence, causes
         self.stops: list[tuple[Cause, Stop]] = []
-        for cause in self._causes:
+        for cause in causes:
             with evidence.failures.isolating(cause.name):
                 self.stops += [(cause, stop) for stop in cause.stops(evidence)] if cause.stops else []
         done = [request for request in evidence.requests if request.outcome == "completed"]
@@ -54,7 +54,7 @@ class FrontEnd:
         first, last = np.searchsorted(self._signs_of_life, (start + most_ns, end - most_ns))
         moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
         delivery = Delivery(request, left_ns, float(np.diff(moments).max()) / (end - start), self.evidence)
-        for cause in self._causes:
+        for cause in self.causes:
             found = None
             with failures.isolating(cause.name):
                 found = cause.delays(delivery) if cause.delays else None

@@ -1,11 +1,9 @@
 """A verdict in words."""
 
-import json
-
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.answers.request import Explanation
 from laggard.records.rows import Verdict
-from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, culprit_name
+from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, charges_of, culprit_name
 from laggard.runtime.units import duration
 
 MIN_SHARE = 0.1  # Of the latency, to be worth a sentence.
@@ -14,7 +12,7 @@ MOSTLY_OWN = 0.75
 
 
 def explain(verdict: Verdict) -> Explanation:
-    charges: list[Charge] = json.loads(verdict.detail)
+    charges = charges_of(verdict)
     return {
         "id": verdict.id,
         "latency_ms": verdict.latency_ms,
@@ -57,7 +55,9 @@ def _sentence(charge: Charge) -> str:
     # Saying that one request did it needs that one to have done most of it.
     shared = bool(culprits) and "request" in culprits[0] and culprits[0].get("ms", 0) < charge["ms"] / 2
     who = f"others, led by {describe(culprits[0])}" if shared else describe(culprits[0]) if culprits else "others"
-    text = template.format(time=duration(charge["ms"]), who=who, ttft=duration(charge.get("ttft_ms", 0)))
+    text = template.format(
+        time=duration(charge["ms"]), who=who, ttft=duration(charge.get("ttft_ms", 0)), subject=charge.get("subject", "")
+    )
     if "behind" in charge:
         text += f"; behind that was {upset(charge['behind'])}"
     inferred = "inferred" in (charge.get("basis"), charge["behind"].get("basis") if "behind" in charge else None)

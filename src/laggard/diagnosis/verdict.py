@@ -1,25 +1,25 @@
 """Turns one request's accounts into its verdict."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from operator import itemgetter
-
-import msgspec
+from typing import Any
 
 from laggard.diagnosis.account import Account, Accountant, CauseTotal
-from laggard.diagnosis.cause import Claim, Loss
+from laggard.diagnosis.cause import Claim, Loss, OwnWait
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front_end import FrontEnd
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.shares import MAX_CULPRITS
 from laggard.records.latency import measure
-from laggard.records.rows import MAX_LABEL_CHARS, Request, Text, Verdict
-from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name
+from laggard.records.rows import Request, Verdict
+from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name, set_charges
 
 VERSION = 4  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
-_encode = msgspec.json.Encoder(enc_hook=float).encode  # For NumPy's floats.
+_COPIED = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes")
 
 
 def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings: Findings) -> Verdict:
@@ -54,56 +54,43 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
     ttft_parts, gap_parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
     only_in_parts = sorted({*ttft_parts, *gap_parts}.difference(names))
     names += only_in_parts
-    return Verdict(
-        id=request.id,
-        end_ns=request.end_ns,
-        version=VERSION,
-        latency_ms=latency_ms,
+    verdict = _verdict_on(
+        request,
+        ms,
         own_ms=own_ms,
         causes=names,
         cause_ms=[charge["ms"] for charge in charges] + [0.0] * len(only_in_parts),
         cause_ttft_ms=[ttft_parts.get(name, 0.0) for name in names],
         cause_gap_ms=[gap_parts.get(name, 0.0) for name in names],
-        culprits=[_first_name(charge) for charge in charges] + [""] * len(only_in_parts),
-        detail=Text(_encode(charges).decode()),
         from_steps=accountant.has_steps,
-        ttft_ms=ms["ttft"],
-        max_gap_ms=ms["max_gap"],
-        outcome=request.outcome,
-        replica=request.replica,
-        model=request.model,
-        route=request.route,
-        tenant=request.tenant,
-        prompt_tokens=request.prompt_tokens,
-        output_tokens=request.output_tokens,
-        request_bytes=request.request_bytes,
         concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
         gpu_memory_bytes=front_end.evidence.gpu_memory(request.gpus, accountant.entered),
         failed_causes=sorted(front_end.evidence.failures.names | accountant.failures.names),
     )
+    return set_charges(verdict, charges)
 
 
 def unexplained(request: Request) -> Verdict:
     """For a request on which the diagnosis as a whole failed."""
-    ms, latency_ms = measure(request), (request.end_ns - request.start_ns) / 1e6
-    as_stored = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes")
-    return Verdict(
-        id=request.id,
-        end_ns=request.end_ns,
-        version=VERSION,
-        latency_ms=latency_ms,
+    ms = measure(request)
+    return _verdict_on(
+        request,
+        ms,
         own_ms=0,
         causes=[UNEXPLAINED],
-        cause_ms=[latency_ms],
+        cause_ms=[(request.end_ns - request.start_ns) / 1e6],
         cause_ttft_ms=[ms["ttft"] or 0.0],
         cause_gap_ms=[ms["max_gap"] or 0.0],
-        culprits=[""],
-        detail=Text(_encode([{"cause": UNEXPLAINED, "ms": latency_ms}]).decode()),
         from_steps=False,
-        ttft_ms=ms["ttft"],
-        max_gap_ms=ms["max_gap"],
         failed_causes=[WHOLE_DIAGNOSIS],
-        **{name: getattr(request, name) for name in as_stored},
+    )
+
+
+def _verdict_on(request: Request, ms: Mapping[str, float | None], **found: Any) -> Verdict:
+    found |= {name: getattr(request, name) for name in _COPIED}
+    latency_ms = (request.end_ns - request.start_ns) / 1e6
+    return Verdict(
+        request.id, request.end_ns, VERSION, latency_ms, ttft_ms=ms["ttft"], max_gap_ms=ms["max_gap"], **found
     )
 
 
@@ -111,13 +98,15 @@ def _charge(entry: CauseTotal, accountant: Accountant, blame: bool) -> Charge:
     cause, ledger = entry.cause, accountant.ledger
     inferred_ns = sum(ns for source, ns in entry.sources if source.basis == "inferred")
     basis: Basis = "inferred" if inferred_ns > entry.ns / 2 else "measured"
-    charge: Charge = {"cause": cause.name, "ms": round(entry.ns / 1e6, 3), "basis": basis}
+    charge: Charge = {"cause": cause.name, "ms": round(float(entry.ns) / 1e6, 3), "basis": basis}
     if cause.blames and ledger and entry.stretches:
         culprits = ledger.shares.blame(cause.blames, entry.stretches, entry.ns, accountant.request) if blame else []
     else:
         culprits = _named_by_sources(entry)
     charge["culprits"] = culprits
     largest, _ = max(entry.sources, key=itemgetter(1), default=(None, 0))
+    if isinstance(largest, OwnWait) and largest.subject:
+        charge["subject"] = largest.subject
     if isinstance(largest, Claim) and largest.behind:
         charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": culprits[:1]}
     elif cause.behind:
@@ -140,13 +129,10 @@ def _named_by_sources(entry: CauseTotal) -> list[Culprit]:
             culprits[name] = source.culprit
     largest = sorted(totals, key=lambda name: -totals[name])[:MAX_CULPRITS]
     return [
-        {**culprits[name], "ms": round(totals[name] / 1e6, 3)} for name in largest if totals[name] >= entry.ns / 100
+        {**culprits[name], "ms": round(float(totals[name]) / 1e6, 3)}
+        for name in largest
+        if totals[name] >= entry.ns / 100
     ]
-
-
-def _first_name(charge: Charge) -> str:
-    culprits = charge.get("culprits")
-    return culprit_name(culprits[0])[:MAX_LABEL_CHARS] if culprits else ""
 
 
 def _parts(account: Account | None, total_ms: float | None) -> dict[str, float]:

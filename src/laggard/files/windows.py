@@ -95,6 +95,7 @@ class RecordingWindows:
             steps=index.rows("steps", time),
             ranks=index.rows("ranks", on_any_clock),
             pauses=index.overlapping("pauses", on_any_clock),
+            waits=index.overlapping("waits", time),
             host=index.rows("host", on_any_clock),
             gpus=index.rows("gpus", on_any_clock),
             gauges=index.rows("gauges", time),

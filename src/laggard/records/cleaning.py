@@ -1,7 +1,6 @@
 """Cleans every text of a row before it is kept anywhere. A field that is added to a row is cleaned as a name."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import chain
@@ -16,15 +15,16 @@ from laggard.records.redaction import (
     clean_tenant,
     may_need_cleaning,
 )
-from laggard.records.rows import Records, Text
+from laggard.records.rows import Records
 
 _REMEMBERED = 4096
-_IDS = ("id", "request", "request_ids", "engine_ids", "join_ids", "leaves", "silent", "preempted")
+_IDS = ("id", "sequence", "request_ids", "engine_ids", "join_ids", "leaves", "silent", "preempted")
 _BY_FIELD: dict[str, Callable[[str], str]] = {
     **dict.fromkeys(_IDS, clean_id),
-    "tenant": clean_tenant,
+    **dict.fromkeys(("tenant", "culprit_tenant"), clean_tenant),
     "route": clean_address,
-    "culprits": lambda name: clean_name(clean_id(name)),  # A request's id, or the name of something else.
+    # A request's id, or the name of something else.
+    **dict.fromkeys(("culprit_name", "cause_subject", "subject"), lambda name: clean_name(clean_id(name))),
 }
 _OWN_SENTENCES = ("not_visible",)  # They show how a login is written.
 
@@ -36,7 +36,6 @@ class _Fields(NamedTuple):
     texts: Callable[[Any], tuple[str, ...]]
     lists: list[Callable[[Any], list[str]]]
     tables: list[Callable[[Any], dict[str, str]]]
-    json: list[str]
 
 
 def clean_records(records: Records) -> None:
@@ -57,9 +56,6 @@ def clean_rows(rows: Sequence[Any]) -> None:
             texts += chain.from_iterable(get_table(row).items())
     if may_need_cleaning(" ".join(texts)) and any(map(_may_change, filter(may_need_cleaning, set(texts)))):
         _clean_each(rows, fields.names)
-    for name in fields.json:
-        for row in rows:
-            setattr(row, name, _clean_json(getattr(row, name)))
 
 
 def clean_field(name: str, text: str) -> str:
@@ -98,22 +94,6 @@ def _cleaned(name: str, value: Any) -> Any:
     return clean_field(name, value) if isinstance(value, str) else [clean_field(name, text) for text in value]
 
 
-def _clean_json(text: str) -> str:
-    if not may_need_cleaning(text) and "\\" not in text:  # An escape can spell any letter.
-        return text
-    parsed = json.loads(text)
-    cleaned = _cleaned_json("", parsed)
-    return text if cleaned == parsed else json.dumps(cleaned, separators=(",", ":"))
-
-
-def _cleaned_json(name: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _cleaned_json(key, each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_cleaned_json(name, each) for each in value]
-    return clean_field(name, value) if isinstance(value, str) else value
-
-
 @cache
 def _fields_of(row_type: Any) -> _Fields:
     def of_type(kind: Any) -> list[str]:
@@ -127,5 +107,4 @@ def _fields_of(row_type: Any) -> _Fields:
         attrgetter(*texts) if len(texts) > 1 else lambda row: tuple(getattr(row, name) for name in texts),
         [attrgetter(name) for name in lists],
         [attrgetter(name) for name in tables],
-        of_type(Text),
     )

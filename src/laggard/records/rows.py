@@ -6,7 +6,7 @@ table of the same name in `store/schema/tables.py`.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NewType, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 Outcome = Literal["completed", "failed", "cancelled", "running"]
 Observer = Literal["client", "server"]
@@ -20,8 +20,6 @@ MAX_LABEL_CHARS = 256
 PROXY = "proxy"  # The name of its process.
 UNTIMED = "untimed"  # The finish reason of a completed request whose end was not measured.
 RUN = "run"  # The label that tells the runs of one file apart.
-Text = NewType("Text", str)  # Longer than a label.
-_NO_CAUSES = Text("[]")
 
 
 @dataclass(slots=True)
@@ -149,8 +147,18 @@ class Pause:
     start_ns: int
     end_ns: int
     replica: str = ""
-    generation: int | None = None
-    collected: int | None = None
+
+
+@dataclass(slots=True)
+class Wait:
+    """One sequence could not be scheduled, for a reason of its own. A long wait is told in several rows."""
+
+    sequence: str
+    kind: str  # A cause claims it by this: see `Cause.own_wait`.
+    start_ns: int
+    end_ns: int
+    replica: str = ""
+    subject: str = ""  # What it waited for.
 
 
 @dataclass(slots=True)
@@ -165,10 +173,7 @@ class HostSample:
     cpu_ns: int | None = None  # This and the next are the main thread's.
     runqueue_wait_ns: int | None = None
     process_cpu_ns: int | None = None
-    major_faults: int | None = None
-    rss_bytes: int | None = None
-    throttled_ns: int | None = None  # This and the next are its cgroup's.
-    throttled_periods: int | None = None
+    throttled_ns: int | None = None  # Its cgroup's.
     rival: str = ""  # While it waits for a CPU, the outside process that uses most of its CPUs.
 
 
@@ -184,7 +189,6 @@ class Gauge:
     preemptions_total: int | None = None
     prefix_hits_total: int | None = None
     prefix_queries_total: int | None = None
-    prefix_hit_rate: float | None = None  # From an engine that gives no counters.
 
 
 @dataclass(slots=True)
@@ -232,15 +236,8 @@ class GpuSample:
     power_brake_ns_total: int | None = None
     ecc_corrected_total: int | None = None
     ecc_uncorrected_total: int | None = None
-    pcie_tx_bytes_per_s: float | None = None
-    pcie_rx_bytes_per_s: float | None = None
-    nvlink_tx_bytes_per_s: float | None = None
-    nvlink_rx_bytes_per_s: float | None = None
-    process_count: int | None = None  # None tells an unreadable list from an empty one.
     pids: list[int] = field(default_factory=list)
-    pid_memory_bytes: list[int | None] = field(default_factory=list)
     mig_uuids: list[str] = field(default_factory=list)
-    mig_memory_used_bytes: list[int | None] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -309,7 +306,8 @@ class Drop:
 class Verdict:
     """Where one request's time went. `own_ms` and `cause_ms` add up to `latency_ms`.
 
-    The lists run in parallel, largest cause first, so that SQL can ARRAY JOIN them.
+    There are two sets of parallel lists, for SQL to ARRAY JOIN: the causes, largest first, and their culprits.
+    `records.verdicts` turns them into nested charges and back.
     """
 
     id: str
@@ -321,8 +319,22 @@ class Verdict:
     cause_ms: list[float] = field(default_factory=list)
     cause_ttft_ms: list[float] = field(default_factory=list)  # Its part of the TTFT.
     cause_gap_ms: list[float] = field(default_factory=list)  # Its part of the longest gap.
-    culprits: list[str] = field(default_factory=list)  # The first one's name, or "".
-    detail: Text = _NO_CAUSES  # The causes as JSON, with every culprit, as `laggard explain` prints them.
+    # These lists may end early, where the causes that are left have nothing to say.
+    cause_basis: list[str] = field(default_factory=list)
+    cause_subject: list[str] = field(default_factory=list)  # What it waited for, such as an adapter.
+    cause_only_ttft: list[bool] = field(default_factory=list)  # It delays the first token and not the last.
+    behind: list[str] = field(default_factory=list)  # The cause that led to this one.
+    behind_ms: list[float] = field(default_factory=list)
+    behind_basis: list[str] = field(default_factory=list)
+    culprit_cause: list[str] = field(default_factory=list)
+    culprit_is_behind: list[bool] = field(default_factory=list)  # It is to blame for what led to that cause.
+    culprit_kind: list[str] = field(default_factory=list)  # `request`, `process`, `rank`, `gpu` or `replica`.
+    culprit_name: list[str] = field(default_factory=list)
+    culprit_tenant: list[str] = field(default_factory=list)
+    culprit_prompt_tokens: list[int | None] = field(default_factory=list)
+    culprit_rank: list[int | None] = field(default_factory=list)
+    culprit_gpu: list[str] = field(default_factory=list)
+    culprit_ms: list[float] = field(default_factory=list)
     from_steps: bool = True  # False: its own work is estimated from other requests' times.
     ttft_ms: float | None = None
     max_gap_ms: float | None = None
@@ -350,6 +362,7 @@ class Records:
     steps: list[Step] = field(default_factory=list)
     ranks: list[RankStep] = field(default_factory=list)
     pauses: list[Pause] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
     host: list[HostSample] = field(default_factory=list)
     gauges: list[Gauge] = field(default_factory=list)
     flows: list[Flow] = field(default_factory=list)
@@ -387,6 +400,7 @@ TABLES = {
     "steps": Table(Step, "start_ns", ("step",)),
     "ranks": Table(RankStep, "start_ns", ("step", "rank")),
     "pauses": Table(Pause, "start_ns", ("process", "kind")),
+    "waits": Table(Wait, "start_ns", ("sequence", "kind")),
     "host": Table(HostSample, "t_ns", ("replica", "process", "pid")),
     "gauges": Table(Gauge, "t_ns", ("replica",)),
     "flows": Table(Flow, "end_ns", ("id",)),
@@ -396,3 +410,6 @@ TABLES = {
     "agents": Table(AgentStatus, "t_ns", ("agent", "host")),
     "drops": Table(Drop, "t_ns", ("stage", "source")),
 }
+OF_PROCESSES = ("ranks", "pauses", "waits", "host")  # Of one replica, each on the clock of its own host.
+# The first to go when space is short. Without it a request still counts in every percentile.
+DETAIL = ("running", "traces", "steps", *OF_PROCESSES, "gauges", "gpus")

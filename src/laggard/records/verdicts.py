@@ -1,6 +1,10 @@
-"""The nested part of a verdict, as JSON."""
+"""A verdict's charges: each cause with its culprits, as `explain` gives them and as a row's columns hold them."""
 
-from typing import Literal, TypedDict
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any, Literal, TypedDict
+
+from laggard.records.rows import MAX_LABEL_CHARS, Verdict
 
 UNEXPLAINED = "unexplained"
 OWN = "own"  # In place of a cause's name: a request's own work.
@@ -16,6 +20,7 @@ DIVIDED = {  # The latencies that a verdict divides: its field for the total, an
     "ttft": ("ttft_ms", "cause_ttft_ms"),
     "max_gap": ("max_gap_ms", "cause_gap_ms"),
 }
+CULPRIT_KINDS = ("request", "process", "rank", "gpu", "replica")  # A culprit goes by the first of these that it has.
 Basis = Literal["measured", "inferred"]
 
 
@@ -45,15 +50,100 @@ class Behind(_Named, total=False):
 class Charge(_Named, total=False):
     basis: Basis
     ttft_ms: float  # For a cause that delays the first token and not the last.
+    subject: str  # What it waited for.
     culprits: list[Culprit]
     behind: Behind
 
 
+def culprit_kind(culprit: Culprit) -> str:
+    return next((kind for kind in CULPRIT_KINDS if culprit.get(kind) is not None), "")
+
+
 def culprit_name(culprit: Culprit) -> str:
-    if "request" in culprit:
-        return culprit["request"]
-    if "process" in culprit:
-        return culprit["process"]
-    if "rank" in culprit:
-        return f"rank {culprit['rank']}"
-    return culprit.get("gpu") or culprit.get("replica", "")
+    kind = culprit_kind(culprit)
+    return f"rank {culprit['rank']}" if kind == "rank" else str(culprit.get(kind, ""))
+
+
+def set_charges(verdict: Verdict, charges: list[Charge]) -> Verdict:
+    """Fills a verdict whose first `causes` are those of these charges."""
+    verdict.cause_basis = [charge.get("basis", "") for charge in charges]
+    verdict.cause_subject = _unless_empty(charge.get("subject", "") for charge in charges)
+    verdict.cause_only_ttft = _unless_empty("ttft_ms" in charge for charge in charges)
+    if any("behind" in charge for charge in charges):
+        behind = [charge.get("behind", Behind(cause="", ms=0.0)) for charge in charges]
+        verdict.behind, verdict.behind_ms = [each["cause"] for each in behind], [each["ms"] for each in behind]
+        verdict.behind_basis = [each.get("basis", "") for each in behind]
+    for charge in charges:
+        blamed = charge.get("culprits", ()), charge["behind"].get("culprits", ()) if "behind" in charge else ()
+        for is_behind, culprits in zip((False, True), blamed, strict=True):
+            for culprit in culprits:
+                verdict.culprit_cause.append(charge["cause"])
+                verdict.culprit_is_behind.append(is_behind)
+                verdict.culprit_kind.append(culprit_kind(culprit))
+                verdict.culprit_name.append(culprit_name(culprit)[:MAX_LABEL_CHARS])
+                verdict.culprit_tenant.append(culprit.get("tenant") or "")
+                verdict.culprit_prompt_tokens.append(culprit.get("prompt_tokens"))
+                verdict.culprit_rank.append(culprit.get("rank"))
+                verdict.culprit_gpu.append(culprit.get("gpu") or "")
+                verdict.culprit_ms.append(culprit.get("ms", 0.0))
+    return verdict
+
+
+def _unless_empty(values: Iterable[Any]) -> list[Any]:
+    return listed if any(listed := list(values)) else []
+
+
+def charges_of(verdict: Verdict) -> list[Charge]:
+    """The inverse of `set_charges`. A cause that only stretched the TTFT or a gap has no charge."""
+    blamed: dict[tuple[str, bool], list[Culprit]] = {}
+    for cause, is_behind, *facts in zip(*culprit_columns(verdict), strict=True):
+        blamed.setdefault((cause, is_behind), []).append(_culprit(*facts))
+    charges: list[Charge] = []
+    for cause, ms, ttft_ms, basis, subject, only_ttft, behind, behind_ms, behind_basis in zip_longest(
+        verdict.causes, verdict.cause_ms, verdict.cause_ttft_ms, *optional_cause_columns(verdict)
+    ):
+        charge: Charge = {"cause": cause, "ms": ms}
+        if basis:
+            charge["basis"] = basis
+        if basis or (cause, False) in blamed:
+            charge["culprits"] = blamed.get((cause, False), [])
+        if subject:
+            charge["subject"] = subject
+        if only_ttft:
+            charge["ttft_ms"] = ttft_ms
+        if behind:
+            charge["behind"] = {"cause": behind, "ms": behind_ms or 0.0, "culprits": blamed.get((cause, True), [])}
+            if behind_basis:
+                charge["behind"]["basis"] = behind_basis
+        if ms or basis:
+            charges.append(charge)
+    return charges
+
+
+def optional_cause_columns(verdict: Verdict) -> tuple[list[Any], ...]:
+    of_behind = verdict.behind, verdict.behind_ms, verdict.behind_basis
+    return verdict.cause_basis, verdict.cause_subject, verdict.cause_only_ttft, *of_behind
+
+
+def culprit_columns(verdict: Verdict) -> tuple[list[Any], ...]:
+    return (
+        *(verdict.culprit_cause, verdict.culprit_is_behind, verdict.culprit_kind, verdict.culprit_name),
+        *(verdict.culprit_tenant, verdict.culprit_prompt_tokens, verdict.culprit_rank, verdict.culprit_gpu),
+        verdict.culprit_ms,
+    )
+
+
+def _culprit(kind: str, name: str, tenant: str, tokens: int | None, rank: int | None, gpu: str, ms: float) -> Culprit:
+    culprit: Culprit = {}
+    if kind == "request":
+        culprit = {"request": name, "tenant": tenant or None, "prompt_tokens": tokens}
+    elif kind == "process":
+        culprit["process"] = name
+    elif kind == "replica":
+        culprit["replica"] = name
+    if rank is not None:
+        culprit["rank"] = rank
+    if gpu or kind == "rank":
+        culprit["gpu"] = gpu or None
+    culprit["ms"] = ms
+    return culprit

@@ -125,8 +125,16 @@ class Paused(NamedTuple):
     kind: str
     start_ns: int
     end_ns: int
-    generation: int | None
-    collected: int | None
+    generation: int | None = None  # This and the next are not stored. They keep their places in the format.
+    collected: int | None = None
+
+
+class Waited(NamedTuple):
+    sequence: str
+    kind: str
+    start_ns: int
+    end_ns: int
+    subject: str = ""
 
 
 class Dropped(NamedTuple):
@@ -184,6 +192,7 @@ EVENTS: dict[str, type[Any]] = {
     "step": Stepped,
     "rank": RankStepped,
     "pause": Paused,
+    "wait": Waited,
     "dropped": Dropped,
     "tally": Tally,
     "sample": Sampled,

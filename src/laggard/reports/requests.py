@@ -4,7 +4,7 @@ from laggard.diagnosis import story
 from laggard.records.answers.request import Chunks, MainCause, RequestFacts, TracedRequest
 from laggard.records.latency import gaps_ns, measure, spans
 from laggard.records.rows import Request, Trace, Verdict
-from laggard.records.verdicts import OWN_WORK
+from laggard.records.verdicts import OWN_WORK, charges_of, culprit_name
 
 
 def describe_request(request: Request, verdict: Verdict | None) -> RequestFacts:
@@ -39,7 +39,9 @@ def _main_cause(verdict: Verdict) -> MainCause:
     """`own work` if that was the largest part."""
     if not verdict.causes or verdict.own_ms >= verdict.cause_ms[0]:
         return {"cause": OWN_WORK, "ms": verdict.own_ms, "culprit": None}
-    return {"cause": verdict.causes[0], "ms": verdict.cause_ms[0], "culprit": verdict.culprits[0] or None}
+    charge = charges_of(verdict)[0]
+    culprit = next(map(culprit_name, charge.get("culprits", ())), None)
+    return {"cause": charge["cause"], "ms": charge["ms"], "culprit": culprit}
 
 
 def describe_trace(request: Request, trace: Trace | None, verdict: Verdict | None) -> TracedRequest:

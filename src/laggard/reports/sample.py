@@ -9,6 +9,7 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Request, Verdict
 from laggard.records.summary import ALL_UP_TO
+from laggard.records.verdicts import culprit_columns
 from laggard.reports.wording import SLOWEST_TOLD
 
 Weights = dict[tuple[int, str], int]  # By end and id: how many requests each stands for.
@@ -79,8 +80,8 @@ def compact(verdict: Verdict) -> Verdict:
     """For one that is kept. Read from a file, each has its own copy of every name, which is a third of its size."""
     for name in ("outcome", "replica", "model", "route", "tenant"):
         setattr(verdict, name, sys.intern(getattr(verdict, name)))
-    for names in (verdict.causes, verdict.culprits):
-        names[:] = map(sys.intern, names)
+    for names in (verdict.causes, verdict.cause_basis, *culprit_columns(verdict)):
+        names[:] = [sys.intern(name) if isinstance(name, str) else name for name in names]
     return verdict
 
 

@@ -1,7 +1,5 @@
 """Which requests were slow, and what surrounded one of them."""
 
-import json
-
 from laggard.records.answers.request import (
     Batch,
     GapsBySize,
@@ -14,7 +12,7 @@ from laggard.records.answers.request import (
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.records.verdicts import DIVIDED
+from laggard.records.verdicts import DIVIDED, charges_of
 from laggard.reports import batch, waterfall
 from laggard.reports.requests import describe_request, describe_trace
 from laggard.store import read
@@ -93,7 +91,7 @@ def _around(database: Database, request: Request, verdict: Verdict | None) -> tu
     unbroken = bool(steps) and steps[-1].step - steps[0].step == len(steps) - 1
     if unbroken and window == life and len(request.sequences) == 1:
         token_ns = batch.token_times(request, members, steps)
-    described = batch.describe_batch(request, members, json.loads(verdict.detail) if verdict else [], window)
+    described = batch.describe_batch(request, members, charges_of(verdict) if verdict else [], window)
     return {
         **described,
         "from_steps": bool(steps),

@@ -16,9 +16,9 @@ import msgspec
 
 from laggard.errors import LaggardError
 from laggard.records.cleaning import clean_rows
-from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, RankStep, Records, Request, Step, Text, Trace, Verdict
+from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, RankStep, Records, Request, Step, Trace, Verdict
 from laggard.records.sketch import MAX_BIN
-from laggard.records.verdicts import Charge
+from laggard.records.verdicts import Charge, culprit_columns, optional_cause_columns, set_charges
 
 BATCH_VERSION = 1
 MAX_BATCH_BYTES = 64 << 20  # Before and after decompression.
@@ -35,7 +35,6 @@ Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARS)]
 _BOUNDED: dict[Any, Any] = {
     int: Count,
     str: Label,
-    Text: Annotated[str, msgspec.Meta(max_length=1 << 18)],
     float: Annotated[float, msgspec.Meta(ge=0, le=1e18)],
 }
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda number: number.item()).encode  # Verdicts may hold NumPy's numbers.
@@ -138,14 +137,14 @@ def _length(packed: msgspec.Raw) -> int:
 
 def _valid_rows(batch: Batch, table: str, packed: msgspec.Raw) -> list[Any]:
     row_type = TABLES[table].row
-    decode_one, decode_all = _decoders(row_type)
+    (decode_one, decode_all), make = _decoders(row_type), _maker(row_type)
     # Nearly every table is sound, and is then read in one call.
     with suppress(ValueError, RecursionError):
-        return list(map(consistent, starmap(row_type, map(msgspec.structs.astuple, decode_all(packed)))))
+        return list(map(consistent, starmap(make, map(msgspec.structs.astuple, decode_all(packed)))))
     rows = []
     for raw in _split(packed):
         try:
-            rows.append(consistent(row_type(*msgspec.structs.astuple(decode_one(raw)))))
+            rows.append(consistent(make(*msgspec.structs.astuple(decode_one(raw)))))
         except (ValueError, RecursionError) as error:
             batch.reject(table, str(error))
     return rows
@@ -173,7 +172,8 @@ def checked(row_type: type[Row], values: dict[str, Any]) -> Row:
         twin = msgspec.convert(values, _bounded_twin(typing.cast(Any, row_type)))
     except msgspec.ValidationError as error:
         raise BadRow(str(error)) from None
-    return _clean(consistent(row_type(*msgspec.structs.astuple(twin))))
+    row: Row = _maker(row_type)(*msgspec.structs.astuple(twin))
+    return _clean(consistent(row))
 
 
 def bounded(row: Row) -> Row:
@@ -211,14 +211,30 @@ def consistent(row: Row) -> Row:
     elif isinstance(row, Flow):
         _same_length("its phases", row.phases, row.phase_ms, row.budget_ms)
     elif isinstance(row, Verdict):
-        _same_length("its causes", row.causes, row.cause_ms, row.cause_ttft_ms, row.cause_gap_ms, row.culprits)
-        try:
-            charges = _decode_charges(row.detail)
-        except (ValueError, RecursionError) as error:
-            raise BadRow(f"its detail is not a list of causes: {error}") from None
-        if [charge["cause"] for charge in charges] != row.causes[: len(charges)]:
-            raise BadRow("its detail lists other causes")
+        _same_length("its causes", row.causes, row.cause_ms, row.cause_ttft_ms, row.cause_gap_ms)
+        _same_length("its culprits", *culprit_columns(row))
+        if max(map(len, optional_cause_columns(row))) > len(row.causes):
+            raise BadRow("it describes more causes than it has")
     return row
+
+
+def _maker(row_type: Any) -> Callable[..., Any]:
+    """What makes a row of its twin's values."""
+    return _verdict if row_type is Verdict else row_type
+
+
+def _verdict(*values: Any) -> Verdict:
+    """A batch or a recording of format 1 may have the charges as JSON in `detail`, in place of their columns."""
+    verdict, detail = Verdict(*values[:-1]), values[-1]
+    if not detail:
+        return verdict
+    try:
+        charges = _decode_charges(detail)
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"its detail is not a list of causes: {error}") from None
+    if [charge["cause"] for charge in charges] != verdict.causes[: len(charges)]:
+        raise BadRow("its detail lists other causes")
+    return bounded(set_charges(verdict, charges))
 
 
 def _same_length(what: str, *lists: list[Any]) -> None:
@@ -235,6 +251,8 @@ def _bounded_twin(row_type: Any) -> Any:
         if field.default_factory is not dataclasses.MISSING:
             default = msgspec.field(default_factory=field.default_factory)
         fields.append((field.name, _bounded(field.type), default))
+    if row_type is Verdict:
+        fields.append(("detail", Annotated[str, msgspec.Meta(max_length=1 << 18)], ""))
     return msgspec.defstruct(row_type.__name__, fields, gc=False)
 
 

@@ -24,12 +24,12 @@ class GcWatch:
         if self._on_gc in gc.callbacks:
             gc.callbacks.remove(self._on_gc)
 
-    def _on_gc(self, phase: str, info: dict[str, int]) -> None:
+    def _on_gc(self, phase: str, _info: dict[str, int]) -> None:
         now = self._now()
         if phase == "start":
             self._start_ns = now
         elif self._start_ns and now - self._start_ns >= MIN_GC_NS and self._channel.on:
-            self._channel.put(wire.Paused("gc", self._start_ns, now, info["generation"], info["collected"]), MAX_DETAIL)
+            self._channel.put(wire.Paused("gc", self._start_ns, now), MAX_DETAIL)
 
 
 class CompileWatch:
@@ -45,7 +45,7 @@ class CompileWatch:
 
     def _ended(self, *_: object) -> None:
         if self._start_ns and self._channel.on:
-            self._channel.put(wire.Paused("compile", self._start_ns, monotonic_ns(), None, None), MAX_DETAIL)
+            self._channel.put(wire.Paused("compile", self._start_ns, monotonic_ns()), MAX_DETAIL)
 
 
 class LoopWatch:
@@ -60,6 +60,6 @@ class LoopWatch:
     def _tick(self, due_ns: int | None) -> None:
         now, on = monotonic_ns(), self._channel.on
         if on and due_ns is not None and now - due_ns >= MIN_LOOP_LAG_NS:
-            self._channel.put(wire.Paused("loop_lag", due_ns, now, None, None), MAX_DETAIL)
+            self._channel.put(wire.Paused("loop_lag", due_ns, now), MAX_DETAIL)
         wait_ns = LOOP_TICK_NS if on else 50 * LOOP_TICK_NS
         self._loop.call_later(wait_ns / 1e9, self._tick, now + wait_ns, context=self._context)

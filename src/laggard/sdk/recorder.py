@@ -10,7 +10,7 @@ from laggard.records import wire
 from laggard.records.endings import CRASHED
 from laggard.records.engines import SCHEDULER
 from laggard.records.labels import parse_labels
-from laggard.sdk.channel import Channel, warn
+from laggard.sdk.channel import MAX_DETAIL, Channel, warn
 from laggard.sdk.labels import label
 from laggard.sdk.pauses import GcWatch, LoopWatch
 from laggard.sdk.ranks import Rank
@@ -80,6 +80,15 @@ class Recorder:
             self._channel.failed(error)
             tokens = {}
         return self._steps.begin(tokens, describe, monotonic_ns(), also=prefill)
+
+    def waited(self, id: str, kind: str, start_ns: int, end_ns: int | None = None, *, subject: str = "") -> None:
+        """Until `end_ns`, or now, the request that steps know as `id` could not run. `subject` is what it needed."""
+        try:
+            if self._channel.on:
+                times = int(start_ns), monotonic_ns() if end_ns is None else int(end_ns)
+                self._channel.put(wire.Waited(label(id), label(kind), *times, label(subject)), MAX_DETAIL)
+        except Exception as error:
+            self._channel.failed(error)
 
     def rank(self, rank: int, *, device: Any = "cpu", times_collectives: bool = False) -> Rank:
         """`device` is a torch device or its name. `times_collectives` promises that all of them get wrapped."""

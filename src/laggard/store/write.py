@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from laggard.records.latency import PER_REQUEST, measure
-from laggard.records.rows import TABLES, Drop, Request, Text
+from laggard.records.rows import TABLES, Drop, Request
 from laggard.records.shapes import shape_of
 from laggard.runtime.codec import Batch
 from laggard.store.database import Database, StoreError
@@ -24,7 +24,7 @@ from laggard.store.schema.tables import SCHEMA
 
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
 WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")
-_ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string(), Text: pa.string()}
+_ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 MAX_SPELLS = 5000  # More would not fit in a server's parameter.
 MAX_TRIES = 256  # Inserts spent on finding one table's bad rows. After those, a refused part is left out whole.
 # ClickHouse's codes for a value that it cannot parse, convert or hold, or that fails a constraint or a view.

@@ -3,7 +3,6 @@
 import pynvml
 
 from laggard.agent.gpu_probes import fields, nvml
-from laggard.agent.gpu_probes.rates import Rate
 
 
 class NvmlDevice:
@@ -12,8 +11,6 @@ class NvmlDevice:
         self.handle: nvml.Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self.uuid: str = pynvml.nvmlDeviceGetUUID(self.handle)
         self.throttle_counter_ids = fields.throttle_counter_ids(driver_version)
-        self.pcie = {name: Rate(1, may_be_narrow=True) for name in ("pcie_tx_bytes_per_s", "pcie_rx_bytes_per_s")}
-        self.nvlink = {name: Rate(1024) for name in ("nvlink_tx_bytes_per_s", "nvlink_rx_bytes_per_s")}
 
     def mig_handles(self) -> list[nvml.Handle]:
         """Its MIG devices. They can be made and destroyed at any time, so they are never cached."""

@@ -14,12 +14,7 @@ POWER_CAP_NS = 74
 THERMAL_POLICY_NS = 75
 SYNC_BOOST_NS = 76
 MEMORY_TEMPERATURE_C = 82
-NVLINK_TX_KIB = 138
-NVLINK_RX_KIB = 139
 POWER_INSTANT_MW = 186
-PCIE_TX_BYTES = 197
-PCIE_RX_BYTES = 198
-ALL_LINKS = 0xFFFFFFFF
 
 # nvmlFieldValue_t: id, scope, two times that are skipped, value type, result, value.
 _LAYOUT = struct.Struct("=II16xIIQ")
@@ -48,10 +43,10 @@ def throttle_counter_ids(driver_version: str) -> dict[str, int]:
     return ids | {"sw_thermal_ns_total": first, "hw_thermal_ns_total": first + 1, "power_brake_ns_total": first + 2}
 
 
-def read(handle: nvml.Handle, *ids: int, scope: int = 0) -> list[int | None]:
+def read(handle: nvml.Handle, *ids: int) -> list[int | None]:
     """One call for all the ids. Raises only if the GPU is lost or all of them fail."""
     # The binding's wrapper builds and reads each struct in Python, which costs more than all the other probes.
-    array, request = _request(ids, scope)
+    array, request = _request(ids)
     reply = array.from_buffer_copy(request)
     if code := pynvml._nvmlGetFunctionPointer("nvmlDeviceGetFieldValues")(handle, len(ids), reply):
         raise pynvml.NVMLError(code)
@@ -79,6 +74,6 @@ def decode(value_type: int, bits: int) -> int | None:
 
 
 @functools.cache
-def _request(ids: tuple[int, ...], scope: int) -> tuple[Any, bytes]:
-    request = b"".join(_LAYOUT.pack(field_id, scope, 0, 0, 0) for field_id in ids)
+def _request(ids: tuple[int, ...]) -> tuple[Any, bytes]:
+    request = b"".join(_LAYOUT.pack(field_id, 0, 0, 0, 0) for field_id in ids)
     return ctypes.c_uint64 * (len(request) // 8), request

@@ -1,6 +1,5 @@
-"""The probes. Each returns fields of `GpuSample`: None if NVML has no value, left out if there is none yet."""
+"""The probes. Each returns fields of `GpuSample`: None if NVML has no value."""
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ import pynvml
 
 from laggard.agent.gpu_probes import fields, nvml
 from laggard.agent.gpu_probes.device import NvmlDevice
-from laggard.agent.gpu_probes.rates import Rate
 
 Values = dict[str, Any]
 
@@ -62,7 +60,11 @@ def utilization(gpu: NvmlDevice) -> Values:
 
 
 def memory(gpu: NvmlDevice) -> Values:
-    info = _memory_info(gpu.handle)
+    # Version 1 counts the driver's reserve as used; nvidia-smi does not.
+    info = nvml.either(
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu.handle, pynvml.nvmlMemory_v2),
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu.handle),
+    )
     return {"memory_used_bytes": nvml.uint63(info.used), "memory_total_bytes": nvml.uint63(info.total)}
 
 
@@ -91,32 +93,14 @@ def ecc(gpu: NvmlDevice) -> Values:
     }
 
 
-def pcie(gpu: NvmlDevice) -> Values:
-    # Not PcieThroughput, which blocks for 20 ms and sees only those 20 ms.
-    return _traffic(gpu.pcie, fields.read(gpu.handle, fields.PCIE_TX_BYTES, fields.PCIE_RX_BYTES))
-
-
-def nvlink(gpu: NvmlDevice) -> Values:
-    kib = fields.read(gpu.handle, fields.NVLINK_TX_KIB, fields.NVLINK_RX_KIB, scope=fields.ALL_LINKS)
-    return _traffic(gpu.nvlink, kib)
-
-
 def processes(gpu: NvmlDevice) -> Values:
-    used: dict[int, int | None] = {}
     # Under MIG the parent's list needs privilege, and the MIG devices' lists do not.
-    for handle in gpu.mig_handles() or [gpu.handle]:
-        for process in _processes(handle):
-            before, more = used.get(process.pid, 0), nvml.uint63(process.usedGpuMemory)
-            used[process.pid] = None if before is None or more is None else nvml.uint63(before + more)
-    return {"process_count": len(used), "pids": list(used), "pid_memory_bytes": list(used.values())}
+    handles = gpu.mig_handles() or [gpu.handle]
+    return {"pids": list(dict.fromkeys(process.pid for handle in handles for process in _processes(handle)))}
 
 
 def mig(gpu: NvmlDevice) -> Values:
-    handles = gpu.mig_handles()
-    return {
-        "mig_uuids": [pynvml.nvmlDeviceGetUUID(handle) for handle in handles],
-        "mig_memory_used_bytes": [_mig_memory_used(handle) for handle in handles],
-    }
+    return {"mig_uuids": [pynvml.nvmlDeviceGetUUID(handle) for handle in gpu.mig_handles()]}
 
 
 class Probe(NamedTuple):
@@ -133,8 +117,6 @@ PROBES = (
     Probe("utilisation", utilization),
     Probe("throttle reasons", throttle_mask),
     Probe("throttle counters", throttle_counters),
-    Probe("PCIe traffic", pcie),
-    Probe("NVLink traffic", nvlink),
     Probe("memory", memory, every_s=1),
     Probe("power limit", power_limit, every_s=1),
     Probe("memory temperature", memory_temperature, every_s=1),
@@ -148,32 +130,6 @@ PROBES = (
 
 def _watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
-
-
-def _traffic(rates: dict[str, Rate], counters: list[int | None]) -> Values:
-    now_s = time.monotonic()
-    values: Values = {}
-    for (key, rate), counter in zip(rates.items(), counters, strict=True):
-        if counter is None:
-            values[key] = None
-        elif (bytes_per_s := rate.bytes_per_s(counter, now_s)) is not None:
-            values[key] = bytes_per_s
-    return values
-
-
-def _memory_info(handle: nvml.Handle) -> Any:
-    # Version 1 counts the driver's reserve as used; nvidia-smi does not.
-    return nvml.either(
-        lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2),
-        lambda: pynvml.nvmlDeviceGetMemoryInfo(handle),
-    )
-
-
-def _mig_memory_used(handle: nvml.Handle) -> int | None:
-    try:
-        return nvml.uint63(_memory_info(handle).used)
-    except pynvml.NVMLError:  # Its UUID is still needed, to tie a rank to its GPU.
-        return None
 
 
 def _processes(handle: nvml.Handle) -> Any:

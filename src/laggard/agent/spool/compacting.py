@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from laggard.agent.spool import files
 from laggard.agent.spool.shifting import shifted
-from laggard.records.rows import TABLES, Drop, Records
+from laggard.records.rows import DETAIL, TABLES, Drop, Records
 from laggard.runtime import codec
-
-DETAIL = ("running", "traces", "steps", "ranks", "pauses", "host", "gauges", "gpus")
 
 
 def merge(batches: Iterable[tuple[bytes, int]]) -> bytes:

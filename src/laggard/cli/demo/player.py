@@ -64,7 +64,7 @@ class _Script:
         for rank in self._records.ranks:
             yield rank.end_ns, self._workers[rank.rank], self._event(wire.RankStepped, rank)
         for pause in self._records.pauses:
-            yield pause.end_ns, pause.process, self._event(wire.Paused, pause)
+            yield pause.end_ns, pause.process, self._event(wire.Paused, pause, generation=None, collected=None)
         for table in ("host", "gpus", "gpu_events"):
             for sample in getattr(self._records, table):
                 moved = replace(sample, t_ns=sample.t_ns + self._to_now_ns)

@@ -1,13 +1,14 @@
 """Reads a command's files into timings, and into a sample of verdicts."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
 from laggard.cli.files.opening import Files
 from laggard.diagnosis.arrays import floats
 from laggard.records.losses import lost_requests
-from laggard.records.rows import TABLES, Request, Text, Verdict
+from laggard.records.rows import TABLES, Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.reports.of_files.runs import verdicts_on
@@ -16,6 +17,10 @@ from laggard.reports.timings.gather import Gatherer
 from laggard.reports.timings.table import Limits, Timings
 
 RECORDED_GAPS = 150_000  # Comparing takes 200 bytes for each, so more would be most of a recording's memory.
+_UNREAD = {each.name for each in fields(Verdict) if each.name.startswith(("cause_", "behind", "culprit_"))} - {
+    "cause_ms"
+}
+_NOTHING: Any = []
 
 
 def timings_of_files(
@@ -51,7 +56,7 @@ def timings_of_files(
 
 
 def _times_only(verdict: Verdict) -> Verdict:
-    return replace(verdict, cause_ttft_ms=[], cause_gap_ms=[], culprits=[], detail=Text("[]"))
+    return replace(verdict, **dict.fromkeys(_UNREAD, _NOTHING))
 
 
 def _tail_and_sample(requests: list[Request]) -> list[tuple[Request, int]]:

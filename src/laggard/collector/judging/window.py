@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.rows import TABLES, UNTIMED, GpuSample, Process, Records, Request
+from laggard.records.rows import OF_PROCESSES, TABLES, UNTIMED, GpuSample, Process, Records, Request
 from laggard.records.slots import (
     GPU_HISTORY_NS,
     HISTORY_NS,
@@ -27,6 +27,7 @@ _TIES = {
     "steps": ("scheduler", "step"),
     "ranks": ("scheduler", "step", "rank"),
     "pauses": ("process", "kind", "end_ns"),
+    "waits": ("sequence", "kind"),
     "host": ("process",),
     "gauges": ("replica",),
     "gpus": ("uuid",),
@@ -55,7 +56,7 @@ class Windows:
             steps=_within(own, "steps", time.widened(FULL_EVERY_NS, 0)),
             gauges=_within(own, "gauges", time),
             processes=_described(_within(own, "processes", time.widened(MINUTE, LATER_NS)), seen),
-            **{table: _within(own, table, seen) for table in ("ranks", "pauses", "host")},
+            **{table: _within(own, table, seen) for table in OF_PROCESSES},
         )
         history = _within(own, "requests", TimeRange(time.start_ns - HISTORY_NS, time.start_ns))[-HISTORY_REQUESTS:]
         present, records.running = _present(own, slot_ns, time, history)

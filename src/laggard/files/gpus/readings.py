@@ -24,7 +24,6 @@ _PERCENT = Quantity({"%": 1}, 100)
 _BYTES = Quantity({"mib": 1 << 20, "gib": 1 << 30, "kib": 1 << 10, "bytes": 1}, 1 << 44)
 _COUNT = Quantity({"": 1}, 1 << 62)
 _TIME = Quantity({"us": NS_IN["us"], **NS_IN}, 1 << 62)
-_RATE = Quantity({"kbs": 1 << 10}, 1 << 44, float)
 
 # nvidia-smi's names for throttle reasons, as patterns because XML and CSV abbreviate them differently.
 _REASON_NAMES = {
@@ -51,7 +50,6 @@ QUANTITIES = {
     **dict.fromkeys(("utilization_percent", "memory_utilization_percent"), _PERCENT),
     **dict.fromkeys(("memory_used_bytes", "memory_total_bytes"), _BYTES),
     **dict.fromkeys(("ecc_corrected_total", "ecc_uncorrected_total"), _COUNT),
-    **dict.fromkeys(("pcie_tx_bytes_per_s", "pcie_rx_bytes_per_s"), _RATE),
     **dict.fromkeys(_COUNTERS.values(), _TIME),
 }
 _VALUE = re.compile(r"(.*\d)\s*(\D*)")

@@ -29,8 +29,6 @@ _PATHS = {
     "memory_utilization_percent": ["utilization/memory_util"],
     "memory_used_bytes": ["fb_memory_usage/used", "memory_usage/used"],
     "memory_total_bytes": ["fb_memory_usage/total", "memory_usage/total"],
-    "pcie_tx_bytes_per_s": ["pci/tx_util"],
-    "pcie_rx_bytes_per_s": ["pci/rx_util"],
 }
 # Older drivers give a total for single and for double bits; newer ones a count for each kind of memory.
 _ECC = {
@@ -135,17 +133,9 @@ def _sample(gpu: Element, t_ns: int, index: int | None) -> GpuSample:
 
 
 def _add_processes(sample: GpuSample, processes: Element | None) -> None:
-    if processes is None or (processes.text or "").strip() not in ("", "None"):
-        return
-    for process in processes.findall("process_info"):
+    for process in () if processes is None else processes.findall("process_info"):
         with suppress(ValueError):
-            pid, used = (
-                int(process.findtext("pid", "")),
-                reading("memory_used_bytes", process.findtext("used_memory", "")),
-            )
-            sample.pids.append(pid)
-            sample.pid_memory_bytes.append(None if used is None else int(used))
-    sample.process_count = len(sample.pids)
+            sample.pids.append(int(process.findtext("pid", "")))
 
 
 READER = Reader("nvidia-smi XML", recognises, read)

@@ -9,7 +9,7 @@ import msgspec
 
 from laggard.records.batches import Batch, Work
 from laggard.records.latency import note_chunks
-from laggard.records.rows import INSTANTS, RankStep, Request, Step, Trace
+from laggard.records.rows import INSTANTS, TABLES, RankStep, Request, Step, Trace
 from laggard.runtime.codec import BadRow, Count, Label, checked
 
 FORMAT = 1
@@ -20,19 +20,7 @@ Line = dict[str, Any]
 Rename = Callable[[str], str]
 
 # Tables whose lines are just their rows.
-PLAIN_TABLES = (
-    "verdicts",
-    "ranks",
-    "pauses",
-    "host",
-    "gauges",
-    "flows",
-    "gpus",
-    "gpu_events",
-    "processes",
-    "agents",
-    "drops",
-)
+PLAIN_TABLES = tuple(name for name in TABLES if name not in ("requests", "running", "traces", "steps"))
 
 # In a file a point in time has no suffix; a duration keeps its `_ns`.
 _INSTANTS = {

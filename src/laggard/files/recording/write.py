@@ -20,7 +20,7 @@ from laggard.records.batches import FULL_EVERY_NS, expand
 from laggard.records.context import CONTEXT_NS
 from laggard.records.engines import EngineSettings
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
-from laggard.records.rows import TABLES, Process, Request, Trace
+from laggard.records.rows import OF_PROCESSES, TABLES, Process, Request, Trace
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, PROCESS_SILENT
 
@@ -64,7 +64,7 @@ class _Export:
         processes = {(each.replica, each.process, each.host): each for each in self._rows("processes", described)}
         skew_ns = MAX_SKEW_NS if spread_replicas(processes.values()) else 0
         # The other tables are no evidence for a verdict, so they hold just the range.
-        ranges = dict.fromkeys(("ranks", "pauses", "host", "gpus"), evidence.widened(skew_ns, skew_ns))
+        ranges = dict.fromkeys((*OF_PROCESSES, "gpus"), evidence.widened(skew_ns, skew_ns))
         ranges |= {"gauges": evidence, "processes": described}
         self._file(layout.CONTEXT_REQUESTS, self._context_requests(evidence))
         self._file("steps", self._steps(evidence))

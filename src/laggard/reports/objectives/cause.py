@@ -1,6 +1,5 @@
 """Why an objective was missed, from the requests that broke it."""
 
-import json
 from collections import Counter, defaultdict
 
 from laggard.diagnosis.causes import BY_NAME
@@ -9,7 +8,7 @@ from laggard.records.answers.objectives import Result, WhyMissed
 from laggard.records.counting import Misses
 from laggard.records.objectives import Objective
 from laggard.records.rows import Verdict
-from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, UNEXPLAINED
+from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, UNEXPLAINED, charges_of
 from laggard.reports.tail.advice import advice_for
 from laggard.reports.tail.culprits import Part, blame_of
 
@@ -50,7 +49,7 @@ def why_missed(objective: Objective, entry: Result, misses: Misses) -> WhyMissed
         main = named
     else:
         return None
-    charges = [(v, 1.0, charge) for v in misses.verdicts for charge in json.loads(v.detail) if charge["cause"] == main]
+    charges = [(v, 1.0, charge) for v in misses.verdicts for charge in charges_of(v) if charge["cause"] == main]
     advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, misses.processes, charges)
     parts = [
         Part(verdict, charge, max(_parts(objective.metric, verdict).get(main, 0), 0)) for verdict, _, charge in charges

@@ -1,6 +1,5 @@
 """Why the tail is what it is: the verdicts of the requests at or above the P99 of all requests, added up."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +11,15 @@ from laggard.records.answers.tail import Straggler, Tail, TailAnalysis, TailCaus
 from laggard.records.rows import Verdict
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import Latency, Summary
-from laggard.records.verdicts import ENOUGH_JUDGED, NOTICED_SHARE, STRAGGLER_CAUSES, UNEXPLAINED, Charge, Culprit
+from laggard.records.verdicts import (
+    ENOUGH_JUDGED,
+    NOTICED_SHARE,
+    STRAGGLER_CAUSES,
+    UNEXPLAINED,
+    Charge,
+    Culprit,
+    charges_of,
+)
 from laggard.reports.tail.advice import advice_for
 from laggard.reports.tail.contrast import sets_apart
 from laggard.reports.tail.culprits import Part, blame_of, top_culprits
@@ -33,7 +40,7 @@ def describe_tail(summary: Summary) -> TailAnalysis:
     metrics = {name: every[name] for name in enough} if "e2e" in enough else {}
     e2e = metrics.get("e2e")
     in_any_tail = {int(n) for metric in metrics.values() for n in np.flatnonzero(metric.in_tail)}
-    charges: dict[int, list[Charge]] = {n: json.loads(verdicts[n].detail) for n in sorted(in_any_tail)}
+    charges = {n: charges_of(verdicts[n]) for n in sorted(in_any_tail)}
     parts = {name: _parts(metric, verdicts, charges) for name, metric in metrics.items()}
     several_replicas = len({verdict.replica for verdict in verdicts}) > 1
     led_to = led_to_queues(verdicts)
@@ -134,7 +141,7 @@ def _slow_ranks(verdict: Verdict) -> Iterator[tuple[Charge, Culprit]]:
     """Those that cost this request enough to notice."""
     if set(STRAGGLER_CAUSES).isdisjoint(verdict.causes):
         return
-    charges: list[Charge] = json.loads(verdict.detail)
+    charges = charges_of(verdict)
     for charge in charges:
         if charge["cause"] in STRAGGLER_CAUSES and charge["ms"] >= NOTICED_SHARE * verdict.latency_ms:
             yield from ((charge, culprit) for culprit in charge.get("culprits", ()))

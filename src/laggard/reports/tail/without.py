@@ -1,6 +1,5 @@
 """What P99 would be without a cause, worked out again from the requests."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -10,7 +9,7 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.rows import Verdict
 from laggard.records.summary import Distribution, Latency
-from laggard.records.verdicts import DIVIDED, UNEXPLAINED, Charge
+from laggard.records.verdicts import DIVIDED, UNEXPLAINED
 from laggard.reports.tail.contrast import weighted_quantile
 from laggard.reports.tail.coverage import TAIL, Coverage
 
@@ -76,10 +75,8 @@ def led_to_queues(verdicts: list[Verdict]) -> dict[str, Array]:
     """For each cause, the requests that met something with it behind."""
     led_to: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(verdicts), dtype=bool))
     for index, verdict in enumerate(verdicts):
-        charges: list[Charge] = json.loads(verdict.detail)
-        for charge in charges:
-            if "behind" in charge:
-                led_to[charge["behind"]["cause"]][index] = True
+        for cause in filter(None, verdict.behind):
+            led_to[cause][index] = True
     return dict(led_to)
 
 

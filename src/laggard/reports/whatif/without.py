@@ -1,6 +1,5 @@
 """P99 without a cause, or without a tenant."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -13,7 +12,7 @@ from laggard.records.answers.whatif import P99Without, WithoutCause, WithoutTena
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS, Latency
-from laggard.records.verdicts import ENOUGH_JUDGED, Charge, Culprit
+from laggard.records.verdicts import ENOUGH_JUDGED, Culprit, charges_of
 from laggard.reports.figures import enough_for
 from laggard.reports.tail.without import Metric, led_to_queues, metrics_of, p99_without
 from laggard.reports.whatif.asked import TENANT
@@ -105,7 +104,7 @@ class Removals:
 def _blame(verdict: Verdict) -> dict[tuple[str, str], float]:
     """By cause and tenant, the share of that cause's time."""
     shares: dict[tuple[str, str], float] = {}
-    charges: list[Charge] = json.loads(verdict.detail) if '"tenant"' in verdict.detail else []  # To save parsing.
+    charges = charges_of(verdict) if any(verdict.culprit_tenant) else []
     for charge in charges:
         behind = charge.get("behind")
         # Whatever caused the queue takes its part first. The requests that stood in the queue share the rest.

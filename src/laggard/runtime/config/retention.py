@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Mapping
 
 from laggard.errors import LaggardError, suggestion
+from laggard.records import rows
 
-DETAIL = ("steps", "ranks", "pauses", "host", "gauges", "gpus", "running", "traces", "inbox")
+DETAIL = (*rows.DETAIL, "inbox")
 REQUEST_ROWS = ("requests", "verdicts", "flows", "processes", "agents")
 ROLLUPS = ("rollup_minute", "rollup_hour")
 EVENTS = ("gpu_events", "drops")

@@ -50,10 +50,6 @@ _READINGS: dict[str, dict[str, float]] = {
     "power_brake_ns_total": {"DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN_NS": 1},
     "ecc_corrected_total": {"DEV_ECC_SBE_VOL_TOTAL": 1},
     "ecc_uncorrected_total": {"DEV_ECC_DBE_VOL_TOTAL": 1},
-    "pcie_tx_bytes_per_s": {"PROF_PCIE_TX_BYTES": 1},
-    "pcie_rx_bytes_per_s": {"PROF_PCIE_RX_BYTES": 1},
-    "nvlink_tx_bytes_per_s": {"PROF_NVLINK_TX_BYTES": 1},
-    "nvlink_rx_bytes_per_s": {"PROF_NVLINK_RX_BYTES": 1},
     "last_xid": {"DEV_XID_ERRORS": 1, "DEV_XID_ERROR": 1},
 }
 NAMES = {_PREFIX + name for names in _READINGS.values() for name in names}
@@ -97,7 +93,7 @@ def _reading(field: str, samples: list[Sample]) -> float | None:
             if _is_measured(sample.value, factor)
         }
         if (value := _of_whole_gpu(field, by_instance)) is not None and value <= _MAX_VALUE:
-            return float(value) if field.endswith(("_w", "_per_s")) else round(value)
+            return float(value) if field.endswith("_w") else round(value)
     return None
 
 

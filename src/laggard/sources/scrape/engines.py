@@ -1,7 +1,6 @@
 """What each engine calls its queue, its cache use, its preemptions and its prefix hits."""
 
 from collections.abc import Iterable, Mapping
-from statistics import fmean
 from typing import NamedTuple
 
 from prometheus_client.samples import Sample
@@ -21,7 +20,6 @@ class MetricNames(NamedTuple):
     preemptions: str = ""
     prefix_hits: str = ""
     prefix_queries: str = ""
-    prefix_hit_rate: str = ""
 
 
 # For each gauge, the first name that a page has is used.
@@ -38,7 +36,6 @@ ENGINES = {
         kv_usage="vllm_gpu_cache_usage_perc",
         prefix_hits="vllm_gpu_prefix_cache_hits_total",
         prefix_queries="vllm_gpu_prefix_cache_queries_total",
-        prefix_hit_rate="vllm_gpu_prefix_cache_hit_rate",
     ),
     "SGLang": MetricNames(
         running="sglang_num_running_reqs",
@@ -47,7 +44,6 @@ ENGINES = {
         preemptions="sglang_num_retracted_requests_total",
         prefix_hits="sglang_cached_tokens_total",
         prefix_queries="sglang_prompt_tokens_total",
-        prefix_hit_rate="sglang_cache_hit_rate",
     ),
     "TensorRT-LLM": MetricNames(
         running="trtllm_num_requests_running",
@@ -55,7 +51,6 @@ ENGINES = {
         kv_usage="trtllm_kv_cache_utilization",
         prefix_hits="trtllm_prompt_cached_tokens_total",
         prefix_queries="trtllm_prompt_tokens_total",
-        prefix_hit_rate="trtllm_kv_cache_hit_rate",
     ),
     "TensorRT-LLM in Triton": MetricNames(
         running="nv_trt_llm_request_metrics scheduled",
@@ -88,8 +83,6 @@ def gauge(series: Series, t_ns: int) -> Gauge | None:
     )
     counted = ((_total(series, each.prefix_hits), _total(series, each.prefix_queries)) for each in engines)
     row.prefix_hits_total, row.prefix_queries_total = next((pair for pair in counted if None not in pair), (None, None))
-    if row.prefix_hits_total is None and (rates := _values(series, (each.prefix_hit_rate for each in engines), 1)):
-        row.prefix_hit_rate = fmean(rates)
     return None if row == Gauge(t_ns) else row
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.rows import TABLES, Process, Request
+from laggard.records.rows import OF_PROCESSES, TABLES, Process, Request
 from laggard.records.slots import (
     AFTER_NS,
     GPU_HISTORY_NS,
@@ -61,7 +61,7 @@ def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: i
         + rows("requests", _later(time), f"AND {_BEGUN}"),
         "processes": to_lines(processes),
         "steps": rows("steps", from_a_full_step),
-        **{table: rows(table, seen) for table in ("ranks", "pauses", "host")},
+        **{table: rows(table, seen) for table in OF_PROCESSES},
         "gauges": _lines(database, "gauges", time, ""),
     }
     lines["gpus"] = _ranks_gpus(database, replica, seen) + _hosts_gpus(database, lines, processes, time)

@@ -99,13 +99,11 @@ def straggler_losses(condition: str) -> str:
     `is_noticed` says whether the request lost enough to the cause for reports to call the rank a straggler.
     """
     return (
-        "(SELECT replica, id, end_ns, latency_ms,\n"
-        "    JSONExtractString(charge, 'cause') AS cause, JSONExtractString(charge, 'behind', 'cause') AS behind,\n"
-        "    JSONExtractInt(culprit, 'rank') AS rank, JSONExtractString(culprit, 'gpu') AS gpu,\n"
-        "    JSONExtractFloat(culprit, 'ms') AS lost_ms,\n"
-        f"    JSONExtractFloat(charge, 'ms') >= {NOTICED_SHARE} * latency_ms AS is_noticed\n"
-        f"  FROM (SELECT * FROM verdicts WHERE {condition} AND {BLAMES_A_RANK})\n"
-        "  ARRAY JOIN JSONExtractArrayRaw(detail) AS charge\n"
-        "  ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS culprit\n"
-        f"  WHERE cause IN {list(STRAGGLER_CAUSES)})"
+        "(SELECT replica, id, end_ns, latency_ms, cause, behinds[indexOf(causes, cause)] AS behind,\n"
+        "    ifNull(number, 0) AS rank, gpu, lost_ms,\n"
+        f"    cause_ms[indexOf(causes, cause)] >= {NOTICED_SHARE} * latency_ms AS is_noticed\n"
+        f"  FROM (SELECT *, behind AS behinds FROM verdicts WHERE {condition} AND {BLAMES_A_RANK})\n"
+        "  ARRAY JOIN culprit_cause AS cause, culprit_is_behind AS is_behind, culprit_rank AS number,\n"
+        "    culprit_gpu AS gpu, culprit_ms AS lost_ms\n"
+        f"  WHERE cause IN {list(STRAGGLER_CAUSES)} AND NOT is_behind)"
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS
+from laggard.records.rows import OF_PROCESSES
 from laggard.records.slots import (
     AFTER_NS,
     HISTORY_NS,
@@ -24,7 +25,7 @@ from laggard.store.database import Database
 from laggard.store.queries import hosts
 from laggard.store.schema.tables import SCHEMA
 
-EVIDENCE = ("requests", "running", "steps", "ranks", "pauses", "host", "gauges", "gpus", "processes")
+EVIDENCE = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "gpus", "processes")
 _SHARED = ("requests", "gauges")
 _SLOT = f"end_ns - end_ns % {SLOT_NS}"
 _REACH_NS = MAX_LOOK_BACK_NS + CONTEXT_NS + SLOT_NS

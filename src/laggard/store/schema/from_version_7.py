@@ -5,8 +5,10 @@ The old tables are renamed first. A collector of the old release then refuses it
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from laggard.records.rows import TABLES
+from laggard.records.verdicts import CULPRIT_KINDS
 from laggard.runtime.config.retention import KEPT, ROLLUPS
 from laggard.store import notes
 from laggard.store.database import Database
@@ -14,7 +16,7 @@ from laggard.store.pieces import bounds, pieces
 from laggard.store.rolling import HOUR_S
 from laggard.store.schema.ddl import LOCAL, change_schema, drop_part, everywhere, on_cluster, qualified
 from laggard.store.schema.expiry import days_by_storage, set_retention
-from laggard.store.schema.tables import ROLLUP_KEY, SCHEMA
+from laggard.store.schema.tables import FLOAT_OR_NULL, INT_OR_NULL, INTS_OR_NULL, ROLLUP_KEY, SCHEMA, Table
 
 VERSION = 7
 PIECE_ROWS = 200_000
@@ -23,8 +25,42 @@ _RENAMED = (*TABLES, *ROLLUPS, "verdict_sample", "inbox", "notes")
 _VIEWS = ("to_rollup_hour", "to_rollup_minute", "to_verdict_sample", "to_seen")
 _JUDGED_MARGIN_S = 600
 _LIVE_WITHIN_S = 60  # Schema 7 did not mark imports. It took a row that was stored later than this for history.
+# Nothing writes or reads these any more. A store that had them keeps them, so that the upgrade deletes no value.
+RETIRED = {
+    "pauses": dict.fromkeys(("generation", "collected"), INT_OR_NULL),
+    "host": dict.fromkeys(("major_faults", "rss_bytes", "throttled_periods"), INT_OR_NULL),
+    "gauges": {"prefix_hit_rate": FLOAT_OR_NULL},
+    "gpus": {f"{link}_{way}_bytes_per_s": FLOAT_OR_NULL for link in ("pcie", "nvlink") for way in ("tx", "rx")}
+    | {"process_count": INT_OR_NULL, "pid_memory_bytes": INTS_OR_NULL, "mig_memory_used_bytes": INTS_OR_NULL},
+}
+# Schema 7 has a verdict's charges as JSON in `detail`. This is `records.verdicts.set_charges` in SQL.
+_CHARGES = """JSONExtractArrayRaw(detail) AS charges,
+    arrayFlatten(arrayMap(c -> arrayConcat(
+        arrayMap(x -> (c, false, x), JSONExtractArrayRaw(c, 'culprits')),
+        arrayMap(x -> (c, true, x), JSONExtractArrayRaw(c, 'behind', 'culprits'))), charges)) AS blamed"""
+_KIND = f"arrayFirst(kind -> JSONExtractRaw(b.3, kind) NOT IN ('', 'null'), {list(CULPRIT_KINDS)})"
+_FROM_CHARGES = {
+    "cause_basis": "c -> JSONExtractString(c, 'basis'), charges",
+    "cause_only_ttft": "c -> JSONHas(c, 'ttft_ms'), charges",
+    "behind": "c -> JSONExtractString(c, 'behind', 'cause'), charges",
+    "behind_ms": "c -> JSONExtractFloat(c, 'behind', 'ms'), charges",
+    "behind_basis": "c -> JSONExtractString(c, 'behind', 'basis'), charges",
+    "culprit_cause": "b -> JSONExtractString(b.1, 'cause'), blamed",
+    "culprit_is_behind": "b -> b.2, blamed",
+    "culprit_kind": f"b -> {_KIND}, blamed",
+    "culprit_name": f"b -> if({_KIND} = 'rank', 'rank ', '') || JSONExtract(b.3, {_KIND}, 'String'), blamed",
+    "culprit_tenant": "b -> JSONExtractString(b.3, 'tenant'), blamed",
+    "culprit_prompt_tokens": "b -> JSONExtract(b.3, 'prompt_tokens', 'Nullable(Int64)'), blamed",
+    "culprit_rank": "b -> JSONExtract(b.3, 'rank', 'Nullable(Int64)'), blamed",
+    "culprit_gpu": "b -> JSONExtractString(b.3, 'gpu'), blamed",
+    "culprit_ms": "b -> JSONExtractFloat(b.3, 'ms'), blamed",
+}
 
 Tell = Callable[[str], None]  # Hears how far the upgrade is, before each step. It may raise, to end it there.
+
+
+def with_retired_columns(schema: dict[str, Table]) -> dict[str, Table]:
+    return {name: replace(table, columns=table.columns | RETIRED.get(name, {})) for name, table in schema.items()}
 
 
 def set_aside(database: Database) -> None:
@@ -75,13 +111,19 @@ def _take_over_progress(database: Database) -> None:
 
 def _copy_records(database: Database, name: str, tell: Tell) -> None:
     old, time = name + _OLD, TABLES[name].time
-    columns = [row[0] for row in database.rows(f"DESCRIBE {old}")]
-    key = ", ".join(f"`{column}`" for column in SCHEMA[name].key if column in columns)
+    columns = {row[0]: f"`{row[0]}`" for row in database.rows(f"DESCRIBE {old}")}
+    key = ", ".join(columns[column] for column in SCHEMA[name].key if column in columns)
+    columns["nth"] = f"row_number() OVER (PARTITION BY {key}) - 1"
     # An agent of that release says no goodbye, so one that is heard no more must not be waited for.
-    imported = "true" if name == "agents" else f"toInt64(stored) - intDiv({time}, 1000000000) > {_LIVE_WITHIN_S}"
-    listed = f"{', '.join(f'`{column}`' for column in columns)}, row_number() OVER (PARTITION BY {key}) - 1, {imported}"
+    is_history = f"toInt64(stored) - intDiv({time}, 1000000000) > {_LIVE_WITHIN_S}"
+    columns["imported"] = "true" if name == "agents" else is_history
+    select = "SELECT"
+    if name == "verdicts":
+        del columns["detail"]
+        columns |= {column: f"arrayMap({each})" for column, each in _FROM_CHARGES.items()}
+        select = f"WITH {_CHARGES} SELECT"
     for piece in _pieces_left(database, name, time, tell):
-        database.insert_query(name, [*columns, "nth", "imported"], f"SELECT {listed} FROM {old} WHERE {piece}")
+        database.insert_query(name, [*columns], f"{select} {', '.join(columns.values())} FROM {old} WHERE {piece}")
 
 
 def _copy_rollup(database: Database, name: str, tell: Tell) -> None:

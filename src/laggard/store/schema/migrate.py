@@ -18,7 +18,7 @@ from laggard.store.schema.requirements import (
     check_grants,
     check_version,
 )
-from laggard.store.schema.tables import FEEDS, MIGRATIONS, SCHEMA, VERSION
+from laggard.store.schema.tables import FEEDS, MIGRATIONS, SCHEMA, VERSION, Table
 
 
 def migrate(database: Database, cluster: str = "", tell: Tell = lambda _news: None) -> None:
@@ -41,12 +41,12 @@ def migrate(database: Database, cluster: str = "", tell: Tell = lambda _news: No
         if found:
             tell("making the new tables")
             from_version_7.set_aside(database)
-        _create(database)
+        _create(database, from_version_7.with_retired_columns(SCHEMA) if found else SCHEMA)
     from_version_7.copy_rows(database, tell)
 
 
-def _create(database: Database) -> None:
-    tables = [MIGRATIONS, *SCHEMA.values()]
+def _create(database: Database, schema: dict[str, Table]) -> None:
+    tables = [MIGRATIONS, *schema.values()]
     statements = [sql for table in tables for sql in create_table(database, table)]
     statements += [sql for table in tables if table.has_view for sql in create_view(database, table)]
     for sql in (*statements, *(create_feed(database, feed) for feed in FEEDS)):

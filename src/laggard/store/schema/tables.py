@@ -22,6 +22,7 @@ TEXTS = "Array(String) CODEC(ZSTD(1))"
 JSON = "String CODEC(ZSTD(3))"
 PAIRS = "Map(LowCardinality(String), String) CODEC(ZSTD(3))"
 FLAG = "Bool CODEC(ZSTD(1))"
+FLAGS = "Array(Bool) CODEC(ZSTD(1))"
 INT = "Int64 CODEC(T64, ZSTD(1))"
 INTS = "Array(Int64) CODEC(T64, ZSTD(1))"
 RISING = "Int64 CODEC(Delta, ZSTD(1))"  # It grows from row to row, so differences compress better.
@@ -99,15 +100,20 @@ _OF_FINISHED_REQUESTS = {
     NAMES: "unlisted",  # The keys whose value came when too many others were in use: see `names`.
     NAME: "moved_from",  # Set where `laggard move` also copied the rollup that counts it.
 }
+# The name of each cause's first culprit, for a query that goes by cause.
+_FIRST_CULPRITS = """Array(String) DEFAULT arrayMap(cause -> arrayFirst(
+    (name, its, is_behind) -> its = cause AND NOT is_behind, culprit_name, culprit_cause, culprit_is_behind), causes)"""
 _VERDICT = {
     TEXT: "id",
     RISING: "end_ns",
     INT: "version",
     FLOAT: "latency_ms own_ms",
-    NAMES: "causes failed_causes",
-    FLOATS: "cause_ms cause_ttft_ms cause_gap_ms",
-    TEXTS: "culprits",
-    JSON: "detail",
+    NAMES: "causes cause_basis behind behind_basis culprit_cause culprit_kind culprit_tenant culprit_gpu failed_causes",
+    FLOATS: "cause_ms cause_ttft_ms cause_gap_ms behind_ms culprit_ms",
+    FLAGS: "cause_only_ttft culprit_is_behind",
+    TEXTS: "cause_subject culprit_name",
+    INTS_OR_NULL: "culprit_prompt_tokens culprit_rank",
+    f"{_FIRST_CULPRITS} CODEC(ZSTD(1))": "culprits",
     FLAG: "from_steps",
     FLOAT_OR_NULL: "ttft_ms max_gap_ms concurrency",
     NAME: "outcome replica model route tenant",
@@ -138,18 +144,19 @@ _RANK = {
     NAME: "replica scheduler gpu",
     INT_OR_NULL: "step_ns collective_ns collectives cpu_ns sampled_collective_ns",
 }
-_PAUSE = {NAME: "process kind replica", RISING: "start_ns end_ns", INT_OR_NULL: "generation collected"}
+_PAUSE = {NAME: "process kind replica", RISING: "start_ns end_ns"}
+_WAIT = {TEXT: "sequence subject", NAME: "kind replica", RISING: "start_ns end_ns"}
 _HOST = {
     RISING: "t_ns",
     NAME: "process replica state rival",
-    INT_OR_NULL: "pid major_faults rss_bytes throttled_periods",
+    INT_OR_NULL: "pid",
     RISING_OR_NULL: "cpu_ns runqueue_wait_ns process_cpu_ns throttled_ns",
 }
 _GAUGE = {
     RISING: "t_ns",
     NAME: "replica",
     INT_OR_NULL: "running waiting",
-    FLOAT_OR_NULL: "kv_usage prefix_hit_rate",
+    FLOAT_OR_NULL: "kv_usage",
     RISING_OR_NULL: "preemptions_total prefix_hits_total prefix_queries_total",
 }
 _FLOW = {
@@ -166,14 +173,11 @@ _GPU = {
     RISING: "t_ns",
     NAME: "uuid host name",
     INT_OR_NULL: """index sm_clock_mhz max_sm_clock_mhz memory_clock_mhz temperature_c memory_temperature_c
-        utilization_percent memory_utilization_percent memory_used_bytes memory_total_bytes throttle_mask
-        process_count""",
-    FLOAT_OR_NULL: """power_w power_limit_w pcie_tx_bytes_per_s pcie_rx_bytes_per_s nvlink_tx_bytes_per_s
-        nvlink_rx_bytes_per_s""",
+        utilization_percent memory_utilization_percent memory_used_bytes memory_total_bytes throttle_mask""",
+    FLOAT_OR_NULL: "power_w power_limit_w",
     RISING_OR_NULL: """power_cap_ns_total sync_boost_ns_total sw_thermal_ns_total hw_thermal_ns_total
         power_brake_ns_total ecc_corrected_total ecc_uncorrected_total""",
     INTS: "pids",
-    INTS_OR_NULL: "pid_memory_bytes mig_memory_used_bytes",
     NAMES: "mig_uuids",
 }
 _GPU_EVENT = {RISING: "t_ns", NAME: "uuid kind host", INT_OR_NULL: "code"}
@@ -252,6 +256,7 @@ _TABLES = (
     _records("steps", 3, "start_ns replica scheduler step", "replica", _STEP),
     _records("ranks", 3, "start_ns replica scheduler step rank", "replica", _RANK),
     _records("pauses", 3, "start_ns replica process kind end_ns", "replica", _PAUSE),
+    _records("waits", 3, "start_ns replica sequence kind", "replica", _WAIT),
     _records("host", 3, "replica process t_ns pid", "replica", _HOST, index=3),
     _records("gauges", 3, "t_ns replica", "replica", _GAUGE),
     _records("flows", 14, "end_ns id", "id", _FLOW, _REVISABLE),

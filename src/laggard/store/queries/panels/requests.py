@@ -131,17 +131,11 @@ def causes_over_time(only_tail: bool) -> str:
 
 def tail_culprits() -> str:
     """Each culprit with its own part of a cause. Ranks and processes have the same names on every replica."""
-    text = "JSONExtractString(blamed, '{}')".format
-    rank = "if(JSONHas(blamed, 'rank'), concat('rank ', JSONExtractRaw(blamed, 'rank')), '')"
-    names = ", ".join([text("request"), text("process"), rank, text("gpu"), text("replica")])
-    name = f"arrayFirst(name -> name != '', [{names}])"  # As `culprit_name` picks it.
     return (
-        f"{_WITH_TAIL}\nSELECT JSONExtractString(charge, 'cause') AS cause,\n  {name} AS culprit,\n"
-        "  replica, count() AS requests, sum(JSONExtractFloat(blamed, 'ms')) / 1000 AS lost\n"
-        f"FROM (SELECT replica, detail FROM verdicts WHERE {_COMPLETED}\n  AND latency_ms >= from_ms)\n"
-        "ARRAY JOIN JSONExtractArrayRaw(detail) AS charge\n"
-        "ARRAY JOIN JSONExtractArrayRaw(charge, 'culprits') AS blamed\n"
-        "GROUP BY cause, culprit, replica ORDER BY lost DESC LIMIT 10"
+        f"{_WITH_TAIL}\nSELECT cause, culprit, replica, count() AS requests, sum(ms) / 1000 AS lost\n"
+        f"FROM (SELECT * FROM verdicts WHERE {_COMPLETED}\n  AND latency_ms >= from_ms)\n"
+        "ARRAY JOIN culprit_cause AS cause, culprit_is_behind AS is_behind, culprit_name AS culprit, culprit_ms AS ms\n"
+        "WHERE NOT is_behind GROUP BY cause, culprit, replica ORDER BY lost DESC LIMIT 10"
     )
 
 

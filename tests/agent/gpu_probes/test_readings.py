@@ -6,7 +6,6 @@ import pytest
 
 from tests.nvml.standin import DEFAULTS, MIB, NOT_AVAILABLE, Error, Mig, StandIn
 
-TRAFFIC = [key for key in DEFAULTS if key.endswith("_per_s")]
 COUNTERS = {
     "power_cap_ns_total": 4_251_825_415_000,
     "sync_boost_ns_total": 2_000,
@@ -34,32 +33,25 @@ def test_every_field_is_read_from_its_own_gpu(gpus, watch):
         "ecc_corrected_total": 6,
         "ecc_uncorrected_total": 1,
     }
-    gpus.set(1, **values, **dict.fromkeys(TRAFFIC, 0), pids={675: 22 * MIB, 5762: None})
+    gpus.set(1, **values, pids={675: 22 * MIB, 5762: None})
     monitor = watch(gpus)
-    sample = monitor.fresh(1, lambda sample: sample.pcie_tx_bytes_per_s is not None)
-    assert dataclasses.asdict(sample) == values | dict.fromkeys(TRAFFIC, 0.0) | {
+    sample = monitor.fresh(1)
+    assert dataclasses.asdict(sample) == values | {
         "t_ns": sample.t_ns,
         "uuid": gpus.uuids[1],
         "host": "node-1",
         "index": 1,
-        "process_count": 2,
         "pids": [675, 5762],
-        "pid_memory_bytes": [22 * MIB, None],
         "mig_uuids": [],
-        "mig_memory_used_bytes": [],
     }
     first = monitor.samples[0]
-    assert (first.uuid, first.sm_clock_mhz, first.process_count) == (gpus.uuids[0], 1410, 0)
-    assert [getattr(first, key) for key in TRAFFIC] == [None] * 4
+    assert (first.uuid, first.sm_clock_mhz, first.pids) == (gpus.uuids[0], 1410, [])
     assert monitor.not_visible() == []
 
 
-def test_a_gpu_heats_up_and_its_traffic_is_told_apart(gpus, watch):
-    gpus.set(0, pcie_tx_bytes_per_s=0, nvlink_rx_bytes_per_s=0)
+def test_a_gpu_heats_up(gpus, watch):
     monitor = watch(gpus)
-    cool = monitor.fresh(0, lambda sample: sample.pcie_rx_bytes_per_s)
-    assert (cool.pcie_tx_bytes_per_s, cool.nvlink_rx_bytes_per_s, cool.sw_thermal_ns_total) == (0, 0, 0)
-    assert cool.nvlink_tx_bytes_per_s > 0
+    assert monitor.fresh(0).sw_thermal_ns_total == 0
     gpus.set(0, temperature_c=91, sm_clock_mhz=900, throttle_mask=0x20)
     hot = monitor.fresh(0)
     assert (hot.temperature_c, hot.sm_clock_mhz, hot.throttle_mask, hot.power_cap_ns_total) == (91, 900, 0x20, 0)
@@ -89,17 +81,17 @@ def test_not_available_is_none_and_never_a_number(gpus, watch):
 
 def test_fields_that_fail_are_named_and_cost_no_other_field(gpus, watch):
     for index in (0, 1):
-        gpus.set(index, nvlink_tx_bytes_per_s=None, nvlink_rx_bytes_per_s=None)
+        gpus.set(index, memory_temperature_c=None)
     gpus.set(1, ecc_corrected_total=None, pids=Error(4), sm_clock_mhz=Error(999), event_types=0x4, power_w=None)
     monitor = watch(gpus)
     assert monitor.wait_until_read(30)
     sample = monitor.fresh(1)
-    assert (sample.ecc_corrected_total, sample.process_count, sample.sm_clock_mhz) == (None, None, None)
+    assert (sample.ecc_corrected_total, sample.pids, sample.sm_clock_mhz) == (None, [], None)
     assert (sample.temperature_c, sample.power_w) == (54, DEFAULTS["mean_power_w"])
     assert sorted(monitor.not_visible()) == [
         "GPU readings that fail (NVML error 999; see nvidia-smi -q and dmesg): SM clock (GPU 1).",
         "GPU readings that need more privilege (run the agent as root): processes (GPU 1).",
-        "Not offered by this GPU or driver: NVLink traffic, ECC counts (GPU 1), Xid errors (GPU 1).",
+        "Not offered by this GPU or driver: memory temperature, ECC counts (GPU 1), Xid errors (GPU 1).",
     ]
     gpus.set(1, sm_clock_mhz=1200, ecc_corrected_total=3)
     assert monitor.fresh(1, lambda sample: sample.sm_clock_mhz and sample.ecc_corrected_total).sm_clock_mhz == 1200
@@ -118,8 +110,7 @@ def test_an_old_driver_is_read_through_the_calls_that_it_has(tmp_path, watch):
     assert sample.power_cap_ns_total is None
     monitor.until(lambda: "Xid" in monitor.not_visible()[0])
     assert monitor.not_visible() == [
-        "Not offered by this GPU or driver: "
-        "throttle counters, PCIe traffic, NVLink traffic, memory temperature, Xid errors."
+        "Not offered by this GPU or driver: throttle counters, memory temperature, Xid errors."
     ]
 
 
@@ -129,8 +120,8 @@ def test_pids_and_mig_devices_lead_to_their_physical_gpu(gpus, watch):
     gpus.set(1, mig=slices)
     monitor = watch(gpus)
     sample = monitor.fresh(1)
-    assert (sample.mig_uuids, sample.mig_memory_used_bytes) == (["MIG-aa11", "MIG-bb22"], [12 * MIB, None])
-    assert (sample.pids, sample.pid_memory_bytes, sample.utilization_percent) == ([30, 31], [12, 1], None)
+    assert sample.mig_uuids == ["MIG-aa11", "MIG-bb22"]
+    assert (sample.pids, sample.utilization_percent) == ([30, 31], None)
     monitor.fresh(0)
     assert [monitor.gpu_of_pid(pid) for pid in (10, 30, 31, 99)] == [*gpus.uuids, "", ""]
     assert {monitor.parent_of(uuid) for uuid in ("MIG-bb22", "GPU-bb22", "bb22")} == {gpus.uuids[1]}

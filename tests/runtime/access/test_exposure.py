@@ -59,7 +59,7 @@ def test_loopback_answers_only_to_its_own_names():
 
 def test_a_guarded_host_works_from_the_engine_to_the_report(tmp_path, credentials, cli):
     """The parts are given no authority, and the tokens come one from a file and one from the environment."""
-    page = Path(__file__).parents[2] / "docs/ways-in/recorder.md"
+    page = Path(__file__).parents[3] / "docs/ways-in/recorder.md"
     [example] = re.findall(r"(?s)```python\n(.*?)```", page.read_text())
     script = f"{example}\nimport time; time.sleep(600)"
     flags = ["--host", EVERYWHERE, *credentials.flags("read_token_file", "tls_cert", "tls_key")]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gpu_probes.remote import Remote
+from tests.agent.gpu_probes.remote import Remote
 from tests.nvml.standin import StandIn
 
 

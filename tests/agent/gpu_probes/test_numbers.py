@@ -8,29 +8,6 @@ import pytest
 
 from laggard.agent.gpu_probes import fields, notes
 from laggard.agent.gpu_probes.probes import PROBES
-from laggard.agent.gpu_probes.rates import Rate
-
-
-def rates(rate, *readings):
-    return [rate.bytes_per_s(counter, now_s) for now_s, counter in readings]
-
-
-def test_a_pcie_counter_wraps_at_32_bits():
-    readings = (0, 2**32 - 100), (0.25, 150), (0.5, 100)
-    assert rates(Rate(1, may_be_narrow=True), *readings) == [None, 1000, (2**32 - 50) * 4]
-
-
-def test_a_narrow_counter_gives_no_rate_over_a_gap_that_could_hide_a_wrap():
-    assert rates(Rate(1, may_be_narrow=True), (0, 0), (2, 50), (2.25, 100)) == [None, None, 200]
-
-
-def test_a_counter_that_passes_32_bits_is_wide_and_a_fall_is_then_a_reset():
-    readings = (0, 0), (2, 2**33), (2.25, 10), (2.5, 20)
-    assert rates(Rate(1, may_be_narrow=True), *readings) == [None, 2**32, None, 40]
-
-
-def test_nvlink_counts_kib_and_wraps_at_64_bits():
-    assert rates(Rate(1024), (0, 2**64 - 3), (2, 1), (2, 5), (3, 2)) == [None, 2048, None, None]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from tests.nvml.standin import MIB, Mig, StandIn
 
-SCRIPTS = Path(__file__).parents[2] / "gpu_probes"
+SCRIPTS = Path(__file__).parents[3] / "gpu_probes"
 FAKES = Path(__file__).with_name("fakes")
 CUDA_CHECKS = [
     "Event timing against a synchronised timing",

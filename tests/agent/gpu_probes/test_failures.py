@@ -52,7 +52,7 @@ def test_a_lost_gpu_is_reported_once_and_read_again_when_it_returns(gpus, watch)
 
     gpus.set(0, lost=False, uuid="GPU-replaced")
     back = monitor.fresh(0)
-    assert (back.uuid, back.pcie_tx_bytes_per_s) == ("GPU-replaced", None)
+    assert back.uuid == "GPU-replaced"
     assert monitor.not_visible() == []
 
 
@@ -62,7 +62,7 @@ def test_a_survey_reads_the_gpus_that_answer_and_names_the_rest(tmp_path, watch)
     gpus.set(1, error=4)
     samples, lines = watch(gpus, started=False).survey(30)
     assert [sample.uuid for sample in samples] == [gpus.uuids[2]]
-    assert samples[0].nvlink_tx_bytes_per_s > 0
+    assert samples[0].sm_clock_mhz > 0
     assert lines == [
         "GPU 0 is lost, so it has no readings. Look for an Xid in dmesg, then reset it or reboot.",
         "GPU 1 has no readings: this user may not open it. Give it access to /dev/nvidia*.",

@@ -29,7 +29,7 @@ def ask(tmp_path_factory):
         row, _ = request(f"r{n}", FIRST + n * EVERY_NS, queue, replica="ab"[n % 2], labels=labels)
         ms = measure(row)["e2e"]
         records.requests.append(row)
-        records.verdicts.append(Verdict(row.id, row.end_ns, 1, ms, ms - queue, ["queueing"], [queue], [0], [0], [""]))
+        records.verdicts.append(Verdict(row.id, row.end_ns, 1, ms, ms - queue, ["queueing"], [queue], [0], [0]))
     with closing(Database.embedded(tmp_path_factory.mktemp("store"))) as database:
         migrate(database)
         write_batch(database, Batch("test", 1, records))

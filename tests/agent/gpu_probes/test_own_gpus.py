@@ -7,7 +7,7 @@ from laggard.agent.devices import NONE_KNOWN, SOME_UNKNOWN, Devices
 from laggard.agent.ownership import Claims
 from laggard.records.rows import GpuEvent, GpuSample, Process, Records
 from laggard.runtime.config.settings import Settings
-from tests.gpu_probes.remote import Remote
+from tests.agent.gpu_probes.remote import Remote
 from tests.nvml.standin import Mig, StandIn
 
 HOST_PIDS, POD_PIDS = "pid:[4026531836]", "pid:[4026532901]"

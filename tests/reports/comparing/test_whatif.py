@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +6,7 @@ from hypothesis import strategies as st
 from benchmarks.compare import bursty, timings
 from laggard.errors import LaggardError
 from laggard.records.rows import Verdict
+from laggard.records.verdicts import set_charges
 from laggard.reports.whatif.asked import Delay
 from laggard.reports.whatif.fan_out import fan_out, slowest_in_a_row
 from laggard.reports.whatif.hedge import hedge
@@ -80,9 +79,9 @@ def without():
 
     def verdict(tenant, own_ms, lost_ms):
         culprits = [{"request": "x", "tenant": "big", "ms": 30}, {"request": "y", "tenant": "small", "ms": 10}]
-        detail = json.dumps([{"cause": "prefill_stall", "ms": lost_ms, "culprits": culprits}])
-        parts = ["prefill_stall"], [lost_ms], [0], [0], ["x"]
-        return Verdict("r", 0, 1, own_ms + lost_ms, own_ms, *parts, detail, tenant=tenant)
+        charges = [{"cause": "prefill_stall", "ms": lost_ms, "culprits": culprits}]
+        parts = ["prefill_stall"], [lost_ms], [0], [0]
+        return set_charges(Verdict("r", 0, 1, own_ms + lost_ms, own_ms, *parts, tenant=tenant), charges)
 
     return Removals([(verdict("small", 100, 0), 900), (verdict("small", 100, 800), 50), (verdict("big", 2000, 0), 50)])
 

@@ -1,0 +1,31 @@
+"""The stretches in which the engine recorded that a request could not run, for a reason of its own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from laggard.diagnosis.cause import Cause, OwnWait
+from laggard.diagnosis.evidence import Evidence
+from laggard.records.rows import Request
+
+
+def own_waits(
+    request: Request, evidence: Evidence, causes: Sequence[Cause], in_batch: Iterable[tuple[float, float]]
+) -> list[OwnWait]:
+    """In order and apart. While one of its sequences is `in_batch`, the request is not waiting."""
+    rows = [wait for name in request.sequences for wait in evidence.waits.get(name, ())]
+    if not rows:
+        return []
+    by_kind, running = {cause.own_wait: cause for cause in causes if cause.own_wait}, sorted(in_batch)
+    waits, done_until = list[OwnWait](), float("-inf")
+    for row in sorted(rows, key=lambda row: row.start_ns):
+        start, end = max(row.start_ns - evidence.origin_ns, done_until), row.end_ns - evidence.origin_ns
+        waits += [OwnWait(*part, by_kind.get(row.kind), row.subject, {}) for part in outside(running, start, end)]
+        done_until = max(done_until, end)
+    return waits
+
+
+def outside(intervals: Iterable[tuple[float, float]], start: float, end: float) -> Iterator[tuple[float, float]]:
+    """The parts of a stretch that none of these intervals covers. They are in order of their starts."""
+    for first, last in (*intervals, (end, end)):
+        if start < min(first, end):
+            yield start, min(first, end)
+        start = max(start, last)
