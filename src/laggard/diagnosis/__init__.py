@@ -6,7 +6,6 @@ other requests. Either way `account` adds up one request's time, and `verdict` m
 `causes`, and `cause` has the hooks that it may use. `docs/causes/method.md` has the method.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from laggard.diagnosis.causes import CAUSES
@@ -33,10 +32,8 @@ def diagnose(
 
     `history` carries what steps cost from one call to the next, so that a short window is judged by a long one.
     """
-    wanted = defaultdict(list)
-    for request in records.requests if requests is None else requests:
-        if request.finish_reason != UNTIMED:
-            wanted[request.replica].append(request)
+    timed = (each for each in (records.requests if requests is None else requests) if each.finish_reason != UNTIMED)
+    wanted = grouped(timed, lambda request: request.replica)
     for replica, rows in by_replica(records, wanted).items():
         failures = Failures()
         judge_one: Callable[[Request], Verdict] = unexplained

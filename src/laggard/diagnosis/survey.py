@@ -67,7 +67,8 @@ class Surveyed(EngineHistory):
 
     def __init__(self, survey: Survey, cached_before: dict[tuple[str, ...], HitStreak]) -> None:
         super().__init__()
-        self._survey, self.cached = survey, dict(cached_before)
+        self._survey = survey
+        self.cached.update(cached_before)
 
     def has(self, timeline: Timeline) -> bool:
         return self._survey.sound_steps(timeline) is not None

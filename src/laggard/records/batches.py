@@ -4,8 +4,9 @@ A member does the same work in the next step, with its context grown by that wor
 again. A `full` step lists everyone, so a reader can begin there, or go on there after steps were dropped.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from laggard.records.rows import RankStep, Step
 
@@ -23,26 +24,38 @@ class Work(NamedTuple):
 
 
 Batch = dict[str, Work]
+Member = TypeVar("Member")
+
+
+class Members(Generic[Member]):
+    """One scheduler's batch, from step to step. Each reader keeps what it needs of a member in `by_name`."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Member] = {}
+        self.known = False  # Whether that is everyone: no step was lost since the last full one.
+        self._number: int | None = None
+
+    def advance(self, number: int, full: bool, leaves: Iterable[str], joined: Iterable[str] = ()) -> list[Member]:
+        """Takes out, and returns, those who do not go on as before. The caller then puts the step's joins in."""
+        follows, self._number = self._number == number - 1, number
+        self.known = full or (follows and self.known)
+        names = (*leaves, *joined) if follows and not full else list(self.by_name)
+        return [self.by_name.pop(name) for name in names if name in self.by_name]
+
+
+def joins_of(step: Step) -> Iterator[tuple[str, Work]]:
+    return zip(step.join_ids, map(Work, step.join_prefill, step.join_decode, step.join_context), strict=True)
 
 
 def expand(steps: Iterable[Step]) -> Iterator[tuple[Step, Batch | None]]:
     """Each step, in each scheduler's order, with its members; None where a lost step hides them."""
-    last: dict[tuple[str, str], tuple[int, Batch | None]] = {}
+    schedulers: defaultdict[tuple[str, str], Members[Work]] = defaultdict(Members)
     for step in steps:
-        key = step.replica, step.scheduler
-        number, before = last.get(key, (0, None))
-        batch: Batch | None = None
-        if step.full:
-            batch = {}
-        elif before is not None and step.step == number + 1:
-            batch = {member: work.continued() for member, work in before.items()}
-        if batch is not None:
-            for member in step.leaves:
-                batch.pop(member, None)
-            works = map(Work, step.join_prefill, step.join_decode, step.join_context)
-            batch.update(zip(step.join_ids, works, strict=True))
-        last[key] = step.step, batch
-        yield step, batch
+        members = schedulers[step.replica, step.scheduler]
+        members.by_name = {name: work.continued() for name, work in members.by_name.items()}
+        members.advance(step.step, step.full, step.leaves)
+        members.by_name.update(joins_of(step))
+        yield step, members.by_name if members.known else None
 
 
 def compress(steps: Iterable[tuple[Step, Mapping[str, Work] | None]]) -> Iterator[Step]:

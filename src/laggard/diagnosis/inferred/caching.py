@@ -15,7 +15,6 @@ from laggard.records.verdicts import Culprit
 USUALLY_CACHED = 0.5
 STREAK = 20  # So many hits in a row are no chance, even if misses have since become the rule.
 REMEMBERED_NS = HOUR  # After that, the misses are how it is now.
-MAX_KINDS = 1000
 LONG_HIT = 0.9  # The quantile of cached tokens past which none are expected: a long prompt may share only its head.
 
 Name = tuple[str | None, str | None, int | None]  # As a culprit has it, since a client may reuse an id.
@@ -52,8 +51,6 @@ class CacheHits:
         streaks.sort()
         if streaks:
             self._streaks[kind] = streaks[-1]
-            if len(self._streaks) > MAX_KINDS:
-                del self._streaks[next(iter(self._streaks))]
         if shares.size >= MIN_REQUESTS and (median := np.median(shares)) >= USUALLY_CACHED:
             return np.full(shares.size, median), np.full(shares.size, np.quantile(tokens, LONG_HIT, method="lower"))
         until_ns, usual, most = (np.array(column) for column in zip((0, 0.0, 0.0), *streaks, strict=True))

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import FIFOCache
 
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.model.timeline import Timeline
 
 KEPT_STEPS = 3000  # Of each kind: with a prefill, and without.
 MAX_SCHEDULERS = 32
+MAX_KINDS = 1000  # Of requests.
 SPELL_STEPS = 31  # Fewer steps than this say nothing of what is usual.
 # The columns of a table of steps. The collector stores them, so a change needs a new `VERSION` of the diagnosis.
 NUMBER, HAD_PREFILL, TAKEN_NS, FIRST_FEATURE = range(4)
@@ -36,8 +38,8 @@ class EngineHistory:
     """The latest sound steps of each scheduler, and when each kind of request last had its prompts cached."""
 
     def __init__(self) -> None:
-        self._steps: dict[tuple[str, str], Array] = {}
-        self.cached: dict[tuple[str, ...], HitStreak] = {}
+        self._steps = FIFOCache[tuple[str, str], Array](MAX_SCHEDULERS)
+        self.cached = FIFOCache[tuple[str, ...], HitStreak](MAX_KINDS)
 
     def add(self, replica: str, scheduler: str, steps: Array) -> None:
         """Takes over what was learned earlier."""
@@ -59,6 +61,4 @@ class EngineHistory:
             steps = np.vstack([older[older[:, NUMBER] < timeline.steps[0].step], steps])
         kinds = by_kind(steps)
         self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])
-        if len(self._steps) > MAX_SCHEDULERS:
-            del self._steps[next(iter(self._steps))]
         return in_order([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])

@@ -1,6 +1,7 @@
 """Gives each tick's time to the faults that held the engine up, to the work in it, or to nobody."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -50,7 +51,8 @@ class Ledger:
             ]
         )
         self._totals = np.vstack([np.zeros(self._columns.shape[1]), np.cumsum(self._columns, axis=0)])
-        self._recent: dict[float, Array] = {}
+        # A request's accounts ask for the same few positions again and again.
+        self._total = lru_cache(RECENT_POSITIONS)(partial(_total_at, self._totals, self._columns))
         self.shares = WorkShares(timeline, cost, pace)
         # For each tick, the last one at which nobody waited.
         self.last_empty = np.maximum.accumulate(np.where(timeline.waiting > 0, 0, np.arange(pace.size)))
@@ -70,17 +72,6 @@ class Ledger:
 
     def was_held(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         return _nonzero(self.holds, sums[self._first_hold :])
-
-    def _total(self, position: float) -> Array:
-        """A request's accounts ask for the same few positions again and again."""
-        if (total := self._recent.get(position)) is None:
-            if len(self._recent) > RECENT_POSITIONS:
-                self._recent.clear()
-            total = self._totals[tick := int(position)]
-            if position != tick:
-                total = total + (position - tick) * self._columns[tick]
-            self._recent[position] = total
-        return total
 
     def _claims(self, cause: Cause, hook: Callable[[Seen], Iterable[Claim]] | None, seen: Seen) -> list[Claim]:
         with self.timeline.evidence.failures.isolating(cause.name):
@@ -142,6 +133,12 @@ class Ledger:
                 taken |= granted > 0
                 left -= granted
                 yield cause, claim, granted
+
+
+def _total_at(totals: Array, columns: Array, position: float) -> Array:
+    tick = int(position)
+    total: Array = totals[tick] if position == tick else totals[tick] + (position - tick) * columns[tick]
+    return total
 
 
 def _nonzero(claims: list[tuple[Cause, Claim, Array]], sums: list[float]) -> list[tuple[Cause, Claim, float]]:

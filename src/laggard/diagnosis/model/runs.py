@@ -7,6 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.evidence import Evidence
+from laggard.records.batches import Members, joins_of
 from laggard.records.rows import Request, Step
 
 
@@ -40,20 +41,17 @@ class Runs:
         self.owners, self.owner = self._owners(evidence, steps)
 
     def _follow(self, steps: list[Step]) -> None:
-        members: dict[str, Run] = {}
+        members = Members[Run]()
         for tick, step in enumerate(steps):
-            follows = tick > 0 and self.known[tick - 1] and step.step == steps[tick - 1].step + 1
-            self.known[tick] = known = step.full or follows
-            for name in list(members) if step.full or not follows else (*step.leaves, *step.join_ids):
-                if run := members.pop(name, None):
-                    run.stop = tick
+            for run in members.advance(step.step, step.full, step.leaves, step.join_ids):
+                run.stop = tick
             for name in step.preempted:
                 self.preempted[name].append(tick)
-            if not known:
+            self.known[tick] = members.known
+            if not members.known:
                 continue
-            joins = zip(step.join_ids, step.join_prefill, step.join_decode, step.join_context, strict=True)
-            for name, prefill, decode, context in joins:
-                members[name] = run = Run(len(self.rows), name, tick, len(steps), prefill, decode, context or 0)
+            for name, (prefill, decode, context) in joins_of(step):
+                run = members.by_name[name] = Run(len(self.rows), name, tick, len(steps), prefill, decode, context or 0)
                 self.by_sequence[name].append(run)
                 self.rows.append(run)
 

@@ -1,7 +1,6 @@
 """Shares a delay among the requests that were in the engine during it."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from enum import Enum, auto
 from functools import reduce
 from operator import add
@@ -12,6 +11,7 @@ from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.model.cost import StepCosts
 from laggard.diagnosis.model.runs import Runs
 from laggard.diagnosis.model.timeline import Timeline
+from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
 
@@ -123,11 +123,8 @@ def request_culprit(request: Request, ns: float) -> Culprit:
 
 def _arrived_together(requests: list[Request], within_ns: float) -> Array:
     """For each request, how many of its tenant's arrived near it, itself included."""
-    tenants = defaultdict(list)
-    for index, request in enumerate(requests):
-        tenants[request.tenant].append(index)
     counts = np.ones(len(requests))
-    for indexes in tenants.values():
+    for indexes in grouped(range(len(requests)), lambda index: requests[index].tenant).values():
         starts = np.array([requests[index].start_ns for index in indexes])
         ordered = np.sort(starts)
         reach = int(within_ns)
