@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.otlp import from_json as otlp_json
-from laggard.sources.otlp import from_protobuf as otlp_protobuf
+from laggard.sources.otlp import from_json, from_protobuf
 from laggard.sources.otlp.export import BadExport, ExportTooLarge, sender_of, wanted_by
 from tests.support.spans import T0, TRACE, as_json, as_message, as_protobuf, at, export, json_span, span, vllm_span
 
@@ -17,16 +16,16 @@ WANTED = wanted_by(FlowRules())
 GOOD = vllm_span()
 
 
-def from_json(document):
-    return otlp_json.decode_json(document if isinstance(document, bytes) else as_json(document), WANTED, 100)
+def via_json(document):
+    return from_json.decode_json(document if isinstance(document, bytes) else as_json(document), WANTED, 100)
 
 
-def from_protobuf(document):
+def via_protobuf(document):
     body = document if isinstance(document, bytes) else as_protobuf(document)
-    return otlp_protobuf.decode_protobuf(body, WANTED, 100)
+    return from_protobuf.decode_protobuf(body, WANTED, 100)
 
 
-both = pytest.mark.parametrize("decode", [from_json, from_protobuf])
+both = pytest.mark.parametrize("decode", [via_json, via_protobuf])
 
 
 @both
@@ -92,7 +91,7 @@ def test_an_invalid_span_is_rejected_alone(decode, fault, reason):
 
 @pytest.mark.parametrize("bad", [7, json_span(GOOD, traceId="zz" * 16), json_span(GOOD, attributes={"a": 1})])
 def test_a_misshapen_json_span_is_rejected_alone(bad):
-    decoded = from_json(export(bad, GOOD))
+    decoded = via_json(export(bad, GOOD))
     assert (decoded.spans, decoded.rejected.total()) == ([GOOD], 1)
 
 
@@ -102,19 +101,19 @@ def test_every_spelling_of_json_reads_the_same():
     loose = json_span(failed, traceId=TRACE.upper(), startTimeUnixNano=T0, newField={"a": 1}, events=None)
     message = as_message(export(failed))
     stock = [json_format.MessageToDict(message, preserving_proto_field_name=snake) for snake in (False, True)]
-    assert [from_json(document).spans for document in (export(loose), *stock)] == [[failed]] * 3
+    assert [via_json(document).spans for document in (export(loose), *stock)] == [[failed]] * 3
 
 
 def test_null_stands_for_any_field_and_a_time_may_be_a_float():
     sent = json_span(
         GOOD, attributes=None, status=None, kind=None, startTimeUnixNano=1.79e18, endTimeUnixNano="1.79e18"
     )
-    (span,) = from_json(export(sent)).spans
+    (span,) = via_json(export(sent)).spans
     assert (span.start_ns, span.end_ns, span.attributes) == (179 * 10**16, 179 * 10**16, {})
 
 
 def test_half_a_surrogate_pair_can_be_stored():
-    assert from_json(export(json_span(GOOD, name="a\ud800"))).spans[0].name.encode() == b"a?"
+    assert via_json(export(json_span(GOOD, name="a\ud800"))).spans[0].name.encode() == b"a?"
 
 
 @pytest.mark.parametrize(
@@ -131,7 +130,7 @@ def test_half_a_surrogate_pair_can_be_stored():
 )
 def test_a_replica_is_named_by_the_best_that_its_resource_has(resource, replica):
     assert sender_of(resource).replica == replica
-    assert {decode(export(GOOD, resource=resource)).spans[0].replica for decode in (from_json, from_protobuf)} == {
+    assert {decode(export(GOOD, resource=resource)).spans[0].replica for decode in (via_json, via_protobuf)} == {
         replica
     }
 
@@ -139,12 +138,12 @@ def test_a_replica_is_named_by_the_best_that_its_resource_has(resource, replica)
 @pytest.mark.parametrize(
     ("decode", "body", "reason"),
     [
-        (from_json, b"{", "not JSON"),
-        (from_json, b"[]", "not an OTLP trace export"),
-        (from_json, b'{"resourceSpans": 3}', "resource_spans"),
-        (from_json, b"[" * 100_000, "nested too deeply"),
-        (from_protobuf, as_protobuf(export(GOOD))[:-5], "cut off"),
-        (from_protobuf, as_json(export(GOOD)), "Content-Type"),
+        (via_json, b"{", "not JSON"),
+        (via_json, b"[]", "not an OTLP trace export"),
+        (via_json, b'{"resourceSpans": 3}', "resource_spans"),
+        (via_json, b"[" * 100_000, "nested too deeply"),
+        (via_protobuf, as_protobuf(export(GOOD))[:-5], "cut off"),
+        (via_protobuf, as_json(export(GOOD)), "Content-Type"),
     ],
     ids=range(6),
 )
@@ -162,16 +161,16 @@ def test_too_many_spans_are_refused_whole(decode):
 
 @both
 def test_too_many_values_are_refused_whole(decode, monkeypatch):
-    monkeypatch.setattr(otlp_json, "MAX_VALUES", 1000)
-    monkeypatch.setattr(otlp_protobuf, "MAX_ENTRIES", 1000)
+    monkeypatch.setattr(from_json, "MAX_VALUES", 1000)
+    monkeypatch.setattr(from_protobuf, "MAX_ENTRIES", 1000)
     with pytest.raises(ExportTooLarge, match="smaller batches"):
         decode(export(json_span(GOOD, attributes=[{}] * 1001)))
 
 
 def test_a_flood_of_empty_resources_is_refused(monkeypatch):
-    monkeypatch.setattr(otlp_protobuf, "MAX_ENVELOPE_READS", 1000)
+    monkeypatch.setattr(from_protobuf, "MAX_ENVELOPE_READS", 1000)
     with pytest.raises(ExportTooLarge, match="too many resources"):
-        from_protobuf({"resourceSpans": [{}] * 1001})
+        via_protobuf({"resourceSpans": [{}] * 1001})
 
 
 def test_a_deeply_nested_attribute_spoils_only_its_span():
@@ -179,14 +178,14 @@ def test_a_deeply_nested_attribute_spoils_only_its_span():
     value = message.resource_spans[0].scope_spans[0].spans[0].attributes[0].value
     for _ in range(200):
         value = value.array_value.values.add()
-    decoded = from_protobuf(message.SerializeToString())
+    decoded = via_protobuf(message.SerializeToString())
     assert (decoded.spans, decoded.rejected.total()) == ([GOOD], 1)
 
 
 @both
 @given(st.data())
 def test_damaged_bytes_raise_only_bad_export(decode, data):
-    body = bytearray((as_json if decode is from_json else as_protobuf)(export(GOOD, resource={"host.name": "a"})))
+    body = bytearray((as_json if decode is via_json else as_protobuf)(export(GOOD, resource={"host.name": "a"})))
     for position, byte in data.draw(
         st.lists(st.tuples(st.integers(0, len(body) - 1), st.integers(0, 255)), max_size=3)
     ):
@@ -201,5 +200,5 @@ def test_damaged_bytes_raise_only_bad_export(decode, data):
 )
 def test_any_value_in_any_field_of_a_span_spoils_at_most_that_span(key, value):
     sent = json.loads(json.dumps(json_span(GOOD)), object_hook=lambda d: d | {key: value} if key in d else d)
-    decoded = from_json(export(sent, GOOD))
+    decoded = via_json(export(sent, GOOD))
     assert (decoded.spans[-1], len(decoded.spans) + decoded.rejected.total()) == (GOOD, 2)

@@ -2,24 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from laggard.errors import LaggardError
 from laggard.records.redaction import MAX_CLEANED_CHARS, clean_address, clean_id, clean_name, error_name
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.codec import MAX_REQUEST_NS
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.app import reading as app
+from laggard.sources.app import conventions
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Kind, Span, Value
 
 OWN_SCOPE = "laggard"  # Laggard's own exports, which a user's pipeline may send back.
-STATUS_ERROR = 2
 RESOURCE_KEYS = frozenset({"service.name", "service.instance.id", "host.name", "k8s.pod.name"})
 _YEARS_2000_TO_2100_NS = range(946_684_800 * 10**9, 4_102_444_800 * 10**9)
-_KINDS = {kind.value: kind for kind in Kind}
+_KINDS = {spelling: kind for kind in Kind for spelling in (str(kind.value), f"SPAN_KIND_{kind.name}")}
 # A span waits on disk before it becomes a row, so its texts are cleaned now, each as its field of that row will be.
 _REDACTED = {
     **dict.fromkeys(("server.address", "net.peer.name", "http.route"), clean_address),
@@ -27,6 +26,8 @@ _REDACTED = {
     "error.type": error_name,
 }
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
+
+_Encoded = TypeVar("_Encoded")
 
 
 class BadExport(LaggardError):
@@ -61,8 +62,8 @@ class Sender(NamedTuple):
 
 def wanted_by(rules: FlowRules) -> Wanted:
     return Wanted(
-        app.ATTRIBUTES.union(rules.attributes, *(engine.attributes for engine in ENGINES)),
-        app.EVENTS.union(*(engine.events for engine in ENGINES)),
+        conventions.ATTRIBUTES.union(rules.attributes, *(engine.attributes for engine in ENGINES)),
+        conventions.EVENTS.union(*(engine.events for engine in ENGINES)),
     )
 
 
@@ -74,9 +75,8 @@ def sender_of(resource: Mapping[str, Value]) -> Sender:
         instance = instance[:8]
     if instance and not (service and instance.startswith(service)):
         instance = f"{service or 'instance'}-{instance}"
-    return Sender(
-        service, _label(str(resource.get("k8s.pod.name") or resource.get("host.name") or instance or service))
-    )
+    replica = resource.get("k8s.pod.name") or resource.get("host.name") or instance or service
+    return Sender(service, _label(str(replica)))
 
 
 def storable(attributes: Iterable[tuple[str, Value | None]]) -> dict[str, Value]:
@@ -89,45 +89,45 @@ def storable(attributes: Iterable[tuple[str, Value | None]]) -> dict[str, Value]
     return kept
 
 
-def checked_span(
-    *,
-    trace_id: bytes,
-    span_id: bytes,
-    parent_id: bytes,
-    name: str,
-    start_ns: int,
-    end_ns: int,
-    kind: int,
-    status: int,
-    sender: Sender,
-    attributes: dict[str, Value],
-    events: Iterable[tuple[str, int]],
-) -> Span:
-    if len(trace_id) != 16 or not any(trace_id):
-        raise BadSpan("its trace id is not 16 bytes (32 hex digits), or is all zeros")
-    if len(span_id) != 8 or not any(span_id):
-        raise BadSpan("its span id is not 8 bytes (16 hex digits), or is all zeros")
-    if len(parent_id) not in (0, 8):
-        raise BadSpan("its parent's id is not 8 bytes (16 hex digits)")
-    if start_ns not in _YEARS_2000_TO_2100_NS or end_ns not in _YEARS_2000_TO_2100_NS:
-        raise BadSpan("its start or end is missing, or is not Unix nanoseconds in this century")
-    if not 0 <= end_ns - start_ns <= MAX_REQUEST_NS:
-        raise BadSpan("it ends before it starts" if end_ns < start_ns else "it lasts over 30 days")
+def kind_of(sent: int | str) -> Kind:
+    return _KINDS.get(str(sent), Kind.UNSPECIFIED)
+
+
+def first_times(events: Iterable[tuple[str, int]]) -> dict[str, int]:
     latest_first = sorted(events, key=lambda event: -event[1])
-    return Span(
-        trace_id.hex(),
-        span_id.hex(),
-        parent_id.hex() if any(parent_id) else "",
-        _label(clean_address(name[:MAX_CLEANED_CHARS])),
-        start_ns,
-        end_ns,
-        kind=_KINDS.get(kind, Kind.UNSPECIFIED),
-        failed=status == STATUS_ERROR,
-        service=sender.service,
-        replica=sender.replica,
-        attributes=attributes,
-        events={event: t_ns for event, t_ns in latest_first if t_ns in _YEARS_2000_TO_2100_NS},
-    )
+    return {name: t_ns for name, t_ns in latest_first if t_ns in _YEARS_2000_TO_2100_NS}
+
+
+def collect(sent: Iterable[tuple[Sender, _Encoded]], decode: Callable[[_Encoded], Span], most: int | None) -> Export:
+    """A bad span is rejected alone, but more than `most` spans are refused whole."""
+    export = Export()
+    for count, (sender, encoded) in enumerate(sent, 1):
+        if most is not None and count > most:
+            raise ExportTooLarge(f"the export has over {most:,} spans; send smaller batches")
+        try:
+            span = _checked(decode(encoded))
+            span.service, span.replica = sender
+            export.spans.append(span)
+        except BadSpan as error:
+            export.rejected[str(error)] += 1
+    return export
+
+
+def _checked(span: Span) -> Span:
+    """It also cleans the name, and takes a parent of all zeros for none."""
+    if len(span.trace_id) != 32 or not span.trace_id.strip("0"):
+        raise BadSpan("its trace id is not 16 bytes (32 hex digits), or is all zeros")
+    if len(span.span_id) != 16 or not span.span_id.strip("0"):
+        raise BadSpan("its span id is not 8 bytes (16 hex digits), or is all zeros")
+    if len(span.parent_id) not in (0, 16):
+        raise BadSpan("its parent's id is not 8 bytes (16 hex digits)")
+    if span.start_ns not in _YEARS_2000_TO_2100_NS or span.end_ns not in _YEARS_2000_TO_2100_NS:
+        raise BadSpan("its start or end is missing, or is not Unix nanoseconds in this century")
+    if not 0 <= span.end_ns - span.start_ns <= MAX_REQUEST_NS:
+        raise BadSpan("it ends before it starts" if span.end_ns < span.start_ns else "it lasts over 30 days")
+    span.parent_id = span.parent_id if span.parent_id.strip("0") else ""
+    span.name = _label(clean_address(span.name[:MAX_CLEANED_CHARS]))
+    return span
 
 
 def _label(text: str) -> str:

@@ -9,25 +9,12 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, ValidationError, convert
 
-from laggard.sources.otlp.export import (
-    OWN_SCOPE,
-    RESOURCE_KEYS,
-    STATUS_ERROR,
-    BadExport,
-    BadSpan,
-    Export,
-    ExportTooLarge,
-    Sender,
-    Wanted,
-    checked_span,
-    sender_of,
-    storable,
-)
-from laggard.sources.spans import Kind, Span, Value
+from laggard.sources.otlp import export
+from laggard.sources.otlp.export import BadExport, BadSpan, Export, ExportTooLarge, Sender, Wanted
+from laggard.sources.spans import Span, Value
 
 MAX_VALUES = 2_000_000  # Parsed, each takes up to 200 bytes, however few it took to send.
-_KINDS = {spelling: kind for kind in Kind for spelling in (str(kind.value), f"SPAN_KIND_{kind.name}")}
-_ERROR_CODES = (STATUS_ERROR, str(STATUS_ERROR), "STATUS_CODE_ERROR")
+_ERROR_CODES = (2, "2", "STATUS_CODE_ERROR")
 _READ_LATER = ("spans", "attributes")  # Spans and values are converted one at a time, so a bad one spoils only itself.
 
 _Shape = TypeVar("_Shape")
@@ -97,15 +84,7 @@ def decode_json(body: bytes, wanted: Wanted, most_spans: int) -> Export:
 
 
 def read_json(document: Any, wanted: Wanted, most_spans: int | None = None) -> Export:
-    export = Export()
-    for count, (sender, span) in enumerate(_spans(document), 1):
-        if most_spans is not None and count > most_spans:
-            raise ExportTooLarge(f"the export has over {most_spans:,} spans; send smaller batches")
-        try:
-            export.spans.append(_span(_converted(span, _Span), sender, wanted))
-        except BadSpan as error:
-            export.rejected[str(error)] += 1
-    return export
+    return export.collect(_spans(document), lambda span: _span(span, wanted), most_spans)
 
 
 def _spans(document: Any) -> Iterator[tuple[Sender, Any]]:
@@ -114,30 +93,31 @@ def _spans(document: Any) -> Iterator[tuple[Sender, Any]]:
     except BadSpan as error:
         raise BadExport(f"not an OTLP trace export ({error}); send an ExportTraceServiceRequest") from None
     for group in groups:
-        sender = sender_of(_attributes(group.resource.attributes, RESOURCE_KEYS))
+        sender = export.sender_of(_attributes(group.resource.attributes, export.RESOURCE_KEYS))
         for scope in group.scope_spans or group.instrumentation_library_spans:
-            if scope.scope.name != OWN_SCOPE:
+            if scope.scope.name != export.OWN_SCOPE:
                 yield from ((sender, span) for span in scope.spans)
 
 
-def _span(span: _Span, sender: Sender, wanted: Wanted) -> Span:
-    return checked_span(
+def _span(unread: Any, wanted: Wanted) -> Span:
+    span = _converted(unread, _Span)
+    events = [(event.name, _whole(event.time_unix_nano)) for event in span.events if event.name in wanted.events]
+    return Span(
         trace_id=_id(span.trace_id, "traceId"),
         span_id=_id(span.span_id, "spanId"),
         parent_id=_id(span.parent_span_id, "parentSpanId"),
         name=span.name,
         start_ns=_whole(span.start_time_unix_nano),
         end_ns=_whole(span.end_time_unix_nano),
-        kind=_KINDS.get(str(span.kind), Kind.UNSPECIFIED),
-        status=STATUS_ERROR if span.status.get("code") in _ERROR_CODES else 0,
-        sender=sender,
+        kind=export.kind_of(span.kind),
+        failed=span.status.get("code") in _ERROR_CODES,
         attributes=_attributes(span.attributes, wanted.attributes),
-        events=[(event.name, _whole(event.time_unix_nano)) for event in span.events if event.name in wanted.events],
+        events=export.first_times(events),
     )
 
 
 def _attributes(pairs: list[_Attribute], keys: frozenset[str]) -> dict[str, Value]:
-    return storable((pair.key, _scalar(pair.value)) for pair in pairs if pair.key and pair.key in keys)
+    return export.storable((pair.key, _scalar(pair.value)) for pair in pairs if pair.key and pair.key in keys)
 
 
 def _scalar(unread: Any) -> Value | None:
@@ -152,12 +132,13 @@ def _scalar(unread: Any) -> Value | None:
     return next((scalar for scalar in scalars if scalar is not None), None)
 
 
-def _id(text: str, name: str) -> bytes:
+def _id(text: str, name: str) -> str:
     try:
         # Ids of 8 and 16 bytes always need padding in base64.
-        return base64.b64decode(text, altchars=b"-_", validate=True) if text.endswith("=") else bytes.fromhex(text)
+        raw = base64.b64decode(text, altchars=b"-_", validate=True) if text.endswith("=") else bytes.fromhex(text)
     except ValueError:
         raise BadSpan(f"its {name} is not hex") from None
+    return raw.hex()
 
 
 def _whole(t_ns: int | float) -> int:

@@ -11,19 +11,8 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationSc
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from laggard.sources.otlp.export import (
-    OWN_SCOPE,
-    RESOURCE_KEYS,
-    BadExport,
-    BadSpan,
-    Export,
-    ExportTooLarge,
-    Sender,
-    Wanted,
-    checked_span,
-    sender_of,
-    storable,
-)
+from laggard.sources.otlp import export
+from laggard.sources.otlp.export import BadExport, BadSpan, Export, ExportTooLarge, Sender, Wanted
 from laggard.sources.spans import Span, Value
 
 MAX_SPAN_BYTES = 8 << 20
@@ -37,20 +26,13 @@ _SCALARS = ("string_value", "bool_value", "int_value", "double_value")
 
 
 def decode_protobuf(body: bytes, wanted: Wanted, most_spans: int) -> Export:
-    export, decoder = Export(), _Decoder(wanted)
+    decoder = _Decoder(wanted)
     try:
-        for count, (sender, data) in enumerate(decoder.spans(memoryview(body)), 1):
-            if count > most_spans:
-                raise ExportTooLarge(f"the export has over {most_spans:,} spans; send smaller batches")
-            try:
-                export.spans.append(decoder.span(data, sender))
-            except BadSpan as error:
-                export.rejected[str(error)] += 1
+        return export.collect(decoder.spans(memoryview(body)), decoder.span, most_spans)
     except DecodeError:
         raise BadExport(
             "not an OTLP trace export in protobuf, or cut off; check its Content-Type and Content-Encoding"
         ) from None
-    return export
 
 
 class _Decoder:
@@ -59,12 +41,13 @@ class _Decoder:
 
     def spans(self, body: memoryview) -> Iterator[tuple[Sender, memoryview]]:
         for group in self._messages(body, _RESOURCE_SPANS):
-            sender = sender_of(self._attributes(Resource.FromString(self._header(group)).attributes, RESOURCE_KEYS))
+            resource = Resource.FromString(self._header(group))
+            sender = export.sender_of(self._attributes(resource.attributes, export.RESOURCE_KEYS))
             for scope in self._messages(group, _CHILDREN):
-                if InstrumentationScope.FromString(self._header(scope)).name != OWN_SCOPE:
+                if InstrumentationScope.FromString(self._header(scope)).name != export.OWN_SCOPE:
                     yield from ((sender, span) for span in self._messages(scope, _CHILDREN))
 
-    def span(self, data: memoryview, sender: Sender) -> Span:
+    def span(self, data: memoryview) -> Span:
         if len(data) > MAX_SPAN_BYTES:
             raise BadSpan(f"it is over {MAX_SPAN_BYTES >> 20} MiB")
         try:
@@ -72,23 +55,23 @@ class _Decoder:
         except DecodeError:
             raise BadSpan("it is not valid protobuf, or is nested too deeply") from None
         self._count(len(span.events) + len(span.links))
-        return checked_span(
-            trace_id=span.trace_id,
-            span_id=span.span_id,
-            parent_id=span.parent_span_id,
+        events = [(event.name, event.time_unix_nano) for event in span.events if event.name in self._wanted.events]
+        return Span(
+            trace_id=span.trace_id.hex(),
+            span_id=span.span_id.hex(),
+            parent_id=span.parent_span_id.hex(),
             name=span.name,
             start_ns=span.start_time_unix_nano,
             end_ns=span.end_time_unix_nano,
-            kind=span.kind,
-            status=span.status.code,
-            sender=sender,
+            kind=export.kind_of(span.kind),
+            failed=span.status.code == trace_pb2.Status.STATUS_CODE_ERROR,
             attributes=self._attributes(span.attributes, self._wanted.attributes),
-            events=[(event.name, event.time_unix_nano) for event in span.events if event.name in self._wanted.events],
+            events=export.first_times(events),
         )
 
     def _attributes(self, pairs: Sequence[KeyValue], keys: frozenset[str]) -> dict[str, Value]:
         self._count(len(pairs))
-        return storable((pair.key, _scalar(pair.value)) for pair in pairs if pair.key in keys)
+        return export.storable((pair.key, _scalar(pair.value)) for pair in pairs if pair.key in keys)
 
     def _header(self, message: memoryview) -> bytes:
         header = b"".join(self._messages(message, _HEADER))
