@@ -155,7 +155,9 @@ def test_a_step_that_sglang_did_not_export_is_no_stall():
 def test_an_sglang_tree_is_whole_once_both_processes_have_sent():
     spans = sglang_tree()
     front, scheduler = spans[:3], spans[3:]
-    assert [is_whole(part) for part in (front, scheduler, scheduler[1:], spans)] == [False, False, False, True]
+    for part in (front, scheduler, scheduler[1:]):
+        assert not is_whole(part)
+    assert is_whole(spans)
     assert len(read_trace(scheduler, RULES)) == 0
     assert figures(row(*front), "ttft", "queue", "prefill") == [215, None, None]
 
@@ -230,7 +232,9 @@ def test_a_trace_is_whole_without_its_caller_but_not_without_the_applications_ro
     root = span("POST /ask", -10, 1100, kind=Kind.SERVER)
     call = span("call", -5, 1050, root, kind=Kind.CLIENT)
     served = vllm_span(parent=call)
-    assert [is_whole(spans) for spans in ([served], [served, call], [served, call, root])] == [True, False, True]
+    assert is_whole([served])
+    assert not is_whole([served, call])
+    assert is_whole([served, call, root])
 
 
 def test_ten_thousand_spans_in_a_chain_or_side_by_side():

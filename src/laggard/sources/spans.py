@@ -7,6 +7,7 @@ from enum import IntEnum
 from laggard.records.rows import Request
 
 Value = str | int | float | bool
+_MAX_NUMBER = 2**40
 
 
 class Kind(IntEnum):
@@ -34,6 +35,22 @@ class Span:
     replica: str = ""  # The pod, host or instance that sent it.
     attributes: dict[str, Value] = field(default_factory=dict)
     events: dict[str, int] = field(default_factory=dict)  # When each of the known events first happened.
+
+    def text(self, *keys: str) -> str:
+        """The first of these attributes that it has."""
+        return next((str(self.attributes[key]) for key in keys if self.attributes.get(key, "") != ""), "")
+
+    def number(self, *keys: str) -> float | None:
+        """None unless it is finite and not negative. Some SDKs send numbers as strings."""
+        try:
+            value = float(self.text(*keys))
+        except ValueError:
+            return None
+        return value if 0 <= value <= _MAX_NUMBER else None
+
+    def count(self, *keys: str) -> int | None:
+        value = self.number(*keys)
+        return int(value) if value is not None and value.is_integer() else None
 
 
 def span_keys(row: Request) -> list[str]:

@@ -7,7 +7,7 @@ from laggard.records.rows import MAX_LABEL_CHARS, Request
 from laggard.sources.spans import Span
 
 SLACK_NS = 2_000_000  # Engines take a span's times and its latencies from different clocks.
-_MAX_COUNT = 2**40
+_MARKS = ("queued_ns", "first_scheduled_ns", "inputs_ready_ns", "first_token_ns", "outputs_ready_ns", "last_token_ns")
 
 
 class RequestSpans(NamedTuple):
@@ -48,37 +48,10 @@ def new_request(tree: RequestSpans, request_id: str) -> Request:
 
 def drop_impossible_marks(request: Request) -> None:
     """Marks that are out of order, or before the start, measure nothing, and there is no telling which is wrong."""
-    names = (
-        "queued_ns",
-        "first_scheduled_ns",
-        "inputs_ready_ns",
-        "first_token_ns",
-        "outputs_ready_ns",
-        "last_token_ns",
-    )
-    marks = [request.start_ns - SLACK_NS, *(t for name in names if (t := getattr(request, name)) is not None)]
+    marks = [request.start_ns - SLACK_NS, *(t for name in _MARKS if (t := getattr(request, name)) is not None)]
     if marks != sorted(marks):
-        for name in names:
+        for name in _MARKS:
             setattr(request, name, None)
-
-
-def text(span: Span, *keys: str) -> str:
-    """The first of these attributes that the span has."""
-    return next((str(span.attributes[key]) for key in keys if span.attributes.get(key, "") != ""), "")
-
-
-def number(span: Span, *keys: str) -> float | None:
-    """None unless it is finite and not negative. Some SDKs send numbers as strings."""
-    try:
-        value = float(text(span, *keys))
-    except ValueError:
-        return None
-    return value if 0 <= value <= _MAX_COUNT else None
-
-
-def count(span: Span, *keys: str) -> int | None:
-    value = number(span, *keys)
-    return int(value) if value is not None and value.is_integer() else None
 
 
 def within_ns(span: Span, seconds: float | None) -> int | None:

@@ -6,17 +6,7 @@ As an engine, this is any server that has no reader of its own.
 import re
 
 from laggard.records.rows import Outcome, Request
-from laggard.sources.engines.base import (
-    RequestSpans,
-    SpanReader,
-    after,
-    before,
-    count,
-    new_request,
-    number,
-    text,
-    within_ns,
-)
+from laggard.sources.engines.base import RequestSpans, SpanReader, after, before, new_request, within_ns
 from laggard.sources.spans import Kind, Span
 
 REQUEST_ID = "gen_ai.request.id"
@@ -46,11 +36,11 @@ ATTRIBUTES = frozenset({*_OF_A_MODEL, *_LATENCIES, *_IDS, *_CACHED_TOKENS, FINIS
 def described(tree: RequestSpans, request_id: str) -> Request:
     """The row with all that the root's attributes say, but for the scheduler's marks."""
     root, request = tree.root, new_request(tree, request_id)
-    request.model = text(root, *_MODEL)
-    request.prompt_tokens, request.output_tokens = count(root, *_PROMPT_TOKENS), count(root, *_OUTPUT_TOKENS)
-    request.cached_tokens, request.max_tokens = count(root, *_CACHED_TOKENS), count(root, _MAX_TOKENS)
+    request.model = root.text(*_MODEL)
+    request.prompt_tokens, request.output_tokens = root.count(*_PROMPT_TOKENS), root.count(*_OUTPUT_TOKENS)
+    request.cached_tokens, request.max_tokens = root.count(*_CACHED_TOKENS), root.count(_MAX_TOKENS)
     # SGLang and TensorRT-LLM send the list as a JSON string.
-    if reason := re.search(r"[\w-]+", text(root, FINISH_REASONS)):
+    if reason := re.search(r"[\w-]+", root.text(FINISH_REASONS)):
         request.finish_reason = reason[0]
     failed = root.failed or _ERROR in root.attributes
     request.outcome = _OUTCOMES.get(request.finish_reason, "failed" if failed else "completed")
@@ -97,15 +87,15 @@ def _mark_from_arrival(request: Request, root: Span) -> None:
 
 
 def _latency_ns(span: Span, *keys: str) -> int | None:
-    return within_ns(span, number(span, *keys))
+    return within_ns(span, span.number(*keys))
 
 
 def _is_root(tree: RequestSpans) -> bool:
     """With children and no latencies of its own, it is a gateway or an application."""
     root = tree.root
-    if root.kind != Kind.SERVER or text(root, _OPERATION) in _NO_MODEL_CALLS:
+    if root.kind != Kind.SERVER or root.text(_OPERATION) in _NO_MODEL_CALLS:
         return False
-    return bool(text(root, *_LATENCIES) or (text(root, *_OF_A_MODEL) and not tree.below))
+    return bool(root.text(*_LATENCIES) or (root.text(*_OF_A_MODEL) and not tree.below))
 
 
-ENGINE = SpanReader(_is_root, lambda tree: timed(tree, text(tree.root, *_IDS)), ATTRIBUTES)
+ENGINE = SpanReader(_is_root, lambda tree: timed(tree, tree.root.text(*_IDS)), ATTRIBUTES)

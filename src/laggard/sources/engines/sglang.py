@@ -9,7 +9,7 @@ from dataclasses import replace
 from laggard.records.latency import note_chunks
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai
-from laggard.sources.engines.base import RequestSpans, SpanReader, count, text
+from laggard.sources.engines.base import RequestSpans, SpanReader
 from laggard.sources.join.parts import LEG
 from laggard.sources.spans import Span
 
@@ -38,7 +38,7 @@ def _unwrapped(spans: list[Span]) -> list[Span]:
 
 
 def _is_root(tree: RequestSpans) -> bool:
-    return bool(text(tree.root, _RID, gen_ai.REQUEST_ID) and _ROOT_NAME.fullmatch(tree.root.name))
+    return bool(tree.root.text(_RID, gen_ai.REQUEST_ID) and _ROOT_NAME.fullmatch(tree.root.name))
 
 
 def _is_part(span: Span) -> bool:
@@ -58,8 +58,8 @@ def _read(tree: RequestSpans) -> Request | None:
     role = name[1] if (name := _ROOT_NAME.fullmatch(root.name)) else None
     if role not in (*_WHOLE_REQUEST, *_LEGS):  # A router's or an encoder's share of a request.
         return None
-    request = gen_ai.described(tree, text(root, gen_ai.REQUEST_ID, _RID))
-    status = max((count(span, _STATUS) or 0 for span in tree.below), default=0)
+    request = gen_ai.described(tree, root.text(gen_ai.REQUEST_ID, _RID))
+    status = max((span.count(_STATUS) or 0 for span in tree.below), default=0)
     # Token counts come with the scheduler's answer. Older releases set no GenAI attribute at all.
     if gen_ai.E2E in root.attributes and request.prompt_tokens is None and not request.finish_reason:
         if not (_DISPATCHED in root.attributes or _was_scheduled(tree) or any(s.failed for s in (root, *tree.below))):
@@ -69,7 +69,7 @@ def _read(tree: RequestSpans) -> Request | None:
         request.outcome, request.http_status = "failed", status
     if role in _LEGS:
         request.labels[LEG] = role
-        request.engine_ids = [room] if (room := text(root, _ROOM)) else []
+        request.engine_ids = [room] if (room := root.text(_ROOM)) else []
     _mark(request, tree.below, "decode_waiting" if role == "decode" else "prefill_waiting")
     return request
 
@@ -96,7 +96,7 @@ def _mark(request: Request, spans: list[Span], queue_stage: str) -> None:
 def _note_gaps(request: Request, first_token_ns: int, steps: list[Span]) -> None:
     """An exporter drops spans when it falls behind, and a lost step would read as a stall."""
     steps = sorted(steps, key=lambda step: step.end_ns)
-    if [count(step, _STEP) for step in steps] == list(range(len(steps))) and first_token_ns <= steps[0].end_ns:
+    if [step.count(_STEP) for step in steps] == list(range(len(steps))) and first_token_ns <= steps[0].end_ns:
         seen_ns = request.first_chunk_ns
         note_chunks(request, [first_token_ns, *(step.end_ns for step in steps)])
         request.first_chunk_ns = seen_ns

@@ -2,7 +2,7 @@
 
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai, vllm
-from laggard.sources.engines.base import RequestSpans, SpanReader, number, text
+from laggard.sources.engines.base import RequestSpans, SpanReader
 from laggard.sources.join.parts import LEG
 
 _KV_TRANSFER = "gen_ai.latency.kv_cache_transfer_time"
@@ -12,15 +12,15 @@ _HANDED_ON = "not_finished"  # The finish reason of a context-only request.
 def _is_root(tree: RequestSpans) -> bool:
     root = tree.root
     counted = isinstance(root.attributes.get(gen_ai.REQUEST_ID), int)
-    listed_as_json = text(root, gen_ai.FINISH_REASONS).startswith("[")
+    listed_as_json = root.text(gen_ai.FINISH_REASONS).startswith("[")
     return root.name == vllm.SPAN_NAME and (counted or listed_as_json or _KV_TRANSFER in root.attributes)
 
 
 def _read(tree: RequestSpans) -> Request:
-    request = gen_ai.timed(tree, text(tree.root, gen_ai.REQUEST_ID))
+    request = gen_ai.timed(tree, tree.root.text(gen_ai.REQUEST_ID))
     if request.finish_reason == _HANDED_ON:
         request.labels[LEG] = "prefill"
-    elif number(tree.root, _KV_TRANSFER):
+    elif tree.root.number(_KV_TRANSFER):
         request.labels[LEG] = "decode"
     return request
 

@@ -3,7 +3,7 @@
 import re
 
 from laggard.records.rows import Request
-from laggard.sources.engines.base import RequestSpans, SpanReader, after, new_request, text, within_ns
+from laggard.sources.engines.base import RequestSpans, SpanReader, after, new_request, within_ns
 from laggard.sources.spans import Span
 
 _VALIDATION, _QUEUE, _INFERENCE, _PER_TOKEN = "validation_time", "queue_time", "inference_time", "time_per_token"
@@ -12,12 +12,12 @@ _DURATION = re.compile(rf"(\d+(?:\.\d+)?)({'|'.join(_SECONDS)})")
 
 
 def _duration_ns(span: Span, key: str) -> int | None:
-    match = _DURATION.fullmatch(text(span, key))
+    match = _DURATION.fullmatch(span.text(key))
     return within_ns(span, float(match[1]) * _SECONDS[match[2]]) if match else None
 
 
 def _is_root(tree: RequestSpans) -> bool:
-    return all(_DURATION.fullmatch(text(tree.root, key)) for key in (_QUEUE, _INFERENCE))
+    return all(_DURATION.fullmatch(tree.root.text(key)) for key in (_QUEUE, _INFERENCE))
 
 
 def _read(tree: RequestSpans) -> Request:

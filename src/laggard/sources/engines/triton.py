@@ -1,7 +1,7 @@
 """Triton: `InferRequest`, under it a span for each model, and under that `compute`. The times are events."""
 
 from laggard.records.rows import Request
-from laggard.sources.engines.base import RequestSpans, SpanReader, count, new_request, text
+from laggard.sources.engines.base import RequestSpans, SpanReader, new_request
 from laggard.sources.spans import Span
 
 _MODEL, _REQUEST_ID = "triton.model_name", "triton.request_id"
@@ -25,11 +25,11 @@ def _read(tree: RequestSpans) -> Request | None:
     root, model = tree.root, _model(tree)
     if model is None:  # Triton sets no status, so a call that reached no model would pass for a fast one.
         return None
-    request = new_request(tree, text(model, _REQUEST_ID))
-    request.model = text(model, _MODEL)
+    request = new_request(tree, model.text(_REQUEST_ID))
+    request.model = model.text(_MODEL)
     if model.failed:
         request.outcome = "failed"
-    sizes = (count(span, *_BYTES) for span in (root, model, tree.caller) if span)
+    sizes = (span.count(*_BYTES) for span in (root, model, tree.caller) if span)
     request.request_bytes = next((size for size in sizes if size is not None), None)
     _mark(request, [root, *tree.below])
     sent_ns = next((root.events[name] for name in _SEND_START if name in root.events), None)
@@ -47,10 +47,8 @@ def _mark(request: Request, spans: list[Span]) -> None:
         return
     longest = max(steps, key=lambda step: step.end_ns - (queued_ns.get(step.parent_id) or step.start_ns))
     request.queued_ns, request.first_scheduled_ns = queued_ns.get(longest.parent_id), longest.events[_START]
-    request.inputs_ready_ns, request.outputs_ready_ns = (
-        longest.events.get(_INPUT_END),
-        longest.events.get(_OUTPUT_START),
-    )
+    request.inputs_ready_ns = longest.events.get(_INPUT_END)
+    request.outputs_ready_ns = longest.events.get(_OUTPUT_START)
     request.last_token_ns = max((step.events[_END] for step in steps if _END in step.events), default=None)
 
 

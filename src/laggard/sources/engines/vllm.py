@@ -4,7 +4,7 @@ import re
 
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai
-from laggard.sources.engines.base import RequestSpans, SpanReader, text
+from laggard.sources.engines.base import RequestSpans, SpanReader
 from laggard.sources.spans import Kind
 
 SPAN_NAME = "llm_request"
@@ -32,7 +32,7 @@ def _response_id(sequence_id: str) -> str:
 
 
 def _read(tree: RequestSpans) -> Request:
-    sequence_id = text(tree.root, gen_ai.REQUEST_ID)
+    sequence_id = tree.root.text(gen_ai.REQUEST_ID)
     request = gen_ai.timed(tree, _response_id(sequence_id))
     request.engine_ids = [sequence_id] if sequence_id else []
     return request
