@@ -40,7 +40,7 @@ def calls(seen: Iterable[Seen]) -> list[Call]:
 def _attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
     """Adds each row to its call, and returns those that have none."""
     from_a_tool = any("client" in each.request.sources for each in rows)
-    for rule in _RULES + _RULES_FOR_TOOLS * from_a_tool:
+    for rule in (_RULES + _RULES_FOR_TOOLS) if from_a_tool else _RULES:
         if not (known and rows):
             break
         placed = set()
@@ -50,10 +50,6 @@ def _attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
                 placed.add(position)
         rows = [each for position, each in enumerate(rows) if position not in placed]
     return rows
-
-
-def overlap(one: Request, other: Request) -> bool:
-    return last_attempt_ns(one) < other.end_ns and last_attempt_ns(other) < one.end_ns
 
 
 def _pairs(known: list[Call], rows: list[Seen], rule: _Rule) -> Iterator[tuple[int, int, int]]:
@@ -101,7 +97,7 @@ def _as_long(inner: Request, outer: Request, spare_ns: int) -> bool:
 def _in_time(inner: Request, outer: Request) -> bool:
     """Overlapping, or as two hosts' clocks might show that."""
     skewed = abs(inner.start_ns - outer.start_ns) <= MAX_SKEW_NS and _as_long(inner, outer, 10**9)
-    return overlap(inner, outer) or skewed
+    return skewed or (last_attempt_ns(inner) < outer.end_ns and last_attempt_ns(outer) < inner.end_ns)
 
 
 def _by_id(inner: Request, outer: Request) -> bool:
@@ -154,7 +150,7 @@ def _by_size(inner: Request, outer: Request) -> bool:
     return not (has_real_id(inner) and has_real_id(outer)) and not differ and _began_inside(inner, outer)
 
 
-def _by_likeness(inner: Request, outer: Request) -> bool:
+def _by_duration(inner: Request, outer: Request) -> bool:
     """For a load tool that keeps no response ids. A chat template adds to the prompt, so only the output must agree."""
     if outer.sources != ["client"] or inner.observer != "server" or _ids_differ(inner, outer):
         return False
@@ -168,8 +164,8 @@ _RULES = (
     _Rule(lambda row: [row.request_bytes], _by_size),
 )
 _RULES_FOR_TOOLS = (
-    _Rule(lambda row: [row.output_tokens and (row.prompt_tokens, row.output_tokens)], _by_likeness, _length_ns),
-    _Rule(lambda row: [row.output_tokens], _by_likeness, _length_ns),
+    _Rule(lambda row: [row.output_tokens and (row.prompt_tokens, row.output_tokens)], _by_duration, _length_ns),
+    _Rule(lambda row: [row.output_tokens], _by_duration, _length_ns),
 )
 
 

@@ -33,7 +33,7 @@ def may_be_prefill_leg(row: Request) -> bool:
     return row.labels[LEG] == "prefill" if LEG in row.labels else row.output_tokens == 1
 
 
-def are_legs(prefill: Request, decode: Request) -> bool:
+def _are_legs(prefill: Request, decode: Request) -> bool:
     if not may_be_prefill_leg(prefill) or PREFILL_REPLICA in prefill.labels | decode.labels:
         return False
     handover_ns = decode.start_ns - prefill.end_ns
@@ -49,7 +49,7 @@ def are_legs(prefill: Request, decode: Request) -> bool:
     return elsewhere and goes_on and -(prefill.end_ns - prefill.start_ns) / 2 <= handover_ns <= PROMPT_HANDOVER_NS
 
 
-def are_sequences(one: Request, other: Request) -> bool:
+def _are_sequences(one: Request, other: Request) -> bool:
     """Of one call, given one id. Clients may use an id again, or end theirs in what looks like an index."""
     if one.parent_span_id != other.parent_span_id:
         return False
@@ -63,7 +63,7 @@ def are_sequences(one: Request, other: Request) -> bool:
 def _sequences_together(rows: list[Request]) -> list[Request]:
     calls = [[rows[0]]]
     for row in rows[1:]:
-        if not (are_sequences(calls[-1][0], row) or are_sequences(calls[-1][-1], row)):
+        if not (_are_sequences(calls[-1][0], row) or _are_sequences(calls[-1][-1], row)):
             calls.append([])
         calls[-1].append(row)
     return [parts[0] if len(parts) == 1 else _one_call(parts) for parts in calls]
@@ -104,7 +104,7 @@ def _legs_together(rows: list[Request], key: Callable[[Request], Hashable]) -> l
             for position, row in enumerate(related)
             if may_be_prefill_leg(row)
             for other in range(max(0, position - NEARBY), min(len(related), position + NEARBY))
-            if other != position and are_legs(row, related[other])
+            if other != position and _are_legs(row, related[other])
         ]
         taken: set[int] = set()
         for _, position, other in sorted(pairs):

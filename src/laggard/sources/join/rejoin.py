@@ -23,9 +23,7 @@ class JoinedRequest(NamedTuple):
 
 
 def rejoin(views: list[Seen]) -> list[JoinedRequest]:
-    views = sorted(views, key=lambda view: _order(view.request))
-    repeats = set(_repeats([view.request for view in views]))
-    views = [view for view in views if id(view.request) not in repeats]
+    views = _without_repeats(sorted(views, key=lambda view: _order(view.request)))
     try:
         found = calls(views)
     except Exception:
@@ -39,7 +37,7 @@ def rejoin(views: list[Seen]) -> list[JoinedRequest]:
             joined.append(JoinedRequest(_merged(call), list(members.values())))
     placed = {id(row) for each in joined for row in each.views}
     joined += [JoinedRequest(view, [view.request]) for view in views if id(view.request) not in placed]
-    return list(_told_apart(joined))
+    return list(_with_unique_keys(joined))
 
 
 def _order(row: Request) -> tuple[object, ...]:
@@ -59,7 +57,7 @@ def _merged(call: Call) -> Seen:
         return min(call, key=lambda view: depth(view.request))
 
 
-def _told_apart(joined: list[JoinedRequest]) -> Iterator[JoinedRequest]:
+def _with_unique_keys(joined: list[JoinedRequest]) -> Iterator[JoinedRequest]:
     """A request is known by its id and its end, so one of two that share both ends a nanosecond later."""
     taken: set[tuple[str, int]] = set()
     moved_to: dict[tuple[str, int], int] = {}
@@ -74,16 +72,19 @@ def _told_apart(joined: list[JoinedRequest]) -> Iterator[JoinedRequest]:
         yield JoinedRequest(Seen(row, trace), views)
 
 
-def _repeats(rows: list[Request]) -> Iterator[int]:
-    """Finds the views that another holds already, as an imported request does, or one whose own views have expired."""
+def _without_repeats(views: list[Seen]) -> list[Seen]:
+    """Leaves out those that another holds already, as an imported request does, or one whose own views have expired."""
+    rows = [view.request for view in views]
     by_span = grouped(((key, row) for row in rows for key in span_keys(row)), lambda pair: pair[0])
     whole = [row for row in rows if len(row.sources) > 1]
     by_name = grouped(((name, row) for row in whole for name in (row.id, row.request_bytes)), lambda pair: pair[0])
-    for row in rows:
+
+    def is_repeat(row: Request) -> bool:
         sharing = (other for key in span_keys(row) for _, other in by_span[key])
         named = (other for _, other in by_name.get(row.id if has_real_id(row) else row.request_bytes, ()))
-        if any(_holds_spans_of(other, row) for other in sharing) or any(_was_made_from(other, row) for other in named):
-            yield id(row)
+        return any(_holds_spans_of(each, row) for each in sharing) or any(_was_made_from(each, row) for each in named)
+
+    return [view for view in views if not is_repeat(view.request)]
 
 
 def _holds_spans_of(whole: Request, row: Request) -> bool:
