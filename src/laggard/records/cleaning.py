@@ -49,11 +49,12 @@ def clean_rows(rows: Sequence[Any]) -> None:
         return
     fields = _fields_of(type(rows[0]))  # type: ignore[arg-type]
     texts = [*chain.from_iterable(map(fields.texts, rows))]
-    for row in rows if fields.lists or fields.tables else ():
-        for get_list in fields.lists:
-            texts += get_list(row)
-        for get_table in fields.tables:
-            texts += chain.from_iterable(get_table(row).items())
+    if fields.lists or fields.tables:
+        for row in rows:
+            for get_list in fields.lists:
+                texts += get_list(row)
+            for get_table in fields.tables:
+                texts += chain.from_iterable(get_table(row).items())
     if may_need_cleaning(" ".join(texts)) and any(map(_may_change, filter(may_need_cleaning, set(texts)))):
         _clean_each(rows, fields.names)
 

@@ -63,16 +63,18 @@ def counted(objective: Objective, sums: Iterable[Sums]) -> list[Count]:
         counts = []
         for t_ns, rows in sorted(grouped(own, lambda each: each.t_ns).items()):
             total, bad, failed = map(sum, zip(*(_count(objective, row, weight) for row in rows), strict=True))
-            counts += [Count(t_ns, group, total, bad, failed)] if total else []
-        if _only_the_few_bad_show(objective, own, counts):
-            continue
-        groups.append((-sum(count.total for count in counts), group, counts))
+            if total:
+                counts.append(Count(t_ns, group, total, bad, failed))
+        if not _only_the_few_bad_show(objective, own, counts):
+            groups.append((-sum(count.total for count in counts), group, counts))
     return [count for _, _, counts in sorted(groups) for count in counts]
 
 
 def _count(objective: Objective, sums: Sums, weight: int) -> tuple[int, int, int]:
+    """Total, bad and failed, as in `Count`."""
     if sums.outcome == "failed":
-        return (sums.requests * weight,) * 3
+        failed = sums.requests * weight
+        return failed, failed, failed
     if sums.outcome == "completed":
         return sums.measured, sums.over, 0
     known = sums.measured if objective.metric in _WHOLE_WHEN_CANCELLED else sums.over

@@ -1,4 +1,4 @@
-"""When a flow is over budget, and which routes a report names. the store has the same definitions in SQL."""
+"""When a flow is over budget, and which routes a report names. The store has the same definitions in SQL."""
 
 from laggard.records.rows import Flow
 

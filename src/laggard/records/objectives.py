@@ -12,6 +12,8 @@ MAX_GROUPS = 100
 MAX_DIAGNOSED = 300  # Of the requests that broke a limit, so many say why.
 OTHER_GROUPS = "(others)"  # All past the largest MAX_GROUPS, as one.
 
+Severity = Literal["page", "ticket"]
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -63,15 +65,11 @@ class BurnRule(NamedTuple):
     long_ns: int
     short_ns: int
     rate: float
-    severity: Literal["page", "ticket"]
+    severity: Severity
 
 
 # The SRE Workbook's rules for 30 days, as parts of the objective's window: 1 h, 6 h and 3 d.
-_BURN_RULES: tuple[tuple[int, float, Literal["page", "ticket"]], ...] = (
-    (720, 14.4, "page"),
-    (120, 6, "page"),
-    (10, 1, "ticket"),
-)
+_BURN_RULES: tuple[tuple[int, float, Severity], ...] = ((720, 14.4, "page"), (120, 6, "page"), (10, 1, "ticket"))
 _SHORT_PART = 12
 _MIN_LONG_S, _MIN_SHORT_S = 60, 15
 
