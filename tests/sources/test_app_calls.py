@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.sources.app.reading import has_root
+from laggard.sources.app.tree import roots_of
 from laggard.sources.spans import Kind
 from tests.support.app_spans import at, chat, engine, http, read, root, span
 
@@ -159,7 +159,7 @@ def test_a_client_span_that_ended_at_the_headers_is_not_the_users_time():
 
 
 def test_a_root_has_no_parent_or_is_where_a_caller_came_in():
-    assert not has_root([chat("call", 0, 9)])
-    assert has_root([root(9)])
-    assert has_root([span("job", 0, 9, "elsewhere", kind=Kind.CONSUMER)])
-    assert not has_root([chat("call", 0, 9), span("gateway", 1, 8, "call", kind=Kind.SERVER)])
+    assert not roots_of([chat("call", 0, 9)])
+    assert roots_of([root(9)])
+    assert roots_of([span("job", 0, 9, "elsewhere", kind=Kind.CONSUMER)])
+    assert not roots_of([chat("call", 0, 9), span("gateway", 1, 8, "call", kind=Kind.SERVER)])

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from laggard.records.rows import Records
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.app import reading as app
+from laggard.sources.app.reading import read_app
+from laggard.sources.app.tree import roots_of
 from laggard.sources.engines.base import RequestSpans, SpanReader, drop_impossible_marks
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Span
@@ -25,7 +26,7 @@ def read_trace(spans: list[Span], rules: FlowRules, closed: bool = True) -> Reco
     served = [request for engine, tree in split.trees if (request := engine.read(tree))]
     for request in served:
         drop_impossible_marks(request)
-    seen = app.read_app(split.rest, Records(requests=served), rules, closed) if split.rest else Records()
+    seen = read_app(split.rest, Records(requests=served), rules, closed) if split.rest else Records()
     seen.requests = served + seen.requests
     return seen
 
@@ -35,7 +36,7 @@ def is_whole(spans: list[Span]) -> bool:
     split = _split(spans)
     if split.rootless or not all(engine.is_whole(tree) for engine, tree in split.trees):
         return False
-    return not split.rest or app.has_root(split.rest)
+    return not split.rest or bool(roots_of(split.rest))
 
 
 def _split(spans: list[Span]) -> _Split:

@@ -3,21 +3,89 @@
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from laggard.records.rows import Flow, Request
-from laggard.runtime.config.flow_rules import FLOW_PHASES, TOTAL, UNATTRIBUTED, FlowRules
+from laggard.runtime.config.flow_rules import FLOW_PHASES, PHASE_ATTRIBUTE, TOTAL, UNATTRIBUTED, FlowRules, respelled
 from laggard.sources.app import conventions as says
 from laggard.sources.app.calls import Call, CallSpans, ended_early
-from laggard.sources.app.critical_path import Piece, critical_path
-from laggard.sources.app.phases import ANSWERING, Sorting, sort_spans, stated_phase
-from laggard.sources.app.tree import Tree
+from laggard.sources.app.tree import Piece, Tree, critical_path
 from laggard.sources.spans import Span
+
+_ANSWERING = ("generation", "stream")
+# A name with the words of several phases gets the first.
+_WORDS = {
+    "finalisation": "finalise finalize finalisation finalization postprocess postprocessing",
+    "input": "input validate validation guardrail guardrails moderate moderation auth authenticate authorize "
+    "sanitize sanitise preprocess preprocessing",
+    "context": "context retrieve retrieval retriever rerank reranker reranking search embed embedding embeddings tool",
+    "route": "route router routing",
+    "stream": "stream streaming",
+    "generation": "generate generation",
+}
+_PHASE_WORDS = {phase: frozenset(words.split()) for phase, words in _WORDS.items()}
+
+
+class _SpanPhase(NamedTuple):
+    phase: str = UNATTRIBUTED
+    stated: bool = False  # By an attribute or a rule, not guessed.
+    inherited: bool = False
+
+
+def _stated_phase(span: Span, rules: FlowRules) -> str | None:
+    phase = respelled(str(span.attributes.get(PHASE_ATTRIBUTE, "")))
+    return phase if phase in FLOW_PHASES else rules.phase_of(span.name)
+
+
+def _span_phases(tree: Tree, calls: list[Call], rules: FlowRules) -> dict[str, _SpanPhase]:
+    """By attribute, else by rule, else by convention. An unclaimed call is `generation`, for `_divide` to split."""
+    attempts = {attempt.span.span_id for call in calls for attempt in call}
+    first_attempts = tree.count(call[0].span for call in calls)
+    answers = tree.count(call[-1].span for call in calls if not says.embeds(call[-1].span))
+    phases: dict[str, _SpanPhase] = {}
+    passed_on: dict[str, _SpanPhase] = {}
+    in_call: set[str] = set()
+    top = ""
+    for span in tree.order:
+        key, parent = span.span_id, tree.parent.get(span.span_id)
+        above = passed_on[parent.span_id] if parent else _SpanPhase()
+        open_to_guess = above.phase in (UNATTRIBUTED, *_ANSWERING)
+        top = top if parent else key
+        if key in attempts or (parent and parent.span_id in in_call):
+            in_call.add(key)
+        part_of_call = key in in_call and not says.fetches(span)
+        guess = _guess(span, bool(first_attempts[key])) if parent and not part_of_call else None
+        own, encloses = above, False
+        if stated := _stated_phase(span, rules):
+            own = _SpanPhase(stated, stated=True)
+        elif key in attempts and open_to_guess:
+            own = _SpanPhase("context" if says.embeds(span) else "generation")
+        elif guess == "fallback":
+            own = _SpanPhase(guess)
+        elif guess and open_to_guess:
+            # A router or a chain around every answer must not pass its phase on to them.
+            own, encloses = _SpanPhase(guess), 0 < answers[key] == answers[top]
+        phases[key] = own
+        passed_on[key] = above if encloses else own._replace(inherited=True)
+    return phases
+
+
+def _guess(span: Span, begins_call: bool) -> str | None:
+    """A retry wrapper, or a `generate` around a call, is there on good days too, and says nothing of its own time."""
+    if says.named_as_retry(span):
+        return None if begins_call else "fallback"
+    if says.fetches(span) or says.text("database", span):
+        return "context"
+    words = says.words(span.name) | says.words(says.text("operation", span))
+    phase = next((phase for phase, known in _PHASE_WORDS.items() if known & words), None)
+    return None if phase == "generation" and begins_call else phase
+
 
 MAX_REQUEST_IDS = 256
 
 
 @dataclass
-class _Timed:
+class _TimedCall:
     """A call, with the moments at which its time passes from one phase to the next."""
 
     call: Call
@@ -32,7 +100,7 @@ class _Timed:
 def find_flows(tree: Tree, calls: list[tuple[Call, Request]], served: list[Request], rules: FlowRules) -> list[Flow]:
     timed = _time_calls(tree, calls, served)
     tree = Tree([*tree.order, *(each.call[-1].span for each in timed)])
-    sortings = sort_spans(tree, [each.call for each in timed], rules)
+    phases = _span_phases(tree, [each.call for each in timed], rules)
     owners = {span.span_id: each for each in timed for attempt in each.call for span in tree.below(attempt.span)}
     last_attempts = {each.call[-1].span.span_id: each for each in timed}
     flows = []
@@ -40,15 +108,15 @@ def find_flows(tree: Tree, calls: list[tuple[Call, Request]], served: list[Reque
         spans = tree.below(root)
         inside = [last_attempts[span.span_id] for span in spans if span.span_id in last_attempts]
         # A call on its own is all told by its row.
-        if (inside and root.span_id not in owners) or any(stated_phase(span, rules) for span in spans):
-            spent_ns = _divide(tree, root, inside, owners, sortings)
+        if (inside and root.span_id not in owners) or any(_stated_phase(span, rules) for span in spans):
+            spent_ns = _divide(tree, root, inside, owners, phases)
             flows.append(_flow(root, spent_ns, [each.row.id for each in inside], rules))
     return flows
 
 
-def _time_calls(tree: Tree, calls: list[tuple[Call, Request]], served: list[Request]) -> list[_Timed]:
+def _time_calls(tree: Tree, calls: list[tuple[Call, Request]], served: list[Request]) -> list[_TimedCall]:
     """An engine's row lends its first token to the call above it, or stands in for a call that has no span."""
-    timed = [_Timed(call, row, row.first_chunk_ns) for call, row in calls]
+    timed = [_TimedCall(call, row, row.first_chunk_ns) for call, row in calls]
     owners = {span_id: each for each in timed for span_id in each.row.span_ids}
     last_attempts = {span.span_id for call, _ in calls for span in tree.below(call[-1].span)}
     # Of a disaggregated request's legs, and of resends, the last to end is the one that answered.
@@ -63,7 +131,7 @@ def _time_calls(tree: Tree, calls: list[tuple[Call, Request]], served: list[Requ
             skew_ns = _skew_ns(row, parent.start_ns, parent.end_ns)
             seen = Request(row.id, row.start_ns + skew_ns, row.end_ns + skew_ns, row.outcome)
             span = Span(parent.trace_id, f"served {number}", parent.span_id, "", seen.start_ns, seen.end_ns)
-            timed.append(_Timed([CallSpans([span], [span])], seen, first_ns and first_ns + skew_ns))
+            timed.append(_TimedCall([CallSpans([span], [span])], seen, first_ns and first_ns + skew_ns))
     return timed
 
 
@@ -73,21 +141,21 @@ def _skew_ns(row: Request, start_ns: int, end_ns: int) -> int:
 
 
 def _divide(
-    tree: Tree, root: Span, inside: list[_Timed], owners: dict[str, _Timed], sortings: dict[str, Sorting]
+    tree: Tree, root: Span, inside: list[_TimedCall], owners: dict[str, _TimedCall], phases: dict[str, _SpanPhase]
 ) -> Counter[str]:
     retries_from = sorted(each.row.start_ns for each in inside if each.row.attempt_ns)
     retries_until = sorted(each.row.attempt_ns for each in inside if each.row.attempt_ns)
     cuts_ns = [*retries_from, *retries_until, *(each.first_token_ns or 0 for each in inside)]
     path, last_token_ns = [], None
     for piece in critical_path(tree, root, cuts_ns):
-        sorting, owner = sortings[piece.span.span_id], owners.get(piece.span.span_id)
+        own, owner = phases[piece.span.span_id], owners.get(piece.span.span_id)
         retrying = bisect_right(retries_from, piece.start_ns) > bisect_right(retries_until, piece.start_ns)
-        phase = _phase(piece, sorting, owner, retrying)
-        path.append((piece, phase, sorting.stated or phase == "fallback"))
-        answered_late = owner and sorting.phase == "fallback" and piece.start_ns >= owner.wasted_until_ns
-        if phase in ANSWERING or answered_late:
+        phase = _phase(piece, own, owner, retrying)
+        path.append((piece, phase, own.stated or phase == "fallback"))
+        answered_late = owner and own.phase == "fallback" and piece.start_ns >= owner.wasted_until_ns
+        if phase in _ANSWERING or answered_late:
             last_token_ns = piece.end_ns
-        elif owner and sorting.phase in ANSWERING:
+        elif owner and own.phase in _ANSWERING:
             last_token_ns = None  # It asked the model again, so what came before was not the answer.
     spent_ns: Counter[str] = Counter()
     for piece, phase, certain in path:
@@ -96,15 +164,15 @@ def _divide(
     return spent_ns
 
 
-def _phase(piece: Piece, sorting: Sorting, owner: _Timed | None, retrying: bool) -> str:
+def _phase(piece: Piece, own: _SpanPhase, owner: _TimedCall | None, retrying: bool) -> str:
     if owner is None:
-        backs_off = retrying and (sorting.inherited or sorting.phase in (UNATTRIBUTED, *ANSWERING))
-        return "fallback" if backs_off else sorting.phase
+        backs_off = retrying and (own.inherited or own.phase in (UNATTRIBUTED, *_ANSWERING))
+        return "fallback" if backs_off else own.phase
     if piece.start_ns < owner.wasted_until_ns:
         return "fallback"
-    if sorting.phase == "generation" and owner.first_token_ns and piece.start_ns >= owner.first_token_ns:
+    if own.phase == "generation" and owner.first_token_ns and piece.start_ns >= owner.first_token_ns:
         return "stream"
-    return sorting.phase
+    return own.phase
 
 
 def _flow(root: Span, spent_ns: Counter[str], request_ids: list[str], rules: FlowRules) -> Flow:

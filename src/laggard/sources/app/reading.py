@@ -3,19 +3,12 @@
 from laggard.records.rows import Records
 from laggard.runtime.config.flow_rules import PHASE_ATTRIBUTE, FlowRules
 from laggard.sources.app import conventions as says
-from laggard.sources.app.calls import find_calls
+from laggard.sources.app.calls import find_calls, request_of
 from laggard.sources.app.flow import find_flows
-from laggard.sources.app.requests import request_of
-from laggard.sources.app.tree import Tree, roots_of
+from laggard.sources.app.tree import Tree
 from laggard.sources.spans import Span
 
 ATTRIBUTES: frozenset[str] = says.ATTRIBUTES | {PHASE_ATTRIBUTE}
-EVENTS: frozenset[str] = says.EVENTS
-
-
-def has_root(spans: list[Span]) -> bool:
-    """Whether the span that began the application's part of this trace has arrived."""
-    return bool(roots_of(spans))
 
 
 def read_app(spans: list[Span], served: Records, rules: FlowRules, closed: bool) -> Records:

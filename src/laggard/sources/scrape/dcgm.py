@@ -1,11 +1,11 @@
 """What dcgm-exporter calls each reading of a GPU, and in which unit."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client.samples import Sample
 
+from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, GpuSample
 
 _MIB = 1 << 20
@@ -61,10 +61,9 @@ _WHOLE_GPU = ""
 
 def gpus(series: Mapping[str, list[Sample]], t_ns: int) -> tuple[list[GpuSample], dict[str, int]]:
     """A row for each physical GPU, and the last Xid of each."""
-    by_gpu: defaultdict[str, list[Sample]] = defaultdict(list)
-    for sample in (sample for name, samples in series.items() if name in NAMES for sample in samples):
-        if uuid := _label(sample, "UUID", "uuid"):
-            by_gpu[uuid].append(sample)
+    known = [sample for name, samples in series.items() if name in NAMES for sample in samples]
+    by_gpu = grouped(known, lambda sample: _label(sample, "UUID", "uuid"))
+    by_gpu.pop("", None)
     rows, last_xids = [], {}
     for uuid, samples in by_gpu.items():
         values: dict[str, Any] = {field: _reading(field, samples) for field in _READINGS}
