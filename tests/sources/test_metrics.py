@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from laggard.errors import LaggardError
 from laggard.records.rows import Gauge, GpuSample
 from laggard.runtime import codec
-from laggard.sources.scrape import dcgm
-from laggard.sources.scrape import engines
+from laggard.sources.scrape import dcgm, engines
 from laggard.sources.scrape.page import MAX_SERIES, read_page
 
 MIB = 1 << 20
@@ -70,7 +69,7 @@ ENGINES = {
 }
 
 
-def dcgm_line(labels="", **values):
+def exported(labels="", **values):
     gpu = f'gpu="3",UUID="GPU-a",modelName="H100",hostname="node"{labels}'
     return "".join(f"DCGM_FI_DEV_{name}{{{gpu}}} {value}\n" for name, value in values.items())
 
@@ -110,14 +109,14 @@ def test_a_page_that_cannot_be_used_is_refused(text, why):
 
 
 def test_old_and_new_dcgm_names_give_the_same_readings():
-    old = dcgm_line(SM_CLOCK=1410, GPU_TEMP=80, POWER_USAGE=300.5, GPU_UTIL=97, THERMAL_VIOLATION=2 * 10**15)
-    old += dcgm_line(FB_USED=30, FB_FREE=60, FB_RESERVED=10, CLOCK_THROTTLE_REASONS=32)
-    old += dcgm_line(MAX_SM_CLOCK=1980, MEM_COPY_UTIL=40, SYNC_BOOST_VIOLATION=10**9, POWER_MGMT_LIMIT=700)
-    new = dcgm_line(SM_CLOCK_HERTZ=1.41e9, GPU_TEMP_CELSIUS=80, BOARD_POWER_WATTS=300.5, GPU_UTIL_RATIO=0.97)
-    new += dcgm_line(GPU_THERMAL_THROTTLE_SECONDS_TOTAL=2e6, FB_USED_BYTES=30 * MIB, FB_CAPACITY_BYTES=100 * MIB)
-    new += dcgm_line(SM_MAX_CLOCK_HERTZ=1.98e9, MEMORY_UTIL_RATIO=0.4, GPU_SYNC_BOOST_THROTTLE_SECONDS_TOTAL=1)
-    new += dcgm_line(BOARD_POWER_LIMIT_REQUESTED_WATTS=700)
-    assert readings(old) == readings(new + dcgm_line(CLOCKS_EVENT_REASONS=32))
+    old = exported(SM_CLOCK=1410, GPU_TEMP=80, POWER_USAGE=300.5, GPU_UTIL=97, THERMAL_VIOLATION=2 * 10**15)
+    old += exported(FB_USED=30, FB_FREE=60, FB_RESERVED=10, CLOCK_THROTTLE_REASONS=32)
+    old += exported(MAX_SM_CLOCK=1980, MEM_COPY_UTIL=40, SYNC_BOOST_VIOLATION=10**9, POWER_MGMT_LIMIT=700)
+    new = exported(SM_CLOCK_HERTZ=1.41e9, GPU_TEMP_CELSIUS=80, BOARD_POWER_WATTS=300.5, GPU_UTIL_RATIO=0.97)
+    new += exported(GPU_THERMAL_THROTTLE_SECONDS_TOTAL=2e6, FB_USED_BYTES=30 * MIB, FB_CAPACITY_BYTES=100 * MIB)
+    new += exported(SM_MAX_CLOCK_HERTZ=1.98e9, MEMORY_UTIL_RATIO=0.4, GPU_SYNC_BOOST_THROTTLE_SECONDS_TOTAL=1)
+    new += exported(BOARD_POWER_LIMIT_REQUESTED_WATTS=700)
+    assert readings(old) == readings(new + exported(CLOCKS_EVENT_REASONS=32))
     assert readings(old) == {
         "sm_clock_mhz": 1410,
         "temperature_c": 80,
@@ -135,19 +134,20 @@ def test_old_and_new_dcgm_names_give_the_same_readings():
 
 
 def test_dcgms_blanks_are_not_readings():
-    blanks = dcgm_line(GPU_UTIL=0x7FFFFFF2, POWER_USAGE=2.0**47 + 2, POWER_VIOLATION=0x7FFFFFFFFFFFFFF2, MEMORY_TEMP=0)
-    assert readings(blanks + dcgm_line(GPU_TEMP=40, SM_CLOCK="NaN")) == {"temperature_c": 40}
+    blanks = exported(GPU_UTIL=0x7FFFFFF2, POWER_USAGE=2.0**47 + 2, POWER_VIOLATION=0x7FFFFFFFFFFFFFF2, MEMORY_TEMP=0)
+    assert readings(blanks + exported(GPU_TEMP=40, SM_CLOCK="NaN")) == {"temperature_c": 40}
 
 
 def test_a_pods_share_of_a_gpu_is_not_the_gpus_reading():
-    pods = dcgm_line(',pod_uid="a"', GPU_UTIL=90, FB_USED=9, GPU_TEMP=70) + dcgm_line(',pod_uid="b"', GPU_UTIL=0, FB_USED=0)
+    pods = exported(',pod_uid="a"', GPU_UTIL=90, FB_USED=9, GPU_TEMP=70)
+    pods += exported(',pod_uid="b"', GPU_UTIL=0, FB_USED=0)
     whole = {"utilization_percent": 95, "memory_used_bytes": 10 * MIB, "temperature_c": 70}
-    assert readings(dcgm_line(GPU_UTIL=95, FB_USED=10) + pods) == whole
+    assert readings(exported(GPU_UTIL=95, FB_USED=10) + pods) == whole
 
 
 def test_mig_instances_and_pods_make_one_gpu():
     parts = [',GPU_I_ID="1",pod="a"', ',GPU_I_ID="1",pod="b"', ',GPU_I_ID="2"']
-    text = "".join(dcgm_line(labels, POWER_USAGE=90, FB_USED=5, FB_FREE=4, FB_RESERVED=1) for labels in parts)
+    text = "".join(exported(labels, POWER_USAGE=90, FB_USED=5, FB_FREE=4, FB_RESERVED=1) for labels in parts)
     assert readings(text) == {"power_w": 90, "memory_used_bytes": 10 * MIB}
 
 
