@@ -29,8 +29,7 @@ CALLS = [
     ("MigMode",),
     ("SupportedEventTypes",),
     # Both sets of ids for the thermal counters, to show which one this driver uses.
-    ("FieldValues", [74, 75, 76, 82, 186, 197, 198, 251, 252, 253, 269, 270, 271]),
-    ("FieldValues", [(138, 0xFFFFFFFF), (139, 0xFFFFFFFF)]),
+    ("FieldValues", [74, 75, 76, 82, 186, 251, 252, 253, 269, 270, 271]),
 ]
 
 

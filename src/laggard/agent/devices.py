@@ -59,7 +59,7 @@ class Devices:
         if self._only_own and readable:
             if self._unplaced:
                 lines.append(SOME_UNKNOWN.format(", ".join(sorted(set(self._unplaced))[:8])))
-            elif readable.isdisjoint(self._claims.uuids()):
+            elif readable.isdisjoint(self._claims.since_ns):
                 lines.append(NONE_KNOWN)
         return lines
 
@@ -67,7 +67,7 @@ class Devices:
         return self._monitor.take_dropped()
 
     def _reports(self, uuid: str) -> bool:
-        return not self._only_own or uuid in self._claims
+        return not self._only_own or uuid in self._claims.since_ns
 
     def _evidence(self, process: Process) -> list[str]:
         """The best there is: the process's word, then the driver's, then what it was allowed to use."""

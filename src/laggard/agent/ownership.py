@@ -1,11 +1,14 @@
 """Which of a node's GPUs belong to the engines that this agent records."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
+from cachetools import TTLCache
+
+from laggard.records.groups import grouped
 from laggard.records.rows import GpuEvent
 
 # The Xid that explains a crash may follow it, and Kubernetes waits up to 5 minutes to restart a container.
@@ -15,42 +18,20 @@ MAX_HELD_EVENTS = 256
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # The kernel's PROC_PID_INIT_INO.
 
 
-class _Claim(NamedTuple):
-    since_ns: int
-    until_s: float
-
-
 class Claims:
     def __init__(self, monotonic_s: Callable[[], float] = time.monotonic) -> None:
-        self._monotonic_s = monotonic_s
-        self._claims: dict[str, _Claim] = {}
+        # By UUID. Other threads may only ask whether one is in it.
+        self.since_ns: TTLCache[str, int] = TTLCache(MAX_CLAIMS, KEEP_S, monotonic_s)
         self._held: deque[GpuEvent] = deque(maxlen=MAX_HELD_EVENTS)
 
-    def __contains__(self, uuid: str) -> bool:
-        """Safe from any thread."""
-        claim = self._claims.get(uuid)
-        return claim is not None and self._monotonic_s() < claim.until_s
-
-    def uuids(self) -> set[str]:
-        return {uuid for uuid in self._claims if uuid in self}
-
     def claim(self, uuid: str, since_ns: int) -> None:
-        self._claims = {each: claim for each, claim in self._claims.items() if each in self}
-        if earlier := self._claims.get(uuid):
-            since_ns = min(since_ns, earlier.since_ns)
-        if earlier or len(self._claims) < MAX_CLAIMS:
-            self._claims[uuid] = _Claim(since_ns, self._monotonic_s() + KEEP_S)
+        self.since_ns[uuid] = min(since_ns, self.since_ns.get(uuid, since_ns))
 
     def own_events(self, events: Iterable[GpuEvent]) -> list[GpuEvent]:
         """The rest are held, since a rank names its GPU only once it has loaded the model."""
-        waiting, own = [*self._held, *events], []
-        self._held.clear()
-        for event in waiting:
-            if event.uuid in self and event.t_ns >= self._claims[event.uuid].since_ns:
-                own.append(event)
-            else:
-                self._held.append(event)
-        return own
+        is_own = grouped([*self._held, *events], lambda event: event.t_ns >= self.since_ns.get(event.uuid, math.inf))
+        self._held = deque(is_own.get(False, []), MAX_HELD_EVENTS)
+        return is_own.get(True, [])
 
 
 def sees_host_pids(proc: Path) -> bool:

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from lab.process import eventually
 from laggard.agent.gpu_probes import GpuMonitor, notes
 from laggard.errors import LaggardError
 from tests.nvml.standin import StandIn
@@ -103,10 +104,10 @@ def test_no_driver_is_one_line_that_says_how_to_get_one(gpus, watch):
 
 def test_an_undrained_monitor_counts_what_it_drops_and_can_be_restarted(gpus, watch):
     monitor = watch(gpus, max_samples=3)
-    assert monitor.wait_until_read(30)
+    assert eventually(monitor.take_dropped) >= 1
     monitor.stop()
     assert len(monitor.drain()[0]) == 3
-    assert monitor.take_dropped() >= 1
+    monitor.take_dropped()
     assert monitor.take_dropped() == 0
     monitor.start()
     assert monitor.fresh(1).uuid == gpus.uuids[1]

@@ -143,9 +143,9 @@ def test_a_claim_lapses_unless_renewed_and_their_number_is_bounded():
     claims = Claims(lambda: now_s)
     for number in range(ownership.MAX_CLAIMS + 9):
         claims.claim(f"GPU-{number}", 0)
-    assert len(claims.uuids()) == ownership.MAX_CLAIMS
+    assert len(claims.since_ns) == ownership.MAX_CLAIMS
     now_s = ownership.KEEP_S - 1
     claims.claim("GPU-1", 0)
     now_s = ownership.KEEP_S
     claims.claim("GPU-new", 0)
-    assert claims.uuids() == {"GPU-1", "GPU-new"}
+    assert set(claims.since_ns) == {"GPU-1", "GPU-new"}

@@ -1,4 +1,6 @@
-"""One GPU's handle, and what its probes remember between readings."""
+"""One GPU's handle."""
+
+import contextlib
 
 import pynvml
 
@@ -7,7 +9,6 @@ from laggard.agent.gpu_probes import fields, nvml
 
 class NvmlDevice:
     def __init__(self, index: int, driver_version: str) -> None:
-        self.index = index
         self.handle: nvml.Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self.uuid: str = pynvml.nvmlDeviceGetUUID(self.handle)
         self.throttle_counter_ids = fields.throttle_counter_ids(driver_version)
@@ -18,10 +19,7 @@ class NvmlDevice:
             return []
         handles = []
         for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self.handle)):
-            try:
+            # An empty slot, or another container's.
+            with contextlib.suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
                 handles.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self.handle, slot))
-            except pynvml.NVMLError as error:
-                # An empty slot, or another container's.
-                if nvml.code_of(error) not in (nvml.NOT_FOUND, nvml.NO_PERMISSION):
-                    raise
         return handles

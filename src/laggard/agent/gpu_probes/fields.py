@@ -17,7 +17,7 @@ MEMORY_TEMPERATURE_C = 82
 POWER_INSTANT_MW = 186
 
 # nvmlFieldValue_t: id, scope, two times that are skipped, value type, result, value.
-_LAYOUT = struct.Struct("=II16xIIQ")
+_FIELD = struct.Struct("=II16xIIQ")
 _DOUBLE = 0
 # By value type: the bits that hold the value, and the least that is negative or means "not available".
 _INTEGERS = {
@@ -43,29 +43,25 @@ def throttle_counter_ids(driver_version: str) -> dict[str, int]:
     return ids | {"sw_thermal_ns_total": first, "hw_thermal_ns_total": first + 1, "power_brake_ns_total": first + 2}
 
 
-def read(handle: nvml.Handle, *ids: int) -> list[int | None]:
+def read_fields(handle: nvml.Handle, *ids: int) -> list[int | None]:
     """One call for all the ids. Raises only if the GPU is lost or all of them fail."""
     # The binding's wrapper builds and reads each struct in Python, which costs more than all the other probes.
-    array, request = _request(ids)
+    array, request = _field_request(ids)
     reply = array.from_buffer_copy(request)
     if code := pynvml._nvmlGetFunctionPointer("nvmlDeviceGetFieldValues")(handle, len(ids), reply):
         raise pynvml.NVMLError(code)
-    found: list[int | None] = []
-    failures = []
-    for _, _, value_type, code, bits in _LAYOUT.iter_unpack(reply):
-        if code:
-            failures.append(code)
-        found.append(None if code else decode(value_type, bits))
-    if nvml.GPU_IS_LOST in failures:
-        raise pynvml.NVMLError(nvml.GPU_IS_LOST)
+    results = [(code, value_type, bits) for _, _, value_type, code, bits in _FIELD.iter_unpack(reply)]
+    failures = [code for code, _, _ in results if code]
+    if pynvml.NVML_ERROR_GPU_IS_LOST in failures:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
     if len(failures) == len(ids):
         # To a driver, an id that is newer than itself may be an invalid argument.
         unknown_id = failures[0] == pynvml.NVML_ERROR_INVALID_ARGUMENT
-        raise pynvml.NVMLError(nvml.NOT_SUPPORTED if unknown_id else failures[0])
-    return found
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED if unknown_id else failures[0])
+    return [None if code else decode_field(value_type, bits) for code, value_type, bits in results]
 
 
-def decode(value_type: int, bits: int) -> int | None:
+def decode_field(value_type: int, bits: int) -> int | None:
     """The value in the 64 bits of an nvmlValue_t."""
     if value_type == _DOUBLE:
         return nvml.uint63(struct.unpack("=d", struct.pack("=Q", bits))[0])
@@ -74,6 +70,6 @@ def decode(value_type: int, bits: int) -> int | None:
 
 
 @functools.cache
-def _request(ids: tuple[int, ...]) -> tuple[Any, bytes]:
-    request = b"".join(_LAYOUT.pack(field_id, 0, 0, 0, 0) for field_id in ids)
+def _field_request(ids: tuple[int, ...]) -> tuple[Any, bytes]:
+    request = b"".join(_FIELD.pack(field_id, 0, 0, 0, 0) for field_id in ids)
     return ctypes.c_uint64 * (len(request) // 8), request

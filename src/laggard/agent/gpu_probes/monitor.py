@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import pynvml
 
-from laggard.agent.gpu_probes import notes, rounds
+from laggard.agent.gpu_probes import notes
+from laggard.agent.gpu_probes.rounds import MAX_OVERRUN_S, Round
 from laggard.agent.gpu_probes.watcher import Setup, Watcher
 from laggard.errors import LaggardError
 from laggard.records.outbox import Outbox
@@ -76,7 +77,7 @@ class GpuMonitor:
         return {watcher.uuid for watcher in self._watchers if watcher.uuid}
 
     def gpus_of_pid(self, pid: int) -> list[str]:
-        return [sample.uuid for sample in self._latest() if pid in sample.pids]
+        return [sample.uuid for sample in self.latest() if pid in sample.pids]
 
     def gpu_of_pid(self, pid: int) -> str:
         """The UUID of the one GPU that lists this process, or ""."""
@@ -86,7 +87,7 @@ class GpuMonitor:
     def parent_of(self, uuid: str) -> str:
         """The physical GPU of a MIG device. Anything else comes back unchanged."""
         bare = _bare(uuid)
-        return next((sample.uuid for sample in self._latest() if bare in map(_bare, sample.mig_uuids)), uuid)
+        return next((sample.uuid for sample in self.latest() if bare in map(_bare, sample.mig_uuids)), uuid)
 
     def wait_until_read(self, timeout_s: float) -> bool:
         """Blocks until each GPU has a full reading or has failed. False if the time ran out."""
@@ -97,7 +98,7 @@ class GpuMonitor:
             time.sleep(0.01)
         return True
 
-    def _latest(self) -> list[GpuSample]:
+    def latest(self) -> list[GpuSample]:
         return [sample for watcher in self._watchers if (sample := watcher.latest)]
 
     def _run(self, stopping: threading.Event) -> None:
@@ -114,9 +115,15 @@ class GpuMonitor:
             self._starting_since_s = None
             if count and not stopping.is_set():
                 self._watchers = [Watcher(index, driver_version, self._setup, stopping) for index in range(count)]
-                rounds.supervise(self._watchers, self._period_s, stopping)
-                return
+                self._supervise(stopping)
             stopping.wait(RETRY_START_S)
+
+    def _supervise(self, stopping: threading.Event) -> None:
+        """Keeps every GPU read until told to stop. Never calls NVML itself."""
+        limit_s = min(self._period_s, MAX_OVERRUN_S)
+        rounds = [Round(self._watchers, self._period_s, stopping)]
+        while not stopping.wait(limit_s):
+            rounds += [Round(others, self._period_s, stopping) for each in rounds if (others := each.shed(limit_s))]
 
 
 def survey(timeout_s: float) -> tuple[list[GpuSample], list[str]]:
@@ -124,13 +131,11 @@ def survey(timeout_s: float) -> tuple[list[GpuSample], list[str]]:
     monitor = GpuMonitor(host=socket.gethostname(), clock=time.time_ns, hung_after_s=timeout_s / 2)
     monitor.start()
     finished = monitor.wait_until_read(timeout_s)
-    samples, _ = monitor.drain()
-    lines = monitor.not_visible()
+    samples, lines = monitor.latest(), monitor.not_visible()
     monitor.stop()
-    latest = {sample.uuid: sample for sample in samples}
     if not finished:
         lines.append(notes.unfinished(timeout_s))
-    return sorted(latest.values(), key=lambda sample: sample.index or 0), lines
+    return samples, lines
 
 
 def _driver_version() -> str:

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import pynvml
+
 from laggard.agent.gpu_probes import nvml
 
 MAX_CHARS = 250
@@ -13,21 +15,24 @@ NO_PERMISSION = "no permission"
 NO_GPUS = "No GPU readings: the NVIDIA driver lists no GPU. In a container, set NVIDIA_VISIBLE_DEVICES."
 START_HUNG = "No GPU readings: NVML is not answering at start-up. See if nvidia-smi hangs too, and look in dmesg."
 
+_GAP_HEADINGS = {
+    UNSUPPORTED: "Not offered by this GPU or driver: ",
+    NO_PERMISSION: "GPU readings that need more privilege (run the agent as root): ",
+}
 _START_FAILURES = {
-    nvml.LIBRARY_NOT_FOUND: "no NVIDIA driver was found (libnvidia-ml.so.1). On a GPU machine, install the driver; "
-    "in a container, set NVIDIA_DRIVER_CAPABILITIES=utility and NVIDIA_VISIBLE_DEVICES.",
-    nvml.DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded. Load it with `modprobe nvidia`.",
-    nvml.LIBRARY_MISMATCH: "the NVIDIA library and kernel module differ in version. Reload the module or reboot.",
-    nvml.NO_PERMISSION: "this user may not use the NVIDIA driver. Give it access to /dev/nvidia*.",
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver was found (libnvidia-ml.so.1). On a GPU machine, "
+    "install the driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=utility and NVIDIA_VISIBLE_DEVICES.",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded. Load it with `modprobe nvidia`.",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the NVIDIA library and kernel module differ in version. "
+    "Reload the module or reboot.",
+    pynvml.NVML_ERROR_NO_PERMISSION: "this user may not use the NVIDIA driver. Give it access to /dev/nvidia*.",
 }
 
 
 def reason(error: Exception) -> str:
     if nvml.is_unsupported(error):
         return UNSUPPORTED
-    if nvml.code_of(error) == nvml.NO_PERMISSION:
-        return NO_PERMISSION
-    return _error(error)
+    return NO_PERMISSION if isinstance(error, pynvml.NVMLError_NoPermission) else _error(error)
 
 
 def start_failed(error: Exception) -> str:
@@ -47,7 +52,7 @@ def hung(index: int, uuid: str) -> str:
 
 
 def unopened(index: int, error: Exception) -> str:
-    if nvml.code_of(error) == nvml.NO_PERMISSION:
+    if isinstance(error, pynvml.NVMLError_NoPermission):
         return f"GPU {index} has no readings: this user may not open it. Give it access to /dev/nvidia*."
     return f"GPU {index} has no readings: NVML cannot open it ({_error(error)}). See if nvidia-smi lists it."
 
@@ -66,12 +71,7 @@ def gaps(by_gpu: dict[int, dict[str, str]]) -> list[str]:
             groups[why][label].append(index)
     lines = []
     for why, labels in groups.items():
-        if why == UNSUPPORTED:
-            start = "Not offered by this GPU or driver: "
-        elif why == NO_PERMISSION:
-            start = "GPU readings that need more privilege (run the agent as root): "
-        else:
-            start = f"GPU readings that fail ({why}; see nvidia-smi -q and dmesg): "
+        start = _GAP_HEADINGS.get(why, f"GPU readings that fail ({why}; see nvidia-smi -q and dmesg): ")
         parts = [
             label if len(indexes) == len(by_gpu) else f"{label} (GPU {','.join(map(str, indexes))})"
             for label, indexes in labels.items()

@@ -8,18 +8,8 @@ import pynvml
 T = TypeVar("T")
 Handle = Any
 
-# By number, since older bindings lack some of the names.
-NOT_SUPPORTED = 3
-NO_PERMISSION = 4
-NOT_FOUND = 6
-DRIVER_NOT_LOADED = 9
-LIBRARY_NOT_FOUND = 12
-FUNCTION_NOT_FOUND = 13
-GPU_IS_LOST = 15
-LIBRARY_MISMATCH = 18
-ARGUMENT_VERSION_MISMATCH = 25
-DEPRECATED = 26
-GPU_NOT_FOUND = 28
+# By number, since older bindings lack these names.
+_ARGUMENT_VERSION_MISMATCH, _DEPRECATED, _GPU_NOT_FOUND = 25, 26, 28
 
 
 def code_of(error: Exception) -> int | None:
@@ -27,13 +17,13 @@ def code_of(error: Exception) -> int | None:
 
 
 def is_lost(error: Exception) -> bool:
-    return code_of(error) in (GPU_IS_LOST, GPU_NOT_FOUND)
+    return code_of(error) in (pynvml.NVML_ERROR_GPU_IS_LOST, _GPU_NOT_FOUND)
 
 
 def is_unsupported(error: Exception) -> bool:
     """The GPU, the driver or the binding (an AttributeError) does not have this call."""
-    codes = (NOT_SUPPORTED, FUNCTION_NOT_FOUND, ARGUMENT_VERSION_MISMATCH, DEPRECATED)
-    return isinstance(error, AttributeError) or code_of(error) in codes
+    missing = AttributeError, pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound
+    return isinstance(error, missing) or code_of(error) in (_ARGUMENT_VERSION_MISMATCH, _DEPRECATED)
 
 
 def either(new: Callable[[], T], old: Callable[[], T]) -> T:

@@ -36,7 +36,7 @@ def temperature(gpu: NvmlDevice) -> Values:
 
 
 def memory_temperature(gpu: NvmlDevice) -> Values:
-    (celsius,) = fields.read(gpu.handle, fields.MEMORY_TEMPERATURE_C)
+    (celsius,) = fields.read_fields(gpu.handle, fields.MEMORY_TEMPERATURE_C)
     # Powered memory is never at 0 °C: that is a missing sensor.
     return {"memory_temperature_c": nvml.uint63(celsius) or None}
 
@@ -44,7 +44,7 @@ def memory_temperature(gpu: NvmlDevice) -> Values:
 def power(gpu: NvmlDevice) -> Values:
     # PowerUsage is second choice: on most GPUs since Ampere it is a mean over a second.
     milliwatts = nvml.either(
-        lambda: nvml.uint63(fields.read(gpu.handle, fields.POWER_INSTANT_MW)[0]),
+        lambda: nvml.uint63(fields.read_fields(gpu.handle, fields.POWER_INSTANT_MW)[0]),
         lambda: nvml.uint32(pynvml.nvmlDeviceGetPowerUsage(gpu.handle)),
     )
     return {"power_w": _watts(milliwatts)}
@@ -79,7 +79,7 @@ def throttle_mask(gpu: NvmlDevice) -> Values:
 def throttle_counters(gpu: NvmlDevice) -> Values:
     ids = gpu.throttle_counter_ids
     values: Values = {"hw_thermal_ns_total": None, "power_brake_ns_total": None}  # Older drivers have no id for them.
-    values.update(zip(ids, map(nvml.uint63, fields.read(gpu.handle, *ids.values())), strict=True))
+    values.update(zip(ids, map(nvml.uint63, fields.read_fields(gpu.handle, *ids.values())), strict=True))
     return values
 
 

@@ -1,7 +1,5 @@
 """Runs one GPU's probes, each when it is due, and keeps one's failure from the others."""
 
-from dataclasses import dataclass, field
-
 from laggard.agent.gpu_probes import notes, nvml
 from laggard.agent.gpu_probes.device import NvmlDevice
 from laggard.agent.gpu_probes.probes import PROBES, Probe, Values
@@ -10,47 +8,33 @@ from laggard.agent.gpu_probes.probes import PROBES, Probe, Values
 RETRY_UNSUPPORTED_S = 10.0
 
 
-@dataclass(slots=True)
-class _Slot:
-    probe: Probe
-    due_s: float = 0.0
-    values: Values = field(default_factory=dict)
-
-
 class DeviceReader:
+    """Runs one GPU's probes, each when it is due, and keeps one's failure from the others."""
+
     def __init__(self, device: NvmlDevice) -> None:
-        self.device = device
         self.gaps: dict[str, str] = {}  # What could not be read, and why. Other threads copy it.
-        self._slots = [_Slot(probe) for probe in PROBES]
+        self._device = device
+        self._due_s = dict.fromkeys(PROBES, 0.0)
+        self._values: dict[str, Values] = {}  # By label: what each probe last gave.
 
     def read(self, now_s: float) -> Values:
         """The fields of one sample. Raises only if the GPU is lost."""
-        values: Values = {}
-        for slot in self._slots:
-            if now_s >= slot.due_s:
-                self._run(slot, now_s)
-            values.update(slot.values)
-        return values
+        for probe, due_s in self._due_s.items():
+            if now_s >= due_s:
+                self._due_s[probe] = now_s + self._run(probe)
+        return {field: value for values in self._values.values() for field, value in values.items()}
 
-    def _run(self, slot: _Slot, now_s: float) -> None:
-        label = slot.probe.label
+    def _run(self, probe: Probe) -> float:
+        """Returns the seconds until it is due again."""
         try:
-            slot.values = slot.probe.read(self.device)
+            values = self._values[probe.label] = probe.read(self._device)
         except Exception as error:
             if nvml.is_lost(error):
                 raise
-            slot.values = {}
-            slot.due_s = now_s + RETRY_UNSUPPORTED_S if nvml.is_unsupported(error) else now_s + _retry_s(slot.probe)
-            self.gaps[label] = notes.reason(error)
-            return
-        slot.due_s = now_s + slot.probe.every_s
-        if None not in slot.values.values():
-            self.gaps.pop(label, None)
-        elif any(value is not None for value in slot.values.values()):
-            self.gaps[label] = notes.PARTLY_SUPPORTED
+            self._values[probe.label], self.gaps[probe.label] = {}, notes.reason(error)
+            return RETRY_UNSUPPORTED_S if nvml.is_unsupported(error) else min(probe.every_s, 1.0)
+        if missing := [*values.values()].count(None):
+            self.gaps[probe.label] = notes.UNSUPPORTED if missing == len(values) else notes.PARTLY_SUPPORTED
         else:
-            self.gaps[label] = notes.UNSUPPORTED
-
-
-def _retry_s(probe: Probe) -> float:
-    return min(probe.every_s, 1.0)
+            self.gaps.pop(probe.label, None)
+        return probe.every_s

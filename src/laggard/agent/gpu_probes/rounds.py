@@ -1,8 +1,4 @@
-"""Decides which thread reads which GPU.
-
-One thread reads them all in turn, since waking a thread costs more than a reading. When a round overruns, the GPU
-that holds it up keeps that thread and the others move to a new one.
-"""
+"""Decides which thread reads which GPU."""
 
 import threading
 import time
@@ -13,10 +9,13 @@ MAX_OVERRUN_S = 0.5
 
 
 class Round:
+    """One thread that reads GPUs in turn, since waking a thread costs more than a reading.
+
+    When a round overruns, the GPU that holds it up keeps that thread and the others move to a new one.
+    """
+
     def __init__(self, watchers: list[Watcher], period_s: float, stopping: threading.Event) -> None:
-        self._watchers = watchers
-        self._period_s = period_s
-        self._stopping = stopping
+        self._watchers, self._period_s, self._stopping = watchers, period_s, stopping
         self._lock = threading.Lock()
         self._current: Watcher | None = None
         self._began_s = 0.0
@@ -43,17 +42,7 @@ class Round:
                 watcher.sample()
             with self._lock:
                 self._current = None
-            # Missed turns are not made up: readings close together would give noisy rates.
+            # Missed turns are not made up: a slow driver must not be called without rest.
             now_s = time.monotonic()
             due_s = max(due_s + self._period_s, now_s + self._period_s / 10)
             time.sleep(due_s - now_s)
-
-
-def supervise(watchers: list[Watcher], period_s: float, stopping: threading.Event) -> None:
-    """Keeps every GPU read until told to stop. Never calls NVML itself."""
-    limit_s = min(period_s, MAX_OVERRUN_S)
-    rounds = [Round(watchers, period_s, stopping)]
-    while not stopping.wait(limit_s):
-        rounds += [Round(others, period_s, stopping) for each in rounds if (others := each.shed(limit_s))]
-    for watcher in watchers:
-        watcher.close()

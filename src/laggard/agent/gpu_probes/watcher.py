@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from laggard.agent.gpu_probes import notes, nvml
 from laggard.agent.gpu_probes.device import NvmlDevice
@@ -35,15 +36,11 @@ class Watcher:
         self.index = index
         self.uuid = ""
         self.latest: GpuSample | None = None  # Outlives the GPU, so that its ranks stay tied to it.
-        self._driver_version = driver_version
-        self._setup = setup
-        self._stopping = stopping
+        self._driver_version, self._setup, self._stopping = driver_version, setup, stopping
         self._reader: DeviceReader | None = None
         self._listener: EventListener | None = None
-        self._listener_done = threading.Event()
         self._failure = ""
         self._retry_s = 0.0
-        self._readings = 0
         self._lock = threading.Lock()
         self._busy_since_s: float | None = None
         self._hung = False
@@ -54,10 +51,8 @@ class Watcher:
         self._busy_since_s = started_s = time.monotonic()
         sample = None
         try:
-            reader = self._reader or self._open()
-            sample = GpuSample(
-                self._setup.clock(), self.uuid, self._setup.host, index=self.index, **reader.read(started_s)
-            )
+            reader, t_ns = self._reader or self._open(), self._setup.clock()
+            sample = GpuSample(t_ns, self.uuid, self._setup.host, index=self.index, **reader.read(started_s))
         except Exception as error:
             self._fail(error)
         overdue = self.check_hung()
@@ -67,12 +62,8 @@ class Watcher:
         if sample and not overdue and not self._stopping.is_set():
             self.latest, self._failure = sample, ""
             self._setup.samples.put(sample)
-            self._readings += 1
             if not self._setup.wanted(self.uuid):  # Or each of a node's sidecars would poll all its GPUs at full rate.
                 self._retry_s = started_s + UNWANTED_EVERY_S
-
-    def close(self) -> None:
-        self._listener_done.set()
 
     def check_hung(self) -> bool:
         """Whether the reading under way is overdue. The first to notice reports it."""
@@ -80,7 +71,7 @@ class Watcher:
             since_s = self._busy_since_s
             if not self._hung and since_s is not None and time.monotonic() - since_s > self._setup.hung_after_s:
                 self._hung = True
-                self._report("hung")
+                self._report(self.uuid, "hung")
             return self._hung
 
     def problem(self) -> str:
@@ -95,30 +86,25 @@ class Watcher:
         return gaps
 
     def settled(self) -> bool:
-        """It has failed, or has given all it can: a rate takes two readings."""
-        return bool(self._failure) or (self._readings >= 2 and self._listener is not None and self._listener.tried)
+        """It has failed, or it has a reading and knows whether its errors can be heard."""
+        return bool(self._failure or (self.latest and self._listener and self._listener.gap is not None))
 
     def _open(self) -> DeviceReader:
         device = NvmlDevice(self.index, self._driver_version)
-        self.uuid = uuid = device.uuid
-        self._listener_done.set()
-        self._listener_done = threading.Event()
-        if self._stopping.is_set():  # It was closed while the calls above hung.
-            self.close()
-        self._listener = EventListener(device.handle, lambda kind, code: self._report(kind, code, uuid))
-        name = f"laggard-gpu{self.index}-events"
-        threading.Thread(target=self._listener.run, args=(self._listener_done,), name=name, daemon=True).start()
+        self.uuid = device.uuid
+        listener = self._listener = EventListener(device.handle, partial(self._report, device.uuid))
+        listen = partial(listener.run, lambda: self._listener is listener and not self._stopping.is_set())
+        threading.Thread(target=listen, name=f"laggard-gpu{self.index}-events", daemon=True).start()
         self._reader = DeviceReader(device)
         return self._reader
 
     def _fail(self, error: Exception) -> None:
-        self._reader = None  # A reset GPU needs a new handle, and its counters start again.
+        self._reader = None  # A reset GPU needs a new handle.
         failure = notes.lost(self.index, self.uuid) if nvml.is_lost(error) else notes.unopened(self.index, error)
         if nvml.is_lost(error) and failure != self._failure:
-            self._report("lost")
+            self._report(self.uuid, "lost")
         self._failure, self._retry_s = failure, time.monotonic() + RETRY_S
 
-    def _report(self, kind: str, code: int | None = None, uuid: str = "") -> None:
-        uuid = uuid or self.uuid
+    def _report(self, uuid: str, kind: str, code: int | None = None) -> None:
         if uuid and not self._stopping.is_set():
             self._setup.events.put(GpuEvent(self._setup.clock(), uuid, kind, self._setup.host, code))
