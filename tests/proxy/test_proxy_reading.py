@@ -119,7 +119,7 @@ def read(pieces, head=STREAM_HEAD, api="chat/completions"):
     timer.end("whole", len(pieces))
     calls.tell_unread()
     assert not timer.broken
-    assert timer._shared.allowance.left == MAX_ALL_HELD_BYTES
+    assert calls.allowance.left == MAX_ALL_HELD_BYTES
     return channel
 
 

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from typing import Generic, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
@@ -11,7 +12,7 @@ MAX_ALL_HELD_BYTES = 256 << 20
 MAX_LENIENT_BYTES = 256 << 10
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
-Shape = TypeVar("Shape")
+Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 
 class Unreadable(Exception):
@@ -74,20 +75,12 @@ class Inflater:
         return bytes(unpacked)
 
 
-class JsonReader(Generic[Shape]):
+def read_json(raw: bytes, shape: type[Shape]) -> Shape:
     """Builds only the fields that `shape` names, so prompts and embeddings are skipped at little cost."""
-
-    def __init__(self, shape: type[Shape]) -> None:
-        self._shape, self._decode = shape, msgspec.json.Decoder(shape).decode
-
-    def read(self, raw: bytes) -> Shape:
-        try:
-            return self._decode(raw)
-        except (ValueError, RecursionError):
-            if len(raw) > MAX_LENIENT_BYTES:
-                raise Unreadable from None
-        try:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(raw, type=shape)
+    if len(raw) <= MAX_LENIENT_BYTES:
+        with suppress(ValueError, RecursionError):
             # Engines send -Infinity as a log probability, and half a character as a token.
-            return msgspec.convert(json.loads(raw.decode("utf-8-sig", errors="replace")), self._shape)
-        except (ValueError, RecursionError):
-            raise Unreadable from None
+            return msgspec.convert(json.loads(raw.decode("utf-8-sig", errors="replace")), shape)
+    raise Unreadable

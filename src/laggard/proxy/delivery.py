@@ -1,7 +1,6 @@
 """Gets one request to the upstream, on a kept connection or a new one."""
 
 import asyncio
-from collections.abc import Callable
 
 from laggard.proxy.pool import LinkUser, Pool, Unreachable
 
@@ -9,9 +8,12 @@ MAX_COPY_BYTES = 256 << 10
 
 
 class UpstreamWriter:
-    """A kept connection may be closed just as it is used, so what goes over one is copied until an answer begins."""
+    """Gets one request to the upstream, on a kept connection or a new one.
 
-    def __init__(self, pool: Pool, user: LinkUser, unreachable: Callable[[str], None], body_bytes: int) -> None:
+    A kept connection may be closed just as it is used, so what goes over one is copied until an answer begins.
+    """
+
+    def __init__(self, pool: Pool, user: LinkUser, body_bytes: int) -> None:
         self._pool = pool
         self._copy: bytearray | None = bytearray()
         self._connecting: asyncio.Task[None] | None = None
@@ -19,7 +21,7 @@ class UpstreamWriter:
         if self._link:
             self._link.user = user
         else:
-            self.reconnect(user, unreachable)
+            self.reconnect(user)
 
     @property
     def congested(self) -> bool:
@@ -44,9 +46,9 @@ class UpstreamWriter:
         if self._link:
             self._link.hold(held)
 
-    def reconnect(self, user: LinkUser, unreachable: Callable[[str], None]) -> None:
+    def reconnect(self, user: LinkUser) -> None:
         self._link = None
-        self._connecting = asyncio.create_task(self._connect(user, unreachable))
+        self._connecting = asyncio.create_task(self._connect(user))
 
     def keep(self, keep_alive_header: str) -> None:
         link, self._link = self._link, None
@@ -60,12 +62,12 @@ class UpstreamWriter:
             self._link.close(flush)
         self._link = self._connecting = self._copy = None
 
-    async def _connect(self, user: LinkUser, unreachable: Callable[[str], None]) -> None:
+    async def _connect(self, user: LinkUser) -> None:
         try:
             link = await self._pool.connect()
         except Unreachable as error:
             self._connecting = None
-            unreachable(str(error))
+            user.upstream_unreachable(str(error))
             return
         waiting, link.user = bytes(self._copy or b""), user
         self._link, self._connecting, self._copy = link, None, None

@@ -5,8 +5,6 @@ from typing import Any
 
 import msgspec
 
-from laggard.proxy.content import JsonReader
-
 MAX_COUNT = 2**31 - 1
 MAX_CHOICES = 1024
 _WORD = re.compile(r"[\w.-]{1,40}")
@@ -50,9 +48,6 @@ class Said(msgspec.Struct):
     stop_reason: Any = None
     response: Any = None
     message: Any = None
-
-
-read_asked, read_said = JsonReader(RequestFields).read, JsonReader(Said).read
 
 
 class Answer:

@@ -7,12 +7,11 @@ from typing import Protocol
 from httptools import HttpResponseParser
 
 from laggard.proxy.bodies import Body, Chunked, Sized, UntilClose, request_body, response_body
-from laggard.proxy.calls import Calls
+from laggard.proxy.calls import Calls, Ending
 from laggard.proxy.chunk_template import ChunkTemplate, template_of
 from laggard.proxy.delivery import UpstreamWriter
 from laggard.proxy.heads import CLOSE, WEBSOCKET, BadMessage, HeadReader, RequestHead, ResponseHead, error_response
 from laggard.proxy.pool import Pool
-from laggard.proxy.timer import Ending
 
 _IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE")
 
@@ -43,7 +42,7 @@ class Exchange:
         self._template: ChunkTemplate | None = None
         self._end_ns = 0
         body_bytes = self._upload.size if isinstance(self._upload, Sized) else 0
-        self._delivery = UpstreamWriter(pool, self, self._unreachable, body_bytes)
+        self._delivery = UpstreamWriter(pool, self, body_bytes)
 
     @property
     def uploading(self) -> bool:
@@ -117,7 +116,7 @@ class Exchange:
 
     def upstream_closed(self, cleanly: bool, unread: bool) -> None:
         if self._delivery.can_resend and (unread or self._request.method in _IDEMPOTENT):
-            self._delivery.reconnect(self, self._unreachable)
+            self._delivery.reconnect(self)
         elif cleanly and self._response and isinstance(self._download, UntilClose):
             self._end("whole", monotonic_ns())
         else:
@@ -152,7 +151,7 @@ class Exchange:
                 self._timer.status = int(status)
         self._end(ending, monotonic_ns())
 
-    def _unreachable(self, message: str) -> None:
+    def upstream_unreachable(self, message: str) -> None:
         self.fail("unreachable", HTTPStatus.BAD_GATEWAY, message)
 
     def _read_heads(self, data: bytes) -> tuple[bytes, bytes]:

@@ -123,4 +123,4 @@ def error_response(status: int, message: str, with_body: bool = True) -> bytes:
     error = {"message": f"laggard proxy: {message}", "type": "proxy_error", "code": status}
     body = json.dumps({"type": "error", "error": error}).encode()
     head = b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%b\r\n\r\n"
-    return head % (status, HTTPStatus(status).phrase.encode(), len(body), CLOSE) + body * with_body
+    return head % (status, HTTPStatus(status).phrase.encode(), len(body), CLOSE) + (body if with_body else b"")

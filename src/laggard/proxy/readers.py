@@ -3,16 +3,22 @@
 import contextlib
 import hashlib
 
-from laggard.proxy.content import Allowance, Held, Inflater, Unreadable
-from laggard.proxy.dialects import Answer, RequestFields, read_asked, read_said
+from laggard.proxy.content import Allowance, Held, Inflater, Shape, Unreadable, read_json
+from laggard.proxy.dialects import Answer, RequestFields, Said
 from laggard.proxy.heads import Head
 from laggard.proxy.sse import EventSplitter
 
 
-class _Document:
+class _Reader:
     def __init__(self, head: Head, allowance: Allowance) -> None:
-        self.unread = False
         self._inflater, self._held = Inflater(head.tokens(b"content-encoding")), Held(allowance)
+
+    def release(self) -> None:
+        self._held.take()
+
+
+class _DocumentReader(_Reader):
+    unread = False
 
     def _hold(self, payload: bytes) -> None:
         try:
@@ -21,11 +27,16 @@ class _Document:
         except Unreadable:
             self.unread = True
 
-    def release(self) -> None:
-        self._held.take()
+    def _parse(self, shape: type[Shape]) -> Shape:
+        """Without any fields, if it cannot be read."""
+        if not self.unread:
+            with contextlib.suppress(Unreadable):
+                return read_json(self._held.take(), shape)
+        self.unread = True
+        return shape()
 
 
-class RequestReader(_Document):
+class RequestReader(_DocumentReader):
     def __init__(self, head: Head, allowance: Allowance) -> None:
         super().__init__(head, allowance)
         self.asked, self.hash = RequestFields(), hashlib.sha256()
@@ -35,14 +46,11 @@ class RequestReader(_Document):
         self.size, self.whole = self.size + len(payload), last
         self.hash.update(payload)
         self._hold(payload)
-        if last and not self.unread:
-            try:
-                self.asked = read_asked(self._held.take())
-            except Unreadable:
-                self.unread = True
+        if last:
+            self.asked = self._parse(RequestFields)
 
 
-class JsonResponseReader(_Document):
+class JsonResponseReader(_DocumentReader):
     untimed = False
 
     def __init__(self, head: Head, allowance: Allowance, answer: Answer) -> None:
@@ -54,18 +62,14 @@ class JsonResponseReader(_Document):
         return 0
 
     def finish(self) -> int:
-        try:
-            if not self.unread:
-                self._answer.take(read_said(self._held.take()))
-        except Unreadable:
-            self.unread = True
+        self._answer.take(self._parse(Said))
         return 0
 
 
-class StreamReader:
+class StreamReader(_Reader):
     def __init__(self, head: Head, allowance: Allowance, answer: Answer) -> None:
-        self._answer, self._inflater = answer, Inflater(head.tokens(b"content-encoding"))
-        self._events = EventSplitter(allowance)
+        super().__init__(head, allowance)
+        self._answer, self._events = answer, EventSplitter(self._held)
         self.untimed = False  # An event that may have held output was lost, so later times would mislead.
         self._given_up = self._skipped = self._any_event = False
 
@@ -101,9 +105,6 @@ class StreamReader:
             return int(bool(data) and self._take(name, data) and not self.untimed)
         return 0
 
-    def release(self) -> None:
-        self._events.release()
-
     def _take(self, name: bytes, data: bytes) -> bool:
         if name == b"ping":
             return False
@@ -112,4 +113,4 @@ class StreamReader:
             return False
         self._any_event = True
         self._answer.errored |= name == b"error"
-        return name != b"error" and self._answer.take(read_said(data))
+        return name != b"error" and self._answer.take(read_json(data, Said))

@@ -16,6 +16,8 @@ class FailedAttempt(NamedTuple):
 
 
 class Retries:
+    """Remembers attempts that did not complete, so that a client's retry can be timed from its first try."""
+
     def __init__(self) -> None:
         self._by_body: FIFOCache[bytes, list[FailedAttempt]] = FIFOCache(MAX_BODIES)
 

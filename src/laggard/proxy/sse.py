@@ -2,7 +2,7 @@
 
 import codecs
 
-from laggard.proxy.content import Allowance, Held
+from laggard.proxy.content import Held
 
 _IGNORED = (b"", b"id", b"retry")  # A comment has no field name.
 
@@ -10,9 +10,11 @@ Event = tuple[bytes, bytes]  # Its name and its data.
 
 
 class EventSplitter:
-    def __init__(self, allowance: Allowance) -> None:
+    """Cuts a stream of server-sent events, however it was split, into events."""
+
+    def __init__(self, held: Held) -> None:
         self.stray_lines = False  # Some lines were no part of an event.
-        self._held = Held(allowance)
+        self._held = held
         self._after_cr = self._after_line = False
 
     @property
@@ -41,9 +43,6 @@ class EventSplitter:
     def finish(self) -> Event:
         """What no blank line has ended."""
         return self._parse(self._held.take())
-
-    def release(self) -> None:
-        self._held.take()
 
     def _parse(self, block: bytes) -> Event:
         if block.startswith(b"data: ") and b"\n" not in block:
