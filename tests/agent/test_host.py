@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -36,6 +37,7 @@ def test_a_stopped_process_is_seen_and_a_dead_one_gives_nothing():
 )
 def test_throttling_comes_from_the_engines_own_cgroup(tmp_path, cgroup, files, expected):
     contents = {f"{folder}/cpu.stat": text for folder, text in files.items()}
+    contents["proc/PID/stat"] = Path("/proc/self/stat").read_text()
     for name, text in {**contents, "proc/PID/cgroup": cgroup, "proc/PID/schedstat": "500 70 3"}.items():
         path = tmp_path / name.replace("PID", str(os.getpid()))
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 import math
 import re
 from array import array
-from collections import abc
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -85,16 +84,14 @@ def _from_front_end(opened: wire.Opened, ended: wire.Ended | None, now_ns: int, 
     return row
 
 
-def _add_steps(row: Request, found: list[Sequence | None], steps: Sequences) -> abc.Sequence[int]:
+def _add_steps(row: Request, found: list[Sequence | None], steps: Sequences) -> list[int]:
     """Sets the marks that no lost step could have changed. Returns the token times, if none is lost."""
     sequences = [sequence for sequence in found if sequence]
     if not sequences:
         return []
     holes = steps.holes_within(row.start_ns, row.end_ns)
     whole_until = min(holes)[0] if holes else math.inf
-    token_ns: abc.Sequence[int] = (
-        sorted({t for each in sequences for t in each.token_ns}) if found[1:] else sequences[0].token_ns
-    )
+    token_ns = sorted({t for each in sequences for t in each.token_ns}) if len(found) > 1 else sequences[0].token_ns
     row.gpus = sorted(set().union(*[each.gpus.values() for each in sequences]) - {""})
     row.first_scheduled_ns = _earliest([each.first_scheduled_ns for each in sequences], whole_until)
     row.first_token_ns = _earliest(token_ns[:1], whole_until)
@@ -115,11 +112,7 @@ def _add_steps(row: Request, found: list[Sequence | None], steps: Sequences) -> 
 
 
 def _earliest(times: Iterable[int | None], until: float) -> int | None:
-    earliest = None
-    for t in times:
-        if t is not None and t <= until:
-            earliest = until = t
-    return earliest
+    return min([t for t in times if t is not None and t <= until], default=None)
 
 
 def _prefer_own_marks(row: Request, ended: wire.Ended) -> None:

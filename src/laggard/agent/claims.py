@@ -1,8 +1,4 @@
-"""Keeps a name from being given out twice on one host, whichever agent or user asks.
-
-A claim is a socket that is bound to the name in Linux's abstract namespace, and never listens. It needs no file, and
-the kernel frees it when the last process that holds it ends.
-"""
+"""Claims."""
 
 import errno
 import hashlib
@@ -25,18 +21,25 @@ def is_numbered_from(name: str, first: str) -> bool:
 
 
 class NameClaims:
+    """Keeps a name from being given out twice on one host, whichever agent or user asks.
+
+    A claim is a socket that is bound to the name in Linux's abstract namespace, and never listens. It needs no file,
+    and the kernel frees it when the last process that holds it ends.
+    """
+
     def __init__(self, kind: str, settings: Settings) -> None:
         """Only names that can meet in one store need to differ. A collector's host can be spelled in many ways."""
         collector = urlsplit(settings.collector_url)
         self._scope = f"{kind} {collector.port or collector.scheme}"
         # The agents of one engine share a name on purpose, so then only this agent's own engines need to differ.
-        self._own_scope = f"{kind} {_identity(settings)}"
+        folder = settings.data_dir.stat()  # Its path may be the same in every container.
+        self._own_scope = f"{kind} {folder.st_dev}:{folder.st_ino}"
         self._shared_name = settings.replica
-        self._held: dict[str, socket.socket] = {}
+        self.held: dict[str, socket.socket] = {}
 
     def take(self, name: str) -> bool:
         """False if another process holds it."""
-        if name in self._held:
+        if name in self.held:
             return True
         shared = bool(self._shared_name) and is_numbered_from(name, self._shared_name)
         hashed = hashlib.sha256(f"{self._own_scope if shared else self._scope} {name}".encode()).hexdigest()
@@ -48,18 +51,9 @@ class NameClaims:
             if claim:
                 claim.close()
             return error.errno != errno.EADDRINUSE
-        self._held[name] = claim
+        self.held[name] = claim
         return True
 
-    def socket_of(self, name: str) -> socket.socket | None:
-        return self._held.get(name)
-
     def keep_only(self, names: Collection[str]) -> None:
-        for name in self._held.keys() - names:
-            self._held.pop(name).close()
-
-
-def _identity(settings: Settings) -> str:
-    """Of the data folder, whose path may be the same in every container."""
-    folder = settings.data_dir.stat()
-    return f"{folder.st_dev}:{folder.st_ino}"
+        for name in self.held.keys() - names:
+            self.held.pop(name).close()

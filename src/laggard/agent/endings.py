@@ -8,11 +8,13 @@ import fcntl
 import os
 import select
 import struct
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
 from cachetools import FIFOCache
 
+from laggard.agent.host import stat_fields
 from laggard.agent.source import Source
 from laggard.records import wire
 from laggard.records.endings import CRASHED, GONE, STOPPED, ending_of
@@ -31,6 +33,7 @@ class ProcessHandle:
     def __init__(self, pid: int) -> None:
         """Raises OSError if the process cannot be seen."""
         self._pid, self._pidfd = pid, os.pidfd_open(pid)
+        weakref.finalize(self, os.close, self._pidfd)
 
     def has_exited(self) -> bool:
         poll = select.poll()
@@ -40,7 +43,8 @@ class ProcessHandle:
     def exit_status(self) -> int | None:
         """Linux tells it until the parent has collected it, and since version 6.15 afterwards too."""
         # The zombie is read first, so that a parent that collects it in between hides nothing.
-        of_zombie = self._wait_status_of_zombie()
+        stat = stat_fields(Path(f"/proc/{self._pid}/stat"))
+        of_zombie = int(stat[_STAT_EXIT_CODE]) if len(stat) > _STAT_EXIT_CODE and stat[0] == "Z" else 0
         info = bytearray(_PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
         with contextlib.suppress(OSError):
             fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, info)
@@ -50,16 +54,6 @@ class ProcessHandle:
         # Another user's zombie always shows 0.
         return os.waitstatus_to_exitcode(of_zombie) if of_zombie else None
 
-    def close(self) -> None:
-        os.close(self._pidfd)
-
-    def _wait_status_of_zombie(self) -> int:
-        try:
-            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
-            return int(fields[_STAT_EXIT_CODE]) if fields[0] == b"Z" else 0
-        except (OSError, ValueError, IndexError):
-            return 0
-
 
 @dataclass(eq=False)
 class _Closed:
@@ -67,7 +61,6 @@ class _Closed:
     handle: ProcessHandle | None  # None: it is hidden from the agent, or had exited before the agent saw it.
     closed_ns: int
     exited_ns: int | None = None
-    run_exit: wire.Exited | None = None
 
 
 class Endings:
@@ -79,8 +72,7 @@ class Endings:
     def connected(self, source: Source) -> None:
         """Call it at a process's first hello."""
         process = source.process
-        for earlier in [each for each in self._closed if _is_same_process(each.source, source)]:
-            self._forget(earlier)
+        self._closed = [each for each in self._closed if not _is_same_process(each.source, source)]
         if process.pid and not process.recording:
             with contextlib.suppress(OSError, AttributeError):
                 self._handles[source] = ProcessHandle(process.pid)
@@ -88,8 +80,7 @@ class Endings:
     def closed(self, source: Source, now_ns: int) -> None:
         if not source.process.recording:
             self._closed.append(_Closed(source, self._handles.pop(source, None), now_ns))
-        if len(self._closed) > MAX_CLOSED:
-            self._forget(self._closed[0])
+        del self._closed[:-MAX_CLOSED]
 
     def run_exited(self, event: wire.Exited) -> None:
         """It may be read before the end of the engine's own connections."""
@@ -101,26 +92,18 @@ class Endings:
         for each in list(self._closed):
             if each.handle and not each.handle.has_exited():
                 if now_ns - each.closed_ns > EXIT_WAIT_NS:
-                    self._forget(each)
+                    self._closed.remove(each)
                 continue
             each.exited_ns = now_ns if each.exited_ns is None else each.exited_ns
-            each.run_exit = self._run_exits.get(each.source.origin.run)
-            awaits_evidence = each.run_exit is None and (each.source.origin.run or each.handle is None)
+            run_exit = self._run_exits.get(each.source.origin.run)
+            awaits_evidence = run_exit is None and (each.source.origin.run or each.handle is None)
             if last or not awaits_evidence or now_ns - each.exited_ns >= EVIDENCE_WAIT_NS:
-                ended[each.source] = _ending(each)
-                self._forget(each)
+                ended[each.source] = _ending(each, run_exit)
+                self._closed.remove(each)
         return ended
 
     def close(self) -> None:
-        for each in list(self._closed):
-            self._forget(each)
-        while self._handles:
-            self._handles.popitem()[1].close()
-
-    def _forget(self, closed: _Closed) -> None:
-        self._closed.remove(closed)
-        if closed.handle:
-            closed.handle.close()
+        self._closed, self._handles = [], {}
 
 
 def _is_same_process(one: Source, other: Source) -> bool:
@@ -129,9 +112,8 @@ def _is_same_process(one: Source, other: Source) -> bool:
     return same_pid and one.process.process == other.process.process
 
 
-def _ending(closed: _Closed) -> str:
+def _ending(closed: _Closed, run_exit: wire.Exited | None) -> str:
     status = closed.handle.exit_status() if closed.handle else None
-    goodbye, run_exit = closed.source.goodbye, closed.run_exit
     if run_exit and run_exit.asked_to_stop:
         # An engine that is told to stop may end its own workers in any way.
         return ending_of(run_exit.status, asked_to_stop=True)
@@ -141,6 +123,6 @@ def _ending(closed: _Closed) -> str:
     if status:
         return ending_of(status)
     # vLLM's API server exits with status 0 after its core has died.
-    if goodbye in (STOPPED, CRASHED):
-        return goodbye
+    if closed.source.goodbye in (STOPPED, CRASHED):
+        return closed.source.goodbye
     return STOPPED if status == 0 else GONE

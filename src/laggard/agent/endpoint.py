@@ -24,9 +24,10 @@ class NeverAgain(LaggardError):
 
 
 class Endpoint:
+    """Fetches one page of metrics, within limits of time and size. It uses no proxy and follows no redirect."""
+
     def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        self._parts = parts
+        parts = self._parts = urlsplit(url)
         # Without the user, the password and the query, which may hold a key.
         self.address = parts.netloc.rpartition("@")[2][:_MAX_SHOWN_CHARS]
         self.name = (self.address + parts.path)[:_MAX_SHOWN_CHARS]

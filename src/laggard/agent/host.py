@@ -9,36 +9,26 @@ from laggard.records.rows import HostSample, Process
 
 STARVED = 0.4  # Of its time in the run queue.
 
-_STATES = {
-    psutil.STATUS_RUNNING: "R",
-    psutil.STATUS_SLEEPING: "S",
-    psutil.STATUS_DISK_SLEEP: "D",
-    psutil.STATUS_STOPPED: "T",
-    psutil.STATUS_TRACING_STOP: "T",
-    psutil.STATUS_ZOMBIE: "Z",
-}
-_LETTERS = {letter: letter for letter in _STATES.values()} | {"t": "T"}
+_STATES = {"R": "R", "S": "S", "D": "D", "T": "T", "t": "T", "Z": "Z"}
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 class ProcessProbe:
     def __init__(self, pid: int, root: Path = Path("/")) -> None:
         """Raises psutil.Error if the process cannot be seen."""
-        self._process, proc = psutil.Process(pid), root / "proc" / str(pid)
+        self._pid, proc = pid, root / "proc" / str(pid)
         self._stat, self._schedstat = proc / "stat", proc / "schedstat"
-        self.started_ns = round(self._process.create_time() * 1e9)
+        self.started_ns = round(psutil.Process(pid).create_time() * 1e9)
         self.starved = False  # As of the last sample.
         self._last_wait: tuple[int, int] | None = None
         self._cpu_stats = _cpu_stat_files(proc, root)
 
     def sample(self, t_ns: int, process: Process) -> HostSample | None:
-        sample = HostSample(t_ns, process.process, process.replica, self._process.pid)
-        # On Linux this one line has all that psutil would read, at a sixth of its cost.
-        if len(stat := _read(self._stat).rpartition(")")[2].split()) > 21:
-            sample.state = _LETTERS.get(stat[0], "")
-            sample.process_cpu_ns = (int(stat[11]) + int(stat[12])) * 10**9 // _TICKS_PER_S
-        elif not self._ask_psutil(sample):
+        # This one line has all that psutil would read, at a sixth of its cost.
+        if not (stat := stat_fields(self._stat)):
             return None
+        sample = HostSample(t_ns, process.process, process.replica, self._pid, _STATES.get(stat[0], ""))
+        sample.process_cpu_ns = (int(stat[11]) + int(stat[12])) * 10**9 // _TICKS_PER_S
         # A kernel without scheduler statistics gives zeros.
         if len(scheduler := _read(self._schedstat).split()) == 3 and scheduler[2] != "0":
             sample.cpu_ns, sample.runqueue_wait_ns = int(scheduler[0]), int(scheduler[1])
@@ -49,14 +39,10 @@ class ProcessProbe:
             sample.throttled_ns = sum(times)
         return sample
 
-    def _ask_psutil(self, sample: HostSample) -> bool:
-        try:
-            with self._process.oneshot():
-                sample.process_cpu_ns = round(sum(self._process.cpu_times()[:2]) * 1e9)
-                sample.state = _STATES.get(self._process.status(), "")
-        except psutil.Error:
-            return False
-        return True
+
+def stat_fields(path: Path) -> list[str]:
+    """What follows the name in /proc/PID/stat. Nothing if the process is gone."""
+    return _read(path).rpartition(")")[2].split()
 
 
 def _read(path: Path) -> str:

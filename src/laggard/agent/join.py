@@ -102,8 +102,7 @@ class Join:
         reason = "proxy exited" if source.process.process == PROXY else ENGINE_EXITED
         for request in list(source.open.values()):
             no_more = wire.Chunks(request.opened.key, -1, (), ())
-            now = self._clock.monotonic_ns()
-            self._end(source, wire.Ended(request.opened, no_more, now, "failed", reason))
+            self._end(source, wire.Ended(request.opened, no_more, self._clock.monotonic_ns(), "failed", reason))
 
     def unreadable(self, source: Source, events: int, ends: int = 0) -> None:
         self.losses.add("unreadable", source.process.process, events, ends)
@@ -213,14 +212,13 @@ class Join:
         elif job_before != (source.process.process, source.process.rank, source.scheduler):
             self.names.changed(source)
 
-    def _note_job(self, source: Source) -> None:
-        if source in self.sources:
+    def _note_serving(self, source: Source) -> None:
+        if not source.serves:
+            source.serves = True
             self.names.changed(source)
 
     def _opened(self, source: Source, event: wire.Opened) -> None:
-        if not source.serves:
-            source.serves = True
-            self._note_job(source)
+        self._note_serving(source)
         if event.key in source.open:
             source.open[event.key].opened = event
         elif len(source.open) < MAX_OPEN:
@@ -231,9 +229,7 @@ class Join:
             request.add(event)
 
     def _end(self, source: Source, event: wire.Ended) -> None:
-        if not source.serves:
-            source.serves = True
-            self._note_job(source)
+        self._note_serving(source)
         request = source.open.pop(event.opened.key, None) or OpenRequest(event.opened)
         request.opened = event.opened
         request.add(event.chunks)
@@ -244,7 +240,7 @@ class Join:
     def _step(self, source: Source, event: wire.Stepped) -> None:
         if source.scheduler is None:
             source.scheduler = 0
-            self._note_job(source)
+            self.names.changed(source)
         epoch, offset, joins = self._clock.epoch, self._clock.offset_ns, event.joins
         self._steps.append((self._clock.monotonic_ns(), source.process.replica, event))
         self.records.steps.append(

@@ -132,7 +132,7 @@ class Listener:
         self._last_bytes = max(self._last_bytes, size)
         if self._room.find(b"\n", 0, size) >= 0:
             *lines, connection.buffer = connection.buffer.split(b"\n")
-            for line in lines[connection.skipping :]:
+            for line in lines[1:] if connection.skipping else lines:
                 self._take_line(connection, line)
             connection.skipping = False
         if len(connection.buffer) > wire.MAX_LINE_BYTES:

@@ -35,7 +35,7 @@ class Replicas:
         default = self._host if source.origin.run else self._default
         first_name = self._sources[source] = source.chosen_replica or default or source.process.replica
         remembered = not has_fixed_name(source) and is_numbered_from(source.origin.named, first_name)
-        if _is_named_here(source) and not source.left_behind:
+        if _holds_a_name(source):
             source.process.replica = ""
         if remembered:
             source.process.replica = source.origin.named
@@ -43,6 +43,8 @@ class Replicas:
 
     def changed(self, source: Source) -> None:
         """More is known of its job. One that only seemed to be an engine by itself may turn out to be a worker."""
+        if source not in self._sources:
+            return
         source.left_behind &= not source.serves
         only_a_rank = source.process.rank is not None and source.scheduler is None and not source.serves
         alone = all(each is source or each.process.replica != source.process.replica for each in self._sources)
@@ -58,9 +60,7 @@ class Replicas:
 
     def claim_of(self, source: Source) -> socket.socket | None:
         """Its recorder holds the claim too, so that the name stays taken while the agent is away."""
-        if self._claims and _is_named_here(source) and not source.left_behind:
-            return self._claims.socket_of(source.process.replica)
-        return None
+        return self._claims.held.get(source.process.replica) if self._claims and _holds_a_name(source) else None
 
     def replica_at(self, address: str, among_several: str = "", run: str = "") -> str:
         """The replica that a proxy forwards to or a scrape reads. `among_several` tells it from the others that do."""
@@ -68,7 +68,7 @@ class Replicas:
         if not one_of_its_pages and (listener := self._listener_at(address)):
             return listener.process.replica
         # No recorded engine is seen to listen there, but one may be behind a gateway, or hidden from the agent.
-        engines = [each for each in self._sources if _is_named_here(each) and not each.left_behind]
+        engines = [each for each in self._sources if _holds_a_name(each)]
         of_the_run = {each.process.replica for each in engines if run and each.origin.run == run}
         names = of_the_run or {each.process.replica for each in engines if not each.chosen_replica and not run}
         if among_several or len(names) > 1:
@@ -94,7 +94,7 @@ class Replicas:
 
     def _name_all(self, unplaced: Collection[Source]) -> None:
         self._looked_at_s.clear()
-        sources = [each for each in self._sources if _is_named_here(each) and not each.left_behind]
+        sources = [each for each in self._sources if _holds_a_name(each)]
         by_first_name = grouped(sources, self._sources.__getitem__)
         taken = {name for name, own in by_first_name.items() if any(map(has_fixed_name, own))}
         for first_name, own in by_first_name.items():
@@ -132,6 +132,10 @@ class Replicas:
 def _is_named_here(source: Source) -> bool:
     """A proxy is no engine, but that of `laggard run` stands for one, even one that loads no recorder."""
     return not source.process.recording and (source.process.process != PROXY or bool(source.origin.run))
+
+
+def _holds_a_name(source: Source) -> bool:
+    return _is_named_here(source) and not source.left_behind
 
 
 def _listening_at(address: str, sources: list[Source]) -> Source | None:

@@ -68,9 +68,8 @@ class Agent:
         self._agent_claims, self._engine_claims = NameClaims("agent", settings), NameClaims("engine", settings)
         self._name = settings.replica or next(filter(self._agent_claims.take, numbered(self._host)))
         self._replicas = Replicas(settings.replica, self._host, self._name, self._engine_claims)
-        self._join = Join(
-            self._clock, self._traces, settings.labels, RequestCounter(self._spool.tallies), self._replicas
-        )
+        counter = RequestCounter(self._spool.tallies)
+        self._join = Join(self._clock, self._traces, settings.labels, counter, self._replicas)
         self._probes: WeakKeyDictionary[Source, ProcessProbe | None] = WeakKeyDictionary()
         self._listener = Listener(settings.socket_path, self._join, self._new_process, self._switch)
         self._shipper = Shipper(self._spool, client_for(settings, timeout_s=30), self._clock)
@@ -98,7 +97,8 @@ class Agent:
                 self._listener.poll(min(0.1, max(0, min(next_sample, next_heartbeat) - now()) / 1e9))
                 if now() >= next_sample:
                     next_sample = max(next_sample + sample_ns, now())
-                    self._sample_host()
+                    if self._on and self._settings.host_hz:
+                        self._sample_host()
                 if now() >= next_heartbeat:
                     next_heartbeat = now() + HEARTBEAT_NS
                     self._heartbeat()
@@ -147,7 +147,7 @@ class Agent:
 
     def _sample_host(self) -> None:
         engine_pids = {source.process.pid for source in self._join.sources}
-        for source in self._join.sources if self._on and self._settings.host_hz else ():
+        for source in self._join.sources:
             if source.process.process == PROXY:
                 continue
             if (probe := self._probe(source)) and (sample := probe.sample(self._clock.now_ns(), source.process)):

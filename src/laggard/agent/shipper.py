@@ -59,7 +59,8 @@ class Shipper:
                 # A pod's spool goes with it, and behind a load balancer the next try may reach another collector.
                 if (last_tries := last_tries + stopping) > LAST_TRIES:
                     return
-                failures = max(failures + 1, QUIET_TRIES * isinstance(error, Denied))  # Waiting mends no token.
+                # Waiting mends no token, so that is said at once.
+                failures = max(failures + 1, QUIET_TRIES if isinstance(error, Denied) else 0)
                 if failures == QUIET_TRIES:
                     log.warning("keeping batches in the spool: %s", error)
                 self._wake.wait(RETRY_S if failures < QUIET_TRIES or stopping else MAX_RETRY_S)

@@ -1,5 +1,6 @@
 """One call on its way to a tracing system: what is known of it, and that as span attributes."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,7 @@ class ExportedCall:
     def __init__(self, request: Request, reason: str) -> None:
         self.reason = reason
         self.verdict: Json | None = None
+        self.held_at_s = self.asked_at_s = time.monotonic()
         self._joined = False
         self._describe(request)
 

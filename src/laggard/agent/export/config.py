@@ -1,6 +1,7 @@
 """The OTEL_* variables that say whether and how to export. The SDK and its exporters read the others themselves."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -67,9 +68,7 @@ def _for_traces(variables: Mapping[str, str], setting: str) -> str:
 
 
 def _number(variables: Mapping[str, str], name: str, default: float, least: float) -> float:
-    try:
+    with suppress(ValueError):
         if least <= (number := float(variables.get(name, default))) <= _MAX_NUMBER:
             return number
-    except ValueError:
-        pass
     raise LaggardError(f"{name} is {variables[name][:20]!r}; give a number from {least:g} to {_MAX_NUMBER:,}")

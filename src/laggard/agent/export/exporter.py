@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 import time
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cachetools import FIFOCache
@@ -17,8 +16,6 @@ from laggard.runtime.client import Client, Refused, Unavailable
 from laggard.runtime.config.settings import Settings
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import ReadableSpan
-
     from laggard.agent.export.otel import SpanSender
 
 
@@ -31,20 +28,13 @@ STOP_WAIT_S = 3.0
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _Held:
-    call: ExportedCall
-    ask_at_s: float
-    give_up_at_s: float
-
-
 class Exporter:
     """Does nothing unless the OTEL_* variables turn it on. They may be meant for the engine, so no value is fatal."""
 
     def __init__(self, collector_url: str, settings: Settings | None = None) -> None:
         self._client = Client(collector_url, timeout_s=1, settings=settings)
         self._lock, self._stop = threading.Lock(), threading.Event()
-        self._held: dict[_Held, None] = {}  # An ordered set.
+        self._held: dict[ExportedCall, None] = {}  # An ordered set.
         # By id: sources, start and end.
         self._first_seen: FIFOCache[str, tuple[list[str], int, int]] = FIFOCache(MAX_QUEUED_REQUESTS)
         self._dropped = self._room = 0
@@ -67,20 +57,19 @@ class Exporter:
         if not self._thread:
             return
         reasons = {(trace.id, trace.end_ns): trace.reason for trace in records.traces}
-        now_s = time.monotonic()
         with self._lock:
-            held_by_id = {held.call.request.id: held for held in self._held}
+            held_by_id = {call.request.id: call for call in self._held}
             for request in records.requests:
                 if self._is_second_sight(request):
-                    if held := held_by_id.get(request.id):
-                        held.call.add_witness(request)
+                    if call := held_by_id.get(request.id):
+                        call.add_witness(request)
                 elif (reason := reasons.get((request.id, request.end_ns))) in ("slow", "failed"):
                     self._first_seen[request.id] = list(request.sources), request.start_ns, request.end_ns
                     if len(self._held) >= self._room:
                         self._dropped += 1
-                        continue
-                    held = _Held(ExportedCall(request, reason), now_s + ASK_EVERY_S, now_s + VERDICT_WAIT_S)
-                    self._held[held], held_by_id[request.id] = None, held
+                    else:
+                        call = held_by_id[request.id] = ExportedCall(request, reason)
+                        self._held[call] = None
 
     def take_dropped(self) -> int:
         with self._lock:
@@ -111,7 +100,7 @@ class Exporter:
                 stopping = self._stop.wait(REST_S)
                 self._ask_for_verdicts(stopping)
                 if stopping or time.monotonic() >= send_at_s:
-                    self._send_ready(sender, config.max_batch_spans, stopping)
+                    self._send_ready(sender, stopping)
                     send_at_s = time.monotonic() + config.delay_s
         except Exception as error:
             # Only its type: its text could quote a header.
@@ -122,15 +111,14 @@ class Exporter:
     def _ask_for_verdicts(self, stopping: bool) -> None:
         """Oldest first, until one has none: verdicts come in about that order, and the collector may be behind."""
         until_s = time.monotonic() + ASK_FOR_S
-        for held in self._holding():
+        for call in self._holding():
             if not self._spare_collector_until_s <= (now_s := time.monotonic()) <= until_s:
                 return
-            if held.call.verdict or (now_s < held.ask_at_s and not stopping):
-                continue
-            held.ask_at_s = now_s + ASK_EVERY_S
-            self._ask(held.call)
-            if not held.call.verdict:
-                return
+            if not call.verdict and (stopping or now_s >= call.asked_at_s + ASK_EVERY_S):
+                call.asked_at_s = now_s
+                self._ask(call)
+                if not call.verdict:
+                    return
 
     def _ask(self, call: ExportedCall) -> None:
         try:
@@ -143,37 +131,25 @@ class Exporter:
             with self._lock:
                 call.learn(answer)
 
-    def _send_ready(self, sender: "SpanSender", batch_spans: int, stopping: bool) -> None:
-        now_s = time.monotonic()
-        ready = [held for held in self._holding() if stopping or held.call.verdict or now_s >= held.give_up_at_s]
-        batch: list[_Held] = []
-        spans: list[ReadableSpan] = []
-        for held in ready:
-            own = sender.spans(held.call)
-            if batch and len(spans) + len(own) > batch_spans:
-                self._send(sender, batch, spans)
-                batch, spans = [], []
-            batch.append(held)
-            spans += own
-        if batch:
-            self._send(sender, batch, spans)
+    def _send_ready(self, sender: "SpanSender", stopping: bool) -> None:
+        overdue_s = time.monotonic() - VERDICT_WAIT_S
+        ready = [call for call in self._holding() if stopping or call.verdict or call.held_at_s <= overdue_s]
+        for calls, spans in sender.batches(ready):
+            try:
+                sender.send(spans)
+                self._problem = ""
+            except LaggardError as error:
+                self._complain(error)
+            self._release(calls, lost=bool(self._problem))
 
-    def _send(self, sender: "SpanSender", batch: list[_Held], spans: "list[ReadableSpan]") -> None:
-        try:
-            sender.send(spans)
-            self._problem = ""
-        except LaggardError as error:
-            self._complain(error)
-        self._release(batch, lost=bool(self._problem))
-
-    def _holding(self) -> list[_Held]:
+    def _holding(self) -> list[ExportedCall]:
         with self._lock:
             return list(self._held)
 
-    def _release(self, batch: list[_Held], lost: bool) -> None:
+    def _release(self, batch: list[ExportedCall], lost: bool) -> None:
         with self._lock:
-            for held in self._held.keys() & batch:
-                del self._held[held]
+            for call in self._held.keys() & batch:
+                del self._held[call]
                 self._dropped += lost
 
     def _complain(self, why: object) -> None:

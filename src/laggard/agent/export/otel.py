@@ -1,7 +1,7 @@
 """Makes spans of calls and sends them, with the OpenTelemetry SDK. Imported only when export is on."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum
 
 from opentelemetry import trace
@@ -50,7 +50,21 @@ class SpanSender:
         self._tracer = provider.get_tracer(OWN_SCOPE, laggard.__version__)
         self._exporter = _exporter(config)
 
-    def spans(self, call: ExportedCall) -> Sequence[ReadableSpan]:
+    def batches(self, calls: list[ExportedCall]) -> Iterator[tuple[list[ExportedCall], list[ReadableSpan]]]:
+        """A call's spans stay together, so that it is either sent or lost."""
+        batch: list[ExportedCall] = []
+        spans: list[ReadableSpan] = []
+        for call in calls:
+            own = self._spans(call)
+            if batch and len(spans) + len(own) > self._config.max_batch_spans:
+                yield batch, spans
+                batch, spans = [], []
+            batch.append(call)
+            spans += own
+        if batch:
+            yield batch, spans
+
+    def _spans(self, call: ExportedCall) -> Sequence[ReadableSpan]:
         request = call.request
         whole = self._tracer.start_span(
             REQUEST_SPAN, _caller(request), attributes=call.attributes(), start_time=request.start_ns

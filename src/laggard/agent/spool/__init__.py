@@ -1,5 +1,5 @@
 """Batches that wait on the agent's disk for the collector."""
 
-from laggard.agent.spool.queue import Spool, SpooledBatch
+from laggard.agent.spool.queue import Spool
 
-__all__ = ["Spool", "SpooledBatch"]
+__all__ = ["Spool"]

@@ -39,9 +39,6 @@ class Header(msgspec.Struct, omit_defaults=True):
         return self.clock.shift_to(clock) if self.clock and clock else 0
 
 
-_decode = msgspec.json.Decoder(Header).decode
-
-
 def name_of(number: int) -> str:
     return f"{number:012d}.v{VERSION}"
 
@@ -60,7 +57,7 @@ def split(content: bytes) -> tuple[Header, bytes]:
     """A damaged header counts as that of one row."""
     line, _, batch = content.partition(b"\n")
     try:
-        return _decode(line), batch
+        return msgspec.json.decode(line, type=Header), batch
     except (ValueError, RecursionError):
         return Header(rows=1), batch
 

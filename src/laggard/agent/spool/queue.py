@@ -6,6 +6,7 @@ are sent again just as they were, also after a crash, so that the store knows th
 """
 
 import contextlib
+import math
 import os
 import threading
 from bisect import bisect_right
@@ -74,15 +75,17 @@ class Spool:
             header.thinned_to, header.made_ns, header.clock = self._thinned_to, now_ns, clock
             content = files.joined(header, codec.pack(batch))
             first, room = self._room()
-            room -= _on_disk(content)
+            room -= _blocks(len(content))
             room += self._thin_oldest(first, -room)
             if room < 0:
-                size, content = _on_disk(content), thin(header, batch)
-                room += size - _on_disk(content)
+                size, content = _blocks(len(content)), thin(header, batch)
+                room += size - _blocks(len(content))
             if given_up := self._take_oldest(first, -room) + self._refused:
                 self._count_in(header, batch.records, given_up, now_ns)
                 content = files.joined(header, codec.pack(batch))
-            self._entries.append(SpooledBatch(self._number, files.name_of(self._number), _on_disk(content), content))
+            self._entries.append(
+                SpooledBatch(self._number, files.name_of(self._number), _blocks(len(content)), content)
+            )
             self.bytes += self._entries[-1].size
             self._write_held()
 
@@ -199,7 +202,7 @@ class Spool:
                     entry.held = content
                 else:
                     write_whole(self._folder / entry.name, content)
-                freed, entry.size = freed + entry.size - _on_disk(content), _on_disk(content)
+                freed, entry.size = freed + entry.size - _blocks(len(content)), _blocks(len(content))
             if first == self._untouchable:
                 self._thinned_to = entry.number
             if freed >= wanted:
@@ -258,7 +261,7 @@ class Spool:
 def _fewer(drops: list[Drop]) -> list[Drop]:
     """Counts that are handed on again and again must not fill the spool, so neighbours in time are added up."""
     by_time = sorted(grouped(drops, lambda drop: drop.t_ns).items())
-    together = max(1, -(-len(by_time) // MAX_COUNTED_TIMES))
+    together = max(1, math.ceil(len(by_time) / MAX_COUNTED_TIMES))
     fewer: list[Drop] = []
     for first in range(0, len(by_time), together):
         times_ns, groups = zip(*by_time[first : first + together], strict=True)
@@ -266,9 +269,5 @@ def _fewer(drops: list[Drop]) -> list[Drop]:
     return fewer
 
 
-def _on_disk(content: bytes) -> int:
-    return _blocks(len(content))
-
-
 def _blocks(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+    return math.ceil(size / _BLOCK) * _BLOCK
