@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from lab.process import eventually
-from laggard.agent.rivals import Rivals
+from laggard.agent.host import Rivals
 
 
 def test_a_busy_outsider_on_the_same_core_is_named_and_the_engine_is_not():

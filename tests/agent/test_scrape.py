@@ -8,9 +8,7 @@ import pytest
 import trustme
 
 from lab.process import eventually, free_port
-from laggard.agent import endpoint
-from laggard.agent.endpoint import Endpoint
-from laggard.agent.scrape import FROM_DCGM, MAX_BACK_OFF_S, Pace, Scraper
+from laggard.agent.scrape import FROM_DCGM, MAX_BACK_OFF_S, MAX_PAGE_BYTES, Endpoint, Pace, Scraper
 from laggard.errors import LaggardError
 from laggard.records.rows import GpuSample, Records
 
@@ -45,7 +43,7 @@ def serve():
             server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
             server.answers, server.trickle, server.asked = answers, trickle, []
             server.address = f"127.0.0.1:{server.server_port}"
-            server.url = f"http{'s' * bool(tls)}://{server.address}/metrics"
+            server.url = f"{'https' if tls else 'http'}://{server.address}/metrics"
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             stack.callback(server.shutdown)
             return server
@@ -126,7 +124,7 @@ def test_a_failure_is_said_without_the_login_until_it_is_over(serve):
         (b"HTTP/1.0 401 No\r\n\r\n", "give a login"),
         (b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\ntgi_queue_size 1", "no whole HTTP answer"),
         (b"SSH-2.0\r\n", "no whole HTTP answer"),
-        (OK + b"#" * (endpoint.MAX_PAGE_BYTES + 1), "over 8 MiB"),
+        (OK + b"#" * (MAX_PAGE_BYTES + 1), "over 8 MiB"),
     ],
     ids=range(5),
 )
@@ -139,7 +137,7 @@ def test_a_bad_answer_is_refused(serve, answer, why):
 
 @pytest.mark.parametrize("start", [b"HTTP/1.0 200 OK\r\nEndless: ", ENGINE])
 def test_an_answer_that_trickles_is_cut_off(serve, monkeypatch, start):
-    monkeypatch.setattr(endpoint, "DEADLINE_S", 0.15)
+    monkeypatch.setattr("laggard.agent.scrape.DEADLINE_S", 0.15)
     with pytest.raises(LaggardError, match="no whole answer came in"):
         Endpoint(serve(start, trickle=True).url).fetch()
 
@@ -152,7 +150,7 @@ def test_tls_is_checked_and_no_proxy_is_used(serve, monkeypatch):
     with pytest.raises(LaggardError, match="CERTIFICATE_VERIFY_FAILED"):
         Endpoint(server.url).fetch()
     trusting = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
-    monkeypatch.setattr(endpoint, "_tls", lambda: trusting)
+    monkeypatch.setattr("laggard.agent.scrape._tls", lambda: trusting)
     assert Endpoint(server.url).fetch() == "tgi_queue_size 2\n"
 
 

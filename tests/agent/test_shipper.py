@@ -27,7 +27,8 @@ class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
         rig, records = self.server.rig, codec.unpack(self.rfile.read(int(self.headers["Content-Length"]))).records
         status, answer = rig.answer([row.id for row in records.requests]) if records else TAKEN
-        rig.taken += [records] * (status == 200 and bool(records))
+        if status == 200 and records:
+            rig.taken.append(records)
         self.send_response(status)
         self.send_header(CLOCK_HEADER, str(time.time_ns()))
         self.end_headers()

@@ -66,7 +66,8 @@ def test_a_collection_on_the_other_host_is_blamed_live_and_in_an_export(up, cli,
             with recorder.request(name, prompt_tokens=1) as request:
                 for token in range(20):
                     with recorder.step({name: 1}) as step, rank.step(step.number):
-                        print(step.number, "collect" * ((name, token) == ("hit", 10)), file=worker.stdin, flush=True)
+                        order = "collect" if (name, token) == ("hit", 10) else ""
+                        print(step.number, order, file=worker.stdin, flush=True)
                         worker.stdout.readline()
                     request.chunk()
         up.wait_until(lambda: len(up.rows("verdicts")) == 3)

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.proxy import exchange
-from laggard.proxy.address import Address
 from laggard.proxy.calls import Calls
-from laggard.proxy.chunk_template import template_of
+from laggard.proxy.exchange import template_of
 from laggard.proxy.heads import RequestHead
+from laggard.proxy.upstream import Address
 from tests.proxy.rig import KeptChannel, post
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, chat_event, chunk
 

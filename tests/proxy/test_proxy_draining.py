@@ -10,7 +10,7 @@ import pytest
 
 from lab.process import Laggard, eventually, free_port
 from laggard.cli import supervisor
-from laggard.proxy.pool import Pool
+from laggard.proxy.upstream import Pool
 from laggard.runtime.config.settings import Settings
 from tests.proxy.rig import Caller, get, post, soon
 from tests.proxy.test_proxy_outcomes import LAST_TOKEN, TOKEN

@@ -8,9 +8,8 @@ import threading
 import pytest
 import trustme
 
-from laggard.proxy.address import Address
 from laggard.proxy.connection import Connection
-from laggard.proxy.pool import Link
+from laggard.proxy.upstream import Address, Link
 from tests.proxy.rig import get, post, sent_until_blocked, soon
 from tests.support.upstream import LAST_CHUNK, STREAM_HEAD, Upstream, chunk, read_head, response
 

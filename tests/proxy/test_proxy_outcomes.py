@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from lab.process import free_port
-from laggard.proxy.pool import Pool
-from laggard.proxy.retries import MAX_BODIES, REMEMBER_NS, FailedAttempt, Retries
+from laggard.proxy.calls import MAX_BODIES, REMEMBER_NS, FailedAttempt, Retries
+from laggard.proxy.upstream import Pool
 from tests.proxy.rig import CHAT, get, post, sent_until_blocked, soon
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, Upstream, chat_event, chunk, event, response
 
@@ -137,7 +137,7 @@ def test_a_kept_connection_that_closes_on_an_unread_request_is_replaced(proxy, u
         select.select([asked.socket], [], [])
         raise ConnectionAbortedError
 
-    monkeypatch.setattr("laggard.proxy.pool.RESET_WITHIN_S", 20)
+    monkeypatch.setattr("laggard.proxy.upstream.RESET_WITHIN_S", 20)
     upstream.handler = close_on_the_next_request
     assert [b"[DONE]" in proxy.ask(post())[1] for _ in range(2)] == [True, True]
     assert (len(upstream.requests), len(upstream.connections)) == (2, 2)

@@ -1,15 +1,71 @@
 """The GPUs that an agent reports."""
 
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from cachetools import TTLCache
+
 from laggard.agent.gpu_probes import GpuMonitor
-from laggard.agent.ownership import Claims, granted_to, sees_host_pids
+from laggard.records.groups import grouped
 from laggard.records.rows import PROXY, GpuEvent, GpuSample, Process, Records
 from laggard.runtime.config.settings import Settings
 
+# The Xid that explains a crash may follow it, and Kubernetes waits up to 5 minutes to restart a container.
+KEEP_S = 600
+MAX_CLAIMS = 256
+MAX_HELD_EVENTS = 256
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # The kernel's PROC_PID_INIT_INO.
+
 NONE_KNOWN = "No GPU is reported: with own_gpus a GPU counts once an engine process names it, and none has."
 SOME_UNKNOWN = "The GPU of {} is not reported: own_gpus is on, and the agent cannot tell which of the node's it is."
+
+
+class Claims:
+    """Which of a node's GPUs belong to the engines that this agent records, and since when."""
+
+    def __init__(self, monotonic_s: Callable[[], float] = time.monotonic) -> None:
+        self._since_ns: TTLCache[str, int] = TTLCache(MAX_CLAIMS, KEEP_S, monotonic_s)
+        self.uuids: frozenset[str] = frozenset()  # A copy, since the cache is not safe from other threads.
+        self._held: deque[GpuEvent] = deque(maxlen=MAX_HELD_EVENTS)
+
+    def claim(self, uuid: str, since_ns: int) -> None:
+        self._since_ns[uuid] = min(since_ns, self._since_ns.get(uuid, since_ns))
+        self.uuids = frozenset(self._since_ns)
+
+    def own_events(self, events: Iterable[GpuEvent]) -> list[GpuEvent]:
+        """The rest are held, since a rank names its GPU only once it has loaded the model."""
+        self.uuids = frozenset(self._since_ns)  # Some may have lapsed.
+        is_own = grouped([*self._held, *events], lambda event: event.t_ns >= self._since_ns.get(event.uuid, math.inf))
+        self._held = deque(is_own.get(False, []), MAX_HELD_EVENTS)
+        return is_own.get(True, [])
+
+
+def sees_host_pids(proc: Path) -> bool:
+    """The driver may list processes by the host's pids, which elsewhere are the numbers of other processes."""
+    try:
+        return str((proc / "self/ns/pid").readlink()) == _HOST_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+def granted_to(pid: int, proc: Path) -> list[str]:
+    """The UUIDs in a process's environment, which only its own user can read.
+
+    An index is no evidence: each container counts its GPUs from 0.
+    """
+    try:
+        entries = (proc / str(pid) / "environ").read_bytes().split(b"\0")
+    except OSError:
+        return []
+    for prefix in (b"CUDA_VISIBLE_DEVICES=", b"NVIDIA_VISIBLE_DEVICES="):  # The first narrows the second.
+        listed = next((entry.removeprefix(prefix) for entry in entries if entry.startswith(prefix)), b"")
+        names = [name.strip() for name in listed.decode(errors="replace").split(",")]
+        if uuids := [name for name in names if name.startswith(("GPU-", "MIG-"))]:
+            return uuids
+    return []
 
 
 class Devices:
@@ -37,7 +93,8 @@ class Devices:
             self._claim(process, uuids)
             if process.rank is not None and process.device != "cpu" and readable.isdisjoint(uuids):
                 self._unplaced.append(process.process)
-        return [sample for sample in samples if self._reports(sample.uuid)], self._claims.own_events(events)
+        events = self._claims.own_events(events)
+        return [sample for sample in samples if self._reports(sample.uuid)], events
 
     def drop_others(self, records: Records) -> None:
         """For rows from dcgm-exporter, which also sees the whole node."""
@@ -59,7 +116,7 @@ class Devices:
         if self._only_own and readable:
             if self._unplaced:
                 lines.append(SOME_UNKNOWN.format(", ".join(sorted(set(self._unplaced))[:8])))
-            elif readable.isdisjoint(self._claims.since_ns):
+            elif readable.isdisjoint(self._claims.uuids):
                 lines.append(NONE_KNOWN)
         return lines
 
@@ -67,7 +124,7 @@ class Devices:
         return self._monitor.take_dropped()
 
     def _reports(self, uuid: str) -> bool:
-        return not self._only_own or uuid in self._claims.since_ns
+        return not self._only_own or uuid in self._claims.uuids
 
     def _evidence(self, process: Process) -> list[str]:
         """The best there is: the process's word, then the driver's, then what it was allowed to use."""

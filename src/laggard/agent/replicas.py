@@ -1,23 +1,77 @@
 """Gives each engine its replica's name: the host's for the first, and `HOST/2`, `HOST/3`, … for those beside it."""
 
 import contextlib
+import errno
+import hashlib
 import ipaddress
 import socket
 import time
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import count
 from urllib.parse import urlsplit
 
 import psutil
 from cachetools import LRUCache
 
-from laggard.agent.claims import NameClaims, is_numbered_from, numbered
-from laggard.agent.engines import Engine, engines_of, has_fixed_name
 from laggard.agent.source import Source
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, PROXY
+from laggard.runtime.config.settings import Settings
 
 LOOK_AGAIN_S = 5  # For the process that listens on a port. Each look reads the host's table of connections.
 MAX_ADDRESSES = 256
+
+Engine = list[Source]
+
+
+def numbered(name: str) -> Iterator[str]:
+    """The slash is there because no host's name has one, as it may have `-2`."""
+    yield name
+    yield from (f"{name}/{number}" for number in count(2))
+
+
+def is_numbered_from(name: str, first: str) -> bool:
+    return name == first or name.startswith(f"{first}/")
+
+
+class NameClaims:
+    """Keeps a name from being given out twice on one host, whichever agent or user asks.
+
+    A claim is a socket that is bound to the name in Linux's abstract namespace, and never listens. It needs no file,
+    and the kernel frees it when the last process that holds it ends.
+    """
+
+    def __init__(self, kind: str, settings: Settings) -> None:
+        """Only names that can meet in one store need to differ. A collector's host can be spelled in many ways."""
+        collector = urlsplit(settings.collector_url)
+        self._scope = f"{kind} {collector.port or collector.scheme}"
+        # The agents of one engine share a name on purpose, so then only this agent's own engines need to differ.
+        folder = settings.data_dir.stat()  # Its path may be the same in every container.
+        self._own_scope = f"{kind} {folder.st_dev}:{folder.st_ino}"
+        self._shared_name = settings.replica
+        self.held: dict[str, socket.socket] = {}
+
+    def take(self, name: str) -> bool:
+        """False if another process holds it."""
+        if name in self.held:
+            return True
+        shared = bool(self._shared_name) and is_numbered_from(name, self._shared_name)
+        hashed = hashlib.sha256(f"{self._own_scope if shared else self._scope} {name}".encode()).hexdigest()
+        claim = None
+        try:
+            claim = socket.socket(socket.AF_UNIX)
+            claim.bind(f"\0laggard-{hashed[:32]}")
+        except OSError as error:
+            if claim:
+                claim.close()
+            return error.errno != errno.EADDRINUSE
+        self.held[name] = claim
+        return True
+
+    def keep_only(self, names: Collection[str]) -> None:
+        for name in self.held.keys() - names:
+            self.held.pop(name).close()
 
 
 class Replicas:
@@ -162,3 +216,74 @@ def _is_this_host(host: str) -> bool:
         if (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified:
             return True
     return any(each.address == host for addresses in psutil.net_if_addrs().values() for each in addresses)
+
+
+def engines_of(sources: Sequence[Source], unplaced: Collection[Source]) -> list[Engine]:
+    """Processes are one engine unless two of them do the same job, as two schedulers or two ranks 0 do.
+
+    Where that leaves a choice, a process goes with its nearest relatives. `sources` come oldest first. Those that have
+    different names stay apart, unless one is `unplaced`.
+    """
+    engines = list(grouped(sources, lambda source: "" if has_fixed_name(source) else source.origin.family).values())
+
+    def names(engine: Engine) -> set[str]:
+        return {source.process.replica for source in engine if source not in unplaced}
+
+    def share_a_name(one: Engine, other: Engine) -> bool:
+        return bool(names(one) & names(other))
+
+    def one_has_no_name(one: Engine, other: Engine) -> bool:
+        return not (names(one) and names(other))
+
+    for relatives in _relatives_nearest_first(sources):
+        for may_join in (share_a_name, one_has_no_name):
+            engines = _joined(engines, relatives, may_join)
+    return engines
+
+
+def has_fixed_name(source: Source) -> bool:
+    """An older recorder says too little to be told from another engine's."""
+    return bool(source.chosen_replica) or not source.origin.family
+
+
+def _relatives_nearest_first(sources: Sequence[Source]) -> Iterator[frozenset[Source]]:
+    descendants = defaultdict(list)
+    for source in sources:
+        for ancestor in source.origin.lineage:
+            descendants[ancestor].append(source)
+    yield from sorted(dict.fromkeys(frozenset(each) for each in descendants.values() if len(each) > 1), key=len)
+    yield frozenset(sources)
+
+
+def _joined(
+    engines: list[Engine], relatives: frozenset[Source], may_join: Callable[[Engine, Engine], bool]
+) -> list[Engine]:
+    """Each engine among the `relatives` joins the oldest that has none of its jobs."""
+    kept: list[Engine] = []
+    candidates: list[Engine] = []
+    for engine in engines:
+        if relatives.isdisjoint(engine):
+            kept.append(engine)
+        elif older := next((each for each in candidates if may_join(each, engine) and _fit(each, engine)), None):
+            older.extend(engine)
+        else:
+            kept.append(engine)
+            candidates.append(engine)
+    return kept
+
+
+def _fit(one: Engine, other: Engine) -> bool:
+    return not any(_are_of_two_engines(a, b) for a in one for b in other)
+
+
+def _are_of_two_engines(a: Source, b: Source) -> bool:
+    if a.origin.run and b.origin.run and a.origin.run != b.origin.run:
+        return True
+    if PROXY in (a.process.process, b.process.process):
+        return False
+    if a.scheduler is not None and a.scheduler == b.scheduler:
+        return True
+    same_name = a.process.process == b.process.process
+    if a.serves and b.serves:  # One engine may have several front ends, each with a name of its own.
+        return same_name or a.process.engine != b.process.engine or a.origin.run != b.origin.run
+    return same_name and a.process.rank == b.process.rank and None in (a.scheduler, b.scheduler)

@@ -1,4 +1,4 @@
-"""Counts each recorder's finished requests, so that those lost on the way here are known to the last one."""
+"""Counts finished requests."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,8 @@ MAX_RECORDERS = 128  # Past this the longest silent is forgotten, and its own `T
 
 
 class RequestCounter:
+    """Counts each recorder's finished requests, so that those lost on the way here are known to the last one."""
+
     def __init__(self, spooled: Mapping[str, int]) -> None:
         self._heard: FIFOCache[str, int] = FIFOCache(MAX_RECORDERS)
         self._heard.update(spooled)

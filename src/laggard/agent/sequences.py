@@ -1,4 +1,4 @@
-"""Follows each sequence through one replica's steps. All times here are monotonic."""
+"""Follows each sequence through one replica's steps."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -37,6 +37,8 @@ class Sequence:
 
 
 class Sequences:
+    """One replica's sequences, followed through its steps. All times here are monotonic."""
+
     def __init__(self) -> None:
         self.by_id: dict[str, Sequence] = {}
         self._schedulers: FIFOCache[str, _Scheduler] = FIFOCache(MAX_SCHEDULERS)

@@ -14,16 +14,14 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
-from laggard.agent.claims import NameClaims, numbered
 from laggard.agent.clock import Clock
 from laggard.agent.devices import Devices
 from laggard.agent.export.exporter import Exporter
-from laggard.agent.host import ProcessProbe
+from laggard.agent.host import ProcessProbe, Rivals
 from laggard.agent.join import Join
 from laggard.agent.listener import Listener
-from laggard.agent.replicas import Replicas
+from laggard.agent.replicas import NameClaims, Replicas, numbered
 from laggard.agent.request_counter import RequestCounter
-from laggard.agent.rivals import Rivals
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
 from laggard.agent.source import Source

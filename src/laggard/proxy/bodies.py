@@ -1,4 +1,4 @@
-"""Finds where a body ends, to the byte. httptools does not tell that, and it is needed to forward a body unchanged."""
+"""Finds where a body ends, to the byte."""
 
 import re
 from http import HTTPStatus
@@ -10,6 +10,7 @@ _SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,16})[ \t]*(?:;[\t\x20-\x7e\x80-\xff]*)
 _TRAILER_LINE = re.compile(rb"(?:[-!#$%&'*+.^`|~\w]+:[\t\x20-\x7e\x80-\xff]*)?\r\n")
 _CRLF = re.compile(rb"\r\n")
 
+# httptools does not tell where a body ends, which is needed to the byte to forward it unchanged.
 Piece = tuple[bytes, bytes, bytes]  # The bytes to forward, their payload, and what lies beyond the body.
 
 

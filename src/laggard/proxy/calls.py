@@ -1,4 +1,4 @@
-"""Times one call and reports it to the agent."""
+"""Times calls to a model, and reports them to the agent."""
 
 import functools
 import os
@@ -6,18 +6,23 @@ import re
 from collections.abc import Callable
 from http import HTTPStatus
 from itertools import count
-from typing import Concatenate, Literal, ParamSpec
+from typing import Concatenate, Literal, NamedTuple, ParamSpec
+
+from cachetools import FIFOCache
 
 from laggard.proxy.content import MAX_HELD_BYTES, Allowance
 from laggard.proxy.dialects import Answer, text
 from laggard.proxy.heads import RequestHead, ResponseHead
 from laggard.proxy.readers import JsonResponseReader, RequestReader, StreamReader
-from laggard.proxy.retries import FailedAttempt, Retries
 from laggard.records import wire
 from laggard.records.rows import Outcome
 from laggard.sdk.channel import MAX_DETAIL, Channel
 from laggard.sdk.labels import label
 from laggard.sdk.requests import CHUNKS_PER_EVENT
+
+MAX_BODIES = 4096  # Of failed attempts.
+MAX_PER_BODY = 64
+REMEMBER_NS = 150 * 10**9  # Longer than the official clients wait between tries.
 
 # `undelivered`: the client left with part of the response still in the proxy. All after it are failures.
 Ending = Literal["whole", "hung up", "undelivered", "cut", "unreachable", "malformed", "timeout", "proxy exited"]
@@ -26,6 +31,30 @@ _CHUNKS_LOST = -1  # An offset that cannot match.
 _keys = count()
 # Other APIs have `messages` too, such as those of a thread.
 _MODEL_CALL = re.compile(rb"(/completions|/responses|/embeddings|(?:^|/v1)/messages)/?$")
+
+
+class FailedAttempt(NamedTuple):
+    retry_count: int
+    first_start_ns: int
+    end_ns: int
+
+
+class Retries:
+    """Remembers attempts that did not complete, so that a client's retry can be timed from its first try."""
+
+    def __init__(self) -> None:
+        self._by_body: FIFOCache[bytes, list[FailedAttempt]] = FIFOCache(MAX_BODIES)
+
+    def remember(self, body_hash: bytes, attempt: FailedAttempt) -> None:
+        self._by_body[body_hash] = [*self._by_body.pop(body_hash, ()), attempt][-MAX_PER_BODY:]
+
+    def claim(self, body_hash: bytes, retry_count: int, start_ns: int) -> FailedAttempt | None:
+        """Of several callers with one body, it takes the nearest attempt, which claims the least delay."""
+        attempts = self._by_body.get(body_hash, [])
+        earlier = [a for a in attempts if a.retry_count < retry_count and 0 <= start_ns - a.end_ns <= REMEMBER_NS]
+        if nearest := max(earlier, default=None):
+            attempts.remove(nearest)
+        return nearest
 
 
 class Calls:

@@ -10,7 +10,7 @@ from httptools import HttpRequestParser
 from laggard.proxy.calls import Calls
 from laggard.proxy.exchange import Exchange
 from laggard.proxy.heads import MAX_HEAD_BYTES, BadMessage, HeadReader, RequestHead, error_response
-from laggard.proxy.pool import Pool
+from laggard.proxy.upstream import Pool
 
 HEAD_S = 60
 CLIENT_IDLE_S = 620  # A load balancer in front should close first, and some wait 600 s.

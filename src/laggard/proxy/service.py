@@ -13,10 +13,9 @@ from functools import partial
 import uvloop
 
 from laggard.errors import LaggardError
-from laggard.proxy.address import Address
 from laggard.proxy.calls import Calls
 from laggard.proxy.connection import Connection
-from laggard.proxy.pool import MAX_IDLE, Pool
+from laggard.proxy.upstream import MAX_IDLE, Address, Pool
 from laggard.records.rows import PROXY
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.ports import listen

@@ -60,14 +60,14 @@ class Remote:
 
 def serve():
     from laggard.agent.devices import Devices
-    from laggard.agent.gpu_probes import GpuMonitor, monitor, reader, survey, watcher
+    from laggard.agent.gpu_probes import GpuMonitor, monitor, probes, survey, watcher
 
     def answer(value):
         pickle.dump(value, sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
     options = pickle.load(sys.stdin.buffer)
-    monitor.RETRY_START_S = watcher.RETRY_S = watcher.UNWANTED_EVERY_S = reader.RETRY_UNSUPPORTED_S = 0.05
+    monitor.RETRY_START_S = watcher.RETRY_S = watcher.UNWANTED_EVERY_S = probes.RETRY_UNSUPPORTED_S = 0.05
     monitor.MAX_SAMPLES = options.pop("max_samples", monitor.MAX_SAMPLES)
     if "settings" in options:
         served = Devices(host="node-1", now_ns=time.time_ns, **options)

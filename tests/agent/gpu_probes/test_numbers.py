@@ -6,7 +6,7 @@ import struct
 import pynvml
 import pytest
 
-from laggard.agent.gpu_probes import fields, notes
+from laggard.agent.gpu_probes import notes, nvml
 from laggard.agent.gpu_probes.probes import PROBES
 
 
@@ -23,7 +23,7 @@ from laggard.agent.gpu_probes.probes import PROBES
     ],
 )
 def test_field_ids_by_driver(version, ids):
-    assert list(fields.throttle_counter_ids(version).values()) == ids
+    assert list(nvml.throttle_counter_ids(version).values()) == ids
 
 
 @pytest.mark.parametrize(
@@ -45,13 +45,13 @@ def test_field_ids_by_driver(version, ids):
 def test_a_value_is_read_by_its_type(value_type, member, value, expected):
     union = pynvml.c_nvmlValue_t(ullVal=0xABABABABABABABAB)
     setattr(union, member, value)
-    assert fields.decode_field(value_type, struct.unpack("=Q", union)[0]) == expected
+    assert nvml.decode_field(value_type, struct.unpack("=Q", union)[0]) == expected
 
 
 def test_the_field_layout_is_the_bindings():
     field = pynvml.c_nvmlFieldValue_t(1, 2, 3, 4, 5, 6, pynvml.c_nvmlValue_t(ullVal=7))
-    assert fields._FIELD.size == ctypes.sizeof(field)
-    assert fields._FIELD.unpack(field) == (1, 2, 5, 6, 7)
+    assert nvml._FIELD.size == ctypes.sizeof(field)
+    assert nvml._FIELD.unpack(field) == (1, 2, 5, 6, 7)
 
 
 def test_every_line_is_a_short_whole_sentence():

@@ -2,9 +2,7 @@
 
 import pytest
 
-from laggard.agent import ownership
-from laggard.agent.devices import NONE_KNOWN, SOME_UNKNOWN, Devices
-from laggard.agent.ownership import Claims
+from laggard.agent.devices import KEEP_S, MAX_CLAIMS, NONE_KNOWN, SOME_UNKNOWN, Claims, Devices
 from laggard.records.rows import GpuEvent, GpuSample, Process, Records
 from laggard.runtime.config.settings import Settings
 from tests.agent.gpu_probes.remote import Remote
@@ -141,11 +139,11 @@ def test_an_error_during_start_up_is_reported_late_and_the_last_tenants_never():
 def test_a_claim_lapses_unless_renewed_and_their_number_is_bounded():
     now_s = 0
     claims = Claims(lambda: now_s)
-    for number in range(ownership.MAX_CLAIMS + 9):
+    for number in range(MAX_CLAIMS + 9):
         claims.claim(f"GPU-{number}", 0)
-    assert len(claims.since_ns) == ownership.MAX_CLAIMS
-    now_s = ownership.KEEP_S - 1
+    assert len(claims.uuids) == MAX_CLAIMS
+    now_s = KEEP_S - 1
     claims.claim("GPU-1", 0)
-    now_s = ownership.KEEP_S
+    now_s = KEEP_S
     claims.claim("GPU-new", 0)
-    assert set(claims.since_ns) == {"GPU-1", "GPU-new"}
+    assert claims.uuids == {"GPU-1", "GPU-new"}

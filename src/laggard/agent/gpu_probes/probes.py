@@ -1,14 +1,17 @@
-"""The probes. Each returns fields of `GpuSample`: None if NVML has no value."""
+"""The probes, and what runs them. Each returns fields of `GpuSample`: None if NVML has no value."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pynvml
 
-from laggard.agent.gpu_probes import fields, nvml
-from laggard.agent.gpu_probes.device import NvmlDevice
+from laggard.agent.gpu_probes import notes, nvml
+from laggard.agent.gpu_probes.nvml import NvmlDevice
 
 Values = dict[str, Any]
+
+# Support can come back, as when MIG is switched off.
+RETRY_UNSUPPORTED_S = 10.0
 
 
 def name(gpu: NvmlDevice) -> Values:
@@ -36,7 +39,7 @@ def temperature(gpu: NvmlDevice) -> Values:
 
 
 def memory_temperature(gpu: NvmlDevice) -> Values:
-    (celsius,) = fields.read_fields(gpu.handle, fields.MEMORY_TEMPERATURE_C)
+    (celsius,) = nvml.read_fields(gpu.handle, nvml.MEMORY_TEMPERATURE_C)
     # Powered memory is never at 0 °C: that is a missing sensor.
     return {"memory_temperature_c": nvml.uint63(celsius) or None}
 
@@ -44,7 +47,7 @@ def memory_temperature(gpu: NvmlDevice) -> Values:
 def power(gpu: NvmlDevice) -> Values:
     # PowerUsage is second choice: on most GPUs since Ampere it is a mean over a second.
     milliwatts = nvml.either(
-        lambda: nvml.uint63(fields.read_fields(gpu.handle, fields.POWER_INSTANT_MW)[0]),
+        lambda: nvml.uint63(nvml.read_fields(gpu.handle, nvml.POWER_INSTANT_MW)[0]),
         lambda: nvml.uint32(pynvml.nvmlDeviceGetPowerUsage(gpu.handle)),
     )
     return {"power_w": _watts(milliwatts)}
@@ -79,7 +82,7 @@ def throttle_mask(gpu: NvmlDevice) -> Values:
 def throttle_counters(gpu: NvmlDevice) -> Values:
     ids = gpu.throttle_counter_ids
     values: Values = {"hw_thermal_ns_total": None, "power_brake_ns_total": None}  # Older drivers have no id for them.
-    values.update(zip(ids, map(nvml.uint63, fields.read_fields(gpu.handle, *ids.values())), strict=True))
+    values.update(zip(ids, map(nvml.uint63, nvml.read_fields(gpu.handle, *ids.values())), strict=True))
     return values
 
 
@@ -137,3 +140,35 @@ def _processes(handle: nvml.Handle) -> Any:
         lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle),
         lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(handle),
     )
+
+
+class DeviceReader:
+    """Runs one GPU's probes, each when it is due, and keeps one's failure from the others."""
+
+    def __init__(self, device: NvmlDevice) -> None:
+        self.gaps: dict[str, str] = {}  # What could not be read, and why. Other threads copy it.
+        self._device = device
+        self._due_s = dict.fromkeys(PROBES, 0.0)
+        self._values: dict[str, Values] = {}  # By label: what each probe last gave.
+
+    def read(self, now_s: float) -> Values:
+        """The fields of one sample. Raises only if the GPU is lost."""
+        for probe, due_s in self._due_s.items():
+            if now_s >= due_s:
+                self._due_s[probe] = now_s + self._run(probe)
+        return {field: value for values in self._values.values() for field, value in values.items()}
+
+    def _run(self, probe: Probe) -> float:
+        """Returns the seconds until it is due again."""
+        try:
+            values = self._values[probe.label] = probe.read(self._device)
+        except Exception as error:
+            if nvml.is_lost(error):
+                raise
+            self._values[probe.label], self.gaps[probe.label] = {}, notes.reason(error)
+            return RETRY_UNSUPPORTED_S if nvml.is_unsupported(error) else min(probe.every_s, 1.0)
+        if missing := [*values.values()].count(None):
+            self.gaps[probe.label] = notes.UNSUPPORTED if missing == len(values) else notes.PARTLY_SUPPORTED
+        else:
+            self.gaps.pop(probe.label, None)
+        return probe.every_s

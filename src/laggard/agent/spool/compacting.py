@@ -1,4 +1,4 @@
-"""Merges batches into one, and takes the detail out of one. The same batches and shifts always give the same rows."""
+"""Merges batches into one, and takes the detail out of one."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,10 @@ from laggard.runtime import codec
 
 
 def merge(batches: Iterable[tuple[bytes, int]]) -> bytes:
-    """Each comes with the nanoseconds by which to move its times. Raises LaggardError if one is damaged."""
+    """Each comes with the nanoseconds by which to move its times. Raises LaggardError if one is damaged.
+
+    The same batches and shifts always give the same rows.
+    """
     whole = codec.Batch("", 0, Records())
     for packed, shift_ns in batches:
         batch = codec.unpack(packed)
@@ -33,7 +36,7 @@ def rows_of(records: Records) -> int:
 
 
 def thin(header: files.Header, batch: codec.Batch) -> bytes:
-    """Changes both, and returns their file. Rows that could not be unpacked go too."""
+    """Takes out the detail. Changes both, and returns their file. Rows that could not be unpacked go too."""
     before = rows_of(batch.records) + len(batch.rejected)
     t_ns = time_of(batch.records) + 1 + batch.number % 10**6  # The store tells one count from another by its time.
     kept = batch.records = replace(batch.records, **{table: [] for table in DETAIL})

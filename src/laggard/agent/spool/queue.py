@@ -83,10 +83,9 @@ class Spool:
             if given_up := self._take_oldest(first, -room) + self._refused:
                 self._count_in(header, batch.records, given_up, now_ns)
                 content = files.joined(header, codec.pack(batch))
-            self._entries.append(
-                SpooledBatch(self._number, files.name_of(self._number), _blocks(len(content)), content)
-            )
-            self.bytes += self._entries[-1].size
+            size = _blocks(len(content))
+            self._entries.append(SpooledBatch(self._number, files.name_of(self._number), size, content))
+            self.bytes += size
             self._write_held()
 
     @property

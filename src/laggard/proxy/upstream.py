@@ -1,4 +1,4 @@
-"""Connections to the upstream."""
+"""The one place that requests go to, and the connections to it."""
 
 import asyncio
 import fcntl
@@ -8,17 +8,46 @@ import ssl
 import termios
 import time
 from typing import Protocol, cast
+from urllib.parse import quote, urlsplit
 
-from laggard.proxy.address import Address
+from laggard.errors import LaggardError
 
 CONNECT_S = 10
 KEEP_IDLE_S = 4.0  # uvicorn and llama.cpp close an idle connection after 5 s.
 MAX_IDLE = 256
+MAX_COPY_BYTES = 256 << 10
 FLUSH_S = 5
 RESET_WITHIN_S = 0.25
 WARN_EVERY_S = 60
 
 log = logging.getLogger(__name__)
+
+
+class Address:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise LaggardError("--upstream has a password or a query; leave those to the client, which sends its own")
+        try:
+            self.host = (parts.hostname or "").encode("idna").decode()
+        except UnicodeError:
+            raise LaggardError("--upstream has no valid host name; write it as http://host:port") from None
+        self.tls = parts.scheme == "https"
+        self.port = parts.port or (443 if self.tls else 80)
+        bracketed = f"[{self.host}]" if ":" in self.host else self.host
+        self.name = f"{bracketed}:{self.port}"
+        self.host_line = f"Host: {self.name if parts.port else bracketed}".encode()
+        self._base = quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;=").encode()
+
+    def target(self, asked: bytes) -> bytes:
+        """Puts the base path in front, less any end of it that the client has given too, such as `/v1`."""
+        if asked == b"*":
+            return asked
+        for slash in re.finditer(b"/", self._base):
+            end = self._base[slash.start() :]
+            if asked.startswith(end) and asked[len(end) : len(end) + 1] in (b"", b"/", b"?"):
+                return self._base[: slash.start()] + asked
+        return self._base + asked
 
 
 class LinkUser(Protocol):
@@ -152,3 +181,71 @@ def _cause_and_fix(error: OSError) -> str:
         return f"(its certificate: {error.verify_message}); for a private CA, set SSL_CERT_FILE"
     cause = error.strerror or str(error) or ("timed out" if isinstance(error, TimeoutError) else "it hung up")
     return f"({cause}); check that it runs, and --upstream"
+
+
+class UpstreamWriter:
+    """Gets one request to the upstream, on a kept connection or a new one.
+
+    A kept connection may be closed just as it is used, so what goes over one is copied until an answer begins.
+    """
+
+    def __init__(self, pool: Pool, user: LinkUser, body_bytes: int) -> None:
+        self._pool = pool
+        self._copy: bytearray | None = bytearray()
+        self._connecting: asyncio.Task[None] | None = None
+        self._link = pool.take() if body_bytes < MAX_COPY_BYTES / 2 else None
+        if self._link:
+            self._link.user = user
+        else:
+            self.reconnect(user)
+
+    @property
+    def congested(self) -> bool:
+        return self._link.congested if self._link else len(self._copy or b"") > MAX_COPY_BYTES
+
+    @property
+    def can_resend(self) -> bool:
+        return self._copy is not None
+
+    def send(self, data: bytes) -> None:
+        if self._copy is not None:
+            self._copy += data
+        if self._link:
+            self._link.write(data)
+            if len(self._copy or b"") > MAX_COPY_BYTES:
+                self._copy = None
+
+    def answered(self) -> None:
+        self._copy = None
+
+    def hold(self, held: bool) -> None:
+        if self._link:
+            self._link.hold(held)
+
+    def reconnect(self, user: LinkUser) -> None:
+        self._link = None
+        self._connecting = asyncio.create_task(self._connect(user))
+
+    def keep(self, keep_alive_header: str) -> None:
+        link, self._link = self._link, None
+        if link:
+            self._pool.give_back(link, keep_alive_header)
+
+    def close(self, flush: bool = False) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+        if self._link:
+            self._link.close(flush)
+        self._link = self._connecting = self._copy = None
+
+    async def _connect(self, user: LinkUser) -> None:
+        try:
+            link = await self._pool.connect()
+        except Unreachable as error:
+            self._connecting = None
+            user.upstream_unreachable(str(error))
+            return
+        waiting, link.user = bytes(self._copy or b""), user
+        self._link, self._connecting, self._copy = link, None, None
+        link.write(waiting)
+        user.upstream_flow_changed()
