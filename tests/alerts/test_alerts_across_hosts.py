@@ -45,13 +45,14 @@ def judged(store, open_=(), **hosts):
         for at in range(until_s, from_s)
     ]
     store.database.command(f"INSERT INTO agents_rows (t_ns, agent, host, stored) VALUES {', '.join(values)}")
-    return list(silence.RULE.judge(Moment(store.now_ns, HOUR, store.facts, list(open_), [], [])))
+    return list(silence.RULE.judge(Moment(store.now_ns, HOUR, store.ask, list(open_), [], [])))
 
 
 def test_each_hosts_agent_is_heard_on_its_own(store):
     assert judged(store, head=(90, 0, 0), second=(90, 0, -30)) == []
     [alone] = judged(store, head=(90, 0, 0), second=(90, 40, 25))
-    assert (type(alone), alone.labels["host"], "agent r on second" in alone.summary) == (Trouble, "second", True)
+    assert (type(alone), alone.labels["host"]) == (Trouble, "second")
+    assert "agent r on second" in alone.summary
     both = judged(store, head=(90, 40, 0), second=(90, 40, 0.4))
     assert sorted(each.labels["host"] for each in both) == ["head", "second"]
 

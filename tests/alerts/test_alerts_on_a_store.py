@@ -7,12 +7,13 @@ from itertools import count
 
 import pytest
 
-from laggard.alerts.alerter import Alerter
-from laggard.alerts.facts import Asker, stored_facts
+from laggard.alerts.alerter import Alerter, Asker
 from laggard.alerts.incidents import Incidents
 from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
+from laggard.alerts.why import AlertMaker
+from laggard.records.engines import ENGINES, Engine
 from laggard.records.rows import (
     AgentStatus,
     Gauge,
@@ -30,6 +31,7 @@ from laggard.records.verdicts import set_charges
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
+from laggard.store.queries.alerts import requests, sources
 from laggard.store.write import write_batch
 from tests.support.rows import request
 
@@ -41,7 +43,7 @@ class Store:
     def __init__(self, database):
         self.database, self.now_ns = database, time.time_ns()
         self.asker = Asker(database, 60)
-        self.facts = stored_facts(self.asker, self.asker)
+        self.ask = self.asker.ask
 
     def ago(self, seconds):
         return self.now_ns - round(seconds * SECOND)
@@ -52,7 +54,8 @@ class Store:
     def alerts(self, folder, name, *objectives):
         """By the replica or the GPU that they name."""
         sent, rules = [], [rule for rule in rules_for(list(map(parse_objective, objectives))) if rule.name == name]
-        Watch(rules, self.facts, Incidents(StateFile(folder), sent.append), "http://dash").tick(self.now_ns, last=True)
+        maker = AlertMaker(self.ask, self.ask, "http://dash")
+        Watch(rules, self.ask, Incidents(StateFile(folder), sent.append), maker).tick(self.now_ns, last=True)
         return {alert.labels.get("replica") or alert.labels["gpu"]: alert for alert in sent}
 
     def slow(self, replica, **fields):
@@ -144,6 +147,18 @@ def test_a_slow_rank_and_its_gpu_are_read_from_verdicts(store, tmp_path):
     assert "20 requests 300 ms each" in alert.summary
 
 
+def test_the_advice_for_a_slow_rank_has_the_flags_of_its_own_engine(store, tmp_path, monkeypatch):
+    monkeypatch.setitem(ENGINES, "toy", Engine("Toy", {"numa_binding": ("--pin",)}))
+    charges = [{"cause": "rank_straggler", "ms": 300, "culprits": [{"rank": 1, "ms": 300}]}]
+    parts = {"causes": ["rank_straggler"], "cause_ms": [300], "replica": "toy"}
+    verdicts = [set_charges(Verdict(f"v{at}", store.ago(at), 1, 1000, 700, **parts), charges) for at in range(20)]
+    store.write(verdicts=verdicts, processes=[Process(store.ago(5), "engine", "toy", engine="Toy")])
+    advice = store.alerts(tmp_path, "SlowRank")["toy"].advice
+    store.database.command("TRUNCATE TABLE verdicts_rows")
+    assert "(--pin)" in advice
+    assert "(expert load balancing)" in advice
+
+
 def test_a_gpu_fault_counts_if_it_is_live_or_waited_in_a_spool(store, tmp_path):
     events = {"new": 1, "spooled": 300, "played": 1}
     store.write(
@@ -153,7 +168,7 @@ def test_a_gpu_fault_counts_if_it_is_live_or_waited_in_a_spool(store, tmp_path):
     )
     store.write(imported=True, gpu_events=[GpuEvent(store.ago(1), "imported", "xid", "imported", 79)])
     assert set(store.alerts(tmp_path, "GpuFault")) == {"new", "spooled"}
-    assert store.facts.gpus_read(TimeRange(store.ago(60))) == {"other"}
+    assert store.ask(requests.gpus_read, TimeRange(store.ago(60))) == {"other"}
 
 
 def test_a_breach_whose_rows_are_stored_late_fires_and_an_import_does_not(store, tmp_path):
@@ -196,12 +211,12 @@ def test_an_engines_ending_is_that_of_its_front_end_and_imports_are_not_sources(
     store.write(imported=True, processes=[Process(store.ago(1), "api", "imported", ended="crashed")])
     alerts = store.alerts(tmp_path, "SourceSilent")
     assert {replica: alert.severity for replica, alert in alerts.items()} == {"killed": "page", "script": "ticket"}
-    assert {each.agent for each in store.facts.engines(store.ago(60)) if each.replica in endings} == {"host"}
+    assert {each.agent for each in store.ask(sources.engines, store.ago(60)) if each.replica in endings} == {"host"}
 
 
 def test_a_scrapes_last_reading_and_its_pace_are_read(store):
     store.write(gauges=[Gauge(store.ago(at), "seldom", running=at) for at in (70, 40, 10)])
-    [found] = [each for each in store.facts.scrapes(TimeRange(store.ago(600))) if each.replica == "seldom"]
+    [found] = [each for each in store.ask(sources.scrapes, TimeRange(store.ago(600))) if each.replica == "seldom"]
     assert found[1:] == (store.ago(10), 30 * SECOND, 10)
 
 
@@ -209,10 +224,12 @@ def test_tails_and_spans_are_counted_by_period(store):
     store.write(requests=store.slow("spanned", model="spanned", sources=["spans"]))
     lately = TimeRange(store.ago(2 * 3600), store.ago(-60))
     for bucket_s in (300, 3600):
-        tails = [tail for tail in store.facts.tails(lately, bucket_s * SECOND) if tail[1:3] == ("spanned", "e2e")]
+        tails = [
+            tail for tail in store.ask(requests.tails, lately, bucket_s * SECOND) if tail[1:3] == ("spanned", "e2e")
+        ]
         assert sum(tail.requests for tail in tails) == 80
         assert tails[0].p99_ms == pytest.approx(944, rel=0.01)
-    assert sum(minute.requests for minute in store.facts.span_minutes(lately)) == 80
+    assert sum(minute.requests for minute in store.ask(sources.span_minutes, lately)) == 80
 
 
 def test_a_store_that_never_answers_is_an_error_for_each_question_until_it_does(database):

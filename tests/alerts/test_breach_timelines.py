@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.alerts.chance import at_least, at_most
-from laggard.store.queries.progress import Progress
+from laggard.alerts.rules.objectives import at_least, at_most
+from laggard.store.queries.progress import Agent, Progress
 from tests.alerts.world import HOUR, MINUTE, World, ns, once
 
 SLO = "e2e p99 < 500ms for 10s"
@@ -89,9 +89,15 @@ def test_a_breach_that_was_over_when_its_rows_came_fires_once_and_says_when_it_w
     assert resolved.ends_ns
 
 
+def stored_until(world, until):
+    """Gives it one agent, which is always heard."""
+    world.agents = lambda _: [Agent("a", "a", ns(until()), ns(until()), False, 0, 3600, 0)]
+    world.of_sources = lambda *_: [Progress("agent", ns(until()), "a")]
+
+
 def test_a_breach_in_rows_that_stay_minutes_late_is_one_incident_that_ends_with_their_recovery(tmp_path):
     world = World(tmp_path, SLO, lag=160).traffic(60).traffic(7 * MINUTE, bad=1).traffic(10 * MINUTE)
-    world.progress = lambda *_: [Progress("agent", ns(world.now - world.lag), "a")]
+    stored_until(world, lambda: world.now - world.lag)
     assert world.run(until=8 * MINUTE + 160, every=2).story == ["IngestBehind fires", ONCE[0]]
     _, fired, resolved = world.run(every=2).sent
     assert "learned of it 3 min late" in fired.summary
@@ -113,7 +119,7 @@ def test_calm_rows_that_come_late_raise_nothing(tmp_path):
 
 def test_a_source_that_is_behind_holds_up_the_recovery_that_the_others_show(tmp_path):
     world = World(tmp_path, SLO).traffic(40, bad=1).traffic(5 * MINUTE)
-    world.progress = lambda *_: [Progress("agent", ns(35 if world.now < 3 * MINUTE else world.now), "a")]
+    stored_until(world, lambda: 35 if world.now < 3 * MINUTE else world.now)
     assert world.run(until=3 * MINUTE - 1).story == [ONCE[0], "IngestBehind fires"]
     assert world.run().story[2] == ONCE[1]
 

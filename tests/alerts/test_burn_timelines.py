@@ -89,7 +89,7 @@ def test_a_healthy_week_with_a_daily_cycle_pages_nobody(tmp_path):
         history = ReplicaHistory(stepped_ns=ns(world.now - 60), last_step=10**6, prefill_ms_per_token=0.2)
         return ReplicaState(history, [call], [ns(world.now - n) for n in range(age, -1, -1)], [Gauge(ns(world.now))])
 
-    world.work = lambda time, _: list(map(work, world.buckets(time, 5)[-6:]))
+    world.work = lambda time, *_: list(map(work, world.buckets(time, 5)[-6:]))
     world.quiet_replicas, world.replica_state = lambda *_: ["a"] * (rng.random() < 0.05), state
     world.gpu_faults = lambda _: [GpuEvent(ns(world.now), "GPU-0", "xid", code=31)] * (rng.random() < 0.01)
     world.agents = lambda _: [Agent("a", "h", ns(world.now - 1), ns(world.now - 2), False, 3, HOUR, 1)]

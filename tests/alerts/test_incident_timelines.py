@@ -39,14 +39,15 @@ def test_an_alert_says_what_broke_and_why_with_links(world):
 def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):
     world = World(tmp_path, "ttft p99 < 500ms for 10s").traffic(30, bad=1)
     stall = QUEUEING | {"cause": "prefill_stall", "shares": {"e2e": 0.1, "ttft": 0.9}}
-    world.report = lambda *_: {"causes": [QUEUEING, stall], "tail": None}
+    world.tail_report = lambda *_: {"causes": [QUEUEING, stall], "tail": None}
     fired = world.run().sent[0]
-    assert (fired.cause, "metric=ttft" in fired.range_url) == ("prefill_stall", True)
+    assert fired.cause == "prefill_stall"
+    assert "metric=ttft" in fired.range_url
 
 
 def test_a_request_that_is_the_culprit_comes_with_its_tenant(world):
     culprits = {"e2e": [{"name": "r7", "kind": "requests", "tenant": "dune", "share": 0.7}]}
-    world.report = lambda *_: {"causes": [QUEUEING | {"culprits_by_latency": culprits}], "tail": None}
+    world.tail_report = lambda *_: {"causes": [QUEUEING | {"culprits_by_latency": culprits}], "tail": None}
     assert world.run().sent[0].description.endswith(" The culprit's tenant is dune.")
 
 
@@ -56,18 +57,19 @@ def test_a_request_that_is_the_culprit_comes_with_its_tenant(world):
 def test_a_phase_is_blamed_only_on_what_can_act_in_it(tmp_path, metric, cause):
     world = World(tmp_path, f"{metric} p99 < 500ms for 10s").traffic(30, bad=1)
     batch = QUEUEING | {"cause": "batch_size", "shares": {"e2e": 0.2}}
-    world.report = lambda *_: {"causes": [QUEUEING, batch], "tail": None}
+    world.tail_report = lambda *_: {"causes": [QUEUEING, batch], "tail": None}
     alert = world.run().sent[0]
-    assert (alert.cause, f"lies outside {metric}" in alert.description) == (cause, True)
+    assert alert.cause == cause
+    assert f"lies outside {metric}" in alert.description
 
 
 def test_with_no_cause_it_says_unexplained(world):
-    world.report = lambda *_: {"causes": [], "tail": None}
+    world.tail_report = lambda *_: {"causes": [], "tail": None}
     assert world.run().sent[0].cause == "unexplained"
 
 
 def test_failing_to_find_the_cause_holds_up_nothing(world):
-    world.report = world.slowest = fail
+    world.tail_report = world.slowest = fail
     assert world.run(until=35).story == ONCE[:1]
 
 

@@ -18,7 +18,7 @@ def slowed(folder, start, end, lost_ms=200, throttled=False, latency=1):
         loss = RankLoss(1, "GPU-b", 10, total_ms, total_ms * throttled, lost_ms, ns(at), ns(at + 5 - latency))
         return Work(ns(at), "a", 5000, [loss] if start <= at < end + latency - 1 else [])
 
-    world.work = lambda time, _: list(map(work, world.buckets(time, 5)))
+    world.work = lambda time, *_: list(map(work, world.buckets(time, 5)))
     return world.run(200)
 
 
@@ -109,7 +109,7 @@ def sources(folder, *silent, back=10**6, busy=3, goodbye=False, ending="", faile
 
     world.agents, world.engines, world.failures = agents, engines, lambda *_: Failures(failed, failed)
     world.scrapes = lambda time: [Scrape("a", ns(last("scrape")), 10**9, busy)] * time.holds(ns(last("scrape")))
-    world.progress = lambda *_: [Progress("agent", each.t_ns, "a", "a", each.silent_s) for each in agents(0)]
+    world.of_sources = lambda *_: [Progress("agent", each.t_ns, "a", "h", each.silent_s) for each in agents(0)]
     return world
 
 
@@ -168,7 +168,7 @@ def test_ingest_lag_is_a_ticket_of_its_own_and_blames_no_engine(tmp_path):
     world = sources(tmp_path, lag=lambda now: now // 2 * (now < 10 * MINUTE)).run(15 * MINUTE, every=2)
     assert world.story == once("IngestBehind")
     assert world.sent[0].severity == "ticket"
-    assert "the agent a is 6" in world.sent[0].summary
+    assert "the agent a on h is 6" in world.sent[0].summary
 
 
 def test_a_source_that_comes_back_resolves_and_one_that_does_not_is_forgotten(tmp_path):

@@ -11,9 +11,8 @@ import pytest
 from standardwebhooks import Webhook
 
 from lab.process import eventually
-from laggard.alerts.webhooks.delivery import Webhooks
 from laggard.alerts.webhooks.formats import FORMATS, SLACK_SECTION_CHARS
-from laggard.alerts.webhooks.outbox import GIVE_UP_NS, Queue
+from laggard.alerts.webhooks.outbox import GIVE_UP_NS, Queue, Webhooks
 from laggard.alerts.webhooks.post import Attempt, post
 from laggard.records.alerts import Alert
 from laggard.runtime.config.receivers import parse_receiver
@@ -74,7 +73,8 @@ def test_the_sample_is_alertmanagers_format_and_verifies_with_the_standards_own_
     assert (done.code, sent["version"], sent["status"], alert["endsAt"][:4]) == (0, "4", "firing", "0001")
     assert sent["notification_reason"] == "first notification"
     assert {"summary", "cause", "culprit", "advice", "range_url", "request_url"} <= alert["annotations"].keys()
-    assert (headers["Authorization"], "hush" in done.out + done.err) == ("Basic bWU6aHVzaA==", False)
+    assert headers["Authorization"] == "Basic bWU6aHVzaA=="
+    assert "hush" not in done.out + done.err
     assert (tmp_path / "webhook-secret").stat().st_mode & 0o077 == 0
 
 
@@ -155,4 +155,7 @@ def test_a_receiver_that_never_answers_delays_no_other(tmp_path):
 def test_a_wrong_url_or_objective_fails_at_start_with_its_line(cli, tmp_path, wrong, example):
     (config := tmp_path / "laggard.toml").write_text(f"port = 4400\n{wrong}\n")
     done = cli("collector", "--config", config)
-    assert (done.code, "line 3" in done.err, example in done.err, "hush" in done.err) == (2, True, True, False)
+    assert done.code == 2
+    assert "line 3" in done.err
+    assert example in done.err
+    assert "hush" not in done.err

@@ -2,15 +2,14 @@
 
 import math
 from collections import Counter
-from dataclasses import fields
 
 import numpy as np
 
-from laggard.alerts.facts import Facts
 from laggard.alerts.incidents import Incidents
 from laggard.alerts.rules import rules_for
 from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
+from laggard.alerts.why import AlertMaker
 from laggard.records.objectives import Count
 from laggard.records.summary import TimeRange
 from laggard.runtime.config.objectives import parse_objective
@@ -37,7 +36,7 @@ def seconds(t_ns):
 
 
 class World:
-    """A fact is empty unless a test sets an attribute of its name."""
+    """A query's answer is empty unless a test sets an attribute of its name."""
 
     def __init__(self, folder, *objectives, step=0.25, lag=8, seed=0):
         self.folder, self.step, self.lag, self.rng = folder, step, lag, np.random.default_rng(seed)
@@ -47,20 +46,17 @@ class World:
         self.restart(*objectives)
 
     def restart(self, *objectives):
-        facts = Facts(**{field.name: self._fact(field.name) for field in fields(Facts)})
         self.incidents = Incidents(StateFile(self.folder), lambda alert: self.send(alert))
-        self.watch = Watch(rules_for(list(map(parse_objective, objectives))), facts, self.incidents, "http://dash")
+        rules = rules_for(list(map(parse_objective, objectives)))
+        self.watch = Watch(rules, self.ask, self.incidents, AlertMaker(self.ask, self.ask, "http://dash"))
 
     def send(self, alert):
         self.sent.append(alert)
 
-    def _fact(self, name):
-        def answer(*arguments):
-            if self.store_is_down:
-                raise StoreError("ClickHouse failed")
-            return getattr(self, name, lambda *_: [])(*arguments)
-
-        return answer
+    def ask(self, query, *arguments):
+        if self.store_is_down:
+            raise StoreError("ClickHouse failed")
+        return getattr(self, query.__name__, lambda *_: [])(*arguments)
 
     def traffic(self, length, rate=20, bad=0.0, group=""):
         """Adds to the group's script. The rate and the bad share may be arrays, with a value for each step."""
@@ -91,12 +87,12 @@ class World:
 
     def newly_stored(self, _objective, since_ns, late_ns):
         first, last = self._landed.get(since_ns, 0), min(self.now - self.lag, self.now - late_ns / 1e9)
-        return [TimeRange(ns(first), ns(last))] * (first < last)
+        return [TimeRange(ns(first), ns(last))] if first < last else []
 
     def slowest(self, *_):
         return [SlowRequest("slow-1", ns(self.now), True)]
 
-    def report(self, *_):
+    def tail_report(self, *_):
         return {"causes": [QUEUEING], "tail": {"own_shares": {"e2e": 0.3}, "judged": {}}}
 
     def buckets(self, time, length):

@@ -68,7 +68,8 @@ def test_an_empty_range_is_not_an_error(collector, cli):
     assert (report["requests"], report["latency_ms"]) == (0, {})
     assert not any(value for value in report.values() if isinstance(value, list))
     done = cli("report", collector.url, "--since", "90s")
-    assert (done.code, "a longer --since" in done.out) == (0, True)
+    assert done.code == 0
+    assert "a longer --since" in done.out
 
 
 def test_health_and_metrics(collector):
@@ -93,4 +94,5 @@ def test_health_and_metrics(collector):
 )
 def test_a_bad_call_gets_its_cause(collector, method, path, headers, status, cause):
     answer = ask(collector, method, path, b"junk" if method == "POST" else None, **headers)
-    assert (answer[0], cause in json.loads(answer[1])["laggard_error"]) == (status, True)
+    assert answer[0] == status
+    assert cause in json.loads(answer[1])["laggard_error"]

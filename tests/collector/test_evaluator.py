@@ -8,7 +8,7 @@ import pytest
 
 from laggard.collector.judging import evaluator
 from laggard.collector.judging.evaluator import Evaluator
-from laggard.collector.judging.pressure import Pressure
+from laggard.collector.judging.judges import Pressure
 from laggard.diagnosis import diagnose
 from laggard.diagnosis.causes import gc_pause
 from laggard.records.rows import Request

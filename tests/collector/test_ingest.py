@@ -45,7 +45,7 @@ def send_together(gatherer, *batches):
 
 @pytest.mark.parametrize("fails_after", [None, "pauses", "requests"])
 def test_batches_that_are_written_together_count_once_however_they_are_sent_again(database, monkeypatch, fails_after):
-    monkeypatch.setattr("laggard.collector.ingest.gathering.EVERY_S", 0)
+    monkeypatch.setattr("laggard.collector.ingest.gathering.WRITE_EVERY_S", 0)
     senders, tables, insert = [f"{name}-{fails_after}" for name in "abc"], [], database.insert
 
     def watched(table, rows):

@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import threading
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from laggard.collector.metrics import counters, gauges
-from laggard.collector.metrics import endpoint as metrics
+from laggard.collector import metrics
 from laggard.records.metrics import LAST_BUCKET, WINDOW_S, edge_s
 from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Request, Verdict
 from laggard.runtime.codec import Batch
@@ -50,7 +50,7 @@ class Rig:
 def rig(database, monkeypatch):
     empty(database)
     rig = Rig(database, monkeypatch)
-    with rig.metrics:
+    with closing(rig.metrics):
         yield rig
 
 
@@ -60,7 +60,7 @@ def requests(count=1, ago_s=1, **fields):
 
 def test_a_request_counts_once_through_resends_and_scrapes(rig):
     rows, number = requests(3) + requests(outcome="failed"), next(NUMBERS)
-    for rig.ahead_s in (0, 0, 100, LATE_S + 100, LATE_S + 200, 2 * counters.CATCH_UP_S):
+    for rig.ahead_s in (0, 0, 100, LATE_S + 100, LATE_S + 200, 2 * metrics.CATCH_UP_S):
         rig.store(number, requests=rows)
         rig.scrape()
         assert rig("requests_total", "outcome") == {"completed": 3, "failed": 1, "cancelled": 0}
@@ -126,7 +126,7 @@ def test_a_clock_that_is_set_back_counts_nothing_twice(rig):
 
 def test_counts_outlast_a_long_pause_between_scrapes(rig):
     rig.store(requests=requests(2))
-    for rig.ahead_s in (0, 2 * counters.CATCH_UP_S):
+    for rig.ahead_s in (0, 2 * metrics.CATCH_UP_S):
         rig.scrape()
     assert rig("requests_total", outcome="completed") == [2]
 
@@ -160,8 +160,8 @@ def test_names_are_bounded_and_refused_ones_take_no_histogram(rig):
     rig.store(requests=[row for n in range(12) for row in requests(model=f"m{n}")])
     rig.scrape()
     counts, failed = rig("e2e_seconds_count", "model"), rig("requests_total", outcome="failed")
-    assert (len(counts), counts["other"], sum(counts.values())) == (counters.MAX_MODELS + 1, 4, 12)
-    assert (len(failed), sum(failed)) == (counters.MAX_COUNTED_MODELS + 1, 100)
+    assert (len(counts), counts["other"], sum(counts.values())) == (metrics.MAX_MODELS + 1, 4, 12)
+    assert (len(failed), sum(failed)) == (metrics.MAX_COUNTED_MODELS + 1, 100)
 
 
 def test_a_name_stays_text(rig):
@@ -201,7 +201,7 @@ def test_a_silent_rank_or_gpu_disappears_and_its_agent_ages(rig):
 
 
 def test_gpus_beyond_the_limit_are_counted(rig, monkeypatch):
-    monkeypatch.setattr(gauges, "MAX_GPUS", 2)
+    monkeypatch.setattr(metrics, "MAX_GPUS", 2)
     rig.store(gpus=[GpuSample(time.time_ns(), f"GPU-{n}", power_w=70) for n in range(5)])
     rig.scrape()
     assert (rig("gpu_power_watts"), rig("left_out", kind="gpus")) == ([70, 70], [3])
@@ -237,7 +237,7 @@ def test_counters_hold_while_the_store_is_away_and_then_catch_up(rig, monkeypatc
         raise StoreError("away")
 
     with monkeypatch.context() as patch:
-        patch.setattr(counters.store, "drops", away)
+        patch.setattr(metrics.store, "drops", away)
         rig.ahead_s = 100
         rig.scrape()
     assert (rig("store_up"), rig("e2e_seconds_count"), rig("gpu_power_watts")) == ([0], [2], [])

@@ -134,7 +134,8 @@ def test_full_success_is_an_empty_answer_in_the_requests_type(server):
 
 def test_a_bad_span_is_a_partial_success(server):
     partial = json.loads(post(server, as_json(MIXED), JSON).body)["partialSuccess"]
-    assert (partial["rejectedSpans"], "span id" in partial["errorMessage"]) == ("1", True)
+    assert partial["rejectedSpans"] == "1"
+    assert "span id" in partial["errorMessage"]
     for body in (post(server, as_protobuf(MIXED)).body, call(server, as_protobuf(MIXED))):
         assert ExportTraceServiceResponse.FromString(body).partial_success.rejected_spans == 1
     assert (server.store.spans, server.store.rejected) == ([GOOD] * 3, 3)
@@ -156,13 +157,15 @@ def test_a_bad_span_is_a_partial_success(server):
 )
 def test_a_bad_export_gets_its_status_and_reason_and_spoils_no_other(server, sent, status, cause):
     answer = post(server, **sent)
-    assert (answer.status, cause in reason(answer)) == (status, True)
+    assert answer.status == status
+    assert cause in reason(answer)
     assert (post(server, BODY).status, server.store.spans) == (200, [GOOD])
 
 
 def test_a_bad_export_over_grpc(server):
     error = call(server, BODY[:-3])
-    assert (error.code(), "cut off" in error.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+    assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "cut off" in error.details()
     too_large = call(server, bytes(MAX_EXPORT_BYTES + 1), compression=grpc.Compression.Gzip)
     assert too_large.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
@@ -192,7 +195,8 @@ def test_a_body_that_stalls_or_overfills_memory_is_let_go(server, monkeypatch):
 
 def test_metrics_and_logs_are_discarded_with_a_warning(server):
     answer = post(server, b"{}", JSON, path="/v1/metrics")
-    assert (answer.status, b"OTEL_METRICS_EXPORTER=none" in answer.body) == (200, True)
+    assert answer.status == 200
+    assert b"OTEL_METRICS_EXPORTER=none" in answer.body
     logs = ExportLogsServiceResponse.FromString(call(server, b"", "logs.v1.LogsService"))
     assert "discards logs" in logs.partial_success.error_message
 

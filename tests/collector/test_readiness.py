@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from lab.process import eventually
-from laggard.collector.api import readiness
-from laggard.collector.api.readiness import Readiness
+from laggard.collector.api.server import Readiness
 from laggard.runtime import codec
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.settings import Settings
@@ -26,7 +25,7 @@ from tests.support.stores import http_front, store_on
 
 
 def test_a_full_disk_is_told_and_so_is_its_end_though_no_batch_comes(tmp_path, monkeypatch):
-    monkeypatch.setattr(readiness, "EVERY_S", 0.01)
+    monkeypatch.setattr("laggard.collector.api.server.LOOK_EVERY_S", 0.01)
     with opened(Settings(data=str(tmp_path))) as database, Readiness(database) as ready:
         assert ready.obstacle() is None
         with monkeypatch.context() as patch:
@@ -54,8 +53,8 @@ def test_a_server_that_answers_but_takes_no_rows_is_tried_until_it_does(front_ur
 
 
 def test_a_store_that_hangs_is_told_without_waiting_for_it(monkeypatch):
-    monkeypatch.setattr(readiness, "EVERY_S", 0.01)
-    monkeypatch.setattr(readiness, "MAX_LOOK_S", 0.05)
+    monkeypatch.setattr("laggard.collector.api.server.LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr("laggard.collector.api.server.MAX_LOOK_S", 0.05)
     (answers := threading.Event()).set()
     with closing(Database(None, "laggard", "the server")) as database:
         monkeypatch.setattr(database, "rows", lambda _: answers.wait(60))

@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar
 
-from laggard.alerts.facts import Facts
 from laggard.records.alerts import Alert
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.records.times import SECOND
+from laggard.records.times import MINUTE, SECOND
+from laggard.store.database import Database
+from laggard.store.queries.progress import Progress, of_sources
 
 LANDING_NS = 8 * SECOND  # Rows land up to this long after their requests end.
+GIVEN_UP_AFTER_NS = 10 * MINUTE  # A source that is silent for so long holds up no recovery.
 
 Labels = dict[str, str]
+Severity = Literal["page", "ticket"]
+Args = ParamSpec("Args")
+Answer = TypeVar("Answer")
+Query = Callable[Concatenate[Database, Args], Answer]
+
+
+class Ask(Protocol):
+    """Runs a query on the store. Tests answer from a simulation instead."""
+
+    def __call__(self, query: Query[Args, Answer], *args: Args.args, **kwargs: Args.kwargs) -> Answer: ...
 
 
 @dataclass(frozen=True)
@@ -22,7 +34,7 @@ class Trouble:
     labels: Labels
     summary: str
     time: TimeRange  # Of the evidence.
-    severity: Literal["page", "ticket"] = "page"
+    severity: Severity = "page"
     selection: Selection = field(default_factory=Selection)
     metric: Literal["e2e", "ttft", "max_gap"] | None = None  # Set where finished requests are the evidence.
     part: str = ""  # The objective's own metric, which may be only a part of that.
@@ -58,7 +70,7 @@ Judgement = Trouble | Lingering | Recovery
 class Moment:
     now_ns: int
     watched_ns: int  # For how long the rule has run without a break.
-    facts: Facts
+    ask: Ask
     open: list[Alert]  # This and the next are the rule's own.
     resolved: list[Alert]
     firing: list[Alert]  # Of all rules.
@@ -68,6 +80,9 @@ class Moment:
     def last(self, length_ns: int) -> TimeRange:
         """Reaches a little into the future, since another host's clock may be ahead."""
         return TimeRange(max(0, self.now_ns - length_ns), self.until_ns or self.now_ns + 30 * SECOND)
+
+    def progress(self, replica: str) -> list[Progress]:
+        return self.ask(of_sources, self.now_ns, replica, GIVEN_UP_AFTER_NS)
 
     def incident(self, labels: Labels) -> Alert | None:
         return next((alert for alert in self.open if alert.labels == labels), None)
@@ -95,3 +110,7 @@ class Rule:
     @property
     def key(self) -> str:
         return f"{self.name} {self.subject}".strip()
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if 0.1 <= share <= 0.99 else f"{100 * share:.3g}%"

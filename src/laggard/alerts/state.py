@@ -33,6 +33,8 @@ class State:
 
 
 class StateFile:
+    """What must outlive a restart. It is a file, because the store may be what is broken."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._complained = False

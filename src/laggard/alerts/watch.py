@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass, field
 
-from laggard.alerts.facts import Facts
 from laggard.alerts.incidents import Incidents
-from laggard.alerts.judgements import Judgement, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import Ask, Judgement, Moment, Recovery, Rule, Trouble
 from laggard.alerts.state import Incident
-from laggard.alerts.why import alert_of
+from laggard.alerts.why import AlertMaker
 from laggard.errors import LaggardError
+from laggard.records.alerts import Alert
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
 from laggard.runtime.units import lasting, several
@@ -26,6 +26,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
+class _Followed:
+    """What is remembered of an open incident."""
+
+    confirmed_ns: int  # When its rule last spoke of it.
+    held_until_ns: int = 0
+    recovering_from_ns: int | None = None
+
+
+@dataclass
 class _Run:
     """What is remembered of a rule until the collector stops."""
 
@@ -36,9 +45,7 @@ class _Run:
     failing_from_ns: int | None = None
     error: str = ""
     overflowed_ns: int = 0
-    confirmed_ns: dict[str, int] = field(default_factory=dict)  # This and the next two are by fingerprint.
-    recovering_from_ns: dict[str, int] = field(default_factory=dict)
-    held_until_ns: dict[str, int] = field(default_factory=dict)
+    followed: dict[str, _Followed] = field(default_factory=dict)  # By fingerprint.
     awaiting_verdicts: list[tuple[int, Trouble]] = field(default_factory=list)  # With when each was found.
 
     def ready_to_tell(self, troubles: list[Trouble], now_ns: int, last: bool) -> list[Trouble]:
@@ -56,9 +63,9 @@ class _Run:
 
 
 class Watch:
-    def __init__(self, rules: list[Rule], facts: Facts, incidents: Incidents, dashboard_url: str) -> None:
+    def __init__(self, rules: list[Rule], ask: Ask, incidents: Incidents, maker: AlertMaker) -> None:
         self._runs = {rule.key: _Run(rule, answered_ns=incidents.watched_ns) for rule in rules}
-        self._facts, self._incidents, self._dashboard_url = facts, incidents, dashboard_url
+        self._ask, self._incidents, self._maker = ask, incidents, maker
         self._readable_from_ns: int | None = None
         self._noted_ns = 0
 
@@ -93,7 +100,7 @@ class Watch:
         resolved = [each.alert for each in self._incidents.resolved if each.rule == run.rule.key]
         firing = [each.alert for each in self._incidents.open]
         moment = Moment(
-            now_ns, now_ns - run.watched_from_ns, self._facts, own, resolved, firing, run.answered_ns or now_ns
+            now_ns, now_ns - run.watched_from_ns, self._ask, own, resolved, firing, run.answered_ns or now_ns
         )
         try:
             judgements = list(run.rule.judge(moment))
@@ -115,14 +122,15 @@ class Watch:
 
     def _follow(self, run: _Run, incident: Incident, said: Judgement | None, moment: Moment) -> None:
         rule, now_ns, key = run.rule, moment.now_ns, incident.alert.fingerprint
+        followed = run.followed.setdefault(key, _Followed(incident.alert.starts_ns))
         if said:
-            run.confirmed_ns[key] = now_ns
+            followed.confirmed_ns = now_ns
         if not isinstance(said, Recovery):
-            run.recovering_from_ns.pop(key, None)
-        unknown_ns = min(now_ns - run.confirmed_ns.get(key, incident.alert.starts_ns), moment.watched_ns)
+            followed.recovering_from_ns = None
+        unknown_ns = min(now_ns - followed.confirmed_ns, moment.watched_ns)
         if isinstance(said, Recovery):
-            first_ns = run.recovering_from_ns.setdefault(key, now_ns)
-            if now_ns < max(first_ns + rule.settle_ns, run.held_until_ns.get(key, 0)):
+            first_ns = followed.recovering_from_ns = followed.recovering_from_ns or now_ns
+            if now_ns < max(first_ns + rule.settle_ns, followed.held_until_ns):
                 return
             self._incidents.resolve(incident, said.at_ns or now_ns, said.words, said.since_ns or said.at_ns or first_ns)
         elif isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
@@ -134,8 +142,7 @@ class Watch:
             self._incidents.resolve(incident, now_ns, words)
         else:
             return
-        for by_fingerprint in (run.confirmed_ns, run.recovering_from_ns, run.held_until_ns):
-            by_fingerprint.pop(key, None)
+        del run.followed[key]
 
     def _fire(self, run: _Run, troubles: list[Trouble], moment: Moment) -> None:
         rule, overflow = run.rule, []
@@ -145,14 +152,13 @@ class Watch:
                 continue
             if len(own) >= MAX_OPEN:
                 overflow.append(trouble)
-            elif alert := alert_of(rule.name, trouble, moment.now_ns, self._facts, self._dashboard_url):
-                self._incidents.fire(rule.key, alert)
-                run.confirmed_ns[alert.fingerprint] = moment.now_ns
-                run.held_until_ns[alert.fingerprint] = moment.now_ns + LATE_OPEN_NS if trouble.is_late else 0
+            elif alert := self._raise(rule.key, rule.name, trouble, moment.now_ns):
+                held_until_ns = moment.now_ns + LATE_OPEN_NS if trouble.is_late else 0
+                run.followed[alert.fingerprint] = _Followed(moment.now_ns, held_until_ns)
         storms = self._open(run, STORM)
         run.overflowed_ns = moment.now_ns if overflow else run.overflowed_ns
         if overflow and not storms:
-            self._fire_own(rule.key, STORM, _storm(rule, overflow), moment.now_ns)
+            self._raise(rule.key, STORM, _storm(rule, overflow), moment.now_ns)
         elif storms and min(moment.now_ns - run.overflowed_ns, moment.watched_ns) >= STORM_CALM_NS:
             self._incidents.resolve(storms[0], moment.now_ns, "All that still fire have alerts of their own.")
 
@@ -162,13 +168,14 @@ class Watch:
         from_ns = min((run.failing_from_ns or now_ns for run in failing), default=now_ns)
         incident = next((each for each in self._incidents.open if each.rule == STORE), None)
         if not incident and now_ns - from_ns >= STORE_GRACE_NS:
-            self._fire_own(STORE, STORE, _unreadable(failing, len(self._runs), TimeRange(from_ns, now_ns)), now_ns)
+            self._raise(STORE, STORE, _unreadable(failing, len(self._runs), TimeRange(from_ns, now_ns)), now_ns)
         elif incident and self._readable_from_ns and now_ns - self._readable_from_ns >= STORE_GRACE_NS:
             self._incidents.resolve(incident, now_ns, "The store answers again.", self._readable_from_ns)
 
-    def _fire_own(self, key: str, name: str, trouble: Trouble, now_ns: int) -> None:
-        if alert := alert_of(name, trouble, now_ns, self._facts, self._dashboard_url):
+    def _raise(self, key: str, name: str, trouble: Trouble, now_ns: int) -> Alert | None:
+        if alert := self._maker.make(name, trouble, now_ns):
             self._incidents.fire(key, alert)
+        return alert
 
 
 def _storm(rule: Rule, overflow: list[Trouble]) -> Trouble:

@@ -1,23 +1,28 @@
 """Makes an alert of a rule's trouble, with the cause and the links."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
-from laggard.alerts.facts import Facts
-from laggard.alerts.judgements import Trouble
-from laggard.alerts.words import percent
+from laggard.alerts.judgements import GIVEN_UP_AFTER_NS, Ask, Trouble, percent
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
 from laggard.records.answers.tail import TailAnalysis, with_basis
 from laggard.records.latency import TITLES
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.completeness import behind
 from laggard.reports.lacking import behind_sentence
+from laggard.reports.tail.causes import describe_tail
 from laggard.reports.wording import culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
-from laggard.store.queries.alerts.requests import SlowRequest
+from laggard.store.database import Database
+from laggard.store.queries.alerts.requests import slowest
+from laggard.store.queries.progress import of_sources
+from laggard.store.queries.summary import summarize_tail
 
 MAX_RANGE_NS = 15 * MINUTE  # The end of a longer range says enough, and sooner.
 MIN_SHARE = 0.1
@@ -26,59 +31,62 @@ _LOOK = "Open the slow request. The overview lists what was not visible, and how
 log = logging.getLogger(__name__)
 
 
-def alert_of(name: str, trouble: Trouble, now_ns: int, facts: Facts, dashboard_url: str) -> Alert | None:
-    """None if its slow requests are history or a recording."""
-    if trouble.metric:
-        time = trouble.time._replace(start_ns=max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS))
-        slowest = _slowest(trouble, time, facts)
-        live = [request for request in slowest if request.live]
-        if 2 * len(live) < len(slowest):
-            return None
-        trouble = replace(trouble, request=(live[0].id, live[0].end_ns)) if live else trouble
-        trouble = trouble if trouble.cause else _explained(trouble, time, facts)
-        trouble = _with_what_is_missing(trouble, now_ns, facts)
-    until_ns = min(trouble.time.end_ns + MINUTE, now_ns) if trouble.is_late else now_ns
-    shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, until_ns))
-    return Alert(
-        name,
-        trouble.time.start_ns if trouble.is_late else now_ns,
-        trouble.summary,
-        trouble.severity,
-        trouble.labels,
-        description=trouble.description,
-        cause=trouble.cause,
-        culprit=trouble.culprit,
-        advice=trouble.advice,
-        range_url=range_link(dashboard_url, shown, trouble.selection, trouble.page, trouble.metric),
-        request_url=request_link(dashboard_url, shown, *trouble.request) if trouble.request else "",
-        seen_from_ns=trouble.time.start_ns,
-        seen_until_ns=trouble.time.end_ns,
-    )
+@dataclass(frozen=True)
+class AlertMaker:
+    ask: Ask
+    ask_for_report: Ask
+    dashboard_url: str
+
+    def make(self, name: str, trouble: Trouble, now_ns: int) -> Alert | None:
+        """None if its slow requests are history or a recording."""
+        if trouble.metric:
+            time = trouble.time._replace(start_ns=max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS))
+            with _or_without("a slow request"):
+                slow = self.ask(slowest, time, trouble.selection, trouble.metric)
+                live = [request for request in slow if request.live]
+                if 2 * len(live) < len(slow):
+                    return None
+                if live:
+                    trouble = replace(trouble, request=(live[0].id, live[0].end_ns))
+            if not trouble.cause:
+                trouble = replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
+                with _or_without("its cause"):
+                    trouble = _with_cause(trouble, self.ask_for_report(tail_report, time, trouble.selection))
+            with _or_without("saying whether a source is behind"):
+                sources = self.ask(of_sources, now_ns, trouble.selection.replica, GIVEN_UP_AFTER_NS)
+                missing = behind_sentence(behind(sources, trouble.time, now_ns))
+                trouble = replace(trouble, description=f"{missing} {trouble.description}".strip())
+        until_ns = min(trouble.time.end_ns + MINUTE, now_ns) if trouble.is_late else now_ns
+        shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, until_ns))
+        return Alert(
+            name,
+            trouble.time.start_ns if trouble.is_late else now_ns,
+            trouble.summary,
+            trouble.severity,
+            trouble.labels,
+            description=trouble.description,
+            cause=trouble.cause,
+            culprit=trouble.culprit,
+            advice=trouble.advice,
+            range_url=range_link(self.dashboard_url, shown, trouble.selection, trouble.page, trouble.metric),
+            request_url=request_link(self.dashboard_url, shown, *trouble.request) if trouble.request else "",
+            seen_from_ns=trouble.time.start_ns,
+            seen_until_ns=trouble.time.end_ns,
+        )
 
 
-def _with_what_is_missing(trouble: Trouble, now_ns: int, facts: Facts) -> Trouble:
+@contextmanager
+def _or_without(what: str) -> Iterator[None]:
+    """A look-up that fails must not hold up the alert."""
     try:
-        missing = behind(facts.progress(now_ns, trouble.selection.replica), trouble.time, now_ns)
+        yield
     except Exception as error:
-        log.warning("an alert does not say whether a source is behind: %s", error)
-        return trouble
-    return replace(trouble, description=f"{behind_sentence(missing)} {trouble.description}".strip())
+        log.warning("an alert goes without %s: %s", what, error)
 
 
-def _slowest(trouble: Trouble, time: TimeRange, facts: Facts) -> list[SlowRequest]:
-    try:
-        return facts.slowest(time, trouble.selection, trouble.metric or "e2e")
-    except Exception as error:
-        log.warning("an alert goes without a slow request: %s", error)
-        return []
-
-
-def _explained(trouble: Trouble, time: TimeRange, facts: Facts) -> Trouble:
-    try:
-        return _with_cause(trouble, facts.report(time, trouble.selection))
-    except Exception as error:
-        log.warning("an alert goes without its cause: %s", error)
-        return replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
+def tail_report(database: Database, time: TimeRange, selection: Selection) -> TailAnalysis:
+    """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
+    return describe_tail(summarize_tail(database, time, selection))
 
 
 def _with_cause(trouble: Trouble, report: TailAnalysis) -> Trouble:

@@ -1,20 +1,21 @@
-"""The table of alert rules. Each is a function of the time, facts and its own past incidents."""
+"""The table of alert rules. Each is a function of the time, the store and its own past incidents."""
 
 from collections.abc import Sequence
 
 from laggard.alerts.judgements import Rule
-from laggard.alerts.rules import behind, breach, burn, gpu_fault, hang, silence, slow_rank, spans, spread
+from laggard.alerts.rules import gpu_fault, hang, silence, slow_rank, spread
+from laggard.alerts.rules.objectives import breach_rule, burn_rule
 from laggard.records.objectives import Objective
 
 
 def rules_for(objectives: Sequence[Objective]) -> list[Rule]:
     return [
-        *(breach.rule(each, each.for_ns) if each.for_ns else burn.rule(each) for each in objectives),
+        *(breach_rule(each, each.for_ns) if each.for_ns else burn_rule(each) for each in objectives),
         hang.RULE,
         slow_rank.RULE,
         gpu_fault.RULE,
         silence.RULE,
-        spans.RULE,
-        behind.RULE,
+        silence.SPANS_RULE,
+        silence.BEHIND_RULE,
         spread.rule(objectives),
     ]

@@ -8,6 +8,7 @@ from laggard.records.rows import GpuEvent
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
 from laggard.runtime.units import lasting
+from laggard.store.queries.alerts.requests import gpu_faults, gpus_read
 
 CALM_NS = 10 * MINUTE
 APPLICATION_XIDS = {13, 31, 43, 45, 68, 109}  # NVIDIA's device plugin keeps a GPU in service after these.
@@ -15,10 +16,10 @@ _WORDS = {"lost": "was lost", "ecc_uncorrected": "had an uncorrected ECC error",
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    faults = grouped(filter(_is_grave, moment.facts.gpu_faults(moment.last(CALM_NS))), lambda event: event.uuid)
+    faults = grouped(filter(_is_grave, moment.ask(gpu_faults, moment.last(CALM_NS))), lambda event: event.uuid)
     yield from map(_trouble, faults.values())
     calm = [incident for incident in moment.open if incident.labels["gpu"] not in faults]
-    answering = moment.facts.gpus_read(moment.last(MINUTE)) if calm else set()
+    answering = moment.ask(gpus_read, moment.last(MINUTE)) if calm else set()
     for incident in calm:
         if incident.labels["gpu"] in answering:
             yield Recovery(incident.labels, f"The GPU answers, and has had no such error for {lasting(CALM_NS)}.")

@@ -15,8 +15,8 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.runtime.units import lasting, several
-from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState
-from laggard.store.queries.progress import Agent, Progress, is_heard
+from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState, quiet_replicas, replica_state
+from laggard.store.queries.progress import Agent, Progress, agents, is_heard
 
 NAME = "EngineHung"
 PATIENCE_NS, GAUGES_PATIENCE_NS = 15 * SECOND, 20 * SECOND
@@ -38,13 +38,13 @@ class _Stall(NamedTuple):
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    most_lag_ns = _lag_ns(moment, [agent for agent in moment.facts.agents(PROCESS_SILENT) if not agent.stopping])
-    quiet = moment.facts.quiet_replicas(moment.last(FRESH_NS + most_lag_ns), PATIENCE_NS - 2 * SECOND)
+    most_lag_ns = _lag_ns(moment, [agent for agent in moment.ask(agents, PROCESS_SILENT) if not agent.stopping])
+    quiet = moment.ask(quiet_replicas, moment.last(FRESH_NS + most_lag_ns), PATIENCE_NS - 2 * SECOND)
     for replica in dict.fromkeys([*(alert.labels["replica"] for alert in moment.open), *quiet[:MAX_LOOKED_AT]]):
-        state, labels = moment.facts.replica_state(moment.last(HISTORY_NS), replica), {"replica": replica}
+        state, labels = moment.ask(replica_state, moment.last(HISTORY_NS), replica), {"replica": replica}
         advanced_ns, incident = _advanced_ns(state), moment.incident(labels)
         stalls = filter(None, (find(state) for find in (_stopped, _open_calls, _frozen_gauges)))
-        fresh_from_ns = moment.now_ns - FRESH_NS - _lag_ns(moment, moment.facts.progress(moment.now_ns, replica))
+        fresh_from_ns = moment.now_ns - FRESH_NS - _lag_ns(moment, moment.progress(replica))
         if current := [stall for stall in stalls if stall.time.end_ns > max(advanced_ns, fresh_from_ns)]:
             yield _trouble(replica, current[0], state.waiting)
         elif incident and advanced_ns > incident.starts_ns - LANDING_NS:

@@ -1,23 +1,21 @@
-"""An agent or a scrape is no longer heard, or an engine has ended.
-
-An engine and a scrape are timed by their agent's heartbeats, so rows that land late are no silence. Silent for what
-stopped in good order, and for what vanished while the collector was not watching.
-"""
+"""The rules on Laggard's own sources: one falls silent, an engine ends, or records come late."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
-from laggard.alerts.judgements import Judgement, Labels, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import GIVEN_UP_AFTER_NS, Judgement, Labels, Moment, Recovery, Rule, Severity, Trouble
 from laggard.alerts.rules import hang
 from laggard.records.endings import CRASHED, STOPPED
 from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
+from laggard.reports.completeness import behind
+from laggard.reports.lacking import who_is_behind
 from laggard.runtime.units import lasting, several, utc
+from laggard.store.queries.alerts import sources
 from laggard.store.queries.alerts.sources import Engine, Scrape
-from laggard.store.queries.progress import Agent, is_heard
+from laggard.store.queries.progress import Agent, Progress, agents, is_heard
 
 NAME = "SourceSilent"
 PRESENT_NS = DESCRIBED_EVERY + 2 * SECOND
@@ -29,27 +27,32 @@ _HEARD = "It is heard again."
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    agents = grouped(moment.facts.agents(FORGET_NS + LOOK_BACK_NS), lambda agent: agent.name)
-    for name, own in agents.items():
+    """An agent or a scrape is no longer heard, or an engine has ended.
+
+    An engine and a scrape are timed by their agent's heartbeats, so rows that land late are no silence. Silent for what
+    stopped in good order, and for what vanished while the collector was not watching.
+    """
+    by_name = grouped(moment.ask(agents, FORGET_NS + LOOK_BACK_NS), lambda agent: agent.name)
+    for name, own in by_name.items():
         yield from _of_agents(name, own, moment)
     # Of an engine on several hosts, only the time that all its agents have reached is known.
     reached_ns = {
-        name: min((each.t_ns for each in own if not each.stopping), default=0) for name, own in agents.items()
+        name: min((each.t_ns for each in own if not each.stopping), default=0) for name, own in by_name.items()
     }
-    engines = moment.facts.engines(moment.now_ns - LOOK_BACK_NS - MINUTE)  # They outlast their scrapes here.
+    engines = moment.ask(sources.engines, moment.now_ns - LOOK_BACK_NS - MINUTE)  # They outlast their scrapes here.
     for engine in engines:
         yield from _of_engine(engine, reached_ns.get(engine.agent, 0), moment)
     explained = {alert.labels["replica"] for alert in moment.firing if alert.name == hang.NAME}
     explained |= {each.replica for each in engines if not _runs(each, reached_ns.get(each.agent, 0))}
-    for scrape in moment.facts.scrapes(moment.last(LOOK_BACK_NS)):
+    for scrape in moment.ask(sources.scrapes, moment.last(LOOK_BACK_NS)):
         # A scraper may add an address to its agent's name.
         agent_ns = reached_ns.get(scrape.replica) or reached_ns.get(scrape.replica.rpartition("@")[0], 0)
         yield from _of_scrape(scrape, agent_ns, scrape.replica in explained, moment)
 
 
-def _of_agents(name: str, agents: list[Agent], moment: Moment) -> Iterator[Judgement]:
-    """Of one name. They are timed by the store's clock, so that theirs does not matter."""
-    by_host = {agent.host: agent for agent in sorted(agents, key=lambda agent: -agent.silent_s)}
+def _of_agents(name: str, namesakes: list[Agent], moment: Moment) -> Iterator[Judgement]:
+    """They are timed by the store's clock, so that theirs does not matter."""
+    by_host = {agent.host: agent for agent in sorted(namesakes, key=lambda agent: -agent.silent_s)}
     heard = {host for host, agent in by_host.items() if is_heard(agent)}
     incidents = [alert.labels for alert in moment.open if alert.labels.items() >= _labels("agent", name).items()]
     for labels in incidents:
@@ -80,9 +83,10 @@ def _of_engine(engine: Engine, agent_ns: int, moment: Moment) -> Iterator[Judgem
     labels = _labels("engine", engine.replica)
     if incident := moment.incident(labels):
         is_later = engine.ending and engine.ended_ns > (incident.seen_until_ns or incident.starts_ns)
-        for later in _of_ending(engine, engine.ending, engine.ended_ns, moment) if is_later else ():
-            if incident.severity == "ticket" and (later.severity == "page" or incident.cause != later.cause):
-                yield replace(later, replaces=True)
+        if is_later and incident.severity == "ticket":
+            for later in _of_ending(engine, engine.ending, engine.ended_ns, moment):
+                if later.severity == "page" or incident.cause != later.cause:
+                    yield replace(later, replaces=True)
         if agent_ns and _runs(engine, agent_ns):
             yield Recovery(labels, "It runs again.")
         return
@@ -94,10 +98,10 @@ def _of_engine(engine: Engine, agent_ns: int, moment: Moment) -> Iterator[Judgem
 
 
 def _of_ending(engine: Engine, ending: str, t_ns: int, moment: Moment) -> Iterator[Trouble]:
-    failed = moment.facts.failures(TimeRange(t_ns - DYING_NS, t_ns + DESCRIBED_EVERY), engine.replica)
+    failed = moment.ask(sources.failures, TimeRange(t_ns - DYING_NS, t_ns + DESCRIBED_EVERY), engine.replica)
     labels, subject = _labels("engine", engine.replica), f"The engine of replica {engine.replica}"
     at, harm = f"{utc(t_ns):%H:%M:%S} UTC", f"{several(failed.total, 'request')} failed as it went."
-    severity: Literal["page", "ticket"] = "page" if failed.total else "ticket"
+    severity: Severity = "page" if failed.total else "ticket"
     if ending == CRASHED:
         advice = "Read the engine's log. If it just breaks off, look for an out-of-memory kill in `dmesg`."
         yield _trouble(labels, f"{subject} crashed at {at}.", t_ns, severity, harm, advice, "engine_crashed")
@@ -138,7 +142,7 @@ def _trouble(
     labels: Labels,
     summary: str,
     t_ns: int,
-    severity: Literal["page", "ticket"],
+    severity: Severity,
     description: str,
     advice: str,
     cause: str = "source_silent",
@@ -159,3 +163,66 @@ def _trouble(
 
 
 RULE = Rule(NAME, _judge, every_ns=4 * SECOND, forget_ns=FORGET_NS, settle_ns=MINUTE)
+
+
+STEADY_MINUTES = 10
+MIN_A_MINUTE = 20
+SPANS_SILENT_NS = 2 * MINUTE
+SPANS_LOOK_BACK_NS = (STEADY_MINUTES + 6) * MINUTE
+
+
+def _judge_spans(moment: Moment) -> Iterator[Judgement]:
+    """A steady flow of spans stops. Spans have no heartbeat, so the traffic itself may be what stopped."""
+    lately = moment.ask(sources.span_minutes, moment.last(SPANS_LOOK_BACK_NS))
+    told = {alert.labels["replica"] for alert in moment.firing if alert.name in (hang.NAME, NAME)}
+    for replica, minutes in grouped(lately, lambda minute: minute.replica).items():
+        labels, last_ns = {"source": "spans", "replica": replica}, minutes[-1].t_ns
+        silent_ns = moment.now_ns - (last_ns + MINUTE)
+        before = [each.requests for each in minutes[:-1] if each.t_ns >= last_ns - STEADY_MINUTES * MINUTE]
+        steady = len(before) == STEADY_MINUTES and min(before) >= MIN_A_MINUTE
+        if silent_ns < SPANS_SILENT_NS:
+            yield Recovery(labels, "Its spans come again.")
+        elif steady and silent_ns <= moment.watched_ns - MINUTE and replica not in told:
+            yield Trouble(
+                labels,
+                f"No spans have come{f' from {replica}' if replica else ''} for {lasting(silent_ns)}, "
+                f"after at least {min(before):,} requests in each of {STEADY_MINUTES} minutes.",
+                TimeRange(last_ns, last_ns + MINUTE),
+                "ticket",
+                Selection(replica=replica),
+                description="Either its traffic or its exporter has stopped.",
+                cause="source_silent",
+                culprit=f"spans {replica}".strip(),
+                advice="Check that it gets traffic, and that its OTLP exporter can reach the collector.",
+                page="health",
+            )
+
+
+SPANS_RULE = Rule(NAME, _judge_spans, every_ns=30 * SECOND, forget_ns=FORGET_NS, settle_ns=MINUTE, subject="spans")
+
+
+BEHIND_NS, CAUGHT_UP_NS = MINUTE, 20 * SECOND
+
+
+def _judge_lag(moment: Moment) -> Iterator[Judgement]:
+    """Records arrive, but late, so every other alert does too. Silent while a backlog drains soon after a start."""
+    # The join is left out, since one old row makes it look far behind for a second. When it is, agents are refused.
+    live = [each for each in moment.ask(agents, GIVEN_UP_AFTER_NS) if is_heard(each) and not each.stopping]
+    heard = [Progress("agent", each.until_ns, each.name, each.host, each.silent_s) for each in live]
+    late = behind(heard, TimeRange(), moment.now_ns, CAUGHT_UP_NS if moment.open else BEHIND_NS)
+    if not late:
+        yield Recovery({}, "Every source that is heard has caught up.")
+    elif moment.open or moment.watched_ns >= BEHIND_NS:
+        yield Trouble(
+            {},
+            f"Laggard's records are stored late: {who_is_behind(late)}.",
+            TimeRange(late[0]["stored_until_ns"], moment.now_ns),
+            "ticket",
+            description="This says nothing of the engine. Reports lack its latest requests, and alerts come late.",
+            cause="ingest_behind",
+            advice="Give the collector more CPU, or a host of its own. `laggard doctor` shows each agent's backlog.",
+            page="health",
+        )
+
+
+BEHIND_RULE = Rule("IngestBehind", _judge_lag, every_ns=10 * SECOND, forget_ns=HOUR, settle_ns=MINUTE)

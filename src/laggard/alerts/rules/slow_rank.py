@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble
-from laggard.alerts.words import percent
+from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble, percent
 from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.engines import EngineSettings
 from laggard.records.groups import grouped
@@ -11,7 +10,8 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
 from laggard.runtime.units import duration, lasting, several
-from laggard.store.queries.alerts.requests import RankLoss, Work
+from laggard.store import read
+from laggard.store.queries.alerts.requests import RankLoss, Work, work
 
 BUCKET_NS = 5 * SECOND
 LOOK_BACK_NS = 2 * MINUTE
@@ -22,35 +22,36 @@ MIN_REQUESTS = 3
 
 
 def _judge(moment: Moment) -> Iterator[Judgement]:
-    by_replica = grouped(moment.facts.work(moment.last(LOOK_BACK_NS), BUCKET_NS), lambda work: work.replica)
+    buckets = moment.ask(work, moment.last(LOOK_BACK_NS), BUCKET_NS, gpu_throttling.CAUSE.name)
+    by_replica = grouped(buckets, lambda bucket: bucket.replica)
     for incident in moment.open:
         replica, rank = incident.labels["replica"], int(incident.labels["rank"])
-        lately = [work for work in by_replica.get(replica, ()) if work.t_ns >= moment.now_ns - CALM_NS]
-        if any(_share([work], rank) >= MATERIAL for work in lately[-2:]) or _share(lately, rank) >= MATERIAL / 3:
+        lately = [bucket for bucket in by_replica.get(replica, ()) if bucket.t_ns >= moment.now_ns - CALM_NS]
+        if any(_share([bucket], rank) >= MATERIAL for bucket in lately[-2:]) or _share(lately, rank) >= MATERIAL / 3:
             yield Lingering(incident.labels)
         elif lately:
             yield Recovery(incident.labels, f"Recovered: it now costs requests {percent(_share(lately, rank))}.")
-    for replica, works in by_replica.items():
-        for rank in sorted({loss.rank for loss in works[-1].losses}):
-            slowdown = _slowdown(works, rank)
+    for replica, own in by_replica.items():
+        for rank in sorted({loss.rank for loss in own[-1].losses}):
+            slowdown = _slowdown(own, rank)
             if slowdown and _is_lasting(_losses(slowdown, rank)):
-                yield _trouble(replica, rank, slowdown)
+                yield _trouble(moment, replica, rank, slowdown)
 
 
-def _losses(works: list[Work], rank: int) -> list[RankLoss]:
-    return [loss for work in works for loss in work.losses if loss.rank == rank]
+def _losses(buckets: list[Work], rank: int) -> list[RankLoss]:
+    return [loss for bucket in buckets for loss in bucket.losses if loss.rank == rank]
 
 
-def _share(works: list[Work], rank: int) -> float:
+def _share(buckets: list[Work], rank: int) -> float:
     """Queueing is left out of the whole, or a rank that overloads its replica would seem harmless."""
-    lost_ms = sum(loss.lost_ms for loss in _losses(works, rank))
-    return lost_ms / (lost_ms + sum(work.own_ms for work in works)) if lost_ms else 0
+    lost_ms = sum(loss.lost_ms for loss in _losses(buckets, rank))
+    return lost_ms / (lost_ms + sum(bucket.own_ms for bucket in buckets)) if lost_ms else 0
 
 
-def _slowdown(works: list[Work], rank: int) -> list[Work]:
+def _slowdown(buckets: list[Work], rank: int) -> list[Work]:
     """The latest buckets, as far back as each has a material loss."""
-    calm = [n for n, work in enumerate(works) if _share([work], rank) < MATERIAL]
-    return works[max(calm, default=-1) + 1 :]
+    calm = [n for n, bucket in enumerate(buckets) if _share([bucket], rank) < MATERIAL]
+    return buckets[max(calm, default=-1) + 1 :]
 
 
 def _is_lasting(losses: list[RankLoss]) -> bool:
@@ -60,7 +61,7 @@ def _is_lasting(losses: list[RankLoss]) -> bool:
     return proven_ns >= LASTS_NS and sum(loss.requests for loss in losses) >= MIN_REQUESTS
 
 
-def _trouble(replica: str, rank: int, slowdown: list[Work]) -> Trouble:
+def _trouble(moment: Moment, replica: str, rank: int, slowdown: list[Work]) -> Trouble:
     losses, time = _losses(slowdown, rank), TimeRange(slowdown[0].t_ns, slowdown[-1].t_ns + BUCKET_NS)
     lost_ms, requests = sum(loss.lost_ms for loss in losses), sum(loss.requests for loss in losses)
     throttled = 2 * sum(loss.throttled_ms for loss in losses) > lost_ms
@@ -68,6 +69,7 @@ def _trouble(replica: str, rank: int, slowdown: list[Work]) -> Trouble:
     share = percent(_share(slowdown, rank))
     gpu = max(loss.gpu for loss in losses)
     culprit = f"rank {rank} ({gpu})" if gpu else f"rank {rank}"
+    processes = moment.ask(read.latest, "processes", read.padded(time), Selection(replica=replica))
     return Trouble(
         {"replica": replica, "rank": str(rank)},
         f"Replica {replica} waits for {culprit}: it cost {several(requests, 'request')} "
@@ -78,7 +80,7 @@ def _trouble(replica: str, rank: int, slowdown: list[Work]) -> Trouble:
         description=f"{share} of the time in which requests were served went to {cause.title}.",
         cause=cause.name,
         culprit=culprit,
-        advice=EngineSettings({}).fill(cause.advice),
+        advice=EngineSettings.of(processes).fill(cause.advice),
         page="ranks",
     )
 

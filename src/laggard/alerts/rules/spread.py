@@ -11,7 +11,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.reports.figures import enough_for
 from laggard.runtime.units import duration, lasting
-from laggard.store.queries.alerts.requests import Tail
+from laggard.store.queries.alerts.requests import Tail, tails
+from laggard.store.queries.objectives import counting
 
 PART_NS, PARTS = 5 * MINUTE, 3
 HISTORY_NS = 7 * 24 * HOUR
@@ -51,7 +52,7 @@ def _judge(objectives: Sequence[Objective], moment: Moment) -> Iterator[Judgemen
 
 
 def _tails(moment: Moment, time: TimeRange, bucket_ns: int) -> dict[tuple[str, str], list[Tail]]:
-    sound = (tail for tail in moment.facts.tails(time, bucket_ns) if tail.requests >= enough_for(0.99) and tail.p90_ms)
+    sound = (tail for tail in moment.ask(tails, time, bucket_ns) if tail.requests >= enough_for(0.99) and tail.p90_ms)
     return grouped(sound, lambda tail: (tail.model, tail.metric))
 
 
@@ -69,7 +70,7 @@ def _is_wide(tail: Tail, usual: float) -> bool:
 
 def _is_missed(objective: Objective, moment: Moment, time: TimeRange) -> bool:
     """Then it is too late for a warning, and the objective's own alert tells of it."""
-    counts = moment.facts.counts(objective, time, PART_NS)
+    counts = moment.ask(counting.counts, objective, time, PART_NS)
     return any(count.bad > objective.allowed * count.total and count.total >= enough_for(0.99) for count in counts)
 
 

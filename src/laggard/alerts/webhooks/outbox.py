@@ -1,8 +1,9 @@
-"""What one receiver has yet to be told, kept on disk."""
+"""Delivers alerts to each receiver in order, with retries, and across a restart."""
 
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +11,10 @@ from typing import Annotated
 import msgspec
 
 from laggard.alerts.webhooks.formats import FORMATS, RESEND_S
-from laggard.alerts.webhooks.post import Attempt, message_id
+from laggard.alerts.webhooks.post import Attempt, message_id, post
 from laggard.errors import LaggardError
 from laggard.records.alerts import Alert
+from laggard.records.answers.alerts import Delivery
 from laggard.runtime.config.receivers import Receiver
 from laggard.runtime.folders import write_whole
 
@@ -22,6 +24,8 @@ MAX_REMEMBERED = 2000
 MAX_BACK_OFF_S = 60
 GIVE_UP_NS = 24 * 3600 * 10**9
 REPEAT_RESOLVED_NS = 300 * 10**9
+IDLE_S = 0.25
+STOP_WAIT_S = 2
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,8 @@ class _State(_Versioned):
 
 
 class Queue:
+    """What one receiver has yet to be told, kept on disk."""
+
     def __init__(self, receiver: Receiver, folder: Path, post: Callable[[Alert, int], Attempt]) -> None:
         self.receiver, self._post, self._format = receiver, post, FORMATS[receiver.kind]
         self._path = folder / f"outbox-{receiver.key}.json"
@@ -125,3 +131,45 @@ class Queue:
             write_whole(self._path, msgspec.json.encode(self._state))
         except OSError as error:
             log.warning("alerts will not outlive a restart: cannot write %s (%s)", self._path, error.strerror)
+
+
+class Webhooks:
+    """Each receiver has its own queue and thread, so a dead one delays no other."""
+
+    def __init__(self, receivers: Sequence[Receiver], folder: Path, key: bytes) -> None:
+        def queue(receiver: Receiver) -> Queue:
+            return Queue(receiver, folder, lambda alert, now_ns: post(receiver, alert, key, now_ns))
+
+        self._queues = list(map(queue, dict.fromkeys(receivers)))
+        self._stop = threading.Event()
+        self._threads = [threading.Thread(target=self._run, args=(each,), daemon=True) for each in self._queues]
+
+    def __enter__(self) -> "Webhooks":
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """What is still on its way is sent again after the next start, with the same id."""
+        self._stop.set()
+        deadline = time.monotonic() + STOP_WAIT_S
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def send(self, alert: Alert) -> None:
+        log.warning("%s: %r", "alert" if alert.ends_ns is None else "resolved", alert.summary)
+        for queue in self._queues:
+            queue.add(alert, time.time_ns())
+
+    def deliveries(self) -> list[Delivery]:
+        return [
+            {"receiver": queue.receiver.name, "waiting": queue.waiting, "last_error": queue.last_error or None}
+            for queue in self._queues
+        ]
+
+    def _run(self, queue: Queue) -> None:
+        stopped = False
+        while not stopped:
+            stopped = self._stop.wait(IDLE_S)
+            while queue.deliver_next(time.time_ns()):  # Also what the last pass of the rules has raised.
+                pass

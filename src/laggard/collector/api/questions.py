@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from laggard.collector.alerting import Snapshot
+from laggard.alerts.alerter import Snapshot
 from laggard.collector.api.routes import QUESTIONS
 from laggard.collector.otlp.receiving import BUSY
 from laggard.runtime.config.settings import Settings

@@ -1,4 +1,4 @@
-"""The collector's HTTP server."""
+"""The collector's HTTP server, and whether it is ready."""
 
 import asyncio
 import logging
@@ -21,11 +21,16 @@ from laggard.runtime.access.connections import IDLE_S, ConnectionLimiter
 from laggard.runtime.access.exposure import answers_to
 from laggard.runtime.access.tls import server_identity
 from laggard.runtime.access.tokens import Denial, Keys, Role
+from laggard.runtime.background import Background
 from laggard.runtime.config.settings import Settings
-from laggard.store.database import StoreError
+from laggard.store import notes
+from laggard.store.database import Database, StoreError
 
 _HEALTH = "/healthz"
 _RETRY = {"Retry-After": "1"}
+LOOK_EVERY_S = 2.0
+MAX_LOOK_S = 15
+_NOTE = "writable"
 
 log = logging.getLogger(__name__)
 # aiohttp quotes the line of a request that it cannot parse, and that line may hold a token.
@@ -112,3 +117,46 @@ def _denied(request: web.Request, denial: Denial) -> web.Response:
 
 def _error(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
     return web.json_response({"laggard_error": message}, status=status, headers=headers)
+
+
+class Readiness(Background):
+    """Finds out in the background whether the collector can store, so that a probe never waits for the store."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__("readiness")
+        self._database = database
+        self._found: str | None = None
+        self._looking_since: float | None = None
+        self.look()
+
+    def obstacle(self) -> str | None:
+        """Why it cannot store, if it cannot."""
+        if (since := self._looking_since) is not None and time.monotonic() - since > MAX_LOOK_S:
+            return f"{self._database.place} has not answered for {MAX_LOOK_S} s; check that it is up, and its load"
+        return self._found
+
+    def look(self) -> None:
+        before, self._looking_since = self._found, time.monotonic()
+        try:
+            self._try_the_store()
+            self._found = None
+        except Exception as error:  # Or this thread would end, and its last answer stand for good.
+            self._found = str(error) or repr(error)
+        finally:
+            self._looking_since = None
+        if bool(self._found) != bool(before):
+            log.warning("%s", f"cannot store: {self._found}" if self._found else "can store again")
+
+    def _try_the_store(self) -> None:
+        """Only a write shows that a server takes writes again. A store that is well gets none."""
+        database = self._database
+        if database.check_room:
+            database.check_room("requests", 0)
+        with database.confirmed():
+            database.rows("SELECT max(number) FROM migrations")
+        if database.last_insert_failed:
+            notes.put(database, _NOTE, "")
+
+    def _run(self) -> None:
+        while not self._stop.wait(LOOK_EVERY_S):
+            self.look()

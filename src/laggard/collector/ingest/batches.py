@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry, Counter
 
 from laggard.collector.ingest.gathering import Gatherer
 from laggard.collector.ingest.intake import Intake
-from laggard.collector.judging.pressure import Pressure
-from laggard.collector.otlp.receiving import BODY_TIMEOUT_S
+from laggard.collector.judging.judges import Pressure
+from laggard.collector.otlp.receiving import BODY_TIMEOUT_S, BUSY
 from laggard.records.rows import TABLES, Drop
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
@@ -44,7 +44,7 @@ class _Budget:
     def charge(self, call: object, size: int) -> None:
         with self._lock:
             if sum(self._held.values()) + size > MAX_HELD_BYTES and next(iter(self._held), call) is not call:
-                raise _busy()
+                raise web.HTTPServiceUnavailable(text=BUSY, headers={"Retry-After": "1"})
             self._held[call] = self._held.get(call, 0) + size
 
     def release(self, call: object) -> None:
@@ -53,6 +53,8 @@ class _Budget:
 
 
 class Ingest:
+    """Takes batches within a budget of memory, and answers only once they are on disk."""
+
     def __init__(
         self, intake: Intake, registry: CollectorRegistry, gathers: bool = False, pressure: Pressure | None = None
     ) -> None:
@@ -129,7 +131,3 @@ async def _body(request: web.Request, charge: Callable[[int], None]) -> bytes:
     except (TimeoutError, ConnectionError):
         raise web.HTTPRequestTimeout(text=f"the batch did not arrive within {BODY_TIMEOUT_S} s; try again") from None
     return b"".join(chunks)
-
-
-def _busy() -> web.HTTPServiceUnavailable:
-    return web.HTTPServiceUnavailable(text="the collector is busy; try again", headers={"Retry-After": "1"})

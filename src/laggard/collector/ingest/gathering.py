@@ -13,7 +13,7 @@ from typing import NamedTuple
 from laggard.collector.ingest.intake import Stored
 from laggard.runtime.codec import Batch
 
-EVERY_S = 0.45  # An agent sends a batch a second and one at a time, so it must be answered well within that.
+WRITE_EVERY_S = 0.45  # An agent sends a batch a second and one at a time, so it must be answered well within that.
 MAX_GATHER_S, LULL_S = 0.3, 0.06
 MAX_REQUESTS = 6000  # So many fit the store's least memory.
 
@@ -24,6 +24,11 @@ class _Waiting(NamedTuple):
 
 
 class Gatherer:
+    """Writes the batches that several agents send at about the same time together, for the embedded store.
+
+    An insert costs about the same for 20 rows as for 2,000, so this is several times cheaper.
+    """
+
     def __init__(self, take: Callable[[Sequence[Batch]], list[Stored]]) -> None:
         self._take = take
         self._waiting: list[_Waiting] = []
@@ -66,7 +71,7 @@ class Gatherer:
                 count = max(1, sum(size <= MAX_REQUESTS for size in sizes))
                 waiting, self._waiting = self._waiting[:count], self._waiting[count:]
                 left_over = bool(self._waiting)
-            next_s, senders = time.monotonic() + EVERY_S, {each.batch.sender for each in waiting}
+            next_s, senders = time.monotonic() + WRITE_EVERY_S, {each.batch.sender for each in waiting}
             self._answer(waiting)
             overran = len(senders) > 1 and time.monotonic() > next_s - MAX_GATHER_S / 2
             del waiting

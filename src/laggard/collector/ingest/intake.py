@@ -20,6 +20,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Intake:
+    """Stores what senders bring. It holds nothing itself, so any collector can take any batch, on any thread."""
+
     def __init__(self, database: Database, join_is_behind: Callable[[], bool] = lambda: False) -> None:
         self._database, self._join_is_behind = database, join_is_behind
 
@@ -43,7 +45,8 @@ class Intake:
             stored = write_batches(self._database, [batch for batch, _ in split])
         for counts, (_, own) in zip(stored, split, strict=True):
             for table, rows in (("requests", len(own)), ("traces", sum(view.trace is not None for view in own))):
-                counts.update({table: counts.get(table, 0) + rows} if rows else {})
+                if rows:
+                    counts[table] = counts.get(table, 0) + rows
         return stored
 
     def _refuse_while_behind(self) -> None:

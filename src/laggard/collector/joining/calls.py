@@ -42,11 +42,10 @@ class Family:
             for some in near_in_time(rows, lambda row: row.end_ns):
                 self._add(*inbox.related(database, some, asked))
                 asked.update(clue for row in some for clue in _clues(row))
-            rows = [each.view.request for each in self._kept.values()] + [
-                each.request for each in self._stored.values()
-            ]
+            rows = [each.view.request for each in self._kept.values()]
+            rows += [each.request for each in self._stored.values()]
         # The owner of a view that only the last hop found may be unknown, and the view would then count twice.
-        owned = {end_ns for each in self._stored.values() for end_ns in each.parts}
+        owned = self._parts()
         for key, each in list(self._kept.items()):
             if key[0] not in owned and not asked.issuperset(_clues(each.view.request)):
                 del self._kept[key]
@@ -59,7 +58,7 @@ class Family:
         """Writes what has changed, but for the new calls that `must_wait`. Returns the requests as they now stand."""
         views, own_views = self._views()
         by_row = {id(view.request): view for view in views.values()}
-        owned = {end_ns for each in self._stored.values() for end_ns in each.parts}
+        owned = self._parts()
         wanted: list[tuple[Stored, Trace | None]] = []
         for joined in rejoin([Seen(view.request, view.trace) for view in views.values()]):
             members = [by_row[id(row)] for row in joined.views]
@@ -72,11 +71,14 @@ class Family:
         self._write(wanted, {each.key: views[key] for key, each in own_views.items()})
         return [each.request for each, _ in wanted]
 
+    def _parts(self) -> set[int]:
+        """The ends of the views that the stored requests were made from."""
+        return {end_ns for each in self._stored.values() for end_ns in each.parts}
+
     def _add(self, kept: Iterable[Kept], stored: Iterable[Stored]) -> None:
         self._kept |= {each.view.key: each for each in kept}
         self._stored |= {each.key: each for each in stored}
-        parts = {end_ns for each in self._stored.values() for end_ns in each.parts}
-        if unread := parts - {end_ns for end_ns, _ in self._kept}:
+        if unread := self._parts() - {end_ns for end_ns, _ in self._kept}:
             self._kept |= {each.view.key: each for each in inbox.kept_at(self._database, unread)}
 
     def _views(self) -> tuple[dict[Key, View], dict[Key, Stored]]:

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from laggard.collector.judging import job
-from laggard.collector.judging.judges import Judges
-from laggard.collector.judging.pressure import Pressure
+from laggard.collector.judging.judges import Judges, Pressure
 from laggard.diagnosis import VERSION
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.groups import grouped
@@ -131,7 +130,7 @@ class Evaluator(Repeating):
                 return 0 if is_fresh else 1, -max(each.slot.slowest_ms for each in unjudged)
             return 2, run[0].slot.start_ns
 
-        ready = (due for _, due in sorted(self._due.items(), key=lambda pair: pair[0]) if everything or is_ready(due))
+        ready = (due for _, due in sorted(self._due.items()) if everything or is_ready(due))
         return sorted(_in_runs(ready), key=order)
 
     def _settle(self, judged: list[Run]) -> bool:
@@ -139,7 +138,7 @@ class Evaluator(Repeating):
         turn = {id(each): place for place, run in enumerate(judged) for each in run}
         last_turn: dict[str, float] = {}  # By replica: the latest turn among its earlier slots.
         any_stays = False
-        for key, due in sorted(self._due.items(), key=lambda pair: pair[0]):
+        for key, due in sorted(self._due.items()):
             own, before = turn.get(id(due), float("inf")), last_turn.get(due.slot.replica, 0)
             if id(due) in turn and own >= before:
                 del self._due[key]
@@ -177,18 +176,17 @@ class Evaluator(Repeating):
     def _store(self, replica: str, verdicts: list[Verdict], known: list[slots.Known], judged_ns: set[int]) -> None:
         old = {(each.end_ns, each.id): each for each in known if each.end_ns - each.end_ns % SLOT_NS in judged_ns}
 
-        def replaces(verdict: Verdict, before: slots.Known | None) -> bool:
-            """A verdict from steps outlives them."""
-            is_poorer = (
-                before and before.from_steps and not verdict.from_steps and before.latency_ms == verdict.latency_ms
-            )
-            return before is None or (before.is_revisable and not is_poorer)
-
         by_key = {(verdict.end_ns, verdict.id): verdict for verdict in verdicts}
-        new = [verdict for key, verdict in by_key.items() if replaces(verdict, old.get(key))]
+        new = [verdict for key, verdict in by_key.items() if key not in old or _replaces(verdict, old[key])]
         orphans = [each for key, each in old.items() if each.is_revisable and key not in by_key]
         gone = [Verdict(each.id, each.end_ns, VERSION, 0, 0, replica=replica) for each in orphans]
         revise(self._database, "verdicts", new + gone, deleted=[False] * len(new) + [True] * len(gone))
+
+
+def _replaces(verdict: Verdict, before: slots.Known) -> bool:
+    """A verdict from steps outlives them."""
+    is_poorer = before.from_steps and not verdict.from_steps and before.latency_ms == verdict.latency_ms
+    return before.is_revisable and not is_poorer
 
 
 def _in_runs(ready: Iterable[_Due]) -> Iterator[Run]:

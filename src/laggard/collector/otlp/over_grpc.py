@@ -10,7 +10,8 @@ from functools import partial
 import grpc
 from google.protobuf.message import Message
 
-from laggard.collector.otlp.receiving import BODY_TIMEOUT_S, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF, Intake
+from laggard.collector.otlp.over_http import Receiver
+from laggard.collector.otlp.receiving import BODY_TIMEOUT_S, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF
 from laggard.errors import LaggardError
 from laggard.runtime.access.connections import FIRST_REQUEST_S, IDLE_S
 from laggard.runtime.access.tls import Identity, server_identity
@@ -25,7 +26,7 @@ MAX_CONNECTIONS = 4096  # Each exporter keeps its own open.
 MAX_CALLS_A_CONNECTION = 64
 _FLAG = "--grpc-port"
 _GRACE_S = 3
-_OPTIONS = (
+_GRPC_OPTIONS = (
     ("grpc.so_reuseport", 0),  # With it, gRPC's default, a second collector would silently take half of the exports.
     ("grpc.max_receive_message_length", MAX_EXPORT_BYTES),
     ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
@@ -36,7 +37,7 @@ _OPTIONS = (
 
 
 @contextmanager
-def grpc_server(receiver: Intake, host: str, port: int, settings: Settings | None = None) -> Iterator[int]:
+def grpc_server(receiver: Receiver, host: str, port: int, settings: Settings | None = None) -> Iterator[int]:
     """Serves on threads of its own, and gives the port. `settings` has the tokens and the certificate."""
     settings = settings or Settings()
     keys, identity = Keys(settings), server_identity(settings)
@@ -46,13 +47,13 @@ def grpc_server(receiver: Intake, host: str, port: int, settings: Settings | Non
         address = probe.getsockname()[0]
     place = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
     services = [
-        _service("trace.v1.TraceService", keys, partial(_export, receiver)),
-        _service("metrics.v1.MetricsService", keys, lambda *_: receiver.discard("metrics")),
-        _service("logs.v1.LogsService", keys, lambda *_: receiver.discard("logs")),
+        _grpc_service("trace.v1.TraceService", keys, partial(_export, receiver)),
+        _grpc_service("metrics.v1.MetricsService", keys, lambda *_: receiver.discard("metrics")),
+        _grpc_service("logs.v1.LogsService", keys, lambda *_: receiver.discard("logs")),
     ]
     # The spare threads answer UNAVAILABLE. gRPC's own limit on calls answers with a status that is not retried.
     with ThreadPoolExecutor(MAX_IN_FLIGHT + 2, "grpc") as threads:
-        server = grpc.server(threads, services, options=_OPTIONS)
+        server = grpc.server(threads, services, options=_GRPC_OPTIONS)
         try:
             bound = (
                 server.add_secure_port(place, _credentials(identity)) if identity else server.add_insecure_port(place)
@@ -80,12 +81,14 @@ def _credentials(identity: Watched[Identity]) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(configuration(), renewed)  # type: ignore[arg-type]
 
 
-def _service(name: str, keys: Keys, export: Callable[[bytes, grpc.ServicerContext], Message]) -> grpc.GenericRpcHandler:
+def _grpc_service(
+    name: str, keys: Keys, export: Callable[[bytes, grpc.ServicerContext], Message]
+) -> grpc.GenericRpcHandler:
     def call(messages: Iterator[bytes], context: grpc.ServicerContext) -> Message:
         if denial := keys.deny("write", str(dict(context.invocation_metadata()).get("authorization", ""))):
             code = grpc.StatusCode.PERMISSION_DENIED if denial.known else grpc.StatusCode.UNAUTHENTICATED
             context.abort(code, denial.reason)
-        return export(_body(messages, context), context)
+        return export(_first_message(messages, context), context)
 
     # On the wire a stream of one message is a unary call, but gRPC would read a unary call's body before its token.
     method: grpc.RpcMethodHandler[bytes, Message] = grpc.stream_unary_rpc_method_handler(
@@ -94,7 +97,7 @@ def _service(name: str, keys: Keys, export: Callable[[bytes, grpc.ServicerContex
     return grpc.method_handlers_generic_handler(f"opentelemetry.proto.collector.{name}", {"Export": method})
 
 
-def _body(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+def _first_message(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
     late = threading.Timer(BODY_TIMEOUT_S, context.cancel)  # A silent sender would hold its thread for good.
     late.start()
     try:
@@ -105,7 +108,7 @@ def _body(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         late.cancel()
 
 
-def _export(receiver: Intake, body: bytes, context: grpc.ServicerContext) -> Message:
+def _export(receiver: Receiver, body: bytes, context: grpc.ServicerContext) -> Message:
     try:
         return receiver.submit(body, PROTOBUF).result()
     except ExportTooLarge as error:

@@ -1,12 +1,19 @@
 """OTLP over HTTP."""
 
 import asyncio
+import gzip
+import io
+import logging
+import threading
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2  # type: ignore[import-untyped]
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from laggard.collector.otlp.receiving import (
     BODY_TIMEOUT_S,
@@ -15,16 +22,15 @@ from laggard.collector.otlp.receiving import (
     ENCODINGS,
     JSON,
     MAX_EXPORT_BYTES,
+    MAX_IN_FLIGHT,
+    MAX_SPANS,
     PROTOBUF,
     TOO_LARGE,
-    Intake,
     Take,
 )
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.otlp.export import BadExport, ExportTooLarge
+from laggard.sources.otlp.export import BadExport, ExportTooLarge, wanted_by
 from laggard.store.database import StoreError
-
-__all__ = ["Receiver", "refusal"]
 
 MAX_HELD_BYTES = 2 * MAX_EXPORT_BYTES  # Of all bodies together.
 _RPC_CODES = {
@@ -34,10 +40,17 @@ _RPC_CODES = {
     503: code_pb2.UNAVAILABLE,
 }
 
+log = logging.getLogger(__name__)
 
-class Receiver(Intake):
+
+class Receiver:
+    """Answers an export once its spans are on disk. It has HTTP's routes, and `grpc_server` submits to it too."""
+
     def __init__(self, take: Take, rules: FlowRules) -> None:
-        super().__init__(take, rules)
+        self._take, self._wanted = take, wanted_by(rules)
+        self._threads = ThreadPoolExecutor(2, "otlp")
+        self._places = threading.Semaphore(MAX_IN_FLIGHT)
+        self._warned: set[str] = set()
         self._held_bytes = 0
 
     def routes(self) -> list[web.RouteDef]:
@@ -81,6 +94,60 @@ class Receiver(Intake):
             raise StoreError(f"the body took over {BODY_TIMEOUT_S} s to arrive; try again") from None
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
             raise BadExport("the body is cut off; send it again") from None
+
+    def submit(self, body: bytes, media_type: str, encoding: str = "identity") -> Future[ExportTraceServiceResponse]:
+        """It, or the future, raises `StoreError` if the sender should try again, and `BadExport` if not."""
+        if not self._places.acquire(blocking=False):
+            raise StoreError(BUSY)
+        future = self._threads.submit(self._store, body, media_type, encoding)
+        future.add_done_callback(lambda _: self._places.release())
+        return future
+
+    def discard(self, signal: str) -> ExportTraceServiceResponse:
+        """SDKs send metrics and logs to the same endpoint. The answers to all three have one shape on the wire."""
+        response = ExportTraceServiceResponse()
+        advice = f"Laggard reads traces and discards {signal}; set OTEL_{signal.upper()}_EXPORTER=none on the sender"
+        response.partial_success.error_message = advice
+        self._warn_once(advice)
+        return response
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _store(self, body: bytes, media_type: str, encoding: str) -> ExportTraceServiceResponse:
+        export = DECODERS[media_type](_unpacked(body, encoding), self._wanted, MAX_SPANS)
+        rejected = export.rejected.total()
+        if export.spans or rejected:
+            self._take(export.spans, rejected)
+        response = ExportTraceServiceResponse()
+        if rejected:
+            reasons = (f"{count} because {why}" for why, count in export.rejected.most_common())
+            response.partial_success.rejected_spans = rejected
+            response.partial_success.error_message = f"left out spans: {'; '.join(reasons)}"
+        for why in export.rejected:
+            self._warn_once(f"left out a span because {why}")
+        return response
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+
+def _unpacked(body: bytes, encoding: str) -> bytes:
+    try:
+        if encoding == "gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_EXPORT_BYTES + 1)
+        elif encoding == "deflate" and body:
+            inflater = zlib.decompressobj()
+            body = inflater.decompress(body, MAX_EXPORT_BYTES + 1)
+            if not inflater.eof and len(body) <= MAX_EXPORT_BYTES:
+                raise EOFError
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise BadExport(f"the body is not {encoding}, or is cut off; check its Content-Encoding") from None
+    if len(body) > MAX_EXPORT_BYTES:
+        raise ExportTooLarge(TOO_LARGE)
+    return body
 
 
 def refusal(request: web.Request, status: int, reason: str) -> web.Response:

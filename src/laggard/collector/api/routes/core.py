@@ -1,59 +1,164 @@
-"""Routes for a range as a whole."""
+"""The read routes under /api/v1: each checks its parameters and asks one report."""
 
 import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from aiohttp import web
 
-from laggard.collector.api.routes.parameters import Query, Question, choice, number, scope, time_range
-from laggard.records.answers.request import TracedRequest
-from laggard.records.latency import METRICS
-from laggard.records.rows import TABLES
+from laggard.diagnosis.causes import BY_NAME
+from laggard.errors import LaggardError
+from laggard.records.answers.comparing import Comparison
+from laggard.records.answers.request import FoundRequest, SlowList, TracedRequest
+from laggard.records.answers.whatif import WhatIf
+from laggard.records.latency import METRICS, PER_REQUEST
+from laggard.records.objectives import Objective
+from laggard.records.rows import OUTCOMES, TABLES
 from laggard.records.selection import Selection
-from laggard.records.verdicts import DIVIDED
+from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED, UNEXPLAINED
 from laggard.reports import health, overview, stored
+from laggard.reports.comparing.verdict import compare
 from laggard.reports.completeness import completeness
+from laggard.reports.fleet.stragglers import describe_fleet
+from laggard.reports.objectives.stored import check, objective_status, trend
+from laggard.reports.objectives.suggest import suggest
+from laggard.reports.slow import in_context, slow_list
 from laggard.reports.tail import timeline
+from laggard.reports.timings.packing import pack
+from laggard.reports.timings.stored import stored_timings
+from laggard.reports.timings.table import PORTABLE, QUICK, Limits, Timings
+from laggard.reports.whatif.answer import needs_verdicts, what_if
+from laggard.reports.whatif.asked import parse_asked
+from laggard.runtime import units
+from laggard.runtime.config.objectives import parse_objective
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.queries import slow
+from laggard.store.queries.objectives.counting import baseline
+from laggard.store.queries.verdict_samples import weighted_sample
 
+Query = Mapping[str, str]
 MAX_VERDICTS = 10_000
+MAX_LIST = 1000
+
+
+def _number(query: Query, name: str, most: int = 2**63 - 1) -> int | None:
+    text = query.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= most):
+        raise LaggardError(f"{name} is not a whole number from 0 to {most}; give one")
+    return None if text is None else int(text)
+
+
+def _choice(query: Query, name: str, choices: Collection[str], default: str = "") -> str:
+    if (text := query.get(name, default)) not in choices:
+        raise LaggardError(f"{name} is {text[:40]!r}; give one of {', '.join(choices)}")
+    return text
+
+
+def _time_range(query: Query) -> TimeRange:
+    start_ns, end_ns = _number(query, "start_ns"), _number(query, "end_ns")
+    if start_ns is None and end_ns is None:
+        return units.since(query.get("since", units.DEFAULT_SINCE))
+    return TimeRange(start_ns or 0, TimeRange().end_ns if end_ns is None else end_ns)
+
+
+def _scope(query: Query) -> tuple[TimeRange, Selection]:
+    return _time_range(query), Selection.from_pairs(query)
 
 
 def _request(database: Database, query: Query) -> TracedRequest:
-    found = stored.one_request(database, query.get("id", ""), number(query, "end_ns"))
+    found = stored.one_request(database, query.get("id", ""), _number(query, "end_ns"))
     if found is None:
         raise web.HTTPNotFound(text="no request has that id; it may have expired, or not have arrived yet")
     return found
 
 
 def _metrics(query: Query) -> tuple[str, ...]:
-    return (choice(query, "metric", METRICS),) if "metric" in query else METRICS
+    return (_choice(query, "metric", METRICS),) if "metric" in query else METRICS
 
 
 def _records(database: Database, query: Query) -> dict[str, object]:
-    rows, next_ns = read.page(database, choice(query, "table", TABLES), *scope(query))
+    rows, next_ns = read.page(database, _choice(query, "table", TABLES), *_scope(query))
     return {"rows": rows, "next_ns": next_ns}
 
 
-QUESTIONS: dict[str, Question] = {
-    "report": lambda database, query: stored.report(database, *scope(query)),
+def _slow(database: Database, query: Query) -> SlowList:
+    cause = _choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
+    # Such a cause adds nothing end to end.
+    usual = "ttft" if cause in BY_NAME and BY_NAME[cause].delays_only_first_token else "e2e"
+    metric = _choice(query, "metric", DIVIDED if cause else PER_REQUEST, usual)
+    outcome, limit = _choice(query, "outcome", OUTCOMES, "completed"), _number(query, "limit", MAX_LIST) or 50
+    return slow_list(database, *_scope(query), outcome, metric, cause, limit)
+
+
+def _batch(database: Database, query: Query) -> FoundRequest:
+    request = slow.find(database, query.get("id", ""), _number(query, "end_ns"), _time_range(query))
+    return {"request": in_context(database, request) if request else None}
+
+
+def _objective(query: Query) -> Objective:
+    return parse_objective(query.get("slo", ""), "slo")
+
+
+def _timings(database: Database, query: Query, limits: Limits = PORTABLE) -> Timings:
+    return stored_timings(database, *_scope(query), limits)
+
+
+def _compare(database: Database, query: Query) -> Comparison:
+    """A parameter holds for both sides, unless one has its own after `before.` or `after.`."""
+    sides = [
+        {**query, **{name.removeprefix(prefix): value for name, value in query.items() if name.startswith(prefix)}}
+        for prefix in ("before.", "after.")
+    ]
+    return compare(*(_timings(database, side, QUICK) for side in sides))
+
+
+def _whatif(database: Database, query: Query) -> WhatIf:
+    asked = parse_asked(*(_lines(query, name) for name in ("fan_out", "hedge", "without")))
+    verdicts = weighted_sample(database, *_scope(query)) if needs_verdicts(asked) else []
+    return what_if(_timings(database, query), verdicts, asked)
+
+
+def _lines(query: Query, name: str) -> list[str]:
+    return query[name].split("\n") if query.get(name) else []
+
+
+QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
+    # A range as a whole.
+    "report": lambda database, query: stored.report(database, *_scope(query)),
     "timeline": lambda database, query: stored.timeline(
-        database, time_range(query), choice(query, "of", stored.TIMELINES), Selection.from_pairs(query)
+        database, _time_range(query), _choice(query, "of", stored.TIMELINES), Selection.from_pairs(query)
     ),
     "request": _request,
     "verdicts": lambda database, query: stored.verdicts(
-        database, time_range(query), number(query, "slowest", MAX_VERDICTS), Selection.from_pairs(query)
+        database, _time_range(query), _number(query, "slowest", MAX_VERDICTS), Selection.from_pairs(query)
     ),
-    "context": lambda database, query: stored.context(database, time_range(query)),
-    "completeness": lambda database, query: completeness(database, *scope(query), time.time_ns()),
-    "health": lambda database, query: health.health(database, time_range(query), time.time_ns()),
-    "visibility": lambda database, query: health.visibility(database, time_range(query)),
-    "overview": lambda database, query: overview.overview(database, *scope(query)),
-    "latency": lambda database, query: overview.latency(database, *scope(query), _metrics(query)),
-    "previous": lambda database, query: overview.previous(database, *scope(query), _metrics(query), time.time_ns()),
+    "context": lambda database, query: stored.context(database, _time_range(query)),
+    "completeness": lambda database, query: completeness(database, *_scope(query), time.time_ns()),
+    "health": lambda database, query: health.health(database, _time_range(query), time.time_ns()),
+    "visibility": lambda database, query: health.visibility(database, _time_range(query)),
+    "overview": lambda database, query: overview.overview(database, *_scope(query)),
+    "latency": lambda database, query: overview.latency(database, *_scope(query), _metrics(query)),
+    "previous": lambda database, query: overview.previous(database, *_scope(query), _metrics(query), time.time_ns()),
     "tail_timeline": lambda database, query: timeline.tail_timeline(
-        database, *scope(query), choice(query, "metric", DIVIDED, "e2e")
+        database, *_scope(query), _choice(query, "metric", DIVIDED, "e2e")
     ),
-    "flows": lambda database, query: overview.flows(database, time_range(query)),
+    "flows": lambda database, query: overview.flows(database, _time_range(query)),
     "records": _records,
+    # Ranks, GPUs and single requests.
+    "slow": _slow,
+    "batch": _batch,
+    "fleet": lambda database, query: describe_fleet(database, *_scope(query), query.get("lines", "").split("\n")),
+    # Each takes an objective as `slo`, whether or not the collector was started with it.
+    "objective": lambda database, query: {"groups": objective_status(database, [_objective(query)], time.time_ns())},
+    "objective_trend": lambda database, query: trend(
+        database, _objective(query), _time_range(query), query.get("group", "")
+    ),
+    "check": lambda database, query: {"groups": check(database, _objective(query), _time_range(query))},
+    "suggest": lambda database, query: suggest(*baseline(database, _time_range(query))),
+    # Comparisons and what-ifs.
+    "timings": lambda database, query: pack(_timings(database, query)),
+    "compare": _compare,
+    "whatif": _whatif,
 }
