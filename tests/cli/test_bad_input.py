@@ -57,7 +57,9 @@ def test_bad_input(other, tmp_path, command, cause):
 def test_a_label_cannot_drive_the_terminal():
     row, _ = request("a\x1b[2Jb", tenant="x\ny")
     text = render_report(build_report(summarize(Records([row]), TimeRange())))
-    assert ("a\\x1b[2Jb" in text, "x\\ny" in text, "\x1b" in text) == (True, True, False)
+    assert "a\\x1b[2Jb" in text
+    assert "x\\ny" in text
+    assert "\x1b" not in text
 
 
 def test_a_file_without_dates_is_stored_once_whenever_it_was_saved(other, cli, tmp_path):

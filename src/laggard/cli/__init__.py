@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from laggard.cli.extras import require_readers
 from laggard.cli.parser import build_parser
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
@@ -16,6 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
         args = build_parser().parse_args(argv)
+        if args.needs_readers:  # Its module cannot be imported without them.
+            require_readers()
         module, _, function = args.handler.partition(":")
         return int(getattr(importlib.import_module(f"laggard.cli.{module}"), function)(args))
     except LaggardError as error:

@@ -10,6 +10,7 @@ from laggard.errors import LaggardError
 from laggard.records.alerts import Alert
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.times import HOUR
 from laggard.runtime.config.receivers import parse_receiver
 from laggard.runtime.links import range_link
 
@@ -18,7 +19,7 @@ def test(args: argparse.Namespace) -> int:
     settings, now_ns = settings_of(args), time.time_ns()
     if not (receivers := list(map(parse_receiver, settings.webhook))):
         raise LaggardError("no webhook to test; give one, like --webhook https://example.com/hook")
-    last_hour = TimeRange(now_ns - 3600 * 10**9, now_ns)
+    last_hour = TimeRange(now_ns - HOUR, now_ns)
     sample = Alert(
         "LaggardTest",
         now_ns,

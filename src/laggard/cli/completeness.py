@@ -2,12 +2,13 @@
 
 import argparse
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 from laggard.cli.terminal import Progress, say, wrapped
 from laggard.errors import LaggardError
-from laggard.records.answers.completeness import Behind, Completeness, Lacking
+from laggard.records.answers.completeness import Behind, Completeness
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports.lacking import who_is_behind
 from laggard.runtime.client import Client
@@ -21,39 +22,30 @@ def _ask(client: Client, **parameters: object) -> Completeness:
     return cast(Completeness, client.get("completeness", **parameters))
 
 
-class Waiting:
-    """All the ranges of one command share its `--wait`."""
-
-    def __init__(self, args: argparse.Namespace) -> None:
-        wait_ns = 0 if args.wait.strip() in ("0", "0s") else parse_duration_ns(args.wait)
-        self._deadline_ns = time.monotonic_ns() + wait_ns
-        self._asked_ns: dict[str, int] = {}  # By collector: when the command began, on its clock.
-
-    def until_stored(self, client: Client, span: TimeRange, only: Mapping[str, str]) -> Lacking:
-        """Waits for the requests that had ended when the command began. Returns what is still lacking then."""
-        if client.url not in self._asked_ns:
+def wait_until_stored(args: argparse.Namespace, ranges: Iterable[tuple[Client, TimeRange, Selection]]) -> list[Behind]:
+    """Waits for the requests that had ended when the command began. Returns who is still behind after `--wait`."""
+    deadline_ns = time.monotonic_ns() + (0 if args.wait.strip() in ("0", "0s") else parse_duration_ns(args.wait))
+    began_ns: dict[str, int] = {}  # By collector, on its own clock.
+    sources: dict[object, Behind] = {}  # Ranges may overlap, and each source is named once.
+    for client, span, selection in ranges:
+        if client.url not in began_ns:
             first = _ask(client, since="1s")
-            self._asked_ns[client.url] = first["now_ns"]
+            began_ns[client.url] = first["now_ns"]
             if not first["agents_heard"] and span.end_ns > first["now_ns"] - FIRST_HEARTBEAT_NS:
-                time.sleep(max(0, min(FIRST_HEARTBEAT_NS, self._deadline_ns - time.monotonic_ns())) / 1e9)
-        ended = span._replace(end_ns=min(span.end_ns, self._asked_ns[client.url]))
+                time.sleep(max(0, min(FIRST_HEARTBEAT_NS, deadline_ns - time.monotonic_ns())) / 1e9)
+        ended = {"start_ns": span.start_ns, "end_ns": min(span.end_ns, began_ns[client.url]), **selection.pairs()}
         with Progress() as progress:
-            while behind := _ask(client, **ended._asdict(), **only)["behind"]:
-                if time.monotonic_ns() >= self._deadline_ns:
-                    break
+            while (behind := _ask(client, **ended)["behind"]) and time.monotonic_ns() < deadline_ns:
                 if behind[0]["behind_s"] > 10:
                     progress(f"waiting, since {who_is_behind(behind)}")
                 time.sleep(ASK_EVERY_S)
-        return {"behind": behind, "dropped_requests": _ask(client, **span._asdict())["dropped_requests"]}
+        sources |= {(each["source"], each["name"], each["host"]): each for each in behind}
+    return sorted(sources.values(), key=lambda each: each["stored_until_ns"])
 
 
-def combined(lacks: list[Lacking]) -> Lacking:
-    """Of several ranges, which may overlap."""
-    behind = {(each["source"], each["name"], each["host"]): each for lack in lacks for each in lack["behind"]}
-    return {
-        "behind": sorted(behind.values(), key=lambda each: each["stored_until_ns"]),
-        "dropped_requests": max((lack["dropped_requests"] for lack in lacks), default=0),
-    }
+def dropped_in(client: Client, span: TimeRange) -> int:
+    """Ask after the wait, and of the whole range: a drop carries the time at which it was noticed."""
+    return _ask(client, **span._asdict())["dropped_requests"]
 
 
 def incomplete(behind: list[Behind], dropped_requests: int = 0) -> LaggardError:

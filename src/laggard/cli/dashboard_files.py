@@ -15,6 +15,7 @@ from laggard.cli.extras import require
 from laggard.cli.files.opening import open_files
 from laggard.cli.files.upload import Upload
 from laggard.cli.parser import settings_of
+from laggard.cli.parts import on_stop_signals
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
 from laggard.dashboard import FILES_ENV
@@ -25,7 +26,6 @@ from laggard.runtime.config.settings import Settings
 from laggard.runtime.ports import listen
 
 LOOPBACK = "127.0.0.1"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def show_files(args: argparse.Namespace) -> int:
@@ -34,31 +34,23 @@ def show_files(args: argparse.Namespace) -> int:
         require(extra)
     check_part("dashboard", settings)
     listen(settings.host, settings.dashboard_port, "--dashboard-port").close()
-    _exit_on_signals()
-    with ExitStack() as stack:
+    on_stop_signals(_exit)
+    with tempfile.TemporaryDirectory(prefix="laggard-files-") as folder, ExitStack() as parts:
+        private = _private(settings, folder)
         with open_files(args) as files:
-            private = _private(settings, stack.enter_context(tempfile.TemporaryDirectory(prefix="laggard-files-")))
-            _start(stack, "collector", private)
+            parts.enter_context(Supervisor(private)).start("collector").require()
             Upload(client := client_for(private)).send(files)
-            files.say_notes()
         os.environ[FILES_ENV] = json.dumps(_described(args.sources, client))
-        _start(stack, "dashboard", replace(settings, collector=client.url))
+        parts.enter_context(Supervisor(replace(settings, collector=client.url))).start("dashboard").require()
         say(f"dashboard: {settings.local_url(settings.dashboard_port)}  Ctrl-C stops it.")
         threading.Event().wait()
     return 0
 
 
-def _exit_on_signals() -> None:
+def _exit(*_: object) -> None:
     """By an exception, which also ends a long import. Later signals do not cut the cleaning up short."""
-
-    def stop(*_: object) -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        raise SystemExit(0)
-
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, stop)
+    on_stop_signals(signal.SIG_IGN)
+    raise SystemExit(0)
 
 
 def _private(settings: Settings, folder: str) -> Settings:
@@ -69,13 +61,6 @@ def _private(settings: Settings, folder: str) -> Settings:
     # Otherwise this host's other users could read here what the dashboard's login keeps from them.
     reading = replace(plain, read_token=settings.read_token, read_token_file=settings.read_token_file)
     return replace(reading, write_token=secrets.token_hex())
-
-
-def _start(stack: ExitStack, name: str, settings: Settings) -> None:
-    part = stack.enter_context(Supervisor(settings)).start(name)
-    part.wait()
-    if not part.ready:
-        raise LaggardError(part.failure)
 
 
 def _described(sources: list[str], client: Client) -> dict[str, object]:

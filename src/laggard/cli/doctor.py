@@ -36,7 +36,7 @@ class Finding(NamedTuple):
 
 def doctor(args: argparse.Namespace) -> int:
     settings = settings_of(args)
-    findings = list(dict.fromkeys(finding for check in CHECKS for finding in check(settings)))
+    findings = dict.fromkeys([*_extras(), *_agent(settings), *_collector(settings), *_this_host()])
     if args.json:
         print(json.dumps({"findings": [finding._asdict() for finding in findings]}))
     else:
@@ -45,7 +45,7 @@ def doctor(args: argparse.Namespace) -> int:
     return 0
 
 
-def _extras(_settings: Settings) -> Iterator[Finding]:
+def _extras() -> Iterator[Finding]:
     installed = []
     for extra in MODULES:
         try:
@@ -127,7 +127,7 @@ def _proxies(processes: list[HeardProcess]) -> Iterator[Finding]:
         yield from (Finding("proxy", False, line) for line in process["not_visible"])
 
 
-def _this_host(_settings: Settings) -> Iterator[Finding]:
+def _this_host() -> Iterator[Finding]:
     try:
         require("agent")
     except LaggardError:
@@ -147,6 +147,3 @@ def _this_host(_settings: Settings) -> Iterator[Finding]:
     timed = "rank's step time is measured with CUDA events, also under CUDA graphs."
     yield Finding("cuda", bool(gpus), f"Each {timed}" if gpus else f"No GPU was found here. On one, each {timed}")
     yield Finding("cuda", False, UNDER_CUDA)
-
-
-CHECKS = (_extras, _agent, _collector, _this_host)

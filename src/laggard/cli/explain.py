@@ -4,14 +4,13 @@ import argparse
 import json
 import os
 import re
-import textwrap
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, selection_of, time_range
-from laggard.cli.terminal import WIDTH, plain, say, table
+from laggard.cli.terminal import plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest
 from laggard.records.answers.tail import with_basis
@@ -73,11 +72,9 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[
         if not missing or time.monotonic() >= deadline_s:
             break
         time.sleep(ASK_EVERY_S)
-    which = (
-        f"{several(missing, 'request')} in this range"
-        if args.all
-        else f"{missing:,} of the {len(found['verdicts']):,} slowest"
-    )
+    which = f"{missing:,} of the {len(found['verdicts']):,} slowest"
+    if args.all:
+        which = f"{several(missing, 'request')} in this range"
     lacking = f"No verdict yet on {which}; try again when the collector has caught up" if missing else ""
     return _pages(client, span, only) if args.all else found["verdicts"], lacking
 
@@ -104,9 +101,7 @@ def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation
                 files.progress.clear()
                 yield from map(story.explain, verdicts)
             elif args.id is not None:
-                named = [
-                    request for request in chosen.requests + chosen.running if request.id in stored_as("id", args.id)
-                ]
+                named = [each for each in chosen.requests + chosen.running if each.id in stored_as("id", args.id)]
                 kept += verdicts_on(evidence, named, files.progress)
             else:
                 kept += verdicts_on(evidence, slowest(chosen.requests, args.slowest), files.progress)
@@ -127,5 +122,5 @@ def render_verdict(verdict: Explanation) -> str:
     for charge in verdict["causes"]:
         names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])
         rows.append([with_basis(plain(charge["cause"]), charge.get("basis")), plain(names), duration(charge["ms"])])
-    story = textwrap.wrap(plain(verdict["story"]), WIDTH - 2, break_on_hyphens=False)
-    return "\n  ".join([plain(title), *story, *(f"  {line}" for line in table(rows, text_columns=2))])
+    story = wrapped(f"  {verdict['story']}", "  ")
+    return "\n".join([plain(title), *story, *(f"    {line}" for line in table(rows, text_columns=2))])

@@ -27,6 +27,10 @@ def require(extra: str, *only: str) -> None:
         )
 
 
+def require_readers() -> None:
+    require("collector", "chardet", "dateutil", "msgspec", "numpy")
+
+
 def require_for(part: str, settings: Settings) -> None:
     """A collector on a server does without the embedded store, as its image does."""
     extra = "agent" if part == "proxy" else part

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from laggard import __version__
-from laggard.cli.compare.flags import add_compare_flags, add_whatif_flags
 from laggard.errors import LaggardError
 from laggard.runtime.config.settings import FIELDS, Settings, flag_of
 
@@ -16,6 +15,7 @@ _STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb", "judges")
 _COLLECTOR = ("data", "port", "grpc_port", *_LISTEN, *_CREDENTIALS, *_STORE, "slo", "webhook", "dashboard_url")
 _AGENT = ("socket", "replica", "labels", "tenant_header", "gpu_hz", "own_gpus", "scrape", "spool_mb")
 _PROXY = ("upstream", "proxy_port", "route_header", "drain_s")
+_DASHBOARD = ("dashboard_port", "dashboard_url")
 _UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
 _FIND_COLLECTOR = ("collector", "port", *_CREDENTIALS)
 _METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME", "slo": "OBJECTIVE"}
@@ -45,14 +45,6 @@ def settings_of(args: argparse.Namespace, passed_over: Callable[[str], None] | N
     return load_settings(vars(args), args.config, passed_over)
 
 
-def _add_file_flags(sub: argparse.ArgumentParser) -> None:
-    about = "Which column of a log holds a field, by name or number, such as e2e=took:ms (repeatable)"
-    sub.add_argument("--column", action="append", metavar="[FILE:]FIELD=COLUMN[:UNIT]", help=about)
-    about = "Of times that name none: Asia/Tokyo, +09:00, UTC or local (repeatable)"
-    sub.add_argument("--time-zone", action="append", metavar="[FILE=]ZONE", help=about)
-    sub.add_argument("--run", metavar="NAME|N", help="Only this run of a file that holds several")
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="laggard", description="Says why the P99 of a served model is bad.")
     parser.add_argument("--version", action="version", version=f"laggard {__version__}")
@@ -64,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, handler: str, about: str, *settings: str, under: Any = commands) -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a later flag shares it.
         sub: argparse.ArgumentParser = under.add_parser(name, help=about, description=about, allow_abbrev=False)
-        sub.set_defaults(handler=handler)
+        sub.set_defaults(handler=handler, needs_readers=False)
         sub.add_argument("--config", metavar="FILE", help="TOML file of settings")
         for setting in dict.fromkeys(settings):
             field = FIELDS[setting]
@@ -103,39 +95,51 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (report, explain):
         sub.add_argument("--only", action="append", metavar="KEY=VALUE", help=about)
 
-    store = command("import", "transfer:import_", "Store files in a collector, once", *_FIND_COLLECTOR)
+    store = command("import", "files.upload:import_", "Store files in a collector, once", *_FIND_COLLECTOR)
     store.add_argument("sources", nargs="+", metavar="SOURCE", help=_FILES)
-    export = command("export", "transfer:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
+    export = command("export", "stored_rows:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
     export.add_argument("folder", metavar="DIR", help="a new or empty folder")
 
     compare = command("compare", "compare.command:compare", "Whether a change helped", *_FIND_COLLECTOR)
-    add_compare_flags(compare)
-    whatif = command(
-        "whatif", "whatif.command:whatif", "The tail with fan-out, hedging, or less of something", *_FIND_COLLECTOR
+    about = (
+        "A file, a recording folder, a collector's URL or @BASELINE. Narrow it, or the local collector, with terms "
+        "after commas: replica=a, label.version=2, run=3, 1h, 2h..1h, TIME..TIME"
     )
-    add_whatif_flags(whatif)
-    check = command(
-        "check", "check.command:check", "A release gate: exit 1 on a missed objective", "slo", *_FIND_COLLECTOR
-    )
+    compare.add_argument("before", metavar="BEFORE", help=about)
+    compare.add_argument("after", nargs="?", metavar="AFTER", help="Likewise")
+    about = "Keep the one side given as a baseline: @NAME from then on, or a file if NAME ends in .baseline"
+    compare.add_argument("--pin", metavar="NAME", help=about)
+    compare.add_argument("--data", metavar="DIR", help="The data folder, which holds the named baselines")
+    for sub in (store, compare):
+        sub.set_defaults(needs_readers=True)
+
+    about = "The tail with fan-out, hedging, or less of something"
+    whatif = command("whatif", "whatif.command:whatif", about, *_FIND_COLLECTOR)
+    for flag, metavar, about in (
+        ("--fan-out", "N", "Wait for the slowest of N calls"),
+        ("--hedge", "DELAY", "Send a second copy after a delay, such as 200ms or p95"),
+        ("--without", "CAUSE|tenant=NAME", "Take away a cause, or a tenant and the time blamed on it"),
+    ):
+        whatif.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{about} (repeatable)")
+
+    about = "A release gate: exit 1 on a missed objective"
+    check = command("check", "check.command:check", about, "slo", *_FIND_COLLECTOR)
     about = "Propose objectives from a baseline, by default the last week"
-    suggest = command("suggest", "suggest:suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
+    suggest = command("suggest", "suggest:slo_suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
     for sub in (whatif, check, suggest):
         sub.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     about = "Send a sample alert to each webhook"
     command("test", "alert:test", about, "webhook", "data", "dashboard_url", under=group("alert", "Alerts"))
 
-    dashboard = command(
-        "dashboard",
-        "parts:dashboard",
-        "The dashboard alone, on a collector or on files",
-        *_LISTEN,
-        "dashboard_port",
-        "dashboard_url",
-        *_FIND_COLLECTOR,
-    )
+    about = "The dashboard alone, on a collector or on files"
+    dashboard = command("dashboard", "parts:dashboard", about, *_LISTEN, *_DASHBOARD, *_FIND_COLLECTOR)
     dashboard.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     for sub in (report, explain, store, compare, whatif, check, suggest, dashboard):
-        _add_file_flags(sub)
+        about = "Which column of a log holds a field, by name or number, such as e2e=took:ms (repeatable)"
+        sub.add_argument("--column", action="append", metavar="[FILE:]FIELD=COLUMN[:UNIT]", help=about)
+        about = "Of times that name none: Asia/Tokyo, +09:00, UTC or local (repeatable)"
+        sub.add_argument("--time-zone", action="append", metavar="[FILE=]ZONE", help=about)
+        sub.add_argument("--run", metavar="NAME|N", help="Only this run of a file that holds several")
     for sub in (report, explain, export, whatif, check, suggest):
         sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
         sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")

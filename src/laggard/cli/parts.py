@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from laggard.cli.extras import require_for
 from laggard.cli.parser import settings_of
@@ -34,12 +34,16 @@ def serve(supervisor: Supervisor, stop: threading.Event) -> None:
         supervisor.tend()
 
 
-def stop_on_signals() -> threading.Event:
-    stop = threading.Event()
+def on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, a hang-up stays ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: stop.set())
+            signal.signal(number, handler)
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    on_stop_signals(lambda *_: stop.set())
     return stop
 
 

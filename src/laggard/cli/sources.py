@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from laggard.cli.extras import require
+from laggard.cli.extras import require_readers
 from laggard.cli.parser import settings_of
 from laggard.errors import LaggardError
 from laggard.records.selection import KEYS, Selection, is_selector
@@ -32,26 +32,22 @@ def collector_of(args: argparse.Namespace) -> Client | None:
     return Client(url, settings=settings)
 
 
-def require_readers() -> None:
-    require("collector", "chardet", "dateutil", "msgspec", "numpy")
-
-
-def time_range(args: argparse.Namespace, client: Client | None = None) -> TimeRange:
-    """Without a `client`, it is a range of files."""
+def time_range(args: argparse.Namespace, client: Client | None = None, length_ns: int | None = None) -> TimeRange:
+    """Without a `client`, it is a range of files. It is `length_ns` long, unless a flag says where it begins."""
     if args.since is not None and args.start:
         raise LaggardError("--since and --start both say where to begin; give one")
-    time = TimeRange()
+    start_ns, end_ns = 0, units.parse_time_ns(args.end) if args.end else TimeRange().end_ns
     if args.start:
-        time = TimeRange(units.parse_time_ns(args.start))
-    elif args.since is not None or (client and not args.end):
-        time = units.since(
-            units.DEFAULT_SINCE if args.since is None else args.since, client.now_ns() if client else None
-        )
-    if args.end:
-        time = time._replace(end_ns=units.parse_time_ns(args.end))
-    if time.end_ns <= time.start_ns:
+        start_ns = units.parse_time_ns(args.start)
+    elif args.since is not None:
+        start_ns = units.since(args.since, client.now_ns() if client else None).start_ns
+    elif client and length_ns:
+        start_ns = max(0, (end_ns if args.end else client.now_ns()) - length_ns)
+    elif client and not args.end:
+        start_ns = units.since(units.DEFAULT_SINCE, client.now_ns()).start_ns
+    if end_ns <= start_ns:
         raise LaggardError("the range ends before it starts; give a later --end")
-    return time
+    return TimeRange(start_ns, end_ns)
 
 
 def selection_of(args: argparse.Namespace) -> Selection:

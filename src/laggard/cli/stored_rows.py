@@ -1,15 +1,45 @@
-"""Reads a collector's rows a little at a time."""
+"""`laggard export`, which reads a collector's rows a little at a time."""
 
+import argparse
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+from laggard.cli.completeness import dropped_in, incomplete, wait_until_stored
+from laggard.cli.extras import require
+from laggard.cli.parser import settings_of
+from laggard.cli.sources import time_range
+from laggard.cli.terminal import Progress, plain
+from laggard.records.answers.completeness import Lacking
 from laggard.records.rows import TABLES
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.runtime.client import Client
+from laggard.reports.lacking import lacking_sentences
+from laggard.runtime.client import Client, client_for
 
 ROWS_AT_ONCE = 1000  # A full page is ten times that, and one of requests takes 80 MB to parse.
+
+
+def export(args: argparse.Namespace) -> int:
+    client = client_for(settings_of(args))
+    span = time_range(args, client)
+    require("collector", "msgspec")
+    from laggard.files.recording.write import write_recording
+
+    if (behind := wait_until_stored(args, [(client, span, Selection())])) and not args.allow_incomplete:
+        raise incomplete(behind)
+    lacking = Lacking(behind=behind, dropped_requests=dropped_in(client, span))
+    with Progress() as progress:
+        rows = StoredRows(client, progress)
+        # A fixed end keeps the files in step with each other while traffic goes on.
+        requests = write_recording(Path(args.folder), rows, span._replace(end_ns=min(span.end_ns, rows.last_ns + 1)))
+    hint = "" if requests else " The range is empty: try a longer --since."
+    text = plain(f"{lacking_sentences(lacking)} Wrote {requests:,} requests to {args.folder}.{hint}".strip())
+    print(json.dumps({"requests": requests, "folder": args.folder, **lacking}) if args.json else text)
+    return 0
 
 
 class StoredRows:

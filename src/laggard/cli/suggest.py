@@ -4,7 +4,6 @@ import argparse
 import json
 from typing import cast
 
-from laggard.cli.check.command import asked_range
 from laggard.cli.completeness import tell_what_is_lacking
 from laggard.cli.sources import collector_of, time_range
 from laggard.cli.terminal import plain
@@ -13,9 +12,9 @@ from laggard.records.counting import BASELINE_DAYS
 from laggard.records.times import DAY
 
 
-def suggest(args: argparse.Namespace) -> int:
+def slo_suggest(args: argparse.Namespace) -> int:
     if client := collector_of(args):
-        span = asked_range(args, client, BASELINE_DAYS * DAY)._asdict()
+        span = time_range(args, client, BASELINE_DAYS * DAY)._asdict()
         tell_what_is_lacking(client, span, on_stdout=False)
         found = cast(Suggestion, client.get("suggest", **span))
     else:
@@ -26,14 +25,14 @@ def suggest(args: argparse.Namespace) -> int:
 
 def _of_files(args: argparse.Namespace) -> Suggestion:
     from laggard.cli.files.opening import open_files
-    from laggard.reports.objectives import suggest as reports
+    from laggard.reports.objectives.suggest import Baseline, suggest
 
-    span, baseline = time_range(args), reports.Baseline()
+    span, baseline = time_range(args), Baseline()
     with open_files(args) as files:
         for _, chosen in files.parts(span):
             baseline.add(chosen.requests)
         files.say_notes()
-    return reports.suggest(*baseline.result())
+    return suggest(*baseline.result())
 
 
 def _render(found: Suggestion) -> str:

@@ -73,7 +73,7 @@ class Part:
         own = self._settings.as_environment() | dict.fromkeys(map(variable, withheld), "")
         return {**os.environ, **own, SUPERVISED_ENV: "1", RUN_ENV: self._run}
 
-    def _relay(self, process: "subprocess.Popen[str]") -> None:
+    def _relay(self, process: subprocess.Popen[str]) -> None:
         with process:
             for line in filter(None, map(str.strip, process.stdout or ())):
                 if line == READY:
@@ -94,6 +94,12 @@ class Part:
         """Whether it has started, has failed or is busy by then."""
         return self._settled.wait(timeout_s)
 
+    def require(self) -> None:
+        """Waits for it, and raises unless it has started or is busy."""
+        self.wait()
+        if not (self.ready or (self.busy and not self.exited_at)):
+            raise LaggardError(self.failure)
+
     @property
     def failure(self) -> str:
         return self._last_words[-1] if self.exited_at else f"the {self.name} did not start in time; try again"
@@ -105,7 +111,7 @@ class Part:
         self.signal(signal.SIGTERM)
         self.signal(signal.SIGCONT)
         try:
-            self._process.wait(STOP_WAIT_S + self._settings.drain_s * (self.name == "proxy"))
+            self._process.wait(STOP_WAIT_S + (self._settings.drain_s if self.name == "proxy" else 0))
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -124,30 +130,29 @@ class Supervisor:
         self.parts[name] = Part(name, self._settings, self._run)
         return self.parts[name]
 
-    def start_all(self, stop: threading.Event | None = None) -> None:
+    def start_all(self, stop: threading.Event) -> None:
         """Raises the first failure. The agent comes last, so that it never ships to another's collector."""
-        names = ["collector", *["dashboard"] * self._settings.dashboard, *["proxy"] * bool(self._settings.upstream)]
+        wanted = {"collector": True, "dashboard": self._settings.dashboard, "proxy": self._settings.upstream}
+        names = [name for name in wanted if wanted[name]]
         for name in names:
             check_part(name, self._settings)
         self._take_folder()
-        for name in names:
-            self.start(name)
-        self._require("collector")
+        collector, *_ = [self.start(name) for name in names]
+        collector.require()
         self.start("agent")
-        for name in self.parts:
-            self._require(name)
-        collector, stop = self.parts["collector"], stop or threading.Event()
+        for part in self.parts.values():
+            part.require()
         while not (collector.ready or collector.exited_at):  # Meanwhile the agent spools.
             if stop.wait(0.2):
                 raise LaggardError("stopped before the collector was ready; it goes on from there at the next start")
-        self._require("collector")
+        collector.require()
 
     def start_or_stand_by(self) -> None:
         """Starts the parts without waiting for them, unless another Laggard's agent has this data folder."""
         settings, self._next_look = self._settings, time.monotonic() + RESTART_AFTER_S
         self.standing_by = agent_listens(settings) or not self._take_folder()
-        if not self.standing_by:
-            for name in ["agent", *["collector"] * (not settings.collector), *["dashboard"] * settings.dashboard]:
+        for name, wanted in (("agent", True), ("collector", not settings.collector), ("dashboard", settings.dashboard)):
+            if wanted and not self.standing_by:
                 self.start(name)
 
     def _take_folder(self) -> bool:
@@ -157,12 +162,6 @@ class Supervisor:
         except LaggardError as error:
             return not isinstance(error, Locked)
         return True
-
-    def _require(self, name: str) -> None:
-        part = self.parts[name]
-        part.wait()
-        if not (part.ready or (part.busy and not part.exited_at)):
-            raise LaggardError(part.failure)
 
     def report_failures(self, wait_s: float = 0) -> None:
         """Warns once of each part that could not start."""

@@ -5,6 +5,7 @@ import contextlib
 import json
 import socket
 from pathlib import Path
+from typing import BinaryIO
 
 from laggard.cli.parser import settings_of
 from laggard.errors import LaggardError
@@ -22,28 +23,28 @@ def recording(args: argparse.Namespace) -> int:
 
 
 def tell_exit(path: Path, exited: wire.Exited) -> None:
-    """An older agent is not told, since it would count the event as unreadable."""
-    with contextlib.suppress(OSError, ValueError, TypeError), socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(TELL_EXIT_S)
-        connection.connect(str(path))
-        connection.sendall(wire.line([wire.Switch(None)]))
-        with connection.makefile("rb") as replies:
-            if len(json.loads(replies.readline(MAX_REPLY_BYTES))) > wire.Reply._fields.index("replica"):
-                connection.sendall(wire.line([exited]))
+    """The reply shows that the agent has read it, so the agent may be stopped next."""
+    with contextlib.suppress(OSError), _sent(path, [exited, wire.Switch(None)], TELL_EXIT_S) as replies:
+        replies.readline(MAX_REPLY_BYTES)
 
 
 def ask_agent(path: Path, on: bool | None = None) -> bool:
     """Sets recording, unless `on` is None, and says how it stands."""
     try:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(5)
-            connection.connect(str(path))
-            connection.sendall(wire.line([wire.Switch(on)]))
-            with connection.makefile("rb") as replies:
-                for _ in range(MAX_REPLIES):  # A heartbeat's may come before the one to this.
-                    stands = bool(json.loads(replies.readline(MAX_REPLY_BYTES))[0])
-                    if on in (None, stands):
-                        break
-                return stands
+        with _sent(path, [wire.Switch(on)], timeout_s=5) as replies:
+            for _ in range(MAX_REPLIES):  # A heartbeat's may come before the one to this.
+                stands = bool(json.loads(replies.readline(MAX_REPLY_BYTES))[0])
+                if on in (None, stands):
+                    break
+            return stands
     except (OSError, ValueError):
         raise LaggardError(f"no agent answers at {path}; start one with `laggard up`, or give its --data") from None
+
+
+def _sent(path: Path, events: list[tuple[object, ...]], timeout_s: float) -> BinaryIO:
+    """Returns the agent's replies. The connection lasts until they are closed."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout_s)
+        connection.connect(str(path))
+        connection.sendall(wire.line(events))
+        return connection.makefile("rb")

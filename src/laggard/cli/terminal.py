@@ -4,7 +4,7 @@ import contextlib
 import sys
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 WIDTH = 100
 
@@ -21,6 +21,15 @@ def clipped(text: str, width: int) -> str:
 
 def wrapped(text: str, indent: str = "") -> list[str]:
     return textwrap.wrap(plain(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def bullets(texts: Iterable[str]) -> list[str]:
+    return [line for text in texts for line in wrapped(f"- {text}", "  ")]
+
+
+def paragraphs(*blocks: Sequence[str]) -> str:
+    """Each block is some lines. An empty one is left out."""
+    return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 def say(message: str) -> None:

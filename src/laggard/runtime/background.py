@@ -31,7 +31,7 @@ class Background(ABC):
 class Repeating(Background):
     """Works again and again, and once more as it stops. A failure is logged once, and the work is tried again."""
 
-    def __init__(self, name: str, on_failure: str, retry_s: float | None = None) -> None:
+    def __init__(self, name: str, on_failure: str, retry_s: float = RETRY_S) -> None:
         super().__init__(name)
         self._on_failure, self._retry_s = on_failure, retry_s
 
@@ -48,4 +48,4 @@ class Repeating(Background):
             except Exception as error:
                 if not failing:
                     log.warning("%s: %s", self._on_failure, error)
-                pause_s, failing = self._retry_s or RETRY_S, True
+                pause_s, failing = self._retry_s, True

@@ -3,10 +3,9 @@
 import argparse
 import json
 from collections import defaultdict
-from typing import cast
 
 from laggard.cli.check.text import render_check
-from laggard.cli.completeness import Waiting, combined, incomplete
+from laggard.cli.completeness import dropped_in, incomplete, wait_until_stored
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, time_range
 from laggard.errors import LaggardError
@@ -15,7 +14,6 @@ from laggard.records.losses import lost_requests
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import not_ended
 from laggard.records.rows import RUN, Records
-from laggard.records.summary import TimeRange
 from laggard.runtime.client import Client
 from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.objectives.parse import EXAMPLE
@@ -44,24 +42,15 @@ def _could_be_missed(entry: RunResult) -> bool:
     return bool(lost and entry["bad"] + lost > (1 - entry["level"]) * (entry["total"] + lost))
 
 
-def asked_range(args: argparse.Namespace, client: Client, default_ns: int | None) -> TimeRange:
-    """It is `default_ns` long, unless a flag says where it begins."""
-    span = time_range(args, client)
-    if default_ns is None or args.since is not None or args.start:
-        return span
-    return span._replace(start_ns=max(0, (span.end_ns if args.end else client.now_ns()) - default_ns))
-
-
 def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> Checked:
-    spans, waiting = [asked_range(args, client, objective.over_ns) for objective in objectives], Waiting(args)
+    spans = {objective: time_range(args, client, objective.over_ns) for objective in objectives}
+    behind = wait_until_stored(args, [(client, span, objective.selection) for objective, span in spans.items()])
+    dropped = {objective: dropped_in(client, span) for objective, span in spans.items()}
     entries: list[RunResult] = []
-    lacks = []
-    for objective, span in zip(objectives, spans, strict=True):
-        lacks.append(lacking := waiting.until_stored(client, span, objective.selection.pairs()))
-        groups = cast(list[RangeResult], client.get("check", slo=objective.text, **span._asdict())["groups"])
-        entries += [{**entry, "run": None, "dropped_requests": lacking["dropped_requests"]} for entry in groups]
-    lacking = combined(lacks)
-    return {"objectives": entries, "behind": lacking["behind"], "dropped_requests": lacking["dropped_requests"]}
+    for objective, span in spans.items():
+        groups: list[RangeResult] = client.get("check", slo=objective.text, **span._asdict())["groups"]
+        entries += [{**entry, "run": None, "dropped_requests": dropped[objective]} for entry in groups]
+    return {"objectives": entries, "behind": behind, "dropped_requests": max(dropped.values())}
 
 
 def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Checked:
@@ -93,8 +82,7 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> Checked:
             # A run of another model is no failure of an objective for this one.
             entries += [each for each in own if any(outcomes_of(each).values())] or own[-1:]
         files.say_notes()
-        files_read = describe_files(files.inputs)
-        return {"objectives": entries, "behind": [], "dropped_requests": dropped, **files_read}
+        return {"objectives": entries, "behind": [], "dropped_requests": dropped, **describe_files(files.inputs)}
 
 
 def _by_run(records: Records) -> dict[str | None, Records]:

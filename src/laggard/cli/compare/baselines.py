@@ -25,12 +25,6 @@ def baseline_path(name: str, data_dir: Path) -> Path:
     return data_dir / "baselines" / (name.removeprefix("@") + BASELINE_SUFFIX)
 
 
-def check_unused(path: Path) -> None:
-    """A job that pinned anew after each run would learn a slow drift as normal."""
-    if path.exists():
-        raise LaggardError(f"{path} is pinned already; give another name, or delete that file to move the pin")
-
-
 def write_baseline(path: Path, timings: Timings) -> None:
     packed = gzip.compress(msgspec.json.encode(pack(timings)), compresslevel=6, mtime=0)
     path.parent.mkdir(parents=True, exist_ok=True)

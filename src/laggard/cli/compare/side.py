@@ -75,7 +75,7 @@ def _range(start: str, end: str, now_ns: int) -> TimeRange:
             return max(0, now_ns - units.parse_duration_ns(text))
         return now_ns if text.lower() == "now" else units.parse_time_ns(text)
 
-    time = TimeRange(moment_ns(start) if start else 0, moment_ns(end) if end else TimeRange().end_ns)
-    if time.end_ns <= time.start_ns:
+    span = TimeRange(moment_ns(start) if start else 0, moment_ns(end) if end else TimeRange().end_ns)
+    if span.end_ns <= span.start_ns:
         raise LaggardError(f"{start}..{end} ends before it starts; put the earlier time first, like 2h..1h")
-    return time
+    return span

@@ -1,6 +1,6 @@
 """Lays a comparison out for a terminal."""
 
-from laggard.cli.terminal import plain, table, wrapped
+from laggard.cli.terminal import paragraphs, plain, table, wrapped
 from laggard.records.answers.comparing import SIDES, CauseChange, Comparison, Pinned, SideCounts
 from laggard.records.latency import TITLES
 from laggard.reports.lacking import behind_sentence
@@ -10,13 +10,9 @@ MAX_CAUSES = 5
 
 
 def render_comparison(found: Comparison) -> str:
-    blocks = [
-        wrapped(found["summary"]) + [_counts(side.capitalize(), found[side]) for side in SIDES],
-        _metrics(found),
-        _causes(found["causes"]),
-        [line for note in found["notes"] for line in wrapped(note, "  ")],
-    ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    opening = wrapped(found["summary"]) + [_counts(side.capitalize(), found[side]) for side in SIDES]
+    notes = [line for note in found["notes"] for line in wrapped(note, "  ")]
+    return paragraphs(opening, _metrics(found), _causes(found["causes"]), notes)
 
 
 def render_pin(pinned: Pinned) -> str:

@@ -22,18 +22,14 @@ from laggard.reports.wording import file_lines
 from laggard.runtime.config.flow_rules import parse_flow_rules
 
 
-class Part(NamedTuple):
-    evidence: RecordBlock  # A whole block.
-    chosen: Records  # What of it is in the time range, the run and the selection.
-
-
 class Files(NamedTuple):
     inputs: Inputs
     run: str | None
     progress: Progress
     selection: Selection
 
-    def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[Part]:
+    def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, Records]]:
+        """Each whole block, with what of it is in the time range, the run and the selection."""
         runs, processes = self.inputs.runs, list[Process]()
         for block in blocks(self.inputs, self.progress, to_store):
             chosen = block.records
@@ -46,7 +42,7 @@ class Files(NamedTuple):
                 chosen = runs.split(chosen).get(runs.find(self.run) or "", Records())
             if self.selection != Selection():
                 chosen = selected(chosen, self.selection)
-            yield Part(block, chosen)
+            yield block, chosen
         if self.run is not None and not runs.find(self.run):
             raise runs.unknown(self.run)
 
@@ -59,16 +55,10 @@ class Files(NamedTuple):
 @contextmanager
 def open_files(args: argparse.Namespace) -> Iterator[Files]:
     options = options_by_source(args, parse_flow_rules(settings_of(args).flow))
-    with Progress() as progress, open_inputs(options, progress) as inputs, _few_collections():
-        yield Files(inputs, args.run, progress, selection_of(args))
-
-
-@contextmanager
-def _few_collections() -> Iterator[None]:
-    """Rows make no cycles, and looking for some among them slows a large log."""
     usual = gc.get_threshold()
-    gc.set_threshold(500_000)
+    gc.set_threshold(500_000)  # Rows make no cycles, and looking for some among them slows a large log.
     try:
-        yield
+        with Progress() as progress, open_inputs(options, progress) as inputs:
+            yield Files(inputs, args.run, progress, selection_of(args))
     finally:
         gc.set_threshold(*usual)

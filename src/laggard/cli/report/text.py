@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from laggard.cli.report.flows import flow_lines
-from laggard.cli.terminal import clipped, plain, table, wrapped
+from laggard.cli.terminal import bullets, clipped, paragraphs, plain, table, wrapped
 from laggard.records.answers.figures import Figures
 from laggard.records.answers.report import Gpu, Rank, Report, Run
 from laggard.records.answers.request import RequestFacts
@@ -11,23 +11,7 @@ from laggard.records.answers.tail import NamedCulprit, TailCause
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
-from laggard.reports.wording import (
-    RUN_HEADINGS,
-    attributed_tail,
-    chosen_run,
-    counts_line,
-    file_lines,
-    gpu_table,
-    has_exact_shares,
-    is_sole,
-    level_cells,
-    percent,
-    run_cells,
-    run_title,
-    shapes_title,
-    straggler_sentences,
-    telling_shapes,
-)
+from laggard.reports import wording
 from laggard.runtime.units import duration, number
 
 MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
@@ -36,20 +20,20 @@ MIN_SHARE_TO_DIVIDE = 0.15  # A smaller cause with several culprits is not worth
 
 
 def render_report(report: Report) -> str:
-    blocks = [
+    files = bullets(wording.file_lines(report))
+    return paragraphs(
         _heading(report),
         _runs(report.get("runs", [])),
         _causes(report),
         flow_lines(report["flows"]),
         _percentiles(report),
         _gpus(report["gpus"]) + _slowest(report["slowest"]) + _notes(report["not_visible"]),
-        _files(report),
-    ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+        ["Files", *files] if files else [],
+    )
 
 
 def _heading(report: Report) -> list[str]:
-    lines = wrapped(chosen_run(report) + report["summary"]) + wrapped(counts_line(report))
+    lines = wrapped(wording.chosen_run(report) + report["summary"]) + wrapped(wording.counts_line(report))
     if reasons := [f"{count:,} {clipped(why, 40)}" for why, count in report["failures"].items() if why]:
         lines += wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
     if report["recording"]:
@@ -62,8 +46,8 @@ def _percentiles(report: Report) -> list[str]:
     for metric, figures in report["latency_ms"].items():
         title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
         rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
-    shapes = telling_shapes(report)
-    rows += _section(shapes_title(shapes), "slowest", len(shapes), MAX_SHAPES)
+    shapes = wording.telling_shapes(report)
+    rows += _section(wording.shapes_title(shapes), "slowest", len(shapes), MAX_SHAPES)
     for shape in shapes[:MAX_SHAPES]:
         rows.append(_row(f"  {shape_label(shape)}", shape["latency_ms"]["e2e"]))
     rows += _ranks(report["ranks"])
@@ -82,7 +66,7 @@ def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
 def _row(title: str, figures: Figures | None) -> list[str]:
     if figures is None:
         return [f"{title}: not measured", *[""] * (len(LEVELS) + 2)]
-    return [title, *level_cells(figures)]
+    return [title, *wording.level_cells(figures)]
 
 
 def _ranks(ranks: list[Rank]) -> list[list[str]]:
@@ -101,7 +85,7 @@ def _ranks(ranks: list[Rank]) -> list[list[str]]:
 def _gpus(gpus: list[Gpu]) -> list[str]:
     if len(gpus) > MAX_GPUS:
         gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -_hottest(gpu)))
-    (headings, *rows), text_columns = gpu_table(gpus[:MAX_GPUS])
+    (headings, *rows), text_columns = wording.gpu_table(gpus[:MAX_GPUS])
     if len(gpus) > MAX_GPUS:
         headings[0] += f" (worst {MAX_GPUS} of {len(gpus)})"
     rows = [[f"  {clipped(name, 30)}", *(clipped(cell, 22) for cell in cells)] for name, *cells in rows]
@@ -113,16 +97,11 @@ def _hottest(gpu: Gpu) -> float:
 
 
 def _runs(runs: list[Run]) -> list[str]:
-    rows = [["Runs (pick one with --run N)", *RUN_HEADINGS]]
+    rows = [["Runs (pick one with --run N)", *wording.RUN_HEADINGS]]
     for place, run in enumerate(runs[:MAX_RUNS]):
-        rows.append([f"  {clipped(run_title(place, run), 28)}", *run_cells(run)])
+        rows.append([f"  {clipped(wording.run_title(place, run), 28)}", *wording.run_cells(run)])
     more = [f"  and {len(runs) - MAX_RUNS} more, in --json"] if len(runs) > MAX_RUNS else []
     return table(rows, text_columns=2) + more if runs else []
-
-
-def _files(report: Report) -> list[str]:
-    lines = [line for said in file_lines(report) for line in wrapped(f"- {said}", "  ")]
-    return ["Files", *lines] if lines else []
 
 
 def _slowest(requests: list[RequestFacts]) -> list[str]:
@@ -135,16 +114,16 @@ def _slowest(requests: list[RequestFacts]) -> list[str]:
 
 
 def _causes(report: Report) -> list[str]:
-    if not (tail := attributed_tail(report)):
+    if not (tail := wording.attributed_tail(report)):
         return []
     metrics = ("e2e", "ttft", "max_gap")
     rows = [["Time of requests above P99", "culprit", "end to end", "TTFT", "longest gap", "P99 without (est.)"]]
-    rows.append(["  own work", "", *(percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
+    rows.append(["  own work", "", *(wording.percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
     shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
     for cause in (cause for cause in report["causes"] if cause in shown):
         rows += _cause_rows(cause, metrics)
     lines = table(rows, text_columns=2)
-    for sentence in straggler_sentences(report)[:2]:
+    for sentence in wording.straggler_sentences(report)[:2]:
         lines += wrapped(sentence)
     return lines + wrapped(" ".join(each["sentence"] for each in tail["sets_apart"][:2]))
 
@@ -152,14 +131,14 @@ def _causes(report: Report) -> list[str]:
 def _cause_rows(cause: TailCause, metrics: Sequence[str]) -> list[list[str]]:
     culprits, share = cause["culprits"], cause["shares"][cause["culprits_of"]]
     who, divided = "", []
-    if is_sole(culprits, share):
+    if wording.is_sole(culprits, share):
         who = clipped(culprits[0]["name"], 20)
-    elif has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
+    elif wording.has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
         divided = [_culprit_row(cause, each, metrics) for each in culprits]
     elif culprits:
         who = f"led by {clipped(culprits[0]['name'], 20)}"
     without = cause["p99_without_ms"].get("e2e")
-    shares = [percent(cause["shares"].get(metric)) for metric in metrics]
+    shares = [wording.percent(cause["shares"].get(metric)) for metric in metrics]
     return [[f"  {plain(cause['cause'])}", who, *shares, duration(without) if without else ""], *divided]
 
 
@@ -168,10 +147,9 @@ def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]
     named = (cause["culprits_by_latency"].get(metric, ()) for metric in metrics)
     who = culprit["name"], culprit["tenant"]
     shares = [{(each["name"], each["tenant"]): each["share"] for each in own}.get(who) for own in named]
-    return ["    of which", clipped(culprit["name"], 20), *map(percent, shares), ""]
+    return ["    of which", clipped(culprit["name"], 20), *map(wording.percent, shares), ""]
 
 
 def _notes(notes: Sequence[str]) -> list[str]:
-    lines = [line for note in notes[:MAX_NOTES] for line in wrapped(f"- {note}", "  ")]
     more = [f"- and {len(notes) - MAX_NOTES} more, in --json"] if len(notes) > MAX_NOTES else []
-    return ["Not visible", *lines, *more] if notes else []
+    return ["Not visible", *bullets(notes[:MAX_NOTES]), *more] if notes else []

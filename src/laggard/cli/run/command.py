@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
         environment, supervisor, run_id = plain_environment(), None, os.urandom(8).hex()
         try:
             settings = settings_of(args, lambda why: say(f"warning: a setting is left out: {why}"))
-            environment = recording_environment(settings, _hand_over(cleanup), run_id)
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="laggard-", ignore_cleanup_errors=True))
+            link_into(Path(folder))
+            environment = recording_environment(settings, folder, run_id)
             supervisor = cleanup.enter_context(Supervisor(settings, run_id))
             _start_parts(supervisor, settings)
         except Exception as error:
@@ -73,12 +75,6 @@ def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
         return
     if "proxy" in supervisor.parts:
         say(f"the proxy listens on {settings.local_url(settings.proxy_port)}")
-
-
-def _hand_over(cleanup: ExitStack) -> Path:
-    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="laggard-", ignore_cleanup_errors=True)))
-    link_into(folder)
-    return folder
 
 
 def _wait(pid: int, supervisor: Supervisor | None) -> tuple[int, bool]:

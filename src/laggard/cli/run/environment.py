@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 from laggard.records import wire
 from laggard.runtime.config.settings import FIELDS, VARIABLE_PREFIX, Settings
@@ -28,9 +27,9 @@ def plain_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in kept}
 
 
-def recording_environment(settings: Settings, recorder: Path, run_id: str) -> dict[str, str]:
+def recording_environment(settings: Settings, recorder_folder: str, run_id: str) -> dict[str, str]:
     environment = plain_environment()
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(recorder), environment.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [recorder_folder, environment.get("PYTHONPATH")]))
     environment[wire.SOCKET_ENV] = str(settings.socket_path)
     environment[wire.RUN_ENV] = run_id
     environment[wire.REPLICA_ENV] = settings.replica

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from laggard.cli.terminal import clipped, table, wrapped
+from laggard.cli.terminal import bullets, clipped, paragraphs, table, wrapped
 from laggard.records.answers.whatif import SHOWN, Cases, FanOut, Hedge, WhatIf, WithoutCause, WithoutTenant
 from laggard.records.latency import TITLES
 from laggard.runtime.units import duration, number
@@ -11,28 +11,14 @@ from laggard.runtime.units import duration, number
 _TOO_FEW = "* Too few requests support this percentile. The true one may be much higher."
 
 
-class _Figure(NamedTuple):
-    ms: float | None
-    too_few: bool = False
-
-    @property
-    def is_starred(self) -> bool:
-        return self.too_few and self.ms is not None
-
-    def __str__(self) -> str:
-        return ("-" if self.ms is None else number(self.ms)) + ("*" if self.is_starred else " ")
-
-
 class _Section(NamedTuple):
-    rows: list[list[str | _Figure]]
+    rows: list[list[str]]
     text_columns: int
     sentences: list[str]
     assumptions: list[str]
 
     def lines(self) -> list[str]:
-        cells = [list(map(str, row)) for row in self.rows]
-        assumptions = [line for text in self.assumptions for line in wrapped(f"- {text}", "  ")]
-        return [*table(cells, self.text_columns), *self.sentences, "Assumes:", *assumptions]
+        return [*table(self.rows, self.text_columns), *self.sentences, "Assumes:", *bullets(self.assumptions)]
 
 
 def render_whatif(found: WhatIf) -> str:
@@ -42,10 +28,13 @@ def render_whatif(found: WhatIf) -> str:
         opening.insert(0, lacking)
     sections = [*map(_fan_out, found["fan_out"]), *map(_hedge, found["hedge"]), *map(_without, found["without"])]
     notes = [line for note in found["notes"] for line in wrapped(note, "  ")]
-    if any(isinstance(cell, _Figure) and cell.is_starred for each in sections for row in each.rows for cell in row):
+    if any(cell.endswith("*") for each in sections for row in each.rows for cell in row[each.text_columns :]):
         notes.insert(0, _TOO_FEW)
-    blocks = [opening, *(section.lines() for section in sections), notes]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return paragraphs(opening, *(section.lines() for section in sections), notes)
+
+
+def _figure(ms: float | None, too_few: bool) -> str:
+    return "- " if ms is None else number(ms) + ("*" if too_few else " ")
 
 
 def _fan_out(found: FanOut) -> _Section:
@@ -64,15 +53,15 @@ def _hedge(found: Hedge) -> _Section:
     return _Section(_percentiles(f"Hedged after {delay}, ms", found["latency_ms"]), 2, costs, found["assumptions"])
 
 
-def _percentiles(title: str, by_metric: Mapping[str, Cases]) -> list[list[str | _Figure]]:
-    rows: list[list[str | _Figure]] = [[title, "", *(f"{level.upper()} " for level in SHOWN)]]
+def _percentiles(title: str, by_metric: Mapping[str, Cases]) -> list[list[str]]:
+    rows = [[title, "", *(f"{level.upper()} " for level in SHOWN)]]
     for metric, cases in by_metric.items():
         for heading, name, own in (
             (TITLES[metric], "one call, as measured", cases["measured"]),
             ("", "independent", cases["independent"]),
             ("", "close in time", cases["close_in_time"]),
         ):
-            figures = [_Figure(own[level], level in own["too_few"]) if own else _Figure(None) for level in SHOWN]
+            figures = [_figure(own[level], level in own["too_few"]) if own else "- " for level in SHOWN]
             rows.append([heading, name, *figures])
     return rows
 
@@ -82,7 +71,7 @@ def _without(found: WithoutCause | WithoutTenant) -> _Section:
         gone = found["cause"]
     else:
         gone = f"tenant {clipped(found['tenant'], 40)} ({found['share_of_requests']:.1%} of requests)"
-    rows: list[list[str | _Figure]] = [[f"Without {gone}, ms", "P99 now ", "P99 then "]]
+    rows = [[f"Without {gone}, ms", "P99 now ", "P99 then "]]
     for metric, p99 in found["p99_ms"].items():
-        rows.append([TITLES[metric], _Figure(p99["measured"], p99["too_few"]), _Figure(p99["without"], p99["too_few"])])
+        rows.append([TITLES[metric], _figure(p99["measured"], p99["too_few"]), _figure(p99["without"], p99["too_few"])])
     return _Section(rows, 1, [], found["assumptions"])

@@ -70,11 +70,8 @@ class ConnectionLimiter:
             yield
         finally:
             if connection:
-                connection.calls, connection.since, connection.patience_s = (
-                    connection.calls - 1,
-                    time.monotonic(),
-                    IDLE_S,
-                )
+                connection.calls -= 1
+                connection.since, connection.patience_s = time.monotonic(), IDLE_S
 
     async def _accept(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         while True:

@@ -23,6 +23,11 @@ from laggard.runtime.config.settings import FIELDS, Settings, flag_of, variable
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
+_LISTS = {  # The most entries, and an example.
+    "scrape": (8, "http://host:8000/metrics"),
+    "slo": (50, "ttft p99 < 500ms for 5m"),
+    "webhook": (16, "https://example.com/hook"),
+}
 # Not those that say where records go, how long they stay or who may read them: there a default could do harm.
 _DISPENSABLE = (
     *("labels", "replica", "tenant_header", "route_header", "upstream", "drain_s", "sample_collectives"),
@@ -46,14 +51,15 @@ def load_settings(
     With `passed_over`, a wrong value that recording can do without is left out, and that is told why.
     """
     values: dict[str, Any] = {}
-    for given in [*(_from_file(Path(config)) if config else []), *_from_environment(), *_from_flags(flags)]:
+    from_flags = [_Given(name, flags[name], flag_of(name)) for name in FIELDS if flags.get(name) is not None]
+    for given in [*(_from_file(Path(config)) if config else []), *_from_environment(), *from_flags]:
         if given.name == "labels" and "labels" in values:  # They add up: only one of the same name is outranked.
             added = given.value if isinstance(given.value, list) else [given.value]
             given = given._replace(value=[values["labels"], *added])
         if passed_over and given.name in _DISPENSABLE:
             given = _sound_part(given, passed_over)
         if given.value is not None:
-            values[given.name] = _checked(*given)
+            values[given.name] = _checked(given)
     return Settings(**values)
 
 
@@ -65,16 +71,12 @@ def _from_environment() -> Iterator[_Given]:
             yield _Given(name, _parsed(name, text), variable(name))
 
 
-def _from_flags(flags: Mapping[str, Any]) -> list[_Given]:
-    return [_Given(name, flags[name], flag_of(name)) for name in FIELDS if flags.get(name) is not None]
-
-
 def _sound_part(given: _Given, passed_over: Callable[[str], None]) -> _Given:
     """Its value is None if it is wrong. Of a list, only the wrong entries go."""
 
     def is_sound(value: Any) -> bool:
         try:
-            _checked(*given._replace(value=value))
+            _checked(given._replace(value=value))
         except LaggardError as error:
             passed_over(str(error))
             return False
@@ -86,14 +88,11 @@ def _sound_part(given: _Given, passed_over: Callable[[str], None]) -> _Given:
 
 
 def _parsed(name: str, text: str) -> Any:
+    """What cannot be parsed stays text, which `_checked` refuses with the fix."""
+    if FIELDS[name].type is str or name == "labels":
+        return text
     try:
-        return (
-            text
-            if FIELDS[name].type is str or name == "labels"
-            else _SWITCH[text.lower()]
-            if FIELDS[name].type is bool
-            else json.loads(text)
-        )
+        return _SWITCH[text.lower()] if FIELDS[name].type is bool else json.loads(text)
     except (KeyError, ValueError, RecursionError):
         return text
 
@@ -125,39 +124,40 @@ def _place(path: Path, text: str, key: str, value: str) -> str:
     return f"{path}, line {next(holding, 1)}: {key}"
 
 
-def _checked(name: str, value: Any, where: str, where_is: Callable[[str], str] | None = None) -> Any:
-    kind, limits = FIELDS[name].type, FIELDS[name].metadata.get("limits")
-    if limits:
-        if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:
-            raise LaggardError(f"{where} is {value!r}; give a number from {limits[0]:g} to {limits[1]:g}")
-    elif name == "labels":
+def _checked(given: _Given) -> Any:
+    name, value, where, where_is = given
+    kind, limits = FIELDS[name].type, FIELDS[name].metadata["limits"]
+    if name == "labels":
         try:
-            value = parse_labels(value)
+            return parse_labels(value)
         except ValueError as error:
             raise LaggardError(f"{where} {error}") from None
-    elif name in _LISTS:
-        value, (most, example, check) = [value] if isinstance(value, str) else value, _LISTS[name]
-        if not isinstance(value, list) or len(value) > most or not all(isinstance(each, str) for each in value):
+    if name in _LISTS:
+        entries, (most, example) = [value] if isinstance(value, str) else value, _LISTS[name]
+        if not isinstance(entries, list) or len(entries) > most or not all(isinstance(each, str) for each in entries):
             raise LaggardError(f'{where} is not a list of up to {most} texts; write {name} = ["{example}"]')
-        for each in value:
-            check(each, where_is(each) if where_is else where)
-    elif name == "retention":
-        parse_retention(value, where)
-    elif name == "flow":
-        parse_flow_rules(value, where)
-    elif type(value) is not kind:
+        for each in entries:
+            _SYNTAX[name](each, where_is(each) if where_is else where)
+        return entries
+    if limits and (type(value) not in (int, kind) or not limits[0] <= value <= limits[1]):
+        raise LaggardError(f"{where} is {value!r}; give a number from {limits[0]:g} to {limits[1]:g}")
+    if kind in (bool, str) and type(value) is not kind:
         raise LaggardError(f"{where} has the wrong type; give {'true or false' if kind is bool else 'text in quotes'}")
-    elif kind is str and "\0" in value:
+    if kind is str and "\0" in value:
         raise LaggardError(f"{where} holds a NUL character, which no path or name can; remove it")
-    elif name in ("clickhouse", "collector", "upstream", "dashboard_url") and value:
-        check_url(value, where)
-    elif name.endswith("_header") and value.lower() in SECRET_HEADERS:
-        raise LaggardError(f"{where} is {value}, which carries keys, and keys are never stored; name another header")
-    elif name == "webhook_secret" and value:
-        parse_secret(value, where)
-    elif name == "replica" and (len(value) > MAX_LABEL_CHARS or not value.isprintable()):
-        raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
+    if name in _SYNTAX and value != FIELDS[name].default:
+        _SYNTAX[name](value, where)
     return value
+
+
+def _check_header(name: str, where: str) -> None:
+    if name.lower() in SECRET_HEADERS:
+        raise LaggardError(f"{where} is {name}, which carries keys, and keys are never stored; name another header")
+
+
+def _check_replica(name: str, where: str) -> None:
+    if len(name) > MAX_LABEL_CHARS or not name.isprintable():
+        raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
 
 
 def check_url(url: str, where: str) -> None:
@@ -171,9 +171,14 @@ def check_url(url: str, where: str) -> None:
         raise LaggardError(f"{where} is not an HTTP URL; write it as http://host:port")
 
 
-# The most entries, an example, and what checks one.
-_LISTS: dict[str, tuple[int, str, Callable[[str, str], object]]] = {
-    "scrape": (8, "http://host:8000/metrics", check_url),
-    "slo": (50, "ttft p99 < 500ms for 5m", parse_objective),
-    "webhook": (16, "https://example.com/hook", parse_receiver),
+# What raises on a wrong value, or on a wrong entry of a list.
+_SYNTAX: dict[str, Callable[[Any, str], object]] = {
+    **dict.fromkeys(("clickhouse", "collector", "upstream", "dashboard_url", "scrape"), check_url),
+    **dict.fromkeys(("tenant_header", "route_header"), _check_header),
+    "replica": _check_replica,
+    "retention": parse_retention,
+    "flow": parse_flow_rules,
+    "slo": parse_objective,
+    "webhook": parse_receiver,
+    "webhook_secret": parse_secret,
 }

@@ -1,4 +1,5 @@
 """Every setting, with its default and its limits."""
+# ruff: noqa: RUF009 - `_setting` gives each instance its own list or dict.
 
 import dataclasses
 import hashlib
@@ -14,7 +15,10 @@ _MAX_SOCKET_PATH = 100
 
 
 def _setting(default: Any, about: str, limits: tuple[float, float] | None = None) -> Any:
-    return field(default=default, metadata={"about": about, "limits": limits})
+    metadata = {"about": about, "limits": limits}
+    if isinstance(default, list | dict):
+        return field(default_factory=type(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, repr=False)  # It holds tokens and passwords.
@@ -33,7 +37,7 @@ class Settings:
         False, "With --clickhouse: be the one collector that joins sources, stores verdicts and sends alerts"
     )
     judges: int = _setting(1, "Processes in which a busy collector works out verdicts", (1, 256))
-    retention: dict[str, Any] = field(default_factory=dict, metadata={"about": "Days to keep, by table"})
+    retention: dict[str, Any] = _setting({}, "Days to keep, by table")
     store_gb: float = _setting(20.0, "Disk for the embedded store; past it the oldest detail goes first", (0.01, 1e6))
     store_memory_mb: float = _setting(2048.0, "Memory for the embedded store", (256, 1e7))
     write_token: str = _setting("", "Token for sending records")
@@ -52,9 +56,7 @@ class Settings:
     upstream: str = _setting("", "URL of an engine or API to put the timing proxy in front of")
     proxy_port: int = _setting(8318, "Port of that proxy", (1, 65535))
     drain_s: float = _setting(25.0, "Seconds that the proxy gives calls in flight when it is told to stop", (0, 3600))
-    scrape: list[str] = field(
-        default_factory=list, metadata={"about": "URLs of an engine's or dcgm-exporter's metrics"}
-    )
+    scrape: list[str] = _setting([], "URLs of an engine's or dcgm-exporter's metrics")
     scrape_hz: float = _setting(1.0, "Scrapes of each a second", (0.01, 10))
     sample_collectives: bool = _setting(False, "For `run`: time one collective a step on the GPU. Untried on real GPUs")
     gpu_hz: float = _setting(10.0, "GPU readings a second; 0 turns them off", (0, 100))
@@ -63,21 +65,16 @@ class Settings:
     trace_sample: float = _setting(0.01, "Share of ordinary requests whose trace is kept", (0, 1))
     trace_kb_per_s: float = _setting(256.0, "Budget for kept traces; up to a minute of it can be saved up", (0, 1e6))
     spool_mb: float = _setting(512.0, "Batches kept on disk while the collector is away", (1, 1e7))
-    labels: dict[str, str] = field(default_factory=dict, metadata={"about": "Labels added to every request"})
-    slo: list[str] = field(default_factory=list, metadata={"about": "Objectives, such as 'ttft p99 < 500ms for 5m'"})
-    webhook: list[str] = field(
-        default_factory=list,
-        metadata={"about": "URLs that get alerts; put slack+ or alertmanager+ before one of those"},
-    )
+    labels: dict[str, str] = _setting({}, "Labels added to every request")
+    slo: list[str] = _setting([], "Objectives, such as 'ttft p99 < 500ms for 5m'")
+    webhook: list[str] = _setting([], "URLs that get alerts; put slack+ or alertmanager+ before one of those")
     webhook_secret: str = _setting(
         "", "Signs the default webhooks: whsec_ and base64 (default: made in the data folder)"
     )
     dashboard_url: str = _setting(
         "", "The dashboard as its readers reach it, for links in alerts (default: the local one)"
     )
-    flow: dict[str, Any] = field(
-        default_factory=dict, metadata={"about": "Phases and budgets of an application's spans"}
-    )
+    flow: dict[str, Any] = _setting({}, "Phases and budgets of an application's spans")
 
     @property
     def data_dir(self) -> Path:

@@ -122,13 +122,13 @@ def _limit(text: str, is_ratio: bool) -> tuple[Decimal, str]:
     return Decimal(ns) / 10**6, text[found.end() :]
 
 
-def _nanoseconds(amount: re.Match[str], example: str) -> int:
-    unit = (amount[2] or "").lower()
+def _nanoseconds(found: re.Match[str], example: str) -> int:
+    unit = (found[2] or "").lower()
     unit = unit[:-1] if len(unit) > 2 and unit.endswith("s") else unit
     size = 7 * UNITS_NS["d"] if unit in _WEEK else UNITS_NS.get(_SPELLED.get(unit, unit))
     if size is None:
-        raise _Wrong(f"{amount[1]} needs one of the units {', '.join(reversed(UNITS_NS))}", example)
-    return round(Decimal(amount[1]) * size)
+        raise _Wrong(f"{found[1]} needs one of the units {', '.join(reversed(UNITS_NS))}", example)
+    return round(Decimal(found[1]) * size)
 
 
 def _clauses(text: str) -> tuple[dict[str, int], dict[str, str], str]:

@@ -23,8 +23,8 @@ def quoted(word: str) -> str:
     return word if re.fullmatch(r"[\w./:@+-]+", word) else '"{}"'.format(word.replace('"', '""'))
 
 
-def digits_of(number: Decimal) -> str:
-    return f"{number.normalize():f}"
+def digits_of(exact: Decimal) -> str:
+    return f"{exact.normalize():f}"
 
 
 def amount(value: float | None, unit: str) -> str:
