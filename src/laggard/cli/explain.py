@@ -8,8 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
-from laggard.cli.completeness import tell_what_is_lacking
-from laggard.cli.sources import collector_of, selection_of, time_range
+from laggard.cli.sources import collector_of, selection_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest

@@ -7,10 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from laggard.cli.completeness import dropped_in, incomplete, wait_until_stored
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
-from laggard.cli.sources import time_range
+from laggard.cli.sources import dropped_in, incomplete, time_range, wait_until_stored
 from laggard.cli.terminal import Progress, plain
 from laggard.records.answers.completeness import Lacking
 from laggard.records.rows import TABLES

@@ -4,8 +4,7 @@ import argparse
 import json
 from typing import cast
 
-from laggard.cli.completeness import tell_what_is_lacking
-from laggard.cli.sources import collector_of, time_range
+from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import plain
 from laggard.records.answers.objectives import Suggestion
 from laggard.records.counting import BASELINE_DAYS

@@ -5,9 +5,8 @@ import json
 from collections import defaultdict
 
 from laggard.cli.check.text import render_check
-from laggard.cli.completeness import dropped_in, incomplete, wait_until_stored
 from laggard.cli.parser import settings_of
-from laggard.cli.sources import collector_of, time_range
+from laggard.cli.sources import collector_of, dropped_in, incomplete, time_range, wait_until_stored
 from laggard.errors import LaggardError
 from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, outcomes_of
 from laggard.records.losses import lost_requests

@@ -9,11 +9,10 @@ from typing import NamedTuple
 from laggard.cli.compare.baselines import baseline_path, read_baseline, write_baseline
 from laggard.cli.compare.side import BASELINE_SUFFIX, Side, parse_side
 from laggard.cli.compare.text import render_comparison, render_pin
-from laggard.cli.completeness import incomplete, wait_until_stored
 from laggard.cli.files.opening import open_files
 from laggard.cli.files.timings import timings_of_files
 from laggard.cli.parser import settings_of
-from laggard.cli.sources import collector_of
+from laggard.cli.sources import collector_of, incomplete, wait_until_stored
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT

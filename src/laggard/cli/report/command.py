@@ -2,12 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from pathlib import Path
 from typing import cast
 
-from laggard.cli.report.page_file import check_target, write_atomically
 from laggard.cli.report.text import render_report
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import plain, say
@@ -24,6 +24,7 @@ from laggard.runtime.units import time_span
 WATCH_S = 2
 _NO_MATCH = "\nCheck the values given to --only, or give a longer --since."
 _NO_TRAFFIC = "\nStart an engine with `laggard run -- vllm serve MODEL` and send it traffic, or see `laggard doctor`."
+_PAGE_SUFFIXES = (".html", ".htm")
 
 
 def report(args: argparse.Namespace) -> int:
@@ -31,12 +32,12 @@ def report(args: argparse.Namespace) -> int:
     if args.watch and not client and any(source == "-" or Path(source).is_fifo() for source in args.sources):
         raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
     if args.html is not None:
-        check_target(Path(args.html), args.sources)
+        _check_target(Path(args.html), args.sources)
     scope = f"Only {', '.join(args.only)}" if args.only else ""
     while True:
         findings, hint = _of_collector(client, args) if client else _of_files(args)
         if args.html is not None:
-            write_atomically(Path(args.html), render_page(findings, scope))
+            _write_atomically(Path(args.html), render_page(findings, scope))
         if args.json:
             print(json.dumps(findings.report))
         else:
@@ -80,3 +81,27 @@ def _is_empty(found: Report) -> bool:
 
 def _elsewhere(ends: list[int]) -> str:
     return f"\nThere are requests from {time_span(min(ends), max(ends))}. Reach them with a longer --since."
+
+
+def _check_target(path: Path, sources: list[str]) -> None:
+    """Before the work. `--html result.json other.json` is an easy slip, so only a page is ever replaced."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise LaggardError(f"--html {path}: not a file in a folder that exists; give a name such as report.html")
+    if not path.exists():
+        return
+    if any(Path(source).exists() and path.samefile(source) for source in sources):
+        raise LaggardError(f"--html {path} is also a source; give another name, such as report.html")
+    if not path.is_file() or (path.stat().st_size and path.resolve().suffix.lower() not in _PAGE_SUFFIXES):
+        raise LaggardError(f"--html {path} exists and is not a page; give another name, such as report.html")
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".laggard-{os.getpid()}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+        draft.replace(path)
+    except OSError as error:
+        raise LaggardError(f"{path}: cannot be written ({error.strerror}); give --html another place") from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """`laggard run`: the engine starts whatever happens to Laggard."""
 
 import argparse
+import json
 import os
 import shutil
 import signal
@@ -9,18 +10,30 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from laggard.cli.parser import settings_of
-from laggard.cli.run.environment import plain_environment, recording_environment, unused_settings
 from laggard.cli.run.hand_over import link_into
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.switch import tell_exit
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
 from laggard.records import wire
-from laggard.runtime.config.settings import Settings
+from laggard.runtime.config.settings import FIELDS, VARIABLE_PREFIX, Settings
 
 AGENT_WAIT_S = 5  # A short-lived engine would be gone before the agent listened.
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_OF_THE_RECORDER = (
+    *(wire.SOCKET_ENV, wire.REPLICA_ENV, wire.LABELS_ENV),
+    *(wire.TENANT_HEADER_ENV, wire.SAMPLE_COLLECTIVES_ENV),
+)
+_OF_THE_AGENT = ("scrape", "scrape_hz", "gpu_hz", "own_gpus", "host_hz", "trace_sample", "trace_kb_per_s", "spool_mb")
+_OF_THE_COLLECTOR = (
+    *("slo", "webhook", "webhook_secret", "flow"),
+    *("clickhouse", "cluster", "judges", "retention", "store_gb", "store_memory_mb"),
+)
+_OF_ITS_CALLERS = (
+    *("collector", "dashboard_url", "write_token", "read_token", "write_token_file", "read_token_file"),
+    *("tls_cert", "tls_key", "tls_ca"),
+)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,12 +47,12 @@ def run(args: argparse.Namespace) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as cleanup:
-        environment, supervisor, run_id = plain_environment(), None, os.urandom(8).hex()
+        environment, supervisor, run_id = _plain_environment(), None, os.urandom(8).hex()
         try:
             settings = settings_of(args, lambda why: say(f"warning: a setting is left out: {why}"))
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="laggard-", ignore_cleanup_errors=True))
             link_into(Path(folder))
-            environment = recording_environment(settings, folder, run_id)
+            environment = _recording_environment(settings, folder, run_id)
             supervisor = cleanup.enter_context(Supervisor(settings, run_id))
             _start_parts(supervisor, settings)
         except Exception as error:
@@ -65,7 +78,7 @@ def _start_parts(supervisor: Supervisor, settings: Settings) -> None:
     for name in {"agent", "proxy"} & supervisor.parts.keys():
         supervisor.parts[name].wait(AGENT_WAIT_S)
     supervisor.tend()
-    if unused := unused_settings(settings, has_agent=not supervisor.standing_by):
+    if unused := _unused_settings(settings, has_agent=not supervisor.standing_by):
         other = "the Laggard that already runs" if supervisor.standing_by else "the collector that records are sent to"
         say(f"warning: these settings have no effect here, so give them to {other}: {', '.join(unused)}")
     if supervisor.standing_by:
@@ -93,3 +106,32 @@ def _wait(pid: int, supervisor: Supervisor | None) -> tuple[int, bool]:
             os.kill(pid, received.si_signo)
         if supervisor:
             supervisor.tend()
+
+
+def _plain_environment() -> dict[str, str]:
+    """For the engine. Laggard's other settings hold tokens and passwords, and an engine may log its environment."""
+    kept = (name for name in os.environ if name in _OF_THE_RECORDER or not name.startswith(VARIABLE_PREFIX))
+    return {name: os.environ[name] for name in kept}
+
+
+def _recording_environment(settings: Settings, recorder_folder: str, run_id: str) -> dict[str, str]:
+    environment = _plain_environment()
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [recorder_folder, environment.get("PYTHONPATH")]))
+    environment[wire.SOCKET_ENV] = str(settings.socket_path)
+    environment[wire.RUN_ENV] = run_id
+    environment[wire.REPLICA_ENV] = settings.replica
+    environment[wire.LABELS_ENV] = json.dumps(settings.labels)
+    environment[wire.TENANT_HEADER_ENV] = settings.tenant_header
+    environment[wire.SAMPLE_COLLECTIVES_ENV] = str(int(settings.sample_collectives))
+    if "VLLM_PLUGINS" in environment:  # When set, vLLM loads only the plugins named there.
+        environment["VLLM_PLUGINS"] += ",laggard"
+    return environment
+
+
+def _unused_settings(settings: Settings, has_agent: bool) -> list[str]:
+    """The names of those that were given for a part which this `run` does not start."""
+    unused: tuple[str, ...] = (*_OF_THE_AGENT, *_OF_THE_COLLECTOR, *_OF_ITS_CALLERS)
+    if has_agent:
+        unused = _OF_THE_COLLECTOR if settings.collector else ()
+    defaults = Settings()
+    return [name for name in FIELDS if name in unused and getattr(settings, name) != getattr(defaults, name)]
