@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from lab.process import LAGGARD, clean_environment, free_port
-from laggard.dashboard.login import FREE_GUESSES, GUESS_EVERY_S, MAX_GUESSERS, Guesses
+from laggard.dashboard.gate import FREE_GUESSES, GUESS_EVERY_S, MAX_GUESSERS, Guesses
 from tests.support.credentials import READ, Credentials
 
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}

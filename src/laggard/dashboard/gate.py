@@ -1,18 +1,111 @@
-"""Stands before all of Streamlit's routes: pages, downloads, media and the websocket that carries the data."""
+"""The login, in front of all of Streamlit's routes: pages, downloads, media and the websocket with the data."""
 
-from urllib.parse import urlsplit
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from string import Template
+from urllib.parse import parse_qs, quote, urlsplit
 
-from starlette.requests import HTTPConnection, Request
-from starlette.responses import PlainTextResponse
+from itsdangerous import TimestampSigner
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laggard.dashboard.login import Login
+from laggard.dashboard.colours import BLUE
 from laggard.runtime.access.connections import ConnectionLimiter
 from laggard.runtime.access.exposure import answers_to
+from laggard.runtime.access.tokens import Tokens
 from laggard.runtime.config.settings import Settings
 
 _HEALTH = ("/healthz", "/_stcore/health")
 _POLICY_VIOLATION = 1008
+SESSION_S = 7 * 86_400
+MAX_FORM_BYTES = 4096
+FREE_GUESSES = 5
+GUESS_EVERY_S = 5
+MAX_GUESSERS = 10_000
+_FORM = "application/x-www-form-urlencoded"
+_PAGE = Template(Path(__file__).with_name("login.html").read_text())
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
+}
+
+
+class Guesses:
+    """Each address may be wrong a few times, and then only every few seconds."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._forgiven_at: dict[str, float] = {}
+
+    def wait_s(self, address: str) -> int:
+        owed_s = self._forgiven_at.get(address, -math.inf) - self._clock()
+        return math.ceil(max(0, owed_s - (FREE_GUESSES - 1) * GUESS_EVERY_S))
+
+    def count_wrong(self, address: str) -> None:
+        self._forgiven_at[address] = max(self._forgiven_at.pop(address, -math.inf), self._clock()) + GUESS_EVERY_S
+        if len(self._forgiven_at) > MAX_GUESSERS:
+            del self._forgiven_at[next(iter(self._forgiven_at))]
+
+
+class Login:
+    """The read token is the password, and signs the cookie, so a session lasts no longer than its token."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._tokens, self._guesses = Tokens("read", settings), Guesses()
+        self._tokens.current()
+        self._cookie = f"laggard_{settings.dashboard_port}"  # A host's ports share their cookies.
+
+    def admits(self, call: HTTPConnection) -> bool:
+        if not self._tokens.are_set:
+            return True
+        return _signer(self._tokens.current()).validate(call.cookies.get(self._cookie, ""), SESSION_S)
+
+    async def answer(self, request: Request) -> Response | None:
+        """None lets the request through. The form stands in for the page asked for, so a deep link survives it."""
+        if self._tokens.are_set and request.method == "POST" and request.headers.get("content-type") == _FORM:
+            return await self._try(request)
+        return None if self.admits(request) else _form()
+
+    async def _try(self, request: Request) -> Response:
+        offered, address = await _password(request), request.client.host if request.client else ""
+        # A right guess must wait too, or the answer would tell it from a wrong one at any rate.
+        if wait_s := self._guesses.wait_s(address):
+            response = _form(f"Too many wrong tries. Wait {wait_s} s, then try again.", 429)
+            response.headers["Retry-After"] = str(wait_s)
+            return response
+        if not self._tokens.hold(offered):
+            self._guesses.count_wrong(address)
+            return _form("That is not the read token.")
+        # Relative, so that it cannot lead to another site, and holds behind a proxy's path prefix.
+        page, query = quote(request.scope["path"].rpartition("/")[2]), request.scope["query_string"].decode("latin-1")
+        response = RedirectResponse(f"./{page}?{query}" if query else f"./{page}", 303, _HEADERS)
+        secure = "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"))
+        session = _signer([offered]).sign("reader").decode()
+        response.set_cookie(self._cookie, session, SESSION_S, secure=secure, httponly=True, samesite="lax")
+        return response
+
+
+def _signer(tokens: list[str]) -> TimestampSigner:
+    return TimestampSigner(tokens, salt="laggard dashboard", key_derivation="hmac", digest_method=hashlib.sha256)
+
+
+async def _password(request: Request) -> str:
+    body = b""
+    try:
+        async for piece in request.stream():
+            if len(body := body + piece) > MAX_FORM_BYTES:
+                return ""
+    except ClientDisconnect:
+        return ""
+    return parse_qs(body.decode("latin-1")).get("password", [""])[0].strip()
+
+
+def _form(problem: str = "", status: int = 401) -> Response:
+    return HTMLResponse(_PAGE.substitute(problem=problem, blue=BLUE), status, _HEADERS)
 
 
 class Gate:

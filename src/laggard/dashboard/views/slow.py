@@ -4,16 +4,31 @@ from typing import cast
 
 import streamlit as st
 
-from laggard.dashboard import page, request_panel, state, tables
+from laggard.dashboard import colours, page, state, tables
+from laggard.dashboard.charts import drawing
+from laggard.dashboard.charts import request as request_charts
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
-from laggard.records.answers.request import FoundRequest, RequestInContext, SlowList, SlowRequest
+from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
+from laggard.records.answers.request import (
+    BatchMember,
+    Explanation,
+    FoundRequest,
+    RequestInContext,
+    SlowList,
+    SlowRequest,
+)
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.rows import MAX_LABEL_CHARS, OUTCOMES
-from laggard.records.verdicts import DIVIDED, OWN, OWN_WORK, UNEXPLAINED
+from laggard.records.summary import TimeRange
+from laggard.records.verdicts import DIVIDED, OWN, OWN_WORK, UNEXPLAINED, culprit_name
+from laggard.runtime.units import duration
 
 CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}
+MAX_BLAMES = 3
+AROUND_NS = 30 * 10**9
+GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was not kept, so gaps are from its steps"}
 
 
 def draw() -> None:
@@ -21,7 +36,7 @@ def draw() -> None:
     if picked := state.get("id")[: MAX_LABEL_CHARS + 1]:
         request = _ask_request(picked, state.get("end_ns") or None)
         if request:
-            request_panel.draw(request)
+            _draw_request(request)
         else:
             _unknown(picked)
         page.section("The slowest in this range")
@@ -32,7 +47,7 @@ def draw() -> None:
     rows = [_row(each, cause) for each in requests]
     tables.table(rows, "slow-requests", text_columns=4, height=400 if picked else 190, marked=next(same, None))
     if request and not picked:
-        request_panel.draw(request)
+        _draw_request(request)
 
 
 def _ask_request(request_id: str, end_ns: int | str | None) -> RequestInContext | None:
@@ -76,7 +91,7 @@ def _row(request: SlowRequest, cause: str) -> dict[str, Value]:
         {metric: metric} if metric in PHASES else {}
     )
     return {
-        "Request": Cell(request["id"], request_panel.href(request["id"], request["end_ns"])),
+        "Request": Cell(request["id"], _href(request["id"], request["end_ns"])),
         f"Ended ({state.zone().tzname(None)})": f"{state.local(request['end_ns']):%Y-%m-%d %H:%M:%S}",
         "Tenant": request["tenant"],
         "Mostly": main and Cell(main["cause"], cause=OWN if main["cause"] == OWN_WORK else main["cause"]),
@@ -84,6 +99,132 @@ def _row(request: SlowRequest, cause: str) -> dict[str, Value]:
         **{f"{title} ms": times[name] for name, title in columns.items()},
         "Prompt": request["prompt_tokens"],
         "Output": request["output_tokens"],
+    }
+
+
+def _href(request_id: str, end_ns: int | None) -> str:
+    return state.href_here({"id": request_id, "end_ns": end_ns})
+
+
+def _draw_request(request: RequestInContext) -> None:
+    latency_ms = request["latency_ms"]["e2e"]
+    page.section(request["id"] + ("" if latency_ms is None else f": {duration(latency_ms)}"), _facts(request))
+    if verdict := request["verdict"]:
+        st.html(f"<p>{as_html(verdict['story'])}</p>{_culprits(request, verdict)}")
+    else:
+        st.caption("It has no verdict yet. A timed request gets one a few seconds after it ends.")
+    figure, height = request_charts.waterfall(request)
+    drawing.draw(figure, "waterfall", height)
+    st.caption(" ".join(_notes(request)))
+    if request["gaps"] and request["gaps"]["source"] == "sketch":
+        page.section("Its token gaps", "By size only: neither its trace nor all its steps were kept.")
+        drawing.draw(request_charts.gap_sizes(request["gaps"]), "gap-sizes", 130)
+    _batch(request)
+
+
+def _facts(request: RequestInContext) -> str:
+    ended = "running at" if request["outcome"] == "running" else request["outcome"]
+    facts = [f"{ended} {state.moment_text(request['end_ns'])}"]
+    facts += [f"HTTP {status}"] if (status := request["http_status"]) and status >= 400 else []
+    facts += [request["finish_reason"]] if request["outcome"] != "completed" and request["finish_reason"] else []
+    counts = {"prompt": request["prompt_tokens"], "output": request["output_tokens"]}
+    if tokens := [f"{count:,} {side}" for side, count in counts.items() if count is not None]:
+        facts.append(f"tokens: {', '.join(tokens)}")
+    facts += [f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]]
+    facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
+    return " · ".join(facts)
+
+
+def _culprits(request: RequestInContext, verdict: Explanation) -> str:
+    """The first culprit of each large cause, once, with the way to its evidence."""
+    ends_ns = {each["id"]: each["end_ns"] for each in request["batch"]["members"]} if request["batch"] else {}
+    during = TimeRange(request["start_ns"] - AROUND_NS, request["end_ns"] + AROUND_NS)
+    blames: dict[str, str] = {}
+    for charge in verdict["causes"]:
+        for culprit in charge.get("culprits", ())[:1]:
+            name = culprit_name(culprit)
+            shown = as_html(name)
+            if "request" in culprit and name != request["id"]:
+                shown = link(name, _href(name, ends_ns.get(name)))
+            elif "rank" in culprit or "gpu" in culprit:
+                shown = link(name, state.href("ranks", {"replica": request["replica"], **state.range_keys(during)}))
+            if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * verdict["latency_ms"]:
+                cause, cost = (
+                    charge["cause"],
+                    duration(ms) + (", inferred" if charge.get("basis") == "inferred" else ""),
+                )
+                blames.setdefault(name, f"{colours.swatch(cause)}{shown} ({as_html(cause)}, {cost})")
+    title, listed = "Culprits" if len(blames) > 1 else "Culprit", " &ensp; ".join([*blames.values()][:MAX_BLAMES])
+    return f'<p class="culprits"><b>{title}:</b> &nbsp;{listed}</p>' if blames else ""
+
+
+def _notes(request: RequestInContext) -> list[str]:
+    notes, gaps = [], request["gaps"]
+    if request["stretches"]:
+        notes.append(
+            "A cause's bar is as thick as its share of that stretch (to the first token, the longest gap, the rest); "
+            "the order within a stretch is not known."
+        )
+    if typical := request["typical"]:
+        notes.append(f"Typical is the median of {typical['median_of']:,} of its shape within half an hour.")
+    else:
+        notes.append("No other request of its shape completed within half an hour.")
+    if gaps and gaps["source"] != "sketch":
+        thinned = f"; each dot is the longest of {gaps['longest_of']}" if gaps["longest_of"] > 1 else ""
+        notes.append(f"{GAP_SOURCES[gaps['source']]}{thinned}.")
+    if request["observer"] == "server" and request["latency_ms"]["network"]:
+        notes.append("Network is server-side.")
+    return notes
+
+
+def _batch(request: RequestInContext) -> None:
+    if not (batch := request["batch"]):
+        page.section("The batch around it", "Not known: its source does not say when each request began.")
+        return
+    members, others = batch["members"], f"{batch['others']:,}{'+' if batch['capped'] else ''}"
+    drawn = [member for member in members if member["pieces"] is not None]
+    if batch["from_steps"]:
+        title, notes = "The batch around it", [f"{others} shared its steps or held the engine while it waited."]
+    else:
+        title = "The requests that overlapped it"
+        notes = [f"{others} in all. No steps are stored for it, so who shared its batch is not known."]
+    if not batch["whole"]:
+        notes.append("That is for a part of it only, since it had so many steps.")
+    if batch["steps_lost"]:
+        notes.append("Some steps were lost.")
+    if len(drawn) <= batch["others"]:
+        notes.append(f"The {len(drawn) - 1} that matter most are drawn.")
+    if len(drawn) > 1:
+        notes.append("Click a bar to open one.")
+    page.section(title, " ".join(notes))
+    if not batch["others"]:
+        return
+    key = f"batch-{request['start_ns']}"
+
+    def clicked() -> None:
+        for point in st.session_state[key]["selection"]["points"][:1]:
+            state.change(dict(zip(("id", "end_ns"), point["customdata"], strict=True)))
+
+    span = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
+    figure, height = request_charts.batch(drawn, *span)
+    drawing.draw(figure, key, height, on_select=clicked, selection_mode="points")
+    with st.expander("List them"):  # A label that changed would close it at a live refresh.
+        if len(members) <= batch["others"]:
+            st.caption(f"The first {len(members) - 1:,}.")
+        tables.table(list(map(_member_row, members[1:])), "batch", text_columns=3, height=300)
+
+
+def _member_row(member: BatchMember) -> dict[str, Value]:
+    causes = sorted(member["blamed_ms"], key=lambda cause: -member["blamed_ms"][cause])
+    return {
+        "Request": Cell(member["id"], _href(member["id"], member["end_ns"])),
+        "Tenant": member["tenant"],
+        "Blamed for": Cell(", ".join(causes), cause=causes[0]) if causes else None,
+        "Blame ms": float(sum(member["blamed_ms"].values())) if causes else None,
+        "Began at ms": Cell(f"{member['start_ms']:+,.0f}", value=member["start_ms"]) if member["end_ns"] else None,
+        "Prompt": member["prompt_tokens"],
+        "Output": member["output_tokens"],
+        **{f"In {kind} ms": member["ms"].get(kind) for kind in ("prefill", "decode")},
     }
 
 
