@@ -156,5 +156,6 @@ def test_a_file_opens_at_its_own_range_and_leaves_nothing_behind(page, tmp_path)
             page.goto("about:blank")
         finally:
             process.terminate()
-    assert (process.returncode, [part for part in parts if part.is_running()]) == (0, [])
+    assert process.returncode == 0
+    assert [part for part in parts if part.is_running()] == []
     assert [*scratch.iterdir(), *Path(tmp_path, "home").glob("*")] == []

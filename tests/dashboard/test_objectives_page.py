@@ -51,6 +51,13 @@ def test_alerts_bring_their_cause_as_text_and_link_within_the_dashboard(drawn):
     assert [said for said in ("<img", "javascript:", "elsewhere") if said in html] == []
 
 
+def test_the_time_that_an_alert_was_open_is_not_called_its_faults_duration(drawn):
+    resolved = asdict(ALERT) | {"summary": "ObjectiveBreached lasted 40 s.", "ends_ns": 1600 * S}
+    html = drawn({"recent": [resolved]}, suggest=suggest([], 0))
+    assert "<th>Open for</th>" in html
+    assert "Lasted" not in html
+
+
 def test_an_objective_shows_its_budget_its_burn_and_how_much_of_its_window_it_covers(drawn):
     [entry] = judge(OBJECTIVE, [Sums(0, "dune", "completed", 1000, 1000, 4, 0)], {"dune": Percentiles(100, 800)})
     entry |= {"met": True, "window_s": 30 * 86400, "covered_s": 3 * 86400, "runs_out_ns": None}

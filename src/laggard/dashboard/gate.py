@@ -8,12 +8,13 @@ from pathlib import Path
 from string import Template
 from urllib.parse import parse_qs, quote, urlsplit
 
+from cachetools import FIFOCache
 from itsdangerous import TimestampSigner
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laggard.dashboard.colours import BLUE
+from laggard.records.colours import BLUE
 from laggard.runtime.access.connections import ConnectionLimiter
 from laggard.runtime.access.exposure import answers_to
 from laggard.runtime.access.tokens import Tokens
@@ -39,16 +40,14 @@ class Guesses:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._forgiven_at: dict[str, float] = {}
+        self._forgiven_at = FIFOCache[str, float](MAX_GUESSERS)
 
     def wait_s(self, address: str) -> int:
         owed_s = self._forgiven_at.get(address, -math.inf) - self._clock()
         return math.ceil(max(0, owed_s - (FREE_GUESSES - 1) * GUESS_EVERY_S))
 
     def count_wrong(self, address: str) -> None:
-        self._forgiven_at[address] = max(self._forgiven_at.pop(address, -math.inf), self._clock()) + GUESS_EVERY_S
-        if len(self._forgiven_at) > MAX_GUESSERS:
-            del self._forgiven_at[next(iter(self._forgiven_at))]
+        self._forgiven_at[address] = max(self._forgiven_at.get(address, -math.inf), self._clock()) + GUESS_EVERY_S
 
 
 class Login:

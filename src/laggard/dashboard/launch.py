@@ -13,8 +13,8 @@ from streamlit import net_util
 from streamlit.web import bootstrap
 
 from laggard.dashboard import source
-from laggard.dashboard.colours import BLUE
 from laggard.dashboard.gate import Gate
+from laggard.records.colours import BLUE
 from laggard.runtime.access.connections import IDLE_S, ConnectionLimiter
 from laggard.runtime.access.tls import server_identity
 from laggard.runtime.client import client_for
@@ -32,6 +32,7 @@ def run_dashboard(settings: Settings, stop: threading.Event, ready: Callable[[],
         limiter = ConnectionLimiter(listener, server_identity(settings))
         config = uvicorn.Config(
             Gate(_streamlit(settings), settings, limiter),
+            port=settings.dashboard_port,
             http="h11",  # The other parser has no limit on a request's head.
             lifespan="on",
             proxy_headers=False,  # Or a guesser could name another address for each guess.
@@ -44,12 +45,7 @@ def run_dashboard(settings: Settings, stop: threading.Event, ready: Callable[[],
             access_log=False,
             use_colors=False,
         )
-
-        def listening() -> None:
-            log.info("listening on port %d", settings.dashboard_port)
-            ready()
-
-        asyncio.run(_serve(uvicorn.Server(config), limiter, stop, listening))
+        asyncio.run(_serve(uvicorn.Server(config), limiter, stop, ready))
 
 
 async def _serve(
@@ -62,6 +58,7 @@ async def _serve(
         protocol: Callable[..., asyncio.Protocol] = server.config.http_protocol_class
         shared = {"config": server.config, "server_state": server.server_state, "app_state": server.lifespan.state}
         async with limiter.open(partial(protocol, **shared)):
+            log.info("listening on port %d", server.config.port)
             ready()
             while not (stop.is_set() or server.should_exit):
                 await asyncio.sleep(0.1)

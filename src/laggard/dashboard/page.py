@@ -1,29 +1,27 @@
 """What every page shares.
 
-A page is a script in `views/`, listed in `app.py`, that ends with `page.show(TITLE, draw)`. In `draw()`:
+A page is a script in `views/`, listed in `links.PAGES`, that ends with `page.show(TITLE, draw)`. In `draw()`:
 
-- `page.ask(route, **parameters)` asks the collector, adding the URL's range and filters. Cast the answer to
-  its type in `records.answers`.
+- `page.ask(route, **parameters)` asks the collector, adding the URL's range and filters. Annotate the answer
+  with its type from `records.answers`.
 - `page.choose(...)` and `state.get(key)` read the page's own keys from the URL; `state.change(...)` writes them.
 - `state.href("slow", {"id": …})` is the address of a page with the same range and filters. It opens in place from
   `text.link`, a `tables.Cell` or a Markdown link.
 - `drawing.draw_over_time` draws a figure with x values from `drawing.moments`; dragging over it sets the range.
 - `tables.table` draws rows, and `colours` has each cause's look.
 - Whatever came from traffic or the URL goes through `text`.
-- `page.no_requests()` and `page.too_few(count)` say what to do. A `LaggardError` is shown as such, as when the
-  collector is down.
+- `page.no_requests()` says what to do about an empty range. A `LaggardError` is shown as the page's error.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import streamlit as st
 
 from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
-from laggard.records import Json
 from laggard.records.answers.completeness import Completeness
 from laggard.records.answers.health import Context
 from laggard.records.selection import LABEL_PREFIX
@@ -38,14 +36,14 @@ MAX_KEPT_S = 60
 
 
 @st.cache_data(ttl=MAX_KEPT_S, max_entries=64, show_spinner=False)
-def _cached(question: str, parameters: dict[str, object]) -> tuple[Json, float]:
-    """Also until when it serves."""
+def _cached(question: str, parameters: dict[str, object]) -> tuple[Any, float]:
+    """The answer, and the monotonic time at which it goes stale."""
     began = time.monotonic()
     answer = source.client.get(question, **parameters)
     return answer, began + max(REFRESH_S - 1, KEPT_PER_COST * (time.monotonic() - began))
 
 
-def ask(question: str, **parameters: object) -> Json:
+def ask(question: str, **parameters: object) -> Any:
     """A parameter outranks the URL's, and None leaves one out."""
     key = question, {**state.range_parameters(), **state.selection().pairs(), **parameters}
     answer, until = _cached(*key)
@@ -57,7 +55,8 @@ def ask(question: str, **parameters: object) -> Json:
 
 def ask_context() -> Context:
     """What the range holds, whatever the filters."""
-    return cast(Context, ask("context", **dict.fromkeys(state.selection().pairs())))
+    context: Context = ask("context", **dict.fromkeys(state.selection().pairs()))
+    return context
 
 
 def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
@@ -72,7 +71,7 @@ def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
         try:
             if ask_context()["filters"] != st.session_state["filters"]:
                 st.rerun()  # New traffic brought values for the sidebar.
-            _banner()
+            _data_banners()
             draw()
         except LaggardError as error:
             say_error(error, retried=live and state.is_live())
@@ -89,9 +88,10 @@ def say_error(error: LaggardError, retried: bool = False) -> None:
     st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{after}"))
 
 
-def _banner() -> None:
-    if lacking := cast(Completeness, ask("completeness"))["summary"]:
-        st.html(f'<p class="banner"><b>{as_html(lacking)}</b> {link("See the sources", state.href("health"))}</p>')
+def _data_banners() -> None:
+    completeness: Completeness = ask("completeness")
+    if lacking := completeness["summary"]:
+        banner(f"<b>{as_html(lacking)}</b> {link('See the sources', state.href('health'))}")
     said = []
     if files := state.opened_files():
         said.append(f"<b>Files:</b> {as_html(', '.join(files.names))}.")
@@ -100,7 +100,7 @@ def _banner() -> None:
     if recording := ask_context()["recording"]:
         said.append(f"<b>This is a recording, not live traffic:</b> {as_html(recording)}")
     if said:
-        st.html(f'<p class="banner">{" ".join(said)}</p>')
+        banner(" ".join(said))
 
 
 def _scope() -> str:
@@ -163,22 +163,30 @@ def no_requests() -> None:
             "Start an engine with `laggard run -- vllm serve MODEL` and send it traffic, "
             "open a file with `laggard dashboard FILE`, or try `laggard demo`."
         )
-    st.html(f'<p class="notice"><b>No requests in this range.</b> {advice}</p>')
+    notice("No requests in this range.", advice)
 
 
-def too_few(count: int) -> None:
-    st.caption(f"P99 is rough with only {count:,} measured: it rests on the slowest few. A longer range has more.")
+def banner(html: str) -> None:
+    st.html(f'<p class="banner">{html}</p>')
+
+
+def notice(title: str, advice_html: str) -> None:
+    st.html(f'<p class="notice"><b>{as_html(title)}</b> {advice_html}</p>')
+
+
+def finding(text: str, colour: str = "var(--line)", more_html: str = "") -> None:
+    """The page's answer, in a box at its top."""
+    st.html(f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(text)}</h2>{more_html}</div>')
 
 
 def section(title: str, note: str = "") -> None:
     st.html(f'<div class="section"><h2>{as_html(title)}</h2><span>{as_html(note)}</span></div>')
 
 
-def lines(texts: Sequence[str]) -> None:
+def lines(texts: Sequence[str], title: str = "", note: str = "") -> None:
+    """A list of sentences. Without any, the title is left out too."""
+    if not texts:
+        return
+    if title:
+        section(title, note)
     st.html(f'<ul class="lines">{"".join(f"<li>{html_sentence(text)}</li>" for text in texts)}</ul>')
-
-
-def not_visible(texts: Sequence[str]) -> None:
-    if texts:
-        section("Not visible")
-        lines(texts)

@@ -10,7 +10,7 @@ import streamlit as st
 
 from laggard.dashboard import colours
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records.answers.figures import LEVEL_NAMES, Figures
+from laggard.records.answers.figures import Figures, Level, is_rough
 from laggard.runtime.units import number
 
 ROUGH = "\\* Rough: fewer than 5 values lie beyond this percentile."
@@ -91,17 +91,8 @@ def as_csv(rows: Sequence[Mapping[str, Value]]) -> bytes:
     return out.getvalue().encode("utf-8-sig", "replace")
 
 
-def percentile_cells(figures: Figures | None) -> dict[str, Value]:
-    """The columns of one distribution of a report. Put ROUGH under the table."""
+def percentile_cell(figures: Figures | None, level: Level) -> Cell | None:
+    """Put ROUGH under the table."""
     if figures is None:
-        return {"Count": "not measured", **{f"{level.upper()} ms": None for level in LEVEL_NAMES}, "P99/P50": None}
-    cells = {}
-    for level in LEVEL_NAMES:
-        mark = "*" if level in figures["too_few"] else ""
-        cells[f"{level.upper()} ms"] = Cell(number(figures[level]) + mark, value=figures[level])
-    ratio = figures["p99_over_p50"]
-    return {"Count": figures["count"], **cells, "P99/P50": ratio and Cell(f"{ratio:.1f}×", value=ratio)}
-
-
-def share_cell(share: float | None) -> Value:
-    return None if share is None else Cell(f"{share:.0%}", value=share)
+        return None
+    return Cell(number(figures[level]) + ("*" if is_rough(figures, level) else ""), value=figures[level])

@@ -3,6 +3,9 @@
 import re
 from html import escape
 
+from laggard.records.answers.figures import Figure
+from laggard.runtime.units import duration
+
 
 def as_text(text: object) -> str:
     """For Markdown, which includes the labels of widgets."""
@@ -32,3 +35,9 @@ def html_sentence(text: str) -> str:
 def link(text: object, href: str) -> str:
     """For `st.html`. `href` comes from `state.href`."""
     return f'<a href="{escape(href)}">{as_html(text)}</a>'
+
+
+def figure_text(figure: Figure, value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.1f}×" if figure == "p99_over_p50" else duration(value)

@@ -1,15 +1,13 @@
 """Did the change help?"""
 
 import time
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import page, state, tables
-from laggard.dashboard.charts import drawing
-from laggard.dashboard.colours import BLUE, GREEN, GREY, ORANGE, VERMILION
-from laggard.dashboard.text import as_html, html_sentence
+from laggard.dashboard import drawing, page, state, tables
+from laggard.dashboard.text import as_html
 from laggard.records.answers.comparing import (
     SIDES,
     CauseChange,
@@ -19,6 +17,7 @@ from laggard.records.answers.comparing import (
     SideCounts,
     outcomes_of,
 )
+from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, VERMILION
 from laggard.records.latency import TITLES
 from laggard.records.selection import LABEL_PREFIX, is_selector
 from laggard.records.summary import TimeRange
@@ -36,16 +35,14 @@ LOOKS = {  # Colour and symbol, so that colour is not the only sign.
     "inconclusive": (GREY, "circle"),
 }
 _LEAST_RATIO = 0.001  # A log axis cannot show -100%.
-_NEAR_TICKS, _FAR_TICKS = (
-    (0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2),
-    (0.02, 0.1, 0.25, 0.5, 1, 2, 4, 10, 30, 100, 1000),
-)
-_LEVELS = {"P50": 0.5, "P90": 0.9, "P99": 0.99, "P99.9": 0.999}
+_NEAR_TICKS = [0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2]
+_FAR_TICKS = [0.02, 0.1, 0.25, 0.5, 1, 2, 4, 10, 30, 100, 1000]
+_LEVEL_TICKS = {"P50": 2, "P90": 10, "P99": 100, "P99.9": 1000}  # At 1 / (1 - level).
 
 
 def draw() -> None:
     parameters, names = choose_sides()
-    found = cast(Comparison, page.ask("compare", **parameters))
+    found: Comparison = page.ask("compare", **parameters)
     if not any(count for side in SIDES for count in outcomes_of(found[side]).values()):
         page.no_requests()
         return
@@ -57,7 +54,7 @@ def draw() -> None:
         with right:
             draw_distributions(found)
             draw_causes(found["causes"])
-    st.html(f'<ul class="lines">{"".join(f"<li>{html_sentence(note)}</li>" for note in found["notes"])}</ul>')
+    page.lines(found["notes"])
 
 
 def choose_sides() -> tuple[dict[str, object], list[str]]:
@@ -70,12 +67,10 @@ def choose_sides() -> tuple[dict[str, object], list[str]]:
     first, *others = st.columns(3)
     with first:
         by = page.choose("Sides", "by", kinds)
-    if by == BY_TIME:
-        return _two_ranges()
-    # Keys of each kind's own, so that a replica's name is never taken for a model's.
+    # Each kind has its own keys in the URL, so that a replica's name is never taken for a model's.
     url_keys = [f"{side}.{by}" for side in SIDES]
     options = list(dict.fromkeys([*values.get(by, ()), *filter(None, map(state.get, url_keys))]))
-    if not options:
+    if by == BY_TIME or not options:
         return _two_ranges()
     chosen = []
     for column, side, key, default in zip(others, SIDES, url_keys, options * 2, strict=False):
@@ -105,11 +100,8 @@ def draw_verdict(found: Comparison, names: list[str]) -> None:
         f"<b>{side.capitalize()}</b> {as_html(name)}: {_counts(found[side])}"
         for side, name in zip(SIDES, names, strict=True)
     ]
-    st.html(
-        f'<div style="border-left:4px solid {colour};background:{colour}1f;border-radius:6px;padding:0.5rem 0.9rem">'
-        f'<p style="font-size:1.05rem">{summary}</p>'
-        f'<p style="font-size:0.8rem;opacity:0.8">{" &emsp; ".join(sides)}</p></div>'
-    )
+    about = f'<p style="font-size:0.8rem;opacity:0.8">{" &emsp; ".join(sides)}</p>'
+    st.html(f'<div class="card" style="--colour:{colour}"><p style="font-size:1.05rem">{summary}</p>{about}</div>')
 
 
 def _counts(side: SideCounts) -> str:
@@ -148,92 +140,56 @@ def draw_causes(causes: list[CauseChange]) -> None:
     tables.table(rows, "causes", text_columns=2)
 
 
-class _Line(NamedTuple):
-    """One change and its interval, as shares of the figure before."""
-
-    row: PercentileChange
-    place: float
-    change: float
-    low: float
-    high: float
-
-
-def _ratio(change: float) -> float:
-    return max(1 + change, _LEAST_RATIO)
-
-
-def _lines(rows: list[PercentileChange]) -> list[_Line]:
-    """Of the changes that have a ratio. Half a place is left free between two metrics."""
-    lines: list[_Line] = []
-    for row in rows:
-        if row["change"] is not None and row["change_interval"] is not None:
-            place = 0.0
-            if lines:
-                place = lines[-1].place + (1 if row["metric"] == lines[-1].row["metric"] else 1.5)
-            lines.append(_Line(row, place, row["change"], *row["change_interval"]))
-    return lines
-
-
 def forest(rows: list[PercentileChange], trivial: float) -> Any:
     """A line for each interval, as a ratio on a log axis, where halving and doubling look alike."""
-    lines, figure = _lines(rows), go.Figure()
-    for verdict, (colour, symbol) in LOOKS.items():
-        own = [line for line in lines if line.row["verdict"] == verdict]
-        reach = {
-            "array": [_ratio(line.high) - _ratio(line.change) for line in own],
-            "arrayminus": [_ratio(line.change) - _ratio(line.low) for line in own],
-        }
-        figure.add_scatter(
-            x=[_ratio(line.change) for line in own],
-            y=[line.place for line in own],
-            error_x=reach | {"width": 0, "thickness": 2, "color": colour},
-            mode="markers",
-            name=verdict,
-            marker={"color": colour, "symbol": symbol, "size": 10 if "triangle" in symbol else 7},
-            hovertext=list(map(_hover, own)),
-            hoverinfo="text",
-        )
-    figure.add_vrect(1 - trivial, 1 + trivial, fillcolor=GREY, opacity=0.2, line_width=0, layer="below")
-    labels, last_metric = [], None
-    for row, place, *_ in lines:
+    figure, labels, in_legend = go.Figure(), {}, set()
+    place, last_metric, ticks = -1.5, None, _NEAR_TICKS
+    for row in rows:
+        if row["change"] is None or row["change_interval"] is None:
+            continue
+        metric, verdict, changes = row["metric"], row["verdict"], (row["change"], *row["change_interval"])
+        place += 1 if metric == last_metric else 1.5  # Half a row is left free between two metrics.
+        labels[place] = ("" if metric == last_metric else f"<b>{TITLES[metric]}</b>  ") + row["percentile"].upper()
+        ratio, low, high = (max(1 + change, _LEAST_RATIO) for change in changes)
+        if low <= 0.45 or high >= 2.2:
+            ticks = _FAR_TICKS
+        colour, symbol = LOOKS[verdict]
+        marker = {"color": colour, "symbol": symbol, "size": 10 if "triangle" in symbol else 7}
+        reach = {"array": [high - ratio], "arrayminus": [ratio - low], "width": 0, "thickness": 2, "color": colour}
+        legend = {"name": verdict, "legendgroup": verdict, "showlegend": verdict not in in_legend}
+        hover = {"hovertext": _hover(row, *changes), "hoverinfo": "text"}
+        figure.add_scatter(x=[ratio], y=[place], error_x=reach, mode="markers", marker=marker, **legend, **hover)
         figures = f"{duration(row['before_ms'])} → {duration(row['after_ms'])}"
         figure.add_annotation(text=figures, x=1.01, xref="paper", xanchor="left", y=place, showarrow=False)
-        title = f"<b>{TITLES[row['metric']]}</b>  " if row["metric"] != last_metric else ""
-        labels.append(title + row["percentile"].upper())
-        last_metric = row["metric"]
-    places = [line.place for line in lines]
-    figure.update_yaxes(tickvals=places, ticktext=labels, range=[max(places, default=0) + 0.7, -0.7])
-    figure.update_yaxes(showgrid=False, zeroline=False, fixedrange=True)
-    ticks = _NEAR_TICKS if all(_ratio(line.low) > 0.45 and _ratio(line.high) < 2.2 for line in lines) else _FAR_TICKS
+        in_legend.add(verdict)
+        last_metric = metric
+    figure.add_vrect(1 - trivial, 1 + trivial, fillcolor=GREY, opacity=0.2, line_width=0, layer="below")
+    figure.update_yaxes(drawing.row_axis([*labels.values()]), tickvals=[*labels], range=[max(place, 0) + 0.7, -0.7])
     names = ["0" if tick == 1 else f"{tick - 1:+.0%}" if tick <= 2 else f"{tick}×" for tick in ticks]
     figure.update_xaxes(type="log", tickvals=ticks, ticktext=names, showgrid=True, fixedrange=True, tickangle=0)
     return figure.update_layout(margin_r=135, showlegend=True, xaxis_title="← faster   ·   slower →")
 
 
-def _hover(line: _Line) -> str:
-    row, _, change, low, high = line
+def _hover(row: PercentileChange, change: float, low: float, high: float) -> str:
     lines = [f"{TITLES[row['metric']]} {row['percentile'].upper()}: {change:+.1%} ({low:+.1%} to {high:+.1%})"]
     if measured := row.get("as_measured"):
         lines.append(f"As measured: {duration(measured['before_ms'])} → {duration(measured['after_ms'])}")
     if row["requests_needed"]:
-        lines.append(f"About {row['requests_needed']:,} requests a side would settle it")
+        lines.append(f"About {row['requests_needed']:,} requests on each side would settle it")
     return "<br>".join(lines)
 
 
 def distributions(curves: Curves) -> Any:
     """Latency by percentile, on a scale of nines that gives the tail room."""
-    nines = [1 / (1 - level) for level in curves["levels"]]
-    figure = go.Figure()
+    levels, figure = curves["levels"], go.Figure()
+    nines = [1 / (1 - level) for level in levels]
     for side, ms, line in (
         ("before", curves["before_ms"], {"color": GREY, "dash": "dash"}),
         ("after", curves["after_ms"], {"color": BLUE}),
     ):
-        hover = [
-            f"{side}, P{100 * level:.4g}: {duration(each)}" for level, each in zip(curves["levels"], ms, strict=True)
-        ]
+        hover = [f"{side}, P{100 * level:.4g}: {duration(each)}" for level, each in zip(levels, ms, strict=True)]
         figure.add_scatter(x=nines, y=ms, name=side, mode="lines", line=line, hovertext=hover, hoverinfo="text")
-    ticks = {name: 1 / (1 - level) for name, level in _LEVELS.items()}
-    figure.update_xaxes(type="log", tickvals=list(ticks.values()), ticktext=list(ticks), showgrid=True)
+    figure.update_xaxes(type="log", tickvals=list(_LEVEL_TICKS.values()), ticktext=list(_LEVEL_TICKS), showgrid=True)
     return figure.update_layout(yaxis={"title": "ms", "rangemode": "tozero"}, hovermode="x", margin_r=20)
 
 

@@ -1,38 +1,35 @@
 """Which phase of which route spends the application's time, and its budget?"""
 
-from typing import Any, cast
+from typing import Any
 
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import colours, page, state, tables
-from laggard.dashboard.charts import drawing
+from laggard.dashboard import drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, as_text, html_sentence
-from laggard.records.answers.figures import Figures
-from laggard.records.answers.flows import Flows, Phase, Route
-from laggard.runtime.units import duration
+from laggard.records.answers.flows import Budgeted, Flows, Phase, Route
+from laggard.records.colours import BLUE, GREY, VERMILION
 
 
 def draw() -> None:
-    flows = cast(Flows, page.ask("flows"))["flows"]
-    if not flows:
+    found: Flows = page.ask("flows")
+    if not (flows := found["flows"]):
         advice = (
             "Set your application's `OTEL_EXPORTER_OTLP_ENDPOINT` to the collector's URL, and give budgets under "
             "`[flow]` in the collector's config. Or pick a longer range."
         )
-        st.html(f'<p class="notice"><b>No application requests in this range.</b> {html_sentence(advice)}</p>')
+        page.notice("No application requests in this range.", html_sentence(advice))
         return
     names = [f"{flow['service']} {flow['route']}".strip() for flow in flows]
     index = names.index(state.get("flow")) if state.get("flow") in names else 0
     flow = flows[index]
-    colour = colours.VERMILION if flow["over_budget"] or flow["failed"] else colours.GREY
-    st.html(f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(flow["sentence"])}</h2></div>')
+    page.finding(flow["sentence"], VERMILION if flow["over_budget"] or flow["failed"] else GREY)
     left, right = st.columns(2, gap="medium")
     with left:
         drawing.draw(_phase_bars(flow["phases"]), "flow", height=90 + 44 * len(flow["phases"]))
     with right:
-        tables.table([_phase_row(name, phase) for name, phase in flow["phases"].items()], "phases")
+        tables.table([{"Phase": name, **_against_budget(phase)} for name, phase in flow["phases"].items()], "phases")
         st.caption(f"Slowest trace: {as_text(flow['slowest_trace'])}")
     page.section("Routes", "the worst first; pick one to see its phases")
     rows = [_route_row(name, each) for name, each in zip(names, flows, strict=True)]
@@ -45,45 +42,26 @@ def draw() -> None:
     st.caption(" ".join(notes))
 
 
-def _percentiles(figures: Figures | None) -> dict[str, Value]:
-    cells = tables.percentile_cells(figures)
-    return {title: cells[title] for title in ("P50 ms", "P99 ms")}
-
-
-def _phase_row(name: str, phase: Phase) -> dict[str, Value]:
-    budget = {"Budget ms": phase["budget_ms"], "Over it": phase["over_budget"]}
-    return {"Phase": name, **_percentiles(phase["latency_ms"]), **budget}
+def _against_budget(each: Budgeted) -> dict[str, Value]:
+    p50, p99 = (tables.percentile_cell(each["latency_ms"], level) for level in ("p50", "p99"))
+    return {"P50 ms": p50, "P99 ms": p99, "Budget ms": each["budget_ms"], "Over it": each["over_budget"]}
 
 
 def _route_row(name: str, flow: Route) -> dict[str, Value]:
-    return {
-        "Route": Cell(name, state.href_here({"flow": name})),
-        "Mostly": flow["spent_by"],
-        "Requests": flow["count"],
-        "Failed": flow["failed"],
-        **_percentiles(flow["latency_ms"]),
-        "Budget ms": flow["budget_ms"],
-        "Over it": flow["over_budget"],
-    }
+    counts = {"Requests": flow["count"], "Failed": flow["failed"]}
+    route = Cell(name, state.href_here({"flow": name}))
+    return {"Route": route, "Mostly": flow["spent_by"], **counts, **_against_budget(flow)}
 
 
 def _phase_bars(phases: dict[str, Phase]) -> Any:
     names = list(map(as_html, phases))
     usual_ms, tail_ms = ([phase[mean] for phase in phases.values()] for mean in ("usual_ms", "tail_mean_ms"))
     bars = [
-        go.Bar(
-            y=names,
-            x=times_ms,
-            text=list(map(duration, times_ms)),
-            name=title,
-            marker_color=colour,
-            orientation="h",
-            hoverinfo="skip",
-        )
-        for title, times_ms, colour in (("Usual", usual_ms, colours.GREY), ("Slowest 1%", tail_ms, colours.BLUE))
+        drawing.time_bars(names, usual_ms, name="Usual", marker_color=GREY, hoverinfo="skip"),
+        drawing.time_bars(names, tail_ms, name="Slowest 1%", marker_color=BLUE, hoverinfo="skip"),
     ]
     budgets_ms = [phase["budget_ms"] for phase in phases.values()]
-    tick = {"symbol": "line-ns", "size": 26, "line": {"width": 3, "color": colours.VERMILION}}
+    tick = {"symbol": "line-ns", "size": 26, "line": {"width": 3, "color": VERMILION}}
     if any(budgets_ms):
         bars.append(go.Scatter(y=names, x=budgets_ms, name="Budget", mode="markers", marker=tick))
     return go.Figure(bars, {"xaxis": {"title": "ms", "rangemode": "tozero"}, "yaxis_autorange": "reversed"})

@@ -1,13 +1,9 @@
 """Who reports, what was dropped, and what cannot be seen?"""
 
-from typing import cast
-
-import streamlit as st
-
-from laggard.dashboard import colours, page, state, tables
+from laggard.dashboard import page, state, tables
 from laggard.dashboard.tables import Cell, Value
-from laggard.dashboard.text import as_html
 from laggard.records.answers.health import Health, HeardAgent, HeardProcess, Visibility
+from laggard.records.colours import GREEN, ORANGE
 from laggard.records.times import SECOND
 from laggard.runtime.units import lasting
 
@@ -18,20 +14,19 @@ SOURCES = {  # Its title, what it gives, and how to turn it on.
     "proxy": ("Proxy", "Times as the client sees them", "Call the engine through `laggard up --upstream URL`"),
     "spans": ("Engine's spans", "Queue and prefill, without the recorder", "Give vLLM --otlp-traces-endpoint"),
     "app": ("Application's spans", "Time by product phase", "Point `OTEL_EXPORTER_OTLP_ENDPOINT` at the collector"),
-    "scrapes": ("Scrapes", "The engine's queue and cache", "Give the agent `--scrape URL`"),
+    "scrapes": ("Scrapes", "The waiting queue and KV cache", "Give the agent `--scrape URL`"),
     "gpus": ("GPUs", "Clocks, heat, power and throttling", "Run the agent on the GPUs' host; see `laggard doctor`"),
     "client": ("Client's files", "A load tool's or a gateway's times", "Run `laggard import FILE`"),
 }
 
 
 def draw() -> None:
-    health = cast(Health, page.ask("health"))
+    health: Health = page.ask("health")
     _verdict(health)
     tables.table([_source_row(name, health["sources"][name]["age_s"]) for name in SOURCES], "sources", text_columns=5)
-    if health["dropped"]:
-        page.section("Dropped")
-        page.lines([each["sentence"] for each in health["dropped"]])
-    page.not_visible(cast(Visibility, page.ask("visibility"))["not_visible"])
+    page.lines([each["sentence"] for each in health["dropped"]], "Dropped")
+    visibility: Visibility = page.ask("visibility")
+    page.lines(visibility["not_visible"], "Not visible")
     if parts := [*map(_agent_row, health["agents"]), *map(_process_row, health["processes"])]:
         page.section("Agents and processes", "heard in this range")
         tables.table(parts, "parts", text_columns=3, height=300)
@@ -57,8 +52,7 @@ def _verdict(health: Health) -> None:
         said += f" Behind: {', '.join(each['name'] or each['source'] for each in health['behind'][:MAX_NAMED])}."
     dropped = sum(each["count"] for each in health["dropped"])
     said += f" {dropped:,} records were dropped in this range." if dropped else " No drops were reported in this range."
-    colour = colours.GREEN if fresh and not dropped and not health["behind"] else colours.ORANGE
-    st.html(f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(said)}</h2></div>')
+    page.finding(said, GREEN if fresh and not dropped and not health["behind"] else ORANGE)
 
 
 def _ago(age_s: float | None) -> Value:
@@ -84,12 +78,8 @@ def _agent_row(agent: HeardAgent) -> dict[str, Value]:
 
 def _process_row(process: HeardProcess) -> dict[str, Value]:
     about = " ".join(filter(None, (process[key] for key in ("engine", "version", "model", "device", "gpu"))))
-    return {
-        "Replica": process["replica"],
-        "Part": process["process"],
-        "About": about,
-        "Last heard": _ago(process["age_s"]),
-    }
+    heard = _ago(process["age_s"])
+    return {"Replica": process["replica"], "Part": process["process"], "About": about, "Last heard": heard}
 
 
 page.show("Health", draw)

@@ -2,18 +2,19 @@
 
 import time
 from datetime import datetime
-from typing import Any, cast
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import colours, page, state, tables
-from laggard.dashboard.charts import drawing
+from laggard.dashboard import colours, drawing, page, state, tables
+from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence, link
 from laggard.records.alerts import NO_EVALUATOR, Alert
-from laggard.records.answers.alerts import Delivery, alerts_from_json
+from laggard.records.answers.alerts import alerts_from_json
 from laggard.records.answers.objectives import Status, Suggestion, Trend, outcomes_of
+from laggard.records.colours import BLUE, GREY, ORANGE, VERMILION
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.runtime.config.objectives import window_text
@@ -23,11 +24,11 @@ from laggard.runtime.links import PAGES
 from laggard.runtime.units import number
 
 HEIGHT = 230
-_BARS = {True: ("Met", colours.BLUE), False: ("Missed", colours.VERMILION), None: ("Too few to tell", colours.GREY)}
+_OPEN_FOR = 'Alerts lag behind their faults, so "Open for" is not how long the fault lasted.'
+_BARS = {True: ("Met", BLUE), False: ("Missed", VERMILION), None: ("Too few to tell", GREY)}
 _NO_VERDICT = {"no_requests": "No requests", "not_measured": "Not measured"}
 MAX_CARDS = 3  # More would push the objectives off the screen, so the rest go in a table.
-_CARD_STYLE = "border-radius:4px;padding:.4rem .7rem;font-size:.875rem;line-height:1.45;overflow-wrap:anywhere"
-_SEVERITY_COLOURS = {"page": colours.VERMILION, "ticket": colours.ORANGE}
+_SEVERITY_COLOURS = {"page": VERMILION, "ticket": ORANGE}
 
 
 def draw() -> None:
@@ -35,15 +36,20 @@ def draw() -> None:
     # In containers, so that a new alert does not draw over what lies below it.
     with st.container():
         if alerts["evaluator"] is None:
-            st.html(f'<p class="banner">{html_sentence(NO_EVALUATOR)}</p>')
-        draw_deliveries(alerts["deliveries"])
+            page.banner(html_sentence(NO_EVALUATOR))
+        for each in alerts["deliveries"]:
+            if error := each["last_error"]:
+                said = f"{each['receiver']} did not take the last alert ({error}); {each['waiting']:,} waiting."
+                page.banner(f"{as_html(said)} Try it with <code>laggard alert test</code>.")
         draw_firing(alerts["firing"])
     with st.container():
         if alerts["objectives"]:
             draw_objectives(alerts["objectives"])
         else:
             draw_suggestion()
-    draw_recent(alerts["recent"])
+    page.section("Resolved alerts", _OPEN_FOR if alerts["recent"] else "None lately.")
+    latest_first = sorted(alerts["recent"], key=lambda alert: -alert.starts_ns)
+    tables.table(list(map(_row, latest_first)), "resolved-alerts", text_columns=6)
 
 
 def draw_firing(alerts: list[Alert]) -> None:
@@ -54,24 +60,9 @@ def draw_firing(alerts: list[Alert]) -> None:
     tables.table(list(map(_row, alerts[MAX_CARDS:])), "firing-alerts", text_columns=6)
 
 
-def draw_recent(alerts: list[Alert]) -> None:
-    page.section("Resolved alerts", "" if alerts else "None lately.")
-    latest_first = sorted(alerts, key=lambda alert: -alert.starts_ns)
-    tables.table(list(map(_row, latest_first)), "resolved-alerts", text_columns=6)
-
-
-def draw_deliveries(deliveries: list[Delivery]) -> None:
-    for each in deliveries:
-        if each["last_error"]:
-            said = (
-                f"{each['receiver']} did not take the last alert ({each['last_error']}); {each['waiting']:,} waiting."
-            )
-            st.html(f'<p class="banner">{as_html(said)} {html_sentence("Try it with `laggard alert test`.")}</p>')
-
-
 def _card(alert: Alert) -> str:
     colour = _SEVERITY_COLOURS[alert.severity]
-    facts = [f"{alert.severity.capitalize()} since {state.moment_text(alert.starts_ns)} ({_lasted(alert)})"]
+    facts = [f"{alert.severity.capitalize()} since {state.moment_text(alert.starts_ns)} ({_open_for(alert)})"]
     if alert.cause:
         facts.append(f"Cause: {colours.swatch(alert.cause)}{as_html(alert.cause)}")
     if alert.culprit:
@@ -80,22 +71,21 @@ def _card(alert: Alert) -> str:
     facts += [link(title, href) for title, href in hrefs.items() if href]
     advice = f" <b>Fix:</b> {html_sentence(alert.advice)}" if alert.advice else ""
     lines = f"<b>{html_sentence(alert.summary)}</b>", " · ".join(facts), html_sentence(alert.description) + advice
-    style = f"{_CARD_STYLE};border-left:4px solid {colour};background:{colour}1a"
-    return f'<div style="{style}">{"<br>".join(filter(None, lines))}</div>'
+    return f'<div class="card" style="--colour:{colour}">{"<br>".join(filter(None, lines))}</div>'
 
 
-def _row(alert: Alert) -> dict[str, tables.Value]:
+def _row(alert: Alert) -> dict[str, Value]:
     return {
-        "Began": tables.Cell(state.moment_text(alert.starts_ns), _here(alert.range_url)),
-        "Lasted": _lasted(alert),
-        "What broke": tables.Cell(alert.summary, prose=True),
-        "Cause": tables.Cell(alert.cause, _here(alert.request_url) if alert.cause else "", alert.cause),
+        "Fired": Cell(state.moment_text(alert.starts_ns), _here(alert.range_url)),
+        "Open for": _open_for(alert),
+        "What broke": Cell(alert.summary, prose=True),
+        "Cause": Cell(alert.cause, _here(alert.request_url) if alert.cause else "", alert.cause),
         "Culprit": alert.culprit,
-        "Advice": tables.Cell(alert.advice, prose=True),
+        "Advice": Cell(alert.advice, prose=True),
     }
 
 
-def _lasted(alert: Alert) -> str:
+def _open_for(alert: Alert) -> str:
     return length(max(0, (alert.ends_ns or time.time_ns()) - alert.starts_ns) / 1e9)
 
 
@@ -109,12 +99,12 @@ def _here(url: str) -> str:
 
 
 def draw_objectives(texts: list[str]) -> None:
-    entries = [entry for text in texts for entry in cast(list[Status], page.ask("objective", slo=text)["groups"])]
+    entries: list[Status] = [entry for text in texts for entry in page.ask("objective", slo=text)["groups"]]
     entries.sort(key=lambda entry: entry["met"] is not False)
     keys = [(entry["objective"], entry["group"]) for entry in entries]
     asked = state.get("slo"), state.get("group")
     chosen = keys.index(asked) if asked in keys else 0
-    page.section("Objectives", "Each as it stands now in its own window, whatever the range and filters; within 1%.")
+    page.section("Objectives", "Each is measured within 1% over its own window, ignoring the range and filters.")
     rows = list(map(row_of, entries))
     rows = [{title: row[title] for title in row if any(each[title] for each in rows)} for row in rows]
     text_columns = 3 if "Group" in rows[0] else 2
@@ -124,7 +114,7 @@ def draw_objectives(texts: list[str]) -> None:
     draw_trend(entries[chosen])
 
 
-def row_of(entry: Status) -> dict[str, tables.Value]:
+def row_of(entry: Status) -> dict[str, Value]:
     judged = entry["state"] in ("met", "missed")
     verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[entry["met"]]
     if entry["state"] == "unfinished" and entry["met"] is False:
@@ -135,15 +125,13 @@ def row_of(entry: Status) -> dict[str, tables.Value]:
     rate = entry["burn_rates"][entry["burn_window"]] if entry["burn_window"] else None
     return {
         "State": verdict,
-        "Objective": tables.Cell(
-            entry["objective"], state.href_here({"slo": entry["objective"], "group": entry["group"]})
-        ),
+        "Objective": Cell(entry["objective"], state.href_here({"slo": entry["objective"], "group": entry["group"]})),
         "Group": entry["by"] and (entry["group"] or "(none)"),
-        "Measured": None if measured is None else tables.Cell(amount(measured, entry["unit"]), value=measured),
+        "Measured": None if measured is None else Cell(amount(measured, entry["unit"]), value=measured),
         "Bad": f"{share(entry['bad'] / entry['total'])} of {entry['total']:,}" if judged else None,
         "Window": window,
-        "Budget left": None if left is None else tables.Cell(budget(left), value=left),
-        "Burn": None if rate is None else tables.Cell(f"{number(rate)}× (last {entry['burn_window']})", value=rate),
+        "Budget left": None if left is None else Cell(budget(left), value=left),
+        "Burn": None if rate is None else Cell(f"{number(rate)}× (last {entry['burn_window']})", value=rate),
         "Runs out": entry["runs_out_ns"] and f"in {length(max(0, entry['runs_out_ns'] - time.time_ns()) / 1e9)}",
     }
 
@@ -152,10 +140,10 @@ def draw_trend(entry: Status) -> None:
     """The budget is that of the objective's own window, so it is drawn only over that."""
     with_budget = entry["budget_left"] is not None and not state.is_fixed()
     own_window = {"since": window_text(entry["window_s"] * 10**9)} if with_budget else {}
-    trend = cast(Trend, page.ask("objective_trend", slo=entry["objective"], group=entry["group"], **own_window))
+    trend: Trend = page.ask("objective_trend", slo=entry["objective"], group=entry["group"], **own_window)
     name = f"{entry['objective']} · {entry['group'] or '(none)'}" if entry["by"] else entry["objective"]
     if not trend["points"]:
-        page.section("Trend", f"{name}: no request counts for it in this range.")
+        page.section("Trend", f"{name}: no request in this range counts towards it.")
         return
     page.section("Trend", f"{name}. A burn rate of 1× means just as many bad requests as the objective allows.")
     panels = st.columns(2 if with_budget else 1)
@@ -180,7 +168,7 @@ def burn_figure(trend: Trend) -> Any:
             width=width_ms * 0.9,
             offset=0,
         )
-    figure.add_hline(y=1, line={"color": colours.GREY, "dash": "dot", "width": 1})
+    figure.add_hline(y=1, line={"color": GREY, "dash": "dot", "width": 1})
     most = max(1.0, *(point["burn_rate"] or 0 for point in trend["points"]))
     axis = {"title": "Burn rate", "ticksuffix": "×", "range": [0, most * 1.1]}
     return figure.update_layout(barmode="overlay", xaxis_range=span_of(trend), yaxis=axis, showlegend=True)
@@ -191,9 +179,9 @@ def budget_figure(trend: Trend) -> Any:
     times_ns = [points[0]["t_ns"], *(point["t_ns"] + trend["bucket_s"] * 10**9 for point in points)]
     left = [1, *(point["budget_left"] for point in points)]
     lowest = min(each for each in left if each is not None)
-    line = go.Scatter(x=drawing.moments(times_ns), y=left, mode="lines", line_color=colours.BLUE, showlegend=False)
+    line = go.Scatter(x=drawing.moments(times_ns), y=left, mode="lines", line_color=BLUE, showlegend=False)
     figure = go.Figure(line.update(hovertemplate="%{x}<br>%{y:.0%} left<extra></extra>"))
-    figure.add_hline(y=0, line={"color": colours.VERMILION, "dash": "dot", "width": 1})
+    figure.add_hline(y=0, line={"color": VERMILION, "dash": "dot", "width": 1})
     axis = {"title": "Budget left", "tickformat": ",.0%", "range": [max(min(lowest, 0), -1) - 0.05, 1.05]}
     return figure.update_layout(xaxis_range=span_of(trend), yaxis=axis)
 
@@ -205,17 +193,16 @@ def span_of(trend: Trend) -> list[datetime]:
 def draw_suggestion() -> None:
     page.section("Objectives", "None is set, so only hangs, GPU faults and the like raise alerts.")
     how = f"Start with `--slo '{EXAMPLE}'`, or put `slo = [...]` in the file that `--config` names."
-    st.html(f'<p class="notice"><b>Set an objective.</b> {html_sentence(how)}</p>')
+    page.notice("Set an objective.", html_sentence(how))
     range_ = {} if state.is_fixed() else {"since": f"{BASELINE_DAYS}d"}
-    found = cast(Suggestion, page.ask("suggest", **range_))
+    found: Suggestion = page.ask("suggest", **range_)
     if found["objectives"]:
         baseline = "this range" if state.is_fixed() else f"the last {BASELINE_DAYS} days"
         page.section("Suggested", f"The {found['requests']:,} requests of {baseline} met these, with room to spare.")
         st.code(found["toml"], language="toml")
     else:
         page.section("Suggested", "Nothing yet.")
-    lines = "".join(f"<li>{html_sentence(line)}</li>" for line in found["too_little"] + found["notes"])
-    st.html(f'<ul class="lines">{lines}</ul>')
+    page.lines(found["too_little"] + found["notes"])
 
 
 page.show("Objectives and alerts", draw)

@@ -1,20 +1,22 @@
-"""How bad is the tail, why, and what mends it?"""
+"""How bad is the tail, why, and what fixes it?"""
 
-from typing import cast
+import math
+from collections import Counter
+from typing import Any
 
+import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import colours, page, state, tables
-from laggard.dashboard.charts import drawing
-from laggard.dashboard.charts.overview import tail_over_time
-from laggard.dashboard.tables import Cell, Value, share_cell
-from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records.answers.figures import Figure, Figures, is_rough
+from laggard.dashboard import colours, drawing, page, state, tables
+from laggard.dashboard.tables import Cell, Value
+from laggard.dashboard.text import as_html, figure_text, html_sentence, link
+from laggard.records.answers.figures import Figure, Figures, Level, is_rough
 from laggard.records.answers.report import LatencyByShape, Overview
-from laggard.records.answers.tail import CostlyCulprit, CulpritKind, NamedCulprit, Tail, TailCause, with_basis
-from laggard.records.answers.timelines import TailTimeline
+from laggard.records.answers.tail import CulpritKind, NamedCulprit, Tail, TailCause, with_basis
+from laggard.records.answers.timelines import LatencyPoint, SlowestPoint, TailTimeline
+from laggard.records.colours import GREY
 from laggard.records.latency import TITLES
-from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED, OWN, OWN_WORK
+from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED, NO_VERDICT, OWN, OWN_WORK
 from laggard.runtime.units import duration
 
 TILES: dict[Figure, str] = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
@@ -28,10 +30,16 @@ _LABELS: dict[CulpritKind, str] = {
     "processes": "process {}",
     "replicas": "replica {}",
 }
+MAX_LISTED = 6
+_LINE_COLOUR = "#8A63E8"  # No cause has it.
+_LINES: dict[Level, tuple[float, str]] = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
+_DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
+_OUTLINE = {"color": "rgba(0,0,0,0)", "line": {"color": GREY, "width": 1.5}}
+_SPLIT = 0.42  # The lower panel's share of the height.
 
 
 def draw() -> None:
-    report = cast(Overview, page.ask("overview"))
+    report: Overview = page.ask("overview")
     if not any(report[outcome] for outcome in ("requests", "failed", "cancelled", "running")):
         page.no_requests()
         return
@@ -41,7 +49,7 @@ def draw() -> None:
     left, right = st.columns((2, 1), gap="medium")
     with left:
         metric = page.choose("Latency", "metric", measured, buttons=True)
-        previous = cast(LatencyByShape, page.ask("previous", metric=metric))
+        previous: LatencyByShape = page.ask("previous", metric=metric)
         _tiles(report["latency_ms"][metric], previous["latency_ms"].get(metric))
     with right:
         _blame(report, metric)
@@ -52,7 +60,7 @@ def draw() -> None:
 
 def _verdict(report: Overview) -> None:
     headline = report["headline"]
-    links, colour = [link("The slowest requests", state.href("slow"))], colours.GREY
+    links, colour = [link("The slowest requests", state.href("slow"))], GREY
     if cause := next((cause for cause in report["causes"] if cause["cause"] == headline["cause"]), None):
         name, colour = cause["cause"], colours.look(cause["cause"]).colour
         links = [colours.swatch(name) + link(f"Requests hit by {name}", _cause_href(name))]
@@ -62,10 +70,8 @@ def _verdict(report: Overview) -> None:
     if report["failed"]:
         links.append(link(f"{report['failed']:,} failed", state.href("slow", {"outcome": "failed"})))
     advice = f"<p><b>Fix:</b> {html_sentence(fix)}</p>" if (fix := headline["fix"]) else ""
-    st.html(
-        f'<div class="verdict" style="border-color:{colour}"><h2>{as_html(headline["finding"])}</h2>{advice}'
-        f'<p class="evidence">{"".join(f"<span>{each}</span>" for each in links)}</p></div>'
-    )
+    evidence = "".join(f"<span>{each}</span>" for each in links)
+    page.finding(headline["finding"], colour, f'{advice}<p class="evidence">{evidence}</p>')
 
 
 def _tiles(figures: Figures, before: Figures | None) -> None:
@@ -73,15 +79,11 @@ def _tiles(figures: Figures, before: Figures | None) -> None:
         value, rough = figures[name], " (rough)" if is_rough(figures, name) else ""
         change = "no earlier period" if not before else "too few before"
         if before and (earlier := before[name]) and value is not None and not is_rough(before, name):
-            change = f"{_change(value / earlier)} {_shown(name, earlier)}"
-        return f"<div><small>{TILES[name]}{rough}</small><b>{_shown(name, value)}</b><small>{change}</small></div>"
+            change = f"{_change(value / earlier)} {figure_text(name, earlier)}"
+        return f"<div><small>{TILES[name]}{rough}</small><b>{figure_text(name, value)}</b><small>{change}</small></div>"
 
     about = "Against the period of the same length just before"
     st.html(f'<div class="tiles" title="{about}">{"".join(map(tile, TILES))}</div>')
-
-
-def _shown(name: Figure, value: float | None) -> str:
-    return "–" if value is None else f"{value:.1f}×" if name == "p99_over_p50" else duration(value)
 
 
 def _change(ratio: float) -> str:
@@ -131,93 +133,168 @@ def _culprit_href(culprit: NamedCulprit, cause: str) -> str:
 
 
 def _main_culprits(cause: TailCause) -> list[NamedCulprit]:
-    """The cause's own, and those of any other latency whose tail is mostly its doing."""
-    others = [
-        each for metric, own in cause["culprits_by_latency"].items() if cause["shares"][metric] >= 0.5 for each in own
-    ]
-    return list({each["name"]: each for each in cause["culprits"] + others}.values())
+    """The cause's own, and those of any other latency whose tail is mostly due to it."""
+    culprits = list(cause["culprits"])
+    for metric, others in cause["culprits_by_latency"].items():
+        if cause["shares"][metric] >= 0.5:
+            culprits += others
+    return list({each["name"]: each for each in culprits}.values())
 
 
 def _cause_rows(causes: list[TailCause], tail: Tail, metric: str) -> list[dict[str, Value]]:
-    def row(cause: TailCause) -> dict[str, Value]:
-        name, without_ms = cause["cause"], cause["p99_without_ms"].get(metric)
-        return {
-            "Cause": Cell(with_basis(name, cause["basis"]), _cause_href(name, metric), name),
-            "Share": share_cell(cause["shares"][metric]),
-            "P99 without": None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms),
-        }
+    def row(cause: Cell, share: float, without_ms: float | None = None) -> dict[str, Value]:
+        without = None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms)
+        return {"Cause": cause, "Share": Cell(f"{share:.0%}", value=share), "P99 without": without}
 
-    causes = sorted(causes, key=lambda cause: -cause["shares"][metric])
-    own = {
-        "Cause": Cell(OWN_WORK, cause=OWN),
-        "Share": share_cell(tail["own_shares"][metric]),
-    }
-    return [*(row(cause) for cause in causes if cause["shares"][metric] >= 0.005), {**own, "P99 without": None}]
+    rows = []
+    for each in sorted(causes, key=lambda cause: -cause["shares"][metric]):
+        if (share := each["shares"][metric]) >= 0.005:
+            name = Cell(with_basis(each["cause"], each["basis"]), _cause_href(each["cause"], metric), each["cause"])
+            rows.append(row(name, share, each["p99_without_ms"].get(metric)))
+    return [*rows, row(Cell(OWN_WORK, cause=OWN), tail["own_shares"][metric])]
 
 
 def _culprit_rows(tail: Tail, metric: str) -> list[dict[str, Value]]:
-    def row(kind: CulpritKind, culprit: CostlyCulprit) -> dict[str, Value]:
+    found = [(kind, each) for kind, named in tail["culprits_by_latency"].get(metric, {}).items() for each in named]
+    rows: list[dict[str, Value]] = []
+    for kind, culprit in sorted(found, key=lambda pair: -pair[1]["ms"])[:MAX_CULPRITS]:
         name, cause = culprit["name"], culprit["cause"]
-        label = _LABELS[kind].format(name)
-        return {
-            "Culprit": Cell(label, _href(kind, name, cause), cause),
-            "Cost": Cell(duration(culprit["ms"]), _cause_href(cause, metric), value=culprit["ms"]),
-        }
-
-    by_kind = tail["culprits_by_latency"].get(metric, {})
-    found = sorted(((kind, each) for kind, named in by_kind.items() for each in named), key=lambda pair: -pair[1]["ms"])
-    return [row(kind, each) for kind, each in found[:MAX_CULPRITS]]
+        cost = Cell(duration(culprit["ms"]), _cause_href(cause, metric), value=culprit["ms"])
+        rows.append({"Culprit": Cell(_LABELS[kind].format(name), _href(kind, name, cause), cause), "Cost": cost})
+    return rows
 
 
-def _culprits_cell(cause: TailCause) -> Cell | None:
-    if not (culprits := cause["culprits"]):
-        return None
-    href = _culprit_href(culprits[0], cause["cause"]) if len(culprits) == 1 else _cause_href(cause["cause"])
-    return Cell(", ".join(each["name"] for each in culprits), href)
-
-
-def _advice_rows(causes: list[TailCause]) -> list[dict[str, Value]]:
-    return [
-        {
-            "Cause": Cell(cause["cause"], _cause_href(cause["cause"]), cause["cause"]),
-            "Culprit": _culprits_cell(cause),
-            "Advice": Cell(cause["advice"], prose=True),
-        }
-        for cause in causes
-    ]
+def _advice_row(cause: TailCause) -> dict[str, Value]:
+    name, culprits = cause["cause"], cause["culprits"]
+    href = _culprit_href(culprits[0], name) if len(culprits) == 1 else _cause_href(name)
+    return {
+        "Cause": Cell(name, _cause_href(name), name),
+        "Culprit": Cell(", ".join(each["name"] for each in culprits), href) if culprits else None,
+        "Advice": Cell(cause["advice"], prose=True),
+    }
 
 
 def _over_time(report: Overview, metric: str) -> None:
-    timeline = cast(TailTimeline, page.ask("tail_timeline", metric=metric))
+    timeline: TailTimeline = page.ask("tail_timeline", metric=metric)
     if timeline["points"]:
-        drawing.draw_over_time(tail_over_time(timeline), "tail", height=392)
-    notes = [f"Drag over a time to make every page about it. Each column is {timeline['bucket_s']:,} s."]
+        drawing.draw_over_time(_tail_chart(timeline), "tail", height=392)
+    notes = [f"Drag over the chart to set the range of every page. Each column is {timeline['bucket_s']:,} s."]
     if report["percentiles"] == "sketch":
         notes.append("The figures above are from sketches, within 1%.")
     if (one_in := timeline["sampled_one_in"]) > 1:
         notes.append(f"The chart's causes rest on an even sample of 1 request in {one_in:,}.")
     rough = "p99" in report["latency_ms"][metric]["too_few"]
     if not rough and any("p99" in point["too_few"] for point in timeline["points"]):
-        notes.append("Where one has few requests, its P99 is near its slowest.")
+        notes.append("In a column with few requests, P99 is close to the slowest one.")
     counts = [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running") if report[outcome]]
     completed = f"{report['requests']:,} completed"
     st.caption(f"{', '.join([completed, *counts])}. {' '.join(notes)}")
     if rough:
-        page.too_few(report["latency_ms"][metric]["count"])
+        count = report["latency_ms"][metric]["count"]
+        st.caption(f"P99 is rough with only {count:,} measured: it rests on the slowest few. A longer range has more.")
 
 
 def _more(report: Overview) -> None:
     if report["causes"]:
         page.section("What to do about each cause")
-        tables.table(_advice_rows(report["causes"]), "advice", text_columns=3)
-    if report["tail"] and (apart := report["tail"]["sets_apart"]):
-        page.section("How the slowest requests differ", "these are correlations, not causes")
-        page.lines([each["sentence"] for each in apart])
+        tables.table(list(map(_advice_row, report["causes"])), "advice", text_columns=3)
+    if tail := report["tail"]:
+        differences = [each["sentence"] for each in tail["sets_apart"]]
+        page.lines(differences, "How the slowest requests differ", "these are correlations, not causes")
     if report["tail_mean_ms"]:
         page.section("Time by phase")
         groups = {"All requests": report["mean_ms"], "At or above P99": report["tail_mean_ms"]}
         drawing.draw(drawing.phase_bars(groups), "phases", height=160)
     st.html(f"<p>{link('What cannot be seen, and how to turn it on', state.href('health'))}</p>")
+
+
+def _tail_chart(timeline: TailTimeline) -> Any:
+    """Latency over time, above what the slowest requests lost their time to."""
+    bucket_ns, has_causes = timeline["bucket_s"] * 10**9, bool(timeline["slowest"])
+    by_time = {point["t_ns"]: point for point in timeline["points"]}
+    starts_ns = range(min(by_time), max(by_time) + bucket_ns, bucket_ns)
+    # A bucket without requests stays in, so that silence is not drawn as data.
+    points = [by_time.get(t_ns) for t_ns in starts_ns]
+    middles = drawing.moments(t_ns + bucket_ns // 2 for t_ns in starts_ns)
+    edges = drawing.moments([*starts_ns, starts_ns[-1] + bucket_ns])
+    traces = [_density(edges, points, timeline["edges_ms"])]
+    traces += [_line(middles, points, level) for level in _LINES]
+    unit = "s" if timeline["edges_ms"][-1] >= 2000 else "ms"
+    layout = {
+        "legend": {"font_size": 11},
+        "xaxis": {"anchor": "y2" if has_causes else "y", "range": [edges[0], edges[-1]]},
+        "yaxis": {"domain": [_SPLIT + 0.11 if has_causes else 0, 1], **_log_axis(timeline["edges_ms"])},
+        "yaxis2": {"domain": [0, _SPLIT], "title": f"Slowest 1% ({unit})", "visible": has_causes},
+        "legend2": drawing.LEGEND | {"y": _SPLIT, "font_size": 11},
+        "barmode": "stack",
+        "hovermode": "closest",
+    }
+    return go.Figure(traces + _cause_bars(timeline["slowest"], bucket_ns, unit), layout)
+
+
+def _log_axis(edges_ms: list[float]) -> dict[str, Any]:
+    low, high = math.log10(edges_ms[0]), math.log10(edges_ms[-1])
+    steps = (1,) if high - low > 4 else (1, 3) if high - low > 2 else (1, 2, 5) if high - low > 0.7 else range(1, 10)
+    ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
+    ticks = ticks if high - low > 0.3 else [float(f"{ms:.3g}") for ms in (edges_ms[0], edges_ms[-1])]
+    labels = [f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms" for ms in ticks]
+    shown = [low - 0.03, high + 0.03]
+    return {"type": "log", "title": "Latency", "range": shown, "tickvals": ticks, "ticktext": labels}
+
+
+def _density(edges: list[Any], points: list[LatencyPoint | None], edges_ms: list[float]) -> Any:
+    """Shaded by the logarithm of the count, or the tail would not show."""
+    counts = [[point["counts"][band] if point else 0 for point in points] for band in range(len(edges_ms) - 1)]
+    return go.Heatmap(
+        x=edges,
+        y=edges_ms,
+        z=[[round(math.log(count), 2) if count else None for count in band] for band in counts],
+        customdata=counts,
+        zmin=0,
+        zmax=math.log(max(8, *map(max, counts))),
+        colorscale=_DENSITY,
+        showscale=False,
+        hoverongaps=False,
+        hovertemplate="%{customdata:,} near %{y:,.3r} ms<extra></extra>",
+    )
+
+
+def _line(middles: list[Any], points: list[LatencyPoint | None], level: Level) -> Any:
+    width, dash = _LINES[level]
+    return go.Scatter(
+        x=middles,
+        y=[point[level] if point else None for point in points],
+        name=level.upper(),
+        mode="lines+markers",
+        line={"color": _LINE_COLOUR, "width": width, "dash": dash},
+        marker={"size": 3},
+        hovertemplate="%{y:,.3r} ms at %{x}",
+    )
+
+
+def _cause_bars(slowest: list[SlowestPoint], bucket_ns: int, unit: str) -> list[Any]:
+    """Own work lies at the bottom, and the largest cause on it. The legend lists those with the tallest bars."""
+    parts_ms, totals_ms = [], Counter[str]()
+    for bucket in slowest:
+        unjudged = {NO_VERDICT: bucket["unjudged_ms"]} if bucket["unjudged_ms"] else {}
+        parts_ms.append({OWN: bucket["own_ms"], **bucket["cause_ms"], **unjudged})
+        totals_ms.update(parts_ms[-1])
+    middles = drawing.moments(bucket["t_ns"] + bucket_ns // 2 for bucket in slowest)
+    listed = sorted(totals_ms, key=lambda cause: -max(parts.get(cause, 0) for parts in parts_ms))[:MAX_LISTED]
+    return [
+        go.Bar(
+            x=middles,
+            y=[parts.get(cause, 0) / (1000 if unit == "s" else 1) for parts in parts_ms],
+            width=0.9 * bucket_ns / 1e6,
+            name=as_html(colours.cause_label(cause)),
+            marker=_OUTLINE if cause == NO_VERDICT else colours.marker(cause),
+            yaxis="y2",
+            legend="legend2",
+            showlegend=cause in listed,
+            hovertemplate=f"%{{y:,.3r}} {unit} at %{{x}}",
+        )
+        for cause in sorted(totals_ms, key=lambda cause: (cause != OWN, -totals_ms[cause]))
+    ]
 
 
 page.show("Overview", draw)

@@ -1,18 +1,19 @@
 """Which rank or GPU holds the others up, and what was it doing then?"""
 
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple
 
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import page, state, tables
-from laggard.dashboard.charts import drawing
-from laggard.dashboard.colours import GREY, PALETTE, VERMILION
+from laggard.dashboard import drawing, page, state, tables
+from laggard.dashboard.drawing import Plotly
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence
 from laggard.records.answers.fleet import Band, DeviceAtWorst, Fleet, NoFleet, Values
 from laggard.records.answers.tail import Straggler
+from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, PINK, SKY, VERMILION
 from laggard.records.summary import UNDER_CUDA
 from laggard.runtime.units import duration
 
@@ -24,7 +25,7 @@ COLUMNS: dict[Column, str] = {
     "clock_below_percent": "Clock below peers %",
     "step_ms": "Step ms",
     "sm_clock_mhz": "Clock MHz",
-    "temperature_c": "Heat °C",
+    "temperature_c": "Temperature °C",
     "power_w": "Power W",
     "memory_gib": "Memory GiB",
 }
@@ -32,8 +33,6 @@ NOTHING = (
     "Start the engine with `laggard run -- vllm serve MODEL` and send it traffic, or pick a longer range. "
     "On a machine with a GPU, `laggard doctor` says why it gives no readings."
 )
-Plotly = dict[str, Any]  # A trace, an axis or a shape, as Plotly takes it.
-
 MAPS = {
     "lag_percent": "Lag behind its peers, % of the step",
     "clock_below_percent": "Clock below its peers', % (a sign of lag, not a measure of it)",
@@ -50,14 +49,17 @@ PANELS = {
 FULL_COLOUR_PERCENT = 50  # Fixed, so that ordinary skew stays pale.
 AT_FULL_LOAD = "sw_power_cap"  # A sound GPU has this reason too, so it shades no panel.
 ROW_PX, PANEL_PX, TITLE_PX, AXIS_PX = 17, 62, 28, 44
+_LINE_COLOURS = (VERMILION, BLUE, GREEN, PINK, ORANGE, SKY)  # The worst line comes first, and gets the colour of lag.
+_TITLE = {"xref": "paper", "yref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "showarrow": False}
+_SPIKE = {"showspikes": True, "spikemode": "across", "spikethickness": 1, "spikecolor": GREY}
 _HEAT = [[0, "rgba(128,128,128,0.14)"], [0.1, "rgba(180,150,110,0.25)"], [0.5, "rgba(230,130,30,0.8)"], [1, VERMILION]]
 
 
 def draw() -> None:
-    fleet = cast(Fleet | NoFleet, page.ask("fleet", lines=state.get("lines")))
+    fleet: Fleet | NoFleet = page.ask("fleet", lines=state.get("lines"))
     if "panels" not in fleet or not (fleet["devices"] or fleet["panels"]):
         advice = "Clear the filters, or pick a longer range." if state.selection().pairs() else NOTHING
-        st.html(f'<p class="notice"><b>No ranks\' steps or GPU readings in this range.</b> {html_sentence(advice)}</p>')
+        page.notice("No ranks' steps or GPU readings in this range.", html_sentence(advice))
         return
     _stragglers(fleet)
     if fleet["panels"] or fleet["maps"]:
@@ -65,7 +67,7 @@ def draw() -> None:
         figure, height = over_time(fleet)
         drawing.draw_over_time(figure, "fleet", height)
     _devices(fleet)
-    page.not_visible(_not_visible(fleet["devices"]))
+    page.lines(_not_visible(fleet["devices"]), "Not visible")
 
 
 def _stragglers(fleet: Fleet) -> None:
@@ -93,7 +95,7 @@ def _straggler_row(each: Straggler) -> dict[str, Value]:
 def _how_drawn(fleet: Fleet) -> str:
     notes = [f"Each point covers {fleet['bucket_s']:,.0f} s."]
     if fleet["maps"]:
-        notes.append(f"Worst rows first: grey is level, full colour {FULL_COLOUR_PERCENT}% or more.")
+        notes.append(f"Worst rows first. Grey is no lag, and full colour is {FULL_COLOUR_PERCENT}% or more.")
     if fleet["throttled"].keys() - {AT_FULL_LOAD}:
         notes.append("Panels are shaded while a GPU was throttled by more than its power cap.")
     if fleet["share_of_steps"] < 1:
@@ -112,7 +114,9 @@ def _devices(fleet: Fleet) -> None:
     if not devices:
         return
     first = f"The worst {len(devices):,} of {fleet['device_count']:,}. " if len(devices) < fleet["device_count"] else ""
-    page.section("Each at its worst", f"{first}Click a name to draw its lines, and again to remove them.")
+    page.section(
+        "Worst readings of each rank and GPU", f"{first}Click a name to draw its lines, and again to remove them."
+    )
     columns = {name: title for name, title in COLUMNS.items() if any(each[name] is not None for each in devices)}
     has_gpus = any(device["gpu"] for device in devices)
 
@@ -148,72 +152,69 @@ def _not_visible(devices: list[DeviceAtWorst]) -> list[str]:
     return lines
 
 
-class _Stack:
-    """Panels from the top down. They share one x axis, and each has its title above it."""
-
-    def __init__(self, times: list[Any]) -> None:
-        self.times, self.traces = times, list[Plotly]()
-        self._panels: list[tuple[str, int, Plotly]] = []
-
-    def add(self, title: str, height: int, axis: Plotly, traces: list[Plotly]) -> str:
-        self._panels.append((title, height, axis))
-        name = f"y{len(self._panels) if len(self._panels) > 1 else ''}"
-        self.traces += [{"x": self.times, "yaxis": name, **trace} for trace in traces]
-        return name
-
-    def figure(self, **layout: Any) -> tuple[Any, int]:
-        total = top = sum(height + TITLE_PX for _, height, _ in self._panels)
-        titles = []
-        for n, (title, height, axis) in enumerate(self._panels, start=1):
-            top -= TITLE_PX
-            layout[f"yaxis{n}"] = axis | {"domain": [(top - height) / total, top / total]}
-            where = {"xref": "paper", "yref": "paper", "x": 0, "y": top / total, "xanchor": "left", "yanchor": "bottom"}
-            titles.append({"text": f"<b>{title}</b>", "showarrow": False, **where})
-            top -= height
-        layout["xaxis"] |= {"anchor": f"y{len(self._panels)}", "showspikes": True, "spikemode": "across"}
-        layout["xaxis"] |= {"spikethickness": 1, "spikecolor": GREY, "showgrid": True}
-        return go.Figure(self.traces, layout | {"annotations": titles}), total + TITLE_PX + AXIS_PX
+class _Panel(NamedTuple):
+    title: str
+    height: int
+    axis: Plotly
+    traces: list[Plotly]
+    shapes: Sequence[Plotly] = ()
 
 
 def over_time(fleet: Fleet) -> tuple[Any, int]:
-    """With its height."""
+    """Heat maps of lag above panels of readings, and the figure's height."""
     bucket_ns = round(fleet["bucket_s"] * 1e9)
     edges = drawing.moments(fleet["start_ns"] + n * bucket_ns for n in range(fleet["buckets"] + 1))
-    stack = _Stack([edge + (edges[1] - edges[0]) / 2 for edge in edges[:-1]])
+    panels = []
     for found in fleet["maps"]:
-        rows = [(as_html(_short(row["name"])), row["cells"]) for row in found["rows"]]
-        rows += [(f"<i>worst of {rest['count']:,} others</i>", rest["cells"])] if (rest := found["rest"]) else []
-        _add_map(stack, MAPS[found["figure"]], rows, edges, "%{z:.0f}%", zmax=FULL_COLOUR_PERCENT, colorscale=_HEAT)
+        rows = [(_short(row["name"]), row["cells"]) for row in found["rows"]]
+        if rest := found["rest"]:
+            rows.append((f"<i>worst of {rest['count']:,} others</i>", rest["cells"]))
+        title = MAPS[found["figure"]]
+        panels.append(_heat_map(title, rows, "%{z:.0f}%", x=edges, zmax=FULL_COLOUR_PERCENT, colorscale=_HEAT))
     if throttled := fleet["throttled"]:
         rows = [(reason, [count or None for count in counts]) for reason, counts in throttled.items()]
-        _add_map(stack, "Throttle reasons", rows, edges, "%{z} GPUs", colorscale=[[0, GREY], [1, GREY]])
-    names = list(dict.fromkeys(name for panel in fleet["panels"].values() for name in panel["lines"]))
-    # The worst comes first, so it gets the colour of lag and lies on top.
-    looks = dict(zip(names, dict.fromkeys((VERMILION, *PALETTE)), strict=False))
-    named, shapes = set[str](), []
+        panels.append(_heat_map("Throttle reasons", rows, "%{z} GPUs", x=edges, colorscale=[[0, GREY], [1, GREY]]))
+    names = dict.fromkeys(name for panel in fleet["panels"].values() for name in panel["lines"])
+    looks, shades = dict(zip(names, _LINE_COLOURS, strict=False)), _shades(throttled, edges)
+    in_legend = {""}  # A line without a name gets no entry.
     for figure, panel in fleet["panels"].items():
         traces = _band(panel["band"])
         traces += [_line(name, values, looks[name]) for name, values in reversed(panel["lines"].items())]
         for trace in traces:
-            trace |= {"legendgroup": trace["name"], "showlegend": trace.get("showlegend", trace["name"] not in named)}
-            named |= {trace["name"]} if trace["showlegend"] else set()
+            trace |= {"legendgroup": trace["name"], "showlegend": trace["name"] not in in_legend}
+            in_legend.add(trace["name"])
         axis = {"nticks": 4, "rangemode": "normal" if figure in ("sm_clock_mhz", "temperature_c") else "tozero"}
-        yaxis = stack.add(PANELS[figure], PANEL_PX, axis, traces)
-        shapes += _shades(throttled, edges, yaxis)
+        panels.append(_Panel(PANELS[figure], PANEL_PX, axis, traces, shades))
+    return _stacked(panels, edges)
+
+
+def _stacked(panels: list[_Panel], edges: list[Any]) -> tuple[Any, int]:
+    """From the top down, on one time axis, each with its title above it."""
+    middles = [edge + (edges[1] - edges[0]) / 2 for edge in edges[:-1]]
+    total = top = sum(panel.height + TITLE_PX for panel in panels)
+    traces, shapes, titles, axes = [], [], [], {}
+    for n, panel in enumerate(panels, start=1):
+        yaxis, top = f"y{n}" if n > 1 else "y", top - TITLE_PX
+        traces += [{"x": middles, "yaxis": yaxis, **trace} for trace in panel.traces]
+        shapes += [{"yref": f"{yaxis} domain", **shape} for shape in panel.shapes]
+        axes[f"yaxis{n}"] = panel.axis | {"domain": [(top - panel.height) / total, top / total]}
+        titles.append({"text": f"<b>{panel.title}</b>", "y": top / total, **_TITLE})
+        top -= panel.height
+    axes["xaxis"] = {"range": [edges[0], edges[-1]], "anchor": f"y{len(panels)}", "showgrid": True, **_SPIKE}
     legend = {"x": 1, "xanchor": "right", "traceorder": "reversed"}
-    return stack.figure(xaxis={"range": [edges[0], edges[-1]]}, shapes=shapes, legend=legend, showlegend=True, bargap=0)
+    layout = {"shapes": shapes, "annotations": titles, "legend": legend, "showlegend": True, "bargap": 0}
+    return go.Figure(traces, layout | axes), total + TITLE_PX + AXIS_PX
 
 
 def _short(name: str) -> str:
-    return name if len(name) <= 30 else f"{name[:10]}…{name[-19:]}"
+    return as_html(name if len(name) <= 30 else f"{name[:10]}…{name[-19:]}")
 
 
-def _add_map(stack: _Stack, title: str, rows: list[tuple[str, Any]], edges: list[Any], hover: str, **look: Any) -> None:
-    cells: Plotly = {"type": "heatmap", "x": edges, "y": list(range(len(rows))), "z": [values for _, values in rows]}
-    cells |= {"zmin": 0, "ygap": 2, "showscale": False, "hoverongaps": False}
-    cells |= {"hovertemplate": f"%{{y}}: {hover}<br>%{{x}}<extra></extra>", **look}
-    axis = {"tickvals": cells["y"], "ticktext": [name for name, _ in rows], "range": [len(rows) - 0.5, -0.5]}
-    stack.add(title, ROW_PX * len(rows) + 6, axis | {"showgrid": False, "zeroline": False, "ticks": ""}, [cells])
+def _heat_map(title: str, rows: list[tuple[str, Any]], hover: str, **style: Any) -> _Panel:
+    cells = {"type": "heatmap", "y": list(range(len(rows))), "z": [values for _, values in rows], "zmin": 0, "ygap": 2}
+    cells |= {"showscale": False, "hoverongaps": False, "hovertemplate": f"%{{y}}: {hover}<br>%{{x}}<extra></extra>"}
+    axis = drawing.row_axis([name for name, _ in rows]) | {"ticks": ""}
+    return _Panel(title, ROW_PX * len(rows) + 6, axis, [cells | style])
 
 
 def _line(name: str, values: Values, colour: str) -> Plotly:
@@ -221,7 +222,7 @@ def _line(name: str, values: Values, colour: str) -> Plotly:
     padded = [None, *values, None]
     sizes = [5 if before is None and after is None else 0 for before, after in zip(padded, padded[2:], strict=False)]
     look = {"line": {"color": colour, "width": 1.5}, "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}}}
-    return {"type": "scatter", "mode": "lines+markers", "y": values, "name": as_html(_short(name)), **look}
+    return {"type": "scatter", "mode": "lines+markers", "y": values, "name": _short(name), **look}
 
 
 def _band(band: Band | None) -> list[Plotly]:
@@ -229,7 +230,7 @@ def _band(band: Band | None) -> list[Plotly]:
     if band is None:
         return []
     if band["count"] == 1:
-        return [_line("", band["median"], GREY) | {"showlegend": False}]
+        return [_line("", band["median"], GREY)]
     spans = [
         None if low is None or high is None else high - low for low, high in zip(band["low"], band["high"], strict=True)
     ]
@@ -240,14 +241,14 @@ def _band(band: Band | None) -> list[Plotly]:
     ]
 
 
-def _shades(throttled: dict[str, list[int]], edges: list[Any], yaxis: str) -> list[Plotly]:
+def _shades(throttled: dict[str, list[int]], edges: list[Any]) -> list[Plotly]:
     faults = [counts for reason, counts in throttled.items() if reason != AT_FULL_LOAD]
     look = {"type": "rect", "fillcolor": "rgba(213,94,0,0.1)", "line": {"width": 0}, "layer": "below"}
     shapes, first = [], 0
     for held, buckets in groupby(map(any, zip(*faults, strict=True))):
         stop = first + len(list(buckets))
         if held:
-            shapes.append({"x0": edges[first], "x1": edges[stop], "yref": f"{yaxis} domain", "y0": 0, "y1": 1, **look})
+            shapes.append({"x0": edges[first], "x1": edges[stop], "y0": 0, "y1": 1, **look})
         first = stop
     return shapes
 

@@ -5,14 +5,13 @@ from typing import cast
 
 import streamlit as st
 
-from laggard.dashboard import page, state, tables
-from laggard.dashboard.charts import drawing
-from laggard.dashboard.text import link
+from laggard.dashboard import drawing, page, state, tables
+from laggard.dashboard.tables import Cell, Value
+from laggard.dashboard.text import figure_text, link
 from laggard.records.answers.figures import LEVEL_NAMES, Figure, Figures, is_rough
 from laggard.records.answers.report import LatencyByShape, NamedShape
 from laggard.records.latency import METRICS, TITLES
 from laggard.records.shapes import bounds_label, shape_label
-from laggard.runtime.units import duration
 
 FIGURES: dict[str, str] = {**{level: level.upper() for level in LEVEL_NAMES}, "p99_over_p50": "P99/P50"}
 
@@ -23,7 +22,7 @@ def draw() -> None:
         metric = page.choose("Latency", "metric", {name: TITLES[name] for name in METRICS}, "e2e")
     with right:
         figure = cast(Figure, page.choose("Figure", "figure", FIGURES, "p99", buttons=True))
-    found = cast(LatencyByShape, page.ask("latency", metric=metric))
+    found: LatencyByShape = page.ask("latency", metric=metric)
     if not found["requests"]:
         page.no_requests()
         return
@@ -32,7 +31,7 @@ def draw() -> None:
         return
     worst, finding = _worst(found, metric, figure)
     picked = next((shape for shape in shapes if shape["shape"] == state.get("cell")), worst)
-    st.html(f'<div class="verdict"><h2>{finding}</h2></div>')
+    page.finding(finding)
     left, right = st.columns((3, 2), gap="medium")
     with left:
         st.html(_grid(shapes, metric, figure, picked))
@@ -42,10 +41,10 @@ def draw() -> None:
         cell = _phases(picked)
     page.section(f"Each latency of {_name(picked)}")
     titles = TITLES | {"collective": "Collectives, within prefill and decode"}
-    rows = [{"Latency": titles[name], **tables.percentile_cells(each)} for name, each in cell["latency_ms"].items()]
+    rows = [{"Latency": titles[name], **_columns(each)} for name, each in cell["latency_ms"].items()]
     tables.table(rows, "cell")
     page.section(f"{TITLES[metric]} of each shape", "prompt × output tokens")
-    rows = [{"Shape": shape_label(shape), **tables.percentile_cells(shape["latency_ms"][metric])} for shape in shapes]
+    rows = [{"Shape": shape_label(shape), **_columns(shape["latency_ms"][metric])} for shape in shapes]
     tables.table(rows, "shapes")
 
 
@@ -70,10 +69,14 @@ def _name(shape: NamedShape) -> str:
 
 
 def _shown(figures: Figures, figure: Figure) -> str:
-    if (value := figures[figure]) is None:
-        return "–"
-    text = f"{value:.1f}×" if figure == "p99_over_p50" else duration(value)
-    return f"{text}*" if is_rough(figures, figure) else text
+    text = figure_text(figure, figures[figure])
+    return f"{text}*" if figures[figure] is not None and is_rough(figures, figure) else text
+
+
+def _columns(figures: Figures) -> dict[str, Value]:
+    cells = {f"{level.upper()} ms": tables.percentile_cell(figures, level) for level in LEVEL_NAMES}
+    ratio = figures["p99_over_p50"]
+    return {"Count": figures["count"], **cells, "P99/P50": ratio and Cell(f"{ratio:.1f}×", value=ratio)}
 
 
 def _grid(shapes: list[NamedShape], metric: str, figure: Figure, picked: NamedShape) -> str:
@@ -100,11 +103,8 @@ def _grid(shapes: list[NamedShape], metric: str, figure: Figure, picked: NamedSh
         return f'<table class="map"><tr><th>{corner}</th></tr>{body}{foot}{axis}</table>' if columns else ""
 
     by_payload: list[NamedShape | None] = [shape for shape in shapes if "request_bytes" in shape]
-    by_tokens = {
-        (bounds_label(shape["prompt_tokens"]), bounds_label(shape["output_tokens"])): shape
-        for shape in shapes
-        if "request_bytes" not in shape
-    }
+    with_tokens = [shape for shape in shapes if "request_bytes" not in shape]
+    by_tokens = {(bounds_label(one["prompt_tokens"]), bounds_label(one["output_tokens"])): one for one in with_tokens}
     prompts = list(dict.fromkeys(prompt for prompt, _ in by_tokens))
     longest_first = sorted(by_tokens, key=lambda key: _least_output(by_tokens[key]), reverse=True)
     rows = {output: [by_tokens.get((prompt, output)) for prompt in prompts] for _, output in longest_first}
@@ -117,7 +117,7 @@ def _least_output(shape: NamedShape) -> int:
 
 
 def _phases(shape: NamedShape) -> LatencyByShape:
-    cell = cast(LatencyByShape, page.ask("latency", shape=shape["shape"]))
+    cell: LatencyByShape = page.ask("latency", shape=shape["shape"])
     page.section("Phases", _name(shape))
     if cell["tail_mean_ms"]:
         drawing.draw(drawing.phase_bars({"All": cell["mean_ms"], "Slowest 1%": cell["tail_mean_ms"]}), "phases", 220)

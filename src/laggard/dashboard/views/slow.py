@@ -1,12 +1,8 @@
 """Which requests were slowest, and where did one's time go?"""
 
-from typing import cast
-
 import streamlit as st
 
-from laggard.dashboard import colours, page, state, tables
-from laggard.dashboard.charts import drawing
-from laggard.dashboard.charts import request as request_charts
+from laggard.dashboard import colours, drawing, page, request_charts, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
@@ -26,6 +22,10 @@ from laggard.records.verdicts import DIVIDED, OWN, OWN_WORK, UNEXPLAINED, culpri
 from laggard.runtime.units import duration
 
 CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}
+UNKNOWN_ID = (
+    "It may have expired, or not have arrived yet. "
+    "Check the id and that this is the collector that saw it, or pick one below."
+)
 MAX_BLAMES = 3
 AROUND_NS = 30 * 10**9
 GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was not kept, so gaps are from its steps"}
@@ -34,11 +34,10 @@ GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was 
 def draw() -> None:
     """A request that the URL names comes first. Otherwise the list does, and its first request follows."""
     if picked := state.get("id")[: MAX_LABEL_CHARS + 1]:
-        request = _ask_request(picked, state.get("end_ns") or None)
-        if request:
+        if request := _ask_request(picked, state.get("end_ns") or None):
             _draw_request(request)
         else:
-            _unknown(picked)
+            page.notice(f"No request has the id {picked}.", UNKNOWN_ID)
         page.section("The slowest in this range")
     requests, cause = _ask_list()
     if not picked:
@@ -51,14 +50,8 @@ def draw() -> None:
 
 
 def _ask_request(request_id: str, end_ns: int | str | None) -> RequestInContext | None:
-    return cast(FoundRequest, page.ask("batch", id=request_id, end_ns=end_ns))["request"]
-
-
-def _unknown(request_id: str) -> None:
-    st.html(
-        f'<p class="notice"><b>No request has the id {as_html(request_id)}.</b> It may have expired, or not have '
-        "arrived yet. Check the id and that this is the collector that saw it, or pick one below.</p>"
-    )
+    found: FoundRequest = page.ask("batch", id=request_id, end_ns=end_ns)
+    return found["request"]
 
 
 def _ask_list() -> tuple[list[SlowRequest], str]:
@@ -74,10 +67,11 @@ def _ask_list() -> tuple[list[SlowRequest], str]:
             metrics = {name: TITLES[name] for name in (DIVIDED if cause else (*DIVIDED, *PHASES))}
             usual = "ttft" if cause in BY_NAME and BY_NAME[cause].delays_only_first_token else "e2e"
             metric = page.choose("What it added to" if cause else "Slowest by", "metric", metrics, usual)
-    requests = cast(SlowList, page.ask("slow", cause=cause, metric=metric or None, outcome=outcome))["requests"]
+    found: SlowList = page.ask("slow", cause=cause, metric=metric or None, outcome=outcome)
+    requests = found["requests"]
     if not requests and (narrowed := [key for key in ("cause", "metric", "outcome") if state.get(key)]):
         everything = link("List the slowest of any kind", state.href_here(dict.fromkeys(narrowed)))
-        st.html(f'<p class="notice"><b>No such {outcome} request in this range.</b> {everything}.</p>')
+        page.notice(f"No such {outcome} request in this range.", f"{everything}.")
     elif not requests:
         page.no_requests()
         st.caption("Failed, cancelled and running requests are under Outcome.")
@@ -86,10 +80,9 @@ def _ask_list() -> tuple[list[SlowRequest], str]:
 
 def _row(request: SlowRequest, cause: str) -> dict[str, Value]:
     times, main = request["latency_ms"], request["main_cause"]
-    metric = state.get("metric")
-    columns = {"e2e": "Total", "ttft": "TTFT", "max_gap": "Longest gap"} | (
-        {metric: metric} if metric in PHASES else {}
-    )
+    columns = {"e2e": "Total", "ttft": "TTFT", "max_gap": "Longest gap"}
+    if (metric := state.get("metric")) in PHASES:
+        columns[metric] = metric
     return {
         "Request": Cell(request["id"], _href(request["id"], request["end_ns"])),
         f"Ended ({state.zone().tzname(None)})": f"{state.local(request['end_ns']):%Y-%m-%d %H:%M:%S}",
@@ -123,16 +116,18 @@ def _draw_request(request: RequestInContext) -> None:
 
 
 def _facts(request: RequestInContext) -> str:
-    ended = "running at" if request["outcome"] == "running" else request["outcome"]
-    facts = [f"{ended} {state.moment_text(request['end_ns'])}"]
-    facts += [f"HTTP {status}"] if (status := request["http_status"]) and status >= 400 else []
-    facts += [request["finish_reason"]] if request["outcome"] != "completed" and request["finish_reason"] else []
+    outcome, status, collective_ms = request["outcome"], request["http_status"], request["latency_ms"]["collective"]
     counts = {"prompt": request["prompt_tokens"], "output": request["output_tokens"]}
-    if tokens := [f"{count:,} {side}" for side, count in counts.items() if count is not None]:
-        facts.append(f"tokens: {', '.join(tokens)}")
-    facts += [f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]]
-    facts += [f"{duration(ms)} in collectives"] if (ms := request["latency_ms"]["collective"]) else []
-    return " · ".join(facts)
+    tokens = ", ".join(f"{count:,} {side}" for side, count in counts.items() if count is not None)
+    facts = [
+        f"{'running at' if outcome == 'running' else outcome} {state.moment_text(request['end_ns'])}",
+        f"HTTP {status}" if status and status >= 400 else None,
+        request["finish_reason"] if outcome != "completed" else None,
+        f"tokens: {tokens}" if tokens else None,
+        *(f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]),
+        f"{duration(collective_ms)} in collectives" if collective_ms else None,
+    ]
+    return " · ".join(filter(None, facts))
 
 
 def _culprits(request: RequestInContext, verdict: Explanation) -> str:
@@ -149,10 +144,8 @@ def _culprits(request: RequestInContext, verdict: Explanation) -> str:
             elif "rank" in culprit or "gpu" in culprit:
                 shown = link(name, state.href("ranks", {"replica": request["replica"], **state.range_keys(during)}))
             if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * verdict["latency_ms"]:
-                cause, cost = (
-                    charge["cause"],
-                    duration(ms) + (", inferred" if charge.get("basis") == "inferred" else ""),
-                )
+                cause = charge["cause"]
+                cost = duration(ms) + (", inferred" if charge.get("basis") == "inferred" else "")
                 blames.setdefault(name, f"{colours.swatch(cause)}{shown} ({as_html(cause)}, {cost})")
     title, listed = "Culprits" if len(blames) > 1 else "Culprit", " &ensp; ".join([*blames.values()][:MAX_BLAMES])
     return f'<p class="culprits"><b>{title}:</b> &nbsp;{listed}</p>' if blames else ""
@@ -166,7 +159,7 @@ def _notes(request: RequestInContext) -> list[str]:
             "the order within a stretch is not known."
         )
     if typical := request["typical"]:
-        notes.append(f"Typical is the median of {typical['median_of']:,} of its shape within half an hour.")
+        notes.append(f"Typical is the median of {typical['median_of']:,} requests of its shape within half an hour.")
     else:
         notes.append("No other request of its shape completed within half an hour.")
     if gaps and gaps["source"] != "sketch":
@@ -189,7 +182,7 @@ def _batch(request: RequestInContext) -> None:
         title = "The requests that overlapped it"
         notes = [f"{others} in all. No steps are stored for it, so who shared its batch is not known."]
     if not batch["whole"]:
-        notes.append("That is for a part of it only, since it had so many steps.")
+        notes.append("It had so many steps that only some of them were read.")
     if batch["steps_lost"]:
         notes.append("Some steps were lost.")
     if len(drawn) <= batch["others"]:

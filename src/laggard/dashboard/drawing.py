@@ -1,6 +1,6 @@
 """Draws Plotly figures, and holds those that several pages share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -8,25 +8,22 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from laggard.dashboard import state
-from laggard.dashboard.colours import PHASE_COLOURS
 from laggard.records.answers.figures import Latencies, Level
+from laggard.records.colours import PHASE_COLOURS
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import duration, utc
 
-_CONFIG = {"displayModeBar": False}
+Plotly = dict[str, Any]  # A trace, an axis or a shape, as Plotly takes it.
+
+LEGEND = {"orientation": "h", "yanchor": "bottom", "y": 1.0, "x": 0, "traceorder": "normal"}
 _PHASE_OPACITIES: dict[Level, float] = {"p50": 0.5, "p99": 1}
 
 
 def draw(figure: Any, key: str, height: int, **options: Any) -> None:
     """`options` are those of `st.plotly_chart`. The figure's own margins and legend outrank the usual ones."""
-    legend = {"orientation": "h", "yanchor": "bottom", "y": 1.0, "x": 0, "traceorder": "normal"}
-    margin = {"l": 0, "r": 0, "t": 26, "b": 0}
-    figure.update_layout(
-        height=height,
-        margin=margin | figure.layout.margin.to_plotly_json(),
-        legend=legend | figure.layout.legend.to_plotly_json(),
-    )
-    st.plotly_chart(figure, key=key, config=_CONFIG, **options)
+    margin = {"l": 0, "r": 0, "t": 26, "b": 0} | figure.layout.margin.to_plotly_json()
+    figure.update_layout(height=height, margin=margin, legend=LEGEND | figure.layout.legend.to_plotly_json())
+    st.plotly_chart(figure, key=key, config={"displayModeBar": False}, **options)
 
 
 def moments(times_ns: Iterable[int]) -> list[datetime]:
@@ -54,17 +51,22 @@ def draw_over_time(figure: Any, key: str, height: int) -> None:
     draw(figure, key, height, on_select=dragged, selection_mode="box")
 
 
+def row_axis(labels: list[str]) -> Plotly:
+    """A y axis with one row for each label, from the top down."""
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "range": [len(labels) - 0.5, -0.5]}
+    return ticks | {"fixedrange": True, "showgrid": False, "zeroline": False}
+
+
+def time_bars(rows: Sequence[object], times_ms: Sequence[float | None], **style: Any) -> Any:
+    """Horizontal bars, each labelled with its time."""
+    labels = ["" if ms is None else duration(ms) for ms in times_ms]
+    return go.Bar(y=rows, x=times_ms, text=labels, orientation="h", **style)
+
+
 def phase_bars(mean_ms: Mapping[str, Mapping[str, float]]) -> Any:
     """A stacked bar for each group of requests."""
     bars = [
-        go.Bar(
-            y=list(mean_ms),
-            x=[phases.get(phase) for phases in mean_ms.values()],
-            text=[duration(phases[phase]) if phase in phases else "" for phases in mean_ms.values()],
-            name=phase,
-            orientation="h",
-            marker_color=colour,
-        )
+        time_bars(list(mean_ms), [phases.get(phase) for phases in mean_ms.values()], name=phase, marker_color=colour)
         for phase, colour in PHASE_COLOURS.items()
         if any(phase in phases for phases in mean_ms.values())
     ]
@@ -75,17 +77,10 @@ def phase_bars(mean_ms: Mapping[str, Mapping[str, float]]) -> Any:
 
 def phase_percentiles(latency: Latencies) -> Any | None:
     """Each phase's own P50 and P99, which do not add up. None without phases."""
-    phases = [phase for phase in PHASE_COLOURS if phase in latency]
-    bars = [
-        go.Bar(
-            y=[phases, [level.upper()] * len(phases)],
-            x=[latency[phase][level] for phase in phases],
-            text=[duration(latency[phase][level]) for phase in phases],
-            marker={"color": [PHASE_COLOURS[phase] for phase in phases], "opacity": opacity},
-            orientation="h",
-            hoverinfo="skip",
-        )
-        for level, opacity in _PHASE_OPACITIES.items()
-    ]
+    phases, bars = [phase for phase in PHASE_COLOURS if phase in latency], []
+    for level, opacity in _PHASE_OPACITIES.items():
+        rows, times_ms = [phases, [level.upper()] * len(phases)], [latency[phase][level] for phase in phases]
+        marker = {"color": [PHASE_COLOURS[phase] for phase in phases], "opacity": opacity}
+        bars.append(time_bars(rows, times_ms, marker=marker, hoverinfo="skip"))
     layout = {"showlegend": False, "barmode": "stack", "xaxis_title": "ms", "yaxis_autorange": "reversed"}
     return go.Figure(bars, layout) if phases else None

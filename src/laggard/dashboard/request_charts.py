@@ -4,8 +4,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from laggard.dashboard import colours
-from laggard.dashboard.colours import GREY, PHASE_COLOURS
+from laggard.dashboard import colours, drawing
 from laggard.dashboard.text import as_html
 from laggard.records.answers.request import (
     BatchMember,
@@ -15,6 +14,7 @@ from laggard.records.answers.request import (
     Stretch,
     TracedRequest,
 )
+from laggard.records.colours import GREY, PHASE_COLOURS
 from laggard.records.verdicts import OWN
 from laggard.runtime.units import duration
 
@@ -52,10 +52,9 @@ def waterfall(request: RequestInContext) -> tuple[Any, int]:
         figure.add_trace(_cause_bars(request["stretches"], cause, row))
     labels = [f"{title} · {duration(_length_ms(each))}" for title, each in traces.items()]
     labels += [f"{as_html(colours.cause_label(cause))} · {duration(ms)}" for cause, ms in causes.items()]
-    figure.update_layout(yaxis=_rows(labels))
     if timed:
         _gaps(figure, timed, typical["gap_ms"] if typical else None, GAPS_PX / height)
-    return _framed(figure, 0, longest_ms(request)), height + FRAME_PX
+    return _framed(figure, labels, 0, longest_ms(request)), height + FRAME_PX
 
 
 def longest_ms(request: RequestInContext) -> float:
@@ -136,14 +135,13 @@ def batch(members: list[BatchMember], from_ms: float, to_ms: float) -> tuple[Any
         if member["culprit"] or not row
     ]
     labels = ["<b>This request</b>", *map(_member_label, members[1:])]
-    figure.update_layout(yaxis=_rows(labels), shapes=shapes)
-    return _framed(figure, from_ms, to_ms), (ROW_PX - 3) * len(members) + FRAME_PX
+    return _framed(figure.update_layout(shapes=shapes), labels, from_ms, to_ms), (ROW_PX - 3) * len(members) + FRAME_PX
 
 
 def _about(member: BatchMember) -> str:
-    facts = [f"tenant {member['tenant']}"] if member["tenant"] else []
-    facts += [f"{tokens:,} prompt tokens"] if (tokens := member["prompt_tokens"]) else []
-    return "<br>".join(map(as_html, filter(None, (member["id"], ", ".join(facts)))))
+    tenant, tokens = member["tenant"], member["prompt_tokens"]
+    facts = [f"tenant {tenant}" if tenant else "", f"{tokens:,} prompt tokens" if tokens else ""]
+    return "<br>".join(as_html(line) for line in (member["id"], ", ".join(filter(None, facts))) if line)
 
 
 def _member_label(member: BatchMember) -> str:
@@ -156,12 +154,8 @@ def _bars(bars: list[tuple[int, float, float, str]], **style: Any) -> Any:
     return go.Bar(y=rows, base=starts, x=lengths, hovertext=notes, hoverinfo="text", orientation="h", **style)
 
 
-def _rows(labels: list[str]) -> dict[str, Any]:
-    ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "automargin": False}
-    return ticks | {"range": [len(labels) - 0.5, -0.5], "fixedrange": True, "showgrid": False, "zeroline": False}
-
-
-def _framed(figure: Any, from_ms: float, to_ms: float) -> Any:
+def _framed(figure: Any, labels: list[str], from_ms: float, to_ms: float) -> Any:
     title = {"text": "ms since it began", "standoff": 6, "font": {"size": 12}}
     figure.update_xaxes(range=[from_ms, to_ms], showgrid=True, tickformat=",~r", title=title)
-    return figure.update_layout(barmode="overlay", margin=MARGIN, showlegend=True)
+    rows = drawing.row_axis(labels) | {"automargin": False}
+    return figure.update_layout(yaxis=rows, barmode="overlay", margin=MARGIN, showlegend=True)
