@@ -13,13 +13,12 @@ from laggard.errors import LaggardError
 from laggard.files.bounds import is_sound
 from laggard.files.file import File, Options
 from laggard.files.json_values import json_values
-from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
-from laggard.files.load_tools.failures import note_failure
-from laggard.files.load_tools.results import OnlySummary
+from laggard.files.load_tools import aiperf, bench_serving, guidellm, llmperf
+from laggard.files.load_tools.results import OnlySummary, note_failure
 from laggard.records.rows import Request
 from tests.support.load_tools import LAYOUTS, figures, guidellm_benchmark, read, saved
 
-READERS = [module.READER for module in (aiperf, guidellm, llmperf, sglang_bench, vllm_bench)]
+READERS = [aiperf.READER, guidellm.READER, llmperf.READER, bench_serving.SGLANG, bench_serving.VLLM]
 
 
 def file_of(folder, text):

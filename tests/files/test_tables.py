@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.files.tables.dates import Dates
-from laggard.files.tables.durations import duration_reader
-from laggard.files.tables.numbers import with_point
+from laggard.files.tables.moments import Dates
+from laggard.files.tables.numbers import duration_reader, with_point
 from tests.support.logs import figures, read_log
 
 HEADER = "id,start,latency_ms,prompt_tokens,model\n"

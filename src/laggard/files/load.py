@@ -5,18 +5,17 @@ from itertools import chain
 
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.errors import LaggardError
-from laggard.files.block import Block
+from laggard.files.block import Block, gathered
 from laggard.files.bounds import sound_rows
 from laggard.files.file import File, Reader, Row
-from laggard.files.gathering import gathered
 from laggard.files.gpus.lining_up import RequestRange, lined_up
 from laggard.files.inputs import Inputs
 from laggard.files.load_tools.results import OnlySummary
 from laggard.files.readers import GPU_READERS
 from laggard.files.recording.index import Index
 from laggard.files.recording.read import open_recordings
+from laggard.files.recording.windows import RecordingWindows
 from laggard.files.runs import MAX_RUNS
-from laggard.files.windows import RecordingWindows
 from laggard.records.answers.report import FilesRead
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace
 from laggard.records.summary import TimeRange

@@ -6,16 +6,16 @@ from pathlib import Path
 from laggard.errors import LaggardError
 from laggard.files import otlp_json
 from laggard.files.file import File, Reader
-from laggard.files.gpus import aiperf_telemetry, smi_csv, smi_xml
-from laggard.files.load_tools import aiperf, guidellm, llmperf, sglang_bench, vllm_bench
+from laggard.files.gpus import smi_csv, smi_xml
+from laggard.files.load_tools import aiperf, bench_serving, guidellm, llmperf
 from laggard.files.logs import request_log
 from laggard.files.recording.layout import CONTEXT_REQUESTS
 from laggard.records.rows import TABLES
 
-GPU_READERS = (aiperf_telemetry.READER, smi_xml.READER, smi_csv.READER)
+GPU_READERS = (aiperf.GPU_READER, smi_xml.READER, smi_csv.READER)
 # SGLang's results look like vLLM's, and almost any table could be a request log.
 READERS = (
-    *(otlp_json.READER, guidellm.READER, sglang_bench.READER, vllm_bench.READER, aiperf.READER, llmperf.READER),
+    *(otlp_json.READER, guidellm.READER, bench_serving.SGLANG, bench_serving.VLLM, aiperf.READER, llmperf.READER),
     *GPU_READERS,
     request_log.READER,
 )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.files.recording import lines
+from laggard.files.recording import read
 from laggard.files.recording.read import read_recordings
 from laggard.records.summary import TimeRange
 from laggard.reports.of_files.summary import summarize
@@ -87,7 +87,7 @@ def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, requests, caus
 def test_limits_and_newer_formats_are_refused(tmp_path, monkeypatch):
     with pytest.raises(LaggardError, match="upgrade Laggard"):
         read_recordings([folder_with(tmp_path, CLEAN, meta='{"format": 2}')])
-    monkeypatch.setattr(lines, "MAX_LINE_CHARS", 100)
+    monkeypatch.setattr(read, "MAX_LINE_CHARS", 100)
     with pytest.raises(LaggardError, match="line 1: over"):
         read_recordings([folder_with(tmp_path, CLEAN)])
 

@@ -10,8 +10,7 @@ import pytest
 
 from laggard.diagnosis import blocks, diagnose, story
 from laggard.errors import LaggardError
-from laggard.files import windows
-from laggard.files.recording import index, steps
+from laggard.files.recording import index, steps, windows
 from laggard.files.recording.read import read_recordings
 from laggard.records.rows import Pause, Records
 from laggard.records.times import SECOND

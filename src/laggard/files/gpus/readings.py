@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from laggard.files.tables.names import NS_IN, unit_of
+from laggard.files.tables.fields import NS_IN, unit_of
 from laggard.files.tables.numbers import ToFloat, with_point
 from laggard.records.throttle import REASONS
 

@@ -6,14 +6,12 @@ from functools import lru_cache, partial
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.gpus.readings import NO_TIME, QUANTITIES, counter_field, reading, reason_bit, throttle_mask
-from laggard.files.label import label
 from laggard.files.tables.columns import choose, flagged, known_names, recognised
 from laggard.files.tables.csv_table import CsvTable, csv_table
-from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
-from laggard.files.tables.moments import EPOCH_NS, TimeColumns, ToNs
-from laggard.files.tables.names import unit_in
-from laggard.files.tables.numbers import Numbers, ToFloat, with_point
-from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing
+from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES, unit_in
+from laggard.files.tables.moments import EPOCH_NS, TimeColumns
+from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, with_point
+from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing, label
 from laggard.records.rows import GpuSample
 
 _READINGS = (*QUANTITIES, "throttle_mask")

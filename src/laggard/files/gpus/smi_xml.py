@@ -8,9 +8,8 @@ from xml.parsers.expat import ErrorString
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.gpus.readings import NO_TIME, counter_field, reading, reason_bit, throttle_mask
-from laggard.files.label import label
-from laggard.files.tables.dates import Dates
-from laggard.files.tables.moments import EPOCH_NS, note_zone
+from laggard.files.tables.moments import EPOCH_NS, Dates, note_zone
+from laggard.files.tables.table import label
 from laggard.records.rows import GpuSample
 
 MAX_DOCUMENT_CHARS = 32 << 20

@@ -7,13 +7,13 @@ import msgspec
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
-from laggard.files.load_tools.failures import note_failure
 from laggard.files.load_tools.results import (
     Count,
     Results,
     Seconds,
     Timing,
     measured_ns,
+    note_failure,
     only_summary,
     shaped,
     skipping,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from itertools import accumulate
 from typing import Annotated, Any, TypeVar
 
@@ -11,7 +12,7 @@ import msgspec
 
 from laggard.errors import LaggardError
 from laggard.files.file import File, Row
-from laggard.files.tables.durations import MAX_DURATION_NS
+from laggard.files.tables.numbers import MAX_DURATION_NS
 from laggard.records.latency import note_chunks
 from laggard.records.rows import UNTIMED, Request, Trace
 from laggard.runtime.codec import BadRow
@@ -121,3 +122,27 @@ class Results:
         yield request
         if len(chunk_ns) > 1:
             yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
+
+
+_STATUS_BY_PHRASE = {status.phrase: status.value for status in HTTPStatus if status >= 400}
+_PHRASE = re.compile(f"({'|'.join(map(re.escape, _STATUS_BY_PHRASE))})(?:$|:)")  # aiohttp's `reason`.
+_STATUS = re.compile(r"(?:Client|Server) error \\?'([45][0-9][0-9]) ")  # httpx.
+_EXCEPTION = re.compile(r"^(?:\w{1,40}\.){0,8}([A-Z][A-Za-z]{0,50}(?:Error|Exception|Timeout))\b", re.MULTILINE)
+_NO_OUTPUT = "Never received a valid chunk"  # vLLM's words for a stream that ended empty.
+
+
+def note_failure(request: Request, text: str, code: float | None = None) -> None:
+    """`code` is the tool's own, which may be an HTTP status."""
+    request.outcome = "failed"
+    if code is not None and 400 <= code <= 599:
+        request.http_status = int(code)
+    elif phrase := _PHRASE.match(text):
+        request.http_status = _STATUS_BY_PHRASE[phrase[1]]
+    elif status := _STATUS.search(text):
+        request.http_status = int(status[1])
+    if raised := _EXCEPTION.findall(text):
+        request.finish_reason = raised[-1]  # A traceback ends with the one that was caught.
+    elif text.startswith(_NO_OUTPUT):
+        request.finish_reason = "no output"
+    else:
+        request.finish_reason = f"error {code:g}" if code and request.http_status is None else "error"

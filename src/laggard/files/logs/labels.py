@@ -1,15 +1,109 @@
-"""Reads a logged request's counts and labels."""
+"""Reads all of a logged request but its times: how it ended, its counts and its labels."""
 
 import re
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from laggard.files.label import label
-from laggard.files.logs.outcomes import http_status
 from laggard.files.tables.numbers import Numbers, ToFloat
-from laggard.files.tables.table import FileColumn, is_missing
-from laggard.records.rows import MAX_LABEL_CHARS, RUN, Request
+from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing, label
+from laggard.records.rows import MAX_LABEL_CHARS, RUN, Outcome, Request
+
+CLIENT_CLOSED = 499
+_TRUE = frozenset({"true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero", "waar"})
+_FALSE = frozenset({"false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso", "onwaar"})
+_COMPLETED = re.compile(r"(ok|succe\w+|completed?|done|finished(_\w+)?|pass(ed)?|stop|length)\.?")
+_FAILED = re.compile(r"err|fail|time[d_ -]*out|exception|reject|refused|limit|throttl|unavailable|exceeded")
+# `dc` is Envoy's flag for a client that left.
+_CANCELLED = re.compile(r"cancel|(finished_)?abort|client[_ -]?(clos|disconn|abort|cancel)|disconnect|dc$")
+_HTTP = re.compile(r"(?:http[ _]?)?([1-5]\d\d)(?:[.,]0+)?(?: .*)?")
+
+
+def is_true(cell: str) -> bool:
+    return cell.strip().lower() in _TRUE
+
+
+@lru_cache(maxsize=1024)
+def http_status(cell: str) -> int | None:
+    match = _HTTP.fullmatch(cell.strip().lower())
+    return int(match[1]) if match else None
+
+
+def _by_status(text: str) -> Outcome | None:
+    if status := http_status(text):
+        return "cancelled" if status == CLIENT_CLOSED else "failed" if status >= 400 else "completed"
+    if _CANCELLED.match(text):
+        return "cancelled"
+    if _COMPLETED.fullmatch(text) or text == "true":
+        return "completed"
+    return "failed" if _FAILED.search(text) or text == "false" else None
+
+
+def _by_success(text: str) -> Outcome | None:
+    return "completed" if text in _TRUE else "failed" if text in _FALSE else _by_status(text)
+
+
+def _by_error(text: str) -> Outcome:
+    if text in _FALSE or text in ("[]", "{}"):
+        return "completed"
+    return "failed" if text in _TRUE else _by_status(text) or "failed"
+
+
+def _by_finish_reason(text: str) -> Outcome:
+    return "cancelled" if _CANCELLED.match(text) else "failed" if text == "error" else "completed"
+
+
+_JUDGES: dict[str, Callable[[str], Outcome | None]] = {
+    "http_status": _by_status,
+    "status": _by_status,
+    "success": _by_success,
+    "error": _by_error,
+    "cancelled": lambda text: "cancelled" if text in _TRUE else "completed",
+    "finish_reason": _by_finish_reason,
+}
+
+
+def outcome_reader(table: FileTable, columns: dict[str, FileColumn]) -> Callable[[list[str]], Outcome]:
+    """A cancel in any column outranks a failure, and that a success."""
+    judges = [(column.position, _judge(table, field, column)) for field, column in columns.items() if field in _JUDGES]
+
+    def read(cells: list[str]) -> Outcome:
+        outcome: Outcome = "completed"
+        for at, judge in judges:
+            if (verdict := judge(cells[at][:80])) != "completed" and outcome != "cancelled":
+                outcome = verdict
+        return outcome
+
+    return read
+
+
+def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], Outcome]:
+    by_text = _JUDGES[field]
+    values = [(line, cell[:80].lower()) for line, cell in table.values(column)]
+    verdicts = {by_text(cell) for _, cell in values}
+    has_codes = any(http_status(cell) for _, cell in values) or field == "http_status"
+    if None in verdicts and "completed" not in verdicts and not has_codes:
+        line, cell = next(value for value in values if by_text(value[1]) is None)
+        name = column.name[:60]
+        raise table.refusal(
+            f"{cell[:20]!r} in {column} may be a success or a failure; give --column success={name} if 1 is good, "
+            f"--column error={name} if 0 is, or --column {field}=none",
+            line,
+        )
+
+    @lru_cache(maxsize=1024)
+    def judge(cell: str) -> Outcome:
+        text = cell.strip().lower()
+        if is_missing(text) or text == "nan":
+            return "completed"
+        if verdict := by_text(text):
+            return verdict
+        if has_codes and text in ("0", "000", "-1", "0.0"):  # No response came.
+            return "failed"
+        raise BadCell(f"its {field} is neither a known success nor a known failure")
+
+    return judge
+
 
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
 MAX_COUNT = 2**31

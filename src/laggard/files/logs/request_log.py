@@ -5,20 +5,15 @@ from collections.abc import Iterator
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import holds_objects
-from laggard.files.label import label
-from laggard.files.logs.labels import COUNTS, Labeller
-from laggard.files.logs.marks import Marker
-from laggard.files.logs.outcomes import is_true, outcome_reader
-from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes
+from laggard.files.logs.labels import COUNTS, Labeller, is_true, outcome_reader
+from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes, Marker
 from laggard.files.tables.columns import choose, flag_for, known_names, listed, recognised
 from laggard.files.tables.csv_table import csv_table
-from laggard.files.tables.durations import tool_unit
-from laggard.files.tables.fields import REQUEST_NAMES
+from laggard.files.tables.fields import REQUEST_NAMES, stem
 from laggard.files.tables.json_table import JsonTable
 from laggard.files.tables.moments import is_dated, is_list
-from laggard.files.tables.names import stem
-from laggard.files.tables.numbers import Numbers
-from laggard.files.tables.table import BadCell, FileColumn, FileTable
+from laggard.files.tables.numbers import Numbers, tool_unit
+from laggard.files.tables.table import BadCell, FileColumn, FileTable, label
 from laggard.records.rows import UNTIMED, Trace
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)

@@ -1,9 +1,11 @@
-"""Puts a recording's steps in order, and adds up for its requests what the agent adds up for live ones."""
+"""A recording's steps: their order, the ids by which they name requests, and what they add up to for each request."""
 
 import dataclasses
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from itertools import islice
 from operator import attrgetter
 
@@ -16,6 +18,38 @@ from laggard.records.hosts import MAX_SKEW_NS
 from laggard.records.rows import TABLES, Request, Step
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
+from laggard.runtime.temporary import temporary_database
+
+REMEMBERED = 8192  # A request is named again in each of its steps.
+
+
+class Ids:
+    """One stands for the other only if the request has one sequence and its id is not used again."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.execute("CREATE TABLE ids (api TEXT PRIMARY KEY, engine TEXT) WITHOUT ROWID")
+        database.execute("CREATE INDEX by_engine ON ids (engine)")
+        self.engine_id = lru_cache(REMEMBERED)(partial(self._find, "SELECT engine FROM ids WHERE api = ?"))
+        self.api_id = lru_cache(REMEMBERED)(partial(self._find, "SELECT api FROM ids WHERE engine = ?"))
+
+    def add(self, request: Request) -> None:
+        """Add all requests before any is looked up."""
+        engine_id = request.engine_ids[0] if len(request.engine_ids) == 1 else None
+        sql = "INSERT INTO ids VALUES (?, ?) ON CONFLICT (api) DO UPDATE SET engine = NULL"
+        self._database.execute(sql, (request.id, engine_id))
+
+    def _find(self, sql: str, name: str) -> str:
+        """Where no single id stands for it, it keeps its name."""
+        found = self._database.execute(sql, (name,)).fetchmany(2)
+        return str(found[0][0]) if len(found) == 1 and found[0][0] is not None else name
+
+
+@contextmanager
+def open_ids() -> Iterator[Ids]:
+    with temporary_database() as database:
+        yield Ids(database)
+
 
 STEPS_AT_ONCE = 1000
 

@@ -15,7 +15,7 @@ import msgspec
 from laggard import __version__
 from laggard.errors import LaggardError
 from laggard.files.recording import layout
-from laggard.files.recording.ids import Ids, open_ids
+from laggard.files.recording.steps import Ids, open_ids
 from laggard.records.batches import FULL_EVERY_NS, expand
 from laggard.records.context import CONTEXT_NS
 from laggard.records.engines import EngineSettings

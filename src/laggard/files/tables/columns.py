@@ -4,8 +4,17 @@ from collections.abc import Callable, Iterable
 
 from laggard.errors import LaggardError, suggestion
 from laggard.files.file import File
-from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES
-from laggard.files.tables.names import UNITS, FieldNames, Match, stem, unit_in, unit_of, words
+from laggard.files.tables.fields import (
+    GPU_NAMES,
+    REQUEST_NAMES,
+    UNITS,
+    FieldNames,
+    Match,
+    stem,
+    unit_in,
+    unit_of,
+    words,
+)
 from laggard.files.tables.table import FileColumn, FileTable
 
 FIELDS = tuple(dict.fromkeys((*REQUEST_NAMES.fields, *GPU_NAMES.fields)))

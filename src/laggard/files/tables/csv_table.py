@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from laggard.files.file import File
 from laggard.files.json_values import holds_objects
-from laggard.files.tables.names import UNITS, unit_in, unit_of
+from laggard.files.tables.fields import UNITS, unit_in, unit_of
 from laggard.files.tables.table import FileTable, Line, is_missing
 from laggard.files.text import MAX_LINE_CHARS
 

@@ -1,5 +1,7 @@
 """Rows of text cells under column names, whatever format they came in."""
 
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,6 +9,7 @@ from typing import NamedTuple
 
 from laggard.errors import LaggardError
 from laggard.files.file import File
+from laggard.records.rows import MAX_LABEL_CHARS
 
 MAX_SAMPLE_ROWS = 1000
 MAX_SAMPLE_CHARS = 16 << 20
@@ -96,3 +99,14 @@ class FileTable(ABC):
             raise self.refusal(
                 f"it has no whole row of values{skipped}; mend it, or wait until its writer has finished"
             )
+
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def label(value: object) -> str:
+    text = value[: 2 * MAX_LABEL_CHARS].strip() if isinstance(value, str) else ""
+    if not (text.isascii() and text.isprintable()):
+        letters = unicodedata.normalize("NFC", _TERMINAL_CODES.sub("", text))
+        text = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in letters).strip()
+    return "" if is_missing(text) else text[:MAX_LABEL_CHARS]

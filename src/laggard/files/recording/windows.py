@@ -1,5 +1,6 @@
 """Diagnoses the requests of a recording, with only one window of its evidence in memory at a time."""
 
+import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -11,15 +12,14 @@ from laggard.diagnosis.blocks import diagnose_by_run
 from laggard.diagnosis.causes.queueing import MAX_AGE
 from laggard.diagnosis.survey import Survey, Surveyed
 from laggard.files.recording.index import FOR_EVER, Index
-from laggard.files.usual_rows import usual_rows
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.latency import handed_over_ns
-from laggard.records.rows import Process, Records, Request, Verdict
+from laggard.records.rows import GpuSample, Process, Records, Request, Verdict
 from laggard.records.summary import TimeRange
-from laggard.records.times import PROCESS_SILENT
+from laggard.records.times import MINUTE, PROCESS_SILENT
 
 MIN_WINDOW_NS = 2 * CONTEXT_NS  # However many rows that is, or more context would be read than anything else.
 _JUDGED = ("requests", "running")
@@ -146,3 +146,41 @@ def _around(rows: list[Any], time: TimeRange, others: list[Any]) -> list[Any]:
     """`rows`, which are all those of `time`, with the others before and after them."""
     first, stop = (bisect_left(others, t_ns, key=attrgetter("t_ns")) for t_ns in time)
     return others[:first] + rows + others[stop:]
+
+
+REQUESTS, MIN_REQUESTS_EACH = 1000, 20  # In all, and at least for each model on each replica.
+HOST_STRETCHES, HOST_ROWS_EACH = 32, 500  # In all, about twice as many as a window has at most.
+GPU_ROWS = 4000
+
+
+def usual_rows(index: Index) -> Records:
+    """Rows from all over a recording, which show each window what is usual.
+
+    Without them, a busy neighbour or a model that leaves its GPU for longer than a window would look normal.
+    """
+    requests = _requests(index)
+    host = index.evenly("host", HOST_STRETCHES, HOST_ROWS_EACH)
+    return Records(requests=requests, host=host, gpus=_gpus_during(index, requests))
+
+
+def _requests(index: Index) -> list[Request]:
+    """Each request draws a lot, and the lowest lots of each model on each replica stay. They come lowest lot first."""
+    lots, kept = random.Random(0), dict[tuple[str, str], list[tuple[float, Request]]]()
+    for block in index.blocks(["requests"], context=True):
+        for request in block.requests:
+            kept.setdefault((request.replica, request.model), []).append((lots.random(), request))
+        for drawn in kept.values():
+            drawn.sort(key=lambda pair: pair[0])
+            del drawn[max(MIN_REQUESTS_EACH, REQUESTS // len(kept)) :]
+    return [request for _, request in sorted((pair for drawn in kept.values() for pair in drawn), key=lambda p: p[0])]
+
+
+def _gpus_during(index: Index, requests: list[Request]) -> list[GpuSample]:
+    """For as many of the requests as there is room for."""
+    rows: dict[tuple[int, str], GpuSample] = {}
+    for request in requests:
+        time = TimeRange(request.start_ns, min(request.end_ns, request.start_ns + MINUTE))
+        rows |= {(row.t_ns, row.uuid): row for row in index.rows("gpus", time)}
+        if len(rows) >= GPU_ROWS:
+            break
+    return [rows[key] for key in sorted(rows)]

@@ -1,28 +1,33 @@
-"""Reads the requests of one vLLM or SGLang benchmark run, which come as parallel lists."""
+"""Reads the results of `vllm bench serve`, its sweeps, the older `benchmark_serving.py`, and SGLang's benchmark."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain, islice
 from math import isclose
 from statistics import median_low
 from typing import Any
 
 import msgspec
 
-from laggard.files.file import File
-from laggard.files.label import label
-from laggard.files.load_tools.failures import note_failure
+from laggard.files.file import File, Reader, Row
+from laggard.files.json_values import ObjectKeys, first_keys, json_items
 from laggard.files.load_tools.results import (
     ClockSeconds,
     Count,
+    Results,
     Seconds,
     Timing,
+    header_names,
     measured_ns,
+    note_failure,
     ns,
+    only_summary,
     shaped,
     skipping,
 )
+from laggard.files.tables.table import label
 from laggard.records.rows import RUN, Request
 from laggard.runtime.codec import MAX_REQUEST_NS, BadRow
 from laggard.runtime.units import duration, several
@@ -181,3 +186,82 @@ def _placed(file: File, calls: list[BenchRequest], end_ns: int) -> list[BenchReq
     for call in kept:
         call.request.start_ns = call.request.start_ns + shift_ns if call.request.clock == "relative" else end_ns
     return kept
+
+
+def is_run(keys: ObjectKeys) -> bool:
+    if keys.whole:
+        return "ttfts" in keys.names or {"completed", "request_throughput"} <= keys.names
+    return not keys.names.isdisjoint({*LISTS, "generated_texts", "completed", "tokenizer_id"})
+
+
+def read_runs(file: File, save_detail: str) -> Iterator[Row]:
+    """`save_detail` tells how to make the tool write its lists."""
+    items = json_items(file)
+    first = list(islice(items, 2))
+    results, detailed = Results(file), False
+    runs_by_note: dict[str, list[str]] = {}
+    for position, (where, run) in enumerate(chain(first, items)):
+        if not isinstance(run, dict):
+            file.skip(where, "not a run")
+            continue
+        name = _name(position, run) if len(first) > 1 else ""
+        if run.get("ttfts") is None and run.get("latencies") is None:
+            notes = [f"Left out, since it holds only a summary; {save_detail}."]
+        else:
+            detailed, notes = True, []
+            for call in calls_of(file, run, name, notes):
+                yield from results.rows(call.request, call.timing)
+            if "ttfts" not in run and "output_throughput" in run:
+                notes.append(f"Only end to end was saved. For first tokens and gaps, {save_detail}.")
+        for note in notes:
+            runs_by_note.setdefault(note, []).append(str(position))
+    if not detailed:
+        raise only_summary(file, save_detail)
+    for note, runs in runs_by_note.items():
+        about = f"Run{'s' if len(runs) > 1 else ''} {', '.join(runs)}: " if len(first) > 1 else ""
+        file.notes.append(about + note)
+
+
+def _name(position: int, run: dict[str, Any]) -> str:
+    rate, limit = run.get("request_rate"), run.get("max_concurrency")
+    parts = [str(position), label(run.get("label") or run.get("tag"))[:40]]
+    if isinstance(rate, int | float) and 0 < rate < 1e9:
+        parts.append(f"{rate:g}/s")
+    if isinstance(limit, int) and 0 < limit < 1e9:
+        parts.append(f"concurrency {limit}")
+    return " ".join(filter(None, parts))
+
+
+_SGLANG_KEYS = {"accept_length", "server_info", "total_output_tokens_retokenized", "median_e2e_latency_ms"}
+
+
+def _is_sglang(file: File) -> bool:
+    keys = first_keys(file)
+    return not keys.names.isdisjoint(_SGLANG_KEYS) and (is_run(keys) or not keys.whole)
+
+
+def _read_sglang(file: File) -> Iterator[Row]:
+    return read_runs(file, "run SGLang's `bench_serving` with --output-details")
+
+
+SGLANG = Reader("SGLang bench_serving", _is_sglang, _read_sglang)
+
+
+_SAVE_DETAIL = "run `vllm bench serve` with --save-result --save-detailed"
+
+
+def _is_sweep_table(file: File) -> bool:
+    return {"tokenizer_id", "num_prompts", "request_throughput"} <= set(header_names(file))
+
+
+def _is_vllm(file: File) -> bool:
+    return _is_sweep_table(file) or (is_run(first_keys(file)) and not SGLANG.recognises(file))
+
+
+def _read_vllm(file: File) -> Iterator[Row]:
+    if _is_sweep_table(file):
+        raise only_summary(file, f"{_SAVE_DETAIL}, and give the sweep's run=N.json files")
+    return read_runs(file, _SAVE_DETAIL)
+
+
+VLLM = Reader("vllm bench serve", _is_vllm, _read_vllm)
