@@ -14,7 +14,7 @@ import pytest
 
 from laggard.cli.demo.player import RECORDING
 from laggard.cli.files.flags import parse_zone
-from laggard.files import readers, text
+from laggard.files import inputs, readers
 from laggard.files.file import Reader
 from laggard.records.rows import Request, Trace
 
@@ -96,7 +96,7 @@ def test_a_log_of_first_tokens_gives_those_and_no_end(cli, here):
 
 
 def test_files_and_standard_input_have_a_size_limit(cli, monkeypatch):
-    monkeypatch.setattr(text, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(inputs, "MAX_FILE_BYTES", 10)
     pipe_in(monkeypatch, UNDATED.encode())
     assert "standard input: over" in cli("report", "-").err
     assert "log.csv: over" in cli("report", "log.csv").err

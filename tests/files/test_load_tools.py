@@ -10,11 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.files.bounds import is_sound
-from laggard.files.file import File, Options
+from laggard.files.file import File, OnlySummary, Options
 from laggard.files.json_values import json_values
 from laggard.files.load_tools import aiperf, bench_serving, guidellm, llmperf
-from laggard.files.load_tools.results import OnlySummary, note_failure
+from laggard.files.load_tools.results import note_failure
 from laggard.records.rows import Request
 from tests.support.load_tools import LAYOUTS, figures, guidellm_benchmark, read, saved
 
@@ -132,4 +131,4 @@ def test_a_wrong_value_anywhere_never_crashes_or_makes_a_bad_row(layout, junk, d
     holder[key] = junk
     with tempfile.TemporaryDirectory() as folder, suppress(LaggardError):
         found = read(saved(Path(folder), *values))
-        assert all(is_sound(row, found.file, "") for row in found.rows)
+        assert all(found.file.is_sound(row, "") for row in found.rows)

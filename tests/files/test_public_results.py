@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from laggard.files.load_tools.results import OnlySummary
+from laggard.files.file import OnlySummary
 from laggard.records.groups import grouped
 from laggard.records.latency import gaps_ns, measure
 from laggard.records.rows import RUN, UNTIMED

@@ -130,6 +130,7 @@ def test_any_moment_is_read_back_from_each_spelling(moment, quarters, spelling):
         *("2026-04-03 12:00:00 +0200 CEST", "Fri Apr 03 2026 12:00:00 GMT+0200 (Central European Summer Time)"),
         *("2026-04-03 11:00 CET+1", "2026-04-03T12:00+02:00[Europe/Paris]", "Apr 3, 2026 @ 10:00:00.000"),
         *("2026. 4. 3. 10:00", "2026年4月3日 10:00", "10:00 03/04/2026", "2026-04-03_10:00 PST"),
+        *("April 3, 2026 10:00 a.m. EST", "2026-04-03 1:00 p.m. +03:00", "03/04/2026 10:00:00 a.m."),
     ],
 )
 def test_zones_and_orders_that_dateutil_alone_would_misread(cell):

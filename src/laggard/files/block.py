@@ -2,13 +2,11 @@
 
 import pickle
 import sqlite3
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from laggard.files.bounds import is_sound
 from laggard.files.file import File, Row
-from laggard.records.rows import TABLES, GpuSample, Records, Request, Trace
+from laggard.records.rows import TABLES, Records, Request, Trace
 from laggard.runtime.temporary import temporary_database
 from laggard.sources.join.match import join
 from laggard.sources.join.merge import Seen
@@ -22,8 +20,7 @@ class Block:
     def __init__(self, records: Records, must_join: bool) -> None:
         self.records, self.size = records, 0
         self._must_join = must_join
-        self._spans: defaultdict[str, dict[str, Span]] = defaultdict(dict)  # By trace, then by id.
-        self._span_files: dict[str, File] = {}  # By trace.
+        self._traces: dict[str, tuple[File, dict[str, Span]]] = {}  # Each one's first file, and its spans by id.
 
     def add(self, row: Row, file: File) -> None:
         self.size += len(row.chunk_ns) // CHUNKS_PER_ROW if isinstance(row, Trace) else 1
@@ -31,11 +28,9 @@ class Block:
             (self.records.running if row.outcome == "running" else self.records.requests).append(row)
         elif isinstance(row, Trace):
             self.records.traces.append(row)
-        elif isinstance(row, GpuSample):
-            self.records.gpus.append(row)
-        else:
-            self._spans[row.trace_id][row.span_id] = row
-            self._span_files.setdefault(row.trace_id, file)
+        elif isinstance(row, Span):
+            _, spans = self._traces.setdefault(row.trace_id, (file, {}))
+            spans[row.span_id] = row
 
     def settle(self, spare: int = 0) -> "Block":
         """Makes requests of the spans, and joins.
@@ -44,18 +39,18 @@ class Block:
         have their other side in a later trace, so these start the next block.
         """
         following = Block(Records(), self._must_join)
-        traces = list(self._spans.items())
-        ready = len(traces) - (spare > 0 and len(traces) > 1)
-        for trace_id, spans in traces[:ready]:
-            self._read(trace_id, list(spans.values()))
-        for trace_id, spans in traces[ready:]:
+        if spare and len(self._traces) > 1:
+            _, (file, spans) = self._traces.popitem()
             for span in spans.values():
-                following.add(span, self._span_files[trace_id])
-        if traces or self._must_join:
+                following.add(span, file)
+        for trace_id, (file, spans) in self._traces.items():
+            for name, rows in read_trace(list(spans.values()), file.options.flow).tables():
+                getattr(self.records, name).extend(row for row in rows if file.is_sound(row, f"trace {trace_id[:32]}"))
+        if self._traces or self._must_join:
             self._join()
-        if traces and spare:
+        if self._traces and spare:
             self._hand_on(min(spare, len(self.records.requests) // 2), following)
-        self._spans.clear()
+        self._traces.clear()
         return following
 
     def in_order(self) -> Records:
@@ -72,11 +67,6 @@ class Block:
         ahead.traces = [trace for trace in own.traces if (trace.end_ns, trace.id) in moved]
         own.traces = [trace for trace in own.traces if (trace.end_ns, trace.id) not in moved]
         following.size += count
-
-    def _read(self, trace_id: str, spans: list[Span]) -> None:
-        file = self._span_files[trace_id]
-        for name, rows in read_trace(spans, file.options.flow).tables():
-            getattr(self.records, name).extend(row for row in rows if is_sound(row, file, f"trace {trace_id[:32]}"))
 
     def _join(self) -> None:
         traces = {(trace.end_ns, trace.id): trace for trace in self.records.traces}

@@ -1,8 +1,13 @@
-"""What a reader is given, and what it gives back."""
+"""What a reader is given, and what it gives back. A file's text is streamed, within limits on its size."""
 
+import gzip
 import hashlib
+import io
+import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import cached_property, partial
@@ -13,17 +18,28 @@ from typing import NamedTuple
 import chardet
 
 from laggard.errors import LaggardError
-from laggard.files.text import MAX_LINE_CHARS, line_batches, opened, unpacked
 from laggard.records.rows import GpuSample, Request, Trace
+from laggard.runtime.codec import BadRow, bounded
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.spans import Span
 
 HEAD_CHARS = 1 << 18
+MAX_LINE_CHARS = 16 << 20
+MAX_SWELLING = 200  # Logs pack about 10 to 1, and gzip cannot pass 1,032 to 1.
 MAX_REASONS = 20
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_HARMLESS_BYTES = 16 << 20
+_BATCH_CHARS = 1 << 16
+_DAMAGED = (EOFError, zlib.error, gzip.BadGzipFile)
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 # A request's trace, if it has one, comes straight after it.
 Row = Request | Trace | GpuSample | Span
+Progress = Callable[[str], None]
+
+
+class OnlySummary(LaggardError):
+    """The file has no single requests. Beside files that have, this is only a note."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +52,7 @@ class Options:
 class File:
     """It can be read any number of times, also when it came from standard input."""
 
-    def __init__(self, path: Path, name: str, options: Options, progress: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, name: str, options: Options, progress: Progress) -> None:
         self.path, self.name, self.options, self._progress = path, name, options, progress
         self.rows = 0  # Read and kept.
         self.notes: list[str] = []  # Sentences on what was chosen, assumed or left out.
@@ -50,8 +66,8 @@ class File:
         return file
 
     @cached_property
-    def encoding(self) -> str | None:
-        with unpacked(self.path, self.name) as stream:
+    def encoding(self) -> str:
+        with self._unpacked() as stream:
             # Plain ASCII lines say nothing of the encoding, and a long log may hold its first accent near its end.
             # UTF-16 without a BOM passes for ASCII, but for its zeros.
             lines = iter(partial(stream.readline, HEAD_CHARS), b"")
@@ -61,13 +77,12 @@ class File:
         )
         if found["encoding"] == "cp1252":
             self.notes.append("It is not Unicode and was read as Windows-1252; if names look wrong, save it as UTF-8.")
-        return found["encoding"]
+        return found["encoding"] or "utf-8"
 
     @cached_property
     def head(self) -> str:
         """For telling the file's kind, even if it is no text. Values are never taken from it."""
-        with opened(self.path, self.name, self.encoding) as text:
-            text.reconfigure(errors="replace")
+        with self.opened(errors="replace") as text:
             return text.read(HEAD_CHARS)
 
     @cached_property
@@ -80,15 +95,64 @@ class File:
         """Where requests are put whose clock is not the epoch's."""
         return self.path.stat().st_mtime_ns
 
+    def check_swelling(self, check_unpacked: Callable[[int], None] = lambda _bytes: None) -> None:
+        """Unpacking alone is quick, so a small file that swells is refused before any line of it is parsed."""
+        with suppress(OSError, *_DAMAGED), self.path.open("rb") as packed, gzip.GzipFile(fileobj=packed) as stream:
+            while stream.read(1 << 20):
+                check_unpacked(stream.tell())
+                if stream.tell() > max(_HARMLESS_BYTES, MAX_SWELLING * packed.tell()):
+                    raise self.refusal(
+                        f"unpacks to over {MAX_SWELLING} times its size, as a decompression bomb does; "
+                        "if it is sound, unpack it first"
+                    )
+
+    @contextmanager
+    def opened(self, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
+        encoding = self.encoding  # First, since on macOS all who open /dev/fd/N share one position.
+        with self._unpacked() as stream:
+            if stream.peek(4).startswith(_WORKBOOKS):
+                raise self.refusal("a workbook or a zip archive; save the sheet as CSV, or unpack it")
+            try:
+                yield io.TextIOWrapper(stream, encoding, errors)
+            except UnicodeError:
+                raise self.refusal(f"not {encoding} text throughout; save it as UTF-8") from None
+
+    @contextmanager
+    def _unpacked(self) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+        """Tells gzip by its content, since browsers unpack a download and keep its name."""
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(0)  # On macOS, /dev/fd/N is where its last reader left it.
+                yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+        except _DAMAGED as error:
+            raise self.refusal(f"cut off or damaged ({error}); copy it again") from None
+        except OSError as error:
+            raise self.refusal(f"cannot be read ({error.strerror}); check the path and its permissions") from None
+
     def batches(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[list[str]]:
+        """Lines with their line ends, many at a time."""
         count = 0
-        for lines in line_batches(self.path, self.name, most_chars, self.encoding):
-            count += len(lines)
-            self._progress(f"reading {self.name}: {count:,} lines")
-            yield lines
+        with self.opened() as text:
+            try:
+                while piece := text.read(min(_BATCH_CHARS, most_chars)):
+                    lines = io.StringIO(piece).readlines()
+                    count += len(lines)
+                    if not piece.endswith("\n"):
+                        lines[-1] += text.readline(most_chars)
+                    if len(lines[-1]) > most_chars:
+                        raise self.refusal(f"over {most_chars >> 20} MiB; put one record a line", count)
+                    self._progress(f"reading {self.name}: {count:,} lines")
+                    # Files joined with cat keep each part's BOM.
+                    yield [line.strip("\ufeff\x1a") for line in lines]
+            except _DAMAGED as error:
+                raise self.refusal(f"cut off or damaged after line {count} ({error}); copy it again") from None
 
     def lines(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[tuple[int, str]]:
         return enumerate(chain.from_iterable(self.batches(most_chars)), 1)
+
+    def note_once(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
 
     def skip(self, where: str, why: str) -> None:
         """`where` is like "line 7" or "request 12". `why` quotes no value, so that like rows count together."""
@@ -96,11 +160,54 @@ class File:
         self.skipped[why] += 1
         self.first_skipped.setdefault(why, where)
 
+    @contextmanager
+    def skipping(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as error:
+            self.skip(where, str(error))
+
+    def is_sound(self, row: object, where: str) -> bool:
+        """Whether the row is within the store's limits. One that is not counts as skipped."""
+        try:
+            bounded(row)
+        except BadRow as error:
+            named = re.search(r"at `\$\.(\w+)", str(error))
+            self.skip(where, f"its {named[1]} is negative, too large or too long" if named else str(error))
+            return False
+        return True
+
     def refusal(self, cause_and_fix: str, line: int | None = None) -> LaggardError:
         return LaggardError(f"{self.name}{'' if line is None else f', line {line}'}: {cause_and_fix}")
+
+    def only_summary(self, fix: str) -> OnlySummary:
+        return OnlySummary(f"{self.name}: holds a summary and no single requests; {fix}")
 
 
 class Reader(NamedTuple):
     name: str  # Such as "vllm bench serve".
     recognises: Callable[[File], bool]  # By content.
     read: Callable[[File], Iterator[Row]]
+
+    def sound_rows(self, file: File) -> Iterator[Row]:
+        """Counts them in `file.rows`. A request that is skipped takes its trace with it."""
+        number, keep_trace = 0, False
+        for row in self.read(file):
+            if isinstance(row, Trace):
+                if keep_trace and file.is_sound(row, f"the chunk times of row {number}"):
+                    yield row
+                continue
+            number += 1
+            sound = isinstance(row, Span) or file.is_sound(row, f"row {number}")
+            keep_trace = sound and isinstance(row, Request)
+            if sound:
+                file.rows += 1
+                yield row
+        if file.skipped and not file.rows:
+            why, _ = file.skipped.most_common(1)[0]
+            raise file.refusal(
+                f"every row was skipped ({file.skipped.total():,}), as at {file.first_skipped[why]}: {why}; "
+                "mend the file, or say what its columns mean with --column"
+            )
+        if not file.rows:
+            raise file.refusal(f"{self.name} without a single row; check that the tool which wrote it has finished")

@@ -2,20 +2,20 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import BinaryIO
 
 from laggard.errors import LaggardError
-from laggard.files.file import File, Options, Reader
-from laggard.files.readers import reader_of
+from laggard.files.file import File, Options, Progress, Reader
+from laggard.files.readers import GPU_READERS, reader_of
 from laggard.files.runs import LoadRuns
-from laggard.files.text import check_bytes, check_size, opened
 
 STANDARD_INPUT = "-"
+MAX_FILE_BYTES = 4 << 30
 _PIECE = 1 << 20
 
 
@@ -24,11 +24,14 @@ class Inputs:
     folders: list[Path] = field(default_factory=list)
     files: list[tuple[File, Reader]] = field(default_factory=list)
     runs: LoadRuns = field(default_factory=LoadRuns)
-    notes: list[str] = field(default_factory=list)  # On the sources as a whole.
+
+    @property
+    def request_files(self) -> list[tuple[File, Reader]]:
+        return [(file, reader) for file, reader in self.files if reader not in GPU_READERS]
 
 
 @contextmanager
-def open_inputs(options: Mapping[str, Options], progress: Callable[[str], None]) -> Iterator[Inputs]:
+def open_inputs(options: Mapping[str, Options], progress: Progress) -> Iterator[Inputs]:
     """`options` is by source. Copies of pipes last until the block ends."""
     inputs = Inputs()
     with ExitStack() as copies:
@@ -38,7 +41,8 @@ def open_inputs(options: Mapping[str, Options], progress: Callable[[str], None])
                 inputs.folders.append(Path(source))
                 continue
             file = File(_readable(source, name, copies, progress), name, own, progress)
-            check_size(file.path, name)
+            _check_size(name, file.path.stat().st_size)
+            file.check_swelling(partial(_check_size, name))
             if twin := next((other for other, _ in inputs.files if _same_text(file, other)), None):
                 twin.notes.append(f"{name} is the same, and counts once.")
             else:
@@ -46,7 +50,7 @@ def open_inputs(options: Mapping[str, Options], progress: Callable[[str], None])
         yield inputs
 
 
-def _readable(source: str, name: str, copies: ExitStack, progress: Callable[[str], None]) -> Path:
+def _readable(source: str, name: str, copies: ExitStack, progress: Progress) -> Path:
     path = Path(source)
     if source == STANDARD_INPUT:
         if sys.stdin is None or sys.stdin.isatty():
@@ -60,19 +64,19 @@ def _readable(source: str, name: str, copies: ExitStack, progress: Callable[[str
         raise LaggardError(f"{name}: a device or a socket; give a file or a pipe")
     else:
         raise LaggardError(f"{name}: no such file or folder; give a file, a recording folder or a collector's URL")
-    return copies.enter_context(_copy_of(pipe, name, progress))
+    # It has no name, so it is gone however the process ends.
+    copy = copies.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    while piece := pipe.read(_PIECE):
+        _check_size(name, copy.tell() + len(piece))
+        copy.write(piece)
+        progress(f"copying {name}: {copy.tell() >> 20:,} MiB")
+    copy.flush()
+    return Path(f"/dev/fd/{copy.fileno()}")
 
 
-@contextmanager
-def _copy_of(pipe: BinaryIO, name: str, progress: Callable[[str], None]) -> Iterator[Path]:
-    """It has no name, so it is gone however the process ends."""
-    with tempfile.TemporaryFile() as copy:
-        while piece := pipe.read(_PIECE):
-            check_bytes(copy.tell() + len(piece), name)
-            copy.write(piece)
-            progress(f"copying {name}: {copy.tell() >> 20:,} MiB")
-        copy.flush()
-        yield Path(f"/dev/fd/{copy.fileno()}")
+def _check_size(name: str, size_bytes: int) -> None:
+    if size_bytes > MAX_FILE_BYTES:
+        raise LaggardError(f"{name}: over {MAX_FILE_BYTES >> 30} GiB unpacked; give a shorter range")
 
 
 def _same_text(one: File, other: File) -> bool:
@@ -80,6 +84,5 @@ def _same_text(one: File, other: File) -> bool:
 
 
 def _pieces(file: File) -> Iterator[str]:
-    with opened(file.path, file.name, file.encoding) as text:
-        while piece := text.read(_PIECE):
-            yield piece
+    with file.opened() as text:
+        yield from iter(partial(text.read, _PIECE), "")

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-from laggard.files.bounds import sound_rows
-from laggard.files.file import File, Reader
-from laggard.files.load_tools.results import OnlySummary
+from laggard.files.file import File, OnlySummary, Reader
 from laggard.records.rows import Request
 
 
 def place_as_stored(file: File, reader: Reader, stored_end_ns: Callable[[Request], int | None]) -> None:
     try:
-        first = next(sound_rows(file.anew(), reader), None)
+        first = next(reader.sound_rows(file.anew()), None)
     except OnlySummary:
         return
     if isinstance(first, Request) and first.clock != "epoch" and (end_ns := stored_end_ns(first)) is not None:

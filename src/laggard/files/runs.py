@@ -73,10 +73,8 @@ class LoadRuns:
         traces = grouped(block.traces, lambda trace: run_of.get((trace.end_ns, trace.id)))
         verdicts = grouped(block.verdicts, lambda verdict: run_of.get((verdict.end_ns, verdict.id)))
         # A flow ends after its requests, so they may be in the block before.
-        earlier_ids, self._last_ids = (
-            self._last_ids,
-            {name: {each.id for each in own} for name, own in requests.items()},
-        )
+        earlier_ids = self._last_ids
+        self._last_ids = {name: {each.id for each in own} for name, own in requests.items()}
         parts = {}
         for name, stretch in self._stretches.items():
             own, models = requests.get(name, []), {"", *self._models[name]}

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from laggard.files.bounds import sound_rows
-from laggard.files.file import File, Reader, Row
+from laggard.files.file import File, Reader
 from laggard.records.rows import GpuSample, Request
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import time_span
@@ -30,28 +29,29 @@ class RequestRange:
         return self.dated and self.time is not None and self.time.holds(t_ns)
 
 
-def lined_up(file: File, reader: Reader, stretch: RequestRange) -> Iterator[Row]:
+def lined_up(file: File, reader: Reader, requests: RequestRange) -> Iterator[GpuSample]:
     """The readings taken during the requests, or else all of them."""
-    if stretch.time is None or not stretch.dated:
-        yield from sound_rows(file, reader)
-        if stretch.time:
+    if requests.time is None or not requests.dated:
+        yield from _samples(file, reader)
+        if requests.time:
             file.notes.append(_UNDATED.format("The requests have"))
         return
-    first_ns, last_ns, inside, outside = TimeRange().end_ns, 0, 0, 0
-    for row in sound_rows(file, reader):
-        if isinstance(row, GpuSample):
-            first_ns, last_ns = min(first_ns, row.t_ns), max(last_ns, row.t_ns)
-            if not stretch.time.holds(row.t_ns):
-                outside += 1
-                continue
+    first_ns, last_ns, inside = TimeRange().end_ns, 0, 0
+    for sample in _samples(file, reader):
+        first_ns, last_ns = min(first_ns, sample.t_ns), max(last_ns, sample.t_ns)
+        if requests.holds(sample.t_ns):
             inside += 1
-        yield row
-    if inside and outside:
-        file.notes.append(f"Only the {inside:,} readings taken during the requests are summarised.")
-    elif outside:
+            yield sample
+    if not inside:
         undated = 0 <= first_ns - file.saved_ns < _BY_LINE_NS
-        file.notes.append(_UNDATED.format("It has") if undated else _apart(first_ns, last_ns, stretch.time))
-        yield from (row for row in sound_rows(file.anew(), reader) if isinstance(row, GpuSample))
+        file.notes.append(_UNDATED.format("It has") if undated else _apart(first_ns, last_ns, requests.time))
+        yield from _samples(file.anew(), reader)
+    elif inside < file.rows:
+        file.notes.append(f"Only the {inside:,} readings taken during the requests are summarised.")
+
+
+def _samples(file: File, reader: Reader) -> Iterator[GpuSample]:
+    return (row for row in reader.sound_rows(file) if isinstance(row, GpuSample))
 
 
 def _apart(first_ns: int, last_ns: int, requests: TimeRange) -> str:

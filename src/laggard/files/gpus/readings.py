@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from laggard.files.tables.fields import NS_IN, unit_of
 from laggard.files.tables.numbers import ToFloat, with_point
-from laggard.records.throttle import REASONS
+from laggard.records.throttle import BITS
 
 NO_TIME = "It has no times, so its readings were put at the time when it was saved."
 
@@ -25,19 +25,13 @@ _BYTES = Quantity({"mib": 1 << 20, "gib": 1 << 30, "kib": 1 << 10, "bytes": 1}, 
 _COUNT = Quantity({"": 1}, 1 << 62)
 _TIME = Quantity({"us": NS_IN["us"], **NS_IN}, 1 << 62)
 
-# nvidia-smi's names for throttle reasons, as patterns because XML and CSV abbreviate them differently.
-_REASON_NAMES = {
+# The throttle reasons that nvidia-smi calls otherwise, as patterns because XML and CSV abbreviate them differently.
+_SPELLINGS = {
     "idle": "gpu_idle",
     "application_clocks": "applications?_clocks",
-    "sw_power_cap": "sw_power_cap",
-    "hw_slowdown": "hw_slowdown",
-    "sync_boost": "sync_boost",
     "sw_thermal": "sw_therm",
     "hw_thermal": "hw_therm",
-    "power_brake": "power_brake",
     "display": "display_clocks",
-    "board_limit": "board_limit",
-    "reliability": "reliability",
 }
 _COUNTERS = {
     "sw_power_cap": "power_cap_ns_total",
@@ -72,8 +66,7 @@ def reading(field: str, cell: str, unit: str = "", to_float: ToFloat = with_poin
 
 def reason_bit(name: str) -> int | None:
     """For a name like `clocks_event_reasons.sw_power_cap`."""
-    reason = _reason(name, counters=False)
-    return next((bit for bit, known in REASONS.items() if known == reason), None)
+    return BITS.get(_reason(name, counters=False))
 
 
 def counter_field(name: str) -> str | None:
@@ -91,4 +84,4 @@ def _reason(name: str, counters: bool) -> str:
     text = re.sub(r"[\W_]+", "_", name.lower())
     if not re.match("_?clocks_(event|throttle)_reason", text) or ("_counters_" in text) != counters:
         return ""
-    return next((reason for reason, pattern in _REASON_NAMES.items() if re.search(pattern, text)), "")
+    return next((reason for reason in BITS if re.search(_SPELLINGS.get(reason, reason), text)), "")

@@ -10,11 +10,13 @@ from laggard.files.tables.columns import choose, flagged, known_names, recognise
 from laggard.files.tables.csv_table import CsvTable, csv_table
 from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES, unit_in
 from laggard.files.tables.moments import EPOCH_NS, TimeColumns
-from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, with_point
-from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing, label
+from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, readable, with_point
+from laggard.files.tables.table import FileColumn, FileTable, is_missing, label
 from laggard.records.rows import GpuSample
+from laggard.runtime.codec import BadRow
 
 _READINGS = (*QUANTITIES, "throttle_mask")
+_GPU_IDS = ("uuid", "gpu", "bus_id")
 _LATENCIES = ("e2e", "end", "ttft")
 _SHOWN = 12  # Columns that the note names.
 
@@ -36,7 +38,7 @@ def recognises(file: File) -> bool:
 def read(file: File) -> Iterator[Row]:
     table = _table(file)
     assert table is not None
-    columns = choose(table, GPU_NAMES, lambda field, column: field if _has_values(table, column) else "")
+    columns = choose(table, GPU_NAMES, partial(_field_if_filled, table))
     for at, name in enumerate(table.names):
         if counter := counter_field(name):
             columns[counter] = FileColumn(at, name, unit_in(name))
@@ -48,17 +50,21 @@ def read(file: File) -> Iterator[Row]:
         if field in _READINGS
     ]
     file.notes.append(_choice(columns))
-    time_of, name_gpu = _time_reader(table, columns, numbers), _Namer(table, columns)
-    for line, cells in table.rows(count_skips=True):
+    time_of = _time_reader(table, columns, numbers)
+    naming = {field: column.position for field, column in columns.items() if field in (*_GPU_IDS, "name", "host")}
+    if naming.keys().isdisjoint(_GPU_IDS):
+        file.notes.append("No column tells GPUs apart, so it was read as one GPU; query `index` or `uuid` too.")
+    for line, cells in table.rows(table.skip):
         try:
-            sample = name_gpu(_time_ns(time_of, cells, columns["time"]) if time_of else file.saved_ns + line, cells)
+            t_ns = _time_ns(time_of, cells[columns["time"].position]) if time_of else file.saved_ns + line
+            sample = _named(t_ns, {field: cells[at] for field, at in naming.items()})
             for field, at, read_cell in readers:
                 try:
                     setattr(sample, field, read_cell(cells[at]))
                 except ValueError:
                     if not is_missing(cells[at]):
-                        raise BadCell(f"its {field} is not a reading that a GPU can have") from None
-        except BadCell as why:
+                        raise BadRow(f"its {field} is not a reading that a GPU can have") from None
+        except BadRow as why:
             table.skip(line, str(why))
             continue
         if sample.throttle_mask is None and bits:
@@ -66,26 +72,15 @@ def read(file: File) -> Iterator[Row]:
         yield sample
 
 
-class _Namer:
+def _named(t_ns: int, cells: dict[str, str]) -> GpuSample:
     """Tells a log's GPUs apart by whatever it has: a UUID, an index or a bus id."""
-
-    def __init__(self, table: FileTable, columns: dict[str, FileColumn]) -> None:
-        self._places = {
-            field: columns[field].position for field in ("uuid", "gpu", "bus_id", "name", "host") if field in columns
-        }
-        if not self._places.keys() & {"uuid", "gpu", "bus_id"}:
-            table.file.notes.append(
-                "No column tells GPUs apart, so it was read as one GPU; query `index` or `uuid` too."
-            )
-
-    def __call__(self, t_ns: int, cells: list[str]) -> GpuSample:
-        texts = {field: "" if cells[at].startswith("[") else label(cells[at]) for field, at in self._places.items()}
-        gpu, host = texts.get("gpu", ""), texts.get("host", "")
-        whole, _, decimals = gpu.partition(".")
-        index = int(whole) if whole.isdecimal() and len(whole) < 6 and not decimals.strip("0") else None
-        own = f"gpu{index}" if index is not None else gpu or texts.get("bus_id") or "gpu0"
-        uuid = texts.get("uuid") or label(f"{host}/{own}" if host else own)
-        return GpuSample(t_ns, uuid, host, texts.get("name", ""), index)
+    texts = {field: label(cell) for field, cell in cells.items() if not cell.startswith("[")}
+    gpu, host = texts.get("gpu", ""), texts.get("host", "")
+    whole, _, decimals = gpu.partition(".")
+    index = int(whole) if whole.isdecimal() and len(whole) < 6 and not decimals.strip("0") else None
+    own = f"gpu{index}" if index is not None else gpu or texts.get("bus_id") or "gpu0"
+    uuid = texts.get("uuid") or label(f"{host}/{own}" if host else own)
+    return GpuSample(t_ns, uuid, host, texts.get("name", ""), index)
 
 
 def _table(file: File) -> CsvTable | None:
@@ -111,16 +106,11 @@ def _has_latency(table: FileTable) -> bool:
 
 def _fits(table: CsvTable, field: str, column: FileColumn) -> bool:
     cells = [cells[column.position].replace(",", ".") for _, cells in table.first_rows]
-    read_cell, sound = _reader(field, column, with_point), 0
-    for cell in cells:
-        with suppress(ValueError):
-            read_cell(cell)
-            sound += 1
-    return 2 * sound > len(cells)
+    return 2 * len(readable(_reader(field, column, with_point), cells)) > len(cells)
 
 
-def _has_values(table: FileTable, column: FileColumn) -> bool:
-    return not all(cell.startswith("[") for _, cell in table.values(column))
+def _field_if_filled(table: FileTable, field: str, column: FileColumn) -> str:
+    return "" if all(cell.startswith("[") for _, cell in table.values(column)) else field
 
 
 def _reader(field: str, column: FileColumn, to_float: ToFloat) -> Callable[[str], float | None]:
@@ -144,17 +134,17 @@ def _mask(cell: str) -> int | None:
 
 def _time_reader(table: FileTable, columns: dict[str, FileColumn], numbers: Numbers) -> ToNs | None:
     moments = TimeColumns(table, {"time": columns["time"]}, numbers).moments("time") if "time" in columns else None
-    if moments is None or not moments.is_epoch:
+    if moments is None or moments.kind != "epoch":
         table.file.notes.append(NO_TIME)
         return None
     return moments.read
 
 
-def _time_ns(time_of: ToNs, cells: list[str], column: FileColumn) -> int:
+def _time_ns(time_of: ToNs, cell: str) -> int:
     with suppress(ValueError, OverflowError):
-        if (t_ns := time_of(cells[column.position])) in EPOCH_NS:
+        if (t_ns := time_of(cell)) in EPOCH_NS:
             return t_ns
-    raise BadCell("it has no time of this century")
+    raise BadRow("it has no time of this century")
 
 
 def _choice(columns: dict[str, FileColumn]) -> str:

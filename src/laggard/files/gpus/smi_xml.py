@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from xml.etree.ElementTree import Element, ParseError, fromstring
 from xml.parsers.expat import ErrorString
 
@@ -102,8 +101,7 @@ def _parse(file: File, text: str, first_line: int) -> Element:
 
 def _time_ns(file: File, stamp: str, dates: Dates) -> int | None:
     if not stamp:
-        if NO_TIME not in file.notes:
-            file.notes.append(NO_TIME)
+        file.note_once(NO_TIME)
         return None
     note_zone(file)
     if (t_ns := dates(stamp)) not in EPOCH_NS:
@@ -127,14 +125,9 @@ def _sample(gpu: Element, t_ns: int, index: int | None) -> GpuSample:
         counts += [each for each in gpu.findall("ecc_errors/volatile/*") if kind in each.tag]
         known = [count for each in counts if (count := reading(field, each.text or "")) is not None]
         setattr(sample, field, sum(known) if known else None)
-    _add_processes(sample, gpu.find("processes"))
+    pids = ((each.text or "").strip() for each in gpu.findall("processes/process_info/pid"))
+    sample.pids = [int(pid) for pid in pids if pid.isdecimal()]
     return sample
-
-
-def _add_processes(sample: GpuSample, processes: Element | None) -> None:
-    for process in () if processes is None else processes.findall("process_info"):
-        with suppress(ValueError):
-            sample.pids.append(int(process.findtext("pid", "")))
 
 
 READER = Reader("nvidia-smi XML", recognises, read)

@@ -7,25 +7,14 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from laggard.files.file import File, Reader, Row
+from laggard.files.file import File, OnlySummary, Reader, Row
 from laggard.files.json_values import MAX_DOCUMENT_CHARS, first_keys, json_items
-from laggard.files.load_tools.results import (
-    Count,
-    EpochNs,
-    OnlySummary,
-    Results,
-    Timing,
-    header_names,
-    note_failure,
-    only_summary,
-    shaped,
-    skipping,
-)
+from laggard.files.load_tools.results import Count, EpochNs, Results, Timing, header_names, note_failure, shaped
 from laggard.files.logs.labels import CLIENT_CLOSED
 from laggard.files.tables.fields import NS_IN, UNITS
 from laggard.files.tables.table import label
 from laggard.records.rows import RUN, GpuSample, Request
-from laggard.runtime.codec import BadRow, checked
+from laggard.runtime.codec import BadRow
 from laggard.runtime.units import several
 
 _GIVE_RECORDS = "give AIPerf's profile_export.jsonl, which it writes with --export-level records"
@@ -34,6 +23,22 @@ _LATER_PHASE = re.compile(r'"profiling_index"\s*:\s*[1-9]')
 
 Value = TypeVar("Value")
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+_Reading = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+_GB = 10**9
+_BLANK = 0x7FFFFFF0  # DCGM's placeholders for a missing reading begin here.
+# Each field, with its names across versions and makers of GPU.
+_READINGS = {
+    "sm_clock_mhz": "sm_clock_frequency",
+    "memory_clock_mhz": "memory_clock_frequency",
+    "temperature_c": "gpu_temperature nvidia_temperature amd_temperature",
+    "memory_temperature_c": "memory_temperature",
+    "power_w": "gpu_power_usage nvidia_power_usage amd_power",
+    "power_limit_w": "power_management_limit",
+    "utilization_percent": "gpu_utilization nvidia_gpu_utilization amd_gfx_activity",
+    "memory_utilization_percent": "memory_copy_utilization mem_utilization nvidia_memory_utilization amd_umc_activity",
+    "memory_used_bytes": "gpu_memory_used nvidia_memory_used amd_memory_used",
+    "memory_total_bytes": "gpu_memory_total",
+}
 
 
 class _Metric(msgspec.Struct, Generic[Value]):
@@ -92,7 +97,7 @@ def _recognises(file: File) -> bool:
 
 def _read(file: File) -> Iterator[Row]:
     if _is_summary(file):
-        raise only_summary(file, _GIVE_RECORDS)
+        raise file.only_summary(_GIVE_RECORDS)
     if "metrics" not in first_keys(file).names:
         raise OnlySummary(f"{file.name}: holds raw replies and no timings of requests; {_GIVE_RECORDS}")
     several_runs = "profiling_index" in file.head and any(
@@ -100,7 +105,7 @@ def _read(file: File) -> Iterator[Row]:
     )
     results, warm_up = Results(file), 0
     for where, item in json_items(file):
-        with skipping(file, where):
+        with file.skipping(where):
             record = shaped(item, _Record)
             about = record.metadata
             if label(about.phase_kind or about.benchmark_phase).lower() == "warmup":
@@ -155,30 +160,6 @@ def _ns(value: float, unit: str) -> int:
     return round(value * ns_per)
 
 
-READER = Reader("AIPerf", _recognises, _read)
-
-
-_Reading = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-_GB = 10**9
-_BLANK = 0x7FFFFFF0  # DCGM's placeholders for a missing reading begin here.
-# Each field, with its factor and its names across versions and makers of GPU.
-_READINGS = {
-    "sm_clock_mhz": (1, "sm_clock_frequency"),
-    "memory_clock_mhz": (1, "memory_clock_frequency"),
-    "temperature_c": (1, "gpu_temperature nvidia_temperature amd_temperature"),
-    "memory_temperature_c": (1, "memory_temperature"),
-    "power_w": (1, "gpu_power_usage nvidia_power_usage amd_power"),
-    "power_limit_w": (1, "power_management_limit"),
-    "utilization_percent": (1, "gpu_utilization nvidia_gpu_utilization amd_gfx_activity"),
-    "memory_utilization_percent": (
-        1,
-        "memory_copy_utilization mem_utilization nvidia_memory_utilization amd_umc_activity",
-    ),
-    "memory_used_bytes": (_GB, "gpu_memory_used nvidia_memory_used amd_memory_used"),
-    "memory_total_bytes": (_GB, "gpu_memory_total"),
-}
-
-
 class _Telemetry(msgspec.Struct):
     timestamp_ns: EpochNs
     gpu_uuid: str
@@ -194,16 +175,10 @@ def _is_telemetry(file: File) -> bool:
 
 def _read_telemetry(file: File) -> Iterator[Row]:
     for where, item in json_items(file):
-        with skipping(file, where):
+        with file.skipping(where):
             record = shaped(item, _Telemetry)
-            about = {
-                "t_ns": int(record.timestamp_ns),
-                "uuid": label(record.gpu_uuid),
-                "host": label(record.hostname),
-                "name": label(record.gpu_model_name),
-                "index": record.gpu_index,
-            }
-            yield checked(GpuSample, about | _readings(record.telemetry_data))
+            labels = label(record.gpu_uuid), label(record.hostname), label(record.gpu_model_name)
+            yield GpuSample(int(record.timestamp_ns), *labels, record.gpu_index, **_readings(record.telemetry_data))
 
 
 def _readings(data: dict[str, Any]) -> dict[str, Any]:
@@ -212,15 +187,16 @@ def _readings(data: dict[str, Any]) -> dict[str, Any]:
         with suppress(BadRow):
             numbers[name] = shaped(raw, _Reading)
     found: dict[str, Any] = {}
-    for field, (factor, names) in _READINGS.items():
+    for field, names in _READINGS.items():
         value = next((numbers[name] for name in names.split() if name in numbers), _BLANK)
         # A GPU that lacks a temperature sensor reports 0.
         if value < _BLANK and (value or not field.endswith("_c")):
-            found[field] = value if field.endswith("_w") else round(value * factor)
+            found[field] = value if field.endswith("_w") else round(value * _GB if field.endswith("_bytes") else value)
     # Under its older name, `power_violation`, the unit depends on a version that the file does not state.
     if (capped_us := numbers.get("nvidia_power_violation")) is not None:
         found["power_cap_ns_total"] = round(capped_us * 1000)
     return found
 
 
+READER = Reader("AIPerf", _recognises, _read)
 GPU_READER = Reader("AIPerf GPU telemetry", _is_telemetry, _read_telemetry)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain, islice
 from math import isclose
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -23,14 +22,16 @@ from laggard.files.load_tools.results import (
     measured_ns,
     note_failure,
     ns,
-    only_summary,
     shaped,
-    skipping,
 )
 from laggard.files.tables.table import label
 from laggard.records.rows import RUN, Request
 from laggard.runtime.codec import MAX_REQUEST_NS, BadRow
 from laggard.runtime.units import duration, several
+
+_SGLANG_KEYS = {"accept_length", "server_info", "total_output_tokens_retokenized", "median_e2e_latency_ms"}
+_SGLANG_DETAIL = "run SGLang's `bench_serving` with --output-details"
+_VLLM_DETAIL = "run `vllm bench serve` with --save-result --save-detailed"
 
 
 class _Entry(msgspec.Struct):
@@ -53,17 +54,16 @@ class _Summary(msgspec.Struct):
     median_e2e_latency_ms: float | None = None
 
 
-@dataclass(slots=True)
-class BenchRequest:
+class BenchRequest(NamedTuple):
     where: str
     request: Request
     timing: Timing
 
 
-LISTS = _Entry.__struct_fields__
+_LISTS = _Entry.__struct_fields__
 
 
-def calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> list[BenchRequest]:
+def _calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> list[BenchRequest]:
     """`name` is empty for a file's only run. What was assumed is added to `notes`."""
     try:
         summary = shaped(run, _Summary)
@@ -73,7 +73,7 @@ def calls_of(file: File, run: dict[str, Any], name: str, notes: list[str]) -> li
     calls = []
     for number, values in enumerate(_entries(file, run, name), 1):
         where = f"run {name}, request {number}" if name else f"request {number}"
-        with skipping(file, where):
+        with file.skipping(where):
             entry = shaped(values, _Entry)
             calls.append(BenchRequest(where, _request(entry, run, name), _timing(entry, streamed)))
     _settle_outcomes(calls, summary)
@@ -89,12 +89,12 @@ def _streamed(run: dict[str, Any], summary: _Summary) -> bool:
     """With `--disable-stream`, SGLang times the whole reply as its first token."""
     e2e_ms, ttft_ms, gaps = summary.median_e2e_latency_ms, summary.median_ttft_ms, run.get("itls")
     alike = e2e_ms and ttft_ms and isclose(e2e_ms, ttft_ms, rel_tol=0.01)
-    several = isinstance(run.get("output_lens"), list) and any(n not in (0, 1) for n in run["output_lens"])
-    return not (alike and several and isinstance(gaps, list) and not any(gaps))
+    many_tokens = isinstance(run.get("output_lens"), list) and any(n not in (0, 1) for n in run["output_lens"])
+    return not (alike and many_tokens and isinstance(gaps, list) and not any(gaps))
 
 
 def _entries(file: File, run: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
-    lists = {key: run[key] for key in LISTS if run.get(key) not in (None, [])}
+    lists = {key: run[key] for key in _LISTS if run.get(key) not in (None, [])}
     sizes = {key: len(values) if isinstance(values, list) else None for key, values in lists.items()}
     if None in sizes.values() or len(set(sizes.values())) > 1:
         found = ", ".join(f"{key} {'is no list' if size is None else size}" for key, size in sizes.items())
@@ -188,13 +188,13 @@ def _placed(file: File, calls: list[BenchRequest], end_ns: int) -> list[BenchReq
     return kept
 
 
-def is_run(keys: ObjectKeys) -> bool:
+def _is_run(keys: ObjectKeys) -> bool:
     if keys.whole:
         return "ttfts" in keys.names or {"completed", "request_throughput"} <= keys.names
-    return not keys.names.isdisjoint({*LISTS, "generated_texts", "completed", "tokenizer_id"})
+    return not keys.names.isdisjoint({*_LISTS, "generated_texts", "completed", "tokenizer_id"})
 
 
-def read_runs(file: File, save_detail: str) -> Iterator[Row]:
+def _read_runs(file: File, save_detail: str) -> Iterator[Row]:
     """`save_detail` tells how to make the tool write its lists."""
     items = json_items(file)
     first = list(islice(items, 2))
@@ -209,14 +209,14 @@ def read_runs(file: File, save_detail: str) -> Iterator[Row]:
             notes = [f"Left out, since it holds only a summary; {save_detail}."]
         else:
             detailed, notes = True, []
-            for call in calls_of(file, run, name, notes):
+            for call in _calls_of(file, run, name, notes):
                 yield from results.rows(call.request, call.timing)
             if "ttfts" not in run and "output_throughput" in run:
                 notes.append(f"Only end to end was saved. For first tokens and gaps, {save_detail}.")
         for note in notes:
             runs_by_note.setdefault(note, []).append(str(position))
     if not detailed:
-        raise only_summary(file, save_detail)
+        raise file.only_summary(save_detail)
     for note, runs in runs_by_note.items():
         about = f"Run{'s' if len(runs) > 1 else ''} {', '.join(runs)}: " if len(first) > 1 else ""
         file.notes.append(about + note)
@@ -232,22 +232,9 @@ def _name(position: int, run: dict[str, Any]) -> str:
     return " ".join(filter(None, parts))
 
 
-_SGLANG_KEYS = {"accept_length", "server_info", "total_output_tokens_retokenized", "median_e2e_latency_ms"}
-
-
 def _is_sglang(file: File) -> bool:
     keys = first_keys(file)
-    return not keys.names.isdisjoint(_SGLANG_KEYS) and (is_run(keys) or not keys.whole)
-
-
-def _read_sglang(file: File) -> Iterator[Row]:
-    return read_runs(file, "run SGLang's `bench_serving` with --output-details")
-
-
-SGLANG = Reader("SGLang bench_serving", _is_sglang, _read_sglang)
-
-
-_SAVE_DETAIL = "run `vllm bench serve` with --save-result --save-detailed"
+    return not keys.names.isdisjoint(_SGLANG_KEYS) and (_is_run(keys) or not keys.whole)
 
 
 def _is_sweep_table(file: File) -> bool:
@@ -255,13 +242,14 @@ def _is_sweep_table(file: File) -> bool:
 
 
 def _is_vllm(file: File) -> bool:
-    return _is_sweep_table(file) or (is_run(first_keys(file)) and not SGLANG.recognises(file))
+    return _is_sweep_table(file) or (_is_run(first_keys(file)) and not _is_sglang(file))
 
 
 def _read_vllm(file: File) -> Iterator[Row]:
     if _is_sweep_table(file):
-        raise only_summary(file, f"{_SAVE_DETAIL}, and give the sweep's run=N.json files")
-    return read_runs(file, _SAVE_DETAIL)
+        raise file.only_summary(f"{_VLLM_DETAIL}, and give the sweep's run=N.json files")
+    return _read_runs(file, _VLLM_DETAIL)
 
 
 VLLM = Reader("vllm bench serve", _is_vllm, _read_vllm)
+SGLANG = Reader("SGLang bench_serving", _is_sglang, lambda file: _read_runs(file, _SGLANG_DETAIL))

@@ -19,15 +19,19 @@ from laggard.files.load_tools.results import (
     measured_ns,
     note_failure,
     ns,
-    only_summary,
     shaped,
-    skipping,
 )
 from laggard.files.tables.table import label
 from laggard.records.rows import RUN, Outcome, Request
 from laggard.runtime.codec import BadRow
 from laggard.runtime.units import several
 
+_KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"
+_OWN_WORDS = re.compile(
+    r'"(?:generative_\w+|guidellm_version|request_totals|requests_made|decode_times|concurrencies)"'
+)
+_OUTCOMES: dict[str, Outcome] = {"successful": "completed", "errored": "failed", "incomplete": "cancelled"}
+_FIRST_OUTCOMES: dict[str, Outcome] = {"results": "completed", "errors": "failed"}
 _MODEL = re.compile(r"""["']model["']: ?["']([^"']+)""")  # In JSON or in a Python repr.
 _Moment = Annotated[float, msgspec.Meta(ge=-1, le=1e10)]  # Up to 0.3, -1 means that it never came.
 
@@ -79,7 +83,7 @@ class _FirstResult(msgspec.Struct):
     output_token_count: Count | None = None
 
 
-def read_request(item: Any, outcome: Outcome) -> tuple[Request, Timing]:
+def _read_request(item: Any, outcome: Outcome) -> tuple[Request, Timing]:
     stats = shaped(item, _Stats)
     info = stats.info or _Info()
     timings = info.timings or _Timings()
@@ -108,7 +112,7 @@ def read_request(item: Any, outcome: Outcome) -> tuple[Request, Timing]:
     return request, timing
 
 
-def read_first_layout(item: Any, outcome: Outcome, saved_ns: int) -> tuple[Request, Timing]:
+def _read_first_layout(item: Any, outcome: Outcome, saved_ns: int) -> tuple[Request, Timing]:
     """Version 0.1 keeps single gaps, and no times of a failure."""
     if outcome == "failed":
         request = Request("", saved_ns, 0, clock="none")
@@ -119,14 +123,6 @@ def read_first_layout(item: Any, outcome: Outcome, saved_ns: int) -> tuple[Reque
     request = Request("", start_ns, 0, prompt_tokens=result.prompt_token_count, output_tokens=result.output_token_count)
     e2e_ns = ns(result.end_time) - start_ns
     return request, Timing(e2e_ns, measured_ns(result.first_token_time), [ns(gap) for gap in gaps.data])
-
-
-_KEEP_REQUESTS = "run guidellm without --sample-requests (--output-sampling up to 0.3, sample_size from 0.7)"
-_OWN_WORDS = re.compile(
-    r'"(?:generative_\w+|guidellm_version|request_totals|requests_made|decode_times|concurrencies)"'
-)
-_OUTCOMES: dict[str, Outcome] = {"successful": "completed", "errored": "failed", "incomplete": "cancelled"}
-_FIRST_OUTCOMES: dict[str, Outcome] = {"results": "completed", "errors": "failed"}
 
 
 def _is_table(file: File) -> bool:
@@ -142,7 +138,7 @@ def _recognises(file: File) -> bool:
 
 def _read(file: File) -> Iterator[Row]:
     if _is_table(file):
-        raise only_summary(file, "give the benchmarks.json that guidellm writes")
+        raise file.only_summary("give the benchmarks.json that guidellm writes")
     benchmarks = [benchmark for _, report in json_items(file) for benchmark in _benchmarks(report)]
     results = Results(file)
     for position, benchmark in enumerate(benchmarks):
@@ -155,7 +151,7 @@ def _read(file: File) -> Iterator[Row]:
             yield from results.rows(request, timing)
     if not results.count and not file.skipped and any(map(_total, benchmarks)):
         file.notes.clear()
-        raise only_summary(file, _KEEP_REQUESTS)
+        raise file.only_summary(_KEEP_REQUESTS)
 
 
 def _at(value: Any, *path: str) -> Any:
@@ -215,12 +211,12 @@ def _measured(file: File, benchmark: Any, name: str) -> list[tuple[Request, Timi
 def _requests(file: File, benchmark: Any, where: str) -> Iterator[tuple[Request, Timing]]:
     for status, outcome in _OUTCOMES.items():
         for number, item in enumerate(_list_at(benchmark, "requests", status), 1):
-            with skipping(file, f"{where}{status} request {number}"):
-                yield read_request(item, outcome)
+            with file.skipping(f"{where}{status} request {number}"):
+                yield _read_request(item, outcome)
     for key, outcome in _FIRST_OUTCOMES.items():
         for number, item in enumerate(_list_at(benchmark, key), 1):
-            with skipping(file, f"{where}item {number} of {key}"):
-                yield read_first_layout(item, outcome, file.saved_ns)
+            with file.skipping(f"{where}item {number} of {key}"):
+                yield _read_first_layout(item, outcome, file.saved_ns)
 
 
 READER = Reader("guidellm", _recognises, _read)

@@ -7,17 +7,7 @@ import msgspec
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import first_keys, json_items
-from laggard.files.load_tools.results import (
-    Count,
-    Results,
-    Seconds,
-    Timing,
-    measured_ns,
-    note_failure,
-    only_summary,
-    shaped,
-    skipping,
-)
+from laggard.files.load_tools.results import Count, Results, Seconds, Timing, measured_ns, note_failure, shaped
 from laggard.records.rows import Request
 from laggard.runtime.codec import BadRow
 
@@ -43,10 +33,10 @@ def _recognises(file: File) -> bool:
 
 def _read(file: File) -> Iterator[Row]:
     if _is_summary(file):
-        raise only_summary(file, "give the *_individual_responses.json that llmperf wrote beside it")
+        raise file.only_summary("give the *_individual_responses.json that llmperf wrote beside it")
     results = Results(file)
     for where, item in json_items(file):
-        with skipping(file, where):
+        with file.skipping(where):
             response = shaped(item, _Response)
             timing = Timing(measured_ns(response.end_to_end_latency_s), measured_ns(response.ttft_s))
             request = _request(response, file.saved_ns)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import accumulate
@@ -10,7 +9,6 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from laggard.errors import LaggardError
 from laggard.files.file import File, Row
 from laggard.files.tables.numbers import MAX_DURATION_NS
 from laggard.records.latency import note_chunks
@@ -20,6 +18,11 @@ from laggard.runtime.codec import BadRow
 _LATEST_S = 7 * 10**9  # The year 2191.
 _REMEMBERED_IDS = 100_000
 _SLACK_NS = 5_000_000  # Tools read the clock anew for each figure.
+_STATUS_BY_PHRASE = {status.phrase: status.value for status in HTTPStatus if status >= 400}
+_PHRASE = re.compile(f"({'|'.join(map(re.escape, _STATUS_BY_PHRASE))})(?:$|:)")  # aiohttp's `reason`.
+_STATUS = re.compile(r"(?:Client|Server) error \\?'([45][0-9][0-9]) ")  # httpx.
+_EXCEPTION = re.compile(r"^(?:\w{1,40}\.){0,8}([A-Z][A-Za-z]{0,50}(?:Error|Exception|Timeout))\b", re.MULTILINE)
+_NO_OUTPUT = "Never received a valid chunk"  # vLLM's words for a stream that ended empty.
 
 Shape = TypeVar("Shape")
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_DURATION_NS // 10**9)]
@@ -28,14 +31,6 @@ EpochSeconds = Annotated[float, msgspec.Meta(ge=10**9, le=_LATEST_S)]
 _EPOCH_NS = msgspec.Meta(ge=10**18, le=_LATEST_S * 10**9)
 EpochNs = Annotated[int, _EPOCH_NS] | Annotated[float, _EPOCH_NS]  # A float after a pass through JavaScript.
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-
-
-class OnlySummary(LaggardError):
-    """The file has no single requests. Beside files that have, this is only a note."""
-
-
-def only_summary(file: File, fix: str) -> OnlySummary:
-    return OnlySummary(f"{file.name}: holds a summary and no single requests; {fix}")
 
 
 def header_names(file: File) -> list[str]:
@@ -53,14 +48,6 @@ def shaped(value: Any, shape: type[Shape]) -> Shape:
             raise BadRow(f"no {missing[1]}") from None
         field = re.search(r"`\$\.([\w.]+)", str(error))
         raise BadRow(f"`{field[1]}` is out of range or of the wrong type" if field else "not a record") from None
-
-
-@contextmanager
-def skipping(file: File, where: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRow as error:
-        file.skip(where, str(error))
 
 
 def ns(seconds: float) -> int:
@@ -122,13 +109,6 @@ class Results:
         yield request
         if len(chunk_ns) > 1:
             yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
-
-
-_STATUS_BY_PHRASE = {status.phrase: status.value for status in HTTPStatus if status >= 400}
-_PHRASE = re.compile(f"({'|'.join(map(re.escape, _STATUS_BY_PHRASE))})(?:$|:)")  # aiohttp's `reason`.
-_STATUS = re.compile(r"(?:Client|Server) error \\?'([45][0-9][0-9]) ")  # httpx.
-_EXCEPTION = re.compile(r"^(?:\w{1,40}\.){0,8}([A-Z][A-Za-z]{0,50}(?:Error|Exception|Timeout))\b", re.MULTILINE)
-_NO_OUTPUT = "Never received a valid chunk"  # vLLM's words for a stream that ended empty.
 
 
 def note_failure(request: Request, text: str, code: float | None = None) -> None:

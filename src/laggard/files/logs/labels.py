@@ -6,10 +6,14 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from laggard.files.tables.numbers import Numbers, ToFloat
-from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing, label
+from laggard.files.tables.table import FileColumn, FileTable, is_missing, label
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Outcome, Request
+from laggard.runtime.codec import BadRow
 
 CLIENT_CLOSED = 499
+COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
+MAX_COUNT = 2**31
+_TRACE_ID = re.compile(r"(?:\w\w-)?([0-9a-f]{32})(?:-\w{16}-\w\w)?")
 _TRUE = frozenset({"true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero", "waar"})
 _FALSE = frozenset({"false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso", "onwaar"})
 _COMPLETED = re.compile(r"(ok|succe\w+|completed?|done|finished(_\w+)?|pass(ed)?|stop|length)\.?")
@@ -100,14 +104,9 @@ def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], 
             return verdict
         if has_codes and text in ("0", "000", "-1", "0.0"):  # No response came.
             return "failed"
-        raise BadCell(f"its {field} is neither a known success nor a known failure")
+        raise BadRow(f"its {field} is neither a known success nor a known failure")
 
     return judge
-
-
-COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
-MAX_COUNT = 2**31
-_TRACE_ID = re.compile(r"(?:\w\w-)?([0-9a-f]{32})(?:-\w{16}-\w\w)?")
 
 
 def _route(cell: str) -> str:

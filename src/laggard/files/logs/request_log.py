@@ -7,14 +7,15 @@ from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import holds_objects
 from laggard.files.logs.labels import COUNTS, Labeller, is_true, outcome_reader
 from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes, Marker
-from laggard.files.tables.columns import choose, flag_for, known_names, listed, recognised
+from laggard.files.tables.columns import choose, flag_for, known_names, listed, recognised, tool_unit
 from laggard.files.tables.csv_table import csv_table
 from laggard.files.tables.fields import REQUEST_NAMES, stem
 from laggard.files.tables.json_table import JsonTable
 from laggard.files.tables.moments import is_dated, is_list
-from laggard.files.tables.numbers import Numbers, tool_unit
-from laggard.files.tables.table import BadCell, FileColumn, FileTable, label
+from laggard.files.tables.numbers import Numbers
+from laggard.files.tables.table import FileColumn, FileTable, label
 from laggard.records.rows import UNTIMED, Trace
+from laggard.runtime.codec import BadRow
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)
 # Any one of these sets of fields gives a request's latency.
@@ -42,18 +43,18 @@ def read(file: File) -> Iterator[Row]:
     numbers = Numbers(table, (column for field, column in columns.items() if field in (*_TIMES, *COUNTS)))
     times = LogTimes(table, columns, numbers)
     is_untimed = not _gives_latency(columns)
-    outcome_of, marker = outcome_reader(table, columns), Marker(times, file.saved_ns, is_untimed)
+    outcome_of, marker = outcome_reader(table, columns), Marker(times, columns, file.saved_ns, is_untimed)
     labeller = Labeller(columns, numbers)
     file.notes.insert(0, _choice(columns, times))
     own_id, warm_ups = columns.get("id"), 0
     flag, run = columns.get("warmup"), columns.get("run")
-    for line, cells in table.rows(count_skips=True):
+    for line, cells in table.rows(table.skip):
         if (flag and _is_warm_up(cells[flag.position], flag)) or (run and _WARM_UP.fullmatch(cells[run.position])):
             warm_ups += 1
             continue
         try:
             request, chunk_ns = marker.request(line, cells, outcome_of(cells))
-        except BadCell as why:
+        except BadRow as why:
             table.skip(line, str(why))
             continue
         request.id = (own_id and label(cells[own_id.position])) or f"{file.content_hash}-{line}"
@@ -80,11 +81,9 @@ def _columns(table: FileTable) -> dict[str, FileColumn]:
         table.file.notes.append(f"Only the first token's time was found, and no end: {fix}.")
         return columns
     found = f" beside {', '.join(columns)}" if columns else ""
-    found += "".join(
-        f" ({column} is empty)"
-        for column in recognised(table, REQUEST_NAMES).get("e2e", ())[:1]
-        if not table.values(column)
-    )
+    by_name = recognised(table, REQUEST_NAMES)
+    if "e2e" in by_name and not table.values(by_name["e2e"][0]):
+        found += f" ({by_name['e2e'][0]} is empty)"
     or_gpus = "" if table.headed else ", or for a GPU log --column time=COLUMN --column sm_clock=COLUMN"
     raise table.refusal(f"no latency was found{found}, and {fix}{or_gpus}", table.first_line)
 
@@ -115,8 +114,7 @@ def _place_stamp(table: FileTable, columns: dict[str, FileColumn], stamp: FileCo
             columns[missing[0]] = stamp
     elif len(missing) == 2:
         is_nginx = "e2e" in columns and tool_unit(table, columns["e2e"])[1] == "nginx"
-        missing = missing[::-1] if is_nginx else missing
-        columns[missing[0]] = stamp
+        columns["end" if is_nginx else "start"] = stamp
     if stamp in columns.values():
         side, other = ("start", "end") if columns.get("start") == stamp else ("end", "start")
         table.file.notes.append(f"Took {stamp} as the {side}; if it is the {other}, give {flag_for(other, stamp)}.")

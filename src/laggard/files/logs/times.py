@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from itertools import accumulate
 from math import gcd, lcm
-from typing import Any, NamedTuple
+from statistics import median_high
+from typing import Any
 
 from laggard.errors import LaggardError
-from laggard.files.tables.columns import flag_for
+from laggard.files.tables.columns import flag_for, tool_unit
 from laggard.files.tables.fields import NS_IN, stem
-from laggard.files.tables.moments import EPOCH_NS, Moments, TimeColumns, first_items, is_dated, items
+from laggard.files.tables.moments import EPOCH_NS, TimeColumns, TimeReader, first_items, is_dated, items
 from laggard.files.tables.numbers import (
     MAX_DURATION_NS,
     Numbers,
@@ -18,43 +19,37 @@ from laggard.files.tables.numbers import (
     duration_reader,
     needs_unit,
     readable,
-    tool_unit,
 )
-from laggard.files.tables.table import BadCell, FileColumn, FileTable, is_missing
-from laggard.records import rows
+from laggard.files.tables.table import FileColumn, FileTable, is_missing
 from laggard.records.latency import note_chunks
-from laggard.records.rows import Outcome, Request
+from laggard.records.rows import Clock, Outcome, Request
+from laggard.runtime.codec import BadRow
 from laggard.runtime.units import duration
 
 STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
 LENGTHS = ("e2e", "ttft", "queue", "prefill", "decode", "gaps")
+_LISTS = ("gaps", "chunk_times")
+_ROUNDING_NS = 1_000_000
 _COARSE_NS = NS_IN["s"] // 2
 _ALL_STEPS_NS = lcm(86_400, 100_000) * NS_IN["s"]  # Times are rounded to a part of a day, or to a power of ten.
 
 
-class TimeColumn(NamedTuple):
-    column: FileColumn
-    read: ToNs
-    told: str
-    is_moment: bool
-
-
 class LogTimes:
     def __init__(self, table: FileTable, columns: dict[str, FileColumn], numbers: Numbers) -> None:
-        self._table, self._columns, self._numbers = table, columns, numbers
-        self.times: dict[str, TimeColumn] = {}
-        self.clock: rows.Clock = "none"
+        self._table, self._columns, self._floats = table, columns, numbers.reader
+        self.times: dict[str, TimeReader] = {}
+        self.clock: Clock = "none"
         self.offset_ns = 0  # From the log's clock to the epoch.
-        self.is_coarse = False  # End minus start is a poor latency.
         on_clock = [field for field in columns if field in STAMPS or (field in MARKS and self._is_on_clock(field))]
         clock = TimeColumns(table, {field: columns[field] for field in on_clock}, numbers)
         self._settle_moments(clock, on_clock)
         step_ns = gcd(_ALL_STEPS_NS, *(t_ns for field in STAMPS for t_ns in self._sampled(field)))
-        self.is_coarse = step_ns >= _COARSE_NS
+        self.is_coarse = step_ns >= _COARSE_NS  # End minus start is a poor latency.
         lengths = [field for field in columns if field in (*LENGTHS, *MARKS) and field not in on_clock]
         self._settle_lengths(lengths, step_ns)
-        self._judge_precision(step_ns)
+        if self.is_coarse:
+            self._judge_precision(step_ns)
         clock.rewind()
 
     def _is_on_clock(self, field: str) -> bool:
@@ -63,10 +58,10 @@ class LogTimes:
             return is_dated(self._table, column)
         ratio = NS_IN[column.unit] / NS_IN[start.unit] if {column.unit, start.unit} <= set(NS_IN) else 1
         marks, starts = (readable(self._floats(each), first_items(self._table, each)) for each in (column, start))
-        return bool(marks and starts) and 0.9 * _middle(starts) <= _middle(marks) * ratio >= min(starts)
+        return bool(marks and starts) and 0.9 * median_high(starts) <= median_high(marks) * ratio >= min(starts)
 
     def _settle_moments(self, clock: TimeColumns, fields: list[str]) -> None:
-        found: dict[str, Moments] = {}
+        found: dict[str, TimeReader] = {}
         for field in fields:
             if moments := clock.moments(field) or clock.moments(field, self._unit_of_own_clock()):
                 found[field] = moments
@@ -75,12 +70,12 @@ class LogTimes:
                 raise self._no_unit(unknown)
             flag = flag_for(unknown[0], self._columns[unknown[0]], "s")
             self._note(f"{self._columns[unknown[0]]} has no unit, so it was not used; give one like {flag}.")
-        elif len({moments.is_epoch for moments in found.values()}) > 1:
+        elif len({moments.kind for moments in found.values()}) > 1:
             named = " and ".join(str(self._columns[field]) for field in found)
             raise self._table.refusal(f"{named} are not on one clock; leave one out with --column FIELD=none")
         elif found:
-            self.times = {field: TimeColumn(self._columns[field], *found[field][:2], True) for field in found}
-            self.clock = "epoch" if found[fields[0]].is_epoch else "relative"
+            self.times = found
+            self.clock = "epoch" if found[fields[0]].kind == "epoch" else "relative"
             if self.clock == "relative" and (stamps := sorted(self._sampled(fields[0]))):
                 self.offset_ns = self._table.file.saved_ns - stamps[len(stamps) * 9 // 10]
             if found[fields[0]].told == "time of day" and {"date", "day"} & set(map(stem, self._table.names)):
@@ -119,7 +114,7 @@ class LogTimes:
             if is_bare and not unit:
                 unknown.append(field)
             else:
-                self.times[field] = TimeColumn(column, read, told, False)
+                self.times[field] = TimeReader(read, told, "length")
         if unknown:
             raise self._no_unit(unknown)
 
@@ -131,8 +126,6 @@ class LogTimes:
         return agreeing < 0.8 * len(pairs) or len(pairs) < len(spans) / 2
 
     def _judge_precision(self, step_ns: int) -> None:
-        if not self.is_coarse:
-            return
         step = duration(step_ns / 1e6)
         if "e2e" not in self.times and (spans := [span for _, span in self._beside_spans()]):
             if spans.count(0) > len(spans) / 10:
@@ -174,42 +167,25 @@ class LogTimes:
 
     def _side_by_side(self, **readers: ToFloat) -> list[list[float]]:
         """The sample's rows in which all these fields can be read."""
-        found = (
-            [
-                value
-                for field, read in readers.items()
-                for value in readable(read, [cells[self._columns[field].position]])
-            ]
-            for _, cells in self._table.sample
-        )
-        return [values for values in found if len(values) == len(readers)]
+        places = [(self._columns[field].position, read) for field, read in readers.items()]
+        rows = (cells for _, cells in self._table.sample)
+        return readable(lambda cells: [read(cells[at]) for at, read in places], rows)
 
     def _sampled(self, field: str) -> list[int]:
         if field not in self.times:
             return []
-        return list(map(int, readable(self.times[field].read, first_items(self._table, self._columns[field]))))
-
-    def _floats(self, column: FileColumn) -> ToFloat:
-        return self._numbers.reader(column)
+        return readable(self.times[field].read, first_items(self._table, self._columns[field]))
 
     def _note(self, sentence: str) -> None:
         self._table.file.notes.append(sentence[0].upper() + sentence[1:])
 
 
-def _middle(numbers: list[float]) -> float:
-    return sorted(numbers)[len(numbers) // 2]
-
-
-_LISTS = ("gaps", "chunk_times")
-_ROUNDING_NS = 1_000_000
-
-
 class Marker:
-    def __init__(self, times: LogTimes, saved_ns: int, is_untimed: bool) -> None:
+    def __init__(self, times: LogTimes, columns: dict[str, FileColumn], saved_ns: int, is_untimed: bool) -> None:
         """A request of a log that `is_untimed` is made to end at its first token."""
         self._times, self._saved_ns, self._is_untimed = times, saved_ns, is_untimed
-        self._readers = [(field, time.column.position, _reader(field, time)) for field, time in times.times.items()]
-        self._moment_marks = [field for field in MARKS if field in times.times and times.times[field].is_moment]
+        self._readers = [(field, columns[field].position, _reader(field, time)) for field, time in times.times.items()]
+        self._moment_marks = [field for field in MARKS if field in times.times and times.times[field].kind != "length"]
         self._has_stamps = "start" in times.times or "end" in times.times
         self._may_subtract = not times.is_coarse or "e2e" not in times.times
 
@@ -222,7 +198,7 @@ class Marker:
                 found[field] = read(cells[at])
             except (ValueError, OverflowError):
                 if is_completed and not is_missing(cells[at]):
-                    raise BadCell(f"its {field} is negative, NaN, over a day or not a time") from None
+                    raise BadRow(f"its {field} is negative, NaN, over a day or not a time") from None
         start, end, e2e = found.get("start"), found.get("end"), found.get("e2e")
         if e2e is None and start is not None and end is not None and self._may_subtract:
             e2e = end - start
@@ -233,14 +209,14 @@ class Marker:
             e2e = ttft if self._is_untimed else chunks[-1] if chunks else _sum_of_parts(ttft, found)
         if e2e is None or not 0 <= e2e <= MAX_DURATION_NS:
             if is_completed:
-                raise BadCell("it has no latency" if e2e is None else "it ends before it starts, or over a day after")
+                raise BadRow("it has no latency" if e2e is None else "it ends before it starts, or over a day after")
             e2e = 0
         start_ns = self._start_ns(line, start if start is not None or end is None else end - e2e, e2e)
         request = Request("", start_ns, start_ns + e2e, outcome, "client", ["client"], self._times.clock)
         parts = found.get("queue", 0) + found.get("prefill", 0) + found.get("decode", 0)
         if max(ttft or 0, parts, chunks[-1] if chunks else 0) > e2e * 1.02 + _ROUNDING_NS or (ttft or 0) < 0:
             if is_completed:
-                raise BadCell("its first token, chunks or phases do not lie between its start and end")
+                raise BadRow("its first token, chunks or phases do not lie between its start and end")
             return request, []
         if ttft:  # Tools write 0 when they saw no token.
             request.first_chunk_ns = start_ns + min(ttft, e2e)
@@ -260,7 +236,7 @@ class Marker:
         ttft = found.get("ttft", found.get("first_token"))
         if chunks := found.get("chunk_times"):
             if chunks != sorted(chunks):
-                raise BadCell("its chunk times run backwards")
+                raise BadRow("its chunk times run backwards")
             return chunks[0], chunks
         return ttft, list(accumulate(found["gaps"], initial=ttft)) if ttft and "gaps" in found else []
 
@@ -268,14 +244,14 @@ class Marker:
         if not self._has_stamps:
             return self._saved_ns - e2e - line  # Rows that share an id must not share an end too.
         if start is None:
-            raise BadCell("it has no time")
+            raise BadRow("it has no time")
         start += self._times.offset_ns
         if not (EPOCH_NS.start if self._times.clock == "epoch" else 0) <= start < EPOCH_NS.stop:
-            raise BadCell("its time is not of this century")
+            raise BadRow("its time is not of this century")
         return start
 
 
-def _reader(field: str, time: TimeColumn) -> Callable[[str], Any]:
+def _reader(field: str, time: TimeReader) -> Callable[[str], Any]:
     return (lambda cell: [time.read(item) for item in items(cell)]) if field in _LISTS else time.read
 
 

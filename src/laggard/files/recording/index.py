@@ -13,7 +13,8 @@ from laggard.records.summary import TimeRange
 
 BLOCK_BYTES = 1 << 20  # Of one table's packed rows. As objects they take about four times as much.
 BYTES_PER_ROW = 100  # Added to each row's size, since even an empty one is an object.
-FOR_EVER = TimeRange().end_ns
+ALWAYS = TimeRange()
+FOR_EVER = ALWAYS.end_ns
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
 _WITHIN = "t_ns >= ? AND t_ns < ?"
@@ -45,11 +46,7 @@ class Index:
             ((*identity(row), int(is_context), *extent(row), _encode(fields(row))) for row, is_context in rows),
         )
 
-    def add_records(self, records: Records) -> None:
-        for name, rows in records.tables():
-            self.add(name, ((row, False) for row in rows))
-
-    def take(self, name: str, time: TimeRange) -> list[Any]:
+    def take(self, name: str, time: TimeRange = ALWAYS) -> list[Any]:
         """Removes the rows that are not context, and returns them."""
         rows = self.rows(name, time, context=False)
         self._database.execute(f"DELETE FROM {name} WHERE {_WITHIN} AND NOT context", time)

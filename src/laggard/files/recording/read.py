@@ -5,18 +5,18 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from laggard.errors import LaggardError
+from laggard.files.file import MAX_LINE_CHARS, File, Options, Progress
 from laggard.files.recording import layout
 from laggard.files.recording.index import Index
-from laggard.files.recording.steps import Ids, StepSorter, add_totals, lacks_totals, open_ids
-from laggard.files.text import MAX_LINE_CHARS, check_swelling, line_batches, opened
+from laggard.files.recording.steps import Ids, StepSorter, add_totals, lacks_totals
 from laggard.records.batches import Batch
 from laggard.records.hosts import spread_replicas
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Process, Records, Request, Step, Trace
@@ -24,37 +24,16 @@ from laggard.records.summary import TimeRange
 from laggard.runtime.codec import BadRow, checked
 from laggard.runtime.temporary import temporary_database
 
-
-def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object with its line number. Blank lines are passed over."""
-    check_swelling(path, str(path))
-    for number, line in enumerate(chain.from_iterable(line_batches(path, str(path), MAX_LINE_CHARS)), 1):
-        if line := line.strip("\x1a \t\r\n"):
-            yield number, _parse(line, f"{path}, line {number}", "mend or remove that line")
-
-
-def json_object(path: Path) -> dict[str, Any]:
-    with opened(path, str(path)) as text:
-        content = text.read(MAX_LINE_CHARS + 1)
-    if len(content) > MAX_LINE_CHARS:
-        raise LaggardError(f"{path}: over {MAX_LINE_CHARS >> 20} MiB; it should hold one small JSON object")
-    return _parse(content.rstrip("\x1a"), str(path), "mend it or copy it again")
-
-
-def _parse(text: str, where: str, fix: str) -> dict[str, Any]:
-    try:
-        value = msgspec.json.decode(text)
-    except msgspec.DecodeError as error:
-        raise LaggardError(f"{where}: torn or not JSON ({error}); {fix}") from None
-    except RecursionError:
-        raise LaggardError(f"{where}: nested too deeply; {fix}") from None
-    if not isinstance(value, dict):
-        raise LaggardError(f"{where}: not a JSON object; {fix}")
-    return value
-
-
+REQUESTS_AT_ONCE = 200
 Parsed = TypeVar("Parsed")
-Progress = Callable[[str], None]
+
+
+class _JsonFile(File):
+    @cached_property
+    def encoding(self) -> str:
+        """JSON is Unicode, so its first bytes tell, and a long file need not be searched."""
+        with self._unpacked() as stream:
+            return json.detect_encoding(stream.peek(4))
 
 
 class Folder:
@@ -68,8 +47,7 @@ class Folder:
             raise LaggardError(
                 f"{path}: no meta.json, so not a recording folder; name its files, as in {path / '*.json'}"
             )
-        self._meta = json_object(path / "meta.json")
-        _check_format(self._meta.get("format"), path / "meta.json")  # First, since a newer one may have other files.
+        self._meta = _read_meta(self._open(path / "meta.json"))  # First, since a newer format may have other files.
         if not self._file("requests"):
             raise LaggardError(f"{path}: no requests.jsonl or requests.jsonl.gz; copy the whole recording folder")
         # An export's rows are the collector's own, so nothing is filled in or worked out again.
@@ -109,32 +87,54 @@ class Folder:
         paths = (self._path / f"{table}.jsonl", self._path / f"{table}.jsonl.gz")
         return next((path for path in paths if path.exists()), None)
 
+    def _open(self, path: Path) -> File:
+        file = _JsonFile(path, str(path), Options(), self._progress)
+        file.check_swelling()
+        return file
+
     def _rows(self, table: str, parse: Callable[[layout.Line], Parsed]) -> Iterator[tuple[Parsed, bool]]:
         if path := self._file(table):
-            for number, line in json_lines(path):
-                if number % 1000 == 0:
-                    self._progress(f"reading {path}: {number:,} lines")
-                try:
-                    yield parse(line), line.get(layout.CONTEXT) is True
-                except BadRow as error:
-                    raise LaggardError(f"{path}, line {number}: {error}; mend or remove that line") from None
+            file = self._open(path)
+            for number, text in file.lines(MAX_LINE_CHARS):
+                if text := text.strip("\x1a \t\r\n"):
+                    try:
+                        line = _json_object(text)
+                        yield parse(line), line.get(layout.CONTEXT) is True
+                    except BadRow as error:
+                        raise file.refusal(f"{error}; mend or remove that line", number) from None
 
     def _text(self, key: str) -> str:
         value = self._meta.get(key)
         return value[:MAX_LABEL_CHARS] if isinstance(value, str) else ""
 
 
-def _check_format(given: Any, path: Path) -> None:
-    if given is None:
-        return
-    if not (whole := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(given))):
-        raise LaggardError(
-            f"{path}: its `format` is {str(given)[:20]!r}, which is no version; write 1, or leave it out"
-        )
-    if int(whole[1]) > layout.FORMAT:
-        raise LaggardError(
-            f"{path}: it has format {whole[1]}, newer than this Laggard's {layout.FORMAT}; upgrade Laggard"
-        )
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = msgspec.json.decode(text)
+    except msgspec.DecodeError as error:
+        raise BadRow(f"torn or not JSON ({error})") from None
+    except RecursionError:
+        raise BadRow("nested too deeply") from None
+    if not isinstance(value, dict):
+        raise BadRow("not a JSON object")
+    return value
+
+
+def _read_meta(file: File) -> dict[str, Any]:
+    with file.opened() as text:
+        content = text.read(MAX_LINE_CHARS + 1)
+    if len(content) > MAX_LINE_CHARS:
+        raise file.refusal(f"over {MAX_LINE_CHARS >> 20} MiB; it should hold one small JSON object")
+    try:
+        meta = _json_object(content.rstrip("\x1a"))
+    except BadRow as error:
+        raise file.refusal(f"{error}; mend it or copy it again") from None
+    if (given := meta.get("format")) is not None:
+        if not (whole := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(given))):
+            raise file.refusal(f"its `format` is {str(given)[:20]!r}, which is no version; write 1, or leave it out")
+        if int(whole[1]) > layout.FORMAT:
+            raise file.refusal(f"it has format {whole[1]}, newer than this Laggard's {layout.FORMAT}; upgrade Laggard")
+    return meta
 
 
 def _settings(flags: Any) -> dict[str, str]:
@@ -146,9 +146,6 @@ def _settings(flags: Any) -> dict[str, str]:
         if flag.startswith("--") and not secret and (after.startswith("--") or after.replace(".", "", 1).isdigit()):
             settings[flag] = "true" if after.startswith("--") else after
     return settings
-
-
-REQUESTS_AT_ONCE = 200
 
 
 @contextmanager
@@ -177,7 +174,8 @@ def read_recordings(paths: Sequence[Path]) -> Records:
 
 def _add_folder(folder: Folder, index: Index, steps: StepSorter) -> bool:
     """Returns whether some of its requests lack what steps add up to."""
-    with open_ids() as ids:
+    with temporary_database() as database:
+        ids = Ids(database)
         last_end_ns, lacking = _add_requests(folder, index, ids)
         steps.add(folder.steps(ids.engine_id))
     for name in layout.PLAIN_TABLES:

@@ -4,7 +4,6 @@ import dataclasses
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import islice
 from operator import attrgetter
@@ -18,13 +17,21 @@ from laggard.records.hosts import MAX_SKEW_NS
 from laggard.records.rows import TABLES, Request, Step
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.runtime.temporary import temporary_database
 
 REMEMBERED = 8192  # A request is named again in each of its steps.
+STEPS_AT_ONCE = 1000
+
+_IDENTITY = identity_columns("steps")
+_fields = attrgetter(*(field.name for field in dataclasses.fields(Step)))
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+_decode_batch = msgspec.msgpack.Decoder(dict[str, Work] | None).decode
 
 
 class Ids:
-    """One stands for the other only if the request has one sequence and its id is not used again."""
+    """A recording's steps name a request by the id that its API gave, and rows of steps name it by the scheduler's.
+
+    One stands for the other only if the request has one sequence and its id is not used again.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -43,20 +50,6 @@ class Ids:
         """Where no single id stands for it, it keeps its name."""
         found = self._database.execute(sql, (name,)).fetchmany(2)
         return str(found[0][0]) if len(found) == 1 and found[0][0] is not None else name
-
-
-@contextmanager
-def open_ids() -> Iterator[Ids]:
-    with temporary_database() as database:
-        yield Ids(database)
-
-
-STEPS_AT_ONCE = 1000
-
-_IDENTITY = identity_columns("steps")
-_fields = attrgetter(*(field.name for field in dataclasses.fields(Step)))
-_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
-_decode_batch = msgspec.msgpack.Decoder(dict[str, Work] | None).decode
 
 
 class StepSorter:

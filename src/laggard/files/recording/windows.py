@@ -11,6 +11,7 @@ from laggard.diagnosis import EngineHistory, diagnose
 from laggard.diagnosis.blocks import diagnose_by_run
 from laggard.diagnosis.causes.queueing import MAX_AGE
 from laggard.diagnosis.survey import Survey, Surveyed
+from laggard.files.file import Progress
 from laggard.files.recording.index import FOR_EVER, Index
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
@@ -22,6 +23,10 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, PROCESS_SILENT
 
 MIN_WINDOW_NS = 2 * CONTEXT_NS  # However many rows that is, or more context would be read than anything else.
+# How many rows are taken to show what is usual.
+REQUESTS, MIN_REQUESTS_EACH = 1000, 20  # In all, and at least for each model on each replica.
+HOST_STRETCHES, HOST_ROWS_EACH = 32, 500  # In all, about twice as many as a window has at most.
+GPU_ROWS = 4000
 _JUDGED = ("requests", "running")
 _DENSE = ("requests", "steps", "ranks", "host", "gpus")
 
@@ -34,7 +39,7 @@ class _Window(NamedTuple):
 class RecordingWindows:
     """They are cut by the recording alone, so every command gives a request the same verdict."""
 
-    def __init__(self, index: Index, progress: Callable[[str], None]) -> None:
+    def __init__(self, index: Index, progress: Progress) -> None:
         self._index, self._progress = index, progress
 
     def diagnose(self, requests: list[Request]) -> Iterator[Verdict]:
@@ -139,7 +144,13 @@ class RecordingWindows:
 
     @cached_property
     def _usual_rows(self) -> Records:
-        return usual_rows(self._index)
+        """Rows from all over the recording, which show each window what is usual.
+
+        Without them, a busy neighbour or a model that leaves its GPU for longer than a window would look normal.
+        """
+        requests = _drawn_requests(self._index)
+        host = self._index.evenly("host", HOST_STRETCHES, HOST_ROWS_EACH)
+        return Records(requests=requests, host=host, gpus=_gpus_during(self._index, requests))
 
 
 def _around(rows: list[Any], time: TimeRange, others: list[Any]) -> list[Any]:
@@ -148,22 +159,7 @@ def _around(rows: list[Any], time: TimeRange, others: list[Any]) -> list[Any]:
     return others[:first] + rows + others[stop:]
 
 
-REQUESTS, MIN_REQUESTS_EACH = 1000, 20  # In all, and at least for each model on each replica.
-HOST_STRETCHES, HOST_ROWS_EACH = 32, 500  # In all, about twice as many as a window has at most.
-GPU_ROWS = 4000
-
-
-def usual_rows(index: Index) -> Records:
-    """Rows from all over a recording, which show each window what is usual.
-
-    Without them, a busy neighbour or a model that leaves its GPU for longer than a window would look normal.
-    """
-    requests = _requests(index)
-    host = index.evenly("host", HOST_STRETCHES, HOST_ROWS_EACH)
-    return Records(requests=requests, host=host, gpus=_gpus_during(index, requests))
-
-
-def _requests(index: Index) -> list[Request]:
+def _drawn_requests(index: Index) -> list[Request]:
     """Each request draws a lot, and the lowest lots of each model on each replica stay. They come lowest lot first."""
     lots, kept = random.Random(0), dict[tuple[str, str], list[tuple[float, Request]]]()
     for block in index.blocks(["requests"], context=True):

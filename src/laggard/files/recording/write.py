@@ -15,7 +15,7 @@ import msgspec
 from laggard import __version__
 from laggard.errors import LaggardError
 from laggard.files.recording import layout
-from laggard.files.recording.steps import Ids, open_ids
+from laggard.files.recording.steps import Ids
 from laggard.records.batches import FULL_EVERY_NS, expand
 from laggard.records.context import CONTEXT_NS
 from laggard.records.engines import EngineSettings
@@ -23,6 +23,7 @@ from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.rows import OF_PROCESSES, TABLES, Process, Request, Trace
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, PROCESS_SILENT
+from laggard.runtime.temporary import temporary_database
 
 HISTORY_REQUESTS, HISTORY_NS = 300, 2 * MINUTE
 LATER_NS = 2 * MINUTE  # A request that lasted longer past the range is known from its last heartbeat in the range.
@@ -39,8 +40,8 @@ def write_recording(folder: Path, rows: RowSource, time: TimeRange) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
         try:
-            with open_ids() as ids:
-                requests = _Export(draft, rows, time, ids).write()
+            with temporary_database() as database:
+                requests = _Export(draft, rows, time, Ids(database)).write()
             # A reader looks for meta.json first, so it comes last.
             for file in sorted(draft.iterdir(), key=lambda file: file.name == "meta.json"):
                 file.rename(folder / file.name)

@@ -1,5 +1,6 @@
 """Decides which column holds each field: by `--column`, or else by its name."""
 
+import re
 from collections.abc import Callable, Iterable
 
 from laggard.errors import LaggardError, suggestion
@@ -20,6 +21,16 @@ from laggard.files.tables.table import FileColumn, FileTable
 FIELDS = tuple(dict.fromkeys((*REQUEST_NAMES.fields, *GPU_NAMES.fields)))
 DATE_ORDERS = ("dmy", "mdy")
 NO_COLUMN = "none"
+# Names whose unit a tool fixes, and the names that give that tool away.
+_TOOLS = {
+    "nginx": (
+        {"requesttime": "s", "upstreamresponsetime": "s"},
+        "timelocal timeiso8601 msec remoteaddr bodybytessent requesturi requestlength upstreamaddr upstreamstatus "
+        "upstreamresponsetime upstreamheadertime upstreamconnecttime httpuseragent",
+    ),
+    "Envoy": ({"duration": "ms"}, "responseflags upstreamhost upstreamcluster upstreamservicetime"),
+    "Ollama": (dict.fromkeys(("totalduration", "promptevalduration", "evalduration"), "ns"), "evalcount loadduration"),
+}
 
 
 def check_fields(names: Iterable[str]) -> None:
@@ -68,9 +79,7 @@ def flagged(
     return columns, absent
 
 
-def choose(
-    table: FileTable, names: FieldNames, field_of: Callable[[str, FileColumn], str] = lambda field, _: field
-) -> dict[str, FileColumn]:
+def choose(table: FileTable, names: FieldNames, field_of: Callable[[str, FileColumn], str]) -> dict[str, FileColumn]:
     """Columns without a value are left out. `field_of` may overrule a name by the values, with "" for no field."""
     table.require_rows()
     given, absent = flagged(table, names)
@@ -88,6 +97,15 @@ def choose(
     return {field: found for field in names.fields if (found := chosen.get(field)) and table.values(found)}
 
 
+def tool_unit(table: FileTable, column: FileColumn) -> tuple[str, str]:
+    """The unit and the tool, or two empty strings."""
+    names = {stem(name.rpartition(".")[2]) for name in table.all_names()}
+    for tool, (units, telltales) in _TOOLS.items():
+        if (unit := units.get(stem(column.name.rpartition(".")[2]))) and names.intersection(telltales.split()):
+            return unit, tool
+    return "", ""
+
+
 def listed(table: FileTable) -> str:
     if not table.headed:
         return f"it has {len(table.names)} columns and no header, so they go by number"
@@ -97,9 +115,8 @@ def listed(table: FileTable) -> str:
 
 def flag_for(field: str, column: FileColumn, unit: str = "") -> str:
     flag = f"{field}={column.name[:60]}{unit and ':'}{unit}"
-    return (
-        f"--column {flag}" if all(letter.isalnum() or letter in "_.=:@-" for letter in flag) else f'--column "{flag}"'
-    )
+    needs_quotes = re.search(r"[^\w.=:@-]", flag)
+    return f'--column "{flag}"' if needs_quotes else f"--column {flag}"
 
 
 def _match(name: str, names: FieldNames) -> Match | None:

@@ -8,11 +8,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
-from laggard.files.file import File
+from laggard.files.file import MAX_LINE_CHARS, File
 from laggard.files.json_values import holds_objects
 from laggard.files.tables.fields import UNITS, unit_in, unit_of
-from laggard.files.tables.table import FileTable, Line, is_missing
-from laggard.files.text import MAX_LINE_CHARS
+from laggard.files.tables.table import FileTable, Line, Skip, is_missing
 
 SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.
 MAX_TITLE_ROWS = 50
@@ -46,8 +45,7 @@ class CsvTable(FileTable):
             pairs = zip(names, map(str.strip, units), strict=False)
             self.names = [f"{name} ({unit})" if _is_unit(unit) and not unit_in(name) else name for name, unit in pairs]
 
-    def rows(self, count_skips: bool = False) -> Iterator[Line]:
-        skip = self.skip if count_skips else lambda line, why: None
+    def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:
         width, header_line, units_line = len(self.names), self._header_line, self._units_line
         header, last_cells = set(self._header), deque[str](maxlen=1000)
         for line, cells, ended in self._records(skip):
@@ -69,7 +67,7 @@ class CsvTable(FileTable):
                 last_cells.append(cells[-1])
                 yield line, cells if len(cells) == width else cells[:width]
 
-    def _records(self, skip: Callable[[int, str], None]) -> Iterator[tuple[int, list[str], bool]]:
+    def _records(self, skip: Skip) -> Iterator[tuple[int, list[str], bool]]:
         """Each with its first line's number, and whether a line end follows it."""
         unended = 0
 

@@ -40,7 +40,10 @@ class Match(NamedTuple):
 
 
 class FieldNames:
-    """The names by which each field goes, best first. A field's own name is one, with or without its unit."""
+    """The names by which each field goes, best first. A field's own name is one, with or without its unit.
+
+    `E2E Latency (ms)`, `e2eLatencyMs` and `e2e_latency_ms` are one name.
+    """
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self.fields = tuple(aliases)

@@ -7,7 +7,7 @@ import msgspec
 
 from laggard.files.file import File
 from laggard.files.json_values import json_values
-from laggard.files.tables.table import FileTable, Line
+from laggard.files.tables.table import FileTable, Line, Skip
 
 MAX_DEPTH = 6
 MAX_PATHS = 10_000
@@ -28,8 +28,7 @@ class JsonTable(FileTable):
     def place(self, line: int) -> str:
         return f"record {line}" if self._is_array else super().place(line)
 
-    def rows(self, count_skips: bool = False) -> Iterator[Line]:
-        skip = self.skip if count_skips else lambda line, why: None
+    def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:
         for line, record in self._records(skip):
             if type(record) is dict:
                 cells = [""] * len(self.names)
@@ -38,7 +37,7 @@ class JsonTable(FileTable):
             else:
                 skip(line, "it is not a JSON object")
 
-    def _records(self, skip: Callable[[int, str], None]) -> Iterator[tuple[int, Any]]:
+    def _records(self, skip: Skip) -> Iterator[tuple[int, Any]]:
         count = 0
         for position, (line, value) in enumerate(json_values(self.file, skip)):
             if position == 0 or self._is_array:

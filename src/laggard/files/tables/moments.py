@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from itertools import chain
 from statistics import median_low
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dateutil.parser import parse
 
@@ -17,6 +17,11 @@ from laggard.files.tables.fields import NS_IN
 from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, readable
 from laggard.files.tables.table import FileColumn, FileTable
 
+EPOCH_NS = range(10**18, 4_100_000_000 * 10**9)  # From 2001 to 2099.
+_SERIAL_DAYS = (40_000, 55_000)  # From 2009 to 2050.
+_SERIAL_DAY_0 = datetime(1899, 12, 30)  # noqa: DTZ001
+_MAX_SERIAL_SPREAD_DAYS = 400
+_SEVERAL_NUMBERS = re.compile(r"[;|]|\.\d+[, ]+\d|, \d|^\d+( \d+){2,}$")
 _MONTH = "JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC"
 _SECONDS = re.compile(r"(?<![\d+-])(\d\d?:\d\d):([0-5]\d|60)(?:[.,:](\d{1,9})\d*)?(?!\d)")
 _YEAR_LAST = re.compile(r"(?!\W*\d{4}).*?(?<!\d)(\d\d?)([/.-])\s?(\d\d?)\2\s?(?:\d\d|\d{4})(?!\d)")
@@ -49,23 +54,15 @@ class Dates:
 
     def __call__(self, cell: str) -> int:
         """Epoch nanoseconds. Raises ValueError."""
-        return self._place(*self.split(cell))
-
-    def from_wall_ms(self, wall_ms: int) -> int:
-        """From what the wall clock showed, counted as if it were UTC."""
-        minutes, within_ms = divmod(wall_ms, 60_000)
-        moment = datetime(1970, 1, 1, tzinfo=self._zone) + timedelta(minutes=minutes)
-        return self._place(Minute(*_both_ns(moment), has_zone=False, has_date=True), within_ms * 10**6)
-
-    def rewind(self) -> None:
-        self._previous_ns = 0
-
-    def _place(self, minute: Minute, within_ns: int) -> int:
+        minute, within_ns = self.split(cell)
         t_ns = minute.earlier_ns + within_ns
         if t_ns < self._previous_ns - _OUT_OF_ORDER_NS:
             t_ns = minute.later_ns + within_ns
         self._previous_ns = t_ns
         return t_ns
+
+    def rewind(self) -> None:
+        self._previous_ns = 0
 
     def split(self, cell: str) -> tuple[Minute, int]:
         """The minute, and the nanoseconds within it. dateutil is slow and drops nanoseconds, so it gets no seconds."""
@@ -80,13 +77,7 @@ class Dates:
 
 
 def is_date(cell: str) -> bool:
-    for order in ("dmy", "mdy"):
-        try:
-            Dates(UTC, order)(cell)
-        except ValueError:
-            continue
-        return True
-    return False
+    return any(readable(Dates(UTC, order), [cell]) for order in DATE_ORDERS)
 
 
 def has_two_readings(cell: str) -> bool:
@@ -105,7 +96,8 @@ def shown_order(cells: Iterable[str]) -> str | None:
 @lru_cache(maxsize=4096)
 def _minute(text: str, zone: tzinfo, order: str) -> Minute:
     year_last = _YEAR_LAST.match(text)
-    text = " ".join(_IGNORED.sub(" ", text.strip(" '[]").upper()).split())
+    text = text.strip(" '[]").upper().replace(".M.", "M ")  # As in "1:00 P.M. EST".
+    text = " ".join(_IGNORED.sub(" ", text).split())
     has_date = bool(year_last or _PLAIN_DATE.search(text))
     if not (has_date or _TIME_OF_DAY.match(text)):
         raise ValueError("not a time")
@@ -141,17 +133,10 @@ def _both_ns(moment: datetime) -> tuple[int, int]:
     return first, max(first, second)
 
 
-EPOCH_NS = range(10**18, 4_100_000_000 * 10**9)  # From 2001 to 2099.
-_SERIAL_DAYS = (40_000, 55_000)  # From 2009 to 2050.
-_SERIAL_OF_1970 = 25_569
-_MAX_SERIAL_SPREAD_DAYS = 400
-_SEVERAL_NUMBERS = re.compile(r"[;|]|\.\d+[, ]+\d|, \d|^\d+( \d+){2,}$")
-
-
-class Moments(NamedTuple):
+class TimeReader(NamedTuple):
     read: ToNs
     told: str  # How, for the note on what was chosen.
-    is_epoch: bool
+    kind: Literal["epoch", "relative", "length"]
 
 
 class TimeColumns:
@@ -162,12 +147,13 @@ class TimeColumns:
         self._order = self._date_order()
         self._local, self._utc = Dates(table.file.options.zone, self._order), Dates(None, self._order)
 
-    def moments(self, field: str, unit: str = "") -> Moments | None:
+    def moments(self, field: str, unit: str = "") -> TimeReader | None:
         """None for plain numbers of no known unit. `unit` stands in where the column names none."""
         column = self._columns[field]
+        dates = self._utc if column.unit == "utc" else self._local
         cells = first_items(self._table, column)
         if dated := [cell for cell in cells[:50] if is_date(cell)]:
-            return self._dated(column, dated[0])
+            return self._dated(column, dates, dated[0])
         to_float = self._numbers.reader(column)
         if not (numbers := [number for number in readable(to_float, cells) if abs(number) < 1e20]):
             raise self._table.refusal(
@@ -175,36 +161,29 @@ class TimeColumns:
                 f"2026-03-01T03:00:00.250Z, or leave the column out with --column {field}=none",
                 self._table.values(column)[0][0],
             )
-        named = column.unit if column.unit in NS_IN else ""
-        if epoch := epoch_unit(median_low(numbers), named):
-            return Moments(_counting(to_float, epoch), f"epoch {epoch}", True)
-        if unit := named or unit:
-            return Moments(_counting(to_float, unit), f"{unit}, own clock", False)
+        if epoch := epoch_unit(median_low(numbers), column.unit):
+            return TimeReader(_counting(to_float, epoch), f"epoch {epoch}", "epoch")
+        if unit := column.unit if column.unit in NS_IN else unit:
+            return TimeReader(_counting(to_float, unit), f"{unit}, own clock", "relative")
         if _are_serial_days(numbers):
-            return Moments(self._serial(column, to_float), "spreadsheet days", True)
+            if column.unit != "utc":
+                note_zone(self._table.file)
+            return TimeReader(lambda cell: dates(_from_serial(to_float(cell))), "spreadsheet days", "epoch")
         return None
 
     def rewind(self) -> None:
         self._local.rewind()
         self._utc.rewind()
 
-    def _dated(self, column: FileColumn, first: str) -> Moments:
-        dates = self._utc if column.unit == "utc" else self._local
+    def _dated(self, column: FileColumn, dates: Dates, first: str) -> TimeReader:
         with suppress(ValueError):
             minute, _ = dates.split(first)
             if not minute.has_date:
-                return Moments(dates, "time of day", False)
+                return TimeReader(dates, "time of day", "relative")
             if not minute.has_zone and column.unit != "utc":
                 note_zone(self._table.file)
         order = {"dmy": ", day first", "mdy": ", month first"}[self._order] if has_two_readings(first) else ""
-        return Moments(dates, f"dates{order}", True)
-
-    def _serial(self, column: FileColumn, to_float: ToFloat) -> ToNs:
-        dates = self._utc if column.unit == "utc" else self._local
-        if column.unit != "utc":
-            note_zone(self._table.file)
-        # A spreadsheet keeps times to the millisecond.
-        return lambda cell: dates.from_wall_ms(round((to_float(cell) - _SERIAL_OF_1970) * 86_400_000))
+        return TimeReader(dates, f"dates{order}", "epoch")
 
     def _date_order(self) -> str:
         table, columns = self._table, self._columns
@@ -225,17 +204,16 @@ class TimeColumns:
 
 
 def note_zone(file: File) -> None:
-    note = "Its times name no zone and were taken as UTC; --time-zone changes that."
-    if file.options.zone is None and note not in file.notes:
-        file.notes.append(note)
+    if file.options.zone is None:
+        file.note_once("Its times name no zone and were taken as UTC; --time-zone changes that.")
 
 
 def is_dated(table: FileTable, column: FileColumn) -> bool:
     """Whether it holds dates or epoch times, and so no lengths of time."""
     cells = first_items(table, column)[:50]
-    named = column.unit if column.unit in NS_IN else ""
     numbers = readable(lambda cell: float(cell.replace(",", ".")), cells)
-    return 2 * (sum(map(is_date, cells)) + sum(bool(epoch_unit(number, named)) for number in numbers)) > len(cells)
+    epochs = [number for number in numbers if epoch_unit(number, column.unit)]
+    return 2 * (sum(map(is_date, cells)) + len(epochs)) > len(cells)
 
 
 def first_items(table: FileTable, column: FileColumn) -> list[str]:
@@ -248,9 +226,9 @@ def is_list(cell: str) -> bool:
     return cell.startswith("[") or bool(_SEVERAL_NUMBERS.search(cell))
 
 
-def epoch_unit(number: float, named: str = "") -> str:
+def epoch_unit(number: float, named: str) -> str:
     """The unit in which a number is a date of this century, if any."""
-    units = [named] if named else ["s", "ms", "us", "ns"]
+    units = [named] if named in NS_IN else ["s", "ms", "us", "ns"]
     return next((unit for unit in units if EPOCH_NS.start <= number * NS_IN[unit] < EPOCH_NS.stop), "")
 
 
@@ -264,6 +242,11 @@ def items(cell: str) -> list[str]:
 def _are_serial_days(numbers: list[float]) -> bool:
     inside = [number for number in numbers if _SERIAL_DAYS[0] < number < _SERIAL_DAYS[1]]
     return len(inside) > 0.9 * len(numbers) and max(inside) - min(inside) < _MAX_SERIAL_SPREAD_DAYS
+
+
+def _from_serial(days: float) -> str:
+    """A spreadsheet keeps times to the millisecond."""
+    return (_SERIAL_DAY_0 + timedelta(milliseconds=round(days * 86_400_000))).isoformat()
 
 
 def _counting(to_float: ToFloat, unit: str) -> ToNs:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from laggard.files.tables.fields import NS_IN, stem, unit_of
+from laggard.files.tables.fields import NS_IN, unit_of
 from laggard.files.tables.table import FileColumn, FileTable
 
 Cell = TypeVar("Cell")
@@ -16,6 +16,9 @@ Value = TypeVar("Value")
 ToFloat = Callable[[str], float]
 ToNs = Callable[[str], int]
 
+MAX_DURATION_NS = 24 * NS_IN["h"]
+_PART = re.compile(r"([\d.,][\d.,\s]*?(?:e[-+]?\d+)?)\s*([a-zµμ]+)\s*")
+_CLOCK = re.compile(r"(?:0 days )?(?:(\d\d?):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 _NUMBER = re.compile(r"[-+]?([\d.,]+)(?:[eE][-+]?\d+)?\s*[^\d\s.,]{0,12}")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -109,33 +112,8 @@ def _mark(cells: Iterable[str]) -> str:
     return max(votes, key=votes.__getitem__, default="")
 
 
-MAX_DURATION_NS = 24 * NS_IN["h"]
-
-_PART = re.compile(r"([\d.,][\d.,\s]*?(?:e[-+]?\d+)?)\s*([a-zµμ]+)\s*")
-_CLOCK = re.compile(r"(?:0 days )?(?:(\d\d?):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
-# Names whose unit a tool fixes, and the names that give that tool away.
-_TOOLS = {
-    "nginx": (
-        {"requesttime": "s", "upstreamresponsetime": "s"},
-        "timelocal timeiso8601 msec remoteaddr bodybytessent requesturi requestlength upstreamaddr upstreamstatus "
-        "upstreamresponsetime upstreamheadertime upstreamconnecttime httpuseragent",
-    ),
-    "Envoy": ({"duration": "ms"}, "responseflags upstreamhost upstreamcluster upstreamservicetime"),
-    "Ollama": (dict.fromkeys(("totalduration", "promptevalduration", "evalduration"), "ns"), "evalcount loadduration"),
-}
-
-
-def tool_unit(table: FileTable, column: FileColumn) -> tuple[str, str]:
-    """The unit and the tool, or two empty strings."""
-    names = {stem(name.rpartition(".")[2]) for name in table.all_names()}
-    for tool, (units, telltales) in _TOOLS.items():
-        if (unit := units.get(stem(column.name.rpartition(".")[2]))) and names.intersection(telltales.split()):
-            return unit, tool
-    return "", ""
-
-
 def duration_reader(to_float: ToFloat, unit: str) -> ToNs:
-    """With no unit, each value must bring its own."""
+    """Reads plain numbers in `unit`, and values like `350 ms`, `1m2.5s` and `0:01:02.5`, which need none."""
     scale = NS_IN.get(unit)
 
     def read(cell: str) -> int:

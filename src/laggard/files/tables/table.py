@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,12 +17,10 @@ MAX_SAMPLE_CHARS = 16 << 20
 MISSING = frozenset(
     {"", "-", "--", "–", "n/a", "na", "#n/a", "[n/a]", "<na>", "nat", "null", "(null)", "\\n", "none", "nil"}
 )
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
 Line = tuple[int, list[str]]  # Its number and its cells.
-
-
-class BadCell(ValueError):
-    """Says why a row is skipped."""
+Skip = Callable[[int, str], None]  # Takes a line's number, and why it is left out.
 
 
 class FileColumn(NamedTuple):
@@ -39,12 +37,20 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
+def label(value: object) -> str:
+    text = value[: 2 * MAX_LABEL_CHARS].strip() if isinstance(value, str) else ""
+    if not (text.isascii() and text.isprintable()):
+        letters = unicodedata.normalize("NFC", _TERMINAL_CODES.sub("", text))
+        text = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in letters).strip()
+    return "" if is_missing(text) else text[:MAX_LABEL_CHARS]
+
+
 class FileTable(ABC):
     def __init__(self, file: File, names: list[str], headed: bool, separator: str) -> None:
         self.file, self.names, self.headed, self.separator = file, names, headed, separator
 
     @abstractmethod
-    def rows(self, count_skips: bool = False) -> Iterator[Line]:
+    def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:
         """Each call reads the file from its start."""
 
     @cached_property
@@ -94,19 +100,8 @@ class FileTable(ABC):
 
     def require_rows(self) -> None:
         if not self.sample:
-            next(self.rows(count_skips=True), None)
+            next(self.rows(self.skip), None)
             skipped = "".join(f" ({where}: {why})" for why, where in list(self.file.first_skipped.items())[:1])
             raise self.refusal(
                 f"it has no whole row of values{skipped}; mend it, or wait until its writer has finished"
             )
-
-
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def label(value: object) -> str:
-    text = value[: 2 * MAX_LABEL_CHARS].strip() if isinstance(value, str) else ""
-    if not (text.isascii() and text.isprintable()):
-        letters = unicodedata.normalize("NFC", _TERMINAL_CODES.sub("", text))
-        text = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in letters).strip()
-    return "" if is_missing(text) else text[:MAX_LABEL_CHARS]
