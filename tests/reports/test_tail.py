@@ -4,10 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.diagnosis import diagnose
+from laggard.records.rows import AgentStatus, Process
 from laggard.records.summary import TimeRange
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from laggard.reports.tail.contrast import weighted_quantile
+from laggard.reports.tail.advice import advice_for
 from tests.diagnosis.test_causes import CASES, STOPPED, pause, run
 
 
@@ -88,6 +90,21 @@ def test_set_ups_that_blur_verdicts_are_named(flag, words):
     assert words not in str(report_of(records)["not_visible"])
     records.processes[0].settings[flag] = "2"
     assert words in str(report_of(records)["not_visible"])
+
+
+@pytest.mark.parametrize(
+    ("said", "is_listed"),
+    [("The agent cannot write its spool.", True), ("No GPU readings: the NVIDIA driver lists no GPU.", False)],
+)
+def test_missing_gpu_readings_are_listed_unless_an_agent_says_why(said, is_listed):
+    records = run({"seconds": 1})
+    records.gpus, records.agents = [], [AgentStatus(1, "agent", not_visible=[said])]
+    assert ("GPU clocks and heat: no readings." in report_of(records)["not_visible"]) is is_listed
+
+
+@pytest.mark.parametrize("cause", ["gc_pause", "jit_compile"])
+def test_advice_without_a_flag_does_not_say_whose_flags_it_has(cause):
+    assert "The flags are" not in advice_for(cause, [Process(0, "engine", engine="unknown")], [])
 
 
 def test_requests_without_phases_do_not_dilute_the_means():

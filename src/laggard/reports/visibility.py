@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
-from laggard.records.rows import Process
+from laggard.records.engines import EngineSettings
 from laggard.records.summary import UNDER_CUDA, Summary
 from laggard.runtime.units import several
 
@@ -21,17 +21,12 @@ DROP_STAGES = {
     "otlp_out": "as slow traces that the tracing system did not take",
 }
 MIN_GPU_SAMPLES = 10
-_SETUPS = {
-    "--speculative-config.num_speculative_tokens": "Speculative decoding: rejected drafts count as own work.",
-    "--pipeline-parallel-size": "Pipeline parallelism: steps overlap, so much may be unexplained.",
-    "--data-parallel-size": "Data parallelism: each engine is judged alone, so waiting for another is unexplained.",
-    "--api-server-count": "Several API servers: a block of any of them is charged to requests on all.",
+_SETUPS = {  # By a setting and the least value that turns it on.
+    ("draft_tokens", 1): "Speculative decoding: rejected drafts count as own work.",
+    ("stages", 2): "Pipeline parallelism: steps overlap, so much may be unexplained.",
+    ("groups", 2): "Data parallelism: each engine is judged alone, so waiting for another is unexplained.",
+    ("front_ends", 2): "Several API servers: a block of any of them is charged to requests on all.",
 }
-
-
-def _is_on(process: Process, flag: str) -> bool:
-    off = ("0",) if "speculative" in flag else ("0", "1")
-    return any(name.startswith(flag.partition(".")[0]) and value not in off for name, value in process.settings.items())
 
 
 def not_visible(summary: Summary) -> list[str]:
@@ -104,14 +99,16 @@ def _missing_from_engine(summary: Summary) -> Iterator[str]:
     timed = summary.latency["e2e"].count if "e2e" in summary.latency else 0
     if (unjudged := timed - sum(weight for _, weight in summary.verdicts)) > summary.outcomes["completed"] / 20:
         yield f"Causes of {unjudged:,} requests: they have no verdict, or not yet."
-    yield from (line for flag, line in _SETUPS.items() if any(_is_on(each, flag) for each in summary.processes))
+    for (setting, least), line in _SETUPS.items():
+        if any((EngineSettings.of([process]).number(setting) or 0) >= least for process in summary.processes):
+            yield line
     if has_steps and "host" not in summary.tables:
         yield "The engine's processes (state, run-queue wait, CPU quota): no samples."
 
 
 def _missing_from_gpus(summary: Summary) -> Iterator[str]:
     # An agent that cannot read its GPUs says why, which is of more use.
-    if not summary.gpus and not any(agent.not_visible for agent in summary.agents):
+    if not summary.gpus and not any("GPU" in line for agent in summary.agents for line in agent.not_visible):
         yield "GPU clocks and heat: no readings."
     if summary.gpus and "steps" in summary.tables and not any(rank.gpu for rank in summary.ranks):
         yield "Which rank runs on which GPU: without that, no GPU is blamed."

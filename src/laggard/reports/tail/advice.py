@@ -28,7 +28,8 @@ def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) 
     own = [process for process in processes if process.replica == replica]
     engine = engine_of([*own, *processes])
     filled = EngineSettings(EngineSettings.of(own).by_flag, engine or DEFAULT_ENGINE).fill(advice)
-    if engine is None and filled != advice:
+    # An environment variable, such as VLLM_GC_DEBUG, says by itself whose it is.
+    if engine is None and "--" in filled:
         return f"{filled} The flags are {DEFAULT_ENGINE.title}'s."
     return filled
 
