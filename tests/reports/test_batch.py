@@ -7,7 +7,7 @@ from laggard.diagnosis import diagnose
 from laggard.errors import LaggardError
 from laggard.records.batches import expand
 from laggard.records.rows import Records, Request
-from laggard.reports import batch, slow, waterfall
+from laggard.reports import batch, slow
 from laggard.runtime.codec import Batch
 from laggard.store.database import Database
 from laggard.store.schema.migrate import migrate
@@ -88,14 +88,14 @@ def test_gaps_come_from_the_trace_or_else_the_steps_or_else_the_sketch(ask, reco
 
 def test_thinning_many_gaps_keeps_the_longest():
     row, trace = request(gaps=[1] * 7001 + [500] + [1] * 3000)
-    gaps = waterfall.gaps_in_time(row, trace.chunk_ns, "trace")
-    assert len(gaps["gap_ms"]) <= waterfall.MAX_GAPS
+    gaps = slow.gaps_in_time(row, trace.chunk_ns, "trace")
+    assert len(gaps["gap_ms"]) <= slow.MAX_GAPS
     assert max(gaps["gap_ms"]) == 500
 
 
 def test_stretches_cover_each_request_once_and_keep_its_verdicts_parts(records):
     for verdict in records.verdicts:
-        stretches = waterfall.stretches(named(records, verdict.id), verdict)
+        stretches = slow.stretches(named(records, verdict.id), verdict)
         edges = [edge for span in sorted(span for each in stretches for span in each["spans"]) for edge in span]
         assert [0, *edges[1::2]] == pytest.approx([*edges[::2], verdict.latency_ms], abs=0.01)
         assert all(sum(each["parts"].values()) == pytest.approx(each["ms"], abs=0.01) for each in stretches)

@@ -7,7 +7,7 @@ from laggard.records.rows import Gauge, GpuEvent, GpuSample, Process, RankStep, 
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.reports.fleet import series, stragglers
+from laggard.reports.fleet import devices, stragglers
 from laggard.runtime.codec import Batch
 from laggard.store.database import Database
 from laggard.store.schema.migrate import migrate
@@ -109,7 +109,7 @@ def test_a_large_fleet_gives_its_worst_rows_a_band_and_the_chosen_lines(database
     answer = described(database, "large", lines=["pod9 rank 3"])
     [lag] = answer["maps"]
     assert (lag["rows"][0]["name"], len(lag["rows"]) + lag["rest"]["count"]) == ("pod40 rank 7", 512)
-    assert len(lag["rows"]) == series.MAX_MAP_ROWS
+    assert len(lag["rows"]) == devices.MAX_MAP_ROWS
     band = {"count": 512, "low": [10], "median": [10], "high": [20]}
     assert answer["panels"]["step_ms"] == {"lines": {"pod9 rank 3": [10]}, "band": band}
     assert len(described(database, "large", replica="pod9")["devices"]) == 8

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from laggard.diagnosis import diagnose
 from laggard.records.rows import AgentStatus, Process
 from laggard.records.summary import TimeRange
+from laggard.reports.figures import quantiles
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
-from laggard.reports.tail.contrast import weighted_quantile
 from laggard.reports.tail.advice import advice_for
 from tests.diagnosis.test_causes import CASES, STOPPED, pause, run
 
@@ -21,7 +21,7 @@ def report_of(records):
 @given(st.lists(st.tuples(st.integers(0, 1000), st.integers(1, 5)), min_size=1), st.floats(0, 1))
 def test_a_weighted_quantile_is_numpys_of_the_repeated_values(pairs, level):
     values, weights = np.array(pairs).T
-    assert weighted_quantile(values, weights, level) == pytest.approx(np.quantile(np.repeat(values, weights), level))
+    assert quantiles(values, [level], weights) == pytest.approx([np.quantile(np.repeat(values, weights), level)])
 
 
 def test_a_burst_gets_its_tenant_and_the_flag_with_its_value():

@@ -10,6 +10,7 @@ ROUND_SIZES_S = (
     *(1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800),
     *(_HOUR_S, 3 * _HOUR_S, 6 * _HOUR_S, 12 * _HOUR_S, _DAY_S, 7 * _DAY_S, 365 * _DAY_S),
 )
+COARSE_SIZES_S = (5, 15, 60, 300, 900, _HOUR_S, 3 * _HOUR_S, 6 * _HOUR_S, _DAY_S, 7 * _DAY_S)
 ANY_SIZE_S = range(1, 2**63 // SECOND)
 
 

@@ -20,7 +20,6 @@ _SOURCES = ("recorder", "proxy", "spans", "app", "scrapes", "gpus", "client")
 
 
 def health(database: Database, time: TimeRange, now_ns: int) -> Health:
-
     def age_s(t_ns: int | None) -> float | None:
         return (now_ns - t_ns) / 1e9 if t_ns else None
 

@@ -12,14 +12,15 @@ from laggard.reports.figures import figures
 from laggard.reports.flows import describe_flows
 from laggard.reports.report import bounds_of, build_report
 from laggard.store.database import Database
-from laggard.store.queries import summary as summaries
 from laggard.store.queries.flows import route_summaries
 from laggard.store.queries.percentiles import add_percentiles
+from laggard.store.queries.summary import summarize_tail
 
 
 def overview(database: Database, time: TimeRange, selection: Selection) -> Overview:
-    report = build_report(summaries.summarize_tail(database, time, selection))
-    return cast(Overview, {key: value for key, value in report.items() if key in Overview.__required_keys__})
+    """For someone who waits: a large range is answered from sketches and samples, and says so."""
+    whole = build_report(summarize_tail(database, time, selection))
+    return cast(Overview, {key: value for key, value in whole.items() if key in Overview.__required_keys__})
 
 
 def latency(

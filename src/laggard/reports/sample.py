@@ -10,6 +10,7 @@ from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Request, Verdict
 from laggard.records.summary import ALL_UP_TO
 from laggard.records.verdicts import culprit_columns
+from laggard.reports.figures import quantiles
 from laggard.reports.wording import SLOWEST_TOLD
 
 Weights = dict[tuple[int, str], int]  # By end and id: how many requests each stands for.
@@ -37,25 +38,20 @@ class Sampler:
             self._slowest_ns += [each.end_ns - each.start_ns for each in requests]
             return [(request, 1) for request in requests]
         runs = grouped(requests, lambda request: request.labels.get(RUN))
-        figures = {name: _figures(own) for name, own in runs.items()}
         if runs.keys() != {None}:
             self._last_levels = None
-        elif self._may_pass_over and self._is_like_the_last(figures[None]):
+        elif self._may_pass_over and self._is_like_the_last(_figures(requests)):
             return None
         # What a later block adds is thinned again in the end, so it may be thin already.
         kept = max(SLOWEST_KEPT * len(requests) // self.seen // len(runs), SLOWEST_KEPT // 10)
-        picked = []
         # Each run is sampled alone, so that it keeps its own tail.
-        for name, own in runs.items():
-            weights = reweighted(figures[name], np.ones(len(own)), kept)
-            picked += [(own[index], int(weights[index])) for index in np.flatnonzero(weights)]
-        return picked
+        return [pair for own in runs.values() for pair in tail_and_sample(own, kept)]
 
     def _is_like_the_last(self, figures: list[Array]) -> bool:
         """Diagnosis costs as much as reading, however few are picked, since each is judged among all of its block."""
         slowest_ns = np.sort(figures[0])[-SLOWEST_TOLD:].tolist()
         self._slowest_ns = sorted(self._slowest_ns + slowest_ns)[-SLOWEST_TOLD:]
-        levels = np.quantile(np.nan_to_num(figures), [0.5, 0.99], axis=1)
+        levels = np.array([quantiles(np.nan_to_num(figure), [0.5, 0.99]) for figure in figures])
         if (
             self._last_levels is not None
             and np.allclose(levels, self._last_levels, rtol=ALIKE_WITHIN)
@@ -66,6 +62,11 @@ class Sampler:
             return True
         self._last_levels, self._passed_over = levels, 0
         return False
+
+
+def tail_and_sample(requests: list[Request], slowest_kept: int) -> list[tuple[Request, int]]:
+    weights = reweighted(_figures(requests), np.ones(len(requests)), slowest_kept)
+    return [(requests[index], int(weights[index])) for index in np.flatnonzero(weights)]
 
 
 def _figures(requests: list[Request]) -> list[Array]:

@@ -6,7 +6,7 @@ from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
 from laggard.records.answers.report import CountedShape, FilesRead, Gpu, Reading, Report, Run
 from laggard.records.answers.tail import NamedCulprit, Tail, TailAnalysis, TailCause
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
-from laggard.runtime.units import duration, number, time_span
+from laggard.runtime.units import duration, number, several, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
@@ -82,12 +82,10 @@ def culprit_cell(cause: TailCause) -> str:
 
 
 def straggler_sentences(report: Report) -> list[str]:
-    several = (
-        len({rank["replica"] for rank in report["ranks"]} | {each["replica"] for each in report["stragglers"]}) > 1
-    )
+    replicas = {rank["replica"] for rank in report["ranks"]} | {each["replica"] for each in report["stragglers"]}
     sentences = []
     for each in report["stragglers"]:
-        replica = f" of {each['replica']}" if several else ""
+        replica = f" of {each['replica']}" if len(replicas) > 1 else ""
         gpu = f" on {each['gpu'][:12]}" if each["gpu"] else ""
         why = f", behind it {each['why']}" if each["why"] else ""
         cost = f"cost requests {duration(each['lost_ms'])} in all, not only in the tail"
@@ -100,7 +98,8 @@ def counts_line(report: Report) -> str:
         return ""
     counts = [f"{report['requests']:,} completed"]
     counts += [f"{report[outcome]:,} {outcome}" for outcome in ("failed", "cancelled", "running")]
-    counts += [f"{report['skipped']:,} rows skipped"] if report.get("skipped") else []
+    if skipped := report.get("skipped"):
+        counts.append(f"{skipped:,} rows skipped")
     first_ns, last_ns = report["first_ns"], report["last_ns"]
     when = f" · {time_span(first_ns, last_ns)}" if first_ns and last_ns else ""
     return ", ".join(counts) + when
@@ -110,7 +109,7 @@ def file_lines(report: FilesRead) -> list[str]:
     """A few sentences on each file."""
     lines = []
     for file in report.get("files", ()):
-        said = [f"{file['name']}: {file['kind']}, {file['rows']:,} {'row' if file['rows'] == 1 else 'rows'}."]
+        said = [f"{file['name']}: {file['kind']}, {several(file['rows'], 'row')}."]
         said += [
             f"Skipped {each['count']:,} (first at {each['first']}): {each['reason']}."
             for each in file["skipped"]["reasons"]

@@ -157,4 +157,4 @@ def test_a_side_against_itself_has_not_changed(ms):
 def test_percentiles_with_equal_weights_are_numpys(pairs, level):
     ms, times = map(np.array, zip(*pairs, strict=True))
     spread = Spread(Values(np.arange(ms.size), ms, times), np.ones(ms.size))
-    assert spread.at([level]) == pytest.approx([np.quantile(np.repeat(ms, times), level)], abs=1e-6)
+    assert spread.ranked.at([level]) == pytest.approx([np.quantile(np.repeat(ms, times), level)], abs=1e-6)

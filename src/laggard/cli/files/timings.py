@@ -3,24 +3,19 @@
 from dataclasses import fields, replace
 from typing import Any
 
-import numpy as np
-
 from laggard.cli.files.opening import Files
-from laggard.diagnosis.arrays import floats
 from laggard.records.losses import lost_requests
-from laggard.records.rows import TABLES, Request, Verdict
+from laggard.records.rows import TABLES, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.reports.of_files.runs import verdicts_on
-from laggard.reports.sample import SLOWEST_KEPT, compact, reweighted, thinned
+from laggard.reports.sample import SLOWEST_KEPT, compact, tail_and_sample, thinned
 from laggard.reports.timings.gather import Gatherer
 from laggard.reports.timings.table import Limits, Timings
 
 RECORDED_GAPS = 150_000  # Comparing takes 200 bytes for each, so more would be most of a recording's memory.
-_UNREAD = {each.name for each in fields(Verdict) if each.name.startswith(("cause_", "behind", "culprit_"))} - {
-    "cause_ms"
-}
-_NOTHING: Any = []
+_DETAIL = [each.name for each in fields(Verdict) if each.name.startswith(("cause_", "behind", "culprit_"))]
+_NO_DETAIL: dict[str, Any] = {name: [] for name in _DETAIL if name != "cause_ms"}
 
 
 def timings_of_files(
@@ -43,27 +38,15 @@ def timings_of_files(
             continue
         stored, unjudged = evidence.stored_verdicts(completed)
         seen += len(unjudged)
-        picked = _tail_and_sample(unjudged) if unjudged and seen > diagnose_up_to else [(each, 1) for each in unjudged]
+        picked = [(request, 1) for request in unjudged]
+        if unjudged and seen > diagnose_up_to:
+            picked = tail_and_sample(unjudged, SLOWEST_KEPT // 2)
         weights = {(request.end_ns, request.id): weight for request, weight in picked}
         if len(verdicts) > ALL_UP_TO:
             verdicts = thinned(verdicts, ALL_UP_TO)
         judged = stored + verdicts_on(evidence, [request for request, _ in picked], files.progress)
-        judged = judged if in_detail else list(map(_times_only, judged))
+        judged = judged if in_detail else [replace(verdict, **_NO_DETAIL) for verdict in judged]
         judged.sort(key=TABLES["verdicts"].identity)
         verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
     files.say_notes()
     return replace(gatherer.timings(), dropped=dropped), verdicts
-
-
-def _times_only(verdict: Verdict) -> Verdict:
-    return replace(verdict, **dict.fromkeys(_UNREAD, _NOTHING))
-
-
-def _tail_and_sample(requests: list[Request]) -> list[tuple[Request, int]]:
-    figures = [
-        floats(each.end_ns - each.start_ns for each in requests),
-        floats(each.first_chunk_ns and each.first_chunk_ns - each.start_ns for each in requests),
-        floats(each.max_gap_ns for each in requests),
-    ]
-    weights = reweighted(figures, np.ones(len(requests)), SLOWEST_KEPT // 2)
-    return [(requests[index], int(weights[index])) for index in np.flatnonzero(weights)]

@@ -49,7 +49,7 @@ def percentile_changes(before: Timings, after: Timings, mix: Mix, metrics: Seque
         for metric, pair in values.items():
             plain = list(map(Spread, pair, mix.as_measured().weights))
             for row in (row for row in rows if row["metric"] == metric):
-                before_ms, after_ms = (round(each.at([LEVELS[row["percentile"]]])[0], 7) for each in plain)
+                before_ms, after_ms = (round(each.ranked.at([LEVELS[row["percentile"]]])[0], 7) for each in plain)
                 row["as_measured"] = {"before_ms": before_ms, "after_ms": after_ms}
     listed = {(row["metric"], row["percentile"]) for row in rows}
     too_few = [Percentile(metric=metric, percentile=name) for metric, name in wanted if (metric, name) not in listed]
@@ -100,7 +100,7 @@ def _rounded_up(count: float) -> int:
 
 def _curves(pair: list[Spread]) -> Curves:
     levels = [level for level in _CURVE if all((1 - level) * each.count >= 1 for each in pair)]
-    before_ms, after_ms = (np.round(each.at(levels), 4).tolist() for each in pair)
+    before_ms, after_ms = (np.round(each.ranked.at(levels), 4).tolist() for each in pair)
     return {"levels": levels, "before_ms": before_ms, "after_ms": after_ms}
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
+from laggard.reports.figures import Ranked
 from laggard.reports.timings.table import Values
 
 MIN_BLOCKS = 20  # Or the root of the number of requests, if that is less.
@@ -37,24 +38,17 @@ class Spread:
         self._requests, self.requests = (np.cumsum(present) - 1)[rows], int(present.sum())
         self._totals = np.bincount(self._requests, self._mass)
         self._most_independent = self._mass.sum() ** 2 / np.sum(self._mass * weights) if self.count else 0.0
-        below = np.cumsum(self._mass)
-        self._places = np.column_stack([below - self._mass + weights / 2, below - weights / 2]).ravel()
-        self._heights = np.repeat(self._ms, 2)
-
-    def at(self, levels: list[float]) -> list[float]:
-        """With equal weights this is NumPy's linear rule."""
-        places = self._places[0] + np.array(levels) * (self._places[-1] - self._places[0])
-        return [float(ms) for ms in np.interp(places, self._places, self._heights)]
+        self.ranked = Ranked.of(self._ms, times, weights)
 
     def percentile(self, level: float, z: float) -> Estimate:
         independent = min(self._most_independent, self._independent_at(level))
         # A tail that happened to meet no burst looks independent. Its lower bound has more above it, and shows them.
         independent = min(independent, self._independent_at(_wilson(level, independent, z)[0]))
-        ms, low, high = self.at([level, *_wilson(level, independent, z)])
+        ms, low, high = self.ranked.at([level, *_wilson(level, independent, z)])
         return Estimate(ms, low, high, independent)
 
     def _independent_at(self, level: float) -> float:
-        [ms] = self.at([level])
+        [ms] = self.ranked.at([level])
         # With ties, the share above a value and the share from it on differ, and either may be the uncertain one.
         edges = {int(np.searchsorted(self._ms, ms, "left")), int(np.searchsorted(self._ms, ms, "right"))}
         above = [np.bincount(self._requests[edge:], self._mass[edge:], self.requests) for edge in edges]

@@ -23,7 +23,7 @@ from laggard.reports.comparing.changes import (
     rise_in_share,
 )
 from laggard.reports.comparing.mix import SURE_Z, Mix, equal_mix
-from laggard.reports.figures import enough_for
+from laggard.reports.figures import enough_for, quantiles
 from laggard.reports.timings.table import INPUT_SIZES, CauseTime, Timings
 
 TOO_BIG_TO_IGNORE = 2.0  # A percentile that grew by this factor stands in the way of `better`, sure or not.
@@ -140,7 +140,7 @@ def _causes(before: Timings, after: Timings) -> list[CauseChange]:
     e2e = [side.values("e2e").ms for side in (before, after)]
     if before.causes is None or after.causes is None or not all(ms.size for ms in e2e):
         return []
-    noticed = MIN_CAUSE_SHARE * np.max([(ms.mean(), np.quantile(ms, LEVELS["p99"])) for ms in e2e], axis=0)
+    noticed = MIN_CAUSE_SHARE * np.max([(ms.mean(), *quantiles(ms, [LEVELS["p99"]])) for ms in e2e], axis=0)
     found: list[tuple[float, CauseChange]] = []
     for name in sorted(before.causes | after.causes):
         one, other = before.causes.get(name, _NOTHING), after.causes.get(name, _NOTHING)

@@ -16,12 +16,12 @@ from laggard.reports.fleet.devices import (
     CLOCK_BELOW,
     LAG,
     Device,
+    describe_series,
     rank_devices,
     throttle_masks,
     with_gpus,
     worst_spell,
 )
-from laggard.reports.fleet.series import describe_series
 from laggard.reports.tail.causes import stragglers_of
 from laggard.store import read
 from laggard.store.database import Database

@@ -1,6 +1,8 @@
 """Judges an objective on files, a block of records at a time."""
 
+import heapq
 from collections import Counter, defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,21 +11,22 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.records.answers.objectives import RangeResult
 from laggard.records.counting import Misses, Percentiles, Sums, over_in_sketch
+from laggard.records.flows import total_ms
 from laggard.records.groups import grouped
 from laggard.records.latency import chunk_times, measure
-from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective
-from laggard.records.rows import Flow, Process, Records, Request
+from laggard.records.lots import int_hash64
+from laggard.records.objectives import MAX_DIAGNOSED, MAX_GROUPS, OTHER_GROUPS, Objective
+from laggard.records.rows import TABLES, Flow, Process, Records, Request, Verdict
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import TimeRange, failure_reason
-from laggard.reports.objectives.cause import blamed_metric, why_missed
-from laggard.reports.objectives.misses import MissSample
-from laggard.reports.objectives.running import group_of, with_running
-from laggard.reports.objectives.verdict import judge
-from laggard.reports.of_files.columns import Column, Scratch
+from laggard.reports.figures import exact_gaps, gap_sketch
+from laggard.reports.objectives.verdict import blamed_metric, group_of, in_range, judge, limit_of, why_missed
+from laggard.reports.of_files.columns import Column, Scratch, Spill
 from laggard.reports.of_files.runs import verdicts_on
 from laggard.reports.of_files.summary import MAX_FAILURE_REASONS
 
 MAX_KEPT_APART = 20 * MAX_GROUPS  # Which groups are the largest is known only at the end.
+LEEWAY = 1.25  # A ratio's limit follows from the final median, which may be this many times a block's, or the inverse.
 
 
 class ObjectiveTally:
@@ -60,9 +63,7 @@ class ObjectiveTally:
             elif own[0].outcome == "failed":
                 _note_failures(self._failures[group], own)
             elif objective.metric == "ttft":
-                silent = (
-                    each for each, first in zip(own, ms, strict=True) if np.isnan(first) and not each.output_tokens
-                )
+                silent = (each for each in compress(own, np.isnan(ms)) if not each.output_tokens)
                 values.waits.add(floats(measure(request)["e2e"] for request in silent))
         judged = verdicts_on(block, [request for own in picked.values() for request in own], lambda _: None)
         verdicts = {(verdict.end_ns, verdict.id): verdict for verdict in judged}
@@ -76,20 +77,18 @@ class ObjectiveTally:
         for group, outcomes in self._groups.items():
             if found := outcomes["completed"].percentiles(objective.level):
                 percentiles[group] = found
-            bad_from_ms = objective.bad_from_ms(found.median_ms if found else None)
+            bad_from_ms = limit_of(objective, percentiles, group)
             sums += [Sums(0, group, outcome, *values.sums(bad_from_ms)) for outcome, values in outcomes.items()]
-        window_s = objective.over_ns and objective.over_ns // 10**9
-        covered_s = round((self._span.end_ns - self._span.start_ns) / 1e9) if self._span else None
-        results = judge(objective, with_running(objective, sums, percentiles, self._running), percentiles)
-        entries: list[RangeResult] = [{**each, "window_s": window_s, "covered_s": covered_s} for each in results]
+        entries = in_range(objective, judge(objective, sums, percentiles, self._running), self._span)
         for entry in entries:
             if entry["state"] == "missed":
-                group = entry["group"]
-                bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
-                misses = Misses(self._samples[group].verdicts(bad_from_ms), self._failures[group], self._processes)
-                if misses.verdicts and group != OTHER_GROUPS:
+                group, misses = entry["group"], Misses()
+                if group != OTHER_GROUPS:
+                    verdicts = self._samples[group].verdicts(limit_of(objective, percentiles, group))
+                    misses = Misses(verdicts, self._failures[group], self._processes)
+                if misses.verdicts:
                     entry["judged_share"] = 1  # A request that has no verdict is given one.
-                entry["why"] = why_missed(objective, entry, misses if group != OTHER_GROUPS else Misses())
+                entry["why"] = why_missed(objective, entry, misses)
         return entries
 
     def _sorted(self, rows: list[Any]) -> dict[tuple[str, "_Values"], list[Any]]:
@@ -132,13 +131,10 @@ class _Values:
                 mine.add(piece)
 
     def add_gaps(self, requests: list[Request], chunks: dict[tuple[int, str], list[int]]) -> None:
-        gaps = [np.empty(0)]
-        for request in requests:
-            times = chunks.get((request.end_ns, request.id))
-            gaps.append(np.diff(times or []) / 1e6)
-            self._bins.update(dict(zip(request.gap_bins, request.gap_counts, strict=True)))
-            self._exact &= times is not None or not request.gap_bins
-        self.add(np.concatenate(gaps), len(requests))
+        gaps = exact_gaps(requests, chunks)
+        self._exact &= gaps is not None
+        self._bins.update(gap_sketch(requests))
+        self.add(np.concatenate(gaps or [np.empty(0)]), len(requests))
 
     def percentiles(self, level: float) -> Percentiles | None:
         if not self._exact:
@@ -156,12 +152,45 @@ class _Values:
 
 def _flow_ms(flow: Flow, metric: str) -> float | None:
     phase = metric.partition(".")[2]
-    return (
-        dict(zip(flow.phases, flow.phase_ms, strict=True)).get(phase) if phase else (flow.end_ns - flow.start_ns) / 1e6
-    )
+    return dict(zip(flow.phases, flow.phase_ms, strict=True)).get(phase) if phase else total_ms(flow)
 
 
 def _note_failures(failures: Counter[str], requests: list[Request]) -> None:
     for reason in (failure_reason(request.http_status, request.finish_reason) for request in requests):
         if reason in failures or len(failures) < MAX_FAILURE_REASONS:
             failures[reason] += 1
+
+
+class MissSample:
+    """Of one group's requests that broke the limit, the MAX_DIAGNOSED with the lowest lots, as in the store."""
+
+    def __init__(self, objective: Objective, scratch: Scratch) -> None:
+        self._objective = objective
+        self._lowest_lots: list[int] = []
+        self._picked_ms: dict[tuple[int, str], float] = {}
+        self._kept = Spill[list[tuple[Verdict, float]]](scratch)  # Each with the figure that the limit is on.
+
+    def pick(self, completed: list[Request], ms: Array) -> list[Request]:
+        """Those of a block that may be in the sample. Give their verdicts to `keep` before the next block."""
+        if np.isnan(ms).all():
+            return []
+        bad_from_ms = self._objective.bad_from_ms(float(np.nanmedian(ms)))
+        leeway = LEEWAY if self._objective.is_ratio else 1
+        near = np.flatnonzero(ms >= bad_from_ms / leeway).tolist()
+        lots = {place: int_hash64(completed[place].end_ns) for place in near}
+        bad_lots = [lot for place, lot in lots.items() if ms[place] >= bad_from_ms * leeway]
+        self._lowest_lots = heapq.nsmallest(MAX_DIAGNOSED, self._lowest_lots + bad_lots)
+        if len(self._lowest_lots) == MAX_DIAGNOSED:
+            near = [place for place in near if lots[place] <= self._lowest_lots[-1]]
+        self._picked_ms = {(completed[place].end_ns, completed[place].id): float(ms[place]) for place in near}
+        return [completed[place] for place in near]
+
+    def keep(self, verdicts: dict[tuple[int, str], Verdict]) -> None:
+        if kept := [(verdicts[key], ms) for key, ms in self._picked_ms.items() if key in verdicts]:
+            self._kept.add(kept)
+        self._picked_ms = {}
+
+    def verdicts(self, bad_from_ms: float) -> list[Verdict]:
+        bad = (verdict for kept in self._kept for verdict, ms in kept if ms >= bad_from_ms)
+        lowest = heapq.nsmallest(MAX_DIAGNOSED, bad, key=lambda each: int_hash64(each.end_ns))
+        return sorted(lowest, key=TABLES["verdicts"].identity)

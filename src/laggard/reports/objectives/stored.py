@@ -15,11 +15,9 @@ from laggard.records.objectives import (
 )
 from laggard.records.outcomes import unfinished
 from laggard.records.summary import TimeRange
-from laggard.reports.buckets import bucket_size_s
+from laggard.reports.buckets import COARSE_SIZES_S, bucket_size_s
 from laggard.reports.figures import MIN_BEYOND, enough_for
-from laggard.reports.objectives.cause import blamed_metric, why_missed
-from laggard.reports.objectives.running import with_running
-from laggard.reports.objectives.verdict import judge
+from laggard.reports.objectives.verdict import blamed_metric, in_range, judge, limit_of, why_missed
 from laggard.runtime.config.objectives import window_text
 from laggard.store.database import Database
 from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, counts, evidence, judged_span, misses
@@ -28,7 +26,6 @@ from laggard.store.queries.verdicts import count_slow
 
 MAX_EXPLAINED = 10
 MAX_POINTS = 120
-_BUCKETS_S = (5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400)
 
 
 def objective_status(database: Database, objectives: list[Objective], now_ns: int) -> list[Status]:
@@ -36,21 +33,18 @@ def objective_status(database: Database, objectives: list[Objective], now_ns: in
     return [entry for objective in objectives for entry in _status(database, objective, now_ns)]
 
 
-def window_ns(objective: Objective) -> int:
-    return objective.over_ns or objective.for_ns or DEFAULT_FOR_NS
-
-
-def last(length_ns: int, now_ns: int) -> TimeRange:
+def _last(length_ns: int, now_ns: int) -> TimeRange:
     return TimeRange(max(0, now_ns - length_ns), now_ns)
 
 
 def _status(database: Database, objective: Objective, now_ns: int) -> list[Status]:
-    window = last(window_ns(objective), now_ns)
+    window_ns = objective.over_ns or objective.for_ns or DEFAULT_FOR_NS
+    window = _last(window_ns, now_ns)
     seen = judged_span(database, objective, window)
     covered_ns = now_ns - seen.start_ns if seen else 0
     rules = burn_rules(objective)
     recent = {
-        ns: {count.group: count for count in counts(database, objective, last(ns, now_ns), ONE_BUCKET_NS)}
+        ns: {count.group: count for count in counts(database, objective, _last(ns, now_ns), ONE_BUCKET_NS)}
         for ns in sorted({ns for rule in rules for ns in (rule.long_ns, rule.short_ns)})
     }
     burn_window = window_text(rules[0].long_ns) if rules else None
@@ -67,7 +61,7 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Statu
         return {
             **entry,
             "met": met,
-            "window_s": window_ns(objective) // 10**9,
+            "window_s": window_ns // 10**9,
             "covered_s": round(covered_ns / 1e9),
             "burn_rates": dict.fromkeys(rates) if entry["state"] == "not_measured" else rates,
             "burn_window": burn_window,
@@ -83,7 +77,7 @@ def _judged(
 ) -> tuple[list[Result], dict[str, Percentiles]]:
     sums, percentiles = evidence(database, objective, time, exact)
     running = still_running(database, time, objective.selection)
-    return judge(objective, with_running(objective, sums, percentiles, running), percentiles), percentiles
+    return judge(objective, sums, percentiles, running), percentiles
 
 
 def _met(objective: Objective, total: int, bad: int, within: bool) -> bool | None:
@@ -101,15 +95,16 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
 def check(database: Database, objective: Objective, time: TimeRange) -> list[RangeResult]:
     """The verdict on one range, with why each miss happened."""
     results, percentiles = _judged(database, objective, time, exact=True)
-    seen = judged_span(database, objective, time)
-    window_s = objective.over_ns and objective.over_ns // 10**9
-    covered_s = round((seen.end_ns - seen.start_ns) / 1e9) if seen else None
-    entries: list[RangeResult] = [{**each, "window_s": window_s, "covered_s": covered_s} for each in results]
+    entries = in_range(objective, results, judged_span(database, objective, time))
     for entry in [entry for entry in entries if entry["state"] == "missed"][:MAX_EXPLAINED]:
         group, found = entry["group"], Misses()
         if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
-            bad_from_ms = objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
-            slow = objective.selection_of(group), time, blamed_metric(objective), bad_from_ms
+            slow = (
+                objective.selection_of(group),
+                time,
+                blamed_metric(objective),
+                limit_of(objective, percentiles, group),
+            )
             found = misses(database, *slow)
             if sampled := min(count_slow(database, *slow), MAX_DIAGNOSED):
                 entry["judged_share"] = round(min(1, len(found.verdicts) / sampled), 4)
@@ -120,7 +115,7 @@ def check(database: Database, objective: Objective, time: TimeRange) -> list[Ran
 def trend(database: Database, objective: Objective, time: TimeRange, group: str) -> Trend:
     """One group's burn rate over time. With `over`, also what each moment had left of the range's whole budget."""
     seen = judged_span(database, objective, time) or TimeRange(0, 0)
-    bucket_s = bucket_size_s(seen.start_ns, seen.end_ns, MAX_POINTS, _BUCKETS_S)
+    bucket_s = bucket_size_s(seen.start_ns, seen.end_ns, MAX_POINTS, COARSE_SIZES_S)
     own = [count for count in counts(database, objective, time, bucket_s * 10**9) if count.group == group]
     budget = objective.allowed * sum(count.total for count in own)
     points: list[TrendPoint] = [

@@ -16,7 +16,7 @@ from laggard.records.rows import RUN, Request
 from laggard.records.sketch import quantiles_ns, sketch
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY
-from laggard.reports.figures import enough_for
+from laggard.reports.figures import enough_for, gap_sketch
 from laggard.runtime.config.objectives.parse import MAX_CHARS, parse_objective
 from laggard.runtime.config.objectives.words import limit_text, quoted
 from laggard.runtime.units import duration, utc
@@ -45,7 +45,7 @@ class Baseline:
         for request in (each for each in requests if each.model in self._models):
             date = f"{utc(request.end_ns):%Y-%m-%d}" if request.clock == "epoch" else ""
             key, ms = (request.model, request.labels.get(RUN) or date, request.outcome), measure(request)
-            self._bins[*key, "itl"].update(dict(zip(request.gap_bins, request.gap_counts, strict=True)))
+            self._bins[*key, "itl"].update(gap_sketch([request]))
             for metric in ("ttft", "e2e"):
                 self._bins[*key, metric].update(sketch([] if (value := ms[metric]) is None else [value * 1e6]))
         if ends_ns := [*(self._span or ()), *(request.end_ns for request in requests if request.clock == "epoch")]:
@@ -57,8 +57,8 @@ class Baseline:
 
 
 def suggest(sketches: list[Sketched], span_ns: int) -> Suggestion:
-    models = {model: _days(own) for model, own in grouped(sketches, lambda each: each.model).items()}
-    sizes = Counter({model: sum(map(_requests, days.values())) for model, days in models.items()})
+    models = grouped(sketches, lambda each: each.model)
+    sizes = Counter({model: _requests(_merged(own)) for model, own in models.items()})
     days = min(math.ceil(span_ns / DAY) or 1, len({each.day for each in sketches}))
     found = Suggestion(
         requests=sizes.total(), days=days, objectives=[], too_little=[], notes=[], enough=False, toml="", flags=""
@@ -72,7 +72,7 @@ def suggest(sketches: list[Sketched], span_ns: int) -> Suggestion:
         if len(sizes) > 1 and not (model and model.isprintable() and len(quoted(model)) < MAX_CHARS / 2):
             found["notes"].append(f"{sizes[model]:,} requests name no model that an objective can, and are left out.")
         else:
-            _add_model(found, model if len(sizes) > 1 else "", models.get(model, {}))
+            _add_model(found, model if len(sizes) > 1 else "", models.get(model, []))
     if len(sizes) > MAX_MODELS:
         found["notes"].append(f"Only the {MAX_MODELS} busiest models have objectives.")
     flags = " ".join(f"--slo {shlex.quote(each['objective'])}" for each in found["objectives"])
@@ -88,22 +88,20 @@ def _toml(objectives: list[Suggested]) -> str:
     return "\n".join(["slo = [", *lines, "]"]) if lines else ""
 
 
-def _days(sketches: list[Sketched]) -> dict[str, Day]:
-    days: defaultdict[str, Day] = defaultdict(lambda: defaultdict(Counter))
+def _merged(sketches: list[Sketched]) -> Day:
+    merged: Day = defaultdict(Counter)
     for each in sketches:
-        days[each.day][each.outcome, each.metric].update(each.bins)
-    return dict(days)
+        merged[each.outcome, each.metric].update(each.bins)
+    return merged
 
 
 def _requests(day: Day, *outcomes: str) -> int:
     return sum(day[outcome, "e2e"].total() for outcome in outcomes or ("completed", "failed"))
 
 
-def _add_model(found: Suggestion, model: str, days: dict[str, Day]) -> None:
-    whole: Day = defaultdict(Counter)
-    for day in days.values():
-        for key, bins in day.items():
-            whole[key].update(bins)
+def _add_model(found: Suggestion, model: str, sketches: list[Sketched]) -> None:
+    whole = _merged(sketches)
+    days = {day: _merged(own) for day, own in grouped(sketches, lambda each: each.day).items()}
     whose, completed = f"Model {model}" if model else "The baseline", _requests(whole, "completed")
     supported = [name for name, level in LEVELS.items() if completed >= enough_for(level)]
     if "p99" not in supported:

@@ -1,17 +1,43 @@
-"""Whether an objective was met, from the same sums for files and for the store."""
+"""Whether an objective was met, and if not, why. Files and the store give the same sums for this."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from laggard.records.answers.objectives import Result, State, outcomes_of
-from laggard.records.counting import Percentiles, Sums, counted
+from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.reach import can_delay, holds_own_work
+from laggard.records.answers.objectives import RangeResult, Result, State, WhyMissed, outcomes_of
+from laggard.records.counting import Misses, Percentiles, Sums, counted
 from laggard.records.groups import grouped
-from laggard.records.objectives import Objective, burn_rate
+from laggard.records.latency import measure
+from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective, burn_rate
 from laggard.records.outcomes import mostly_unfinished, unfinished
+from laggard.records.rows import Request, Verdict
+from laggard.records.selection import LABEL_PREFIX
+from laggard.records.shapes import shape_name, shape_of
+from laggard.records.summary import TimeRange
+from laggard.records.times import SECOND
+from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, UNEXPLAINED, charges_of
 from laggard.reports.figures import MIN_BEYOND, enough_for
+from laggard.reports.tail.advice import advice_for
+from laggard.reports.tail.culprits import Part, blame_of
+
+MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
+MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.
+_BEFORE_THE_FIRST_TOKEN = ("ttft", "retry", "queue", "prefill")
+_OWN_ADVICE = "Their size explains it: set the objective `by shape`, raise the limit, or use a faster model or GPU."
+_OUTCOME_ADVICE = {
+    "running": "They are past the limit and have not ended. See whether the engine stands still or is overloaded.",
+    "cancelled": "Callers gave up after the limit had passed. See whether the engine stood still or was overloaded.",
+    "failed": "Mend the errors first: the times of the requests that completed say little while others fail.",
+}
 
 
-def judge(objective: Objective, sums: list[Sums], percentiles: dict[str, Percentiles]) -> list[Result]:
+def judge(
+    objective: Objective, sums: list[Sums], percentiles: dict[str, Percentiles], running: Iterable[Request] = ()
+) -> list[Result]:
     """An entry for each group, the largest first. There is always one, so that no evidence is never a pass."""
+    sums = _with_running(objective, sums, percentiles, running)
     groups = grouped(sums, lambda each: each.group)
     entries = [_entry(objective, group, own, percentiles.get(group)) for group, own in groups.items()]
     run_unfinished = mostly_unfinished(_outcomes(sums))
@@ -21,6 +47,13 @@ def judge(objective: Objective, sums: list[Sums], percentiles: dict[str, Percent
             entry.update({"state": "unfinished", "too_few": False, "budget_left": None})
     entries = [entry for entry in entries if entry["state"] != "no_requests"] or entries[:1]
     return sorted(entries, key=lambda each: (-each["total"], each["group"])) or [_entry(objective, "", [], None)]
+
+
+def in_range(objective: Objective, results: list[Result], seen: TimeRange | None) -> list[RangeResult]:
+    """`seen` is from the first request's end to the last one's."""
+    window_s = objective.over_ns and objective.over_ns // SECOND
+    covered_s = round((seen.end_ns - seen.start_ns) / SECOND) if seen else None
+    return [{**each, "window_s": window_s, "covered_s": covered_s} for each in results]
 
 
 def _fails_alone(entry: Result) -> bool:
@@ -87,3 +120,109 @@ def _value(objective: Objective, percentiles: Percentiles | None) -> float | Non
     if not objective.is_ratio:
         return level_ms
     return level_ms / median_ms if median_ms else None
+
+
+def _with_running(
+    objective: Objective, sums: list[Sums], percentiles: Mapping[str, Percentiles], running: Iterable[Request]
+) -> list[Sums]:
+    """A running request is bad once it has passed the limit, and until then it is neither good nor bad."""
+    if objective.of_flows:
+        return sums
+    groups, added = {each.group for each in sums}, []
+    for request in filter(objective.selection.holds, running):
+        group = group_of(request, objective.by)
+        if group not in groups and len(groups) >= MAX_GROUPS:
+            group = OTHER_GROUPS
+        groups.add(group)
+        so_far_ms = _so_far_ms(request, objective.metric)
+        bad = int(so_far_ms is not None and so_far_ms >= limit_of(objective, percentiles, group))
+        added.append(Sums(0, group, "running", requests=1, measured=bad, over=bad, unanswered=0))
+    return sums + added
+
+
+def limit_of(objective: Objective, percentiles: Mapping[str, Percentiles], group: str) -> float:
+    """The milliseconds from which a value is bad. A ratio's limit follows from its group's median."""
+    return objective.bad_from_ms(percentiles[group].median_ms if group in percentiles else None)
+
+
+def _so_far_ms(request: Request, metric: str) -> float | None:
+    """The least that the metric can come to. The pace of its tokens is not known until it ends."""
+    if metric in ("itl", "tpot"):
+        return None
+    measured = measure(request)
+    awaits_first_token = metric == "ttft" and measured["ttft"] is None and not request.output_tokens
+    return measured["e2e" if awaits_first_token else metric]
+
+
+def group_of(request: Any, by: str) -> str:
+    """Of a request or a flow."""
+    if by.startswith(LABEL_PREFIX):
+        return str(request.labels.get(by.removeprefix(LABEL_PREFIX), ""))
+    if by == "shape":
+        return shape_name(shape_of(request))
+    return str(getattr(request, by)) if by else ""
+
+
+def blamed_metric(objective: Objective) -> str:
+    """The figure by which a single request breaks the limit."""
+    return "max_gap" if objective.metric == "itl" else objective.metric
+
+
+def why_missed(objective: Objective, entry: Result, misses: Misses) -> WhyMissed | None:
+    if entry["bad"] > 2 * entry["slow"]:
+        return _not_completed(entry, misses.failures)
+    if entry["judged_share"] is not None and entry["judged_share"] < ENOUGH_JUDGED:
+        return None
+    spent: defaultdict[str, float] = defaultdict(float)
+    for verdict in misses.verdicts:
+        for cause, ms in _parts(objective.metric, verdict).items():
+            spent[cause] += ms
+    if not (total_ms := sum(spent.values())):
+        return None
+    rest = max((OWN_WORK, UNEXPLAINED), key=lambda name: spent[name])
+    possible_ms = {name: spent[name] if can_delay(name, objective.metric) else 0 for name in BY_NAME}
+    named = max(possible_ms, key=possible_ms.__getitem__)
+    named_ms = possible_ms[named]
+    if holds_own_work(objective.metric):
+        main = named if named_ms >= min(MIN_SHARE * total_ms, spent[rest] / 2) else rest
+    elif named_ms >= MIN_SHARE_ALONE * total_ms:
+        main = named
+    else:
+        return None
+    charges = [(v, 1.0, charge) for v in misses.verdicts for charge in charges_of(v) if charge["cause"] == main]
+    advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, misses.processes, charges)
+    parts = [Part(verdict, charge, _parts(objective.metric, verdict)[main]) for verdict, _, charge in charges]
+    blame = blame_of(main, parts, total_ms, several_replicas=len({verdict.replica for verdict in misses.verdicts}) > 1)
+    return {"cause": main, "share": round(spent[main] / total_ms, 4), **blame, "advice": advice}
+
+
+def _not_completed(entry: Result, failures: Counter[str]) -> WhyMissed:
+    reason = None
+    if entry["bad_failed"] * 2 >= entry["bad"] - entry["slow"]:
+        cause = "failed"
+        reason = next((reason for reason, count in failures.most_common(1) if count > entry["failed"] / 2), None)
+    else:
+        cause = "running" if entry["running"] > entry["cancelled"] else "cancelled"
+    return {
+        "cause": cause,
+        "share": round(1 - entry["slow"] / entry["bad"], 4),
+        "culprit_tenant": None,
+        "culprits": [],
+        "basis": "measured",
+        "culprit": reason or None,
+        "advice": _OUTCOME_ADVICE[cause],
+    }
+
+
+def _parts(metric: str, verdict: Verdict) -> dict[str, float]:
+    """Divides the part of the request that the metric covers among the causes and its own work."""
+    whole_ms, parts_ms = verdict.latency_ms, verdict.cause_ms
+    if metric in ("itl", "max_gap"):
+        whole_ms, parts_ms = verdict.max_gap_ms or 0, verdict.cause_gap_ms
+    elif metric in _BEFORE_THE_FIRST_TOKEN and verdict.ttft_ms is not None:
+        whole_ms, parts_ms = verdict.ttft_ms, verdict.cause_ttft_ms
+    elif metric in ("tpot", "decode"):
+        whole_ms -= verdict.ttft_ms or 0
+        parts_ms = [ms - first_ms for ms, first_ms in zip(parts_ms, verdict.cause_ttft_ms, strict=True)]
+    parts = dict(zip(verdict.causes, parts_ms, strict=True)) | {OWN_WORK: whole_ms - sum(parts_ms)}
+    return {name: max(ms, 0) for name, ms in parts.items()}

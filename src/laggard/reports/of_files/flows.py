@@ -19,7 +19,7 @@ from laggard.records.groups import grouped
 from laggard.records.lots import int_hash64
 from laggard.records.rows import Flow
 from laggard.records.summary import LEVELS, FlowSamples, OtherRoutes, PhaseSummary, RouteSummary
-from laggard.reports.of_files.columns import Blobs, Column, Scratch
+from laggard.reports.of_files.columns import Column, Scratch, Spill
 from laggard.runtime.codec import from_lines, to_lines
 from laggard.runtime.config.flow_rules import REPORTED_PHASES
 from laggard.runtime.temporary import temporary_database
@@ -31,7 +31,7 @@ class FlowTally:
     """Flows wait in `scratch`, since only at the end is it known which routes are the worst."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._scratch, self._waiting = scratch, Blobs(scratch)
+        self._scratch, self._waiting = scratch, Spill[bytes](scratch)
 
     def add(self, flows: list[Flow]) -> None:
         if flows:
@@ -124,11 +124,11 @@ class _Route:
 
     def work_out_percentiles(self) -> None:
         summary = self.summary
-        summary.latency = self._completed_ms.distribution() if self._completed_ms.count else None
+        summary.latency = self._completed_ms.distribution()
         [summary.p99_ms] = (self._completed_ms if summary.latency else self._unfinished_ms).quantiles([LEVELS["p99"]])
         summary.phases = {name: summary.phases[name] for name in REPORTED_PHASES if name in summary.phases}
         for name, phase in summary.phases.items():
-            phase.latency = self._phase_ms[name].distribution() if self._phase_ms[name].count else None
+            phase.latency = self._phase_ms[name].distribution()
 
     def sample(self, flows: list[Flow], size: int) -> None:
         summary = self.summary

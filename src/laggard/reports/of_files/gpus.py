@@ -1,18 +1,15 @@
 """Adds up one GPU's readings."""
 
-from functools import reduce
-from operator import or_
-
 import numpy as np
 
-from laggard.diagnosis.arrays import floats
+from laggard.diagnosis.arrays import Array, floats
 from laggard.records.answers.timelines import GpuPoint
 from laggard.records.rows import GpuSample
 from laggard.records.summary import GPU_READINGS, THROTTLE_COUNTERS, GpuSummary
-from laggard.reports.of_files.columns import Column, Pieces, Scratch
+from laggard.reports.of_files.columns import Column, Scratch, Spill
 
 # As in the store's timeline, each bucket shows its worst reading.
-_DRAWN = {"sm_clock_mhz": np.fmin, "temperature_c": np.fmax, "power_w": np.fmax}
+_WORSE = {"sm_clock_mhz": np.fmin, "temperature_c": np.fmax, "power_w": np.fmax}
 
 
 class GpuTally:
@@ -20,9 +17,9 @@ class GpuTally:
         self.first_ns, self.last = first.t_ns, first
         self._samples = 0
         self._readings = {name: Column(scratch) for name in GPU_READINGS}
-        self._masks: set[int] = set()
+        self._throttle_mask: int | None = None
         self._counters: dict[str, list[int]] = {name: [] for name in THROTTLE_COUNTERS}
-        self._drawn = Pieces(scratch)
+        self._drawn = Spill[Array](scratch)
 
     def add(self, rows: list[GpuSample]) -> None:
         def known(name: str) -> list[int]:
@@ -33,8 +30,9 @@ class GpuTally:
         columns = {name: floats(getattr(row, name) for row in rows) for name in ("t_ns", *GPU_READINGS)}
         for name, column in self._readings.items():
             column.add(columns[name])
-        self._drawn.add(np.array([columns[name] for name in ("t_ns", *_DRAWN)]))
-        self._masks.update(known("throttle_mask"))
+        self._drawn.add(np.array([columns[name] for name in ("t_ns", *_WORSE)]))
+        for mask in set(known("throttle_mask")):
+            self._throttle_mask = mask | (self._throttle_mask or 0)
         for name, kept in self._counters.items():
             # These say as much of its rise as all of them do.
             totals = kept + known(f"{name}_ns_total")
@@ -48,16 +46,16 @@ class GpuTally:
             self.last.index,
             self._samples,
             readings={name: _spread(column) for name, column in self._readings.items()},
-            throttle_mask=reduce(or_, self._masks) if self._masks else None,
+            throttle_mask=self._throttle_mask,
             throttled_ns={name: _rise(totals) for name, totals in self._counters.items()},
         )
 
     def points(self, bucket_ns: int) -> list[GpuPoint]:
         origin_ns = self.first_ns - self.first_ns % bucket_ns
-        worst = np.full((len(_DRAWN), (self.last.t_ns - origin_ns) // bucket_ns + 1), np.nan)
+        worst = np.full((len(_WORSE), (self.last.t_ns - origin_ns) // bucket_ns + 1), np.nan)
         for times, *readings in self._drawn:
             buckets = np.clip((times - origin_ns) // bucket_ns, 0, worst.shape[1] - 1).astype(int)
-            for worse, row, values in zip(_DRAWN.values(), worst, readings, strict=True):
+            for worse, row, values in zip(_WORSE.values(), worst, readings, strict=True):
                 worse.at(row, buckets, values)
         points: list[GpuPoint] = []
         for bucket in np.flatnonzero(~np.isnan(worst).all(axis=0)).tolist():

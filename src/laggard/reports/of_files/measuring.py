@@ -15,7 +15,7 @@ _in_order = itemgetter(*PER_REQUEST)
 
 
 def measure_all(completed: list[Request]) -> Array:
-    """Milliseconds, in a row for each name in PER_REQUEST. NaN is unmeasured."""
+    """`measure` for many at once: a row of milliseconds for each name in PER_REQUEST. NaN is unmeasured."""
     table = np.full((len(PER_REQUEST), len(completed)), np.nan)
     rows = dict(zip(PER_REQUEST, table, strict=True))
     e2e = floats(each.end_ns - each.start_ns for each in completed)

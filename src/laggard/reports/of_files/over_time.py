@@ -16,7 +16,7 @@ DRAWN = ("e2e", "ttft")
 
 
 def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Timeline[RequestPoint]:
-    """A piece holds the requests' ends, and then each figure of DRAWN."""
+    """In the form of the collector's timelines. A piece holds the requests' ends, and then each figure of DRAWN."""
     edges = [int(edge) for ends, *_ in pieces for edge in (ends.min(), ends.max())] or [0]
     bucket_ns = bucket_size_s(min(edges), max(edges), REQUEST_BUCKETS, ANY_SIZE_S) * 10**9
     columns: defaultdict[int, list[Column]] = defaultdict(lambda: [Column(scratch) for _ in DRAWN])

@@ -144,9 +144,7 @@ class _RankTally:
         self._collective_ms.add(floats(row.collective_ns for row in rows) / 1e6)
 
     def summary(self, replica: str, rank: int) -> RankSummary:
-        step, collective = (
-            each.distribution() if each.count else None for each in (self._step_ms, self._collective_ms)
-        )
+        step, collective = self._step_ms.distribution(), self._collective_ms.distribution()
         return RankSummary(replica, rank, self._gpu, self._steps, step, collective)
 
 

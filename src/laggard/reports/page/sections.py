@@ -8,21 +8,9 @@ from laggard.records.answers.tail import with_basis
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
+from laggard.reports import wording
 from laggard.reports.page.charts import cause_bars
 from laggard.reports.page.markup import Markup, aside, bullets, joined, table, tag
-from laggard.reports.wording import (
-    RUN_HEADINGS,
-    attributed_tail,
-    culprit_cell,
-    gpu_table,
-    level_cells,
-    percent,
-    run_cells,
-    run_title,
-    shapes_title,
-    straggler_sentences,
-    telling_shapes,
-)
 from laggard.runtime.units import duration, number
 
 MAX_ROWS = 16
@@ -49,18 +37,18 @@ def failures(report: Report) -> Markup:
 
 
 def causes(report: Report) -> Markup:
-    if not (tail := attributed_tail(report)):
+    if not (tail := wording.attributed_tail(report)):
         return Markup()
     rows = [
         [
-            joined([with_basis(cause["cause"], cause["basis"]), aside(culprit_cell(cause))]),
+            joined([with_basis(cause["cause"], cause["basis"]), aside(wording.culprit_cell(cause))]),
             cause["advice"],
-            percent(cause["share"]),
+            wording.percent(cause["share"]),
             duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
         ]
         for cause in report["causes"]
     ]
-    facts = straggler_sentences(report)[:MAX_ROWS]
+    facts = wording.straggler_sentences(report)[:MAX_ROWS]
     facts += [each["sentence"] for each in tail["sets_apart"]]
     sampled = " It rests on a sample that is dense in the tail." if tail["sampled"] else ""
     return joined(
@@ -75,13 +63,13 @@ def causes(report: Report) -> Markup:
 
 def runs(report: Report) -> Markup:
     listed = list(enumerate(report.get("runs", ())))
-    rows = [[run_title(place, run), *run_cells(run)] for place, run in listed]
-    told = [f"{run_title(place, run)}: {run['summary']}" for place, run in listed[:MAX_ROWS]]
-    return joined([table(["Run", *RUN_HEADINGS], rows, text_columns=2), bullets(told)])
+    rows = [[wording.run_title(place, run), *wording.run_cells(run)] for place, run in listed]
+    told = [f"{wording.run_title(place, run)}: {run['summary']}" for place, run in listed[:MAX_ROWS]]
+    return joined([table(["Run", *wording.RUN_HEADINGS], rows, text_columns=2), bullets(told)])
 
 
 def percentiles(report: Report) -> Markup:
-    shapes = telling_shapes(report)
+    shapes = wording.telling_shapes(report)
     several = len({rank["replica"] for rank in report["ranks"]}) > 1
     steps = [
         (f"{rank['replica'] if several else ''} rank {rank['rank']}", rank["step_ms"])
@@ -90,7 +78,7 @@ def percentiles(report: Report) -> Markup:
     ]
     tables = [
         _figures("ms", [(_title(metric), figures) for metric, figures in report["latency_ms"].items()]),
-        _figures(shapes_title(shapes), [(shape_label(shape), shape["latency_ms"]["e2e"]) for shape in shapes]),
+        _figures(wording.shapes_title(shapes), [(shape_label(shape), shape["latency_ms"]["e2e"]) for shape in shapes]),
         _figures("Steps by rank", sorted(steps, key=lambda named: -named[1]["p99"])),
     ]
     rough = any(
@@ -114,7 +102,7 @@ def flows(report: Report) -> Markup:
 
 
 def gpus(report: Report) -> Markup:
-    (headings, *rows), text_columns = gpu_table(report["gpus"])
+    (headings, *rows), text_columns = wording.gpu_table(report["gpus"])
     return table(headings, rows, text_columns)
 
 
@@ -132,5 +120,5 @@ def _title(metric: str) -> str:
 def _figures(title: str, named: list[tuple[str, Figures]]) -> Markup:
     if len(named) > MAX_ROWS:
         title += f", slowest {MAX_ROWS} of {len(named)}"
-    rows = [[name, *level_cells(figures), number(figures["max"])] for name, figures in named[:MAX_ROWS]]
+    rows = [[name, *wording.level_cells(figures), number(figures["max"])] for name, figures in named[:MAX_ROWS]]
     return table([title, *_FIGURES], rows)

@@ -23,7 +23,7 @@ from laggard.records.verdicts import (
 from laggard.reports.tail.advice import advice_for
 from laggard.reports.tail.contrast import sets_apart
 from laggard.reports.tail.culprits import Part, blame_of, top_culprits
-from laggard.reports.tail.without import Metric, led_to_queues, metrics_of, p99_without
+from laggard.reports.tail.metric import Metric, metrics_of, p99_without
 
 MIN_SHARE = 0.02
 
@@ -41,20 +41,15 @@ def describe_tail(summary: Summary) -> TailAnalysis:
     e2e = metrics.get("e2e")
     in_any_tail = {int(n) for metric in metrics.values() for n in np.flatnonzero(metric.in_tail)}
     charges = {n: charges_of(verdicts[n]) for n in sorted(in_any_tail)}
-    parts = {name: _parts(metric, verdicts, charges) for name, metric in metrics.items()}
+    parts = {name: _parts(metric, charges) for name, metric in metrics.items()}
     several_replicas = len({verdict.replica for verdict in verdicts}) > 1
-    led_to = led_to_queues(verdicts)
     causes: list[TailCause] = []
     for name in sorted(e2e.parts if e2e else ()):
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
         if max(shares.values()) < MIN_SHARE:
             continue
         blame = {
-            metric: blame_of(
-                [part for part in parts[metric] if part.charge["cause"] == name],
-                each.tail_ms(each.ms),
-                several_replicas,
-            )
+            metric: blame_of(name, parts[metric], each.tail_ms(each.ms), several_replicas)
             for metric, each in metrics.items()
         }
         shown = "e2e" if shares["e2e"] >= MIN_SHARE else max(shares, key=shares.__getitem__)
@@ -67,7 +62,7 @@ def describe_tail(summary: Summary) -> TailAnalysis:
                 **blame[shown],
                 "culprits_of": shown,
                 "culprits_by_latency": {metric: each["culprits"] for metric, each in blame.items()},
-                "p99_without_ms": p99_without(name, metrics, led_to.get(name)),
+                "p99_without_ms": p99_without(name, metrics),
                 "advice": advice_for(name, summary.processes, own),
             }
         )
@@ -96,10 +91,10 @@ def _at_least(summary: Summary) -> Latency:
     }
 
 
-def _parts(metric: Metric, verdicts: list[Verdict], charges: dict[int, list[Charge]]) -> list[Part]:
+def _parts(metric: Metric, charges: dict[int, list[Charge]]) -> list[Part]:
     """What each charge added to this latency's tail."""
     return [
-        Part(verdicts[n], charge, float(ms))
+        Part(metric.verdicts[n], charge, float(ms))
         for n in np.flatnonzero(metric.in_tail).tolist()
         for charge in charges[n]
         if (ms := metric.weights[n] * metric.parts[charge["cause"]][n])
@@ -141,7 +136,6 @@ def _slow_ranks(verdict: Verdict) -> Iterator[tuple[Charge, Culprit]]:
     """Those that cost this request enough to notice."""
     if set(STRAGGLER_CAUSES).isdisjoint(verdict.causes):
         return
-    charges = charges_of(verdict)
-    for charge in charges:
+    for charge in charges_of(verdict):
         if charge["cause"] in STRAGGLER_CAUSES and charge["ms"] >= NOTICED_SHARE * verdict.latency_ms:
             yield from ((charge, culprit) for culprit in charge.get("culprits", ()))

@@ -5,6 +5,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.answers.tail import Difference
 from laggard.records.rows import Verdict
+from laggard.reports.figures import quantiles
 
 MIN_SLOW = 12  # The slowest 1% may be too few to compare, so at least this many count as slow.
 MIN_Z = 3.5  # Many things are tried, so a difference must be far beyond chance.
@@ -16,15 +17,6 @@ AMOUNTS = {  # How to say that the slowest had more. The figures are medians.
     "request_bytes": "had larger payloads: typically {slow} bytes, where the others had {rest}",
     "gpu_memory_bytes": "met a fuller GPU: typically {slow} bytes of memory in use, where the others met {rest}",
 }
-
-
-def weighted_quantile(values: Array, weights: Array, level: float) -> float:
-    """NumPy's linear rule, as if each value stood there as often as its weight says."""
-    order = np.argsort(values)
-    below = np.cumsum(weights[order])
-    position = level * (below[-1] - 1)
-    low, high = values[order][np.searchsorted(below, (np.floor(position), np.ceil(position)), side="right")]
-    return float(low + (high - low) * (position % 1))
 
 
 def sets_apart(verdicts: list[Verdict], weights: Array, latency_ms: Array, in_tail: Array) -> list[Difference]:
@@ -57,7 +49,7 @@ def _amount(name: str, values: Array, weights: Array, slow: Array) -> tuple[floa
     theirs, rest = slow & ~np.isnan(values), ~slow & ~np.isnan(values)
     if not theirs.any() or not rest.any():
         return None
-    high, usual = (weighted_quantile(values[side], weights[side], 0.5) for side in (theirs, rest))
+    [high], [usual] = (quantiles(values[side], [0.5], weights[side]) for side in (theirs, rest))
     if high < usual * (1.05 if name == "gpu_memory_bytes" else 1.5):
         return None
     z = (np.sum(values[theirs] > usual) + 0.5 - theirs.sum() / 2) / np.sqrt(theirs.sum() / 4)

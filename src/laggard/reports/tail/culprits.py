@@ -2,15 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from laggard.records.answers.tail import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit
 from laggard.records.rows import Verdict
-from laggard.records.verdicts import Charge, Culprit, culprit_name
+from laggard.records.verdicts import Charge, Culprit, culprit_kind, culprit_name
 
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a culprit is only one of a crowd.
 MAX_NAMED = 3
 MAX_LISTED = 5
+_KINDS: dict[str, CulpritKind] = {  # By the key that a culprit has for it.
+    "request": "requests",
+    "tenant": "tenants",
+    "rank": "ranks",
+    "process": "processes",
+    "gpu": "gpus",
+    "replica": "replicas",
+}
 
 
 class Part(NamedTuple):
@@ -27,16 +35,16 @@ class _Blamed(NamedTuple):
     tenant: str | None = None  # Two tenants may use one id.
 
 
-def blame_of(parts: list[Part], total_ms: float, several_replicas: bool) -> Blame:
-    """`parts` are of one cause. Each culprit's `share` is of `total_ms`, as the cause's own share is."""
+def blame_of(cause: str, parts: list[Part], total_ms: float, several_replicas: bool) -> Blame:
+    """Each culprit's `share` is of `total_ms`, as the cause's own share is."""
+    parts = [part for part in parts if part.charge["cause"] == cause]
     cause_ms = sum(part.ms for part in parts)
     by_culprit: dict[_Blamed, float] = defaultdict(float)
     for part in parts:
         for culprit, ms in _shared_out(part):
-            kind = next((kind for kind, name in _names(culprit).items() if name == culprit_name(culprit)), None)
-            if kind:
-                name = _placed(kind, culprit_name(culprit), part.verdict, several_replicas)
-                by_culprit[_Blamed(kind, name, culprit.get("tenant"))] += ms
+            if key := culprit_kind(culprit):
+                name = _name(culprit, key, part.verdict, several_replicas)
+                by_culprit[_Blamed(_KINDS[key], name, culprit.get("tenant"))] += ms
     least_ms = MIN_SHARE_TO_NAME * cause_ms
     by_tenant = _by_tenant(by_culprit)
     if by_tenant and max(by_tenant.values()) > 2 * max(by_culprit.values()):
@@ -60,13 +68,13 @@ def blame_of(parts: list[Part], total_ms: float, several_replicas: bool) -> Blam
 
 def top_culprits(parts: Iterable[Part], several_replicas: bool) -> CostlyCulprits:
     """By kind, those that cost most over all causes."""
-    totals: dict[CulpritKind, dict[str, dict[str, float]]] = {kind: {} for kind in get_args(CulpritKind)}
+    totals: dict[CulpritKind, dict[str, dict[str, float]]] = {kind: {} for kind in _KINDS.values()}
     for part in parts:
         for culprit, ms in _shared_out(part):
-            for kind, name in _names(culprit).items():
-                if name:
-                    placed = _placed(kind, name, part.verdict, several_replicas)
-                    totals[kind].setdefault(placed, defaultdict(float))[part.charge["cause"]] += ms
+            for key, kind in _KINDS.items():
+                if culprit.get(key) not in (None, ""):
+                    name = _name(culprit, key, part.verdict, several_replicas)
+                    totals[kind].setdefault(name, defaultdict(float))[part.charge["cause"]] += ms
     return {kind: _largest(by_name) for kind, by_name in totals.items()}
 
 
@@ -79,20 +87,10 @@ def _shared_out(part: Part) -> Iterator[tuple[Culprit, float]]:
         yield culprit, part.ms * min(1, culprit.get("ms", 0) / whole_ms)
 
 
-def _names(culprit: Culprit) -> dict[CulpritKind, str | None]:
-    return {
-        "requests": culprit.get("request"),
-        "processes": culprit.get("process"),
-        "ranks": culprit_name({"rank": culprit["rank"]}) if "rank" in culprit else None,
-        "gpus": culprit.get("gpu"),
-        "replicas": culprit.get("replica"),
-        "tenants": culprit.get("tenant"),
-    }
-
-
-def _placed(kind: CulpritKind, name: str, verdict: Verdict, several_replicas: bool) -> str:
+def _name(culprit: Culprit, key: str, verdict: Verdict, several_replicas: bool) -> str:
     """Every replica has a rank 0 and a process called `engine`."""
-    is_ambiguous = several_replicas and verdict.replica and kind in ("ranks", "processes")
+    name = culprit_name({"rank": culprit["rank"]}) if key == "rank" else str(culprit.get(key))
+    is_ambiguous = several_replicas and verdict.replica and key in ("rank", "process")
     return f"{name} of {verdict.replica}" if is_ambiguous else name
 
 

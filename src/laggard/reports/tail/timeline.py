@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from laggard.records.answers.timelines import SlowestPoint, TailTimeline
 from laggard.records.selection import Selection
-from laggard.records.sketch import GAMMA, quantiles_ns
+from laggard.records.sketch import GAMMA
 from laggard.records.summary import Distribution, TimeRange
 from laggard.reports.buckets import bucket_size_s
-from laggard.reports.figures import figures
+from laggard.reports.figures import bin_ms, figures
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.digests import HOUR_S
@@ -83,7 +83,7 @@ def _tail(bucket: Bucket) -> _Tail:
     key, requests, total_ms = 0, 0, 0.0
     for key in sorted(bucket.bins, reverse=True):
         requests += bucket.bins[key]
-        total_ms += bucket.bins[key] * min(quantiles_ns({key: 1}, [0])[0] / 1e6, bucket.max_ms)
+        total_ms += bucket.bins[key] * min(bin_ms(key), bucket.max_ms)
         if requests >= wanted:
             break
     return _Tail(GAMMA ** (key - 1) / 1e6 if key else 0.0, requests, total_ms)

@@ -7,7 +7,8 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.latency import chunk_times, measure
 from laggard.records.rows import OUTCOMES, Request, Trace
-from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
+from laggard.reports.figures import bin_ms, exact_gaps
+from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, gaps_of
 
 
 class Gatherer:
@@ -62,11 +63,9 @@ def _row(request: Request) -> list[float | None]:
 
 
 def _gaps(by_row: dict[int, Request], traces: list[Trace]) -> Values:
-    """As in a report: exact if every request's chunks were kept, and otherwise from the sketches."""
     with_gaps = {row: each for row, each in by_row.items() if each.outcome == "completed" and each.gap_bins}
-    requests, chunks = with_gaps.values(), chunk_times(traces)
-    if all((each.end_ns, each.id) in chunks for each in requests):
-        ms = [np.diff(chunks[each.end_ns, each.id]) / 1e6 for each in requests]
+    requests = with_gaps.values()
+    if (ms := exact_gaps(requests, chunk_times(traces))) is not None:
         return gaps_of(list(with_gaps), ms, [np.ones(each.size) for each in ms])
     ms = [floats(map(bin_ms, each.gap_bins)) for each in requests]
     return gaps_of(list(with_gaps), ms, [floats(each.gap_counts) for each in requests])

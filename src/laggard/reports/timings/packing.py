@@ -29,7 +29,7 @@ class _Packed(msgspec.Struct):
 
 
 def pack(timings: Timings) -> dict[str, Any]:
-    """For msgspec, which writes NaN as null."""
+    """For a baseline's file or the collector's answer: only numbers and causes' names. msgspec writes NaN as null."""
     rows, ms, times = timings.gaps
     return {
         "format": FORMAT,

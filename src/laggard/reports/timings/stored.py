@@ -7,10 +7,11 @@ from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
+from laggard.reports.figures import bin_ms
 from laggard.reports.sample import reweighted
 from laggard.reports.tail.contrast import MIN_SLOW
 from laggard.reports.timings.causes import Charged, cause_times
-from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, bin_ms, gaps_of
+from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, gaps_of
 from laggard.store.database import Database
 from laggard.store.queries.comparing import Sampler, charges
 from laggard.store.queries.summary import dropped_requests

@@ -1,14 +1,12 @@
 """The timings of a run or a range, or of an even sample of it."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.records.rows import OUTCOMES
-from laggard.records.sketch import quantiles_ns
 
 SIZES = ("prompt_tokens", "output_tokens", "request_bytes")
 INPUT_SIZES = ("prompt_tokens", "request_bytes")  # All that the time to the first token can follow.
@@ -84,8 +82,3 @@ def gaps_of(rows: list[int], ms: list[Array], counts: list[Array]) -> Values:
     return Values(
         np.repeat(np.array(rows, dtype=int), lengths), *(np.concatenate([[], *each]) for each in (ms, counts))
     )
-
-
-@cache
-def bin_ms(key: int) -> float:
-    return quantiles_ns({key: 1}, [0])[0] / 1e6

@@ -1,14 +1,14 @@
 """All the what-ifs that were asked."""
 
-import numpy as np
-
 from laggard.records.answers.whatif import FanOut, Hedge, WhatIf
 from laggard.records.rows import Verdict
 from laggard.records.summary import LEVELS, Distribution, Latency
 from laggard.records.verdicts import DIVIDED
+from laggard.reports.figures import quantiles
 from laggard.reports.timings.table import Timings
-from laggard.reports.whatif import fan_out, hedge
 from laggard.reports.whatif.asked import Asked, Delay
+from laggard.reports.whatif.fan_out import OF_A_FAN_OUT, fan_out
+from laggard.reports.whatif.hedge import OF_A_HEDGE, hedge
 from laggard.reports.whatif.without import Removals
 
 WAITED_FOR = ("ttft", "e2e")
@@ -25,16 +25,16 @@ def what_if(timings: Timings, verdicts: list[tuple[Verdict, int]], asked: Asked)
     fan_outs: list[FanOut] = [
         {
             "calls": calls,
-            "latency_ms": {metric: fan_out.fan_out(timings, metric, calls) for metric in metrics},
-            "assumptions": fan_out.ASSUMPTIONS,
+            "latency_ms": {metric: fan_out(timings, metric, calls) for metric in metrics},
+            "assumptions": OF_A_FAN_OUT,
         }
         for calls in asked.fan_outs
     ]
     hedges: list[Hedge] = [
         {
             "percentile": f"p{100 * delay.level:g}" if delay.level else None,
-            "latency_ms": {metric: hedge.hedge(timings, metric, delay) for metric in metrics},
-            "assumptions": hedge.ASSUMPTIONS,
+            "latency_ms": {metric: hedge(timings, metric, delay) for metric in metrics},
+            "assumptions": OF_A_HEDGE,
         }
         for delay in asked.hedges
     ]
@@ -56,7 +56,7 @@ def _of_all(timings: Timings) -> Latency:
     """Timings may be an even sample, so their counts are scaled up to all completed requests."""
     scale = timings.outcomes.get("completed", 0) / max(1, int(timings.ended("completed").sum()))
     return {
-        metric: Distribution(round(ms.size * scale), np.quantile(ms, list(LEVELS.values())).tolist(), float(ms.max()))
+        metric: Distribution(round(ms.size * scale), quantiles(ms, list(LEVELS.values())), float(ms.max()))
         for metric in DIVIDED
         if (ms := timings.values(metric).ms).size
     }

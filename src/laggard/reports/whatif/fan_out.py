@@ -4,10 +4,11 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.records.answers.whatif import Cases
+from laggard.reports.figures import quantiles
 from laggard.reports.timings.table import Timings
-from laggard.reports.whatif.tail import SHOWN_LEVELS, figures, tail_of
+from laggard.reports.whatif.tail import SHOWN_LEVELS, percentiles, tail_of
 
-ASSUMPTIONS = [
+OF_A_FAN_OUT = [
     "Each call is like a measured request, and the extra calls slow nothing down.",
     "Independent: the calls have nothing in common. Close in time: they fare like as many requests in a row.",
 ]
@@ -19,7 +20,7 @@ def fan_out(timings: Timings, metric: str, calls: int) -> Cases:
     levels = [level ** (1 / calls) for level in SHOWN_LEVELS]
     return {
         "measured": tail_of(ms, ms.size),
-        "independent": figures(np.quantile(ms, levels), ms.size, levels),
+        "independent": percentiles(quantiles(ms, levels), ms.size, levels),
         "close_in_time": tail_of(slowest_in_a_row(ms, calls), ms.size / calls) if ms.size >= calls else None,
     }
 

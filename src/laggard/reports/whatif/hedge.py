@@ -4,11 +4,12 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.records.answers.whatif import HedgedCases
+from laggard.reports.figures import quantiles
 from laggard.reports.timings.table import INPUT_SIZES, SIZES, Timings
 from laggard.reports.whatif.asked import Delay
-from laggard.reports.whatif.tail import SHOWN_LEVELS, figures, tail_of
+from laggard.reports.whatif.tail import SHOWN_LEVELS, percentiles, tail_of
 
-ASSUMPTIONS = [
+OF_A_HEDGE = [
     "The copy fares like another request of about the same lengths. The loser is cancelled at once.",
     "Independent: any such request, as on another replica. Close in time: the next one sent after the delay.",
     "The extra load slows nothing down. Near capacity it does, and hedging can make the tail worse.",
@@ -19,7 +20,7 @@ CLASSES_PER_DOUBLING = 2
 
 def hedge(timings: Timings, metric: str, delay: Delay) -> HedgedCases:
     rows, ms, _ = timings.values(metric)
-    delay_ms = delay.ms or float(np.quantile(ms, delay.level or 0))
+    delay_ms = delay.ms or quantiles(ms, [delay.level or 0])[0]
     starts_ms, random = timings.column("start_ms")[rows], np.random.default_rng(0)
     # If no other request has about its lengths, a request's copy is as slow as the request.
     anywhere, next_sent = np.tile(ms, (max(1, PAIRS // ms.size), 1)), ms.copy()
@@ -35,7 +36,7 @@ def hedge(timings: Timings, metric: str, delay: Delay) -> HedgedCases:
         # The copy runs from the delay until one of the two has answered.
         "extra_time": round(float(np.maximum(independent - delay_ms, 0).mean() / ms.mean()), 6) if ms.any() else None,
         "measured": tail_of(ms, ms.size),
-        "independent": figures(np.quantile(independent, SHOWN_LEVELS, axis=1).mean(axis=1), ms.size),
+        "independent": percentiles(np.quantile(independent, SHOWN_LEVELS, axis=1).mean(axis=1), ms.size),
         "close_in_time": tail_of(np.minimum(ms, delay_ms + next_sent), ms.size),
     }
 

@@ -9,14 +9,16 @@ from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
 from laggard.records.answers.whatif import P99Without, WithoutCause, WithoutTenant
+from laggard.records.groups import grouped
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS, Latency
-from laggard.records.verdicts import ENOUGH_JUDGED, Culprit, charges_of
+from laggard.records.verdicts import ENOUGH_JUDGED
 from laggard.reports.figures import enough_for
-from laggard.reports.tail.without import Metric, led_to_queues, metrics_of, p99_without
+from laggard.reports.tail.metric import metrics_of, p99_without
 from laggard.reports.whatif.asked import TENANT
 
+_IN_ORDER = ["ttft", "max_gap", "e2e"]
 OF_A_CAUSE = [
     "Each request loses the time that its verdict gives this cause.",
     "Those that it hit also met its backlog, so they get the usual load instead.",
@@ -34,9 +36,7 @@ class Removals:
         """`of_all` is of every completed request, judged or not."""
         self._verdicts, self._weights = [verdict for verdict, _ in sample], floats(weight for _, weight in sample)
         metrics = metrics_of(self._verdicts, self._weights, of_all or {})
-        self._metrics: dict[str, Metric] = {
-            name: metrics[name] for name in ("ttft", "max_gap", "e2e") if name in metrics
-        }
+        self._metrics = {name: metrics[name] for name in _IN_ORDER if name in metrics}
         self._blame = [_blame(verdict) for verdict in self._verdicts]
         self.unjudged = metrics["e2e"].coverage.unjudged
 
@@ -60,7 +60,7 @@ class Removals:
         met = any(name in verdict.causes for verdict in self._verdicts)
         then: Mapping[str, float | None] = {metric: each.p99_if(each.ms) for metric, each in self._metrics.items()}
         if met:
-            then = p99_without(name, self._metrics, led_to_queues(self._verdicts).get(name))
+            then = p99_without(name, self._metrics)
         assumptions = OF_A_CAUSE if met else ["No verdict names this cause. It was absent, or could not be seen."]
         everyone = np.ones(len(self._verdicts), dtype=bool)
         return {"cause": name, "p99_ms": self._figures(then, everyone), "assumptions": assumptions}
@@ -76,9 +76,8 @@ class Removals:
         ]
         if stay.all() and not blame:
             known = Counter(verdict.tenant for verdict in self._verdicts if verdict.tenant).most_common(5)
-            fix = (
-                f"give one such as {', '.join(repr(name[:40]) for name, _ in known)}" if known else "none has a tenant"
-            )
+            examples = ", ".join(repr(name[:40]) for name, _ in known)
+            fix = f"give one such as {examples}" if known else "none has a tenant"
             raise LaggardError(f"no diagnosed request is of tenant {tenant[:40]!r}; {fix}")
         then = {}
         for name, metric in self._metrics.items():
@@ -103,22 +102,17 @@ class Removals:
 
 def _blame(verdict: Verdict) -> dict[tuple[str, str], float]:
     """By cause and tenant, the share of that cause's time."""
-    shares: dict[tuple[str, str], float] = {}
-    charges = charges_of(verdict) if any(verdict.culprit_tenant) else []
-    for charge in charges:
-        behind = charge.get("behind")
-        # Whatever caused the queue takes its part first. The requests that stood in the queue share the rest.
-        part = min(1.0, behind["ms"] / charge["ms"]) if behind and charge["ms"] else 0.0
-        upset = behind.get("culprits", []) if behind else []
-        for culprits, whole in ((upset, part), (charge.get("culprits", []), 1 - part)):
-            for tenant, share in _by_tenant(culprits).items():
-                shares[charge["cause"], tenant] = shares.get((charge["cause"], tenant), 0) + whole * share
-    return shares
-
-
-def _by_tenant(culprits: list[Culprit]) -> dict[str, float]:
-    total_ms, shares = sum(each.get("ms", 0) for each in culprits), defaultdict[str, float](float)
-    for culprit in culprits:
-        if total_ms and (tenant := culprit.get("tenant")):
-            shares[tenant] += culprit.get("ms", 0) / total_ms
+    if not any(verdict.culprit_tenant):
+        return {}
+    # Whatever caused the queue takes its part first. The requests that stood in the queue share the rest.
+    causes = zip(verdict.causes, verdict.cause_ms, verdict.behind_ms, strict=False)
+    behind = {cause: min(1.0, behind_ms / ms) for cause, ms, behind_ms in causes if ms}
+    columns = verdict.culprit_cause, verdict.culprit_is_behind, verdict.culprit_tenant, verdict.culprit_ms
+    shares: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for (cause, is_behind), culprits in grouped(zip(*columns, strict=True), lambda row: row[:2]).items():
+        part = behind.get(cause, 0) if is_behind else 1 - behind.get(cause, 0)
+        total_ms = sum(ms for *_, ms in culprits)
+        for *_, tenant, ms in culprits:
+            if tenant and total_ms:
+                shares[cause, tenant] += part * ms / total_ms
     return shares
