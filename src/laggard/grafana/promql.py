@@ -1,4 +1,4 @@
-"""The PromQL of the panels. Each function gives expressions by their legend."""
+"""The PromQL of the panels. A panel's expressions are given by their legend."""
 
 from collections.abc import Iterable
 
@@ -39,22 +39,14 @@ def p99(metric: str) -> Queries:
     return {"P99": _quantile("p99", _IN_RANGE(_buckets(metric)))}
 
 
-def p99_over_p50(metric: str) -> Queries:
-    counts = _IN_RANGE(_buckets(metric))
-    return {"P99/P50": f"{_quantile('p99', counts)} / {_quantile('p50', counts)}"}
-
-
 def percentiles_over_time(metric: str, levels: Iterable[str]) -> Queries:
     return {level.upper(): _quantile(level, _LATELY(_buckets(metric))) for level in levels}
 
 
-def phases_over_time() -> Queries:
-    return {"{{phase}}": _quantile("p99", _LATELY(f"{families.PHASE}_bucket{{{_MODEL}}}"), "phase")}
-
-
-def outcomes_over_time() -> Queries:
-    return {"{{outcome}}": f"sum by (outcome) ({_LATELY(f'{families.REQUESTS}{{{_MODEL}}}')})"}
-
+_E2E_BUCKETS = _IN_RANGE(_buckets("e2e"))
+P99_OVER_P50 = {"P99/P50": f"{_quantile('p99', _E2E_BUCKETS)} / {_quantile('p50', _E2E_BUCKETS)}"}
+PHASES_OVER_TIME = {"{{phase}}": _quantile("p99", _LATELY(f"{families.PHASE}_bucket{{{_MODEL}}}"), "phase")}
+OUTCOMES_OVER_TIME = {"{{outcome}}": f"sum by (outcome) ({_LATELY(f'{families.REQUESTS}{{{_MODEL}}}')})"}
 
 _E2E = families.LATENCY["e2e"].name
 _P99_S = f"scalar({_quantile('p99', _IN_RANGE(f'{_E2E}_bucket'))})"
@@ -97,16 +89,12 @@ def p99_by_shape(metric: str) -> Queries:
     return _ranked_shapes(_of_shapes(metric, "p99"))
 
 
-def p99_over_p50_by_shape() -> Queries:
-    return _ranked_shapes(f"{_of_shapes('e2e', 'p99')} / {_of_shapes('e2e', 'p50')}")
-
-
 def p99_by_shape_over_time(metric: str) -> Queries:
     return {"{{shape}}": _quantile("p99", _LATELY(f"{families.SHAPE_LATENCY[metric]}_bucket"), "shape")}
 
 
-def requests_by_shape() -> Queries:
-    return {"{{shape}}": f"sort_desc(round({_SHAPE_REQUESTS}) > 0)"}
+P99_OVER_P50_BY_SHAPE = _ranked_shapes(f"{_of_shapes('e2e', 'p99')} / {_of_shapes('e2e', 'p50')}")
+REQUESTS_BY_SHAPE = {"{{shape}}": f"sort_desc(round({_SHAPE_REQUESTS}) > 0)"}
 
 
 def slower_than(limits_s: tuple[float, ...]) -> Queries:
@@ -119,23 +107,10 @@ def slower_than(limits_s: tuple[float, ...]) -> Queries:
     return {f"over {limit_s:g} s": f"{within('+Inf')} - {within(float(limit_s))}" for limit_s in limits_s}
 
 
-def stragglers() -> Queries:
-    lost = f"sum by (replica, rank) ({_IN_RANGE(f'{families.STRAGGLER_TIME}{{{_REPLICA}}}')})"
-    return {_RANK: f"sort_desc(topk({MAX_LINES}, {lost} > 0))"}
-
-
 def _worst_lines(gauge: str | Family, lowest: bool = False) -> str:
     """The same lines all along the chart, which a bare `topk` would not keep."""
     pick, extreme = ("bottomk", "min") if lowest else ("topk", "max")
     return f"{gauge} and {pick}({MAX_LINES}, {extreme}_over_time({gauge}[$__range] @ end()))"
-
-
-def lag_over_time() -> Queries:
-    return {_RANK: _worst_lines(f"{families.RANK_LAG}{{{_REPLICA}}}")}
-
-
-def steps_over_time() -> Queries:
-    return {_RANK: _worst_lines(f'{families.RANK_STEP}{{{_REPLICA}, percentile="p99"}}')}
 
 
 def gpus_over_time(field: str) -> Queries:
@@ -143,37 +118,18 @@ def gpus_over_time(field: str) -> Queries:
     return {_GPU: _worst_lines(reading.family, lowest=reading.worst == "min")}
 
 
-def throttled_over_time() -> Queries:
-    return {"{{reason}}": f"count by (reason) ({families.GPU_REASON})"}
+_LOST = f"sum by (replica, rank) ({_IN_RANGE(f'{families.STRAGGLER_TIME}{{{_REPLICA}}}')})"
+STRAGGLERS = {_RANK: f"sort_desc(topk({MAX_LINES}, {_LOST} > 0))"}
+LAG_OVER_TIME = {_RANK: _worst_lines(f"{families.RANK_LAG}{{{_REPLICA}}}")}
+STEPS_OVER_TIME = {_RANK: _worst_lines(f'{families.RANK_STEP}{{{_REPLICA}, percentile="p99"}}')}
+THROTTLED_OVER_TIME = {"{{reason}}": f"count by (reason) ({families.GPU_REASON})"}
+GPU_EVENTS_OVER_TIME = {"{{gpu}} {{kind}} {{code}}": _worst_lines(families.GPU_EVENTS)}
 
+BUDGET_LEFT = {_OBJECTIVE: f"sort(bottomk({MAX_LINES}, {families.BUDGET_LEFT}))"}
+BUDGET_OVER_TIME = {_OBJECTIVE: _worst_lines(families.BUDGET_LEFT, lowest=True)}
+BURN_OVER_TIME = {f"{_OBJECTIVE} ({{{{window}}}})": _worst_lines(families.BURN_RATE)}
+MISSED_OVER_TIME = {"{{objective}}": f"sum by (objective) (1 - {families.OBJECTIVE_MET})"}
 
-def gpu_events_over_time() -> Queries:
-    return {"{{gpu}} {{kind}} {{code}}": _worst_lines(families.GPU_EVENTS)}
-
-
-def budget_left() -> Queries:
-    return {_OBJECTIVE: f"sort(bottomk({MAX_LINES}, {families.BUDGET_LEFT}))"}
-
-
-def budget_over_time() -> Queries:
-    return {_OBJECTIVE: _worst_lines(families.BUDGET_LEFT, lowest=True)}
-
-
-def burn_over_time() -> Queries:
-    return {f"{_OBJECTIVE} ({{{{window}}}})": _worst_lines(families.BURN_RATE)}
-
-
-def missed_over_time() -> Queries:
-    return {"{{objective}}": f"sum by (objective) (1 - {families.OBJECTIVE_MET})"}
-
-
-def drops_over_time() -> Queries:
-    return {"{{stage}}": f"sum by (stage) ({_LATELY(families.DROPPED)}) > 0"}
-
-
-def agent_ages() -> Queries:
-    return {"{{agent}}": f"sort_desc(topk({MAX_LINES}, {families.AGENT_AGE}))"}
-
-
-def backlog_over_time() -> Queries:
-    return {"waiting": f"sum({families.BACKLOG})"}
+DROPS_OVER_TIME = {"{{stage}}": f"sum by (stage) ({_LATELY(families.DROPPED)}) > 0"}
+AGENT_AGES = {"{{agent}}": f"sort_desc(topk({MAX_LINES}, {families.AGENT_AGE}))"}
+BACKLOG_OVER_TIME = {"waiting": f"sum({families.BACKLOG})"}

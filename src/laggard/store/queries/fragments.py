@@ -20,6 +20,24 @@ SHAPE_NAME = (  # As `shape_name` spells it.
 )
 
 
+def is_over(ms: str) -> str:
+    """This, and the next two, are an objective's rule as `records/counting.py` has it. They read `bad_from_ms`."""
+    return f"ifNull({ms} >= bad_from_ms, 0)"
+
+
+UNANSWERED = f"(ttft_ms IS NULL AND ifNull(output_tokens, 0) = 0 AND {is_over('e2e_ms')})"
+
+
+def judged_requests(condition: str, of_ttft: str, bad_from_ms: str) -> str:
+    """A row for each request that counts for an objective on TTFT or else end to end, and whether it is `bad`."""
+    bad = f"outcome = 'failed' OR {is_over('ms')} OR (of_ttft AND outcome = 'cancelled' AND {UNANSWERED})"
+    return (
+        f"(WITH {of_ttft} AS of_ttft, {bad_from_ms} AS bad_from_ms,\n  if(of_ttft, ttft_ms, e2e_ms) AS ms\n"
+        f"SELECT end_ns, {bad} AS bad\n"
+        f"FROM requests WHERE {condition}\n  AND (bad OR ms IS NOT NULL AND (outcome = 'completed' OR of_ttft)))"
+    )
+
+
 def gpu_reading(field: str) -> str:
     """In base units. An idle GPU drops its clock and slows nobody, so that clock is left out."""
     _, worst, scale = GPU_READINGS[field]

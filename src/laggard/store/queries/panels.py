@@ -1,4 +1,4 @@
-"""The SQL of the Grafana panels about requests, with the macros of Grafana's ClickHouse data source.
+"""The SQL of the Grafana panels, with the macros of Grafana's ClickHouse data source.
 
 A chart's query gives `time`, `series` and `Value`; bars and lists give the last two. Times are seconds.
 """
@@ -6,12 +6,21 @@ A chart's query gives `time`, `series` and `Value`; bars and lists give the last
 from collections.abc import Iterable
 
 from laggard.records.latency import PHASES
-from laggard.records.metrics import MIN_SHAPE_REQUESTS
+from laggard.records.metrics import GPU_READINGS, MAX_LINES, MIN_SHAPE_REQUESTS
 from laggard.records.rows import TABLES
 from laggard.records.summary import LEVELS
+from laggard.records.throttle import REASONS
 from laggard.records.verdicts import NO_VERDICT
 from laggard.store import estimators
-from laggard.store.queries.fragments import BY_CAUSE, SHAPE_NAME
+from laggard.store.queries.fragments import (
+    BY_CAUSE,
+    IDLE_BIT,
+    SHAPE_NAME,
+    gpu_reading,
+    judged_requests,
+    rank_lags,
+    straggler_losses,
+)
 
 MAX_ROWS = 100
 MAX_CHOICES = 1000
@@ -78,29 +87,21 @@ def p99(metric: str) -> str:
     return f"SELECT {_percentile(metric, 'p99')} AS Value\n{_measured(metric)}\nHAVING count() > 0"
 
 
-def p99_over_p50(metric: str) -> str:
-    ratio = f"({_percentile(metric, 'p99')}) / nullIf({_percentile(metric, 'p50')}, 0)"
-    return f"SELECT {ratio} AS Value\n{_measured(metric)}\nHAVING count() > 0"
-
-
 def percentiles_over_time(metric: str, levels: Iterable[str]) -> str:
     return _as_series({level.upper(): _percentile(metric, level) for level in levels}, _measured(metric))
 
 
-def phases_over_time() -> str:
-    columns = ", ".join(f"{phase}_ms" for phase in PHASES)
-    return (
-        f"SELECT {_TIME}, series, {_percentile('phase', 'p99')} AS Value\n"
-        f"FROM requests ARRAY JOIN {list(PHASES)} AS series, [{columns}] AS phase_ms\n"
-        f"WHERE {_COMPLETED} AND phase_ms IS NOT NULL\nGROUP BY time, series ORDER BY time"
-    )
-
-
-def outcomes_over_time() -> str:
-    return (
-        f"SELECT {_TIME}, outcome AS series, count() / $__interval_s AS Value FROM requests\n"
-        f"WHERE {_CHOSEN}\nGROUP BY time, series ORDER BY time"
-    )
+_SPREAD = f"({_percentile('e2e', 'p99')}) / nullIf({_percentile('e2e', 'p50')}, 0)"
+P99_OVER_P50 = f"SELECT {_SPREAD} AS Value\n{_measured('e2e')}\nHAVING count() > 0"
+PHASES_OVER_TIME = (
+    f"SELECT {_TIME}, series, {_percentile('phase', 'p99')} AS Value\n"
+    f"FROM requests ARRAY JOIN {list(PHASES)} AS series, [{', '.join(f'{it}_ms' for it in PHASES)}] AS phase_ms\n"
+    f"WHERE {_COMPLETED} AND phase_ms IS NOT NULL\nGROUP BY time, series ORDER BY time"
+)
+OUTCOMES_OVER_TIME = (
+    f"SELECT {_TIME}, outcome AS series, count() / $__interval_s AS Value FROM requests\n"
+    f"WHERE {_CHOSEN}\nGROUP BY time, series ORDER BY time"
+)
 
 
 def _time_by_cause(only_tail: bool) -> str:
@@ -114,13 +115,6 @@ def _time_by_cause(only_tail: bool) -> str:
     )
 
 
-def tail_shares() -> str:
-    return (
-        f"{_WITH_TAIL}\nSELECT cause AS series, sum(ms) / sum(sum(ms)) OVER () AS Value\n"
-        f"FROM {_time_by_cause(only_tail=True)}\nGROUP BY series HAVING {_SOME_TIME} ORDER BY Value DESC"
-    )
-
-
 def causes_over_time(only_tail: bool) -> str:
     sql = (
         f"SELECT {_TIME}, cause AS series, sum(ms) / 1000 / $__interval_s AS Value\nFROM {_time_by_cause(only_tail)}\n"
@@ -129,21 +123,28 @@ def causes_over_time(only_tail: bool) -> str:
     return f"{_WITH_TAIL}\n{sql}" if only_tail else sql
 
 
-def tail_culprits() -> str:
-    """Each culprit with its own part of a cause. Ranks and processes have the same names on every replica."""
+TAIL_SHARES = (
+    f"{_WITH_TAIL}\nSELECT cause AS series, sum(ms) / sum(sum(ms)) OVER () AS Value\n"
+    f"FROM {_time_by_cause(only_tail=True)}\nGROUP BY series HAVING {_SOME_TIME} ORDER BY Value DESC"
+)
+# Each culprit with its own part of a cause. Ranks and processes have the same names on every replica.
+TAIL_CULPRITS = (
+    f"{_WITH_TAIL}\nSELECT cause, culprit, replica, count() AS requests, sum(ms) / 1000 AS lost\n"
+    f"FROM (SELECT * FROM verdicts WHERE {_COMPLETED}\n  AND latency_ms >= from_ms)\n"
+    "ARRAY JOIN culprit_cause AS cause, culprit_is_behind AS is_behind, culprit_name AS culprit, culprit_ms AS ms\n"
+    "WHERE NOT is_behind GROUP BY cause, culprit, replica ORDER BY lost DESC LIMIT 10"
+)
+
+
+def _ranked_shapes(figure: str, metric: str) -> str:
     return (
-        f"{_WITH_TAIL}\nSELECT cause, culprit, replica, count() AS requests, sum(ms) / 1000 AS lost\n"
-        f"FROM (SELECT * FROM verdicts WHERE {_COMPLETED}\n  AND latency_ms >= from_ms)\n"
-        "ARRAY JOIN culprit_cause AS cause, culprit_is_behind AS is_behind, culprit_name AS culprit, culprit_ms AS ms\n"
-        "WHERE NOT is_behind GROUP BY cause, culprit, replica ORDER BY lost DESC LIMIT 10"
+        f"SELECT {SHAPE_NAME} AS series, {figure} AS Value\n{_measured(metric)}\n"
+        f"GROUP BY series HAVING {_ENOUGH} ORDER BY Value DESC"
     )
 
 
 def p99_by_shape(metric: str) -> str:
-    return (
-        f"SELECT {SHAPE_NAME} AS series, {_percentile(metric, 'p99')} AS Value\n{_measured(metric)}\n"
-        f"GROUP BY series HAVING {_ENOUGH} ORDER BY Value DESC"
-    )
+    return _ranked_shapes(_percentile(metric, "p99"), metric)
 
 
 def p99_by_shape_over_time(metric: str) -> str:
@@ -153,16 +154,10 @@ def p99_by_shape_over_time(metric: str) -> str:
     )
 
 
-def requests_by_shape() -> str:
-    return f"SELECT {SHAPE_NAME} AS series, count() AS Value\n{_measured('e2e')}\nGROUP BY series ORDER BY Value DESC"
-
-
-def p99_over_p50_by_shape() -> str:
-    ratio = f"({_percentile('e2e', 'p99')}) / nullIf({_percentile('e2e', 'p50')}, 0)"
-    return (
-        f"SELECT {SHAPE_NAME} AS series, {ratio} AS Value\n{_measured('e2e')}\n"
-        f"GROUP BY series HAVING {_ENOUGH} ORDER BY Value DESC"
-    )
+P99_OVER_P50_BY_SHAPE = _ranked_shapes(_SPREAD, "e2e")
+REQUESTS_BY_SHAPE = (
+    f"SELECT {SHAPE_NAME} AS series, count() AS Value\n{_measured('e2e')}\nGROUP BY series ORDER BY Value DESC"
+)
 
 
 def slower_than(limits_s: tuple[float, ...]) -> str:
@@ -199,29 +194,61 @@ def slowest() -> str:
     )
 
 
-def _judged() -> str:
-    """A row for each request that counts for the objective in the variables, by the rule of `records/counting.py`."""
+# The objective in the dashboard's variables.
+_JUDGED = judged_requests(_CHOSEN, f"{_variable('metric')} = 'ttft'", f"toFloat64({_variable('limit_ms')})")
+_ALLOWED = f"(1 - toFloat64({_variable('percent')}) / 100)"
+_BURN, _SPENT = f"avg(bad) / {_ALLOWED}", f"sum(sum(bad)) OVER (ORDER BY time) / sum(count()) OVER () / {_ALLOWED}"
+_BY_TIME = "GROUP BY time ORDER BY time"
+BUDGET_LEFT = f"SELECT 'in this range' AS series, 1 - {_BURN} AS Value FROM {_JUDGED}\nHAVING count() > 0"
+BUDGET_OVER_TIME = f"SELECT {_TIME}, 'left' AS series, 1 - {_SPENT} AS Value\nFROM {_JUDGED}\n{_BY_TIME}"
+BURN_OVER_TIME = f"SELECT {_TIME}, 'burn' AS series, {_BURN} AS Value\nFROM {_JUDGED}\n{_BY_TIME}"
+
+
+_RANK = "concat(replica, ' rank ', toString(rank)) AS series"
+_RANKS = f"{during('ranks')} AND {chosen('replica')}"
+
+
+def _worst_lines(points: str, lowest: bool = False) -> str:
+    """So that a chart of 512 GPUs can be read."""
+    order = "min(Value)" if lowest else "max(Value) DESC"
+    worst = f"SELECT series FROM points GROUP BY series ORDER BY {order}, series LIMIT {MAX_LINES}"
     return (
-        f"(WITH {_variable('metric')} = 'ttft' AS of_ttft, toFloat64({_variable('limit_ms')}) AS limit_ms,\n"
-        "  if(of_ttft, ttft_ms, e2e_ms) AS ms,\n"
-        "  outcome = 'cancelled' AND ms IS NULL AND ifNull(output_tokens, 0) = 0 AND e2e_ms >= limit_ms AS unanswered\n"
-        "SELECT end_ns, outcome = 'failed' OR ifNull(ms >= limit_ms OR unanswered, 0) AS bad FROM requests\n"
-        f"WHERE {_CHOSEN}\n  AND (bad OR ms IS NOT NULL AND (outcome = 'completed' OR of_ttft)))"
+        f"WITH points AS (\n{points}\nGROUP BY time, series HAVING Value IS NOT NULL)\n"
+        f"SELECT time, series, Value FROM points WHERE series IN ({worst}) ORDER BY time"
     )
 
 
-_ALLOWED = f"(1 - toFloat64({_variable('percent')}) / 100)"
+def gpus_over_time(field: str) -> str:
+    name = "concat(host, ':', ifNull(toString(`index`), ''), ' ', uuid) AS series"
+    points = f"SELECT {bucket('t_ns')}, {name}, {gpu_reading(field)} AS Value\nFROM gpus WHERE {during('gpus')}"
+    return _worst_lines(points, lowest=GPU_READINGS[field].worst == "min")
 
 
-def budget_left() -> str:
-    return f"SELECT 'in this range' AS series, 1 - avg(bad) / {_ALLOWED} AS Value FROM {_judged()}\nHAVING count() > 0"
+_BLAMING = f"{during('verdicts')} AND {chosen('replica')} AND outcome = 'completed'"
+STRAGGLERS = (
+    f"SELECT {_RANK}, sum(lost_ms) / 1000 AS Value\nFROM {straggler_losses(_BLAMING)} WHERE is_noticed\n"
+    f"GROUP BY series ORDER BY Value DESC LIMIT {MAX_LINES}"
+)
+LAG_OVER_TIME = _worst_lines(f"SELECT {bucket('began_ns')}, {_RANK}, avg(lag_s) AS Value\nFROM {rank_lags(_RANKS)}")
+_STEP_P99 = estimators.exact(0.99, "step_ns / 1e9")
+STEPS_OVER_TIME = _worst_lines(f"SELECT {bucket('start_ns')}, {_RANK}, {_STEP_P99} AS Value\nFROM ranks WHERE {_RANKS}")
 
+_THROTTLES = {name: bit for bit, name in REASONS.items() if bit != IDLE_BIT}
+THROTTLED_OVER_TIME = (
+    f"SELECT {bucket('t_ns')}, series, uniqExact(uuid) AS Value\n"
+    f"FROM gpus ARRAY JOIN {list(_THROTTLES)} AS series, {list(_THROTTLES.values())} AS bit\n"
+    f"WHERE {during('gpus')} AND bitAnd(throttle_mask, bit) != 0\nGROUP BY time, series ORDER BY time"
+)
+GPU_EVENTS_OVER_TIME = _worst_lines(
+    f"SELECT {bucket('t_ns')}, concat(uuid, ' ', kind, ' ', ifNull(toString(code), '')) AS series, count() AS Value "
+    f"FROM gpu_events WHERE {during('gpu_events')}"
+)
 
-def budget_over_time() -> str:
-    spent = f"sum(sum(bad)) OVER (ORDER BY time) / sum(count()) OVER () / {_ALLOWED}"
-    return f"SELECT {_TIME}, 'left' AS series, 1 - {spent} AS Value\nFROM {_judged()}\nGROUP BY time ORDER BY time"
-
-
-def burn_over_time() -> str:
-    burn = f"avg(bad) / {_ALLOWED}"
-    return f"SELECT {_TIME}, 'burn' AS series, {burn} AS Value\nFROM {_judged()}\nGROUP BY time ORDER BY time"
+DROPS_OVER_TIME = (
+    f"SELECT {bucket('t_ns')}, stage AS series, sum(`count`) / $__interval_s AS Value FROM drops\n"
+    f"WHERE {during('drops')}\nGROUP BY time, series ORDER BY time"
+)
+AGENT_AGES = (
+    "SELECT agent AS series, toUnixTimestamp64Milli($__toTime_ms) / 1000 - max(t_ns) / 1e9 AS Value FROM agents\n"
+    f"WHERE {during('agents')}\nGROUP BY series ORDER BY Value DESC LIMIT {MAX_LINES}"
+)
