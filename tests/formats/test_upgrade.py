@@ -39,7 +39,7 @@ OLD_TABLES = "SELECT name FROM system.tables WHERE database = currentDatabase() 
 HELD = """
 import os, sys, time
 if sys.orig_argv[-1] == "collector":
-    from laggard.store import from_version_7
+    from laggard.store.schema import from_version_7
     def set_aside(database, real=from_version_7.set_aside):
         while not os.path.exists("go"):
             time.sleep(0.05)

@@ -30,5 +30,9 @@ def test_sql_and_python_agree(database):
         [sketched] = database.rows(f"SELECT {figures} FROM {binned}")
         assert list(sketched) == pytest.approx([ns / 1e6 for ns in quantiles_ns(bins, LEVELS)]), name
 
+        with_a_null = f"(SELECT arrayJoin(arrayPushBack({ms}, NULL)) AS ms)"
+        of_too_many = estimators.several(LEVELS, "ms", estimators.EXACT_BELOW_ROWS)
+        assert database.rows(f"SELECT {of_too_many} FROM {with_a_null}")[0][0] == pytest.approx(sketched), name
+
         over = estimators.sketch_count_from("50", str(list(bins)), str(list(bins.values())))
         assert database.rows(f"SELECT {over}")[0][0] == over_in_sketch(bins, 50), name

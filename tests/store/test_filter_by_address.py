@@ -18,5 +18,5 @@ def test_a_filter_finds_cleaned_rows_and_those_stored_before_names_were_cleaned(
     ]
     write_batch(database, Batch("older", 1, Records(rows)))
     for chosen in (Selection(tenant=ADDRESS), Selection(model=URL), Selection(labels=(("from", URL),))):
-        assert read.count(database, "requests", TimeRange(), chosen) == 2, chosen
-    assert read.count(database, "requests", TimeRange(), Selection(tenant="it's \\ bob")) == 1
+        assert read.chosen("requests", TimeRange(), chosen).count(database) == 2, chosen
+    assert read.chosen("requests", TimeRange(), Selection(tenant="it's \\ bob")).count(database) == 1

@@ -10,6 +10,7 @@ from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import diagnose
 from laggard.files.recording.read import read_recordings
 from laggard.files.recording.write import write_recording
+from laggard.records.hosts import MAX_SKEW_NS, clock_ahead
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import charges_of
@@ -17,6 +18,7 @@ from laggard.reports import stored
 from laggard.reports.fleet import stragglers
 from laggard.runtime.codec import Batch
 from laggard.store import read
+from laggard.store.conditions import within
 from laggard.store.queries.fragments import rank_lags
 from laggard.store.write import write_batch
 from tests.support import two_hosts
@@ -63,14 +65,14 @@ def test_verdicts_reports_and_exports_are_the_same_whatever_the_skew(database, t
         time = TimeRange(ns(-60_000) + n * HOUR, ns(60_000) + n * HOUR)
         report, page = stored.report(database, time), stragglers.describe_fleet(database, time, Selection(), ())
         write_recording(tmp_path / str(n), lambda table, span: read.page(database, table, span)[0], time)
-        lags = f"SELECT rank, began_ns - {n * HOUR}, lag_s FROM {rank_lags(read.within('ranks'))} ORDER BY ALL"
+        lags = f"SELECT rank, began_ns - {n * HOUR}, lag_s FROM {rank_lags(within('ranks', time))} ORDER BY ALL"
         found.append(
             {
                 "live": verdicts(database, time),
                 "exported": {each.id: charges_of(each) for each in diagnose(read_recordings([tmp_path / str(n)]))},
                 "report": [each | {"replica": ""} for each in report["ranks"] + report["stragglers"]],
                 "page": (cells(page), page["devices"][0]["clock_below_percent"]),
-                "grafana": database.rows(lags, **time._asdict()),
+                "grafana": database.rows(lags),
             }
         )
     assert found[0] == found[1] == found[2]
@@ -97,3 +99,11 @@ def test_a_host_whose_batches_come_late_revises_the_verdicts(database, ahead_ns)
     write(database, changed(records, lambda row: row if is_late(row) else None))
     judge_all(database, evaluator)
     assert "gc_pause" in str(verdicts(database))
+
+
+def test_a_step_bounds_how_far_a_ranks_clock_is_ahead():
+    assert clock_ahead(105, 100, 110).may_be_zero
+    assert clock_ahead(130, 100, 110) == (20, 30)
+    assert not clock_ahead(130, 100, 110).may_be_zero
+    assert not clock_ahead(90, 100, 110).may_be_zero
+    assert clock_ahead(101 + MAX_SKEW_NS, 100, 110) is None

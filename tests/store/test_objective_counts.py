@@ -15,7 +15,9 @@ from laggard.reports.objectives.suggest import Baseline, suggest
 from laggard.reports.of_files.columns import Scratch
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
+from laggard.store.conditions import within
 from laggard.store.queries import rollups
+from laggard.store.queries.fragments import judged_requests
 from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, baseline, counts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
@@ -25,6 +27,7 @@ from tests.support.stores import WAYS, fresh_store, roll_up_now, storage
 S, HOUR, DAY = 10**9, 3600 * 10**9, 86400 * 10**9
 STRETCHES = itertools.count(15_000 * DAY, 40 * DAY)
 NUMBERS = itertools.count()
+OUTCOMES = ("completed", "failed", "cancelled")
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -68,6 +71,27 @@ def test_failures_are_bad_and_a_cancel_only_once_the_limit_had_passed(database, 
     assert totals(database, "e2e p99 < 100ms", time) == {"": (10, 5, 2)}
     assert totals(database, "e2e p99 <= 100ms", time) == {"": (10, 4, 2)}
     assert totals(database, "queue p50 < 1s", time) == {}
+
+
+@pytest.mark.parametrize("metric", ["ttft", "e2e"])
+def test_the_rule_is_the_same_in_python_in_the_counts_and_in_grafana(database, time, metric):
+    """A request in each second, for every way to end before, at and after the limit."""
+    rows, text = [], f"{metric} p99 < 100ms"
+    for outcome, e2e_ms, ttft_ms, tokens in itertools.product(OUTCOMES, (50, 100, 500), (None, 10, 100), (None, 0, 3)):
+        end_ns = time.start_ns + len(rows) * S + S
+        if (ttft_ms or 0) <= e2e_ms:
+            first_ns = ttft_ms and end_ns - (e2e_ms - ttft_ms) * MS
+            rows += took(e2e_ms, end_ns, outcome=outcome, first_chunk_ns=first_ns, output_tokens=tokens)
+    store(database, rows)
+    judged = judged_requests(within("requests", time), str(metric == "ttft"), "100")
+    in_grafana = dict(database.rows(f"SELECT end_ns, bad FROM {judged}"))
+    assert in_grafana == {each.t_ns: each.bad for each in counts(database, parse_objective(text), time, S)}
+    for outcome in OUTCOMES:
+        # With a completed request that has the metric, as without one files count nothing.
+        some = [rows[3], *(row for row in rows if row.outcome == outcome and row is not rows[3])]
+        [in_python] = on_files(text, Records(some))
+        bad = [in_grafana[row.end_ns] for row in some if row.end_ns in in_grafana]
+        assert (in_python["total"], in_python["bad"]) == (len(bad), sum(bad)), outcome
 
 
 def test_buckets_are_aligned_and_groups_are_bounded_with_the_largest_first(database, time):

@@ -10,7 +10,7 @@ from laggard.errors import LaggardError
 from laggard.runtime.config.settings import Settings
 from laggard.store.database import Database
 from laggard.store.opening import opened
-from laggard.store.schema import requirements
+from laggard.store.schema import ddl
 from tests.support.stores import pretending, unused_url
 
 
@@ -36,7 +36,7 @@ def test_a_server_that_the_driver_cannot_greet_is_called_too_old():
         raise DatabaseError("Code: 47, e.displayText() = DB::Exception: Unknown identifier: readonly")
 
     with pytest.raises(LaggardError, match=r"too old to connect to, and Laggard needs 25\.8"):
-        requirements.check_version(Database(connect, "system", "ClickHouse"))
+        ddl.check_version(Database(connect, "system", "ClickHouse"))
 
 
 @pytest.mark.parametrize(
@@ -64,5 +64,5 @@ def test_a_store_that_is_made_needs_only_reading_and_writing_until_its_retention
 
 def test_the_manual_names_every_grant():
     page = (Path(__file__).parents[2] / "docs/deploy/clickhouse.md").read_text()
-    grants = {grant for name, each in vars(requirements).items() if name.startswith("TO_") for grant in each}
+    grants = {grant for name, each in vars(ddl).items() if name.startswith("TO_") for grant in each}
     assert {grant for grant in grants if f"`{grant}`" not in page} == set()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from laggard.store import notes
+from laggard.store.conditions import stretches, within_any
 from laggard.store.database import Database
 from laggard.store.schema.tables import SCHEMA
 
@@ -35,7 +36,7 @@ class Changes:
         settled_s = self._database.settled_s()
         from_s = min(self._from_s, settled_s)  # The store's clock may have been set back.
         counts = (
-            f"SELECT toInt64(stored), '{table}', count(), sum(toUInt64({time_column(table)})) "
+            f"SELECT toInt64(stored), '{table}', count(), sum(toUInt64({SCHEMA[table].time})) "
             f"FROM {SCHEMA[table].storage} WHERE stored >= {from_s:d} AND {condition} GROUP BY stored"
             for table, condition in self._conditions.items()
         )
@@ -59,26 +60,7 @@ class Changes:
             self._noted_s, self._noted_at = from_s, time.monotonic()
 
 
-def time_column(table: str) -> str:
-    return next(name for name in SCHEMA[table].key if name.endswith("_ns"))
-
-
 def stored_in(changes: Sequence[Change], table: str) -> str | None:
     """A condition for the rows of these changes in one table, if it has any."""
     seconds = [change.stored_s for change in changes if change.table == table]
     return within_any("stored", stretches(seconds, 1)) if seconds else None
-
-
-def stretches(starts: Iterable[int], length: int, most: int = 200) -> list[tuple[int, int]]:
-    """Covers the periods that begin at `starts`. With too many, the shortest gaps between them are covered too."""
-    ordered = sorted(set(starts))
-    gaps = [n for n in range(1, len(ordered)) if ordered[n] - ordered[n - 1] > length]
-    cuts = sorted(sorted(gaps, key=lambda n: ordered[n - 1] - ordered[n])[: most - 1])
-    edges = zip([0, *cuts], [*cuts, len(ordered)], strict=True)
-    return [(ordered[first], ordered[stop - 1] + length) for first, stop in edges if ordered]
-
-
-def within_any(column: str, spans: Iterable[tuple[int, int]], scale: int = 1) -> str:
-    """A condition that the primary index can use."""
-    terms = (f"{column} >= {first * scale:d} AND {column} < {below * scale:d}" for first, below in spans)
-    return f"({' OR '.join(terms) or 0})"

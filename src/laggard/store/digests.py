@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from laggard.records.groups import grouped
 from laggard.runtime.background import Repeating
-from laggard.store.changes import stretches, within_any
+from laggard.store.conditions import stretches, within_any
 from laggard.store.database import Database
 from laggard.store.rolling import roll_up
 

@@ -4,14 +4,17 @@
 - Sketch: the same rule on the bins of `records/sketch.py`, which is within 0.9% of the exact figure.
 - Prometheus: the store counts values into the buckets of `records/metrics.py`, and `histogram_quantile` does the rest.
 
-ClickHouse's `quantile` draws a random sample, and a t-digest misreads a distribution with two modes: use neither.
+Use no other: ClickHouse's `quantile` draws a random sample, a t-digest misreads a distribution with two modes, and
+`quantileDD` has other bins than the rollups.
 """
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from laggard.records.metrics import LAST_BUCKET, PER_DECADE
 from laggard.records.sketch import GAMMA
+from laggard.records.summary import LEVELS, Distribution
 
 EXACT_BELOW_ROWS = 10_000_000  # An exact percentile holds all its values in memory.
 
@@ -25,12 +28,24 @@ def exact_of_counted(level: float, value: str, count: str) -> str:
     return f"quantileExactWeightedInterpolated({level})({value}, toUInt64({count}))"
 
 
-def several(levels: Sequence[float], value: str, rows: int) -> str:
-    """An array with a percentile for each level. Of too many rows they come from ClickHouse's own sketch, within 1%."""
+def several(levels: Sequence[float], ms: str, rows: int) -> str:
+    """An array with a percentile for each level: exact, or of too many rows from the sketch."""
     listed = ", ".join(map(str, levels))
     if rows < EXACT_BELOW_ROWS:
-        return f"quantilesExactInclusive({listed})({value})"
-    return f"quantilesDD(0.01, {listed})({value})"
+        return f"quantilesExactInclusive({listed})({ms})"
+    # This keeps a count for each value, and so for each bin.
+    binned = sketch_bin_ms(sketch_bin(f"assumeNotNull({ms})"))
+    return f"quantilesExactWeightedInterpolatedIf({listed})({binned}, 1, isNotNull({ms}))"
+
+
+def distribution_sql(value: str, rows: int) -> str:
+    """One column, for `distribution` to read."""
+    return f"(count({value}), {several(list(LEVELS.values()), value, rows)}, max({value}))"
+
+
+def distribution(row: Any) -> Distribution | None:
+    count, percentiles, most = row
+    return Distribution(count, list(percentiles), most) if count else None
 
 
 def sketch_bin(ms: str) -> str:
@@ -38,8 +53,8 @@ def sketch_bin(ms: str) -> str:
 
 
 def sketch_bin_ms(key: str) -> str:
-    """The value that stands for all those in the bin."""
-    return f"if({key} = 0, 0, 2 * pow({GAMMA}, {key}) / ({GAMMA} + 1) / 1e6)"
+    """The value that stands for all those in the bin. `pow` is several times slower than `exp`."""
+    return f"if({key} = 0, 0, exp({key} * {math.log(GAMMA)}) * {2 / (GAMMA + 1) / 1e6})"
 
 
 def from_sketch(level: float, key: str, count: str) -> str:

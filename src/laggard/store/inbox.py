@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -12,23 +12,15 @@ from laggard.records.rows import PROXY, Request, Trace
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store import read
+from laggard.store.conditions import at_ends, ended_between
 from laggard.store.database import Database
+from laggard.store.read import Rows
 
 # How far from a row its id and its trace are looked for: the widest of these that holds few enough rows.
 REACHES_NS = (2 * DAY, 2 * HOUR, 10 * MINUTE)
 MAX_SCANNED = 1_000_000
 MIN_RELATED = 500  # Where all calls have one id or one trace, only the nearest in time are read.
-_LOOKED_UP_BY = (
-    "id",
-    "start_ns",
-    "end_ns",
-    "sources",
-    "clock",
-    "trace_id",
-    "span_ids",
-    "request_bytes",
-    "output_tokens",
-)
+_LOOKED_UP_BY = "id, start_ns, end_ns, sources, clock, trace_id, span_ids, request_bytes, output_tokens"
 
 
 class View(NamedTuple):
@@ -84,15 +76,9 @@ def keep(database: Database, views: Sequence[View], revision: int = 0, withdrawn
     database.insert("inbox", pa.table(columns))
 
 
-def kept(database: Database, condition: str, **parameters: object) -> list[Kept]:
-    """With those that were withdrawn."""
-    sql = f"SELECT payload, toInt64(stored), deleted FROM inbox_rows FINAL WHERE {condition}"
-    return [Kept(_decode(payload), *rest) for payload, *rest in database.rows(sql, **parameters)]
-
-
-def stored(database: Database, condition: str, **parameters: object) -> list[Stored]:
-    sql = f"SELECT {read.columns('requests')}, joined, parts, imported FROM requests WHERE nth = 0 AND {condition}"
-    lines = database.json_lines(sql, **parameters).splitlines()
+def _stored_at(database: Database, ends_ns: Iterable[int]) -> list[Stored]:
+    sql = f"SELECT {read.columns('requests')}, joined, parts, imported FROM requests WHERE nth = 0"
+    lines = (line for ends in at_ends(ends_ns) for line in database.json_lines(f"{sql} AND {ends}").splitlines())
     return [Stored(Request(*row[:-3]), *row[-3:]) for row in map(msgspec.json.decode, lines)]
 
 
@@ -103,12 +89,7 @@ def sent_views(database: Database, condition: str) -> list[Request]:
 
 def sent_requests(database: Database, condition: str) -> list[Request]:
     """With only the fields that they are looked up by."""
-    sql = f"SELECT {', '.join(_LOOKED_UP_BY)} FROM requests_rows WHERE revision = 0 AND {condition}"
-    return [Request(**dict(zip(_LOOKED_UP_BY, row, strict=True))) for row in database.rows(sql)]
-
-
-def at_ends(ends_ns: Iterable[int]) -> str:
-    return f"end_ns IN {sorted(set(ends_ns))}"
+    return Rows("requests_rows", f"revision = 0 AND {condition}").partial_requests(database, _LOOKED_UP_BY)
 
 
 def related(database: Database, rows: Sequence[Request], known: Container[object]) -> tuple[list[Kept], list[Stored]]:
@@ -128,7 +109,7 @@ def related(database: Database, rows: Sequence[Request], known: Container[object
         "ends": sorted({row.end_ns for row in rows}),
         "made_up": f"^(?:{MADE_UP_ID.pattern})$",
     }
-    during = f"end_ns >= {time.start_ns:d} AND start_ns <= {time.end_ns:d} AND {_within(time, HOUR)}"
+    during = f"end_ns BETWEEN {time.start_ns:d} AND {time.end_ns + HOUR:d} AND start_ns <= {time.end_ns:d}"
     distance = f"greatest({time.start_ns:d} - end_ns, start_ns - {time.end_ns:d}, 0)"
     own = "end_ns IN {ends:Array(Int64)}"
 
@@ -143,7 +124,7 @@ def related(database: Database, rows: Sequence[Request], known: Container[object
         ]
         chosen = [f"{during} AND ({' OR '.join(alike)})"]
         if parameters["ids"] or parameters["traces"]:
-            chosen.append(f"{_within(time, reach_ns(database, table, time))} AND ({named})")
+            chosen.append(f"{reach(database, table, time)} AND ({named})")
         nearest = f"ORDER BY NOT {own}, {distance}, end_ns DESC LIMIT {MIN_RELATED + 10 * len(rows)}"
         sql = " UNION ALL ".join(f"(SELECT end_ns FROM {table} WHERE {each} {nearest})" for each in chosen)
         return [end_ns for (end_ns,) in database.rows(sql, **parameters)]
@@ -157,26 +138,26 @@ def related(database: Database, rows: Sequence[Request], known: Container[object
         "output_tokens IN {outputs:Array(Int64)}",
         "sources = ['client'] AND clock = 'epoch'" if not from_tools else "0",
     )
-    return kept_at(database, views), _in_turns(stored, database, requests)
+    return kept_at(database, views), _stored_at(database, requests)
 
 
 def kept_at(database: Database, ends_ns: Iterable[int]) -> list[Kept]:
-    return _in_turns(kept, database, ends_ns)
+    """With those that were withdrawn."""
+    sql = "SELECT payload, toInt64(stored), deleted FROM inbox_rows FINAL"
+    rows = (row for ends in at_ends(ends_ns) for row in database.rows(f"{sql} WHERE {ends}"))
+    return [Kept(_decode(payload), *rest) for payload, *rest in rows]
 
 
 def traces_of(database: Database, requests: Sequence[Stored]) -> dict[tuple[int, str, str, bool], Trace]:
-    def traces(database: Database, condition: str) -> list[Any]:
-        return database.rows(f"SELECT joined, {read.columns('traces')} FROM traces WHERE {condition}")
-
-    found = ((joined, Trace(*row)) for joined, *row in _in_turns(traces, database, (each.key[0] for each in requests)))
+    sql, turns = f"SELECT joined, {read.columns('traces')} FROM traces", at_ends(each.key[0] for each in requests)
+    found = ((joined, Trace(*row)) for ends in turns for joined, *row in database.rows(f"{sql} WHERE {ends}"))
     return {(trace.end_ns, trace.id, trace.replica, joined): trace for joined, trace in found}
 
 
-def reach_ns(database: Database, table: str, time: TimeRange) -> int:
-    for reach in REACHES_NS[:-1]:
-        if database.rows(f"SELECT count() FROM {table} WHERE {_within(time, reach)}")[0][0] <= MAX_SCANNED:
-            return reach
-    return REACHES_NS[-1]
+def reach(database: Database, table: str, time: TimeRange) -> str:
+    """A condition for the rows around that time among which an id or a trace is looked for."""
+    *wider, narrowest = (ended_between(time.widened(ns, ns)) for ns in REACHES_NS)
+    return next((near for near in wider if Rows(table, near).count(database) <= MAX_SCANNED), narrowest)
 
 
 def worth_joining(database: Database) -> str | None:
@@ -192,13 +173,3 @@ def worth_joining(database: Database) -> str | None:
 def is_recorder_heard(database: Database) -> bool:
     lately = f"stored > now() - {PROCESS_SILENT // SECOND} AND process != '{PROXY}' AND NOT imported"
     return bool(database.rows(f"SELECT 1 FROM processes_rows WHERE {lately} LIMIT 1"))
-
-
-def _within(time: TimeRange, reach: int) -> str:
-    return "end_ns BETWEEN {:d} AND {:d}".format(*time.widened(reach, reach))
-
-
-def _in_turns(select: Any, database: Database, ends_ns: Iterable[int]) -> list[Any]:
-    """A query has room for only so many numbers."""
-    ends = sorted(set(ends_ns))
-    return [row for first in range(0, len(ends), 5000) for row in select(database, at_ends(ends[first : first + 5000]))]

@@ -9,9 +9,9 @@ from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
 from laggard.runtime.config.retention import KEPT, MAX_DAYS, ROLLUPS
 from laggard.store import notes, rolling
-from laggard.store.changes import stretches, time_column, within_any
+from laggard.store.conditions import stretches, within_any
 from laggard.store.database import Database
-from laggard.store.pieces import pieces
+from laggard.store.read import Rows, pieces
 from laggard.store.rolling import HOUR_S
 from laggard.store.schema.expiry import DAY_S, days_kept, set_retention
 from laggard.store.schema.tables import SCHEMA
@@ -83,12 +83,11 @@ def _copy(
 ) -> Moved:
     """`changed` has SQL for the columns that get another value. Withdrawn rows move too, to stay withdrawn."""
     table = SCHEMA[name]
-    [(expired,)] = source.rows(f"SELECT count() FROM {name} WHERE {chosen} AND NOT {kept}")
-    moved, time = Moved(name, expired=expired), "toInt64(period)" if name in ROLLUPS else time_column(name)
+    moved = Moved(name, expired=Rows(name, f"{chosen} AND NOT {kept}").count(source))
     replaced = f" REPLACE ({', '.join(f'{sql} AS {column}' for column, sql in changed.items())})" if changed else ""
     mark = f"cityHash64(toString(({', '.join(f'`{column}`' for column in table.key)})))"
     revision, is_live = ("revision", "NOT deleted") if table.is_revisable else ("0", "true")
-    for piece in pieces(source, table.storage, time, PIECE_ROWS):
+    for piece in pieces(source, table.storage, table.time, PIECE_ROWS):
         own = f"SELECT *{replaced} FROM (SELECT * FROM {table.storage} FINAL WHERE {piece} AND {chosen} AND {kept})"
         rows = source.arrow(
             f"SELECT *, {mark} AS mark, {revision} AS row_revision, toBool({is_live}) AS is_live FROM ({own})"

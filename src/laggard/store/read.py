@@ -1,4 +1,4 @@
-"""Reads rows back as records."""
+"""Chooses rows, and reads them back."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,40 +10,89 @@ from laggard.records.selection import Selection
 from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
+from laggard.store.conditions import at_ends, condition, within
 from laggard.store.database import Database
 from laggard.store.schema.tables import SCHEMA
-from laggard.store.selection import condition
 
 ROUGH_FROM_ROWS = 1_000_000
-MAX_ENDS = 5000  # More would not fit in a server's parameter.
+PIECE_BYTES = 16 * 10**6
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
 EVERYTHING = Selection()
 
 
-def within(table: str) -> str:
-    """A condition that takes a TimeRange's fields as parameters."""
-    time = TABLES[table].time
-    return f"{time} >= {{start_ns:Int64}} AND {time} < {{end_ns:Int64}}"
+class Extent(NamedTuple):
+    """How many rows there are, and the first and the last time. Without rows, the times mean nothing."""
+
+    rows: int
+    first_ns: int
+    last_ns: int
 
 
-def chosen(table: str, time: TimeRange, selection: Selection) -> tuple[str, dict[str, Any]]:
-    """A condition and its parameters. Of a selection, only the replica narrows rows that are not about a request."""
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows of a table. Users' values are in `parameters`, and never in the text."""
+
+    table: str  # Or any other SQL that may follow FROM.
+    where: str = "1"
+    parameters: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    weight: int = 1  # In an even sample, how many rows each stands for.
+
+    def only(self, condition: str, **parameters: object) -> "Rows":
+        return dataclasses.replace(self.given(**parameters), where=f"{self.where} AND ({condition})")
+
+    def given(self, **parameters: object) -> "Rows":
+        return dataclasses.replace(self, parameters={**self.parameters, **parameters})
+
+    def completed(self) -> "Rows":
+        return self.only("outcome = 'completed'")
+
+    def of_replica(self, replica: str) -> "Rows":
+        return self.only("replica = {replica:String}", replica=replica)
+
+    def in_table(self, table: str) -> "Rows":
+        return dataclasses.replace(self, table=table)
+
+    def sql(self, columns: str, clauses: str = "") -> str:
+        return f"SELECT {columns} FROM {self.table} WHERE {self.where} {clauses}"
+
+    def query(self, database: Database, columns: str, clauses: str = "") -> list[Any]:
+        return database.rows(self.sql(columns, clauses), **self.parameters)
+
+    def column(self, database: Database, column: str, clauses: str = "") -> list[Any]:
+        return [value for (value,) in self.query(database, column, clauses)]
+
+    def count(self, database: Database) -> int:
+        return int(self.column(database, "count()")[0])
+
+    def extent(self, database: Database, t_ns: str) -> Extent:
+        return Extent(*self.query(database, f"count(), min({t_ns}), max({t_ns})")[0])
+
+    def records(self, database: Database, clauses: str = "") -> list[Any]:
+        return select(database, self.table, f"WHERE {self.where} {clauses}", **self.parameters)
+
+    def partial_requests(self, database: Database, fields: str, clauses: str = "") -> list[Request]:
+        names = fields.split(", ")
+        return [Request(**dict(zip(names, row, strict=True))) for row in self.query(database, fields, clauses)]
+
+    def first(self, database: Database, order: str, limit: int) -> list[Any]:
+        """Finding their ends first keeps the wide rows of the whole range from being read."""
+        clauses = f"ORDER BY {order} LIMIT {limit:d}"
+        return self.only(f"end_ns IN ({self.sql('end_ns', clauses)})").records(database, clauses)
+
+
+def chosen(table: str, time: TimeRange, selection: Selection = EVERYTHING) -> Rows:
+    """Of a selection, only the replica narrows rows that are not about a request."""
     if table not in ("requests", "verdicts", "running"):
-        has_replica = any(field.name == "replica" for field in dataclasses.fields(TABLES[table].row))
-        selection = Selection(replica=selection.replica if has_replica else "")
+        selection = Selection(replica=selection.replica if "replica" in SCHEMA[table].columns else "")
     selected, parameters = condition(selection, table)
-    return f"{within(table)} AND {selected}", parameters | time._asdict()
+    return Rows(table, f"{within(table, time)} AND {selected}", parameters)
 
 
 def select(database: Database, table: str, clauses: str, **parameters: object) -> list[Any]:
-    return select_from(database, table, table, clauses, **parameters)
-
-
-def select_from(database: Database, source: str, table: str, clauses: str, **parameters: object) -> list[Any]:
-    """`source` has the columns of `table`."""
-    row_type = TABLES[table].row
-    return [row_type(*row) for row in database.rows(f"SELECT {columns(table)} FROM {source} {clauses}", **parameters)]
+    kind = "verdicts" if table == "verdict_sample" else table
+    row_type = TABLES[kind].row
+    return [row_type(*row) for row in database.rows(f"SELECT {columns(kind)} FROM {table} {clauses}", **parameters)]
 
 
 def columns(table: str, instead: Mapping[str, str] = {}) -> str:
@@ -56,20 +105,17 @@ def page(
 ) -> tuple[list[Any], int | None]:
     """The first rows of the range in time order, and where the next page starts."""
     column, limit = TABLES[table].time, TRACE_PAGE_ROWS if table == "traces" else PAGE_ROWS
-    where, parameters = chosen(table, time, selection)
-    rows = select(database, table, f"WHERE {where} ORDER BY {column} LIMIT {limit} WITH TIES", **parameters)
+    rows = chosen(table, time, selection).records(database, f"ORDER BY {column} LIMIT {limit} WITH TIES")
     rows.sort(key=TABLES[table].identity)
     return rows, getattr(rows[-1], column) + 1 if len(rows) >= limit else None
 
 
 def latest(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> list[Any]:
     """The last row of each agent or process, oldest first."""
-    column, key = TABLES[table].time, ", ".join(TABLES[table].key)
-    where, parameters = chosen(table, time, selection)
+    column, key, rows = TABLES[table].time, ", ".join(TABLES[table].key), chosen(table, time, selection)
     # Finding the times first keeps the wide rows of the whole range from being sorted.
-    last = f"{column} IN (SELECT max({column}) FROM {table} WHERE {where} GROUP BY {key})"
-    rows = select(database, table, f"WHERE {where} AND {last} ORDER BY {column} DESC LIMIT 1 BY {key}", **parameters)
-    return sorted(rows, key=TABLES[table].identity)
+    last = rows.only(f"{column} IN ({rows.sql(f'max({column})', f'GROUP BY {key}')})")
+    return sorted(last.records(database, f"ORDER BY {column} DESC LIMIT 1 BY {key}"), key=TABLES[table].identity)
 
 
 def slowest(
@@ -82,84 +128,72 @@ def slowest(
 ) -> list[Request]:
     if metric not in PER_REQUEST:
         raise ValueError(metric)
-    where, parameters = chosen("requests", time, selection)
-    where += f" AND outcome = {{outcome:String}} AND {metric}_ms IS NOT NULL"
-    order = f"ORDER BY {metric}_ms DESC, end_ns LIMIT {{limit:UInt32}}"
-    # Finding the times first keeps the wide rows of the whole range from being read.
-    clauses = f"WHERE {where} AND end_ns IN (SELECT end_ns FROM requests WHERE {where} {order}) {order}"
-    return select(database, "requests", clauses, limit=limit, outcome=outcome, **parameters)
+    rows = chosen("requests", time, selection).only("outcome = {outcome:String}", outcome=outcome)
+    return rows.only(f"{metric}_ms IS NOT NULL").first(database, f"{metric}_ms DESC, end_ns", limit)
 
 
 def attached(database: Database, table: str, requests: list[Request]) -> dict[tuple[int, str], Any]:
     """These requests' rows in `traces` or `verdicts`, by end and id."""
-    ends, clauses = [each.end_ns for each in requests], "WHERE end_ns IN {ends:Array(Int64)}"
-    turns = (ends[first : first + MAX_ENDS] for first in range(0, len(ends), MAX_ENDS))
-    return {(row.end_ns, row.id): row for some in turns for row in select(database, table, clauses, ends=some)}
+    turns = at_ends(each.end_ns for each in requests)
+    return {(row.end_ns, row.id): row for ends in turns for row in Rows(table, ends).records(database)}
 
 
-def count(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> int:
-    where, parameters = chosen(table, time, selection)
-    return int(database.rows(f"SELECT count() FROM {table} WHERE {where}", **parameters)[0][0])
-
-
-def to_measure(database: Database, table: str, time: TimeRange) -> str:
+def to_measure(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> Rows:
     """What to ask for the size and the ends of a range: the view, or for a large range the table under it.
 
     The view reads every key, where the table has its index. But that also counts the copies that are not merged yet.
     """
-    storage, within_it = SCHEMA[table].storage, f"WHERE {within(table)}" * (time != TimeRange())
-    [(rows,)] = database.rows(f"SELECT count() FROM {storage} {within_it}", **time._asdict())
-    return storage if rows >= ROUGH_FROM_ROWS else table
+    storage, rows = SCHEMA[table].storage, chosen(table, time, selection)
+    in_range = Rows(storage) if time == TimeRange() else Rows(storage, within(table, time))
+    return rows.in_table(storage) if in_range.count(database) >= ROUGH_FROM_ROWS else rows
 
 
 def size(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> int:
-    """For choosing how to read a range. Of a large one, it may be more than `count`."""
-    where, parameters = chosen(table, time, selection)
-    sql = f"SELECT count() FROM {to_measure(database, table, time)} WHERE {where}"
-    return int(database.rows(sql, **parameters)[0][0])
-
-
-class Extent(NamedTuple):
-    """How many rows there are, and the first and the last time. Without rows, the times mean nothing."""
-
-    rows: int
-    first_ns: int
-    last_ns: int
+    """For choosing how to read a range. Of a large one, it may be more than the true count."""
+    return to_measure(database, table, time, selection).count(database)
 
 
 def extent(
     database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING, only: str = "1", **more: object
 ) -> Extent:
     """Of the rows that `to_measure` has. `only` is a further condition, and `more` has its parameters."""
-    column, source = TABLES[table].time, to_measure(database, table, time)
+    column, rows = TABLES[table].time, to_measure(database, table, time, selection)
     is_filtered = selection != EVERYTHING or only != "1"
     if time == TimeRange() and not is_filtered:  # The parts' own figures answer, and no row is read.
-        return extent_in(database, source, column)
-    where, parameters = chosen(table, time, selection)
-    rows = f"{source} WHERE {where} AND {only}"
-    if is_filtered or source == table or SCHEMA[table].key[0] != column:
-        return extent_in(database, rows, column, **parameters, **more)
+        return Rows(rows.table).extent(database, column)
+    if is_filtered or rows.table == table or SCHEMA[table].key[0] != column:
+        return rows.only(only, **more).extent(database, column)
     # The table under the view is in time order, so its index answers.
-    ends = (f"ifNull((SELECT {column} FROM {rows} ORDER BY {column} {way} LIMIT 1), 0)" for way in ("ASC", "DESC"))
-    return Extent(*database.rows(f"SELECT (SELECT count() FROM {rows}), {', '.join(ends)}", **parameters)[0])
-
-
-def extent_in(database: Database, source: str, t_ns: str, **parameters: object) -> Extent:
-    """`source` is what follows FROM, and `t_ns` is a row's time."""
-    return Extent(*database.rows(f"SELECT count(), min({t_ns}), max({t_ns}) FROM {source}", **parameters)[0])
+    ends = (f"ifNull(({rows.sql(column, f'ORDER BY {column} {way} LIMIT 1')}), 0)" for way in ("ASC", "DESC"))
+    return Extent(*database.rows(f"SELECT ({rows.sql('count()')}), {', '.join(ends)}")[0])
 
 
 def latest_stretch(database: Database, time: TimeRange, requests: int) -> TimeRange:
     """The end of the range that holds that many requests, or else all of it."""
-    source = to_measure(database, "requests", time)
-    sql = f"SELECT end_ns FROM {source} WHERE {within('requests')} ORDER BY end_ns DESC LIMIT 1 OFFSET {requests:d}"
-    return next((time._replace(start_ns=end_ns) for (end_ns,) in database.rows(sql, **time._asdict())), time)
-
-
-def has_rows(database: Database, table: str, time: TimeRange) -> bool:
-    return bool(database.rows(f"SELECT 1 FROM {table} WHERE {within(table)} LIMIT 1", **time._asdict()))
+    rows = to_measure(database, "requests", time)
+    found = rows.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {requests:d}")
+    return time._replace(start_ns=found[0]) if found else time
 
 
 def padded(time: TimeRange) -> TimeRange:
     """For `processes`: each is described only every 10 s."""
     return time.widened(MINUTE, LATER_NS)
+
+
+def pieces(database: Database, table: str, time: str, most_rows: int, where: str = "1") -> list[str]:
+    """Conditions on the number `time` that together choose each row once, in pieces that fit in memory."""
+    return [
+        f"{where} AND {time} BETWEEN {first} AND {last}"
+        for first, last, _ in bounds(database, table, time, most_rows, where)
+    ]
+
+
+def bounds(database: Database, table: str, time: str, most_rows: int, where: str) -> list[tuple[int, int, int]]:
+    """The first and last `time` of each piece, and its rows, in order. Rows of one time stay together."""
+    sample = f"SELECT byteSize(*) AS size FROM {table} WHERE {where} LIMIT 1000"
+    [(row_bytes,)] = database.rows(f"SELECT intDiv(sum(size), greatest(count(), 1)) + 1 FROM ({sample})")
+    most_rows = max(1, min(most_rows, PIECE_BYTES // row_bytes))
+    slot = f"intDiv({time}, 1000000000)" if time.endswith("_ns") else time
+    slots = f"SELECT min({time}) AS first, max({time}) AS last, count() AS size FROM {table} WHERE {where}"
+    numbered = f"SELECT *, intDiv(sum(size) OVER (ORDER BY first), {most_rows}) AS piece FROM ({slots} GROUP BY {slot})"
+    return database.rows(f"SELECT min(first), max(last), sum(size) FROM ({numbered}) GROUP BY piece ORDER BY piece")

@@ -13,17 +13,19 @@ from typing import NamedTuple
 from laggard.records.groups import grouped
 from laggard.records.latency import PER_REQUEST
 from laggard.records.summary import TimeRange
-from laggard.store import estimators, notes, read
-from laggard.store.changes import stretches, within_any
+from laggard.records.times import HOUR, MINUTE
+from laggard.store import estimators, notes
+from laggard.store.conditions import stretches, within, within_any
 from laggard.store.database import Database
+from laggard.store.read import Rows
 from laggard.store.schema.expiry import expired_until_s
 from laggard.store.schema.tables import ROLLUP_KEY
 
 MINUTE_S, HOUR_S = 60, 3600
 AT_ONCE_ROWS, AT_ONCE_MINUTES = 1_000_000, 1440
 _LAST_NS = (2**32 - HOUR_S) * 10**9  # A period is a 32-bit time.
-_SUMS = ("bins", "samples", "max_ms", "first_stored", "stored")
-COLUMNS = ", ".join((*ROLLUP_KEY, *_SUMS))
+_FIGURES = ("bins", "samples", "max_ms", "first_stored", "stored")
+COLUMNS = ", ".join((*ROLLUP_KEY, *_FIGURES))
 _PERIOD_S = "toInt64(period)"
 
 _rolling = threading.Lock()
@@ -94,17 +96,14 @@ class Unrolled(NamedTuple):
 
 def unrolled(database: Database, time: TimeRange) -> Unrolled:
     """In the hours that the range touches."""
-    hours = time.widened(HOUR_S * 10**9, HOUR_S * 10**9)
+    hours = time.widened(HOUR, HOUR)
     return _with_expiry(database, changed_minutes(database, notes.second(database, notes.ROLLED_UP), hours))
 
 
 def changed_minutes(database: Database, stored_from_s: int, time: TimeRange) -> dict[int, int]:
     """With the number of rows that were written for each."""
-    sql = (
-        f"SELECT intDiv(end_ns, {MINUTE_S * 10**9}) * {MINUTE_S}, count() FROM requests_rows "
-        f"WHERE stored >= {stored_from_s:d} AND {read.within('requests')} AND end_ns < {_LAST_NS} GROUP BY 1"
-    )
-    return dict(database.rows(sql, **time._asdict()))
+    rows = Rows("requests_rows", f"stored >= {stored_from_s:d} AND {within('requests', time)} AND end_ns < {_LAST_NS}")
+    return dict(rows.query(database, f"intDiv(end_ns, {MINUTE}) * {MINUTE_S}, count()", "GROUP BY 1"))
 
 
 def roll_up(database: Database) -> int:
@@ -119,7 +118,7 @@ def roll_up(database: Database) -> int:
 
 
 def rewrite(database: Database, minutes: dict[int, int], stored_until_s: int) -> None:
-    columns = [*ROLLUP_KEY, *_SUMS, "revision", "deleted"]
+    columns = [*ROLLUP_KEY, *_FIGURES, "revision", "deleted"]
     for some in _in_turns(minutes):
         stale = _with_expiry(database, some)
         fresh = {"rollup_minute": stale.of_requests(stored_until_s), "rollup_hour": stale.of_minutes("rollup_minute")}

@@ -8,8 +8,9 @@ import pyarrow as pa
 from laggard.records.calls import checksum
 from laggard.records.rows import Flow
 from laggard.records.summary import TimeRange
-from laggard.store import inbox, read
+from laggard.store import inbox
 from laggard.store.database import Database
+from laggard.store.read import Rows
 
 MAX_TRACE_SPANS = 10_000
 
@@ -37,20 +38,12 @@ def of_traces(
     database: Database, trace_ids: Sequence[str], time: TimeRange
 ) -> tuple[list[StoredSpan], list[inbox.Kept], list[Flow]]:
     """Their spans, and the views and flows that were read from those. Of a huge trace, the spans nearest to `time`."""
-    reach_ns = inbox.reach_ns(database, "spans_rows", time)
-    near, hashes = time.widened(reach_ns, reach_ns)._asdict(), sorted(set(map(checksum, trace_ids)))
-    within = "end_ns BETWEEN {start_ns:Int64} AND {end_ns:Int64}"
-    chosen = f"{within} AND trace_hash IN {{hashes:Array(UInt32)}}"
-    nearest = f"ORDER BY greatest({time.start_ns:d} - end_ns, end_ns - {time.end_ns:d}, 0), stored DESC"
-    spans = database.rows(
-        f"SELECT end_ns, trace_id, span_id, payload, toInt64(stored) FROM spans_rows WHERE {chosen} "
-        f"{nearest} LIMIT {MAX_TRACE_SPANS} BY trace_hash",
-        hashes=hashes,
-        **near,
-    )
-    sql = f"SELECT end_ns FROM inbox_rows WHERE {chosen} {nearest} LIMIT {MAX_TRACE_SPANS} BY trace_hash"
-    views = inbox.kept_at(database, (end_ns for (end_ns,) in database.rows(sql, hashes=hashes, **near)))
-    ends = f"SELECT end_ns FROM flows_rows WHERE {within} AND id IN {{ids:Array(String)}}"
-    clauses = f"WHERE end_ns IN ({ends}) AND id IN {{ids:Array(String)}}"
-    flows = read.select(database, "flows", clauses, ids=list(trace_ids), **near)
+    near, hashes = inbox.reach(database, "spans_rows", time), sorted(set(map(checksum, trace_ids)))
+    traced = Rows("spans_rows", near).only("trace_hash IN {hashes:Array(UInt32)}", hashes=hashes)
+    distance = f"greatest({time.start_ns:d} - end_ns, end_ns - {time.end_ns:d}, 0)"
+    nearest = f"ORDER BY {distance}, stored DESC LIMIT {MAX_TRACE_SPANS} BY trace_hash"
+    spans = traced.query(database, "end_ns, trace_id, span_id, payload, toInt64(stored)", nearest)
+    views = inbox.kept_at(database, traced.in_table("inbox_rows").column(database, "end_ns", nearest))
+    named = Rows("flows").only("id IN {ids:Array(String)}", ids=list(trace_ids))
+    flows = named.only(f"end_ns IN ({named.in_table('flows_rows').only(near).sql('end_ns')})").records(database)
     return [StoredSpan(*row) for row in spans], views, flows

@@ -17,15 +17,16 @@ import pyarrow as pa
 from laggard.records.latency import PER_REQUEST, measure
 from laggard.records.rows import TABLES, Drop, Request
 from laggard.records.shapes import shape_of
+from laggard.records.summary import TimeRange
 from laggard.runtime.codec import Batch
+from laggard.store.conditions import MAX_LISTED, within
 from laggard.store.database import Database, StoreError
-from laggard.store.read import within
+from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA
 
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
 WRITE_ORDER = (*(name for name in reversed(TABLES) if name != "agents"), "agents")
 _ARROW = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
-MAX_SPELLS = 5000  # More would not fit in a server's parameter.
 MAX_TRIES = 256  # Inserts spent on finding one table's bad rows. After those, a refused part is left out whole.
 # ClickHouse's codes for a value that it cannot parse, convert or hold, or that fails a constraint or a view.
 _ABOUT_VALUES = {6, 38, 41, 69, 72, 128, 131, 153, 190, 321, 349, 395, 407, 469}
@@ -48,7 +49,7 @@ def write_batches(database: Database, batches: Sequence[Batch]) -> list[dict[str
     """With one insert for each table, since an insert costs about the same for 20 rows as for 2,000."""
     stored: list[dict[str, int]] = [{} for _ in batches]
     with database.confirmed():  # Also that the rows which an import finds stored are whole.
-        tables = {name: [_Rows.of(database, batch, name) for batch in batches] for name in WRITE_ORDER}
+        tables = {name: [_Part.of(database, batch, name) for batch in batches] for name in WRITE_ORDER}
         tables = {name: parts for name, parts in tables.items() if any(part.rows for part in parts)}
         # An insert leaves Python idle, so the next tables are converted meanwhile.
         converted = {name: _converter.submit(_converted, name, parts) for name, parts in tables.items()}
@@ -59,7 +60,8 @@ def write_batches(database: Database, batches: Sequence[Batch]) -> list[dict[str
             except _Refusal:
                 counts = [_insert_around_refusals(database, name, *each) for each in zip(batches, parts, strict=True)]
             for own, count in zip(stored, counts, strict=True):
-                own.update({name: count} if count else {})
+                if count:
+                    own[name] = count
     return stored
 
 
@@ -84,7 +86,7 @@ def arrow_table(name: str, rows: list[Any]) -> Any:
 
 
 @dataclasses.dataclass
-class _Rows:
+class _Part:
     """One batch's rows for one table."""
 
     rows: list[Any]
@@ -92,15 +94,15 @@ class _Rows:
     imported: bool
 
     @classmethod
-    def of(cls, database: Database, batch: Batch, name: str) -> "_Rows":
+    def of(cls, database: Database, batch: Batch, name: str) -> "_Part":
         rows = getattr(batch.records, name)
         if rows and batch.imported:
             rows = not_yet_stored(database, name, rows)
         return cls(rows, _among_equal_keys(name, rows), batch.imported)
 
-    def halves(self) -> list["_Rows"]:
+    def halves(self) -> list["_Part"]:
         cuts = slice(len(self.rows) // 2), slice(len(self.rows) // 2, None)
-        return [_Rows(self.rows[cut], self.nth[cut], self.imported) for cut in cuts]
+        return [_Part(self.rows[cut], self.nth[cut], self.imported) for cut in cuts]
 
 
 def _among_equal_keys(name: str, rows: list[Any]) -> list[int]:
@@ -116,15 +118,14 @@ def _among_equal_keys(name: str, rows: list[Any]) -> list[int]:
     return found
 
 
-def _converted(name: str, parts: list[_Rows]) -> Any:
+def _converted(name: str, parts: list[_Part]) -> Any:
     try:
         table = arrow_table(name, [row for part in parts for row in part.rows])
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise _Refusal(type(error).__name__) from error
     table = table.append_column("nth", pa.array([nth for part in parts for nth in part.nth], pa.uint32()))
-    return table.append_column(
-        "imported", pa.concat_arrays([pa.repeat(part.imported, len(part.rows)) for part in parts])
-    )
+    imported = pa.concat_arrays([pa.repeat(part.imported, len(part.rows)) for part in parts])
+    return table.append_column("imported", imported)
 
 
 def _insert(database: Database, name: str, table: Any) -> None:
@@ -136,7 +137,7 @@ def _insert(database: Database, name: str, table: Any) -> None:
         raise
 
 
-def _insert_around_refusals(database: Database, name: str, batch: Batch, whole: _Rows) -> int:
+def _insert_around_refusals(database: Database, name: str, batch: Batch, whole: _Part) -> int:
     """Halves the rows until the bad ones stand alone. Returns how many were stored."""
     parts, lost, tries = deque([whole] if whole.rows else []), 0, 0
     while parts:
@@ -183,10 +184,9 @@ def not_yet_stored(database: Database, name: str, rows: list[Any]) -> list[Any]:
     times = [getattr(row, table.time) for row in rows]
     # One batch may hold rows from hours apart, and a busy store has too many between them to read.
     width_ns = 10**9
-    while len(spells := sorted({t_ns // width_ns for t_ns in times})) > MAX_SPELLS:
+    while len(periods := sorted({t_ns // width_ns for t_ns in times})) > MAX_LISTED:
         width_ns *= 10
-    sql = f"SELECT {', '.join((table.time, *table.key))} FROM {SCHEMA[name].storage} WHERE {within(name)} "
-    sql += f"AND intDiv({table.time}, {width_ns}) IN {{spells:Array(Int64)}}"
-    found = database.rows(sql, start_ns=min(times), end_ns=min(max(times) + 1, 2**63 - 1), spells=spells)
-    stored = set(map(table.comparable, found))
+    span = within(name, TimeRange(min(times), max(times) + 1))
+    near = Rows(SCHEMA[name].storage, f"{span} AND intDiv({table.time}, {width_ns}) IN {periods}")
+    stored = set(map(table.comparable, near.query(database, ", ".join((table.time, *table.key)))))
     return [row for row in rows if table.identity(row) not in stored]

@@ -8,8 +8,7 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
-
+from laggard.records.rows import Drop
 from laggard.runtime.background import Repeating
 from laggard.runtime.config.retention import DETAIL, FOLLOWS, REQUEST_ROWS, ROLLUPS
 from laggard.store import notes
@@ -17,6 +16,7 @@ from laggard.store.database import Database, StoreError
 from laggard.store.rolling import roll_up
 from laggard.store.schema.ddl import drop_part
 from laggard.store.schema.tables import SCHEMA
+from laggard.store.write import arrow_table
 
 EVERY_S = 2
 TRIM_FROM, TRIM_TO = 0.8, 0.7  # Shares of the cap. The rest is for merges, and for what comes between two looks.
@@ -44,7 +44,7 @@ class DiskCap(Repeating):
     def __init__(self, database: Database, folder: Path, cap_bytes: int) -> None:
         self._database, self._folder, self._cap_bytes = database, folder, cap_bytes
         self._used_bytes = 0
-        self._uncounted: list[tuple[int, Counter[str]]] = []  # When, and rows by table.
+        self._uncounted: list[Drop] = []  # Not written to `drops` yet.
         super().__init__("disk-cap", "the disk cap must wait")
         database.check_room = self.check_room
 
@@ -77,10 +77,12 @@ class DiskCap(Repeating):
         finally:
             if dropped := +dropped:
                 log.info("the store is near store_gb, and dropped its oldest rows: %s", dict(dropped))
-                self._uncounted.append((time.time_ns(), dropped))
-        while self._uncounted:
-            self._count(*self._uncounted[0])
-            del self._uncounted[0]
+                now_ns = time.time_ns()
+                for table, rows in dropped.items():
+                    self._uncounted.append(Drop(now_ns, "store", rows, table, rows if table == "requests" else 0))
+        if self._uncounted:
+            self._database.insert("drops", arrow_table("drops", self._uncounted))
+            self._uncounted = []
 
     def _is_rolled_up(self, part: TablePart) -> bool:
         """Sees to it that the rollups count these requests for good. Those of this very second must wait."""
@@ -89,19 +91,6 @@ class DiskCap(Repeating):
                 return False
             notes.put(self._database, notes.EXPIRED, part.latest_s + 1)
         return True
-
-    def _count(self, t_ns: int, dropped: Counter[str]) -> None:
-        rows = [
-            {
-                "t_ns": t_ns,
-                "stage": "store",
-                "count": n,
-                "source": table,
-                "requests": n if table == "requests" else 0,
-            }
-            for table, n in dropped.items()
-        ]
-        self._database.insert("drops", pa.Table.from_pylist(rows))
 
     def _work(self, last: bool) -> float:
         if not last:

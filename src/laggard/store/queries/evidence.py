@@ -1,12 +1,12 @@
 """Loads what a replica's slots are judged by. Rows stay JSON lines, so that only their judge pays for objects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.rows import OF_PROCESSES, TABLES, Process, Request
+from laggard.records.rows import OF_PROCESSES, Process, Request
 from laggard.records.slots import (
     AFTER_NS,
     GPU_HISTORY_NS,
@@ -20,18 +20,12 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.runtime.codec import from_lines, to_lines
 from laggard.store import read
+from laggard.store.conditions import within
 from laggard.store.database import Database
 from laggard.store.queries.hosts import on_every_clock
+from laggard.store.read import Rows
 
 MAX_OTHERS = 20_000
-
-_OWN = "replica = {replica:String}"
-_BEGUN = "start_ns < {until:Int64}"
-# Nearly half of a request's bytes. The diagnosis reads no labels, and the GPUs only of those that it judges.
-_UNREAD = {"labels": "map()", "gpus": "if(end_ns >= {first_slot:Int64} AND outcome != 'running', gpus, [])"}
-# The last row of a running request that each slot can see.
-_LAST_SEEN = "ORDER BY end_ns DESC LIMIT 1 BY id, start_ns, replica, "
-_LAST_SEEN += f"intDiv(greatest(end_ns - {AFTER_NS}, {{first_slot:Int64}}), {SLOT_NS})"
 
 Lines = dict[str, bytes]  # By table.
 
@@ -44,53 +38,45 @@ class Learned(NamedTuple):
 
 def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> tuple[Lines, TimeRange]:
     """All that the slots from `first_slot_ns` on may need, and `time` as the clocks of all its hosts cover it."""
-    values = {"replica": replica, "until": time.end_ns, "first_slot": first_slot_ns}
 
-    def rows(table: str, span: TimeRange, more: str = "") -> bytes:
-        return _lines(database, table, span, f"AND {_OWN} {more}", **values)
+    def own(table: str, span: TimeRange) -> Rows:
+        return read.chosen(table, span).of_replica(replica)
 
-    from_a_full_step = time.widened(FULL_EVERY_NS, 0)
-    earlier = TimeRange(max(0, time.start_ns - HISTORY_NS), time.start_ns)
-    clauses = f"WHERE {read.within('processes')} AND {_OWN}"
-    processes = read.select(database, "processes", clauses, replica=replica, **read.padded(time)._asdict())
+    from_a_full_step, unread = time.widened(FULL_EVERY_NS, 0), _unread(first_slot_ns)
+    processes = own("processes", read.padded(time)).records(database)
     seen = on_every_clock(database, processes, from_a_full_step)  # Ranks may be on other hosts.
+    history = own("requests", TimeRange(_history_from_ns(database, replica, time.start_ns), time.start_ns))
     lines = {
         # First, since a request that ends between the two would otherwise be in neither.
-        "running": rows("running", time, f"AND {_unfinished(_OWN)} {_LAST_SEEN}"),
-        "requests": rows("requests", earlier, f"AND end_ns >= {_history_from_ns(database, replica, earlier)}")
-        + rows("requests", _later(time), f"AND {_BEGUN}"),
+        "running": _running(database, Rows("running").of_replica(replica), time, first_slot_ns),
+        "requests": _lines(database, history, unread) + _lines(database, _finished(time).of_replica(replica), unread),
         "processes": to_lines(processes),
-        "steps": rows("steps", from_a_full_step),
-        **{table: rows(table, seen) for table in OF_PROCESSES},
-        "gauges": _lines(database, "gauges", time, ""),
+        "steps": _lines(database, own("steps", from_a_full_step)),
+        **{table: _lines(database, own(table, seen)) for table in OF_PROCESSES},
+        "gauges": _lines(database, read.chosen("gauges", time)),
     }
-    lines["gpus"] = _ranks_gpus(database, replica, seen) + _hosts_gpus(database, lines, processes, time)
+    lines["gpus"] = _ranks_gpus(database, own("ranks", seen), seen) + _hosts_gpus(database, lines, processes, time)
     return lines, seen
 
 
 def others(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> Lines:
     """The other replicas' requests of that time, finished or still running, unless they are too many."""
-    values, chosen = {"replica": replica, "until": time.end_ns, "first_slot": first_slot_ns}, f"NOT {_OWN}"
-    some = f"SELECT 1 FROM requests WHERE {read.within('requests')} AND {chosen} AND {_BEGUN} LIMIT {MAX_OTHERS}"
-    if database.rows(f"SELECT count() FROM ({some})", **values, **_later(time)._asdict())[0][0] >= MAX_OTHERS:
+    theirs = "replica != {replica:String}"
+    finished = _finished(time).only(theirs, replica=replica)
+    if finished.query(database, "1", f"LIMIT 1 OFFSET {MAX_OTHERS - 1}"):
         return {}  # A part of a peer's load would make it look idle.
-    return {
-        "running": _lines(database, "running", time, f"AND {chosen} AND {_unfinished(chosen)} {_LAST_SEEN}", **values),
-        "requests": _lines(database, "requests", _later(time), f"AND {chosen} AND {_BEGUN}", **values),
-    }
+    running = _running(database, Rows("running").only(theirs, replica=replica), time, first_slot_ns)
+    return {"running": running, "requests": _lines(database, finished, _unread(first_slot_ns))}
 
 
 def learned(database: Database, replica: str, version: int, first_slot_ns: int, last_slot_ns: int) -> list[Learned]:
     """What the slots before these left for them, and what these left when they were last judged. Oldest first."""
-    own = f"{_OWN} AND version = {version:d}"
-    before = f"{own} AND slot_ns < {first_slot_ns:d} AND slot_ns >= {first_slot_ns - HISTORY_NS:d}"
-    slots = (
-        f"(SELECT slot_ns FROM learned WHERE {before} AND has_steps ORDER BY slot_ns DESC LIMIT {HISTORY_SLOTS}) "
-        f"UNION ALL (SELECT max(slot_ns) FROM learned WHERE {before} AND slot_ns >= {first_slot_ns - HOUR:d})"
-    )
-    chosen = f"(slot_ns IN ({slots}) OR slot_ns BETWEEN {first_slot_ns:d} AND {last_slot_ns:d})"
-    sql = f"SELECT slot_ns, has_steps, payload FROM learned WHERE {own} AND {chosen} ORDER BY slot_ns"
-    return [Learned(*row) for row in database.rows(sql, replica=replica)]
+    own = Rows("learned", f"version = {version:d}").of_replica(replica)
+    before = own.only(f"slot_ns < {first_slot_ns:d} AND slot_ns >= {first_slot_ns - HISTORY_NS:d}")
+    with_steps = before.only("has_steps").sql("slot_ns", f"ORDER BY slot_ns DESC LIMIT {HISTORY_SLOTS}")
+    last = before.only(f"slot_ns >= {first_slot_ns - HOUR:d}").sql("max(slot_ns)")
+    chosen = f"slot_ns IN (({with_steps}) UNION ALL ({last})) OR slot_ns BETWEEN {first_slot_ns:d} AND {last_slot_ns:d}"
+    return [Learned(*row) for row in own.only(chosen).query(database, ", ".join(Learned._fields), "ORDER BY slot_ns")]
 
 
 def keep_learned(database: Database, replica: str, version: int, rows: Sequence[Learned]) -> None:
@@ -101,26 +87,38 @@ def keep_learned(database: Database, replica: str, version: int, rows: Sequence[
         database.insert("learned", table)
 
 
-def _history_from_ns(database: Database, replica: str, earlier: TimeRange) -> int:
+def _history_from_ns(database: Database, replica: str, below_ns: int) -> int:
     """The last minute is tried first, since a busy replica's whole day takes long to read."""
-    sql = f"SELECT end_ns FROM requests WHERE {read.within('requests')} AND {_OWN} ORDER BY end_ns DESC"
     for reach_ns in (MINUTE, HOUR, HISTORY_NS):
-        span = earlier._replace(start_ns=max(earlier.start_ns, earlier.end_ns - reach_ns))
-        if found := database.rows(f"{sql} LIMIT 1 OFFSET {HISTORY_REQUESTS}", replica=replica, **span._asdict()):
-            return int(found[0][0])
-    return 0
+        earlier = read.chosen("requests", TimeRange(max(0, below_ns - reach_ns), below_ns)).of_replica(replica)
+        if found := earlier.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {HISTORY_REQUESTS}"):
+            return int(found[0])
+    return max(0, below_ns - HISTORY_NS)
 
 
-def _unfinished(chosen: str) -> str:
-    """For a running request: it had not ended when the evidence of the first slot ends."""
-    ended = f"end_ns >= {{start_ns:Int64}} AND end_ns - {SLOT_NS + AFTER_NS} < {{first_slot:Int64}}"
-    return f"(id, start_ns) NOT IN (SELECT id, ifNull(arrival_ns, start_ns) FROM requests WHERE {ended} AND {chosen})"
+def _finished(time: TimeRange) -> Rows:
+    return read.chosen("requests", time.widened(0, LATER_NS)).only(f"start_ns < {time.end_ns:d}")
 
 
-def _ranks_gpus(database: Database, replica: str, seen: TimeRange) -> bytes:
-    sql = f"SELECT DISTINCT gpu FROM ranks_rows WHERE {read.within('ranks')} AND {_OWN} AND gpu != ''"
-    uuids = [uuid for (uuid,) in database.rows(sql, replica=replica, **seen._asdict())]
-    return _lines(database, "gpus", seen, "AND uuid IN {uuids:Array(String)}", uuids=uuids) if uuids else b""
+def _running(database: Database, replicas: Rows, time: TimeRange, first_slot_ns: int) -> bytes:
+    """Of each request that had not ended when the first slot's evidence ends, the last row that each slot can see."""
+    early = TimeRange(time.start_ns, first_slot_ns + SLOT_NS + AFTER_NS)
+    ended = replicas.in_table("requests").only(within("requests", early)).sql("id, ifNull(arrival_ns, start_ns)")
+    rows = replicas.only(f"{within('running', time)} AND (id, start_ns) NOT IN ({ended})")
+    slot = f"intDiv(greatest(end_ns - {AFTER_NS}, {first_slot_ns:d}), {SLOT_NS})"
+    last_seen = f"ORDER BY end_ns DESC LIMIT 1 BY id, start_ns, replica, {slot}"
+    return _lines(database, rows, _unread(first_slot_ns), last_seen)
+
+
+def _unread(first_slot_ns: int) -> dict[str, str]:
+    """Nearly half of a request's bytes. The diagnosis reads no labels, and the GPUs only of those that it judges."""
+    return {"labels": "map()", "gpus": f"if(end_ns >= {first_slot_ns:d} AND outcome != 'running', gpus, [])"}
+
+
+def _ranks_gpus(database: Database, ranks: Rows, seen: TimeRange) -> bytes:
+    uuids = ranks.in_table("ranks_rows").only("gpu != ''").column(database, "DISTINCT gpu")
+    readings = read.chosen("gpus", seen).only("uuid IN {uuids:Array(String)}", uuids=uuids)
+    return _lines(database, readings) if uuids else b""
 
 
 def _hosts_gpus(database: Database, lines: Lines, processes: list[Process], time: TimeRange) -> bytes:
@@ -130,15 +128,9 @@ def _hosts_gpus(database: Database, lines: Lines, processes: list[Process], time
     [first] = from_lines(Request, lines["requests"].partition(b"\n")[0])
     hosts = sorted({first.replica, *(process.host for process in processes)})
     whole_seconds = time.widened(GPU_HISTORY_NS + time.start_ns % 10**9, 0)
-    clauses = "AND host IN {hosts:Array(String)} ORDER BY t_ns LIMIT 1 BY uuid, intDiv(t_ns, 1000000000)"
-    return _lines(database, "gpus", whole_seconds, clauses, hosts=hosts)
+    readings = read.chosen("gpus", whole_seconds).only("host IN {hosts:Array(String)}", hosts=hosts)
+    return _lines(database, readings, clauses="ORDER BY t_ns LIMIT 1 BY uuid, intDiv(t_ns, 1000000000)")
 
 
-def _lines(database: Database, table: str, span: TimeRange, clauses: str, **values: object) -> bytes:
-    columns = read.columns(table, _UNREAD if TABLES[table].row is Request else {})
-    sql = f"SELECT {columns} FROM {table} WHERE {read.within(table)} {clauses}"
-    return database.json_lines(sql, **values, **span._asdict())
-
-
-def _later(time: TimeRange) -> TimeRange:
-    return time.widened(0, LATER_NS)
+def _lines(database: Database, rows: Rows, instead: Mapping[str, str] = {}, clauses: str = "") -> bytes:
+    return database.json_lines(rows.sql(read.columns(rows.table, instead), clauses), **rows.parameters)

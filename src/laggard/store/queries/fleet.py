@@ -8,8 +8,9 @@ from laggard.records.rows import TABLES
 from laggard.records.summary import THROTTLE_COUNTERS, TimeRange
 from laggard.records.throttle import BITS
 from laggard.store import read
+from laggard.store.conditions import within
 from laggard.store.database import Database
-from laggard.store.queries.fragments import rank_lags, schedulers, stage_of
+from laggard.store.queries.fragments import IS_BUSY, rank_lags, schedulers, stage_of
 from laggard.store.queries.hosts import Skew
 
 _OF_REPLICAS = "(empty({replicas:Array(String)}) OR replica IN {replicas:Array(String)})"
@@ -45,16 +46,15 @@ def gpu_extent(database: Database, time: TimeRange, uuids: Sequence[str]) -> rea
 
 
 def count_gpus(database: Database, time: TimeRange, uuids: Sequence[str]) -> int:
-    sql = f"SELECT uniq(uuid) FROM {read.to_measure(database, 'gpus', time)} WHERE {read.within('gpus')} AND {_OF_GPUS}"
-    return int(database.rows(sql, uuids=list(uuids), **time._asdict())[0][0])
+    readings = read.to_measure(database, "gpus", time).only(_OF_GPUS, uuids=list(uuids))
+    return int(readings.column(database, "uniq(uuid)")[0])
 
 
 def steps(database: Database, scope: Scope) -> list[Readings]:
     """By replica and rank."""
+    source = f"{_on_one_clock(scope, 'ranks')} WHERE {_sliced(scope)}"
     figures = {"step_ms": "avg(step_ns) / 1e6", "gpu": "argMax(gpu, start_ns)"}
-    return _by_bucket(
-        database, scope, f"{_on_one_clock(scope, 'ranks')} WHERE {_sliced(scope)}", "start_ns", "replica, rank", figures
-    )
+    return _by_bucket(database, scope, source, "start_ns", "replica, rank", figures)
 
 
 def lags(database: Database, scope: Scope) -> list[Readings]:
@@ -73,35 +73,33 @@ def with_peers(database: Database, scope: Scope) -> set[tuple[str, int]]:
 
 
 def gpus(database: Database, scope: Scope, uuids: Sequence[str]) -> list[Readings]:
-    """By UUID, each bucket's worst reading. An idle GPU drops its clock and slows nobody, so that clock is left out."""
-    busy = f"bitAnd(ifNull(throttle_mask, 0), {BITS['idle']}) = 0"
+    """By UUID, each bucket's worst reading."""
     # A counter shows throttling that fell between two readings.
     rises = (
         f"ifNull(max({name}_ns_total) > min({name}_ns_total), 0) * {BITS.get(name) or BITS[f'sw_{name}']}"
         for name in THROTTLE_COUNTERS
     )
     figures = {
-        "sm_clock_mhz": f"minIf(sm_clock_mhz, {busy})",
+        "sm_clock_mhz": f"minIf(sm_clock_mhz, {IS_BUSY})",
         "temperature_c": "max(temperature_c)",
         "power_w": "max(power_w)",
         "memory_gib": "max(memory_used_bytes) / pow(2, 30)",
-        "mean_clock_mhz": f"avgIf(sm_clock_mhz, {busy})",
+        "mean_clock_mhz": f"avgIf(sm_clock_mhz, {IS_BUSY})",
         "read_mask": "groupBitOr(throttle_mask)",
         "counted_mask": " + ".join(rises),
         "about": "(any(host), any(name), any(`index`))",
     }
-    source = f"{_on_one_clock(scope, 'gpus')} WHERE {read.within('gpus')} AND {_OF_GPUS}"
+    source = f"{_on_one_clock(scope, 'gpus')} WHERE {within('gpus', scope.time)} AND {_OF_GPUS}"
     return _by_bucket(database, scope, source, "t_ns", "uuid", figures, uuids=list(uuids))
 
 
 def gpu_events(database: Database, time: TimeRange) -> list[tuple[str, str, int | None]]:
-    sql = f"SELECT DISTINCT uuid, kind, code FROM gpu_events WHERE {read.within('gpu_events')} ORDER BY ALL"
-    return database.rows(sql, **time._asdict())
+    return read.chosen("gpu_events", time).query(database, "DISTINCT uuid, kind, code", "ORDER BY ALL")
 
 
 def queues(database: Database, scope: Scope, table: str) -> list[Readings]:
     """By replica, from `gauges` or `steps`."""
-    chosen = _sliced(scope) if table == "steps" else f"{read.within(table)} AND {_OF_REPLICAS}"
+    chosen = _sliced(scope) if table == "steps" else f"{within(table, scope.time)} AND {_OF_REPLICAS}"
     figures = {"waiting": "max(waiting)", "kv_percent": "100 * max(kv_usage)"}
     return _by_bucket(database, scope, f"{table} WHERE {chosen}", TABLES[table].time, "replica", figures)
 
@@ -115,14 +113,14 @@ def _on_one_clock(scope: Scope, table: str) -> str:
         "ranks": "concat(replica, ' ', toString(rank)), {skewed_ranks:Array(String)}",
         "gpus": "toString(uuid), {skewed_gpus:Array(String)}",
     }[table]
-    near = f"{time} - {MAX_SKEW_NS} < {{end_ns:Int64}} AND {time} >= {{start_ns:Int64}} - {MAX_SKEW_NS}"
+    near = within(table, scope.time.widened(MAX_SKEW_NS, MAX_SKEW_NS))
     moved = f"{time} - transform({owner}, {{ahead_ns:Array(Int64)}}, toInt64(0))"
     return f"(SELECT * REPLACE ({moved} AS {time}) FROM (SELECT * FROM {table} WHERE {near}))"
 
 
 def _sliced(scope: Scope) -> str:
     """The middle of each bucket, as ranges, so that the index skips the rest."""
-    grid, chosen = scope.grid, f"{read.within('ranks')} AND {_OF_REPLICAS}"
+    grid, chosen = scope.grid, f"{within('ranks', scope.time)} AND {_OF_REPLICAS}"
     if scope.share >= 1:
         return chosen
     reach = round(grid.bucket_ns * scope.share / 2)
@@ -154,5 +152,4 @@ def _parameters(scope: Scope) -> dict[str, object]:
         "skewed_ranks": [f"{each.replica} {each.rank}" for each in scope.skews],
         "skewed_gpus": [each.gpu for each in scope.skews],
         "ahead_ns": [each.usual_ns for each in scope.skews],
-        **scope.time._asdict(),
     }

@@ -10,6 +10,7 @@ from laggard.records.verdicts import NOTICED_SHARE, OWN, STRAGGLER_CAUSES
 BY_CAUSE = f"ARRAY JOIN arrayPushBack(causes, '{OWN}') AS cause, arrayPushBack(cause_ms, own_ms) AS ms"
 BLAMES_A_RANK = f"hasAny(causes, {list(STRAGGLER_CAUSES)})"
 IDLE_BIT = BITS["idle"]
+IS_BUSY = f"bitAnd(ifNull(throttle_mask, 0), {IDLE_BIT}) = 0"  # An idle GPU drops its clock and slows nobody.
 # How far from the ranks' steps to look. A live engine repeats its settings, but a recording may give them only once.
 SETTINGS_WITHIN_NS = 30 * MINUTE
 
@@ -20,9 +21,14 @@ SHAPE_NAME = (  # As `shape_name` spells it.
 )
 
 
-def is_over(ms: str) -> str:
-    """This, and the next two, are an objective's rule as `records/counting.py` has it. They read `bad_from_ms`."""
-    return f"ifNull({ms} >= bad_from_ms, 0)"
+def bucket_of(t_ns: str, bucket_ns: int) -> str:
+    """The start of its bucket."""
+    return f"intDiv({t_ns}, {bucket_ns:d}) * {bucket_ns:d}"
+
+
+def is_over(ms: str, bad_from_ms: str = "bad_from_ms") -> str:
+    """This and the next two are an objective's rule, as `records/counting.py` has it."""
+    return f"ifNull({ms} >= {bad_from_ms}, 0)"
 
 
 UNANSWERED = f"(ttft_ms IS NULL AND ifNull(output_tokens, 0) = 0 AND {is_over('e2e_ms')})"
@@ -30,7 +36,7 @@ UNANSWERED = f"(ttft_ms IS NULL AND ifNull(output_tokens, 0) = 0 AND {is_over('e
 
 def judged_requests(condition: str, of_ttft: str, bad_from_ms: str) -> str:
     """A row for each request that counts for an objective on TTFT or else end to end, and whether it is `bad`."""
-    bad = f"outcome = 'failed' OR {is_over('ms')} OR (of_ttft AND outcome = 'cancelled' AND {UNANSWERED})"
+    bad = f"outcome = 'failed' OR {is_over('ms')} OR (of_ttft AND outcome != 'completed' AND {UNANSWERED})"
     return (
         f"(WITH {of_ttft} AS of_ttft, {bad_from_ms} AS bad_from_ms,\n  if(of_ttft, ttft_ms, e2e_ms) AS ms\n"
         f"SELECT end_ns, {bad} AS bad\n"
@@ -39,10 +45,9 @@ def judged_requests(condition: str, of_ttft: str, bad_from_ms: str) -> str:
 
 
 def gpu_reading(field: str) -> str:
-    """In base units. An idle GPU drops its clock and slows nobody, so that clock is left out."""
+    """In base units."""
     _, worst, scale = GPU_READINGS[field]
-    counts = f"bitAnd(ifNull(throttle_mask, 0), {IDLE_BIT}) = 0" if field == "sm_clock_mhz" else "1"
-    return f"toFloat64({worst}If({field}, {counts})) * {scale}"
+    return f"toFloat64({worst}If({field}, {IS_BUSY if field == 'sm_clock_mhz' else 1})) * {scale}"
 
 
 def stage_of(rank: str) -> str:

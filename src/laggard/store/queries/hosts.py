@@ -1,18 +1,19 @@
 """For engines on several hosts: how far the hosts' clocks are apart."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
-from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
+from laggard.records.hosts import MAX_SKEW_NS, Ahead, clock_ahead, spread_replicas
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.read import Rows
 
 SAMPLED_STEPS = 16
 LATEST_NS = 120 * 10**9  # Of a longer range, the part in which clocks are compared.
-_OF_REPLICAS = "replica IN {replicas:Array(String)}"
 
 
 class Skew(NamedTuple):
@@ -30,23 +31,28 @@ def skews(database: Database, replicas: Sequence[str], time: TimeRange) -> list[
     """From a few steps, spread over the end of the range. A rank that began each within its step is left out."""
     if not replicas:
         return []
-    start_ns = max(time.start_ns, time.end_ns - LATEST_NS)
+    time = time._replace(start_ns=max(time.start_ns, time.end_ns - LATEST_NS))
+    own, key = "replica IN {replicas:Array(String)}", "replica, scheduler, step"
     # The hash keeps the sample from falling into step with anything periodic.
-    steps = (
-        f"SELECT replica, scheduler, step, start_ns AS began_ns, end_ns AS ended_ns FROM steps "
-        f"WHERE start_ns >= {start_ns:d} AND start_ns < {time.end_ns:d} AND {_OF_REPLICAS} "
-        f"ORDER BY notEmpty(join_ids) DESC, intHash32(step) LIMIT {SAMPLED_STEPS} BY replica"
-    )
-    ranks = f"SELECT replica, scheduler, step, rank, gpu, start_ns FROM ranks WHERE {read.within('ranks')}"
+    some = f"ORDER BY notEmpty(join_ids) DESC, intHash32(step) LIMIT {SAMPLED_STEPS} BY replica"
+    steps = read.chosen("steps", time).only(own).sql(f"{key}, start_ns AS began_ns, end_ns AS ended_ns", some)
+    ranks = read.chosen("ranks", time.widened(MAX_SKEW_NS, MAX_SKEW_NS)).only(own).sql(f"{key}, rank, gpu, start_ns")
     sql = (
-        "SELECT replica, rank, argMax(gpu, start_ns), quantileExactLow(0.5)(start_ns - began_ns), "
-        "min(start_ns - ended_ns), max(start_ns - began_ns) "
-        f"FROM ({ranks} AND {_OF_REPLICAS}) AS of_ranks JOIN ({steps}) AS of_steps USING (replica, scheduler, step) "
-        f"WHERE abs(start_ns - began_ns) <= {MAX_SKEW_NS} GROUP BY replica, rank "
-        "HAVING countIf(start_ns NOT BETWEEN began_ns AND ended_ns) > 0 ORDER BY replica, rank"
+        "SELECT replica, rank, gpu, start_ns, began_ns, ended_ns "
+        f"FROM ({ranks}) AS of_ranks JOIN ({steps}) AS of_steps USING ({key}) ORDER BY replica, rank, start_ns"
     )
-    around = TimeRange(start_ns, time.end_ns).widened(MAX_SKEW_NS, MAX_SKEW_NS)
-    return [Skew(*row) for row in database.rows(sql, replicas=list(replicas), **around._asdict())]
+    bounds: dict[tuple[str, int], list[Ahead]] = {}
+    gpus = {}
+    for replica, rank, gpu, *times_ns in database.rows(sql, replicas=list(replicas)):
+        if ahead := clock_ahead(*times_ns):
+            bounds.setdefault((replica, rank), []).append(ahead)
+            gpus[replica, rank] = gpu
+    found = []
+    for (replica, rank), of_steps in bounds.items():
+        if not all(ahead.may_be_zero for ahead in of_steps):
+            least, most = zip(*of_steps, strict=True)
+            found.append(Skew(replica, rank, gpus[replica, rank], median_low(most), min(least), max(most)))
+    return found
 
 
 def on_every_clock(database: Database, processes: list[Process], time: TimeRange) -> TimeRange:
@@ -59,7 +65,5 @@ def on_every_clock(database: Database, processes: list[Process], time: TimeRange
 
 def spread_since(database: Database, stored_s: int) -> list[str]:
     """The replicas whose processes name more than one host."""
-    described = f"FROM processes_rows WHERE stored >= {stored_s:d} AND process != '{PROXY}'"
-    return [
-        name for (name,) in database.rows(f"SELECT replica {described} GROUP BY replica HAVING uniqExact(host) > 1")
-    ]
+    described = Rows("processes_rows", f"stored >= {stored_s:d} AND process != '{PROXY}'")
+    return described.column(database, "replica", "GROUP BY replica HAVING uniqExact(host) > 1")

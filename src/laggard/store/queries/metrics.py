@@ -9,6 +9,7 @@ from laggard.records.rows import TABLES
 from laggard.store import estimators
 from laggard.store.database import Database
 from laggard.store.queries.fragments import BY_CAUSE, gpu_reading, rank_lags, straggler_losses
+from laggard.store.read import Rows
 
 LATE_S = 300  # What is stored longer than this after it happened is history, such as an import.
 LATE_DROPS_S = 86_400  # Drops come from a spool after an outage, and are news then.
@@ -51,11 +52,9 @@ def admit_models(database: Database, stretch: Stretch, models: Models, only_comp
     if len(models.names) >= models.limit:
         return models
     chosen = _completed("requests", stretch) if only_completed else _counted("requests", stretch)
-    sql = (
-        f"SELECT model FROM requests WHERE {chosen} AND NOT {models.labelled} "
-        f"GROUP BY model ORDER BY count() DESC, model LIMIT {models.limit - len(models.names):d}"
-    )
-    new = [model for (model,) in database.rows(sql, models=list(models.names))]
+    unlabelled = Rows("requests", chosen).only(f"NOT {models.labelled}", models=list(models.names))
+    busiest = f"GROUP BY model ORDER BY count() DESC, model LIMIT {models.limit - len(models.names):d}"
+    new = unlabelled.column(database, "model", busiest)
     return models._replace(names=(*models.names, *new))
 
 

@@ -2,26 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from laggard.records.latency import METRICS, PHASES
 from laggard.records.selection import Selection
 from laggard.records.sketch import MAX_BIN
-from laggard.records.summary import LEVELS, WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
+from laggard.records.summary import WHOLE_WITHIN_MS, Distribution, Summary, TimeRange
 from laggard.store import estimators, read
 from laggard.store.database import Database
+from laggard.store.estimators import distribution, distribution_sql
 from laggard.store.queries import rollups
+from laggard.store.read import Rows
 
 ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
-
-
-def distribution_sql(value: str, rows: int) -> str:
-    return f"(count({value}), {estimators.several(list(LEVELS.values()), value, rows)}, max({value}))"
-
-
-def distribution(row: Any) -> Distribution | None:
-    count, percentiles, most = row
-    return Distribution(count, list(percentiles), most) if count else None
 
 
 def add_percentiles(
@@ -34,6 +28,7 @@ def add_percentiles(
     by_shape: bool = True,
 ) -> None:
     """With the counts of outcomes, and with the mean phases if `metrics` has `e2e` and the range is not large."""
+    requests = read.chosen("requests", time, selection)
     # A filter does not make the raw rows quicker to read.
     rows = read.size(database, "requests", time, read.EVERYTHING if quick else selection)
     is_large = rows >= rollups.too_many_raw_rows(quick)
@@ -41,7 +36,7 @@ def add_percentiles(
         summary.from_rollups = True
         counts = _from_rollups(database, time, selection, metrics, summary, by_shape)
     else:
-        counts = _from_raw_rows(database, time, selection, metrics, summary, by_shape) if rows else []
+        counts = _from_raw_rows(database, requests, metrics, summary, by_shape) if rows else []
     for outcome, observer, count, first_ns, last_ns in counts:
         summary.outcomes[outcome] += count
         summary.observers.add(observer)
@@ -51,7 +46,7 @@ def add_percentiles(
         # Rows may have arrived between the two queries.
         summary.outcomes["completed"] = max(summary.outcomes["completed"], e2e.count)
         if not summary.from_rollups and not is_large:
-            summary.mean_ms, summary.tail_ms = mean_phases(database, time, selection, "e2e", (0, e2e.at("p99")))
+            summary.mean_ms, summary.tail_ms = _mean_phases(database, requests, e2e.at("p99"))
 
 
 def _grouping(by_shape: bool, keys: str = "") -> tuple[str, str]:
@@ -64,35 +59,25 @@ def _grouping(by_shape: bool, keys: str = "") -> tuple[str, str]:
 
 
 def _from_raw_rows(
-    database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary, by_shape: bool
+    database: Database, requests: Rows, metrics: Sequence[str], summary: Summary, by_shape: bool
 ) -> list[Any]:
-    where, parameters = read.chosen("requests", time, selection)
-    counts = database.rows(
-        f"SELECT outcome, observer, count(), min(start_ns), max(end_ns) FROM requests WHERE {where} GROUP BY ALL",
-        **parameters,
-    )
+    counts = requests.query(database, "outcome, observer, count(), min(start_ns), max(end_ns)", "GROUP BY ALL")
     rows = sum(count for _, _, count, _, _ in counts)
     summary.from_rollups = rows >= estimators.EXACT_BELOW_ROWS  # The raw rows are then sketched, as rollups are.
     columns = {metric: distribution_sql(f"{metric}_ms", rows) for metric in metrics}
     columns["itl"] = f"({_sparse(_dense('gap_bins', 'gap_counts'))}, max(max_gap_ms))"
     groups, grouped = _grouping(by_shape)
-    for some in [metrics] if rows < ONE_PASS_BELOW_ROWS else _measured(database, metrics, where, parameters):
-        sql = (
-            f"SELECT {groups}, {', '.join(columns[m] for m in some)} "
-            f"FROM requests WHERE {where} AND outcome = 'completed' {grouped}"
-        )
-        for overall, prompt, output, *values in database.rows(sql, **parameters):
+    passes = [metrics]
+    if rows >= ONE_PASS_BELOW_ROWS:
+        measured = ", ".join(f"count({'max_gap' if metric == 'itl' else metric}_ms)" for metric in metrics)
+        passes = [[metric] for metric in compress(metrics, requests.query(database, measured)[0])]
+    for some in passes:
+        figures = ", ".join([groups, *(columns[metric] for metric in some)])
+        for overall, prompt, output, *values in requests.completed().query(database, figures, grouped):
             for metric, value in zip(some, values, strict=True):
-                if found := sketched(*value) if metric == "itl" else distribution(value):
+                if found := _sketched(*value) if metric == "itl" else distribution(value):
                     (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
     return counts
-
-
-def _measured(database: Database, metrics: Sequence[str], where: str, parameters: dict[str, Any]) -> list[list[str]]:
-    """The metrics that some request has, each in a list of its own."""
-    counts = ", ".join(f"count({'max_gap' if metric == 'itl' else metric}_ms)" for metric in metrics)
-    [found] = database.rows(f"SELECT {counts} FROM requests WHERE {where}", **parameters)
-    return [[metric] for metric, count in zip(metrics, found, strict=True) if count]
 
 
 def _dense(keys: str, counts: str) -> str:
@@ -113,7 +98,7 @@ def _from_rollups(
         f"{_dense('keys', 'counts')} AS each, max(max_ms) AS most, "
         "(outcome, observer, sum(samples), min(first_s) * 1000000000, max(below_s) * 1000000000) AS counted "
         f"FROM {rollups.sketches(database, rollup, selection)} "
-        "WHERE metric IN {metrics:Array(String)} AND (done OR metric = 'e2e') "
+        f"WHERE metric IN {[*metrics, 'e2e']} AND (done OR metric = 'e2e') "
         "GROUP BY prompt_bucket, output_bucket, metric, outcome, observer"
     )
     groups, grouped = _grouping(by_shape, "metric")
@@ -123,31 +108,25 @@ def _from_rollups(
     )
     sql = f"SELECT overall, prompt, output, metric, {_sparse('total')}, top, outcomes FROM ({summed})"
     counts: list[Any] = []
-    for overall, prompt, output, metric, bins, max_ms, outcomes in database.rows(
-        sql, metrics=[*metrics, "e2e"], **rollup.parameters
-    ):
+    for overall, prompt, output, metric, bins, max_ms, outcomes in database.rows(sql, **rollup.rows.parameters):
         if overall:
             counts += outcomes
-        if metric in metrics and (found := sketched(bins, max_ms)):
+        if metric in metrics and (found := _sketched(bins, max_ms)):
             (summary.latency if overall else summary.shapes.setdefault((prompt, output), {}))[metric] = found
     return counts
 
 
-def sketched(bins: Any, max_ms: float) -> Distribution | None:
+def _sketched(bins: Any, max_ms: float) -> Distribution | None:
     return Distribution.from_sketch(dict(zip(*bins, strict=True)), max_ms) if bins[0] else None
 
 
-def mean_phases(
-    database: Database, time: TimeRange, selection: Selection, metric: str, from_ms: Sequence[float]
-) -> list[dict[str, float]]:
-    """For each bound, of the completed requests whose phases add up and whose `metric` is at least that."""
+def _mean_phases(database: Database, requests: Rows, p99_ms: float) -> list[dict[str, float]]:
+    """Of the completed requests whose phases add up: of all, and of those at or above the P99."""
     names = ("e2e", *PHASES)
-    above = [f"{metric}_ms >= {float(ms)} - 1e-9" for ms in from_ms]
+    above = [f"e2e_ms >= {float(ms)} - 1e-9" for ms in (0, p99_ms)]
     means = ", ".join(f"({', '.join(f'sumIf({name}_ms, {cut}) / countIf({cut})' for name in names)})" for cut in above)
     whole = f"e2e_ms - ({' + '.join(f'ifNull({phase}_ms, 0)' for phase in PHASES)}) < {WHOLE_WITHIN_MS}"
-    where, parameters = read.chosen("requests", time, selection)
-    sql = f"SELECT {means} FROM requests WHERE {where} AND outcome = 'completed' AND {whole}"
     return [
         {name: ms for name, ms in zip(names, row, strict=True) if ms is not None and not math.isnan(ms)}
-        for row in database.rows(sql, **parameters)[0]
+        for row in requests.completed().only(whole).query(database, means)[0]
     ]

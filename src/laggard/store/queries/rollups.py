@@ -1,16 +1,18 @@
 """Whether raw rows or the rollups answer for a range, and which rows of the rollups."""
 
 import time as clock
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import digests, estimators, read
+from laggard.store.conditions import condition, in_rollups
 from laggard.store.database import Database
 from laggard.store.digests import DAY_S, HOUR_S, between
+from laggard.store.queries.fragments import bucket_of
+from laggard.store.read import Rows
 from laggard.store.rolling import COLUMNS, MINUTE_S, Unrolled, unrolled
-from laggard.store.selection import condition, in_rollups
 
 QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
 ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
@@ -19,8 +21,7 @@ _KEPT = "outcome, observer, prompt_bucket, output_bucket, metric, samples, max_m
 
 
 class Rollup(NamedTuple):
-    sql: str  # For FROM. Its rows have `period_s`, their length.
-    parameters: dict[str, Any]
+    rows: Rows  # They have `period_s`, their length.
     inner_s: tuple[int, int]  # The hours between its first and its last.
     stale: Unrolled
 
@@ -29,10 +30,10 @@ def covering(database: Database, time: TimeRange, selection: Selection, by_minut
     """The whole minutes that cover the range, from the hours where those do. Whole hours once the minutes expired."""
     selected, parameters = condition(selection)
     stale, of_hours = unrolled(database, time), _periods(time, HOUR_S)
+    stale_ends = [hour for first, below in stale.hours for hour in (first, below - HOUR_S)]
     [(first, last)] = database.rows(
-        "SELECT toInt64(min(period)), toInt64(max(period)) FROM ("
-        f"SELECT period FROM rollup_hour WHERE metric = 'e2e' UNION ALL SELECT arrayJoin({_ends(stale)}) AS period"
-        f") WHERE {of_hours}"
+        "SELECT toInt64(min(period)), toInt64(max(period)) FROM (SELECT period FROM rollup_hour WHERE metric = 'e2e' "
+        f"UNION ALL SELECT arrayJoin(CAST({stale_ends} AS Array(DateTime('UTC')))) AS period) WHERE {of_hours}"
     )
     inner = "0" if by_minute else between(first + HOUR_S, last)
     oldest = f"metric = 'e2e' AND {between(first, first + HOUR_S)} AND NOT {stale.is_stale('rollup_hour')}"
@@ -47,19 +48,12 @@ def covering(database: Database, time: TimeRange, selection: Selection, by_minut
         sql = f"({rows('rollup_hour', HOUR_S, inner)} UNION ALL {minutes})"
     else:
         sql = f"({rows('rollup_hour', HOUR_S, of_hours)})"
-    return Rollup(sql, parameters, (first + HOUR_S, last), stale)
-
-
-def _ends(stale: Unrolled) -> str:
-    """The first and the last of each stretch of its hours, as an array."""
-    return (
-        f"CAST({[hour for first, below in stale.hours for hour in (first, below - HOUR_S)]} AS Array(DateTime('UTC')))"
-    )
+    return Rollup(Rows(sql, parameters=parameters), (first + HOUR_S, last), stale)
 
 
 def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
     """For FROM: the same sketches in fewer rows, in the form of a digest, without their model, replica and route."""
-    plain = f"SELECT {_KEPT}, {digests.SKETCH} FROM {rollup.sql}"
+    plain = f"SELECT {_KEPT}, {digests.SKETCH} FROM {rollup.rows.table}"
     if selection.replica or selection.route or rollup.inner_s[0] >= rollup.inner_s[1]:
         return f"({plain})"
     whole = [
@@ -84,9 +78,7 @@ class Periods(NamedTuple):
 
 
 def periods_in(database: Database, rollup: Rollup) -> Periods:
-    sql = f"SELECT toInt64(min(period)), toInt64(max(period)), max(period_s) FROM {rollup.sql}"
-    [(first_s, last_s, period_s)] = database.rows(sql, **rollup.parameters)
-    return Periods(first_s * 10**9, last_s * 10**9, period_s)
+    return Periods(*rollup.rows.query(database, f"min({PERIOD_NS}), max({PERIOD_NS}), max(period_s)")[0])
 
 
 def too_many_raw_rows(quick: bool) -> int:
@@ -117,23 +109,23 @@ def raw_from_ns(database: Database, time: TimeRange, quick: bool) -> int:
         hours[t_ns] = samples
     if not hours:
         return from_ns
-    sql = f"SELECT intDiv(end_ns, {HOUR}) * {HOUR}, count() FROM requests WHERE {read.within('requests')} GROUP BY 1"
-    raw = dict(database.rows(sql, start_ns=min(hours), end_ns=below_ns))
+    requests = read.chosen("requests", TimeRange(min(hours), below_ns))
+    raw = dict(requests.query(database, f"{bucket_of('end_ns', HOUR)}, count()", "GROUP BY 1"))
     return next((t_ns + HOUR for t_ns, samples in hours.items() if raw.get(t_ns, 0) < samples), from_ns)
 
 
 def raw_rows_expired(database: Database, time: TimeRange) -> bool:
     """Whole hours are compared, and then the minutes of the range's first and last hour."""
-    hour_ns, (start_ns, end_ns) = HOUR_S * 10**9, time
-    ends = {TimeRange(start_ns, min(end_ns, start_ns + hour_ns)), TimeRange(max(start_ns, end_ns - hour_ns), end_ns)}
+    start_ns, end_ns = time
+    ends = {TimeRange(start_ns, min(end_ns, start_ns + HOUR)), TimeRange(max(start_ns, end_ns - HOUR), end_ns)}
     stale = unrolled(database, time)
     for table, unit_s, span in (("rollup_hour", HOUR_S, time), *(("rollup_minute", MINUTE_S, end) for end in ends)):
         settled = f"metric = 'e2e' AND NOT {stale.is_stale(table)} AND {_periods(span, unit_s, outward=False)}"
         [(rolled_up, first, last)] = database.rows(
             f"SELECT sum(samples), toInt64(min(period)), toInt64(max(period)) FROM {table} WHERE {settled}"
         )
-        raw = f"SELECT count() FROM requests WHERE {read.within('requests')} AND NOT {stale.holds_request(table)}"
-        if rolled_up and database.rows(raw, start_ns=first * 10**9, end_ns=(last + unit_s) * 10**9)[0][0] < rolled_up:
+        raw = read.chosen("requests", TimeRange(first * 10**9, (last + unit_s) * 10**9))
+        if rolled_up and raw.only(f"NOT {stale.holds_request(table)}").count(database) < rolled_up:
             return True
     return False
 

@@ -30,5 +30,5 @@ def sources_last_ns(database: Database) -> dict[str, int]:
 
 def recordings(database: Database, time: TimeRange) -> list[str]:
     """What was played back."""
-    sql = f"SELECT DISTINCT recording FROM processes WHERE {read.within('processes')} AND recording != '' ORDER BY ALL"
-    return [recording for (recording,) in database.rows(sql, **read.padded(time)._asdict())]
+    played = read.chosen("processes", read.padded(time)).only("recording != ''")
+    return played.column(database, "DISTINCT recording", "ORDER BY ALL")

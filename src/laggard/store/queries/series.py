@@ -7,6 +7,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.store import estimators, read
 from laggard.store.database import Database
+from laggard.store.queries.fragments import bucket_of
 
 
 class Series(NamedTuple):
@@ -39,17 +40,13 @@ def series(
     database: Database, table: str, time: TimeRange, selection: Selection, bucket_ns: int
 ) -> list[dict[str, Any]]:
     keys, percentiles, figures, condition = SERIES[table]
-    rows, (where, parameters) = read.size(database, table, time), read.chosen(table, time, selection)
-    columns = {"t_ns": f"intDiv({TABLES[table].time}, {{bucket:Int64}}) * {{bucket:Int64}}"}
-    columns |= {key: key for key in keys}
+    size, rows = read.size(database, table, time), read.chosen(table, time, selection).only(condition)
+    columns = {"t_ns": bucket_of(TABLES[table].time, bucket_ns)} | {key: key for key in keys}
     grouped = ", ".join(columns.values())
     for name, value in percentiles.items():
+        both = estimators.several((0.5, 0.99), value, size)
         for position, level in enumerate(("p50", "p99"), start=1):
-            both = estimators.several((0.5, 0.99), value, rows)
             columns[f"{name}_{level}_ms"] = f"if(count({value}) > 0, {both}[{position}], NULL)"
     columns |= figures
-    sql = (
-        f"SELECT {', '.join(columns.values())} FROM {table} WHERE {where} AND {condition} "
-        f"GROUP BY {grouped} ORDER BY {grouped}"
-    )
-    return [dict(zip(columns, row, strict=True)) for row in database.rows(sql, bucket=bucket_ns, **parameters)]
+    found = rows.query(database, ", ".join(columns.values()), f"GROUP BY {grouped} ORDER BY {grouped}")
+    return [dict(zip(columns, row, strict=True)) for row in found]

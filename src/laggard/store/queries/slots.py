@@ -20,9 +20,11 @@ from laggard.records.slots import (
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import read
-from laggard.store.changes import Change, stored_in, time_column
+from laggard.store.changes import Change, stored_in
+from laggard.store.conditions import ended_between
 from laggard.store.database import Database
 from laggard.store.queries import hosts
+from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA
 
 EVIDENCE = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "gpus", "processes")
@@ -61,24 +63,23 @@ class Known(NamedTuple):
 
 
 def changed(database: Database, changes: Sequence[Change]) -> list[Changed]:
-    queries = []
+    if not changes:
+        return []
+    first_s, last_s, queries = changes[0].stored_s, changes[-1].stored_s, []
     for table in EVIDENCE:
         if not (condition := stored_in(changes, table)):
             continue
-        time = first = time_column(table)
-        source = f"{SCHEMA[table].storage} WHERE {condition}"
+        time = first = SCHEMA[table].time
+        source, replica = f"{SCHEMA[table].storage} WHERE {condition}", "replica"
         if table == "requests":
             # It was in the engine with those that ended earlier. If no heartbeat listed it, they have not seen it yet.
-            listed = f"SELECT id FROM running_rows WHERE stored >= {changes[0].stored_s - 10:d}"
-            listed += f" AND stored <= {changes[-1].stored_s:d}"
+            listed = f"SELECT id FROM running_rows WHERE stored BETWEEN {first_s - 10:d} AND {last_s:d}"
             unseen_ns = f"least(greatest(end_ns - start_ns - {UNLISTED_NS}, 0), {LATER_NS})"
             first = f"if(id IN ({listed}), end_ns, end_ns - {unseen_ns})"
         elif table == "gpus":
-            replicas = (
-                f"SELECT DISTINCT host, replica FROM processes_rows WHERE stored > {changes[0].stored_s - 3600:d}"
-            )
+            replicas = f"SELECT DISTINCT host, replica FROM processes_rows WHERE stored > {first_s - 3600:d}"
             source = f"(SELECT t_ns, stored, host FROM {source}) AS gpus LEFT JOIN ({replicas}) AS hosts USING host"
-        replica = "if(hosts.replica = '', host, hosts.replica)" if table == "gpus" else "replica"
+            replica = "if(hosts.replica = '', host, hosts.replica)"
         queries.append(
             f"SELECT toString({replica}) AS name, intDiv({time}, {HOUR}) AS hour, min({first}) AS first, "
             f"max({time}) AS last, min(stored) AS since, {table in _SHARED} AS shared "
@@ -89,7 +90,7 @@ def changed(database: Database, changes: Sequence[Change]) -> list[Changed]:
         f"FROM ({' UNION ALL '.join(queries)}) GROUP BY name, hour"
     )
     rows = database.rows(sql) if queries else []
-    spread = hosts.spread_since(database, changes[0].stored_s - 60) if rows else []
+    spread = hosts.spread_since(database, first_s - 60) if rows else []
     found = []
     for replica, first_ns, last_ns, *rest in rows:
         # A rank on another host, whose clock is ahead, tells of earlier slots than its times say.
@@ -135,11 +136,8 @@ def with_failed_causes(database: Database, stored_from_s: int) -> list[Changed]:
 
 
 def known(database: Database, replica: str, time: TimeRange) -> list[Known]:
-    sql = (
-        "SELECT end_ns, id, latency_ms, from_steps, revision > 0 FROM verdicts "
-        "WHERE end_ns BETWEEN {start_ns:Int64} AND {end_ns:Int64} AND replica = {replica:String}"
-    )
-    return [Known(*row) for row in database.rows(sql, replica=replica, **time._asdict())]
+    rows = Rows("verdicts", ended_between(time)).of_replica(replica)
+    return [Known(*row) for row in rows.query(database, "end_ns, id, latency_ms, from_steps, revision > 0")]
 
 
 def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
@@ -147,26 +145,21 @@ def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
     last = change.time._replace(start_ns=change.time.end_ns).widened(0, HISTORY_NS)
     if change.time.end_ns > now_ns - _REACH_NS:
         return last.end_ns
-    sql = (
-        f"SELECT DISTINCT {_SLOT} FROM requests_rows WHERE {read.within('requests')} AND replica = {{replica:String}} "
-        f"ORDER BY end_ns LIMIT 1 OFFSET {HISTORY_REQUESTS}"
-    )
-    found = database.rows(sql, replica=change.replica, **last._asdict())
-    return TimeRange(0, found[0][0]).widened(0, _REACH_NS).end_ns if found else last.end_ns
+    later = read.chosen("requests", last).in_table("requests_rows").of_replica(change.replica)
+    found = later.column(database, f"DISTINCT {_SLOT}", f"ORDER BY end_ns LIMIT 1 OFFSET {HISTORY_REQUESTS}")
+    return TimeRange(0, found[0]).widened(0, _REACH_NS).end_ns if found else last.end_ns
 
 
 def _listed(database: Database, time: TimeRange) -> Iterator[Slot]:
     """Those that have a request without a verdict, or a verdict that can be revised."""
-    within = "end_ns BETWEEN {start_ns:Int64} AND {end_ns:Int64}"
-    bounds = time._replace(end_ns=min(slot_of(time.end_ns) + SLOT_NS - 1, TimeRange().end_ns))._asdict()
+    within = ended_between(time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS - 1))
     waited = "(coalesce(first_scheduled_ns, first_chunk_ns, end_ns) - start_ns) / greatest(end_ns - start_ns, 1)"
     requests = database.rows(
         f"SELECT replica, {_SLOT}, countIf(nth = 0), min(start_ns), max(e2e_ms), max({waited}) FROM requests "
-        f"WHERE {within} AND e2e_ms IS NOT NULL GROUP BY ALL",
-        **bounds,
+        f"WHERE {within} AND e2e_ms IS NOT NULL GROUP BY ALL"
     )
     sql = f"SELECT replica, {_SLOT}, countIf(nth = 0), max(revision) > 0 FROM verdicts WHERE {within} GROUP BY ALL"
-    verdicts = {(replica, start_ns): rest for replica, start_ns, *rest in database.rows(sql, **bounds)}
+    verdicts = {(replica, start_ns): rest for replica, start_ns, *rest in database.rows(sql)}
     for replica, start_ns, count, first_start_ns, slowest_ms, waited_share in requests:
         judged, is_revisable = verdicts.pop((replica, start_ns), (0, False))
         if is_revisable or judged < count:

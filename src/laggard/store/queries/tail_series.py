@@ -8,7 +8,8 @@ from laggard.records.verdicts import DIVIDED
 from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import rollups
-from laggard.store.queries.verdict_samples import Rows
+from laggard.store.queries.fragments import bucket_of
+from laggard.store.read import Rows
 
 COMPLETED = "outcome = 'completed'"
 
@@ -28,31 +29,25 @@ class Slowest(NamedTuple):
 
 
 def completed(time: TimeRange, selection: Selection) -> Rows:
-    where, parameters = read.chosen("requests", time, selection)
-    return Rows("requests", f"{where} AND {COMPLETED}", parameters)
+    return read.chosen("requests", time, selection).completed()
 
 
 def sketches(database: Database, rows: Rows, column: str, bucket_s: int) -> list[Bucket]:
     ms = f"assumeNotNull({column})"
-    binned = (
-        f"SELECT intDiv(end_ns, {bucket_s * 10**9:d}) AS bucket, count() AS held, max({ms}) AS most, "
-        f"toInt16({estimators.sketch_bin(ms)}) AS bin FROM {rows.table} "
-        f"WHERE {rows.where} AND {column} IS NOT NULL GROUP BY bucket, bin"
-    )
-    sql = f"SELECT bucket, (groupArray(bin), groupArray(held)), max(most) FROM ({binned}) GROUP BY ALL ORDER BY bucket"
-    return _buckets(database.rows(sql, **rows.parameters), bucket_s)
+    keys = f"{bucket_of('end_ns', bucket_s * 10**9)} AS t_ns, toInt16({estimators.sketch_bin(ms)}) AS bin"
+    binned = rows.only(f"{column} IS NOT NULL").sql(f"{keys}, count() AS held, max({ms}) AS most", "GROUP BY t_ns, bin")
+    sql = f"SELECT t_ns, (groupArray(bin), groupArray(held)), max(most) FROM ({binned}) GROUP BY ALL ORDER BY t_ns"
+    return _buckets(database.rows(sql, **rows.parameters))
 
 
 def rolled_up_sketches(database: Database, rollup: rollups.Rollup, metric: str, bucket_s: int) -> list[Bucket]:
-    sql = (
-        f"SELECT intDiv(toInt64(period), {bucket_s:d}) AS bucket, sumMap(bins), max(max_ms) FROM {rollup.sql} "
-        "WHERE outcome = 'completed' AND metric = {metric:String} GROUP BY bucket ORDER BY bucket"
-    )
-    return _buckets(database.rows(sql, metric=metric, **rollup.parameters), bucket_s)
+    rows = rollup.rows.completed().only("metric = {metric:String}", metric=metric)
+    columns = f"{bucket_of(rollups.PERIOD_NS, bucket_s * 10**9)}, sumMap(bins), max(max_ms)"
+    return _buckets(rows.query(database, columns, "GROUP BY 1 ORDER BY 1"))
 
 
-def _buckets(rows: list[Any], bucket_s: int) -> list[Bucket]:
-    return [Bucket(n * bucket_s * 10**9, dict(zip(*bins, strict=True)), max_ms) for n, bins, max_ms in rows]
+def _buckets(rows: list[Any]) -> list[Bucket]:
+    return [Bucket(t_ns, dict(zip(*bins, strict=True)), max_ms) for t_ns, bins, max_ms in rows]
 
 
 def judged(database: Database, rows: Rows, metric: str, bucket_s: int) -> dict[int, int]:
@@ -74,16 +69,10 @@ def slowest_by_cause(
     during = f"end_ns >= {min(from_ms):d} AND end_ns < {max(from_ms) + bucket_s * 10**9:d}"
     in_tail = f"{total} >= transform(t_ns, {list(from_ms)}, {list(from_ms.values())}, inf) - 1e-9"
     sums = f"count(), sum({total}), sumMap(CAST(causes AS Array(String)), {parts})"
-    found = _by_bucket(
-        database, rows._replace(where=f"{rows.where} AND {during} AND {in_tail}"), metric, bucket_s, sums
-    )
+    found = _by_bucket(database, rows.only(f"{during} AND {in_tail}"), metric, bucket_s, sums)
     return {t_ns: Slowest(count, ms, dict(zip(*by_cause, strict=True))) for t_ns, count, ms, by_cause in found}
 
 
 def _by_bucket(database: Database, rows: Rows, metric: str, bucket_s: int, figures: str) -> list[Any]:
-    bucket_ns = bucket_s * 10**9
-    sql = (
-        f"SELECT intDiv(end_ns, {bucket_ns:d}) * {bucket_ns:d} AS t_ns, {figures} FROM {rows.table} "
-        f"WHERE {rows.where} AND {DIVIDED[metric][0]} IS NOT NULL GROUP BY t_ns"
-    )
-    return database.rows(sql, **rows.parameters)
+    measured = rows.only(f"{DIVIDED[metric][0]} IS NOT NULL")
+    return measured.query(database, f"{bucket_of('end_ns', bucket_s * 10**9)} AS t_ns, {figures}", "GROUP BY t_ns")

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from laggard.runtime.config.retention import FOLLOWS, check_order
 from laggard.store import notes
 from laggard.store.database import Database
-from laggard.store.schema.ddl import LOCAL, alter
-from laggard.store.schema.requirements import TO_CHANGE_A_CLUSTER, TO_SET_RETENTION, check_grants
+from laggard.store.schema.ddl import LOCAL, TO_CHANGE_A_CLUSTER, TO_SET_RETENTION, alter, check_grants
 from laggard.store.schema.tables import BY_STORAGE
 
 DAY_S = 86_400

@@ -12,7 +12,7 @@ from laggard.records.verdicts import CULPRIT_KINDS
 from laggard.runtime.config.retention import KEPT, ROLLUPS
 from laggard.store import notes
 from laggard.store.database import Database
-from laggard.store.pieces import bounds, pieces
+from laggard.store.read import bounds, pieces
 from laggard.store.rolling import HOUR_S
 from laggard.store.schema.ddl import LOCAL, change_schema, drop_part, everywhere, on_cluster, qualified
 from laggard.store.schema.expiry import days_by_storage, set_retention
@@ -122,7 +122,7 @@ def _copy_records(database: Database, name: str, tell: Tell) -> None:
         del columns["detail"]
         columns |= {column: f"arrayMap({each})" for column, each in _FROM_CHARGES.items()}
         select = f"WITH {_CHARGES} SELECT"
-    for piece in _pieces_left(database, name, time, tell):
+    for piece in _pieces_left(database, name, tell):
         database.insert_query(name, [*columns], f"{select} {', '.join(columns.values())} FROM {old} WHERE {piece}")
 
 
@@ -137,17 +137,17 @@ def _copy_rollup(database: Database, name: str, tell: Tell) -> None:
     key = [column for column in ROLLUP_KEY if column != "since"]
     sums = {"bins": "sumMap(bins)", "samples": "sum(samples)", "max_ms": "max(max_ms)", "stored": "max(stored)"}
     listed = ", ".join([*key, *sums.values(), first_stored])
-    for piece in _pieces_left(database, name, "toInt64(period)", tell):
+    for piece in _pieces_left(database, name, tell):
         rows = f"SELECT {listed} FROM {name}{_OLD} WHERE {piece} GROUP BY {', '.join(key)}"
         database.insert_query(name, [*key, *sums, "first_stored"], rows)
 
 
-def _pieces_left(database: Database, name: str, time: str, tell: Tell) -> Iterator[str]:
+def _pieces_left(database: Database, name: str, tell: Tell) -> Iterator[str]:
     """A condition for each. Once one is copied it is noted, so that a start after a kill goes on from there.
 
     The embedded store drops each old part as soon as it is copied, so that its disk need not hold the table twice.
     """
-    old, note = name + _OLD, f"upgraded/{name}"
+    old, time, note = name + _OLD, SCHEMA[name].time, f"upgraded/{name}"
     tell(f"looking through {name}")
     noted = notes.latest(database, note)
     left = bounds(database, old, time, PIECE_ROWS, f"{time} > {int(noted[0])}" if noted else "1")

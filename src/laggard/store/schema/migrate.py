@@ -6,38 +6,28 @@ from clickhouse_connect.driver.binding import quote_identifier
 
 from laggard.errors import LaggardError
 from laggard.store.database import Database
-from laggard.store.schema import from_version_7
-from laggard.store.schema.ddl import LOCAL, change_schema, create_feed, create_table, create_view, on_cluster
+from laggard.store.schema import ddl, from_version_7
 from laggard.store.schema.from_version_7 import Tell
-from laggard.store.schema.requirements import (
-    TO_CREATE,
-    TO_CREATE_ON_A_CLUSTER,
-    TO_RUN,
-    TO_UPGRADE,
-    check_cluster,
-    check_grants,
-    check_version,
-)
 from laggard.store.schema.tables import FEEDS, MIGRATIONS, SCHEMA, VERSION, Table
 
 
 def migrate(database: Database, cluster: str = "", tell: Tell = lambda _news: None) -> None:
     """A store that is on a cluster already needs no `cluster`. Several collectors may do this at once."""
     system, name = database.system(), database.name
-    check_version(system)
-    check_grants(database, TO_RUN)
+    ddl.check_version(system)
+    ddl.check_grants(database, ddl.TO_RUN)
     sql = "SELECT name, engine_full FROM system.tables WHERE database = {name:String} AND name LIKE 'migrations%'"
     ledgers = dict(system.rows(sql, name=name))
     database.cluster = _cluster(database, ledgers, cluster)
     found = _version(database) if "migrations" in ledgers else 0
     if found != VERSION:
         is_there = system.rows("SELECT 1 FROM system.databases WHERE name = {name:String}", name=name)
-        needed = [*TO_CREATE, *(TO_UPGRADE if found else ()), *(() if is_there else ["CREATE DATABASE"])]
-        check_grants(database, needed, TO_CREATE_ON_A_CLUSTER if database.cluster else ())
+        needed = [*ddl.TO_CREATE, *(ddl.TO_UPGRADE if found else ()), *(() if is_there else ["CREATE DATABASE"])]
+        ddl.check_grants(database, needed, ddl.TO_CREATE_ON_A_CLUSTER if database.cluster else ())
         if database.cluster:
-            check_cluster(system, database.cluster)
+            ddl.check_cluster(system, database.cluster)
         if not is_there:
-            system.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(name)}{on_cluster(cluster)}")
+            system.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(name)}{ddl.on_cluster(cluster)}")
         if found:
             tell("making the new tables")
             from_version_7.set_aside(database)
@@ -47,10 +37,10 @@ def migrate(database: Database, cluster: str = "", tell: Tell = lambda _news: No
 
 def _create(database: Database, schema: dict[str, Table]) -> None:
     tables = [MIGRATIONS, *schema.values()]
-    statements = [sql for table in tables for sql in create_table(database, table)]
-    statements += [sql for table in tables if table.has_view for sql in create_view(database, table)]
-    for sql in (*statements, *(create_feed(database, feed) for feed in FEEDS)):
-        change_schema(database, sql)
+    statements = [sql for table in tables for sql in ddl.create_table(database, table)]
+    statements += [sql for table in tables if table.has_view for sql in ddl.create_view(database, table)]
+    for sql in (*statements, *(ddl.create_feed(database, feed) for feed in FEEDS)):
+        ddl.change_schema(database, sql)
     database.command(f"INSERT INTO migrations (number) SELECT {VERSION}")
 
 
@@ -69,7 +59,7 @@ def _version(database: Database) -> int:
 def _cluster(database: Database, ledgers: dict[str, str], wanted: str) -> str:
     where = f"database {database.name!r} of {database.place}"
     if "migrations" not in ledgers:
-        if f"migrations{LOCAL}" in ledgers and not wanted:
+        if f"migrations{ddl.LOCAL}" in ledgers and not wanted:
             raise LaggardError(f"{where} is only partly made, on a cluster; name that cluster with --cluster")
         return wanted
     found = re.match(r"Distributed\('(.+?)', ", ledgers["migrations"])

@@ -59,6 +59,11 @@ class Table:
         return f"{self.name}_rows" if self.has_view else self.name
 
     @property
+    def time(self) -> str:
+        """SQL for a row's time: nanoseconds, or a rollup's period in seconds."""
+        return next((name for name in self.key if name.endswith("_ns")), "toInt64(period)")
+
+    @property
     def is_revisable(self) -> bool:
         return "revision" in self.columns
 
@@ -215,7 +220,7 @@ _SPAN = {RISING: "end_ns", TEXT: "trace_id span_id", HASH: "trace_hash", JSON: "
 _LEARNED = {RISING: "slot_ns", NAME: "replica", INT: "version", FLAG: "has_steps", JSON: "payload"}
 
 # One DDSketch for each metric, shape and period. `bins` is (bin, count) as in `records/sketch.py`. A row counts the
-# requests that were stored from `since` on, of which the first came at `first_stored`: see `rollups`.
+# requests that were stored from `since` on, of which the first came at `first_stored`: see `rolling`.
 _ROLLUP = {
     PERIOD: "period",
     NAME: "model replica route outcome observer metric moved_from",

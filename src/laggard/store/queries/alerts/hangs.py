@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from laggard.records.rows import TABLES, Gauge, Request
 from laggard.records.summary import TimeRange
 from laggard.store import estimators, read
+from laggard.store.conditions import within
 from laggard.store.database import Database
 from laggard.store.queries import hosts
-from laggard.store.queries.alerts.requests import PLAYED_BACK
+from laggard.store.queries.alerts.requests import played_back
 
 MAX_SECONDS = 900  # Of heartbeats and of gauges.
 GIVEN_UP_AFTER_MS = 3000
@@ -39,9 +40,6 @@ class Stopped:
     from_ns: int
     until_ns: int
 
-    def moved(self, ns: int) -> "Stopped":
-        return Stopped(self.process, self.from_ns + ns, self.until_ns + ns)
-
 
 @dataclass(frozen=True)
 class ReplicaState:
@@ -57,54 +55,36 @@ class ReplicaState:
 def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[str]:
     """Every replica that may hang, found cheaply."""
 
-    def last_ns(table: str, chosen: str) -> dict[str, int]:
-        column = TABLES[table].time
-        sql = f"SELECT replica, max({column}) FROM {table} WHERE {read.within(table)} AND {chosen} GROUP BY replica"
-        return dict(database.rows(sql, **time._asdict()))
+    def last_ns(table: str, condition: str) -> dict[str, int]:
+        rows = read.chosen(table, time).only(condition)
+        return dict(rows.query(database, f"replica, max({TABLES[table].time})", "GROUP BY replica"))
 
-    sql = (
-        f"SELECT replica, min(t_ns), max(t_ns) FROM gauges WHERE {read.within('gauges')} AND NOT imported "
-        "AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0) GROUP BY replica, kv_usage"
-    )
-    frozen = database.rows(sql, **time._asdict())
-    quiet = {replica for replica, from_ns, until_ns in frozen if until_ns - from_ns >= quiet_ns}
+    busy = read.chosen("gauges", time).only("NOT imported AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0)")
+    frozen = f"GROUP BY replica, kv_usage HAVING max(t_ns) - min(t_ns) >= {quiet_ns:d}"
     waiting = last_ns("running", "NOT imported")
     for table, advanced in (("steps", _HAS_MEMBERS), ("requests", "outcome = 'completed'")):
         advanced_ns = last_ns(table, advanced) if waiting else {}
         waiting = {name: t_ns for name, t_ns in waiting.items() if t_ns - advanced_ns.get(name, 0) >= quiet_ns}
-    quiet |= {*waiting, *last_ns("host", "state = 'T' AND NOT imported")}
-    played = database.rows(f"SELECT DISTINCT replica FROM {PLAYED_BACK}", **time._asdict()) if quiet else []
-    return sorted(quiet - {replica for (replica,) in played})
+    quiet = {*busy.column(database, "replica", frozen), *waiting, *last_ns("host", "state = 'T' AND NOT imported")}
+    return sorted(quiet.difference(played_back(time).column(database, "DISTINCT replica"))) if quiet else []
 
 
 def replica_state(database: Database, time: TimeRange, replica: str) -> ReplicaState:
-    parameters = {**time._asdict(), "replica": replica}
-    switched_off = f"SELECT t_ns FROM agents WHERE {read.within('agents')} AND NOT recording_on"
-    sql = (
-        f"SELECT DISTINCT end_ns FROM running WHERE {_of('running')} AND {_WAITS} AND end_ns NOT IN ({switched_off}) "
-        f"ORDER BY end_ns DESC LIMIT {MAX_SECONDS}"
-    )
-    waiting_ns = sorted(t_ns for (t_ns,) in database.rows(sql, **parameters))
-    clauses = f"WHERE {_of('running')} AND {_WAITS} AND end_ns = {{last:Int64}} ORDER BY start_ns"
-    waiting = read.select(database, "running", clauses, last=waiting_ns[-1], **parameters) if waiting_ns else []
-    clauses = f"WHERE {_of('gauges')} ORDER BY t_ns DESC LIMIT 1 BY intDiv(t_ns, 1000000000) LIMIT {MAX_SECONDS}"
-    gauges = read.select(database, "gauges", clauses, **parameters)[::-1]
-    proxied = any("proxy" in request.sources for request in waiting)
-    history, stopped = _history(database, parameters, proxied), _stopped(database, parameters)
-    if stopped and history.stepped_ns:
-        skews = hosts.skews(database, [replica], time._replace(end_ns=history.stepped_ns))
-        ahead_ns = {f"worker{each.rank}": each.usual_ns for each in skews}
-        stopped = [each.moved(-ahead_ns.get(each.process, 0)) for each in stopped]
-    return ReplicaState(history, waiting, waiting_ns, gauges, stopped)
+    running, gauges = (read.chosen(table, time).of_replica(replica) for table in ("running", "gauges"))
+    switched_off = read.chosen("agents", time).only("NOT recording_on").sql("t_ns")
+    waits = running.only(f"{_WAITS} AND end_ns NOT IN ({switched_off})")
+    waiting_ns = waits.column(database, "DISTINCT end_ns", f"ORDER BY end_ns DESC LIMIT {MAX_SECONDS}")[::-1]
+    waiting = waits.only(f"end_ns = {waiting_ns[-1]:d}").records(database, "ORDER BY start_ns") if waiting_ns else []
+    readings = gauges.records(database, f"ORDER BY t_ns DESC LIMIT 1 BY intDiv(t_ns, 1000000000) LIMIT {MAX_SECONDS}")
+    history = _history(database, time, replica, proxied=any("proxy" in request.sources for request in waiting))
+    stopped = _stopped(database, time, replica, history.stepped_ns)
+    return ReplicaState(history, waiting, waiting_ns, readings[::-1], stopped)
 
 
-def _of(table: str) -> str:
-    return f"{read.within(table)} AND replica = {{replica:String}}"
-
-
-def _history(database: Database, parameters: dict[str, object], proxied: bool) -> ReplicaHistory:
+def _history(database: Database, time: TimeRange, replica: str, proxied: bool) -> ReplicaHistory:
+    own = {table: read.chosen(table, time).of_replica(replica).where for table in ("requests", "steps", "processes")}
     # Joined with the engine's spans, a proxy's call takes the replica that those name.
-    renamed = f" OR ({read.within('requests')} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
+    renamed = f" OR ({within('requests', time)} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
     done = "outcome = 'completed'"
     answer_ms = estimators.exact(0.9, f"if({done}, if(empty(gap_bins), e2e_ms, ttft_ms), NULL)")
     e2e_ms = estimators.exact(0.9, f"if({done}, e2e_ms, NULL)")
@@ -118,21 +98,22 @@ def _history(database: Database, parameters: dict[str, object], proxied: bool) -
                 ) AS given_up,
                 {answer_ms} AS answer_ms, {e2e_ms} AS whole_ms,
                 {estimators.exact_of_counted(0.5, per_token, "prompt_tokens")} AS per_token
-            FROM requests WHERE {_of("requests")}{renamed}
+            FROM requests WHERE {own["requests"]}{renamed}
         ) AS of_requests, (
             SELECT maxOrNullIf(end_ns, {_HAS_MEMBERS}) AS stepped, argMaxOrNull(step, end_ns) AS last_step,
                 {estimators.exact(0.9, "toNullable((end_ns - start_ns) / 1e6)")} AS step_ms
-            FROM steps WHERE {_of("steps")}
+            FROM steps WHERE {own["steps"]}
         ) AS of_steps, (
-            SELECT max(started_ns) AS started FROM processes WHERE {_of("processes")} AND process != 'proxy'
+            SELECT max(started_ns) AS started FROM processes WHERE {own["processes"]} AND process != 'proxy'
         ) AS of_processes"""
-    return ReplicaHistory(*database.rows(sql, **parameters)[0])
+    return ReplicaHistory(*database.rows(sql, replica=replica)[0])
 
 
-def _stopped(database: Database, parameters: dict[str, object]) -> list[Stopped]:
-    """The processes whose last reading says so."""
-    sql = (
-        f"SELECT process, greatest(min(t_ns), maxIf(t_ns, state != 'T')), max(t_ns) FROM host WHERE {_of('host')} "
-        "GROUP BY process, pid HAVING argMax(state, t_ns) = 'T' ORDER BY process"
-    )
-    return [Stopped(*row) for row in database.rows(sql, **parameters)]
+def _stopped(database: Database, time: TimeRange, replica: str, stepped_ns: int | None) -> list[Stopped]:
+    """The processes whose last reading says so, on the scheduler's clock."""
+    columns = "process, greatest(min(t_ns), maxIf(t_ns, state != 'T')), max(t_ns)"
+    clauses = "GROUP BY process, pid HAVING argMax(state, t_ns) = 'T' ORDER BY process"
+    rows = read.chosen("host", time).of_replica(replica).query(database, columns, clauses)
+    skews = hosts.skews(database, [replica], time._replace(end_ns=stepped_ns)) if rows and stepped_ns else []
+    ahead_ns = {f"worker{each.rank}": each.usual_ns for each in skews}
+    return [Stopped(process, *(t_ns - ahead_ns.get(process, 0) for t_ns in times)) for process, *times in rows]

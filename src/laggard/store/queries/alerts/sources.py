@@ -8,6 +8,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, MINUTE, SECOND
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.queries.fragments import bucket_of
 
 TOGETHER_NS = 5 * SECOND  # Processes that end this close to each other have one ending.
 
@@ -62,26 +63,18 @@ def engines(database: Database, stored_since_ns: int) -> list[Engine]:
 
 
 def scrapes(database: Database, time: TimeRange) -> list[Scrape]:
-    sql = (
-        "SELECT replica, groupArraySorted(2)(-t_ns), argMax(ifNull(running, 0) + ifNull(waiting, 0), t_ns) "
-        f"FROM gauges WHERE {read.within('gauges')} AND NOT imported GROUP BY replica HAVING count() > 1"
-    )
-    rows = database.rows(sql, **time._asdict())
+    columns = "replica, groupArraySorted(2)(-t_ns), argMax(ifNull(running, 0) + ifNull(waiting, 0), t_ns)"
+    live = read.chosen("gauges", time).only("NOT imported")
+    rows = live.query(database, columns, "GROUP BY replica HAVING count() > 1")
     return [Scrape(replica, -last, before - last, busy) for replica, (last, before), busy in rows]
 
 
 def failures(database: Database, time: TimeRange, replica: str) -> Failures:
-    sql = (
-        f"SELECT count(), countIf(finish_reason = '{ENGINE_EXITED}') FROM requests "
-        f"WHERE {read.within('requests')} AND replica = {{replica:String}} AND outcome = 'failed'"
-    )
-    return Failures(*database.rows(sql, replica=replica, **time._asdict())[0])
+    failed = read.chosen("requests", time).of_replica(replica).only("outcome = 'failed'")
+    return Failures(*failed.query(database, f"count(), countIf(finish_reason = '{ENGINE_EXITED}')")[0])
 
 
 def span_minutes(database: Database, time: TimeRange) -> list[SpanMinute]:
-    sql = (
-        f"SELECT intDiv(end_ns, {MINUTE}) * {MINUTE}, replica, count() FROM requests "
-        f"WHERE {read.within('requests')} AND hasAny(sources, ['spans', 'app']) AND NOT imported "
-        "GROUP BY 1, 2 ORDER BY 1"
-    )
-    return [SpanMinute(*row) for row in database.rows(sql, **time._asdict())]
+    traced = read.chosen("requests", time).only("hasAny(sources, ['spans', 'app']) AND NOT imported")
+    rows = traced.query(database, f"{bucket_of('end_ns', MINUTE)}, replica, count()", "GROUP BY 1, 2 ORDER BY 1")
+    return [SpanMinute(*row) for row in rows]

@@ -1,7 +1,13 @@
-"""A selection as SQL."""
+"""Conditions for WHERE: on a selection, and on times."""
 
+from collections.abc import Iterable
+
+from laggard.records.rows import TABLES
 from laggard.records.selection import NAMES, Selection, stored_as
 from laggard.records.shapes import BY_PAYLOAD, OUTPUT_EDGES, PAYLOAD_EDGES, PROMPT_EDGES, UNKNOWN, Shape
+from laggard.records.summary import TimeRange
+
+MAX_LISTED = 5000  # A query has room for only so many numbers.
 
 
 def condition(selection: Selection, table: str = "requests") -> tuple[str, dict[str, object]]:
@@ -34,4 +40,36 @@ def _by_lengths(shape: Shape) -> str:
     if shape[1] == BY_PAYLOAD:
         return f"prompt_tokens IS NULL AND output_tokens IS NULL AND {bucket('request_bytes', shape[0], PAYLOAD_EDGES)}"
     terms = [bucket("prompt_tokens", shape[0], PROMPT_EDGES), bucket("output_tokens", shape[1], OUTPUT_EDGES)]
-    return " AND ".join(terms + ["request_bytes IS NULL"] * (shape == (UNKNOWN, UNKNOWN)))
+    if shape == (UNKNOWN, UNKNOWN):
+        terms.append("request_bytes IS NULL")
+    return " AND ".join(terms)
+
+
+def within(table: str, time: TimeRange) -> str:
+    return f"{TABLES[table].time} >= {time.start_ns:d} AND {TABLES[table].time} < {time.end_ns:d}"
+
+
+def ended_between(time: TimeRange) -> str:
+    """With both of the range's ends."""
+    return f"end_ns BETWEEN {time.start_ns:d} AND {time.end_ns:d}"
+
+
+def at_ends(ends_ns: Iterable[int]) -> list[str]:
+    """Conditions that together choose the rows with these ends."""
+    ends = sorted(set(ends_ns))
+    return [f"end_ns IN {ends[first : first + MAX_LISTED]}" for first in range(0, len(ends), MAX_LISTED)]
+
+
+def stretches(starts: Iterable[int], length: int, most: int = 200) -> list[tuple[int, int]]:
+    """Covers the periods that begin at `starts`. With too many, the shortest gaps between them are covered too."""
+    ordered = sorted(set(starts))
+    gaps = [n for n in range(1, len(ordered)) if ordered[n] - ordered[n - 1] > length]
+    cuts = sorted(sorted(gaps, key=lambda n: ordered[n - 1] - ordered[n])[: most - 1])
+    edges = zip([0, *cuts], [*cuts, len(ordered)], strict=True)
+    return [(ordered[first], ordered[stop - 1] + length) for first, stop in edges if ordered]
+
+
+def within_any(column: str, spans: Iterable[tuple[int, int]], scale: int = 1) -> str:
+    """A condition that the primary index can use."""
+    terms = (f"{column} >= {first * scale:d} AND {column} < {below * scale:d}" for first, below in spans)
+    return f"({' OR '.join(terms) or 0})"
