@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from cachetools import FIFOCache
 
 from laggard.records import wire
-from laggard.records.batches import mean_collective_ns
+from laggard.records.batches import Members, mean_collective_ns
 from laggard.records.rows import RankStep
 
 FORGET_AFTER_NS = 60 * 10**9
@@ -18,7 +18,7 @@ MAX_SCHEDULERS = 256
 @dataclass(slots=True)
 class _Scheduler:
     last: wire.Stepped | None = None
-    members: dict[str, "Sequence"] = field(default_factory=dict)
+    members: Members["Sequence"] = field(default_factory=Members)
     # By step, until it arrives.
     ranks: FIFOCache[int, list[RankStep]] = field(default_factory=lambda: FIFOCache(MAX_WAITING_STEPS))
     gpus: dict[int, str] = field(default_factory=dict)  # By rank.
@@ -58,14 +58,10 @@ class Sequences:
 
     def stepped(self, step: wire.Stepped) -> None:
         scheduler = self._scheduler(step.scheduler)
-        last, members, scheduler.last = scheduler.last, scheduler.members, step
+        last, members, scheduler.last = scheduler.last, scheduler.members.by_name, step
         if step.previous_ns is not None and (last is None or step.step != last.step + 1):
             self.add_hole(last.end_ns if last else float("-inf"), step.previous_ns)
-            members.clear()
-        if step.full:
-            members.clear()
-        for member in step.leaves:
-            members.pop(member, None)
+        scheduler.members.advance(step.step, step.full, step.leaves)
         for member, *_ in step.joins:
             sequence = members[member] = self._sequence(member, step.start_ns)
             if sequence.first_scheduled_ns is None:

@@ -1,7 +1,6 @@
 """Moves what other hosts saw of an engine's ranks onto the clock of its scheduler.
 
-A rank begins its part of a step after the scheduler began that step, and before the step ends. So each step bounds
-how far the rank's clock is ahead. Lag is told from lengths of time, which no offset changes.
+Each step bounds how far a rank's clock is ahead: see `records.hosts`. Lag is told from lengths of time, which no offset changes.
 """
 
 from bisect import bisect_right
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.engines import rank_of
 from laggard.records.groups import grouped
-from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
+from laggard.records.hosts import Ahead, clock_ahead, spread_replicas
 from laggard.records.rows import RankStep, Records, Step
 
 StepKey = tuple[str, int]
@@ -22,8 +21,7 @@ class _Run(NamedTuple):
     """Steps in a row that one offset fits. The next run begins when a clock has drifted, or was set."""
 
     rows: list[RankStep]
-    least_ns: int
-    most_ns: int
+    ahead: Ahead
 
 
 class _Offsets(NamedTuple):
@@ -56,14 +54,14 @@ def _offsets(records: Records) -> dict[int | None, _Offsets]:
     uses = Counter(map(_key, records.steps))
     steps = {_key(step): step for step in records.steps if uses[_key(step)] == 1}
     joined = [row for row in records.ranks if _key(row) in steps]
-    joined = [row for row in joined if abs(row.start_ns - steps[_key(row)].start_ns) <= MAX_SKEW_NS]
     joined.sort(key=lambda row: steps[_key(row)].start_ns)
     runs = {rank: _runs(rows, steps) for rank, rows in grouped(joined, lambda row: row.rank).items()}
     # Under async scheduling ranks begin long after their step does, but together.
-    began = {_key(row): row.start_ns for own in runs.values() for run in own if _in_step(run) for row in run.rows}
+    in_step = (run for own in runs.values() for run in own if run.ahead.may_be_zero)
+    began = {_key(row): row.start_ns for run in in_step for row in run.rows}
     found: dict[int | None, _Offsets] = {}
     for rank, own in runs.items():
-        if not all(map(_in_step, own)):
+        if not all(run.ahead.may_be_zero for run in own):
             own.sort(key=lambda run: run.rows[0].start_ns)
             found[rank] = _Offsets([run.rows[0].start_ns for run in own], [_ahead_ns(run, began) for run in own])
     return found
@@ -77,25 +75,23 @@ def _runs(rows: list[RankStep], steps: Mapping[StepKey, Step]) -> list[_Run]:
     runs: list[_Run] = []
     for row in rows:
         step = steps[_key(row)]
-        least_ns, most_ns = row.start_ns - step.end_ns, row.start_ns - step.start_ns
-        if runs and least_ns <= runs[-1].most_ns and most_ns >= runs[-1].least_ns:
-            last = runs[-1]
+        if not (ahead := clock_ahead(row.start_ns, step.start_ns, step.end_ns)):
+            continue
+        if runs and ahead.least_ns <= (last := runs[-1]).ahead.most_ns and ahead.most_ns >= last.ahead.least_ns:
             last.rows.append(row)
-            runs[-1] = _Run(last.rows, max(least_ns, last.least_ns), min(most_ns, last.most_ns))
+            both = Ahead(max(ahead.least_ns, last.ahead.least_ns), min(ahead.most_ns, last.ahead.most_ns))
+            runs[-1] = _Run(last.rows, both)
         else:
-            runs.append(_Run([row], least_ns, most_ns))
+            runs.append(_Run([row], ahead))
     return runs
 
 
-def _in_step(run: _Run) -> bool:
-    return run.least_ns <= 0 <= run.most_ns
-
-
 def _ahead_ns(run: _Run, began: Mapping[StepKey, int]) -> int:
-    if _in_step(run):
+    if run.ahead.may_be_zero:
         return 0
+    least_ns, most_ns = run.ahead
     after_peers = sorted(row.start_ns - began[_key(row)] for row in run.rows if _key(row) in began)
-    return min(max(after_peers[len(after_peers) // 2], run.least_ns), run.most_ns) if after_peers else run.most_ns
+    return min(max(after_peers[len(after_peers) // 2], least_ns), most_ns) if after_peers else most_ns
 
 
 def _moved(rows: list[Any], owner: str, offsets: Mapping[str, _Offsets | None], *times: str) -> list[Any]:

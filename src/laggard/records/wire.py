@@ -178,7 +178,7 @@ class Reply(NamedTuple):
     on: bool
     safe: int  # Events of this connection that have reached the spool, with those that `Dropped` stood for.
     requests: int = 0  # Of its `Tally`: those that the spool holds, or counts as dropped.
-    # The name that the agent gave this process. The claim to it comes along as a file descriptor: see `agent.claims`.
+    # The name that the agent gave this process. The claim to it comes along as a file descriptor: see `agent.replicas`.
     replica: str = ""
     left_behind: bool = False  # It has outlived its server, and must give up the claim.
 

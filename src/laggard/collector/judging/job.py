@@ -93,7 +93,7 @@ def judge(job: Job) -> Judged:
             history.add(
                 job.replica, scheduler, np.vstack([each[scheduler] for each in samples_by_slot if scheduler in each])
             )
-        history.cached = {kind: streak for kind, streak in last.cached if streak.until_ns > slot_ns - REMEMBERED_NS}
+        history.cached.update((kind, it) for kind, it in last.cached if it.until_ns > slot_ns - REMEMBERED_NS)
         before = history.steps(job.replica)
         verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, history)
         remember(last := _Lesson(_new_steps(before, history.steps(job.replica)), sorted(history.cached.items())))
