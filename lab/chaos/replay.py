@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from laggard.agent.spool.compacting import time_of
+from laggard.agent.spool.files import time_of
 from laggard.collector.ingest.batches import unpack_and_count
 from laggard.collector.ingest.intake import Intake
 from laggard.collector.joining import Joiner

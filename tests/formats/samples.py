@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from laggard.agent.spool import files as spool
+from laggard.agent.spool import files
 from laggard.alerts import state
 from laggard.alerts.webhooks import outbox
 from laggard.files.recording import layout
@@ -21,7 +21,7 @@ VERSIONS = {
     "database": tables.VERSION,
     "wire": wire.VERSION,
     "batch": codec.BATCH_VERSION,
-    "spool": spool.VERSION,
+    "spool": files.VERSION,
     "recording": layout.FORMAT,
     "config": loading.CONFIG_VERSION,
     "incidents": state.VERSION,

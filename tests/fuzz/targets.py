@@ -18,7 +18,7 @@ from typing import NamedTuple
 import httptools
 import msgspec
 
-from laggard.agent.request_counter import RequestCounter
+from laggard.agent.source import RequestCounter
 from laggard.agent.spool import Spool
 from laggard.alerts.state import FILE_NAME, StateFile
 from laggard.alerts.webhooks.formats import FORMATS
@@ -30,10 +30,9 @@ from laggard.errors import LaggardError
 from laggard.files.file import Options
 from laggard.files.inputs import open_inputs
 from laggard.files.load import blocks
-from laggard.proxy import bodies, heads
-from laggard.proxy.content import Allowance
+from laggard.proxy import messages
 from laggard.proxy.dialects import Answer
-from laggard.proxy.readers import JsonResponseReader, RequestReader, StreamReader
+from laggard.proxy.readers import Allowance, JsonResponseReader, RequestReader, StreamReader
 from laggard.records.rows import Gauge, Records
 from laggard.records.summary import TimeRange
 from laggard.reports.comparing.verdict import compare
@@ -127,21 +126,24 @@ def proxy(data):
 
 def _proxied(request, response, size):
     def message(data, parser, head_type, body_of):
-        reader = heads.HeadReader(parser)
+        reader = messages.HeadReader(parser)
         pieces = (data[at : at + size] for at in range(0, len(data), size))
         for raw, rest in map(reader.feed, pieces):
             if raw:
                 body = body_of(head := head_type(raw))
                 head.for_next_hop(head.first_line, {})
                 return head, [body.feed(piece) for piece in (rest, *pieces) if not body.done]
-        raise heads.BadMessage("it is cut off")
+        raise messages.BadMessage("it is cut off")
 
     try:
-        asking, sent = message(request, httptools.HttpRequestParser, heads.RequestHead, bodies.request_body)
+        asking, sent = message(request, httptools.HttpRequestParser, messages.RequestHead, messages.request_body)
         head, got = message(
-            response, httptools.HttpResponseParser, heads.ResponseHead, lambda h: bodies.response_body(h, asking.method)
+            response,
+            httptools.HttpResponseParser,
+            messages.ResponseHead,
+            lambda h: messages.response_body(h, asking.method),
         )
-    except heads.BadMessage:
+    except messages.BadMessage:
         return None
     allowance, answer = Allowance(), Answer()
     asked = RequestReader(asking, allowance)

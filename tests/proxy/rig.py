@@ -9,8 +9,7 @@ from contextlib import ExitStack
 import uvloop
 
 from lab.process import free_port
-from laggard.agent.assemble import OpenRequest, assemble
-from laggard.agent.sequences import Sequences
+from laggard.agent.assemble import OpenRequest, Sequences, assemble
 from laggard.proxy.service import Proxy
 from laggard.records import wire
 from laggard.records.rows import PROXY, Process

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from laggard.proxy import exchange
 from laggard.proxy.calls import Calls
 from laggard.proxy.exchange import template_of
-from laggard.proxy.heads import RequestHead
+from laggard.proxy.messages import RequestHead
 from laggard.proxy.upstream import Address
 from tests.proxy.rig import KeptChannel, post
 from tests.support.upstream import DONE, LAST_CHUNK, STREAM_HEAD, chat_event, chunk

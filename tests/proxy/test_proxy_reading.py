@@ -10,10 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laggard.proxy.bodies import Chunked
 from laggard.proxy.calls import Calls
-from laggard.proxy.content import MAX_ALL_HELD_BYTES, Allowance, Held, Unreadable
-from laggard.proxy.heads import BadMessage, RequestHead, ResponseHead
+from laggard.proxy.messages import BadMessage, Chunked, RequestHead, ResponseHead
+from laggard.proxy.readers import MAX_ALL_HELD_BYTES, Allowance, Held, Unreadable
 from laggard.records.rows import Request
 from laggard.runtime.codec import checked
 from tests.proxy.rig import KeptChannel, post

@@ -8,13 +8,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from laggard.agent.assemble import OpenRequest, assemble
+from laggard.agent.assemble import OpenRequest, Sequences, assemble
 from laggard.agent.clock import Clock
 from laggard.agent.endings import Endings
 from laggard.agent.replicas import Replicas
-from laggard.agent.request_counter import RequestCounter
-from laggard.agent.sequences import Sequences
-from laggard.agent.source import Origin, Source
+from laggard.agent.source import Origin, RequestCounter, Source
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.endings import ENGINE_EXITED

@@ -21,10 +21,9 @@ from laggard.agent.host import ProcessProbe, Rivals
 from laggard.agent.join import Join
 from laggard.agent.listener import Listener
 from laggard.agent.replicas import NameClaims, Replicas, numbered
-from laggard.agent.request_counter import RequestCounter
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
-from laggard.agent.source import Source
+from laggard.agent.source import RequestCounter, Source
 from laggard.agent.spool import Spool
 from laggard.agent.spool.shifting import shifted
 from laggard.agent.traces import TracePicker

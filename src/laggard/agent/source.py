@@ -1,13 +1,19 @@
-"""One connected process."""
+"""What the agent knows of each connected process."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import msgspec
+from cachetools import FIFOCache
 
 from laggard.agent.assemble import OpenRequest
+from laggard.records import wire
 from laggard.records.rows import Process
 from laggard.runtime.codec import Label
+
+MAX_RECORDERS = 128  # Past this the longest silent is forgotten, and its own `Tally.safe` stands in.
 
 
 class Origin(msgspec.Struct):
@@ -34,3 +40,26 @@ class Source:
     scheduler: int | None = None  # If it runs steps, which of its engine's schedulers it is.
     left_behind: bool = False  # A worker whose server has gone.
     goodbye: str = ""  # How it said that it is ending.
+
+
+class RequestCounter:
+    """Counts each recorder's finished requests, so that those lost on the way here are known to the last one."""
+
+    def __init__(self, spooled: Mapping[str, int]) -> None:
+        self._heard: FIFOCache[str, int] = FIFOCache(MAX_RECORDERS)
+        self._heard.update(spooled)
+
+    def ended(self, recorder: str, requests: int = 1) -> None:
+        if recorder:
+            self._heard[recorder] = self._heard.pop(recorder, 0) + requests
+
+    def missed(self, tally: wire.Tally) -> int:
+        """Its requests that never got here, or died with an earlier agent."""
+        known = self._heard.get(tally.recorder, 0)
+        if tally.requests > known:
+            self.ended(tally.recorder, tally.requests - known)
+        return max(0, tally.requests - max(known, tally.safe))
+
+    def settled(self, waiting: Iterable[str]) -> dict[str, int]:
+        """The counts without the requests that have not become rows yet. `waiting` names the recorder of each."""
+        return dict(Counter(self._heard) - Counter(waiting))

@@ -10,10 +10,9 @@ from typing import Concatenate, Literal, NamedTuple, ParamSpec
 
 from cachetools import FIFOCache
 
-from laggard.proxy.content import MAX_HELD_BYTES, Allowance
 from laggard.proxy.dialects import Answer, text
-from laggard.proxy.heads import RequestHead, ResponseHead
-from laggard.proxy.readers import JsonResponseReader, RequestReader, StreamReader
+from laggard.proxy.messages import RequestHead, ResponseHead
+from laggard.proxy.readers import MAX_HELD_BYTES, Allowance, JsonResponseReader, RequestReader, StreamReader
 from laggard.records import wire
 from laggard.records.rows import Outcome
 from laggard.sdk.channel import MAX_DETAIL, Channel

@@ -9,7 +9,7 @@ from httptools import HttpRequestParser
 
 from laggard.proxy.calls import Calls
 from laggard.proxy.exchange import Exchange
-from laggard.proxy.heads import MAX_HEAD_BYTES, BadMessage, HeadReader, RequestHead, error_response
+from laggard.proxy.messages import MAX_HEAD_BYTES, BadMessage, HeadReader, RequestHead, error_response
 from laggard.proxy.upstream import Pool
 
 HEAD_S = 60

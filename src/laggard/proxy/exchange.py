@@ -7,9 +7,22 @@ from typing import Protocol
 
 from httptools import HttpResponseParser
 
-from laggard.proxy.bodies import Body, Chunked, Sized, UntilClose, request_body, response_body
 from laggard.proxy.calls import Calls, Ending
-from laggard.proxy.heads import CLOSE, WEBSOCKET, BadMessage, HeadReader, RequestHead, ResponseHead, error_response
+from laggard.proxy.messages import (
+    CLOSE,
+    WEBSOCKET,
+    BadMessage,
+    Body,
+    Chunked,
+    HeadReader,
+    RequestHead,
+    ResponseHead,
+    Sized,
+    UntilClose,
+    error_response,
+    request_body,
+    response_body,
+)
 from laggard.proxy.upstream import Pool, UpstreamWriter
 
 MAX_TEMPLATE_BYTES = 2048

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from laggard.agent.spool.shifting import ClockSetting
-from laggard.records.rows import Drop
+from laggard.agent.spool.shifting import ClockSetting, shifted
+from laggard.records.rows import DETAIL, TABLES, Drop, Records
+from laggard.runtime import codec
 
 VERSION = 2
 _NAME = re.compile(r"(?P<number>\d{1,18})\.v(?P<version>\d{1,9})")
@@ -107,3 +110,41 @@ def scan(folder: Path) -> tuple[list[tuple[int, str, int]], int]:
 
 def _in_place(path: Path) -> BinaryIO:
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0)
+
+
+def merge(batches: Iterable[tuple[bytes, int]]) -> bytes:
+    """Each comes with the nanoseconds by which to move its times. Raises LaggardError if one is damaged.
+
+    The same batches and shifts always give the same rows.
+    """
+    whole = codec.Batch("", 0, Records())
+    for packed, shift_ns in batches:
+        batch = codec.unpack(packed)
+        if batch.rejected:  # The collector will not see these, so they are counted for it.
+            count = Drop(time_of(batch.records), "collector", len(batch.rejected), "", batch.rejected_requests)
+            batch.records.drops.append(count)
+        whole.sender, whole.number = batch.sender, batch.number
+        for name, rows in shifted(batch.records, shift_ns).tables():
+            getattr(whole.records, name).extend(rows)
+    return codec.pack(whole)
+
+
+def time_of(records: Records) -> int:
+    """For a count of what a batch has lost: that of its last row, which is on the batch's own clock."""
+    return [0, *(getattr(rows[-1], TABLES[name].time) for name, rows in records.tables() if rows)][-1]
+
+
+def rows_of(records: Records) -> int:
+    return len(records) - len(records.drops)
+
+
+def thin(header: Header, batch: codec.Batch) -> bytes:
+    """Takes out the detail. Changes both, and returns their file. Rows that could not be unpacked go too."""
+    before = rows_of(batch.records) + len(batch.rejected)
+    t_ns = time_of(batch.records) + 1 + batch.number % 10**6  # The store tells one count from another by its time.
+    kept = batch.records = replace(batch.records, **{table: [] for table in DETAIL})
+    if rows := before - rows_of(kept):
+        requests = max(0, (header.requests or 0) - len(kept.requests))
+        kept.drops = [*kept.drops, Drop(t_ns, "spool", rows, "", requests)]
+    header.rows, header.requests, header.drops = rows_of(kept), len(kept.requests), kept.drops
+    return joined(header, codec.pack(batch))

@@ -16,8 +16,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from laggard.agent.spool import files
-from laggard.agent.spool.compacting import merge, rows_of, thin
-from laggard.agent.spool.files import Flight, Header
+from laggard.agent.spool.files import Flight, Header, merge, rows_of, thin
 from laggard.agent.spool.shifting import ClockSetting, shifted
 from laggard.errors import LaggardError
 from laggard.records.groups import grouped
