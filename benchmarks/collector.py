@@ -20,9 +20,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
 
 from benchmarks import traffic
 from benchmarks.figures import against, spread
-from laggard.collector.ingest.batches import tune_interpreter, unpack_and_count
-from laggard.collector.ingest.intake import Intake
-from laggard.collector.joining import Joiner
+from laggard.collector.ingest import Intake, tune_interpreter, unpack_and_count
+from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.records.groups import grouped
 from laggard.records.rows import TABLES

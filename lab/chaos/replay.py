@@ -5,9 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from laggard.agent.spool.files import time_of
-from laggard.collector.ingest.batches import unpack_and_count
-from laggard.collector.ingest.intake import Intake
-from laggard.collector.joining import Joiner
+from laggard.collector.ingest import Intake, unpack_and_count
+from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange

@@ -8,9 +8,8 @@ from itertools import count
 import pytest
 
 from laggard.alerts.alerter import Alerter, Asker
-from laggard.alerts.incidents import Incidents
+from laggard.alerts.incidents import Incidents, StateFile
 from laggard.alerts.rules import rules_for
-from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
 from laggard.alerts.why import AlertMaker
 from laggard.records.engines import ENGINES, Engine

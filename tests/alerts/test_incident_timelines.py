@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from laggard.alerts.state import FILE_NAME
+from laggard.alerts.incidents import FILE_NAME
 from laggard.alerts.watch import MAX_OPEN
 from laggard.store.queries.alerts.requests import SlowRequest
 from tests.alerts.world import MINUTE, QUEUEING, World, ns, once

@@ -11,9 +11,8 @@ import pytest
 from standardwebhooks import Webhook
 
 from lab.process import eventually
-from laggard.alerts.webhooks.formats import FORMATS, SLACK_SECTION_CHARS
 from laggard.alerts.webhooks.outbox import GIVE_UP_NS, Queue, Webhooks
-from laggard.alerts.webhooks.post import Attempt, post
+from laggard.alerts.webhooks.post import FORMATS, SLACK_SECTION_CHARS, Attempt, post
 from laggard.records.alerts import Alert
 from laggard.runtime.config.receivers import parse_receiver
 

@@ -5,9 +5,8 @@ from collections import Counter
 
 import numpy as np
 
-from laggard.alerts.incidents import Incidents
+from laggard.alerts.incidents import Incidents, StateFile
 from laggard.alerts.rules import rules_for
-from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
 from laggard.alerts.why import AlertMaker
 from laggard.records.objectives import Count

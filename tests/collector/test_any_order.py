@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import pytest
 
-from laggard.collector.joining import Joiner
+from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.records.rows import INSTANTS, TABLES, Pause, Records, Request, Trace
 from laggard.records.summary import TimeRange

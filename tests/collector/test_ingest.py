@@ -10,9 +10,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry
 
-from laggard.collector.ingest import batches as ingest
-from laggard.collector.ingest.gathering import Gatherer
-from laggard.collector.ingest.intake import Intake
+from laggard.collector import ingest
+from laggard.collector.ingest import Gatherer, Intake
 from laggard.errors import LaggardError
 from laggard.records.rows import Pause, Records, Request
 from laggard.records.wire import BATCH_MEDIA_TYPE
@@ -45,7 +44,7 @@ def send_together(gatherer, *batches):
 
 @pytest.mark.parametrize("fails_after", [None, "pauses", "requests"])
 def test_batches_that_are_written_together_count_once_however_they_are_sent_again(database, monkeypatch, fails_after):
-    monkeypatch.setattr("laggard.collector.ingest.gathering.WRITE_EVERY_S", 0)
+    monkeypatch.setattr("laggard.collector.ingest.WRITE_EVERY_S", 0)
     senders, tables, insert = [f"{name}-{fails_after}" for name in "abc"], [], database.insert
 
     def watched(table, rows):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.collector.ingest.intake import Intake
-from laggard.collector.joining import Joiner
+from laggard.collector.ingest import Intake
+from laggard.collector.joining.joiner import Joiner
 from laggard.records.rows import Process, Records, Request
 from laggard.records.summary import TimeRange
 from laggard.reports import stored

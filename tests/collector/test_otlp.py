@@ -21,10 +21,8 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from laggard.collector.otlp import over_http as otlp
-from laggard.collector.otlp.over_grpc import grpc_server
-from laggard.collector.otlp.over_http import Receiver
-from laggard.collector.otlp.receiving import JSON, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF
+from laggard.collector import otlp
+from laggard.collector.otlp import JSON, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF, Receiver, grpc_server
 from laggard.errors import LaggardError
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store.database import StoreError

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from laggard import sdk
-from laggard.alerts.webhooks.formats import FORMATS
+from laggard.alerts.webhooks.post import FORMATS
 from laggard.cli import main
 from laggard.cli.demo.player import RECORDING
 from laggard.cli.parser import build_parser

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from laggard.agent.spool import files
-from laggard.alerts import state
+from laggard.alerts import incidents
 from laggard.alerts.webhooks import outbox
 from laggard.files.recording import layout
 from laggard.records import wire
@@ -24,7 +24,7 @@ VERSIONS = {
     "spool": files.VERSION,
     "recording": layout.FORMAT,
     "config": loading.CONFIG_VERSION,
-    "incidents": state.VERSION,
+    "incidents": incidents.VERSION,
     "outbox": outbox.VERSION,
     "baseline": packing.VERSION,
 }

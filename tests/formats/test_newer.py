@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from laggard.agent.spool import Spool
-from laggard.alerts.state import FILE_NAME, StateFile
+from laggard.alerts.incidents import FILE_NAME, StateFile
 from laggard.alerts.webhooks.outbox import Queue
 from laggard.cli.compare.baselines import read_baseline
 from laggard.errors import LaggardError

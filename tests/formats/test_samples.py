@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from laggard.agent.spool import Spool
-from laggard.alerts.state import StateFile
+from laggard.alerts.incidents import StateFile
 from laggard.alerts.webhooks.outbox import Queue
 from laggard.alerts.webhooks.post import Attempt
 from laggard.cli.compare.baselines import read_baseline

@@ -14,7 +14,7 @@ import msgspec
 
 from lab.process import LAGGARD, clean_environment, eventually, free_port
 from laggard.agent.spool import Spool
-from laggard.alerts.state import Incident, State, StateFile
+from laggard.alerts.incidents import Incident, State, StateFile
 from laggard.alerts.webhooks.outbox import Queue
 from laggard.alerts.webhooks.post import Attempt
 from laggard.files.recording.write import write_recording

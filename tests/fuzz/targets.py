@@ -20,10 +20,9 @@ import msgspec
 
 from laggard.agent.source import RequestCounter
 from laggard.agent.spool import Spool
-from laggard.alerts.state import FILE_NAME, StateFile
-from laggard.alerts.webhooks.formats import FORMATS
+from laggard.alerts.incidents import FILE_NAME, StateFile
 from laggard.alerts.webhooks.outbox import Queue
-from laggard.alerts.webhooks.post import Attempt
+from laggard.alerts.webhooks.post import FORMATS, Attempt
 from laggard.cli.compare.baselines import read_baseline
 from laggard.diagnosis import diagnose, story
 from laggard.errors import LaggardError

@@ -1,7 +1,7 @@
 """A collector's duties, run a pass at a time."""
 
-from laggard.collector.ingest.intake import Intake
-from laggard.collector.joining import Joiner
+from laggard.collector.ingest import Intake
+from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange

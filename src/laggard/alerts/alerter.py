@@ -12,10 +12,9 @@ from typing import Any
 
 import msgspec
 
-from laggard.alerts.incidents import Incidents
+from laggard.alerts.incidents import Incidents, StateFile
 from laggard.alerts.judgements import Answer, Args, Query
 from laggard.alerts.rules import rules_for
-from laggard.alerts.state import StateFile
 from laggard.alerts.watch import Watch
 from laggard.alerts.webhooks.outbox import Webhooks
 from laggard.alerts.webhooks.post import signing_key

@@ -3,9 +3,8 @@
 import logging
 from dataclasses import dataclass, field
 
-from laggard.alerts.incidents import Incidents
+from laggard.alerts.incidents import Incident, Incidents
 from laggard.alerts.judgements import Ask, Judgement, Moment, Recovery, Rule, Trouble
-from laggard.alerts.state import Incident
 from laggard.alerts.why import AlertMaker
 from laggard.errors import LaggardError
 from laggard.records.alerts import Alert

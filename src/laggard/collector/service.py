@@ -14,14 +14,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from laggard.alerts.alerter import alerting, shared_alerts
 from laggard.collector.api.questions import Questions
 from laggard.collector.api.server import Readiness, Server
-from laggard.collector.ingest.batches import Ingest, tune_interpreter
-from laggard.collector.ingest.intake import Intake
-from laggard.collector.joining import Joiner
+from laggard.collector.ingest import Ingest, Intake, tune_interpreter
+from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.collector.judging.judges import Pressure
 from laggard.collector.metrics import Metrics
-from laggard.collector.otlp.over_grpc import grpc_server
-from laggard.collector.otlp.over_http import Receiver
+from laggard.collector.otlp import Receiver, grpc_server
 from laggard.collector.upgrade import Upgrading, take_unfinished
 from laggard.runtime.access.exposure import check_part
 from laggard.runtime.config.flow_rules import parse_flow_rules

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from laggard.collector.api.server import Server
-from laggard.collector.ingest.intake import Intake
+from laggard.collector.ingest import Intake
 from laggard.errors import LaggardError
 from laggard.records.rows import Records, Request, Trace
 from laggard.runtime import codec

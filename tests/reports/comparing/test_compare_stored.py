@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from laggard.collector.api.routes.comparing import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.reports.timings.packing import unpack

@@ -9,8 +9,7 @@ from aiohttp import web
 
 from laggard.collector.api.questions import Questions
 from laggard.collector.api.server import Server
-from laggard.collector.otlp.over_grpc import grpc_server
-from laggard.collector.otlp.over_http import Receiver
+from laggard.collector.otlp import Receiver, grpc_server
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.ports import listen

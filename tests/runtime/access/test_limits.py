@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
+from laggard.collector import otlp
 from laggard.collector.api import questions
 from laggard.collector.api.routes import QUESTIONS
-from laggard.collector.otlp import over_grpc
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.selection import MAX_LABEL_FILTERS
 from laggard.runtime.access import connections
@@ -60,7 +60,7 @@ def test_idle_connections_give_way_and_a_call_under_way_does_not(serve, monkeypa
 
 
 def test_a_grpc_body_that_never_comes_is_given_up(serve, monkeypatch):
-    monkeypatch.setattr(over_grpc, "BODY_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(otlp, "BODY_TIMEOUT_S", 0.1)
     collector, never = serve(), threading.Event()
     with grpc.insecure_channel(f"127.0.0.1:{collector.grpc_port}") as channel:
         export = channel.stream_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")

@@ -9,7 +9,7 @@ from google.rpc.status_pb2 import Status
 
 from lab.process import LAGGARD, eventually
 from laggard.collector.api.routes import QUESTIONS
-from laggard.collector.otlp.receiving import PROTOBUF
+from laggard.collector.otlp import PROTOBUF
 from laggard.errors import LaggardError
 from laggard.runtime import codec
 from laggard.runtime.access.tokens import Tokens

@@ -10,8 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from laggard.alerts.webhooks.formats import FORMATS, RESEND_S
-from laggard.alerts.webhooks.post import Attempt, message_id, post
+from laggard.alerts.webhooks.post import FORMATS, RESEND_S, Attempt, message_id, post
 from laggard.errors import LaggardError
 from laggard.records.alerts import Alert
 from laggard.records.answers.alerts import Delivery

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from laggard.alerts.alerter import Snapshot
 from laggard.collector.api.routes import QUESTIONS
-from laggard.collector.otlp.receiving import BUSY
+from laggard.collector.otlp import BUSY
 from laggard.runtime.config.settings import Settings
 from laggard.store.database import Database
 

@@ -12,8 +12,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from laggard import __version__
-from laggard.collector.otlp.over_http import refusal
-from laggard.collector.otlp.receiving import BUSY
+from laggard.collector.otlp import BUSY, refusal
 from laggard.errors import LaggardError
 from laggard.records.wire import CLOCK_HEADER
 from laggard.runtime import codec

@@ -3,7 +3,3 @@
 The recorder's rows go straight to `requests`, and other sources' to `inbox` and `spans`. Each step works out anew what
 the stored rows give, and writes the difference. So it can be repeated, and the order of the rows does not matter.
 """
-
-from laggard.collector.joining.joiner import Joiner
-
-__all__ = ["Joiner"]

@@ -1,1 +1,0 @@
-from laggard.collector.api.routes.core import QUESTIONS as QUESTIONS

@@ -1,1 +1,0 @@
-"""Takes in batches and spans, and stores them."""

@@ -1,1 +1,0 @@
-"""Takes in spans over OTLP."""
