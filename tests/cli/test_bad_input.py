@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from lab.process import LAGGARD, Laggard, free_port
-from laggard.cli.report.text import render_report
+from laggard.cli.report import render_report
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
 from laggard.reports.of_files.summary import summarize

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from laggard.cli.run import hand_over
+from laggard.cli import run
 
 LOAD = """
 from importlib.metadata import entry_points
@@ -56,7 +56,7 @@ def test_another_version_is_replaced_whole_and_its_neighbours_stay(cli, tmp_path
 
 @pytest.mark.parametrize("last", ["channel", "entry_points"])
 def test_a_copy_cut_short_is_not_loaded_and_the_next_mends_it(cli, tmp_path, monkeypatch, last):
-    write = hand_over.Path.write_bytes
+    write = run.Path.write_bytes
 
     def until_full(path, content):
         if path.stem == last:
@@ -65,7 +65,7 @@ def test_a_copy_cut_short_is_not_loaded_and_the_next_mends_it(cli, tmp_path, mon
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(hand_over.Path, "write_bytes", until_full)
+        patch.setattr(run.Path, "write_bytes", until_full)
         failed = cli("recorder", tmp_path)
     assert (failed.code, "No space" in failed.err, plugins(tmp_path)) == (2, True, [])
     assert cli("recorder", tmp_path).code == 0

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from laggard.cli.demo.player import RECORDING
-from laggard.cli.files.flags import parse_zone
+from laggard.cli.files.opening import parse_zone
 from laggard.files import inputs, readers
 from laggard.files.file import Reader
 from laggard.records.rows import Request, Trace

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laggard.cli.report.text import render_report
+from laggard.cli.report import render_report
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.summary import TimeRange

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.cli import explain
-from laggard.cli.check.text import render_check
-from laggard.cli.report.text import render_report
-from laggard.cli.whatif.text import render_whatif
+from laggard.cli.check import render_check
+from laggard.cli.report import render_report
+from laggard.cli.whatif import render_whatif
 from laggard.collector.api.routes import QUESTIONS
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict

@@ -1,6 +1,6 @@
 import json
 
-from laggard.cli.report.flows import flow_lines
+from laggard.cli.report import flow_lines
 from laggard.records.flows import MAX_ROUTES
 from laggard.records.rows import Flow, Records
 from laggard.records.summary import TimeRange

@@ -20,10 +20,10 @@ from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
 from laggard.dashboard import FILES_ENV
 from laggard.errors import LaggardError
-from laggard.runtime.access.exposure import check_part
+from laggard.runtime.access import check_part
 from laggard.runtime.client import Client, client_for
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.ports import listen
+from laggard.runtime.listening import listen
 
 LOOPBACK = "127.0.0.1"
 

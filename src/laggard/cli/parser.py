@@ -71,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
                 sub.add_argument(flag, type=type(field.default), metavar=metavar, help=about)
         return sub
 
-    run = command("run", "run.command:run", "Start Laggard, then an engine with recording on", *_UP)
+    run = command("run", "run:run", "Start Laggard, then an engine with recording on", *_UP)
     up = command("up", "parts:up", "Start collector, agent and dashboard", *_UP)
     demo = command("demo", "demo.command:demo", "Start Laggard and play a real vLLM recording through it", *_UP)
     for sub in (run, up, demo):
@@ -79,7 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("engine", nargs=argparse.REMAINDER, metavar="-- CMD...", help="Such as: -- vllm serve MODEL")
     demo.add_argument("--exit", action="store_true", help="Stop after the report")
 
-    report = command("report", "report.command:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
+    report = command("report", "report:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
     report.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     report.add_argument("--watch", action="store_true", help="Print it again every 2 s")
     report.add_argument("--html", metavar="FILE", help="Also write one self-contained page, with charts")
@@ -97,10 +97,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     store = command("import", "files.upload:import_", "Store files in a collector, once", *_FIND_COLLECTOR)
     store.add_argument("sources", nargs="+", metavar="SOURCE", help=_FILES)
-    export = command("export", "stored_rows:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
+    export = command("export", "export:export", "Write a time range as a recording folder", *_FIND_COLLECTOR)
     export.add_argument("folder", metavar="DIR", help="a new or empty folder")
 
-    compare = command("compare", "compare.command:compare", "Whether a change helped", *_FIND_COLLECTOR)
+    compare = command("compare", "compare:compare", "Whether a change helped", *_FIND_COLLECTOR)
     about = (
         "A file, a recording folder, a collector's URL or @BASELINE. Narrow it, or the local collector, with terms "
         "after commas: replica=a, label.version=2, run=3, 1h, 2h..1h, TIME..TIME"
@@ -114,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(needs_readers=True)
 
     about = "The tail with fan-out, hedging, or less of something"
-    whatif = command("whatif", "whatif.command:whatif", about, *_FIND_COLLECTOR)
+    whatif = command("whatif", "whatif:whatif", about, *_FIND_COLLECTOR)
     for flag, metavar, about in (
         ("--fan-out", "N", "Wait for the slowest of N calls"),
         ("--hedge", "DELAY", "Send a second copy after a delay, such as 200ms or p95"),
@@ -123,7 +123,7 @@ def build_parser() -> argparse.ArgumentParser:
         whatif.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{about} (repeatable)")
 
     about = "A release gate: exit 1 on a missed objective"
-    check = command("check", "check.command:check", about, "slo", *_FIND_COLLECTOR)
+    check = command("check", "check:check", about, "slo", *_FIND_COLLECTOR)
     about = "Propose objectives from a baseline, by default the last week"
     suggest = command("suggest", "suggest:slo_suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
     for sub in (whatif, check, suggest):
@@ -166,5 +166,5 @@ def build_parser() -> argparse.ArgumentParser:
     about = "Copy the embedded store to a ClickHouse server"
     command("move", "move:move", about, "data", "clickhouse", "cluster", "store_memory_mb")
     about = "Write the recorder to a folder, for the PYTHONPATH of an engine in another container"
-    command("recorder", "run.hand_over:recorder", about).add_argument("folder", metavar="DIR")
+    command("recorder", "run:recorder", about).add_argument("folder", metavar="DIR")
     return parser

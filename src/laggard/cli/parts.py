@@ -14,7 +14,7 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.supervisor import BUSY, READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
-from laggard.runtime.access.exposure import check_part
+from laggard.runtime.access import check_part
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
 

@@ -14,7 +14,7 @@ from collections import deque
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
 from laggard.records.wire import RUN_ENV
-from laggard.runtime.access.exposure import check_part
+from laggard.runtime.access import check_part
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings, variable
 from laggard.runtime.folders import RECORDING_OFF, Locked, locked

@@ -21,13 +21,10 @@ from google.rpc import code_pb2, status_pb2  # type: ignore[import-untyped]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from laggard.errors import LaggardError
-from laggard.runtime.access.connections import FIRST_REQUEST_S, IDLE_S
-from laggard.runtime.access.tls import Identity, server_identity
-from laggard.runtime.access.tokens import Keys
-from laggard.runtime.access.watched import Watched
+from laggard.runtime.access import Identity, Keys, Watched, server_identity
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.ports import listen
+from laggard.runtime.listening import FIRST_REQUEST_S, IDLE_S, listen
 from laggard.sources.otlp.export import BadExport, ExportTooLarge, wanted_by
 from laggard.sources.otlp.from_json import decode_json
 from laggard.sources.otlp.from_protobuf import decode_protobuf
@@ -189,20 +186,6 @@ def _reply(request: web.Request, message: Message, status: int = 200) -> web.Res
     if request.content_type == PROTOBUF:
         return web.Response(body=message.SerializeToString(), status=status, content_type=PROTOBUF)
     return web.Response(body=json_format.MessageToJson(message, indent=None).encode(), status=status, content_type=JSON)
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 @contextmanager

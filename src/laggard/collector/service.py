@@ -21,12 +21,12 @@ from laggard.collector.judging.judges import Pressure
 from laggard.collector.metrics import Metrics
 from laggard.collector.otlp import Receiver, grpc_server
 from laggard.collector.upgrade import Upgrading, take_unfinished
-from laggard.runtime.access.exposure import check_part
+from laggard.runtime.access import check_part
 from laggard.runtime.config.flow_rules import parse_flow_rules
 from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.folders import locked
-from laggard.runtime.ports import listen
+from laggard.runtime.listening import listen
 from laggard.store.digests import RollupUpdater
 from laggard.store.opening import opened
 

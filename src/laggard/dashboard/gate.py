@@ -15,10 +15,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from laggard.records.colours import BLUE
-from laggard.runtime.access.connections import ConnectionLimiter
-from laggard.runtime.access.exposure import answers_to
-from laggard.runtime.access.tokens import Tokens
+from laggard.runtime.access import Tokens, answers_to
 from laggard.runtime.config.settings import Settings
+from laggard.runtime.listening import ConnectionLimiter
 
 _HEALTH = ("/healthz", "/_stcore/health")
 _POLICY_VIOLATION = 1008

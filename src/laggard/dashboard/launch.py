@@ -15,11 +15,10 @@ from streamlit.web import bootstrap
 from laggard.dashboard import source
 from laggard.dashboard.gate import Gate
 from laggard.records.colours import BLUE
-from laggard.runtime.access.connections import IDLE_S, ConnectionLimiter
-from laggard.runtime.access.tls import server_identity
+from laggard.runtime.access import server_identity
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.ports import listen
+from laggard.runtime.listening import IDLE_S, ConnectionLimiter, listen
 
 MAX_MESSAGE_BYTES = 16 << 20  # From a browser.
 

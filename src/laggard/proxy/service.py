@@ -18,7 +18,7 @@ from laggard.proxy.connection import Connection
 from laggard.proxy.upstream import MAX_IDLE, Address, Pool
 from laggard.records.rows import PROXY
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.ports import listen
+from laggard.runtime.listening import listen
 from laggard.sdk.channel import Channel
 
 MAX_CONNECTIONS = 4096

@@ -14,9 +14,7 @@ from urllib.parse import unquote_to_bytes, urlencode, urlsplit
 from laggard.errors import LaggardError
 from laggard.records import Json
 from laggard.records.wire import BATCH_MEDIA_TYPE, CLOCK_HEADER
-from laggard.runtime.access.exposure import is_loopback
-from laggard.runtime.access.tls import client_context
-from laggard.runtime.access.tokens import Keys, Role, how_to_give
+from laggard.runtime.access import Keys, Role, client_context, how_to_give, is_loopback
 from laggard.runtime.config.settings import Settings
 
 

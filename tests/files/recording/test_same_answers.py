@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from lab.process import Laggard, eventually
-from laggard.cli import stored_rows
 from laggard.diagnosis import diagnose
 from laggard.files.recording.read import read_recordings
 from laggard.files.recording.write import write_recording
@@ -70,7 +69,7 @@ def live(tmp_path_factory):
 
 
 def test_an_export_of_a_range_answers_as_its_collector_did(live, up, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(stored_rows, "ROWS_AT_ONCE", 500)
+    monkeypatch.setattr("laggard.cli.export.ROWS_AT_ONCE", 500)
     flags = ("--start", iso(live.time.start_ns), "--end", iso(live.time.end_ns))
 
     def export_and_ask():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.cli.compare.side import parse_side
+from laggard.cli.compare import parse_side
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
 from laggard.reports.timings.gather import Gatherer

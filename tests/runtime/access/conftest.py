@@ -12,7 +12,7 @@ from laggard.collector.api.server import Server
 from laggard.collector.otlp import Receiver, grpc_server
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.ports import listen
+from laggard.runtime.listening import listen
 from tests.support.credentials import Credentials
 
 

@@ -11,7 +11,7 @@ from laggard.records.rows import Records
 from laggard.records.selection import NAMES
 from laggard.reports.stored import TIMELINES
 from laggard.runtime import codec
-from laggard.runtime.config.objectives.words import quoted
+from laggard.runtime.config.objectives import quoted
 from laggard.store.database import StoreError
 from laggard.store.write import write_batch
 from tests.support.rows import MS, NOW, request

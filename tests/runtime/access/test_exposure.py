@@ -9,7 +9,7 @@ import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, free_port
 from laggard.errors import LaggardError
-from laggard.runtime.access.exposure import answers_to, check_part
+from laggard.runtime.access import answers_to, check_part
 from laggard.runtime.client import Client
 from laggard.runtime.config.settings import Settings
 from tests.support.credentials import READ, WRITE

@@ -11,7 +11,7 @@ from laggard.collector.api import questions
 from laggard.collector.api.routes import QUESTIONS
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.selection import MAX_LABEL_FILTERS
-from laggard.runtime.access import connections
+from laggard.runtime import listening
 from laggard.runtime.client import Client, Refused
 
 HEAD = b"POST /api/v1/batches HTTP/1.1\r\nHost: localhost\r\n"
@@ -38,16 +38,16 @@ def test_too_many_questions_are_refused_while_writes_go_on(serve, monkeypatch):
 
 @pytest.mark.parametrize("tls", [False, True])
 def test_a_connection_that_never_asks_is_closed(serve, credentials, monkeypatch, tls):
-    monkeypatch.setattr(connections, "FIRST_REQUEST_S", 0.1)
-    monkeypatch.setattr(connections, "SWEEP_S", 0.05)
+    monkeypatch.setattr(listening, "FIRST_REQUEST_S", 0.1)
+    monkeypatch.setattr(listening, "SWEEP_S", 0.05)
     collector = serve(**credentials.settings()) if tls else serve()
     with connect(collector) as silent, connect(collector, b"\x16\x03" if tls else HEAD) as slow:
         assert (silent.recv(1), slow.recv(1)) == (b"", b"")
 
 
 def test_idle_connections_give_way_and_a_call_under_way_does_not(serve, monkeypatch):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
-    monkeypatch.setattr(connections, "FIRST_REQUEST_S", 600)
+    monkeypatch.setattr(listening, "MAX_CONNECTIONS", 8)
+    monkeypatch.setattr(listening, "FIRST_REQUEST_S", 600)
     collector = serve()
     with ExitStack() as stack:
         sending = stack.enter_context(connect(collector, HEAD + b"Content-Length: 2\r\n\r\na"))

@@ -4,7 +4,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from laggard.errors import LaggardError
-from laggard.runtime.access.tls import server_identity
+from laggard.runtime.access import server_identity
 from laggard.runtime.client import Client, Unavailable, client_for
 from laggard.runtime.config.settings import Settings
 from tests.support.credentials import Credentials

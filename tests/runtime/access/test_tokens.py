@@ -12,7 +12,7 @@ from laggard.collector.api.routes import QUESTIONS
 from laggard.collector.otlp import PROTOBUF
 from laggard.errors import LaggardError
 from laggard.runtime import codec
-from laggard.runtime.access.tokens import Tokens
+from laggard.runtime.access import Tokens
 from laggard.runtime.client import Client, Denied, Unavailable, client_for
 from laggard.runtime.config.settings import Settings
 from tests.support.credentials import READ, WRITE

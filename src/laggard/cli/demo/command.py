@@ -10,7 +10,7 @@ from laggard.cli.explain import render_verdict
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.parts import serve, stop_on_signals
-from laggard.cli.report.text import render_report
+from laggard.cli.report import render_report
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError

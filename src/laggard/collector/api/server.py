@@ -16,12 +16,10 @@ from laggard.collector.otlp import BUSY, refusal
 from laggard.errors import LaggardError
 from laggard.records.wire import CLOCK_HEADER
 from laggard.runtime import codec
-from laggard.runtime.access.connections import IDLE_S, ConnectionLimiter
-from laggard.runtime.access.exposure import answers_to
-from laggard.runtime.access.tls import server_identity
-from laggard.runtime.access.tokens import Denial, Keys, Role
+from laggard.runtime.access import Denial, Keys, Role, answers_to, server_identity
 from laggard.runtime.background import Background
 from laggard.runtime.config.settings import Settings
+from laggard.runtime.listening import IDLE_S, ConnectionLimiter
 from laggard.store import notes
 from laggard.store.database import Database, StoreError
 

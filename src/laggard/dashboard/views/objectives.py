@@ -17,9 +17,7 @@ from laggard.records.answers.objectives import Status, Suggestion, Trend, outcom
 from laggard.records.colours import BLUE, GREY, ORANGE, VERMILION
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
-from laggard.runtime.config.objectives import window_text
-from laggard.runtime.config.objectives.parse import EXAMPLE
-from laggard.runtime.config.objectives.words import amount, budget, length, share
+from laggard.runtime.config.objectives import EXAMPLE, amount, budget, length, share, window_text
 from laggard.runtime.links import PAGES
 from laggard.runtime.units import number
 

@@ -17,8 +17,7 @@ from laggard.records.sketch import quantiles_ns, sketch
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY
 from laggard.reports.figures import enough_for, gap_sketch
-from laggard.runtime.config.objectives.parse import MAX_CHARS, parse_objective
-from laggard.runtime.config.objectives.words import limit_text, quoted
+from laggard.runtime.config.objectives import MAX_CHARS, limit_text, parse_objective, quoted
 from laggard.runtime.units import duration, utc
 
 Day = defaultdict[tuple[str, str], Counter[int]]  # Sketches by outcome and metric.

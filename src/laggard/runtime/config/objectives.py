@@ -1,4 +1,4 @@
-"""Reads objectives as people write them."""
+"""Objectives as people write them, and their figures as the gate and the dashboard show them. Standard library only."""
 
 import difflib
 import re
@@ -11,7 +11,7 @@ from laggard.records.objectives import DEFAULT_FOR_NS, FLOW, Objective
 from laggard.records.selection import LABEL_PREFIX, NAMES, Selection
 from laggard.records.times import UNITS_NS
 from laggard.runtime.config.flow_rules import FLOW_PHASES, UNATTRIBUTED, respelled
-from laggard.runtime.config.objectives.words import digits_of, limit_text, quoted, window_text
+from laggard.runtime.units import duration, number
 
 MAX_CHARS = 1000
 EXAMPLE = "ttft p99 < 500ms"
@@ -44,6 +44,7 @@ _WORD = r"""(?:"(?:[^"]|"")*"|'[^']*'|[^\s,="']+)"""
 _VALUE = r"""(?:"(?:[^"]|"")*"|'[^']*'|[^\s,"']+)"""
 _PAIR = re.compile(rf"(?:and\s+)?({_WORD})\s*==?\s*({_VALUE})(?:[\s,]+|$)", re.IGNORECASE)
 _CLAUSE = re.compile(r"(for|over|where|by)\b\s*", re.IGNORECASE)
+_LENGTHS_S = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
 
 class _Wrong(Exception):
@@ -193,3 +194,41 @@ def _one_of(name: str, known: Sequence[str], what: str, example: str) -> str:
     close = difflib.get_close_matches(name[:40], known, n=1)
     listed = ", ".join(each for each in known if not each.startswith(f"{FLOW}."))
     raise _Wrong(f"{name[:40]!r} is not a {what} ({f'did you mean {close[0]}?' if close else listed})", example)
+
+
+
+
+def limit_text(ms: float) -> str:
+    exact = Decimal(repr(ms))
+    return f"{digits_of(exact / 1000)}s" if ms >= 1000 else f"{digits_of(exact)}ms"
+
+
+def window_text(ns: int) -> str:
+    unit = next(unit for unit, size in UNITS_NS.items() if ns % size == 0)
+    return f"{ns // UNITS_NS[unit]}{unit}"
+
+
+def quoted(word: str) -> str:
+    return word if re.fullmatch(r"[\w./:@+-]+", word) else '"{}"'.format(word.replace('"', '""'))
+
+
+def digits_of(exact: Decimal) -> str:
+    return f"{exact.normalize():f}"
+
+
+def amount(value: float | None, unit: str) -> str:
+    return "-" if value is None else f"{number(value)}×" if unit == "ratio" else duration(value)
+
+
+def share(part: float) -> str:
+    """Small ones keep two figures, since a P99.9 turns on them."""
+    return f"{part:.0%}" if part >= 0.1 else f"{float(f'{part * 100:.2g}'):g}%"
+
+
+def budget(left: float | None) -> str:
+    return "" if left is None else share(left) if left >= 0 else f"none: {number(1 - left)}× spent"
+
+
+def length(seconds: float) -> str:
+    unit, size = next(((unit, size) for unit, size in _LENGTHS_S if seconds >= 2 * size), ("s", 1))
+    return f"{seconds / size:,.0f} {unit}"

@@ -1,10 +1,11 @@
-"""Accepts a server's connections, and sees that slow and idle ones do not pile up.
+"""Opens a server's port, accepts its connections, and sees that slow and idle ones do not pile up.
 
 Neither aiohttp nor uvicorn limits how many are open, nor how long one may take over its first request's head.
 """
 
 import asyncio
 import contextlib
+import errno
 import json
 import resource
 import socket
@@ -12,8 +13,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from laggard.runtime.access.tls import Identity
-from laggard.runtime.access.watched import Watched
+from laggard.errors import LaggardError
+from laggard.runtime.access import Identity, Watched
 
 MAX_CONNECTIONS = 1024
 FIRST_REQUEST_S = 10.0
@@ -26,8 +27,19 @@ _UPGRADE_REQUIRED = (
     "HTTP/1.1 426 Upgrade Required\r\nUpgrade: TLS/1.2, HTTP/1.1\r\nConnection: Upgrade, close\r\n"
     f"Content-Type: application/json\r\nContent-Length: {len(_USE_TLS)}\r\n\r\n{_USE_TLS}"
 ).encode()
-
 Address = Sequence[object] | None
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise LaggardError(f"port {port} is taken; stop what listens there, or give another {flag}") from None
+        raise LaggardError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and {flag}") from None
+
+
+
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""`laggard run`: the engine starts whatever happens to Laggard."""
+"""`laggard run`, which starts the engine whatever happens to Laggard, and how the recorder gets into the engine."""
 
 import argparse
 import json
@@ -9,8 +9,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import laggard
 from laggard.cli.parser import settings_of
-from laggard.cli.run.hand_over import link_into
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.switch import tell_exit
 from laggard.cli.terminal import say
@@ -34,6 +34,13 @@ _OF_ITS_CALLERS = (
     *("collector", "dashboard_url", "write_token", "read_token", "write_token_file", "read_token_file"),
     *("tls_cert", "tls_key", "tls_ca"),
 )
+_PACKAGE = Path(laggard.__file__).parent
+_INFO = f"laggard-{laggard.__version__}.dist-info"
+_MARK = ".laggard-recorder"  # Says that what is named laggard in this folder may be replaced.
+_ENTRY_POINT = {
+    Path(_INFO, "METADATA"): f"Metadata-Version: 2.1\nName: laggard\nVersion: {laggard.__version__}\n".encode(),
+    Path(_INFO, "entry_points.txt"): b"[vllm.general_plugins]\nlaggard = laggard.engines.vllm:register\n",
+}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -135,3 +142,49 @@ def _unused_settings(settings: Settings, has_agent: bool) -> list[str]:
         unused = _OF_THE_COLLECTOR if settings.collector else ()
     defaults = Settings()
     return [name for name in FIELDS if name in unused and getattr(settings, name) != getattr(defaults, name)]
+
+
+
+
+def recorder(args: argparse.Namespace) -> int:
+    folder = Path(args.folder).absolute()
+    umask = os.umask(0o022)  # The engine is another user.
+    try:
+        _copy_into(folder)
+    finally:
+        os.umask(umask)
+    say(f"an engine records when it has {folder} on its PYTHONPATH and {wire.SOCKET_ENV} set to an agent's socket")
+    return 0
+
+
+def link_into(folder: Path) -> None:
+    """For an engine on this file system: Laggard and its entry point, and none of the packages beside it."""
+    (folder / "laggard").symlink_to(_PACKAGE)
+    _write(folder, _ENTRY_POINT)
+
+
+def _copy_into(folder: Path) -> None:
+    # The entry point goes first and comes last, so an engine never loads half a copy.
+    wanted = _contents(_PACKAGE.parent, list(_PACKAGE.rglob("*.py"))) | _ENTRY_POINT
+    earlier = [*folder.glob("laggard-*.dist-info"), *folder.glob("laggard")]
+    if earlier and not (folder / _MARK).exists():
+        raise LaggardError(f"{earlier[-1]} was not put there by `laggard recorder`; give a new or empty folder")
+    if _contents(folder, [path for each in earlier for path in each.rglob("*")]) == wanted:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+    for each in earlier:
+        shutil.rmtree(each)
+    _write(folder, wanted)
+
+
+def _contents(folder: Path, paths: list[Path]) -> dict[Path, bytes]:
+    return {path.relative_to(folder): path.read_bytes() for path in paths if path.is_file() and path.suffix != ".pyc"}
+
+
+def _write(folder: Path, files: dict[Path, bytes]) -> None:
+    for name, content in files.items():
+        draft = folder / name.with_suffix(".part")
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(folder / name)

@@ -1,0 +1,296 @@
+"""`laggard compare`: reads each side from files, a collector or a baseline (gzipped JSON), and prints the result."""
+
+import argparse
+import gzip
+import json
+import os
+import re
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from laggard.cli.files.opening import open_files
+from laggard.cli.files.timings import timings_of_files
+from laggard.cli.parser import settings_of
+from laggard.cli.sources import collector_of, incomplete, is_url, wait_until_stored
+from laggard.cli.terminal import paragraphs, plain, say, table, wrapped
+from laggard.errors import LaggardError
+from laggard.files.inputs import STANDARD_INPUT
+from laggard.records.answers.comparing import SIDES, CauseChange, CommandComparison, Comparison, Pinned, SideCounts
+from laggard.records.answers.completeness import Behind
+from laggard.records.latency import TITLES
+from laggard.records.selection import KEYS, Selection, is_selector
+from laggard.records.summary import TimeRange
+from laggard.reports.comparing import verdict
+from laggard.reports.lacking import behind_sentence
+from laggard.reports.timings.causes import Charged, cause_times
+from laggard.reports.timings.packing import pack, unpack
+from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Limits, Timings
+from laggard.runtime import units
+from laggard.runtime.client import Client
+from laggard.runtime.units import number
+
+BASELINE_SUFFIX = ".baseline"
+_AGO = r"[0-9][0-9.]*(?:ms|[smhd])"
+_MOMENT = rf"{_AGO}|[0-9]{{4}}-[0-9][-+:.0-9TZ ]*?|now|"
+_RANGE = re.compile(rf"({_MOMENT})\.\.({_MOMENT})|({_AGO})", re.IGNORECASE)
+FAILING = ("worse", "mixed")
+MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
+DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
+MAX_BYTES = 32 << 20  # Unpacked.
+MAX_CAUSES = 5
+
+
+@dataclass
+class Side:
+    sources: list[str] = field(default_factory=list)  # Files, one URL or one baseline. None is the local collector.
+    time: TimeRange | None = None
+    selection: Selection = field(default_factory=Selection)
+    run: str | None = None
+
+    @property
+    def baseline(self) -> str | None:
+        return next((each for each in self.sources if _is_baseline(each)), None)
+
+    @property
+    def files(self) -> list[str]:
+        return [each for each in self.sources if not is_url(each) and not _is_baseline(each)]
+
+
+def parse_side(text: str, now_ns: int) -> Side:
+    """What names a file is that file, whatever else it looks like."""
+    side, pairs = Side(), dict[str, str]()
+    for term in _terms(text):
+        key, equals, value = term.partition("=")
+        if not term:
+            raise LaggardError("a side is empty, or has a comma too many; write it like run.json or replica=a,1h")
+        if os.path.lexists(term) or is_url(term):
+            side.sources.append(term)
+        elif match := _RANGE.fullmatch(term):
+            if side.time:
+                raise LaggardError("a side has two time ranges; give one, like 2h..1h")
+            side.time = _range(match[1] or match[3] or "", match[2] or "", now_ns)
+        elif equals and "/" not in key:
+            if not (key == "run" or is_selector(key)) or not value or key in pairs:
+                keys = ", ".join((*KEYS, "run"))
+                raise LaggardError(f"{term[:60]!r} is no file and no filter; give a value, once, to one of {keys}")
+            pairs[key] = value
+        else:
+            side.sources.append(term)
+    side.selection, side.run = Selection.from_pairs(pairs), pairs.get("run")
+    if side.baseline and (len(side.sources) > 1 or pairs or side.time):
+        raise LaggardError("a baseline cannot be narrowed or joined; give it alone, or pin another")
+    return side
+
+
+def _terms(text: str) -> list[str]:
+    """The first file's name may hold commas."""
+    parts = text.split(",")
+    count = next((n for n in range(len(parts), 0, -1) if os.path.lexists(",".join(parts[:n]))), 1)
+    return [",".join(parts[:count]), *parts[count:]]
+
+
+def _is_baseline(source: str) -> bool:
+    return source.endswith(BASELINE_SUFFIX) or (source.startswith("@") and not os.path.lexists(source))
+
+
+def _range(start: str, end: str, now_ns: int) -> TimeRange:
+    def moment_ns(text: str) -> int:
+        if re.fullmatch(_AGO, text, re.IGNORECASE):
+            return max(0, now_ns - units.parse_duration_ns(text))
+        return now_ns if text.lower() == "now" else units.parse_time_ns(text)
+
+    span = TimeRange(moment_ns(start) if start else 0, moment_ns(end) if end else TimeRange().end_ns)
+    if span.end_ns <= span.start_ns:
+        raise LaggardError(f"{start}..{end} ends before it starts; put the earlier time first, like 2h..1h")
+    return span
+
+
+
+
+class _Source(NamedTuple):
+    side: Side
+    flags: argparse.Namespace  # As if the command had been given only this side.
+    client: Client | None
+
+    @property
+    def span(self) -> TimeRange:
+        return self.side.time or (units.since(units.DEFAULT_SINCE) if self.client else TimeRange())
+
+
+def compare(args: argparse.Namespace) -> int:
+    if (args.after is None) == (args.pin is None):
+        raise LaggardError("give two sides to compare, or one side and --pin NAME; see `laggard compare --help`")
+    sources = _sources(args)
+    behind = wait_until_stored(args, [(each.client, each.span, each.side.selection) for each in sources if each.client])
+    if behind and not args.allow_incomplete:
+        raise incomplete(behind)
+    if args.pin is not None:
+        pinned = _pin(sources[0], args.pin, behind)
+        print(json.dumps(pinned) if args.json else render_pin(pinned))
+        return 0
+    if all(STANDARD_INPUT in each.side.sources for each in sources):
+        raise LaggardError("standard input can be read only once; give a file for one side")
+    timings = _read("BEFORE", sources[0], IN_MEMORY), _read("AFTER", sources[1], IN_MEMORY)
+    compared = verdict.compare(*timings)
+    dropped = sum(side.dropped for side in timings if side.dropped > MAX_DROPPED_SHARE * side.total)
+    summary = f"{behind_sentence(behind)} {compared['summary']}".strip()
+    found: CommandComparison = {**compared, "summary": summary, "behind": behind, "complete": not (behind or dropped)}
+    print(json.dumps(found) if args.json else render_comparison(found))
+    if dropped and not args.allow_incomplete:
+        raise incomplete([], dropped)
+    return int(found["verdict"] in FAILING)
+
+
+def _sources(args: argparse.Namespace) -> list[_Source]:
+    texts, now_ns = [text for text in (args.before, args.after) if text is not None], time.time_ns()
+    sides = [parse_side(text, now_ns) for text in texts]
+    flags = [_flags_of(side, [file for each in sides for file in each.files], args) for side in sides]
+    clients = [None if side.baseline else collector_of(own) for side, own in zip(sides, flags, strict=True)]
+    # A range counts back from its collector's time, so each side is parsed again once that is known.
+    clocks = {client.url: client.now_ns() for client in clients if client}
+    nows_ns = [clocks[client.url] if client else now_ns for client in clients]
+    return list(map(_Source, map(parse_side, texts, nows_ns), flags, clients))
+
+
+def _flags_of(side: Side, all_files: list[str], args: argparse.Namespace) -> argparse.Namespace:
+    """The flags for files hold for both sides, less those that name a file of the other."""
+    own = vars(args) | {"sources": side.sources, "run": side.run, "column": [], "time_zone": []}
+    if side.files or not all_files:  # With no file on either side, `collector_of` refuses them.
+        mine, named = ({name for file in each for name in (file, Path(file).name)} for each in (side.files, all_files))
+        for flag, separator in (("column", ":"), ("time_zone", "=")):
+            theirs = tuple(name + separator for name in named - mine)
+            own[flag] = [value for value in getattr(args, flag) or () if not value.startswith(theirs)]
+        own["run"] = side.run or args.run
+    return argparse.Namespace(**own)
+
+
+def _pin(source: _Source, name: str, behind: list[Behind]) -> Pinned:
+    path = baseline_path(name, settings_of(source.flags).data_dir)
+    if path.exists():  # A job that pinned anew after each run would learn a slow drift as normal.
+        raise LaggardError(f"{path} is pinned already; give another name, or delete that file to move the pin")
+    timings = _read("the side", source, PORTABLE)
+    write_baseline(path, timings)
+    name, sample = name if name.endswith(BASELINE_SUFFIX) else f"@{path.stem}", timings.sample_note() or None
+    return {"baseline": name, "path": str(path), "requests": timings.total, "sample": sample, "behind": behind}
+
+
+def _read(title: str, source: _Source, limits: Limits) -> Timings:
+    side, flags, client = source
+    if side.baseline:
+        return read_baseline(baseline_path(side.baseline, settings_of(flags).data_dir))
+    if client:
+        timings = unpack(client.get("timings", **source.span._asdict(), **side.selection.pairs()), client.url)
+    else:
+        timings = _of_files(source, limits)
+    if not timings.total:
+        recent = f" in the last {units.DEFAULT_SINCE}" if client and not side.time else ""
+        raise LaggardError(f"{title} has no requests{recent}; check its source and filters, or give a range like 30d")
+    return timings
+
+
+def _of_files(source: _Source, limits: Limits) -> Timings:
+    with open_files(source.flags) as files:
+        timings, verdicts = timings_of_files(files, source.span, source.side.selection, limits, DIAGNOSED)
+        if files.run is None and (runs := len(files.inputs.runs.names)) > 1:
+            say(f"{source.side.files[0]} has {runs} runs, which are pooled; choose one by adding ,run=N")
+    timings.causes = cause_times([Charged(n, each.latency_ms, each.causes, each.cause_ms) for each, n in verdicts])
+    return timings
+
+
+
+
+def baseline_path(name: str, data_dir: Path) -> Path:
+    if name.endswith(BASELINE_SUFFIX):
+        return Path(name)
+    if not re.fullmatch(r"@?\w[\w.-]{0,99}", name, re.ASCII):
+        raise LaggardError(
+            f"{name[:40]!r} cannot name a baseline; use letters, digits and -, or a path ending in {BASELINE_SUFFIX}"
+        )
+    return data_dir / "baselines" / (name.removeprefix("@") + BASELINE_SUFFIX)
+
+
+def write_baseline(path: Path, timings: Timings) -> None:
+    packed = gzip.compress(msgspec.json.encode(pack(timings)), compresslevel=6, mtime=0)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(packed)
+    except BaseException:
+        path.unlink()
+        raise
+
+
+def read_baseline(path: Path) -> Timings:
+    if not path.is_file():
+        others = sorted(each.stem for each in path.parent.glob(f"*{BASELINE_SUFFIX}"))[:10]
+        beside = f", or give one of {', '.join(others)}" if others else ""
+        raise LaggardError(f"{path}: no such baseline; pin it with `laggard compare --pin NAME SIDE`{beside}")
+    try:
+        with gzip.open(path) as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise LaggardError(f"{path}: over {MAX_BYTES >> 20} MiB unpacked, which no baseline is; pin it again")
+        return unpack(msgspec.json.decode(text), str(path))
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, UnicodeError, RecursionError):
+        raise LaggardError(f"{path}: cut off, or not a baseline; copy it again, or pin it again") from None
+
+
+
+
+def render_comparison(found: Comparison) -> str:
+    opening = wrapped(found["summary"]) + [_counts(side.capitalize(), found[side]) for side in SIDES]
+    notes = [line for note in found["notes"] for line in wrapped(note, "  ")]
+    return paragraphs(opening, _metrics(found), _causes(found["causes"]), notes)
+
+
+def render_pin(pinned: Pinned) -> str:
+    kept = f", keeping {pinned['sample']}" if pinned["sample"] else ""
+    lines = [
+        plain(behind_sentence(pinned["behind"])),
+        f"Pinned {pinned['requests']:,} requests in {plain(pinned['path'])}{kept}.",
+        f"Compare with it: laggard compare {plain(pinned['baseline'])} AFTER",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _counts(name: str, side: SideCounts) -> str:
+    return f"{name}: {side['requests']:,} completed, {side['failed']:,} failed, {side['cancelled']:,} cancelled"
+
+
+def _metrics(found: Comparison) -> list[str]:
+    reweighted = found["mix"]["reweighted"]
+    headings = ["before", "after", "change", f"{found['confidence']:.0%} interval"]
+    if reweighted:
+        headings.append("as measured")
+    rows, last = [["ms, at an equal mix" if reweighted else "ms", "", "", *headings]], None
+    for row in found["metrics"]:
+        cells = [TITLES[row["metric"]] if row["metric"] != last else "", row["percentile"].upper(), row["verdict"]]
+        cells += [number(row["before_ms"]), number(row["after_ms"])]
+        if row["change"] is None or row["change_interval"] is None:
+            cells += ["-", "{:+,.2f} to {:+,.2f} ms".format(*row["change_interval_ms"])]
+        else:
+            cells += [_percent(row["change"]), " to ".join(map(_percent, row["change_interval"]))]
+        if measured := row.get("as_measured"):
+            cells.append(f"{number(measured['before_ms'])} → {number(measured['after_ms'])}")
+        rows.append(cells)
+        last = row["metric"]
+    return table(rows, text_columns=3) if found["metrics"] else []
+
+
+def _percent(change: float) -> str:
+    return f"{change:+,.{1 if abs(change) < 0.1 else 0}%}"
+
+
+def _causes(causes: list[CauseChange]) -> list[str]:
+    rows = []
+    for each in causes[:MAX_CAUSES]:
+        times_ms = each["before_tail_ms"], each["after_tail_ms"], each["before_ms"], each["after_ms"]
+        rows.append([each["cause"], each["change"], *map(number, times_ms)])
+    headings = ["Causes, ms a request", "", "slowest before", "after", "all before", "after"]
+    return table([headings, *rows], text_columns=2) if rows else []

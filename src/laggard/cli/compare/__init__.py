@@ -1,1 +1,0 @@
-"""`laggard compare`."""

@@ -1,1 +1,0 @@
-"""`laggard run`, and how the recorder gets into the engine."""

@@ -1,1 +1,0 @@
-"""Who is let in: tokens, TLS and listeners. Standard library only."""
