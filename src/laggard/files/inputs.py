@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,9 +10,10 @@ from itertools import zip_longest
 from pathlib import Path
 
 from laggard.errors import LaggardError
-from laggard.files.file import File, Options, Progress, Reader
+from laggard.files.file import File, OnlySummary, Options, Progress, Reader
 from laggard.files.readers import GPU_READERS, reader_of
 from laggard.files.runs import LoadRuns
+from laggard.records.rows import Request
 
 STANDARD_INPUT = "-"
 MAX_FILE_BYTES = 4 << 30
@@ -86,3 +87,12 @@ def _same_text(one: File, other: File) -> bool:
 def _pieces(file: File) -> Iterator[str]:
     with file.opened() as text:
         yield from iter(partial(text.read, _PIECE), "")
+
+
+def place_as_stored(file: File, reader: Reader, stored_end_ns: Callable[[Request], int | None]) -> None:
+    try:
+        first = next(reader.sound_rows(file.anew()), None)
+    except OnlySummary:
+        return
+    if isinstance(first, Request) and first.clock != "epoch" and (end_ns := stored_end_ns(first)) is not None:
+        file.saved_ns += end_ns - first.end_ns

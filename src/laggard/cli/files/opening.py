@@ -73,8 +73,6 @@ def open_files(args: argparse.Namespace) -> Iterator[Files]:
         gc.set_threshold(*usual)
 
 
-
-
 def options_by_source(args: argparse.Namespace, flow: FlowRules) -> dict[str, Options]:
     """A flag that names a file outranks one that names none."""
     sources: list[str] = list(dict.fromkeys(args.sources))

@@ -13,7 +13,7 @@ from laggard.cli.sources import is_url
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
 from laggard.files.gpus.lining_up import RequestRange
-from laggard.files.placing import place_as_stored
+from laggard.files.inputs import place_as_stored
 from laggard.records import Json
 from laggard.records.rows import Records, Request
 from laggard.records.summary import TimeRange
