@@ -7,7 +7,7 @@ from lab.process import free_port
 from laggard.cli.doctor import _shipping
 from laggard.records.rows import AgentStatus
 from laggard.records.summary import TimeRange
-from laggard.reports.completeness import behind
+from laggard.reports.health import behind
 from laggard.store.queries.progress import Progress
 from tests.support.rows import NOW
 

@@ -7,7 +7,7 @@ from laggard.diagnosis.inferred import caching
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import charges_of
-from laggard.reports.of_files import summary as files
+from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from tests.support.engine_model import Engine, Job, ns
 
@@ -46,7 +46,7 @@ def test_the_hits_are_remembered_from_pass_to_pass_but_not_for_ever(monkeypatch)
 
 
 def stall(records: Records):
-    report = build_report(files.summarize(replace(records, verdicts=list(diagnose(records))), TimeRange()))
+    report = build_report(summary.summarize(replace(records, verdicts=list(diagnose(records))), TimeRange()))
     return next(cause for cause in report["causes"] if cause["cause"] == "prefill_stall")
 
 

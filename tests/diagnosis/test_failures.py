@@ -6,7 +6,7 @@ from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.causes import BY_NAME, CAUSES
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import charges_of
-from laggard.reports.of_files import summary as files
+from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from tests.diagnosis.test_causes import CASES
 
@@ -29,7 +29,7 @@ def test_the_other_causes_stand_and_the_failure_is_counted(monkeypatch, hook):
     assert [charges_of(verdict) for verdict in records.verdicts] == [charges_of(verdict) for verdict in before]
     failed = [verdict for verdict in records.verdicts if verdict.failed_causes == [cause.name]]
     assert story.explain(failed[0])["story"].startswith(f"This verdict is incomplete: the code for {cause.name} failed")
-    notes = build_report(files.summarize(records, TimeRange()))["not_visible"]
+    notes = build_report(summary.summarize(records, TimeRange()))["not_visible"]
     assert any(f"{cause.name} failed on {len(failed):,} request" in line for line in notes)
 
 

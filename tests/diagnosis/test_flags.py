@@ -5,7 +5,7 @@ from dataclasses import replace
 from laggard.diagnosis import diagnose
 from laggard.records.engines import ENGINES, Engine
 from laggard.records.rows import Process
-from laggard.reports.tail.advice import advice_for
+from laggard.reports.tail.blame import advice_for
 from tests.diagnosis.test_causes import burst, run
 
 SETTINGS = {"--max-num-seqs": "256", "--max-num-active-seqs": "16"}

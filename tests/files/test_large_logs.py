@@ -14,8 +14,7 @@ from laggard.records.rows import INSTANTS, UNTIMED, Request
 from laggard.reports import sample
 from laggard.reports.of_files import columns
 from laggard.reports.of_files.columns import Column, Scratch
-from laggard.reports.of_files.measuring import measure_all
-from laggard.reports.of_files.over_time import requests_over_time
+from laggard.reports.of_files.tallies import measure_all, requests_over_time
 from laggard.sources.spans import Kind
 from tests.support.spans import export, span, vllm_span
 

@@ -10,7 +10,7 @@ from laggard.alerts import incidents
 from laggard.alerts.webhooks import outbox
 from laggard.files.recording import layout
 from laggard.records import wire
-from laggard.reports.timings import packing
+from laggard.reports.timings import table
 from laggard.runtime import codec
 from laggard.runtime.config import loading
 from laggard.store.schema import tables
@@ -26,7 +26,7 @@ VERSIONS = {
     "config": loading.CONFIG_VERSION,
     "incidents": incidents.VERSION,
     "outbox": outbox.VERSION,
-    "baseline": packing.VERSION,
+    "baseline": table.VERSION,
 }
 
 

@@ -9,7 +9,7 @@ from laggard.records.summary import TimeRange
 from laggard.reports.figures import quantiles
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
-from laggard.reports.tail.advice import advice_for
+from laggard.reports.tail.blame import advice_for
 from tests.diagnosis.test_causes import CASES, STOPPED, pause, run
 
 

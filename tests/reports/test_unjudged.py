@@ -18,9 +18,9 @@ from laggard.records.rows import Records, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import set_charges
-from laggard.reports import overview, stored
+from laggard.reports import stored
 from laggard.reports.objectives import stored as objectives
-from laggard.reports.of_files import summary as files
+from laggard.reports.of_files import summary
 from laggard.reports.page import Findings, render_page
 from laggard.reports.report import build_report
 from laggard.reports.tail.timeline import tail_timeline
@@ -78,7 +78,7 @@ def test_no_cause_is_named_from_too_little_of_the_tail(store, name, unjudged):
     assert report["tail"]["judged"]["ttft"]["unjudged"] == unjudged
     assert report["causes"] == []
     assert report["tail"]["own_shares"] == {}
-    assert overview.overview(store, span(name), Selection())["summary"] == report["summary"]
+    assert stored.overview(store, span(name), Selection())["summary"] == report["summary"]
     assert "own work  " not in render_report(report)
     assert "<h2>Causes" not in render_page(Findings(report, [], {"points": []}, {"points": []}))
 
@@ -99,9 +99,9 @@ def test_no_p99_without_a_cause_leaves_the_unjudged_out(store):
 
 def test_a_few_quick_requests_without_a_verdict_change_nothing():
     records = traffic("all")
-    whole = build_report(files.summarize(records, TimeRange()))
+    whole = build_report(summary.summarize(records, TimeRange()))
     del records.verdicts[:1000:50]
-    report = build_report(files.summarize(records, TimeRange()))
+    report = build_report(summary.summarize(records, TimeRange()))
     assert "no verdict" not in report["summary"]
     assert report["causes"][0]["shares"] == whole["causes"][0]["shares"]
     assert report["causes"][0]["p99_without_ms"] == pytest.approx(whole["causes"][0]["p99_without_ms"], rel=0.1)
@@ -109,7 +109,7 @@ def test_a_few_quick_requests_without_a_verdict_change_nothing():
 
 def test_one_unjudged_request_that_outweighs_the_rest_of_the_tail_is_not_hidden_by_ties():
     rows = [request(f"r{n}", NOW + n * MS, 600_000 if n == 999 else 3)[0] for n in range(1000)]
-    report = build_report(files.summarize(Records(rows, list(map(verdict_on, rows[:-1]))), TimeRange()))
+    report = build_report(summary.summarize(Records(rows, list(map(verdict_on, rows[:-1]))), TimeRange()))
     assert "no verdict, so no cause is named" in report["summary"]
 
 
@@ -119,7 +119,7 @@ def test_the_count_of_unjudged_requests_above_p99_is_exact(drawn):
     judged = [row for row, (_, is_judged) in zip(rows, [*drawn, (0, True)], strict=True) if is_judged]
     p99_ns = np.quantile([row.end_ns - NOW for row in rows], 0.99)
     tail = [row for row in rows if row.end_ns - NOW >= p99_ns]
-    found = build_report(files.summarize(Records(rows, list(map(verdict_on, judged))), TimeRange()))["tail"]
+    found = build_report(summary.summarize(Records(rows, list(map(verdict_on, judged))), TimeRange()))["tail"]
     assert found["requests"] == len(tail)
     assert found["judged"]["e2e"]["unjudged"] == sum(row not in judged for row in tail)
 
@@ -134,7 +134,7 @@ def test_sketches_and_samples_neither_hide_a_gap_nor_make_one_up(store, monkeypa
         monkeypatch.setattr(verdict_samples, "MIN_STORED_ROWS", 1)
     for sample in (verdict_samples.quick_sample, verdict_samples.weighted_sample):
         assert sum(weight for _, weight in sample(store, span("all"), Selection())) == 1600
-    whole, none = (overview.overview(store, span(name), Selection()) for name in ("all", "none"))
+    whole, none = (stored.overview(store, span(name), Selection()) for name in ("all", "none"))
     assert whole["tail"]["judged"]["e2e"]["share"] == 1
     assert none["causes"] == []
     assert "own work" not in none["summary"]

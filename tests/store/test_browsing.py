@@ -5,8 +5,8 @@ import pytest
 from laggard.records.rows import Gauge, Records, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports import health, overview, stored
-from laggard.reports.of_files import summary as files
+from laggard.reports import health, stored
+from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from laggard.reports.tail.timeline import tail_timeline
 from laggard.runtime.codec import Batch
@@ -40,7 +40,7 @@ def records(database):
 
 def expected(records, time, selection):
     rows = list(filter(selection.holds, records.requests))
-    return build_report(files.summarize(Records(rows, list(map(verdict, rows))), time))
+    return build_report(summary.summarize(Records(rows, list(map(verdict, rows))), time))
 
 
 def test_a_selection_narrows_the_report_from_rows_and_from_rollups(database, records, monkeypatch):
@@ -59,11 +59,11 @@ def test_a_selection_narrows_the_report_from_rows_and_from_rollups(database, rec
     monkeypatch.setattr(rollups, "QUICK_EXACT_BELOW_ROWS", 1)
     across_hours = TimeRange(START_NS + HOUR_NS // 3, START_NS + 7 * HOUR_NS // 2)
     for selection, kind in ((Selection(replica="b"), "sketch"), (Selection(tenant="y"), "exact")):
-        report, true = overview.overview(database, across_hours, selection), expected(records, across_hours, selection)
+        report, true = stored.overview(database, across_hours, selection), expected(records, across_hours, selection)
         assert (report["percentiles"], report["requests"]) == (kind, true["requests"])
         assert report["latency_ms"]["e2e"]["p99"] == pytest.approx(true["latency_ms"]["e2e"]["p99"], rel=0.01)
     last_hour = TimeRange(START_NS + 3 * HOUR_NS, START_NS + 4 * HOUR_NS)
-    before = overview.previous(database, last_hour, Selection(), ["e2e"], now_ns=last_hour.end_ns - HOUR_NS // 2)
+    before = stored.previous(database, last_hour, Selection(), ["e2e"], now_ns=last_hour.end_ns - HOUR_NS // 2)
     assert before["requests"] == pytest.approx(300, abs=2)
 
 

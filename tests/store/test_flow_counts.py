@@ -7,7 +7,7 @@ import pytest
 
 from laggard.records.rows import Flow, Records
 from laggard.records.summary import TimeRange
-from laggard.reports import overview, stored
+from laggard.reports import stored
 from laggard.reports.of_files.columns import Scratch
 from laggard.reports.of_files.summary import SummaryTally
 from laggard.reports.report import build_report
@@ -37,7 +37,7 @@ def routes_everywhere(database, flows):
         for first in range(0, len(flows), 1500):
             tally.add(Records(flows=flows[first : first + 1500]), {})
         of_files = build_report(tally.summary())["flows"]
-    on_the_page = overview.flows(database, time)["flows"]
+    on_the_page = stored.flows(database, time)["flows"]
     assert_same_report({"flows": on_the_page}, {"flows": of_files})
     assert_same_report({"flows": stored.report(database, time)["flows"]}, {"flows": of_files})
     return {route["route"]: route for route in on_the_page}

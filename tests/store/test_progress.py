@@ -4,7 +4,7 @@ import pytest
 
 from laggard.records.rows import PROXY, AgentStatus, Process, Request
 from laggard.records.summary import TimeRange
-from laggard.reports.completeness import behind
+from laggard.reports.health import behind
 from laggard.store.queries.progress import held_at_proxies, of_sources
 from tests.support.collecting import join_all, send
 

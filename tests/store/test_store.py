@@ -8,7 +8,7 @@ from laggard.files.recording.read import read_recordings
 from laggard.records.rows import TABLES, GpuSample, Pause, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.reports.of_files import summary as files
+from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
 from laggard.store import estimators, read
@@ -61,7 +61,7 @@ def test_rows_come_back_as_they_went_in_and_report_as_files_do(database):
     for name, rows in records.tables():
         assert read.page(database, name, ALL) == (rows, None), name
     report = stored.report(database, ALL)
-    assert_same_report(report, build_report(files.summarize(records, ALL)))
+    assert_same_report(report, build_report(summary.summarize(records, ALL)))
     assert (report["gpus"][0]["throttled_ms"]["power_cap"], report["gpus"][0]["temperature_c"]) == (4, None)
 
 
@@ -86,7 +86,7 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
     records = traffic(3000)
     records.requests += [request("bad", records.requests[0].start_ns, outcome="failed")[0]]
     store(database, records)
-    exact = build_report(files.summarize(records, ALL))
+    exact = build_report(summary.summarize(records, ALL))
     assert stored.report(database, ALL)["percentiles"] == "exact"
     if why == "too many rows":
         monkeypatch.setattr(estimators, "EXACT_BELOW_ROWS", 3001)

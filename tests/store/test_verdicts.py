@@ -4,7 +4,7 @@ from laggard.diagnosis import VERSION, diagnose
 from laggard.records.rows import TABLES, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.reports.of_files import summary as files
+from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
 from laggard.store import read
@@ -45,9 +45,9 @@ def test_a_large_range_is_read_from_a_sample_with_much_the_same_result(database,
     records.verdicts = list(diagnose(records))
     write_batch(database, Batch("agent", 1, records))
     monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 150)
-    assert stored.report(database, ALL)["causes"] == build_report(files.summarize(records, ALL))["causes"]
+    assert stored.report(database, ALL)["causes"] == build_report(summary.summarize(records, ALL))["causes"]
     monkeypatch.setattr(verdict_samples, "ALL_UP_TO", 0)
-    sampled, exact = stored.report(database, ALL), build_report(files.summarize(records, ALL))
+    sampled, exact = stored.report(database, ALL), build_report(summary.summarize(records, ALL))
     assert (sampled["tail"]["sampled"], sampled["slowest"]) == (True, exact["slowest"])
     for key in ("share", "p99_without_ms"):
         assert sampled["causes"][0][key] == pytest.approx(exact["causes"][0][key], rel=0.15)

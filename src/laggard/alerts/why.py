@@ -14,10 +14,9 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.completeness import behind
-from laggard.reports.lacking import behind_sentence
+from laggard.reports.health import behind
 from laggard.reports.tail.causes import describe_tail
-from laggard.reports.wording import culprit_list, unjudged_sentence
+from laggard.reports.wording import behind_sentence, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
 from laggard.store.database import Database
 from laggard.store.queries.alerts.requests import slowest

@@ -16,8 +16,7 @@ from laggard.records.objectives import Objective
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, not_ended, unfinished_clause
 from laggard.records.rows import RUN, Records
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
-from laggard.reports.lacking import lacking_sentences
-from laggard.reports.wording import named_culprits
+from laggard.reports.wording import lacking_sentences, named_culprits
 from laggard.runtime.client import Client
 from laggard.runtime.config.objectives import EXAMPLE, MAX_CHARS, amount, budget, length, parse_objective, share
 
@@ -111,8 +110,6 @@ def _by_run(records: Records) -> dict[str | None, Records]:
     for request in not_ended(records.running, records.requests):
         runs[request.labels.get(RUN)].running.append(request)
     return runs
-
-
 
 
 def render_check(found: Check, is_decided: bool = True) -> str:

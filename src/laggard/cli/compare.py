@@ -26,10 +26,8 @@ from laggard.records.latency import TITLES
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
 from laggard.reports.comparing import verdict
-from laggard.reports.lacking import behind_sentence
-from laggard.reports.timings.causes import Charged, cause_times
-from laggard.reports.timings.packing import pack, unpack
-from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Limits, Timings
+from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Charged, Limits, Timings, cause_times, pack, unpack
+from laggard.reports.wording import behind_sentence
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.units import number
@@ -108,8 +106,6 @@ def _range(start: str, end: str, now_ns: int) -> TimeRange:
     if span.end_ns <= span.start_ns:
         raise LaggardError(f"{start}..{end} ends before it starts; put the earlier time first, like 2h..1h")
     return span
-
-
 
 
 class _Source(NamedTuple):
@@ -202,8 +198,6 @@ def _of_files(source: _Source, limits: Limits) -> Timings:
     return timings
 
 
-
-
 def baseline_path(name: str, data_dir: Path) -> Path:
     if name.endswith(BASELINE_SUFFIX):
         return Path(name)
@@ -239,8 +233,6 @@ def read_baseline(path: Path) -> Timings:
         return unpack(msgspec.json.decode(text), str(path))
     except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, UnicodeError, RecursionError):
         raise LaggardError(f"{path}: cut off, or not a baseline; copy it again, or pin it again") from None
-
-
 
 
 def render_comparison(found: Comparison) -> str:

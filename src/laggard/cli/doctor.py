@@ -17,7 +17,7 @@ from laggard.records.answers.health import Health, HeardAgent, HeardProcess
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.records.times import PROCESS_SILENT, SECOND
-from laggard.reports.lacking import SILENT_S, who_is_behind
+from laggard.reports.wording import SILENT_S, who_is_behind
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.units import lasting

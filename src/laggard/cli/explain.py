@@ -89,8 +89,7 @@ def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator
 def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation]:
     from laggard.cli.files.opening import open_files
     from laggard.diagnosis import story
-    from laggard.reports.of_files.runs import verdicts_on
-    from laggard.reports.of_files.summary import slowest
+    from laggard.reports.of_files.summary import slowest, verdicts_on
 
     kept: list[Verdict] = []
     with open_files(args) as files:

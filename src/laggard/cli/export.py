@@ -16,7 +16,7 @@ from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.reports.lacking import lacking_sentences
+from laggard.reports.wording import lacking_sentences
 from laggard.runtime.client import Client, client_for
 
 ROWS_AT_ONCE = 1000  # A full page is ten times that, and one of requests takes 80 MB to parse.

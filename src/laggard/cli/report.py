@@ -119,8 +119,6 @@ def _write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-
-
 def render_report(report: Report) -> str:
     files = bullets(wording.file_lines(report))
     return paragraphs(
@@ -255,8 +253,6 @@ def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]
 def _notes(notes: Sequence[str]) -> list[str]:
     more = [f"- and {len(notes) - MAX_NOTES} more, in --json"] if len(notes) > MAX_NOTES else []
     return ["Not visible", *bullets(notes[:MAX_NOTES]), *more] if notes else []
-
-
 
 
 def flow_lines(routes: list[Route]) -> list[str]:

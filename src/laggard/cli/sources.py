@@ -13,7 +13,7 @@ from laggard.errors import LaggardError
 from laggard.records.answers.completeness import Behind, Completeness
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
-from laggard.reports.lacking import who_is_behind
+from laggard.reports.wording import who_is_behind
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.config.loading import check_url

@@ -32,15 +32,12 @@ def _of_files(args: argparse.Namespace) -> WhatIf:
     from laggard.cli.files.timings import timings_of_files
     from laggard.records.summary import ALL_UP_TO
     from laggard.reports.timings.table import IN_MEMORY
-    from laggard.reports.whatif.answer import needs_verdicts, what_if
-    from laggard.reports.whatif.asked import parse_asked
+    from laggard.reports.whatif import needs_verdicts, parse_asked, what_if
 
     asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args)
     with open_files(args) as files:
         diagnosed = ALL_UP_TO if needs_verdicts(asked) else 0
         return what_if(*timings_of_files(files, time, Selection(), IN_MEMORY, diagnosed, in_detail=True), asked)
-
-
 
 
 class _Section(NamedTuple):

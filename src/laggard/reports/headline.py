@@ -8,8 +8,7 @@ from laggard.records.latency import PHASES
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.lacking import lacking_sentences
-from laggard.reports.wording import attributed_tail, is_sole, named_culprits, unjudged_sentence
+from laggard.reports.wording import attributed_tail, is_sole, lacking_sentences, named_culprits, unjudged_sentence
 from laggard.runtime.units import duration
 
 HIDDEN_STALL = 10  # Times the P99 of all gaps.

@@ -1,12 +1,13 @@
-"""Words and cells that the text report and the page share. Standard library only, like the text report."""
+"""Words and cells that the text report, the page and alerts share. Standard library only, like the text report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from laggard.records.answers.completeness import Behind, Lacking
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
 from laggard.records.answers.report import CountedShape, FilesRead, Gpu, Reading, Report, Run
 from laggard.records.answers.tail import NamedCulprit, Tail, TailAnalysis, TailCause
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
-from laggard.runtime.units import duration, number, several, time_span
+from laggard.runtime.units import duration, lasting, number, several, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
@@ -17,6 +18,8 @@ _TAILS = {
     "ttft": "requests with the slowest first token",
     "max_gap": "requests with the longest gaps",
 }
+SILENT_S = 10
+MAX_NAMED = 3
 
 
 def chosen_run(report: Report) -> str:
@@ -181,3 +184,44 @@ def _range(reading: Reading | None) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
+
+
+def lacking_sentences(found: Lacking) -> str:
+    """Empty if nothing is known to be missing."""
+    return " ".join(filter(None, (behind_sentence(found["behind"]), lost_sentence(found["dropped_requests"]))))
+
+
+def behind_sentence(behind: Sequence[Behind]) -> str:
+    return f"This is incomplete: {who_is_behind(behind)}." if behind else ""
+
+
+def lost_sentence(requests: int | None) -> str:
+    if not requests:
+        return ""
+    have = "is" if requests == 1 else "are"
+    return f"{several(requests, 'request')} {have} missing because of dropped records, and may be the slowest."
+
+
+def who_is_behind(behind: Sequence[Behind]) -> str:
+    clauses = [_clause(source) for source in behind[:MAX_NAMED]]
+    if more := len(behind[MAX_NAMED:]):
+        clauses.append(f"{more:,} more {'is' if more == 1 else 'are'} behind")
+    return ", and ".join(clauses)
+
+
+def _clause(source: Behind) -> str:
+    late = lasting(source["behind_s"] * 1e9)
+    if source["source"] == "join":
+        return f"the collector has yet to join some requests that ended up to {late} ago"
+    if source["source"] == "spans":
+        return f"the spans of the last {late} may not have arrived"
+    if source["source"] == "proxy":
+        return f"a proxy may still be forwarding answers that the engine finished up to {late} ago"
+    on_host = f" on {source['host']}" if source["host"] and source["host"] != source["name"] else ""
+    if source["replaced"]:
+        return (
+            f"an earlier agent {source['name']}{on_host} was killed {late} ago, and its data folder may hold requests"
+        )
+    if source["silent_s"] >= SILENT_S:
+        return f"the agent {source['name']}{on_host} has sent nothing for {lasting(source['silent_s'] * 1e9)}"
+    return f"the agent {source['name']}{on_host} is {late} behind"

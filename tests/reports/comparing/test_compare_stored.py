@@ -7,7 +7,7 @@ import pytest
 from laggard.collector.api.routes import QUESTIONS
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
-from laggard.reports.timings.packing import unpack
+from laggard.reports.timings.table import unpack
 from laggard.runtime.codec import Batch
 from laggard.store.database import Database
 from laggard.store.queries import comparing

@@ -7,10 +7,7 @@ from benchmarks.compare import bursty, timings
 from laggard.errors import LaggardError
 from laggard.records.rows import Verdict
 from laggard.records.verdicts import set_charges
-from laggard.reports.whatif.asked import Delay
-from laggard.reports.whatif.fan_out import fan_out, slowest_in_a_row
-from laggard.reports.whatif.hedge import hedge
-from laggard.reports.whatif.without import Removals
+from laggard.reports.whatif import Delay, Removals, fan_out, hedge, slowest_in_a_row
 
 COUNT = 100_000
 

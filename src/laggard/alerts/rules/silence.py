@@ -10,8 +10,8 @@ from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND
-from laggard.reports.completeness import behind
-from laggard.reports.lacking import who_is_behind
+from laggard.reports.health import behind
+from laggard.reports.wording import who_is_behind
 from laggard.runtime.units import lasting, several, utc
 from laggard.store.queries.alerts import sources
 from laggard.store.queries.alerts.sources import Engine, Scrape

@@ -10,9 +10,8 @@ from laggard.records.answers.request import Explanation
 from laggard.records.rows import TABLES
 from laggard.records.summary import Summary, TimeRange
 from laggard.reports.of_files.columns import Scratch
-from laggard.reports.of_files.over_time import gpus_over_time, requests_over_time
-from laggard.reports.of_files.runs import report_of_files, verdicts_on
-from laggard.reports.of_files.summary import SummaryTally
+from laggard.reports.of_files.summary import SummaryTally, report_of_files, verdicts_on
+from laggard.reports.of_files.tallies import gpus_over_time, requests_over_time
 from laggard.reports.page import Findings
 from laggard.reports.report import reword_finding
 from laggard.reports.sample import Sampler

@@ -8,7 +8,7 @@ from laggard.records.losses import lost_requests
 from laggard.records.rows import TABLES, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, TimeRange
-from laggard.reports.of_files.runs import verdicts_on
+from laggard.reports.of_files.summary import verdicts_on
 from laggard.reports.sample import SLOWEST_KEPT, compact, tail_and_sample, thinned
 from laggard.reports.timings.gather import Gatherer
 from laggard.reports.timings.table import Limits, Timings

@@ -18,7 +18,7 @@ from laggard.records import Json
 from laggard.records.rows import Records, Request
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY
-from laggard.reports.of_files.runs import verdicts_on
+from laggard.reports.of_files.summary import verdicts_on
 from laggard.runtime import codec
 from laggard.runtime.client import Client, Denied, Refused, client_for
 from laggard.runtime.units import DEFAULT_SINCE, since, time_span

@@ -17,19 +17,17 @@ from laggard.records.rows import OUTCOMES, TABLES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED, UNEXPLAINED
-from laggard.reports import health, overview, stored
+from laggard.reports import health, stored
 from laggard.reports.comparing.verdict import compare
-from laggard.reports.completeness import completeness
 from laggard.reports.fleet.stragglers import describe_fleet
+from laggard.reports.health import completeness
 from laggard.reports.objectives.stored import check, objective_status, trend
 from laggard.reports.objectives.suggest import suggest
 from laggard.reports.slow import in_context, slow_list
 from laggard.reports.tail import timeline
-from laggard.reports.timings.packing import pack
 from laggard.reports.timings.stored import stored_timings
-from laggard.reports.timings.table import PORTABLE, QUICK, Limits, Timings
-from laggard.reports.whatif.answer import needs_verdicts, what_if
-from laggard.reports.whatif.asked import parse_asked
+from laggard.reports.timings.table import PORTABLE, QUICK, Limits, Timings, pack
+from laggard.reports.whatif import needs_verdicts, parse_asked, what_if
 from laggard.runtime import units
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store import read
@@ -138,13 +136,13 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     "completeness": lambda database, query: completeness(database, *_scope(query), time.time_ns()),
     "health": lambda database, query: health.health(database, _time_range(query), time.time_ns()),
     "visibility": lambda database, query: health.visibility(database, _time_range(query)),
-    "overview": lambda database, query: overview.overview(database, *_scope(query)),
-    "latency": lambda database, query: overview.latency(database, *_scope(query), _metrics(query)),
-    "previous": lambda database, query: overview.previous(database, *_scope(query), _metrics(query), time.time_ns()),
+    "overview": lambda database, query: stored.overview(database, *_scope(query)),
+    "latency": lambda database, query: stored.latency(database, *_scope(query), _metrics(query)),
+    "previous": lambda database, query: stored.previous(database, *_scope(query), _metrics(query), time.time_ns()),
     "tail_timeline": lambda database, query: timeline.tail_timeline(
         database, *_scope(query), _choice(query, "metric", DIVIDED, "e2e")
     ),
-    "flows": lambda database, query: overview.flows(database, _time_range(query)),
+    "flows": lambda database, query: stored.flows(database, _time_range(query)),
     "records": _records,
     # Ranks, GPUs and single requests.
     "slow": _slow,

@@ -7,7 +7,7 @@ from laggard.records.latency import TITLES
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL, rise_in_share
-from laggard.reports.lacking import lost_sentence
+from laggard.reports.wording import lost_sentence
 from laggard.runtime.units import duration
 
 _NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap", "e2e": "end-to-end"}

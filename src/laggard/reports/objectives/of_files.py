@@ -22,8 +22,7 @@ from laggard.records.summary import TimeRange, failure_reason
 from laggard.reports.figures import exact_gaps, gap_sketch
 from laggard.reports.objectives.verdict import blamed_metric, group_of, in_range, judge, limit_of, why_missed
 from laggard.reports.of_files.columns import Column, Scratch, Spill
-from laggard.reports.of_files.runs import verdicts_on
-from laggard.reports.of_files.summary import MAX_FAILURE_REASONS
+from laggard.reports.of_files.summary import MAX_FAILURE_REASONS, verdicts_on
 
 MAX_KEPT_APART = 20 * MAX_GROUPS  # Which groups are the largest is known only at the end.
 LEEWAY = 1.25  # A ratio's limit follows from the final median, which may be this many times a block's, or the inverse.

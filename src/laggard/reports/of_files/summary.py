@@ -1,15 +1,18 @@
-"""Fills in a Summary from files, a block of records at a time."""
+"""Fills in a Summary from files, a block of records at a time, and reports on it and on each run."""
 
 import heapq
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from laggard.diagnosis.arrays import floats
+from laggard.diagnosis.blocks import RecordBlock
+from laggard.records.answers.report import FilesRead, Report
 from laggard.records.groups import grouped
 from laggard.records.losses import lost_requests
 from laggard.records.outcomes import not_ended
-from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request
+from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import (
     ALL_UP_TO,
@@ -22,8 +25,8 @@ from laggard.records.summary import (
 )
 from laggard.reports.of_files.columns import Column, Scratch
 from laggard.reports.of_files.flows import FlowTally
-from laggard.reports.of_files.gpus import GpuTally
-from laggard.reports.of_files.latencies import LatencyTally
+from laggard.reports.of_files.tallies import GpuTally, LatencyTally
+from laggard.reports.report import build_report, reword_finding
 from laggard.reports.sample import Weights, compact, thinned
 
 MAX_FAILURE_REASONS = 1000  # A log may word each failure differently.
@@ -152,3 +155,23 @@ def latest(rows: list[Any], table: str) -> list[Any]:
     """The last row of each agent or process, oldest first."""
     groups = grouped(rows, lambda row: TABLES[table].identity(row)[1:])
     return sorted((own[-1] for own in groups.values()), key=TABLES[table].identity)
+
+
+def verdicts_on(block: RecordBlock, requests: list[Request], progress: Callable[[str], None]) -> list[Verdict]:
+    """In the order in which the requests ended. A verdict that came with the files stands, whatever its version."""
+    verdicts, unjudged = block.stored_verdicts(requests)
+    if unjudged:
+        for verdict in block.diagnose(unjudged):
+            verdicts.append(verdict)
+            progress(f"diagnosing: {len(verdicts):,} of {len(requests):,} requests")
+    return sorted(verdicts, key=lambda verdict: (verdict.end_ns, verdict.id))
+
+
+def report_of_files(pooled: Summary, runs: dict[str, Summary], files: FilesRead, chosen_run: str | None) -> Report:
+    report: Report = {**build_report(pooled), "runs": [], **files, "run": chosen_run}
+    if len(runs) > 1:
+        outside = pooled.outcomes.total() - sum(run.outcomes.total() for run in runs.values())
+        besides = f" and {outside:,} requests of no run" if outside else ""
+        reword_finding(report, f"This pools {len(runs)} runs{besides}. {report['headline']['finding']}")
+        report["runs"] = [{"name": name, **build_report(run)} for name, run in runs.items()]
+    return report

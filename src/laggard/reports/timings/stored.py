@@ -10,8 +10,17 @@ from laggard.records.verdicts import NEARLY_ALL_JUDGED
 from laggard.reports.figures import bin_ms
 from laggard.reports.sample import reweighted
 from laggard.reports.tail.contrast import MIN_SLOW
-from laggard.reports.timings.causes import Charged, cause_times
-from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, gaps_of
+from laggard.reports.timings.table import (
+    COLUMNS,
+    LATENCIES,
+    SIZES,
+    Charged,
+    Limits,
+    Timings,
+    Values,
+    cause_times,
+    gaps_of,
+)
 from laggard.store.database import Database
 from laggard.store.queries.comparing import Sampler, charges
 from laggard.store.queries.summary import dropped_requests
