@@ -19,7 +19,7 @@ from lab.process import eventually
 from laggard.collector.api.routes import QUESTIONS
 from laggard.records.times import HOUR
 from laggard.runtime.config.settings import Settings
-from laggard.store import digests
+from laggard.store import rolling
 from laggard.store.database import Database
 from laggard.store.opening import opened
 from laggard.store.schema.tables import SCHEMA
@@ -52,7 +52,7 @@ def repeat(database: Database, hours: int) -> None:
 
 def digest_all(database: Database) -> None:
     """As a collector does in the background."""
-    digests.RollupUpdater(database).catch_up(digests.stale(database, int(time.time())))
+    rolling.RollupUpdater(database).catch_up(rolling.stale(database, int(time.time())))
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -30,7 +30,8 @@ from laggard.records.verdicts import set_charges
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
-from laggard.store.queries.alerts import requests, sources
+from laggard.store.queries import alerts as requests
+from laggard.store.queries import alerts as sources
 from laggard.store.write import write_batch
 from tests.support.rows import request
 

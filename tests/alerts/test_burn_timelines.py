@@ -2,9 +2,7 @@ import numpy as np
 
 from laggard.records.rows import Gauge, GpuEvent, Request
 from laggard.records.summary import TimeRange
-from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState
-from laggard.store.queries.alerts.requests import RankLoss, Tail, Work
-from laggard.store.queries.alerts.sources import Engine, Scrape, SpanMinute
+from laggard.store.queries.alerts import Engine, RankLoss, ReplicaHistory, ReplicaState, Scrape, SpanMinute, Tail, Work
 from laggard.store.queries.progress import Agent
 from tests.alerts.world import DAY, HOUR, MINUTE, World, ns, once
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from laggard.records.rows import Gauge, Request
-from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState, Stopped
+from laggard.store.queries.alerts import ReplicaHistory, ReplicaState, Stopped
 from tests.alerts.world import MINUTE, World, ns, once
 
 ONCE = once("EngineHung")

@@ -4,7 +4,7 @@ import pytest
 
 from laggard.alerts.incidents import FILE_NAME
 from laggard.alerts.watch import MAX_OPEN
-from laggard.store.queries.alerts.requests import SlowRequest
+from laggard.store.queries.alerts import SlowRequest
 from tests.alerts.world import MINUTE, QUEUEING, World, ns, once
 
 SLO = "e2e p99 < 500ms for 10s"

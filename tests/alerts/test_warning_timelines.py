@@ -3,8 +3,7 @@
 import pytest
 
 from laggard.records.rows import GpuEvent
-from laggard.store.queries.alerts.requests import RankLoss, Tail, Work
-from laggard.store.queries.alerts.sources import Engine, Failures, Scrape, SpanMinute
+from laggard.store.queries.alerts import Engine, Failures, RankLoss, Scrape, SpanMinute, Tail, Work
 from laggard.store.queries.progress import Agent, Progress
 from tests.alerts.world import HOUR, MINUTE, World, ns, once, seconds
 

@@ -13,7 +13,7 @@ from laggard.records.objectives import Count
 from laggard.records.summary import TimeRange
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
-from laggard.store.queries.alerts.requests import SlowRequest
+from laggard.store.queries.alerts import SlowRequest
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 START_NS = 20_000 * DAY * 10**9

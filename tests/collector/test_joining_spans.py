@@ -7,7 +7,7 @@ import pytest
 
 from laggard.collector.joining import traces
 from laggard.sources.spans import Kind
-from laggard.store import spans as stored_spans
+from laggard.store import inbox
 from tests.support.collecting import join_all, rows, send_spans
 from tests.support.spans import span, vllm_span
 from tests.support.stores import empty
@@ -91,6 +91,6 @@ def test_a_trace_or_entry_that_cannot_be_read_is_counted_and_holds_up_nothing(da
         return 1 / 0 if spans[0].name == "poison" else real(spans, *more)
 
     monkeypatch.setattr(traces, "read_trace", read_trace)
-    stored_spans.keep(database, [stored_spans.StoredSpan(1, "odd", "01", "7")])
+    inbox.keep(database, [inbox.StoredSpan(1, "odd", "01", "7")])
     take(database, [apart(span("poison", 0, 1)), vllm_span()])
     assert (len(rows(database)), sum(drop.count for drop in rows(database, "drops"))) == (1, 2)

@@ -26,7 +26,7 @@ from laggard.reports.report import build_report
 from laggard.reports.tail.timeline import tail_timeline
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
-from laggard.store.queries import rollups, verdict_samples
+from laggard.store.queries import rollups, verdicts
 from laggard.store.write import write_batch
 from tests.grafana import expand
 from tests.support.rows import MS, NOW, request
@@ -127,12 +127,12 @@ def test_the_count_of_unjudged_requests_above_p99_is_exact(drawn):
 @pytest.mark.parametrize("from_stored_sample", [False, True])
 def test_sketches_and_samples_neither_hide_a_gap_nor_make_one_up(store, monkeypatch, from_stored_sample):
     monkeypatch.setattr(rollups, "QUICK_EXACT_BELOW_ROWS", 1)
-    monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 100)
-    monkeypatch.setattr(verdict_samples, "ALL_UP_TO", 0)
+    monkeypatch.setattr(verdicts, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(verdicts, "ALL_UP_TO", 0)
     if from_stored_sample:
-        monkeypatch.setattr(verdict_samples, "THINNED_FROM_ROWS", 1)
-        monkeypatch.setattr(verdict_samples, "MIN_STORED_ROWS", 1)
-    for sample in (verdict_samples.quick_sample, verdict_samples.weighted_sample):
+        monkeypatch.setattr(verdicts, "THINNED_FROM_ROWS", 1)
+        monkeypatch.setattr(verdicts, "MIN_STORED_ROWS", 1)
+    for sample in (verdicts.quick_sample, verdicts.weighted_sample):
         assert sum(weight for _, weight in sample(store, span("all"), Selection())) == 1600
     whole, none = (stored.overview(store, span(name), Selection()) for name in ("all", "none"))
     assert whole["tail"]["judged"]["e2e"]["share"] == 1

@@ -10,7 +10,7 @@ from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from laggard.reports.tail.timeline import tail_timeline
 from laggard.runtime.codec import Batch
-from laggard.store.queries import rollups, verdict_samples
+from laggard.store.queries import rollups, verdicts
 from laggard.store.write import write_batch
 from tests.support.rows import MS, request, traffic
 from tests.support.stores import empty, roll_up_now
@@ -75,12 +75,12 @@ def test_the_timeline_counts_every_request_also_once_the_rows_expired(database, 
         top = max(band for band, count in enumerate(point["counts"]) if count)
         assert found["edges_ms"][top] < point["max"] <= found["edges_ms"][top + 1]
 
-    monkeypatch.setattr(verdict_samples, "THINNED_FROM_ROWS", 1)
-    monkeypatch.setattr(verdict_samples, "MIN_STORED_ROWS", 1)
+    monkeypatch.setattr(verdicts, "THINNED_FROM_ROWS", 1)
+    monkeypatch.setattr(verdicts, "MIN_STORED_ROWS", 1)
     sampled = tail_timeline(database, ALL, Selection(), "e2e")
     assert sampled["sampled_one_in"] == 16
     assert sum(point["count"] for point in sampled["points"]) == pytest.approx(2400, rel=0.25)
-    sample = verdict_samples.quick_sample(database, ALL, Selection())
+    sample = verdicts.quick_sample(database, ALL, Selection())
     assert (len(sample), sum(weight for _, weight in sample)) == pytest.approx((150, 2400), rel=0.25)
 
     roll_up_now(database)

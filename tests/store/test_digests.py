@@ -7,9 +7,9 @@ import pytest
 from laggard.records.selection import Selection
 from laggard.records.summary import Summary, TimeRange
 from laggard.runtime.codec import Batch
-from laggard.store import digests, estimators, read
-from laggard.store.digests import DAY_S, HOUR_S, Period
-from laggard.store.queries import percentiles
+from laggard.store import estimators, read, rolling
+from laggard.store.queries import summary as percentiles
+from laggard.store.rolling import DAY_S, HOUR_S, Period
 from laggard.store.write import revise, write_batch
 from tests.support.rows import traffic
 from tests.support.stores import empty, roll_up_now, storage
@@ -42,8 +42,8 @@ def mutate(database, table, change):
 
 def catch_up(database):
     roll_up_now(database)
-    for periods in digests.stale(database, NOW_S):
-        digests.digest(database, periods)
+    for periods in rolling.stale(database, NOW_S):
+        rolling.digest(database, periods)
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_every_range_and_filter_is_answered_as_without_them(database):
     questions = [(span, filters) for span in (EVER, PART) for filters in ({}, {"model": "y"}, {"replica": "a"})]
     before = [answer(database, span, **filters) for span, filters in questions]
     catch_up(database)
-    assert digests.stale(database, NOW_S) == []
+    assert rolling.stale(database, NOW_S) == []
     assert [answer(database, span, **filters) for span, filters in questions] == before
     assert before[0].outcomes == {"completed": 392, "failed": 8}
 
@@ -72,10 +72,10 @@ def test_late_rows_count_at_once_and_only_their_day_is_digested_again(database):
     at_once = answer(database)
     assert at_once.outcomes.total() == 403
     roll_up_now(database)
-    [periods] = digests.stale(database, NOW_S)
+    [periods] = rolling.stale(database, NOW_S)
     assert set(periods) == {Period(HOUR_S, late_s), Period(DAY_S, late_s - late_s % DAY_S)}
     catch_up(database)
-    assert (answer(database), digests.stale(database, NOW_S)) == (at_once, [])
+    assert (answer(database), rolling.stale(database, NOW_S)) == (at_once, [])
 
 
 def test_a_withdrawn_request_leaves_the_digests(database):
@@ -85,24 +85,24 @@ def test_a_withdrawn_request_leaves_the_digests(database):
     revise(database, "requests", failed, deleted=[True] * len(failed))
     assert answer(database).outcomes == {"completed": 29}
     catch_up(database)
-    assert (answer(database).outcomes, digests.stale(database, NOW_S)) == ({"completed": 29}, [])
+    assert (answer(database).outcomes, rolling.stale(database, NOW_S)) == ({"completed": 29}, [])
 
 
 def test_a_period_that_is_not_over_is_left_alone(database):
     store(database, 1, 3)
     roll_up_now(database)
-    assert digests.stale(database, FIRST_S + HOUR_S) == []
-    [periods] = digests.stale(database, FIRST_S + HOUR_S + digests.SETTLED_S)
+    assert rolling.stale(database, FIRST_S + HOUR_S) == []
+    [periods] = rolling.stale(database, FIRST_S + HOUR_S + rolling.SETTLED_S)
     assert list(periods) == [Period(HOUR_S, FIRST_S)]
 
 
 def test_the_updater_catches_up_by_itself(database, monkeypatch):
-    monkeypatch.setattr(digests, "EVERY_S", 0.01)
+    monkeypatch.setattr(rolling, "EVERY_S", 0.01)
     store(database, 1, 20)
     roll_up_now(database)
     deadline = time.monotonic() + 60
-    with digests.RollupUpdater(database):
-        while digests.stale(database, NOW_S):
+    with rolling.RollupUpdater(database):
+        while rolling.stale(database, NOW_S):
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
@@ -112,17 +112,17 @@ def test_a_digest_that_outlived_its_hours_is_not_read_nor_made_over_and_over(dat
     catch_up(database)
     for table in ("rollup_hour", "rollup_minute"):
         mutate(database, table, "UPDATE stored = stored + 9 WHERE 1")
-    assert digests.stale(database, NOW_S), "as many rows as before, but other ones"
+    assert rolling.stale(database, NOW_S), "as many rows as before, but other ones"
 
     for table in ("rollup_hour", "rollup_minute"):
         mutate(database, table, "DELETE WHERE model = 'x'")
-    updater = digests.RollupUpdater(database)
-    updater.catch_up(digests.stale(database, NOW_S))
+    updater = rolling.RollupUpdater(database)
+    updater.catch_up(rolling.stale(database, NOW_S))
     assert answer(database).outcomes.total() == 20
-    assert digests.stale(database, NOW_S) == []
+    assert rolling.stale(database, NOW_S) == []
 
     empty(database, "digests")  # As the disk cap may.
-    monkeypatch.setattr(digests, "digest", lambda *_: pytest.fail("it tried again"))
-    still = digests.stale(database, NOW_S)
+    monkeypatch.setattr(rolling, "digest", lambda *_: pytest.fail("it tried again"))
+    still = rolling.stale(database, NOW_S)
     assert still
     updater.catch_up(still)

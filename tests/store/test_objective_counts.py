@@ -18,7 +18,7 @@ from laggard.runtime.config.objectives import parse_objective
 from laggard.store.conditions import within
 from laggard.store.queries import rollups
 from laggard.store.queries.fragments import judged_requests
-from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, baseline, counts
+from laggard.store.queries.objectives import ONE_BUCKET_NS, baseline, counts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.rows import MS, request, traffic

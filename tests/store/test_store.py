@@ -13,7 +13,7 @@ from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
 from laggard.store import estimators, read
 from laggard.store.database import Database
-from laggard.store.queries import percentiles
+from laggard.store.queries import summary as percentiles
 from laggard.store.schema.ddl import everywhere, local
 from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch

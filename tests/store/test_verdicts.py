@@ -8,7 +8,7 @@ from laggard.reports.of_files import summary
 from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
 from laggard.store import read
-from laggard.store.queries import verdict_samples
+from laggard.store.queries import verdicts
 from laggard.store.write import write_batch
 from tests.diagnosis.test_causes import CASES
 from tests.support.collecting import judge_all
@@ -44,9 +44,9 @@ def test_a_large_range_is_read_from_a_sample_with_much_the_same_result(database,
     records = CASES["gc_pause"][0]()
     records.verdicts = list(diagnose(records))
     write_batch(database, Batch("agent", 1, records))
-    monkeypatch.setattr(verdict_samples, "SAMPLE_ROWS", 150)
+    monkeypatch.setattr(verdicts, "SAMPLE_ROWS", 150)
     assert stored.report(database, ALL)["causes"] == build_report(summary.summarize(records, ALL))["causes"]
-    monkeypatch.setattr(verdict_samples, "ALL_UP_TO", 0)
+    monkeypatch.setattr(verdicts, "ALL_UP_TO", 0)
     sampled, exact = stored.report(database, ALL), build_report(summary.summarize(records, ALL))
     assert (sampled["tail"]["sampled"], sampled["slowest"]) == (True, exact["slowest"])
     for key in ("share", "p99_without_ms"):

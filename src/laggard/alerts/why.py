@@ -19,7 +19,7 @@ from laggard.reports.tail.causes import describe_tail
 from laggard.reports.wording import behind_sentence, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
 from laggard.store.database import Database
-from laggard.store.queries.alerts.requests import slowest
+from laggard.store.queries.alerts import slowest
 from laggard.store.queries.progress import of_sources
 from laggard.store.queries.summary import summarize_tail
 

@@ -24,7 +24,7 @@ from laggard.runtime import codec
 from laggard.runtime.codec import Batch
 from laggard.sources.join.merge import sources_of
 from laggard.sources.spans import Span
-from laggard.store import inbox, spans
+from laggard.store import inbox
 from laggard.store.database import Database, StoreError
 from laggard.store.inbox import View
 from laggard.store.write import write_batch, write_batches
@@ -54,9 +54,9 @@ class Intake:
         if taken:
             self._refuse_while_behind()
             rows = [
-                spans.StoredSpan(each.end_ns, each.trace_id, each.span_id, _encode(each).decode()) for each in taken
+                inbox.StoredSpan(each.end_ns, each.trace_id, each.span_id, _encode(each).decode()) for each in taken
             ]
-            spans.keep(self._database, rows)
+            inbox.keep_spans(self._database, rows)
         if rejected:
             write_batch(self._database, Batch("otlp", 0, Records(drops=[Drop(time.time_ns(), "otlp", rejected)])))
 
@@ -93,11 +93,6 @@ def _split(batch: Batch) -> tuple[Batch, list[View]]:
 
 def _is_from_an_engine(request: Request) -> bool:
     return "recorder" in sources_of(request)
-
-
-
-
-
 
 
 class _Waiting(NamedTuple):
@@ -170,15 +165,6 @@ class Gatherer:
             else:
                 for each, counts in zip(group, stored, strict=True):
                     each.stored.set_result(counts)
-
-
-
-
-
-
-
-
-
 
 
 def tune_interpreter() -> None:

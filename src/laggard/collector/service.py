@@ -27,8 +27,8 @@ from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.folders import locked
 from laggard.runtime.listening import listen
-from laggard.store.digests import RollupUpdater
 from laggard.store.opening import opened
+from laggard.store.rolling import RollupUpdater
 
 log = logging.getLogger(__name__)
 

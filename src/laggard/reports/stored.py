@@ -25,11 +25,10 @@ from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries.flows import route_summaries
-from laggard.store.queries.percentiles import add_percentiles
 from laggard.store.queries.seen import filter_values, recordings
 from laggard.store.queries.series import SERIES, series
 from laggard.store.queries.slow import find
-from laggard.store.queries.summary import summarize, summarize_tail
+from laggard.store.queries.summary import add_percentiles, summarize, summarize_tail
 from laggard.store.queries.verdicts import count_unjudged, slowest_requests, slowest_verdicts
 
 MAX_BUCKETS = 150

@@ -1,4 +1,7 @@
-"""Keeps each source's own view of a call, and finds the views and requests that may be of the same call."""
+"""Keeps each source's own view of a call, and finds the views and requests that may be of the same call.
+
+Spans are kept as they came, so that a trace can be read again when more of it comes.
+"""
 
 import hashlib
 from collections.abc import Container, Iterable, Sequence
@@ -8,7 +11,7 @@ import msgspec
 import pyarrow as pa
 
 from laggard.records.calls import MADE_UP_ID, checksum, has_real_id, shared_id
-from laggard.records.rows import PROXY, Request, Trace
+from laggard.records.rows import PROXY, Flow, Request, Trace
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.store import read
@@ -173,3 +176,40 @@ def worth_joining(database: Database) -> str | None:
 def is_recorder_heard(database: Database) -> bool:
     lately = f"stored > now() - {PROCESS_SILENT // SECOND} AND process != '{PROXY}' AND NOT imported"
     return bool(database.rows(f"SELECT 1 FROM processes_rows WHERE {lately} LIMIT 1"))
+
+
+MAX_TRACE_SPANS = 10_000
+
+
+class StoredSpan(NamedTuple):
+    end_ns: int
+    trace_id: str
+    span_id: str
+    payload: str
+    stored_s: int = 0
+
+
+def keep_spans(database: Database, spans: Sequence[StoredSpan]) -> None:
+    columns = {name: [getattr(span, name) for span in spans] for name in ("end_ns", "trace_id", "span_id", "payload")}
+    database.insert("spans", pa.table(columns | {"trace_hash": [checksum(span.trace_id) for span in spans]}))
+
+
+def traces_in(database: Database, condition: str) -> dict[str, TimeRange]:
+    """With the first and the last end of their spans among these."""
+    sql = f"SELECT trace_id, min(end_ns), max(end_ns) FROM spans_rows WHERE {condition} GROUP BY trace_id"
+    return {trace_id: TimeRange(first_ns, last_ns) for trace_id, first_ns, last_ns in database.rows(sql)}
+
+
+def of_traces(
+    database: Database, trace_ids: Sequence[str], time: TimeRange
+) -> tuple[list[StoredSpan], list[Kept], list[Flow]]:
+    """Their spans, and the views and flows that were read from those. Of a huge trace, the spans nearest to `time`."""
+    near, hashes = reach(database, "spans_rows", time), sorted(set(map(checksum, trace_ids)))
+    traced = Rows("spans_rows", near).only("trace_hash IN {hashes:Array(UInt32)}", hashes=hashes)
+    distance = f"greatest({time.start_ns:d} - end_ns, end_ns - {time.end_ns:d}, 0)"
+    nearest = f"ORDER BY {distance}, stored DESC LIMIT {MAX_TRACE_SPANS} BY trace_hash"
+    spans = traced.query(database, "end_ns, trace_id, span_id, payload, toInt64(stored)", nearest)
+    views = kept_at(database, traced.in_table("inbox_rows").column(database, "end_ns", nearest))
+    named = Rows("flows").only("id IN {ids:Array(String)}", ids=list(trace_ids))
+    flows = named.only(f"end_ns IN ({named.in_table('flows_rows').only(near).sql('end_ns')})").records(database)
+    return [StoredSpan(*row) for row in spans], views, flows

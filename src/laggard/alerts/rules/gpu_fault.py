@@ -8,7 +8,7 @@ from laggard.records.rows import GpuEvent
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
 from laggard.runtime.units import lasting
-from laggard.store.queries.alerts.requests import gpu_faults, gpus_read
+from laggard.store.queries.alerts import gpu_faults, gpus_read
 
 CALM_NS = 10 * MINUTE
 APPLICATION_XIDS = {13, 31, 43, 45, 68, 109}  # NVIDIA's device plugin keeps a GPU in service after these.

@@ -15,7 +15,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, PROCESS_SILENT, SECOND
 from laggard.runtime.units import lasting, several
-from laggard.store.queries.alerts.hangs import ReplicaHistory, ReplicaState, quiet_replicas, replica_state
+from laggard.store.queries.alerts import ReplicaHistory, ReplicaState, quiet_replicas, replica_state
 from laggard.store.queries.progress import Agent, Progress, agents, is_heard
 
 NAME = "EngineHung"

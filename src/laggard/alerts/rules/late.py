@@ -17,8 +17,8 @@ from laggard.records.objectives import Count, Objective
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, SECOND
 from laggard.runtime.units import lasting, time_span
-from laggard.store.queries.alerts.requests import newly_stored
-from laggard.store.queries.objectives import counting
+from laggard.store.queries import objectives
+from laggard.store.queries.alerts import newly_stored
 
 LATE_NS = 20 * SECOND  # The rules themselves allow for rows that land this late.
 OLDEST_NS = DAY
@@ -35,7 +35,7 @@ def allowing_for_late_rows(
     """`step_ns` is so short that the rule misses nothing between two moments."""
 
     def counts_of(time: TimeRange, bucket_ns: int) -> list[Count]:
-        return moment.ask(counting.counts, objective, time, bucket_ns)
+        return moment.ask(objectives.counts, objective, time, bucket_ns)
 
     judge = partial(rule, counts_of)
     said = list(judge(moment))

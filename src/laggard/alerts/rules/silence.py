@@ -13,8 +13,8 @@ from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT,
 from laggard.reports.health import behind
 from laggard.reports.wording import who_is_behind
 from laggard.runtime.units import lasting, several, utc
-from laggard.store.queries.alerts import sources
-from laggard.store.queries.alerts.sources import Engine, Scrape
+from laggard.store.queries import alerts
+from laggard.store.queries.alerts import Engine, Scrape
 from laggard.store.queries.progress import Agent, Progress, agents, is_heard
 
 NAME = "SourceSilent"
@@ -39,12 +39,12 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
     reached_ns = {
         name: min((each.t_ns for each in own if not each.stopping), default=0) for name, own in by_name.items()
     }
-    engines = moment.ask(sources.engines, moment.now_ns - LOOK_BACK_NS - MINUTE)  # They outlast their scrapes here.
+    engines = moment.ask(alerts.engines, moment.now_ns - LOOK_BACK_NS - MINUTE)  # They outlast their scrapes here.
     for engine in engines:
         yield from _of_engine(engine, reached_ns.get(engine.agent, 0), moment)
     explained = {alert.labels["replica"] for alert in moment.firing if alert.name == hang.NAME}
     explained |= {each.replica for each in engines if not _runs(each, reached_ns.get(each.agent, 0))}
-    for scrape in moment.ask(sources.scrapes, moment.last(LOOK_BACK_NS)):
+    for scrape in moment.ask(alerts.scrapes, moment.last(LOOK_BACK_NS)):
         # A scraper may add an address to its agent's name.
         agent_ns = reached_ns.get(scrape.replica) or reached_ns.get(scrape.replica.rpartition("@")[0], 0)
         yield from _of_scrape(scrape, agent_ns, scrape.replica in explained, moment)
@@ -98,7 +98,7 @@ def _of_engine(engine: Engine, agent_ns: int, moment: Moment) -> Iterator[Judgem
 
 
 def _of_ending(engine: Engine, ending: str, t_ns: int, moment: Moment) -> Iterator[Trouble]:
-    failed = moment.ask(sources.failures, TimeRange(t_ns - DYING_NS, t_ns + DESCRIBED_EVERY), engine.replica)
+    failed = moment.ask(alerts.failures, TimeRange(t_ns - DYING_NS, t_ns + DESCRIBED_EVERY), engine.replica)
     labels, subject = _labels("engine", engine.replica), f"The engine of replica {engine.replica}"
     at, harm = f"{utc(t_ns):%H:%M:%S} UTC", f"{several(failed.total, 'request')} failed as it went."
     severity: Severity = "page" if failed.total else "ticket"
@@ -173,7 +173,7 @@ SPANS_LOOK_BACK_NS = (STEADY_MINUTES + 6) * MINUTE
 
 def _judge_spans(moment: Moment) -> Iterator[Judgement]:
     """A steady flow of spans stops. Spans have no heartbeat, so the traffic itself may be what stopped."""
-    lately = moment.ask(sources.span_minutes, moment.last(SPANS_LOOK_BACK_NS))
+    lately = moment.ask(alerts.span_minutes, moment.last(SPANS_LOOK_BACK_NS))
     told = {alert.labels["replica"] for alert in moment.firing if alert.name in (hang.NAME, NAME)}
     for replica, minutes in grouped(lately, lambda minute: minute.replica).items():
         labels, last_ns = {"source": "spans", "replica": replica}, minutes[-1].t_ns

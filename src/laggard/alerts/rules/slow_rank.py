@@ -11,7 +11,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
 from laggard.runtime.units import duration, lasting, several
 from laggard.store import read
-from laggard.store.queries.alerts.requests import RankLoss, Work, work
+from laggard.store.queries.alerts import RankLoss, Work, work
 
 BUCKET_NS = 5 * SECOND
 LOOK_BACK_NS = 2 * MINUTE

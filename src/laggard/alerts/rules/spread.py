@@ -11,8 +11,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.reports.figures import enough_for
 from laggard.runtime.units import duration, lasting
-from laggard.store.queries.alerts.requests import Tail, tails
-from laggard.store.queries.objectives import counting
+from laggard.store.queries import objectives as counting
+from laggard.store.queries.alerts import Tail, tails
 
 PART_NS, PARTS = 5 * MINUTE, 3
 HISTORY_NS = 7 * 24 * HOUR

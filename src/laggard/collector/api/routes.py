@@ -33,8 +33,8 @@ from laggard.runtime.config.objectives import parse_objective
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries import slow
-from laggard.store.queries.objectives.counting import baseline
-from laggard.store.queries.verdict_samples import weighted_sample
+from laggard.store.queries.objectives import baseline
+from laggard.store.queries.verdicts import weighted_sample
 
 Query = Mapping[str, str]
 MAX_VERDICTS = 10_000

@@ -11,9 +11,9 @@ from laggard.records.summary import TimeRange
 from laggard.runtime.background import Repeating
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.join.parts import LEG, PREFILL_REPLICA, may_be_prefill_leg
-from laggard.store import inbox, notes, spans
-from laggard.store.changes import Change, Changes, stored_in
+from laggard.store import inbox, notes
 from laggard.store.database import Database
+from laggard.store.notes import Change, Changes, stored_in
 from laggard.store.queries import progress
 
 EVERY_S = 1.0
@@ -84,7 +84,7 @@ class Joiner(Repeating):
     def _take(self, changes: list[Change], now_s: int, everything: bool) -> None:
         database, since_s, rows = self._database, min(change.stored_s for change in changes), []
         if condition := stored_in(changes, "spans"):
-            rows += self._read(spans.traces_in(database, condition), since_s, everything)
+            rows += self._read(inbox.traces_in(database, condition), since_s, everything)
         if condition := stored_in(changes, "inbox"):
             rows += inbox.sent_views(database, condition)
         if (condition := stored_in(changes, "requests")) and (chosen := inbox.worth_joining(database)):

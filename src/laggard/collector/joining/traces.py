@@ -16,8 +16,7 @@ from laggard.sources.spans import Span, span_keys
 from laggard.sources.traces import is_whole, read_trace
 from laggard.store import inbox
 from laggard.store.database import Database
-from laggard.store.inbox import View
-from laggard.store.spans import MAX_TRACE_SPANS, of_traces
+from laggard.store.inbox import MAX_TRACE_SPANS, View, of_traces
 from laggard.store.write import revise, write_batch
 
 QUIET_S = 7  # OpenTelemetry's exporters send every 5 s.

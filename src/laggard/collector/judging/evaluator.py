@@ -17,8 +17,8 @@ from laggard.records.times import SECOND
 from laggard.runtime.background import Repeating
 from laggard.runtime.codec import from_lines
 from laggard.store import notes
-from laggard.store.changes import Changes
 from laggard.store.database import Database
+from laggard.store.notes import Changes
 from laggard.store.queries import evidence, slots
 from laggard.store.queries.slots import Changed, Slot
 from laggard.store.write import revise

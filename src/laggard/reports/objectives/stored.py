@@ -20,8 +20,8 @@ from laggard.reports.figures import MIN_BEYOND, enough_for
 from laggard.reports.objectives.verdict import blamed_metric, in_range, judge, limit_of, why_missed
 from laggard.runtime.config.objectives import window_text
 from laggard.store.database import Database
-from laggard.store.queries.objectives.counting import ONE_BUCKET_NS, counts, evidence, judged_span, misses
-from laggard.store.queries.running import still_running
+from laggard.store.queries.objectives import ONE_BUCKET_NS, counts, evidence, judged_span, misses
+from laggard.store.queries.slow import still_running
 from laggard.store.queries.verdicts import count_slow
 
 MAX_EXPLAINED = 10

@@ -12,11 +12,11 @@ from laggard.reports.buckets import bucket_size_s
 from laggard.reports.figures import bin_ms, figures
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.digests import HOUR_S
-from laggard.store.queries import rollups, tail_series
-from laggard.store.queries.tail_series import Bucket, Slowest
-from laggard.store.queries.verdict_samples import Rows, every_verdict, thinned
-from laggard.store.rolling import MINUTE_S
+from laggard.store.queries import rollups, series
+from laggard.store.queries.series import Bucket, Slowest
+from laggard.store.queries.verdicts import every_verdict, thinned
+from laggard.store.read import Rows
+from laggard.store.rolling import HOUR_S, MINUTE_S
 
 MIN_COLUMNS, MAX_COLUMNS = 30, 100
 ROWS_PER_COLUMN = 6
@@ -49,25 +49,23 @@ def _buckets(
         is_large = bucket_size_s(first_ns, last_ns, MAX_COLUMNS) >= MINUTE_S
     if rollups.must_answer(database, time, selection, is_large):
         return _from_rollups(database, time, selection, metric)
-    rows = tail_series.completed(time, selection)
-    count, first_ns, last_ns = read.extent(database, "requests", time, selection, tail_series.COMPLETED)
+    rows = series.completed(time, selection)
+    count, first_ns, last_ns = read.extent(database, "requests", time, selection, series.COMPLETED)
     bucket_s = bucket_size_s(first_ns, last_ns, min(MAX_COLUMNS, max(MIN_COLUMNS, count // ROWS_PER_COLUMN)))
-    return bucket_s, tail_series.sketches(database, rows, f"{metric}_ms", bucket_s)
+    return bucket_s, series.sketches(database, rows, f"{metric}_ms", bucket_s)
 
 
 def _slowest(
     database: Database, every: Rows, sample: Rows, metric: str, bucket_s: int, buckets: list[Bucket]
 ) -> list[SlowestPoint]:
     """Where every request has a verdict, those give the tail. Elsewhere the sketch of all requests does."""
-    judged = tail_series.judged(database, every, metric, bucket_s)
+    judged = series.judged(database, every, metric, bucket_s)
     partial = {each.t_ns: _tail(each) for each in buckets if judged.get(each.t_ns, 0) < sum(each.bins.values())}
-    whole = {
-        t_ns: ms for t_ns, ms in tail_series.p99s(database, sample, metric, bucket_s).items() if t_ns not in partial
-    }
-    found = tail_series.slowest_by_cause(database, sample, metric, bucket_s, whole)
+    whole = {t_ns: ms for t_ns, ms in series.p99s(database, sample, metric, bucket_s).items() if t_ns not in partial}
+    found = series.slowest_by_cause(database, sample, metric, bucket_s, whole)
     found |= dict.fromkeys(partial, Slowest(0, 0, {}))
     from_ms = {t_ns: tail.from_ms for t_ns, tail in partial.items() if t_ns in judged}
-    found |= tail_series.slowest_by_cause(database, every, metric, bucket_s, from_ms)
+    found |= series.slowest_by_cause(database, every, metric, bucket_s, from_ms)
     return [_means(t_ns, found[t_ns], partial.get(t_ns)) for t_ns in sorted(found)]
 
 
@@ -108,7 +106,7 @@ def _from_rollups(database: Database, time: TimeRange, selection: Selection, met
         rollup = rollups.covering(database, time, selection, by_minute=True)
         periods = rollups.periods_in(database, rollup)
     bucket_s = max(bucket_size_s(periods.first_ns, periods.last_ns, MAX_COLUMNS), periods.longest_s)
-    return bucket_s, tail_series.rolled_up_sketches(database, rollup, metric, bucket_s)
+    return bucket_s, series.rolled_up_sketches(database, rollup, metric, bucket_s)
 
 
 def _band_edges(buckets: list[Bucket]) -> range:

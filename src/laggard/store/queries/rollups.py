@@ -6,13 +6,12 @@ from typing import NamedTuple
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
-from laggard.store import digests, estimators, read
+from laggard.store import estimators, read, rolling
 from laggard.store.conditions import condition, in_rollups
 from laggard.store.database import Database
-from laggard.store.digests import DAY_S, HOUR_S, between
 from laggard.store.queries.fragments import bucket_of
 from laggard.store.read import Rows
-from laggard.store.rolling import COLUMNS, MINUTE_S, Unrolled, unrolled
+from laggard.store.rolling import COLUMNS, DAY_S, HOUR_S, MINUTE_S, Unrolled, between, unrolled
 
 QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
 ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
@@ -53,17 +52,17 @@ def covering(database: Database, time: TimeRange, selection: Selection, by_minut
 
 def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
     """For FROM: the same sketches in fewer rows, in the form of a digest, without their model, replica and route."""
-    plain = f"SELECT {_KEPT}, {digests.SKETCH} FROM {rollup.rows.table}"
+    plain = f"SELECT {_KEPT}, {rolling.SKETCH} FROM {rollup.rows.table}"
     if selection.replica or selection.route or rollup.inner_s[0] >= rollup.inner_s[1]:
         return f"({plain})"
     whole = [
         period
-        for period, (_, is_whole) in digests.survey(database, *rollup.inner_s).items()
+        for period, (_, is_whole) in rolling.survey(database, *rollup.inner_s).items()
         if is_whole and not any(period.overlaps(*hours) for hours in rollup.stale.hours)
     ]
     days = {start_s for length_s, start_s in whole if length_s == DAY_S}
     hours = {start_s for length_s, start_s in whole if length_s == HOUR_S and start_s - start_s % DAY_S not in days}
-    in_days, in_hours = digests.among(days, DAY_S), digests.among(hours, HOUR_S)
+    in_days, in_hours = rolling.among(days, DAY_S), rolling.among(hours, HOUR_S)
     return (
         f"({plain} WHERE NOT {in_days} AND NOT {in_hours} UNION ALL "
         f"SELECT {_KEPT}, keys, counts, first_s, below_s FROM digests FINAL WHERE {condition(selection)[0]} "

@@ -20,9 +20,9 @@ from laggard.records.slots import (
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import read
-from laggard.store.changes import Change, stored_in
 from laggard.store.conditions import ended_between
 from laggard.store.database import Database
+from laggard.store.notes import Change, stored_in
 from laggard.store.queries import hosts
 from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA

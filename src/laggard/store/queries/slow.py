@@ -1,4 +1,4 @@
-"""Finds slow requests, and what surrounded one of them."""
+"""Finds slow requests, those that still run, and what surrounded one of them."""
 
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.rows import Request, Step
@@ -10,7 +10,7 @@ from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.conditions import within
 from laggard.store.database import Database
-from laggard.store.queries.verdict_samples import STORED_DEPTH, Weighted, every_verdict, stored_sample
+from laggard.store.queries.verdicts import STORED_DEPTH, Weighted, every_verdict, stored_sample
 from laggard.store.read import Rows
 
 ENOUGH_SAMPLED, MOST_SAMPLED = 100, 2000
@@ -116,3 +116,16 @@ def neighbours(database: Database, request: Request, time: TimeRange, by_model: 
         for row in rows.only(f"start_ns < {time.end_ns:d}").partial_requests(database, _OF_NEIGHBOURS, last_seen):
             found[row.id, row.start_ns] = row
     return list(found.values())
+
+
+def still_running(database: Database, time: TimeRange, selection: Selection) -> list[Request]:
+    """Those that an agent listed at its last heartbeat in the range, and whose end has not been stored since."""
+    rows = read.chosen("running", time, selection)
+    # An imported recording may list running requests and no agents.
+    if last_ns := read.chosen("agents", time).column(database, "max(t_ns)", "GROUP BY agent, host"):
+        rows = rows.only(f"end_ns IN {last_ns}")
+    if not (listed := rows.records(database, "ORDER BY end_ns DESC LIMIT 1 BY id, start_ns")):
+        return []
+    since = read.chosen("requests", TimeRange(listed[-1].end_ns, listed[0].end_ns).widened(0, LATER_NS))
+    ended = set(since.only(f"id IN ({rows.sql('id')})", **rows.parameters).column(database, "DISTINCT id"))
+    return [request for request in listed if request.id not in ended]

@@ -1,1 +1,0 @@
-"""What objectives are judged on."""
