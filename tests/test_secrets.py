@@ -11,7 +11,7 @@ from typing import get_args
 import pytest
 
 from lab.process import LAGGARD, Laggard, clean_environment, eventually, free_port
-from laggard.records.redaction import clean_tenant
+from laggard.records.cleaning import clean_tenant
 from laggard.records.rows import Source
 from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder

@@ -5,8 +5,7 @@ import msgspec
 import pytest
 
 from lab.process import Laggard
-from laggard.records.answers.completeness import Completeness
-from laggard.records.answers.health import Context, Health
+from laggard.records.answers.health import Completeness, Context, Health
 from laggard.records.answers.report import LatencyByShape, Overview, Report
 from laggard.records.answers.request import Explanations, SlowList
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, TailTimeline, Timeline

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laggard.records.cleaning import clean_rows
-from laggard.records.redaction import clean_address, clean_id, clean_name, clean_tenant
+from laggard.records.cleaning import clean_address, clean_id, clean_name, clean_rows, clean_tenant
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Records, Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.verdicts import charges_of

@@ -1,4 +1,4 @@
-from laggard.records.redaction import clean_tenant
+from laggard.records.cleaning import clean_tenant
 from laggard.records.rows import Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange

@@ -1,9 +1,10 @@
 """An application's spans, with times in milliseconds."""
 
-from laggard.records.rows import Records, Request
+from laggard.records.rows import Request
 from laggard.runtime.config.flow_rules import parse_flow_rules
-from laggard.sources.app.reading import ATTRIBUTES, read_app
+from laggard.sources.app.conventions import ATTRIBUTES
 from laggard.sources.spans import Kind, Span
+from laggard.sources.traces import read_app
 
 EPOCH_NS = 1_790_000_000 * 10**9
 
@@ -14,7 +15,7 @@ def at(ms):
 
 def span(name, start, end, parent="root", attributes=None, **more):
     """Its name is its id too."""
-    assert set(attributes or {}) <= ATTRIBUTES
+    assert set(attributes or {}) <= {*ATTRIBUTES, "laggard.phase"}
     return Span("t", name, parent, name, at(start), at(end), attributes=attributes or {}, **more)
 
 
@@ -41,4 +42,4 @@ def engine(parent, start, end, first=None):
 
 
 def read(*spans, served=(), closed=True, **rules):
-    return read_app(list(spans), Records(requests=list(served)), parse_flow_rules(rules), closed)
+    return read_app(list(spans), list(served), parse_flow_rules(rules), closed)

@@ -17,7 +17,7 @@ from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.endings import ENGINE_EXITED
 from laggard.records.labels import MAX_LABELS
-from laggard.records.losses import Losses
+from laggard.records.outcomes import Losses
 from laggard.records.rows import PROXY, TABLES, Pause, Process, RankStep, Records, Request, Step, Wait
 from laggard.runtime.codec import Label, checked
 

@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import cache
 from urllib.parse import quote, urlsplit
 
+from laggard.agent.outbox import Outbox
 from laggard.errors import LaggardError
-from laggard.records.outbox import Outbox
 from laggard.records.rows import MAX_LABEL_CHARS, GpuEvent, GpuSample, Records
 from laggard.runtime.client import basic_login
 from laggard.sources.scrape.page import MetricsPage, read_page

@@ -29,7 +29,7 @@ from laggard.agent.spool.shifting import shifted
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.cleaning import clean_records, clean_rows
-from laggard.records.losses import Losses
+from laggard.records.outcomes import Losses
 from laggard.records.rows import PROXY, AgentStatus, Process, Records
 from laggard.records.times import DESCRIBED_EVERY
 from laggard.runtime.client import client_for

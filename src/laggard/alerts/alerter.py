@@ -19,8 +19,7 @@ from laggard.alerts.watch import Watch
 from laggard.alerts.webhooks.outbox import Webhooks
 from laggard.alerts.webhooks.post import signing_key
 from laggard.alerts.why import AlertMaker
-from laggard.records.alerts import Alert
-from laggard.records.answers.alerts import AlertLists, Alerts, alerts_from_json
+from laggard.records.alerts import Alert, AlertLists, Alerts, alerts_from_json
 from laggard.records.objectives import Objective
 from laggard.runtime.background import Background, Repeating
 from laggard.runtime.config.receivers import parse_receiver

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from laggard.alerts.judgements import GIVEN_UP_AFTER_NS, Ask, Trouble, percent
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
-from laggard.records.answers.tail import TailAnalysis, with_basis
+from laggard.records.answers.report import TailAnalysis, with_basis
 from laggard.records.latency import TITLES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange

@@ -11,9 +11,8 @@ from laggard.cli.sources import collector_of, dropped_in, incomplete, time_range
 from laggard.cli.terminal import clipped, plain
 from laggard.errors import LaggardError
 from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, WhyMissed, outcomes_of
-from laggard.records.losses import lost_requests
 from laggard.records.objectives import Objective
-from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, not_ended, unfinished_clause
+from laggard.records.outcomes import MATERIAL_SHARE, lost_requests, mostly_unfinished, not_ended, unfinished_clause
 from laggard.records.rows import RUN, Records
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
 from laggard.reports.wording import lacking_sentences, named_culprits

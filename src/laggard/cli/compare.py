@@ -20,8 +20,8 @@ from laggard.cli.sources import collector_of, incomplete, is_url, wait_until_sto
 from laggard.cli.terminal import paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
-from laggard.records.answers.comparing import SIDES, CauseChange, CommandComparison, Comparison, Pinned, SideCounts
-from laggard.records.answers.completeness import Behind
+from laggard.records.answers.changes import SIDES, CauseChange, CommandComparison, Comparison, Pinned, SideCounts
+from laggard.records.answers.health import Behind
 from laggard.records.latency import TITLES
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange

@@ -12,8 +12,7 @@ from laggard.cli.switch import ask_agent
 from laggard.cli.terminal import plain
 from laggard.errors import LaggardError
 from laggard.records.alerts import NO_EVALUATOR
-from laggard.records.answers.completeness import Behind
-from laggard.records.answers.health import Health, HeardAgent, HeardProcess
+from laggard.records.answers.health import Behind, Health, HeardAgent, HeardProcess
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.records.times import PROCESS_SILENT, SECOND

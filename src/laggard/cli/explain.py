@@ -11,8 +11,8 @@ from typing import cast
 from laggard.cli.sources import collector_of, selection_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import plain, say, table, wrapped
 from laggard.errors import LaggardError
+from laggard.records.answers.report import with_basis
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest
-from laggard.records.answers.tail import with_basis
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import TimeRange

@@ -11,7 +11,7 @@ from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import dropped_in, incomplete, time_range, wait_until_stored
 from laggard.cli.terminal import Progress, plain
-from laggard.records.answers.completeness import Lacking
+from laggard.records.answers.health import Lacking
 from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange

@@ -13,11 +13,9 @@ from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import bullets, clipped, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.figures import Figures
-from laggard.records.answers.flows import Budgeted, Route
 from laggard.records.answers.health import Health
-from laggard.records.answers.report import Gpu, Rank, Report, Run
+from laggard.records.answers.report import Budgeted, Gpu, NamedCulprit, Rank, Report, Route, Run, TailCause
 from laggard.records.answers.request import Explanations, RequestFacts
-from laggard.records.answers.tail import NamedCulprit, TailCause
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label

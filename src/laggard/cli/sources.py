@@ -10,7 +10,7 @@ from laggard.cli.extras import require_readers
 from laggard.cli.parser import settings_of
 from laggard.cli.terminal import Progress, say, wrapped
 from laggard.errors import LaggardError
-from laggard.records.answers.completeness import Behind, Completeness
+from laggard.records.answers.health import Behind, Completeness
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
 from laggard.reports.wording import who_is_behind

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import bullets, clipped, paragraphs, table, wrapped
-from laggard.records.answers.whatif import SHOWN, Cases, FanOut, Hedge, WhatIf, WithoutCause, WithoutTenant
+from laggard.records.answers.changes import SHOWN, Cases, FanOut, Hedge, WhatIf, WithoutCause, WithoutTenant
 from laggard.records.latency import TITLES
 from laggard.records.selection import Selection
 from laggard.runtime.units import duration, number

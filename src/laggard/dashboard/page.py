@@ -22,8 +22,7 @@ import streamlit as st
 from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
-from laggard.records.answers.completeness import Completeness
-from laggard.records.answers.health import Context
+from laggard.records.answers.health import Completeness, Context
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange

@@ -1,9 +1,11 @@
-"""An incident, as it is told to people."""
+"""An incident as it is told to people, which ones fire, and whether their receivers take them."""
 
 import hashlib
 import json
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypedDict
+
+from laggard.records import Json
 
 NO_EVALUATOR = "No collector has evaluated for a minute, so verdicts and alerts wait. Start one with `--evaluate`."
 
@@ -35,3 +37,38 @@ class Alert:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps([self.name, sorted(self.labels.items())]).encode()).hexdigest()[:16]
+
+
+class Delivery(TypedDict):
+    receiver: str
+    waiting: int
+    last_error: str | None
+
+
+class AlertLists(TypedDict):
+    """The latest alerts come first."""
+
+    objectives: list[str]
+    firing: list[Alert]
+    recent: list[Alert]
+
+
+class Alerts(AlertLists):
+    deliveries: list[Delivery]
+    evaluator: str | None  # The collector that runs the rules. None if none has for a minute.
+
+
+def alerts_from_json(answer: Json) -> Alerts:
+    """A field of an alert that only a newer collector knows is left out."""
+    known = {field.name for field in fields(Alert)}
+    firing, recent = (
+        [Alert(**{name: each[name] for name in known & each.keys()}) for each in answer[key]]
+        for key in ("firing", "recent")
+    )
+    return {
+        "objectives": answer["objectives"],
+        "firing": firing,
+        "recent": recent,
+        "deliveries": answer["deliveries"],
+        "evaluator": answer["evaluator"],
+    }

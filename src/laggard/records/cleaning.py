@@ -1,21 +1,119 @@
-"""Cleans every text of a row before it is kept anywhere. A field that is added to a row is cleaned as a name."""
+"""Takes out of a text what may be a key, a prompt or a person's address. Doing so twice changes nothing more.
+
+Every text of a row is cleaned before it is kept anywhere. A field that is added to a row is cleaned as a name.
+"""
 
 import dataclasses
+import hashlib
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from laggard.records.redaction import (
-    MAX_CLEANED_CHARS,
-    clean_address,
-    clean_id,
-    clean_name,
-    clean_tenant,
-    may_need_cleaning,
+from laggard.records.rows import MAX_LABEL_CHARS, Records
+
+PSEUDONYM_PREFIX = "user-"
+# Callers cut a text here first, which bounds the time that it takes. A long password must still show its @.
+MAX_CLEANED_CHARS = 4 * MAX_LABEL_CHARS
+_DIGEST_CHARS = 12
+
+# What follows the @ of a login, as against the revision in `org/model@rev`.
+_HOST = r"(?:[\w.-]+/|[\w.-]+:\d{1,5}\b|[\w.-]+\.[^\W\d]{2,}\b|\d+\.\d+\.\d+\.\d+|\[[\w:.]+\])"
+_NO_DIGEST = r"(?!sha\d+:)"  # As in `docker://image:tag@sha256:…`.
+_USER_AND_COLON = r"[^/?#@\s:\[]*:(?!\d+(?:[/?#\s]|$))"  # What follows is no port.
+_URL_LOGIN = re.compile(
+    rf"""
+    (?: (?<=http://) | (?<=https://) ) [^/?#\s]* @
+    | (?<=://) [^/?#\s]* @ {_NO_DIGEST} (?={_HOST})
+    | (?<=://) [^/?#@\s:]* : [^/?#\s]* @ {_NO_DIGEST}
+    | (?<=://) {_USER_AND_COLON} [^@]* @ {_NO_DIGEST}  # A password with a slash or a space that nobody escaped.
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
-from laggard.records.rows import Records
+# A name that was too long has lost its end, or its middle to an ellipsis, and the @ or the ? may have gone with it.
+_CUT_LOGIN = re.compile(rf"(?<=://)(?:{_USER_AND_COLON}|[^/?#\s]*(?:…|$)).*", re.DOTALL)
+_URL_TAIL = re.compile(r"(?:\?|…|[#;](?=\S*=)).*", re.DOTALL)
+_BARE_LOGIN = re.compile(rf"(?:(?<!\S)|(?<=^//))[^/?@\s:]*:[^/?\s]*@{_NO_DIGEST}(?={_HOST})")
+_BARE_QUERY = re.compile(r"\?(?=[^\s=]*=).*", re.DOTALL)
+_ADDRESS_LOGIN_OR_QUERY = re.compile(r"^[^/?\s:]*:[^/?\s]*@|\?\S.*", re.DOTALL)
+_ESCAPED_URL = re.compile("%3A%2F%2F", re.IGNORECASE)
+_INDEXES = re.compile(r"(?:[-_]\d{1,4}){1,3}\Z")  # An engine adds these to a call's id, to name its sequences.
+_E_MAIL = re.compile(r"[^\s@]@(?:[\w-]+\.)+(?:[^\W\d_]{2,}|xn--[\w-]+)(?![\w-])")
+
+
+def may_need_cleaning(text: str) -> bool:
+    """False for nearly every name. It may be given many of them joined."""
+    return "@" in text or "?" in text or "://" in text or "%3" in text
+
+
+def clean_name(name: str) -> str:
+    """Less the login and the query of any URL in it, with or without a scheme."""
+    return _until_settled(name, lambda text: _BARE_QUERY.sub("", _BARE_LOGIN.sub("", _split_url(text)[0])))
+
+
+def clean_address(address: str) -> str:
+    """For what is known to be a path or a host, in which any login and any query is one."""
+    return _until_settled(address, lambda text: _ADDRESS_LOGIN_OR_QUERY.sub("", clean_name(text)))
+
+
+def clean_tenant(tenant: str) -> str:
+    """One that holds an e-mail address becomes a pseudonym, which is the same on every host and in any case."""
+
+    def once(text: str) -> str:
+        text = _split_url(text)[0]
+        # Before the rest, or `user:ann@example.com` would lose what looks like a login, and be everyone there.
+        return PSEUDONYM_PREFIX + _digest(text.strip().lower()) if _E_MAIL.search(text) else clean_name(text)
+
+    return _until_settled(tenant, once)
+
+
+def clean_id(request_id: str) -> str:
+    """Rows are joined by their ids, so a URL's query leaves a digest that keeps two of them apart."""
+
+    def once(text: str) -> str:
+        kept, tail = _split_url(text)
+        if not tail:
+            return kept
+        indexes = found[0] if (found := _INDEXES.search(tail)) else ""
+        ending = f"~{_digest(tail.removesuffix(indexes))}{indexes}"
+        return kept[: MAX_LABEL_CHARS - 1 - len(ending)] + ending
+
+    return _until_settled(request_id, once)
+
+
+def error_name(text: str) -> str:
+    """Some libraries put the message where its type belongs, and a message may quote the prompt."""
+    name = text.partition(": ")[0]
+    return clean_name(name) if len(name.split()) <= 2 else "error"
+
+
+def _split_url(text: str) -> tuple[str, str]:
+    """The text without its URLs' logins, up to the first query; and the rest of it."""
+    if _ESCAPED_URL.search(text) and _split_url(plain := unquote(text)) != (plain, ""):
+        text = plain
+    if "://" not in text:
+        return text, ""
+    kept = _URL_LOGIN.sub("", text)
+    was_cut = len(text) >= MAX_LABEL_CHARS or "…" in text.partition("://")[2]
+    if was_cut and kept == text and (login := _CUT_LOGIN.search(text)):
+        return text[: login.start()], login[0].partition("…")[2]
+    tail = _URL_TAIL.search(kept, kept.index("://"))
+    return (kept[: tail.start()], tail[0]) if tail else (kept, "")
+
+
+def _until_settled(text: str, clean: Callable[[str], str]) -> str:
+    """Taking one part out can bring together two others that make a login. Each pass takes one out, so it ends."""
+    while may_need_cleaning(text) and (cleaned := clean(text)) != text:
+        text = cleaned
+    return text
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_DIGEST_CHARS]
+
 
 _REMEMBERED = 4096
 _IDS = ("id", "sequence", "request_ids", "engine_ids", "join_ids", "leaves", "silent", "preempted")

@@ -1,8 +1,9 @@
-"""When so many requests did not finish that the times of the others say nothing of a run."""
+"""What the percentiles leave out: requests that did not finish, and records that were dropped."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
-from laggard.records.rows import Request
+from laggard.records.rows import Drop, Request
 
 MATERIAL_SHARE = 0.01  # Of all requests. So many could be the whole tail above P99.
 _UNFINISHED = {"cancelled": "cancelled", "failed": "failed", "running": "still running"}
@@ -29,3 +30,28 @@ def not_ended(running: list[Request], ended: list[Request]) -> list[Request]:
     last_end_ns = {request.id: request.end_ns for request in ended} if running else {}
     latest = {(request.id, request.start_ns): request for request in running}
     return [request for request in latest.values() if last_end_ns.get(request.id, -1) < request.end_ns]
+
+
+def lost_requests(drops: Iterable[Drop]) -> int:
+    """Without those that the store's cap took: they were stored, and the rollups still count them."""
+    return sum(drop.requests or 0 for drop in drops if drop.stage != "store")
+
+
+class Losses:
+    def __init__(self, drops: Iterable[Drop] = ()) -> None:
+        self.records: Counter[tuple[str, str]] = Counter()
+        self.requests: Counter[tuple[str, str]] = Counter()
+        self.add_rows(drops)
+
+    def add(self, stage: str, source: str, records: int, requests: int = 0) -> None:
+        """`requests` are among the records, though the two may be told apart."""
+        self.records[stage, source] += records
+        self.requests[stage, source] += requests
+
+    def add_rows(self, drops: Iterable[Drop]) -> None:
+        for drop in drops:
+            self.add(drop.stage, drop.source, drop.count, drop.requests or 0)
+
+    def rows(self, t_ns: int) -> list[Drop]:
+        counts = self.records | self.requests
+        return [Drop(t_ns, stage, n, source, self.requests[stage, source]) for (stage, source), n in counts.items()]

@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from laggard.records.answers.flows import Phase, Route, RouteFigures
+from laggard.records.answers.report import Phase, Route, RouteFigures
 from laggard.records.flows import budget_ms, is_over_total, spent_ms
 from laggard.records.rows import Flow
 from laggard.records.summary import RouteSummary

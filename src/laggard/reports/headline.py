@@ -2,8 +2,7 @@
 
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Latencies
-from laggard.records.answers.report import Headline, ReportBody
-from laggard.records.answers.tail import Tail, TailCause
+from laggard.records.answers.report import Headline, ReportBody, Tail, TailCause
 from laggard.records.latency import PHASES
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS

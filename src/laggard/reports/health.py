@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import cast
 
-from laggard.records.answers.completeness import Behind, Completeness, Lacking
-from laggard.records.answers.health import Health, HeardAgent, HeardProcess, TableExtent, Visibility
+from laggard.records.answers.health import (
+    Behind,
+    Completeness,
+    Health,
+    HeardAgent,
+    HeardProcess,
+    Lacking,
+    TableExtent,
+    Visibility,
+)
 from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import cast
 
-from laggard.records.answers.completeness import Behind
 from laggard.records.answers.figures import Latencies
+from laggard.records.answers.health import Behind
 from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Reading, ReportBody, ShapeBounds
 from laggard.records.latency import METRICS
 from laggard.records.shapes import Shape, shape_bounds

@@ -5,9 +5,8 @@ from time import time_ns
 from typing import Any, cast
 
 from laggard.diagnosis import story
-from laggard.records.answers.flows import Flows
 from laggard.records.answers.health import Context
-from laggard.records.answers.report import BaseReport, LatencyByShape, Overview
+from laggard.records.answers.report import BaseReport, Flows, LatencyByShape, Overview
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest
 from laggard.records.answers.timelines import Timeline
 from laggard.records.rows import Request

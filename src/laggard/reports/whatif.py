@@ -10,7 +10,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
-from laggard.records.answers.whatif import (
+from laggard.records.answers.changes import (
     SHOWN,
     Cases,
     FanOut,

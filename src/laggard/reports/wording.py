@@ -2,10 +2,20 @@
 
 from collections.abc import Callable, Sequence
 
-from laggard.records.answers.completeness import Behind, Lacking
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
-from laggard.records.answers.report import CountedShape, FilesRead, Gpu, Reading, Report, Run
-from laggard.records.answers.tail import NamedCulprit, Tail, TailAnalysis, TailCause
+from laggard.records.answers.health import Behind, Lacking
+from laggard.records.answers.report import (
+    CountedShape,
+    FilesRead,
+    Gpu,
+    NamedCulprit,
+    Reading,
+    Report,
+    Run,
+    Tail,
+    TailAnalysis,
+    TailCause,
+)
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.runtime.units import duration, lasting, number, several, time_span
 

@@ -1,13 +1,15 @@
-"""Reads the spans of one trace."""
+"""Reads the spans of one trace: the engines' requests, an application's calls to them, and the flow around those."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from laggard.records.rows import Records
+from laggard.records.rows import Records, Request
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.app.reading import read_app
-from laggard.sources.app.tree import roots_of
+from laggard.sources.app import conventions as says
+from laggard.sources.app.calls import find_calls, request_of
+from laggard.sources.app.flow import find_flows
+from laggard.sources.app.tree import Tree, roots_of
 from laggard.sources.engines.base import RequestSpans, SpanReader, drop_impossible_marks
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Span
@@ -26,7 +28,7 @@ def read_trace(spans: list[Span], rules: FlowRules, closed: bool = True) -> Reco
     served = [request for engine, tree in split.trees if (request := engine.read(tree))]
     for request in served:
         drop_impossible_marks(request)
-    seen = read_app(split.rest, Records(requests=served), rules, closed) if split.rest else Records()
+    seen = read_app(split.rest, served, rules, closed) if split.rest else Records()
     seen.requests = served + seen.requests
     return seen
 
@@ -74,3 +76,20 @@ def _with_descendants(spans: list[Span], children: dict[str, list[Span]], among:
     for span in found:
         found.extend(child for child in children[span.span_id] if child.span_id in among)
     return found
+
+
+def read_app(spans: list[Span], served: list[Request], rules: FlowRules, closed: bool) -> Records:
+    """`spans` are one trace's, less the engines' own, whose requests are in `served`.
+
+    Until the trace is `closed` it gives no flow, and no failed call, since a retry may follow.
+    """
+    tree = Tree(spans)
+    calls = [(call, request_of(call, tree)) for call in find_calls(tree, served)]
+    routes = {span.span_id: says.route_of(root) for root in tree.roots for span in tree.below(root)[1:]}
+    for call, row in calls:
+        last = call[-1].span
+        row.route = routes.get(last.span_id) or says.text("route", last)
+    return Records(
+        requests=[row for _, row in calls if closed or row.outcome == "completed"],
+        flows=find_flows(tree, calls, served, rules) if closed and tree.roots else [],
+    )

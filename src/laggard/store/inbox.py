@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import pyarrow as pa
 
-from laggard.records.calls import MADE_UP_ID, checksum, has_real_id, shared_id
+from laggard.records.ids import MADE_UP_ID, checksum, has_real_id, shared_id
 from laggard.records.rows import PROXY, Flow, Request, Trace
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, HOUR, MINUTE, PROCESS_SILENT, SECOND

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from laggard.records.evidence import LATER_NS
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import TABLES, Request
 from laggard.records.selection import Selection
-from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.store.conditions import at_ends, condition, within

@@ -10,8 +10,8 @@ import pynvml
 
 from laggard.agent.gpu_probes import notes
 from laggard.agent.gpu_probes.watcher import Setup, Watcher
+from laggard.agent.outbox import Outbox
 from laggard.errors import LaggardError
-from laggard.records.outbox import Outbox
 from laggard.records.rows import GpuEvent, GpuSample
 
 MAX_OVERRUN_S = 0.5

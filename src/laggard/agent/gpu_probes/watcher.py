@@ -12,7 +12,7 @@ import pynvml
 from laggard.agent.gpu_probes import notes, nvml
 from laggard.agent.gpu_probes.nvml import NvmlDevice
 from laggard.agent.gpu_probes.probes import DeviceReader
-from laggard.records.outbox import Outbox
+from laggard.agent.outbox import Outbox
 from laggard.records.rows import GpuEvent, GpuSample
 
 XID = 0x8

@@ -20,7 +20,7 @@ from laggard.agent.spool.files import Flight, Header, merge, rows_of, thin
 from laggard.agent.spool.shifting import ClockSetting, shifted
 from laggard.errors import LaggardError
 from laggard.records.groups import grouped
-from laggard.records.losses import Losses
+from laggard.records.outcomes import Losses
 from laggard.records.rows import Drop, Records
 from laggard.runtime import codec
 from laggard.runtime.folders import write_whole

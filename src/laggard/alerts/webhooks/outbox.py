@@ -12,8 +12,7 @@ import msgspec
 
 from laggard.alerts.webhooks.post import FORMATS, RESEND_S, Attempt, message_id, post
 from laggard.errors import LaggardError
-from laggard.records.alerts import Alert
-from laggard.records.answers.alerts import Delivery
+from laggard.records.alerts import Alert, Delivery
 from laggard.runtime.config.receivers import Receiver
 from laggard.runtime.folders import write_whole
 

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from laggard.cli.files.opening import Files
-from laggard.records.losses import lost_requests
+from laggard.records.outcomes import lost_requests
 from laggard.records.rows import TABLES, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, TimeRange

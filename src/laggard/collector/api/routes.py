@@ -8,9 +8,8 @@ from aiohttp import web
 
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
-from laggard.records.answers.comparing import Comparison
+from laggard.records.answers.changes import Comparison, WhatIf
 from laggard.records.answers.request import FoundRequest, SlowList, TracedRequest
-from laggard.records.answers.whatif import WhatIf
 from laggard.records.latency import METRICS, PER_REQUEST
 from laggard.records.objectives import Objective
 from laggard.records.rows import OUTCOMES, TABLES

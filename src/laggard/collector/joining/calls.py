@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from laggard.records.calls import shared_id
+from laggard.records.ids import shared_id
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.times import MINUTE
 from laggard.sources.join.merge import Seen

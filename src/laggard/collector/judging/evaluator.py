@@ -9,9 +9,9 @@ from laggard.collector.judging import job
 from laggard.collector.judging.judges import Judges, Pressure
 from laggard.diagnosis import VERSION
 from laggard.records.batches import FULL_EVERY_NS
+from laggard.records.evidence import AFTER_NS, SLOT_NS, WAITED_SHARE, evidence_range_ns
 from laggard.records.groups import grouped
 from laggard.records.rows import Verdict
-from laggard.records.slots import AFTER_NS, SLOT_NS, WAITED_SHARE, evidence_range_ns
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.runtime.background import Repeating

@@ -16,8 +16,7 @@ from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.inferred.caching import REMEMBERED_NS
 from laggard.diagnosis.model.history import NUMBER, SPELL_STEPS, HitStreak, by_kind, in_order
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.rows import OF_PROCESSES, TABLES, UNTIMED, GpuSample, Process, Records, Request, Verdict
-from laggard.records.slots import (
+from laggard.records.evidence import (
     GPU_HISTORY_NS,
     HISTORY_NS,
     HISTORY_REQUESTS,
@@ -28,6 +27,7 @@ from laggard.records.slots import (
     UNLISTED_NS,
     evidence_range_ns,
 )
+from laggard.records.rows import OF_PROCESSES, TABLES, UNTIMED, GpuSample, Process, Records, Request, Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.runtime.codec import from_lines, to_lines

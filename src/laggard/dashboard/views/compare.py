@@ -8,7 +8,7 @@ import streamlit as st
 
 from laggard.dashboard import drawing, page, state, tables
 from laggard.dashboard.text import as_html
-from laggard.records.answers.comparing import (
+from laggard.records.answers.changes import (
     SIDES,
     CauseChange,
     Comparison,

@@ -8,7 +8,7 @@ import streamlit as st
 from laggard.dashboard import drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, as_text, html_sentence
-from laggard.records.answers.flows import Budgeted, Flows, Phase, Route
+from laggard.records.answers.report import Budgeted, Flows, Phase, Route
 from laggard.records.colours import BLUE, GREY, VERMILION
 
 

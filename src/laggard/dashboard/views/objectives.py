@@ -11,8 +11,7 @@ import streamlit as st
 from laggard.dashboard import colours, drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records.alerts import NO_EVALUATOR, Alert
-from laggard.records.answers.alerts import alerts_from_json
+from laggard.records.alerts import NO_EVALUATOR, Alert, alerts_from_json
 from laggard.records.answers.objectives import Status, Suggestion, Trend, outcomes_of
 from laggard.records.colours import BLUE, GREY, ORANGE, VERMILION
 from laggard.records.counting import BASELINE_DAYS

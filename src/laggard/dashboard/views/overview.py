@@ -11,8 +11,15 @@ from laggard.dashboard import colours, drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, figure_text, html_sentence, link
 from laggard.records.answers.figures import Figure, Figures, Level, is_rough
-from laggard.records.answers.report import LatencyByShape, Overview
-from laggard.records.answers.tail import CulpritKind, NamedCulprit, Tail, TailCause, with_basis
+from laggard.records.answers.report import (
+    CulpritKind,
+    LatencyByShape,
+    NamedCulprit,
+    Overview,
+    Tail,
+    TailCause,
+    with_basis,
+)
 from laggard.records.answers.timelines import LatencyPoint, SlowestPoint, TailTimeline
 from laggard.records.colours import GREY
 from laggard.records.latency import TITLES

@@ -11,8 +11,8 @@ from laggard.dashboard import drawing, page, state, tables
 from laggard.dashboard.drawing import Plotly
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence
-from laggard.records.answers.fleet import Band, DeviceAtWorst, Fleet, NoFleet, Values
-from laggard.records.answers.tail import Straggler
+from laggard.records.answers.report import Straggler
+from laggard.records.answers.timelines import Band, DeviceAtWorst, Fleet, NoFleet, Values
 from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, PINK, SKY, VERMILION
 from laggard.records.summary import UNDER_CUDA
 from laggard.runtime.units import duration

@@ -14,7 +14,7 @@ from laggard.diagnosis.survey import Survey, Surveyed
 from laggard.files.file import Progress
 from laggard.files.recording.index import FOR_EVER, Index
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
+from laggard.records.evidence import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.latency import handed_over_ns

@@ -17,8 +17,8 @@ from laggard.errors import LaggardError
 from laggard.files.recording import layout
 from laggard.files.recording.steps import Ids
 from laggard.records.batches import FULL_EVERY_NS, expand
-from laggard.records.context import CONTEXT_NS
 from laggard.records.engines import EngineSettings
+from laggard.records.evidence import CONTEXT_NS
 from laggard.records.hosts import MAX_SKEW_NS, spread_replicas
 from laggard.records.rows import OF_PROCESSES, TABLES, Process, Request, Trace
 from laggard.records.summary import TimeRange

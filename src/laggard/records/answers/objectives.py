@@ -2,9 +2,8 @@
 
 from typing import Literal, TypedDict
 
-from laggard.records.answers.completeness import Lacking
-from laggard.records.answers.report import FilesRead
-from laggard.records.answers.tail import Blame
+from laggard.records.answers.health import Lacking
+from laggard.records.answers.report import Blame, FilesRead
 
 State = Literal["met", "missed", "unfinished", "not_measured", "no_requests"]
 

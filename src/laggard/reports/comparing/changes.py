@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laggard.records.answers.comparing import Curves, OutcomeChange, Percentile, PercentileChange, Verdict
+from laggard.records.answers.changes import Curves, OutcomeChange, Percentile, PercentileChange, Verdict
 from laggard.records.summary import LEVELS
 from laggard.reports.comparing.intervals import Spread, change, relative_change, share
 from laggard.reports.comparing.mix import Mix

@@ -2,7 +2,7 @@
 
 import math
 
-from laggard.records.answers.comparing import SIDES, ComparedFigures, OutcomeChange, PercentileChange, outcomes_of
+from laggard.records.answers.changes import SIDES, ComparedFigures, OutcomeChange, PercentileChange, outcomes_of
 from laggard.records.latency import TITLES
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED

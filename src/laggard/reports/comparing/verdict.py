@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laggard.records.answers.comparing import (
+from laggard.records.answers.changes import (
     CauseChange,
     ComparedFigures,
     Comparison,

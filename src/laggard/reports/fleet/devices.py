@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.records.answers.fleet import Band, FleetSeries, HeatMap, Panel, Values
+from laggard.records.answers.timelines import Band, FleetSeries, HeatMap, Panel, Values
 from laggard.records.groups import grouped
 from laggard.records.throttle import REASONS, throttle_reasons
 from laggard.store.queries.fleet import Readings

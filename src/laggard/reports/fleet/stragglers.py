@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from laggard.records.answers.fleet import DeviceAtWorst, Fleet, FleetStraggler, NoFleet
+from laggard.records.answers.timelines import DeviceAtWorst, Fleet, FleetStraggler, NoFleet
 from laggard.records.groups import grouped
 from laggard.records.hosts import spread_replicas
 from laggard.records.selection import Selection

@@ -13,8 +13,8 @@ from laggard.records.answers.objectives import RangeResult
 from laggard.records.counting import Misses, Percentiles, Sums, over_in_sketch
 from laggard.records.flows import total_ms
 from laggard.records.groups import grouped
+from laggard.records.ids import int_hash64
 from laggard.records.latency import chunk_times, measure
-from laggard.records.lots import int_hash64
 from laggard.records.objectives import MAX_DIAGNOSED, MAX_GROUPS, OTHER_GROUPS, Objective
 from laggard.records.rows import TABLES, Flow, Process, Records, Request, Verdict
 from laggard.records.sketch import quantiles_ns

@@ -16,7 +16,7 @@ from laggard.records.flows import (
     total_ms,
 )
 from laggard.records.groups import grouped
-from laggard.records.lots import int_hash64
+from laggard.records.ids import int_hash64
 from laggard.records.rows import Flow
 from laggard.records.summary import LEVELS, FlowSamples, OtherRoutes, PhaseSummary, RouteSummary
 from laggard.reports.of_files.columns import Column, Scratch, Spill

@@ -10,8 +10,7 @@ from laggard.diagnosis.arrays import floats
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.records.answers.report import FilesRead, Report
 from laggard.records.groups import grouped
-from laggard.records.losses import lost_requests
-from laggard.records.outcomes import not_ended
+from laggard.records.outcomes import lost_requests, not_ended
 from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import (

@@ -6,8 +6,7 @@ from datetime import timedelta
 from typing import Literal, NamedTuple
 
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Latencies
-from laggard.records.answers.report import Gpu, Report
-from laggard.records.answers.tail import Tail, TailCause
+from laggard.records.answers.report import Gpu, Report, Tail, TailCause
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.records.groups import grouped
 from laggard.records.latency import PHASES, TITLES

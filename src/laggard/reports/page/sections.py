@@ -1,10 +1,8 @@
 """The page's tables and lists."""
 
 from laggard.records.answers.figures import Figures, Latencies
-from laggard.records.answers.flows import Budgeted
-from laggard.records.answers.report import Report
+from laggard.records.answers.report import Budgeted, Report, with_basis
 from laggard.records.answers.request import Explanation
-from laggard.records.answers.tail import with_basis
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from laggard.diagnosis.causes import BY_NAME
-from laggard.records.answers.tail import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit
+from laggard.records.answers.report import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit
 from laggard.records.engines import DEFAULT_ENGINE, EngineSettings, engine_of
 from laggard.records.rows import Process, Verdict
 from laggard.records.verdicts import Charge, Culprit, culprit_kind, culprit_name

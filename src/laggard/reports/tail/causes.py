@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, gpu_throttling
-from laggard.records.answers.tail import Straggler, Tail, TailAnalysis, TailCause
+from laggard.records.answers.report import Straggler, Tail, TailAnalysis, TailCause
 from laggard.records.rows import Verdict
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import Latency, Summary

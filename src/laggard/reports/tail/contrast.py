@@ -3,7 +3,7 @@
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.records.answers.tail import Difference
+from laggard.records.answers.report import Difference
 from laggard.records.rows import Verdict
 from laggard.reports.figures import quantiles
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME
-from laggard.records.answers.tail import Judged
+from laggard.records.answers.report import Judged
 from laggard.records.rows import Verdict
 from laggard.records.summary import LEVELS, Distribution, Latency
 from laggard.records.verdicts import DIVIDED, UNEXPLAINED

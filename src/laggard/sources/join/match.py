@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from laggard.records.calls import has_real_id, shared_id
 from laggard.records.groups import grouped
+from laggard.records.ids import has_real_id, shared_id
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
 from laggard.sources.join.merge import FITS_WITHIN_NS, Seen, depth, merge, sources_of

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from laggard.records.calls import has_real_id
+from laggard.records.ids import has_real_id
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import INSTANTS, Request, Source, Trace
 from laggard.sources.spans import span_ids_of

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from laggard.records.calls import has_real_id
 from laggard.records.groups import grouped
+from laggard.records.ids import has_real_id
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
 from laggard.runtime.codec import BadRow, bounded

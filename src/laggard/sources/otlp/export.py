@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from laggard.errors import LaggardError
-from laggard.records.redaction import MAX_CLEANED_CHARS, clean_address, clean_id, clean_name, error_name
+from laggard.records.cleaning import MAX_CLEANED_CHARS, clean_address, clean_id, clean_name, error_name
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.codec import MAX_REQUEST_NS
 from laggard.runtime.config.flow_rules import FlowRules

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.rows import OF_PROCESSES, Process, Request
-from laggard.records.slots import (
+from laggard.records.evidence import (
     AFTER_NS,
     GPU_HISTORY_NS,
     HISTORY_NS,
@@ -16,6 +15,7 @@ from laggard.records.slots import (
     LATER_NS,
     SLOT_NS,
 )
+from laggard.records.rows import OF_PROCESSES, Process, Request
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.runtime.codec import from_lines, to_lines

@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
-from laggard.records.groups import grouped
-from laggard.records.hosts import MAX_SKEW_NS
-from laggard.records.rows import OF_PROCESSES
-from laggard.records.slots import (
+from laggard.records.evidence import (
     AFTER_NS,
+    CONTEXT_NS,
     HISTORY_NS,
     HISTORY_REQUESTS,
     LATER_NS,
+    MAX_LOOK_BACK_NS,
     SLOT_NS,
     UNLISTED_NS,
     WAITED_SHARE,
     slot_of,
 )
+from laggard.records.groups import grouped
+from laggard.records.hosts import MAX_SKEW_NS
+from laggard.records.rows import OF_PROCESSES
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import read

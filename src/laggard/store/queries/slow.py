@@ -1,10 +1,10 @@
 """Finds slow requests, those that still run, and what surrounded one of them."""
 
 from laggard.records.batches import FULL_EVERY_NS
+from laggard.records.evidence import LATER_NS
 from laggard.records.rows import Request, Step
 from laggard.records.selection import Selection
 from laggard.records.shapes import shape_of
-from laggard.records.slots import LATER_NS
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
 from laggard.store import read

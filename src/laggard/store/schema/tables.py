@@ -10,7 +10,7 @@ Rows expire by `stored`, so that an old recording can be imported.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from laggard.records.calls import ID_PREFIX
+from laggard.records.ids import ID_PREFIX
 from laggard.records.latency import PER_REQUEST
 
 VERSION = 8

@@ -1,4 +1,4 @@
-"""How different sources name one call."""
+"""How different sources name one call, and the hashes that Python and the store's SQL must agree on."""
 
 import re
 import zlib
@@ -21,3 +21,14 @@ def has_real_id(request: Request) -> bool:
 def checksum(name: str) -> int:
     """As ClickHouse's CRC32. The store finds a call's rows by these, which are shorter than ids."""
     return zlib.crc32(name.encode())
+
+
+_MASK = 2**64 - 1
+
+
+def int_hash64(number: int) -> int:
+    """As ClickHouse's `intHash64`, so that files and the store pick the same rows for a sample."""
+    number ^= 0x4CF2D2BAAE6DA887
+    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+        number = (number ^ number >> 33) * factor & _MASK
+    return number ^ number >> 33

@@ -1,10 +1,14 @@
-"""Live verdicts are made for one slot of time after another, each from the evidence that these constants mark out.
+"""Which evidence a verdict needs.
 
-So a verdict depends on the stored rows, and not on when or in what order they came.
+Live verdicts are made for one slot of time after another, each from the evidence that these constants mark out. So a
+verdict depends on the stored rows, and not on when or in what order they came.
 """
 
-from laggard.records.context import CONTEXT_NS, MAX_LOOK_BACK_NS
 from laggard.records.times import DAY, MINUTE, SECOND
+
+CONTEXT_NS = 10 * SECOND  # A backlog or a lagging rank may have begun before the request did.
+MAX_LOOK_BACK_NS = 15 * MINUTE  # The earlier part of a longer request is unexplained.
+
 
 SLOT_NS = 3 * SECOND  # A request belongs to the slot in which it ended.
 AFTER_NS = SECOND // 2  # The evidence goes on for this long after the slot.
