@@ -73,12 +73,6 @@ class StateFile:
             self._complained = True
 
 
-
-
-
-
-
-
 class Incidents:
     def __init__(self, file: StateFile, send: Callable[[Alert], None]) -> None:
         self._file, self._send, self._state = file, send, file.load()

@@ -12,9 +12,9 @@ MODULES = {
     ),
     "collector": (
         *("aiohttp", "chdb", "clickhouse_connect", "grpc", "msgspec", "numpy", "opentelemetry.proto"),
-        *("prometheus_client", "pyarrow"),
+        *("cachetools", "prometheus_client", "pyarrow"),
     ),
-    "dashboard": ("plotly", "streamlit"),
+    "dashboard": ("cachetools", "plotly", "streamlit"),
 }
 
 

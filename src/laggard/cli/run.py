@@ -144,8 +144,6 @@ def _unused_settings(settings: Settings, has_agent: bool) -> list[str]:
     return [name for name in FIELDS if name in unused and getattr(settings, name) != getattr(defaults, name)]
 
 
-
-
 def recorder(args: argparse.Namespace) -> int:
     folder = Path(args.folder).absolute()
     umask = os.umask(0o022)  # The engine is another user.

@@ -1,6 +1,7 @@
 """Moves what other hosts saw of an engine's ranks onto the clock of its scheduler.
 
-Each step bounds how far a rank's clock is ahead: see `records.hosts`. Lag is told from lengths of time, which no offset changes.
+Each step bounds how far a rank's clock is ahead: see `records.hosts`.
+Lag is told from lengths of time, which no offset changes.
 """
 
 from bisect import bisect_right

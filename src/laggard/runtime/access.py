@@ -85,9 +85,6 @@ def _is_in_a_folder(path: str) -> bool:
         return False
 
 
-
-
-
 def how_to_give(role: Role) -> str:
     return f"--{role}-token-file or LAGGARD_{role.upper()}_TOKEN"
 
@@ -159,8 +156,6 @@ class Keys:
         return None if own else Denial(False, f"that is not the collector's {role} token")
 
 
-
-
 class Identity(NamedTuple):
     context: ssl.SSLContext
     chain: bytes  # PEM, for gRPC.
@@ -220,8 +215,6 @@ def _certificates(path: str, flag: str) -> list[str]:
     except (ValueError, ssl.SSLError):
         raise LaggardError(f"{flag} {path} holds no certificate; give a PEM file with BEGIN CERTIFICATE") from None
     return found
-
-
 
 
 def is_loopback(host: str) -> bool:

@@ -39,9 +39,6 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise LaggardError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and {flag}") from None
 
 
-
-
-
 @dataclass
 class _Connection:
     socket: socket.socket

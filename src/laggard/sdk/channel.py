@@ -17,8 +17,7 @@ from operator import itemgetter
 from typing import Any
 
 from laggard.records import wire
-from laggard.sdk.goodbye import goodbye
-from laggard.sdk.lineage import lineage
+from laggard.sdk.process import goodbye, lineage
 
 MAX_EVENTS = 8192
 MAX_DETAIL = 4096  # Steps stop being queued first, which leaves room for requests.

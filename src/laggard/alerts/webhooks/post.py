@@ -105,11 +105,6 @@ FORMATS: dict[Kind, Format] = {
 }
 
 
-
-
-
-
-
 class Attempt(NamedTuple):
     error: str = ""  # Empty if it arrived. It never quotes the URL or the answer, which may hold a secret.
     again: bool = False

@@ -13,7 +13,7 @@ from laggard.records.wire import FAMILY_ENV
 from laggard.sdk import Recorder
 from laggard.sdk.channel import warn
 from laggard.sdk.labels import label
-from laggard.sdk.lineage import lineage
+from laggard.sdk.process import lineage
 
 _WARNED_ENV = "LAGGARD_WARNED"
 

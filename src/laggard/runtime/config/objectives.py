@@ -196,8 +196,6 @@ def _one_of(name: str, known: Sequence[str], what: str, example: str) -> str:
     raise _Wrong(f"{name[:40]!r} is not a {what} ({f'did you mean {close[0]}?' if close else listed})", example)
 
 
-
-
 def limit_text(ms: float) -> str:
     exact = Decimal(repr(ms))
     return f"{digits_of(exact / 1000)}s" if ms >= 1000 else f"{digits_of(exact)}ms"
