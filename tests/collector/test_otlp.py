@@ -24,7 +24,6 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from laggard.collector import otlp
 from laggard.collector.otlp import JSON, MAX_EXPORT_BYTES, MAX_IN_FLIGHT, PROTOBUF, Receiver, grpc_server
 from laggard.errors import LaggardError
-from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store.database import StoreError
 from tests.support.spans import as_json, as_protobuf, export, json_span, vllm_span
 
@@ -50,7 +49,7 @@ class Store:
 @pytest.fixture
 def server():
     store, loop = Store(), asyncio.new_event_loop()
-    with closing(loop), closing(Receiver(store.take, FlowRules())) as receiver:
+    with closing(loop), closing(Receiver(store.take)) as receiver:
         app = web.Application()
         app.add_routes(receiver.routes())
         runner = web.AppRunner(app, auto_decompress=False, lingering_time=0)

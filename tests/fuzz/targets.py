@@ -44,7 +44,6 @@ from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.receivers import parse_receiver
 from laggard.sources.join.match import join
 from laggard.sources.join.merge import Seen
-from laggard.sources.otlp.export import wanted_by
 from laggard.sources.otlp.from_json import decode_json
 from laggard.sources.otlp.from_protobuf import decode_protobuf
 from laggard.sources.scrape.page import read_page
@@ -57,7 +56,6 @@ from tests.support.wire_reader import read_wire
 
 FINDINGS = Path(__file__).parent / "findings"  # Inputs that once failed, each named TARGET-WHAT.
 _RULES = FlowRules()
-_WANTED = wanted_by(_RULES)
 
 
 @contextlib.contextmanager
@@ -168,11 +166,11 @@ def _spans(export):
 
 
 def otlp_json(data):
-    _spans(decode_json(data, _WANTED, 1000))
+    _spans(decode_json(data, 1000))
 
 
 def otlp_protobuf(data):
-    _spans(decode_protobuf(data, _WANTED, 1000))
+    _spans(decode_protobuf(data, 1000))
 
 
 def metrics(data):

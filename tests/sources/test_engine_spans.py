@@ -4,19 +4,17 @@ from hypothesis import strategies as st
 
 from laggard.records.latency import measure
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.otlp.export import wanted_by
 from laggard.sources.otlp.from_json import read_json
 from laggard.sources.spans import Kind
 from laggard.sources.traces import is_whole, read_trace
 from tests.support.spans import CALLER, TRACE, export, latencies, span, usage, vllm_span
 
 RULES = FlowRules()
-WANTED = wanted_by(RULES)
 
 
 def rows(*spans):
     """By way of the decoder, which drops what an engine does not list."""
-    return [r for r in read_trace(read_json(export(*spans), WANTED).spans, RULES).requests if r.sources == ["spans"]]
+    return [r for r in read_trace(read_json(export(*spans)).spans, RULES).requests if r.sources == ["spans"]]
 
 
 def row(*spans):

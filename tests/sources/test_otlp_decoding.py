@@ -7,22 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.records.rows import MAX_LABEL_CHARS
-from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.otlp import from_json, from_protobuf
-from laggard.sources.otlp.export import BadExport, ExportTooLarge, sender_of, wanted_by
+from laggard.sources.otlp.export import BadExport, ExportTooLarge, sender_of
 from tests.support.spans import T0, TRACE, as_json, as_message, as_protobuf, at, export, json_span, span, vllm_span
 
-WANTED = wanted_by(FlowRules())
 GOOD = vllm_span()
 
 
 def via_json(document):
-    return from_json.decode_json(document if isinstance(document, bytes) else as_json(document), WANTED, 100)
+    return from_json.decode_json(document if isinstance(document, bytes) else as_json(document), 100)
 
 
 def via_protobuf(document):
     body = document if isinstance(document, bytes) else as_protobuf(document)
-    return from_protobuf.decode_protobuf(body, WANTED, 100)
+    return from_protobuf.decode_protobuf(body, 100)
 
 
 both = pytest.mark.parametrize("decode", [via_json, via_protobuf])

@@ -22,10 +22,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from laggard.errors import LaggardError
 from laggard.runtime.access import Identity, Keys, Watched, server_identity
-from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.listening import FIRST_REQUEST_S, IDLE_S, listen
-from laggard.sources.otlp.export import BadExport, ExportTooLarge, wanted_by
+from laggard.sources.otlp.export import BadExport, ExportTooLarge
 from laggard.sources.otlp.from_json import decode_json
 from laggard.sources.otlp.from_protobuf import decode_protobuf
 from laggard.sources.spans import Span
@@ -70,8 +69,8 @@ log = logging.getLogger(__name__)
 class Receiver:
     """Answers an export once its spans are on disk. It has HTTP's routes, and `grpc_server` submits to it too."""
 
-    def __init__(self, take: Take, rules: FlowRules) -> None:
-        self._take, self._wanted = take, wanted_by(rules)
+    def __init__(self, take: Take) -> None:
+        self._take = take
         self._threads = ThreadPoolExecutor(2, "otlp")
         self._places = threading.Semaphore(MAX_IN_FLIGHT)
         self._warned: set[str] = set()
@@ -139,7 +138,7 @@ class Receiver:
         self._threads.shutdown(cancel_futures=True)
 
     def _store(self, body: bytes, media_type: str, encoding: str) -> ExportTraceServiceResponse:
-        export = DECODERS[media_type](_unpacked(body, encoding), self._wanted, MAX_SPANS)
+        export = DECODERS[media_type](_unpacked(body, encoding), MAX_SPANS)
         rejected = export.rejected.total()
         if export.spans or rejected:
             self._take(export.spans, rejected)

@@ -67,7 +67,7 @@ def run_collector(
             metrics, alerts = partial(_own_metrics, registry), partial(shared_alerts, database)
             intake = Intake(database)
 
-        receiver = start(closing(Receiver(intake.take_spans, rules)))
+        receiver = start(closing(Receiver(intake.take_spans)))
         ingest = start(closing(Ingest(intake, registry, database.is_embedded, pressure)))
         questions = start(closing(Questions(settings, database, alerts)))
         start(grpc_server(receiver, settings.host, settings.grpc_port, settings))

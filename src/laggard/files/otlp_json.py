@@ -9,7 +9,7 @@ from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import json_values
 from laggard.sources.engines.base import RequestSpans
 from laggard.sources.engines.table import ENGINES
-from laggard.sources.otlp.export import BadExport, wanted_by
+from laggard.sources.otlp.export import BadExport
 from laggard.sources.otlp.from_json import read_json
 from laggard.sources.spans import Kind, Span
 
@@ -22,7 +22,6 @@ def _recognises(file: File) -> bool:
 
 
 def _read(file: File) -> Iterator[Row]:
-    wanted = wanted_by(file.options.flow)
     others: Counter[str] = Counter()
     spans, of_a_model = 0, False
     for line, document in _documents(file):
@@ -32,7 +31,7 @@ def _read(file: File) -> Iterator[Row]:
         try:
             if document and not signal:
                 raise BadExport("not an OTLP export; put each kind of record in a file of its own")
-            export = read_json(document, wanted)
+            export = read_json(document)
         except BadExport as error:
             raise file.refusal(str(error), line) from None
         for why in export.rejected.elements():

@@ -10,7 +10,6 @@ from aiohttp import web
 from laggard.collector.api.questions import Questions
 from laggard.collector.api.server import Server
 from laggard.collector.otlp import Receiver, grpc_server
-from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.listening import listen
 from tests.support.credentials import Credentials
@@ -29,7 +28,7 @@ def serve():
         def start(database=None, obstacle=None, **values):
             listener, stop, taken = stack.enter_context(listen("127.0.0.1", 0, "")), threading.Event(), []
             settings = Settings(port=listener.getsockname()[1], **values)
-            receiver = stack.enter_context(closing(Receiver(lambda spans, _: taken.extend(spans), FlowRules())))
+            receiver = stack.enter_context(closing(Receiver(lambda spans, _: taken.extend(spans))))
             grpc_port = stack.enter_context(grpc_server(receiver, "127.0.0.1", 0, settings))
 
             async def batch(request):

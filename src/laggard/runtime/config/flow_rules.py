@@ -32,11 +32,6 @@ class FlowRules:
     budgets_ms: dict[str, float] = field(default_factory=dict)  # By phase, and `total`.
     routes: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    @property
-    def attributes(self) -> frozenset[str]:
-        """The span attributes that these rules read, which must therefore be kept."""
-        return frozenset({PHASE_ATTRIBUTE})
-
     def phase_of(self, span_name: str) -> str | None:
         match = self._globs.match(span_name)
         return list(self.spans.values())[match.lastindex - 1] if match and match.lastindex else None

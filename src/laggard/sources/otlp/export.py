@@ -10,13 +10,16 @@ from laggard.errors import LaggardError
 from laggard.records.cleaning import MAX_CLEANED_CHARS, clean_address, clean_id, clean_name, error_name
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.codec import MAX_REQUEST_NS
-from laggard.runtime.config.flow_rules import FlowRules
+from laggard.runtime.config.flow_rules import PHASE_ATTRIBUTE
 from laggard.sources.app import conventions
 from laggard.sources.engines.table import ENGINES
 from laggard.sources.spans import Kind, Span, Value
 
 OWN_SCOPE = "laggard"  # Laggard's own exports, which a user's pipeline may send back.
+# The names to keep. All else is dropped unread, since it may be a prompt.
 RESOURCE_KEYS = frozenset({"service.name", "service.instance.id", "host.name", "k8s.pod.name"})
+ATTRIBUTES = conventions.ATTRIBUTES.union([PHASE_ATTRIBUTE], *(engine.attributes for engine in ENGINES))
+EVENTS = conventions.EVENTS.union(*(engine.events for engine in ENGINES))
 _YEARS_2000_TO_2100_NS = range(946_684_800 * 10**9, 4_102_444_800 * 10**9)
 _KINDS = {spelling: kind for kind in Kind for spelling in (str(kind.value), f"SPAN_KIND_{kind.name}")}
 # A span waits on disk before it becomes a row, so its texts are cleaned now, each as its field of that row will be.
@@ -48,23 +51,9 @@ class Export:
     rejected: Counter[str] = field(default_factory=Counter)  # By why.
 
 
-class Wanted(NamedTuple):
-    """The names to keep. All else is dropped unread, since it may be a prompt."""
-
-    attributes: frozenset[str]
-    events: frozenset[str]
-
-
 class Sender(NamedTuple):
     service: str
     replica: str
-
-
-def wanted_by(rules: FlowRules) -> Wanted:
-    return Wanted(
-        conventions.ATTRIBUTES.union(rules.attributes, *(engine.attributes for engine in ENGINES)),
-        conventions.EVENTS.union(*(engine.events for engine in ENGINES)),
-    )
 
 
 def sender_of(resource: Mapping[str, Value]) -> Sender:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, ValidationError, convert
 
 from laggard.sources.otlp import export
-from laggard.sources.otlp.export import BadExport, BadSpan, Export, ExportTooLarge, Sender, Wanted
+from laggard.sources.otlp.export import BadExport, BadSpan, Export, ExportTooLarge, Sender
 from laggard.sources.spans import Span, Value
 
 MAX_VALUES = 2_000_000  # Parsed, each takes up to 200 bytes, however few it took to send.
@@ -71,7 +71,7 @@ class _Export(Struct):
     resource_spans: list[_ResourceSpans] = []
 
 
-def decode_json(body: bytes, wanted: Wanted, most_spans: int) -> Export:
+def decode_json(body: bytes, most_spans: int) -> Export:
     if sum(map(body.count, b"{[,")) > MAX_VALUES:
         raise ExportTooLarge(f"the export has over {MAX_VALUES:,} JSON values; send smaller batches")
     try:
@@ -80,11 +80,11 @@ def decode_json(body: bytes, wanted: Wanted, most_spans: int) -> Export:
         raise BadExport("the JSON is nested too deeply to be an export; send an ExportTraceServiceRequest") from None
     except ValueError as error:
         raise BadExport(f"not JSON ({error}); check the body, its Content-Type and its Content-Encoding") from None
-    return read_json(document, wanted, most_spans)
+    return read_json(document, most_spans)
 
 
-def read_json(document: Any, wanted: Wanted, most_spans: int | None = None) -> Export:
-    return export.collect(_spans(document), lambda span: _span(span, wanted), most_spans)
+def read_json(document: Any, most_spans: int | None = None) -> Export:
+    return export.collect(_spans(document), _span, most_spans)
 
 
 def _spans(document: Any) -> Iterator[tuple[Sender, Any]]:
@@ -99,9 +99,9 @@ def _spans(document: Any) -> Iterator[tuple[Sender, Any]]:
                 yield from ((sender, span) for span in scope.spans)
 
 
-def _span(unread: Any, wanted: Wanted) -> Span:
+def _span(unread: Any) -> Span:
     span = _converted(unread, _Span)
-    events = [(event.name, _whole(event.time_unix_nano)) for event in span.events if event.name in wanted.events]
+    events = [(event.name, _whole(event.time_unix_nano)) for event in span.events if event.name in export.EVENTS]
     return Span(
         trace_id=_id(span.trace_id, "traceId"),
         span_id=_id(span.span_id, "spanId"),
@@ -111,7 +111,7 @@ def _span(unread: Any, wanted: Wanted) -> Span:
         end_ns=_whole(span.end_time_unix_nano),
         kind=export.kind_of(span.kind),
         failed=span.status.get("code") in _ERROR_CODES,
-        attributes=_attributes(span.attributes, wanted.attributes),
+        attributes=_attributes(span.attributes, export.ATTRIBUTES),
         events=export.first_times(events),
     )
 

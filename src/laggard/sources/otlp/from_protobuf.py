@@ -12,7 +12,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from laggard.sources.otlp import export
-from laggard.sources.otlp.export import BadExport, BadSpan, Export, ExportTooLarge, Sender, Wanted
+from laggard.sources.otlp.export import BadExport, BadSpan, Export, ExportTooLarge, Sender
 from laggard.sources.spans import Span, Value
 
 MAX_SPAN_BYTES = 8 << 20
@@ -25,8 +25,8 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _SCALARS = ("string_value", "bool_value", "int_value", "double_value")
 
 
-def decode_protobuf(body: bytes, wanted: Wanted, most_spans: int) -> Export:
-    decoder = _Decoder(wanted)
+def decode_protobuf(body: bytes, most_spans: int) -> Export:
+    decoder = _Decoder()
     try:
         return export.collect(decoder.spans(memoryview(body)), decoder.span, most_spans)
     except DecodeError:
@@ -36,8 +36,8 @@ def decode_protobuf(body: bytes, wanted: Wanted, most_spans: int) -> Export:
 
 
 class _Decoder:
-    def __init__(self, wanted: Wanted) -> None:
-        self._wanted, self._entries, self._reads = wanted, 0, 0
+    def __init__(self) -> None:
+        self._entries = self._reads = 0
 
     def spans(self, body: memoryview) -> Iterator[tuple[Sender, memoryview]]:
         for group in self._messages(body, _RESOURCE_SPANS):
@@ -55,7 +55,7 @@ class _Decoder:
         except DecodeError:
             raise BadSpan("it is not valid protobuf, or is nested too deeply") from None
         self._count(len(span.events) + len(span.links))
-        events = [(event.name, event.time_unix_nano) for event in span.events if event.name in self._wanted.events]
+        events = [(event.name, event.time_unix_nano) for event in span.events if event.name in export.EVENTS]
         return Span(
             trace_id=span.trace_id.hex(),
             span_id=span.span_id.hex(),
@@ -65,7 +65,7 @@ class _Decoder:
             end_ns=span.end_time_unix_nano,
             kind=export.kind_of(span.kind),
             failed=span.status.code == trace_pb2.Status.STATUS_CODE_ERROR,
-            attributes=self._attributes(span.attributes, self._wanted.attributes),
+            attributes=self._attributes(span.attributes, export.ATTRIBUTES),
             events=export.first_times(events),
         )
 
