@@ -3,8 +3,10 @@ import dataclasses
 import pytest
 
 from laggard.cli.demo.player import RECORDING
+from laggard.collector.api.routes import QUESTIONS
 from laggard.errors import LaggardError
 from laggard.files.recording.read import read_recordings
+from laggard.records.cleaning import clean_id
 from laggard.records.rows import TABLES, GpuSample, Pause, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
@@ -135,6 +137,13 @@ def test_a_users_text_stays_text(database):
     store(database, Records([request(name, tenant=name, labels={name: name})[0]]))
     found = stored.one_request(database, name, None)
     assert (found["id"], found["tenant"], found["labels"]) == (name, name, {name: name})
+
+
+def test_a_request_is_found_by_the_id_that_it_had_before_it_was_cleaned(database):
+    given = "https://example.com/ask?key=secret"
+    store(database, Records([request(clean_id(given))[0]]))
+    assert QUESTIONS["request"](database, {"id": given})["id"] == clean_id(given)
+    assert QUESTIONS["batch"](database, {"id": given})["request"]["id"] == clean_id(given)
 
 
 def test_pages_do_not_split_rows_of_one_time(database, monkeypatch):

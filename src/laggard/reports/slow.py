@@ -55,9 +55,7 @@ def slow_list(
 
 def in_context(database: Database, request: Request) -> RequestInContext:
     """One request with its stretches, its gaps, a typical one of its shape and the batch around it."""
-    trace, verdict = (
-        read.attached(database, table, [request]).get((request.end_ns, request.id)) for table in ("traces", "verdicts")
-    )
+    trace, verdict = read.trace_and_verdict(database, request)
     around, token_ns = _around(database, request, verdict)
     if trace and len(trace.chunk_ns) > 1:
         gaps: GapsInTime | GapsBySize | None = gaps_in_time(request, trace.chunk_ns, "trace")

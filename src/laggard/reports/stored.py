@@ -10,7 +10,7 @@ from laggard.records.answers.report import BaseReport, Flows, LatencyByShape, Ov
 from laggard.records.answers.request import Explanation, Explanations, TracedRequest
 from laggard.records.answers.timelines import Timeline
 from laggard.records.rows import Request
-from laggard.records.selection import Selection, stored_as
+from laggard.records.selection import Selection
 from laggard.records.shapes import shape_name
 from laggard.records.summary import Summary, TimeRange
 from laggard.records.throttle import throttle_reasons
@@ -51,14 +51,8 @@ def timeline(database: Database, time: TimeRange, table: str, selection: Selecti
 
 
 def one_request(database: Database, request_id: str, end_ns: int | None) -> TracedRequest | None:
-    found = (find(database, name, end_ns, TimeRange()) for name in stored_as("id", request_id))
-    request = next(filter(None, found), None)
-    if request is None:
-        return None
-    trace, verdict = (
-        read.attached(database, table, [request]).get((request.end_ns, request.id)) for table in ("traces", "verdicts")
-    )
-    return describe_trace(request, trace, verdict)
+    request = find(database, request_id, end_ns, TimeRange())
+    return describe_trace(request, *read.trace_and_verdict(database, request)) if request else None
 
 
 def verdicts(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.evidence import LATER_NS
 from laggard.records.latency import PER_REQUEST
-from laggard.records.rows import TABLES, Request
+from laggard.records.rows import TABLES, Request, Trace, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
@@ -136,6 +136,11 @@ def attached(database: Database, table: str, requests: list[Request]) -> dict[tu
     """These requests' rows in `traces` or `verdicts`, by end and id."""
     turns = at_ends(each.end_ns for each in requests)
     return {(row.end_ns, row.id): row for ends in turns for row in Rows(table, ends).records(database)}
+
+
+def trace_and_verdict(database: Database, request: Request) -> tuple[Trace | None, Verdict | None]:
+    key = request.end_ns, request.id
+    return attached(database, "traces", [request]).get(key), attached(database, "verdicts", [request]).get(key)
 
 
 def to_measure(database: Database, table: str, time: TimeRange, selection: Selection = EVERYTHING) -> Rows:

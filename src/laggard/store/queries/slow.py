@@ -1,9 +1,11 @@
 """Finds slow requests, those that still run, and what surrounded one of them."""
 
+from itertools import product
+
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.evidence import LATER_NS
 from laggard.records.rows import Request, Step
-from laggard.records.selection import Selection
+from laggard.records.selection import Selection, stored_as
 from laggard.records.shapes import shape_of
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
@@ -61,8 +63,8 @@ def find(database: Database, request_id: str, end_ns: int | None, time: TimeRang
     places = [(table, each) for each in ranges for table in ("requests", "running")]
     if end_ns is not None and end_ns < TimeRange().end_ns:
         places.insert(0, ("requests", TimeRange(end_ns, end_ns + 1)))
-    for table, each in places:
-        named = read.chosen(table, each).only("id = {id:String}", id=request_id)
+    for name, (table, each) in product(stored_as("id", request_id), places):
+        named = read.chosen(table, each).only("id = {id:String}", id=name)
         if (last_ns := named.column(database, "maxOrNull(end_ns)")[0]) is not None:
             found: Request = named.only(f"end_ns = {last_ns:d}").records(database, "LIMIT 1")[0]
             return found
