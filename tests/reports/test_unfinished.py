@@ -8,7 +8,7 @@ import pytest
 from laggard.records.rows import AgentStatus, Records, Request
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
-from laggard.reports.objectives import stored as objectives
+from laggard.reports.objectives.stored import check, objective_status
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.write import write_batch
@@ -108,7 +108,7 @@ def store(database, hours_ago, completed, cancelled=0, running_for_ms=(), since_
 
 
 def checked(database, time, text):
-    [entry] = objectives.check(database, parse_objective(text), time)
+    [entry] = check(database, parse_objective(text), time)
     return entry
 
 
@@ -116,7 +116,7 @@ def test_on_a_collector_cancels_fail_every_metric_and_the_objectives_page(databa
     time = store(database, 1, completed=8, cancelled=92)
     for metric in ("e2e", "ttft", "itl", "tpot", "max_gap", "queue"):
         assert checked(database, time, f"{metric} p99 < 1s")["state"] == "unfinished"
-    [status] = objectives.objective_status(database, [parse_objective("e2e p99 < 1s")], time.end_ns)
+    [status] = objective_status(database, [parse_objective("e2e p99 < 1s")], time.end_ns)
     assert status["met"] is False
 
 

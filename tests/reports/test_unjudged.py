@@ -19,7 +19,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import set_charges
 from laggard.reports import stored
-from laggard.reports.objectives import stored as objectives
+from laggard.reports.objectives.stored import check
 from laggard.reports.of_files import summary
 from laggard.reports.page import Findings, render_page
 from laggard.reports.report import build_report
@@ -189,7 +189,7 @@ def test_whatif_measures_all_requests_and_gives_no_estimate_without_their_verdic
 
 def test_check_names_no_cause_from_a_few_of_the_slow_requests(store):
     objective = parse_objective("e2e p99 < 1s")
-    [few], [every] = (objectives.check(store, objective, span(name)) for name in ("the tail", "all"))
+    [few], [every] = (check(store, objective, span(name)) for name in ("the tail", "all"))
     assert few["why"] is None
     found = {"objectives": [few | {"run": None}], "complete": True, "behind": [], "dropped_requests": 0}
     assert "that broke the limit have no verdict" in render_check(found)

@@ -8,7 +8,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import Summary, TimeRange
 from laggard.runtime.codec import Batch
 from laggard.store import estimators, read, rolling
-from laggard.store.queries import summary as percentiles
+from laggard.store.queries.summary import add_percentiles
 from laggard.store.rolling import DAY_S, HOUR_S, Period
 from laggard.store.write import revise, write_batch
 from tests.support.rows import traffic
@@ -31,7 +31,7 @@ def store(database, number, count=400, start_s=FIRST_S):
 
 def answer(database, span=EVER, **filters):
     summary = Summary()
-    percentiles.add_percentiles(database, span, Selection(**filters), summary)
+    add_percentiles(database, span, Selection(**filters), summary)
     assert summary.from_rollups
     return summary
 

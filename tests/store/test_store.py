@@ -15,7 +15,6 @@ from laggard.reports.report import build_report
 from laggard.runtime.codec import Batch
 from laggard.store import estimators, read
 from laggard.store.database import Database
-from laggard.store.queries import summary as percentiles
 from laggard.store.schema.ddl import everywhere, local
 from laggard.store.schema.migrate import migrate
 from laggard.store.write import write_batch
@@ -108,7 +107,7 @@ def test_rollups_answer_within_one_percent(database, monkeypatch, why):
 def test_large_ranges_are_read_a_metric_at_a_time_with_the_same_result(database, monkeypatch):
     store(database, traffic(300))
     at_once = stored.report(database, ALL)
-    monkeypatch.setattr(percentiles, "ONE_PASS_BELOW_ROWS", 1)
+    monkeypatch.setattr("laggard.store.queries.summary.ONE_PASS_BELOW_ROWS", 1)
     assert stored.report(database, ALL) == at_once
 
 

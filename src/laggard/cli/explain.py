@@ -6,13 +6,12 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import cast
 
 from laggard.cli.sources import collector_of, selection_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.report import with_basis
-from laggard.records.answers.request import Explanation, Explanations, TracedRequest
+from laggard.records.answers.request import Explanation, Explanations
 from laggard.records.rows import Verdict
 from laggard.records.selection import stored_as
 from laggard.records.summary import TimeRange
@@ -57,13 +56,13 @@ def explain(args: argparse.Namespace) -> int:
 def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[Iterable[Explanation], str]:
     """With a sentence on the verdicts that are missing, if any still is after a wait."""
     if args.id is not None:
-        if not (verdict := cast(TracedRequest, client.get("request", id=args.id))["verdict"]):
+        if not (verdict := client.get("request", id=args.id)["verdict"]):
             raise LaggardError("that request has no verdict yet; it comes a few seconds after the request ends")
         return [verdict], ""
     only, deadline_s = selection_of(args).pairs(), time.monotonic() + VERDICT_WAIT_S
     while True:
         slowest = 1 if args.all else args.slowest
-        found = cast(Explanations, client.get("verdicts", slowest=slowest, **span._asdict(), **only))
+        found: Explanations = client.get("verdicts", slowest=slowest, **span._asdict(), **only)
         missing = found["unjudged"] if args.all else sum(each["own_ms"] is None for each in found["verdicts"])
         # Under traffic there are always newer requests that await a verdict, so the range ends here.
         if found["last_ns"] is not None:
@@ -81,7 +80,7 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[
 def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator[Explanation]:
     start_ns: int | None = span.start_ns
     while start_ns is not None:
-        page = cast(Explanations, client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only))
+        page: Explanations = client.get("verdicts", start_ns=start_ns, end_ns=span.end_ns, **only)
         yield from page["verdicts"]
         start_ns = page["next_ns"]
 

@@ -7,16 +7,14 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import bullets, clipped, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.figures import Figures
-from laggard.records.answers.health import Health
 from laggard.records.answers.report import Budgeted, Gpu, NamedCulprit, Rank, Report, Route, Run, TailCause
-from laggard.records.answers.request import Explanations, RequestFacts
-from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
+from laggard.records.answers.request import RequestFacts
+from laggard.records.answers.timelines import Timeline
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
@@ -63,15 +61,14 @@ def report(args: argparse.Namespace) -> int:
 
 def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
     span = time_range(args, client)._asdict() | selection_of(args).pairs()
-    found, hint = cast(Report, client.get("report", **span)), ""
+    found, hint = client.get("report", **span), ""
     if _is_empty(found) and not args.json:
-        stored = cast(Health, client.get("health"))["tables"]["requests"]
+        stored = client.get("health")["tables"]["requests"]
         hint = _elsewhere([stored["first_ns"] or 0, stored["last_ns"] or 0]) if stored["rows"] else _NO_TRAFFIC
     if args.html is None:
         return Findings(found, [], Timeline(bucket_s=0, points=[]), Timeline(bucket_s=0, points=[])), hint
-    slowest = cast(Explanations, client.get("verdicts", slowest=SLOWEST_TOLD, **span))["verdicts"]
-    requests = cast(Timeline[RequestPoint], client.get("timeline", of="requests", **span))
-    gpus = cast(Timeline[GpuPoint], client.get("timeline", of="gpus", **span))
+    slowest = client.get("verdicts", slowest=SLOWEST_TOLD, **span)["verdicts"]
+    requests, gpus = (client.get("timeline", of=table, **span) for table in ("requests", "gpus"))
     return Findings(found, slowest, requests, gpus), hint
 
 

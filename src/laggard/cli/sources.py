@@ -4,7 +4,6 @@ import argparse
 import re
 import time
 from collections.abc import Iterable, Mapping
-from typing import cast
 
 from laggard.cli.extras import require_readers
 from laggard.cli.parser import settings_of
@@ -17,7 +16,6 @@ from laggard.reports.wording import who_is_behind
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.config.loading import check_url
-from laggard.runtime.units import parse_duration_ns
 
 ASK_EVERY_S = 0.5
 FIRST_HEARTBEAT_NS = 4 * 10**9  # An agent that has just started, or whose collector has, is unknown for so long.
@@ -70,24 +68,20 @@ def selection_of(args: argparse.Namespace) -> Selection:
     return Selection.from_pairs(pairs)
 
 
-def _ask(client: Client, **parameters: object) -> Completeness:
-    return cast(Completeness, client.get("completeness", **parameters))
-
-
 def wait_until_stored(args: argparse.Namespace, ranges: Iterable[tuple[Client, TimeRange, Selection]]) -> list[Behind]:
     """Waits for the requests that had ended when the command began. Returns who is still behind after `--wait`."""
-    deadline_ns = time.monotonic_ns() + (0 if args.wait.strip() in ("0", "0s") else parse_duration_ns(args.wait))
+    deadline_ns = time.monotonic_ns() + (0 if args.wait.strip() in ("0", "0s") else units.parse_duration_ns(args.wait))
     began_ns: dict[str, int] = {}  # By collector, on its own clock.
     sources: dict[object, Behind] = {}  # Ranges may overlap, and each source is named once.
     for client, span, selection in ranges:
         if client.url not in began_ns:
-            first = _ask(client, since="1s")
+            first: Completeness = client.get("completeness", since="1s")
             began_ns[client.url] = first["now_ns"]
             if not first["agents_heard"] and span.end_ns > first["now_ns"] - FIRST_HEARTBEAT_NS:
                 time.sleep(max(0, min(FIRST_HEARTBEAT_NS, deadline_ns - time.monotonic_ns())) / 1e9)
         ended = {"start_ns": span.start_ns, "end_ns": min(span.end_ns, began_ns[client.url]), **selection.pairs()}
         with Progress() as progress:
-            while (behind := _ask(client, **ended)["behind"]) and time.monotonic_ns() < deadline_ns:
+            while (behind := client.get("completeness", **ended)["behind"]) and time.monotonic_ns() < deadline_ns:
                 if behind[0]["behind_s"] > 10:
                     progress(f"waiting, since {who_is_behind(behind)}")
                 time.sleep(ASK_EVERY_S)
@@ -97,7 +91,7 @@ def wait_until_stored(args: argparse.Namespace, ranges: Iterable[tuple[Client, T
 
 def dropped_in(client: Client, span: TimeRange) -> int:
     """Ask after the wait, and of the whole range: a drop carries the time at which it was noticed."""
-    return _ask(client, **span._asdict())["dropped_requests"]
+    return int(client.get("completeness", **span._asdict())["dropped_requests"])
 
 
 def incomplete(behind: list[Behind], dropped_requests: int = 0) -> LaggardError:
@@ -110,7 +104,7 @@ def incomplete(behind: list[Behind], dropped_requests: int = 0) -> LaggardError:
 
 def tell_what_is_lacking(client: Client, parameters: Mapping[str, object], on_stdout: bool) -> None:
     """Before an answer that does not wait."""
-    if not (said := _ask(client, **parameters)["summary"]):
+    if not (said := client.get("completeness", **parameters)["summary"]):
         return
     if on_stdout:
         print("\n".join(wrapped(said)) + "\n")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from typing import cast
 
 from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import plain
@@ -15,7 +14,7 @@ def slo_suggest(args: argparse.Namespace) -> int:
     if client := collector_of(args):
         span = time_range(args, client, BASELINE_DAYS * DAY)._asdict()
         tell_what_is_lacking(client, span, on_stdout=False)
-        found = cast(Suggestion, client.get("suggest", **span))
+        found: Suggestion = client.get("suggest", **span)
     else:
         found = _of_files(args)
     print(json.dumps(found) if args.json else _render(found))

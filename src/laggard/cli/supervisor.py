@@ -117,7 +117,7 @@ class Part:
             self._process.wait()
 
 
-class Supervisor:
+class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     def __init__(self, settings: Settings, run: str = "") -> None:
         """`run` is given by `laggard run`, whose proxy and scrapes belong to its engine."""
         self._settings, self._run = settings, run
@@ -204,9 +204,6 @@ class Supervisor:
         dashboard = f"Dashboard: {settings.local_url(settings.dashboard_port)}  " if "dashboard" in self.parts else ""
         proxy = f"Proxy: {settings.local_url(settings.proxy_port)}  " if "proxy" in self.parts else ""
         return f"{proxy}{dashboard}In a terminal: {report}"
-
-    def __enter__(self) -> "Supervisor":
-        return self
 
     def __exit__(self, *_: object) -> None:
         """Each part stops while the next can still take its last records."""

@@ -50,7 +50,7 @@ def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
     ]
 
 
-class Progress:
+class Progress(contextlib.AbstractContextManager["Progress"]):
     """Silent for quick work. Then one line that a terminal overwrites, or a line every few seconds in a log."""
 
     def __init__(self) -> None:
@@ -65,9 +65,6 @@ class Progress:
             print(f"\r\x1b[K{clipped(message, 78)}", end="", file=sys.stderr, flush=True)
         else:
             say(message)
-
-    def __enter__(self) -> "Progress":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.clear()

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import bullets, clipped, paragraphs, table, wrapped
@@ -20,7 +20,7 @@ def whatif(args: argparse.Namespace) -> int:
         asked = {name: "\n".join(getattr(args, name)) for name in ("fan_out", "hedge", "without")}
         span = time_range(args, client)._asdict()
         tell_what_is_lacking(client, span, on_stdout=not args.json)
-        found = cast(WhatIf, client.get("whatif", **span, **asked))
+        found: WhatIf = client.get("whatif", **span, **asked)
     else:
         found = _of_files(args)
     print(json.dumps(found) if args.json else render_whatif(found))

@@ -17,7 +17,7 @@ from laggard.dashboard import FILES_ENV
 from laggard.errors import LaggardError
 from laggard.records.selection import Selection, is_selector
 from laggard.records.summary import TimeRange
-from laggard.runtime.units import DEFAULT_SINCE, since, utc
+from laggard.runtime.units import DEFAULT_SINCE, since, time_span, utc
 
 RANGE_KEYS = ("since", "from", "to")  # `from` and `to` outrank `since`, which stays as the way back.
 SETTLES_NS = 60 * 10**9  # A range that ended longer ago gets no more verdicts.
@@ -133,5 +133,4 @@ def moment_text(t_ns: int) -> str:
 
 
 def span_text(first_ns: int, last_ns: int) -> str:
-    first, last = local(first_ns), local(last_ns)
-    return f"{first:%Y-%m-%d %H:%M:%S} to {last:{'' if first.date() == last.date() else '%Y-%m-%d '}%H:%M:%S %Z}"
+    return time_span(first_ns, last_ns, zone())

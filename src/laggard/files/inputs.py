@@ -90,6 +90,7 @@ def _pieces(file: File) -> Iterator[str]:
 
 
 def place_as_stored(file: File, reader: Reader, stored_end_ns: Callable[[Request], int | None]) -> None:
+    """Puts a file without dates where an earlier import put it, so that its rows are known again."""
     try:
         first = next(reader.sound_rows(file.anew()), None)
     except OnlySummary:

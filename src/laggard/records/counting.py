@@ -43,6 +43,7 @@ class Misses:
     verdicts: list[Verdict] = field(default_factory=list)  # Of an even sample of the completed ones.
     failures: Counter[str] = field(default_factory=Counter)  # By `failure_reason`.
     processes: list[Process] = field(default_factory=list)
+    judged_share: float | None = None  # Of that sample.
 
 
 class Sketched(NamedTuple):

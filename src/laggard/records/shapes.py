@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import product
-from typing import Any
+from typing import Any, TypedDict
 
 from laggard.records.rows import Request
 
@@ -16,13 +16,22 @@ BY_PAYLOAD = -2  # In place of the output's bucket: the other side is then in by
 Shape = tuple[int, int]
 
 
+class _TokenBounds(TypedDict):
+    prompt_tokens: list[int | None] | None
+    output_tokens: list[int | None] | None
+
+
+class ShapeBounds(_TokenBounds, total=False):
+    request_bytes: list[int | None] | None
+
+
 def shape_of(request: Request) -> Shape:
     if request.prompt_tokens is None and request.output_tokens is None and request.request_bytes is not None:
         return _bucket(request.request_bytes, PAYLOAD_EDGES), BY_PAYLOAD
     return _bucket(request.prompt_tokens, PROMPT_EDGES), _bucket(request.output_tokens, OUTPUT_EDGES)
 
 
-def shape_bounds(shape: Shape) -> dict[str, list[int | None] | None]:
+def shape_bounds(shape: Shape) -> ShapeBounds:
     """Each side as [from, below]; the last bucket has no upper bound, and an unknown length no bounds."""
     if shape[1] == BY_PAYLOAD:
         return {"prompt_tokens": None, "output_tokens": None, "request_bytes": _bounds(shape[0], PAYLOAD_EDGES)}

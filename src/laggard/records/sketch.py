@@ -6,6 +6,7 @@ The bins are a stored format: the rollups in `store/rolling.py` use the same bas
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 
 GAMMA = 1.018  # A bin's value is within (GAMMA - 1) / (GAMMA + 1) = 0.9% of all that it holds.
@@ -23,18 +24,23 @@ def sketch(durations_ns: Iterable[float]) -> dict[int, int]:
     return bins
 
 
+def bin_ns(key: int) -> float:
+    """The value that stands for all those in the bin."""
+    return 2 * GAMMA**key / (GAMMA + 1) if key else 0.0
+
+
+@cache
+def bin_ms(key: int) -> float:
+    return bin_ns(key) / 1e6
+
+
 def quantiles_ns(bins: Mapping[int, int], levels: Sequence[float]) -> list[float]:
     """Interpolates between ranks as numpy does, which keeps the error bound on small and two-mode samples."""
     keys = sorted(bins)
     below = list(accumulate(bins[key] for key in keys))
-
-    def at(rank: int) -> float:
-        key = keys[bisect_right(below, rank)]
-        return 2 * GAMMA**key / (GAMMA + 1) if key else 0.0
-
     values = []
     for level in levels:
         position = level * (below[-1] - 1)
-        low, high = at(math.floor(position)), at(math.ceil(position))
+        low, high = (bin_ns(keys[bisect_right(below, rank)]) for rank in (math.floor(position), math.ceil(position)))
         values.append(low + (high - low) * (position % 1))
     return values

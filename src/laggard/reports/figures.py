@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from laggard.diagnosis.arrays import Array
 from laggard.records.answers.figures import LEVEL_NAMES, Figures
 from laggard.records.rows import Request
-from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import LEVELS, Distribution
 
 MIN_BEYOND = 5  # A percentile rests on the values above it. With fewer than these it is marked `too_few`.
@@ -53,11 +51,6 @@ def gap_sketch(requests: Iterable[Request]) -> Counter[int]:
         if request.gap_bins:
             bins.update(dict(zip(request.gap_bins, request.gap_counts, strict=True)))
     return bins
-
-
-@cache
-def bin_ms(key: int) -> float:
-    return quantiles_ns({key: 1}, [0])[0] / 1e6
 
 
 def figures(distribution: Distribution) -> Figures:

@@ -1,13 +1,12 @@
 """How bad is the tail, where, and why."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from laggard.records.answers.figures import Latencies
 from laggard.records.answers.health import Behind
-from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Reading, ReportBody, ShapeBounds
+from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Reading, ReportBody
 from laggard.records.latency import METRICS
-from laggard.records.shapes import Shape, shape_bounds
+from laggard.records.shapes import shape_bounds
 from laggard.records.summary import GpuSummary, Latency, Summary
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.figures import figures
@@ -42,7 +41,7 @@ def build_report(summary: Summary, behind: Sequence[Behind] = ()) -> BaseReport:
         "mean_ms": {name: round(ms, 3) for name, ms in summary.mean_ms.items()},
         "tail_mean_ms": {name: round(ms, 3) for name, ms in summary.tail_ms.items()},
         "shapes": [
-            {**bounds_of(shape), "requests": metrics["e2e"].count, "latency_ms": _latency(metrics)}
+            {**shape_bounds(shape), "requests": metrics["e2e"].count, "latency_ms": _latency(metrics)}
             for shape, metrics in sorted(summary.shapes.items())
             if "e2e" in metrics
         ],
@@ -78,10 +77,6 @@ def _headed(headline: Headline) -> Headed:
 
 def reword_finding(report: Headed, finding: str) -> None:
     report.update(_headed({**report["headline"], "finding": finding}))
-
-
-def bounds_of(shape: Shape) -> ShapeBounds:
-    return cast(ShapeBounds, shape_bounds(shape))
 
 
 def _latency(latency: Latency) -> Latencies:

@@ -16,11 +16,11 @@ from laggard.records.answers.request import (
 from laggard.records.latency import gaps_ns
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
-from laggard.records.sketch import quantiles_ns
+from laggard.records.sketch import bin_ms, quantiles_ns
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED, OWN, charges_of
 from laggard.reports import batch
-from laggard.reports.figures import bin_ms, gap_sketch
+from laggard.reports.figures import gap_sketch
 from laggard.reports.requests import describe_request, describe_trace
 from laggard.store import read
 from laggard.store.database import Database

@@ -11,27 +11,26 @@ from laggard.records.answers.request import Explanation, Explanations, TracedReq
 from laggard.records.answers.timelines import Timeline
 from laggard.records.rows import Request
 from laggard.records.selection import Selection
-from laggard.records.shapes import shape_name
+from laggard.records.shapes import shape_bounds, shape_name
 from laggard.records.summary import Summary, TimeRange
-from laggard.records.throttle import throttle_reasons
 from laggard.reports.buckets import bucket_size_s
 from laggard.reports.figures import enough_for, figures
 from laggard.reports.flows import describe_flows
 from laggard.reports.health import stored_behind
-from laggard.reports.report import bounds_of, build_report
+from laggard.reports.report import build_report
 from laggard.reports.requests import describe_trace
 from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries.flows import route_summaries
 from laggard.store.queries.seen import filter_values, recordings
-from laggard.store.queries.series import SERIES, series
+from laggard.store.queries.series import gpu_points, request_points
 from laggard.store.queries.slow import find
 from laggard.store.queries.summary import add_percentiles, summarize, summarize_tail
-from laggard.store.queries.verdicts import count_unjudged, slowest_requests, slowest_verdicts
+from laggard.store.queries.verdicts import count_unjudged, slowest_requests
 
 MAX_BUCKETS = 150
-TIMELINES = tuple(SERIES)
+TIMELINES = ("requests", "gpus")
 
 
 def report(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> BaseReport:
@@ -43,10 +42,9 @@ def timeline(database: Database, time: TimeRange, table: str, selection: Selecti
     """Buckets are sized to the stretch that has rows, so a short run in a long range is still drawn in detail."""
     _, first_ns, last_ns = read.extent(database, table, time, selection)
     bucket_s = bucket_size_s(first_ns, last_ns, MAX_BUCKETS)
-    points = series(database, table, time, selection, bucket_s * 10**9)
-    for point in points:
-        if "throttle_mask" in point:
-            point["throttle_reasons"] = throttle_reasons(point.pop("throttle_mask"))
+    points = (
+        gpu_points(database, time, bucket_s) if table == "gpus" else request_points(database, time, selection, bucket_s)
+    )
     return {"bucket_s": bucket_s, "enough_for_p99": enough_for(0.99), "points": points}
 
 
@@ -63,7 +61,7 @@ def verdicts(
         rows, next_ns = read.page(database, "verdicts", time, selection)
         return {"verdicts": list(map(story.explain, rows)), "next_ns": next_ns}
     requests = slowest_requests(database, time, slowest, selection)
-    found = {(each.end_ns, each.id): each for each in slowest_verdicts(database, time, slowest, selection)}
+    found = read.attached(database, "verdicts", requests)
     told = [
         story.explain(verdict) if (verdict := found.get((request.end_ns, request.id))) else _without_verdict(request)
         for request in requests
@@ -115,7 +113,7 @@ def latency(
         "mean_ms": summary.mean_ms,
         "tail_mean_ms": summary.tail_ms,
         "shapes": [
-            {"shape": shape_name(shape), **bounds_of(shape), "latency_ms": {m: figures(found[m]) for m in found}}
+            {"shape": shape_name(shape), **shape_bounds(shape), "latency_ms": {m: figures(found[m]) for m in found}}
             for shape, found in sorted(summary.shapes.items())
         ],
     }

@@ -75,8 +75,8 @@ class Client:
         self._keys.of[role].current()
         self._opener()
 
-    def get(self, question: str, **parameters: object) -> Json:
-        """One of the routes under /api/v1. Parameters that are None are left out."""
+    def get(self, question: str, **parameters: object) -> Any:
+        """One of the routes under /api/v1, whose types are in `records.answers`. A parameter that is None is left out."""
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
         return self._call(urllib.request.Request(f"{self.url}/api/v1/{question}?{query}"), "read")
 

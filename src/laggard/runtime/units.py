@@ -2,7 +2,7 @@
 
 import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
@@ -53,9 +53,9 @@ def utc(t_ns: int) -> datetime:
     return datetime.fromtimestamp(t_ns / 1e9, UTC)
 
 
-def time_span(first_ns: int, last_ns: int) -> str:
-    first, last = utc(first_ns), utc(last_ns)
-    return f"{first:%Y-%m-%d %H:%M:%S} to {last:{'' if first.date() == last.date() else '%Y-%m-%d '}%H:%M:%S} UTC"
+def time_span(first_ns: int, last_ns: int, zone: tzinfo = UTC) -> str:
+    first, last = utc(first_ns).astimezone(zone), utc(last_ns).astimezone(zone)
+    return f"{first:%Y-%m-%d %H:%M:%S} to {last:{'' if first.date() == last.date() else '%Y-%m-%d '}%H:%M:%S %Z}"
 
 
 def several(count: int, thing: str) -> str:

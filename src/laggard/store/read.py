@@ -62,6 +62,12 @@ class Rows:
     def column(self, database: Database, column: str, clauses: str = "") -> list[Any]:
         return [value for (value,) in self.query(database, column, clauses)]
 
+    def named(self, database: Database, columns: Mapping[str, str], clauses: str = "") -> list[dict[str, Any]]:
+        """`columns` has the SQL for each name."""
+        return [
+            dict(zip(columns, row, strict=True)) for row in self.query(database, ", ".join(columns.values()), clauses)
+        ]
+
     def count(self, database: Database) -> int:
         return int(self.column(database, "count()")[0])
 
@@ -72,8 +78,7 @@ class Rows:
         return select(database, self.table, f"WHERE {self.where} {clauses}", **self.parameters)
 
     def partial_requests(self, database: Database, fields: str, clauses: str = "") -> list[Request]:
-        names = fields.split(", ")
-        return [Request(**dict(zip(names, row, strict=True))) for row in self.query(database, fields, clauses)]
+        return [Request(**row) for row in self.named(database, {name: name for name in fields.split(", ")}, clauses)]
 
     def first(self, database: Database, order: str, limit: int) -> list[Any]:
         """Finding their ends first keeps the wide rows of the whole range from being read."""

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import tempfile
 import time
-from typing import cast
 
 from laggard.cli.explain import render_verdict
 from laggard.cli.extras import require
@@ -14,9 +13,6 @@ from laggard.cli.report import render_report
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
 from laggard.errors import LaggardError
-from laggard.records.answers.health import Health
-from laggard.records.answers.report import Report
-from laggard.records.answers.request import Explanations
 from laggard.runtime.client import Client, client_for
 
 ARRIVAL_WAIT_S = 60
@@ -43,8 +39,8 @@ def demo(args: argparse.Namespace) -> int:
             while _stored(client) < expected and not stop.wait(0.2):
                 if time.monotonic() > deadline:
                     raise LaggardError("the recording did not reach the store; see the warnings above")
-            print(f"\n{render_report(cast(Report, client.get('report')))}\n")
-            slowest = cast(Explanations, client.get("verdicts", slowest=1))["verdicts"][0]
+            print(f"\n{render_report(client.get('report'))}\n")
+            slowest = client.get("verdicts", slowest=1)["verdicts"][0]
             print(f"{render_verdict(slowest)}\n")
             if not args.exit:
                 print(f"{supervisor.addresses()}  Ctrl-C stops it.")
@@ -53,4 +49,4 @@ def demo(args: argparse.Namespace) -> int:
 
 
 def _stored(client: Client) -> int:
-    return cast(Health, client.get("health"))["tables"]["verdicts"]["rows"]
+    return int(client.get("health")["tables"]["verdicts"]["rows"])

@@ -8,6 +8,7 @@ from typing import Literal, NotRequired, TypedDict
 from laggard.records.answers.figures import Estimator, Figures, Latencies
 from laggard.records.answers.health import Lacking
 from laggard.records.answers.request import RequestFacts
+from laggard.records.shapes import ShapeBounds
 from laggard.records.verdicts import Basis
 
 CulpritKind = Literal["requests", "tenants", "ranks", "processes", "gpus", "replicas"]
@@ -145,14 +146,6 @@ class Headline(TypedDict):
 class Headed(TypedDict):
     summary: str  # The finding and the fix as one text.
     headline: Headline
-
-
-class ShapeBounds(TypedDict):
-    """As `shapes.shape_bounds` gives them."""
-
-    prompt_tokens: list[int | None] | None
-    output_tokens: list[int | None] | None
-    request_bytes: NotRequired[list[int | None] | None]
 
 
 class CountedShape(ShapeBounds):

@@ -84,9 +84,9 @@ class ObjectiveTally:
                 group, misses = entry["group"], Misses()
                 if group != OTHER_GROUPS:
                     verdicts = self._samples[group].verdicts(limit_of(objective, percentiles, group))
-                    misses = Misses(verdicts, self._failures[group], self._processes)
-                if misses.verdicts:
-                    entry["judged_share"] = 1  # A request that has no verdict is given one.
+                    judged_share = 1 if verdicts else None  # A request that has no verdict is given one.
+                    misses = Misses(verdicts, self._failures[group], self._processes, judged_share)
+                entry["judged_share"] = misses.judged_share
                 entry["why"] = why_missed(objective, entry, misses)
         return entries
 

@@ -4,15 +4,7 @@ from itertools import accumulate
 
 from laggard.records.answers.objectives import RangeResult, Result, Status, Trend, TrendPoint, outcomes_of
 from laggard.records.counting import Misses, Percentiles
-from laggard.records.objectives import (
-    DEFAULT_FOR_NS,
-    MAX_DIAGNOSED,
-    OTHER_GROUPS,
-    Count,
-    Objective,
-    burn_rate,
-    burn_rules,
-)
+from laggard.records.objectives import DEFAULT_FOR_NS, OTHER_GROUPS, Count, Objective, burn_rate, burn_rules
 from laggard.records.outcomes import unfinished
 from laggard.records.summary import TimeRange
 from laggard.reports.buckets import COARSE_SIZES_S, bucket_size_s
@@ -22,7 +14,6 @@ from laggard.runtime.config.objectives import window_text
 from laggard.store.database import Database
 from laggard.store.queries.objectives import ONE_BUCKET_NS, counts, evidence, judged_span, misses
 from laggard.store.queries.slow import still_running
-from laggard.store.queries.verdicts import count_slow
 
 MAX_EXPLAINED = 10
 MAX_POINTS = 120
@@ -99,15 +90,9 @@ def check(database: Database, objective: Objective, time: TimeRange) -> list[Ran
     for entry in [entry for entry in entries if entry["state"] == "missed"][:MAX_EXPLAINED]:
         group, found = entry["group"], Misses()
         if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
-            slow = (
-                objective.selection_of(group),
-                time,
-                blamed_metric(objective),
-                limit_of(objective, percentiles, group),
-            )
-            found = misses(database, *slow)
-            if sampled := min(count_slow(database, *slow), MAX_DIAGNOSED):
-                entry["judged_share"] = round(min(1, len(found.verdicts) / sampled), 4)
+            bad_from_ms = limit_of(objective, percentiles, group)
+            found = misses(database, objective.selection_of(group), time, blamed_metric(objective), bad_from_ms)
+        entry["judged_share"] = found.judged_share
         entry["why"] = why_missed(objective, entry, found)
     return entries
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from laggard.records.answers.timelines import SlowestPoint, TailTimeline
 from laggard.records.selection import Selection
-from laggard.records.sketch import GAMMA
+from laggard.records.sketch import GAMMA, bin_ms
 from laggard.records.summary import Distribution, TimeRange
 from laggard.reports.buckets import bucket_size_s
-from laggard.reports.figures import bin_ms, figures
+from laggard.reports.figures import figures
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries import rollups, series
@@ -49,8 +49,8 @@ def _buckets(
         is_large = bucket_size_s(first_ns, last_ns, MAX_COLUMNS) >= MINUTE_S
     if rollups.must_answer(database, time, selection, is_large):
         return _from_rollups(database, time, selection, metric)
-    rows = series.completed(time, selection)
-    count, first_ns, last_ns = read.extent(database, "requests", time, selection, series.COMPLETED)
+    rows = read.chosen("requests", time, selection).completed()
+    count, first_ns, last_ns = read.extent(database, "requests", time, selection, "outcome = 'completed'")
     bucket_s = bucket_size_s(first_ns, last_ns, min(MAX_COLUMNS, max(MIN_COLUMNS, count // ROWS_PER_COLUMN)))
     return bucket_s, series.sketches(database, rows, f"{metric}_ms", bucket_s)
 

@@ -7,7 +7,8 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.latency import chunk_times, measure
 from laggard.records.rows import OUTCOMES, Request, Trace
-from laggard.reports.figures import bin_ms, exact_gaps
+from laggard.records.sketch import bin_ms
+from laggard.reports.figures import exact_gaps
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, gaps_of
 
 

@@ -5,9 +5,9 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
+from laggard.records.sketch import bin_ms
 from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
-from laggard.reports.figures import bin_ms
 from laggard.reports.sample import reweighted
 from laggard.reports.tail.contrast import MIN_SLOW
 from laggard.reports.timings.table import (
@@ -27,7 +27,6 @@ from laggard.store.queries.summary import dropped_requests
 
 USUAL_BINS = 50  # In one request's sketch of its gaps.
 SLOWEST_KEPT = 100
-ENDS_AT_ONCE = 4000  # More would not fit in a server's parameter.
 
 
 def stored_timings(database: Database, time: TimeRange, selection: Selection, limits: Limits) -> Timings:
@@ -66,12 +65,10 @@ def _charged(database: Database, ends_ns: Array, timings: Timings) -> list[Charg
     if timings.total > ALL_UP_TO:
         weights = reweighted([e2e_ms], weights, SLOWEST_KEPT)
     wanted = {(int(ends_ns[n]), float(e2e_ms[n])): float(weights[n]) for n in np.flatnonzero(weights)}
-    ends = sorted({end_ns for end_ns, _ in wanted})
     slowest = sorted(wanted, key=lambda key: -key[1])[: max(MIN_SLOW, e2e_ms.size // 100)]
     charged = [
         Charged(wanted.pop((end_ns, latency_ms)), latency_ms, causes, cause_ms)
-        for first in range(0, len(ends), ENDS_AT_ONCE)
-        for end_ns, latency_ms, causes, cause_ms in charges(database, ends[first : first + ENDS_AT_ONCE])
+        for end_ns, latency_ms, causes, cause_ms in charges(database, [end_ns for end_ns, _ in wanted])
         if (end_ns, latency_ms) in wanted
     ]
     # Those left in `wanted` have no verdict, and quicker requests must not stand in for them.

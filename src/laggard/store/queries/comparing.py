@@ -1,12 +1,13 @@
 """Samples the requests of a range, in time order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.store import estimators
+from laggard.store.conditions import at_ends
 from laggard.store.database import Database
 from laggard.store.read import Rows, chosen
 
@@ -61,10 +62,8 @@ class Sampler:
         return self._requests.only(inside).only(f"{_LOT} < {round(_LOTS * most / max(rows, most))}")
 
 
-def charges(database: Database, ends_ns: list[int]) -> list[tuple[int, float, list[str], list[float]]]:
+def charges(database: Database, ends_ns: list[int]) -> Iterator[tuple[int, float, list[str], list[float]]]:
     """The end, latency, causes and their times in the verdicts on the requests that ended then."""
-    sql = (
-        "SELECT end_ns, latency_ms, causes, cause_ms FROM verdicts WHERE end_ns IN {ends:Array(Int64)} "
-        "AND outcome = 'completed' ORDER BY end_ns, latency_ms LIMIT 1 BY end_ns, latency_ms"
-    )
-    return database.rows(sql, ends=ends_ns)
+    once = "ORDER BY end_ns, latency_ms LIMIT 1 BY end_ns, latency_ms"
+    for ends in at_ends(ends_ns):
+        yield from Rows("verdicts", ends).completed().query(database, "end_ns, latency_ms, causes, cause_ms", once)

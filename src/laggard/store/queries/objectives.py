@@ -20,7 +20,6 @@ from laggard.store.queries import rollups
 from laggard.store.queries.fragments import SHAPE_NAME, UNANSWERED, bucket_of, is_over
 from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.queries.summary import failures
-from laggard.store.queries.verdicts import slow_requests
 from laggard.store.read import Rows
 
 ONE_BUCKET_NS = 2_500_000 * HOUR
@@ -70,11 +69,14 @@ def judged_span(database: Database, objective: Objective, time: TimeRange) -> Ti
 
 def misses(database: Database, selection: Selection, time: TimeRange, metric: str, bad_from_ms: float) -> Misses:
     """`metric` is one of PER_REQUEST."""
-    slow = slow_requests(selection, time, metric, bad_from_ms)
+    requests = read.chosen("requests", time, selection)
+    slow = requests.completed().only(is_over(f"{metric}_ms", repr(bad_from_ms)))
     sample = slow.sql("end_ns, id", f"ORDER BY intHash64(end_ns) LIMIT {MAX_DIAGNOSED}")
     verdicts = Rows("verdicts", f"(end_ns, id) IN ({sample})", slow.parameters).records(database)
-    failed = failures(database, read.chosen("requests", time, selection), f"ORDER BY 3 DESC LIMIT {MAX_GROUPS}")
-    return Misses(verdicts, failed, read.latest(database, "processes", time))
+    failed = failures(database, requests, f"ORDER BY 3 DESC LIMIT {MAX_GROUPS}")
+    sampled = min(slow.count(database), MAX_DIAGNOSED)
+    judged_share = round(min(1, len(verdicts) / sampled), 4) if sampled else None
+    return Misses(verdicts, failed, read.latest(database, "processes", time), judged_share)
 
 
 def baseline(database: Database, time: TimeRange) -> tuple[list[Sketched], int]:

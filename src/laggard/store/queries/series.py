@@ -2,60 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from laggard.records.rows import TABLES
+from laggard.records import Json
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
+from laggard.records.throttle import throttle_reasons
 from laggard.records.verdicts import DIVIDED
 from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.queries import rollups
 from laggard.store.queries.fragments import bucket_of
 from laggard.store.read import Rows
-
-
-class Series(NamedTuple):
-    """The rows of one table by time bucket and `keys`."""
-
-    keys: tuple[str, ...]
-    percentiles: dict[str, str]  # Each becomes <name>_p50_ms and <name>_p99_ms.
-    figures: dict[str, str]
-    condition: str = "1"
-
-
-SERIES = {
-    "requests": Series((), {"ttft": "ttft_ms", "e2e": "e2e_ms"}, {"requests": "count()"}, "outcome = 'completed'"),
-    "gpus": Series(
-        ("uuid",),
-        {},
-        {
-            "sm_clock_mhz": "min(sm_clock_mhz)",
-            "temperature_c": "max(temperature_c)",
-            "power_w": "max(power_w)",
-            "utilization_percent": "avg(utilization_percent)",
-            "memory_used_bytes": "max(memory_used_bytes)",
-            "throttle_mask": "groupBitOr(throttle_mask)",
-        },
-    ),
-}
-
-
-def series(
-    database: Database, table: str, time: TimeRange, selection: Selection, bucket_ns: int
-) -> list[dict[str, Any]]:
-    keys, percentiles, figures, condition = SERIES[table]
-    size, rows = read.size(database, table, time), read.chosen(table, time, selection).only(condition)
-    columns = {"t_ns": bucket_of(TABLES[table].time, bucket_ns)} | {key: key for key in keys}
-    grouped = ", ".join(columns.values())
-    for name, value in percentiles.items():
-        both = estimators.several((0.5, 0.99), value, size)
-        for position, level in enumerate(("p50", "p99"), start=1):
-            columns[f"{name}_{level}_ms"] = f"if(count({value}) > 0, {both}[{position}], NULL)"
-    columns |= figures
-    found = rows.query(database, ", ".join(columns.values()), f"GROUP BY {grouped} ORDER BY {grouped}")
-    return [dict(zip(columns, row, strict=True)) for row in found]
-
-
-COMPLETED = "outcome = 'completed'"
 
 
 class Bucket(NamedTuple):
@@ -72,8 +28,29 @@ class Slowest(NamedTuple):
     cause_ms: dict[str, float]
 
 
-def completed(time: TimeRange, selection: Selection) -> Rows:
-    return read.chosen("requests", time, selection).completed()
+def request_points(database: Database, time: TimeRange, selection: Selection, bucket_s: int) -> list[Json]:
+    size, columns = read.size(database, "requests", time), {"t_ns": bucket_of("end_ns", bucket_s * 10**9)}
+    for metric in ("ttft", "e2e"):
+        both = estimators.several((0.5, 0.99), f"{metric}_ms", size)
+        for position, level in enumerate(("p50", "p99"), start=1):
+            columns[f"{metric}_{level}_ms"] = f"if(count({metric}_ms) > 0, {both}[{position}], NULL)"
+    completed = read.chosen("requests", time, selection).completed()
+    return completed.named(database, columns | {"requests": "count()"}, "GROUP BY 1 ORDER BY 1")
+
+
+def gpu_points(database: Database, time: TimeRange, bucket_s: int) -> list[Json]:
+    columns = {
+        "t_ns": bucket_of("t_ns", bucket_s * 10**9),
+        "uuid": "uuid",
+        "sm_clock_mhz": "min(sm_clock_mhz)",
+        "temperature_c": "max(temperature_c)",
+        "power_w": "max(power_w)",
+        "utilization_percent": "avg(utilization_percent)",
+        "memory_used_bytes": "max(memory_used_bytes)",
+        "throttle_reasons": "groupBitOr(throttle_mask)",
+    }
+    points = read.chosen("gpus", time).named(database, columns, "GROUP BY 1, 2 ORDER BY 1, 2")
+    return [point | {"throttle_reasons": throttle_reasons(point["throttle_reasons"])} for point in points]
 
 
 def sketches(database: Database, rows: Rows, column: str, bucket_s: int) -> list[Bucket]:
