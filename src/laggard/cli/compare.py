@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from laggard.cli.files.findings import timings_of_files
 from laggard.cli.files.opening import open_files
-from laggard.cli.files.timings import timings_of_files
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, incomplete, is_url, wait_until_stored
 from laggard.cli.terminal import paragraphs, plain, say, table, wrapped

@@ -28,8 +28,8 @@ def whatif(args: argparse.Namespace) -> int:
 
 
 def _of_files(args: argparse.Namespace) -> WhatIf:
+    from laggard.cli.files.findings import timings_of_files
     from laggard.cli.files.opening import open_files
-    from laggard.cli.files.timings import timings_of_files
     from laggard.records.summary import ALL_UP_TO
     from laggard.reports.timings.table import IN_MEMORY
     from laggard.reports.whatif import needs_verdicts, parse_asked, what_if

@@ -1,24 +1,34 @@
-"""Reads a command's files into a report."""
+"""Reads a command's files into a report or into timings, with verdicts on all requests or on a sample."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 from laggard.cli.files.opening import Files
 from laggard.diagnosis import story
+from laggard.diagnosis.blocks import RecordBlock
+from laggard.files.file import Progress
 from laggard.files.load import describe_files
 from laggard.records.answers.request import Explanation
-from laggard.records.rows import TABLES
-from laggard.records.summary import Summary, TimeRange
+from laggard.records.outcomes import lost_requests
+from laggard.records.rows import TABLES, Request, Verdict
+from laggard.records.selection import Selection
+from laggard.records.summary import ALL_UP_TO, Summary, TimeRange
 from laggard.reports.of_files.columns import Scratch
 from laggard.reports.of_files.summary import SummaryTally, report_of_files, verdicts_on
 from laggard.reports.of_files.tallies import gpus_over_time, requests_over_time
 from laggard.reports.page import Findings
 from laggard.reports.report import reword_finding
-from laggard.reports.sample import Sampler
+from laggard.reports.sample import SLOWEST_KEPT, Sampler, Weights, compact, tail_and_sample, thinned
+from laggard.reports.timings.gather import Gatherer
+from laggard.reports.timings.table import Limits, Timings
 from laggard.reports.wording import SLOWEST_TOLD
 
 RUN_VERDICTS = 4000  # Of a run that spans several blocks.
 _ONLY_GPUS = "These files hold GPU readings and no requests; add the run's result file for latency."
+RECORDED_GAPS = 150_000  # Comparing takes 200 bytes for each, so more would be most of a recording's memory.
+_DETAIL = [each.name for each in fields(Verdict) if each.name.startswith(("cause_", "behind", "culprit_"))]
+_NO_DETAIL: dict[str, Any] = {name: [] for name in _DETAIL if name != "cause_ms"}
 
 
 def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
@@ -34,11 +44,10 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
             if (picked := sampler.pick(unjudged)) is None:
                 picked = []
                 pooled.let_last_verdicts_stand_for(len(unjudged))
-            weights = {(request.end_ns, request.id): weight for request, weight in picked}
             # The count of lines says more of a large log than the count within one block's sample.
             progress = files.progress if len(picked) == sampler.seen else lambda _: None
-            verdicts = stored + verdicts_on(evidence, [request for request, _ in picked], progress)
-            chosen = replace(chosen, verdicts=sorted(verdicts, key=TABLES["verdicts"].identity))
+            verdicts, weights = _judged(evidence, stored, picked, progress)
+            chosen = replace(chosen, verdicts=verdicts)
             pooled.add(chosen, weights)
             if runs.names and files.run is None:
                 for name, part in runs.split(chosen).items():
@@ -58,3 +67,44 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
 def _slowest(summary: Summary) -> list[Explanation]:
     verdicts = sorted((verdict for verdict, _ in summary.verdicts), key=lambda each: (-each.latency_ms, each.id))
     return [story.explain(verdict) for verdict in verdicts[:SLOWEST_TOLD] if verdict.latency_ms]
+
+
+def timings_of_files(
+    files: Files, time: TimeRange, selection: Selection, limits: Limits, diagnose_up_to: int, in_detail: bool = False
+) -> tuple[Timings, list[tuple[Verdict, int]]]:
+    """Past `diagnose_up_to` requests without a verdict, only the tail and a sample are diagnosed. With 0, none is.
+
+    Unless `in_detail`, a verdict keeps only its times and those of its causes.
+    """
+    if files.inputs.folders:
+        limits = limits._replace(gaps=min(limits.gaps, RECORDED_GAPS))
+    gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
+    dropped = 0
+    for evidence, chosen in files._replace(selection=selection).parts(time):
+        dropped += lost_requests(chosen.drops)
+        # A collector compares the sketches of gaps, and its export must come to the same verdict.
+        gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
+        completed = [request for request in chosen.requests if request.outcome == "completed"]
+        if not (diagnose_up_to and completed):
+            continue
+        stored, unjudged = evidence.stored_verdicts(completed)
+        seen += len(unjudged)
+        picked = [(request, 1) for request in unjudged]
+        if unjudged and seen > diagnose_up_to:
+            picked = tail_and_sample(unjudged, SLOWEST_KEPT // 2)
+        if len(verdicts) > ALL_UP_TO:
+            verdicts = thinned(verdicts, ALL_UP_TO)
+        judged, weights = _judged(evidence, stored, picked, files.progress)
+        judged = judged if in_detail else [replace(verdict, **_NO_DETAIL) for verdict in judged]
+        verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
+    files.say_notes()
+    return replace(gatherer.timings(), dropped=dropped), verdicts
+
+
+def _judged(
+    block: RecordBlock, stored: list[Verdict], picked: list[tuple[Request, int]], progress: Progress
+) -> tuple[list[Verdict], Weights]:
+    """The stored verdicts and new ones on the picked requests, in order."""
+    verdicts = stored + verdicts_on(block, [request for request, _ in picked], progress)
+    weights = {(request.end_ns, request.id): weight for request, weight in picked}
+    return sorted(verdicts, key=TABLES["verdicts"].identity), weights
