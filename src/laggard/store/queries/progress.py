@@ -51,13 +51,15 @@ def note_joined(database: Database, joined: Joined) -> None:
     notes.put(database, _NOTE, json.dumps(joined))
 
 
-def of_sources(database: Database, now_ns: int, replica: str = "") -> list[Progress]:
+def of_sources(
+    database: Database, now_ns: int, replica: str = "", heard_within_ns: int = FORGOTTEN_AFTER_NS
+) -> list[Progress]:
     """Those that may have more to tell, of that replica if one is named."""
-    now_s, known = database.now_s(), agents(database)
+    now_s, known = database.now_s(), agents(database, heard_within_ns)
     live = [agent for agent in known if not agent.stopping]
     if replica and live:
         sql = (
-            f"SELECT DISTINCT host FROM processes_rows WHERE stored > {now_s - FORGOTTEN_AFTER_NS // SECOND} "
+            f"SELECT DISTINCT host FROM processes_rows WHERE stored > {now_s - heard_within_ns // SECOND} "
             f"AND (replica = {{replica:String}} OR process = '{PROXY}')"
         )
         hosts = {host for (host,) in database.rows(sql, replica=replica)}
