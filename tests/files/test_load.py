@@ -14,7 +14,7 @@ import pytest
 
 from laggard.cli.demo.player import RECORDING
 from laggard.cli.files.opening import parse_zone
-from laggard.files import inputs, readers
+from laggard.files import inputs
 from laggard.files.file import Reader
 from laggard.records.rows import Request, Trace
 
@@ -168,7 +168,7 @@ def test_a_summary_beside_requests_is_only_a_note(cli, here):
 
 def test_rows_out_of_bounds_are_skipped_counted_and_shown(cli, monkeypatch):
     rows = [Request("good", 5, 9), Request("back", 9, 5), Trace("back", 5), Request("x", 5, 9, output_tokens=-1)]
-    monkeypatch.setattr(readers, "READERS", [Reader("made up", lambda _: True, lambda _: iter(rows))])
+    monkeypatch.setattr(inputs, "READERS", [Reader("made up", lambda _: True, lambda _: iter(rows))])
     report = cli("report", "log.csv", "--json").json()
     assert (report["requests"], report["skipped"], report["files"][0]["rows"]) == (1, 2, 1)
     assert [each["first"] for each in report["files"][0]["skipped"]["reasons"]] == ["row 2", "row 3"]

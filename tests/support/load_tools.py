@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 from laggard.files.file import File, Options
-from laggard.files.readers import reader_of
+from laggard.files.inputs import reader_of
 from laggard.records.latency import measure
 from laggard.records.rows import Request, Trace
 

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
 from laggard.alerts.alerter import alerting, shared_alerts
-from laggard.collector.api.questions import Questions
+from laggard.collector.api.routes import Questions
 from laggard.collector.api.server import Readiness, Server
 from laggard.collector.ingest import Ingest, Intake, tune_interpreter
 from laggard.collector.joining.joiner import Joiner

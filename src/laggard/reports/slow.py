@@ -65,7 +65,7 @@ def in_context(database: Database, request: Request) -> RequestInContext:
         gaps = gaps_by_size(request)
     return {
         **describe_trace(request, None, verdict),
-        "kept": trace and trace.reason,
+        "kept": trace.reason if trace else None,
         "stretches": stretches(request, verdict) if verdict else [],
         "gaps": gaps,
         "typical": _typical(database, request),

@@ -76,7 +76,7 @@ class Client:
         self._opener()
 
     def get(self, question: str, **parameters: object) -> Any:
-        """One of the routes under /api/v1, whose types are in `records.answers`. A parameter that is None is left out."""
+        """One of the routes under /api/v1, whose types are in `records.answers`. Parameters of None are left out."""
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
         return self._call(urllib.request.Request(f"{self.url}/api/v1/{question}?{query}"), "read")
 

@@ -173,7 +173,8 @@ def checked(row_type: type[Row], values: dict[str, Any]) -> Row:
     except msgspec.ValidationError as error:
         raise BadRow(str(error)) from None
     row: Row = _maker(row_type)(*msgspec.structs.astuple(twin))
-    return _clean(consistent(row))
+    clean_rows([consistent(row)])
+    return row
 
 
 def bounded(row: Row) -> Row:
@@ -182,11 +183,7 @@ def bounded(row: Row) -> Row:
         msgspec.convert(row, _bounded_twin(typing.cast(Any, type(row))), from_attributes=True)
     except msgspec.ValidationError as error:
         raise BadRow(str(error)) from None
-    return _clean(consistent(row))
-
-
-def _clean(row: Row) -> Row:
-    clean_rows([row])
+    clean_rows([consistent(row)])
     return row
 
 

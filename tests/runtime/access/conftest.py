@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from laggard.collector.api.questions import Questions
+from laggard.collector.api.routes import Questions
 from laggard.collector.api.server import Server
 from laggard.collector.otlp import Receiver, grpc_server
 from laggard.runtime.config.settings import Settings

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from laggard.collector import otlp
-from laggard.collector.api import questions
+from laggard.collector.api import routes
 from laggard.collector.api.routes import QUESTIONS
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.selection import MAX_LABEL_FILTERS
@@ -26,7 +26,7 @@ def connect(collector, sent=b""):
 def test_too_many_questions_are_refused_while_writes_go_on(serve, monkeypatch):
     release = threading.Event()
     monkeypatch.setitem(QUESTIONS, "report", lambda *_: release.wait(30))
-    collector, calls = serve(), questions.MAX_QUESTIONS + 3
+    collector, calls = serve(), routes.MAX_QUESTIONS + 3
     with ThreadPoolExecutor(calls) as threads:
         answers = as_completed([threads.submit(collector.ask, "GET", "/api/v1/report") for _ in range(calls)])
         refused = [next(answers).result() for _ in range(3)]

@@ -1,11 +1,17 @@
-"""The read routes under /api/v1: each checks its parameters and asks one report."""
+"""The read routes under /api/v1. Each checks its parameters and asks one report, a few at a time."""
 
+import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
+from laggard.alerts.alerter import Snapshot
+from laggard.collector.otlp import BUSY
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
 from laggard.records.answers.changes import Comparison, WhatIf
@@ -29,6 +35,7 @@ from laggard.reports.timings.table import PORTABLE, QUICK, Limits, Timings, pack
 from laggard.reports.whatif import needs_verdicts, parse_asked, what_if
 from laggard.runtime import units
 from laggard.runtime.config.objectives import parse_objective
+from laggard.runtime.config.settings import Settings
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries import slow
@@ -38,6 +45,8 @@ from laggard.store.queries.verdicts import weighted_sample
 Query = Mapping[str, str]
 MAX_VERDICTS = 10_000
 MAX_LIST = 1000
+READERS = 4
+MAX_QUESTIONS = 32  # Being answered, or waiting to be.
 
 
 def _number(query: Query, name: str, most: int = 2**63 - 1) -> int | None:
@@ -159,3 +168,42 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     "compare": _compare,
     "whatif": _whatif,
 }
+
+
+class Questions:
+    def __init__(self, settings: Settings, database: Database, alerts: Snapshot) -> None:
+        self._settings, self._database, self._alerts = settings, database, alerts
+        self._readers = ThreadPoolExecutor(READERS, "reader")
+        self._questions = 0
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/api/v1/alerts", self._answer_alerts),
+            web.get(f"/api/v1/{{question:{'|'.join(QUESTIONS)}}}", self._answer),
+        ]
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+
+    async def _answer_alerts(self, request: web.Request) -> web.Response:
+        if not self._settings.evaluates:  # Then they are read from the store.
+            return await self._answer_in_turn(request, self._alerts)
+        return web.Response(body=msgspec.json.encode(self._alerts()), content_type="application/json")
+
+    async def _answer(self, request: web.Request) -> web.Response:
+        question = QUESTIONS[request.match_info["question"]]
+        return await self._answer_in_turn(request, partial(question, self._database, request.query))
+
+    async def _answer_in_turn(self, request: web.Request, ask: Callable[[], object]) -> web.Response:
+        def answer() -> bytes:
+            gone = request.transport is None  # It gave up while it waited.
+            return b"" if gone else msgspec.json.encode(ask())
+
+        if self._questions >= MAX_QUESTIONS:
+            raise web.HTTPServiceUnavailable(text=BUSY, headers={"Retry-After": "1"})
+        self._questions += 1
+        try:
+            body = await asyncio.wrap_future(self._readers.submit(answer))
+        finally:
+            self._questions -= 1
+        return web.Response(body=body, content_type="application/json")
