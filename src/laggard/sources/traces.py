@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from laggard.records.rows import Records, Request
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.app import conventions as says
+from laggard.sources.app import conventions
 from laggard.sources.app.calls import find_calls, request_of
 from laggard.sources.app.flow import find_flows
 from laggard.sources.app.tree import Tree, roots_of
@@ -85,10 +85,10 @@ def read_app(spans: list[Span], served: list[Request], rules: FlowRules, closed:
     """
     tree = Tree(spans)
     calls = [(call, request_of(call, tree)) for call in find_calls(tree, served)]
-    routes = {span.span_id: says.route_of(root) for root in tree.roots for span in tree.below(root)[1:]}
+    routes = {span.span_id: conventions.route_of(root) for root in tree.roots for span in tree.below(root)[1:]}
     for call, row in calls:
         last = call[-1].span
-        row.route = routes.get(last.span_id) or says.text("route", last)
+        row.route = routes.get(last.span_id) or conventions.text("route", last)
     return Records(
         requests=[row for _, row in calls if closed or row.outcome == "completed"],
         flows=find_flows(tree, calls, served, rules) if closed and tree.roots else [],

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from laggard.records.rows import Request
-from laggard.sources.app import conventions as says
+from laggard.sources.app import conventions
 from laggard.sources.app.tree import ENTRIES, Tree
 from laggard.sources.spans import Kind, Span
 
@@ -37,32 +37,37 @@ def find_calls(tree: Tree, served: list[Request]) -> list[Call]:
     ]
     scopes, peers = _scopes(tree), defaultdict(list)
     for attempt in sorted(attempts, key=lambda attempt: (attempt.span.start_ns, attempt.span.span_id)):
-        peers[scopes[attempt.span.span_id], says.embeds(attempt.span)].append(attempt)
+        peers[scopes[attempt.span.span_id], conventions.embeds(attempt.span)].append(attempt)
     return [call for group in peers.values() for call in _fold(group)]
 
 
 def ended_early(span: Span, row: Request) -> bool:
     """An HTTP client's span often ends at the headers, while the engine streams on."""
     shorter = span.end_ns - span.start_ns < (row.end_ns - row.start_ns) * (1 - _CLOCK_DRIFT)
-    return shorter and span.kind == Kind.CLIENT and says.outcome(span) == "completed"
+    return shorter and span.kind == Kind.CLIENT and conventions.outcome(span) == "completed"
 
 
 def _model_attempts(tree: Tree) -> list[CallSpans]:
-    models = [span for span in tree.order if says.calls_model(span)]
+    models = [span for span in tree.order if conventions.calls_model(span)]
     nested = tree.count(models)
     innermost = {span.span_id for span in models if nested[span.span_id] == 1}
-    answers = tree.count(span for span in models if span.span_id in innermost and says.outcome(span) == "completed")
-    tools, embeddings = tree.count(filter(says.fetches, tree.order)), tree.count(filter(says.embeds, models))
+    answers = tree.count(
+        span for span in models if span.span_id in innermost and conventions.outcome(span) == "completed"
+    )
+    tools, embeddings = (
+        tree.count(filter(conventions.fetches, tree.order)),
+        tree.count(filter(conventions.embeds, models)),
+    )
 
     def only_wraps(span: Span) -> bool:
         """A chain may name its model too, but it has more in it than one call."""
         key = span.span_id
-        if span.kind in ENTRIES or answers[key] > 1 or tools[key] or (embeddings[key] and not says.embeds(span)):
+        if span.kind in ENTRIES or answers[key] > 1 or tools[key] or (embeddings[key] and not conventions.embeds(span)):
             return False
         return all(nested[child.span_id] for child in tree.children[key])
 
     outer_ids = innermost | {span.span_id for span in models if only_wraps(span)}
-    http = {span.span_id for span in tree.order if span.kind == Kind.CLIENT and says.text("method", span)}
+    http = {span.span_id for span in tree.order if span.kind == Kind.CLIENT and conventions.text("method", span)}
     attempts = []
     for top in (span for span in tree.order if span.span_id not in tree.parent):
         for outer in tree.outermost(top, outer_ids):
@@ -71,15 +76,15 @@ def _model_attempts(tree: Tree) -> list[CallSpans]:
             layers = [inner[-1]]
             while layers[-1] is not outer:
                 layers.append(tree.parent[layers[-1].span_id])
-            attempts.append(CallSpans([span for span in reversed(layers) if says.calls_model(span)], sends))
+            attempts.append(CallSpans([span for span in reversed(layers) if conventions.calls_model(span)], sends))
     return attempts
 
 
 def _tries(around: Span, spans: list[Span]) -> list[Span]:
     """The span that answered, or else the last, after those that had failed by the time it began."""
-    answered = [span for span in spans if says.outcome(span) == says.outcome(around) == "completed"]
+    answered = [span for span in spans if conventions.outcome(span) == conventions.outcome(around) == "completed"]
     last = (answered or spans)[-1:]
-    failed = [span for span in spans if span is not last[0] and says.outcome(span) != "completed"]
+    failed = [span for span in spans if span is not last[0] and conventions.outcome(span) != "completed"]
     return [span for span in failed if span.end_ns <= last[0].start_ns] + last
 
 
@@ -90,12 +95,14 @@ def _plain_callers(tree: Tree, served: list[Request], attempts: list[CallSpans])
         for row in served
         if (span := tree.by_id.get(row.parent_span_id)) and span.kind == Kind.CLIENT and not ended_early(span, row)
     }
-    alike = {(span.parent_id, span.name, says.address(span)) for span in callers.values()}
+    alike = {(span.parent_id, span.name, conventions.address(span)) for span in callers.values()}
     found = [
         span
         for span in tree.order
         if span.span_id in callers
-        or ((span.parent_id, span.name, says.address(span)) in alike and says.outcome(span) != "completed")
+        or (
+            (span.parent_id, span.name, conventions.address(span)) in alike and conventions.outcome(span) != "completed"
+        )
     ]
     within = tree.count([*found, *(attempt.span for attempt in attempts)])
     return (span for span in found if within[span.span_id] == 1)
@@ -107,14 +114,16 @@ def _scopes(tree: Tree) -> dict[str, str]:
     wrapped = set()
     for span in tree.order:
         scopes[span.span_id] = scopes[span.parent_id] if span.parent_id in wrapped else span.parent_id
-        if span.parent_id in wrapped or (span.parent_id and span.kind not in ENTRIES and says.named_as_retry(span)):
+        if span.parent_id in wrapped or (
+            span.parent_id and span.kind not in ENTRIES and conventions.named_as_retry(span)
+        ):
             wrapped.add(span.span_id)
     return scopes
 
 
 def _fold(attempts: list[CallSpans]) -> list[Call]:
     """`attempts` are in order of their start. Each takes up the call that has waited longest since it failed."""
-    answered_ns = sorted(each.span.end_ns for each in attempts if says.outcome(each.span) == "completed")
+    answered_ns = sorted(each.span.end_ns for each in attempts if conventions.outcome(each.span) == "completed")
     calls: list[Call] = []
     failed: list[tuple[int, int]] = []
     for attempt in attempts:
@@ -126,7 +135,7 @@ def _fold(attempts: list[CallSpans]) -> list[Call]:
             index = len(calls)
             calls.append([])
         calls[index].append(attempt)
-        if says.outcome(attempt.span) != "completed":
+        if conventions.outcome(attempt.span) != "completed":
             heapq.heappush(failed, (attempt.span.end_ns, index))
     return calls
 
@@ -135,8 +144,8 @@ def _follows(attempt: CallSpans, failure: CallSpans, answered_ns: list[int]) -> 
     """Once a parallel call has answered, the next may be a new step; only an error sent again is then a retry."""
     if bisect_right(answered_ns, attempt.span.start_ns) == bisect_right(answered_ns, failure.span.start_ns):
         return True
-    same_model = says.text("model", *attempt.layers) == says.text("model", *failure.layers)
-    return same_model and says.outcome(failure.span) == "failed"
+    same_model = conventions.text("model", *attempt.layers) == conventions.text("model", *failure.layers)
+    return same_model and conventions.outcome(failure.span) == "failed"
 
 
 def request_of(call: Call, tree: Tree) -> Request:
@@ -145,28 +154,28 @@ def request_of(call: Call, tree: Tree) -> Request:
     span, sent = last.span, last.sends[-1]
     told = (*last.layers, sent)
     row = Request(
-        id=says.text("response_id", *reversed(last.layers)) or last.layers[-1].span_id,
+        id=conventions.text("response_id", *reversed(last.layers)) or last.layers[-1].span_id,
         start_ns=call[0].span.start_ns,
         end_ns=span.end_ns,
-        outcome=says.outcome(span),
+        outcome=conventions.outcome(span),
         observer="client",
         sources=["app"],
-        replica=says.address(*reversed(last.layers), sent) or says.text("provider", *told),
-        model=says.text("model", *reversed(last.layers)),
+        replica=conventions.address(*reversed(last.layers), sent) or conventions.text("provider", *told),
+        model=conventions.text("model", *reversed(last.layers)),
         trace_id=span.trace_id,
         parent_span_id=span.parent_id,
         span_ids=[each.span_id for attempt in call for each in tree.below(attempt.span)],
-        http_status=says.whole("http_status", *told),
-        request_bytes=says.whole("request_bytes", *told),
-        prompt_tokens=says.whole("prompt_tokens", *told),
-        output_tokens=says.whole("output_tokens", *told),
-        cached_tokens=says.whole("cached_tokens", *told),
-        max_tokens=says.whole("max_tokens", *told),
+        http_status=conventions.whole("http_status", *told),
+        request_bytes=conventions.whole("request_bytes", *told),
+        prompt_tokens=conventions.whole("prompt_tokens", *told),
+        output_tokens=conventions.whole("output_tokens", *told),
+        cached_tokens=conventions.whole("cached_tokens", *told),
+        max_tokens=conventions.whole("max_tokens", *told),
     )
     if row.outcome == "completed":
-        row.finish_reason = says.finish_reason(*told)
+        row.finish_reason = conventions.finish_reason(*told)
     else:
-        row.finish_reason = says.text("error", *told) or "error"
+        row.finish_reason = conventions.text("error", *told) or "error"
     if row.cached_tokens and row.prompt_tokens is not None and row.cached_tokens > row.prompt_tokens:
         row.prompt_tokens += row.cached_tokens  # Anthropic's count leaves the cached ones out.
     _note_attempts(row, call)
@@ -182,12 +191,12 @@ def _note_attempts(row: Request, call: Call) -> None:
     began_ns = last.sends[-1].start_ns if len(last.sends) > 1 else last.span.start_ns
     row.attempts, row.attempt_ns = len(sends), min(max(began_ns, last.span.start_ns), row.end_ns)
     told = (failed, *reversed(before.layers))
-    address, model = says.address(*told), says.text("model", *told)
+    address, model = conventions.address(*told), conventions.text("model", *told)
     only_the_model_changed = address == row.replica and model not in ("", row.model)
-    row.failed_upstream = model if only_the_model_changed else address or model or says.text("provider", *told)
+    row.failed_upstream = model if only_the_model_changed else address or model or conventions.text("provider", *told)
 
 
 def _first_chunk_ns(attempt: CallSpans, since_ns: int) -> int | None:
     """Another service's spans are on another clock, and the user did not see what they saw."""
-    times = [says.first_chunk_ns(span) for span in attempt.layers if span.service == attempt.span.service]
+    times = [conventions.first_chunk_ns(span) for span in attempt.layers if span.service == attempt.span.service]
     return next((t_ns for t_ns in times if t_ns is not None and since_ns <= t_ns <= attempt.span.end_ns), None)

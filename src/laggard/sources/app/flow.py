@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from laggard.records.rows import Flow, Request
 from laggard.runtime.config.flow_rules import FLOW_PHASES, PHASE_ATTRIBUTE, TOTAL, UNATTRIBUTED, FlowRules, respelled
-from laggard.sources.app import conventions as says
+from laggard.sources.app import conventions
 from laggard.sources.app.calls import Call, CallSpans, ended_early
 from laggard.sources.app.tree import Piece, Tree, critical_path
 from laggard.sources.spans import Span
@@ -41,7 +41,7 @@ def _span_phases(tree: Tree, calls: list[Call], rules: FlowRules) -> dict[str, _
     """By attribute, else by rule, else by convention. An unclaimed call is `generation`, for `_divide` to split."""
     attempts = {attempt.span.span_id for call in calls for attempt in call}
     first_attempts = tree.count(call[0].span for call in calls)
-    answers = tree.count(call[-1].span for call in calls if not says.embeds(call[-1].span))
+    answers = tree.count(call[-1].span for call in calls if not conventions.embeds(call[-1].span))
     phases: dict[str, _SpanPhase] = {}
     passed_on: dict[str, _SpanPhase] = {}
     in_call: set[str] = set()
@@ -53,13 +53,13 @@ def _span_phases(tree: Tree, calls: list[Call], rules: FlowRules) -> dict[str, _
         top = top if parent else key
         if key in attempts or (parent and parent.span_id in in_call):
             in_call.add(key)
-        part_of_call = key in in_call and not says.fetches(span)
+        part_of_call = key in in_call and not conventions.fetches(span)
         guess = _guess(span, bool(first_attempts[key])) if parent and not part_of_call else None
         own, encloses = above, False
         if stated := _stated_phase(span, rules):
             own = _SpanPhase(stated, stated=True)
         elif key in attempts and open_to_guess:
-            own = _SpanPhase("context" if says.embeds(span) else "generation")
+            own = _SpanPhase("context" if conventions.embeds(span) else "generation")
         elif guess == "fallback":
             own = _SpanPhase(guess)
         elif guess and open_to_guess:
@@ -72,11 +72,11 @@ def _span_phases(tree: Tree, calls: list[Call], rules: FlowRules) -> dict[str, _
 
 def _guess(span: Span, begins_call: bool) -> str | None:
     """A retry wrapper, or a `generate` around a call, is there on good days too, and says nothing of its own time."""
-    if says.named_as_retry(span):
+    if conventions.named_as_retry(span):
         return None if begins_call else "fallback"
-    if says.fetches(span) or says.text("database", span):
+    if conventions.fetches(span) or conventions.text("database", span):
         return "context"
-    words = says.words(span.name) | says.words(says.text("operation", span))
+    words = conventions.words(span.name) | conventions.words(conventions.text("operation", span))
     phase = next((phase for phase, known in _PHASE_WORDS.items() if known & words), None)
     return None if phase == "generation" and begins_call else phase
 
@@ -176,14 +176,14 @@ def _phase(piece: Piece, own: _SpanPhase, owner: _TimedCall | None, retrying: bo
 
 
 def _flow(root: Span, spent_ns: Counter[str], request_ids: list[str], rules: FlowRules) -> Flow:
-    route = says.route_of(root)
+    route = conventions.route_of(root)
     budgets_ms = rules.budgets_of(route)
     phases = [phase for phase in (*FLOW_PHASES, UNATTRIBUTED) if spent_ns[phase]]
     return Flow(
         id=root.trace_id,
         start_ns=root.start_ns,
         end_ns=root.end_ns,
-        outcome=says.outcome(root),
+        outcome=conventions.outcome(root),
         service=root.service,
         route=route,
         phases=phases,
