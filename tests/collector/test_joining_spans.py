@@ -91,6 +91,6 @@ def test_a_trace_or_entry_that_cannot_be_read_is_counted_and_holds_up_nothing(da
         return 1 / 0 if spans[0].name == "poison" else real(spans, *more)
 
     monkeypatch.setattr(traces, "read_trace", read_trace)
-    inbox.keep(database, [inbox.StoredSpan(1, "odd", "01", "7")])
+    inbox.keep_spans(database, [inbox.StoredSpan(1, "odd", "01", "7")])
     take(database, [apart(span("poison", 0, 1)), vllm_span()])
     assert (len(rows(database)), sum(drop.count for drop in rows(database, "drops"))) == (1, 2)

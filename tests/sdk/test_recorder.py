@@ -27,7 +27,7 @@ def test_the_public_names():
     assert laggard.sdk.__all__ == ["Rank", "Recorder", "Request", "Scheduler", "Step"]
     assert public(recorder) == {
         *("close", "dropped", "on", "rank", "request", "step", "watch_loop"),
-        *("crashed", "describe", "failed", "not_visible", "scheduler"),
+        *("crashed", "describe", "failed", "not_visible", "scheduler", "waited"),
     }
     assert public(recorder.scheduler()) == {"begin", "name", "prefilling", "queued"}
     assert public(recorder.rank(0)) == {
