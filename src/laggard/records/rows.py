@@ -271,6 +271,7 @@ class Process:
     not_visible: list[str] = field(default_factory=list)
     recording: str = ""  # Set when this is a recording played back, to say what of.
     ended: str = ""  # On its last row, once it is gone: one of `records.endings`.
+    paused: bool = False  # Its scheduler was told to pause or to sleep, so it takes no steps.
 
 
 @dataclass(slots=True)

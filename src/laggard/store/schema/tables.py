@@ -191,6 +191,7 @@ _PROCESS = {
     NAME: "process replica host gpu engine version model device recording ended",
     INT_OR_NULL: "pid rank",
     RISING_OR_NULL: "started_ns",
+    FLAG: "paused",
     PAIRS: "settings",
     NAMES: "not_visible",
 }
