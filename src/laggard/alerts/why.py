@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from laggard.alerts.judgements import GIVEN_UP_AFTER_NS, Ask, Trouble, percent
+from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, Ask, Trouble, percent
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
 from laggard.records.answers.report import TailAnalysis, with_basis
@@ -18,8 +18,10 @@ from laggard.reports.health import behind
 from laggard.reports.tail.causes import describe_tail
 from laggard.reports.wording import behind_sentence, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
+from laggard.runtime.units import lasting
 from laggard.store.database import Database
-from laggard.store.queries.alerts import slowest
+from laggard.store.queries.alerts import held_by_pauses, slowest
+from laggard.store.queries.alerts_engines import Paused
 from laggard.store.queries.progress import of_sources
 from laggard.store.queries.summary import summarize_tail
 
@@ -38,15 +40,18 @@ class AlertMaker:
 
     def make(self, name: str, trouble: Trouble, now_ns: int) -> Alert | None:
         """None if its slow requests are history or a recording."""
-        if trouble.metric:
+        if metric := trouble.metric:
             time = trouble.time._replace(start_ns=max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS))
             with _or_without("a slow request"):
-                slow = self.ask(slowest, time, trouble.selection, trouble.metric)
+                slow = self.ask(slowest, time, trouble.selection, metric)
                 live = [request for request in slow if request.live]
                 if 2 * len(live) < len(slow):
                     return None
                 if live:
                     trouble = replace(trouble, request=(live[0].id, live[0].end_ns))
+            with _or_without("saying whether an engine is paused"):
+                if held := self.ask(held_by_pauses, time, trouble.selection, metric, trouble.cause == FAILED):
+                    trouble = _with_pause(trouble, held)
             if not trouble.cause:
                 trouble = replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
                 with _or_without("its cause"):
@@ -86,6 +91,20 @@ def _or_without(what: str) -> Iterator[None]:
 def tail_report(database: Database, time: TimeRange, selection: Selection) -> TailAnalysis:
     """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
     return describe_tail(summarize_tail(database, time, selection))
+
+
+def _with_pause(trouble: Trouble, held: list[Paused]) -> Trouble:
+    pause = max(held, key=held.count)
+    state = f"was paused or asleep for {lasting(pause.time.end_ns - pause.time.start_ns)}"
+    words = f"Replica {pause.replica} {state if pause.is_over else 'is paused or asleep'}, while requests came to it."
+    advice = "Take a replica out of service before it is paused."
+    return replace(
+        trouble,
+        description=f"{words} {trouble.description}".strip(),
+        cause="engine_paused",
+        culprit=", ".join(f"replica {name}" for name in sorted({each.replica for each in held})),
+        advice=advice if pause.is_over else f"Resume or wake the engine. {advice}",
+    )
 
 
 def _with_cause(trouble: Trouble, report: TailAnalysis) -> Trouble:

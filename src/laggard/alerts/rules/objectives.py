@@ -7,7 +7,18 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from laggard.alerts.judgements import LANDING_NS, Judgement, Labels, Lingering, Moment, Recovery, Rule, Trouble, percent
+from laggard.alerts.judgements import (
+    FAILED,
+    LANDING_NS,
+    Judgement,
+    Labels,
+    Lingering,
+    Moment,
+    Recovery,
+    Rule,
+    Trouble,
+    percent,
+)
 from laggard.alerts.rules.late import LATE_NS, CountsOf, allowing_for_late_rows
 from laggard.records.groups import grouped
 from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
@@ -75,7 +86,7 @@ def _trouble(objective: Objective, group: str, what: str, seen: Totals, time: Ti
     return replace(
         found,
         description=f"{percent(seen.failed / seen.bad)} of those that missed it failed.",
-        cause="failed_requests",
+        cause=FAILED,
         advice="The overview lists the reasons for the failures. Read the engine's log for that time.",
     )
 

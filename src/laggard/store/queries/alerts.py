@@ -17,6 +17,7 @@ from laggard.store import estimators, read
 from laggard.store.conditions import condition, stretches, within
 from laggard.store.database import Database
 from laggard.store.queries import hosts
+from laggard.store.queries.alerts_engines import HAS_MEMBERS, LiveProcess, Paused, live_processes, partly_quiet, pauses
 from laggard.store.queries.fragments import BLAMES_A_RANK, bucket_of, straggler_losses
 from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.read import Rows
@@ -83,9 +84,39 @@ def newly_stored(database: Database, objective: Objective, since_ns: int, late_n
 
 def slowest(database: Database, time: TimeRange, selection: Selection, metric: str) -> list[SlowRequest]:
     live = f"NOT imported AND sources != ['client'] AND replica NOT IN ({played_back(time).sql('replica')})"
-    order = f"ORDER BY ifNull({metric}_ms, if(outcome = 'completed', 0, e2e_ms)) DESC LIMIT {SLOWEST}"
-    rows = read.chosen("requests", time, selection).query(database, f"id, end_ns, toBool({live})", order)
+    rows = read.chosen("requests", time, selection).query(
+        database, f"id, end_ns, toBool({live})", _slowest_first(metric)
+    )
     return [SlowRequest(*row) for row in rows]
+
+
+def held_by_pauses(
+    database: Database, time: TimeRange, selection: Selection, metric: str, failed: bool
+) -> list[Paused]:
+    """The pauses that took most of the time of the slowest requests, or of the last that failed."""
+    rows = read.chosen("requests", time, selection).only("outcome = 'failed'" if failed else "1")
+    order = f"ORDER BY end_ns DESC LIMIT {SLOWEST}" if failed else _slowest_first(metric)
+    if not (worst := rows.query(database, f"replica, start_ns, end_ns, ifNull({_badness_ms(metric)}, 0)", order)):
+        return []
+    whole = time._replace(start_ns=min(start_ns for _, start_ns, *_ in worst))
+    known = pauses(database, whole, {replica for replica, *_ in worst})
+    held, balance = [], 0
+    for replica, start_ns, end_ns, bad_ms in worst:
+        own = (pause for pause in known if pause.replica == replica)
+        overlaps_ns = {pause: min(end_ns, pause.time.end_ns) - max(start_ns, pause.time.start_ns) for pause in own}
+        holding = [pause for pause, overlap_ns in overlaps_ns.items() if 2 * overlap_ns >= bad_ms * 1e6]
+        held += holding
+        # A few that were very slow outweigh those that only fill up the list.
+        balance += (1 if failed else bad_ms) * (1 if holding else -1)
+    return held if balance > 0 else []
+
+
+def _badness_ms(metric: str) -> str:
+    return f"ifNull({metric}_ms, if(outcome = 'completed', 0, e2e_ms))"
+
+
+def _slowest_first(metric: str) -> str:
+    return f"ORDER BY {_badness_ms(metric)} DESC LIMIT {SLOWEST}"
 
 
 def work(database: Database, time: TimeRange, bucket_ns: int, throttled: str) -> list[Work]:
@@ -211,8 +242,6 @@ GIVEN_UP_AFTER_MS = 3000
 MAX_GIVEN_UP = 10
 # An engine that has finished a request no longer holds it up: its client does.
 _WAITS = "(empty(engine_ids) OR last_token_ns IS NULL)"
-# A scheduler can spin on empty steps. One with members lists them at least every 2 s.
-_HAS_MEMBERS = "notEmpty(join_ids)"
 
 
 @dataclass(frozen=True)
@@ -228,6 +257,7 @@ class ReplicaHistory:
     usual_answer_ms: float | None = None  # Until the first output, or the end of a call that does not stream.
     usual_e2e_ms: float | None = None
     prefill_ms_per_token: float | None = None
+    unstepped_ns: int | None = None  # The last request that completed, and was seen in no step.
 
 
 @dataclass(frozen=True)
@@ -235,6 +265,7 @@ class Stopped:
     process: str
     from_ns: int
     until_ns: int
+    pid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -246,10 +277,17 @@ class ReplicaState:
     waiting_ns: list[int] = field(default_factory=list)  # The heartbeats at which some waited, with recording on.
     gauges: list[Gauge] = field(default_factory=list)
     stopped: list[Stopped] = field(default_factory=list)
+    pauses: list[Paused] = field(default_factory=list)
+    processes: list[LiveProcess] = field(default_factory=list)
+
+    @property
+    def resumed_ns(self) -> int:
+        """While an engine is paused, this lies ahead."""
+        return max((pause.time.end_ns for pause in self.pauses), default=0)
 
 
 def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[str]:
-    """Every replica that may hang, found cheaply."""
+    """Every replica that may hang, found cheaply. Those in which an engine still steps come last."""
 
     def last_ns(table: str, condition: str) -> dict[str, int]:
         rows = read.chosen(table, time).only(condition)
@@ -258,11 +296,14 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     busy = read.chosen("gauges", time).only("NOT imported AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0)")
     frozen = f"GROUP BY replica, kv_usage HAVING max(t_ns) - min(t_ns) >= {quiet_ns:d}"
     waiting = last_ns("running", "NOT imported")
-    for table, advanced in (("steps", _HAS_MEMBERS), ("requests", "outcome = 'completed'")):
+    for table, advanced in (("steps", HAS_MEMBERS), ("requests", "outcome = 'completed'")):
         advanced_ns = last_ns(table, advanced) if waiting else {}
         waiting = {name: t_ns for name, t_ns in waiting.items() if t_ns - advanced_ns.get(name, 0) >= quiet_ns}
     quiet = {*busy.column(database, "replica", frozen), *waiting, *last_ns("host", "state = 'T' AND NOT imported")}
-    return sorted(quiet.difference(played_back(time).column(database, "DISTINCT replica"))) if quiet else []
+    # Most of these only have an idle engine, so they take turns at being first.
+    partly = sorted(partly_quiet(database, time, quiet_ns), key=lambda name: hash((name, time.start_ns)))
+    played = played_back(time).column(database, "DISTINCT replica") if quiet or partly else []
+    return [name for name in dict.fromkeys([*sorted(quiet), *partly]) if name not in played]
 
 
 def replica_state(database: Database, time: TimeRange, replica: str) -> ReplicaState:
@@ -274,20 +315,23 @@ def replica_state(database: Database, time: TimeRange, replica: str) -> ReplicaS
     readings = gauges.records(database, f"ORDER BY t_ns DESC LIMIT 1 BY intDiv(t_ns, 1000000000) LIMIT {MAX_SECONDS}")
     history = _history(database, time, replica, proxied=any("proxy" in request.sources for request in waiting))
     stopped = _stopped(database, time, replica, history.stepped_ns)
-    return ReplicaState(history, waiting, waiting_ns, readings[::-1], stopped)
+    paused, processes = pauses(database, time, [replica]), live_processes(database, time, replica)
+    return ReplicaState(history, waiting, waiting_ns, readings[::-1], stopped, paused, processes)
 
 
 def _history(database: Database, time: TimeRange, replica: str, proxied: bool) -> ReplicaHistory:
     own = {table: read.chosen(table, time).of_replica(replica).where for table in ("requests", "steps", "processes")}
     # Joined with the engine's spans, a proxy's call takes the replica that those name.
     renamed = f" OR ({within('requests', time)} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
-    done = "outcome = 'completed'"
+    done, unseen = "outcome = 'completed'", "submitted_ns IS NOT NULL AND first_scheduled_ns IS NULL"
     answer_ms = estimators.exact(0.9, f"if({done}, if(empty(gap_bins), e2e_ms, ttft_ms), NULL)")
     e2e_ms = estimators.exact(0.9, f"if({done}, e2e_ms, NULL)")
     per_token = f"if({done} AND prompt_tokens > 0, prefill_ms / prompt_tokens, NULL)"
     sql = f"""
-        SELECT completed, stepped, last_step, started, given_up, step_ms, answer_ms, whole_ms, per_token FROM (
+        SELECT completed, stepped, last_step, started, given_up, step_ms, answer_ms, whole_ms, per_token, unstepped
+        FROM (
             SELECT maxOrNullIf(end_ns, {done}) AS completed,
+                maxOrNullIf(end_ns, {done} AND {unseen}) AS unstepped,
                 arraySlice(
                     arrayReverseSort(groupArrayIf(end_ns, NOT {done} AND e2e_ms >= {GIVEN_UP_AFTER_MS})),
                     1, {MAX_GIVEN_UP}
@@ -296,7 +340,7 @@ def _history(database: Database, time: TimeRange, replica: str, proxied: bool) -
                 {estimators.exact_of_counted(0.5, per_token, "prompt_tokens")} AS per_token
             FROM requests WHERE {own["requests"]}{renamed}
         ) AS of_requests, (
-            SELECT maxOrNullIf(end_ns, {_HAS_MEMBERS}) AS stepped, argMaxOrNull(step, end_ns) AS last_step,
+            SELECT maxOrNullIf(end_ns, {HAS_MEMBERS}) AS stepped, argMaxOrNull(step, end_ns) AS last_step,
                 {estimators.exact(0.9, "toNullable((end_ns - start_ns) / 1e6)")} AS step_ms
             FROM steps WHERE {own["steps"]}
         ) AS of_steps, (
@@ -307,9 +351,12 @@ def _history(database: Database, time: TimeRange, replica: str, proxied: bool) -
 
 def _stopped(database: Database, time: TimeRange, replica: str, stepped_ns: int | None) -> list[Stopped]:
     """The processes whose last reading says so, on the scheduler's clock."""
-    columns = "process, greatest(min(t_ns), maxIf(t_ns, state != 'T')), max(t_ns)"
+    columns = "process, pid, greatest(min(t_ns), maxIf(t_ns, state != 'T')), max(t_ns)"
     clauses = "GROUP BY process, pid HAVING argMax(state, t_ns) = 'T' ORDER BY process"
     rows = read.chosen("host", time).of_replica(replica).query(database, columns, clauses)
     skews = hosts.skews(database, [replica], time._replace(end_ns=stepped_ns)) if rows and stepped_ns else []
     ahead_ns = {f"worker{each.rank}": each.usual_ns for each in skews}
-    return [Stopped(process, *(t_ns - ahead_ns.get(process, 0) for t_ns in times)) for process, *times in rows]
+    return [
+        Stopped(process, from_ns - ahead_ns.get(process, 0), until_ns - ahead_ns.get(process, 0), pid)
+        for process, pid, from_ns, until_ns in rows
+    ]
