@@ -2,6 +2,8 @@
 
 import contextvars
 import gc
+import sys
+from threading import get_ident
 from time import monotonic_ns
 from typing import Any
 
@@ -33,19 +35,33 @@ class GcWatch:
 
 
 class CompileWatch:
-    """`torch.compile` at work. Triton's own compiling is not seen."""
+    """Compiles on the thread that runs the model. One within another, as Triton's within dynamo's, is part of it."""
 
-    def __init__(self, channel: Channel, dynamo: Any) -> None:
-        self._channel, self._start_ns = channel, 0
-        dynamo.on_compile_start(self._started)
-        dynamo.on_compile_end(self._ended)
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._thread: int | None = None
+        self._start_ns = self._depth = 0
+        self.has_dynamo = False
 
-    def _started(self, *_: object) -> None:
-        self._start_ns = monotonic_ns()
+    def watch(self) -> None:
+        """Call it at a step. Not sooner, because warm-up may reset dynamo, which forgets its callbacks."""
+        self._thread = get_ident()
+        if dynamo := sys.modules.get("torch._dynamo.callback"):
+            self.has_dynamo = True
+            dynamo.on_compile_start(self.started)
+            dynamo.on_compile_end(self.ended)
 
-    def _ended(self, *_: object) -> None:
-        if self._start_ns and self._channel.on:
-            self._channel.put(wire.Paused("compile", self._start_ns, monotonic_ns()), MAX_DETAIL)
+    def started(self, *_: object) -> None:
+        if get_ident() == self._thread:
+            self._depth += 1
+            if self._depth == 1:
+                self._start_ns = monotonic_ns()
+
+    def ended(self, *_: object) -> None:
+        if get_ident() == self._thread and self._depth:
+            self._depth -= 1
+            if not self._depth and self._channel.on:
+                self._channel.put(wire.Paused("compile", self._start_ns, monotonic_ns()), MAX_DETAIL)
 
 
 class LoopWatch:

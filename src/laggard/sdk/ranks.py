@@ -8,9 +8,11 @@ from typing import Any
 
 from laggard.records import wire
 from laggard.sdk.channel import MAX_DETAIL, Channel
-from laggard.sdk.cuda import CudaTimer
+from laggard.sdk.cuda import CollectiveSampler, CudaTimer
 from laggard.sdk.labels import label
 from laggard.sdk.pauses import CompileWatch
+
+_STEP_NS = wire.RankStepped._fields.index("step_ns")
 
 
 class Rank:
@@ -20,9 +22,8 @@ class Rank:
         self._channel, self._rank = channel, rank
         self._on_cpu = False
         self._timer: CudaTimer | None = None
-        self._sampler: CudaTimer | None = None
-        self._sampled: dict[int, int | None] = {}  # By step.
-        self._compiles: CompileWatch | None = None
+        self._sampler: CollectiveSampler | None = None
+        self._compiles = CompileWatch(channel)
         self._began: tuple[str, int, int, int] | None = None  # Scheduler, step, start and the thread's CPU time.
         self._collective_ns = self._collectives = 0
         try:
@@ -37,7 +38,8 @@ class Rank:
         self._on_cpu = device == "cpu"
         if device.startswith("cuda"):
             cuda = sys.modules["torch"].cuda
-            self._timer, self._sampler = CudaTimer(cuda), CudaTimer(cuda)
+            self._timer = CudaTimer(cuda)
+            self._sampler = CollectiveSampler(cuda, self._timer, self._give_up_on_samples)
             if uuid := str(getattr(cuda.get_device_properties(device), "uuid", "")):
                 self._channel.describe(gpu=uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
         elif not self._on_cpu:
@@ -75,22 +77,20 @@ class Rank:
 
     @contextmanager
     def sample_collective(self) -> Iterator[None]:
-        """Times, on the GPU, the step's first collective that is wrapped in this."""
-        sampler, number = None, 0
-        try:
-            if self._began and self._timer and self._sampler:
-                _, number, _, _ = self._began
-                if number not in self._sampled:
-                    sampler, self._sampled[number] = self._sampler, None
-                    sampler.begin()
-        except Exception as error:
-            self._give_up_on_gpu(error)
+        """Times one collective a step on the GPU. Wrap those that a CUDA graph captures too: it times the second."""
+        after = self._sampler.before_collective() if self._sampler else None
         yield
+        if after:
+            after()
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Wraps the compiling of a kernel. `torch.compile` is seen without it."""
+        self._compiles.started()
         try:
-            if sampler and self._timer:
-                sampler.end(number)
-        except Exception as error:
-            self._give_up_on_gpu(error)
+            yield
+        finally:
+            self._compiles.ended()
 
     def begin(self, scheduler: str, number: int) -> None:
         """With `end`, in place of `step`. It takes the `Scheduler.name` and the `Step.number`."""
@@ -100,13 +100,13 @@ class Rank:
         if self._timer:
             self._collect()
         try:
-            # Not sooner, because warm-up may reset dynamo, which forgets its callbacks.
-            if self._compiles is None and (dynamo := sys.modules.get("torch._dynamo.callback")):
-                self._compiles = CompileWatch(self._channel, dynamo)
+            if not self._compiles.has_dynamo:
+                self._compiles.watch()
             self._collective_ns = self._collectives = 0
             self._began = scheduler, number, monotonic_ns(), thread_time_ns()
-            if self._timer:
+            if self._timer and self._sampler:
                 self._timer.begin()
+                self._sampler.begin()
         except Exception as error:
             self._give_up_on_gpu(error)
 
@@ -129,8 +129,8 @@ class Rank:
                 self._collectives if whole else None,
                 thread_time_ns() - cpu_ns,
             )
-            if self._timer:
-                self._timer.end(wire.RankStepped(*fields))
+            if self._timer and self._sampler:
+                self._timer.end((fields, self._sampler.end()))
             else:
                 self._channel.put_pair(("rank", fields), MAX_DETAIL)
         except Exception as error:
@@ -144,20 +144,18 @@ class Rank:
         self._collect()
 
     def _collect(self) -> None:
-        if not self._timer:
+        if not (self._timer and self._sampler):
             return
         try:
-            done = self._timer.collect()
-            # A step's collective is done before the step is.
-            if done and self._sampler:
-                for number, ns in self._sampler.collect():
-                    if number in self._sampled:
-                        self._sampled[number] = ns
-            for event, step_ns in done:
-                timed = event._replace(step_ns=step_ns, sampled_collective_ns=self._sampled.pop(event.step, None))
-                self._channel.put(timed, MAX_DETAIL)
+            for (fields, sample), step_ns in self._timer.collect():
+                timed = (*fields[:_STEP_NS], step_ns, *fields[_STEP_NS + 1 :], self._sampler.read(sample))
+                self._channel.put_pair(("rank", timed), MAX_DETAIL)
         except Exception as error:
             self._give_up_on_gpu(error)
+
+    def _give_up_on_samples(self, error: Exception) -> None:
+        self._channel.failed(error)
+        self._channel.note_not_visible(f"Collectives of rank {self._rank}: a CUDA event failed, so sampling stopped.")
 
     def _give_up_on_gpu(self, error: Exception) -> None:
         """CUDA errors stick, and the engine should meet them in its own calls."""

@@ -1,9 +1,11 @@
 """A worker: its rank's part of each step."""
 
+import functools
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from laggard.engines.common.collectives import CollectiveTimer
@@ -14,6 +16,18 @@ from laggard.records.engines import worker_name
 from laggard.records.wire import SAMPLE_COLLECTIVES_ENV
 
 BLOCKING_OPS = {"_C": ("shm_allreduce", "shm_all_gather", "shm_gather", "shm_send_tensor_list", "shm_recv_tensor_list")}
+# The compilers that vLLM's JIT monitor watches, at calls that only a cache miss reaches. The monitor tells of one
+# instant, so each call is timed round whatever hooks it has. Triton's own hook for a compile's start is left alone:
+# once that is set, Triton serialises the kernel's constants, which raises for some unless the monitor is on.
+COMPILERS = (
+    ("triton.runtime.jit", "JITFunction._do_compile"),
+    ("triton.runtime.build", "_build"),  # A kernel's launcher, in C.
+    ("triton.runtime.autotuner", "Autotuner._bench"),
+    ("vllm.utils.jit_monitor", "_MonitoredCuteCompile.__call__"),
+    ("tilelang.jit", "JITImpl.compile"),
+    ("tilelang.jit.kernel", "JITKernel.__init__"),
+)
+Context = Callable[[], AbstractContextManager[None]]
 
 
 def install() -> None:
@@ -49,10 +63,13 @@ class _Watch:
         self._rank = recorder.rank(number, device=worker.device, times_collectives=alone or timed)
         self._collectives = CollectiveTimer(self._rank.add_collective, BLOCKING_OPS) if timed else None
         if os.environ.get(SAMPLE_COLLECTIVES_ENV) == "1" and str(worker.device).startswith("cuda") and not alone:
-            sample_on_device(
-                sys.modules["vllm.distributed.parallel_state"].get_tp_group(), self._rank.sample_collective
-            )
-        self.samples_apart = callable(getattr(worker, "sample_tokens", None))
+            group = sys.modules["vllm.distributed.parallel_state"].get_tp_group()
+            sample_on_device(group, self._rank.sample_collective)
+            sample_in_graphs(group, self._rank.sample_collective)
+        # A pooling model is never asked to sample, although its earlier pipeline stages return None too.
+        pools = attribute(config, "model_config.runner_type") == "pooling"
+        self.samples_apart = callable(getattr(worker, "sample_tokens", None)) and not pools
+        self._warmed_up = False
 
     def begin(self, output: Any, *_: Any) -> None:
         tag = getattr(output, STEP_TAG, None)
@@ -65,6 +82,10 @@ class _Watch:
                 raise
         if tag and output.num_scheduled_tokens:
             self._rank.begin(*tag)
+            if not self._warmed_up:  # By now the compilers are imported, and the monitor's hooks are in place.
+                self._warmed_up = True
+                for module, path in COMPILERS:
+                    _surround(sys.modules.get(module), path, self._rank.compiling)
         else:
             self._rank.idle()  # The empty step that clears finished requests.
 
@@ -77,14 +98,48 @@ class _Watch:
         self._rank.end()
 
 
-def sample_on_device(group: Any, timed: Callable[[], AbstractContextManager[None]]) -> None:
-    """On a GPU, times the gathering of the logits: the one collective of every step that no CUDA graph holds."""
-    # Only behind a custom op is the method hidden from the compiler.
+def sample_on_device(group: Any, timed: Context) -> None:
+    """For steps that replay no graph: the gathering of the logits, which no CUDA graph holds."""
+    # Only behind a custom op is a method hidden from the compiler.
     if group.use_custom_op_call:
-        gather = group._all_gather_out_place
+        _surround(group, "_all_gather_out_place", timed)
 
-        def timed_gather(*args: Any, **kwargs: Any) -> Any:
+
+def sample_in_graphs(group: Any, timed: Context) -> None:
+    """The all-reduces, while a graph captures them. Launched one by one, they would show the hosts' pace."""
+    capturing = sys.modules["torch"].cuda.is_current_stream_capturing
+    within = threading.local()
+
+    @contextmanager
+    def outermost() -> Iterator[None]:
+        within.one = True
+        try:
             with timed():
-                return gather(*args, **kwargs)
+                yield
+        finally:
+            within.one = False
 
-        group._all_gather_out_place = timed_gather
+    def if_captured() -> AbstractContextManager[None]:
+        with suppress(Exception):  # The engine should meet a CUDA error in its own call.
+            if capturing() and not getattr(within, "one", False):
+                return outermost()
+        return nullcontext()
+
+    if group.use_custom_op_call:
+        _surround(group, "_all_reduce_out_place", if_captured)
+        # Since Hopper, most are fused with a norm and call this directly. The group may call it too.
+        _surround(sys.modules.get("flashinfer.comm"), "allreduce_fusion", if_captured)
+
+
+def _surround(root: Any, path: str, context: Context) -> None:
+    """Does nothing if there is no such function."""
+    parent, _, name = path.rpartition(".")
+    owner = attribute(root, parent) if parent else root
+    if callable(original := attribute(root, path)):
+
+        @functools.wraps(original)
+        def surrounded(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return original(*args, **kwargs)
+
+        setattr(owner, name, surrounded)
