@@ -4,15 +4,16 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from nvml_checks import running_monitor
 from results import Verdict
 
-from laggard.sdk.cuda import CudaTimer
+from laggard.sdk.cuda import CollectiveSampler, CudaTimer
 
 STEP_NS = 20_000_000  # Long enough that a launch and a sync are a small part of it.
 MAX_DISAGREEMENT = 0.05
 MAX_TIMER_US = 50
 MAX_SLOWDOWN = 0.02
+REPLAYS = 20
+MAX_GRAPH_DISAGREEMENT = 0.15  # Of different runs, so it leaves room for a change of clock.
 
 
 def event_timing(torch) -> Verdict:
@@ -56,6 +57,8 @@ def timer_cost(torch) -> Verdict:
 
 
 def probes_beside_work(torch) -> Verdict:
+    from nvml_checks import running_monitor  # Only here, since a run on the CPU may lack nvidia-ml-py.
+
     step = _matmul_step(torch)
 
     def total_ns() -> int:  # Not a median, which would hide a stall ten times a second.
@@ -96,12 +99,66 @@ def graph_capture(torch) -> Verdict:
     return True, "the graph replays correctly, the captured step has no time, and the replay has one"
 
 
-# The capture is last: a broken one spoils the CUDA context for the rest.
+def in_graph_timing(torch) -> Verdict:
+    """A step of work stands for the collective, in a graph that takes four times as long."""
+    step, errors = _matmul_step(torch), []
+    sampler = CollectiveSampler(torch.cuda, CudaTimer(torch.cuda), errors.append)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for repeats in (0, 1, 3):
+            after = sampler.before_collective()
+            for _ in range(repeats):
+                step()
+            if after:
+                after()
+
+    def replay():
+        sampler.begin()
+        graph.replay()
+        done = torch.cuda.Event()
+        done.record()
+        return sampler.end(), done
+
+    waited_for, expected = [], []
+    for _ in range(REPLAYS):
+        expected.append(_synchronised_ns(torch, step))
+        sample, done = replay()
+        done.synchronize()
+        waited_for.append(sampler.read(sample))
+    step_ns = median(expected)
+    # As async scheduling does: the next replay is launched while this one runs, here when it is half done.
+    in_flight = []
+    for _ in range(REPLAYS):
+        in_flight.append(replay())
+        if len(in_flight) > 1:
+            in_flight[-2][1].synchronize()
+        time.sleep(2 * step_ns / 1e9)
+    torch.cuda.synchronize()
+    overlapped = [sampler.read(sample) for sample, _ in in_flight]
+    # Replayed again before the GPU has reached it, so any time would be another replay's.
+    overtaken, _ = replay(), replay()
+    torch.cuda.synchronize()
+    if errors:
+        raise errors[0]
+    if sampler.read(overtaken[0]) is not None:
+        return False, "a replay that the GPU had not reached was given a time"
+    read = [[ns for ns in times if ns is not None] for times in (waited_for, overlapped)]
+    told = f"{len(read[0])} of {REPLAYS} replays timed one by one, and {len(read[1])} of {REPLAYS} overlapped"
+    if len(read[0]) < REPLAYS or len(read[1]) < REPLAYS // 2:
+        return False, f"only {told}"
+    error = max(abs(median(times) / step_ns - 1) for times in read)
+    return error <= MAX_GRAPH_DISAGREEMENT, (
+        f"{told}, {error:.1%} from a synchronised timing (limit {MAX_GRAPH_DISAGREEMENT:.0%})"
+    )
+
+
+# The captures are last: a broken one spoils the CUDA context for the rest.
 CHECKS = {
     "Event timing against a synchronised timing": event_timing,
     "Cost of event timing": timer_cost,
     "Probes beside GPU work": probes_beside_work,
     "A step during graph capture": graph_capture,
+    "Timing inside a graph": in_graph_timing,
 }
 
 

@@ -1,5 +1,6 @@
 """gpu_probes/check.py as an operator runs it, on the stand-in, a fake nvidia-smi and a fake torch."""
 
+import importlib.util
 import json
 import os
 import runpy
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from laggard.diagnosis import diagnose
+from laggard.files.recording.read import read_recordings
 from tests.nvml.standin import MIB, Mig, StandIn
 
 SCRIPTS = Path(__file__).parents[3] / "gpu_probes"
@@ -18,7 +21,10 @@ CUDA_CHECKS = [
     "Cost of event timing",
     "Probes beside GPU work",
     "A step during graph capture",
+    "Timing inside a graph",
 ]
+NEED_TORCH = ["A graph miss", "A neighbour process", "The recording", *CUDA_CHECKS, "Token time"]
+QUICK = ("--rounds=5", "--turn-seconds=0.01")
 GPU_XML = """<gpu><uuid>{uuid}</uuid>
 <clocks><sm_clock>1410 MHz</sm_clock><mem_clock>1593 MHz</mem_clock></clocks>
 <temperature><gpu_temp>55 C</gpu_temp><memory_temp>N/A</memory_temp></temperature>
@@ -33,7 +39,9 @@ GPU_XML = """<gpu><uuid>{uuid}</uuid>
 
 
 @pytest.fixture
-def check(gpus):
+def check(gpus, tmp_path_factory):
+    only_nvml = tmp_path_factory.mktemp("packages")
+    (only_nvml / "pynvml.py").symlink_to(importlib.util.find_spec("pynvml").origin)
     for index in (0, 1):
         gpus.set(index, pids=[7], throttle_mask=0x1, hw_thermal_ns_total=12_345)
     xml = f"<nvidia_smi_log>{''.join(GPU_XML.format(uuid=uuid) for uuid in gpus.uuids)}</nvidia_smi_log>"
@@ -42,13 +50,17 @@ def check(gpus):
         fakes = {"PATH": str(FAKES), "PYTHONPATH": str(FAKES), "FAKE_SMI_XML": xml}
         command = [
             sys.executable,
+            "-S",  # Nothing is installed but what PYTHONPATH holds.
             SCRIPTS / "check.py",
             "--seconds=0.4",
             "--max-cpu-percent=1000",
             "--min-hz=0.01",
+            *QUICK,
             *args,
         ]
-        return subprocess.run(command, env=os.environ | gpus.env | fakes | env, capture_output=True, text=True)
+        env = os.environ | gpus.env | fakes | env
+        env["PYTHONPATH"] += f"{os.pathsep}{only_nvml}"
+        return subprocess.run(command, env=env, capture_output=True, text=True)
 
     return run
 
@@ -59,14 +71,22 @@ def named(word, done):
 
 def test_a_sound_machine_passes_and_its_readings_are_kept(check, gpus, tmp_path):
     done = check("--save", tmp_path / "kept")
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "7 passed, 0 failed, 0 skipped"), done
-    kept = {path.name: path.read_text() for path in (tmp_path / "kept").iterdir()}
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "12 passed, 0 failed, 0 skipped"), done
+    kept = {path.name: path.read_text() for path in (tmp_path / "kept").glob("*.*")}
     assert gpus.uuids[1] in kept["nvidia-smi.xml"] and gpus.uuids[1] in kept["samples.jsonl"]
-    assert kept["results.txt"].count("PASS") == 7
+    assert kept["results.txt"].count("PASS") == 12
     calls = [call for call in json.loads(kept["nvml.json"]) if call["gpu"] == 1]
     assert next(call["value"] for call in calls if call["call"].endswith("PowerUsage")) == 280_000
     read = next(call["value"] for call in calls if call["call"].endswith("FieldValues"))
     assert {field["fieldId"]: field["value"] for field in read}[270] == 12_345
+
+    records = read_recordings([tmp_path / "kept" / "recording"])
+    assert f"{len(records.requests):,} requests, {len(records.steps):,} of" in kept["results.txt"]
+    assert {process.settings["--max-cudagraph-capture-size"] for process in records.processes} == {"32"}
+    assert all(rank.step_ns for rank in records.ranks) and len(records.ranks) == len(records.steps)
+    assert any(len(sample.pids) == 2 and records.processes[0].pid in sample.pids for sample in records.gpus)
+    verdicts = list(diagnose(records, records.requests))
+    assert len(verdicts) == len(records.requests) and all(verdict.from_steps for verdict in verdicts)
 
 
 def test_wrong_readings_and_costly_probes_fail_and_cuda_is_skipped_without_torch(check, gpus, tmp_path):
@@ -85,7 +105,7 @@ def test_wrong_readings_and_costly_probes_fail_and_cuda_is_skipped_without_torch
         "GPU 0 mig_count: nvidia-smi has 0, the probes 1 to 1",
         f"{gpus.uuids[1]}: the probes gave no reading",
     ]
-    assert named("SKIP", done) == CUDA_CHECKS
+    assert named("SKIP", done) == NEED_TORCH
     assert "cannot import torch" in done.stdout
 
 
@@ -96,11 +116,41 @@ def test_each_cuda_check_can_fail(check):
         assert evidence in done.stdout
 
 
+def test_each_check_on_the_engine_can_fail(check):
+    done = check(FAKE_TORCH="slow_replays,hidden_neighbour,costly_events")
+    assert {"A graph miss", "A neighbour process", "Token time"} <= set(named("FAIL", done))
+    assert "NVML does not list it" in done.stdout and "recorder and probes: +" in done.stdout
+    done = check(FAKE_TORCH="bad_events")
+    assert {"The recording", "Token time"} <= set(named("FAIL", done))
+
+
+def test_the_engine_runs_without_nvml_on_a_cpu(tmp_path):
+    command = [sys.executable, "-S", SCRIPTS / "check.py", "--device=cpu", "--save", tmp_path, *QUICK]
+    done = subprocess.run(command, env={"PYTHONPATH": str(FAKES)}, capture_output=True, text=True)
+    assert (named("PASS", done), named("SKIP", done)) == (["The recording", "Token time"], ["A graph miss"]), done
+    assert read_recordings([tmp_path / "recording"]).steps
+
+
+@pytest.mark.parametrize(
+    ("added_us", "passed"),
+    [([40, 50, 60, 50, 50], True), ([400, 410, 390, 400, 400], False), ([0, 900, -700, 9, 0], None)],
+)
+def test_token_time_is_judged_only_beyond_its_noise(monkeypatch, added_us, passed):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    known = set(sys.modules)
+    compare = runpy.run_path(SCRIPTS / "engine_checks.py")["compare"]
+    for name in {path.stem for path in SCRIPTS.glob("*.py")} - known:
+        sys.modules.pop(name, None)
+    drifting = [[5_000_000 + 1_000_000 * turn] for turn in range(5)]
+    recorded = [[ns + 1000 * us] for [ns], us in zip(drifting, added_us, strict=True)]
+    assert compare({"nothing": drifting, "recorder": recorded}, max_us=200)[0] is passed
+
+
 def test_a_missing_nvidia_smi_and_slow_probes_fail_and_a_cpu_only_torch_is_skipped(check, tmp_path):
     done = check("--min-hz=1000", FAKE_TORCH="no_cuda", PATH=str(tmp_path))
     assert "FAIL  NVML against nvidia-smi: nvidia-smi is not on PATH" in done.stdout
     assert "FAIL  Cost of the probes" in done.stdout
-    assert (done.returncode, named("SKIP", done)) == (1, CUDA_CHECKS)
+    assert (done.returncode, named("SKIP", done)) == (1, NEED_TORCH)
 
 
 @pytest.mark.parametrize(("driver", "cause"), [({"error": 9}, "not loaded"), ({"gpus": 0}, "lists no GPU")])

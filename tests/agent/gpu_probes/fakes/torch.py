@@ -1,112 +1,102 @@
-"""Enough of torch for gpu_probes/check.py: one stream on a simulated clock, so that results do not depend on load.
+"""Enough of torch for gpu_probes/check.py, on a simulated clock so that results do not depend on load.
 
-FAKE_TORCH names a fault: `no_cuda`, `wrong_events`, `syncing_events`, `blind_to_capture`, `slowed_by_probes`.
+FAKE_TORCH names faults: those of `fake_cuda`, and `slowed_by_probes`, `costly_events` and `hidden_neighbour`.
 """
 
-import contextlib
+import atexit
 import os
+import sys
+import threading
 import time
-from types import SimpleNamespace
+from pathlib import Path
+
+from fake_cuda import Cuda
 
 FAULTS = os.environ.get("FAKE_TORCH", "").split(",")
-state = SimpleNamespace(host_ns=0, device_ns=0, capturing=None, monitors=0)
-time.perf_counter_ns = lambda: state.host_ns
+NVML = Path(os.environ["NVML_STANDIN_STATE"]) if "NVML_STANDIN_STATE" in os.environ else None
+NEIGHBOUR = NVML and NVML.with_name("neighbour")
+monitors = []
 
 
-def launch(cost_ns, effect=lambda: None):
-    state.host_ns += 2_000
-    if state.capturing is not None:
-        state.capturing.append((cost_ns, effect))
-        return
-    state.device_ns = max(state.device_ns, state.host_ns) + cost_ns
-    effect()
+class SharedCuda(Cuda):
+    def synchronize(self):
+        super().synchronize()
+        self.slowdown = 2 if NEIGHBOUR and NEIGHBOUR.exists() else 1
 
 
-def forbid_during_capture():
-    if state.capturing is not None:
-        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+cuda = SharedCuda(FAULTS)
+time.perf_counter_ns = lambda: cuda.host_ns
+real_sleep = time.sleep
 
 
-def synchronize():
-    forbid_during_capture()
-    state.host_ns = max(state.host_ns, state.device_ns)
+def sleep(seconds):
+    if threading.current_thread() is threading.main_thread() and not monitors:
+        cuda.host_ns += round(seconds * 1e9)
+    real_sleep(seconds)
+
+
+time.sleep = sleep
 
 
 class Tensor:
     value = 0
 
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __getitem__(self, rows):
+        return Tensor(rows.stop)
+
     def add_(self, more):
-        launch(3_000, lambda: setattr(self, "value", self.value + more))
+        if isinstance(more, Tensor):
+            cuda.launch(1_000)
+        else:
+            cuda.launch(3_000, lambda: setattr(self, "value", self.value + more))
 
     def item(self):
-        synchronize()
+        cuda.synchronize()
         return self.value
 
 
 def zeros(*shape, device):
-    return Tensor()
+    return Tensor(shape[0])
 
 
 randn = zeros
 
 
 def mm(left, right, out):
-    launch(3_300_000 if "slowed_by_probes" in FAULTS and state.monitors else 3_000_000)
+    large_ns = 3_300_000 if "slowed_by_probes" in FAULTS and monitors else 3_000_000
+    cuda.launch(large_ns if left.rows > 1000 else 1_000)
 
 
-class Event:
-    def __init__(self, enable_timing=False):
-        self.timing = enable_timing
-
-    def record(self):
-        launch(0)
-        self.at_ns = state.device_ns
-        if "syncing_events" in FAULTS:
-            synchronize()
-
-    def query(self):
-        forbid_during_capture()
-        return self.at_ns <= state.host_ns
-
-    def elapsed_time(self, end):
-        if not (self.timing and self.query() and end.query()):
-            raise RuntimeError("CUDA error: device not ready")
-        return (end.at_ns - self.at_ns) / 1e6 * (0.5 if "wrong_events" in FAULTS else 1)
+def set_num_threads(count):
+    pass
 
 
-class CUDAGraph(list):
-    def replay(self):
-        for kernel in self:
-            launch(*kernel)
+def list_in_nvml(*pids):
+    with NVML.open("a") as state:
+        state.write(f"0 pids {''.join(f'{pid}:1,' for pid in pids)} 0 0\n")
 
 
-@contextlib.contextmanager
-def graph(target):
-    synchronize()
-    state.capturing = target
-    try:
-        yield
-    finally:
-        state.capturing = None
+if "neighbour" in sys.argv and NVML and "hidden_neighbour" not in FAULTS:
+    NEIGHBOUR.touch()
+    list_in_nvml(os.getppid(), os.getpid())
+    atexit.register(NEIGHBOUR.unlink)
+    atexit.register(list_in_nvml, os.getppid())
 
+if "costly_events" in FAULTS:
+    plain_query = cuda.Event.query
 
-cuda = SimpleNamespace(
-    Event=Event,
-    CUDAGraph=CUDAGraph,
-    graph=graph,
-    synchronize=synchronize,
-    is_available=lambda: "no_cuda" not in FAULTS,
-    is_current_stream_capturing=lambda: state.capturing is not None and "blind_to_capture" not in FAULTS,
-)
+    def slow_query(event):
+        cuda.host_ns += 300_000
+        return plain_query(event)
+
+    cuda.Event.query = slow_query
 
 if "slowed_by_probes" in FAULTS:
     from laggard.agent.gpu_probes import GpuMonitor
 
-    def counting(method, change):
-        def counted(monitor):
-            state.monitors += change
-            method(monitor)
-
-        return counted
-
-    GpuMonitor.start, GpuMonitor.stop = counting(GpuMonitor.start, 1), counting(GpuMonitor.stop, -1)
+    plain_start, plain_stop = GpuMonitor.start, GpuMonitor.stop
+    GpuMonitor.start = lambda monitor: (monitors.append(monitor), plain_start(monitor))
+    GpuMonitor.stop = lambda monitor: (monitors.pop(), plain_stop(monitor))
