@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import struct
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,15 +18,9 @@ START_WAIT_S = 600
 COOL = {"temperature_c": 62, "sm_clock_mhz": 1410, "throttle_mask": 0}
 
 # SmolLM2 cut down, with random weights, so that a step takes about as long on a core as it would on a GPU.
-_SHAPE = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
-_SMALL = [
-    "--load-format",
-    "dummy",
-    "--hf-overrides",
-    json.dumps(_SHAPE | {"vocab_size": 8192}),
-    "--max-model-len",
-    "4096",
-]
+SHAPE = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
+BLOCK_TOKENS = 32
+ADAPTER_RANK = 8
 
 _QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -42,6 +38,10 @@ class Engine(Laggard):
         folder: Path,
         *,
         ranks: int = 1,
+        stages: int = 1,
+        groups: int = 1,  # Data-parallel engines.
+        adapters: Sequence[str] = (),  # Made up, for the small model.
+        whole_vocabulary: bool = False,  # The small model needs it for grammars and text.
         compiled: bool = False,
         async_scheduling: bool = False,
         small: bool = False,
@@ -57,9 +57,18 @@ class Engine(Laggard):
         port, self.model, self.ranks = free_port(), MODELS[1 if small else ranks], ranks
         self.api = f"http://127.0.0.1:{port}"
         command = [str(VLLM), "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--tensor-parallel-size", str(ranks), "--block-size", "32"]
-        command += ["--dtype", "float32", "--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
-        command += _SMALL if small else ["--max-model-len", "1024"]
+        command += ["--tensor-parallel-size", str(ranks), "--block-size", str(BLOCK_TOKENS)]
+        command += ["--pipeline-parallel-size", str(stages)] * (stages > 1)
+        command += ["--data-parallel-size", str(groups), "--api-server-count", "1"] * (groups > 1)
+        command += ["--dtype", "bfloat16" if adapters else "float32"]  # vLLM's adapters have 16 bits.
+        command += ["--disable-uvicorn-access-log", "--chat-template", CHAT_TEMPLATE]
+        command += ["--max-model-len", "4096" if small else "1024"]
+        if small:
+            shape = SHAPE if whole_vocabulary else SHAPE | {"vocab_size": 8192}
+            command += ["--load-format", "dummy", "--hf-overrides", json.dumps(shape)]
+        if adapters:
+            command += ["--enable-lora", "--max-lora-rank", str(ADAPTER_RANK), "--lora-modules"]
+            command += [f"{name}={_made_up_adapter(folder / 'adapters' / name)}" for name in adapters]
         command += [*["--enforce-eager"] * (not compiled), *flags]
         if every_way_in:
             grpc_port = str(free_port())
@@ -72,7 +81,7 @@ class Engine(Laggard):
         self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=ranks) if gpus else None
         if cgroup:  # The engine alone goes in it, and not Laggard.
             command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs"), *command]
-        cores = sorted(os.sched_getaffinity(0))[-ranks:]
+        cores = sorted(os.sched_getaffinity(0))[-ranks * stages * groups :]
         environment = _QUIET | {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
@@ -86,7 +95,7 @@ class Engine(Laggard):
 
     def __enter__(self) -> "Engine":
         try:
-            self.wait_until(self._is_healthy, START_WAIT_S)
+            self.wait_until(self.is_healthy, START_WAIT_S)
         except BaseException:
             self.stop()
             raise
@@ -98,12 +107,35 @@ class Engine(Laggard):
         """As the lab's own plugin says, so that nothing a label rests on comes from Laggard."""
         return {file.stem: int(file.read_text()) for file in self.faults.glob("*.pid")}
 
-    def _is_healthy(self) -> bool:
+    def replica_of(self, process: str) -> str:
+        """Only the name is Laggard's: the process is known by its id."""
+        pid = self.process_ids()[process]
+        return [row["replica"] for row in self.rows("processes") if row["pid"] == pid][-1]
+
+    def is_healthy(self) -> bool:
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.api}/health", timeout=5):
                 return True
         except OSError:
             return False
+
+
+def _made_up_adapter(folder: Path) -> Path:
+    """A safetensors file is its header's length, the header, and the numbers."""
+    width, rng = SHAPE["hidden_size"], random.Random(folder.name)
+    count, header, data = ADAPTER_RANK * width, {}, b""
+    for layer in range(SHAPE["num_hidden_layers"]):
+        for half, shape in (("A", [ADAPTER_RANK, width]), ("B", [width, ADAPTER_RANK])):
+            name = f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight"
+            header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + 4 * count]}
+            data += struct.pack(f"<{count}f", *(rng.gauss(0, 0.01) for _ in range(count)))
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    config = {"peft_type": "LORA", "r": ADAPTER_RANK, "lora_alpha": ADAPTER_RANK, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder.absolute()
 
 
 def _plugin_folder(folder: Path) -> Path:

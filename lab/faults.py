@@ -27,11 +27,28 @@ class Window:
     end: int
     culprit: dict
     held: list[Interval] | None = None  # When something really stood still. None for load, which only may harm.
-    only: str | None = None  # The one request that it touches.
+    only: list[str] | None = None  # The requests that it touches, if not all that overlap it.
+    metric: str = "e2e"  # Or "ttft" or "gap": the part of their latency that it harms.
     sent: list[Result] = field(default_factory=list)
 
 
 Fault = Callable[[Engine], Awaitable[Window]]
+Plan = Callable[[list[Call]], list[Call]]  # What is sent, given the background load.
+
+
+@dataclass(frozen=True)
+class Scenario:
+    faults: list[tuple[float, Fault]] = field(default_factory=list)  # At their seconds into the run.
+    plan: Plan = list
+    label: Callable[[Engine, list[Result]], list[Window]] = lambda *_: []  # The faults that are in the plan.
+    twin: Plan | None = None  # The same calls, made harmless. Without one, the engine's healthy run is its twin.
+    warm: list[Call] = field(default_factory=list)  # Sent first, so that no first use falls in the run.
+    busy_cache: bool = True  # If its engine has a request to hold the cache.
+    sigma: float = 0.5  # Of the logarithm of lengths. The mean length, and so the load, stays the same.
+    heap: int = 0  # Objects for the garbage collector to walk.
+    cold: bool = False  # It takes the engine's first requests.
+    once: bool = False  # An engine can show it only once.
+    under_graphs: bool = False  # Also judge it with its collective times withheld, as on a GPU.
 
 
 class CannotInject(Exception):
@@ -74,8 +91,8 @@ def long_prompt(tokens: int, tenant: str = "dune") -> Fault:
     return load("long_prefill", ["prefill_stall"], 1, tokens, 4, tenant)
 
 
-def cache_hogs(count: int = 8, tenant: str = "dune") -> Fault:
-    return load("preemption", ["preemption", "kv_full"], count, 150, 140, tenant, gap_s=0.04)
+def cache_hogs(count: int, prompt: int, output: int) -> Fault:
+    return load("preemption", ["preemption", "kv_full"], count, prompt, output, "dune", gap_s=0.04)
 
 
 def collect(process: str = "engine") -> Fault:
@@ -104,6 +121,20 @@ def slow_rank(rank: int, ms: float, seconds: float) -> Fault:
     async def inject(engine: Engine) -> Window:
         held = await order(engine, f"worker{rank}", seconds + 0.2, do="slow", ms=ms, seconds=seconds)
         return _held("straggler", "rank_straggler", held, rank=rank)
+
+    return inject
+
+
+def slow_steps(factor: float, seconds: float) -> Fault:
+    """The same work takes longer, and nothing on the host says why."""
+
+    async def inject(engine: Engine) -> Window:
+        [(start_ns, _)] = await order(engine, "worker0", do="stretch", factor=factor)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            [(end_ns, _)] = await order(engine, "worker0", do="stretch", factor=1)
+        return _held("slow_steps", "slow_steps", [(start_ns, end_ns)])
 
     return inject
 
@@ -149,7 +180,7 @@ def slow_client(seconds: float) -> Fault:
     async def inject(engine: Engine) -> Window:
         [sent] = await play(engine, [Call(0, 24, 12, "acme", stop_reading_s=seconds)])
         window = _held("slow_client", "slow_client", [sent.not_reading_ns], requests=[sent.id])
-        window.only, window.sent = sent.id, [sent]
+        window.only, window.sent = [sent.id], [sent]
         return window
 
     return inject

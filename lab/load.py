@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import aiohttp
 
@@ -17,13 +18,20 @@ TENANTS = ("acme", "birch", "cobalt")
 
 @dataclass(frozen=True)
 class Call:
+    """It equals its counterpart in a replay without the fault, so what a fault may change is not compared."""
+
     at_s: float
     prompt_tokens: int
     output_tokens: int
     tenant: str
     hang_up_after: int | None = None  # Chunks.
     stop_reading_s: float = 0  # After the first chunk.
-    injected: bool = False
+    hang_up_s: float = math.inf  # At the first chunk after this long, so it lasts as long on any machine.
+    injected: bool = field(default=False, compare=False)
+    part: str = field(default="", compare=False)  # In its scenario.
+    body: dict = field(default_factory=dict, compare=False)  # Over the defaults. With `messages`, it is a chat.
+    group: int | None = field(default=None, compare=False)  # The data-parallel engine that it must go to.
+    delay_s: float = field(default=0, compare=False)
 
 
 @dataclass
@@ -34,10 +42,23 @@ class Result:
     done_ns: int = 0
     chunk_ns: list[int] = field(default_factory=list)
     not_reading_ns: tuple[int, int] | None = None
+    hung_up: bool = False
+    error: str = ""
 
     @property
     def e2e_ms(self) -> float:
         return (self.done_ns - self.send_ns) / 1e6
+
+    def ms(self, metric: str) -> float:
+        if metric == "ttft":
+            return (self.chunk_ns[0] - self.send_ns) / 1e6
+        if metric == "gap":
+            return max((after - before for before, after in pairwise(self.chunk_ns)), default=0) / 1e6
+        return self.e2e_ms
+
+
+def tokens(rng: random.Random, count: int) -> list[int]:
+    return [rng.randrange(1000, 8000) for _ in range(count)]
 
 
 def poisson(
@@ -63,23 +84,29 @@ async def play(engine: Engine, calls: Sequence[Call]) -> list[Result]:
 
 
 async def _send(session: aiohttp.ClientSession, model: str, call: Call, began: float) -> Result:
+    chat = "messages" in call.body
     # Fresh tokens each time, or a replay would hit the prefix cache.
-    prompt = [random.randrange(1000, 8000) for _ in range(call.prompt_tokens)]
-    body = {"model": model, "prompt": prompt, "max_tokens": call.output_tokens, "user": call.tenant}
-    data = json.dumps(body | {"stream": True, "ignore_eos": True, "temperature": 0})
+    body = {} if chat else {"prompt": tokens(random.Random(), call.prompt_tokens)}
+    body |= {"model": model, "max_tokens": call.output_tokens, "user": call.tenant}
+    data = json.dumps(body | {"stream": True, "ignore_eos": True, "temperature": 0} | call.body)
     name = random.randbytes(6).hex()
-    await asyncio.sleep(began + call.at_s - time.monotonic())
-    result = Result(call, f"cmpl-{name}", time.time_ns())
     headers = {"X-Request-Id": name, "Content-Type": "application/json"}
-    async with session.post("/v1/completions", data=data, headers=headers) as response:
-        async for line in response.content:
-            if line.startswith(b"data: {"):
+    if call.group is not None:
+        headers["X-data-parallel-rank"] = str(call.group)
+    await asyncio.sleep(began + call.at_s + call.delay_s - time.monotonic())
+    result = Result(call, f"{'chatcmpl' if chat else 'cmpl'}-{name}", time.time_ns())
+    async with session.post("/v1/chat/completions" if chat else "/v1/completions", data=data, headers=headers) as reply:
+        async for line in reply.content:
+            if not reply.ok or line.startswith(b'data: {"error"'):
+                result.error += line.decode(errors="replace")
+            elif line.startswith(b"data: {") and b'"role":' not in line:  # A chat opens with an empty chunk.
                 result.chunk_ns.append(time.time_ns())
             if call.stop_reading_s and result.chunk_ns and not result.not_reading_ns:
                 await asyncio.sleep(call.stop_reading_s)
                 result.not_reading_ns = result.chunk_ns[0], time.time_ns()
-            if len(result.chunk_ns) == call.hang_up_after:
-                response.close()
+            if len(result.chunk_ns) == call.hang_up_after or time.time_ns() - result.send_ns > call.hang_up_s * 1e9:
+                result.hung_up = True
+                reply.close()
                 break
     result.done_ns = time.time_ns()
     return result

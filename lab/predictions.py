@@ -5,14 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from lab import run
+from lab import faults, run
 from lab.confusion import report_on
 from lab.engine import Engine
-from lab.scenarios import BENCHES, GC_PAUSE, LONG_PREFILL, ONE_RANK, QUEUE, Scenario
+from lab.faults import Scenario
+from lab.scenarios import HEAP
 
 SEEDS = (101, 102, 103, 104, 105)
 WITHIN = 0.15
-RATE = BENCHES["one_rank"].rate
+RATE = 6
+ONE_RANK = {"flags": ["--max-num-seqs", "8", "--max-num-batched-tokens", "512"]}
+QUEUE = Scenario([(3, faults.burst()), (10, faults.burst(28, "acme"))])
+LONG_PREFILL = Scenario([(3, faults.long_prompt(2400)), (10, faults.long_prompt(1600, "birch"))])
+GC_PAUSE = Scenario([(4, faults.collect()), (11, faults.collect())], heap=HEAP)
 PREDICTED = {"gc_pause": GC_PAUSE, "prefill_stall": LONG_PREFILL}
 # What each cause's advice says to set.
 ADVISED = {

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from lab import faults, run
 from lab.engine import Engine
+from lab.faults import Scenario
 from lab.load import Call
-from lab.scenarios import HEAP, Scenario
+from lab.scenarios import HEAP
 from laggard.cli.demo.player import RECORDING
 
 SECONDS = 70

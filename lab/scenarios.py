@@ -1,71 +1,174 @@
-"""What the lab does: each engine, and the faults that it meets, at their seconds into the run."""
+"""What the lab does on real vLLM: each engine, and what it meets. Limits, sizes and times are drawn from the seed."""
 
-from dataclasses import dataclass, field
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from random import Random
 
-from lab import faults
-from lab.faults import Fault
+from lab import faults, features
+from lab.engine import BLOCK_TOKENS
+from lab.faults import Fault, Scenario
+from lab.load import Call, tokens
 
-SECONDS = 16
-
-
-@dataclass(frozen=True)
-class Scenario:
-    faults: list[tuple[float, Fault]] = field(default_factory=list)
-    sigma: float = 0.5  # Of the logarithm of lengths. The mean length, and so the load, stays the same.
-    heap: int = 0  # Objects for the garbage collector to walk.
-    cold: bool = False  # It takes the engine's first requests.
-    under_graphs: bool = False  # Also judge it with its collective times withheld, as on a GPU.
+HEAP = 12_000_000
+SECONDS = (10, 12)
 
 
 @dataclass(frozen=True)
 class Bench:
-    """One engine. Its scenarios share their background load, and a replay of it without faults."""
+    """One engine. A seed's scenarios share their background load."""
 
     options: dict
-    rate: float
-    scenarios: dict[str, Scenario]
+    rates: tuple[float, float]
+    healthy: str  # The name of its run without faults.
+    scenarios: Callable[[Random, float], dict[str, Scenario]]  # Given the seconds that the load lasts.
+    holder: Call | None = None  # It keeps the KV cache busy.
+    output_tokens: tuple[int, int] = (10, 18)  # The mean.
 
 
-HEAP = 12_000_000
-ONE_RANK = {"flags": ["--max-num-seqs", "8", "--max-num-batched-tokens", "512"]}
-QUEUE = Scenario([(3, faults.burst()), (10, faults.burst(28, "acme"))])
-LONG_PREFILL = Scenario([(3, faults.long_prompt(2400)), (10, faults.long_prompt(1600, "birch"))])
-GC_PAUSE = Scenario([(4, faults.collect()), (11, faults.collect())], heap=HEAP)
+def _flags(**values: object) -> list[str]:
+    return [each for name, value in values.items() for each in (f"--{name.replace('_', '-')}", str(value))]
 
-BENCHES = {
-    "one_rank": Bench(
-        ONE_RANK,
-        rate=6,
-        scenarios={
-            "healthy": Scenario(),
+
+def _busy_cache(limits: Random, **more: object) -> tuple[list[str], Call, int]:
+    """Flags for a small cache, a request that holds 50 to 70% of it, and its size in tokens."""
+    blocks = limits.randint(130, 190)
+    size = blocks * BLOCK_TOKENS
+    prompt = tokens(limits, round(limits.uniform(0.51, 0.58) * size))
+    holder = Call(0, len(prompt), round(0.12 * size), "fir", injected=True, part="cache", body={"prompt": prompt})
+    return _flags(num_gpu_blocks_override=blocks, max_model_len=size - 2 * BLOCK_TOKENS, **more), holder, size
+
+
+def one_rank(limits: Random) -> Bench:
+    slots, budget = limits.randint(5, 16), limits.choice([256, 384, 512, 1024, 2048])
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        def twice(fault: Callable[[], Fault], second: Callable[[], Fault] | None = None, **more) -> Scenario:
+            return Scenario([(rng.uniform(1, 2.5), fault()), (rng.uniform(6.5, 8), (second or fault)())], **more)
+
+        def once(fault: Fault) -> Scenario:
+            return Scenario([(rng.uniform(2, 5), fault)])
+
+        def burst() -> Fault:
+            return faults.burst(round(slots * rng.uniform(2.5, 4.5)), rng.choice(["echo", "acme"]))
+
+        def stop(process: str) -> Callable[[], Fault]:
+            return lambda: faults.stop(process, rng.randint(400, 1500))
+
+        heap, both_s = round(HEAP * rng.uniform(0.7, 1.4)), rng.uniform(2, 5)
+        return {
             "uniform_lengths": Scenario(sigma=0),
             "mixed_lengths": Scenario(sigma=1),
-            "queue": QUEUE,
-            "long_prefill": LONG_PREFILL,
-            "gc_pause": GC_PAUSE,
-            "stopped": Scenario([(4, faults.stop("engine", 900)), (11, faults.stop("worker0", 600))]),
-            "neighbour": Scenario([(5, faults.busy_neighbours(3, 4))]),
-            "cpu_quota": Scenario([(5, faults.cpu_quota(0.5, 4))]),
-            "front_end": Scenario([(4, faults.block_front_end(1000)), (11, faults.block_front_end(700))]),
-            "slow_client": Scenario([(3, faults.slow_client(1.5)), (9, faults.slow_client(2.5))]),
-            "jit_compile": Scenario([(5, faults.compile_kernel())]),
-            "two_at_once": Scenario([(5, faults.burst()), (5.6, faults.collect())], heap=HEAP),
-        },
-    ),
-    "small_cache_async": Bench(
-        {"async_scheduling": True, "flags": ["--num-gpu-blocks-override", "48", "--max-model-len", "1024"]},
-        rate=6,
-        scenarios={"preemption": Scenario([(3, faults.cache_hogs())])},
-    ),
-    "two_ranks_compiled": Bench(
-        {"ranks": 2, "compiled": True, "gpus": True, "flags": ["--max-num-seqs", "32"]},
-        rate=3,
-        scenarios={
-            "cold_start": Scenario(cold=True),
-            "healthy_two_ranks": Scenario(),
-            "straggler": Scenario([(4, faults.slow_rank(1, 30, 7))]),
-            "straggler_from_start": Scenario([(0, faults.slow_rank(0, 25, SECONDS + 1))]),
-            "hot_gpu_simulated": Scenario([(4, faults.hot_gpu(1, 30, 7))], under_graphs=True),
-        },
-    ),
+            "queue": twice(burst),
+            "long_prefill": twice(lambda: faults.long_prompt(rng.randint(1200, 3400), rng.choice(["dune", "birch"]))),
+            "gc_pause": twice(faults.collect, heap=heap),
+            "stopped": twice(stop("engine"), stop("worker0")),
+            "neighbour": once(faults.busy_neighbours(rng.randint(2, 5), rng.uniform(2, 5))),
+            "cpu_quota": once(faults.cpu_quota(rng.uniform(0.3, 0.7), rng.uniform(2, 5))),
+            "front_end": twice(lambda: faults.block_front_end(rng.randint(400, 1600))),
+            "slow_client": twice(lambda: faults.slow_client(rng.uniform(1, 3))),
+            "jit_compile": once(faults.compile_kernel(rng.randint(80, 300))),
+            "two_at_once": Scenario([(both_s, burst()), (both_s + rng.uniform(0.3, 1), faults.collect())], heap=heap),
+        }
+
+    return Bench({"flags": _flags(max_num_seqs=slots, max_num_batched_tokens=budget)}, (4, 8), "healthy", scenarios)
+
+
+def small_cache_async(limits: Random) -> Bench:
+    blocks = limits.randint(36, 80)
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        prompt, output = rng.randint(80, 260), rng.randint(80, 160)
+        count = round(rng.uniform(1.3, 2) * blocks * BLOCK_TOKENS / (prompt + output))
+        return {"preemption": Scenario([(rng.uniform(1, 3), faults.cache_hogs(count, prompt, output))])}
+
+    flags = _flags(num_gpu_blocks_override=blocks, max_model_len=1024)
+    return Bench({"async_scheduling": True, "flags": flags}, (4, 8), "healthy_small_cache", scenarios)
+
+
+def _slowed(rng: Random, fault: Callable[[int, float, float], Fault], **more) -> Scenario:
+    return Scenario([(rng.uniform(2, 4), fault(rng.randrange(2), rng.uniform(18, 60), rng.uniform(4, 6)))], **more)
+
+
+def two_ranks_compiled(limits: Random) -> Bench:
+    def scenarios(rng: Random, seconds: float) -> dict[str, Scenario]:
+        always = faults.slow_rank(rng.randrange(2), rng.uniform(10, 35), seconds + 1)
+        return {
+            "cold_start": Scenario(cold=True, once=True),
+            "straggler": _slowed(rng, faults.slow_rank),
+            "straggler_from_start": Scenario([(0, always)]),
+            "hot_gpu_simulated": _slowed(rng, faults.hot_gpu, under_graphs=True),
+        }
+
+    options = {"ranks": 2, "compiled": True, "gpus": True, "flags": _flags(max_num_seqs=limits.randint(16, 64))}
+    return Bench(options, (2.5, 4), "healthy_two_ranks", scenarios)
+
+
+def with_features(limits: Random) -> Bench:
+    slots, budget = limits.randint(24, 64), limits.choice([256, 512, 1024, 2048])
+    flags, holder, cache_tokens = _busy_cache(limits, max_num_seqs=slots, max_num_batched_tokens=budget)
+    flags += ["--enable-auto-tool-choice", *_flags(tool_call_parser="hermes", max_loras=1)]
+
+    def scenarios(rng: Random, seconds: float) -> dict[str, Scenario]:
+        from_s = rng.uniform(5, 8)
+        return {
+            "first_use": features.first_use(rng),  # Before anything else asks for logprobs.
+            "costly_sampling": features.costly_sampling(rng),
+            "slow_grammar": features.slow_grammar(rng),
+            "adapter_wait": features.adapter_wait(rng),
+            "stream_interval": features.stream_interval(rng),
+            "tool_parser": features.tool_parser(rng),
+            "starved_worker": Scenario([(rng.uniform(0.3, 1), faults.busy_neighbours(rng.randint(2, 5), seconds))]),
+            # The load is played three times over, so that the slow steps have time to seem normal.
+            "slow_steps": Scenario(
+                [(from_s, faults.slow_steps(rng.uniform(2.7, 4), 3 * seconds + 1 - from_s))],
+                plan=lambda calls: [replace(call, delay_s=lap * seconds) for lap in range(3) for call in calls],
+            ),
+            "blocked_head": features.blocked_head(rng, cache_tokens),
+        }
+
+    options = {"adapters": features.ADAPTERS, "whole_vocabulary": True, "flags": flags}
+    return Bench(options, (2.5, 4.5), "healthy_features", scenarios, holder)
+
+
+def speculation(limits: Random) -> Bench:
+    drafts = limits.randint(3, 6)
+    config = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    flags, holder, _ = _busy_cache(limits, speculative_config=json.dumps(config), max_num_seqs=limits.randint(16, 48))
+
+    def scenarios(rng: Random, seconds: float) -> dict[str, Scenario]:
+        return {"falling_acceptance": features.falling_acceptance(rng, seconds)}
+
+    return Bench({"flags": flags}, (2, 3), "healthy_speculation", scenarios, holder, output_tokens=(35, 55))
+
+
+def pipeline(limits: Random) -> Bench:
+    """Compiled, since vLLM's CPU runner crashes on an eager pipeline."""
+    flags, holder, _ = _busy_cache(limits, max_num_seqs=limits.choice([32, 64, 256]))
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        return {"slow_stage": _slowed(rng, faults.slow_rank)}
+
+    return Bench({"stages": 2, "compiled": True, "flags": flags}, (1.5, 3.5), "healthy_pipeline", scenarios, holder)
+
+
+def data_parallel(limits: Random) -> Bench:
+    slots = limits.randint(8, 9)
+    flags, holder, _ = _busy_cache(limits, max_num_seqs=slots)
+    holder = replace(holder, group=0)
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        return {"imbalance": features.imbalance(rng, slots - 1)}  # The holder has the last slot.
+
+    return Bench({"groups": 2, "flags": flags}, (4, 5.5), "healthy_data_parallel", scenarios, holder, (8, 12))
+
+
+BENCHES = {
+    "one_rank": one_rank,
+    "small_cache_async": small_cache_async,
+    "two_ranks_compiled": two_ranks_compiled,
+    "features": with_features,
+    "speculation": speculation,
+    "pipeline": pipeline,
+    "data_parallel": data_parallel,
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 _heap = []
 _slow = {"until_ns": 0, "ms": 0.0}
+_stretch = {"factor": 1.0}
 _in_next_step = []
 
 
@@ -19,7 +20,7 @@ def install() -> None:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     _after(fastapi.FastAPI, "__init__", lambda _: _listen("api"))
-    _after(Scheduler, "__init__", lambda _: _listen("engine"))
+    _after(Scheduler, "__init__", lambda scheduler: _listen(_name(scheduler, "engine")))
     _after(WorkerWrapperBase, "init_device", lambda wrapper: _hook_worker(wrapper.worker))
 
 
@@ -33,6 +34,12 @@ def _after(owner, method, action) -> None:
         return result
 
     setattr(owner, method, wrapper)
+
+
+def _name(owner, role: str) -> str:
+    """The second data-parallel engine's processes are `dp1-engine` and `dp1-worker0`."""
+    group = owner.vllm_config.parallel_config.data_parallel_index
+    return f"dp{group}-{role}" if group else role
 
 
 def _file(name: str, suffix: str) -> Path:
@@ -61,8 +68,22 @@ def _spin(ms: float) -> None:
         pass
 
 
+def _stretched(owner, method: str):
+    own = vars(owner).get(method)
+
+    def stretched(*args, **kwargs):
+        began = time.perf_counter()
+        # The class is asked each time, since the recorder may wrap it after this.
+        result = own(*args, **kwargs) if own else getattr(type(owner), method)(owner, *args, **kwargs)
+        _spin((_stretch["factor"] - 1) * (time.perf_counter() - began) * 1000)
+        return result
+
+    return stretched
+
+
 def _hook_worker(worker) -> None:
-    name, execute = f"worker{worker.rank}", worker.model_runner.execute_model
+    name, execute = _name(worker, f"worker{worker.rank}"), _stretched(worker.model_runner, "execute_model")
+    worker.model_runner.sample_tokens = _stretched(worker.model_runner, "sample_tokens")
 
     def slowed(output, *args, **kwargs):
         if output.total_num_scheduled_tokens and time.time_ns() < _slow["until_ns"]:
@@ -105,5 +126,6 @@ _ORDERS = {
     "collect": lambda name: _logged(name, gc.collect),
     "block": lambda name, ms: _logged(name, lambda: time.sleep(ms / 1000)),
     "slow": lambda _, ms, seconds: _slow.update(ms=ms, until_ns=time.time_ns() + int(seconds * 1e9)),
+    "stretch": lambda name, factor: _logged(name, lambda: _stretch.update(factor=factor)),
     "compile": lambda _, operations: _in_next_step.append(functools.partial(_compile, operations)),
 }
