@@ -8,9 +8,13 @@ import signal
 import subprocess
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import aiohttp
 
 from lab import faults
 from lab.engine import Engine
@@ -23,7 +27,8 @@ RATE = 1.0
 SLOWED_MS = 60
 HEALTHY_S = 20
 WAIT_S = 120
-STOPS = {"core": ["engine"], "worker": ["worker1"], "whole engine": ["api", "engine", "worker0", "worker1"]}
+HUNG_S = 35  # A hang must fire within 30 s.
+STOPS = {"core": ["engine"], "worker": ["worker1"], "whole_engine": ["api", "engine", "worker0", "worker1"]}
 
 
 class Alertmanager:
@@ -43,10 +48,10 @@ class Alertmanager:
         self.seen |= {(alert["labels"]["alertname"], alert["startsAt"]) for alert in alerts}
         return alerts
 
-    async def until(self, name: str, firing: bool) -> tuple[float | None, dict]:
+    async def until(self, name: str, firing: bool, wait_s: float = WAIT_S) -> tuple[float | None, dict]:
         """The seconds that it took, and the alert."""
         began = time.monotonic()
-        while time.monotonic() - began < WAIT_S:
+        while time.monotonic() - began < wait_s:
             found = [alert for alert in await asyncio.to_thread(self.active) if alert["labels"]["alertname"] == name]
             if bool(found) == firing:
                 return time.monotonic() - began, found[0] if found else {}
@@ -73,8 +78,12 @@ def alertmanager(folder: Path) -> Iterator[Alertmanager]:
 
 
 @asynccontextmanager
-async def traffic(engine: Engine, seed: int) -> AsyncIterator[None]:
-    calls = asyncio.create_task(play(engine, poisson(seed, RATE, 10 * WAIT_S, output=8)))
+async def traffic(engine: Engine, seed: int, groups: int) -> AsyncIterator[None]:
+    """Data-parallel engines get calls in turn, so that one that hangs has some waiting."""
+    planned = poisson(seed, RATE * groups, 10 * WAIT_S, output=8)
+    if groups > 1:
+        planned = [replace(call, group=number % groups) for number, call in enumerate(planned)]
+    calls = asyncio.create_task(play(engine, planned))
     try:
         yield
     finally:
@@ -105,11 +114,39 @@ async def _stopped(engine: Engine, manager: Alertmanager, what: str) -> bool:
 
 async def _blocked_worker(engine: Engine, manager: Alertmanager) -> bool:
     """Nothing is stopped, and the health check passes."""
-    blocked = asyncio.create_task(faults.order(engine, "worker0", do="block", ms=35_000))
+    blocked = asyncio.create_task(faults.order(engine, "worker0", do="block", ms=HUNG_S * 1000))
     fired_s, alert = await manager.until("EngineHung", firing=True)
     await blocked
     resolved_s, _ = await manager.until("EngineHung", firing=False)
     return _told("blocked worker", alert, fired_s, resolved_s, fired_s is not None and fired_s <= 30)
+
+
+async def _hung_group(engine: Engine, manager: Alertmanager) -> bool:
+    """The other data-parallel engine goes on, and must not be named."""
+    hung, other = [await asyncio.to_thread(engine.replica_of, name) for name in ("dp1-engine", "engine")]
+    blocked = asyncio.create_task(faults.order(engine, "dp1-worker0", do="block", ms=HUNG_S * 1000))
+    fired_s, alert = await manager.until("EngineHung", firing=True, wait_s=HUNG_S)
+    await blocked
+    resolved_s, _ = await manager.until("EngineHung", firing=False)
+    right = fired_s is not None and fired_s <= 30 and alert["labels"].get("replica") == hung != other
+    return _told("hung data-parallel engine", alert, fired_s, resolved_s, right)
+
+
+async def _paused(engine: Engine, manager: Alertmanager) -> bool:
+    """Calls wait throughout, as they would on an engine that hung."""
+    async with aiohttp.ClientSession(engine.api, connector=aiohttp.TCPConnector(force_close=True)) as session:
+        (await session.post("/pause", params={"mode": "keep", "clear_cache": "false"})).raise_for_status()
+        try:
+            probe = asyncio.create_task(play(engine, [Call(0, 24, 8, "acme")]))
+            _, alert = await manager.until("EngineHung", firing=True, wait_s=HUNG_S)
+            held = not probe.done()
+        finally:
+            (await session.post("/resume")).raise_for_status()
+    await probe
+    alert = alert or (await manager.until("EngineHung", firing=True, wait_s=8))[1]
+    outcome = alert["annotations"].get("summary", "fired") if alert else "no alert" if held else "it did not pause"
+    print(f"{'ok  ' if held and not alert else 'MISS'} paused engine: {outcome}", flush=True)
+    return held and not alert
 
 
 def _told(fault: str, alert: dict, fired_s: float | None, resolved_s: float | None, right: bool) -> bool:
@@ -120,23 +157,51 @@ def _told(fault: str, alert: dict, fired_s: float | None, resolved_s: float | No
     return passed
 
 
-async def _faults(engine: Engine, manager: Alertmanager, seed: int) -> bool:
-    await play(engine, [Call(0, 24, 8, "warm")])  # The first steps compile.
-    async with traffic(engine, seed):
+# Each engine's options, and its checks.
+ENGINES = {
+    "two_ranks": (
+        {"ranks": 2},
+        {"slowed_rank": _slowed_rank, "blocked_worker": _blocked_worker}
+        | {f"stopped_{what}": partial(_stopped, what=what) for what in STOPS},
+    ),
+    "data_parallel": (
+        {"groups": 2, "small": True, "env": {"VLLM_SERVER_DEV_MODE": "1"}},  # Or vLLM has no /pause.
+        {"hung_group": _hung_group, "paused": _paused},
+    ),
+}
+
+
+async def _faults(engine: Engine, manager: Alertmanager, seed: int, checks: dict, groups: int) -> bool:
+    # The first steps compile.
+    await play(engine, [Call(0, 24, 8, "warm", group=group if groups > 1 else None) for group in range(groups)])
+    passed = []
+    async with traffic(engine, seed, groups):
         await asyncio.sleep(HEALTHY_S)
-        passed = [await _slowed_rank(engine, manager), await _blocked_worker(engine, manager)]
-        passed += [await _stopped(engine, manager, what) for what in STOPS]
-    once = len(manager.seen) == len(passed)
-    print(f"{'ok  ' if once else 'MISS'} {len(manager.seen)} alerts for {len(passed)} faults")
+        for name, check in checks.items():
+            try:
+                passed.append(await check(engine, manager))
+            except Exception as error:
+                print(f"MISS {name}: {error!r}", flush=True)
+                passed.append(False)
+    alerting = len(checks.keys() - {"paused"})
+    once = len(manager.seen) == alerting
+    print(f"{'ok  ' if once else 'MISS'} {len(manager.seen)} alerts for {alerting} faults: {sorted(manager.seen)}")
     return once and all(passed)
 
 
-def check_alerts(out: Path, seed: int) -> bool:
+def check_alerts(out: Path, seed: int, only: Collection[str] = ()) -> bool:
+    """`only` names engines or checks."""
     if not shutil.which(ALERTMANAGER):
         print(f"This needs Alertmanager: apt-get install {ALERTMANAGER}")
         return False
-    with (
-        alertmanager(out / "alertmanager") as manager,
-        Engine(out / "engine", ranks=2, laggard_flags=["--webhook", f"alertmanager+{manager.url}"]) as engine,
-    ):
-        return asyncio.run(_faults(engine, manager, seed))
+    passed = []
+    for name, (options, checks) in ENGINES.items():
+        if chosen := {key: check for key, check in checks.items() if not only or {key, name} & set(only)}:
+            with (
+                alertmanager(out / name / "alertmanager") as manager,
+                Engine(out / name, laggard_flags=["--webhook", f"alertmanager+{manager.url}"], **options) as engine,
+            ):
+                passed.append(asyncio.run(_faults(engine, manager, seed, chosen, options.get("groups", 1))))
+    if not passed:
+        print(f"No check is called {' or '.join(only)}.")
+    return bool(passed) and all(passed)
