@@ -6,18 +6,25 @@ import sys
 from pathlib import Path
 
 from lab import alerts, confusion, predictions
+from lab.sim import recording as simulator
 
 parser = argparse.ArgumentParser(prog="make lab ARGS=", description=__doc__)
-parser.add_argument("part", nargs="?", default="faults", choices=("faults", "judge", "predictions", "advice", "alerts"))
+parts = ("faults", "sim", "judge", "predictions", "advice", "alerts")
+parser.add_argument("part", nargs="?", default="faults", choices=parts)
 parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a fresh one")
 parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="these scenarios or engines")
 parser.add_argument("--out", type=Path, help="default: build/lab/PART-SEED; `judge` scores that folder again")
 args = parser.parse_args()
 out = (args.out or Path("build/lab", f"{args.part}-{args.seed}")).absolute()
-print(f"Seed {args.seed}, in {out}. Leave the machine alone meanwhile.", flush=True)
+print(
+    f"Seed {args.seed}, in {out}." + " Leave the machine alone meanwhile." * (args.part not in ("sim", "judge")),
+    flush=True,
+)
 
 if args.part == "faults":
     confusion.record(out, args.seed, args.only)
+if args.part == "sim":
+    simulator.record(out, args.seed, args.only)
 checks = {
     "predictions": lambda: predictions.check_predictions(out),
     "advice": lambda: predictions.check_advice(out, args.seed),
