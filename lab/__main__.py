@@ -16,10 +16,8 @@ parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="these
 parser.add_argument("--out", type=Path, help="default: build/lab/PART-SEED; `judge` scores that folder again")
 args = parser.parse_args()
 out = (args.out or Path("build/lab", f"{args.part}-{args.seed}")).absolute()
-print(
-    f"Seed {args.seed}, in {out}." + " Leave the machine alone meanwhile." * (args.part not in ("sim", "judge")),
-    flush=True,
-)
+timed = args.part not in ("sim", "judge")
+print(f"Seed {args.seed}, in {out}." + " Leave the machine alone meanwhile." * timed, flush=True)
 
 if args.part == "faults":
     confusion.record(out, args.seed, args.only)

@@ -136,11 +136,8 @@ class Matrix(Score):
             self.marks[figure] += marks
 
     def render(self) -> str:
-        scores, causes = (
-            [["Run", "Setup", *_COLUMNS.values(), ""]],
-            [["Victims of", "by their main cause (! is wrong)"]],
-        )
-        others = []
+        causes = [["Victims of", "by their main cause (! is wrong)"]]
+        scores, others = [["Run", "Setup", *_COLUMNS.values(), ""]], []
         for name, row in self.rows.items():
             missed = row.missed()
             cells = [f"{row.figure(c):.1%}" + "!" * (c in missed) if row.marks[c] else "" for c in _COLUMNS]

@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from lab.engine import VLLM
 from lab.matrix import Matrix
 from lab.sim.recording import record
 
-pytestmark = [pytest.mark.engine, pytest.mark.skipif(not VLLM.exists(), reason="run `make test-engine`")]
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 
 SEED = 1
 # Each of these runs must meet every target by itself. Naming a fault also plays its twin.
