@@ -81,7 +81,9 @@ class Row(Score):
             self.marks["verdicts that add up"].append(min(parts) >= 0 and abs(sum(parts) - verdict.latency_ms) < 1)
             if label["role"] == "injected" and not label.get("victim"):
                 continue
-            if windows and min(max(label["injected_ms"].values()), label["excess_ms"] or 0) >= HARM_MS:
+            # A fault that cost it less than it loses to others anyway is not its main cause.
+            least_ms = max(HARM_MS, label.get("usual_loss_ms", 0))
+            if windows and min(max(label["injected_ms"].values()), label["excess_ms"] or 0) >= least_ms:
                 self._victim(verdict, label, windows)
             elif not windows and not any(0 <= label["send"] - w["end"] < BACKLOG_NS for w in labels["windows"]):
                 self._bystander(verdict)

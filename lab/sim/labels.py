@@ -28,7 +28,7 @@ def labels(plan: Plan, run: Run, twin: Run | None, windows: list[Window]) -> dic
             | ({"metric": w.metric} if w.metric else {})
             for w in windows
         ],
-        "requests": {name: _label(result, twin, windows) for name, result in run.results.items()},
+        "requests": {name: _label(plan, result, twin, windows) for name, result in run.results.items()},
         # A pipeline takes empty steps while a batch goes through its later stages.
         "most_steps": len(run.cache_use) * plan.stages + round(EMPTY_STEPS_PER_S * seconds),
         "cache_use": (cache_use := statistics.median(run.cache_use)),
@@ -37,7 +37,7 @@ def labels(plan: Plan, run: Run, twin: Run | None, windows: list[Window]) -> dic
     }
 
 
-def _label(result: Result, twin: Run | None, windows: list[Window]) -> dict:
+def _label(plan: Plan, result: Result, twin: Run | None, windows: list[Window]) -> dict:
     call, metric = result.call, ""
     label = {"role": "injected" if call.injected else "background", "e2e_ms": result.latency_ms("")}
     label |= {"send": _epoch_ns(call.at), "windows": [], "injected_ms": {}}
@@ -50,6 +50,9 @@ def _label(result: Result, twin: Run | None, windows: list[Window]) -> dict:
             if call.injected and window.only is not None:
                 label["victim"] = True
     unharmed = twin and twin.results.get(call.id)
+    if unharmed and not metric:
+        alone_ms = 1e3 * plan.hardware.weights_s * (len(unharmed.chunks) + call.prompt / plan.hardware.ridge_tokens)
+        label["usual_loss_ms"] = unharmed.latency_ms(metric) - alone_ms
     return label | {"excess_ms": result.latency_ms(metric) - unharmed.latency_ms(metric) if unharmed else None}
 
 

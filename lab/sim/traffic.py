@@ -66,7 +66,7 @@ class Draw(random.Random):
         return Plan(hardware, calls + self._background(groups), cache_tokens, **limits | settings)
 
     def _hardware(self) -> Hardware:
-        weights_s = self.step_s * self.uniform(0.6, 0.85)
+        weights_s = self.step_s * self.uniform(0.8, 0.92)
         return Hardware(
             weights_s=weights_s,
             cache_s=(self.step_s - weights_s) / 0.7,
