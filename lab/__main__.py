@@ -12,6 +12,7 @@ parser = argparse.ArgumentParser(prog="make lab ARGS=", description=__doc__)
 parts = ("faults", "sim", "judge", "predictions", "advice", "alerts")
 parser.add_argument("part", nargs="?", default="faults", choices=parts)
 parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a fresh one")
+parser.add_argument("--seeds", type=int, default=1, help="how many, on one start of each real engine")
 parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="these scenarios or engines")
 parser.add_argument("--out", type=Path, help="default: build/lab/PART-SEED; `judge` scores that folder again")
 args = parser.parse_args()
@@ -20,12 +21,12 @@ timed = args.part not in ("sim", "judge")
 print(f"Seed {args.seed}, in {out}." + " Leave the machine alone meanwhile." * timed, flush=True)
 
 if args.part == "faults":
-    confusion.record(out, args.seed, args.only)
+    confusion.record(out, args.seed, args.only, args.seeds)
 if args.part == "sim":
     simulator.record(out, args.seed, args.only)
 checks = {
     "predictions": lambda: predictions.check_predictions(out),
     "advice": lambda: predictions.check_advice(out, args.seed),
-    "alerts": lambda: alerts.check_alerts(out, args.seed),
+    "alerts": lambda: alerts.check_alerts(out, args.seed, args.only),
 }
 sys.exit(0 if checks.get(args.part, lambda: confusion.judge(out))() else 1)

@@ -135,7 +135,7 @@ def _surround(root: Any, path: str, context: Context) -> None:
     """Does nothing if there is no such function."""
     parent, _, name = path.rpartition(".")
     owner = attribute(root, parent) if parent else root
-    if callable(original := attribute(root, path)):
+    if owner is not None and callable(original := attribute(root, path)):  # None has an __init__ too.
 
         @functools.wraps(original)
         def surrounded(*args: Any, **kwargs: Any) -> Any:
