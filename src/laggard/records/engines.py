@@ -32,6 +32,20 @@ SETTINGS = {
     "expert_balancing": "expert load balancing",
     "gc_log": "gc.set_debug(gc.DEBUG_STATS)",
     "compile_cache": "the cache of compiled kernels",
+    "adapters": "the limit on adapters in a step",
+    "cached_adapters": "the limit on adapters in host memory",
+    "stream_interval": "the number of tokens in a streamed chunk",
+    "tool_parser": "the parser of tool calls",
+    "reasoning_parser": "the parser of reasoning",
+    "graph_tokens": "the size of the largest CUDA graph",  # In tokens. It has no value where there are no graphs.
+    "kv_blocks": "the number of KV blocks",
+    "kv_connector": "the KV connector",
+    "whole_prompt_must_fit": "reserving cache for the whole prompt",
+    "async_depth": "the number of steps scheduled ahead",
+    "in_process_worker": "running the worker in the scheduler's process",
+    "max_logprobs": "the limit on a request's logprobs",
+    "max_n": "the limit on a request's sequences",
+    "grammar_backend": "the backend for structured output",
 }
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -64,6 +78,20 @@ VLLM = Engine(
         "expert_balancing": ("--enable-eplb",),
         "gc_log": ("VLLM_GC_DEBUG=1",),
         "compile_cache": ("VLLM_CACHE_ROOT",),
+        "adapters": ("--max-loras",),
+        "cached_adapters": ("--max-cpu-loras",),
+        "stream_interval": ("--stream-interval",),
+        "tool_parser": ("--tool-call-parser",),
+        "reasoning_parser": ("--reasoning-parser",),
+        "graph_tokens": ("--max-cudagraph-capture-size",),
+        "kv_blocks": ("--num-gpu-blocks-override",),
+        "kv_connector": ("--kv-transfer-config",),
+        "whole_prompt_must_fit": ("--scheduler-reserve-full-isl",),
+        "async_depth": ("--async-scheduling-depth",),
+        "in_process_worker": ("--distributed-executor-backend=uni",),
+        "max_logprobs": ("--max-logprobs",),
+        "max_n": ("VLLM_MAX_N_SEQUENCES",),
+        "grammar_backend": ("--structured-outputs-config.backend",),
     },
 )
 ENGINES = {"vllm": VLLM}  # By `Process.engine`, in lower case.

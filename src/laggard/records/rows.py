@@ -21,6 +21,11 @@ PROXY = "proxy"  # The name of its process.
 UNTIMED = "untimed"  # The finish reason of a completed request whose end was not measured.
 RUN = "run"  # The label that tells the runs of one file apart.
 
+# Kinds of `Wait`, with their subjects: a hash of the schema, the adapter's name, none and none.
+GRAMMAR, ADAPTER, REMOTE_KV = "grammar", "adapter", "remote_kv"
+# Values of `Step.stopped_by`. PAUSED is also a kind of `Pause`, and OTHER a kind of `Wait`.
+SLOTS, TOKEN_BUDGET, KV_CACHE, PAUSED, OTHER = "slots", "token_budget", "kv_cache", "paused", "other"
+
 
 @dataclass(slots=True)
 class Request:
@@ -70,6 +75,21 @@ class Request:
     gap_counts: list[int] = field(default_factory=list)
     collective_ns: int | None = None  # Over its steps, the mean of the ranks.
     client_wait_ns: int | None = None  # A proxy had output for its client, who did not take it.
+    adapter: str = ""  # The LoRA adapter that it ran with.
+    n: int | None = None  # Sequences for each prompt. None: the engine did not say what it asks of sampling.
+    # What it asks for beyond the likeliest token: `random`, `top_k`, `top_p`, `min_p`, `seed`, `penalties`,
+    # `token_filter` (a bias, or allowed or banned tokens), `structured`, `logprobs` and `prompt_logprobs`.
+    sampling: list[str] = field(default_factory=list)
+    logprobs: int | None = None  # With `logprobs`: alternatives for each token. None there means the whole vocabulary.
+    drafted_tokens: int | None = None  # Speculative tokens that its steps checked. None without any.
+    accepted_tokens: int | None = None  # Those of them that became output.
+    stream_interval: int | None = None  # After the first chunk, the engine holds output until it has this many tokens.
+    # What the first chunk held, and the one that ended the longest gap, as they left the engine.
+    first_chunk_tokens: int | None = None
+    max_gap_tokens: int | None = None
+    # Steps that gave it tokens before the first chunk, and within that gap. One speculative step gives several.
+    first_chunk_steps: int | None = None
+    max_gap_steps: int | None = None
 
     @property
     def sequences(self) -> list[str]:
@@ -118,6 +138,11 @@ class Step:
     running: int | None = None
     waiting: int | None = None
     kv_usage: float | None = None
+    deferred: int | None = None  # Those of `waiting` that have a `Wait` of their own. None: the engine does not say.
+    stopped_by: str = ""  # What kept out the next of the others, such as SLOTS. "" if there was none.
+    blocked: str = ""  # With KV_CACHE: the sequence at the head of the queue, which did not fit.
+    drafted: int | None = None  # Speculative tokens among its members' decode tokens. None without any.
+    accepted: int | None = None  # Those of them that were kept.
 
 
 @dataclass(slots=True)
@@ -140,7 +165,7 @@ class RankStep:
 
 @dataclass(slots=True)
 class Pause:
-    """A process stood still: `gc`, `compile`, or `loop_lag` on the front end's event loop."""
+    """A process stood still: `gc`, `compile`, `loop_lag` on the front end's event loop, or `paused` on command."""
 
     process: str
     kind: str

@@ -87,13 +87,15 @@ _REQUEST = {
     TEXT: "id trace_id parent_span_id",
     INT: "start_ns prompt_bucket output_bucket",
     RISING: "end_ns",
-    NAME: "outcome observer clock replica model route tenant finish_reason failed_upstream",
-    NAMES: "sources gpus",
+    NAME: "outcome observer clock replica model route tenant finish_reason failed_upstream adapter",
+    NAMES: "sources gpus sampling",
     PAIRS: "labels",
     TEXTS: "engine_ids span_ids",
     INT_OR_NULL: """http_status request_bytes prompt_tokens output_tokens cached_tokens max_tokens preemptions attempts
         attempt_ns arrival_ns submitted_ns queued_ns first_scheduled_ns first_token_ns inputs_ready_ns outputs_ready_ns
-        last_token_ns frontend_done_ns first_chunk_ns max_gap_ns max_gap_end_ns collective_ns client_wait_ns""",
+        last_token_ns frontend_done_ns first_chunk_ns max_gap_ns max_gap_end_ns collective_ns client_wait_ns n logprobs
+        drafted_tokens accepted_tokens stream_interval first_chunk_tokens max_gap_tokens first_chunk_steps
+        max_gap_steps""",
     RISING_INTS: "gap_bins",
     INTS: "gap_counts",
     FLOAT_OR_NULL: " ".join(f"{metric}_ms" for metric in PER_REQUEST),
@@ -134,13 +136,14 @@ _TRACE = {
 }
 _STEP = {
     RISING: "step start_ns end_ns",
-    NAME: "replica scheduler",
+    NAME: "replica scheduler stopped_by",
+    TEXT: "blocked",
     RISING_OR_NULL: "scheduled_ns executed_ns",
     FLAG: "full",
     TEXTS: "join_ids leaves silent preempted",
     INTS: "join_prefill join_decode",
     INTS_OR_NULL: "join_context",
-    INT_OR_NULL: "running waiting",
+    INT_OR_NULL: "running waiting deferred drafted accepted",
     FLOAT_OR_NULL: "kv_usage",
 }
 _RANK = {
