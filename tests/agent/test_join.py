@@ -7,8 +7,10 @@ from laggard.agent.join import Join
 from laggard.agent.source import Source
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
+from laggard.records.batches import Work, compress, expand
 from laggard.records.latency import TOKEN_PHASES, measure
-from laggard.records.rows import Process
+from laggard.records.rows import Process, Request, Step
+from laggard.sources.join.merge import Seen, merge
 from tests.support.rows import MS, NOW
 
 OPENED = wire.Opened(1, "cmpl-1", 0, "", "/v1/completions", "acme", 30, ["seq"], 1 * MS)
@@ -174,3 +176,54 @@ def test_a_heartbeat_says_when_the_oldest_call_began_that_a_proxy_forwards(line)
     for key, start_ms in enumerate((70, 20)):
         line.join.take(proxy, OPENED._replace(key=key, start_ns=start_ms * MS))
     assert line.join.progress(90 * MS) == (NOW + 90 * MS, NOW + 20 * MS)
+
+
+def test_a_running_row_says_what_it_asks_of_sampling(line):
+    line.join.take(line.api, OPENED._replace(adapter="a", n=8, sampling=["logprobs"], logprobs=20, stream_interval=5))
+    _, [row] = line.join.running(line.now_ms * MS)
+    assert (row.adapter, row.n, row.sampling, row.logprobs, row.stream_interval) == ("a", 8, ["logprobs"], 20, 5)
+
+
+def speculate(line, chunks):
+    """A prefill and three steps with 4 drafts each give 7 tokens. `chunks` are tokens by time."""
+    for number, joins in enumerate([[("seq", 30, 0, 0)], [("seq", 0, 5, 30)], [], [], []], 1):
+        gone, drafts = ["seq"] * (number == 5), {"drafted": 4, "accepted": 1} if 1 < number < 5 else {}
+        times = None, number * 10 * MS, None, None, (number * 10 + 9) * MS
+        step = wire.Stepped("s", number, *times, number == 1, joins, gone, (), (), gone, 1, 0, 0.5, **drafts)
+        line.join.take(line.engine, step)
+    sent = wire.Chunks(1, 0, [ms * MS for ms in chunks], list(chunks.values()))
+    line.join.take(line.api, wire.Ended(OPENED, sent, 55 * MS, "completed", output_tokens=7))
+    [row] = line.rows_after(1000)
+    return row
+
+
+def test_drafts_are_counted_and_a_speculative_chunk_is_one_step(line):
+    row = speculate(line, {20: 1, 30: 2, 41: 2, 50: 2})
+    assert (row.drafted_tokens, row.accepted_tokens) == (12, 3)
+    assert (row.first_chunk_tokens, row.first_chunk_steps, row.max_gap_tokens, row.max_gap_steps) == (1, 1, 2, 1)
+    contexts = [batch["seq"].context for _, batch in expand(line.join.records.steps) if batch]
+    assert contexts == [0, 30, 32, 34]
+
+
+def test_output_that_was_held_back_shows_on_the_row(line):
+    row = speculate(line, {30: 3, 50: 4})
+    assert (row.first_chunk_tokens, row.first_chunk_steps, row.max_gap_tokens, row.max_gap_steps) == (3, 2, 4, 2)
+
+
+@pytest.mark.parametrize(("gap_end_ms", "tokens"), [(51, 4), (31, None)])
+def test_a_gap_keeps_its_tokens_only_if_the_client_saw_the_same_gap(line, gap_end_ms, tokens):
+    row = speculate(line, {30: 3, 50: 4})
+    gap = {"max_gap_ns": 20 * MS, "max_gap_end_ns": NOW + gap_end_ms * MS}
+    client = Request(row.id, row.start_ns, row.end_ns, observer="client", sources=["proxy"], **gap)
+    assert merge([Seen(row), Seen(client)]).request.max_gap_tokens == tokens
+
+
+def test_shares_of_accepted_drafts_add_up_and_survive_an_export():
+    def steps():
+        return [Step(n, n, n + 1, drafted=40, accepted=3) for n in range(1, 202)]
+
+    listed = steps()
+    next(compress([(listed[0], {"a": Work(0, 5, 0)})]))
+    batches = [batch for _, batch in expand(listed)]
+    assert batches[-1]["a"].context == pytest.approx(200 * 1.3, abs=2)
+    assert list(compress(zip(steps(), batches, strict=True))) == listed

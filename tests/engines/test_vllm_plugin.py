@@ -12,7 +12,9 @@ from lab.process import clean_environment
 from laggard.engines import vllm
 from laggard.engines.vllm.plugin import settings_of
 from laggard.records import wire
+from laggard.records.engines import VLLM
 from laggard.sdk import Recorder
+from tests.engines.hooked_names import missing, needed
 from tests.support.fake_agent import FakeAgent
 
 LOAD = """
@@ -137,3 +139,37 @@ def test_it_uses_only_the_public_sdk():
     source = "".join(file.read_text() for file in Path(vllm.__file__).parent.glob("*.py"))
     assert private.intersection(re.findall(r"(?<!self)\.(\w+)", source)) == set()
     assert "laggard.sdk." not in source
+
+
+@pytest.mark.parametrize("version", ["0.16.0", "0.9.2+cpu", "0.14.1rc1.dev7"])
+def test_a_vllm_that_is_too_old_is_refused_and_told_to_upgrade(run, version):
+    script = f"""import vllm{LOAD}
+from vllm.v1.core.sched.scheduler import Scheduler
+print(hasattr(Scheduler.schedule, "__wrapped__"))
+"""
+    done = run(script, {"__init__": f"__version__ = {version!r}", "v1/core/sched/scheduler": ODD_SCHEDULER})
+    sentence = f"Not recording: vLLM {version} is too old. Upgrade vLLM to 0.17.0 or later."
+    assert (done.stdout, done.stderr) == ("False\n", f"laggard: {sentence} The engine runs on.\n")
+    assert run.agent.of(wire.Hello)[-1].facts["not_visible"] == [sentence]
+
+
+@pytest.mark.parametrize("version", ["0.17.0", "0.100.0", "1.0.0", "0.1.dev9+g1234", "0.0.0", "dev", ""])
+def test_no_other_version_is_refused(version):
+    assert not VLLM.is_too_old(version)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mode", "largest"), [([1, 8, 512], "FULL", 512), ([8], "NONE", None), ([], "", None)]
+)
+def test_the_largest_graph_is_recorded_only_where_there_are_graphs(sizes, mode, largest):
+    graphs = SimpleNamespace(cudagraph_capture_sizes=sizes, cudagraph_mode=SimpleNamespace(name=mode))
+    assert settings_of(SimpleNamespace(compilation_config=graphs))["--max-cudagraph-capture-size"] == largest
+
+
+def test_the_check_of_names_finds_one_that_is_gone(tmp_path):
+    file = tmp_path / "vllm/v1/core/sched/scheduler.py"
+    file.parent.mkdir(parents=True)
+    file.write_text(ODD_SCHEDULER)
+    lacking = {name.partition(":")[2] for name in needed(missing(tmp_path))}
+    assert "Scheduler.set_pause_state" in lacking
+    assert lacking.isdisjoint(["Scheduler.schedule", "Scheduler.requests"])

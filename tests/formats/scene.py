@@ -39,6 +39,7 @@ def scene():
         trace.reason, trace.chunk_tokens = "slow", [1, 1, 1]
         records.requests.append(_filled(row) if index else row)
         records.traces.append(trace)
+    records.requests[1].sampling = ["random", "logprobs"]
     first, beat_ns = records.requests[0], T0 + 400 * MS
     blamed = [{"request": "r1", "tenant": "t", "prompt_tokens": 9, "ms": 4.0}]
     behind = {"cause": "rank_straggler", "ms": 3.0, "culprits": [{"rank": 1, "gpu": GPU, "ms": 3.0}]}
@@ -53,6 +54,7 @@ def scene():
         records.steps.append(_filled(r.Step(number, start_ns, start_ns + 20 * MS, REPLICA, "s", **marks)))
         records.ranks += [_filled(r.RankStep(number, n, start_ns, start_ns + MS, REPLICA, "s", GPU)) for n in (0, 1)]
     records.steps[1].silent, records.steps[2].preempted = ["e1"], ["e0"]
+    records.steps[0].blocked = "e1"
     records.steps = list(compress(zip(records.steps, batches, strict=True)))
     records.pauses = [_filled(r.Pause("engine", "gc", T0 + MS, T0 + 3 * MS, REPLICA))]
     records.waits = [_filled(r.Wait("e1", "adapter", T0 + MS, T0 + 3 * MS, REPLICA))]

@@ -37,10 +37,12 @@ def test_the_public_names():
     assert public(recorder.step({})) == {
         *("emitted", "end", "finished", "kv_usage", "number", "preempted", "running", "waiting"),
         *("drop", "executed_ns", "scheduled_ns", "silent"),
+        *("accepted", "blocked", "deferred", "drafted", "end_ns", "stopped_by"),
     }
     assert public(recorder.request("r")) == {
         *("chunk", "end", "link", "phase", "id", "model", "route", "tenant", "prompt_tokens", "output_tokens"),
         *("cached_tokens", "max_tokens", "request_bytes", "http_status", "finish_reason", "traceparent"),
+        *("adapter", "logprobs", "n", "sampling", "stream_interval"),
     }
 
 

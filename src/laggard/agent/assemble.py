@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from laggard.records import wire
 from laggard.records.batches import Members, mean_collective_ns
+from laggard.records.chunks import note_chunk_sizes
 from laggard.records.latency import note_chunks
 from laggard.records.rows import INSTANTS, PROXY, Process, RankStep, Request, Trace
 
@@ -38,6 +39,8 @@ class Sequence:
     token_ns: list[int] = field(default_factory=list)  # As small as an array, since members share each number.
     collective_ns: int | None = 0
     preemptions: int = 0
+    decode: int = 0  # Its tokens in each step, for now.
+    drafted: int = 0
     finished: bool = False
     gpus: dict[int, str] = field(default_factory=dict)
 
@@ -68,8 +71,9 @@ class Sequences:
         if step.previous_ns is not None and (last is None or step.step != last.step + 1):
             self.add_hole(last.end_ns if last else float("-inf"), step.previous_ns)
         scheduler.members.advance(step.step, step.full, step.leaves)
-        for member, *_ in step.joins:
+        for member, _, decode, _ in step.joins:
             sequence = members[member] = self._sequence(member, step.start_ns)
+            sequence.decode = decode
             if sequence.first_scheduled_ns is None:
                 sequence.first_scheduled_ns, sequence.gpus = step.start_ns, scheduler.gpus
         collective_ns = mean_collective_ns(scheduler.ranks.pop(step.step, ()), len(scheduler.gpus))
@@ -77,6 +81,8 @@ class Sequences:
         emitting = [members[name] for name in members.keys() - step.silent] if step.silent else everyone
         for sequence in emitting:
             sequence.token_ns.append(end_ns)
+        for sequence in emitting if step.drafted else ():
+            sequence.drafted += max(0, sequence.decode - 1)
         if collective_ns is None:
             for sequence in everyone:
                 sequence.collective_ns = None
@@ -147,6 +153,8 @@ def assemble(
     if ended and not request.chunks_lost:
         times = request.chunk_ns.tolist() or [t for t in token_ns if t <= row.end_ns]
         note_chunks(row, times)
+        if process.process != PROXY:
+            note_chunk_sizes(row, times, request.chunk_tokens, token_ns)
         trace.chunk_ns, trace.chunk_tokens = times, request.chunk_tokens
     elif request.chunk_ns:
         row.first_chunk_ns = request.chunk_ns[0]
@@ -168,6 +176,11 @@ def _from_front_end(opened: wire.Opened, ended: wire.Ended | None, now_ns: int, 
         tenant=opened.tenant,
         engine_ids=list(opened.engine_ids),
         prompt_tokens=opened.prompt_tokens,
+        adapter=opened.adapter,
+        n=opened.n,
+        sampling=list(opened.sampling),
+        logprobs=opened.logprobs,
+        stream_interval=opened.stream_interval,
     )
     if process.process == PROXY:
         row.observer, row.sources = "client", ["proxy"]
@@ -205,6 +218,11 @@ def _add_steps(row: Request, found: list[Sequence | None], steps: Sequences) -> 
             row.queued_ns = None  # Or it would seem to have waited to its end.
         return []
     row.preemptions = sum(each.preemptions for each in sequences)
+    if drafted := sum(each.drafted for each in sequences):
+        row.drafted_tokens = drafted
+        if row.output_tokens is not None:  # Each step gives one token that is no draft.
+            beyond = row.output_tokens - sum(len(each.token_ns) for each in sequences)
+            row.accepted_tokens = min(max(0, beyond), drafted)
     times = [each.collective_ns for each in sequences if each.collective_ns is not None]
     if row.first_scheduled_ns is not None and len(times) == len(sequences):
         row.collective_ns = max(times)

@@ -261,6 +261,11 @@ class Join:
                 running=event.running,
                 waiting=event.waiting,
                 kv_usage=event.kv_usage,
+                deferred=event.deferred,
+                stopped_by=event.stopped_by,
+                blocked=event.blocked,
+                drafted=event.drafted,
+                accepted=event.accepted,
             )
         )
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
+from importlib import metadata
 from typing import NamedTuple, cast
 
 from laggard.cli.extras import MODULES, require
@@ -13,6 +14,7 @@ from laggard.cli.terminal import plain
 from laggard.errors import LaggardError
 from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.answers.health import Behind, Health, HeardAgent, HeardProcess
+from laggard.records.engines import ENGINES
 from laggard.records.rows import PROXY, Process
 from laggard.records.summary import UNDER_CUDA
 from laggard.records.times import PROCESS_SILENT, SECOND
@@ -35,7 +37,9 @@ class Finding(NamedTuple):
 
 def doctor(args: argparse.Namespace) -> int:
     settings = settings_of(args)
-    findings = dict.fromkeys([*_extras(), *_agent(settings), *_collector(settings), *_this_host()])
+    findings = dict.fromkeys(
+        [*_extras(), *_installed_engines(), *_agent(settings), *_collector(settings), *_this_host()]
+    )
     if args.json:
         print(json.dumps({"findings": [finding._asdict() for finding in findings]}))
     else:
@@ -53,6 +57,15 @@ def _extras() -> Iterator[Finding]:
         except LaggardError as error:
             yield Finding("install", False, str(error))
     yield Finding("install", True, ", ".join(["recorder", *installed]))
+
+
+def _installed_engines() -> Iterator[Finding]:
+    """One that is too old and runs elsewhere says so itself."""
+    for package, engine in ENGINES.items():
+        for found in metadata.distributions(name=package):
+            if engine.is_too_old(found.version):
+                fix = f"upgrade {engine.title} to {engine.oldest} or later"
+                yield Finding("install", False, f"{engine.title} {found.version} is too old to record; {fix}")
 
 
 def _agent(settings: Settings) -> Iterator[Finding]:

@@ -53,6 +53,17 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 class Engine(NamedTuple):
     title: str
     flags: Mapping[str, tuple[str, ...]]  # By setting. Where several flags limit one thing, the lowest is in force.
+    oldest: str = ""  # The first release that its plugin records rightly.
+
+    def is_too_old(self, version: str) -> bool:
+        """False for a version that says nothing, as that of a build from source may."""
+        release = _release(version)
+        return any(release) and release < _release(self.oldest)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", version)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 VLLM = Engine(
@@ -93,6 +104,7 @@ VLLM = Engine(
         "max_n": ("VLLM_MAX_N_SEQUENCES",),
         "grammar_backend": ("--structured-outputs-config.backend",),
     },
+    oldest="0.17.0",
 )
 ENGINES = {"vllm": VLLM}  # By `Process.engine`, in lower case.
 DEFAULT_ENGINE = VLLM  # Its flags stand in for those of an engine that has no table.

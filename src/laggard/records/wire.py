@@ -49,6 +49,11 @@ class Opened(NamedTuple):
     prompt_tokens: int | None
     engine_ids: Sequence[str]
     submitted_ns: int | None
+    adapter: str = ""  # These are as in `rows.Request`.
+    n: int | None = None
+    sampling: Sequence[str] = ()
+    logprobs: int | None = None
+    stream_interval: int | None = None
 
 
 class Chunks(NamedTuple):
@@ -106,6 +111,11 @@ class Stepped(NamedTuple):
     running: int | None
     waiting: int | None
     kv_usage: float | None
+    deferred: int | None = None  # These are as in `rows.Step`.
+    stopped_by: str = ""
+    blocked: str = ""
+    drafted: int | None = None
+    accepted: int | None = None
 
 
 class RankStepped(NamedTuple):

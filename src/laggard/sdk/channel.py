@@ -55,6 +55,7 @@ class Channel:
         self.last_error: Exception | None = None
         self._queue: deque[wire.Pair] = deque()
         self.opening: dict[int, Callable[[], tuple[Any, ...]]] = {}  # By key: what gives an `Opened` that is due.
+        self.before_line: Callable[[], None] | None = None  # Queues what has come due with time alone.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         self._closing = False
@@ -203,6 +204,8 @@ class Channel:
                 os.close(earlier)
 
     def _next_line(self) -> bytes:
+        if self.before_line:
+            self.before_line()
         pairs = self._openings() if self.opening else []  # First, or one could follow its request's end.
         pairs += starmap(self._queue.popleft, repeat((), min(PIECE, len(self._queue))))
         self._sent += len(pairs)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Collection, Mapping
 from time import monotonic_ns
 from typing import Any
@@ -10,6 +11,8 @@ from laggard.records import wire
 from laggard.records.endings import CRASHED
 from laggard.records.engines import SCHEDULER
 from laggard.records.labels import parse_labels
+from laggard.records.rows import PAUSED
+from laggard.records.times import SECOND
 from laggard.sdk.channel import MAX_DETAIL, Channel, warn
 from laggard.sdk.labels import label
 from laggard.sdk.pauses import GcWatch, LoopWatch
@@ -18,6 +21,7 @@ from laggard.sdk.requests import Request
 from laggard.sdk.steps import Join, Scheduler, Step
 
 MAX_NOTES = 20
+MAX_SPELLS = 64
 
 
 class Recorder:
@@ -36,6 +40,7 @@ class Recorder:
         self._steps = Scheduler(self._channel, name="")
         self._gc: GcWatch | None = None
         self._loop: Any = None
+        self._spells: deque[list[int]] = deque(maxlen=MAX_SPELLS)  # Paused: how far it is told, and its end or 0.
         facts = {"process": process, "engine": engine, "version": version, "model": model}
         facts["replica"] = os.environ.get(wire.REPLICA_ENV, "")
         self._channel.describe(**{name: label(value) for name, value in facts.items()})
@@ -105,8 +110,12 @@ class Recorder:
         model: str = "",
         settings: Mapping[str, object] | None = None,
         group: int | None = None,
+        paused: bool | None = None,
     ) -> None:
-        """Says what was not known at the start. `settings` are by flag; `group` numbers a data-parallel engine."""
+        """Says what was not known at the start. `settings` are by flag; `group` numbers a data-parallel engine.
+
+        `paused` says that the scheduler was told to take no steps, or to take them again.
+        """
         try:
             facts: dict[str, Any] = {name: label(it) for name, it in (("process", process), ("model", model)) if it}
             if settings is not None:
@@ -115,9 +124,31 @@ class Recorder:
                 facts["settings"] = {flag: str(value).lower() for flag, value in numbers.items()}
             if group is not None:
                 facts["scheduler"] = int(group)
-            self._channel.describe(**facts)
+            if paused is not None and bool(paused) != self._channel.facts.get("paused", False):
+                facts["paused"] = bool(paused)
+                if paused:
+                    self._spells.append([monotonic_ns(), 0])
+                    self._channel.before_line = self._tell_pause
+                else:
+                    self._spells[-1][1] = monotonic_ns()
+            if facts:
+                self._channel.describe(**facts)
         except Exception as error:
             self._channel.failed(error)
+
+    def _tell_pause(self) -> None:
+        """On the channel's thread, a second at a time: requests that end during a pause are judged before it does."""
+        if self._spells:
+            now_ns, spell = monotonic_ns(), self._spells[0]
+            start_ns, over_ns = spell
+            end_ns = min(start_ns + SECOND, over_ns) if over_ns else start_ns + SECOND
+            if end_ns > now_ns:
+                return
+            spell[0] = end_ns
+            if end_ns == over_ns:
+                self._spells.popleft()
+            if self._channel.on and end_ns > start_ns:
+                self._channel.put(wire.Paused(PAUSED, start_ns, end_ns), MAX_DETAIL)
 
     def not_visible(self, sentence: str) -> None:
         """Reports list this among the things that could not be seen."""

@@ -1,5 +1,6 @@
 """One request, as the process that serves it sees it."""
 
+from collections.abc import Sequence
 from itertools import count
 from time import monotonic_ns
 from types import TracebackType
@@ -10,6 +11,7 @@ from laggard.sdk.channel import Channel
 from laggard.sdk.labels import label, labels
 
 CHUNKS_PER_EVENT = 64
+MAX_SAMPLING = 16
 _MARKS = {"queue": 0, "prefill": 1, "decode": 2, "frontend": 3, "network": 4}
 _CANCELLATIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt")
 _keys = count()
@@ -17,6 +19,13 @@ _keys = count()
 
 class Request:
     """Made by `Recorder.request`. Its public attributes may be set until it ends."""
+
+    # These are as in `rows.Request`. Set them before `link`, so that they are known while it runs.
+    adapter = ""
+    n: int | None = None
+    sampling: Sequence[str] = ()
+    logprobs: int | None = None
+    stream_interval: int | None = None
 
     def __init__(
         self, channel: Channel, id: str, model: str, route: str, tenant: str, prompt_tokens: int | None
@@ -112,7 +121,7 @@ class Request:
 
     def _opened(self) -> tuple[object, ...]:
         name, model, route, tenant = labels((self.id, self.model, self.route, self.tenant))
-        return (
+        fields = (
             self._key,
             name,
             self._start_ns,
@@ -123,6 +132,10 @@ class Request:
             self._engine_ids,
             self._marks[0],
         )
+        if self.n is None and not (self.adapter or self.sampling or self.logprobs or self.stream_interval):
+            return fields
+        sampling = labels([*self.sampling][:MAX_SAMPLING])
+        return (*fields, label(self.adapter), self.n, sampling, self.logprobs, self.stream_interval)
 
     def _take_chunks(self) -> wire.Chunks:
         chunks = wire.Chunks(self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens)

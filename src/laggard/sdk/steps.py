@@ -18,32 +18,40 @@ _NOBODY: Mapping[str, int] = {}
 class Step:
     """Made by `Recorder.step` or `Scheduler.begin`. Its public attributes may be set until it ends."""
 
+    # Defaults on the class cost a step nothing.
+    emitted: Collection[str] | None = None  # Who got a token. By default, every member.
+    preempted: Collection[str] = ()
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
+    silent: Sequence[str] = ()  # Who got no token: in place of `emitted`, for a caller who knows.
+    scheduled_ns: int | None = None  # When its batch was chosen, by `time.monotonic_ns`.
+    executed_ns: int | None = None  # When the model's output came back.
+    end_ns: int | None = None  # For a step that is told after it ended.
+    deferred: int | None = None  # This and the next four are as in `rows.Step`.
+    stopped_by = ""
+    blocked = ""
+    drafted: int | None = None
+    accepted: int | None = None
+    _change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
+    _members = _NOBODY
+
     def __init__(self, scheduler: "Scheduler", number: int, previous_ns: int | None, start_ns: int) -> None:
         self._scheduler, self.number = scheduler, number
-        self.emitted: Collection[str] | None = None  # Who got a token. By default, every member.
-        self.preempted: Collection[str] = ()
-        self.running: int | None = None
-        self.waiting: int | None = None
-        self.kv_usage: float | None = None
-        self.finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
-        self.silent: Sequence[str] = ()  # Who got no token: in place of `emitted`, for a caller who knows.
-        self.scheduled_ns: int | None = None  # When its batch was chosen, by `time.monotonic_ns`.
-        self.executed_ns: int | None = None  # When the model's output came back.
         self._previous_ns, self._start_ns = previous_ns, start_ns
-        self._change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
-        self._members: Mapping[str, int] = _NOBODY
 
     def end(self) -> None:
         """The step's output has been handled. Steps may overlap, but end in order."""
         change, self._change = self._change, None
         if change is None:
             return
-        end_ns, scheduler = monotonic_ns(), self._scheduler
+        end_ns, scheduler = self.end_ns or monotonic_ns(), self._scheduler
         try:
             emitted, members = self.emitted, self._members
             silent = self.silent if emitted is None or len(emitted) == len(members) else members.keys() - emitted
             full, joins, leaves = change
-            fields = (
+            fields: tuple[object, ...] = (
                 scheduler.name,
                 self.number,
                 self._previous_ns,
@@ -60,7 +68,10 @@ class Step:
                 self.running,
                 self.waiting,
                 self.kv_usage,
+                self.deferred,
             )
+            if self.stopped_by or self.drafted:
+                fields += (label(self.stopped_by), label(self.blocked), self.drafted, self.accepted)
             if scheduler._channel.put_pair(("step", fields), MAX_DETAIL):
                 return
         except Exception as error:

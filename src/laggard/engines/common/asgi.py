@@ -64,7 +64,7 @@ def _begin(plugin: Plugin, call_class: type[Call], app: Any, scope: Message, ten
     if scope["type"] == "lifespan":
         if call_class.is_served_by(app):
             recorder = plugin.recorder(FRONT_END)
-            recorder.describe(model=call_class.model_of(app))
+            recorder.describe(model=call_class.model_of(app), settings=call_class.settings_of(app))
             recorder.watch_loop()
         return None
     # A mounted app is called inside its parent's call. A connection's context may also still hold its last call.

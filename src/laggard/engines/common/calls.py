@@ -28,6 +28,11 @@ class Call(ABC):
     def model_of(app: Any) -> str: ...
 
     @staticmethod
+    def settings_of(app: Any) -> dict[str, Any] | None:
+        """By flag: those that only the front end knows."""
+        return None
+
+    @staticmethod
     @abstractmethod
     def tokens_of(state: Any) -> int:
         """The output tokens of one sequence so far."""

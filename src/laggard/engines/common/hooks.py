@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from laggard.records.engines import ENGINES, SCHEDULER
+from laggard.records.engines import ENGINES, FRONT_END, SCHEDULER
 from laggard.records.wire import FAMILY_ENV
 from laggard.sdk import Recorder
 from laggard.sdk.channel import warn
@@ -26,7 +26,7 @@ class Plugin:
     """One engine's hooks in this process. `engine` is its key in `records.engines`, and the name of its package."""
 
     def __init__(self, engine: str) -> None:
-        self._engine, self._title = engine, ENGINES[engine].title
+        self._engine, self._known = engine, ENGINES[engine]
         self._recorder: Recorder | None = None
         self._not_visible: list[str] = []
         self._installed = False
@@ -45,6 +45,12 @@ class Plugin:
         self._installed = True
         # An engine loads plugins before it starts its other processes, so they all inherit this.
         os.environ.setdefault(FAMILY_ENV, lineage()[0])
+        title, version = self._known.title, self._version()
+        if self._known.is_too_old(version):
+            if not os.environ.get(_WARNED_ENV):
+                self.recorder(FRONT_END)  # No hook will make one, and reports should say why they are empty.
+            self._say(f"Not recording: {title} {version} is too old. Upgrade {title} to {self._known.oldest} or later.")
+            return
         reasons = {}
         for part, install_part in parts.items():
             try:
@@ -52,7 +58,7 @@ class Plugin:
             except Exception as error:
                 reasons[part] = str(error) if isinstance(error, NotUnderstood) else type(error).__name__
         if reasons:
-            self._cannot_see(", ".join(reasons), "; ".join(reasons.values())[:140])
+            self._cannot_see(", ".join(reasons), "; ".join(reasons.values())[:100])
 
     def recorder(self, process: str) -> Recorder:
         """Made at first use, since short-lived helpers load plugins too.
@@ -111,9 +117,13 @@ class Plugin:
             self._recorder.failed(error)
 
     def _cannot_see(self, parts: str, why: str) -> None:
-        """Says so once, although each process finds it out: those started later inherit the mark."""
-        engine = f"{self._title} {self._version() or 'of unknown version'}"
-        sentence = label(f"Not recording {parts}: {engine} is not understood ({why}). Try a newer Laggard.")
+        title, oldest = self._known.title, self._known.oldest
+        engine = f"{title} {self._version() or 'of unknown version'}"
+        fix = f"Upgrade {title} if it is older than {oldest}, and else Laggard."
+        self._say(label(f"Not recording {parts}: {engine} is not understood ({why}). {fix}"))
+
+    def _say(self, sentence: str) -> None:
+        """Warns once, although each process finds it out: those started later inherit the mark."""
         self._not_visible.append(sentence)
         if self._recorder:
             self._recorder.not_visible(sentence)

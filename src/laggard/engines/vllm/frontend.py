@@ -5,9 +5,9 @@ from typing import Any
 
 from laggard.engines.common import asgi
 from laggard.engines.common.calls import Call, current_call
-from laggard.engines.common.hooks import find, require_plain
+from laggard.engines.common.hooks import attribute, find, require_plain
 from laggard.engines.vllm.plugin import model_name, plugin
-from laggard.records.engines import FRONT_END
+from laggard.records.engines import FRONT_END, VLLM
 from laggard.sdk import Request
 
 _PROMPT_INDEX = re.compile(r"-\d{1,4}$")
@@ -27,6 +27,14 @@ class VllmCall(Call):
         return model_name(getattr(app.state, "vllm_config", None))
 
     @staticmethod
+    def settings_of(app: Any) -> dict[str, Any]:
+        parsers = {
+            "tool_parser": attribute(app.state, "args.tool_call_parser"),
+            "reasoning_parser": attribute(app.state, "vllm_config.structured_outputs_config.reasoning_parser"),
+        }
+        return {VLLM.flags[setting][0]: True for setting, parser in parsers.items() if parser}
+
+    @staticmethod
     def tokens_of(state: Any) -> int:
         detokenizer = state.detokenizer  # An embedding has none.
         return 0 if detokenizer is None else int(detokenizer.num_output_tokens())
@@ -35,11 +43,16 @@ class VllmCall(Call):
         request, engine_id, external_id = self.request, engine_request.request_id, engine_request.external_req_id
         if not self._sequences:
             request.id = self._response_id(external_id)
+            if params := getattr(engine_request, "sampling_params", None):
+                request.n = request_state.parent_req.n if request_state.parent_req else 1
+                request.sampling, request.logprobs = _sampling(params)
+                request.stream_interval = request_state.stream_interval
         # As in the API's `usage`, a prompt counts once for its `n` sequences or its beams.
         if not request_state.request_index and not (self._sequences and "-beam-" in external_id):
             self._counts_prompt.add(engine_id)
             request.prompt_tokens = (request.prompt_tokens or 0) + request_state.prompt_len
-        request.model, request.max_tokens = request_state.lora_name or "", request_state.max_tokens_param
+        request.model = request.adapter = request_state.lora_name or ""
+        request.max_tokens = request_state.max_tokens_param
         self.link(engine_id, request_state)
 
     def _response_id(self, external_id: str) -> str:
@@ -55,6 +68,24 @@ class VllmCall(Call):
             self.request.cached_tokens = (self.request.cached_tokens or 0) + state.num_cached_tokens
 
 
+def _sampling(params: Any) -> tuple[list[str], int | None]:
+    """A row's `sampling` and `logprobs`. For a greedy request vLLM has already switched off top-k and the like."""
+    logprobs = getattr(params, "num_logprobs", params.logprobs)
+    asked = {
+        "random": params.temperature > 0,
+        "top_k": params.top_k > 0,
+        "top_p": params.top_p < 1,
+        "min_p": params.min_p > 0,
+        "seed": params.seed is not None and params.temperature > 0,
+        "penalties": params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1,
+        "token_filter": params.logit_bias or params.allowed_token_ids or params.bad_words,
+        "structured": params.structured_outputs is not None,
+        "logprobs": logprobs is not None,
+        "prompt_logprobs": params.prompt_logprobs is not None,
+    }
+    return [name for name, is_asked in asked.items() if is_asked], None if logprobs == -1 else logprobs
+
+
 _calls: dict[str, VllmCall] = {}  # By engine id. An entry goes when vLLM forgets that sequence.
 
 
@@ -62,6 +93,8 @@ def install() -> None:
     hooked = ("add_request", "abort_requests", "propagate_error", "_update_stats_from_finished")
     processor = find("vllm.v1.engine.output_processor", "OutputProcessor", *hooked)
     require_plain(processor, *hooked)
+    # Without it all decode would pass for prefill, and a build from source has no version to refuse it by.
+    find("vllm.v1.engine.detokenizer", "IncrementalDetokenizer", "num_output_tokens")
     app, request = find("fastapi", "FastAPI", "__call__"), find("starlette.requests", "Request", "json")
     hook(processor)
     asgi.hook(plugin, VllmCall, app, request)

@@ -23,7 +23,14 @@ _PATHS = {
     "groups": ("parallel_config.data_parallel_size",),
     "front_ends": ("parallel_config._api_process_count",),
     "draft_tokens": ("speculative_config.num_speculative_tokens",),
+    "adapters": ("lora_config.max_loras",),
+    "cached_adapters": ("lora_config.max_cpu_loras",),
+    "stream_interval": ("scheduler_config.stream_interval",),
+    "kv_blocks": ("cache_config.num_gpu_blocks",),
+    "whole_prompt_must_fit": ("scheduler_config.scheduler_reserve_full_isl",),
+    "max_logprobs": ("model_config.max_logprobs",),
 }
+_IN_PROCESS = ("uni", "external_launcher")
 
 
 def model_name(config: Any) -> str:
@@ -47,4 +54,18 @@ def settings_of(config: Any) -> dict[str, Any]:
     values[memory] = values[memory] or attribute(config, "cache_config.resolved_gpu_memory_utilization")
     # Each data-parallel engine of a dense model takes itself to be alone, but keeps its index.
     values[groups] = max(values[groups] or 1, 1 + group_of(config))
-    return values
+    return values | {VLLM.flags[setting][0]: value for setting, value in _derived(config).items()}
+
+
+def _derived(config: Any) -> dict[str, Any]:
+    """By setting. vLLM keeps a default for some of these while their feature is off."""
+    sizes = attribute(config, "compilation_config.cudagraph_capture_sizes")
+    has_graphs = sizes and attribute(config, "compilation_config.cudagraph_mode.name") != "NONE"
+    is_async = attribute(config, "scheduler_config.async_scheduling")
+    executor = attribute(config, "parallel_config.distributed_executor_backend")
+    return {
+        "graph_tokens": max(sizes) if has_graphs else None,
+        "async_depth": attribute(config, "scheduler_config.async_scheduling_depth") if is_async else None,
+        "in_process_worker": executor in _IN_PROCESS if isinstance(executor, str) else None,
+        "kv_connector": True if attribute(config, "kv_transfer_config.kv_connector") else None,
+    }

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from laggard.records.batches import Batch, Work
+from laggard.records.chunks import note_chunk_sizes
 from laggard.records.latency import note_chunks
 from laggard.records.rows import INSTANTS, TABLES, RankStep, Request, Step, Trace
 from laggard.runtime.codec import BadRow, Count, Label, checked
@@ -119,6 +120,8 @@ def request_from_line(line: Line, model: str, replica: str, is_export: bool) -> 
     if trace.chunk_ns and not request.start_ns <= trace.chunk_ns[0] <= trace.chunk_ns[-1] <= request.end_ns:
         raise BadRow(f"`{chunks_key}` lie outside the request's own time")
     note_chunks(request, trace.chunk_ns)
+    if trace.streamed:
+        note_chunk_sizes(request, trace.chunk_ns, trace.chunk_tokens)
     return request, trace
 
 
@@ -134,6 +137,8 @@ def step_to_line(step: Step, batch: Batch | None, rename: Rename) -> Line:
     """`rename` turns the scheduler's ids into the ids that the API gave."""
     line = {key: value for key, value in to_line(step).items() if key not in _STEP_MEMBERS}
     line["preempted"] = [rename(member) for member in step.preempted]
+    if step.blocked:
+        line["blocked"] = rename(step.blocked)
     if batch is None:
         return line | {"batch": None, "emitted": None}
     silent = set(step.silent)
@@ -158,6 +163,7 @@ class _Members(msgspec.Struct, gc=False):
 def step_from_line(line: Line, replica: str, rename: Rename) -> tuple[Step, Batch | None]:
     step: Step = from_line(Step, {key: value for key, value in line.items() if key not in _STEP_MEMBERS}, replica)
     step.preempted = [rename(member) for member in step.preempted]
+    step.blocked = step.blocked and rename(step.blocked)
     try:
         listed = msgspec.convert(line, _Members)
     except msgspec.ValidationError as error:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from laggard.records.chunks import OF_LONGEST_GAP
 from laggard.records.ids import has_real_id
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import INSTANTS, Request, Source, Trace
@@ -14,7 +15,9 @@ FITS_WITHIN_NS = 20_000_000  # An engine may stamp its end a moment after the cl
 _FROM_INSIDE = (
     *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes"),
     *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens"),
+    *("adapter", "stream_interval", "drafted_tokens", "accepted_tokens", "first_chunk_tokens", "first_chunk_steps"),
 )
+_SAMPLING = ("n", "sampling", "logprobs")
 _FROM_OUTSIDE = ("route", "tenant", "http_status", "client_wait_ns")
 _RETRY = ("attempt_ns", "attempts", "failed_upstream")
 _GAPS = ("max_gap_ns", "max_gap_end_ns", "gap_bins", "gap_counts")
@@ -65,7 +68,12 @@ def merge(call: Sequence[Seen]) -> Seen:
         **{name: _first(outside_in, name) for name in _FROM_OUTSIDE},
         **_together(outside_in, _RETRY),
         **_together(outside_in, _GAPS),
+        **_together(inside_out, _SAMPLING),
     )
+    # What the engine says of its longest gap holds only if the user's longest gap is that one.
+    same_gap = _together((each for each in inside_out if _share_longest_gap(each, row)), OF_LONGEST_GAP)
+    for name in OF_LONGEST_GAP:
+        setattr(row, name, same_gap.get(name))
     if row.id != engine.id:
         row.engine_ids = engine.sequences
     if row.frontend_done_ns is None and engine.last_token_ns and engine.observer != user.observer:
@@ -77,6 +85,13 @@ def merge(call: Sequence[Seen]) -> Seen:
     if trace and row.max_gap_end_ns is not None and row.max_gap_end_ns not in trace.chunk_ns:
         trace = replace(trace, chunk_ns=[], chunk_tokens=[])
     return Seen(row, trace and replace(trace, id=row.id, end_ns=row.end_ns, replica=row.replica))
+
+
+def _share_longest_gap(one: Request, other: Request) -> bool:
+    if not (one.max_gap_ns and one.max_gap_end_ns and other.max_gap_ns and other.max_gap_end_ns):
+        return False
+    start_ns = max(one.max_gap_end_ns - one.max_gap_ns, other.max_gap_end_ns - other.max_gap_ns)
+    return 2 * (min(one.max_gap_end_ns, other.max_gap_end_ns) - start_ns) > max(one.max_gap_ns, other.max_gap_ns)
 
 
 def _is_from_an_agent(request: Request) -> bool:
