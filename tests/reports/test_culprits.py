@@ -61,7 +61,7 @@ def test_the_same_rank_of_two_replicas_is_two_culprits():
 def test_on_the_recording_of_two_stragglers_the_headline_and_the_gate_name_both(cli, shared):
     recording = shared / "recordings/straggler"
     report = cli("report", recording, "--json").json()
-    assert "a slow rank (rank 0 for 29%, rank 1 for 23%)" in report["summary"]
+    assert "a slow rank (rank 0 for 28%, rank 1 for 23%)" in report["summary"]
     cause = report["causes"][0]
     assert sum(each["share"] for each in cause["culprits"]) == pytest.approx(cause["share"], abs=0.005)
     assert cause["culprit"] == f"rank {report['stragglers'][0]['rank']}"

@@ -96,8 +96,7 @@ SHAPES = Page("shapes", "Shapes", [_SHAPE_P99S, _MIX, list(map(_shapes_over_time
 _WORST = f"The worst {MAX_LINES}. From Prometheus, a point stands for the minute before it."
 _LOST = "What completed requests lost to each rank, added up."
 _LAG = (
-    f"Time outside collectives in a step, less that of the slowest other rank of its engine and pipeline stage. "
-    f"{_WORST}"
+    f"Time outside collectives in a step, less the median of the other ranks of its engine and pipeline stage. {_WORST}"
 )
 _UNSEEN = "None seen"
 

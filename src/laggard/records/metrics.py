@@ -52,7 +52,7 @@ BAND_EDGE = _gauge("band_edge_seconds", "band", "The latency at which a band end
 
 STRAGGLER_TIME = _counter("straggler_seconds", "replica rank", "Time that completed requests lost to a slow rank")
 RANK_STEP = _gauge("rank_step_seconds", "replica rank gpu percentile", "A rank's step time")
-RANK_LAG = _gauge("rank_lag_seconds", "replica rank", "How much longer than its slowest peer a rank works in a step")
+RANK_LAG = _gauge("rank_lag_seconds", "replica rank", "How much longer than its median peer a rank works in a step")
 
 
 class Reading(NamedTuple):

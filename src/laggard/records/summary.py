@@ -15,7 +15,7 @@ ALL_UP_TO = 20_000  # Requests. Of more, a report reads a sample of the verdicts
 WHOLE_WITHIN_MS = 0.001  # Phases this close to the latency add up to it.
 UNDER_CUDA = (
     "Time in collectives is not measured on GPUs, with or without CUDA graphs. A slow GPU is then named only by "
-    "inference: from steps slow for their work while its clock is down, or with sample_collectives."
+    "inference: from late launches, from steps slow for their work while its clock is down, or with sample_collectives."
 )
 GPU_READINGS = (
     *("sm_clock_mhz", "memory_clock_mhz", "temperature_c", "power_w", "power_limit_w"),

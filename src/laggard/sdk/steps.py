@@ -18,28 +18,26 @@ _NOBODY: Mapping[str, int] = {}
 class Step:
     """Made by `Recorder.step` or `Scheduler.begin`. Its public attributes may be set until it ends."""
 
-    # Defaults on the class cost a step nothing.
-    emitted: Collection[str] | None = None  # Who got a token. By default, every member.
-    preempted: Collection[str] = ()
-    running: int | None = None
-    waiting: int | None = None
-    kv_usage: float | None = None
-    finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
-    silent: Sequence[str] = ()  # Who got no token: in place of `emitted`, for a caller who knows.
-    scheduled_ns: int | None = None  # When its batch was chosen, by `time.monotonic_ns`.
-    executed_ns: int | None = None  # When the model's output came back.
-    end_ns: int | None = None  # For a step that is told after it ended.
-    deferred: int | None = None  # This and the next four are as in `rows.Step`.
-    stopped_by = ""
-    blocked = ""
-    drafted: int | None = None
-    accepted: int | None = None
-    _change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
-    _members = _NOBODY
-
     def __init__(self, scheduler: "Scheduler", number: int, previous_ns: int | None, start_ns: int) -> None:
         self._scheduler, self.number = scheduler, number
         self._previous_ns, self._start_ns = previous_ns, start_ns
+        self.emitted: Collection[str] | None = None  # Who got a token. By default, every member.
+        self.preempted: Collection[str] = ()
+        self.running: int | None = None
+        self.waiting: int | None = None
+        self.kv_usage: float | None = None
+        self.finished: Collection[str] = ()  # Ids given to `Request.link` that no later step will hold.
+        self.silent: Sequence[str] = ()  # Who got no token: in place of `emitted`, for a caller who knows.
+        self.scheduled_ns: int | None = None  # When its batch was chosen, by `time.monotonic_ns`.
+        self.executed_ns: int | None = None  # When the model's output came back.
+        self.end_ns: int | None = None  # For a step that is told after it ended.
+        self.deferred: int | None = None  # This and the next four are as in `rows.Step`.
+        self.stopped_by = ""
+        self.blocked = ""
+        self.drafted: int | None = None
+        self.accepted: int | None = None
+        self._change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
+        self._members: Mapping[str, int] = _NOBODY
 
     def end(self) -> None:
         """The step's output has been handled. Steps may overlap, but end in order."""
@@ -129,10 +127,11 @@ class Scheduler:
         self._number += 1
         step = Step(self, self._number, self._previous_ns, start_ns)
         before, self._before, self._previous_ns = self._before, None, start_ns
-        if not self._channel.on:
+        channel = self._channel
+        if not channel.on:
             return step
-        if not self._channel.has_room:
-            self._channel.dropped += 1
+        if len(channel._queue) >= MAX_DETAIL:
+            channel.dropped += 1
             return step
         try:
             if before is None or start_ns - self._full_ns >= FULL_EVERY_NS:

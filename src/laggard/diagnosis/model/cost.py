@@ -70,7 +70,7 @@ class StepCosts:
     ) -> None:
         """`taken` is each tick's time less the faults that were measured in it; `sound` marks ticks to learn from."""
         runs = timeline.runs
-        constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0)
+        constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0, runs.growth)
         members = (runs.total(constant, slope) for constant, slope in zip(constants, slopes, strict=True))
         features = _features(Batches(timeline.size, timeline.woke, *members), terms)
         prefills, has_work = runs.prefill > 0, timeline.size > 0
@@ -97,9 +97,9 @@ def _features(batches: Batches, terms: Sequence[CostTerm]) -> Array:
     return np.column_stack([np.ones(size.size), woke, *of_members, *(term(batches) for term in terms)])
 
 
-def _member_features(prefill: Array, decode: Array, context: Array) -> tuple[Array, Array]:
+def _member_features(prefill: Array, decode: Array, context: Array, growth: Array | float = 0) -> tuple[Array, Array]:
     """For each feature and member, its amount at this context, and how much that grows with each further step."""
-    reads, growth, none = prefill > 0, (prefill + decode).astype(float), np.zeros(prefill.size)
+    reads, none = prefill > 0, np.zeros(prefill.size)
     amounts, slopes = zip(
         (decode, none),
         (context * ~reads, growth * ~reads),

@@ -12,7 +12,7 @@ class Limits:
         self.kv_usage = np.nan_to_num(timeline.kv_usage)
         self.left_out = timeline.waiting > 0  # The scheduler knew of a request and did not run it.
         settings, runs = timeline.evidence.settings, timeline.runs
-        running, tokens = np.fmax(timeline.running, timeline.size), runs.total(runs.growth)
+        running, tokens = np.fmax(timeline.running, timeline.size), runs.total(runs.tokens)
         self.slots_full = self._at_limit(running, settings.number("slots"), unless=self.kv_usage >= 0.9)
         self.tokens_spent = self._at_limit(tokens, settings.number("token_budget"), unless=prefill == 0)
         # Without chunking, a prompt that does not fit in the rest of the budget waits although some is left.

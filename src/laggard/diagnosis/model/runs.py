@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.evidence import Evidence
-from laggard.records.batches import Members, joins_of
+from laggard.records.batches import Members, accepted_share, joins_of
 from laggard.records.rows import Request, Step
 
 
@@ -34,8 +34,11 @@ class Runs:
         self.count = len(self.rows)
         table = np.array([(run.first, run.stop, run.prefill, run.decode, run.context) for run in self.rows], np.int64)
         self.first, self.stop, self.prefill, self.decode, context = table.reshape(-1, 5).T
-        # A run's context at tick i is context_0 + growth * i.
-        self.growth = (self.prefill + self.decode).astype(float)
+        self.tokens = (self.prefill + self.decode).astype(float)  # In each tick, with its drafts.
+        # A run's context at tick i is context_0 + growth * i. Drafts that were rejected add nothing to it.
+        rejected = np.cumsum([0, *(1 - accepted_share(step) for step in steps)])
+        lost = (rejected[self.stop] - rejected[self.first]) / np.maximum(self.stop - self.first, 1)
+        self.growth = self.tokens - np.maximum(self.decode - 1, 0) * lost
         self.context_0 = context - self.growth * self.first
         self.continues = self.total(np.ones(self.count)) > np.bincount(self.first, minlength=self._ticks)
         self.owners, self.owner = self._owners(evidence, steps)

@@ -106,6 +106,24 @@ class Plugin:
 
         setattr(owner, method, wrapper)
 
+    def wrap_timed(
+        self, owner: Any, method: str, clock: Callable[[], int], after: Callable[[int, Any, tuple[Any, ...]], None]
+    ) -> None:
+        """A cheaper `wrap`, for each step: `after(when it began, its result, the arguments)`."""
+        original = getattr(owner, method)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start_ns = clock()
+            result = original(*args, **kwargs) if kwargs else original(*args)
+            try:
+                after(start_ns, result, (*args, *kwargs.values()) if kwargs else args)
+            except Exception as error:
+                self.failed(error)
+            return result
+
+        setattr(owner, method, wrapper)
+
     def failed(self, error: Exception) -> None:
         """A hook met something that its check at start could not show."""
         self.faults += 1

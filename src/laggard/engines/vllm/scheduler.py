@@ -29,8 +29,8 @@ def install() -> None:
 def hook(scheduler: Any) -> None:
     plugin.wrap(scheduler, "__init__", after=_created)
     plugin.wrap(scheduler, "add_request", after=_queued)
-    plugin.wrap(scheduler, "schedule", before=_now, after=_scheduled)
-    plugin.wrap(scheduler, "update_from_output", before=_now, after=_updated)
+    plugin.wrap_timed(scheduler, "schedule", _now, _scheduled)
+    plugin.wrap_timed(scheduler, "update_from_output", _now, _updated)
     if hasattr(scheduler, "set_pause_state"):
         plugin.wrap(scheduler, "set_pause_state", after=_pause_changed)
 
@@ -77,7 +77,7 @@ class _Watch:
         """While a connector or a grammar is awaited, vLLM takes an empty step each millisecond. Those get no number."""
         if not self.empty or output.num_scheduled_tokens or output.finished_req_ids or self._worked in self.in_flight:
             return False
-        if queue != _queue_of(self.empty) or getattr(output, "preempted_req_ids", None):
+        if queue != _queue_of(self.empty) or output.preempted_req_ids:
             return False
         if self.empty.running or self.empty.waiting:
             self._polling = self._polling[0] if self._polling else start_ns, end_ns
@@ -104,7 +104,7 @@ def _queue_of(step: Step) -> _Queue:
     return step.running, step.waiting, step.deferred, step.stopped_by, step.blocked
 
 
-def _now(*_: Any) -> int:
+def _now() -> int:
     return monotonic_ns()
 
 
@@ -125,7 +125,8 @@ def _pause_changed(_value: None, _result: None, scheduler: Any, *_: Any) -> None
         watch.note_pause(scheduler)
 
 
-def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
+def _scheduled(start_ns: int, output: Any, args: tuple[Any, ...]) -> None:
+    scheduler = args[0]
     if not (watch := scheduler._laggard):
         return
     scheduled_ns, tokens = monotonic_ns(), output.num_scheduled_tokens
@@ -136,7 +137,7 @@ def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
         watch.note_empty(None)
         watch.steps.begin(tokens, watch.describe, start_ns)
         return
-    running, waiting = scheduler.get_request_counts()[:2]
+    running, waiting = scheduler.get_request_counts()
     why = watch.waiting.explain(output, running, waiting, start_ns) if waiting or watch.waiting.due else (0, "", "")
     if watch.empty:
         if watch.only_polls(output, (running, waiting, *why), start_ns, scheduled_ns):
@@ -154,13 +155,13 @@ def _scheduled(start_ns: int, output: Any, scheduler: Any, *_: Any) -> None:
     step.scheduled_ns, step.finished = scheduled_ns, output.finished_req_ids
     if watch.steps.prefilling:
         step.silent = watch.unfinished_prefills()
-    step.preempted = getattr(output, "preempted_req_ids", None) or ()
-    step.running, step.waiting = running, waiting
+    step.preempted, step.running, step.waiting = output.preempted_req_ids, running, waiting
     step.deferred, step.stopped_by, step.blocked = why
-    step.kv_usage = round(scheduler.kv_cache_manager.usage * 1e4) / 1e4  # A third of the cost of round(x, 4).
+    step.kv_usage = (scheduler.kv_cache_manager.usage * 1e4 + 0.5) // 1 / 1e4  # Far cheaper than round(x, 4).
 
 
-def _updated(executed_ns: int, by_client: Any, scheduler: Any, output: Any, result: Any, *_: Any) -> None:
+def _updated(executed_ns: int, by_client: Any, args: tuple[Any, ...]) -> None:
+    scheduler, output = args[0], args[1]
     tag = getattr(output, STEP_TAG, None)
     if tag and (step := scheduler._laggard.in_flight.pop(tag[1], None)):
         step.executed_ns = executed_ns
@@ -171,7 +172,7 @@ def _updated(executed_ns: int, by_client: Any, scheduler: Any, output: Any, resu
         if unheard != len(step.silent):
             step.silent, step.emitted = (), [each.request_id for batch in by_client.values() for each in batch.outputs]
         if drafts := getattr(output, "scheduled_spec_decode_tokens", None):
-            sampled = result.sampled_token_ids or []  # Each member's first token is no draft.
+            sampled = args[2].sampled_token_ids or []  # Each member's first token is no draft.
             step.drafted = sum(map(len, drafts.values()))
             step.accepted = sum(map(len, sampled)) - len(sampled) + sampled.count([])
         step.end()

@@ -104,14 +104,15 @@ def rank_lags(condition: str, ranks: str = "ranks") -> str:
         f"SELECT replica, began_ns, whole, arrayFilter({in_stage}, timed, timed) AS peers,\n"
         f"    arrayFilter({in_stage}, works, timed) AS their_works,\n"
         f"    arrayFilter({in_stage}, lengths, timed) AS their_lengths,\n"
-        "    arrayReverseSort(their_works)[1] AS slowest, arrayReverseSort(their_works)[2] AS second\n"
+        "    arraySort(their_works) AS ordered, intDiv(length(peers), 2) AS low, length(peers) - low AS high\n"
         f"  FROM ({steps}) AS of_steps\n"
         f"  JOIN {schedulers(condition, ranks)} AS of_schedulers USING (replica, scheduler)\n"
         f"  ARRAY JOIN arrayDistinct(arrayMap(number -> {stage_of('number')}, timed)) AS stage WHERE length(peers) > 1"
     )
+    nth_peer = "if(work > ordered[{0}], ordered[{0}], ordered[{0} + 1])".format
     return (
         "(SELECT replica, rank, began_ns, whole, took / 1e9 AS step_s,\n"
-        "    (work - if(work = slowest, second, slowest)) / 1e9 AS lag_s\n"
+        f"    (work - ({nth_peer('low')}\n      + {nth_peer('high')}) / 2) / 1e9 AS lag_s\n"
         f"  FROM ({stages})\n  ARRAY JOIN peers AS rank, their_works AS work, their_lengths AS took)"
     )
 
