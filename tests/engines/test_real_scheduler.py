@@ -1,7 +1,6 @@
-"""The hooks on vLLM's own scheduler and output processor. LAB_VLLM_SOURCE names another version's folder."""
+"""The hooks on vLLM's own scheduler and output processor."""
 
 import json
-import os
 import subprocess
 from itertools import pairwise
 from pathlib import Path
@@ -22,8 +21,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.timeout(600)]
 @pytest.fixture(scope="module")
 def sent():
     here = Path(__file__).parent
-    paths = filter(None, [str(here.parents[1] / "src"), os.environ.get("LAB_VLLM_SOURCE")])
-    environment = clean_environment(PYTHONPATH=os.pathsep.join(paths), VLLM_NO_USAGE_STATS="1")
+    environment = clean_environment(PYTHONPATH=str(here.parents[1] / "src"), VLLM_NO_USAGE_STATS="1")
     command = [VLLM.with_name("python"), here / "real_scheduler.py"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
