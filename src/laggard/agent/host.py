@@ -3,22 +3,26 @@
 import contextlib
 import os
 import time
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from itertools import islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from laggard.records.rows import MAX_LABEL_CHARS, HostSample, Process
 
-STARVED = 0.4  # Of its time in the run queue.
+STARVED = 0.25  # Of its time in the run queue.
 
 _STATES = {"R": "R", "S": "S", "D": "D", "T": "T", "t": "T", "Z": "Z"}
+_PROCESSOR = 36  # Its place in `stat_fields`.
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 LOOK_EVERY_S = 0.5
 MAX_CPU_SHARE = 0.02  # Of the agent's own time, however many processes the host has.
-BUSY = 0.15  # Of a core.
-MAX_BUSY = 16
+BUSY = 0.1  # Of a core.
+MAX_BUSY, MAX_THREADS = 16, 256
 
 
 class ProcessProbe:
@@ -89,30 +93,44 @@ def _cpu_stat_files(proc: Path, root: Path) -> list[Path]:
     return []
 
 
+class _Thread(NamedTuple):
+    """Of a busy process."""
+
+    pid: int
+    tid: int
+    cpu: int  # Where it last ran.
+    share: float  # Of a core.
+    name: str  # Its process's.
+
+
 class Rivals:
-    """Names the outside process that takes a starved engine process's CPUs. It looks only while one is starved."""
+    """Names the process that takes a starved engine process's CPU. It looks only while one is starved."""
 
     def __init__(self) -> None:
         self._cpu_s: dict[int, float] = {}
-        self._busy: list[tuple[psutil.Process, float]] = []  # With its share of a core, busiest first.
+        self._busy: list[_Thread] = []
         self._looked_at, self._wait_s = float("-inf"), LOOK_EVERY_S
 
-    def of(self, pid: int, engine_pids: Container[int | None]) -> str:
-        """Its name and pid, never its arguments; "" if none is known."""
+    def of(self, pid: int, engine_pids: Container[int | None], roles: Mapping[int | None, str] | None = None) -> str:
+        """An outsider's name and pid, never its arguments, or a role from `roles`; "" if none is known."""
         if time.monotonic() - self._looked_at >= self._wait_s:
             self._look()
         try:
-            cores = psutil.Process(pid).cpu_affinity()
+            cores, core = (starved := psutil.Process(pid)).cpu_affinity(), starved.cpu_num()
         except psutil.Error:
             return ""
-        for process, share in self._busy:
-            with contextlib.suppress(psutil.Error), process.oneshot():
-                # Only a main thread's CPU is known. Where other threads do the work, it must be a lot of it.
-                at_work = process.status() == psutil.STATUS_RUNNING or share >= 1
-                if at_work and process.pid not in engine_pids and process.cpu_num() in cores:
-                    name = process.name().encode(errors="replace").decode()
-                    return f"{name[: MAX_LABEL_CHARS // 2]} (pid {process.pid})"
-        return ""
+        on_its_core: defaultdict[str, float] = defaultdict(float)
+        on_its_others: defaultdict[str, float] = defaultdict(float)
+        for thread in self._busy:
+            is_own = thread.pid in engine_pids
+            name = (roles or {}).get(thread.pid, "") if is_own else thread.name
+            if name and thread.tid != pid and thread.cpu in cores:
+                if thread.cpu == core:
+                    on_its_core[name] += thread.share
+                elif not is_own:  # The engine's own processes are always busy on some core.
+                    on_its_others[name] += thread.share
+        shares = on_its_core or on_its_others
+        return max(shares, key=shares.__getitem__, default="")
 
     def _look(self) -> None:
         now, cpu_before = time.monotonic(), time.thread_time()
@@ -123,5 +141,33 @@ class Rivals:
                 # An old look says nothing of who is busy now.
                 if elapsed < 3 * self._wait_s and (share := (used - before.get(process.pid, used)) / elapsed) >= BUSY:
                     shares[process] = share
-        self._busy = sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_BUSY]
+        self._busy = []
+        for process in sorted(shares, key=lambda each: -shares[each])[:MAX_BUSY]:
+            with contextlib.suppress(psutil.Error, OSError):
+                name, cpus = _name_of(process), _cpus_of(process.pid)
+                self._busy += [_Thread(process.pid, tid, cpu, shares[process] / len(cpus), name) for tid, cpu in cpus]
         self._looked_at, self._wait_s = now, max(LOOK_EVERY_S, (time.thread_time() - cpu_before) / MAX_CPU_SHARE)
+
+
+def _cpus_of(pid: int) -> list[tuple[int, int]]:
+    """Its threads that are ready to run, or else its main thread, each with the CPU that it is on."""
+    tasks = islice(Path(f"/proc/{pid}/task").iterdir(), MAX_THREADS)
+    stats = {int(task.name): stat for task in tasks if len(stat := stat_fields(task / "stat")) > _PROCESSOR}
+    running = [tid for tid, stat in stats.items() if stat[0] == "R"] or stats.keys() & {pid}
+    return [(tid, int(stats[tid][_PROCESSOR])) for tid in running]
+
+
+def _name_of(process: psutil.Process) -> str:
+    name = "Laggard" if _is_laggard(process) else process.name().encode(errors="replace").decode()
+    return f"{name[: MAX_LABEL_CHARS // 2]} (pid {process.pid})"
+
+
+def _is_laggard(process: psutil.Process) -> bool:
+    """The kernel calls its parts `python`. A collector also has children that judge."""
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        if "--multiprocessing-fork" in words and (parent := process.parent()):
+            words = parent.cmdline()
+        is_module = ("-m", "laggard") in pairwise(words[:4])
+        return process.pid == os.getpid() or is_module or process.name() == "laggard"
+    return False

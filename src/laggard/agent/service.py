@@ -143,12 +143,14 @@ class Agent:
         return self._probes[source]
 
     def _sample_host(self) -> None:
-        engine_pids = {source.process.pid for source in self._join.sources}
         for source in self._join.sources:
             if source.process.process == PROXY:
                 continue
             if (probe := self._probe(source)) and (sample := probe.sample(self._clock.now_ns(), source.process)):
-                sample.rival = self._rivals.of(sample.pid, engine_pids) if probe.starved and sample.pid else ""
+                if probe.starved and sample.pid:
+                    own = (each.process for each in self._join.sources if each.process.replica == sample.replica)
+                    roles = {each.pid: each.process for each in own if each.process != PROXY}
+                    sample.rival = self._rivals.of(sample.pid, roles.keys(), roles)
                 self._join.records.host.append(sample)
 
     def _heartbeat(self, last: bool = False) -> None:
