@@ -20,7 +20,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-engine: .venv/.dev .venv-engine/.ready
-	$(BIN)/pytest -m engine tests/engine tests/proxy $(ARGS)
+	$(BIN)/pytest -m engine tests/engine tests/engines tests/proxy $(ARGS)
 
 lab: .venv/.dev .venv-engine/.ready
 	$(BIN)/python -m lab $(ARGS)

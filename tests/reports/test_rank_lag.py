@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from laggard.diagnosis.model.ranks import slowest_peer
+from laggard.diagnosis.model.ranks import median_peer
 from laggard.records.engines import EngineSettings
 from laggard.records.ranks import peer_groups
 from laggard.records.rows import Process, RankStep, Records
@@ -22,14 +22,14 @@ MS, STEPS, STEP_MS = 10**6, 10, 30
 LAYOUTS = list(product((1, 2), (1, 2), (1, 2, 3)))  # Data-parallel engines, pipeline stages, ranks in a stage.
 
 
-def engine(replica, layout, start_ns, slow_rank=None, lost_ranks=(), pid=1):
+def engine(replica, layout, start_ns, slow_ranks=(), lost_ranks=(), pid=1):
     """Numbered as the vLLM plugin does. Each later stage and each later engine has more work, by design."""
     engines, stages, width = layout
     settings = {"--data-parallel-size": engines, "--pipeline-parallel-size": stages, "--tensor-parallel-size": width}
     described = Process(start_ns, "engine", replica, pid=pid, settings={k: str(v) for k, v in settings.items()})
     records = Records(processes=[described])
     for rank, (index, stage, _) in enumerate(product(*map(range, layout))):
-        work_ms = 10 + 4 * stage + 2 * index + (3 if rank == slow_rank else 0)
+        work_ms = 10 + 4 * stage + 2 * index + (3 if rank in slow_ranks else 0)
         times = {"step_ns": STEP_MS * MS, "collective_ns": (STEP_MS - work_ms) * MS}
         for step in range(STEPS) if rank not in lost_ranks else ():
             t_ns = start_ns + step * STEP_MS * MS
@@ -44,7 +44,7 @@ def by_the_diagnosis(records):
         working = np.array([[(row.step_ns - row.collective_ns) / MS for row in rows]])
         for group in peer_groups([row.rank for row in rows], EngineSettings.of(records.processes[:1])):
             if len(group) > 1:
-                [own] = working[:, group] - slowest_peer(working[:, group])
+                [own] = working[:, group] - median_peer(working[:, group])
                 lags_ms |= {rows[place].rank: ms for place, ms in zip(group, own, strict=True)}
     return lags_ms
 
@@ -81,8 +81,15 @@ def now_ns():
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_only_a_slow_rank_lags_and_only_behind_its_own_stage(database, now_ns, layout):
     count, width = int(np.prod(layout)), layout[-1]
-    expected_ms = dict.fromkeys(range(count), 0) | dict.fromkeys(range(count - width, count), -3) | {count - 1: 3}
-    assert_all_say(database, engine(str(layout), layout, now_ns, slow_rank=count - 1), expected_ms if width > 1 else {})
+    peers_ms = dict.fromkeys(range(count - width, count), -3 if width == 2 else -1.5)
+    expected_ms = dict.fromkeys(range(count), 0) | peers_ms | {count - 1: 3}
+    assert_all_say(database, engine(str(layout), layout, now_ns, [count - 1]), expected_ms if width > 1 else {})
+
+
+@pytest.mark.parametrize(("width", "sound_ms"), [(3, -3), (4, -3), (8, 0)])
+def test_two_equally_slow_ranks_both_lag(database, now_ns, width, sound_ms):
+    expected_ms = dict.fromkeys(range(width), sound_ms) | dict.fromkeys((0, 2), 1.5 if width == 3 else 3)
+    assert_all_say(database, engine(f"two of {width}", (1, 1, width), now_ns, [0, 2]), expected_ms)
 
 
 def test_ranks_that_did_not_report_do_not_move_the_edges_of_a_stage(database, now_ns):

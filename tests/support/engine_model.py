@@ -6,6 +6,7 @@ step sizes and costs of a GPU, which no recording here has.
 
 import random
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from laggard.records.batches import Work, compress
 from laggard.records.latency import note_chunks
@@ -46,6 +47,13 @@ class Engine:
     jobs: list = field(default_factory=list)
     stops: list = field(default_factory=list)  # (at, length): the step that is running then takes that much longer.
     slow: list = field(default_factory=list)  # (from, to, factor, rank or None for all).
+    # With `launch`, ranks are a GPU's as recorded by default: their hosts' times span only a launch of that length.
+    launch: float = 0
+    late: list = field(default_factory=list)  # (from, to, ms, rank, every nth step): it launches that much later.
+    stages: tuple = ()  # Each rank is a pipeline stage, with this share of the work.
+    scale: float = 1  # Of every step's cost.
+    noise: float = 0.01
+    settings: dict = field(default_factory=dict)
     blocks: list = field(default_factory=list)  # (from, to) of the front end.
     held_back: tuple = (0, 0)  # Meanwhile nobody is let in, for no reason that the engine shows.
 
@@ -58,7 +66,9 @@ class Engine:
         self.records.requests = sorted(map(self._request, self.jobs), key=TABLES["requests"].identity)
         self.records.pauses = [Pause("api", "loop_lag", ns(start), ns(end)) for start, end in self.blocks]
         settings = {"--max-num-seqs": str(self.slots), "--max-num-batched-tokens": str(self.budget)}
-        self.records.processes = [Process(ns(0), "engine", pid=7, settings=settings)]
+        if self.stages:
+            settings["--pipeline-parallel-size"] = str(len(self.stages))
+        self.records.processes = [Process(ns(0), "engine", pid=7, settings=settings | self.settings)]
         return self.records
 
     def _unblocked(self, t):
@@ -110,14 +120,36 @@ class Engine:
     def _execute(self, number, t, works):
         cost = 8 + sum(0.05 * w.decode + 0.04 * w.prefill + 2e-6 * w.context * (w.prefill + 5) for w in works)
         own = []
-        for rank in range(self.ranks):
+        for rank, share in enumerate(self.stages or [1] * self.ranks):
             factors = [factor for start, end, factor, who in self.slow if start <= t < end and who in (None, rank)]
-            own.append(cost * max([1, *factors]) * self.rng.gauss(1, 0.01))
+            own.append(cost * self.scale * share * max([1, *factors]) * max(0.1, self.rng.gauss(1, self.noise)))
+        if self.stages:
+            return self._through_stages(number, t, own)
+        if self.launch:
+            return self._launched(number, t, max(own))
         total = max(own) + sum(length for at, length in self.stops if t <= at < t + max(own))
         for rank, ms in enumerate(own):
             waited = round((max(own) - ms + 0.1) * 1e6) if self.collectives else None
             times = {"step_ns": round(total * 1e6), "collective_ns": waited}
             self.records.ranks.append(RankStep(number, rank, ns(t), ns(t + total), gpu=f"GPU-{rank}", **times))
+        return total
+
+    def _through_stages(self, number, t, own):
+        """Each stage's step includes its wait for those before it."""
+        for rank, done in enumerate(accumulate(own)):
+            waited = round((done - own[rank]) * 1e6) if self.collectives else None
+            times = {"step_ns": round(done * 1e6), "collective_ns": waited}
+            self.records.ranks.append(RankStep(number, rank, ns(t), ns(t + (self.launch or done)), **times))
+        return sum(own)
+
+    def _launched(self, number, t, kernels):
+        starts = [self.launch * self.rng.expovariate(10) for _ in range(self.ranks)]
+        for start, end, ms, rank, every in self.late:
+            starts[rank] += ms * (start <= t < end and number % every == 0)
+        total = max(starts) + self.launch + kernels
+        for rank, start in enumerate(starts):
+            span = ns(t + start), ns(t + start + self.launch)
+            self.records.ranks.append(RankStep(number, rank, *span, gpu=f"GPU-{rank}", step_ns=round(total * 1e6)))
         return total
 
     def _request(self, job):

@@ -4,10 +4,10 @@ Peers should do equal work in a step: they are the ranks of one scheduler in one
 engine has a scheduler of its own. Ranks are numbered by engine, then by stage, then within the stage, so in a pipeline
 peers have the same rank // width. Where the width is not given, it is the scheduler's ranks over its stages.
 
-A rank's lag in a step is its time outside collectives, less that of its slowest peer. It is above 0 only for the one
-rank that all the others waited for.
+A rank's lag in a step is its time outside collectives, less the median of its peers'. So slow ranks do not hide each
+other, as long as they are at most half of their group.
 
-`diagnosis.model.ranks` works it out with NumPy, and `store.fragments` in SQL. A test compares them.
+`diagnosis.model.ranks` works it out with NumPy, and `store.queries.fragments` in SQL. A test compares them.
 """
 
 from laggard.records.engines import EngineSettings

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import WARMING_UP, Look
@@ -11,9 +12,12 @@ from laggard.records.colours import WARMING_UP, Look
 FIRST_STEPS = 4  # The first prefill and the first decodes each run code for the first time.
 
 
+def first_steps(timeline: Timeline) -> Array:
+    return np.array([step.step <= FIRST_STEPS for step in timeline.steps])
+
+
 def _holds(timeline: Timeline) -> Iterator[Claim]:
-    first = np.array([step.step for step in timeline.steps]) <= FIRST_STEPS
-    yield Claim(timeline.duration * first, {"replica": timeline.evidence.replica}, "inferred")
+    yield Claim(timeline.duration * first_steps(timeline), {"replica": timeline.evidence.replica}, "inferred")
 
 
 CAUSE = Cause(

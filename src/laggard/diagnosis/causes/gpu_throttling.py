@@ -1,4 +1,4 @@
-"""Steps were slow for their work while a GPU's clock was down. Silent when all GPUs sit at their power cap."""
+"""Steps were slow for their work while a GPU's clock was down. Silent when the GPUs sit at their power cap."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,15 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.evidence import Samples
+from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import DEVICES, Look
 from laggard.records.throttle import BITS
 
 BELOW = 0.92  # Of its peers' clock, or of its own usual one.
 BELOW_WHEN_CAPPED = 0.8  # At their power cap, sound GPUs settle on different clocks.
+CAP_SAMPLES = 61
 _DISTRESS = BITS["sw_thermal"] | BITS["hw_thermal"] | BITS["hw_slowdown"] | BITS["power_brake"]
 
 
@@ -32,10 +35,18 @@ def held_back(timeline: Timeline) -> dict[int, Array]:
     peers = np.take_along_axis(ordered, (read.sum(axis=0) // 2)[None], axis=0)[0]
     tops = [np.nan_to_num(samples.column("max_sm_clock_mhz")).max() for samples in seen.values()]
     usual = max(np.quantile(clocks[read], 0.9), *tops)
-    all_capped = np.all(masks & BITS["sw_power_cap"] > 0, axis=0)
-    slow = clocks < np.where(all_capped, BELOW_WHEN_CAPPED, BELOW) * peers
+    capped = np.sum([_near_its_cap(samples, middle) for samples in seen.values()], axis=0)
+    # One GPU alone at its cap has a lower limit than the others, or needs more power for the same work.
+    slow = clocks < np.where(capped >= max(2, len(seen) / 2), BELOW_WHEN_CAPPED, BELOW) * peers
     slow |= (masks & _DISTRESS > 0) & (clocks < BELOW * usual)
     return dict(zip(seen, slow & (clocks == ordered[0]), strict=True))
+
+
+def _near_its_cap(samples: Samples, times: Array) -> Array:
+    """The bit flickers while a GPU hovers at its cap, so one reading says little."""
+    capped = np.nan_to_num(samples.column("throttle_mask")).astype(np.int64) & BITS["sw_power_cap"] > 0
+    capped[1:] |= samples.rises("power_cap_ns_total") > 0
+    return np.asarray(np.interp(times, samples.times, near_sum(capped, CAP_SAMPLES)) > 0)
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:

@@ -36,6 +36,12 @@ class Batches(NamedTuple):
         step = np.repeat(np.arange(size.size), size)
         return cls(size, np.full(size.size, woke), *(np.bincount(step, amount, size.size) for amount in amounts))
 
+    @classmethod
+    def recorded(cls, timeline: Timeline) -> "Batches":
+        runs = timeline.runs
+        constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0, runs.growth)
+        return cls(timeline.size, timeline.woke, *map(runs.total, constants, slopes))
+
 
 # How much of some further kind of work each step has, as whole numbers. Its price is learned with the others.
 CostTerm = Callable[[Batches], Array]
@@ -57,6 +63,10 @@ class CostModel:
         prices = _fit(features, taken_ns)
         return cls(prices, terms, spread(np.log(taken_ns / np.maximum(features @ prices, 1))))
 
+    @classmethod
+    def of(cls, batches: Batches, taken_ns: Array) -> "CostModel":
+        return cls.fit(_features(batches, ()), taken_ns, ())
+
     def predict(self, batches: Batches) -> Array:
         """Nanoseconds for each step. A kind of work that no step had yet is taken to be free."""
         return np.asarray(_features(batches, self.terms) @ self.prices * (batches.size > 0))
@@ -71,8 +81,7 @@ class StepCosts:
         """`taken` is each tick's time less the faults that were measured in it; `sound` marks ticks to learn from."""
         runs = timeline.runs
         constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0, runs.growth)
-        members = (runs.total(constant, slope) for constant, slope in zip(constants, slopes, strict=True))
-        features = _features(Batches(timeline.size, timeline.woke, *members), terms)
+        features = _features(Batches.recorded(timeline), terms)
         prefills, has_work = runs.prefill > 0, timeline.size > 0
         numbers = [step.step for step in timeline.steps]
         had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))

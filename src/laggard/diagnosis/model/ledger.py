@@ -1,6 +1,7 @@
 """Gives each tick's time to the faults that held the engine up, to the work in it, or to nobody."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -11,16 +12,25 @@ from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.model.cost import Batches, CostTerm, StepCosts
 from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.limits import Limits
+from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.shares import WorkShares
 from laggard.diagnosis.model.timeline import Timeline
 
 SUSTAINED_STEPS = 9
-MIN_SOUND_SHARE = 0.1
+MIN_SOUND_SHARE, FEW_SOUND_SHARE = 0.1, 0.33
+MAX_HIDDEN_SHARE = 0.98  # Of a step. Its work took some time.
 RECENT_POSITIONS = 4096
 
 # Columns of the running totals. Those of the cost terms, the waits and the holds follow, in that order.
 BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
 Seen = TypeVar("Seen", Timeline, Limits)
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredClaim(Claim):
+    """However long it lasts, it is no step's cost. Unless it is exact, it was measured to within a few ticks."""
+
+    sure_ns: Array = field(kw_only=True)  # What the steps are known to have lost, to it and to claims that share it.
 
 
 class Ledger:
@@ -94,13 +104,25 @@ class Ledger:
     def _learn(self, claims: list[Claim], history: EngineHistory) -> StepCosts:
         timeline = self.timeline
         usable = timeline.runs.known & (timeline.size > 0)
-        suspect = np.any([claim.ns > 0 for claim in claims if not claim.exact] or [~usable], axis=0)
+        none, bounds = np.zeros(usable.size), [claim for claim in claims if not claim.exact]
+        most = np.max([none, *(claim.ns for claim in bounds)], axis=0)
+        sure = np.max([none, *(claim.sure_ns for claim in bounds if isinstance(claim, MeasuredClaim))], axis=0)
+        clear = most <= 0
+        now, before = np.sum(usable & clear), len(history.steps(timeline.evidence.replica).get(timeline.scheduler, ()))
         # With no sound step now or before, the fit's own robustness must do.
-        lasting = np.sum(usable & ~suspect) < MIN_SOUND_SHARE * np.sum(usable) and not history.has(timeline)
-        timed = [claim.ns for claim in claims if claim.exact]
-        taken = timeline.duration - np.max([np.zeros(usable.size), *timed], axis=0)
-        sound = usable & (taken > 0.1 * timeline.duration) & (lasting | ~suspect)
-        return StepCosts(timeline, taken, sound, history, [term for _, term in self._terms])
+        clear |= now < MIN_SOUND_SHARE * np.sum(usable) and not history.has(timeline)
+        # A few seldom show each kind of work, so those whose loss was measured help out.
+        clear |= (now + before < FEW_SOUND_SHARE * np.sum(usable)) & (sure > most / 2)
+        timed = [claim.sure_ns if isinstance(claim, MeasuredClaim) else claim.ns for claim in claims if claim.exact]
+        taken = timeline.duration - np.max([none, *timed], axis=0)
+        sound = usable & (taken > 0.1 * timeline.duration) & clear
+        terms = [term for _, term in self._terms]
+        if (sure * sound).any():
+            # What was measured and does not stand out from a first fit has gone into that fit.
+            work = np.minimum(taken, StepCosts(timeline, taken, sound, EngineHistory(), terms).expected)
+            hidden = _share_nearby(sure - (taken - work), work)
+            taken = taken * (1 - np.minimum(hidden, MAX_HIDDEN_SHARE))
+        return StepCosts(timeline, taken, sound, history, terms)
 
     def _grant(self, claims: list[tuple[Cause, Claim]]) -> Iterator[tuple[Cause, Claim, Array]]:
         """In the table's order. No claim gets time that the work needed, so a harmless fault is silent."""
@@ -109,7 +131,10 @@ class Ledger:
             if claim.exact:
                 granted = np.clip(left - cost.expected * cost.fastest, 0, claim.ns)
             else:
-                granted = np.clip(left - cost.expected, 0, claim.ns) * self._is_slow(left)
+                over, most = np.maximum(left - cost.expected, 0), claim.ns
+                if isinstance(claim, MeasuredClaim):
+                    most = np.maximum(most, over * _share_nearby(np.minimum(claim.sure_ns, most), over) * (most > 0))
+                granted = np.minimum(over, most) * self._is_slow(left)
             left -= granted
             yield cause, claim, granted
 
@@ -133,6 +158,10 @@ class Ledger:
                 taken |= granted > 0
                 left -= granted
                 yield cause, claim, granted
+
+
+def _share_nearby(part: Array, whole: Array) -> Array:
+    return np.asarray(np.clip(near_sum(part, SUSTAINED_STEPS) / np.maximum(near_sum(whole, SUSTAINED_STEPS), 1), 0, 1))
 
 
 def _total_at(totals: Array, columns: Array, position: float) -> Array:
