@@ -1,4 +1,4 @@
-"""A named outside process took the engine's CPU or shared its GPU. Silent while it slows no step."""
+"""Another process, or one of the engine's own, took its CPU or shared its GPU. Silent while it slows no step."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,13 +7,27 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.causes import cold_start
+from laggard.diagnosis.model.ledger import MeasuredClaim
 from laggard.diagnosis.model.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
+from laggard.records.engines import rank_of
+from laggard.records.verdicts import Culprit
 
 
-def _holds(timeline: Timeline) -> Iterator[Claim]:
-    yield from (Claim(spell.ns, {"process": spell.rival}, spell.basis) for spell in spells(timeline) if spell.rival)
+def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
+    # In its first steps an engine's own processes compile and load, and take the CPU from each other to do so.
+    own, warm = {name for name, _ in timeline.evidence.host}, ~cold_start.first_steps(timeline)
+    for spell in spells(timeline):
+        culprit: Culprit = {"process": spell.rival or f"an unknown rival of {spell.process}"}
+        if len(timeline.ranks.numbers) > 1 and spell.rival not in own and (rank := rank_of(spell.process)) is not None:
+            culprit["rank"] = rank  # Where it ran.
+        counts = warm | (spell.rival not in {*own, ""})
+        yield MeasuredClaim(spell.ns * counts, culprit, spell.basis, sure_ns=spell.sure_ns * counts)
+
+
+def _on_gpus(timeline: Timeline) -> Iterator[Claim]:
     processes = timeline.evidence.records.processes
     for uuid in sorted(timeline.evidence.gpus.keys() & timeline.ranks.gpus.values()):
         samples, hosts = timeline.evidence.gpus[uuid], {each.host for each in processes if each.gpu == uuid}
@@ -33,7 +47,8 @@ CAUSE = Cause(
     name="noisy_neighbour",
     look=Look(HOST, 3),
     title="another process on the same hardware",
-    story="It lost {time} to {who}, which ran on the engine's hardware",
-    advice="Move that process away, or give the engine its own cores and its own GPU or MIG slice.",
-    holds=_holds,
+    story="It lost {time} waiting for a CPU or GPU that {who} was using",
+    advice="Move that process away, or give the engine its own cores and its own GPU or MIG slice. If it is Laggard "
+    "or the engine's own api, engine or worker process, the host needs more cores, or the workers need their own.",
+    holds=lambda timeline: [*_on_cpus(timeline), *_on_gpus(timeline)],
 )

@@ -1,26 +1,37 @@
-"""When an engine process was ready to run and got no CPU."""
+"""When an engine process was ready to run and got no CPU, and who had it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Curve, stretches
+from laggard.diagnosis.arrays import Array, Curve, rolling_median, stretches
 from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.engines import rank_of
+from laggard.records.engines import FRONT_END, rank_of
 from laggard.records.verdicts import Basis
 
-# Shares of the time spent in the run queue.
-MOST_THAT_IS_USUAL = 0.3
+# Shares of the time spent in the run queue. Two sound workers that share two cores with the scheduler and the front
+# end waited for up to 0.31 of three samples, and 0.23 of LASTING_SAMPLES.
 STARVED_ABOVE_USUAL = 0.25
+STARVED_BRIEFLY, STARVED_LASTINGLY = 0.4, 0.28
+MOST_THAT_IS_USUAL = 0.2
+LASTING_SAMPLES = 21
+MIN_SOUND_SHARE = 0.1  # Of the samples. Fewer do not show what is usual.
 MAX_RIVALS = 8  # Each takes a column as long as the recording.
+RIVAL_SAMPLES = 30  # A long spell may have one rival after another.
+
+
+class Rival(NamedTuple):
+    name: str  # An outside process, one of the engine's own by its role, or "".
+    basis: Basis = "measured"
 
 
 class Spell(NamedTuple):
     process: str
-    rival: str  # The outside process seen on its CPUs, or "".
+    rival: str
     ns: Array  # For each tick, at most this.
+    sure_ns: Array  # The wait that fell in the process's own part of the tick.
     basis: Basis
 
 
@@ -34,45 +45,90 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
     host = [(name, samples) for name, samples in timeline.evidence.host if timeline.depends_on(name)]
     has_workers = any(rank_of(name) is not None for name, _ in host)
     for name, samples in host:
-        if not (by_rival := _by_rival(samples)):
+        lengths = np.maximum(np.diff(samples.times), 1)
+        shares = np.minimum(samples.rises("runqueue_wait_ns") / lengths, 1)
+        if not (starved := _starved(shares)).any():
             continue
-        limit, rank, ranks = timeline.duration, rank_of(name), timeline.ranks
-        if rank is None and has_workers:
-            limit = _outside_the_model(timeline)
-        elif rank is not None and ranks.numbers:
-            # Likewise a worker spins while the scheduler works.
-            limit = np.nan_to_num(ranks.step[:, ranks.numbers.index(rank)])
-        basis: Basis = "inferred" if has_workers and not ranks.numbers else "measured"
-        for rival, losses in by_rival.items():
-            waited = timeline.within(Curve.of_losses(samples.times, losses))
-            waited *= np.minimum(1, limit / np.maximum(timeline.duration, 1))
+        usual = _usual(shares, starved)
+        part = _its_part(timeline, name, has_workers)
+        for rival, during in _rivals(timeline, name, samples, starved, (shares - usual) * lengths).items():
+            most, sure = (
+                timeline.within(Curve.of_losses(samples.times, np.maximum(each - usual, 0) * lengths * during))
+                * np.minimum(1, limit / np.maximum(timeline.duration, 1))
+                for each, limit in ((smoothed(shares), part.most_ns), (shares, part.sure_ns))
+            )
             # Within one long step it may only have been yielding to the engine's own busy process.
-            doubtful = (timeline.duration > 2 * np.median(np.diff(samples.times))) & (not rival)
-            yield Spell(name, rival, waited * ~doubtful, basis)
-            yield Spell(name, rival, waited * doubtful, "inferred")
+            doubtful = (timeline.duration > 2 * np.median(lengths)) & (not rival.name)
+            doubtful |= "inferred" in (part.basis, rival.basis)
+            yield Spell(name, rival.name, most * ~doubtful, sure * ~doubtful, "measured")
+            yield Spell(name, rival.name, most * doubtful, sure * doubtful, "inferred")
 
 
-def _by_rival(samples: Samples) -> dict[str, Array]:
-    lengths = np.maximum(np.diff(samples.times), 1)
-    shares = np.minimum(samples.rises("runqueue_wait_ns") / lengths, 1)
-    usual = min(float(np.median(shares)), MOST_THAT_IS_USUAL)
+def _starved(shares: Array) -> Array:
     over_three = np.convolve(shares, np.ones(3) / 3)[1:-1]
-    starved = smoothed(over_three > usual + STARVED_ABOVE_USUAL) > 0
-    losses = np.maximum(smoothed(shares) - usual, 0) * lengths
-    found: dict[str, Array] = {}
-    for first, stop in stretches(starved):
-        seen = [name for row in samples.rows[first : stop + 1] if (name := getattr(row, "rival", ""))]
-        rival = max(sorted(set(seen)), key=seen.count, default="")
-        # One that was seen only in passing does not account for the spell.
-        rival = rival if len(seen) >= (stop - first) / 3 else ""
-        rival = rival if rival in found or len(found) < MAX_RIVALS else ""
-        found.setdefault(rival, np.zeros(lengths.size))[first:stop] = losses[first:stop]
+    proven = over_three > min(float(np.median(shares)) + STARVED_ABOVE_USUAL, STARVED_BRIEFLY)
+    proven |= rolling_median(shares, LASTING_SAMPLES) > STARVED_LASTINGLY
+    # A spell goes on through its milder moments, or those would pass for sound steps.
+    starved = np.zeros(shares.size, dtype=bool)
+    for first, stop in stretches(proven | (over_three > MOST_THAT_IS_USUAL)):
+        starved[first:stop] = proven[first:stop].any()
+    return np.asarray(smoothed(starved) > 0)
+
+
+def _usual(values: Array, starved: Array) -> float:
+    return float(np.median(values[~starved])) if np.mean(~starved) >= MIN_SOUND_SHARE else 0
+
+
+class _Part(NamedTuple):
+    """How much of each tick depended on one process having a CPU."""
+
+    most_ns: Array
+    sure_ns: Array
+    basis: Basis = "measured"
+
+
+def _its_part(timeline: Timeline, process: str, has_workers: bool) -> _Part:
+    """The scheduler and the workers spin while they wait for each other, and starving one then costs nothing."""
+    ranks, rank, duration = timeline.ranks, rank_of(process), timeline.duration
+    if not ranks.numbers:
+        most = 0 * duration if rank is None and has_workers else duration
+        return _Part(most, most, "inferred" if has_workers else "measured")
+    if rank is None and has_workers:
+        outside = np.nan_to_num(duration - np.fmax.reduce(ranks.step, axis=1))
+        outside = np.maximum(outside - min(np.median(outside), MOST_THAT_IS_USUAL * np.median(duration)), 0)
+        outside *= outside > MOST_THAT_IS_USUAL * duration  # Less is jitter, which sound steps have too.
+        return _Part(outside, outside)
+    column = 0 if rank is None else ranks.numbers.index(rank)  # Without workers, the scheduler runs the model.
+    step, start, end = (np.nan_to_num(each[:, column]) for each in (ranks.step, ranks.start, ranks.end))
+    if np.median(np.abs(step - (end - start))) > 0.01 * np.median(step):
+        # A GPU runs on while its host waits, and the launch itself may be hidden behind the step before.
+        return _Part(duration, np.clip(end - timeline.begin, 0, duration) * (end <= timeline.end), "inferred")
+    slack = np.nan_to_num(np.fmax.reduce(ranks.working, axis=1) - ranks.working[:, column])
+    return _Part(duration if rank is None else step, duration if rank is None else np.maximum(step - slack, 0))
+
+
+def _rivals(timeline: Timeline, process: str, samples: Samples, starved: Array, lost: Array) -> dict[Rival, Array]:
+    """The samples in which each had the CPU."""
+    found: dict[Rival, Array] = {}
+    rises = {name: used - _usual(used, starved) for name, used in _own_cpu(timeline, process, samples, starved)}
+    for start, end in stretches(starved):
+        for piece in np.array_split(np.arange(start, end), max(1, (end - start) // RIVAL_SAMPLES)):
+            seen = [name for row in samples.rows[piece[0] : piece[-1] + 2] if (name := getattr(row, "rival", ""))]
+            used, busiest = max(((own[piece].sum(), name) for name, own in rises.items()), default=(0, ""))
+            if len(seen) >= piece.size / 3:  # One that was seen only in passing does not account for the spell.
+                rival = Rival(max(sorted(set(seen)), key=seen.count))
+            else:
+                rival = Rival(busiest, "inferred") if used > lost[piece].sum() / 2 > 0 else Rival("")
+            rival = rival if rival in found or len(found) < MAX_RIVALS else Rival("")
+            found.setdefault(rival, np.zeros(starved.size, dtype=bool))[piece] = True
     return found
 
 
-def _outside_the_model(timeline: Timeline) -> Array:
-    """The scheduler spins while its workers run, and starving it then costs nothing."""
-    if not timeline.ranks.numbers:
-        return np.zeros(timeline.duration.size)
-    outside = np.nan_to_num(timeline.duration - np.fmax.reduce(timeline.ranks.step, axis=1))
-    return np.asarray(np.maximum(outside - np.median(outside), 0))
+def _own_cpu(timeline: Timeline, process: str, samples: Samples, starved: Array) -> Iterator[tuple[str, Array]]:
+    """What each of the engine's processes on that host used between these samples, if it can be told from the usual."""
+    hosts = {each.process: each.host for each in timeline.evidence.records.processes}
+    for name, own in timeline.evidence.host if np.mean(~starved) >= MIN_SOUND_SHARE else ():
+        if hosts.get(name) == hosts.get(process) or None in (hosts.get(name), hosts.get(process)):
+            # The main threads of the others spin, so their time is no sign of work.
+            used = own.rises("process_cpu_ns") - own.rises("cpu_ns") * (name != FRONT_END)
+            yield name, Curve.of_losses(own.times, used).between(samples.times[:-1], samples.times[1:])

@@ -1,0 +1,90 @@
+"""Waiting for a CPU is never a step's cost, and is told from being stopped."""
+
+import pytest
+
+from laggard.diagnosis import diagnose, story
+from laggard.diagnosis.causes import BY_NAME
+from laggard.records.rows import HostSample, Process
+from tests.diagnosis.test_causes import CASES, SPELL, charges, run, slowed, totals
+from tests.support.engine_model import Job, host_samples, ns
+
+ALWAYS, SECONDS = (0, 99_000), 30
+
+
+def worst(records, cause="noisy_neighbour"):
+    return max(charges(records, cause), key=lambda pair: pair[1]["ms"])
+
+
+@pytest.mark.parametrize("scale", [0.3, 1, 4])
+@pytest.mark.parametrize("waiting", [0.33, 0.5, 0.84])
+def test_a_wait_that_lasts_from_the_first_step_is_not_learned_as_work(waiting, scale):
+    engine = {"rate": 2, "scale": scale, "noise": 0.08, "jobs": [Job("long", 3000, 2000, 20)]}
+    host = host_samples("worker0", ALWAYS, SECONDS, waiting=waiting - 0.02)
+    ms = totals(run(engine | {"slow": [(*ALWAYS, 1 / (1 - waiting), None)]}, host=host))
+    assert ms["noisy_neighbour"] == pytest.approx(waiting * ms.total(), rel=0.15)
+
+
+def test_a_wait_that_falls_on_a_few_short_steps_leaves_the_others_their_work():
+    engine = {"rate": 2, "scale": 0.25}
+    stops = [(at, 10) for at in range(0, 14_000, 20)]
+    ms = totals(run(engine | {"stops": stops}, host=host_samples("worker0", ALWAYS, waiting=0.48)))
+    assert ms["own"] == pytest.approx(totals(run(engine))["own"], rel=0.1)
+    assert ms["noisy_neighbour"] == pytest.approx(0.5 * ms.total(), rel=0.2)
+
+
+def test_the_ordinary_wait_of_a_small_host_is_nobodys_fault():
+    host = host_samples("worker0", ALWAYS, waiting=0.2) + host_samples("engine", ALWAYS, waiting=0.9)
+    assert not charges(run({"noise": 0.15}, host=host), "noisy_neighbour")
+
+
+def test_a_gpu_that_runs_on_while_its_host_waits_loses_at_most_the_launch():
+    ms = totals(run({"launch": 0.3, "rate": 2}, host=host_samples("worker0", ALWAYS, waiting=0.8)))
+    assert ms["noisy_neighbour"] < 0.05 * ms.total()
+
+
+def test_a_starved_process_and_a_stopped_one_get_other_words():
+    records = run(slowed(3), host=host_samples("worker0", SPELL, waiting=0.66))
+    assert not charges(records, "host_stall")
+    starved, stopped = worst(records)[0]["story"], worst(CASES["host_stall"][0](), "host_stall")[0]["story"]
+    assert "an unknown rival of worker0" in starved
+    assert "stopped" not in starved
+    assert "worker0 was stopped" in stopped
+    assert "CPU" not in stopped
+    assert "debugger" not in BY_NAME["noisy_neighbour"].advice
+
+
+def busy(process, main, threads, usual_threads=0):
+    """Cores used by its main thread and by its others: those given during SPELL."""
+    rows = []
+    for t in range(0, 14_000, 100):
+        inside = min(max(t, SPELL[0]), SPELL[1]) - SPELL[0]
+        cpu_ms, all_ms = main * inside, (main + threads) * inside + usual_threads * t
+        rows.append(HostSample(ns(t), process, cpu_ns=round(cpu_ms * 1e6), process_cpu_ns=round(all_ms * 1e6)))
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("other", "its_host", "named"),
+    [
+        (busy("engine", 0, 0.9), "a", ("engine", "inferred")),
+        (busy("api", 0.9, 0), "a", ("api", "inferred")),
+        (busy("engine", 0, 0.9), "b", None),
+        (busy("engine", 0.9, 0), "a", None),  # It spins while it waits for the starved worker.
+        (busy("engine", 0, 0, usual_threads=1), "a", None),
+    ],
+)
+def test_the_engines_own_process_is_named_if_its_work_rose_then(other, its_host, named):
+    records = run(slowed(3), host=host_samples("worker0", SPELL, waiting=0.66) + other)
+    records.processes += [Process(ns(0), "worker0", host="a"), Process(ns(0), other[0].process, host=its_host)]
+    _, charge = worst(records)
+    assert (charge["culprits"][0]["process"], charge["basis"]) == (named or ("an unknown rival of worker0", "measured"))
+
+
+def test_one_rival_after_another_each_get_their_time():
+    host = host_samples("worker0", ALWAYS, waiting=0.48, rival="Laggard (pid 5)")
+    for sample in host[70:]:
+        sample.rival = "engine"
+    verdicts = map(story.explain, diagnose(run({"slow": [(*ALWAYS, 2, None)], "rate": 4}, host=host)))
+    named = [(each["end_ns"], each["causes"][0]["culprits"][0]["process"]) for each in verdicts]
+    assert {name for end_ns, name in named if end_ns < ns(6000)} == {"Laggard (pid 5)"}
+    assert {name for end_ns, name in named if end_ns > ns(9000)} == {"engine"}
