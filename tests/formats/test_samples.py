@@ -96,6 +96,10 @@ def test_an_agent_makes_the_same_rows_of_a_recorders_lines(sample):
     records = read_wire((sample / "lines").read_bytes())
     expected = content(sample)
     expected["drops"] = [{"requests": 0} | drop for drop in expected["drops"]]
+    if sample.name == "wire-1":  # Today's agent also says what the chunks held.
+        sizes = {"first_chunk_tokens": 1, "max_gap_tokens": 1}
+        expected["requests"][0] |= sizes | {"first_chunk_steps": 0, "max_gap_steps": 1}
+        expected["requests"][1] |= sizes
     assert_whole(records.tables(), expected)
 
 

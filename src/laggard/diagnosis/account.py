@@ -272,5 +272,7 @@ class Accountant:
                 account.add(cause, part_of(work), None, stretch)
             except Exception as error:
                 self.failures.add(cause.name, error)
-        for cause, ns in ledger.further_work(sums):
+        own_ns, further = ledger.further_work(sums, stay.runs, *stretch)
+        account.own_ns += own_ns
+        for cause, ns in further:
             account.add(cause, ns, None, stretch)

@@ -141,6 +141,7 @@ class Cause:
     stops: Callable[[Evidence], Iterable[Stop]] | None = None  # It stopped the front end.
     delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.
     behind: Callable[[Loss], Behind | None] | None = None  # What led to it.
+    subject: Callable[[Loss], str] | None = None  # What it was about, for {subject} in its story.
 
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:

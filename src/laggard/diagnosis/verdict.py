@@ -16,7 +16,7 @@ from laggard.records.latency import measure
 from laggard.records.rows import Request, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name, set_charges
 
-VERSION = 4  # Raise it when the same evidence would get another verdict.
+VERSION = 5  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
 _COPIED = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes")
@@ -107,16 +107,16 @@ def _charge(entry: CauseTotal, accountant: Accountant, blame: bool) -> Charge:
     largest, _ = max(entry.sources, key=itemgetter(1), default=(None, 0))
     if isinstance(largest, OwnWait) and largest.subject:
         charge["subject"] = largest.subject
-    if isinstance(largest, Claim) and largest.behind:
-        charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": culprits[:1]}
-    elif cause.behind:
-        try:
-            if behind := cause.behind(
-                Loss(entry.ns, culprits, entry.stretches, ledger, accountant.front_end, accountant.traffic)
-            ):
-                charge["behind"] = behind
-        except Exception as error:
-            accountant.failures.add(cause.name, error)
+    loss = Loss(entry.ns, culprits, entry.stretches, ledger, accountant.front_end, accountant.traffic)
+    try:
+        if cause.subject and (subject := cause.subject(loss)):
+            charge["subject"] = subject
+        if isinstance(largest, Claim) and largest.behind:
+            charge["behind"] = {"cause": largest.behind, "ms": charge["ms"], "culprits": culprits[:1]}
+        elif cause.behind and (behind := cause.behind(loss)):
+            charge["behind"] = behind
+    except Exception as error:
+        accountant.failures.add(cause.name, error)
     return charge
 
 

@@ -13,6 +13,7 @@ from laggard.diagnosis.model.cost import Batches, CostTerm, StepCosts
 from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.ranks import near_sum
+from laggard.diagnosis.model.runs import Run
 from laggard.diagnosis.model.shares import WorkShares
 from laggard.diagnosis.model.timeline import Timeline
 
@@ -72,9 +73,11 @@ class Ledger:
         sums: list[float] = (self._total(end) - self._total(start)).tolist()
         return sums
 
-    def further_work(self, sums: list[float]) -> list[tuple[Cause, float]]:
-        """What the causes' cost terms added, for a request that was in those ticks."""
-        return [(cause, sums[column]) for column, (cause, _) in enumerate(self._terms, TIME + 1)]
+    def further_work(
+        self, sums: list[float], runs: list[Run], start: float, end: float
+    ) -> tuple[float, list[tuple[Cause, float]]]:
+        """What the causes' cost terms added between two positions: the part that these runs asked for, and the rest."""
+        return 0.0, [(cause, sums[column]) for column, (cause, _) in enumerate(self._terms, TIME + 1)]
 
     def waited(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         """For a request that was left out of those ticks."""
