@@ -65,6 +65,8 @@ class _Script:
             yield rank.end_ns, self._workers[rank.rank], self._event(wire.RankStepped, rank)
         for pause in self._records.pauses:
             yield pause.end_ns, pause.process, self._event(wire.Paused, pause, generation=None, collected=None)
+        for wait in self._records.waits:
+            yield wait.end_ns, "engine", self._event(wire.Waited, wait)
         for table in ("host", "gpus", "gpu_events"):
             for sample in getattr(self._records, table):
                 moved = replace(sample, t_ns=sample.t_ns + self._to_now_ns)
