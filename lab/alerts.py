@@ -123,12 +123,11 @@ async def _blocked_worker(engine: Engine, manager: Alertmanager) -> bool:
 
 async def _hung_group(engine: Engine, manager: Alertmanager) -> bool:
     """The other data-parallel engine goes on, and must not be named."""
-    hung, other = [await asyncio.to_thread(engine.replica_of, name) for name in ("dp1-engine", "engine")]
     blocked = asyncio.create_task(faults.order(engine, "dp1-worker0", do="block", ms=HUNG_S * 1000))
     fired_s, alert = await manager.until("EngineHung", firing=True, wait_s=HUNG_S)
     await blocked
     resolved_s, _ = await manager.until("EngineHung", firing=False)
-    right = fired_s is not None and fired_s <= 30 and alert["labels"].get("replica") == hung != other
+    right = fired_s is not None and fired_s <= 30 and alert["labels"].get("engine") == "rank 1"
     return _told("hung data-parallel engine", alert, fired_s, resolved_s, right)
 
 

@@ -1,5 +1,6 @@
 """Real vLLM on the CPU, started by `laggard run` from the venv that `make test-engine` builds."""
 
+import contextlib
 import json
 import os
 import random
@@ -82,6 +83,7 @@ class Engine(Laggard):
         if cgroup:  # The engine alone goes in it, and not Laggard.
             command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs"), *command]
         cores = sorted(os.sched_getaffinity(0))[-ranks * stages * groups :]
+        self._spare_cores = os.sched_getaffinity(0).difference(cores)
         environment = _QUIET | {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
@@ -107,10 +109,12 @@ class Engine(Laggard):
         """As the lab's own plugin says, so that nothing a label rests on comes from Laggard."""
         return {file.stem: int(file.read_text()) for file in self.faults.glob("*.pid")}
 
-    def replica_of(self, process: str) -> str:
-        """Only the name is Laggard's: the process is known by its id."""
-        pid = self.process_ids()[process]
-        return [row["replica"] for row in self.rows("processes") if row["pid"] == pid][-1]
+    def keep_collector_off_workers(self) -> None:
+        """If a core is left. A worker that spins gives way to anything, so nice does not spare it."""
+        if self._spare_cores:
+            for thread in self.part("collector").threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, self._spare_cores)
 
     def is_healthy(self) -> bool:
         try:

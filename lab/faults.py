@@ -40,7 +40,7 @@ Plan = Callable[[list[Call]], list[Call]]  # What is sent, given the background 
 class Scenario:
     faults: list[tuple[float, Fault]] = field(default_factory=list)  # At their seconds into the run.
     plan: Plan = list
-    label: Callable[[Engine, list[Result]], list[Window]] = lambda *_: []  # The faults that are in the plan.
+    label: Callable[[list[Result]], list[Window]] = lambda _: []  # The faults that are in the plan.
     twin: Plan | None = None  # The same calls, made harmless. Without one, the engine's healthy run is its twin.
     warm: list[Call] = field(default_factory=list)  # Sent first, so that no first use falls in the run.
     busy_cache: bool = True  # If its engine has a request to hold the cache.

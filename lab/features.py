@@ -5,7 +5,6 @@ import string
 from dataclasses import replace
 from random import Random
 
-from lab.engine import Engine
 from lab.faults import Plan, Scenario, Window
 from lab.load import Call, Result, tokens
 
@@ -53,7 +52,7 @@ def slow_grammar(rng: Random) -> Scenario:
     body = _schema(rng, rng.randint(5, 18))
     call = Call(rng.uniform(1.5, 4), rng.randint(16, 64), rng.randint(4, 12), "dune", part="schema", body=body)
 
-    def label(_: Engine, results: list[Result]) -> list[Window]:
+    def label(results: list[Result]) -> list[Window]:
         [sent] = _playing("schema", results)
         when, others = (sent.send_ns, sent.chunk_ns[0]), [each for each in results if not each.call.injected]
         culprit = {"requests": [sent.id]}
@@ -73,7 +72,7 @@ def adapter_wait(rng: Random) -> Scenario:
     arrivals = [at_s + rng.uniform(0.3, 0.7 * seconds) for _ in range(rng.randint(3, 6))]
     waiting = [Call(each, 24, rng.randint(4, 16), "echo", part="waits", body={"model": second}) for each in arrivals]
 
-    def label(_: Engine, results: list[Result]) -> list[Window]:
+    def label(results: list[Result]) -> list[Window]:
         [held], ids = _playing("holder", results), _ids(_playing("waits", results))
         culprit = {"requests": [held.id], "subject": second}
         return [Window("adapter", ["lora_load"], held.send_ns, held.done_ns, culprit, only=ids, metric="ttft")]
@@ -89,7 +88,7 @@ def blocked_head(rng: Random, cache_tokens: int) -> Scenario:
     holder = Call(at_s, *sizes, "dune", hang_up_s=rng.uniform(4.5, 7), part="holder")
     head = Call(at_s + 1.5, round((rng.uniform(1.03, 1.1) - share) * cache_tokens), 2, "echo", part="head")
 
-    def label(_: Engine, results: list[Result]) -> list[Window]:
+    def label(results: list[Result]) -> list[Window]:
         [held], [blocked] = _playing("holder", results), _playing("head", results)
         prefill = held.done_ns, blocked.chunk_ns[0]
         return [
@@ -102,7 +101,7 @@ def blocked_head(rng: Random, cache_tokens: int) -> Scenario:
 
 
 def _while_it_lives(cause: str, part: str):
-    def label(_: Engine, results: list[Result]) -> list[Window]:
+    def label(results: list[Result]) -> list[Window]:
         return [Window(cause, [cause], r.send_ns, r.done_ns, {"requests": [r.id]}) for r in _playing(part, results)]
 
     return label
@@ -124,7 +123,7 @@ def costly_sampling(rng: Random) -> Scenario:
     return Scenario(plan=_with(call), label=label, twin=_twin(call, body=plain), warm=warm)
 
 
-def _held_back(_: Engine, results: list[Result]) -> list[Window]:
+def _held_back(results: list[Result]) -> list[Window]:
     return [
         Window("buffering", ["output_buffering"], each.send_ns, each.done_ns, {}, only=[each.id], metric="gap")
         for each in _playing("held", results)
@@ -169,11 +168,11 @@ def imbalance(rng: Random, slots: int) -> Scenario:
     at_s, seconds = rng.uniform(3, 5), rng.uniform(2.5, 4.5)
     sticky = [Call(at_s + 0.02 * n, 16, 140, "dune", hang_up_s=seconds, part="sticky", group=0) for n in range(slots)]
 
-    def label(engine: Engine, results: list[Result]) -> list[Window]:
+    def label(results: list[Result]) -> list[Window]:
         long, ids = _playing("sticky", results), [r.id for r in results if r.call.group == 0 and not r.call.injected]
         # The first few to end make room again.
         when = long[0].send_ns, sorted(each.done_ns for each in long)[len(long) // 2]
-        return [Window("imbalance", ["replica_imbalance"], *when, {"replica": engine.replica_of("engine")}, only=ids)]
+        return [Window("imbalance", ["replica_imbalance"], *when, {"ranks": [0]}, only=ids)]
 
     return Scenario(
         plan=lambda background: _with(*sticky)(_in_turn(background)),
@@ -192,7 +191,7 @@ def falling_acceptance(rng: Random, seconds: float) -> Scenario:
     def plan(calls: list[Call]) -> list[Call]:
         return [replace(c, part="drawn", body=drawn(c.prompt_tokens)) if c.at_s > from_s else c for c in calls]
 
-    def label(_: Engine, results: list[Result]) -> list[Window]:
+    def label(results: list[Result]) -> list[Window]:
         hard = _playing("drawn", results)
         when = hard[0].send_ns, max(each.done_ns for each in hard)
         return [Window("speculation", ["speculation_miss"], *when, {}, only=_ids(hard))]

@@ -6,6 +6,7 @@ import shutil
 import time
 import traceback
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -62,8 +63,13 @@ def _start_and_record(folder: Path, bench: Bench, jobs: list[Job], healthy_runs:
     print(f"Starting vLLM in {folder}", flush=True)
     began, session = time.monotonic(), None
     try:
-        with faults.own_cgroup() as cgroup, Engine(folder, small=True, cgroup=cgroup, **bench.options) as engine:
+        with (
+            # Between cgroups nice counts for nothing, so there the collector takes as much of a core as the worker.
+            faults.own_cgroup() if bench.own_cgroup else nullcontext() as cgroup,
+            Engine(folder, small=True, cgroup=cgroup, **bench.options) as engine,
+        ):
             print(f"  ready after {time.monotonic() - began:.0f} s", flush=True)
+            engine.keep_collector_off_workers()
             session = _Session(engine, bench, healthy_runs)
             while jobs:
                 job = jobs.pop(0)
@@ -130,7 +136,7 @@ class _Session:
         run.check(done.results)
         delay_s = run.save(self.engine, done, job.folder)
         run.add_client_times(job.folder, done)
-        done.windows += job.scenario.label(self.engine, done.planned)
+        done.windows += job.scenario.label(done.planned)
         name, took_s = f"{job.folder.parent.name}/{job.folder.name}", time.monotonic() - began
         print(f"  {name}: {len(done.results)} requests in {took_s:.0f} s, judged {delay_s:.1f} s later", flush=True)
         return done, delay_s

@@ -24,6 +24,7 @@ class Bench:
     scenarios: Callable[[Random, float], dict[str, Scenario]]  # Given the seconds that the load lasts.
     holder: Call | None = None  # It keeps the KV cache busy.
     output_tokens: tuple[int, int] = (10, 18)  # The mean.
+    own_cgroup: bool = False
 
 
 def _flags(**values: object) -> list[str]:
@@ -71,7 +72,8 @@ def one_rank(limits: Random) -> Bench:
             "two_at_once": Scenario([(both_s, burst()), (both_s + rng.uniform(0.3, 1), faults.collect())], heap=heap),
         }
 
-    return Bench({"flags": _flags(max_num_seqs=slots, max_num_batched_tokens=budget)}, (4, 8), "healthy", scenarios)
+    flags = _flags(max_num_seqs=slots, max_num_batched_tokens=budget)
+    return Bench({"flags": flags}, (4, 8), "healthy", scenarios, own_cgroup=True)
 
 
 def small_cache_async(limits: Random) -> Bench:
