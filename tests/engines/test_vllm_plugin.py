@@ -10,6 +10,7 @@ import pytest
 
 from lab.process import clean_environment
 from laggard.engines import vllm
+from laggard.engines.vllm.frontend import VllmCall
 from laggard.engines.vllm.plugin import settings_of
 from laggard.records import wire
 from laggard.records.engines import VLLM
@@ -130,6 +131,15 @@ Scheduler()
 def test_a_memory_share_that_vllm_chose_itself_is_recorded():
     cache = SimpleNamespace(gpu_memory_utilization=None, resolved_gpu_memory_utilization=1.0)
     assert settings_of(SimpleNamespace(cache_config=cache))["--gpu-memory-utilization"] == 1.0
+
+
+def test_no_process_of_two_data_parallel_engines_says_that_there_is_one():
+    def config(size, index):
+        return SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=size, data_parallel_index=index))
+
+    app = SimpleNamespace(state=SimpleNamespace(vllm_config=config(2, 0)))
+    said = [VllmCall.settings_of(app), settings_of(config(1, 0)), settings_of(config(1, 1))]
+    assert [each["--data-parallel-size"] for each in said] == [2, None, 2]
 
 
 def test_it_uses_only_the_public_sdk():

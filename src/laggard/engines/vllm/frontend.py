@@ -32,7 +32,9 @@ class VllmCall(Call):
             "tool_parser": attribute(app.state, "args.tool_call_parser"),
             "reasoning_parser": attribute(app.state, "vllm_config.structured_outputs_config.reasoning_parser"),
         }
-        return {VLLM.flags[setting][0]: True for setting, parser in parsers.items() if parser}
+        values = {setting: True for setting, parser in parsers.items() if parser}
+        values["groups"] = attribute(app.state, "vllm_config.parallel_config.data_parallel_size")
+        return {VLLM.flags[setting][0]: value for setting, value in values.items()}
 
     @staticmethod
     def tokens_of(state: Any) -> int:

@@ -53,7 +53,9 @@ def settings_of(config: Any) -> dict[str, Any]:
     # The flag's default may depend on the device.
     values[memory] = values[memory] or attribute(config, "cache_config.resolved_gpu_memory_utilization")
     # Each data-parallel engine of a dense model takes itself to be alone, but keeps its index.
-    values[groups] = max(values[groups] or 1, 1 + group_of(config))
+    # So the first cannot tell, and only the front end may say that there is one.
+    at_least = max(values[groups] or 1, 1 + group_of(config))
+    values[groups] = at_least if at_least > 1 else None
     return values | {VLLM.flags[setting][0]: value for setting, value in _derived(config).items()}
 
 
