@@ -138,7 +138,8 @@ def test_it_is_found_with_its_culprit(cause):
     verdict, charge = max(charges(shows(), cause), key=lambda pair: pair[1]["ms"])
     assert verdict["causes"][0] == charge
     assert charge["ms"] > 100
-    assert (charge.get("subject") or culprit_name(charge["culprits"][0])).startswith(culprit)
+    names = charge.get("subject"), *map(culprit_name, charge["culprits"][:1])
+    assert any(name.startswith(culprit) for name in names if name is not None)
     assert culprit in verdict["story"] or cause == "slow_client"
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from laggard import diagnosis
 from laggard.diagnosis.causes import CAUSES, queueing
-from laggard.records.rows import Wait
+from laggard.records.rows import KV_CACHE, Wait
 from laggard.records.verdicts import charges_of
 from tests.support.engine_model import Engine, Job, ns
 
@@ -14,10 +14,12 @@ CLAIMS_KEYS = replace(queueing.CAUSE, name="no_key", own_wait="key", waits=None,
 
 
 def charges(kinds, monkeypatch, with_steps=True):
-    """Of a request that is kept out for a second, while the cache is over half full."""
+    """Of a request that is kept out for a second, while others are kept out by the cache."""
     monkeypatch.setattr(diagnosis, "CAUSES", (*CAUSES, CLAIMS_KEYS))
     jobs = [Job("holder", 4000, 1500, 300), Job("held", 5000, 30, 10)]
     records = Engine(rate=2, cache=2900, jobs=jobs, held_back=(5000, 6000)).run()
+    for step in records.steps:
+        step.stopped_by = KV_CACHE if step.waiting else ""
     pieces = (5000, 5600), (5400, 6000)
     records.waits = [Wait("held", kind, ns(start), ns(end), subject="k7") for kind in kinds for start, end in pieces]
     if not with_steps:

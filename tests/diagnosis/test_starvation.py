@@ -11,7 +11,7 @@ from tests.support.engine_model import Job, host_samples, ns
 ALWAYS, SECONDS = (0, 99_000), 30
 
 
-def worst(records, cause="noisy_neighbour"):
+def worst(records, cause="host_stall"):
     return max(charges(records, cause), key=lambda pair: pair[1]["ms"])
 
 
@@ -21,7 +21,7 @@ def test_a_wait_that_lasts_from_the_first_step_is_not_learned_as_work(waiting, s
     engine = {"rate": 2, "scale": scale, "noise": 0.08, "jobs": [Job("long", 3000, 2000, 20)]}
     host = host_samples("worker0", ALWAYS, SECONDS, waiting=waiting - 0.02)
     ms = totals(run(engine | {"slow": [(*ALWAYS, 1 / (1 - waiting), None)]}, host=host))
-    assert ms["noisy_neighbour"] == pytest.approx(waiting * ms.total(), rel=0.15)
+    assert ms["host_stall"] == pytest.approx(waiting * ms.total(), rel=0.15)
 
 
 def test_a_wait_that_falls_on_a_few_short_steps_leaves_the_others_their_work():
@@ -29,24 +29,24 @@ def test_a_wait_that_falls_on_a_few_short_steps_leaves_the_others_their_work():
     stops = [(at, 10) for at in range(0, 14_000, 20)]
     ms = totals(run(engine | {"stops": stops}, host=host_samples("worker0", ALWAYS, waiting=0.48)))
     assert ms["own"] == pytest.approx(totals(run(engine))["own"], rel=0.1)
-    assert ms["noisy_neighbour"] == pytest.approx(0.5 * ms.total(), rel=0.2)
+    assert ms["host_stall"] == pytest.approx(0.5 * ms.total(), rel=0.2)
 
 
 def test_the_ordinary_wait_of_a_small_host_is_nobodys_fault():
     host = host_samples("worker0", ALWAYS, waiting=0.2) + host_samples("engine", ALWAYS, waiting=0.9)
-    assert not charges(run({"noise": 0.15}, host=host), "noisy_neighbour")
+    assert not totals(run({"noise": 0.15}, host=host)).keys() & {"noisy_neighbour", "host_stall"}
 
 
 def test_a_gpu_that_runs_on_while_its_host_waits_loses_at_most_the_launch():
     ms = totals(run({"launch": 0.3, "rate": 2}, host=host_samples("worker0", ALWAYS, waiting=0.8)))
-    assert ms["noisy_neighbour"] < 0.05 * ms.total()
+    assert ms["noisy_neighbour"] + ms["host_stall"] < 0.05 * ms.total()
 
 
 def test_a_starved_process_and_a_stopped_one_get_other_words():
     records = run(slowed(3), host=host_samples("worker0", SPELL, waiting=0.66))
-    assert not charges(records, "host_stall")
+    assert not charges(records, "noisy_neighbour")
     starved, stopped = worst(records)[0]["story"], worst(CASES["host_stall"][0](), "host_stall")[0]["story"]
-    assert "an unknown rival of worker0" in starved
+    assert "worker0 waited for a CPU" in starved
     assert "stopped" not in starved
     assert "worker0 was stopped" in stopped
     assert "CPU" not in stopped
@@ -76,8 +76,8 @@ def busy(process, main, threads, usual_threads=0):
 def test_the_engines_own_process_is_named_if_its_work_rose_then(other, its_host, named):
     records = run(slowed(3), host=host_samples("worker0", SPELL, waiting=0.66) + other)
     records.processes += [Process(ns(0), "worker0", host="a"), Process(ns(0), other[0].process, host=its_host)]
-    _, charge = worst(records)
-    assert (charge["culprits"][0]["process"], charge["basis"]) == (named or ("an unknown rival of worker0", "measured"))
+    _, charge = worst(records, "noisy_neighbour" if named else "host_stall")
+    assert (charge["culprits"][0]["process"], charge["basis"]) == (named or ("worker0", "measured"))
 
 
 def test_one_rival_after_another_each_get_their_time():

@@ -82,6 +82,8 @@ def test_time_without_evidence_is_called_unexplained():
         ("--speculative-config.num_speculative_tokens", "Speculative decoding"),
         ("--pipeline-parallel-size", "Pipeline parallelism"),
         ("--data-parallel-size", "Data parallelism"),
+        ("--max-loras", "LoRA"),
+        ("--kv-transfer-config", "A KV connector"),
         ("--api-server-count", "Several API servers"),
     ],
 )

@@ -37,6 +37,7 @@ class Claim:
     exact: bool = False  # It was timed. Otherwise `ns` is a bound, granted only where steps were slow for their work.
     behind: str = ""  # The name of a cause that led to this one.
     brief: bool = False  # A wait for the running step to end, which explains no more than that.
+    subject: str = ""
 
 
 class BatchWork(NamedTuple):
@@ -53,6 +54,7 @@ class Stop(NamedTuple):
     culprit: Culprit
     curve: Curve
     basis: Basis = "measured"
+    subject: str = ""
 
 
 class OwnWait(NamedTuple):
@@ -97,6 +99,8 @@ class Found(NamedTuple):
     basis: Basis = "inferred"
     taken_from: str = UNEXPLAINED
     also_from: str = ""
+    subject: str = ""
+    hides: tuple[float, float] | None = None  # A wait for one token within this gap, which has causes of its own.
 
 
 Finder = Callable[[Breakdown], Iterable[Found]]
@@ -111,6 +115,13 @@ class Loss(NamedTuple):
     ledger: "Ledger | None"
     front_end: "FrontEnd"
     traffic: Traffic
+    request: Request
+    sources: Sequence[tuple[Claim | Stop | Found | OwnWait, float]]  # With the time that each was granted.
+
+
+class Words(NamedTuple):
+    story: str
+    advice: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,13 +131,16 @@ class Cause:
     title: str  # Fits "behind that was …" and "… is mostly …".
     story: str  # With {time} and {who}.
     advice: str  # A {setting} of `records.engines` becomes the engine's flag and its present value.
+    about: str = ""  # A clause with {subject}, which follows the story and the advice where there is a subject.
+    variants: Mapping[str, Words] = field(default_factory=dict)  # By subject, where that changes what to say.
 
     follows: Literal["load", "fault"] = "fault"
     # Says which phases it can delay. `admission` keeps a request in the waiting queue.
     acts_on: Literal["engine", "admission", "ranks", "front_end", "delivery", "retry"] = "engine"
     blames: BlameBy | None = None  # Its culprits are other requests, in this proportion.
     after_eviction: bool = False  # It gets all of an evicted request's waiting, whichever limit kept it out.
-    delays_only_first_token: bool = False  # Its story then has {ttft}.
+    # Any other than `e2e` delays output and not its end. Its story then has {ttft}, or {delays} for both parts.
+    shows_in: Literal["e2e", "ttft", "max_gap"] = "e2e"
 
     # With steps.
     holds: Callable[[Timeline], Iterable[Claim]] | None = None  # It held up whole steps.
@@ -142,6 +156,11 @@ class Cause:
     delays: Callable[[Delivery], tuple[Culprit, Basis] | None] | None = None  # It delayed one request's output.
     behind: Callable[[Loss], Behind | None] | None = None  # What led to it.
     subject: Callable[[Loss], str] | None = None  # What it was about, for {subject} in its story.
+    culprits: Callable[[Loss], list[Culprit]] | None = None  # In place of those that its claims name.
+
+    @property
+    def delays_only_first_token(self) -> bool:
+        return self.shows_in == "ttft"
 
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:
@@ -158,5 +177,7 @@ def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Cl
     ]
 
 
-def front_end_stops(curves: Iterable[tuple[str, Curve]], basis: Basis = "measured") -> Iterable[Stop]:
-    return [Stop(process_culprit(process), curve, basis) for process, curve in curves if process == FRONT_END]
+def front_end_stops(
+    curves: Iterable[tuple[str, Curve]], basis: Basis = "measured", subject: str = ""
+) -> Iterable[Stop]:
+    return [Stop(process_culprit(process), curve, basis, subject) for process, curve in curves if process == FRONT_END]

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
@@ -10,9 +12,10 @@ from laggard.diagnosis.arrays import Array, Curve, floats
 from laggard.diagnosis.failures import Failures
 from laggard.records.engines import WORKER, EngineSettings, rank_of
 from laggard.records.groups import grouped
-from laggard.records.rows import OF_PROCESSES, Gauge, GpuSample, HostSample, Records, Request, Wait
+from laggard.records.rows import OF_PROCESSES, Gauge, GpuSample, HostSample, Records, Request, Step, Wait
 from laggard.records.verdicts import Culprit
 
+SEAM_NS = 1_000_000  # The rows of one wait are converted to the wall clock one by one.
 _OF_A_REPLICA = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "processes")
 
 
@@ -79,8 +82,32 @@ class Evidence:
 
     @cached_property
     def waits(self) -> dict[str, list[Wait]]:
-        """By sequence."""
-        return grouped(self.records.waits, lambda wait: wait.sequence)
+        """By sequence, with the rows of a long wait joined."""
+        found: dict[str, list[Wait]] = {}
+        for wait in sorted(self.records.waits, key=lambda wait: wait.start_ns):
+            own = found.setdefault(wait.sequence, [])
+            last = own[-1] if own else None
+            if (
+                last
+                and (last.kind, last.subject) == (wait.kind, wait.subject)
+                and wait.start_ns - last.end_ns < SEAM_NS
+            ):
+                own[-1] = replace(last, end_ns=max(last.end_ns, wait.end_ns))
+            else:
+                own.append(wait)
+        return found
+
+    def steps_begun(self, start_ns: int, end_ns: int) -> list[Step]:
+        steps, began = self.records.steps, attrgetter("start_ns")
+        return steps[bisect_left(steps, start_ns, key=began) : bisect_left(steps, end_ns, key=began)]
+
+    def request_of(self, sequence: str) -> Request:
+        """One whose row has not arrived stands for itself."""
+        return self._by_sequence.get(sequence) or Request(sequence, 0, 0, "running")
+
+    @cached_property
+    def _by_sequence(self) -> dict[str, Request]:
+        return {name: request for request in self.requests for name in request.sequences}
 
     @cached_property
     def host(self) -> list[tuple[str, Samples]]:

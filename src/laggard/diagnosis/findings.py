@@ -43,4 +43,16 @@ class Findings:
                         wanted_ns, parts[source] = wanted_ns - ns, parts[source] - ns
                         parts[cause.name] = parts.get(cause.name, 0) + ns
                         account.move(source, cause, ns, found)
+                if found.hides:
+                    _add_hidden(account, accountant, *found.hides, parts)
         return account
+
+
+def _add_hidden(account: Account, accountant: Accountant, start: float, end: float, parts: dict[str, float]) -> None:
+    hidden = accountant.gap(accountant.traffic.evidence.origin_ns + round(end), round(end - start))
+    for name, entry in hidden.entries.items():
+        ns = min(entry.ns, parts[UNEXPLAINED])
+        parts[UNEXPLAINED], parts[name] = parts[UNEXPLAINED] - ns, parts.get(name, 0) + ns
+        account.add(entry.cause, ns, None, None)
+    account.own_ns += (own_ns := min(hidden.own_ns, parts[UNEXPLAINED]))
+    parts[UNEXPLAINED] -= own_ns

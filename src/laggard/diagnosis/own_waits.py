@@ -3,15 +3,21 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from laggard.diagnosis.cause import Cause, OwnWait
-from laggard.diagnosis.evidence import Evidence
-from laggard.records.rows import Request
+from laggard.diagnosis.evidence import SEAM_NS, Evidence
+from laggard.records.rows import Request, Wait
+
+# A scheduler sees that a wait is over only as it plans a step. The second is for async scheduling.
+STEPS_TO_NOTICE = 2
+LONG_NS = 100_000_000
 
 
 def own_waits(
     request: Request, evidence: Evidence, causes: Sequence[Cause], in_batch: Iterable[tuple[float, float]]
 ) -> list[OwnWait]:
     """In order and apart. While one of its sequences is `in_batch`, the request is not waiting."""
-    rows = [wait for name in request.sequences for wait in evidence.waits.get(name, ())]
+    rows = [
+        wait for name in request.sequences for wait in evidence.waits.get(name, ()) if not _is_doubtful(wait, evidence)
+    ]
     if not rows:
         return []
     by_kind, running = {cause.own_wait: cause for cause in causes if cause.own_wait}, sorted(in_batch)
@@ -21,6 +27,14 @@ def own_waits(
         waits += [OwnWait(*part, by_kind.get(row.kind), row.subject, {}) for part in outside(running, start, end)]
         done_until = max(done_until, end)
     return waits
+
+
+def _is_doubtful(wait: Wait, evidence: Evidence) -> bool:
+    """It is long only because a step was, and may have been over at once. What made that step long is the cause."""
+    if wait.end_ns - wait.start_ns < LONG_NS:
+        return False
+    steps = evidence.steps_begun(wait.start_ns - SEAM_NS, wait.end_ns - SEAM_NS)
+    return 0 < len(steps) <= STEPS_TO_NOTICE and all(step.running for step in steps)
 
 
 def outside(intervals: Iterable[tuple[float, float]], start: float, end: float) -> Iterator[tuple[float, float]]:

@@ -7,7 +7,9 @@ from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, charg
 from laggard.runtime.units import duration
 
 MIN_SHARE = 0.1  # Of the latency, to be worth a sentence.
+MIN_GAP_MS = 100  # Output that is held back for this long is noticed in a stream of any length.
 MAX_CAUSES = 3
+ITSELF = "this request"
 MOSTLY_OWN = 0.75
 
 
@@ -36,10 +38,10 @@ def _story(verdict: Verdict, charges: list[Charge]) -> str:
         ]
     else:
         sentences = [f"{total}. No steps were recorded for it, so its own work is not known."]
-    told = [charge for charge in charges if charge["ms"] >= MIN_SHARE * verdict.latency_ms or "ttft_ms" in charge]
+    told = [charge for charge in charges if _is_worth_telling(charge, MIN_SHARE * verdict.latency_ms)]
     if verdict.own_ms >= MOSTLY_OWN * verdict.latency_ms > 0:
         sentences.append("It ran at about normal speed for its size.")
-    sentences += [_sentence(charge) for charge in told if charge["cause"] != UNEXPLAINED][:MAX_CAUSES]
+    sentences += [_sentence(charge, verdict.id) for charge in told if charge["cause"] != UNEXPLAINED][:MAX_CAUSES]
     for charge in charges:
         if charge["cause"] == UNEXPLAINED and charge["ms"] >= verdict.latency_ms / 100:
             sentences.append(f"{duration(charge['ms'])} is unexplained.")
@@ -48,15 +50,26 @@ def _story(verdict: Verdict, charges: list[Charge]) -> str:
     return " ".join(sentences)
 
 
-def _sentence(charge: Charge) -> str:
-    cause = BY_NAME.get(charge["cause"])
-    template = cause.story if cause else "{time} went to " + charge["cause"].replace("{", "").replace("}", "")
-    culprits = charge.get("culprits", [])
+def _is_worth_telling(charge: Charge, least_ms: float) -> bool:
+    return charge["ms"] >= least_ms or "ttft_ms" in charge or charge.get("gap_ms", 0) >= min(least_ms, MIN_GAP_MS)
+
+
+def _sentence(charge: Charge, own_id: str) -> str:
+    culprits, subject = charge.get("culprits", []), charge.get("subject", "")
+    if cause := BY_NAME.get(charge["cause"]):
+        template = cause.variants.get(subject, cause).story + (f"; {cause.about}" if cause.about and subject else "")
+    else:
+        template = "{time} went to " + charge["cause"].replace("{", "").replace("}", "")
     # Saying that one request did it needs that one to have done most of it.
     shared = bool(culprits) and "request" in culprits[0] and culprits[0].get("ms", 0) < charge["ms"] / 2
     who = f"others, led by {describe(culprits[0])}" if shared else describe(culprits[0]) if culprits else "others"
+    parts = {"its first token": charge.get("ttft_ms", 0), "a later chunk": charge.get("gap_ms", 0)}
     text = template.format(
-        time=duration(charge["ms"]), who=who, ttft=duration(charge.get("ttft_ms", 0)), subject=charge.get("subject", "")
+        time=duration(charge["ms"]),
+        who=ITSELF if culprits and not shared and culprits[0].get("request") == own_id else who,
+        ttft=duration(charge.get("ttft_ms", 0)),
+        delays=" and ".join(f"{what} by {duration(ms)}" for what, ms in parts.items() if ms) or "its output",
+        subject=ITSELF if subject == own_id else subject,
     )
     if "behind" in charge:
         text += f"; behind that was {upset(charge['behind'])}"

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from laggard.diagnosis.account import Account, Accountant, CauseTotal
-from laggard.diagnosis.cause import Claim, Loss, OwnWait
+from laggard.diagnosis.cause import Claim, Loss
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS
 from laggard.diagnosis.findings import Findings
 from laggard.diagnosis.front_end import FrontEnd
@@ -37,11 +37,14 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
         if entry.ns >= MIN_SHARE * latency_ns
     ]
     before_first_token = ttft.entries if ttft else {}
-    for name, entry in before_first_token.items():
-        if entry.cause.delays_only_first_token:
+    in_gap = {name: entry for name, entry in gap.entries.items() if entry.cause.shows_in == "max_gap"} if gap else {}
+    for name, entry in (in_gap | before_first_token).items():
+        if entry.cause.shows_in != "e2e":
             at_the_end_ns = whole.entries[name].ns if name in whole.entries else 0
             charge = _charge(entry, accountant, blame=False)
-            charge |= {"ms": round(at_the_end_ns / 1e6, 3), "ttft_ms": charge["ms"]}
+            if name in before_first_token:
+                charge["ttft_ms"] = charge["ms"]
+            charge["ms"] = round(at_the_end_ns / 1e6, 3)
             charges = [*(each for each in charges if each["cause"] != name), charge]
     caused_ms = sum(charge["ms"] for charge in charges)
     own_ms = max(0.0, round(min(whole.own_ns / 1e6, latency_ms - caused_ms), 3))
@@ -105,10 +108,13 @@ def _charge(entry: CauseTotal, accountant: Accountant, blame: bool) -> Charge:
         culprits = _named_by_sources(entry)
     charge["culprits"] = culprits
     largest, _ = max(entry.sources, key=itemgetter(1), default=(None, 0))
-    if isinstance(largest, OwnWait) and largest.subject:
+    if largest and largest.subject:
         charge["subject"] = largest.subject
-    loss = Loss(entry.ns, culprits, entry.stretches, ledger, accountant.front_end, accountant.traffic)
+    seen = ledger, accountant.front_end, accountant.traffic
+    loss = Loss(entry.ns, culprits, entry.stretches, *seen, accountant.request, entry.sources)
     try:
+        if cause.culprits and blame:
+            charge["culprits"] = cause.culprits(loss)[:MAX_CULPRITS]
         if cause.subject and (subject := cause.subject(loss)):
             charge["subject"] = subject
         if isinstance(largest, Claim) and largest.behind:

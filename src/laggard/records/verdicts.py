@@ -50,7 +50,8 @@ class Behind(_Named, total=False):
 class Charge(_Named, total=False):
     basis: Basis
     ttft_ms: float  # For a cause that delays the first token and not the last.
-    subject: str  # What it waited for.
+    gap_ms: float  # For a cause that stretches the longest gap and costs nothing end to end.
+    subject: str  # What it was about, such as the adapter that it waited for.
     culprits: list[Culprit]
     behind: Behind
 
@@ -94,13 +95,13 @@ def _unless_empty(values: Iterable[Any]) -> list[Any]:
 
 
 def charges_of(verdict: Verdict) -> list[Charge]:
-    """The inverse of `set_charges`. A cause that only stretched the TTFT or a gap has no charge."""
+    """The inverse of `set_charges`. A cause that merely happened to cost nothing end to end has no charge."""
     blamed: dict[tuple[str, bool], list[Culprit]] = {}
     for cause, is_behind, *facts in zip(*culprit_columns(verdict), strict=True):
         blamed.setdefault((cause, is_behind), []).append(_culprit(*facts))
     charges: list[Charge] = []
-    for cause, ms, ttft_ms, basis, subject, only_ttft, behind, behind_ms, behind_basis in zip_longest(
-        verdict.causes, verdict.cause_ms, verdict.cause_ttft_ms, *optional_cause_columns(verdict)
+    for cause, ms, ttft_ms, gap_ms, basis, subject, only_ttft, behind, behind_ms, behind_basis in zip_longest(
+        verdict.causes, verdict.cause_ms, verdict.cause_ttft_ms, verdict.cause_gap_ms, *optional_cause_columns(verdict)
     ):
         charge: Charge = {"cause": cause, "ms": ms}
         if basis:
@@ -111,6 +112,8 @@ def charges_of(verdict: Verdict) -> list[Charge]:
             charge["subject"] = subject
         if only_ttft:
             charge["ttft_ms"] = ttft_ms
+        if gap_ms and not ms:
+            charge["gap_ms"] = gap_ms
         if behind:
             charge["behind"] = {"cause": behind, "ms": behind_ms or 0.0, "culprits": blamed.get((cause, True), [])}
             if behind_basis:

@@ -22,9 +22,14 @@ DROP_STAGES = {
 }
 MIN_GPU_SAMPLES = 10
 _SETUPS = {  # By a setting and the least value that turns it on.
-    ("draft_tokens", 1): "Speculative decoding: rejected drafts count as own work.",
-    ("stages", 2): "Pipeline parallelism: steps overlap, so much may be unexplained.",
-    ("groups", 2): "Data parallelism: each engine is judged alone, so waiting for another is unexplained.",
+    ("draft_tokens", 1): "Speculative decoding: the usual share of rejected drafts counts as own work.",
+    ("stages", 2): "Pipeline parallelism: a stage that was slow all along counts as own work.",
+    (
+        "groups",
+        2,
+    ): "Data parallelism: where engines share experts, waiting for another is unexplained.",
+    ("adapters", 1): "LoRA: the wait for an adapter's slot is measured, but not the loading of its weights.",
+    ("kv_connector", 1): "A KV connector: the wait for remote KV is measured, but not a transfer within a step.",
     ("front_ends", 2): "Several API servers: a block of any of them is charged to requests on all.",
 }
 
@@ -100,10 +105,14 @@ def _missing_from_engine(summary: Summary) -> Iterator[str]:
     if (unjudged := timed - sum(weight for _, weight in summary.verdicts)) > summary.outcomes["completed"] / 20:
         yield f"Causes of {unjudged:,} requests: they have no verdict, or not yet."
     for (setting, least), line in _SETUPS.items():
-        if any((EngineSettings.of([process]).number(setting) or 0) >= least for process in summary.processes):
+        if any(_amount(EngineSettings.of([process]), setting) >= least for process in summary.processes):
             yield line
     if has_steps and "host" not in summary.tables:
         yield "The engine's processes (state, run-queue wait, CPU quota): no samples."
+
+
+def _amount(settings: EngineSettings, setting: str) -> int:
+    return settings.number(setting) or int(settings.value(setting) == "true")
 
 
 def _missing_from_gpus(summary: Summary) -> Iterator[str]:

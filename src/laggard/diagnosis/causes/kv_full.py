@@ -1,25 +1,40 @@
-"""It waited for cache blocks, with slots and tokens to spare. Silent when a full cache keeps nobody out."""
+"""It waited for cache blocks, or behind a request that did. Silent when a full cache keeps nobody out."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, from_segment
+from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, Loss, from_segment
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
 
-FULL = 0.8
 SCRAPED_FULL = 0.95  # A scrape does not show that slots were free, so it must show more.
-HALF_FULL = 0.5  # A long prompt at the head of the queue may not fit even then.
+
+
+@dataclass(frozen=True, eq=False)
+class _Blocked(Claim):
+    heads: Mapping[int, str] = field(kw_only=True)
 
 
 def _waits(limits: Limits) -> Iterator[Claim]:
-    no_other_reason = limits.left_out & ~limits.slots_full & ~limits.tokens_spent
-    yield Claim(limits.work * (no_other_reason & (limits.kv_usage >= FULL)))
-    yield Claim(limits.work * (no_other_reason & (limits.kv_usage >= HALF_FULL)), basis="inferred")
+    yield _Blocked(limits.work * (limits.cache_short & limits.recorded), heads=limits.heads)
+    yield _Blocked(limits.work * limits.cache_short, basis="inferred", heads=limits.heads)
+
+
+def _head(loss: Loss) -> str:
+    """The request that did not fit, if it was the same for most of the wait."""
+    heads = next((source.heads for source, _ in loss.sources if isinstance(source, _Blocked)), None)
+    if not heads:
+        return ""
+    start, end = max(loss.stretches, key=lambda stretch: stretch[1] - stretch[0])
+    seen = Counter(heads.get(int(start + (end - start) * share), "") for share in (0.1, 0.3, 0.5, 0.7, 0.9))
+    [(head, count)] = seen.most_common(1)
+    return loss.traffic.evidence.request_of(head).id if count > seen.total() / 2 else ""
 
 
 def _infers(traffic: Traffic) -> Finder | None:
@@ -35,12 +50,14 @@ def _infers(traffic: Traffic) -> Finder | None:
 CAUSE = Cause(
     name="kv_full",
     look=Look(ROOM, 1),
-    title="a full KV cache",
+    title="a lack of room in the KV cache",
     story="It waited {time} for room in the KV cache, which was held by {who}",
     advice="Raise {kv_memory} if it leaves memory unused, cap long generations, or add replicas.",
+    about="the first in the queue, which did not fit, was {subject}",
     follows="load",
     acts_on="admission",
     waits=_waits,
     infers=_infers,
+    subject=_head,
     blames=BlameBy.CACHE,
 )

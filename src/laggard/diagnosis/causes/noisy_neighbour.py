@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.cause import Cause, Claim
-from laggard.diagnosis.causes import cold_start
+from laggard.diagnosis.causes import cold_start, grammar_compile
 from laggard.diagnosis.model.ledger import MeasuredClaim
 from laggard.diagnosis.model.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.model.timeline import Timeline
@@ -19,11 +19,12 @@ from laggard.records.verdicts import Culprit
 def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
     # In its first steps an engine's own processes compile and load, and take the CPU from each other to do so.
     own, warm = {name for name, _ in timeline.evidence.host}, ~cold_start.first_steps(timeline)
-    for spell in spells(timeline):
-        culprit: Culprit = {"process": spell.rival or f"an unknown rival of {spell.process}"}
+    for spell in (each for each in spells(timeline) if each.rival):
+        culprit: Culprit = {"process": spell.rival}
         if len(timeline.ranks.numbers) > 1 and spell.rival not in own and (rank := rank_of(spell.process)) is not None:
             culprit["rank"] = rank  # Where it ran.
-        counts = warm | (spell.rival not in {*own, ""})
+        counts = warm | (spell.rival not in own)
+        counts &= ~grammar_compile.explains(timeline, spell)
         yield MeasuredClaim(spell.ns * counts, culprit, spell.basis, sure_ns=spell.sure_ns * counts)
 
 

@@ -55,7 +55,7 @@ CAUSE = Cause(
     "leaves room in each step, or send long prompts to replicas of their own.",
     follows="load",
     waits=lambda limits: [
-        Claim(limits.prefill * (~limits.slots_full & (limits.left_out | limits.tokens_spent))),
+        Claim(limits.prefill * (~limits.slots_full & limits.tokens_spent)),
         Claim(limits.prefill * ~limits.slots_full, brief=True),
     ],
     in_batch=lambda work: work.others_prefill_ns,

@@ -70,5 +70,5 @@ CAUSE = Cause(
     story="A hop on the way held its first token for {ttft} and passed the rest on in clumps",
     advice="Set `proxy_buffering off` in nginx, or send `X-Accel-Buffering: no`; turn off compression of streams.",
     finds=_finds,
-    delays_only_first_token=True,
+    shows_in="ttft",
 )

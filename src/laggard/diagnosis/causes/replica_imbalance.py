@@ -1,4 +1,7 @@
-"""It queued while another replica of its model had room. Silent when all are as busy, or the other is not serving."""
+"""It met a crowd while another replica of its model, or another data-parallel engine of its own, had room.
+
+Silent when all are as busy, or the other is not serving.
+"""
 
 from collections.abc import Iterator
 
@@ -6,15 +9,21 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Concurrency
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.causes import batch_size
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
 from laggard.diagnosis.inferred.traffic import Traffic, median, stays_of
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import OUTSIDE, Look
+from laggard.records.engines import SCHEDULER, EngineSettings
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 
 ROOM = 0.5  # It held at most this share of what this replica was serving.
 ALIVE_WITHIN_NS = 30 * 10**9
 MIN_SHARE = 0.1  # Of the stretch. Any replica makes a newcomer wait for a step.
+MIN_MORE = 4  # Requests in a batch. An even router leaves smaller differences all the time.
+MAX_KV_USAGE = 0.9
+STALLED_STEPS = 50  # An engine whose step lasts as long as this many has no room, whatever its size.
 
 
 class _Peer:
@@ -34,7 +43,14 @@ def _kind(request: Request) -> tuple[str, bool]:
     return request.model, request.first_token_ns is None
 
 
-def _finds(traffic: Traffic) -> Finder | None:
+def _waits(breakdown: Breakdown) -> dict[str, float]:
+    """By cause, for room. A wait of its own would have been as long anywhere."""
+    for_room = (cause.name for cause in breakdown.causes if cause.acts_on == "admission" and not cause.own_wait)
+    waits = {name: breakdown.parts[name] for name in for_room if name in breakdown.parts}
+    return waits if sum(waits.values()) >= MIN_SHARE * (breakdown.end - breakdown.start) else {}
+
+
+def _among_replicas(traffic: Traffic) -> Finder | None:
     kinds = set(map(_kind, traffic.requests))
     others = [each for each in traffic.others if each.replica != traffic.evidence.replica and each.clock == "epoch"]
     peers: dict[tuple[str, bool], list[_Peer]] = {}
@@ -44,9 +60,7 @@ def _finds(traffic: Traffic) -> Finder | None:
             peers.setdefault(kind, []).append(_Peer(requests, traffic))
 
     def find(breakdown: Breakdown) -> Iterator[Found]:
-        of_admission = (cause.name for cause in breakdown.causes if cause.acts_on == "admission")
-        waits = {name: breakdown.parts[name] for name in of_admission if name in breakdown.parts}
-        if sum(waits.values()) < MIN_SHARE * (breakdown.end - breakdown.start) or _kind(breakdown.request) not in peers:
+        if _kind(breakdown.request) not in peers or not (waits := _waits(breakdown)):
             return
         times = np.linspace(*breakdown.waited, 9)
         most = ROOM * traffic.serving.at(times)
@@ -57,11 +71,83 @@ def _finds(traffic: Traffic) -> Finder | None:
     return find if peers else None
 
 
+class _Engine:
+    """One scheduler's load over time."""
+
+    def __init__(self, timeline: Timeline, alive_within_ns: int) -> None:
+        self._timeline, self._alive_within_ns = timeline, alive_within_ns
+        self._running = np.fmax(timeline.running, timeline.size)
+        self._queued = timeline.waiting > [step.deferred or 0 for step in timeline.steps]
+        self._full = self._queued | (timeline.kv_usage >= MAX_KV_USAGE)
+        self._full |= self._running >= (timeline.evidence.settings.number("slots") or np.inf)
+        self._full |= timeline.duration > STALLED_STEPS * np.median(timeline.duration)
+        ranks = timeline.ranks.numbers
+        self.name = f"that of rank {min(ranks)}" if ranks else f"scheduler {timeline.scheduler}"
+
+    def at(self, times: Array) -> tuple[Array, Array, Array]:
+        """How many it ran, whether any waited for room, and whether it had room."""
+        begin, end = self._timeline.begin, self._timeline.end
+        tick = np.minimum(np.searchsorted(end, times), end.size - 1)
+        busy = (begin[tick] <= times) & (times <= end[tick])
+        alive = (begin[0] - self._alive_within_ns < times) & (times < end[-1] + self._alive_within_ns)
+        return self._running[tick] * busy, self._queued[tick] & busy, alive & ~(self._full[tick] & busy)
+
+
+def _among_engines(traffic: Traffic) -> Finder | None:
+    processes = traffic.evidence.records.processes
+    groups = max((EngineSettings.of([each]).number("groups") or 1 for each in processes), default=1)
+    latest = {(each.host, each.pid): each for each in processes if each.process == SCHEDULER}
+    # One that got no request at all has taken no step.
+    any_idle = min(groups, sum(not (each.ended or each.paused) for each in latest.values())) > len(traffic.timelines)
+    if len(traffic.timelines) + any_idle < 2:
+        return None
+    # Otherwise two schedulers are one engine before and after a restart, unless both were stepping.
+    engines = {each: _Engine(each, ALIVE_WITHIN_NS if groups > 1 else 0) for each in traffic.timelines}
+
+    def loads(own: _Engine, start: float, end: float) -> tuple[Array, Array, Array]:
+        """Its size, whether it had a queue, and the size of the emptiest other with room."""
+        times = np.linspace(start, end, 19)[1::2]
+        others = (each.at(times) for each in engines.values() if each is not own)
+        sizes = [np.where(has_room, size, np.inf) for size, _, has_room in others]
+        size, queued, _ = own.at(times)
+        return size, queued, np.min([*sizes, np.full(times.size, 0 if any_idle else np.inf)], axis=0)
+
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        if not (timeline := traffic.timeline_of(breakdown.request)):
+            return
+        own, shares = engines[timeline], dict[str, float]()
+        if waits := _waits(breakdown):
+            size, queued, emptiest = loads(own, *breakdown.waited)
+            shares = dict.fromkeys(waits, float(np.mean(queued & (emptiest < size))))
+        if breakdown.parts.get(batch_size.CAUSE.name, 0) >= MIN_SHARE * (breakdown.end - breakdown.start):
+            size, _, emptiest = loads(own, max(breakdown.start, min(breakdown.waited[1], breakdown.end)), breakdown.end)
+            uneven = emptiest <= np.minimum(ROOM * size, size - MIN_MORE)
+            # Even routing would have moved half the difference.
+            moved = np.where(uneven, size - emptiest, 0).sum() / 2
+            shares[batch_size.CAUSE.name] = moved / max(np.maximum(size - 1, 0).sum(), 1)
+        for name, share in shares.items():
+            yield Found(
+                breakdown.parts[name] * share,
+                {"replica": timeline.evidence.replica},
+                "inferred",
+                name,
+                subject=own.name,
+            )
+
+    return find
+
+
+def _finds(traffic: Traffic) -> Finder | None:
+    finders = list(filter(None, (_among_engines(traffic), _among_replicas(traffic))))
+    return (lambda breakdown: (found for finder in finders for found in finder(breakdown))) if finders else None
+
+
 CAUSE = Cause(
     name="replica_imbalance",
     look=Look(OUTSIDE, 1),
     title="uneven routing",
-    story="It queued for {time} on {who} while another replica had room",
+    story="It lost {time} to the crowd on {who} while another engine had room",
     advice="Route by the requests or tokens in flight, not in turn, and check for sticky sessions.",
+    about="the busy data-parallel engine was {subject}",
     finds=_finds,
 )

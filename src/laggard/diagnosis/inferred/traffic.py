@@ -1,6 +1,6 @@
 """One replica's requests side by side, for the causes that are inferred from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -90,10 +90,17 @@ class Traffic:
         """Holds every stay that began before `end` and lasted past `start`, and few others."""
         return slice(int(np.searchsorted(self._left_by, start)), int(np.searchsorted(self.stays.served, end)))
 
-    def holders(self, spared: Request, start: float, end: float, ns: float) -> Iterator[tuple[Culprit, float]]:
+    def timeline_of(self, request: Request) -> Timeline | None:
+        return next((each for each in self.timelines if each.knows(request)), None)
+
+    def holders(
+        self, spared: Request, start: float, end: float, ns: float, among: Callable[[Request], bool] | None = None
+    ) -> Iterator[tuple[Culprit, float]]:
         """Shares `ns` among those being served between two times. The last share is for all that go unnamed."""
         stays, near = self.stays, self.served_between(start, end)
         held = np.maximum(np.minimum(stays.left[near], end) - np.maximum(stays.served[near], start), 0)
+        if among:
+            held *= [among(request) for request in stays.requests[near]]
         shares, rest_ns = held * (ns / max(held.sum(), 1)), ns
         for index in np.argsort(-shares, kind="stable")[:MAX_CULPRITS].tolist():
             holder, share_ns = stays.requests[near.start + index], float(shares[index])

@@ -8,7 +8,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, Curve, rolling_median, stretches
 from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.engines import FRONT_END, rank_of
+from laggard.records.engines import FRONT_END, SCHEDULER, rank_of
 from laggard.records.verdicts import Basis
 
 # Shares of the time spent in the run queue. Two sound workers that share two cores with the scheduler and the front
@@ -105,6 +105,12 @@ def _its_part(timeline: Timeline, process: str, has_workers: bool) -> _Part:
         return _Part(duration, np.clip(end - timeline.begin, 0, duration) * (end <= timeline.end), "inferred")
     slack = np.nan_to_num(np.fmax.reduce(ranks.working, axis=1) - ranks.working[:, column])
     return _Part(duration if rank is None else step, duration if rank is None else np.maximum(step - slack, 0))
+
+
+def schedulers_part(timeline: Timeline) -> Array:
+    """The most of each tick that went by in the scheduler's own process."""
+    has_workers = any(rank_of(each.process) is not None for each in timeline.evidence.records.processes)
+    return _its_part(timeline, SCHEDULER, has_workers).most_ns
 
 
 def _rivals(timeline: Timeline, process: str, samples: Samples, starved: Array, lost: Array) -> dict[Rival, Array]:

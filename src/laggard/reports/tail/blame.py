@@ -118,7 +118,8 @@ def _largest(by_name: dict[str, dict[str, float]]) -> list[CostlyCulprit]:
 def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) -> str:
     if name not in BY_NAME:
         return _NO_ADVICE
-    advice = BY_NAME[name].advice
+    cause, subject = BY_NAME[name], _subject(charges)
+    advice = cause.variants.get(subject, cause).advice
     if first := BY_NAME.get(_behind(charges)):
         otherwise = advice[0].lower() + advice[1:]
         bases = {(behind["cause"], behind.get("basis")) for _, _, each in charges if (behind := each.get("behind"))}
@@ -131,8 +132,19 @@ def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) 
     filled = EngineSettings(EngineSettings.of(own).by_flag, engine or DEFAULT_ENGINE).fill(advice)
     # An environment variable, such as VLLM_GC_DEBUG, says by itself whose it is.
     if engine is None and "--" in filled:
-        return f"{filled} The flags are {DEFAULT_ENGINE.title}'s."
+        filled += f" The flags are {DEFAULT_ENGINE.title}'s."
+    if cause.about and subject:
+        filled += f" For most of that time, {cause.about.format(subject=subject)}."
     return filled
+
+
+def _subject(charges: list[Charged]) -> str:
+    """The one that has most of the time, if any."""
+    by_subject: defaultdict[str, float] = defaultdict(float)
+    for _, weight, charge in charges:
+        ms = charge["ms"] + charge.get("ttft_ms", 0) + charge.get("gap_ms", 0)
+        by_subject[charge.get("subject", "")] += weight * ms
+    return next((subject for subject, ms in by_subject.items() if ms > sum(by_subject.values()) / 2), "")
 
 
 def _behind(charges: list[Charged]) -> str:
