@@ -88,3 +88,11 @@ def test_one_rival_after_another_each_get_their_time():
     named = [(each["end_ns"], each["causes"][0]["culprits"][0]["process"]) for each in verdicts]
     assert {name for end_ns, name in named if end_ns < ns(6000)} == {"Laggard (pid 5)"}
     assert {name for end_ns, name in named if end_ns > ns(9000)} == {"engine"}
+
+
+def test_a_process_is_not_its_own_rival_unless_its_other_threads_were_busy():
+    host = host_samples("worker0", SPELL, waiting=0.66, rival="worker0")
+    for sample in host[44:70:5]:
+        sample.rival = "gzip (pid 9)"
+    _, charge = worst(run(slowed(3), host=host), "noisy_neighbour")
+    assert [culprit["process"] for culprit in charge["culprits"]] == ["gzip (pid 9)"]

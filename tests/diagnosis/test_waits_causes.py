@@ -7,7 +7,7 @@ import pytest
 from laggard.diagnosis import diagnose, story
 from laggard.records.chunks import note_chunk_sizes
 from laggard.records.latency import note_chunks
-from laggard.records.rows import ADAPTER, GRAMMAR, KV_CACHE, OTHER, PAUSED, REMOTE_KV, Process, Wait
+from laggard.records.rows import ADAPTER, GRAMMAR, KV_CACHE, OTHER, PAUSED, REMOTE_KV, Process, Records, Wait
 from laggard.records.verdicts import charges_of, culprit_name
 from laggard.reports.tail.blame import advice_for
 from tests.diagnosis.test_causes import NOTICEABLE_MS, SPELL, STOPPED, burst, charges, pause, run, slowed
@@ -53,7 +53,9 @@ def held_back(every, first=1, parser=False, **engine):
     sent = [*range(first, job.output, every), job.output]
     chunk_ns = [ns(job.tokens[count - 1] + 0.4) for count in sent]
     note_chunks(request, chunk_ns)
-    note_chunk_sizes(request, chunk_ns, [b - a for a, b in zip([0, *sent], sent, strict=False)], list(map(ns, job.tokens)))
+    note_chunk_sizes(
+        request, chunk_ns, [b - a for a, b in zip([0, *sent], sent, strict=False)], list(map(ns, job.tokens))
+    )
     request.stream_interval = 1 if parser else every
     return records
 
@@ -69,19 +71,19 @@ def blocked_front_end(recorded, **settings):
 
 
 def engines(*loads):
-    """Data-parallel engines of one replica, each with one rank."""
-    whole = Engine(rate=1e-9, jobs=[Job("none", 0, 1, 1)]).run()
-    whole.requests, whole.steps, whole.ranks, whole.processes = [], [], [], []
+    """Data-parallel engines of one replica, each with one rank. One without a load gets no request."""
+    whole = Records()
     for rank, load in enumerate(loads):
-        jobs = [replace(job, id=f"{job.id}-{rank}") for job in load.pop("jobs", [])]
-        jobs += [Job(f"steady{at}-{rank}", at, 50, 40) for at in range(0, 10_000, 300) if load.get("seed") != -1]
-        own = Engine(rate=1e-9, jobs=jobs, settings={"--data-parallel-size": str(rank + 1)}, **load).run() if jobs else None
-        settings = own.processes[0].settings if own else {"--data-parallel-size": str(rank + 1)}
-        whole.processes.append(Process(ns(0), "engine", "dp", pid=rank + 1, settings=settings))
-        if own:
+        settings = {"--data-parallel-size": str(rank + 1)}
+        if load:
+            steady = [Job(f"steady{at}", at, 50, 40) for at in range(0, 10_000, 300)]
+            jobs = [replace(job, id=f"{job.id}-{rank}", tokens=[]) for job in [*load.get("jobs", []), *steady]]
+            own = Engine(**load | {"rate": 1e-9, "jobs": jobs}).run()
+            settings |= own.processes[0].settings
             whole.requests += [replace(each, replica="dp") for each in own.requests]
             whole.steps += [replace(each, replica="dp", scheduler=f"s{rank}") for each in own.steps]
             whole.ranks += [replace(each, replica="dp", scheduler=f"s{rank}", rank=rank) for each in own.ranks]
+        whole.processes.append(Process(ns(0), "engine", "dp", pid=rank + 1, settings=settings))
     whole.requests.sort(key=lambda each: each.end_ns)
     for rows in (whole.steps, whole.ranks):
         rows.sort(key=lambda each: each.start_ns)
@@ -257,11 +259,12 @@ def test_the_tokens_of_one_speculative_step_were_not_held_back():
     assert most_ms(records, "output_buffering") == 0
 
 
-@pytest.mark.parametrize("other", [{"slots": 16}, {"slots": 16, "seed": -1}])
+@pytest.mark.parametrize("other", [{"slots": 16}, None])
 def test_it_queued_on_one_engine_while_another_had_room_or_was_idle(other):
-    verdict, charge = worst(engines(dict(other), {"slots": 16, "jobs": burst(60)}), "replica_imbalance")
+    verdict, charge = worst(engines(other, {"slots": 16, "jobs": burst(60)}), "replica_imbalance")
     assert verdict["causes"][0] == charge
-    assert (charge["culprits"][0]["replica"], charge["subject"]) == ("dp", "that of rank 1")
+    [culprit] = charge["culprits"]
+    assert (culprit["replica"], culprit["rank"], charge["subject"]) == ("dp", 1, "that of rank 1")
 
 
 def test_half_of_what_a_lopsided_batch_costs_is_the_routers_doing():
@@ -272,8 +275,8 @@ def test_half_of_what_a_lopsided_batch_costs_is_the_routers_doing():
 
 def test_engines_that_are_as_busy_or_stand_still_have_no_room():
     crowded = {"slots": 16, "jobs": burst(60)}
-    assert most_ms(engines(dict(crowded), dict(crowded)), "replica_imbalance") < NOTICEABLE_MS
-    assert most_ms(engines({"slots": 16, "stops": [(3700, 5000)]}, dict(crowded)), "replica_imbalance") < NOTICEABLE_MS
+    assert most_ms(engines(crowded, crowded), "replica_imbalance") < NOTICEABLE_MS
+    assert most_ms(engines({"slots": 16, "stops": [(3700, 5000)]}, crowded), "replica_imbalance") < NOTICEABLE_MS
 
 
 def test_advice_tells_a_starved_process_from_a_stopped_one():

@@ -20,7 +20,7 @@ DIVIDED = {  # The latencies that a verdict divides: its field for the total, an
     "ttft": ("ttft_ms", "cause_ttft_ms"),
     "max_gap": ("max_gap_ms", "cause_gap_ms"),
 }
-CULPRIT_KINDS = ("request", "process", "rank", "gpu", "replica")  # A culprit goes by the first of these that it has.
+CULPRIT_KINDS = ("request", "process", "replica", "rank", "gpu")  # A culprit goes by the first of these that it has.
 Basis = Literal["measured", "inferred"]
 
 

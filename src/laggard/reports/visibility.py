@@ -30,6 +30,7 @@ _SETUPS = {  # By a setting and the least value that turns it on.
     ): "Data parallelism: where engines share experts, waiting for another is unexplained.",
     ("adapters", 1): "LoRA: the wait for an adapter's slot is measured, but not the loading of its weights.",
     ("kv_connector", 1): "A KV connector: the wait for remote KV is measured, but not a transfer within a step.",
+    ("multimodal", 1): "A multimodal model: the time of encoding images, audio and video is unexplained.",
     ("front_ends", 2): "Several API servers: a block of any of them is charged to requests on all.",
 }
 

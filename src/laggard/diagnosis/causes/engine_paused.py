@@ -37,6 +37,6 @@ CAUSE: Cause = Cause(
     advice="Take a replica out of service before it is paused.",
     holds=_holds,
     # A pause that lets the running requests finish admits nobody meanwhile.
-    waits=lambda limits: [Claim(limits.work * limits.paused)],
+    waits=lambda limits: [Claim(limits.time * limits.paused)],
     finds=_finds,
 )

@@ -29,9 +29,8 @@ def _compiles(timeline: Timeline) -> list[tuple[Wait, Array]]:
     """The longest, each with its share of each tick."""
     evidence = timeline.evidence
     waits = [wait for own in evidence.waits.values() for wait in own if wait.kind == GRAMMAR]
-    long = [wait for wait in waits if wait.end_ns - wait.start_ns >= LONG_NS and _was_work(wait, evidence)]
-    found = []
-    for wait in sorted(long, key=lambda wait: wait.start_ns - wait.end_ns)[:MAX_COMPILES]:
+    longest, found = sorted(waits, key=lambda wait: wait.start_ns - wait.end_ns)[:MAX_COMPILES], []
+    for wait in (each for each in longest if each.end_ns - each.start_ns >= LONG_NS and _was_work(each, evidence)):
         curve = Curve.of_intervals(evidence.times([wait.start_ns]), evidence.times([wait.end_ns]))
         found.append((wait, timeline.within(curve) / np.maximum(timeline.duration, 1)))
     return found

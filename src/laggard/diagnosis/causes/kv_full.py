@@ -22,8 +22,8 @@ class _Blocked(Claim):
 
 
 def _waits(limits: Limits) -> Iterator[Claim]:
-    yield _Blocked(limits.work * (limits.cache_short & limits.recorded), heads=limits.heads)
-    yield _Blocked(limits.work * limits.cache_short, basis="inferred", heads=limits.heads)
+    yield _Blocked(limits.time * (limits.cache_short & limits.recorded), heads=limits.heads)
+    yield _Blocked(limits.time * limits.cache_short, basis="inferred", heads=limits.heads)
 
 
 def _head(loss: Loss) -> str:

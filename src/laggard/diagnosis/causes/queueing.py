@@ -66,7 +66,7 @@ CAUSE = Cause(
     follows="load",
     acts_on="admission",
     waits=lambda limits: [
-        Claim(limits.work * (limits.slots_full | limits.tokens_spent)),
+        Claim(np.where(limits.left_out, limits.time, limits.work) * (limits.slots_full | limits.tokens_spent)),
         Claim(limits.work * ~limits.left_out, brief=True),
     ],
     infers=_infers,

@@ -17,11 +17,12 @@ from laggard.records.colours import OUTSIDE, Look
 from laggard.records.engines import SCHEDULER, EngineSettings
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
+from laggard.records.verdicts import Culprit
 
 ROOM = 0.5  # It held at most this share of what this replica was serving.
 ALIVE_WITHIN_NS = 30 * 10**9
 MIN_SHARE = 0.1  # Of the stretch. Any replica makes a newcomer wait for a step.
-MIN_MORE = 4  # Requests in a batch. An even router leaves smaller differences all the time.
+MIN_MORE = 4  # Requests. An even router leaves smaller differences all the time.
 MAX_KV_USAGE = 0.9
 STALLED_STEPS = 50  # An engine whose step lasts as long as this many has no room, whatever its size.
 
@@ -77,20 +78,23 @@ class _Engine:
     def __init__(self, timeline: Timeline, alive_within_ns: int) -> None:
         self._timeline, self._alive_within_ns = timeline, alive_within_ns
         self._running = np.fmax(timeline.running, timeline.size)
-        self._queued = timeline.waiting > [step.deferred or 0 for step in timeline.steps]
-        self._full = self._queued | (timeline.kv_usage >= MAX_KV_USAGE)
+        self._queued = np.maximum(timeline.waiting - [step.deferred or 0 for step in timeline.steps], 0)
+        self._full = (self._queued > 0) | (timeline.kv_usage >= MAX_KV_USAGE)
         self._full |= self._running >= (timeline.evidence.settings.number("slots") or np.inf)
         self._full |= timeline.duration > STALLED_STEPS * np.median(timeline.duration)
         ranks = timeline.ranks.numbers
+        self.culprit: Culprit = {"replica": timeline.evidence.replica}
+        if ranks:
+            self.culprit["rank"] = min(ranks)
         self.name = f"that of rank {min(ranks)}" if ranks else f"scheduler {timeline.scheduler}"
 
     def at(self, times: Array) -> tuple[Array, Array, Array]:
-        """How many it ran, whether any waited for room, and whether it had room."""
+        """How many it ran, how many waited for room, and whether it had room."""
         begin, end = self._timeline.begin, self._timeline.end
         tick = np.minimum(np.searchsorted(end, times), end.size - 1)
         busy = (begin[tick] <= times) & (times <= end[tick])
         alive = (begin[0] - self._alive_within_ns < times) & (times < end[-1] + self._alive_within_ns)
-        return self._running[tick] * busy, self._queued[tick] & busy, alive & ~(self._full[tick] & busy)
+        return self._running[tick] * busy, self._queued[tick] * busy, alive & ~(self._full[tick] & busy)
 
 
 def _among_engines(traffic: Traffic) -> Finder | None:
@@ -105,7 +109,7 @@ def _among_engines(traffic: Traffic) -> Finder | None:
     engines = {each: _Engine(each, ALIVE_WITHIN_NS if groups > 1 else 0) for each in traffic.timelines}
 
     def loads(own: _Engine, start: float, end: float) -> tuple[Array, Array, Array]:
-        """Its size, whether it had a queue, and the size of the emptiest other with room."""
+        """Its size, its queue, and the size of the emptiest other with room."""
         times = np.linspace(start, end, 19)[1::2]
         others = (each.at(times) for each in engines.values() if each is not own)
         sizes = [np.where(has_room, size, np.inf) for size, _, has_room in others]
@@ -118,7 +122,8 @@ def _among_engines(traffic: Traffic) -> Finder | None:
         own, shares = engines[timeline], dict[str, float]()
         if waits := _waits(breakdown):
             size, queued, emptiest = loads(own, *breakdown.waited)
-            shares = dict.fromkeys(waits, float(np.mean(queued & (emptiest < size))))
+            uneven = emptiest <= np.maximum(ROOM * size, size + queued - MIN_MORE)
+            shares = dict.fromkeys(waits, float(np.mean(uneven & (queued > 0) & (emptiest < size))))
         if breakdown.parts.get(batch_size.CAUSE.name, 0) >= MIN_SHARE * (breakdown.end - breakdown.start):
             size, _, emptiest = loads(own, max(breakdown.start, min(breakdown.waited[1], breakdown.end)), breakdown.end)
             uneven = emptiest <= np.minimum(ROOM * size, size - MIN_MORE)
@@ -128,7 +133,7 @@ def _among_engines(traffic: Traffic) -> Finder | None:
         for name, share in shares.items():
             yield Found(
                 breakdown.parts[name] * share,
-                {"replica": timeline.evidence.replica},
+                own.culprit,
                 "inferred",
                 name,
                 subject=own.name,

@@ -1,5 +1,6 @@
 """When an engine process was ready to run and got no CPU, and who had it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ MOST_THAT_IS_USUAL = 0.2
 LASTING_SAMPLES = 21
 MIN_SOUND_SHARE = 0.1  # Of the samples. Fewer do not show what is usual.
 MAX_RIVALS = 8  # Each takes a column as long as the recording.
-RIVAL_SAMPLES = 30  # A long spell may have one rival after another.
+RIVAL_SAMPLES = 21  # A long spell may have one rival after another.
 
 
 class Rival(NamedTuple):
@@ -114,20 +115,27 @@ def schedulers_part(timeline: Timeline) -> Array:
 
 
 def _rivals(timeline: Timeline, process: str, samples: Samples, starved: Array, lost: Array) -> dict[Rival, Array]:
-    """The samples in which each had the CPU."""
-    found: dict[Rival, Array] = {}
-    rises = {name: used - _usual(used, starved) for name, used in _own_cpu(timeline, process, samples, starved)}
-    for start, end in stretches(starved):
-        for piece in np.array_split(np.arange(start, end), max(1, (end - start) // RIVAL_SAMPLES)):
-            seen = [name for row in samples.rows[piece[0] : piece[-1] + 2] if (name := getattr(row, "rival", ""))]
-            used, busiest = max(((own[piece].sum(), name) for name, own in rises.items()), default=(0, ""))
-            if len(seen) >= piece.size / 3:  # One that was seen only in passing does not account for the spell.
-                rival = Rival(max(sorted(set(seen)), key=seen.count))
-            else:
-                rival = Rival(busiest, "inferred") if used > lost[piece].sum() / 2 > 0 else Rival("")
-            rival = rival if rival in found or len(found) < MAX_RIVALS else Rival("")
-            found.setdefault(rival, np.zeros(starved.size, dtype=bool))[piece] = True
-    return found
+    """The samples in which each had the CPU: the one that was seen during most of the loss nearby."""
+
+    def nearby(values: Array) -> Array:
+        reach = RIVAL_SAMPLES // 2
+        return np.convolve(values * starved, np.ones(RIVAL_SAMPLES))[reach : reach + starved.size]
+
+    seen, lost = np.array([getattr(row, "rival", "") for row in samples.rows[1:]]), np.maximum(lost, 1)
+    half_lost = nearby(lost) / 2
+    # The agent may catch an idle thread of the starved process, which wants the CPU as much as its main one.
+    counts = (seen != process) | (nearby(samples.rises("process_cpu_ns") - samples.rises("cpu_ns")) > half_lost)
+    named = counts & (seen != "")
+    # One that was seen only in passing does not account for the spell.
+    is_known = nearby(named) >= np.maximum(nearby(counts) / 3, 1)
+    names = [name for name, _ in Counter(seen[named & starved].tolist()).most_common(MAX_RIVALS)]
+    scores = {Rival(""): np.zeros(starved.size)}
+    scores |= {Rival(name): nearby(lost * named * (seen == name)) * is_known for name in names}
+    for name, used in _own_cpu(timeline, process, samples, starved):
+        rise = nearby(used - _usual(used, starved))
+        scores[Rival(name, "inferred")] = rise * (rise > half_lost) * ~is_known
+    best = np.argmax(list(scores.values()), axis=0)
+    return {rival: during for index, rival in enumerate(scores) if (during := starved & (best == index)).any()}
 
 
 def _own_cpu(timeline: Timeline, process: str, samples: Samples, starved: Array) -> Iterator[tuple[str, Array]]:
