@@ -276,7 +276,8 @@ def test_half_of_what_a_lopsided_batch_costs_is_the_routers_doing():
 def test_engines_that_are_as_busy_or_stand_still_have_no_room():
     crowded = {"slots": 16, "jobs": burst(60)}
     assert most_ms(engines(crowded, crowded), "replica_imbalance") < NOTICEABLE_MS
-    assert most_ms(engines({"slots": 16, "stops": [(3700, 5000)]}, crowded), "replica_imbalance") < NOTICEABLE_MS
+    found = charges(engines({"slots": 16, "stops": [(3700, 5000)]}, crowded), "replica_imbalance")
+    assert [verdict["id"] for verdict, _ in found if verdict["id"].startswith("burst")] == []
 
 
 def test_advice_tells_a_starved_process_from_a_stopped_one():
