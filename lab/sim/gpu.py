@@ -82,13 +82,14 @@ class Executor:
         self._stages = [workers[first : first + plan.width] for first in range(0, len(workers), plan.width)]
         self._cost = Cost(plan, rng)
         self._message_s = 0 if plan.in_process else MESSAGE_S
+        self._sampled_at: dict[str, float] = {}  # When each request's latest token exists.
 
     def execute_model(self, scheduled, non_block: bool) -> Future:
         sent, tokens = Process.current.now + self._message_s, scheduled.num_scheduled_tokens
         requests = [self.scheduler.requests[name] for name in tokens]
         sampled = [self._tokens_of(request, scheduled, sent) for request in requests]
         self._output = ModelRunnerOutput(list(tokens), {name: index for index, name in enumerate(tokens)}, sampled)
-        self._sampling = [request.sampling_params for request in requests if not request.is_prefill_chunk]
+        self._sampling = [request for request in requests if not request.is_prefill_chunk]
         if connector := self.scheduler.connector:
             self._output.kv_connector_output = connector.arrived(sent)
         self._run.evicted.update(self._call_of(name).id for name in scheduled.preempted_req_ids or ())
@@ -102,12 +103,13 @@ class Executor:
 
     def sample_tokens(self, grammar: object, non_block: bool) -> Future:
         sent, last = Process.current.now + self._message_s, self._stages[-1]
-        sampling_s = self._cost.sampling_s(self._sampling)
+        sampling_s = self._cost.sampling_s([request.sampling_params for request in self._sampling])
         for worker in self._workers:
             start = max(sent, worker.process.now)
             launched = start + SAMPLER_LAUNCH_S
             done = max(worker.busy_until, launched) + sampling_s if worker in last else worker.busy_until
             worker.call("sample_tokens", grammar, start, launched, done)
+        self._sampled_at.update((request.request_id, last[0].busy_until) for request in self._sampling)
         return _Later(last[0].busy_until + self._message_s, self._output)
 
     def _batch(self, requests: list, tokens: dict[str, int], now: float) -> Batch:
@@ -124,7 +126,9 @@ class Executor:
 
     def _forward(self, scheduled, batch: Batch, sent: float) -> None:
         """A stage's host waits for the launch of the stage before, and its GPU for that stage's kernels."""
-        handed_over = computed = sent
+        # A decode is scheduled before its input is sampled, but the first stage cannot begin it until then.
+        inputs = (self._sampled_at.get(name, sent) for name in scheduled.num_scheduled_tokens)
+        handed_over, computed = sent, max(sent, *inputs)
         for stage in self._stages:
             kernels_s, times, ends = self._cost.kernels_s(batch), [], []
             for worker in stage:
