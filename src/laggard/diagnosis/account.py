@@ -18,8 +18,6 @@ from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
 
-STEPS_IN_FLIGHT = 2  # With async scheduling, a newcomer waits for the running step and the one already planned.
-
 Source = Claim | Stop | Found | OwnWait
 
 
@@ -35,7 +33,7 @@ class CauseTotal:
 
 @dataclass(slots=True)
 class _Stay:
-    """An unbroken stretch in the batch, between two positions."""
+    """An unbroken stretch in the batch, or on its way through a pipeline, between two positions."""
 
     start: float
     end: float
@@ -106,7 +104,7 @@ class Accountant:
             self._evicted_at = min(evictions, default=float("inf"))
             if self._runs and finished and request.last_token_ns is None:
                 last_tick = max(run.stop for run in self._runs) - 1
-                self.left = min(max(float(ledger.timeline.end[last_tick]), self.entered), self.end)
+                self.left = min(max(float(ledger.timeline.delivered[last_tick]), self.entered), self.end)
         self._own_waits = own_waits(request, front_end.evidence, front_end.causes, self._times_in_batch())
 
     def _times_in_batch(self) -> Iterator[tuple[float, float]]:
@@ -132,13 +130,10 @@ class Accountant:
         if not self.ledger:
             ready = self.left
         elif start < self.left:
-            timeline = self.ledger.timeline
-            position = timeline.position(start)
-            tick = min(
-                (max(run.first, int(position)) for run in self._runs if run.decode and run.stop > position),
-                default=None,
-            )
-            ready = end if tick is None else float(timeline.end[tick])
+            delivered = self.ledger.timeline.delivered
+            due = int(delivered.searchsorted(start, side="right"))
+            tick = min((max(run.first, due) for run in self._runs if run.decode and run.stop > due), default=None)
+            ready = end if tick is None else float(delivered[tick])
         return self._account("gap", start, min(max(ready, start), end), end)
 
     def _account(self, metric: Metric, start: float, ready: float, end: float) -> Account:
@@ -217,16 +212,16 @@ class Accountant:
         for cause, claim, ns in ledger.was_held(sums):
             account.add(cause, ns, claim, None)
         position = start
-        for stay in self._stays(start, end):
-            self._left_out(account, ledger, position, stay.start)
+        for stay in self._stays(ledger, start, end):
+            self._left_out(account, ledger, position, stay.start, stay.runs[0].first)
             self._in_batch(account, ledger, stay)
             position = stay.end
-        self._left_out(account, ledger, position, end)
+        self._left_out(account, ledger, position, end, math.ceil(end))
 
-    def _stays(self, start: float, end: float) -> list[_Stay]:
+    def _stays(self, ledger: Ledger, start: float, end: float) -> list[_Stay]:
         stays: list[_Stay] = []
         for run in self._runs:
-            first, last = max(run.first, start), min(run.stop, end)
+            first, last = max(ledger.timeline.under_way_from(run), start), min(run.stop, end)
             if first >= last:
                 continue
             if stays and first <= (stay := stays[-1]).end:
@@ -236,11 +231,11 @@ class Accountant:
                 stays.append(_Stay(first, last, [run]))
         return stays
 
-    def _left_out(self, account: Account, ledger: Ledger, start: float, end: float) -> None:
+    def _left_out(self, account: Account, ledger: Ledger, start: float, end: float, until_tick: int) -> None:
         if start >= end:
             return
         eviction = ledger.after_eviction if end > self._evicted_at else None
-        lately = max(start, math.ceil(end) - STEPS_IN_FLIGHT)
+        lately = min(max(start, ledger.timeline.too_late_from(until_tick)), end)
         for first, last in ((start, lately), (lately, end)):
             if first >= last:
                 continue
@@ -252,11 +247,23 @@ class Accountant:
                 else:
                     account.add(cause, ns, claim, (first, last))
 
+    def _done_meanwhile(self, ledger: Ledger, stay: _Stay) -> tuple[float, float]:
+        """Its own prefill and decodes in the earlier stages, while the steps ahead of it passed the later ones."""
+
+        def hidden(run: Run) -> float:
+            shown = ledger.shares.cost_of(run.index, run.first, run.first + 1)
+            return shown / float(ledger.timeline.exposed[run.first]) - shown if run.first > stay.start else 0
+
+        first, prefill = stay.runs[0], 0.0
+        if first.prefill > 0 and stay.start < first.first < min(stay.end, self._evicted_at):
+            prefill = min(hidden(first), ledger.between(stay.start, first.first)[columns.PREFILL])
+        return prefill, sum(hidden(run) for run in stay.runs if run.prefill <= 0)
+
     def _in_batch(self, account: Account, ledger: Ledger, stay: _Stay) -> None:
         prefill = decode = repeated = 0.0
         for run in stay.runs:
             first = max(run.first, stay.start)
-            ns = ledger.shares.cost_of(run.index, first, min(run.stop, stay.end))
+            ns = ledger.shares.cost_of(run.index, first, max(first, min(run.stop, stay.end)))
             if run.prefill <= 0:
                 decode += ns
             elif first >= self._evicted_at:
@@ -264,6 +271,10 @@ class Accountant:
             else:
                 prefill += ns
         sums, stretch = ledger.between(stay.start, stay.end), (stay.start, stay.end)
+        if ledger.timeline.stages > 1:
+            more_prefill, more_decode = self._done_meanwhile(ledger, stay)
+            prefill = min(prefill + more_prefill, sums[columns.PREFILL] - repeated)
+            decode = min(decode + more_decode, sums[columns.DECODE])
         account.own_ns += sums[columns.BASE] + prefill + decode
         account.own_prefill_ns += prefill
         work = BatchWork(sums[columns.PREFILL] - prefill - repeated, sums[columns.DECODE] - decode, repeated)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, spread
-from laggard.diagnosis.model.ranks import MIN_LAG, median_peer, near_sum, waited_for
+from laggard.diagnosis.model.ranks import LEFT_TO_THE_GPU, MIN_LAG, median_peer, near_sum, waited_for
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.engines import SCHEDULER, rank_of
 from laggard.records.groups import grouped
@@ -17,7 +17,6 @@ TIMES_NOISE = 4
 WIDTHS = (45, 225, 1125)
 MIN_LATE, TIMES_PEERS, MIN_SHARE = 5, 3, 0.02
 PROMPTEST = 0.02  # The share of a host's launches that shows its clock.
-LEFT_TO_THE_GPU = 0.1  # Of a step. A launch that ends later than that may include the wait for the GPU.
 
 
 class LateRank(NamedTuple):

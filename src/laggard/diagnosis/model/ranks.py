@@ -21,6 +21,7 @@ EDGE_STEPS = 5
 NEAR_STEPS = 15
 DRIFT_WEIGHT = 1.5  # There, medians of NEAR_STEPS steps differed by at most two thirds of what single steps did.
 ONE_OFF = 5  # Times the loss in the steps around it.
+LEFT_TO_THE_GPU = 0.1  # Of a step. A launch that ends later than that may include the wait for the GPU.
 
 
 class Ranks:

@@ -28,7 +28,7 @@ def slow_stages(timeline: Timeline) -> Iterator[SlowStage]:
         return
     is_timed = not np.isnan(ranks.working).all()
     # A stage's quickest rank stands for it, since one that lags behind its own peers is found as such.
-    times = _of_stages(ranks, ranks.working) if is_timed else _between_hand_overs(ranks)
+    times = _of_stages(ranks, ranks.working) if is_timed else _between_hand_overs(ranks, timeline.inputs_from)
     seen = np.all(times > 0, axis=1) & timeline.runs.known & (timeline.size > 0)
     if seen.sum() < 2 * SPELL_STEPS:
         return
@@ -46,14 +46,20 @@ def _of_stages(ranks: Ranks, values: Array) -> Array:
     return np.column_stack([np.fmin.reduce(values[:, group], axis=1) for group in ranks.peer_groups])
 
 
-def _between_hand_overs(ranks: Ranks) -> Array:
-    """A GPU's step includes its wait for the stage before, so its own part begins when that stage is done."""
+def _between_hand_overs(ranks: Ranks, inputs_from: Array) -> Array:
+    """A GPU's step includes its wait for the stage before, so its own part begins when that stage is done.
+
+    The first stage waits likewise for the last, which samples the tokens that it reads.
+    """
     lengths = np.nan_to_num(ranks.step)
     total = np.cumsum(lengths, axis=0)
     # A GPU begins a step when it is launched, or else when it has finished the one before.
     done = total + np.fmax.accumulate(ranks.start - (total - lengths), axis=0)
-    step, after = _of_stages(ranks, ranks.step), np.diff(_of_stages(ranks, done), axis=1, prepend=-np.inf)
-    return np.asarray(np.minimum(step, after))
+    done = _of_stages(ranks, done)
+    sampled = np.nan_to_num(np.append(done[:, -1], np.nan), nan=-np.inf)[inputs_from, None]
+    if np.mean(done[:, :1] < sampled) > AT_ITS_BEST:  # Then that wait is not within its steps.
+        sampled[:] = -np.inf
+    return np.asarray(np.minimum(_of_stages(ranks, ranks.step), np.diff(done, axis=1, prepend=sampled)))
 
 
 def _over_its_best(times: Array, batches: Batches) -> Array:

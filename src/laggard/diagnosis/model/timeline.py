@@ -1,8 +1,9 @@
 """One scheduler's steps laid end to end, with the work in each.
 
 A tick is a step's share of the wall clock: from the end of the step before, or from the first arrival after an idle
-spell, to its own end. Ticks never overlap, although steps do under async scheduling. A position is a tick's index
-plus the fraction of it that has passed.
+spell, to its own end. Ticks never overlap, although steps do under async scheduling. In a pipeline a step's work
+begins during earlier ticks, so its own tick shows only a part of its cost. A position is a tick's index plus the
+fraction of it that has passed.
 """
 
 from bisect import bisect_right
@@ -12,11 +13,14 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats
 from laggard.diagnosis.evidence import Evidence
-from laggard.diagnosis.model.ranks import Ranks
-from laggard.diagnosis.model.runs import Runs
+from laggard.diagnosis.model.pipeline import inputs_from, passages
+from laggard.diagnosis.model.ranks import LEFT_TO_THE_GPU, Ranks
+from laggard.diagnosis.model.runs import Run, Runs
 from laggard.records.engines import FRONT_END, rank_of
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request, Step
+
+MAX_STAGES = 64
 
 
 class Timeline:
@@ -24,10 +28,16 @@ class Timeline:
         self.evidence, self.steps, self.scheduler = evidence, steps, steps[0].scheduler
         self.runs = Runs(steps, evidence)
         self.start = evidence.times(step.start_ns for step in steps)
-        self.end = np.maximum.accumulate(evidence.times(step.end_ns for step in steps))
+        self.size = self.runs.total(np.ones(self.runs.count))
+        self.stages = min(evidence.settings.number("stages") or 1, MAX_STAGES)
+        self._empty = self.runs.known & (self.size == 0)
+        # When the scheduler took in each step's tokens. Its tick may end earlier.
+        self.delivered = np.maximum.accumulate(evidence.times(step.end_ns for step in steps))
+        self.end = self._endings()
         self.begin, self.woke = self._beginnings()
         self.duration = self.end - self.begin
-        self.size = self.runs.total(np.ones(self.runs.count))
+        # When each step's work began, and the share of that work's time which its own tick has.
+        self._entered, self.exposed = self._passages()
         self.running, self.waiting, self.kv_usage = (
             floats(getattr(step, name) for step in steps) for name in ("running", "waiting", "kv_usage")
         )
@@ -35,6 +45,40 @@ class Timeline:
             self.waiting = np.where(unsaid, self._waiting_by_marks(), self.waiting)
         self._ends: list[float] = self.end.tolist()
         self._begins: list[float] = self.begin.tolist()
+
+    def _endings(self) -> Array:
+        """An empty step has no part in the time for which a later one was under way, or was due as a decode's turn."""
+        end, due = self._without_later_launches(), self.start
+        if self.stages > 1:
+            in_turn = np.arange(end.size) - self.inputs_from <= self.stages
+            due = np.where(in_turn, np.minimum(due, np.append(end, np.inf)[self.inputs_from]), due)
+        next_due = np.minimum.accumulate(np.where(self._empty, np.inf, due)[::-1])[::-1]
+        return np.maximum.accumulate(np.where(self._empty, np.minimum(end, next_due), end))
+
+    def _without_later_launches(self) -> Array:
+        """A scheduler that launches steps itself takes in a result only once it has launched those that follow."""
+        end, ranks = self.delivered.copy(), self.ranks
+        if len(ranks.numbers) != 1 or self.stages > 1:
+            return end
+        launched = np.fmax.accumulate(np.nan_to_num(ranks.end[:, 0], nan=-np.inf))
+        latest = np.searchsorted(launched, end, side="right") - 1
+        start, step = np.fmax(ranks.start[:, 0], self.start), np.where(self._empty, 0, ranks.step[:, 0])
+        for tick in np.flatnonzero((latest > np.arange(end.size)) & (step >= 0)).tolist():
+            done = max(start[tick], end[tick - 1] if tick else -np.inf) + step[tick]
+            end[tick] -= max(0, launched[latest[tick]] - done)
+        return end
+
+    def _passages(self) -> tuple[Array, Array]:
+        entered, taken, works = self.begin.copy(), self.duration.copy(), ~self._empty & (self.duration > 0)
+        if self.stages > 1:
+            ready = np.minimum(np.maximum(self.start, np.append(self.end, -np.inf)[self.inputs_from]), self.begin)
+            entered[works], taken[works] = passages(ready[works], self.end[works], self.stages)
+        elif len(self.ranks.numbers) == 1:
+            # A step that ends with its launch takes as long as that, however much of it the steps before have hidden.
+            start, launched = np.maximum(self.ranks.start[:, 0], self.start), self.ranks.end[:, 0]
+            ends_so = np.abs(self.end - launched) < LEFT_TO_THE_GPU * self.duration
+            taken = np.where(ends_so, launched - start, taken)
+        return entered, np.divide(self.duration, np.maximum(taken, self.duration), np.ones(taken.size), where=works)
 
     def _beginnings(self) -> tuple[Array, Array]:
         before = np.concatenate([[-np.inf], self.end[:-1]])
@@ -70,9 +114,28 @@ class Timeline:
             return float(tick)
         return tick + (t - self._begins[tick]) / (self._ends[tick] - self._begins[tick])
 
+    def under_way_from(self, run: Run) -> float:
+        """The position at which its first step's work began. The steps ahead of it in the pipeline end after that."""
+        earliest = max(0, run.first - self.stages + 1)
+        if run.decode or earliest == run.first:  # A decode's turn comes once in as many steps as there are stages.
+            return earliest
+        return min(max(earliest, self.position(self._entered[run.first])), run.first)
+
+    def too_late_from(self, tick: int) -> int:
+        """The position from which an arrival may be in no step before this one, since those were planned already.
+
+        It can just miss the step before, as it is still on its way to the scheduler.
+        """
+        planned = max(0, min(tick, len(self._ends)) - 2)
+        return min(planned, bisect_right(self._ends, self.start[planned]))
+
     def within(self, curve: Curve) -> Array:
         """How much of it fell in each tick."""
         return np.asarray(curve.between(self.begin, self.end))
+
+    @cached_property
+    def inputs_from(self) -> Array:
+        return inputs_from(self.runs)
 
     @cached_property
     def ranks(self) -> Ranks:
