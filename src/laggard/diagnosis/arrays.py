@@ -1,6 +1,6 @@
 """Small numeric tools. Times are nanoseconds since the first request, as floats."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,19 @@ Array = NDArray[Any]
 def floats(values: Iterable[float | None]) -> Array:
     """None becomes NaN."""
     return np.array(list(values), dtype=float)
+
+
+def widened(values: Array, width: int) -> Array:
+    """With this many columns: zeros are added, or the last ones cut off."""
+    if (missing := width - values.shape[-1]) <= 0:
+        return values[..., :width]
+    return np.concatenate([values, np.zeros((*values.shape[:-1], missing))], axis=-1)
+
+
+def stacked(tables: Sequence[Array]) -> Array:
+    """A table may lack last columns that would hold only zeros."""
+    width = max(table.shape[1] for table in tables)
+    return np.vstack([widened(table, width) for table in tables])
 
 
 def spread(values: Array) -> float:

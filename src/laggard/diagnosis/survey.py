@@ -5,8 +5,10 @@ A fault that outlasts a window would otherwise pass for what is usual there.
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.arrays import Array, stacked, widened
 from laggard.diagnosis.model.history import (
+    END_US,
+    FIRST_FEATURE,
     KEPT_STEPS,
     NUMBER,
     SPELL_STEPS,
@@ -14,8 +16,12 @@ from laggard.diagnosis.model.history import (
     HitStreak,
     by_kind,
     in_order,
+    scheduler_of,
 )
+from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.timeline import Timeline
+
+ENOUGH_STEPS = 100  # With a kind of work, to learn its price.
 
 
 class _EvenSample:
@@ -26,48 +32,48 @@ class _EvenSample:
         self._seen, self._stride = 0, 1
 
     def add(self, rows: Array) -> None:
-        self.rows = np.vstack([self.rows, rows[-self._seen % self._stride :: self._stride]])
+        self.rows = stacked([self.rows, rows[-self._seen % self._stride :: self._stride]])
         self._seen += len(rows)
         while len(self.rows) > 2 * KEPT_STEPS:
             self.rows, self._stride = self.rows[::2], 2 * self._stride
 
 
 class Survey(EngineHistory):
-    """Diagnose every window with this, in time order, to gather each scheduler's sound steps."""
+    """Diagnose every window with this, in time order, to gather each scheduler's sound steps and slow spells."""
 
     def __init__(self) -> None:
         super().__init__()
         self._samples: dict[tuple[str, str], list[_EvenSample]] = {}  # Of steps without a prefill, and with one.
-        self._until_ns: dict[tuple[str, str], int] = {}
+        self._until_us: dict[tuple[str, str], int] = {}
 
     def has(self, timeline: Timeline) -> bool:
         """A window without sound steps then adds nothing, rather than its suspect ones."""
         return True
 
     def with_these(self, timeline: Timeline, steps: Array) -> Array:
-        key = _scheduler(timeline)
-        start_ns = {step.step: step.start_ns for step in timeline.steps}
-        timed = steps.copy()  # Start times take the place of the numbers, which begin again with a restart.
-        timed[:, NUMBER] = [start_ns.get(number, 0) for number in steps[:, NUMBER].tolist()]
-        new = timed[timed[:, NUMBER] > self._until_ns.get(key, 0)]  # Windows overlap.
-        self._until_ns[key] = max(self._until_ns.get(key, 0), timeline.steps[-1].start_ns)
+        key = scheduler_of(timeline)
+        new = _by_time(steps[steps[:, END_US] > self._until_us.get(key, 0)])  # Windows overlap.
+        self._until_us[key] = max(self._until_us.get(key, 0), timeline.steps[-1].end_ns // 1000)
         samples = self._samples.setdefault(key, [_EvenSample(steps.shape[1]) for _ in range(2)])
         for sample, kind in zip(samples, by_kind(new), strict=True):
             sample.add(kind)
-        return steps[:0]  # The survey's own verdicts are not used, so no costs are fitted for them.
+        return super().with_these(timeline, steps)  # Spells are found as a collector finds them.
 
     def sound_steps(self, timeline: Timeline) -> Array | None:
         """In time order, unless they are too few to learn from."""
-        kinds = [sample.rows for sample in self._samples.get(_scheduler(timeline), ())]
+        kinds = [sample.rows for sample in self._samples.get(scheduler_of(timeline), ())]
         return in_order(kinds) if sum(map(len, kinds)) >= SPELL_STEPS else None
 
 
 class Surveyed(EngineHistory):
     """For one window. It changes nothing in the survey, so a verdict is the same whichever others are asked for."""
 
+    knows_all_spells = True
+
     def __init__(self, survey: Survey, cached_before: dict[tuple[str, ...], HitStreak]) -> None:
         super().__init__()
         self._survey = survey
+        self.paces.update(survey.paces)
         self.cached.update(cached_before)
 
     def has(self, timeline: Timeline) -> bool:
@@ -75,8 +81,16 @@ class Surveyed(EngineHistory):
 
     def with_these(self, timeline: Timeline, steps: Array) -> Array:
         surveyed = self._survey.sound_steps(timeline)
-        return super().with_these(timeline, steps) if surveyed is None else surveyed
+        if surveyed is None:
+            return super().with_these(timeline, steps)
+        # The sample may miss a rare kind of work. Its steps, and those around them, then come from the window.
+        is_rare = np.count_nonzero(widened(surveyed, steps.shape[1])[:, FIRST_FEATURE:], axis=0) < ENOUGH_STEPS
+        own = steps[near_sum(steps[:, FIRST_FEATURE:] @ is_rare, SPELL_STEPS) > 0]
+        return in_order([surveyed, _by_time(own[~np.isin(own[:, END_US], surveyed[:, END_US])])])
 
 
-def _scheduler(timeline: Timeline) -> tuple[str, str]:
-    return timeline.evidence.replica, timeline.scheduler
+def _by_time(steps: Array) -> Array:
+    """Times take the place of the numbers, which begin again with a restart."""
+    timed = steps.copy()
+    timed[:, NUMBER] = steps[:, END_US]
+    return timed

@@ -1,6 +1,8 @@
 """What the other members' decoding added to its steps, by the learned cost. Never more than that work explains."""
 
 from laggard.diagnosis.cause import Cause
+from laggard.diagnosis.model.cost import option_terms
+from laggard.diagnosis.model.options import Option
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import OTHER_REQUESTS, Look
 
@@ -12,5 +14,6 @@ CAUSE = Cause(
     advice="Lower {slots} to trade throughput for quicker steps, or add replicas.",
     follows="load",
     in_batch=lambda work: work.others_decode_ns,
+    cost_terms=option_terms(Option.RANDOM, Option.ADAPTER),  # These are ordinary decoding.
     blames=BlameBy.DECODE,
 )

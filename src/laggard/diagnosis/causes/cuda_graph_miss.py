@@ -1,4 +1,26 @@
-from laggard.diagnosis.cause import Cause
+"""Its steps had more decode tokens than any CUDA graph holds. Silent where a prefill took a step beyond them."""
+
+import math
+
+from laggard.diagnosis.cause import Cause, Loss
 from laggard.records.colours import DEVICES, Look
 
-CAUSE = Cause(name="cuda_graph_miss", look=Look(DEVICES, 3), title="cuda_graph_miss", story="{time}", advice="")
+
+def _size(loss: Loss) -> str:
+    """A graph for this many tokens would have held all its steps."""
+    if not loss.ledger:
+        return ""
+    tokens = loss.ledger.cost.batches.decode_tokens
+    return f"{max(tokens[int(start) : math.ceil(end)].max(initial=0) for start, end in loss.stretches):.0f} tokens"
+
+
+CAUSE = Cause(
+    name="cuda_graph_miss",
+    look=Look(DEVICES, 3),
+    title="batches too large for a CUDA graph",
+    story="It lost {time} to steps of up to {subject}, which no CUDA graph holds",
+    advice="Raise {graph_tokens} to that size, or lower {slots} until each batch fits.",
+    follows="load",
+    cost_terms=[lambda batches: batches.decode_tokens > batches.graph_tokens],
+    subject=_size,
+)

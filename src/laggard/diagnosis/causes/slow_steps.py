@@ -1,4 +1,24 @@
-from laggard.diagnosis.cause import Cause
-from laggard.records.colours import DEVICES, Look
+"""The same work has taken far longer for a while, and no other cause says why. Silent for work not seen before."""
 
-CAUSE = Cause(name="slow_steps", look=Look(DEVICES, 5), title="slow_steps", story="{time}", advice="")
+from laggard.diagnosis.cause import Cause, Loss
+from laggard.diagnosis.model.ledger import SlowdownClaim
+from laggard.records.colours import DEVICES, Look
+from laggard.runtime.units import utc
+
+
+def _since(loss: Loss) -> str:
+    spells = [(ns, claim.spell) for claim, ns in loss.sources if isinstance(claim, SlowdownClaim) and claim.spell]
+    _, spell = max(spells)
+    return f"{spell.factor:.1f} times slower since {utc(spell.since_us * 1000):%Y-%m-%d %H:%M:%S %Z}"
+
+
+CAUSE = Cause(
+    name="slow_steps",
+    look=Look(DEVICES, 5),
+    title="steps that became slower",
+    story="It lost {time} because steps have been {subject}, for no reason that was recorded",
+    advice="Find what changed on that replica's host or GPUs at that time, and drain or restart it if it stays slow.",
+    # The slowdown is measured. That no unrecorded kind of work lies behind it is not.
+    holds=lambda timeline: [SlowdownClaim(timeline.duration, {"replica": timeline.evidence.replica}, "inferred")],
+    subject=_since,
+)

@@ -2,17 +2,36 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_median, spread
-from laggard.diagnosis.model.history import FIRST_FEATURE, SPELL_STEPS, TAKEN_NS, EngineHistory
+from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_median, spread, widened
+from laggard.diagnosis.model import slowdowns
+from laggard.diagnosis.model.history import (
+    END_US,
+    FIRST_FEATURE,
+    SIZE,
+    SPELL_STEPS,
+    TAKEN_NS,
+    EngineHistory,
+    Pace,
+    Reference,
+    scheduler_of,
+)
+from laggard.diagnosis.model.options import Option, asked_by
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.batches import Work
+from laggard.records.rows import Request
 
 ROUNDS = 20
 LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
+# A term's price is checked on pairs of steps that lie this far apart, and between which the term came or went.
+APART_STEPS = MIN_PAIRS = 5
+MIN_CHANGE = 1.5  # Of its amount, beyond the change in the batch's size.
+MIN_EFFECT = 0.15  # Of a step.
+RARE = 0.02  # So small a share of the steps does not show what their work costs.
+CONTEXT_REACH = 1.5  # Contexts grow with every step, and their cost has no cliff.
 
 
 class Batches(NamedTuple):
@@ -20,34 +39,70 @@ class Batches(NamedTuple):
 
     size: Array  # Members.
     woke: Array  # Whether the engine was idle before it.
-    # The rest are sums over the members, in the order of `_member_features`.
+    # The next six are sums over the members, in the order of `_member_features`.
     decode_tokens: Array
     decode_context: Array  # The tokens that the decodes attend to.
     prefills: Array
     prefill_tokens: Array
     long_chunk_tokens: Array  # Those of a prefill beyond LONG_CHUNK.
     prefill_attention: Array  # Each prefill token, times the tokens that it attends to.
+    graph_tokens: Array  # The most that a CUDA graph holds. Infinite without graphs.
+    asked: Array  # A column for each `Option`, summed over the members.
 
     @classmethod
-    def of(cls, batches: Sequence[Collection[Work]], woke: bool = False) -> "Batches":
+    def of(
+        cls,
+        batches: Sequence[Collection[Work]],
+        woke: bool = False,
+        graph_tokens: int | None = None,
+        owners: Sequence[Request] = (),
+    ) -> "Batches":
+        """`owners` has the request of each member of each batch, where their options matter."""
         members = [(work.prefill, work.decode, work.context or 0) for batch in batches for work in batch]
         amounts, _ = _member_features(*np.array(members, dtype=float).reshape(-1, 3).T)
         size = np.array([len(batch) for batch in batches], dtype=int)
-        step = np.repeat(np.arange(size.size), size)
-        return cls(size, np.full(size.size, woke), *(np.bincount(step, amount, size.size) for amount in amounts))
+        step, asked = np.repeat(np.arange(size.size), size), np.zeros((size.size, len(Option)))
+        for index, owner in enumerate(owners):
+            asked[step[index]] += asked_by(owner, members[index][0])
+        sums = (np.bincount(step, amount, size.size) for amount in amounts)
+        return cls._make([size, np.full(size.size, woke), *sums, np.full(size.size, graph_tokens or np.inf), asked])
 
     @classmethod
     def recorded(cls, timeline: Timeline) -> "Batches":
-        runs = timeline.runs
+        runs, size = timeline.runs, timeline.size
         constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0, runs.growth)
-        return cls(timeline.size, timeline.woke, *map(runs.total, constants, slopes))
+        graph_tokens = np.full(size.size, timeline.evidence.settings.number("graph_tokens") or np.inf)
+        asked = np.zeros((size.size, len(Option)))
+        for option in np.flatnonzero(runs.asked.any(axis=0)):
+            asked[:, option] = runs.total(runs.asked[:, option])
+        return cls._make([size, timeline.woke, *map(runs.total, constants, slopes), graph_tokens, asked])
 
 
-# How much of some further kind of work each step has, as whole numbers. Its price is learned with the others.
+# How much of some further kind of work each step has, as whole numbers. Its price is learned with the others, and
+# kept only if steps were seen to change when the term did.
 CostTerm = Callable[[Batches], Array]
 
-# Where the price of each feature is: the step's own, its members', and those of the further terms.
-_OF_STEP, _OF_MEMBERS, _OF_TERMS = slice(2), slice(2, len(Batches._fields)), slice(len(Batches._fields), None)
+
+@dataclass(frozen=True)
+class OptionTerm:
+    """Work that some members ask for. One that asks may switch a path on for the step, or for each of its members."""
+
+    option: Option
+    per: Literal["step", "member", "asker"]
+
+    def __call__(self, batches: Batches) -> Array:
+        asked: Array = batches.asked[:, self.option]
+        return asked if self.per == "asker" else (asked > 0) * (batches.size if self.per == "member" else 1)
+
+
+def option_terms(*options: Option) -> list[OptionTerm]:
+    return [OptionTerm(option, per) for option in options for per in ("step", "member", "asker")]
+
+
+# Where the price of each feature is: the step's own, its members', that of a prefill which takes the step beyond its
+# graphs, and those of the further terms.
+_OF_STEP, _OF_MEMBERS, _EAGER_PREFILL, _FIRST_TERM = slice(2), slice(2, 8), 8, 9
+_CONTEXT = Batches._fields.index("decode_context")
 
 
 @dataclass(frozen=True)
@@ -59,17 +114,33 @@ class CostModel:
     noise: float  # The spread of the logarithm of a step's time over its predicted time.
 
     @classmethod
-    def fit(cls, features: Array, taken_ns: Array, terms: Sequence[CostTerm]) -> "CostModel":
-        prices = _fit(features, taken_ns)
-        return cls(prices, terms, spread(np.log(taken_ns / np.maximum(features @ prices, 1))))
+    def fit(cls, features: Array, taken_ns: Array, size: Array, terms: Sequence[CostTerm]) -> "CostModel":
+        prices = _fit(features, taken_ns, features.sum(axis=0) > 0)
+        if prices[_FIRST_TERM:].any():
+            is_shown = np.concatenate([np.ones(_FIRST_TERM, dtype=bool), _shown(features, taken_ns, size, prices)])
+            if prices[~is_shown].any():
+                prices = _fit(features, taken_ns, is_shown)
+        noise = spread(np.log(taken_ns / np.maximum(features @ prices, 1)))
+        return cls(widened(prices, _FIRST_TERM + len(terms)), terms, noise)
 
     @classmethod
     def of(cls, batches: Batches, taken_ns: Array) -> "CostModel":
-        return cls.fit(_features(batches, ()), taken_ns, ())
+        return cls.fit(_features(batches, ()), taken_ns, batches.size, ())
 
     def predict(self, batches: Batches) -> Array:
         """Nanoseconds for each step. A kind of work that no step had yet is taken to be free."""
-        return np.asarray(_features(batches, self.terms) @ self.prices * (batches.size > 0))
+        return np.asarray(self._priced(_features(batches, self.terms)) * (batches.size > 0))
+
+    def reference(self, steps: Array) -> Reference:
+        """Given the table of steps that it was learned from."""
+        features = steps[:, FIRST_FEATURE:]
+        most = np.quantile(features, 1 - RARE, axis=0, method="lower")
+        most[_CONTEXT] *= CONTEXT_REACH
+        least_ns = max(1.0, float(np.quantile(self._priced(features), RARE)))
+        return Reference(tuple(self.prices[: most.size].tolist()), tuple(most.tolist()), least_ns)
+
+    def _priced(self, features: Array) -> Array:
+        return np.asarray(features @ widened(self.prices, features.shape[1]))
 
 
 class StepCosts:
@@ -81,29 +152,86 @@ class StepCosts:
         """`taken` is each tick's time less the faults that were measured in it; `sound` marks ticks to learn from."""
         runs = timeline.runs
         constants, slopes = _member_features(runs.prefill, runs.decode, runs.context_0, runs.growth)
-        features = _features(Batches.recorded(timeline), terms)
+        self.batches = batches = Batches.recorded(timeline)
+        features = _features(batches, terms)
         prefills, has_work = runs.prefill > 0, timeline.size > 0
         numbers = [step.step for step in timeline.steps]
+        self.end_us = np.array([step.end_ns // 1000 for step in timeline.steps])
         had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))
-        steps = history.with_these(timeline, np.column_stack([numbers, had_prefill, taken, features])[sound])
-        self.model = CostModel.fit(steps[:, FIRST_FEATURE:], steps[:, TAKEN_NS], terms)
-        prices = self.model.prices
+        table = np.column_stack([numbers, self.end_us, had_prefill, timeline.size, taken, features])
+        steps, key = history.with_these(timeline, table[sound]), scheduler_of(timeline)
+        self.model, pace = _learn(steps, history.paces.get(key, Pace()), history.knows_all_spells, terms)
+        history.paces[key], self.spells, prices = pace, pace.spells, self.model.prices
 
         # A run costs constant + slope * tick in each of its ticks.
         self.constant, self.slope = prices[_OF_MEMBERS] @ constants, prices[_OF_MEMBERS] @ slopes
+        if prices[_EAGER_PREFILL]:  # A step's prefills share that by their tokens.
+            a_token = features[:, _EAGER_PREFILL] * prices[_EAGER_PREFILL] / np.maximum(batches.prefill_tokens, 1)
+            so_far = np.concatenate([[0], np.cumsum(a_token)])
+            ticks = np.maximum(runs.stop - runs.first, 1)
+            self.constant += runs.prefill * (so_far[runs.stop] - so_far[runs.first]) / ticks
         self.base = features[:, _OF_STEP] @ prices[_OF_STEP] * has_work
         # Running sums leave rounding dust in the ticks that have no such run, where it would pass for work.
         self.prefill = runs.total(self.constant * prefills, self.slope * prefills) * had_prefill
         self.decode = runs.total(self.constant * ~prefills, self.slope * ~prefills) * had_decode
-        self.terms = (features[:, _OF_TERMS] * prices[_OF_TERMS]).T * has_work  # A row for each term.
-        self.expected = self.base + self.prefill + self.decode + self.terms.sum(axis=0)
+        # By the index of each term that has a price and occurs here.
+        self.term_prices: dict[int, float] = {
+            index: price for index, price in enumerate(prices[_FIRST_TERM : features.shape[1]].tolist()) if price
+        }
+        self.terms = [features[:, _FIRST_TERM + index] * price * has_work for index, price in self.term_prices.items()]
+        self.expected = sum(self.terms, self.base + self.prefill + self.decode)
         # No sound step takes much less than this share of its cost.
         self.fastest = float(np.exp(-2 * self.model.noise))
 
 
+def _learn(steps: Array, pace: Pace, is_settled: bool, terms: Sequence[CostTerm]) -> tuple[CostModel, Pace]:
+    """The steps of a slow spell still teach what work costs, once they are brought back to the usual pace."""
+
+    def fit(table: Array) -> CostModel:
+        return CostModel.fit(table[:, FIRST_FEATURE:], table[:, TAKEN_NS], table[:, SIZE], terms)
+
+    def at_usual_pace(pace: Pace) -> Array:
+        table = steps.copy()
+        table[:, TAKEN_NS] /= slowdowns.factors(pace.spells, steps[:, END_US])
+        return table
+
+    if is_settled or not len(steps):
+        return fit(at_usual_pace(pace)), pace
+    pace = slowdowns.followed(pace, steps)
+    model = fit(usual := at_usual_pace(pace))
+    found = slowdowns.reviewed(pace, usual, model.reference(usual), lambda table: fit(table).reference(table))
+    return model if found.spells == pace.spells else fit(at_usual_pace(found)), found
+
+
 def _features(batches: Batches, terms: Sequence[CostTerm]) -> Array:
-    size, woke, *of_members = batches
-    return np.column_stack([np.ones(size.size), woke, *of_members, *(term(batches) for term in terms)])
+    """Without the last terms' columns, as far as no step has them."""
+    decodes, limit = batches.decode_tokens, batches.graph_tokens
+    eager_prefill = (decodes <= limit) & (decodes + batches.prefill_tokens > limit)
+    further = [term(batches) for term in terms]
+    while further and not further[-1].any():
+        further.pop()
+    return np.column_stack([np.ones(decodes.size), batches.woke, *batches[_OF_MEMBERS], eager_prefill, *further])
+
+
+def _shown(features: Array, times: Array, size: Array, prices: Array) -> Array:
+    """Whether steps changed with each term, by at least half of what the prices say.
+
+    Otherwise it only met a slow spell, or all requests ask for it and it is part of what any step costs.
+    """
+
+    def changes(values: Array) -> Array:
+        return np.asarray(values[APART_STEPS:] - values[:-APART_STEPS])
+
+    amounts = features[:, _FIRST_TERM:]
+    added, rest = amounts @ prices[_FIRST_TERM:], features[:, :_FIRST_TERM] @ prices[:_FIRST_TERM]
+    due, came = changes(added), changes(times - rest)
+    is_large = np.abs(due) > MIN_EFFECT * rest[APART_STEPS:]
+    least = np.log(MIN_CHANGE) + np.abs(changes(np.log(size)))
+    is_shown = np.zeros(amounts.shape[1], dtype=bool)
+    for term in np.flatnonzero(prices[_FIRST_TERM:]):
+        pairs = is_large & (changes(np.log(np.maximum(amounts[:, term], 1e-9))) * np.sign(due) > least)
+        is_shown[term] = pairs.sum() >= MIN_PAIRS and np.median(came[pairs] / due[pairs]) >= 0.5
+    return is_shown
 
 
 def _member_features(prefill: Array, decode: Array, context: Array, growth: Array | float = 0) -> tuple[Array, Array]:
@@ -121,14 +249,15 @@ def _member_features(prefill: Array, decode: Array, context: Array, growth: Arra
     return np.array(amounts, dtype=float), np.array(slopes)
 
 
-def _fit(features: Array, times: Array) -> Array:
+def _fit(features: Array, times: Array, chosen: Array) -> Array:
     """Least squares of relative error, reweighted until steps far from the fit no longer pull at it.
 
     Batches grow while an engine is slow, so a slow spell could pass for the cost of large batches. The later rounds
     therefore take out what neighbouring steps have in common, and learn from how they differ.
     """
+    all_prices, features = np.zeros(chosen.size), features[:, chosen]
     if not times.size:
-        return np.zeros(features.shape[1])
+        return all_prices
     scale, trust, evened = times, np.ones(times.size), times
     for round_ in range(ROUNDS):
         weights = np.sqrt(trust) / scale
@@ -140,4 +269,5 @@ def _fit(features: Array, times: Array) -> Array:
         errors = np.log(evened / predicted)
         trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
         scale = np.sqrt(predicted * evened)
-    return prices
+    all_prices[chosen] = prices
+    return all_prices

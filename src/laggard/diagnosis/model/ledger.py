@@ -1,7 +1,7 @@
 """Gives each tick's time to the faults that held the engine up, to the work in it, or to nobody."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -9,12 +9,13 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, rolling_median
 from laggard.diagnosis.cause import Cause, Claim
-from laggard.diagnosis.model.cost import Batches, CostTerm, StepCosts
-from laggard.diagnosis.model.history import EngineHistory
+from laggard.diagnosis.model.cost import Batches, CostTerm, OptionTerm, StepCosts
+from laggard.diagnosis.model.history import EngineHistory, Spell
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.runs import Run
-from laggard.diagnosis.model.shares import WorkShares
+from laggard.diagnosis.model.shares import BlameBy, WorkShares
+from laggard.diagnosis.model.slowdowns import factors
 from laggard.diagnosis.model.timeline import Timeline
 
 SUSTAINED_STEPS = 9
@@ -34,17 +35,26 @@ class MeasuredClaim(Claim):
     sure_ns: Array = field(kw_only=True)  # What the steps are known to have lost, to it and to claims that share it.
 
 
+@dataclass(frozen=True, eq=False)
+class SlowdownClaim(Claim):
+    """For what a lasting slowdown took of `ns`. That is known only with the costs, so it becomes one for each spell."""
+
+    spell: Spell | None = None
+
+
 class Ledger:
     def __init__(self, timeline: Timeline, history: EngineHistory, causes: Sequence[Cause]) -> None:
         self.timeline = timeline
         self.after_eviction = next((cause for cause in causes if cause.after_eviction), None)
         self.in_batch = [(cause, cause.in_batch) for cause in causes if cause.in_batch]
-        self._terms = [(cause, self._isolated(cause, term)) for cause in causes for term in cause.cost_terms]
+        terms = [(cause, term) for cause in causes for term in cause.cost_terms]
         claims = [
             (cause, claim) for cause in causes for claim in self._claims(cause, cause.holds, timeline) if claim.ns.any()
         ]
-        self.cost = cost = self._learn([claim for _, claim in claims], history)
-        self.holds = list(self._grant(claims))
+        faults = [claim for _, claim in claims if not isinstance(claim, SlowdownClaim)]
+        self.cost = cost = self._learn(faults, history, [self._isolated(*each) for each in terms])
+        self._terms = [(*terms[index], price) for index, price in cost.term_prices.items()]
+        self.holds = list(self._grant([(cause, each) for cause, claim in claims for each in self._by_spell(claim)]))
         self.held = sum((ns for _, _, ns in self.holds), np.zeros(timeline.duration.size))
         # A step quicker than expected scales its work down. A slower one does not scale it up: that is unexplained.
         pace = np.minimum(1, (timeline.duration - self.held) / np.maximum(cost.expected, 1))
@@ -57,14 +67,14 @@ class Ledger:
             [
                 *(cost.base * pace, self.prefill, cost.decode * pace),
                 *(present * timeline.duration, timeline.duration),
-                *(cost.terms * pace),
+                *(ns * pace for ns in cost.terms),
                 *(ns for _, _, ns in self.waits + self.holds),
             ]
         )
         self._totals = np.vstack([np.zeros(self._columns.shape[1]), np.cumsum(self._columns, axis=0)])
         # A request's accounts ask for the same few positions again and again.
         self._total = lru_cache(RECENT_POSITIONS)(partial(_total_at, self._totals, self._columns))
-        self.shares = WorkShares(timeline, cost, pace)
+        self.shares = WorkShares(timeline, cost, pace, self._added_by_options())
         # For each tick, the last one at which nobody waited.
         self.last_empty = np.maximum.accumulate(np.where(timeline.waiting > 0, 0, np.arange(pace.size)))
 
@@ -77,7 +87,23 @@ class Ledger:
         self, sums: list[float], runs: list[Run], start: float, end: float
     ) -> tuple[float, list[tuple[Cause, float]]]:
         """What the causes' cost terms added between two positions: the part that these runs asked for, and the rest."""
-        return 0.0, [(cause, sums[column]) for column, (cause, _) in enumerate(self._terms, TIME + 1)]
+        own_ns, rest, asked = 0.0, [], self.timeline.runs.asked
+        for column, (cause, term, price) in enumerate(self._terms, TIME + 1):
+            ns = sums[column]
+            if (
+                ns
+                and isinstance(term, OptionTerm)
+                and (asking := [run for run in runs if asked[run.index, term.option]])
+            ):
+                own = ns  # Alone it would have switched that path on too.
+                if term.per == "asker":
+                    ticks = (self.shares.ticks_between(max(run.first, start), min(run.stop, end)) for run in asking)
+                    own = price * sum(
+                        asked.item(run.index, term.option) * n for run, n in zip(asking, ticks, strict=True)
+                    )
+                own_ns, ns = own_ns + own, ns - own
+            rest.append((cause, ns))
+        return own_ns, rest
 
     def waited(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
         """For a request that was left out of those ticks."""
@@ -104,7 +130,26 @@ class Ledger:
 
         return amounts
 
-    def _learn(self, claims: list[Claim], history: EngineHistory) -> StepCosts:
+    def _added_by_options(self) -> dict[BlameBy, Array]:
+        runs, added = self.timeline.runs, dict[BlameBy, Array]()
+        for cause, term, price in self._terms:
+            if isinstance(term, OptionTerm) and cause.blames:
+                amounts = runs.asked[:, term.option]
+                if term.per != "asker":  # A request switches it on once, however many sequences it has.
+                    amounts = (amounts > 0) / np.array([len(owner.sequences) for owner in runs.owners])[runs.owner]
+                    amounts *= self.timeline.size[runs.first] if term.per == "member" else 1
+                added[cause.blames] = added.get(cause.blames, 0) + amounts * price
+        return added
+
+    def _by_spell(self, claim: Claim) -> Iterator[Claim]:
+        if not isinstance(claim, SlowdownClaim):
+            yield claim
+            return
+        for spell in self.cost.spells:
+            if (share := 1 - 1 / factors([spell], self.cost.end_us)).any():
+                yield replace(claim, ns=claim.ns * share, spell=spell)
+
+    def _learn(self, claims: list[Claim], history: EngineHistory, terms: list[CostTerm]) -> StepCosts:
         timeline = self.timeline
         usable = timeline.runs.known & (timeline.size > 0)
         none, bounds = np.zeros(usable.size), [claim for claim in claims if not claim.exact]
@@ -119,7 +164,6 @@ class Ledger:
         timed = [claim.sure_ns if isinstance(claim, MeasuredClaim) else claim.ns for claim in claims if claim.exact]
         taken = timeline.duration - np.max([none, *timed], axis=0)
         sound = usable & (taken > 0.1 * timeline.duration) & clear
-        terms = [term for _, term in self._terms]
         if (sure * sound).any():
             # What was measured and does not stand out from a first fit has gone into that fit.
             work = np.minimum(taken, StepCosts(timeline, taken, sound, EngineHistory(), terms).expected)

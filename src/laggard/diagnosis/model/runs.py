@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.evidence import Evidence
+from laggard.diagnosis.model.options import Option, asked_by
 from laggard.records.batches import Members, accepted_share, joins_of
 from laggard.records.rows import Request, Step
 
@@ -76,6 +78,15 @@ class Runs:
                 candidates = [each for each in candidates if owners[each].start_ns < step.end_ns] or candidates
             owner.append(candidates[-1])
         return owners, np.array(owner, dtype=int)
+
+    @cached_property
+    def asked(self) -> Array:
+        """For each run and `Option`, how much it needs in each tick."""
+        asked = np.zeros((self.count, len(Option)))
+        asks = np.array([bool(owner.sampling or owner.adapter) for owner in self.owners], dtype=bool)
+        for index in np.flatnonzero(asks[self.owner]).tolist():
+            asked[index] = asked_by(self.owners[self.owner[index]], self.rows[index].prefill)
+        return asked
 
     def total(self, constant: Array, slope: Array | None = None) -> Array:
         """For each tick i, the sum of constant + slope * i over the runs in it."""

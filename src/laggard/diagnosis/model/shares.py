@@ -1,6 +1,7 @@
 """Shares a delay among the requests that were in the engine during it."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from enum import Enum, auto
 from functools import reduce
 from operator import add
@@ -26,6 +27,7 @@ class BlameBy(Enum):
     DECODE = auto()  # What it added to each step.
     ENGINE_TIME = auto()  # Both, and its slot.
     CACHE = auto()  # The tokens that it held in the KV cache.
+    OPTIONS = auto()  # What its options added to each step.
 
 
 class _Holders:
@@ -61,7 +63,8 @@ class _Holders:
 
 
 class WorkShares:
-    def __init__(self, timeline: Timeline, cost: StepCosts, pace: Array) -> None:
+    def __init__(self, timeline: Timeline, cost: StepCosts, pace: Array, options: Mapping[BlameBy, Array]) -> None:
+        """`options` has what each run's options add to a tick, by the kind of blame that they get."""
         runs = timeline.runs
         ticks = np.arange(pace.size)
         paced = np.array([np.concatenate([[0], np.cumsum(each)]) for each in (pace, pace * ticks)])
@@ -76,10 +79,16 @@ class WorkShares:
         burst = _arrived_together(runs.owners, TOGETHER_STEPS * self.step_ns)[runs.owner]
         # Likewise the cache: it is kept full by those who stay, not by one that holds as much and passes through.
         stay = np.bincount(runs.owner, runs.stop - runs.first)[runs.owner]
+        none = np.zeros(runs.count)
+        added = sum(options.values(), none)
         rates = {
             BlameBy.PREFILL: (cost.constant * reads, cost.slope * reads),
-            BlameBy.DECODE: (cost.constant * ~reads * burst, cost.slope * ~reads * burst),
-            BlameBy.ENGINE_TIME: ((cost.constant + slot_ns) * burst, cost.slope * burst),
+            BlameBy.DECODE: (
+                (cost.constant * ~reads + options.get(BlameBy.DECODE, 0)) * burst,
+                cost.slope * ~reads * burst,
+            ),
+            BlameBy.ENGINE_TIME: ((cost.constant + added + slot_ns) * burst, cost.slope * burst),
+            BlameBy.OPTIONS: (options.get(BlameBy.OPTIONS, none), none),
             BlameBy.CACHE: ((runs.context_0 + runs.growth) * stay, runs.growth * stay),
         }
         self._holders = {by: _Holders(runs, np.array(rate), paced) for by, rate in rates.items()}
@@ -88,6 +97,10 @@ class WorkShares:
         """What one run's work took between two positions."""
         (first, first_by_tick), (last, last_by_tick) = self._paced_at(start), self._paced_at(end)
         return self._constant[run] * (last - first) + self._slope[run] * (last_by_tick - first_by_tick)
+
+    def ticks_between(self, start: float, end: float) -> float:
+        """One that was quicker than expected counts for less."""
+        return self._paced_at(end)[0] - self._paced_at(start)[0]
 
     def _paced_at(self, position: float) -> tuple[float, float]:
         tick = int(position)
