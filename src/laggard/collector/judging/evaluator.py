@@ -87,7 +87,10 @@ class Evaluator(Repeating):
                     self._pressure.give_way(self._stop)
                 if time.monotonic() > self._stop_by or (run is not runs[0] and time.monotonic() > deadline):
                     return False
-                self._judge([each.slot for each in run], judges)
+                if self._judge([each.slot for each in run], judges):
+                    slot, next_ns = run[-1].slot, run[-1].slot.start_ns + SLOT_NS
+                    stored_s = min(each.stored_s for each in run)
+                    self._unmarked.append(Changed(slot.replica, TimeRange(next_ns, next_ns), stored_s, False))
                 judged.append(run)
             return True
 
@@ -97,6 +100,9 @@ class Evaluator(Repeating):
         ]
         errors = [turn.exception() for turn in turns]
         left_as_due = self._settle(judged)
+        was_due = len(self._due)
+        self._mark(self._unmarked)
+        self._unmarked, left_as_due = [], left_as_due or len(self._due) > was_due
         self._changes.save((each.stored_s for each in self._due.values()), at_once=everything)
         if error := next(filter(None, errors), None):
             raise error
@@ -147,7 +153,8 @@ class Evaluator(Repeating):
             last_turn[due.slot.replica] = max(own, before)
         return any_stays
 
-    def _judge(self, run: list[Slot], judges: Judges | None) -> None:
+    def _judge(self, run: list[Slot], judges: Judges | None) -> bool:
+        """Whether it changed what all later slots learn, even those beyond the reach of the rows that made it due."""
         database, replica, first_ns, last_ns = self._database, run[0].replica, run[0].start_ns, run[-1].start_ns
         ranges = [evidence_range_ns(slot.start_ns, slot.first_start_ns) for slot in run]
         span = TimeRange(min(start_ns for start_ns, _ in ranges), ranges[-1][1])
@@ -172,6 +179,8 @@ class Evaluator(Repeating):
         changed = [each for each in lessons if each.payload != before.get(each.slot_ns, "")]
         evidence.keep_learned(database, replica, VERSION, changed)
         self._store(replica, from_lines(Verdict, judged.verdicts), known, {slot.start_ns for slot in run})
+        now = before | {each.slot_ns: each.payload for each in changed}
+        return job.lasting_part(_latest(before)) != job.lasting_part(_latest(now))
 
     def _store(self, replica: str, verdicts: list[Verdict], known: list[slots.Known], judged_ns: set[int]) -> None:
         old = {(each.end_ns, each.id): each for each in known if each.end_ns - each.end_ns % SLOT_NS in judged_ns}
@@ -181,6 +190,10 @@ class Evaluator(Repeating):
         orphans = [each for key, each in old.items() if each.is_revisable and key not in by_key]
         gone = [Verdict(each.id, each.end_ns, VERSION, 0, 0, replica=replica) for each in orphans]
         revise(self._database, "verdicts", new + gone, deleted=[False] * len(new) + [True] * len(gone))
+
+
+def _latest(lessons: dict[int, str]) -> str:
+    return next((lessons[slot_ns] for slot_ns in sorted(lessons, reverse=True) if lessons[slot_ns]), "")
 
 
 def _replaces(verdict: Verdict, before: slots.Known) -> bool:

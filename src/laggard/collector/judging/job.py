@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from laggard.diagnosis import EngineHistory, diagnose
-from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.arrays import Array, stacked
 from laggard.diagnosis.inferred.caching import REMEMBERED_NS
-from laggard.diagnosis.model.history import NUMBER, SPELL_STEPS, HitStreak, by_kind, in_order
+from laggard.diagnosis.model.history import NUMBER, SPELL_STEPS, HitStreak, Pace, by_kind, in_order
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.evidence import (
     GPU_HISTORY_NS,
@@ -33,6 +33,7 @@ from laggard.records.times import MINUTE
 from laggard.runtime.codec import from_lines, to_lines
 
 STEPS_A_SLOT = 50  # Of each kind, with a prefill and without, that are kept for later slots.
+KEPT_SPELLS = 8  # Of each scheduler.
 # With the time, these put rows in one order, however they were stored.
 _TIES = {
     "requests": ("id", "replica", "start_ns"),
@@ -70,6 +71,13 @@ class _Lesson(msgspec.Struct):
 
     steps: dict[str, list[list[int]]] = {}  # By scheduler: a sample of its sound steps, as `EngineHistory` holds them.
     cached: list[tuple[tuple[str, ...], HitStreak]] = []  # All of `EngineHistory.cached`.
+    paces: list[tuple[str, Pace]] = []  # By scheduler, in the order of `EngineHistory.paces`. Each slot hands them on.
+
+
+def lasting_part(lesson: str) -> dict[str, object]:
+    """What can change a verdict however much later."""
+    paces = msgspec.json.decode(lesson, type=_Lesson).paces if lesson else []
+    return {name: (pace.best, pace.goes_on and pace.spells[-1]._replace(until_us=0)) for name, pace in paces}
 
 
 def judge(job: Job) -> Judged:
@@ -91,13 +99,16 @@ def judge(job: Job) -> Judged:
         history = EngineHistory()
         for scheduler in dict.fromkeys(name for samples in samples_by_slot for name in samples):
             history.add(
-                job.replica, scheduler, np.vstack([each[scheduler] for each in samples_by_slot if scheduler in each])
+                job.replica, scheduler, stacked([each[scheduler] for each in samples_by_slot if scheduler in each])
             )
         history.cached.update((kind, it) for kind, it in last.cached if it.until_ns > slot_ns - REMEMBERED_NS)
+        history.paces.update(((job.replica, scheduler), pace) for scheduler, pace in last.paces)
         before = history.steps(job.replica)
         verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, history)
-        remember(last := _Lesson(_new_steps(before, history.steps(job.replica)), sorted(history.cached.items())))
-        text = msgspec.json.encode(last).decode() if last.steps or last.cached else ""
+        paces = [(name, pace._replace(spells=pace.spells[-KEPT_SPELLS:])) for (_, name), pace in history.paces.items()]
+        last = _Lesson(_new_steps(before, history.steps(job.replica)), sorted(history.cached.items()), paces)
+        remember(last)
+        text = msgspec.json.encode(last).decode() if last.steps or last.cached or last.paces else ""
         lessons.append((slot_ns, bool(last.steps), text))
     return Judged(to_lines(verdicts), lessons)
 

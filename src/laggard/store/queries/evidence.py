@@ -72,9 +72,10 @@ def others(database: Database, replica: str, time: TimeRange, first_slot_ns: int
 def learned(database: Database, replica: str, version: int, first_slot_ns: int, last_slot_ns: int) -> list[Learned]:
     """What the slots before these left for them, and what these left when they were last judged. Oldest first."""
     own = Rows("learned", f"version = {version:d}").of_replica(replica)
-    before = own.only(f"slot_ns < {first_slot_ns:d} AND slot_ns >= {first_slot_ns - HISTORY_NS:d}")
-    with_steps = before.only("has_steps").sql("slot_ns", f"ORDER BY slot_ns DESC LIMIT {HISTORY_SLOTS}")
-    last = before.only(f"slot_ns >= {first_slot_ns - HOUR:d}").sql("max(slot_ns)")
+    before = own.only(f"slot_ns < {first_slot_ns:d}")
+    lately = before.only(f"has_steps AND slot_ns >= {first_slot_ns - HISTORY_NS:d}")
+    with_steps = lately.sql("slot_ns", f"ORDER BY slot_ns DESC LIMIT {HISTORY_SLOTS}")
+    last = before.sql("max(slot_ns)")  # However long ago, since it holds each scheduler's pace.
     chosen = f"slot_ns IN (({with_steps}) UNION ALL ({last})) OR slot_ns BETWEEN {first_slot_ns:d} AND {last_slot_ns:d}"
     return [Learned(*row) for row in own.only(chosen).query(database, ", ".join(Learned._fields), "ORDER BY slot_ns")]
 
