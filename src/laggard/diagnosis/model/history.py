@@ -89,7 +89,8 @@ class EngineHistory:
         """Remembers the timeline's sound steps, and returns all the steps to learn from."""
         key = scheduler_of(timeline)
         if (older := self._steps.pop(key, None)) is not None:
-            steps = stacked([older[older[:, NUMBER] < timeline.steps[0].step], steps])
+            first = timeline.steps[int(timeline.runs.known.argmax())].step  # Those before it hide their members.
+            steps = stacked([older[older[:, NUMBER] < first], steps])
         kinds = by_kind(steps)
         self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])
         return in_order([kind[:: 1 + len(kind) // (2 * KEPT_STEPS)] for kind in kinds])

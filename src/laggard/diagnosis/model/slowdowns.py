@@ -98,8 +98,10 @@ def _is_proven(spell: Spell, times: Array) -> bool:
 
 def _is_outdone(best: Reference, steps: Array) -> bool:
     times, is_seen, _ = _against(best, steps)
-    if is_seen.sum() < PROOF_STEPS:  # The work has changed.
-        return bool(np.log(np.median(times)) < EDGE)
+    if np.log(max(np.median(times), np.median(times[-SPELL_STEPS:]))) > EDGE:
+        return False  # Perhaps the steps with more work are the slow ones of a spell.
+    if is_seen.sum() < PROOF_STEPS:
+        return True
     return bool(np.median(times[is_seen]) < (1 / ALIKE if is_seen.mean() >= MIN_SHARE_SEEN else ALIKE))
 
 
