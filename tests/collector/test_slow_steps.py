@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from laggard.collector.judging import job
+from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import story, survey
 from laggard.files.recording import index, windows
 from laggard.records.rows import INSTANTS, Records
@@ -22,9 +23,9 @@ def emptied(database):
     empty(database)
 
 
-def store(database, records):
+def store(database, records, evaluator=None):
     send(database, *records.requests, steps=records.steps, processes=records.processes)
-    judge_all(database)
+    judge_all(database, evaluator)
 
 
 def stored(database):
@@ -41,6 +42,7 @@ def later(records, by_ns):
 
 def test_a_slowdown_is_remembered_across_restarts_and_ends(database, monkeypatch):
     monkeypatch.setattr(job, "HISTORY_SLOTS", 2)  # So the quick steps are soon forgotten.
+    monkeypatch.setattr("laggard.collector.judging.evaluator.MAX_SPAN_NS", 15 * SECOND)
     records = slowed_down(until=42_500, seconds=54, rate=3)
     for start_ms in range(0, 60_000, 15_000):
         store(database, between(records, start_ms, start_ms + 15_000))  # Each time with a new evaluator.
@@ -60,10 +62,10 @@ def test_it_is_remembered_over_two_idle_days(database):
 def test_quick_steps_that_come_late_reach_verdicts_far_beyond_them(database, monkeypatch):
     monkeypatch.setattr("laggard.store.queries.slots.HISTORY_REQUESTS", 1)
     monkeypatch.setattr("laggard.store.queries.slots._REACH_NS", 3 * SECOND)
-    records = slowed_down(seconds=40, rate=3)
-    store(database, between(records, 6000, 99_000))
+    records, evaluator = slowed_down(seconds=40, rate=3), Evaluator(database)
+    store(database, between(records, 6000, 99_000), evaluator)
     assert not lost_ms(stored(database), "slow_steps")
-    store(database, between(records, 0, 6000))
+    store(database, between(records, 0, 6000), evaluator)
     assert_agrees(stored(database), records, "slow_steps", from_ms=14_000)
 
 

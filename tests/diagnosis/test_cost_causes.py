@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from laggard.diagnosis import diagnose, story
+from laggard.diagnosis import EngineHistory, diagnose, story
 from laggard.records.rows import TABLES, Records
 from laggard.records.verdicts import culprit_name
 from laggard.runtime.units import utc
@@ -193,6 +193,18 @@ def test_a_slowdown_ends_when_the_steps_recover():
 )
 def test_this_is_no_slowdown_of_the_same_work(records):
     assert not totals(records())["slow_steps"]
+
+
+def test_steps_from_before_the_engine_became_quick_are_not_held_to_that():
+    records, history = Engine(30, 6, slow=[(0, 8000, 3, None)]).run(), EngineHistory()
+    list(diagnose(records, history=history))
+    assert history.paces["", ""].best
+    assert not any("slow_steps" in verdict.causes for verdict in diagnose(records, history=history))
+
+
+def test_an_option_that_adds_less_than_the_noise_has_no_price():
+    assert totals(sampled(0.8))["sampling_cost"]
+    assert not totals(sampled(0.8, noise=0.5))["sampling_cost"]
 
 
 def between(records, start_ms, end_ms):

@@ -29,7 +29,7 @@ LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long o
 # A term's price is checked on pairs of steps that lie this far apart, and between which the term came or went.
 APART_STEPS = MIN_PAIRS = 5
 MIN_CHANGE = 1.5  # Of its amount, beyond the change in the batch's size.
-MIN_EFFECT = 0.15  # Of a step.
+MIN_EFFECT = 0.15  # Of a step, and no less than the noise.
 RARE = 0.02  # So small a share of the steps does not show what their work costs.
 CONTEXT_REACH = 1.5  # Contexts grow with every step, and their cost has no cliff.
 
@@ -137,7 +137,8 @@ class CostModel:
         most = np.quantile(features, 1 - RARE, axis=0, method="lower")
         most[_CONTEXT] *= CONTEXT_REACH
         least_ns = max(1.0, float(np.quantile(self._priced(features), RARE)))
-        return Reference(tuple(self.prices[: most.size].tolist()), tuple(most.tolist()), least_ns)
+        prices, shown_us = self.prices[: most.size], int(steps[len(steps) // 2, END_US])
+        return Reference(tuple(prices.tolist()), tuple(most.tolist()), least_ns, shown_us)
 
     def _priced(self, features: Array) -> Array:
         return np.asarray(features @ widened(self.prices, features.shape[1]))
@@ -225,7 +226,8 @@ def _shown(features: Array, times: Array, size: Array, prices: Array) -> Array:
     amounts = features[:, _FIRST_TERM:]
     added, rest = amounts @ prices[_FIRST_TERM:], features[:, :_FIRST_TERM] @ prices[:_FIRST_TERM]
     due, came = changes(added), changes(times - rest)
-    is_large = np.abs(due) > MIN_EFFECT * rest[APART_STEPS:]
+    noise = spread(np.log(times / np.maximum(added + rest, 1)))
+    is_large = np.abs(due) > max(MIN_EFFECT, noise) * rest[APART_STEPS:]
     least = np.log(MIN_CHANGE) + np.abs(changes(np.log(size)))
     is_shown = np.zeros(amounts.shape[1], dtype=bool)
     for term in np.flatnonzero(prices[_FIRST_TERM:]):

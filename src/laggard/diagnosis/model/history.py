@@ -30,6 +30,7 @@ class Reference(NamedTuple):
     prices: tuple[float, ...]
     most: tuple[float, ...]
     least_ns: float  # Less work than was seen may take as long as this.
+    shown_us: int  # The middle of that time. Earlier steps are not held to it.
 
 
 class Spell(NamedTuple):

@@ -34,6 +34,7 @@ def followed(pace: Pace, steps: Array) -> Pace:
     if not pace.best:
         return pace
     spells, goes_on = list(pace.spells), False
+    steps = steps[steps[:, END_US] > pace.best.shown_us]
     if spells:
         steps = steps[steps[:, END_US] > (spells[-1].since_us if pace.goes_on else spells[-1].until_us)]
     times, is_seen, is_known_kind = _against(pace.best, steps)
