@@ -12,6 +12,7 @@ from laggard.records.verdicts import charges_of, culprit_name
 from laggard.reports.tail.blame import advice_for
 from tests.diagnosis.test_causes import NOTICEABLE_MS, SPELL, STOPPED, burst, charges, pause, run, slowed
 from tests.diagnosis.test_starvation import busy
+from tests.reports.test_tail import report_of
 from tests.support.engine_model import Engine, Job, host_samples, ns
 
 
@@ -287,3 +288,9 @@ def test_advice_tells_a_starved_process_from_a_stopped_one():
     assert "stop" not in starved
     assert "debugger" in stopped
     assert "debugger" not in starved
+
+
+def test_the_headline_tells_of_held_output_and_its_fix():
+    summary = report_of(held_back(50))["summary"]
+    assert "to output that the server held back" in summary
+    assert "Fix: Lower --stream-interval" in summary

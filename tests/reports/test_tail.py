@@ -83,6 +83,7 @@ def test_time_without_evidence_is_called_unexplained():
         ("--pipeline-parallel-size", "Pipeline parallelism"),
         ("--data-parallel-size", "Data parallelism"),
         ("--max-loras", "LoRA"),
+        ("--limit-mm-per-prompt", "A multimodal model"),
         ("--kv-transfer-config", "A KV connector"),
         ("--api-server-count", "Several API servers"),
     ],

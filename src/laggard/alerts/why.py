@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, Ask, Trouble, percent
+from laggard.diagnosis.causes import engine_paused
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
 from laggard.records.answers.report import TailAnalysis, with_basis
@@ -97,11 +98,11 @@ def _with_pause(trouble: Trouble, held: list[Paused]) -> Trouble:
     pause = max(held, key=held.count)
     state = f"was paused or asleep for {lasting(pause.time.end_ns - pause.time.start_ns)}"
     words = f"Replica {pause.replica} {state if pause.is_over else 'is paused or asleep'}, while requests came to it."
-    advice = "Take a replica out of service before it is paused."
+    advice = engine_paused.CAUSE.advice
     return replace(
         trouble,
         description=f"{words} {trouble.description}".strip(),
-        cause="engine_paused",
+        cause=engine_paused.CAUSE.name,
         culprit=", ".join(f"replica {name}" for name in sorted({each.replica for each in held})),
         advice=advice if pause.is_over else f"Resume or wake the engine. {advice}",
     )

@@ -158,10 +158,6 @@ class Cause:
     subject: Callable[[Loss], str] | None = None  # What it was about, for {subject} in its story.
     culprits: Callable[[Loss], list[Culprit]] | None = None  # In place of those that its claims name.
 
-    @property
-    def delays_only_first_token(self) -> bool:
-        return self.shows_in == "ttft"
-
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:
     found = [Found(ns, culprit) for culprit, ns in shares]

@@ -40,6 +40,7 @@ SETTINGS = {
     "graph_tokens": "the size of the largest CUDA graph",  # In tokens. It has no value where there are no graphs.
     "kv_blocks": "the number of KV blocks",
     "kv_connector": "the KV connector",
+    "multimodal": "the limit on images, audio and video in a prompt",
     "whole_prompt_must_fit": "reserving cache for the whole prompt",
     "async_depth": "the number of steps scheduled ahead",
     "in_process_worker": "running the worker in the scheduler's process",
@@ -97,6 +98,7 @@ VLLM = Engine(
         "graph_tokens": ("--max-cudagraph-capture-size",),
         "kv_blocks": ("--num-gpu-blocks-override",),
         "kv_connector": ("--kv-transfer-config",),
+        "multimodal": ("--limit-mm-per-prompt",),
         "whole_prompt_must_fit": ("--scheduler-reserve-full-isl",),
         "async_depth": ("--async-scheduling-depth",),
         "in_process_worker": ("--distributed-executor-backend=uni",),

@@ -1,6 +1,7 @@
 """The report's first lines: what a tired person should know, and do."""
 
 from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.story import MIN_GAP_MS
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Latencies
 from laggard.records.answers.report import Headline, ReportBody, Tail, TailCause
 from laggard.records.latency import PHASES
@@ -126,14 +127,25 @@ def _causes(report: ReportBody, tail: Tail, stalled: bool) -> tuple[list[str], T
         sentences.append(
             f"TTFT P99 is {ttft}, and {at_first['shares']['ttft']:.0%} of that goes{_to(at_first, 'ttft')}."
         )
-    return sentences, main or at_first
+    held = _held_output(named, report["latency_ms"].get("max_gap"))
+    if held and held is not main:
+        sentences.append(_why_it_stalled(held))
+    return sentences, main or at_first or held
+
+
+def _held_output(named: list[TailCause], gaps: Figures | None) -> TailCause | None:
+    """A cause that shows only in the gaps, if it makes most of the longest and a reader would notice them."""
+    if not gaps or gaps["p99"] < MIN_GAP_MS:
+        return None
+    in_gaps = (cause for cause in named if BY_NAME[cause["cause"]].shows_in == "max_gap")
+    return next((cause for cause in in_gaps if cause["shares"].get("max_gap", 0) >= 0.5), None)
 
 
 def _first_token_cause(named: list[TailCause], ttft: Figures | None) -> TailCause | None:
     worst = max(named, key=lambda cause: cause["shares"].get("ttft", 0), default=None)
     if not worst or not ttft or "ttft" not in worst["shares"]:
         return None
-    if BY_NAME[worst["cause"]].delays_only_first_token:
+    if BY_NAME[worst["cause"]].shows_in == "ttft":
         return worst
     return worst if worst["shares"].get("ttft", 0) >= 0.5 and (ttft["p99_over_p50"] or 0) >= HAS_A_TAIL else None
 

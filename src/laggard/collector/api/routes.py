@@ -91,8 +91,8 @@ def _records(database: Database, query: Query) -> dict[str, object]:
 
 def _slow(database: Database, query: Query) -> SlowList:
     cause = _choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
-    # Such a cause adds nothing end to end.
-    usual = "ttft" if cause in BY_NAME and BY_NAME[cause].delays_only_first_token else "e2e"
+    # Some causes add nothing end to end.
+    usual = BY_NAME[cause].shows_in if cause in BY_NAME else "e2e"
     metric = _choice(query, "metric", DIVIDED if cause else PER_REQUEST, usual)
     outcome, limit = _choice(query, "outcome", OUTCOMES, "completed"), _number(query, "limit", MAX_LIST) or 50
     return slow_list(database, *_scope(query), outcome, metric, cause, limit)

@@ -65,7 +65,7 @@ def _ask_list() -> tuple[list[SlowRequest], str]:
             cause = page.choose("Cause", "cause", CAUSES)
         with middle:
             metrics = {name: TITLES[name] for name in (DIVIDED if cause else (*DIVIDED, *PHASES))}
-            usual = "ttft" if cause in BY_NAME and BY_NAME[cause].delays_only_first_token else "e2e"
+            usual = BY_NAME[cause].shows_in if cause in BY_NAME else "e2e"
             metric = page.choose("What it added to" if cause else "Slowest by", "metric", metrics, usual)
     found: SlowList = page.ask("slow", cause=cause, metric=metric or None, outcome=outcome)
     requests = found["requests"]

@@ -159,7 +159,7 @@ class StepCosts:
         numbers = [step.step for step in timeline.steps]
         self.end_us = np.array([step.end_ns // 1000 for step in timeline.steps])
         had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))
-        table = np.column_stack([numbers, self.end_us, had_prefill, timeline.size, taken, features])
+        table = np.column_stack([numbers, self.end_us, had_prefill, timeline.size, taken / timeline.exposed, features])
         steps, key = history.with_these(timeline, table[sound]), scheduler_of(timeline)
         self.model, pace = _learn(steps, history.paces.get(key, Pace()), history.knows_all_spells, terms)
         history.paces[key], self.spells, prices = pace, pace.spells, self.model.prices
@@ -180,6 +180,8 @@ class StepCosts:
             index: price for index, price in enumerate(prices[_FIRST_TERM : features.shape[1]].tolist()) if price
         }
         self.terms = [features[:, _FIRST_TERM + index] * price * has_work for index, price in self.term_prices.items()]
+        for part in (self.base, self.prefill, self.decode, *self.terms):
+            part *= timeline.exposed  # The prices are those of a whole step.
         self.expected = sum(self.terms, self.base + self.prefill + self.decode)
         # No sound step takes much less than this share of its cost.
         self.fastest = float(np.exp(-2 * self.model.noise))

@@ -16,6 +16,7 @@ TIMES_NOISE = 4
 # some multiple of its peers' count, and for this share of the time.
 WIDTHS = (45, 225, 1125)
 MIN_LATE, TIMES_PEERS, MIN_SHARE = 5, 3, 0.02
+JITTER = 0.5  # Of its peers' time. A launch without a graph is long, and varies as much more.
 PROMPTEST = 0.02  # The share of a host's launches that shows its clock.
 
 
@@ -78,6 +79,7 @@ def _late(times: Array, duration: Array) -> Array:
     lag = times - median_peer(times)
     noise = np.median([spread(np.diff(own)) for own in lag.T]) / np.sqrt(2)
     least = max(TIMES_NOISE * noise, MIN_LAG * np.median(duration))
+    least = np.maximum(least, JITTER * median_peer(times))
     late, proven = lag > least, np.zeros(lag.shape, dtype=bool)
     for width in WIDTHS if late.sum() >= MIN_LATE else ():
         counts = near_sum(late, width)

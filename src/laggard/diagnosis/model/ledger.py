@@ -22,6 +22,7 @@ SUSTAINED_STEPS = 9
 MIN_SOUND_SHARE, FEW_SOUND_SHARE = 0.1, 0.33
 MAX_HIDDEN_SHARE = 0.98  # Of a step. Its work took some time.
 RECENT_POSITIONS = 4096
+MOST_JITTER = 2  # Times its work. Of a longer step, the rest is unexplained even for a request that a limit kept out.
 
 # Columns of the running totals. Those of the cost terms, the waits and the holds follow, in that order.
 BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
@@ -196,7 +197,8 @@ class Ledger:
         return slow
 
     def _split_waiting(self, causes: Sequence[Cause]) -> Iterator[tuple[Cause, Claim, Array]]:
-        limits, left = Limits(self.timeline, self.work, self.prefill), self.work.copy()
+        limits = Limits(self.timeline, self.work, self.prefill)
+        left = np.minimum(self.timeline.duration - self.held, MOST_JITTER * self.work)
         for cause in causes:
             taken = np.zeros(left.size, dtype=bool)
             for claim in self._claims(cause, cause.waits, limits):

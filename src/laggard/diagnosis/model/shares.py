@@ -65,7 +65,7 @@ class _Holders:
 class WorkShares:
     def __init__(self, timeline: Timeline, cost: StepCosts, pace: Array, options: Mapping[BlameBy, Array]) -> None:
         """`options` has what each run's options add to a tick, by the kind of blame that they get."""
-        runs = timeline.runs
+        runs, pace = timeline.runs, pace * timeline.exposed
         ticks = np.arange(pace.size)
         paced = np.array([np.concatenate([[0], np.cumsum(each)]) for each in (pace, pace * ticks)])
         # Plain lists, which are quicker to index one value at a time.

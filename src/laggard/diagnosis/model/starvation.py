@@ -105,7 +105,9 @@ def _its_part(timeline: Timeline, process: str, has_workers: bool) -> _Part:
         # A GPU runs on while its host waits, and the launch itself may be hidden behind the step before.
         return _Part(duration, np.clip(end - timeline.begin, 0, duration) * (end <= timeline.end), "inferred")
     slack = np.nan_to_num(np.fmax.reduce(ranks.working, axis=1) - ranks.working[:, column])
-    return _Part(duration if rank is None else step, duration if rank is None else np.maximum(step - slack, 0))
+    # While it spins in a collective for a rank that is still at work, nothing depends on it.
+    own = duration if rank is None else np.maximum(step - np.fmin(slack, ranks.collective[:, column]), 0)
+    return _Part(own, own)
 
 
 def schedulers_part(timeline: Timeline) -> Array:

@@ -69,5 +69,6 @@ def _derived(config: Any) -> dict[str, Any]:
         "graph_tokens": max(sizes) if has_graphs else None,
         "async_depth": attribute(config, "scheduler_config.async_scheduling_depth") if is_async else None,
         "in_process_worker": executor in _IN_PROCESS if isinstance(executor, str) else None,
+        "multimodal": True if attribute(config, "model_config.is_multimodal_model") else None,
         "kv_connector": True if attribute(config, "kv_transfer_config.kv_connector") else None,
     }
