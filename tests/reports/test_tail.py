@@ -95,14 +95,11 @@ def test_set_ups_that_blur_verdicts_are_named(flag, words):
     assert words in str(report_of(records)["not_visible"])
 
 
-@pytest.mark.parametrize(
-    ("said", "is_listed"),
-    [("The agent cannot write its spool.", True), ("No GPU readings: the NVIDIA driver lists no GPU.", False)],
-)
-def test_missing_gpu_readings_are_listed_unless_an_agent_says_why(said, is_listed):
+@pytest.mark.parametrize("said", ["The agent cannot write its spool.", "No GPU readings: the driver lists no GPU."])
+def test_missing_gpu_readings_are_listed_beside_what_an_agent_says(said):
     records = run({"seconds": 1})
     records.gpus, records.agents = [], [AgentStatus(1, "agent", not_visible=[said])]
-    assert ("GPU clocks and heat: no readings." in report_of(records)["not_visible"]) is is_listed
+    assert {"GPU clocks and heat: no readings.", said} <= set(report_of(records)["not_visible"])
 
 
 @pytest.mark.parametrize("cause", ["gc_pause", "jit_compile"])

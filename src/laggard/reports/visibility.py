@@ -117,8 +117,7 @@ def _amount(settings: EngineSettings, setting: str) -> int:
 
 
 def _missing_from_gpus(summary: Summary) -> Iterator[str]:
-    # An agent that cannot read its GPUs says why, which is of more use.
-    if not summary.gpus and not any("GPU" in line for agent in summary.agents for line in agent.not_visible):
+    if not summary.gpus:
         yield "GPU clocks and heat: no readings."
     if summary.gpus and "steps" in summary.tables and not any(rank.gpu for rank in summary.ranks):
         yield "Which rank runs on which GPU: without that, no GPU is blamed."
