@@ -32,7 +32,7 @@ def test_the_public_names():
     assert public(recorder.scheduler()) == {"begin", "name", "prefilling", "queued"}
     assert public(recorder.rank(0)) == {
         *("collective", "step"),
-        *("add_collective", "begin", "end", "idle", "sample_collective", "stop_timing_collectives"),
+        *("add_collective", "begin", "compiling", "end", "idle", "sample_collective", "stop_timing_collectives"),
     }
     assert public(recorder.step({})) == {
         *("emitted", "end", "finished", "kv_usage", "number", "preempted", "running", "waiting"),
