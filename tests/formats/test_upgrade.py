@@ -96,7 +96,7 @@ def test_an_upgrade_that_is_cut_short_again_and_again_loses_and_doubles_nothing(
         requests = COUNTS["requests"] + 31
         assert sizes(database, "requests", *ROLLUPS) == [requests, requests + 10, requests + 10]
         assert stored.report(database, TimeRange(first_ns, first_ns + hour_ns))["requests"] == 41
-        assert days_kept(database)["steps"] == 5
+        assert days_kept(database)["steps"] == days_kept(database)["waits"] == 5
     assert held[-1] < held[0] / 2, "the disk held the table twice"
 
 

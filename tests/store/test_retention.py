@@ -52,6 +52,14 @@ def test_a_change_applies_to_stored_rows_and_stays_until_it_is_named_again(datab
     assert days_kept(database)["steps"] == 2
 
 
+def test_waits_are_kept_as_long_as_steps_until_they_are_given_other_days(database):
+    set_retention(database, {table: 2 for table in KEPT if table != "waits"})  # All that the first release had.
+    assert days_kept(database)["waits"] == 2
+    set_retention(database, {"waits": 1})
+    set_retention(database, {"steps": 2})
+    assert days_kept(database)["waits"] == 1
+
+
 @pytest.mark.parametrize("database", ["embedded"], indirect=True)
 def test_a_change_rewrites_no_large_part(database):
     def files():

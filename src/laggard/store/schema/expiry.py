@@ -37,6 +37,9 @@ def set_retention(database: Database, days: Mapping[str, int]) -> None:
     if not days:
         return
     before = days_kept(database)
+    if "steps" in days and before.get("waits") == before.get("steps"):
+        # A store or a config file of the first release cannot name it, and its default could outlive their rollups.
+        days = {"waits": days["steps"], **days}
     check_order(before | dict(days), "retention")
     led = {table: days[lead] for table, lead in FOLLOWS.items() if lead in days}
     if not (changed := {table: wanted for table, wanted in {**days, **led}.items() if before.get(table) != wanted}):
