@@ -117,6 +117,21 @@ print(frontend._calls)
     assert [ended.outcome for ended in run.agent.of(wire.Ended, 2)] == ["completed", "failed"]
 
 
+def test_sampling_parameters_that_are_not_understood_cost_only_themselves(run):
+    script = """
+from laggard.engines.vllm import frontend
+from vllm.processor import Has, OutputProcessor
+frontend.hook(OutputProcessor)
+processor = OutputProcessor()
+for _ in range(2):
+    processor.add_request(Has(request_id="e", external_req_id="r", sampling_params=Has(logprobs=None)))
+"""
+    assert "temperature" in run(script, {"processor": PROCESSOR}).stderr
+    [ended] = run.agent.of(wire.Ended, 1)
+    opened = ended.opened
+    assert (ended.outcome, [*opened.engine_ids], opened.prompt_tokens, opened.n) == ("completed", ["e"], 5, None)
+
+
 def test_behind_the_rust_front_end_it_says_that_requests_are_missing(run):
     script = f"""{LOAD}
 import os

@@ -256,3 +256,16 @@ def test_pauses_are_recorded(recorder, agent):
     del heap
     assert eventually(lambda: [pause for pause in agent.of(wire.Paused) if pause.kind == "gc"])
     assert max(p.end_ns - p.start_ns for p in agent.of(wire.Paused) if p.kind == "loop_lag") >= 80_000_000
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"), [(10**30, 2**31), (-1, None), (True, 1), (np.int64(8), 8), ("8", None), (float("nan"), None)]
+)
+def test_what_a_client_asks_of_sampling_cannot_cost_the_row(agent, given, sent):
+    recorder = Recorder(socket=agent.listen().path)
+    with recorder.request("r") as request:
+        request.n = request.logprobs = request.stream_interval = given
+        request.sampling = None
+    recorder.close()
+    opened = agent.of(wire.Ended, 1)[0].opened
+    assert (opened.n, opened.logprobs, opened.stream_interval) == (sent, sent, sent)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import count
+from numbers import Integral
 from time import monotonic_ns
 from types import TracebackType
 
@@ -12,6 +13,7 @@ from laggard.sdk.labels import label, labels
 
 CHUNKS_PER_EVENT = 64
 MAX_SAMPLING = 16
+MAX_COUNT = 2**31
 _MARKS = {"queue": 0, "prefill": 1, "decode": 2, "frontend": 3, "network": 4}
 _CANCELLATIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt")
 _keys = count()
@@ -134,11 +136,19 @@ class Request:
         )
         if self.n is None and not (self.adapter or self.sampling or self.logprobs or self.stream_interval):
             return fields
-        sampling = labels([*self.sampling][:MAX_SAMPLING])
-        return (*fields, label(self.adapter), self.n, sampling, self.logprobs, self.stream_interval)
+        sampling = labels([*(self.sampling or ())][:MAX_SAMPLING])
+        n, logprobs, stream_interval = map(_count, (self.n, self.logprobs, self.stream_interval))
+        return (*fields, label(self.adapter), n, sampling, logprobs, stream_interval)
 
     def _take_chunks(self) -> wire.Chunks:
         chunks = wire.Chunks(self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens)
         self._flushed_chunks += len(self._chunk_ns)
         self._chunk_ns, self._chunk_tokens = [], []
         return chunks
+
+
+def _count(value: object) -> int | None:
+    """A client chooses these, and one that no row can hold would cost the whole row."""
+    if value is None or not isinstance(value, (int, Integral)):
+        return None
+    return min(number, MAX_COUNT) if (number := int(value)) >= 0 else None

@@ -46,9 +46,12 @@ class VllmCall(Call):
         if not self._sequences:
             request.id = self._response_id(external_id)
             if params := getattr(engine_request, "sampling_params", None):
-                request.n = request_state.parent_req.n if request_state.parent_req else 1
-                request.sampling, request.logprobs = _sampling(params)
-                request.stream_interval = request_state.stream_interval
+                try:
+                    request.sampling, request.logprobs = _sampling(params)
+                    request.n = request_state.parent_req.n if request_state.parent_req else 1
+                    request.stream_interval = request_state.stream_interval
+                except Exception as error:  # The request is still worth having.
+                    plugin.failed(error)
         # As in the API's `usage`, a prompt counts once for its `n` sequences or its beams.
         if not request_state.request_index and not (self._sequences and "-beam-" in external_id):
             self._counts_prompt.add(engine_id)
