@@ -17,7 +17,7 @@ def note_chunk_sizes(
     request.first_chunk_tokens = chunk_tokens[0]
     if token_ns:
         request.first_chunk_steps = bisect_right(token_ns, chunk_ns[0])
-    if request.max_gap_end_ns is not None:
+    if request.max_gap_end_ns is not None and len(chunk_ns) > 1:
         last = chunk_ns.index(request.max_gap_end_ns, 1)
         request.max_gap_tokens = chunk_tokens[last]
         if token_ns:

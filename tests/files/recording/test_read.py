@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from laggard.errors import LaggardError
 from laggard.files.recording import read
 from laggard.files.recording.read import read_recordings
+from laggard.files.recording.write import write_recording
+from laggard.records.rows import TABLES, Records, Request, Step, Wait
 from laggard.records.summary import TimeRange
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
@@ -121,3 +123,28 @@ def test_any_value_in_any_field_gives_a_report_or_a_clear_error(key, value):
             assert ", line 1: " in str(error)
         else:
             assert all(figures["p50"] >= 0 for figures in report["latency_ms"].values())
+
+
+def test_waits_name_a_request_as_the_steps_do_and_both_come_back_whole(tmp_path):
+    why = {"deferred": 1, "stopped_by": "kv_cache", "blocked": "e", "drafted": 4, "accepted": 2}
+    asks = {"adapter": "lora", "n": 1, "sampling": ["logprobs"], "logprobs": 0, "stream_interval": 5}
+    records = Records(
+        requests=[Request("a", T, T + 50 * MS, engine_ids=["e"], **asks)],
+        steps=[Step(1, T, T + MS, full=True, **why)],
+        waits=[Wait("e", "adapter", T, T + MS, subject="lora")],
+    )
+
+    def rows(table, time):
+        return [row for row in getattr(records, table) if time.holds(getattr(row, TABLES[table].time))]
+
+    write_recording(tmp_path, rows, TimeRange(T, T + 60 * MS))
+    step, wait = (json.loads(gzip.decompress((tmp_path / f"{n}.jsonl.gz").read_bytes())) for n in ("steps", "waits"))
+    assert step["blocked"] == wait["sequence"] == "a"
+    again = read_recordings([tmp_path])
+    assert (again.requests, again.steps, again.waits) == (records.requests, records.steps, records.waits)
+
+
+def test_one_chunk_beside_a_longest_gap_is_read(tmp_path):
+    line = REQUEST | {"client_chunks": [T + 45 * MS], "chunk_tokens": [2], "max_gap_end": T + 20 * MS}
+    [request] = read_recordings([folder_with(tmp_path, json.dumps(line))]).requests
+    assert (request.first_chunk_tokens, request.max_gap_tokens) == (2, None)

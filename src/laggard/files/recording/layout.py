@@ -10,7 +10,7 @@ import msgspec
 from laggard.records.batches import Batch, Work
 from laggard.records.chunks import note_chunk_sizes
 from laggard.records.latency import note_chunks
-from laggard.records.rows import INSTANTS, TABLES, RankStep, Request, Step, Trace
+from laggard.records.rows import INSTANTS, TABLES, RankStep, Request, Step, Trace, Wait
 from laggard.runtime.codec import BadRow, Count, Label, checked
 
 FORMAT = 1
@@ -146,6 +146,11 @@ def step_to_line(step: Step, batch: Batch | None, rename: Rename) -> Line:
         "batch": [{"id": rename(member), **work._asdict()} for member, work in batch.items()],
         "emitted": [rename(member) for member in batch if member not in silent],
     }
+
+
+def renamed_wait(wait: Wait, rename: Rename) -> Wait:
+    """It names its request as the steps do."""
+    return dataclasses.replace(wait, sequence=rename(wait.sequence))
 
 
 class _Member(msgspec.Struct, gc=False):

@@ -178,8 +178,11 @@ def _add_folder(folder: Folder, index: Index, steps: StepSorter) -> bool:
         ids = Ids(database)
         last_end_ns, lacking = _add_requests(folder, index, ids)
         steps.add(folder.steps(ids.engine_id))
-    for name in layout.PLAIN_TABLES:
-        index.add(name, folder.rows(name))
+        for name in layout.PLAIN_TABLES:
+            rows = folder.rows(name)
+            if name == "waits":
+                rows = ((layout.renamed_wait(wait, ids.engine_id), is_context) for wait, is_context in rows)
+            index.add(name, rows)
     if last_end_ns and (engine := folder.described_engine(last_end_ns)):
         index.add("processes", [(engine, False)])
     return lacking and not folder.is_export

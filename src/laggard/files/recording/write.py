@@ -71,6 +71,8 @@ class _Export:
         self._file("steps", self._steps(evidence))
         for table in layout.PLAIN_TABLES:
             rows = self._rows(table, ranges.get(table, self._time))
+            if table == "waits":
+                rows = (layout.renamed_wait(wait, self._ids.api_id) for wait in rows)
             lines = (self._marked(layout.to_line(row), getattr(row, TABLES[table].time)) for row in rows)
             # Without a file of processes, a reader makes one up from meta.json.
             self._file(table, lines, always=table == "processes")
