@@ -3,6 +3,8 @@
 import pytest
 
 from laggard.records.rows import Process, RankStep, Request, Step
+from laggard.records.summary import TimeRange
+from laggard.store.queries.alerts import quiet_replicas
 from tests.alerts.test_alerts_on_a_store import Store
 from tests.support.rows import request
 
@@ -68,6 +70,14 @@ def test_one_hung_engine_is_told_from_an_idle_or_a_replaced_one(store, tmp_path)
     engines = {name: alert.labels.get("engine") for name, alert in alerts.items()}
     assert engines == {"mid-batch": "ranks 2-3", "handed": "ranks 2-3", "lockstep": None}
     assert "id=e1" in alerts["mid-batch"].request_url
+
+
+def test_an_idle_engine_beside_a_long_generation_gets_no_closer_look(store, database):
+    for name, sequence in (("generates", "e0"), ("left out", "e1")):
+        write(store, {"running": running(store, name, sequence)}, steps(store, name, 0, 40, 0))
+        write(store, steps(store, name, 1, 35, 30))
+    quiet = quiet_replicas(database, TimeRange(store.ago(45), store.ago(-1)), 13 * 10**9)
+    assert {"generates", "left out"}.intersection(quiet) == {"left out"}
 
 
 def test_a_paused_engine_is_not_hung_until_it_has_resumed_for_long(store, tmp_path):

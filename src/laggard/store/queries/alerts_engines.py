@@ -75,7 +75,7 @@ def live_processes(database: Database, time: TimeRange, replica: str) -> list[Li
 
 
 def partly_quiet(database: Database, time: TimeRange, quiet_ns: int) -> list[str]:
-    """The replicas with a request that is long open, and more schedulers than stepped lately."""
+    """The replicas with more schedulers than stepped lately, and a request that is long open and was in no step."""
     old = read.chosen("running", time).only(f"NOT imported AND end_ns - start_ns >= {quiet_ns:d}")
     if not (open_ns := dict(old.query(database, "replica, max(end_ns)", "GROUP BY replica"))):
         return []
@@ -83,12 +83,22 @@ def partly_quiet(database: Database, time: TimeRange, quiet_ns: int) -> list[str
     counts = dict(processes.query(database, "replica, uniqExact(host, ifNull(pid, 0))", "GROUP BY replica"))
     columns = f"replica, maxIf(end_ns, {HAS_MEMBERS})"
     rows = read.chosen("steps", time).query(database, columns, "GROUP BY replica, scheduler")
-    return [
+    names = [
         replica
         for replica, own in grouped(rows, lambda row: row[0]).items()
         if replica in open_ns
         and 0 < sum(open_ns[replica] - t_ns < quiet_ns for _, t_ns in own) < max(len(own), counts.get(replica, 0))
     ]
+    if not names:
+        return []
+    # An idle engine beside long generations is usual, and a closer look reads an hour of steps.
+    old, steps = (each.only("replica IN {names:Array(String)}") for each in (old, read.chosen("steps", time)))
+    sequence = "arrayJoin(if(empty(engine_ids), [id], engine_ids))"
+    seen = old.sql(f"replica, {sequence} AS sequence, end_ns AS open_ns, toInt64(0) AS listed_ns")
+    listed = steps.sql("replica, arrayJoin(join_ids), toInt64(0), end_ns")
+    left_out = f"GROUP BY replica, sequence HAVING max(open_ns) - max(listed_ns) >= {quiet_ns:d}"
+    both = read.Rows(f"({seen} UNION ALL {listed})").given(names=names)
+    return both.column(database, "DISTINCT replica", left_out)
 
 
 def schedulers(database: Database, time: TimeRange, replica: str, lately_ns: int) -> list[Scheduler]:
