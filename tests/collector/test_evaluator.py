@@ -16,6 +16,7 @@ from laggard.store import notes
 from laggard.store.database import StoreError
 from laggard.store.write import arrow_table
 from tests.diagnosis.test_causes import CASES
+from tests.diagnosis.test_waits_causes import adapters
 from tests.support.collecting import judge_all, rows, send
 from tests.support.engine_model import Engine
 from tests.support.rows import NOW
@@ -107,6 +108,15 @@ def test_evidence_that_comes_late_revises_the_verdicts_and_they_outlive_it(datab
     empty(database, "steps", "notes")
     judge_all(database)
     assert rows(database, "verdicts") == revised
+
+
+def test_waits_that_come_late_revise_the_verdicts(database):
+    send_all(database, records := adapters(), "waits")
+    judge_all(database)
+    assert "lora_load" not in causes(database)
+    send(database, waits=records.waits)
+    judge_all(database)
+    assert "lora_load" in causes(database)
 
 
 def test_a_verdict_that_was_imported_stands(database):
