@@ -28,13 +28,14 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from laggard.engines.common import hooks
 from laggard.engines.vllm import frontend, scheduler
 from laggard.engines.vllm.plugin import plugin
 from laggard.sdk import channel, pauses, recorder, steps
 
 MS = 10**6
 clock = SimpleNamespace(ns=10**12)
-for module in (recorder, steps, scheduler):
+for module in (hooks, recorder, steps, scheduler):
     module.monotonic_ns = lambda: clock.ns
 channel.Channel.start = pauses.GcWatch._on_gc = lambda *_: None
 scheduler.install()

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from time import monotonic_ns
 from typing import Any
 
 from laggard.records.engines import ENGINES, FRONT_END, SCHEDULER
@@ -106,15 +107,13 @@ class Plugin:
 
         setattr(owner, method, wrapper)
 
-    def wrap_timed(
-        self, owner: Any, method: str, clock: Callable[[], int], after: Callable[[int, Any, tuple[Any, ...]], None]
-    ) -> None:
+    def wrap_timed(self, owner: Any, method: str, after: Callable[[int, Any, tuple[Any, ...]], None]) -> None:
         """A cheaper `wrap`, for each step: `after(when it began, its result, the arguments)`."""
         original = getattr(owner, method)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            start_ns = clock()
+            start_ns = monotonic_ns()
             result = original(*args, **kwargs) if kwargs else original(*args)
             try:
                 after(start_ns, result, (*args, *kwargs.values()) if kwargs else args)

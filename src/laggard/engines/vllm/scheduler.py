@@ -29,8 +29,8 @@ def install() -> None:
 def hook(scheduler: Any) -> None:
     plugin.wrap(scheduler, "__init__", after=_created)
     plugin.wrap(scheduler, "add_request", after=_queued)
-    plugin.wrap_timed(scheduler, "schedule", _now, _scheduled)
-    plugin.wrap_timed(scheduler, "update_from_output", _now, _updated)
+    plugin.wrap_timed(scheduler, "schedule", _scheduled)
+    plugin.wrap_timed(scheduler, "update_from_output", _updated)
     if hasattr(scheduler, "set_pause_state"):
         plugin.wrap(scheduler, "set_pause_state", after=_pause_changed)
 
@@ -102,10 +102,6 @@ class _Watch:
 
 def _queue_of(step: Step) -> _Queue:
     return step.running, step.waiting, step.deferred, step.stopped_by, step.blocked
-
-
-def _now() -> int:
-    return monotonic_ns()
 
 
 def _created(_value: None, _result: None, scheduler: Any, *_: Any) -> None:
