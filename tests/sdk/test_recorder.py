@@ -106,7 +106,7 @@ def test_misuse_is_counted_and_never_raised(agent):
 
 
 class Collecting:
-    on = has_room = True
+    on, _queue = True, ()
 
     def __init__(self):
         self.events = []

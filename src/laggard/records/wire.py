@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.rows import Outcome
 
-VERSION = 1
+VERSION = 2
 MAX_LINE_BYTES = 4 << 20
 MAX_SEQUENCES = 1024  # Listed for one request.
 BATCH_MEDIA_TYPE = "application/vnd.laggard.batch"  # Of what the agent sends on: see `codec`.
