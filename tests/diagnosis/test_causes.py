@@ -9,7 +9,9 @@ from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.rows import Pause, Request
 from laggard.records.verdicts import culprit_name
+from tests.diagnosis.test_cost_causes import CASES as OF_COSTS
 from tests.diagnosis.test_inferred import CASES as INFERRED
+from tests.diagnosis.test_waits_causes import CASES as OF_WAITS
 from tests.support.engine_model import Engine, Job, gpu_samples, host_samples, ns
 
 SPELL = (4000, 7000)
@@ -129,10 +131,6 @@ def charges(records, cause):
 
 
 def test_every_cause_has_its_cases():
-    # Here, since these import this module.
-    from tests.diagnosis.test_cost_causes import CASES as OF_COSTS
-    from tests.diagnosis.test_waits_causes import CASES as OF_WAITS
-
     assert {*CASES, *INFERRED, *OF_COSTS, *OF_WAITS} == BY_NAME.keys()
 
 
