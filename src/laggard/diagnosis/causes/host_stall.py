@@ -30,8 +30,8 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
             yield Claim(timeline.within(curve), process_culprit(process), subject=STOPPED)
     for spell in (each for each in spells(timeline) if not each.rival):
         counts = ~cold_start.first_steps(timeline) & ~grammar_compile.explains(timeline, spell)
-        culprit = process_culprit(spell.process)
-        yield MeasuredClaim(spell.ns * counts, culprit, spell.basis, subject=STARVED, sure_ns=spell.sure_ns * counts)
+        culprit, ns, sure_ns = process_culprit(spell.process), spell.ns * counts, spell.sure_ns * counts
+        yield MeasuredClaim(ns, culprit, spell.basis, spell.exact, subject=STARVED, sure_ns=sure_ns)
 
 
 CAUSE = Cause(

@@ -25,7 +25,7 @@ def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
             culprit["rank"] = rank  # Where it ran.
         counts = warm | (spell.rival not in own)
         counts &= ~grammar_compile.explains(timeline, spell)
-        yield MeasuredClaim(spell.ns * counts, culprit, spell.basis, sure_ns=spell.sure_ns * counts)
+        yield MeasuredClaim(spell.ns * counts, culprit, spell.basis, spell.exact, sure_ns=spell.sure_ns * counts)
 
 
 def _on_gpus(timeline: Timeline) -> Iterator[Claim]:

@@ -10,7 +10,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, rolling_median
 from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.model.cost import Batches, CostTerm, OptionTerm, StepCosts
-from laggard.diagnosis.model.history import EngineHistory, Spell
+from laggard.diagnosis.model.history import SPELL_STEPS, EngineHistory, Spell
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.runs import Run
@@ -57,8 +57,7 @@ class Ledger:
         self._terms = [(*terms[index], price) for index, price in cost.term_prices.items()]
         self.holds = list(self._grant([(cause, each) for cause, claim in claims for each in self._by_spell(claim)]))
         self.held = sum((ns for _, _, ns in self.holds), np.zeros(timeline.duration.size))
-        # A step quicker than expected scales its work down. A slower one does not scale it up: that is unexplained.
-        pace = np.minimum(1, (timeline.duration - self.held) / np.maximum(cost.expected, 1))
+        pace = self._pace()
         self.work, self.prefill = cost.expected * pace, cost.prefill * pace
         self.waits = list(self._split_waiting(causes))
         self._first_wait = TIME + 1 + len(self._terms)
@@ -186,6 +185,16 @@ class Ledger:
             left -= granted
             yield cause, claim, granted
 
+    def _pace(self) -> Array:
+        """Each step's work over its expected cost. Noise goes both ways, so what quick steps save, slow ones may use.
+
+        They use no more than the noise each, and no more in all than was saved nearby. The rest is unexplained.
+        """
+        expected, taken = self.cost.expected, self.timeline.duration - self.held
+        over = np.clip(taken - expected, 0, expected * (1 / self.cost.fastest - 1))
+        work = np.minimum(taken, expected) + over * _share_nearby(np.maximum(expected - taken, 0), over, SPELL_STEPS)
+        return np.asarray(work / np.maximum(expected, 1))
+
     def _is_slow(self, taken: Array) -> Array:
         """Beyond the noise, alone or as one of several in a row."""
         excess = np.log(np.maximum(taken, 1) / np.maximum(self.cost.expected, 1))
@@ -209,8 +218,8 @@ class Ledger:
                 yield cause, claim, granted
 
 
-def _share_nearby(part: Array, whole: Array) -> Array:
-    return np.asarray(np.clip(near_sum(part, SUSTAINED_STEPS) / np.maximum(near_sum(whole, SUSTAINED_STEPS), 1), 0, 1))
+def _share_nearby(part: Array, whole: Array, steps: int = SUSTAINED_STEPS) -> Array:
+    return np.asarray(np.clip(near_sum(part, steps) / np.maximum(near_sum(whole, steps), 1), 0, 1))
 
 
 def _total_at(totals: Array, columns: Array, position: float) -> Array:

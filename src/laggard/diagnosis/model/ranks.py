@@ -47,6 +47,7 @@ class Ranks:
         self.sampled = matrix(floats(rank.sampled_collective_ns for rank in rows))
         self.start = matrix(evidence.times(rank.start_ns for rank in rows))  # Both by its own host's clock.
         self.end = matrix(evidence.times(rank.end_ns for rank in rows))
+        self.off_cpu = self.end - self.start - matrix(floats(rank.cpu_ns for rank in rows))  # Its main thread.
         self.working = self.step - self.collective
         self.peer_groups = peer_groups(self.numbers, evidence.settings)
         settings = evidence.settings

@@ -8,6 +8,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, rolling_median, stretches
 from laggard.diagnosis.evidence import Samples
+from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.engines import FRONT_END, SCHEDULER, rank_of
 from laggard.records.verdicts import Basis
@@ -21,6 +22,8 @@ LASTING_SAMPLES = 21
 MIN_SOUND_SHARE = 0.1  # Of the samples. Fewer do not show what is usual.
 MAX_RIVALS = 8  # Each takes a column as long as the recording.
 RIVAL_SAMPLES = 21  # A long spell may have one rival after another.
+ONE_THREAD = 1.5  # A process's CPU time over its main thread's. Beyond it, that thread spins while the others wait.
+NEAR_SAMPLES = 3
 
 
 class Rival(NamedTuple):
@@ -34,6 +37,7 @@ class Spell(NamedTuple):
     ns: Array  # For each tick, at most this.
     sure_ns: Array  # The wait that fell in the process's own part of the tick.
     basis: Basis
+    exact: bool = False  # Each step timed it. `sure_ns` is then the loss to all rivals.
 
 
 def smoothed(losses: Array) -> Array:
@@ -45,14 +49,24 @@ def smoothed(losses: Array) -> Array:
 def spells(timeline: Timeline) -> Iterator[Spell]:
     host = [(name, samples) for name, samples in timeline.evidence.host if timeline.depends_on(name)]
     has_workers = any(rank_of(name) is not None for name, _ in host)
+    timed = _timed_by_steps(timeline, host, has_workers)
+    in_all = np.sum(list(timed.values()), axis=0)
     for name, samples in host:
         lengths = np.maximum(np.diff(samples.times), 1)
         shares = np.minimum(samples.rises("runqueue_wait_ns") / lengths, 1)
-        if not (starved := _starved(shares)).any():
+        starved = _starved(shares)
+        if name not in timed and not starved.any():
             continue
         usual = _usual(shares, starved)
         part = _its_part(timeline, name, has_workers)
         for rival, during in _rivals(timeline, name, samples, starved, (shares - usual) * lengths).items():
+            if name in timed:
+                share = timeline.within(Curve.of_losses(samples.times, lengths * during))
+                share /= np.maximum(timeline.duration, 1)
+                yield Spell(name, rival.name, timed[name] * share, in_all * (share > 0), rival.basis, exact=True)
+                continue
+            if not (during := during & starved).any():
+                continue
             most, sure = (
                 timeline.within(Curve.of_losses(samples.times, np.maximum(each - usual, 0) * lengths * during))
                 * np.minimum(1, limit / np.maximum(timeline.duration, 1))
@@ -63,6 +77,43 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
             doubtful |= "inferred" in (part.basis, rival.basis)
             yield Spell(name, rival.name, most * ~doubtful, sure * ~doubtful, "measured")
             yield Spell(name, rival.name, most * doubtful, sure * doubtful, "inferred")
+
+
+def _timed_by_steps(timeline: Timeline, host: list[tuple[str, Samples]], has_workers: bool) -> dict[str, Array]:
+    """By process, what each tick lost while a rank that computes on one CPU was kept off it."""
+    ranks, names, pids = timeline.ranks, {}, Counter(name for name, _ in host)
+    waited = np.zeros(ranks.step.shape)
+    for name, samples in host:
+        rank = rank_of(name)
+        if not ranks.numbers or (rank is None and has_workers) or pids[name] > 1:
+            continue
+        column = 0 if rank is None else ranks.numbers.index(rank)
+        is_alone = samples.rises("process_cpu_ns").sum() <= ONE_THREAD * samples.rises("cpu_ns").sum()
+        if not is_alone or np.isnan(ranks.off_cpu[:, column]).all() or _only_launches(timeline, column):
+            continue
+        # Within a collective it may only have been waiting for another rank.
+        off = np.maximum(np.nan_to_num(ranks.off_cpu[:, column] - np.nan_to_num(ranks.collective[:, column])), 0)
+        # A thread that sleeps is off the CPU too, but not in the run queue.
+        in_samples = np.diff(np.interp(samples.times, timeline.end, np.cumsum(off)))
+        queued = near_sum(samples.rises("runqueue_wait_ns"), NEAR_SAMPLES)
+        share = np.minimum(1, queued / np.maximum(near_sum(in_samples, NEAR_SAMPLES), 1))
+        share = timeline.within(Curve.of_losses(samples.times, share * np.diff(samples.times)))
+        off = off * share / np.maximum(timeline.duration, 1)
+        waited[:, column], names[name] = off, column
+    working = np.nan_to_num(np.where(np.isnan(ranks.working), ranks.step, ranks.working))
+    for group in ranks.peer_groups if names else ():
+        # Peers wait for the last of them, so their step lost only what that one would have been sooner.
+        own = waited[:, group]
+        lost = working[:, group].max(axis=1) - (working[:, group] - own).max(axis=1)
+        waited[:, group] = own * (lost * timeline.exposed / np.maximum(own.sum(axis=1), 1))[:, None]
+    return {name: np.minimum(waited[:, column], timeline.duration) for name, column in names.items()}
+
+
+def _only_launches(timeline: Timeline, column: int) -> bool:
+    """A GPU runs on while its host waits, and the launch itself may be hidden behind the step before."""
+    ranks = timeline.ranks
+    step, launch = np.nan_to_num(ranks.step[:, column]), np.nan_to_num(ranks.end - ranks.start)[:, column]
+    return bool(np.median(np.abs(step - launch)) > 0.01 * np.median(step))
 
 
 def _starved(shares: Array) -> Array:
@@ -100,9 +151,8 @@ def _its_part(timeline: Timeline, process: str, has_workers: bool) -> _Part:
         outside *= outside > MOST_THAT_IS_USUAL * duration  # Less is jitter, which sound steps have too.
         return _Part(outside, outside)
     column = 0 if rank is None else ranks.numbers.index(rank)  # Without workers, the scheduler runs the model.
-    step, start, end = (np.nan_to_num(each[:, column]) for each in (ranks.step, ranks.start, ranks.end))
-    if np.median(np.abs(step - (end - start))) > 0.01 * np.median(step):
-        # A GPU runs on while its host waits, and the launch itself may be hidden behind the step before.
+    step, end = (np.nan_to_num(each[:, column]) for each in (ranks.step, ranks.end))
+    if _only_launches(timeline, column):
         return _Part(duration, np.clip(end - timeline.begin, 0, duration) * (end <= timeline.end), "inferred")
     slack = np.nan_to_num(np.fmax.reduce(ranks.working, axis=1) - ranks.working[:, column])
     # While it spins in a collective for a rank that is still at work, nothing depends on it.
@@ -130,14 +180,15 @@ def _rivals(timeline: Timeline, process: str, samples: Samples, starved: Array, 
     named = counts & (seen != "")
     # One that was seen only in passing does not account for the spell.
     is_known = nearby(named) >= np.maximum(nearby(counts) / 3, 1)
-    names = [name for name, _ in Counter(seen[named & starved].tolist()).most_common(MAX_RIVALS)]
+    names = [name for name, _ in Counter(seen[named].tolist()).most_common(MAX_RIVALS)]
     scores = {Rival(""): np.zeros(starved.size)}
     scores |= {Rival(name): nearby(lost * named * (seen == name)) * is_known for name in names}
     for name, used in _own_cpu(timeline, process, samples, starved):
         rise = nearby(used - _usual(used, starved))
         scores[Rival(name, "inferred")] = rise * (rise > half_lost) * ~is_known
-    best = np.argmax(list(scores.values()), axis=0)
-    return {rival: during for index, rival in enumerate(scores) if (during := starved & (best == index)).any()}
+    in_passing = [named & (seen == rival.name) for rival in scores]  # Outside a spell, each sample speaks for itself.
+    best = np.argmax(np.where(starved, list(scores.values()), in_passing), axis=0)
+    return {rival: during for index, rival in enumerate(scores) if (during := best == index).any()}
 
 
 def _own_cpu(timeline: Timeline, process: str, samples: Samples, starved: Array) -> Iterator[tuple[str, Array]]:
