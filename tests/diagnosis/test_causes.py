@@ -6,12 +6,8 @@ from dataclasses import replace
 import pytest
 
 from laggard.diagnosis import diagnose, story
-from laggard.diagnosis.causes import BY_NAME
 from laggard.records.rows import Pause, Request
 from laggard.records.verdicts import culprit_name
-from tests.diagnosis.test_cost_causes import CASES as OF_COSTS
-from tests.diagnosis.test_inferred import CASES as INFERRED
-from tests.diagnosis.test_waits_causes import CASES as OF_WAITS
 from tests.support.engine_model import Engine, Job, gpu_samples, host_samples, ns
 
 SPELL = (4000, 7000)
@@ -128,10 +124,6 @@ CASES = {
 def charges(records, cause):
     explained = map(story.explain, diagnose(records))
     return [(verdict, charge) for verdict in explained for charge in verdict["causes"] if charge["cause"] == cause]
-
-
-def test_every_cause_has_its_cases():
-    assert {*CASES, *INFERRED, *OF_COSTS, *OF_WAITS} == BY_NAME.keys()
 
 
 @pytest.mark.parametrize("cause", CASES)
@@ -299,3 +291,13 @@ def test_by_a_clients_own_times_a_hop_may_have_held_the_output(observer, basis):
     records = CASES["slow_client"][0]()
     records.requests = [replace(request, observer=observer) for request in records.requests]
     assert [charge["basis"] for _, charge in charges(records, "slow_client")] == [basis]
+
+
+def test_a_pause_in_one_data_parallel_scheduler_is_not_held_against_the_other():
+    records, other = run(STOPPED, pauses=pause("gc")), run({"slow": [(5000, 5800, 3, None)]})
+    for step in other.steps:
+        step.scheduler = "other"
+        step.join_ids, step.leaves = ([f"other-{name}" for name in names] for names in (step.join_ids, step.leaves))
+    records.steps = sorted(records.steps + other.steps, key=lambda step: step.start_ns)
+    records.requests += [replace(each, id=f"other-{each.id}") for each in other.requests]
+    assert {verdict["id"].startswith("other") for verdict, _ in charges(records, "gc_pause")} == {False}

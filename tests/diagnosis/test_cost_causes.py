@@ -171,6 +171,17 @@ def test_a_slowdown_says_since_when_and_is_not_the_cost_of_larger_batches():
     assert (charge["basis"], charge["ms"] / verdict["latency_ms"]) == ("inferred", pytest.approx(2 / 3, abs=0.03))
 
 
+def test_a_slowdown_too_mild_to_name_is_not_learned_either():
+    mild, sound = totals(slowed_down(2)), totals(slowed_down(1))
+    assert mild["own"] == pytest.approx(sound["own"], rel=0.15)
+    assert mild["unexplained"] > 0.3 * mild.total()
+
+
+def test_a_wait_for_a_step_that_options_lengthened_is_theirs():
+    verdicts = diagnose(sampled(20, jobs=[Job("costly", 4000, 20, 40)]))
+    assert max(dict(zip(v.causes, v.cause_ms, strict=True)).get("queueing", 0) for v in verdicts) < NOTICEABLE_MS
+
+
 def test_a_slowdown_ends_when_the_steps_recover():
     records = slowed_down(until=14_000)
     after = {request.id for request in records.requests if request.start_ns > ns(14_200)}

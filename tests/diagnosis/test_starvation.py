@@ -1,5 +1,7 @@
 """Waiting for a CPU is never a step's cost, and is told from being stopped."""
 
+from collections import Counter
+
 import pytest
 
 from laggard.diagnosis import diagnose, story
@@ -96,3 +98,42 @@ def test_a_process_is_not_its_own_rival_unless_its_other_threads_were_busy():
         sample.rival = "gzip (pid 9)"
     _, charge = worst(run(slowed(3), host=host), "noisy_neighbour")
     assert [culprit["process"] for culprit in charge["culprits"]] == ["gzip (pid 9)"]
+
+
+def off_cpu(share, waiting, **engine):
+    """During SPELL, each step is off the CPU for that share of its time."""
+    host = host_samples("worker0", SPELL, waiting=waiting, rival="gzip (pid 9)")
+    records = run(slowed(1 / (1 - share), rate=5) | engine, host=host)
+    for rank in records.ranks:
+        rank.cpu_ns = round(
+            (rank.end_ns - rank.start_ns) * (1 - share * (ns(SPELL[0]) <= rank.start_ns < ns(SPELL[1])))
+        )
+    return records
+
+
+def shares_in_spell(records):
+    inside = [each for each in records.requests if ns(SPELL[0]) < each.start_ns and each.end_ns < ns(SPELL[1])]
+    ms = Counter()
+    for verdict in diagnose(records, inside):
+        ms.update({"own": verdict.own_ms, **dict(zip(verdict.causes, verdict.cause_ms, strict=True))})
+    return Counter({name: each / ms.total() for name, each in ms.items()})
+
+
+def test_a_small_wait_that_the_steps_timed_is_named():
+    assert shares_in_spell(off_cpu(0.15, waiting=0.15))["noisy_neighbour"] == pytest.approx(0.15, rel=0.2)
+
+
+def test_a_run_queue_that_grew_while_idle_claims_only_what_the_steps_lost():
+    records = off_cpu(0.2, waiting=0.8, **slowed(3))
+    assert shares_in_spell(records)["noisy_neighbour"] == pytest.approx(0.2, rel=0.2)
+
+
+def test_a_rank_that_sleeps_is_not_starved():
+    shares = shares_in_spell(off_cpu(0.5, waiting=0))
+    assert shares["noisy_neighbour"] + shares["host_stall"] < 0.03
+
+
+def test_even_noise_is_work_and_a_slow_spell_is_not():
+    ms = totals(run({"noise": 0.25, "rate": 5}))
+    assert ms["unexplained"] < 0.06 * ms.total()
+    assert shares_in_spell(run(slowed(1.5, noise=0.25, rate=5)))["unexplained"] > 0.2

@@ -1,4 +1,4 @@
-"""Verdicts on the lab's simulated GPU, for one seed. `make lab ARGS="sim --seed 1"` shows every scenario."""
+"""Verdicts on the lab's simulated GPU, for one seed. `make lab ARGS="sim --seed 1"` shows their matrix."""
 
 import json
 
@@ -6,20 +6,21 @@ import pytest
 
 from lab.matrix import Matrix
 from lab.sim.recording import record
+from lab.sim.scenarios import SCENARIOS
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 
 SEED = 1
 # Each of these runs must meet every target by itself. Naming a fault also plays its twin.
-HEALTHY = ["in_process", "separate_workers", "data_parallel"]
-FAULTS = ["burst", "long_prompts", "preemption"]
-TWINS = [f"{name}_twin" for name in (*FAULTS, "grammar", "adapter_slot", "remote_kv", "acceptance_falls")]
+HEALTHY = ["in_process", "separate_workers", "data_parallel", "two_stages", "four_stages"]
+FAULTS = [name for name in SCENARIOS if name not in HEALTHY]
+TWINS = [f"{name}_twin" for name in FAULTS]
 
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("simulated")
-    record(folder, SEED, [name.removesuffix("_twin") for name in HEALTHY + TWINS])
+    record(folder, SEED)
     return folder
 
 

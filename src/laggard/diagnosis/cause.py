@@ -167,7 +167,7 @@ def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> l
 
 def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Claim]:
     return [
-        Claim(timeline.within(curve), process_culprit(process), exact=True)
+        Claim(timeline.within(timeline.own_pauses(process, curve)), process_culprit(process), exact=True)
         for process, curve in curves.items()
         if timeline.depends_on(process)
     ]

@@ -15,7 +15,7 @@ from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.runs import Run
 from laggard.diagnosis.model.shares import BlameBy, WorkShares
-from laggard.diagnosis.model.slowdowns import factors
+from laggard.diagnosis.model.slowdowns import MIN_FACTOR, factors
 from laggard.diagnosis.model.timeline import Timeline
 
 SUSTAINED_STEPS = 9
@@ -59,7 +59,7 @@ class Ledger:
         self.held = sum((ns for _, _, ns in self.holds), np.zeros(timeline.duration.size))
         pace = self._pace()
         self.work, self.prefill = cost.expected * pace, cost.prefill * pace
-        self.waits = list(self._split_waiting(causes))
+        self.waits = list(self._split_waiting(causes, pace))
         self._first_wait = TIME + 1 + len(self._terms)
         self._first_hold = self._first_wait + len(self.waits)
         present = np.nan_to_num(timeline.waiting) + np.fmax(timeline.running, timeline.size)
@@ -146,7 +146,7 @@ class Ledger:
             yield claim
             return
         for spell in self.cost.spells:
-            if (share := 1 - 1 / factors([spell], self.cost.end_us)).any():
+            if spell.factor >= MIN_FACTOR and (share := 1 - 1 / factors([spell], self.cost.end_us)).any():
                 yield replace(claim, ns=claim.ns * share, spell=spell)
 
     def _learn(self, claims: list[Claim], history: EngineHistory, terms: list[CostTerm]) -> StepCosts:
@@ -205,8 +205,10 @@ class Ledger:
         slow &= has_work | (taken > np.max(self.cost.base))
         return slow
 
-    def _split_waiting(self, causes: Sequence[Cause]) -> Iterator[tuple[Cause, Claim, Array]]:
-        limits = Limits(self.timeline, self.work, self.prefill)
+    def _split_waiting(self, causes: Sequence[Cause], pace: Array) -> Iterator[tuple[Cause, Claim, Array]]:
+        terms = zip(self._terms, self.cost.terms, strict=True)
+        options = sum((ns for (cause, _, _), ns in terms if cause.blames is BlameBy.OPTIONS), 0 * pace) * pace
+        limits = Limits(self.timeline, self.work, self.prefill, options)
         left = np.minimum(self.timeline.duration - self.held, MOST_JITTER * self.work)
         for cause in causes:
             taken = np.zeros(left.size, dtype=bool)

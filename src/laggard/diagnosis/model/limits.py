@@ -27,8 +27,9 @@ class _Queued(NamedTuple):
 
 
 class Limits:
-    def __init__(self, timeline: Timeline, work: Array, prefill: Array) -> None:
+    def __init__(self, timeline: Timeline, work: Array, prefill: Array, options: Array) -> None:
         self.work, self.prefill = work, prefill  # Each tick's explained time, and the prefills' part of it.
+        self.options = options  # The part that requests' sampling options added.
         self.time = timeline.duration  # A request that a limit kept out waited for all of it.
         self.kv_usage = np.nan_to_num(timeline.kv_usage)
         steps, settings, runs = timeline.steps, timeline.evidence.settings, timeline.runs

@@ -11,7 +11,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, rolling_median, stretches, widened
 from laggard.diagnosis.model.history import END_US, FIRST_FEATURE, SPELL_STEPS, TAKEN_NS, Pace, Reference, Spell
 
-MIN_FACTOR = 2.5  # A shared host drifts by up to 2.
+MIN_FACTOR = 2.25  # A shared host drifts by up to 2. A milder spell is not learned, but neither is it named.
 EDGE = np.log(1.75)  # A spell begins and ends where steps are this much slower.
 LASTING_US = 5_000_000
 PROOF_STEPS = 9
@@ -94,7 +94,7 @@ def _onset(times: Array, near: int) -> int:
 
 def _is_proven(spell: Spell, times: Array) -> bool:
     lasted = times.size >= SPELL_STEPS and spell.until_us - spell.since_us >= LASTING_US
-    return lasted and min(spell.factor, float(np.median(times))) >= MIN_FACTOR
+    return lasted and bool(min(spell.factor, np.median(times)) > np.exp(EDGE))
 
 
 def _is_outdone(best: Reference, steps: Array) -> bool:

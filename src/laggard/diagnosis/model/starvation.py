@@ -113,7 +113,8 @@ def _only_launches(timeline: Timeline, column: int) -> bool:
     """A GPU runs on while its host waits, and the launch itself may be hidden behind the step before."""
     ranks = timeline.ranks
     step, launch = np.nan_to_num(ranks.step[:, column]), np.nan_to_num(ranks.end - ranks.start)[:, column]
-    return bool(np.median(np.abs(step - launch)) > 0.01 * np.median(step))
+    is_cuda = any(each.device.startswith("cuda") for each in timeline.evidence.records.processes)
+    return is_cuda or bool(np.median(np.abs(step - launch)) > 0.01 * np.median(step))
 
 
 def _starved(shares: Array) -> Array:
@@ -182,10 +183,16 @@ def _rivals(timeline: Timeline, process: str, samples: Samples, starved: Array, 
     is_known = nearby(named) >= np.maximum(nearby(counts) / 3, 1)
     names = [name for name, _ in Counter(seen[named].tolist()).most_common(MAX_RIVALS)]
     scores = {Rival(""): np.zeros(starved.size)}
-    scores |= {Rival(name): nearby(lost * named * (seen == name)) * is_known for name in names}
+    own = {name for name, _ in timeline.evidence.host}
+    for name in names:
+        # The engine's own processes are always busy, so they are seen whenever the true rival is missed.
+        scores[Rival(name, "inferred" if name in own else "measured")] = (
+            nearby(lost * named * (seen == name)) * is_known
+        )
     for name, used in _own_cpu(timeline, process, samples, starved):
         rise = nearby(used - _usual(used, starved))
-        scores[Rival(name, "inferred")] = rise * (rise > half_lost) * ~is_known
+        rival = Rival(name, "inferred")
+        scores[rival] = scores.get(rival, 0) + rise * (rise > half_lost) * ~is_known
     in_passing = [named & (seen == rival.name) for rival in scores]  # Outside a spell, each sample speaks for itself.
     best = np.argmax(np.where(starved, list(scores.values()), in_passing), axis=0)
     return {rival: during for index, rival in enumerate(scores) if (during := best == index).any()}

@@ -16,7 +16,7 @@ from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.model.pipeline import inputs_from, passages
 from laggard.diagnosis.model.ranks import LEFT_TO_THE_GPU, Ranks
 from laggard.diagnosis.model.runs import Run, Runs
-from laggard.records.engines import FRONT_END, rank_of
+from laggard.records.engines import FRONT_END, SCHEDULER, rank_of
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request, Step
 
@@ -140,6 +140,14 @@ class Timeline:
     @cached_property
     def ranks(self) -> Ranks:
         return Ranks(self.evidence, self.steps)
+
+    def own_pauses(self, process: str, pauses: Curve) -> Curve:
+        """Data-parallel schedulers share one name. A pause during which this one began a step was another's."""
+        if process != SCHEDULER or len(self.steps) == len(self.evidence.records.steps):
+            return pauses
+        starts, ends, began = pauses.times[::2], pauses.times[1::2], np.sort(self.start)
+        stood_still = np.searchsorted(began, ends) <= np.searchsorted(began, starts, "right")
+        return Curve.of_intervals(starts[stood_still], ends[stood_still])
 
     def depends_on(self, process: str) -> bool:
         """Whether a stop of that process can hold up these steps."""
