@@ -178,7 +178,7 @@ def test_a_slowdown_too_mild_to_name_is_not_learned_either():
 
 
 def test_a_wait_for_a_step_that_options_lengthened_is_theirs():
-    verdicts = diagnose(sampled(20, jobs=[Job("costly", 4000, 20, 40)]))
+    verdicts = diagnose(sampled(15, rate=3, jobs=[Job("costly", 4000, 20, 60)]))
     assert max(dict(zip(v.causes, v.cause_ms, strict=True)).get("queueing", 0) for v in verdicts) < NOTICEABLE_MS
 
 

@@ -60,23 +60,28 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
         usual = _usual(shares, starved)
         part = _its_part(timeline, name, has_workers)
         for rival, during in _rivals(timeline, name, samples, starved, (shares - usual) * lengths).items():
-            if name in timed:
-                share = timeline.within(Curve.of_losses(samples.times, lengths * during))
-                share /= np.maximum(timeline.duration, 1)
-                yield Spell(name, rival.name, timed[name] * share, in_all * (share > 0), rival.basis, exact=True)
-                continue
-            if not (during := during & starved).any():
-                continue
-            most, sure = (
-                timeline.within(Curve.of_losses(samples.times, np.maximum(each - usual, 0) * lengths * during))
-                * np.minimum(1, limit / np.maximum(timeline.duration, 1))
-                for each, limit in ((smoothed(shares), part.most_ns), (shares, part.sure_ns))
-            )
             # Within one long step it may only have been yielding to the engine's own busy process.
+            # What is in doubt counts only beyond the usual wait.
             doubtful = (timeline.duration > 2 * np.median(lengths)) & (not rival.name)
+            if exact := name in timed:
+                share = _share_of_ticks(timeline, samples, during)
+                kept = np.maximum(1 - doubtful * usual * timeline.duration / np.maximum(in_all, 1), 0)
+                most, sure = timed[name] * kept * share, in_all * kept * (share > 0)
+            else:
+                most, sure = (
+                    _share_of_ticks(timeline, samples, np.maximum(each - usual, 0) * (during & starved))
+                    * np.minimum(limit, timeline.duration)
+                    for each, limit in ((smoothed(shares), part.most_ns), (shares, part.sure_ns))
+                )
             doubtful |= "inferred" in (part.basis, rival.basis)
-            yield Spell(name, rival.name, most * ~doubtful, sure * ~doubtful, "measured")
-            yield Spell(name, rival.name, most * doubtful, sure * doubtful, "inferred")
+            yield Spell(name, rival.name, most * ~doubtful, sure * ~doubtful, "measured", exact)
+            yield Spell(name, rival.name, most * doubtful, sure * doubtful, "inferred", exact)
+
+
+def _share_of_ticks(timeline: Timeline, samples: Samples, shares: Array) -> Array:
+    """From shares of the times between samples."""
+    ns = timeline.within(Curve.of_losses(samples.times, shares * np.diff(samples.times)))
+    return np.asarray(ns / np.maximum(timeline.duration, 1))
 
 
 def _timed_by_steps(timeline: Timeline, host: list[tuple[str, Samples]], has_workers: bool) -> dict[str, Array]:
@@ -97,9 +102,7 @@ def _timed_by_steps(timeline: Timeline, host: list[tuple[str, Samples]], has_wor
         in_samples = np.diff(np.interp(samples.times, timeline.end, np.cumsum(off)))
         queued = near_sum(samples.rises("runqueue_wait_ns"), NEAR_SAMPLES)
         share = np.minimum(1, queued / np.maximum(near_sum(in_samples, NEAR_SAMPLES), 1))
-        share = timeline.within(Curve.of_losses(samples.times, share * np.diff(samples.times)))
-        off = off * share / np.maximum(timeline.duration, 1)
-        waited[:, column], names[name] = off, column
+        waited[:, column], names[name] = off * _share_of_ticks(timeline, samples, share), column
     working = np.nan_to_num(np.where(np.isnan(ranks.working), ranks.step, ranks.working))
     for group in ranks.peer_groups if names else ():
         # Peers wait for the last of them, so their step lost only what that one would have been sooner.
