@@ -124,8 +124,12 @@ def test_a_small_wait_that_the_steps_timed_is_named():
 
 
 def test_a_run_queue_that_grew_while_idle_claims_only_what_the_steps_lost():
-    records = off_cpu(0.2, waiting=0.8, **slowed(3))
-    assert shares_in_spell(records)["noisy_neighbour"] == pytest.approx(0.2, rel=0.2)
+    assert shares_in_spell(off_cpu(0.2, waiting=0.8))["noisy_neighbour"] == pytest.approx(0.2, rel=0.2)
+
+
+def test_the_wait_during_another_faults_time_is_not_the_neighbours():
+    shares = shares_in_spell(off_cpu(0.2, waiting=0.8, **slowed(3)))
+    assert shares["noisy_neighbour"] == pytest.approx(0.2 / 0.8 / 3, rel=0.2)
 
 
 def test_a_rank_that_sleeps_is_not_starved():

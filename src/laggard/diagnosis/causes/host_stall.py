@@ -8,7 +8,6 @@ from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.cause import Cause, Claim, Words, front_end_stops
 from laggard.diagnosis.causes import cold_start, grammar_compile
 from laggard.diagnosis.evidence import Evidence, process_culprit
-from laggard.diagnosis.model.ledger import MeasuredClaim
 from laggard.diagnosis.model.starvation import spells
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
@@ -30,8 +29,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
             yield Claim(timeline.within(curve), process_culprit(process), subject=STOPPED)
     for spell in (each for each in spells(timeline) if not each.rival):
         counts = ~cold_start.first_steps(timeline) & ~grammar_compile.explains(timeline, spell)
-        culprit, ns, sure_ns = process_culprit(spell.process), spell.ns * counts, spell.sure_ns * counts
-        yield MeasuredClaim(ns, culprit, spell.basis, spell.exact, subject=STARVED, sure_ns=sure_ns)
+        yield spell.claim(process_culprit(spell.process), counts, STARVED)
 
 
 CAUSE = Cause(

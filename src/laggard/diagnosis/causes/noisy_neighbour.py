@@ -8,7 +8,6 @@ import numpy as np
 from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.causes import cold_start, grammar_compile
-from laggard.diagnosis.model.ledger import MeasuredClaim
 from laggard.diagnosis.model.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
@@ -25,7 +24,7 @@ def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
             culprit["rank"] = rank  # Where it ran.
         counts = warm | (spell.rival not in own)
         counts &= ~grammar_compile.explains(timeline, spell)
-        yield MeasuredClaim(spell.ns * counts, culprit, spell.basis, spell.exact, sure_ns=spell.sure_ns * counts)
+        yield spell.claim(culprit, counts)
 
 
 def _on_gpus(timeline: Timeline) -> Iterator[Claim]:

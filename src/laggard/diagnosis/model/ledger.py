@@ -34,6 +34,7 @@ class MeasuredClaim(Claim):
     """However long it lasts, it is no step's cost. Unless it is exact, it was measured to within a few ticks."""
 
     sure_ns: Array = field(kw_only=True)  # What the steps are known to have lost, to it and to claims that share it.
+    stretches: bool = False  # It draws out all that a step does. What it added to another fault's time is that fault's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +177,11 @@ class Ledger:
         cost, left = self.cost, self.timeline.duration.copy()
         for cause, claim in claims:
             if claim.exact:
-                granted = np.clip(left - cost.expected * cost.fastest, 0, claim.ns)
+                most = claim.ns
+                if isinstance(claim, MeasuredClaim) and claim.stretches:
+                    rest = np.maximum(self.timeline.duration - claim.sure_ns, 1)
+                    most = most * np.minimum(1, cost.expected * np.exp(cost.model.noise) / rest)
+                granted = np.clip(left - cost.expected * cost.fastest, 0, most)
             else:
                 over, most = np.maximum(left - cost.expected, 0), claim.ns
                 if isinstance(claim, MeasuredClaim):

@@ -8,10 +8,11 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, rolling_median, stretches
 from laggard.diagnosis.evidence import Samples
+from laggard.diagnosis.model.ledger import MeasuredClaim
 from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.engines import FRONT_END, SCHEDULER, rank_of
-from laggard.records.verdicts import Basis
+from laggard.records.verdicts import Basis, Culprit
 
 # Shares of the time spent in the run queue. Two sound workers that share two cores with the scheduler and the front
 # end waited for up to 0.31 of three samples, and 0.23 of LASTING_SAMPLES.
@@ -38,6 +39,11 @@ class Spell(NamedTuple):
     sure_ns: Array  # The wait that fell in the process's own part of the tick.
     basis: Basis
     exact: bool = False  # Each step timed it. `sure_ns` is then the loss to all rivals.
+
+    def claim(self, culprit: Culprit, counts: Array, subject: str = "") -> MeasuredClaim:
+        """For the ticks that count."""
+        ns, sure_ns, exact = self.ns * counts, self.sure_ns * counts, self.exact
+        return MeasuredClaim(ns, culprit, self.basis, exact, subject=subject, sure_ns=sure_ns, stretches=exact)
 
 
 def smoothed(losses: Array) -> Array:
