@@ -207,7 +207,7 @@ def test_a_blocked_head_and_the_holder_are_named(stopped_by, basis, seed):
     charge = verdict["causes"][0]
     assert (charge["cause"], charge["basis"], charge["subject"]) == ("kv_full", basis, "head")
     assert culprit_name(charge["culprits"][0]) == "holder"
-    assert "which did not fit, was head" in verdict["story"]
+    assert "head was first in the queue and did not fit" in verdict["story"]
 
 
 def test_what_the_scheduler_says_outranks_the_counts():

@@ -21,7 +21,7 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 LOOK_EVERY_S = 0.5
 MAX_CPU_SHARE = 0.02  # Of the agent's own time, however many processes the host has.
-BUSY = 0.1  # Of a core.
+BUSY = 0.03  # Of a core. Many rivals that share one core each get little of it.
 MAX_BUSY, MAX_THREADS = 16, 256
 
 

@@ -67,8 +67,12 @@ def is_sole(culprits: list[NamedCulprit], cause_share: float) -> bool:
 
 
 def has_exact_shares(culprits: list[NamedCulprit]) -> bool:
-    """A verdict names only its largest culprits, so a tenant's share is a lower bound."""
-    return all(each["kind"] != "tenants" for each in culprits)
+    """A verdict names only its largest culprits, so a tenant's share is a lower bound.
+
+    A request and the process that worked for it stand for the same time, so their shares do not add up either.
+    """
+    kinds = {each["kind"] for each in culprits}
+    return "tenants" not in kinds and not {"requests", "processes"} <= kinds
 
 
 def named_culprits(culprits: list[NamedCulprit], cause_share: float, styled: Callable[[str], str] = str) -> str:

@@ -86,10 +86,10 @@ def _culprits(loss: Loss) -> list[Culprit]:
 CAUSE = Cause(
     name="grammar_compile",
     look=Look(WARMING_UP, 2),
-    title="the compiling of a grammar",
+    title="grammar compilation",
     story="It lost {time} while the engine compiled the grammar of {who}",
-    advice="Reuse a few schemas and send each once at start-up. Flatten deep ones and drop their patterns and bounds, "
-    "or try another {grammar_backend}.",
+    advice="Reuse a few schemas and send each once at start-up. Flatten deeply nested schemas and drop their "
+    "patterns and bounds, or try another {grammar_backend}.",
     about="the schema's hash was {subject}",
     own_wait=GRAMMAR,
     holds=_holds,

@@ -7,8 +7,8 @@ from laggard.records.rows import REMOTE_KV
 CAUSE = Cause(
     name="kv_transfer",
     look=Look(ROOM, 5),
-    title="a transfer of KV",
-    story="It waited {time} for a connector to fetch its KV",
+    title="a KV cache transfer",
+    story="It waited {time} for a connector to fetch its KV cache",
     advice="Check the link to the prefill replica or the KV store, and that the connector uses RDMA. "
     "Warm up each pair of replicas.",
     acts_on="admission",

@@ -93,11 +93,12 @@ CAUSE = Cause(
     variants={
         INTERVAL: Words(
             "The stream interval held its output back, which delayed {delays}",
-            "Lower {stream_interval}, and the stream_interval that clients ask for.",
+            "Lower the stream_interval that clients ask for, and {stream_interval} if it is above 1.",
         ),
         PARSER: Words(
             "A parser held its output back, which delayed {delays}",
-            "Choose a parser of tool calls or reasoning that streams, or have the model name the tool first.",
+            "Choose a parser of tool calls or reasoning that streams, or prompt the model to write the tool's name "
+            "before its arguments.",
         ),
     },
     finds=_finds,

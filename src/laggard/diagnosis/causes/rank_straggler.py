@@ -58,7 +58,7 @@ CAUSE = Cause(
     title="a slow rank",
     story="It lost {time} while the other ranks waited for {who}",
     advice="Drain this replica and check that rank's GPU, cores and memory placement ({numa_binding}). "
-    "With experts, it may have more of the load ({expert_balancing}).",
+    "In an MoE model, its experts may get more tokens ({expert_balancing}).",
     acts_on="ranks",
     holds=_holds,
 )

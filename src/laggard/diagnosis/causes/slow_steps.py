@@ -16,8 +16,10 @@ CAUSE = Cause(
     name="slow_steps",
     look=Look(DEVICES, 5),
     title="steps that became slower",
-    story="It lost {time} because steps have been {subject}, for no reason that was recorded",
-    advice="Find what changed on that replica's host or GPUs at that time, and drain or restart it if it stays slow.",
+    story="It lost {time} to steps that became slower for no recorded reason",
+    about="steps have been {subject}",
+    advice="Find what changed on that replica's host or GPUs when the steps slowed, "
+    "and drain or restart it if it stays slow.",
     # The slowdown is measured. That no unrecorded kind of work lies behind it is not.
     holds=lambda timeline: [SlowdownClaim(timeline.duration, {"replica": timeline.evidence.replica}, "inferred")],
     subject=_since,

@@ -134,7 +134,7 @@ def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) 
     if engine is None and "--" in filled:
         filled += f" The flags are {DEFAULT_ENGINE.title}'s."
     if cause.about and subject:
-        filled += f" For most of that time, {cause.about.format(subject=subject)}."
+        filled += f" Note: {cause.about.format(subject=subject)}."
     return filled
 
 
