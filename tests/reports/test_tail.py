@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.diagnosis import diagnose
-from laggard.records.rows import AgentStatus, Process
+from laggard.records.rows import AgentStatus, Process, Verdict
 from laggard.records.summary import TimeRange
 from laggard.reports.figures import quantiles
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from laggard.reports.tail.blame import advice_for
+from laggard.reports.tail.metric import metrics_of, p99_without
 from tests.diagnosis.test_causes import CASES, STOPPED, pause, run
 
 
@@ -22,6 +23,15 @@ def report_of(records):
 def test_a_weighted_quantile_is_numpys_of_the_repeated_values(pairs, level):
     values, weights = np.array(pairs).T
     assert quantiles(values, [level], weights) == pytest.approx([np.quantile(np.repeat(values, weights), level)])
+
+
+def test_a_small_fault_that_hit_nearly_everyone_is_not_credited_with_the_queue():
+    def verdict(number, stalled_ms, queued_ms):
+        parts = ["host_stall", "queueing"], [stalled_ms, queued_ms], [0, 0], [0, 0]
+        return Verdict(f"r{number}", number, 1, 100 + stalled_ms + queued_ms, 100, *parts)
+
+    verdicts = [verdict(n, 0, 0) for n in range(10)] + [verdict(n, 100, 800) for n in range(10, 100)]
+    assert p99_without("host_stall", metrics_of(verdicts, np.ones(100), {})) == {"e2e": 900}
 
 
 def test_a_burst_gets_its_tenant_and_the_flag_with_its_value():

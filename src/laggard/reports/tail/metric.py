@@ -19,6 +19,7 @@ SAME_MS = 1e-6  # The clock's own step.
 NOISE_Z = 3  # A sample of verdicts may fall short by this many standard errors with none missing.
 # The share of its latency from which a request counts as hit. Some load is always there, so that takes more.
 HIT_FROM = {"fault": 0.05, "load": 0.25}
+MIN_SPARED = 0.25  # Of the requests.
 MAX_DOUBT = 0.1  # How far the requests without a verdict may be able to move an estimate.
 
 
@@ -170,7 +171,9 @@ def _without(name: str, metric: Metric, hit: Array) -> Array:
     load = all_load - metric.parts[name] if BY_NAME[name].follows == "load" else all_load
     spared = ~hit & ~np.isnan(own)
     usual = load
-    if (own_ms := np.sum((own * metric.weights)[spared])) > 0:
+    # A fault that is nearly always there spares only the quietest moments, which do not show the usual load.
+    shows_usual = BY_NAME[name].follows == "load" or np.average(spared, weights=metric.weights) >= MIN_SPARED
+    if shows_usual and (own_ms := np.sum((own * metric.weights)[spared])) > 0:
         usual = np.where(hit, np.minimum(load, own * np.sum((load * metric.weights)[spared]) / own_ms), load)
     # Steps vary, so some of each is unexplained; with less time in steps there is less of that.
     shrink = np.nan_to_num((own + usual) / np.maximum(own + all_load, 1e-9))
