@@ -49,7 +49,8 @@ def test_the_base_install_records_and_names_the_extra_for_the_rest(bare):
     ):
         done = subprocess.run([bare / "bin/laggard", command], capture_output=True, text=True, cwd=bare)
         [line] = done.stderr.splitlines()
-        assert (done.returncode, f"pip install '.[{extra}]'" in line) == (2, True)
+        assert done.returncode == 2
+        assert f"pip install '.[{extra}]'" in line
 
 
 def test_the_wheel_runs_the_demo(bare, tmp_path):

@@ -205,4 +205,5 @@ def test_a_store_that_refuses_the_login_is_named_without_it(tmp_path):
             collector.terminate()
             said += collector.stderr.read()
     assert markers.holds(server.requests[0].head, SECRET)
-    assert (str(server.port) in said, SECRET in said) == (True, False)
+    assert str(server.port) in said
+    assert SECRET not in said

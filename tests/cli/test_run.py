@@ -103,7 +103,8 @@ def test_killing_laggard_leaves_the_engine_and_no_part(tmp_path):
 
 def test_a_missing_engine_exits_as_a_shell_would(cli):
     done = cli("run", "--", "no-such-engine")
-    assert (done.code, "no such command" in done.err) == (127, True)
+    assert done.code == 127
+    assert "no such command" in done.err
 
 
 def test_a_second_run_borrows_the_first_ones_agent_and_takes_over_when_it_goes(tmp_path):

@@ -79,7 +79,8 @@ def test_the_server_refuses_a_planted_fault(kubectl, example, fault, answer):
     pod = as_pod(example["Deployment", "vllm"])
     pod["spec"]["initContainers"][1].update(fault)
     done = dry_run(kubectl, [pod])
-    assert (done.returncode, answer in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert answer in done.stderr
 
 
 def test_a_guaranteed_pod_stays_one_and_claims_one_gpu(kubectl, example):

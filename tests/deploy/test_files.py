@@ -80,7 +80,8 @@ def test_the_sidecar_knows_its_pod_and_meets_the_engine_on_the_shared_volume(set
 
 
 def test_nothing_added_to_the_pod_can_hold_the_engine_back():
-    assert (SIDECAR["restartPolicy"], "restartPolicy" in HAND_OVER) == ("Always", False)
+    assert SIDECAR["restartPolicy"] == "Always"
+    assert "restartPolicy" not in HAND_OVER
     for container in POD["initContainers"]:
         assert not container.keys() & {"readinessProbe", "startupProbe", "livenessProbe", "lifecycle", "envFrom"}
         assert not re.search("secretKeyRef|configMapKeyRef", json.dumps(container))
@@ -100,7 +101,8 @@ def test_the_engines_pod_gets_the_write_token_alone():
 @pytest.mark.parametrize("script", ["exit 2", "kill -SEGV $$"])
 def test_a_failed_hand_over_lets_the_pod_start(tmp_path, script):
     done = subprocess.run(HAND_OVER["command"], env=fake_laggard(tmp_path, script), capture_output=True, cwd=tmp_path)
-    assert (done.returncode, b"without Laggard" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert b"without Laggard" in done.stdout
 
 
 def test_the_sidecar_outlives_a_crashed_agent_and_waits_for_its_last_flush(tmp_path):

@@ -67,7 +67,8 @@ def test_a_copy_cut_short_is_not_loaded_and_the_next_mends_it(cli, tmp_path, mon
     with monkeypatch.context() as patch:
         patch.setattr(run.Path, "write_bytes", until_full)
         failed = cli("recorder", tmp_path)
-    assert (failed.code, "No space" in failed.err, plugins(tmp_path)) == (2, True, [])
+    assert (failed.code, plugins(tmp_path)) == (2, [])
+    assert "No space" in failed.err
     assert cli("recorder", tmp_path).code == 0
     assert plugins(tmp_path)[0] == "laggard"
 
@@ -76,5 +77,6 @@ def test_somebody_elses_laggard_is_never_removed(cli, tmp_path):
     (tmp_path / "laggard").mkdir()
     (tmp_path / "laggard/work.py").write_text("mine")
     done = cli("recorder", tmp_path)
-    assert (done.code, "give a new or empty folder" in done.err) == (2, True)
+    assert done.code == 2
+    assert "give a new or empty folder" in done.err
     assert [path.name for path in tmp_path.rglob("*")] == ["laggard", "work.py"]

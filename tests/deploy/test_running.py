@@ -125,7 +125,8 @@ def test_an_image_holds_its_own_extra_at_the_locked_versions(images):
 )
 def test_an_image_says_what_it_lacks_and_does_not_listen(images, site, part, env, lacks):
     container = site.start(part, images[part], images[part].entrypoint + images[part].cmd, env=env, mounts=[])
-    assert (container.process.wait(120), lacks in container.log) == (2, True), container.log
+    assert container.process.wait(120) == 2, container.log
+    assert lacks in container.log
 
 
 def test_the_compose_services_store_a_request_and_ask_for_a_login(images, site, tmp_path):

@@ -24,7 +24,12 @@ class _Compile(Claim):
 
 
 def _options(request: Request) -> set[str]:
-    return {*request.sampling, *["n"] * ((request.n or 1) > 1), *["adapter"] * bool(request.adapter)}
+    options = set(request.sampling)
+    if (request.n or 1) > 1:
+        options.add("n")
+    if request.adapter:
+        options.add("adapter")
+    return options
 
 
 def _first_to_need_it(timeline: Timeline, tick: int) -> Request | None:

@@ -93,7 +93,7 @@ CAUSE = Cause(
     variants={
         INTERVAL: Words(
             "The stream interval held its output back, which delayed {delays}",
-            "Lower the stream_interval that clients ask for, and {stream_interval} if it is above 1.",
+            "Lower {stream_interval} if it is above 1, and the stream_interval that clients ask for.",
         ),
         PARSER: Words(
             "A parser held its output back, which delayed {delays}",
