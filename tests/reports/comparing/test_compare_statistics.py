@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from benchmarks.compare import bursty, timings, verdicts
@@ -149,6 +149,7 @@ def test_requests_that_did_not_complete_outweigh_the_faster_rest(random, outcome
 
 
 @given(st.lists(st.floats(0, 1e6) | st.sampled_from([0.0, 5.0]), min_size=1, max_size=80))
+@example([1e-300] * 21 + [5.0] * 19)
 def test_a_side_against_itself_has_not_changed(ms):
     assert compare(timings(e2e=np.array(ms)), timings(e2e=np.array(ms)))["verdict"] == "inconclusive"
 

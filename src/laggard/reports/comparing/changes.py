@@ -70,7 +70,8 @@ def _judged(metric: str, name: str, pair: list[Spread], z: float, counts: tuple[
         verdict = "unchanged"
     elif not verdict:
         # An interval narrows with the root of the count. Twice that count leaves room for the figures to move.
-        times = 2 * ((high - low) / 2 / (max(abs(moved), trivial) or high - low)) ** 2
+        too_wide = (high - low) / 2 / (max(abs(moved), trivial) or high - low)
+        times = 2 * min(too_wide, 1e6) ** 2  # A percentile near 0 would overflow.
         verdict, needed = "inconclusive", _rounded_up(max(times, 2) * 2 / (1 / counts[0] + 1 / counts[1]))
     return {
         "metric": metric,
