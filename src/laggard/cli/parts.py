@@ -61,7 +61,7 @@ def agent(args: argparse.Namespace) -> int:
 
 
 def collector(args: argparse.Namespace) -> int:
-    # Before NumPy loads. Its threads spin, and the matrices are small.
+    # Before NumPy loads, here or in a judge. Its threads spin, and the matrices are small.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     settings, stop = _prepare("collector", args), stop_on_signals()
     from laggard.collector.service import run_collector

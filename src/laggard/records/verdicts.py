@@ -91,7 +91,8 @@ def set_charges(verdict: Verdict, charges: list[Charge]) -> Verdict:
 
 
 def _unless_empty(values: Iterable[Any]) -> list[Any]:
-    return listed if any(listed := list(values)) else []
+    listed = list(values)
+    return listed if any(listed) else []
 
 
 def charges_of(verdict: Verdict) -> list[Charge]:

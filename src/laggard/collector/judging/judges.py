@@ -62,7 +62,6 @@ def _then_tidy(work: Callable[[Job], Result], job: Job) -> Result:
 
 def _begin() -> None:
     os.nice(NICENESS)
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin, and the matrices are small.
     gc.set_threshold(1_000_000)  # A job makes many objects and few cycles.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The collector ends it.
     threading.Thread(target=_end_with_the_collector, daemon=True).start()
