@@ -216,8 +216,9 @@ def test_one_sampled_collective_names_the_rank_by_inference():
 
 def test_a_newcomer_on_the_gpu_is_a_neighbour_by_inference():
     records = run(slowed(2), gpus=gpu_samples(1, SPELL, [0], pids=[7, 99]))
-    _, charge = max(charges(records, "noisy_neighbour"), key=lambda pair: pair[1]["ms"])
+    verdict, charge = max(charges(records, "noisy_neighbour"), key=lambda pair: pair[1]["ms"])
     assert (charge["basis"], charge["culprits"][0]["process"]) == ("inferred", "pid 99")
+    assert "shared its GPU" in verdict["story"]
 
 
 def test_the_last_stage_of_a_pipeline_is_not_a_straggler():

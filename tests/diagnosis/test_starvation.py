@@ -80,6 +80,7 @@ def test_the_engines_own_process_is_named_if_its_work_rose_then(other, its_host,
     records.processes += [Process(ns(0), "worker0", host="a"), Process(ns(0), other[0].process, host=its_host)]
     _, charge = worst(records, "noisy_neighbour" if named else "host_stall")
     assert (charge["culprits"][0]["process"], charge["basis"]) == (named or ("worker0", "measured"))
+    assert charge["subject"] == ("own process" if named else "starved")
 
 
 def test_one_rival_after_another_each_get_their_time():

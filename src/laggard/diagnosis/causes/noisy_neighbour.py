@@ -6,13 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve
-from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.cause import Cause, Claim, Words
 from laggard.diagnosis.causes import cold_start, grammar_compile
 from laggard.diagnosis.model.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
 from laggard.records.engines import rank_of
 from laggard.records.verdicts import Culprit
+
+OWN_PROCESS, GPU = "own process", "gpu"
 
 
 def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
@@ -24,7 +26,7 @@ def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
             culprit["rank"] = rank  # Where it ran.
         counts = warm | (spell.rival not in own)
         counts &= ~grammar_compile.explains(timeline, spell)
-        yield spell.claim(culprit, counts)
+        yield spell.claim(culprit, counts, OWN_PROCESS if spell.rival in own else "")
 
 
 def _on_gpus(timeline: Timeline) -> Iterator[Claim]:
@@ -40,15 +42,24 @@ def _on_gpus(timeline: Timeline) -> Iterator[Claim]:
         for pid in [pid for pid, count in visits.most_common() if count < len(strangers)][:MAX_RIVALS]:
             losses = np.diff(samples.times) * [pid in pids for pids in strangers[1:]]
             present = timeline.within(Curve.of_losses(samples.times, losses))
-            yield Claim(present, {"process": f"pid {pid}", "gpu": uuid}, "inferred")
+            yield Claim(present, {"process": f"pid {pid}", "gpu": uuid}, "inferred", subject=GPU)
 
 
 CAUSE = Cause(
     name="noisy_neighbour",
     look=Look(HOST, 3),
     title="another process on the same hardware",
-    story="It lost {time} waiting for a CPU or GPU that {who} was using",
-    advice="Move that process away, or give the engine its own cores and its own GPU or MIG slice. If it is Laggard "
-    "or the engine's own api, engine or worker process, the host needs more cores, or the workers need their own.",
+    story="It lost {time} waiting for a CPU that {who} was using",
+    advice="Move that process to other cores or another host, or give the engine cores of its own.",
+    variants={
+        OWN_PROCESS: Words(
+            "It lost {time} waiting for a CPU that the engine's own process {who} was using",
+            "The engine's processes take the CPU from each other. Give it more cores, or bind each worker to its own.",
+        ),
+        GPU: Words(
+            "It lost {time} while {who} shared its GPU",
+            "Move that process to another GPU, or give the engine a MIG slice of its own.",
+        ),
+    },
     holds=lambda timeline: [*_on_cpus(timeline), *_on_gpus(timeline)],
 )
