@@ -58,3 +58,7 @@ lock: .venv/.dev
 .venv-engine/.ready: tests/engine/install.sh
 	PYTHON=$(PYTHON) bash tests/engine/install.sh .venv-engine
 	@touch $@
+
+.venv-sglang/.ready: tests/engine/install_sglang.sh tests/engine/sglang-requirements.txt tests/engine/sglang_on_cpu.py
+	PYTHON=$(PYTHON) bash tests/engine/install_sglang.sh .venv-sglang
+	@touch $@

@@ -47,6 +47,11 @@ SETTINGS = {
     "max_logprobs": "the limit on a request's logprobs",
     "max_n": "the limit on a request's sequences",
     "grammar_backend": "the backend for structured output",
+    "kv_tokens": "the number of tokens in the KV cache",
+    "mixed_steps": "decoding in the steps that read prompts",  # It has a value only where that can be off.
+    "decode_interval": "the number of decode steps between two prefill steps",
+    "admission_caution": "the cache that is reserved for running requests' output",
+    "no_overlap": "running one step at a time",
 }
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -108,7 +113,45 @@ VLLM = Engine(
     },
     oldest="0.17.0",
 )
-ENGINES = {"vllm": VLLM}  # By `Process.engine`, in lower case.
+SGLANG = Engine(
+    "SGLang",
+    {
+        "slots": ("--max-running-requests", "--max-running-requests-cap"),
+        "token_budget": ("--chunked-prefill-size", "--max-prefill-tokens"),
+        "prefill_chunk": ("--chunked-prefill-size",),
+        "mixed_steps": ("--enable-mixed-chunk",),
+        "decode_interval": ("--prefill-decode-interval",),
+        "no_overlap": ("--disable-overlap-schedule",),
+        "admission_caution": ("--schedule-conservativeness",),
+        "max_length": ("--context-length",),
+        "eager": ("--disable-decode-cuda-graph",),
+        "graph_tokens": ("--cuda-graph-max-bs-decode",),
+        "kv_block": ("--page-size",),
+        "kv_tokens": ("--max-total-tokens",),
+        "kv_memory": ("--mem-fraction-static",),
+        "kv_offload": ("--enable-hierarchical-cache",),
+        "kv_connector": ("--disaggregation-mode",),
+        "weight_offload": ("--cpu-offload-gb",),
+        "stage_width": ("--tensor-parallel-size",),
+        "stages": ("--pipeline-parallel-size",),
+        "groups": ("--data-parallel-size",),
+        "front_ends": ("--tokenizer-worker-num",),
+        "draft_tokens": ("--speculative-num-draft-tokens",),
+        "numa_binding": ("--numa-node",),
+        "expert_balancing": ("--enable-eplb",),
+        "gc_log": ("SGLANG_LOG_GC=1",),
+        "compile_cache": ("SGLANG_CACHE_DIR",),
+        "adapters": ("--max-device-loras",),
+        "cached_adapters": ("--max-host-loras",),
+        "stream_interval": ("--stream-interval",),
+        "tool_parser": ("--tool-call-parser",),
+        "reasoning_parser": ("--reasoning-parser",),
+        "multimodal": ("--enable-multimodal",),
+        "grammar_backend": ("--grammar-backend",),
+    },
+    oldest="1.0.1",
+)
+ENGINES = {"vllm": VLLM, "sglang": SGLANG}  # By `Process.engine`, in lower case.
 DEFAULT_ENGINE = VLLM  # Its flags stand in for those of an engine that has no table.
 
 
