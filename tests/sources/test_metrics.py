@@ -26,11 +26,11 @@ ENGINES = {
         vllm:num_preemptions_created{engine="0"} 1.7e+09
         vllm:prefix_cache_hits_total{engine="0"} 1e+03
         vllm:prefix_cache_queries_total{engine="0"} 4000.0""",
-        Gauge(1, "", 6, 5, 0.75, 2, 1000, 4000),
+        Gauge(1, "", 6, 5, 0.75, 2, 1000, 4000, engine="vllm"),
     ),
     "old vLLM": (
         "vllm:gpu_cache_usage_perc 0.5\r\nvllm:gpu_prefix_cache_hit_rate 0.125\r\n",
-        Gauge(1, kv_usage=0.5),
+        Gauge(1, kv_usage=0.5, engine="vllm"),
     ),
     "SGLang, where ranks repeat each other": (
         """sglang:num_running_reqs{dp_rank="0",tp_rank="0"} 4
@@ -42,7 +42,7 @@ ENGINES = {
         sglang:prompt_tokens_total 70
         sglang:cache_hit_rate 0.25
         sglang:num_retracted_requests_total 7""",
-        Gauge(1, "", 5, 3, 0.5, 7),
+        Gauge(1, "", 5, 3, 0.5, 7, engine="sglang"),
     ),
     "TensorRT-LLM": (
         """trtllm_num_requests_running 8
@@ -50,7 +50,7 @@ ENGINES = {
         trtllm_kv_cache_utilization 0.5
         trtllm_prompt_cached_tokens_total 10
         trtllm_prompt_tokens_total 30""",
-        Gauge(1, "", 8, 4, 0.5, None, 10, 30),
+        Gauge(1, "", 8, 4, 0.5, None, 10, 30, engine="tensorrt-llm"),
     ),
     "Triton with TensorRT-LLM": (
         """nv_trt_llm_request_metrics{request_type="max"} 512
@@ -58,14 +58,17 @@ ENGINES = {
         nv_trt_llm_request_metrics{request_type="waiting"} 9
         nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="used"} 1
         nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="fraction"} 0.5""",
-        Gauge(1, "", 6, 9, 0.5),
+        Gauge(1, "", 6, 9, 0.5, engine="triton"),
     ),
     "Triton": (
         'nv_inference_pending_request_count{model="a"} 1\nnv_inference_pending_request_count{model="b"} 2',
-        Gauge(1, waiting=3),
+        Gauge(1, waiting=3, engine="triton"),
     ),
-    "TGI": ("tgi_queue_size 2\ntgi_batch_current_size 16", Gauge(1, "", 16, 2)),
-    "llama.cpp": ("llamacpp:requests_processing 1\nllamacpp:requests_deferred 0", Gauge(1, "", 1, 0)),
+    "TGI": ("tgi_queue_size 2\ntgi_batch_current_size 16", Gauge(1, "", 16, 2, engine="tgi")),
+    "llama.cpp": (
+        "llamacpp:requests_processing 1\nllamacpp:requests_deferred 0",
+        Gauge(1, "", 1, 0, engine="llama.cpp"),
+    ),
 }
 
 
@@ -89,7 +92,7 @@ def test_each_engine_is_known_by_its_page(engine):
 @pytest.mark.parametrize("value", ["NaN", "-1", "+Inf", "1e300", "9" * 400])
 def test_a_sum_with_an_unsound_part_is_not_measured(value):
     text = f'tgi_queue_size{{m="a"}} 1\ntgi_queue_size{{m="b"}} {value}\nsglang:token_usage {value}\n'
-    assert read_page(text + "tgi_batch_current_size 2", 1).gauge == Gauge(1, running=2)
+    assert read_page(text + "tgi_batch_current_size 2", 1).gauge == Gauge(1, running=2, engine="tgi")
 
 
 @pytest.mark.parametrize(
@@ -170,10 +173,12 @@ def test_real_scrapes(shared):
     def page(name):
         return read_page((shared / name).read_text(), 1)
 
-    assert page("public/metrics/vllm-minimax-m2.5.prom").gauge == Gauge(1, "", 0, 0, 0, 0, 0, 0)
-    assert page("public/metrics/vllm-v0-llama8b.prom").gauge == Gauge(1, "", 3, 5, 0.0026235242675994863, 0)
-    assert page("recordings/wire/metrics.txt").gauge == Gauge(1, "", 0, 0, 0, 0, 0, 2791)
-    assert page("recordings/wire/llama_metrics.txt").gauge == Gauge(1, "", 0, 0)
+    assert page("public/metrics/vllm-minimax-m2.5.prom").gauge == Gauge(1, "", 0, 0, 0, 0, 0, 0, "vllm")
+    assert page("public/metrics/vllm-v0-llama8b.prom").gauge == Gauge(
+        1, "", 3, 5, 0.0026235242675994863, 0, engine="vllm"
+    )
+    assert page("recordings/wire/metrics.txt").gauge == Gauge(1, "", 0, 0, 0, 0, 0, 2791, "vllm")
+    assert page("recordings/wire/llama_metrics.txt").gauge == Gauge(1, "", 0, 0, engine="llama.cpp")
     gauge, gpus, last_xids = page("public/dcgm/gb200x4.prom")
     assert (gauge, [gpu.index for gpu in gpus], set(last_xids.values())) == (None, [0, 1, 2, 3], {0})
     first = gpus[0]

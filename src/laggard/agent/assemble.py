@@ -191,7 +191,7 @@ def _from_front_end(opened: wire.Opened, ended: wire.Ended | None, now_ns: int, 
         row.request_bytes, row.output_tokens = ended.request_bytes, ended.output_tokens
         row.cached_tokens, row.max_tokens = ended.cached_tokens, ended.max_tokens
         row.attempts, row.attempt_ns, row.failed_upstream = ended.attempts, ended.attempt_ns, ended.failed_upstream
-        row.client_wait_ns = ended.client_wait_ns
+        row.client_wait_ns, row.engine = ended.client_wait_ns, ended.engine
         if parent := _TRACEPARENT.match(ended.traceparent.strip().lower()):
             row.trace_id, row.parent_span_id = parent.groups()
     return row

@@ -12,7 +12,7 @@ from laggard.diagnosis.arrays import Array, Curve, floats
 from laggard.diagnosis.failures import Failures
 from laggard.records.engines import WORKER, EngineSettings, rank_of
 from laggard.records.groups import grouped
-from laggard.records.rows import OF_PROCESSES, Gauge, GpuSample, HostSample, Records, Request, Step, Wait
+from laggard.records.rows import OF_PROCESSES, Gauge, GpuSample, HostSample, Process, Records, Request, Step, Wait
 from laggard.records.verdicts import Culprit
 
 SEAM_NS = 1_000_000  # The rows of one wait are converted to the wall clock one by one.
@@ -68,6 +68,12 @@ class Evidence:
         # A finished row replaces the snapshots of it that were taken while it ran.
         latest = {(each.id, each.start_ns): each for each in (*records.running, *records.requests, *judged)}
         self.requests = sorted(latest.values(), key=lambda request: request.start_ns)
+
+    @cached_property
+    def engine(self) -> str:
+        """The latest name for it, from the rows that know best."""
+        rows: list[Gauge | Request | Process] = [*self.records.gauges, *self.requests, *self.records.processes]
+        return next((row.engine for row in reversed(rows) if row.engine), "")
 
     def times(self, values: Iterable[int | None]) -> Array:
         return floats(None if t_ns is None else t_ns - self.origin_ns for t_ns in values)

@@ -68,6 +68,7 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
         from_steps=accountant.has_steps,
         concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
         gpu_memory_bytes=front_end.evidence.gpu_memory(request.gpus, accountant.entered),
+        engine=request.engine or front_end.evidence.engine,
         failed_causes=sorted(front_end.evidence.failures.names | accountant.failures.names),
     )
     return set_charges(verdict, charges)

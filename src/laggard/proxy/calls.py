@@ -10,7 +10,7 @@ from typing import Concatenate, Literal, NamedTuple, ParamSpec
 
 from cachetools import FIFOCache
 
-from laggard.proxy.dialects import Answer, text
+from laggard.proxy.dialects import ENGINES_BY_SERVER, Answer, text
 from laggard.proxy.messages import RequestHead, ResponseHead
 from laggard.proxy.readers import MAX_HELD_BYTES, Allowance, JsonResponseReader, RequestReader, StreamReader
 from laggard.records import wire
@@ -122,6 +122,7 @@ class Timer:
 
     def answered(self, head: ResponseHead) -> None:
         self.status, self._fallback_id = head.status, head.text(b"x-request-id") or self._fallback_id
+        self._answer.engine = ENGINES_BY_SERVER.get(head.text(b"server"), "")
         self._choose_reader(head)
 
     @_guarded
@@ -221,6 +222,7 @@ class Timer:
             attempt_ns=self._start_ns if attempts else None,
             failed_upstream=self._calls.upstream if attempts else "",
             client_wait_ns=self._client_waited_ns,
+            engine=answer.engine,
         )
 
     def _link_attempts(self, outcome: Outcome, end_ns: int) -> tuple[int, int | None]:

@@ -14,6 +14,7 @@ _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed"
 _ANTHROPIC_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _USAGE = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", *_ANTHROPIC_CACHE)
 _LLAMA_TIMINGS = ("prompt_n", "cache_n", "predicted_n")
+ENGINES_BY_SERVER = {"llama.cpp": "llama.cpp"}  # By the header. The others name only their HTTP library there.
 
 
 class RequestFields(msgspec.Struct):
@@ -41,6 +42,7 @@ class Said(msgspec.Struct):
     delta: Any = None
     usage: Any = None
     timings: Any = None
+    system_fingerprint: Any = None
     error: Any = None
     object: Any = None
     status: Any = None
@@ -54,7 +56,7 @@ class Answer:
     """What is known of a response so far."""
 
     def __init__(self) -> None:
-        self.id = self.model = self.finish_reason = ""
+        self.id = self.model = self.finish_reason = self.engine = ""
         self.errored = self.terminated = self.recognised = False
         self._choice_finished: dict[int | None, bool] = {}
         self._counts: dict[str, int] = {}
@@ -101,6 +103,8 @@ class Answer:
         self.id, self.model = self.id or text(said.id), self.model or text(said.model)
         if said.error or "error" in (said.type, said.object) or said.status == "failed":
             self.errored = True
+        if text(said.system_fingerprint).startswith("vllm-"):
+            self.engine = "vllm"
         if said.usage or said.timings:
             self._take_usage(said)
         if said.stop_reason:
@@ -110,6 +114,8 @@ class Answer:
 
     def _take_usage(self, said: Said) -> None:
         usage, timings = _table(said.usage), _table(said.timings)
+        if "predicted_n" in timings:  # A gateway in between replaces the Server header, and passes this on.
+            self.engine = "llama.cpp"
         details = _table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
         for table, names in ((usage, _USAGE), (timings, _LLAMA_TIMINGS), (details, ("cached_tokens",))):
             self._counts |= {name: count for name in names if (count := _count(table.get(name))) is not None}
@@ -121,6 +127,7 @@ class Answer:
             index, reason = _count(choice.get("index")), choice.get("finish_reason")
             if reason:
                 self._finished(reason)
+                self.engine = "sglang" if "matched_stop" in choice else self.engine
             if (index or 0) < MAX_CHOICES and not self._choice_finished.get(index):
                 self._choice_finished[index] = bool(reason)
         return output

@@ -90,6 +90,7 @@ class Request:
     # Steps that gave it tokens before the first chunk, and within that gap. One speculative step gives several.
     first_chunk_steps: int | None = None
     max_gap_steps: int | None = None
+    engine: str = ""  # What served it, where its spans, its response or its file show that. As in `Process`.
 
     @property
     def sequences(self) -> list[str]:
@@ -214,6 +215,7 @@ class Gauge:
     preemptions_total: int | None = None
     prefix_hits_total: int | None = None
     prefix_queries_total: int | None = None
+    engine: str = ""  # Whose names the page has.
 
 
 @dataclass(slots=True)
@@ -375,6 +377,7 @@ class Verdict:
     concurrency: float | None = None  # Requests in the engine, on average, while it was there.
     gpu_memory_bytes: int | None = None
     failed_causes: list[str] = field(default_factory=list)  # Their code raised, so their time is unexplained.
+    engine: str = ""  # As far as its own row or its replica's rows tell.
 
 
 @dataclass(slots=True)

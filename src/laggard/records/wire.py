@@ -87,6 +87,7 @@ class Ended(NamedTuple):
     attempt_ns: int | None = None
     failed_upstream: str = ""
     client_wait_ns: int | None = None  # Only a proxy measures it.
+    engine: str = ""  # What a proxy could tell from the response.
 
 
 class Queued(NamedTuple):

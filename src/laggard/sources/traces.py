@@ -25,9 +25,12 @@ class _Split:
 def read_trace(spans: list[Span], rules: FlowRules, closed: bool = True) -> Records:
     """Its `requests`, one for each observer of a call and not yet joined; if it is `closed`, its `flows` too."""
     split = _split(spans)
-    served = [request for engine, tree in split.trees if (request := engine.read(tree))]
-    for request in served:
-        drop_impossible_marks(request)
+    served = []
+    for engine, tree in split.trees:
+        if request := engine.read(tree):
+            request.engine = engine.name
+            drop_impossible_marks(request)
+            served.append(request)
     seen = read_app(split.rest, served, rules, closed) if split.rest else Records()
     seen.requests = served + seen.requests
     return seen

@@ -32,6 +32,9 @@ from laggard.runtime.units import duration, several
 _SGLANG_KEYS = {"accept_length", "server_info", "total_output_tokens_retokenized", "median_e2e_latency_ms"}
 _SGLANG_DETAIL = "run SGLang's `bench_serving` with --output-details"
 _VLLM_DETAIL = "run `vllm bench serve` with --save-result --save-detailed"
+# By the first word of a run's backend. `openai` and `vllm bench`'s other names for an API say nothing of the engine.
+_BACKENDS = {"vllm": "vllm", "sglang": "sglang", "llama.cpp": "llama.cpp", "tgi": "tgi", "lmdeploy": "lmdeploy"}
+_BACKENDS |= {"trt": "tensorrt-llm", "tensorrt": "tensorrt-llm", "deepspeed": "deepspeed-mii"}
 
 
 class _Entry(msgspec.Struct):
@@ -194,8 +197,8 @@ def _is_run(keys: ObjectKeys) -> bool:
     return not keys.names.isdisjoint({*_LISTS, "generated_texts", "completed", "tokenizer_id"})
 
 
-def _read_runs(file: File, save_detail: str) -> Iterator[Row]:
-    """`save_detail` tells how to make the tool write its lists."""
+def _read_runs(file: File, own_engine: str, save_detail: str) -> Iterator[Row]:
+    """`own_engine` is the one that the tool comes with. `save_detail` tells how to make it write its lists."""
     items = json_items(file)
     first = list(islice(items, 2))
     results, detailed = Results(file), False
@@ -209,7 +212,9 @@ def _read_runs(file: File, save_detail: str) -> Iterator[Row]:
             notes = [f"Left out, since it holds only a summary; {save_detail}."]
         else:
             detailed, notes = True, []
+            backend = label(run.get("backend") or run.get("endpoint_type"))
             for call in _calls_of(file, run, name, notes):
+                call.request.engine = _BACKENDS.get(backend.partition("-")[0], own_engine)
                 yield from results.rows(call.request, call.timing)
             if "ttfts" not in run and "output_throughput" in run:
                 notes.append(f"Only end to end was saved. For first tokens and gaps, {save_detail}.")
@@ -248,8 +253,8 @@ def _is_vllm(file: File) -> bool:
 def _read_vllm(file: File) -> Iterator[Row]:
     if _is_sweep_table(file):
         raise file.only_summary(f"{_VLLM_DETAIL}, and give the sweep's run=N.json files")
-    return _read_runs(file, _VLLM_DETAIL)
+    return _read_runs(file, "vllm", _VLLM_DETAIL)
 
 
 VLLM = Reader("vllm bench serve", _is_vllm, _read_vllm)
-SGLANG = Reader("SGLang bench_serving", _is_sglang, lambda file: _read_runs(file, _SGLANG_DETAIL))
+SGLANG = Reader("SGLang bench_serving", _is_sglang, lambda file: _read_runs(file, "sglang", _SGLANG_DETAIL))

@@ -26,6 +26,7 @@ class SpanReader(NamedTuple):
     is_part: Callable[[Span], bool] = lambda _: False  # It belongs under a root, arrived or not.
     is_whole: Callable[[RequestSpans], bool] = lambda _: True  # False while another process has yet to send its part.
     prepare: Callable[[list[Span]], list[Span]] = list  # Mends the shape of a trace before any engine reads it.
+    name: str = ""  # For `Request.engine`.
 
 
 def new_request(tree: RequestSpans, request_id: str) -> Request:

@@ -109,4 +109,5 @@ ENGINE = SpanReader(
     is_part=_is_part,
     is_whole=_is_whole,
     prepare=_unwrapped,
+    name="sglang",
 )

@@ -25,4 +25,4 @@ def _read(tree: RequestSpans) -> Request:
     return request
 
 
-ENGINE = SpanReader(_is_root, _read, gen_ai.ATTRIBUTES | {_KV_TRANSFER})
+ENGINE = SpanReader(_is_root, _read, gen_ai.ATTRIBUTES | {_KV_TRANSFER}, name="tensorrt-llm")

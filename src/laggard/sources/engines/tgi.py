@@ -31,4 +31,4 @@ def _read(tree: RequestSpans) -> Request:
     return request
 
 
-ENGINE = SpanReader(_is_root, _read, frozenset({_VALIDATION, _QUEUE, _INFERENCE, _PER_TOKEN}))
+ENGINE = SpanReader(_is_root, _read, frozenset({_VALIDATION, _QUEUE, _INFERENCE, _PER_TOKEN}), name="tgi")

@@ -59,4 +59,5 @@ ENGINE = SpanReader(
     frozenset({_QUEUE_START, _START, _INPUT_END, _OUTPUT_START, _END, *_SEND_START}),
     is_part=_is_part,
     is_whole=lambda tree: _model(tree) is not None,
+    name="triton",
 )

@@ -38,4 +38,4 @@ def _read(tree: RequestSpans) -> Request:
     return request
 
 
-ENGINE = SpanReader(_is_root, _read, gen_ai.ATTRIBUTES)
+ENGINE = SpanReader(_is_root, _read, gen_ai.ATTRIBUTES, name="vllm")

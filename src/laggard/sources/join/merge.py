@@ -13,7 +13,7 @@ from laggard.sources.spans import span_ids_of
 INSIDE_OUT: tuple[Source, ...] = ("recorder", "spans", "proxy", "app", "client")
 FITS_WITHIN_NS = 20_000_000  # An engine may stamp its end a moment after the client has it.
 _FROM_INSIDE = (
-    *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes"),
+    *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes", "engine"),
     *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens"),
     *("adapter", "stream_interval", "drafted_tokens", "accepted_tokens", "first_chunk_tokens", "first_chunk_steps"),
 )

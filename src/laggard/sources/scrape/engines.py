@@ -1,6 +1,7 @@
 """What each engine calls its queue, its cache use, its preemptions and its prefix hits."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from prometheus_client.samples import Sample
@@ -14,6 +15,7 @@ Series = Mapping[str, list[Sample]]
 class MetricNames(NamedTuple):
     """After a space comes a value that one of the series' labels must have."""
 
+    engine: str
     running: str = ""
     waiting: str = ""
     kv_usage: str = ""
@@ -21,10 +23,15 @@ class MetricNames(NamedTuple):
     prefix_hits: str = ""
     prefix_queries: str = ""
 
+    @property
+    def selectors(self) -> list[str]:
+        return [selector for selector in self[1:] if selector]
+
 
 # For each gauge, the first name that a page has is used.
-ENGINES = {
-    "vLLM": MetricNames(
+ENGINES = (
+    MetricNames(
+        "vllm",
         running="vllm_num_requests_running",
         waiting="vllm_num_requests_waiting",
         kv_usage="vllm_kv_cache_usage_perc",
@@ -32,12 +39,14 @@ ENGINES = {
         prefix_hits="vllm_prefix_cache_hits_total",
         prefix_queries="vllm_prefix_cache_queries_total",
     ),
-    "older vLLM": MetricNames(
+    MetricNames(
+        "vllm",  # Older releases.
         kv_usage="vllm_gpu_cache_usage_perc",
         prefix_hits="vllm_gpu_prefix_cache_hits_total",
         prefix_queries="vllm_gpu_prefix_cache_queries_total",
     ),
-    "SGLang": MetricNames(
+    MetricNames(
+        "sglang",
         running="sglang_num_running_reqs",
         waiting="sglang_num_queue_reqs",
         kv_usage="sglang_token_usage",
@@ -45,27 +54,30 @@ ENGINES = {
         prefix_hits="sglang_cached_tokens_total",
         prefix_queries="sglang_prompt_tokens_total",
     ),
-    "TensorRT-LLM": MetricNames(
+    MetricNames(
+        "tensorrt-llm",
         running="trtllm_num_requests_running",
         waiting="trtllm_num_requests_waiting",
         kv_usage="trtllm_kv_cache_utilization",
         prefix_hits="trtllm_prompt_cached_tokens_total",
         prefix_queries="trtllm_prompt_tokens_total",
     ),
-    "TensorRT-LLM in Triton": MetricNames(
+    MetricNames(
+        "triton",  # With TensorRT-LLM as its backend.
         running="nv_trt_llm_request_metrics scheduled",
         waiting="nv_trt_llm_request_metrics waiting",
         kv_usage="nv_trt_llm_kv_cache_block_metrics fraction",
     ),
-    "Triton": MetricNames(waiting="nv_inference_pending_request_count"),
-    "TGI": MetricNames(running="tgi_batch_current_size", waiting="tgi_queue_size"),
-    "llama.cpp": MetricNames(
+    MetricNames("triton", waiting="nv_inference_pending_request_count"),
+    MetricNames("tgi", running="tgi_batch_current_size", waiting="tgi_queue_size"),
+    MetricNames(
+        "llama.cpp",
         running="llamacpp_requests_processing",
         waiting="llamacpp_requests_deferred",
         kv_usage="llamacpp_kv_cache_usage_ratio",
     ),
-}
-NAMES = {selector.partition(" ")[0] for names in ENGINES.values() for selector in names if selector}
+)
+NAMES = {selector.partition(" ")[0] for names in ENGINES for selector in names.selectors}
 # Series that differ only in these describe the same requests.
 _COPIES = {"tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "pid"}
 _MAX_COUNT = 2**53
@@ -73,7 +85,7 @@ _MAX_COUNT = 2**53
 
 def gauge(series: Series, t_ns: int) -> Gauge | None:
     """Counts are summed over a page's engines and models. Cache use is that of the fullest."""
-    engines = ENGINES.values()
+    engines = [each for each in ENGINES if any(_values(series, [name], _MAX_COUNT) for name in each.selectors)]
     row = Gauge(
         t_ns,
         running=_total(series, *(each.running for each in engines)),
@@ -83,7 +95,7 @@ def gauge(series: Series, t_ns: int) -> Gauge | None:
     )
     counted = ((_total(series, each.prefix_hits), _total(series, each.prefix_queries)) for each in engines)
     row.prefix_hits_total, row.prefix_queries_total = next((pair for pair in counted if None not in pair), (None, None))
-    return None if row == Gauge(t_ns) else row
+    return None if row == Gauge(t_ns) else replace(row, engine=engines[0].engine)
 
 
 def _total(series: Series, *selectors: str) -> int | None:

@@ -87,7 +87,7 @@ _REQUEST = {
     TEXT: "id trace_id parent_span_id",
     INT: "start_ns prompt_bucket output_bucket",
     RISING: "end_ns",
-    NAME: "outcome observer clock replica model route tenant finish_reason failed_upstream adapter",
+    NAME: "outcome observer clock replica model route tenant finish_reason failed_upstream adapter engine",
     NAMES: "sources gpus sampling",
     PAIRS: "labels",
     TEXTS: "engine_ids span_ids",
@@ -123,7 +123,7 @@ _VERDICT = {
     f"{_FIRST_CULPRITS} CODEC(ZSTD(1))": "culprits",
     FLAG: "from_steps",
     FLOAT_OR_NULL: "ttft_ms max_gap_ms concurrency",
-    NAME: "outcome replica model route tenant",
+    NAME: "outcome replica model route tenant engine",
     INT_OR_NULL: "prompt_tokens output_tokens request_bytes gpu_memory_bytes",
 }
 _TRACE = {
@@ -162,7 +162,7 @@ _HOST = {
 }
 _GAUGE = {
     RISING: "t_ns",
-    NAME: "replica",
+    NAME: "replica engine",
     INT_OR_NULL: "running waiting",
     FLOAT_OR_NULL: "kv_usage",
     RISING_OR_NULL: "preemptions_total prefix_hits_total prefix_queries_total",
