@@ -39,6 +39,7 @@ SETTINGS = {
     "reasoning_parser": "the parser of reasoning",
     "graph_tokens": "the size of the largest CUDA graph",  # In tokens. It has no value where there are no graphs.
     "kv_blocks": "the number of KV blocks",
+    "prefix_caching": "prefix caching",
     "kv_connector": "the KV connector",
     "multimodal": "the limit on images, audio and video in a prompt",
     "whole_prompt_must_fit": "reserving cache for the whole prompt",
@@ -102,6 +103,7 @@ VLLM = Engine(
         "reasoning_parser": ("--reasoning-parser",),
         "graph_tokens": ("--max-cudagraph-capture-size",),
         "kv_blocks": ("--num-gpu-blocks-override",),
+        "prefix_caching": ("--enable-prefix-caching",),
         "kv_connector": ("--kv-transfer-config",),
         "multimodal": ("--limit-mm-per-prompt",),
         "whole_prompt_must_fit": ("--scheduler-reserve-full-isl",),

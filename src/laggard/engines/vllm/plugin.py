@@ -27,6 +27,7 @@ _PATHS = {
     "cached_adapters": ("lora_config.max_cpu_loras",),
     "stream_interval": ("scheduler_config.stream_interval",),
     "kv_blocks": ("cache_config.num_gpu_blocks",),
+    "prefix_caching": ("cache_config.enable_prefix_caching",),
     "whole_prompt_must_fit": ("scheduler_config.scheduler_reserve_full_isl",),
     "max_logprobs": ("model_config.max_logprobs",),
 }
