@@ -115,11 +115,11 @@ class CostModel:
 
     @classmethod
     def fit(cls, features: Array, taken_ns: Array, size: Array, terms: Sequence[CostTerm]) -> "CostModel":
-        prices = _fit(features, taken_ns, features.sum(axis=0) > 0)
+        prices = fit_prices(features, taken_ns, features.sum(axis=0) > 0)
         if prices[_FIRST_TERM:].any():
             is_shown = np.concatenate([np.ones(_FIRST_TERM, dtype=bool), _shown(features, taken_ns, size, prices)])
             if prices[~is_shown].any():
-                prices = _fit(features, taken_ns, is_shown)
+                prices = fit_prices(features, taken_ns, is_shown)
         noise = spread(np.log(taken_ns / np.maximum(features @ prices, 1)))
         return cls(widened(prices, _FIRST_TERM + len(terms)), terms, noise)
 
@@ -253,7 +253,7 @@ def _member_features(prefill: Array, decode: Array, context: Array, growth: Arra
     return np.array(amounts, dtype=float), np.array(slopes)
 
 
-def _fit(features: Array, times: Array, chosen: Array) -> Array:
+def fit_prices(features: Array, times: Array, chosen: Array) -> Array:
     """Least squares of relative error, reweighted until steps far from the fit no longer pull at it.
 
     Batches grow while an engine is slow, so a slow spell could pass for the cost of large batches. The later rounds
