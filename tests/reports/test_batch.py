@@ -126,6 +126,12 @@ def test_the_list_is_filtered_and_a_cause_orders_it_by_what_that_cost(ask, recor
     lost = {each.id: dict(zip(each.causes, each.cause_ms, strict=True)).get("queueing") for each in records.verdicts}
     listed = ask("slow", cause="queueing", limit=5)["requests"]
     assert [each["cause_ms"] for each in listed] == sorted(filter(None, lost.values()), reverse=True)[:5]
+    assert ask("slow", cause="queueing", limit=1)["total"] == len(list(filter(None, lost.values())))
+    assert [each for first in (0, 3) for each in ids(limit=3, offset=first)] == ids(limit=6)
+    stalled = ids(cause="prefill_stall", culprit="hog")
+    assert "victim" in stalled
+    assert ids(cause="prefill_stall", culprit="tenant dune") == stalled
+    assert ids(culprit="rank 0") == ids(cause="gc_pause", culprit="hog") == []
     assert ids(tenant="dune") == ids(shape="8192x0") == ["hog"]
     assert (ids(outcome="failed"), ids(cause="gc_pause")) == (["broke"], [])
     with pytest.raises(LaggardError, match="give one of"):

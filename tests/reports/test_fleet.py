@@ -78,6 +78,11 @@ def test_a_straggler_lags_from_when_it_slowed_and_costs_what_the_report_says(dat
     assert answer["stragglers"] == [reported | {"estimated": False}]
 
 
+def test_a_model_that_no_replica_serves_has_no_ranks(database):
+    assert described(database, "engine", model="unknown") == {"devices": []}
+    assert described(database, "large", model="unknown", replica="pod1") == {"devices": []}
+
+
 def test_a_sampled_collective_shows_who_came_last(database):
     assert lags(described(database, "sampled")) == {"rank 1": (20, "sampled"), "rank 0": (-20, "sampled")}
 

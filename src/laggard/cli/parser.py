@@ -132,7 +132,7 @@ def build_parser() -> argparse.ArgumentParser:
     command("test", "alert:test", about, "webhook", "data", "dashboard_url", under=group("alert", "Alerts"))
 
     about = "The dashboard alone, on a collector or on files"
-    dashboard = command("dashboard", "parts:dashboard", about, *_LISTEN, *_DASHBOARD, *_FIND_COLLECTOR)
+    dashboard = command("dashboard", "parts:dashboard", about, *_LISTEN, *_DASHBOARD, *_FIND_COLLECTOR, "slo")
     dashboard.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     for sub in (report, explain, store, compare, whatif, check, suggest, dashboard):
         about = "Which column of a log holds a field, by name or number, such as e2e=took:ms (repeatable)"

@@ -14,6 +14,7 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of
 from laggard.cli.supervisor import BUSY, READY, SUPERVISED_ENV, Supervisor, agent_listens
 from laggard.cli.terminal import say
+from laggard.errors import LaggardError
 from laggard.runtime.access import check_part
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
@@ -77,6 +78,8 @@ def dashboard(args: argparse.Namespace) -> int:
         from laggard.cli.dashboard_files import show_files
 
         return show_files(args)
+    if args.slo:
+        raise LaggardError("--slo is for files here; a collector has its own objectives, so give it to the collector")
     settings, stop = dataclasses.replace(_prepare("dashboard", args), collector=client.url), stop_on_signals()
     check_part("dashboard", settings)
     client.check("read")

@@ -18,7 +18,7 @@ from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.sketch import bin_ms, quantiles_ns
 from laggard.records.summary import TimeRange
-from laggard.records.verdicts import DIVIDED, OWN, charges_of
+from laggard.records.verdicts import OWN, charges_of
 from laggard.reports import batch
 from laggard.reports.figures import gap_sketch
 from laggard.reports.requests import describe_request, describe_trace
@@ -31,26 +31,16 @@ MAX_READ_STEPS = 12_000  # Steps may crowd into that part, and are read from the
 MAX_GAPS = 600
 
 
-def slow_list(
-    database: Database, time: TimeRange, selection: Selection, outcome: str, metric: str, cause: str, limit: int
-) -> SlowList:
-    if outcome == "running":
-        requests = slow.running(database, time, selection, limit)
-    elif cause:
-        requests = slow.most_delayed(database, time, selection, outcome, metric, cause, limit)
-    else:
-        requests = read.slowest(database, time, metric, limit, outcome, selection)
+def slow_list(database: Database, time: TimeRange, selection: Selection, asked: slow.Listing) -> SlowList:
+    total, ranked = (slow.running if asked.outcome == "running" else slow.ranked)(database, time, selection, asked)
+    requests = [request for request, _ in ranked]
     traces, verdicts = (read.attached(database, table, requests) for table in ("traces", "verdicts"))
 
-    def listed(request: Request) -> SlowRequest:
+    def listed(request: Request, lost_ms: float | None) -> SlowRequest:
         trace, verdict = traces.get((request.end_ns, request.id)), verdicts.get((request.end_ns, request.id))
-        cause_ms = None
-        if verdict and cause in verdict.causes:
-            _, by_cause = DIVIDED[metric]
-            cause_ms = getattr(verdict, by_cause)[verdict.causes.index(cause)]
-        return {**describe_request(request, verdict), "kept": trace and trace.reason, "cause_ms": cause_ms}
+        return {**describe_request(request, verdict), "kept": trace and trace.reason, "cause_ms": lost_ms}
 
-    return {"requests": list(map(listed, requests))}
+    return {"requests": [listed(*each) for each in ranked], "total": total}
 
 
 def in_context(database: Database, request: Request) -> RequestInContext:

@@ -22,7 +22,7 @@ from laggard.reports.requests import describe_trace
 from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.queries.flows import route_summaries
+from laggard.store.queries.flows import route_names, route_summaries
 from laggard.store.queries.seen import filter_values, recordings
 from laggard.store.queries.series import gpu_points, request_points
 from laggard.store.queries.slow import find
@@ -129,5 +129,5 @@ def previous(
     )
 
 
-def flows(database: Database, time: TimeRange) -> Flows:
-    return {"flows": describe_flows(route_summaries(database, time))}
+def flows(database: Database, time: TimeRange, route: str = "") -> Flows:
+    return {"flows": describe_flows(route_summaries(database, time, route)), "routes": route_names(database, time)}

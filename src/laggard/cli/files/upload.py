@@ -4,7 +4,7 @@ import argparse
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from laggard.cli.files.opening import Files, open_files
@@ -46,7 +46,13 @@ class Upload:
     def send(self, files: Files) -> None:
         for file, reader in files.inputs.files:
             place_as_stored(file, reader, self._stored_end_ns)
+        self.send_as_placed(files)
+
+    def send_as_placed(self, files: Files, labels: Mapping[str, str] = {}) -> None:
+        """Each request also gets these `labels`."""
         for evidence, chosen in files.parts(TimeRange(), to_store=True):
+            for request in chosen.requests + chosen.running if labels else ():
+                request.labels = {**request.labels, **labels}
             self._range.widen(chosen.requests)
             for part in _parts(replace(chosen, verdicts=verdicts_on(evidence, chosen.requests, files.progress))):
                 answer = self._client.send(codec.pack(codec.Batch("import", 0, part, imported=True)))

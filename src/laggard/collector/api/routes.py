@@ -93,9 +93,10 @@ def _slow(database: Database, query: Query) -> SlowList:
     cause = _choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
     # Some causes add nothing end to end.
     usual = BY_NAME[cause].shows_in if cause in BY_NAME else "e2e"
-    metric = _choice(query, "metric", DIVIDED if cause else PER_REQUEST, usual)
+    culprit, offset = query.get("culprit", ""), _number(query, "offset", 10**9) or 0
+    metric = _choice(query, "metric", DIVIDED if cause or culprit else PER_REQUEST, usual)
     outcome, limit = _choice(query, "outcome", OUTCOMES, "completed"), _number(query, "limit", MAX_LIST) or 50
-    return slow_list(database, *_scope(query), outcome, metric, cause, limit)
+    return slow_list(database, *_scope(query), slow.Listing(outcome, metric, cause, culprit, limit, offset))
 
 
 def _batch(database: Database, query: Query) -> FoundRequest:
@@ -150,7 +151,7 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     "tail_timeline": lambda database, query: timeline.tail_timeline(
         database, *_scope(query), _choice(query, "metric", DIVIDED, "e2e")
     ),
-    "flows": lambda database, query: stored.flows(database, _time_range(query)),
+    "flows": lambda database, query: stored.flows(database, _time_range(query), Selection.from_pairs(query).route),
     "records": _records,
     # Ranks, GPUs and single requests.
     "slow": _slow,

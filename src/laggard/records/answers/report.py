@@ -135,6 +135,7 @@ class Route(RouteFigures):
 
 class Flows(TypedDict):
     flows: list[Route]
+    routes: list[str]  # To choose from, whichever was chosen.
 
 
 class Headline(TypedDict):

@@ -40,11 +40,12 @@ class RequestFacts(TypedDict):
 
 class SlowRequest(RequestFacts):
     kept: str | None  # Why its trace was kept.
-    cause_ms: float | None  # What the cause that was asked about added.
+    cause_ms: float | None  # What the cause or the culprit that was asked about added.
 
 
 class SlowList(TypedDict):
     requests: list[SlowRequest]
+    total: int  # On all pages.
 
 
 class Explanation(TypedDict):

@@ -7,6 +7,7 @@ import numpy as np
 from laggard.records.answers.timelines import DeviceAtWorst, Fleet, FleetStraggler, NoFleet
 from laggard.records.groups import grouped
 from laggard.records.hosts import spread_replicas
+from laggard.records.rows import Process
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.throttle import throttle_reasons
@@ -39,8 +40,8 @@ def describe_fleet(
     """Of the selection, the model and the replica choose devices. `lines` names those to draw beside the band."""
     processes = read.latest(database, "processes", time._replace(start_ns=read.padded(time).start_ns))
     replicas = [selection.replica] if selection.replica else []
-    if selection.model and not replicas:
-        replicas = sorted({process.replica for process in processes if process.model == selection.model})
+    if selection.model and not (replicas := _serving(database, time, selection, processes)):
+        return NoFleet(devices=[])
     uuids = sorted({process.gpu for process in processes if process.replica in replicas} - {""})
     ranks, gauges = read.extent(database, "ranks", time), read.extent(database, "gauges", time)
     gpus = fleet.gpu_extent(database, time, uuids)
@@ -83,6 +84,14 @@ def describe_fleet(
         "devices": [_listed(device, device.gpu in unread) for device in devices[:MAX_LISTED]],
         "device_count": len(devices),
     }
+
+
+def _serving(database: Database, time: TimeRange, selection: Selection, processes: list[Process]) -> list[str]:
+    """The chosen replicas that serve the chosen model. Only its requests tell of an adapter, or of a second name."""
+    named = {each.replica for each in processes if each.model == selection.model}
+    if found := sorted(named & {selection.replica} if selection.replica else named):
+        return found
+    return fleet.replicas_of(database, time, Selection(selection.model, selection.replica))
 
 
 def _grid(span: TimeRange) -> fleet.Grid:

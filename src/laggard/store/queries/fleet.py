@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.hosts import MAX_SKEW_NS
 from laggard.records.rows import TABLES
+from laggard.records.selection import Selection
 from laggard.records.summary import THROTTLE_COUNTERS, TimeRange
 from laggard.records.throttle import BITS
 from laggard.store import read
@@ -48,6 +49,10 @@ def gpu_extent(database: Database, time: TimeRange, uuids: Sequence[str]) -> rea
 def count_gpus(database: Database, time: TimeRange, uuids: Sequence[str]) -> int:
     readings = read.to_measure(database, "gpus", time).only(_OF_GPUS, uuids=list(uuids))
     return int(readings.column(database, "uniq(uuid)")[0])
+
+
+def replicas_of(database: Database, time: TimeRange, selection: Selection) -> list[str]:
+    return read.to_measure(database, "requests", time, selection).column(database, "DISTINCT replica", "ORDER BY ALL")
 
 
 def steps(database: Database, scope: Scope) -> list[Readings]:

@@ -5,11 +5,13 @@ from itertools import compress
 
 from laggard.records.flows import MAX_ROUTES, SAMPLED_FLOWS, named_routes
 from laggard.records.rows import OUTCOMES, Flow
+from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS, OtherRoutes, PhaseSummary, RouteSummary, TimeRange
 from laggard.runtime.config.flow_rules import REPORTED_PHASES
 from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.estimators import distribution, distribution_sql
+from laggard.store.queries.seen import MAX_VALUES
 from laggard.store.read import Rows
 
 _TOTAL_MS = "((end_ns - start_ns) / 1e6)"
@@ -22,11 +24,21 @@ _LOT = "intHash64(bitXor(toUInt64(end_ns), toUInt64(CRC32(id))))"
 _ENTRY = "indexOf(arrayZip({services:Array(String)}, {routes:Array(String)}), (toString(service), toString(route)))"
 
 
-def route_summaries(database: Database, time: TimeRange) -> list[RouteSummary]:
+def route_names(database: Database, time: TimeRange) -> list[str]:
+    """Of many, the busiest."""
+    busiest = f"GROUP BY route ORDER BY count() DESC, route LIMIT {MAX_VALUES}"
+    return sorted(read.chosen("flows", time).only("route != ''").column(database, "route", busiest))
+
+
+def route_summaries(database: Database, time: TimeRange, only_route: str = "") -> list[RouteSummary]:
     if not (size := read.size(database, "flows", time)):
         return []
     flows = read.chosen("flows", time)
+    if only_route:
+        flows = flows.only("route IN {chosen:Array(String)}", chosen=stored_as("route", only_route))
     named, others = _worst_routes(database, flows)
+    if not named:
+        return []
     flows = flows.given(services=[each.service for each in named], routes=[each.route for each in named])
     entries = dict(enumerate(named, start=1))
     if others.routes:

@@ -1,6 +1,7 @@
 """Finds slow requests, those that still run, and what surrounded one of them."""
 
 from itertools import product
+from typing import NamedTuple
 
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.evidence import LATER_NS
@@ -8,9 +9,9 @@ from laggard.records.rows import Request, Step
 from laggard.records.selection import Selection, stored_as
 from laggard.records.shapes import shape_of
 from laggard.records.summary import TimeRange
-from laggard.records.verdicts import DIVIDED
+from laggard.records.verdicts import DIVIDED, STRAGGLER_CAUSES
 from laggard.store import read
-from laggard.store.conditions import within
+from laggard.store.conditions import at_ends, within
 from laggard.store.database import Database
 from laggard.store.queries.verdicts import STORED_DEPTH, Weighted, every_verdict, stored_sample
 from laggard.store.read import Rows
@@ -26,25 +27,58 @@ _OF_NEIGHBOURS = (
 )
 
 
-def most_delayed(
-    database: Database, time: TimeRange, selection: Selection, outcome: str, metric: str, cause: str, limit: int
-) -> list[Request]:
-    """By what `cause` added to `metric`."""
-    ms, verdicts = f"{DIVIDED[metric][1]}[indexOf(causes, {{cause:String}})]", read.chosen("verdicts", time, selection)
-    delayed = verdicts.only(f"outcome = {{outcome:String}} AND {ms} > 0", outcome=outcome, cause=cause)
-    order = f"ORDER BY {ms} DESC, end_ns LIMIT {limit:d}"
+class Listing(NamedTuple):
+    """One page of requests: by `metric`, or by what a cause, a culprit or the two together added to it."""
+
+    outcome: str
+    metric: str
+    cause: str
+    culprit: str  # By any name that a report gives it, such as `rank 1`, `rank 1 of pod-a` or `tenant dune`.
+    limit: int
+    offset: int
+
+
+Listed = tuple[int, list[tuple[Request, float | None]]]  # How many in all, and the page's, with the ms that each lost.
+
+
+def ranked(database: Database, time: TimeRange, selection: Selection, asked: Listing) -> Listed:
+    rows, ms = read.chosen("requests", time, selection), f"{asked.metric}_ms"
+    listed = rows.only(f"{ms} IS NOT NULL")
+    if is_blamed := bool(asked.cause or asked.culprit):
+        ms = _lost_ms(asked)
+        listed = read.chosen("verdicts", time, selection).only(f"{ms} > 0", cause=asked.cause, culprit=asked.culprit)
+    listed = listed.only("outcome = {outcome:String}", outcome=asked.outcome)
     # Finding the times first keeps the ids and the wide rows of the whole range from being read.
-    at_ends = f"end_ns IN {delayed.column(database, 'end_ns', order)}"
-    keys = delayed.only(at_ends).query(database, "end_ns, id", order)
-    rows = {(row.end_ns, row.id): row for row in Rows("requests", at_ends).records(database)}
-    return [rows[key] for key in map(tuple, keys) if key in rows]
+    ends = listed.sql("end_ns", f"ORDER BY {ms} DESC, end_ns LIMIT {asked.offset + asked.limit:d}")
+    page = f"ORDER BY {ms} DESC, end_ns, id LIMIT {asked.limit:d} OFFSET {asked.offset:d}"
+    keys = listed.only(f"end_ns IN ({ends})").query(database, f"end_ns, id, {ms}", page)
+    turns = at_ends(end_ns for end_ns, _, _ in keys)
+    found = {(row.end_ns, row.id): row for turn in turns for row in rows.only(turn).records(database)}
+    requests = [(found[end, name], lost if is_blamed else None) for end, name, lost in keys if (end, name) in found]
+    return listed.count(database), requests
 
 
-def running(database: Database, time: TimeRange, selection: Selection, limit: int) -> list[Request]:
+def _lost_ms(asked: Listing) -> str:
+    """A cause's culprits share its part of a latency as they share the whole charge."""
+    parts = DIVIDED[asked.metric][1]
+    if not asked.culprit:
+        return f"{parts}[indexOf(causes, {{cause:String}})]"
+    place = "indexOf(causes, why)"
+    whole_ms = f"if(cause_only_ttft[{place}], cause_ttft_ms[{place}], cause_ms[{place}])"
+    rank = f"concat('rank ', toString(ifNull(number, if(why IN {list(STRAGGLER_CAUSES)}, 0, -1))))"
+    names = f"name, {rank}, concat(name, ' of ', replica), concat({rank}, ' of ', replica), device, 'tenant ' || owner"
+    counts = f"NOT led AND has(['', why], {{cause:String}}) AND has([{names}], {{culprit:String}}) AND {whole_ms} > 0"
+    columns = ", ".join(f"culprit_{each}" for each in ("cause", "is_behind", "name", "rank", "gpu", "tenant", "ms"))
+    share = f"{parts}[{place}] * least(1, blamed / {whole_ms})"
+    return f"arraySum((why, led, name, number, device, owner, blamed) -> if({counts}, {share}, 0), {columns})"
+
+
+def running(database: Database, time: TimeRange, selection: Selection, asked: Listing) -> Listed:
     """What was open at each agent's last heartbeat, oldest first."""
     heartbeats = read.chosen("agents", time).sql("max(t_ns)", "GROUP BY agent")
     listed = read.chosen("running", time, selection).only(f"end_ns IN ({heartbeats})")
-    return listed.records(database, f"ORDER BY start_ns LIMIT {limit:d}")
+    page = listed.records(database, f"ORDER BY start_ns, id LIMIT {asked.limit:d} OFFSET {asked.offset:d}")
+    return listed.count(database), [(request, None) for request in page]
 
 
 def hit_by(database: Database, time: TimeRange, selection: Selection, causes: list[str]) -> Weighted:
