@@ -10,7 +10,7 @@ import pytest
 
 from lab.engine import VLLM
 from lab.process import clean_environment
-from laggard.engines.vllm.waiting import MAX_WAITS
+from laggard.engines.common.waits import MAX_WAITS
 from laggard.records import wire
 from tests.engines.hooked_names import missing, needed
 from tests.support.rows import MS

@@ -110,7 +110,7 @@ processor = OutputProcessor()
 for name in ("refused", "streamed", "streamed"):
     processor.add_request(Has(request_id=name, external_req_id=name))
 processor.refuse("refused")
-print(frontend._calls)
+print(frontend._calls.by_id)
 """
     done = run(script, {"processor": PROCESSOR})
     assert (done.stdout, done.stderr) == ("{}\n", "")

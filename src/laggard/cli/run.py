@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 
 import laggard
@@ -37,10 +38,6 @@ _OF_ITS_CALLERS = (
 _PACKAGE = Path(laggard.__file__).parent
 _INFO = f"laggard-{laggard.__version__}.dist-info"
 _MARK = ".laggard-recorder"  # Says that what is named laggard in this folder may be replaced.
-_ENTRY_POINT = {
-    Path(_INFO, "METADATA"): f"Metadata-Version: 2.1\nName: laggard\nVersion: {laggard.__version__}\n".encode(),
-    Path(_INFO, "entry_points.txt"): b"[vllm.general_plugins]\nlaggard = laggard.engines.vllm:register\n",
-}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -132,6 +129,8 @@ def _recording_environment(settings: Settings, recorder_folder: str, run_id: str
     environment[wire.SAMPLE_COLLECTIVES_ENV] = str(int(settings.sample_collectives))
     if "VLLM_PLUGINS" in environment:  # When set, vLLM loads only the plugins named there.
         environment["VLLM_PLUGINS"] += ",laggard"
+    if environment.get("SGLANG_PLUGINS"):  # Likewise, except that an empty list allows all.
+        environment["SGLANG_PLUGINS"] += ",laggard"
     return environment
 
 
@@ -158,12 +157,20 @@ def recorder(args: argparse.Namespace) -> int:
 def link_into(folder: Path) -> None:
     """For an engine on this file system: Laggard and its entry point, and none of the packages beside it."""
     (folder / "laggard").symlink_to(_PACKAGE)
-    _write(folder, _ENTRY_POINT)
+    _write(folder, _entry_points())
+
+
+def _entry_points() -> dict[Path, bytes]:
+    """The files by which an engine finds its plugin. The entry points are those that Laggard was installed with."""
+    plugins = (each for each in metadata.distribution("laggard").entry_points if each.group != "console_scripts")
+    listed = "".join(f"[{each.group}]\n{each.name} = {each.value}\n" for each in plugins)
+    about = f"Metadata-Version: 2.1\nName: laggard\nVersion: {laggard.__version__}\n"
+    return {Path(_INFO, "METADATA"): about.encode(), Path(_INFO, "entry_points.txt"): listed.encode()}
 
 
 def _copy_into(folder: Path) -> None:
     # The entry point goes first and comes last, so an engine never loads half a copy.
-    wanted = _contents(_PACKAGE.parent, list(_PACKAGE.rglob("*.py"))) | _ENTRY_POINT
+    wanted = _contents(_PACKAGE.parent, list(_PACKAGE.rglob("*.py"))) | _entry_points()
     earlier = [*folder.glob("laggard-*.dist-info"), *folder.glob("laggard")]
     if earlier and not (folder / _MARK).exists():
         raise LaggardError(f"{earlier[-1]} was not put there by `laggard recorder`; give a new or empty folder")

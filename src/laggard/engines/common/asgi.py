@@ -16,7 +16,7 @@ Message = dict[str, Any]
 _INFERENCE_ROUTE = re.compile(
     r"(/inference)?(/v[12])?/(chat/completions(/batch)?|completions|responses|messages|embeddings|embed|pooling"
     r"|classify|score|generative_scoring|chat|rerank|generate|invocations|audio/transcriptions|audio/translations"
-    r"|decisions|systemone)$"
+    r"|decisions|systemone|encode|vertex_generate)$"
 )
 
 

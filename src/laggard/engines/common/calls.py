@@ -1,9 +1,12 @@
 """One call to the API server, and the sequences that it became in the engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from laggard.engines.common.hooks import Plugin
+from laggard.records.engines import FRONT_END
 from laggard.records.rows import Outcome
 from laggard.sdk import Request
 
@@ -104,3 +107,31 @@ class Call(ABC):
 
 
 current_call: ContextVar[Call | None] = ContextVar("laggard_call", default=None)
+EngineCall = TypeVar("EngineCall", bound=Call)
+
+
+class Calls(Generic[EngineCall]):
+    """The call that each of the engine's unfinished sequences belongs to."""
+
+    def __init__(self, plugin: Plugin, call_class: type[EngineCall]) -> None:
+        self._plugin, self._call_class = plugin, call_class
+        self.by_id: dict[str, EngineCall] = {}
+
+    def open(self, engine_id: str, known: Collection[str]) -> EngineCall | None:
+        """For a new sequence. `known` has the ids that the engine has not forgotten."""
+        if len(self.by_id) > 2 * len(known) + 1000:  # This version ends sequences in a way that no hook sees.
+            for gone in self.by_id.keys() - known:
+                self.finish(gone, "")
+        call = current_call.get()
+        if not isinstance(call, self._call_class) or call.over:
+            # No watched route sent it: the offline API, gRPC, or a response left to run in the background.
+            recorder = self._plugin.recorder(FRONT_END)
+            if not recorder.on:
+                return None
+            call = self._call_class(recorder.request(engine_id))
+        self.by_id[engine_id] = call
+        return call
+
+    def finish(self, engine_id: str, reason: str) -> None:
+        if call := self.by_id.pop(engine_id, None):
+            call.finished(engine_id, reason)

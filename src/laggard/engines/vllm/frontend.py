@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from laggard.engines.common import asgi
-from laggard.engines.common.calls import Call, current_call
+from laggard.engines.common.calls import Call, Calls
 from laggard.engines.common.hooks import attribute, find, require_plain
 from laggard.engines.vllm.plugin import model_name, plugin
 from laggard.records.engines import FRONT_END, VLLM
@@ -91,7 +91,7 @@ def _sampling(params: Any) -> tuple[list[str], int | None]:
     return [name for name, is_asked in asked.items() if is_asked], None if logprobs == -1 else logprobs
 
 
-_calls: dict[str, VllmCall] = {}  # By engine id. An entry goes when vLLM forgets that sequence.
+_calls = Calls(plugin, VllmCall)
 
 
 def install() -> None:
@@ -117,45 +117,28 @@ def hook(processor: Any) -> None:
 def _added(_value: None, _result: None, processor: Any, engine_request: Any, *_: Any) -> None:
     engine_id, states = engine_request.request_id, processor.request_states
     if engine_id not in states:  # The end of a streamed input whose output had all been sent.
-        _finish(engine_id, "")
+        _calls.finish(engine_id, "")
         return
-    if engine_id in _calls:
-        return
-    if len(_calls) > 2 * len(states) + 1000:  # This vLLM ends sequences in a way that no hook sees.
-        for gone in _calls.keys() - states.keys():
-            _finish(gone, "")
-    call = current_call.get()
-    if not isinstance(call, VllmCall) or call.over:
-        # No watched route sent it: the offline API, gRPC, or a response left to run in the background.
-        recorder = plugin.recorder(FRONT_END)
-        if not recorder.on:
-            return
-        call = VllmCall(recorder.request(engine_id))
-    _calls[engine_id] = call
-    call.add(engine_request, states[engine_id])
-
-
-def _finish(engine_id: str, reason: str) -> None:
-    if call := _calls.pop(engine_id, None):
-        call.finished(engine_id, reason)
+    if engine_id not in _calls.by_id and (call := _calls.open(engine_id, states)):
+        call.add(engine_request, states[engine_id])
 
 
 def _finished(_processor: Any, request_state: Any, reason: Any, *_: Any) -> None:
-    _finish(request_state.request_id, str(reason))
+    _calls.finish(request_state.request_id, str(reason))
 
 
 def _forgotten(_processor: Any, request_state: Any, *_: Any) -> None:
     """A sequence that the engine refuses, as while paused, gets an exception for its output and no finish reason."""
     if isinstance(getattr(request_state.queue, "output", None), Exception):
-        _finish(request_state.request_id, "error")
+        _calls.finish(request_state.request_id, "error")
 
 
 def _aborted(_value: None, engine_ids: list[str], *_: Any) -> None:
     for engine_id in engine_ids:
-        _finish(engine_id, "abort")
+        _calls.finish(engine_id, "abort")
 
 
 def _engine_died(processor: Any, *_: Any) -> None:
     plugin.recorder(FRONT_END).crashed()  # It will shut down in good order, and exit with status 0.
     for engine_id in list(processor.request_states):
-        _finish(engine_id, "error")
+        _calls.finish(engine_id, "error")

@@ -4,40 +4,26 @@ vLLM scans its waiting queues after it has served the running requests. It peeks
 it or stops. The hooks here are on calls that only this scan makes, so a step in which nobody waits never meets them.
 """
 
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 from laggard.engines.common.hooks import attribute
+from laggard.engines.common.waits import MAX_WAITS, OpenWait, Waits, schema_hash
 from laggard.engines.vllm.plugin import plugin
 from laggard.records.rows import ADAPTER, GRAMMAR, KV_CACHE, OTHER, PAUSED, REMOTE_KV, SLOTS, TOKEN_BUDGET
-from laggard.records.times import SECOND
 from laggard.sdk import Recorder
 
-MAX_WAITS = 500  # Followed at once, and begun in a second.
-MAX_PIECES = 16  # Told of one wait at one step. They are longer than a second only if no step came for that many.
-_HASHED_CHARS = 1 << 18
 _FOR_GRAMMAR = ("WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR", "WAITING_FOR_FSM")  # The second is its older name.
 _READY = ("WAITING", "PREEMPTED")
-_TOO_MANY = f"Over {MAX_WAITS} requests at once waited for a grammar, an adapter or the like; some waits are missing."
-
-
-@dataclass(slots=True)
-class _Wait:
-    kind: str
-    subject: str
-    told_ns: int  # Up to here.
 
 
 class Waiting:
     def __init__(self, scheduler: Any, recorder: Recorder) -> None:
         self._scheduler, self._recorder = scheduler, recorder
         self.due = False  # `explain` or `forget` must follow this step, even if nobody is left waiting.
-        self._waits: dict[Any, _Wait] = {}  # By vLLM's request.
-        self._second = self._begun = 0
+        self._waits = Waits(recorder)
         self._allocate: Any = None  # vLLM's own, while the scan's calls of it are watched.
         self._head: Any = None
         self._refused = ""
@@ -80,12 +66,12 @@ class Waiting:
 
     def forget(self) -> None:
         self._end_scan()
-        self._waits.clear()
+        self._waits.open.clear()
 
     def arrived(self, request: Any, now_ns: int) -> None:
         """Its grammar is being compiled, also while the scan does not get as far as it."""
         steps_follow = self._recorder.on and pause_state(self._scheduler) == "UNPAUSED"  # One of them ends the wait.
-        if steps_follow and request not in self._waits and self._reason(request, False, None) == GRAMMAR:
+        if steps_follow and request not in self._waits.open and self._reason(request, False, None) == GRAMMAR:
             self.due = True
             self._begin(request, GRAMMAR, now_ns)
 
@@ -93,33 +79,30 @@ class Waiting:
         """A step's `deferred`, `stopped_by` and `blocked`. It also tells the waits, up to `now_ns`."""
         try:
             head, refused, skipped = self._end_scan()
-            if not waiting and not self._waits:
+            if not waiting and not self._waits.open:
                 return 0, "", ""
-            if skipped or self._waits:
+            if skipped or self._waits.open:
                 self._follow(skipped, self._full_adapters(output), now_ns)
-            deferred = min(waiting, len(skipped.union(self._waits)))
+            deferred = min(waiting, len(skipped.union(self._waits.open)))
             if self._queues:
                 return deferred, *(("", "") if waiting == deferred else self._limit(output, running, head, refused))
         except Exception as error:  # The step is still worth having.
             plugin.failed(error)
-            self._waits.clear()
+            self._waits.open.clear()
         return None, "", ""
 
     def end_all(self, now_ns: int) -> None:
-        for request, wait in self._waits.items():
-            self._tell(request, wait, now_ns, over=True)
-        self._waits.clear()
+        self._waits.end_all(now_ns)
 
     def _follow(self, skipped: set[Any], adapters: set[int] | None, now_ns: int) -> None:
-        waits = self._waits
+        waits = self._waits.open
         for request, wait in list(waits.items()):
             kind = self._reason(request, request in skipped, adapters)
             if kind != wait.kind:
-                self._tell(request, waits.pop(request), now_ns, over=True)
+                self._waits.end(request, now_ns)
                 if kind:
                     self._begin(request, kind, now_ns)
-            elif now_ns - wait.told_ns >= SECOND:
-                self._tell(request, wait, now_ns, over=False)
+        self._waits.tell_so_far(now_ns)
         for request in skipped:
             if request in waits:
                 continue
@@ -152,24 +135,10 @@ class Waiting:
         return adapters if len(adapters) >= config.max_loras else None
 
     def _begin(self, request: Any, kind: str, now_ns: int) -> bool:
-        if now_ns // SECOND != self._second:
-            self._second, self._begun = now_ns // SECOND, 0
-        if max(self._begun, len(self._waits)) >= MAX_WAITS:
-            self._recorder.not_visible(_TOO_MANY)
-            return False
-        self._begun += 1
-        subject = (
-            _schema_hash(request) if kind == GRAMMAR else request.lora_request.lora_name if kind == ADAPTER else ""
-        )
-        self._waits[request] = _Wait(kind, subject, now_ns)
-        return True
-
-    def _tell(self, request: Any, wait: _Wait, now_ns: int, over: bool) -> None:
-        """In pieces, so that neighbours who end earlier are judged with it."""
-        piece_ns = max(SECOND, (now_ns - wait.told_ns) // MAX_PIECES)
-        while now_ns - wait.told_ns >= (1 if over else piece_ns):
-            start_ns, wait.told_ns = wait.told_ns, min(now_ns, wait.told_ns + piece_ns)
-            self._recorder.waited(request.request_id, wait.kind, start_ns, wait.told_ns, subject=wait.subject)
+        subject = request.lora_request.lora_name if kind == ADAPTER else ""
+        if kind == GRAMMAR:
+            subject = schema_hash(attribute(request, "structured_output_request.structured_output_key"))
+        return self._waits.begin(request, OpenWait(request.request_id, kind, subject, now_ns))
 
     def _limit(self, output: Any, running: int, head: Any, refused: str) -> tuple[str, str]:
         scheduler = self._scheduler
@@ -193,9 +162,3 @@ class Waiting:
 
 def pause_state(scheduler: Any) -> str:
     return str(attribute(scheduler, "pause_state.name") or "UNPAUSED")
-
-
-def _schema_hash(request: Any) -> str:
-    """Of the text that vLLM has made for its compiler. It tells schemas apart, and is too short to give one back."""
-    key = attribute(request, "structured_output_request.structured_output_key")
-    return f"{zlib.crc32(key[1][:_HASHED_CHARS].encode(errors='replace')):08x}" if key else ""

@@ -1,33 +1,21 @@
 """A worker: its rank's part of each step."""
 
-import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from laggard.engines.common.collectives import CollectiveTimer
 from laggard.engines.common.hooks import NotUnderstood, attribute, find, require_plain
+from laggard.engines.common.ranks import Context, RankWatch, surround
 from laggard.engines.vllm.plugin import group_of, model_name, plugin
 from laggard.engines.vllm.scheduler import STEP_TAG
 from laggard.records.engines import worker_name
 from laggard.records.wire import SAMPLE_COLLECTIVES_ENV
 
 BLOCKING_OPS = {"_C": ("shm_allreduce", "shm_all_gather", "shm_gather", "shm_send_tensor_list", "shm_recv_tensor_list")}
-# The compilers that vLLM's JIT monitor watches, at calls that only a cache miss reaches. The monitor tells of one
-# instant, so each call is timed round whatever hooks it has. Triton's own hook for a compile's start is left alone:
-# once that is set, Triton serialises the kernel's constants, which raises for some unless the monitor is on.
-COMPILERS = (
-    ("triton.runtime.jit", "JITFunction._do_compile"),
-    ("triton.runtime.build", "_build"),  # A kernel's launcher, in C.
-    ("triton.runtime.autotuner", "Autotuner._bench"),
-    ("vllm.utils.jit_monitor", "_MonitoredCuteCompile.__call__"),
-    ("tilelang.jit", "JITImpl.compile"),
-    ("tilelang.jit.kernel", "JITKernel.__init__"),
-)
-Context = Callable[[], AbstractContextManager[None]]
+OWN_COMPILERS = (("vllm.utils.jit_monitor", "_MonitoredCuteCompile.__call__"),)
 
 
 def install() -> None:
@@ -54,14 +42,15 @@ class _Watch:
         groups = attribute(config, "parallel_config.data_parallel_size") or 1
         # Each data-parallel engine numbers its workers from 0.
         number = group_of(config) * size + worker.rank
-        self._recorder = recorder = plugin.recorder(worker_name(number))
+        recorder = plugin.recorder(worker_name(number))
         recorder.describe(model=model_name(config))
         alone = size * groups == 1
         # A graph compiled to C++ whole may call its collectives without the dispatcher.
         all_cpp = (attribute(config, "compilation_config.inductor_compile_config") or {}).get("cpp_wrapper")
-        timed = not alone and str(worker.device) == "cpu" and not all_cpp
-        self._rank = recorder.rank(number, device=worker.device, times_collectives=alone or timed)
-        self._collectives = CollectiveTimer(self._rank.add_collective, BLOCKING_OPS) if timed else None
+        self._watch = RankWatch(
+            recorder, number, worker.device, alone, None if all_cpp else BLOCKING_OPS, OWN_COMPILERS
+        )
+        self._rank = self._watch.rank
         if os.environ.get(SAMPLE_COLLECTIVES_ENV) == "1" and str(worker.device).startswith("cuda") and not alone:
             group = sys.modules["vllm.distributed.parallel_state"].get_tp_group()
             sample_on_device(group, self._rank.sample_collective)
@@ -69,25 +58,10 @@ class _Watch:
         # A pooling model is never asked to sample, although its earlier pipeline stages return None too.
         pools = attribute(config, "model_config.runner_type") == "pooling"
         self.samples_apart = callable(getattr(worker, "sample_tokens", None)) and not pools
-        self._warmed_up = False
 
     def begin(self, output: Any, *_: Any) -> None:
-        tag = getattr(output, STEP_TAG, None)
-        if self._collectives:
-            try:
-                self._collectives.switch(self._recorder.on)
-            except Exception:
-                self._collectives = None
-                self._rank.stop_timing_collectives()
-                raise
-        if tag and output.num_scheduled_tokens:
-            self._rank.begin(*tag)
-            if not self._warmed_up:  # By now the compilers are imported, and the monitor's hooks are in place.
-                self._warmed_up = True
-                for module, path in COMPILERS:
-                    _surround(sys.modules.get(module), path, self._rank.compiling)
-        else:
-            self._rank.idle()  # The empty step that clears finished requests.
+        # An empty step only clears finished requests.
+        self._watch.begin(getattr(output, STEP_TAG, None) if output.num_scheduled_tokens else None)
 
     def executed(self, _value: None, result: Any, *_: Any) -> None:
         # None means that sample_tokens follows and belongs to this step.
@@ -102,7 +76,7 @@ def sample_on_device(group: Any, timed: Context) -> None:
     """For steps that replay no graph: the gathering of the logits, which no CUDA graph holds."""
     # Only behind a custom op is a method hidden from the compiler.
     if group.use_custom_op_call:
-        _surround(group, "_all_gather_out_place", timed)
+        surround(group, "_all_gather_out_place", timed)
 
 
 def sample_in_graphs(group: Any, timed: Context) -> None:
@@ -126,20 +100,6 @@ def sample_in_graphs(group: Any, timed: Context) -> None:
         return nullcontext()
 
     if group.use_custom_op_call:
-        _surround(group, "_all_reduce_out_place", if_captured)
+        surround(group, "_all_reduce_out_place", if_captured)
         # Since Hopper, most are fused with a norm and call this directly. The group may call it too.
-        _surround(sys.modules.get("flashinfer.comm"), "allreduce_fusion", if_captured)
-
-
-def _surround(root: Any, path: str, context: Context) -> None:
-    """Does nothing if there is no such function."""
-    parent, _, name = path.rpartition(".")
-    owner = attribute(root, parent) if parent else root
-    if owner is not None and callable(original := attribute(root, path)):  # None has an __init__ too.
-
-        @functools.wraps(original)
-        def surrounded(*args: Any, **kwargs: Any) -> Any:
-            with context():
-                return original(*args, **kwargs)
-
-        setattr(owner, name, surrounded)
+        surround(sys.modules.get("flashinfer.comm"), "allreduce_fusion", if_captured)
