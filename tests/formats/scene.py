@@ -47,6 +47,7 @@ def scene():
     verdict = r.Verdict(first.id, first.end_ns, 1, 49.0, 44.0, ["queueing"], [5.0], [5.0], [0.0])
     records.verdicts = [_filled(set_charges(verdict, [charge]))]
     records.running = [r.Request("open", T0, beat_ns, "running", arrival_ns=T0, **labels)]
+    records.legs = [r.Request("p", T0, T0 + MS, leg="prefill", leg_key="p-0", **labels)]
     batches = [{"e0": Work(50, 0, 0)}, {"e0": Work(0, 1, 50), "e1": Work(50, 0, 0)}, {"e1": Work(0, 1, 50)}]
     for number in range(len(batches)):
         start_ns = T0 + (6 + 20 * number) * MS
@@ -76,6 +77,6 @@ def _filled(row):
     """Each label and number that is still unset gets a value of its own, so that none can be lost or swapped unseen."""
     for place, field in enumerate(dataclasses.fields(row), 1):
         kind = typing.get_args(field.type)[0] if isinstance(field.type, types.UnionType) else field.type
-        if getattr(row, field.name) in ("", None) and field.name not in r.INSTANTS:
+        if getattr(row, field.name) in ("", None) and field.name not in (*r.INSTANTS, "leg"):
             setattr(row, field.name, {str: field.name, int: place, float: place / 64}.get(kind))
     return row

@@ -181,6 +181,8 @@ def _from_front_end(opened: wire.Opened, ended: wire.Ended | None, now_ns: int, 
         sampling=list(opened.sampling),
         logprobs=opened.logprobs,
         stream_interval=opened.stream_interval,
+        leg=opened.leg,
+        leg_key=opened.leg_key,
     )
     if process.process == PROXY:
         row.observer, row.sources = "client", ["proxy"]

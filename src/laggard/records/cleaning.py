@@ -118,7 +118,7 @@ def _digest(text: str) -> str:
 _REMEMBERED = 4096
 _IDS = ("id", "sequence", "request_ids", "engine_ids", "join_ids", "leaves", "silent", "preempted", "blocked")
 _BY_FIELD: dict[str, Callable[[str], str]] = {
-    **dict.fromkeys(_IDS, clean_id),
+    **dict.fromkeys((*_IDS, "leg_key", "prefill_id"), clean_id),
     **dict.fromkeys(("tenant", "culprit_tenant"), clean_tenant),
     "route": clean_address,
     # A request's id, or the name of something else.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from laggard.records.rows import UNTIMED, Request, Trace
 from laggard.records.sketch import sketch
 
-TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")
+TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")  # A call with legs also has `handover`.
 TOKENLESS_PHASES = ("preprocess", "inference", "postprocess")  # In place of prefill and decode.
-PHASES = ("retry", *TOKEN_PHASES[:-1], *TOKENLESS_PHASES, TOKEN_PHASES[-1])
+PHASES = ("retry", "frontend", "queue", "prefill", "handover", "decode", *TOKENLESS_PHASES, "network")
 PER_REQUEST = ("ttft", "tpot", "max_gap", "e2e", *PHASES, "collective")
 METRICS = ("ttft", "itl", *PER_REQUEST[1:])  # ITL pools the gaps of all requests.
 TITLES = {
@@ -62,6 +62,8 @@ def _cut(request: Request) -> list[tuple[str, int, int]]:
 
 def _marks(request: Request) -> list[tuple[str, int | None]]:
     """Each phase after the first that the request reached, with the moment at which it began."""
+    if request.prefill_start_ns is not None:
+        return _marks_of_legs(request)
     tokenless = request.inputs_ready_ns is not None or request.outputs_ready_ns is not None
     middle = [request.inputs_ready_ns, request.outputs_ready_ns] if tokenless else [request.first_token_ns]
     steps = [request.first_scheduled_ns, *middle, request.last_token_ns]
@@ -72,6 +74,23 @@ def _marks(request: Request) -> list[tuple[str, int | None]]:
     if tokenless:
         return marks[:-1] if request.frontend_done_ns is None else marks
     return marks[: _stages_reached(request) - 1]
+
+
+def _marks_of_legs(request: Request) -> list[tuple[str, int | None]]:
+    """The prefill leg's token is never sent, so `handover` lasts from it until the decode leg's first."""
+    marks = [
+        ("queue", request.prefill_submitted_ns),
+        ("prefill", request.prefill_scheduled_ns),
+        ("handover", request.prefill_token_ns),
+        ("decode", request.first_token_ns or request.first_chunk_ns),
+        ("frontend", request.last_token_ns),
+        ("network", request.frontend_done_ns),
+    ]
+    if request.frontend_done_ns is not None:
+        return marks
+    if request.outcome == "completed":
+        return marks[:-1]
+    return marks[: max((n + 1 for n, (_, t_ns) in enumerate(marks[:4]) if t_ns is not None), default=1)]
 
 
 def _stages_reached(request: Request) -> int:

@@ -14,15 +14,20 @@ Observer = Literal["client", "server"]
 Source = Literal["recorder", "spans", "proxy", "app", "client"]
 # `relative`: only differences between requests' times mean anything. `none`: only those within one request do.
 Clock = Literal["epoch", "relative", "none"]
+# Where separate engines serve the prefill and the decode of one call.
+Leg = Literal["", "prefill", "decode"]
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 
 MAX_LABEL_CHARS = 256
 PROXY = "proxy"  # The name of its process.
 UNTIMED = "untimed"  # The finish reason of a completed request whose end was not measured.
+NO_DECODE_LEG = "no decode leg"  # The finish reason of a call that no decode engine was seen to take on.
 RUN = "run"  # The label that tells the runs of one file apart.
 
 # Kinds of `Wait`, with their subjects: a hash of the schema, the adapter's name, none and none.
 GRAMMAR, ADAPTER, REMOTE_KV = "grammar", "adapter", "remote_kv"
+# Subjects of REMOTE_KV, where the engine knows: the decode engine has no blocks for it yet, or its bytes are in flight.
+BLOCKS, WIRE = "blocks", "wire"
 # Values of `Step.stopped_by`. PAUSED is also a kind of `Pause`, and OTHER a kind of `Wait`.
 SLOTS, TOKEN_BUDGET, KV_CACHE, PAUSED, OTHER = "slots", "token_budget", "kv_cache", "paused", "other"
 
@@ -91,16 +96,31 @@ class Request:
     first_chunk_steps: int | None = None
     max_gap_steps: int | None = None
     engine: str = ""  # What served it, where its spans, its response or its file show that. As in `Process`.
+    leg: Leg = ""  # The row is of this leg alone.
+    leg_key: str = ""  # What the two legs of its call share.
+    # A call with legs is the row of its decode leg, begun earlier. These tell of its prefill leg: see `records.legs`.
+    prefill_replica: str = ""
+    prefill_id: str = ""
+    prefill_row_ns: int | None = None  # The end of that leg's row in `legs`, on its own clock.
+    prefill_start_ns: int | None = None
+    prefill_submitted_ns: int | None = None
+    prefill_scheduled_ns: int | None = None
+    prefill_token_ns: int | None = None
+    prefill_end_ns: int | None = None
+    decode_start_ns: int | None = None
 
     @property
     def sequences(self) -> list[str]:
         return self.engine_ids or [self.id]
 
 
+OF_PREFILL_LEG = (
+    *("prefill_start_ns", "prefill_submitted_ns", "prefill_scheduled_ns", "prefill_token_ns", "prefill_end_ns"),
+)
 INSTANTS = (  # A request's points in time, as against its lengths of time.
     *("start_ns", "end_ns", "attempt_ns", "arrival_ns", "submitted_ns", "queued_ns", "first_scheduled_ns"),
     *("first_token_ns", "inputs_ready_ns", "outputs_ready_ns", "last_token_ns", "frontend_done_ns"),
-    *("first_chunk_ns", "max_gap_end_ns"),
+    *("first_chunk_ns", "max_gap_end_ns", *OF_PREFILL_LEG, "decode_start_ns"),
 )
 
 
@@ -378,6 +398,13 @@ class Verdict:
     gpu_memory_bytes: int | None = None
     failed_causes: list[str] = field(default_factory=list)  # Their code raised, so their time is unexplained.
     engine: str = ""  # As far as its own row or its replica's rows tell.
+    leg: Leg = ""  # It is of this leg alone.
+    # Of a call with legs: the part of its time, of its own work and of each cause that lay on its prefill leg.
+    prefill_replica: str = ""
+    prefill_ms: float | None = None
+    prefill_own_ms: float | None = None
+    cause_prefill_ms: list[float] = field(default_factory=list)
+    culprit_in_prefill: list[bool] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -387,6 +414,7 @@ class Records:
     requests: list[Request] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
     running: list[Request] = field(default_factory=list)
+    legs: list[Request] = field(default_factory=list)  # Prefill legs. They are evidence, and no figure counts them.
     traces: list[Trace] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     ranks: list[RankStep] = field(default_factory=list)
@@ -425,6 +453,7 @@ TABLES = {
     "requests": Table(Request, "end_ns", ("id",)),
     "verdicts": Table(Verdict, "end_ns", ("id",)),
     "running": Table(Request, "end_ns", ("id",)),
+    "legs": Table(Request, "end_ns", ("id",)),
     "traces": Table(Trace, "end_ns", ("id",)),
     "steps": Table(Step, "start_ns", ("step",)),
     "ranks": Table(RankStep, "start_ns", ("step", "rank")),

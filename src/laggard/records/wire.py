@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from laggard.records.rows import Outcome
+from laggard.records.rows import Leg, Outcome
 
 VERSION = 2
 MAX_LINE_BYTES = 4 << 20
@@ -54,6 +54,8 @@ class Opened(NamedTuple):
     sampling: Sequence[str] = ()
     logprobs: int | None = None
     stream_interval: int | None = None
+    leg: Leg = ""
+    leg_key: str = ""
 
 
 class Chunks(NamedTuple):

@@ -7,7 +7,7 @@ from time import monotonic_ns
 from types import TracebackType
 
 from laggard.records import wire
-from laggard.records.rows import Outcome
+from laggard.records.rows import Leg, Outcome
 from laggard.sdk.channel import Channel
 from laggard.sdk.labels import label, labels
 
@@ -15,6 +15,7 @@ CHUNKS_PER_EVENT = 64
 MAX_SAMPLING = 16
 MAX_COUNT = 2**31
 _MARKS = {"queue": 0, "prefill": 1, "decode": 2, "frontend": 3, "network": 4}
+_LEGS = {name: name for name in ("prefill", "decode")}
 _CANCELLATIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt")
 _keys = count()
 
@@ -28,6 +29,7 @@ class Request:
     sampling: Sequence[str] = ()
     logprobs: int | None = None
     stream_interval: int | None = None
+    _leg: tuple[str, ...] = ()
 
     def __init__(
         self, channel: Channel, id: str, model: str, route: str, tenant: str, prompt_tokens: int | None
@@ -54,6 +56,13 @@ class Request:
         """The request enters `queue`, `prefill`, `decode`, `frontend` (after its last token) or `network`."""
         try:
             self._marks[_MARKS[name]] = monotonic_ns()
+        except Exception as error:
+            self._channel.failed(error)
+
+    def leg(self, name: Leg, key: str = "") -> None:
+        """It is only the `prefill` or the `decode` of a call, whose other leg has the same `key`."""
+        try:
+            self._leg = _LEGS[name], label(key)
         except Exception as error:
             self._channel.failed(error)
 
@@ -134,11 +143,12 @@ class Request:
             self._engine_ids,
             self._marks[0],
         )
-        if self.n is None and not (self.adapter or self.sampling or self.logprobs or self.stream_interval):
+        asks = self.adapter or self.sampling or self.logprobs or self.stream_interval
+        if self.n is None and not (asks or self._leg):
             return fields
         sampling = labels([*(self.sampling or ())][:MAX_SAMPLING])
         n, logprobs, stream_interval = map(_count, (self.n, self.logprobs, self.stream_interval))
-        return (*fields, label(self.adapter), n, sampling, logprobs, stream_interval)
+        return (*fields, label(self.adapter), n, sampling, logprobs, stream_interval, *self._leg)
 
     def _take_chunks(self) -> wire.Chunks:
         chunks = wire.Chunks(self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens)

@@ -19,7 +19,7 @@ from laggard.store.schema.tables import SCHEMA
 PIECE_ROWS = 20_000
 EXPIRING_S = 3600  # A row that the target would delete this soon stays behind, since it could not be verified.
 # Requests come last, so that a collector at work on the target finds their verdicts and evidence.
-_TABLES = (*sorted({*KEPT, "spans", "learned"} - {"requests"}), "requests")
+_TABLES = (*sorted({*KEPT, "spans", "learned", "legs", "leg_verdicts"} - {"requests"}), "requests")
 _UNFINISHED = {"inbox": notes.JOINED, "spans": notes.JOINED, "requests": notes.JUDGED}
 
 

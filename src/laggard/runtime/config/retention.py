@@ -17,6 +17,8 @@ FOLLOWS = {
     "seen": "requests",
     "spans": "inbox",
     "learned": "steps",
+    "legs": "steps",
+    "leg_verdicts": "steps",
     "digests": "rollup_hour",
 }
 MAX_DAYS = 3650

@@ -105,7 +105,8 @@ def _first_to_go(parts: list[TablePart]) -> list[TablePart]:
     recent_s = time.time() - RECENT_S
     old = [part for part in parts if part.latest_s < recent_s]
     recent = [part for part in parts if part.latest_s >= recent_s]
-    kinds: list[tuple[str, ...]] = [(*DETAIL, "spans", "learned"), (*REQUEST_ROWS, "verdict_sample")]
+    detail = (*DETAIL, "spans", "learned", "legs", "leg_verdicts")
+    kinds: list[tuple[str, ...]] = [detail, (*REQUEST_ROWS, "verdict_sample")]
     stages = [(among, tables) for among in (old, recent) for tables in kinds]
     stages += [(parts, (table,)) for table in ("seen", "digests", *ROLLUPS)]
     return [part for among, tables in stages for part in among if part.table in tables]

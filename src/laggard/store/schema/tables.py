@@ -84,10 +84,11 @@ def _records(name: str, days: int, key: str, shard_by: str, *columns: Columns, i
 
 
 _REQUEST = {
-    TEXT: "id trace_id parent_span_id",
+    TEXT: "id trace_id parent_span_id leg_key prefill_id",
     INT: "start_ns prompt_bucket output_bucket",
     RISING: "end_ns",
-    NAME: "outcome observer clock replica model route tenant finish_reason failed_upstream adapter engine",
+    NAME: """outcome observer clock replica model route tenant finish_reason failed_upstream adapter engine leg
+        prefill_replica""",
     NAMES: "sources gpus sampling",
     PAIRS: "labels",
     TEXTS: "engine_ids span_ids",
@@ -95,7 +96,8 @@ _REQUEST = {
         attempt_ns arrival_ns submitted_ns queued_ns first_scheduled_ns first_token_ns inputs_ready_ns outputs_ready_ns
         last_token_ns frontend_done_ns first_chunk_ns max_gap_ns max_gap_end_ns collective_ns client_wait_ns n logprobs
         drafted_tokens accepted_tokens stream_interval first_chunk_tokens max_gap_tokens first_chunk_steps
-        max_gap_steps""",
+        max_gap_steps prefill_row_ns prefill_start_ns prefill_submitted_ns prefill_scheduled_ns prefill_token_ns
+        prefill_end_ns decode_start_ns""",
     RISING_INTS: "gap_bins",
     INTS: "gap_counts",
     FLOAT_OR_NULL: " ".join(f"{metric}_ms" for metric in PER_REQUEST),
@@ -116,14 +118,14 @@ _VERDICT = {
     INT: "version",
     FLOAT: "latency_ms own_ms",
     NAMES: "causes cause_basis behind behind_basis culprit_cause culprit_kind culprit_tenant culprit_gpu failed_causes",
-    FLOATS: "cause_ms cause_ttft_ms cause_gap_ms behind_ms culprit_ms",
-    FLAGS: "cause_only_ttft culprit_is_behind",
+    FLOATS: "cause_ms cause_ttft_ms cause_gap_ms behind_ms culprit_ms cause_prefill_ms",
+    FLAGS: "cause_only_ttft culprit_is_behind culprit_in_prefill",
     TEXTS: "cause_subject culprit_name",
     INTS_OR_NULL: "culprit_prompt_tokens culprit_rank",
     f"{_FIRST_CULPRITS} CODEC(ZSTD(1))": "culprits",
     FLAG: "from_steps",
-    FLOAT_OR_NULL: "ttft_ms max_gap_ms concurrency",
-    NAME: "outcome replica model route tenant engine",
+    FLOAT_OR_NULL: "ttft_ms max_gap_ms concurrency prefill_ms prefill_own_ms",
+    NAME: "outcome replica model route tenant engine leg prefill_replica",
     INT_OR_NULL: "prompt_tokens output_tokens request_bytes gpu_memory_bytes",
 }
 _TRACE = {
@@ -213,7 +215,7 @@ _INBOX = {
     RISING: "end_ns",
     INT: "start_ns",
     "UInt64 CODEC(LZ4)": "identity",
-    HASH: "id_hash trace_hash",
+    HASH: "id_hash trace_hash leg_hash",
     INT_OR_NULL: "request_bytes",
     FLAG: "has_real_id",
     JSON: "payload",
@@ -261,6 +263,8 @@ _TABLES = (
     _records("requests", 14, "end_ns id replica joined", "replica", _REQUEST, _OF_FINISHED_REQUESTS, _REVISABLE),
     _records("verdicts", 14, "end_ns id replica", "replica", _VERDICT, _REVISABLE),
     _records("running", 3, "end_ns id replica start_ns", "replica", _REQUEST),
+    _records("legs", 3, "end_ns id replica", "replica", _REQUEST, _REVISABLE),
+    _records("leg_verdicts", 3, "end_ns id replica", "replica", _VERDICT, _REVISABLE),
     _records("traces", 14, "end_ns id replica joined", "replica", _TRACE, _REVISABLE),
     _records("steps", 3, "start_ns replica scheduler step", "replica", _STEP),
     _records("ranks", 3, "start_ns replica scheduler step rank", "replica", _RANK),
