@@ -34,6 +34,8 @@ _QUIET = {
 
 
 class Engine(Laggard):
+    title = "vLLM"
+
     def __init__(
         self,
         folder: Path,
@@ -77,21 +79,37 @@ class Engine(Laggard):
             laggard_flags = [*laggard_flags, "--grpc-port", grpc_port, "--scrape", f"{self.api}/metrics"]
         if proxy or every_way_in:
             laggard_flags = [*laggard_flags, "--upstream", self.api]
-        self.faults = folder / "faults"
-        self.faults.mkdir(parents=True, exist_ok=True)
-        self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=ranks) if gpus else None
-        if cgroup:  # The engine alone goes in it, and not Laggard.
-            command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs"), *command]
         cores = sorted(os.sched_getaffinity(0))[-ranks * stages * groups :]
-        self._spare_cores = os.sched_getaffinity(0).difference(cores)
-        environment = _QUIET | {
+        environment = {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_plugin_folder(folder)), os.environ.get("PYTHONPATH")])),
             "LAB_ASYNC": "1" * async_scheduling,
+            **(env or {}),
+        }
+        self._start(folder, command, cores, environment, laggard_flags, dashboard, cgroup, gpus)
+
+    def _start(
+        self,
+        folder: Path,
+        command: Sequence[str],
+        cores: Sequence[int],
+        env: Mapping[str, str],
+        laggard_flags: Sequence[str],
+        dashboard: bool,
+        cgroup: Path | None,
+        gpus: bool,
+    ) -> None:
+        self.faults = folder / "faults"
+        self.faults.mkdir(parents=True, exist_ok=True)
+        self.cgroup, self.gpus = cgroup, StandIn(folder / "nvml", gpus=self.ranks) if gpus else None
+        if cgroup:  # The engine alone goes in it, and not Laggard.
+            command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs"), *command]
+        self._spare_cores = os.sched_getaffinity(0).difference(cores)
+        environment = _QUIET | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_plugin_folder(folder)), os.environ.get("PYTHONPATH")])),
             "LAB_FAULTS": str(self.faults),
             **(self.gpus.env if self.gpus else {}),
-            **(env or {}),
+            **env,
         }
         super().__init__(folder, "run", *laggard_flags, engine=command, env=environment, dashboard=dashboard)
 
@@ -143,11 +161,14 @@ def _made_up_adapter(folder: Path) -> Path:
 
 
 def _plugin_folder(folder: Path) -> Path:
-    """Makes `plugin/` a vLLM plugin without installing it."""
+    """Makes `plugin/` either engine's plugin without installing it."""
     info = folder / "plugin" / "lab_plugin-0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lab-plugin\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nlab = lab_plugin:register\n")
+    groups = {"vllm.general_plugins": "register", "sglang.srt.plugins": "register_in_sglang"}
+    (info / "entry_points.txt").write_text(
+        "".join(f"[{group}]\nlab = lab_plugin:{it}\n" for group, it in groups.items())
+    )
     if not (link := info.parent / "lab_plugin").exists():
         link.symlink_to(Path(__file__).with_name("plugin"))
     return info.parent

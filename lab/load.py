@@ -80,21 +80,24 @@ async def play(engine: Engine, calls: Sequence[Call]) -> list[Result]:
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
     async with aiohttp.ClientSession(engine.api, connector=connector) as session:
         began = time.monotonic()
-        return await asyncio.gather(*(_send(session, engine.model, call, began) for call in calls))
+        return await asyncio.gather(*(_send(session, engine, call, began) for call in calls))
 
 
-async def _send(session: aiohttp.ClientSession, model: str, call: Call, began: float) -> Result:
+async def _send(session: aiohttp.ClientSession, engine: Engine, call: Call, began: float) -> Result:
     chat = "messages" in call.body
     # Fresh tokens each time, or a replay would hit the prefix cache.
     body = {} if chat else {"prompt": tokens(random.Random(), call.prompt_tokens)}
-    body |= {"model": model, "max_tokens": call.output_tokens, "user": call.tenant}
-    data = json.dumps(body | {"stream": True, "ignore_eos": True, "temperature": 0} | call.body)
+    body |= {"model": engine.model, "max_tokens": call.output_tokens, "user": call.tenant}
     name = random.randbytes(6).hex()
+    request_id = f"{'chatcmpl' if chat else 'cmpl'}-{name}"
+    if key := getattr(engine, "id_key", None):  # For an engine that ignores the header.
+        body[key] = request_id
+    data = json.dumps(body | {"stream": True, "ignore_eos": True, "temperature": 0} | call.body)
     headers = {"X-Request-Id": name, "Content-Type": "application/json"}
     if call.group is not None:
         headers["X-data-parallel-rank"] = str(call.group)
     await asyncio.sleep(began + call.at_s + call.delay_s - time.monotonic())
-    result = Result(call, f"{'chatcmpl' if chat else 'cmpl'}-{name}", time.time_ns())
+    result = Result(call, request_id, time.time_ns())
     async with session.post("/v1/chat/completions" if chat else "/v1/completions", data=data, headers=headers) as reply:
         async for line in reply.content:
             if not reply.ok or line.startswith(b'data: {"error"'):

@@ -11,6 +11,12 @@ def register() -> None:
         _force_async_scheduling()
 
 
+def register_in_sglang() -> None:
+    from . import injector
+
+    injector.install_in_sglang()
+
+
 def _force_async_scheduling() -> None:
     """It is the default on GPUs, and vLLM turns it off on CPUs."""
     from vllm.platforms.cpu import CpuPlatform

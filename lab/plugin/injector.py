@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -22,6 +23,20 @@ def install() -> None:
     _after(fastapi.FastAPI, "__init__", lambda _: _listen("api"))
     _after(Scheduler, "__init__", lambda scheduler: _listen(_name(scheduler, "engine")))
     _after(WorkerWrapperBase, "init_device", lambda wrapper: _hook_worker(wrapper.worker))
+
+
+def install_in_sglang() -> None:
+    if module := sys.modules.get("sglang.srt.managers.scheduler"):
+        _after(module.Scheduler, "__init__", _hook_sglang_rank)
+
+
+def _hook_sglang_rank(scheduler) -> None:
+    """The first rank's process is the scheduler too."""
+    from sglang.srt.runtime_context import get_parallel
+
+    rank, runner = get_parallel().tp_rank, scheduler.tp_worker.model_runner
+    runner.forward = _with_faults(f"worker{rank}", runner.forward, has_work=lambda _: True)
+    _listen(f"worker{rank}", *["engine"] * (rank == 0))
 
 
 def _after(owner, method, action) -> None:
@@ -46,13 +61,17 @@ def _file(name: str, suffix: str) -> Path:
     return Path(os.environ["LAB_FAULTS"], f"{name}.{suffix}")
 
 
-def _listen(name: str) -> None:
+def _listen(*names: str) -> None:
     def obey(*_) -> None:
-        order = json.loads(_file(name, "order").read_text())
-        _ORDERS[order.pop("do")](name, **order)
+        for name in names:
+            if (file := _file(name, "order")).exists():
+                order = json.loads(file.read_text())
+                file.unlink()
+                _ORDERS[order.pop("do")](name, **order)
 
     signal.signal(signal.SIGUSR2, obey)
-    _file(name, "pid").write_text(str(os.getpid()))
+    for name in names:
+        _file(name, "pid").write_text(str(os.getpid()))
 
 
 def _logged(name: str, action) -> None:
@@ -84,20 +103,23 @@ def _stretched(owner, method: str):
 def _hook_worker(worker) -> None:
     name, execute = _name(worker, f"worker{worker.rank}"), _stretched(worker.model_runner, "execute_model")
     worker.model_runner.sample_tokens = _stretched(worker.model_runner, "sample_tokens")
-
-    def slowed(output, *args, **kwargs):
-        if output.total_num_scheduled_tokens and time.time_ns() < _slow["until_ns"]:
-            _logged(name, lambda: _spin(_slow["ms"]))
-        while _in_next_step:
-            _logged(name, _in_next_step.pop())
-        return execute(output, *args, **kwargs)
-
-    worker.model_runner.execute_model = slowed
+    worker.model_runner.execute_model = _with_faults(name, execute, lambda output: output.total_num_scheduled_tokens)
     _listen(name)
 
 
+def _with_faults(name: str, execute, has_work):
+    def slowed(step, *args, **kwargs):
+        if has_work(step) and time.time_ns() < _slow["until_ns"]:
+            _logged(name, lambda: _spin(_slow["ms"]))
+        while _in_next_step:
+            _logged(name, _in_next_step.pop())
+        return execute(step, *args, **kwargs)
+
+    return slowed
+
+
 def _grow_heap(name: str, objects: int) -> None:
-    """vLLM freezes its start-up heap, so a long collection needs objects made later."""
+    """An engine freezes its start-up heap, so a long collection needs objects made later."""
 
     def grow() -> None:
         gc.disable()
