@@ -41,7 +41,8 @@ def test_the_reference_lists_every_setting():
 
 def test_each_cause_is_listed_with_the_fix_that_a_report_gives():
     listed = re.findall(r"(?m)^\| `(\w+)` \| [^|]+ \| ([^|]+) \|$", (DOCS / "causes/README.md").read_text())
-    fixes = {cause.name: EngineSettings({}).fill(re.sub(r"\{\w+}", r"`\g<0>`", cause.advice)) for cause in CAUSES}
+    vllm = EngineSettings({}, "vllm")
+    fixes = {cause.name: vllm.fill(re.sub(r"\{\w+}", r"`\g<0>`", cause.advice)) for cause in CAUSES}
     assert dict(listed) == fixes
 
 

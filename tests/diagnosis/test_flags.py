@@ -1,11 +1,16 @@
 """Each engine's flags. vLLM has two for its slots and two for its tokens, and the lower of each pair is the limit."""
 
+import re
 from dataclasses import replace
 
+import pytest
+
 from laggard.diagnosis import diagnose
-from laggard.records.engines import ENGINES, Engine
-from laggard.records.rows import Process
-from laggard.reports.tail.blame import advice_for
+from laggard.diagnosis.causes import BY_NAME
+from laggard.records.engines import ENGINES, Engine, EngineSettings, flags_of_any_engine
+from laggard.records.engines import SETTINGS as SETTING_NAMES
+from laggard.records.rows import Process, Verdict
+from laggard.reports.tail.advice import advice_for
 from tests.diagnosis.test_causes import burst, run
 
 SETTINGS = {"--max-num-seqs": "256", "--max-num-active-seqs": "16"}
@@ -46,7 +51,34 @@ def test_an_engine_with_a_table_is_judged_and_advised_by_its_own_flags(monkeypat
     )
 
 
-def test_an_engine_without_a_table_is_told_whose_flags_the_advice_has():
-    processes = [Process(0, "engine", engine="unknown")]
-    assert advice_for("queueing", processes, []).endswith(" The flags are vLLM's.")
-    assert "vLLM" not in advice_for("cold_start", processes, [])
+def charged(engine, replica="a", tokens=8):
+    return Verdict("r", 1, 1, 9, 0, replica=replica, engine=engine, output_tokens=tokens), 1.0, {"ms": 9.0}
+
+
+@pytest.mark.parametrize("engine", ["", "mine", "tgi"])
+def test_an_engine_without_a_table_gets_no_flag_even_beside_one_that_has_a_table(engine):
+    processes = [Process(0, "engine", replica="b", engine="vllm", settings=SETTINGS)]
+    for cause in BY_NAME:
+        assert not re.search(r"--\w|VLLM|SGLANG|vLLM", advice_for(cause, processes, [charged(engine)]))
+
+
+def test_an_engine_without_a_table_keeps_a_known_flag_that_it_says_it_has():
+    process = Process(0, "engine", replica="a", engine="mine", settings={"--max-num-seqs": "4"})
+    assert advice_for("queueing", [process], [charged("mine")]).startswith("Raise --max-num-seqs (now 4) ")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_advice_has_no_other_engines_flag(engine):
+    own = {flag for flags in ENGINES[engine].flags.values() for flag in flags}
+    foreign = {flag for setting in SETTING_NAMES for flag in flags_of_any_engine(setting)} - own
+    mixed = [charged(engine), charged(engine), charged("vllm", "b")]
+    assert EngineSettings({}, engine).flag("slots") in advice_for("queueing", [], mixed)
+    for cause in BY_NAME:
+        assert foreign.isdisjoint(re.findall(r"[\w=.-]*\w", advice_for(cause, [], mixed)))
+
+
+@pytest.mark.parametrize("tokens", [None, 0])
+@pytest.mark.parametrize("engine", ["", *ENGINES])
+def test_a_model_that_generates_no_tokens_hears_of_none_and_of_no_cache(engine, tokens):
+    for cause in ("queueing", "batch_size", "replica_imbalance", "zombie_request", "retry_fallback", "cpu_fallback"):
+        assert not re.search("token|KV", advice_for(cause, [], [charged(engine, tokens=tokens)]))

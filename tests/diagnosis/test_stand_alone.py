@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from laggard import diagnosis
+from laggard.diagnosis.cause import NO_TOKENS
 from laggard.diagnosis.causes import BY_NAME, CAUSES
 from laggard.records.engines import ENGINES, SETTINGS
 from laggard.records.verdicts import STRAGGLER_CAUSES
@@ -26,7 +27,10 @@ def test_the_diagnosis_names_no_engines_flag():
 
 
 def test_advice_and_engines_name_only_known_settings():
-    named = {setting for cause in CAUSES for setting in re.findall(r"\{(\w+)}", cause.advice)}
+    texts = [text for each in CAUSES for text in (each.advice, *each.advice_on.values())]
+    texts += [words.advice for each in CAUSES for words in each.variants.values()]
+    named = set(re.findall(r"\{(\w+)}", " ".join(texts)))
+    assert {name for each in CAUSES for name in each.advice_on} <= {*ENGINES, NO_TOKENS}
     assert named.union(*(engine.flags for engine in ENGINES.values())) - SETTINGS.keys() == set()
 
 

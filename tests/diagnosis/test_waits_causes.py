@@ -9,7 +9,7 @@ from laggard.records.chunks import note_chunk_sizes
 from laggard.records.latency import note_chunks
 from laggard.records.rows import ADAPTER, GRAMMAR, KV_CACHE, OTHER, PAUSED, REMOTE_KV, Process, Records, Wait
 from laggard.records.verdicts import charges_of, culprit_name
-from laggard.reports.tail.blame import advice_for
+from laggard.reports.tail.advice import advice_for
 from tests.diagnosis.test_causes import NOTICEABLE_MS, SPELL, STOPPED, burst, charges, pause, run, slowed
 from tests.diagnosis.test_starvation import busy
 from tests.reports.test_tail import report_of

@@ -4,12 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.diagnosis import diagnose
-from laggard.records.rows import AgentStatus, Process, Verdict
+from laggard.records.rows import AgentStatus, Verdict
 from laggard.records.summary import TimeRange
 from laggard.reports.figures import quantiles
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
-from laggard.reports.tail.blame import advice_for
 from laggard.reports.tail.metric import metrics_of, p99_without
 from tests.diagnosis.test_causes import CASES, STOPPED, pause, run
 
@@ -110,11 +109,6 @@ def test_missing_gpu_readings_are_listed_beside_what_an_agent_says(said):
     records = run({"seconds": 1})
     records.gpus, records.agents = [], [AgentStatus(1, "agent", not_visible=[said])]
     assert {"GPU clocks and heat: no readings.", said} <= set(report_of(records)["not_visible"])
-
-
-@pytest.mark.parametrize("cause", ["gc_pause", "jit_compile"])
-def test_advice_without_a_flag_does_not_say_whose_flags_it_has(cause):
-    assert "The flags are" not in advice_for(cause, [Process(0, "engine", engine="unknown")], [])
 
 
 def test_requests_without_phases_do_not_dilute_the_means():

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from laggard.diagnosis.model.ledger import Ledger
 
 Metric = Literal["e2e", "ttft", "gap"]
+NO_TOKENS = "no tokens"  # In place of an engine's name: any whose model generates none, and so needs no KV cache.
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +133,9 @@ class Cause:
     story: str  # With {time} and {who}.
     advice: str  # A {setting} of `records.engines` becomes the engine's flag and its present value.
     about: str = ""  # A clause with {subject}, which follows the story and the advice where there is a subject.
-    variants: Mapping[str, Words] = field(default_factory=dict)  # By subject, where that changes what to say.
+    # By subject, where that changes what to say. A subject "VARIANT: MORE" has that variant, and MORE for `about`.
+    variants: Mapping[str, Words] = field(default_factory=dict)
+    advice_on: Mapping[str, str] = field(default_factory=dict)  # By an engine's name or NO_TOKENS, where it differs.
 
     follows: Literal["load", "fault"] = "fault"
     # Says which phases it can delay. `admission` keeps a request in the waiting queue.
@@ -157,6 +160,17 @@ class Cause:
     behind: Callable[[Loss], Behind | None] | None = None  # What led to it.
     subject: Callable[[Loss], str] | None = None  # What it was about, for {subject} in its story.
     culprits: Callable[[Loss], list[Culprit]] | None = None  # In place of those that its claims name.
+
+    def words(self, subject: str, engine: str = "", has_tokens: bool = True) -> Words:
+        if variant := self.variants.get(subject.partition(": ")[0]):
+            return variant
+        usual = self.advice if has_tokens else self.advice_on.get(NO_TOKENS, self.advice)
+        return Words(self.story, self.advice_on.get(engine, usual))
+
+    def clause_about(self, subject: str) -> str:
+        variant, _, more = subject.partition(": ")
+        named = more if variant in self.variants else subject
+        return self.about.format(subject=named) if named else ""
 
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:

@@ -57,7 +57,7 @@ def _is_worth_telling(charge: Charge, least_ms: float) -> bool:
 def _sentence(charge: Charge, own_id: str) -> str:
     culprits, subject = charge.get("culprits", []), charge.get("subject", "")
     if cause := BY_NAME.get(charge["cause"]):
-        template = cause.variants.get(subject, cause).story + (f"; {cause.about}" if cause.about and subject else "")
+        template = cause.words(subject).story
     else:
         template = "{time} went to " + charge["cause"].replace("{", "").replace("}", "")
     # Saying that one request did it needs that one to have done most of it.
@@ -71,6 +71,8 @@ def _sentence(charge: Charge, own_id: str) -> str:
         delays=" and ".join(f"{what} by {duration(ms)}" for what, ms in parts.items() if ms) or "its output",
         subject=ITSELF if subject == own_id else subject,
     )
+    if cause and (about := cause.clause_about(ITSELF if subject == own_id else subject)):
+        text += f"; {about}"
     if "behind" in charge:
         text += f"; behind that was {upset(charge['behind'])}"
     inferred = "inferred" in (charge.get("basis"), charge["behind"].get("basis") if "behind" in charge else None)

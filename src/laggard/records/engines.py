@@ -1,14 +1,16 @@
 """What engines have in common: the roles of their processes, and their settings, with each engine's flags for them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from laggard.records.rows import Process
 
 # A process is named for its role. A worker's name also has its rank.
 FRONT_END, SCHEDULER, WORKER = "api", "engine", "worker"
+ENSEMBLE_STEP = "ensemble_step"  # A request's label: the model of an ensemble that its marks are of.
 
 # Each setting, and the words that advice uses where an engine has no flag for it.
 SETTINGS = {
@@ -53,6 +55,9 @@ SETTINGS = {
     "decode_interval": "the number of decode steps between two prefill steps",
     "admission_caution": "the cache that is reserved for running requests' output",
     "no_overlap": "running one step at a time",
+    "instances": "the number of the model's instances",
+    "batching": "dynamic batching",
+    "batch_delay": "the time that a batch may wait to fill",
 }
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -60,7 +65,7 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 class Engine(NamedTuple):
     title: str
     flags: Mapping[str, tuple[str, ...]]  # By setting. Where several flags limit one thing, the lowest is in force.
-    oldest: str = ""  # The first release that its plugin records rightly.
+    oldest: str = ""  # The first release that its plugin records rightly. "" if it has no plugin.
 
     def is_too_old(self, version: str) -> bool:
         """False for a version that says nothing, as that of a build from source may."""
@@ -153,17 +158,38 @@ SGLANG = Engine(
     },
     oldest="1.0.1",
 )
-ENGINES = {"vllm": VLLM, "sglang": SGLANG}  # By `Process.engine`, in lower case.
-DEFAULT_ENGINE = VLLM  # Its flags stand in for those of an engine that has no table.
-
-
-def engine_of(processes: Iterable[Process]) -> Engine | None:
-    """The first of their engines that has a table."""
-    return next(filter(None, (ENGINES.get(process.engine.lower()) for process in processes)), None)
+TRITON = Engine(  # These are keys of a model's config.pbtxt.
+    "Triton",
+    {
+        "slots": ("max_batch_size",),
+        "instances": ("instance_group",),
+        "batching": ("dynamic_batching",),
+        "batch_delay": ("max_queue_delay_microseconds",),
+    },
+)
+LLAMA_CPP = Engine(
+    "llama.cpp",
+    {
+        "slots": ("--parallel",),
+        "token_budget": ("--batch-size",),
+        "kv_memory": ("--ctx-size",),
+        "kv_offload": ("--cache-ram",),
+        "draft_tokens": ("--spec-draft-n-max",),
+    },
+)
+# By the `engine` of a row, in lower case.
+ENGINES = {"vllm": VLLM, "sglang": SGLANG, "triton": TRITON, "llama.cpp": LLAMA_CPP}
 
 
 def flags_of_any_engine(setting: str) -> list[str]:
     return list(dict.fromkeys(flag for engine in ENGINES.values() for flag in engine.flags.get(setting, ())))
+
+
+def _engine_with(given: Mapping[str, str]) -> str:
+    """A recording may list flags and name no engine. "" unless one engine has more of them than any other."""
+    counts = {name: len(given.keys() & chain(*engine.flags.values())) for name, engine in ENGINES.items()}
+    best = [name for name, count in counts.items() if count == max(counts.values())]
+    return best[0] if len(best) == 1 else ""
 
 
 @dataclass(frozen=True)
@@ -171,16 +197,21 @@ class EngineSettings:
     """One engine's recorded flags, looked up by setting."""
 
     by_flag: Mapping[str, str]
-    engine: Engine = DEFAULT_ENGINE
+    name: str = ""  # A key of ENGINES, another engine's name, or "" if no row tells.
 
     @classmethod
-    def of(cls, processes: list[Process]) -> "EngineSettings":
+    def of(cls, processes: Sequence[Process], otherwise: str = "") -> "EngineSettings":
+        """`otherwise` is the engine if none of the processes names one."""
         by_flag = {flag: value for process in processes for flag, value in process.settings.items()}
-        return cls(by_flag, engine_of(processes) or DEFAULT_ENGINE)
+        name = next((process.engine for process in processes if process.engine), otherwise)
+        return cls(by_flag, name.lower() or _engine_with(by_flag))
 
     def flag(self, setting: str) -> str | None:
-        """The one that is in force."""
-        flags = self.engine.flags.get(setting, ())
+        """The one that is in force. An engine without a table has only the known flags that it gave a value for."""
+        if engine := ENGINES.get(self.name):
+            flags: Sequence[str] = engine.flags.get(setting, ())
+        else:
+            flags = [flag for flag in flags_of_any_engine(setting) if flag in self.by_flag]
         numbers = {flag: number for flag in flags if (number := _number(self.by_flag.get(flag, ""))) is not None}
         return min(numbers, key=numbers.__getitem__, default=flags[0] if flags else None)
 

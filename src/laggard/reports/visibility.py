@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
-from laggard.records.engines import EngineSettings
+from laggard.records.engines import ENGINES, EngineSettings
 from laggard.records.summary import UNDER_CUDA, Summary
 from laggard.runtime.units import several
 
@@ -77,10 +77,11 @@ def _all_idle(summary: Summary) -> bool:
 
 def _missing_from_requests(summary: Summary) -> Iterator[str]:
     completed, measured = summary.outcomes["completed"], summary.latency.keys()
+    engines = {verdict.engine.lower() for verdict, _ in summary.verdicts}
     if "steps" not in summary.tables:
         yield (
             "Scheduler steps, ranks, pauses and the host: without them own work is estimated and causes are inferred. "
-            "Start the engine with `laggard run`."
+            + _how_to_record(engines)
         )
     if "none" in summary.clocks:
         yield "Which requests overlapped: there are no start times, so none can be blamed."
@@ -89,9 +90,19 @@ def _missing_from_requests(summary: Summary) -> Iterator[str]:
     if "tpot" in measured and "itl" not in measured:
         yield "Single gaps between tokens: a stall inside a stream shows only in its TPOT."
     if completed and "queue" not in measured:
-        yield "Queue against prefill: add the engine's spans (OTLP)."
-    if summary.sources == {"spans"} and not summary.outcomes["cancelled"] and "ttft" in measured:
+        if engines != {"llama.cpp"}:
+            yield "Queue against prefill: add the engine's spans (OTLP)."
+        elif "gauges" not in summary.tables:
+            yield "The queue for a slot: start llama.cpp with `--metrics`, and give Laggard `--scrape URL/metrics`."
+    if summary.sources == {"spans"} and not summary.outcomes["cancelled"] and "vllm" in engines:
         yield "Requests that their client gave up: vLLM sends no span for them."
+
+
+def _how_to_record(engines: set[str]) -> str:
+    with_plugin = {name: engine.title for name, engine in ENGINES.items() if engine.oldest}
+    if not engines.isdisjoint(with_plugin):
+        return "Start the engine with `laggard run`."
+    return f"`laggard run` records them in {' and '.join(with_plugin.values())}, and the SDK in an engine of your own."
 
 
 def _missing_from_engine(summary: Summary) -> Iterator[str]:

@@ -1,10 +1,32 @@
-"""What the other members' decoding added to its steps, by the learned cost. Never more than that work explains."""
+"""What the other members added to its steps or its one batch, by the learned cost. Never more than that explains."""
 
-from laggard.diagnosis.cause import Cause
+from collections.abc import Iterator
+
+from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Finder, Found, from_segment
+from laggard.diagnosis.inferred.model_queues import ModelQueues
+from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.cost import option_terms
 from laggard.diagnosis.model.options import Option
-from laggard.diagnosis.model.shares import BlameBy
+from laggard.diagnosis.model.shares import MAX_CULPRITS, BlameBy, request_culprit
 from laggard.records.colours import OTHER_REQUESTS, Look
+
+
+def _infers(traffic: Traffic) -> Finder:
+    queues = ModelQueues(traffic)
+
+    def find(breakdown: Breakdown) -> Iterator[Found]:
+        request = breakdown.request
+        if not (queue := queues.of(request)):
+            return
+        others = [each for each in queue.batch_of(request) if each.id != request.id or each.end_ns != request.end_ns]
+        for segment in breakdown.segments:
+            if segment.kind == "whole" and (ns := min(segment.spare_ns, queue.added_ns(len(others) + 1))) > 0:
+                each_ns = ns / len(others)
+                named = [(request_culprit(other, each_ns), each_ns) for other in others[:MAX_CULPRITS]]
+                yield from from_segment(segment, [*named, ({}, ns - each_ns * len(named))])
+
+    return find
+
 
 CAUSE = Cause(
     name="batch_size",
@@ -12,7 +34,13 @@ CAUSE = Cause(
     title="large batches",
     story="It lost {time} to sharing its steps with {who}",
     advice="Lower {slots} to trade throughput for quicker steps, or add replicas.",
+    advice_on={
+        "triton": "In the model's config.pbtxt, lower {slots} for quicker batches, and raise the count of instances "
+        "in {instances} if the hardware has room. Otherwise add replicas.",
+        NO_TOKENS: "Lower {slots} to trade throughput for quicker batches, or add replicas.",
+    },
     follows="load",
+    infers=_infers,
     in_batch=lambda work: work.others_decode_ns,
     cost_terms=option_terms(Option.RANDOM, Option.ADAPTER),  # These are ordinary decoding.
     blames=BlameBy.DECODE,

@@ -40,6 +40,10 @@ CAUSE = Cause(
     title="eviction from the KV cache",
     story="It lost {time} to being evicted from the KV cache, which was held by {who}",
     advice="Raise {kv_memory} if it leaves memory unused, or admit fewer with {slots}.",
+    advice_on={
+        "sglang": "Raise {kv_memory} if it leaves memory unused, "
+        "or admit fewer with a higher {admission_caution} or a lower {slots}."
+    },
     follows="load",
     after_eviction=True,
     in_batch=lambda work: work.repeated_prefill_ns,

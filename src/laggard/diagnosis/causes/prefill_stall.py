@@ -53,6 +53,12 @@ CAUSE = Cause(
     story="It stood still for {time} during the prefill of {who}",
     advice="Set {prefill_chunk} to a small part of {token_budget}, so that a long prompt "
     "leaves room in each step, or send long prompts to replicas of their own.",
+    advice_on={
+        "sglang": "Lower {prefill_chunk} and set {mixed_steps} or {decode_interval}, so that running requests get "
+        "tokens between the chunks of a long prompt, or send long prompts to replicas of their own.",
+        "llama.cpp": "Lower {token_budget}, so that the other slots get tokens between the chunks of a long prompt, "
+        "or send long prompts to replicas of their own.",
+    },
     follows="load",
     waits=lambda limits: [
         Claim(limits.prefill * (~limits.slots_full & limits.tokens_spent)),

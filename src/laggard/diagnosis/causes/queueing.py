@@ -5,25 +5,39 @@ from operator import itemgetter
 
 import numpy as np
 
-from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, Loss, from_segment
+from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Claim, Finder, Found, Loss, Words, from_segment
 from laggard.diagnosis.causes import prefill_stall
+from laggard.diagnosis.inferred.model_queues import ModelQueues
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
 from laggard.diagnosis.model.ledger import PREFILL
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
-from laggard.records.verdicts import Behind
+from laggard.records.engines import ENSEMBLE_STEP
+from laggard.records.verdicts import Behind, Culprit
 
 MIN_SHARE_BEHIND = 0.5  # Of the wait. A smaller upset did not make this queue.
 MAX_AGE = 10  # In waits. A queue that has stood for longer is kept up by the load.
 LEAD_STEPS = 3  # Those who arrived during an upset are counted as waiting only a few steps after it.
+IDLE = "nothing running"
+MAX_BUSY_SHARE = 0.2  # Of a wait, for its model to count as idle.
 
 
 def _infers(traffic: Traffic) -> Finder:
+    queues = ModelQueues(traffic)
+
     def find(breakdown: Breakdown) -> Iterator[Found]:
+        request = breakdown.request
         for segment in breakdown.segments:
-            if (ns := queued_ns(traffic, breakdown.request, segment)) > 0:
-                yield from from_segment(segment, traffic.holders(breakdown.request, segment.start, segment.end, ns))
+            if (ns := queued_ns(traffic, request, segment)) <= 0:
+                continue
+            wait, queue = (segment.start, segment.end), queues.of(request)
+            is_idle = queue and queue.busy_ns(*wait) <= MAX_BUSY_SHARE * (segment.end - segment.start)
+            holders = traffic.holders(request, *wait, ns, queue.holds if queue else None)
+            shares = [(Culprit(), ns)] if is_idle else holders
+            step = request.labels.get(ENSEMBLE_STEP, "") if queue else ""
+            subject = ": ".join(filter(None, (IDLE if is_idle else "", step)))
+            yield from (found._replace(subject=subject) for found in from_segment(segment, shares))
 
     return find
 
@@ -63,6 +77,21 @@ CAUSE = Cause(
     title="queueing",
     story="It queued for {time} behind {who}",
     advice="Raise {slots} if the KV cache has room, add replicas, or rate-limit a tenant that bursts.",
+    advice_on={
+        "triton": "In the model's config.pbtxt, raise the count of instances in {instances} if the hardware has room, "
+        "or turn on {batching} and raise {slots}. Otherwise add replicas, or rate-limit a client that bursts.",
+        "llama.cpp": "Give it more slots with {slots}, and raise {kv_memory}, which they share. "
+        "Otherwise add replicas, or rate-limit a tenant that bursts.",
+        NO_TOKENS: "Raise {slots}, add replicas, or rate-limit a tenant that bursts.",
+    },
+    variants={
+        IDLE: Words(
+            "It queued for {time} while no other request was seen to run on its model, as when a batch waits to fill",
+            "Lower {batch_delay}: requests waited while no other was seen to run on their model. "
+            "If only a sample of requests is traced, trace them all first, since the others may have kept it busy.",
+        )
+    },
+    about="the queue was that of the ensemble's model {subject}",
     follows="load",
     acts_on="admission",
     waits=lambda limits: [

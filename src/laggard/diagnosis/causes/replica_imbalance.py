@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Concurrency
-from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Finder, Found
 from laggard.diagnosis.causes import batch_size
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
 from laggard.diagnosis.inferred.traffic import Traffic, median, stays_of
@@ -153,6 +153,7 @@ CAUSE = Cause(
     title="uneven routing",
     story="It lost {time} on replica {who} while another engine had room",
     advice="Route by the requests or tokens in flight, not in turn, and check for sticky sessions.",
+    advice_on={NO_TOKENS: "Route by the requests in flight, not in turn, and check for sticky sessions."},
     about="the busy data-parallel engine was {subject}",
     finds=_finds,
 )

@@ -12,6 +12,7 @@ CAUSE = Cause(
     title="another request's sampling options",
     story="It lost {time} to the sampling options of {who}",
     advice="Lower {max_logprobs} and {max_n}, or send requests with penalties or logprobs to replicas of their own.",
+    advice_on={"sglang": "Send requests with penalties or logprobs to replicas of their own."},
     follows="load",
     waits=lambda limits: [Claim(limits.options * ~limits.left_out, brief=True)],
     cost_terms=[

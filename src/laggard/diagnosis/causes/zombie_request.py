@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Finder, Found
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.shares import BlameBy, request_culprit
 from laggard.records.colours import OTHER_REQUESTS, Look
@@ -56,5 +56,6 @@ CAUSE = Cause(
     title="work that went on after a cancel",
     story="It lost {time} to {who}, which the engine worked on after its caller had gone",
     advice="Make every hop close its upstream connection when the client hangs up, and cap max_tokens.",
+    advice_on={NO_TOKENS: "Make every hop close its upstream connection when the client hangs up."},
     finds=_finds,
 )

@@ -19,7 +19,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, UNEXPLAINED, charges_of
 from laggard.reports.figures import MIN_BEYOND, enough_for
-from laggard.reports.tail.blame import Part, advice_for, blame_of
+from laggard.reports.tail.advice import advice_for
+from laggard.reports.tail.blame import Part, blame_of
 
 MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
 MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.

@@ -1,13 +1,11 @@
-"""Who is to blame for a cause's part of one latency, and what to do about it, with the engine's flags as they stand."""
+"""Who is to blame for a cause's part of one latency."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from laggard.diagnosis.causes import BY_NAME
 from laggard.records.answers.report import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit
-from laggard.records.engines import DEFAULT_ENGINE, EngineSettings, engine_of
-from laggard.records.rows import Process, Verdict
+from laggard.records.rows import Verdict
 from laggard.records.verdicts import Charge, Culprit, culprit_kind, culprit_name
 
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a culprit is only one of a crowd.
@@ -21,9 +19,6 @@ _KINDS: dict[str, CulpritKind] = {  # By the key that a culprit has for it.
     "gpu": "gpus",
     "replica": "replicas",
 }
-MIN_SHARE_BEHIND = 1 / 3  # A verdict follows up only its largest culprits, so the true share is larger.
-_NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
-Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.
 
 
 class Part(NamedTuple):
@@ -113,45 +108,3 @@ def _largest(by_name: dict[str, dict[str, float]]) -> list[CostlyCulprit]:
         {"name": name, "ms": round(ms[name], 3), "cause": max(sorted(by_name[name]), key=by_name[name].__getitem__)}
         for name in sorted(ms, key=lambda name: (-ms[name], name))[:MAX_LISTED]
     ]
-
-
-def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) -> str:
-    if name not in BY_NAME:
-        return _NO_ADVICE
-    cause, subject = BY_NAME[name], _subject(charges)
-    advice = cause.variants.get(subject, cause).advice
-    if first := BY_NAME.get(_behind(charges)):
-        otherwise = advice[0].lower() + advice[1:]
-        bases = {(behind["cause"], behind.get("basis")) for _, _, each in charges if (behind := each.get("behind"))}
-        inferred = " (inferred)" if (first.name, "inferred") in bases else ""
-        advice = f"First mend what was behind it, {first.title}{inferred}. {first.advice} Failing that, {otherwise}"
-    replicas = Counter(verdict.replica for verdict, _, _ in charges)
-    replica = max(replicas, key=replicas.__getitem__, default="")
-    own = [process for process in processes if process.replica == replica]
-    engine = engine_of([*own, *processes])
-    filled = EngineSettings(EngineSettings.of(own).by_flag, engine or DEFAULT_ENGINE).fill(advice)
-    # An environment variable, such as VLLM_GC_DEBUG, says by itself whose it is.
-    if engine is None and "--" in filled:
-        filled += f" The flags are {DEFAULT_ENGINE.title}'s."
-    if cause.about and subject:
-        filled += f" Note: {cause.about.format(subject=subject)}."
-    return filled
-
-
-def _subject(charges: list[Charged]) -> str:
-    """The one that has most of the time, if any."""
-    by_subject: defaultdict[str, float] = defaultdict(float)
-    for _, weight, charge in charges:
-        ms = charge["ms"] + charge.get("ttft_ms", 0) + charge.get("gap_ms", 0)
-        by_subject[charge.get("subject", "")] += weight * ms
-    return next((subject for subject, ms in by_subject.items() if ms > sum(by_subject.values()) / 2), "")
-
-
-def _behind(charges: list[Charged]) -> str:
-    by_cause: defaultdict[str, float] = defaultdict(float)
-    for _, weight, charge in charges:
-        if behind := charge.get("behind"):
-            by_cause[behind["cause"]] += weight * behind["ms"]
-    largest = max(by_cause, key=by_cause.__getitem__, default="")
-    total_ms = sum(weight * charge["ms"] for _, weight, charge in charges)
-    return largest if by_cause[largest] >= MIN_SHARE_BEHIND * total_ms else ""

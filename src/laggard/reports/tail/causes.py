@@ -20,7 +20,8 @@ from laggard.records.verdicts import (
     Culprit,
     charges_of,
 )
-from laggard.reports.tail.blame import Part, advice_for, blame_of, top_culprits
+from laggard.reports.tail.advice import advice_for
+from laggard.reports.tail.blame import Part, blame_of, top_culprits
 from laggard.reports.tail.contrast import sets_apart
 from laggard.reports.tail.metric import Metric, metrics_of, p99_without
 

@@ -1,5 +1,6 @@
 """Triton: `InferRequest`, under it a span for each model, and under that `compute`. The times are events."""
 
+from laggard.records.engines import ENSEMBLE_STEP
 from laggard.records.rows import Request
 from laggard.sources.engines.base import RequestSpans, SpanReader, new_request
 from laggard.sources.spans import Span
@@ -42,11 +43,14 @@ def _read(tree: RequestSpans) -> Request | None:
 def _mark(request: Request, spans: list[Span]) -> None:
     """An ensemble is marked by the step that held it longest. The steps after that one count as post-processing."""
     queued_ns = {span.span_id: span.events.get(_QUEUE_START) for span in spans}
+    models = {span.span_id: span.text(_MODEL) for span in spans}
     steps = [span for span in spans if _START in span.events]
     if not steps:
         return
     longest = max(steps, key=lambda step: step.end_ns - (queued_ns.get(step.parent_id) or step.start_ns))
     request.queued_ns, request.first_scheduled_ns = queued_ns.get(longest.parent_id), longest.events[_START]
+    if (step := models.get(longest.parent_id)) and step != request.model:
+        request.labels[ENSEMBLE_STEP] = step
     request.inputs_ready_ns = longest.events.get(_INPUT_END)
     request.outputs_ready_ns = longest.events.get(_OUTPUT_START)
     request.last_token_ns = max((step.events[_END] for step in steps if _END in step.events), default=None)
