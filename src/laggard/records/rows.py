@@ -26,6 +26,7 @@ RUN = "run"  # The label that tells the runs of one file apart.
 
 # Kinds of `Wait`, with their subjects: a hash of the schema, the adapter's name, none and none.
 GRAMMAR, ADAPTER, REMOTE_KV = "grammar", "adapter", "remote_kv"
+MODEL_LOAD = "model_load"  # Another kind, which is also its own subject: the engine loaded the model for it.
 # Subjects of REMOTE_KV, where the engine knows: the decode engine has no blocks for it yet, or its bytes are in flight.
 BLOCKS, WIRE = "blocks", "wire"
 # Values of `Step.stopped_by`. PAUSED is also a kind of `Pause`, and OTHER a kind of `Wait`.

@@ -1,13 +1,14 @@
-"""An engine's very first steps were slow for their work. Silent from then on, and for a warm first step."""
+"""An engine loaded its model, or its first steps were slow for their work. Silent for a warm first step and later."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.cause import Cause, Claim
+from laggard.diagnosis.cause import Cause, Claim, Words
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import WARMING_UP, Look
+from laggard.records.rows import MODEL_LOAD
 
 FIRST_STEPS = 4  # The first prefill and the first decodes each run code for the first time.
 
@@ -26,5 +27,12 @@ CAUSE = Cause(
     title="a cold start",
     story="It lost {time} to the first steps of replica {who}",
     advice="Send warm-up requests before a replica is marked ready.",
+    variants={
+        MODEL_LOAD: Words(
+            "It waited {time} for the model to be loaded",
+            "Load the model before requests come, and keep it in memory (in Ollama, with keep_alive).",
+        )
+    },
     holds=_holds,
+    own_wait=MODEL_LOAD,
 )
