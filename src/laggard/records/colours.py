@@ -6,13 +6,21 @@ causes. All are of middle lightness, so they serve on a light theme and on a dar
 
 from typing import NamedTuple
 
-from laggard.records.latency import PHASES
-
 BLUE, VERMILION, GREEN, PINK, ORANGE, SKY = "#1F7FC2", "#D55E00", "#009E73", "#CC79A7", "#E6AB00", "#6CC0F0"
 GREY = "#9AA0A6"
-PHASE_COLOURS = dict(
-    zip(PHASES, ("#6B6B6B", PINK, ORANGE, VERMILION, "#8C6BC8", BLUE, "#B8B03A", SKY, "#A8437A", GREEN), strict=True)
-)
+# Phases are drawn beside causes, so they have hues that no cause has: violets in an engine, and olives around it.
+PHASE_COLOURS = {
+    "retry": "#5F6B1C",
+    "frontend": "#B4C43C",
+    "queue": "#CDBDF7",
+    "prefill": "#6534CC",
+    "handover": "#A5D68A",
+    "decode": "#9F82EE",
+    "preprocess": "#5558D9",
+    "inference": "#A94FD6",
+    "postprocess": "#DDB0EE",
+    "network": "#6E9A2E",
+}
 OTHER_REQUESTS, ROOM, HOST, DEVICES, WARMING_UP, OUTSIDE = VERMILION, ORANGE, PINK, BLUE, SKY, GREEN  # The families.
 
 

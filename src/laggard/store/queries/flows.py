@@ -56,7 +56,9 @@ def _worst_routes(database: Database, flows: Rows) -> tuple[list[RouteSummary], 
     routes = flows.sql(f"service, route, {figures}", "GROUP BY service, route")
     order = "(-toInt64(bad), -slowest_ms, toString(service), toString(route), any_over)"
     ranked = f"groupArraySorted({MAX_ROUTES})({order})"
-    [(count, over, worst)] = database.rows(f"SELECT count(), sum(any_over), {ranked} FROM ({routes})")
+    [(count, over, worst)] = database.rows(
+        f"SELECT count(), sum(any_over), {ranked} FROM ({routes})", **flows.parameters
+    )
     worst = worst[: named_routes(count)]
     others = OtherRoutes(count - len(worst), over - sum(any_over for *_, any_over in worst))
     return [RouteSummary(service, route) for _, _, service, route, _ in worst], others
