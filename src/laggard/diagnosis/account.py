@@ -13,6 +13,7 @@ from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model import ledger as columns
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.runs import Run
+from laggard.diagnosis.model.turns import sits_out_until
 from laggard.diagnosis.own_waits import outside, own_waits
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
@@ -33,7 +34,7 @@ class CauseTotal:
 
 @dataclass(slots=True)
 class _Stay:
-    """An unbroken stretch in the batch, or on its way through a pipeline, between two positions."""
+    """An unbroken stretch in the batch, between its turns, or on its way through a pipeline, between two positions."""
 
     start: float
     end: float
@@ -94,6 +95,7 @@ class Accountant:
         self.left = self._moment(request.last_token_ns if finished else None, self.end, self.entered)
         self._runs: list[Run] = []
         self._evicted_at = float("inf")
+        self._sits_out_until: dict[int, float] = {}
         if ledger:
             runs, first, last = ledger.timeline.runs, *map(ledger.timeline.position, (self.start, self.end))
             named = (run for name in request.sequences for run in runs.by_sequence.get(name, ()))
@@ -102,6 +104,7 @@ class Accountant:
             )
             evictions = (tick for name in request.sequences for tick in runs.preempted.get(name, ()) if tick >= first)
             self._evicted_at = min(evictions, default=float("inf"))
+            self._sits_out_until = sits_out_until(self._runs, request.sequences, ledger.timeline)
             if self._runs and finished and request.last_token_ns is None:
                 last_tick = max(run.stop for run in self._runs) - 1
                 self.left = min(max(float(ledger.timeline.delivered[last_tick]), self.entered), self.end)
@@ -221,7 +224,8 @@ class Accountant:
     def _stays(self, ledger: Ledger, start: float, end: float) -> list[_Stay]:
         stays: list[_Stay] = []
         for run in self._runs:
-            first, last = max(ledger.timeline.under_way_from(run), start), min(run.stop, end)
+            until = self._sits_out_until.get(run.index, run.stop)
+            first, last = max(ledger.timeline.under_way_from(run), start), min(until, end)
             if first >= last:
                 continue
             if stays and first <= (stay := stays[-1]).end:
@@ -259,6 +263,18 @@ class Accountant:
             prefill = min(hidden(first), ledger.between(stay.start, first.first)[columns.PREFILL])
         return prefill, sum(hidden(run) for run in stay.runs if run.prefill <= 0)
 
+    def _base_sat_out(self, ledger: Ledger, stay: _Stay) -> tuple[float, float]:
+        """The base cost of the steps that it was not in: those that read prompts, and the others."""
+        timeline, prefills, decodes = ledger.timeline, 0.0, 0.0
+        for start, end in outside(
+            ((timeline.under_way_from(run), run.stop) for run in stay.runs), stay.start, stay.end
+        ):
+            base = ledger.between(start, end)[columns.BASE]
+            reads = timeline.reads_prompts[int(start) : math.ceil(end)]
+            share = sum(reads) / len(reads)
+            prefills, decodes = prefills + base * share, decodes + base * (1 - share)
+        return prefills, decodes
+
     def _in_batch(self, account: Account, ledger: Ledger, stay: _Stay) -> None:
         prefill = decode = repeated = 0.0
         for run in stay.runs:
@@ -275,9 +291,11 @@ class Accountant:
             more_prefill, more_decode = self._done_meanwhile(ledger, stay)
             prefill = min(prefill + more_prefill, sums[columns.PREFILL] - repeated)
             decode = min(decode + more_decode, sums[columns.DECODE])
-        account.own_ns += sums[columns.BASE] + prefill + decode
+        of_prefills, of_decodes = self._base_sat_out(ledger, stay)
+        account.own_ns += sums[columns.BASE] - of_prefills - of_decodes + prefill + decode
         account.own_prefill_ns += prefill
-        work = BatchWork(sums[columns.PREFILL] - prefill - repeated, sums[columns.DECODE] - decode, repeated)
+        others = sums[columns.PREFILL] + of_prefills - prefill - repeated, sums[columns.DECODE] + of_decodes - decode
+        work = BatchWork(*others, repeated)
         for cause, part_of in ledger.in_batch:
             try:
                 account.add(cause, part_of(work), None, stretch)

@@ -11,7 +11,6 @@ from laggard.diagnosis.causes import cold_start, grammar_compile
 from laggard.diagnosis.model.starvation import MAX_RIVALS, spells
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import HOST, Look
-from laggard.records.engines import rank_of
 from laggard.records.verdicts import Culprit
 
 OWN_PROCESS, GPU = "own process", "gpu"
@@ -22,7 +21,8 @@ def _on_cpus(timeline: Timeline) -> Iterator[Claim]:
     own, warm = {name for name, _ in timeline.evidence.host}, ~cold_start.first_steps(timeline)
     for spell in (each for each in spells(timeline) if each.rival):
         culprit: Culprit = {"process": spell.rival}
-        if len(timeline.ranks.numbers) > 1 and spell.rival not in own and (rank := rank_of(spell.process)) is not None:
+        rank = timeline.rank_in(spell.process)
+        if len(timeline.ranks.numbers) > 1 and spell.rival not in own and rank is not None:
             culprit["rank"] = rank  # Where it ran.
         counts = warm | (spell.rival not in own)
         counts &= ~grammar_compile.explains(timeline, spell)

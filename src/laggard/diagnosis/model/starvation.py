@@ -95,7 +95,7 @@ def _timed_by_steps(timeline: Timeline, host: list[tuple[str, Samples]], has_wor
     ranks, names, pids = timeline.ranks, {}, Counter(name for name, _ in host)
     waited = np.zeros(ranks.step.shape)
     for name, samples in host:
-        rank = rank_of(name)
+        rank = timeline.rank_in(name)
         if not ranks.numbers or (rank is None and has_workers) or pids[name] > 1:
             continue
         column = 0 if rank is None else ranks.numbers.index(rank)
@@ -151,7 +151,7 @@ class _Part(NamedTuple):
 
 def _its_part(timeline: Timeline, process: str, has_workers: bool) -> _Part:
     """The scheduler and the workers spin while they wait for each other, and starving one then costs nothing."""
-    ranks, rank, duration = timeline.ranks, rank_of(process), timeline.duration
+    ranks, rank, duration = timeline.ranks, timeline.rank_in(process), timeline.duration
     if not ranks.numbers:
         most = 0 * duration if rank is None and has_workers else duration
         return _Part(most, most, "inferred" if has_workers else "measured")

@@ -58,11 +58,12 @@ class Timeline:
     def _without_later_launches(self) -> Array:
         """A scheduler that launches steps itself takes in a result only once it has launched those that follow."""
         end, ranks = self.delivered.copy(), self.ranks
-        if len(ranks.numbers) != 1 or self.stages > 1:
+        if (len(ranks.numbers) != 1 and self._own_rank is None) or self.stages > 1:
             return end
-        launched = np.fmax.accumulate(np.nan_to_num(ranks.end[:, 0], nan=-np.inf))
+        own = 0 if self._own_rank is None else ranks.numbers.index(self._own_rank)
+        launched = np.fmax.accumulate(np.nan_to_num(ranks.end[:, own], nan=-np.inf))
         latest = np.searchsorted(launched, end, side="right") - 1
-        start, step = np.fmax(ranks.start[:, 0], self.start), np.where(self._empty, 0, ranks.step[:, 0])
+        start, step = np.fmax(ranks.start[:, own], self.start), np.where(self._empty, 0, ranks.step[:, own])
         for tick in np.flatnonzero((latest > np.arange(end.size)) & (step >= 0)).tolist():
             done = max(start[tick], end[tick - 1] if tick else -np.inf) + step[tick]
             end[tick] -= max(0, launched[latest[tick]] - done)
@@ -83,6 +84,8 @@ class Timeline:
     def _beginnings(self) -> tuple[Array, Array]:
         before = np.concatenate([[-np.inf], self.end[:-1]])
         handed = [(t, each) for each in self.evidence.requests if (t := handed_over_ns(each)) and self.knows(each)]
+        if self.evidence.waits and not self._empty.any():  # No empty steps fill the time in which all had to wait.
+            handed = [(max(t, self._ready_ns(each)), each) for t, each in handed]
         handed.sort(key=lambda pair: pair[0])
         arrivals = np.append(self.evidence.times(t for t, _ in handed), np.inf)
         served = self.evidence.times(each.last_token_ns or each.end_ns for _, each in handed)
@@ -97,6 +100,11 @@ class Timeline:
         begin = np.where(follows | (numbers <= 1), begin, self.start)
         return np.clip(begin, before, self.end), ~busy
 
+    def _ready_ns(self, request: Request) -> int:
+        """When the waits of its own before its first step ended, or 0."""
+        waits, first_ns = self.evidence.waits.get(request.sequences[0], ()), request.first_scheduled_ns or 0
+        return max((wait.end_ns for wait in waits if wait.end_ns <= first_ns), default=0)
+
     def _waiting_by_marks(self) -> Array:
         """For an engine that does not say how many wait."""
         own = [each for each in self.evidence.requests if each.first_scheduled_ns and self.knows(each)]
@@ -104,6 +112,11 @@ class Timeline:
         let_in = self.evidence.times(each.first_scheduled_ns for each in own)
         counts = [np.searchsorted(np.sort(times), self.start, side="right") for times in (came, let_in)]
         return np.asarray(np.maximum(counts[0] - counts[1], 0))
+
+    @cached_property
+    def reads_prompts(self) -> list[bool]:
+        """For each tick."""
+        return [count > 0 for count in self.runs.total((self.runs.prefill > 0).astype(float)).tolist()]
 
     def knows(self, request: Request) -> bool:
         return request.sequences[0] in self.runs.by_sequence
@@ -140,6 +153,17 @@ class Timeline:
     @cached_property
     def ranks(self) -> Ranks:
         return Ranks(self.evidence, self.steps)
+
+    @cached_property
+    def _own_rank(self) -> int | None:
+        """Of several ranks, the one that runs in the scheduler's process, as SGLang's first does."""
+        numbers, processes = self.ranks.numbers, self.evidence.records.processes
+        own = (each.rank for each in processes if each.process == SCHEDULER and each.rank in numbers)
+        return next(own, None) if len(numbers) > 1 else None
+
+    def rank_in(self, process: str) -> int | None:
+        """None for a scheduler that runs no rank, or the only one."""
+        return self._own_rank if process == SCHEDULER else rank_of(process)
 
     def own_pauses(self, process: str, pauses: Curve) -> Curve:
         """Data-parallel schedulers share one name. A pause during which this one began a step was another's."""
