@@ -142,3 +142,9 @@ def test_even_noise_is_work_and_a_slow_spell_is_not():
     ms = totals(run({"noise": 0.25, "rate": 5}))
     assert ms["unexplained"] < 0.06 * ms.total()
     assert shares_in_spell(run(slowed(1.5, noise=0.25, rate=5)))["unexplained"] > 0.2
+
+
+def test_ordinary_noise_is_work_and_wild_noise_is_not():
+    ordinary, wild = (totals(run({"noise": noise, "rate": 2})) for noise in (0.15, 0.8))
+    assert ordinary["unexplained"] < 0.02 * ordinary.total()
+    assert wild["unexplained"] > 0.1 * wild.total()

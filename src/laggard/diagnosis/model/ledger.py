@@ -10,7 +10,7 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, rolling_median
 from laggard.diagnosis.cause import Cause, Claim
 from laggard.diagnosis.model.cost import Batches, CostTerm, OptionTerm, StepCosts
-from laggard.diagnosis.model.history import SPELL_STEPS, EngineHistory, Spell
+from laggard.diagnosis.model.history import EngineHistory, Spell
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.runs import Run
@@ -22,6 +22,7 @@ SUSTAINED_STEPS = 9
 MIN_SOUND_SHARE, FEW_SOUND_SHARE = 0.1, 0.33
 MAX_HIDDEN_SHARE = 0.98  # Of a step. Its work took some time.
 RECENT_POSITIONS = 4096
+MOST_NOISE = 1.5  # Times a step's cost. A host that varies more than this has something to explain.
 MOST_JITTER = 2  # Times its work. Of a longer step, the rest is unexplained even for a request that a limit kept out.
 
 # Columns of the running totals. Those of the cost terms, the waits and the holds follow, in that order.
@@ -191,13 +192,9 @@ class Ledger:
             yield cause, claim, granted
 
     def _pace(self) -> Array:
-        """Each step's work over its expected cost. Noise goes both ways, so what quick steps save, slow ones may use.
-
-        They use no more than the noise each, and no more in all than was saved nearby. The rest is unexplained.
-        """
+        """Each step's work over its expected cost. Sound steps vary, so one that is not slow may use their noise."""
         expected, taken = self.cost.expected, self.timeline.duration - self.held
-        over = np.clip(taken - expected, 0, expected * (1 / self.cost.fastest - 1))
-        work = np.minimum(taken, expected) + over * _share_nearby(np.maximum(expected - taken, 0), over, SPELL_STEPS)
+        work = np.minimum(taken, expected * np.where(self._is_slow(taken), 1, min(1 / self.cost.fastest, MOST_NOISE)))
         return np.asarray(work / np.maximum(expected, 1))
 
     def _is_slow(self, taken: Array) -> Array:
@@ -225,8 +222,8 @@ class Ledger:
                 yield cause, claim, granted
 
 
-def _share_nearby(part: Array, whole: Array, steps: int = SUSTAINED_STEPS) -> Array:
-    return np.asarray(np.clip(near_sum(part, steps) / np.maximum(near_sum(whole, steps), 1), 0, 1))
+def _share_nearby(part: Array, whole: Array) -> Array:
+    return np.asarray(np.clip(near_sum(part, SUSTAINED_STEPS) / np.maximum(near_sum(whole, SUSTAINED_STEPS), 1), 0, 1))
 
 
 def _total_at(totals: Array, columns: Array, position: float) -> Array:
