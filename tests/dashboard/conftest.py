@@ -4,14 +4,17 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from lab.process import Laggard
+from laggard.runtime import codec
+from tests.dashboard import scenes
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 # Shared by this folder's tests only. Playwright keeps an event loop running, which would break later ones.
 _started, _stack = {}, ExitStack()
+expect.set_options(timeout=60_000)
 
 
 @pytest.hookimpl(trylast=True)
@@ -48,9 +51,22 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture
+def site(tmp_path_factory):
+    """`laggard up` with every scene in its store. As an import, they keep the verdicts that they come with."""
+    if "site" not in _started:
+        site = _stack.enter_context(Laggard(tmp_path_factory.mktemp("site"), dashboard=True))
+        stored = [codec.pack(codec.Batch("test", 0, scene(), imported=True)) for scene in scenes.ALL]
+        site.wait_for_log("laggard: up.")
+        for batch in stored:
+            site.client.send(batch)
+        _started["site"] = site
+    return _started["site"]
+
+
+@pytest.fixture
 def page(browser):
     """Fails the test on a script error, a Python exception or a request that would leave loopback."""
-    page, faults = browser.new_page(viewport={"width": 1366, "height": 768}), []
+    page, faults = browser.new_page(viewport={"width": 1280, "height": 768}), []
     page.set_default_timeout(60_000)
 
     def refuse(route):

@@ -2,7 +2,6 @@ import csv
 import signal
 import subprocess
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
 
 import psutil
 import pytest
@@ -12,6 +11,7 @@ from lab.process import LAGGARD, Laggard, clean_environment, free_port
 from laggard.records.rows import Flow, GpuSample, Process, RankStep, Records
 from laggard.runtime import codec
 from laggard.runtime.links import PAGES
+from tests.dashboard.driving import drag, query, rows, settle
 from tests.support.rows import MS, NOW, request
 
 HOSTILE = "=1+1 ![x](http://img.invalid/a.png) <img src=http://img.invalid/b.png> **bold** :red[x] $x$"
@@ -19,15 +19,11 @@ HOSTILE = "=1+1 ![x](http://img.invalid/a.png) <img src=http://img.invalid/b.png
 
 def visit(page, path, *texts):
     page.locator(".menu a").nth(PAGES.index(path)).click()
-    page.locator(f'.drawn[data-page="{path}"], [data-testid=stException]').first.wait_for(state="attached")
+    settle(page)
     for text in texts:
         page.get_by_test_id("stMain").get_by_text(text).first.wait_for()
     assert page.get_by_test_id("stException").count() == 0
     assert page.locator("img[src*=invalid], a[href^=http][href*=invalid]").count() == 0
-
-
-def query(page):
-    return dict(parse_qsl(urlsplit(page.url).query))
 
 
 def test_a_drag_sets_the_range_of_every_page_and_there_is_a_way_back(page, demo):
@@ -37,10 +33,7 @@ def test_a_drag_sets_the_range_of_every_page_and_there_is_a_way_back(page, demo)
     expect(page.get_by_text("Fix:")).to_be_in_viewport()
     assert page.evaluate("getComputedStyle(document.querySelector('.stApp')).colorScheme") == "dark"
 
-    box = page.locator(".nsewdrag").first.bounding_box()
-    page.mouse.move(box["x"] + box["width"] * 0.25, box["y"] + 20)
-    page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 20, steps=4)
+    drag(page, 0.25, 0.75)
     page.mouse.up()
     page.locator(".menu a[href*='from=']").first.wait_for()
     selected, stored = query(page), demo.client.get("context")["stored"]
@@ -122,6 +115,9 @@ def test_a_live_refresh_keeps_the_selection(page, tmp_path):
         page.wait_for_url("**metric=ttft*")
         send(2)
         main.get_by_text("only 2 completed").wait_for()
+        main.get_by_text("First token (TTFT)", exact=True).click()  # A second click changes nothing.
+        settle(page)
+        expect(main.get_by_role("radio", name="First token (TTFT)")).to_be_checked()
         assert query(page) == {"since": "7d", "metric": "ttft"}
 
         visit(page, "slow")
@@ -135,24 +131,39 @@ def test_a_live_refresh_keeps_the_selection(page, tmp_path):
         expect(main.locator("details[open]")).to_have_count(1)
 
 
-def test_a_file_opens_at_its_own_range_and_leaves_nothing_behind(page, tmp_path):
-    log, scratch, port = tmp_path / "old.csv", tmp_path / "scratch", free_port()
-    rows = [f"r{n},2020-03-01T03:00:{n:02}Z,{100 if n % 2 else 900},{'ab'[n % 2]}\n" for n in range(40)]
-    log.write_text("request_id,start_time,latency_ms,run_id\n" + "".join(rows))
+@pytest.mark.timeout(300)
+def test_files_are_judged_and_compared_outlast_their_collector_and_leave_nothing_behind(page, tmp_path):
+    scratch, port = tmp_path / "scratch", free_port()
     scratch.mkdir()
-    command = [*LAGGARD, "dashboard", log, "--dashboard-port", str(port)]
+    for name, hour, ms, bad in (("old.csv", 3, 100, 7), ("new.csv", 4, 900, 0)):
+        lines = [f"r{n},2020-03-01T0{hour}:{n // 60:02}:{n % 60:02}Z,{ms + n % 2}\n" for n in range(120)]
+        lines += [f"bad{n},2020-03-01T03:00:00Z,soon\n" for n in range(bad)]
+        (tmp_path / name).write_text("request_id,start_time,latency_ms\n" + "".join(lines))
+    command = [*LAGGARD, "dashboard", "old.csv", "new.csv", "--dashboard-port", str(port), "--slo", "e2e p99 < 500ms"]
     with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=clean_environment(TMPDIR=str(scratch))
+        command, stderr=subprocess.PIPE, text=True, cwd=tmp_path, env=clean_environment(TMPDIR=str(scratch))
     ) as process:
         try:
             assert any("Ctrl-C stops it" in line for line in process.stderr)
-            parts = psutil.Process(process.pid).children()
             page.goto(f"http://127.0.0.1:{port}")
-            page.get_by_text("P99 is 900 ms").wait_for()
-            page.get_by_text("old.csv").wait_for()
-            page.get_by_role("combobox", name="Run").click()
-            page.get_by_role("option", name="b", exact=True).click()
-            page.get_by_text("P99 is 100 ms").wait_for()
+            page.get_by_role("link", name="7 rows").click()
+            page.get_by_text("Read: 240 requests. Skipped: 7 rows.").wait_for()
+            page.get_by_text("old.csv: 7 rows, first at").wait_for()
+            page.get_by_role("heading", name="What they lack").wait_for()
+            expect(page.get_by_text("No source has reported")).to_have_count(0)
+
+            visit(page, "objectives")
+            expect(rows(page, "objectives")).to_contain_text(["Missed"])
+            visit(page, "compare", "Worse", "Before file old.csv: 120 completed", "After file new.csv: 120 completed")
+
+            parts = psutil.Process(process.pid).children()
+            next(part for part in parts if part.cmdline()[-1] == "collector").kill()
+            page.get_by_role("combobox", name="File").click()
+            page.get_by_role("option", name="old.csv").click()
+            page.get_by_text("file: old.csv").wait_for()
+            visit(page, "")
+            expect(page.locator(".tiles")).to_contain_text("101 ms")
+            parts += psutil.Process(process.pid).children()
             page.goto("about:blank")
         finally:
             process.terminate()

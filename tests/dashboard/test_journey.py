@@ -3,30 +3,16 @@
 import pytest
 from playwright.sync_api import expect
 
-from lab.process import Laggard
-from laggard.diagnosis import diagnose
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.runtime import codec
 from laggard.runtime.links import range_link
-from tests.support.engine_model import Engine, Job, ns
-
-HOG = "<b>hog</b> #? ![x](http://img.invalid/a.png) <a href='http://img.invalid'>&amp;"
-REPLICA = "<i>pod</i>"
+from tests.dashboard.scenes import HOG
+from tests.support.engine_model import ns
 
 
-@pytest.fixture(scope="module")
-def link(tmp_path_factory):
-    """To the overview of an engine in which one long prompt stalls the streams, and later a rank lags."""
-    jobs = [Job("victim", 900, 50, 60), Job(HOG, 1100, 16_000, 2, "<u>dune</u>")]
-    records = Engine(seconds=4, rate=8, budget=20_000, ranks=2, jobs=jobs, slow=[(3000, 9000, 1.4, 1)]).run()
-    for row in (*records.requests, *records.steps, *records.ranks, *records.processes):
-        row.replica = REPLICA
-    records.verdicts = list(diagnose(records))
-    with Laggard(tmp_path_factory.mktemp("journey"), dashboard=True) as up:
-        up.wait_for_log("laggard: up.")
-        up.client.send(codec.pack(codec.Batch("test", 1, records)))
-        yield range_link(up.dashboard_url, TimeRange(ns(0), ns(10_000)), Selection())
+@pytest.fixture
+def link(site):
+    return range_link(site.dashboard_url, TimeRange(ns(0), ns(10_000)), Selection())
 
 
 def view(page, heading, chart_text):
@@ -64,14 +50,4 @@ def test_from_the_overview_to_a_slow_request_to_its_culprit(page, link):
     bar.hover(force=True)
     name = page.locator(".hovertext .line").first.text_content()
     bar.click(force=True)
-    page.get_by_role("heading", name=f"{name}: ").wait_for()
-
-
-def test_a_straggler_leads_to_the_requests_that_it_slowed(page, link):
-    page.goto(link.replace("/?", "/slow?id=gone&"))
-    page.get_by_text("No request has the id gone").wait_for()
-    page.get_by_role("link", name="Ranks and GPUs").click()
-    view(page, "Stragglers", "Lag behind its peers")
-    expect(page.get_by_role("row").filter(has_text="those it slowed")).to_contain_text(f"rank 1{REPLICA}")
-    page.get_by_role("link", name="those it slowed").click()
-    page.get_by_role("columnheader", name="rank_straggler ms").wait_for()
+    expect(page.get_by_role("heading", name=f"{name}: ")).to_be_in_viewport()

@@ -98,10 +98,10 @@ def test_wrong_guesses_slow_only_their_own_address():
     assert guesses.wait_s("a") == 0
 
 
-def test_an_alerts_link_lands_on_its_page_after_the_login(browser, demo, tmp_path):
+def test_a_link_lands_on_its_page_after_the_login_and_on_the_form_once_that_ends(browser, demo, tmp_path):
     slowest = demo.client.get("slow", limit=1)["requests"][0]["id"]
     with (
-        dashboard(Credentials(tmp_path), demo.url, "--host", "0.0.0.0") as site,
+        dashboard(credentials := Credentials(tmp_path), demo.url, "--host", "0.0.0.0") as site,
         browser.new_context(ignore_https_errors=True) as context,
     ):
         page, link = context.new_page(), f"{site.url}/slow?{urlencode({'live': 0, 'id': slowest})}"
@@ -117,3 +117,10 @@ def test_an_alerts_link_lands_on_its_page_after_the_login(browser, demo, tmp_pat
         assert READ not in page.content()
         page.goto(f"{site.url}/?tz=posixrules")  # A file beside the zones.
         page.get_by_text("is not a time zone").wait_for()
+
+        credentials.read.write_text("next")
+        page.get_by_role("link", name="Health").click()
+        page.get_by_label("Read token").fill("next")
+        page.get_by_role("button", name="Log in").click()
+        page.get_by_role("link", name="Overview", exact=True).wait_for()
+        assert "/health" in page.url

@@ -33,7 +33,7 @@ def drawn(monkeypatch):
         quiet = {"objectives": [], "firing": [], "recent": [], "deliveries": [], "evaluator": "a collector"}
         answers |= {"alerts": quiet | alerts}
         monkeypatch.setattr(shell, "ask", lambda question, **_: answers[question])
-        monkeypatch.setattr(shell, "show", lambda _, draw: draw())
+        monkeypatch.setattr(shell, "show", lambda _, draw, **__: draw())
         app = AppTest.from_file(str(Path(shell.__file__).parent / "views/objectives.py"), default_timeout=60)
         app.session_state["page"] = "objectives"
         assert not app.run().exception

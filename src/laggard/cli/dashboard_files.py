@@ -6,20 +6,26 @@ import os
 import secrets
 import signal
 import tempfile
-import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from laggard.cli.extras import require
-from laggard.cli.files.opening import open_files
+from laggard.cli.files.opening import Files, open_files
 from laggard.cli.files.upload import Upload
 from laggard.cli.parser import settings_of
 from laggard.cli.parts import on_stop_signals
 from laggard.cli.supervisor import Supervisor
 from laggard.cli.terminal import say
-from laggard.dashboard import FILES_ENV
+from laggard.dashboard import FILE_LABEL, FILES_ENV
 from laggard.errors import LaggardError
+from laggard.files import otlp_json
+from laggard.files.file import OnlySummary
+from laggard.files.inputs import GPU_READERS, Inputs
+from laggard.files.load import describe_files
+from laggard.records.answers.report import FilesRead
+from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.access import check_part
 from laggard.runtime.client import Client, client_for
 from laggard.runtime.config.settings import Settings
@@ -37,14 +43,56 @@ def show_files(args: argparse.Namespace) -> int:
     on_stop_signals(_exit)
     with tempfile.TemporaryDirectory(prefix="laggard-files-") as folder, ExitStack() as parts:
         private = _private(settings, folder)
+        collector, client = parts.enter_context(Supervisor(private)), client_for(private)
         with open_files(args) as files:
-            parts.enter_context(Supervisor(private)).start("collector").require()
-            Upload(client := client_for(private)).send(files)
-        os.environ[FILES_ENV] = json.dumps(_described(args.sources, client))
-        parts.enter_context(Supervisor(replace(settings, collector=client.url))).start("dashboard").require()
+            collector.start("collector").require()
+            sides = _sides(files.inputs)
+            read = _store(files, sides, Upload(client))
+        opened = {"names": _names(args.sources), "sides": list(sides), "read": read, **_extent(client)}
+        (described := Path(folder, "files.json")).write_text(json.dumps(opened))
+        os.environ[FILES_ENV] = str(described)
+        dashboard = parts.enter_context(Supervisor(replace(settings, collector=client.url)))
+        dashboard.start("dashboard").require()
         say(f"dashboard: {settings.local_url(settings.dashboard_port)}  Ctrl-C stops it.")
-        threading.Event().wait()
-    return 0
+        while True:
+            collector.tend()
+            dashboard.tend()
+            time.sleep(0.2)
+
+
+def _names(sources: list[str]) -> list[str]:
+    """Base names, unless two would be the same."""
+    names = [Path(source).name or source for source in sources]
+    return [name[-MAX_LABEL_CHARS:] for name in (names if len(set(names)) == len(names) else sources)]
+
+
+def _sides(inputs: Inputs) -> dict[str, Inputs]:
+    """Several recordings, or several clients' files, each by itself. Spans, or one of each, are views of one run."""
+    logs = inputs.request_files
+    if (inputs.folders and logs) or any(reader is otlp_json.READER for _, reader in logs):
+        return {}
+    sides = [Inputs([folder]) for folder in inputs.folders] or [Inputs() for _ in logs]
+    if len(sides) < 2:
+        return {}
+    place = -1
+    for file, reader in inputs.files:  # A GPU log goes with the file before it.
+        place += reader not in GPU_READERS
+        sides[max(0, place)].files.append((file, reader))
+    return dict(zip(_names([*map(str, inputs.folders), *(file.name for file, _ in logs)]), sides, strict=True))
+
+
+def _store(files: Files, sides: dict[str, Inputs], upload: Upload) -> FilesRead:
+    if not sides:
+        upload.send_as_placed(files)
+    for name, inputs in sides.items():
+        with suppress(OnlySummary):  # Its note says so.
+            upload.send_as_placed(files._replace(inputs=inputs), {FILE_LABEL: name})
+    read, counts = describe_files(files.inputs), upload.counts()
+    if repeated := counts["already_stored"]:
+        read["notes"].append(f"{repeated:,} rows repeat earlier ones, and count once.")
+    if refused := counts["rejected"]:
+        read["notes"].append(f"{refused:,} rows could not be stored.")
+    return read
 
 
 def _exit(*_: object) -> None:
@@ -63,13 +111,12 @@ def _private(settings: Settings, folder: str) -> Settings:
     return replace(reading, write_token=secrets.token_hex())
 
 
-def _described(sources: list[str], client: Client) -> dict[str, object]:
+def _extent(client: Client) -> dict[str, object]:
     tables = {name: table for name, table in client.get("health")["tables"].items() if table["rows"]}
     if not tables:
         raise LaggardError("these files hold no requests or readings to draw; `laggard report` shows what they do hold")
     last = client.get("records", table="requests", start_ns=tables.get("requests", {}).get("last_ns"))["rows"]
     return {
-        "names": [Path(source).name or source for source in sources],
         "start_ns": min(table["first_ns"] for table in tables.values()),
         "end_ns": max(table["last_ns"] for table in tables.values()) + 1,
         "dated": all(request["clock"] == "epoch" for request in last),

@@ -1,3 +1,4 @@
 """Draws what the collector answers. No SQL and no statistics live here."""
 
-FILES_ENV = "LAGGARD_OPENED_FILES"  # JSON with the fields of `state.Files`, set by `laggard dashboard FILE`.
+FILES_ENV = "LAGGARD_OPENED_FILES"  # The path of a JSON file with the fields of `state.Files`.
+FILE_LABEL = "file"  # Says which file a request is from, where several were opened as sides to compare.

@@ -31,8 +31,10 @@ def draw_menu(titles: Mapping[str, str], current: str) -> None:
 def draw_controls() -> None:
     if not state.opened_files():
         _range()
-        st.session_state["live-switch"] = live = state.live_is_on()
-        st.toggle("Live", key="live-switch", on_change=state.change, args=({"live": "0" if live else None},))
+        live = state.live_is_on()
+        st.toggle(
+            "Live", key=state.widget("live", live), on_change=state.change, args=({"live": "0" if live else None},)
+        )
     _filters()
     zones = dict.fromkeys(filter(None, ("UTC", st.context.timezone, state.get("tz"))))
     page.choose("Time zone", "tz", {zone: zone for zone in zones})
@@ -42,21 +44,22 @@ def _range() -> None:
     since = state.get("since", DEFAULT_SINCE)
     titles = {_FIXED: "Selected range"} if state.is_fixed() else {}
     titles |= {each: f"Last {each}" for each in (*RANGES, since)}
-    st.session_state["range"] = _FIXED if state.is_fixed() else since
+    widget = state.widget("range", _FIXED if state.is_fixed() else since)
 
     def changed() -> None:
-        state.change({"since": st.session_state["range"], "from": None, "to": None})
+        state.change({"since": st.session_state[widget], "from": None, "to": None})
 
-    st.selectbox("Range", list(titles), format_func=titles.__getitem__, key="range", on_change=changed)
+    st.selectbox("Range", list(titles), format_func=titles.__getitem__, key=widget, on_change=changed)
 
 
 def _filters() -> None:
     """Only those that would narrow something, or already do."""
     try:
         found = page.ask_context()["filters"]
+        if st.session_state["page"] == "flow":  # The application has routes of its own.
+            found = {"route": page.ask("flows", route=None)["routes"]}
     except LaggardError:
         found = {}  # The page says why.
-    st.session_state["filters"] = found
     for key in dict.fromkeys([*found, *filter(is_selector, state.shared())]):
         values = [*found.get(key, ()), *filter(None, [state.get(key)])]
         if len(values) > 1 or state.get(key):
@@ -79,7 +82,7 @@ st.html(HERE / "style.css")
 with st.sidebar:
     draw_menu(titles, current.url_path)
     draw_controls()
-    st.html(f"<script>{(HERE / 'links.js').read_text()}</script>", unsafe_allow_javascript=True)
+    st.html(f"<script>{(HERE / 'browser.js').read_text()}</script>", unsafe_allow_javascript=True)
 try:
     state.check()
 except LaggardError as error:

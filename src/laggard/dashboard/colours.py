@@ -30,7 +30,12 @@ def marker(cause: str) -> dict[str, Any]:
 def background(cause: str) -> str:
     """For CSS."""
     colour, index = look(cause)
-    return f"{_CSS_PATTERNS[index]},{colour}"
+    return fill(colour, _PLOTLY_PATTERNS[index])
+
+
+def fill(colour: str, plotly_pattern: str | None) -> str:
+    """A Plotly bar's look, for CSS."""
+    return f"{_CSS_PATTERNS[_PLOTLY_PATTERNS.index(plotly_pattern or '')]},{colour}"
 
 
 def swatch(cause: str) -> str:

@@ -8,6 +8,8 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from laggard.dashboard import state
+from laggard.dashboard.legend import legend
+from laggard.dashboard.text import as_html
 from laggard.records.answers.figures import Latencies, Level
 from laggard.records.colours import PHASE_COLOURS
 from laggard.records.summary import TimeRange
@@ -15,15 +17,19 @@ from laggard.runtime.units import duration, utc
 
 Plotly = dict[str, Any]  # A trace, an axis or a shape, as Plotly takes it.
 
-LEGEND = {"orientation": "h", "yanchor": "bottom", "y": 1.0, "x": 0, "traceorder": "normal"}
 _PHASE_OPACITIES: dict[Level, float] = {"p50": 0.5, "p99": 1}
 
 
-def draw(figure: Any, key: str, height: int, **options: Any) -> None:
-    """`options` are those of `st.plotly_chart`. The figure's own margins and legend outrank the usual ones."""
-    margin = {"l": 0, "r": 0, "t": 26, "b": 0} | figure.layout.margin.to_plotly_json()
-    figure.update_layout(height=height, margin=margin, legend=LEGEND | figure.layout.legend.to_plotly_json())
-    st.plotly_chart(figure, key=key, config={"displayModeBar": False}, **options)
+def draw(figure: Any, key: str, height: int, title: str = "") -> None:
+    """Under its title and legend. A bar whose `customdata` is from `state.href` opens that address when clicked."""
+    entries = (f"<b>{as_html(title)}</b>" if title else "") + legend(figure.data)
+    margin = {"l": 0, "r": 0, "t": 4, "b": 0} | figure.layout.margin.to_plotly_json()
+    # Plotly's own drags would take a swipe from the page.
+    figure.update_layout(height=height, margin=margin, showlegend=False, dragmode=False)
+    figure.update_xaxes(fixedrange=True).update_yaxes(fixedrange=True)
+    with st.container(key=f"chart-{key}", gap=None):
+        st.html(f'<p class="legend">{entries}</p>')
+        st.plotly_chart(figure, key=key, config={"displayModeBar": False})
 
 
 def moments(times_ns: Iterable[int]) -> list[datetime]:
@@ -32,29 +38,20 @@ def moments(times_ns: Iterable[int]) -> list[datetime]:
     return [utc(t_ns).astimezone(zone).replace(tzinfo=None) for t_ns in times_ns]
 
 
-def draw_over_time(figure: Any, key: str, height: int) -> None:
-    """For a figure whose x axes all hold `moments`. Names the zone, and lets a drag set the range of every page."""
-    zone = state.zone()
+def draw_over_time(figure: Any, key: str, height: int, span: TimeRange, title: str = "", lowest: bool = True) -> None:
+    """For a figure whose x axis holds `moments`. A drag over it sets the range of every page.
 
-    def dragged() -> None:
-        for box in st.session_state[key]["selection"]["box"][-1:]:
-            edges = sorted(datetime.fromisoformat(x).replace(tzinfo=zone).timestamp() for x in box["x"])
-            state.change(state.range_keys(TimeRange(int(edges[0] * 1e9), int(edges[1] * 1e9) + 1)))
-
-    # Plotly selects only in a panel that has markers or bars.
-    for xaxis, yaxis in {(trace.xaxis, trace.yaxis) for trace in figure.data}:
-        figure.add_scatter(x=[None], y=[None], mode="markers", showlegend=False, xaxis=xaxis, yaxis=yaxis)
-    figure.update_xaxes(type="date").update_yaxes(fixedrange=True)
-    lowest = [*figure.select_xaxes()][-1]
-    lowest.update(title={"text": f"Time ({zone.tzname(None)})", "standoff": 4})
-    figure.update_layout(dragmode="select", selectdirection="h")
-    draw(figure, key, height, on_select=dragged, selection_mode="box")
+    Of several that stand one above the other, only the `lowest` labels its times.
+    """
+    label = {"text": f"Time ({state.zone().tzname(None)})" if lowest else "", "standoff": 4}
+    figure.update_xaxes(type="date", range=moments(span), title=label, showticklabels=lowest)
+    draw(figure.update_layout(meta={"span_ms": [t_ns / 1e6 for t_ns in span]}), key, height, title)
 
 
 def row_axis(labels: list[str]) -> Plotly:
     """A y axis with one row for each label, from the top down."""
     ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "range": [len(labels) - 0.5, -0.5]}
-    return ticks | {"fixedrange": True, "showgrid": False, "zeroline": False}
+    return ticks | {"showgrid": False, "zeroline": False}
 
 
 def time_bars(rows: Sequence[object], times_ms: Sequence[float | None], **style: Any) -> Any:
@@ -82,5 +79,5 @@ def phase_percentiles(latency: Latencies) -> Any | None:
         rows, times_ms = [phases, [level.upper()] * len(phases)], [latency[phase][level] for phase in phases]
         marker = {"color": [PHASE_COLOURS[phase] for phase in phases], "opacity": opacity}
         bars.append(time_bars(rows, times_ms, marker=marker, hoverinfo="skip"))
-    layout = {"showlegend": False, "barmode": "stack", "xaxis_title": "ms", "yaxis_autorange": "reversed"}
+    layout = {"barmode": "stack", "xaxis_title": "ms", "yaxis_autorange": "reversed"}
     return go.Figure(bars, layout) if phases else None

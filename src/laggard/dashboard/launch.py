@@ -16,7 +16,6 @@ from laggard.dashboard import source
 from laggard.dashboard.gate import Gate
 from laggard.records.colours import BLUE
 from laggard.runtime.access import server_identity
-from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.listening import IDLE_S, ConnectionLimiter, listen
 
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def run_dashboard(settings: Settings, stop: threading.Event, ready: Callable[[], None]) -> None:
-    source.client = client_for(settings, source.TIMEOUT_S)
+    source.collector = source.Collector(settings)
     with listen(settings.host, settings.dashboard_port, "--dashboard-port") as listener:
         limiter = ConnectionLimiter(listener, server_identity(settings))
         config = uvicorn.Config(

@@ -13,8 +13,8 @@ A page is a script in `views/`, listed in `links.PAGES`, that ends with `page.sh
 - `page.no_requests()` says what to do about an empty range. A `LaggardError` is shown as the page's error.
 """
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from html import escape
 from typing import Any
 
 import streamlit as st
@@ -27,29 +27,15 @@ from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
 from laggard.runtime.client import Unavailable
-from laggard.runtime.units import DEFAULT_SINCE
+from laggard.runtime.units import DEFAULT_SINCE, several
 
 REFRESH_S = 5
-KEPT_PER_COST = 15  # An answer is kept this many times as long as it took, since the engine may share the host.
-MAX_KEPT_S = 60
-
-
-@st.cache_data(ttl=MAX_KEPT_S, max_entries=64, show_spinner=False)
-def _cached(question: str, parameters: dict[str, object]) -> tuple[Any, float]:
-    """The answer, and the monotonic time at which it goes stale."""
-    began = time.monotonic()
-    answer = source.client.get(question, **parameters)
-    return answer, began + max(REFRESH_S - 1, KEPT_PER_COST * (time.monotonic() - began))
 
 
 def ask(question: str, **parameters: object) -> Any:
-    """A parameter outranks the URL's, and None leaves one out."""
-    key = question, {**state.range_parameters(), **state.selection().pairs(), **parameters}
-    answer, until = _cached(*key)
-    if time.monotonic() > until:
-        _cached.clear(*key)
-        answer, _ = _cached(*key)
-    return answer
+    """A parameter outranks the URL's, and None leaves one out. Viewers share the answer, so do not change it."""
+    asked = {**state.range_parameters(), **state.selection().pairs(), **parameters}
+    return source.collector.ask(question, {name: value for name, value in asked.items() if value is not None})
 
 
 def ask_context() -> Context:
@@ -58,32 +44,28 @@ def ask_context() -> Context:
     return context
 
 
-def show(title: str, draw: Callable[[], None], live: bool = True) -> None:
-    """Draws a page, and again every few seconds while Live is on."""
-    shared = state.shared()
-
-    @st.fragment(run_every=REFRESH_S if live and state.is_live() else None)
-    def body() -> None:
-        if state.shared() != shared:
-            st.rerun()  # The sidebar shows it too.
-        st.html(f'<div class="heading"><h1>{as_html(title)}</h1>{_scope()}</div>')
-        try:
-            if ask_context()["filters"] != st.session_state["filters"]:
-                st.rerun()  # New traffic brought values for the sidebar.
+def show(title: str, draw: Callable[[], None], live: bool = True, filters: Collection[str] | None = None) -> None:
+    """Draws a page, and again every few seconds while Live is on. `filters` are those that it heeds, if not all."""
+    st.html(f'<div class="heading"><h1>{as_html(title)}</h1>{_scope(filters)}</div>')
+    again = live and state.is_live()
+    # In containers, so that a banner which comes or goes does not move what follows to other places.
+    banners, body = st.container(), st.container()
+    try:
+        with banners:
             _data_banners()
+        with body:
             draw()
-        except LaggardError as error:
-            say_error(error, retried=live and state.is_live())
-        # The style sheet shows "Loading" until this is there.
-        st.html(f'<span class="drawn" data-page="{st.session_state["page"]}"></span>')
+    except LaggardError as error:
+        again = again or isinstance(error, Unavailable)
+        with banners:
+            say_error(error)
+    # The style sheet shows "Loading" until this is there, and `browser.js` reads from it when to refresh.
+    refresh = f' data-refresh-s="{REFRESH_S}"' if again else ""
+    st.html(f'<span class="drawn" data-view="{escape(state.href_here({}))}"{refresh}></span>')
 
-    body()
 
-
-def say_error(error: LaggardError, retried: bool = False) -> None:
-    after = ""
-    if isinstance(error, Unavailable):
-        after = " This page tries again by itself." if retried else " Then reload this page."
+def say_error(error: LaggardError) -> None:
+    after = " This page tries again by itself." if isinstance(error, Unavailable) else ""
     st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{after}"))
 
 
@@ -94,6 +76,10 @@ def _data_banners() -> None:
     said = []
     if files := state.opened_files():
         said.append(f"<b>Files:</b> {as_html(', '.join(files.names))}.")
+        if skipped := files.read.get("skipped"):
+            said.append(f"<b>Skipped: {link(several(skipped, 'row'), state.href('health'))}.</b>")
+        if files.sides and not state.get(state.FILE_KEY) and st.session_state["page"] != "compare":
+            said.append(f"They are pooled: pick one under File, or {link('compare them', state.href('compare'))}.")
         if not files.dated:
             said.append("They have no dates, so only lengths of time mean anything here.")
     if recording := ask_context()["recording"]:
@@ -102,7 +88,7 @@ def _data_banners() -> None:
         banner(" ".join(said))
 
 
-def _scope() -> str:
+def _scope(heeded: Collection[str] | None) -> str:
     """The range and each filter, with the way back from it."""
     last = "whole file" if state.opened_files() else f"last {state.get('since', DEFAULT_SINCE)}"
     chips = [f"<span>{as_html(last)}</span>"]
@@ -111,6 +97,8 @@ def _scope() -> str:
         chips = [f'<span class="chip">{state.span_text(*state.time_range())} {back}</span>']
     for key, value in state.selection().pairs().items():
         shown = as_html(f"{key.removeprefix(LABEL_PREFIX)}: {filter_label(key, value)}")
+        if heeded is not None and key not in heeded:
+            shown = f"<s>{shown}</s> does not apply here"
         chips.append(f'<span class="chip">{shown} {link("Clear", state.href_here({key: None}))}</span>')
     return "".join(chips)
 
@@ -133,8 +121,7 @@ def choose(
     """
     default = next(iter(options)) if default is None else default
     chosen = state.get(key) if state.get(key) in options else default
-    widget = f"choose-{key}"
-    st.session_state[widget] = chosen
+    widget = state.widget(f"choose-{key}", chosen)
 
     def changed() -> None:
         state.change({key: None if st.session_state[widget] == default else st.session_state[widget]})
@@ -142,7 +129,9 @@ def choose(
     shared: dict[str, Any] = {"options": list(options), "key": widget, "on_change": changed}
     if buttons:
         titles = {value: as_text(title) for value, title in options.items()}
-        st.segmented_control(label, format_func=titles.__getitem__, label_visibility="collapsed", **shared)
+        st.segmented_control(
+            label, format_func=titles.__getitem__, label_visibility="collapsed", required=True, **shared
+        )
     else:
         st.selectbox(label, format_func=lambda value: options.get(value, value), accept_new_options=typed, **shared)
     return chosen

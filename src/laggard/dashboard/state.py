@@ -7,34 +7,42 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta, timezone
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo, available_timezones
 
 import streamlit as st
 
-from laggard.dashboard import FILES_ENV
+from laggard.dashboard import FILE_LABEL, FILES_ENV
 from laggard.errors import LaggardError
-from laggard.records.selection import Selection, is_selector
+from laggard.records.answers.report import FilesRead
+from laggard.records.selection import LABEL_PREFIX, Selection, is_selector
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import DEFAULT_SINCE, since, time_span, utc
 
 RANGE_KEYS = ("since", "from", "to")  # `from` and `to` outrank `since`, which stays as the way back.
+FILE_KEY = LABEL_PREFIX + FILE_LABEL
 SETTLES_NS = 60 * 10**9  # A range that ended longer ago gets no more verdicts.
 _LAST_MS = TimeRange().end_ns // 10**6
 _zones = cache(available_timezones)
 
 
 class Files(NamedTuple):
+    """What `laggard dashboard FILE` opened."""
+
     names: list[str]
+    sides: list[str]  # The values of FILE_KEY, in the order given. Empty if the files are one run.
+    read: FilesRead
     start_ns: int
     end_ns: int
     dated: bool
 
 
+@cache
 def opened_files() -> Files | None:
     """Their own range takes the place of `since`."""
-    return Files(**json.loads(os.environ[FILES_ENV])) if os.environ.get(FILES_ENV) else None
+    return Files(**json.loads(Path(os.environ[FILES_ENV]).read_bytes())) if os.environ.get(FILES_ENV) else None
 
 
 def get(key: str, default: str = "") -> str:
@@ -48,8 +56,17 @@ def shared() -> dict[str, str]:
 
 
 def change(changes: Mapping[str, object]) -> None:
-    """Sets keys in the URL, as one step of the browser's history. None or "" removes a key."""
-    st.query_params.from_dict(_merged(st.query_params.to_dict(), changes))
+    """Sets keys in the URL, as one step of the browser's history. None or "" removes a key. A list starts anew."""
+    st.query_params.from_dict(_merged(st.query_params.to_dict(), {"offset": None, **changes}))
+
+
+def widget(name: str, value: object) -> str:
+    """The key for a widget that shows this value from the URL.
+
+    Each value has a widget of its own. Otherwise a browser that still has the last one would seem to choose that.
+    """
+    st.session_state[key := f"{name}-{value}"] = value
+    return key
 
 
 def href(page: str, changes: Mapping[str, object] | None = None) -> str:
@@ -84,10 +101,16 @@ def time_range() -> TimeRange:
     if not is_selected():
         files = opened_files()
         return TimeRange(files.start_ns, files.end_ns) if files else since(get("since", DEFAULT_SINCE))
-    edges = get("from", "0"), get("to", str(_LAST_MS))
-    if not all(re.fullmatch("[0-9]{1,13}", edge) for edge in edges) or not int(edges[0]) < int(edges[1]) <= _LAST_MS:
-        raise LaggardError("this link's `from` and `to` are not a range in epoch milliseconds; pick a range")
-    return TimeRange(int(edges[0]) * 10**6, int(edges[1]) * 10**6)
+    span = TimeRange(link_time_ns("from", get("from", "0")), link_time_ns("to", get("to", str(_LAST_MS))))
+    if span.end_ns <= span.start_ns:
+        raise LaggardError("this link's `to` is not after its `from`; pick a range")
+    return span
+
+
+def link_time_ns(key: str, text: str) -> int:
+    if not re.fullmatch("[0-9]{1,13}", text) or int(text) > _LAST_MS:
+        raise LaggardError(f"this link's `{key}` is not a time in epoch milliseconds; leave it out")
+    return int(text) * 10**6
 
 
 def range_keys(span: TimeRange) -> dict[str, object]:

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import streamlit as st
 from streamlit.testing.v1 import AppTest
 
 from benchmarks.compare import timings
-from laggard.dashboard import page
+from laggard.dashboard import page, source
 from laggard.reports.comparing.verdict import compare
 from laggard.runtime.client import Client
+from laggard.runtime.config.settings import Settings
 
 HOSTILE = "<img src=x>"
 
@@ -27,15 +27,15 @@ def show(monkeypatch):
 
     def draw(query):
         app = AppTest.from_file(Path(page.__file__).parent / "views/compare.py", default_timeout=120)
-        app.session_state["page"], app.session_state["filters"] = "compare", context["filters"]
+        app.session_state["page"] = "compare"
         app.query_params.update(query)
         assert not app.run().exception
         assert len(app.get("plotly_chart")) == 2
         return "".join(each.proto.body for each in app.get("html")), asked["compare"]
 
     monkeypatch.setattr(Client, "get", answer)
-    yield draw
-    st.cache_data.clear()
+    monkeypatch.setattr(source, "collector", source.Collector(Settings()))
+    return draw
 
 
 def test_a_range_is_set_against_the_one_before_it(show):

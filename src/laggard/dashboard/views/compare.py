@@ -1,12 +1,11 @@
 """Did the change help?"""
 
-import time
 from typing import Any
 
 import plotly.graph_objects as go
 import streamlit as st
 
-from laggard.dashboard import drawing, page, state, tables
+from laggard.dashboard import drawing, page, sides, tables
 from laggard.dashboard.text import as_html
 from laggard.records.answers.changes import (
     SIDES,
@@ -19,13 +18,9 @@ from laggard.records.answers.changes import (
 )
 from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, VERMILION
 from laggard.records.latency import TITLES
-from laggard.records.selection import LABEL_PREFIX, is_selector
-from laggard.records.summary import TimeRange
 from laggard.runtime.units import duration, number
 
-BY_TIME = "time"
 ROW_PX, MAX_FOREST_PX = 26, 480
-NOW_STEP_NS = 5 * 10**9  # So that a click which changes only a chart finds the answer cached.
 _SHORT_TITLES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT"}
 LOOKS = {  # Colour and symbol, so that colour is not the only sign.
     "worse": (VERMILION, "triangle-right"),
@@ -41,12 +36,12 @@ _LEVEL_TICKS = {"P50": 2, "P90": 10, "P99": 100, "P99.9": 1000}  # At 1 / (1 - l
 
 
 def draw() -> None:
-    parameters, names = choose_sides()
+    parameters, names = sides.choose()
     found: Comparison = page.ask("compare", **parameters)
     if not any(count for side in SIDES for count in outcomes_of(found[side]).values()):
         page.no_requests()
         return
-    draw_verdict(found, names)
+    draw_verdict(found, names, parameters)
     if found["metrics"]:
         left, right = st.columns([4, 3], gap="medium")
         with left:
@@ -57,50 +52,17 @@ def draw() -> None:
     page.lines(found["notes"])
 
 
-def choose_sides() -> tuple[dict[str, object], list[str]]:
-    """The parameters of the question, and a name for each side."""
-    values: dict[str, list[str]] = page.ask_context()["filters"]
-    keys = [key for key in values if len(values[key]) > 1 and key != "shape"]
-    keys += [key for key in [state.get("by")] if is_selector(key)]
-    kinds = {BY_TIME: "This range with the one before"}
-    kinds |= {key: f"Two values of {key.removeprefix(LABEL_PREFIX)}" if "." in key else f"Two {key}s" for key in keys}
-    first, *others = st.columns(3)
-    with first:
-        by = page.choose("Sides", "by", kinds)
-    # Each kind has its own keys in the URL, so that a replica's name is never taken for a model's.
-    url_keys = [f"{side}.{by}" for side in SIDES]
-    options = list(dict.fromkeys([*values.get(by, ()), *filter(None, map(state.get, url_keys))]))
-    if by == BY_TIME or not options:
-        return _two_ranges()
-    chosen = []
-    for column, side, key, default in zip(others, SIDES, url_keys, options * 2, strict=False):
-        with column:
-            chosen.append(page.choose(side.capitalize(), key, dict(zip(options, options, strict=True)), default))
-    return dict(zip(url_keys, chosen, strict=True)), [f"{by.removeprefix(LABEL_PREFIX)} {each}" for each in chosen]
-
-
-def _two_ranges() -> tuple[dict[str, object], list[str]]:
-    start_ns, end_ns = state.time_range()
-    if not state.is_fixed():
-        start_ns -= start_ns % NOW_STEP_NS
-    after = TimeRange(start_ns, max(start_ns, min(end_ns, time.time_ns() // NOW_STEP_NS * NOW_STEP_NS)))
-    before = TimeRange(max(0, 2 * after.start_ns - after.end_ns), after.start_ns)
-    ranges = dict(zip(SIDES, (before, after), strict=True))
-    parameters = {f"{side}.{edge}": t_ns for side, span in ranges.items() for edge, t_ns in span._asdict().items()}
-    return parameters, [state.span_text(*span) for span in ranges.values()]
-
-
-def draw_verdict(found: Comparison, names: list[str]) -> None:
+def draw_verdict(found: Comparison, names: list[str], parameters: dict[str, object]) -> None:
     colour, _ = LOOKS[found["verdict"]]
     word = found["verdict"].capitalize()
     summary = as_html(found["summary"]).replace(word, f"<b>{word}</b>", 1)
-    if found["reason"] == "empty" and state.get("by", BY_TIME) == BY_TIME:
-        summary += " Pick a shorter range, or drag over the time after a change on the overview."
-    sides = [
+    if found["reason"] == "empty" and "before.start_ns" in parameters:
+        summary += " Type other times above, or drag over the time after a change on the overview."
+    counts = [
         f"<b>{side.capitalize()}</b> {as_html(name)}: {_counts(found[side])}"
         for side, name in zip(SIDES, names, strict=True)
     ]
-    about = f'<p style="font-size:0.8rem;opacity:0.8">{" &emsp; ".join(sides)}</p>'
+    about = f'<p style="font-size:0.8rem;opacity:0.8">{" &emsp; ".join(counts)}</p>'
     st.html(f'<div class="card" style="--colour:{colour}"><p style="font-size:1.05rem">{summary}</p>{about}</div>')
 
 
@@ -132,17 +94,22 @@ def draw_causes(causes: list[CauseChange]) -> None:
         {
             "Cause": tables.Cell(each["cause"], cause=each["cause"]),
             "Change": each["change"],
-            "Slowest": f"{number(each['before_tail_ms'])} → {number(each['after_tail_ms'])}",
-            "Average": f"{number(each['before_ms'])} → {number(each['after_ms'])}",
+            "Slowest": _from_to(each["before_tail_ms"], each["after_tail_ms"]),
+            "Average": _from_to(each["before_ms"], each["after_ms"]),
         }
         for each in causes
     ]
     tables.table(rows, "causes", text_columns=2)
 
 
+def _from_to(before_ms: float, after_ms: float) -> tables.Cell:
+    fields = {"before ms": before_ms, "after ms": after_ms}
+    return tables.Cell(f"{number(before_ms)} → {number(after_ms)}", fields=fields)
+
+
 def forest(rows: list[PercentileChange], trivial: float) -> Any:
     """A line for each interval, as a ratio on a log axis, where halving and doubling look alike."""
-    figure, labels, in_legend = go.Figure(), {}, set()
+    figure, labels = go.Figure(), {}
     place, last_metric, ticks = -1.5, None, _NEAR_TICKS
     for row in rows:
         if row["change"] is None or row["change_interval"] is None:
@@ -156,18 +123,16 @@ def forest(rows: list[PercentileChange], trivial: float) -> Any:
         colour, symbol = LOOKS[verdict]
         marker = {"color": colour, "symbol": symbol, "size": 10 if "triangle" in symbol else 7}
         reach = {"array": [high - ratio], "arrayminus": [ratio - low], "width": 0, "thickness": 2, "color": colour}
-        legend = {"name": verdict, "legendgroup": verdict, "showlegend": verdict not in in_legend}
         hover = {"hovertext": _hover(row, *changes), "hoverinfo": "text"}
-        figure.add_scatter(x=[ratio], y=[place], error_x=reach, mode="markers", marker=marker, **legend, **hover)
+        figure.add_scatter(x=[ratio], y=[place], error_x=reach, mode="markers", marker=marker, name=verdict, **hover)
         figures = f"{duration(row['before_ms'])} → {duration(row['after_ms'])}"
         figure.add_annotation(text=figures, x=1.01, xref="paper", xanchor="left", y=place, showarrow=False)
-        in_legend.add(verdict)
         last_metric = metric
     figure.add_vrect(1 - trivial, 1 + trivial, fillcolor=GREY, opacity=0.2, line_width=0, layer="below")
     figure.update_yaxes(drawing.row_axis([*labels.values()]), tickvals=[*labels], range=[max(place, 0) + 0.7, -0.7])
     names = ["0" if tick == 1 else f"{tick - 1:+.0%}" if tick <= 2 else f"{tick}×" for tick in ticks]
-    figure.update_xaxes(type="log", tickvals=ticks, ticktext=names, showgrid=True, fixedrange=True, tickangle=0)
-    return figure.update_layout(margin_r=135, showlegend=True, xaxis_title="← faster   ·   slower →")
+    figure.update_xaxes(type="log", tickvals=ticks, ticktext=names, showgrid=True, tickangle=0)
+    return figure.update_layout(margin_r=135, xaxis_title="← faster   ·   slower →")
 
 
 def _hover(row: PercentileChange, change: float, low: float, high: float) -> str:

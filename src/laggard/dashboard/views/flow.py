@@ -7,14 +7,18 @@ import streamlit as st
 
 from laggard.dashboard import drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
-from laggard.dashboard.text import as_html, as_text, html_sentence
+from laggard.dashboard.text import as_html, as_text, html_sentence, link
 from laggard.records.answers.report import Budgeted, Flows, Phase, Route
 from laggard.records.colours import BLUE, GREY, VERMILION
 
 
 def draw() -> None:
     found: Flows = page.ask("flows")
-    if not (flows := found["flows"]):
+    if not (flows := found["flows"]) and found["routes"]:
+        advice = link("Show all routes", state.href_here({"route": None}))
+        page.notice(f"The application has no requests to {state.get('route')} in this range.", f"{advice}.")
+        return
+    if not flows:
         advice = (
             "Set your application's `OTEL_EXPORTER_OTLP_ENDPOINT` to the collector's URL, and give budgets under "
             "`[flow]` in the collector's config. Or pick a longer range."
@@ -27,9 +31,10 @@ def draw() -> None:
     page.finding(flow["sentence"], VERMILION if flow["over_budget"] or flow["failed"] else GREY)
     left, right = st.columns(2, gap="medium")
     with left:
-        drawing.draw(_phase_bars(flow["phases"]), "flow", height=90 + 44 * len(flow["phases"]))
+        drawing.draw(_phase_bars(flow["phases"]), "flow", height=66 + 44 * len(flow["phases"]))
     with right:
-        tables.table([{"Phase": name, **_against_budget(phase)} for name, phase in flow["phases"].items()], "phases")
+        rows = [{"Phase": name, **_against_budget(phase)} for name, phase in flow["phases"].items()]
+        tables.table(rows, "phases", about={"Route": names[index]})
         st.caption(f"Slowest trace: {as_text(flow['slowest_trace'])}")
     page.section("Routes", "the worst first; pick one to see its phases")
     rows = [_route_row(name, each) for name, each in zip(names, flows, strict=True)]
@@ -37,8 +42,6 @@ def draw() -> None:
     notes = [tables.ROUGH]
     if flow["sampled"]:
         notes.append("Counts and percentiles are of all flows. The bars are from an even sample of this route's.")
-    if state.selection().pairs():
-        notes.append("The filters are for model calls, and do not apply here.")
     st.caption(" ".join(notes))
 
 
@@ -67,4 +70,4 @@ def _phase_bars(phases: dict[str, Phase]) -> Any:
     return go.Figure(bars, {"xaxis": {"title": "ms", "rangemode": "tozero"}, "yaxis_autorange": "reversed"})
 
 
-page.show("Flow", draw)
+page.show("Flow", draw, filters=["route"])

@@ -3,12 +3,14 @@
 from laggard.dashboard import page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.records.answers.health import Health, HeardAgent, HeardProcess, Visibility
+from laggard.records.answers.report import FileRead, FilesRead
 from laggard.records.colours import GREEN, ORANGE
 from laggard.records.times import SECOND
-from laggard.runtime.units import lasting
+from laggard.runtime.units import lasting, several
 
 FRESH_S = 60
 MAX_NAMED = 5
+_HELD = {"steps": "step", "gpus": "GPU reading", "flows": "application request"}
 SOURCES = {  # Its title, what it gives, and how to turn it on.
     "recorder": ("Recorder", "Steps and ranks: measured causes", "Start the engine with `laggard run -- CMD`"),
     "proxy": ("Proxy", "Times as the client sees them", "Call the engine through `laggard up --upstream URL`"),
@@ -22,21 +24,52 @@ SOURCES = {  # Its title, what it gives, and how to turn it on.
 
 def draw() -> None:
     health: Health = page.ask("health")
-    _verdict(health)
-    tables.table([_source_row(name, health["sources"][name]["age_s"]) for name in SOURCES], "sources", text_columns=5)
+    if files := state.opened_files():
+        _files(files.read, health)
+    else:
+        _verdict(health)
+        rows = [_source_row(name, health["sources"][name]["age_s"]) for name in SOURCES]
+        tables.table(rows, "sources", text_columns=5)
     page.lines([each["sentence"] for each in health["dropped"]], "Dropped")
     visibility: Visibility = page.ask("visibility")
-    page.lines(visibility["not_visible"], "Not visible")
+    page.lines(visibility["not_visible"], "What they lack" if files else "Not visible")
     if parts := [*map(_agent_row, health["agents"]), *map(_process_row, health["processes"])]:
         page.section("Agents and processes", "heard in this range")
         tables.table(parts, "parts", text_columns=3, height=300)
-    page.section("Store", health["store"])
-    rows: list[dict[str, Value]] = [
-        {"Table": name, "Rows": table["rows"], "Covers": state.span_text(table["first_ns"], table["last_ns"])}
+    page.section(*(("What they hold", "") if files else ("Store", health["store"])))
+    zone = state.zone()
+    rows = [
+        {
+            "Table": name,
+            "Rows": table["rows"],
+            "From": tables.moment_cell(table["first_ns"], zone),
+            "To": tables.moment_cell(table["last_ns"], zone),
+        }
         for name, table in health["tables"].items()
         if table["first_ns"] is not None and table["last_ns"] is not None
     ]
     tables.table(rows, "store")
+
+
+def _files(read: FilesRead, health: Health) -> None:
+    """Nothing reports to a dashboard on files, so it says what was read of them."""
+    held = [several(health["tables"]["requests"]["rows"], "request")]
+    held += [several(rows, thing) for table, thing in _HELD.items() if (rows := health["tables"][table]["rows"])]
+    skipped = f"Skipped: {several(read['skipped'], 'row')}." if read["skipped"] else "No row was skipped."
+    page.finding(f"Read: {', '.join(held)}. {skipped}", ORANGE if read["skipped"] or health["dropped"] else GREEN)
+    tables.table(list(map(_file_row, read["files"])), "files", text_columns=2)
+    reasons = [
+        f"{file['name']}: {several(each['count'], 'row')}, first at {each['first']}: {each['reason']}."
+        for file in read["files"]
+        for each in file["skipped"]["reasons"]
+    ]
+    page.lines(reasons, "Skipped")
+    notes = [f"{file['name']}: {note}" for file in read["files"] for note in file["notes"]]
+    page.lines(notes + read["notes"], "How they were read")
+
+
+def _file_row(file: FileRead) -> dict[str, Value]:
+    return {"File": file["name"], "Kind": file["kind"], "Rows read": file["rows"], "Skipped": file["skipped"]["count"]}
 
 
 def _verdict(health: Health) -> None:
@@ -56,7 +89,7 @@ def _verdict(health: Health) -> None:
 
 
 def _ago(age_s: float | None) -> Value:
-    return None if age_s is None else f"{lasting(max(0, age_s) * SECOND)} ago"
+    return None if age_s is None else Cell(f"{lasting(max(0, age_s) * SECOND)} ago", fields={"s ago": round(age_s)})
 
 
 def _source_row(name: str, age_s: float | None) -> dict[str, Value]:
@@ -82,4 +115,4 @@ def _process_row(process: HeardProcess) -> dict[str, Value]:
     return {"Replica": process["replica"], "Part": process["process"], "About": about, "Last heard": heard}
 
 
-page.show("Health", draw)
+page.show("Health", draw, filters=())

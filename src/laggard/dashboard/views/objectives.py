@@ -1,8 +1,7 @@
 """Are the objectives met, how much budget is left, and what is firing."""
 
 import time
-from datetime import datetime
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit
 
 import plotly.graph_objects as go
@@ -11,16 +10,17 @@ import streamlit as st
 from laggard.dashboard import colours, drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records.alerts import NO_EVALUATOR, Alert, alerts_from_json
-from laggard.records.answers.objectives import Status, Suggestion, Trend, outcomes_of
+from laggard.records.alerts import NO_EVALUATOR, Alert, Alerts, alerts_from_json
+from laggard.records.answers.objectives import Result, Status, Suggestion, Trend, outcomes_of
 from laggard.records.colours import BLUE, GREY, ORANGE, VERMILION
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
+from laggard.records.summary import TimeRange
 from laggard.runtime.config.objectives import EXAMPLE, amount, budget, length, share, window_text
 from laggard.runtime.links import PAGES
 from laggard.runtime.units import number
 
-HEIGHT = 230
+HEIGHT = 210
 _OPEN_FOR = 'Alerts lag behind their faults, so "Open for" is not how long the fault lasted.'
 _BARS = {True: ("Met", BLUE), False: ("Missed", VERMILION), None: ("Too few to tell", GREY)}
 _NO_VERDICT = {"no_requests": "No requests", "not_measured": "Not measured"}
@@ -30,6 +30,15 @@ _SEVERITY_COLOURS = {"page": VERMILION, "ticket": ORANGE}
 
 def draw() -> None:
     alerts = alerts_from_json(page.ask("alerts"))
+    if not state.opened_files():
+        draw_live(alerts)
+    elif alerts["objectives"]:
+        draw_objectives(alerts["objectives"])
+    else:
+        draw_suggestion()
+
+
+def draw_live(alerts: Alerts) -> None:
     # In containers, so that a new alert does not draw over what lies below it.
     with st.container():
         if alerts["evaluator"] is None:
@@ -59,7 +68,7 @@ def draw_firing(alerts: list[Alert]) -> None:
 
 def _card(alert: Alert) -> str:
     colour = _SEVERITY_COLOURS[alert.severity]
-    facts = [f"{alert.severity.capitalize()} since {state.moment_text(alert.starts_ns)} ({_open_for(alert)})"]
+    facts = [f"{alert.severity.capitalize()} since {state.moment_text(alert.starts_ns)} ({length(_open_s(alert))})"]
     if alert.cause:
         facts.append(f"Cause: {colours.swatch(alert.cause)}{as_html(alert.cause)}")
     if alert.culprit:
@@ -73,8 +82,8 @@ def _card(alert: Alert) -> str:
 
 def _row(alert: Alert) -> dict[str, Value]:
     return {
-        "Fired": Cell(state.moment_text(alert.starts_ns), _here(alert.range_url)),
-        "Open for": _open_for(alert),
+        "Fired": tables.moment_cell(alert.starts_ns, state.zone(), _here(alert.range_url)),
+        "Open for": _length_cell(_open_s(alert)),
         "What broke": Cell(alert.summary, prose=True),
         "Cause": Cell(alert.cause, _here(alert.request_url) if alert.cause else "", alert.cause),
         "Culprit": alert.culprit,
@@ -82,8 +91,12 @@ def _row(alert: Alert) -> dict[str, Value]:
     }
 
 
-def _open_for(alert: Alert) -> str:
-    return length(max(0, (alert.ends_ns or time.time_ns()) - alert.starts_ns) / 1e9)
+def _open_s(alert: Alert) -> float:
+    return max(0, (alert.ends_ns or time.time_ns()) - alert.starts_ns) / 1e9
+
+
+def _length_cell(seconds: float, before: str = "") -> Cell:
+    return Cell(before + length(seconds), fields={"s": round(seconds)})
 
 
 def _here(url: str) -> str:
@@ -96,40 +109,64 @@ def _here(url: str) -> str:
 
 
 def draw_objectives(texts: list[str]) -> None:
-    entries: list[Status] = [entry for text in texts for entry in page.ask("objective", slo=text)["groups"]]
-    entries.sort(key=lambda entry: entry["met"] is not False)
+    """Files have no present, so their objectives are judged as `laggard check` judges them."""
+    on_files = bool(state.opened_files())
+    found = [entry for text in texts for entry in page.ask("check" if on_files else "objective", slo=text)["groups"]]
+    entries = sorted(found, key=lambda entry: _met(entry) is not False)
     keys = [(entry["objective"], entry["group"]) for entry in entries]
     asked = state.get("slo"), state.get("group")
     chosen = keys.index(asked) if asked in keys else 0
-    page.section("Objectives", "Each is measured within 1% over its own window, ignoring the range and filters.")
-    rows = list(map(row_of, entries))
+    how = "over this range, ignoring the" if on_files else "within 1% over its own window, ignoring the range and"
+    page.section("Objectives", f"Each is measured {how} filters.")
+    rows = [_result_row(each) | (_why_row(each) if on_files else _status_row(each)) for each in entries]
     rows = [{title: row[title] for title in row if any(each[title] for each in rows)} for row in rows]
     text_columns = 3 if "Group" in rows[0] else 2
     tables.table(rows, "objectives", text_columns, height=230, marked=chosen if len(rows) > 1 else None)
     if mostly_unfinished(outcomes := outcomes_of(entries[chosen])):
         st.html(f'<p class="notice">In its window, {unfinished_clause(outcomes)}.</p>')
+    if why := entries[chosen]["why"]:
+        st.html(f"<p><b>Fix:</b> {html_sentence(why['advice'])}</p>")
     draw_trend(entries[chosen])
 
 
-def row_of(entry: Status) -> dict[str, Value]:
-    judged = entry["state"] in ("met", "missed")
-    verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[entry["met"]]
-    if entry["state"] == "unfinished" and entry["met"] is False:
+def _met(entry: Result | Status) -> bool | None:
+    if "met" in entry:
+        return cast(Status, entry)["met"]
+    return {"met": True, "missed": False, "unfinished": False}.get(entry["state"])
+
+
+def _result_row(entry: Result) -> dict[str, Value]:
+    met, left, measured, bad, total = _met(entry), entry["budget_left"], entry["measured"], entry["bad"], entry["total"]
+    verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[met]
+    if entry["state"] == "unfinished" and met is False:
         verdict = "✕ Mostly unfinished"
-    window, left, measured = length(entry["window_s"]), entry["budget_left"], entry["measured"]
-    if judged and left is not None and entry["covered_s"] < 0.9 * entry["window_s"]:
-        window = f"{length(entry['covered_s'])} of {window}"
-    rate = entry["burn_rates"][entry["burn_window"]] if entry["burn_window"] else None
+    judged, rough = entry["state"] in ("met", "missed"), entry["too_few"]
+    shown = amount(measured, entry["unit"]) + (" (rough)" if rough else "")
     return {
         "State": verdict,
         "Objective": Cell(entry["objective"], state.href_here({"slo": entry["objective"], "group": entry["group"]})),
         "Group": entry["by"] and (entry["group"] or "(none)"),
-        "Measured": None if measured is None else Cell(amount(measured, entry["unit"]), value=measured),
-        "Bad": f"{share(entry['bad'] / entry['total'])} of {entry['total']:,}" if judged else None,
+        "Measured": None if measured is None else Cell(shown, fields={entry["unit"]: measured, "is rough": rough}),
+        "Bad": Cell(f"{share(bad / total)} of {total:,}", fields={"": bad, "out of": total}) if judged else None,
+        "Budget left": None if left is None else tables.share_cell(budget(left), left),
+    }
+
+
+def _why_row(entry: Result) -> dict[str, Value]:
+    why = entry["why"]
+    return {"Mostly": why and Cell(why["cause"], cause=why["cause"]), "Culprit": why and why["culprit"]}
+
+
+def _status_row(entry: Status) -> dict[str, Value]:
+    window, covered_s, runs_out_ns = _length_cell(entry["window_s"]), entry["covered_s"], entry["runs_out_ns"]
+    if entry["budget_left"] is not None and covered_s < 0.9 * entry["window_s"]:
+        window = Cell(f"{length(covered_s)} of {window.text}", fields={"s": entry["window_s"], "covered s": covered_s})
+    over = entry["burn_window"]
+    rate = entry["burn_rates"][over] if over else None
+    return {
         "Window": window,
-        "Budget left": None if left is None else Cell(budget(left), value=left),
-        "Burn": None if rate is None else Cell(f"{number(rate)}× (last {entry['burn_window']})", value=rate),
-        "Runs out": entry["runs_out_ns"] and f"in {length(max(0, entry['runs_out_ns'] - time.time_ns()) / 1e9)}",
+        "Burn": None if rate is None else Cell(f"{number(rate)}× (last {over})", fields={"rate": rate, "over": over}),
+        "Runs out": runs_out_ns and _length_cell(max(0, runs_out_ns - time.time_ns()) / 1e9, "in "),
     }
 
 
@@ -139,16 +176,17 @@ def draw_trend(entry: Status) -> None:
     own_window = {"since": window_text(entry["window_s"] * 10**9)} if with_budget else {}
     trend: Trend = page.ask("objective_trend", slo=entry["objective"], group=entry["group"], **own_window)
     name = f"{entry['objective']} · {entry['group'] or '(none)'}" if entry["by"] else entry["objective"]
-    if not trend["points"]:
+    if not (points := trend["points"]):
         page.section("Trend", f"{name}: no request in this range counts towards it.")
         return
     page.section("Trend", f"{name}. A burn rate of 1× means just as many bad requests as the objective allows.")
+    span = TimeRange(points[0]["t_ns"], points[-1]["t_ns"] + trend["bucket_s"] * 10**9)
     panels = st.columns(2 if with_budget else 1)
     with panels[0]:
-        drawing.draw_over_time(burn_figure(trend), "burn", HEIGHT)
+        drawing.draw_over_time(burn_figure(trend), "burn", HEIGHT, span, "Burn rate")
     if with_budget:
         with panels[1]:
-            drawing.draw_over_time(budget_figure(trend), "budget", HEIGHT)
+            drawing.draw_over_time(budget_figure(trend), "budget", HEIGHT, span, "Budget left")
 
 
 def burn_figure(trend: Trend) -> Any:
@@ -167,8 +205,8 @@ def burn_figure(trend: Trend) -> Any:
         )
     figure.add_hline(y=1, line={"color": GREY, "dash": "dot", "width": 1})
     most = max(1.0, *(point["burn_rate"] or 0 for point in trend["points"]))
-    axis = {"title": "Burn rate", "ticksuffix": "×", "range": [0, most * 1.1]}
-    return figure.update_layout(barmode="overlay", xaxis_range=span_of(trend), yaxis=axis, showlegend=True)
+    axis = {"ticksuffix": "×", "range": [0, most * 1.1]}
+    return figure.update_layout(barmode="overlay", yaxis=axis)
 
 
 def budget_figure(trend: Trend) -> Any:
@@ -179,16 +217,13 @@ def budget_figure(trend: Trend) -> Any:
     line = go.Scatter(x=drawing.moments(times_ns), y=left, mode="lines", line_color=BLUE, showlegend=False)
     figure = go.Figure(line.update(hovertemplate="%{x}<br>%{y:.0%} left<extra></extra>"))
     figure.add_hline(y=0, line={"color": VERMILION, "dash": "dot", "width": 1})
-    axis = {"title": "Budget left", "tickformat": ",.0%", "range": [max(min(lowest, 0), -1) - 0.05, 1.05]}
-    return figure.update_layout(xaxis_range=span_of(trend), yaxis=axis)
-
-
-def span_of(trend: Trend) -> list[datetime]:
-    return drawing.moments((trend["points"][0]["t_ns"], trend["points"][-1]["t_ns"] + trend["bucket_s"] * 10**9))
+    axis = {"tickformat": ",.0%", "range": [max(min(lowest, 0), -1) - 0.05, 1.05]}
+    return figure.update_layout(yaxis=axis)
 
 
 def draw_suggestion() -> None:
-    page.section("Objectives", "None is set, so only hangs, GPU faults and the like raise alerts.")
+    alerts = "" if state.opened_files() else ", so only hangs, GPU faults and the like raise alerts"
+    page.section("Objectives", f"None is set{alerts}.")
     how = f"Start with `--slo '{EXAMPLE}'`, or put `slo = [...]` in the file that `--config` names."
     page.notice("Set an objective.", html_sentence(how))
     range_ = {} if state.is_fixed() else {"since": f"{BASELINE_DAYS}d"}
@@ -202,4 +237,4 @@ def draw_suggestion() -> None:
     page.lines(found["too_little"] + found["notes"])
 
 
-page.show("Objectives and alerts", draw)
+page.show("Objectives and alerts", draw, filters=())

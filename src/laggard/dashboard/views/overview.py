@@ -23,12 +23,14 @@ from laggard.records.answers.report import (
 from laggard.records.answers.timelines import LatencyPoint, SlowestPoint, TailTimeline
 from laggard.records.colours import GREY
 from laggard.records.latency import TITLES
+from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED, NO_VERDICT, OWN, OWN_WORK
 from laggard.runtime.units import duration
 
 TILES: dict[Figure, str] = {"p50": "P50", "p99": "P99", "p99.9": "P99.9", "p99_over_p50": "P99/P50"}
 SAME_WITHIN = 0.05
 MAX_CULPRITS = 5
+VISIBLE_SHARE = 0.005  # Of the tallest bar: less than a pixel.
 _LABELS: dict[CulpritKind, str] = {
     "requests": "request {}",
     "tenants": "tenant {}",
@@ -37,12 +39,11 @@ _LABELS: dict[CulpritKind, str] = {
     "processes": "process {}",
     "replicas": "replica {}",
 }
-MAX_LISTED = 6
 _LINE_COLOUR = "#8A63E8"  # No cause has it.
 _LINES: dict[Level, tuple[float, str]] = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
 _DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]
 _OUTLINE = {"color": "rgba(0,0,0,0)", "line": {"color": GREY, "width": 1.5}}
-_SPLIT = 0.42  # The lower panel's share of the height.
+_MARGIN = {"l": 52, "r": 4, "autoexpand": False, "b": 6}  # The same for each chart, so that their times line up.
 
 
 def draw() -> None:
@@ -53,7 +54,7 @@ def draw() -> None:
     _verdict(report)
     if not (measured := {metric: TITLES[metric] for metric in DIVIDED if metric in report["latency_ms"]}):
         return
-    left, right = st.columns((2, 1), gap="medium")
+    left, right = st.columns((9, 5), gap="medium")
     with left:
         metric = page.choose("Latency", "metric", measured, buttons=True)
         previous: LatencyByShape = page.ask("previous", metric=metric)
@@ -113,10 +114,11 @@ def _blame(report: Overview, metric: str) -> None:
     if judged["share"] < NEARLY_ALL_JUDGED:
         about += f", less the {judged['unjudged']:,} of {judged['requests']:,} that have no verdict"
     page.section("Causes", about)
-    tables.table(_cause_rows(report["causes"], tail, metric), "causes", height=220)
+    latency = {"Latency": TITLES[metric]}
+    tables.table(_cause_rows(report["causes"], tail, metric), "causes", height=290, about=latency)
     if culprits := _culprit_rows(tail, metric):
         page.section("Culprits", "and the least they cost that 1%")
-        tables.table(culprits, "culprits")
+        tables.table(culprits, "culprits", about=latency)
 
 
 def _cause_href(cause: str, metric: str = "e2e") -> str:
@@ -150,8 +152,8 @@ def _main_culprits(cause: TailCause) -> list[NamedCulprit]:
 
 def _cause_rows(causes: list[TailCause], tail: Tail, metric: str) -> list[dict[str, Value]]:
     def row(cause: Cell, share: float, without_ms: float | None = None) -> dict[str, Value]:
-        without = None if without_ms is None else Cell(f"≈ {duration(without_ms)}", value=without_ms)
-        return {"Cause": cause, "Share": Cell(f"{share:.0%}", value=share), "P99 without": without}
+        without = None if without_ms is None else Cell(f"≈ {duration(without_ms)}", fields={"ms": without_ms})
+        return {"Cause": cause, "Share": tables.share_cell(f"{share:.0%}", share), "P99 without": without}
 
     rows = []
     for each in sorted(causes, key=lambda cause: -cause["shares"][metric]):
@@ -166,7 +168,8 @@ def _culprit_rows(tail: Tail, metric: str) -> list[dict[str, Value]]:
     rows: list[dict[str, Value]] = []
     for kind, culprit in sorted(found, key=lambda pair: -pair[1]["ms"])[:MAX_CULPRITS]:
         name, cause = culprit["name"], culprit["cause"]
-        cost = Cell(duration(culprit["ms"]), _cause_href(cause, metric), value=culprit["ms"])
+        delayed = {"culprit": f"tenant {name}" if kind == "tenants" else name, "metric": metric}
+        cost = tables.duration_cell(culprit["ms"], state.href("slow", delayed))
         rows.append({"Culprit": Cell(_LABELS[kind].format(name), _href(kind, name, cause), cause), "Cost": cost})
     return rows
 
@@ -184,7 +187,7 @@ def _advice_row(cause: TailCause) -> dict[str, Value]:
 def _over_time(report: Overview, metric: str) -> None:
     timeline: TailTimeline = page.ask("tail_timeline", metric=metric)
     if timeline["points"]:
-        drawing.draw_over_time(_tail_chart(timeline), "tail", height=392)
+        _draw_timeline(timeline)
     notes = [f"Drag over the chart to set the range of every page. Each column is {timeline['bucket_s']:,} s."]
     if report["percentiles"] == "sketch":
         notes.append("The figures above are from sketches, within 1%.")
@@ -211,32 +214,30 @@ def _more(report: Overview) -> None:
     if report["tail_mean_ms"]:
         page.section("Time by phase")
         groups = {"All requests": report["mean_ms"], "At or above P99": report["tail_mean_ms"]}
-        drawing.draw(drawing.phase_bars(groups), "phases", height=160)
+        drawing.draw(drawing.phase_bars(groups), "phases", height=130)
     st.html(f"<p>{link('What cannot be seen, and how to turn it on', state.href('health'))}</p>")
 
 
-def _tail_chart(timeline: TailTimeline) -> Any:
+def _draw_timeline(timeline: TailTimeline) -> None:
     """Latency over time, above what the slowest requests lost their time to."""
-    bucket_ns, has_causes = timeline["bucket_s"] * 10**9, bool(timeline["slowest"])
+    bucket_ns, slowest = timeline["bucket_s"] * 10**9, timeline["slowest"]
     by_time = {point["t_ns"]: point for point in timeline["points"]}
-    starts_ns = range(min(by_time), max(by_time) + bucket_ns, bucket_ns)
+    span = TimeRange(min(by_time), max(by_time) + bucket_ns)
+    starts_ns = range(*span, bucket_ns)
     # A bucket without requests stays in, so that silence is not drawn as data.
     points = [by_time.get(t_ns) for t_ns in starts_ns]
     middles = drawing.moments(t_ns + bucket_ns // 2 for t_ns in starts_ns)
-    edges = drawing.moments([*starts_ns, starts_ns[-1] + bucket_ns])
-    traces = [_density(edges, points, timeline["edges_ms"])]
+    traces = [_density(drawing.moments([*starts_ns, span.end_ns]), points, timeline["edges_ms"])]
     traces += [_line(middles, points, level) for level in _LINES]
-    unit = "s" if timeline["edges_ms"][-1] >= 2000 else "ms"
-    layout = {
-        "legend": {"font_size": 11},
-        "xaxis": {"anchor": "y2" if has_causes else "y", "range": [edges[0], edges[-1]]},
-        "yaxis": {"domain": [_SPLIT + 0.11 if has_causes else 0, 1], **_log_axis(timeline["edges_ms"])},
-        "yaxis2": {"domain": [0, _SPLIT], "title": f"Slowest 1% ({unit})", "visible": has_causes},
-        "legend2": drawing.LEGEND | {"y": _SPLIT, "font_size": 11},
-        "barmode": "stack",
-        "hovermode": "closest",
-    }
-    return go.Figure(traces + _cause_bars(timeline["slowest"], bucket_ns, unit), layout)
+    charts = [("tail", "Latency", 150, go.Figure(traces, {"yaxis": _log_axis(timeline["edges_ms"])}))]
+    if slowest:
+        unit = "s" if timeline["edges_ms"][-1] >= 2000 else "ms"
+        layout = {"yaxis": {"ticksuffix": f" {unit}", "nticks": 5}, "barmode": "stack"}
+        charts.append(("slowest", "Slowest 1%", 130, go.Figure(_cause_bars(slowest, bucket_ns, unit), layout)))
+    for place, (key, title, height, figure) in enumerate(charts, start=1):
+        axis_px = 56 if place == len(charts) else 0
+        figure.update_layout(margin=_MARGIN | {"b": 6 + axis_px}, hovermode="closest")
+        drawing.draw_over_time(figure, key, height + axis_px, span, title, lowest=bool(axis_px))
 
 
 def _log_axis(edges_ms: list[float]) -> dict[str, Any]:
@@ -246,7 +247,7 @@ def _log_axis(edges_ms: list[float]) -> dict[str, Any]:
     ticks = ticks if high - low > 0.3 else [float(f"{ms:.3g}") for ms in (edges_ms[0], edges_ms[-1])]
     labels = [f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms" for ms in ticks]
     shown = [low - 0.03, high + 0.03]
-    return {"type": "log", "title": "Latency", "range": shown, "tickvals": ticks, "ticktext": labels}
+    return {"type": "log", "range": shown, "tickvals": ticks, "ticktext": labels}
 
 
 def _density(edges: list[Any], points: list[LatencyPoint | None], edges_ms: list[float]) -> Any:
@@ -280,14 +281,14 @@ def _line(middles: list[Any], points: list[LatencyPoint | None], level: Level) -
 
 
 def _cause_bars(slowest: list[SlowestPoint], bucket_ns: int, unit: str) -> list[Any]:
-    """Own work lies at the bottom, and the largest cause on it. The legend lists those with the tallest bars."""
+    """Own work lies at the bottom, and the largest cause on it. One that is never tall enough to see is not named."""
     parts_ms, totals_ms = [], Counter[str]()
     for bucket in slowest:
         unjudged = {NO_VERDICT: bucket["unjudged_ms"]} if bucket["unjudged_ms"] else {}
         parts_ms.append({OWN: bucket["own_ms"], **bucket["cause_ms"], **unjudged})
         totals_ms.update(parts_ms[-1])
     middles = drawing.moments(bucket["t_ns"] + bucket_ns // 2 for bucket in slowest)
-    listed = sorted(totals_ms, key=lambda cause: -max(parts.get(cause, 0) for parts in parts_ms))[:MAX_LISTED]
+    least_ms = VISIBLE_SHARE * max(sum(parts.values()) for parts in parts_ms)
     return [
         go.Bar(
             x=middles,
@@ -295,9 +296,7 @@ def _cause_bars(slowest: list[SlowestPoint], bucket_ns: int, unit: str) -> list[
             width=0.9 * bucket_ns / 1e6,
             name=as_html(colours.cause_label(cause)),
             marker=_OUTLINE if cause == NO_VERDICT else colours.marker(cause),
-            yaxis="y2",
-            legend="legend2",
-            showlegend=cause in listed,
+            showlegend=any(parts.get(cause, 0) >= least_ms for parts in parts_ms),
             hovertemplate=f"%{{y:,.3r}} {unit} at %{{x}}",
         )
         for cause in sorted(totals_ms, key=lambda cause: (cause != OWN, -totals_ms[cause]))

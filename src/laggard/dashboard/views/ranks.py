@@ -14,8 +14,9 @@ from laggard.dashboard.text import as_html, html_sentence
 from laggard.records.answers.report import Straggler
 from laggard.records.answers.timelines import Band, DeviceAtWorst, Fleet, NoFleet, Values
 from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, PINK, SKY, VERMILION
-from laggard.records.summary import UNDER_CUDA
-from laggard.runtime.units import duration
+from laggard.records.selection import LABEL_PREFIX
+from laggard.records.summary import UNDER_CUDA, TimeRange
+from laggard.records.verdicts import culprit_name
 
 Column = Literal[
     "lag_percent", "clock_below_percent", "step_ms", "sm_clock_mhz", "temperature_c", "power_w", "memory_gib"
@@ -65,30 +66,38 @@ def draw() -> None:
     if fleet["panels"] or fleet["maps"]:
         page.section("Over time", _how_drawn(fleet))
         figure, height = over_time(fleet)
-        drawing.draw_over_time(figure, "fleet", height)
+        span = TimeRange(fleet["start_ns"], fleet["start_ns"] + round(fleet["bucket_s"] * 1e9) * fleet["buckets"])
+        drawing.draw_over_time(figure, "fleet", height, span)
     _devices(fleet)
     page.lines(_not_visible(fleet["devices"]), "Not visible")
 
 
 def _stragglers(fleet: Fleet) -> None:
+    filters = [key.removeprefix(LABEL_PREFIX) for key in state.selection().pairs()]
+    whose = f" of this {' and '.join(filters)}" if filters else ""
     if stragglers := fleet["stragglers"]:
         estimate = " Estimated from a sample." if stragglers[0]["estimated"] else ""
-        page.section("Stragglers", f"By the time that all requests lost to each, not only the slowest.{estimate}")
+        note = f"By the time that all requests{whose} lost to each, not only the slowest.{estimate}"
+        page.section("Stragglers", note)
         tables.table(list(map(_straggler_row, stragglers)), "stragglers", text_columns=5, height=150)
     elif any(device["rank"] is not None for device in fleet["devices"]):
         limit = "" if any(each["lag_basis"] for each in fleet["devices"]) else " Lag itself is not measured here."
-        st.html(f"<p><b>No request's verdict blames a rank or a GPU in this range.</b>{as_html(limit)}</p>")
+        if set(filters) - {"model", "replica"}:
+            limit += " Other requests share the ranks below, and may have been slowed."
+        said = f"No request{whose} has a verdict that blames a rank or a GPU in this range."
+        st.html(f"<p><b>{as_html(said)}</b>{as_html(limit)}</p>")
 
 
 def _straggler_row(each: Straggler) -> dict[str, Value]:
     cause = each["why"] if each["why"] and each["basis"] == "inferred" else "rank_straggler"
+    name = culprit_name({"rank": each["rank"]})
     return {
-        "Straggler": Cell(f"rank {each['rank']}", cause=cause),
+        "Straggler": Cell(name, cause=cause),
         "Replica": each["replica"] and Cell(each["replica"], state.href_here({"replica": each["replica"]})),
         "GPU": each["gpu"],
         "Evidence": each["basis"] + (f"; behind it {each['why']}" if each["why"] else ""),
-        "Requests": Cell("those it slowed", state.href("slow", {"cause": cause, "replica": each["replica"]})),
-        "Lost": Cell(duration(each["lost_ms"]), value=each["lost_ms"]),
+        "Requests": Cell("those it slowed", state.href("slow", {"culprit": name, "replica": each["replica"]})),
+        "Lost": tables.duration_cell(each["lost_ms"]),
     }
 
 
@@ -176,13 +185,9 @@ def over_time(fleet: Fleet) -> tuple[Any, int]:
         panels.append(_heat_map("Throttle reasons", rows, "%{z} GPUs", x=edges, colorscale=[[0, GREY], [1, GREY]]))
     names = dict.fromkeys(name for panel in fleet["panels"].values() for name in panel["lines"])
     looks, shades = dict(zip(names, _LINE_COLOURS, strict=False)), _shades(throttled, edges)
-    in_legend = {""}  # A line without a name gets no entry.
     for figure, panel in fleet["panels"].items():
         traces = _band(panel["band"])
         traces += [_line(name, values, looks[name]) for name, values in reversed(panel["lines"].items())]
-        for trace in traces:
-            trace |= {"legendgroup": trace["name"], "showlegend": trace["name"] not in in_legend}
-            in_legend.add(trace["name"])
         axis = {"nticks": 4, "rangemode": "normal" if figure in ("sm_clock_mhz", "temperature_c") else "tozero"}
         panels.append(_Panel(PANELS[figure], PANEL_PX, axis, traces, shades))
     return _stacked(panels, edges)
@@ -200,10 +205,8 @@ def _stacked(panels: list[_Panel], edges: list[Any]) -> tuple[Any, int]:
         axes[f"yaxis{n}"] = panel.axis | {"domain": [(top - panel.height) / total, top / total]}
         titles.append({"text": f"<b>{panel.title}</b>", "y": top / total, **_TITLE})
         top -= panel.height
-    axes["xaxis"] = {"range": [edges[0], edges[-1]], "anchor": f"y{len(panels)}", "showgrid": True, **_SPIKE}
-    legend = {"x": 1, "xanchor": "right", "traceorder": "reversed"}
-    layout = {"shapes": shapes, "annotations": titles, "legend": legend, "showlegend": True, "bargap": 0}
-    return go.Figure(traces, layout | axes), total + TITLE_PX + AXIS_PX
+    axes["xaxis"] = {"anchor": f"y{len(panels)}", "showgrid": True, **_SPIKE}
+    return go.Figure(traces, {"shapes": shapes, "annotations": titles, "bargap": 0} | axes), total + AXIS_PX
 
 
 def _short(name: str) -> str:

@@ -36,29 +36,39 @@ def draw() -> None:
     with left:
         st.html(_grid(shapes, metric, figure, picked))
         sketched = " Percentiles are from sketches, within 1%." if found["percentiles"] == "sketch" else ""
-        st.caption(f"Pick a cell to see its phases. {tables.ROUGH} Such cells are grey.{sketched}")
+        shading = "Such a cell is shaded by its highest percentile that is not rough, and is grey if it has none."
+        st.caption(f"Pick a cell to see its phases. {tables.ROUGH} {shading}{sketched}")
     with right:
         cell = _phases(picked)
     page.section(f"Each latency of {_name(picked)}")
     titles = TITLES | {"collective": "Collectives, within prefill and decode"}
     rows = [{"Latency": titles[name], **_columns(each)} for name, each in cell["latency_ms"].items()]
-    tables.table(rows, "cell")
+    tables.table(rows, "cell", about={"Shape": _name(picked)})
     page.section(f"{TITLES[metric]} of each shape", "prompt × output tokens")
     rows = [{"Shape": shape_label(shape), **_columns(shape["latency_ms"][metric])} for shape in shapes]
-    tables.table(rows, "shapes")
+    tables.table(rows, "shapes", about={"Latency": TITLES[metric]})
+
+
+def _at_least(figures: Figures, figure: Figure) -> float | None:
+    """What a figure surely reaches. P99 may be rough, and yet it is no less than a lower percentile that is not."""
+    levels = LEVEL_NAMES[: LEVEL_NAMES.index("p99" if figure == "p99_over_p50" else figure) + 1]
+    ms = max((figures[level] for level in levels if not is_rough(figures, level)), default=None)
+    if figure != "p99_over_p50" or ms is None:
+        return ms
+    return ms / figures["p50"] if figures["p50"] else None
 
 
 def _worst(found: LatencyByShape, metric: str, figure: Figure) -> tuple[NamedShape, str]:
-    """The highest among those with enough requests, and the sentence that says so."""
+    """The one that is surely highest, and the sentence that says so."""
 
     def value(shape: NamedShape) -> float:
         return shape["latency_ms"][metric][figure] or 0
 
-    worst = max(found["shapes"], key=lambda shape: (not is_rough(shape["latency_ms"][metric], figure), value(shape)))
+    worst = max(found["shapes"], key=lambda shape: (_at_least(shape["latency_ms"][metric], figure) or 0, value(shape)))
     its, overall = (_shown(latency[metric], figure) for latency in (worst["latency_ms"], found["latency_ms"]))
     finding = f"The highest {FIGURES[figure]} is that of {_name(worst)}: {its}, against {overall} over all requests."
-    if any(value(shape) > value(worst) for shape in found["shapes"]):
-        finding += " Some grey cells are higher, on too few requests to tell."
+    if value(highest := max(found["shapes"], key=value)) > value(worst):
+        finding += f" That of {_name(highest)} is {_shown(highest['latency_ms'][metric], figure)}, on too few to tell."
     return worst, finding
 
 
@@ -76,20 +86,19 @@ def _shown(figures: Figures, figure: Figure) -> str:
 def _columns(figures: Figures) -> dict[str, Value]:
     cells = {f"{level.upper()} ms": tables.percentile_cell(figures, level) for level in LEVEL_NAMES}
     ratio = figures["p99_over_p50"]
-    return {"Count": figures["count"], **cells, "P99/P50": ratio and Cell(f"{ratio:.1f}×", value=ratio)}
+    return {"Count": figures["count"], **cells, "P99/P50": ratio and Cell(f"{ratio:.1f}×", fields={"": ratio})}
 
 
 def _grid(shapes: list[NamedShape], metric: str, figure: Figure, picked: NamedShape) -> str:
     """A heat map whose cells are links. Shapes by payload get a map of their own."""
-    every = [shape["latency_ms"][metric] for shape in shapes]
-    most = max((figures[figure] or 0 for figures in every if not is_rough(figures, figure)), default=0)
+    most = max(_at_least(shape["latency_ms"][metric], figure) or 0 for shape in shapes)
 
     def cell(shape: NamedShape | None) -> str:
         if shape is None:
             return "<td></td>"
         figures = shape["latency_ms"][metric]
-        heat = 0.08 + 0.62 * (figures[figure] or 0) / (most or 1)
-        style = "" if is_rough(figures, figure) else f' style="background:rgba(213,94,0,{heat:.2f})"'
+        least = _at_least(figures, figure)
+        style = "" if least is None else f' style="background:rgba(213,94,0,{0.08 + 0.62 * least / (most or 1):.2f})"'
         href = escape(state.href_here({"cell": shape["shape"]}))
         return (
             f'<td><a href="{href}"{style}{" aria-current=true" if shape is picked else ""}>'

@@ -1,8 +1,12 @@
 """Which requests were slowest, and where did one's time go?"""
 
+import re
+from datetime import timezone
+from typing import NamedTuple
+
 import streamlit as st
 
-from laggard.dashboard import colours, drawing, page, request_charts, state, tables
+from laggard.dashboard import colours, drawing, page, request_charts, source, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
@@ -19,16 +23,26 @@ from laggard.records.latency import PHASES, TITLES
 from laggard.records.rows import MAX_LABEL_CHARS, OUTCOMES
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED, OWN, OWN_WORK, UNEXPLAINED, culprit_name
-from laggard.runtime.units import duration
+from laggard.runtime.units import duration, several
 
 CAUSES = {"": "Any", **{cause: cause for cause in (*sorted(BY_NAME), UNEXPLAINED)}}
 UNKNOWN_ID = (
     "It may have expired, or not have arrived yet. "
     "Check the id and that this is the collector that saw it, or pick one below."
 )
+PAGE_ROWS, DOWNLOAD_PAGE_ROWS, MAX_DOWNLOADED = 50, 1000, 20_000
 MAX_BLAMES = 3
 AROUND_NS = 30 * 10**9
 GAP_SOURCES = {"trace": "Gaps are from its kept trace", "steps": "Its trace was not kept, so gaps are from its steps"}
+
+
+class _Asked(NamedTuple):
+    """The parameters of the list."""
+
+    outcome: str
+    cause: str = ""
+    culprit: str = ""
+    metric: str | None = None
 
 
 def draw() -> None:
@@ -39,12 +53,26 @@ def draw() -> None:
         else:
             page.notice(f"No request has the id {picked}.", UNKNOWN_ID)
         page.section("The slowest in this range")
-    requests, cause = _ask_list()
+    asked = _choose_list()
+    offset = int(state.get("offset")) if re.fullmatch("[0-9]{1,9}", state.get("offset")) else 0
+    found: SlowList = page.ask("slow", **asked._asdict(), limit=PAGE_ROWS, offset=offset)
+    if offset >= found["total"] > 0:  # The list has shrunk since the link was made.
+        offset = (found["total"] - 1) // PAGE_ROWS * PAGE_ROWS
+        found = page.ask("slow", **asked._asdict(), limit=PAGE_ROWS, offset=offset)
+    if not (requests := found["requests"]):
+        _say_none(asked)
+        return
     if not picked:
-        request = _ask_request(requests[0]["id"], requests[0]["end_ns"]) if requests else None
+        request = _ask_request(requests[0]["id"], requests[0]["end_ns"])
+    _pages(asked, offset, found)
     same = (n for n, each in enumerate(requests) if request and all(each[k] == request[k] for k in ("id", "start_ns")))
-    rows = [_row(each, cause) for each in requests]
-    tables.table(rows, "slow-requests", text_columns=4, height=400 if picked else 190, marked=next(same, None))
+    rows = [
+        _row(each, asked, state.zone()) | {"Request": Cell(each["id"], _href(each["id"], each["end_ns"]))}
+        for each in requests
+    ]
+    about = {"Listed by": asked.metric and TITLES[asked.metric]}
+    whole = _whole(asked, found["total"]) if found["total"] > len(requests) else None
+    tables.table(rows, "slow-requests", 4, 400 if picked else 190, next(same, None), about, whole)
     if request and not picked:
         _draw_request(request)
 
@@ -54,45 +82,82 @@ def _ask_request(request_id: str, end_ns: int | str | None) -> RequestInContext 
     return found["request"]
 
 
-def _ask_list() -> tuple[list[SlowRequest], str]:
+def _choose_list() -> _Asked:
     left, middle, right = st.columns(3)
     with right:
         outcome = page.choose("Outcome", "outcome", {each: each.capitalize() for each in OUTCOMES})
     if outcome == "running":  # These have no verdict yet, and are listed oldest first.
-        cause = metric = ""
-    else:
-        with left:
-            cause = page.choose("Cause", "cause", CAUSES)
-        with middle:
-            metrics = {name: TITLES[name] for name in (DIVIDED if cause else (*DIVIDED, *PHASES))}
-            usual = BY_NAME[cause].shows_in if cause in BY_NAME else "e2e"
-            metric = page.choose("What it added to" if cause else "Slowest by", "metric", metrics, usual)
-    found: SlowList = page.ask("slow", cause=cause, metric=metric or None, outcome=outcome)
-    requests = found["requests"]
-    if not requests and (narrowed := [key for key in ("cause", "metric", "outcome") if state.get(key)]):
+        return _Asked(outcome)
+    with left:
+        cause, culprit = page.choose("Cause", "cause", CAUSES), state.get("culprit")
+    with middle:
+        metrics = {name: TITLES[name] for name in (DIVIDED if cause or culprit else (*DIVIDED, *PHASES))}
+        usual = BY_NAME[cause].shows_in if cause in BY_NAME else "e2e"
+        metric = page.choose("What it added to" if cause or culprit else "Slowest by", "metric", metrics, usual)
+    return _Asked(outcome, cause, culprit, metric)
+
+
+def _say_none(asked: _Asked) -> None:
+    if narrowed := [key for key in asked._fields if state.get(key)]:
         everything = link("List the slowest of any kind", state.href_here(dict.fromkeys(narrowed)))
-        page.notice(f"No such {outcome} request in this range.", f"{everything}.")
-    elif not requests:
+        page.notice(f"No such {asked.outcome} request in this range.", f"{everything}.")
+    else:
         page.no_requests()
         st.caption("Failed, cancelled and running requests are under Outcome.")
-    return requests, cause
 
 
-def _row(request: SlowRequest, cause: str) -> dict[str, Value]:
+def _pages(asked: _Asked, offset: int, found: SlowList) -> None:
+    """How many there are, which of them are listed, and the way to the others."""
+    total, stop = found["total"], offset + len(found["requests"])
+    blamed = " through ".join(filter(None, (asked.culprit, asked.cause)))
+    said = several(total, f"{asked.outcome} request") + (f" lost time to {blamed}" if blamed else "")
+    parts = [as_html(said + (f": {offset + 1:,} to {stop:,}" if stop - offset < total else ""))]
+    for title, first in (("Previous", max(0, offset - PAGE_ROWS)), ("Next", stop)):
+        if first != offset and first < total:
+            parts.append(link(title, state.href_here({"offset": first or None, "id": None, "end_ns": None})))
+    if asked.culprit:
+        parts.append(link("Any culprit", state.href_here({"culprit": None, "offset": None})))
+    st.html(f'<p class="pages">{"".join(f"<span>{part}</span>" for part in parts)}</p>')
+
+
+def _whole(asked: _Asked, total: int) -> tables.Whole:
+    parameters = {**state.time_range()._asdict(), **state.selection().pairs(), **asked._asdict()}
+    zone = state.zone()
+
+    def rows() -> tables.Rows:
+        # By request, since one that arrives meanwhile moves others from one page to the next.
+        found: dict[tuple[str, int], dict[str, Value]] = {}
+        for offset in range(0, MAX_DOWNLOADED, DOWNLOAD_PAGE_ROWS):
+            part: SlowList = source.collector.client.get("slow", **parameters, limit=DOWNLOAD_PAGE_ROWS, offset=offset)
+            found |= {(each["id"], each["end_ns"]): _row(each, asked, zone) for each in part["requests"]}
+            if offset + DOWNLOAD_PAGE_ROWS >= part["total"]:
+                break
+        return list(found.values())
+
+    which = f"all {total:,}" if total <= MAX_DOWNLOADED else f"the first {MAX_DOWNLOADED:,}"
+    return tables.Whole(f"CSV of {which}", rows)
+
+
+def _row(request: SlowRequest, asked: _Asked, zone: timezone) -> dict[str, Value]:
     times, main = request["latency_ms"], request["main_cause"]
     columns = {"e2e": "Total", "ttft": "TTFT", "max_gap": "Longest gap"}
-    if (metric := state.get("metric")) in PHASES:
-        columns[metric] = metric
+    if asked.metric and asked.metric in PHASES:
+        columns[asked.metric] = asked.metric
+    blamed = "Lost to it" if asked.culprit else asked.cause
     return {
-        "Request": Cell(request["id"], _href(request["id"], request["end_ns"])),
-        f"Ended ({state.zone().tzname(None)})": f"{state.local(request['end_ns']):%Y-%m-%d %H:%M:%S}",
+        "Request": request["id"],
+        "Ended": tables.moment_cell(request["end_ns"], zone),
         "Tenant": request["tenant"],
         "Mostly": main and Cell(main["cause"], cause=OWN if main["cause"] == OWN_WORK else main["cause"]),
-        **({f"{cause} ms": request["cause_ms"]} if cause else {}),
+        **({f"{blamed} ms": request["cause_ms"]} if blamed else {}),
         **{f"{title} ms": times[name] for name, title in columns.items()},
-        "Prompt": request["prompt_tokens"],
-        "Output": request["output_tokens"],
+        "Prompt": _tokens(request["prompt_tokens"]),
+        "Output": _tokens(request["output_tokens"]),
     }
+
+
+def _tokens(count: int | None) -> Value:
+    return None if count is None else Cell(f"{count:,}", fields={"tokens": count})
 
 
 def _href(request_id: str, end_ns: int | None) -> str:
@@ -192,15 +257,9 @@ def _batch(request: RequestInContext) -> None:
     page.section(title, " ".join(notes))
     if not batch["others"]:
         return
-    key = f"batch-{request['start_ns']}"
-
-    def clicked() -> None:
-        for point in st.session_state[key]["selection"]["points"][:1]:
-            state.change(dict(zip(("id", "end_ns"), point["customdata"], strict=True)))
-
-    span = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
-    figure, height = request_charts.batch(drawn, *span)
-    drawing.draw(figure, key, height, on_select=clicked, selection_mode="points")
+    from_ms, to_ms = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
+    figure, height = request_charts.batch(drawn, from_ms, to_ms, _href)
+    drawing.draw(figure, "batch", height)
     with st.expander("List them"):  # A label that changed would close it at a live refresh.
         if len(members) <= batch["others"]:
             st.caption(f"The first {len(members) - 1:,}.")
@@ -209,14 +268,15 @@ def _batch(request: RequestInContext) -> None:
 
 def _member_row(member: BatchMember) -> dict[str, Value]:
     causes = sorted(member["blamed_ms"], key=lambda cause: -member["blamed_ms"][cause])
+    start_ms = member["start_ms"]
     return {
         "Request": Cell(member["id"], _href(member["id"], member["end_ns"])),
         "Tenant": member["tenant"],
         "Blamed for": Cell(", ".join(causes), cause=causes[0]) if causes else None,
         "Blame ms": float(sum(member["blamed_ms"].values())) if causes else None,
-        "Began at ms": Cell(f"{member['start_ms']:+,.0f}", value=member["start_ms"]) if member["end_ns"] else None,
-        "Prompt": member["prompt_tokens"],
-        "Output": member["output_tokens"],
+        "Began at ms": None if start_ms is None else Cell(f"{start_ms:+,.0f}", fields={"": start_ms}),
+        "Prompt": _tokens(member["prompt_tokens"]),
+        "Output": _tokens(member["output_tokens"]),
         **{f"In {kind} ms": member["ms"].get(kind) for kind in ("prefill", "decode")},
     }
 
