@@ -42,7 +42,7 @@ ENGINES = {
         sglang:prompt_tokens_total 70
         sglang:cache_hit_rate 0.25
         sglang:num_retracted_requests_total 7""",
-        Gauge(1, "", 5, 3, 0.5, 7, engine="sglang"),
+        Gauge(1, "", 5, 3, 0.5, 7, 0, 70, engine="sglang"),
     ),
     "TensorRT-LLM": (
         """trtllm_num_requests_running 8

@@ -22,10 +22,11 @@ class MetricNames(NamedTuple):
     preemptions: str = ""
     prefix_hits: str = ""
     prefix_queries: str = ""
+    omits_zeros: bool = False  # Its counters of preemptions and hits are absent until they first rise.
 
     @property
     def selectors(self) -> list[str]:
-        return [selector for selector in self[1:] if selector]
+        return [selector for selector in self[1:-1] if selector]
 
 
 # For each gauge, the first name that a page has is used.
@@ -53,6 +54,7 @@ ENGINES = (
         preemptions="sglang_num_retracted_requests_total",
         prefix_hits="sglang_cached_tokens_total",
         prefix_queries="sglang_prompt_tokens_total",
+        omits_zeros=True,
     ),
     MetricNames(
         "tensorrt-llm",
@@ -86,6 +88,8 @@ _MAX_COUNT = 2**53
 def gauge(series: Series, t_ns: int) -> Gauge | None:
     """Counts are summed over a page's engines and models. Cache use is that of the fullest."""
     engines = [each for each in ENGINES if any(_values(series, [name], _MAX_COUNT) for name in each.selectors)]
+    zeros = (name for each in engines if each.omits_zeros for name in (each.preemptions, each.prefix_hits))
+    series = {**{name: [Sample(name, {}, 0)] for name in zeros}, **series}
     row = Gauge(
         t_ns,
         running=_total(series, *(each.running for each in engines)),
