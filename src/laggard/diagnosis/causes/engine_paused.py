@@ -15,7 +15,7 @@ def _holds(timeline: Timeline) -> Iterator[Claim]:
 
 
 def _finds(traffic: Traffic) -> Finder | None:
-    """For a request that ended before the next step."""
+    """For a request that ended before the next step, or that the front end held back, as SGLang's does."""
     evidence = traffic.evidence
     curves = evidence.pauses(PAUSED).values()
 
@@ -23,7 +23,8 @@ def _finds(traffic: Traffic) -> Finder | None:
         request, end = breakdown.request, breakdown.end
         if request.outcome == "completed" and request.last_token_ns:
             end = min(end, request.last_token_ns - evidence.origin_ns)
-        ns = max(float(curve.between(max(breakdown.start, breakdown.waited[0]), end)) for curve in curves)
+        came = breakdown.waited[0] if request.arrival_ns is None else request.arrival_ns - evidence.origin_ns
+        ns = max(float(curve.between(max(breakdown.start, came), end)) for curve in curves)
         yield Found(ns - breakdown.parts.get(CAUSE.name, 0), {"replica": evidence.replica}, "measured")
 
     return find if curves else None
