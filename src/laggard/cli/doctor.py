@@ -23,6 +23,7 @@ from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.units import lasting
 
+_STARTS = "`laggard run -- vllm serve MODEL` or `laggard run -- sglang serve MODEL`"
 _OTHER_WAYS = (
     ("gauges", "scrapes", "for an engine's queue and cache without the plugin, give --scrape URL"),
     ("flows", "flows", "for the time around a model call, send the application's spans here by OTLP"),
@@ -123,7 +124,7 @@ def _shipping(agent: HeardAgent, behind: list[Behind]) -> Iterator[Finding]:
 
 def _engines(processes: list[HeardProcess]) -> Iterator[Finding]:
     if not processes:
-        yield Finding("engine", False, "none reports; start one with `laggard run -- vllm serve MODEL`")
+        yield Finding("engine", False, f"none reports; start one with {_STARTS}")
     for replica in sorted({process["replica"] for process in processes}):
         own = sorted((each for each in processes if each["replica"] == replica), key=lambda each: each["process"])
         names = ", ".join(process["process"] + (f" on {process['gpu']}" if process["gpu"] else "") for process in own)
