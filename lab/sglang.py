@@ -33,6 +33,7 @@ class Sglang(Engine):
         dashboard: bool = False,
         cgroup: Path | None = None,
         proxy: bool = False,
+        scraped: bool = False,
         small: bool = True,
     ) -> None:
         if not is_isolated():
@@ -58,6 +59,7 @@ class Sglang(Engine):
             **(env or {}),
         }
         laggard_flags = [*laggard_flags, *["--upstream", self.api] * proxy]
+        laggard_flags += ["--scrape", f"{self.api}/metrics"] * scraped
         self._start(folder, command, self._cores, environment, laggard_flags, dashboard, cgroup, gpus=False)
 
     def __enter__(self) -> "Sglang":

@@ -15,6 +15,17 @@ def register_in_sglang() -> None:
     from . import injector
 
     injector.install_in_sglang()
+    if os.environ.get("LAB_NIXL_ON_CPU"):
+        _take_host_memory_for_the_gpus()
+
+
+def _take_host_memory_for_the_gpus() -> None:
+    """SGLang tells NIXL that its KV cache is on a GPU, whatever the device."""
+    from nixl._api import nixl_agent
+
+    from .injector import _after
+
+    _after(nixl_agent, "__init__", lambda agent: agent.nixl_mems.update(VRAM=agent.nixl_mems["DRAM"]))
 
 
 def _force_async_scheduling() -> None:
