@@ -1,8 +1,10 @@
-"""Records scenarios on real vLLM, each in SEED/NAME with its labels. To record without judging: python -m lab.record"""
+"""Records scenarios on real engines, each in SEED/NAME with its labels. To only record: python -m lab.record"""
 
 import argparse
 import json
 import shutil
+import subprocess
+import sys
 import time
 import traceback
 from collections.abc import Collection
@@ -11,11 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
-from lab import faults, run
+from lab import faults, isolated, run
 from lab.engine import Engine
 from lab.faults import Scenario
 from lab.load import Call
 from lab.scenarios import BENCHES, SECONDS, Bench
+from lab.sglang import Sglang
 
 FAILED = "failed.txt"
 MAX_STARTS = 3  # Of an engine that a scenario brought down.
@@ -40,6 +43,10 @@ def record(out: Path, seed: int, only: Collection[str] = (), seeds: int = 1) -> 
             for job in _jobs(bench, out, each)
             if (not only or {name, job.folder.name} & set(only)) and not (job.scenario.once and each != seed)
         ]
+        if jobs and bench.engine is Sglang and not isolated.is_isolated():
+            which = ["--seed", str(seed), "--seeds", str(seeds), "--only", *{job.folder.name for job in jobs}]
+            subprocess.run([*isolated.PREFIX, sys.executable, "-m", "lab.record", out, *which], check=True)
+            continue
         healthy_runs: dict[Path, run.Run] = {}
         for _ in range(MAX_STARTS):
             if jobs:
@@ -60,13 +67,13 @@ def _jobs(bench: Bench, out: Path, seed: int) -> list[Job]:
 
 def _start_and_record(folder: Path, bench: Bench, jobs: list[Job], healthy_runs: dict[Path, run.Run]) -> None:
     """Takes jobs off the list until there are none, or the engine is down."""
-    print(f"Starting vLLM in {folder}", flush=True)
+    print(f"Starting {bench.engine.title} in {folder}", flush=True)
     began, session = time.monotonic(), None
     try:
         with (
             # Between cgroups nice counts for nothing, so there the collector takes as much of a core as the worker.
             faults.own_cgroup() if bench.own_cgroup else nullcontext() as cgroup,
-            Engine(folder, small=True, cgroup=cgroup, **bench.options) as engine,
+            bench.engine(folder, small=True, cgroup=cgroup, **bench.options) as engine,
         ):
             print(f"  ready after {time.monotonic() - began:.0f} s", flush=True)
             engine.keep_collector_off_workers()

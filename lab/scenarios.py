@@ -1,14 +1,16 @@
-"""What the lab does on real vLLM: each engine, and what it meets. Limits, sizes and times are drawn from the seed."""
+"""What the lab does on each real engine, and what that meets. Limits, sizes and times are drawn from the seed."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 
 from lab import faults, features
-from lab.engine import BLOCK_TOKENS
+from lab.engine import BLOCK_TOKENS, Engine
 from lab.faults import Fault, Scenario
 from lab.load import Call, tokens
+from lab.sglang import Sglang
 
 HEAP = 12_000_000
 SECONDS = (10, 12)
@@ -25,6 +27,7 @@ class Bench:
     holder: Call | None = None  # It keeps the KV cache busy.
     output_tokens: tuple[int, int] = (10, 18)  # The mean.
     own_cgroup: bool = False
+    engine: type[Engine] = Engine
 
 
 def _flags(**values: object) -> list[str]:
@@ -40,12 +43,15 @@ def _busy_cache(limits: Random, **more: object) -> tuple[list[str], Call, int]:
     return _flags(num_gpu_blocks_override=blocks, max_model_len=size - 2 * BLOCK_TOKENS, **more), holder, size
 
 
+def _twice(rng: Random, fault: Callable[[], Fault], second: Callable[[], Fault] | None = None, **more) -> Scenario:
+    return Scenario([(rng.uniform(1, 2.5), fault()), (rng.uniform(6.5, 8), (second or fault)())], **more)
+
+
 def one_rank(limits: Random) -> Bench:
     slots, budget = limits.randint(5, 16), limits.choice([256, 384, 512, 1024, 2048])
 
     def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
-        def twice(fault: Callable[[], Fault], second: Callable[[], Fault] | None = None, **more) -> Scenario:
-            return Scenario([(rng.uniform(1, 2.5), fault()), (rng.uniform(6.5, 8), (second or fault)())], **more)
+        twice = partial(_twice, rng)
 
         def once(fault: Fault) -> Scenario:
             return Scenario([(rng.uniform(2, 5), fault)])
@@ -165,6 +171,41 @@ def data_parallel(limits: Random) -> Bench:
     return Bench({"groups": 2, "flags": flags}, (4, 5.5), "healthy_data_parallel", scenarios, holder, (8, 12))
 
 
+def sglang(limits: Random) -> Bench:
+    slots, chunk = limits.randint(5, 16), limits.choice([256, 512, 1024, 2048])
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        return {
+            "sglang_queue": _twice(rng, lambda: faults.burst(round(slots * rng.uniform(2.5, 4.5)))),
+            "sglang_long_prefill": _twice(rng, lambda: faults.long_prompt(rng.randint(1200, 3400))),
+            "sglang_gc_pause": _twice(rng, faults.collect, heap=round(HEAP * rng.uniform(0.7, 1.4))),
+        }
+
+    flags = _flags(max_running_requests=slots, chunked_prefill_size=chunk)
+    return Bench({"flags": flags}, (3, 6), "healthy_sglang", scenarios, engine=Sglang)
+
+
+def sglang_small_cache(limits: Random) -> Bench:
+    size = limits.randint(1200, 2500)
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        prompt, output = rng.randint(80, 260), rng.randint(80, 160)
+        count = round(rng.uniform(1.3, 2) * size / (prompt + output))
+        return {"sglang_retraction": Scenario([(rng.uniform(1, 3), faults.cache_hogs(count, prompt, output))])}
+
+    # By default it reserves most of each request's output, and so retracts only after many have ended early.
+    flags = _flags(max_total_tokens=size, schedule_conservativeness=0.1, max_running_requests=64)
+    return Bench({"flags": flags}, (3, 6), "healthy_sglang_small_cache", scenarios, engine=Sglang)
+
+
+def sglang_two_ranks(limits: Random) -> Bench:
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        return {"sglang_straggler": _slowed(rng, faults.slow_rank)}
+
+    options = {"ranks": 2, "flags": _flags(max_running_requests=limits.randint(16, 64))}
+    return Bench(options, (2.5, 4), "healthy_sglang_two_ranks", scenarios, engine=Sglang)
+
+
 BENCHES = {
     "one_rank": one_rank,
     "small_cache_async": small_cache_async,
@@ -173,4 +214,7 @@ BENCHES = {
     "speculation": speculation,
     "pipeline": pipeline,
     "data_parallel": data_parallel,
+    "sglang": sglang,
+    "sglang_small_cache": sglang_small_cache,
+    "sglang_two_ranks": sglang_two_ranks,
 }
