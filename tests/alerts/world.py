@@ -21,7 +21,10 @@ QUEUEING = {
     "cause": "queueing",
     "shares": {"e2e": 0.7},
     "basis": "measured",
-    "culprits_by_latency": {"e2e": [{"name": "tenant dune", "kind": "tenants", "tenant": "dune", "share": 0.7}]},
+    "share": 0.7,
+    "culprits": [{"name": "tenant dune", "label": "tenant dune", "kind": "tenants", "tenant": "dune", "share": 0.7}],
+    "behind": None,
+    "overload": False,
     "advice": "Add.",
 }
 
@@ -92,7 +95,7 @@ class World:
         return [SlowRequest("slow-1", ns(self.now), True)]
 
     def tail_report(self, *_):
-        return {"causes": [QUEUEING], "tail": {"own_shares": {"e2e": 0.3}, "judged": {}}}
+        return {"causes": [QUEUEING], "tail": {"own_shares": {"e2e": 0.3}, "judged": {}, "why": {"e2e": QUEUEING}}}
 
     def buckets(self, time, length):
         """The starts of those that are whole, and have landed."""

@@ -194,7 +194,7 @@ class Join:
         other, before = msgspec.convert(told, _OtherFacts), source.process
         source.process = checked(Process, {"process": "engine", **known, **told, "ended": ""})
         source.upstream, source.goodbye = other.upstream, other.goodbye
-        source.labels = self._labels | other.labels
+        source.labels = source.process.labels = self._labels | other.labels
         if event.version > wire.VERSION:
             newer = f"A recorder speaks format {event.version}, newer than its agent's, so records may be dropped."
             source.process.not_visible.append(f"{newer} Upgrade the agent.")

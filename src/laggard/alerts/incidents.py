@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from laggard.records.alerts import Alert
+from laggard.records.alerts import Alert, Ending, subject_of
 from laggard.runtime.folders import write_whole
 from laggard.runtime.units import lasting
 
@@ -98,17 +98,19 @@ class Incidents:
         self._state.open.append(Incident(rule, alert))
         self._tell(alert)
 
-    def resolve(self, incident: Incident, now_ns: int, words: str, recovered_ns: int | None = None) -> None:
+    def resolve(
+        self, incident: Incident, now_ns: int, ending: Ending, words: str, recovered_ns: int | None = None
+    ) -> None:
         """The summary then says how it stands now. The description says why it resolved, and what it had been."""
         fired = incident.alert
         ends_ns = max(now_ns, fired.starts_ns)
-        named = ", ".join(value if name == "objective" else f"{name} {value}" for name, value in fired.labels.items())
-        subject = f"{fired.name} ({named})" if named else fired.name
+        subject = subject_of(fired.name, fired.labels)
         began_ns = min(fired.starts_ns, fired.seen_from_ns or fired.starts_ns)
         lasted = lasting(max(recovered_ns or ends_ns, fired.seen_until_ns or began_ns) - began_ns)
         alert = replace(
             fired,
             ends_ns=ends_ns,
+            ending=ending,
             summary=f"{subject} {'lasted' if recovered_ns else 'was closed after'} {lasted}. {words}",
             description=f"{'Recovered.' if recovered_ns else words} When it fired: {fired.summary}",
         )

@@ -107,6 +107,7 @@ class Rule:
     forget_ns: int  # With no word of an incident for this long, it is resolved as unknown.
     settle_ns: int = 0  # For how long a recovery must hold.
     subject: str = ""  # What tells it from other rules of that name.
+    evidence: str = "data"  # What it lacks when it cannot judge.
 
     @property
     def key(self) -> str:

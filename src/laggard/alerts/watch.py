@@ -7,7 +7,7 @@ from laggard.alerts.incidents import Incident, Incidents
 from laggard.alerts.judgements import Ask, Judgement, Moment, Recovery, Rule, Trouble
 from laggard.alerts.why import AlertMaker
 from laggard.errors import LaggardError
-from laggard.records.alerts import Alert
+from laggard.records.alerts import ENDINGS, Alert
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
 from laggard.runtime.units import lasting, several
@@ -73,7 +73,9 @@ class Watch:
         self._incidents.send_unsent()
         for incident in self._incidents.open:
             if incident.rule not in self._runs and incident.rule != STORE:
-                self._incidents.resolve(incident, now_ns, "Its objective was removed, so it is no longer watched.")
+                self._incidents.resolve(
+                    incident, now_ns, "removed", "Its objective was removed, so it is no longer watched."
+                )
         for run in self._runs.values():
             if last or run.is_due(now_ns):
                 self._run(run, now_ns, last)
@@ -131,14 +133,17 @@ class Watch:
             first_ns = followed.recovering_from_ns = followed.recovering_from_ns or now_ns
             if now_ns < max(first_ns + rule.settle_ns, followed.held_until_ns):
                 return
-            self._incidents.resolve(incident, said.at_ns or now_ns, said.words, said.since_ns or said.at_ns or first_ns)
+            recovered_ns = said.since_ns or said.at_ns or first_ns
+            self._incidents.resolve(incident, said.at_ns or now_ns, "recovered", said.words, recovered_ns)
         elif isinstance(said, Trouble) and (incident.alert.severity, said.severity) == ("ticket", "page"):
-            self._incidents.resolve(incident, now_ns, "It grew worse, and a page takes its place.")
+            self._incidents.resolve(incident, now_ns, "replaced", "It grew worse, and a page takes its place.")
         elif isinstance(said, Trouble) and said.replaces:
-            self._incidents.resolve(incident, now_ns, "A later alert takes its place.")
+            self._incidents.resolve(incident, now_ns, "replaced", "A later alert takes its place.")
         elif unknown_ns >= rule.forget_ns:
-            words = f"Not known to have recovered: for {lasting(unknown_ns)} there was too little to judge it by."
-            self._incidents.resolve(incident, now_ns, words)
+            words = (
+                f"{ENDINGS['no_data']}: for {lasting(unknown_ns)} there was too little {rule.evidence} to judge it by."
+            )
+            self._incidents.resolve(incident, now_ns, "no_data", words)
         else:
             return
         del run.followed[key]
@@ -159,7 +164,9 @@ class Watch:
         if overflow and not storms:
             self._raise(rule.key, STORM, _storm(rule, overflow), moment.now_ns)
         elif storms and min(moment.now_ns - run.overflowed_ns, moment.watched_ns) >= STORM_CALM_NS:
-            self._incidents.resolve(storms[0], moment.now_ns, "All that still fire have alerts of their own.")
+            self._incidents.resolve(
+                storms[0], moment.now_ns, "replaced", "All that still fire have alerts of their own."
+            )
 
     def _judge_store(self, now_ns: int) -> None:
         failing = [run for run in self._runs.values() if run.failing_from_ns is not None]
@@ -169,7 +176,7 @@ class Watch:
         if not incident and now_ns - from_ns >= STORE_GRACE_NS:
             self._raise(STORE, STORE, _unreadable(failing, len(self._runs), TimeRange(from_ns, now_ns)), now_ns)
         elif incident and self._readable_from_ns and now_ns - self._readable_from_ns >= STORE_GRACE_NS:
-            self._incidents.resolve(incident, now_ns, "The store answers again.", self._readable_from_ns)
+            self._incidents.resolve(incident, now_ns, "recovered", "The store answers again.", self._readable_from_ns)
 
     def _raise(self, key: str, name: str, trouble: Trouble, now_ns: int) -> Alert | None:
         if alert := self._maker.make(name, trouble, now_ns):

@@ -15,9 +15,11 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
+from laggard.reports.headline import what_to_set
 from laggard.reports.health import behind
+from laggard.reports.stored import changes
 from laggard.reports.tail.causes import describe_tail
-from laggard.reports.wording import behind_sentence, culprit_list, unjudged_sentence
+from laggard.reports.wording import OVERLOAD, behind_sentence, change_time, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
 from laggard.runtime.units import lasting
 from laggard.store.database import Database
@@ -27,6 +29,7 @@ from laggard.store.queries.progress import of_sources
 from laggard.store.queries.summary import summarize_tail
 
 MAX_RANGE_NS = 15 * MINUTE  # The end of a longer range says enough, and sooner.
+SOON_AFTER_NS = 30 * MINUTE
 MIN_SHARE = 0.1
 _LOOK = "Open the slow request. The overview lists what was not visible, and how to turn it on."
 
@@ -56,11 +59,16 @@ class AlertMaker:
             if not trouble.cause:
                 trouble = replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
                 with _or_without("its cause"):
-                    trouble = _with_cause(trouble, self.ask_for_report(tail_report, time, trouble.selection))
+                    trouble = _with_cause(
+                        trouble, self.ask_for_report(tail_report, time, trouble.selection, trouble.part)
+                    )
             with _or_without("saying whether a source is behind"):
                 sources = self.ask(of_sources, now_ns, trouble.selection.replica, GIVEN_UP_AFTER_NS)
                 missing = behind_sentence(behind(sources, trouble.time, now_ns))
                 trouble = replace(trouble, description=f"{missing} {trouble.description}".strip())
+        change = ""
+        with _or_without("saying what changed"):
+            change = self._change_before(trouble)
         until_ns = min(trouble.time.end_ns + MINUTE, now_ns) if trouble.is_late else now_ns
         shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, until_ns))
         return Alert(
@@ -69,7 +77,7 @@ class AlertMaker:
             trouble.summary,
             trouble.severity,
             trouble.labels,
-            description=trouble.description,
+            description=f"{trouble.description} {change}".strip(),
             cause=trouble.cause,
             culprit=trouble.culprit,
             advice=trouble.advice,
@@ -77,6 +85,19 @@ class AlertMaker:
             request_url=request_link(self.dashboard_url, shown, *trouble.request) if trouble.request else "",
             seen_from_ns=trouble.time.start_ns,
             seen_until_ns=trouble.time.end_ns,
+            change=change,
+        )
+
+    def _change_before(self, trouble: Trouble) -> str:
+        """The last one. A long window's trouble may have begun at any time in it, so this looks back from its end."""
+        began_ns = max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS)
+        time = TimeRange(max(0, began_ns - SOON_AFTER_NS), trouble.time.end_ns)
+        selection = replace(trouble.selection, replica=trouble.labels.get("replica", trouble.selection.replica))
+        if trouble.page == "health" or not (found := self.ask_for_report(changes, time, selection)):
+            return ""
+        last = found[-1]
+        return (
+            f"This came {lasting(time.end_ns - last['t_ns'])} after a change. {last['sentence']}, {change_time(last)}."
         )
 
 
@@ -89,9 +110,9 @@ def _or_without(what: str) -> Iterator[None]:
         log.warning("an alert goes without %s: %s", what, error)
 
 
-def tail_report(database: Database, time: TimeRange, selection: Selection) -> TailAnalysis:
+def tail_report(database: Database, time: TimeRange, selection: Selection, phase: str) -> TailAnalysis:
     """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
-    return describe_tail(summarize_tail(database, time, selection))
+    return describe_tail(summarize_tail(database, time, selection), phase)
 
 
 def _with_pause(trouble: Trouble, held: list[Paused]) -> Trouble:
@@ -119,16 +140,15 @@ def _with_cause(trouble: Trouble, report: TailAnalysis) -> Trouble:
     description = f"{tail}, {', '.join(parts)}." if parts else "No slow request has a verdict yet."
     if report["tail"] and (lacking := unjudged_sentence(report["tail"], metric)):
         description = f"{lacking} {description}" if parts else lacking
-    if elsewhere := [cause["cause"] for cause in causes if not can_delay(cause["cause"], trouble.part)]:
-        causes = [cause for cause in causes if cause["cause"] not in elsewhere]
-        if named := [name for name in elsewhere if name != UNEXPLAINED]:
-            description += f" The time of {' and '.join(named)} lies outside {trouble.part}."
-    if not causes:
+    if outside := [
+        each["cause"] for each in causes if each["cause"] != UNEXPLAINED and not can_delay(each["cause"], trouble.part)
+    ]:
+        description += f" The time of {' and '.join(outside)} lies outside {trouble.part}."
+    if not report["tail"] or not (why := report["tail"]["why"].get(metric)):
         return replace(trouble, description=description, cause=UNEXPLAINED, advice=_LOOK)
-    main = causes[0]
-    culprits = main["culprits_by_latency"].get(metric, [])
-    if len(culprits) == 1 and (tenant := culprits[0]["tenant"]):
-        description += f" The culprit's tenant is {tenant}."
-    advice = _LOOK if main["cause"] == UNEXPLAINED else main["advice"]
-    culprit = culprit_list(culprits, main["shares"][metric])
-    return replace(trouble, description=description, cause=main["cause"], culprit=culprit, advice=advice)
+    culprit = OVERLOAD if why["overload"] else culprit_list(why["culprits"], why["share"])
+    if root := why["behind"]:
+        description += f" Behind {why['cause']} was {with_basis(root['cause'], root['basis'])}."
+        culprit = root["culprit"] or culprit
+    advice = what_to_set(why, report["tail"])
+    return replace(trouble, description=description, cause=why["cause"], culprit=culprit, advice=advice)

@@ -7,7 +7,7 @@ import os
 import re
 import time
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,31 +16,38 @@ import msgspec
 from laggard.cli.files.findings import timings_of_files
 from laggard.cli.files.opening import open_files
 from laggard.cli.parser import settings_of
-from laggard.cli.sources import collector_of, incomplete, is_url, wait_until_stored
-from laggard.cli.terminal import paragraphs, plain, say, table, wrapped
+from laggard.cli.sources import collector_of, incomplete, is_url, typed_ns, wait_until_stored
+from laggard.cli.terminal import clipped, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
 from laggard.records.answers.changes import SIDES, CauseChange, CommandComparison, Comparison, Pinned, SideCounts
+from laggard.records.answers.engines import Change, Difference, LastChange, difference_text
 from laggard.records.answers.health import Behind
 from laggard.records.latency import TITLES
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
+from laggard.reports.changes import around_last, changes_in
 from laggard.reports.comparing import verdict
+from laggard.reports.of_files.engines import LifeTally
 from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Charged, Limits, Timings, cause_times, pack, unpack
-from laggard.reports.wording import behind_sentence
+from laggard.reports.wording import behind_sentence, change_time
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.units import number
 
 BASELINE_SUFFIX = ".baseline"
 _AGO = r"[0-9][0-9.]*(?:ms|[smhd])"
-_MOMENT = rf"{_AGO}|[0-9]{{4}}-[0-9][-+:.0-9TZ ]*?|now|"
+_MOMENT = rf"{_AGO}|(?:[0-9]{{4}}-|[0-9]{{1,2}}:)[0-9][-+:.0-9TZ ]*?|now|"
 _RANGE = re.compile(rf"({_MOMENT})\.\.({_MOMENT})|({_AGO})", re.IGNORECASE)
 FAILING = ("worse", "mixed")
 MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
 MAX_BYTES = 32 << 20  # Unpacked.
 MAX_CAUSES = 5
+MAX_DIFFERENCES = 12
+_LOOK_BACK = "14d"  # For the last change. Nothing older is kept by default.
+# How many sides are given, and whether --pin and --last-change are.
+_FORMS = {(2, False, False), (1, True, False), (0, False, True), (1, False, True)}
 
 
 @dataclass
@@ -59,7 +66,7 @@ class Side:
         return [each for each in self.sources if not is_url(each) and not _is_baseline(each)]
 
 
-def parse_side(text: str, now_ns: int) -> Side:
+def parse_side(text: str, now_ns: int, quiet: bool = False) -> Side:
     """What names a file is that file, whatever else it looks like."""
     side, pairs = Side(), dict[str, str]()
     for term in _terms(text):
@@ -71,7 +78,7 @@ def parse_side(text: str, now_ns: int) -> Side:
         elif match := _RANGE.fullmatch(term):
             if side.time:
                 raise LaggardError("a side has two time ranges; give one, like 2h..1h")
-            side.time = _range(match[1] or match[3] or "", match[2] or "", now_ns)
+            side.time = _range(match[1] or match[3] or "", match[2] or "", now_ns, quiet)
         elif equals and "/" not in key:
             if not (key == "run" or is_selector(key)) or not value or key in pairs:
                 keys = ", ".join((*KEYS, "run"))
@@ -96,11 +103,13 @@ def _is_baseline(source: str) -> bool:
     return source.endswith(BASELINE_SUFFIX) or (source.startswith("@") and not os.path.lexists(source))
 
 
-def _range(start: str, end: str, now_ns: int) -> TimeRange:
+def _range(start: str, end: str, now_ns: int, quiet: bool) -> TimeRange:
     def moment_ns(text: str) -> int:
         if re.fullmatch(_AGO, text, re.IGNORECASE):
             return max(0, now_ns - units.parse_duration_ns(text))
-        return now_ns if text.lower() == "now" else units.parse_time_ns(text)
+        if text.lower() == "now":
+            return now_ns
+        return units.epoch_ns(units.typed_time(text, now_ns)) if quiet else typed_ns(text, now_ns)
 
     span = TimeRange(moment_ns(start) if start else 0, moment_ns(end) if end else TimeRange().end_ns)
     if span.end_ns <= span.start_ns:
@@ -119,9 +128,11 @@ class _Source(NamedTuple):
 
 
 def compare(args: argparse.Namespace) -> int:
-    if (args.after is None) == (args.pin is None):
-        raise LaggardError("give two sides to compare, or one side and --pin NAME; see `laggard compare --help`")
-    sources = _sources(args)
+    args.last_change = getattr(args, "last_change", False)
+    given = sum(side is not None for side in (args.before, args.after))
+    if (given, args.pin is not None, args.last_change) not in _FORMS:
+        raise LaggardError("give two sides to compare, or one side and --pin NAME, or --last-change; see --help")
+    change, sources = _around_last_change(args) if args.last_change else (None, _sources(args))
     behind = wait_until_stored(args, [(each.client, each.span, each.side.selection) for each in sources if each.client])
     if behind and not args.allow_incomplete:
         raise incomplete(behind)
@@ -135,7 +146,15 @@ def compare(args: argparse.Namespace) -> int:
     compared = verdict.compare(*timings)
     dropped = sum(side.dropped for side in timings if side.dropped > MAX_DROPPED_SHARE * side.total)
     summary = f"{behind_sentence(behind)} {compared['summary']}".strip()
-    found: CommandComparison = {**compared, "summary": summary, "behind": behind, "complete": not (behind or dropped)}
+    found: CommandComparison = {
+        **compared,
+        "summary": summary,
+        "behind": behind,
+        "complete": not (behind or dropped),
+        "change": change,
+    }
+    if change:
+        found["summary"] += f" The change: {change['sentence']}, {change_time(change)}."
     print(json.dumps(found) if args.json else render_comparison(found))
     if dropped and not args.allow_incomplete:
         raise incomplete([], dropped)
@@ -144,13 +163,38 @@ def compare(args: argparse.Namespace) -> int:
 
 def _sources(args: argparse.Namespace) -> list[_Source]:
     texts, now_ns = [text for text in (args.before, args.after) if text is not None], time.time_ns()
-    sides = [parse_side(text, now_ns) for text in texts]
+    sides = [parse_side(text, now_ns, quiet=True) for text in texts]
     flags = [_flags_of(side, [file for each in sides for file in each.files], args) for side in sides]
     clients = [None if side.baseline else collector_of(own) for side, own in zip(sides, flags, strict=True)]
     # A range counts back from its collector's time, so each side is parsed again once that is known.
     clocks = {client.url: client.now_ns() for client in clients if client}
     nows_ns = [clocks[client.url] if client else now_ns for client in clients]
     return list(map(_Source, map(parse_side, texts, nows_ns), flags, clients))
+
+
+def _around_last_change(args: argparse.Namespace) -> tuple[Change, list[_Source]]:
+    """The one side, or else the local collector, says where to look."""
+    [source] = _sources(argparse.Namespace(**vars(args) | {"before": args.before or _LOOK_BACK}))
+    side = source.side
+    if source.client:
+        span = side.time or units.since(_LOOK_BACK, source.client.now_ns())
+        last: LastChange = source.client.get("last_change", **span._asdict(), **side.selection.pairs())
+    elif side.baseline or STANDARD_INPUT in side.sources:
+        raise LaggardError("--last-change reads its source again for each side; give a collector or a recording")
+    else:
+        with open_files(source.flags) as files:
+            lives = LifeTally()
+            for block, _ in files.parts(TimeRange()):
+                lives.add(block.records.processes)
+        last = around_last(changes_in(lives.lives(), source.span, side.selection), side.selection)
+    if not last["change"]:
+        raise LaggardError("no recorded engine restarted or changed in that time; give two sides, like 2h..1h 1h")
+    whole, sides = side.time or TimeRange(), []
+    for name in SIDES:
+        start_ns, end_ns = int(last[name]["start_ns"]), int(last[name].get("end_ns", whole.end_ns))
+        time = TimeRange(max(start_ns, whole.start_ns), end_ns)
+        sides.append(source._replace(side=replace(side, time=time, selection=Selection.from_pairs(last[name]))))
+    return last["change"], sides
 
 
 def _flags_of(side: Side, all_files: list[str], args: argparse.Namespace) -> argparse.Namespace:
@@ -238,7 +282,7 @@ def read_baseline(path: Path) -> Timings:
 def render_comparison(found: Comparison) -> str:
     opening = wrapped(found["summary"]) + [_counts(side.capitalize(), found[side]) for side in SIDES]
     notes = [line for note in found["notes"] for line in wrapped(note, "  ")]
-    return paragraphs(opening, _metrics(found), _causes(found["causes"]), notes)
+    return paragraphs(opening, _differences(found["differences"]), _metrics(found), _causes(found["causes"]), notes)
 
 
 def render_pin(pinned: Pinned) -> str:
@@ -249,6 +293,12 @@ def render_pin(pinned: Pinned) -> str:
         f"Compare with it: laggard compare {plain(pinned['baseline'])} AFTER",
     ]
     return "\n".join(filter(None, lines))
+
+
+def _differences(found: list[Difference]) -> list[str]:
+    lines = [f"  {clipped(difference_text(each), 118)}" for each in found[:MAX_DIFFERENCES]]
+    more = [f"  and {len(found) - MAX_DIFFERENCES} more, in --json"] if len(found) > MAX_DIFFERENCES else []
+    return ["What differs", *lines, *more] if found else []
 
 
 def _counts(name: str, side: SideCounts) -> str:

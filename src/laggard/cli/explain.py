@@ -11,13 +11,13 @@ from laggard.cli.sources import collector_of, selection_of, tell_what_is_lacking
 from laggard.cli.terminal import plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.report import with_basis
-from laggard.records.answers.request import Explanation, Explanations
-from laggard.records.rows import Verdict
-from laggard.records.selection import stored_as
+from laggard.records.answers.request import Explanation, Explanations, Matches
+from laggard.records.ids import MAX_MATCHES, NOT_FOUND, Match, Sought, check_unambiguous
+from laggard.records.rows import Request, Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name
 from laggard.runtime.client import Client
-from laggard.runtime.units import duration, several
+from laggard.runtime.units import duration, moment, several
 
 VERDICT_WAIT_S, ASK_EVERY_S = 10, 1  # A collector that keeps up judges a request within a few seconds.
 _ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)
@@ -34,7 +34,8 @@ def explain(args: argparse.Namespace) -> int:
     span = time_range(args, client)
     if client and args.id is None:
         tell_what_is_lacking(client, span._asdict() | selection_of(args).pairs(), on_stdout=not args.json)
-    verdicts, lacking = _stored(client, span, args) if client else (_of_files(span, args), "")
+    clocks: set[str] = set()
+    verdicts, lacking = _stored(client, span, args) if client else (_of_files(span, args, clocks), "")
     if lacking and args.json:
         say(lacking)
     elif lacking:
@@ -43,7 +44,7 @@ def explain(args: argparse.Namespace) -> int:
     for count, verdict in enumerate(verdicts, start=1):
         if count > 1 and not args.json:
             print()
-        print(json.dumps(verdict) if args.json else render_verdict(verdict))
+        print(json.dumps(verdict) if args.json else render_verdict(verdict, dated=clocks <= {"epoch"}))
     if lacking:
         return 2
     if not count:
@@ -56,9 +57,7 @@ def explain(args: argparse.Namespace) -> int:
 def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[Iterable[Explanation], str]:
     """With a sentence on the verdicts that are missing, if any still is after a wait."""
     if args.id is not None:
-        if not (verdict := client.get("request", id=args.id)["verdict"]):
-            raise LaggardError("that request has no verdict yet; it comes a few seconds after the request ends")
-        return [verdict], ""
+        return _stored_matches(client, args.id, span), ""
     only, deadline_s = selection_of(args).pairs(), time.monotonic() + VERDICT_WAIT_S
     while True:
         slowest = 1 if args.all else args.slowest
@@ -77,6 +76,25 @@ def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[
     return _pages(client, span, only) if args.all else found["verdicts"], lacking
 
 
+def _stored_matches(client: Client, text: str, likely: TimeRange) -> list[Explanation]:
+    found: Matches = client.get("find", id=text, **likely._asdict())
+    if not found["requests"]:
+        raise LaggardError(f"{NOT_FOUND}; it may have expired, or not have arrived yet")
+    _tell_of_matches(text, found["by"], [each["id"] for each in found["requests"]], found["more"])
+    verdicts = [client.get("request", id=each["id"], end_ns=each["end_ns"])["verdict"] for each in found["requests"]]
+    if not any(verdicts):
+        raise LaggardError("that request has no verdict yet; it comes a few seconds after the request ends")
+    if unjudged := verdicts.count(None):
+        say(f"{unjudged} of the {len(verdicts)} requests that match have no verdict yet")
+    return sorted(filter(None, verdicts), key=lambda each: (-each["latency_ms"], each["id"]))
+
+
+def _tell_of_matches(text: str, by: Match | None, ids: list[str], more: bool) -> None:
+    check_unambiguous(text, by, ids)
+    if more:
+        say(f"over {MAX_MATCHES} requests match, of which these are the latest")
+
+
 def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator[Explanation]:
     start_ns: int | None = span.start_ns
     while start_ns is not None:
@@ -85,26 +103,38 @@ def _pages(client: Client, span: TimeRange, only: Mapping[str, str]) -> Iterator
         start_ns = page["next_ns"]
 
 
-def _of_files(span: TimeRange, args: argparse.Namespace) -> Iterator[Explanation]:
+def _of_files(span: TimeRange, args: argparse.Namespace, clocks: set[str]) -> Iterator[Explanation]:
+    """It adds to `clocks` those of the requests that it has read."""
     from laggard.cli.files.opening import open_files
     from laggard.diagnosis import story
     from laggard.reports.of_files.summary import slowest, verdicts_on
 
     kept: list[Verdict] = []
+    sought, matches = Sought.of(args.id or ""), list[Request]()
     with open_files(args) as files:
         for evidence, chosen in files.parts(span if args.id is None else TimeRange()):
+            clocks.update(request.clock for request in chosen.requests)
             if args.all:
                 verdicts = verdicts_on(evidence, chosen.requests, files.progress)
                 files.progress.clear()
                 yield from map(story.explain, verdicts)
             elif args.id is not None:
-                named = [each for each in chosen.requests + chosen.running if each.id in stored_as("id", args.id)]
-                kept += verdicts_on(evidence, named, files.progress)
+                own = sought.best(chosen.requests + chosen.running)
+                matches = sought.best(matches + own)
+                kept += verdicts_on(evidence, [each for each in own if each in matches], files.progress)
+                kept = [
+                    each
+                    for each in kept
+                    if (each.end_ns, each.id) in {(it.end_ns, it.id) for it in matches[:MAX_MATCHES]}
+                ]
             else:
                 kept += verdicts_on(evidence, slowest(chosen.requests, args.slowest), files.progress)
                 kept = sorted(kept, key=_slowest_first)[: args.slowest]
-        if args.id is not None and not kept:
-            raise LaggardError(f"no request has the id {args.id[:80]!r}; `laggard explain --slowest 10` lists some")
+        if args.id is not None:
+            if not kept:
+                raise LaggardError(f"{NOT_FOUND}; `laggard explain --slowest 10` lists some")
+            by, ids = sought.match(matches[0]), [each.id for each in matches]
+            _tell_of_matches(args.id, by, ids, more=len(matches) > MAX_MATCHES)
         files.say_notes()
     yield from map(story.explain, sorted(kept, key=_slowest_first))
 
@@ -113,8 +143,12 @@ def _slowest_first(verdict: Verdict) -> tuple[float, str]:
     return -verdict.latency_ms, verdict.id
 
 
-def render_verdict(verdict: Explanation) -> str:
+def render_verdict(verdict: Explanation, dated: bool = True) -> str:
     title = verdict["id"] + (f" (tenant {verdict['tenant']})" if verdict["tenant"] else "")
+    facts = [f"began {moment(verdict['end_ns'] - round(verdict['latency_ms'] * 1e6))}"] if dated else []
+    facts += [f"replica {verdict['replica']}"] if verdict["replica"] else []
+    facts += [] if verdict["ttft_ms"] is None else [f"TTFT {duration(verdict['ttft_ms'])}"]
+    title = " · ".join([title, *facts])
     rows = [] if verdict["own_ms"] is None else [[OWN_WORK, "", duration(verdict["own_ms"])]]
     for charge in verdict["causes"]:
         names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])

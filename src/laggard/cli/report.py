@@ -1,4 +1,4 @@
-"""`laggard report`, laid out for one screen. What does not fit is counted, and is all in `--json`."""
+"""`laggard report`: the answer first, and one screen of evidence. `--all` shows the rest."""
 
 import argparse
 import json
@@ -8,50 +8,71 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from laggard.cli.incident import render_incident
+from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import bullets, clipped, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.figures import Figures
-from laggard.records.answers.report import Budgeted, Gpu, NamedCulprit, Rank, Report, Route, Run, TailCause
+from laggard.records.answers.report import (
+    Budgeted,
+    Gpu,
+    NamedCulprit,
+    Rank,
+    Report,
+    Route,
+    Run,
+    TailCause,
+    headline_lines,
+)
 from laggard.records.answers.request import RequestFacts
 from laggard.records.answers.timelines import Timeline
 from laggard.records.latency import PHASES, TITLES
+from laggard.records.objectives import Objective
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
 from laggard.reports import wording
+from laggard.reports.incident import incident_sections
 from laggard.reports.page import Findings, render_page
 from laggard.reports.wording import SLOWEST_TOLD, level_cell
 from laggard.runtime.client import Client
-from laggard.runtime.units import duration, number, time_span
+from laggard.runtime.config.objectives import parse_objective
+from laggard.runtime.units import duration, moment, number, several, time_span
 
 WATCH_S = 2
 _NO_MATCH = "\nCheck the values given to --only, or give a longer --since."
 _NO_TRAFFIC = "\nStart an engine with `laggard run -- vllm serve MODEL` and send it traffic, or see `laggard doctor`."
 _PAGE_SUFFIXES = (".html", ".htm")
-MAX_SHAPES, MAX_RANKS, MAX_GPUS, MAX_NOTES = 4, 4, 4, 5
-MAX_CAUSES, MAX_FAILURES, MAX_RUNS = 4, 3, 20
+MAX_CAUSES, MAX_GPUS, MAX_RUNS, MAX_ROUTES = 3, 4, 20, 3  # Without --all.
 MIN_SHARE_TO_DIVIDE = 0.15  # A smaller cause with several culprits is not worth a line for each.
-MAX_ROUTES = 3
+_TITLE_CHARS = 9
+_SHARES = {"e2e": "end to end", "ttft": "TTFT", "max_gap": "longest gap"}
 MAX_NAME_CHARS = 40
 
 
 def report(args: argparse.Namespace) -> int:
+    args.all, args.markdown = getattr(args, "all", False), getattr(args, "markdown", False)
     client = collector_of(args)
     if args.watch and not client and any(source == "-" or Path(source).is_fifo() for source in args.sources):
         raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
     if args.html is not None:
         _check_target(Path(args.html), args.sources)
     scope = f"Only {', '.join(args.only)}" if args.only else ""
+    if args.json and args.markdown:
+        raise LaggardError("--json and --markdown both say what to print; give one")
+    objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
     while True:
-        findings, hint = _of_collector(client, args) if client else _of_files(args)
+        findings, hint = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
         if args.html is not None:
             _write_atomically(Path(args.html), render_page(findings, scope))
         if args.json:
             print(json.dumps(findings.report))
+        elif args.markdown:
+            print(render_incident(findings.report, scope))
         else:
             clear = "\x1b[H\x1b[J" if args.watch and sys.stdout.isatty() else ""
             only = f"{plain(scope)}:\n" if scope else ""
-            print(clear + only + render_report(findings.report) + (_NO_MATCH if hint and only else hint))
+            print(clear + only + render_report(findings.report, args.all) + (_NO_MATCH if hint and only else hint))
         if not args.watch:
             if args.html is not None:
                 say(f"wrote {args.html}")
@@ -59,9 +80,9 @@ def report(args: argparse.Namespace) -> int:
         time.sleep(WATCH_S)
 
 
-def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, str]:
+def _of_collector(client: Client, objectives: list[Objective], args: argparse.Namespace) -> tuple[Findings, str]:
     span = time_range(args, client)._asdict() | selection_of(args).pairs()
-    found, hint = client.get("report", **span), ""
+    found, hint = client.get("report", slo="\n".join(each.text for each in objectives) or None, **span), ""
     if _is_empty(found) and not args.json:
         stored = client.get("health")["tables"]["requests"]
         hint = _elsewhere([stored["first_ns"] or 0, stored["last_ns"] or 0]) if stored["rows"] else _NO_TRAFFIC
@@ -72,13 +93,13 @@ def _of_collector(client: Client, args: argparse.Namespace) -> tuple[Findings, s
     return Findings(found, slowest, requests, gpus), hint
 
 
-def _of_files(args: argparse.Namespace) -> tuple[Findings, str]:
+def _of_files(objectives: list[Objective], args: argparse.Namespace) -> tuple[Findings, str]:
     from laggard.cli.files.findings import findings_of_files
     from laggard.cli.files.opening import open_files
 
     span = time_range(args)
     with open_files(args) as files:
-        findings, ends = findings_of_files(files, span)
+        findings, ends = findings_of_files(files, span, objectives)
     return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""
 
 
@@ -114,38 +135,91 @@ def _write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def render_report(report: Report) -> str:
+def render_report(report: Report, everything: bool = False) -> str:
     files = bullets(wording.file_lines(report))
     return paragraphs(
-        _heading(report),
-        _runs(report.get("runs", [])),
-        _causes(report),
-        flow_lines(report["flows"]),
-        _percentiles(report),
-        _gpus(report["gpus"]) + _slowest(report["slowest"]) + _notes(report["not_visible"]),
+        _opening(report),
+        _situation(report, everything),
+        *(_incident(report) if everything else ()),
+        _runs(report.get("runs", []), everything),
+        _causes(report, everything),
+        flow_lines(report["flows"], everything),
+        _percentiles(report, everything),
+        _gpus(report, everything),
+        _slowest(report["slowest"]) + _notes(report["not_visible"]) if everything else [],
         ["Files", *files] if files else [],
+        [] if everything else _the_rest(report),
     )
 
 
-def _heading(report: Report) -> list[str]:
-    lines = wrapped(wording.chosen_run(report) + report["summary"]) + wrapped(wording.counts_line(report))
-    if reasons := [f"{count:,} {clipped(why, 40)}" for why, count in report["failures"].items() if why]:
-        lines += wrapped(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
-    if report["recording"]:
-        lines += wrapped(f"This is a recording, not live traffic: {report['recording']}")
-    return lines
+def _titled(title: str, text: str) -> list[str]:
+    indent = " " * _TITLE_CHARS
+    return wrapped(f"{title}:".ljust(_TITLE_CHARS) + text, indent) if title else wrapped(text)
 
 
-def _percentiles(report: Report) -> list[str]:
+def _opening(report: Report) -> list[str]:
+    headline = report["headline"]
+    warning = wrapped(wording.chosen_run(report) + (headline["warning"] or ""))
+    return warning + [line for title, text in headline_lines(headline) for line in _titled(title, text)]
+
+
+def _situation(report: Report, everything: bool) -> list[str]:
+    said = [("Also", text) for text in report["headline"]["also"]]
+    if not everything:
+        said += [("Alerts", _alerts(report)), ("Changed", _latest_change(report))]
+        said.append(("Load", report["load"]["sentence"] if report["load"] else ""))
+    counts, *others = wording.about_the_data(report) or [""]
+    said += [("Data", counts), ("Note", " ".join(others))]
+    return [line for title, text in said if text for line in _titled(title, text)]
+
+
+def _alerts(report: Report) -> str:
+    """Those of objectives are in the first line already, so the others come first."""
+    firing = [each for each in report["alerts"] if each["resolved_ns"] is None]
+    ended = len(report["alerts"]) - len(firing)
+    said = []
+    if first := min(firing, key=lambda each: "objective" in each["labels"], default=None):
+        more = f", and {len(firing) - 1:,} more" if len(firing) > 1 else ""
+        said.append(f"{wording.incident_name(first)} since {moment(first['fired_ns'])}{more}.")
+    if ended:
+        said.append(f"{'' if firing else 'None is firing. '}{several(ended, 'alert')} ended.")
+    return " ".join(said)
+
+
+def _latest_change(report: Report) -> str:
+    if not (changes := report["changes"]):
+        return ""
+    earlier = f" ({len(changes) - 1:,} earlier)" if len(changes) > 1 else ""
+    return f"{changes[-1]['sentence']}, {wording.change_time(changes[-1])}{earlier}."
+
+
+def _incident(report: Report) -> list[list[str]]:
+    """A row to a line, since its cells are too long for columns."""
+    return [
+        [*wrapped(f"{each.title}: {each.sentence}"), *bullets(" · ".join(filter(None, row)) for row in each.rows)]
+        for each in incident_sections(report)
+    ]
+
+
+def _the_rest(report: Report) -> list[str]:
+    notes = report["not_visible"]
+    if not report["requests"]:
+        return _notes(notes)
+    unseen = f", and {several(len(notes), 'note')} on what was not visible" if notes else ""
+    return wrapped(f"--all adds phases, shapes, ranks and the slowest requests{unseen}.")
+
+
+def _percentiles(report: Report, everything: bool) -> list[str]:
     rows = [["ms", "count", *(f"{level.upper()} " for level in LEVELS), "P99/P50"]]
     for metric, figures in report["latency_ms"].items():
         title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
-        rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
-    shapes = wording.telling_shapes(report)
-    rows += _section(wording.shapes_title(shapes), "slowest", len(shapes), MAX_SHAPES)
-    for shape in shapes[:MAX_SHAPES]:
-        rows.append(_row(f"  {shape_label(shape)}", shape["latency_ms"]["e2e"]))
-    rows += _ranks(report["ranks"])
+        if everything or metric in wording.MAIN_LATENCIES:
+            rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
+    if everything and (shapes := wording.telling_shapes(report)):
+        rows.append(_section(wording.shapes_title(shapes)))
+        rows += [_row(f"  {shape_label(shape)}", shape["latency_ms"]["e2e"]) for shape in shapes]
+    if everything and report["ranks"]:
+        rows += [_section("Steps by rank"), *_ranks(report["ranks"])]
     if len(rows) == 1:
         return []
     if any(cell.endswith("*") for row in rows for cell in row[2:]):
@@ -153,9 +227,8 @@ def _percentiles(report: Report) -> list[str]:
     return table(rows)
 
 
-def _section(title: str, which: str, count: int, most: int) -> list[list[str]]:
-    title += f", {which} {most}/{count}" if count > most else ""
-    return [[title, *[""] * (len(LEVELS) + 2)]] if count else []
+def _section(title: str) -> list[str]:
+    return [title, *[""] * (len(LEVELS) + 2)]
 
 
 def _row(title: str, figures: Figures | None) -> list[str]:
@@ -165,37 +238,39 @@ def _row(title: str, figures: Figures | None) -> list[str]:
 
 
 def _ranks(ranks: list[Rank]) -> list[list[str]]:
-    rows = _section("Steps by rank", "slowest", len(ranks), MAX_RANKS)
-    several = len({rank["replica"] for rank in ranks}) > 1
-    if len(ranks) > MAX_RANKS:
-        ranks = sorted(ranks, key=lambda rank: -rank["step_ms"]["p99"] if rank["step_ms"] else 0)
-    for rank in ranks[:MAX_RANKS]:
-        name = f"  {clipped(rank['replica'], 20)} rank {rank['rank']}" if several else f"  rank {rank['rank']}"
+    rows, has_several = [], len({rank["replica"] for rank in ranks}) > 1
+    for rank in ranks:
+        name = f"  {clipped(rank['replica'], 20)} rank {rank['rank']}" if has_several else f"  rank {rank['rank']}"
         if rank["collective_ms"] and rank["collective_ms"]["max"]:
             name += f" (collectives: P50 {number(rank['collective_ms']['p50'])})"
         rows.append(_row(name, rank["step_ms"]))
     return rows
 
 
-def _gpus(gpus: list[Gpu]) -> list[str]:
-    if len(gpus) > MAX_GPUS:
-        gpus = sorted(gpus, key=lambda gpu: (-len(gpu["trouble"]), -_hottest(gpu)))
-    (headings, *rows), text_columns = wording.gpu_table(gpus[:MAX_GPUS])
-    if len(gpus) > MAX_GPUS:
-        headings[0] += f" (worst {MAX_GPUS} of {len(gpus)})"
+def _gpus(report: Report, everything: bool) -> list[str]:
+    """On the first screen only those in trouble, unless readings are all that there is."""
+    gpus = shown = report["gpus"]
+    if not everything:
+        shown = [gpu for gpu in gpus if gpu["trouble"] or not report["requests"]]
+    if not everything and len(shown) > MAX_GPUS:
+        shown = sorted(shown, key=lambda gpu: (-len(gpu["trouble"]), -_hottest(gpu)))[:MAX_GPUS]
+    (headings, *rows), text_columns = wording.gpu_table(shown)
+    if len(shown) < len(gpus):
+        headings[0] += f" (worst {len(shown)} of {len(gpus)})"
     rows = [[f"  {clipped(name, 30)}", *(clipped(cell, 22) for cell in cells)] for name, *cells in rows]
-    return table([headings, *rows], text_columns) if gpus else []
+    return table([headings, *rows], text_columns) if shown else []
 
 
 def _hottest(gpu: Gpu) -> float:
     return gpu["temperature_c"]["max"] if gpu["temperature_c"] else 0
 
 
-def _runs(runs: list[Run]) -> list[str]:
+def _runs(runs: list[Run], everything: bool) -> list[str]:
+    most = len(runs) if everything else MAX_RUNS
     rows = [["Runs (pick one with --run N)", *wording.RUN_HEADINGS]]
-    for place, run in enumerate(runs[:MAX_RUNS]):
+    for place, run in enumerate(runs[:most]):
         rows.append([f"  {clipped(wording.run_title(place, run), 28)}", *wording.run_cells(run)])
-    more = [f"  and {len(runs) - MAX_RUNS} more, in --json"] if len(runs) > MAX_RUNS else []
+    more = [f"  and {len(runs) - most} more, with --all"] if len(runs) > most else []
     return table(rows, text_columns=2) + more if runs else []
 
 
@@ -208,33 +283,39 @@ def _slowest(requests: list[RequestFacts]) -> list[str]:
     return table(rows, text_columns=3) if requests else []
 
 
-def _causes(report: Report) -> list[str]:
+def _causes(report: Report, everything: bool) -> list[str]:
     if not (tail := wording.attributed_tail(report)):
         return []
-    metrics = ("e2e", "ttft", "max_gap")
-    rows = [["Time of requests above P99", "culprit", "end to end", "TTFT", "longest gap", "P99 without (est.)"]]
-    rows.append(["  own work", "", *(wording.percent(tail["own_shares"].get(metric)) for metric in metrics), ""])
-    shown = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))[:MAX_CAUSES]
-    for cause in (cause for cause in report["causes"] if cause in shown):
-        rows += _cause_rows(cause, metrics)
+    metrics, lead = [metric for metric in _SHARES if metric in tail["own_shares"]], report["headline"]["metric"]
+    lead = lead if lead in metrics else "e2e"
+    rows = [["Time above P99", "culprit", *map(_SHARES.__getitem__, metrics), f"{_SHARES[lead]} P99 without"]]
+    rows.append(["  own work", "", *(wording.percent(tail["own_shares"][metric]) for metric in metrics), ""])
+    largest = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))
+    for cause in sorted(largest[: None if everything else MAX_CAUSES], key=lambda cause: -cause["shares"][lead]):
+        rows += _cause_rows(cause, metrics, lead, everything)
     lines = table(rows, text_columns=2)
-    for sentence in wording.straggler_sentences(report)[:2]:
+    for sentence in wording.straggler_sentences(report)[: None if everything else 1]:
         lines += wrapped(sentence)
-    return lines + wrapped(" ".join(each["sentence"] for each in tail["sets_apart"][:2]))
+    return lines + wrapped(" ".join(each["sentence"] for each in tail["sets_apart"] if everything))
 
 
-def _cause_rows(cause: TailCause, metrics: Sequence[str]) -> list[list[str]]:
-    culprits, share = cause["culprits"], cause["shares"][cause["culprits_of"]]
-    who, divided = "", []
+def _cause_rows(cause: TailCause, metrics: Sequence[str], lead: str, everything: bool) -> list[list[str]]:
+    of = lead if cause["shares"][lead] >= wording.MIN_SHARE_TO_LIST else cause["culprits_of"]
+    culprits, share = cause["culprits_by_latency"][of], cause["shares"][of]
+    who, divided = "plain overload" if of in cause["overload_in"] else "", []
     if wording.is_sole(culprits, share):
-        who = clipped(culprits[0]["name"], 20)
-    elif wording.has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
+        who = _short_name(culprits[0])
+    elif everything and wording.has_exact_shares(culprits) and share >= MIN_SHARE_TO_DIVIDE:
         divided = [_culprit_row(cause, each, metrics) for each in culprits]
     elif culprits:
-        who = f"led by {clipped(culprits[0]['name'], 20)}"
-    without = cause["p99_without_ms"].get("e2e")
+        who = f"led by {_short_name(culprits[0])}"
+    without = cause["p99_without_ms"].get(lead)
     shares = [wording.percent(cause["shares"].get(metric)) for metric in metrics]
-    return [[f"  {plain(cause['cause'])}", who, *shares, duration(without) if without else ""], *divided]
+    return [[f"  {plain(cause['cause'])}", who, *shares, f"about {duration(without)}" if without else ""], *divided]
+
+
+def _short_name(culprit: NamedCulprit) -> str:
+    return clipped(f"tenant {culprit['tenant']}" if culprit["tenant"] else culprit["name"], 20)
 
 
 def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]) -> list[str]:
@@ -246,16 +327,18 @@ def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]
 
 
 def _notes(notes: Sequence[str]) -> list[str]:
-    more = [f"- and {len(notes) - MAX_NOTES} more, in --json"] if len(notes) > MAX_NOTES else []
-    return ["Not visible", *bullets(notes[:MAX_NOTES]), *more] if notes else []
+    return ["Not visible", *bullets(notes)] if notes else []
 
 
-def flow_lines(routes: list[Route]) -> list[str]:
+def flow_lines(routes: list[Route], everything: bool = False) -> list[str]:
     if not routes:
         return []
-    several = len({route["service"] for route in routes} - {""}) > 1
-    worst, *others = (_sentence(route, several) for route in routes[:MAX_ROUTES])
-    more = [f"and {len(routes) - MAX_ROUTES} more routes, in --json"] if len(routes) > MAX_ROUTES else []
+    has_several, most = (
+        len({route["service"] for route in routes} - {""}) > 1,
+        len(routes) if everything else MAX_ROUTES,
+    )
+    worst, *others = (_sentence(route, has_several) for route in routes[:most])
+    more = [f"and {len(routes) - most} more routes, with --all"] if len(routes) > most else []
     return [*worst, *_phases(routes[0]), *(line for lines in others for line in lines), *more]
 
 

@@ -4,6 +4,8 @@ import argparse
 import re
 import time
 from collections.abc import Iterable, Mapping
+from datetime import tzinfo
+from pathlib import Path
 
 from laggard.cli.extras import require_readers
 from laggard.cli.parser import settings_of
@@ -12,12 +14,14 @@ from laggard.errors import LaggardError
 from laggard.records.answers.health import Behind, Completeness
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
+from laggard.records.times import DAY, HOUR
 from laggard.reports.wording import who_is_behind
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.config.loading import check_url
 
 ASK_EVERY_S = 0.5
+_ENDS_IN_ZONE = re.compile(r"[T ].*(z|utc|[+-][0-9:]+) *$", re.IGNORECASE)
 FIRST_HEARTBEAT_NS = 4 * 10**9  # An agent that has just started, or whose collector has, is unknown for so long.
 
 
@@ -44,18 +48,54 @@ def time_range(args: argparse.Namespace, client: Client | None = None, length_ns
     """Without a `client`, it is a range of files. It is `length_ns` long, unless a flag says where it begins."""
     if args.since is not None and args.start:
         raise LaggardError("--since and --start both say where to begin; give one")
-    start_ns, end_ns = 0, units.parse_time_ns(args.end) if args.end else TimeRange().end_ns
-    if args.start:
-        start_ns = units.parse_time_ns(args.start)
-    elif args.since is not None:
+    start_ns, end_ns = _typed_range(args, client)
+    if args.since is not None:
         start_ns = units.since(args.since, client.now_ns() if client else None).start_ns
-    elif client and length_ns:
+    elif client and length_ns and not args.start:
         start_ns = max(0, (end_ns if args.end else client.now_ns()) - length_ns)
-    elif client and not args.end:
+    elif client and not (args.start or args.end):
         start_ns = units.since(units.DEFAULT_SINCE, client.now_ns()).start_ns
     if end_ns <= start_ns:
         raise LaggardError("the range ends before it starts; give a later --end")
     return TimeRange(start_ns, end_ns)
+
+
+def _typed_range(args: argparse.Namespace, client: Client | None) -> TimeRange:
+    """Worked out once, so that `--watch` keeps its range past midnight and says it only once."""
+    if not hasattr(args, "typed_range"):
+        zone, now_ns = None, time.time_ns()
+        if not client and (zones := [flag for flag in args.time_zone or () if "=" not in flag]):
+            from laggard.cli.files.opening import parse_zone
+
+            zone = parse_zone(zones[-1])
+        if any(units.is_time_of_day(text or "") for text in (args.start, args.end)):
+            now_ns = client.now_ns() if client else _end_of_files(args) or now_ns
+        start_ns = typed_ns(args.start, now_ns, zone) if args.start else 0
+        # An end is the first such time after its start. Alone, it may lie a little past the last request.
+        until_ns = start_ns + DAY if args.start else now_ns + HOUR
+        args.typed_range = TimeRange(start_ns, typed_ns(args.end, until_ns, zone) if args.end else TimeRange().end_ns)
+    found: TimeRange = args.typed_range
+    return found
+
+
+def typed_ns(text: str, now_ns: int, zone: tzinfo | None = None) -> int:
+    """Says what it took for a time that lacks its zone or its day."""
+    found = units.typed_time(text, now_ns, zone)
+    if units.is_time_of_day(text) or not _ENDS_IN_ZONE.search(text):
+        in_utc = f" ({units.time_of_day(units.epoch_ns(found))})" if found.utcoffset() else ""
+        say(f"taking {text} as {found:%Y-%m-%d %H:%M:%S %Z}{in_utc}")
+    return units.epoch_ns(found)
+
+
+def _end_of_files(args: argparse.Namespace) -> int | None:
+    """A time of day is on the files' own last day. That takes a pass of its own, which a pipe does not allow."""
+    from laggard.cli.files.opening import open_files
+
+    if any(source == "-" or Path(source).is_fifo() for source in args.sources):
+        return None
+    with open_files(args) as files:
+        ends_ns = (each.end_ns for block, _ in files.parts(TimeRange()) for each in block.records.requests)
+        return max(ends_ns, default=None)
 
 
 def selection_of(args: argparse.Namespace) -> Selection:

@@ -10,7 +10,7 @@ from laggard.errors import LaggardError
 from laggard.records.answers.changes import SIDES
 from laggard.records.selection import LABEL_PREFIX, is_selector
 from laggard.records.summary import TimeRange
-from laggard.runtime.units import parse_time_ns
+from laggard.runtime.units import epoch_ns, typed_time
 
 BY_TIME = "time"
 NOW_STEP_NS = 5 * 10**9  # So that a click which changes only a chart finds the answer cached.
@@ -85,7 +85,8 @@ def _time_box(key: str, t_ns: int, in_url: dict[str, str]) -> None:
 
     def typed() -> None:
         try:
-            state.change(in_url | {key: parse_time_ns(f"{st.session_state[widget]}{shown:%z}") // 10**6})
+            moment = typed_time(st.session_state[widget], time.time_ns(), state.zone())
+            state.change(in_url | {key: epoch_ns(moment) // 10**6})
         except LaggardError as error:
             st.session_state["mistyped"] = str(error)
 

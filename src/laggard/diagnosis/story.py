@@ -23,6 +23,8 @@ def explain(verdict: Verdict) -> Explanation:
         "story": _story(verdict, charges),
         "outcome": verdict.outcome,
         "tenant": verdict.tenant or None,
+        "replica": verdict.replica or None,
+        "ttft_ms": verdict.ttft_ms,
         "end_ns": verdict.end_ns,
         "version": verdict.version,
     }

@@ -2,12 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypedDict
 
 from laggard.records import Json
 
 NO_EVALUATOR = "No collector has evaluated for a minute, so verdicts and alerts wait. Start one with `--evaluate`."
+
+Ending = Literal["recovered", "no_data", "removed", "replaced"]
+ENDINGS: dict[Ending, str] = {
+    "recovered": "Recovered",
+    "no_data": "Not known to have recovered",
+    "removed": "Its objective was removed",
+    "replaced": "Replaced by another alert",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Alert:
     request_url: str = ""
     seen_from_ns: int | None = None  # This and the next are the time of the evidence on which it fired.
     seen_until_ns: int | None = None
+    change: str = ""  # What changed about the engines shortly before.
+    ending: Ending | Literal[""] = ""  # Empty while it fires, and in what an earlier release stored.
 
     def __post_init__(self) -> None:
         # It may come from a damaged file, and a time that cannot be written would stop every delivery.
@@ -37,6 +48,12 @@ class Alert:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps([self.name, sorted(self.labels.items())]).encode()).hexdigest()[:16]
+
+
+def subject_of(name: str, labels: Mapping[str, str]) -> str:
+    """What tells an incident from any other, in words."""
+    named = ", ".join(value if key == "objective" else f"{key} {value}" for key, value in labels.items())
+    return f"{name} ({named})" if named else name
 
 
 class Delivery(TypedDict):

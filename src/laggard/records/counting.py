@@ -44,6 +44,7 @@ class Misses:
     failures: Counter[str] = field(default_factory=Counter)  # By `failure_reason`.
     processes: list[Process] = field(default_factory=list)
     judged_share: float | None = None  # Of that sample.
+    usual: list[Verdict] = field(default_factory=list)  # Of an even sample of all requests, bad or not.
 
 
 class Sketched(NamedTuple):

@@ -1,7 +1,7 @@
 """An objective, and the counts that it is judged by."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from laggard.records.selection import Selection
@@ -47,6 +47,23 @@ class Objective:
     def selection_of(self, group: str) -> Selection:
         named = {self.by: group} if group != OTHER_GROUPS else {}
         return Selection.from_pairs(self.selection.pairs() | named)
+
+
+def narrowed(objective: Objective, selection: Selection) -> Objective | None:
+    """For the requests that a filter leaves. None if the objective is about others. A flow has only a route."""
+    own, more = objective.selection.pairs(), selection.pairs()
+    if any(own.get(name, value) != value for name, value in more.items()):
+        return None
+    if objective.of_flows and more.keys() - {"route"}:
+        return None
+    return replace(objective, selection=Selection.from_pairs(own | more))
+
+
+def tail_of(metric: str) -> Literal["e2e", "ttft", "max_gap"]:
+    """The latency that a verdict divides, and of which an objective's metric is a part."""
+    if metric in ("ttft", "retry", "queue", "prefill"):
+        return "ttft"
+    return "max_gap" if metric in ("itl", "max_gap") else "e2e"
 
 
 class Count(NamedTuple):

@@ -320,6 +320,7 @@ class Process:
     recording: str = ""  # Set when this is a recording played back, to say what of.
     ended: str = ""  # On its last row, once it is gone: one of `records.endings`.
     paused: bool = False  # Its scheduler was told to pause or to sleep, so it takes no steps.
+    labels: dict[str, str] = field(default_factory=dict)  # Those that its requests get.
 
 
 @dataclass(slots=True)

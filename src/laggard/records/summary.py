@@ -4,12 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from laggard.records.answers.engines import Change
+from laggard.records.lives import Served, Work
 from laggard.records.rows import AgentStatus, Flow, Process, Request, Verdict
 from laggard.records.shapes import Shape
 from laggard.records.sketch import quantiles_ns
 
 LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
-EVIDENCE = ("steps", "pauses", "host", "gauges")
+EVIDENCE = ("steps", "pauses", "host", "gauges", "gpus")
 SLOWEST = 3
 ALL_UP_TO = 20_000  # Requests. Of more, a report reads a sample of the verdicts, from files and from the store.
 WHOLE_WITHIN_MS = 0.001  # Phases this close to the latency add up to it.
@@ -140,6 +142,10 @@ class Summary:
     mean_ms: dict[str, float] = field(default_factory=dict)  # Of `e2e` and each phase, where the phases add up.
     tail_ms: dict[str, float] = field(default_factory=dict)  # The same, at or above P99.
     verdicts: list[tuple[Verdict, int]] = field(default_factory=list)  # Each with how many requests it stands for.
+    earlier: list[tuple[Verdict, float]] = field(default_factory=list)  # A sample from just before the range.
+    served: Served = field(default_factory=Served)
+    work: list[Work] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     routes: list[RouteSummary] = field(default_factory=list)  # Of an application's flows.
     slowest: list[Request] = field(default_factory=list)
     ranks: list[RankSummary] = field(default_factory=list)

@@ -1,93 +1,200 @@
-"""The report's first lines: what a tired person should know, and do."""
+"""The report's first lines: what is missed, why and who, and what to set."""
+
+from typing import NamedTuple
 
 from laggard.diagnosis.causes import BY_NAME
 from laggard.diagnosis.story import MIN_GAP_MS
-from laggard.records.answers.figures import LEVEL_NAMES, Figures, Latencies
-from laggard.records.answers.report import Headline, ReportBody, Tail, TailCause
+from laggard.records.answers.figures import LEVEL_NAMES, Latencies
+from laggard.records.answers.objectives import ReportedResult, outcomes_of
+from laggard.records.answers.report import Headline, ReportBody, Tail, Why
 from laggard.records.latency import PHASES
+from laggard.records.objectives import tail_of
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
-from laggard.records.verdicts import UNEXPLAINED
-from laggard.reports.wording import attributed_tail, is_sole, lacking_sentences, named_culprits, unjudged_sentence
-from laggard.runtime.units import duration
+from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
+from laggard.reports.figures import MIN_BEYOND
+from laggard.reports.wording import (
+    attributed_tail,
+    lacking_sentences,
+    missed_objectives,
+    objective_name,
+    unjudged_sentence,
+    why_clause,
+)
+from laggard.runtime.config.objectives import amount, share
+from laggard.runtime.units import duration, several, time_of_day
 
 HIDDEN_STALL = 10  # Times the P99 of all gaps.
 MIN_STALL_MS = 1000  # What a reader of the stream notices.
 HAS_A_TAIL = 1.5  # P99 over P50.
+LONG_TAIL = 3  # The same, for a first token or a gap. Sharing an engine always stretches those somewhat.
+MAX_MISSES_TOLD = 2
+_NAMES = {"e2e": "End-to-end", "ttft": "TTFT", "max_gap": "Longest-gap"}
+_UNSERVED = {"failed": "failed", "cancelled": "were cancelled", "running": "are still running"}
+
+
+class _Finding(NamedTuple):
+    missed: str
+    metric: str = "e2e"
+    told: str = ""  # Why, in words.
+    why: Why | None = None
+    also: tuple[str, ...] = ()
 
 
 def headline(report: ReportBody) -> Headline:
-    sentences, to_fix = _finding(report)
+    outcomes = {"completed": report["requests"]} | {name: report[name] for name in ("failed", "cancelled", "running")}
+    warnings, misses = [lacking_sentences(report)], missed_objectives(report["objectives"])
+    title, has_times = "", False
+    if not any(outcomes.values()) and not misses:
+        found = _Finding("No requests in this range.")
+    elif any(outcomes.values()) and (not report["requests"] or 2 * report["failed"] >= sum(outcomes.values())):
+        found = _Finding(_without_times(report, outcomes))
+    else:
+        warnings += _of_partial_data(report, outcomes)
+        title, found = ("Missed", _of_objectives(report, misses)) if misses else ("Worst", _of_worst_tail(report))
+        has_times = True
+    is_met = not misses and any(each["state"] == "met" for each in report["objectives"])
+    if report["objectives"] and not misses and has_times:
+        title, found = "Met" if is_met else title, found._replace(missed=f"{_none_missed(report)} {found.missed}")
+    warning, why = " ".join(filter(None, warnings)), found.why
+    opening = f"Missed: {found.missed}" if title == "Missed" else found.missed
     return {
-        "finding": " ".join(filter(None, [lacking_sentences(report), *sentences])),
-        "fix": to_fix["advice"] if to_fix else None,
-        "cause": to_fix["cause"] if to_fix else None,
+        "warning": warning or None,
+        "state": "missed" if misses else "met" if is_met else None,
+        "title": title or None,
+        "missed": found.missed,
+        "why": found.told or None,
+        "fix": what_to_set(why, report["tail"]) if why else None,
+        "also": list(found.also),
+        "metric": found.metric,
+        "cause": why["cause"] if why and why["cause"] in BY_NAME else None,
+        "culprits": why["culprits"] if why else [],
+        "finding": " ".join(filter(None, [warning, opening, found.told, *found.also])),
     }
 
 
-def _finding(report: ReportBody) -> tuple[list[str], TailCause | None]:
-    """Sentences, of which some may be empty, and the cause to fix first."""
-    done, latency = report["requests"], report["latency_ms"]
-    outcomes = {"completed": done, **{outcome: report[outcome] for outcome in ("failed", "cancelled", "running")}}
-    if not any(outcomes.values()):
-        return ["No requests in this range."], None
-    if not done or 2 * report["failed"] >= sum(outcomes.values()):
-        return [_without_times(report, outcomes)], None
-    sentences = _not_completed(report, outcomes)
-    if e2e := latency.get("e2e"):
-        sentences += [_unjudged(report), _stall(latency), _p99(e2e)]
-    elif ttft := latency.get("ttft"):
-        sentences.append(f"TTFT P99 is {duration(ttft['p99'])}.")
-    if (untimed := done - (e2e["count"] if e2e else 0)) >= done / 100 and report["percentiles"] == "exact":
-        sentences.append(f"{untimed:,} of the {done:,} that count as completed have no end time: see the notes.")
-    if not e2e:
-        return sentences, None
-    if not e2e["max"]:
-        return [*sentences, "Every time is 0."], None
-    if not (tail := attributed_tail(report)):
-        return [*sentences, _phase(report)], None
-    on_causes, to_fix = _causes(report, tail, stalled=bool(_stall(latency)))
-    return sentences + on_causes, to_fix
+def what_to_set(why: Why, tail: Tail | None) -> str:
+    """The third line, and an alert's advice."""
+    return tail["to_explain"] if tail and why["cause"] == UNEXPLAINED else why["advice"]
 
 
-def _without_times(report: ReportBody, outcomes: dict[str, int]) -> str:
-    done, failed = outcomes["completed"], outcomes["failed"]
-    others = f"{outcomes['cancelled']:,} were cancelled, {outcomes['running']:,} still run"
-    if not done:
-        return f"No request completed: {failed:,} failed{_why(report)}, {others}."
-    besides = f", {others}" if unfinished(outcomes) > failed else ""
-    return (
-        f"This run failed: {failed:,} of {sum(outcomes.values()):,} requests ended in an error{_why(report)}{besides}. "
-        f"Mend that first: the times of the {done:,} that completed say nothing of its speed."
+def _of_objectives(report: ReportBody, misses: list[ReportedResult]) -> _Finding:
+    first, *others = misses
+    named = "; ".join(map(_miss, misses[:MAX_MISSES_TOLD]))
+    more = f"; and {len(misses) - MAX_MISSES_TOLD:,} more" if len(misses) > MAX_MISSES_TOLD else ""
+    why, told, also = first["why"], _why_missed(report, first), []
+    for other in others[:1]:
+        if (its := other["why"]) and its["cause"] in BY_NAME and not (why and its["cause"] == why["cause"]):
+            also.append(f"Those that missed {objective_name(other)} lost {why_clause(its, 'of that time')}.")
+    return _Finding(f"{named}{more}.", tail_of(first["metric"]), told, why, tuple(also))
+
+
+def _miss(result: ReportedResult) -> str:
+    if result["state"] == "unfinished":
+        return f"{objective_name(result)} ({unfinished_clause(outcomes_of(result))})"
+    facts = [] if result["measured"] is None else [f"at {amount(result['measured'], result['unit'])}"]
+    facts.append(
+        f"by {share(result['bad'] / result['total'])} of {'gaps' if result['metric'] == 'itl' else 'requests'}"
     )
+    if result["from_ns"]:
+        until = f"to {time_of_day(result['until_ns'])}" if result["until_ns"] else "on"
+        facts.append(f"from {time_of_day(result['from_ns'])} {until}")
+    return f"{objective_name(result)} ({', '.join(facts)})"
 
 
-def _not_completed(report: ReportBody, outcomes: dict[str, int]) -> list[str]:
-    if mostly_unfinished(outcomes):
-        return [
-            f"{unfinished_clause(outcomes)}.",
-            f"What follows is only of the {outcomes['completed']:,} that completed, and may miss the slowest.",
-        ]
-    ended = outcomes["completed"] + outcomes["failed"] + outcomes["cancelled"]
-    told = {"failed": f"failed{_why(report)}", "cancelled": "were cancelled"}
-    return [
-        f"{outcomes[outcome] / ended:.0%} of requests {words}."
-        for outcome, words in told.items()
-        if outcomes[outcome] >= MATERIAL_SHARE * ended
-    ]
+def _why_missed(report: ReportBody, result: ReportedResult) -> str:
+    if not (why := result["why"]):
+        routes = [each for each in report["flows"] if result["by"] != "route" or each["route"] == result["group"]]
+        if result["metric"].startswith("flow") and routes:
+            return routes[0]["sentence"]
+        return f"No cause is known. {_phase(report)}".strip()
+    if why["cause"] in _UNSERVED:
+        reason = f" ({why['culprit']})" if why["culprit"] else ""
+        return f"{why['share']:.0%} of those that missed it {_UNSERVED[why['cause']]}{reason}."
+    if why["cause"] == OWN_WORK:
+        return f"No cause stands out: {why['share']:.0%} of the slow requests' time is their own work."
+    return _told(report, why, "The slow requests")
 
 
-def _unjudged(report: ReportBody) -> str:
-    if not (tail := report["tail"]):
-        return "No request has a verdict, so no cause is named."
-    return next(filter(None, (unjudged_sentence(tail, metric) for metric in tail["judged"])), "")
+def _none_missed(report: ReportBody) -> str:
+    states: dict[str, list[str]] = {}
+    for result in report["objectives"]:
+        states.setdefault(result["objective"], []).append(result["state"])
+    met = [name for name, own in states.items() if "met" in own]
+    said = [f"{met[0]} is met." if len(met) == 1 else f"{len(met)} objectives are met."] if met else []
+    if unjudged := len(states) - len(met):
+        said.append(f"{several(unjudged, 'objective')} cannot be judged on these requests.")
+    return " ".join(said)
 
 
-def _why(report: ReportBody) -> str:
-    reason, count = next(iter(report["failures"].items()), ("", 0))
-    if not reason or count <= report["failed"] / 2:
-        return ""
-    return f" (mostly {reason})" if count < report["failed"] else f" ({reason})"
+def _of_worst_tail(report: ReportBody) -> _Finding:
+    latency, tail = report["latency_ms"], attributed_tail(report)
+    if "e2e" not in latency:
+        return _Finding(_p99(latency, "ttft") if "ttft" in latency else "No request has a time.", "ttft")
+    if not latency["e2e"]["max"]:
+        return _Finding("Every time is 0.")
+    whys, stall = tail["why"] if tail else {}, _stall(latency)
+    metric, *others = _bad_tails(latency, whys) or ["e2e"]
+    missed = stall if stall and metric == "max_gap" else _p99(latency, metric)
+    also = [stall] if stall and metric != "max_gap" else []
+    if not tail or not (why := whys.get(metric)):
+        return _Finding(missed, metric, _phase(report), None, tuple(also))
+    told_of = {why["cause"], why["behind"] and why["behind"]["cause"], OWN_WORK, UNEXPLAINED}
+    for name in [name for name in others if name in whys and whys[name]["cause"] not in told_of][:1]:
+        also = [f"{_NAMES[name]} P99 is {duration(latency[name]['p99'])}, and loses {why_clause(whys[name])}."]
+        told_of.add(whys[name]["cause"])
+    told = _own_work(report, why) if why["cause"] == OWN_WORK else _told(report, why, "The slowest")
+    if (wide := tail["widespread"]) and wide["cause"] not in told_of:
+        said = f"{several(wide['requests'], 'request')} lost {why_clause(wide, 'of their time')}."
+        # So small a tail may be one long request, which says little of what the others met.
+        if why["cause"] == OWN_WORK or (tail["requests"] < MIN_BEYOND and metric == "e2e" and _is_ordinary(why)):
+            return _Finding(missed, metric, said, wide, (told, *also))
+        also.append(said)
+    return _Finding(missed, metric, told, None if why["cause"] == OWN_WORK else why, tuple(also))
+
+
+def _bad_tails(latency: Latencies, whys: dict[str, Why]) -> list[str]:
+    """The furthest from its median first. An unexplained one gives way to one of about its size that has a cause."""
+    bad = [name for name in _NAMES if name in latency and _is_bad(latency, name, whys.get(name))]
+    named = [name for name in bad if name in whys and whys[name]["cause"] in BY_NAME]
+    named_ms = max((latency[name]["p99"] for name in named), default=0)
+
+    def rank(name: str) -> tuple[bool, float]:
+        return name not in named and latency[name]["p99"] <= 2 * named_ms, -_spread(latency, name)
+
+    return sorted(bad, key=rank)
+
+
+def _is_ordinary(why: Why) -> bool:
+    return why["cause"] not in BY_NAME or (BY_NAME[why["cause"]].follows == "load" and not why["culprits"])
+
+
+def _spread(latency: Latencies, metric: str) -> float:
+    """One long gap in a few streams lies beyond even their P99."""
+    figures = latency[metric]
+    high_ms = figures["max"] if metric == "max_gap" and _stall(latency) else figures["p99"]
+    return high_ms / figures["p50"] if figures["p50"] else 1
+
+
+def _is_bad(latency: Latencies, metric: str, why: Why | None) -> bool:
+    """Whether a user would notice this latency's tail, and it is more than the requests' own work."""
+    figures = latency[metric]
+    if metric == "max_gap" and _stall(latency):
+        return True
+    if why and why["cause"] == OWN_WORK:
+        return False
+    if metric == "e2e":
+        return True
+    if why and why["cause"] in BY_NAME and BY_NAME[why["cause"]].shows_in == metric:
+        return figures["p99"] >= MIN_GAP_MS  # It may hold back every request's output alike.
+    return figures["p99"] - figures["p50"] >= MIN_GAP_MS and _spread(latency, metric) >= LONG_TAIL
+
+
+def _p99(latency: Latencies, metric: str) -> str:
+    figures = latency[metric]
+    ratio = f", {figures['p99_over_p50']:.1f}× the median" if figures["p99_over_p50"] else ""
+    rough = f" (rough: only {figures['count']:,} completed)" if "p99" in figures["too_few"] else ""
+    return f"{_NAMES[metric]} P99 is {duration(figures['p99'])}{ratio}{rough}."
 
 
 def _stall(latency: Latencies) -> str:
@@ -103,78 +210,18 @@ def _stall(latency: Latencies) -> str:
     return f"Streams stalled for up to {duration(longest['max'])}{many}, {hidden}."
 
 
-def _p99(e2e: Figures) -> str:
-    ratio = f", {e2e['p99_over_p50']:.1f}× the median" if e2e["p99_over_p50"] else ""
-    rough = f" (rough: only {e2e['count']:,} completed)" if "p99" in e2e["too_few"] else ""
-    return f"P99 is {duration(e2e['p99'])} end to end{ratio}{rough}."
+def _told(report: ReportBody, why: Why, they: str) -> str:
+    if why["cause"] != UNEXPLAINED:
+        return f"{they} lost {why_clause(why, 'of that time')}."
+    where = "" if report["tail"] and report["tail"]["from_steps"] else _phase(report)
+    return f"{why['share']:.0%} of that time is unexplained. {where}".strip()
 
 
-def _causes(report: ReportBody, tail: Tail, stalled: bool) -> tuple[list[str], TailCause | None]:
-    own = tail["own_shares"]["e2e"]
-    named = [cause for cause in report["causes"] if cause["cause"] in BY_NAME]
-    unexplained = next((cause["share"] for cause in report["causes"] if cause["cause"] == UNEXPLAINED), 0)
-    main, at_first = next(iter(named), None), _first_token_cause(named, report["latency_ms"].get("ttft"))
-    if own >= 0.5 and (not main or main["share"] < 0.25):
-        main = next((cause for cause in named if stalled and cause["shares"].get("max_gap", 0) >= 0.5), None)
-        sentences = [_why_it_stalled(main) if stalled else _own_work(report["latency_ms"]["e2e"], tail)]
-    elif not main or main["share"] < unexplained / 2:
-        said = f"{unexplained:.0%} of the slowest requests' time is unexplained: see what was not visible."
-        sentences, main = [said] if tail["from_steps"] else [said, _phase(report)], None
-    else:
-        sentences = [f"The slowest lost {main['share']:.0%} of their time{_to(main, 'e2e')}; {_without(main)}."]
-    if at_first and at_first is not main:
-        ttft = duration(report["latency_ms"]["ttft"]["p99"])
-        sentences.append(
-            f"TTFT P99 is {ttft}, and {at_first['shares']['ttft']:.0%} of that goes{_to(at_first, 'ttft')}."
-        )
-    held = _held_output(named, report["latency_ms"].get("max_gap"))
-    if held and held is not main:
-        sentences.append(_why_it_stalled(held))
-    return sentences, main or at_first or held
-
-
-def _held_output(named: list[TailCause], gaps: Figures | None) -> TailCause | None:
-    """A cause that shows only in the gaps, if it makes most of the longest and a reader would notice them."""
-    if not gaps or gaps["p99"] < MIN_GAP_MS:
-        return None
-    in_gaps = (cause for cause in named if BY_NAME[cause["cause"]].shows_in == "max_gap")
-    return next((cause for cause in in_gaps if cause["shares"].get("max_gap", 0) >= 0.5), None)
-
-
-def _first_token_cause(named: list[TailCause], ttft: Figures | None) -> TailCause | None:
-    worst = max(named, key=lambda cause: cause["shares"].get("ttft", 0), default=None)
-    if not worst or not ttft or "ttft" not in worst["shares"]:
-        return None
-    if BY_NAME[worst["cause"]].shows_in == "ttft":
-        return worst
-    return worst if worst["shares"].get("ttft", 0) >= 0.5 and (ttft["p99_over_p50"] or 0) >= HAS_A_TAIL else None
-
-
-def _without(cause: TailCause) -> str:
-    if (without_ms := cause["p99_without_ms"].get("e2e")) is None:
-        return "too many slow requests have no verdict to tell what P99 would be without it"
-    culprits = cause["culprits_by_latency"]["e2e"]
-    what = "it" if not culprits or is_sole(culprits, cause["share"]) else "all of it,"
-    return f"without {what} P99 would be about {duration(without_ms)}"
-
-
-def _to(cause: TailCause, metric: str) -> str:
-    named = named_culprits(cause["culprits_by_latency"][metric], cause["shares"][metric])
-    who = f" ({named})" if named else ""
-    return f"{', by inference,' if cause['basis'] == 'inferred' else ''} to {BY_NAME[cause['cause']].title}{who}"
-
-
-def _why_it_stalled(cause: TailCause | None) -> str:
-    if cause is None:
-        return "Nothing here shows why they stalled: see what was not visible."
-    return f"Of the longest gaps, {cause['shares']['max_gap']:.0%} goes{_to(cause, 'max_gap')}."
-
-
-def _own_work(e2e: Figures, tail: Tail) -> str:
-    own = tail["own_shares"]["e2e"]
-    if (e2e["p99_over_p50"] or 0) >= HAS_A_TAIL and tail["follows"] == "lengths":
-        return f"The slowest requests are mostly just the largest: {own:.0%} of their time is their own work."
-    return f"No cause stands out: {own:.0%} of the slowest requests' time is their own work."
+def _own_work(report: ReportBody, why: Why) -> str:
+    tail = report["tail"]
+    if _spread(report["latency_ms"], "e2e") >= HAS_A_TAIL and tail and tail["follows"] == "lengths":
+        return f"The slowest requests are mostly just the largest: {why['share']:.0%} of their time is their own work."
+    return f"No cause stands out: {why['share']:.0%} of the slowest requests' time is their own work."
 
 
 def _phase(report: ReportBody) -> str:
@@ -182,4 +229,52 @@ def _phase(report: ReportBody) -> str:
     phase = max((name for name in PHASES if name in means), key=means.__getitem__, default=None)
     if not phase or not means["e2e"]:
         return ""
-    return f"The slowest spent {means[phase] / means['e2e']:.0%} of their time in {phase}."
+    return f"The slowest requests spent {means[phase] / means['e2e']:.0%} of their time in {phase}."
+
+
+def _without_times(report: ReportBody, outcomes: dict[str, int]) -> str:
+    done, failed = outcomes["completed"], outcomes["failed"]
+    others = f"{outcomes['cancelled']:,} were cancelled, {outcomes['running']:,} still run"
+    if not done:
+        return f"No request completed: {failed:,} failed{_reason(report)}, {others}."
+    besides = f", {others}" if unfinished(outcomes) > failed else ""
+    return (
+        f"This run failed: {failed:,} of {sum(outcomes.values()):,} requests ended in an error{_reason(report)}"
+        f"{besides}. Mend that first: the times of the {done:,} that completed say nothing of its speed."
+    )
+
+
+def _of_partial_data(report: ReportBody, outcomes: dict[str, int]) -> list[str]:
+    """Sentences, of which some may be empty."""
+    if not (done := outcomes["completed"]):
+        return []
+    sentences, e2e = _not_completed(report, outcomes), report["latency_ms"].get("e2e")
+    if e2e and (tail := report["tail"]):
+        sentences.append(next(filter(None, (unjudged_sentence(tail, metric) for metric in tail["judged"])), ""))
+    elif e2e:
+        sentences.append("No request has a verdict, so no cause is named.")
+    if (untimed := done - (e2e["count"] if e2e else 0)) >= done / 100 and report["percentiles"] == "exact":
+        sentences.append(f"{untimed:,} of the {done:,} that count as completed have no end time: see the notes.")
+    return sentences
+
+
+def _not_completed(report: ReportBody, outcomes: dict[str, int]) -> list[str]:
+    if mostly_unfinished(outcomes):
+        return [
+            f"{unfinished_clause(outcomes)}.",
+            f"What follows is only of the {outcomes['completed']:,} that completed, and may miss the slowest.",
+        ]
+    ended = outcomes["completed"] + outcomes["failed"] + outcomes["cancelled"]
+    told = {"failed": f"failed{_reason(report)}", "cancelled": "were cancelled"}
+    return [
+        f"{outcomes[outcome] / ended:.0%} of requests {words}."
+        for outcome, words in told.items()
+        if outcomes[outcome] >= MATERIAL_SHARE * ended
+    ]
+
+
+def _reason(report: ReportBody) -> str:
+    reason, count = next(iter(report["failures"].items()), ("", 0))
+    if not reason or count <= report["failed"] / 2:
+        return ""
+    return f" (mostly {reason})" if count < report["failed"] else f" ({reason})"

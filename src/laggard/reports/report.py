@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from laggard.records.answers.figures import Latencies
 from laggard.records.answers.health import Behind
-from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Reading, ReportBody
+from laggard.records.answers.objectives import ReportedResult
+from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Incident, Reading, ReportBody
 from laggard.records.latency import METRICS
 from laggard.records.shapes import shape_bounds
 from laggard.records.summary import GpuSummary, Latency, Summary
@@ -12,6 +13,8 @@ from laggard.records.throttle import throttle_reasons
 from laggard.reports.figures import figures
 from laggard.reports.flows import describe_flows
 from laggard.reports.headline import headline
+from laggard.reports.hit import who_was_hit
+from laggard.reports.load import describe_load
 from laggard.reports.requests import describe_request
 from laggard.reports.tail.causes import describe_tail
 from laggard.reports.visibility import not_visible
@@ -19,7 +22,12 @@ from laggard.reports.visibility import not_visible
 MAX_FAILURES = 5
 
 
-def build_report(summary: Summary, behind: Sequence[Behind] = ()) -> BaseReport:
+def build_report(
+    summary: Summary,
+    behind: Sequence[Behind] = (),
+    objectives: Sequence[ReportedResult] = (),
+    alerts: Sequence[Incident] = (),
+) -> BaseReport:
     verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
     report: ReportBody = {
         "requests": summary.outcomes["completed"],
@@ -31,6 +39,10 @@ def build_report(summary: Summary, behind: Sequence[Behind] = ()) -> BaseReport:
         "last_ns": summary.last_ns if summary.clocks <= {"epoch"} else None,
         "sources": sorted(summary.sources),
         "models": sorted({process.model for process in summary.processes if process.model}),
+        "objectives": list(objectives),
+        "alerts": list(alerts),
+        "changes": summary.changes,
+        "load": describe_load(summary.served, summary.work, summary.processes),
         "recording": " ".join(sorted({process.recording for process in summary.processes} - {""})) or None,
         "percentiles": "sketch" if summary.from_rollups else "exact",
         "itl_percentiles": "sketch" if "itl" in summary.latency and not summary.exact_itl else "exact",
@@ -67,7 +79,8 @@ def build_report(summary: Summary, behind: Sequence[Behind] = ()) -> BaseReport:
         "dropped_requests": summary.dropped_requests,
         "not_visible": not_visible(summary),
     }
-    return {**_headed(headline(report)), **report}
+    opening = headline(report)
+    return {**_headed(opening), **report, "hit": who_was_hit(report, opening, summary.verdicts)}
 
 
 def _headed(headline: Headline) -> Headed:
@@ -76,7 +89,14 @@ def _headed(headline: Headline) -> Headed:
 
 
 def reword_finding(report: Headed, finding: str) -> None:
-    report.update(_headed({**report["headline"], "finding": finding}))
+    """For a report that has no requests to speak of."""
+    report.update(_headed({**report["headline"], "missed": finding, "finding": finding}))
+
+
+def warn_first(report: Headed, sentence: str) -> None:
+    old = report["headline"]
+    warning = f"{sentence} {old['warning'] or ''}".strip()
+    report.update(_headed({**old, "warning": warning, "finding": f"{sentence} {old['finding']}"}))
 
 
 def _latency(latency: Latency) -> Latencies:

@@ -2,40 +2,99 @@
 
 from collections.abc import Sequence
 from time import time_ns
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from laggard.diagnosis import story
-from laggard.records.answers.health import Context
+from laggard.records.alerts import Alert
+from laggard.records.answers.engines import Change, LastChange, LoadPoint
+from laggard.records.answers.health import Behind, Context
 from laggard.records.answers.report import BaseReport, Flows, LatencyByShape, Overview
-from laggard.records.answers.request import Explanation, Explanations, TracedRequest
+from laggard.records.answers.request import Explanation, Explanations, Matches, TracedRequest
 from laggard.records.answers.timelines import Timeline
+from laggard.records.ids import MAX_MATCHES, Sought, check_unambiguous
+from laggard.records.latency import measure
+from laggard.records.objectives import Objective
 from laggard.records.rows import Request
 from laggard.records.selection import Selection
 from laggard.records.shapes import shape_bounds, shape_name
 from laggard.records.summary import Summary, TimeRange
+from laggard.records.times import DAY, MINUTE, SECOND
 from laggard.reports.buckets import bucket_size_s
+from laggard.reports.changes import around_last, changes_in
 from laggard.reports.figures import enough_for, figures
 from laggard.reports.flows import describe_flows
 from laggard.reports.health import stored_behind
+from laggard.reports.load import load_points
+from laggard.reports.objectives.reported import alerts_in, incident_of, reported_results
 from laggard.reports.report import build_report
-from laggard.reports.requests import describe_trace
+from laggard.reports.requests import describe_request, describe_trace
 from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
+from laggard.store.queries import engines
+from laggard.store.queries.finding import matching
 from laggard.store.queries.flows import route_names, route_summaries
 from laggard.store.queries.seen import filter_values, recordings
 from laggard.store.queries.series import gpu_points, request_points
 from laggard.store.queries.slow import find
-from laggard.store.queries.summary import add_percentiles, summarize, summarize_tail
+from laggard.store.queries.summary import add_load, add_percentiles, summarize, summarize_tail
 from laggard.store.queries.verdicts import count_unjudged, slowest_requests
 
 MAX_BUCKETS = 150
 TIMELINES = ("requests", "gpus")
 
 
-def report(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> BaseReport:
+class Watched(NamedTuple):
+    objectives: Sequence[Objective] = ()
+    alerts: Sequence[Alert] = ()  # Open or not.
+
+
+NOTHING = Watched()
+
+
+def report(
+    database: Database, time: TimeRange, selection: Selection = read.EVERYTHING, watched: Watched = NOTHING
+) -> BaseReport:
     behind = stored_behind(database, time, selection, time_ns())  # Asked first, so that it never flatters the report.
-    return build_report(summarize(database, time, selection), behind)
+    return _report(database, time, selection, summarize(database, time, selection), watched, behind, exact=True)
+
+
+def _report(
+    database: Database,
+    time: TimeRange,
+    selection: Selection,
+    summary: Summary,
+    watched: Watched,
+    behind: Sequence[Behind],
+    exact: bool,
+) -> BaseReport:
+    alerts, summary.changes = alerts_in(watched.alerts, time, selection), changes(database, time, selection)
+    results = reported_results(database, watched.objectives, alerts, time, selection, exact)
+    return build_report(summary, behind, results, list(map(incident_of, alerts)))
+
+
+def changes(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> list[Change]:
+    """An engine may have been down for hours before it came back, but that is read only if one began in the range."""
+    lives = engines.lives(database, time.widened(MINUTE, 0))
+    if time.start_ns and any(time.holds(life.process.t_ns) for life in lives):
+        lives = engines.lives(database, time.widened(DAY, 0))
+    return changes_in(lives, time, selection)
+
+
+def last_change(database: Database, time: TimeRange, selection: Selection) -> LastChange:
+    return around_last(changes(database, time, selection), selection)
+
+
+def load(database: Database, time: TimeRange, selection: Selection, bucket_s: int | None) -> Timeline[LoadPoint]:
+    _, first_ns, last_ns = read.extent(database, "requests", time, selection)
+    least_s = bucket_size_s(first_ns, last_ns, 2 * MAX_BUCKETS)
+    bucket_s = max(bucket_s, least_s) if bucket_s else bucket_size_s(first_ns, last_ns, MAX_BUCKETS)
+    bucket_ns = bucket_s * SECOND
+    if not (served := engines.served(database, time, selection, bucket_ns)):
+        return {"bucket_s": bucket_s, "points": []}
+    busy = TimeRange(max(time.start_ns, min(served)), min(time.end_ns, max(served) + bucket_ns))
+    work, processes = engines.work(database, busy, selection, bucket_ns), engines.described(database, time, selection)
+    return {"bucket_s": bucket_s, "points": load_points(served, work, processes, bucket_ns)}
 
 
 def timeline(database: Database, time: TimeRange, table: str, selection: Selection = read.EVERYTHING) -> Timeline[Any]:
@@ -48,8 +107,28 @@ def timeline(database: Database, time: TimeRange, table: str, selection: Selecti
     return {"bucket_s": bucket_s, "enough_for_p99": enough_for(0.99), "points": points}
 
 
-def one_request(database: Database, request_id: str, end_ns: int | None) -> TracedRequest | None:
-    request = find(database, request_id, end_ns, TimeRange())
+def matches(database: Database, text: str, likely: TimeRange) -> Matches:
+    found = matching(database, sought := Sought.of(text), likely)
+    verdicts = read.attached(database, "verdicts", found)
+    return {
+        "by": sought.match(found[0]) if found else None,
+        "requests": [describe_request(each, verdicts.get((each.end_ns, each.id))) for each in found[:MAX_MATCHES]],
+        "more": len(found) > MAX_MATCHES,
+    }
+
+
+def best_match(database: Database, text: str, end_ns: int | None, likely: TimeRange) -> Request | None:
+    """Of several with one id, the latest. Of a trace's calls, the slowest."""
+    if end_ns is not None:
+        return find(database, text, end_ns, likely)
+    if not (found := matching(database, sought := Sought.of(text), likely)):
+        return None
+    check_unambiguous(text, by := sought.match(found[0]), (each.id for each in found))
+    return max(found, key=lambda request: request.end_ns - request.start_ns) if by == "trace" else found[0]
+
+
+def one_request(database: Database, text: str, end_ns: int | None) -> TracedRequest | None:
+    request = best_match(database, text, end_ns, TimeRange())
     return describe_trace(request, *read.trace_and_verdict(database, request)) if request else None
 
 
@@ -81,6 +160,8 @@ def _without_verdict(request: Request) -> Explanation:
         "story": f"{duration(latency_ms)}{outcome}. It has no verdict yet.",
         "outcome": request.outcome,
         "tenant": request.tenant or None,
+        "replica": request.replica or None,
+        "ttft_ms": measure(request)["ttft"],
         "end_ns": request.end_ns,
         "version": None,
     }
@@ -95,9 +176,11 @@ def context(database: Database, time: TimeRange) -> Context:
     }
 
 
-def overview(database: Database, time: TimeRange, selection: Selection) -> Overview:
+def overview(database: Database, time: TimeRange, selection: Selection, watched: Watched = NOTHING) -> Overview:
     """For someone who waits: a large range is answered from sketches and samples, and says so."""
-    whole = build_report(summarize_tail(database, time, selection))
+    summary = summarize_tail(database, time, selection)
+    add_load(database, time, selection, summary)
+    whole = _report(database, time, selection, summary, watched, (), exact=False)
     return cast(Overview, {key: value for key, value in whole.items() if key in Overview.__required_keys__})
 
 

@@ -46,13 +46,42 @@ def not_visible(summary: Summary) -> list[str]:
     lines += [line for process in summary.processes for line in process.not_visible]
     if summary.outcomes.total():
         said_by_agents = [line for agent in summary.agents for line in agent.not_visible]
-        lines += [*said_by_agents, *_missing_from_requests(summary), *_missing_from_engine(summary)]
+        lines += [*_missing_from_requests(summary), *_missing_from_engine(summary), *said_by_agents]
+        # An agent that has no readings says why.
+        if not summary.gpus and not _is_on_cpus(summary) and not any("GPU" in line for line in said_by_agents):
+            lines.append("GPU clocks and heat: no readings.")
         lines += _missing_from_gpus(summary)
         if "server" in summary.observers:
             lines.append("The client's side: `network` ends when the server has sent the last byte.")
         if summary.from_rollups:
             lines.append("Exact percentiles: these are from rollups of whole minutes or hours, within 1%.")
     return list(dict.fromkeys(lines))
+
+
+def to_explain(summary: Summary) -> str:
+    """The one piece of evidence that is likeliest to explain unexplained time, and how to get it."""
+    engines = {verdict.engine.lower() for verdict, _ in summary.verdicts}
+    if 2 * sum(verdict.from_steps for verdict, _ in summary.verdicts) < len(summary.verdicts):
+        return f"The engine's steps and pauses would explain it. {_how_to_record(engines)}"
+    if summary.drops["recorder"] or summary.drops["spool"]:
+        return "Records were dropped, and their steps may have explained it. `laggard doctor` says why."
+    if summary.tail_ms.get("network", 0) > summary.tail_ms.get("e2e", 0) / 4:
+        return "Much of it lies after the engine. Put `laggard proxy` before each gateway, to see which one holds it."
+    if "host" not in summary.tables:
+        return (
+            "Samples of the engine's processes would show a stop, a CPU quota or a neighbour. "
+            "Run the agent on the engine's host; in a pod, set shareProcessNamespace: true."
+        )
+    if "gpus" not in summary.tables and any(process.device.startswith("cuda") for process in summary.processes):
+        return "GPU clocks would show throttling or a neighbour. `laggard doctor` on that host says why none are read."
+    return (
+        "The steps and the host show no reason. A profile of the engine while it is slow would: "
+        "`laggard explain` gives the replica and the time."
+    )
+
+
+def _is_on_cpus(summary: Summary) -> bool:
+    return {process.device for process in summary.processes} - {""} == {"cpu"}
 
 
 def dropped_sentence(stage: str, count: int) -> str:
@@ -128,8 +157,6 @@ def _amount(settings: EngineSettings, setting: str) -> int:
 
 
 def _missing_from_gpus(summary: Summary) -> Iterator[str]:
-    if not summary.gpus:
-        yield "GPU clocks and heat: no readings."
     if summary.gpus and "steps" in summary.tables and not any(rank.gpu for rank in summary.ranks):
         yield "Which rank runs on which GPU: without that, no GPU is blamed."
     if summary.outcomes["completed"] and _all_idle(summary):

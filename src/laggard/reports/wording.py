@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+from laggard.records.alerts import ENDINGS, subject_of
+from laggard.records.answers.engines import Change
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
 from laggard.records.answers.health import Behind, Lacking
+from laggard.records.answers.objectives import ReportedResult, Result
 from laggard.records.answers.report import (
+    Blame,
     CountedShape,
     FilesRead,
     Gpu,
+    Incident,
     NamedCulprit,
     Reading,
     Report,
@@ -15,19 +20,25 @@ from laggard.records.answers.report import (
     Tail,
     TailAnalysis,
     TailCause,
+    Why,
 )
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
-from laggard.runtime.units import duration, lasting, number, several, time_span
+from laggard.runtime.units import duration, lasting, moment, number, several, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
 MAX_GPU_FIGURES = 4
+MAX_FAILURES = 3
+MAIN_LATENCIES = ("ttft", "itl", "tpot", "max_gap", "e2e")
+MIN_SHARE_TO_LIST = 0.02  # Of a tail.
 SOLE_CULPRIT = 0.9  # Of a cause. With less, a culprit is named with its own share.
 _TAILS = {
     "e2e": "slowest requests",
     "ttft": "requests with the slowest first token",
     "max_gap": "requests with the longest gaps",
 }
+LATENCY_NAMES = {"e2e": "a latency", "ttft": "a TTFT", "max_gap": "a longest gap"}
+OVERLOAD = "more load than the engine can serve"
 SILENT_S = 10
 MAX_NAMED = 3
 
@@ -84,18 +95,74 @@ def named_culprits(culprits: list[NamedCulprit], cause_share: float, styled: Cal
 def culprit_list(culprits: list[NamedCulprit], cause_share: float, styled: Callable[[str], str] = str) -> str:
     """The same, where nothing need say that others share the blame."""
     if is_sole(culprits, cause_share):
-        return styled(culprits[0]["name"])
+        return styled(culprits[0]["label"])
     if has_exact_shares(culprits):
-        return ", ".join(f"{styled(each['name'])} for {each['share']:.0%}" for each in culprits)
-    *first, last = (styled(each["name"]) for each in culprits)
-    return f"{', '.join(first)} and {last}" if first else last
+        return ", ".join(f"{styled(each['label'])} for {each['share']:.0%}" for each in culprits)
+    return "; ".join(styled(each["label"]) for each in culprits)
 
 
-def culprit_cell(cause: TailCause) -> str:
-    """For a table that shows a cause's share of several latencies."""
-    metric = cause["culprits_of"]
-    named = named_culprits(cause["culprits"], cause["shares"][metric])
-    return f"{named} (of {'TTFT' if metric == 'ttft' else 'longest gap'})" if named and metric != "e2e" else named
+def who(blame: Blame, cause_share: float, styled: Callable[[str], str] = str) -> str:
+    """Empty if nobody can be named. Labels are long, so of requests and tenants it gives only the first."""
+    if blame["overload"]:
+        return OVERLOAD
+    culprits = blame["culprits"]
+    if len(culprits) > 1 and culprits[0]["kind"] in ("requests", "tenants"):
+        return f"led by {styled(culprits[0]['label'])}"
+    return named_culprits(culprits, cause_share, styled)
+
+
+def why_clause(why: Why, of_what: str = "") -> str:
+    """It follows "they lost"."""
+    said = " ".join(filter(None, [f"{why['share']:.0%}", of_what, f"to {why['title']}"]))
+    said += " (inferred)" if why["basis"] == "inferred" else ""
+    if behind := why["behind"]:
+        inferred = " (inferred)" if behind["basis"] == "inferred" else ""
+        return ": ".join(filter(None, [f"{said}; behind that was {behind['title']}{inferred}", behind["culprit"]]))
+    named = who(why, why["share"])
+    return f"{said}{', ' if named.startswith('led by') else ': '}{named}" if named else said
+
+
+def missed_objectives(results: Sequence[ReportedResult]) -> list[ReportedResult]:
+    """One whose alert still fires comes first, and then the one that is furthest over what it allows."""
+
+    def rank(each: ReportedResult) -> tuple[bool, float]:
+        is_firing = each["from_ns"] is not None and each["until_ns"] is None
+        return not is_firing, -each["bad"] / max(each["total"], 1) / (1 - each["level"])
+
+    return sorted((each for each in results if each["state"] in ("missed", "unfinished")), key=rank)
+
+
+def objective_name(result: Result) -> str:
+    return f"{result['objective']} [{result['group'] or '(none)'}]" if result["by"] else result["objective"]
+
+
+def incident_name(incident: Incident) -> str:
+    return subject_of(incident["name"], incident["labels"])
+
+
+def incident_ending(incident: Incident) -> str:
+    if incident["resolved_ns"] is None:
+        return "Still firing"
+    return ENDINGS[incident["ending"]] if incident["ending"] else "Resolved"
+
+
+def change_time(change: Change) -> str:
+    return time_span(change["t_ns"], change["until_ns"]) if len(change["replicas"]) > 1 else moment(change["t_ns"])
+
+
+def culprit_cell(cause: TailCause, metric: str) -> str:
+    """For a table of one latency. A cause that costs next to nothing there shows its culprits in another."""
+    if cause["shares"].get(metric, 0) < MIN_SHARE_TO_LIST:
+        metric = cause["culprits_of"]
+    if metric in cause["overload_in"]:
+        return OVERLOAD
+    return named_culprits(cause["culprits_by_latency"][metric], cause["shares"][metric])
+
+
+def causes_of(report: TailAnalysis, metric: str) -> list[TailCause]:
+    """The largest in that latency's tail first."""
+    own = [cause for cause in report["causes"] if cause["shares"].get(metric, 0) >= MIN_SHARE_TO_LIST]
+    return sorted(own, key=lambda cause: -cause["shares"][metric])
 
 
 def straggler_sentences(report: Report) -> list[str]:
@@ -120,6 +187,15 @@ def counts_line(report: Report) -> str:
     first_ns, last_ns = report["first_ns"], report["last_ns"]
     when = f" · {time_span(first_ns, last_ns)}" if first_ns and last_ns else ""
     return ", ".join(counts) + when
+
+
+def about_the_data(report: Report) -> list[str]:
+    lines = [counts_line(report)]
+    if reasons := [f"{count:,} {why[:40]}" for why, count in report["failures"].items() if why]:
+        lines.append(f"Failures: {', '.join(reasons[:MAX_FAILURES])}.")
+    if report["recording"]:
+        lines.append(f"This is a recording, not live traffic: {report['recording']}")
+    return list(filter(None, lines))
 
 
 def file_lines(report: FilesRead) -> list[str]:

@@ -2,7 +2,8 @@
 
 import re
 import time
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import time as time_type
 
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
@@ -23,14 +24,32 @@ def since(text: str, now_ns: int | None = None) -> TimeRange:
     return TimeRange(max(0, (now_ns or time.time_ns()) - parse_duration_ns(text)))
 
 
-def parse_time_ns(text: str) -> int:
+def typed_time(text: str, now_ns: int, zone: tzinfo | None = None) -> datetime:
+    """A time without a zone is in `zone`, or else this machine's. One without a date is the latest up to now."""
+    text = re.sub(r" ?(utc|z)$", "Z", text.strip(), flags=re.IGNORECASE)
     try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        moment = None
-    if moment is None or moment.tzinfo is None or not 1970 <= moment.year <= 2200:
-        raise LaggardError(f"{text[:40]!r} is not a time with a zone; write it like 2026-03-01T03:00:00Z")
-    return max(0, round(moment.timestamp() * 1e6) * 1000)
+        if is_time_of_day(text):
+            clock = time_type.fromisoformat(text.zfill(len(text) + (text[1] == ":")))
+            today = utc(now_ns).astimezone(clock.tzinfo or zone).date()
+            days = (_in_zone(datetime.combine(today - timedelta(back), clock), zone) for back in (0, 1))
+            return next(each for each in days if each <= utc(now_ns))
+        if 1970 <= (found := datetime.fromisoformat(text)).year <= 2200:
+            return _in_zone(found, zone)
+    except (ValueError, StopIteration):
+        pass
+    raise LaggardError(f"{text[:40]!r} is not a time; write it like 03:57, 03:57Z or 2026-03-01T03:57:00+01:00")
+
+
+def is_time_of_day(text: str) -> bool:
+    return bool(re.match(r"[0-9]{1,2}:", text.strip()))
+
+
+def _in_zone(found: datetime, zone: tzinfo | None) -> datetime:
+    return found if found.tzinfo else found.replace(tzinfo=zone) if zone else found.astimezone()
+
+
+def epoch_ns(found: datetime) -> int:
+    return max(0, round(found.timestamp() * 1e6) * 1000)
 
 
 def duration(ms: float) -> str:
@@ -51,6 +70,14 @@ def number(value: float) -> str:
 
 def utc(t_ns: int) -> datetime:
     return datetime.fromtimestamp(t_ns / 1e9, UTC)
+
+
+def time_of_day(t_ns: int) -> str:
+    return f"{utc(t_ns):%H:%M:%S %Z}"
+
+
+def moment(t_ns: int) -> str:
+    return f"{utc(t_ns):%Y-%m-%d %H:%M:%S %Z}"
 
 
 def time_span(first_ns: int, last_ns: int, zone: tzinfo = UTC) -> str:

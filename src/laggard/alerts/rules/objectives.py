@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from laggard.alerts.judgements import (
     FAILED,
@@ -21,7 +21,7 @@ from laggard.alerts.judgements import (
 )
 from laggard.alerts.rules.late import LATE_NS, CountsOf, allowing_for_late_rows
 from laggard.records.groups import grouped
-from laggard.records.objectives import BurnRule, Count, Objective, burn_rules
+from laggard.records.objectives import BurnRule, Count, Objective, burn_rules, tail_of
 from laggard.records.selection import NAMES
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
@@ -30,10 +30,6 @@ from laggard.runtime.units import lasting
 MIN_REQUESTS = 20
 MIN_BAD = 3
 CHANCE = 1e-4
-_TAILS: dict[str, Literal["ttft", "max_gap"]] = {
-    **dict.fromkeys(("ttft", "queue", "prefill"), "ttft"),
-    **dict.fromkeys(("itl", "max_gap"), "max_gap"),
-}
 
 
 class Totals(NamedTuple):
@@ -78,11 +74,11 @@ def _recovered(objective: Objective, seen: Totals, length_ns: int) -> str:
 def _trouble(objective: Objective, group: str, what: str, seen: Totals, time: TimeRange) -> Trouble:
     where = f" for {objective.by} {group or '(none)'}" if objective.by else ""
     summary = f"{objective.text} {what}{where}: {_figures(objective, seen, time.end_ns - time.start_ns)}."
-    metric: Literal["e2e", "ttft", "max_gap"] = _TAILS.get(objective.metric) or "e2e"
+    metric, page = tail_of(objective.metric), "flow" if objective.of_flows else ""
     labels, selection = _labels_of(objective, group), objective.selection_of(group)
-    found = Trouble(labels, summary, time, selection=selection, metric=metric, part=objective.metric)
+    found = Trouble(labels, summary, time, selection=selection, metric=metric, part=objective.metric, page=page)
     if 2 * seen.failed <= seen.bad:
-        return replace(found, page="flow" if objective.of_flows else "")
+        return found
     return replace(
         found,
         description=f"{percent(seen.failed / seen.bad)} of those that missed it failed.",
@@ -103,7 +99,8 @@ def breach_rule(objective: Objective, for_ns: int) -> Rule:
     every_ns = min(max(for_ns // 20, SECOND), MINUTE)
     step_ns = max(for_ns // 4, every_ns)
     judge = partial(allowing_for_late_rows, partial(_judge_breach, objective, for_ns), objective, step_ns)
-    return Rule("ObjectiveBreached", judge, every_ns, max(3 * for_ns, 10 * MINUTE), subject=objective.text)
+    forget_ns = max(3 * for_ns, 10 * MINUTE)
+    return Rule("ObjectiveBreached", judge, every_ns, forget_ns, subject=objective.text, evidence="traffic")
 
 
 def _judge_breach(objective: Objective, for_ns: int, counts_of: CountsOf, moment: Moment) -> Iterator[Judgement]:
@@ -178,7 +175,9 @@ def burn_rule(objective: Objective) -> Rule:
     every_ns = min(max(min(shorts_ns) // 5, 2 * SECOND), MINUTE)
     step_ns = max(min(shorts_ns) // 2, every_ns)
     judge = partial(allowing_for_late_rows, partial(_judge_burn, objective), objective, step_ns)
-    return Rule("BudgetBurning", judge, every_ns, max(*shorts_ns, 10 * MINUTE), subject=objective.text)
+    return Rule(
+        "BudgetBurning", judge, every_ns, max(*shorts_ns, 10 * MINUTE), subject=objective.text, evidence="traffic"
+    )
 
 
 def _judge_burn(objective: Objective, counts_of: CountsOf, moment: Moment) -> Iterator[Judgement]:

@@ -49,7 +49,7 @@ def _status(alert: Alert) -> str:
 
 def _one(alert: Alert, open_end: str) -> Json:
     labels = {re.sub(r"\W", "_", name, flags=re.ASCII): value for name, value in alert.labels.items() if value}
-    told = ("summary", "description", "cause", "culprit", "advice", "range_url", "request_url")
+    told = ("summary", "description", "cause", "culprit", "advice", "change", "ending", "range_url", "request_url")
     return {
         "labels": labels | {"alertname": alert.name, "severity": alert.severity},
         "annotations": {name: value for name in told if (value := getattr(alert, name))},
@@ -78,8 +78,10 @@ def _webhook(alert: Alert, _now_ns: int) -> Json:
 
 def _slack(alert: Alert, _now_ns: int) -> Json:
     """Names from traffic go in plain text, where they can mention and link nobody."""
-    title = f"{_status(alert).capitalize()}: {alert.summary}"
+    status = _status(alert).capitalize() if alert.ending in ("", "recovered") else "Closed"
+    title = f"{status}: {alert.summary}"
     why = {"": alert.description, "Cause: ": alert.cause, "Culprit: ": alert.culprit, "Fix: ": alert.advice}
+    why["Change: "] = alert.change
     paragraphs = [title, "\n".join(lead + text for lead, text in why.items() if text)]
     texts: list[Json] = [
         {"type": "plain_text", "text": _for_slack(text), "emoji": False} for text in paragraphs if text

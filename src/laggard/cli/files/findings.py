@@ -1,6 +1,7 @@
 """Reads a command's files into a report or into timings, with verdicts on all requests or on a sample."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -9,12 +10,17 @@ from laggard.diagnosis import story
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.files.file import Progress
 from laggard.files.load import describe_files
+from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.request import Explanation
+from laggard.records.objectives import Objective, narrowed
 from laggard.records.outcomes import lost_requests
 from laggard.records.rows import TABLES, Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, Summary, TimeRange
+from laggard.reports.changes import setup_of
+from laggard.reports.objectives.of_files import ObjectiveTally
 from laggard.reports.of_files.columns import Scratch
+from laggard.reports.of_files.engines import LifeTally
 from laggard.reports.of_files.summary import SummaryTally, report_of_files, verdicts_on
 from laggard.reports.of_files.tallies import gpus_over_time, requests_over_time
 from laggard.reports.page import Findings
@@ -31,11 +37,14 @@ _DETAIL = [each.name for each in fields(Verdict) if each.name.startswith(("cause
 _NO_DETAIL: dict[str, Any] = {name: [] for name in _DETAIL if name != "cause_ms"}
 
 
-def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int]]:
+def findings_of_files(
+    files: Files, time: TimeRange, objectives: Sequence[Objective] = ()
+) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
     runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
     with Scratch() as scratch:
         pooled = SummaryTally(scratch)
+        gates = [ObjectiveTally(own, scratch) for each in objectives if (own := narrowed(each, files.selection))]
         by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
             ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
@@ -49,6 +58,8 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
             verdicts, weights = _judged(evidence, stored, picked, progress)
             chosen = replace(chosen, verdicts=verdicts)
             pooled.add(chosen, weights)
+            for gate in gates:  # The verdicts that were just made need not be made again.
+                gate.add(replace(evidence, records=replace(evidence.records, verdicts=verdicts)), chosen)
             if runs.names and files.run is None:
                 for name, part in runs.split(chosen).items():
                     by_run[name].add(part, weights)
@@ -56,7 +67,10 @@ def findings_of_files(files: Files, time: TimeRange) -> tuple[Findings, list[int
         summary = pooled.summary()
         of_runs = {name: by_run[name].summary() for name in runs.names if name in by_run}
         files_read = describe_files(files.inputs)
-        report = report_of_files(summary, of_runs, files_read, files.run and runs.find(files.run))
+        results: list[ReportedResult] = [
+            {**entry, "from_ns": None, "until_ns": None} for gate in gates for entry in gate.entries()
+        ]
+        report = report_of_files(summary, of_runs, files_read, files.run and runs.find(files.run), results)
         if summary.gpus and not ends:
             reword_finding(report, _ONLY_GPUS)
         one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
@@ -79,9 +93,10 @@ def timings_of_files(
     if files.inputs.folders:
         limits = limits._replace(gaps=min(limits.gaps, RECORDED_GAPS))
     gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
-    dropped = 0
+    dropped, lives = 0, LifeTally()
     for evidence, chosen in files._replace(selection=selection).parts(time):
         dropped += lost_requests(chosen.drops)
+        lives.add(chosen.processes)
         # A collector compares the sketches of gaps, and its export must come to the same verdict.
         gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
         completed = [request for request in chosen.requests if request.outcome == "completed"]
@@ -98,7 +113,7 @@ def timings_of_files(
         judged = judged if in_detail else [replace(verdict, **_NO_DETAIL) for verdict in judged]
         verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
     files.say_notes()
-    return replace(gatherer.timings(), dropped=dropped), verdicts
+    return replace(gatherer.timings(), dropped=dropped, setup=setup_of(lives.lives(), selection)), verdicts
 
 
 def _judged(

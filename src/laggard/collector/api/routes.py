@@ -14,8 +14,11 @@ from laggard.alerts.alerter import Snapshot
 from laggard.collector.otlp import BUSY
 from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
+from laggard.records.alerts import AlertLists
 from laggard.records.answers.changes import Comparison, WhatIf
+from laggard.records.answers.report import BaseReport, Overview
 from laggard.records.answers.request import FoundRequest, SlowList, TracedRequest
+from laggard.records.ids import NOT_FOUND
 from laggard.records.latency import METRICS, PER_REQUEST
 from laggard.records.objectives import Objective
 from laggard.records.rows import OUTCOMES, TABLES
@@ -45,6 +48,7 @@ from laggard.store.queries.verdicts import weighted_sample
 Query = Mapping[str, str]
 MAX_VERDICTS = 10_000
 MAX_LIST = 1000
+MAX_OBJECTIVES = 50
 READERS = 4
 MAX_QUESTIONS = 32  # Being answered, or waiting to be.
 
@@ -76,7 +80,7 @@ def _scope(query: Query) -> tuple[TimeRange, Selection]:
 def _request(database: Database, query: Query) -> TracedRequest:
     found = stored.one_request(database, query.get("id", ""), _number(query, "end_ns"))
     if found is None:
-        raise web.HTTPNotFound(text="no request has that id; it may have expired, or not have arrived yet")
+        raise web.HTTPNotFound(text=f"{NOT_FOUND}; it may have expired, or not have arrived yet")
     return found
 
 
@@ -100,12 +104,29 @@ def _slow(database: Database, query: Query) -> SlowList:
 
 
 def _batch(database: Database, query: Query) -> FoundRequest:
-    request = slow.find(database, query.get("id", ""), _number(query, "end_ns"), _time_range(query))
+    request = stored.best_match(database, query.get("id", ""), _number(query, "end_ns"), _time_range(query))
     return {"request": in_context(database, request) if request else None}
 
 
 def _objective(query: Query) -> Objective:
     return parse_objective(query.get("slo", ""), "slo")
+
+
+def _watched(query: Query, alerts: AlertLists | None) -> stored.Watched:
+    """The query's objectives, or else the collector's."""
+    alerts = alerts or {"objectives": [], "firing": [], "recent": []}
+    if len(asked := _lines(query, "slo")) > MAX_OBJECTIVES:
+        raise LaggardError(f"slo has over {MAX_OBJECTIVES} objectives; give fewer")
+    objectives = dict.fromkeys(parse_objective(text, "slo") for text in asked or alerts["objectives"])
+    return stored.Watched(list(objectives), alerts["firing"] + alerts["recent"])
+
+
+def _report(database: Database, query: Query, alerts: AlertLists | None = None) -> BaseReport:
+    return stored.report(database, *_scope(query), _watched(query, alerts))
+
+
+def _overview(database: Database, query: Query, alerts: AlertLists | None = None) -> Overview:
+    return stored.overview(database, *_scope(query), _watched(query, alerts))
 
 
 def _timings(database: Database, query: Query, limits: Limits = PORTABLE) -> Timings:
@@ -131,9 +152,10 @@ def _lines(query: Query, name: str) -> list[str]:
     return query[name].split("\n") if query.get(name) else []
 
 
+_WITH_ALERTS = {"report": _report, "overview": _overview}
 QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     # A range as a whole.
-    "report": lambda database, query: stored.report(database, *_scope(query)),
+    **_WITH_ALERTS,
     "timeline": lambda database, query: stored.timeline(
         database, _time_range(query), _choice(query, "of", stored.TIMELINES), Selection.from_pairs(query)
     ),
@@ -145,7 +167,9 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     "completeness": lambda database, query: completeness(database, *_scope(query), time.time_ns()),
     "health": lambda database, query: health.health(database, _time_range(query), time.time_ns()),
     "visibility": lambda database, query: health.visibility(database, _time_range(query)),
-    "overview": lambda database, query: stored.overview(database, *_scope(query)),
+    "load": lambda database, query: stored.load(database, *_scope(query), _number(query, "bucket_s", 10**8)),
+    "changes": lambda database, query: {"changes": stored.changes(database, *_scope(query))},
+    "last_change": lambda database, query: stored.last_change(database, *_scope(query)),
     "latency": lambda database, query: stored.latency(database, *_scope(query), _metrics(query)),
     "previous": lambda database, query: stored.previous(database, *_scope(query), _metrics(query), time.time_ns()),
     "tail_timeline": lambda database, query: timeline.tail_timeline(
@@ -156,6 +180,7 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     # Ranks, GPUs and single requests.
     "slow": _slow,
     "batch": _batch,
+    "find": lambda database, query: stored.matches(database, query.get("id", ""), _time_range(query)),
     "fleet": lambda database, query: describe_fleet(database, *_scope(query), query.get("lines", "").split("\n")),
     # Each takes an objective as `slo`, whether or not the collector was started with it.
     "objective": lambda database, query: {"groups": objective_status(database, [_objective(query)], time.time_ns())},
@@ -192,8 +217,10 @@ class Questions:
         return web.Response(body=msgspec.json.encode(self._alerts()), content_type="application/json")
 
     async def _answer(self, request: web.Request) -> web.Response:
-        question = QUESTIONS[request.match_info["question"]]
-        return await self._answer_in_turn(request, partial(question, self._database, request.query))
+        name, database, query = request.match_info["question"], self._database, request.query
+        if name in _WITH_ALERTS:
+            return await self._answer_in_turn(request, lambda: _WITH_ALERTS[name](database, query, self._alerts()))
+        return await self._answer_in_turn(request, partial(QUESTIONS[name], database, query))
 
     async def _answer_in_turn(self, request: web.Request, ask: Callable[[], object]) -> web.Response:
         def answer() -> bytes:

@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict, final
 
+from laggard.records.answers.engines import Change, Difference
 from laggard.records.answers.health import Behind
 
 SideName = Literal["before", "after"]
@@ -93,6 +94,7 @@ class ComparedFigures(TypedDict):
     cancellations: OutcomeChange
     mix: ShapeMix
     causes: list[CauseChange]
+    differences: list[Difference]  # Between the sides' engines. Empty unless both were recorded.
     distributions: dict[str, Curves]  # By metric.
 
 
@@ -106,6 +108,7 @@ class CommandComparison(Comparison):
 
     behind: list[Behind]
     complete: bool
+    change: Change | None  # With `--last-change`.
 
 
 class Pinned(TypedDict):

@@ -3,15 +3,10 @@
 from typing import Literal, TypedDict
 
 from laggard.records.answers.health import Lacking
-from laggard.records.answers.report import Blame, FilesRead
+from laggard.records.answers.report import FilesRead, Why
 
 State = Literal["met", "missed", "unfinished", "not_measured", "no_requests"]
-
-
-class WhyMissed(Blame):
-    cause: str  # Also `failed`, `cancelled` or `running`, if most of the bad requests were that.
-    share: float  # For those three it is of the bad requests, and otherwise of the slow requests' time.
-    advice: str
+WhyMissed = Why
 
 
 class Result(TypedDict):
@@ -39,7 +34,7 @@ class Result(TypedDict):
     unmeasured: int | None  # Completed requests that lack the metric.
     budget_left: float | None
     judged_share: float | None  # Of the requests that broke the limit, the share that has a verdict.
-    why: WhyMissed | None
+    why: Why | None
 
 
 def outcomes_of(result: Result) -> dict[str, int]:
@@ -49,6 +44,13 @@ def outcomes_of(result: Result) -> dict[str, int]:
 class RangeResult(Result):
     window_s: int | None  # The objective's `over`.
     covered_s: int | None  # From its first request to its last.
+
+
+class ReportedResult(RangeResult):
+    """If it was judged only on the time of its alert, that is from `from_ns` until `until_ns` or the range's end."""
+
+    from_ns: int | None
+    until_ns: int | None
 
 
 class RunResult(RangeResult):
@@ -69,6 +71,8 @@ class Status(Result):
     """The result now, in the objective's own window."""
 
     met: bool | None  # None if there are too few requests to tell.
+    label: str  # Its state in a word or two.
+    note: str  # What a reader should know of that state, and how to get a budget.
     window_s: int
     covered_s: int
     burn_rates: dict[str, float | None]  # By window.

@@ -3,13 +3,18 @@
 The slowest requests, or the tail, are those at or above P99. A cause's or a culprit's share is of their time.
 """
 
-from typing import Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
+from laggard.records.alerts import Ending
+from laggard.records.answers.engines import Change, Load
 from laggard.records.answers.figures import Estimator, Figures, Latencies
 from laggard.records.answers.health import Lacking
 from laggard.records.answers.request import RequestFacts
 from laggard.records.shapes import ShapeBounds
 from laggard.records.verdicts import Basis
+
+if TYPE_CHECKING:
+    from laggard.records.answers.objectives import ReportedResult
 
 CulpritKind = Literal["requests", "tenants", "ranks", "processes", "gpus", "replicas"]
 
@@ -21,6 +26,16 @@ class NamedCulprit(TypedDict):
     kind: CulpritKind
     tenant: str | None
     share: float
+    label: str  # So that one can act on it: `tenant rag, a 2,101-token prompt (cmpl-135d)`.
+
+
+class Underlying(TypedDict):
+    """What led to a cause."""
+
+    cause: str
+    title: str
+    basis: Basis
+    culprit: str | None  # Its label.
 
 
 class Blame(TypedDict):
@@ -30,6 +45,23 @@ class Blame(TypedDict):
     culprit_tenant: str | None
     culprits: list[NamedCulprit]
     basis: Basis | None
+    behind: Underlying | None
+    overload: bool  # They waited for a healthy engine, and nobody sent more than usual.
+
+
+class Why(Blame):
+    """The main reason why some requests were slow. It may be `own work` or `unexplained`."""
+
+    cause: str  # For an objective also `failed`, `cancelled` or `running`, if most of the bad requests were that.
+    share: float  # For those three it is of the bad requests, and otherwise of the slow requests' time.
+    title: str  # The cause in words.
+    advice: str
+
+
+class Widespread(Why):
+    """A cause that took much of the time of many requests, in the tail or not. `share` is of their time."""
+
+    requests: int
 
 
 class TailCause(Blame):
@@ -38,6 +70,7 @@ class TailCause(Blame):
     shares: dict[str, float]  # By latency.
     culprits_of: str  # The latency that `culprits` are of.
     culprits_by_latency: dict[str, list[NamedCulprit]]
+    overload_in: list[str]  # The latencies in whose tail it is plain overload.
     p99_without_ms: dict[str, float]
     advice: str
 
@@ -77,6 +110,9 @@ class Tail(TypedDict):
     sampled: bool
     from_steps: bool
     own_shares: dict[str, float]  # Only of the latencies whose tail has enough verdicts.
+    why: dict[str, Why]  # By latency.
+    widespread: Widespread | None
+    to_explain: str  # What evidence would explain the unexplained time.
     follows: str | None
     culprits: CostlyCulprits
     culprits_by_latency: dict[str, CostlyCulprits]
@@ -139,9 +175,54 @@ class Flows(TypedDict):
 
 
 class Headline(TypedDict):
-    finding: str
+    """Three lines: `missed`, `why` and `fix`."""
+
+    warning: str | None  # What the data lacks. It goes before them.
+    state: Literal["missed", "met"] | None  # None without an objective that could be judged.
+    title: str | None  # Of the first line.
+    missed: str  # The missed objectives, or else the worst tail.
+    why: str | None
     fix: str | None
+    also: list[str]  # Other trouble, with another cause.
+    metric: str  # The latency that the lines are about: `e2e`, `ttft` or `max_gap`.
     cause: str | None  # The one that the fix is for.
+    culprits: list[NamedCulprit]
+    finding: str  # All but the fix, as one text.
+
+
+def headline_lines(headline: Headline) -> list[tuple[str, str]]:
+    """Each with its title, which may be empty. The warning is not among them."""
+    lines = [(headline["title"] or "", headline["missed"]), ("Why", headline["why"]), ("Fix", headline["fix"])]
+    return [(title, text) for title, text in lines if text]
+
+
+class Incident(TypedDict):
+    """An alert that was open in the range."""
+
+    name: str
+    labels: dict[str, str]
+    severity: str
+    fired_ns: int
+    resolved_ns: int | None
+    ending: Ending | None
+    cause: str | None
+    culprit: str | None
+
+
+class HitGroup(TypedDict):
+    name: str
+    requests: int
+    of: int
+
+
+class Hit(TypedDict):
+    """The completed requests that the headline is about."""
+
+    requests: int
+    of: int
+    sentence: str
+    tenants: list[HitGroup]  # Those with the most.
+    replicas: list[HitGroup]
 
 
 class Headed(TypedDict):
@@ -217,6 +298,10 @@ class _OverviewBody(_Percentiles, TailAnalysis):
     cancelled: int
     running: int
     models: list[str]
+    objectives: "list[ReportedResult]"
+    alerts: list[Incident]  # The earliest first, as with the next.
+    changes: list[Change]
+    load: Load | None
 
 
 class Overview(Headed, _OverviewBody):
@@ -271,6 +356,8 @@ class FilesRead(TypedDict, total=False):
 
 class BaseReport(Headed, ReportBody):
     """What is said alike of a store, of files and of one run in them."""
+
+    hit: Hit | None
 
 
 class Run(BaseReport):

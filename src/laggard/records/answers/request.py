@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from laggard.records.ids import Match
 from laggard.records.rows import Observer, Outcome, Source
 from laggard.records.verdicts import Charge
 
@@ -48,6 +49,12 @@ class SlowList(TypedDict):
     total: int  # On all pages.
 
 
+class Matches(TypedDict):
+    by: Match | None
+    requests: list[RequestFacts]  # The latest first.
+    more: bool
+
+
 class Explanation(TypedDict):
     """A verdict with its story. `own_ms` and `version` are None for a request that has none yet."""
 
@@ -58,6 +65,8 @@ class Explanation(TypedDict):
     story: str
     outcome: Outcome
     tenant: str | None
+    replica: str | None
+    ttft_ms: float | None
     end_ns: int
     version: int | None
 

@@ -13,6 +13,7 @@ from laggard.records.answers.changes import (
 )
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished
 from laggard.records.summary import LEVELS
+from laggard.reports.changes import differences
 from laggard.reports.comparing import sentences
 from laggard.reports.comparing.changes import (
     CONFIDENCE,
@@ -60,6 +61,7 @@ def compare(before: Timings, after: Timings) -> Comparison:
             "left_out": {"before": round(mix.left_out[0], 4), "after": round(mix.left_out[1], 4)},
         },
         "causes": _causes(before, after),
+        "differences": differences(before.setup, after.setup) if before.setup and after.setup else [],
         "distributions": changes.distributions,
     }
     return {**found, "summary": sentences.summary(found), "notes": sentences.notes(found, changes.one_sided)}

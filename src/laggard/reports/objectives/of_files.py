@@ -17,6 +17,7 @@ from laggard.records.ids import int_hash64
 from laggard.records.latency import chunk_times, measure
 from laggard.records.objectives import MAX_DIAGNOSED, MAX_GROUPS, OTHER_GROUPS, Objective
 from laggard.records.rows import TABLES, Flow, Process, Records, Request, Verdict
+from laggard.records.selection import Selection
 from laggard.records.sketch import quantiles_ns
 from laggard.records.summary import TimeRange, failure_reason
 from laggard.reports.figures import exact_gaps, gap_sketch
@@ -38,6 +39,7 @@ class ObjectiveTally:
         self._samples: defaultdict[str, MissSample] = defaultdict(lambda: MissSample(objective, scratch))
         self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._processes: list[Process] = []
+        self._usual: list[Verdict] = []  # Those with the lowest lots, in the blocks that have bad requests.
         self._running: list[Request] = []
         self._span: TimeRange | None = None  # From the first request's end to the last one's.
 
@@ -64,8 +66,13 @@ class ObjectiveTally:
             elif objective.metric == "ttft":
                 silent = (each for each in compress(own, np.isnan(ms)) if not each.output_tokens)
                 values.waits.add(floats(measure(request)["e2e"] for request in silent))
-        judged = verdicts_on(block, [request for own in picked.values() for request in own], lambda _: None)
+        wanted = [request for own in picked.values() for request in own]
+        usual = self._usual_among(chosen.requests) if wanted else []
+        once = {(request.end_ns, request.id): request for request in wanted + usual}
+        judged = verdicts_on(block, list(once.values()), lambda _: None)
         verdicts = {(verdict.end_ns, verdict.id): verdict for verdict in judged}
+        self._usual += [verdicts[key] for each in usual if (key := (each.end_ns, each.id)) in verdicts]
+        self._usual = heapq.nsmallest(MAX_DIAGNOSED, self._usual, key=_lot)
         for group in picked:
             self._samples[group].keep(verdicts)
         self._processes = block.processes
@@ -85,10 +92,16 @@ class ObjectiveTally:
                 if group != OTHER_GROUPS:
                     verdicts = self._samples[group].verdicts(limit_of(objective, percentiles, group))
                     judged_share = 1 if verdicts else None  # A request that has no verdict is given one.
-                    misses = Misses(verdicts, self._failures[group], self._processes, judged_share)
+                    misses = Misses(verdicts, self._failures[group], self._processes, judged_share, self._usual)
                 entry["judged_share"] = misses.judged_share
                 entry["why"] = why_missed(objective, entry, misses)
         return entries
+
+    def _usual_among(self, requests: list[Request]) -> list[Request]:
+        selection = Selection(self._objective.selection.model, self._objective.selection.replica)
+        own = (each for each in requests if each.outcome == "completed" and selection.holds(each))
+        known: list[Request | Verdict] = [*self._usual, *own]
+        return [each for each in heapq.nsmallest(MAX_DIAGNOSED, known, key=_lot) if isinstance(each, Request)]
 
     def _sorted(self, rows: list[Any]) -> dict[tuple[str, "_Values"], list[Any]]:
         """By group and outcome. While there is room for more groups, the block's largest get it."""
@@ -149,6 +162,10 @@ class _Values:
         return self.requests, self._column.count, over, unanswered
 
 
+def _lot(row: Request | Verdict) -> int:
+    return int_hash64(row.end_ns)
+
+
 def _flow_ms(flow: Flow, metric: str) -> float | None:
     phase = metric.partition(".")[2]
     return dict(zip(flow.phases, flow.phase_ms, strict=True)).get(phase) if phase else total_ms(flow)
@@ -191,5 +208,5 @@ class MissSample:
 
     def verdicts(self, bad_from_ms: float) -> list[Verdict]:
         bad = (verdict for kept in self._kept for verdict, ms in kept if ms >= bad_from_ms)
-        lowest = heapq.nsmallest(MAX_DIAGNOSED, bad, key=lambda each: int_hash64(each.end_ns))
+        lowest = heapq.nsmallest(MAX_DIAGNOSED, bad, key=_lot)
         return sorted(lowest, key=TABLES["verdicts"].identity)

@@ -46,12 +46,16 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Statu
         met = None
         if entry["state"] in ("met", "missed"):
             met = _met(objective, entry["total"], entry["bad"], entry["state"] == "met")
+            # At a low rate a short window never fills, so waiting for more would be for ever.
+            met = True if entry["state"] == "met" and not objective.over_ns else met
         elif entry["state"] == "unfinished" and unfinished(outcomes_of(entry)) > MIN_BEYOND:
             met = False
         left_ns = _lasts_ns(entry["budget_left"], rates[burn_window] if burn_window else None, covered_ns)
         return {
             **entry,
             "met": met,
+            "label": _label(entry, met),
+            "note": _note(objective, entry, window_ns),
             "window_s": window_ns // 10**9,
             "covered_s": round(covered_ns / 1e9),
             "burn_rates": dict.fromkeys(rates) if entry["state"] == "not_measured" else rates,
@@ -61,6 +65,31 @@ def _status(database: Database, objective: Objective, now_ns: int) -> list[Statu
 
     entries, _ = _judged(database, objective, window, exact=False)
     return list(map(status, entries))
+
+
+def _label(entry: Result, met: bool | None) -> str:
+    if entry["state"] == "met":
+        return "Met so far" if entry["too_few"] else "Met"
+    if entry["state"] == "missed":
+        return "At risk" if met is None else "Missed"
+    if entry["state"] == "unfinished":
+        return "Too few yet" if met is None else "Mostly unfinished"
+    return "Not measured" if entry["state"] == "not_measured" else "No requests"
+
+
+def _note(objective: Objective, entry: Result, window_ns: int) -> str:
+    sentences = []
+    if entry["too_few"]:
+        things = "gaps" if objective.metric == "itl" else "requests"
+        sentences.append(
+            f"{entry['bad']:,} of the {entry['total']:,} {things} in the last {window_text(window_ns)} missed it, "
+            f"and this percentile needs {entry['needs']:,} to be sure."
+        )
+    if not objective.over_ns:
+        sentences.append(
+            f"For an error budget, add it again with `over 30d` in place of `for {window_text(window_ns)}`."
+        )
+    return " ".join(sentences)
 
 
 def _judged(
@@ -83,11 +112,13 @@ def _lasts_ns(budget_left: float | None, rate: float | None, covered_ns: int) ->
     return round(budget_left * covered_ns / rate)
 
 
-def check(database: Database, objective: Objective, time: TimeRange) -> list[RangeResult]:
+def check(
+    database: Database, objective: Objective, time: TimeRange, exact: bool = True, most_explained: int = MAX_EXPLAINED
+) -> list[RangeResult]:
     """The verdict on one range, with why each miss happened."""
-    results, percentiles = _judged(database, objective, time, exact=True)
+    results, percentiles = _judged(database, objective, time, exact)
     entries = in_range(objective, results, judged_span(database, objective, time))
-    for entry in [entry for entry in entries if entry["state"] == "missed"][:MAX_EXPLAINED]:
+    for entry in [entry for entry in entries if entry["state"] == "missed"][:most_explained]:
         group, found = entry["group"], Misses()
         if not objective.of_flows and (group not in ("", OTHER_GROUPS) or not objective.by):
             bad_from_ms = limit_of(objective, percentiles, group)

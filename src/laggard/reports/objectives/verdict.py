@@ -4,28 +4,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from laggard.diagnosis.causes import BY_NAME
-from laggard.diagnosis.reach import can_delay, holds_own_work
-from laggard.records.answers.objectives import RangeResult, Result, State, WhyMissed, outcomes_of
+from laggard.records.answers.objectives import RangeResult, Result, State, outcomes_of
+from laggard.records.answers.report import Why
 from laggard.records.counting import Misses, Percentiles, Sums, counted
 from laggard.records.groups import grouped
 from laggard.records.latency import measure
-from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective, burn_rate
+from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS, Objective, burn_rate, tail_of
 from laggard.records.outcomes import mostly_unfinished, unfinished
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import shape_name, shape_of
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
-from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, UNEXPLAINED, charges_of
+from laggard.records.verdicts import ENOUGH_JUDGED, OWN_WORK, charges_of
 from laggard.reports.figures import MIN_BEYOND, enough_for
-from laggard.reports.tail.advice import advice_for
-from laggard.reports.tail.blame import Part, blame_of
+from laggard.reports.tail.blame import Part, Scene
+from laggard.reports.tail.crowd import Traffic
+from laggard.reports.tail.why import main_cause, why_of
 
-MIN_SHARE = 0.25  # With less, a cause is named only if own work and the unexplained are under twice as much.
-MIN_SHARE_ALONE = 0.1  # For a phase that holds none of a request's own work.
-_BEFORE_THE_FIRST_TOKEN = ("ttft", "retry", "queue", "prefill")
-_OWN_ADVICE = "Their size explains it: set the objective `by shape`, raise the limit, or use a faster model or GPU."
 _OUTCOME_ADVICE = {
     "running": "They are past the limit and have not ended. See whether the engine stands still or is overloaded.",
     "cancelled": "Callers gave up after the limit had passed. See whether the engine stood still or was overloaded.",
@@ -168,7 +164,7 @@ def blamed_metric(objective: Objective) -> str:
     return "max_gap" if objective.metric == "itl" else objective.metric
 
 
-def why_missed(objective: Objective, entry: Result, misses: Misses) -> WhyMissed | None:
+def why_missed(objective: Objective, entry: Result, misses: Misses) -> Why | None:
     if entry["bad"] > 2 * entry["slow"]:
         return _not_completed(entry, misses.failures)
     if entry["judged_share"] is not None and entry["judged_share"] < ENOUGH_JUDGED:
@@ -177,26 +173,20 @@ def why_missed(objective: Objective, entry: Result, misses: Misses) -> WhyMissed
     for verdict in misses.verdicts:
         for cause, ms in _parts(objective.metric, verdict).items():
             spent[cause] += ms
-    if not (total_ms := sum(spent.values())):
+    if not (main := main_cause(spent, objective.metric)):
         return None
-    rest = max((OWN_WORK, UNEXPLAINED), key=lambda name: spent[name])
-    possible_ms = {name: spent[name] if can_delay(name, objective.metric) else 0 for name in BY_NAME}
-    named = max(possible_ms, key=possible_ms.__getitem__)
-    named_ms = possible_ms[named]
-    if holds_own_work(objective.metric):
-        main = named if named_ms >= min(MIN_SHARE * total_ms, spent[rest] / 2) else rest
-    elif named_ms >= MIN_SHARE_ALONE * total_ms:
-        main = named
-    else:
-        return None
-    charges = [(v, 1.0, charge) for v in misses.verdicts for charge in charges_of(v) if charge["cause"] == main]
-    advice = _OWN_ADVICE if main == OWN_WORK else advice_for(main, misses.processes, charges)
-    parts = [Part(verdict, charge, _parts(objective.metric, verdict)[main]) for verdict, _, charge in charges]
-    blame = blame_of(main, parts, total_ms, several_replicas=len({verdict.replica for verdict in misses.verdicts}) > 1)
-    return {"cause": main, "share": round(spent[main] / total_ms, 4), **blame, "advice": advice}
+    parts = [
+        Part(verdict, charge, own[charge["cause"]])
+        for verdict in misses.verdicts
+        if (own := _parts(objective.metric, verdict))
+        for charge in charges_of(verdict)
+    ]
+    seen = {(verdict.end_ns, verdict.id): (verdict, 1.0) for verdict in (*misses.verdicts, *misses.usual)}
+    several_replicas = len({verdict.replica for verdict, _ in seen.values()}) > 1
+    return why_of(main, spent, parts, Scene(misses.processes, Traffic(list(seen.values())), several_replicas))
 
 
-def _not_completed(entry: Result, failures: Counter[str]) -> WhyMissed:
+def _not_completed(entry: Result, failures: Counter[str]) -> Why:
     reason = None
     if entry["bad_failed"] * 2 >= entry["bad"] - entry["slow"]:
         cause = "failed"
@@ -205,6 +195,9 @@ def _not_completed(entry: Result, failures: Counter[str]) -> WhyMissed:
         cause = "running" if entry["running"] > entry["cancelled"] else "cancelled"
     return {
         "cause": cause,
+        "title": f"{cause} requests",
+        "behind": None,
+        "overload": False,
         "share": round(1 - entry["slow"] / entry["bad"], 4),
         "culprit_tenant": None,
         "culprits": [],
@@ -217,9 +210,9 @@ def _not_completed(entry: Result, failures: Counter[str]) -> WhyMissed:
 def _parts(metric: str, verdict: Verdict) -> dict[str, float]:
     """Divides the part of the request that the metric covers among the causes and its own work."""
     whole_ms, parts_ms = verdict.latency_ms, verdict.cause_ms
-    if metric in ("itl", "max_gap"):
+    if tail_of(metric) == "max_gap":
         whole_ms, parts_ms = verdict.max_gap_ms or 0, verdict.cause_gap_ms
-    elif metric in _BEFORE_THE_FIRST_TOKEN and verdict.ttft_ms is not None:
+    elif tail_of(metric) == "ttft" and verdict.ttft_ms is not None:
         whole_ms, parts_ms = verdict.ttft_ms, verdict.cause_ttft_ms
     elif metric in ("tpot", "decode"):
         whole_ms -= verdict.ttft_ms or 0

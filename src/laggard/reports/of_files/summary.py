@@ -2,12 +2,13 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from laggard.diagnosis.arrays import floats
 from laggard.diagnosis.blocks import RecordBlock
+from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.report import FilesRead, Report
 from laggard.records.groups import grouped
 from laggard.records.outcomes import lost_requests, not_ended
@@ -22,10 +23,12 @@ from laggard.records.summary import (
     TimeRange,
     failure_reason,
 )
+from laggard.reports.changes import changes_in
 from laggard.reports.of_files.columns import Column, Scratch
+from laggard.reports.of_files.engines import LifeTally, LoadTally
 from laggard.reports.of_files.flows import FlowTally
 from laggard.reports.of_files.tallies import GpuTally, LatencyTally
-from laggard.reports.report import build_report, reword_finding
+from laggard.reports.report import build_report, warn_first
 from laggard.reports.sample import Weights, compact, thinned
 
 MAX_FAILURE_REASONS = 1000  # A log may word each failure differently.
@@ -69,12 +72,15 @@ class SummaryTally:
         self._ranks: defaultdict[tuple[str, int], _RankTally] = defaultdict(lambda: _RankTally(scratch))
         self._last_verdicts = 0  # Where those of the last block that had any begin.
         self._most_verdicts, self._flows = most_verdicts, FlowTally(scratch)
+        self._lives, self._load = LifeTally(), LoadTally()
 
     def add(self, records: Records, weights: Weights) -> None:
         """A verdict that is not in `weights` stands for one request."""
         summary = self._summary
         self._add_requests(records)
         self._flows.add(records.flows)
+        self._lives.add(records.processes)
+        self._load.add(records)
         summary.running += len(not_ended(records.running, records.requests))
         for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
             self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
@@ -107,6 +113,8 @@ class SummaryTally:
         self._summary.gpus = [gpu.summary() for gpu in self.gpus.values()]
         self._summary.ranks = [tally.summary(*rank) for rank, tally in self._ranks.items()]
         self._summary.routes = self._flows.routes()
+        self._summary.served, self._summary.work = self._load.served, self._load.work()
+        self._summary.changes = changes_in(self._lives.lives(), TimeRange(), Selection())
         return self._summary
 
     def _add_requests(self, records: Records) -> None:
@@ -166,11 +174,18 @@ def verdicts_on(block: RecordBlock, requests: list[Request], progress: Callable[
     return sorted(verdicts, key=lambda verdict: (verdict.end_ns, verdict.id))
 
 
-def report_of_files(pooled: Summary, runs: dict[str, Summary], files: FilesRead, chosen_run: str | None) -> Report:
-    report: Report = {**build_report(pooled), "runs": [], **files, "run": chosen_run}
+def report_of_files(
+    pooled: Summary,
+    runs: dict[str, Summary],
+    files: FilesRead,
+    chosen_run: str | None,
+    objectives: Sequence[ReportedResult] = (),
+) -> Report:
+    report: Report = {**build_report(pooled, objectives=objectives), "runs": [], **files, "run": chosen_run}
     if len(runs) > 1:
         outside = pooled.outcomes.total() - sum(run.outcomes.total() for run in runs.values())
         besides = f" and {outside:,} requests of no run" if outside else ""
-        reword_finding(report, f"This pools {len(runs)} runs{besides}. {report['headline']['finding']}")
+        warn_first(report, f"This pools {len(runs)} runs{besides}.")
+        report["load"] = None  # The time between runs is no part of any.
         report["runs"] = [{"name": name, **build_report(run)} for name, run in runs.items()]
     return report

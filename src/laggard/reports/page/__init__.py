@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from laggard import __version__
 from laggard.records.answers.figures import Figures, Latencies
-from laggard.records.answers.report import Budgeted, Report, with_basis
+from laggard.records.answers.report import Budgeted, Report, headline_lines, with_basis
 from laggard.records.answers.request import Explanation
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
 from laggard.reports import wording
+from laggard.reports.incident import Section, incident_sections
 from laggard.reports.page import charts
 from laggard.reports.page.markup import Markup, aside, bullets, joined, section, table, tag
 from laggard.reports.page.style import STYLE
@@ -35,16 +36,15 @@ class Findings(NamedTuple):
 def render_page(findings: Findings, scope: str = "") -> str:
     """`scope` says which requests, if not all."""
     report = findings.report
-    finding, fix = wording.chosen_run(report) + report["headline"]["finding"], report["headline"]["fix"]
     title = " · ".join(["Laggard report", *report["models"][:3], *filter(None, [scope])])
     body = tag(
         "body",
         aside(title),
-        tag("h1", finding),
-        tag("p", tag("strong", "Fix: "), fix) if fix else "",
+        opening(report),
         aside(wording.counts_line(report)),
         aside(f"This is a recording, not live traffic: {report['recording']}") if report["recording"] else "",
         tiles(report["latency_ms"]),
+        *map(incident_section, incident_sections(report)),
         section("Failures", failures(report)),
         section("Runs", runs(report)),
         section("Causes", causes(report)),
@@ -60,6 +60,24 @@ def render_page(findings: Findings, scope: str = "") -> str:
     )
     head = tag("head", _META, tag("title", title), tag("style", Markup(STYLE)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def opening(report: Report) -> Markup:
+    headline, warning = report["headline"], wording.chosen_run(report) + (report["headline"]["warning"] or "")
+    (title, missed), *others = headline_lines(headline)
+    others += [("Also", text) for text in headline["also"]]
+    return tag(
+        "header",
+        tag("p", warning, class_="warning") if warning else "",
+        tag("h1", f"{title}: " if title == "Missed" else "", missed),
+        *(tag("p", tag("strong", f"{name}: "), text) for name, text in others),
+        class_=headline["state"] or "",
+    )
+
+
+def incident_section(part: Section) -> Markup:
+    sentence = tag("p", part.sentence) if part.sentence else ""
+    return section(part.title, sentence, table(part.headings, part.rows, part.text_columns, "cards"))
 
 
 def tiles(latency: Latencies) -> Markup:
@@ -84,14 +102,15 @@ def failures(report: Report) -> Markup:
 def causes(report: Report) -> Markup:
     if not (tail := wording.attributed_tail(report)):
         return Markup()
+    metric = report["headline"]["metric"]
     rows = [
         [
-            joined([with_basis(cause["cause"], cause["basis"]), aside(wording.culprit_cell(cause))]),
+            joined([with_basis(cause["cause"], cause["basis"]), aside(wording.culprit_cell(cause, metric))]),
             cause["advice"],
-            wording.percent(cause["share"]),
-            duration(without) if (without := cause["p99_without_ms"].get("e2e")) else "-",
+            wording.percent(cause["shares"].get(metric)),
+            duration(without) if (without := cause["p99_without_ms"].get(metric)) else "-",
         ]
-        for cause in report["causes"]
+        for cause in sorted(report["causes"], key=lambda cause: -cause["shares"].get(metric, 0))
     ]
     facts = wording.straggler_sentences(report)[:MAX_ROWS]
     facts += [each["sentence"] for each in tail["sets_apart"]]
@@ -100,7 +119,7 @@ def causes(report: Report) -> Markup:
         [
             aside(f"The time of the requests at or above each P99.{sampled}"),
             charts.cause_bars(report["causes"], tail),
-            table(["Cause and culprit", "what to do", "end to end", "P99 without (est.)"], rows, text_columns=2),
+            table(["Cause and culprit", "What to do", TITLES[metric], "P99 without (est.)"], rows, 2, "cards"),
             bullets(facts),
         ]
     )

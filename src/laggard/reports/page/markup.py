@@ -31,15 +31,18 @@ def bullets(lines: Sequence[str]) -> Markup:
     return tag("ul", *(tag("li", line) for line in lines)) if lines else Markup()
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> Markup:
-    def row(cell: str, cells: Sequence[str]) -> Markup:
-        return tag(
-            "tr",
-            *(tag(cell, text, class_="t") if n < text_columns else tag(cell, text) for n, text in enumerate(cells)),
-        )
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1, kind: str = "wide") -> Markup:
+    """On a phone a `wide` one scrolls, and in one of `cards` each row stands alone, with the headings in it."""
+
+    def row(name: str, cells: Sequence[str]) -> Markup:
+        def cell(n: int) -> Markup:
+            titled = {"data_title": headings[n]} if kind == "cards" else {}
+            return tag(name, cells[n], **titled, **{"class_": "t"} if n < text_columns else {})
+
+        return tag("tr", *map(cell, range(len(cells))))
 
     whole = tag("table", tag("thead", row("th", headings)), tag("tbody", *(row("td", cells) for cells in rows)))
-    return tag("div", whole, class_="wide") if rows else Markup()
+    return tag("div", whole, class_=kind) if rows else Markup()
 
 
 def _text(text: str) -> str:

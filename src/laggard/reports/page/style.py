@@ -12,6 +12,9 @@ STYLE = """
 body { margin: 0 auto; padding: 24px 20px; max-width: 940px; background: var(--paper); color: var(--ink);
   font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; print-color-adjust: exact }
 h1 { font-size: 19px; line-height: 1.4; font-weight: 600; margin: 6px 0 }
+header { border-left: 4px solid var(--dim); padding-left: 14px; margin: 10px 0 14px } header p { margin: 4px 0 }
+header.missed { border-color: #d55e00 } header.met { border-color: #009e73 }
+.warning { background: var(--panel); padding: 6px 10px; border-radius: 6px }
 h2 { font-size: 17px; margin: 30px 0 10px; padding-top: 12px; border-top: 1px solid var(--rule); break-after: avoid }
 p, ul { margin: 8px 0 } ul { padding-left: 20px } li { margin: 3px 0 }
 code { background: var(--panel); padding: 1px 5px; border-radius: 4px; font-size: 13px }
@@ -37,4 +40,16 @@ th, td { padding: 4px 8px; text-align: right; white-space: pre; vertical-align: 
 th { color: var(--dim); font-weight: 600 } .t { text-align: left; white-space: normal; overflow-wrap: normal }
 .t:first-child { padding-left: 0; width: 24% } .part { padding-left: 14px }
 td p { margin: 0; overflow-wrap: anywhere }
+.cards { margin: 12px 0 } .cards table { min-width: 0 } .cards .t { overflow-wrap: break-word }
+@media (max-width: 700px) {
+  .cards thead, .cards td:empty { display: none }
+  .cards table, .cards tbody, .cards tr { display: block }
+  .cards tr { padding: 6px 0; border-bottom: 1px solid var(--rule) }
+  .cards td, .cards td.t { display: block; width: auto; border: 0; padding: 1px 0; text-align: left;
+    white-space: normal; overflow-wrap: anywhere }
+  .cards td:first-child { font-weight: 600 } .cards td p { font-weight: 400 }
+  .cards td + td::before { content: attr(data-title) ": "; color: var(--dim) }
+  .bars { grid-template-columns: 1fr }
+  .tiles { grid-template-columns: 1fr 1fr }
+}
 """

@@ -4,16 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from laggard.diagnosis.causes import BY_NAME
+from laggard.records.answers.report import Underlying
 from laggard.records.engines import EngineSettings
 from laggard.records.rows import Process, Verdict
 from laggard.records.verdicts import Charge
 
-MIN_SHARE_BEHIND = 1 / 3  # A verdict follows up only its largest culprits, so the true share is larger.
 _NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.
 
 
-def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) -> str:
+def advice_for(
+    name: str, processes: Sequence[Process], charges: list[Charged], behind: Underlying | None = None
+) -> str:
     if name not in BY_NAME:
         return _NO_ADVICE
     # In a mixed fleet, the advice is for the engine that most of these requests ran on.
@@ -24,10 +26,10 @@ def advice_for(name: str, processes: Sequence[Process], charges: list[Charged]) 
     has_tokens = not charges or any(_has_tokens(verdict) for verdict, _, _ in charges)
     cause, subject = BY_NAME[name], _subject(charges)
     advice = cause.words(subject, settings.name, has_tokens).advice
-    if first := BY_NAME.get(_behind(charges)):
+    if behind:
+        first = BY_NAME[behind["cause"]]
         otherwise = advice[0].lower() + advice[1:]
-        bases = {(behind["cause"], behind.get("basis")) for _, _, each in charges if (behind := each.get("behind"))}
-        inferred = " (inferred)" if (first.name, "inferred") in bases else ""
+        inferred = " (inferred)" if behind["basis"] == "inferred" else ""
         mend = first.words("", settings.name, has_tokens).advice
         advice = f"First mend what was behind it, {first.title}{inferred}. {mend} Failing that, {otherwise}"
     about = cause.clause_about(subject)
@@ -45,13 +47,3 @@ def _subject(charges: list[Charged]) -> str:
         ms = charge["ms"] + charge.get("ttft_ms", 0) + charge.get("gap_ms", 0)
         by_subject[charge.get("subject", "")] += weight * ms
     return next((subject for subject, ms in by_subject.items() if ms > sum(by_subject.values()) / 2), "")
-
-
-def _behind(charges: list[Charged]) -> str:
-    by_cause: defaultdict[str, float] = defaultdict(float)
-    for _, weight, charge in charges:
-        if behind := charge.get("behind"):
-            by_cause[behind["cause"]] += weight * behind["ms"]
-    largest = max(by_cause, key=by_cause.__getitem__, default="")
-    total_ms = sum(weight * charge["ms"] for _, weight, charge in charges)
-    return largest if by_cause[largest] >= MIN_SHARE_BEHIND * total_ms else ""

@@ -6,30 +6,40 @@ from dataclasses import replace
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.diagnosis.causes import BY_NAME, gpu_throttling
-from laggard.records.answers.report import Straggler, Tail, TailAnalysis, TailCause
+from laggard.diagnosis.causes import BY_NAME, batch_size, gpu_throttling, prefill_stall, queueing
+from laggard.diagnosis.story import MIN_GAP_MS
+from laggard.records.answers.report import Straggler, Tail, TailAnalysis, TailCause, Why, Widespread
+from laggard.records.objectives import MAX_DIAGNOSED
 from laggard.records.rows import Verdict
 from laggard.records.sketch import GAMMA
 from laggard.records.summary import Latency, Summary
 from laggard.records.verdicts import (
     ENOUGH_JUDGED,
     NOTICED_SHARE,
+    OWN_WORK,
     STRAGGLER_CAUSES,
     UNEXPLAINED,
     Charge,
     Culprit,
     charges_of,
 )
+from laggard.reports.figures import MIN_BEYOND
 from laggard.reports.tail.advice import advice_for
-from laggard.reports.tail.blame import Part, blame_of, top_culprits
+from laggard.reports.tail.blame import Part, Scene, blame_of, top_culprits
 from laggard.reports.tail.contrast import sets_apart
+from laggard.reports.tail.crowd import Traffic
 from laggard.reports.tail.metric import Metric, metrics_of, p99_without
+from laggard.reports.tail.why import main_cause, why_of
+from laggard.reports.visibility import to_explain
 
 MIN_SHARE = 0.02
+WIDE_SHARE, WIDE_REQUESTS = 0.25, 0.02  # Of a request's time, and of all requests.
+# Any busy engine has these. Where they are large, they show in the tail of the first token or of the gaps.
+_ALWAYS_THERE = (queueing.CAUSE.name, batch_size.CAUSE.name, prefill_stall.CAUSE.name)
 
 
-def describe_tail(summary: Summary) -> TailAnalysis:
-    """`summary.latency` shows which requests have no verdict."""
+def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
+    """`summary.latency` shows which requests have no verdict. With `phase`, a main cause must be able to delay that."""
     if not summary.verdicts:
         return {"causes": [], "stragglers": [], "tail": None}
     verdicts, weights = [verdict for verdict, _ in summary.verdicts], floats(weight for _, weight in summary.verdicts)
@@ -43,14 +53,15 @@ def describe_tail(summary: Summary) -> TailAnalysis:
     charges = {n: charges_of(verdicts[n]) for n in sorted(in_any_tail)}
     parts = {name: _parts(metric, charges) for name, metric in metrics.items()}
     several_replicas = len({verdict.replica for verdict in verdicts}) > 1
+    scene = Scene(summary.processes, Traffic([*summary.verdicts, *summary.earlier]), several_replicas)
+    evidence = to_explain(summary)
     causes: list[TailCause] = []
     for name in sorted(e2e.parts if e2e else ()):
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
         if max(shares.values()) < MIN_SHARE:
             continue
         blame = {
-            metric: blame_of(name, parts[metric], each.tail_ms(each.ms), several_replicas)
-            for metric, each in metrics.items()
+            metric: blame_of(name, parts[metric], each.tail_ms(each.ms), scene) for metric, each in metrics.items()
         }
         shown = "e2e" if shares["e2e"] >= MIN_SHARE else max(shares, key=shares.__getitem__)
         own = [(verdicts[n], weights[n], charge) for n in charges for charge in charges[n] if charge["cause"] == name]
@@ -62,8 +73,11 @@ def describe_tail(summary: Summary) -> TailAnalysis:
                 **blame[shown],
                 "culprits_of": shown,
                 "culprits_by_latency": {metric: each["culprits"] for metric, each in blame.items()},
+                "overload_in": [metric for metric, each in blame.items() if each["overload"]],
                 "p99_without_ms": p99_without(name, metrics),
-                "advice": advice_for(name, summary.processes, own),
+                "advice": evidence
+                if name == UNEXPLAINED
+                else advice_for(name, summary.processes, own, blame[shown]["behind"]),
             }
         )
     whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])
@@ -73,6 +87,11 @@ def describe_tail(summary: Summary) -> TailAnalysis:
         "sampled": bool(weights.max() > 1),
         "from_steps": sum(verdict.from_steps for verdict in verdicts) >= len(verdicts) / 2,
         "own_shares": {name: metric.share(metric.own()) for name, metric in metrics.items()},
+        "why": {
+            name: why for name, metric in metrics.items() if (why := _why(metric, phase or name, parts[name], scene))
+        },
+        "widespread": _widespread(e2e, scene) if e2e else None,
+        "to_explain": evidence,
         "follows": _follows(e2e, weights) if e2e else None,
         "culprits": top_culprits(whole, several_replicas),
         "culprits_by_latency": {name: top_culprits(own, several_replicas) for name, own in parts.items()},
@@ -94,11 +113,44 @@ def _at_least(summary: Summary) -> Latency:
 def _parts(metric: Metric, charges: dict[int, list[Charge]]) -> list[Part]:
     """What each charge added to this latency's tail."""
     return [
-        Part(metric.verdicts[n], charge, float(ms))
+        Part(metric.verdicts[n], charge, float(ms), float(metric.weights[n]))
         for n in np.flatnonzero(metric.in_tail).tolist()
         for charge in charges[n]
         if (ms := metric.weights[n] * metric.parts[charge["cause"]][n])
     ]
+
+
+def _why(metric: Metric, name: str, parts: list[Part], scene: Scene) -> Why | None:
+    spent_ms = {cause: metric.tail_ms(ms) for cause, ms in metric.parts.items()} | {
+        OWN_WORK: metric.tail_ms(metric.own())
+    }
+    return why_of(cause, spent_ms, parts, scene) if (cause := main_cause(spent_ms, name)) else None
+
+
+def _widespread(e2e: Metric, scene: Scene) -> Widespread | None:
+    """The tail end to end may be a few long requests, which hide what many shorter ones lost."""
+    hit = {
+        name: (ms >= WIDE_SHARE * e2e.ms) & (ms >= MIN_GAP_MS)
+        for name, ms in e2e.parts.items()
+        if name in BY_NAME and name not in _ALWAYS_THERE
+    }
+    least = max(MIN_BEYOND, e2e.weights.sum() * WIDE_REQUESTS)
+    lost_ms = {
+        name: (e2e.parts[name] * e2e.weights)[own].sum() for name, own in hit.items() if e2e.weights[own].sum() >= least
+    }
+    if not (cause := max(sorted(lost_ms), key=lost_ms.__getitem__, default=None)):
+        return None
+    weights, places = e2e.weights * hit[cause], np.flatnonzero(hit[cause])
+    spent_ms = {name: float(ms @ weights) for name, ms in {**e2e.parts, OWN_WORK: e2e.own()}.items()}
+    # The culprits come from an even few of them, which stand for all.
+    few = places[:: -(-places.size // MAX_DIAGNOSED)].tolist()
+    scale = spent_ms[cause] / float(e2e.parts[cause][few] @ weights[few])
+    parts = [
+        Part(e2e.verdicts[n], charge, scale * weights[n] * charge["ms"], scale * weights[n])
+        for n in few
+        for charge in charges_of(e2e.verdicts[n])
+    ]
+    return {**why_of(cause, spent_ms, parts, scene), "requests": round(weights.sum())}
 
 
 def _follows(e2e: Metric, weights: Array) -> str:

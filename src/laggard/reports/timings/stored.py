@@ -7,7 +7,9 @@ from laggard.records.rows import OUTCOMES
 from laggard.records.selection import Selection
 from laggard.records.sketch import bin_ms
 from laggard.records.summary import ALL_UP_TO, TimeRange
+from laggard.records.times import PROCESS_SILENT
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
+from laggard.reports.changes import setup_of
 from laggard.reports.sample import reweighted
 from laggard.reports.tail.contrast import MIN_SLOW
 from laggard.reports.timings.table import (
@@ -23,6 +25,7 @@ from laggard.reports.timings.table import (
 )
 from laggard.store.database import Database
 from laggard.store.queries.comparing import Sampler, charges
+from laggard.store.queries.engines import lives
 from laggard.store.queries.summary import dropped_requests
 
 USUAL_BINS = 50  # In one request's sketch of its gaps.
@@ -35,6 +38,7 @@ def stored_timings(database: Database, time: TimeRange, selection: Selection, li
     table = np.column_stack([floats(column) for column in columns]).reshape(-1, len(COLUMNS))
     timings = Timings(table, _gaps(sampler, lots, limits), sampler.outcomes, stretches=len(sampler.stretches))
     timings.dropped = dropped_requests(database, time)
+    timings.setup = setup_of(lives(database, time) or lives(database, time.widened(PROCESS_SILENT, 0)), selection)
     # Rows may have arrived since they were counted.
     for outcome in OUTCOMES:
         if (found := int(timings.ended(outcome).sum())) > timings.outcomes.get(outcome, 0):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -10,6 +10,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
 from laggard.errors import LaggardError
+from laggard.records.lives import Setup
 from laggard.records.rows import OUTCOMES, Outcome
 from laggard.reports.tail.contrast import MIN_SLOW
 
@@ -56,6 +57,7 @@ class Timings:
     causes: dict[str, CauseTime] | None = None
     stretches: int = 0  # The sample comes from this many runs of requests, and saw nothing between them.
     dropped: int = 0  # Requests whose records Laggard lost.
+    setup: Setup = field(default_factory=dict)  # Of the engines that served them.
 
     def __len__(self) -> int:
         return len(self.table)
@@ -126,10 +128,11 @@ class _Packed(msgspec.Struct):
     causes: dict[_CauseName, tuple[_Amount, _Amount]] | None
     stretches: _Count
     dropped: _Count = 0
+    setup: Setup = {}
 
 
 def pack(timings: Timings) -> dict[str, Any]:
-    """For a baseline's file or the collector's answer: only numbers and causes' names. msgspec writes NaN as null."""
+    """For a baseline's file or the collector's answer: no id or tenant is in it. msgspec writes NaN as null."""
     rows, ms, times = timings.gaps
     return {
         "format": FORMAT,
@@ -142,6 +145,7 @@ def pack(timings: Timings) -> dict[str, Any]:
         "causes": timings.causes,
         "stretches": timings.stretches,
         "dropped": timings.dropped,
+        "setup": timings.setup,
     }
 
 
@@ -161,7 +165,7 @@ def _checked(packed: _Packed) -> Timings:
     gaps = Values(np.array(packed.gap_rows, dtype=int), floats(packed.gap_ms), floats(packed.gap_times))
     causes = None if packed.causes is None else {name: CauseTime(*ms) for name, ms in packed.causes.items()}
     outcomes = {str(outcome): count for outcome, count in packed.outcomes.items()}
-    timings = Timings(table, gaps, outcomes, causes, packed.stretches, packed.dropped)
+    timings = Timings(table, gaps, outcomes, causes, packed.stretches, packed.dropped, packed.setup)
     if (
         len({part.size for part in gaps}) > 1
         or gaps.row.max(initial=-1) >= len(timings)

@@ -17,9 +17,11 @@ from laggard.store import estimators, read
 from laggard.store.conditions import condition, in_rollups, within
 from laggard.store.database import Database
 from laggard.store.queries import rollups
+from laggard.store.queries.engines import described
 from laggard.store.queries.fragments import SHAPE_NAME, UNANSWERED, bucket_of, is_over
 from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.queries.summary import failures
+from laggard.store.queries.verdicts import USUAL_NS, even_sample
 from laggard.store.read import Rows
 
 ONE_BUCKET_NS = 2_500_000 * HOUR
@@ -76,7 +78,9 @@ def misses(database: Database, selection: Selection, time: TimeRange, metric: st
     failed = failures(database, requests, f"ORDER BY 3 DESC LIMIT {MAX_GROUPS}")
     sampled = min(slow.count(database), MAX_DIAGNOSED)
     judged_share = round(min(1, len(verdicts) / sampled), 4) if sampled else None
-    return Misses(verdicts, failed, read.latest(database, "processes", time), judged_share)
+    # Whoever crowded the engine may be of another tenant, route or shape.
+    usual = even_sample(database, time.widened(USUAL_NS, 0), Selection(selection.model, selection.replica))
+    return Misses(verdicts, failed, described(database, time), judged_share, usual)
 
 
 def baseline(database: Database, time: TimeRange) -> tuple[list[Sketched], int]:

@@ -25,10 +25,10 @@ from laggard.records.summary import (
 from laggard.store import estimators, read
 from laggard.store.database import Database
 from laggard.store.estimators import distribution, distribution_sql
-from laggard.store.queries import rollups
+from laggard.store.queries import engines, rollups
 from laggard.store.queries.flows import route_summaries
 from laggard.store.queries.slow import still_running
-from laggard.store.queries.verdicts import quick_sample, weighted_sample
+from laggard.store.queries.verdicts import just_before, quick_sample, weighted_sample
 from laggard.store.read import Rows
 
 ONE_PASS_BELOW_ROWS = 1_000_000  # An exact percentile holds all its values, so larger ranges go a metric at a time.
@@ -161,8 +161,8 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
     events = read.chosen("gpu_events", time).query(database, "uuid, kind, code, count()", "GROUP BY ALL")
     summary.gpu_events = Counter({(uuid, kind, code): count for uuid, kind, code, count in events})
     summary.drops, summary.dropped_requests = drops(database, time), dropped_requests(database, time)
-    summary.tables = {table for table in EVIDENCE if read.chosen(table, time).query(database, "1", "LIMIT 1")}
-    _add_senders(database, time, selection, summary)
+    _add_surroundings(database, time, selection, summary)
+    add_load(database, time, selection, summary)
     return summary
 
 
@@ -173,12 +173,19 @@ def summarize_tail(database: Database, time: TimeRange, selection: Selection) ->
     if summary.outcomes["failed"] >= summary.outcomes.total() / 100:  # Fewer are not in the headline.
         summary.failures = failures(database, read.chosen("requests", time, selection))
     summary.verdicts = quick_sample(database, time, selection)
-    _add_senders(database, time, selection, summary)
+    _add_surroundings(database, time, selection, summary)
     return summary
 
 
-def _add_senders(database: Database, time: TimeRange, selection: Selection, summary: Summary) -> None:
-    summary.processes = read.latest(database, "processes", time, selection)
+def add_load(database: Database, time: TimeRange, selection: Selection, summary: Summary) -> None:
+    summary.served = engines.served(database, time, selection).get(0, summary.served)
+    summary.work = [own[0] for own in engines.work(database, time, selection)]
+
+
+def _add_surroundings(database: Database, time: TimeRange, selection: Selection, summary: Summary) -> None:
+    summary.processes = engines.described(database, time, selection)
+    summary.earlier = just_before(database, time, selection)
+    summary.tables = {table for table in EVIDENCE if read.chosen(table, time).query(database, "1", "LIMIT 1")}
     summary.agents = read.latest(database, "agents", time)
     # An agent counts all its running requests but lists only the oldest, so a selection can count only those.
     counted = sum(agent.running for agent in summary.agents) if selection == read.EVERYTHING else 0

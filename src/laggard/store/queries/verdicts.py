@@ -3,9 +3,11 @@
 import math
 from itertools import accumulate, pairwise
 
+from laggard.records.objectives import MAX_DIAGNOSED
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, SLOWEST, TimeRange
+from laggard.records.times import MINUTE
 from laggard.records.verdicts import DIVIDED
 from laggard.store import estimators, read
 from laggard.store.database import Database
@@ -30,6 +32,7 @@ THINNED_FROM_ROWS = 300_000  # In the range, whatever the filters, which save no
 MIN_STORED_ROWS = 6000  # Fewer say too little of their slowest 1%.
 THINNED_ROWS = 150_000  # Its slowest 2% fill a sample.
 QUICK_THINNED_ROWS = 60_000
+USUAL_NS = 15 * MINUTE  # Before a range: the time that shows who usually sends what.
 STORED_DEPTH = 4  # `verdict_sample` holds one verdict in 2 to this power.
 _TOTALS = [total for total, _ in DIVIDED.values()]
 
@@ -39,6 +42,19 @@ Weighted = list[tuple[Verdict, int]]
 def every_verdict(time: TimeRange, selection: Selection) -> Rows:
     """On completed requests."""
     return read.chosen("verdicts", time, selection).completed()
+
+
+def even_sample(database: Database, time: TimeRange, selection: Selection) -> list[Verdict]:
+    """Those with the lowest lots, as for files."""
+    return thinned(database, time, selection, QUICK_THINNED_ROWS).first(database, "intHash64(end_ns)", MAX_DIAGNOSED)
+
+
+def just_before(database: Database, time: TimeRange, selection: Selection) -> list[tuple[Verdict, float]]:
+    before = TimeRange(time.start_ns, time.start_ns).widened(USUAL_NS, 0)
+    if not (count := every_verdict(before, selection).count(database)):
+        return []
+    sample = even_sample(database, before, selection)
+    return [(verdict, count / len(sample)) for verdict in sample]
 
 
 def thinned(database: Database, time: TimeRange, selection: Selection, to_rows: int, least_rows: int = 0) -> Rows:

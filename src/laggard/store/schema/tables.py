@@ -197,7 +197,7 @@ _PROCESS = {
     INT_OR_NULL: "pid rank",
     RISING_OR_NULL: "started_ns",
     FLAG: "paused",
-    PAIRS: "settings",
+    PAIRS: "settings labels",
     NAMES: "not_visible",
 }
 _AGENT = {

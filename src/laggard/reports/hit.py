@@ -1,0 +1,60 @@
+"""Who was hit: the requests that the headline is about, by tenant and by replica."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from laggard.records.answers.report import Headline, Hit, HitGroup, ReportBody
+from laggard.records.rows import Verdict
+from laggard.records.verdicts import DIVIDED
+from laggard.reports.wording import LATENCY_NAMES, missed_objectives
+from laggard.runtime.units import duration
+
+HIT_SHARE = 0.25  # Of a request's latency.
+MAX_GROUPS = 8
+
+
+def who_was_hit(report: ReportBody, headline: Headline, verdicts: Sequence[tuple[Verdict, int]]) -> Hit | None:
+    """None if no objective is missed by slow requests, and no cause is named."""
+    metric, cause = headline["metric"], headline["cause"]
+    total, parts = DIVIDED[metric]
+    first = next(iter(missed_objectives(report["objectives"])), None)
+    if first and first["unit"] == "ms" and first["metric"] in (*DIVIDED, "itl"):
+        what, least_ms, cause = (
+            f"had {LATENCY_NAMES[metric]} of {duration(first['limit'])} or more",
+            first["limit"],
+            None,
+        )
+    elif cause:
+        # A quarter of next to nothing hurts nobody.
+        least_ms = report["latency_ms"][metric]["p50"] if metric in report["latency_ms"] else 0
+        what = f"lost at least {HIT_SHARE:.0%} of {LATENCY_NAMES[metric]} above the median to {cause}"
+    else:
+        return None
+
+    def is_hit(verdict: Verdict) -> bool:
+        if (ms := getattr(verdict, total)) is None or ms < least_ms:
+            return False
+        return (
+            not cause or dict(zip(verdict.causes, getattr(verdict, parts), strict=True)).get(cause, 0) >= HIT_SHARE * ms
+        )
+
+    if not (hit := [(verdict, weight) for verdict, weight in verdicts if is_hit(verdict)]):
+        return None
+
+    def by(name_of: Callable[[Verdict], str]) -> list[HitGroup]:
+        counts, of = Counter[str](), Counter[str]()
+        for counter, weighted in ((counts, hit), (of, verdicts)):
+            for verdict, weight in weighted:
+                counter[name_of(verdict)] += weight
+        largest = sorted(filter(None, counts), key=lambda name: (-counts[name], name))[:MAX_GROUPS]
+        return [{"name": name, "requests": counts[name], "of": of[name]} for name in largest]
+
+    requests, of = (sum(weight for _, weight in each) for each in (hit, verdicts))
+    about = "About " if any(weight > 1 for _, weight in hit) else ""
+    return {
+        "requests": requests,
+        "of": of,
+        "sentence": f"{about}{requests:,} of {of:,} completed requests {what}.",
+        "tenants": by(lambda verdict: verdict.tenant),
+        "replicas": by(lambda verdict: verdict.replica),
+    }

@@ -1,0 +1,101 @@
+"""How much was asked of the engines, and how full they were."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from laggard.records.answers.engines import Load, LoadPoint
+from laggard.records.engines import EngineSettings
+from laggard.records.groups import grouped
+from laggard.records.lives import Served, Work
+from laggard.records.rows import Process
+from laggard.records.summary import TimeRange
+from laggard.runtime.units import number
+
+Number = TypeVar("Number", int, float)
+
+
+def describe_load(served: Served, work: Sequence[Work], processes: Sequence[Process]) -> Load | None:
+    """From the first request's start to the last one's end. None where requests have no times."""
+    if not served.requests:
+        return None
+    own = [each for each in work if each.replica in served.replicas] or work
+    alive = [(each, each.last_ns - each.first_ns) for each in own]
+    return _load(served, served.last_ns - served.first_ns, alive, _slots(own, processes))
+
+
+def load_points(
+    served: dict[int, Served], work: Sequence[dict[int, Work]], processes: Sequence[Process], bucket_ns: int
+) -> list[LoadPoint]:
+    """Only the buckets in which something was seen. An engine counts from its first step to its last."""
+    if not served:
+        return []
+    replicas = set[str]().union(*(each.replicas for each in served.values()))
+    work = [own for own in work if any(each.replica in replicas for each in own.values())] or work
+    lives = [TimeRange(own[min(own)].first_ns, own[max(own)].last_ns) for own in work]
+    whole = TimeRange(served[min(served)].first_ns, served[max(served)].last_ns)
+    slots = _slots([own[min(own)] for own in work], processes)
+    points: list[LoadPoint] = []
+    for t_ns in sorted(set(served).union(*work)):
+
+        def overlap_ns(time: TimeRange, t_ns: int = t_ns) -> int:
+            return max(0, min(time.end_ns, t_ns + bucket_ns) - max(time.start_ns, t_ns))
+
+        alive = [(own.get(t_ns, Work("", 0, 0)), overlap_ns(life)) for own, life in zip(work, lives, strict=True)]
+        # A sliver of a bucket at either end would give a wild rate.
+        length_ns = max(overlap_ns(whole), bucket_ns // 2)
+        points.append({"t_ns": t_ns, **_load(served.get(t_ns, Served()), length_ns, alive, slots)})
+    return points
+
+
+def _slots(work: Sequence[Work], processes: Sequence[Process]) -> int | None:
+    by_replica = grouped(processes, lambda process: process.replica)
+    limits = {EngineSettings.of(by_replica.get(each.replica, [])).number("slots") for each in work}
+    return limits.pop() if len(limits) == 1 else None
+
+
+def _load(served: Served, length_ns: int, alive: list[tuple[Work, int]], slots: int | None) -> Load:
+    def rate(count: int | None) -> float | None:
+        return None if count is None or length_ns <= 0 else round(count * 1e9 / length_ns, 4)
+
+    work = [each for each, _ in alive]
+    load: Load = {
+        "requests_per_s": rate(served.requests),
+        "prompt_tokens_per_s": rate(served.prompt_tokens),
+        "output_tokens_per_s": rate(served.output_tokens),
+        "busy": _mean((min(each.busy_ns, ns), ns) for each, ns in alive),
+        "running": _mean(each.running for each in work),
+        "running_peak": _peak(each.running_peak for each in work),
+        "slots": slots,
+        "waiting_peak": _peak(each.waiting_peak for each in work),
+        "kv_usage": _mean(each.kv_usage for each in work),
+        "kv_usage_peak": _peak(each.kv_usage_peak for each in work),
+        "sampled": any(each.sampled for each in work),
+        "sentence": "",
+    }
+    return {**load, "sentence": _sentence(load)}
+
+
+def _mean(sums: Iterable[tuple[float, float]]) -> float | None:
+    total, weight = map(sum, zip((0, 0), *sums, strict=True))
+    return round(total / weight, 4) if weight else None
+
+
+def _peak(values: Iterable[Number | None]) -> Number | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _sentence(load: Load) -> str:
+    tokens = {"prompt": load["prompt_tokens_per_s"], "output": load["output_tokens_per_s"]}
+    rates = [f"{number(per_s)} requests/s"] if (per_s := load["requests_per_s"]) is not None else []
+    if known := [f"{number(per_s)} {kind}" for kind, per_s in tokens.items() if per_s is not None]:
+        rates.append(f"{' and '.join(known)} tokens/s")
+    use = [f"busy {load['busy']:.0%} of the time"] if load["busy"] is not None else []
+    if load["running"] is not None:
+        of = f"of {load['slots']:,} slots" if load["slots"] else "running"
+        waiting = f", {load['waiting_peak']:,} waiting" if load["waiting_peak"] else ""
+        use.append(f"{load['running']:,.1f} {of} (peak {load['running_peak']:,}{waiting})")
+    if load["kv_usage"] is not None:
+        use.append(f"KV cache {load['kv_usage']:.0%} (peak {load['kv_usage_peak']:.0%})")
+    sampled = ", from a sample of steps" if load["sampled"] else ""
+    said = ", ".join(rates), ", ".join(use) + sampled
+    return " ".join(f"{text[0].upper()}{text[1:]}." for text in said if text)
