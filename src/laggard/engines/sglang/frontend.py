@@ -118,6 +118,8 @@ def _hook_http_server() -> None:
 
 
 def _dispatched(manager: Any, message: Any, *_: Any) -> None:
+    if hasattr(message, "abort_all") and (call := _calls.by_id.get(message.rid)) and call.hung_up:
+        call.end()  # Its handler returns only after a clean-up task that sleeps for 2 s.
     for tokenized in getattr(message, "batch", None) or [message]:
         if not hasattr(tokenized, "sampling_params") or tokenized.rid.startswith(_HEALTH_CHECK) or _is_warming_up():
             continue

@@ -29,6 +29,8 @@ class Waiting:
         plugin.wrap(lists, "_adopt", before=self._moving)
         plugin.wrap(scheduler, "get_new_batch_prefill", after=self._admitted)
         plugin.wrap(scheduler, "can_schedule_lora_req", after=self._adapter_checked)
+        # While every request waits for something of its own, there are no steps.
+        plugin.wrap(scheduler, "on_idle", before=lambda: self._waits.open and self._waits.tell_so_far(monotonic_ns()))
 
     def left(self, request: Any) -> None:
         self._waits.end(request, monotonic_ns())
