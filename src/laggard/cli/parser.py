@@ -113,20 +113,42 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (store, compare):
         sub.set_defaults(needs_readers=True)
 
-    about = "The tail with fan-out, hedging, or less of something"
+    about = "The same traffic under other flags, load or replicas; fan-out and hedging"
     whatif = command("whatif", "whatif:whatif", about, *_FIND_COLLECTOR)
     for flag, metavar, about in (
+        ("--set", "FLAG=VALUE", "Replay with this flag of the engine's, such as max-num-seqs=32"),
         ("--fan-out", "N", "Wait for the slowest of N calls"),
         ("--hedge", "DELAY", "Send a second copy after a delay, such as 200ms or p95"),
         ("--without", "CAUSE|tenant=NAME", "Take away a cause, or a tenant and the time blamed on it"),
     ):
         whatif.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{about} (repeatable)")
 
+    for flag, metavar, about in (
+        ("--load", "X", "Replay with X times the traffic"),
+        ("--replicas", "N", "Replay on N replicas"),
+        ("--cache", "X", "Replay with X times the KV cache"),
+        (
+            "--long-prompts",
+            "TOKENS[:N]",
+            "Replay with prompts of this length or more on N further replicas (default: 1)",
+        ),
+        ("--prefill-replicas", "N", "Replay with all prefills on N further replicas"),
+        ("--tenant-rate", "NAME=RATE", "Replay with one tenant held to so many requests a second"),
+    ):
+        whatif.add_argument(flag, metavar=metavar, help=about)
+    about = "The engine's flags that meet the objectives: exit 1 if none do"
+    tune = command("tune", "tune:tune", about, "slo", *_FIND_COLLECTOR)
+    for sub in (whatif, tune):
+        about = "A flag that the engine ran with, where the rows do not say (repeatable)"
+        sub.add_argument("--recorded-with", action="append", default=[], metavar="FLAG=VALUE", help=about)
+        about = "Only this model or replica (repeatable)"
+        sub.add_argument("--only", action="append", metavar="KEY=VALUE", help=about)
+
     about = "A release gate: exit 1 on a missed objective"
     check = command("check", "check:check", about, "slo", *_FIND_COLLECTOR)
     about = "Propose objectives from a baseline, by default the last week"
     suggest = command("suggest", "suggest:slo_suggest", about, *_FIND_COLLECTOR, under=group("slo", "Objectives"))
-    for sub in (whatif, check, suggest):
+    for sub in (whatif, tune, check, suggest):
         sub.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     about = "Send a sample alert to each webhook"
     command("test", "alert:test", about, "webhook", "data", "dashboard_url", under=group("alert", "Alerts"))
@@ -134,13 +156,13 @@ def build_parser() -> argparse.ArgumentParser:
     about = "The dashboard alone, on a collector or on files"
     dashboard = command("dashboard", "parts:dashboard", about, *_LISTEN, *_DASHBOARD, *_FIND_COLLECTOR, "slo")
     dashboard.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
-    for sub in (report, explain, store, compare, whatif, check, suggest, dashboard):
+    for sub in (report, explain, store, compare, whatif, tune, check, suggest, dashboard):
         about = "Which column of a log holds a field, by name or number, such as e2e=took:ms (repeatable)"
         sub.add_argument("--column", action="append", metavar="[FILE:]FIELD=COLUMN[:UNIT]", help=about)
         about = "Of times that name none: Asia/Tokyo, +09:00, UTC or local (repeatable)"
         sub.add_argument("--time-zone", action="append", metavar="[FILE=]ZONE", help=about)
         sub.add_argument("--run", metavar="NAME|N", help="Only this run of a file that holds several")
-    for sub in (report, explain, export, whatif, check, suggest):
+    for sub in (report, explain, export, whatif, tune, check, suggest):
         sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
         sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")
         sub.add_argument("--end", metavar="TIME")
@@ -153,7 +175,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     about = "What can be seen here, what cannot, and how to turn it on"
     doctor = command("doctor", "doctor:doctor", about, *_FIND_COLLECTOR, "data", "socket")
-    for sub in (report, explain, store, export, doctor, compare, whatif, check, suggest):
+    for sub in (report, explain, store, export, doctor, compare, whatif, tune, check, suggest):
         sub.add_argument("--json", action="store_true", help="Print JSON only")
     switch = command("recording", "switch:recording", "Turn recording on or off in running engines", "data", "socket")
     switch.add_argument("state", nargs="?", choices=("on", "off"), help="Without it, say how it stands")

@@ -2,42 +2,125 @@
 
 import argparse
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
-from laggard.cli.terminal import bullets, clipped, paragraphs, table, wrapped
+from laggard.cli.extras import require_readers
+from laggard.cli.replaying import basis_lines, figure_rows, sample_of, whole_engines
+from laggard.cli.sources import collector_of, selection_of, tell_what_is_lacking, time_range
+from laggard.cli.terminal import Progress, bullets, clipped, paragraphs, table, wrapped
+from laggard.errors import LaggardError
 from laggard.records.answers.changes import SHOWN, Cases, FanOut, Hedge, WhatIf, WithoutCause, WithoutTenant
+from laggard.records.answers.replays import Replays
 from laggard.records.latency import TITLES
-from laggard.records.selection import Selection
+from laggard.records.rows import Records
+from laggard.records.summary import ALL_UP_TO, TimeRange
 from laggard.runtime.units import duration, number
 
+if TYPE_CHECKING:
+    from laggard.diagnosis.replay.fleet import Change
+    from laggard.diagnosis.replay.sample import Sample
+
 _TOO_FEW = "* Too few requests support this percentile. The true one may be much higher."
+_ESTIMATES = ("fan_out", "hedge", "without")
+_BEYOND_FLAGS = ("load", "replicas", "cache", "long_prompts", "prefill_replicas", "tenant_rate")
+_NO_ESTIMATES: WhatIf = {"requests": 0, "unjudged": None, "fan_out": [], "hedge": [], "without": [], "notes": []}
+Sampled = Callable[[], "Sample"]
 
 
 def whatif(args: argparse.Namespace) -> int:
+    """If nothing is asked, it gives one estimate of each kind, and the replay's own error if it can."""
+    estimates = any(getattr(args, name) for name in _ESTIMATES)
+    replays = bool(args.set or args.recorded_with) or any(getattr(args, name) is not None for name in _BEYOND_FLAGS)
+    change = _change_of(args) if replays else None
     if client := collector_of(args):
-        asked = {name: "\n".join(getattr(args, name)) for name in ("fan_out", "hedge", "without")}
-        span = time_range(args, client)._asdict()
-        tell_what_is_lacking(client, span, on_stdout=not args.json)
-        found: WhatIf = client.get("whatif", **span, **asked)
+        tell_what_is_lacking(client, time_range(args, client)._asdict(), on_stdout=not args.json)
+    found, replayed = _NO_ESTIMATES, None
+    sampled: Sampled = partial(sample_of, args, client)
+    if client and (estimates or not replays):
+        asked = {name: "\n".join(getattr(args, name)) for name in _ESTIMATES}
+        found = client.get("whatif", **time_range(args, client)._asdict(), **selection_of(args).pairs(), **asked)
+    elif estimates or not replays:
+        found, sampled = _of_files(args, with_sample=replays or not estimates)
+    if replays:
+        replayed = _replays(args, sampled, change)
+        found = {**found, "requests": found["requests"] or replayed["replayed"]}
+    elif not estimates and found["requests"]:
+        try:
+            replayed = _replays(args, sampled, None)
+        except LaggardError as error:
+            found["notes"] = [*found["notes"], f"There is no replay: {error}."]
+    if args.json:
+        print(json.dumps({**found, "replay_error": {}, "replays": [], **(replayed or {})}))
     else:
-        found = _of_files(args)
-    print(json.dumps(found) if args.json else render_whatif(found))
+        shown = [render_replays(replayed)] if replayed else []
+        print("\n\n".join([render_whatif(found)] * (estimates or not replays) + shown))
     return 0
 
 
-def _of_files(args: argparse.Namespace) -> WhatIf:
+def _change_of(args: argparse.Namespace) -> "Change":
+    require_readers()
+    from laggard.reports.replay.asking import parse_change
+
+    return parse_change(**{name: getattr(args, name) for name in _BEYOND_FLAGS})
+
+
+def _replays(args: argparse.Namespace, sampled: Sampled, change: "Change | None") -> Replays:
+    whole_engines(args)
+    sample = sampled()
+    from laggard.reports.replay.asking import parse_flags
+    from laggard.reports.replay.predict import Predictor
+
+    with Progress() as progress:
+        predictor = Predictor(sample, args.recorded_with)
+        flags = parse_flags(args.set, predictor.scheduler)
+        progress("replaying")
+        return {**predictor.basis(), "replays": [predictor.predict(replace(change, flags=flags))] if change else []}
+
+
+def _of_files(args: argparse.Namespace, with_sample: bool) -> tuple[WhatIf, Sampled]:
+    """Both come from one reading of the files."""
     from laggard.cli.files.findings import timings_of_files
-    from laggard.cli.files.opening import open_files
-    from laggard.records.summary import ALL_UP_TO
+    from laggard.cli.files.opening import Files, open_files
+    from laggard.diagnosis.blocks import RecordBlock
+    from laggard.diagnosis.replay.sample import Gatherer
     from laggard.reports.timings.table import IN_MEMORY
     from laggard.reports.whatif import needs_verdicts, parse_asked, what_if
 
     asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args)
+    gatherer, diagnosed = Gatherer(time.end_ns), ALL_UP_TO if needs_verdicts(asked) else 0
+
+    class Sampling(Files):
+        def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, Records]]:
+            for part in super().parts(time, to_store):
+                gatherer.take(*part)
+                yield part
+
     with open_files(args) as files:
-        diagnosed = ALL_UP_TO if needs_verdicts(asked) else 0
-        return what_if(*timings_of_files(files, time, Selection(), IN_MEMORY, diagnosed, in_detail=True), asked)
+        watched = Sampling(*files) if with_sample else files
+        timings = timings_of_files(watched, time, files.selection, IN_MEMORY, diagnosed, in_detail=True)
+        return what_if(*timings, asked), gatherer.sample
+
+
+def render_replays(found: Replays) -> str:
+    blocks = []
+    for replay in found["replays"]:
+        blocks.append(wrapped(f"With {replay['change']}:"))
+        if replay["latency_ms"]:
+            blocks[-1] += table(figure_rows(replay["measured_ms"], replay["latency_ms"]))
+        if then := replay["throughput"]:
+            now, (low, high) = replay["measured_throughput"], map(number, then["output_tokens_per_s_range"])
+            blocks[-1] += wrapped(
+                f"Throughput: {number(then['output_tokens_per_s'])} output tokens/s ({low} to {high}), from "
+                f"{number(now['output_tokens_per_s'])}; {number(then['requests_per_s'])} requests/s, from "
+                f"{number(now['requests_per_s'])}."
+            )
+        blocks[-1] += wrapped(f"It declines to say. {replay['declined']}") if replay["declined"] else []
+    notes = [*found["replay_notes"], *(note for replay in found["replays"] for note in replay["notes"])]
+    hint = [] if found["replays"] else ["Try a change on it with --set FLAG=VALUE, --load or --replicas."]
+    return paragraphs(*blocks, [*basis_lines(found), *bullets(notes), *hint])
 
 
 class _Section(NamedTuple):

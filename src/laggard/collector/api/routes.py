@@ -31,6 +31,8 @@ from laggard.reports.fleet.stragglers import describe_fleet
 from laggard.reports.health import completeness
 from laggard.reports.objectives.stored import check, objective_status, trend
 from laggard.reports.objectives.suggest import suggest
+from laggard.reports.replay import packing
+from laggard.reports.replay.stored import stored_sample
 from laggard.reports.slow import in_context, slow_list
 from laggard.reports.tail import timeline
 from laggard.reports.timings.stored import stored_timings
@@ -193,6 +195,7 @@ QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     "timings": lambda database, query: pack(_timings(database, query)),
     "compare": _compare,
     "whatif": _whatif,
+    "replay_sample": lambda database, query: packing.pack(stored_sample(database, *_scope(query))),
 }
 
 

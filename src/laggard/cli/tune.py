@@ -1,0 +1,85 @@
+"""`laggard tune`, and its layout for a terminal."""
+
+import argparse
+import json
+import shlex
+
+from laggard.cli.parser import settings_of
+from laggard.cli.replaying import basis_lines, figure_rows, sample_of
+from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
+from laggard.cli.terminal import Progress, bullets, clipped, paragraphs, table, wrapped
+from laggard.errors import LaggardError
+from laggard.records.answers.replays import GoalResult, Tuning
+from laggard.records.latency import TITLES
+from laggard.runtime.config.objectives import EXAMPLE, amount, parse_objective
+from laggard.runtime.units import duration, several
+
+
+def tune(args: argparse.Namespace) -> int:
+    objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
+    if not objectives:
+        raise LaggardError(f"there is no objective to tune for; give one like --slo '{EXAMPLE}'")
+    if client := collector_of(args):
+        tell_what_is_lacking(client, time_range(args, client)._asdict(), on_stdout=not args.json)
+    sample = sample_of(args, client)
+    from laggard.reports.replay import predict, tune
+
+    with Progress() as progress:
+        found = tune.tune(predict.Predictor(sample, args.recorded_with), objectives, progress)
+    print(json.dumps(found) if args.json else render_tuning(found))
+    return 0 if found["met"] else 1
+
+
+def render_tuning(found: Tuning) -> str:
+    goals = [["Objective", "Now", "Then", ""], *map(_goal_row, found["objectives"])]
+    worse = [
+        f"{TITLES[each['metric']]} {each['percentile'].upper()}: {duration(each['after_ms'])}, "
+        f"from {duration(each['before_ms'])}"
+        for each in found["worse"]
+    ]
+    would = [f"{each['change']}: laggard whatif {shlex.join(each['whatif'])}" for each in found["would_meet"]]
+    return paragraphs(
+        _answer(found),
+        table(goals),
+        table(figure_rows(found["measured_ms"], found["latency_ms"])) if found["set"] else [],
+        ["What gets worse:", *bullets(worse)] if worse else [],
+        wrapped(_room(found)),
+        ["Each of these would meet them:", *bullets(would)] if would else [],
+        [*basis_lines(found), *bullets([*found["replay_notes"], *found["notes"]])],
+    )
+
+
+def _answer(found: Tuning) -> list[str]:
+    if found["declined"]:
+        opening = "The objectives are met today." if found["met"] else "The replay cannot say what would meet them."
+        return wrapped(f"{opening} {found['declined']}")
+    if not found["set"]:
+        return [
+            "The objectives are met today, so change nothing." if found["met"] else "No setting meets the objectives."
+        ]
+    now = found["flags_now"]
+    changes = [f"--{name} (now {str(now[name]).lower()})" for name in found["set"] if name in now]
+    opening = "This meets the objectives" if found["met"] else "No setting meets the objectives. This comes closest"
+    to_drop = [f"  Take away --{name}" for name, value in found["set"].items() if value is False]
+    return [
+        *wrapped(f"{opening}, by changing {' and '.join(changes)}:"),
+        *[f"  {found['paste']}"] * bool(found["paste"]),
+        *to_drop,
+    ]
+
+
+def _goal_row(goal: GoalResult) -> list[str]:
+    name = f"{goal['objective']}: {goal['group']}" if goal["group"] else goal["objective"]
+    state = "missed" if not goal["met"] else "met" if goal["sure"] or goal["predicted"] is None else "met narrowly"
+    return [clipped(name, 60), amount(goal["measured"], goal["unit"]), amount(goal["predicted"], goal["unit"]), state]
+
+
+def _room(found: Tuning) -> str:
+    if found["declined"]:
+        return ""
+    if not (found["max_load"] or found["replicas"] or found["would_meet"]):
+        return "Neither less load nor more replicas would meet them: the requests' own work takes too long."
+    load = f"They hold up to {found['max_load']:g} times today's load. " if found["max_load"] else ""
+    if not found["replicas"]:
+        return load
+    return f"{load}Today's load needs {several(found['replicas'], 'replica')}, and has {found['replicas_now']}."

@@ -1,0 +1,1 @@
+"""What the replay says of a change, and the search for settings."""
