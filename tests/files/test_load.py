@@ -124,7 +124,7 @@ def test_the_same_file_twice_counts_once(cli, here):
         (b'// run 1\n{\n"itls": [\n0.1,\n0.2\n]\n}', "not a kind of file"),
         (b"# TYPE up gauge\nup 1\n", "--scrape"),
         (b"latency_ms,ttft_ms\n-5,1\n-7,1\n", "skipped"),
-        (json.dumps(SUMMARY).encode(), "--save-detailed"),
+        (b'{"completed": 5, "request_throughput": 1}', "--save-detailed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

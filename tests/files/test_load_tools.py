@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from laggard.errors import LaggardError
-from laggard.files.file import File, OnlySummary, Options
+from laggard.files.file import File, Options
 from laggard.files.json_values import json_values
 from laggard.files.load_tools import aiperf, bench_serving, guidellm, llmperf
 from laggard.files.load_tools.results import note_failure
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import Request
 from tests.support.load_tools import LAYOUTS, figures, guidellm_benchmark, read, saved
 
@@ -61,15 +62,15 @@ def test_other_files_are_not_claimed(tmp_path, text):
     ("text", "fix"),
     [
         ('{"completed": 5, "request_throughput": 1, "tokenizer_id": "m"}', "--save-detailed"),
-        (",date,tokenizer_id,num_prompts,request_throughput\n0,1,m,5,1\n", "run=N.json"),
+        (",date,tokenizer_id,completed,request_throughput,p99_ttft_ms\n0,1,m,5,1,9\n", "run=N.json"),
         ('{"completed": 5, "request_throughput": 1, "median_e2e_latency_ms": 1}\n' * 2, "--output-details"),
         ('{"aiperf_version": "0.8.0"}', "profile_export.jsonl"),
         ('{"records": {}, "input_config": {}, "error_summary": []}', "--export-level records"),
-        ("Metric,avg,min,max\nRequest Latency (ms),1,1,1\n", "profile_export.jsonl"),
+        ("Metric,avg,min,max\nRequest Latency (ms),1,1,1\nRequest Count,5\n", "profile_export.jsonl"),
         ('{"metadata": {"request_start_ns": 1}, "start_perf_ns": 1, "responses": []}', "profile_export.jsonl"),
         (json.dumps({"benchmarks": [guidellm_benchmark([], request_totals={"successful": 9})]}), "--sample-requests"),
         ("Type,Run Id,Id,Name,Start Time,End Time\n", "benchmarks.json"),
-        ('{"results_num_completed_requests": 5}', "_individual_responses.json"),
+        ('{"results_num_completed_requests": 5, "results_ttft_s_mean": 1}', "_individual_responses.json"),
     ],
 )
 def test_a_summary_says_how_to_save_the_detail(tmp_path, text, fix):

@@ -74,7 +74,6 @@ def test_an_unstreamed_run_has_an_end_and_no_first_token(tmp_path):
 @pytest.mark.parametrize(
     "fault",
     [
-        {"ttfts": [0.1, float("nan")]},
         {"ttfts": [0.1, -0.1]},
         {"ttfts": [0.1, 1e9]},
         {"ttfts": [0.1, "soon"]},

@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from laggard.files.file import OnlySummary
 from laggard.records.groups import grouped
 from laggard.records.latency import gaps_ns, measure
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import RUN, UNTIMED
 from tests.support.load_tools import read
 

@@ -138,8 +138,9 @@ def test_the_manual_lists_every_field():
 def test_bad_times_never_reach_a_percentile_but_a_failure_is_still_counted(tmp_path):
     bad = "".join(f"{e2e},{ttft},ok\n" for e2e, ttft in [("NaN", 1), (-5, 1), (1e12, 1), ("", 1), (5, 90), (5, -1)])
     rows, file = read_log(tmp_path, f"e2e_ms,ttft_ms,status\n5,0,ok\n{bad},-1,timeout\n")
-    assert [row.outcome for row in rows] == ["completed", "failed"]
-    assert (figures(rows, "ttft"), file.skipped.total()) == ([None, None], 6)
+    assert [row.outcome for row in rows] == ["completed", "completed", "failed"]
+    assert (figures(rows, "ttft"), file.skipped.total()) == ([None] * 3, 5)
+    assert "Values in `ttft_ms` that are not times, and were left unmeasured: 1." in file.notes
 
 
 def test_runs_stay_apart_warm_up_is_left_out_and_labels_are_cut(tmp_path):

@@ -51,7 +51,7 @@ def test_readings_without_a_time_are_put_where_the_file_was_saved(tmp_path):
 
 
 def test_impossible_readings_and_error_lines_are_counted(tmp_path):
-    rows, file = read_log(tmp_path, "index, power.draw [W]\n0, 70 W\n0, -3 W\n0, nan\nUnable to get the handle\n")
+    rows, file = read_log(tmp_path, "index, power.draw [W]\n0, 70 W\n0, -3 W\n0, inf\nUnable to get the handle\n")
     assert (len(rows), file.skipped.total()) == (1, 3)
 
 

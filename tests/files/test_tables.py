@@ -139,7 +139,7 @@ def test_zones_and_orders_that_dateutil_alone_would_misread(cell):
 
 @pytest.mark.parametrize(
     "cell",
-    ["120314", "[12, 13, 14]", "5 hours", "1.2.3", "Mar 2026", "Mar 14 10:00", "04/13/2026", "2026-04-03_10-05-07"],
+    ["120314", "[12, 13, 14]", "5 hours", "1.2.3", "Mar 2026", "Mar 14 10:00", "04/13/2026", "2026-04-03_10-05"],
 )
 def test_a_date_is_never_completed_or_turned_round_by_a_guess(cell):
     with pytest.raises(ValueError):
@@ -177,4 +177,4 @@ NAMES = st.sampled_from(
 def test_any_table_is_read_or_refused(tmp_path_factory, names, rows):
     with suppress(LaggardError):
         read, _ = read_log(tmp_path_factory.mktemp("any"), "\n".join(map(";".join, [names, *rows])))
-        assert all(0 <= ms <= 86_400_000 for ms in figures(read))
+        assert all(0 <= ms <= 86_400_000 for ms in filter(None, figures(read)))

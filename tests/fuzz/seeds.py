@@ -8,7 +8,7 @@ import msgspec
 
 from tests.formats.samples import content, samples
 from tests.sources.test_engine_spans import sglang_tree, tensorrt_span, triton_step
-from tests.support import app_spans, load_tools, spans
+from tests.support import app_spans, load_tools, spans, tool_files
 
 NEXT = b"\n\f"  # Between the parts of one input: the files of a folder, or a request and its response.
 
@@ -104,6 +104,11 @@ def results():
     telemetry = {"timestamp_ns": load_tools.T_NS, "gpu_uuid": "GPU-1", "gpu_index": 0, "telemetry_data": reading}
     files = [*(values for _, values, _ in load_tools.LAYOUTS.values()), [telemetry], exports()]
     return [b"\n".join(map(_json, values)) for values in files]
+
+
+def tools():
+    texts = [*(text for _, text in tool_files.REQUESTS.values()), *tool_files.SUMMARIES.values(), tool_files.DMON]
+    return [text.encode() for text in texts]
 
 
 PAGES = [

@@ -32,9 +32,11 @@ from laggard.files.load import blocks
 from laggard.proxy import messages
 from laggard.proxy.dialects import Answer
 from laggard.proxy.readers import Allowance, JsonResponseReader, RequestReader, StreamReader
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import Gauge, Records
 from laggard.records.summary import TimeRange
 from laggard.reports.comparing.verdict import compare
+from laggard.reports.of_files import own_figures
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from laggard.runtime import codec
@@ -190,6 +192,18 @@ def file(data):
         _source(folder / "file")
 
 
+def tool_file(data):
+    with _folder({"file": data}) as folder:
+        try:
+            _source(folder / "file")
+        except OnlySummary as summary:
+            if not summary.runs:
+                raise
+            answers = [own_figures.report_on(summary), own_figures.comparison_of(summary, summary)]
+            checked = own_figures.check_of(summary, [parse_objective("e2e p99/p50 < 3")])
+            json.dumps([*answers, checked, own_figures.finding_on(summary)], allow_nan=False)
+
+
 def recording(data):
     with _folder(_files_in(data)) as folder:
         _source(folder)
@@ -245,6 +259,7 @@ TARGETS = {
     "otlp_protobuf": Target(otlp_protobuf, lambda: list(map(spans.as_protobuf, seeds.exports()))),
     "metrics": Target(metrics, lambda: seeds.PAGES),
     "results": Target(file, seeds.results),
+    "tools": Target(tool_file, seeds.tools),
     "logs": Target(file, lambda: seeds.LOGS),
     "recording": Target(recording, seeds.recordings),
     "baseline": Target(baseline, lambda: list(map(gzip.decompress, seeds.stored("baseline", "*.baseline")))),

@@ -2,24 +2,26 @@
 
 import argparse
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from laggard.cli.markdown import as_text, table
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, dropped_in, incomplete, time_range, wait_until_stored
-from laggard.cli.terminal import clipped, plain
+from laggard.cli.terminal import clipped
 from laggard.errors import LaggardError
-from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, WhyMissed, outcomes_of
+from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, State, outcomes_of
+from laggard.records.answers.report import Why
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import MATERIAL_SHARE, lost_requests, mostly_unfinished, not_ended, unfinished_clause
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import RUN, Records
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
-from laggard.reports.wording import lacking_sentences, named_culprits
+from laggard.reports.wording import lacking_sentences, who
 from laggard.runtime.client import Client
 from laggard.runtime.config.objectives import EXAMPLE, MAX_CHARS, amount, budget, length, parse_objective, share
 
-_RESULTS = {
+RESULTS = {
     "met": "met",
     "missed": "**missed**",
     "unfinished": "**unfinished**",
@@ -39,7 +41,12 @@ def check(args: argparse.Namespace) -> int:
     if not objectives:
         raise LaggardError(f"there is no objective to check; give one like --slo '{EXAMPLE}'")
     client = collector_of(args)
-    checked = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
+    try:
+        checked = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
+    except OnlySummary as summary:
+        from laggard.cli.files import summaries
+
+        return summaries.check(summary, objectives, args)
     met = all(entry["state"] == "met" for entry in checked["objectives"])
     # Data that is still on its way may undo a miss as well as a pass. Dropped data never comes, so a miss stands.
     in_doubt = bool(checked["behind"]) or (met and any(map(_could_be_missed, checked["objectives"])))
@@ -115,33 +122,33 @@ def render_check(found: Check, is_decided: bool = True) -> str:
     entries = sorted(found["objectives"], key=lambda entry: entry["state"] == "met")
     has_runs = len({entry["run"] for entry in entries}) > 1
     rows = [_row(entry, has_runs) for entry in entries]
-    columns = [title for title in rows[0] if any(row[title] for row in rows)]
-    verdict = _verdict(entries) if found["complete"] else f"{_verdict(entries)}, on incomplete data"
+    verdict = verdict_on([entry["state"] for entry in entries], any(entry["too_few"] for entry in entries))
+    verdict += "" if found["complete"] else ", on incomplete data"
     notes = [f"- {_name(each, has_runs)}: {said}" for each in entries if (said := " ".join(_sentences(each)))]
     if skipped := found.get("skipped"):
         notes.append(f"- {skipped:,} rows of the files could not be read, and are not judged.")
     paragraphs = [
         f"## Laggard check: {verdict if is_decided else 'not decided, since the data is incomplete'}",
-        _as_text(lacking_sentences(found)),
-        "\n".join(_table(rows, columns)),
+        as_text(lacking_sentences(found)),
+        "\n".join(markdown_table(rows)),
         "\n".join(notes),
     ]
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _verdict(entries: list[RunResult]) -> str:
-    counts = {what: sum(entry["state"] in states for entry in entries) for what, states in _FAILURES.items()}
-    if parts := [f"{count} of {len(entries)} {what}" for what, count in counts.items() if count]:
+def verdict_on(states: list[State], are_few: bool) -> str:
+    counts = {what: sum(state in failing for state in states) for what, failing in _FAILURES.items()}
+    if parts := [f"{count} of {len(states)} {what}" for what, count in counts.items() if count]:
         return f"failed ({', '.join(parts)})"
-    return "passed, on too few requests to be sure" if any(entry["too_few"] for entry in entries) else "passed"
+    return "passed, on too few requests to be sure" if are_few else "passed"
 
 
 def _row(entry: RunResult, has_runs: bool) -> dict[str, str]:
     return {
-        "Result": _RESULTS[entry["state"]] + (" (few)" if entry["too_few"] else ""),
-        "Objective": _code(entry["objective"], MAX_CHARS),
-        "Run": _code(entry["run"] or "(none)") if has_runs else "",
-        "Group": _code(entry["group"] or "(none)") if entry["by"] else "",
+        "Result": RESULTS[entry["state"]] + (" (few)" if entry["too_few"] else ""),
+        "Objective": as_code(entry["objective"], MAX_CHARS),
+        "Run": as_code(entry["run"] or "(none)") if has_runs else "",
+        "Group": as_code(entry["group"] or "(none)") if entry["by"] else "",
         "Measured": amount(entry["measured"], entry["unit"]),
         "Limit": amount(entry["limit"], entry["unit"]),
         "Count": f"{entry['total']:,} gaps" if entry["metric"] == "itl" else f"{entry['total']:,}",
@@ -150,14 +157,11 @@ def _row(entry: RunResult, has_runs: bool) -> dict[str, str]:
     }
 
 
-def _table(rows: list[dict[str, str]], columns: list[str]) -> list[str]:
-    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in columns}
-    rule = {title: "-" * (width - 1) + (":" if title in _FIGURES else "-") for title, width in widths.items()}
-    cells = (
-        (row[title].rjust(width) if title in _FIGURES else row[title].ljust(width) for title, width in widths.items())
-        for row in (dict(zip(columns, columns, strict=True)), rule, *rows)
-    )
-    return [f"| {' | '.join(row)} |" for row in cells]
+def markdown_table(rows: list[dict[str, str]]) -> list[str]:
+    """Without the columns that are empty."""
+    columns = [title for title in rows[0] if any(row[title] for row in rows)]
+    cells = [[row[title] for title in columns] for row in rows]
+    return table([columns, *cells], text_columns=sum(title not in _FIGURES for title in columns))
 
 
 def _name(entry: RunResult, has_runs: bool) -> str:
@@ -202,7 +206,7 @@ def _unfinished(entry: RunResult) -> Iterator[str]:
         yield f"{unfinished_clause(outcomes)}. A cancelled one is bad only if it had passed the limit."
 
 
-def _why(why: WhyMissed | None) -> Iterator[str]:
+def _why(why: Why | None) -> Iterator[str]:
     if why is None:
         yield "No cause is known; `laggard report` shows where the time went."
         return
@@ -210,17 +214,13 @@ def _why(why: WhyMissed | None) -> Iterator[str]:
     cause, of = (f"{why['cause']} requests", "the bad") if unserved else (why["cause"], "the slow requests' time")
     inferred = ", inferred" if why["basis"] == "inferred" else ""
     yield f"Main cause: **{cause}** ({why['share']:.0%} of {of}{inferred})."
-    if why["culprits"]:
-        yield f"Culprit: {named_culprits(why['culprits'], why['share'], _code)}."
+    if named := who(why, why["share"], as_code):
+        yield f"Culprit: {named}."
     elif why["culprit"]:
-        yield f"Most say: {_code(why['culprit'])}."
-    yield _as_text(why["advice"])  # It quotes the engine's own settings.
+        yield f"Most say: {as_code(why['culprit'])}."
+    yield as_text(why["advice"])  # It quotes the engine's own settings.
 
 
-def _as_text(text: str) -> str:
-    return re.sub(r"([\\<\[\]*&~])", r"\\\1", plain(text))
-
-
-def _code(text: str, width: int = 120) -> str:
+def as_code(text: str, width: int = 120) -> str:
     """A code span. Only a backtick or a bar could break out of it, so those are replaced."""
     return f"`{clipped(text, width).replace('`', chr(39)).replace('|', '¦')}`"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from laggard.cli.files import summaries
 from laggard.cli.files.findings import timings_of_files
 from laggard.cli.files.opening import open_files
 from laggard.cli.parser import settings_of
@@ -24,6 +25,7 @@ from laggard.records.answers.changes import SIDES, CauseChange, CommandCompariso
 from laggard.records.answers.engines import Change, Difference, LastChange, difference_text
 from laggard.records.answers.health import Behind
 from laggard.records.latency import TITLES
+from laggard.records.own_figures import OnlySummary
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
 from laggard.reports.changes import around_last, changes_in
@@ -142,7 +144,10 @@ def compare(args: argparse.Namespace) -> int:
         return 0
     if all(STANDARD_INPUT in each.side.sources for each in sources):
         raise LaggardError("standard input can be read only once; give a file for one side")
-    timings = _read("BEFORE", sources[0], IN_MEMORY), _read("AFTER", sources[1], IN_MEMORY)
+    before, after = map(_read_or_summary, ("BEFORE", "AFTER"), sources)
+    if isinstance(before, OnlySummary) or isinstance(after, OnlySummary):
+        return summaries.compare(before, after, args)
+    timings = before, after
     compared = verdict.compare(*timings)
     dropped = sum(side.dropped for side in timings if side.dropped > MAX_DROPPED_SHARE * side.total)
     summary = f"{behind_sentence(behind)} {compared['summary']}".strip()
@@ -231,6 +236,13 @@ def _read(title: str, source: _Source, limits: Limits) -> Timings:
         recent = f" in the last {units.DEFAULT_SINCE}" if client and not side.time else ""
         raise LaggardError(f"{title} has no requests{recent}; check its source and filters, or give a range like 30d")
     return timings
+
+
+def _read_or_summary(title: str, source: _Source) -> Timings | OnlySummary:
+    try:
+        return _read(title, source, IN_MEMORY)
+    except OnlySummary as summary:
+        return summary
 
 
 def _of_files(source: _Source, limits: Limits) -> Timings:

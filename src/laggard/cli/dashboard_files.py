@@ -21,10 +21,10 @@ from laggard.cli.terminal import say
 from laggard.dashboard import FILE_LABEL, FILES_ENV
 from laggard.errors import LaggardError
 from laggard.files import otlp_json
-from laggard.files.file import OnlySummary
 from laggard.files.inputs import GPU_READERS, Inputs
 from laggard.files.load import describe_files
 from laggard.records.answers.report import FilesRead
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.access import check_part
 from laggard.runtime.client import Client, client_for

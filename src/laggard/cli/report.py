@@ -29,6 +29,7 @@ from laggard.records.answers.request import RequestFacts
 from laggard.records.answers.timelines import Timeline
 from laggard.records.latency import PHASES, TITLES
 from laggard.records.objectives import Objective
+from laggard.records.own_figures import OnlySummary
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
 from laggard.reports import wording
@@ -62,7 +63,12 @@ def report(args: argparse.Namespace) -> int:
         raise LaggardError("--json and --markdown both say what to print; give one")
     objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
     while True:
-        findings, hint = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
+        try:
+            findings, hint = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
+        except OnlySummary as summary:
+            from laggard.cli.files import summaries
+
+            return summaries.report(summary, objectives, args)
         if args.html is not None:
             _write_atomically(Path(args.html), render_page(findings, scope))
         if args.json:

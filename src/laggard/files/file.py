@@ -18,7 +18,7 @@ from typing import NamedTuple
 import chardet
 
 from laggard.errors import LaggardError
-from laggard.records.rows import GpuSample, Request, Trace
+from laggard.records.rows import GpuSample, Request, Trace, Wait
 from laggard.runtime.codec import BadRow, bounded
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.spans import Span
@@ -31,15 +31,15 @@ ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _HARMLESS_BYTES = 16 << 20
 _BATCH_CHARS = 1 << 16
 _DAMAGED = (EOFError, zlib.error, gzip.BadGzipFile)
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_BINARY_KINDS = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or a zip archive; save the sheet as CSV, or unpack it",
+    rb"PAR1\x15": "Parquet; save it as CSV or JSON Lines",
+    rb".{0,16}\x06Result.{0,16}\x06Attack": "vegeta's binary results; give the output of `vegeta encode`",
+}
 
-# A request's trace, if it has one, comes straight after it.
-Row = Request | Trace | GpuSample | Span
+# A request's trace and waits come straight after it.
+Row = Request | Trace | Wait | GpuSample | Span
 Progress = Callable[[str], None]
-
-
-class OnlySummary(LaggardError):
-    """The file has no single requests. Beside files that have, this is only a note."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)  # This file's `--column` flags: field to column.
     zone: tzinfo | None = None  # Of times that name none.
     flow: FlowRules = field(default_factory=FlowRules)
+    run: str | None = None  # It also chooses among lists of different kinds.
 
 
 class File:
@@ -55,6 +56,7 @@ class File:
     def __init__(self, path: Path, name: str, options: Options, progress: Progress) -> None:
         self.path, self.name, self.options, self._progress = path, name, options, progress
         self.rows = 0  # Read and kept.
+        self.tool = ""  # That wrote it, where its reader serves several.
         self.notes: list[str] = []  # Sentences on what was chosen, assumed or left out.
         self.skipped: Counter[str] = Counter()  # Rows, by why.
         self.first_skipped: dict[str, str] = {}  # Where, by why.
@@ -110,8 +112,9 @@ class File:
     def opened(self, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
         encoding = self.encoding  # First, since on macOS all who open /dev/fd/N share one position.
         with self._unpacked() as stream:
-            if stream.peek(4).startswith(_WORKBOOKS):
-                raise self.refusal("a workbook or a zip archive; save the sheet as CSV, or unpack it")
+            for start, said in _BINARY_KINDS.items():
+                if re.match(start, stream.peek(64), re.DOTALL):
+                    raise self.refusal(said)
             try:
                 yield io.TextIOWrapper(stream, encoding, errors)
             except UnicodeError:
@@ -180,9 +183,6 @@ class File:
     def refusal(self, cause_and_fix: str, line: int | None = None) -> LaggardError:
         return LaggardError(f"{self.name}{'' if line is None else f', line {line}'}: {cause_and_fix}")
 
-    def only_summary(self, fix: str) -> OnlySummary:
-        return OnlySummary(f"{self.name}: holds a summary and no single requests; {fix}")
-
 
 class Reader(NamedTuple):
     name: str  # Such as "vllm bench serve".
@@ -193,7 +193,7 @@ class Reader(NamedTuple):
         """Counts them in `file.rows`. A request that is skipped takes its trace with it."""
         number, keep_trace = 0, False
         for row in self.read(file):
-            if isinstance(row, Trace):
+            if isinstance(row, Trace | Wait):
                 if keep_trace and file.is_sound(row, f"the chunk times of row {number}"):
                     yield row
                 continue
@@ -207,7 +207,7 @@ class Reader(NamedTuple):
             why, _ = file.skipped.most_common(1)[0]
             raise file.refusal(
                 f"every row was skipped ({file.skipped.total():,}), as at {file.first_skipped[why]}: {why}; "
-                "mend the file, or say what its columns mean with --column"
+                "if a column was misread, leave it out with --column FIELD=none"
             )
         if not file.rows:
             raise file.refusal(f"{self.name} without a single row; check that the tool which wrote it has finished")

@@ -11,24 +11,26 @@ from itertools import zip_longest
 from pathlib import Path
 
 from laggard.errors import LaggardError
-from laggard.files import otlp_json
-from laggard.files.file import File, OnlySummary, Options, Progress, Reader
+from laggard.files import otlp_json, summaries
+from laggard.files.file import File, Options, Progress, Reader
 from laggard.files.gpus import smi_csv, smi_xml
-from laggard.files.load_tools import aiperf, bench_serving, guidellm, llmperf
+from laggard.files.load_tools import aiperf, bench_serving, guidellm, llmperf, perf_analyzer
 from laggard.files.logs import request_log
 from laggard.files.recording.layout import CONTEXT_REQUESTS
+from laggard.files.refusals import refuse_by_name, refuse_text
 from laggard.files.runs import LoadRuns
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import TABLES, Request
 
 GPU_READERS = (aiperf.GPU_READER, smi_xml.READER, smi_csv.READER)
 # SGLang's results look like vLLM's, and almost any table could be a request log.
 READERS = (
     *(otlp_json.READER, guidellm.READER, bench_serving.SGLANG, bench_serving.VLLM, aiperf.READER, llmperf.READER),
+    *(perf_analyzer.READER, summaries.PRINTED, summaries.BY_METRIC),
     *GPU_READERS,
     request_log.READER,
 )
 _WHAT_IS_READ = f"Laggard reads these, plain or gzipped: {', '.join(reader.name for reader in READERS)}"
-_PROMETHEUS = re.compile(r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)\s*$", re.MULTILINE)
 _DEEP = re.compile(r'(\s*(\[|\{\s*"[^"]*"\s*:)){100}')
 _BINARY = re.compile(r"[\x00-\x08]")
 STANDARD_INPUT = "-"
@@ -39,17 +41,15 @@ _PIECE = 1 << 20
 def reader_of(file: File) -> Reader:
     if not file.head.strip("\ufeff\x1a \t\r\n"):
         raise file.refusal("empty; check that the tool which wrote it has finished")
+    refuse_by_name(file)
     # A stray control character further down is a fault of one label.
     if _BINARY.search(file.head.lstrip().partition("\n")[0]):
         raise _unknown(file)
     if _is_of_a_recording(file.path):
         raise file.refusal(f"one part of a recording; give its folder, {file.path.parent}")
-    if _PROMETHEUS.search(file.head):
-        raise file.refusal(
-            "a Prometheus scrape, which holds totals and no single request; "
-            "give a load tool's result, or watch the endpoint with `laggard up --scrape URL`"
-        )
     for reader in READERS:
+        if reader is request_log.READER:
+            refuse_text(file)
         if reader.recognises(file):
             return reader
     raise _unknown(file)

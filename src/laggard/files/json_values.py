@@ -11,12 +11,15 @@ import msgspec
 from laggard.files.file import File
 
 MAX_DOCUMENT_CHARS = 512 << 20
+MAX_DEPTH = 6
 _FIRST_OBJECT = re.compile(r"\s*+\[?\s*+\{")
 _TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)(?:"(\s*:)?|\\?\Z)|[{}]', re.DOTALL)
 _OBJECT_BELOW = re.compile(r'^\{\s*"[^"]', re.MULTILINE)  # In CSV the quote would be doubled.
 _DOCUMENT = re.compile(r'\s*+(\{|\[\s*+([\[{"]|$))')
 _VALUE = re.compile(r"\S")
-_decode_at = json.JSONDecoder().raw_decode
+_decode_at = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name)).raw_decode
+
+Path = tuple[str | int, ...]  # Keys, and places in lists.
 
 
 class ObjectKeys(NamedTuple):
@@ -45,6 +48,18 @@ def first_keys(file: File) -> ObjectKeys:
     return ObjectKeys(names, whole=False)
 
 
+def leaves(value: Any, path: Path, in_lists: bool = True) -> Iterator[tuple[Path, Any]]:
+    """The values within objects, and within lists of objects, each with its keys and places."""
+    if len(path) <= MAX_DEPTH and type(value) is dict:
+        for key, inner in value.items():
+            yield from leaves(inner, (*path, key), in_lists)
+    elif len(path) <= MAX_DEPTH and in_lists and type(value) is list and value and type(value[0]) is dict:
+        for at, inner in enumerate(value):
+            yield from leaves(inner, (*path, at))
+    else:
+        yield path, value
+
+
 def json_items(file: File) -> Iterator[tuple[str, Any]]:
     """Each value, or each item of an array, with where it is."""
     for number, value in json_values(file):
@@ -55,7 +70,7 @@ def json_items(file: File) -> Iterator[tuple[str, Any]]:
 
 
 def json_values(file: File, skip: Callable[[int, str], None] | None = None) -> Iterator[tuple[int, Any]]:
-    """Each value with the line on which it begins. NaN and Infinity, which Python's tools write, come as floats.
+    """Each value with the line on which it begins. NaN, which Python's tools write for no value, comes as None.
 
     With `skip`, a whole line that is not JSON goes there.
     """

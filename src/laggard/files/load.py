@@ -11,15 +11,16 @@ from operator import attrgetter
 
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.errors import LaggardError
-from laggard.files.file import File, OnlySummary, Progress, Row
+from laggard.files.file import File, Progress, Row
 from laggard.files.gpus.lining_up import RequestRange, lined_up
 from laggard.files.inputs import GPU_READERS, Inputs
 from laggard.files.recording.index import Index
 from laggard.files.recording.read import open_recordings
 from laggard.files.recording.windows import RecordingWindows
-from laggard.files.runs import MAX_RUNS
+from laggard.files.runs import MAX_RUNS, find_run, unknown_run
 from laggard.records.answers.report import FilesRead
-from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace
+from laggard.records.own_figures import OnlySummary
+from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace, Wait
 from laggard.runtime.temporary import temporary_database
 from laggard.sources.join.match import join
 from laggard.sources.join.merge import Seen
@@ -51,6 +52,8 @@ class Block:
             (self.records.running if row.outcome == "running" else self.records.requests).append(row)
         elif isinstance(row, Trace):
             self.records.traces.append(row)
+        elif isinstance(row, Wait):
+            self.records.waits.append(row)
         elif isinstance(row, Span):
             _, spans = self._traces.setdefault(row.trace_id, (file, {}))
             spans[row.span_id] = row
@@ -178,7 +181,7 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[RecordBlock]:
     block = Block(Records(), must_join=len(logs) > 1)
     stretch = RequestRange()
     for file, row in _request_rows(inputs):
-        if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace):
+        if block.size >= (MAX_JOINED_ROWS if mixed else BLOCK_ROWS) and not isinstance(row, Trace | Wait):
             if mixed:
                 raise _too_many_to_join(file)
             following = block.settle(OPEN_CALLS)
@@ -205,7 +208,7 @@ def _request_rows(inputs: Inputs) -> Iterator[tuple[File, Row]]:
 
 
 def _as_written(inputs: Inputs) -> Iterator[tuple[File, Row]]:
-    summaries: list[OnlySummary] = []
+    summaries: dict[File, OnlySummary] = {}
     for file, reader in inputs.request_files:
         number = inputs.files.index((file, reader)) + 1
         try:
@@ -214,10 +217,30 @@ def _as_written(inputs: Inputs) -> Iterator[tuple[File, Row]]:
                     inputs.runs.meet(row, number)
                 yield file, row
         except OnlySummary as error:
-            summaries.append(error)
+            summaries[file] = error
             file.notes.append("It holds only a summary, so it adds nothing.")
     if summaries and not inputs.folders and not any(file.rows for file, _ in inputs.request_files):
-        raise summaries[0]
+        raise _as_one(summaries, inputs)
+
+
+def _as_one(summaries: dict[File, OnlySummary], inputs: Inputs) -> LaggardError:
+    """The runs of all the files, or the one that was chosen."""
+    (first, whole), *_ = summaries.items()
+    if without := [each for each in summaries.values() if not each.runs]:
+        return without[0]
+    runs = [(file, run) for file, each in summaries.items() for run in each.runs]
+    for position, (file, run) in enumerate(runs if len(summaries) > 1 else ()):
+        run.name = f"{position} {file.name} {run.name.partition(' ')[2]}".strip()
+    whole.runs, whole.notes = [run for _, run in runs], [note for each in summaries.values() for note in each.notes]
+    whole.notes += [
+        f"{file.name} is left out; report on it alone." for file, _ in inputs.files if file not in summaries
+    ]
+    if (choice := first.options.run) is not None:
+        names = [run.name for run in whole.runs if run.name]
+        if not (name := find_run(names, choice)):
+            return unknown_run(names, choice)
+        whole.runs = [whole.runs[names.index(name)]]
+    return whole
 
 
 def _gpu_samples(inputs: Inputs, requests: RequestRange) -> Iterator[GpuSample]:
@@ -237,7 +260,7 @@ def describe_files(inputs: Inputs) -> FilesRead:
         "files": [
             {
                 "name": file.name,
-                "kind": reader.name,
+                "kind": file.tool or reader.name,
                 "rows": file.rows,
                 "skipped": {
                     "count": file.skipped.total(),

@@ -1,14 +1,53 @@
 """Keeps the runs of a file apart."""
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from laggard.errors import LaggardError
 from laggard.files.gpus.lining_up import RequestRange
+from laggard.files.tables.fields import FieldNames
+from laggard.files.tables.table import label
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
 
 MAX_RUNS = 100  # Some logs call each request a run.
+_ABOUT = FieldNames(
+    {
+        "label": "tag run_label run_name name engine engine_name scenario strategy",
+        "rate": "request_rate qps_target target_qps requested_rate",
+        "concurrency": "max_concurrency maximum_request_concurrency max_request_concurrency num_concurrency users",
+    }
+)
+
+
+def run_name(position: int, record: Mapping[str, Any], path: Sequence[str | int] = ()) -> str:
+    """Such as `1 4/s`: its place, the keys above it, and what its record says of its load."""
+    about = {
+        match.field: value for key, value in reversed(list(record.items())) if value and (match := _ABOUT.match(key))
+    }
+    parts = [str(position), *(label(key)[:40] for key in (*path, about.get("label")))]
+    for field, words in (("rate", "{:g}/s"), ("concurrency", "concurrency {:g}")):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            parts += [words.format(number)] if 0 < (number := float(about[field])) < 1e9 else []
+    return " ".join(filter(None, parts))[:MAX_LABEL_CHARS]
+
+
+def find_run(names: Collection[str], choice: str) -> str | None:
+    """By its name, the first word of its name, the rest of it, or its place from 0, as the load tools count."""
+    by_place = {str(place): name for place, name in enumerate(names)}
+    numbered = [name for name in reversed(list(names)) if name[:1].isdigit()]
+    by_part = {name.partition(" ")[part]: name for part in (2, 0) for name in numbered}
+    return choice if choice in names else (by_place | by_part).get(choice)
+
+
+def unknown_run(names: Collection[str], choice: str) -> LaggardError:
+    if not any(names):
+        return LaggardError(f"these sources have no runs, or over {MAX_RUNS}; leave --run out")
+    listed = ", ".join(repr(name[:40]) for name in names)
+    return LaggardError(f"no run is called {choice[:80]!r}; give one of {listed}")
 
 
 class LoadRuns:
@@ -45,16 +84,7 @@ class LoadRuns:
                 request.labels = {name: value for name, value in request.labels.items() if name != RUN}
 
     def find(self, choice: str) -> str | None:
-        """By its name, the first word of its name, or its place from 0, as the load tools count."""
-        by_place = {str(place): name for place, name in enumerate(self._stretches)}
-        by_first_word = {name.partition(" ")[0]: name for name in reversed(self._stretches) if name[0].isdigit()}
-        return choice if choice in self._stretches else (by_place | by_first_word).get(choice)
-
-    def unknown(self, choice: str) -> LaggardError:
-        if not self._stretches:
-            return LaggardError(f"these sources have no runs, or over {MAX_RUNS}; leave --run out")
-        listed = ", ".join(repr(name[:40]) for name in self._stretches)
-        return LaggardError(f"no run is called {choice[:80]!r}; give one of {listed}")
+        return find_run(self._stretches, choice)
 
     def place(self, block: Records) -> None:
         """Notes when each run was, and of which models. A block of readings must follow the requests of its time."""

@@ -19,7 +19,9 @@ from laggard.errors import LaggardError
 from laggard.files.file import Options
 from laggard.files.inputs import Inputs, open_inputs
 from laggard.files.load import blocks, describe_files
+from laggard.files.runs import unknown_run
 from laggard.files.tables.columns import check_fields
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import Process, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -40,7 +42,7 @@ class Files(NamedTuple):
     def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, Records]]:
         """Each whole block, with what of it is in the time range, the run and the selection."""
         runs, processes = self.inputs.runs, list[Process]()
-        for block in blocks(self.inputs, self.progress, to_store):
+        for block in self._blocks(time, to_store):
             chosen = block.records
             if time != TimeRange():
                 if any(request.clock != "epoch" for request in chosen.requests):
@@ -53,7 +55,17 @@ class Files(NamedTuple):
                 chosen = selected(chosen, self.selection)
             yield block, chosen
         if self.run is not None and not runs.find(self.run):
-            raise runs.unknown(self.run)
+            raise unknown_run(runs.names, self.run)
+
+    def _blocks(self, time: TimeRange, to_store: bool) -> Iterator[RecordBlock]:
+        try:
+            yield from blocks(self.inputs, self.progress, to_store)
+        except OnlySummary as summary:
+            if time != TimeRange() or self.selection != Selection():
+                raise LaggardError(
+                    f"a summary cannot be narrowed; leave out the range or filter, or {summary.fix}"
+                ) from None
+            raise
 
     def say_notes(self) -> None:
         self.progress.clear()
@@ -91,7 +103,8 @@ def options_by_source(args: argparse.Namespace, flow: FlowRules) -> dict[str, Op
         file, _, name = flag.rpartition("=")
         zones |= dict.fromkeys(_named(file, sources, "--time-zone"), parse_zone(name))
     return {
-        source: Options(columns[None] | columns[source], zones.get(source, zones.get(None)), flow) for source in sources
+        source: Options(columns[None] | columns[source], zones.get(source, zones.get(None)), flow, args.run)
+        for source in sources
     }
 
 

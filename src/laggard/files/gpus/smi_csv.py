@@ -5,12 +5,15 @@ from contextlib import suppress
 from functools import lru_cache, partial
 
 from laggard.files.file import File, Reader, Row
+from laggard.files.gpus.dmon import dmon_table
 from laggard.files.gpus.readings import NO_TIME, QUANTITIES, counter_field, reading, reason_bit, throttle_mask
 from laggard.files.tables.columns import choose, flagged, known_names, recognised
 from laggard.files.tables.csv_table import CsvTable, csv_table
 from laggard.files.tables.fields import GPU_NAMES, REQUEST_NAMES, unit_in
 from laggard.files.tables.moments import EPOCH_NS, TimeColumns
 from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, readable, with_point
+from laggard.files.tables.reshaped import reshaped
+from laggard.files.tables.statistics import sums_up_requests
 from laggard.files.tables.table import FileColumn, FileTable, is_missing, label
 from laggard.records.rows import GpuSample
 from laggard.runtime.codec import BadRow
@@ -22,6 +25,8 @@ _SHOWN = 12  # Columns that the note names.
 
 
 def recognises(file: File) -> bool:
+    if dmon_table(file):
+        return True
     table = _table(file)
     if table is None or (table.headed and _has_latency(table)):
         return False
@@ -36,8 +41,9 @@ def recognises(file: File) -> bool:
 
 
 def read(file: File) -> Iterator[Row]:
-    table = _table(file)
-    assert table is not None
+    found = dmon_table(file) or _table(file)
+    assert found is not None
+    table, file.tool = reshaped(found), "" if isinstance(found, CsvTable) else "nvidia-smi dmon"
     columns = choose(table, GPU_NAMES, partial(_field_if_filled, table))
     for at, name in enumerate(table.names):
         if counter := counter_field(name):
@@ -101,7 +107,8 @@ def _names_readings(table: FileTable) -> bool:
 
 def _has_latency(table: FileTable) -> bool:
     named = [field for field, column in flagged(table, REQUEST_NAMES, by_number=False)[0].items() if column]
-    return any(field in _LATENCIES for field in (*named, *recognised(table, REQUEST_NAMES)))
+    is_of_runs = sums_up_requests([(name,) for name in table.names])
+    return is_of_runs or any(field in _LATENCIES for field in (*named, *recognised(table, REQUEST_NAMES)))
 
 
 def _fits(table: CsvTable, field: str, column: FileColumn) -> bool:

@@ -7,17 +7,19 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from laggard.files.file import File, OnlySummary, Reader, Row
+from laggard.files import summaries
+from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import MAX_DOCUMENT_CHARS, first_keys, json_items
 from laggard.files.load_tools.results import Count, EpochNs, Results, Timing, header_names, note_failure, shaped
 from laggard.files.logs.labels import CLIENT_CLOSED
 from laggard.files.tables.fields import NS_IN, UNITS
 from laggard.files.tables.table import label
+from laggard.files.tables.tools import AIPERF
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import RUN, GpuSample, Request
 from laggard.runtime.codec import BadRow
 from laggard.runtime.units import several
 
-_GIVE_RECORDS = "give AIPerf's profile_export.jsonl, which it writes with --export-level records"
 _OWN_METADATA = re.compile(r'"(?:record_processor_id|benchmark_phase|x_correlation_id|request_start_ns)"\s*:')
 _LATER_PHASE = re.compile(r'"profiling_index"\s*:\s*[1-9]')
 
@@ -82,24 +84,25 @@ class _Record(msgspec.Struct):
 
 
 def _is_summary(file: File) -> bool:
-    keys, header = first_keys(file).names, header_names(file)
-    if "aiperf_version" in keys or ("input_config" in keys and keys & {"error_summary", "timeslices"}):
-        return True
-    by_metric = header[:1] == ["metric"] and ("avg" in header or header[1:] == ["value"])
-    return (by_metric or header[:1] == ["timeslice"]) and "request" in file.head.lower()
+    keys = first_keys(file).names
+    return "aiperf_version" in keys or {"input_config", "error_summary"} <= keys
+
+
+def _is_by_time(file: File) -> bool:
+    return header_names(file)[:1] == ["timeslice"] or {"input_config", "timeslices"} <= first_keys(file).names
 
 
 def _recognises(file: File) -> bool:
     keys = first_keys(file).names
     is_record = "metadata" in keys and bool(keys & {"metrics", "start_perf_ns"} and _OWN_METADATA.search(file.head))
-    return is_record or _is_summary(file)
+    return is_record or _is_summary(file) or _is_by_time(file)
 
 
 def _read(file: File) -> Iterator[Row]:
     if _is_summary(file):
-        raise file.only_summary(_GIVE_RECORDS)
-    if "metrics" not in first_keys(file).names:
-        raise OnlySummary(f"{file.name}: holds raw replies and no timings of requests; {_GIVE_RECORDS}")
+        raise summaries.of_json(file, AIPERF)
+    if _is_by_time(file) or "metrics" not in first_keys(file).names:
+        raise OnlySummary(file.name, AIPERF.detail)
     several_runs = "profiling_index" in file.head and any(
         _LATER_PHASE.search(line) for _, line in file.lines(MAX_DOCUMENT_CHARS)
     )

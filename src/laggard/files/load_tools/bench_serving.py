@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain, islice
 from math import isclose
 from statistics import median_low
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from laggard.files import summaries
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import ObjectKeys, first_keys, json_items
 from laggard.files.load_tools.results import (
@@ -18,20 +20,19 @@ from laggard.files.load_tools.results import (
     Results,
     Seconds,
     Timing,
-    header_names,
     measured_ns,
     note_failure,
     ns,
     shaped,
 )
+from laggard.files.runs import run_name
+from laggard.files.tables import tools
 from laggard.files.tables.table import label
 from laggard.records.rows import RUN, Request
 from laggard.runtime.codec import MAX_REQUEST_NS, BadRow
 from laggard.runtime.units import duration, several
 
 _SGLANG_KEYS = {"accept_length", "server_info", "total_output_tokens_retokenized", "median_e2e_latency_ms"}
-_SGLANG_DETAIL = "run SGLang's `bench_serving` with --output-details"
-_VLLM_DETAIL = "run `vllm bench serve` with --save-result --save-detailed"
 # By the first word of a run's backend. `openai` and `vllm bench`'s other names for an API say nothing of the engine.
 _BACKENDS = {"vllm": "vllm", "sglang": "sglang", "llama.cpp": "llama.cpp", "tgi": "tgi", "lmdeploy": "lmdeploy"}
 _BACKENDS |= {"trt": "tensorrt-llm", "tensorrt": "tensorrt-llm", "deepspeed": "deepspeed-mii"}
@@ -193,12 +194,12 @@ def _placed(file: File, calls: list[BenchRequest], end_ns: int) -> list[BenchReq
 
 def _is_run(keys: ObjectKeys) -> bool:
     if keys.whole:
-        return "ttfts" in keys.names or {"completed", "request_throughput"} <= keys.names
+        has_lists = "ttfts" in keys.names and not keys.names.isdisjoint({"itls", "input_lens", "output_lens"})
+        return has_lists or {"completed", "request_throughput"} <= keys.names
     return not keys.names.isdisjoint({*_LISTS, "generated_texts", "completed", "tokenizer_id"})
 
 
-def _read_runs(file: File, own_engine: str, save_detail: str) -> Iterator[Row]:
-    """`own_engine` is the one that the tool comes with. `save_detail` tells how to make it write its lists."""
+def _read_runs(tool: tools.Tool, file: File) -> Iterator[Row]:
     items = json_items(file)
     first = list(islice(items, 2))
     results, detailed = Results(file), False
@@ -207,34 +208,24 @@ def _read_runs(file: File, own_engine: str, save_detail: str) -> Iterator[Row]:
         if not isinstance(run, dict):
             file.skip(where, "not a run")
             continue
-        name = _name(position, run) if len(first) > 1 else ""
+        name = run_name(position, run) if len(first) > 1 else ""
         if run.get("ttfts") is None and run.get("latencies") is None:
-            notes = [f"Left out, since it holds only a summary; {save_detail}."]
+            notes = [f"Left out, since it holds only a summary; {tool.detail}."]
         else:
             detailed, notes = True, []
             backend = label(run.get("backend") or run.get("endpoint_type"))
             for call in _calls_of(file, run, name, notes):
-                call.request.engine = _BACKENDS.get(backend.partition("-")[0], own_engine)
+                call.request.engine = _BACKENDS.get(backend.partition("-")[0], tool.engine)
                 yield from results.rows(call.request, call.timing)
             if "ttfts" not in run and "output_throughput" in run:
-                notes.append(f"Only end to end was saved. For first tokens and gaps, {save_detail}.")
+                notes.append(f"Only end to end was saved. For first tokens and gaps, {tool.detail}.")
         for note in notes:
             runs_by_note.setdefault(note, []).append(str(position))
     if not detailed:
-        raise file.only_summary(save_detail)
+        raise summaries.of_json(file, tool)
     for note, runs in runs_by_note.items():
         about = f"Run{'s' if len(runs) > 1 else ''} {', '.join(runs)}: " if len(first) > 1 else ""
         file.notes.append(about + note)
-
-
-def _name(position: int, run: dict[str, Any]) -> str:
-    rate, limit = run.get("request_rate"), run.get("max_concurrency")
-    parts = [str(position), label(run.get("label") or run.get("tag"))[:40]]
-    if isinstance(rate, int | float) and 0 < rate < 1e9:
-        parts.append(f"{rate:g}/s")
-    if isinstance(limit, int) and 0 < limit < 1e9:
-        parts.append(f"concurrency {limit}")
-    return " ".join(filter(None, parts))
 
 
 def _is_sglang(file: File) -> bool:
@@ -242,19 +233,9 @@ def _is_sglang(file: File) -> bool:
     return not keys.names.isdisjoint(_SGLANG_KEYS) and (_is_run(keys) or not keys.whole)
 
 
-def _is_sweep_table(file: File) -> bool:
-    return {"tokenizer_id", "num_prompts", "request_throughput"} <= set(header_names(file))
-
-
 def _is_vllm(file: File) -> bool:
-    return _is_sweep_table(file) or (_is_run(first_keys(file)) and not _is_sglang(file))
+    return _is_run(first_keys(file)) and not _is_sglang(file)
 
 
-def _read_vllm(file: File) -> Iterator[Row]:
-    if _is_sweep_table(file):
-        raise file.only_summary(f"{_VLLM_DETAIL}, and give the sweep's run=N.json files")
-    return _read_runs(file, "vllm", _VLLM_DETAIL)
-
-
-VLLM = Reader("vllm bench serve", _is_vllm, _read_vllm)
-SGLANG = Reader("SGLang bench_serving", _is_sglang, lambda file: _read_runs(file, "sglang", _SGLANG_DETAIL))
+VLLM = Reader(tools.VLLM.name, _is_vllm, partial(_read_runs, tools.VLLM))
+SGLANG = Reader(tools.SGLANG.name, _is_sglang, partial(_read_runs, tools.SGLANG))

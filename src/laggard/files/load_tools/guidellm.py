@@ -22,6 +22,7 @@ from laggard.files.load_tools.results import (
     shaped,
 )
 from laggard.files.tables.table import label
+from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import RUN, Outcome, Request
 from laggard.runtime.codec import BadRow
 from laggard.runtime.units import several
@@ -138,7 +139,7 @@ def _recognises(file: File) -> bool:
 
 def _read(file: File) -> Iterator[Row]:
     if _is_table(file):
-        raise file.only_summary("give the benchmarks.json that guidellm writes")
+        raise OnlySummary(file.name, "give the benchmarks.json that guidellm writes")
     benchmarks = [benchmark for _, report in json_items(file) for benchmark in _benchmarks(report)]
     results = Results(file)
     for position, benchmark in enumerate(benchmarks):
@@ -151,7 +152,7 @@ def _read(file: File) -> Iterator[Row]:
             yield from results.rows(request, timing)
     if not results.count and not file.skipped and any(map(_total, benchmarks)):
         file.notes.clear()
-        raise file.only_summary(_KEEP_REQUESTS)
+        raise OnlySummary(file.name, _KEEP_REQUESTS)
 
 
 def _at(value: Any, *path: str) -> Any:

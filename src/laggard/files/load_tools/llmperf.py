@@ -11,8 +11,6 @@ from laggard.files.load_tools.results import Count, Results, Seconds, Timing, me
 from laggard.records.rows import Request
 from laggard.runtime.codec import BadRow
 
-_SUMMARY_KEYS = {"results_inter_token_latency_s_quantiles_p25", "results_num_completed_requests"}
-
 
 class _Response(msgspec.Struct):
     end_to_end_latency_s: Seconds | None = None
@@ -23,17 +21,11 @@ class _Response(msgspec.Struct):
     error_msg: object = None
 
 
-def _is_summary(file: File) -> bool:
-    return not first_keys(file).names.isdisjoint(_SUMMARY_KEYS)
-
-
 def _recognises(file: File) -> bool:
-    return {"end_to_end_latency_s", "number_output_tokens", "error_code"} <= first_keys(file).names or _is_summary(file)
+    return {"end_to_end_latency_s", "number_output_tokens", "error_code"} <= first_keys(file).names
 
 
 def _read(file: File) -> Iterator[Row]:
-    if _is_summary(file):
-        raise file.only_summary("give the *_individual_responses.json that llmperf wrote beside it")
     results = Results(file)
     for where, item in json_items(file):
         with file.skipping(where):

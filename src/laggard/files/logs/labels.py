@@ -98,7 +98,7 @@ def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], 
     @lru_cache(maxsize=1024)
     def judge(cell: str) -> Outcome:
         text = cell.strip().lower()
-        if is_missing(text) or text == "nan":
+        if is_missing(text):
             return "completed"
         if verdict := by_text(text):
             return verdict

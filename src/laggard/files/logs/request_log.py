@@ -5,16 +5,18 @@ from collections.abc import Iterator
 
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import holds_objects
+from laggard.files.logs.kinds import check_rows_are_requests, parts_of, tool_that_wrote
 from laggard.files.logs.labels import COUNTS, Labeller, is_true, outcome_reader
 from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes, Marker
-from laggard.files.tables.columns import choose, flag_for, known_names, listed, recognised, tool_unit
+from laggard.files.tables.columns import NO_COLUMN, choose, flag_for, is_telling, known_names, listed, recognised
 from laggard.files.tables.csv_table import csv_table
 from laggard.files.tables.fields import REQUEST_NAMES, stem
 from laggard.files.tables.json_table import JsonTable
 from laggard.files.tables.moments import is_dated, is_list
 from laggard.files.tables.numbers import Numbers
+from laggard.files.tables.reshaped import reshaped
 from laggard.files.tables.table import FileColumn, FileTable, label
-from laggard.records.rows import UNTIMED, Trace
+from laggard.records.rows import MAX_LABEL_CHARS, MODEL_LOAD, RUN, UNTIMED, Trace, Wait
 from laggard.runtime.codec import BadRow
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)
@@ -24,22 +26,31 @@ _ENOUGH = (
     *({first, rest} for first in ("ttft", "first_token") for rest in ("gaps", "decode")),
 )
 _MOMENTS_IF_DATED = {"requesttime": "start", "responsetime": "end"}
-_JSON_KEY = re.compile(r'"([^"\\]{1,100})"\s*:')
 _WARM_UP = re.compile(r"warm[_ -]?up", re.IGNORECASE)
 
 
 def recognises(file: File) -> bool:
-    if not holds_objects(file):
-        return csv_table(file, known_names(file)) is not None
-    keys = set(_JSON_KEY.findall(file.head))
-    has_times = any(match.field in _TIMES for match in map(REQUEST_NAMES.match, keys) if match)
-    return has_times or bool(file.options.columns) or bool(re.search(r"\}\s*\n\{", file.head))
+    return holds_objects(file) or csv_table(file, known_names(file)) is not None
 
 
 def read(file: File) -> Iterator[Row]:
     is_known = known_names(file)
-    table = csv_table(file, is_known) or JsonTable(file, is_known)
-    columns = _columns(table)
+    table: FileTable = csv_table(file, is_known) or JsonTable(file, lambda path: is_known(path) or is_telling(path))
+    if isinstance(table, JsonTable):
+        table.require_rows()  # It learns its names by reading.
+    table = reshaped(table)
+    table.tool = tool_that_wrote(table)
+    check_rows_are_requests(table)
+    parts = parts_of(table)
+    for part in parts or [""]:
+        yield from _requests(table, part, _columns(table, tuple(f"{other}." for other in parts if other != part)))
+    file.tool = "" if table.tool.name in ("nginx", "Envoy") else table.tool.name
+    file.notes += filter(None, [table.tool.note])
+
+
+def _requests(table: FileTable, part: str, columns: dict[str, FileColumn]) -> Iterator[Row]:
+    """Each `part` of the rows is a run."""
+    file = table.file
     numbers = Numbers(table, (column for field, column in columns.items() if field in (*_TIMES, *COUNTS)))
     times = LogTimes(table, columns, numbers)
     is_untimed = not _gives_latency(columns)
@@ -59,24 +70,38 @@ def read(file: File) -> Iterator[Row]:
             continue
         request.id = (own_id and label(cells[own_id.position])) or f"{file.content_hash}-{line}"
         labeller.fill(request, cells)
+        request.engine = table.tool.engine
+        if part:
+            request.id, request.labels[RUN] = f"{request.id}-{part}"[:MAX_LABEL_CHARS], part
         if is_untimed and request.outcome == "completed":
             request.finish_reason = UNTIMED
         yield request
         if chunk_ns:
             yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
+        if marker.load_ns:
+            yield Wait(
+                request.id, MODEL_LOAD, request.start_ns, request.start_ns + marker.load_ns, request.replica, MODEL_LOAD
+            )
     if warm_ups:
         file.notes.append(f"Warm-up rows left out: {warm_ups:,}.")
-    for field, count in (+labeller.unread).items():
-        file.notes.append(f"Values in {columns[field]} that are not counts, and were left unmeasured: {count:,}.")
+    for field, count in (labeller.unread + marker.unread).items():
+        kind = "counts" if field in COUNTS else "times"
+        file.notes.append(f"Values in {columns[field]} that are not {kind}, and were left unmeasured: {count:,}.")
 
 
-def _columns(table: FileTable) -> dict[str, FileColumn]:
-    columns = choose(table, REQUEST_NAMES, lambda field, column: _field_by_values(table, field, column))
+def _columns(table: FileTable, others: tuple[str, ...]) -> dict[str, FileColumn]:
+    """Without those whose names begin with any of `others`."""
+
+    def field_of(field: str, column: FileColumn) -> str:
+        return "" if column.name.startswith(others) else _field_by_values(table, field, column)
+
+    columns = choose(table, REQUEST_NAMES, field_of)
     if stamp := columns.pop("time", None):
         _place_stamp(table, columns, stamp)
     if _gives_latency(columns):
         return columns
-    fix = f"{listed(table)}; name it like --column e2e=COLUMN:ms, or --column start=COLUMN --column end=COLUMN"
+    fix = f"{listed(table)}; if one is a single request's whole latency, name it like --column e2e=COLUMN:UNIT"
+    fix += ", or its ends with --column start=COLUMN --column end=COLUMN"
     if "ttft" in columns and "end" not in columns:
         table.file.notes.append(f"Only the first token's time was found, and no end: {fix}.")
         return columns
@@ -108,16 +133,18 @@ def _field_by_values(table: FileTable, field: str, column: FileColumn) -> str:
 def _place_stamp(table: FileTable, columns: dict[str, FileColumn], stamp: FileColumn) -> None:
     """A column such as `timestamp` does not say which end of the request it is."""
     missing = [field for field in STAMPS if field not in columns]
+    if not stamp.flagged and any(table.file.options.columns.get(field, "").lower() == NO_COLUMN for field in missing):
+        return
     if len(missing) == 1 and not _gives_latency(columns):
         # Beside a start it may be any moment, such as when the file was written; only dates are trusted as the end.
         if missing == ["start"] or stamp.flagged or is_dated(table, stamp):
             columns[missing[0]] = stamp
     elif len(missing) == 2:
-        is_nginx = "e2e" in columns and tool_unit(table, columns["e2e"])[1] == "nginx"
-        columns["end" if is_nginx else "start"] = stamp
+        columns[table.tool.stamp] = stamp
     if stamp in columns.values():
         side, other = ("start", "end") if columns.get("start") == stamp else ("end", "start")
-        table.file.notes.append(f"Took {stamp} as the {side}; if it is the {other}, give {flag_for(other, stamp)}.")
+        doubt = f"; if it is the {other}, give {flag_for(other, stamp)}" if table.tool.stamp == "start" else ""
+        table.file.notes.append(f"Took {stamp} as the {side}{doubt}.")
 
 
 def _is_warm_up(cell: str, column: FileColumn) -> bool:

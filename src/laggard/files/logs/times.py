@@ -1,5 +1,6 @@
 """Settles what a request log's time columns mean, and makes each request's start, end and marks from them."""
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 from math import gcd, lcm
@@ -7,8 +8,8 @@ from statistics import median_high
 from typing import Any
 
 from laggard.errors import LaggardError
-from laggard.files.tables.columns import flag_for, tool_unit
-from laggard.files.tables.fields import NS_IN, stem
+from laggard.files.tables.columns import flag_for, recognised, tool_unit
+from laggard.files.tables.fields import NS_IN, SIGNS, stem
 from laggard.files.tables.moments import EPOCH_NS, TimeColumns, TimeReader, first_items, is_dated, items
 from laggard.files.tables.numbers import (
     MAX_DURATION_NS,
@@ -19,6 +20,7 @@ from laggard.files.tables.numbers import (
     duration_reader,
     needs_unit,
     readable,
+    with_point,
 )
 from laggard.files.tables.table import FileColumn, FileTable, is_missing
 from laggard.records.latency import note_chunks
@@ -28,10 +30,15 @@ from laggard.runtime.units import duration
 
 STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
-LENGTHS = ("e2e", "ttft", "queue", "prefill", "decode", "gaps")
+LENGTHS = ("e2e", "ttft", "queue", "load", "prefill", "decode", "gaps")
 _LISTS = ("gaps", "chunk_times")
 _ROUNDING_NS = 1_000_000
 _COARSE_NS = NS_IN["s"] // 2
+_NEEDED = (*STAMPS, "e2e")  # Without any other time, a request still counts.
+_COLD_NS = NS_IN["s"] // 2  # Ollama reports up to some 300 ms of loading for a model that is in memory.
+# What any engine could do. A unit is taken only if it is the one unit that puts the median request within these.
+_FASTEST_TOKEN_NS, _SLOWEST_TOKEN_NS, _LONGEST_WAIT_NS = 200_000, 2 * NS_IN["s"], 10 * NS_IN["min"]
+_SHORTEST_PART_NS = 2 * NS_IN["ms"]
 _ALL_STEPS_NS = lcm(86_400, 100_000) * NS_IN["s"]  # Times are rounded to a part of a day, or to a power of ten.
 
 
@@ -50,6 +57,7 @@ class LogTimes:
         self._settle_lengths(lengths, step_ns)
         if self.is_coarse:
             self._judge_precision(step_ns)
+        self.first_ns = next(iter(self._sampled("start") or self._sampled("end")), None)
         clock.rewind()
 
     def _is_on_clock(self, field: str) -> bool:
@@ -63,10 +71,11 @@ class LogTimes:
     def _settle_moments(self, clock: TimeColumns, fields: list[str]) -> None:
         found: dict[str, TimeReader] = {}
         for field in fields:
-            if moments := clock.moments(field) or clock.moments(field, self._unit_of_own_clock()):
+            unit = tool_unit(self._table, self._columns[field])
+            if moments := clock.moments(field) or clock.moments(field, unit or self._unit_of_own_clock()):
                 found[field] = moments
         if unknown := [field for field in fields if field not in found]:
-            if "e2e" not in self._columns or set(fields) & set(MARKS):
+            if set(fields) & set(MARKS) or ("e2e" not in self._columns and "end" in fields):
                 raise self._no_unit(unknown)
             flag = flag_for(unknown[0], self._columns[unknown[0]], "s")
             self._note(f"{self._columns[unknown[0]]} has no unit, so it was not used; give one like {flag}.")
@@ -95,14 +104,17 @@ class LogTimes:
         return "s" if 2 * sum(span * NS_IN["ms"] * 1.02 < ns for span, ns in pairs) > len(pairs) else ""
 
     def _settle_lengths(self, fields: list[str], step_ns: int) -> None:
-        unknown = []
+        unknown, inferred = [], ""
         for field in fields:
             column, to_float = self._columns[field], self._floats(self._columns[field])
             unit, told = self._named_unit(column)
             is_bare = not unit and needs_unit(first_items(self._table, column), to_float)
             if is_bare and field == "e2e":
-                unit = agreeing_unit(self._beside_spans(to_float))
-                told = f"{unit}, by start and end"
+                unit, told = self._unit_of_latency(to_float)
+                inferred = unit
+            elif is_bare:
+                unit = self._unit_of_part(field, to_float, inferred)
+                told = f"{unit}, to fit within the latency"
             read = duration_reader(to_float, unit)
             if field == "e2e" and self._disagrees(read, step_ns):
                 # A `response_time` may be the time to the first token, and a `duration` that of the audio.
@@ -111,12 +123,41 @@ class LogTimes:
                 self._note(f"{column} does not agree with end minus start; it was {verdict}.")
                 if not is_used:
                     continue
-            if is_bare and not unit:
+            if is_bare and not unit and field == "load" and not column.flagged:
+                self._note(f"{column} has no unit, so it was not used.")
+            elif is_bare and not unit:
                 unknown.append(field)
             else:
                 self.times[field] = TimeReader(read, told, "length")
         if unknown:
             raise self._no_unit(unknown)
+
+    def _unit_of_latency(self, to_float: ToFloat) -> tuple[str, str]:
+        """The unit, if the file's other numbers settle it, and how they do."""
+        if self._beside_spans():
+            return (unit := agreeing_unit(self._beside_spans(to_float))), f"{unit}, by start and end"
+        if "output_tokens" not in self._columns:
+            return "", ""
+        tokens = self._floats(self._columns["output_tokens"], whole=True)
+        pairs = [pair for pair in self._side_by_side(e2e=to_float, output_tokens=tokens) if min(pair) > 0]
+        latency, count = (median_high([pair[at] for pair in pairs] or [0]) for at in (0, 1))
+        least_ns, most_ns = count * _FASTEST_TOKEN_NS, count * _SLOWEST_TOKEN_NS + _LONGEST_WAIT_NS
+        units = [unit for unit in ("s", "ms", "us", "ns") if 0 < least_ns <= latency * NS_IN[unit] <= most_ns]
+        for column in recognised(self._table, SIGNS).get("token_rate", [])[:1]:
+            rate = median_high(readable(with_point, first_items(self._table, column)) or [0])
+            units = [unit for unit in units if rate / 10 < count / (latency * NS_IN[unit] / 1e9) < rate * 10] or units
+        return (units[0], f"{units[0]}, as {latency:g} for {count:g} tokens must be") if len(units) == 1 else ("", "")
+
+    def _unit_of_part(self, field: str, to_float: ToFloat, inferred: str) -> str:
+        """That of the latency if it was `inferred` too and fits, or else the one of s and ms that alone fits."""
+        whole_ns = self._sampled("e2e") or [round(span) for _, span in self._beside_spans()]
+        parts = [each for each in readable(to_float, first_items(self._table, self._columns[field])) if each > 0]
+        if not (whole_ns and parts):
+            return ""
+        least_ns, part = 0 if field in ("queue", "load") else _SHORTEST_PART_NS, median_high(parts)
+        most_ns = median_high(whole_ns) * 1.02 if least_ns else max(whole_ns)
+        units = {unit for unit in ("s", "ms", inferred or "s") if least_ns <= part * NS_IN[unit] <= most_ns}
+        return inferred if inferred in units else units.pop() if len(units) == 1 and least_ns else ""
 
     def _disagrees(self, read: ToNs, step_ns: int) -> bool:
         if not (spans := self._beside_spans()):
@@ -143,8 +184,10 @@ class LogTimes:
     def _named_unit(self, column: FileColumn) -> tuple[str, str]:
         if column.unit in NS_IN:
             return column.unit, column.unit
-        unit, tool = tool_unit(self._table, column)
-        return unit, f"{unit}, as in {tool}" if unit else "unit in each value"
+        if self._table.unit:
+            return self._table.unit, f"{self._table.unit}, as the file says"
+        unit = tool_unit(self._table, column)
+        return unit, f"{unit}, as in {self._table.tool.name}" if unit else "unit in each value"
 
     def _no_unit(self, fields: list[str]) -> LaggardError:
         first = self._columns[fields[0]]
@@ -188,17 +231,21 @@ class Marker:
         self._moment_marks = [field for field in MARKS if field in times.times and times.times[field].kind != "length"]
         self._has_stamps = "start" in times.times or "end" in times.times
         self._may_subtract = not times.is_coarse or "e2e" not in times.times
+        self._last_start, self.unread = times.first_ns, Counter[str]()
+        self.load_ns = 0  # Of the last request, if its model had to be loaded.
 
     def request(self, line: int, cells: list[str], outcome: Outcome) -> tuple[Request, list[int]]:
         """With its chunks' times. One that did not complete is counted even if its latencies are unreadable."""
-        is_completed = outcome == "completed"
+        is_completed, self.load_ns = outcome == "completed", 0
         found: dict[str, Any] = {}
         for field, at, read in self._readers:
             try:
                 found[field] = read(cells[at])
             except (ValueError, OverflowError):
                 if is_completed and not is_missing(cells[at]):
-                    raise BadRow(f"its {field} is negative, NaN, over a day or not a time") from None
+                    if field in _NEEDED:
+                        raise BadRow(f"its {field} is negative, over a day or not a time") from None
+                    self.unread[field] += 1
         start, end, e2e = found.get("start"), found.get("end"), found.get("e2e")
         if e2e is None and start is not None and end is not None and self._may_subtract:
             e2e = end - start
@@ -211,17 +258,21 @@ class Marker:
             if is_completed:
                 raise BadRow("it has no latency" if e2e is None else "it ends before it starts, or over a day after")
             e2e = 0
-        start_ns = self._start_ns(line, start if start is not None or end is None else end - e2e, e2e)
+        if start is None:
+            # An error's record may hold nothing else, and counts all the same.
+            start = end - e2e if end is not None else None if is_completed else self._last_start
+        start_ns, self._last_start = self._start_ns(line, start, e2e), start
         request = Request("", start_ns, start_ns + e2e, outcome, "client", ["client"], self._times.clock)
         parts = found.get("queue", 0) + found.get("prefill", 0) + found.get("decode", 0)
         if max(ttft or 0, parts, chunks[-1] if chunks else 0) > e2e * 1.02 + _ROUNDING_NS or (ttft or 0) < 0:
             if is_completed:
                 raise BadRow("its first token, chunks or phases do not lie between its start and end")
             return request, []
+        self.load_ns = max(0, min(found["load"], e2e - parts)) if found.get("load", 0) >= _COLD_NS else 0
         if ttft:  # Tools write 0 when they saw no token.
             request.first_chunk_ns = start_ns + min(ttft, e2e)
         if parts:
-            _mark_phases(request, ttft, found)
+            _mark_phases(request, ttft, found, self.load_ns)
         if chunks:
             chunks = [start_ns + min(ns, e2e) for ns in chunks]
             note_chunks(request, chunks)
@@ -261,12 +312,15 @@ def _sum_of_parts(ttft: int | None, found: dict[str, Any]) -> int | None:
     return ttft + found["decode"] if ttft and "decode" in found else None
 
 
-def _mark_phases(request: Request, ttft: int | None, found: dict[str, Any]) -> None:
+def _mark_phases(request: Request, ttft: int | None, found: dict[str, Any], load_ns: int) -> None:
     """A log gives only their lengths, so they are laid end to end, with prefill ending at the first token."""
     queue, prefill, decode = found.get("queue"), found.get("prefill"), found.get("decode")
     latest = request.end_ns - request.start_ns - (decode or 0)
     before = (queue or 0) + (prefill or 0)
-    first_token = max(before, min(ttft or (latest if prefill is None else 0), latest))
+    first_token = max(
+        load_ns + before,
+        min(ttft or (latest if prefill is None else 0), latest),
+    )
     t_ns = request.start_ns + (0 if prefill is None else first_token - before)
     if queue is not None:
         request.submitted_ns = t_ns

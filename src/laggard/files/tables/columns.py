@@ -7,7 +7,9 @@ from laggard.errors import LaggardError, suggestion
 from laggard.files.file import File
 from laggard.files.tables.fields import (
     GPU_NAMES,
+    NS_IN,
     REQUEST_NAMES,
+    SIGNS,
     UNITS,
     FieldNames,
     Match,
@@ -16,33 +18,38 @@ from laggard.files.tables.fields import (
     unit_of,
     words,
 )
+from laggard.files.tables.statistics import parsed
 from laggard.files.tables.table import FileColumn, FileTable
+from laggard.files.tables.tools import LOG_TOOLS
 
 FIELDS = tuple(dict.fromkeys((*REQUEST_NAMES.fields, *GPU_NAMES.fields)))
 DATE_ORDERS = ("dmy", "mdy")
 NO_COLUMN = "none"
-# Names whose unit a tool fixes, and the names that give that tool away.
-_TOOLS = {
-    "nginx": (
-        {"requesttime": "s", "upstreamresponsetime": "s"},
-        "timelocal timeiso8601 msec remoteaddr bodybytessent requesturi requestlength upstreamaddr upstreamstatus "
-        "upstreamresponsetime upstreamheadertime upstreamconnecttime httpuseragent",
-    ),
-    "Envoy": ({"duration": "ms"}, "responseflags upstreamhost upstreamcluster upstreamservicetime"),
-    "Ollama": (dict.fromkeys(("totalduration", "promptevalduration", "evalduration"), "ns"), "evalcount loadduration"),
-}
+_OF_TOOLS = {stem(name) for tool in LOG_TOOLS for name in tool.columns.values()}
+_TIMED = ("start", "end", "time", "e2e", "ttft", "first_token", "queue", "load", "prefill", "decode")
 
 
 def check_fields(names: Iterable[str]) -> None:
     for name in sorted(names):
-        if not REQUEST_NAMES.match(name) and not GPU_NAMES.match(name):
+        if not REQUEST_NAMES.match(name) and not GPU_NAMES.match(name) and not parsed(name).metric[0]:
             raise LaggardError(f"--column: {name[:40]!r} is not a field; {suggestion(name, FIELDS)}")
 
 
 def known_names(file: File) -> Callable[[str], bool]:
     """Tells a name that is recognised, or that a flag gives."""
-    flagged = {stem(_split(text)[0]) for text in file.options.columns.values()}
-    return lambda name: bool(stem(name) in flagged or _match(name, REQUEST_NAMES) or GPU_NAMES.match(name))
+    flagged = {stem(split_unit(text)[0]) for text in file.options.columns.values()}
+
+    def is_known(name: str) -> bool:
+        if stem(name) in flagged or _match(name, REQUEST_NAMES) or GPU_NAMES.match(name):
+            return True
+        return bool(parsed(name).percentile is not None and parsed(name).metric[0])
+
+    return is_known
+
+
+def is_telling(path: str) -> bool:
+    """Whether a key that is no field's usual name is needed all the same."""
+    return bool(SIGNS.match(_leaf(path))) or stem(_leaf(path)) in _OF_TOOLS
 
 
 def recognised(table: FileTable, names: FieldNames) -> dict[str, list[FileColumn]]:
@@ -67,7 +74,7 @@ def flagged(
         if not (match := names.match(name)):
             continue
         column = _find(table, text, match.unit)
-        by_name = column is not None and table.headed and not _split(text)[0].isdigit()
+        by_name = column is not None and table.headed and not split_unit(text)[0].isdigit()
         if not by_name and not by_number:
             continue
         # A field that both kinds have, such as `time`, may be meant for the other file of the command.
@@ -88,6 +95,9 @@ def choose(table: FileTable, names: FieldNames, field_of: Callable[[str, FileCol
             f"--column {absent[0][:80]} names no column of it, and {listed(table)}; "
             "check the spelling and the unit (s, ms, us or ns), or aim the flag at another file as FILE:FIELD=COLUMN"
         )
+    for field, name in table.tool.columns.items():
+        own = (FileColumn(at, each) for at, each in enumerate(table.names) if stem(_leaf(each)) == stem(name))
+        given.setdefault(field, next(own, None))
     taken = {column.position for column in given.values() if column}
     chosen = dict(given)
     for field, columns in recognised(table, names).items():
@@ -97,13 +107,9 @@ def choose(table: FileTable, names: FieldNames, field_of: Callable[[str, FileCol
     return {field: found for field in names.fields if (found := chosen.get(field)) and table.values(found)}
 
 
-def tool_unit(table: FileTable, column: FileColumn) -> tuple[str, str]:
-    """The unit and the tool, or two empty strings."""
-    names = {stem(name.rpartition(".")[2]) for name in table.all_names()}
-    for tool, (units, telltales) in _TOOLS.items():
-        if (unit := units.get(stem(column.name.rpartition(".")[2]))) and names.intersection(telltales.split()):
-            return unit, tool
-    return "", ""
+def tool_unit(table: FileTable, column: FileColumn) -> str:
+    names = (*table.tool.columns.values(), *table.tool.timed.split())
+    return table.tool.unit if stem(_leaf(column.name)) in map(stem, names) else ""
 
 
 def listed(table: FileTable) -> str:
@@ -121,22 +127,25 @@ def flag_for(field: str, column: FileColumn, unit: str = "") -> str:
 
 def _match(name: str, names: FieldNames) -> Match | None:
     """A request's field may lie deep in an object, as in `usage.prompt_tokens`. `user.id` is not its id."""
-    depth = name.count(".")
-    if (match := names.match(name)) or not depth or names is not REQUEST_NAMES:
-        return match
-    leaf = name.rpartition(".")[2]
-    match = None if leaf.lower() in ("id", "uuid") else names.match(leaf)
-    return match and match._replace(depth=depth)
+    match = names.match(name)
+    if not match and "." in name and names is REQUEST_NAMES and _leaf(name).lower() not in ("id", "uuid"):
+        match = (match := names.match(_leaf(name))) and match._replace(depth=name.count("."))
+    # `sentBytes` is no time of sending, and `load_pct` no time of loading.
+    return None if match and match.field in _TIMED and match.unit not in (*NS_IN, "utc", "") else match
 
 
-def _split(text: str) -> tuple[str, str]:
+def _leaf(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def split_unit(text: str) -> tuple[str, str]:
     name, colon, unit = text.rpartition(":")
     is_unit = colon and (unit_of(unit) in UNITS or unit_of(unit) in DATE_ORDERS)
     return (name.strip(), unit_of(unit)) if is_unit else (text.strip(), "")
 
 
 def _find(table: FileTable, text: str, field_unit: str) -> FileColumn | None:
-    wanted, unit = _split(text)
+    wanted, unit = split_unit(text)
     keys: tuple[Callable[[str], object], ...] = (str, words, stem)
     places = [at for key in keys for at, name in enumerate(table.names) if key(name) == key(wanted) and words(name)]
     if ":" in wanted:  # What follows the colon is no unit, so only a header that has the colon will do.

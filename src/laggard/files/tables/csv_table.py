@@ -12,12 +12,14 @@ from laggard.files.file import MAX_LINE_CHARS, File
 from laggard.files.json_values import holds_objects
 from laggard.files.tables.fields import UNITS, unit_in, unit_of
 from laggard.files.tables.table import FileTable, Line, Skip, is_missing
+from laggard.files.tables.tools import HEADLESS
 
 SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.
 MAX_TITLE_ROWS = 50
 MAX_COLUMNS = 2000
 _SNIFFED_ROWS = 200
 _VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
+_PERCENTILE = re.compile(r"\s*(50|66|75|80|9\d(\.9+)?|100)(%|th)\s*")
 _TOTALS = {"total", "subtotal", "grand total", "sum", "average", "avg", "mean", "median", "minimum", "maximum"}
 _NOT_A_TABLE = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$)|(.*+\n){0,3}\{)')  # XML or JSON, perhaps under a comment.
 _LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
@@ -36,7 +38,11 @@ class CsvTable(FileTable):
         self._header_line, header = layout.header or (0, [])
         self._header = _trimmed(header)
         names = self._header or [str(number + 1) for number in range(layout.usual_width)]
-        super().__init__(file, names, bool(header), layout.separator)
+        if not header and layout.body:
+            first = layout.body[0][1]
+            known = (each.split() for pattern, each in HEADLESS.items() if pattern.match(",".join(first)[:100_000]))
+            names = next((each for each in known if len(each) == len(first)), names)
+        super().__init__(file, names, bool(header) or names[:1] != ["1"], layout.separator)
         self._widths = {len(names), len(header), layout.usual_width}
         self._units_line = 0
         self.first_rows = [row for row in layout.body if len(row[1]) >= len(names) and len(row[1]) in self._widths]
@@ -134,7 +140,8 @@ def _layout(lines: list[str], separator: str, is_known: Callable[[str], bool]) -
     for row in rows[:MAX_TITLE_ROWS]:
         names = [name for name in row[1][:MAX_COLUMNS] if name.strip()]
         is_full = 2 * len(names) > len(rows[len(rows) // 2][1])
-        if any(map(_VALUE.fullmatch, names)):
+        values = [name for name in names if _VALUE.fullmatch(name)]
+        if values and not (all(map(_PERCENTILE.fullmatch, values)) and any(map(is_known, names))):
             past_values |= is_full
         elif (rank := (sum(map(is_known, names)), len(names))) > best and (rank[0] or (is_full and not past_values)):
             best, header = rank, row

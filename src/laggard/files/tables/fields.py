@@ -98,7 +98,8 @@ REQUEST_NAMES = FieldNames(
         "id": "request_id req_id x_request_id response_id completion_id rid uuid",
         "start": "start_time start_ts start_timestamp started started_at start_at request_start request_start_time "
         "t_start ts_start time_start start_unix begin begin_time sent sent_at send_time sent_time send_ts submit_time "
-        "submitted_at arrival arrival_time arrived_at received_at requested_at request_timestamp t0",
+        "submitted_at arrival arrival_time arrived_at received_at requested_at request_timestamp t0 "
+        "launch_time send_timestamp",
         "end": "end_time end_ts end_timestamp ended ended_at end_at request_end request_end_time t_end ts_end time_end "
         "end_unix finish finish_time finished_at completed_at completion_timestamp done_at stop_time "
         "response_timestamp",
@@ -106,13 +107,15 @@ REQUEST_NAMES = FieldNames(
         "e2e": "e2e_latency e2e_time e2el end_to_end end_to_end_latency total_latency request_latency latency "
         "request_duration total_duration duration total_time request_time response_time elapsed elapsed_time "
         "time_taken took wall_time latency_e2e latency_total time_total response_latency resp_time "
-        "inference_latency inference_time processing_time total_ms total_s rt_ms upstream_response_time",
+        "inference_latency inference_time processing_time total_ms total_s rt_ms upstream_response_time "
+        "latencies e2e_latencies response_times",
         "ttft": "time_to_first_token ttft_latency ttft_time first_token_latency first_chunk_latency "
-        "time_to_first_chunk",
+        "time_to_first_chunk ttfts",
         "first_token": "first_token_time first_token_at first_token_ts first_token_timestamp t_first_token t_first "
         "first_chunk first_chunk_time first_chunk_at completion_start_time",
         "queue": "queue_time queue_wait queue_wait_time queue_duration queue_latency queue_delay time_in_queue "
         "queued_time queueing_time",
+        "load": "load_duration model_load_time model_load",
         "prefill": "prefill_time prefill_duration prefill_latency prompt_eval_duration",
         "decode": "decode_time decode_duration decode_latency eval_duration",
         "gaps": "itls itl inter_token_latencies inter_token_latency inter_chunk_latency chunk_gaps token_gaps",
@@ -122,8 +125,9 @@ REQUEST_NAMES = FieldNames(
         "number_input_tokens",
         "output_tokens": "completion_tokens generated_tokens output_len output_length tokens_out out_tokens "
         "gen_tokens response_tokens num_output_tokens num_generated_tokens output_token_count eval_count osl "
-        "number_output_tokens",
-        "cached_tokens": "cached_prompt_tokens num_cached_tokens cache_read_input_tokens cache_read_tokens",
+        "number_output_tokens generation_tokens tokens_generated",
+        "cached_tokens": "cached_prompt_tokens num_cached_tokens cache_read_input_tokens cache_read_tokens "
+        "prompt_eval_cached_count",
         "max_tokens": "max_completion_tokens max_output_tokens max_new_tokens",
         "request_bytes": "request_length request_size bytes_received bytes_in",
         "attempts": "attempt_count upstream_request_attempt_count tries",
@@ -146,6 +150,22 @@ REQUEST_NAMES = FieldNames(
     }
 )
 
+# Columns that are not read, but show what a row is or what unit a latency is in.
+SIGNS = FieldNames(
+    {
+        "span": "span_id",
+        "parent": "parent_id parent_span_id parent_run_id parent_observation_id",
+        "metric": "metric_name",
+        "value": "metric_value",
+        "done": "",
+        "run_size": "num_requests n_requests request_count total_requests completed_requests successful_requests",
+        "request_throughput": "requests_per_second requests_per_sec requests_per_s req_per_sec req_per_s "
+        "throughput_rps achieved_rps achieved_qps",
+        "swept": "concurrency batch_size request_rate num_users concurrent_requests concurrent_users",
+        "token_rate": "tokens_per_second tokens_per_sec tokens_per_s tokens_sec tok_per_s tok_s tps",
+    }
+)
+
 # Each reading is named as in GpuSample. nvidia-smi's header spells a field in full, whichever alias was asked for.
 GPU_NAMES = FieldNames(
     {
@@ -160,7 +180,8 @@ GPU_NAMES = FieldNames(
         "memory_clock_mhz": "clocks.current.memory clocks.mem mem_clock",
         "temperature_c": "temperature.gpu gpu_temperature gpu_temp temp",
         "memory_temperature_c": "temperature.memory memory_temp mem_temp",
-        "power_w": "power.draw power.draw.instant power.draw.average gpu_power",
+        "power_w": "power.draw power.draw.instant power.draw.average gpu_power power_used power_usage "
+        "power_consumption",
         "power_limit_w": "enforced.power.limit power_cap",
         "utilization_percent": "utilization.gpu gpu_utilization gpu_util util utilisation",
         "memory_utilization_percent": "utilization.memory memory_util mem_util",

@@ -1,17 +1,22 @@
 """JSON objects as a table, with a dotted path as each column's name."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
 
 from laggard.files.file import File
-from laggard.files.json_values import json_values
+from laggard.files.json_values import MAX_DEPTH, Path, json_values, leaves
+from laggard.files.runs import run_name
+from laggard.files.tables.fields import NS_IN, stem, unit_of
+from laggard.files.tables.nested import RequestList, are_requests, other_lists, request_lists
 from laggard.files.tables.table import FileTable, Line, Skip
 
-MAX_DEPTH = 6
 MAX_PATHS = 10_000
-_WRAPPERS = ("requests", "records", "results", "rows", "logs", "items", "data")
+_UNIT_KEYS = ("unit", "timeunit", "latencyunit")
+_LOOKED_AT = 20  # Lines or items, to tell whether they are the requests or hold them.
 
 
 class JsonTable(FileTable):
@@ -20,6 +25,7 @@ class JsonTable(FileTable):
     def __init__(self, file: File, is_known: Callable[[str], bool]) -> None:
         super().__init__(file, [], headed=True, separator="")
         self._is_known, self._is_array = is_known, False
+        self.first_paths: list[Path] = []  # Of its first value, lists and all, unless it holds the requests.
         self._paths: dict[str, int | None] = {}  # All that were seen; those that are kept have their column's place.
 
     def all_names(self) -> list[str]:
@@ -38,17 +44,57 @@ class JsonTable(FileTable):
                 skip(line, "it is not a JSON object")
 
     def _records(self, skip: Skip) -> Iterator[tuple[int, Any]]:
-        count = 0
-        for position, (line, value) in enumerate(json_values(self.file, skip)):
-            if position == 0 or self._is_array:
-                value = _unwrapped(value)
-                self._is_array |= type(value) is list
-            if not self._is_array:
-                yield line, value
-                continue
-            for record in value if type(value) is list else [value]:
-                count += 1
-                yield count, record
+        if self._lists:
+            self._is_array = True
+            listed = ((name, record) for name, each in self._lists.items() for record in each.records)
+            named = (record | {"run": name} if name and type(record) is dict else record for name, record in listed)
+            return enumerate(named, 1)
+        return self._top_level(skip)
+
+    def _top_level(self, skip: Skip = lambda line, why: None) -> Iterator[tuple[int, Any]]:
+        values = json_values(self.file, skip)
+        first = list(islice(values, 1))
+        self._is_array = any(type(value) is list for _, value in first)
+        if not self._is_array:
+            return chain(first, values)
+        items = (value if type(value) is list else [value] for _, value in chain(first, values))
+        return enumerate(chain.from_iterable(items), 1)
+
+    @cached_property
+    def _lists(self) -> dict[str, RequestList]:
+        """By the name of its run. There are none if the lines or items are the requests themselves."""
+        rest = (value for _, value in self._top_level())
+        values = list(islice(rest, _LOOKED_AT))
+        self.first_paths = [path for value in values[:1] for path, _ in islice(leaves(value, ()), MAX_PATHS)]
+        if len(values) == 1:
+            found = list(request_lists(values[0])) or other_lists(values[0])
+        elif are_requests(values) or not any(any(request_lists(value)) for value in values):
+            return {}
+        else:
+            found = [each for at, value in enumerate(chain(values, rest)) for each in request_lists(value, (at,))]
+        for key in dict.fromkeys(each.key for each in found if each.is_partial):
+            self.file.note_once(f"The list `{key[:60]}` was left out, as warm-up or as a selection.")
+        if not (found := [each for each in found if not each.is_partial]):
+            return {}
+        self.first_paths = []
+        stated = (unit_of(str(value)) for key, value in found[0].parent.items() if stem(key) in _UNIT_KEYS)
+        self.unit = next((unit for unit in stated if unit in NS_IN), "")
+        if len({each.key for each in found}) > 1:
+            return self._chosen({".".join(map(str, each.path))[:200]: each for each in found})
+        if key := found[0].key:
+            self.file.note_once(f"Its requests are in `{key[:60]}`.")
+        names = [run_name(at, each.parent, each.path[:-1]) for at, each in enumerate(found)]
+        return dict(zip(names if len(found) > 1 else [""], found, strict=True))
+
+    def _chosen(self, lists: dict[str, RequestList]) -> dict[str, RequestList]:
+        """Lists under different keys may be of different things, so they are not pooled."""
+        if (choice := self.file.options.run) in lists:
+            return {str(choice): lists[str(choice)]}
+        named = ", ".join(f"{name} ({len(each.records):,})" for name, each in islice(lists.items(), 10))
+        raise self.refusal(
+            f"it has {len(lists):,} lists that may be of requests: {named}; "
+            "choose one with --run NAME, or for `compare` with FILE,run=NAME"
+        )
 
     def _fill(self, cells: list[str], record: dict[str, Any], prefix: str, depth: int) -> None:
         paths = self._paths
@@ -79,9 +125,3 @@ def _list_text(values: list[Any]) -> str:
         return msgspec.json.encode(values).decode() if values else ""
     except (RecursionError, UnicodeError):
         return "[?]"
-
-
-def _unwrapped(value: Any) -> Any:
-    """The list in a document such as {"requests": [...]}."""
-    lists = [value.get(key) for key in _WRAPPERS] if type(value) is dict else []
-    return next((found for found in lists if type(found) is list and found and type(found[0]) is dict), value)

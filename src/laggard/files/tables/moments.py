@@ -35,6 +35,8 @@ _IGNORED = re.compile(
 )
 # dateutil takes what a text lacks from a default, so reading it with two defaults shows what it lacks.
 _DEFAULTS = datetime(1970, 1, 2), datetime(1972, 3, 4)  # noqa: DTZ001
+# Such as 20260304_101500.
+_COMPACT = re.compile(r"^(20\d\d)-?([01]\d)-?([0-3]\d)[_T -]([0-2]\d)[:-]?([0-5]\d)[:-]?([0-5]\d)(?!\d)")
 _POWERSHELL = re.compile(r"/Date\((\d{1,15})\)/")  # Epoch milliseconds, from ConvertTo-Json.
 _OUT_OF_ORDER_NS = 20 * 60 * 10**9  # How far a log's times may run back without the clocks having been put back.
 
@@ -68,6 +70,8 @@ class Dates:
         """The minute, and the nanoseconds within it. dateutil is slow and drops nanoseconds, so it gets no seconds."""
         if len(cell) > 100:
             raise ValueError("too long for a time")
+        if cell[10:14:3] not in ("T:", " :"):
+            cell = _COMPACT.sub(r"\1-\2-\3 \4:\5:\6", cell)
         if not (match := _SECONDS.search(cell)):
             if epoch := _POWERSHELL.fullmatch(cell):
                 return Minute(0, 0, has_zone=True, has_date=True), int(epoch[1]) * 10**6

@@ -67,6 +67,10 @@ class Numbers:
         )
 
 
+def number_reader(cells: Iterable[str]) -> ToFloat:
+    return _with_comma if _mark(cells) == "," else with_point
+
+
 def readable(read: Callable[[Cell], Value], cells: Iterable[Cell]) -> list[Value]:
     values = []
     for cell in cells:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from laggard.errors import LaggardError
 from laggard.files.file import File
+from laggard.files.tables.tools import UNKNOWN
 from laggard.records.rows import MAX_LABEL_CHARS
 
 MAX_SAMPLE_ROWS = 1000
 MAX_SAMPLE_CHARS = 16 << 20
 # As spreadsheets, databases, web servers and nvidia-smi write "no value".
 MISSING = frozenset(
-    {"", "-", "--", "–", "n/a", "na", "#n/a", "[n/a]", "<na>", "nat", "null", "(null)", "\\n", "none", "nil"}
+    {"", "-", "--", "–", "n/a", "na", "#n/a", "[n/a]", "<na>", "nan", "nat", "null", "(null)", "\\n", "none", "nil"}
 )
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -48,6 +49,7 @@ def label(value: object) -> str:
 class FileTable(ABC):
     def __init__(self, file: File, names: list[str], headed: bool, separator: str) -> None:
         self.file, self.names, self.headed, self.separator = file, names, headed, separator
+        self.tool, self.unit = UNKNOWN, ""  # The unit is of all its times, if the file states one.
 
     @abstractmethod
     def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:

@@ -6,7 +6,6 @@ from laggard.records.answers.health import Lacking
 from laggard.records.answers.report import FilesRead, Why
 
 State = Literal["met", "missed", "unfinished", "not_measured", "no_requests"]
-WhyMissed = Why
 
 
 class Result(TypedDict):
