@@ -130,7 +130,6 @@ class _Source(NamedTuple):
 
 
 def compare(args: argparse.Namespace) -> int:
-    args.last_change = getattr(args, "last_change", False)
     given = sum(side is not None for side in (args.before, args.after))
     if (given, args.pin is not None, args.last_change) not in _FORMS:
         raise LaggardError("give two sides to compare, or one side and --pin NAME, or --last-change; see --help")

@@ -79,15 +79,17 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("engine", nargs=argparse.REMAINDER, metavar="-- CMD...", help="Such as: -- vllm serve MODEL")
     demo.add_argument("--exit", action="store_true", help="Stop after the report")
 
-    report = command("report", "report:report", "How bad the tail is, where, and why", *_FIND_COLLECTOR)
+    report = command("report", "report:report", "What is missed, why, and what to set", "slo", *_FIND_COLLECTOR)
     report.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
+    report.add_argument("--all", action="store_true", help="Show every table and note, and not one screen")
+    report.add_argument("--markdown", action="store_true", help="Print an incident summary to paste")
     report.add_argument("--watch", action="store_true", help="Print it again every 2 s")
     report.add_argument("--html", metavar="FILE", help="Also write one self-contained page, with charts")
 
     explain = command("explain", "explain:explain", "Why single requests were slow, and who did it", *_FIND_COLLECTOR)
     explain.add_argument("sources", nargs="*", metavar="SOURCE", help=_SOURCES)
     which = explain.add_mutually_exclusive_group()
-    which.add_argument("--id", help="The request whose response carried this id")
+    which.add_argument("--id", help="A response's id, an X-Request-Id or a trace id, or the start of one")
     which.add_argument("--slowest", type=int, default=5, metavar="N", help="The slowest N (default: 5)")
     which.add_argument("--all", action="store_true", help="Every request, in the order in which they ended")
 
@@ -105,8 +107,10 @@ def build_parser() -> argparse.ArgumentParser:
         "A file, a recording folder, a collector's URL or @BASELINE. Narrow it, or the local collector, with terms "
         "after commas: replica=a, label.version=2, run=3, 1h, 2h..1h, TIME..TIME"
     )
-    compare.add_argument("before", metavar="BEFORE", help=about)
+    compare.add_argument("before", nargs="?", metavar="BEFORE", help=about)
     compare.add_argument("after", nargs="?", metavar="AFTER", help="Likewise")
+    about = "Compare before and after the last restart or change, of the one side given or the local collector"
+    compare.add_argument("--last-change", action="store_true", help=about)
     about = "Keep the one side given as a baseline: @NAME from then on, or a file if NAME ends in .baseline"
     compare.add_argument("--pin", metavar="NAME", help=about)
     compare.add_argument("--data", metavar="DIR", help="The data folder, which holds the named baselines")
@@ -164,7 +168,9 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--run", metavar="NAME|N", help="Only this run of a file that holds several")
     for sub in (report, explain, export, whatif, tune, check, suggest):
         sub.add_argument("--since", metavar="90s|15m|1h|30d", help="Before now (default: 24h; for files, all)")
-        sub.add_argument("--start", metavar="TIME", help="Such as 2026-03-01T03:00:00Z")
+        sub.add_argument(
+            "--start", metavar="TIME", help="Such as 03:57, in this machine's zone, or 2026-03-01T03:00:00Z"
+        )
         sub.add_argument("--end", metavar="TIME")
 
     for sub in (check, compare, export):

@@ -52,7 +52,6 @@ MAX_NAME_CHARS = 40
 
 
 def report(args: argparse.Namespace) -> int:
-    args.all, args.markdown = getattr(args, "all", False), getattr(args, "markdown", False)
     client = collector_of(args)
     if args.watch and not client and any(source == "-" or Path(source).is_fifo() for source in args.sources):
         raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
