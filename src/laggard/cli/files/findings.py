@@ -96,7 +96,7 @@ def timings_of_files(
     dropped, lives = 0, LifeTally()
     for evidence, chosen in files._replace(selection=selection).parts(time):
         dropped += lost_requests(chosen.drops)
-        lives.add(chosen.processes)
+        lives.add([row for row in chosen.processes if time.holds(row.t_ns)])
         # A collector compares the sketches of gaps, and its export must come to the same verdict.
         gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
         completed = [request for request in chosen.requests if request.outcome == "completed"]
