@@ -21,6 +21,8 @@ SAME_CACHE = 0.05  # An engine sizes its cache by the free memory, which differs
 MAX_CHANGES = 200
 MAX_COMPARED = 100  # Earlier replicas, for a new one.
 MAX_TOLD = 3  # Differences in a sentence.
+# These say only where a replica runs, so any two differ in them.
+_PLACES = {LABEL_PREFIX + name for name in ("pod", "node", "host", "hostname", "instance", "zone")}
 _VERBS: dict[ChangeKind, str] = {
     "restarted": "restarted",
     "replaced": "started in place of another",
@@ -167,8 +169,11 @@ def _arrival(new: _Engine, every: list[_Engine], last_of_each: list[_Engine]) ->
     """A new pod has a new name. It is held against one that it replaced, which leaves `last_of_each`, or the likest."""
     setup = new.setup(at_start=True)
 
+    def against(old: _Engine) -> list[Difference]:
+        return [each for each in differences(old.setup(), setup) if each["name"] not in _PLACES]
+
     def likest(engines: list[_Engine]) -> _Engine | None:
-        return min(engines[-MAX_COMPARED:], key=lambda old: len(differences(old.setup(), setup)), default=None)
+        return min(engines[-MAX_COMPARED:], key=lambda old: len(against(old)), default=None)
 
     def is_earlier(old: _Engine) -> bool:
         came_before = old.first_ns < new.first_ns - TOGETHER_NS or old.last_ns < new.first_ns
@@ -182,9 +187,9 @@ def _arrival(new: _Engine, every: list[_Engine], last_of_each: list[_Engine]) ->
     ]
     if old := likest(list(filter(is_earlier, ended))):
         last_of_each.remove(old)
-        return _Event(new.first_ns, "replaced", new, differences(old.setup(), setup))
+        return _Event(new.first_ns, "replaced", new, against(old))
     if old := likest([old for old in every if old.first_ns < new.first_ns - TOGETHER_NS and is_earlier(old)]):
-        return _Event(new.first_ns, "added", new, differences(old.setup(), setup))
+        return _Event(new.first_ns, "added", new, against(old))
     return None
 
 
