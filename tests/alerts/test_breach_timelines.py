@@ -129,6 +129,7 @@ def test_traffic_that_stops_is_no_recovery_and_is_forgotten_in_ten_minutes(tmp_p
     assert world.story == ONCE[:1]
     assert world.run(until=12 * MINUTE).story == ONCE
     assert world.sent[1].description.startswith("Not known to have recovered")
+    assert (world.sent[1].ending, "too little traffic" in world.sent[1].summary) == ("no_data", True)
 
 
 def test_each_group_is_an_incident_of_its_own(tmp_path):

@@ -33,22 +33,20 @@ def test_an_alert_says_what_broke_and_why_with_links(world):
     assert re.fullmatch(
         rf"ObjectiveBreached \({SLO}\) lasted 1 min\. Now 0 of \d+ requests \(0%\) .*", resolved.summary
     )
-    assert resolved.description == f"Recovered. When it fired: {fired.summary}"
+    assert (resolved.ending, resolved.description) == ("recovered", f"Recovered. When it fired: {fired.summary}")
 
 
 def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):
     world = World(tmp_path, "ttft p99 < 500ms for 10s").traffic(30, bad=1)
-    stall = QUEUEING | {"cause": "prefill_stall", "shares": {"e2e": 0.1, "ttft": 0.9}}
-    world.tail_report = lambda *_: {"causes": [QUEUEING, stall], "tail": None}
+    world.causes = [QUEUEING, QUEUEING | {"cause": "prefill_stall", "shares": {"e2e": 0.1, "ttft": 0.9}}]
     fired = world.run().sent[0]
     assert fired.cause == "prefill_stall"
     assert "metric=ttft" in fired.range_url
 
 
-def test_a_request_that_is_the_culprit_comes_with_its_tenant(world):
-    culprits = {"e2e": [{"name": "r7", "kind": "requests", "tenant": "dune", "share": 0.7}]}
-    world.tail_report = lambda *_: {"causes": [QUEUEING | {"culprits_by_latency": culprits}], "tail": None}
-    assert world.run().sent[0].description.endswith(" The culprit's tenant is dune.")
+def test_plain_overload_takes_the_place_of_a_culprit(world):
+    world.causes = [QUEUEING | {"culprits": [], "overload": True}]
+    assert world.run().sent[0].culprit == "more load than the engine can serve"
 
 
 @pytest.mark.parametrize(
@@ -56,8 +54,7 @@ def test_a_request_that_is_the_culprit_comes_with_its_tenant(world):
 )
 def test_a_phase_is_blamed_only_on_what_can_act_in_it(tmp_path, metric, cause):
     world = World(tmp_path, f"{metric} p99 < 500ms for 10s").traffic(30, bad=1)
-    batch = QUEUEING | {"cause": "batch_size", "shares": {"e2e": 0.2}}
-    world.tail_report = lambda *_: {"causes": [QUEUEING, batch], "tail": None}
+    world.causes = [QUEUEING, QUEUEING | {"cause": "batch_size", "shares": {"e2e": 0.2}}]
     alert = world.run().sent[0]
     assert alert.cause == cause
     assert f"lies outside {metric}" in alert.description
@@ -109,6 +106,7 @@ def test_an_alert_whose_objective_was_removed_resolves_and_says_so(world):
     world.run(until=40).restart()
     assert world.run(until=41).story == ONCE
     assert "objective was removed" in world.sent[1].description
+    assert [alert.ending for alert in world.sent] == ["", "removed"]
 
 
 def test_an_unreadable_store_is_an_alert_and_resolves_nothing(world):

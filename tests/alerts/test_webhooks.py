@@ -136,6 +136,14 @@ def test_slack_gets_one_message_a_second_in_which_names_stay_text(tmp_path):
     assert body["blocks"][-1]["text"]["text"] == "<http://d/?model=a%3E%7Cb|This time range>"
 
 
+def test_an_alert_that_ends_without_recovering_says_so_in_every_format():
+    closed = replace(RESOLVED, ending="no_data")
+    assert FORMATS["webhook"].body(closed, T0)["commonAnnotations"]["ending"] == "no_data"
+    assert FORMATS["alertmanager"].body(closed, T0)[0]["annotations"]["ending"] == "no_data"
+    titles = [FORMATS["slack"].body(replace(closed, ending=ending), T0)["text"] for ending in ("no_data", "recovered")]
+    assert titles == ["Closed: Rank 1 lags", "Resolved: Rank 1 lags"]
+
+
 def test_a_receiver_that_never_answers_delays_no_other(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as mute, receiving() as (url, heard):
         receivers = [parse_receiver(f"http://127.0.0.1:{mute.getsockname()[1]}"), parse_receiver(url)]

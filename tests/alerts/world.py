@@ -9,8 +9,9 @@ from laggard.alerts.incidents import Incidents, StateFile
 from laggard.alerts.rules import rules_for
 from laggard.alerts.watch import Watch
 from laggard.alerts.why import AlertMaker
-from laggard.records.objectives import Count
+from laggard.records.objectives import Count, tail_of
 from laggard.records.summary import TimeRange
+from laggard.reports.tail.why import main_cause
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
 from laggard.store.queries.alerts import SlowRequest
@@ -43,6 +44,7 @@ class World:
     def __init__(self, folder, *objectives, step=0.25, lag=8, seed=0):
         self.folder, self.step, self.lag, self.rng = folder, step, lag, np.random.default_rng(seed)
         self.now, self.sent, self.store_is_down = 0, [], False
+        self.causes = [QUEUEING]
         self._landed = {0: 0}  # By the time of a tick: how far the rows had landed.
         self._sums = {}  # By group: the running totals of requests and of bad ones, at each step.
         self.restart(*objectives)
@@ -94,8 +96,13 @@ class World:
     def slowest(self, *_):
         return [SlowRequest("slow-1", ns(self.now), True)]
 
-    def tail_report(self, *_):
-        return {"causes": [QUEUEING], "tail": {"own_shares": {"e2e": 0.3}, "judged": {}, "why": {"e2e": QUEUEING}}}
+    def tail_report(self, _time, _selection, phase):
+        metric = tail_of(phase)
+        shares = {cause["cause"]: cause["shares"].get(metric, 0) for cause in self.causes}
+        own = 1 - sum(shares.values())
+        main = main_cause({**shares, "own work": own}, phase or metric)
+        whys = next(({metric: cause} for cause in self.causes if cause["cause"] == main), {})
+        return {"causes": self.causes, "tail": {"own_shares": {metric: own}, "judged": {}, "why": whys}}
 
     def buckets(self, time, length):
         """The starts of those that are whole, and have landed."""

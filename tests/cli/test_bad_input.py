@@ -29,7 +29,7 @@ def other(tmp_path_factory):
         ("report --port {free}", "no collector answers"),
         ("report {url}/elsewhere", "check the URL"),
         ("report {url} --since yesterday", "not a length of time"),
-        ("report {url} --start 2026-01-01", "with a zone"),
+        ("report {url} --start yesterday", "write it like 03:57"),
         ("report {url} .", "cannot be joined"),
         ("import nowhere --collector {url}", "no such file"),
         ("export out --port {free}", "no collector answers"),

@@ -32,7 +32,8 @@ def log(tmp_path):
 def test_a_recordings_page_has_the_finding_the_advice_and_charts(cli, tmp_path):
     report = cli("report", RECORDING, "--json", "--html", tmp_path / "a.html").json()
     page = Page(tmp_path / "a.html")
-    assert report["summary"].partition(" Fix:")[0] in page.text
+    assert all(report["headline"][line] in page.text for line in ("missed", "why", "fix"))
+    assert report["hit"]["sentence"] in page.text
     assert all(cause["advice"] in page.text for cause in report["causes"])
     assert report["slowest"][0]["id"] in page.text
     assert page.tags.count("svg") >= 4

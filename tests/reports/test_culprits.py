@@ -34,9 +34,8 @@ def test_two_ranks_are_both_named_each_with_its_share():
         judged("x", "rank_straggler", [{"rank": 0}], after=1100),
         judged("y", "rank_straggler", [{"rank": 1}], after=700),
     )
-    assert "lost 90% of their time to a slow rank (rank 0 for 55%, rank 1 for 35%)" in report["summary"]
-    assert "; without all of it, P99 would be about" in report["summary"]
-    assert [line.split()[2:5] for line in render_report(report).splitlines() if "of which   " in line] == [
+    assert "lost 90% of that time to a slow rank: rank 0 for 55%, rank 1 for 35%." in report["summary"]
+    assert [line.split()[2:5] for line in render_report(report, True).splitlines() if "of which   " in line] == [
         ["rank", "0", "55%"],
         ["rank", "1", "35%"],
     ]
@@ -47,21 +46,22 @@ def test_the_culprit_of_another_latency_is_not_given_this_ones_share():
     starts = [judged(f"start{n}", "gc_pause", [{"process": "api"}], before_first_token=900) for n in range(5)]
     report = report_of(*streams, *starts)
     [cause] = report["causes"]
-    assert "a garbage collection (engine); without it" in report["summary"]
+    assert report["headline"]["metric"] == "ttft"
+    assert report["headline"]["why"].endswith("a garbage collection: process api.")
     assert cause["culprit"] == "engine"
     assert [each["name"] for each in cause["culprits_by_latency"]["ttft"]] == ["api"]
 
 
 def test_the_same_rank_of_two_replicas_is_two_culprits():
     report = report_of(*(judged(name, "rank_straggler", [{"rank": 1}], after=900, replica=name) for name in "ab"))
-    assert "(rank 1 of a for 45%, rank 1 of b for 45%)" in report["summary"]
+    assert ": rank 1 of a for 45%, rank 1 of b for 45%." in report["summary"]
     assert [each["name"] for each in report["tail"]["culprits"]["ranks"]] == ["rank 1 of a", "rank 1 of b"]
 
 
 def test_on_the_recording_of_two_stragglers_the_headline_and_the_gate_name_both(cli, shared):
     recording = shared / "recordings/straggler"
     report = cli("report", recording, "--json").json()
-    assert "a slow rank (rank 0 for 28%, rank 1 for 23%)" in report["summary"]
+    assert "a slow rank: rank 0 for 28%, rank 1 for 23%" in report["summary"]
     cause = report["causes"][0]
     assert sum(each["share"] for each in cause["culprits"]) == pytest.approx(cause["share"], abs=0.005)
     assert cause["culprit"] == f"rank {report['stragglers'][0]['rank']}"
@@ -77,4 +77,4 @@ def test_the_fix_is_told_from_the_finding_whatever_a_culprit_is_called():
     assert headline["fix"] == cause["advice"]
     assert report["summary"] == f"{headline['finding']} Fix: {cause['advice']}"
     page = render_page(Findings(report, [], {"points": []}, {"points": []}))
-    assert "(a Fix: b)" in page[page.index("<h1>") : page.index("</h1>")]
+    assert "request a Fix: b.</p><p><strong>Fix: </strong>" in page

@@ -37,7 +37,7 @@ def test_a_burst_gets_its_tenant_and_the_flag_with_its_value():
     report = report_of(CASES["queueing"][0]())
     main, tail = report["causes"][0], report["tail"]
     assert (main["cause"], main["culprit"], tail["follows"]) == ("queueing", "tenant dune", "load")
-    assert "queueing (led by tenant dune)" in report["summary"]
+    assert "queueing, led by tenant dune" in report["summary"]
     assert "--max-num-seqs (now 16)" in report["summary"]
     assert main["shares"]["ttft"] > 0.9 > 0.1 > main["shares"]["max_gap"]
     assert sum(cause["share"] for cause in report["causes"]) + tail["own_shares"]["e2e"] == pytest.approx(1, abs=0.05)
@@ -68,7 +68,7 @@ def test_a_slow_gpu_is_listed_with_how_it_is_known():
         "basis": "inferred",
         "why": "gpu_throttling",
     }
-    assert "by inference" in report["summary"]
+    assert "a throttled GPU (inferred): rank 1 on GPU-1" in report["summary"]
     assert any("CUDA graphs" in line for line in report["not_visible"])
 
 
@@ -105,10 +105,12 @@ def test_set_ups_that_blur_verdicts_are_named(flag, words):
 
 
 @pytest.mark.parametrize("said", ["The agent cannot write its spool.", "No GPU readings: the driver lists no GPU."])
-def test_missing_gpu_readings_are_listed_beside_what_an_agent_says(said):
+def test_missing_gpu_readings_are_listed_once_beside_what_an_agent_says(said):
     records = run({"seconds": 1})
     records.gpus, records.agents = [], [AgentStatus(1, "agent", not_visible=[said])]
-    assert {"GPU clocks and heat: no readings.", said} <= set(report_of(records)["not_visible"])
+    notes = report_of(records)["not_visible"]
+    assert said in notes
+    assert sum("readings" in note for note in notes) == 1
 
 
 def test_requests_without_phases_do_not_dilute_the_means():

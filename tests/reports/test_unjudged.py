@@ -91,7 +91,7 @@ def test_shares_come_from_the_judged_part_of_the_tail_which_is_said_first(store)
 
 def test_no_p99_without_a_cause_leaves_the_unjudged_out(store):
     partly, wholly = (stored.report(store, span(name)) for name in ("the tail", "all"))
-    assert partly["summary"].startswith("P99 is 5.68 s")
+    assert partly["summary"].startswith("TTFT P99 is 5.68 s")
     assert partly["causes"][0]["shares"] == wholly["causes"][0]["shares"]
     assert partly["causes"][0]["p99_without_ms"] == {}
     assert wholly["causes"][0]["p99_without_ms"]["e2e"] == pytest.approx(100, abs=5)

@@ -184,12 +184,14 @@ def test_the_status_has_the_budget_its_burn_and_when_it_runs_out(database, time)
     assert [(point["burn_rate"], point["budget_left"]) for point in points] == [(0, 1), (5, 0.5)]
 
 
-def test_few_requests_give_no_status_but_for_a_clear_miss(database, time):
+def test_few_requests_give_a_state_that_says_how_sure_it_is(database, time):
     now = time.end_ns
     store(database, took(10, now - S, 20) + took(200, now - S, 8) + took(900, now - S))
     texts = ["e2e p99 < 1s", "e2e p99 < 500ms", "e2e p99 < 100ms", "e2e p99 < 1s where model=none"]
     found = objective_status(database, list(map(parse_objective, texts)), now)
-    assert [each["met"] for each in found] == [None, None, False, None]
+    assert [each["met"] for each in found] == [True, None, False, None]
+    assert [each["label"] for each in found] == ["Met so far", "At risk", "Missed", "No requests"]
+    assert "`over 30d` in place of `for 5m`" in found[0]["note"]
     assert [each["budget_left"] for each in found] == [None] * 4
 
 

@@ -6,6 +6,7 @@ tenant with far larger requests.
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -54,15 +55,16 @@ class Traffic:
             return None
         if cause not in self._lost:
             self._lost[cause] = _lost(self._verdicts, cause, is_wait)
-        then = self._came_with(victims, is_wait)
         calm_below = (CALM_WAIT if is_wait else CALM_STEPS) * np.median(_lost(victims, cause, is_wait))
-        calm = ~then & (self._lost[cause] < calm_below)
-        for things, weights in (("requests", self._weights), ("tokens", self._weights * self._tokens)):
-            if shares := _surge(own, weights * then, weights * calm):
-                return f"{shares[0]:.0%} of the {things} then and usually {shares[1]:.0%}"
+        calm, near = self._lost[cause] < calm_below, self._came_with(victims, is_wait)
+        amounts = {"requests": self._weights, "tokens": self._weights * self._tokens}
+        # A short burst shows better among the delayed alone. Requests that fill the cache are not among those.
+        for (then, usual), things in product([(near, calm & ~near), (near & ~calm, calm)], amounts):
+            if shares := _surge(own, amounts[things] * then, amounts[things] * usual):
+                return f"{shares[0]:.0%} of {things} then, usually {shares[1]:.0%}"
         theirs, others = (np.average(self._tokens[side], weights=self._weights[side]) for side in (own, ~own))
         if theirs >= LARGER * others > 0 and np.average(own, weights=self._weights) < 0.5:
-            return f"requests of about {theirs:,.0f} tokens where others have {others:,.0f}"
+            return f"about {theirs:,.0f} tokens a request, others {others:,.0f}"
         return None
 
     def _came_with(self, victims: Sequence[Verdict], only_before: bool) -> Array:
