@@ -48,6 +48,12 @@ def test_a_report_has_the_files_figures_and_no_others(cli, save, name):
     assert "the tool's own figures" in found["summary"]
 
 
+def test_perf_analyzers_table_is_in_microseconds_and_has_no_count(cli, save):
+    text = "Concurrency,Inferences/Second,Client Send,p50 latency,p99 latency\n4,80.5,200,47500,61250\n"
+    found = json.loads(cli("report", save("f", text), "--json").out)
+    assert (found["requests"], found["latency_ms"]["e2e"]["p99"]) == (None, 61.25)
+
+
 def test_the_text_tells_how_to_get_causes(cli, save):
     said = " ".join(cli("report", save("f")).out.split())
     assert said.startswith("End to end: P99 is 2.45 s and P50 is 812 ms. These are the tool's own figures")

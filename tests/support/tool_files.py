@@ -180,7 +180,7 @@ REQUESTS = {
     ),
     "statistics of each request's gaps": (
         "request log",
-        lines(logged(c) | {"itl_ms": {"p50": 20, "p99": 50}, "tool_calls": [{"latency_ms": 7}]} for c in CALLS),
+        lines(logged(c) | {"itl_ms": {"p50": 20, "p99": 50}, "results": [{"latency_ms": 7}]} for c in CALLS),
     ),
     "seconds without a unit": (
         "request log",

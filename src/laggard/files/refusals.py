@@ -7,6 +7,7 @@ from laggard.files.json_values import holds_objects
 from laggard.files.tables.columns import known_names
 from laggard.files.tables.csv_table import csv_table
 
+_TEXT_CHARS = 1 << 15
 _PROXY = "time its requests with `laggard up --upstream URL`"
 SEND_SPANS = "export the spans as OTLP JSON, or send them to the OTLP port of `laggard up`"
 # By a pattern in the file's head.
@@ -40,7 +41,11 @@ def refuse_by_name(file: File) -> None:
 
 
 def refuse_text(file: File) -> None:
-    if (said := _first_match(_TEXT, file.head, re.NOFLAG)) and not holds_objects(file) and not file.options.columns:
+    if (
+        (said := _first_match(_TEXT, file.head[:_TEXT_CHARS], re.NOFLAG))
+        and not holds_objects(file)
+        and not file.options.columns
+    ):
         table = csv_table(file, is_known := known_names(file))
         if table is None or sum(map(is_known, table.names)) < 2:
             raise file.refusal(said)

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from laggard.errors import LaggardError
 from laggard.files.gpus.lining_up import RequestRange
 from laggard.files.tables.fields import FieldNames
+from laggard.files.tables.numbers import readable
 from laggard.files.tables.table import label
 from laggard.records.groups import grouped
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Records, Request
@@ -17,7 +17,7 @@ MAX_RUNS = 100  # Some logs call each request a run.
 _ABOUT = FieldNames(
     {
         "label": "tag run_label run_name name engine engine_name scenario strategy",
-        "rate": "request_rate qps_target target_qps requested_rate",
+        "rate": "request_rate traffic_request_rate qps_target target_qps requested_rate",
         "concurrency": "max_concurrency maximum_request_concurrency max_request_concurrency num_concurrency users",
     }
 )
@@ -29,9 +29,11 @@ def run_name(position: int, record: Mapping[str, Any], path: Sequence[str | int]
         match.field: value for key, value in reversed(list(record.items())) if value and (match := _ABOUT.match(key))
     }
     parts = [str(position), *(label(key)[:40] for key in (*path, about.get("label")))]
-    for field, words in (("rate", "{:g}/s"), ("concurrency", "concurrency {:g}")):
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            parts += [words.format(number)] if 0 < (number := float(about[field])) < 1e9 else []
+    rate, limit = (next(iter(readable(float, [str(about.get(key))])), 0) for key in ("rate", "concurrency"))
+    if 0 < rate < 1e9:
+        parts.append(f"{rate:g}/s")
+    if 0 < limit < 1e9 and limit == int(limit):  # SGLang's `concurrency` is a measured mean.
+        parts.append(f"concurrency {limit:.0f}")
     return " ".join(filter(None, parts))[:MAX_LABEL_CHARS]
 
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NoReturn
 
 from laggard.files.file import File, Reader
@@ -32,11 +32,11 @@ _COUNTS = FieldNames(
         "error_rate": "failure_rate http_req_failed http_req_failed_rate error",
     }
 )
-_NOT_A_RUN = re.compile(r"warm_?up|failures|config|server_info|slo|threshold|target", re.IGNORECASE)
-_PRINTED_TITLE = "Serving Benchmark Result"
-_PRINTED_FIGURE = re.compile(r"([A-Z][\w ./()-]{1,60}):[\s\"]+([\d.]+)\W*$")
+_NOT_A_RUN = re.compile(r"warm_?up.*|.*config|failures|server_info|slos?|thresholds?|targets?", re.IGNORECASE)
+_PRINTED_TITLE = re.compile(r"Serving\sBenchmark\sResult", re.IGNORECASE)
+_PRINTED_FIGURE = re.compile(r"([A-Z][\w\s./()-]{1,60}):[\s\"]+([\d.]+)\W*$")
 _BY_METRIC = re.compile(r'^"?metric"?([,;\t|])\s*"?(avg|mean|value|min|p\d\d)\b', re.IGNORECASE | re.MULTILINE)
-_HTTP_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+_HTTP_METHODS = ("get", "post", "put", "patch", "delete")
 
 
 def of_json(file: File, tool: Tool = UNKNOWN) -> OnlySummary:
@@ -57,30 +57,32 @@ def of_table(table: FileTable) -> OnlySummary:
         for at, read in readers.items():
             with suppress(ValueError):
                 rows[-1][table.names[at]] = read(cells[at])
-    return _summary(table.file, _of_locust(table, rows) if tool_of(table.names, [LOCUST]) is LOCUST else rows)
+    rows = [row for row in rows if not _says(row, ("total", "aggregated"))] or rows
+    if tool_of(table.names, [LOCUST]) is LOCUST and (http := [row for row in rows if _says(row, _HTTP_METHODS)]):
+        # Scripts report TTFT and token counts as kinds of request too.
+        if others := len(rows) - len(http):
+            table.file.notes.append(f"Rows that are not of HTTP requests, and were left out: {others:,}.")
+        rows = http
+    return _summary(table.file, rows)
 
 
-def _of_locust(table: FileTable, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Scripts report TTFT and token counts as kinds of request, which the row `Aggregated` mixes with the real ones."""
-    kinds = [row for row in rows if any(str(cell).strip().upper() in _HTTP_METHODS for cell in row.values())]
-    others = [row for row in rows if row not in kinds and "aggregated" not in map(stem, map(str, row.values()))]
-    if kinds and others:
-        table.file.notes.append(f"Rows that are not of HTTP requests, and were left out: {len(others):,}.")
-    return kinds or others or rows
+def _says(row: dict[str, Any], words: tuple[str, ...]) -> bool:
+    return any(str(cell).strip().lower() in words for cell in row.values())
 
 
 def _is_printed(file: File) -> bool:
-    return _PRINTED_TITLE.lower() in file.head.lower() and not holds_objects(file)
+    return bool(_PRINTED_TITLE.search(file.head)) and not holds_objects(file)
 
 
 def _read_printed(file: File) -> NoReturn:
     runs: list[dict[str, str]] = []
     is_open = False
     for _, line in file.lines():
-        if _PRINTED_TITLE.lower() in line.lower():
+        if _PRINTED_TITLE.search(line):
             runs.append({})
-        if "=====" in line:
-            is_open = _PRINTED_TITLE.lower() in line.lower()
+            is_open = True
+        elif "=====" in line:
+            is_open = False
         elif is_open and (figure := _PRINTED_FIGURE.search(line[-200:])):
             runs[-1][figure[1]] = figure[2]
     raise _summary(file, runs, SGLANG if "retokenized" in file.head else VLLM)
@@ -116,6 +118,12 @@ def _summary(file: File, records: Iterable[Any], tool: Tool = UNKNOWN) -> OnlySu
         raise file.refusal(f"summaries of over {10 * MAX_RUNS:,} runs or intervals, or too many figures; {fix}")
     if not runs:
         return OnlySummary(file.name, f"it gives no percentile of a latency that it names, so {fix}")
+    for metric, levels in (each for run in runs for each in run.latency_ms.items()):
+        if any(levels[lower] > 1.5 * levels[higher] for lower, higher in pairwise(sorted(levels))):
+            raise file.refusal(
+                f"a summary in which a higher percentile of {metric} has a far lower value; "
+                "save it in one unit, and without thousands separators"
+            )
     notes = [f"{file.name}: {tool.name or 'a summary'}.", *file.notes, tool.note]
     return OnlySummary(file.name, fix, runs, [" ".join(filter(None, notes))])
 
@@ -166,7 +174,7 @@ class _Runs:
             field = field or ("" if usual in self._taken else usual)
             is_count = field in _COUNTS.fields and statistic.percentile in (None, MEAN)
             if is_count or (field and field not in _COUNTS.fields and statistic.percentile):
-                is_run = not any(_NOT_A_RUN.search(str(key)) for key in run)
+                is_run = not any(_NOT_A_RUN.fullmatch(str(key)) for key in run)
                 return (rank, run, field, statistic._replace(unit=unit or statistic.unit), path) if is_run else None
         return None
 
@@ -196,7 +204,7 @@ class _Runs:
         completed, failed, total = (counts.get(field) for field in ("completed", "failed", "requests"))
         if failed is None and total is not None:
             if completed is not None:
-                failed = max(total - completed, 0)
+                failed = total - completed if total >= completed else None
             elif "error_rate" in counts or "success_rate" in counts:
                 failed = total * counts.get("error_rate", 1 - counts.get("success_rate", 1))
         if completed is None and total is not None:

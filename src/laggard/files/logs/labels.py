@@ -102,7 +102,7 @@ def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], 
             return "completed"
         if verdict := by_text(text):
             return verdict
-        if has_codes and text in ("0", "000", "-1", "0.0"):  # No response came.
+        if has_codes and text in ("0", "000", "-1", "0.0", "-1.0"):  # No response came.
             return "failed"
         raise BadRow(f"its {field} is neither a known success nor a known failure")
 

@@ -268,7 +268,8 @@ class Marker:
             if is_completed:
                 raise BadRow("its first token, chunks or phases do not lie between its start and end")
             return request, []
-        self.load_ns = max(0, min(found["load"], e2e - parts)) if found.get("load", 0) >= _COLD_NS else 0
+        if _COLD_NS <= found.get("load", 0) <= (e2e - parts) * 1.02:
+            self.load_ns = min(found["load"], e2e - parts)
         if ttft:  # Tools write 0 when they saw no token.
             request.first_chunk_ns = start_ns + min(ttft, e2e)
         if parts:

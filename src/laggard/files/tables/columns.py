@@ -95,10 +95,11 @@ def choose(table: FileTable, names: FieldNames, field_of: Callable[[str, FileCol
             f"--column {absent[0][:80]} names no column of it, and {listed(table)}; "
             "check the spelling and the unit (s, ms, us or ns), or aim the flag at another file as FILE:FIELD=COLUMN"
         )
+    taken = {column.position for column in given.values() if column}
     for field, name in table.tool.columns.items():
         own = (FileColumn(at, each) for at, each in enumerate(table.names) if stem(_leaf(each)) == stem(name))
-        given.setdefault(field, next(own, None))
-    taken = {column.position for column in given.values() if column}
+        given.setdefault(field, next((column for column in own if column.position not in taken), None))
+    taken |= {column.position for column in given.values() if column}
     chosen = dict(given)
     for field, columns in recognised(table, names).items():
         for column in columns:

@@ -38,10 +38,10 @@ class CsvTable(FileTable):
         self._header_line, header = layout.header or (0, [])
         self._header = _trimmed(header)
         names = self._header or [str(number + 1) for number in range(layout.usual_width)]
-        if not header and layout.body:
-            first = layout.body[0][1]
-            known = (each.split() for pattern, each in HEADLESS.items() if pattern.match(",".join(first)[:100_000]))
-            names = next((each for each in known if len(each) == len(first)), names)
+        if not header:
+            rows = [",".join(_trimmed(cells))[:100_000] for _, cells in layout.body[:5]]
+            known = (each.split() for pattern, each in HEADLESS.items() if any(map(pattern.match, rows)))
+            names = next((each for each in known if len(names) - len(each) in (0, 1)), names)
         super().__init__(file, names, bool(header) or names[:1] != ["1"], layout.separator)
         self._widths = {len(names), len(header), layout.usual_width}
         self._units_line = 0

@@ -115,7 +115,7 @@ REQUEST_NAMES = FieldNames(
         "first_chunk first_chunk_time first_chunk_at completion_start_time",
         "queue": "queue_time queue_wait queue_wait_time queue_duration queue_latency queue_delay time_in_queue "
         "queued_time queueing_time",
-        "load": "load_duration model_load_time model_load",
+        "load": "load_duration",
         "prefill": "prefill_time prefill_duration prefill_latency prompt_eval_duration",
         "decode": "decode_time decode_duration decode_latency eval_duration",
         "gaps": "itls itl inter_token_latencies inter_token_latency inter_chunk_latency chunk_gaps token_gaps",

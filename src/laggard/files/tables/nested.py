@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from laggard.files.json_values import MAX_DEPTH, Path, leaves
-from laggard.files.tables.fields import REQUEST_NAMES, words
+from laggard.files.tables.fields import REQUEST_NAMES, stem, words
 from laggard.files.tables.statistics import sums_up_requests
 
 MAX_PARTS = 8  # An object with more like objects in it is a list of them, by their ids.
@@ -69,8 +69,12 @@ def other_lists(document: Any) -> list[RequestList]:
 def are_requests(records: list[Any]) -> bool:
     """One that has a latency of its own may hold a list too: a run its `requests`, or a request its `tool_calls`."""
     record = next(filter(is_request, records), None)
-    keys = ("_".join(words(each.key)) for each in request_lists(record))
-    return record is not None and not any(_OF_REQUESTS.search(key) or key in ("", "calls") for key in keys)
+    if record is None:
+        return False
+    keys = ["_".join(words(each.key)) for each in request_lists(record)]
+    if any(stem(key) in ("latency", "e2elatency", "ttft") for key in record):
+        return not any("requests" in key for key in keys)
+    return not any(_OF_REQUESTS.search(key) or key in ("", "calls") for key in keys)
 
 
 def _side_by_side(value: dict[str, Any]) -> list[dict[str, Any]]:

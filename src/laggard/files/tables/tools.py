@@ -33,7 +33,7 @@ K6 = Tool(
 )
 JMETER = Tool(
     "JMeter",
-    "timeStamp elapsed threadName|allThreads|responseMessage|responseCode label|threadName",
+    "timeStamp elapsed threadName|allThreads|grpThreads|responseMessage|sentBytes",
     "ms",
     {"e2e": "elapsed", "ttft": "Latency", "start": "timeStamp", "request_bytes": "sentBytes"},
     note=_FIRST_BYTE,
@@ -152,7 +152,7 @@ SUMMARY_TOOLS = (
     ),
     K6._replace(
         signature="http_req_duration http_reqs",
-        columns={"ttft": "http_req_waiting"},
+        columns={"e2e": "http_req_duration", "ttft": "http_req_waiting"},
         note=f"{_WITH_FAILURES} {_FIRST_BYTE}",
         detail="run k6 with --out json=FILE",
     ),
