@@ -24,7 +24,7 @@ class Section(NamedTuple):
 def incident_sections(report: Report) -> list[Section]:
     """Those that have something to say."""
     load = Section("Load", report["load"]["sentence"] if report["load"] else "", [], [], 0)
-    sections = [_objectives(report), _alerts(report), _hit(report), _changes(report), load]
+    sections = [load, _objectives(report), _alerts(report), _hit(report), _changes(report)]
     return [_trimmed(each) for each in sections if each.sentence or each.rows]
 
 

@@ -96,7 +96,7 @@ def tiles(latency: Latencies) -> Markup:
 
 def failures(report: Report) -> Markup:
     rows = [[reason or "no reason given", f"{count:,}"] for reason, count in report["failures"].items()]
-    return table(["Reason", "requests"], rows)
+    return table(["Reason", "Requests"], rows, kind="cards")
 
 
 def causes(report: Report) -> Markup:
