@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requi
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-engine test-deploy lab chaos fuzz soak bench lock
+.PHONY: demo test lint test-engine test-triton test-deploy lab chaos fuzz soak bench lock
 
 demo: .venv/.product
 	$(BIN)/laggard demo $(ARGS)
@@ -25,8 +25,11 @@ test-engine: .venv/.dev .venv-engine/.ready
 lab: .venv/.dev .venv-engine/.ready
 	$(BIN)/python -m lab $(ARGS)
 
+test-triton: .venv/.dev .venv-triton/.ready
+	$(BIN)/pytest -m engine tests/triton $(ARGS)
+
 test-deploy: .venv/.dev .venv-engine/.ready
-	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+	$(BIN)/pytest -m 'not engine' tests/deploy $(ARGS)
 
 chaos: .venv/.dev
 	$(BIN)/python -m lab.chaos $(ARGS)
@@ -61,4 +64,8 @@ lock: .venv/.dev
 
 .venv-sglang/.ready: tests/engine/install_sglang.sh tests/engine/sglang-requirements.txt tests/engine/sglang_on_cpu.py
 	PYTHON=$(PYTHON) bash tests/engine/install_sglang.sh .venv-sglang
+	@touch $@
+
+.venv-triton/.ready: tests/triton/install.sh
+	PYTHON=$(PYTHON) bash tests/triton/install.sh .venv-triton
 	@touch $@

@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -100,3 +101,18 @@ def test_a_hang_up_is_cancelled_and_a_refusal_failed(up, client):
         client.chat.completions.create(model="m", messages=QUESTION * 200, user="long")
     assert [rows(up, tenant=name)[0]["outcome"] for name in ("gone", "long")] == ["cancelled", "failed"]
     assert "could not read" not in str(up.client.get("report")["not_visible"])
+
+
+def test_a_queue_for_its_one_slot_gets_its_own_flags(up, client):
+    def ask(_):
+        return list(client.chat.completions.create(model="m", messages=QUESTION, max_tokens=16, stream=True, user="q"))
+
+    for clients in (*[1] * 10, 6):
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(ask, range(clients)))
+    assert {row["engine"] for row in rows(up, 16, tenant="q")} == {"llama.cpp"}
+    eventually(lambda: sum(row["tenant"] == "q" for row in up.rows("verdicts")) == 16)
+    report = up.client.get("report", tenant="q")
+    assert report["causes"][0]["cause"] == "queueing"
+    assert report["causes"][0]["advice"].startswith("Give it more slots with --parallel")
+    assert "Start the engine with" not in str(report["not_visible"])

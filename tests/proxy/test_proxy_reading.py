@@ -161,6 +161,21 @@ def test_any_line_end_will_do(line_end):
     assert {facts(read(pieces)) for pieces in splits(body)} == {OWN["chat"][2]}
 
 
+@pytest.mark.parametrize(
+    ("header", "said", "engine"),
+    [
+        (b"Server: llama.cpp\r\n", {}, "llama.cpp"),
+        (b"Server: nginx\r\n", {"timings": {"predicted_n": 3}}, "llama.cpp"),
+        (b"", {"system_fingerprint": "vllm-0.32.0-1a2b3c4d"}, "vllm"),
+        (b"", {"choices": [{"finish_reason": "stop", "matched_stop": None}]}, "sglang"),
+        (b"Server: uvicorn\r\n", {"system_fingerprint": "fp_44709d6fcb"}, ""),
+    ],
+)
+def test_an_engine_is_known_by_its_response(header, said, engine):
+    channel = read([TOKEN, event({"choices": [], **said}), END], STREAM_HEAD[:-2] + header + b"\r\n")
+    assert [row.engine for row in channel.rows] == [engine]
+
+
 def test_real_engines_are_read(shared):
     assert {path.stem for path in shared.glob("recordings/wire/*.http")} >= RECORDED.keys()
     for name, expected in RECORDED.items():

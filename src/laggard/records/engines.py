@@ -10,7 +10,6 @@ from laggard.records.rows import Process
 
 # A process is named for its role. A worker's name also has its rank.
 FRONT_END, SCHEDULER, WORKER = "api", "engine", "worker"
-ENSEMBLE_STEP = "ensemble_step"  # A request's label: the model of an ensemble that its marks are of.
 
 # Each setting, and the words that advice uses where an engine has no flag for it.
 SETTINGS = {

@@ -97,6 +97,7 @@ class Request:
     first_chunk_steps: int | None = None
     max_gap_steps: int | None = None
     engine: str = ""  # What served it, where its spans, its response or its file show that. As in `Process`.
+    ensemble_step: str = ""  # Of an ensemble of models, the one that its marks are of.
     leg: Leg = ""  # The row is of this leg alone.
     leg_key: str = ""  # What the two legs of its call share.
     # A call with legs is the row of its decode leg, begun earlier. These tell of its prefill leg: see `records.legs`.

@@ -13,7 +13,6 @@ from laggard.diagnosis.inferred.waits import queued_ns
 from laggard.diagnosis.model.ledger import PREFILL
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.records.colours import ROOM, Look
-from laggard.records.engines import ENSEMBLE_STEP
 from laggard.records.verdicts import Behind, Culprit
 
 MIN_SHARE_BEHIND = 0.5  # Of the wait. A smaller upset did not make this queue.
@@ -35,8 +34,7 @@ def _infers(traffic: Traffic) -> Finder:
             is_idle = queue and queue.busy_ns(*wait) <= MAX_BUSY_SHARE * (segment.end - segment.start)
             holders = traffic.holders(request, *wait, ns, queue.holds if queue else None)
             shares = [(Culprit(), ns)] if is_idle else holders
-            step = request.labels.get(ENSEMBLE_STEP, "") if queue else ""
-            subject = ": ".join(filter(None, (IDLE if is_idle else "", step)))
+            subject = ": ".join(filter(None, (IDLE if is_idle else "", request.ensemble_step)))
             yield from (found._replace(subject=subject) for found in from_segment(segment, shares))
 
     return find

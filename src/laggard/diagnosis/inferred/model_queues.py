@@ -5,7 +5,6 @@ from functools import cached_property
 from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.inferred.traffic import Traffic, median
-from laggard.records.engines import ENSEMBLE_STEP
 from laggard.records.groups import grouped
 from laggard.records.rows import Request
 
@@ -14,7 +13,7 @@ MIN_BATCHES = 3  # Of the smallest size, and of larger ones, to tell what a memb
 
 
 def _queue_name(request: Request) -> str | None:
-    return request.labels.get(ENSEMBLE_STEP, request.model) if _run_ns(request) else None
+    return (request.ensemble_step or request.model) if _run_ns(request) else None
 
 
 def _run_ns(request: Request) -> int:

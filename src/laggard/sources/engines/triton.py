@@ -1,6 +1,5 @@
 """Triton: `InferRequest`, under it a span for each model, and under that `compute`. The times are events."""
 
-from laggard.records.engines import ENSEMBLE_STEP
 from laggard.records.rows import Request
 from laggard.sources.engines.base import RequestSpans, SpanReader, new_request
 from laggard.sources.spans import Span
@@ -50,7 +49,7 @@ def _mark(request: Request, spans: list[Span]) -> None:
     longest = max(steps, key=lambda step: step.end_ns - (queued_ns.get(step.parent_id) or step.start_ns))
     request.queued_ns, request.first_scheduled_ns = queued_ns.get(longest.parent_id), longest.events[_START]
     if (step := models.get(longest.parent_id)) and step != request.model:
-        request.labels[ENSEMBLE_STEP] = step
+        request.ensemble_step = step
     request.inputs_ready_ns = longest.events.get(_INPUT_END)
     request.outputs_ready_ns = longest.events.get(_OUTPUT_START)
     request.last_token_ns = max((step.events[_END] for step in steps if _END in step.events), default=None)

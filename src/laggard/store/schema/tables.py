@@ -88,7 +88,7 @@ _REQUEST = {
     INT: "start_ns prompt_bucket output_bucket",
     RISING: "end_ns",
     NAME: """outcome observer clock replica model route tenant finish_reason failed_upstream adapter engine leg
-        prefill_replica""",
+        ensemble_step prefill_replica""",
     NAMES: "sources gpus sampling",
     PAIRS: "labels",
     TEXTS: "engine_ids span_ids",
