@@ -11,15 +11,18 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from laggard.collector import metrics
-from laggard.records.metrics import LAST_BUCKET, WINDOW_S, edge_s
+from laggard.collector.metrics import counts, gauges
+from laggard.diagnosis.causes import BY_NAME
+from laggard.records.metrics import HISTOGRAMS, LATENCY, WINDOW_S, edge_s
 from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Request, Verdict
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
 from laggard.store.queries.metrics import LATE_S
 from laggard.store.write import revise, write_batch
+from tests.support import rows as made
 from tests.support.collecting import join_all, send
-from tests.support.rows import request, traffic
+from tests.support.rows import traffic
 from tests.support.stores import empty
 
 S = 10**9
@@ -29,11 +32,11 @@ NUMBERS = itertools.count()
 class Rig:
     """A /metrics whose clock can be put ahead of the store's."""
 
-    def __init__(self, database, monkeypatch):
+    def __init__(self, database, monkeypatch, histograms):
         self.database, self.ahead_s, self.registry, self.objectives = database, 0, CollectorRegistry(), []
         for clock in ("now_s", "settled_s"):
             monkeypatch.setattr(database, clock, lambda: int(time.time()) + self.ahead_s)
-        self.metrics = metrics.Metrics(database, self.registry, self.objectives)
+        self.metrics = metrics.Metrics(database, self.registry, self.objectives, histograms)
 
     def store(self, number=None, **tables):
         write_batch(self.database, Batch("test", next(NUMBERS) if number is None else number, Records(**tables)))
@@ -47,20 +50,23 @@ class Rig:
 
 
 @pytest.fixture
-def rig(database, monkeypatch):
+def rig(database, monkeypatch, request):
     empty(database)
-    rig = Rig(database, monkeypatch)
+    rig = Rig(database, monkeypatch, getattr(request, "param", ()))
     with closing(rig.metrics):
         yield rig
 
 
+with_all_histograms = pytest.mark.parametrize("rig", [HISTOGRAMS], indirect=True, ids=["all"])
+
+
 def requests(count=1, ago_s=1, **fields):
-    return [request(f"r{next(NUMBERS)}", time.time_ns() - ago_s * S, **fields)[0] for _ in range(count)]
+    return [made.request(f"r{next(NUMBERS)}", time.time_ns() - ago_s * S, **fields)[0] for _ in range(count)]
 
 
 def test_a_request_counts_once_through_resends_and_scrapes(rig):
     rows, number = requests(3) + requests(outcome="failed"), next(NUMBERS)
-    for rig.ahead_s in (0, 0, 100, LATE_S + 100, LATE_S + 200, 2 * metrics.CATCH_UP_S):
+    for rig.ahead_s in (0, 0, 100, LATE_S + 100, LATE_S + 200, 2 * counts.CATCH_UP_S):
         rig.store(number, requests=rows)
         rig.scrape()
         assert rig("requests_total", "outcome") == {"completed": 3, "failed": 1, "cancelled": 0}
@@ -126,7 +132,7 @@ def test_a_clock_that_is_set_back_counts_nothing_twice(rig):
 
 def test_counts_outlast_a_long_pause_between_scrapes(rig):
     rig.store(requests=requests(2))
-    for rig.ahead_s in (0, 2 * metrics.CATCH_UP_S):
+    for rig.ahead_s in (0, 2 * counts.CATCH_UP_S):
         rig.scrape()
     assert rig("requests_total", outcome="completed") == [2]
 
@@ -137,6 +143,7 @@ def test_history_is_not_current_traffic(rig):
     assert (rig("requests_total", outcome="completed"), rig("late_requests_total")) == ([2], [5])
 
 
+@with_all_histograms
 def test_each_value_lies_in_the_bucket_that_its_label_says(rig):
     rows = traffic(500, start_ns=time.time_ns() - 60 * S).requests + requests(ago_s=7200, queue=7_200_000)
     rig.store(requests=rows)
@@ -147,11 +154,62 @@ def test_each_value_lies_in_the_bucket_that_its_label_says(rig):
     assert sum(rig("shape_e2e_seconds_bucket", le="+Inf")) == 501
 
 
-def test_edges_are_under_five_percent_apart_from_a_millisecond_to_an_hour():
-    edges = np.array([edge_s(bucket) for bucket in range(LAST_BUCKET + 1)])
-    assert edges[0] == 0.001
+@pytest.mark.parametrize(("metric", "usual_s"), [("ttft", (0.01, 60)), ("itl", (0.004, 3.9)), ("e2e", (0.1, 390))])
+def test_edges_run_from_a_millisecond_to_an_hour_and_are_close_where_a_latency_usually_lies(metric, usual_s):
+    edges = np.array([edge_s(bucket) for bucket in LATENCY[metric].buckets])
+    assert {0.001, 0.01, 0.1, 1, 10, 100, 1000} <= set(edges)
     assert edges[-1] >= 3600
-    assert (edges[1:] / edges[:-1]).max() < 1.05
+    ratios, is_usual = edges[1:] / edges[:-1], (edges[1:] > usual_s[0]) & (edges[:-1] < usual_s[1])
+    assert (ratios.min() > 1, ratios[is_usual].max() < 1.1, ratios.max() < 1.6) == (True, True, True)
+
+
+def judged(row, cause, latency_ms):
+    return Verdict(row.id, row.end_ns, 1, latency_ms, latency_ms / 2, [cause], [latency_ms / 2], [0], [0])
+
+
+def test_one_model_with_six_shapes_and_every_cause_in_every_band_makes_under_800_series(rig):
+    shapes = [{"prompt_tokens": tokens} for tokens in (1, 128, 512, 2048, 8192, 32768)]
+    rows = [row for shape in shapes for row in requests(150, **shape)]
+    pairs = itertools.product(BY_NAME, np.geomspace(50, 60_000, len(rows) // len(BY_NAME)))
+    rig.store(requests=rows, verdicts=[judged(row, *pair) for row, pair in zip(rows, pairs, strict=False)])
+    rig.scrape()
+    print(f"{len(rig.samples)} series")
+    assert len(rig("shape_requests_total")) == 6
+    assert len(rig.samples) < 800
+    assert max(rig("band_edge_seconds")) >= 60  # The slowest bands are those that stay.
+
+
+def test_a_new_band_begins_at_zero_so_that_its_first_rise_is_seen_and_goes_when_it_is_long_idle(rig):
+    [row] = requests()
+    rig.store(requests=[row], verdicts=[judged(row, "gc_pause", 8000)])
+    seen = []
+    for rig.ahead_s in (0, 0, 0, LATE_S + 100, LATE_S + 200, 1800, LATE_S + 200 + counts.LINGER_S):
+        rig.scrape()
+        seen.append(rig("band_cause_seconds_total", cause="gc_pause"))
+    assert seen == [[0], [0], [4], [4], [4], [4], []]
+    assert (rig("band_edge_seconds"), rig("cause_seconds_total", cause="gc_pause")) == ([], [4])
+
+
+@with_all_histograms
+def test_latency_is_split_by_replica_under_a_label_that_thanos_keeps(rig):
+    now = time.time_ns()
+    rows = requests(3, replica="a") + requests(2, replica="b", queue=2000)
+    rig.store(requests=rows, ranks=[RankStep(1, 0, now, now, "a", step_ns=S)])
+    for _ in range(metrics.SCRAPES_AT_ZERO + 1):
+        rig.scrape()
+    assert rig("replica_e2e_seconds_count", "engine_replica") == {"a": 3, "b": 2}
+    assert rig("replica_e2e_seconds_bucket", "engine_replica", le="1.0") == {"a": 3, "b": 0}
+    p99_s = rig("replica_percentile_seconds", "engine_replica", metric="e2e", percentile="p99")
+    assert p99_s == pytest.approx({row.replica: (row.end_ns - row.start_ns) / S for row in rows})
+    assert not [sample for sample in rig.samples if "replica" in sample.labels]
+
+
+def test_of_too_many_replicas_the_slowest_are_shown_and_the_rest_counted(rig, monkeypatch):
+    monkeypatch.setattr(gauges, "MAX_REPLICAS", 2)
+    rig.store(requests=[row for n in range(5) for row in requests(replica=f"r{n}", queue=100 * n)])
+    rig.scrape()
+    assert rig("replica_percentile_seconds", "engine_replica").keys() == {"r3", "r4"}
+    assert rig("left_out", kind="replicas") == [3]
 
 
 def test_names_are_bounded_and_refused_ones_take_no_histogram(rig):
@@ -159,9 +217,9 @@ def test_names_are_bounded_and_refused_ones_take_no_histogram(rig):
     rig.scrape()
     rig.store(requests=[row for n in range(12) for row in requests(model=f"m{n}")])
     rig.scrape()
-    counts, failed = rig("e2e_seconds_count", "model"), rig("requests_total", outcome="failed")
-    assert (len(counts), counts["other"], sum(counts.values())) == (metrics.MAX_MODELS + 1, 4, 12)
-    assert (len(failed), sum(failed)) == (metrics.MAX_COUNTED_MODELS + 1, 100)
+    served, failed = rig("e2e_seconds_count", "model"), rig("requests_total", outcome="failed")
+    assert (len(served), served["other"], sum(served.values())) == (counts.MAX_MODELS + 1, 4, 12)
+    assert (len(failed), sum(failed)) == (counts.MAX_COUNTED_MODELS + 1, 100)
 
 
 def test_a_name_stays_text(rig):
@@ -172,6 +230,7 @@ def test_a_name_stays_text(rig):
     assert (rig("e2e_seconds_count", "model"), rig("store_up")) == ({name: 1}, [1])
 
 
+@with_all_histograms
 def test_what_was_not_measured_is_absent(rig):
     now = time.time_ns()
     bare = replace(requests()[0], first_chunk_ns=None, first_token_ns=None, gap_bins=[], gap_counts=[])
@@ -183,6 +242,7 @@ def test_what_was_not_measured_is_absent(rig):
     for name in ("ttft_seconds_count", "itl_seconds_count", "rank_lag_seconds", "gpu_power_watts", "gpu_throttled"):
         assert rig(name) == [], name
     assert rig("phase_seconds_count", "phase").keys() == {"frontend", "queue", "network"}
+    assert rig("phase_percentile_seconds", "phase").keys() == {"frontend", "queue", "network"}
 
 
 def test_a_silent_rank_or_gpu_disappears_and_its_agent_ages(rig):
@@ -201,7 +261,7 @@ def test_a_silent_rank_or_gpu_disappears_and_its_agent_ages(rig):
 
 
 def test_gpus_beyond_the_limit_are_counted(rig, monkeypatch):
-    monkeypatch.setattr(metrics, "MAX_GPUS", 2)
+    monkeypatch.setattr(gauges, "MAX_GPUS", 2)
     rig.store(gpus=[GpuSample(time.time_ns(), f"GPU-{n}", power_w=70) for n in range(5)])
     rig.scrape()
     assert (rig("gpu_power_watts"), rig("left_out", kind="gpus")) == ([70, 70], [3])
@@ -237,7 +297,7 @@ def test_counters_hold_while_the_store_is_away_and_then_catch_up(rig, monkeypatc
         raise StoreError("away")
 
     with monkeypatch.context() as patch:
-        patch.setattr(metrics.store, "drops", away)
+        patch.setattr(counts.store, "drops", away)
         rig.ahead_s = 100
         rig.scrape()
     assert (rig("store_up"), rig("e2e_seconds_count"), rig("gpu_power_watts")) == ([0], [2], [])

@@ -11,12 +11,14 @@ from urllib.parse import urlencode
 import pytest
 
 from lab.process import Laggard, eventually, free_port
+from laggard.collector.metrics import SCRAPES_AT_ZERO
 from laggard.records.latency import TITLES
-from laggard.records.metrics import HEADLINE_METRICS
+from laggard.records.metrics import HEADLINE_METRICS, MIN_SHAPE_REQUESTS
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds
 from laggard.runtime import codec
 from tests.grafana import expand
 from tests.grafana.scene import AWKWARD, scene
+from tests.support.manual import DOCS
 
 pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs `prometheus` on PATH")
 
@@ -35,7 +37,7 @@ class Prometheus:
         with self._opener.open(f"{self._url}/api/v1/{route}?{urlencode(parameters)}", timeout=60) as answer:
             return json.load(answer)["data"]
 
-    def scrape_of(self, requests):
+    def scrape_of(self, requests, after_ms=0):
         """The time in milliseconds of a scrape that saw that many."""
 
         def seen():
@@ -44,7 +46,7 @@ class Prometheus:
                 found = self.ask("query", query=query)["result"]
             except OSError:  # It is still starting.
                 return None
-            return found and round(float(found[0]["value"][1]) * 1000)
+            return found and (t_ms := round(float(found[0]["value"][1]) * 1000)) > after_ms and t_ms
 
         return eventually(seen)
 
@@ -64,26 +66,34 @@ class Prometheus:
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
-    with Laggard(folder, "up", "--slo", "e2e p90 < 600ms over 30d") as laggard:
+    with Laggard(folder, "up", "--slo", "e2e p90 < 600ms over 30d", env={"LAGGARD_HISTOGRAMS": "replica"}) as laggard:
         # A rise shows only in a series that was scraped before, so other traffic comes first.
         (earlier, _), (records, span) = scene(8, ago_s=250, seed=2), scene(60, ago_s=200, seed=3)
         laggard.wait_for_log("laggard: up.")
         laggard.client.send(codec.pack(codec.Batch("test", 1, earlier)))
         config = (expand.FOLDER / "prometheus/prometheus.yml").read_text()
-        (folder / "prometheus.yml").write_text(config.replace(":4318", f":{laggard.port}").replace("15s", "2s"))
+        (folder / "prometheus.yml").write_text(config.replace(":4318", f":{laggard.port}").replace("15s", "1s"))
         command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
         command += [f"--web.listen-address=127.0.0.1:{port}", "--scrape.discovery-reload-interval=200ms"]
         with (folder / "prometheus.log").open("w") as log, subprocess.Popen(command, cwd=folder, stderr=log) as process:
             try:
                 prometheus = Prometheus(port)
-                prometheus.from_ms = prometheus.scrape_of(len(earlier.requests))
+                prometheus.from_ms = 0
+                for _ in range(SCRAPES_AT_ZERO + 1):
+                    prometheus.from_ms = prometheus.scrape_of(len(earlier.requests), prometheus.from_ms)
                 for _resend in range(2):
                     laggard.client.send(codec.pack(codec.Batch("test", 2, records)))
                 sent_ms, total = time.time() * 1000, len(earlier.requests) + len(records.requests)
                 # Ranges get 1 ms more, to hold their first scrape. What is extrapolated to it must round to no request.
                 after_ms = max(sent_ms, prometheus.from_ms + 3 * total)
-                prometheus.to_ms = eventually(lambda: (t_ms := prometheus.scrape_of(total)) > after_ms and t_ms)
+                for _ in range(SCRAPES_AT_ZERO + 1):
+                    after_ms = prometheus.scrape_of(total, after_ms)
                 prometheus.report = laggard.client.get("report", **span._asdict())
+                prometheus.whole = laggard.client.get("report")
+                hourly = 'sum(laggard_shape_percentile_seconds{window="1h", metric="e2e", percentile="p50"})'
+                medians_s = sum(shape["latency_ms"]["e2e"]["p50"] for shape in prometheus.whole["shapes"]) / 1000
+                eventually(lambda: prometheus.ask("query", query=f"abs({hourly} - {medians_s}) < 1e-6")["result"])
+                prometheus.to_ms = prometheus.scrape_of(total)
                 laggard.stop()
                 yield prometheus
             finally:
@@ -111,23 +121,32 @@ def test_counts_are_the_reports_and_percentiles_within_five_percent(prometheus):
     assert counts == {"completed": report["requests"], "failed": report["failed"]}
     for metric in HEADLINE_METRICS:
         p99_s = prometheus("overview", f"P99: {TITLES[metric]}")["P99"]
+        print(f"{metric}: P99 is off by {p99_s * 1000 / report['latency_ms'][metric]['p99'] - 1:.1%}")
         assert p99_s * 1000 == pytest.approx(report["latency_ms"][metric]["p99"], rel=0.05)
 
 
 def test_shapes_are_the_reports(prometheus):
-    def reported(name):
-        [shape] = [s for s in prometheus.report["shapes"] if shape_bounds(SHAPES_BY_NAME[name]).items() <= s.items()]
+    def reported(name, report=prometheus.report):
+        [shape] = [s for s in report["shapes"] if shape_bounds(SHAPES_BY_NAME[name]).items() <= s.items()]
         return shape
 
     counts = prometheus("shapes", "Requests")
     assert counts == {name: reported(name)["requests"] for name in counts}
     assert sum(counts.values()) == prometheus.report["requests"]
-    # Where requests are few, a report's P99 lies between two that are far apart, and a histogram's at one of them.
-    latency = {name: reported(name)["latency_ms"]["e2e"] for name in counts}
-    expected = {name: each["p99"] / 1000 for name, each in latency.items() if "p99" not in each["too_few"]}
-    drawn = prometheus("shapes", f"P99: {TITLES['e2e']}")
-    assert expected
-    assert {name: drawn[name] for name in expected} == pytest.approx(expected, rel=0.1)
+    for metric in HEADLINE_METRICS:
+        drawn = prometheus("shapes", f"P99: {TITLES[metric]}")
+        assert drawn.keys() >= {name for name, count in counts.items() if count >= MIN_SHAPE_REQUESTS} != set()
+        expected = {name: reported(name, prometheus.whole)["latency_ms"][metric]["p99"] / 1000 for name in drawn}
+        assert drawn == pytest.approx(expected, rel=0.001)
+
+
+def test_the_manuals_queries_give_the_reports_p99(prometheus):
+    queries = re.findall(r"(?m)^\| [^|]+ \| `(.*laggard_.*)` \|$", (DOCS / "deploy/grafana.md").read_text())
+    assert len(queries) == 3
+    range_ms, p99_s = prometheus.to_ms - prometheus.from_ms + 1, prometheus.report["latency_ms"]["ttft"]["p99"] / 1000
+    for query, within in zip(queries, (0.05, 0.2, 0.26), strict=True):
+        found = prometheus.ask("query", query=query.replace("5m", f"{range_ms}ms"), time=prometheus.to_ms / 1000)
+        assert [float(each["value"][1]) for each in found["result"]] == [pytest.approx(p99_s, rel=within)], query
 
 
 def test_the_tail_has_no_shares_when_few_requests_have_verdicts(prometheus):

@@ -28,7 +28,7 @@ _OF_THE_RECORDER = (
 )
 _OF_THE_AGENT = ("scrape", "scrape_hz", "gpu_hz", "own_gpus", "host_hz", "trace_sample", "trace_kb_per_s", "spool_mb")
 _OF_THE_COLLECTOR = (
-    *("slo", "webhook", "webhook_secret", "flow"),
+    *("slo", "webhook", "webhook_secret", "flow", "histograms"),
     *("clickhouse", "cluster", "judges", "retention", "store_gb", "store_memory_mb"),
 )
 _OF_ITS_CALLERS = (

@@ -54,7 +54,7 @@ def run_collector(
 
         if settings.evaluates:
             objectives = list(dict.fromkeys(map(parse_objective, settings.slo)))
-            metrics: Handler = start(closing(Metrics(database, registry, objectives))).handle
+            metrics: Handler = start(closing(Metrics(database, registry, objectives, settings.histograms))).handle
             alerts = start(alerting(database, objectives, settings))
             start(RollupUpdater(database))
             start(Evaluator(database, settings.judges, pressure))

@@ -190,7 +190,8 @@ def _variables(source: Source, page: Page, dashboard_url: str) -> list[Json]:
         {"name": "dashboard_url", "type": "constant", "query": dashboard_url.rstrip("/"), "hide": _HIDDEN},
     ]
     if source == "prometheus":
-        return variables + [listed(name, promql.choices(name)) | {"allValue": ".*"} for name in ("model", "replica")]
+        queries = {"model": promql.MODELS, "replica": promql.REPLICAS_WITH_RANKS}
+        return variables + [listed(name, query) | {"allValue": ".*"} for name, query in queries.items()]
     return [
         *variables,
         listed("model", panels.choices("model", "requests")),

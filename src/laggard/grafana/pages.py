@@ -27,6 +27,8 @@ _LEVELS = {"p50": BLUE, "p90": ORANGE, "p99": VERMILION}
 _OUTCOMES = {"completed": coloured(GREEN), "failed": coloured(VERMILION), "cancelled": coloured(GREY)}
 _PHASES = {phase: coloured(colour) for phase, colour in PHASE_COLOURS.items()}
 _TAIL = "Completed requests at or above the range's end-to-end P99. From Prometheus: of all models, and estimated."
+_BY_MINUTE = "From Prometheus, a point is the P99 of its worst minute."
+_BY_MODEL = "From Prometheus, a point is the P99 of its worst minute and model."
 _UNJUDGED = "No requests, or too few verdicts on the slowest"
 
 
@@ -44,6 +46,12 @@ def _latency(metric: str) -> Panel:
     return Panel("lines", TITLES[metric], "s", *queries, looks=looks, links=_TO_SLOW)
 
 
+def _replicas(metric: str) -> Panel:
+    queries = sql.p99_by_replica_over_time(metric), promql.p99_by_replica_over_time(metric)
+    about = f"The worst {MAX_LINES}. {_BY_MINUTE}"
+    return Panel("lines", f"P99 by replica: {TITLES[metric]}", "s", *queries, about, links=_TO_SLOW)
+
+
 _FIGURES = [
     *map(_count, ("completed", "failed")),
     *map(_p99, HEADLINE_METRICS),
@@ -57,7 +65,7 @@ _WHY = [
     Panel("table", "Culprits", "", sql.TAIL_CULPRITS, about=_COST, looks={"lost": SECONDS}),
 ]
 _LOAD = [
-    Panel("lines", "P99 of each phase", "s", sql.PHASES_OVER_TIME, promql.PHASES_OVER_TIME, looks=_PHASES),
+    Panel("lines", "P99 of each phase", "s", sql.PHASES_OVER_TIME, promql.PHASES_OVER_TIME, _BY_MODEL, _PHASES),
     Panel("stack", "Outcomes", "reqps", sql.OUTCOMES_OVER_TIME, promql.OUTCOMES_OVER_TIME, looks=_OUTCOMES),
 ]
 _HEALTH = [
@@ -65,14 +73,16 @@ _HEALTH = [
     Panel("list", "Since each agent's heartbeat", "s", sql.AGENT_AGES, promql.AGENT_AGES, empty="No agents"),
     Panel("lines", "Requests that await a verdict", "short", promql=promql.BACKLOG_OVER_TIME),
 ]
-OVERVIEW = Page("overview", "Overview", [_FIGURES, _WHY, list(map(_latency, HEADLINE_METRICS)), _LOAD, _HEALTH])
+_LATENCIES = [list(map(panel, HEADLINE_METRICS)) for panel in (_latency, _replicas)]
+OVERVIEW = Page("overview", "Overview", [_FIGURES, _WHY, *_LATENCIES, _LOAD, _HEALTH])
 
 # Which lengths of prompt and output are slow.
 _SHAPE_NAMES = "A shape is named by the lower edges of its prompt and output lengths, in tokens."
+_LAST_HOUR = "From Prometheus: of the hour before the range ends."
 
 
 def _ranked(title: str, unit: str, query: str, queries: promql.Queries) -> Panel:
-    about = f"{_SHAPE_NAMES} Those with under {MIN_SHAPE_REQUESTS} requests are left out."
+    about = f"{_SHAPE_NAMES} Those with under {MIN_SHAPE_REQUESTS} requests are left out. {_LAST_HOUR}"
     return Panel("bars", title, unit, query, queries, about, empty=f"No shape has {MIN_SHAPE_REQUESTS} requests")
 
 
@@ -82,7 +92,7 @@ def _p99_by_shape(metric: str) -> Panel:
 
 def _shapes_over_time(metric: str) -> Panel:
     queries = sql.p99_by_shape_over_time(metric), promql.p99_by_shape_over_time(metric)
-    return Panel("lines", f"P99 over time: {TITLES[metric]}", "s", *queries, _SHAPE_NAMES)
+    return Panel("lines", f"P99 over time: {TITLES[metric]}", "s", *queries, f"{_SHAPE_NAMES} {_BY_MINUTE}")
 
 
 _MIX = [

@@ -3,27 +3,35 @@
 from collections.abc import Iterable
 
 from laggard.records import metrics as families
-from laggard.records.metrics import BAND_STRIDE, MAX_LINES, MIN_SHAPE_REQUESTS, PER_DECADE, Family
+from laggard.records.metrics import (
+    BAND_STRIDE,
+    HOUR,
+    MAX_LINES,
+    MIN_SHAPE_REQUESTS,
+    MINUTE,
+    PER_DECADE,
+    REPLICA,
+    Family,
+)
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import ENOUGH_JUDGED
 
 Queries = dict[str, str]
 
-_MODEL, _REPLICA = 'model=~"$model"', 'replica=~"$replica"'
-_RANK, _GPU = "{{replica}} rank {{rank}}", "{{host}}:{{index}} {{gpu}}"
+_MODEL, _REPLICA = 'model=~"$model"', f'{REPLICA}=~"$replica"'
+_RANK, _GPU = "{{" + REPLICA + "}} rank {{rank}}", "{{host}}:{{index}} {{gpu}}"
 _OBJECTIVE = "{{objective}} {{group}}"
 # `@ end()` makes a chart's every point see the whole range.
 _LATELY, _IN_RANGE = "rate({}[$__rate_interval])".format, "increase({}[$__range] @ end())".format
 
 
-def choices(label: str) -> str:
-    family = {"model": families.REQUESTS, "replica": families.RANK_STEP}[label]
-    return f"label_values({family}, {label})"
+MODELS = f"label_values({families.REQUESTS}, model)"
+REPLICAS_WITH_RANKS = f"label_values({families.RANK_STEP}, {REPLICA})"
 
 
-def _quantile(level: str, counts: str, by: str = "") -> str:
+def _quantile(level: str, counts: str) -> str:
     """With no requests it has no value, in place of NaN."""
-    return f"(histogram_quantile({LEVELS[level]}, sum by (le{by and ', '}{by}) ({counts})) >= 0)"
+    return f"(histogram_quantile({LEVELS[level]}, sum by (le) ({counts})) >= 0)"
 
 
 def _buckets(metric: str) -> str:
@@ -43,14 +51,26 @@ def percentiles_over_time(metric: str, levels: Iterable[str]) -> Queries:
     return {level.upper(): _quantile(level, _LATELY(_buckets(metric))) for level in levels}
 
 
+def _worst_lately(gauge: str) -> str:
+    """A gauge stands for a minute, and a long range's point for many."""
+    return f"max_over_time({gauge}[$__rate_interval])"
+
+
+def p99_by_replica_over_time(metric: str) -> Queries:
+    gauge = f'{families.REPLICA_PERCENTILE}{{{_MODEL}, metric="{metric}", percentile="p99"}}'
+    worst = f"topk({MAX_LINES}, max_over_time({gauge}[$__range] @ end()))"
+    return {"{{" + REPLICA + "}} {{model}}": f"{_worst_lately(gauge)} and {worst}"}
+
+
 _E2E_BUCKETS = _IN_RANGE(_buckets("e2e"))
 P99_OVER_P50 = {"P99/P50": f"{_quantile('p99', _E2E_BUCKETS)} / {_quantile('p50', _E2E_BUCKETS)}"}
-PHASES_OVER_TIME = {"{{phase}}": _quantile("p99", _LATELY(f"{families.PHASE}_bucket{{{_MODEL}}}"), "phase")}
+_PHASE_P99 = f'{families.PHASE_PERCENTILE}{{{_MODEL}, percentile="p99"}}'
+PHASES_OVER_TIME = {"{{phase}}": f"max by (phase) ({_worst_lately(_PHASE_P99)})"}
 OUTCOMES_OVER_TIME = {"{{outcome}}": f"sum by (outcome) ({_LATELY(f'{families.REQUESTS}{{{_MODEL}}}')})"}
 
 _E2E = families.LATENCY["e2e"].name
 _P99_S = f"scalar({_quantile('p99', _IN_RANGE(f'{_E2E}_bucket'))})"
-_BAND_EDGES = f"max by (band) ({families.BAND_EDGE})"
+_BAND_EDGES = f"max by (band) (max_over_time({families.BAND_EDGE}[$__range] @ end()))"  # A band may have gone since.
 
 
 def _in_tail(seconds: str) -> str:
@@ -74,15 +94,17 @@ def causes_over_time(only_tail: bool) -> Queries:
     return {"{{cause}}": f"{_in_tail(_LATELY(families.TAIL_TIME)) if only_tail else of_all} > 0"}
 
 
-_SHAPE_REQUESTS = f"sum by (shape) ({_IN_RANGE(families.SHAPE_LATENCY['e2e'].name + '_count')})"
+def _shape_gauge(metric: str, level: str, window: str) -> str:
+    return f'{families.SHAPE_PERCENTILE}{{metric="{metric}", percentile="{level}", window="{window}"}}'
 
 
 def _of_shapes(metric: str, level: str) -> str:
-    return _quantile(level, _IN_RANGE(f"{families.SHAPE_LATENCY[metric]}_bucket"), "shape")
+    return f"max by (shape) ({_shape_gauge(metric, level, HOUR)})"
 
 
 def _ranked_shapes(figure: str) -> Queries:
-    return {"{{shape}}": f"sort_desc({figure} and {_SHAPE_REQUESTS} >= {MIN_SHAPE_REQUESTS})"}
+    requests = f"sum by (shape) (increase({families.SHAPE_REQUESTS}[{HOUR}]))"
+    return {"{{shape}}": f"sort_desc({figure} and {requests} >= {MIN_SHAPE_REQUESTS})"}
 
 
 def p99_by_shape(metric: str) -> Queries:
@@ -90,11 +112,11 @@ def p99_by_shape(metric: str) -> Queries:
 
 
 def p99_by_shape_over_time(metric: str) -> Queries:
-    return {"{{shape}}": _quantile("p99", _LATELY(f"{families.SHAPE_LATENCY[metric]}_bucket"), "shape")}
+    return {"{{shape}}": f"max by (shape) ({_worst_lately(_shape_gauge(metric, 'p99', MINUTE))})"}
 
 
 P99_OVER_P50_BY_SHAPE = _ranked_shapes(f"{_of_shapes('e2e', 'p99')} / {_of_shapes('e2e', 'p50')}")
-REQUESTS_BY_SHAPE = {"{{shape}}": f"sort_desc(round({_SHAPE_REQUESTS}) > 0)"}
+REQUESTS_BY_SHAPE = {"{{shape}}": f"sort_desc(round(sum by (shape) ({_IN_RANGE(families.SHAPE_REQUESTS)})) > 0)"}
 
 
 def slower_than(limits_s: tuple[float, ...]) -> Queries:
@@ -118,7 +140,7 @@ def gpus_over_time(field: str) -> Queries:
     return {_GPU: _worst_lines(reading.family, lowest=reading.worst == "min")}
 
 
-_LOST = f"sum by (replica, rank) ({_IN_RANGE(f'{families.STRAGGLER_TIME}{{{_REPLICA}}}')})"
+_LOST = f"sum by ({REPLICA}, rank) ({_IN_RANGE(f'{families.STRAGGLER_TIME}{{{_REPLICA}}}')})"
 STRAGGLERS = {_RANK: f"sort_desc(topk({MAX_LINES}, {_LOST} > 0))"}
 LAG_OVER_TIME = {_RANK: _worst_lines(f"{families.RANK_LAG}{{{_REPLICA}}}")}
 STEPS_OVER_TIME = {_RANK: _worst_lines(f'{families.RANK_STEP}{{{_REPLICA}, percentile="p99"}}')}

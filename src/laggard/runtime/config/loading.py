@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from laggard.errors import LaggardError, suggestion
 from laggard.records.labels import parse_labels
+from laggard.records.metrics import HISTOGRAMS
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.records.wire import SECRET_HEADERS
 from laggard.runtime.config.flow_rules import parse_flow_rules
@@ -26,12 +27,13 @@ _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 _LISTS = {  # The most entries, and an example.
     "scrape": (8, "http://host:8000/metrics"),
     "slo": (50, "ttft p99 < 500ms for 5m"),
+    "histograms": (len(HISTOGRAMS), "replica"),
     "webhook": (16, "https://example.com/hook"),
 }
 # Not those that say where records go, how long they stay or who may read them: there a default could do harm.
 _DISPENSABLE = (
     *("labels", "replica", "tenant_header", "route_header", "upstream", "drain_s", "sample_collectives"),
-    *("scrape", "scrape_hz", "gpu_hz", "host_hz", "trace_sample", "trace_kb_per_s", "flow", "judges"),
+    *("scrape", "scrape_hz", "gpu_hz", "host_hz", "trace_sample", "trace_kb_per_s", "flow", "judges", "histograms"),
     *("slo", "webhook", "webhook_secret", "dashboard", "dashboard_port", "dashboard_url"),
 )
 
@@ -160,6 +162,11 @@ def _check_replica(name: str, where: str) -> None:
         raise LaggardError(f"{where} is not a name; give up to {MAX_LABEL_CHARS} printable characters")
 
 
+def _check_histogram(name: str, where: str) -> None:
+    if name not in HISTOGRAMS:
+        raise LaggardError(f"{where} names no histogram; give one of {', '.join(HISTOGRAMS)}")
+
+
 def check_url(url: str, where: str) -> None:
     """The URL is not repeated, since it may hold a password."""
     try:
@@ -176,6 +183,7 @@ _SYNTAX: dict[str, Callable[[Any, str], object]] = {
     **dict.fromkeys(("clickhouse", "collector", "upstream", "dashboard_url", "scrape"), check_url),
     **dict.fromkeys(("tenant_header", "route_header"), _check_header),
     "replica": _check_replica,
+    "histograms": _check_histogram,
     "retention": parse_retention,
     "flow": parse_flow_rules,
     "slo": parse_objective,

@@ -74,6 +74,7 @@ class Settings:
     dashboard_url: str = _setting(
         "", "The dashboard as its readers reach it, for links in alerts (default: the local one)"
     )
+    histograms: list[str] = _setting([], "More latency histograms at /metrics: by replica, shape or phase")
     flow: dict[str, Any] = _setting({}, "Phases and budgets of an application's spans")
 
     @property

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from laggard.records.latency import PHASES
-from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, OTHER, WINDOW_S
+from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, OTHER, PERCENTILES, WINDOW_S
 from laggard.records.rows import TABLES
 from laggard.store import estimators
 from laggard.store.database import Database
@@ -16,7 +15,6 @@ LATE_DROPS_S = 86_400  # Drops come from a spool after an outage, and are news t
 PERIOD_NS = 10 * 10**9
 AGENTS_KEPT_S = 3600
 BACKLOG_S = 3600
-STEP_LEVELS = {"p50": 0.5, "p99": 0.99}
 
 
 class Stretch(NamedTuple):
@@ -81,21 +79,34 @@ def late_requests(database: Database, stored_from_s: int, settled_s: int) -> tup
     return counts[0], counts[1]
 
 
-def latencies(database: Database, stretch: Stretch, models: Models) -> list[Any]:
-    """By model, shape and metric: the buckets with their counts, and the sum in seconds."""
-    chosen = f"{_completed('requests', stretch)} AND {models.labelled}"
-    metrics = ["ttft", "e2e", *PHASES]
-    columns = ", ".join(f"{metric}_ms" for metric in metrics)
+def _values(metrics: Sequence[str], chosen: str) -> str:
+    """A source with a row for each of a request's metrics, and each bin of its gaps: `metric`, `ms` and `times`."""
+    plain = [metric for metric in metrics if metric != "itl"]
+    facts, columns = "end_ns, model, replica, prompt_bucket, output_bucket", ", ".join(f"{it}_ms" for it in plain)
+    rows = (
+        f"SELECT {facts}, metric, assumeNotNull(value) AS ms, toInt64(1) AS times FROM requests "
+        f"ARRAY JOIN {plain} AS metric, [{columns}] AS value WHERE {chosen} AND value IS NOT NULL"
+    )
+    gaps = (
+        f" UNION ALL SELECT {facts}, 'itl', {estimators.sketch_bin_ms('bin')}, gaps FROM requests "
+        f"ARRAY JOIN gap_bins AS bin, gap_counts AS gaps WHERE {chosen}"
+    )
+    return f"({rows}{gaps if 'itl' in metrics else ''})"
 
-    def count(metric: str, ms: str, times: str, source: str) -> list[Any]:
-        figures = f"sumMap([{estimators.prometheus_bucket(ms)}], [{times}]), sum({ms} * {times}) / 1000"
-        keys = f"{models.label}, (prompt_bucket, output_bucket), {metric}"
-        return _count(database, f"{keys}, {figures}", f"requests {source}", models=list(models.names))
 
-    each = f"ARRAY JOIN {metrics} AS metric, [{columns}] AS ms WHERE {chosen} AND ms IS NOT NULL"
-    gaps = f"ARRAY JOIN gap_bins AS bin, gap_counts AS gaps WHERE {chosen}"
-    gap_ms = estimators.sketch_bin_ms("bin")
-    return count("metric", "assumeNotNull(ms)", "1", each) + count("'itl'", gap_ms, "gaps", gaps)
+def latencies(database: Database, stretch: Stretch, models: Models, metrics: Sequence[str], by: str) -> list[Any]:
+    """By model, `by` and metric: the buckets with their counts, and the sum in seconds."""
+    source = _values(metrics, f"{_completed('requests', stretch)} AND {models.labelled}")
+    figures = f"sumMap([{estimators.prometheus_bucket('ms')}], [times]), sum(ms * times) / 1000"
+    return _count(database, f"{models.label}, {by}, metric, {figures}", source, models=list(models.names))
+
+
+def percentiles(database: Database, now_s: int, models: Models, metrics: Sequence[str], by: str) -> list[Any]:
+    """Of the requests that completed lately: `by`, the metric, and PERCENTILES in seconds. The slowest come first."""
+    chosen = f"{_current('requests', now_s - WINDOW_S)} AND outcome = 'completed' AND {models.labelled}"
+    levels = ", ".join(f"{estimators.exact_of_counted(level, 'ms', 'times')} / 1000" for level in PERCENTILES.values())
+    sql = f"SELECT {by}, metric, [{levels}] AS levels FROM {_values(metrics, chosen)} GROUP BY ALL"
+    return database.rows(f"{sql} ORDER BY levels[-1] DESC", models=list(models.names))
 
 
 def cause_times(database: Database, stretch: Stretch, models: Models, causes: Sequence[str]) -> list[Any]:
@@ -119,9 +130,9 @@ def drops(database: Database, stored_from_s: int, stages: Sequence[str]) -> list
 
 
 def ranks(database: Database, now_s: int, limit: int) -> list[Any]:
-    """How many there are; replica, rank, GPU, STEP_LEVELS and lag. Those that lag most come first."""
+    """How many there are; replica, rank, GPU, PERCENTILES and lag. Those that lag most come first."""
     recent = _current("ranks", now_s - WINDOW_S)
-    levels = ", ".join(estimators.exact(level, "step_ns / 1e9") for level in STEP_LEVELS.values())
+    levels = ", ".join(estimators.exact(level, "step_ns / 1e9") for level in PERCENTILES.values())
     steps = f"SELECT replica, rank, argMax(gpu, start_ns) AS gpu, [{levels}] AS steps FROM ranks WHERE {recent}"
     lags = f"SELECT replica, rank, toNullable(avg(lag_s)) AS lag FROM {rank_lags(recent)}"
     return database.rows(

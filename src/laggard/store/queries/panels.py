@@ -218,6 +218,13 @@ def _worst_lines(points: str, lowest: bool = False) -> str:
     )
 
 
+def p99_by_replica_over_time(metric: str) -> str:
+    figure = _percentile(metric, "p99")
+    return _worst_lines(
+        f"SELECT {_TIME}, concat(replica, ' ', model) AS series, {figure} AS Value\n{_measured(metric)}"
+    )
+
+
 def gpus_over_time(field: str) -> str:
     name = "concat(host, ':', ifNull(toString(`index`), ''), ' ', uuid) AS series"
     points = f"SELECT {bucket('t_ns')}, {name}, {gpu_reading(field)} AS Value\nFROM gpus WHERE {during('gpus')}"
