@@ -32,6 +32,7 @@ NOT_RUN = {
     ". .venv/bin/activate": "the tests already run in that environment",
     "curl": "it calls the PyTorch example, which `make test-engine` runs",
     "docker": "needs a container engine; `make test-deploy` checks the files",
+    "helm": "needs a cluster; `make test-deploy` checks the chart",
     "kubectl": "needs a cluster; `make test-deploy` checks the files",
     "micromamba": "installs packages",
     "pip install": "installs packages; test_packaging.py builds and installs the wheel",

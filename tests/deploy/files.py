@@ -11,12 +11,26 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 COMPOSE, KUBERNETES = ROOT / "deploy/compose", ROOT / "deploy/kubernetes"
+CHART = ROOT / "deploy/helm/laggard"
 PARTS = ("agent", "collector", "dashboard")
 DOWNWARD = {
     "metadata.name": "vllm-7d9f-x2",
     "metadata.namespace": "chat",
     "spec.nodeName": "gpu-node-3",
     "metadata.labels['app.kubernetes.io/version']": "v41",
+}
+EVERY_OPTION = {
+    "image": {"registry": "registry.example.com/team", "pullSecrets": ["pull"]},
+    "secretName": "tokens",
+    "tlsSecretName": "tls",
+    "config": 'cluster = "main"\nretention.steps = 7\n',
+    "evaluator": {"objectives": ["e2e p90 < 1s over 30d"], "histograms": ["replica"], "storageClassName": "ssd"},
+    "dashboard": {"url": "https://laggard.example.com/"},
+    "nodeSelector": {"pool": "tools"},
+    "tolerations": [{"key": "tools", "operator": "Exists"}],
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "grafana": {"dashboards": ["prometheus", "clickhouse"]},
+    "sidecar": {"gpus": False, "group": 7, "spoolMb": 1_000_000},
 }
 _UNITS = {"Mi": 2**20, "Gi": 2**30}
 
@@ -48,9 +62,17 @@ def named(items):
     return {item["name"]: item for item in items}
 
 
+def by_name(objects):
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects if each}
+
+
 def kustomized(folder):
-    built = yaml.safe_load_all(run("kustomize", "build", folder))
-    return {(each["kind"], each["metadata"]["name"]): each for each in built}
+    return by_name(yaml.safe_load_all(run("kustomize", "build", folder)))
+
+
+def templated(values, release="laggard", chart=CHART):
+    arguments = ["template", release, chart, "--namespace=laggard", "--values=-"]
+    return by_name(yaml.safe_load_all(run("helm", *arguments, input=yaml.safe_dump(values))))
 
 
 def composed(folder):

@@ -1,7 +1,8 @@
-"""The manifests, through Kustomize to a real API server. It has no nodes, so nothing is started."""
+"""The manifests and the chart on a real API server. It has no nodes, so nothing is started."""
 
 import copy
 import json
+import os
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -12,7 +13,19 @@ import yaml
 
 from lab.process import eventually
 from tests.deploy.containers import private_network
-from tests.deploy.files import KUBERNETES, documents, kustomized, named, pod_of, run, tool
+from tests.deploy.files import (
+    CHART,
+    EVERY_OPTION,
+    KUBERNETES,
+    by_name,
+    documents,
+    kustomized,
+    named,
+    pod_of,
+    run,
+    templated,
+    tool,
+)
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 
@@ -32,9 +45,13 @@ def kubectl(tmp_path_factory):
         --service-account-signing-key-file=server.pem --service-cluster-ip-range=198.51.100.0/24
         --disable-admission-plugins=ServiceAccount
     """
-    client = [tool("kubectl"), "--server=https://127.0.0.1:6443", "--token=test", "--certificate-authority=ca.pem"]
+    cluster = {"server": "https://127.0.0.1:6443", "certificate-authority": str(folder / "ca.pem")}
+    config = {"clusters": [{"name": "c", "cluster": cluster}], "users": [{"name": "u", "user": {"token": "test"}}]}
+    config |= {"contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}], "current-context": "x"}
+    (folder / "config").write_text(yaml.safe_dump(config))
 
-    def call(*arguments, objects=()):
+    def call(*arguments, objects=(), program="kubectl"):
+        client = [tool(program), "--kubeconfig=config"]
         options = {"input": yaml.safe_dump_all(objects), "cwd": folder, "env": {"HOME": str(folder)}}
         return subprocess.run([*client, *arguments], capture_output=True, text=True, **options)
 
@@ -90,11 +107,12 @@ def test_a_guaranteed_pod_stays_one_and_claims_one_gpu(kubectl, example):
     assert [each["resources"]["requests"].get("nvidia.com/gpu") for each in containers] == [None, None, "1"]
 
 
-def test_the_component_adds_to_labelled_workloads_and_takes_nothing_away(kubectl, tmp_path):
-    mine, _ = documents("example/vllm.yaml")
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_component_adds_to_labelled_workloads_and_takes_nothing_away(kubectl, tmp_path, engine):
+    mine, _ = documents(f"example/{engine}.yaml")
     confined = pod_of(mine)["containers"][0]["securityContext"]
     pod_of(mine)["initContainers"] = [{"name": "fetch", "image": "any", "securityContext": confined}]
-    stateful = {**mine, "kind": "StatefulSet", "spec": {**mine["spec"], "serviceName": "vllm"}}
+    stateful = {**mine, "kind": "StatefulSet", "spec": {**mine["spec"], "serviceName": engine}}
     other = {**mine, "metadata": {"name": "other"}}
     shutil.copytree(KUBERNETES / "sidecar", tmp_path / "sidecar")
     (tmp_path / "mine.yaml").write_text(yaml.safe_dump_all(json.loads(json.dumps([mine, stateful, other]))))
@@ -104,7 +122,7 @@ def test_the_component_adds_to_labelled_workloads_and_takes_nothing_away(kubectl
     built = kustomized(tmp_path)
     assert built["Deployment", "other"] == other
     for kind in ("Deployment", "StatefulSet"):
-        before, after = pod_of(mine), pod_of(built[kind, "vllm"])
+        before, after = pod_of(mine), pod_of(built[kind, engine])
         assert named(after["initContainers"]).keys() == {"fetch", "laggard-recorder", "laggard-agent"}
         [old], [new] = before["containers"], after["containers"]
         assert named(new["env"]).keys() - named(old["env"]).keys() == {"PYTHONPATH", "LAGGARD_SOCKET"}
@@ -112,3 +130,42 @@ def test_the_component_adds_to_labelled_workloads_and_takes_nothing_away(kubectl
             assert all(each in new[key] for each in value) if isinstance(value, list) else new[key] == value
     done = dry_run(kubectl, built.values())
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_helm_installs_and_upgrades_the_chart_and_its_pods_are_admitted(kubectl):
+    def helm(*arguments, values):
+        done = kubectl(*arguments, "prod", CHART, "--namespace=laggard", "--values=-", objects=[values], program="helm")
+        assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
+
+    helm("install", values={})
+    helm("upgrade", values=EVERY_OPTION | {"serviceMonitor": {}, "evaluator": {"histograms": ["replica"]}})
+    listed = json.loads(kubectl("get", "deployments,statefulsets,configmaps", "--namespace=laggard", "-o=json").stdout)
+    installed = by_name(listed["items"])
+    assert ("ConfigMap", "prod-laggard-grafana-prometheus") in installed
+    pods = [as_pod(each) for (kind, name), each in installed.items() if kind != "ConfigMap" and "prod" in name]
+    done = dry_run(kubectl, pods)
+    assert (done.returncode, done.stderr, len(pods)) == (0, "", 3)
+
+
+@pytest.mark.parametrize(("engine", "kind"), [("vllm", "Deployment"), ("sglang", "StatefulSet")])
+def test_the_charts_patch_adds_the_sidecar_to_a_workload_that_is_there(kubectl, engine, kind):
+    mine, _ = documents(f"example/{engine}.yaml")
+    mine |= {"kind": kind, "metadata": {"name": "running"}}
+    assert kubectl("create", "--namespace=laggard", "-f", "-", objects=[mine]).returncode == 0
+    patch = templated({"sidecar": {"patch": engine, "workload": f"{kind}/running"}}).values()
+    done = kubectl(
+        "patch", f"{kind}/running", "--namespace=laggard", "--patch-file=/dev/stdin", "-o=json", objects=patch
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    pod = json.loads(dry_run(kubectl, [as_pod(json.loads(done.stdout))], "--output=json").stdout)
+    [container] = pod["spec"]["containers"]
+    assert (pod["status"]["qosClass"], "LAGGARD_SOCKET" in named(container["env"])) == ("Guaranteed", True)
+
+
+@pytest.mark.skipif("SERVICE_MONITOR_CRD" not in os.environ, reason="needs the path of the Prometheus Operator's CRD")
+def test_the_operators_schema_takes_the_service_monitor(kubectl):
+    assert kubectl("create", "-f", os.environ["SERVICE_MONITOR_CRD"]).returncode == 0
+    monitor = templated(EVERY_OPTION)["ServiceMonitor", "laggard"]
+    eventually(lambda: dry_run(kubectl, [monitor]).returncode == 0)
+    monitor["spec"]["endpoints"][0]["bearer"] = "misspelt"
+    assert "unknown field" in dry_run(kubectl, [monitor]).stderr

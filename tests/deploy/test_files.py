@@ -1,5 +1,6 @@
 """The deployment files against Laggard's own parser and settings, and the rules that protect the engine."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,10 +14,10 @@ import yaml
 
 import laggard
 from lab.process import eventually
-from laggard.cli.parser import build_parser, settings_of
+from laggard.cli.parser import build_parser
 from laggard.records import wire
-from laggard.runtime.config.settings import FIELDS
 from tests.deploy.files import (
+    CHART,
     COMPOSE,
     KUBERNETES,
     PARTS,
@@ -33,23 +34,6 @@ POD = pod_of(documents("sidecar/pod.yaml")[0])
 HAND_OVER, SIDECAR = POD["initContainers"]
 SERVICES = yaml.safe_load((COMPOSE / "compose.yaml").read_text())["services"]
 SECRET = {"clickhouse": "http://user:password@db:8123/laggard", "webhook": "slack+https://example.com/hook"}
-
-
-@pytest.fixture
-def settings(monkeypatch):
-    """What a part makes of its image's environment, and of these."""
-
-    def load(part, arguments, environment):
-        pairs = [pair for word, rest in instructions(part) if word == "ENV" for pair in rest.split()]
-        with monkeypatch.context() as patch:
-            for name, value in (dict(pair.split("=") for pair in pairs) | environment).items():
-                if name.startswith("LAGGARD_"):
-                    assert name.removeprefix("LAGGARD_").lower() in FIELDS
-                    patch.setenv(name, value)
-            local = [word.replace("/etc/laggard", str(KUBERNETES / "laggard")) for word in arguments]
-            return settings_of(build_parser().parse_args(local))
-
-    return load
 
 
 def fake_laggard(folder, script):
@@ -122,27 +106,45 @@ def test_the_sidecar_outlives_a_crashed_agent_and_waits_for_its_last_flush(tmp_p
     assert (sidecar.returncode, said.read_text()) == (0, "agent within 786432 KiB\nflushed\n")
 
 
+def workload_and_service(name):
+    by_kind = {each["kind"]: each for each in documents(f"laggard/{name}.yaml")}
+    return by_kind.get("Deployment") or by_kind["StatefulSet"], by_kind["Service"]
+
+
 def test_exactly_one_collector_evaluates_and_the_others_find_theirs(settings):
-    [common] = pod_of(documents("laggard/collector.yaml")[0])["containers"]
     evaluating, ports = 0, {}
     for name in ("collectors", "evaluator"):
-        workload, service, *_ = documents(f"laggard/{name}.yaml")
+        workload, service = workload_and_service(name)
         [own] = pod_of(workload)["containers"]
-        collector = settings("collector", own["args"], environment_of(common, SECRET) | environment_of(own, SECRET))
+        collector = settings("collector", own["args"], environment_of(own, SECRET))
         assert all([collector.clickhouse, collector.write_token_file, collector.read_token_file])
         assert bool(collector.slo) == bool(collector.webhook) == collector.evaluate
-        assert [port["containerPort"] for port in common["ports"]] == [collector.port, collector.grpc_port]
+        assert [port["containerPort"] for port in own["ports"]] == [collector.port, collector.grpc_port]
         assert service["spec"]["selector"] == workload["spec"]["template"]["metadata"]["labels"]
         evaluating += collector.evaluate * workload["spec"]["replicas"]
         ports[service["metadata"]["name"]] = collector.port
     assert evaluating == 1
-    [dashboard] = pod_of(documents("laggard/dashboard.yaml")[0])["containers"]
+    [dashboard] = pod_of(workload_and_service("dashboard")[0])["containers"]
     reads, writes = settings("dashboard", dashboard["args"], {}), settings("agent", ["agent"], environment_of(SIDECAR))
     assert reads.collector == f"http://laggard-evaluator:{ports['laggard-evaluator']}"
     assert writes.collector == f"http://laggard-collector.laggard.svc:{ports['laggard-collector']}"
 
 
-def test_the_example_names_this_version():
+def test_the_plain_manifests_were_written_from_this_chart():
+    sources = sorted([*CHART.glob("*.yaml"), *CHART.glob("templates/*")], key=str)
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    written = re.findall(r"from the Helm chart \((\w+)\)", "".join(map(Path.read_text, KUBERNETES.rglob("*.yaml"))))
+    assert written == [digest] * 5, "run deploy/render.sh"
+
+
+def test_sglangs_pod_gets_what_vllms_gets():
+    pod = pod_of(documents("sidecar/sglang.yaml")[0])
+    assert pod == POD | {"containers": [POD["containers"][0] | {"name": "sglang"}]}
+
+
+def test_the_chart_and_the_example_name_this_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == laggard.__version__
     assert {image["newTag"] for image in documents("example/kustomization.yaml")[0]["images"]} == {laggard.__version__}
 
 

@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: laggard
-resources: [../laggard, vllm.yaml]
+resources: [../laggard, vllm.yaml]  # Or sglang.yaml.
 components: [../sidecar]
 # Where you pushed the images.
 images:

@@ -3,11 +3,6 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: laggard
 resources: [namespace.yaml, collectors.yaml, evaluator.yaml, dashboard.yaml]
-patches:
-  - path: confined.yaml
-    target: {kind: Deployment|StatefulSet}
-  - path: collector.yaml
-    target: {kind: Deployment|StatefulSet, name: laggard-collector|laggard-evaluator}
 # Both kinds of collector read it. A change restarts them.
 configMapGenerator:
   - name: laggard

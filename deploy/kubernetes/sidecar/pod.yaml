@@ -1,9 +1,9 @@
-# Nothing here may keep the engine from starting or take its pod out of service: no probe, no hook, no container that
-# can fail, no Secret that must exist.
+# Written by deploy/render.sh from the Helm chart (53af42612ed762c2). Edit your own copy as you like.
+# Adds the sidecar. Kustomize applies it to its `target`, whatever the kind and the name here.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: any
+  name: "any"
 spec:
   template:
     spec:
@@ -11,29 +11,39 @@ spec:
       initContainers:
         # Not the sidecar's job: the engine would not wait for that, and could start before the copy is whole.
         - name: laggard-recorder
-          image: laggard-agent
+          image: "laggard-agent:latest"
           imagePullPolicy: IfNotPresent
+          resources:
+            requests: {"cpu":"500m","memory":"1Gi"}
+            limits: {"cpu":"500m","memory":"1Gi"}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 0  # The socket admits its group.
+            seccompProfile: {type: RuntimeDefault}
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           command:
             - sh
             - -c
             - timeout -s KILL 30 laggard recorder /laggard/recorder || echo "the engine runs without Laggard"
           volumeMounts:
             - {name: laggard-hand-over, mountPath: /laggard}
-          # With requests below limits, a Guaranteed pod would lose that class, and its pinned CPUs.
+        - name: laggard-agent
+          image: "laggard-agent:latest"
+          imagePullPolicy: IfNotPresent
           resources:
-            requests: {cpu: 500m, memory: 1Gi}
-            limits: {cpu: 500m, memory: 1Gi}
+            requests: {"cpu":"500m","memory":"1Gi"}
+            limits: {"cpu":"500m","memory":"1Gi"}
           securityContext:
             runAsNonRoot: true
             runAsUser: 10001
-            runAsGroup: 0
+            runAsGroup: 0  # The socket admits its group.
+            seccompProfile: {type: RuntimeDefault}
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
-        - name: laggard-agent
-          image: laggard-agent
-          imagePullPolicy: IfNotPresent
           restartPolicy: Always
           command: [sh, /opt/laggard/sidecar.sh]
           env:
@@ -61,19 +71,8 @@ spec:
             - {name: laggard-hand-over, mountPath: /laggard}
             - {name: laggard-spool, mountPath: /var/lib/laggard}
             - {name: laggard-token, mountPath: /run/secrets/laggard, readOnly: true}
-          resources:
-            requests: {cpu: 500m, memory: 1Gi}
-            limits: {cpu: 500m, memory: 1Gi}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 10001
-            runAsGroup: 0  # The socket admits its group, which every user of vLLM's image is in.
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
       containers:
-        - name: vllm
+        - name: "vllm"
           env:
             - {name: PYTHONPATH, value: /laggard/recorder}
             - {name: LAGGARD_SOCKET, value: /laggard/agent.sock}
@@ -82,11 +81,11 @@ spec:
       volumes:
         - name: laggard-hand-over
           emptyDir: {sizeLimit: 64Mi}
-        # A pod that exceeds this is evicted, so keep it twice LAGGARD_SPOOL_MB.
+        # A pod that exceeds this is evicted, so it is twice LAGGARD_SPOOL_MB.
         - name: laggard-spool
-          emptyDir: {sizeLimit: 1Gi}
+          emptyDir: {sizeLimit: 1024Mi}
         - name: laggard-token
           secret:
-            secretName: laggard
+            secretName: "laggard"
             optional: true
             items: [{key: write-token, path: write-token}]
