@@ -11,7 +11,7 @@ from laggard.runtime.config.settings import FIELDS, Settings, flag_of
 
 _CREDENTIALS = ("write_token_file", "read_token_file", "tls_ca")
 _LISTEN = ("host", "allow_anonymous", "tls_cert", "tls_key")
-_STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb", "judges")
+_STORE = ("clickhouse", "cluster", "store_gb", "store_memory_mb", "judges", "histograms")
 _COLLECTOR = ("data", "port", "grpc_port", *_LISTEN, *_CREDENTIALS, *_STORE, "slo", "webhook", "dashboard_url")
 _AGENT = ("socket", "replica", "labels", "tenant_header", "gpu_hz", "own_gpus", "scrape", "spool_mb")
 _PROXY = ("upstream", "proxy_port", "route_header", "drain_s")
@@ -20,7 +20,11 @@ _UP = (*_COLLECTOR, "dashboard_port", *_AGENT, *_PROXY)
 _FIND_COLLECTOR = ("collector", "port", *_CREDENTIALS)
 _METAVARS = {"data": "DIR", "socket": "PATH", "tenant_header": "NAME", "route_header": "NAME", "slo": "OBJECTIVE"}
 _METAVARS |= dict.fromkeys(("clickhouse", "collector", "upstream", "scrape", "webhook"), "URL")
-_METAVARS |= dict.fromkeys(("tls_cert", "tls_key", "tls_ca"), "FILE") | {"cluster": "NAME", "labels": "NAME=VALUE"}
+_METAVARS |= dict.fromkeys(("tls_cert", "tls_key", "tls_ca"), "FILE") | {
+    "histograms": "BY",
+    "cluster": "NAME",
+    "labels": "NAME=VALUE",
+}
 _FILES = "files or recording folders of one run, - for standard input"
 _SOURCES = f"{_FILES}, or a collector's URL (default: the local collector)"
 
