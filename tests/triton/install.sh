@@ -3,6 +3,7 @@
 set -euo pipefail
 venv=$1
 "${PYTHON:-python3}" -m venv "$venv"
+echo '*' > "$venv/.gitignore"
 # The backend was built against NumPy 1. PyTriton itself is not used, so neither are its dependencies.
 "$venv/bin/pip" --quiet --disable-pip-version-check install --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4
 
