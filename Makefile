@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requi
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-engine test-triton test-deploy lab chaos fuzz soak bench lock
+.PHONY: demo test lint test-engine test-sglang test-triton test-deploy lab chaos fuzz soak bench lock
 
 demo: .venv/.product
 	$(BIN)/laggard demo $(ARGS)
@@ -22,7 +22,10 @@ lint: .venv/.dev
 test-engine: .venv/.dev .venv-engine/.ready
 	$(BIN)/pytest -m engine tests/engine tests/engines tests/proxy $(ARGS)
 
-lab: .venv/.dev .venv-engine/.ready
+test-sglang: .venv/.dev .venv-sglang/.ready
+	$(BIN)/python -m lab.isolated $(BIN)/pytest -m sglang tests/engine $(ARGS)
+
+lab: .venv/.dev .venv-engine/.ready .venv-sglang/.ready
 	$(BIN)/python -m lab $(ARGS)
 
 test-triton: .venv/.dev .venv-triton/.ready

@@ -39,7 +39,9 @@ def call(engine, route, body, headers=None, hang_up_after=None):
             if line.startswith(b"data: "):
                 chunk = json.loads(line[6:])
                 answer.id, answer.usage = chunk["id"], chunk.get("usage") or answer.usage
-                if chunk["choices"] and "role" not in chunk["choices"][0].get("delta", {}):
+                delta = chunk["choices"] and chunk["choices"][0].get("delta", {})
+                # A chat's first chunk names the role, and SGLang's last has only the finish reason.
+                if chunk["choices"] and "role" not in delta and delta != {"reasoning_content": None}:
                     answer.chunk_ns.append(time.time_ns())
         response.close()
         return answer

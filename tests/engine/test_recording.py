@@ -1,4 +1,4 @@
-"""Real vLLM under `laggard run`. The tests of one engine share it, and each looks only at its own requests."""
+"""Real vLLM and SGLang under `laggard run`. The tests of one engine share it, and each looks at its own requests."""
 
 import signal
 import subprocess
@@ -13,6 +13,7 @@ import pytest
 
 from lab.engine import Engine
 from lab.process import LAGGARD, Laggard, eventually
+from lab.sglang import AS_COMMAND, Sglang
 from laggard.records.batches import expand
 from laggard.records.latency import TOKEN_PHASES, measure
 from laggard.records.rows import Request, Step
@@ -22,7 +23,7 @@ from tests.support import markers
 from tests.support.markers import CONTROL, SECRET
 from tests.support.upstream import Upstream, response
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 ENGINES = {
     "one_rank_eager": {"ranks": 1},
@@ -30,21 +31,32 @@ ENGINES = {
     "two_ranks_eager_async": {"ranks": 2, "async_scheduling": True},
     "two_ranks_compiled": {"ranks": 2, "compiled": True},
 }
+SGLANGS = {
+    "sglang_one_rank": {"ranks": 1, "program": AS_COMMAND},
+    "sglang_two_ranks": {"ranks": 2},
+}
+MARKED = [
+    *(pytest.param(name, marks=pytest.mark.engine) for name in ENGINES),
+    *(pytest.param(name, marks=pytest.mark.sglang) for name in SGLANGS),
+]
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 PROMPT = {"prompt": f"Once upon a time, {SECRET} said"}
 MESSAGES = {"messages": [{"role": "user", "content": f"Say {SECRET}."}]}
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(scope="module", params=MARKED)
 def engine(request, tmp_path_factory):
-    options = ENGINES[request.param]
-    flags = ["--max-num-seqs", "4", "--max-num-batched-tokens", "64"]
+    if options := SGLANGS.get(request.param):
+        start, flags = Sglang, ["--max-running-requests", "4", "--chunked-prefill-size", "64"]
+    else:
+        options = ENGINES[request.param]
+        start, flags = Engine, ["--max-num-seqs", "4", "--max-num-batched-tokens", "64"]
     folder, env = tmp_path_factory.mktemp("engine"), {"LAGGARD_TRACE_SAMPLE": "1"}
     with Upstream() as receiver:
         receiver.replies(response(b""))
         own = ["--tenant-header", "X-Team", "--slo", f"e2e p99 < 1ms for 2s where tenant={CONTROL}"]
         own += ["--replica", CONTROL, "--webhook", f"{receiver.url}/?key={SECRET}"]
-        with Engine(folder, flags=flags, laggard_flags=own, env=env, dashboard=True, proxy=True, **options) as running:
+        with start(folder, flags=flags, laggard_flags=own, env=env, dashboard=True, proxy=True, **options) as running:
             running.options, running.webhooks, running.seen = options, receiver.requests, {}
             yield running
     assert "not understood" not in running.log
@@ -60,6 +72,10 @@ def rows_of(engine, tenant, count):
     rows = arrived()
     assert len(rows) == count
     return {row.id: row for row in rows}
+
+
+def is_sglang(engine):
+    return isinstance(engine, Sglang)
 
 
 def test_every_request_appears_once_with_the_apis_token_counts(engine):
@@ -79,7 +95,8 @@ def test_every_request_appears_once_with_the_apis_token_counts(engine):
 
     rows = rows_of(engine, "once", len(calls))
     for (route, _), answer in zip(calls, answers, strict=True):
-        row = rows[answer.id]
+        # With n > 1, each of SGLang's chunks has the id of its own sequence.
+        row = rows.get(answer.id) or next(each for each in rows.values() if answer.id in each.engine_ids)
         assert (row.outcome, row.route, row.model, row.http_status) == ("completed", route, engine.model, 200)
         assert row.prompt_tokens == answer.usage["prompt_tokens"]
         assert row.output_tokens == answer.usage["completion_tokens"]
@@ -111,7 +128,7 @@ def test_steps_hold_each_requests_work_and_every_rank_has_times(engine):
     assert [work.context for _, work in mine if work.decode] == [150, 151, 152, 153]
     assert sum(name not in step.silent for step, _ in mine) == 5
     overlapping = any(after.start_ns < before.end_ns for (before, _), (after, _) in pairwise(mine))
-    assert overlapping == engine.options.get("async_scheduling", False)
+    assert overlapping == engine.options.get("async_scheduling", is_sglang(engine))
 
     numbers = {step.step for step, _ in mine}
     ranks = [rank for rank in engine.rows("ranks") if rank["step"] in numbers]
@@ -119,19 +136,20 @@ def test_steps_hold_each_requests_work_and_every_rank_has_times(engine):
         (n, r) for n in sorted(numbers) for r in range(engine.ranks)
     ]
     assert all(0 <= rank["collective_ns"] < rank["step_ns"] for rank in ranks)
-    # distilgpt2 reduces after its embedding and twice in each of 6 layers, then gathers the logits.
-    assert {rank["collectives"] for rank in ranks} <= ({13, 14} if engine.ranks == 2 else {0})
+    # A model reduces after its embedding and twice in each layer, then gathers the logits.
+    reductions = 1 + 2 * (4 if is_sglang(engine) else 6)
+    assert {rank["collectives"] for rank in ranks} <= ({reductions, reductions + 1} if engine.ranks == 2 else {0})
 
     report = engine.client.get("report")
     assert [rank["rank"] for rank in report["ranks"] if rank["step_ms"]["p50"] > 0] == list(range(engine.ranks))
-    processes = {"api", "engine", *(f"worker{rank}" for rank in range(engine.ranks))}
+    processes = {"api", "engine", *(f"worker{rank}" for rank in range(is_sglang(engine), engine.ranks))}
     assert {sample["process"] for sample in engine.rows("host")} == processes
 
 
 def test_abandoned_requests_are_running_and_then_cancelled(engine):
     long = PROMPT | {"max_tokens": 900, "user": "quitter"}
     streamed = call(engine, TEXT, long | {"stream": True}, hang_up_after=3)
-    waiting = post(engine, TEXT, long, {"X-Request-Id": "whole"})
+    waiting = post(engine, TEXT, long | {"rid": "cmpl-whole"}, {"X-Request-Id": "whole"})
     eventually(
         lambda: "cmpl-whole" in [each["id"] for each in engine.client.get("slow", outcome="running")["requests"]]
     )
@@ -145,9 +163,11 @@ def test_abandoned_requests_are_running_and_then_cancelled(engine):
 
 def test_refused_requests_are_failed(engine):
     assert call(engine, TEXT, PROMPT | {"user": "wrong", "max_tokens": 10**6}).status == 400
-    assert call(engine, CHAT, MESSAGES | {"user": "wrong", "model": "no-such-model", "stream": True}).status == 404
+    # SGLang serves any model's name, but not any adapter's.
+    model, status = ("made-up:no-such-adapter", 400) if is_sglang(engine) else ("no-such-model", 404)
+    assert call(engine, CHAT, MESSAGES | {"user": "wrong", "model": model, "stream": True}).status == status
     rows = rows_of(engine, "wrong", 2).values()
-    assert sorted((row.outcome, row.http_status) for row in rows) == [("failed", 400), ("failed", 404)]
+    assert sorted((row.outcome, row.http_status) for row in rows) == [("failed", 400), ("failed", status)]
 
 
 def test_the_header_names_the_tenant_before_the_body(engine):
@@ -158,9 +178,14 @@ def test_the_header_names_the_tenant_before_the_body(engine):
     assert (row.trace_id, row.parent_span_id) == tuple(parent.split("-")[1:3])
 
 
-def test_beam_search_and_the_responses_api_are_one_request_each(engine):
+def test_beam_search_is_one_request(engine):
+    if is_sglang(engine):
+        pytest.skip("this asks for it in vLLM's way")
     beams = call(engine, TEXT, PROMPT | {"user": "beams", "use_beam_search": True, "n": 2, "max_tokens": 3})
     assert rows_of(engine, "beams", 1)[beams.id].prompt_tokens == beams.usage["prompt_tokens"]
+
+
+def test_a_call_to_the_responses_api_is_one_request(engine):
     answer = call(engine, "/v1/responses", {"input": "Hello", "user": "responses", "max_output_tokens": 5})
     row = rows_of(engine, "responses", 1)[answer.id]
     assert (row.outcome, row.output_tokens) == ("completed", answer.usage["output_tokens"])
