@@ -60,7 +60,7 @@ def test_what_only_looks_like_a_change_is_none():
     late_setting[1].settings = {}
     assert told(late_setting) == []
     assert told(engine(0, 100, names=("api", "engine", "engine"))) == [], "data-parallel engines"
-    assert told(engine(0, 100), engine(100, 200, started_ns=at(-18))) == [], "a corrected clock"
+    assert told(engine(0, 100), engine(100, 200, started_ns=at(10))) == [], "a corrected clock"
     assert told(engine(0, 500), engine(30, 500, "b", seqs=64)) == [], "two pools of one deployment"
     assert told(engine(0, 500), engine(0, 100, names=["proxy"]), engine(200, 500, names=["proxy"])) == []
 
@@ -75,7 +75,7 @@ def test_a_cache_that_is_sized_a_little_differently_is_no_difference():
 
 def test_labels_can_change_without_a_restart():
     rows = engine(0, 100, labels={"tag": "x"}), engine(100, 200, labels={"tag": "y"}, started_ns=at(-20))
-    assert told(*rows) == ["Replica a changed without a restart: label.tag x → y"]
+    assert told(*rows) == ["Replica a changed: label.tag x → y"]
 
 
 def test_a_rollout_of_new_pods_is_one_change_and_lies_on_neither_side():

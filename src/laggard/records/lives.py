@@ -33,6 +33,7 @@ class Served:
     replicas: set[str] = field(default_factory=set)
     first_ns: int = 0  # The first one's start, and the last one's end.
     last_ns: int = 0
+    sampled: bool = False
 
 
 @dataclass

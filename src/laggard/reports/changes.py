@@ -9,7 +9,7 @@ from laggard.records.answers.engines import Change, ChangeKind, Difference, Last
 from laggard.records.engines import flags_of_any_engine
 from laggard.records.groups import grouped
 from laggard.records.lives import Life, Setup
-from laggard.records.rows import PROXY
+from laggard.records.rows import PROXY, Process
 from laggard.records.selection import LABEL_PREFIX, Selection, stored_as
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, MINUTE, PROCESS_SILENT, SECOND
@@ -27,7 +27,7 @@ _VERBS: dict[ChangeKind, str] = {
     "restarted": "restarted",
     "replaced": "started in place of another",
     "added": "started",
-    "changed": "changed without a restart",
+    "changed": "changed",
 }
 
 
@@ -136,7 +136,7 @@ def _engines(lives: list[Life]) -> list[_Engine]:
         row = life.process
         # In a container each start has the same pid.
         own = latest.get(key := (row.host, row.process, row.pid))
-        if own is None or abs((row.started_ns or 0) - (own[-1].process.started_ns or 0)) > SAME_START_NS:
+        if own is None or _began_since(row, own[-1]):
             processes.append(own := [])
             latest[key] = own
         own.append(life)
@@ -146,6 +146,13 @@ def _engines(lives: list[Life]) -> list[_Engine]:
             engines.append(_Engine([]))
         engines[-1].processes.append(process)
     return engines
+
+
+def _began_since(row: Process, earlier: Life) -> bool:
+    """A start that only moved with the clock still lies before the time at which the process was last seen."""
+    return (row.started_ns or 0) > max(
+        earlier.last_ns - SAME_START_NS, (earlier.process.started_ns or 0) + SAME_START_NS
+    )
 
 
 def _takes_over(new: list[Life], old: list[Life]) -> bool:

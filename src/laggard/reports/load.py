@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from laggard.records.answers.engines import Load, LoadPoint
 from laggard.records.engines import EngineSettings
-from laggard.records.groups import grouped
 from laggard.records.lives import Served, Work
 from laggard.records.rows import Process
 from laggard.records.summary import TimeRange
@@ -20,7 +19,7 @@ def describe_load(served: Served, work: Sequence[Work], processes: Sequence[Proc
         return None
     own = [each for each in work if each.replica in served.replicas] or work
     alive = [(each, each.last_ns - each.first_ns) for each in own]
-    return _load(served, served.last_ns - served.first_ns, alive, _slots(own, processes))
+    return _load(served, served.last_ns - served.first_ns, alive, _the_same(_slots(each, processes) for each in own))
 
 
 def load_points(
@@ -33,7 +32,7 @@ def load_points(
     work = [own for own in work if any(each.replica in replicas for each in own.values())] or work
     lives = [TimeRange(own[min(own)].first_ns, own[max(own)].last_ns) for own in work]
     whole = TimeRange(served[min(served)].first_ns, served[max(served)].last_ns)
-    slots = _slots([own[min(own)] for own in work], processes)
+    limits = [_slots(own[max(own)], processes) for own in work]
     points: list[LoadPoint] = []
     for t_ns in sorted(set(served).union(*work)):
 
@@ -43,14 +42,20 @@ def load_points(
         alive = [(own.get(t_ns, Work("", 0, 0)), overlap_ns(life)) for own, life in zip(work, lives, strict=True)]
         # A sliver of a bucket at either end would give a wild rate.
         length_ns = max(overlap_ns(whole), bucket_ns // 2)
+        slots = _the_same(limit for limit, (_, alive_ns) in zip(limits, alive, strict=True) if alive_ns)
         points.append({"t_ns": t_ns, **_load(served.get(t_ns, Served()), length_ns, alive, slots)})
     return points
 
 
-def _slots(work: Sequence[Work], processes: Sequence[Process]) -> int | None:
-    by_replica = grouped(processes, lambda process: process.replica)
-    limits = {EngineSettings.of(by_replica.get(each.replica, [])).number("slots") for each in work}
-    return limits.pop() if len(limits) == 1 else None
+def _slots(work: Work, processes: Sequence[Process]) -> int | None:
+    """The limit at the time, which is that of the last process to begin before the work ended."""
+    own = (each for each in processes if each.replica == work.replica and (each.started_ns or 0) <= work.last_ns)
+    limits = [(each.started_ns or 0, each.t_ns, EngineSettings.of([each]).number("slots")) for each in own]
+    return max((each for each in limits if each[2]), default=(0, 0, None))[2]
+
+
+def _the_same(limits: Iterable[int | None]) -> int | None:
+    return distinct.pop() if len(distinct := set(limits)) == 1 else None
 
 
 def _load(served: Served, length_ns: int, alive: list[tuple[Work, int]], slots: int | None) -> Load:
@@ -69,7 +74,7 @@ def _load(served: Served, length_ns: int, alive: list[tuple[Work, int]], slots: 
         "waiting_peak": _peak(each.waiting_peak for each in work),
         "kv_usage": _mean(each.kv_usage for each in work),
         "kv_usage_peak": _peak(each.kv_usage_peak for each in work),
-        "sampled": any(each.sampled for each in work),
+        "sampled": served.sampled or any(each.sampled for each in work),
         "sentence": "",
     }
     return {**load, "sentence": _sentence(load)}
@@ -96,6 +101,5 @@ def _sentence(load: Load) -> str:
         use.append(f"{load['running']:,.1f} {of} (peak {load['running_peak']:,}{waiting})")
     if load["kv_usage"] is not None:
         use.append(f"KV cache {load['kv_usage']:.0%} (peak {load['kv_usage_peak']:.0%})")
-    sampled = ", from a sample of steps" if load["sampled"] else ""
-    said = ", ".join(rates), ", ".join(use) + sampled
+    said = ", ".join(rates), ", ".join(use), "this is from a sample" if load["sampled"] else ""
     return " ".join(f"{text[0].upper()}{text[1:]}." for text in said if text)

@@ -16,7 +16,7 @@ class Load(TypedDict):
     waiting_peak: int | None
     kv_usage: float | None
     kv_usage_peak: float | None
-    sampled: bool  # Only some stretches of the steps were read, so the true peaks may be higher.
+    sampled: bool  # Only some stretches of the range were read, so the true peaks may be higher.
     sentence: str
 
 
@@ -37,7 +37,7 @@ def difference_text(difference: Difference) -> str:
     return f"{difference['name']} {before} → {after}"
 
 
-# `replaced`: a new replica took the place of one that ended. `changed`: without a restart.
+# `replaced`: a new replica took the place of one that ended. `changed`: no restart was seen.
 ChangeKind = Literal["restarted", "replaced", "added", "changed"]
 
 

@@ -2,17 +2,18 @@
 
 from laggard.records.engines import WORKER
 from laggard.records.lives import Life, Served, Work
-from laggard.records.rows import Process
+from laggard.records.rows import TABLES, Process
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import PROCESS_SILENT, SECOND
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries.fragments import bucket_of
+from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA
 
 MAX_LIVES = 20_000
-MAX_STEPS = 500_000  # Of more, only STRETCHES evenly spaced stretches are read.
+MAX_ROWS = 500_000  # Of more, only STRETCHES evenly spaced stretches are read.
 STRETCHES = 100
 _SAME = ("replica", "host", "process", "pid", "engine", "version", "model", "settings", "labels")  # Throughout a life.
 
@@ -39,13 +40,14 @@ def lives(database: Database, time: TimeRange) -> list[Life]:
 
 def served(database: Database, time: TimeRange, selection: Selection, bucket_ns: int = 0) -> dict[int, Served]:
     """By the start of each bucket. Without `bucket_ns`, all is under 0."""
-    rows = read.chosen("requests", time, selection).only("clock != 'none'")
+    rows, share = _thinned(database, "requests", time, selection, bucket_ns)
     sums = "count(), sum(prompt_tokens), sum(output_tokens), groupUniqArray(replica), min(start_ns), max(end_ns)"
-    found = rows.query(database, f"{_bucket('end_ns', bucket_ns)} AS bucket, {sums}", "GROUP BY bucket")
-    return {
-        t_ns: Served(requests, prompt, output, set(replicas), first_ns, last_ns)
-        for t_ns, requests, prompt, output, replicas, first_ns, last_ns in found
-    }
+    columns = f"{_bucket('end_ns', bucket_ns)} AS bucket, {sums}"
+    timed, found = rows.only("clock != 'none'"), {}
+    for t_ns, *counts, replicas, first_ns, last_ns in timed.query(database, columns, "GROUP BY bucket"):
+        requests, prompt, output = (count and round(count / share) for count in counts)
+        found[t_ns] = Served(requests, prompt, output, set(replicas), first_ns, last_ns, sampled=share < 1)
+    return found
 
 
 def work(database: Database, time: TimeRange, selection: Selection, bucket_ns: int = 0) -> list[dict[int, Work]]:
@@ -59,15 +61,7 @@ def work(database: Database, time: TimeRange, selection: Selection, bucket_ns: i
 def _stepped(
     database: Database, time: TimeRange, selection: Selection, bucket_ns: int
 ) -> dict[tuple[str, str], dict[int, Work]]:
-    rows, (count, first_ns, last_ns) = read.chosen("steps", time, selection), read.extent(database, "steps", time)
-    if not count:
-        return {}
-    if (share := min(1, MAX_STEPS / count)) < 1:
-        every_ns = max(bucket_ns or (last_ns - first_ns) // STRETCHES, 1)
-        starts_ns = range(first_ns - first_ns % every_ns, last_ns + 1, every_ns)
-        rows = rows.only(
-            " OR ".join(f"start_ns BETWEEN {t_ns} AND {t_ns + int(share * every_ns)}" for t_ns in starts_ns)
-        )
+    rows, share = _thinned(database, "steps", time, selection, bucket_ns)
     # With async scheduling, steps overlap.
     sums = _sums("start_ns", "end_ns", f"intervalLengthSum(start_ns, end_ns) / {share}", "toFloat64(end_ns - start_ns)")
     columns = f"{_bucket('start_ns', bucket_ns)} AS bucket, scheduler, {sums}"
@@ -87,6 +81,20 @@ def _scraped(database: Database, time: TimeRange, selection: Selection, bucket_n
     for t_ns, replica, *figures in rows.query(database, columns, "GROUP BY bucket, replica"):
         found.setdefault(replica, {})[t_ns] = Work(replica, *figures)
     return found
+
+
+def _thinned(
+    database: Database, table: str, time: TimeRange, selection: Selection, bucket_ns: int
+) -> tuple[Rows, float]:
+    """With the share of the time that they cover. Stretches of time, unlike single rows, spare the store the rest."""
+    rows, (count, first_ns, last_ns) = read.chosen(table, time, selection), read.extent(database, table, time)
+    if count <= MAX_ROWS:
+        return rows, 1
+    share, column = MAX_ROWS / count, TABLES[table].time
+    every_ns = max(bucket_ns or (last_ns - first_ns) // STRETCHES, 1)
+    starts_ns = range(first_ns - first_ns % every_ns, last_ns + 1, every_ns)
+    stretches = (f"{column} BETWEEN {t_ns} AND {t_ns + int(share * every_ns)}" for t_ns in starts_ns)
+    return rows.only(" OR ".join(stretches)), share
 
 
 def _sums(start_ns: str, end_ns: str, busy_ns: str, weight: str) -> str:
