@@ -35,6 +35,7 @@ _QUIET = {
 
 class Engine(Laggard):
     title = "vLLM"
+    renames_calls = False  # A router may give each an id of its own.
 
     def __init__(
         self,

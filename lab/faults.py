@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lab.engine import COOL, Engine
@@ -135,6 +135,24 @@ def slow_steps(factor: float, seconds: float) -> Fault:
         finally:
             [(end_ns, _)] = await order(engine, "worker0", do="stretch", factor=1)
         return _held("slow_steps", "slow_steps", [(start_ns, end_ns)])
+
+    return inject
+
+
+def slow_transfers(ms: float, seconds: float) -> Fault:
+    async def inject(engine: Engine) -> Window:
+        held = await order(engine, "worker0", seconds + ms / 1000 + 0.2, do="slow_transfers", ms=ms, seconds=seconds)
+        return Window("slow_transfer", ["kv_transfer"], held[0][0], held[-1][1], {"subject": "wire"})
+
+    return inject
+
+
+def in_prefill_pool(fault: Fault) -> Fault:
+    """For one that is done to a process."""
+
+    async def inject(pools: Engine) -> Window:
+        window = await fault(pools.prefill)
+        return replace(window, culprit=window.culprit | {"leg": "prefill"})
 
     return inject
 

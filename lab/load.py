@@ -104,6 +104,8 @@ async def _send(session: aiohttp.ClientSession, engine: Engine, call: Call, bega
                 result.error += line.decode(errors="replace")
             elif line.startswith(b"data: {") and b'"role":' not in line:  # A chat opens with an empty chunk.
                 result.chunk_ns.append(time.time_ns())
+                if engine.renames_calls and len(result.chunk_ns) == 1:
+                    result.id = json.loads(line.removeprefix(b"data: "))["id"]
             if call.stop_reading_s and result.chunk_ns and not result.not_reading_ns:
                 await asyncio.sleep(call.stop_reading_s)
                 result.not_reading_ns = result.chunk_ns[0], time.time_ns()

@@ -178,6 +178,8 @@ def _main_charge(verdict: Verdict, metric: str | None) -> dict:
 def _blames(charge: dict, window: dict) -> bool:
     """Where the truth has a subject and someone to blame, both must be right."""
     truth, named = dict(window["culprit"]), (charge.get("culprits") or [{}])[0]
+    if truth.pop("leg", named.get("leg")) != named.get("leg"):
+        return False
     if "subject" in truth:
         is_right = truth.pop("subject") == charge.get("subject")
         if not (is_right and truth):

@@ -10,6 +10,7 @@ from lab import faults, features
 from lab.engine import BLOCK_TOKENS, Engine
 from lab.faults import Fault, Scenario
 from lab.load import Call, tokens
+from lab.pools import Pools
 from lab.sglang import Sglang
 
 HEAP = 12_000_000
@@ -206,6 +207,29 @@ def sglang_two_ranks(limits: Random) -> Bench:
     return Bench(options, (2.5, 4), "healthy_sglang_two_ranks", scenarios, engine=Sglang)
 
 
+def prefill_and_decode_apart(limits: Random) -> Bench:
+    slots = limits.randint(6, 12)
+
+    def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
+        def twice(fault: Callable[[], Fault]) -> Scenario:
+            return Scenario([(rng.uniform(1, 2.5), fault()), (rng.uniform(6.5, 8), fault())])
+
+        hogs = faults.load("queue", ["queueing"], round(slots * rng.uniform(1.5, 2.5)), 16, 60, "echo", gap_s=0.02)
+        slow_link = faults.slow_transfers(rng.uniform(400, 1200), rng.uniform(3, 5))
+        return {
+            "prefill_pool_long_prompt": twice(lambda: faults.long_prompt(rng.randint(2500, 3800))),
+            "prefill_pool_stopped": twice(
+                lambda: faults.in_prefill_pool(faults.stop("engine", rng.randint(800, 1500)))
+            ),
+            "decode_pool_queue": Scenario([(rng.uniform(2, 4), hogs)]),
+            "slow_transfer": Scenario([(rng.uniform(2, 4), slow_link)]),
+        }
+
+    prefill_flags = _flags(max_num_batched_tokens=limits.choice([512, 1024, 2048]))
+    options = {"flags": _flags(max_num_seqs=slots), "prefill_flags": prefill_flags}
+    return Bench(options, (3, 4.5), "healthy_pools", scenarios, engine=Pools)
+
+
 BENCHES = {
     "one_rank": one_rank,
     "small_cache_async": small_cache_async,
@@ -214,6 +238,7 @@ BENCHES = {
     "speculation": speculation,
     "pipeline": pipeline,
     "data_parallel": data_parallel,
+    "pools": prefill_and_decode_apart,
     "sglang": sglang,
     "sglang_small_cache": sglang_small_cache,
     "sglang_two_ranks": sglang_two_ranks,

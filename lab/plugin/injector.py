@@ -118,6 +118,27 @@ def _with_faults(name: str, execute, has_work):
     return slowed
 
 
+def _slow_transfers(name: str, ms: float, seconds: float) -> None:
+    """NIXL says that each transfer is still in flight until it has lasted this long, as over a slow link."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    nixl, began = get_kv_transfer_group().connector_worker.nixl_wrapper, {}
+    check, until_ns = functools.partial(type(nixl).check_xfer_state, nixl), time.time_ns() + int(seconds * 1e9)
+
+    def slowed(handle):
+        state, now_ns = check(handle), time.time_ns()
+        if now_ns < until_ns:
+            began.setdefault(handle, now_ns)
+        if handle in began and now_ns < began[handle] + ms * 1e6:
+            return "PROC"
+        if handle in began and state != "PROC":
+            with _file(name, "log").open("a") as log:
+                print(began.pop(handle), now_ns, file=log)
+        return state
+
+    nixl.check_xfer_state = slowed
+
+
 def _grow_heap(name: str, objects: int) -> None:
     """An engine freezes its start-up heap, so a long collection needs objects made later."""
 
@@ -149,5 +170,6 @@ _ORDERS = {
     "block": lambda name, ms: _logged(name, lambda: time.sleep(ms / 1000)),
     "slow": lambda _, ms, seconds: _slow.update(ms=ms, until_ns=time.time_ns() + int(seconds * 1e9)),
     "stretch": lambda name, factor: _logged(name, lambda: _stretch.update(factor=factor)),
+    "slow_transfers": _slow_transfers,
     "compile": lambda _, operations: _in_next_step.append(functools.partial(_compile, operations)),
 }

@@ -18,6 +18,8 @@ PY
     "${pip[@]}" install "torch==2.13.0+cpu" --extra-index-url "${TORCH_CPU_INDEX:?set it to the index of the CPU builds of PyTorch}"
 "${pip[@]}" install --no-warn-conflicts --requirement "$venv/requirements.txt" "torch==2.13.0+cpu"
 "${pip[@]}" uninstall --yes triton
+# For prefill and decode apart. NIXL asks for two builds of itself. One is enough, and over TCP it needs no CUDA.
+"${pip[@]}" install --no-deps nixl==1.5.2 nixl-cu13==1.5.2 vllm-router==0.1.17 orjson
 
 # The CLI looks its version up under the name "vllm".
 info=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/vllm-$version+cpu.dist-info

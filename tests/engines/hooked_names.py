@@ -11,6 +11,7 @@ from pathlib import Path
 
 from laggard.engines.vllm.plugin import _PATHS
 
+NIXL = "distributed/kv_transfer/kv_connector/v1/nixl"
 QUEUE = "peek_request prepend_requests"
 # By module and class. `a|b` is either, and `a?` is a name that the plugin can do without.
 NAMES = {
@@ -41,9 +42,11 @@ NAMES = {
     "v1/engine/parallel_sampling:ParentRequest": "n",
     "sampling_params:SamplingParams": """temperature top_k top_p min_p seed presence_penalty frequency_penalty
         repetition_penalty logit_bias allowed_token_ids bad_words structured_outputs logprobs num_logprobs?
-        prompt_logprobs""",
+        prompt_logprobs extra_args""",
     "v1/worker/worker_base:WorkerWrapperBase": "init_device worker",
     "v1/worker/worker_base:WorkerBase": "execute_model sample_tokens rank device vllm_config",
+    f"{NIXL}/base_worker:NixlBaseConnectorWorker": "_recving_transfers? _pop_done_transfers?",
+    f"{NIXL}/pull_worker:NixlPullConnectorWorker": "start_load_kv?",
     "config/compilation:CompilationConfig": "cudagraph_capture_sizes cudagraph_mode",
     "config/parallel:ParallelConfig": "distributed_executor_backend world_size data_parallel_index",
     "config/scheduler:SchedulerConfig": "enable_chunked_prefill max_num_batched_tokens async_scheduling_depth?",

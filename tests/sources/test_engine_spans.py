@@ -134,7 +134,7 @@ def test_tensorrt_llm_requests_with_one_number_stay_apart():
 
 def test_tensorrt_llm_legs_are_labelled():
     legs = rows(tensorrt_span("not_finished", output=1), tensorrt_span(transfer_s=0.01))
-    assert [(leg.labels["leg"], leg.outcome) for leg in legs] == [("prefill", "completed"), ("decode", "completed")]
+    assert [(leg.leg, leg.outcome) for leg in legs] == [("prefill", "completed"), ("decode", "completed")]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -164,8 +164,8 @@ def test_sglang_legs_are_labelled_and_its_router_is_no_request():
     room = span("Bootstrap Room 0x2a", 0, 1000, CALLER, {"bootstrap_room": "0x2a"})
     legs = [made for role in ("prefill", "decode") for made in sglang_tree(role, role, room, bootstrap_room="0x2a")]
     prefill, decode = rows(room, span("router Req 1", 0, 1000, room, {"rid": "1"}), *legs)
-    assert (prefill.labels, decode.labels) == ({"leg": "prefill"}, {"leg": "decode"})
-    assert (prefill.engine_ids, decode.engine_ids, decode.parent_span_id) == (["0x2a"], ["0x2a"], CALLER)
+    assert (prefill.leg, decode.leg) == ("prefill", "decode")
+    assert (prefill.leg_key, decode.leg_key, decode.parent_span_id) == ("42", "42", CALLER)
     assert figures(prefill, "queue") + figures(decode, "queue") == [100, 30]
 
 

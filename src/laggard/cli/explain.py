@@ -15,7 +15,7 @@ from laggard.records.answers.request import Explanation, Explanations, Matches
 from laggard.records.ids import MAX_MATCHES, NOT_FOUND, Match, Sought, check_unambiguous
 from laggard.records.rows import Request, Verdict
 from laggard.records.summary import TimeRange
-from laggard.records.verdicts import OWN_WORK, culprit_name
+from laggard.records.verdicts import OWN_WORK, culprit_name, is_on_prefill_leg
 from laggard.runtime.client import Client
 from laggard.runtime.units import duration, moment, several
 
@@ -146,12 +146,14 @@ def _slowest_first(verdict: Verdict) -> tuple[float, str]:
 def render_verdict(verdict: Explanation, dated: bool = True) -> str:
     title = verdict["id"] + (f" (tenant {verdict['tenant']})" if verdict["tenant"] else "")
     facts = [f"began {moment(verdict['end_ns'] - round(verdict['latency_ms'] * 1e6))}"] if dated else []
-    facts += [f"replica {verdict['replica']}"] if verdict["replica"] else []
+    replicas = [leg["replica"] for leg in verdict.get("legs", ())] or [verdict["replica"]]
+    facts += [f"replica {' then '.join(filter(None, replicas))}"] if any(replicas) else []
     facts += [] if verdict["ttft_ms"] is None else [f"TTFT {duration(verdict['ttft_ms'])}"]
     title = " · ".join([title, *facts])
     rows = [] if verdict["own_ms"] is None else [[OWN_WORK, "", duration(verdict["own_ms"])]]
     for charge in verdict["causes"]:
-        names = ", ".join(culprit_name(culprit) for culprit in charge.get("culprits", ())[:2])
-        rows.append([with_basis(plain(charge["cause"]), charge.get("basis")), plain(names), duration(charge["ms"])])
+        names = ", ".join(dict.fromkeys(map(culprit_name, charge.get("culprits", ())[:2])))
+        cause = with_basis(plain(charge["cause"]), charge.get("basis")) + " in prefill" * is_on_prefill_leg(charge)
+        rows.append([cause, plain(names), duration(charge["ms"])])
     story = wrapped(f"  {verdict['story']}", "  ")
     return "\n".join([plain(title), *story, *(f"    {line}" for line in table(rows, text_columns=2))])

@@ -81,18 +81,16 @@ class Intake:
 def _split(batch: Batch) -> tuple[Batch, list[View]]:
     """What goes straight to its table, and the views that must be joined first."""
     records = batch.records
-    if batch.imported or all(map(_is_from_an_engine, records.requests)):
+    if batch.imported or all(map(_can_stand_alone, records.requests)):
         return batch, []
     traces = {(trace.end_ns, trace.id): trace for trace in records.traces}
-    views = [
-        View(row, traces.pop((row.end_ns, row.id), None)) for row in records.requests if not _is_from_an_engine(row)
-    ]
-    rest = replace(records, requests=list(filter(_is_from_an_engine, records.requests)), traces=list(traces.values()))
+    views = [View(row, traces.pop((row.end_ns, row.id), None)) for row in records.requests if not _can_stand_alone(row)]
+    rest = replace(records, requests=list(filter(_can_stand_alone, records.requests)), traces=list(traces.values()))
     return replace(batch, records=rest), views
 
 
-def _is_from_an_engine(request: Request) -> bool:
-    return "recorder" in sources_of(request)
+def _can_stand_alone(request: Request) -> bool:
+    return "recorder" in sources_of(request) and not request.leg
 
 
 class _Waiting(NamedTuple):

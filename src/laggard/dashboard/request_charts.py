@@ -39,25 +39,27 @@ _CULPRIT_WASH, _OWN_WASH = "rgba(213,94,0,0.16)", "rgba(128,128,128,0.16)"
 
 
 def waterfall(request: RequestInContext) -> tuple[Any, int]:
-    """With its height. A typical request's phases and its own, a row for each cause, and its gaps in time."""
+    """With its height. A typical request's phases, its own and its legs', a row for each cause, and its gaps."""
     gaps, typical = request["gaps"], request["typical"]
     timed, causes = gaps if gaps and gaps["source"] != "sketch" else None, _totals(request)
-    traces: dict[str, TracedRequest] = {"Typical": typical} if typical else {}
-    traces["<b>This request</b>"] = request
+    traces = {f"Typical · {duration(_length_ms(typical))}": typical["spans"]} if typical else {}
+    traces[f"<b>This request</b> · {duration(_length_ms(request))}"] = request["spans"]
+    for leg in request["legs"]:
+        where, ms = f" on {as_html(leg['replica'])}" if leg["replica"] else "", sum(it["ms"] for it in leg["spans"])
+        traces[f"Its {leg['leg']} leg{where} · {duration(ms)}"] = leg["spans"]
     figure, height = go.Figure(), ROW_PX * (len(traces) + len(causes)) + (GAPS_PX if timed else 0)
     for phase, colour in (PHASE_COLOURS | {"unmeasured": GREY}).items():
         bars = [
             (row, span["start_ms"], span["ms"], f"{phase} · {duration(span['ms'])}")
-            for row, each in enumerate(traces.values())
-            for span in each["spans"]
+            for row, spans in enumerate(traces.values())
+            for span in spans
             if span["phase"] == phase and span["ms"]
         ]
         if bars:
             figure.add_trace(_bars(bars, name=phase, marker_color=colour, width=0.9 * BAR_SHARE))
     for row, cause in enumerate(causes, start=len(traces)):
         figure.add_trace(_cause_bars(request["stretches"], cause, row))
-    labels = [f"{title} · {duration(_length_ms(each))}" for title, each in traces.items()]
-    labels += [f"{as_html(colours.cause_label(cause))} · {duration(ms)}" for cause, ms in causes.items()]
+    labels = [*traces, *(f"{as_html(colours.cause_label(cause))} · {duration(ms)}" for cause, ms in causes.items())]
     if timed:
         _gaps(figure, timed, typical["gap_ms"] if typical else None, GAPS_PX / height)
     return _framed(figure, labels, 0, longest_ms(request)), height + FRAME_PX

@@ -90,16 +90,14 @@ class Evidence:
     def waits(self) -> dict[str, list[Wait]]:
         """By sequence, with the rows of a long wait joined."""
         found: dict[str, list[Wait]] = {}
+        last_alike: dict[tuple[str, str, str], int] = {}
         for wait in sorted(self.records.waits, key=lambda wait: wait.start_ns):
             own = found.setdefault(wait.sequence, [])
-            last = own[-1] if own else None
-            if (
-                last
-                and (last.kind, last.subject) == (wait.kind, wait.subject)
-                and wait.start_ns - last.end_ns < SEAM_NS
-            ):
-                own[-1] = replace(last, end_ns=max(last.end_ns, wait.end_ns))
+            place = last_alike.get(key := (wait.sequence, wait.kind, wait.subject))
+            if place is not None and wait.start_ns - own[place].end_ns < SEAM_NS:
+                own[place] = replace(own[place], end_ns=max(own[place].end_ns, wait.end_ns))
             else:
+                last_alike[key] = len(own)
                 own.append(wait)
         return found
 

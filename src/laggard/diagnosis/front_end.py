@@ -67,7 +67,7 @@ _NEVER = Curve(np.empty(0), np.empty(0))
 
 
 def _way_in_ns(request: Request, handed_over: int) -> int:
-    start_ns = last_attempt_ns(request)
+    start_ns = max(last_attempt_ns(request), request.decode_start_ns or 0)
     return handed_over - start_ns - max(0, (request.arrival_ns or start_ns) - start_ns - MAX_NETWORK_NS)
 
 

@@ -1,10 +1,11 @@
 """The stretches in which the engine recorded that a request could not run, for a reason of its own."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from laggard.diagnosis.cause import Cause, OwnWait
 from laggard.diagnosis.evidence import SEAM_NS, Evidence
-from laggard.records.rows import Request, Wait
+from laggard.records.rows import WIRE, Request, Wait
 
 # A scheduler sees that a wait is over only as it plans a step. The second is for async scheduling.
 STEPS_TO_NOTICE = 2
@@ -22,18 +23,30 @@ def own_waits(
         return []
     by_kind, running = {cause.own_wait: cause for cause in causes if cause.own_wait}, sorted(in_batch)
     waits, done_until = list[OwnWait](), float("-inf")
-    for row in sorted(rows, key=lambda row: row.start_ns):
+    for row in sorted(_around_subjects(rows), key=lambda row: row.start_ns):
         start, end = max(row.start_ns - evidence.origin_ns, done_until), row.end_ns - evidence.origin_ns
         waits += [OwnWait(*part, by_kind.get(row.kind), row.subject, {}) for part in outside(running, start, end)]
         done_until = max(done_until, end)
     return waits
 
 
+def _around_subjects(rows: list[Wait]) -> Iterator[Wait]:
+    """A part of a wait may be told again, by a process that knows what it waits for."""
+    for row in rows:
+        known = sorted((each.start_ns, each.end_ns) for each in rows if each.subject and each.kind == row.kind)
+        parts = outside([] if row.subject else known, row.start_ns, row.end_ns)
+        yield from (replace(row, start_ns=int(start_ns), end_ns=int(end_ns)) for start_ns, end_ns in parts)
+
+
 def _is_doubtful(wait: Wait, evidence: Evidence) -> bool:
     """It is long only because a step was, and may have been over at once. What made that step long is the cause."""
-    if wait.end_ns - wait.start_ns < LONG_NS:
-        return False
-    steps = evidence.steps_begun(wait.start_ns - SEAM_NS, wait.end_ns - SEAM_NS)
+    is_long = wait.end_ns - wait.start_ns >= LONG_NS
+    return is_long and wait.subject != WIRE and lasted_until_a_step(wait.start_ns, wait.end_ns, evidence)
+
+
+def lasted_until_a_step(start_ns: int, end_ns: int, evidence: Evidence) -> bool:
+    """A busy scheduler could not have seen it end any sooner."""
+    steps = evidence.steps_begun(start_ns - SEAM_NS, end_ns - SEAM_NS)
     return 0 < len(steps) <= STEPS_TO_NOTICE and all(step.running for step in steps)
 
 

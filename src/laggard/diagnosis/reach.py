@@ -2,24 +2,25 @@
 
 from laggard.diagnosis.causes import CAUSES
 
-_RETRY, _FRONT_END, _ADMISSION, _RANKS, _DELIVERY = (
+_RETRY, _FRONT_END, _ADMISSION, _RANKS, _DELIVERY, _ROUTER = (
     tuple(cause.name for cause in CAUSES if cause.acts_on == part)
-    for part in ("retry", "front_end", "admission", "ranks", "delivery")
+    for part in ("retry", "front_end", "admission", "ranks", "delivery", "router")
 )
 _ONLY = {
     "retry": _RETRY,
-    "frontend": _FRONT_END,
+    "frontend": (*_FRONT_END, *_ROUTER),
     "network": (*_DELIVERY, *_FRONT_END),
     "collective": _RANKS,
     "flow.fallback": _RETRY,
     **{f"flow.{phase}": () for phase in ("input", "context", "route", "finalisation", "unattributed")},
 }
 _NEVER = {
-    "queue": (*_RETRY, *_DELIVERY),
+    "queue": (*_RETRY, *_DELIVERY, *_ROUTER),
+    "handover": (*_RETRY, *_DELIVERY),
     **dict.fromkeys(
-        ("prefill", "decode", "preprocess", "inference", "postprocess"), (*_RETRY, *_ADMISSION, *_DELIVERY)
+        ("prefill", "decode", "preprocess", "inference", "postprocess"), (*_RETRY, *_ADMISSION, *_DELIVERY, *_ROUTER)
     ),
-    **dict.fromkeys(("tpot", "flow.stream"), (*_RETRY, *_ADMISSION)),
+    **dict.fromkeys(("tpot", "flow.stream"), (*_RETRY, *_ADMISSION, *_ROUTER)),
 }
 
 

@@ -1,6 +1,7 @@
 """A verdict in words."""
 
 from laggard.diagnosis.causes import BY_NAME
+from laggard.records.answers.legs import LegTime
 from laggard.records.answers.request import Explanation
 from laggard.records.rows import Verdict
 from laggard.records.verdicts import UNEXPLAINED, Behind, Charge, Culprit, charges_of, culprit_name
@@ -11,11 +12,12 @@ MIN_GAP_MS = 100  # Output that is held back for this long is noticed in a strea
 MAX_CAUSES = 3
 ITSELF = "this request"
 MOSTLY_OWN = 0.75
+MOSTLY = 0.8  # Of a cause's time, to be told of one leg.
 
 
 def explain(verdict: Verdict) -> Explanation:
     charges = charges_of(verdict)
-    return {
+    explanation: Explanation = {
         "id": verdict.id,
         "latency_ms": verdict.latency_ms,
         "own_ms": verdict.own_ms,
@@ -28,6 +30,49 @@ def explain(verdict: Verdict) -> Explanation:
         "end_ns": verdict.end_ns,
         "version": verdict.version,
     }
+    if legs := _legs(verdict):
+        explanation["legs"] = legs
+    return explanation
+
+
+def _legs(verdict: Verdict) -> list[LegTime]:
+    if verdict.prefill_ms is None:
+        return []
+    own_ms, replica = verdict.prefill_own_ms, verdict.prefill_replica or None
+    legs = [LegTime(leg="prefill", replica=replica, ms=round(verdict.prefill_ms, 3), own_ms=own_ms)]
+    if not verdict.leg:
+        elsewhere_ms = sum(
+            ms for name, ms in zip(verdict.causes, verdict.cause_ms, strict=True) if _is_on_the_way(name)
+        )
+        ms = round(max(0, verdict.latency_ms - verdict.prefill_ms - elsewhere_ms), 3)
+        own_ms = round(verdict.own_ms - (own_ms or 0), 3)
+        legs.append(LegTime(leg="decode", replica=verdict.replica or None, ms=ms, own_ms=own_ms))
+    return legs
+
+
+def _is_on_the_way(cause: str) -> bool:
+    return cause in BY_NAME and BY_NAME[cause].acts_on in ("retry", "router")
+
+
+def _of_legs(verdict: Verdict) -> list[str]:
+    """What is lacking, or else where its time went."""
+    if verdict.leg == "decode":
+        return ["This is only its decode leg: no prefill leg was recorded for it."]
+    if verdict.leg:
+        return ["This is only its prefill leg: no recorded decode engine took it on."]
+    if not (legs := _legs(verdict)):
+        return []
+    prefill, decode = (duration(leg["ms"]) + (f" on {leg['replica']}" if leg["replica"] else "") for leg in legs)
+    unjudged = ["Its prefill leg has no verdict."] if verdict.prefill_own_ms is None else []
+    return [f"Its prefill leg took {prefill}, and its decode leg {decode}.", *unjudged]
+
+
+def _where(charge: Charge, verdict: Verdict) -> str:
+    """The start of its sentence, for a cause that either leg could have met."""
+    if verdict.prefill_ms is None or verdict.leg or _is_on_the_way(charge["cause"]) or not charge["ms"]:
+        return ""
+    share = charge.get("prefill_ms", 0) / charge["ms"]
+    return "Prefill leg: " if share >= MOSTLY else "Decode leg: " if share <= 1 - MOSTLY else "Both legs: "
 
 
 def _story(verdict: Verdict, charges: list[Charge]) -> str:
@@ -40,10 +85,12 @@ def _story(verdict: Verdict, charges: list[Charge]) -> str:
         ]
     else:
         sentences = [f"{total}. No steps were recorded for it, so its own work is not known."]
+    sentences += _of_legs(verdict)
     told = [charge for charge in charges if _is_worth_telling(charge, MIN_SHARE * verdict.latency_ms)]
     if verdict.own_ms >= MOSTLY_OWN * verdict.latency_ms > 0:
         sentences.append("It ran at about normal speed for its size.")
-    sentences += [_sentence(charge, verdict.id) for charge in told if charge["cause"] != UNEXPLAINED][:MAX_CAUSES]
+    named = [charge for charge in told if charge["cause"] != UNEXPLAINED][:MAX_CAUSES]
+    sentences += [_where(charge, verdict) + _sentence(charge, verdict.id) for charge in named]
     for charge in charges:
         if charge["cause"] == UNEXPLAINED and charge["ms"] >= verdict.latency_ms / 100:
             sentences.append(f"{duration(charge['ms'])} is unexplained.")

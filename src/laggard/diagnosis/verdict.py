@@ -19,7 +19,7 @@ from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culpri
 VERSION = 5  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
-_COPIED = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes")
+_COPIED = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes", "leg")
 
 
 def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings: Findings) -> Verdict:
@@ -57,7 +57,7 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
     ttft_parts, gap_parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
     only_in_parts = sorted({*ttft_parts, *gap_parts}.difference(names))
     names += only_in_parts
-    verdict = _verdict_on(
+    verdict = verdict_on(
         request,
         ms,
         own_ms=own_ms,
@@ -77,7 +77,7 @@ def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings
 def unexplained(request: Request) -> Verdict:
     """For a request on which the diagnosis as a whole failed."""
     ms = measure(request)
-    return _verdict_on(
+    return verdict_on(
         request,
         ms,
         own_ms=0,
@@ -90,7 +90,7 @@ def unexplained(request: Request) -> Verdict:
     )
 
 
-def _verdict_on(request: Request, ms: Mapping[str, float | None], **found: Any) -> Verdict:
+def verdict_on(request: Request, ms: Mapping[str, float | None], **found: Any) -> Verdict:
     found |= {name: getattr(request, name) for name in _COPIED}
     latency_ms = (request.end_ns - request.start_ns) / 1e6
     return Verdict(

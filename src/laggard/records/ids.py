@@ -43,7 +43,8 @@ class Sought(NamedTuple):
         return cls(tuple(ids), trace[1] if trace else "", start if is_long else "")
 
     def match(self, request: Request) -> Match | None:
-        if request.id in self.ids:
+        # A culprit on a prefill replica goes by the id of its leg there.
+        if request.id in self.ids or (request.prefill_id and request.prefill_id in self.ids):
             return "id"
         if shared_id(request) in self.ids:
             return "header"

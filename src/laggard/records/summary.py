@@ -11,7 +11,7 @@ from laggard.records.shapes import Shape
 from laggard.records.sketch import quantiles_ns
 
 LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
-EVIDENCE = ("steps", "pauses", "host", "gauges", "gpus")
+EVIDENCE = ("steps", "pauses", "host", "gauges", "gpus", "legs")
 SLOWEST = 3
 ALL_UP_TO = 20_000  # Requests. Of more, a report reads a sample of the verdicts, from files and from the store.
 WHOLE_WITHIN_MS = 0.001  # Phases this close to the latency add up to it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from laggard.records.rows import MAX_LABEL_CHARS, Verdict
 
@@ -32,6 +32,7 @@ class Culprit(TypedDict, total=False):
     gpu: str | None
     process: str
     replica: str
+    leg: Literal["prefill"]  # It is on the call's prefill replica.
     ms: float
 
 
@@ -51,6 +52,7 @@ class Charge(_Named, total=False):
     basis: Basis
     ttft_ms: float  # For a cause that delays the first token and not the last.
     gap_ms: float  # For a cause that stretches the longest gap and costs nothing end to end.
+    prefill_ms: float  # Of a call with legs: the part that lay on its prefill leg.
     subject: str  # What it was about, such as the adapter that it waited for.
     culprits: list[Culprit]
     behind: Behind
@@ -65,11 +67,24 @@ def culprit_name(culprit: Culprit) -> str:
     return f"rank {culprit['rank']}" if kind == "rank" else str(culprit.get(kind, ""))
 
 
+def is_on_prefill_leg(charge: Charge) -> bool:
+    """For the most part."""
+    return charge.get("prefill_ms", 0) > charge["ms"] / 2
+
+
+def replica_of(verdict: Verdict, blamed: Charge | Culprit) -> str:
+    """Where a cause acted, or a culprit is."""
+    on_prefill = is_on_prefill_leg(cast(Charge, blamed)) if "cause" in blamed else "leg" in blamed
+    return verdict.prefill_replica if on_prefill else verdict.replica
+
+
 def set_charges(verdict: Verdict, charges: list[Charge]) -> Verdict:
     """Fills a verdict whose first `causes` are those of these charges."""
     verdict.cause_basis = [charge.get("basis", "") for charge in charges]
     verdict.cause_subject = _unless_empty(charge.get("subject", "") for charge in charges)
     verdict.cause_only_ttft = _unless_empty("ttft_ms" in charge for charge in charges)
+    verdict.cause_prefill_ms = _unless_empty(charge.get("prefill_ms", 0.0) for charge in charges)
+    in_prefill = []
     if any("behind" in charge for charge in charges):
         behind = [charge.get("behind", Behind(cause="", ms=0.0)) for charge in charges]
         verdict.behind, verdict.behind_ms = [each["cause"] for each in behind], [each["ms"] for each in behind]
@@ -87,6 +102,8 @@ def set_charges(verdict: Verdict, charges: list[Charge]) -> Verdict:
                 verdict.culprit_rank.append(culprit.get("rank"))
                 verdict.culprit_gpu.append(culprit.get("gpu") or "")
                 verdict.culprit_ms.append(culprit.get("ms", 0.0))
+                in_prefill.append("leg" in culprit)
+    verdict.culprit_in_prefill = _unless_empty(in_prefill)
     return verdict
 
 
@@ -98,8 +115,11 @@ def _unless_empty(values: Iterable[Any]) -> list[Any]:
 def charges_of(verdict: Verdict) -> list[Charge]:
     """The inverse of `set_charges`. A cause that merely happened to cost nothing end to end has no charge."""
     blamed: dict[tuple[str, bool], list[Culprit]] = {}
+    in_prefill, prefill_ms = iter(verdict.culprit_in_prefill), iter(verdict.cause_prefill_ms)
     for cause, is_behind, *facts in zip(*culprit_columns(verdict), strict=True):
-        blamed.setdefault((cause, is_behind), []).append(_culprit(*facts))
+        blamed.setdefault((cause, is_behind), []).append(culprit := _culprit(*facts))
+        if next(in_prefill, False):
+            culprit["leg"] = "prefill"
     charges: list[Charge] = []
     for cause, ms, ttft_ms, gap_ms, basis, subject, only_ttft, behind, behind_ms, behind_basis in zip_longest(
         verdict.causes, verdict.cause_ms, verdict.cause_ttft_ms, verdict.cause_gap_ms, *optional_cause_columns(verdict)
@@ -109,6 +129,8 @@ def charges_of(verdict: Verdict) -> list[Charge]:
             charge["basis"] = basis
         if basis or (cause, False) in blamed:
             charge["culprits"] = blamed.get((cause, False), [])
+        if part_ms := next(prefill_ms, 0):
+            charge["prefill_ms"] = part_ms
         if subject:
             charge["subject"] = subject
         if only_ttft:

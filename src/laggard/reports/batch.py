@@ -90,8 +90,14 @@ class _Row(NamedTuple):
         return self.blame_ms(), ms.get("prefill", 0), sum(ms.values())
 
 
-def describe_batch(request: Request, members: list[Member], charges: list[Charge], window: TimeRange) -> BatchMembers:
-    """The request, its culprits, and the others. Those with most blame or prefill are drawn, in order of arrival."""
+def describe_batch(
+    request: Request, members: list[Member], charges: list[Charge], window: TimeRange, origin_ns: int | None = None
+) -> BatchMembers:
+    """The request, its culprits, and the others. Those with most blame or prefill are drawn, in order of arrival.
+
+    Times count from `origin_ns`, or else from the request's start.
+    """
+    origin_ns = request.start_ns if origin_ns is None else origin_ns
     blame: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for charge in charges:
         for culprit in (each for each in charge.get("culprits", ()) if each.get("request", request.id) != request.id):
@@ -107,10 +113,10 @@ def describe_batch(request: Request, members: list[Member], charges: list[Charge
         others[culprits : MAX_DRAWN - 1], key=lambda row: row.member.request.start_ns
     )
     listed = [
-        _listed(row, request.start_ns, window if position < MAX_DRAWN else None, 0 < position <= culprits)
+        _listed(row, origin_ns, window if position < MAX_DRAWN else None, 0 < position <= culprits)
         for position, row in enumerate([own, *others][:MAX_LISTED])
     ]
-    return {"window_ms": [(t_ns - request.start_ns) / 1e6 for t_ns in window], "others": len(others), "members": listed}
+    return {"window_ms": [(t_ns - origin_ns) / 1e6 for t_ns in window], "others": len(others), "members": listed}
 
 
 def _listed(row: _Row, origin_ns: int, drawn_in: TimeRange | None, is_culprit: bool) -> BatchMember:

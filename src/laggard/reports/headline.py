@@ -13,6 +13,7 @@ from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinish
 from laggard.records.summary import LEVELS
 from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
 from laggard.reports.figures import MIN_BEYOND
+from laggard.reports.tail.pools import pools_sentence
 from laggard.reports.wording import (
     attributed_tail,
     lacking_sentences,
@@ -53,6 +54,8 @@ def headline(report: ReportBody) -> Headline:
         warnings += _of_partial_data(report, outcomes)
         title, found = ("Missed", _of_objectives(report, misses)) if misses else ("Worst", _of_worst_tail(report))
         has_times = True
+        if pools := pools_sentence(report["tail"]["pools"] if report["tail"] else {}):
+            found = found._replace(also=(pools, *found.also))
     is_met = not misses and any(each["state"] == "met" for each in report["objectives"])
     if report["objectives"] and not misses and has_times:
         title, found = "Met" if is_met else title, found._replace(missed=f"{_none_missed(report)} {found.missed}")

@@ -1,8 +1,9 @@
 """One request, as a reader wants it."""
 
 from laggard.diagnosis import story
-from laggard.records.answers.request import Chunks, MainCause, RequestFacts, TracedRequest
+from laggard.records.answers.request import Chunks, MainCause, PhaseSpan, RequestFacts, TracedRequest
 from laggard.records.latency import gaps_ns, measure, spans
+from laggard.records.legs import own_rows
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.verdicts import OWN_WORK, charges_of, culprit_name
 
@@ -49,12 +50,20 @@ def describe_trace(request: Request, trace: Trace | None, verdict: Verdict | Non
     return {
         **describe_request(request, verdict),
         "verdict": story.explain(verdict) if verdict else None,
-        "spans": [
-            {"phase": phase, "start_ms": (start_ns - request.start_ns) / 1e6, "ms": (end_ns - start_ns) / 1e6}
-            for phase, start_ns, end_ns in spans(request)
+        "spans": _spans(request, request.start_ns),
+        "legs": [
+            {"leg": leg.leg, "id": leg.id, "replica": leg.replica or None, "spans": _spans(leg, request.start_ns)}
+            for leg in own_rows(request)
         ],
         "trace": _chunks(trace, request.start_ns) if trace else None,
     }
+
+
+def _spans(request: Request, origin_ns: int) -> list[PhaseSpan]:
+    return [
+        {"phase": phase, "start_ms": (start_ns - origin_ns) / 1e6, "ms": (end_ns - start_ns) / 1e6}
+        for phase, start_ns, end_ns in spans(request)
+    ]
 
 
 def _chunks(trace: Trace, start_ns: int) -> Chunks:

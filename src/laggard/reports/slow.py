@@ -14,11 +14,12 @@ from laggard.records.answers.request import (
     TypicalRequest,
 )
 from laggard.records.latency import gaps_ns
+from laggard.records.legs import has_legs, lacks_decode_leg, own_rows
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.sketch import bin_ms, quantiles_ns
 from laggard.records.summary import TimeRange
-from laggard.records.verdicts import OWN, charges_of
+from laggard.records.verdicts import OWN, Charge, charges_of
 from laggard.reports import batch
 from laggard.reports.figures import gap_sketch
 from laggard.reports.requests import describe_request, describe_trace
@@ -46,7 +47,14 @@ def slow_list(database: Database, time: TimeRange, selection: Selection, asked: 
 def in_context(database: Database, request: Request) -> RequestInContext:
     """One request with its stretches, its gaps, a typical one of its shape and the batch around it."""
     trace, verdict = read.trace_and_verdict(database, request)
-    around, token_ns = _around(database, request, verdict)
+    charges, before = charges_of(verdict) if verdict else [], None
+    around, token_ns = None, list[int]()
+    if not lacks_decode_leg(request):
+        served = own_rows(request)[-1] if has_legs(request) else request
+        around, token_ns = _around(database, served, verdict, _blaming(charges, False), request.start_ns)
+    if has_legs(request) and (leg := slow.prefill_leg(database, request)):
+        origin_ns = request.start_ns + leg.end_ns - (request.prefill_end_ns or leg.end_ns)  # On that leg's own clock.
+        before, _ = _around(database, leg, None, _blaming(charges, True), origin_ns)
     if trace and len(trace.chunk_ns) > 1:
         gaps: GapsInTime | GapsBySize | None = gaps_in_time(request, trace.chunk_ns, "trace")
     elif len(token_ns) > 1:
@@ -60,7 +68,15 @@ def in_context(database: Database, request: Request) -> RequestInContext:
         "gaps": gaps,
         "typical": _typical(database, request),
         "batch": around,
+        "prefill_batch": before,
     }
+
+
+def _blaming(charges: list[Charge], on_prefill: bool) -> list[Charge]:
+    """With only the culprits on one leg."""
+    return [
+        {**each, "culprits": [it for it in each.get("culprits", ()) if ("leg" in it) == on_prefill]} for each in charges
+    ]
 
 
 def _typical(database: Database, request: Request) -> TypicalRequest | None:
@@ -71,7 +87,9 @@ def _typical(database: Database, request: Request) -> TypicalRequest | None:
     return {**describe_trace(median, None, None), "median_of": count, "gap_ms": gap_ms}
 
 
-def _around(database: Database, request: Request, verdict: Verdict | None) -> tuple[Batch | None, list[int]]:
+def _around(
+    database: Database, request: Request, verdict: Verdict | None, charges: list[Charge], origin_ns: int
+) -> tuple[Batch | None, list[int]]:
     """Also the times of its tokens, if steps show them all."""
     if request.clock == "none":
         return None, []
@@ -88,7 +106,7 @@ def _around(database: Database, request: Request, verdict: Verdict | None) -> tu
     unbroken = bool(steps) and steps[-1].step - steps[0].step == len(steps) - 1
     if unbroken and window == life and len(request.sequences) == 1:
         token_ns = batch.token_times(request, members, steps)
-    described = batch.describe_batch(request, members, charges_of(verdict) if verdict else [], window)
+    described = batch.describe_batch(request, members, charges, window, origin_ns)
     return {
         **described,
         "from_steps": bool(steps),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from laggard.diagnosis.causes.cpu_fallback import IDLE_PERCENT
 from laggard.records.engines import ENGINES, EngineSettings
+from laggard.records.outcomes import MATERIAL_SHARE
 from laggard.records.summary import UNDER_CUDA, Summary
 from laggard.runtime.units import several
 
@@ -37,7 +38,7 @@ _SETUPS = {  # By a setting and the least value that turns it on.
 
 def not_visible(summary: Summary) -> list[str]:
     lines = [dropped_sentence(stage, count) for stage, count in sorted(summary.drops.items())]
-    lines += _failed_causes(summary)
+    lines += [*_failed_causes(summary), *_missing_legs(summary)]
     lines += [
         f"Recording is off at {agent.agent}. Turn it on with `laggard recording on`."
         for agent in summary.agents
@@ -97,6 +98,14 @@ def _failed_causes(summary: Summary) -> list[str]:
         "That is a fault in Laggard: please report it with the traceback from the log."
         for name, count in sorted(requests.items())
     ]
+
+
+def _missing_legs(summary: Summary) -> Iterator[str]:
+    how = "Start the engines of both pools with `laggard run`, and give them one collector."
+    if alone := sum(weight for verdict, weight in summary.verdicts if verdict.leg == "decode"):
+        yield f"The prefill leg of {several(alone, 'request')}, whose times therefore begin at the decode engine. {how}"
+    if "legs" in summary.tables and summary.outcomes["cancelled"] >= MATERIAL_SHARE * summary.outcomes.total():
+        yield f"Any decode engine that is not recorded: after a minute, its calls count as cancelled. {how}"
 
 
 def _all_idle(summary: Summary) -> bool:

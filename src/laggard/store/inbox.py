@@ -23,7 +23,7 @@ from laggard.store.read import Rows
 REACHES_NS = (2 * DAY, 2 * HOUR, 10 * MINUTE)
 MAX_SCANNED = 1_000_000
 MIN_RELATED = 500  # Where all calls have one id or one trace, only the nearest in time are read.
-_LOOKED_UP_BY = "id, start_ns, end_ns, sources, clock, trace_id, span_ids, request_bytes, output_tokens"
+_LOOKED_UP_BY = "id, start_ns, end_ns, sources, clock, trace_id, span_ids, request_bytes, output_tokens, leg_key"
 
 
 class View(NamedTuple):
@@ -70,6 +70,7 @@ def keep(database: Database, views: Sequence[View], revision: int = 0, withdrawn
         "identity": pa.array([view.key[1] for view in everything], pa.uint64()),
         "id_hash": [checksum(shared_id(row)) for row in rows],
         "trace_hash": [checksum(row.trace_id) for row in rows],
+        "leg_hash": [checksum(row.leg_key) for row in rows],
         "request_bytes": pa.array([row.request_bytes for row in rows], pa.int64()),
         "has_real_id": list(map(has_real_id, rows)),
         "payload": [_encode(view).decode() for view in everything],
@@ -96,7 +97,7 @@ def sent_requests(database: Database, condition: str) -> list[Request]:
 
 
 def related(database: Database, rows: Sequence[Request], known: Container[object]) -> tuple[list[Kept], list[Stored]]:
-    """Those that share an id or a trace with one of `rows`, or a size at the same time, and a few more by chance.
+    """Those that share an id, a trace or a leg's key with one of `rows`, or a size at the same time, and a few more.
 
     It includes the requests that these rows are parts of. Ids and traces that are `known` are not looked for again.
     """
@@ -106,6 +107,7 @@ def related(database: Database, rows: Sequence[Request], known: Container[object
     parameters = {
         "ids": sorted({checksum(name) for name in map(shared_id, rows) if name not in known}),
         "traces": sorted({checksum(row.trace_id) for row in rows if row.trace_id and row.trace_id not in known}),
+        "legs": sorted({checksum(row.leg_key) for row in rows if row.leg_key and ("leg", row.leg_key) not in known}),
         "sizes": sorted({row.request_bytes or 0 for row in sized}),
         "unnamed_sizes": sorted({row.request_bytes or 0 for row in sized if not has_real_id(row)}),
         "outputs": sorted({row.output_tokens or 0 for row in from_tools}),
@@ -120,13 +122,14 @@ def related(database: Database, rows: Sequence[Request], known: Container[object
         """The narrow columns are read first, and the rows only where those match."""
         named = "id_hash IN {ids:Array(UInt32)}"
         named += f" OR {trace_hash} IN {{traces:Array(UInt32)}}" if parameters["traces"] else ""
+        named += " OR leg_hash IN {legs:Array(UInt32)}" if parameters["legs"] and table == "inbox_rows" else ""
         alike = [
             "request_bytes IN {unnamed_sizes:Array(Int64)}",
             f"request_bytes IN {{sizes:Array(Int64)}} AND {is_unnamed}",
             *more,
         ]
         chosen = [f"{during} AND ({' OR '.join(alike)})"]
-        if parameters["ids"] or parameters["traces"]:
+        if parameters["ids"] or parameters["traces"] or parameters["legs"]:
             chosen.append(f"{reach(database, table, time)} AND ({named})")
         nearest = f"ORDER BY NOT {own}, {distance}, end_ns DESC LIMIT {MIN_RELATED + 10 * len(rows)}"
         sql = " UNION ALL ".join(f"(SELECT end_ns FROM {table} WHERE {each} {nearest})" for each in chosen)
@@ -149,6 +152,16 @@ def kept_at(database: Database, ends_ns: Iterable[int]) -> list[Kept]:
     sql = "SELECT payload, toInt64(stored), deleted FROM inbox_rows FINAL"
     rows = (row for ends in at_ends(ends_ns) for row in database.rows(f"{sql} WHERE {ends}"))
     return [Kept(_decode(payload), *rest) for payload, *rest in rows]
+
+
+def legs_at(database: Database, ends_ns: Iterable[int]) -> list[Request]:
+    return [leg for ends in at_ends(ends_ns) for leg in Rows("legs", ends).records(database)]
+
+
+def running_legs(database: Database) -> set[str]:
+    """The keys of the decode legs that agents have listed lately."""
+    lately = f"stored > now() - {PROCESS_SILENT // SECOND} AND leg = 'decode' AND leg_key != '' AND NOT imported"
+    return set(Rows("running_rows", lately).column(database, "DISTINCT leg_key"))
 
 
 def traces_of(database: Database, requests: Sequence[Stored]) -> dict[tuple[int, str, str, bool], Trace]:

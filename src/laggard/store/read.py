@@ -19,6 +19,7 @@ PIECE_BYTES = 16 * 10**6
 PAGE_ROWS = 10_000
 TRACE_PAGE_ROWS = 500
 EVERYTHING = Selection()
+KINDS = dict.fromkeys(("verdict_sample", "leg_verdicts"), "verdicts")  # Each holds the records of that other table.
 
 
 class Extent(NamedTuple):
@@ -95,14 +96,15 @@ def chosen(table: str, time: TimeRange, selection: Selection = EVERYTHING) -> Ro
 
 
 def select(database: Database, table: str, clauses: str, **parameters: object) -> list[Any]:
-    kind = "verdicts" if table == "verdict_sample" else table
+    kind = KINDS.get(table, table)
     row_type = TABLES[kind].row
     return [row_type(*row) for row in database.rows(f"SELECT {columns(kind)} FROM {table} {clauses}", **parameters)]
 
 
 def columns(table: str, instead: Mapping[str, str] = {}) -> str:
     """In the order of its record's fields, with SQL `instead` of some."""
-    return ", ".join(instead.get(field.name, f"`{field.name}`") for field in dataclasses.fields(TABLES[table].row))
+    row_type = TABLES[KINDS.get(table, table)].row
+    return ", ".join(instead.get(field.name, f"`{field.name}`") for field in dataclasses.fields(row_type))
 
 
 def page(

@@ -21,7 +21,7 @@ from laggard.records.summary import TimeRange
 from laggard.runtime.codec import Batch
 from laggard.store.conditions import MAX_LISTED, within
 from laggard.store.database import Database, StoreError
-from laggard.store.read import Rows
+from laggard.store.read import KINDS, Rows
 from laggard.store.schema.tables import SCHEMA
 
 # Whoever sees a request can also see its evidence, and whoever sees a heartbeat, the whole of its batch.
@@ -75,7 +75,7 @@ def revise(database: Database, name: str, rows: list[Any], **columns: Sequence[A
 
 
 def arrow_table(name: str, rows: list[Any]) -> Any:
-    row_type = TABLES[name].row
+    row_type = TABLES[KINDS.get(name, name)].row
     columns = {field: pa.array(list(map(get, rows)), kind) for field, get, kind in _columns(row_type)}
     if row_type is Request:
         measured = zip(*map(itemgetter(*PER_REQUEST), map(measure, rows)), strict=True)

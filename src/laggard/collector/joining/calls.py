@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from laggard.records.ids import shared_id
+from laggard.records.legs import has_legs, leg_name, prefill_leg_name
 from laggard.records.rows import Request, Trace, Verdict
 from laggard.records.times import MINUTE
 from laggard.sources.join.merge import Seen
@@ -60,7 +61,9 @@ class Family:
         by_row = {id(view.request): view for view in views.values()}
         owned = self._parts()
         wanted: list[tuple[Stored, Trace | None]] = []
-        for joined in rejoin([Seen(view.request, view.trace) for view in views.values()]):
+        calls = rejoin([Seen(view.request, view.trace) for view in views.values()])
+        self._write_legs(calls)
+        for joined in calls:
             members = [by_row[id(row)] for row in joined.views]
             if len(members) == 1 and (own := own_views.get(members[0].key)) and own.request == joined.result.request:
                 wanted.append((own, None))
@@ -94,6 +97,17 @@ class Family:
                 views[view.key] = view
             own_views[view.key] = each
         return views, own_views
+
+    def _write_legs(self, calls: list[JoinedRequest]) -> None:
+        """A prefill leg is evidence for its neighbours' verdicts, so it does not wait for the rest of its call."""
+        wanted = {leg_name(leg): leg for call in calls if (leg := call.prefill_leg)}
+        ours = {prefill_leg_name(each.request) for each in self._stored.values() if has_legs(each.request)}
+        ours |= {leg_name(row) for call in calls if call.prefill_leg for row in call.views} | wanted.keys()
+        stored = {leg_name(leg): leg for leg in inbox.legs_at(self._database, (end_ns or 0 for end_ns, *_ in ours))}
+        held = {prefill_leg_name(call.result.request) for call in calls}
+        new = [leg for name, leg in wanted.items() if stored.get(name) != leg]
+        gone = [_bare(leg) for name, leg in stored.items() if name in ours and name not in held]
+        revise(self._database, "legs", new + gone, deleted=[False] * len(new) + [True] * len(gone))
 
     def _write(self, wanted: list[tuple[Stored, Trace | None]], own_views: dict[object, View]) -> None:
         """In an order that a crash cannot spoil: whatever is left undone is found to differ the next time."""
@@ -153,7 +167,7 @@ def _as_stored(joined: JoinedRequest, members: list[View]) -> Stored:
 
 def _clues(row: Request) -> list[object]:
     """What it may be found by. Its size counts only at its own time."""
-    return [shared_id(row), row.trace_id, (row.request_bytes, row.end_ns)]
+    return [shared_id(row), row.trace_id, ("leg", row.leg_key), (row.request_bytes, row.end_ns)]
 
 
 def _as_judged(row: Request) -> tuple[object, ...]:

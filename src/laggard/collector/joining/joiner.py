@@ -6,11 +6,13 @@ from typing import NamedTuple, TypeVar
 
 from laggard.collector.joining.calls import AT_ONCE, Family, Key, Unstored, near_in_time
 from laggard.collector.joining.traces import read_traces
-from laggard.records.rows import Request
+from laggard.records.legs import has_legs, lacks_decode_leg
+from laggard.records.rows import NO_DECODE_LEG, Request
 from laggard.records.summary import TimeRange
 from laggard.runtime.background import Repeating
 from laggard.runtime.config.flow_rules import FlowRules
-from laggard.sources.join.parts import LEG, PREFILL_REPLICA, may_be_prefill_leg
+from laggard.sources.join.legs import may_be_prefill_leg
+from laggard.sources.join.merge import sources_of
 from laggard.store import inbox, notes
 from laggard.store.database import Database
 from laggard.store.notes import Change, Changes, stored_in
@@ -22,7 +24,8 @@ MAX_LAG_S = 60  # Past this, the senders of this collector are told to come back
 # A call is stored only after its other views have had time to come. That is not needed for it to be right in the end,
 # but it keeps the call from counting twice meanwhile.
 WAIT_FOR_RECORDER_S = 7
-WAIT_FOR_DECODE_LEG_S = 600
+WAIT_FOR_DECODE_SPAN_S = 600
+WAIT_FOR_DECODE_LEG_S = 60  # And again, for as long as heartbeats list that leg as running.
 MAX_WAITING = 100_000
 _SENT = {"spans": "1", "inbox": "revision = 0", "requests": "revision = 0"}
 Item = TypeVar("Item")
@@ -108,31 +111,42 @@ class Joiner(Repeating):
 
     def _join(self, rows: list[Request], since_s: int, now_s: int, everything: bool) -> None:
         is_recorder_heard = cache(partial(inbox.is_recorder_heard, self._database))
+        running_legs = cache(partial(inbox.running_legs, self._database))
         waiting: dict[Key, _Waiting] = {}
 
         def must_wait(call: Unstored) -> bool:
-            row, is_leg = call.request, self._is_prefill_leg(call.request)
-            wait_s = WAIT_FOR_DECODE_LEG_S if is_leg else WAIT_FOR_RECORDER_S if is_recorder_heard() else 0
-            if everything or len(self._calls) > MAX_WAITING or not call.stored_s <= now_s + 1 < call.stored_s + wait_s:
+            row, is_leg = call.request, self._awaits_decode_leg(call.request)
+            if is_leg:
+                wait_s = WAIT_FOR_DECODE_LEG_S if "recorder" in sources_of(row) else WAIT_FOR_DECODE_SPAN_S
+            elif "recorder" in sources_of(row):
+                wait_s = WAIT_FOR_RECORDER_S if row.leg or lacks_decode_leg(row) else 0  # For the other engine's.
+            else:
+                wait_s = WAIT_FOR_RECORDER_S if is_recorder_heard() else 0
+            until_s = call.stored_s + wait_s
+            is_over = everything or not call.stored_s <= now_s + 1 < until_s
+            if is_over and is_leg and row.leg_key in running_legs():
+                until_s, is_over = now_s + wait_s, False
+            if is_over or len(self._calls) > MAX_WAITING:
                 return False
             for view in call.views:
                 first_s = min(since_s, self._calls[view.key].since_s) if view.key in self._calls else since_s
                 time = TimeRange(row.end_ns, row.end_ns)
-                waiting[view.key] = _Waiting(call.stored_s + wait_s, first_s, time, is_leg, view.request)
+                waiting[view.key] = _Waiting(until_s, first_s, time, is_leg, view.request)
             return True
 
         for some in near_in_time(rows, lambda row: row.end_ns):
             waiting.clear()
             family = Family(self._database, some)
-            labels = [row.labels for row in family.revise(must_wait)]
-            self._prefill_replicas.update(each[PREFILL_REPLICA] for each in labels if PREFILL_REPLICA in each)
+            self._prefill_replicas.update(row.prefill_replica for row in family.revise(must_wait) if has_legs(row))
             for key in (*family.view_keys, *(inbox.View(row).key for row in some if self._calls)):
                 self._calls.pop(key, None)
             self._calls |= waiting
 
-    def _is_prefill_leg(self, row: Request) -> bool:
-        is_known = LEG in row.labels or row.replica in self._prefill_replicas
-        return row.sources == ["spans"] and is_known and may_be_prefill_leg(row)
+    def _awaits_decode_leg(self, row: Request) -> bool:
+        """Not once its end has been seen from outside."""
+        if has_legs(row):
+            return row.finish_reason == NO_DECODE_LEG and set(sources_of(row)) <= {"recorder", "spans"}
+        return row.replica in self._prefill_replicas and may_be_prefill_leg(row)
 
     def _note_progress(self, read_until_s: int, at_once: bool) -> None:
         waiting = [*self._calls.values(), *self._traces.values()]

@@ -9,8 +9,9 @@ from laggard.collector.judging import job
 from laggard.collector.judging.judges import Judges, Pressure
 from laggard.diagnosis import VERSION
 from laggard.records.batches import FULL_EVERY_NS
-from laggard.records.evidence import AFTER_NS, SLOT_NS, WAITED_SHARE, evidence_range_ns
+from laggard.records.evidence import AFTER_NS, SLOT_NS, WAITED_SHARE, evidence_range_ns, slot_of
 from laggard.records.groups import grouped
+from laggard.records.legs import is_on_a_prefill_leg, leg_name
 from laggard.records.rows import Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
@@ -95,10 +96,11 @@ class Evaluator(Repeating):
             return True
 
         judged: list[Run] = []
-        turns = [
-            self._threads.submit(judge_in_turn, own) for own in grouped(runs, lambda run: run[0].slot.replica).values()
-        ]
-        errors = [turn.exception() for turn in turns]
+        errors = []
+        # Prefill replicas go first, since the verdicts on their legs are a part of the others'.
+        by_role = grouped(grouped(runs, lambda run: run[0].slot.replica).values(), _has_prefill_legs)
+        for replicas in (by_role.get(True, []), by_role.get(False, [])):
+            errors += [turn.exception() for turn in [self._threads.submit(judge_in_turn, own) for own in replicas]]
         left_as_due = self._settle(judged)
         was_due = len(self._due)
         self._mark(self._unmarked)
@@ -159,7 +161,8 @@ class Evaluator(Repeating):
         ranges = [evidence_range_ns(slot.start_ns, slot.first_start_ns) for slot in run]
         span = TimeRange(min(start_ns for start_ns, _ in ranges), ranges[-1][1])
         # Read before the evidence, so that the verdict of a request that is withdrawn meanwhile is not missed.
-        known = slots.known(database, replica, TimeRange(first_ns, last_ns).widened(0, SLOT_NS - 1))
+        ends = TimeRange(first_ns, last_ns).widened(0, SLOT_NS - 1)
+        known = slots.known(database, replica, ends)
         lines, seen = evidence.evidence(database, replica, span, first_ns)
         learned = evidence.learned(database, replica, VERSION, first_ns, last_ns)
         work = job.Job(
@@ -172,13 +175,20 @@ class Evaluator(Repeating):
         # Other replicas matter only to one that keeps requests waiting, and reading them costs their square.
         if any(with_others for _, with_others in work.slots):
             work.others = evidence.others(database, replica, span, first_ns)
+        if any(slot.with_legs for slot in run):
+            work.on_prefill_legs = evidence.on_prefill_legs(database, replica, ends.widened(0, 1))
         judged = judges.run(job.judge, work) if judges else job.judge(work)
 
         before = {each.slot_ns: each.payload for each in learned}
         lessons = (evidence.Learned(*each) for each in judged.lessons)
         changed = [each for each in lessons if each.payload != before.get(each.slot_ns, "")]
         evidence.keep_learned(database, replica, VERSION, changed)
-        self._store(replica, from_lines(Verdict, judged.verdicts), known, {slot.start_ns for slot in run})
+        verdicts, judged_ns = (
+            grouped(from_lines(Verdict, judged.verdicts), is_on_a_prefill_leg),
+            {slot.start_ns for slot in run},
+        )
+        self._store_on_legs(verdicts.get(True, []), slots.on_legs(database, replica, ends), judged_ns)
+        self._store(replica, verdicts.get(False, []), known, judged_ns)
         now = before | {each.slot_ns: each.payload for each in changed}
         return job.lasting_part(_latest(before)) != job.lasting_part(_latest(now))
 
@@ -190,6 +200,16 @@ class Evaluator(Repeating):
         orphans = [each for key, each in old.items() if each.is_revisable and key not in by_key]
         gone = [Verdict(each.id, each.end_ns, VERSION, 0, 0, replica=replica) for each in orphans]
         revise(self._database, "verdicts", new + gone, deleted=[False] * len(new) + [True] * len(gone))
+
+    def _store_on_legs(self, verdicts: list[Verdict], stored: list[Verdict], judged_ns: set[int]) -> None:
+        """Only what has changed, since each has its call judged again."""
+        old = {leg_name(each): each for each in stored if slot_of(each.end_ns) in judged_ns}
+        new = [verdict for verdict in verdicts if old.pop(leg_name(verdict), None) != verdict]
+        revise(self._database, "leg_verdicts", [*new, *old.values()], deleted=[False] * len(new) + [True] * len(old))
+
+
+def _has_prefill_legs(runs: list[Run]) -> bool:
+    return any(each.slot.prefill_legs for run in runs for each in run)
 
 
 def _latest(lessons: dict[int, str]) -> str:

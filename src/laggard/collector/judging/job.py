@@ -27,6 +27,7 @@ from laggard.records.evidence import (
     UNLISTED_NS,
     evidence_range_ns,
 )
+from laggard.records.legs import leg_name
 from laggard.records.rows import OF_PROCESSES, TABLES, UNTIMED, GpuSample, Process, Records, Request, Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
@@ -59,6 +60,7 @@ class Job:
     margins_ns: tuple[int, int]
     lessons: list[tuple[int, str]]  # Those of earlier slots, oldest first.
     others: dict[str, bytes] = field(default_factory=dict)
+    on_prefill_legs: bytes = b""  # The verdicts on those of its calls.
 
 
 class Judged(NamedTuple):
@@ -85,6 +87,7 @@ def judge(job: Job) -> Judged:
     windows = Windows(_records(job.evidence), _records(job.others), job.margins_ns)
     samples_by_slot: deque[dict[str, Array]] = deque(maxlen=HISTORY_SLOTS)
     last, verdicts, lessons = _Lesson(), list[Verdict](), []
+    on_legs = {leg_name(each): each for each in from_lines(Verdict, job.on_prefill_legs)}
 
     def remember(lesson: _Lesson) -> None:
         if lesson.steps:
@@ -104,7 +107,7 @@ def judge(job: Job) -> Judged:
         history.cached.update((kind, it) for kind, it in last.cached if it.until_ns > slot_ns - REMEMBERED_NS)
         history.paces.update(((job.replica, scheduler), pace) for scheduler, pace in last.paces)
         before = history.steps(job.replica)
-        verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, history)
+        verdicts += diagnose(windows.evidence(slot_ns, with_others), requests, history, on_legs)
         paces = [(name, pace._replace(spells=pace.spells[-KEPT_SPELLS:])) for (_, name), pace in history.paces.items()]
         last = _Lesson(_new_steps(before, history.steps(job.replica)), sorted(history.cached.items()), paces)
         remember(last)

@@ -12,6 +12,7 @@ from laggard.dashboard.text import as_html, link
 from laggard.diagnosis.causes import BY_NAME
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
 from laggard.records.answers.request import (
+    Batch,
     BatchMember,
     Explanation,
     FoundRequest,
@@ -177,7 +178,10 @@ def _draw_request(request: RequestInContext) -> None:
     if request["gaps"] and request["gaps"]["source"] == "sketch":
         page.section("Its token gaps", "By size only: neither its trace nor all its steps were kept.")
         drawing.draw(request_charts.gap_sizes(request["gaps"]), "gap-sizes", 130)
-    _batch(request)
+    if before := request["prefill_batch"]:
+        _batch(request, before, "its prefill leg")
+    if request["batch"] or not request["legs"]:
+        _batch(request, request["batch"], "its decode leg" if request["legs"] else "it")
 
 
 def _facts(request: RequestInContext) -> str:
@@ -207,7 +211,8 @@ def _culprits(request: RequestInContext, verdict: Explanation) -> str:
             if "request" in culprit and name != request["id"]:
                 shown = link(name, _href(name, ends_ns.get(name)))
             elif "rank" in culprit or "gpu" in culprit:
-                shown = link(name, state.href("ranks", {"replica": request["replica"], **state.range_keys(during)}))
+                replica = request["legs"][0]["replica"] if "leg" in culprit else request["replica"]
+                shown = link(name, state.href("ranks", {"replica": replica, **state.range_keys(during)}))
             if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * verdict["latency_ms"]:
                 cause = charge["cause"]
                 cost = duration(ms) + (", inferred" if charge.get("basis") == "inferred" else "")
@@ -235,16 +240,16 @@ def _notes(request: RequestInContext) -> list[str]:
     return notes
 
 
-def _batch(request: RequestInContext) -> None:
-    if not (batch := request["batch"]):
+def _batch(request: RequestInContext, batch: Batch | None, what: str) -> None:
+    if not batch:
         page.section("The batch around it", "Not known: its source does not say when each request began.")
         return
     members, others = batch["members"], f"{batch['others']:,}{'+' if batch['capped'] else ''}"
     drawn = [member for member in members if member["pieces"] is not None]
     if batch["from_steps"]:
-        title, notes = "The batch around it", [f"{others} shared its steps or held the engine while it waited."]
+        title, notes = f"The batch around {what}", [f"{others} shared its steps or held the engine while it waited."]
     else:
-        title = "The requests that overlapped it"
+        title = f"The requests that overlapped {what}"
         notes = [f"{others} in all. No steps are stored for it, so who shared its batch is not known."]
     if not batch["whole"]:
         notes.append("It had so many steps that only some of them were read.")
@@ -259,11 +264,12 @@ def _batch(request: RequestInContext) -> None:
         return
     from_ms, to_ms = (0, request_charts.longest_ms(request)) if batch["whole"] else batch["window_ms"]
     figure, height = request_charts.batch(drawn, from_ms, to_ms, _href)
-    drawing.draw(figure, "batch", height)
+    key = "prefill-batch" if batch is request["prefill_batch"] else "batch"
+    drawing.draw(figure, key, height)
     with st.expander("List them"):  # A label that changed would close it at a live refresh.
         if len(members) <= batch["others"]:
             st.caption(f"The first {len(members) - 1:,}.")
-        tables.table(list(map(_member_row, members[1:])), "batch", text_columns=3, height=300)
+        tables.table(list(map(_member_row, members[1:])), key, text_columns=3, height=300)
 
 
 def _member_row(member: BatchMember) -> dict[str, Value]:

@@ -39,9 +39,9 @@ class _Peer:
         return np.asarray((self._present.at(times) <= most) & alive)
 
 
-def _kind(request: Request) -> tuple[str, bool]:
+def _kind(request: Request) -> tuple[str, bool, str]:
     """A client's name for an upstream may be another name for this very engine, so only like is compared with like."""
-    return request.model, request.first_token_ns is None
+    return request.model, request.first_token_ns is None, request.leg
 
 
 def _waits(breakdown: Breakdown) -> dict[str, float]:
@@ -54,9 +54,9 @@ def _waits(breakdown: Breakdown) -> dict[str, float]:
 def _among_replicas(traffic: Traffic) -> Finder | None:
     kinds = set(map(_kind, traffic.requests))
     others = [each for each in traffic.others if each.replica != traffic.evidence.replica and each.clock == "epoch"]
-    peers: dict[tuple[str, bool], list[_Peer]] = {}
+    peers: dict[tuple[str, bool, str], list[_Peer]] = {}
     for (kind, _), requests in grouped(others, lambda request: (_kind(request), request.replica)).items():
-        only_prefills = median([request.output_tokens or 0 for request in requests]) == 1
+        only_prefills = not requests[0].leg and median([request.output_tokens or 0 for request in requests]) == 1
         if kind in kinds and len(requests) >= MIN_REQUESTS and not only_prefills:
             peers.setdefault(kind, []).append(_Peer(requests, traffic))
 

@@ -23,7 +23,7 @@ _INFERENCE_ROUTE = re.compile(
 def hook(plugin: Plugin, call_class: type[Call], app_class: Any, request_class: Any) -> None:
     """`app_class` and `request_class` are FastAPI's."""
     _hook_app(plugin, call_class, app_class)
-    _hook_body(request_class)
+    _hook_body(plugin, request_class)
 
 
 def _hook_app(plugin: Plugin, call_class: type[Call], app_class: Any) -> None:
@@ -140,16 +140,19 @@ def _tokens_in(call: Call, message: Message) -> int:
     return call.unsent_tokens()
 
 
-def _hook_body(request_class: Any) -> None:
-    """FastAPI parses each body once, here. Only `user` is read from it."""
+def _hook_body(plugin: Plugin, request_class: Any) -> None:
+    """FastAPI parses each body once, here. Nothing of it is kept but what `Call.read` takes."""
     original = request_class.json
 
     @functools.wraps(original)
     async def json(request: Any, *args: Any, **kwargs: Any) -> Any:
         body = await original(request, *args, **kwargs)
         call = current_call.get()
-        if call and not call.request.tenant and type(body) is dict and type(user := body.get("user")) is str:
-            call.request.tenant = user
+        if call and type(body) is dict:
+            try:
+                call.read(body)
+            except Exception as error:
+                plugin.failed(error)
         return body
 
     request_class.json = json

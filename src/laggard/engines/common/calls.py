@@ -40,6 +40,11 @@ class Call(ABC):
     def tokens_of(state: Any) -> int:
         """The output tokens of one sequence so far."""
 
+    def read(self, body: dict[str, Any]) -> None:
+        """The call's JSON, before the engine has looked at it."""
+        if not self.request.tenant and type(user := body.get("user")) is str:
+            self.request.tenant = user
+
     def link(self, engine_id: str, state: Any) -> None:
         """The call became this sequence. `state` is the engine's own record of it."""
         self._sequences += 1

@@ -6,6 +6,7 @@ from typing import Any
 from laggard.engines.common import asgi
 from laggard.engines.common.calls import Call, Calls
 from laggard.engines.common.hooks import attribute, find, require_plain
+from laggard.engines.vllm.legs import note_leg
 from laggard.engines.vllm.plugin import model_name, plugin
 from laggard.records.engines import FRONT_END, VLLM
 from laggard.sdk import Request
@@ -41,12 +42,19 @@ class VllmCall(Call):
         detokenizer = state.detokenizer  # An embedding has none.
         return 0 if detokenizer is None else int(detokenizer.num_output_tokens())
 
+    def read(self, body: dict[str, Any]) -> None:
+        """A leg that is refused never gets as far as `add`."""
+        super().read(body)
+        if not self._sequences:
+            note_leg(self.request, body.get("kv_transfer_params"))
+
     def add(self, engine_request: Any, request_state: Any) -> None:
         request, engine_id, external_id = self.request, engine_request.request_id, engine_request.external_req_id
         if not self._sequences:
             request.id = self._response_id(external_id)
             if params := getattr(engine_request, "sampling_params", None):
                 try:
+                    note_leg(request, (params.extra_args or {}).get("kv_transfer_params"), engine_id)
                     request.sampling, request.logprobs = _sampling(params)
                     request.n = request_state.parent_req.n if request_state.parent_req else 1
                     request.stream_interval = request_state.stream_interval

@@ -9,6 +9,7 @@ from typing import Any
 
 from laggard.engines.common.hooks import NotUnderstood, attribute, find, require_plain
 from laggard.engines.common.ranks import Context, RankWatch, surround
+from laggard.engines.vllm.legs import watch_transfers
 from laggard.engines.vllm.plugin import group_of, model_name, plugin
 from laggard.engines.vllm.scheduler import STEP_TAG
 from laggard.records.engines import worker_name
@@ -33,6 +34,9 @@ def hook(worker: Any) -> None:
         plugin.wrap(worker, "execute_model", before=watch.begin, after=watch.executed)
         if watch.samples_apart:
             plugin.wrap(worker, "sample_tokens", after=watch.sampled)
+        # The first rank is on its scheduler's host, and so on its clock.
+        if worker.rank == 0 and hasattr(worker, "initialize_from_config"):
+            plugin.wrap(worker, "initialize_from_config", after=lambda *_: watch_transfers(watch.recorder))
 
 
 class _Watch:
@@ -42,7 +46,7 @@ class _Watch:
         groups = attribute(config, "parallel_config.data_parallel_size") or 1
         # Each data-parallel engine numbers its workers from 0.
         number = group_of(config) * size + worker.rank
-        recorder = plugin.recorder(worker_name(number))
+        self.recorder = recorder = plugin.recorder(worker_name(number))
         recorder.describe(model=model_name(config))
         alone = size * groups == 1
         # A graph compiled to C++ whole may call its collectives without the dispatcher.

@@ -52,6 +52,13 @@ class Index:
         self._database.execute(f"DELETE FROM {name} WHERE {_WITHIN} AND NOT context", time)
         return rows
 
+    def remove(self, name: str, rows: Iterable[Any]) -> None:
+        """Those with the identity of one of these."""
+        table = TABLES[name]
+        values = ", ".join("?" * (1 + len(table.key)))
+        sql = f"DELETE FROM {name} WHERE ({identity_columns(name)}) = ({values})"
+        self._database.executemany(sql, map(table.identity, rows))
+
     def rows(self, name: str, time: TimeRange, context: bool = True) -> list[Any]:
         return self._select(name, f"{_WITHIN} AND context <= ?", *time, context)
 

@@ -16,6 +16,7 @@ from laggard.errors import LaggardError
 from laggard.files.file import MAX_LINE_CHARS, File, Options, Progress
 from laggard.files.recording import layout
 from laggard.files.recording.index import Index
+from laggard.files.recording.legs import join_legs
 from laggard.files.recording.steps import Ids, StepSorter, add_totals, lacks_totals
 from laggard.records.batches import Batch
 from laggard.records.hosts import spread_replicas
@@ -161,6 +162,7 @@ def open_recordings(paths: Sequence[Path], progress: Progress) -> Iterator[Index
             if any(lacking):
                 progress("adding up the steps of each request")
                 add_totals(index, scratch, on_several_hosts=bool(spread_replicas(index.latest_processes())))
+        join_legs(index)
         yield index
 
 

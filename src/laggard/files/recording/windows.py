@@ -82,7 +82,8 @@ class RecordingWindows:
 
     def _survey(self, window: _Window, survey: Survey) -> None:
         evidence = self._evidence(window)
-        one_of_each_replica = {each.replica: each for each in evidence.requests if window.ends.holds(each.end_ns)}
+        ended = (each for each in (*evidence.requests, *evidence.legs) if window.ends.holds(each.end_ns))
+        one_of_each_replica = {each.replica: each for each in ended}
         list(diagnose(evidence, one_of_each_replica.values(), survey))
 
     def _evidence(self, window: _Window) -> Records:
@@ -97,6 +98,7 @@ class RecordingWindows:
         evidence = Records(
             requests=index.overlapping("requests", time),
             running=index.overlapping("running", time),
+            legs=index.overlapping("legs", time),
             steps=index.rows("steps", time),
             ranks=index.rows("ranks", on_any_clock),
             pauses=index.overlapping("pauses", on_any_clock),
@@ -117,7 +119,8 @@ class RecordingWindows:
     def _from_an_empty_queue(self, window: _Window, time: TimeRange) -> TimeRange:
         """A wait may be the backlog of an upset some waits earlier, if the queue has not been empty since."""
         earliest_ns, replicas = time.start_ns, set()
-        for request in self._index.rows("requests", window.ends, context=False):
+        ended = self._index.rows("requests", window.ends, context=False)
+        for request in (*ended, *self._index.rows("legs", window.lives)):
             if (came_ns := handed_over_ns(request)) and request.first_scheduled_ns:
                 from_ns = came_ns - MAX_AGE * (request.first_scheduled_ns - came_ns)
                 if from_ns < time.start_ns:

@@ -66,7 +66,7 @@ class _Export:
         skew_ns = MAX_SKEW_NS if spread_replicas(processes.values()) else 0
         # The other tables are no evidence for a verdict, so they hold just the range.
         ranges = dict.fromkeys((*OF_PROCESSES, "gpus"), evidence.widened(skew_ns, skew_ns))
-        ranges |= {"gauges": evidence, "processes": described}
+        ranges |= {"legs": evidence.widened(CONTEXT_NS, CONTEXT_NS), "gauges": evidence, "processes": described}
         self._file(layout.CONTEXT_REQUESTS, self._context_requests(evidence))
         self._file("steps", self._steps(evidence))
         for table in layout.PLAIN_TABLES:

@@ -9,6 +9,7 @@ from laggard.records.alerts import Ending
 from laggard.records.answers.engines import Change, Load
 from laggard.records.answers.figures import Estimator, Figures, Latencies
 from laggard.records.answers.health import Lacking
+from laggard.records.answers.legs import Pools
 from laggard.records.answers.request import RequestFacts
 from laggard.records.shapes import ShapeBounds
 from laggard.records.verdicts import Basis
@@ -117,6 +118,7 @@ class Tail(TypedDict):
     culprits: CostlyCulprits
     culprits_by_latency: dict[str, CostlyCulprits]
     sets_apart: list[Difference]
+    pools: dict[str, Pools]  # By latency, with prefill and decode apart.
 
 
 class Straggler(TypedDict):

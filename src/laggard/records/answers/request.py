@@ -2,8 +2,9 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from laggard.records.answers.legs import LegTime
 from laggard.records.ids import Match
-from laggard.records.rows import Observer, Outcome, Source
+from laggard.records.rows import Leg, Observer, Outcome, Source
 from laggard.records.verdicts import Charge
 
 
@@ -69,6 +70,7 @@ class Explanation(TypedDict):
     ttft_ms: float | None
     end_ns: int
     version: int | None
+    legs: NotRequired[list[LegTime]]  # Only of a call that has them.
 
 
 class Explanations(TypedDict):
@@ -92,9 +94,17 @@ class Chunks(TypedDict):
     chunk_tokens: list[int]
 
 
+class TracedLeg(TypedDict):
+    leg: Leg
+    id: str
+    replica: str | None
+    spans: list[PhaseSpan]
+
+
 class TracedRequest(RequestFacts):
     verdict: Explanation | None
     spans: list[PhaseSpan]
+    legs: list[TracedLeg]
     trace: Chunks | None
 
 
@@ -154,7 +164,8 @@ class RequestInContext(TracedRequest):
     stretches: list[Stretch]
     gaps: GapsInTime | GapsBySize | None
     typical: TypicalRequest | None
-    batch: Batch | None
+    batch: Batch | None  # Of a call with legs, that around its decode leg.
+    prefill_batch: Batch | None
 
 
 class FoundRequest(TypedDict):

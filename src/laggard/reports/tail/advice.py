@@ -7,7 +7,7 @@ from laggard.diagnosis.causes import BY_NAME
 from laggard.records.answers.report import Underlying
 from laggard.records.engines import EngineSettings
 from laggard.records.rows import Process, Verdict
-from laggard.records.verdicts import Charge
+from laggard.records.verdicts import Charge, replica_of
 
 _NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.
@@ -19,7 +19,7 @@ def advice_for(
     if name not in BY_NAME:
         return _NO_ADVICE
     # In a mixed fleet, the advice is for the engine that most of these requests ran on.
-    places = Counter((verdict.replica, verdict.engine) for verdict, _, _ in charges)
+    places = Counter((replica_of(verdict, charge), verdict.engine) for verdict, _, charge in charges)
     replica, engine = max(places, key=places.__getitem__, default=("", ""))
     charges = [each for each in charges if each[0].engine == engine]
     settings = EngineSettings.of([process for process in processes if process.replica == replica], engine)

@@ -10,7 +10,7 @@ from laggard.diagnosis.story import MIN_GAP_MS
 from laggard.records.answers.report import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit, Underlying
 from laggard.records.groups import grouped
 from laggard.records.rows import Process, Verdict
-from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_kind, culprit_name
+from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_kind, culprit_name, replica_of
 from laggard.reports.tail.crowd import Traffic, is_crowd
 
 MIN_SHARE_TO_NAME = 0.1  # Of a cause. With less, a culprit is only one of a crowd.
@@ -215,8 +215,9 @@ def _shared_out(part: Part) -> Iterator[tuple[Culprit, float]]:
 def _name(culprit: Culprit, key: str, verdict: Verdict, several_replicas: bool) -> str:
     """Every replica has a rank 0 and a process called `engine`."""
     name = culprit_name({"rank": culprit["rank"]}) if key == "rank" else str(culprit.get(key))
-    is_ambiguous = several_replicas and verdict.replica and key in ("rank", "process")
-    return f"{name} of {verdict.replica}" if is_ambiguous else name
+    replica = replica_of(verdict, culprit)
+    is_ambiguous = (several_replicas or verdict.prefill_replica) and replica and key in ("rank", "process")
+    return f"{name} of {replica}" if is_ambiguous else name
 
 
 def _by_tenant(by_culprit: dict[_Blamed, float]) -> dict[_Blamed, float]:

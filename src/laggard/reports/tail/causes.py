@@ -22,6 +22,7 @@ from laggard.records.verdicts import (
     Charge,
     Culprit,
     charges_of,
+    replica_of,
 )
 from laggard.reports.figures import MIN_BEYOND
 from laggard.reports.tail.advice import advice_for
@@ -29,6 +30,7 @@ from laggard.reports.tail.blame import Part, Scene, blame_of, top_culprits
 from laggard.reports.tail.contrast import sets_apart
 from laggard.reports.tail.crowd import Traffic
 from laggard.reports.tail.metric import Metric, metrics_of, p99_without
+from laggard.reports.tail.pools import pools_of
 from laggard.reports.tail.why import main_cause, why_of
 from laggard.reports.visibility import to_explain
 
@@ -96,6 +98,7 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
         "culprits": top_culprits(whole, several_replicas),
         "culprits_by_latency": {name: top_culprits(own, several_replicas) for name, own in parts.items()},
         "sets_apart": sets_apart(verdicts, weights, e2e.ms, e2e.in_tail) if e2e else [],
+        "pools": pools_of(metrics),
     }
     causes.sort(key=lambda cause: -cause["share"])
     return {"causes": causes, "stragglers": stragglers_of(summary.verdicts), "tail": tail}
@@ -169,10 +172,10 @@ def stragglers_of(verdicts: list[tuple[Verdict, int]]) -> list[Straggler]:
     found: dict[tuple[str, int], Straggler] = {}
     for verdict, weight in verdicts:
         for charge, culprit in _slow_ranks(verdict):
-            rank, gpu = culprit.get("rank", 0), culprit.get("gpu")
+            rank, gpu, replica = culprit.get("rank", 0), culprit.get("gpu"), replica_of(verdict, culprit)
             entry = found.setdefault(
-                (verdict.replica, rank),
-                Straggler(rank=rank, gpu=gpu, replica=verdict.replica, lost_ms=0.0, basis="inferred", why=None),
+                (replica, rank),
+                Straggler(rank=rank, gpu=gpu, replica=replica, lost_ms=0.0, basis="inferred", why=None),
             )
             entry["lost_ms"] = round(entry["lost_ms"] + weight * culprit.get("ms", 0), 3)
             if charge.get("basis") == "measured":

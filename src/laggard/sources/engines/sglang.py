@@ -7,10 +7,9 @@ import re
 from dataclasses import replace
 
 from laggard.records.latency import note_chunks
-from laggard.records.rows import Request
+from laggard.records.rows import Leg, Request
 from laggard.sources.engines import gen_ai
 from laggard.sources.engines.base import RequestSpans, SpanReader
-from laggard.sources.join.parts import LEG
 from laggard.sources.spans import Span
 
 _RID = "rid"
@@ -21,7 +20,8 @@ _STATUS = "status_code"  # On the thread that refused the request.
 _DISPATCHED = "gen_ai.latency.time_in_model_inference"  # Absent unless the request was sent to a scheduler.
 _ROOT_NAME = re.compile(r"(?:(\w*) )?Req(?: .*)?")
 _WHOLE_REQUEST = (None, "", "unified", "null")
-_LEGS = ("prefill", "decode")
+_LEGS: dict[str | None, Leg] = {"prefill": "prefill", "decode": "decode"}
+_HEX = re.compile(r"0x[0-9a-f]{1,16}")
 _SCHEDULER_STAGE = re.compile(
     r"(prefill|decode)_(prepare|bootstrap|waiting|forward|loop|transferred|transfer_kv_cache)|chunked_prefill"
 )
@@ -68,8 +68,8 @@ def _read(tree: RequestSpans) -> Request | None:
     if 400 <= status < 600:
         request.outcome, request.http_status = "failed", status
     if role in _LEGS:
-        request.labels[LEG] = role
-        request.engine_ids = [room] if (room := root.text(_ROOM)) else []
+        room = root.text(_ROOM)  # The plugin gives it in decimal.
+        request.leg, request.leg_key = _LEGS[role], str(int(room, 16)) if _HEX.fullmatch(room) else room
     _mark(request, tree.below, "decode_waiting" if role == "decode" else "prefill_waiting")
     return request
 

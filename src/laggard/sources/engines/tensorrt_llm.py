@@ -3,7 +3,6 @@
 from laggard.records.rows import Request
 from laggard.sources.engines import gen_ai, vllm
 from laggard.sources.engines.base import RequestSpans, SpanReader
-from laggard.sources.join.parts import LEG
 
 _KV_TRANSFER = "gen_ai.latency.kv_cache_transfer_time"
 _HANDED_ON = "not_finished"  # The finish reason of a context-only request.
@@ -19,9 +18,9 @@ def _is_root(tree: RequestSpans) -> bool:
 def _read(tree: RequestSpans) -> Request:
     request = gen_ai.timed(tree, tree.root.text(gen_ai.REQUEST_ID))
     if request.finish_reason == _HANDED_ON:
-        request.labels[LEG] = "prefill"
+        request.leg = "prefill"
     elif tree.root.number(_KV_TRANSFER):
-        request.labels[LEG] = "decode"
+        request.leg = "decode"
     return request
 
 

@@ -3,21 +3,28 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from laggard.records.groups import grouped
 from laggard.records.ids import has_real_id, shared_id
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
-from laggard.sources.join.merge import FITS_WITHIN_NS, Seen, depth, merge, sources_of
+from laggard.sources.join.legs import both_legs, may_be_prefill_leg, pairs, without_decode_leg
+from laggard.sources.join.merge import FITS_WITHIN_NS, INSIDE_OUT, UNIQUE_FROM_CHARS, Seen, depth, merge, sources_of
 from laggard.sources.join.parts import NEARBY, whole_calls
 
 MAX_SKEW_NS = 3600 * 10**9  # Between the clocks of two views that share only a short id, or a parent.
-UNIQUE_FROM_CHARS = 12  # A shorter id, such as a counter, may be another call's when the clocks disagree.
 _ID_STYLE = re.compile(r"[a-z]+[-_]")
 
-Call = list[Seen]
+Views = list[Seen]
+
+
+class Call(NamedTuple):
+    views: Views  # Its row is what `merge` makes of these.
+    of_legs: Sequence[Seen] = ()  # The first of `views` stands for these.
+    prefill_leg: Request | None = None
 
 
 class _Rule(NamedTuple):
@@ -27,20 +34,45 @@ class _Rule(NamedTuple):
 
 
 def calls(seen: Iterable[Seen]) -> list[Call]:
-    """A source sees a call once, so two rows of one source stay two calls."""
+    """A source sees a call once, so two rows of one source stay two calls, unless they are its legs."""
     rows = list(seen)
     spans = [each.request for each in rows if each.request.sources == ["spans"]]
     rows = [each for each in rows if each.request.sources != ["spans"]] + [Seen(row) for row in whole_calls(spans)]
-    found: list[Call] = []
-    for _, alone in sorted(grouped(rows, lambda each: depth(each.request)).items()):
-        found += [[each] for each in _attach(found, alone)]
+    by_depth = grouped(rows, lambda each: depth(each.request))
+    recorded, traced, proxied, *outer = (by_depth.get(number, []) for number in range(len(INSIDE_OUT)))
+    served = [[each] for each in recorded]
+    served += [[each] for each in _attach(served, traced, _RULES)]
+    proxied = _attach([views for views in served if views[0].request.leg], proxied, _RULES_FOR_LEGS)
+    found = list(_legs_together(served))
+    for alone in (proxied, *outer):
+        from_a_tool = any("client" in each.request.sources for each in alone)
+        rules = (_RULES + _RULES_FOR_TOOLS) if from_a_tool else _RULES
+        found += [Call([each]) for each in _attach([call.views for call in found], alone, rules)]
     return found
 
 
-def _attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
+def _legs_together(served: list[Views]) -> Iterator[Call]:
+    """Each engine's views become one row first, and those from further out are of the whole call."""
+    rows = [merge(views).request if _names_a_leg(views) else views[0].request for views in served]
+    decode_legs = dict(pairs(rows))
+    taken = set(decode_legs.values())
+    for position, (views, row) in enumerate(zip(served, rows, strict=True)):
+        if position in decode_legs:
+            decode, trace = merge(others := served[decode_legs[position]])
+            yield Call([Seen(both_legs(row, decode), trace)], [*views, *others], replace(row, leg="prefill"))
+        elif row.leg == "prefill":
+            yield Call([Seen(without_decode_leg(row))], views, row)
+        elif position not in taken:
+            yield Call(views)
+
+
+def _names_a_leg(views: Views) -> bool:
+    return any(each.request.leg for each in views)
+
+
+def _attach(known: list[Views], rows: list[Seen], rules: Iterable[_Rule]) -> list[Seen]:
     """Adds each row to its call, and returns those that have none."""
-    from_a_tool = any("client" in each.request.sources for each in rows)
-    for rule in (_RULES + _RULES_FOR_TOOLS) if from_a_tool else _RULES:
+    for rule in rules:
         if not (known and rows):
             break
         placed = set()
@@ -52,7 +84,7 @@ def _attach(known: list[Call], rows: list[Seen]) -> list[Seen]:
     return rows
 
 
-def _pairs(known: list[Call], rows: list[Seen], rule: _Rule) -> Iterator[tuple[int, int, int]]:
+def _pairs(known: list[Views], rows: list[Seen], rule: _Rule) -> Iterator[tuple[int, int, int]]:
     """How far apart, which row and which call."""
     index: defaultdict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
     for number, call in enumerate(known):
@@ -66,12 +98,26 @@ def _pairs(known: list[Call], rows: list[Seen], rule: _Rule) -> Iterator[tuple[i
             middle = bisect_left(entries, (rule.order(row),))
             for _, number, member in entries[max(0, middle - NEARBY) : middle + NEARBY]:
                 other = known[number][member].request
-                if rule.allows(*sorted((other, row), key=depth)):
+                inner, outer = sorted((other, row), key=depth)
+                if rule.allows(inner, outer) and not _is_other_leg(inner, outer):
                     yield _distance_ns(other, row), position, number
 
 
-def _has_source(call: Call, row: Request) -> bool:
+def _has_source(call: Views, row: Request) -> bool:
     return any(source in sources_of(each.request) for each in call for source in sources_of(row))
+
+
+def _is_other_leg(inner: Request, outer: Request) -> bool:
+    """Both legs may have one id, and one engine's span must not stand in for the other's."""
+    if not inner.leg or outer.sources != ["spans"]:
+        return False
+    if outer.leg:
+        return outer.leg != inner.leg
+    return (
+        (outer.output_tokens or 0) > 1
+        if inner.leg == "prefill"
+        else may_be_prefill_leg(outer) and inner.output_tokens != 1
+    )
 
 
 def _length_ns(row: Request) -> int:
@@ -150,6 +196,11 @@ def _by_size(inner: Request, outer: Request) -> bool:
     return not (has_real_id(inner) and has_real_id(outer)) and not differ and _began_inside(inner, outer)
 
 
+def _is_that_leg(inner: Request, outer: Request) -> bool:
+    as_much = outer.output_tokens in (None, inner.output_tokens)
+    return as_much and _began_inside(inner, outer) and not _ids_differ(inner, outer)
+
+
 def _by_duration(inner: Request, outer: Request) -> bool:
     """For a load tool that keeps no response ids. A chat template adds to the prompt, so only the output must agree."""
     if outer.sources != ["client"] or inner.observer != "server" or _ids_differ(inner, outer):
@@ -167,7 +218,9 @@ _RULES_FOR_TOOLS = (
     _Rule(lambda row: [row.output_tokens and (row.prompt_tokens, row.output_tokens)], _by_duration, _length_ns),
     _Rule(lambda row: [row.output_tokens], _by_duration, _length_ns),
 )
+# A proxy before one engine. A router adds to the body, so one before the router sees another size.
+_RULES_FOR_LEGS = (_Rule(lambda row: [row.request_bytes], _is_that_leg),)
 
 
 def join(seen: Iterable[Seen]) -> list[Seen]:
-    return [merge(call) for call in calls(seen)]
+    return [merge(call.views) for call in calls(seen)]

@@ -12,9 +12,10 @@ from laggard.sources.spans import span_ids_of
 
 INSIDE_OUT: tuple[Source, ...] = ("recorder", "spans", "proxy", "app", "client")
 FITS_WITHIN_NS = 20_000_000  # An engine may stamp its end a moment after the client has it.
+UNIQUE_FROM_CHARS = 12  # A shorter id, such as a counter, may be another call's when the clocks disagree.
 _FROM_INSIDE = (
     *("model", "trace_id", "parent_span_id", "finish_reason", "request_bytes", "engine"),
-    *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens"),
+    *("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "leg", "leg_key"),
     *("adapter", "stream_interval", "drafted_tokens", "accepted_tokens", "first_chunk_tokens", "first_chunk_steps"),
 )
 _SAMPLING = ("n", "sampling", "logprobs")

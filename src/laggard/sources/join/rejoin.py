@@ -8,6 +8,7 @@ from typing import NamedTuple
 from laggard.records.groups import grouped
 from laggard.records.ids import has_real_id
 from laggard.records.latency import last_attempt_ns
+from laggard.records.legs import has_legs, leg_name, prefill_leg_name
 from laggard.records.rows import Request
 from laggard.runtime.codec import BadRow, bounded
 from laggard.sources.join.match import Call, calls
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 class JoinedRequest(NamedTuple):
     result: Seen
     views: list[Request]  # Those that it stands for.
+    prefill_leg: Request | None = None
 
 
 def rejoin(views: list[Seen]) -> list[JoinedRequest]:
@@ -28,13 +30,14 @@ def rejoin(views: list[Seen]) -> list[JoinedRequest]:
         found = calls(views)
     except Exception:
         log.exception("could not join %d rows, so each is stored on its own", len(views))
-        found = [[view] for view in views]
+        found = [Call([view]) for view in views]
     by_key = {key: view.request for view in views for key in _keys(view.request)}
     joined = []
-    for call in sorted(found, key=lambda call: _order(call[0].request)):
-        members = {id(row): row for each in call for key in _keys(each.request) if (row := by_key.get(key))}
+    for call in sorted(found, key=lambda call: _order(call.views[0].request)):
+        seen = (*call.of_legs, *call.views)
+        members = {id(row): row for each in seen for key in _keys(each.request) if (row := by_key.get(key))}
         if members:
-            joined.append(JoinedRequest(_merged(call), list(members.values())))
+            joined.append(JoinedRequest(_merged(call), list(members.values()), call.prefill_leg))
     placed = {id(row) for each in joined for row in each.views}
     joined += [JoinedRequest(view, [view.request]) for view in views if id(view.request) not in placed]
     return list(_with_unique_keys(joined))
@@ -51,17 +54,18 @@ def _keys(row: Request) -> list[object]:
 
 def _merged(call: Call) -> Seen:
     try:
-        request, trace = merge(call)
-        return Seen(bounded(request), trace and bounded(trace)) if len(call) > 1 else Seen(request, trace)
+        request, trace = merge(call.views)
+        is_new = len(call.views) > 1 or call.of_legs
+        return Seen(bounded(request), trace and bounded(trace)) if is_new else Seen(request, trace)
     except BadRow:
-        return min(call, key=lambda view: depth(view.request))
+        return min(call.of_legs[-1:] or call.views, key=lambda view: depth(view.request))
 
 
 def _with_unique_keys(joined: list[JoinedRequest]) -> Iterator[JoinedRequest]:
     """A request is known by its id and its end, so one of two that share both ends a nanosecond later."""
     taken: set[tuple[str, int]] = set()
     moved_to: dict[tuple[str, int], int] = {}
-    for (row, trace), views in joined:
+    for (row, trace), views, prefill_leg in joined:
         end_ns = moved_to.get((row.id, row.end_ns), row.end_ns)
         while (row.id, end_ns) in taken and end_ns < 2**63 - 1:
             end_ns += 1
@@ -69,17 +73,20 @@ def _with_unique_keys(joined: list[JoinedRequest]) -> Iterator[JoinedRequest]:
         if end_ns != row.end_ns:
             moved_to[row.id, row.end_ns] = end_ns
             row, trace = replace(row, end_ns=end_ns), trace and replace(trace, end_ns=end_ns)
-        yield JoinedRequest(Seen(row, trace), views)
+        yield JoinedRequest(Seen(row, trace), views, prefill_leg)
 
 
 def _without_repeats(views: list[Seen]) -> list[Seen]:
     """Leaves out those that another holds already, as an imported request does, or one whose own views have expired."""
     rows = [view.request for view in views]
     by_span = grouped(((key, row) for row in rows for key in span_keys(row)), lambda pair: pair[0])
-    whole = [row for row in rows if len(row.sources) > 1]
+    whole = [row for row in rows if len(row.sources) > 1 or has_legs(row)]
+    held_legs = {prefill_leg_name(row) for row in whole if has_legs(row)}
     by_name = grouped(((name, row) for row in whole for name in (row.id, row.request_bytes)), lambda pair: pair[0])
 
     def is_repeat(row: Request) -> bool:
+        if row.leg == "prefill" and leg_name(row) in held_legs:
+            return True
         sharing = (other for key in span_keys(row) for _, other in by_span[key])
         named = (other for _, other in by_name.get(row.id if has_real_id(row) else row.request_bytes, ()))
         return any(_holds_spans_of(each, row) for each in sharing) or any(_was_made_from(each, row) for each in named)
@@ -94,7 +101,7 @@ def _holds_spans_of(whole: Request, row: Request) -> bool:
 
 def _was_made_from(whole: Request, row: Request) -> bool:
     [source, *others] = sources_of(row)
-    if others or source not in whole.sources:
+    if others or source not in whole.sources or has_legs(row):
         return False
     if source == "recorder":
         return row.start_ns == (whole.arrival_ns or whole.start_ns) and row.replica == whole.replica

@@ -240,6 +240,7 @@ def span_minutes(database: Database, time: TimeRange) -> list[SpanMinute]:
 MAX_SECONDS = 900  # Of heartbeats and of gauges.
 GIVEN_UP_AFTER_MS = 3000
 MAX_GIVEN_UP = 10
+_COMPLETED = "outcome = 'completed'"
 # An engine that has finished a request no longer holds it up: its client does.
 _WAITS = "(empty(engine_ids) OR last_token_ns IS NULL)"
 
@@ -296,7 +297,7 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     busy = read.chosen("gauges", time).only("NOT imported AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0)")
     frozen = f"GROUP BY replica, kv_usage HAVING max(t_ns) - min(t_ns) >= {quiet_ns:d}"
     waiting = last_ns("running", "NOT imported")
-    for table, advanced in (("steps", HAS_MEMBERS), ("requests", "outcome = 'completed'")):
+    for table, advanced in (("steps", HAS_MEMBERS), ("requests", _COMPLETED), ("legs", _COMPLETED)):
         advanced_ns = last_ns(table, advanced) if waiting else {}
         waiting = {name: t_ns for name, t_ns in waiting.items() if t_ns - advanced_ns.get(name, 0) >= quiet_ns}
     quiet = {*busy.column(database, "replica", frozen), *waiting, *last_ns("host", "state = 'T' AND NOT imported")}
@@ -323,10 +324,11 @@ def _history(database: Database, time: TimeRange, replica: str, proxied: bool) -
     own = {table: read.chosen(table, time).of_replica(replica).where for table in ("requests", "steps", "processes")}
     # Joined with the engine's spans, a proxy's call takes the replica that those name.
     renamed = f" OR ({within('requests', time)} AND hasAll(sources, ['proxy', 'spans']))" if proxied else ""
-    done, unseen = "outcome = 'completed'", "submitted_ns IS NOT NULL AND first_scheduled_ns IS NULL"
+    done, unseen = _COMPLETED, "submitted_ns IS NOT NULL AND first_scheduled_ns IS NULL"
     answer_ms = estimators.exact(0.9, f"if({done}, if(empty(gap_bins), e2e_ms, ttft_ms), NULL)")
     e2e_ms = estimators.exact(0.9, f"if({done}, e2e_ms, NULL)")
     per_token = f"if({done} AND prompt_tokens > 0, prefill_ms / prompt_tokens, NULL)"
+    facts = "end_ns, outcome, submitted_ns, first_scheduled_ns, gap_bins, prompt_tokens, e2e_ms, ttft_ms, prefill_ms"
     sql = f"""
         SELECT completed, stepped, last_step, started, given_up, step_ms, answer_ms, whole_ms, per_token, unstepped
         FROM (
@@ -338,7 +340,8 @@ def _history(database: Database, time: TimeRange, replica: str, proxied: bool) -
                 ) AS given_up,
                 {answer_ms} AS answer_ms, {e2e_ms} AS whole_ms,
                 {estimators.exact_of_counted(0.5, per_token, "prompt_tokens")} AS per_token
-            FROM requests WHERE {own["requests"]}{renamed}
+            FROM (SELECT {facts} FROM requests WHERE {own["requests"]}{renamed}
+                UNION ALL SELECT {facts} FROM legs WHERE {own["requests"]})
         ) AS of_requests, (
             SELECT maxOrNullIf(end_ns, {HAS_MEMBERS}) AS stepped, argMaxOrNull(step, end_ns) AS last_step,
                 {estimators.exact(0.9, "toNullable((end_ns - start_ns) / 1e6)")} AS step_ms

@@ -20,7 +20,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.runtime.codec import from_lines, to_lines
 from laggard.store import read
-from laggard.store.conditions import within
+from laggard.store.conditions import at_ends, within
 from laggard.store.database import Database
 from laggard.store.queries.hosts import on_every_clock
 from laggard.store.read import Rows
@@ -37,7 +37,10 @@ class Learned(NamedTuple):
 
 
 def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> tuple[Lines, TimeRange]:
-    """All that the slots from `first_slot_ns` on may need, and `time` as the clocks of all its hosts cover it."""
+    """All that the slots from `first_slot_ns` on may need, and `time` as the clocks of all its hosts cover it.
+
+    Its prefill legs are among its requests.
+    """
 
     def own(table: str, span: TimeRange) -> Rows:
         return read.chosen(table, span).of_replica(replica)
@@ -45,11 +48,17 @@ def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: i
     from_a_full_step, unread = time.widened(FULL_EVERY_NS, 0), _unread(first_slot_ns)
     processes = own("processes", read.padded(time)).records(database)
     seen = on_every_clock(database, processes, from_a_full_step)  # Ranks may be on other hosts.
-    history = own("requests", TimeRange(_history_from_ns(database, replica, time.start_ns), time.start_ns))
+
+    def ended(table: str) -> bytes:
+        if not (present := _lines(database, _finished(table, time).of_replica(replica), unread)) and table == "legs":
+            return b""
+        history = own(table, TimeRange(_history_from_ns(database, table, replica, time.start_ns), time.start_ns))
+        return _lines(database, history, unread) + present
+
     lines = {
         # First, since a request that ends between the two would otherwise be in neither.
         "running": _running(database, Rows("running").of_replica(replica), time, first_slot_ns),
-        "requests": _lines(database, history, unread) + _lines(database, _finished(time).of_replica(replica), unread),
+        "requests": ended("requests") + ended("legs"),
         "processes": to_lines(processes),
         "steps": _lines(database, own("steps", from_a_full_step)),
         **{table: _lines(database, own(table, seen)) for table in OF_PROCESSES},
@@ -62,11 +71,21 @@ def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: i
 def others(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> Lines:
     """The other replicas' requests of that time, finished or still running, unless they are too many."""
     theirs = "replica != {replica:String}"
-    finished = _finished(time).only(theirs, replica=replica)
-    if finished.query(database, "1", f"LIMIT 1 OFFSET {MAX_OTHERS - 1}"):
+    finished = [_finished(table, time).only(theirs, replica=replica) for table in ("requests", "legs")]
+    if any(rows.query(database, "1", f"LIMIT 1 OFFSET {MAX_OTHERS - 1}") for rows in finished):
         return {}  # A part of a peer's load would make it look idle.
     running = _running(database, Rows("running").only(theirs, replica=replica), time, first_slot_ns)
-    return {"running": running, "requests": _lines(database, finished, _unread(first_slot_ns))}
+    return {
+        "running": running,
+        "requests": b"".join(_lines(database, each, _unread(first_slot_ns)) for each in finished),
+    }
+
+
+def on_prefill_legs(database: Database, replica: str, time: TimeRange) -> bytes:
+    """The verdicts on the prefill legs of the replica's calls that ended then."""
+    calls = read.chosen("requests", time).of_replica(replica).only("prefill_row_ns IS NOT NULL")
+    turns = at_ends(calls.column(database, "prefill_row_ns"))
+    return b"".join(_lines(database, Rows("leg_verdicts", ends)) for ends in turns)
 
 
 def learned(database: Database, replica: str, version: int, first_slot_ns: int, last_slot_ns: int) -> list[Learned]:
@@ -88,17 +107,17 @@ def keep_learned(database: Database, replica: str, version: int, rows: Sequence[
         database.insert("learned", table)
 
 
-def _history_from_ns(database: Database, replica: str, below_ns: int) -> int:
+def _history_from_ns(database: Database, table: str, replica: str, below_ns: int) -> int:
     """The last minute is tried first, since a busy replica's whole day takes long to read."""
     for reach_ns in (MINUTE, HOUR, HISTORY_NS):
-        earlier = read.chosen("requests", TimeRange(max(0, below_ns - reach_ns), below_ns)).of_replica(replica)
+        earlier = read.chosen(table, TimeRange(max(0, below_ns - reach_ns), below_ns)).of_replica(replica)
         if found := earlier.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {HISTORY_REQUESTS}"):
             return int(found[0])
     return max(0, below_ns - HISTORY_NS)
 
 
-def _finished(time: TimeRange) -> Rows:
-    return read.chosen("requests", time.widened(0, LATER_NS)).only(f"start_ns < {time.end_ns:d}")
+def _finished(table: str, time: TimeRange) -> Rows:
+    return read.chosen(table, time.widened(0, LATER_NS)).only(f"start_ns < {time.end_ns:d}")
 
 
 def _running(database: Database, replicas: Rows, time: TimeRange, first_slot_ns: int) -> bytes:

@@ -21,10 +21,12 @@ def matching(database: Database, sought: Sought, likely: TimeRange) -> list[Requ
 def _candidates(database: Database, table: str, sought: Sought, time: TimeRange) -> list[Request]:
     """As `Sought.match`. The first condition only saves most rows from the regular expression."""
     shared = f"replaceRegexpOne(id, '{ID_PREFIX.pattern}', '')"
-    whole = f"(id IN {{ids:Array(String)}} OR {shared} IN {{ids:Array(String)}} OR trace_id = {{trace:String}})"
+    of_leg = "(prefill_id != '' AND prefill_id IN {ids:Array(String)})"
+    named = f"id IN {{ids:Array(String)}} OR {shared} IN {{ids:Array(String)}} OR {of_leg}"
+    whole = f"({named} OR trace_id = {{trace:String}})"
     begins = " OR ".join(f"startsWith({name}, {{start:String}})" for name in ("id", shared, "trace_id"))
     rows = read.chosen(table, time).only(
-        "multiSearchAny(id, {parts:Array(String)}) OR startsWith(trace_id, {trace_start:String})",
+        "multiSearchAny(id, {parts:Array(String)}) OR startsWith(trace_id, {trace_start:String}) OR " + of_leg,
         parts=[*sought.ids, sought.start or sought.ids[0]],
         trace_start=(sought.trace_id or sought.start or "-"),
     )

@@ -123,11 +123,13 @@ def straggler_losses(condition: str) -> str:
     `is_noticed` says whether the request lost enough to the cause for reports to call the rank a straggler.
     """
     return (
-        "(SELECT replica, id, end_ns, latency_ms, cause, behinds[indexOf(causes, cause)] AS behind,\n"
+        "(SELECT if(culprit_in_prefill[place], prefill_replica, own_replica) AS replica,\n"
+        "    id, end_ns, latency_ms, cause, behinds[indexOf(causes, cause)] AS behind,\n"
         "    ifNull(number, 0) AS rank, gpu, lost_ms,\n"
         f"    cause_ms[indexOf(causes, cause)] >= {NOTICED_SHARE} * latency_ms AS is_noticed\n"
-        f"  FROM (SELECT *, behind AS behinds FROM verdicts WHERE {condition} AND {BLAMES_A_RANK})\n"
+        f"  FROM (SELECT *, behind AS behinds, replica AS own_replica\n"
+        f"    FROM verdicts WHERE {condition} AND {BLAMES_A_RANK})\n"
         "  ARRAY JOIN culprit_cause AS cause, culprit_is_behind AS is_behind, culprit_rank AS number,\n"
-        "    culprit_gpu AS gpu, culprit_ms AS lost_ms\n"
+        "    culprit_gpu AS gpu, culprit_ms AS lost_ms, arrayEnumerate(culprit_ms) AS place\n"
         f"  WHERE cause IN {list(STRAGGLER_CAUSES)} AND NOT is_behind)"
     )

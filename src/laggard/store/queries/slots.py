@@ -17,7 +17,7 @@ from laggard.records.evidence import (
 )
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS
-from laggard.records.rows import OF_PROCESSES
+from laggard.records.rows import OF_PROCESSES, Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import read
@@ -28,8 +28,8 @@ from laggard.store.queries import hosts
 from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA
 
-EVIDENCE = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "gpus", "processes")
-_SHARED = ("requests", "gauges")
+EVIDENCE = ("requests", "legs", "leg_verdicts", "running", "steps", *OF_PROCESSES, "gauges", "gpus", "processes")
+_SHARED = ("requests", "legs", "gauges")
 _SLOT = f"end_ns - end_ns % {SLOT_NS}"
 _REACH_NS = MAX_LOOK_BACK_NS + CONTEXT_NS + SLOT_NS
 
@@ -51,6 +51,8 @@ class Slot(NamedTuple):
     slowest_ms: float
     waited_share: float  # The most of its time that one of the requests waited to be served.
     unjudged: int
+    prefill_legs: int = 0  # Those of `requests` that are one, and then those that have one.
+    with_legs: int = 0
 
 
 class Known(NamedTuple):
@@ -72,11 +74,15 @@ def changed(database: Database, changes: Sequence[Change]) -> list[Changed]:
             continue
         time = first = SCHEMA[table].time
         source, replica = f"{SCHEMA[table].storage} WHERE {condition}", "replica"
-        if table == "requests":
+        if table in ("requests", "legs"):
             # It was in the engine with those that ended earlier. If no heartbeat listed it, they have not seen it yet.
             listed = f"SELECT id FROM running_rows WHERE stored BETWEEN {first_s - 10:d} AND {last_s:d}"
             unseen_ns = f"least(greatest(end_ns - start_ns - {UNLISTED_NS}, 0), {LATER_NS})"
             first = f"if(id IN ({listed}), end_ns, end_ns - {unseen_ns})"
+        elif table == "leg_verdicts":  # It is a part of its call's verdict, which is another replica's.
+            calls = f"end_ns >= (SELECT minOrNull(end_ns) FROM {source}) - {MAX_SKEW_NS}"
+            calls += f" AND prefill_row_ns IN (SELECT end_ns FROM {source})"
+            source = f"(SELECT replica, end_ns, toDateTime({first_s:d}) AS stored FROM requests_rows WHERE {calls})"
         elif table == "gpus":
             replicas = f"SELECT DISTINCT host, replica FROM processes_rows WHERE stored > {first_s - 3600:d}"
             source = f"(SELECT t_ns, stored, host FROM {source}) AS gpus LEFT JOIN ({replicas}) AS hosts USING host"
@@ -141,6 +147,10 @@ def known(database: Database, replica: str, time: TimeRange) -> list[Known]:
     return [Known(*row) for row in rows.query(database, "end_ns, id, latency_ms, from_steps, revision > 0")]
 
 
+def on_legs(database: Database, replica: str, time: TimeRange) -> list[Verdict]:
+    return Rows("leg_verdicts", ended_between(time)).of_replica(replica).records(database)
+
+
 def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
     """A row is history for the next requests and slots, and evidence for those that were under way by then."""
     last = change.time._replace(start_ns=change.time.end_ns).widened(0, HISTORY_NS)
@@ -154,16 +164,25 @@ def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
 def _listed(database: Database, time: TimeRange) -> Iterator[Slot]:
     """Those that have a request without a verdict, or a verdict that can be revised."""
     within = ended_between(time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS - 1))
-    waited = "(coalesce(first_scheduled_ns, first_chunk_ns, end_ns) - start_ns) / greatest(end_ns - start_ns, 1)"
+    came = "ifNull(decode_start_ns, start_ns)"
+    waited = f"(coalesce(first_scheduled_ns, first_chunk_ns, end_ns) - {came}) / greatest(end_ns - {came}, 1)"
+
+    def of_both(tables: tuple[str, str], columns: str, condition: str = "1") -> str:
+        own = f"SELECT replica, {_SLOT} AS slot, nth, {columns} FROM {{}} WHERE {within} AND {condition}"
+        return f"({' UNION ALL '.join(map(own.format, tables))}) GROUP BY replica, slot"
+
+    facts = f"start_ns, e2e_ms, {waited} AS waited, leg, prefill_row_ns"
     requests = database.rows(
-        f"SELECT replica, {_SLOT}, countIf(nth = 0), min(start_ns), max(e2e_ms), max({waited}) FROM requests "
-        f"WHERE {within} AND e2e_ms IS NOT NULL GROUP BY ALL"
+        "SELECT replica, slot, countIf(nth = 0), min(start_ns), max(e2e_ms), max(waited), countIf(leg = 'prefill'), "
+        f"count(prefill_row_ns) FROM {of_both(('requests', 'legs'), facts, 'e2e_ms IS NOT NULL')}"
     )
-    sql = f"SELECT replica, {_SLOT}, countIf(nth = 0), max(revision) > 0 FROM verdicts WHERE {within} GROUP BY ALL"
+    judged_rows = of_both(("verdicts", "leg_verdicts"), "revision")
+    sql = f"SELECT replica, slot, countIf(nth = 0), max(revision) > 0 FROM {judged_rows}"
     verdicts = {(replica, start_ns): rest for replica, start_ns, *rest in database.rows(sql)}
-    for replica, start_ns, count, first_start_ns, slowest_ms, waited_share in requests:
+    for replica, start_ns, count, first_start_ns, slowest_ms, waited_share, *legs in requests:
         judged, is_revisable = verdicts.pop((replica, start_ns), (0, False))
         if is_revisable or judged < count:
-            yield Slot(replica, start_ns, count, first_start_ns, slowest_ms, waited_share, max(0, count - judged))
+            unjudged = max(0, count - judged)
+            yield Slot(replica, start_ns, count, first_start_ns, slowest_ms, waited_share, unjudged, *legs)
     # The requests of these have been withdrawn.
     yield from (Slot(*key, 0, key[1], 0, 0, 0) for key, (_, is_revisable) in verdicts.items() if is_revisable)

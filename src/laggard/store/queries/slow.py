@@ -23,7 +23,7 @@ HEARTBEAT_NS = 30 * 10**9
 MAX_NEIGHBOURS = 10_000
 _OF_NEIGHBOURS = (
     "id, start_ns, end_ns, outcome, tenant, engine_ids, prompt_tokens, output_tokens, "
-    "first_scheduled_ns, first_token_ns, first_chunk_ns"
+    "first_scheduled_ns, first_token_ns, first_chunk_ns, decode_start_ns"
 )
 
 
@@ -97,12 +97,17 @@ def find(database: Database, request_id: str, end_ns: int | None, time: TimeRang
     places = [(table, each) for each in ranges for table in ("requests", "running")]
     if end_ns is not None and end_ns < TimeRange().end_ns:
         places.insert(0, ("requests", TimeRange(end_ns, end_ns + 1)))
-    for name, (table, each) in product(stored_as("id", request_id), places):
-        named = read.chosen(table, each).only("id = {id:String}", id=name)
+    for column, name, (table, each) in product(("id", "prefill_id"), stored_as("id", request_id), places):
+        named = read.chosen(table, each).only(f"{column} = {{id:String}}", id=name)
         if (last_ns := named.column(database, "maxOrNull(end_ns)")[0]) is not None:
             found: Request = named.only(f"end_ns = {last_ns:d}").records(database, "LIMIT 1")[0]
             return found
     return None
+
+
+def prefill_leg(database: Database, call: Request) -> Request | None:
+    named = Rows("legs", f"end_ns = {call.prefill_row_ns or 0:d}").only("id = {id:String}", id=call.prefill_id)
+    return next(iter(named.of_replica(call.prefill_replica).records(database)), None)
 
 
 def typical(database: Database, request: Request) -> tuple[Request, int] | None:
@@ -145,11 +150,14 @@ def neighbours(database: Database, request: Request, time: TimeRange, by_model: 
     """Its replica's requests that overlap the range, with only the fields that a batch shows."""
     last_seen = f"ORDER BY start_ns, end_ns DESC LIMIT 1 BY id, start_ns LIMIT {MAX_NEIGHBOURS}"
     found = {}
-    for table, later_ns in (("running", HEARTBEAT_NS), ("requests", LATER_NS)):
+    for table, later_ns in (("running", HEARTBEAT_NS), ("requests", LATER_NS), ("legs", LATER_NS)):
         rows = read.chosen(table, time.widened(0, later_ns)).of_replica(request.replica)
         if by_model:
             rows = rows.only("model = {model:String}", model=request.model)
-        for row in rows.only(f"start_ns < {time.end_ns:d}").partial_requests(database, _OF_NEIGHBOURS, last_seen):
+        # One without a decode leg was there only as its prefill leg.
+        rows = rows.only(f"start_ns < {time.end_ns:d} AND (prefill_row_ns IS NULL OR decode_start_ns IS NOT NULL)")
+        for row in rows.partial_requests(database, _OF_NEIGHBOURS, last_seen):
+            row.start_ns = row.decode_start_ns or row.start_ns
             found[row.id, row.start_ns] = row
     return list(found.values())
 
@@ -163,5 +171,13 @@ def still_running(database: Database, time: TimeRange, selection: Selection) -> 
     if not (listed := rows.records(database, "ORDER BY end_ns DESC LIMIT 1 BY id, start_ns")):
         return []
     since = read.chosen("requests", TimeRange(listed[-1].end_ns, listed[0].end_ns).widened(0, LATER_NS))
-    ended = set(since.only(f"id IN ({rows.sql('id')})", **rows.parameters).column(database, "DISTINCT id"))
-    return [request for request in listed if request.id not in ended]
+    ended = {
+        name
+        for column in ("id", "prefill_id")[: 1 + any(each.leg for each in listed)]
+        for name in since.only(f"{column} IN ({rows.sql('id')})", **rows.parameters).column(database, column)
+    }
+    # A router may send both legs of a call at once.
+    decoding = {each.leg_key for each in listed if each.leg == "decode"} - {""}
+    return [
+        each for each in listed if each.id not in ended and not (each.leg == "prefill" and each.leg_key in decoding)
+    ]
