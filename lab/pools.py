@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from lab.engine import START_WAIT_S, VLLM, Engine
 from lab.process import free_port
 
@@ -46,6 +48,9 @@ class Pools(Engine):
         super().__enter__()
         try:
             self.prefill.wait_until(self.prefill.is_healthy, START_WAIT_S)
+            # NIXL's connector has moved both workers to the last core.
+            for thread in psutil.Process(self.prefill.process_ids()["worker0"]).threads():
+                os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
             port, urls = str(free_port()), [self.prefill.api, self.decode_api]
             self.router_without_ids = self._route(port, sys.executable, "-m", "lab.router", port, *urls)
             port = str(free_port())
@@ -59,9 +64,6 @@ class Pools(Engine):
             self.stop()
             raise
         return self
-
-    def keep_collector_off_workers(self) -> None:
-        """The other core is the prefill engine's."""
 
     def _route(self, port: str, *command: str) -> str:
         """Calls go to this router from now on."""

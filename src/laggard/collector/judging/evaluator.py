@@ -187,7 +187,8 @@ class Evaluator(Repeating):
             grouped(from_lines(Verdict, judged.verdicts), is_on_a_prefill_leg),
             {slot.start_ns for slot in run},
         )
-        self._store_on_legs(verdicts.get(True, []), slots.on_legs(database, replica, ends), judged_ns)
+        if any(slot.prefill_legs or not slot.requests for slot in run):
+            self._store_on_legs(verdicts.get(True, []), slots.on_legs(database, replica, ends), judged_ns)
         self._store(replica, verdicts.get(False, []), known, judged_ns)
         now = before | {each.slot_ns: each.payload for each in changed}
         return job.lasting_part(_latest(before)) != job.lasting_part(_latest(now))

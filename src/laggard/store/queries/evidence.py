@@ -50,15 +50,13 @@ def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: i
     seen = on_every_clock(database, processes, from_a_full_step)  # Ranks may be on other hosts.
 
     def ended(table: str) -> bytes:
-        if not (present := _lines(database, _finished(table, time).of_replica(replica), unread)) and table == "legs":
-            return b""
         history = own(table, TimeRange(_history_from_ns(database, table, replica, time.start_ns), time.start_ns))
-        return _lines(database, history, unread) + present
+        return _lines(database, history, unread) + _lines(database, _finished(table, time).of_replica(replica), unread)
 
     lines = {
         # First, since a request that ends between the two would otherwise be in neither.
         "running": _running(database, Rows("running").of_replica(replica), time, first_slot_ns),
-        "requests": ended("requests") + ended("legs"),
+        "requests": b"".join(map(ended, _tables(database, Rows("legs").of_replica(replica), time))),
         "processes": to_lines(processes),
         "steps": _lines(database, own("steps", from_a_full_step)),
         **{table: _lines(database, own(table, seen)) for table in OF_PROCESSES},
@@ -71,7 +69,8 @@ def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: i
 def others(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> Lines:
     """The other replicas' requests of that time, finished or still running, unless they are too many."""
     theirs = "replica != {replica:String}"
-    finished = [_finished(table, time).only(theirs, replica=replica) for table in ("requests", "legs")]
+    tables = _tables(database, Rows("legs").only(theirs, replica=replica), time)
+    finished = [_finished(table, time).only(theirs, replica=replica) for table in tables]
     if any(rows.query(database, "1", f"LIMIT 1 OFFSET {MAX_OTHERS - 1}") for rows in finished):
         return {}  # A part of a peer's load would make it look idle.
     running = _running(database, Rows("running").only(theirs, replica=replica), time, first_slot_ns)
@@ -105,6 +104,12 @@ def keep_learned(database: Database, replica: str, version: int, rows: Sequence[
         same = {"replica": replica, "version": version, "revision": database.next_revision()}
         table = pa.Table.from_pylist([{**row._asdict(), **same, "deleted": not row.payload} for row in rows])
         database.insert("learned", table)
+
+
+def _tables(database: Database, legs: Rows, time: TimeRange) -> list[str]:
+    """Those with finished requests. A look for legs costs far less than a query for their rows."""
+    near = legs.in_table("legs_rows").only(within("legs", time.widened(0, LATER_NS)))
+    return ["requests", *["legs"] * len(near.query(database, "1", "LIMIT 1"))]
 
 
 def _history_from_ns(database: Database, table: str, replica: str, below_ns: int) -> int:
