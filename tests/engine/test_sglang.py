@@ -26,7 +26,14 @@ CACHE_TOKENS, ADMIN_KEY = 1200, "admin"
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    flags = ["--max-total-tokens", str(CACHE_TOKENS), "--schedule-conservativeness", "0.1", "--admin-api-key", ADMIN_KEY]
+    flags = [
+        "--max-total-tokens",
+        str(CACHE_TOKENS),
+        "--schedule-conservativeness",
+        "0.1",
+        "--admin-api-key",
+        ADMIN_KEY,
+    ]
     flags += ["--max-running-requests", "8", "--chunked-prefill-size", "128", "--enable-metrics", "--enable-trace"]
     folder, env = tmp_path_factory.mktemp("sglang"), {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
     with Upstream() as tracing:

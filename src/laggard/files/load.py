@@ -20,10 +20,10 @@ from laggard.files.recording.windows import RecordingWindows
 from laggard.files.runs import MAX_RUNS, find_run, unknown_run
 from laggard.records.answers.report import FilesRead
 from laggard.records.own_figures import OnlySummary
+from laggard.records.legs import leg_name, prefill_leg_name
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace, Wait
 from laggard.runtime.temporary import temporary_database
-from laggard.sources.join.match import join
-from laggard.sources.join.merge import Seen
+from laggard.sources.join.records import join_records
 from laggard.sources.spans import Span
 from laggard.sources.traces import read_trace
 
@@ -73,7 +73,7 @@ class Block:
             for name, rows in read_trace(list(spans.values()), file.options.flow).tables():
                 getattr(self.records, name).extend(row for row in rows if file.is_sound(row, f"trace {trace_id[:32]}"))
         if self._traces or self._must_join:
-            self._join()
+            join_records(self.records)
         if self._traces and spare:
             self._hand_on(min(spare, len(self.records.requests) // 2), following)
         self._traces.clear()
@@ -92,13 +92,9 @@ class Block:
         moved = {(request.end_ns, request.id) for request in ahead.requests}
         ahead.traces = [trace for trace in own.traces if (trace.end_ns, trace.id) in moved]
         own.traces = [trace for trace in own.traces if (trace.end_ns, trace.id) not in moved]
+        held = set(map(prefill_leg_name, ahead.requests))
+        ahead.legs = [leg for leg in own.legs if leg_name(leg) in held]
         following.size += count
-
-    def _join(self) -> None:
-        traces = {(trace.end_ns, trace.id): trace for trace in self.records.traces}
-        joined = join(Seen(request, traces.get((request.end_ns, request.id))) for request in self.records.requests)
-        self.records.requests = [seen.request for seen in joined]
-        self.records.traces = [seen.trace for seen in joined if seen.trace]
 
 
 def gathered(rows: Iterable[tuple[File, Row]], files: Sequence[File]) -> Iterator[tuple[File, Row]]:

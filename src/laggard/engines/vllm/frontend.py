@@ -54,7 +54,8 @@ class VllmCall(Call):
             request.id = self._response_id(external_id)
             if params := getattr(engine_request, "sampling_params", None):
                 try:
-                    note_leg(request, (params.extra_args or {}).get("kv_transfer_params"), engine_id)
+                    extra = getattr(params, "extra_args", None) or {}
+                    note_leg(request, extra.get("kv_transfer_params"), engine_id)
                     request.sampling, request.logprobs = _sampling(params)
                     request.n = request_state.parent_req.n if request_state.parent_req else 1
                     request.stream_interval = request_state.stream_interval

@@ -149,7 +149,7 @@ def _widespread(e2e: Metric, scene: Scene) -> Widespread | None:
     few = places[:: -(-places.size // MAX_DIAGNOSED)].tolist()
     scale = spent_ms[cause] / float(e2e.parts[cause][few] @ weights[few])
     parts = [
-        Part(e2e.verdicts[n], charge, scale * weights[n] * charge["ms"], scale * weights[n])
+        Part(e2e.verdicts[n], charge, scale * float(weights[n]) * charge["ms"], scale * float(weights[n]))
         for n in few
         for charge in charges_of(e2e.verdicts[n])
     ]
