@@ -44,8 +44,7 @@ from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.loading import load_settings
 from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.config.receivers import parse_receiver
-from laggard.sources.join.match import join
-from laggard.sources.join.merge import Seen
+from laggard.sources.join.records import join_records
 from laggard.sources.otlp.from_json import decode_json
 from laggard.sources.otlp.from_protobuf import decode_protobuf
 from laggard.sources.scrape.page import read_page
@@ -163,7 +162,7 @@ def _spans(export):
         traces[span.trace_id].append(span)
     for trace in traces.values():
         records = read_trace(trace, _RULES)
-        records.requests = [seen.request for seen in join(Seen(request, None) for request in records.requests)]
+        join_records(records)
         _store(_shipped(records).records)
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from laggard.records.latency import PHASES, measure, note_chunks
 from laggard.records.rows import Request, Trace
-from laggard.sources.join.match import join
-from laggard.sources.join.merge import Seen
+from laggard.sources.join.match import calls
+from laggard.sources.join.merge import Seen, merge
 from tests.support.rows import MS, NOW, request
 
 TRACE = "ab" * 16
@@ -33,6 +33,10 @@ def outside(row, source="proxy", skew_ms=0, **fields):
     seen = Request(row.id, start, end, observer="client", sources=[source], output_tokens=row.output_tokens)
     note_chunks(seen, [row.first_token_ns + (skew_ms + 4 + n) * MS for n in (0, 7, 20)])
     return replace(seen, **fields)
+
+
+def join(seen):
+    return [merge(call.views) for call in calls(seen)]
 
 
 def joined(*rows):

@@ -220,7 +220,3 @@ _RULES_FOR_TOOLS = (
 )
 # A proxy before one engine. A router adds to the body, so one before the router sees another size.
 _RULES_FOR_LEGS = (_Rule(lambda row: [row.request_bytes], _is_that_leg),)
-
-
-def join(seen: Iterable[Seen]) -> list[Seen]:
-    return [merge(call.views) for call in calls(seen)]
