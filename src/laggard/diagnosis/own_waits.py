@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from laggard.diagnosis.cause import Cause, OwnWait
 from laggard.diagnosis.evidence import SEAM_NS, Evidence
+from laggard.records.groups import grouped
 from laggard.records.rows import WIRE, Request, Wait
 
 # A scheduler sees that a wait is over only as it plans a step. The second is for async scheduling.
@@ -32,10 +33,11 @@ def own_waits(
 
 def _around_subjects(rows: list[Wait]) -> Iterator[Wait]:
     """A part of a wait may be told again, by a process that knows what it waits for."""
-    for row in rows:
-        known = sorted((each.start_ns, each.end_ns) for each in rows if each.subject and each.kind == row.kind)
-        parts = outside([] if row.subject else known, row.start_ns, row.end_ns)
-        yield from (replace(row, start_ns=int(start_ns), end_ns=int(end_ns)) for start_ns, end_ns in parts)
+    for own in grouped(rows, lambda row: (row.sequence, row.kind)).values():
+        known = sorted((row.start_ns, row.end_ns) for row in own if row.subject)
+        for row in own:
+            parts = outside([] if row.subject else known, row.start_ns, row.end_ns)
+            yield from (replace(row, start_ns=int(start_ns), end_ns=int(end_ns)) for start_ns, end_ns in parts)
 
 
 def _is_doubtful(wait: Wait, evidence: Evidence) -> bool:

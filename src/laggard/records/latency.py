@@ -77,12 +77,12 @@ def _marks(request: Request) -> list[tuple[str, int | None]]:
 
 
 def _marks_of_legs(request: Request) -> list[tuple[str, int | None]]:
-    """The prefill leg's token is never sent, so `handover` lasts from it until the decode leg's first."""
+    """The user gets nothing from the prefill leg, so `handover` lasts from its token until the decode leg's first."""
     marks = [
         ("queue", request.prefill_submitted_ns),
         ("prefill", request.prefill_scheduled_ns),
         ("handover", request.prefill_token_ns),
-        ("decode", request.first_token_ns or request.first_chunk_ns),
+        ("decode", min(filter(None, (request.first_token_ns, request.first_chunk_ns)), default=None)),
         ("frontend", request.last_token_ns),
         ("network", request.frontend_done_ns),
     ]
