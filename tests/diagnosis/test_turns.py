@@ -42,6 +42,14 @@ def test_every_chunk_of_a_long_prompt_is_a_stall_with_its_base_cost(slots):
     assert ms_of(verdict, "queueing") < 10
 
 
+def test_a_token_that_left_before_its_step_ended_does_not_end_the_gap_after_it():
+    records = InTurns(rate=3, budget=256, jobs=[Job("victim", 13_000, 50, 60), Job("long", 13_100, 8000, 2)]).run()
+    for step in records.steps:
+        step.executed_ns, step.end_ns = step.end_ns, step.end_ns + 1_000_000
+    verdict = judged(records)["victim"]
+    assert verdict.cause_gap_ms[verdict.causes.index("prefill_stall")] > 0.95 * verdict.max_gap_ms
+
+
 def test_steps_sat_out_leave_nothing_unexplained_under_load():
     verdicts = judged(InTurns(seconds=4).run()).values()
     assert sum(ms_of(each, "unexplained") for each in verdicts) < 0.02 * sum(each.latency_ms for each in verdicts)

@@ -134,7 +134,7 @@ class Accountant:
             ready = self.left
         elif start < self.left:
             delivered = self.ledger.timeline.delivered
-            due = int(delivered.searchsorted(start, side="right"))
+            due = int(self.ledger.timeline.sent_from.searchsorted(start, side="right"))
             tick = min((max(run.first, due) for run in self._runs if run.decode and run.stop > due), default=None)
             ready = end if tick is None else float(delivered[tick])
         return self._account("gap", start, min(max(ready, start), end), end)

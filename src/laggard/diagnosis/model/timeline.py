@@ -147,6 +147,12 @@ class Timeline:
         return np.asarray(curve.between(self.begin, self.end))
 
     @cached_property
+    def sent_from(self) -> Array:
+        """The earliest that each step's tokens can have left. SGLang sends them before it is done with the step."""
+        executed = self.evidence.times(step.executed_ns for step in self.steps)
+        return np.asarray(np.maximum.accumulate(np.fmin(executed, self.delivered)))
+
+    @cached_property
     def inputs_from(self) -> Array:
         return inputs_from(self.runs)
 
