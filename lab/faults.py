@@ -73,10 +73,11 @@ def _held(cause: str, expect: str, held: list[Interval], **culprit) -> Window:
 
 
 def load(
-    cause: str, expect: list[str], count: int, prompt: int, output: int, tenant: str, gap_s: float = 0.002
+    cause: str, expect: list[str], count: int, prompt: int, output: int, tenant: str, gap_s: float = 0.002, **body
 ) -> Fault:
     async def inject(engine: Engine) -> Window:
-        sent = await play(engine, [Call(n * gap_s, prompt, output, tenant, injected=True) for n in range(count)])
+        calls = [Call(n * gap_s, prompt, output, tenant, injected=True, body=body) for n in range(count)]
+        sent = await play(engine, calls)
         end = max(each.chunk_ns[0] if cause == "long_prefill" else each.done_ns for each in sent)
         return Window(cause, expect, sent[0].send_ns, end, {"requests": [each.id for each in sent]}, sent=sent)
 
@@ -91,8 +92,8 @@ def long_prompt(tokens: int, tenant: str = "dune") -> Fault:
     return load("long_prefill", ["prefill_stall"], 1, tokens, 4, tenant)
 
 
-def cache_hogs(count: int, prompt: int, output: int) -> Fault:
-    return load("preemption", ["preemption", "kv_full"], count, prompt, output, "dune", gap_s=0.04)
+def cache_hogs(count: int, prompt: int, output: int, **body) -> Fault:
+    return load("preemption", ["preemption", "kv_full"], count, prompt, output, "dune", gap_s=0.04, **body)
 
 
 def collect(process: str = "engine") -> Fault:

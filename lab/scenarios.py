@@ -173,17 +173,18 @@ def data_parallel(limits: Random) -> Bench:
 
 
 def sglang(limits: Random) -> Bench:
+    """It gets less load than vLLM: each arrival takes a step of its own, and its attention on a CPU is slower."""
     slots, chunk = limits.randint(5, 16), limits.choice([256, 512, 1024, 2048])
 
     def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
         return {
             "sglang_queue": _twice(rng, lambda: faults.burst(round(slots * rng.uniform(2.5, 4.5)))),
-            "sglang_long_prefill": _twice(rng, lambda: faults.long_prompt(rng.randint(1200, 3400))),
+            "sglang_long_prefill": _twice(rng, lambda: faults.long_prompt(rng.randint(800, 2000))),
             "sglang_gc_pause": _twice(rng, faults.collect, heap=round(HEAP * rng.uniform(0.7, 1.4))),
         }
 
     flags = _flags(max_running_requests=slots, chunked_prefill_size=chunk)
-    return Bench({"flags": flags}, (3, 6), "healthy_sglang", scenarios, engine=Sglang)
+    return Bench({"flags": flags}, (2, 4), "healthy_sglang", scenarios, engine=Sglang)
 
 
 def sglang_small_cache(limits: Random) -> Bench:
@@ -192,11 +193,12 @@ def sglang_small_cache(limits: Random) -> Bench:
     def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
         prompt, output = rng.randint(80, 260), rng.randint(80, 160)
         count = round(rng.uniform(1.3, 2) * size / (prompt + output))
-        return {"sglang_retraction": Scenario([(rng.uniform(1, 3), faults.cache_hogs(count, prompt, output))])}
+        hogs = faults.cache_hogs(count, prompt, output, ignore_eos=False)  # Or all their output is reserved.
+        return {"sglang_retraction": Scenario([(rng.uniform(1, 3), hogs)])}
 
     # By default it reserves most of each request's output, and so retracts only after many have ended early.
     flags = _flags(max_total_tokens=size, schedule_conservativeness=0.1, max_running_requests=64)
-    return Bench({"flags": flags}, (3, 6), "healthy_sglang_small_cache", scenarios, engine=Sglang)
+    return Bench({"flags": flags}, (2, 4), "healthy_sglang_small_cache", scenarios, engine=Sglang)
 
 
 def sglang_two_ranks(limits: Random) -> Bench:
@@ -204,7 +206,7 @@ def sglang_two_ranks(limits: Random) -> Bench:
         return {"sglang_straggler": _slowed(rng, faults.slow_rank)}
 
     options = {"ranks": 2, "flags": _flags(max_running_requests=limits.randint(16, 64))}
-    return Bench(options, (2.5, 4), "healthy_sglang_two_ranks", scenarios, engine=Sglang)
+    return Bench(options, (1.5, 2.5), "healthy_sglang_two_ranks", scenarios, engine=Sglang)
 
 
 def prefill_and_decode_apart(limits: Random) -> Bench:
