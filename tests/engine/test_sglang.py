@@ -77,7 +77,8 @@ def test_its_own_warm_up_is_no_request_and_its_own_route_is_one(engine):
 
 
 def test_a_long_prompt_stalls_a_request_that_is_in_none_of_its_steps(engine, cli):
-    victim = post(engine, TEXT, prompt(100, 10) | {"rid": "victim", "stream": True, "max_tokens": 120}).getresponse()
+    body = prompt(100, 10) | {"rid": "victim", "user": "stalled", "stream": True, "max_tokens": 120}
+    victim = post(engine, TEXT, body).getresponse()
     victim.readline()
     call(engine, TEXT, prompt(1000, 1000) | {"rid": "long", "max_tokens": 1})
     victim.read()
@@ -86,7 +87,8 @@ def test_a_long_prompt_stalls_a_request_that_is_in_none_of_its_steps(engine, cli
     batches = [(step, batch) for step, batch in expand(Step(**row) for row in engine.rows("steps")) if "long" in batch]
     assert [list(batch) for _, batch in batches] == [["long"]] * 8
     assert stall["culprits"][0]["request"] == "long"
-    assert "--chunked-prefill-size (now 128)" in cli("explain", engine.url, "--id", "victim").out
+    report = cli("report", engine.url, "--only", "tenant=stalled").out
+    assert "--chunked-prefill-size (now 128)" in " ".join(report.split())
 
 
 def test_a_retraction_is_a_preemption(engine):
