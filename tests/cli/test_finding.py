@@ -57,6 +57,7 @@ def explained(request, folder, database, cli, monkeypatch):
         ("order-17", ["cmpl-order-17"]),
         ("order-170", ["chatcmpl-order-170"]),
         ("cmpl-80613…", ["cmpl-8061368681ce"]),
+        ("cmpl-80…81ce", ["cmpl-8061368681ce"]),
         (f"00-{TRACE.upper()}-00f067aa0ba902b7-01", ["cmpl-80ffffffffff", "cmpl-8061368681ce"]),
     ],
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 from laggard.cli.incident import render_incident
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, selection_of, time_range
-from laggard.cli.terminal import bullets, clipped, paragraphs, plain, say, table, wrapped
+from laggard.cli.terminal import bullets, clipped, clipped_id, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.figures import Figures
 from laggard.records.answers.report import (
@@ -283,7 +283,7 @@ def _slowest(requests: list[RequestFacts]) -> list[str]:
     rows = [["Slowest (`laggard explain`)", "tenant", "mostly", "total"]]
     for request in requests:
         main = request["main_cause"]["cause"] if request["main_cause"] else "no verdict yet"
-        who = [f"  {clipped(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
+        who = [f"  {clipped_id(request['id'], 50)}", clipped(request["tenant"] or "-", 12)]
         rows.append([*who, plain(main), duration(e2e) if (e2e := request["latency_ms"]["e2e"]) else "-"])
     return table(rows, text_columns=3) if requests else []
 
@@ -320,7 +320,11 @@ def _cause_rows(cause: TailCause, metrics: Sequence[str], lead: str, everything:
 
 
 def _short_name(culprit: NamedCulprit) -> str:
-    return clipped(f"tenant {culprit['tenant']}" if culprit["tenant"] else culprit["name"], 20)
+    return clipped(f"tenant {culprit['tenant']}", 20) if culprit["tenant"] else _own_name(culprit)
+
+
+def _own_name(culprit: NamedCulprit) -> str:
+    return (clipped_id if culprit["kind"] == "requests" else clipped)(culprit["name"], 20)
 
 
 def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]) -> list[str]:
@@ -328,7 +332,7 @@ def _culprit_row(cause: TailCause, culprit: NamedCulprit, metrics: Sequence[str]
     named = (cause["culprits_by_latency"].get(metric, ()) for metric in metrics)
     who = culprit["name"], culprit["tenant"]
     shares = [{(each["name"], each["tenant"]): each["share"] for each in own}.get(who) for own in named]
-    return ["    of which", clipped(culprit["name"], 20), *map(wording.percent, shares), ""]
+    return ["    of which", _own_name(culprit), *map(wording.percent, shares), ""]
 
 
 def _notes(notes: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 WIDTH = 100
+ID_END_CHARS = 8
 
 
 def plain(text: str) -> str:
@@ -17,6 +18,12 @@ def plain(text: str) -> str:
 def clipped(text: str, width: int) -> str:
     text = plain(text)
     return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def clipped_id(text: str, width: int) -> str:
+    """A router may begin every id with the same long text, so the end stays."""
+    text = plain(text)
+    return text if len(text) <= width else f"{text[: width - ID_END_CHARS - 1]}…{text[-ID_END_CHARS:]}"
 
 
 def wrapped(text: str, indent: str = "") -> list[str]:

@@ -33,14 +33,15 @@ class Sought(NamedTuple):
     ids: tuple[str, ...]  # As it would be stored, and as it was given.
     trace_id: str
     start: str  # Empty if it is too short to tell requests apart.
+    ending: str = ""  # With `start`, of an id that was shortened in its middle.
 
     @classmethod
     def of(cls, text: str) -> "Sought":
         trace = _TRACE_ID.fullmatch(text.strip().lower())
-        start = re.sub(r"(…|\.\.\.)$", "", text.strip())  # As a report shortens it.
-        is_long = len(ID_PREFIX.sub("", start)) >= MIN_START_CHARS
+        start, _, ending = text.strip().replace("...", "…").partition("…")  # As a report shortens it.
+        is_long = len(ID_PREFIX.sub("", start) + ending) >= MIN_START_CHARS
         ids = dict.fromkeys((clean_field("id", text), text, text.strip()))
-        return cls(tuple(ids), trace[1] if trace else "", start if is_long else "")
+        return cls(tuple(ids), trace[1] if trace else "", start if is_long else "", ending)
 
     def match(self, request: Request) -> Match | None:
         # A culprit on a prefill replica goes by the id of its leg there.
@@ -51,7 +52,8 @@ class Sought(NamedTuple):
         if self.trace_id and request.trace_id == self.trace_id:
             return "trace"
         names = request.id, shared_id(request), request.trace_id
-        return "start" if self.start and any(name.startswith(self.start) for name in names) else None
+        fits = (name.startswith(self.start) and name.endswith(self.ending) for name in names)
+        return "start" if self.start and any(fits) else None
 
     def best(self, requests: Iterable[Request]) -> list[Request]:
         """Those with the best kind of match, the latest first. A request's end replaces what was seen while it ran."""

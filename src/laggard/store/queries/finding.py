@@ -24,7 +24,8 @@ def _candidates(database: Database, table: str, sought: Sought, time: TimeRange)
     of_leg = "(prefill_id != '' AND prefill_id IN {ids:Array(String)})"
     named = f"id IN {{ids:Array(String)}} OR {shared} IN {{ids:Array(String)}} OR {of_leg}"
     whole = f"({named} OR trace_id = {{trace:String}})"
-    begins = " OR ".join(f"startsWith({name}, {{start:String}})" for name in ("id", shared, "trace_id"))
+    fits = "startsWith({0}, {{start:String}}) AND endsWith({0}, {{ending:String}})"
+    begins = " OR ".join(map(fits.format, ("id", shared, "trace_id")))
     rows = read.chosen(table, time).only(
         "multiSearchAny(id, {parts:Array(String)}) OR startsWith(trace_id, {trace_start:String}) OR " + of_leg,
         parts=[*sought.ids, sought.start or sought.ids[0]],
@@ -35,6 +36,7 @@ def _candidates(database: Database, table: str, sought: Sought, time: TimeRange)
         ids=list(sought.ids),
         trace=sought.trace_id or "-",
         start=sought.start,
+        ending=sought.ending,
     )
     order = f"ORDER BY {whole} DESC, end_ns DESC LIMIT 1 BY id, start_ns LIMIT {MAX_MATCHES + 1}"
     ends_ns = rows.column(database, "end_ns", order)
