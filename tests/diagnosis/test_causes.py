@@ -302,3 +302,13 @@ def test_a_pause_in_one_data_parallel_scheduler_is_not_held_against_the_other():
     records.steps = sorted(records.steps + other.steps, key=lambda step: step.start_ns)
     records.requests += [replace(each, id=f"other-{each.id}") for each in other.requests]
     assert {verdict["id"].startswith("other") for verdict, _ in charges(records, "gc_pause")} == {False}
+
+
+@pytest.mark.parametrize(("late_ms", "cause"), [(800, "gc_pause"), (2500, "slow_client")])
+def test_a_last_token_that_the_schedulers_pause_held_back(late_ms, cause):
+    records = run({"jobs": [Job("held", 4000, 20, 10)]})
+    held = next(each for each in records.requests if each.id == "held")
+    records.pauses.append(Pause("engine", "gc", held.last_token_ns, held.last_token_ns + 800_000_000))
+    held.end_ns += late_ms * 1_000_000
+    [verdict] = diagnose(records, [held])
+    assert verdict.causes[0] == cause

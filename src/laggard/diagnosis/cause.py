@@ -16,7 +16,7 @@ from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import Look
-from laggard.records.engines import FRONT_END
+from laggard.records.engines import FRONT_END, SCHEDULER
 from laggard.records.rows import Request
 from laggard.records.verdicts import UNEXPLAINED, Basis, Behind, Culprit
 
@@ -50,7 +50,7 @@ class BatchWork(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """When the front end stood still."""
+    """When the front end, or the scheduler that sends it output, stood still."""
 
     culprit: Culprit
     curve: Curve
@@ -190,4 +190,6 @@ def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Cl
 def front_end_stops(
     curves: Iterable[tuple[str, Curve]], basis: Basis = "measured", subject: str = ""
 ) -> Iterable[Stop]:
-    return [Stop(process_culprit(process), curve, basis, subject) for process, curve in curves if process == FRONT_END]
+    """Of the processes that output passes through."""
+    senders = (FRONT_END, SCHEDULER)
+    return [Stop(process_culprit(process), curve, basis, subject) for process, curve in curves if process in senders]

@@ -8,12 +8,14 @@ from laggard.diagnosis.arrays import Curve, spread
 from laggard.diagnosis.cause import Cause, Delivery, Stop
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.failures import Failures
+from laggard.records.engines import SCHEDULER
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 
 MIN_REQUESTS = 5  # To know what is usual.
 # Each way between a client and the server. More is no request's own work, even if a gateway holds them all so long.
 MAX_NETWORK_NS = 100_000_000
+HELD_SHARE = 0.9  # Of a late delivery. A stop that covers less of it only happened meanwhile.
 
 Delay = tuple[Cause, Stop, float]
 
@@ -21,10 +23,12 @@ Delay = tuple[Cause, Stop, float]
 class FrontEnd:
     def __init__(self, evidence: Evidence, causes: Sequence[Cause]) -> None:
         self.evidence, self.causes = evidence, causes
-        self.stops: list[tuple[Cause, Stop]] = []
+        stops: list[tuple[Cause, Stop]] = []
         for cause in causes:
             with evidence.failures.isolating(cause.name):
-                self.stops += [(cause, stop) for stop in cause.stops(evidence)] if cause.stops else []
+                stops += [(cause, stop) for stop in cause.stops(evidence)] if cause.stops else []
+        self.stops = [(cause, stop) for cause, stop in stops if stop.culprit.get("process") != SCHEDULER]
+        self._scheduler_stops = [(cause, stop) for cause, stop in stops if stop.culprit.get("process") == SCHEDULER]
         done = [request for request in evidence.requests if request.outcome == "completed"]
         self.usual_in, _ = _usual([_way_in_ns(each, t_ns) for each in done if (t_ns := handed_over_ns(each))])
         self.usual_out, self._most_out = _usual(
@@ -51,6 +55,12 @@ class FrontEnd:
         most_ns = min(self._most_out, MAX_NETWORK_NS) if request.client_wait_ns else self._most_out
         if left_ns <= most_ns:
             return
+        # A thread of the scheduler sends a step's output, so a stop that begins right after the step holds it back.
+        for cause, stop in self._scheduler_stops:
+            during, after = (float(stop.curve.between(*span)) for span in ((start, end), (end, 2 * end - start)))
+            if during > HELD_SHARE * (end - start) and after < during / 2:
+                yield cause, stop, min(during, left_ns)
+                return
         first, last = np.searchsorted(self._signs_of_life, (start + most_ns, end - most_ns))
         moments = np.concatenate([[start], self._signs_of_life[first:last], [end]])
         delivery = Delivery(request, left_ns, float(np.diff(moments).max()) / (end - start), self.evidence)
