@@ -78,7 +78,7 @@ def _room(found: Tuning) -> str:
     if found["declined"]:
         return ""
     if not (found["max_load"] or found["replicas"] or found["would_meet"]):
-        return "Neither less load nor more replicas would meet them: the requests' own work takes too long."
+        return "Nor would far less load or many more replicas, so the requests themselves may be too long for them."
     load = f"They hold up to {found['max_load']:g} times today's load. " if found["max_load"] else ""
     if not found["replicas"]:
         return load

@@ -1,4 +1,4 @@
-"""What must hold of any run. `tests/engines/test_real_scheduler_replayed.py` holds them to the real ones."""
+"""What must hold of any run. `tests/engine/test_replayed_schedulers.py` holds them to the real ones."""
 
 import random
 
@@ -11,7 +11,7 @@ from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.diagnosis.replay.schedulers.base import Jobs
 from laggard.records.engines import EngineSettings
 
-EXACT = Seen(np.ones(1), np.ones(1))
+EXACT = Seen.exactly(np.ones(1))
 TEN_MS = Costs(Prices(step=10), (EXACT, EXACT))
 IN_TURN = {"vllm": {"--async-scheduling": "false"}, "sglang": {"--disable-overlap-schedule": "true"}}
 
@@ -41,7 +41,10 @@ def test_a_step_that_is_planned_ahead_makes_an_arrival_wait_one_step_more(engine
 def test_a_scheduler_that_launches_steps_itself_hands_over_each_token_a_launch_late():
     launches = {(kind, False): (0, 1) for kind in (False, True)}
     result = played("sglang", {}, [(0, 4, 3)], Costs(Prices(step=10), (EXACT, EXACT), launches=launches))
-    assert (result.first_token[0], result.last_token[0]) == (20, 30)
+    assert (result.first_token[0], result.last_token[0]) == (
+        20,
+        40,
+    )  # The fourth step is launched before it hears the end.
 
 
 def test_a_stall_delays_only_the_steps_that_it_meets():

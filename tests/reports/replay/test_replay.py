@@ -148,6 +148,16 @@ def test_only_the_traffic_since_the_flags_last_changed_is_replayed(records):
     assert sampled(changed, until_ns=ns(9000)).replicas[0].flags[SLOTS] == "4"
 
 
+@pytest.mark.parametrize(("slots_before", "whole"), [("12", True), ("4", False)])
+def test_a_replica_that_was_replaced_under_a_new_name_is_no_second_one(records, slots_before, whole):
+    [engine] = records.processes
+    requests = [replace(it, replica="old" if it.start_ns < ns(9000) else "new") for it in records.requests]
+    old = replace(engine, replica="old", settings=engine.settings | {SLOTS: slots_before})
+    basis = Predictor(sampled(Records(requests, processes=[old, replace(engine, replica="new")]))).basis()
+    later = sum(request.replica == "new" for request in requests)
+    assert (basis["replicas_now"], basis["replayed"]) == (1, len(requests) if whole else later)
+
+
 def test_each_replica_keeps_its_requests_and_its_costs_and_another_model_is_left_out():
     fleet = Records()
     for name, model, scale in (("a", "m", 1), ("b", "m", 3), ("c", "other", 1)):

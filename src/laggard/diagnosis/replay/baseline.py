@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from laggard.diagnosis.arrays import Concurrency, floats
 from laggard.diagnosis.replay import costs
 from laggard.diagnosis.replay.fleet import Fleet
 from laggard.diagnosis.replay.guessing import guessed
@@ -36,7 +37,9 @@ def learn(sample: Sample, told: Mapping[str, str]) -> Fleet:
         own = sample.traffic.take(np.flatnonzero(home == place))
         busiest = replicas[0] if replicas else None
         replicas.append(_replica(replace(seen, flags={**seen.flags, **told}), scheduler_of(sample), own, busiest))
-    return Fleet(replicas, sample.traffic, home, sample.kinds)
+    starts = [sample.traffic.start[home == place] for place in range(len(replicas))]
+    at_once = Concurrency(floats(own[0] for own in starts), floats(own[-1] for own in starts)).most
+    return Fleet(replicas, sample.traffic, home, sample.kinds, at_once)
 
 
 def _replica(seen: SeenReplica, scheduler: Scheduler, traffic: Traffic, busiest: Replica | None) -> Replica:

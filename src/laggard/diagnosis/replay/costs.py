@@ -16,12 +16,14 @@ MAX_FITTED = 3000  # Steps of each kind.
 # Past each of these, a step's further tokens may cost more: a GPU computes a small batch while it reads its weights.
 KNEES = (32, 64, 128, 192, 256, 512, 1024, 2048, 4096)
 MIN_PAST_A_KNEE = 5  # Steps.
-NEIGHBOURS = 24  # A step's noise is that of at least so many steps with about its tokens.
-MAX_NOISE = 3  # Times its cost. The rest of a longer step is a stall, which keeps its time and its length.
-PACE_MS, PACE_STEPS = 2000, 101
+ALIKE = 12  # So many steps with about the same tokens correct the price of such a step.
+NEIGHBOURS = 200  # And so many give it their noise.
+# A step of so many times its cost met a stall, which keeps its time and its length. So did a long one with fewer times.
+MAX_NOISE, LONG_NOISE, LONG_MS = 7, 3, 400
+PACE_MS, PACE_STEPS, DRIFT_STEPS = 500, 31, 201
 DOUBT_PER_DOUBLING = 0.12  # Of a step's cost, for each doubling between its tokens and the nearest that were seen.
 MIN_DOUBT = 0.015
-DRAWN = 1024
+DRAWN, RARELY_DRAWN = 4096, 256  # Values of noise, which then repeat, for a size that many steps had and for others.
 WHOLE_STEP = 0.7  # A launch that takes this much of its step is all of it.
 MAX_STRIDE = 64
 
@@ -46,7 +48,12 @@ class Seen(NamedTuple):
     """The steps of one kind, by rising tokens."""
 
     tokens: Array
-    noise: Array  # Each one's time over its price.
+    usual: Array  # What such steps take, over their price.
+    noise: Array  # What each one took, over that.
+
+    @classmethod
+    def exactly(cls, tokens: Array) -> "Seen":
+        return cls(tokens, np.ones(tokens.size), np.ones(tokens.size))
 
 
 class Upset(NamedTuple):
@@ -84,16 +91,25 @@ class Costs:
             prices.step + prices.token * tokens + prices.first_prefill * has_prefill + prices.beyond_graphs * is_eager
         )
         fixed += sum(price * max(0, tokens - knee) for price, knee in zip(prices.past_knees, KNEES, strict=False))
-        seen = self.seen[has_prefill] if self.seen[has_prefill].tokens.size else self.seen[not has_prefill]
+        seen = self._like(has_prefill, is_eager)
         first, stop = np.searchsorted(seen.tokens, [tokens, tokens + 1]).tolist()
+        usual, drawn = seen.usual[min(first, seen.tokens.size - 1)], DRAWN if stop - first >= ALIKE else RARELY_DRAWN
         if stop - first < NEIGHBOURS:
             first = max(0, min((first + stop - NEIGHBOURS) // 2, seen.tokens.size - NEIGHBOURS))
             stop = first + NEIGHBOURS
-        noise = random.permutation(seen.noise[first:stop])[:DRAWN]
+        pool = seen.noise[first:stop]
+        noise = usual * pool[random.integers(pool.size, size=drawn)]
         if lean:
             doubt = self.doubt + DOUBT_PER_DOUBLING * float(self.doublings_away(np.array([tokens]), has_prefill)[0])
             noise = noise * np.exp(lean * doubt)
         return Priced(fixed, cycle(noise.tolist()), *self.launches.get((has_prefill, is_eager), (0, 0)))
+
+    def _like(self, has_prefill: bool, is_eager: bool) -> Seen:
+        """The steps of that kind, on that side of the largest graph if there were enough."""
+        seen = self.seen[has_prefill] if self.seen[has_prefill].tokens.size else self.seen[not has_prefill]
+        edge = int(np.searchsorted(seen.tokens, self.graph_tokens, "right"))
+        side = Seen._make(column[edge:] if is_eager else column[:edge] for column in seen)
+        return side if side.tokens.size >= ALIKE else seen
 
     def doublings_away(self, tokens: Array, has_prefill: bool) -> Array:
         """From the nearest batches of that kind that were seen."""
@@ -105,7 +121,7 @@ class Costs:
         return np.asarray(np.abs(np.log2(nearest / tokens)).min(axis=0))
 
 
-_NONE_SEEN = Seen(np.zeros(0), np.zeros(0))
+_NONE_SEEN = Seen.exactly(np.zeros(0))
 FREE = Costs(Prices(), (_NONE_SEEN, _NONE_SEEN))  # Stands in until they are learned.
 
 
@@ -121,15 +137,18 @@ def learn(steps: Steps, graph_tokens: float) -> Costs:
     # The fit wants nanoseconds.
     found = fit_prices(features[rows], table.taken[rows] * 1e6, known) / 1e6
     expected = np.maximum(features @ found, 1e-3)
-    pace = rolling_median(np.log(table.taken / expected), PACE_STEPS)
+    drift = rolling_median(np.log(table.taken / expected), DRIFT_STEPS)
+    ordered, usual = [own[np.argsort(tokens[own], kind="stable")] for own in kinds], np.ones(tokens.size)
+    for alike in (alike for own in ordered for alike in _alike(own, tokens, graph_tokens)):
+        usual[alike] = np.median(table.taken[alike] / expected[alike] / np.exp(drift[alike]))
+    pace = rolling_median(np.log(table.taken / expected / usual), PACE_STEPS)
     begins = np.flatnonzero(np.diff(table.end // PACE_MS, prepend=-np.inf))
     lengths = np.diff(begins, append=pace.size)
     pace = np.repeat(np.exp(np.add.reduceat(pace, begins) / lengths), lengths)
-    noise = table.taken / (expected * pace)
-    stalls = np.maximum(noise - MAX_NOISE, 0) * expected * pace
-    noise = np.minimum(noise, MAX_NOISE)
-    ordered = [own[np.argsort(tokens[own], kind="stable")] for own in kinds]
-    without, with_prefill = (Seen(tokens[own], noise[own]) for own in ordered)
+    noise, excess = table.taken / (expected * usual * pace), table.taken - expected * usual * pace
+    stalls = excess * ((noise > MAX_NOISE) | ((noise > LONG_NOISE) & (excess > LONG_MS)))
+    noise[stalls > 0] = 1
+    without, with_prefill = (Seen(tokens[own], usual[own], noise[own]) for own in ordered)
     when = np.union1d(begins, np.flatnonzero(stalls))
     began = table.end[when] - table.taken[when]
     upsets = [  # A stretch stands for those after it that were left out.
@@ -138,9 +157,20 @@ def learn(steps: Steps, graph_tokens: float) -> Costs:
         for later in range(min(steps.stride, MAX_STRIDE))
     ]
     prices = Prices._make([*found[: -len(KNEES)].tolist(), tuple(found[-len(KNEES) :].tolist())])
-    doubt = max(MIN_DOUBT, spread(np.log(pace)))
+    doubt = max(MIN_DOUBT, spread(drift))
     launches = _launches(table, mixed, tokens > graph_tokens)
     return Costs(prices, (without, with_prefill), graph_tokens, launches, sorted(upsets), doubt)
+
+
+def _alike(rows: Array, tokens: Array, graph_tokens: float) -> Iterator[Array]:
+    """`rows` are by rising tokens. Equal ones stay together, and no group lies on both sides of the largest graph."""
+    for side in (rows[tokens[rows] <= graph_tokens], rows[tokens[rows] > graph_tokens]):
+        first = 0
+        for stop in np.flatnonzero(np.diff(tokens[side])).tolist():
+            if min(stop + 1 - first, side.size - stop - 1) >= ALIKE:
+                yield side[first : (first := stop + 1)]
+        if side.size >= ALIKE:
+            yield side[first:]
 
 
 def _features(table: StepTable, graph_tokens: float) -> Array:

@@ -49,7 +49,7 @@ def fit(traffic: Traffic, budget: int, overlaps: bool, groups: int) -> Costs | N
     prices = Prices(context_mixed=by_name["context_alone"])._replace(**by_name)
     together = np.ceil(work[: len(own), 0] / np.maximum(decodes, 1))
     sizes = np.arange(1, max(1, together.max()) + 1), np.sort(np.minimum(np.ceil(tokens), budget))
-    without, with_prefill = (Seen(each, np.ones(each.size)) for each in sizes)
+    without, with_prefill = map(Seen.exactly, sizes)
     return Costs(prices, (without, with_prefill), doubt=max(MIN_DOUBT, spread(errors)), from_steps=False)
 
 

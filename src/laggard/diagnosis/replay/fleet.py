@@ -45,6 +45,7 @@ class Fleet(NamedTuple):
     traffic: Traffic
     home: Array  # Each request's place among the replicas.
     kinds: Sequence[Kind] = ()
+    size: int = 1  # The most replicas that served at one time. Others came after them, under new names.
 
     @property
     def effort(self) -> float:
@@ -73,7 +74,7 @@ def replay(fleet: Fleet, change: Change, draw: Draw) -> Outcome:
         waits[held] = _waits(traffic.start[held], change.tenant_rate[1])
     jobs, rows = sequences_of(traffic.moved(waits))
     run = _Run([changed(replica, change) for replica in fleet.replicas], jobs, draw, change.load)
-    count, everyone = change.replicas or len(fleet.replicas), np.arange(rows.size)
+    count, everyone = change.replicas or fleet.size, np.arange(rows.size)
     arrivals, usual = jobs.handed.copy(), np.ones(rows.size, dtype=bool)
     if change.long_prompts:
         usual = jobs.prompt - jobs.cached < change.long_prompts[0]
@@ -87,7 +88,10 @@ def replay(fleet: Fleet, change: Change, draw: Draw) -> Outcome:
         mixing = dict.fromkeys(run.replicas[0].scheduler.engine.flags.get("mixed_steps", ()), "true")
         run.replicas = [replace(replica.with_flags(mixing), shared=0) for replica in run.replicas]
         run.jobs = replace(jobs, cached=jobs.prompt - 1)
-    run.serve(everyone[usual], arrivals, count, fleet.home[rows] if count == len(fleet.replicas) else None)
+    if count == fleet.size:
+        run.serve(everyone[usual], arrivals, len(fleet.replicas), fleet.home[rows])
+    else:
+        run.serve(everyone[usual], arrivals, count)
     return run.outcome(traffic, rows, float(waits.max()))
 
 

@@ -1,6 +1,7 @@
 """Keeps what a replay needs of any number of rows: the latest requests of one model, and its replicas' steps."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,7 @@ from laggard.runtime.units import several
 MAX_REQUESTS = 100_000
 MAX_EFFORT = 1_500_000  # In steps.
 MIN_REQUESTS = 10
+SAME_WITHIN = 0.03
 MAX_LEARNED = 8  # Replicas whose steps are read. The others are taken to be like the busiest.
 _REPLAYED_FLAGS = {flag for scheduler in SCHEDULERS.values() for flag in scheduler.flags}
 
@@ -41,6 +43,14 @@ class Sample:
     notes: list[str]  # What was left out.
 
 
+def _differ(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """In a flag that can be replayed. The cache's size follows the free memory, and so is never quite the same."""
+    pairs = ((one[flag], other[flag]) for flag in _REPLAYED_FLAGS & one.keys() & other.keys())
+    return any(
+        abs(int(a) - int(b)) > SAME_WITHIN * int(a) if a.isdecimal() and b.isdecimal() else a != b for a, b in pairs
+    )
+
+
 @dataclass
 class _Life:
     """A replica since its flags last changed."""
@@ -48,11 +58,12 @@ class _Life:
     since_ns: int = 0
     processes: dict[str, Process] = field(default_factory=dict)
 
+    @property
+    def flags(self) -> dict[str, str]:
+        return {flag: value for process in self.processes.values() for flag, value in process.settings.items()}
+
     def hear(self, process: Process) -> None:
-        known = self.processes.get(process.process, process).settings
-        if any(
-            known[flag] != process.settings[flag] for flag in _REPLAYED_FLAGS & known.keys() & process.settings.keys()
-        ):
+        if _differ(self.processes.get(process.process, process).settings, process.settings):
             self.since_ns, self.processes = min(process.started_ns or process.t_ns, process.t_ns), {}
         self.processes[process.process] = process
 
@@ -65,7 +76,7 @@ class Gatherer:
         self._until_ns = until_ns
         self.samplers: dict[str, StepSampler] = defaultdict(StepSampler)
         self.earlier = 0  # Requests that were left out for being too many.
-        self._most, self._origin_ns, self._unusable = most_requests, 0, 0
+        self._most, self._origin_ns, self._unusable, self._failed = most_requests, 0, 0, 0
         self._parts: list[tuple[Traffic, Gaps]] = []
         self._kinds: dict[Kind, int] = {}
         self._lives: dict[str, _Life] = defaultdict(_Life)
@@ -88,6 +99,7 @@ class Gatherer:
             self.samplers[name].add(steps.get(name, ()), ranks.get(name, ()))
         usable = list(filter(can_be_replayed, records.requests))
         self._unusable += len(records.requests) - len(usable)
+        self._failed += sum(each.outcome == "failed" for each in records.requests)
         if not usable:
             return
         self._undated_runs |= {each.labels.get(RUN) for each in usable if each.clock != "epoch"}
@@ -98,18 +110,17 @@ class Gatherer:
 
     def busiest(self) -> list[str]:
         """The replicas whose steps will be read."""
-        return (
-            self._chosen(Traffic.joined([traffic for traffic, _ in self._parts]))[1][:MAX_LEARNED]
-            if self._parts
-            else []
-        )
+        return self._chosen(self._whole())[1][:MAX_LEARNED] if self._parts else []
+
+    def _whole(self) -> Traffic:
+        return Traffic.joined([traffic for traffic, _ in self._parts])
 
     def sample(self) -> Sample:
         if not self._parts:
             raise _too_few(0, self._unusable)
         if len(self._undated_runs) > 1:
             raise LaggardError("these runs have no dates, so they cannot be replayed together; choose one with --run")
-        whole = Traffic.joined([traffic for traffic, _ in self._parts])
+        whole = self._whole()
         rows, names, notes = self._chosen(whole)
         if (completed := int(whole.completed[rows].sum())) < MIN_REQUESTS:
             raise _too_few(completed, self._unusable)
@@ -123,32 +134,42 @@ class Gatherer:
         return Sample(whole.take(rows).moved(-first_ms), gaps, list(self._kinds), replicas, notes)
 
     def _chosen(self, whole: Traffic) -> tuple[Array, list[str], list[str]]:
-        """The rows to replay, their replicas, and what was left out."""
-        kinds, notes = list(self._kinds), []
-        by_replica, by_model = Counter[str](), Counter[str]()
-        for kind, count in zip(kinds, np.bincount(whole.kind, minlength=len(kinds)).tolist(), strict=True):
-            by_replica[kind.replica] += count
-            by_model[kind.model] += count
-        [(model, _)] = by_model.most_common(1)
-        serving = {kind.replica for kind in kinds if kind.model == model}
-        names = [name for name, count in by_replica.most_common() if count and name in serving]
-        names = [name for name in names if self._engine(name) == self._engine(names[0])]
-        rows = np.flatnonzero(np.array([kind.replica in names for kind in kinds])[whole.kind])
-        if others := len(whole) - rows.size:
-            notes.append(f"It leaves out {several(others, 'request')} to other models or engines; see --only.")
-        since_ms = (max(self._lives[name].since_ns for name in names) - self._origin_ns) / 1e6
-        if before := int((whole.start[rows] < since_ms).sum()):
-            notes.append(f"It leaves out {several(before, 'request')} from before the engine's flags last changed.")
-        since = rows[whole.start[rows] >= since_ms]
+        """The rows to replay in the order of their starts, their replicas, and what was left out."""
+        names, of_kind = np.unique([kind.replica for kind in self._kinds], return_inverse=True)
+        models, model_of_kind = np.unique([kind.model for kind in self._kinds], return_inverse=True)
+        replica, model = of_kind[whole.kind], model_of_kind[whole.kind]
+
+        def busiest_first(rows: Array) -> list[int]:
+            counts = np.bincount(replica[rows])
+            return [place for place in np.argsort(-counts, kind="stable").tolist() if counts[place]]
+
+        serving = busiest_first(model == np.bincount(model, minlength=models.size).argmax())
+        serving = [place for place in serving if self._engine(names[place]) == self._engine(names[serving[0]])]
+        alike = np.flatnonzero(np.isin(replica, serving))
+        since = alike[whole.start[alike] >= self._since_ms(whole, {names[it]: replica == it for it in serving})]
         since = since[np.argsort(whole.start[since], kind="stable")]
-        replica = np.unique([kind.replica for kind in kinds], return_inverse=True)[1][whole.kind[since]]
-        rows = since[np.cumsum(whole.take(since).effort(replica)[::-1])[::-1] <= MAX_EFFORT][-self._most :]
-        if earlier := self.earlier + since.size - rows.size:
-            notes.append(f"It replays the latest {rows.size:,} requests, and leaves out the {earlier:,} before them.")
-        if self._unusable:
-            notes.append(f"It leaves out {several(self._unusable, 'request')} without output, token counts or a start.")
-        present = {kinds[kind].replica for kind in np.unique(whole.kind[rows]).tolist()}
-        return rows, [name for name in names if name in present], notes
+        rows = since[np.cumsum(whole.take(since).effort(replica[since])[::-1])[::-1] <= MAX_EFFORT][-self._most :]
+        left_out = {
+            "to other models or engines; see --only": len(whole) - alike.size,
+            "from before the engine's flags last changed": alike.size - since.size,
+            f"from before the latest {rows.size:,}": self.earlier + since.size - rows.size,
+            "without output, token counts or a start": self._unusable,
+        }
+        notes = [f"It leaves out {several(count, 'request')} {why}." for why, count in left_out.items() if count]
+        if self._failed:
+            notes.append(f"{several(self._failed, 'request')} failed. Objectives count those, and the replay does not.")
+        return rows, [str(names[place]) for place in busiest_first(rows)], notes
+
+    def _since_ms(self, whole: Traffic, replicas: Mapping[str, Array]) -> float:
+        """When the flags last changed, on a replica or as one was replaced by another. Each comes with its rows."""
+        since_ms = (max(self._lives[name].since_ns for name in replicas) - self._origin_ns) / 1e6
+        spans = {name: (whole.start[rows].min(), whole.start[rows].max()) for name, rows in replicas.items()}
+        newest = max(spans, key=lambda name: spans[name][0])
+        first, last = spans[newest]
+        for name, (_, until) in spans.items():
+            if until < (first + last) / 2 and _differ(self._lives[name].flags, self._lives[newest].flags):
+                since_ms = max(since_ms, until + 1e-3)
+        return since_ms
 
     def _engine(self, name: str) -> str:
         return EngineSettings.of(list(self._lives[name].processes.values())).name
@@ -157,8 +178,7 @@ class Gatherer:
         life = self._lives[name]
         processes = list(life.processes.values())
         steps = self.samplers[name].steps(processes, origin_ns, life.since_ns) if with_steps else None
-        flags = {flag: value for process in processes for flag, value in process.settings.items()}
-        return SeenReplica(name, self._engine(name), flags, steps)
+        return SeenReplica(name, self._engine(name), life.flags, steps)
 
 
 def _too_few(completed: int, unusable: int) -> LaggardError:

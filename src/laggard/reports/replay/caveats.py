@@ -51,6 +51,8 @@ def of_the_recording(sample: Sample, fleet: Fleet, told: set[str]) -> list[str]:
         )
     if replica.cache_tokens >= UNLIMITED:
         notes.append("The size of the KV cache is not known, so it never runs out.")
+    if replica.settings.value("kv_connector") not in (None, "null", "False", "false"):
+        notes.append("The engine has a KV connector, whose transfers and remote prefills are not modelled.")
     if replica.drafts:
         notes.append("Each request keeps as many speculative tokens as it did, and they take no room in the cache.")
     if (completed := int(fleet.traffic.completed.sum())) < enough_for(LEVELS["p99"]):
@@ -71,7 +73,7 @@ def of_a_change(change: Change, fleet: Fleet, outcome: Outcome, unchanged: Outco
         notes.append(
             f"The KV cache would run out, and evict {outcome.evictions:,} times, from {unchanged.evictions:,}."
         )
-    if change.replicas not in (None, len(fleet.replicas)):
+    if change.replicas not in (None, fleet.size):
         notes.append(
             "The replicas get requests in turn, and each request finds as much of its prompt cached as it did."
         )

@@ -50,7 +50,7 @@ class Predictor:
             "replayed": int(traffic.completed.sum()),
             "engine": self.scheduler.engine.title,
             "flags_now": self.flags_now,
-            "replicas_now": len(self.fleet.replicas),
+            "replicas_now": self.fleet.size,
             "from_steps": self.fleet.replicas[0].costs.from_steps,
             "closed_loop": closed_loop,
             "replay_error": errors,
@@ -58,7 +58,7 @@ class Predictor:
         }
 
     def in_words(self, change: Change) -> str:
-        return in_words(change, self.scheduler, self.flags_now, len(self.fleet.replicas))
+        return in_words(change, self.scheduler, self.flags_now, self.fleet.size)
 
     def predict(self, change: Change, may_decline: bool = True) -> Replay:
         self._check(change)
@@ -106,7 +106,7 @@ class Predictor:
         return {
             "set": typed(change.flags, self.scheduler),
             "load": float(change.load),
-            "replicas": change.replicas or len(self.fleet.replicas),
+            "replicas": change.replicas or self.fleet.size,
             "cache": float(change.cache),
             "long_prompts": long_prompts and {"tokens": long_prompts[0], "replicas": long_prompts[1]},
             "prefill_replicas": change.prefill_replicas,

@@ -17,12 +17,12 @@ from laggard.reports.replay.asking import MAX_REPLICAS, as_arguments, to_paste
 from laggard.reports.replay.caveats import OVERLOADED
 from laggard.reports.replay.goals import SEARCHED, Judge, Yardstick, excerpt_for, goals_of
 from laggard.reports.replay.predict import QUIET_TEST, Predictor
-from laggard.reports.replay.search import MAX_LOAD, Progress, Search, fewest, most_load
+from laggard.reports.replay.search import MAX_LOAD, MIN_LOAD, Progress, Search, fewest, most_load
 
 CONFIRMED = 3  # So many of an excerpt's answers are tried on the whole traffic.
 WORSE_BY = 0.05
 MORE_REPLICAS = 8  # Times today's.
-LOAD_STEP = 0.93
+LOAD_STEP = 0.95
 LONG_PROMPT, LONGER_THAN_USUAL = 1024, 4  # Tokens, and times the median. Others gain nothing from their own replicas.
 
 
@@ -90,7 +90,7 @@ def _worse(found: Replay) -> Iterator[Worsening]:
 class _Tuner:
     def __init__(self, predictor: Predictor, whole: Judge, quick: Judge, progress: Progress) -> None:
         self._predictor, self._whole, self._quick, self._progress = predictor, whole, quick, progress
-        self._replicas_now = len(predictor.fleet.replicas)
+        self._replicas_now = predictor.fleet.size
 
     def best_flags(self) -> tuple[Change, list[Outcome]]:
         if self._predictor.sample.replicas[0].engine not in (*SCHEDULERS, ""):  # It has none of these flags.
@@ -107,11 +107,12 @@ class _Tuner:
 
     def max_load(self, change: Change, met: bool) -> float | None:
         load = most_load(lambda load: self._fits(replace(change, load=load), self._quick), met)
-        for _ in range(CONFIRMED if self._quick is not self._whole else 0):
-            if load is None or load == 1 or self._fits(replace(change, load=load), self._whole):
+        step = LOAD_STEP
+        while load and load != 1 and self._quick is not self._whole:  # An excerpt misses backlogs that build slowly.
+            if self._fits(replace(change, load=load), self._whole):
                 break
-            load = max(load * LOAD_STEP, 1 if met else 0)
-        return load and math.floor(load * 100) / 100
+            load, step = max(load * step, 1) if met else load * step * (load > MIN_LOAD), step**1.5
+        return math.floor(load * 100) / 100 if load else None
 
     def replicas(self, change: Change, met: bool) -> int | None:
         now = self._replicas_now

@@ -52,6 +52,14 @@ def _peak(holders: list[tuple[int, int]]) -> int:
     return peak
 
 
+def _take_back_last_token(stints: Stints, job: int) -> None:
+    """One that is under way when its request is evicted is thrown away."""
+    at = next(at for at in range(len(stints) - 3, -1, -3) if stints[at] == job)
+    stints[at + 2] -= 1
+    if stints[at + 2] < stints[at + 1]:
+        del stints[at : at + 3]
+
+
 def _plan(settings: EngineSettings, jobs: Jobs, stints: Stints) -> Plan:
     slots, page = settings.number("slots") or UNLIMITED, settings.number("kv_block") or 1
     chunks, overlaps = _limit(settings, _CHUNK) < UNLIMITED, _overlaps(settings)
@@ -91,38 +99,42 @@ def _plan(settings: EngineSettings, jobs: Jobs, stints: Stints) -> Plan:
         computed[job] += ticks - ticks_then
         context -= computed[job]
 
-    def fits(job: int, admitted: list[int]) -> bool:
-        """`free` is already less the chunks of those admitted, and each of them is counted a page more."""
-        needed = wanted[job] - shared[job] + page * (1 + len(admitted)) + mixes * (len(decoding) + len(leaving))
-        unfinished = 0 if chunked is None else wanted[chunked] - computed[chunked]
-        new = sum(expected[each] + is_exact for each in admitted) + min(allowed[job] - heard(job), expected[job])
-        running = [*decoding, *leaving] if needed + unfinished + new + promised + slots_used() >= free else []
-        if is_exact:
-            holders = [*running, *admitted, job]
-            sizes = [(allowed[each] - heard(each), prompt[each] + heard(each) - shared[each]) for each in holders]
-            return needed + unfinished + _peak(sizes) < free
-        to_come = share * sum(min(allowed[each] - heard(each), MOST_EXPECTED) for each in running)
-        return needed + unfinished + new + to_come < free
+    def room(admitted: list[int], wanted_room: int) -> float:
+        """The free tokens that nobody is expected to need. If that is clearly over `wanted_room`, it may say less."""
+        running = len(decoding) + len(leaving)
+        left = free - mixes * running - sum(page + expected[job] * (job != chunked) for job in admitted)
+        if left - promised > wanted_room:
+            return left - promised
+        to_come = (min(allowed[job] - heard(job), MOST_EXPECTED) for job in (*decoding, *leaving))
+        return left - sum(to_come) * (1 if is_exact else share)
 
-    def slots_used() -> int:
-        return len(decoding) + len(leaving)
+    def fits(job: int, admitted: list[int]) -> bool:
+        needed = wanted[job] - shared[job] + page
+        if not is_exact:
+            needed += min(allowed[job] - heard(job), MOST_EXPECTED)
+            return needed < room(admitted, needed)
+        running = len(decoding) + len(leaving)
+        needed += (
+            page * len(admitted) + mixes * running + (0 if chunked is None else wanted[chunked] - computed[chunked])
+        )
+        if needed + promised + running + sum(allowed[each] + 1 for each in (*admitted, job)) < free:
+            return True
+        holders = (*decoding, *leaving, *admitted, job)
+        return needed + _peak([(allowed[it] - heard(it), prompt[it] + heard(it) - shared[it]) for it in holders]) < free
 
     def evict() -> None:
         nonlocal free, share, promised
         order = sorted([*decoding, *overrun], key=lambda job: (heard(job), -prompt[job]), reverse=True)
         while len(order) > max(free, 1):
-            if (job := order.pop()) in overrun:
+            kept = prompt[job := order.pop()] + heard(job)
+            if job in overrun:
                 overrun.remove(job)
                 leaving.remove(job)
-                free, promised = free + computed[job] - shared[job], promised - expected[job]
-                continue
-            ending[decoding[job][1] + prompt[job] + jobs.output[job] - wanted[job] - 1].remove(job)
-            kept = prompt[job] + heard(job)
-            stop_decoding(job, step - 1)
-            if kept <= computed[job]:  # The token that is under way is thrown away.
-                stints[-1] -= 1
-                if stints[-1] < stints[-2]:
-                    del stints[-3:]
+            else:
+                ending[decoding[job][1] + prompt[job] + jobs.output[job] - wanted[job] - 1].remove(job)
+                stop_decoding(job, step - 1)
+            if kept <= computed[job]:
+                _take_back_last_token(stints, job)
             free, promised = free + computed[job] - shared[job], promised - expected[job]
             wanted[job], computed[job] = kept, shared[job]
             queue.append(job)
@@ -144,12 +156,12 @@ def _plan(settings: EngineSettings, jobs: Jobs, stints: Stints) -> Plan:
         if resting:
             resting -= 1
         elif chunked is not None or (queue and not is_full):
-            running = slots_used()
+            running = len(decoding) + len(leaving)
             left = budget - mixes * running
             while left > 0:
                 if chunked is not None and not admitted:
                     job, chunked = chunked, None
-                    tokens = min(wanted[job] - computed[job], left, free)
+                    tokens = min(wanted[job] - computed[job], left, int(room([], left)))
                     if tokens <= 0:
                         chunked = job
                         break
@@ -174,11 +186,12 @@ def _plan(settings: EngineSettings, jobs: Jobs, stints: Stints) -> Plan:
                     chunked = job
                 else:
                     done.append(job)
+                is_full = is_full or room(admitted, 0) <= 0
 
         decodes = attended = 0
         if admitted:
             resting = interval
-            is_full = is_full and chunked is None and bool(slots_used()) and not mixes
+            is_full = is_full and chunked is None and bool(decoding or leaving) and not mixes
             may_decode = mixes and len(decoding) + len(overrun) <= free
         elif may_decode := len(decoding) + len(overrun) <= free:
             share = max(share - sinking, first_share * LAST_OF_FIRST) if decoding or overrun else share
