@@ -5,15 +5,15 @@ import random
 import sys
 from pathlib import Path
 
-from lab import alerts, confusion, predictions
+from lab import alerts, confusion, predictions, replays
 from lab.sim import recording as simulator
 
 parser = argparse.ArgumentParser(prog="make lab ARGS=", description=__doc__)
-parts = ("faults", "sim", "judge", "predictions", "advice", "alerts")
+parts = ("faults", "sim", "judge", "predictions", "advice", "replays", "alerts")
 parser.add_argument("part", nargs="?", default="faults", choices=parts)
 parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a fresh one")
 parser.add_argument("--seeds", type=int, default=1, help="how many, on one start of each real engine")
-parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="these scenarios or engines")
+parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="these scenarios, engines or suites")
 parser.add_argument("--out", type=Path, help="default: build/lab/PART-SEED; `judge` scores that folder again")
 args = parser.parse_args()
 out = (args.out or Path("build/lab", f"{args.part}-{args.seed}")).absolute()
@@ -27,6 +27,7 @@ if args.part == "sim":
 checks = {
     "predictions": lambda: predictions.check_predictions(out),
     "advice": lambda: predictions.check_advice(out, args.seed),
+    "replays": lambda: replays.check(out, args.seed, args.only),
     "alerts": lambda: alerts.check_alerts(out, args.seed, args.only),
 }
 sys.exit(0 if checks.get(args.part, lambda: confusion.judge(out))() else 1)

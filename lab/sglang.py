@@ -46,18 +46,7 @@ class Sglang(Engine):
         command += ["--device", "cpu", "--attention-backend", "torch_native", "--sleep-on-idle"]
         command += ["--max-total-tokens", "16384", "--log-level-http", "warning", *flags]
         self._cores = sorted(os.sched_getaffinity(0))[-ranks:]
-        [models] = VENV.glob("lib/*/site-packages/sglang/srt/models")
-        environment = {
-            "SGLANG_USE_CPU_ENGINE": "1",
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, self._cores)),
-            "OMP_NUM_THREADS": "1",
-            "HF_HUB_OFFLINE": "1",
-            "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-            # Or it would import each of its 300 models.
-            "SGLANG_DISABLED_MODEL_ARCHS": ",".join(it.stem for it in models.glob("*.py") if it.stem != "llama"),
-            **(env or {}),
-        }
+        environment = {**on_the_cpu(), "SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, self._cores)), **(env or {})}
         laggard_flags = [*laggard_flags, *["--upstream", self.api] * proxy]
         laggard_flags += ["--scrape", f"{self.api}/metrics"] * scraped
         self._start(folder, command, self._cores, environment, laggard_flags, dashboard, cgroup, gpus=False)
@@ -68,6 +57,20 @@ class Sglang(Engine):
             for thread in psutil.Process(self.process_ids()[f"worker{rank}"]).threads():
                 os.sched_setaffinity(thread.id, {core})
         return self
+
+
+def on_the_cpu() -> dict[str, str]:
+    """The environment that it needs there."""
+    [models] = VENV.glob("lib/*/site-packages/sglang/srt/models")
+    return {
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+        # Or it would import each of its 300 models.
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(it.stem for it in models.glob("*.py") if it.stem != "llama"),
+    }
 
 
 def _made_up_model(folder: Path) -> Path:

@@ -29,6 +29,7 @@ class _OnGpu(configs.VllmConfig):
 def config_of(plan: Plan, model: configs.ModelConfig, group: int = 0) -> configs.VllmConfig:
     """What needs a GPU is set after vLLM has checked the rest, or its CPU platform would take it out."""
     limits = {"max_num_seqs": plan.slots, "max_num_batched_tokens": plan.token_budget}
+    limits["long_prefill_token_threshold"] = plan.prefill_threshold
     config = configs.VllmConfig(
         model_config=model,
         scheduler_config=configs.SchedulerConfig(**limits, max_model_len=model.max_model_len, is_encoder_decoder=False),

@@ -68,6 +68,7 @@ class Plan:
     slots: int
     token_budget: int
     largest_graph: int
+    prefill_threshold: int = 0
     in_process: bool = False
     width: int = 1  # Ranks in a stage.
     stages: int = 1

@@ -8,6 +8,8 @@ import logging
 import random
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from operator import attrgetter, itemgetter
 from pathlib import Path
@@ -69,7 +71,9 @@ def _write(path: Path, everyone: list[processes.Process], rng: random.Random) ->
     path.write_bytes(b"".join(b"%d %d %s" % line for line in sorted(lines, key=itemgetter(0))))
 
 
-def main(out: Path, seed: int, names: list[str]) -> None:
+@contextmanager
+def simulator() -> Iterator[ModelConfig]:
+    """Takes over this process's clocks and CUDA for good."""
     logging.disable(logging.WARNING)  # vLLM's advice for a CPU.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
@@ -80,6 +84,11 @@ def main(out: Path, seed: int, names: list[str]) -> None:
         processes.take_over_clocks()
         gpu.take_over_cuda()
         gc.freeze()
+        yield model
+
+
+def main(out: Path, seed: int, names: list[str]) -> None:
+    with simulator() as model:
         for name in names:
             scenario, runs = draw(name, seed), {}
             plans = {f"{name}_twin": scenario.healthy, name: scenario.faulty}

@@ -31,26 +31,30 @@ def record(out: Path, seed: int, only: Collection[str] = ()) -> None:
     if unknown := set(only) - SCENARIOS.keys():
         raise SystemExit(f"No scenario is named {', '.join(sorted(unknown))}. There are: {', '.join(SCENARIOS)}.")
     with tempfile.TemporaryDirectory() as played:
-        environment = _QUIET | {
-            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
-            "PYTHONHASHSEED": "0",
-            "HF_HUB_OFFLINE": "1",
-            "VLLM_PLUGINS": "",
-            wire.SOCKET_ENV: f"{played}/never-opened.sock",
-            wire.REPLICA_ENV: REPLICA,
-            wire.TENANT_HEADER_ENV: TENANT_HEADER,
-        }
-        command = [VLLM.with_name("python"), "-m", "lab.sim.play", played, str(seed), *(only or SCENARIOS)]
-        subprocess.run(command, env=clean_environment(**environment), check=True)
+        in_engines_venv("lab.sim.play", played, str(seed), *(only or SCENARIOS))
         for lines in sorted(Path(played).glob("*.wire")):
             folder = out / lines.stem
             if (folder / "labels.json").exists():  # An earlier run of this seed.
                 shutil.rmtree(folder)
-            _write(_join(lines), folder)
+            write(joined(lines), folder)
             shutil.move(lines.with_suffix(".labels"), folder / "labels.json")
 
 
-def _join(path: Path) -> Records:
+def in_engines_venv(module: str, folder: str, *arguments: str) -> None:
+    environment = _QUIET | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
+        "PYTHONHASHSEED": "0",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_PLUGINS": "",
+        wire.SOCKET_ENV: f"{folder}/never-opened.sock",
+        wire.REPLICA_ENV: REPLICA,
+        wire.TENANT_HEADER_ENV: TENANT_HEADER,
+    }
+    command = [VLLM.with_name("python"), "-m", module, folder, *arguments]
+    subprocess.run(command, env=clean_environment(**environment), check=True)
+
+
+def joined(path: Path) -> Records:
     now_ns = beat_ns = 0
     join = Join(Clock(lambda: now_ns, lambda: now_ns + EPOCH_NS, lambda: 0), TracePicker(1, 10**6), {})
     sources: dict[int, Source] = {}
@@ -73,7 +77,7 @@ def _join(path: Path) -> Records:
     return join.records
 
 
-def _write(records: Records, folder: Path) -> None:
+def write(records: Records, folder: Path) -> None:
     def rows(table: str, time: TimeRange) -> list:
         held = (row for row in getattr(records, table) if time.holds(getattr(row, TABLES[table].time)))
         return sorted(held, key=TABLES[table].identity)
