@@ -54,7 +54,10 @@ def demo(tmp_path_factory):
 def site(tmp_path_factory):
     """`laggard up` with every scene in its store. As an import, they keep the verdicts that they come with."""
     if "site" not in _started:
-        site = _stack.enter_context(Laggard(tmp_path_factory.mktemp("site"), dashboard=True))
+        folder = tmp_path_factory.mktemp("site")
+        scenes.leave_alerts(folder / "data")
+        flags = [f"--slo={objective}" for objective in scenes.OBJECTIVES]
+        site = _stack.enter_context(Laggard(folder, "up", *flags, dashboard=True))
         stored = [codec.pack(codec.Batch("test", 0, scene(), imported=True)) for scene in scenes.ALL]
         site.wait_for_log("laggard: up.")
         for batch in stored:

@@ -22,6 +22,7 @@ def settle(page):
         """() => {
             const drawn = document.querySelector('[data-test-script-state=notRunning] .drawn')?.dataset.view;
             const sorted = (url) => (url.searchParams.sort(), url.href);
+            if (document.querySelector('[data-testid=stException]')) throw new Error('the page raised an exception');
             return drawn && sorted(new URL(drawn, location)) === sorted(new URL(location));
         }"""
     )

@@ -101,34 +101,31 @@ def test_empty_then_live_with_names_that_stay_text_then_down(page, tmp_path):
             up.process.send_signal(signal.SIGCONT)
 
 
-def test_a_live_refresh_keeps_the_selection(page, tmp_path):
-    with Laggard(tmp_path, dashboard=True) as up:
+def test_a_live_refresh_keeps_the_selection(page, site):
+    def send(n):
+        site.client.send(codec.pack(codec.Batch("kept", n, Records([request(f"r{n}", replica="kept")[0]]))))
 
-        def send(n):
-            up.client.send(codec.pack(codec.Batch("test", n, Records([request(f"r{n}")[0]]))))
+    send(1)
+    page.goto(f"{site.dashboard_url}/?since=7d&replica=kept")
+    main = page.get_by_test_id("stMain")
+    chosen = main.get_by_role("radio", name="First token (TTFT)")
+    chosen.click()
+    page.wait_for_url("**metric=ttft*")
+    settle(page)
+    chosen.click()  # A second click changes nothing.
+    send(2)
+    main.get_by_text("only 2 completed").wait_for()
+    expect(chosen).to_be_checked()
+    assert query(page) == {"since": "7d", "replica": "kept", "metric": "ttft"}
 
-        up.wait_for_log("laggard: up.")
-        send(1)
-        page.goto(f"{up.dashboard_url}/?since=7d")
-        main = page.get_by_test_id("stMain")
-        main.get_by_text("First token (TTFT)", exact=True).click()
-        page.wait_for_url("**metric=ttft*")
-        send(2)
-        main.get_by_text("only 2 completed").wait_for()
-        main.get_by_text("First token (TTFT)", exact=True).click()  # A second click changes nothing.
-        settle(page)
-        expect(main.get_by_role("radio", name="First token (TTFT)")).to_be_checked()
-        assert query(page) == {"since": "7d", "metric": "ttft"}
-
-        visit(page, "slow")
-        main.get_by_role("link", name="r2", exact=True).first.click()
-        page.get_by_role("heading", name="The slowest in this range").wait_for()
-        page.locator("[data-test-script-state=notRunning]").wait_for(state="attached")
-        main.locator("summary").click()
-        send(3)
-        main.get_by_text("2 in all").wait_for()
-        expect(main.get_by_role("heading", name="r2: ")).to_be_visible()
-        expect(main.locator("details[open]")).to_have_count(1)
+    visit(page, "slow")
+    main.get_by_role("link", name="r2", exact=True).first.click()
+    settle(page)
+    main.locator("summary").click()
+    send(3)
+    main.get_by_text("2 in all").wait_for()
+    expect(main.get_by_role("heading", name="r2: ")).to_be_visible()
+    expect(main.locator("details[open]")).to_have_count(1)
 
 
 @pytest.mark.timeout(300)

@@ -31,7 +31,7 @@ ALERT = Alert(
 def drawn(monkeypatch):
     def draw(alerts, **answers):
         quiet = {"objectives": [], "firing": [], "recent": [], "deliveries": [], "evaluator": "a collector"}
-        answers |= {"alerts": quiet | alerts}
+        answers |= {"alerts": quiet | alerts, "changes": {"changes": []}}
         monkeypatch.setattr(shell, "ask", lambda question, **_: answers[question])
         monkeypatch.setattr(shell, "show", lambda _, draw, **__: draw())
         app = AppTest.from_file(str(Path(shell.__file__).parent / "views/objectives.py"), default_timeout=60)
@@ -60,7 +60,7 @@ def test_the_time_that_an_alert_was_open_is_not_called_its_faults_duration(drawn
 
 def test_an_objective_shows_its_budget_its_burn_and_how_much_of_its_window_it_covers(drawn):
     [entry] = judge(OBJECTIVE, [Sums(0, "dune", "completed", 1000, 1000, 4, 0)], {"dune": Percentiles(100, 800)})
-    entry |= {"met": True, "window_s": 30 * 86400, "covered_s": 3 * 86400, "runs_out_ns": None}
+    entry |= {"met": True, "label": "Met", "window_s": 30 * 86400, "covered_s": 3 * 86400, "runs_out_ns": None}
     entry |= {"burn_rates": {"1h": 2.5}, "burn_window": "1h"}
     point = {"t_ns": 0, "total": 1000, "bad": 4, "met": True, "burn_rate": 0.4, "budget_left": 0.6}
     trend = {"bucket_s": 60, "points": [point]}

@@ -42,6 +42,67 @@ def _soon(page, text):
     return page.get_by_text(text).count()
 
 
+def test_the_overview_opens_with_what_is_missed_and_leads_to_the_change_behind_it(page, site):
+    span = during(scenes.a_restart) | {"replica": "tuned"}
+    go(page, site, "", span)
+    expect(page.locator(".opening dt")).to_contain_text(["Missed", "Why", "Fix"])
+    missed, why, fix = page.locator(".opening dd").all()[:3]
+    expect(missed).to_contain_text("ttft p99 < 200ms")
+    expect(why).to_contain_text("more load than the engine can serve")
+    expect(fix).to_contain_text("--max-num-seqs (now 4)")
+    expect(fix).to_be_in_viewport()
+    expect(page.get_by_role("heading", name="Culprits")).to_have_count(0)
+    expect(page.get_by_role("radio", name="First token (TTFT)")).to_be_checked()
+    expect(page.locator(".aside")).to_contain_text(re.compile("requests/s.*tokens/s.*Busy.*KV cache"))
+    expect(page.locator(".st-key-chart-load .legend")).to_contain_text("requests/sbusy")
+    page.locator(".st-key-chart-tail .annotation").last.hover()
+    expect(page.locator(".hovertext")).to_contain_text("restarted")
+    expect(rows(page, "changes")).to_contain_text(["--max-num-seqs 32 → 4"])
+
+    page.get_by_role("link", name="Did the last change help?").click()
+    expect(page.locator(".card")).to_contain_text(re.compile("TTFT P.* rose"))
+    expect(page.locator(".lines").first.get_by_role("listitem")).to_have_text(
+        ["version 0.31.0 → 0.32.0", "--max-num-seqs 32 → 4"]
+    )
+    go(page, site, "ranks", span)
+    expect(page.locator(".st-key-chart-fleet .legend")).to_contain_text("restart or change")
+
+    # The engine describes itself only at its start, which these three seconds do not hold.
+    first_ms = span["from"] + scenes.RESTART_MS + 3000
+    go(page, site, "", span | {"from": first_ms, "to": first_ms + 3000})
+    expect(fix).to_contain_text("--max-num-seqs (now 4)")
+    expect(fix).not_to_contain_text("The flags are")
+
+
+def test_objectives_have_a_state_at_a_low_rate_and_alerts_say_how_they_ended(page, site):
+    quiet = [request(f"quiet{n}", NOW - n * 1000 * MS, tenant="quiet")[0] for n in range(1, 21)]
+    site.client.send(codec.pack(codec.Batch("quiet", 1, Records(quiet))))
+    site.wait_until(lambda: len(site.client.get("alerts")["recent"]) == 3)
+    go(page, site, "objectives", {"live": 0})
+    rows(page, "objectives").get_by_role("link", name="tenant=quiet").click()
+    expect(rows(page, "objectives").filter(has_text="tenant=quiet")).to_contain_text("Met so far")
+    page.get_by_text("For an error budget, add it again with").wait_for()
+    expect(page.get_by_role("columnheader", name="Budget left")).to_have_count(0)
+    endings = ["Its objective was removed", "Not known to have recovered", "Recovered"]
+    expect(rows(page, "ended-alerts").locator("td:first-child")).to_have_text(endings)
+
+
+def test_a_request_is_found_by_its_header_its_trace_or_the_start_of_its_id(page, site):
+    go(page, site, "slow", {"live": 0})
+    for text, shown in (
+        ("order-7731", "cmpl-order-7731: "),
+        (scenes.TRACE_ID, "cmpl-order-7732: "),
+        ("cmpl-order-77", "2 requests match"),
+    ):
+        page.get_by_label("Find a request").fill(text)
+        page.get_by_label("Find a request").press("Enter")
+        page.get_by_role("heading", name=shown).wait_for()
+        settle(page)
+    page.get_by_label("Find a request").fill("gone")
+    page.get_by_label("Find a request").press("Enter")
+    page.get_by_text("No request has the id gone").wait_for()
+
+
 def test_ranks_lead_to_their_own_victims_in_pages_and_whole_downloads(page, site):
     span = during(scenes.two_slow_ranks) | {"tz": "Asia/Tokyo"}
     for rank, (first_ms, last_ms) in scenes.SLOW_RANKS.items():
@@ -93,17 +154,19 @@ def test_compare_takes_typed_times_and_keeps_them_in_its_link(page, site):
     go(page, site, "compare", span)
     start = datetime.fromtimestamp(span["from"] / 1000, UTC)
     for label, seconds in (("After, from", 200), ("Before, to", 100)):
-        page.get_by_label(label).fill(f"{start + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S}")
+        page.get_by_label(label).fill(f"{start + timedelta(seconds=seconds):%H:%M:%S}")
         page.get_by_label(label).press("Enter")
         page.wait_for_url(f"**{label.lower().replace(', ', '.')}={span['from'] + seconds * 1000}*")
         settle(page)
     sides = {key: value for key, value in query(page).items() if "." in key}
     assert len(sides) == 4
     go(page, site, "compare", sides)
-    expect(page.locator(".card")).to_contain_text(re.compile("Before .*: 999 completed.*After .*: 1,001 completed"))
+    ends_s = [(row.end_ns / MS - span["from"]) / 1000 for row in scenes.one_large_shape().requests]
+    before, after = sum(s < 100 for s in ends_s), sum(s >= 200 for s in ends_s)
+    expect(page.locator(".card")).to_contain_text(re.compile(f"Before .*: {before:,} c.*After .*: {after:,} c"))
     page.get_by_label("After, to").fill("teatime")
     page.get_by_label("After, to").press("Enter")
-    page.get_by_text("is not a time").wait_for()
+    page.get_by_text("'teatime' is not a time").wait_for()
 
 
 def test_charts_and_tables_fit_a_laptop_and_a_phone(page, site):

@@ -1,5 +1,6 @@
 """Draws Plotly figures, and holds those that several pages share."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -10,13 +11,15 @@ import streamlit as st
 from laggard.dashboard import state
 from laggard.dashboard.legend import legend
 from laggard.dashboard.text import as_html
+from laggard.records.answers.engines import Change
 from laggard.records.answers.figures import Latencies, Level
-from laggard.records.colours import PHASE_COLOURS
+from laggard.records.colours import GREY, PHASE_COLOURS
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import duration, utc
 
 Plotly = dict[str, Any]  # A trace, an axis or a shape, as Plotly takes it.
 
+_CHANGE_LINE = {"color": GREY, "width": 1.5, "dash": "dash"}
 _PHASE_OPACITIES: dict[Level, float] = {"p50": 0.5, "p99": 1}
 
 
@@ -46,6 +49,25 @@ def draw_over_time(figure: Any, key: str, height: int, span: TimeRange, title: s
     label = {"text": f"Time ({state.zone().tzname(None)})" if lowest else "", "standoff": 4}
     figure.update_xaxes(type="date", range=moments(span), title=label, showticklabels=lowest)
     draw(figure.update_layout(meta={"span_ms": [t_ns / 1e6 for t_ns in span]}), key, height, title)
+
+
+def mark_changes(figure: Any, changes: Sequence[Change], span: TimeRange, named: bool = True) -> Any:
+    """A line at each, and a band as long as a rollout took. If `named`, a mark on top tells what changed."""
+    shapes, marks = [], []
+    for change in (each for each in changes if each["until_ns"] >= span.start_ns and each["t_ns"] < span.end_ns):
+        began, ended = moments((max(change["t_ns"], span.start_ns), change["until_ns"]))
+        upright = {"x0": began, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+        shapes.append({"type": "line", "x1": began, "line": _CHANGE_LINE, **upright})
+        if ended > began:
+            shapes.append({"type": "rect", "x1": ended, "fillcolor": GREY, "opacity": 0.15, "line_width": 0, **upright})
+        told = "<br>".join(map(as_html, [state.moment_text(change["t_ns"]), *textwrap.wrap(change["sentence"], 50)]))
+        place = {"x": began, "xanchor": "center", "yref": "paper", "y": 1, "yanchor": "top", "showarrow": False}
+        marks.append({"text": "▼", "hovertext": told, "borderpad": 0, **place})
+    figure.layout.shapes += tuple(shapes)
+    if named and marks:
+        figure.layout.annotations += tuple(marks)
+        figure.add_scatter(x=[None], y=[None], mode="lines", line=_CHANGE_LINE, name="▼ restart or change")
+    return figure
 
 
 def row_axis(labels: list[str]) -> Plotly:

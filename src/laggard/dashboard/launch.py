@@ -14,7 +14,7 @@ from streamlit.web import bootstrap
 
 from laggard.dashboard import source
 from laggard.dashboard.gate import Gate
-from laggard.records.colours import BLUE
+from laggard.records.colours import BLUE, SKY
 from laggard.runtime.access import server_identity
 from laggard.runtime.config.settings import Settings
 from laggard.runtime.listening import IDLE_S, ConnectionLimiter, listen
@@ -88,7 +88,7 @@ def _streamlit(settings: Settings) -> st.App:
         "logger.hideWelcomeMessage": True,
         # One for each, since a theme without both no longer follows the system's light or dark.
         "theme.light.primaryColor": BLUE,
-        "theme.dark.primaryColor": BLUE,
+        "theme.dark.primaryColor": SKY,
     }
     bootstrap.load_config_options(options)
     return app

@@ -8,6 +8,7 @@ A page is a script in `views/`, listed in `links.PAGES`, that ends with `page.sh
 - `state.href("slow", {"id": …})` is the address of a page with the same range and filters. It opens in place from
   `text.link`, a `tables.Cell` or a Markdown link.
 - `drawing.draw_over_time` draws a figure with x values from `drawing.moments`; dragging over it sets the range.
+  `drawing.mark_changes` adds those of `page.ask_changes()`.
 - `tables.table` draws rows, and `colours` has each cause's look.
 - Whatever came from traffic or the URL goes through `text`.
 - `page.no_requests()` says what to do about an empty range. A `LaggardError` is shown as the page's error.
@@ -22,6 +23,7 @@ import streamlit as st
 from laggard.dashboard import source, state
 from laggard.dashboard.text import as_html, as_text, html_sentence, link, sentence
 from laggard.errors import LaggardError
+from laggard.records.answers.engines import Change, Changes
 from laggard.records.answers.health import Completeness, Context
 from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
@@ -42,6 +44,11 @@ def ask_context() -> Context:
     """What the range holds, whatever the filters."""
     context: Context = ask("context", **dict.fromkeys(state.selection().pairs()))
     return context
+
+
+def ask_changes(**parameters: object) -> list[Change]:
+    found: Changes = ask("changes", **parameters)
+    return found["changes"]
 
 
 def show(title: str, draw: Callable[[], None], live: bool = True, filters: Collection[str] | None = None) -> None:
@@ -124,7 +131,7 @@ def choose(
     widget = state.widget(f"choose-{key}", chosen)
 
     def changed() -> None:
-        state.change({key: None if st.session_state[widget] == default else st.session_state[widget]})
+        state.change({key: st.session_state[widget]})
 
     shared: dict[str, Any] = {"options": list(options), "key": widget, "on_change": changed}
     if buttons:

@@ -172,6 +172,6 @@ def _framed(figure: Any, labels: list[str], from_ms: float, to_ms: float) -> Any
     for row, label in enumerate(labels):
         place = {"xref": "paper", "x": 0, "xanchor": "left", "y": row - 0.48, "borderpad": 0}
         figure.add_annotation(text=label, font_size=12, showarrow=False, **place)
-    rows = {"range": [len(labels) - 0.75, -0.75], "showticklabels": False, "zeroline": False}
+    rows = {"range": [len(labels) - 0.75, -0.75], "showticklabels": False, "zeroline": False, "showgrid": True}
     rows["tickvals"] = [row + 0.26 for row in range(len(labels))]  # A line under each row.
     return figure.update_layout(yaxis=rows, barmode="overlay", margin=MARGIN)

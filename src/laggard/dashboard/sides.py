@@ -5,14 +5,16 @@ import time
 import streamlit as st
 
 from laggard.dashboard import page, state
-from laggard.dashboard.text import link
+from laggard.dashboard.text import as_html, link
 from laggard.errors import LaggardError
 from laggard.records.answers.changes import SIDES
+from laggard.records.answers.engines import LastChange
 from laggard.records.selection import LABEL_PREFIX, is_selector
 from laggard.records.summary import TimeRange
+from laggard.records.times import DAY
 from laggard.runtime.units import epoch_ns, typed_time
 
-BY_TIME = "time"
+BY_TIME, BY_CHANGE = "time", "change"
 NOW_STEP_NS = 5 * 10**9  # So that a click which changes only a chart finds the answer cached.
 _EDGES = [f"{side}.{edge}" for side in SIDES for edge in ("from", "to")]  # In the URL, as epoch milliseconds.
 
@@ -25,16 +27,41 @@ def choose() -> Sides:
         values[state.FILE_KEY] = of_files
     keys = [key for key in values if len(values[key]) > 1 and key != "shape"]
     keys += [key for key in [state.get("by")] if is_selector(key)]
-    kinds = {BY_TIME: "Two time ranges"} | {key: _title(key) for key in keys}
+    kinds = {BY_TIME: "Two time ranges", BY_CHANGE: "Before and after the last change"} | {
+        key: _title(key) for key in keys
+    }
     with st.container(horizontal=True):
         by = page.choose("Sides", "by", kinds, state.FILE_KEY if of_files and state.FILE_KEY in kinds else None)
         # Each kind has its own keys in the URL, so that a replica's name is never taken for a model's.
         url_keys = [f"{side}.{by}" for side in SIDES]
         options = list(dict.fromkeys([*values.get(by, ()), *filter(None, map(state.get, url_keys))]))
+        if by == BY_CHANGE:
+            return _around_the_last_change()
         in_url, sides = _two_values(by, options) if by != BY_TIME and options else _two_ranges()
     if any(state.get(key) != value for key, value in in_url.items()):
         st.html(f'<p class="pages">{link("Keep these sides in the link", state.href_here(in_url))}</p>')
     return sides
+
+
+def _around_the_last_change() -> Sides:
+    """The rollout itself is in neither side. They end where a selected range does."""
+    found: LastChange = page.ask("last_change")
+    if not (change := found["change"]):
+        raise LaggardError("no engine restarted or changed in this range; pick a longer range, or other sides")
+    end_ns = min(state.time_range().end_ns, _now_ns())
+    asked = {"before": found["before"], "after": {"end_ns": str(max(end_ns, change["until_ns"])), **found["after"]}}
+    spans = [TimeRange(int(side["start_ns"]), int(side["end_ns"])) for side in asked.values()]
+    times = dict(zip(_EDGES, (t_ns // 10**6 for span in spans for t_ns in span), strict=True))
+    filters = {key: value for key, value in found["after"].items() if is_selector(key)}
+    by_time = link("Edit these times, or keep them in the link", state.href_here({"by": BY_TIME, **filters, **times}))
+    st.html(f"<p><b>{state.moment_text(change['t_ns'])}:</b> {as_html(change['what'])}.<br>{by_time}</p>")
+    parameters = {f"{side}.{name}": value for side, own in asked.items() for name, value in own.items()}
+    where = f" on {filters['replica']}" if "replica" in filters else ""
+    return dict(parameters), [state.span_text(*span) + where for span in spans]
+
+
+def _now_ns() -> int:
+    return time.time_ns() // NOW_STEP_NS * NOW_STEP_NS
 
 
 def _title(key: str) -> str:
@@ -75,17 +102,19 @@ def _range_and_the_one_before() -> tuple[TimeRange, TimeRange]:
         return TimeRange(state.time_range().start_ns, start_ns), TimeRange(start_ns, end_ns)
     if not state.is_fixed():
         start_ns -= start_ns % NOW_STEP_NS
-    after = TimeRange(start_ns, max(start_ns, min(end_ns, time.time_ns() // NOW_STEP_NS * NOW_STEP_NS)))
+    after = TimeRange(start_ns, max(start_ns, min(end_ns, _now_ns())))
     return TimeRange(max(0, 2 * after.start_ns - after.end_ns), after.start_ns), after
 
 
 def _time_box(key: str, t_ns: int, in_url: dict[str, str]) -> None:
     shown = state.local(t_ns)
     widget = state.widget(key, f"{shown:%Y-%m-%d %H:%M:%S}")
+    # A time without a date lies around the end of the sides, which may have been long ago.
+    latest_ns = min(time.time_ns(), int(in_url["after.to"]) * 10**6 + DAY // 2)
 
     def typed() -> None:
         try:
-            moment = typed_time(st.session_state[widget], time.time_ns(), state.zone())
+            moment = typed_time(st.session_state[widget], latest_ns, state.zone())
             state.change(in_url | {key: epoch_ns(moment) // 10**6})
         except LaggardError as error:
             st.session_state["mistyped"] = str(error)

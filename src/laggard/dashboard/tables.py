@@ -35,6 +35,7 @@ class Cell(NamedTuple):
     # What the download holds in place of the text: a column for each key, such as a unit, which follows the title.
     fields: Mapping[str, Field] | None = None
     prose: bool = False  # It wraps, and its `commands` are set as code.
+    wraps: bool = False  # A few words that must all be read.
 
 
 Value = Cell | str | float | None
@@ -66,9 +67,10 @@ def table(
         return
     sides = {title: "" if n < text_columns else ' class="figure"' for n, title in enumerate(rows[0])}
     head = "".join(f"<th{side}>{as_html(title)}</th>" for title, side in sides.items())
+    titled = {title: f'{side} data-title="{escape(title)}"' for title, side in sides.items()}  # For phones.
     body = "".join(
         ('<tr class="marked">' if n == marked else "<tr>")
-        + "".join(f"<td{side}>{_html(_cell(row.get(title)))}</td>" for title, side in sides.items())
+        + "".join(f"<td{side}>{_html(_cell(row.get(title)))}</td>" for title, side in titled.items())
         + "</tr>"
         for n, row in enumerate(rows[:MAX_SHOWN_ROWS])
     )
@@ -92,10 +94,12 @@ def _cell(value: Value) -> Cell:
 
 
 def _html(cell: Cell) -> str:
-    if cell.prose:
+    if cell.prose and cell.text:
         return f'<span class="prose">{html_sentence(cell.text)}</span>'
     swatch = colours.swatch(cell.cause) if cell.cause else ""
     html = swatch + (link(cell.text, cell.href) if cell.href else as_html(cell.text or "–"))
+    if cell.wraps:
+        return f'<div class="wraps">{html}</div>'
     is_long = len(cell.text) > LONG_CHARS and not cell.fields
     return f'<div class="long" title="{escape(cell.text)}"><div>{html}</div></div>' if is_long else html
 

@@ -1,5 +1,6 @@
 """Did the change help?"""
 
+import math
 from typing import Any
 
 import plotly.graph_objects as go
@@ -16,11 +17,13 @@ from laggard.records.answers.changes import (
     SideCounts,
     outcomes_of,
 )
+from laggard.records.answers.engines import difference_text
 from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, VERMILION
 from laggard.records.latency import TITLES
 from laggard.runtime.units import duration, number
 
-ROW_PX, MAX_FOREST_PX = 26, 480
+ROW_PX, MAX_FOREST_PX = 26, 520
+MAX_TICKS = 5  # As many as a phone has room for.
 _SHORT_TITLES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT"}
 LOOKS = {  # Colour and symbol, so that colour is not the only sign.
     "worse": (VERMILION, "triangle-right"),
@@ -30,8 +33,8 @@ LOOKS = {  # Colour and symbol, so that colour is not the only sign.
     "inconclusive": (GREY, "circle"),
 }
 _LEAST_RATIO = 0.001  # A log axis cannot show -100%.
-_NEAR_TICKS = [0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2]
-_FAR_TICKS = [0.02, 0.1, 0.25, 0.5, 1, 2, 4, 10, 30, 100, 1000]
+_RISES, _FALLS = (1.05, 1.1, 1.25, 1.5, 2, 4, 10, 30, 100, 1000), (0.95, 0.9, 0.8, 0.67, 0.5, 0.25, 0.1, 0.02)
+_NOTE = {"xref": "paper", "xanchor": "left", "showarrow": False}
 _LEVEL_TICKS = {"P50": 2, "P90": 10, "P99": 100, "P99.9": 1000}  # At 1 / (1 - level).
 
 
@@ -42,6 +45,7 @@ def draw() -> None:
         page.no_requests()
         return
     draw_verdict(found, names, parameters)
+    page.lines(list(map(difference_text, found["differences"])), "What differs", "between the sides' engines")
     if found["metrics"]:
         left, right = st.columns([4, 3], gap="medium")
         with left:
@@ -73,7 +77,7 @@ def _counts(side: SideCounts) -> str:
 
 def draw_intervals(found: Comparison) -> None:
     mix = ", at an equal mix" if found["mix"]["reweighted"] else ""
-    page.section("Change", f"{found['confidence']:.0%} intervals{mix}. The band is ±{found['trivial']:.0%}")
+    page.section("Latency", f"{found['confidence']:.0%} intervals{mix}. The band is ±{found['trivial']:.0%}")
     figure = forest(found["metrics"], found["trivial"])
     drawing.draw(figure, "forest", min(MAX_FOREST_PX, 110 + ROW_PX * len(found["metrics"])))
 
@@ -110,29 +114,43 @@ def _from_to(before_ms: float, after_ms: float) -> tables.Cell:
 def forest(rows: list[PercentileChange], trivial: float) -> Any:
     """A line for each interval, as a ratio on a log axis, where halving and doubling look alike."""
     figure, labels = go.Figure(), {}
-    place, last_metric, ticks = -1.5, None, _NEAR_TICKS
+    place, last_metric, ends = -1.0, None, [1 - trivial, 1 + trivial]
     for row in rows:
         if row["change"] is None or row["change_interval"] is None:
             continue
         metric, verdict, changes = row["metric"], row["verdict"], (row["change"], *row["change_interval"])
-        place += 1 if metric == last_metric else 1.5  # Half a row is left free between two metrics.
-        labels[place] = ("" if metric == last_metric else f"<b>{TITLES[metric]}</b>  ") + row["percentile"].upper()
+        if metric != last_metric:  # Its title has a row, since a phone has no room for it beside the chart.
+            place += 1.2
+            figure.add_annotation(text=f"<b>{TITLES[metric]}</b>", x=0, xshift=-36, y=place, **_NOTE)
+        place += 1
+        labels[place] = row["percentile"].upper()
         ratio, low, high = (max(1 + change, _LEAST_RATIO) for change in changes)
-        if low <= 0.45 or high >= 2.2:
-            ticks = _FAR_TICKS
+        ends += [low, high]
         colour, symbol = LOOKS[verdict]
         marker = {"color": colour, "symbol": symbol, "size": 10 if "triangle" in symbol else 7}
         reach = {"array": [high - ratio], "arrayminus": [ratio - low], "width": 0, "thickness": 2, "color": colour}
         hover = {"hovertext": _hover(row, *changes), "hoverinfo": "text"}
         figure.add_scatter(x=[ratio], y=[place], error_x=reach, mode="markers", marker=marker, name=verdict, **hover)
         figures = f"{duration(row['before_ms'])} → {duration(row['after_ms'])}"
-        figure.add_annotation(text=figures, x=1.01, xref="paper", xanchor="left", y=place, showarrow=False)
+        figure.add_annotation(text=figures, x=1.01, y=place, **_NOTE)
         last_metric = metric
     figure.add_vrect(1 - trivial, 1 + trivial, fillcolor=GREY, opacity=0.2, line_width=0, layer="below")
-    figure.update_yaxes(drawing.row_axis([*labels.values()]), tickvals=[*labels], range=[max(place, 0) + 0.7, -0.7])
+    figure.update_yaxes(drawing.row_axis([*labels.values()]), tickvals=[*labels], range=[max(place, 0) + 0.7, -0.4])
+    ticks = _ticks(min(ends), max(ends))
     names = ["0" if tick == 1 else f"{tick - 1:+.0%}" if tick <= 2 else f"{tick}×" for tick in ticks]
     figure.update_xaxes(type="log", tickvals=ticks, ticktext=names, showgrid=True, tickangle=0)
-    return figure.update_layout(margin_r=135, xaxis_title="← faster   ·   slower →")
+    return figure.update_layout(margin={"l": 44, "r": 124}, xaxis_title="← faster   ·   slower →")
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Outwards from no change, each far enough from the last to be read."""
+    least, ticks = math.log(high / low) / MAX_TICKS, [1.0]
+    for ratios in (_RISES, _FALLS):
+        last = 1.0
+        for ratio in ratios:
+            if abs(math.log(ratio / last)) >= least:
+                ticks.append(last := ratio)
+    return ticks
 
 
 def _hover(row: PercentileChange, change: float, low: float, high: float) -> str:

@@ -10,7 +10,7 @@ import streamlit as st
 from laggard.dashboard import colours, drawing, page, state, tables
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, html_sentence, link
-from laggard.records.alerts import NO_EVALUATOR, Alert, Alerts, alerts_from_json
+from laggard.records.alerts import ENDINGS, NO_EVALUATOR, Alert, Alerts, alerts_from_json
 from laggard.records.answers.objectives import Result, Status, Suggestion, Trend, outcomes_of
 from laggard.records.colours import BLUE, GREY, ORANGE, VERMILION
 from laggard.records.counting import BASELINE_DAYS
@@ -23,7 +23,7 @@ from laggard.runtime.units import number
 HEIGHT = 210
 _OPEN_FOR = 'Alerts lag behind their faults, so "Open for" is not how long the fault lasted.'
 _BARS = {True: ("Met", BLUE), False: ("Missed", VERMILION), None: ("Too few to tell", GREY)}
-_NO_VERDICT = {"no_requests": "No requests", "not_measured": "Not measured"}
+_SIGNS = {True: "✓ ", False: "✕ ", None: ""}
 MAX_CARDS = 3  # More would push the objectives off the screen, so the rest go in a table.
 _SEVERITY_COLOURS = {"page": VERMILION, "ticket": ORANGE}
 
@@ -53,9 +53,15 @@ def draw_live(alerts: Alerts) -> None:
             draw_objectives(alerts["objectives"])
         else:
             draw_suggestion()
-    page.section("Resolved alerts", _OPEN_FOR if alerts["recent"] else "None lately.")
+    page.section("Alerts that ended", _OPEN_FOR if alerts["recent"] else "None lately.")
     latest_first = sorted(alerts["recent"], key=lambda alert: -alert.starts_ns)
-    tables.table(list(map(_row, latest_first)), "resolved-alerts", text_columns=6)
+    rows = [{"Ending": _ending(alert), **_row(alert)} for alert in latest_first]
+    tables.table(rows, "ended-alerts", text_columns=7)
+
+
+def _ending(alert: Alert) -> Value:
+    """An earlier release did not note it."""
+    return Cell(ENDINGS[alert.ending], wraps=True) if alert.ending and alert.ending in ENDINGS else None
 
 
 def draw_firing(alerts: list[Alert]) -> None:
@@ -76,7 +82,13 @@ def _card(alert: Alert) -> str:
     hrefs = {"That time range": _here(alert.range_url), "A slow request": _here(alert.request_url)}
     facts += [link(title, href) for title, href in hrefs.items() if href]
     advice = f" <b>Fix:</b> {html_sentence(alert.advice)}" if alert.advice else ""
-    lines = f"<b>{html_sentence(alert.summary)}</b>", " · ".join(facts), html_sentence(alert.description) + advice
+    change = html_sentence(alert.change) if alert.change not in alert.description else ""
+    lines = (
+        f"<b>{html_sentence(alert.summary)}</b>",
+        " · ".join(facts),
+        change,
+        html_sentence(alert.description) + advice,
+    )
     return f'<div class="card" style="--colour:{colour}">{"<br>".join(filter(None, lines))}</div>'
 
 
@@ -112,7 +124,7 @@ def draw_objectives(texts: list[str]) -> None:
     """Files have no present, so their objectives are judged as `laggard check` judges them."""
     on_files = bool(state.opened_files())
     found = [entry for text in texts for entry in page.ask("check" if on_files else "objective", slo=text)["groups"]]
-    entries = sorted(found, key=lambda entry: _met(entry) is not False)
+    entries = sorted(found, key=lambda entry: (_met(entry) is not False, not entry["total"]))
     keys = [(entry["objective"], entry["group"]) for entry in entries]
     asked = state.get("slo"), state.get("group")
     chosen = keys.index(asked) if asked in keys else 0
@@ -124,6 +136,8 @@ def draw_objectives(texts: list[str]) -> None:
     tables.table(rows, "objectives", text_columns, height=230, marked=chosen if len(rows) > 1 else None)
     if mostly_unfinished(outcomes := outcomes_of(entries[chosen])):
         st.html(f'<p class="notice">In its window, {unfinished_clause(outcomes)}.</p>')
+    if note := entries[chosen].get("note"):
+        st.html(f'<p class="aside">{html_sentence(note)}</p>')
     if why := entries[chosen]["why"]:
         st.html(f"<p><b>Fix:</b> {html_sentence(why['advice'])}</p>")
     draw_trend(entries[chosen])
@@ -136,14 +150,12 @@ def _met(entry: Result | Status) -> bool | None:
 
 
 def _result_row(entry: Result) -> dict[str, Value]:
-    met, left, measured, bad, total = _met(entry), entry["budget_left"], entry["measured"], entry["bad"], entry["total"]
-    verdict = {True: "✓ Met", False: "✕ Missed", None: _NO_VERDICT.get(entry["state"], "Too few yet")}[met]
-    if entry["state"] == "unfinished" and met is False:
-        verdict = "✕ Mostly unfinished"
+    left, measured, bad, total = entry["budget_left"], entry["measured"], entry["bad"], entry["total"]
+    label = cast(Status, entry).get("label") or entry["state"].replace("_", " ").capitalize()
     judged, rough = entry["state"] in ("met", "missed"), entry["too_few"]
     shown = amount(measured, entry["unit"]) + (" (rough)" if rough else "")
     return {
-        "State": verdict,
+        "State": _SIGNS[_met(entry)] + label,
         "Objective": Cell(entry["objective"], state.href_here({"slo": entry["objective"], "group": entry["group"]})),
         "Group": entry["by"] and (entry["group"] or "(none)"),
         "Measured": None if measured is None else Cell(shown, fields={entry["unit"]: measured, "is rough": rough}),
@@ -181,12 +193,17 @@ def draw_trend(entry: Status) -> None:
         return
     page.section("Trend", f"{name}. A burn rate of 1× means just as many bad requests as the objective allows.")
     span = TimeRange(points[0]["t_ns"], points[-1]["t_ns"] + trend["bucket_s"] * 10**9)
+    changes = page.ask_changes(**own_window, **dict.fromkeys(state.selection().pairs()))
     panels = st.columns(2 if with_budget else 1)
     with panels[0]:
-        drawing.draw_over_time(burn_figure(trend), "burn", HEIGHT, span, "Burn rate")
+        drawing.draw_over_time(
+            drawing.mark_changes(burn_figure(trend), changes, span), "burn", HEIGHT, span, "Burn rate"
+        )
     if with_budget:
         with panels[1]:
-            drawing.draw_over_time(budget_figure(trend), "budget", HEIGHT, span, "Budget left")
+            drawing.draw_over_time(
+                drawing.mark_changes(budget_figure(trend), changes, span), "budget", HEIGHT, span, "Budget left"
+            )
 
 
 def burn_figure(trend: Trend) -> Any:

@@ -67,7 +67,7 @@ def draw() -> None:
         page.section("Over time", _how_drawn(fleet))
         figure, height = over_time(fleet)
         span = TimeRange(fleet["start_ns"], fleet["start_ns"] + round(fleet["bucket_s"] * 1e9) * fleet["buckets"])
-        drawing.draw_over_time(figure, "fleet", height, span)
+        drawing.draw_over_time(drawing.mark_changes(figure, page.ask_changes(), span), "fleet", height, span)
     _devices(fleet)
     page.lines(_not_visible(fleet["devices"]), "Not visible")
 

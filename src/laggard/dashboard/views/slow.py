@@ -1,6 +1,7 @@
 """Which requests were slowest, and where did one's time go?"""
 
 import re
+from collections.abc import Mapping
 from datetime import timezone
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from laggard.records.answers.request import (
     BatchMember,
     Explanation,
     FoundRequest,
+    Matches,
+    RequestFacts,
     RequestInContext,
     SlowList,
     SlowRequest,
@@ -48,11 +51,9 @@ class _Asked(NamedTuple):
 
 def draw() -> None:
     """A request that the URL names comes first. Otherwise the list does, and its first request follows."""
-    if picked := state.get("id")[: MAX_LABEL_CHARS + 1]:
-        if request := _ask_request(picked, state.get("end_ns") or None):
+    if picked := _search_box():
+        if request := _find(picked):
             _draw_request(request)
-        else:
-            page.notice(f"No request has the id {picked}.", UNKNOWN_ID)
         page.section("The slowest in this range")
     asked = _choose_list()
     offset = int(state.get("offset")) if re.fullmatch("[0-9]{1,9}", state.get("offset")) else 0
@@ -67,15 +68,38 @@ def draw() -> None:
         request = _ask_request(requests[0]["id"], requests[0]["end_ns"])
     _pages(asked, offset, found)
     same = (n for n, each in enumerate(requests) if request and all(each[k] == request[k] for k in ("id", "start_ns")))
-    rows = [
-        _row(each, asked, state.zone()) | {"Request": Cell(each["id"], _href(each["id"], each["end_ns"]))}
-        for each in requests
-    ]
+    rows = [_linked(each, _listed_row(each, asked, state.zone())) for each in requests]
     about = {"Listed by": asked.metric and TITLES[asked.metric]}
     whole = _whole(asked, found["total"]) if found["total"] > len(requests) else None
     tables.table(rows, "slow-requests", 4, 400 if picked else 190, next(same, None), about, whole)
     if request and not picked:
         _draw_request(request)
+
+
+def _search_box() -> str:
+    widget = state.widget("find", sought := state.get("id")[: MAX_LABEL_CHARS + 1])
+
+    def typed() -> None:
+        state.change({"id": st.session_state[widget].strip(), "end_ns": None})
+
+    hint = "Find by id, X-Request-Id, trace id or their start"
+    st.text_input("Find a request", key=widget, on_change=typed, placeholder=hint, label_visibility="collapsed")
+    return sought
+
+
+def _find(sought: str) -> RequestInContext | None:
+    """Several matches are listed to pick from. Of several with this very id, the latest is opened too."""
+    if state.get("end_ns") and (request := _ask_request(sought, state.get("end_ns"))):
+        return request
+    found: Matches = page.ask("find", id=sought)
+    if not (requests := found["requests"]):
+        page.notice(f"No request has the id {sought}.", UNKNOWN_ID)
+        return None
+    if len(requests) > 1:
+        page.section(f"{len(requests):,}{'+' if found['more'] else ''} requests match", "the latest first")
+        tables.table([_linked(each, _row(each, state.zone())) for each in requests], "matches", 4, height=190)
+    is_meant = len(requests) == 1 or found["by"] in ("id", "header")
+    return _ask_request(requests[0]["id"], requests[0]["end_ns"]) if is_meant else None
 
 
 def _ask_request(request_id: str, end_ns: int | str | None) -> RequestInContext | None:
@@ -130,7 +154,7 @@ def _whole(asked: _Asked, total: int) -> tables.Whole:
         found: dict[tuple[str, int], dict[str, Value]] = {}
         for offset in range(0, MAX_DOWNLOADED, DOWNLOAD_PAGE_ROWS):
             part: SlowList = source.collector.client.get("slow", **parameters, limit=DOWNLOAD_PAGE_ROWS, offset=offset)
-            found |= {(each["id"], each["end_ns"]): _row(each, asked, zone) for each in part["requests"]}
+            found |= {(each["id"], each["end_ns"]): _listed_row(each, asked, zone) for each in part["requests"]}
             if offset + DOWNLOAD_PAGE_ROWS >= part["total"]:
                 break
         return list(found.values())
@@ -139,18 +163,29 @@ def _whole(asked: _Asked, total: int) -> tables.Whole:
     return tables.Whole(f"CSV of {which}", rows)
 
 
-def _row(request: SlowRequest, asked: _Asked, zone: timezone) -> dict[str, Value]:
+def _listed_row(request: SlowRequest, asked: _Asked, zone: timezone) -> dict[str, Value]:
+    """With the time by which it is listed."""
+    by = {}
+    if blamed := "Lost to it" if asked.culprit else asked.cause:
+        by[f"{blamed} ms"] = request["cause_ms"]
+    elif asked.metric and asked.metric in PHASES:
+        by[f"{asked.metric} ms"] = request["latency_ms"][asked.metric]
+    return _row(request, zone, by)
+
+
+def _linked(request: RequestFacts, row: dict[str, Value]) -> dict[str, Value]:
+    return row | {"Request": Cell(request["id"], _href(request["id"], request["end_ns"]))}
+
+
+def _row(request: RequestFacts, zone: timezone, more: Mapping[str, Value] = {}) -> dict[str, Value]:
     times, main = request["latency_ms"], request["main_cause"]
     columns = {"e2e": "Total", "ttft": "TTFT", "max_gap": "Longest gap"}
-    if asked.metric and asked.metric in PHASES:
-        columns[asked.metric] = asked.metric
-    blamed = "Lost to it" if asked.culprit else asked.cause
     return {
         "Request": request["id"],
         "Ended": tables.moment_cell(request["end_ns"], zone),
         "Tenant": request["tenant"],
         "Mostly": main and Cell(main["cause"], cause=OWN if main["cause"] == OWN_WORK else main["cause"]),
-        **({f"{blamed} ms": request["cause_ms"]} if blamed else {}),
+        **more,
         **{f"{title} ms": times[name] for name, title in columns.items()},
         "Prompt": _tokens(request["prompt_tokens"]),
         "Output": _tokens(request["output_tokens"]),
@@ -192,6 +227,7 @@ def _facts(request: RequestInContext) -> str:
         f"{'running at' if outcome == 'running' else outcome} {state.moment_text(request['end_ns'])}",
         f"HTTP {status}" if status and status >= 400 else None,
         request["finish_reason"] if outcome != "completed" else None,
+        f"TTFT {duration(ttft_ms)}" if (ttft_ms := request["latency_ms"]["ttft"]) is not None else None,
         f"tokens: {tokens}" if tokens else None,
         *(f"{name} {request[name]}" for name in ("tenant", "model", "route", "replica") if request[name]),
         f"{duration(collective_ms)} in collectives" if collective_ms else None,
@@ -216,9 +252,9 @@ def _culprits(request: RequestInContext, verdict: Explanation) -> str:
             if (ms := culprit.get("ms", 0)) >= MIN_SHARE_TO_BLAME * verdict["latency_ms"]:
                 cause = charge["cause"]
                 cost = duration(ms) + (", inferred" if charge.get("basis") == "inferred" else "")
-                blames.setdefault(name, f"{colours.swatch(cause)}{shown} ({as_html(cause)}, {cost})")
-    title, listed = "Culprits" if len(blames) > 1 else "Culprit", " &ensp; ".join([*blames.values()][:MAX_BLAMES])
-    return f'<p class="culprits"><b>{title}:</b> &nbsp;{listed}</p>' if blames else ""
+                blames.setdefault(name, f"<span>{colours.swatch(cause)}{shown} ({as_html(cause)}, {cost})</span>")
+    title, listed = "Culprits" if len(blames) > 1 else "Culprit", " ".join([*blames.values()][:MAX_BLAMES])
+    return f'<p class="culprits"><b>{title}:</b> {listed}</p>' if blames else ""
 
 
 def _notes(request: RequestInContext) -> list[str]:
