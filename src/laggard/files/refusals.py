@@ -14,6 +14,7 @@ SEND_SPANS = "export the spans as OTLP JSON, or send them to the OTLP port of `l
 _CERTAIN = {
     r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)\s*$": "a Prometheus scrape, which holds totals and no "
     "single request; give a load tool's result, or watch the endpoint with `laggard up --scrape URL`",
+    r"\A\W*Method\W+Name\W+Error\W+Occurrences": "Locust's list of failures; give its NAME_stats.csv",
     r"^<testResults\b": "JMeter's XML; run it with -Jjmeter.save.saveservice.output_format=csv",
     r'\A\s*\[[\s\[]*\{(?=.*"traceId").*"(parentId|localEndpoint)"': f"an export of Zipkin; {SEND_SPANS}",
     r'\A\s*\{(?=.*"traceID").*"operationName"': f"an export of Jaeger; {SEND_SPANS}",

@@ -47,8 +47,7 @@ def check_rows_are_requests(table: FileTable) -> None:
         return
     signs, fields = recognised(table, SIGNS), recognised(table, REQUEST_NAMES)
     nested = table.first_paths if isinstance(table, JsonTable) else []
-    paths = nested or [(name,) for name in table.all_names()]
-    if sums_up_requests(paths):
+    if sums_up_requests(nested) or sums_up_requests([(name,) for name in table.all_names()]):
         if "usercount" in map(stem, table.names):
             raise table.refusal("Locust's history, whose rows add up the requests so far; give its NAME_stats.csv")
         raise summaries.of_table(table)

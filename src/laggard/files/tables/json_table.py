@@ -65,7 +65,7 @@ class JsonTable(FileTable):
         """By the name of its run. There are none if the lines or items are the requests themselves."""
         rest = (value for _, value in self._top_level())
         values = list(islice(rest, _LOOKED_AT))
-        self.first_paths = [path for value in values[:1] for path, _ in islice(leaves(value, ()), MAX_PATHS)]
+        self.first_paths = [path for value in values[:1] for path, _ in islice(leaves(value, ()), MAX_PATHS) if path]
         if len(values) == 1:
             found = list(request_lists(values[0])) or other_lists(values[0])
         elif are_requests(values) or not any(any(request_lists(value)) for value in values):

@@ -59,7 +59,11 @@ def request_lists(value: Any, path: Path = (), parent: dict[str, Any] | None = N
 def other_lists(document: Any) -> list[RequestList]:
     """Where no name is known, any list of objects may be the one. A flag can then name its columns."""
     found = list(leaves(document, (), in_lists=False))
-    if is_request(document) or sums_up_requests([path for path, _ in leaves(document, ())]):
+    if (
+        type(document) is not dict
+        or is_request(document)
+        or sums_up_requests([path for path, _ in leaves(document, ())])
+    ):
         return []
     return [
         RequestList(path, {}, each) for path, each in found if type(each) is list and each and type(each[0]) is dict
