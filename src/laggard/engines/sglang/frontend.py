@@ -123,7 +123,8 @@ def _dispatched(manager: Any, message: Any, *_: Any) -> None:
     for tokenized in getattr(message, "batch", None) or [message]:
         if not hasattr(tokenized, "sampling_params") or tokenized.rid.startswith(_HEALTH_CHECK) or _is_warming_up():
             continue
-        plugin.recorder(FRONT_END).watch_loop()  # No loop ran yet when the manager was made.
+        if _HTTP_SERVER in sys.modules:  # The offline engine's loop stands still between calls.
+            plugin.recorder(FRONT_END).watch_loop()
         if call := _calls.open(tokenized.rid, manager.rid_to_state):
             call.add(tokenized, attribute(manager.rid_to_state.get(tokenized.rid), "obj"))
 

@@ -30,10 +30,13 @@ class Waiting:
         plugin.wrap(scheduler, "get_new_batch_prefill", after=self._admitted)
         plugin.wrap(scheduler, "can_schedule_lora_req", after=self._adapter_checked)
         # While every request waits for something of its own, there are no steps.
-        plugin.wrap(scheduler, "on_idle", before=lambda: self._waits.open and self._waits.tell_so_far(monotonic_ns()))
+        plugin.wrap(scheduler, "on_idle", before=lambda: self._waits.tell_so_far(monotonic_ns()))
 
     def left(self, request: Any) -> None:
+        """It has left the list that it was in."""
         self._waits.end(request, monotonic_ns())
+        self._skipped.discard(request)
+        self._skipped_before.discard(request)
 
     def explain(self, retracted: list[str], now_ns: int) -> tuple[int, int, str, str]:
         """A step's `waiting`, `deferred`, `stopped_by` and `blocked`. It also tells the waits, up to `now_ns`."""
@@ -48,16 +51,16 @@ class Waiting:
         return ready + deferred, deferred, limit, scheduler.waiting_queue[0].rid if limit == KV_CACHE else ""
 
     def _moving(self, into: Any, requests: list[Any], *_: Any) -> None:
-        kind, now_ns = into.kind.name, monotonic_ns()
+        kind = into.kind.name
         for request in requests:
-            self._waits.end(request, now_ns)
+            self.left(request)
             if not hasattr(request, "_laggard"):
                 request._laggard = True
                 self._steps.queued(request.rid)
             if kind in _OWN_WAITS and self._recorder.on:
                 own, subject = _OWN_WAITS[kind]
                 subject = schema_hash(request.grammar_key) if own == GRAMMAR else subject
-                self._waits.begin(request, OpenWait(request.rid, own, subject, now_ns))
+                self._waits.begin(request, OpenWait(request.rid, own, subject, monotonic_ns()))
 
     def _adapter_checked(self, _value: None, fits: bool, request: Any, *_: Any) -> None:
         if not fits:
