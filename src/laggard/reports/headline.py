@@ -11,7 +11,7 @@ from laggard.records.latency import PHASES
 from laggard.records.objectives import tail_of
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
-from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
+from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.reports.figures import MIN_BEYOND
 from laggard.reports.tail.pools import pools_sentence
 from laggard.reports.wording import (
@@ -51,7 +51,7 @@ def headline(report: ReportBody) -> Headline:
     elif any(outcomes.values()) and (not report["requests"] or 2 * report["failed"] >= sum(outcomes.values())):
         found = _Finding(_without_times(report, outcomes))
     else:
-        warnings += _of_partial_data(report, outcomes)
+        warnings += _of_partial_data(report, outcomes, misses)
         title, found = ("Missed", _of_objectives(report, misses)) if misses else ("Worst", _of_worst_tail(report))
         has_times = True
         if pools := pools_sentence(report["tail"]["pools"] if report["tail"] else {}):
@@ -95,14 +95,15 @@ def _of_objectives(report: ReportBody, misses: list[ReportedResult]) -> _Finding
 def _miss(result: ReportedResult) -> str:
     if result["state"] == "unfinished":
         return f"{objective_name(result)} ({unfinished_clause(outcomes_of(result))})"
-    facts = [] if result["measured"] is None else [f"at {amount(result['measured'], result['unit'])}"]
-    facts.append(
-        f"by {share(result['bad'] / result['total'])} of {'gaps' if result['metric'] == 'itl' else 'requests'}"
-    )
-    if result["from_ns"]:
-        until = f"to {time_of_day(result['until_ns'])}" if result["until_ns"] else "on"
-        facts.append(f"from {time_of_day(result['from_ns'])} {until}")
-    return f"{objective_name(result)} ({', '.join(facts)})"
+    facts = [] if result["measured"] is None else [f"measured {amount(result['measured'], result['unit'])}"]
+    things = "gaps" if result["metric"] == "itl" else "requests"
+    bad = f"{share(result['bad'] / result['total'])} of {things} miss it"
+    if from_ns := result["from_ns"]:
+        until_ns = result["until_ns"]
+        bad += (
+            f" from {time_of_day(from_ns)} to {time_of_day(until_ns)}" if until_ns else f" since {time_of_day(from_ns)}"
+        )
+    return f"{objective_name(result)} ({', '.join([*facts, bad])})"
 
 
 def _why_missed(report: ReportBody, result: ReportedResult) -> str:
@@ -116,7 +117,7 @@ def _why_missed(report: ReportBody, result: ReportedResult) -> str:
         return f"{why['share']:.0%} of those that missed it {_UNSERVED[why['cause']]}{reason}."
     if why["cause"] == OWN_WORK:
         return f"No cause stands out: {why['share']:.0%} of the slow requests' time is their own work."
-    return _told(report, why, "The slow requests")
+    return _told(report, why, "They")
 
 
 def _none_missed(report: ReportBody) -> str:
@@ -158,7 +159,7 @@ def _of_worst_tail(report: ReportBody) -> _Finding:
 
 def _bad_tails(latency: Latencies, whys: dict[str, Why]) -> list[str]:
     """The furthest from its median first. An unexplained one gives way to one of about its size that has a cause."""
-    bad = [name for name in _NAMES if name in latency and _is_bad(latency, name, whys.get(name))]
+    bad = [name for name in whys or _NAMES if name in latency and _is_bad(latency, name, whys.get(name))]
     named = [name for name in bad if name in whys and whys[name]["cause"] in BY_NAME]
     named_ms = max((latency[name]["p99"] for name in named), default=0)
 
@@ -188,8 +189,11 @@ def _is_bad(latency: Latencies, metric: str, why: Why | None) -> bool:
         return False
     if metric == "e2e":
         return True
-    if why and why["cause"] in BY_NAME and BY_NAME[why["cause"]].shows_in == metric:
-        return figures["p99"] >= MIN_GAP_MS  # It may hold back every request's output alike.
+    # Held output and a standing queue hit every request alike, the median too.
+    if why and why["cause"] in BY_NAME:
+        is_held = BY_NAME[why["cause"]].shows_in == metric
+        if why["share"] * figures["p99"] >= (MIN_GAP_MS if is_held else MIN_STALL_MS):
+            return True
     return figures["p99"] - figures["p50"] >= MIN_GAP_MS and _spread(latency, metric) >= LONG_TAIL
 
 
@@ -247,12 +251,15 @@ def _without_times(report: ReportBody, outcomes: dict[str, int]) -> str:
     )
 
 
-def _of_partial_data(report: ReportBody, outcomes: dict[str, int]) -> list[str]:
+def _of_partial_data(report: ReportBody, outcomes: dict[str, int], misses: list[ReportedResult]) -> list[str]:
     """Sentences, of which some may be empty."""
     if not (done := outcomes["completed"]):
         return []
     sentences, e2e = _not_completed(report, outcomes), report["latency_ms"].get("e2e")
-    if e2e and (tail := report["tail"]):
+    if misses and (judged := misses[0]["judged_share"]) is not None:  # The cause is then of those, and not of the tail.
+        if judged < NEARLY_ALL_JUDGED:
+            sentences.append(f"{1 - judged:.0%} of the requests that broke the limit have no verdict yet.")
+    elif e2e and (tail := report["tail"]):
         sentences.append(next(filter(None, (unjudged_sentence(tail, metric) for metric in tail["judged"])), ""))
     elif e2e:
         sentences.append("No request has a verdict, so no cause is named.")

@@ -118,7 +118,9 @@ def _by_culprit(cause: str, parts: list[Part], scene: Scene) -> list[tuple[_Blam
         return _largest_of(by_culprit, MIN_SHARE_TO_NAME * cause_ms)
     # Many requests of one tenant share the blame. A verdict names only a few, so each sum is a lower bound.
     tenants = {
-        _Blamed("tenants", f"tenant {name}", ", ".join(filter(None, (f"tenant {name}", said))), name): by_tenant[name]
+        _Blamed("tenants", f"tenant {name}", f"tenant {name} ({said})" if said else f"tenant {name}", name): by_tenant[
+            name
+        ]
         for name, said in how.items()
     }
     return _largest_of(tenants, MIN_SHARE_TO_NAME * named_ms)
