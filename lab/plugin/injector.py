@@ -167,6 +167,7 @@ def _compile(operations: int) -> None:
 _ORDERS = {
     "heap": _grow_heap,
     "collect": lambda name: _logged(name, gc.collect),
+    "freeze": lambda name: _logged(name, gc.freeze),
     "block": lambda name, ms: _logged(name, lambda: time.sleep(ms / 1000)),
     "slow": lambda _, ms, seconds: _slow.update(ms=ms, until_ns=time.time_ns() + int(seconds * 1e9)),
     "stretch": lambda name, factor: _logged(name, lambda: _stretch.update(factor=factor)),

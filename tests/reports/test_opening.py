@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from laggard.cli.demo.player import RECORDING
@@ -72,7 +73,7 @@ def test_one_long_request_does_not_hide_what_many_others_lost():
     hit = [judged(f"hit{n}", "sampling_cost", [{"request": "asker"}], after=150) for n in range(10)]
     long, verdict = judged("long", "batch_size", [], after=5000)
     verdict = replace(verdict, own_ms=5100, cause_ms=[0], cause_gap_ms=[0])
-    headline = report_of(*hit, (long, verdict))["headline"]
+    headline = msgspec.json.decode(msgspec.json.encode(report_of(*hit, (long, verdict))))["headline"]
     assert headline["cause"] == "sampling_cost"
     assert headline["why"].startswith("10 requests lost 60% of their time to another request's sampling options")
 
