@@ -27,10 +27,10 @@ from laggard.store.schema.migrate import migrate
 VIEWS = (*((page, "") for page in PAGES), ("", "replica=replica-1"), ("", "tenant=tenant-7"))
 WARM_VISITS = 3
 VIEWPORT = {"width": 1366, "height": 768}
-DRAWN = """(page) => document.querySelector(`.drawn[data-page="${page}"]`)
+DRAWN = """(page) => document.querySelector(`.drawn[data-view^="./${page}?"]`)
     && document.querySelector('.stApp[data-test-script-state=notRunning]')
     && !document.querySelector('[data-testid=stSkeleton]')
-    && [...document.querySelectorAll('.stPlotlyChart')].every((chart) => chart.querySelector('.main-svg .xtick'))"""
+    && [...document.querySelectorAll('.stPlotlyChart')].every((chart) => chart.querySelector('.nsewdrag'))"""
 CLICK = """(href) => document.body.appendChild(Object.assign(document.createElement('a'), {href})).click()"""
 
 

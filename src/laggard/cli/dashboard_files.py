@@ -46,9 +46,8 @@ def show_files(args: argparse.Namespace) -> int:
         collector, client = parts.enter_context(Supervisor(private)), client_for(private)
         with open_files(args) as files:
             collector.start("collector").require()
-            sides = _sides(files.inputs)
-            read = _store(files, sides, Upload(client))
-        opened = {"names": _names(args.sources), "sides": list(sides), "read": read, **_extent(client)}
+            sides, read = _store(files, Upload(client))
+        opened = {"names": _names(args.sources), "sides": sides, "read": read, **_extent(client)}
         (described := Path(folder, "files.json")).write_text(json.dumps(opened))
         os.environ[FILES_ENV] = str(described)
         dashboard = parts.enter_context(Supervisor(replace(settings, collector=client.url)))
@@ -81,18 +80,21 @@ def _sides(inputs: Inputs) -> dict[str, Inputs]:
     return dict(zip(_names([*map(str, inputs.folders), *(file.name for file, _ in logs)]), sides, strict=True))
 
 
-def _store(files: Files, sides: dict[str, Inputs], upload: Upload) -> FilesRead:
-    if not sides:
+def _store(files: Files, upload: Upload) -> tuple[list[str], FilesRead]:
+    """The names of the sides, if there are several, and what was read."""
+    stored = []
+    if not (sides := _sides(files.inputs)):
         upload.send_as_placed(files)
     for name, inputs in sides.items():
         with suppress(OnlySummary):  # Its note says so.
             upload.send_as_placed(files._replace(inputs=inputs), {FILE_LABEL: name})
+            stored.append(name)
     read, counts = describe_files(files.inputs), upload.counts()
     if repeated := counts["already_stored"]:
         read["notes"].append(f"{repeated:,} rows repeat earlier ones, and count once.")
     if refused := counts["rejected"]:
         read["notes"].append(f"{refused:,} rows could not be stored.")
-    return read
+    return stored if len(stored) > 1 else [], read
 
 
 def _exit(*_: object) -> None:

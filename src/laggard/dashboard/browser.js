@@ -2,6 +2,7 @@
 // Streamlit's own timer and selections race: a refresh that waits behind a drag brings the old URL back.
 window.laggard ??= (() => {
   const LEAST_DRAG_PX = 8;
+  const TYPING_S = 60; // A refresh would undo what was typed into a box, so it waits this long after the last key.
   const app = document.querySelector(".stApp");
   let busyAt = performance.now();
   let pressed = false;
@@ -35,6 +36,7 @@ window.laggard ??= (() => {
 
   // A drag keeps the axis as it was at its start, so it holds even if the chart is drawn anew under it.
   function press(event) {
+    if (!event.isPrimary) return;
     pressed = !event.button;
     const chart = event.target.closest?.(".js-plotly-plot");
     if (!pressed || !chart || !event.target.matches(".nsewdrag")) return;
@@ -51,6 +53,7 @@ window.laggard ??= (() => {
   }
 
   function move(event) {
+    if (pressed && !event.buttons) release(event); // A menu or another window took the release.
     if (!drag) return;
     const [left, right] = edges(event);
     drag.band.style.cssText = `left:${left}px;width:${right - left}px;top:${drag.box.top}px;height:${drag.box.height}px`;
@@ -65,7 +68,7 @@ window.laggard ??= (() => {
     const { band, box, span } = drag;
     band.remove();
     drag = null;
-    if (event.type === "pointercancel" || right - left < LEAST_DRAG_PX) return;
+    if (event.type !== "pointerup" || right - left < LEAST_DRAG_PX) return;
     const at = (x) => span[0] + ((span[1] - span[0]) * (x - box.left)) / box.width;
     const url = new URL(location);
     url.searchParams.set("from", Math.floor(at(left)));
@@ -81,9 +84,10 @@ window.laggard ??= (() => {
 
   function tick() {
     const refreshS = document.querySelector(".drawn")?.dataset.refreshS;
+    const quietS = document.activeElement?.matches("input:not([type=checkbox])") ? TYPING_S : refreshS;
     if (app.dataset.testConnectionState !== "CONNECTED") askForLogin();
     else if (pressed || app.dataset.testScriptState !== "notRunning") busyAt = performance.now();
-    else if (refreshS && !document.hidden && performance.now() - busyAt > refreshS * 1000) redraw();
+    else if (refreshS && !document.hidden && performance.now() - busyAt > quietS * 1000) redraw();
   }
 
   const listeners = { click: followLink, pointerdown: press, pointermove: move, pointerup: release, pointercancel: release };

@@ -23,7 +23,7 @@ Sides = tuple[dict[str, object], list[str]]  # The parameters of the question, a
 
 def choose() -> Sides:
     values, files = dict(page.ask_context()["filters"]), state.opened_files()
-    if of_files := files and state.FILE_KEY in values and [n for n in files.sides if n in values[state.FILE_KEY]]:
+    if of_files := files and files.sides:
         values[state.FILE_KEY] = of_files
     keys = [key for key in values if len(values[key]) > 1 and key != "shape"]
     keys += [key for key in [state.get("by")] if is_selector(key)]
@@ -31,7 +31,7 @@ def choose() -> Sides:
         key: _title(key) for key in keys
     }
     with st.container(horizontal=True):
-        by = page.choose("Sides", "by", kinds, state.FILE_KEY if of_files and state.FILE_KEY in kinds else None)
+        by = page.choose("Sides", "by", kinds, state.FILE_KEY if of_files else None)
         # Each kind has its own keys in the URL, so that a replica's name is never taken for a model's.
         url_keys = [f"{side}.{by}" for side in SIDES]
         options = list(dict.fromkeys([*values.get(by, ()), *filter(None, map(state.get, url_keys))]))

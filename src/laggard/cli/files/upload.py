@@ -49,10 +49,11 @@ class Upload:
         self.send_as_placed(files)
 
     def send_as_placed(self, files: Files, labels: Mapping[str, str] = {}) -> None:
-        """Each request also gets these `labels`."""
+        """Each request and each engine also gets these `labels`."""
         for evidence, chosen in files.parts(TimeRange(), to_store=True):
-            for request in chosen.requests + chosen.running if labels else ():
-                request.labels = {**request.labels, **labels}
+            for rows in (chosen.requests, chosen.running, chosen.processes) if labels else ():
+                for row in rows:
+                    row.labels = {**row.labels, **labels}
             self._range.widen(chosen.requests)
             for part in _parts(replace(chosen, verdicts=verdicts_on(evidence, chosen.requests, files.progress))):
                 answer = self._client.send(codec.pack(codec.Batch("import", 0, part, imported=True)))
