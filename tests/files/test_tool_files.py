@@ -134,6 +134,8 @@ def test_following_a_refusals_flag_gives_the_right_answer(report, text, advice, 
         ("model,avg_latency_s,total_time_s\na,1.5,60\n", "holds a summary"),
         ("concurrency,p50_ms,p99_ms,duration_s\n1,800,2400,60\n", "holds a summary"),
         ("p50_ttft_ms,p99_ttft_ms\n812.5,2.450\n", "without thousands separators"),
+        (json.dumps({"start_time": T, "end_time": T + 60, "total_requests": 50}), "holds a summary"),
+        (json.dumps({"duration_s": 60, "slowest": [logged(GOOD[0])]}), "or only some of them: slowest (1)"),
         ("num_requests,elapsed_s\n50,61.5\n50,40.25\n", "holds a summary"),
         (csv("batch_size,latency_s", ([2**n, 70 + n] for n in range(5))), "holds a summary"),
         ("model,total_duration,eval_count\na,2.5,90.75\n", "its rows are averages"),
@@ -144,6 +146,11 @@ def test_what_is_not_requests_is_refused_by_name_and_no_column_is_suggested(repo
     refusal = report(text)
     assert named in refusal
     assert "--column" not in refusal
+
+
+def test_failures_in_a_list_of_their_own_are_pointed_out(report):
+    found = report(json.dumps({"results": [*map(logged, GOOD)], "errors": ["timeout"]}))
+    assert any("`errors` has no times" in note for note in found["files"][0]["notes"])
 
 
 def test_a_flag_says_that_rows_are_requests(tmp_path):

@@ -48,7 +48,7 @@ def check_rows_are_requests(table: FileTable) -> None:
     signs, fields = recognised(table, SIGNS), recognised(table, REQUEST_NAMES)
     nested = table.first_paths if isinstance(table, JsonTable) else []
     if sums_up_requests(nested) or sums_up_requests([(name,) for name in table.all_names()]):
-        if "usercount" in map(stem, table.names):
+        if "usercount" in map(stem, table.names) and "50%" in table.names:
             raise table.refusal("Locust's history, whose rows add up the requests so far; give its NAME_stats.csv")
         raise summaries.of_table(table)
     tokens = [cell for column in fields.get("output_tokens", [])[:1] for _, cell in table.values(column)]
@@ -68,13 +68,20 @@ def check_rows_are_requests(table: FileTable) -> None:
 def _has_signs_of_runs(table: FileTable, signs: Columns, fields: Columns) -> bool:
     """Without any statistic. The requests of a run share its settings and its throughput, so those change seldom."""
 
-    def changes_each_row(sign: str) -> bool:
-        cells = [cell for column in signs.get(sign, [])[:1] for _, cell in table.values(column)]
-        return sum(starmap(ne, pairwise(cells))) >= 0.8 * (len(cells) - 1) > 0 and len(cells) <= 2 * MAX_RUNS
+    def cells_of(sign: str) -> list[str]:
+        return [cell for column in signs.get(sign, [])[:1] for _, cell in table.values(column)]
 
+    def changes_each_row(cells: list[str]) -> bool:
+        return bool(cells) and sum(starmap(ne, pairwise(cells))) >= 0.8 * (len(cells) - 1)
+
+    if "id" in fields or len(table.sample) > 2 * MAX_RUNS:
+        return False
+    sizes, is_dated = readable(with_point, cells_of("run_size")), bool(fields.keys() & {"start", "end"})
     is_vague = not any(_OF_ONE_REQUEST.search(each.name) for each in fields.get("e2e", ())) and "ttft" not in fields
-    return not fields.keys() & {"id", "start", "end"} and (
-        changes_each_row("request_throughput") or changes_each_row("swept") or ("run_size" in signs and is_vague)
+    return (
+        changes_each_row(cells_of("request_throughput"))
+        or (changes_each_row(cells_of("swept")) and len(table.sample) > 1 and not is_dated)
+        or (bool(sizes) and (max(sizes) >= 2 * len(table.sample) or (is_vague and not is_dated)))
     )
 
 

@@ -124,6 +124,7 @@ def _field_by_values(table: FileTable, field: str, column: FileColumn) -> str:
     is_other = (
         (field == "id" and 2 * len(set(cells)) <= len(cells))  # Of a worker or a session.
         or (field == "load" and stem(column.name) == "load")  # A rate, or a time that the latency may not include.
+        or (field in ("e2e", "ttft") and all(cell.startswith("[") for cell in cells))
         or (field == "gaps" and not any(map(is_list, cells)))  # A mean.
         or (field in ("time", *STAMPS, *MARKS) and not any(re.search(r"\d", cell) for cell in cells))
         or (field == "route" and stem(column.name) == "request" and not any(" HTTP/" in cell for cell in cells))

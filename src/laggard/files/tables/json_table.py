@@ -12,10 +12,12 @@ from laggard.files.json_values import MAX_DEPTH, Path, json_values, leaves
 from laggard.files.runs import run_name
 from laggard.files.tables.fields import NS_IN, stem, unit_of
 from laggard.files.tables.nested import RequestList, are_requests, other_lists, request_lists
+from laggard.files.tables.statistics import sums_up_requests
 from laggard.files.tables.table import FileTable, Line, Skip
 
 MAX_PATHS = 10_000
 _UNIT_KEYS = ("unit", "timeunit", "latencyunit")
+_FAILURE_KEYS = ("errors", "failures", "failed", "failedrequests")
 _LOOKED_AT = 20  # Lines or items, to tell whether they are the requests or hold them.
 
 
@@ -72,14 +74,19 @@ class JsonTable(FileTable):
             return {}
         else:
             found = [each for at, value in enumerate(chain(values, rest)) for each in request_lists(value, (at,))]
-        for key in dict.fromkeys(each.key for each in found if each.is_partial):
-            self.file.note_once(f"The list `{key[:60]}` was left out, as warm-up or as a selection.")
-        if not (found := [each for each in found if not each.is_partial]):
+        whole = [each for each in found if not each.is_partial]
+        if not whole and (not found or sums_up_requests(self.first_paths)):
             return {}
+        for key in dict.fromkeys(each.key for each in found if each.is_partial and whole):
+            self.file.note_once(f"The list `{key[:60]}` was left out, as warm-up or as a selection.")
+        found = whole or found
+        for key, value in (item for each in found for item in each.parent.items()):
+            if type(value) is list and value and stem(key) in _FAILURE_KEYS and all(key != each.key for each in found):
+                self.file.note_once(f"The list `{key[:60]}` has no times and was not read, so failures may be missing.")
         self.first_paths = []
         stated = (unit_of(str(value)) for key, value in found[0].parent.items() if stem(key) in _UNIT_KEYS)
         self.unit = next((unit for unit in stated if unit in NS_IN), "")
-        if len({each.key for each in found}) > 1:
+        if len({each.key for each in found}) > 1 or not whole:
             return self._chosen({".".join(map(str, each.path))[:200]: each for each in found})
         if key := found[0].key:
             self.file.note_once(f"Its requests are in `{key[:60]}`.")
@@ -92,7 +99,7 @@ class JsonTable(FileTable):
             return {str(choice): lists[str(choice)]}
         named = ", ".join(f"{name} ({len(each.records):,})" for name, each in islice(lists.items(), 10))
         raise self.refusal(
-            f"it has {len(lists):,} lists that may be of requests: {named}; "
+            f"these lists may each hold its requests, or only some of them: {named}; "
             "choose one with --run NAME, or for `compare` with FILE,run=NAME"
         )
 

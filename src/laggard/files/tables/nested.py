@@ -14,7 +14,7 @@ _OF_REQUESTS = re.compile(
     r"(request|record|result|row|log|item|sample|run|trial|measurement|response|metric|iteration|detail|turn)s"
     r"|queries|data|raw"
 )
-_NOT_ALL = re.compile(r"warm_?up|slowest|fastest|worst|outlier|example|preview|(^|_)(top|first|last|sample)_")
+_NOT_ALL = re.compile(r"slowest|fastest|worst|outlier|example|preview|(^|_)(top|first|last|sample)_")
 
 
 class RequestList(NamedTuple):
@@ -28,7 +28,8 @@ class RequestList(NamedTuple):
 
     @property
     def is_partial(self) -> bool:
-        return any(_NOT_ALL.search("_".join(words(str(key)))) for key in self.path)
+        is_warm_up = any("warmup" in "".join(words(str(key))) for key in self.path)
+        return is_warm_up or bool(_NOT_ALL.search("_".join(words(self.key))))
 
 
 def is_request(record: Any) -> bool:
