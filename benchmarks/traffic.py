@@ -1,6 +1,6 @@
 """The batches of one busy replica, a second each, as its agent sends them.
 
-A made-up engine with continuous batching serves 200 requests/s in 100 steps/s on 8 ranks and 8 GPUs. Prompts and
+The replay's model of vLLM's scheduler serves 200 requests/s in 100 steps/s on 8 ranks and 8 GPUs. Prompts and
 outputs are log-normal. The tail comes from long prompts, bursts that fill the slots, collections and a slow rank.
 The traffic is one lap of an endless loop: what runs at its end is what ran at its start, one lap on.
 """
@@ -11,7 +11,10 @@ from collections import deque
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from laggard.diagnosis.replay.schedulers import SCHEDULERS
+from laggard.diagnosis.replay.schedulers.base import Jobs
 from laggard.records.batches import FULL_EVERY_NS
+from laggard.records.engines import EngineSettings
 from laggard.records.latency import note_chunks
 from laggard.records.rows import (
     TABLES,
@@ -29,6 +32,7 @@ from laggard.records.rows import (
 
 REQUESTS_PER_S, STEPS_PER_S, RANKS, SAMPLES_PER_S = 200, 100, 8, 10
 SLOTS, BUDGET, TENANTS, TRACED = 320, 4096, 50, 0.04
+FLAGS = {"--max-num-seqs": str(SLOTS), "--max-num-batched-tokens": str(BUDGET)}
 MAX_OUTPUT = 1024
 LEAD_STEPS = 2 * MAX_OUTPUT  # Run before the lap, so that it begins with a full engine.
 FIRST_STEP = 10**6
@@ -107,25 +111,31 @@ class Replica:
     def _schedule(self) -> tuple[list[Step], list[_Job], list[float]]:
         """The lap's steps, without times; the jobs that it holds; and what each step's work costs."""
         coming, waiting, running = self._arrivals(), deque(), {}
+        prompts, outputs, nothing = [job.prompt for job in coming], [job.output for job in coming], [0] * len(coming)
+        settings = EngineSettings(FLAGS | {"--async-scheduling": "false"}, "vllm")
+        plan = SCHEDULERS["vllm"].plan(settings, Jobs(prompts, outputs, outputs, nothing, nothing), [])
+        next(plan)
         steps, jobs, costs, left = [], [], [], []
         for number in range(-LEAD_STEPS, self.steps + 2 * STEPS_PER_S):
             while coming and coming[0].came < number:
                 waiting.append(coming.popleft())
             step = Step(FIRST_STEP + number, 0, 0, self.name, self.scheduler, leaves=left)
             step.full = number % (FULL_EVERY_NS * STEPS_PER_S // 10**9 * 3 // 4) == 0
-            budget, prefill, context, left = BUDGET, 0, 0, []
-            while waiting and len(running) < SLOTS and sum(j.prompt - j.computed for j in _reading(running)) < BUDGET:
+            _, _, prefills, prefill, _ = plan.send(len(prompts) - len(coming)) or (0, 0, 0, 0, 0)
+            # The plan has only sums. Prompts are read in turn, and at most the newest is left unfinished.
+            newest, unread, context, left = next(reversed(running.values()), None), prefill, 0, []
+            for _ in range(prefills - bool(newest and newest.computed < newest.prompt)):
                 job = waiting.popleft()
                 job.admitted, running[self._ids(job)[1]] = number, job
             for name, job in running.items():
-                reads = max(1, min(budget, job.prompt - job.computed)) if job.computed < job.prompt else 0
+                reads = max(0, min(unread, job.prompt - job.computed))
                 if reads or job.computed == job.prompt or step.full:
                     step.join_ids.append(name)
                     step.join_prefill.append(reads)
                     step.join_decode.append(int(not reads))
                     step.join_context.append(job.computed)
                 job.computed += reads or 1
-                budget, prefill, context = budget - reads, prefill + reads, context + job.computed
+                unread, context = unread - reads, context + job.computed
                 if job.computed < job.prompt:
                     step.silent.append(name)
                 elif job.computed == job.prompt:
@@ -215,8 +225,7 @@ class Replica:
                     HostSample(t_ns + n * 90_000 + rng.randrange(9000), process, self.name, 100 + n, "R", *counters)
                 )
             rows.gpus += [self._gpu_sample(t_ns + rng.randrange(10**6), rank) for rank in range(RANKS)]
-        settings = {"--max-num-seqs": str(SLOTS), "--max-num-batched-tokens": str(BUDGET)}
-        engine = Process(0, "", self.name, self.name, engine="vllm", model=MODEL, device="cuda", settings=settings)
+        engine = Process(0, "", self.name, self.name, engine="vllm", model=MODEL, device="cuda", settings=FLAGS)
         for second in range(self.seconds):
             t_ns = self._heartbeat_ns(second)
             rows.agents.append(AgentStatus(t_ns, self.name, running=SLOTS))
@@ -235,13 +244,3 @@ class Replica:
         row.power_brake_ns_total = row.ecc_corrected_total = row.ecc_uncorrected_total = 0
         row.pids = [102 + rank]
         return row
-
-
-def _reading(running: dict[str, _Job]) -> list[_Job]:
-    """Those whose prompts are unread, which are the last to have been let in."""
-    found = []
-    for job in reversed(running.values()):
-        if job.computed >= job.prompt:
-            break
-        found.append(job)
-    return found
