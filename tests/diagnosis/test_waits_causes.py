@@ -124,7 +124,7 @@ def verdict_of(records, name="held"):
 def advice(records, cause):
     verdicts = list(diagnose(records))
     own = [(each, 1.0, charge) for each in verdicts for charge in charges_of(each) if charge["cause"] == cause]
-    return advice_for(cause, records.processes, own)
+    return advice_for(cause, records.processes, own)["advice"]
 
 
 @pytest.mark.parametrize("cause", CASES)

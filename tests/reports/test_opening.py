@@ -99,7 +99,7 @@ def test_a_worker_and_its_rank_are_one_culprit():
 def test_the_demo_opens_with_its_missed_objective_and_fits_a_screen(cli):
     out = cli("report", RECORDING, "--slo", "itl p99 < 5s", "--slo", "ttft p99 < 500ms").out
     [quoted] = [block.text for block in blocks("text") if block.text.startswith("Missed:")]
-    words = [re.sub(r"[\d.]+%", "", text).split() for text in (quoted, out.partition("\n\n")[0])]
+    words = [re.sub(r"[\d.]+%", "", text.partition(" (now ")[0]).split() for text in (quoted, out)]
     assert words[0] == words[1], "the manual quotes it"
     lines = out.splitlines()
     assert [line.split()[0] for line in lines[: lines.index("")] if line[0] != " "] == ["Missed:", "Why:", "Fix:"]

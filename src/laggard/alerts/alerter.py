@@ -76,14 +76,15 @@ class Alerter(Repeating):
         # Reports have their own thread, so that a slow one holds up no rule.
         self._rules, self._reports = Asker(database, RULE_TIMEOUT_S), Asker(database, REPORT_TIMEOUT_S)
         self._incidents = Incidents(StateFile(folder), send)
-        maker = AlertMaker(self._rules.ask, self._reports.ask, dashboard_url)
-        self._watch = Watch(rules_for(objectives), self._rules.ask, self._incidents, maker)
+        self._maker = AlertMaker(self._rules.ask, self._reports.ask, dashboard_url, objectives)
+        self._watch = Watch(rules_for(objectives), self._rules.ask, self._incidents, self._maker)
         self._ticked_ns = time.time_ns()
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._rules.close()
         self._reports.close()
+        self._maker.advisor.close()
 
     def snapshot(self) -> AlertLists:
         return {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar
 
 from laggard.records.alerts import Alert
+from laggard.records.objectives import Objective
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
@@ -39,6 +40,7 @@ class Trouble:
     selection: Selection = field(default_factory=Selection)
     metric: Literal["e2e", "ttft", "max_gap"] | None = None  # Set where finished requests are the evidence.
     part: str = ""  # The objective's own metric, which may be only a part of that.
+    objective: Objective | None = None  # It is missed by the requests of `selection`.
     description: str = ""
     cause: str = ""  # Without one, it is that of the metric's tail.
     culprit: str = ""

@@ -1,28 +1,33 @@
 """Makes an alert of a rule's trouble, with the cause and the links."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, Ask, Trouble, percent
 from laggard.diagnosis.causes import engine_paused
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
-from laggard.records.answers.report import TailAnalysis, with_basis
+from laggard.records.answers.report import Tail, TailAnalysis, Why, with_basis
 from laggard.records.latency import TITLES
+from laggard.records.objectives import Objective
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.headline import what_to_set
 from laggard.reports.health import behind
+from laggard.reports.replay.advising import Complaint, can_mend
+from laggard.reports.replay.advisor import Advisor, Asked
 from laggard.reports.stored import changes
 from laggard.reports.tail.causes import describe_tail
+from laggard.reports.tail.settling import has_room, heed_cache, put_number
 from laggard.reports.wording import OVERLOAD, behind_sentence, change_time, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
 from laggard.runtime.units import lasting
 from laggard.store.database import Database
+from laggard.store.queries import engines
 from laggard.store.queries.alerts import held_by_pauses, slowest
 from laggard.store.queries.alerts_engines import Paused
 from laggard.store.queries.progress import of_sources
@@ -41,6 +46,8 @@ class AlertMaker:
     ask: Ask
     ask_for_report: Ask
     dashboard_url: str
+    objectives: Sequence[Objective] = ()
+    advisor: Advisor = field(default_factory=Advisor)
 
     def make(self, name: str, trouble: Trouble, now_ns: int) -> Alert | None:
         """None if its slow requests are history or a recording."""
@@ -59,9 +66,10 @@ class AlertMaker:
             if not trouble.cause:
                 trouble = replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
                 with _or_without("its cause"):
-                    trouble = _with_cause(
-                        trouble, self.ask_for_report(tail_report, time, trouble.selection, trouble.part)
-                    )
+                    report = self.ask_for_report(tail_report, time, trouble.selection, trouble.part)
+                    trouble = _with_cause(trouble, report)
+                    if report["tail"] and (why := report["tail"]["why"].get(metric)) and can_mend(why):
+                        trouble = replace(trouble, advice=self._advice(trouble, time, why, report["tail"]))
             with _or_without("saying whether a source is behind"):
                 sources = self.ask(of_sources, now_ns, trouble.selection.replica, GIVEN_UP_AFTER_NS)
                 missing = behind_sentence(behind(sources, trouble.time, now_ns))
@@ -87,6 +95,18 @@ class AlertMaker:
             seen_until_ns=trouble.time.end_ns,
             change=change,
         )
+
+    def _advice(self, trouble: Trouble, time: TimeRange, why: Why, tail: Tail) -> str:
+        with _or_without("a number for its advice"):
+            work = self.ask_for_report(engines.work, time, trouble.selection)
+            peaks = [peak for own in work if (peak := own[0].kv_usage_peak) is not None]
+            heed_cache(why, has_room(max(peaks, default=None)))
+            if trouble.objective and tail["from_steps"]:
+                others = tuple(each for each in self.objectives if each != trouble.objective)
+                complaint = Complaint(why["cause"], replace(trouble.objective, by=""), True, others)
+                if fix := self.ask_for_report(self.advisor.fix_soon, Asked(time, trouble.selection, complaint)):
+                    put_number(why, fix)
+        return why["advice"]
 
     def _change_before(self, trouble: Trouble) -> str:
         """The last one. A long window's trouble may have begun at any time in it, so this looks back from its end."""

@@ -11,8 +11,9 @@ from laggard.cli.terminal import Progress, bullets, clipped, paragraphs, table, 
 from laggard.errors import LaggardError
 from laggard.records.answers.replays import GoalResult, Tuning
 from laggard.records.latency import TITLES
+from laggard.reports.replay.told import room_sentence
 from laggard.runtime.config.objectives import EXAMPLE, amount, parse_objective
-from laggard.runtime.units import duration, several
+from laggard.runtime.units import duration
 
 
 def tune(args: argparse.Namespace) -> int:
@@ -43,7 +44,7 @@ def render_tuning(found: Tuning) -> str:
         table(goals),
         table(figure_rows(found["measured_ms"], found["latency_ms"])) if found["set"] else [],
         ["What gets worse:", *bullets(worse)] if worse else [],
-        wrapped(_room(found)),
+        wrapped(room_sentence(found)),
         ["Each of these would meet them:", *bullets(would)] if would else [],
         [*basis_lines(found), *bullets([*found["replay_notes"], *found["notes"]])],
     )
@@ -72,14 +73,3 @@ def _goal_row(goal: GoalResult) -> list[str]:
     name = f"{goal['objective']}: {goal['group']}" if goal["group"] else goal["objective"]
     state = "missed" if not goal["met"] else "met" if goal["sure"] or goal["predicted"] is None else "met narrowly"
     return [clipped(name, 60), amount(goal["measured"], goal["unit"]), amount(goal["predicted"], goal["unit"]), state]
-
-
-def _room(found: Tuning) -> str:
-    if found["declined"]:
-        return ""
-    if not (found["max_load"] or found["replicas"] or found["would_meet"]):
-        return "Nor would far less load or many more replicas, so the requests themselves may be too long for them."
-    load = f"They hold up to {found['max_load']:g} times today's load. " if found["max_load"] else ""
-    if not found["replicas"]:
-        return load
-    return f"{load}Today's load needs {several(found['replicas'], 'replica')}, and has {found['replicas_now']}."

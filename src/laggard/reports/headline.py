@@ -68,6 +68,7 @@ def headline(report: ReportBody) -> Headline:
         "missed": found.missed,
         "why": found.told or None,
         "fix": what_to_set(why, report["tail"]) if why else None,
+        "replay": None,
         "also": list(found.also),
         "metric": found.metric,
         "cause": why["cause"] if why and why["cause"] in BY_NAME else None,

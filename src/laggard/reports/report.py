@@ -7,12 +7,13 @@ from laggard.records.answers.health import Behind
 from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Incident, Reading, ReportBody
 from laggard.records.latency import METRICS
+from laggard.records.objectives import Objective
 from laggard.records.shapes import shape_bounds
 from laggard.records.summary import GpuSummary, Latency, Summary
 from laggard.records.throttle import throttle_reasons
 from laggard.reports.figures import figures
+from laggard.reports.fixing import FindFix, settled_headline
 from laggard.reports.flows import describe_flows
-from laggard.reports.headline import headline
 from laggard.reports.hit import who_was_hit
 from laggard.reports.load import describe_load
 from laggard.reports.requests import describe_request
@@ -27,7 +28,10 @@ def build_report(
     behind: Sequence[Behind] = (),
     objectives: Sequence[ReportedResult] = (),
     alerts: Sequence[Incident] = (),
+    asked: Sequence[Objective] = (),
+    find_fix: FindFix | None = None,
 ) -> BaseReport:
+    """`objectives` are the results of those that were `asked`. Without `find_fix`, advice stays in words."""
     verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
     report: ReportBody = {
         "requests": summary.outcomes["completed"],
@@ -79,7 +83,7 @@ def build_report(
         "dropped_requests": summary.dropped_requests,
         "not_visible": not_visible(summary),
     }
-    opening = headline(report)
+    opening = settled_headline(report, asked, find_fix)
     return {**_headed(opening), **report, "hit": who_was_hit(report, opening, summary.verdicts)}
 
 

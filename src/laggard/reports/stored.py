@@ -1,6 +1,6 @@
 """The questions that only a store can answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import time_ns
 from typing import Any, NamedTuple, cast
 
@@ -8,6 +8,7 @@ from laggard.diagnosis import story
 from laggard.records.alerts import Alert
 from laggard.records.answers.engines import Change, LastChange, LoadPoint
 from laggard.records.answers.health import Behind, Context
+from laggard.records.answers.replays import Fix
 from laggard.records.answers.report import BaseReport, Flows, LatencyByShape, Overview
 from laggard.records.answers.request import Explanation, Explanations, Matches, TracedRequest
 from laggard.records.answers.timelines import Timeline
@@ -26,6 +27,8 @@ from laggard.reports.flows import describe_flows
 from laggard.reports.health import stored_behind
 from laggard.reports.load import load_points
 from laggard.reports.objectives.reported import alerts_in, incident_of, reported_results
+from laggard.reports.replay.advising import Complaint
+from laggard.reports.replay.advisor import Asked, stored_fix
 from laggard.reports.report import build_report
 from laggard.reports.requests import describe_request, describe_trace
 from laggard.runtime.units import duration
@@ -47,6 +50,7 @@ TIMELINES = ("requests", "gpus")
 class Watched(NamedTuple):
     objectives: Sequence[Objective] = ()
     alerts: Sequence[Alert] = ()  # Open or not.
+    advise: Callable[[Database, Asked], Fix | None] = stored_fix
 
 
 NOTHING = Watched()
@@ -70,7 +74,12 @@ def _report(
 ) -> BaseReport:
     alerts, summary.changes = alerts_in(watched.alerts, time, selection), changes(database, time, selection)
     results = reported_results(database, watched.objectives, alerts, time, selection, exact)
-    return build_report(summary, behind, results, list(map(incident_of, alerts)))
+    changed_ns = max((change["until_ns"] for change in summary.changes), default=0)
+
+    def find_fix(complaint: Complaint) -> Fix | None:
+        return watched.advise(database, Asked(time, selection, complaint, summary.outcomes.total(), changed_ns))
+
+    return build_report(summary, behind, results, list(map(incident_of, alerts)), watched.objectives, find_fix)
 
 
 def changes(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> list[Change]:

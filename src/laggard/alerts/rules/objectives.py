@@ -76,7 +76,9 @@ def _trouble(objective: Objective, group: str, what: str, seen: Totals, time: Ti
     summary = f"{objective.text} {what}{where}: {_figures(objective, seen, time.end_ns - time.start_ns)}."
     metric, page = tail_of(objective.metric), "flow" if objective.of_flows else ""
     labels, selection = _labels_of(objective, group), objective.selection_of(group)
-    found = Trouble(labels, summary, time, selection=selection, metric=metric, part=objective.metric, page=page)
+    found = Trouble(
+        labels, summary, time, selection=selection, metric=metric, part=objective.metric, page=page, objective=objective
+    )
     if 2 * seen.failed <= seen.bad:
         return found
     return replace(

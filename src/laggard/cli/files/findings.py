@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from laggard.cli.files.opening import Files
 from laggard.diagnosis import story
 from laggard.diagnosis.blocks import RecordBlock
+from laggard.diagnosis.replay import sample
 from laggard.files.file import Progress
 from laggard.files.load import describe_files
 from laggard.records.answers.objectives import ReportedResult
@@ -24,6 +26,7 @@ from laggard.reports.of_files.engines import LifeTally
 from laggard.reports.of_files.summary import SummaryTally, report_of_files, verdicts_on
 from laggard.reports.of_files.tallies import gpus_over_time, requests_over_time
 from laggard.reports.page import Findings
+from laggard.reports.replay.advising import SAMPLE_LIMITS, find_fix
 from laggard.reports.report import reword_finding
 from laggard.reports.sample import SLOWEST_KEPT, Sampler, Weights, compact, tail_and_sample, thinned
 from laggard.reports.timings.gather import Gatherer
@@ -42,12 +45,17 @@ def findings_of_files(
 ) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
     runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
+    # Only a recording has steps, and a replay needs all the load of its engines.
+    is_whole = files.inputs.folders and files.selection.pairs().keys() <= {"model", "replica"}
+    traffic = sample.Gatherer(time.end_ns, *SAMPLE_LIMITS) if is_whole else None
     with Scratch() as scratch:
         pooled = SummaryTally(scratch)
         gates = [ObjectiveTally(own, scratch) for each in objectives if (own := narrowed(each, files.selection))]
         by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
         for evidence, chosen in files.parts(time):
             ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
+            if traffic:
+                traffic.take(evidence, chosen)
             completed = [request for request in chosen.requests if request.outcome == "completed"]
             stored, unjudged = evidence.stored_verdicts(completed)
             if (picked := sampler.pick(unjudged)) is None:
@@ -70,7 +78,8 @@ def findings_of_files(
         results: list[ReportedResult] = [
             {**entry, "from_ns": None, "until_ns": None} for gate in gates for entry in gate.entries()
         ]
-        report = report_of_files(summary, of_runs, files_read, files.run and runs.find(files.run), results)
+        run, fix = files.run and runs.find(files.run), partial(find_fix, traffic.sample) if traffic else None
+        report = report_of_files(summary, of_runs, files_read, run, results, objectives, fix)
         if summary.gpus and not ends:
             reword_finding(report, _ONLY_GPUS)
         one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])

@@ -16,6 +16,7 @@ from laggard.diagnosis.causes import BY_NAME
 from laggard.errors import LaggardError
 from laggard.records.alerts import AlertLists
 from laggard.records.answers.changes import Comparison, WhatIf
+from laggard.records.answers.replays import TradesOrWhyNot
 from laggard.records.answers.report import BaseReport, Overview
 from laggard.records.answers.request import FoundRequest, SlowList, TracedRequest
 from laggard.records.ids import NOT_FOUND
@@ -32,6 +33,7 @@ from laggard.reports.health import completeness
 from laggard.reports.objectives.stored import check, objective_status, trend
 from laggard.reports.objectives.suggest import suggest
 from laggard.reports.replay import packing
+from laggard.reports.replay.advisor import Advisor, stored_trades
 from laggard.reports.replay.stored import stored_sample
 from laggard.reports.slow import in_context, slow_list
 from laggard.reports.tail import timeline
@@ -123,12 +125,27 @@ def _watched(query: Query, alerts: AlertLists | None) -> stored.Watched:
     return stored.Watched(list(objectives), alerts["firing"] + alerts["recent"])
 
 
-def _report(database: Database, query: Query, alerts: AlertLists | None = None) -> BaseReport:
-    return stored.report(database, *_scope(query), _watched(query, alerts))
+def _report(
+    database: Database, query: Query, alerts: AlertLists | None = None, advisor: Advisor | None = None
+) -> BaseReport:
+    watched = _watched(query, alerts)
+    return stored.report(database, *_scope(query), watched._replace(advise=advisor.fix) if advisor else watched)
 
 
-def _overview(database: Database, query: Query, alerts: AlertLists | None = None) -> Overview:
-    return stored.overview(database, *_scope(query), _watched(query, alerts))
+def _overview(
+    database: Database, query: Query, alerts: AlertLists | None = None, advisor: Advisor | None = None
+) -> Overview:
+    (span, selection), watched = _scope(query), _watched(query, alerts)
+    if advisor:  # Only a page on the present is drawn again, and can get its number later.
+        watched = watched._replace(advise=advisor.fix_soon if span.end_ns > time.time_ns() else advisor.fix)
+    return stored.overview(database, span, selection, watched)
+
+
+def _trades(
+    database: Database, query: Query, alerts: AlertLists | None = None, advisor: Advisor | None = None
+) -> TradesOrWhyNot:
+    ask = advisor.trades if advisor else stored_trades
+    return ask(database, *_scope(query), _watched(query, alerts).objectives)
 
 
 def _timings(database: Database, query: Query, limits: Limits = PORTABLE) -> Timings:
@@ -154,7 +171,7 @@ def _lines(query: Query, name: str) -> list[str]:
     return query[name].split("\n") if query.get(name) else []
 
 
-_WITH_ALERTS = {"report": _report, "overview": _overview}
+_WITH_ALERTS = {"report": _report, "overview": _overview, "trades": _trades}
 QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
     # A range as a whole.
     **_WITH_ALERTS,
@@ -203,7 +220,7 @@ class Questions:
     def __init__(self, settings: Settings, database: Database, alerts: Snapshot) -> None:
         self._settings, self._database, self._alerts = settings, database, alerts
         self._readers = ThreadPoolExecutor(READERS, "reader")
-        self._questions = 0
+        self._questions, self._advisor = 0, Advisor()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -213,6 +230,7 @@ class Questions:
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
+        self._advisor.close()
 
     async def _answer_alerts(self, request: web.Request) -> web.Response:
         if not self._settings.evaluates:  # Then they are read from the store.
@@ -222,7 +240,9 @@ class Questions:
     async def _answer(self, request: web.Request) -> web.Response:
         name, database, query = request.match_info["question"], self._database, request.query
         if name in _WITH_ALERTS:
-            return await self._answer_in_turn(request, lambda: _WITH_ALERTS[name](database, query, self._alerts()))
+            return await self._answer_in_turn(
+                request, lambda: _WITH_ALERTS[name](database, query, self._alerts(), self._advisor)
+            )
         return await self._answer_in_turn(request, partial(QUESTIONS[name], database, query))
 
     async def _answer_in_turn(self, request: web.Request, ask: Callable[[], object]) -> web.Response:

@@ -8,6 +8,7 @@ from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.cost import option_terms
 from laggard.diagnosis.model.options import Option
 from laggard.diagnosis.model.shares import MAX_CULPRITS, BlameBy, request_culprit
+from laggard.diagnosis.remedies import Either, Remedy
 from laggard.records.colours import OTHER_REQUESTS, Look
 
 
@@ -33,11 +34,16 @@ CAUSE = Cause(
     look=Look(OTHER_REQUESTS, 1),
     title="large batches",
     story="It lost {time} to sharing its steps with {who}",
-    advice="Lower {slots} to trade throughput for quicker steps, or add replicas.",
+    advice=Either(Remedy("lower {slots} to trade throughput for quicker steps", lowers="slots"), "add replicas"),
     advice_on={
-        "triton": "In the model's config.pbtxt, lower {slots} for quicker batches, and raise the count of instances "
-        "in {instances} if the hardware has room. Otherwise add replicas.",
-        NO_TOKENS: "Lower {slots} to trade throughput for quicker batches, or add replicas.",
+        "triton": Either(
+            Remedy("lower {slots} in the model's config.pbtxt for quicker batches", lowers="slots"),
+            "raise the count of instances in {instances} if the hardware has room",
+            "add replicas",
+        ),
+        NO_TOKENS: Either(
+            Remedy("lower {slots} to trade throughput for quicker batches", lowers="slots"), "add replicas"
+        ),
     },
     follows="load",
     infers=_infers,

@@ -3,6 +3,7 @@
 import math
 
 from laggard.diagnosis.cause import Cause, Loss
+from laggard.diagnosis.remedies import Either, Remedy
 from laggard.records.colours import DEVICES, Look
 
 
@@ -20,7 +21,9 @@ CAUSE = Cause(
     title="batches too large for a CUDA graph",
     story="It lost {time} to batches that no CUDA graph holds",
     about="the largest batch had {subject}",
-    advice="Raise {graph_tokens} to the largest batch, or lower {slots} until each batch fits.",
+    advice=Either(
+        "raise {graph_tokens} to the largest batch", Remedy("lower {slots} until each batch fits", lowers="slots")
+    ),
     follows="load",
     cost_terms=[lambda batches: batches.decode_tokens > batches.graph_tokens],
     subject=_size,

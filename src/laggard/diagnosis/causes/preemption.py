@@ -6,6 +6,7 @@ from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found, from_segment
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.shares import BlameBy
+from laggard.diagnosis.remedies import Either, Remedy
 from laggard.records.colours import ROOM, Look
 
 MIN_GAP_TOKENS = 20
@@ -34,15 +35,17 @@ def _infers(traffic: Traffic) -> Finder | None:
     return find
 
 
+_MORE_CACHE = Remedy("raise {kv_memory} if it leaves memory unused", raises="kv_memory")
 CAUSE = Cause(
     name="preemption",
     look=Look(ROOM, 2),
     title="eviction from the KV cache",
     story="It lost {time} to being evicted from the KV cache, which was held by {who}",
-    advice="Raise {kv_memory} if it leaves memory unused, or admit fewer with {slots}.",
+    advice=Either(_MORE_CACHE, Remedy("admit fewer with {slots}", lowers="slots")),
     advice_on={
-        "sglang": "Raise {kv_memory} if it leaves memory unused, "
-        "or admit fewer with a higher {admission_caution} or a lower {slots}."
+        "sglang": Either(
+            _MORE_CACHE, Remedy("admit fewer with a higher {admission_caution} or a lower {slots}", lowers="slots")
+        )
     },
     follows="load",
     after_eviction=True,

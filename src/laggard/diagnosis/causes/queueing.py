@@ -12,6 +12,7 @@ from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
 from laggard.diagnosis.model.ledger import PREFILL
 from laggard.diagnosis.model.shares import BlameBy
+from laggard.diagnosis.remedies import IF_ROOM, LAST_RESORT, Either, Remedy
 from laggard.records.colours import ROOM, Look
 from laggard.records.verdicts import Behind, Culprit
 
@@ -20,6 +21,7 @@ MAX_AGE = 10  # In waits. A queue that has stood for longer is kept up by the lo
 LEAD_STEPS = 3  # Those who arrived during an upset are counted as waiting only a few steps after it.
 IDLE = "nothing running"
 MAX_BUSY_SHARE = 0.2  # Of a wait, for its model to count as idle.
+_OTHERWISE = LAST_RESORT, "rate-limit a tenant that bursts"
 
 
 def _infers(traffic: Traffic) -> Finder:
@@ -74,13 +76,20 @@ CAUSE = Cause(
     look=Look(ROOM, 0),
     title="queueing",
     story="It queued for {time} behind {who}",
-    advice="Raise {slots} if the KV cache has room, add replicas, or rate-limit a tenant that bursts.",
+    advice=Either(Remedy(f"raise {{slots}}{IF_ROOM}", raises="slots"), *_OTHERWISE),
     advice_on={
-        "triton": "In the model's config.pbtxt, raise the count of instances in {instances} if the hardware has room, "
-        "or turn on {batching} and raise {slots}. Otherwise add replicas, or rate-limit a client that bursts.",
-        "llama.cpp": "Give it more slots with {slots}, and raise {kv_memory}, which they share. "
-        "Otherwise add replicas, or rate-limit a tenant that bursts.",
-        NO_TOKENS: "Raise {slots}, add replicas, or rate-limit a tenant that bursts.",
+        "triton": Either(
+            "in the model's config.pbtxt, raise the count of instances in {instances} if the hardware has room",
+            Remedy("turn on {batching} and raise {slots}", raises="slots", fits=lambda it: not it.is_set("batching")),
+            Remedy("raise {slots}", raises="slots", fits=lambda it: it.is_set("batching")),
+            LAST_RESORT,
+            "rate-limit a client that bursts",
+        ),
+        "llama.cpp": Either(
+            Remedy("give it more slots with {slots} and raise {kv_memory}, which they share", raises="slots"),
+            *_OTHERWISE,
+        ),
+        NO_TOKENS: Either(Remedy("raise {slots}", raises="slots"), *_OTHERWISE),
     },
     variants={
         IDLE: Words(

@@ -71,10 +71,16 @@ class _Life:
 class Gatherer:
     """Takes each table's rows in time order."""
 
-    def __init__(self, until_ns: int = TimeRange().end_ns, most_requests: int = MAX_REQUESTS) -> None:
+    def __init__(
+        self,
+        until_ns: int = TimeRange().end_ns,
+        most_requests: int = MAX_REQUESTS,
+        most_effort: int = MAX_EFFORT,
+        most_steps: int | None = None,
+    ) -> None:
         """What a process says after `until_ns` counts only if it said nothing before."""
-        self._until_ns = until_ns
-        self.samplers: dict[str, StepSampler] = defaultdict(StepSampler)
+        self._until_ns, self._most_effort = until_ns, most_effort
+        self.samplers: dict[str, StepSampler] = defaultdict(lambda: StepSampler(most=most_steps))
         self.earlier = 0  # Requests that were left out for being too many.
         self._most, self._origin_ns, self._unusable, self._failed = most_requests, 0, 0, 0
         self._parts: list[tuple[Traffic, Gaps]] = []
@@ -148,7 +154,8 @@ class Gatherer:
         alike = np.flatnonzero(np.isin(replica, serving))
         since = alike[whole.start[alike] >= self._since_ms(whole, {names[it]: replica == it for it in serving})]
         since = since[np.argsort(whole.start[since], kind="stable")]
-        rows = since[np.cumsum(whole.take(since).effort(replica[since])[::-1])[::-1] <= MAX_EFFORT][-self._most :]
+        effort_left = np.cumsum(whole.take(since).effort(replica[since])[::-1])[::-1]
+        rows = since[effort_left <= self._most_effort][-self._most :]
         left_out = {
             "to other models or engines; see --only": len(whole) - alike.size,
             "from before the engine's flags last changed": alike.size - since.size,

@@ -48,10 +48,10 @@ class Steps:
     groups: int  # Schedulers that worked side by side.
 
 
-def stride_for(counts: Mapping[int, int]) -> int:
+def stride_for(counts: Mapping[int, int], most: int | None = None) -> int:
     """Given the number of steps in each stretch."""
-    stride = 1
-    while len(kept := kept_stretches(counts, stride)) > 1 and sum(map(counts.__getitem__, kept)) > MAX_STEPS:
+    stride, most = 1, most or MAX_STEPS
+    while len(kept := kept_stretches(counts, stride)) > 1 and sum(map(counts.__getitem__, kept)) > most:
         stride *= 2
     return stride
 
@@ -64,14 +64,15 @@ def kept_stretches(stretches: Iterable[int], stride: int) -> list[int]:
 class StepSampler:
     """Takes one replica's rows in time order."""
 
-    def __init__(self, stride: int = 1) -> None:
+    def __init__(self, stride: int = 1, most: int | None = None) -> None:
         """With a `stride`, it is given only the stretches that are kept."""
-        self._stride, self._stretches = stride, dict[int, Records]()
+        self._stride, self._most, self._stretches = stride, most, dict[int, Records]()
 
     def add(self, steps: Iterable[Step], ranks: Iterable[RankStep]) -> None:
         for stretch, own in grouped(steps, lambda step: step.start_ns // STRETCH_NS).items():
             self._stretches.setdefault(stretch, Records()).steps += own
-        self._stride = max(self._stride, stride_for({key: len(own.steps) for key, own in self._stretches.items()}))
+        counts = {key: len(own.steps) for key, own in self._stretches.items()}
+        self._stride = max(self._stride, stride_for(counts, self._most))
         self._stretches = {key: self._stretches[key] for key in kept_stretches(self._stretches, self._stride)}
         for rank in ranks:
             if rank.rank == 0 and (kept := self._stretches.get(rank.start_ns // STRETCH_NS)):

@@ -51,6 +51,20 @@ class Replay(TypedDict):
     notes: list[str]
 
 
+class Fix(TypedDict):
+    """The change that a report or an alert advises, from a replay of the latest traffic."""
+
+    sentence: str
+    set: Flags  # Empty where no flag helps, and more replicas or more cache do.
+    paste: str
+    whatif: list[str]  # The arguments that replay it.
+    raises: list[str]  # Settings, by their names in `records.engines`.
+    lowers: list[str]
+    replayed: int  # Completed requests.
+    measured_ms: dict[str, Measured]
+    latency_ms: dict[str, Predicted]
+
+
 class Basis(TypedDict):
     """What was replayed, and how far to trust that."""
 
@@ -104,3 +118,39 @@ class Tuning(Basis):
     would_meet: list[Remedy]
     declined: str | None
     notes: list[str]
+
+
+class LoadCurve(TypedDict):
+    is_tuned: bool  # Otherwise it is with today's flags.
+    loads: list[float]  # Times today's, without those for which the replay declines.
+    values: list[float]
+
+
+class LoadChart(TypedDict):
+    title: str
+    unit: str  # `ms` or `ratio`.
+    limit: float | None
+    measured: float
+    curves: list[LoadCurve]
+
+
+class FlagTrade(TypedDict):
+    flag: str
+    values: list[str]
+    now: str
+    p99_ms: dict[str, list[float]]  # By metric, for each of the values.
+
+
+class Trades(Basis):
+    requests_per_s: float
+    tuning: Tuning | None  # None without an objective that can be replayed.
+    change: str | None  # Its flags, in words.
+    room: str  # The load and the replicas with which the objectives hold.
+    notes: list[str]
+    by_load: list[LoadChart]
+    by_flag: list[FlagTrade]
+
+
+class TradesOrWhyNot(TypedDict):
+    trades: Trades | None
+    why_not: str | None

@@ -10,6 +10,7 @@ from laggard.records.answers.engines import Change, Load
 from laggard.records.answers.figures import Estimator, Figures, Latencies
 from laggard.records.answers.health import Lacking
 from laggard.records.answers.legs import Pools
+from laggard.records.answers.replays import Fix
 from laggard.records.answers.request import RequestFacts
 from laggard.records.shapes import ShapeBounds
 from laggard.records.verdicts import Basis
@@ -50,13 +51,25 @@ class Blame(TypedDict):
     overload: bool  # They waited for a healthy engine, and nobody sent more than usual.
 
 
-class Why(Blame):
+class Offered(TypedDict):
+    """One of the remedies that a piece of advice names."""
+
+    words: str
+    raises: str | None  # A setting, by its name in `records.engines`.
+    lowers: str | None
+
+
+class Advice(TypedDict):
+    advice: str
+    remedies: NotRequired[list[Offered]]  # Where it offers a choice.
+
+
+class Why(Blame, Advice):
     """The main reason why some requests were slow. It may be `own work` or `unexplained`."""
 
     cause: str  # For an objective also `failed`, `cancelled` or `running`, if most of the bad requests were that.
     share: float  # For those three it is of the bad requests, and otherwise of the slow requests' time.
     title: str  # The cause in words.
-    advice: str
 
 
 class Widespread(Why):
@@ -65,7 +78,7 @@ class Widespread(Why):
     requests: int
 
 
-class TailCause(Blame):
+class TailCause(Blame, Advice):
     cause: str
     share: float  # End to end.
     shares: dict[str, float]  # By latency.
@@ -73,7 +86,6 @@ class TailCause(Blame):
     culprits_by_latency: dict[str, list[NamedCulprit]]
     overload_in: list[str]  # The latencies in whose tail it is plain overload.
     p99_without_ms: dict[str, float]
-    advice: str
 
 
 class CostlyCulprit(TypedDict):
@@ -185,6 +197,7 @@ class Headline(TypedDict):
     missed: str  # The missed objectives, or else the worst tail.
     why: str | None
     fix: str | None
+    replay: Fix | None  # Where the fix has its number from.
     also: list[str]  # Other trouble, with another cause.
     metric: str  # The latency that the lines are about: `e2e`, `ttft` or `max_gap`.
     cause: str | None  # The one that the fix is for.

@@ -11,6 +11,7 @@ from laggard.diagnosis.blocks import RecordBlock
 from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.report import FilesRead, Report
 from laggard.records.groups import grouped
+from laggard.records.objectives import Objective
 from laggard.records.outcomes import lost_requests, not_ended
 from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request, Verdict
 from laggard.records.selection import Selection
@@ -24,6 +25,7 @@ from laggard.records.summary import (
     failure_reason,
 )
 from laggard.reports.changes import changes_in
+from laggard.reports.fixing import FindFix
 from laggard.reports.of_files.columns import Column, Scratch
 from laggard.reports.of_files.engines import LifeTally, LoadTally
 from laggard.reports.of_files.flows import FlowTally
@@ -180,8 +182,11 @@ def report_of_files(
     files: FilesRead,
     chosen_run: str | None,
     objectives: Sequence[ReportedResult] = (),
+    asked: Sequence[Objective] = (),
+    find_fix: FindFix | None = None,
 ) -> Report:
-    report: Report = {**build_report(pooled, objectives=objectives), "runs": [], **files, "run": chosen_run}
+    base = build_report(pooled, objectives=objectives, asked=asked, find_fix=find_fix)
+    report: Report = {**base, "runs": [], **files, "run": chosen_run}
     if len(runs) > 1:
         outside = pooled.outcomes.total() - sum(run.outcomes.total() for run in runs.values())
         besides = f" and {outside:,} requests of no run" if outside else ""

@@ -17,19 +17,19 @@ from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS
 from laggard.reports.replay import caveats
 from laggard.reports.replay.asking import in_words, parse_flags, typed
-from laggard.reports.replay.estimates import FAST, SLOW, Anchor, Figure, Replayer, central, within_reach
+from laggard.reports.replay.estimates import FAST, MAX_DRAWS, SLOW, Anchor, Figure, Replayer, central, within_reach
 
 SHOWN = ("p50", "p90", "p99")
 QUIET_TEST = "A minute of steady load, recorded with steps on a replica that has no other fault, would settle it."
 
 
 class Predictor:
-    def __init__(self, sample: Sample, recorded_with: Sequence[str] = ()) -> None:
+    def __init__(self, sample: Sample, recorded_with: Sequence[str] = (), most_draws: int = MAX_DRAWS) -> None:
         """`recorded_with` has FLAG=VALUE for what the rows do not say."""
         self.sample, self.scheduler = sample, scheduler_of(sample)
         self._told = parse_flags(recorded_with, self.scheduler, "--recorded-with")
         self.fleet = learn(sample, self._told)
-        self.whole, self.measured = Replayer(self.fleet), sample.traffic.measured(sample.gaps)
+        self.whole, self.measured = Replayer(self.fleet, most_draws), sample.traffic.measured(sample.gaps)
         self.flags_now = typed(self.fleet.replicas[0].flags, self.scheduler)
         self._anchors: dict[tuple[str, str, str | None], tuple[Figure, Anchor | None]] = {}
 

@@ -1,6 +1,6 @@
 """A sample for a replay, from the store."""
 
-from laggard.diagnosis.replay.sample import MAX_REQUESTS, Gatherer, Sample
+from laggard.diagnosis.replay.sample import MAX_EFFORT, MAX_REQUESTS, Gatherer, Sample
 from laggard.diagnosis.replay.steps import STRETCH_NS, StepSampler, kept_stretches, stride_for
 from laggard.diagnosis.replay.traffic import FIELDS
 from laggard.records.rows import Records
@@ -10,9 +10,16 @@ from laggard.store import read
 from laggard.store.database import Database
 
 
-def stored_sample(database: Database, time: TimeRange, selection: Selection, most: int = MAX_REQUESTS) -> Sample:
+def stored_sample(
+    database: Database,
+    time: TimeRange,
+    selection: Selection,
+    most: int = MAX_REQUESTS,
+    most_effort: int = MAX_EFFORT,
+    most_steps: int | None = None,
+) -> Sample:
     """Of the latest `most` requests."""
-    gatherer, requests = Gatherer(time.end_ns, most), read.chosen("requests", time, selection)
+    gatherer, requests = Gatherer(time.end_ns, most, most_effort), read.chosen("requests", time, selection)
     if cut := requests.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {most:d}"):
         gatherer.earlier = requests.only(f"end_ns <= {cut[0]:d}").count(database)
         time = time._replace(start_ns=cut[0] + 1)
@@ -23,14 +30,14 @@ def stored_sample(database: Database, time: TimeRange, selection: Selection, mos
         gatherer.add(Records(requests=sorted(rows, key=lambda each: (each.end_ns, each.id))))
         page = page._replace(start_ns=rows[-1].end_ns + 1)
     for replica in gatherer.busiest():
-        gatherer.samplers[replica] = _steps(database, time, replica)
+        gatherer.samplers[replica] = _steps(database, time, replica, most_steps)
     return gatherer.sample()
 
 
-def _steps(database: Database, time: TimeRange, replica: str) -> StepSampler:
+def _steps(database: Database, time: TimeRange, replica: str, most: int | None) -> StepSampler:
     stretch, steps = f"intDiv(start_ns, {STRETCH_NS})", read.chosen("steps", time).of_replica(replica)
     counts = dict(steps.query(database, f"{stretch} AS stretch, count()", "GROUP BY stretch"))
-    stride = stride_for(counts)
+    stride = stride_for(counts, most)
     kept, sampler = kept_stretches(counts, stride), StepSampler(stride)
     if kept:
         chosen = f"{stretch} IN ({', '.join(map(str, kept))})"

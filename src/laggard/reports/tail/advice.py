@@ -1,13 +1,14 @@
 """What to do about a cause, in the terms of the engine that it hit, with its flags as they stand."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from laggard.diagnosis.causes import BY_NAME
-from laggard.records.answers.report import Underlying
+from laggard.diagnosis.remedies import Either, Facts, any_of, capital
+from laggard.records.answers.report import Advice, Offered, Underlying
 from laggard.records.engines import EngineSettings
 from laggard.records.rows import Process, Verdict
-from laggard.records.verdicts import Charge, replica_of
+from laggard.records.verdicts import Charge, Culprit, replica_of
 
 _NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.
@@ -15,9 +16,9 @@ Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.
 
 def advice_for(
     name: str, processes: Sequence[Process], charges: list[Charged], behind: Underlying | None = None
-) -> str:
+) -> Advice:
     if name not in BY_NAME:
-        return _NO_ADVICE
+        return {"advice": _NO_ADVICE}
     # In a mixed fleet, the advice is for the engine that most of these requests ran on.
     places = Counter((replica_of(verdict, charge), verdict.engine) for verdict, _, charge in charges)
     replica, engine = max(places, key=places.__getitem__, default=("", ""))
@@ -25,15 +26,32 @@ def advice_for(
     settings = EngineSettings.of([process for process in processes if process.replica == replica], engine)
     has_tokens = not charges or any(_has_tokens(verdict) for verdict, _, _ in charges)
     cause, subject = BY_NAME[name], _subject(charges)
-    advice = cause.words(subject, settings.name, has_tokens).advice
+    facts = Facts(settings, _longest_prompt(charge.get("culprits", ()) for _, _, charge in charges))
+    advice, remedies = _fitted(cause.words(subject, settings.name, has_tokens).advice, facts)
     if behind:
         first = BY_NAME[behind["cause"]]
         otherwise = advice[0].lower() + advice[1:]
         inferred = " (inferred)" if behind["basis"] == "inferred" else ""
-        mend = first.words("", settings.name, has_tokens).advice
+        led = (charge["behind"].get("culprits", ()) for _, _, charge in charges if "behind" in charge)
+        mend, _ = _fitted(first.words("", settings.name, has_tokens).advice, Facts(settings, _longest_prompt(led)))
         advice = f"First mend what was behind it, {first.title}{inferred}. {mend} Failing that, {otherwise}"
     about = cause.clause_about(subject)
-    return settings.fill(advice) + (f" Note: {about}." if about else "")
+    return {"advice": advice + (f" Note: {about}." if about else ""), "remedies": remedies}
+
+
+def _fitted(advice: str, facts: Facts) -> tuple[str, list[Offered]]:
+    if not isinstance(advice, Either):
+        return facts.settings.fill(advice), []
+    remedies: list[Offered] = [
+        {"words": facts.settings.fill(each.words), "raises": each.raises, "lowers": each.lowers}
+        for each in advice.remedies
+        if each.fits(facts)
+    ]
+    return capital(any_of([each["words"] for each in remedies])), remedies
+
+
+def _longest_prompt(culprits: Iterable[Iterable[Culprit]]) -> int | None:
+    return max(filter(None, (each.get("prompt_tokens") for own in culprits for each in own)), default=None)
 
 
 def _has_tokens(verdict: Verdict) -> bool:

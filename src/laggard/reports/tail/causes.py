@@ -67,6 +67,9 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
         }
         shown = "e2e" if shares["e2e"] >= MIN_SHARE else max(shares, key=shares.__getitem__)
         own = [(verdicts[n], weights[n], charge) for n in charges for charge in charges[n] if charge["cause"] == name]
+        advice = advice_for(name, summary.processes, own, blame[shown]["behind"])
+        if name == UNEXPLAINED:
+            advice["advice"] = evidence
         causes.append(
             {
                 "cause": name,
@@ -77,9 +80,7 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
                 "culprits_by_latency": {metric: each["culprits"] for metric, each in blame.items()},
                 "overload_in": [metric for metric, each in blame.items() if each["overload"]],
                 "p99_without_ms": p99_without(name, metrics),
-                "advice": evidence
-                if name == UNEXPLAINED
-                else advice_for(name, summary.processes, own, blame[shown]["behind"]),
+                **advice,
             }
         )
     whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])

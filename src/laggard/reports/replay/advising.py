@@ -1,0 +1,192 @@
+"""The number for a piece of advice: a short search of the latest traffic for the change that mends one latency."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from laggard.diagnosis.causes import batch_size, prefill_stall, queueing
+from laggard.diagnosis.replay.clock import CannotRun
+from laggard.diagnosis.replay.fleet import Change, Outcome
+from laggard.diagnosis.replay.sample import Sample
+from laggard.diagnosis.replay.schedulers import SCHEDULERS
+from laggard.errors import LaggardError
+from laggard.records.answers.replays import Fix, Replay
+from laggard.records.answers.report import TailCause, Why
+from laggard.records.objectives import Objective
+from laggard.reports.replay.asking import as_arguments, to_paste
+from laggard.reports.replay.estimates import Figure
+from laggard.reports.replay.goals import Goal, Judge, Yardstick, goals_of
+from laggard.reports.replay.predict import Predictor
+from laggard.reports.replay.search import Search
+from laggard.reports.tail.settling import OF_THE_CACHE
+from laggard.runtime.units import duration
+
+SAMPLE_LIMITS = (3000, 25_000, 10_000)  # Its requests, its effort in steps, and the steps that costs are learned from.
+SEARCH_EFFORT = 600_000  # Of all the settings that are tried.
+HELPS = 0.75  # Of today's figure. Less of a gain is not worth a restart.
+ENOUGH = 0.1  # Of today's figure, where no objective says what is.
+SLACK = {"ttft": 2, "max_gap": 2, "itl": 2, "e2e": 1.25}  # Times today's P99, for what no objective protects.
+TOLD_FROM = 1.1  # Times today's.
+_CAUSES = (queueing.CAUSE.name, batch_size.CAUSE.name, prefill_stall.CAUSE.name, *OF_THE_CACHE)
+_NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest-gap", "e2e": "end-to-end"}
+_LEVELS: tuple[Literal["p50", "p99"], ...] = ("p50", "p99")
+_COSTS = {"ttft": "first tokens", "itl": "gaps", "max_gap": "the longest gaps", "e2e": "whole requests"}
+
+
+class Complaint(NamedTuple):
+    cause: str
+    target: Objective  # Without one that was missed, its limit is the figure that was measured.
+    is_objective: bool = True
+    others: tuple[Objective, ...] = ()  # A change must break none of them.
+
+
+def can_mend(why: Why | TailCause) -> bool:
+    """Whether the trouble is one of scheduling, and not of a fault that slowed the engine."""
+    return why["cause"] in _CAUSES and (not why["behind"] or why["behind"]["cause"] in _CAUSES)
+
+
+class _ThriftyJudge(Judge):
+    """Replays each setting once, and none after its effort is spent."""
+
+    def __init__(self, predictor: Predictor, goals: Sequence[Goal]) -> None:
+        super().__init__(predictor, goals, (np.arange(len(predictor.fleet.traffic)), np.ones(1, int)))
+        self._settings_left = SEARCH_EFFORT // max(predictor.fleet.effort, SEARCH_EFFORT / 100)
+
+    def score(self, change: Change) -> tuple[float, Outcome | None]:
+        self._settings_left -= 1
+        return super().score(change) if self._settings_left >= 0 else (math.inf, None)
+
+
+def find_fix(read: Callable[[], Sample], complaint: Complaint) -> Fix | None:
+    """None without steps, where the replay declines, and where nothing that it can replay helps."""
+    try:
+        busiest = (sample := read()).replicas[0]
+        if not busiest.steps or busiest.engine not in (*SCHEDULERS, ""):
+            return None
+        predictor = Predictor(sample)
+        return _Finder(predictor, complaint).fix() if predictor.fleet.replicas[0].costs.from_steps else None
+    except LaggardError:
+        return None
+
+
+class _Finder:
+    def __init__(self, predictor: Predictor, complaint: Complaint) -> None:
+        self._predictor, self._complaint = predictor, complaint
+        self._targets, self._others = (
+            Judge(predictor, goals_of(predictor, each)[0]).yardsticks for each in ([complaint.target], complaint.others)
+        )
+
+    def fix(self) -> Fix | None:
+        target = max(self._targets, key=lambda each: each.measured, default=None)
+        if not target or not target.is_sound or not self._shows_the_trouble(target):
+            return None
+        judge = _ThriftyJudge(self._predictor, self._goals(target))
+        flags = Search(self._predictor, judge, lambda _: None).ranked()[0]
+        for change in (flags, *self._beyond_flags()):
+            if change != Change() and (found := self._checked(change, target)):
+                return found
+        return None
+
+    def _shows_the_trouble(self, target: Yardstick) -> bool:
+        """The latest traffic may be from after it."""
+        return bool(target.excess(target.measured * (1 if self._complaint.is_objective else 2)))
+
+    def _goals(self, target: Yardstick) -> list[Goal]:
+        """With limits on the other latencies, so that the search does not trade them away."""
+        goals = [each.goal for each in (*self._targets, *self._others) if each.is_sound]
+        if not self._complaint.is_objective:
+            goals[0] = target.goal._replace(objective=p99_under(target.goal.objective.metric, ENOUGH * target.measured))
+        everyone, asked = self._predictor.counted(lambda _: True), {goal.objective.metric for goal in goals}
+        for metric, slack in SLACK.items():
+            if metric not in asked and (ms := Figure(metric, 0.99, everyone).of(self._predictor.measured)):
+                goals.append(Goal(p99_under(metric, slack * ms), "", everyone))
+        return goals
+
+    def _beyond_flags(self) -> Iterator[Change]:
+        if self._complaint.cause in OF_THE_CACHE:
+            yield Change(cache=2)
+        now = self._predictor.basis()["replicas_now"]
+        yield from (Change(replicas=count) for count in sorted({math.ceil(1.5 * now), 2 * now}))
+
+    def _checked(self, change: Change, target: Yardstick) -> Fix | None:
+        """Only if even the slow end of its range is a gain, and it breaks no objective that is met."""
+        try:
+            outcomes = self._predictor.whole.draws(change)
+            value = target.value(outcomes)
+            misses = self._complaint.is_objective and bool(target.excess(value))
+            if value > HELPS * target.measured and (misses or not self._complaint.is_objective):
+                return None
+            extremes = self._predictor.extremes(change)
+        except CannotRun:
+            return None
+        replay, objective = self._predictor.describe(change, outcomes, extremes), target.goal.objective
+        if (
+            objective.metric not in replay["latency_ms"]
+            or target.at_worst([*outcomes, *extremes]) >= target.measured
+            or any(each.excess(each.value(outcomes)) and not each.excess(each.measured) for each in self._others)
+        ):
+            return None
+        basis = self._predictor.basis()
+        after = f"{value:.1f}× the median" if objective.is_ratio else _roughly(value)
+        before = f"{target.measured:.1f}×" if objective.is_ratio else duration(target.measured)
+        gain = f"{latency_name(objective)} about {after}, from {before}"
+        gain += ", which still misses the objective" * misses
+        said = [f"{_order(change, replay['change'])}: {'; '.join([gain, *_costs(replay, objective.metric)])}."]
+        if basis["closed_loop"]:
+            said.append("The clients seem to wait for answers, so they would then send more.")
+        return {
+            "sentence": " ".join(said),
+            "set": replay["set"],
+            "paste": to_paste(replay["set"]),
+            "whatif": as_arguments(change),
+            "raises": self._moved(replay, 1),
+            "lowers": self._moved(replay, -1),
+            "replayed": basis["replayed"],
+            "measured_ms": replay["measured_ms"],
+            "latency_ms": replay["latency_ms"],
+        }
+
+    def _moved(self, replay: Replay, way: int) -> list[str]:
+        now, flags = self._predictor.flags_now, self._predictor.scheduler.engine.flags
+        moved = {f"--{name}" for name, value in replay["set"].items() if way * (value - now.get(name, 0)) > 0}
+        return [setting for setting, own in flags.items() if moved.intersection(own)]
+
+
+def p99_under(metric: str, ms: float) -> Objective:
+    return Objective(f"{metric} p99", metric, 0.99, ms)
+
+
+def latency_name(objective: Objective) -> str:
+    return f"{_NAMES[objective.metric]} P{100 * objective.level:g}"
+
+
+def _order(change: Change, in_words: str) -> str:
+    if change.flags:
+        return f"Set {in_words}"
+    return f"Run {in_words}" if change.replicas else f"Give it {in_words}"
+
+
+def _roughly(ms: float) -> str:
+    ms = float(f"{ms:.2g}")
+    return f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms"
+
+
+def _costs(replay: Replay, target: str) -> list[str]:
+    """The latency that suffers most."""
+    before, after = replay["measured_ms"], replay["latency_ms"]
+    times = {
+        metric: max(after[metric][level] / max(before[metric][level], 1e-3) for level in _LEVELS)
+        for metric in _COSTS
+        if metric != target and metric in before and metric in after
+    }
+    if not times or (most := max(times.values())) < TOLD_FROM:
+        return []
+    metric = max(times, key=times.__getitem__)
+    longer = (
+        f"{round(100 * (most - 1), -1):.0f}% longer"
+        if most < 1.95
+        else f"{round(most, 1 if most < 10 else None):,g} times as long"
+    )
+    return [f"{_COSTS[metric]} about {longer}"]
