@@ -11,15 +11,18 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from laggard.collector import metrics
+from laggard.collector.joining.joiner import Joiner
 from laggard.collector.metrics import counts, gauges
 from laggard.diagnosis.causes import BY_NAME
 from laggard.records.metrics import HISTOGRAMS, LATENCY, WINDOW_S, edge_s
 from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records, Request, Verdict
 from laggard.runtime.codec import Batch
+from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.database import StoreError
 from laggard.store.queries.metrics import LATE_S
 from laggard.store.write import revise, write_batch
+from tests.sources.test_join_legs import legs
 from tests.support import rows as made
 from tests.support.collecting import join_all, send
 from tests.support.rows import traffic
@@ -72,6 +75,16 @@ def test_a_request_counts_once_through_resends_and_scrapes(rig):
         assert rig("requests_total", "outcome") == {"completed": 3, "failed": 1, "cancelled": 0}
         assert (rig("e2e_seconds_count"), rig("itl_seconds_count")) == ([3], [6])
         assert rig("e2e_seconds_sum") == [pytest.approx(3 * 0.049)]
+
+
+def test_the_two_legs_of_a_call_count_as_one_request(rig):
+    joiner = Joiner(rig.database, FlowRules())
+    for leg in legs(start_ns=time.time_ns() - S):
+        send(rig.database, leg)
+        joiner.settle()
+        rig.scrape()
+    assert rig("requests_total", "outcome") == {"completed": 1, "failed": 0, "cancelled": 0}
+    assert rig("e2e_seconds_sum") == [pytest.approx(0.58)]
 
 
 def at_a_proxy(row, held_s, **fields):
