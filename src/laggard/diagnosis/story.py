@@ -12,7 +12,7 @@ MIN_GAP_MS = 100  # Output that is held back for this long is noticed in a strea
 MAX_CAUSES = 3
 ITSELF = "this request"
 MOSTLY_OWN = 0.75
-MOSTLY = 0.8  # Of a cause's time, to be told of one leg.
+MOSTLY, ALL = 0.8, 0.995  # Of a cause's time, to be told of one leg.
 
 
 def explain(verdict: Verdict) -> Explanation:
@@ -72,7 +72,8 @@ def _where(charge: Charge, verdict: Verdict) -> str:
     if verdict.prefill_ms is None or verdict.leg or _is_on_the_way(charge["cause"]) or not charge["ms"]:
         return ""
     share = charge.get("prefill_ms", 0) / charge["ms"]
-    return "Prefill leg: " if share >= MOSTLY else "Decode leg: " if share <= 1 - MOSTLY else "Both legs: "
+    leg, its_share = ("prefill", share) if share > 0.5 else ("decode", 1 - share)
+    return f"{'On' if its_share > ALL else 'Mostly on'} its {leg} leg: " if its_share >= MOSTLY else "On both legs: "
 
 
 def _story(verdict: Verdict, charges: list[Charge]) -> str:
