@@ -5,16 +5,17 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from laggard.diagnosis import diagnose
-from laggard.records.rows import AgentStatus, Drop, GpuEvent, Pause
+from laggard.records.rows import AgentStatus, Drop, GpuEvent, Pause, Process
 from laggard.records.summary import TimeRange
 from tests.support import engine_model
 from tests.support.engine_model import Engine, Job, gpu_samples, ns
 from tests.support.rows import request
 
 AWKWARD = "o'brien\\' OR 1=1 -- $__interval_s, (%41) {x:String} 模型"
+RESTART = "Replica blue restarted: version a → &lt;b&gt; and --max-num-seqs 8 → 32"
 
 
-def scene(seconds, ago_s, seed):
+def scene(seconds, ago_s, seed, restarts=False):
     """The records, and their range in whole seconds."""
     origin_ns = (int(time.time()) - ago_s) * 10**9
     with patch.object(engine_model, "ORIGIN", origin_ns):
@@ -43,4 +44,12 @@ def scene(seconds, ago_s, seed):
             if hasattr(row, "replica"):
                 row.replica = "blue"
     records.verdicts = list(diagnose(records))
+    records.processes = []
+    if restarts:
+        lives = {1: (-40, "8", "a"), 2: (0, "32", "<b>")}  # By pid: when it started, its slots and its version.
+        records.processes = [
+            Process(t_ns, "engine", "blue", "node", pid, t_ns, version=version, settings={"--max-num-seqs": slots})
+            for pid, (at_s, slots, version) in lives.items()
+            for t_ns in [origin_ns + at_s * 10**9]
+        ]
     return records, TimeRange(origin_ns, origin_ns + (seconds + 10) * 10**9)

@@ -17,7 +17,7 @@ from laggard.records.metrics import HEADLINE_METRICS, MIN_SHAPE_REQUESTS
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds
 from laggard.runtime import codec
 from tests.grafana import expand
-from tests.grafana.scene import AWKWARD, scene
+from tests.grafana.scene import AWKWARD, RESTART, scene
 from tests.support.manual import DOCS
 
 pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs `prometheus` on PATH")
@@ -66,13 +66,13 @@ class Prometheus:
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
-    with Laggard(folder, "up", "--slo", "e2e p90 < 600ms over 30d", env={"LAGGARD_HISTOGRAMS": "replica"}) as laggard:
+    with Laggard(folder, "up", "--slo", "e2e p90 < 600ms over 30d", "--histograms", "replica") as laggard:
         # A rise shows only in a series that was scraped before, so other traffic comes first.
-        (earlier, _), (records, span) = scene(8, ago_s=250, seed=2), scene(60, ago_s=200, seed=3)
+        (earlier, _), (records, span) = scene(8, ago_s=250, seed=2), scene(60, ago_s=200, seed=3, restarts=True)
         laggard.wait_for_log("laggard: up.")
         laggard.client.send(codec.pack(codec.Batch("test", 1, earlier)))
         config = (expand.FOLDER / "prometheus/prometheus.yml").read_text()
-        (folder / "prometheus.yml").write_text(config.replace(":4318", f":{laggard.port}").replace("15s", "1s"))
+        (folder / "prometheus.yml").write_text(config.replace(":4318", f":{laggard.port}").replace("15s", "2s"))
         command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
         command += [f"--web.listen-address=127.0.0.1:{port}", "--scrape.discovery-reload-interval=200ms"]
         with (folder / "prometheus.log").open("w") as log, subprocess.Popen(command, cwd=folder, stderr=log) as process:
@@ -93,7 +93,8 @@ def prometheus(tmp_path_factory):
                 hourly = 'sum(laggard_shape_percentile_seconds{window="1h", metric="e2e", percentile="p50"})'
                 medians_s = sum(shape["latency_ms"]["e2e"]["p50"] for shape in prometheus.whole["shapes"]) / 1000
                 eventually(lambda: prometheus.ask("query", query=f"abs({hourly} - {medians_s}) < 1e-6")["result"])
-                prometheus.to_ms = prometheus.scrape_of(total)
+                eventually(lambda: prometheus.ask("query", query="laggard_change_age_seconds")["result"])
+                prometheus.to_ms, prometheus.restart_ms = prometheus.scrape_of(total), span.start_ns // 10**6
                 laggard.stop()
                 yield prometheus
             finally:
@@ -113,6 +114,16 @@ def test_variables_list_their_choices(prometheus):
         for variable in (each for each in dashboard["templating"]["list"] if each["type"] == "query"):
             family, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
             assert prometheus.ask(f"label/{label}/values", **{"match[]": family}) == choices[variable["name"]]
+
+
+def test_a_restart_is_marked_at_its_own_time(prometheus):
+    for dashboard in DASHBOARDS.values():
+        [marks] = dashboard["annotations"]["list"]
+        query = expand.promql(marks["target"]["expr"], dashboard, prometheus.to_ms - prometheus.from_ms, model="chat")
+        steps = {"start": prometheus.from_ms / 1000, "end": prometheus.to_ms / 1000, "step": 1}
+        [series] = prometheus.ask("query_range", query=query, **steps)["result"]
+        assert series["metric"][marks["textFormat"].strip("{}")] == RESTART
+        assert {float(value) for _, value in series["values"]} == {prometheus.restart_ms}
 
 
 def test_counts_are_the_reports_and_percentiles_within_five_percent(prometheus):

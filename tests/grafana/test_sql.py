@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from laggard.collector.marks import note_marks
 from laggard.records.latency import TITLES
 from laggard.records.metrics import HEADLINE_METRICS, MAX_LINES, MIN_SHAPE_REQUESTS
 from laggard.records.rows import GpuSample, Records
@@ -15,7 +16,7 @@ from laggard.runtime.codec import Batch
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.write import write_batch
 from tests.grafana import expand
-from tests.grafana.scene import AWKWARD, scene
+from tests.grafana.scene import AWKWARD, RESTART, scene
 
 DASHBOARDS = expand.dashboards("clickhouse")
 PANELS = [(page, panel["title"]) for page, dashboard in DASHBOARDS.items() for panel in dashboard["panels"]]
@@ -23,7 +24,7 @@ PANELS = [(page, panel["title"]) for page, dashboard in DASHBOARDS.items() for p
 
 class Store:
     def __init__(self, database):
-        self.database, (self.records, self.time) = database, scene(30, ago_s=200, seed=1)
+        self.database, (self.records, self.time) = database, scene(30, ago_s=200, seed=1, restarts=True)
         write_batch(database, Batch("test", 1, self.records))
         self.report = stored.report(database, self.time)
 
@@ -59,6 +60,17 @@ def test_variables_list_their_choices(store):
     for page, dashboard in DASHBOARDS.items():
         for variable in (each for each in dashboard["templating"]["list"] if each["type"] == "query"):
             assert [name for (name,) in store.run(page, variable["query"])] == choices[variable["name"]]
+
+
+def test_a_restart_is_marked_once_on_each_dashboard_that_shows_its_replica_and_its_time(store):
+    for start_ns in (store.time.start_ns - 1, store.time.start_ns, store.time.end_ns):
+        note_marks(store.database, store.time._replace(start_ns=start_ns))
+    for page, dashboard in DASHBOARDS.items():
+        [raw] = [each["target"]["rawSql"] for each in dashboard["annotations"]["list"]]
+        for chosen in ({}, {"replica": "blue", "model": AWKWARD}):
+            [(at, until, text)] = store.run(page, raw, **chosen)
+            assert (at.timestamp(), until, text) == (store.time.start_ns / 1e9, at, RESTART)
+        assert store.run(page, raw, replica="green") == store.run(page, raw, (10**15, 2 * 10**15)) == []
 
 
 def test_the_read_only_user_is_valid_sql(store):

@@ -18,6 +18,7 @@ from laggard.collector.ingest import Ingest, Intake, tune_interpreter
 from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.collector.judging.judges import Pressure
+from laggard.collector.marks import Marker
 from laggard.collector.metrics import Metrics
 from laggard.collector.otlp import Receiver, grpc_server
 from laggard.collector.upgrade import Upgrading, take_unfinished
@@ -57,6 +58,7 @@ def run_collector(
             metrics: Handler = start(closing(Metrics(database, registry, objectives, settings.histograms))).handle
             alerts = start(alerting(database, objectives, settings))
             start(RollupUpdater(database))
+            start(Marker(database))
             start(Evaluator(database, settings.judges, pressure))
             joiner = start(Joiner(database, rules))
             intake = Intake(database, lambda: joiner.is_behind)

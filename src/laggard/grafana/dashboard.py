@@ -12,7 +12,7 @@ from laggard.diagnosis.causes import BY_NAME
 from laggard.grafana import promql
 from laggard.grafana.promql import Queries
 from laggard.records import Json
-from laggard.records.colours import BLUE
+from laggard.records.colours import BLUE, GREY
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import UNEXPLAINED
@@ -163,8 +163,19 @@ def dashboard_json(page: Page, source: Source, dashboard_url: str) -> Json:
         "graphTooltip": _SHARED_CROSSHAIR,
         "links": [link | siblings | {"keepTime": True}, link | counterpart | {"type": "link", "keepTime": False}],
         "templating": {"list": [each for each in _variables(source, page, dashboard_url) if each["name"] in used]},
+        "annotations": {"list": [_changes(source, used)]},
         "panels": placed,
     }
+
+
+def _changes(source: Source, variables: set[str]) -> Json:
+    """They follow the filters that the page has."""
+    marks = {"name": "Restarts and changes", "datasource": datasource(source), "enable": True, "iconColor": GREY}
+    if source == "clickhouse":
+        [target] = _targets(Panel("table", "", "", panels.changes(variables)), source, is_chart=False)
+        return marks | {"target": target}
+    target = {"refId": "A", "expr": promql.changes(variables), "interval": MIN_INTERVAL}
+    return marks | {"target": target, "useValueForTime": True, "textFormat": "{{change}}"}
 
 
 def _placed(page: Page, source: Source) -> Iterator[Json]:

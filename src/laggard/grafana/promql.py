@@ -1,6 +1,6 @@
 """The PromQL of the panels. A panel's expressions are given by their legend."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from laggard.records import metrics as families
 from laggard.records.metrics import (
@@ -155,3 +155,12 @@ MISSED_OVER_TIME = {"{{objective}}": f"sum by (objective) (1 - {families.OBJECTI
 DROPS_OVER_TIME = {"{{stage}}": f"sum by (stage) ({_LATELY(families.DROPPED)}) > 0"}
 AGENT_AGES = {"{{agent}}": f"sort_desc(topk({MAX_LINES}, {families.AGENT_AGE}))"}
 BACKLOG_OVER_TIME = {"waiting": f"sum({families.BACKLOG})"}
+
+
+def changes(variables: Collection[str]) -> str:
+    """Milliseconds. A change's sentence alters as its rollout grows, and the last one is that which grew oldest."""
+    chosen = '{model=~"$model|"}' if "model" in variables else ""
+    t_s, age_s = (
+        f"max_over_time({it}{chosen}[$__range] @ end())" for it in (families.CHANGE_TIME, families.CHANGE_AGE)
+    )
+    return f"{t_s} * 1000 and topk by (id) (1, {age_s})"

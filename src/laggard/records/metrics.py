@@ -111,6 +111,10 @@ OBJECTIVE_MET = _gauge("objective_met", "objective group", "1 if it holds over i
 BUDGET_LEFT = _gauge("objective_budget_left_ratio", "objective group", "Share of the error budget left")
 BURN_RATE = _gauge("objective_burn_rate", "objective group window", "At 1, the budget lasts just its window")
 
+# `id` stays the same while a rollout grows and its sentence changes.
+CHANGE_TIME = _gauge("change_timestamp_seconds", "id model change", "When engines began to restart or to change")
+CHANGE_AGE = _gauge("change_age_seconds", "id model change", "Time since then")
+
 STORE_UP = _gauge("store_up", "", "1 if this scrape could read the store, 0 if not")
 DROPPED = _counter("dropped", "stage", "Records given up")
 LATE = _counter("late_requests", "", "Requests left out as history: stored long after they ended")

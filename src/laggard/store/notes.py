@@ -16,6 +16,7 @@ from laggard.store.schema.tables import SCHEMA
 # Each of these is a second of the store's clock. All rows that were stored before it are joined, judged or rolled up.
 JOINED, JUDGED, ROLLED_UP = "joined_until", "judged_until", "rolled_up_until"
 EXPIRED = "expired_until"  # Requests that were stored before this second may be gone.
+ENGINE_CHANGES = "engine_changes"  # A JSON list: see `collector.marks`.
 
 
 def put(database: Database, name: str, value: object) -> None:

@@ -16,8 +16,16 @@ type Panel<Type, Options, Custom = never> = Omit<schema.Panel, 'type' | 'options
   };
 };
 
+// The schema leaves a query and its options to each data source.
+type Annotation = Omit<schema.AnnotationQuery, 'target'> & {
+  target: object;
+  useValueForTime?: boolean;
+  textFormat?: string;
+};
+
 export type Dashboard = Json<
-  Omit<schema.Dashboard, 'panels'> & {
+  Omit<schema.Dashboard, 'panels' | 'annotations'> & {
+    annotations: { list: Annotation[] };
     panels: Array<
       | Panel<'bargauge', bargauge.Options>
       | Panel<'stat', stat.Options>

@@ -93,7 +93,7 @@ class Metrics(Collector):
 
     def _read(self) -> Totals:
         database, now = self._database, self._database.now_s()
-        readers = gauges.rank_gauges, gauges.gpu_gauges, gauges.health_gauges
+        readers = gauges.rank_gauges, gauges.gpu_gauges, gauges.health_gauges, gauges.change_gauges
         readings = dict(reading for read in readers for reading in read(database, now))
         self._counts.read(now, [labels for family, labels in readings if family is families.RANK_LAG])
         readings |= gauges.latency_gauges(database, now, self._counts.models)

@@ -1,9 +1,11 @@
 """The gauges. Each scrape reads them afresh, so what has stopped reporting is gone."""
 
+import html
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
+from laggard.collector.marks import noted_marks
 from laggard.collector.metrics.counts import MAX_RANKS, MAX_REPLICAS, Series
 from laggard.records import metrics as families
 from laggard.records.answers.objectives import Status
@@ -23,6 +25,8 @@ from laggard.store.queries.summary import add_percentiles
 MAX_GPUS = 1024
 MAX_GPU_EVENTS = 256
 MAX_AGENTS = 1024
+MAX_CHANGES = 20
+CHANGES_KEPT_S = 3600
 
 Readings = Iterator[tuple[Series, float | None]]  # None was not measured.
 
@@ -79,6 +83,15 @@ def health_gauges(database: Database, now_s: int) -> Readings:
     yield from _left_out("agents", rows)
     yield from (((families.AGENT_AGE, (agent,)), age_s) for _, agent, age_s in rows)
     yield (families.BACKLOG, ()), store.verdict_backlog(database, now_s)
+
+
+def change_gauges(database: Database, now_s: int) -> Readings:
+    recent = [mark for mark in noted_marks(database) if mark.until_ns >= (now_s - CHANGES_KEPT_S) * SECOND]
+    for mark in recent[-MAX_CHANGES:]:
+        # Grafana shows an annotation's text as HTML.
+        names = f"{mark.t_ns // SECOND} {mark.replicas[0]}", mark.model, html.escape(mark.sentence, quote=False)
+        yield (families.CHANGE_TIME, names), mark.t_ns / SECOND
+        yield (families.CHANGE_AGE, names), max(0, now_s - mark.t_ns / SECOND)
 
 
 def objective_gauges(statuses: Sequence[Status]) -> Readings:

@@ -3,7 +3,7 @@
 A chart's query gives `time`, `series` and `Value`; bars and lists give the last two. Times are seconds.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from laggard.records.latency import PHASES
 from laggard.records.metrics import GPU_READINGS, MAX_LINES, MIN_SHAPE_REQUESTS
@@ -12,6 +12,7 @@ from laggard.records.summary import LEVELS
 from laggard.records.throttle import REASONS
 from laggard.records.verdicts import NO_VERDICT
 from laggard.store import estimators
+from laggard.store.notes import ENGINE_CHANGES
 from laggard.store.queries.fragments import (
     BY_CAUSE,
     IDLE_BIT,
@@ -24,12 +25,13 @@ from laggard.store.queries.fragments import (
 
 MAX_ROWS = 100
 MAX_CHOICES = 1000
+_AS_NS = "toUnixTimestamp64Milli($__{}Time_ms) * 1000000".format
 
 
 def during(table: str) -> str:
     """On the bare column, so that the index applies."""
-    time, as_ns = TABLES[table].time, "toUnixTimestamp64Milli($__{}Time_ms) * 1000000".format
-    return f"{time} >= {as_ns('from')} AND {time} < {as_ns('to')}"
+    time = TABLES[table].time
+    return f"{time} >= {_AS_NS('from')} AND {time} < {_AS_NS('to')}"
 
 
 def bucket(time: str) -> str:
@@ -259,3 +261,20 @@ AGENT_AGES = (
     "SELECT agent AS series, toUnixTimestamp64Milli($__toTime_ms) / 1000 - max(t_ns) / 1e9 AS Value FROM agents\n"
     f"WHERE {during('agents')}\nGROUP BY series ORDER BY Value DESC LIMIT {MAX_LINES}"
 )
+
+
+def changes(variables: Collection[str]) -> str:
+    """Grafana shows an annotation's text as HTML."""
+    mark = "Tuple(t_ns Int64, until_ns Int64, model String, replicas Array(String), sentence String)"
+    marks = f"SELECT arrayJoin(JSONExtract(value, 'Array({mark})')) AS mark FROM notes WHERE name = '{ENGINE_CHANGES}'"
+    filters = {"model": "(mark.model = '' OR mark.model = {1})", "replica": "replica = {1}"}
+    conditions = [
+        f"mark.until_ns >= {_AS_NS('from')} AND mark.t_ns < {_AS_NS('to')}",
+        *(chosen(name, condition) for name, condition in filters.items() if name in variables),
+    ]
+    return (
+        "SELECT DISTINCT fromUnixTimestamp64Nano(mark.t_ns) AS time,\n"
+        "  fromUnixTimestamp64Nano(mark.until_ns) AS timeEnd, encodeXMLComponent(mark.sentence) AS text\n"
+        f"FROM ({marks}) ARRAY JOIN mark.replicas AS replica\n"
+        f"WHERE {' AND '.join(conditions)} ORDER BY time"
+    )
