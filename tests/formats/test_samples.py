@@ -85,7 +85,7 @@ def test_a_store_migrates_with_all_its_rows(sample, tmp_path):
         assert database.rows("SELECT max(number) FROM migrations")[0][0] == VERSIONS["database"]
         take_unfinished(database, tmp_path)
         join_all(database)
-        assert slow.find(database, "waits", None, TimeRange()).prompt_tokens == 30
+        assert slow.find(database, "waits", 0).prompt_tokens == 30
         assert not database.rows(
             "SELECT name FROM system.tables WHERE database = currentDatabase() AND name LIKE '%v7'"
         )

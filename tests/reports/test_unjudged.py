@@ -83,6 +83,17 @@ def test_no_cause_is_named_from_too_little_of_the_tail(store, name, unjudged):
     assert "<h2>Causes" not in render_page(Findings(report, [], {"points": []}, {"points": []}))
 
 
+def test_a_growing_queue_has_its_cause_though_its_slowest_requests_are_always_too_new(store, monkeypatch):
+    start_ns = NOW - 20 * HOUR_NS
+    rows = [request(f"g{n}", start_ns + n * 100 * MS, 50 * n, 96, ())[0] for n in range(200)]
+    write_batch(store, Batch("growing", 0, Records(rows, list(map(verdict_on, rows[:-20])))))
+    monkeypatch.setattr(stored, "time_ns", lambda: rows[-1].end_ns)
+    report = stored.report(store, TimeRange(start_ns, start_ns + HOUR_NS))
+    assert report["summary"].startswith("The newest requests have no verdict yet")
+    assert (report["requests"], report["headline"]["cause"]) == (200, "queueing")
+    assert report["tail"]["until_ns"] == rows[-20].end_ns
+
+
 def test_shares_come_from_the_judged_part_of_the_tail_which_is_said_first(store):
     report = stored.report(store, span("most of the tail"))
     assert report["summary"].startswith("4 of the 16 slowest requests have no verdict, so their causes are left out.")

@@ -15,6 +15,7 @@ from laggard.store.queries.progress import Progress, of_sources
 LANDING_NS = 8 * SECOND  # Rows land up to this long after their requests end.
 GIVEN_UP_AFTER_NS = 10 * MINUTE  # A source that is silent for so long holds up no recovery.
 FAILED = "failed_requests"  # The cause of a trouble in which most bad requests failed.
+UNREADABLE = "store_unreadable"
 
 Labels = dict[str, str]
 Severity = Literal["page", "ticket"]

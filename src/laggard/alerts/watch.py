@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from laggard.alerts.incidents import Incident, Incidents
-from laggard.alerts.judgements import Ask, Judgement, Moment, Recovery, Rule, Trouble
+from laggard.alerts.judgements import UNREADABLE, Ask, Judgement, Moment, Recovery, Rule, Trouble
 from laggard.alerts.why import AlertMaker
 from laggard.errors import LaggardError
 from laggard.records.alerts import ENDINGS, Alert
@@ -202,7 +202,7 @@ def _unreadable(failing: list[_Run], rules: int, time: TimeRange) -> Trouble:
         f"so {len(failing)} of its {several(rules, 'alert rule')} cannot fire or resolve.",
         time,
         description=failing[0].error,
-        cause="store_unreadable",
+        cause=UNREADABLE,
         advice="Check that ClickHouse is up and has room, and read the collector's log.",
         page="health",
     )

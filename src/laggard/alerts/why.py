@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, Ask, Trouble, percent
+from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, UNREADABLE, Ask, Trouble, percent
 from laggard.diagnosis.causes import engine_paused
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
@@ -20,8 +20,7 @@ from laggard.reports.headline import what_to_set
 from laggard.reports.health import behind
 from laggard.reports.replay.advising import Complaint, can_mend
 from laggard.reports.replay.advisor import Advisor, Asked
-from laggard.reports.stored import changes
-from laggard.reports.tail.causes import describe_tail
+from laggard.reports.stored import changes, judged_tail
 from laggard.reports.tail.settling import has_room, heed_cache, put_number
 from laggard.reports.wording import OVERLOAD, behind_sentence, change_time, culprit_list, unjudged_sentence
 from laggard.runtime.links import range_link, request_link
@@ -113,7 +112,7 @@ class AlertMaker:
         began_ns = max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS)
         time = TimeRange(max(0, began_ns - SOON_AFTER_NS), trouble.time.end_ns)
         selection = replace(trouble.selection, replica=trouble.labels.get("replica", trouble.selection.replica))
-        if trouble.page == "health" or not (found := self.ask_for_report(changes, time, selection)):
+        if trouble.cause == UNREADABLE or not (found := self.ask_for_report(changes, time, selection)):
             return ""
         last = found[-1]
         return (
@@ -132,7 +131,7 @@ def _or_without(what: str) -> Iterator[None]:
 
 def tail_report(database: Database, time: TimeRange, selection: Selection, phase: str) -> TailAnalysis:
     """Only a report's `causes` and `tail`. A whole one takes too long on a busy host, which is when alerts fire."""
-    return describe_tail(summarize_tail(database, time, selection), phase)
+    return judged_tail(database, time, selection, summarize_tail(database, time, selection), phase)
 
 
 def _with_pause(trouble: Trouble, held: list[Paused]) -> Trouble:

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from laggard.records.answers.figures import Latencies
 from laggard.records.answers.health import Behind
 from laggard.records.answers.objectives import ReportedResult
-from laggard.records.answers.report import BaseReport, Gpu, Headed, Headline, Incident, Reading, ReportBody
+from laggard.records.answers.report import (
+    BaseReport,
+    Gpu,
+    Headed,
+    Headline,
+    Incident,
+    Reading,
+    ReportBody,
+    TailAnalysis,
+)
 from laggard.records.latency import METRICS
 from laggard.records.objectives import Objective
 from laggard.records.shapes import shape_bounds
@@ -30,6 +39,7 @@ def build_report(
     alerts: Sequence[Incident] = (),
     asked: Sequence[Objective] = (),
     find_fix: FindFix | None = None,
+    tail: TailAnalysis | None = None,
 ) -> BaseReport:
     """`objectives` are the results of those that were `asked`. Without `find_fix`, advice stays in words."""
     verdicts = {(verdict.end_ns, verdict.id): verdict for verdict, _ in summary.verdicts}
@@ -61,7 +71,7 @@ def build_report(
             for shape, metrics in sorted(summary.shapes.items())
             if "e2e" in metrics
         ],
-        **describe_tail(summary),
+        **(tail or describe_tail(summary)),
         "flows": describe_flows(summary.routes),
         "ranks": [
             {

@@ -9,7 +9,7 @@ from laggard.records.alerts import Alert
 from laggard.records.answers.engines import Change, LastChange, LoadPoint
 from laggard.records.answers.health import Behind, Context
 from laggard.records.answers.replays import Fix
-from laggard.records.answers.report import BaseReport, Flows, LatencyByShape, Overview
+from laggard.records.answers.report import BaseReport, Flows, LatencyByShape, Overview, TailAnalysis
 from laggard.records.answers.request import Explanation, Explanations, Matches, TracedRequest
 from laggard.records.answers.timelines import Timeline
 from laggard.records.ids import MAX_MATCHES, Sought, check_unambiguous
@@ -31,6 +31,8 @@ from laggard.reports.replay.advising import Complaint
 from laggard.reports.replay.advisor import Asked, stored_fix
 from laggard.reports.report import build_report
 from laggard.reports.requests import describe_request, describe_trace
+from laggard.reports.tail.causes import describe_tail
+from laggard.reports.wording import attributed_tail
 from laggard.runtime.units import duration
 from laggard.store import read
 from laggard.store.database import Database
@@ -41,7 +43,7 @@ from laggard.store.queries.seen import filter_values, recordings
 from laggard.store.queries.series import gpu_points, request_points
 from laggard.store.queries.slow import find
 from laggard.store.queries.summary import add_load, add_percentiles, summarize, summarize_tail
-from laggard.store.queries.verdicts import count_unjudged, slowest_requests
+from laggard.store.queries.verdicts import count_unjudged, slowest_requests, without_newest
 
 MAX_BUCKETS = 150
 TIMELINES = ("requests", "gpus")
@@ -79,7 +81,21 @@ def _report(
     def find_fix(complaint: Complaint) -> Fix | None:
         return watched.advise(database, Asked(time, selection, complaint, summary.outcomes.total(), changed_ns))
 
-    return build_report(summary, behind, results, list(map(incident_of, alerts)), watched.objectives, find_fix)
+    tail = judged_tail(database, time, selection, summary)
+    return build_report(summary, behind, results, list(map(incident_of, alerts)), watched.objectives, find_fix, tail)
+
+
+def judged_tail(
+    database: Database, time: TimeRange, selection: Selection, summary: Summary, phase: str = ""
+) -> TailAnalysis:
+    """While a queue grows, the slowest requests are always the newest. Waiting for their verdicts would be for ever."""
+    found = describe_tail(summary, phase)
+    if attributed_tail(found) or not (judged := without_newest(database, time, selection, time_ns())):
+        return found
+    earlier = describe_tail(summarize_tail(database, judged, selection), phase)
+    if not (tail := attributed_tail(earlier)):
+        return found
+    return {**earlier, "tail": {**tail, "until_ns": judged.end_ns}}
 
 
 def changes(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> list[Change]:
@@ -129,7 +145,7 @@ def matches(database: Database, text: str, likely: TimeRange) -> Matches:
 def best_match(database: Database, text: str, end_ns: int | None, likely: TimeRange) -> Request | None:
     """Of several with one id, the latest. Of a trace's calls, the slowest."""
     if end_ns is not None:
-        return find(database, text, end_ns, likely)
+        return find(database, text, end_ns)
     if not (found := matching(database, sought := Sought.of(text), likely)):
         return None
     check_unambiguous(text, by := sought.match(found[0]), (each.id for each in found))

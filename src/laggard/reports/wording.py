@@ -23,7 +23,7 @@ from laggard.records.answers.report import (
     Why,
 )
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
-from laggard.runtime.units import duration, lasting, moment, number, several, time_span
+from laggard.runtime.units import duration, lasting, moment, number, several, time_of_day, time_span
 
 SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
@@ -65,6 +65,8 @@ def attributed_tail(report: TailAnalysis) -> Tail | None:
 
 def unjudged_sentence(tail: Tail, metric: str) -> str:
     """Empty if nearly all of that latency's tail has verdicts."""
+    if until_ns := tail.get("until_ns"):
+        return f"The newest requests have no verdict yet, so the causes are of those before {time_of_day(until_ns)}."
     judged = tail["judged"].get(metric)
     if not judged or judged["share"] >= NEARLY_ALL_JUDGED:
         return ""

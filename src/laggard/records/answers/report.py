@@ -119,6 +119,7 @@ class Difference(TypedDict):
 
 class Tail(TypedDict):
     requests: int
+    until_ns: int | None  # Set if the newest requests are left out, since their verdicts are still on their way.
     judged: dict[str, Judged]
     sampled: bool
     from_steps: bool

@@ -86,6 +86,7 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
     whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])
     tail: Tail = {
         "requests": judged["e2e"]["requests"],
+        "until_ns": None,
         "judged": judged,
         "sampled": bool(weights.max() > 1),
         "from_steps": sum(verdict.from_steps for verdict in verdicts) >= len(verdicts) / 2,

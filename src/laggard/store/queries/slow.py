@@ -90,12 +90,10 @@ def hit_by(database: Database, time: TimeRange, selection: Selection, causes: li
     return [(row, sample.weight) for row in sample.records(database)]
 
 
-def find(database: Database, request_id: str, end_ns: int | None, time: TimeRange) -> Request | None:
+def find(database: Database, request_id: str, end_ns: int) -> Request | None:
     """Ids have no index, so the likely times are read first, and none twice. One that ran at `end_ns` ends later."""
-    ranges = [time] if end_ns is None else [TimeRange(end_ns)]
-    ranges += [TimeRange(ranges[0].end_ns), TimeRange(0, ranges[0].start_ns)]
-    places = [(table, each) for each in ranges for table in ("requests", "running")]
-    if end_ns is not None and end_ns < TimeRange().end_ns:
+    places = [(table, each) for each in (TimeRange(end_ns), TimeRange(0, end_ns)) for table in ("requests", "running")]
+    if end_ns < TimeRange().end_ns:
         places.insert(0, ("requests", TimeRange(end_ns, end_ns + 1)))
     for column, name, (table, each) in product(("id", "prefill_id"), stored_as("id", request_id), places):
         named = read.chosen(table, each).only(f"{column} = {{id:String}}", id=name)

@@ -7,7 +7,7 @@ from laggard.records.objectives import MAX_DIAGNOSED
 from laggard.records.rows import Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, SLOWEST, TimeRange
-from laggard.records.times import MINUTE
+from laggard.records.times import MINUTE, SECOND
 from laggard.records.verdicts import DIVIDED
 from laggard.store import estimators, read
 from laggard.store.database import Database
@@ -26,6 +26,16 @@ def count_unjudged(database: Database, time: TimeRange, selection: Selection) ->
     return max(0, requests - read.chosen("verdicts", time, selection).count(database)), last_ns
 
 
+def without_newest(database: Database, time: TimeRange, selection: Selection, now_ns: int) -> TimeRange | None:
+    """Up to the first request whose verdict is still on its way. None if none is, or if that leaves nothing."""
+    newest = TimeRange(max(time.start_ns, now_ns - JUDGED_WITHIN_NS), time.end_ns)
+    judged = read.chosen("verdicts", newest).sql("end_ns, id")
+    waiting = read.chosen("requests", newest, selection).completed().only(f"(end_ns, id) NOT IN ({judged})")
+    [first_ns] = waiting.column(database, "minOrNull(end_ns)")
+    return time._replace(end_ns=first_ns) if first_ns and first_ns > time.start_ns else None
+
+
+JUDGED_WITHIN_NS = 20 * SECOND  # A collector that keeps up has judged a request by then.
 SAMPLE_ROWS = 3000  # From the tail, and as many from the rest.
 QUICK_SAMPLE_ROWS = 1500
 THINNED_FROM_ROWS = 300_000  # In the range, whatever the filters, which save no reading.
