@@ -135,6 +135,10 @@ class Engine(Laggard):
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, self._spare_cores)
 
+    def under_load(self) -> contextlib.AbstractContextManager[None]:
+        """Around each scenario."""
+        return contextlib.nullcontext()
+
     def is_healthy(self) -> bool:
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.api}/health", timeout=5):

@@ -4,8 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lab.engine import START_WAIT_S, VLLM, Engine
 from lab.process import free_port
 
 PREFILL, DECODE = "prefill-0", "decode-0"
+POLLER_NICENESS = 12
 
 
 def _options(replica: str, role: str, core: int, flags: Sequence[str], **more_env: str) -> dict[str, Any]:
@@ -28,6 +29,15 @@ def _options(replica: str, role: str, core: int, flags: Sequence[str], **more_en
     }
     flags = [*flags, "--kv-transfer-config", json.dumps(connector)]
     return {"flags": flags, "env": env | more_env, "laggard_flags": ["--replica", replica]}
+
+
+def _give_a_core(engine: Engine, core: int) -> None:
+    """NIXL's connector moves every worker to the last core, and starts a thread there that polls without a pause."""
+    pid = engine.process_ids()["worker0"]
+    for thread in psutil.Process(pid).threads():
+        os.sched_setaffinity(thread.id, {core})
+        if thread.id != pid:
+            os.setpriority(os.PRIO_PROCESS, thread.id, POLLER_NICENESS)
 
 
 class Pools(Engine):
@@ -48,9 +58,8 @@ class Pools(Engine):
         super().__enter__()
         try:
             self.prefill.wait_until(self.prefill.is_healthy, START_WAIT_S)
-            # NIXL's connector has moved both workers to the last core.
-            for thread in psutil.Process(self.prefill.process_ids()["worker0"]).threads():
-                os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
+            _give_a_core(self.prefill, min(os.sched_getaffinity(0)))
+            _give_a_core(self, max(os.sched_getaffinity(0)))
             port, urls = str(free_port()), [self.prefill.api, self.decode_api]
             self.router_without_ids = self._route(port, sys.executable, "-m", "lab.router", port, *urls)
             port = str(free_port())
@@ -64,6 +73,15 @@ class Pools(Engine):
             self.stop()
             raise
         return self
+
+    @contextmanager
+    def under_load(self) -> Iterator[None]:
+        """With no third core, the collector would be a noisy neighbour. The agents keep their batches meanwhile."""
+        with ExitStack() as stack:
+            if len(os.sched_getaffinity(0)) <= 2:
+                (collector := self.part("collector")).suspend()
+                stack.callback(collector.resume)
+            yield
 
     def _route(self, port: str, *command: str) -> str:
         """Calls go to this router from now on."""

@@ -93,7 +93,8 @@ def perform(engine: Engine, scenario: Scenario, calls: list[Call], holder: Call 
             windows.append(Window("cold_start", ["cold_start", "jit_compile"], results[0].send_ns, first_chunk, {}))
         return Run(start_ns, results + held, windows)
 
-    return asyncio.run(asyncio.wait_for(everything(), last_s + GIVE_UP_S))
+    with engine.under_load():
+        return asyncio.run(asyncio.wait_for(everything(), last_s + GIVE_UP_S))
 
 
 def save(engine: Engine, run: Run, folder: Path) -> float:
