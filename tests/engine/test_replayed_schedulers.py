@@ -67,7 +67,9 @@ def replayed(engine, case):
             arrived = yield batches[-1]
 
     at, prompt, output = map(list, zip(*((call.at, call.prompt, call.output) for call in case.calls), strict=True))
-    jobs = Jobs(prompt, output, [tokens + case.unused for tokens in output], [0] * len(at), [0] * len(at))
+    jobs = Jobs(
+        prompt, output, [tokens + case.unused for tokens in output], [0] * len(at), [0] * len(at), 0, not case.unused
+    )
     scheduler, settings = SCHEDULERS[engine]._replace(plan=watched), EngineSettings(case.flags, engine)
     played = play(scheduler, settings, ONE_EACH, jobs, np.array(at), Draw(), 1, 10**6)
     return [batch for batch in batches if batch and any(batch)], played

@@ -20,7 +20,15 @@ def played(engine, flags, calls, costs=TEN_MS, most_steps=10**6):
     """Each call is its arrival, prompt, output, and optionally its cached tokens."""
     scheduler = SCHEDULERS[engine]
     at, prompt, output, cached = map(list, zip(*((*call, 0)[:4] for call in calls), strict=True))
-    jobs = Jobs(prompt, output, [n + 9 * (len(calls) % 2) for n in output], cached, [n // 2 for n in cached])
+    jobs = Jobs(
+        prompt,
+        output,
+        [n + 9 * (len(calls) % 2) for n in output],
+        cached,
+        [n // 2 for n in cached],
+        0,
+        len(calls) % 4 == 0,
+    )
     return play(scheduler, EngineSettings(flags, engine), costs, jobs, np.array(at, float), Draw(), 1, most_steps)
 
 

@@ -170,7 +170,9 @@ def test_each_replica_keeps_its_requests_and_its_costs_and_another_model_is_left
     assert "other models" in basis["replay_notes"][0]
 
 
-def test_a_pipeline_is_refused():
+def test_a_pipeline_and_separate_prefill_engines_are_refused(records):
+    with pytest.raises(LaggardError, match="separate engines"):
+        sampled(Records([replace(each, prefill_start_ns=each.start_ns) for each in records.requests]))
     with pytest.raises(LaggardError, match="pipeline stages"):
         Predictor(sampled(Engine(seconds=3, stages=(0.5, 0.5)).run()))
 

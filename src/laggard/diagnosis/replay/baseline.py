@@ -21,6 +21,7 @@ from laggard.records.engines import ENGINES, EngineSettings
 MAX_PICKUP_MS = 10
 MIN_USAGE = 0.001
 TIMES_AT_A_LIMIT = 8
+EXACT_SHARE = 0.9  # Of the requests, with all the tokens that they asked for.
 
 
 def scheduler_of(sample: Sample) -> Scheduler:
@@ -66,7 +67,9 @@ def _replica(seen: SeenReplica, scheduler: Scheduler, traffic: Traffic, busiest:
     else:
         unlearned = Replica(seen.name, scheduler, {**defaults, **recorded.by_flag}, costs.FREE, groups, pickup=pickup)
         replica = guessed(unlearned, recorded, traffic)
-    return replace(replica.holding(traffic), pickup=pickup)
+    evicts = seen.steps and seen.steps.table.evicted.any()  # SGLang evicts no request whose length it knows.
+    is_exact = bool(np.mean(traffic.output == traffic.allowed) > EXACT_SHARE and not evicts)
+    return replace(replica.holding(traffic), pickup=pickup, is_exact=is_exact)
 
 
 def _without_idle_limits(flags: Mapping[str, str], scheduler: Scheduler) -> dict[str, str]:

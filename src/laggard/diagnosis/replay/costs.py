@@ -15,6 +15,8 @@ MIN_STEPS = 50
 MAX_FITTED = 3000  # Steps of each kind.
 # Past each of these, a step's further tokens may cost more: a GPU computes a small batch while it reads its weights.
 KNEES = (32, 64, 128, 192, 256, 512, 1024, 2048, 4096)
+# Steps of fewer tokens cannot show what more of them cost. From about here a GPU takes time in proportion to them.
+COMPUTE_BOUND = 256
 MIN_PAST_A_KNEE = 5  # Steps.
 ALIKE = 12  # So many steps with about the same tokens correct the price of such a step.
 NEIGHBOURS = 200  # And so many give it their noise.
@@ -86,11 +88,10 @@ class Costs:
 
     def priced(self, tokens: int, has_prefill: bool, lean: float, random: np.random.Generator) -> Priced:
         """With a `lean` of 1 it is as slow as it may be, and with -1 as fast."""
-        prices, is_eager = self.prices, tokens > self.graph_tokens
-        fixed = (
-            prices.step + prices.token * tokens + prices.first_prefill * has_prefill + prices.beyond_graphs * is_eager
-        )
-        fixed += sum(price * max(0, tokens - knee) for price, knee in zip(prices.past_knees, KNEES, strict=False))
+        is_eager, fixed = tokens > self.graph_tokens, self._fixed(tokens, has_prefill)
+        most = int(max(seen.tokens[-1] for seen in self.seen if seen.tokens.size))
+        if most < min(tokens, 2 * COMPUTE_BOUND):
+            fixed = max(fixed, self._fixed(most, has_prefill) * tokens / max(most, COMPUTE_BOUND))
         seen = self._like(has_prefill, is_eager)
         first, stop = np.searchsorted(seen.tokens, [tokens, tokens + 1]).tolist()
         usual, drawn = seen.usual[min(first, seen.tokens.size - 1)], DRAWN if stop - first >= ALIKE else RARELY_DRAWN
@@ -103,6 +104,12 @@ class Costs:
             doubt = self.doubt + DOUBT_PER_DOUBLING * float(self.doublings_away(np.array([tokens]), has_prefill)[0])
             noise = noise * np.exp(lean * doubt)
         return Priced(fixed, cycle(noise.tolist()), *self.launches.get((has_prefill, is_eager), (0, 0)))
+
+    def _fixed(self, tokens: int, has_prefill: bool) -> float:
+        prices = self.prices
+        of_step = prices.step + prices.first_prefill * has_prefill + prices.beyond_graphs * (tokens > self.graph_tokens)
+        past_knees = (price * max(0, tokens - knee) for price, knee in zip(prices.past_knees, KNEES, strict=False))
+        return of_step + prices.token * tokens + sum(past_knees)
 
     def _like(self, has_prefill: bool, is_eager: bool) -> Seen:
         """The steps of that kind, on that side of the largest graph if there were enough."""
@@ -158,6 +165,8 @@ def learn(steps: Steps, graph_tokens: float) -> Costs:
     ]
     prices = Prices._make([*found[: -len(KNEES)].tolist(), tuple(found[-len(KNEES) :].tolist())])
     doubt = max(MIN_DOUBT, spread(drift))
+    if not np.any(mixed & (table.decodes > 0)):
+        prices = prices._replace(context_mixed=prices.context_alone)
     launches = _launches(table, mixed, tokens > graph_tokens)
     return Costs(prices, (without, with_prefill), graph_tokens, launches, sorted(upsets), doubt)
 

@@ -15,7 +15,7 @@ from laggard.diagnosis.replay.traffic import Traffic
 from laggard.errors import LaggardError
 from laggard.records.engines import EngineSettings
 
-EFFORT = 15_000  # Of the first requests, on which guesses are compared.
+EFFORT = 15_000  # Of the requests on which guesses are compared.
 MIN_TRIED, MAX_TRIED = 20, 1000
 BUDGETS = (2048, 8192, 4096, 1024, 512, 256, 128, 64)  # The likeliest first.
 CLEARLY_CLOSER = 0.9  # A later guess at the flags must be so much closer than an earlier one.
@@ -25,14 +25,13 @@ _NUDGED = (("step",), ("token", "attention"), ("decode", "context_alone", "conte
 
 def guessed(replica: Replica, recorded: EngineSettings, traffic: Traffic) -> Replica:
     timed = traffic.take(np.flatnonzero(traffic.first_token >= traffic.handed))
-    affordable = np.searchsorted(np.cumsum(traffic.effort(np.zeros(len(traffic)))), EFFORT)
-    head = traffic.take(np.arange(len(traffic))[: int(np.clip(affordable, MIN_TRIED, MAX_TRIED))])
+    tried = _around_the_worst(timed) if len(timed) else timed
     best, least = None, np.inf
-    for guess in _guesses(replica, recorded, timed) if len(timed) else ():
+    for guess in _guesses(replica, recorded, timed, tried) if len(timed) else ():
         budget = guess.settings.number("token_budget") or UNLIMITED
         if learned := fitted.fit(timed, budget, guess.scheduler.overlaps(guess.settings), guess.groups):
             guess = replace(guess.holding(traffic), costs=learned)
-            if (distance := _distance(guess, head)) < CLEARLY_CLOSER * least:
+            if (distance := _distance(guess, tried)) < CLEARLY_CLOSER * least:
                 best, least = guess, distance
     if not best:
         raise LaggardError("a replay needs steps, or the time of each request's first token, and these have neither")
@@ -40,10 +39,25 @@ def guessed(replica: Replica, recorded: EngineSettings, traffic: Traffic) -> Rep
     for nudge in NUDGES:
         for names in (*_NUDGED, *[()] * guesses_cache):
             for factor in (nudge, 1 / nudge):
-                if (distance := _distance(guess := _nudged(best, names, factor).holding(traffic), head)) < least:
+                if (distance := _distance(guess := _nudged(best, names, factor).holding(traffic), tried)) < least:
                     best, least = guess, distance
                     break
     return best
+
+
+def _around_the_worst(traffic: Traffic) -> Traffic:
+    """Limits show where requests waited longest. Most of these come before that, as the backlog builds."""
+    effort, worst = (
+        np.cumsum(traffic.effort(np.zeros(len(traffic)))),
+        int(np.argmax(traffic.first_token - traffic.handed)),
+    )
+    first = int(
+        np.clip(
+            np.searchsorted(effort, effort[worst] - 0.8 * EFFORT), worst - 0.8 * MAX_TRIED, max(0, worst - MIN_TRIED)
+        )
+    )
+    count = np.clip(np.searchsorted(effort, effort[first] + EFFORT) - first, 2 * MIN_TRIED, MAX_TRIED)
+    return traffic.take(np.arange(len(traffic))[first : first + count])
 
 
 def _nudged(replica: Replica, prices: tuple[str, ...], factor: float) -> Replica:
@@ -54,7 +68,7 @@ def _nudged(replica: Replica, prices: tuple[str, ...], factor: float) -> Replica
     return replace(replica, costs=replace(replica.costs, prices=new))
 
 
-def _guesses(replica: Replica, recorded: EngineSettings, traffic: Traffic) -> Iterator[Replica]:
+def _guesses(replica: Replica, recorded: EngineSettings, traffic: Traffic, tried: Traffic) -> Iterator[Replica]:
     """What kept requests waiting may have been nothing, the slots or the cache."""
     slots, budget = (replica.scheduler.engine.flags[setting][0] for setting in ("slots", "token_budget"))
     running = Concurrency(fitted.prefill_began(traffic), traffic.last_token - 1e-3).most // replica.groups
@@ -62,7 +76,7 @@ def _guesses(replica: Replica, recorded: EngineSettings, traffic: Traffic) -> It
     if slots not in recorded.by_flag and running:
         limited = [replica.with_flags({slots: str(max(running, it))}) for it in (int(replica.flags[slots]), 0)]
     if replica.cache_tokens >= UNLIMITED:
-        limited.append(limited[0].with_cache(_most_held(traffic) // replica.groups))
+        limited.append(limited[0].with_cache(_most_held(tried) // replica.groups))
     for each in limited:
         if budget in recorded.by_flag:
             yield each
@@ -72,9 +86,8 @@ def _guesses(replica: Replica, recorded: EngineSettings, traffic: Traffic) -> It
             yield each.with_flags({budget: str(tokens), **fewer})
 
 
-def _most_held(traffic: Traffic) -> int:
-    """Tokens of the first requests, as each of them ended."""
-    own = traffic.take(np.arange(min(len(traffic), MAX_TRIED)))
+def _most_held(own: Traffic) -> int:
+    """The most tokens that were held as a request ended."""
     done = (own.last_token[:, None] - own.first_token) / np.maximum(own.last_token - own.first_token, 1e-3)
     return int((((done >= 0) & (done <= 1)) * (own.prompt + done * own.output)).sum(axis=1).max())
 

@@ -22,6 +22,7 @@ class Replica:
     groups: int = 1  # Data-parallel engines.
     drafts: int = 0  # Speculative tokens in each decode.
     shared: float = 0  # Of cached tokens, the share that running requests have in common.
+    is_exact: bool = False  # Its requests ignore the end-of-text token.
     pickup: float = 0  # The time in which an idle scheduler begins on a request.
 
     @property
@@ -53,7 +54,7 @@ class Replica:
             raise CannotRun(f"a cache of {self.cache_tokens:,} tokens cannot hold the longest request, of {longest:,}")
         steps, shared = traffic.output - traffic.drafts_kept, (traffic.cached * self.shared).astype(int)
         columns = traffic.prompt, steps, traffic.allowed - traffic.drafts_kept, traffic.cached, shared
-        jobs = Jobs._make([*(column.tolist() for column in columns), self.drafts])
+        jobs = Jobs._make([*(column.tolist() for column in columns), self.drafts, self.is_exact])
         return play(self.scheduler, self.settings, self.costs, jobs, arrivals + self.pickup, draw, load, most_steps)
 
 

@@ -14,6 +14,7 @@ from laggard.diagnosis.replay.traffic import Gaps, Kind, Traffic, can_be_replaye
 from laggard.errors import LaggardError
 from laggard.records.engines import EngineSettings
 from laggard.records.groups import grouped
+from laggard.records.legs import has_legs
 from laggard.records.rows import RUN, Process, Records
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import several
@@ -86,6 +87,7 @@ class Gatherer:
         self._parts: list[tuple[Traffic, Gaps]] = []
         self._kinds: dict[Kind, int] = {}
         self._lives: dict[str, _Life] = defaultdict(_Life)
+        self._with_legs: set[str] = set()  # Replicas whose prompts were read elsewhere.
         self._undated_runs: set[str | None] = set()
 
     def take(self, block: RecordBlock, chosen: Records) -> None:
@@ -106,6 +108,7 @@ class Gatherer:
         usable = list(filter(can_be_replayed, records.requests))
         self._unusable += len(records.requests) - len(usable)
         self._failed += sum(each.outcome == "failed" for each in records.requests)
+        self._with_legs |= {each.replica for each in usable if has_legs(each)}
         if not usable:
             return
         self._undated_runs |= {each.labels.get(RUN) for each in usable if each.clock != "epoch"}
@@ -130,6 +133,8 @@ class Gatherer:
         rows, names, notes = self._chosen(whole)
         if (completed := int(whole.completed[rows].sum())) < MIN_REQUESTS:
             raise _too_few(completed, self._unusable)
+        if self._with_legs.intersection(names):
+            raise LaggardError("these calls had prefill and decode on separate engines, which cannot be replayed")
         places = np.full(len(whole), -1)
         places[rows] = np.arange(rows.size)
         by_part = np.split(places, np.cumsum([len(traffic) for traffic, _ in self._parts])[:-1])

@@ -36,6 +36,7 @@ class StepTable:
     running: Array
     waiting: Array
     kv_usage: Array
+    evicted: Array
 
     def take(self, rows: Array) -> "StepTable":
         return StepTable(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -107,6 +108,7 @@ def _columns(timeline: Timeline) -> Array:
         np.fmax(timeline.running, timeline.size),
         timeline.waiting,
         timeline.kv_usage,
+        [len(step.preempted) for step in timeline.steps],
     )
     has_work = (work.decode_tokens + work.prefill_tokens > 0.5) & (timeline.duration > 0)
     return np.array(columns, dtype=float)[:, has_work]

@@ -21,7 +21,8 @@ STEPS_FOR_A_REQUEST = 4
 FIELDS = (
     "id, start_ns, end_ns, outcome, observer, clock, finish_reason, replica, model, route, tenant, engine_ids, "
     "prompt_tokens, output_tokens, cached_tokens, max_tokens, accepted_tokens, arrival_ns, submitted_ns, queued_ns, "
-    "first_scheduled_ns, first_token_ns, last_token_ns, first_chunk_ns, max_gap_ns, gap_bins, gap_counts"
+    "first_scheduled_ns, first_token_ns, last_token_ns, first_chunk_ns, max_gap_ns, gap_bins, gap_counts, "
+    "prefill_start_ns"
 )
 
 

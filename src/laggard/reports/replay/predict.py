@@ -70,29 +70,22 @@ class Predictor:
     def describe(
         self, change: Change, outcomes: list[Outcome], extremes: list[Outcome], may_decline: bool = True
     ) -> Replay:
-        without = change.tenant_rate and change.tenant_rate[0]
         measured: dict[str, Measured] = {}
         predicted: dict[str, Predicted] = {}
         unsound, unchecked = [], []
         for metric in REPLAYED:
-            figures = [
-                (figure, anchor) for figure, anchor in (self._anchored(metric, it, without) for it in SHOWN) if anchor
-            ]
-            if not figures:
+            shown = (self._anchored(metric, level, change.tenant_rate and change.tenant_rate[0]) for level in SHOWN)
+            if not (figures := [(figure, anchor) for figure, anchor in shown if anchor]):
                 continue
-            figure, anchor = figures[-1]
-            if anchor.measured:
-                p50, p90, p99 = (round(own.measured or 0, 3) for _, own in figures)
-                measured[metric] = {"p50": p50, "p90": p90, "p99": p99}
+            p50, p90, p99 = (anchor.measured for _, anchor in figures)
+            if p50 and p90 and p99:
+                measured[metric] = {"p50": round(p50, 3), "p90": round(p90, 3), "p99": round(p99, 3)}
             else:
                 unchecked.append(metric)
-            if may_decline and not anchor.is_sound:
+            if figures[-1][1].is_sound or not may_decline:
+                predicted[metric] = _predicted(figures, outcomes, extremes)
+            else:
                 unsound.append(metric)
-                continue
-            p50, p90, p99 = (round(central(*each, outcomes), 3) for each in figures)
-            spread = figure.of_all([*outcomes, *extremes])
-            ends = [round(anchor.widened(min(spread), -1), 3), round(anchor.widened(max(spread), 1), 3)]
-            predicted[metric] = {"p50": min(p50, p90, p99), "p90": min(p90, p99), "p99": p99, "p99_range": ends}
         notes = caveats.of_a_change(change, self.fleet, outcomes[0], self.whole.unchanged[0])
         declined = f"Unchanged, the replay is too far off for {_titles(unsound)}. {QUIET_TEST}" if unsound else None
         if may_decline and not within_reach(outcomes[0]):
@@ -148,6 +141,15 @@ class Predictor:
         rates = [self._throughput(each.seconds)["output_tokens_per_s"] for each in (*outcomes, *extremes)]
         usual = self._throughput(statistics.median(each.seconds for each in outcomes))
         return {**usual, "output_tokens_per_s_range": [min(rates), max(rates)]}
+
+
+def _predicted(figures: list[tuple[Figure, Anchor]], outcomes: list[Outcome], extremes: list[Outcome]) -> Predicted:
+    """Each percentile has its own correction, so they may have to be put back in order."""
+    p50, p90, p99 = (round(central(*each, outcomes), 3) for each in figures)
+    figure, anchor = figures[-1]
+    spread = figure.of_all([*outcomes, *extremes])
+    ends = [round(anchor.widened(min(spread), -1), 3), round(anchor.widened(max(spread), 1), 3)]
+    return {"p50": min(p50, p90, p99), "p90": min(p90, p99), "p99": p99, "p99_range": ends}
 
 
 def _titles(metrics: list[str]) -> str:

@@ -19,6 +19,7 @@ class Jobs(NamedTuple):
     cached: list[int]  # Of the prompt, which has at least one token more.
     shared: list[int]  # Of those cached, the tokens that take no room of their own.
     drafts: int = 0  # Further tokens of each decode.
+    is_exact: bool = False  # They ignore the end-of-text token, as those of load tests do.
 
 
 # A step's decodes, the tokens that they attend to, its prefills, their tokens, and each of those times its context.

@@ -71,8 +71,7 @@ def _plan(settings: EngineSettings, jobs: Jobs, stints: Stints) -> Plan:
     first_share = min(FIRST_SHARE * _caution(settings), 1)
     sinking = first_share * (1 - LAST_OF_FIRST) / SINKING_STEPS
     prompt, shared, allowed = jobs.prompt, jobs.shared, jobs.allowed
-    # Requests that ignore the end-of-text token, as those of load tests do, are let in by their exact needs.
-    is_exact = jobs.allowed == jobs.output
+    is_exact = jobs.is_exact  # Then they are let in by their exact needs.
     expected = allowed if is_exact else [min(tokens, MOST_EXPECTED) for tokens in allowed]
     wanted, computed = prompt.copy(), jobs.cached.copy()  # `computed` stands still while a job decodes.
 

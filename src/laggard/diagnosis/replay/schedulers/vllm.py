@@ -19,12 +19,12 @@ from laggard.diagnosis.replay.schedulers.base import (
 )
 from laggard.records.engines import VLLM, EngineSettings
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS, MAX_BLOCK_TOKENS = 16, 2**16
 [_BLOCKS], [_ASYNC] = VLLM.flags["kv_blocks"], VLLM.flags["async_scheduling"]
 
 
 def _block(settings: EngineSettings) -> int:
-    return settings.number("kv_block") or BLOCK_TOKENS
+    return min(settings.number("kv_block") or BLOCK_TOKENS, MAX_BLOCK_TOKENS)
 
 
 def _cache_tokens(settings: EngineSettings) -> int:
