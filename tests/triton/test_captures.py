@@ -50,8 +50,8 @@ def test_a_wait_for_a_batch_to_fill_is_blamed_on_nobody_and_gets_the_delay(cli, 
     waits = charges(verdicts("delayed"), "queueing")
     assert [each["ms"] for each in waits] == pytest.approx([DELAY_MS] * len(CLIENT_MS["delayed"]), rel=0.1)
     assert not any(each.get("culprits") for each in waits)
-    advice = cli("report", path("delayed"), "--json").json()["causes"][0]["advice"]
-    assert advice.startswith("Lower max_queue_delay_microseconds")
+    first = cli("report", path("delayed"), "--json").json()["causes"][0]
+    assert (first["advice"].startswith("Lower max_queue_delay_microseconds"), first["overload"]) == (True, False)
 
 
 def test_a_dynamic_batch_costs_each_member_what_the_others_add(verdicts):

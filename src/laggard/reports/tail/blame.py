@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.causes import BY_NAME, queueing
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.diagnosis.story import MIN_GAP_MS
 from laggard.records.answers.report import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit, Underlying
@@ -174,9 +174,10 @@ def _underlying(cause: str, parts: list[Part], scene: Scene) -> Underlying:
 
 
 def _is_a_queue(cause: str, parts: list[Part]) -> bool:
-    """A wait for the running step to end is none."""
+    """A wait for the running step to end is none, nor is one beside an idle model."""
     waited_ms, requests = sum(part.ms for part in parts), sum(part.weight for part in parts)
-    return BY_NAME[cause].acts_on == "admission" and waited_ms >= MIN_GAP_MS * requests > 0
+    idle_ms = sum(part.ms for part in parts if part.charge.get("subject", "").startswith(queueing.IDLE))
+    return BY_NAME[cause].acts_on == "admission" and waited_ms >= MIN_GAP_MS * requests > 0 and idle_ms < waited_ms / 2
 
 
 def _slowed_by(parts: list[Part], waited_ms: float) -> str:
