@@ -6,7 +6,7 @@ import re
 import pytest
 
 from laggard.errors import LaggardError
-from tests.support.load_tools import read
+from tests.support.load_tools import LAYOUTS, read
 from tests.support.logs import figures, read_log
 from tests.support.tool_files import DMON, GOOD, REQUESTS, T, csv, lines, logged, ollama
 
@@ -151,6 +151,12 @@ def test_what_is_not_requests_is_refused_by_name_and_no_column_is_suggested(repo
 def test_failures_in_a_list_of_their_own_are_pointed_out(report):
     found = report(json.dumps({"results": [*map(logged, GOOD)], "errors": ["timeout"]}))
     assert any("`errors` has no times" in note for note in found["files"][0]["notes"])
+
+
+def test_a_broken_line_is_never_passed_over_in_silence(report):
+    assert report(REQUESTS["runs that hold requests"][1] + "{oops}\n")["skipped"] == 1
+    assert "not JSON were left out" in report(lines([{"p99_ttft_ms": 9}]) + "{oops}\n")["notes"][0]
+    assert "line 1: cut off or not JSON" in report("# AIPerf\n" + lines(LAYOUTS["aiperf"][1]))
 
 
 def test_a_flag_says_that_rows_are_requests(tmp_path):

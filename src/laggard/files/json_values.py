@@ -34,11 +34,12 @@ def holds_objects(file: File) -> bool:
 
 def first_keys(file: File) -> ObjectKeys:
     """The keys of the file's first object, alone or in an array, as far as its head shows them."""
-    if not _FIRST_OBJECT.match(file.head):
+    if not holds_objects(file):
         return ObjectKeys(set(), whole=True)
+    below = None if _FIRST_OBJECT.match(file.head) else _OBJECT_BELOW.search(file.head)
     names: set[str] = set()
     depth = 0
-    for token in _TOKEN.finditer(file.head):
+    for token in _TOKEN.finditer(file.head, below.start() if below else 0):
         if token[1] is None:
             depth += 1 if token[0] == "{" else -1
             if not depth:

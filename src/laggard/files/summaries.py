@@ -40,7 +40,8 @@ _HTTP_METHODS = ("get", "post", "put", "patch", "delete")
 
 
 def of_json(file: File, tool: Tool = UNKNOWN) -> OnlySummary:
-    return _summary(file, (value for _, value in json_values(file, lambda line, why: None)), tool)
+    values = json_values(file, lambda line, why: file.note_once("Lines that are not JSON were left out."))
+    return _summary(file, (value for _, value in values), tool)
 
 
 def of_table(table: FileTable) -> OnlySummary:
@@ -52,7 +53,10 @@ def of_table(table: FileTable) -> OnlySummary:
     numbers = Numbers(table, columns)
     readers = {each.position: numbers.reader(each, whole=not parsed(each.name).percentile) for each in figures}
     rows: list[dict[str, Any]] = []
-    for _, cells in islice(table.rows(), MAX_FIGURES // len(columns) + 1):
+    for _, cells in islice(
+        table.rows(lambda _, why: table.file.note_once(f"A row was left out, since {why}.")),
+        MAX_FIGURES // len(columns) + 1,
+    ):
         rows.append(dict(zip(table.names, cells, strict=True)))
         for at, read in readers.items():
             with suppress(ValueError):

@@ -53,7 +53,7 @@ class JsonTable(FileTable):
             return enumerate(named, 1)
         return self._top_level(skip)
 
-    def _top_level(self, skip: Skip = lambda line, why: None) -> Iterator[tuple[int, Any]]:
+    def _top_level(self, skip: Skip) -> Iterator[tuple[int, Any]]:
         values = json_values(self.file, skip)
         first = list(islice(values, 1))
         self._is_array = any(type(value) is list for _, value in first)
@@ -65,7 +65,8 @@ class JsonTable(FileTable):
     @cached_property
     def _lists(self) -> dict[str, RequestList]:
         """By the name of its run. There are none if the lines or items are the requests themselves."""
-        rest = (value for _, value in self._top_level())
+        unread: list[tuple[int, str]] = []
+        rest = (value for _, value in self._top_level(lambda line, why: unread.append((line, why))))
         values = list(islice(rest, _LOOKED_AT))
         self.first_paths = [path for value in values[:1] for path, _ in islice(leaves(value, ()), MAX_PATHS) if path]
         if len(values) == 1:
@@ -80,6 +81,8 @@ class JsonTable(FileTable):
         for key in dict.fromkeys(each.key for each in found if each.is_partial and whole):
             self.file.note_once(f"The list `{key[:60]}` was left out, as warm-up or as a selection.")
         found = whole or found
+        for line, why in unread:
+            self.file.skip(f"line {line}", why)
         for key, value in (item for each in found for item in each.parent.items()):
             if type(value) is list and value and stem(key) in _FAILURE_KEYS and all(key != each.key for each in found):
                 self.file.note_once(f"The list `{key[:60]}` has no times and was not read, so failures may be missing.")
