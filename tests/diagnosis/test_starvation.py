@@ -128,6 +128,16 @@ def test_a_run_queue_that_grew_while_idle_claims_only_what_the_steps_lost():
     assert shares_in_spell(off_cpu(0.2, waiting=0.8))["noisy_neighbour"] == pytest.approx(0.2, rel=0.2)
 
 
+def test_time_between_the_ranks_steps_takes_nothing_from_a_timed_wait():
+    records = off_cpu(0.75, waiting=0.8)
+    for rank in records.ranks:
+        if ns(SPELL[0]) <= rank.start_ns < ns(SPELL[1]):
+            length = rank.end_ns - rank.start_ns
+            rank.start_ns, rank.cpu_ns = rank.start_ns + length // 4, length // 4
+            rank.step_ns = rank.end_ns - rank.start_ns
+    assert shares_in_spell(records)["noisy_neighbour"] == pytest.approx(0.5, rel=0.15)
+
+
 def test_the_wait_during_another_faults_time_is_not_the_neighbours():
     shares = shares_in_spell(off_cpu(0.2, waiting=0.8, **slowed(3)))
     assert shares["noisy_neighbour"] == pytest.approx(0.2 / 0.8 / 3, rel=0.2)

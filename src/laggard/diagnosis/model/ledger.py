@@ -180,7 +180,9 @@ class Ledger:
             if claim.exact:
                 most = claim.ns
                 if isinstance(claim, MeasuredClaim) and claim.stretches:
-                    rest = np.maximum(self.timeline.duration - claim.sure_ns, 1)
+                    # It was timed within the ranks' steps, so it drew out nothing that lies between them.
+                    in_ranks = np.fmin(self.timeline.duration, np.fmax.reduce(self.timeline.ranks.step, axis=1))
+                    rest = np.maximum(in_ranks - claim.sure_ns, 1)
                     most = most * np.minimum(1, cost.expected * np.exp(cost.model.noise) / rest)
                 granted = np.clip(left - cost.expected * cost.fastest, 0, most)
             else:
