@@ -49,6 +49,7 @@ class Pools(Engine):
     def __init__(self, folder: Path, flags: Sequence[str] = (), prefill_flags: Sequence[str] = (), **more: Any) -> None:
         cores, self._folder, self._others = sorted(os.sched_getaffinity(0)), folder, ExitStack()
         super().__init__(folder / DECODE, **more, **_options(DECODE, "kv_consumer", cores[-1], flags))
+        self._spare_cores -= {cores[0]}
         options = _options(PREFILL, "kv_producer", cores[0], prefill_flags, LAGGARD_COLLECTOR=self.url)
         self.prefill = Engine(folder / PREFILL, small=more.get("small", False), **options)
         self._others.callback(self.prefill.stop)
