@@ -61,9 +61,15 @@ def diagnose(
     verdicts = {id(row): verdict for row, verdict in _by_own_replica(records, rows, history)}
     here = {leg_name(row): verdicts[id(row)] for row in rows if row.leg == "prefill"}
     yield from (verdicts[id(each)] for each in asked)
+    failures = Failures()
     for call in calls:
         name, decode = prefill_leg_name(call), decode_legs.get(id(call))
-        yield of_both_legs(call, here.get(name) or on_legs.get(name), verdicts[id(decode)] if decode else None)
+        try:
+            whole = of_both_legs(call, here.get(name) or on_legs.get(name), verdicts[id(decode)] if decode else None)
+        except Exception as error:
+            failures.add(WHOLE_DIAGNOSIS, error)
+            whole = unexplained(call)
+        yield whole
 
 
 def _by_own_replica(

@@ -7,8 +7,6 @@ from laggard.sources.join.records import awaits_a_leg, join_records
 
 def join_legs(index: Index) -> None:
     apart = [each for block in index.blocks(["requests"]) for each in block.requests if awaits_a_leg(each)]
-    if not any(each.leg for each in apart):
-        return
     held = {
         each.prefill_row_ns for block in index.blocks(["requests"]) for each in block.requests if not awaits_a_leg(each)
     }

@@ -40,6 +40,7 @@ class _JsonFile(File):
 class Folder:
     def __init__(self, path: Path, progress: Progress) -> None:
         self._path, self._progress = path, progress
+        self.has_legs_apart = False  # Known once its requests are added.
         if not path.exists():
             raise LaggardError(f"{path}: no such file or folder; check the path")
         if not path.is_dir():
@@ -156,13 +157,15 @@ def open_recordings(paths: Sequence[Path], progress: Progress) -> Iterator[Index
         index = Index(database)
         with temporary_database() as scratch:
             steps = StepSorter(scratch)
-            lacking = [_add_folder(Folder(path, progress), index, steps) for path in paths]
+            folders = [Folder(path, progress) for path in paths]
+            lacking = [_add_folder(folder, index, steps) for folder in folders]
             progress("putting the steps in order")
             index.add("steps", steps.in_order())
             if any(lacking):
                 progress("adding up the steps of each request")
                 add_totals(index, scratch, on_several_hosts=bool(spread_replicas(index.latest_processes())))
-        join_legs(index)
+        if any(folder.has_legs_apart for folder in folders):
+            join_legs(index)
         yield index
 
 
@@ -200,6 +203,7 @@ def _add_requests(folder: Folder, index: Index, ids: Ids) -> tuple[int, bool]:
         index.add("traces", ((trace, is_context) for (_, trace), is_context in some if trace))
         for request in (request for request, is_context in rows if not is_context):
             ids.add(request)
+            folder.has_legs_apart |= bool(request.leg)
             if request.outcome != "running":
                 last_end_ns, lacking = max(last_end_ns, request.end_ns), lacking or lacks_totals(request)
     return last_end_ns, lacking
