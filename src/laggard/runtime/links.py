@@ -6,7 +6,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import DIVIDED
 
-PAGES = ("", "shapes", "ranks", "slow", "flow", "objectives", "compare", "health")  # The first is the overview.
+PAGES = ("", "shapes", "ranks", "slow", "flow", "objectives", "tune", "compare", "health")  # The first is the overview.
 
 
 def range_link(

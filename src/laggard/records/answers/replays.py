@@ -142,7 +142,7 @@ class FlagTrade(TypedDict):
 
 
 class Trades(Basis):
-    requests_per_s: float
+    requests_per_s: float  # As they arrived, which may be faster than they were served.
     tuning: Tuning | None  # None without an objective that can be replayed.
     change: str | None  # Its flags, in words.
     room: str  # The load and the replicas with which the objectives hold.

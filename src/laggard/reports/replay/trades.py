@@ -36,7 +36,7 @@ def trades(sample: Sample, objectives: Sequence[Objective]) -> Trades:
     today = predictor.describe(changes[0], predictor.whole.unchanged, [])
     return {
         **predictor.basis(),
-        "requests_per_s": today["measured_throughput"]["requests_per_s"],
+        "requests_per_s": round(1000 * len(sample.traffic) / max(float(sample.traffic.start.max()), 1), 3),
         "tuning": tuning,
         "change": predictor.in_words(changes[1]) if changes[1:] else None,
         "room": room_sentence(tuning) if tuning else "",
