@@ -30,7 +30,7 @@ def test_a_drag_sets_the_range_of_every_page_and_there_is_a_way_back(page, demo)
     page.emulate_media(color_scheme="dark")
     page.goto(f"{demo.dashboard_url}/?live=0&tz=Asia/Tokyo")
     page.get_by_text("Time (JST)").wait_for()
-    expect(page.get_by_text("Fix:")).to_be_in_viewport()
+    expect(page.get_by_text("Fix", exact=True)).to_be_in_viewport()
     assert page.evaluate("getComputedStyle(document.querySelector('.stApp')).colorScheme") == "dark"
 
     drag(page, 0.25, 0.75)

@@ -84,7 +84,7 @@ window.laggard ??= (() => {
 
   function tick() {
     const refreshS = document.querySelector(".drawn")?.dataset.refreshS;
-    const quietS = document.activeElement?.matches("input:not([type=checkbox])") ? TYPING_S : refreshS;
+    const quietS = document.activeElement?.matches("input[type=text]") ? TYPING_S : refreshS;
     if (app.dataset.testConnectionState !== "CONNECTED") askForLogin();
     else if (pressed || app.dataset.testScriptState !== "notRunning") busyAt = performance.now();
     else if (refreshS && !document.hidden && performance.now() - busyAt > quietS * 1000) redraw();

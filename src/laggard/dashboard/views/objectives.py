@@ -165,8 +165,10 @@ def _result_row(entry: Result) -> dict[str, Value]:
 
 
 def _why_row(entry: Result) -> dict[str, Value]:
-    why = entry["why"]
-    return {"Mostly": why and Cell(why["cause"], cause=why["cause"]), "Culprit": why and why["culprit"]}
+    if not (why := entry["why"]):
+        return {"Mostly": None, "Culprit": None}
+    culprit = why["culprits"][0]["label"] if why["culprits"] else why["culprit"]
+    return {"Mostly": Cell(why["cause"], cause=why["cause"]), "Culprit": culprit and Cell(culprit, wraps=True)}
 
 
 def _status_row(entry: Status) -> dict[str, Value]:

@@ -205,7 +205,7 @@ def _over_time(report: Overview, metric: str) -> None:
 
 def _change_row(change: Change) -> dict[str, Value]:
     when = tables.moment_cell(change["t_ns"], state.zone())
-    return {"When": when, "What changed": Cell(change["sentence"], prose=True)}
+    return {"When": when, "Change": Cell(change["sentence"], prose=True)}
 
 
 def _more(report: Overview) -> None:

@@ -66,10 +66,12 @@ def _worst(found: LatencyByShape, metric: str, figure: Figure) -> tuple[NamedSha
 
     worst = max(found["shapes"], key=lambda shape: (_at_least(shape["latency_ms"][metric], figure) or 0, value(shape)))
     its, overall = (_shown(latency[metric], figure) for latency in (worst["latency_ms"], found["latency_ms"]))
-    finding = f"The highest {FIGURES[figure]} is that of {_name(worst)}: {its}, against {overall} over all requests."
+    title = f"The highest {FIGURES[figure]}"
+    said = f"is that of {_name(worst)}: {its}, against {overall} over all requests."
     if value(highest := max(found["shapes"], key=value)) > value(worst):
-        finding += f" That of {_name(highest)} is {_shown(highest['latency_ms'][metric], figure)}, on too few to tell."
-    return worst, finding
+        higher = f"That of {_name(highest)} is {_shown(highest['latency_ms'][metric], figure)}, on too few to tell."
+        return worst, f"{title} that enough requests bear out {said} {higher}"
+    return worst, f"{title} {said}"
 
 
 def _name(shape: NamedShape) -> str:
