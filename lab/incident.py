@@ -23,7 +23,8 @@ from lab.scenarios import HEAP
 from laggard.cli import main as laggard
 from laggard.reports.wording import OVERLOAD
 
-OBJECTIVES = ("ttft p95 < 300ms for 5s", "max_gap p95 < 150ms for 5s")
+# The first is of short requests, since no setting makes a long prompt quick.
+OBJECTIVES = ("ttft p95 < 300ms for 5s where shape=0x0", "max_gap p95 < 150ms for 5s")
 FLAGS = {"--max-num-seqs": 4, "--max-num-batched-tokens": 4096}
 RATE, OUTPUT = 4, 20
 HEALTHY_S, WAIT_S = 8, 60
@@ -139,7 +140,9 @@ FAULTS = {each.__name__: each for each in (burst, overload, long_prompts, collec
 
 def follow(site: Site, screen: str) -> str:
     """Does what the first screen says, and knows nothing else. It returns what it did."""
-    why, fix = (" ".join(re.search(rf"^{title}:(.*(\n .*)*)|$", screen, re.M)[0].split()) for title in ("Why", "Fix"))
+    why, fix = (
+        " ".join("".join(re.findall(rf"^{title}:.*(?:\n .*)*", screen, re.M)).split()) for title in ("Why", "Fix")
+    )
     numbers = {flag: int(value) for flag, value in re.findall(r"(--[\w-]+)(?: to)? (\d+)", fix.partition(". ")[0])}
     tenant = re.search(r"tenant (\w+)", why) if "rate-limit" in fix else None
     if tenant and (not numbers or "still misses" in fix):
@@ -267,6 +270,7 @@ def check_incidents(out: Path, seed: int, count: int, only: Collection[str] = ()
                 site.limited.clear()
                 if not passed[-1]:  # Its fault may still stand.
                     site.stop()
+                    site.folder = out / f"after_{name}"  # Its alerts stay open there.
                 _end(site.neighbours)
         finally:
             _end(site.neighbours)

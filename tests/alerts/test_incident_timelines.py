@@ -44,6 +44,13 @@ def test_the_cause_is_that_of_the_objectives_own_metric(tmp_path):
     assert "metric=ttft" in fired.range_url
 
 
+def test_the_cause_is_that_of_all_that_missed_the_objective_and_not_only_of_the_slowest(world):
+    world.check = lambda *_: [{"why": QUEUEING | {"cause": "prefill_stall", "title": "a prefill"}}]
+    fired = world.run().sent[0]
+    assert fired.cause == "prefill_stall"
+    assert fired.description.startswith("Those that missed it lost 70% of that time to a prefill: tenant dune.")
+
+
 def test_plain_overload_takes_the_place_of_a_culprit(world):
     world.causes = [QUEUEING | {"culprits": [], "overload": True}]
     assert world.run().sent[0].culprit == "more load than the engine can serve"

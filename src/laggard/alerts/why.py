@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, UNREADABLE, Ask, Trouble, percent
-from laggard.diagnosis.causes import engine_paused
+from laggard.diagnosis.causes import BY_NAME, engine_paused
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
 from laggard.records.answers.report import Tail, TailAnalysis, Why, with_basis
@@ -18,11 +18,12 @@ from laggard.records.times import MINUTE
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.headline import what_to_set
 from laggard.reports.health import behind
+from laggard.reports.objectives.stored import check
 from laggard.reports.replay.advising import Complaint, can_mend
 from laggard.reports.replay.advisor import Advisor, Asked
 from laggard.reports.stored import changes, judged_tail
 from laggard.reports.tail.settling import has_room, heed_cache, put_number
-from laggard.reports.wording import OVERLOAD, behind_sentence, change_time, culprit_list, unjudged_sentence
+from laggard.reports.wording import OVERLOAD, behind_sentence, change_time, culprit_list, unjudged_sentence, why_clause
 from laggard.runtime.links import range_link, request_link
 from laggard.runtime.units import lasting
 from laggard.store.database import Database
@@ -66,7 +67,12 @@ class AlertMaker:
                 trouble = replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
                 with _or_without("its cause"):
                     report = self.ask_for_report(tail_report, time, trouble.selection, trouble.part)
+                    said = ""
+                    if report["tail"] and (missed := self._why_missed(trouble, time)):
+                        report["tail"]["why"][metric] = missed
+                        said = f"Those that missed it lost {why_clause(missed, 'of that time')}. "
                     trouble = _with_cause(trouble, report)
+                    trouble = replace(trouble, description=said + trouble.description)
                     if report["tail"] and (why := report["tail"]["why"].get(metric)) and can_mend(why):
                         trouble = replace(trouble, advice=self._advice(trouble, time, why, report["tail"]))
             with _or_without("saying whether a source is behind"):
@@ -94,6 +100,16 @@ class AlertMaker:
             seen_until_ns=trouble.time.end_ns,
             change=change,
         )
+
+    def _why_missed(self, trouble: Trouble, time: TimeRange) -> Why | None:
+        """As the report has it. The tail of so short a time may be one request, which says little."""
+        if trouble.objective and not trouble.objective.of_flows:
+            with _or_without("the cause of all that missed it"):
+                own = replace(trouble.objective, selection=trouble.selection, by="", over_ns=None)
+                for result in self.ask_for_report(check, own, time, False):
+                    if (why := result["why"]) and why["cause"] in BY_NAME:
+                        return why
+        return None
 
     def _advice(self, trouble: Trouble, time: TimeRange, why: Why, tail: Tail) -> str:
         with _or_without("a number for its advice"):
