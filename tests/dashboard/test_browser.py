@@ -115,6 +115,7 @@ def test_a_live_refresh_keeps_the_selection(page, site):
     chosen.click()  # A second click changes nothing.
     send(2)
     main.get_by_text("only 2 completed").wait_for()
+    settle(page)
     expect(chosen).to_be_checked()
     assert query(page) == {"since": "7d", "replica": "kept", "metric": "ttft"}
 

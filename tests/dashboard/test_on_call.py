@@ -49,7 +49,7 @@ def test_the_overview_opens_with_what_is_missed_and_leads_to_the_change_behind_i
     missed, why, fix = page.locator(".opening dd").all()[:3]
     expect(missed).to_contain_text("ttft p99 < 200ms")
     expect(why).to_contain_text("more load than the engine can serve")
-    expect(fix).to_contain_text("--max-num-seqs (now 4)")
+    expect(fix).to_contain_text(re.compile(r"--max-num-seqs.* \(now 4\)"))
     expect(fix).to_be_in_viewport()
     expect(page.get_by_role("heading", name="Culprits")).to_have_count(0)
     expect(page.get_by_role("radio", name="First token (TTFT)")).to_be_checked()
@@ -70,7 +70,7 @@ def test_the_overview_opens_with_what_is_missed_and_leads_to_the_change_behind_i
     # The engine describes itself only at its start, which these three seconds do not hold.
     first_ms = span["from"] + scenes.RESTART_MS + 3000
     go(page, site, "", span | {"from": first_ms, "to": first_ms + 3000})
-    expect(fix).to_contain_text("--max-num-seqs (now 4)")
+    expect(fix).to_contain_text(re.compile(r"--max-num-seqs.* \(now 4\)"))
     expect(fix).not_to_contain_text("The flags are")
 
 

@@ -41,7 +41,8 @@ def draw() -> None:
     if not any(report[outcome] for outcome in ("requests", "failed", "cancelled", "running")):
         page.no_requests()
         return
-    _opening(report)
+    with st.container():  # So that a warning which comes or goes does not have the charts drawn anew.
+        _opening(report)
     if not (measured := {metric: TITLES[metric] for metric in DIVIDED if metric in report["latency_ms"]}):
         return
     usual = report["headline"]["metric"] if report["headline"]["metric"] in measured else None
