@@ -23,10 +23,10 @@ from laggard.reports.changes import setup_of
 from laggard.reports.objectives.of_files import ObjectiveTally
 from laggard.reports.of_files.columns import Scratch
 from laggard.reports.of_files.engines import LifeTally
-from laggard.reports.of_files.summary import SummaryTally, report_of_files, verdicts_on
+from laggard.reports.of_files.summary import SummaryTally, report_of_files, selected, verdicts_on
 from laggard.reports.of_files.tallies import gpus_over_time, requests_over_time
 from laggard.reports.page import Findings
-from laggard.reports.replay.advising import SAMPLE_LIMITS, find_fix
+from laggard.reports.replay.advising import SAMPLE_LIMITS, engines_of, find_fix
 from laggard.reports.report import reword_finding
 from laggard.reports.sample import SLOWEST_KEPT, Sampler, Weights, compact, tail_and_sample, thinned
 from laggard.reports.timings.gather import Gatherer
@@ -45,17 +45,18 @@ def findings_of_files(
 ) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
     runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
-    # Only a recording has steps, and a replay needs all the load of its engines.
-    is_whole = files.inputs.folders and files.selection.pairs().keys() <= {"model", "replica"}
-    traffic = sample.Gatherer(time.end_ns, *SAMPLE_LIMITS) if is_whole else None
+    engines = engines_of(files.selection)
+    # For the number in its advice. Only a recording has steps.
+    traffic = sample.Gatherer(time.end_ns, *SAMPLE_LIMITS) if files.inputs.folders else None
     with Scratch() as scratch:
         pooled = SummaryTally(scratch)
         gates = [ObjectiveTally(own, scratch) for each in objectives if (own := narrowed(each, files.selection))]
         by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
-        for evidence, chosen in files.parts(time):
+        for evidence, load in files._replace(selection=engines).parts(time):
+            chosen = load if files.selection == engines else selected(load, files.selection)
             ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
             if traffic:
-                traffic.take(evidence, chosen)
+                traffic.take(evidence, load)
             completed = [request for request in chosen.requests if request.outcome == "completed"]
             stored, unjudged = evidence.stored_verdicts(completed)
             if (picked := sampler.pick(unjudged)) is None:
@@ -78,7 +79,8 @@ def findings_of_files(
         results: list[ReportedResult] = [
             {**entry, "from_ns": None, "until_ns": None} for gate in gates for entry in gate.entries()
         ]
-        run, fix = files.run and runs.find(files.run), partial(find_fix, traffic.sample) if traffic else None
+        run = files.run and runs.find(files.run)
+        fix = partial(find_fix, traffic.sample, files.selection) if traffic else None
         report = report_of_files(summary, of_runs, files_read, run, results, objectives, fix)
         if summary.gpus and not ends:
             reword_finding(report, _ONLY_GPUS)

@@ -14,7 +14,8 @@ from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.errors import LaggardError
 from laggard.records.answers.replays import Fix, Replay
 from laggard.records.answers.report import TailCause, Why
-from laggard.records.objectives import Objective
+from laggard.records.objectives import Objective, narrowed
+from laggard.records.selection import Selection
 from laggard.reports.replay.asking import as_arguments, to_paste
 from laggard.reports.replay.estimates import Figure
 from laggard.reports.replay.goals import Goal, Judge, Yardstick, goals_of
@@ -59,8 +60,16 @@ class _ThriftyJudge(Judge):
         return super().score(change) if self._settings_left >= 0 else (math.inf, None)
 
 
-def find_fix(read: Callable[[], Sample], complaint: Complaint) -> Fix | None:
+def engines_of(selection: Selection) -> Selection:
+    """Whichever requests are judged, all the load of their engines is replayed."""
+    return Selection(model=selection.model, replica=selection.replica)
+
+
+def find_fix(read: Callable[[], Sample], selection: Selection, complaint: Complaint) -> Fix | None:
     """None without steps, where the replay declines, and where nothing that it can replay helps."""
+    if not (target := narrowed(complaint.target, selection)):
+        return None
+    complaint = complaint._replace(target=target)
     try:
         busiest = (sample := read()).replicas[0]
         if not busiest.steps or busiest.engine not in (*SCHEDULERS, ""):

@@ -18,7 +18,7 @@ from laggard.records.answers.replays import Fix, TradesOrWhyNot
 from laggard.records.objectives import Objective, narrowed
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.reports.replay.advising import SAMPLE_LIMITS, Complaint, find_fix
+from laggard.reports.replay.advising import SAMPLE_LIMITS, Complaint, engines_of, find_fix
 from laggard.reports.replay.stored import stored_sample
 from laggard.reports.replay.trades import trades
 from laggard.store.database import Database, StoreError
@@ -40,13 +40,9 @@ class Asked(NamedTuple):
 
 
 def stored_fix(database: Database, asked: Asked) -> Fix | None:
-    """Only the chosen requests are judged, but all the load of their engines is replayed."""
-    complaint, selection = asked.complaint, asked.selection
-    if not (target := narrowed(complaint.target, selection)):
-        return None
-    engines = Selection(model=target.selection.model, replica=target.selection.replica)
+    engines = engines_of((narrowed(asked.complaint.target, asked.selection) or asked).selection)
     read = partial(stored_sample, database, asked.time, engines, *SAMPLE_LIMITS)
-    return find_fix(read, complaint._replace(target=target))
+    return find_fix(read, asked.selection, asked.complaint)
 
 
 def stored_trades(
