@@ -41,7 +41,7 @@ class Collector:
             if not question or time.monotonic() > question.stale_at:
                 question = self._questions[key] = _Question()
                 threading.Thread(target=self._fetch, args=(question, route, parameters), daemon=True).start()
-        patience_s = max(0.0, question.asked_at + PATIENCE_S - time.monotonic())
+        patience_s = 0 if self._was_just_silent() else max(0, question.asked_at + PATIENCE_S - time.monotonic())
         while not wait([question.answer], patience_s).done:
             if not self._lives() and not question.answer.done():
                 raise Unavailable(
@@ -61,9 +61,12 @@ class Collector:
             question.stale_at = question.asked_at + min(MAX_KEPT_S, max(FRESH_S, KEPT_PER_COST * took_s))
             question.answer.set_result(answer)
 
-    def _lives(self) -> bool:
+    def _was_just_silent(self) -> bool:
         """The sidebar and the page ask in turn, and need not both wait."""
-        if time.monotonic() - self._silent_at < PATIENCE_S:
+        return time.monotonic() - self._silent_at < PATIENCE_S
+
+    def _lives(self) -> bool:
+        if self._was_just_silent():
             return False
         if not (lives := self._prober.is_up()):
             self._silent_at = time.monotonic()
