@@ -1,7 +1,8 @@
 """An even sample of one replica's steps, as a table of the work in each and the time that it took."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.model.cost import Batches
 from laggard.diagnosis.model.timeline import Timeline
+from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.groups import grouped
 from laggard.records.rows import Process, RankStep, Records, Request, Step
 from laggard.records.times import SECOND
@@ -97,11 +99,12 @@ class StepSampler:
 def _columns(timeline: Timeline) -> Array:
     work, ranks = Batches.recorded(timeline), timeline.ranks
     pause = timeline.start - np.append(-np.inf, timeline.delivered[:-1])
+    went_on = _went_on(timeline)
     columns = (
         timeline.end / 1e6,
-        timeline.duration / 1e6,
+        np.where(went_on, np.diff(timeline.end, prepend=0), timeline.duration) / 1e6,
         (ranks.end - ranks.start)[:, 0] / 1e6 if ranks.numbers else np.full(pause.size, np.nan),
-        timeline.woke & (pause > IDLE_NS),
+        timeline.woke & ~went_on & (pause > IDLE_NS),
         pause < 0,
         *map(np.rint, (work.size - work.prefills, work.decode_tokens, work.decode_context)),
         *map(np.rint, (work.prefills, work.prefill_tokens, work.prefill_attention)),
@@ -111,4 +114,21 @@ def _columns(timeline: Timeline) -> Array:
         [len(step.preempted) for step in timeline.steps],
     )
     has_work = (work.decode_tokens + work.prefill_tokens > 0.5) & (timeline.duration > 0)
-    return np.array(columns, dtype=float)[:, has_work]
+    return np.array(columns, dtype=float)[:, has_work & _after_the_cut(timeline.steps)]
+
+
+def _went_on(timeline: Timeline) -> Array:
+    """A full step lists its members anew, so without their requests it would seem to have woken the engine."""
+    steps, went_on = timeline.steps, np.zeros(len(timeline.steps), dtype=bool)
+    for runs in timeline.runs.by_sequence.values():
+        for before, run in pairwise(runs):
+            if (before.stop, before.prefill, before.decode) == (run.first, run.prefill, run.decode):
+                went_on[run.first] = steps[run.first].step == steps[run.first - 1].step + 1
+    return went_on
+
+
+def _after_the_cut(steps: Sequence[Step]) -> Array:
+    """A range that begins amid a batch knows it from the next full step on, which an export puts elsewhere."""
+    first = steps[0]
+    since_ns = first.start_ns + FULL_EVERY_NS * (not first.full or any(first.join_decode))
+    return np.array([step.start_ns >= since_ns for step in steps])
