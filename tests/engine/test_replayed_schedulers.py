@@ -15,7 +15,7 @@ from laggard.diagnosis.replay.schedulers.base import Jobs
 from laggard.records.engines import EngineSettings
 
 pytestmark = pytest.mark.timeout(900)
-EXACT = Seen.exactly(np.ones(1))
+EXACT = Seen.exactly(np.array([1, 10**6]))  # So no step is larger than those seen.
 ONE_EACH = Costs(Prices(step=1), (EXACT, EXACT))
 
 

@@ -11,7 +11,7 @@ from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.diagnosis.replay.schedulers.base import Jobs
 from laggard.records.engines import EngineSettings
 
-EXACT = Seen.exactly(np.ones(1))
+EXACT = Seen.exactly(np.array([1, 10**6]))  # So no step is larger than those seen.
 TEN_MS = Costs(Prices(step=10), (EXACT, EXACT))
 IN_TURN = {"vllm": {"--async-scheduling": "false"}, "sglang": {"--disable-overlap-schedule": "true"}}
 
