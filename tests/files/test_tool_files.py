@@ -121,6 +121,8 @@ def test_following_a_refusals_flag_gives_the_right_answer(report, text, advice, 
         (b"PAR1\x15\x04\x00", "Parquet"),
         (b"\xff\x9a\x7f\x03\x01\x01\x06Result\x01\xff\x80\x00\x01\x0c\x01\x06Attack\x01\x0c\x00\x01\x03Seq", "vegeta"),
         ('<?xml version="1.0"?>\n<testResults version="1.2">\n<httpSample t="9"/>', "JMeter's XML"),
+        ("Label,# Samples,Average,Min,Max,Error %\nchat,100,900,5,3000,0%\n", "give the .jtl"),
+        (json.dumps({"Total": {"sampleCount": 100, "pct1ResTime": 1500}}), "give the .jtl"),
         (json.dumps([{"traceId": "a", "id": "b", "parentId": "a", "duration": 5}]), "Zipkin"),
         (json.dumps({"data": [{"traceID": "a", "spans": [{"operationName": "x", "duration": 5}]}]}), "Jaeger"),
         ("span_id,parent_id,duration_ms\na,,90\nb,a,5\n", "spans within other spans"),
@@ -150,7 +152,7 @@ def test_what_is_not_requests_is_refused_by_name_and_no_column_is_suggested(repo
 
 def test_failures_in_a_list_of_their_own_are_pointed_out(report):
     found = report(json.dumps({"results": [*map(logged, GOOD)], "errors": ["timeout"]}))
-    assert any("`errors` has no times" in note for note in found["files"][0]["notes"])
+    assert any("`errors` was not read" in note for note in found["files"][0]["notes"])
 
 
 def test_a_broken_line_is_never_passed_over_in_silence(report):

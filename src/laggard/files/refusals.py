@@ -15,6 +15,8 @@ _CERTAIN = {
     r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)\s*$": "a Prometheus scrape, which holds totals and no "
     "single request; give a load tool's result, or watch the endpoint with `laggard up --scrape URL`",
     r"\A\W*Method\W+Name\W+Error\W+Occurrences": "Locust's list of failures; give its NAME_stats.csv",
+    r'\A\W*Label\W+Samples\W+Average\W+Min\b|\A\s*\{.*"pct1ResTime"': "JMeter's Summary Report or statistics.json, "
+    "which names no percentile; give the .jtl that `jmeter -l` writes",
     r"^<testResults\b": "JMeter's XML; run it with -Jjmeter.save.saveservice.output_format=csv",
     r'\A\s*\[[\s\[]*\{(?=.*"traceId").*"(parentId|localEndpoint)"': f"an export of Zipkin; {SEND_SPANS}",
     r'\A\s*\{(?=.*"traceID").*"operationName"': f"an export of Jaeger; {SEND_SPANS}",

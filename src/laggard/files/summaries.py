@@ -13,7 +13,7 @@ from laggard.files.json_values import Path, holds_objects, json_values, leaves
 from laggard.files.runs import MAX_RUNS, run_name
 from laggard.files.tables.columns import flag_for, split_unit
 from laggard.files.tables.fields import NS_IN, FieldNames, stem, unit_of
-from laggard.files.tables.numbers import MAX_DURATION_NS, Numbers, duration_reader, number_reader, with_point
+from laggard.files.tables.numbers import MAX_DURATION_NS, Numbers, duration_reader, number_reader, readable, with_point
 from laggard.files.tables.statistics import MEAN, Statistic, parsed, readings
 from laggard.files.tables.table import FileColumn, FileTable
 from laggard.files.tables.tools import LOCUST, SGLANG, SUMMARY_TOOLS, UNKNOWN, VLLM, Tool, tool_of
@@ -32,6 +32,7 @@ _COUNTS = FieldNames(
         "error_rate": "failure_rate http_req_failed http_req_failed_rate error",
     }
 )
+_RATES = {"completed": "success_rate", "failed": "error_rate"}
 _NOT_A_RUN = re.compile(r"warm_?up.*|.*config|failures|server_info|slos?|thresholds?|targets?", re.IGNORECASE)
 _PRINTED_TITLE = re.compile(r"Serving\sBenchmark\sResult", re.IGNORECASE)
 _PRINTED_FIGURE = re.compile(r"([A-Z][\w\s./()-]{1,60}):[\s\"]+([\d.]+)\W*$")
@@ -68,6 +69,17 @@ def of_table(table: FileTable) -> OnlySummary:
             table.file.notes.append(f"Rows that are not of HTTP requests, and were left out: {others:,}.")
         rows = http
     return _summary(table.file, rows)
+
+
+def of_statistics(table: FileTable, names: list[str]) -> OnlySummary:
+    """Each row is the statistic of one run that `names` has in its place."""
+    rows = [cells for _, cells in table.sample]
+    read = number_reader(cell for cells in rows for cell in cells)
+    run: dict[str, dict[str, Any]] = {title: {} for title in table.names}
+    for name, cells in zip(names, rows, strict=True):
+        for title, cell in zip(table.names, cells, strict=False):
+            run[title][name] = next(iter(readable(read, [cell])), cell)
+    return _summary(table.file, [run])
 
 
 def _says(row: dict[str, Any], words: tuple[str, ...]) -> bool:
@@ -107,9 +119,7 @@ def _read_by_metric(file: File) -> NoReturn:
         elif any(cells) and name in run and any(parsed(name).metric):
             raise file.refusal(f"has several rows for {name[:40]!r}; give a table with a row for each run or request")
         for title, cell in zip(header, cells, strict=False):
-            run.setdefault(name, {})[title] = cell
-            with suppress(ValueError):
-                run[name][title] = read(cell)
+            run.setdefault(name, {})[title] = next(iter(readable(read, [cell])), cell)
     raise _summary(file, [run])
 
 
@@ -146,11 +156,18 @@ class _Runs:
 
     def found(self) -> list[OwnFigures]:
         figures = list(filter(None, map(self._meaning, self._values)))
+        # One run's 1.0 may be a count, a share or a percentage. The other runs' values tell which.
+        peers: defaultdict[tuple[str, str | int], list[float]] = defaultdict(list)
+        for _, _, field, _, path in figures:
+            peers[field, path[-1]] += readable(with_point, [str(self._values[path])])
+        in_percent = {key for key, numbers in peers.items() if max(numbers, default=0) > 1}
+        shares = {key for key, numbers in peers.items() if any(0 < number < 1 for number in numbers)} - in_percent
         subjects: dict[tuple[Path, str], str] = {}
         for _, run, field, statistic, path in sorted(figures, key=lambda figure: figure[0]):
             with suppress(ValueError, OverflowError):
                 if field in _COUNTS.fields:
-                    self._add_count(run, field, path)
+                    rate = _RATES.get(field, field) if (field, path[-1]) in shares else field
+                    self._add_count(run, rate, path, (field, path[-1]) in in_percent)
                 elif subjects.setdefault((run, field), statistic.subject) == statistic.subject:
                     self._add_latency(run, field, statistic, path)
         # Beside a whole record's figures, those below it only divide it.
@@ -182,11 +199,11 @@ class _Runs:
                 return (rank, run, field, statistic._replace(unit=unit or statistic.unit), path) if is_run else None
         return None
 
-    def _add_count(self, run: Path, field: str, path: Path) -> None:
+    def _add_count(self, run: Path, field: str, path: Path, in_percent: bool) -> None:
         text = str(self._values[path])
         number, is_percent = with_point(text.rstrip("% ")), re.search("%|pct|percent", f"{text}{path[-1]}".lower())
         if field.endswith("_rate"):
-            number /= 100 if is_percent or number > 1 else 1
+            number /= 100 if is_percent or in_percent else 1
         if 0 <= number <= 1 if field.endswith("_rate") else 0 <= number < 2**53 and number.is_integer():
             self._counts[run].setdefault(field, number)
 

@@ -214,8 +214,10 @@ def _read_runs(tool: tools.Tool, file: File) -> Iterator[Row]:
         else:
             detailed, notes = True, []
             backend = label(run.get("backend") or run.get("endpoint_type"))
+            # Only SGLang answers its benchmark's question for `server_info`.
+            engine = _BACKENDS.get(backend.partition("-")[0], "sglang" if run.get("server_info") else "")
             for call in _calls_of(file, run, name, notes):
-                call.request.engine = _BACKENDS.get(backend.partition("-")[0], tool.engine)
+                call.request.engine = engine
                 yield from results.rows(call.request, call.timing)
             if "ttfts" not in run and "output_throughput" in run:
                 notes.append(f"Only end to end was saved. For first tokens and gaps, {tool.detail}.")

@@ -3,23 +3,26 @@
 import re
 from itertools import pairwise, starmap
 from operator import ne
+from statistics import median
 
 from laggard.files import summaries
 from laggard.files.refusals import SEND_SPANS
 from laggard.files.runs import MAX_RUNS
 from laggard.files.tables.columns import flag_for, flagged, recognised, tool_unit
-from laggard.files.tables.fields import REQUEST_NAMES, SIGNS, stem
+from laggard.files.tables.fields import NS_IN, REQUEST_NAMES, SIGNS, stem
 from laggard.files.tables.json_table import JsonTable
 from laggard.files.tables.nested import MAX_PARTS
-from laggard.files.tables.numbers import readable, with_point
+from laggard.files.tables.numbers import number_reader, readable
 from laggard.files.tables.reshaped import Reshaped
-from laggard.files.tables.statistics import parsed, sums_up_requests
+from laggard.files.tables.statistics import STATISTIC, parsed, sums_up_requests
 from laggard.files.tables.table import FileColumn, FileTable, label
 from laggard.files.tables.tools import LOG_TOOLS, UNKNOWN, Tool, tool_of
 
 Columns = dict[str, list[FileColumn]]
 
 _LEAST_NS = 10**6
+_MAX_AVERAGES = 20  # Longer tables with fractions of tokens are logs that estimate them from words.
+_MAX_RUN_SIZE = 10**7  # A `completed` that is larger, or has a fraction, is a time.
 _FRACTION = re.compile(r"\d+[.,](?!0+$|\d{3}$)\d+")
 _OF_ONE_REQUEST = re.compile(r"latency|e2e|re(quest|sponse)", re.IGNORECASE)
 _STAGE = re.compile(
@@ -34,7 +37,7 @@ def tool_that_wrote(table: FileTable) -> Tool:
     if table.tool.unit != "ns" or table.tool.columns:
         return table.tool
     timed = (each for at, name in enumerate(table.names) if tool_unit(table, each := FileColumn(at, name)))
-    longest = max(readable(with_point, (cell for column in timed for _, cell in table.values(column))), default=0)
+    longest = max(_numbers(table, list(timed)), default=0)
     return table.tool._replace(unit="") if 0 < longest < _LEAST_NS else table.tool
 
 
@@ -51,38 +54,105 @@ def check_rows_are_requests(table: FileTable) -> None:
         if "usercount" in map(stem, table.names) and "50%" in table.names:
             raise table.refusal("Locust's history, whose rows add up the requests so far; give its NAME_stats.csv")
         raise summaries.of_table(table)
-    tokens = [cell for column in fields.get("output_tokens", [])[:1] for _, cell in table.values(column)]
-    if 2 * sum(map(bool, map(_FRACTION.fullmatch, tokens))) > len(tokens) and len(tokens) <= MAX_RUNS:
+    _check_rows_are_no_statistics(table, signs)
+    tokens = _cells(table, fields.get("output_tokens", [])[:1])
+    is_short = len(tokens) <= _MAX_AVERAGES and "id" not in fields
+    if is_short and 2 * sum(map(bool, map(_FRACTION.fullmatch, tokens))) > len(tokens):
         raise table.refusal(f"its token counts have fractions, so its rows are averages; {UNKNOWN.detail}")
     if table.tool is not UNKNOWN:
         return
     if _has_signs_of_runs(table, signs, fields):
         raise summaries.of_table(table)
-    ids = {cell for column in (*signs.get("span", ()), *fields.get("id", ())) for _, cell in table.values(column)}
-    if any(cell in ids for column in signs.get("parent", ()) for _, cell in table.values(column)):
+    # A request's parent is the turn before it, or the call that it retries.
+    ids = [*signs.get("span", ()), *(each for each in fields.get("id", ()) if stem(each.name) in ("id", "uuid"))]
+    if not set(_cells(table, ids)).isdisjoint(_cells(table, signs.get("parent", []))):
         raise table.refusal(f"its rows are spans within other spans, and not requests; {SEND_SPANS}")
     if {"metric", "value"} <= signs.keys() and not fields.keys() & {"e2e", "ttft"}:
         raise table.refusal(f"each of its rows is one value of a metric, and not a request; {UNKNOWN.detail}")
+    _check_latency_is_whole(table, fields)
+
+
+def _cells(table: FileTable, columns: list[FileColumn]) -> list[str]:
+    return [cell for column in columns for _, cell in table.values(column)]
+
+
+def _numbers(table: FileTable, columns: list[FileColumn]) -> list[float]:
+    cells = _cells(table, columns)
+    return readable(number_reader(cells), cells)
+
+
+def _check_rows_are_no_statistics(table: FileTable, signs: Columns) -> None:
+    """As in pandas' `describe`, or in a table with a row for each percentile."""
+    if len(table.sample) > 2 * MAX_RUNS or not table.names:
+        return
+    column = next((each for each in signs.get("statistic", ()) if not each.unit), FileColumn(0, ""))
+    names = _cells(table, [column])
+    if column.name and len(levels := _numbers(table, [column])) == len(names):
+        names = [f"p{level * (100 if max(levels) <= 1 else 1):g}" for level in levels]
+    is_all = len(names) == len(table.sample) and any(parsed(name).percentile for name in names)
+    if is_all and all(map(STATISTIC.fullmatch, names)):
+        if len(set(names)) == len(names):
+            raise summaries.of_statistics(table, names)
+        if column.name:
+            raise table.refusal("its rows are the percentiles of several runs; give a table with a row for each run")
 
 
 def _has_signs_of_runs(table: FileTable, signs: Columns, fields: Columns) -> bool:
     """Without any statistic. The requests of a run share its settings and its throughput, so those change seldom."""
-
-    def cells_of(sign: str) -> list[str]:
-        return [cell for column in signs.get(sign, [])[:1] for _, cell in table.values(column)]
-
-    def changes_each_row(cells: list[str]) -> bool:
-        return bool(cells) and sum(starmap(ne, pairwise(cells))) >= 0.8 * (len(cells) - 1)
-
-    if "id" in fields or len(table.sample) > 2 * MAX_RUNS:
-        return False
-    sizes, is_dated = readable(with_point, cells_of("run_size")), bool(fields.keys() & {"start", "end"})
+    rows, is_dated = len(table.sample), bool(fields.keys() & {"start", "end"})
     is_vague = not any(_OF_ONE_REQUEST.search(each.name) for each in fields.get("e2e", ())) and "ttft" not in fields
+    if rows > 2 * MAX_RUNS or any(stem(each.name) != "id" or not is_vague for each in fields.get("id", ())):
+        return False
+    counts = (_numbers(table, [column]) for column in signs.get("run_size", ()) if not column.unit)
+    size = max((max(each) for each in counts if _are_sizes(each)), default=0)
+    loads = (_numbers(table, [column]) for column in signs.get("swept", ()) if rows > 1 and not is_dated)
     return (
-        changes_each_row(cells_of("request_throughput"))
-        or (changes_each_row(cells_of("swept")) and len(table.sample) > 1 and not is_dated)
-        or (bool(sizes) and (max(sizes) >= 2 * len(table.sample) or (is_vague and not is_dated)))
+        _changes_each_row(_numbers(table, signs.get("request_throughput", [])[:1]))
+        or any(_changes_each_row(each) and _is_sweep(each) for each in loads)
+        or size >= 2 * rows
+        or (size > 1 and is_vague and not is_dated and not 10 <= size <= rows)  # Those rows may be its requests.
     )
+
+
+def _changes_each_row(values: list[float]) -> bool:
+    return bool(values) and sum(starmap(ne, pairwise(values))) >= 0.8 * (len(values) - 1)
+
+
+def _counts_up(values: list[float]) -> bool:
+    """Whether they number the rows."""
+    return len(values) > 8 and len(set(values)) == len(values) == max(values) - min(values) + 1
+
+
+def _are_sizes(values: list[float]) -> bool:
+    return bool(values) and all(each % 1 == 0 and each < _MAX_RUN_SIZE for each in values) and not _counts_up(values)
+
+
+def _is_sweep(loads: list[float]) -> bool:
+    """A sweep climbs and starts over, or does so in reverse. The load that each request met goes up and down."""
+    least = min(loads)
+    climbs = (sum(b > a or b == least for a, b in pairwise(each)) for each in (loads, loads[::-1]))
+    return max(climbs) >= 0.9 * (len(loads) - 1) and not _counts_up(sorted(set(loads)))
+
+
+def _grows(times: list[float]) -> bool:
+    """As the time since a run began does, even if its rows are written a little out of order."""
+    half = len(times) // 2
+    return times == sorted(times) or median(times[half:]) > 2 * median(times[:half])
+
+
+def _check_latency_is_whole(table: FileTable, fields: Columns) -> None:
+    """As in JMeter, a `latency` may end at the first byte, and a longer time beside it be the whole."""
+    first, *others = fields.get("e2e") or [FileColumn(0, "")]
+    if stem(first.name) != "latency" or "end" in fields or "ttft" in fields:
+        return
+    for other in (each for each in others if "." not in each.name and bool(each.unit) == bool(first.unit)):
+        own, longer = ([n * NS_IN.get(each.unit, 1) for n in _numbers(table, [each])] for each in (first, other))
+        # A run's own length repeats.
+        if own and _changes_each_row(longer) and not _grows(longer) and median(longer) > 2 * median(own):
+            raise table.refusal(
+                f"{other} is far longer than {first}, which may end at the first byte; name the one that is a "
+                f"request's whole latency with {flag_for('e2e', FileColumn(0, 'COLUMN'))}"
+            )
 
 
 def parts_of(table: FileTable) -> list[str]:

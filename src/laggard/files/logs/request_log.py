@@ -123,13 +123,18 @@ def _field_by_values(table: FileTable, field: str, column: FileColumn) -> str:
         return _MOMENTS_IF_DATED[stem(column.name)]
     is_other = (
         (field == "id" and 2 * len(set(cells)) <= len(cells))  # Of a worker or a session.
-        or (field == "load" and stem(column.name) == "load")  # A rate, or a time that the latency may not include.
+        or (field == "load" and not _is_ollamas_load(table, column))
         or (field in ("e2e", "ttft") and all(cell.startswith("[") for cell in cells))
         or (field == "gaps" and not any(map(is_list, cells)))  # A mean.
         or (field in ("time", *STAMPS, *MARKS) and not any(re.search(r"\d", cell) for cell in cells))
         or (field == "route" and stem(column.name) == "request" and not any(" HTTP/" in cell for cell in cells))
     )
     return "" if is_other else field
+
+
+def _is_ollamas_load(table: FileTable, column: FileColumn) -> bool:
+    """Another `load` may be a rate, or a time that the latency does not include."""
+    return "duration" in column.name.lower() or bool(column.unit and "evalcount" in map(stem, table.names))
 
 
 def _place_stamp(table: FileTable, columns: dict[str, FileColumn], stamp: FileColumn) -> None:

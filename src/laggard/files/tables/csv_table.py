@@ -11,6 +11,7 @@ from typing import NamedTuple
 from laggard.files.file import MAX_LINE_CHARS, File
 from laggard.files.json_values import holds_objects
 from laggard.files.tables.fields import UNITS, unit_in, unit_of
+from laggard.files.tables.statistics import STATISTIC
 from laggard.files.tables.table import FileTable, Line, Skip, is_missing
 from laggard.files.tables.tools import HEADLESS
 
@@ -21,6 +22,7 @@ _SNIFFED_ROWS = 200
 _VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
 _PERCENTILE = re.compile(r"\s*(50|66|75|80|9\d(\.9+)?|100)(%|th)\s*")
 _TOTALS = {"total", "subtotal", "grand total", "sum", "average", "avg", "mean", "median", "minimum", "maximum"}
+_NUMBERED = re.compile(r"(?!p\d).*\d[^%]*", re.IGNORECASE)  # An id or a time, unlike `P49` or `25%`.
 _NOT_A_TABLE = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$)|(.*+\n){0,3}\{)')  # XML or JSON, perhaps under a comment.
 _LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
 
@@ -54,6 +56,7 @@ class CsvTable(FileTable):
     def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:
         width, header_line, units_line = len(self.names), self._header_line, self._units_line
         header, last_cells = set(self._header), deque[str](maxlen=1000)
+        last_first = ""
         for line, cells, ended in self._records(skip):
             first = cells[0].strip() if cells else ""
             if (not first and not _trimmed(cells)) or line in (header_line, units_line):
@@ -65,12 +68,13 @@ class CsvTable(FileTable):
                 continue
             elif len(cells) != width and (len(cells) < width or len(cells) not in self._widths):
                 skip(line, f"it has {'fewer' if len(cells) < width else 'more'} cells than the table's {width}")
-            elif len(first) < 16 and first.lower().rstrip(":s") in _TOTALS:
+            elif len(first) < 16 and _is_total(first, last_first):
                 skip(line, "it is a row of totals")
             elif not ended and _looks_cut(cells[-1], last_cells):
                 skip(line, "the file ends within its last value")
             else:
                 last_cells.append(cells[-1])
+                last_first = first
                 yield line, cells if len(cells) == width else cells[:width]
 
     def _records(self, skip: Skip) -> Iterator[tuple[int, list[str], bool]]:
@@ -104,6 +108,13 @@ class CsvTable(FileTable):
         if names != self._header and 2 * len(set(names) & set(self._header) - {""}) > len(names):
             raise self.refusal("a header with other columns begins here; save each table as a file of its own", line)
         return names == self._header
+
+
+def _is_total(first: str, above: str) -> bool:
+    """By the first cells of the row and of the one above. Max may be a user, and P50 a prompt."""
+    name = first.lower().rstrip(":s")
+    may_be = name in ("overall", "summary") or (name[:1].isalpha() and STATISTIC.fullmatch(name))
+    return name in _TOTALS or bool(may_be and _NUMBERED.fullmatch(above[:40]))
 
 
 def csv_table(file: File, is_known: Callable[[str], bool]) -> CsvTable | None:

@@ -115,7 +115,7 @@ REQUEST_NAMES = FieldNames(
         "first_chunk first_chunk_time first_chunk_at completion_start_time",
         "queue": "queue_time queue_wait queue_wait_time queue_duration queue_latency queue_delay time_in_queue "
         "queued_time queueing_time",
-        "load": "load_duration",
+        "load": "load_duration load_time",
         "prefill": "prefill_time prefill_duration prefill_latency prompt_eval_duration",
         "decode": "decode_time decode_duration decode_latency eval_duration",
         "gaps": "itls itl inter_token_latencies inter_token_latency inter_chunk_latency chunk_gaps token_gaps",
@@ -158,10 +158,13 @@ SIGNS = FieldNames(
         "metric": "metric_name",
         "value": "metric_value",
         "done": "",
-        "run_size": "num_requests n_requests request_count total_requests completed_requests successful_requests",
+        "statistic": "stat percentile percentiles quantile",
+        "kind": "type event record_type",
+        "run_size": "num_requests n_requests request_count total_requests completed_requests successful_requests "
+        "requests num_prompts n_prompts completed successful success_count",
         "request_throughput": "requests_per_second requests_per_sec requests_per_s req_per_sec req_per_s "
         "throughput_rps achieved_rps achieved_qps",
-        "swept": "concurrency batch_size request_rate num_users concurrent_requests concurrent_users",
+        "swept": "concurrency batch_size request_rate num_users concurrent_requests concurrent_users users qps rps",
         "token_rate": "tokens_per_second tokens_per_sec tokens_per_s tokens_sec tok_per_s tok_s tps",
     }
 )

@@ -11,7 +11,7 @@ from laggard.files.file import File
 from laggard.files.json_values import MAX_DEPTH, Path, json_values, leaves
 from laggard.files.runs import run_name
 from laggard.files.tables.fields import NS_IN, stem, unit_of
-from laggard.files.tables.nested import RequestList, are_requests, other_lists, request_lists
+from laggard.files.tables.nested import RequestList, are_requests, has_outcomes, other_lists, request_lists
 from laggard.files.tables.statistics import sums_up_requests
 from laggard.files.tables.table import FileTable, Line, Skip
 
@@ -83,9 +83,7 @@ class JsonTable(FileTable):
         found = whole or found
         for line, why in unread:
             self.file.skip(f"line {line}", why)
-        for key, value in (item for each in found for item in each.parent.items()):
-            if type(value) is list and value and stem(key) in _FAILURE_KEYS and all(key != each.key for each in found):
-                self.file.note_once(f"The list `{key[:60]}` has no times and was not read, so failures may be missing.")
+        found = [self._with_failures(each) for each in found if stem(each.key) not in _FAILURE_KEYS] or found
         self.first_paths = []
         stated = (unit_of(str(value)) for key, value in found[0].parent.items() if stem(key) in _UNIT_KEYS)
         self.unit = next((unit for unit in stated if unit in NS_IN), "")
@@ -95,6 +93,18 @@ class JsonTable(FileTable):
             self.file.note_once(f"Its requests are in `{key[:60]}`.")
         names = [run_name(at, each.parent, each.path[:-1]) for at, each in enumerate(found)]
         return dict(zip(names if len(found) > 1 else [""], found, strict=True))
+
+    def _with_failures(self, requests: RequestList) -> RequestList:
+        """Requests that say how they ended may already include those in a list of failures beside them."""
+        failed = []
+        for key, value in requests.parent.items():
+            if type(value) is list and stem(key) in _FAILURE_KEYS and any(type(each) in (dict, str) for each in value):
+                if has_outcomes(requests.records) or not all(value):
+                    self.file.note_once(f"The list `{key[:60]}` was not read, so failures may be missing.")
+                else:
+                    self.file.note_once(f"Its failed requests are in `{key[:60]}`.")
+                    failed += [(each if type(each) is dict else {}) | {"error": True} for each in value]
+        return requests._replace(records=requests.records + failed)
 
     def _chosen(self, lists: dict[str, RequestList]) -> dict[str, RequestList]:
         """Lists under different keys may be of different things, so they are not pooled."""

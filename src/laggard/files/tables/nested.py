@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from laggard.files.json_values import MAX_DEPTH, Path, leaves
-from laggard.files.tables.fields import REQUEST_NAMES, stem, words
+from laggard.files.tables.fields import REQUEST_NAMES, SIGNS, stem, words
 from laggard.files.tables.statistics import sums_up_requests
 
 MAX_PARTS = 8  # An object with more like objects in it is a list of them, by their ids.
+_OUTCOMES = ("success", "error", "status", "http_status")
 _LOOKED_AT = 20  # Of a list's records at each end. The first may be failures, without times.
 _OF_REQUESTS = re.compile(
     r"(request|record|result|row|log|item|sample|run|trial|measurement|response|metric|iteration|detail|turn)s"
-    r"|queries|data|raw"
+    r"|queries|data|raw|^(calls|per_request)?$"
 )
+_OF_ONE_REQUEST = re.compile(r"tool|step|retriev|search|chunk|stage")
+_MAX_ATTEMPTS = 3
 _NOT_ALL = re.compile(r"slowest|fastest|worst|outlier|example|preview|(^|_)(top|first|last|sample)_")
 
 
@@ -76,10 +79,18 @@ def are_requests(records: list[Any]) -> bool:
     record = next(filter(is_request, records), None)
     if record is None:
         return False
-    keys = ["_".join(words(each.key)) for each in request_lists(record)]
-    if any(stem(key) in ("latency", "e2elatency", "ttft") for key in record):
-        return not any("requests" in key for key in keys)
-    return not any(_OF_REQUESTS.search(key) or key in ("", "calls") for key in keys)
+    lists = {"_".join(words(each.key)): len(each.records) for each in request_lists(record)}
+    sizes = {key: size for key, size in lists.items() if _OF_REQUESTS.search(key) and not _OF_ONE_REQUEST.search(key)}
+    names = set(map(stem, record))
+    if "requestid" in names or not names & {"latency", "e2elatency", "ttft"}:
+        return "requestid" in names or not sizes
+    has_load = any(sign.field == "swept" for sign in map(SIGNS.match, record) if sign)
+    return not any(size > _MAX_ATTEMPTS and (has_load or "request" in key) for key, size in sizes.items())
+
+
+def has_outcomes(records: list[Any]) -> bool:
+    keys = {key for record in records if type(record) is dict for key in record}
+    return any(match.field in _OUTCOMES for match in map(REQUEST_NAMES.match, keys) if match)
 
 
 def _side_by_side(value: dict[str, Any]) -> list[dict[str, Any]]:

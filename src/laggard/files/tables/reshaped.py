@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 
-from laggard.files.tables.fields import stem
+from laggard.files.tables.columns import recognised
+from laggard.files.tables.fields import SIGNS, stem
 from laggard.files.tables.statistics import sums_up_requests
 from laggard.files.tables.table import FileTable, Line, Skip
 from laggard.files.tables.tools import JMETER, K6, tool_of
@@ -12,6 +14,7 @@ from laggard.files.tables.tools import JMETER, K6, tool_of
 Reshape = Callable[[Iterator[Line]], Iterator[Line]]
 
 _K6_METRICS = list(K6.columns.values())
+_OF_REQUESTS = {"request", "result", "sample", "response", "meta", "config"}
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]\.?m\.?)?", re.IGNORECASE)
 
 
@@ -49,11 +52,23 @@ def reshaped(table: FileTable) -> FileTable:
 
 def _without_totals(table: FileTable) -> FileTable:
     """A log of requests may begin or end with a record that sums them up."""
+    signs = recognised(table, SIGNS)
     totals = [at for at, name in enumerate(table.names) if sums_up_requests([(name,)])]
-    if not totals or 2 * sum(any(cells[at] for at in totals) for _, cells in table.sample) >= len(table.sample):
+    totals += [column.position for column in signs.get("run_size", ()) if "requests" in column.name.lower()]
+    # Among other kinds than requests, a `summary` is what the prompt asks for.
+    kinds = [
+        column.position
+        for column in signs.get("kind", ())
+        if {cell for _, cell in table.values(column)} - _OF_REQUESTS == {"summary"}
+    ]
+
+    def is_total(row: Line) -> bool:
+        return any(row[1][at] for at in totals) or any(row[1][at] == "summary" for at in kinds)
+
+    if not 0 < 2 * sum(map(is_total, table.sample)) < len(table.sample):
         return table
     table.file.note_once("Records that sum up requests were left out.")
-    requests = Reshaped(table, lambda rows: (row for row in rows if not any(row[1][at] for at in totals)))
+    requests = Reshaped(table, partial(filterfalse, is_total))
     requests.has_totals = True
     return requests
 
@@ -79,6 +94,8 @@ def _jmeter_requests(table: FileTable, label: int, message: int, thread: int, ro
         name, _, number = cells[label].rpartition("-")
         if cells[message].lower().startswith("number of samples in transaction"):
             table.file.note_once("Transactions were left out, since their requests have rows of their own.")
+        elif cells[label].lower().startswith("debug sampler"):
+            table.file.note_once("Debug samplers were left out.")
         elif number.isdigit() and (name, cells[thread]) == parent:
             table.file.note_once("The sub-results of a request were left out.")
         else:

@@ -15,6 +15,11 @@ _LEVEL = re.compile(
     r"(?<![a-z\d])(?:(?:p|pct|percentile)[_(]?(\d\d?\d?(?:[._]\d\d?(?!\d))?)\)?|(\d\d?\d?(?:\.\d+)?)(?: ?%|th)"
     r"|(median|med)|(max|maximum)|mean|avg|average)(?![a-z\d])"
 )
+# What a row of a table may be called, in place of a request's id.
+STATISTIC = re.compile(
+    r"count|mean|avg|average|std|stdev|stddev|min|max|median|(?=p|.*(%|th))p?(\d?[05]|9\d|100)([.,]\d+)? ?(%|th)?",
+    re.IGNORECASE,
+)
 # Words that group figures, and say nothing of what was measured.
 _FILLER = re.compile(
     "metrics|stats|statistics|summary|results?|values?|quantiles|percentiles?|line|overall|aggregated?|successes|in"

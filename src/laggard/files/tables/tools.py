@@ -41,6 +41,13 @@ JMETER = Tool(
 LOG_TOOLS = (
     K6,
     JMETER,
+    JMETER._replace(signature="elapsed Latency label|Connect responseCode|Connect"),  # With fewer columns saved.
+    Tool(
+        "oha",
+        "request-start DNS+dialup request-duration",
+        "s",
+        {"e2e": "request-duration", "start": "request-start"},
+    ),
     Tool(
         "vegeta",
         "attack seq code latency bytes_out",
@@ -99,13 +106,11 @@ HEADLESS = {
 VLLM = Tool(
     "vllm bench serve",
     "request_throughput completed|successful_requests total_input_tokens|tokenizer_id",
-    engine="vllm",
     detail="run `vllm bench serve` with --save-result --save-detailed, and give its .json (of a sweep, run=N.json)",
 )
 SGLANG = Tool(
     "SGLang bench_serving",
     "accept_length|server_info|total_output_tokens_retokenized|total_generated_tokens_retokenized",
-    engine="sglang",
     detail="run SGLang's `bench_serving` with --output-details",
 )
 AIPERF = Tool(
