@@ -5,14 +5,17 @@ from dataclasses import replace
 import pytest
 
 from laggard.diagnosis import diagnose
+from laggard.diagnosis.story import explain
 from laggard.records.latency import measure
 from laggard.records.rows import BLOCKS, REMOTE_KV, WIRE, Pause, Wait
 from laggard.records.verdicts import UNEXPLAINED, charges_of, replica_of
 from tests.support.engine_model import Job, ns
 from tests.support.pools import apart, together
+from tests.support.rows import MS
 
 LONG_PROMPT = [Job("long", 3010, 20_000, 5)]
 BURST = {"decode": {"slots": 8}, "jobs": [Job(f"burst{n}", 3000 + n, 20, 100) for n in range(16)]}
+SERVED = ("first_scheduled_ns", "first_token_ns", "first_chunk_ns", "last_token_ns", "frontend_done_ns")
 
 
 def slow_router(at):
@@ -99,6 +102,34 @@ def test_a_transfer_says_what_most_of_its_wait_was_for(told, subject):
         )
     charge = main(verdicts(records)["r3100"])
     assert (charge["cause"], charge.get("subject"), charge["ms"]) == ("kv_transfer", subject, pytest.approx(598, abs=2))
+
+
+def held_for_blocks(decode_came_ms):
+    """The verdict on a call whose prefill leg waited 600 ms for word from the decode engine, as SGLang's do."""
+    records = apart(at_once=True)
+    prefill, decode = (next(each for each in records.requests if each.id == name) for name in ("p-r3100", "r3100"))
+    ready_ns, came_ns = prefill.submitted_ns, prefill.submitted_ns - 600 * MS
+    prefill.start_ns = prefill.arrival_ns = prefill.submitted_ns = prefill.queued_ns = came_ns
+    records.waits.append(Wait(prefill.id, REMOTE_KV, came_ns, ready_ns, "prefill", BLOCKS))
+    if decode_came_ms is None:
+        records.requests.remove(decode)
+        records.requests[records.requests.index(prefill)] = replace(
+            prefill, id="r3100", engine_ids=[prefill.id], end_ns=ready_ns, outcome="failed", **dict.fromkeys(SERVED)
+        )
+    else:
+        decode.start_ns = decode.arrival_ns = came_ns + decode_came_ms * MS
+    return verdicts(records)["r3100"]
+
+
+@pytest.mark.parametrize(("decode_came_ms", "cause"), [(0, "kv_transfer"), (595, "router"), (None, UNEXPLAINED)])
+def test_a_decode_engine_that_does_not_have_the_call_is_not_said_to_lack_blocks(decode_came_ms, cause):
+    charge = main(held_for_blocks(decode_came_ms))
+    assert (charge["cause"], charge["ms"]) == (cause, pytest.approx(600, rel=0.05))
+
+
+def test_the_wait_for_a_late_decode_leg_is_neither_legs_time():
+    on_time, late = ([leg["ms"] for leg in explain(held_for_blocks(ms))["legs"]] for ms in (0, 595))
+    assert late == pytest.approx([on_time[0] - 595, on_time[1]], abs=0.01)
 
 
 def test_a_prefill_leg_that_has_expired_leaves_its_time_unexplained():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.records.latency import PHASES, measure
-from laggard.records.rows import INSTANTS, NO_DECODE_LEG
+from laggard.records.rows import INSTANTS, NO_DECODE_LEG, Request
 from tests.sources.test_join import joined, outside, recorded, span_of
 from tests.support.rows import MS, NOW
 
@@ -67,6 +67,28 @@ def test_of_two_decode_legs_the_one_that_answered_gets_the_prefill_leg():
     prefill, decode = legs()
     found = joined(prefill, replace(decode, outcome="failed"), moved(decode, 100))
     assert sorted((call.outcome, call.prefill_replica) for call in found) == [("completed", "p"), ("failed", "")]
+
+
+def sent_with(prefill, decode):
+    """The decode leg of a router that sends both at once."""
+    return replace(decode, start_ns=prefill.start_ns, arrival_ns=prefill.start_ns)
+
+
+def test_of_two_prefill_legs_the_call_gets_the_one_that_did_not_fail():
+    prefill, decode = (replace(leg, leg_key="the-routers-transfer") for leg in legs())
+    refused = Request("refused", NOW - 5 * MS, NOW - MS, "failed", leg="prefill", leg_key=prefill.leg_key, replica="q")
+    found = joined(refused, prefill, sent_with(refused, decode))
+    assert sorted((call.outcome, call.prefill_replica) for call in found) == [("completed", "p"), ("failed", "q")]
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("every_ms", [100, 505, 515, 590])
+def test_calls_that_use_one_key_again_keep_their_own_legs(at_once, every_ms):
+    rows = []
+    for n in range(5):
+        prefill, decode = (replace(leg, leg_key="7") for leg in legs(f"call-{n}", NOW + n * every_ms * MS))
+        rows += [prefill, sent_with(prefill, decode) if at_once else decode]
+    assert sorted((call.id, call.prefill_id) for call in joined(*rows)) == [(f"call-{n}",) * 2 for n in range(5)]
 
 
 def test_legs_with_one_id_and_two_keys_are_of_two_calls():

@@ -42,25 +42,29 @@ def pairs(rows: Sequence[Request]) -> Iterator[tuple[int, int]]:
         sharing = grouped(((shared(rows[n]), n) for n in left), lambda pair: pair[0])
         taken: set[int] = set()
         for related in ([n for _, n in each] for key, each in sharing.items() if key):
-            # A router may try a second decode engine with the same prefill. The one that answered is the call's.
+            is_one_call = sum(may_be_prefill_leg(rows[n]) for n in related) == 1
             candidates = [
-                (
-                    rows[decode].outcome != "completed",
-                    abs(rows[decode].start_ns - rows[prefill].end_ns),
-                    prefill,
-                    decode,
-                )
+                (_misfit(rows[prefill], rows[decode], is_one_call), prefill, decode)
                 for place, prefill in enumerate(related)
                 if may_be_prefill_leg(rows[prefill])
                 for decode in related[max(0, place - NEARBY) : place + NEARBY]
                 if decode != prefill and _are_legs(rows[prefill], rows[decode])
             ]
-            is_one_call = sum(may_be_prefill_leg(rows[n]) for n in related) == 1
-            for *_, prefill, decode in sorted(candidates, key=lambda each: each if is_one_call else each[1:]):
+            for _, prefill, decode in sorted(candidates):
                 if taken.isdisjoint((prefill, decode)):
                     taken |= {prefill, decode}
                     yield prefill, decode
         left = [n for n in left if n not in taken]
+
+
+def _misfit(prefill: Request, decode: Request, is_one_call: bool) -> tuple[bool, int]:
+    """Orders the pairs that share something. Of two tries of a leg, the one that answered is the call's.
+
+    A router sends the decode leg with the prefill leg or right after it, and no answer comes before its cause.
+    """
+    is_another_try = prefill.outcome == "failed" if decode.outcome == "completed" else is_one_call
+    apart_ns = min(abs(decode.start_ns - sent_ns) for sent_ns in (prefill.start_ns, prefill.end_ns))
+    return is_another_try, apart_ns + _clock_ahead_ns(prefill, decode)
 
 
 def _are_legs(prefill: Request, decode: Request) -> bool:
