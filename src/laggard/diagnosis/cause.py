@@ -139,7 +139,7 @@ class Cause:
 
     follows: Literal["load", "fault"] = "fault"
     # Says which phases it can delay. `admission` keeps a request in the waiting queue.
-    acts_on: Literal["engine", "admission", "ranks", "front_end", "delivery", "retry", "router"] = "engine"
+    acts_on: Literal["engine", "admission", "ranks", "front_end", "delivery", "retry", "routing"] = "engine"
     blames: BlameBy | None = None  # Its culprits are other requests, in this proportion.
     after_eviction: bool = False  # It gets all of an evicted request's waiting, whichever limit kept it out.
     # Any other than `e2e` delays output and not its end. Its story then has {ttft}, or {delays} for both parts.

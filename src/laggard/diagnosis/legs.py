@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from laggard.diagnosis.causes import kv_transfer, retry_fallback, router
+from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.model.shares import MAX_CULPRITS
 from laggard.diagnosis.verdict import verdict_on
 from laggard.records.groups import grouped
 from laggard.records.latency import last_attempt_ns, measure
 from laggard.records.legs import prefill_time_ns
-from laggard.records.rows import BLOCKS, Request, Verdict
+from laggard.records.rows import BLOCKS, REMOTE_KV, Request, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Charge, Culprit, charges_of, set_charges
 
 ROUNDING_MS = 0.001
+[_RETRY], [_ROUTING] = ([each.name for each in CAUSES if each.acts_on == part] for part in ("retry", "routing"))
+[_TRANSFER] = (each.name for each in CAUSES if each.own_wait == REMOTE_KV)
 
 
 def of_both_legs(call: Request, prefill: Verdict | None, decode: Verdict | None) -> Verdict:
@@ -47,7 +49,7 @@ def of_both_legs(call: Request, prefill: Verdict | None, decode: Verdict | None)
         from_steps=bool(legs) and all(each.from_steps for each in legs),
         failed_causes=sorted({name for each in legs for name in each.failed_causes}),
         prefill_replica=call.prefill_replica,
-        prefill_ms=max(0.0, prefill_ms - sum(each["ms"] for each in on_prefill if each["cause"] == router.CAUSE.name)),
+        prefill_ms=max(0.0, prefill_ms - sum(each["ms"] for each in on_prefill if each["cause"] == _ROUTING)),
         prefill_own_ms=own_ms if prefill else None,
     )
     verdict.leg = "" if decode else "prefill"
@@ -63,20 +65,20 @@ def _on_the_way_in(call: Request, arrived_ns: int) -> Iterator[Charge]:
     began_ns = last_attempt_ns(call)
     if (retry_ms := round((began_ns - call.start_ns) / 1e6, 3)) > 0:
         culprits: list[Culprit] = [{"replica": call.failed_upstream, "ms": retry_ms}] if call.failed_upstream else []
-        yield {"cause": retry_fallback.CAUSE.name, "ms": retry_ms, "basis": "measured", "culprits": culprits}
+        yield {"cause": _RETRY, "ms": retry_ms, "basis": "measured", "culprits": culprits}
     if (router_ms := round((arrived_ns - began_ns) / 1e6, 3)) > 0:
-        yield {"cause": router.CAUSE.name, "ms": router_ms, "basis": "inferred", "culprits": []}
+        yield {"cause": _ROUTING, "ms": router_ms, "basis": "inferred", "culprits": []}
 
 
 def _by_arrival_of_decode_leg(call: Request, charge: Charge) -> Iterator[Charge]:
     """A prefill engine cannot tell a decode engine that has no blocks from one that does not have the call."""
     asked_ns, came_ns = call.prefill_submitted_ns, call.decode_start_ns
-    if (charge["cause"], charge.get("subject")) != (kv_transfer.CAUSE.name, BLOCKS) or asked_ns is None:
+    if (charge["cause"], charge.get("subject")) != (_TRANSFER, BLOCKS) or asked_ns is None:
         yield charge
     elif came_ns is not None:
         late_ms = min(max(0.0, round((came_ns - asked_ns) / 1e6, 3)), charge["ms"])
         if late_ms:
-            yield {"cause": router.CAUSE.name, "ms": late_ms, "basis": "inferred", "culprits": []}
+            yield {"cause": _ROUTING, "ms": late_ms, "basis": "inferred", "culprits": []}
         if late_ms < charge["ms"]:
             yield _on_prefill_leg(charge, charge["ms"] - late_ms)
     elif call.prefill_scheduled_ns is not None:  # A decode engine that is not recorded took it on.

@@ -4,7 +4,7 @@ from laggard.diagnosis.causes import CAUSES
 
 _RETRY, _FRONT_END, _ADMISSION, _RANKS, _DELIVERY, _ROUTER = (
     tuple(cause.name for cause in CAUSES if cause.acts_on == part)
-    for part in ("retry", "front_end", "admission", "ranks", "delivery", "router")
+    for part in ("retry", "front_end", "admission", "ranks", "delivery", "routing")
 )
 _ONLY = {
     "retry": _RETRY,

@@ -51,7 +51,7 @@ def _legs(verdict: Verdict) -> list[LegTime]:
 
 
 def _is_on_the_way(cause: str) -> bool:
-    return cause in BY_NAME and BY_NAME[cause].acts_on in ("retry", "router")
+    return cause in BY_NAME and BY_NAME[cause].acts_on in ("retry", "routing")
 
 
 def _of_legs(verdict: Verdict) -> list[str]:

@@ -23,7 +23,7 @@ def _finds(traffic: Traffic) -> Finder | None:
 CAUSE = Cause(
     name="router",
     look=Look(OUTSIDE, 5),
-    acts_on="router",
+    acts_on="routing",
     title="the router between the pools",
     story="It spent {time} in the router or on the network, where neither engine had it",
     advice="Check the CPU, the queue and the retries of the router, and its link to both pools.",
