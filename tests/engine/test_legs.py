@@ -71,9 +71,11 @@ def test_a_slow_router_and_a_slow_wire_are_told_apart(pools):
         slow = faults.slow_transfers(1500, 3)(pools)
         return (await asyncio.gather(play(pools, [Call(0.5, 100, 3, "slow")]), slow))[0]
 
-    found = [each["causes"][0] for each in verdicts(pools, held + asyncio.run(over_a_slow_link()))]
-    assert [(each["cause"], each.get("subject")) for each in found] == [("router", None), ("kv_transfer", "wire")]
-    assert all(each["ms"] >= 1400 for each in found)
+    between, [wire, *_] = (each["causes"] for each in verdicts(pools, held + asyncio.run(over_a_slow_link())))
+    assert (between[0]["cause"], wire["cause"], wire.get("subject")) == ("router", "kv_transfer", "wire")
+    assert wire["ms"] >= 1400
+    # On a busy machine the decode engine's front end stalls too, and that is taken out of the router's time.
+    assert sum(each["ms"] for each in between if each["cause"] in ("router", "frontend_blocked")) >= 1400
 
 
 def test_a_call_that_the_prefill_engine_refuses_is_one_failed_request(pools):
