@@ -268,6 +268,13 @@ def test_it_queued_on_one_engine_while_another_had_room_or_was_idle(other):
     assert (culprit["replica"], culprit["rank"], charge["subject"]) == ("dp", 1, "that of rank 1")
 
 
+def test_a_much_shorter_queue_on_a_full_engine_is_uneven_routing_too():
+    records = engines({"slots": 16, "jobs": burst(20, output=400)}, {"slots": 16, "jobs": burst(100)})
+    verdict, charge = worst(records, "replica_imbalance")
+    [queued] = (each for each in verdict["causes"] if each["cause"] == "queueing")
+    assert charge["ms"] > queued["ms"] > 0
+
+
 def test_half_of_what_a_lopsided_batch_costs_is_the_routers_doing():
     verdict, charge = worst(engines({"slots": 512}, {"slots": 512, "jobs": burst(300, 1, 200)}), "replica_imbalance")
     [shared] = (each for each in verdict["causes"] if each["cause"] == "batch_size")

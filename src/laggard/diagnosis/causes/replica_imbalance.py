@@ -4,6 +4,7 @@ Silent when all are as busy, or the other is not serving.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,6 +73,13 @@ def _among_replicas(traffic: Traffic) -> Finder | None:
     return find if peers else None
 
 
+class _Load(NamedTuple):
+    running: Array
+    queued: Array  # For room.
+    serves: Array
+    has_room: Array
+
+
 class _Engine:
     """One scheduler's load over time."""
 
@@ -79,22 +87,23 @@ class _Engine:
         self._timeline, self._alive_within_ns = timeline, alive_within_ns
         self._running = np.fmax(timeline.running, timeline.size)
         self._queued = np.maximum(timeline.waiting - [step.deferred or 0 for step in timeline.steps], 0)
-        self._full = (self._queued > 0) | (timeline.kv_usage >= MAX_KV_USAGE)
-        self._full |= self._running >= (timeline.evidence.settings.number("slots") or np.inf)
-        self._full |= timeline.duration > STALLED_STEPS * np.median(timeline.duration)
+        self._full = (self._queued > 0) | (self._running >= (timeline.evidence.settings.number("slots") or np.inf))
+        # Its queue then says nothing of how long a newcomer would wait.
+        self._stuck = timeline.kv_usage >= MAX_KV_USAGE
+        self._stuck |= timeline.duration > STALLED_STEPS * np.median(timeline.duration)
         ranks = timeline.ranks.numbers
         self.culprit: Culprit = {"replica": timeline.evidence.replica}
         if ranks:
             self.culprit["rank"] = min(ranks)
         self.name = f"that of rank {min(ranks)}" if ranks else f"scheduler {timeline.scheduler}"
 
-    def at(self, times: Array) -> tuple[Array, Array, Array]:
-        """How many it ran, how many waited for room, and whether it had room."""
+    def at(self, times: Array) -> _Load:
         begin, end = self._timeline.begin, self._timeline.end
         tick = np.minimum(np.searchsorted(end, times), end.size - 1)
         busy = (begin[tick] <= times) & (times <= end[tick])
         alive = (begin[0] - self._alive_within_ns < times) & (times < end[-1] + self._alive_within_ns)
-        return self._running[tick] * busy, self._queued[tick] * busy, alive & ~(self._full[tick] & busy)
+        serves = alive & ~(self._stuck[tick] & busy)
+        return _Load(self._running[tick] * busy, self._queued[tick] * busy, serves, serves & ~(self._full[tick] & busy))
 
 
 def _among_engines(traffic: Traffic) -> Finder | None:
@@ -108,24 +117,30 @@ def _among_engines(traffic: Traffic) -> Finder | None:
     # Otherwise two schedulers are one engine before and after a restart, unless both were stepping.
     engines = {each: _Engine(each, ALIVE_WITHIN_NS if groups > 1 else 0) for each in traffic.timelines}
 
-    def loads(own: _Engine, start: float, end: float) -> tuple[Array, Array, Array]:
-        """Its size, its queue, and the size of the emptiest other with room."""
+    def loads(own: _Engine, start: float, end: float) -> tuple[Array, Array, Array, Array]:
+        """Its size and its queue, the size of the emptiest other with room, and the shortest other queue."""
         times = np.linspace(start, end, 19)[1::2]
-        others = (each.at(times) for each in engines.values() if each is not own)
-        sizes = [np.where(has_room, size, np.inf) for size, _, has_room in others]
-        size, queued, _ = own.at(times)
-        return size, queued, np.min([*sizes, np.full(times.size, 0 if any_idle else np.inf)], axis=0)
+        mine, others = own.at(times), [each.at(times) for each in engines.values() if each is not own]
+        idle = np.full(times.size, 0 if any_idle else np.inf)
+        emptiest = np.min([idle, *(np.where(each.has_room, each.running, np.inf) for each in others)], axis=0)
+        shortest = np.min([idle, *(np.where(each.serves, each.queued, np.inf) for each in others)], axis=0)
+        return mine.running, mine.queued, emptiest, shortest
 
     def find(breakdown: Breakdown) -> Iterator[Found]:
         if not (timeline := traffic.timeline_of(breakdown.request)):
             return
         own, shares = engines[timeline], dict[str, float]()
         if waits := _waits(breakdown):
-            size, queued, emptiest = loads(own, *breakdown.waited)
-            uneven = emptiest <= np.maximum(ROOM * size, size + queued - MIN_MORE)
-            shares = dict.fromkeys(waits, float(np.mean(uneven & (queued > 0) & (emptiest < size))))
+            size, queued, emptiest, shortest = loads(own, *breakdown.waited)
+            had_room = (emptiest <= np.maximum(ROOM * size, size + queued - MIN_MORE)) & (emptiest < size)
+            # In a much shorter queue it would still have waited for its part.
+            is_shorter = shortest <= np.minimum(ROOM * queued, queued - MIN_MORE)
+            saved = np.where(had_room, queued > 0, np.where(is_shorter, 1 - (shortest + 1) / (queued + 1), 0))
+            shares = dict.fromkeys(waits, float(np.mean(saved)))
         if breakdown.parts.get(batch_size.CAUSE.name, 0) >= MIN_SHARE * (breakdown.end - breakdown.start):
-            size, _, emptiest = loads(own, max(breakdown.start, min(breakdown.waited[1], breakdown.end)), breakdown.end)
+            size, _, emptiest, _ = loads(
+                own, max(breakdown.start, min(breakdown.waited[1], breakdown.end)), breakdown.end
+            )
             uneven = emptiest <= np.minimum(ROOM * size, size - MIN_MORE)
             # Even routing would have moved half the difference.
             moved = np.where(uneven, size - emptiest, 0).sum() / 2
@@ -151,7 +166,7 @@ CAUSE = Cause(
     name="replica_imbalance",
     look=Look(OUTSIDE, 1),
     title="uneven routing",
-    story="It lost {time} on replica {who} while another engine had room",
+    story="It lost {time} on replica {who} while another engine had less to do",
     advice="Route by the requests or tokens in flight, not in turn, and check for sticky sessions.",
     advice_on={NO_TOKENS: "Route by the requests in flight, not in turn, and check for sticky sessions."},
     about="the busy data-parallel engine was {subject}",
