@@ -37,7 +37,7 @@ BLOCK_ROWS = 50_000
 MAX_JOINED_ROWS = 500_000  # Sources of different kinds are joined in memory.
 OPEN_CALLS = 5000  # When a block of spans is full, this many of its newest calls may have a view still to come.
 _OF_REQUESTS = ("requests", "verdicts", "running", "traces", "flows")
-_OF_THE_ENGINE = tuple(name for name in TABLES if name not in _OF_REQUESTS)
+_OF_THE_ENGINE = tuple(name for name in TABLES if name not in (*_OF_REQUESTS, "processes"))
 
 
 class Block:
@@ -149,7 +149,8 @@ def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterat
             for records in index.blocks(["gpus"]):
                 inputs.runs.place(records)
         windows = RecordingWindows(index, progress)
-        for records in chain(index.blocks(_OF_THE_ENGINE, context=to_store), index.blocks(_OF_REQUESTS)):
+        described = index.blocks(["processes"], context=True)  # A short export may fall between two of these rows.
+        for records in chain(described, index.blocks(_OF_THE_ENGINE, context=to_store), index.blocks(_OF_REQUESTS)):
             yield RecordBlock(records, windows.diagnose)
 
 

@@ -23,7 +23,7 @@ def stored_sample(
     if cut := requests.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {most:d}"):
         gatherer.earlier = requests.only(f"end_ns <= {cut[0]:d}").count(database)
         time = time._replace(start_ns=cut[0] + 1)
-    said = read.chosen("processes", time, selection)  # Those outside it are not read from an export either.
+    said = read.chosen("processes", read.padded(time), selection)
     gatherer.describe(said.records(database, "ORDER BY t_ns LIMIT 1 BY replica, pid, toString(settings)"))
     page, in_order = time, f"ORDER BY end_ns LIMIT {read.PAGE_ROWS} WITH TIES"
     while rows := read.chosen("requests", page, selection).partial_requests(database, FIELDS, in_order):
