@@ -26,7 +26,8 @@ class Steps:
 
         plugin.wrap(scheduler, "process_batch_result", before=self._executed, after=self._end)
         plugin.wrap(scheduler.request_retirer, "retract", before=self._retracting)
-        plugin.wrap(scheduler.request_retirer, "release", before=self._releasing)
+        for ending in ("release", "abort_retracted"):
+            plugin.wrap(scheduler.request_retirer, ending, before=self._releasing)
         plugin.wrap(scheduler.pause_state, "pause", after=lambda *_: recorder.describe(paused=True))
         plugin.wrap(scheduler.pause_state, "resume", after=lambda *_: recorder.describe(paused=False))
 
