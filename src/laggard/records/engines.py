@@ -66,6 +66,10 @@ class Engine(NamedTuple):
     flags: Mapping[str, tuple[str, ...]]  # By setting. Where several flags limit one thing, the lowest is in force.
     oldest: str = ""  # The first release that its plugin records rightly. "" if it has no plugin.
 
+    def flag(self, setting: str) -> str:
+        """The one that people set."""
+        return self.flags[setting][0]
+
     def is_too_old(self, version: str) -> bool:
         """False for a version that says nothing, as that of a build from source may."""
         release = _release(version)

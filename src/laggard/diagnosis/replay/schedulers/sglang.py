@@ -20,7 +20,7 @@ from laggard.diagnosis.replay.schedulers.base import (
 from laggard.records.engines import SGLANG, EngineSettings
 
 _CHUNK, _MOST_PREFILL = SGLANG.flags["token_budget"]
-[_TOKENS], [_NO_OVERLAP] = SGLANG.flags["kv_tokens"], SGLANG.flags["no_overlap"]
+_TOKENS, _NO_OVERLAP = SGLANG.flag("kv_tokens"), SGLANG.flag("no_overlap")
 # The share of their allowed output that running requests are expected to use. It sinks with each decode step.
 FIRST_SHARE, LAST_OF_FIRST, SINKING_STEPS = 0.7, 0.14, 600
 MOST_EXPECTED, AFTER_EVICTION = 4096, 20  # Tokens for each request.
@@ -224,11 +224,11 @@ SCHEDULER = Scheduler(
     "sglang",
     _plan,
     flags={
-        "--max-running-requests": Flag("2048", tried=SLOTS_TRIED),
+        SGLANG.flag("slots"): Flag("2048", tried=SLOTS_TRIED),
         _CHUNK: Flag("8192", tried=TOKENS_TRIED),
-        "--enable-mixed-chunk": Flag("false", bool, tried=(0, 1)),
-        "--prefill-decode-interval": Flag("0", least=0, tried=(0, 1, 2, 4, 8)),
-        "--schedule-conservativeness": Flag("1.0", float, least=0),
+        SGLANG.flag("mixed_steps"): Flag("false", bool, tried=(0, 1)),
+        SGLANG.flag("decode_interval"): Flag("0", least=0, tried=(0, 1, 2, 4, 8)),
+        SGLANG.flag("admission_caution"): Flag("1.0", float, least=0),
         _TOKENS: Flag(""),
     },
     refusal=_refusal,

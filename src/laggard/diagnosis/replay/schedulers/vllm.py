@@ -20,7 +20,7 @@ from laggard.diagnosis.replay.schedulers.base import (
 from laggard.records.engines import VLLM, EngineSettings
 
 BLOCK_TOKENS, MAX_BLOCK_TOKENS = 16, 2**16
-[_BLOCKS], [_ASYNC] = VLLM.flags["kv_blocks"], VLLM.flags["async_scheduling"]
+_BLOCKS, _ASYNC = VLLM.flag("kv_blocks"), VLLM.flag("async_scheduling")
 
 
 def _block(settings: EngineSettings) -> int:
@@ -212,10 +212,10 @@ SCHEDULER = Scheduler(
     "vllm",
     _plan,
     flags={
-        "--max-num-seqs": Flag("256", tried=SLOTS_TRIED),
-        "--max-num-batched-tokens": Flag("2048", tried=TOKENS_TRIED),
-        "--long-prefill-token-threshold": Flag("0", least=0, tried=(0, *TOKENS_TRIED)),
-        "--enable-chunked-prefill": Flag("true", bool, tried=(1,)),
+        VLLM.flag("slots"): Flag("256", tried=SLOTS_TRIED),
+        VLLM.flag("token_budget"): Flag("2048", tried=TOKENS_TRIED),
+        VLLM.flag("prefill_chunk"): Flag("0", least=0, tried=(0, *TOKENS_TRIED)),
+        VLLM.flag("chunked_prefill"): Flag("true", bool, tried=(1,)),
         _BLOCKS: Flag("", least=2),
     },
     refusal=_refusal,
