@@ -9,7 +9,8 @@ from laggard.alerts.judgements import FAILED, GIVEN_UP_AFTER_NS, UNREADABLE, Ask
 from laggard.diagnosis.causes import BY_NAME, engine_paused
 from laggard.diagnosis.reach import can_delay
 from laggard.records.alerts import Alert
-from laggard.records.answers.report import Tail, TailAnalysis, Why, with_basis
+from laggard.records.answers.blame import Why
+from laggard.records.answers.report import Tail, TailAnalysis, with_basis
 from laggard.records.latency import TITLES
 from laggard.records.objectives import Objective
 from laggard.records.selection import Selection

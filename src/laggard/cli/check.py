@@ -10,8 +10,8 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, dropped_in, incomplete, time_range, wait_until_stored
 from laggard.cli.terminal import clipped
 from laggard.errors import LaggardError
+from laggard.records.answers.blame import Why
 from laggard.records.answers.objectives import Check, Checked, RangeResult, RunResult, State, outcomes_of
-from laggard.records.answers.report import Why
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import MATERIAL_SHARE, lost_requests, mostly_unfinished, not_ended, unfinished_clause
 from laggard.records.own_figures import OnlySummary

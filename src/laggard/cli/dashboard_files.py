@@ -23,7 +23,7 @@ from laggard.errors import LaggardError
 from laggard.files import otlp_json
 from laggard.files.inputs import GPU_READERS, Inputs
 from laggard.files.load import describe_files
-from laggard.records.answers.report import FilesRead
+from laggard.records.answers.files import FilesRead
 from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import MAX_LABEL_CHARS
 from laggard.runtime.access import check_part

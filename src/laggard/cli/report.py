@@ -13,18 +13,9 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import collector_of, selection_of, time_range
 from laggard.cli.terminal import bullets, clipped, clipped_id, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
+from laggard.records.answers.blame import NamedCulprit
 from laggard.records.answers.figures import Figures
-from laggard.records.answers.report import (
-    Budgeted,
-    Gpu,
-    NamedCulprit,
-    Rank,
-    Report,
-    Route,
-    Run,
-    TailCause,
-    headline_lines,
-)
+from laggard.records.answers.report import Budgeted, Gpu, Rank, Report, Route, Run, TailCause, headline_lines
 from laggard.records.answers.request import RequestFacts
 from laggard.records.answers.timelines import Timeline
 from laggard.records.latency import PHASES, TITLES

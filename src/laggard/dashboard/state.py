@@ -16,7 +16,7 @@ import streamlit as st
 
 from laggard.dashboard import FILE_LABEL, FILES_ENV
 from laggard.errors import LaggardError
-from laggard.records.answers.report import FilesRead
+from laggard.records.answers.files import FilesRead
 from laggard.records.selection import LABEL_PREFIX, Selection, is_selector
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import DEFAULT_SINCE, since, time_span, utc

@@ -18,7 +18,7 @@ from laggard.files.recording.index import Index
 from laggard.files.recording.read import open_recordings
 from laggard.files.recording.windows import RecordingWindows
 from laggard.files.runs import MAX_RUNS, find_run, unknown_run
-from laggard.records.answers.report import FilesRead
+from laggard.records.answers.files import FilesRead
 from laggard.records.legs import leg_name, prefill_leg_name
 from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, GpuSample, Records, Request, Trace, Wait

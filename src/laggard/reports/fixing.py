@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from laggard.records.answers.blame import Why
 from laggard.records.answers.replays import Fix
-from laggard.records.answers.report import Headline, ReportBody, TailCause, Why
+from laggard.records.answers.report import Headline, ReportBody, TailCause
 from laggard.records.objectives import Objective
 from laggard.reports.headline import headline
 from laggard.reports.replay.advising import Complaint, can_mend, p99_under

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from laggard.diagnosis.causes import BY_NAME
 from laggard.diagnosis.story import MIN_GAP_MS
+from laggard.records.answers.blame import Why
 from laggard.records.answers.figures import LEVEL_NAMES, Latencies
 from laggard.records.answers.objectives import ReportedResult, outcomes_of
-from laggard.records.answers.report import Headline, ReportBody, Tail, Why
+from laggard.records.answers.report import Headline, ReportBody, Tail
 from laggard.records.latency import PHASES
 from laggard.records.objectives import tail_of
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause

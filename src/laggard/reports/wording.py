@@ -3,24 +3,22 @@
 from collections.abc import Callable, Sequence
 
 from laggard.records.alerts import ENDINGS, subject_of
+from laggard.records.answers.blame import Blame, NamedCulprit, Why
 from laggard.records.answers.engines import Change
 from laggard.records.answers.figures import LEVEL_NAMES, Figures, Level
+from laggard.records.answers.files import FilesRead
 from laggard.records.answers.health import Behind, Lacking
 from laggard.records.answers.objectives import ReportedResult, Result
 from laggard.records.answers.report import (
-    Blame,
     CountedShape,
-    FilesRead,
     Gpu,
     Incident,
-    NamedCulprit,
     Reading,
     Report,
     Run,
     Tail,
     TailAnalysis,
     TailCause,
-    Why,
 )
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.runtime.units import duration, lasting, moment, number, several, time_of_day, time_span

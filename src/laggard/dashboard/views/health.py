@@ -2,8 +2,8 @@
 
 from laggard.dashboard import page, state, tables
 from laggard.dashboard.tables import Cell, Value
+from laggard.records.answers.files import FileRead, FilesRead
 from laggard.records.answers.health import Health, HeardAgent, HeardProcess, Visibility
-from laggard.records.answers.report import FileRead, FilesRead
 from laggard.records.colours import GREEN, ORANGE
 from laggard.records.times import SECOND
 from laggard.runtime.units import lasting, several

@@ -5,18 +5,10 @@ import streamlit as st
 from laggard.dashboard import colours, drawing, page, sides, state, tables, timeline_charts
 from laggard.dashboard.tables import Cell, Value
 from laggard.dashboard.text import as_html, figure_text, html_sentence, link
+from laggard.records.answers.blame import CulpritKind, NamedCulprit
 from laggard.records.answers.engines import Change, LoadPoint
 from laggard.records.answers.figures import Figure, Figures, is_rough
-from laggard.records.answers.report import (
-    CulpritKind,
-    LatencyByShape,
-    NamedCulprit,
-    Overview,
-    Tail,
-    TailCause,
-    headline_lines,
-    with_basis,
-)
+from laggard.records.answers.report import LatencyByShape, Overview, Tail, TailCause, headline_lines, with_basis
 from laggard.records.answers.timelines import TailTimeline, Timeline
 from laggard.records.colours import GREEN, GREY, VERMILION
 from laggard.records.latency import TITLES

@@ -2,8 +2,9 @@
 
 from typing import Literal, TypedDict
 
+from laggard.records.answers.blame import Why
+from laggard.records.answers.files import FilesRead
 from laggard.records.answers.health import Lacking
-from laggard.records.answers.report import FilesRead, Why
 
 State = Literal["met", "missed", "unfinished", "not_measured", "no_requests"]
 

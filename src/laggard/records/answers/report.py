@@ -3,79 +3,20 @@
 The slowest requests, or the tail, are those at or above P99. A cause's or a culprit's share is of their time.
 """
 
-from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from laggard.records.alerts import Ending
+from laggard.records.answers.blame import Advice, Blame, CulpritKind, NamedCulprit, Why, Widespread
 from laggard.records.answers.engines import Change, Load
 from laggard.records.answers.figures import Estimator, Figures, Latencies
+from laggard.records.answers.files import FilesRead
 from laggard.records.answers.health import Lacking
 from laggard.records.answers.legs import Pools
+from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.replays import Fix
 from laggard.records.answers.request import RequestFacts
 from laggard.records.shapes import ShapeBounds
 from laggard.records.verdicts import Basis
-
-if TYPE_CHECKING:
-    from laggard.records.answers.objectives import ReportedResult
-
-CulpritKind = Literal["requests", "tenants", "ranks", "processes", "gpus", "replicas"]
-
-
-class NamedCulprit(TypedDict):
-    """To blame for part of a cause. `share` is of the slowest requests' time, as the cause's own share is."""
-
-    name: str
-    kind: CulpritKind
-    tenant: str | None
-    share: float
-    label: str  # So that one can act on it: `tenant rag, a 2,101-token prompt (cmpl-135d)`.
-
-
-class Underlying(TypedDict):
-    """What led to a cause."""
-
-    cause: str
-    title: str
-    basis: Basis
-    culprit: str | None  # Its label.
-
-
-class Blame(TypedDict):
-    """Who is behind one cause's part of one latency."""
-
-    culprit: str | None  # The first of `culprits`.
-    culprit_tenant: str | None
-    culprits: list[NamedCulprit]
-    basis: Basis | None
-    behind: Underlying | None
-    overload: bool  # They waited for a healthy engine, and nobody sent more than usual.
-
-
-class Offered(TypedDict):
-    """One of the remedies that a piece of advice names."""
-
-    words: str
-    raises: str | None  # A setting, by its name in `records.engines`.
-    lowers: str | None
-
-
-class Advice(TypedDict):
-    advice: str
-    remedies: NotRequired[list[Offered]]  # Where it offers a choice.
-
-
-class Why(Blame, Advice):
-    """The main reason why some requests were slow. It may be `own work` or `unexplained`."""
-
-    cause: str  # For an objective also `failed`, `cancelled` or `running`, if most of the bad requests were that.
-    share: float  # For those three it is of the bad requests, and otherwise of the slow requests' time.
-    title: str  # The cause in words.
-
-
-class Widespread(Why):
-    """A cause that took much of the time of many requests, in the tail or not. `share` is of their time."""
-
-    requests: int
 
 
 class TailCause(Blame, Advice):
@@ -314,7 +255,7 @@ class _OverviewBody(_Percentiles, TailAnalysis):
     cancelled: int
     running: int
     models: list[str]
-    objectives: "list[ReportedResult]"
+    objectives: list[ReportedResult]
     alerts: list[Incident]  # The earliest first, as with the next.
     changes: list[Change]
     load: Load | None
@@ -341,33 +282,6 @@ class ReportBody(_OverviewBody, Lacking):
     slowest: list[RequestFacts]
     dropped: dict[str, int]
     not_visible: list[str]
-
-
-class SkipReason(TypedDict):
-    reason: str
-    count: int
-    first: str
-
-
-class Skipped(TypedDict):
-    count: int
-    reasons: list[SkipReason]
-
-
-class FileRead(TypedDict):
-    name: str
-    kind: str
-    rows: int
-    skipped: Skipped
-    notes: list[str]
-
-
-class FilesRead(TypedDict, total=False):
-    """Only an answer on files has these."""
-
-    files: list[FileRead]
-    skipped: int
-    notes: list[str]
 
 
 class BaseReport(Headed, ReportBody):

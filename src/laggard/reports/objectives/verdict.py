@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from laggard.records.answers.blame import Why
 from laggard.records.answers.objectives import RangeResult, Result, State, outcomes_of
-from laggard.records.answers.report import Why
 from laggard.records.counting import Misses, Percentiles, Sums, counted
 from laggard.records.groups import grouped
 from laggard.records.latency import measure

@@ -8,8 +8,9 @@ from typing import Any
 
 from laggard.diagnosis.arrays import floats
 from laggard.diagnosis.blocks import RecordBlock
+from laggard.records.answers.files import FilesRead
 from laggard.records.answers.objectives import ReportedResult
-from laggard.records.answers.report import FilesRead, Report
+from laggard.records.answers.report import Report
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import lost_requests, not_ended

@@ -12,8 +12,9 @@ from laggard.diagnosis.replay.fleet import Change, Outcome
 from laggard.diagnosis.replay.sample import Sample
 from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.errors import LaggardError
+from laggard.records.answers.blame import Why
 from laggard.records.answers.replays import Fix, Replay
-from laggard.records.answers.report import TailCause, Why
+from laggard.records.answers.report import TailCause
 from laggard.records.objectives import Objective, narrowed
 from laggard.records.selection import Selection
 from laggard.reports.replay.asking import as_arguments, to_paste

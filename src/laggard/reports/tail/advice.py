@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from laggard.diagnosis.causes import BY_NAME
 from laggard.diagnosis.remedies import Either, Facts, any_of, capital
-from laggard.records.answers.report import Advice, Offered, Underlying
+from laggard.records.answers.blame import Advice, Offered, Underlying
 from laggard.records.engines import EngineSettings
 from laggard.records.rows import Process, Verdict
 from laggard.records.verdicts import Charge, Culprit, replica_of

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 from laggard.diagnosis.causes import BY_NAME, queueing
 from laggard.diagnosis.model.shares import BlameBy
 from laggard.diagnosis.story import MIN_GAP_MS
-from laggard.records.answers.report import Blame, CostlyCulprit, CostlyCulprits, CulpritKind, NamedCulprit, Underlying
+from laggard.records.answers.blame import Blame, CulpritKind, NamedCulprit, Underlying
+from laggard.records.answers.report import CostlyCulprit, CostlyCulprits
 from laggard.records.groups import grouped
 from laggard.records.rows import Process, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_kind, culprit_name, replica_of

@@ -8,7 +8,8 @@ import numpy as np
 from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.causes import BY_NAME, batch_size, gpu_throttling, prefill_stall, queueing
 from laggard.diagnosis.story import MIN_GAP_MS
-from laggard.records.answers.report import Straggler, Tail, TailAnalysis, TailCause, Why, Widespread
+from laggard.records.answers.blame import Why, Widespread
+from laggard.records.answers.report import Straggler, Tail, TailAnalysis, TailCause
 from laggard.records.objectives import MAX_DIAGNOSED
 from laggard.records.rows import Verdict
 from laggard.records.sketch import GAMMA

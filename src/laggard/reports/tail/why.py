@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from laggard.diagnosis.causes import BY_NAME
 from laggard.diagnosis.reach import can_delay, holds_own_work
-from laggard.records.answers.report import Advice, Why
+from laggard.records.answers.blame import Advice, Why
 from laggard.records.verdicts import OWN_WORK, UNEXPLAINED
 from laggard.reports.tail.advice import advice_for
 from laggard.reports.tail.blame import Part, Scene, blame_of
