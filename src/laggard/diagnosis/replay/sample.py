@@ -98,7 +98,7 @@ class Gatherer:
     def describe(self, processes: list[Process]) -> None:
         for process in processes:
             life = self._lives[process.replica]
-            if process.t_ns < self._until_ns or not life.processes:
+            if process.t_ns < self._until_ns or process.process not in life.processes:
                 life.hear(process)
 
     def add(self, records: Records) -> None:
