@@ -244,7 +244,7 @@ def test_the_block_runs(block, terminal):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("helm install laggard", "neither run nor"),
+        ("terraform apply", "neither run nor"),
         ("laggard report --slowest 3", "unrecognized"),
         ("laggard report missing.json", "missing.json"),
         ("laggard report http://elsewhere.invalid", "no stand-in"),

@@ -209,6 +209,7 @@ def test_how_far_an_unchecked_batch_moves(then, shift_s):
 def test_a_shift_moves_every_instant_and_no_length():
     lengths = {"step_ns", "collective_ns", "sampled_collective_ns", "cpu_ns", "process_cpu_ns", "runqueue_wait_ns"}
     stays = lengths | {"throttled_ns", "max_gap_ns", "client_wait_ns", "host_ns"}
+    stays.add("prefill_row_ns")  # The key of a row from another host.
     for name, table in TABLES.items():
         names = [field.name for field in dataclasses.fields(table.row)]
         row = table.row(*([1] if each == "chunk_ns" else 1 for each in names))

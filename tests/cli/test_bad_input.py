@@ -56,7 +56,7 @@ def test_bad_input(other, tmp_path, command, cause):
 
 def test_a_label_cannot_drive_the_terminal():
     row, _ = request("a\x1b[2Jb", tenant="x\ny")
-    text = render_report(build_report(summarize(Records([row]), TimeRange())))
+    text = render_report(build_report(summarize(Records([row]), TimeRange())), everything=True)
     assert "a\\x1b[2Jb" in text
     assert "x\\ny" in text
     assert "\x1b" not in text

@@ -122,7 +122,7 @@ def test_every_answer_says_first_who_is_behind(lagging, cli, tmp_path):
     report = cli("report", url, "--html", tmp_path / "page.html")
     assert report.code == 0
     assert report.out.startswith(said)
-    assert f"<h1>{said}" in (tmp_path / "page.html").read_text()
+    assert said in (tmp_path / "page.html").read_text().partition("<h1>")[0]
     assert cli("report", url, "--json").json()["behind"][0]["stored_until_ns"] == lagging.ago(162)
     assert cli("whatif", url, "--fan-out", "2").out.startswith(said)
     assert cli("explain", url, "--only", f"replica={lagging.name}").out.startswith(said)

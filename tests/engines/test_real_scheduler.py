@@ -107,7 +107,10 @@ def test_a_pause_begins_when_the_running_requests_have_finished(sent):
 
 
 def test_a_running_request_says_what_it_asks_of_sampling(sent):
-    asked = {each.id: each[-5:] for each in sent("sampling", "open")}
+    asked = {
+        each.id: (each.adapter, each.n, each.sampling, each.logprobs, each.stream_interval)
+        for each in sent("sampling", "open")
+    }
     assert asked == {
         "costly": ("a", 8, ["random", "top_p", "penalties", "logprobs"], 20, 20),
         "plain": ("", 1, [], None, 20),

@@ -42,7 +42,7 @@ def test_the_public_names():
     assert public(recorder.request("r")) == {
         *("chunk", "end", "link", "phase", "id", "model", "route", "tenant", "prompt_tokens", "output_tokens"),
         *("cached_tokens", "max_tokens", "request_bytes", "http_status", "finish_reason", "traceparent"),
-        *("adapter", "logprobs", "n", "sampling", "stream_interval"),
+        *("adapter", "leg", "logprobs", "n", "sampling", "stream_interval"),
     }
 
 

@@ -40,8 +40,9 @@ class Noting(dict):
 
 @pytest.fixture(scope="module")
 def store(database):
-    odd, _ = request(ODD, NOW - 1000 * MS, labels={ODD: ODD}, **dict.fromkeys(NAMES, ODD))
-    write_batch(database, codec.Batch("test", 1, Records(requests=[odd, request("plain", NOW - 2000 * MS)[0]])))
+    named = {"labels": {ODD: ODD}, **dict.fromkeys(NAMES, ODD)}
+    odd = [request(ODD + "+" * n, NOW - (1000 + n) * MS, **named)[0] for n in range(10)]  # Enough for a replay.
+    write_batch(database, codec.Batch("test", 1, Records(requests=[*odd, request("plain", NOW - 2000 * MS)[0]])))
     return database
 
 
@@ -69,7 +70,7 @@ def test_no_parameter_reaches_the_text_of_a_query(store, route, monkeypatch, tmp
 
 def test_such_text_selects_the_row_that_holds_it_and_no_other(store):
     for name, value in FILTERS.items():
-        assert [row.id for row in QUESTIONS["records"](store, GOOD | {name: value})["rows"]] == [ODD]
+        assert {row.id.rstrip("+") for row in QUESTIONS["records"](store, GOOD | {name: value})["rows"]} == {ODD}
 
 
 @pytest.mark.parametrize("text", [b"%ff%00", b"\xff\xfe", b"%ed%a0%80"])

@@ -25,10 +25,10 @@ def connect(collector, sent=b""):
 
 def test_too_many_questions_are_refused_while_writes_go_on(serve, monkeypatch):
     release = threading.Event()
-    monkeypatch.setitem(QUESTIONS, "report", lambda *_: release.wait(30))
+    monkeypatch.setitem(QUESTIONS, "slow", lambda *_: release.wait(30))
     collector, calls = serve(), routes.MAX_QUESTIONS + 3
     with ThreadPoolExecutor(calls) as threads:
-        answers = as_completed([threads.submit(collector.ask, "GET", "/api/v1/report") for _ in range(calls)])
+        answers = as_completed([threads.submit(collector.ask, "GET", "/api/v1/slow") for _ in range(calls)])
         refused = [next(answers).result() for _ in range(3)]
         assert {(each.status, each.headers["Retry-After"]) for each in refused} == {(503, "1")}
         assert collector.ask("POST", "/api/v1/batches", b"").status == 200
