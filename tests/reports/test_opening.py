@@ -48,6 +48,13 @@ def test_plain_overload_blames_no_tenant():
     assert headline["why"].endswith(f"to queueing: {OVERLOAD}.")
 
 
+def test_a_tenant_is_not_blamed_because_the_others_requests_used_to_be_larger():
+    calm = [Job(f"c{n}", n * 100, 50 if n % 3 else 600, 40, "big" if n % 3 else "small") for n in range(300)]
+    crowd = [replace(job, at=job.at + 31_000) for job in steady()]
+    headline = headline_of(run({"slots": 8, "rate": 1e-9, "jobs": calm + crowd}))
+    assert (headline["cause"], headline["culprits"]) == ("queueing", [])
+
+
 def test_the_largest_tenant_is_named_when_it_does_burst():
     jobs = steady(10, 12) + [Job(f"burst{n}", 4000 + n, 50, 40, "big") for n in range(80)]
     headline = headline_of(run({"slots": 8, "rate": 1e-9, "jobs": jobs}))

@@ -58,9 +58,12 @@ class Traffic:
         calm_below = (CALM_WAIT if is_wait else CALM_STEPS) * np.median(_lost(victims, cause, is_wait))
         calm, near = self._lost[cause] < calm_below, self._came_with(victims, is_wait)
         amounts = {"requests": self._weights, "tokens": self._weights * self._tokens}
+        # Its share of the tokens also rises when the others' requests shrink, which is not its doing.
+        evened = self._weights * np.where(own, self._tokens, np.median(self._tokens[~own]))
         # A short burst shows better among the delayed alone. Requests that fill the cache are not among those.
         for (then, usual), things in product([(near, calm & ~near), (near & ~calm, calm)], amounts):
-            if shares := _surge(own, amounts[things] * then, amounts[things] * usual):
+            shares = _surge(own, amounts[things] * then, amounts[things] * usual)
+            if shares and (things == "requests" or _surge(own, evened * then, evened * usual)):
                 return f"{shares[0]:.0%} of {things} then, usually {shares[1]:.0%}"
         theirs, others = (np.average(self._tokens[side], weights=self._weights[side]) for side in (own, ~own))
         if theirs >= LARGER * others > 0 and np.average(own, weights=self._weights) < 0.5:
