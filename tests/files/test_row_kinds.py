@@ -125,3 +125,8 @@ def test_a_load_time_is_a_cause_only_beside_ollamas_names(report, tokens, cause)
 )
 def test_a_benchmark_has_an_engine_only_if_its_file_shows_it(tmp_path, run, engine):
     assert {each.engine for each in read(saved(tmp_path, run)).requests} == {engine}
+
+
+def test_a_histogram_is_refused_and_a_log_with_a_count_is_not(report):
+    assert "histogram" in report(table("latency_ms,count", lambda n, ms: [100 * (n + 1), ms % 17]))
+    assert report(table("latency_ms,count", lambda n, ms: [ms, ms % 17]))["requests"] == len(MS)

@@ -63,6 +63,8 @@ def check_rows_are_requests(table: FileTable) -> None:
         return
     if _has_signs_of_runs(table, signs, fields):
         raise summaries.of_table(table)
+    if _is_histogram(table, signs, fields):
+        raise table.refusal(f"it is a histogram, whose rows each count several requests; {UNKNOWN.detail}")
     # A request's parent is the turn before it, or the call that it retries.
     ids = [*signs.get("span", ()), *(each for each in fields.get("id", ()) if stem(each.name) in ("id", "uuid"))]
     if not set(_cells(table, ids)).isdisjoint(_cells(table, signs.get("parent", []))):
@@ -112,6 +114,13 @@ def _has_signs_of_runs(table: FileTable, signs: Columns, fields: Columns) -> boo
         or size >= 2 * rows
         or (size > 1 and is_vague and not is_dated and not 10 <= size <= rows)  # Those rows may be its requests.
     )
+
+
+def _is_histogram(table: FileTable, signs: Columns, fields: Columns) -> bool:
+    counts = _numbers(table, signs.get("frequency", [])[:1])
+    edges = _numbers(table, (fields.get("e2e") or fields.get("ttft", []))[:1])
+    is_in_order = len(edges) > 1 and all(a < b for a, b in pairwise(edges))
+    return is_in_order and "id" not in fields and bool(set(counts) - {1}) and not _counts_up(counts)
 
 
 def _changes_each_row(values: list[float]) -> bool:

@@ -160,6 +160,7 @@ SIGNS = FieldNames(
         "done": "",
         "statistic": "stat percentile percentiles quantile",
         "kind": "type event record_type",
+        "frequency": "count counts frequency freq occurrences",
         "run_size": "num_requests n_requests request_count total_requests completed_requests successful_requests "
         "requests num_prompts n_prompts completed successful success_count",
         "request_throughput": "requests_per_second requests_per_sec requests_per_s req_per_sec req_per_s "
