@@ -269,8 +269,8 @@ def test_the_proxy_finishes_and_records_its_streams_when_it_is_told_to_stop(engi
     for stream in streams:
         with stream:
             assert stream.read().endswith(b"data: [DONE]\n\n")
-    rows = rows_of(engine, "drained", 3).values()
-    assert {(row.outcome, row.output_tokens, "proxy" in row.sources) for row in rows} == {("completed", 30, True)}
+    eventually(lambda: all("proxy" in row.sources for row in rows_of(engine, "drained", 3).values()))  # The join.
+    assert {(row.outcome, row.output_tokens) for row in rows_of(engine, "drained", 3).values()} == {("completed", 30)}
     eventually(lambda: engine.part("proxy") not in (None, proxy))
 
 
