@@ -55,13 +55,6 @@ def test_a_tenant_is_not_blamed_because_the_others_requests_used_to_be_larger():
     assert (headline["cause"], headline["culprits"]) == ("queueing", [])
 
 
-def test_the_load_is_not_set_against_a_limit_that_came_later():
-    records = run({"slots": 32, "rate": 40, "settings": {"--max-num-seqs": "4"}})
-    load = build_report(summarize(records, TimeRange()))["load"]
-    assert load["slots"] is None
-    assert "slots" not in load["sentence"]
-
-
 def test_the_largest_tenant_is_named_when_it_does_burst():
     jobs = steady(10, 12) + [Job(f"burst{n}", 4000 + n, 50, 40, "big") for n in range(80)]
     headline = headline_of(run({"slots": 8, "rate": 1e-9, "jobs": jobs}))

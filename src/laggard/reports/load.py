@@ -63,16 +63,13 @@ def _load(served: Served, length_ns: int, alive: list[tuple[Work, int]], slots: 
         return None if count is None or length_ns <= 0 else round(count * 1e9 / length_ns, 4)
 
     work = [each for each, _ in alive]
-    peak = _peak(each.running_peak for each in work)
-    if slots and peak and peak > slots:  # The limit was lowered meanwhile.
-        slots = None
     load: Load = {
         "requests_per_s": rate(served.requests),
         "prompt_tokens_per_s": rate(served.prompt_tokens),
         "output_tokens_per_s": rate(served.output_tokens),
         "busy": _mean((min(each.busy_ns, ns), ns) for each, ns in alive),
         "running": _mean(each.running for each in work),
-        "running_peak": peak,
+        "running_peak": _peak(each.running_peak for each in work),
         "slots": slots,
         "waiting_peak": _peak(each.waiting_peak for each in work),
         "kv_usage": _mean(each.kv_usage for each in work),
