@@ -39,6 +39,10 @@ class Objective:
     def of_flows(self) -> bool:
         return self.metric.startswith(FLOW)
 
+    def is_within(self, value: float) -> bool:
+        """`value` is in the limit's unit."""
+        return value <= self.limit if self.or_equal else value < self.limit
+
     def bad_from_ms(self, median_ms: float | None = None) -> float:
         """The least value that is bad. A ratio to no median, or to one of 0, makes none bad."""
         limit_ms = self.limit * (median_ms or math.inf) if self.is_ratio else self.limit

@@ -79,7 +79,7 @@ def _entry(objective: Objective, group: str, sums: list[Sums], percentiles: Perc
         state = "missed" if spent else "no_requests"
     else:
         # The percentile decides, so that it agrees with a report. Failures are not in it, so the budget decides too.
-        within = value <= objective.limit if objective.or_equal else value < objective.limit
+        within = objective.is_within(value)
         state = "missed" if not within or (spent and (bad > slow or objective.over_ns)) else "met"
     judged = state in ("met", "missed")
     return {

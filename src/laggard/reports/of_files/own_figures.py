@@ -121,7 +121,7 @@ def _result(objective: Objective, run: OwnFigures) -> OwnResult:
         given = ", ".join(map(level_name, sorted(levels))) or "no percentile"
         lack = f"gives {given} of {objective.metric}" if is_whole else "cannot be divided with `by` or `where`"
         state, note = "not_measured", f"The summary {lack}, so this is not a pass."
-    elif not (value <= objective.limit if objective.or_equal else value < objective.limit):
+    elif not objective.is_within(value):
         state = "missed"
     else:
         state = "unfinished" if failed and mostly_unfinished({"completed": completed, "failed": failed}) else "met"

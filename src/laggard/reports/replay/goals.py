@@ -96,7 +96,7 @@ class Yardstick:
     def excess(self, value: float) -> float:
         """As a logarithm. 0 if the objective allows it."""
         objective = self.goal.objective
-        if value < objective.limit or (objective.or_equal and value == objective.limit):
+        if objective.is_within(value):
             return 0
         return max(1e-9, math.log(value / objective.limit))
 
