@@ -168,7 +168,7 @@ class Replica:
             step.executed_ns = step.end_ns - rng.randrange(100_000, 200_000)
             if pauses[n]:
                 rows.pauses.append(
-                    Pause("engine", "gc", step.start_ns, step.start_ns + round(scale * pauses[n]), self.name, 2, 0)
+                    Pause("engine", "gc", step.start_ns, step.start_ns + round(scale * pauses[n]), self.name)
                 )
             for rank, ms in enumerate(own[n]):
                 start_ns = step.scheduled_ns + round(scale * pauses[n]) + rng.randrange(20_000, 90_000)
@@ -220,7 +220,7 @@ class Replica:
             for n, process in enumerate(PROCESSES):
                 cpu_ns[n] += rng.randrange(6 * 10**7, 10**8)
                 waited_ns[n] += rng.randrange(10**6)
-                counters = cpu_ns[n], waited_ns[n], cpu_ns[n] // 10**7 * 11 * 10**6, 0, 6 << 30, 0, 0
+                counters = cpu_ns[n], waited_ns[n], cpu_ns[n] // 10**7 * 11 * 10**6, 0
                 rows.host.append(
                     HostSample(t_ns + n * 90_000 + rng.randrange(9000), process, self.name, 100 + n, "R", *counters)
                 )
