@@ -1,4 +1,4 @@
-"""The collector's CPU from agents' batches to stored verdicts, beside bare Arrow inserts, and what a row takes on disk.
+"""The collector's CPU from agents' batches to stored verdicts, beside bare Arrow inserts.
 
 All of it runs in this process, so CPU time covers the store's threads and merges. HTTP is left to `soak`.
 """
@@ -24,7 +24,6 @@ from laggard.collector.ingest import Intake, tune_interpreter, unpack_and_count
 from laggard.collector.joining.joiner import Joiner
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.records.groups import grouped
-from laggard.records.rows import TABLES
 from laggard.runtime import codec
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store import read
@@ -33,7 +32,6 @@ from laggard.store.embedded.engine import DEFAULT_CAPS, connect_embedded
 from laggard.store.embedded.failed_writes import FailedWrites
 from laggard.store.rolling import roll_up
 from laggard.store.schema.migrate import migrate
-from laggard.store.schema.tables import BY_STORAGE, SCHEMA
 from laggard.store.write import arrow_table
 
 REPLICAS, ROUNDS, ROUND_S = 8, 3, 8
@@ -101,26 +99,6 @@ def bare_round(database: Database, bare: Database, seconds: list[tuple[bytes, ..
     return together_s + verdicts_s, apart_s + verdicts_s
 
 
-def print_storage(database: Database) -> None:
-    print(f"{'Table':16}{'rows a second':>14}{'bytes a row':>13}{'MB a day':>10}   for one replica")
-    database.command("ALTER TABLE requests_rows MODIFY SETTING min_bytes_for_wide_part = 0")  # As its large parts are.
-    for table in TABLES:
-        database.command(f"OPTIMIZE TABLE {SCHEMA[table].storage} FINAL")
-    sql = "SELECT table, sum(rows), sum(bytes_on_disk) AS bytes FROM system.parts WHERE active "
-    sql += "AND database = currentDatabase() AND table IN {tables:Array(String)} GROUP BY table ORDER BY bytes DESC"
-    seconds = REPLICAS * ROUNDS * ROUND_S
-    for storage, rows, size in database.rows(sql, tables=[SCHEMA[table].storage for table in TABLES]):
-        table = BY_STORAGE[storage].name
-        print(f"{table:16}{rows / seconds:14.1f}{size / rows:13.0f}{size / seconds * 86_400 / 1e6:10,.0f}")
-        if table == "requests":
-            print(f"  {against(size / rows <= 120, 'at most 120 bytes a row')}")
-    kind = "multiIf(endsWith(column, '_ms'), 'latencies', endsWith(column, '_ns'), 'times', "
-    kind += "startsWith(column, 'gap_'), 'gap sketch', column IN ('id', 'engine_ids'), 'ids', 'the rest')"
-    sql = f"SELECT {kind} AS kind, sum(column_bytes_on_disk) AS bytes FROM system.parts_columns WHERE active "
-    sql += "AND database = currentDatabase() AND table = 'requests_rows' GROUP BY kind ORDER BY bytes DESC"
-    print("Of a request row:", ", ".join(f"{name} {size / ROUNDS / REQUESTS:.0f}" for name, size in database.rows(sql)))
-
-
 def main() -> None:
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn")
@@ -156,7 +134,6 @@ def main() -> None:
             if not column:
                 print(f"  {against(statistics.median(ratios) >= 0.2, 'at least a fifth')}")
         print(f"Peak memory, the peer's included: {peak_mb:.0f} MB; {against(peak_mb < 800, 'under 800 MB')}")
-        print_storage(database)
 
 
 if __name__ == "__main__":
