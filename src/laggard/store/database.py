@@ -26,6 +26,7 @@ _MEMORY_LIMIT_EXCEEDED = 241
 _INSERT_SETTINGS = {
     "async_insert": 0,
     "insert_deduplicate": 0,  # The tables' keys do that.
+    "optimize_on_insert": 0,  # Merges and FINAL replace rows of one key, so an insert need not look for them.
     "max_partitions_per_insert_block": 0,  # Or rows with times in a hundred months would block their batch for ever.
 }
 _CLUSTER_SETTINGS = {
@@ -121,8 +122,10 @@ class Database:
 
     def insert_query(self, table: str, columns: list[str], query: str) -> None:
         with self._inserting(table, 0, is_timed=False) as settings:
-            sql = f"INSERT INTO {SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)}) {query}"
-            self._guarded(lambda: self._client().command(sql, settings=settings))
+            into = f"{SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)})"
+            # Given apart from the text, each setting would cost the embedded engine two more statements.
+            listed = ", ".join(f"{name} = {value!r}" for name, value in settings.items())
+            self._guarded(lambda: self._client().command(f"INSERT INTO {into} SETTINGS {listed} {query}"))
 
     def now_s(self) -> int:
         """By the store's clock, which stamps `stored`."""

@@ -80,13 +80,23 @@ def _engine(caps: Caps) -> dict[str, Any]:
     }
 
 
-def _queries(caps: Caps) -> dict[str, int]:
+def _queries(caps: Caps) -> dict[str, int | str]:
     """A question gets half, so that ingest lives on. Groups and sorts spill to disk before that."""
     spill = caps.memory_bytes // 8
     return {
         "max_memory_usage": caps.memory_bytes // 2,
         "max_bytes_before_external_group_by": spill,
         "max_bytes_before_external_sort": spill,
+        # Results stay in this process, and most are small.
+        "output_format_arrow_compression_method": "none",
+        "output_format_arrow_parallel_encoding": 0,
+        "output_format_parallel_formatting": 0,
+        # There are no system logs to hold what these gather.
+        "log_queries": 0,
+        "log_processors_profiles": 0,
+        "query_profiler_real_time_period_ns": 0,
+        "query_profiler_cpu_time_period_ns": 0,
+        "memory_profiler_step": 0,
     }
 
 
