@@ -64,7 +64,8 @@ class _Event(NamedTuple):
 
 def changes_in(lives: Sequence[Life], time: TimeRange, selection: Selection) -> list[Change]:
     """`lives` should begin before the range, to show what was there."""
-    by_replica = [_engines(own) for own in grouped(lives, lambda life: life.process.replica).values()]
+    # By name, so that engines which start at the same instant are taken in one order, whatever that of their rows.
+    by_replica = [_engines(own) for _, own in sorted(grouped(lives, lambda life: life.process.replica).items())]
     every = sorted((engine for own in by_replica for engine in own), key=lambda engine: engine.first_ns)
     events = [event for engine in every for event in _while_running(engine)]
     for own in by_replica:
@@ -76,9 +77,8 @@ def changes_in(lives: Sequence[Life], time: TimeRange, selection: Selection) -> 
     firsts = sorted((own[0] for own in by_replica if time.holds(own[0].first_ns)), key=lambda each: each.first_ns)
     events += filter(None, (_arrival(engine, every, gone) for engine in firsts))
     chosen = [each for each in events if time.holds(each.t_ns) and _is_chosen(each.engine, selection)]
-    return list(map(_described, _rollouts(sorted(chosen, key=lambda each: (each.t_ns, each.engine.replica)))))[
-        -MAX_CHANGES:
-    ]
+    chosen.sort(key=lambda each: (each.t_ns, each.engine.replica))
+    return list(map(_described, _rollouts(chosen)[-MAX_CHANGES:]))
 
 
 def setup_of(lives: Sequence[Life], selection: Selection) -> Setup:
@@ -132,7 +132,7 @@ def _engines(lives: list[Life]) -> list[_Engine]:
     lives = [life for life in lives if life.process.process != PROXY] or lives
     processes: list[list[Life]] = []
     latest: dict[object, list[Life]] = {}
-    for life in sorted(lives, key=lambda life: (life.process.t_ns, life.process.process)):
+    for life in sorted(lives, key=lambda life: (life.process.t_ns, life.process.process, life.process.pid or 0)):
         row = life.process
         # In a container each start has the same pid.
         own = latest.get(key := (row.host, row.process, row.pid))
@@ -173,13 +173,13 @@ def _while_running(engine: _Engine) -> Iterator[_Event]:
 
 
 def _arrival(new: _Engine, every: list[_Engine], last_of_each: list[_Engine]) -> _Event | None:
-    """A new pod has a new name. It is held against one that it replaced, which leaves `last_of_each`, or the likest."""
+    """A new pod has a new name. It is compared with one that it replaced, which leaves `last_of_each`, or any other."""
     setup = new.setup(at_start=True)
 
     def against(old: _Engine) -> list[Difference]:
         return [each for each in differences(old.setup(), setup) if each["name"] not in _PLACES]
 
-    def likest(engines: list[_Engine]) -> _Engine | None:
+    def most_alike(engines: list[_Engine]) -> _Engine | None:
         return min(engines[-MAX_COMPARED:], key=lambda old: len(against(old)), default=None)
 
     def is_earlier(old: _Engine) -> bool:
@@ -192,10 +192,10 @@ def _arrival(new: _Engine, every: list[_Engine], last_of_each: list[_Engine]) ->
         for old in last_of_each
         if new.first_ns - ROLLOUT_PAUSE_NS < old.last_ns < max(ended_by_ns, new.first_ns - PROCESS_SILENT)
     ]
-    if old := likest(list(filter(is_earlier, ended))):
+    if old := most_alike(list(filter(is_earlier, ended))):
         last_of_each.remove(old)
         return _Event(new.first_ns, "replaced", new, against(old))
-    if old := likest([old for old in every if old.first_ns < new.first_ns - TOGETHER_NS and is_earlier(old)]):
+    if old := most_alike([old for old in every if old.first_ns < new.first_ns - TOGETHER_NS and is_earlier(old)]):
         return _Event(new.first_ns, "added", new, against(old))
     return None
 
@@ -227,14 +227,9 @@ def _rollouts(events: Iterable[_Event]) -> list[list[_Event]]:
 
 def _described(rollout: list[_Event]) -> Change:
     first, replicas = rollout[0], [each.engine.replica for each in rollout]
-    who = (
-        f"{len(replicas):,} replicas"
-        if len(replicas) > 1
-        else f"Replica {replicas[0]}"
-        if replicas[0]
-        else "The engine"
-    )
-    verb = _VERBS[first.kind].replace("another", "others" if len(replicas) > 1 else "another")
+    who, verb = f"Replica {replicas[0]}" if replicas[0] else "The engine", _VERBS[first.kind]
+    if len(replicas) > 1:
+        who, verb = f"{len(replicas):,} replicas", verb.replace("another", "others")
     told = _listed(list(map(difference_text, first.differences)), "and")
     unlike = ", unlike the others" if first.kind == "added" else ""
     return {

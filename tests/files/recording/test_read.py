@@ -96,13 +96,13 @@ def test_limits_and_newer_formats_are_refused(tmp_path, monkeypatch):
 
 def test_a_key_on_the_command_line_is_not_kept(tmp_path):
     flags = ["--api-key", "12345", "--hf-token=hf_x", "--max-num-seqs=8", "--enforce-eager", "--dtype", "auto"]
-    [engine] = read_recordings([folder_with(tmp_path, CLEAN, meta=json.dumps({"flags": flags}))]).processes
+    engine, _ = read_recordings([folder_with(tmp_path, CLEAN, meta=json.dumps({"flags": flags}))]).processes
     assert engine.settings == {"--max-num-seqs": "8", "--enforce-eager": "true"}
 
 
 @pytest.mark.parametrize("ready", [17 * 10**17, str(17 * 10**17), 17e17])
 def test_the_engines_start_is_read_however_its_number_is_written(tmp_path, ready):
-    [engine] = read_recordings([folder_with(tmp_path, CLEAN, meta=json.dumps({"engine_ready": ready}))]).processes
+    engine, _ = read_recordings([folder_with(tmp_path, CLEAN, meta=json.dumps({"engine_ready": ready}))]).processes
     assert engine.started_ns == 17 * 10**17
 
 

@@ -181,21 +181,21 @@ def _add_folder(folder: Folder, index: Index, steps: StepSorter) -> bool:
     """Returns whether some of its requests lack what steps add up to."""
     with temporary_database() as database:
         ids = Ids(database)
-        last_end_ns, lacking = _add_requests(folder, index, ids)
+        served, lacking = _add_requests(folder, index, ids)
         steps.add(folder.steps(ids.engine_id))
         for name in layout.PLAIN_TABLES:
             rows = folder.rows(name)
             if name == "waits":
                 rows = ((layout.renamed_wait(wait, ids.engine_id), is_context) for wait, is_context in rows)
             index.add(name, rows)
-    if last_end_ns and (engine := folder.described_engine(last_end_ns)):
-        index.add("processes", [(engine, False)])
+    # It was there from the first to the last, so a change between two recordings lies at the start of the second.
+    index.add("processes", [(engine, False) for t_ns in served if (engine := folder.described_engine(t_ns))])
     return lacking and not folder.is_export
 
 
-def _add_requests(folder: Folder, index: Index, ids: Ids) -> tuple[int, bool]:
-    """Returns when the last one ended, and whether any lacks its totals."""
-    lines, last_end_ns, lacking = folder.requests(), 0, False
+def _add_requests(folder: Folder, index: Index, ids: Ids) -> tuple[list[int], bool]:
+    """Returns when the first one began and the last one ended, if there are any, and whether any lacks its totals."""
+    lines, first_ns, last_ns, lacking = folder.requests(), TimeRange().end_ns, 0, False
     while some := list(islice(lines, REQUESTS_AT_ONCE)):
         rows = [(request, is_context) for (request, _), is_context in some]
         index.add("running", (row for row in rows if row[0].outcome == "running"))
@@ -205,5 +205,6 @@ def _add_requests(folder: Folder, index: Index, ids: Ids) -> tuple[int, bool]:
             ids.add(request)
             folder.has_legs_apart |= bool(request.leg)
             if request.outcome != "running":
-                last_end_ns, lacking = max(last_end_ns, request.end_ns), lacking or lacks_totals(request)
-    return last_end_ns, lacking
+                first_ns, last_ns = min(first_ns, request.start_ns), max(last_ns, request.end_ns)
+                lacking = lacking or lacks_totals(request)
+    return sorted({first_ns, last_ns}) if last_ns else [], lacking
