@@ -1,5 +1,7 @@
 """Restarts, and changes of flags, version and labels."""
 
+import json
+
 import pytest
 
 from laggard.alerts.judgements import Trouble
@@ -14,6 +16,7 @@ from laggard.reports import stored
 from laggard.reports.changes import around_last, changes_in
 from laggard.reports.of_files.engines import LifeTally
 from tests.support.collecting import send
+from tests.support.recordings import write_lines
 from tests.support.rows import NOW, request
 
 T0 = NOW - 7200 * SECOND
@@ -88,6 +91,11 @@ def test_a_rollout_of_new_pods_is_one_change_and_lies_on_neither_side():
     assert changes(*old, *new, selection=Selection(model="other")) == []
 
 
+def test_engines_that_start_at_the_same_instant_are_told_alike_in_any_order():
+    old, new = engine(0, 1000, "old"), [engine(950, 3000, name, seqs=seqs) for name, seqs in (("a", 16), ("b", 32))]
+    assert told(old, *new) == told(old, *reversed(new))
+
+
 def test_a_canary_is_held_against_the_others():
     assert told(engine(0, 900), engine(600, 900, "b", version="2")) == [
         "Replica b started, unlike the others: version 1 → 2"
@@ -120,6 +128,7 @@ def test_an_alert_soon_after_a_change_says_so(database, restarted):
     soon = alert(2150, "a")
     assert soon.change.startswith(f"This came 3 min after a change. Replica a restarted: {SEQS} 8 → 32, ")
     assert soon.change in soon.description
+    assert alert(1980, "a").change.startswith("A change lies within the time of this trouble"), "it hung before that"
     assert alert(2150, "b").change == alert(5000, "a").change == ""
 
 
@@ -137,3 +146,12 @@ def test_compare_takes_the_last_change_as_its_sides(database, restarted, cli, tm
     found = QUESTIONS["compare"](database, query)
     assert (found["verdict"], found["differences"]) == ("better", [{"name": SEQS, "before": "8", "after": "32"}])
     assert "no recorded engine restarted" in cli("compare", "--last-change", f"{tmp_path / 'run'},replica=b").err
+
+
+def test_between_recordings_without_processes_the_change_lies_at_the_start_of_the_second(restarted, cli, tmp_path):
+    halves = {8: restarted.requests[:100], 32: restarted.requests[100:]}
+    for seqs, requests in halves.items():
+        meta = {"format": 1, "replica": "a", "flags": [SEQS, str(seqs)]}
+        (write_lines(tmp_path / str(seqs), [Records(requests)]) / "meta.json").write_text(json.dumps(meta))
+    [change] = cli("report", tmp_path / "8", tmp_path / "32", "--json").json()["changes"]
+    assert (change["t_ns"], change["differences"][0]["after"]) == (halves[32][0].start_ns, "32")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar
 
 from laggard.records.alerts import Alert
-from laggard.records.objectives import Objective
+from laggard.records.objectives import Objective, Severity
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
@@ -18,7 +18,6 @@ FAILED = "failed_requests"  # The cause of a trouble in which most bad requests 
 UNREADABLE = "store_unreadable"
 
 Labels = dict[str, str]
-Severity = Literal["page", "ticket"]
 Args = ParamSpec("Args")
 Answer = TypeVar("Answer")
 Query = Callable[Concatenate[Database, Args], Answer]

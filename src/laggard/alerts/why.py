@@ -67,22 +67,14 @@ class AlertMaker:
             if not trouble.cause:
                 trouble = replace(trouble, description="The cause could not be looked up in time.", advice=_LOOK)
                 with _or_without("its cause"):
-                    report = self.ask_for_report(tail_report, time, trouble.selection, trouble.part)
-                    said = ""
-                    if report["tail"] and (missed := self._why_missed(trouble, time)):
-                        report["tail"]["why"][metric] = missed
-                        said = f"Those that missed it lost {why_clause(missed, 'of that time')}. "
-                    trouble = _with_cause(trouble, report)
-                    trouble = replace(trouble, description=said + trouble.description)
-                    if report["tail"] and (why := report["tail"]["why"].get(metric)) and can_mend(why):
-                        trouble = replace(trouble, advice=self._advice(trouble, time, why, report["tail"]))
+                    trouble = self._explained(trouble, time, metric)
             with _or_without("saying whether a source is behind"):
                 sources = self.ask(of_sources, now_ns, trouble.selection.replica, GIVEN_UP_AFTER_NS)
                 missing = behind_sentence(behind(sources, trouble.time, now_ns))
                 trouble = replace(trouble, description=f"{missing} {trouble.description}".strip())
         change = ""
         with _or_without("saying what changed"):
-            change = self._change_before(trouble)
+            change = self._last_change(trouble)
         until_ns = min(trouble.time.end_ns + MINUTE, now_ns) if trouble.is_late else now_ns
         shown = TimeRange(max(0, trouble.time.start_ns - MINUTE), max(trouble.time.end_ns, until_ns))
         return Alert(
@@ -101,6 +93,18 @@ class AlertMaker:
             seen_until_ns=trouble.time.end_ns,
             change=change,
         )
+
+    def _explained(self, trouble: Trouble, time: TimeRange, metric: str) -> Trouble:
+        """With the cause of the requests that missed its objective, or else that of its tail."""
+        report = self.ask_for_report(tail_report, time, trouble.selection, trouble.part)
+        tail, said = report["tail"], ""
+        if tail and (missed := self._why_missed(trouble, time)):
+            tail["why"][metric] = missed
+            said = f"Those that missed it lost {why_clause(missed, 'of that time')}. "
+        trouble = _with_cause(trouble, report)
+        if tail and (why := tail["why"].get(metric)) and can_mend(why):
+            trouble = replace(trouble, advice=self._advice(trouble, time, why, tail))
+        return replace(trouble, description=said + trouble.description)
 
     def _why_missed(self, trouble: Trouble, time: TimeRange) -> Why | None:
         """As the report has it. The tail of so short a time may be one request, which says little."""
@@ -124,17 +128,18 @@ class AlertMaker:
                     put_number(why, fix)
         return why["advice"]
 
-    def _change_before(self, trouble: Trouble) -> str:
-        """The last one. A long window's trouble may have begun at any time in it, so this looks back from its end."""
+    def _last_change(self, trouble: Trouble) -> str:
+        """A long window's trouble may have begun at any time in it, so this looks back from its end."""
         began_ns = max(trouble.time.start_ns, trouble.time.end_ns - MAX_RANGE_NS)
         time = TimeRange(max(0, began_ns - SOON_AFTER_NS), trouble.time.end_ns)
         selection = replace(trouble.selection, replica=trouble.labels.get("replica", trouble.selection.replica))
         if trouble.cause == UNREADABLE or not (found := self.ask_for_report(changes, time, selection)):
             return ""
         last = found[-1]
-        return (
-            f"This came {lasting(time.end_ns - last['t_ns'])} after a change. {last['sentence']}, {change_time(last)}."
-        )
+        said = f"This came {lasting(time.end_ns - last['t_ns'])} after a change."
+        if last["t_ns"] > trouble.time.start_ns:  # It may be somebody's attempt at a fix.
+            said = "A change lies within the time of this trouble, which may have begun before it."
+        return f"{said} {last['sentence']}, {change_time(last)}."
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, TypedDict
 
 from laggard.records import Json
+from laggard.records.objectives import Severity
 
 NO_EVALUATOR = "No collector has evaluated for a minute, so verdicts and alerts wait. Start one with `--evaluate`."
 
@@ -26,7 +27,7 @@ class Alert:
     name: str  # Such as `ObjectiveBreached`.
     starts_ns: int
     summary: str  # What broke, in one sentence.
-    severity: Literal["page", "ticket"] = "page"
+    severity: Severity = "page"
     labels: dict[str, str] = field(default_factory=dict)  # With the name, what makes it this incident and no other.
     ends_ns: int | None = None
     description: str = ""  # Why, in words.

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from laggard.alerts.judgements import GIVEN_UP_AFTER_NS, Judgement, Labels, Moment, Recovery, Rule, Severity, Trouble
+from laggard.alerts.judgements import GIVEN_UP_AFTER_NS, Judgement, Labels, Moment, Recovery, Rule, Trouble
 from laggard.alerts.rules import hang
 from laggard.records.endings import CRASHED, STOPPED
 from laggard.records.groups import grouped
+from laggard.records.objectives import Severity
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import DESCRIBED_EVERY, HOUR, MINUTE, PROCESS_SILENT, SECOND

@@ -30,7 +30,7 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
         if any(_share([bucket], rank) >= MATERIAL for bucket in lately[-2:]) or _share(lately, rank) >= MATERIAL / 3:
             yield Lingering(incident.labels)
         elif lately:
-            yield Recovery(incident.labels, f"Recovered: it now costs requests {percent(_share(lately, rank))}.")
+            yield Recovery(incident.labels, f"It now costs requests {percent(_share(lately, rank))}.")
     for replica, own in by_replica.items():
         for rank in sorted({loss.rank for loss in own[-1].losses}):
             slowdown = _slowdown(own, rank)

@@ -11,8 +11,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE
 from laggard.reports.figures import enough_for
 from laggard.runtime.units import duration, lasting
-from laggard.store.queries import objectives as counting
 from laggard.store.queries.alerts import Tail, tails
+from laggard.store.queries.objectives import counts
 
 PART_NS, PARTS = 5 * MINUTE, 3
 HISTORY_NS = 7 * 24 * HOUR
@@ -48,7 +48,7 @@ def _judge(objectives: Sequence[Objective], moment: Moment) -> Iterator[Judgemen
         elif any(_ratio(part) >= CALM * usual for parts, usual in metrics for part in parts):
             yield Lingering(labels)
         else:
-            yield Recovery(labels, f"Recovered: P99 has kept its usual distance for {lasting(PARTS * PART_NS)}.")
+            yield Recovery(labels, f"P99 has kept its usual distance for {lasting(PARTS * PART_NS)}.")
 
 
 def _tails(moment: Moment, time: TimeRange, bucket_ns: int) -> dict[tuple[str, str], list[Tail]]:
@@ -70,8 +70,8 @@ def _is_wide(tail: Tail, usual: float) -> bool:
 
 def _is_missed(objective: Objective, moment: Moment, time: TimeRange) -> bool:
     """Then it is too late for a warning, and the objective's own alert tells of it."""
-    counts = moment.ask(counting.counts, objective, time, PART_NS)
-    return any(count.bad > objective.allowed * count.total and count.total >= enough_for(0.99) for count in counts)
+    parts = moment.ask(counts, objective, time, PART_NS)
+    return any(part.bad > objective.allowed * part.total and part.total >= enough_for(0.99) for part in parts)
 
 
 def _trouble(parts: list[Tail], usual: float, time: TimeRange) -> Trouble:

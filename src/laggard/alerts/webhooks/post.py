@@ -81,7 +81,8 @@ def _slack(alert: Alert, _now_ns: int) -> Json:
     status = _status(alert).capitalize() if alert.ending in ("", "recovered") else "Closed"
     title = f"{status}: {alert.summary}"
     why = {"": alert.description, "Cause: ": alert.cause, "Culprit: ": alert.culprit, "Fix: ": alert.advice}
-    why["Change: "] = alert.change
+    if alert.change not in alert.description:
+        why["Change: "] = alert.change
     paragraphs = [title, "\n".join(lead + text for lead, text in why.items() if text)]
     texts: list[Json] = [
         {"type": "plain_text", "text": _for_slack(text), "emoji": False} for text in paragraphs if text
