@@ -48,6 +48,13 @@ def _twice(rng: Random, fault: Callable[[], Fault], second: Callable[[], Fault] 
     return Scenario([(rng.uniform(1, 2.5), fault()), (rng.uniform(6.5, 8), (second or fault)())], **more)
 
 
+def _overfilling(rng: Random, cache_tokens: int, **more: bool) -> Scenario:
+    """Requests that together need more than the cache holds."""
+    prompt, output = rng.randint(80, 260), rng.randint(80, 160)
+    count = round(rng.uniform(1.3, 2) * cache_tokens / (prompt + output))
+    return Scenario([(rng.uniform(1, 3), faults.cache_hogs(count, prompt, output, **more))])
+
+
 def one_rank(limits: Random) -> Bench:
     slots, budget = limits.randint(5, 16), limits.choice([256, 384, 512, 1024, 2048])
 
@@ -87,9 +94,7 @@ def small_cache_async(limits: Random) -> Bench:
     blocks = limits.randint(36, 80)
 
     def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
-        prompt, output = rng.randint(80, 260), rng.randint(80, 160)
-        count = round(rng.uniform(1.3, 2) * blocks * BLOCK_TOKENS / (prompt + output))
-        return {"preemption": Scenario([(rng.uniform(1, 3), faults.cache_hogs(count, prompt, output))])}
+        return {"preemption": _overfilling(rng, blocks * BLOCK_TOKENS)}
 
     flags = _flags(num_gpu_blocks_override=blocks, max_model_len=1024)
     return Bench({"async_scheduling": True, "flags": flags}, (4, 8), "healthy_small_cache", scenarios)
@@ -191,10 +196,7 @@ def sglang_small_cache(limits: Random) -> Bench:
     size = limits.randint(1200, 2500)
 
     def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
-        prompt, output = rng.randint(80, 260), rng.randint(80, 160)
-        count = round(rng.uniform(1.3, 2) * size / (prompt + output))
-        hogs = faults.cache_hogs(count, prompt, output, ignore_eos=False)  # Or all their output is reserved.
-        return {"sglang_retraction": Scenario([(rng.uniform(1, 3), hogs)])}
+        return {"sglang_retraction": _overfilling(rng, size, ignore_eos=False)}  # Or all their output is reserved.
 
     # By default it reserves most of each request's output, and so retracts only after many have ended early.
     flags = _flags(max_total_tokens=size, schedule_conservativeness=0.1, max_running_requests=64)
@@ -213,9 +215,7 @@ def prefill_and_decode_apart(limits: Random) -> Bench:
     slots = limits.randint(6, 12)
 
     def scenarios(rng: Random, _: float) -> dict[str, Scenario]:
-        def twice(fault: Callable[[], Fault]) -> Scenario:
-            return Scenario([(rng.uniform(1, 2.5), fault()), (rng.uniform(6.5, 8), fault())])
-
+        twice = partial(_twice, rng)
         hogs = faults.load("queue", ["queueing"], round(slots * rng.uniform(1.5, 2.5)), 16, 60, "echo", gap_s=0.02)
         slow_link = faults.slow_transfers(rng.uniform(400, 1200), rng.uniform(3, 5))
         return {
