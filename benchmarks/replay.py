@@ -8,7 +8,7 @@ from functools import partial
 from benchmarks.figures import against, spread
 from laggard.diagnosis.replay.clock import Draw
 from laggard.diagnosis.replay.fleet import Change, replay
-from laggard.diagnosis.replay.sample import Gatherer, Sample
+from laggard.diagnosis.replay.sample import Sample, SampleBuilder
 from laggard.records.rows import Records, Request
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -39,11 +39,11 @@ def _later(request: Request, seconds: int) -> Request:
 
 
 def sampled(laps: list[Records], *limits: int) -> Sample:
-    gatherer = Gatherer(TimeRange().end_ns, *limits)
-    gatherer.describe(laps[0].processes)
+    builder = SampleBuilder(TimeRange().end_ns, *limits)
+    builder.describe(laps[0].processes)
     for lap in laps:
-        gatherer.add(lap)
-    return gatherer.sample()
+        builder.add(lap)
+    return builder.sample()
 
 
 def cpu_s(work: Callable[[], object]) -> float:

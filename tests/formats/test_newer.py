@@ -7,7 +7,7 @@ import pytest
 from laggard.agent.spool import Spool
 from laggard.alerts.incidents import FILE_NAME, StateFile
 from laggard.alerts.webhooks.outbox import Queue
-from laggard.cli.compare import read_baseline
+from laggard.cli.baselines import read_baseline
 from laggard.errors import LaggardError
 from laggard.files.recording.read import read_recordings
 from laggard.records import wire

@@ -10,7 +10,7 @@ from laggard.agent.spool import Spool
 from laggard.alerts.incidents import StateFile
 from laggard.alerts.webhooks.outbox import Queue
 from laggard.alerts.webhooks.post import Attempt
-from laggard.cli.compare import read_baseline
+from laggard.cli.baselines import read_baseline
 from laggard.collector.upgrade import take_unfinished
 from laggard.files.recording.read import read_recordings
 from laggard.records.alerts import Alert

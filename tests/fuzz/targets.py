@@ -23,7 +23,7 @@ from laggard.agent.spool import Spool
 from laggard.alerts.incidents import FILE_NAME, StateFile
 from laggard.alerts.webhooks.outbox import Queue
 from laggard.alerts.webhooks.post import FORMATS, Attempt
-from laggard.cli.compare import read_baseline
+from laggard.cli.baselines import read_baseline
 from laggard.diagnosis import diagnose, story
 from laggard.errors import LaggardError
 from laggard.files.file import Options

@@ -15,6 +15,7 @@ from laggard.records.rows import Gauge, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
+from laggard.reports.headline import headline
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from laggard.reports.wording import OVERLOAD
@@ -158,6 +159,7 @@ def test_a_firing_alert_puts_its_objective_first_though_the_whole_range_meets_it
     assert (firing["headline"]["state"], firing["objectives"][0]["from_ns"]) == ("missed", ns(4800))
     assert firing["headline"]["culprits"][0]["name"] == "tenant dune"
     assert firing["hit"]["tenants"][0]["name"] == "dune"
+    assert firing["headline"]["also"] == ["All other figures are of the whole range."]
 
     closed = report(replace(alert, ends_ns=ns(6400), ending="no_data"))
     summary = render_incident(closed, "")
@@ -168,6 +170,15 @@ def test_a_firing_alert_puts_its_objective_first_though_the_whole_range_meets_it
         "Alerts",
         "Who was hit",
     ]
+
+
+def test_an_earlier_incident_in_the_range_is_told_apart_from_that_of_the_alert(database, with_a_burst):
+    alert = Alert("ObjectiveBreached", ns(5500), "", labels={"objective": "ttft p50 < 200ms"}, seen_from_ns=ns(4800))
+    watched = stored.Watched([parse_objective("ttft p50 < 200ms")], [alert])
+    report = stored.report(database, TimeRange(0, ns(6500)), Selection(), watched)
+    report["objectives"][0]["why"] |= {"cause": "gc_pause"}
+    [also] = headline(report)["also"]
+    assert re.match(r"All other figures are of the whole range, whose slowest requests lost .* to queueing", also)
 
 
 def test_a_short_zoom_keeps_the_flags_present_value(database, with_a_burst, cli):

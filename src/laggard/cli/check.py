@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from laggard.cli.markdown import as_text, table
-from laggard.cli.parser import settings_of
-from laggard.cli.sources import collector_of, dropped_in, incomplete, time_range, wait_until_stored
+from laggard.cli.sources import collector_of, dropped_in, incomplete, objectives_of, time_range, wait_until_stored
 from laggard.cli.terminal import clipped
 from laggard.errors import LaggardError
 from laggard.records.answers.blame import Why
@@ -19,7 +18,7 @@ from laggard.records.rows import RUN, Records
 from laggard.records.verdicts import NEARLY_ALL_JUDGED
 from laggard.reports.wording import lacking_sentences, who
 from laggard.runtime.client import Client
-from laggard.runtime.config.objectives import EXAMPLE, MAX_CHARS, amount, budget, length, parse_objective, share
+from laggard.runtime.config.objectives import EXAMPLE, MAX_CHARS, amount, budget, length, share
 
 RESULTS = {
     "met": "met",
@@ -37,8 +36,7 @@ _FIGURES = ("Measured", "Limit", "Count", "Bad", "Budget left")
 
 
 def check(args: argparse.Namespace) -> int:
-    objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
-    if not objectives:
+    if not (objectives := objectives_of(args)):
         raise LaggardError(f"there is no objective to check; give one like --slo '{EXAMPLE}'")
     client = collector_of(args)
     try:

@@ -1,23 +1,19 @@
-"""`laggard compare`: reads each side from files, a collector or a baseline (gzipped JSON), and prints the result."""
+"""`laggard compare`: reads each side from files, a collector or a baseline, and prints the result."""
 
 import argparse
-import gzip
 import json
-import os
-import re
 import time
-import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
+from laggard.cli.baselines import BASELINE_SUFFIX, baseline_path, read_baseline, write_baseline
 from laggard.cli.files import summaries
 from laggard.cli.files.findings import timings_of_files
 from laggard.cli.files.opening import open_files
 from laggard.cli.parser import settings_of
-from laggard.cli.sources import collector_of, incomplete, is_url, typed_ns, wait_until_stored
+from laggard.cli.sides import Side, parse_side
+from laggard.cli.sources import collector_of, incomplete, wait_until_stored
 from laggard.cli.terminal import clipped, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
@@ -26,97 +22,25 @@ from laggard.records.answers.engines import Change, Difference, LastChange, diff
 from laggard.records.answers.health import Behind
 from laggard.records.latency import TITLES
 from laggard.records.own_figures import OnlySummary
-from laggard.records.selection import KEYS, Selection, is_selector
+from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports.changes import around_last, changes_in
 from laggard.reports.comparing import verdict
 from laggard.reports.of_files.engines import LifeTally
-from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Charged, Limits, Timings, cause_times, pack, unpack
+from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Charged, Limits, Timings, cause_times, unpack
 from laggard.reports.wording import behind_sentence, change_time
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.units import number
 
-BASELINE_SUFFIX = ".baseline"
-_AGO = r"[0-9][0-9.]*(?:ms|[smhd])"
-_MOMENT = rf"{_AGO}|(?:[0-9]{{4}}-|[0-9]{{1,2}}:)[0-9][-+:.0-9TZ ]*?|now|"
-_RANGE = re.compile(rf"({_MOMENT})\.\.({_MOMENT})|({_AGO})", re.IGNORECASE)
 FAILING = ("worse", "mixed")
 MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
-MAX_BYTES = 32 << 20  # Unpacked.
 MAX_CAUSES = 5
 MAX_DIFFERENCES = 12
 _LOOK_BACK = "14d"  # For the last change. Nothing older is kept by default.
 # How many sides are given, and whether --pin and --last-change are.
 _FORMS = {(2, False, False), (1, True, False), (0, False, True), (1, False, True)}
-
-
-@dataclass
-class Side:
-    sources: list[str] = field(default_factory=list)  # Files, one URL or one baseline. None is the local collector.
-    time: TimeRange | None = None
-    selection: Selection = field(default_factory=Selection)
-    run: str | None = None
-
-    @property
-    def baseline(self) -> str | None:
-        return next((each for each in self.sources if _is_baseline(each)), None)
-
-    @property
-    def files(self) -> list[str]:
-        return [each for each in self.sources if not is_url(each) and not _is_baseline(each)]
-
-
-def parse_side(text: str, now_ns: int, quiet: bool = False) -> Side:
-    """What names a file is that file, whatever else it looks like."""
-    side, pairs = Side(), dict[str, str]()
-    for term in _terms(text):
-        key, equals, value = term.partition("=")
-        if not term:
-            raise LaggardError("a side is empty, or has a comma too many; write it like run.json or replica=a,1h")
-        if os.path.lexists(term) or is_url(term):
-            side.sources.append(term)
-        elif match := _RANGE.fullmatch(term):
-            if side.time:
-                raise LaggardError("a side has two time ranges; give one, like 2h..1h")
-            side.time = _range(match[1] or match[3] or "", match[2] or "", now_ns, quiet)
-        elif equals and "/" not in key:
-            if not (key == "run" or is_selector(key)) or not value or key in pairs:
-                keys = ", ".join((*KEYS, "run"))
-                raise LaggardError(f"{term[:60]!r} is no file and no filter; give a value, once, to one of {keys}")
-            pairs[key] = value
-        else:
-            side.sources.append(term)
-    side.selection, side.run = Selection.from_pairs(pairs), pairs.get("run")
-    if side.baseline and (len(side.sources) > 1 or pairs or side.time):
-        raise LaggardError("a baseline cannot be narrowed or joined; give it alone, or pin another")
-    return side
-
-
-def _terms(text: str) -> list[str]:
-    """The first file's name may hold commas."""
-    parts = text.split(",")
-    count = next((n for n in range(len(parts), 0, -1) if os.path.lexists(",".join(parts[:n]))), 1)
-    return [",".join(parts[:count]), *parts[count:]]
-
-
-def _is_baseline(source: str) -> bool:
-    return source.endswith(BASELINE_SUFFIX) or (source.startswith("@") and not os.path.lexists(source))
-
-
-def _range(start: str, end: str, now_ns: int, quiet: bool) -> TimeRange:
-    def moment_ns(text: str) -> int:
-        if re.fullmatch(_AGO, text, re.IGNORECASE):
-            return max(0, now_ns - units.parse_duration_ns(text))
-        if text.lower() == "now":
-            return now_ns
-        return units.epoch_ns(units.typed_time(text, now_ns)) if quiet else typed_ns(text, now_ns)
-
-    span = TimeRange(moment_ns(start) if start else 0, moment_ns(end) if end else TimeRange().end_ns)
-    if span.end_ns <= span.start_ns:
-        raise LaggardError(f"{start}..{end} ends before it starts; put the earlier time first, like 2h..1h")
-    return span
 
 
 class _Source(NamedTuple):
@@ -251,43 +175,6 @@ def _of_files(source: _Source, limits: Limits) -> Timings:
             say(f"{source.side.files[0]} has {runs} runs, which are pooled; choose one by adding ,run=N")
     timings.causes = cause_times([Charged(n, each.latency_ms, each.causes, each.cause_ms) for each, n in verdicts])
     return timings
-
-
-def baseline_path(name: str, data_dir: Path) -> Path:
-    if name.endswith(BASELINE_SUFFIX):
-        return Path(name)
-    if not re.fullmatch(r"@?\w[\w.-]{0,99}", name, re.ASCII):
-        raise LaggardError(
-            f"{name[:40]!r} cannot name a baseline; use letters, digits and -, or a path ending in {BASELINE_SUFFIX}"
-        )
-    return data_dir / "baselines" / (name.removeprefix("@") + BASELINE_SUFFIX)
-
-
-def write_baseline(path: Path, timings: Timings) -> None:
-    packed = gzip.compress(msgspec.json.encode(pack(timings)), compresslevel=6, mtime=0)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.open("xb")
-    try:
-        with file:
-            file.write(packed)
-    except BaseException:
-        path.unlink()
-        raise
-
-
-def read_baseline(path: Path) -> Timings:
-    if not path.is_file():
-        others = sorted(each.stem for each in path.parent.glob(f"*{BASELINE_SUFFIX}"))[:10]
-        beside = f", or give one of {', '.join(others)}" if others else ""
-        raise LaggardError(f"{path}: no such baseline; pin it with `laggard compare --pin NAME SIDE`{beside}")
-    try:
-        with gzip.open(path) as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise LaggardError(f"{path}: over {MAX_BYTES >> 20} MiB unpacked, which no baseline is; pin it again")
-        return unpack(msgspec.json.decode(text), str(path))
-    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, UnicodeError, RecursionError):
-        raise LaggardError(f"{path}: cut off, or not a baseline; copy it again, or pin it again") from None
 
 
 def render_comparison(found: Comparison) -> str:

@@ -3,7 +3,7 @@
 from laggard.cli.markdown import as_text, table
 from laggard.cli.terminal import paragraphs
 from laggard.records.answers.report import Report, headline_lines, with_basis
-from laggard.records.latency import TITLES
+from laggard.records.latency import MAIN_LATENCIES, TITLES
 from laggard.reports import wording
 from laggard.reports.incident import Section, incident_sections
 
@@ -43,7 +43,7 @@ def _latency(report: Report) -> Section:
     rows = [
         [TITLES[metric], *(wording.level_cell(figures, level).strip() for level in ("p50", "p90", "p99"))]
         for metric, figures in report["latency_ms"].items()
-        if metric in wording.MAIN_LATENCIES
+        if metric in MAIN_LATENCIES
     ]
     rough = "A * marks a percentile of too few values." if any(row[-1].endswith("*") for row in rows) else ""
     return Section("Latency", rough, ["ms", "P50", "P90", "P99"], rows, 1)

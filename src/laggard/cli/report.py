@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from laggard.cli.incident import render_incident
-from laggard.cli.parser import settings_of
-from laggard.cli.sources import collector_of, selection_of, time_range
+from laggard.cli.sources import collector_of, has_a_pipe, objectives_of, selection_of, time_range
 from laggard.cli.terminal import bullets, clipped, clipped_id, paragraphs, plain, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.blame import NamedCulprit
@@ -18,17 +17,17 @@ from laggard.records.answers.figures import Figures
 from laggard.records.answers.report import Budgeted, Gpu, Rank, Report, Route, Run, TailCause, headline_lines
 from laggard.records.answers.request import RequestFacts
 from laggard.records.answers.timelines import Timeline
-from laggard.records.latency import PHASES, TITLES
+from laggard.records.latency import MAIN_LATENCIES, PHASES, SHORT_TITLES, TITLES
 from laggard.records.objectives import Objective
 from laggard.records.own_figures import OnlySummary
 from laggard.records.shapes import shape_label
 from laggard.records.summary import LEVELS
+from laggard.records.verdicts import DIVIDED
 from laggard.reports import wording
 from laggard.reports.incident import incident_sections
 from laggard.reports.page import Findings, render_page
 from laggard.reports.wording import SLOWEST_TOLD, level_cell
 from laggard.runtime.client import Client
-from laggard.runtime.config.objectives import parse_objective
 from laggard.runtime.units import duration, moment, number, several, time_span
 
 WATCH_S = 2
@@ -38,20 +37,19 @@ _PAGE_SUFFIXES = (".html", ".htm")
 MAX_CAUSES, MAX_GPUS, MAX_RUNS, MAX_ROUTES = 3, 4, 20, 3  # Without --all.
 MIN_SHARE_TO_DIVIDE = 0.15  # A smaller cause with several culprits is not worth a line for each.
 _TITLE_CHARS = 9
-_SHARES = {"e2e": "end to end", "ttft": "TTFT", "max_gap": "longest gap"}
 MAX_NAME_CHARS = 40
 
 
 def report(args: argparse.Namespace) -> int:
     client = collector_of(args)
-    if args.watch and not client and any(source == "-" or Path(source).is_fifo() for source in args.sources):
+    if args.watch and not client and has_a_pipe(args):
         raise LaggardError("a pipe can be read only once; leave --watch out, or give a file")
     if args.html is not None:
         _check_target(Path(args.html), args.sources)
     scope = f"Only {', '.join(args.only)}" if args.only else ""
     if args.json and args.markdown:
         raise LaggardError("--json and --markdown both say what to print; give one")
-    objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
+    objectives = objectives_of(args)
     while True:
         try:
             findings, hint = _of_collector(client, objectives, args) if client else _of_files(objectives, args)
@@ -209,7 +207,7 @@ def _percentiles(report: Report, everything: bool) -> list[str]:
     rows = [["ms", "count", *(f"{level.upper()} " for level in LEVELS), "P99/P50"]]
     for metric, figures in report["latency_ms"].items():
         title = TITLES[metric] + (f" ({report['network']})" if metric == "network" else "")
-        if everything or metric in wording.MAIN_LATENCIES:
+        if everything or metric in MAIN_LATENCIES:
             rows.append(_row(f"  {title}" if metric in (*PHASES, "collective") else title, figures))
     if everything and (shapes := wording.telling_shapes(report)):
         rows.append(_section(wording.shapes_title(shapes)))
@@ -282,9 +280,9 @@ def _slowest(requests: list[RequestFacts]) -> list[str]:
 def _causes(report: Report, everything: bool) -> list[str]:
     if not (tail := wording.attributed_tail(report)):
         return []
-    metrics, lead = [metric for metric in _SHARES if metric in tail["own_shares"]], report["headline"]["metric"]
+    metrics, lead = [metric for metric in DIVIDED if metric in tail["own_shares"]], report["headline"]["metric"]
     lead = lead if lead in metrics else "e2e"
-    rows = [["Time above P99", "culprit", *map(_SHARES.__getitem__, metrics), f"{_SHARES[lead]} P99 without"]]
+    rows = [["Time above P99", "culprit", *map(SHORT_TITLES.__getitem__, metrics), f"{SHORT_TITLES[lead]} P99 without"]]
     rows.append(["  own work", "", *(wording.percent(tail["own_shares"][metric]) for metric in metrics), ""])
     largest = sorted(report["causes"], key=lambda cause: -max(cause["shares"].values()))
     for cause in sorted(largest[: None if everything else MAX_CAUSES], key=lambda cause: -cause["shares"][lead]):
@@ -333,10 +331,8 @@ def _notes(notes: Sequence[str]) -> list[str]:
 def flow_lines(routes: list[Route], everything: bool = False) -> list[str]:
     if not routes:
         return []
-    has_several, most = (
-        len({route["service"] for route in routes} - {""}) > 1,
-        len(routes) if everything else MAX_ROUTES,
-    )
+    has_several = len({route["service"] for route in routes} - {""}) > 1
+    most = len(routes) if everything else MAX_ROUTES
     worst, *others = (_sentence(route, has_several) for route in routes[:most])
     more = [f"and {len(routes) - most} more routes, with --all"] if len(routes) > most else []
     return [*worst, *_phases(routes[0]), *(line for lines in others for line in lines), *more]

@@ -12,6 +12,7 @@ from laggard.cli.parser import settings_of
 from laggard.cli.terminal import Progress, say, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.health import Behind, Completeness
+from laggard.records.objectives import Objective
 from laggard.records.selection import KEYS, Selection, is_selector
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, HOUR
@@ -19,6 +20,7 @@ from laggard.reports.wording import who_is_behind
 from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.config.loading import check_url
+from laggard.runtime.config.objectives import parse_objective
 
 ASK_EVERY_S = 0.5
 _ENDS_IN_ZONE = re.compile(r"[T ].*(z|utc|[+-][0-9:]+) *$", re.IGNORECASE)
@@ -27,6 +29,14 @@ FIRST_HEARTBEAT_NS = 4 * 10**9  # An agent that has just started, or whose colle
 
 def is_url(source: str) -> bool:
     return bool(re.match(r"\w+://", source))
+
+
+def has_a_pipe(args: argparse.Namespace) -> bool:
+    return any(source == "-" or Path(source).is_fifo() for source in args.sources)
+
+
+def objectives_of(args: argparse.Namespace) -> list[Objective]:
+    return list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
 
 
 def collector_of(args: argparse.Namespace) -> Client | None:
@@ -91,7 +101,7 @@ def _end_of_files(args: argparse.Namespace) -> int | None:
     """A time of day is on the files' own last day. That takes a pass of its own, which a pipe does not allow."""
     from laggard.cli.files.opening import open_files
 
-    if any(source == "-" or Path(source).is_fifo() for source in args.sources):
+    if has_a_pipe(args):
         return None
     with open_files(args) as files:
         ends_ns = (each.end_ns for block, _ in files.parts(TimeRange()) for each in block.records.requests)

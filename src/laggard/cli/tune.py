@@ -4,21 +4,19 @@ import argparse
 import json
 import shlex
 
-from laggard.cli.parser import settings_of
 from laggard.cli.replaying import basis_lines, figure_rows, sample_of
-from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
+from laggard.cli.sources import collector_of, objectives_of, tell_what_is_lacking, time_range
 from laggard.cli.terminal import Progress, bullets, clipped, paragraphs, table, wrapped
 from laggard.errors import LaggardError
-from laggard.records.answers.replays import GoalResult, Tuning
+from laggard.records.answers.replays import GoalResult, Tuning, goal_state
 from laggard.records.latency import TITLES
-from laggard.reports.replay.told import room_sentence
-from laggard.runtime.config.objectives import EXAMPLE, amount, parse_objective
+from laggard.reports.replay.room import room_sentence
+from laggard.runtime.config.objectives import EXAMPLE, amount
 from laggard.runtime.units import duration
 
 
 def tune(args: argparse.Namespace) -> int:
-    objectives = list(dict.fromkeys(map(parse_objective, settings_of(args).slo)))
-    if not objectives:
+    if not (objectives := objectives_of(args)):
         raise LaggardError(f"there is no objective to tune for; give one like --slo '{EXAMPLE}'")
     if client := collector_of(args):
         tell_what_is_lacking(client, time_range(args, client)._asdict(), on_stdout=not args.json)
@@ -71,5 +69,5 @@ def _answer(found: Tuning) -> list[str]:
 
 def _goal_row(goal: GoalResult) -> list[str]:
     name = f"{goal['objective']}: {goal['group']}" if goal["group"] else goal["objective"]
-    state = "missed" if not goal["met"] else "met" if goal["sure"] or goal["predicted"] is None else "met narrowly"
-    return [clipped(name, 60), amount(goal["measured"], goal["unit"]), amount(goal["predicted"], goal["unit"]), state]
+    now, then = (amount(value, goal["unit"]) for value in (goal["measured"], goal["predicted"]))
+    return [clipped(name, 60), now, then, goal_state(goal)]

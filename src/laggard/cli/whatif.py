@@ -85,23 +85,23 @@ def _of_files(args: argparse.Namespace, with_sample: bool) -> tuple[WhatIf, Samp
     from laggard.cli.files.findings import timings_of_files
     from laggard.cli.files.opening import Files, open_files
     from laggard.diagnosis.blocks import RecordBlock
-    from laggard.diagnosis.replay.sample import Gatherer
+    from laggard.diagnosis.replay.sample import SampleBuilder
     from laggard.reports.timings.table import IN_MEMORY
     from laggard.reports.whatif import needs_verdicts, parse_asked, what_if
 
     asked, time = parse_asked(args.fan_out, args.hedge, args.without), time_range(args)
-    gatherer, diagnosed = Gatherer(time.end_ns), ALL_UP_TO if needs_verdicts(asked) else 0
+    builder, diagnosed = SampleBuilder(time.end_ns), ALL_UP_TO if needs_verdicts(asked) else 0
 
     class Sampling(Files):
         def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, Records]]:
             for part in super().parts(time, to_store):
-                gatherer.take(*part)
+                builder.take(*part)
                 yield part
 
     with open_files(args) as files:
         watched = Sampling(*files) if with_sample else files
         timings = timings_of_files(watched, time, files.selection, IN_MEMORY, diagnosed, in_detail=True)
-        return what_if(*timings, asked), gatherer.sample
+        return what_if(*timings, asked), builder.sample
 
 
 def render_replays(found: Replays) -> str:

@@ -27,9 +27,8 @@ def choose() -> Sides:
         values[state.FILE_KEY] = of_files
     keys = [key for key in values if len(values[key]) > 1 and key != "shape"]
     keys += [key for key in [state.get("by")] if is_selector(key)]
-    kinds = {BY_TIME: "Two time ranges", BY_CHANGE: "Before and after the last change"} | {
-        key: _title(key) for key in keys
-    }
+    kinds = {BY_TIME: "Two time ranges", BY_CHANGE: "Before and after the last change"}
+    kinds |= {key: _title(key) for key in keys}
     with st.container(horizontal=True):
         by = page.choose("Sides", "by", kinds, state.FILE_KEY if of_files else None)
         # Each kind has its own keys in the URL, so that a replica's name is never taken for a model's.

@@ -16,6 +16,7 @@ from laggard.records.answers.timelines import LatencyPoint, SlowestPoint, TailTi
 from laggard.records.colours import GREY
 from laggard.records.summary import TimeRange
 from laggard.records.verdicts import NO_VERDICT, OWN
+from laggard.runtime.units import round_duration
 
 VISIBLE_SHARE = 0.005  # Of the tallest bar: less than a pixel.
 AXIS_PX = 56
@@ -56,7 +57,7 @@ def _log_axis(edges_ms: list[float]) -> dict[str, Any]:
     steps = (1,) if high - low > 4 else (1, 3) if high - low > 2 else (1, 2, 5) if high - low > 0.7 else range(1, 10)
     ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
     ticks = ticks if high - low > 0.3 else [float(f"{ms:.3g}") for ms in (edges_ms[0], edges_ms[-1])]
-    labels = [f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms" for ms in ticks]
+    labels = list(map(round_duration, ticks))
     shown = [low - 0.03, high + 0.03]
     return {"type": "log", "range": shown, "tickvals": ticks, "ticktext": labels}
 

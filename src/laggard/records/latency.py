@@ -10,8 +10,9 @@ from laggard.records.sketch import sketch
 TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")  # A call with legs also has `handover`.
 TOKENLESS_PHASES = ("preprocess", "inference", "postprocess")  # In place of prefill and decode.
 PHASES = ("retry", "frontend", "queue", "prefill", "handover", "decode", *TOKENLESS_PHASES, "network")
-PER_REQUEST = ("ttft", "tpot", "max_gap", "e2e", *PHASES, "collective")
-METRICS = ("ttft", "itl", *PER_REQUEST[1:])  # ITL pools the gaps of all requests.
+MAIN_LATENCIES = ("ttft", "itl", "tpot", "max_gap", "e2e")
+METRICS = (*MAIN_LATENCIES, *PHASES, "collective")
+PER_REQUEST = tuple(metric for metric in METRICS if metric != "itl")  # ITL pools the gaps of all requests.
 TITLES = {
     "ttft": "First token (TTFT)",
     "itl": "Gaps (ITL)",
@@ -21,7 +22,13 @@ TITLES = {
     **{phase: phase for phase in PHASES},
     "collective": "of which collectives",
 }
+SHORT_TITLES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap", "e2e": "end to end"}
 _UNMEASURED: dict[str, float | None] = dict.fromkeys(PER_REQUEST)
+
+
+def percentile_title(metric: str, percentile: str) -> str:
+    """Such as `end-to-end P99`."""
+    return f"{SHORT_TITLES[metric].replace(' ', '-')} {percentile.upper()}"
 
 
 class Span(NamedTuple):

@@ -3,16 +3,17 @@
 from typing import NamedTuple
 
 from laggard.diagnosis.causes import BY_NAME
+from laggard.diagnosis.remedies import capital
 from laggard.diagnosis.story import MIN_GAP_MS
 from laggard.records.answers.blame import Why
 from laggard.records.answers.figures import LEVEL_NAMES, Latencies
 from laggard.records.answers.objectives import ReportedResult, outcomes_of
 from laggard.records.answers.report import Headline, ReportBody, Tail
-from laggard.records.latency import PHASES
+from laggard.records.latency import PHASES, percentile_title
 from laggard.records.objectives import tail_of
 from laggard.records.outcomes import MATERIAL_SHARE, mostly_unfinished, unfinished, unfinished_clause
 from laggard.records.summary import LEVELS
-from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
+from laggard.records.verdicts import DIVIDED, NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.reports.figures import MIN_BEYOND
 from laggard.reports.tail.pools import pools_sentence
 from laggard.reports.wording import (
@@ -31,7 +32,6 @@ MIN_STALL_MS = 1000  # What a reader of the stream notices.
 HAS_A_TAIL = 1.5  # P99 over P50.
 LONG_TAIL = 3  # The same, for a first token or a gap. Sharing an engine always stretches those somewhat.
 MAX_MISSES_TOLD = 2
-_NAMES = {"e2e": "End-to-end", "ttft": "TTFT", "max_gap": "Longest-gap"}
 _UNSERVED = {"failed": "failed", "cancelled": "were cancelled", "running": "are still running"}
 
 
@@ -91,7 +91,18 @@ def _of_objectives(report: ReportBody, misses: list[ReportedResult]) -> _Finding
     for other in others[:1]:
         if (its := other["why"]) and its["cause"] in BY_NAME and not (why and its["cause"] == why["cause"]):
             also.append(f"Those that missed {objective_name(other)} lost {why_clause(its, 'of that time')}.")
+    if first["from_ns"]:
+        also.append(_of_whole_range(report, first))
     return _Finding(f"{named}{more}.", tail_of(first["metric"]), told, why, tuple(also))
+
+
+def _of_whole_range(report: ReportBody, result: ReportedResult) -> str:
+    """For an objective that was judged on its alert's time. The range's tail may be that of another incident."""
+    tail, said = attributed_tail(report), "All other figures are of the whole range"
+    its = tail["why"].get(tail_of(result["metric"])) if tail else None
+    if its and its["cause"] in BY_NAME and not (result["why"] and result["why"]["cause"] == its["cause"]):
+        return f"{said}, whose slowest requests lost {why_clause(its, 'of their time')}."
+    return f"{said}."
 
 
 def _miss(result: ReportedResult) -> str:
@@ -101,10 +112,8 @@ def _miss(result: ReportedResult) -> str:
     things = "gaps" if result["metric"] == "itl" else "requests"
     bad = f"{share(result['bad'] / result['total'])} of {things} miss it"
     if from_ns := result["from_ns"]:
-        until_ns = result["until_ns"]
-        bad += (
-            f" from {time_of_day(from_ns)} to {time_of_day(until_ns)}" if until_ns else f" since {time_of_day(from_ns)}"
-        )
+        began, until_ns = time_of_day(from_ns), result["until_ns"]
+        bad += f" from {began} to {time_of_day(until_ns)}" if until_ns else f" since {began}"
     return f"{objective_name(result)} ({', '.join([*facts, bad])})"
 
 
@@ -147,7 +156,7 @@ def _of_worst_tail(report: ReportBody) -> _Finding:
         return _Finding(missed, metric, _phase(report), None, tuple(also))
     told_of = {why["cause"], why["behind"] and why["behind"]["cause"], OWN_WORK, UNEXPLAINED}
     for name in [name for name in others if name in whys and whys[name]["cause"] not in told_of][:1]:
-        also = [f"{_NAMES[name]} P99 is {duration(latency[name]['p99'])}, and loses {why_clause(whys[name])}."]
+        also = [f"{_p99_title(name)} is {duration(latency[name]['p99'])}, and loses {why_clause(whys[name])}."]
         told_of.add(whys[name]["cause"])
     told = _own_work(report, why) if why["cause"] == OWN_WORK else _told(report, why, "The slowest")
     if (wide := tail["widespread"]) and wide["cause"] not in told_of:
@@ -161,7 +170,7 @@ def _of_worst_tail(report: ReportBody) -> _Finding:
 
 def _bad_tails(latency: Latencies, whys: dict[str, Why]) -> list[str]:
     """The furthest from its median first. An unexplained one gives way to one of about its size that has a cause."""
-    bad = [name for name in whys or _NAMES if name in latency and _is_bad(latency, name, whys.get(name))]
+    bad = [name for name in whys or DIVIDED if name in latency and _is_bad(latency, name, whys.get(name))]
     named = [name for name in bad if name in whys and whys[name]["cause"] in BY_NAME]
     named_ms = max((latency[name]["p99"] for name in named), default=0)
 
@@ -203,7 +212,11 @@ def _p99(latency: Latencies, metric: str) -> str:
     figures = latency[metric]
     ratio = f", {figures['p99_over_p50']:.1f}× the median" if figures["p99_over_p50"] else ""
     rough = f" (rough: only {figures['count']:,} completed)" if "p99" in figures["too_few"] else ""
-    return f"{_NAMES[metric]} P99 is {duration(figures['p99'])}{ratio}{rough}."
+    return f"{_p99_title(metric)} is {duration(figures['p99'])}{ratio}{rough}."
+
+
+def _p99_title(metric: str) -> str:
+    return capital(percentile_title(metric, "p99"))
 
 
 def _stall(latency: Latencies) -> str:

@@ -19,11 +19,8 @@ def who_was_hit(report: ReportBody, headline: Headline, verdicts: Sequence[tuple
     total, parts = DIVIDED[metric]
     first = next(iter(missed_objectives(report["objectives"])), None)
     if first and first["unit"] == "ms" and first["metric"] in (*DIVIDED, "itl"):
-        what, least_ms, cause = (
-            f"had {LATENCY_NAMES[metric]} of {duration(first['limit'])} or more",
-            first["limit"],
-            None,
-        )
+        least_ms, cause = first["limit"], None
+        what = f"had {LATENCY_NAMES[metric]} of {duration(least_ms)} or more"
     elif cause:
         # A quarter of next to nothing hurts nobody.
         least_ms = report["latency_ms"][metric]["p50"] if metric in report["latency_ms"] else 0
@@ -34,9 +31,8 @@ def who_was_hit(report: ReportBody, headline: Headline, verdicts: Sequence[tuple
     def is_hit(verdict: Verdict) -> bool:
         if (ms := getattr(verdict, total)) is None or ms < least_ms:
             return False
-        return (
-            not cause or dict(zip(verdict.causes, getattr(verdict, parts), strict=True)).get(cause, 0) >= HIT_SHARE * ms
-        )
+        lost_ms = dict(zip(verdict.causes, getattr(verdict, parts), strict=True))
+        return not cause or lost_ms.get(cause, 0) >= HIT_SHARE * ms
 
     if not (hit := [(verdict, weight) for verdict, weight in verdicts if is_hit(verdict)]):
         return None

@@ -25,10 +25,7 @@ MIN_GPU_SAMPLES = 10
 _SETUPS = {  # By a setting and the least value that turns it on.
     ("draft_tokens", 1): "Speculative decoding: the usual share of rejected drafts counts as own work.",
     ("stages", 2): "Pipeline parallelism: a stage that was slow all along counts as own work.",
-    (
-        "groups",
-        2,
-    ): "Data parallelism: where engines share experts, waiting for another is unexplained.",
+    ("groups", 2): "Data parallelism: where engines share experts, waiting for another is unexplained.",
     ("adapters", 1): "LoRA: the wait for an adapter's slot is measured, but not the loading of its weights.",
     ("kv_connector", 1): "A KV connector: the wait for remote KV is measured, but not a transfer within a step.",
     ("multimodal", 1): "A multimodal model: the time of encoding images, audio and video is unexplained.",

@@ -27,7 +27,6 @@ SLOWEST_TOLD = 5  # On the page.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
 MAX_GPU_FIGURES = 4
 MAX_FAILURES = 3
-MAIN_LATENCIES = ("ttft", "itl", "tpot", "max_gap", "e2e")
 MIN_SHARE_TO_LIST = 0.02  # Of a tail.
 SOLE_CULPRIT = 0.9  # Of a cause. With less, a culprit is named with its own share.
 _TAILS = {

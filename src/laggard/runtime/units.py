@@ -56,6 +56,11 @@ def duration(ms: float) -> str:
     return f"{ms / 1000:,.2f} s" if ms >= 1000 else f"{number(ms)} ms"
 
 
+def round_duration(ms: float) -> str:
+    """For a round number, such as a tick of an axis."""
+    return f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms"
+
+
 def lasting(length_ns: float) -> str:
     seconds = length_ns / 1e9
     units = (("d", 86_400), ("h", 3600), ("min", 60))

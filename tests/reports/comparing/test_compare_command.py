@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.cli.compare import parse_side
+from laggard.cli.sides import parse_side
 from laggard.errors import LaggardError
 from laggard.records.summary import TimeRange
-from laggard.reports.timings.gather import Gatherer
+from laggard.reports.timings.gather import TimingsBuilder
 from laggard.reports.timings.table import Limits
 from tests.support.rows import request
 
@@ -135,11 +135,11 @@ def test_any_side_is_read_or_refused(pieces):
 
 
 def test_a_large_side_becomes_an_even_sample_in_time_order():
-    gatherer = Gatherer(Limits(requests=400, gaps=200))
+    builder = TimingsBuilder(Limits(requests=400, gaps=200))
     rows = [request(f"r{n}", NOW + n * 10**9, queue=n, gaps=(n, n)) for n in range(1, 2001)]
     for first in (1500, 0, 1000, 500):
-        gatherer.add(*map(list, zip(*rows[first : first + 500], strict=True)))
-    timings = gatherer.timings()
+        builder.add(*map(list, zip(*rows[first : first + 500], strict=True)))
+    timings = builder.timings()
     assert timings.sample_note() == "an even sample of 400 of 2,000 requests"
     assert (np.diff(timings.column("start_ms")) > 0).all()
     assert np.median(timings.column("max_gap")) == pytest.approx(1000, rel=0.15)

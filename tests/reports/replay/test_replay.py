@@ -10,7 +10,7 @@ import pytest
 from laggard.collector.api.routes import QUESTIONS
 from laggard.diagnosis.replay import steps
 from laggard.diagnosis.replay.fleet import Change
-from laggard.diagnosis.replay.sample import Gatherer
+from laggard.diagnosis.replay.sample import SampleBuilder
 from laggard.errors import LaggardError
 from laggard.records.latency import measure
 from laggard.records.rows import Records
@@ -35,10 +35,10 @@ def run(**settings):
 
 
 def sampled(records, **options):
-    gatherer = Gatherer(**options)
-    gatherer.describe(records.processes)
-    gatherer.add(records)
-    return gatherer.sample()
+    builder = SampleBuilder(**options)
+    builder.describe(records.processes)
+    builder.add(records)
+    return builder.sample()
 
 
 def p99(records, metric):
@@ -111,6 +111,16 @@ def test_it_declines_batches_far_beyond_those_seen_and_names_a_load_test():
     found = Predictor(sampled(Engine(seconds=8, slots=1, rate=6).run())).predict(Change({SLOTS: "64"}, load=20))
     assert (found["latency_ms"], found["throughput"]) == ({}, None)
     assert "decodes, recorded on one replica, would settle it" in found["declined"]
+
+
+def test_tune_does_not_rule_out_less_load_where_it_has_seen_only_full_batches():
+    sample = sampled(Engine(seconds=1, slots=64, rate=300).run())
+    [replica] = sample.replicas
+    table = replica.steps.table
+    full = replace(replica.steps, table=table.take(np.flatnonzero(table.decodes > 56)))
+    found = tune(Predictor(replace(sample, replicas=[replace(replica, steps=full)])), objectives("itl p99 < 5ms"))
+    assert (found["met"], found["max_load"]) == (False, None)
+    assert found["notes"][0].startswith("Not every change could be judged. One makes steps of")
 
 
 def test_it_declines_a_metric_that_it_cannot_replay_unchanged():

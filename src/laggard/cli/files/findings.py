@@ -29,7 +29,7 @@ from laggard.reports.page import Findings
 from laggard.reports.replay.advising import SAMPLE_LIMITS, engines_of, find_fix
 from laggard.reports.report import reword_finding
 from laggard.reports.sample import SLOWEST_KEPT, Sampler, Weights, compact, tail_and_sample, thinned
-from laggard.reports.timings.gather import Gatherer
+from laggard.reports.timings.gather import TimingsBuilder
 from laggard.reports.timings.table import Limits, Timings
 from laggard.reports.wording import SLOWEST_TOLD
 
@@ -47,7 +47,7 @@ def findings_of_files(
     runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
     engines = engines_of(files.selection)
     # For the number in its advice. Only a recording has steps.
-    traffic = sample.Gatherer(time.end_ns, *SAMPLE_LIMITS) if files.inputs.folders else None
+    traffic = sample.SampleBuilder(time.end_ns, *SAMPLE_LIMITS) if files.inputs.folders else None
     with Scratch() as scratch:
         pooled = SummaryTally(scratch)
         gates = [ObjectiveTally(own, scratch) for each in objectives if (own := narrowed(each, files.selection))]
@@ -103,13 +103,13 @@ def timings_of_files(
     """
     if files.inputs.folders:
         limits = limits._replace(gaps=min(limits.gaps, RECORDED_GAPS))
-    gatherer, verdicts, seen = Gatherer(limits), list[tuple[Verdict, int]](), 0
+    builder, verdicts, seen = TimingsBuilder(limits), list[tuple[Verdict, int]](), 0
     dropped, lives = 0, LifeTally()
     for evidence, chosen in files._replace(selection=selection).parts(time):
         dropped += lost_requests(chosen.drops)
         lives.add([row for row in chosen.processes if time.holds(row.t_ns)])
         # A collector compares the sketches of gaps, and its export must come to the same verdict.
-        gatherer.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
+        builder.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
         completed = [request for request in chosen.requests if request.outcome == "completed"]
         if not (diagnose_up_to and completed):
             continue
@@ -124,7 +124,7 @@ def timings_of_files(
         judged = judged if in_detail else [replace(verdict, **_NO_DETAIL) for verdict in judged]
         verdicts += [(compact(verdict), weights.get((verdict.end_ns, verdict.id), 1)) for verdict in judged]
     files.say_notes()
-    return replace(gatherer.timings(), dropped=dropped, setup=setup_of(lives.lives(), selection)), verdicts
+    return replace(builder.timings(), dropped=dropped, setup=setup_of(lives.lives(), selection)), verdicts
 
 
 def _judged(

@@ -198,14 +198,12 @@ def draw_trend(entry: Status) -> None:
     changes = page.ask_changes(**own_window, **dict.fromkeys(state.selection().pairs()))
     panels = st.columns(2 if with_budget else 1)
     with panels[0]:
-        drawing.draw_over_time(
-            drawing.mark_changes(burn_figure(trend), changes, span), "burn", HEIGHT, span, "Burn rate"
-        )
+        figure = drawing.mark_changes(burn_figure(trend), changes, span)
+        drawing.draw_over_time(figure, "burn", HEIGHT, span, "Burn rate")
     if with_budget:
         with panels[1]:
-            drawing.draw_over_time(
-                drawing.mark_changes(budget_figure(trend), changes, span), "budget", HEIGHT, span, "Budget left"
-            )
+            figure = drawing.mark_changes(budget_figure(trend), changes, span)
+            drawing.draw_over_time(figure, "budget", HEIGHT, span, "Budget left")
 
 
 def burn_figure(trend: Trend) -> Any:

@@ -9,11 +9,11 @@ import streamlit as st
 
 from laggard.dashboard import drawing, page, state
 from laggard.dashboard.text import as_html, html_sentence
-from laggard.records.answers.replays import FlagTrade, LoadChart, Trades, TradesOrWhyNot, Tuning
+from laggard.records.answers.replays import FlagTrade, LoadChart, Trades, TradesOrWhyNot, Tuning, goal_state
 from laggard.records.colours import BLUE, GREEN, GREY, ORANGE, PINK, VERMILION
 from laggard.records.latency import TITLES
 from laggard.runtime.config.objectives import EXAMPLE, amount
-from laggard.runtime.units import duration, several
+from laggard.runtime.units import duration, round_duration, several
 
 HEIGHT = 230
 FILTERS = ("model", "replica", state.FILE_KEY)
@@ -93,9 +93,8 @@ def _verdict(tuning: Tuning, change: str | None) -> str:
 def _results(tuning: Tuning) -> Iterator[str]:
     for goal in tuning["objectives"]:
         name = " · ".join(filter(None, [goal["objective"], goal["group"]]))
-        how = "missed" if not goal["met"] else "met" if goal["sure"] else "met narrowly"
         after, before = (amount(value, goal["unit"]) for value in (goal["predicted"], goal["measured"]))
-        yield f"{name} is {how}, at about {after}, from {before}."
+        yield f"{name} is {goal_state(goal)}, at about {after}, from {before}."
 
 
 def _side_by_side(items: Sequence[Item]) -> Iterator[tuple[int, Item]]:
@@ -164,7 +163,7 @@ def _axis(values: Sequence[float], unit: str) -> drawing.Plotly:
     low, high = math.log10(min(values)) - 0.1, math.log10(max(values)) + 0.1
     steps: Iterable[float] = (1, 2, 5) if high - low < 2 else (1,)
     ticks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high)) for step in steps]
-    labels = [f"{it:g}×" if unit == "ratio" else f"{it / 1000:g} s" if it >= 1000 else f"{it:g} ms" for it in ticks]
+    labels = [f"{it:g}×" if unit == "ratio" else round_duration(it) for it in ticks]
     return {"type": "log", "range": [min(low, high - 0.5), high], "tickvals": ticks, "ticktext": labels}
 
 

@@ -47,15 +47,10 @@ def guessed(replica: Replica, recorded: EngineSettings, traffic: Traffic) -> Rep
 
 def _around_the_worst(traffic: Traffic) -> Traffic:
     """Limits show where requests waited longest. Most of these come before that, as the backlog builds."""
-    effort, worst = (
-        np.cumsum(traffic.effort(np.zeros(len(traffic)))),
-        int(np.argmax(traffic.first_token - traffic.handed)),
-    )
-    first = int(
-        np.clip(
-            np.searchsorted(effort, effort[worst] - 0.8 * EFFORT), worst - 0.8 * MAX_TRIED, max(0, worst - MIN_TRIED)
-        )
-    )
+    effort = np.cumsum(traffic.effort(np.zeros(len(traffic))))
+    worst = int(np.argmax(traffic.first_token - traffic.handed))
+    by_effort = np.searchsorted(effort, effort[worst] - 0.8 * EFFORT)
+    first = int(np.clip(by_effort, worst - 0.8 * MAX_TRIED, max(0, worst - MIN_TRIED)))
     count = np.clip(np.searchsorted(effort, effort[first] + EFFORT) - first, 2 * MIN_TRIED, MAX_TRIED)
     return traffic.take(np.arange(len(traffic))[first : first + count])
 

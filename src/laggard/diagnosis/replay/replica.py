@@ -42,11 +42,9 @@ class Replica:
     def holding(self, traffic: Traffic) -> "Replica":
         """Whatever was served did fit, as it may where layers keep only a window of the context."""
         longest = int((traffic.prompt + traffic.output).max())
-        return (
-            self
-            if longest <= self.cache_tokens
-            else self.with_cache(longest + (self.settings.number("kv_block") or 16))
-        )
+        if longest <= self.cache_tokens:
+            return self
+        return self.with_cache(longest + (self.settings.number("kv_block") or 16))
 
     def serve(self, traffic: Traffic, arrivals: Array, draw: Draw, load: float, most_steps: int) -> Played:
         """Each row is one sequence, and they are in the order of `arrivals`."""

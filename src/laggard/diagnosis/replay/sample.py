@@ -43,6 +43,11 @@ class Sample:
     replicas: list[SeenReplica]  # The busiest first.
     notes: list[str]  # What was left out.
 
+    @property
+    def has_known_flags(self) -> bool:
+        """Another engine is replayed as if it were vLLM, but vLLM's flags are no advice for it."""
+        return self.replicas[0].engine in (*SCHEDULERS, "")
+
 
 def _differ(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     """In a flag that can be replayed. The cache's size follows the free memory, and so is never quite the same."""
@@ -69,7 +74,7 @@ class _Life:
         self.processes[process.process] = process
 
 
-class Gatherer:
+class SampleBuilder:
     """Takes each table's rows in time order."""
 
     def __init__(

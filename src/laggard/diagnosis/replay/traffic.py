@@ -12,8 +12,6 @@ from laggard.records.rows import Request
 from laggard.records.shapes import shape_name, shape_of
 from laggard.records.sketch import GAMMA, bin_ms
 
-OF_A_REQUEST = ("ttft", "tpot", "max_gap", "e2e")
-REPLAYED = ("ttft", "itl", *OF_A_REQUEST[1:])
 MAX_TOKENS = 10**7  # Of a prompt or an output. A row with more is taken to be wrong.
 MAX_SEQUENCES = 64
 STEPS_FOR_A_REQUEST = 4
@@ -66,7 +64,7 @@ class Gaps:
 
 @dataclass(frozen=True)
 class Latencies:
-    by_request: dict[str, Array]  # For each of OF_A_REQUEST. NaN where a request has none.
+    by_request: dict[str, Array]  # For each main latency but ITL. NaN where a request has none.
     gaps: Gaps
 
     def values(self, metric: str, weights: Array) -> tuple[Array, Array]:

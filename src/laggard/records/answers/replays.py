@@ -93,6 +93,12 @@ class GoalResult(TypedDict):
     sure: bool  # It is met even at the slow end of its range.
 
 
+def goal_state(goal: GoalResult) -> str:
+    if not goal["met"]:
+        return "missed"
+    return "met" if goal["sure"] or goal["predicted"] is None else "met narrowly"
+
+
 class Worsening(TypedDict):
     metric: str
     percentile: str

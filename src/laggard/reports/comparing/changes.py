@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.records.answers.changes import Curves, OutcomeChange, Percentile, PercentileChange, Verdict
+from laggard.records.latency import MAIN_LATENCIES
 from laggard.records.summary import LEVELS
 from laggard.reports.comparing.intervals import Spread, change, relative_change, share
 from laggard.reports.comparing.mix import Mix
 from laggard.reports.figures import enough_for
 from laggard.reports.timings.table import Timings
 
-COMPARED = ("ttft", "itl", "tpot", "max_gap", "e2e")
 CONFIDENCE = 0.95  # That all the intervals hold at once.
 TRIVIAL = 0.05
 MIN_REQUESTS = 10
@@ -34,7 +34,7 @@ class Changes(NamedTuple):
         return {row["verdict"] for row in self.rows} & {"better", "worse"}
 
 
-def percentile_changes(before: Timings, after: Timings, mix: Mix, metrics: Sequence[str] = COMPARED) -> Changes:
+def percentile_changes(before: Timings, after: Timings, mix: Mix, metrics: Sequence[str] = MAIN_LATENCIES) -> Changes:
     values = {metric: (before.values(metric), after.values(metric)) for metric in metrics}
     one_sided = [metric for metric, (one, other) in values.items() if bool(one.ms.size) != bool(other.ms.size)]
     values = {metric: pair for metric, pair in values.items() if all(each.ms.size for each in pair)}

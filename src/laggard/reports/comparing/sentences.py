@@ -3,14 +3,12 @@
 import math
 
 from laggard.records.answers.changes import SIDES, ComparedFigures, OutcomeChange, PercentileChange, outcomes_of
-from laggard.records.latency import TITLES
+from laggard.records.latency import SHORT_TITLES, TITLES, percentile_title
 from laggard.records.outcomes import mostly_unfinished, unfinished_clause
 from laggard.records.verdicts import UNEXPLAINED
 from laggard.reports.comparing.changes import FAR_TAIL, TRIVIAL, rise_in_share
 from laggard.reports.wording import lost_sentence
 from laggard.runtime.units import duration
-
-_NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest gap", "e2e": "end-to-end"}
 
 
 def summary(found: ComparedFigures) -> str:
@@ -54,7 +52,7 @@ def _importance(row: PercentileChange) -> tuple[bool, float]:
 def _row(row: PercentileChange) -> str:
     verb = "rose" if row["after_ms"] > row["before_ms"] else "fell"
     figures = f"from {duration(row['before_ms'])} to {duration(row['after_ms'])}"
-    return f"{_NAMES[row['metric']]} {row['percentile'].upper()} {verb} {figures}"
+    return f"{percentile_title(row['metric'], row['percentile'])} {verb} {figures}"
 
 
 def _moved(shares: OutcomeChange, what: str) -> str:
@@ -115,7 +113,7 @@ def notes(found: ComparedFigures, one_sided: list[str]) -> list[str]:
     lowest: dict[str, list[str]] = {}
     for metric in dict.fromkeys(each["metric"] for each in found["too_few"]):
         percentile = next(each["percentile"] for each in found["too_few"] if each["metric"] == metric)
-        lowest.setdefault(percentile.upper(), []).append(_NAMES[metric])
+        lowest.setdefault(percentile.upper(), []).append(SHORT_TITLES[metric])
     if lowest:
         listed = "; ".join(f"{name} of {', '.join(metrics)}" for name, metrics in lowest.items())
         said.append(f"Too few requests to compare from {listed}.")

@@ -10,11 +10,11 @@ from laggard.diagnosis.causes import batch_size, prefill_stall, queueing
 from laggard.diagnosis.replay.clock import CannotRun
 from laggard.diagnosis.replay.fleet import Change, Outcome
 from laggard.diagnosis.replay.sample import Sample
-from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.errors import LaggardError
 from laggard.records.answers.blame import Why
 from laggard.records.answers.replays import Fix, Replay
 from laggard.records.answers.report import TailCause
+from laggard.records.latency import percentile_title
 from laggard.records.objectives import Objective, narrowed
 from laggard.records.selection import Selection
 from laggard.reports.replay.asking import as_arguments, to_paste
@@ -23,7 +23,7 @@ from laggard.reports.replay.goals import Goal, Judge, Yardstick, goals_of
 from laggard.reports.replay.predict import Predictor
 from laggard.reports.replay.search import Search
 from laggard.reports.tail.settling import OF_THE_CACHE
-from laggard.runtime.units import duration
+from laggard.runtime.units import duration, round_duration
 
 SAMPLE_LIMITS = (3000, 25_000, 10_000)  # Its requests, its effort in steps, and the steps that costs are learned from.
 SEARCH_EFFORT = 600_000  # Of all the settings that are tried.
@@ -32,7 +32,6 @@ ENOUGH = 0.1  # Of today's figure, where no objective says what is.
 SLACK = {"ttft": 2, "max_gap": 2, "itl": 2, "e2e": 1.25}  # Times today's P99, for what no objective protects.
 TOLD_FROM = 1.1  # Times today's.
 _CAUSES = (queueing.CAUSE.name, batch_size.CAUSE.name, prefill_stall.CAUSE.name, *OF_THE_CACHE)
-_NAMES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "max_gap": "longest-gap", "e2e": "end-to-end"}
 _LEVELS: tuple[Literal["p50", "p99"], ...] = ("p50", "p99")
 _COSTS = {"ttft": "first tokens", "itl": "gaps", "max_gap": "the longest gaps", "e2e": "whole requests"}
 
@@ -72,8 +71,8 @@ def find_fix(read: Callable[[], Sample], selection: Selection, complaint: Compla
         return None
     complaint = complaint._replace(target=target)
     try:
-        busiest = (sample := read()).replicas[0]
-        if not busiest.steps or busiest.engine not in (*SCHEDULERS, ""):
+        sample = read()
+        if not (sample.replicas[0].steps and sample.has_known_flags):
             return None
         predictor = Predictor(sample)
         return _Finder(predictor, complaint).fix() if predictor.fleet.replicas[0].costs.from_steps else None
@@ -169,7 +168,7 @@ def p99_under(metric: str, ms: float) -> Objective:
 
 
 def latency_name(objective: Objective) -> str:
-    return f"{_NAMES[objective.metric]} P{100 * objective.level:g}"
+    return percentile_title(objective.metric, f"p{100 * objective.level:g}")
 
 
 def _order(change: Change, in_words: str) -> str:
@@ -179,8 +178,7 @@ def _order(change: Change, in_words: str) -> str:
 
 
 def _roughly(ms: float) -> str:
-    ms = float(f"{ms:.2g}")
-    return f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms"
+    return round_duration(float(f"{ms:.2g}"))
 
 
 def _costs(replay: Replay, target: str) -> list[str]:

@@ -85,9 +85,9 @@ def of_a_change(change: Change, fleet: Fleet, outcome: Outcome, unchanged: Outco
     return notes
 
 
-def unseen(outcome: Outcome) -> str:
+def unseen(outcome: Outcome, change: str = "It") -> str:
     times, _ = max(outcome.reach)
-    return f"It makes steps of {_batch(outcome)}, {times:.0f} times off the nearest that were recorded"
+    return f"{change} makes steps of {_batch(outcome)}, {times:.0f} times off the nearest that were recorded"
 
 
 def load_test(outcome: Outcome) -> str:

@@ -23,11 +23,12 @@ UNCHECKED_WIDTH = 0.4  # Of a metric that was not measured.
 SLOW, FAST = Draw(lean=1), Draw(lean=-1)
 
 
-class Figure:
+class Figure(NamedTuple):
     """One percentile of one metric, over the requests that have a weight."""
 
-    def __init__(self, metric: str, level: float, weights: Array) -> None:
-        self.metric, self.level, self.weights = metric, level, weights
+    metric: str
+    level: float
+    weights: Array
 
     def of(self, latencies: Latencies) -> float | None:
         ms, counts = latencies.values(self.metric, self.weights)

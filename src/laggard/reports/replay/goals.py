@@ -10,9 +10,10 @@ import numpy as np
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.replay.clock import CannotRun
 from laggard.diagnosis.replay.fleet import Change, Outcome, replay
-from laggard.diagnosis.replay.traffic import REPLAYED, Kind
+from laggard.diagnosis.replay.traffic import Kind
+from laggard.records.latency import MAIN_LATENCIES
 from laggard.records.objectives import Objective
-from laggard.records.selection import Selection, stored_as
+from laggard.records.selection import LABEL_PREFIX, Selection, stored_as
 from laggard.reports.replay.estimates import SLOW, Anchor, Figure, Replayer, central, within_reach
 from laggard.reports.replay.predict import Predictor
 
@@ -34,8 +35,10 @@ def goals_of(predictor: Predictor, objectives: Sequence[Objective]) -> tuple[lis
     """With a sentence for each objective that is left out."""
     goals, notes = [], []
     for objective in objectives:
-        if objective.metric not in REPLAYED or objective.selection.labels or objective.by.startswith("label."):
-            notes.append(f"`{objective.text}` is left out: a replay has only {', '.join(REPLAYED)}, and no labels.")
+        needs_labels = objective.selection.labels or objective.by.startswith(LABEL_PREFIX)
+        if objective.metric not in MAIN_LATENCIES or needs_labels:
+            known = ", ".join(MAIN_LATENCIES)
+            notes.append(f"`{objective.text}` is left out: a replay has only {known}, and no labels.")
             continue
         own = [
             Goal(objective, group, weights)

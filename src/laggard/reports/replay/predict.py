@@ -9,10 +9,10 @@ from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.replay.baseline import learn, scheduler_of
 from laggard.diagnosis.replay.fleet import Change, Outcome, replay
 from laggard.diagnosis.replay.sample import Sample
-from laggard.diagnosis.replay.traffic import REPLAYED, Kind
+from laggard.diagnosis.replay.traffic import Kind
 from laggard.errors import LaggardError
 from laggard.records.answers.replays import Basis, Measured, Predicted, PredictedThroughput, Replay, Throughput
-from laggard.records.latency import TITLES
+from laggard.records.latency import MAIN_LATENCIES, TITLES
 from laggard.records.selection import stored_as
 from laggard.records.summary import LEVELS
 from laggard.reports.replay import caveats
@@ -40,7 +40,7 @@ class Predictor:
 
     def basis(self) -> Basis:
         traffic, errors = self.sample.traffic, {}
-        for metric in REPLAYED:
+        for metric in MAIN_LATENCIES:
             _, anchor = self._anchored(metric, "p99", None)
             if anchor and anchor.measured:
                 errors[metric] = round(anchor.replayed / anchor.measured - 1, 4)
@@ -73,7 +73,7 @@ class Predictor:
         measured: dict[str, Measured] = {}
         predicted: dict[str, Predicted] = {}
         unsound, unchecked = [], []
-        for metric in REPLAYED:
+        for metric in MAIN_LATENCIES:
             shown = (self._anchored(metric, level, change.tenant_rate and change.tenant_rate[0]) for level in SHOWN)
             if not (figures := [(figure, anchor) for figure, anchor in shown if anchor]):
                 continue

@@ -1,6 +1,6 @@
 """A sample for a replay, from the store."""
 
-from laggard.diagnosis.replay.sample import MAX_EFFORT, MAX_REQUESTS, Gatherer, Sample
+from laggard.diagnosis.replay.sample import MAX_EFFORT, MAX_REQUESTS, Sample, SampleBuilder
 from laggard.diagnosis.replay.steps import STRETCH_NS, StepSampler, kept_stretches, stride_for
 from laggard.diagnosis.replay.traffic import FIELDS
 from laggard.records.rows import Records
@@ -19,19 +19,19 @@ def stored_sample(
     most_steps: int | None = None,
 ) -> Sample:
     """Of the latest `most` requests."""
-    gatherer, requests = Gatherer(time.end_ns, most, most_effort), read.chosen("requests", time, selection)
+    builder, requests = SampleBuilder(time.end_ns, most, most_effort), read.chosen("requests", time, selection)
     if cut := requests.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {most:d}"):
-        gatherer.earlier = requests.only(f"end_ns <= {cut[0]:d}").count(database)
+        builder.earlier = requests.only(f"end_ns <= {cut[0]:d}").count(database)
         time = time._replace(start_ns=cut[0] + 1)
     said = read.chosen("processes", read.padded(time), selection)
-    gatherer.describe(said.records(database, "ORDER BY t_ns LIMIT 1 BY replica, pid, toString(settings)"))
+    builder.describe(said.records(database, "ORDER BY t_ns LIMIT 1 BY replica, pid, toString(settings)"))
     page, in_order = time, f"ORDER BY end_ns LIMIT {read.PAGE_ROWS} WITH TIES"
     while rows := read.chosen("requests", page, selection).partial_requests(database, FIELDS, in_order):
-        gatherer.add(Records(requests=sorted(rows, key=lambda each: (each.end_ns, each.id))))
+        builder.add(Records(requests=sorted(rows, key=lambda each: (each.end_ns, each.id))))
         page = page._replace(start_ns=rows[-1].end_ns + 1)
-    for replica in gatherer.busiest():
-        gatherer.samplers[replica] = _steps(database, time, replica, most_steps)
-    return gatherer.sample()
+    for replica in builder.busiest():
+        builder.samplers[replica] = _steps(database, time, replica, most_steps)
+    return builder.sample()
 
 
 def _steps(database: Database, time: TimeRange, replica: str, most: int | None) -> StepSampler:

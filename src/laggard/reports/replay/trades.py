@@ -7,7 +7,6 @@ from dataclasses import replace
 from laggard.diagnosis.replay.clock import CannotRun
 from laggard.diagnosis.replay.fleet import Change, Outcome
 from laggard.diagnosis.replay.sample import Sample
-from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.records.answers.replays import FlagTrade, LoadChart, LoadCurve, Trades
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective
@@ -15,7 +14,7 @@ from laggard.reports.replay.advising import latency_name, p99_under
 from laggard.reports.replay.estimates import within_reach
 from laggard.reports.replay.goals import Judge, Yardstick, goals_of
 from laggard.reports.replay.predict import Predictor
-from laggard.reports.replay.told import room_sentence
+from laggard.reports.replay.room import room_sentence
 from laggard.reports.replay.tune import tune
 
 LOADS = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0)
@@ -42,12 +41,14 @@ def trades(sample: Sample, objectives: Sequence[Objective]) -> Trades:
         "room": room_sentence(tuning) if tuning else "",
         "notes": tuning["notes"] if tuning else [*left_out, *filter(None, [today["declined"]])],
         "by_load": _by_load(predictor, _sound(predictor, objectives) or usual[:2], changes),
-        "by_flag": list(_by_flag(predictor, usual)) if usual and sample.replicas[0].engine in (*SCHEDULERS, "") else [],
+        "by_flag": list(_by_flag(predictor, usual)) if usual and sample.has_known_flags else [],
     }
 
 
 def _sound(predictor: Predictor, objectives: Sequence[Objective]) -> list[Yardstick]:
-    """Of each objective, the group that is worst off."""
+    """Of each objective, the group that is worst off. None if the replay declines even today's traffic."""
+    if not within_reach(predictor.whole.unchanged[0]):
+        return []
     every = [each for each in Judge(predictor, goals_of(predictor, objectives)[0]).yardsticks if each.is_sound]
     by_objective = grouped(every, lambda each: each.goal.objective.text)
     return [max(own, key=lambda each: each.measured) for own in by_objective.values()][:MAX_CHARTS]

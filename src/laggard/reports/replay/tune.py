@@ -9,12 +9,12 @@ import numpy as np
 
 from laggard.diagnosis.replay.clock import CannotRun
 from laggard.diagnosis.replay.fleet import Change, Outcome
-from laggard.diagnosis.replay.schedulers import SCHEDULERS
 from laggard.errors import LaggardError
 from laggard.records.answers.replays import GoalResult, Remedy, Replay, Tuning, Worsening
 from laggard.records.objectives import Objective
+from laggard.reports.replay import caveats
 from laggard.reports.replay.asking import MAX_REPLICAS, as_arguments, to_paste
-from laggard.reports.replay.caveats import OVERLOADED
+from laggard.reports.replay.estimates import within_reach
 from laggard.reports.replay.goals import SEARCHED, Judge, Yardstick, excerpt_for, goals_of
 from laggard.reports.replay.predict import QUIET_TEST, Predictor
 from laggard.reports.replay.search import MAX_LOAD, MIN_LOAD, Progress, Search, fewest, most_load
@@ -45,6 +45,8 @@ def tune(
     max_load, replicas = (None, None) if unsound else (tuner.max_load(change, met), tuner.replicas(change, met))
     if max_load == MAX_LOAD:
         notes.append(f"No load over {MAX_LOAD} times today's was tried.")
+    if not (max_load and replicas) and (unseen := tuner.out_of_reach):
+        notes.append(f"Not every change could be judged. {caveats.unseen(unseen, 'One')}. {caveats.load_test(unseen)}")
     declined = f"Unchanged, the replay is too far off for `{'`, `'.join(unsound)}`. {QUIET_TEST}" if unsound else None
     return {
         "met": met,
@@ -91,9 +93,10 @@ class _Tuner:
     def __init__(self, predictor: Predictor, whole: Judge, quick: Judge, progress: Progress) -> None:
         self._predictor, self._whole, self._quick, self._progress = predictor, whole, quick, progress
         self._replicas_now = predictor.fleet.size
+        self.out_of_reach: Outcome | None = None  # The last that was not judged, for its batches were never seen.
 
     def best_flags(self) -> tuple[Change, list[Outcome]]:
-        if self._predictor.sample.replicas[0].engine not in (*SCHEDULERS, ""):  # It has none of these flags.
+        if not self._predictor.sample.has_known_flags:
             return Change(), self._whole.replayer.unchanged
         tried: list[tuple[Change, list[Outcome]]] = []
         for change in Search(self._predictor, self._quick, self._progress).ranked()[:CONFIRMED]:
@@ -123,9 +126,8 @@ class _Tuner:
         most = now if met else min(MORE_REPLICAS * now, max(MAX_REPLICAS, now))
         count = fewest(fits, 1 if met else now, most)
         if count and self._quick is not self._whole:
-            return next(
-                (each for each in range(count, most + 1)[:CONFIRMED] if fits(each, self._whole)), now if met else None
-            )
+            confirmed = (each for each in range(count, most + 1)[:CONFIRMED] if fits(each, self._whole))
+            return next(confirmed, now if met else None)
         return count
 
     def remedies(self, closest: Change, max_load: float | None, replicas: int | None) -> Iterator[Remedy]:
@@ -159,5 +161,7 @@ class _Tuner:
             outcomes = judge.replayer.draws(change)
         except CannotRun:
             return False
-        keeps_up = outcomes[0].backlog <= max(OVERLOADED, judge.replayer.unchanged[0].backlog)
+        if not within_reach(outcomes[0]):
+            self.out_of_reach = outcomes[0]
+        keeps_up = outcomes[0].backlog <= max(caveats.OVERLOADED, judge.replayer.unchanged[0].backlog)
         return keeps_up and judge.meets(outcomes)

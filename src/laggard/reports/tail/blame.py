@@ -118,12 +118,10 @@ def _by_culprit(cause: str, parts: list[Part], scene: Scene) -> list[tuple[_Blam
     else:
         return _largest_of(by_culprit, MIN_SHARE_TO_NAME * cause_ms)
     # Many requests of one tenant share the blame. A verdict names only a few, so each sum is a lower bound.
-    tenants = {
-        _Blamed("tenants", f"tenant {name}", f"tenant {name} ({said})" if said else f"tenant {name}", name): by_tenant[
-            name
-        ]
-        for name, said in how.items()
-    }
+    tenants = {}
+    for tenant, said in how.items():
+        name = f"tenant {tenant}"
+        tenants[_Blamed("tenants", name, f"{name} ({said})" if said else name, tenant)] = by_tenant[tenant]
     return _largest_of(tenants, MIN_SHARE_TO_NAME * named_ms)
 
 
@@ -222,14 +220,6 @@ def _name(culprit: Culprit, key: str, verdict: Verdict, several_replicas: bool) 
     replica = replica_of(verdict, culprit)
     is_ambiguous = (several_replicas or verdict.prefill_replica) and replica and key in ("rank", "process")
     return f"{name} of {replica}" if is_ambiguous else name
-
-
-def _by_tenant(by_culprit: dict[_Blamed, float]) -> dict[_Blamed, float]:
-    by_tenant: defaultdict[_Blamed, float] = defaultdict(float)
-    for each, ms in by_culprit.items():
-        if each.tenant:
-            by_tenant[_Blamed("tenants", f"tenant {each.tenant}", each.tenant)] += ms
-    return by_tenant
 
 
 def _largest(by_name: dict[str, dict[str, float]]) -> list[CostlyCulprit]:

@@ -127,9 +127,7 @@ def _parts(metric: Metric, charges: dict[int, list[Charge]]) -> list[Part]:
 
 
 def _why(metric: Metric, name: str, parts: list[Part], scene: Scene) -> Why | None:
-    spent_ms = {cause: metric.tail_ms(ms) for cause, ms in metric.parts.items()} | {
-        OWN_WORK: metric.tail_ms(metric.own())
-    }
+    spent_ms = {cause: metric.tail_ms(ms) for cause, ms in {**metric.parts, OWN_WORK: metric.own()}.items()}
     return why_of(cause, spent_ms, parts, scene) if (cause := main_cause(spent_ms, name)) else None
 
 

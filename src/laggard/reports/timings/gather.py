@@ -12,7 +12,7 @@ from laggard.reports.figures import exact_gaps
 from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Timings, Values, gaps_of
 
 
-class Gatherer:
+class TimingsBuilder:
     """Each request draws a lot, and the lowest lots stay. Every nth would fall in step with a round robin."""
 
     def __init__(self, limits: Limits) -> None:

@@ -64,10 +64,7 @@ def _plan(settings: EngineSettings, jobs: Jobs, stints: Stints) -> Plan:
     slots, page = settings.number("slots") or UNLIMITED, settings.number("kv_block") or 1
     chunks, overlaps = _limit(settings, _CHUNK) < UNLIMITED, _overlaps(settings)
     budget = _limit(settings, _CHUNK if chunks else _MOST_PREFILL)  # SGLang raises the second to the first.
-    mixes, interval = (
-        chunks and is_on(settings.value("mixed_steps")),
-        settings.number("decode_interval") or 0,
-    )
+    mixes, interval = chunks and is_on(settings.value("mixed_steps")), settings.number("decode_interval") or 0
     first_share = min(FIRST_SHARE * _caution(settings), 1)
     sinking = first_share * (1 - LAST_OF_FIRST) / SINKING_STEPS
     prompt, shared, allowed = jobs.prompt, jobs.shared, jobs.allowed
