@@ -2,15 +2,20 @@
 
 With steps, `model.timeline` lays one scheduler's steps end to end, `model.cost` learns what each should have taken,
 and `model.ledger` gives each step's time to the causes. Without steps, `inferred` estimates the own work from the
-other requests. Either way `account` adds up one request's time, and `verdict` makes its row. Each cause is a file in
+other requests. Either way `accountant` adds up requests' time, and `verdict` makes their rows. Each cause is a file in
 `causes`, and `cause` has the hooks that it may use. `docs/causes/method.md` has the method.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from laggard.diagnosis.accountant import Accountant
+from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.clocks import on_one_clock
+from laggard.diagnosis.columns import Columns, Tables
 from laggard.diagnosis.evidence import Evidence, by_replica
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS, Failures
 from laggard.diagnosis.findings import Findings
@@ -21,10 +26,9 @@ from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.diagnosis.verdict import VERSION, judge, unexplained
-from laggard.records.groups import grouped
 from laggard.records.legs import (
     LegName,
-    as_engines_saw,
+    as_its_engine_saw,
     decode_leg,
     has_legs,
     lacks_decode_leg,
@@ -34,10 +38,11 @@ from laggard.records.legs import (
 from laggard.records.rows import UNTIMED, Records, Request, Verdict
 
 __all__ = ["VERSION", "EngineHistory", "diagnose"]
+AT_ONCE = 2000  # Requests whose accounts are in memory together.
 
 
 def diagnose(
-    records: Records,
+    records: Records | Tables,
     requests: Iterable[Request] | None = None,
     history: EngineHistory | None = None,
     on_legs: Mapping[LegName, Verdict] = {},
@@ -47,18 +52,20 @@ def diagnose(
     `history` carries what steps cost from one call to the next, so that a short window is judged by a long one.
     A call's prefill leg is judged here if it is in `records.legs`. Otherwise `on_legs` may have the verdict on it.
     """
-    timed = [each for each in (records.requests if requests is None else requests) if each.finish_reason != UNTIMED]
-    if records.legs or any(map(has_legs, records.requests)):
-        seen = sorted([*as_engines_saw(records.requests), *records.legs], key=lambda request: request.end_ns)
-        records = replace(records, requests=seen)
-    if not (calls := list(filter(has_legs, timed))):
-        yield from (verdict for _, verdict in _by_own_replica(records, timed, history))
+    tables = Tables.of(records)
+    timed = tables.requests if requests is None else Columns.of(requests if isinstance(requests, Sequence) else [*requests])
+    timed = timed.take(~timed.equal("finish_reason", UNTIMED))
+    if tables.legs or tables.requests.ints(has_legs).any():
+        seen = Columns.joined(tables.requests.items(as_its_engine_saw), tables.legs)
+        tables = replace(tables, requests=seen.take(np.argsort(seen.ints("end_ns"), kind="stable")))
+    if not (calls := timed.take(timed.ints(has_legs) > 0)):
+        yield from (verdict for _, verdict in _by_own_replica(tables, timed, history))
         return
     asked, needed = [each for each in timed if not has_legs(each)], set(map(prefill_leg_name, calls))
     unasked = needed.difference(map(leg_name, asked))
     decode_legs = {id(call): decode_leg(call) for call in calls if not lacks_decode_leg(call)}
-    rows = [*asked, *(leg for leg in records.legs if leg_name(leg) in unasked), *decode_legs.values()]
-    verdicts = {id(row): verdict for row, verdict in _by_own_replica(records, rows, history)}
+    rows = [*asked, *(leg for leg in tables.legs if leg_name(leg) in unasked), *decode_legs.values()]
+    verdicts = {id(row): verdict for row, verdict in _by_own_replica(tables, Columns.of(rows), history)}
     here = {leg_name(row): verdicts[id(row)] for row in rows if row.leg == "prefill"}
     yield from (verdicts[id(each)] for each in asked)
     failures = Failures()
@@ -73,37 +80,48 @@ def diagnose(
 
 
 def _by_own_replica(
-    records: Records, requests: list[Request], history: EngineHistory | None
+    tables: Tables, requests: Columns[Request], history: EngineHistory | None
 ) -> Iterator[tuple[Request, Verdict]]:
-    wanted = grouped(requests, lambda request: request.replica)
-    for replica, rows in by_replica(records, wanted).items():
-        failures = Failures()
-        judge_one: Callable[[Request], Verdict] = unexplained
+    wanted = requests.grouped("replica")
+    for replica, rows in by_replica(tables, wanted).items():
+        own, failures, of_replica = wanted[replica], Failures(), None
         with failures.isolating(WHOLE_DIAGNOSIS):
-            judge_one = _judge_by(Evidence(replica, on_one_clock(rows), wanted[replica]), records.requests, history)
-        for request in wanted[replica]:
-            try:
-                verdict = judge_one(request)
-            except Exception as error:
-                failures.add(WHOLE_DIAGNOSIS, error)
-                verdict = unexplained(request)
-            yield request, verdict
+            of_replica = _Judge(Evidence(replica, on_one_clock(rows), own), tables.requests, history or EngineHistory())
+        for first in range(0, len(own), AT_ONCE):
+            some = own[first : first + AT_ONCE]
+            yield from zip(some, of_replica.verdicts(some) if of_replica else map(unexplained, some), strict=True)
 
 
-def _judge_by(
-    evidence: Evidence, everyone: list[Request], history: EngineHistory | None
-) -> Callable[[Request], Verdict]:
-    known = history or EngineHistory()
-    steps = grouped(evidence.records.steps, lambda step: step.scheduler)
-    ledgers = [Ledger(Timeline(evidence, own), known, CAUSES) for own in steps.values()]
-    traffic = Traffic(evidence, [each.timeline for each in ledgers], everyone, known)
-    front_end, findings = FrontEnd(evidence, CAUSES), Findings(traffic, CAUSES)
+class _Judge:
+    """Of one replica's requests."""
 
-    def judge_one(request: Request) -> Verdict:
-        ledger = next((each for each in ledgers if each.timeline.knows(request)), None)
-        # One that was given up while it waited is in no step, yet met the steps of that time.
-        if not ledger and len(ledgers) == 1 and request.outcome != "completed" and request.queued_ns:
-            ledger = ledgers[0]
-        return judge(request, ledger, front_end, findings)
+    def __init__(self, evidence: Evidence, everyone: Columns[Request], history: EngineHistory) -> None:
+        steps = evidence.records.steps.grouped("scheduler")
+        self._ledgers = [Ledger(Timeline(evidence, own), history, CAUSES) for own in steps.values()]
+        self._traffic = Traffic(evidence, [each.timeline for each in self._ledgers], everyone, history)
+        self._front_end, self._findings = FrontEnd(evidence, CAUSES), Findings(self._traffic, CAUSES)
 
-    return judge_one
+    def verdicts(self, requests: Columns[Request]) -> list[Verdict]:
+        """A request on which the shared code fails is found by halving, so that it costs only its own verdict."""
+        try:
+            return self._verdicts(requests)
+        except Exception as error:
+            Failures().add(WHOLE_DIAGNOSIS, error)
+        if not (half := len(requests) // 2):
+            return [unexplained(requests[0])]
+        return self.verdicts(requests[:half]) + self.verdicts(requests[half:])
+
+    def _verdicts(self, requests: Columns[Request]) -> list[Verdict]:
+        verdicts, ledgers = dict[int, Verdict](), self._ledger_of(requests)
+        for number, ledger in enumerate([*self._ledgers, None]):
+            if (own := ledgers == number).any():
+                accountant = Accountant(requests.take(own), ledger, self._front_end, self._traffic)
+                verdicts.update(zip(np.flatnonzero(own).tolist(), judge(accountant, self._findings), strict=True))
+        return [verdicts[place] for place in range(len(requests))]
+
+    def _ledger_of(self, requests: Columns[Request]) -> Array:
+        """The first that knows each request, or else the place after the last."""
+        knows = [each.timeline.knows_each(requests) for each in self._ledgers]
+        if len(knows) == 1:  # One that was given up while it waited is in no step, yet met the steps of that time.
+            knows[0] |= ~requests.equal("outcome", "completed") & (requests.ints("queued_ns") > 0)
+        return np.asarray(np.argmax([*knows, np.ones(len(requests), dtype=bool)], axis=0))

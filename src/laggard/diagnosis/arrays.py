@@ -15,6 +15,52 @@ def floats(values: Iterable[float | None]) -> Array:
     return np.array(list(values), dtype=float)
 
 
+def ranges(starts: Array, counts: Array) -> Array:
+    """From each start, that many whole numbers, end to end."""
+    ends = np.cumsum(counts)
+    return np.asarray(np.arange(ends[-1] if ends.size else 0) + np.repeat(starts - ends + counts, counts))
+
+
+def places_in(ordered: Array, values: Array) -> Array:
+    """The last place of each value, or -1 for one that is not there."""
+    if not ordered.size:
+        return np.full(values.size, -1)
+    places = np.searchsorted(ordered, values, "right") - 1
+    return np.where(ordered[places] == values, places, -1)
+
+
+def last_of_each(keys: Array) -> Array:
+    """The last place of each key, in the order in which the keys first appear."""
+    order = np.argsort(keys)
+    firsts = np.flatnonzero(begins_anew(keys[order]))
+    if firsts.size == keys.size:
+        return np.arange(keys.size)
+    return np.asarray(np.maximum.reduceat(order, firsts)[np.argsort(np.minimum.reduceat(order, firsts))])
+
+
+def begins_anew(groups: Array) -> Array:
+    """Whether each value differs from the one before."""
+    differs = np.ones(groups.size, dtype=bool)
+    differs[1:] = groups[1:] != groups[:-1]
+    return differs
+
+
+def most_before(values: Array, groups: Array) -> Array:
+    """For each value, the largest before it in its group, or minus infinity. `groups` are in order."""
+    order = np.argsort(values)
+    rank = np.empty(values.size, dtype=np.int64)
+    rank[order] = np.arange(values.size)
+    # Ranks, unlike floats, lose nothing by being lifted above those of all earlier groups.
+    most = values[order][np.maximum.accumulate(rank + groups * values.size) - groups * values.size]
+    return np.where(begins_anew(groups), -np.inf, np.roll(most, 1))
+
+
+def middle(values: Array) -> Any:
+    """The median along the last axis, of values without NaN. Sorting is several times quicker than `np.median`."""
+    ordered, size = np.sort(values), values.shape[-1]
+    return (ordered[..., (size - 1) // 2] + ordered[..., size // 2]) / 2
+
+
 def widened(values: Array, width: int) -> Array:
     """With this many columns: zeros are added, or the last ones cut off."""
     if (missing := width - values.shape[-1]) <= 0:
@@ -30,15 +76,15 @@ def stacked(tables: Sequence[Array]) -> Array:
 
 def spread(values: Array) -> float:
     """A standard deviation that outliers do not move."""
-    return 1.4826 * float(np.median(np.abs(values - np.median(values)))) if values.size else 0.0
+    return 1.4826 * float(middle(np.abs(values - middle(values)))) if values.size else 0.0
 
 
 def rolling_median(values: Array, width: int) -> Array:
     """Centred. A wide window is worked out at intervals, which keeps the cost linear."""
     if values.size <= width:
-        return np.full(values.size, np.median(values) if values.size else 0.0)
+        return np.full(values.size, middle(values) if values.size else 0.0)
     stride = max(1, width // 8)
-    medians = np.median(sliding_window_view(values, width)[::stride], axis=1)
+    medians = middle(sliding_window_view(values, width)[::stride])
     return np.asarray(np.interp(np.arange(values.size), np.arange(medians.size) * stride + width // 2, medians))
 
 
@@ -104,6 +150,9 @@ class Concurrency:
     def at(self, times: Array) -> Array:
         after = np.searchsorted(self._times, times, "right")
         return np.asarray(np.where(after > 0, self._counts[after - 1], 0) if self.most else after)
+
+    def changes(self) -> Array:
+        return self._times
 
     def time_at_least(self, count: float, start: float, end: float) -> float:
         if count not in self._above:

@@ -42,11 +42,11 @@ class Claim:
 
 
 class BatchWork(NamedTuple):
-    """The work in a request's steps that it would not have needed alone."""
+    """For each of some requests' stays in the batch, the work in its steps that it would not have needed alone."""
 
-    others_prefill_ns: float
-    others_decode_ns: float
-    repeated_prefill_ns: float  # Its own, after an eviction.
+    others_prefill_ns: Array
+    others_decode_ns: Array
+    repeated_prefill_ns: Array  # Its own, after an eviction.
 
 
 class Stop(NamedTuple):
@@ -148,7 +148,7 @@ class Cause:
     # With steps.
     holds: Callable[[Timeline], Iterable[Claim]] | None = None  # It held up whole steps.
     waits: Callable[[Limits], Iterable[Claim]] | None = None  # It kept requests out of steps.
-    in_batch: Callable[[BatchWork], float] | None = None  # This part of the work in a request's steps is its doing.
+    in_batch: Callable[[BatchWork], Array] | None = None  # This part of the work in a request's steps is its doing.
     cost_terms: Sequence[CostTerm] = ()  # It adds this work to steps, and each member loses the learned cost.
     # Without steps. It shows in requests' own times. None means that no request shows it.
     infers: Callable[[Traffic], Finder | None] | None = None

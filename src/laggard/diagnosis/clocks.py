@@ -5,23 +5,23 @@ Lag is told from lengths of time, which no offset changes.
 """
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from laggard.records.engines import rank_of
-from laggard.records.groups import grouped
-from laggard.records.hosts import Ahead, clock_ahead, spread_replicas
-from laggard.records.rows import RankStep, Records, Step
+import numpy as np
 
-StepKey = tuple[str, int]
+from laggard.diagnosis.arrays import Array, places_in
+from laggard.diagnosis.columns import NULL, Columns, Tables
+from laggard.records.engines import rank_of
+from laggard.records.hosts import Ahead, clock_ahead, spread_replicas
 
 
 class _Run(NamedTuple):
     """Steps in a row that one offset fits. The next run begins when a clock has drifted, or was set."""
 
-    rows: list[RankStep]
+    rows: list[int]  # Places among the ranks' rows.
     ahead: Ahead
 
 
@@ -33,73 +33,82 @@ class _Offsets(NamedTuple):
         return self.ahead_ns[max(0, bisect_right(self.from_ns, t_ns) - 1)]
 
 
-def on_one_clock(records: Records) -> Records:
-    """`records` are one replica's. Its ranks' own rows keep their times, since those join by step number."""
-    if not spread_replicas(records.processes):
-        return records
-    by_rank = _offsets(records)
-    names = {row.process for row in records.pauses} | {row.process for row in records.host}
+def on_one_clock(tables: Tables) -> Tables:
+    """`tables` are one replica's. Its ranks' own rows keep their times, since those join by step number."""
+    if not spread_replicas(tables.processes) or not (by_rank := _offsets(tables)):
+        return tables
+    names = {*tables.pauses.objects("process"), *tables.host.objects("process")}
     by_process = {name: by_rank.get(rank_of(name)) for name in names}
-    by_gpu = {row.gpu: by_rank.get(row.rank) for row in records.ranks if row.gpu}
+    ranks = dict(zip(tables.ranks.objects("gpu"), tables.ranks.ints("rank").tolist(), strict=True))
+    by_gpu = {gpu: by_rank.get(rank) for gpu, rank in ranks.items() if gpu}
+    gpus = tables.gpus.take(np.isin(tables.gpus.keys("uuid"), list(map(hash, by_gpu))))
     return replace(
-        records,
-        pauses=_moved(records.pauses, "process", by_process, "start_ns", "end_ns"),
-        host=_moved(records.host, "process", by_process, "t_ns"),
-        gpus=_moved([row for row in records.gpus if row.uuid in by_gpu] or records.gpus, "uuid", by_gpu, "t_ns"),
+        tables,
+        pauses=_moved(tables.pauses, "process", by_process, "start_ns", "end_ns"),
+        host=_moved(tables.host, "process", by_process, "t_ns"),
+        gpus=_moved(gpus or tables.gpus, "uuid", by_gpu, "t_ns"),
     )
 
 
-def _offsets(records: Records) -> dict[int | None, _Offsets]:
+def _offsets(tables: Tables) -> dict[int | None, _Offsets]:
     """Only of the ranks that are not on the scheduler's clock."""
+    steps, ranks = tables.steps, tables.ranks
     # A scheduler without a name counts from 1 again when it restarts.
-    uses = Counter(map(_key, records.steps))
-    steps = {_key(step): step for step in records.steps if uses[_key(step)] == 1}
-    joined = [row for row in records.ranks if _key(row) in steps]
-    joined.sort(key=lambda row: steps[_key(row)].start_ns)
-    runs = {rank: _runs(rows, steps) for rank, rows in grouped(joined, lambda row: row.rank).items()}
+    keys, places, uses = np.unique(_step_keys(steps), return_index=True, return_counts=True)
+    step = np.append(places[uses == 1], -1)[places_in(keys[uses == 1], _step_keys(ranks))]
+    joined, start_ns = np.flatnonzero(step >= 0), ranks.ints("start_ns")
+    joined = joined[np.argsort(steps.ints("start_ns")[step[joined]], kind="stable")]
+    runs = {}
+    for rank, own in ranks.take(joined).places_by("rank").items():
+        rows = joined[own]
+        times = (start_ns[rows], steps.ints("start_ns")[step[rows]], steps.ints("end_ns")[step[rows]])
+        runs[rank] = _runs(zip(rows.tolist(), map(clock_ahead, *(each.tolist() for each in times)), strict=True))
     # Under async scheduling ranks begin long after their step does, but together.
-    in_step = (run for own in runs.values() for run in own if run.ahead.may_be_zero)
-    began = {_key(row): row.start_ns for run in in_step for row in run.rows}
+    began = np.full(len(steps), NULL)
+    for run in (run for own in runs.values() for run in own if run.ahead.may_be_zero):
+        began[step[run.rows]] = start_ns[run.rows]
     found: dict[int | None, _Offsets] = {}
-    for rank, own in runs.items():
-        if not all(run.ahead.may_be_zero for run in own):
-            own.sort(key=lambda run: run.rows[0].start_ns)
-            found[rank] = _Offsets([run.rows[0].start_ns for run in own], [_ahead_ns(run, began) for run in own])
+    for rank, of_rank in runs.items():
+        if not all(run.ahead.may_be_zero for run in of_rank):
+            of_rank.sort(key=lambda run: start_ns[run.rows[0]])
+            ahead_ns = [_ahead_ns(run.ahead, start_ns[run.rows], began[step[run.rows]]) for run in of_rank]
+            found[rank] = _Offsets([int(start_ns[run.rows[0]]) for run in of_rank], ahead_ns)
     return found
 
 
-def _key(row: Step | RankStep) -> StepKey:
-    return row.scheduler, row.step
+def _step_keys(rows: Columns[Any]) -> Array:
+    return np.asarray(rows.keys("scheduler") ^ rows.ints("step"))
 
 
-def _runs(rows: list[RankStep], steps: Mapping[StepKey, Step]) -> list[_Run]:
+def _runs(bounds: Iterator[tuple[int, Ahead | None]]) -> list[_Run]:
     runs: list[_Run] = []
-    for row in rows:
-        step = steps[_key(row)]
-        if not (ahead := clock_ahead(row.start_ns, step.start_ns, step.end_ns)):
+    for row, ahead in bounds:
+        if not ahead:
             continue
         if runs and ahead.least_ns <= (last := runs[-1]).ahead.most_ns and ahead.most_ns >= last.ahead.least_ns:
             last.rows.append(row)
-            both = Ahead(max(ahead.least_ns, last.ahead.least_ns), min(ahead.most_ns, last.ahead.most_ns))
-            runs[-1] = _Run(last.rows, both)
+            if ahead.least_ns > last.ahead.least_ns or ahead.most_ns < last.ahead.most_ns:
+                both = Ahead(max(ahead.least_ns, last.ahead.least_ns), min(ahead.most_ns, last.ahead.most_ns))
+                runs[-1] = _Run(last.rows, both)
         else:
             runs.append(_Run([row], ahead))
     return runs
 
 
-def _ahead_ns(run: _Run, began: Mapping[StepKey, int]) -> int:
-    if run.ahead.may_be_zero:
+def _ahead_ns(ahead: Ahead, start_ns: Array, peers_began_ns: Array) -> int:
+    if ahead.may_be_zero:
         return 0
-    least_ns, most_ns = run.ahead
-    after_peers = sorted(row.start_ns - began[_key(row)] for row in run.rows if _key(row) in began)
-    return min(max(after_peers[len(after_peers) // 2], least_ns), most_ns) if after_peers else most_ns
+    after_peers = np.sort((start_ns - peers_began_ns)[peers_began_ns != NULL])
+    if not after_peers.size:
+        return ahead.most_ns
+    return min(max(int(after_peers[after_peers.size // 2]), ahead.least_ns), ahead.most_ns)
 
 
-def _moved(rows: list[Any], owner: str, offsets: Mapping[str, _Offsets | None], *times: str) -> list[Any]:
+def _moved(rows: Columns[Any], owner: str, offsets: Mapping[str, _Offsets | None], *times: str) -> Columns[Any]:
     def moved(row: Any) -> Any:
         if not (own := offsets.get(getattr(row, owner))):
             return row
         ahead_ns = own.at(getattr(row, times[0]))
         return replace(row, **{name: getattr(row, name) - ahead_ns for name in times})
 
-    return sorted(map(moved, rows), key=lambda row: getattr(row, times[0])) if any(offsets.values()) else rows
+    return Columns.of(sorted(map(moved, rows), key=attrgetter(times[0]))) if any(offsets.values()) else rows

@@ -1,90 +1,114 @@
 """What was seen of one replica, apart from its steps."""
 
-from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Curve, floats
+from laggard.diagnosis.arrays import Array, Curve, floats, last_of_each, middle, places_in
+from laggard.diagnosis.columns import NULL, Columns, Of, Tables
 from laggard.diagnosis.failures import Failures
 from laggard.records.engines import WORKER, EngineSettings, rank_of
-from laggard.records.groups import grouped
-from laggard.records.rows import OF_PROCESSES, Gauge, GpuSample, HostSample, Process, Records, Request, Step, Wait
+from laggard.records.rows import OF_PROCESSES, Records, Request, Wait
 from laggard.records.verdicts import Culprit
 
 SEAM_NS = 1_000_000  # The rows of one wait are converted to the wall clock one by one.
 _OF_A_REPLICA = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "processes")
 
 
-def by_replica(records: Records, replicas: Collection[str]) -> dict[str, Records]:
-    split = {replica: Records(gpus=records.gpus) for replica in replicas}
-    for table in _OF_A_REPLICA:
-        for row in getattr(records, table):
-            if row.replica in split:
-                getattr(split[row.replica], table).append(row)
+def by_replica(tables: Tables, replicas: Collection[str]) -> dict[str, Tables]:
+    split = {replica: Tables(gpus=tables.gpus) for replica in replicas}
+    groups = {table: getattr(tables, table).grouped("replica") for table in _OF_A_REPLICA}
+    for table, own in groups.items():
+        for replica in own.keys() & split.keys():
+            setattr(split[replica], table, own[replica])
     # Spans and a scrape may give one engine different names.
-    if len({row.replica for row in records.gauges}) == len({row.replica for row in records.requests}) == 1:
+    if len(groups["gauges"]) == len(groups["requests"]) == 1:
         for rows in split.values():
-            rows.gauges = records.gauges
+            rows.gauges = tables.gauges
     return split
 
 
-class Samples:
-    """The readings of one process, GPU or scraped engine, as columns."""
+def first_sequence(request: Request) -> str:
+    return request.sequences[0]
 
-    def __init__(self, rows: list[HostSample] | list[GpuSample] | list[Gauge], origin_ns: int) -> None:
-        self.rows, self.times = rows, floats(row.t_ns - origin_ns for row in rows)
-        self._reach = 3 * np.median(np.diff(self.times)) if self.times.size > 1 else 0
-        self._positions = np.arange(self.times.size, dtype=float)
-        self._columns: dict[str, Array] = {}
+
+def _identity(request: Request) -> tuple[str, int]:
+    return request.id, request.start_ns
+
+
+class Samples:
+    """The readings of one process, GPU or scraped engine."""
+
+    def __init__(self, rows: Columns[Any], origin_ns: int) -> None:
+        self.rows, self.times = rows, (rows.ints("t_ns") - origin_ns).astype(float)
+        self.lengths = np.diff(self.times)
         self._rises: dict[str, Array] = {}
 
     def column(self, name: str) -> Array:
-        if name not in self._columns:
-            self._columns[name] = floats(getattr(row, name) for row in self.rows)
-        return self._columns[name]
+        return self.rows.floats(name)
 
     def rises(self, counter: str) -> Array:
         """Between each sample and the next; 0 where the counter is unread or began again."""
         if counter not in self._rises:
-            self._rises[counter] = np.clip(np.nan_to_num(np.diff(self.column(counter))), 0, None)
+            self._rises[counter] = np.fmax(np.diff(self.column(counter)), 0)
         return self._rises[counter]
 
-    def at(self, name: str, times: Array) -> Array:
-        """The reading nearest each time, or NaN where the samples have stopped."""
-        nearest = np.rint(np.interp(times, self.times, self._positions)).astype(int)
-        return np.where(np.abs(self.times[nearest] - times) <= self._reach, self.column(name)[nearest], np.nan)
+    def at(self, names: Sequence[str], times: Array) -> list[Array]:
+        """Of each field, the reading nearest each time, or NaN where the samples have stopped."""
+        nearest = np.rint(np.interp(times, self.times, np.arange(self.times.size))).astype(int)
+        is_near = np.abs(self.times[nearest] - times) <= self._reach
+        return [np.where(is_near, self.column(name)[nearest], np.nan) for name in names]
+
+    @cached_property
+    def _reach(self) -> float:
+        return 3 * float(middle(self.lengths)) if self.lengths.size else 0
 
 
 class Evidence:
-    def __init__(self, replica: str, records: Records, judged: list[Request]) -> None:
-        self.replica, self.records = replica, records
+    def __init__(self, replica: str, records: Records | Tables, judged: Sequence[Request]) -> None:
+        self.replica, self.records, self.judged = replica, Tables.of(records), Columns.of(judged)
         self.failures = Failures()  # Of the causes, on this evidence as a whole.
-        self.origin_ns = min(request.start_ns for request in judged)
-        self.settings = EngineSettings.of(records.processes)
+        self.origin_ns = int(self.judged.ints("start_ns").min())
+        self.settings = EngineSettings.of(self.records.processes)
         # A finished row replaces the snapshots of it that were taken while it ran.
-        latest = {(each.id, each.start_ns): each for each in (*records.running, *records.requests, *judged)}
-        self.requests = sorted(latest.values(), key=lambda request: request.start_ns)
+        rows = Columns.joined(self.records.running, self.records.requests, self.judged)
+        latest = last_of_each(rows.keys(_identity))
+        self.requests = rows.take(latest[np.argsort(rows.ints("start_ns")[latest], kind="stable")])
+        self._pauses: dict[str, dict[str, Curve]] = {}
 
     @cached_property
     def engine(self) -> str:
         """The latest name for it, from the rows that know best."""
-        rows: list[Gauge | Request | Process] = [*self.records.gauges, *self.requests, *self.records.processes]
-        return next((row.engine for row in reversed(rows) if row.engine), "")
+        tables: list[Columns[Any]] = [self.records.processes, self.requests, self.records.gauges]
+        return next((str(name) for rows in tables for name in rows.objects("engine")[::-1] if name), "")
 
     def times(self, values: Iterable[int | None]) -> Array:
         return floats(None if t_ns is None else t_ns - self.origin_ns for t_ns in values)
 
+    def times_of(self, rows: Columns[Any], *marks: Of) -> Array:
+        """Each row's first mark that it has, or else NaN."""
+        t_ns = rows.ints(marks[0])
+        for mark in marks[1:]:
+            t_ns = np.where(t_ns > 0, t_ns, rows.ints(mark))
+        return np.where(t_ns == NULL, np.nan, t_ns - self.origin_ns)
+
+    def places_of(self, requests: Columns[Request]) -> Array:
+        """Among `self.requests`."""
+        order = np.argsort(keys := self.requests.keys(_identity))
+        return np.asarray(order[places_in(keys[order], requests.keys(_identity))])
+
     def pauses(self, kind: str) -> dict[str, Curve]:
         """By process."""
-        found = grouped((each for each in self.records.pauses if each.kind == kind), lambda pause: pause.process)
-        return {
-            process: Curve.of_intervals(self.times(p.start_ns for p in own), self.times(p.end_ns for p in own))
-            for process, own in found.items()
-        }
+        if kind not in self._pauses:
+            found = self.records.pauses.take(self.records.pauses.equal("kind", kind)).grouped("process")
+            self._pauses[kind] = {
+                process: Curve.of_intervals(self.times_of(own, "start_ns"), self.times_of(own, "end_ns"))
+                for process, own in found.items()
+            }
+        return self._pauses[kind]
 
     @cached_property
     def waits(self) -> dict[str, list[Wait]]:
@@ -101,9 +125,10 @@ class Evidence:
                 own.append(wait)
         return found
 
-    def steps_begun(self, start_ns: int, end_ns: int) -> list[Step]:
-        steps, began = self.records.steps, attrgetter("start_ns")
-        return steps[bisect_left(steps, start_ns, key=began) : bisect_left(steps, end_ns, key=began)]
+    def steps_begun(self, start_ns: int, end_ns: int) -> Array:
+        """For each step that began between these times, how many requests were running."""
+        first, stop = self.records.steps.ints("start_ns").searchsorted((start_ns, end_ns))
+        return self.records.steps.floats("running")[first:stop]
 
     def request_of(self, sequence: str) -> Request:
         """One whose row has not arrived stands for itself."""
@@ -111,35 +136,32 @@ class Evidence:
 
     @cached_property
     def _by_sequence(self) -> dict[str, Request]:
-        return {name: request for request in self.requests for name in request.sequences}
+        owners = self.requests.objects(None)[self.requests.row_of_items("sequences")]
+        return dict(zip(self.requests.items("sequences"), owners.tolist(), strict=True))
 
     @cached_property
     def host(self) -> list[tuple[str, Samples]]:
         """Each process's name and samples, workers first. Each pid is a series of its own."""
-        found = grouped(self.records.host, lambda sample: (sample.process, sample.pid))
-        ordered = sorted(found.values(), key=lambda rows: not rows[0].process.startswith(WORKER))
-        return [(rows[0].process, Samples(rows, self.origin_ns)) for rows in ordered if len(rows) > 1]
+        by_name = sorted(self.records.host.grouped("process").items(), key=lambda pair: not pair[0].startswith(WORKER))
+        series = ((name, rows) for name, own in by_name for rows in own.grouped("pid").values())
+        return [(name, Samples(rows, self.origin_ns)) for name, rows in series if len(rows) > 1]
 
     @cached_property
     def gpus(self) -> dict[str, Samples]:
         """Those that this replica's ranks run on, by UUID."""
-        found: dict[str, list[GpuSample]] = {rank.gpu: [] for rank in self.records.ranks if rank.gpu}
-        for sample in self.records.gpus:
-            if sample.uuid in found:
-                found[sample.uuid].append(sample)
-        return {uuid: Samples(rows, self.origin_ns) for uuid, rows in found.items() if rows}
+        if not self.records.gpus:
+            return {}
+        read = self.records.gpus.grouped("uuid")
+        used = dict.fromkeys(self.records.ranks.objects("gpu").tolist())
+        return {uuid: Samples(read[uuid], self.origin_ns) for uuid in used if uuid and uuid in read}
 
-    def gpu_memory(self, uuids: list[str], t: float) -> int | None:
-        """The most in use on any of them, at its next reading or else its last."""
-        readings = filter(None, map(self._memory.get, uuids))
-        return max([used[bisect_left(times, t)] for times, used in readings], default=0) or None
-
-    @cached_property
-    def _memory(self) -> dict[str, tuple[list[float], list[int]]]:
-        return {
-            uuid: (gpu.times[:-1].tolist(), [getattr(row, "memory_used_bytes", None) or 0 for row in gpu.rows])
-            for uuid, gpu in self.gpus.items()
-        }
+    def gpu_memory(self, requests: Columns[Request], times: Array) -> Array:
+        """For each request, the most in use on any of its GPUs, at their next reading or else their last. Or 0."""
+        most, uuids, owner = np.zeros(len(requests)), requests.items("gpus"), requests.row_of_items("gpus")
+        for uuid, gpu in self.gpus.items():
+            own = owner[uuids.equal(None, uuid)]
+            most[own] = np.fmax(most[own], gpu.column("memory_used_bytes")[gpu.times[:-1].searchsorted(times[own])])
+        return most
 
 
 def process_culprit(process: str) -> Culprit:

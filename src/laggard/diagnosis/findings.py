@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from laggard.diagnosis.account import Account, Accountant
+from laggard.diagnosis.account import Account
+from laggard.diagnosis.accountant import Accountant
 from laggard.diagnosis.cause import Breakdown, Cause, Finder
 from laggard.diagnosis.inferred.traffic import Traffic
+from laggard.records.rows import Request
 from laggard.records.verdicts import OWN, UNEXPLAINED
 
 
@@ -21,20 +23,30 @@ class Findings:
                     self._without_steps.append((cause, finder))
                     self._with_steps.append((cause, finder))
 
-    def add_to(self, account: Account, accountant: Accountant) -> Account:
-        if not (finders := self._with_steps if accountant.has_steps else self._without_steps):
-            return account
+    def add_to(self, accounts: list[Account], accountant: Accountant) -> None:
+        if finders := self._with_steps if accountant.ledger else self._without_steps:
+            requests = list(accountant.requests)
+            waited = list(zip(accountant.entered.tolist(), accountant.served.tolist(), strict=True))
+            for account in accounts:
+                self._find(finders, account, requests[account.request], waited[account.request], accountant)
+
+    def _find(
+        self,
+        finders: list[tuple[Cause, Finder]],
+        account: Account,
+        request: Request,
+        waited: tuple[float, float],
+        accountant: Accountant,
+    ) -> None:
         parts = {name: entry.ns for name, entry in account.entries.items()} | {OWN: account.own_ns}
         parts[UNEXPLAINED] = max(0, account.end - account.start - sum(parts.values()))
-        span = account.start, account.end, accountant.waited
-        breakdown = Breakdown(
-            accountant.request, account.metric, *span, parts, account.own_prefill_ns, account.segments, self._causes
-        )
+        span = account.metric, account.start, account.end, waited
+        breakdown = Breakdown(request, *span, parts, account.own_prefill_ns, account.segments, self._causes)
         for cause, finder in finders:
             try:
                 findings = list(finder(breakdown))
             except Exception as error:
-                accountant.failures.add(cause.name, error)
+                accountant.failures_on(account.request).add(cause.name, error)
                 continue
             for found in findings:
                 wanted_ns = float(found.ns)
@@ -45,11 +57,10 @@ class Findings:
                         account.move(source, cause, ns, found)
                 if found.hides:
                     _add_hidden(account, accountant, *found.hides, parts)
-        return account
 
 
 def _add_hidden(account: Account, accountant: Accountant, start: float, end: float, parts: dict[str, float]) -> None:
-    hidden = accountant.gap(accountant.traffic.evidence.origin_ns + round(end), round(end - start))
+    hidden = accountant.gap(account.request, start, end)
     for name, entry in hidden.entries.items():
         ns = min(entry.ns, parts[UNEXPLAINED])
         parts[UNEXPLAINED], parts[name] = parts[UNEXPLAINED] - ns, parts.get(name, 0) + ns

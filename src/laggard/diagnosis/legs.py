@@ -7,7 +7,7 @@ from laggard.diagnosis.causes import CAUSES
 from laggard.diagnosis.model.shares import MAX_CULPRITS
 from laggard.diagnosis.verdict import verdict_on
 from laggard.records.groups import grouped
-from laggard.records.latency import last_attempt_ns, measure
+from laggard.records.latency import first_output_ns, last_attempt_ns
 from laggard.records.legs import prefill_time_ns
 from laggard.records.rows import BLOCKS, REMOTE_KV, Request, Verdict
 from laggard.records.verdicts import UNEXPLAINED, Charge, Culprit, charges_of, set_charges
@@ -19,7 +19,7 @@ ROUNDING_MS = 0.001
 
 def of_both_legs(call: Request, prefill: Verdict | None, decode: Verdict | None) -> Verdict:
     """`decode` is on what `records.legs.decode_leg` makes of the call. The time of a leg without one is unexplained."""
-    ms, (from_ns, until_ns) = measure(call), prefill_time_ns(call)
+    from_ns, until_ns = prefill_time_ns(call)
     prefill_ms = (until_ns - from_ns) / 1e6
     own_ms, on_prefill = _first_part(prefill, prefill_ms) if prefill else (0.0, [])
     on_prefill = [part for charge in on_prefill for part in _by_arrival_of_decode_leg(call, charge)]
@@ -40,11 +40,10 @@ def of_both_legs(call: Request, prefill: Verdict | None, decode: Verdict | None)
     legs = [each for each in (prefill, decode) if each]
     verdict = verdict_on(
         call,
-        ms,
         own_ms=round(own_ms + (decode.own_ms if decode else 0), 3),
         causes=names,
         cause_ms=[charge["ms"] for charge in charges] + [0.0] * (len(names) - len(charges)),
-        cause_ttft_ms=[0.0 if ms["ttft"] is None else round(ttft_parts.get(name, 0.0), 3) for name in names],
+        cause_ttft_ms=[0.0 if first_output_ns(call) is None else round(ttft_parts.get(name, 0.0), 3) for name in names],
         cause_gap_ms=[gap_parts.get(name, 0.0) for name in names],
         from_steps=bool(legs) and all(each.from_steps for each in legs),
         failed_causes=sorted({name for each in legs for name in each.failed_causes}),

@@ -48,8 +48,8 @@ def _is_doubtful(wait: Wait, evidence: Evidence) -> bool:
 
 def lasted_until_a_step(start_ns: int, end_ns: int, evidence: Evidence) -> bool:
     """A busy scheduler could not have seen it end any sooner."""
-    steps = evidence.steps_begun(start_ns - SEAM_NS, end_ns - SEAM_NS)
-    return 0 < len(steps) <= STEPS_TO_NOTICE and all(step.running for step in steps)
+    running = evidence.steps_begun(start_ns - SEAM_NS, end_ns - SEAM_NS)
+    return 0 < len(running) <= STEPS_TO_NOTICE and bool((running > 0).all())
 
 
 def outside(intervals: Iterable[tuple[float, float]], start: float, end: float) -> Iterator[tuple[float, float]]:

@@ -53,7 +53,7 @@ class Survey(EngineHistory):
     def with_these(self, timeline: Timeline, steps: Array) -> Array:
         key = scheduler_of(timeline)
         new = _by_time(steps[steps[:, END_US] > self._until_us.get(key, 0)])  # Windows overlap.
-        self._until_us[key] = max(self._until_us.get(key, 0), timeline.steps[-1].end_ns // 1000)
+        self._until_us[key] = max(self._until_us.get(key, 0), int(timeline.steps.ints("end_ns")[-1]) // 1000)
         samples = self._samples.setdefault(key, [_EvenSample(steps.shape[1]) for _ in range(2)])
         for sample, kind in zip(samples, by_kind(new), strict=True):
             sample.add(kind)

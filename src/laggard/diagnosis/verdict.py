@@ -1,118 +1,128 @@
-"""Turns one request's accounts into its verdict."""
+"""Turns requests' accounts into their verdicts."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from laggard.diagnosis.account import Account, Accountant, CauseTotal
+from laggard.diagnosis.account import Account, CauseTotal
+from laggard.diagnosis.accountant import Accountant
 from laggard.diagnosis.cause import Claim, Loss
 from laggard.diagnosis.failures import WHOLE_DIAGNOSIS
 from laggard.diagnosis.findings import Findings
-from laggard.diagnosis.front_end import FrontEnd
-from laggard.diagnosis.model.ledger import Ledger
-from laggard.diagnosis.model.shares import MAX_CULPRITS
-from laggard.records.latency import measure
+from laggard.diagnosis.model.shares import MAX_CULPRITS, BlameBy, Delay
+from laggard.records.latency import first_output_ns
 from laggard.records.rows import Request, Verdict
-from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name, set_charges
+from laggard.records.verdicts import UNEXPLAINED, Basis, Charge, Culprit, culprit_name, in_ms, set_charges
 
 VERSION = 5  # Raise it when the same evidence would get another verdict.
 MIN_SHARE = 0.001  # Of the latency. Less than this is left unexplained.
 MIN_SHARE_TO_BLAME = 0.02
-_COPIED = ("outcome", "replica", "model", "route", "tenant", "prompt_tokens", "output_tokens", "request_bytes", "leg")
+_CAUSE, _MS = itemgetter("cause"), itemgetter("ms")
 
 
-def judge(request: Request, ledger: Ledger | None, front_end: FrontEnd, findings: Findings) -> Verdict:
-    accountant, ms = Accountant(request, ledger, front_end, findings.traffic), measure(request)
-    whole, latency_ns = findings.add_to(accountant.whole(), accountant), request.end_ns - request.start_ns
-    ttft = gap = None
-    if ms["ttft"] is not None:
-        ttft = findings.add_to(accountant.until_first_chunk(ms["ttft"] * 1e6), accountant)
-    if request.max_gap_end_ns and request.max_gap_ns:
-        gap = findings.add_to(accountant.gap(request.max_gap_end_ns, request.max_gap_ns), accountant)
-    latency_ms = latency_ns / 1e6
+def judge(accountant: Accountant, findings: Findings) -> Iterator[Verdict]:
+    requests, evidence, accounts = accountant.requests, accountant.traffic.evidence, accountant.accounts()
+    findings.add_to(accounts, accountant)
+    wholes, parts = accounts[: len(requests)], {(each.request, each.metric): each for each in accounts[len(requests) :]}
+    _blame_others(wholes, accountant)
+    memory = evidence.gpu_memory(requests, accountant.entered).tolist()
+    for place, (request, whole) in enumerate(zip(requests, wholes, strict=True)):
+        verdict = _divided(request, whole, parts.get((place, "ttft")), parts.get((place, "gap")), accountant)
+        verdict.from_steps, verdict.engine = bool(accountant.ledger), request.engine or evidence.engine
+        verdict.concurrency = round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None
+        verdict.gpu_memory_bytes = int(memory[place]) or None
+        if evidence.failures.names or place in accountant.failures:
+            verdict.failed_causes = sorted(evidence.failures.names | accountant.failures_on(place).names)
+        yield verdict
+
+
+def _is_large(entry: CauseTotal, whole: Account) -> bool:
+    return entry.ns >= MIN_SHARE_TO_BLAME * (whole.end - whole.start)
+
+
+def _blame_others(wholes: list[Account], accountant: Accountant) -> None:
+    if not accountant.ledger:
+        return
+    asked: defaultdict[BlameBy, list[tuple[CauseTotal, Delay]]] = defaultdict(list)
+    for whole, place in zip(wholes, accountant.traffic.evidence.places_of(accountant.requests).tolist(), strict=True):
+        for entry in whole.entries.values():
+            if entry.cause.blames and entry.stretches and _is_large(entry, whole):
+                asked[entry.cause.blames].append((entry, Delay(entry.ns, entry.stretches, place)))
+    for by, pairs in asked.items():
+        found = accountant.ledger.shares.blame(by, [delay for _, delay in pairs])
+        for (entry, _), culprits in zip(pairs, found, strict=True):
+            entry.blamed = culprits
+
+
+def _divided(
+    request: Request, whole: Account, ttft: Account | None, gap: Account | None, accountant: Accountant
+) -> Verdict:
+    verdict, least_ns = verdict_on(request), MIN_SHARE * (whole.end - whole.start)
     charges = [
-        _charge(entry, accountant, blame=entry.ns >= MIN_SHARE_TO_BLAME * latency_ns)
+        _charge(entry, request, whole, accountant, blame=_is_large(entry, whole))
         for entry in whole.entries.values()
-        if entry.ns >= MIN_SHARE * latency_ns
+        if entry.ns >= least_ns
     ]
     before_first_token = ttft.entries if ttft else {}
     in_gap = {name: entry for name, entry in gap.entries.items() if entry.cause.shows_in == "max_gap"} if gap else {}
     for name, entry in (in_gap | before_first_token).items():
         if entry.cause.shows_in != "e2e":
-            at_the_end_ns = whole.entries[name].ns if name in whole.entries else 0
-            charge = _charge(entry, accountant, blame=False)
+            charge = _charge(entry, request, whole, accountant, blame=False)
             if name in before_first_token:
                 charge["ttft_ms"] = charge["ms"]
-            charge["ms"] = round(at_the_end_ns / 1e6, 3)
+            charge["ms"] = in_ms(whole.entries[name].ns if name in whole.entries else 0)
             charges = [*(each for each in charges if each["cause"] != name), charge]
-    caused_ms = sum(charge["ms"] for charge in charges)
-    own_ms = max(0.0, round(min(whole.own_ns / 1e6, latency_ms - caused_ms), 3))
-    if (unexplained_ms := round(latency_ms - own_ms - caused_ms, 3)) > 0:
+    uncaused_ns = whole.end - whole.start - 1e6 * sum(map(_MS, charges))
+    verdict.own_ms = max(0.0, in_ms(min(whole.own_ns, uncaused_ns)))
+    if (unexplained_ms := in_ms(uncaused_ns - 1e6 * verdict.own_ms)) > 0:
         charges.append({"cause": UNEXPLAINED, "ms": unexplained_ms})
-    charges.sort(key=lambda charge: -charge["ms"])
+    charges.sort(key=_MS, reverse=True)
 
     # A cause may stretch a gap or the TTFT and cost nothing end to end.
-    names = [charge["cause"] for charge in charges]
-    ttft_parts, gap_parts = _parts(ttft, ms["ttft"]), _parts(gap, ms["max_gap"])
+    names, ttft_parts, gap_parts = list(map(_CAUSE, charges)), _parts(ttft), _parts(gap)
     only_in_parts = sorted({*ttft_parts, *gap_parts}.difference(names))
-    names += only_in_parts
-    verdict = verdict_on(
-        request,
-        ms,
-        own_ms=own_ms,
-        causes=names,
-        cause_ms=[charge["ms"] for charge in charges] + [0.0] * len(only_in_parts),
-        cause_ttft_ms=[ttft_parts.get(name, 0.0) for name in names],
-        cause_gap_ms=[gap_parts.get(name, 0.0) for name in names],
-        from_steps=accountant.has_steps,
-        concurrency=round(whole.present / whole.engine_ns, 1) if whole.engine_ns > 0 else None,
-        gpu_memory_bytes=front_end.evidence.gpu_memory(request.gpus, accountant.entered),
-        engine=request.engine or front_end.evidence.engine,
-        failed_causes=sorted(front_end.evidence.failures.names | accountant.failures.names),
-    )
+    verdict.causes = names = names + only_in_parts
+    verdict.cause_ms = [*map(_MS, charges), *[0.0] * len(only_in_parts)]
+    verdict.cause_ttft_ms = [ttft_parts.get(name, 0.0) for name in names]
+    verdict.cause_gap_ms = [gap_parts.get(name, 0.0) for name in names]
     return set_charges(verdict, charges)
 
 
 def unexplained(request: Request) -> Verdict:
     """For a request on which the diagnosis as a whole failed."""
-    ms = measure(request)
-    return verdict_on(
-        request,
-        ms,
-        own_ms=0,
-        causes=[UNEXPLAINED],
-        cause_ms=[(request.end_ns - request.start_ns) / 1e6],
-        cause_ttft_ms=[ms["ttft"] or 0.0],
-        cause_gap_ms=[ms["max_gap"] or 0.0],
-        from_steps=False,
-        failed_causes=[WHOLE_DIAGNOSIS],
-    )
+    verdict = verdict_on(request, causes=[UNEXPLAINED], from_steps=False, failed_causes=[WHOLE_DIAGNOSIS])
+    verdict.cause_ms = [verdict.latency_ms]
+    verdict.cause_ttft_ms, verdict.cause_gap_ms = [verdict.ttft_ms or 0.0], [verdict.max_gap_ms or 0.0]
+    return verdict
 
 
-def verdict_on(request: Request, ms: Mapping[str, float | None], **found: Any) -> Verdict:
-    found |= {name: getattr(request, name) for name in _COPIED}
-    latency_ms = (request.end_ns - request.start_ns) / 1e6
-    return Verdict(
-        request.id, request.end_ns, VERSION, latency_ms, ttft_ms=ms["ttft"], max_gap_ms=ms["max_gap"], **found
-    )
+def verdict_on(request: Request, own_ms: float = 0, **found: Any) -> Verdict:
+    """With all that is copied from the request."""
+    start_ns, first_ns, gap_ns = request.start_ns, first_output_ns(request), request.max_gap_ns
+    verdict = Verdict(request.id, request.end_ns, VERSION, (request.end_ns - start_ns) / 1e6, own_ms, **found)
+    verdict.ttft_ms = None if first_ns is None else (first_ns - start_ns) / 1e6
+    verdict.max_gap_ms = None if gap_ns is None else gap_ns / 1e6
+    verdict.outcome, verdict.leg, verdict.tenant = request.outcome, request.leg, request.tenant
+    verdict.replica, verdict.model, verdict.route = request.replica, request.model, request.route
+    verdict.prompt_tokens, verdict.output_tokens = request.prompt_tokens, request.output_tokens
+    verdict.request_bytes = request.request_bytes
+    return verdict
 
 
-def _charge(entry: CauseTotal, accountant: Accountant, blame: bool) -> Charge:
-    cause, ledger = entry.cause, accountant.ledger
-    inferred_ns = sum(ns for source, ns in entry.sources if source.basis == "inferred")
+def _charge(entry: CauseTotal, request: Request, whole: Account, accountant: Accountant, blame: bool) -> Charge:
+    cause, ledger, inferred_ns, largest, largest_ns = entry.cause, accountant.ledger, 0.0, None, -1.0
+    for source, ns in entry.sources:
+        inferred_ns += ns if source.basis == "inferred" else 0
+        if ns > largest_ns:
+            largest, largest_ns = source, ns
     basis: Basis = "inferred" if inferred_ns > entry.ns / 2 else "measured"
-    charge: Charge = {"cause": cause.name, "ms": round(float(entry.ns) / 1e6, 3), "basis": basis}
-    if cause.blames and ledger and entry.stretches:
-        culprits = ledger.shares.blame(cause.blames, entry.stretches, entry.ns, accountant.request) if blame else []
-    else:
-        culprits = _named_by_sources(entry)
-    charge["culprits"] = culprits
-    largest, _ = max(entry.sources, key=itemgetter(1), default=(None, 0))
+    culprits = entry.blamed or [] if cause.blames and entry.stretches else _named_by_sources(entry)
+    charge: Charge = {"cause": cause.name, "ms": in_ms(entry.ns), "basis": basis, "culprits": culprits}
     if largest and largest.subject:
         charge["subject"] = largest.subject
     seen = ledger, accountant.front_end, accountant.traffic
-    loss = Loss(entry.ns, culprits, entry.stretches, *seen, accountant.request, entry.sources)
+    loss = Loss(entry.ns, culprits, entry.stretches, *seen, request, entry.sources)
     try:
         if cause.culprits and blame:
             charge["culprits"] = cause.culprits(loss)[:MAX_CULPRITS]
@@ -123,7 +133,7 @@ def _charge(entry: CauseTotal, accountant: Accountant, blame: bool) -> Charge:
         elif cause.behind and (behind := cause.behind(loss)):
             charge["behind"] = behind
     except Exception as error:
-        accountant.failures.add(cause.name, error)
+        accountant.failures_on(whole.request).add(cause.name, error)
     return charge
 
 
@@ -136,17 +146,22 @@ def _named_by_sources(entry: CauseTotal) -> list[Culprit]:
             culprits[name] = source.culprit
     largest = sorted(totals, key=lambda name: -totals[name])[:MAX_CULPRITS]
     return [
-        {**culprits[name], "ms": round(float(totals[name]) / 1e6, 3)}
+        {**culprits[name], "ms": in_ms(totals[name])}
         for name in largest
         if totals[name] >= entry.ns / 100
     ]
 
 
-def _parts(account: Account | None, total_ms: float | None) -> dict[str, float]:
+def _parts(account: Account | None) -> dict[str, float]:
     """Each cause's part of a stretch of the request."""
-    if account is None or total_ms is None:
+    if account is None:
         return {}
-    least_ms = MIN_SHARE * total_ms
-    parts = {name: entry.ns / 1e6 for name, entry in account.entries.items()}
-    parts[UNEXPLAINED] = max(0.0, total_ms - account.own_ns / 1e6 - sum(parts.values()))
-    return {name: round(ms, 3) for name, ms in parts.items() if ms >= least_ms and ms > 0}
+    total_ns = account.end - account.start
+    least_ns, left_ns, parts = MIN_SHARE * total_ns, total_ns - account.own_ns, {}
+    for name, entry in account.entries.items():
+        left_ns -= entry.ns
+        if entry.ns >= least_ns and entry.ns > 0:
+            parts[name] = in_ms(entry.ns)
+    if left_ns >= least_ns and left_ns > 0:
+        parts[UNEXPLAINED] = in_ms(left_ns)
+    return parts

@@ -47,6 +47,14 @@ def last_attempt_ns(request: Request) -> int:
     return min(max(request.attempt_ns or 0, request.start_ns), request.end_ns)
 
 
+def first_output_ns(request: Request) -> int | None:
+    """Where its TTFT ends."""
+    first = request.first_chunk_ns
+    if first is None and request.output_tokens != 0 and request.observer == "server":
+        first = request.first_token_ns
+    return first if first is not None and request.start_ns <= first <= request.end_ns else None
+
+
 def spans(request: Request) -> list[Span]:
     """Cuts a request's time, start to end, at its marks. The front end has a span before and after the engine."""
     return list(map(Span._make, _cut(request)))
@@ -130,12 +138,9 @@ def measure(request: Request) -> dict[str, float | None]:
     if "unmeasured" in (served[0], served[-1]) or not (ns["frontend"] or request.submitted_ns):
         ns["frontend"] = None
     ns["e2e"] = request.end_ns - request.start_ns
-    first = request.first_chunk_ns
     if request.output_tokens == 0:
         ns["decode"] = ns["decode"] or None
-    elif first is None and request.observer == "server":
-        first = request.first_token_ns
-    if first is not None and request.start_ns <= first <= request.end_ns:
+    if (first := first_output_ns(request)) is not None:
         ns["ttft"] = first - request.start_ns
         # The tokens of several sequences come side by side, so their sum says nothing of the pace.
         if request.output_tokens is not None and request.output_tokens > 1 and len(request.engine_ids) <= 1:

@@ -71,6 +71,6 @@ def own_rows(call: Request) -> list[Request]:
     return [prefill, replace(decode_leg(call), start_ns=min(call.decode_start_ns, call.end_ns))]
 
 
-def as_engines_saw(requests: list[Request]) -> list[Request]:
-    """Each as its own replica saw it. That of a call without a decode leg saw only a prefill leg."""
-    return [decode_leg(each) if has_legs(each) else each for each in requests if not lacks_decode_leg(each)]
+def as_its_engine_saw(request: Request) -> list[Request]:
+    """As its own replica saw it. That of a call without a decode leg saw only a prefill leg."""
+    return [] if lacks_decode_leg(request) else [decode_leg(request) if has_legs(request) else request]

@@ -58,8 +58,16 @@ class Charge(_Named, total=False):
     behind: Behind
 
 
+def in_ms(ns: float) -> float:
+    """To the microsecond."""
+    return round(ns / 1e3) / 1e3
+
+
 def culprit_kind(culprit: Culprit) -> str:
-    return next((kind for kind in CULPRIT_KINDS if culprit.get(kind) is not None), "")
+    for kind in CULPRIT_KINDS:
+        if culprit.get(kind) is not None:
+            return kind
+    return ""
 
 
 def culprit_name(culprit: Culprit) -> str:
@@ -80,31 +88,41 @@ def replica_of(verdict: Verdict, blamed: Charge | Culprit) -> str:
 
 def set_charges(verdict: Verdict, charges: list[Charge]) -> Verdict:
     """Fills a verdict whose first `causes` are those of these charges."""
-    verdict.cause_basis = [charge.get("basis", "") for charge in charges]
-    verdict.cause_subject = _unless_empty(charge.get("subject", "") for charge in charges)
-    verdict.cause_only_ttft = _unless_empty("ttft_ms" in charge for charge in charges)
-    verdict.cause_prefill_ms = _unless_empty(charge.get("prefill_ms", 0.0) for charge in charges)
-    in_prefill = []
-    if any("behind" in charge for charge in charges):
+    verdict.cause_basis, keys = [charge.get("basis", "") for charge in charges], set().union(*charges)
+    if "subject" in keys:
+        verdict.cause_subject = _unless_empty(charge.get("subject", "") for charge in charges)
+    if "ttft_ms" in keys:
+        verdict.cause_only_ttft = ["ttft_ms" in charge for charge in charges]
+    if "prefill_ms" in keys:
+        verdict.cause_prefill_ms = _unless_empty(charge.get("prefill_ms", 0.0) for charge in charges)
+    if "behind" in keys:
         behind = [charge.get("behind", Behind(cause="", ms=0.0)) for charge in charges]
         verdict.behind, verdict.behind_ms = [each["cause"] for each in behind], [each["ms"] for each in behind]
         verdict.behind_basis = [each.get("basis", "") for each in behind]
+    blamed: list[Culprit] = []
     for charge in charges:
-        blamed = charge.get("culprits", ()), charge["behind"].get("culprits", ()) if "behind" in charge else ()
-        for is_behind, culprits in zip((False, True), blamed, strict=True):
-            for culprit in culprits:
-                verdict.culprit_cause.append(charge["cause"])
-                verdict.culprit_is_behind.append(is_behind)
-                verdict.culprit_kind.append(culprit_kind(culprit))
-                verdict.culprit_name.append(culprit_name(culprit)[:MAX_LABEL_CHARS])
-                verdict.culprit_tenant.append(culprit.get("tenant") or "")
-                verdict.culprit_prompt_tokens.append(culprit.get("prompt_tokens"))
-                verdict.culprit_rank.append(culprit.get("rank"))
-                verdict.culprit_gpu.append(culprit.get("gpu") or "")
-                verdict.culprit_ms.append(culprit.get("ms", 0.0))
-                in_prefill.append("leg" in culprit)
-    verdict.culprit_in_prefill = _unless_empty(in_prefill)
+        _add_culprits(verdict, charge["cause"], False, culprits := charge.get("culprits", []))
+        blamed += culprits
+        if "behind" in charge:
+            _add_culprits(verdict, charge["cause"], True, culprits := charge["behind"].get("culprits", []))
+            blamed += culprits
+    if True in (in_prefill := ["leg" in culprit for culprit in blamed]):
+        verdict.culprit_in_prefill = in_prefill
     return verdict
+
+
+def _add_culprits(verdict: Verdict, cause: str, is_behind: bool, culprits: list[Culprit]) -> None:
+    for culprit in culprits:
+        request = culprit.get("request")  # Nearly all are one.
+        verdict.culprit_cause.append(cause)
+        verdict.culprit_is_behind.append(is_behind)
+        verdict.culprit_kind.append("request" if request else culprit_kind(culprit))
+        verdict.culprit_name.append(request or culprit_name(culprit)[:MAX_LABEL_CHARS])
+        verdict.culprit_tenant.append(culprit.get("tenant") or "")
+        verdict.culprit_prompt_tokens.append(culprit.get("prompt_tokens"))
+        verdict.culprit_rank.append(culprit.get("rank"))
+        verdict.culprit_gpu.append(culprit.get("gpu") or "")
+        verdict.culprit_ms.append(culprit.get("ms", 0.0))
 
 
 def _unless_empty(values: Iterable[Any]) -> list[Any]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.cause import Cause, Claim, Words
 from laggard.diagnosis.model.timeline import Timeline
@@ -14,7 +12,7 @@ FIRST_STEPS = 4  # The first prefill and the first decodes each run code for the
 
 
 def first_steps(timeline: Timeline) -> Array:
-    return np.array([step.step <= FIRST_STEPS for step in timeline.steps])
+    return timeline.numbers <= FIRST_STEPS
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:

@@ -21,9 +21,12 @@ READINGS = 9
 def _gpus(traffic: Traffic) -> list[Samples]:
     """Those of its ranks, or else of its host. A file names no host."""
     evidence = traffic.evidence
+    if evidence.gpus:
+        return list(evidence.gpus.values())
+    gpus = evidence.records.gpus
     hosts = {"", evidence.replica, *(process.host for process in evidence.records.processes)}
-    near = grouped((row for row in evidence.records.gpus if row.host in hosts), lambda row: row.uuid)
-    return list(evidence.gpus.values()) or [Samples(rows, evidence.origin_ns) for rows in near.values()]
+    near = gpus.take(np.isin(gpus.keys("host"), list(map(hash, hosts)))).grouped("uuid")
+    return [Samples(rows, evidence.origin_ns) for rows in near.values()]
 
 
 def _decoding(request: Request) -> tuple[int, int] | None:
@@ -40,7 +43,7 @@ def _finds(traffic: Traffic) -> Finder | None:
         return None
     bounds = traffic.evidence.times(t for _, span in streams for t in span).reshape(-1, 2)
     times = np.linspace(bounds[:, 0], bounds[:, 1], READINGS, axis=1)
-    busiest = np.max([gpu.at("utilization_percent", times) for gpu in gpus], axis=0)
+    busiest = np.max([gpu.at(["utilization_percent"], times)[0] for gpu in gpus], axis=0)
     paces = np.diff(bounds)[:, 0] / [later_tokens(request) for request, _ in streams]
     on_gpu, idle = np.median(busiest, axis=1) >= BUSY_PERCENT, np.all(busiest <= IDLE_PERCENT, axis=1)
     slowdown: dict[int, float] = {}

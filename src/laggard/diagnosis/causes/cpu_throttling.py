@@ -14,10 +14,9 @@ from laggard.records.colours import HOST, Look
 
 def _throttled(evidence: Evidence) -> Iterator[tuple[str, Curve]]:
     for process, samples in evidence.host:
-        # The counter adds up all CPUs, so it can outrun the clock.
-        losses = np.minimum(smoothed(samples.rises("throttled_ns")), np.diff(samples.times))
-        if losses.any():
-            yield process, Curve.of_losses(samples.times, losses)
+        if (rises := samples.rises("throttled_ns")).any():
+            # The counter adds up all CPUs, so it can outrun the clock.
+            yield process, Curve.of_losses(samples.times, np.minimum(smoothed(rises), samples.lengths))
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:

@@ -22,10 +22,10 @@ def held_back(timeline: Timeline) -> dict[int, Array]:
     """For each rank's column, the ticks in which its GPU ran slow. The slowest GPU of a tick is the one named."""
     ranks, gpus, middle = timeline.ranks, timeline.evidence.gpus, (timeline.begin + timeline.end) / 2
     seen = {column: gpus[uuid] for column, rank in enumerate(ranks.numbers) if (uuid := ranks.gpus[rank]) in gpus}
-    if not seen:
+    if not seen or _all_alike(list(seen.values())):
         return {}
-    masks = np.nan_to_num([samples.at("throttle_mask", middle) for samples in seen.values()]).astype(np.int64)
-    clocks = np.array([samples.at("sm_clock_mhz", middle) for samples in seen.values()])
+    readings = np.array([samples.at(("throttle_mask", "sm_clock_mhz"), middle) for samples in seen.values()])
+    masks, clocks = np.fmax(readings[:, 0], 0).astype(np.int64), readings[:, 1]
     clocks[masks & BITS["idle"] > 0] = np.nan  # An idle GPU drops its clock and slows nobody.
     read = ~np.isnan(clocks)
     if not read.any():
@@ -40,6 +40,12 @@ def held_back(timeline: Timeline) -> dict[int, Array]:
     slow = clocks < np.where(capped >= max(2, len(seen) / 2), BELOW_WHEN_CAPPED, BELOW) * peers
     slow |= (masks & _DISTRESS > 0) & (clocks < BELOW * usual)
     return dict(zip(seen, slow & (clocks == ordered[0]), strict=True))
+
+
+def _all_alike(gpus: list[Samples]) -> bool:
+    """No clock was ever far below another, or below its maximum. That is the usual case, and quick to see."""
+    clocks, tops = (np.concatenate([gpu.column(name) for gpu in gpus]) for name in ("sm_clock_mhz", "max_sm_clock_mhz"))
+    return bool(np.fmin.reduce(clocks) >= BELOW * np.fmax.reduce(np.append(clocks, tops)))
 
 
 def _near_its_cap(samples: Samples, times: Array) -> Array:

@@ -47,7 +47,7 @@ def _was_work(wait: Wait, evidence: Evidence) -> bool:
             and samples.times[0] < end
             and start < samples.times[-1]
         ):
-            used, lengths = samples.rises("process_cpu_ns") - samples.rises("cpu_ns"), np.diff(samples.times)
+            used, lengths = samples.rises("process_cpu_ns") - samples.rises("cpu_ns"), samples.lengths
             usual = np.quantile(used / np.maximum(lengths, 1), 0.25)
             cores.append(Curve.of_losses(samples.times, used).between(start, end) / (end - start) - max(usual, 0))
     if cores:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from laggard.diagnosis.arrays import Curve
 from laggard.diagnosis.cause import Cause, Claim, Words, front_end_stops
 from laggard.diagnosis.causes import cold_start, grammar_compile
@@ -18,9 +16,9 @@ STOPPED, STARVED = "stopped", "starved"
 def _stopped(evidence: Evidence) -> Iterator[tuple[str, Curve]]:
     """A stop reaches, at most, from the sample before the first that saw it to the one after the last."""
     for process, samples in evidence.host:
-        seen = np.array([getattr(row, "state", "") == "T" for row in samples.rows])
+        seen = samples.rows.equal("state", "T")
         if seen.any():
-            yield process, Curve.of_losses(samples.times, np.diff(samples.times) * (seen[:-1] | seen[1:]))
+            yield process, Curve.of_losses(samples.times, samples.lengths * (seen[:-1] | seen[1:]))
 
 
 def _holds(timeline: Timeline) -> Iterator[Claim]:

@@ -1,11 +1,12 @@
 """It waited for cache blocks, or behind a request that did. Silent when a full cache keeps nobody out."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from laggard.diagnosis.arrays import Array
 from laggard.diagnosis.cause import Breakdown, Cause, Claim, Finder, Found, Loss, from_segment
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
@@ -18,7 +19,7 @@ SCRAPED_FULL = 0.95  # A scrape does not show that slots were free, so it must s
 
 @dataclass(frozen=True, eq=False)
 class _Blocked(Claim):
-    heads: Mapping[int, str] = field(kw_only=True)
+    heads: Array = field(kw_only=True)
 
 
 def _waits(limits: Limits) -> Iterator[Claim]:
@@ -29,12 +30,12 @@ def _waits(limits: Limits) -> Iterator[Claim]:
 def _head(loss: Loss) -> str:
     """The request that did not fit, if it was the same for most of the wait."""
     heads = next((source.heads for source, _ in loss.sources if isinstance(source, _Blocked)), None)
-    if not heads:
+    if heads is None:
         return ""
     start, end = max(loss.stretches, key=lambda stretch: stretch[1] - stretch[0])
-    seen = Counter(heads.get(int(start + (end - start) * share), "") for share in (0.1, 0.3, 0.5, 0.7, 0.9))
+    seen = Counter(heads[int(start + (end - start) * share)] for share in (0.1, 0.3, 0.5, 0.7, 0.9))
     [(head, count)] = seen.most_common(1)
-    return loss.traffic.evidence.request_of(head).id if count > seen.total() / 2 else ""
+    return loss.traffic.evidence.request_of(head).id if head and count > seen.total() / 2 else ""
 
 
 def _infers(traffic: Traffic) -> Finder | None:

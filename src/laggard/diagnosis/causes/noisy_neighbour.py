@@ -34,13 +34,17 @@ def _on_gpus(timeline: Timeline) -> Iterator[Claim]:
     for uuid in sorted(timeline.evidence.gpus.keys() & timeline.ranks.gpus.values()):
         samples, hosts = timeline.evidence.gpus[uuid], {each.host for each in processes if each.gpu == uuid}
         own = {each.pid for each in processes if each.host in hosts or not hosts}  # A pid means one host's process.
-        listed = [set(getattr(row, "pids", ())) for row in samples.rows]
+        pids, reading = samples.rows.items("pids").ints(None), samples.rows.row_of_items("pids")
+        if own.issuperset(pids.tolist()):
+            continue
+        is_own = np.isin(pids, list(own - {None}))
         # NVML may number processes as another namespace does. Unless it shows the engine's, all could be its own.
-        strangers = [pids - own if pids & own else set() for pids in listed]
+        is_stranger = ~is_own & (np.bincount(reading, is_own) > 0)[reading]
         # One that is always there is no reason for some steps to be slower than others.
-        visits = Counter(pid for pids in strangers for pid in sorted(pids))
-        for pid in [pid for pid, count in visits.most_common() if count < len(strangers)][:MAX_RIVALS]:
-            losses = np.diff(samples.times) * [pid in pids for pids in strangers[1:]]
+        visits = Counter(pid for _, pid in sorted({*zip(reading[is_stranger].tolist(), pids[is_stranger].tolist(), strict=True)}))
+        for pid in [pid for pid, count in visits.most_common() if count < samples.times.size][:MAX_RIVALS]:
+            is_there = np.bincount(reading, is_stranger & (pids == pid), samples.times.size) > 0
+            losses = samples.lengths * is_there[1:]
             present = timeline.within(Curve.of_losses(samples.times, losses))
             yield Claim(present, {"process": f"pid {pid}", "gpu": uuid}, "inferred", subject=GPU)
 

@@ -25,16 +25,16 @@ def _token_times(traffic: Traffic, request: Request, start: float, end: float) -
     if not (timeline := traffic.timeline_of(request)):
         return np.empty(0)
     first, stop = np.searchsorted(timeline.end, (start, end), "right").tolist()
-    runs = (run for name in request.sequences for run in timeline.runs.by_sequence.get(name, ()) if run.decode)
+    runs = (run for name in request.sequences for run in timeline.runs.of(name) if run.decode)
     return timeline.end[sorted({tick for run in runs for tick in range(max(run.first, first), min(run.stop, stop))})]
 
 
 def _finds(traffic: Traffic) -> Finder | None:
     evidence = traffic.evidence
     has_parser = any(evidence.settings.value(setting) for setting in ("tool_parser", "reasoning_parser"))
-    if not has_parser and all((each.stream_interval or 1) == 1 for each in evidence.requests):
+    if not has_parser and evidence.requests.ints("stream_interval").max() <= 1:
         return None
-    piled_up = (each for each in evidence.requests if (each.max_gap_steps or 0) >= MIN_STEPS)
+    piled_up = evidence.requests.take(evidence.requests.ints("max_gap_steps") >= MIN_STEPS)
     gaps = np.array(sorted((each.max_gap_end_ns or 0, each.max_gap_ns or 0) for each in piled_up), int).reshape(-1, 2)
 
     def parses(request: Request, steps: int | None) -> bool:

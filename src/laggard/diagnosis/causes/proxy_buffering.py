@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.inferred.clumps import MIN_CLUMP, Clumps, clumps_of
 from laggard.diagnosis.inferred.traffic import Traffic, median
 from laggard.records.colours import OUTSIDE, Look
-from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN
 
@@ -20,10 +20,13 @@ MIN_CHUNK_NS = 1_000_000  # No engine makes chunks faster. Quicker ones were sen
 MIN_STREAM_NS = 20_000_000
 
 
+def _may_clump(request: Request) -> bool:
+    return request.observer == "client" and sum(request.gap_counts) >= MIN_CLUMP
+
+
 def _finds(traffic: Traffic) -> Finder | None:
-    streams = [each for each in traffic.evidence.requests if each.observer == "client" and each.gap_counts]
-    streams = [each for each in streams if sum(each.gap_counts) >= MIN_CLUMP]
-    buffered = {route for route, own in grouped(streams, lambda request: request.route).items() if _is_buffered(own)}
+    streams = traffic.evidence.requests.take(traffic.evidence.requests.ints(_may_clump) > 0)
+    buffered = {route for route, own in streams.grouped("route").items() if _is_buffered(own)}
     if not buffered:
         return None
     paces = [_chunk_ns(each, clumps) for each in streams if (clumps := clumps_of(each)) and clumps.number > 2]
@@ -47,9 +50,10 @@ def _finds(traffic: Traffic) -> Finder | None:
     return find
 
 
-def _is_buffered(streams: list[Request]) -> bool:
+def _is_buffered(streams: Columns[Request]) -> bool:
     """Most came in clumps, and their chunks took time to make: a longer stream took longer."""
-    clumped = sorted((sum(each.gap_counts), each.end_ns - each.start_ns) for each in streams if clumps_of(each))
+    in_clumps = streams.take(~streams.equal(clumps_of, None))
+    clumped = sorted((sum(each.gap_counts), each.end_ns - each.start_ns) for each in in_clumps)
     if len(clumped) < MIN_SHARE * len(streams):
         return False
     third = max(1, len(clumped) // 3)

@@ -11,7 +11,7 @@ from laggard.diagnosis.inferred.model_queues import ModelQueues
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
 from laggard.diagnosis.model.ledger import PREFILL
-from laggard.diagnosis.model.shares import BlameBy
+from laggard.diagnosis.model.shares import BlameBy, Delay
 from laggard.diagnosis.remedies import IF_ROOM, LAST_RESORT, Either, Remedy
 from laggard.records.colours import ROOM, Look
 from laggard.records.verdicts import Behind, Culprit
@@ -55,12 +55,14 @@ def _behind(loss: Loss) -> Behind | None:
     if start - since > MAX_AGE * (end - start):
         return None
     onset = min(since + 2 * LEAD_STEPS + 1, last + 1)
-    upsets = [(ns, cause.name, claim.culprit) for cause, claim, ns in ledger.was_held(ledger.between(since, onset))]
-    stopped = loss.front_end.stopped(float(timeline.begin[since]), float(timeline.end[onset - 1]), float("inf"))
-    upsets += [(ns, cause.name, stop.culprit) for cause, stop, ns in stopped]
+    sums = ledger.between(np.array([since, since]), np.array([onset, end]))
+    held = [(cause, claim.culprit, ns[0]) for cause, claim, ns in ledger.was_held(sums)]
+    stopped = loss.front_end.stopped(timeline.begin[since], timeline.end[onset - 1], np.inf)
+    held += [(cause, stop.culprit, ns) for cause, stop, ns in stopped]
+    upsets = [(float(ns), cause.name, culprit) for cause, culprit, ns in held]
     # Prefills are always there; only one request's can be an upset. Chunked, it outlasts the onset.
-    if (prefill_ns := ledger.between(since, end)[PREFILL]) >= MIN_SHARE_BEHIND * wait_ns:
-        for culprit in ledger.shares.blame(BlameBy.PREFILL, [(since, end)], prefill_ns, None)[:1]:
+    if (prefill_ns := float(sums[PREFILL, 1])) >= MIN_SHARE_BEHIND * wait_ns:
+        for culprit in ledger.shares.blame(BlameBy.PREFILL, [Delay(prefill_ns, [(since, end)])])[0][:1]:
             upsets.append((culprit["ms"] * 1e6, prefill_stall.CAUSE.name, culprit))
     if not upsets:
         return None

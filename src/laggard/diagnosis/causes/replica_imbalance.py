@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Concurrency
+from laggard.diagnosis.arrays import Array, Concurrency, middle
 from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Finder, Found
 from laggard.diagnosis.causes import batch_size
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
-from laggard.diagnosis.inferred.traffic import Traffic, median, stays_of
+from laggard.diagnosis.inferred.traffic import Traffic, served_ns, stays_of
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.engines import SCHEDULER, EngineSettings
-from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
 
@@ -29,15 +29,22 @@ STALLED_STEPS = 50  # An engine whose step lasts as long as this many has no roo
 
 
 class _Peer:
-    def __init__(self, requests: list[Request], traffic: Traffic) -> None:
+    def __init__(self, requests: Columns[Request], traffic: Traffic) -> None:
         stays = stays_of(requests, traffic.evidence)
-        self._present, self._served = Concurrency(stays.came, stays.left), stays.served
+        self._present, self._served, self._own = Concurrency(stays.came, stays.left), stays.served, traffic.serving
+        # With even routing it never has room, and then no request need be looked at. None began before the origin.
+        changes = np.concatenate([[0], self._present.changes(), self._own.changes()])
+        until = traffic.evidence.times_of(traffic.evidence.judged, served_ns, "end_ns").max()
+        self.ever_has_room = self._has_room(changes[(changes >= 0) & (changes <= until)]).any()
 
-    def has_room(self, times: Array, most: Array) -> Array:
-        first, stop = np.searchsorted(self._served, (times[0] - ALIVE_WITHIN_NS, times[-1] + ALIVE_WITHIN_NS))
+    def _has_room(self, times: Array) -> Array:
+        return np.asarray(self._present.at(times) <= ROOM * self._own.at(times))
+
+    def share_with_room(self, start: float, end: float) -> float:
+        first, stop = np.searchsorted(self._served, (start - ALIVE_WITHIN_NS, end + ALIVE_WITHIN_NS))
         # It served before this wait and after it began, so it was neither starting nor gone.
-        alive = first < stop and self._served[first] < times[0] < self._served[stop - 1]
-        return np.asarray((self._present.at(times) <= most) & alive)
+        alive = first < stop and self._served[first] < start < self._served[stop - 1]
+        return float(np.mean(self._has_room(np.linspace(start, end, 9)))) if alive else 0
 
 
 def _kind(request: Request) -> tuple[str, bool, str]:
@@ -53,20 +60,19 @@ def _waits(breakdown: Breakdown) -> dict[str, float]:
 
 
 def _among_replicas(traffic: Traffic) -> Finder | None:
-    kinds = set(map(_kind, traffic.requests))
-    others = [each for each in traffic.others if each.replica != traffic.evidence.replica and each.clock == "epoch"]
-    peers: dict[tuple[str, bool, str], list[_Peer]] = {}
-    for (kind, _), requests in grouped(others, lambda request: (_kind(request), request.replica)).items():
-        only_prefills = not requests[0].leg and median([request.output_tokens or 0 for request in requests]) == 1
-        if kind in kinds and len(requests) >= MIN_REQUESTS and not only_prefills:
-            peers.setdefault(kind, []).append(_Peer(requests, traffic))
+    everyone, peers = traffic.others, dict[tuple[str, bool, str], list[_Peer]]()
+    others = everyone.take(~everyone.equal("replica", traffic.evidence.replica) & everyone.equal("clock", "epoch"))
+    kinds = traffic.requests.places_by(_kind) if others else {}
+    for kind, alike in others.grouped(_kind).items():
+        for requests in alike.grouped("replica").values() if kind in kinds else ():
+            only_prefills = not kind[2] and middle(np.maximum(requests.ints("output_tokens"), 0)) == 1
+            if len(requests) >= MIN_REQUESTS and not only_prefills and (peer := _Peer(requests, traffic)).ever_has_room:
+                peers.setdefault(kind, []).append(peer)
 
     def find(breakdown: Breakdown) -> Iterator[Found]:
         if _kind(breakdown.request) not in peers or not (waits := _waits(breakdown)):
             return
-        times = np.linspace(*breakdown.waited, 9)
-        most = ROOM * traffic.serving.at(times)
-        share = max(float(np.mean(peer.has_room(times, most))) for peer in peers[_kind(breakdown.request)])
+        share = max(peer.share_with_room(*breakdown.waited) for peer in peers[_kind(breakdown.request)])
         for name, ns in waits.items():
             yield Found(ns * share, {"replica": traffic.evidence.replica}, taken_from=name)
 
@@ -86,7 +92,7 @@ class _Engine:
     def __init__(self, timeline: Timeline, alive_within_ns: int) -> None:
         self._timeline, self._alive_within_ns = timeline, alive_within_ns
         self._running = np.fmax(timeline.running, timeline.size)
-        self._queued = np.maximum(timeline.waiting - [step.deferred or 0 for step in timeline.steps], 0)
+        self._queued = np.maximum(timeline.waiting - timeline.deferred, 0)
         self._full = (self._queued > 0) | (self._running >= (timeline.evidence.settings.number("slots") or np.inf))
         # Its queue then says nothing of how long a newcomer would wait.
         self._stuck = timeline.kv_usage >= MAX_KV_USAGE

@@ -14,7 +14,7 @@ def _finds(traffic: Traffic) -> Finder | None:
         if (ns := min(last_attempt_ns(request) - traffic.evidence.origin_ns, breakdown.end) - breakdown.start) > 0:
             yield Found(ns, {"replica": request.failed_upstream} if request.failed_upstream else {}, "measured")
 
-    return find if any(request.attempt_ns for request in traffic.evidence.requests) else None
+    return find if traffic.evidence.requests.ints("attempt_ns").max() > 0 else None
 
 
 CAUSE = Cause(

@@ -17,7 +17,7 @@ def _finds(traffic: Traffic) -> Finder | None:
         between_ns = min(arrived_ns - evidence.origin_ns, breakdown.end) - breakdown.start
         yield Found(between_ns - stopped_ns, {}, "measured")
 
-    return find if any(request.decode_start_ns for request in evidence.requests) else None
+    return find if evidence.requests.ints("decode_start_ns").max() > 0 else None
 
 
 CAUSE = Cause(

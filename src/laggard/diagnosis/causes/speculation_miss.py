@@ -5,14 +5,14 @@ from functools import cache
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Curve, floats, spread
+from laggard.diagnosis.arrays import Curve, spread
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.history import SPELL_STEPS
 from laggard.diagnosis.model.ranks import near_sum
 from laggard.diagnosis.model.shares import request_culprit
 from laggard.records.colours import DEVICES, Look
-from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.verdicts import OWN, Culprit
 
@@ -26,16 +26,16 @@ def _speculated(request: Request) -> bool:
     return bool(request.drafted_tokens and request.output_tokens) and request.accepted_tokens is not None
 
 
-def _usual(requests: list[Request]) -> tuple[float, float]:
+def _usual(requests: Columns[Request]) -> tuple[float, float]:
     """The share of drafts that is accepted, and the share below which it has fallen."""
-    shares = floats(each.accepted_tokens for each in requests) / floats(each.drafted_tokens for each in requests)
+    shares = requests.floats("accepted_tokens") / requests.floats("drafted_tokens")
     usual = shares[shares >= WELL_BELOW * np.median(shares)]
     share = float(np.median(usual))
     return share, min(WELL_BELOW * share, share - MIN_SPREADS * spread(usual))
 
 
 def _finds(traffic: Traffic) -> Finder | None:
-    by_model = grouped(filter(_speculated, traffic.evidence.requests), lambda request: request.model)
+    by_model = traffic.evidence.requests.take(traffic.evidence.requests.ints(_speculated) > 0).grouped("model")
     usuals = {model: _usual(own) for model, own in by_model.items() if len(own) >= MIN_REQUESTS}
 
     @cache
@@ -43,8 +43,8 @@ def _finds(traffic: Traffic) -> Finder | None:
         """When a scheduler's steps as a whole had fallen."""
         (usual, low), found = usuals[model], []
         for timeline in traffic.timelines:
-            counts = [(s.drafted or 0, s.accepted) if s.accepted is not None else (0, 0) for s in timeline.steps]
-            drafted, accepted = near_sum(np.array(counts), SPELL_STEPS).T
+            counts = np.column_stack([timeline.steps.ints("drafted"), timeline.steps.ints("accepted")])
+            drafted, accepted = near_sum(np.maximum(counts, 0) * (counts[:, 1:] >= 0), SPELL_STEPS).T
             is_low = (accepted < low * drafted) & (usual * drafted - accepted >= MIN_MISSING) & (timeline.size > 1)
             found.append(Curve.of_intervals(timeline.begin[is_low], timeline.end[is_low]))
         return found

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Finder, Found
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.shares import BlameBy, request_culprit
 from laggard.records.colours import OTHER_REQUESTS, Look
-from laggard.records.groups import grouped
 from laggard.records.rows import Request
 
 GRACE_TOKENS = 10  # A cancel takes a few steps to reach the scheduler.
@@ -15,16 +16,16 @@ GRACE_TOKENS = 10  # A cancel takes a few steps to reach the scheduler.
 def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
     """Each with when its caller left and when the engine was last seen at work on it."""
     origin_ns = traffic.evidence.origin_ns
-    running = grouped(traffic.evidence.records.running, lambda request: request.id)
-    for request in (each for each in traffic.requests if each.outcome == "cancelled"):
+    cancelled, listed = traffic.requests.take(traffic.requests.equal("outcome", "cancelled")), traffic.evidence.records.running
+    running = listed.take(np.isin(listed.keys("id"), cancelled.keys("id"))).grouped("id")
+    for request in cancelled:
         views = [request, *(each for each in running.get(request.id, ()) if each.start_ns < request.end_ns)]
         gone = request.end_ns - origin_ns
         until = float(max(each.last_token_ns or each.end_ns for each in views) - origin_ns)
         for timeline in traffic.timelines:
-            runs = timeline.runs
-            for run in (run for each in views for name in each.sequences for run in runs.by_sequence.get(name, ())):
-                is_its_own = any(runs.owners[runs.owner[run.index]] is each for each in views)
-                if is_its_own and run.stop - timeline.position(gone) > GRACE_TOKENS:
+            runs, left_at = timeline.runs, float(timeline.position(gone))
+            for run in (run for each in views for name in each.sequences for run in runs.of(name)):
+                if run.stop - left_at > GRACE_TOKENS and any(runs.owners[runs.owner[run.place]] is each for each in views):
                     until = max(until, timeline.end[run.stop - 1])
         if until > gone and until - gone > GRACE_TOKENS * traffic.usual(request).token_ns > 0:
             yield request, gone, until

@@ -3,11 +3,10 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.arrays import Array, floats
 from laggard.diagnosis.evidence import Evidence, Samples
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
 from laggard.diagnosis.model.history import EngineHistory, HitStreak
-from laggard.records.groups import grouped
 from laggard.records.rows import Request
 from laggard.records.times import HOUR
 from laggard.records.verdicts import Culprit
@@ -26,16 +25,21 @@ class CacheHits:
 
     def misses(self) -> dict[Name, dict[int, float]]:
         found: dict[Name, dict[int, float]] = {}
-        for kind, requests in grouped(self._evidence.requests, _kind).items():
-            known = [(each, share) for each in requests if (share := self._cached_share(each)) is not None]
-            shares = np.array([share for _, share in known])
+        requests = self._evidence.requests
+        all_shares = requests.floats(_own_share).copy()
+        if self._gauges is not None:
+            unsaid = np.isnan(all_shares)
+            all_shares[unsaid] = floats(_scraped_share(each, self._gauges, self._evidence) for each in requests.take(unsaid))
+        if not self._streaks and not (all_shares > 0).any():
+            return found
+        for kind, places in requests.places_by(_kind).items():
+            shares = all_shares[known := places[~np.isnan(all_shares[places])]]
             if shares.any() or kind in self._streaks:
-                prompts = np.array([each.prompt_tokens for each, _ in known])
-                start_ns = np.array([each.start_ns for each, _ in known])
+                prompts, start_ns = requests.ints("prompt_tokens")[known], requests.ints("start_ns")[known]
                 usual, most_tokens = self._usual(kind, start_ns, shares, shares * prompts)
                 usual = np.minimum(usual, most_tokens / prompts)
                 for index in np.flatnonzero(shares < usual / 2).tolist():
-                    request, share = known[index]
+                    request, share = requests[int(known[index])], float(shares[index])
                     spared = (float(usual[index]) - share) / (1 - share)
                     found.setdefault(name_of(request), {})[request.start_ns] = spared
         return found
@@ -57,19 +61,21 @@ class CacheHits:
         latest = np.searchsorted(until_ns, start_ns, "right") - 1
         return np.where(start_ns - until_ns[latest] < REMEMBERED_NS, usual[latest], 0), most[latest]
 
-    def _cached_share(self, request: Request) -> float | None:
-        """Its own, or else that of all prompts looked up between the two scrapes around it."""
-        gauges = self._gauges
-        if request.cached_tokens is not None and request.prompt_tokens:
-            return min(1.0, request.cached_tokens / request.prompt_tokens)
-        if gauges is None or not request.prompt_tokens:
-            return None
-        after = int(np.searchsorted(gauges.times, (request.first_token_ns or 0) - self._evidence.origin_ns))
-        if not 0 < after < gauges.times.size:
-            return None
-        hits, queries = (gauges.rises(name)[after - 1] for name in ("prefix_hits_total", "prefix_queries_total"))
-        # Only if most of what was looked up then was this prompt.
-        return min(1.0, float(hits / queries)) if 0.9 <= queries / request.prompt_tokens < 2 else None
+
+def _own_share(request: Request) -> float | None:
+    if request.cached_tokens is None or not request.prompt_tokens:
+        return None
+    return min(1.0, request.cached_tokens / request.prompt_tokens)
+
+
+def _scraped_share(request: Request, gauges: Samples, evidence: Evidence) -> float | None:
+    """That of all prompts looked up between the two scrapes around it."""
+    after = int(np.searchsorted(gauges.times, (request.first_token_ns or 0) - evidence.origin_ns))
+    if not request.prompt_tokens or not 0 < after < gauges.times.size:
+        return None
+    hits, queries = (gauges.rises(name)[after - 1] for name in ("prefix_hits_total", "prefix_queries_total"))
+    # Only if most of what was looked up then was this prompt.
+    return min(1.0, float(hits / queries)) if 0.9 <= queries / request.prompt_tokens < 2 else None
 
 
 def name_of(request: Request) -> Name:

@@ -1,5 +1,6 @@
 """Models without tokens. Each has a queue of its own, and takes a request through one batch."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from laggard.diagnosis.arrays import Curve
@@ -22,7 +23,7 @@ def _run_ns(request: Request) -> int:
 
 
 class ModelQueue:
-    def __init__(self, name: str, requests: list[Request], evidence: Evidence) -> None:
+    def __init__(self, name: str, requests: Sequence[Request], evidence: Evidence) -> None:
         self._name, self._requests = name, sorted(requests, key=lambda each: each.first_scheduled_ns or 0)
         self._running = Curve.of_intervals(
             evidence.times(each.first_scheduled_ns for each in self._requests),
@@ -74,7 +75,7 @@ def _began_together(one: Request, other: Request) -> bool:
 
 class ModelQueues:
     def __init__(self, traffic: Traffic) -> None:
-        by_name = grouped(traffic.requests, _queue_name)
+        by_name = traffic.requests.grouped(_queue_name)
         self._queues = {
             name: ModelQueue(name, own, traffic.evidence) for name, own in by_name.items() if name is not None
         }

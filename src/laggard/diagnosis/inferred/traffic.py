@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Concurrency, floats
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.evidence import Evidence, Samples
 from laggard.diagnosis.inferred.caching import CacheHits, Name
 from laggard.diagnosis.inferred.own_work import OwnWorkEstimate, Segment
@@ -24,7 +25,7 @@ MIN_SHARE_TO_NAME = 0.01
 class Stays(NamedTuple):
     """When requests came, began to be served and left, in the order in which they began to be served."""
 
-    requests: list[Request]
+    requests: Columns[Request]
     came: Array
     served: Array
     left: Array
@@ -32,11 +33,11 @@ class Stays(NamedTuple):
 
 class Traffic:
     def __init__(
-        self, evidence: Evidence, timelines: Sequence[Timeline], others: Sequence[Request], history: EngineHistory
+        self, evidence: Evidence, timelines: Sequence[Timeline], others: Columns[Request], history: EngineHistory
     ) -> None:
         """`others` are the requests of all replicas."""
         self.evidence, self.timelines, self.others = evidence, timelines, others
-        self.requests = [request for request in evidence.requests if request.clock != "none"]
+        self.requests = evidence.requests.take(~evidence.requests.equal("clock", "none"))
         self._usual: dict[str, OwnWorkEstimate] = {}
         self._segments: dict[int, list[Segment]] = {}
         self._history = history
@@ -80,7 +81,7 @@ class Traffic:
     def gauged(self, name: str, start: float, end: float) -> Array:
         """Evenly spread readings of a scraped metric, NaN where there are none."""
         times = np.linspace(start, end, 9)
-        return np.full(times.size, np.nan) if self.gauges is None else self.gauges.at(name, times)
+        return np.full(times.size, np.nan) if self.gauges is None else self.gauges.at([name], times)[0]
 
     @cached_property
     def _left_by(self) -> Array:
@@ -100,7 +101,7 @@ class Traffic:
         stays, near = self.stays, self.served_between(start, end)
         held = np.maximum(np.minimum(stays.left[near], end) - np.maximum(stays.served[near], start), 0)
         if among:
-            held *= [among(request) for request in stays.requests[near]]
+            held *= [among(request) for request in stays.requests.objects(None)[near]]
         shares, rest_ns = held * (ns / max(held.sum(), 1)), ns
         for index in np.argsort(-shares, kind="stable")[:MAX_CULPRITS].tolist():
             holder, share_ns = stays.requests[near.start + index], float(shares[index])
@@ -110,14 +111,15 @@ class Traffic:
         yield {}, rest_ns
 
 
-def stays_of(requests: Sequence[Request], evidence: Evidence) -> Stays:
-    def served_ns(request: Request) -> int | None:
-        return request.first_scheduled_ns or request.first_token_ns or request.first_chunk_ns
+def served_ns(request: Request) -> int | None:
+    return request.first_scheduled_ns or request.first_token_ns or request.first_chunk_ns
 
-    ordered = sorted(filter(served_ns, requests), key=lambda request: served_ns(request) or 0)
-    served = evidence.times(map(served_ns, ordered))
-    left = evidence.times(request.last_token_ns or request.end_ns for request in ordered)
-    return Stays(ordered, evidence.times(map(last_attempt_ns, ordered)), served, np.maximum(left, served))
+
+def stays_of(requests: Columns[Request], evidence: Evidence) -> Stays:
+    were_served = np.flatnonzero((times := requests.ints(served_ns)) > 0)
+    ordered = requests.take(were_served[np.argsort(times[were_served], kind="stable")])
+    served, left = evidence.times_of(ordered, served_ns), evidence.times_of(ordered, "last_token_ns", "end_ns")
+    return Stays(ordered, evidence.times_of(ordered, last_attempt_ns), served, np.maximum(left, served))
 
 
 def median(values: Sequence[float]) -> float:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, non_negative_least_squares, rolling_median, spread, widened
+from laggard.diagnosis.arrays import Array, middle, non_negative_least_squares, rolling_median, spread, widened
 from laggard.diagnosis.model import slowdowns
 from laggard.diagnosis.model.history import (
     END_US,
@@ -156,10 +156,10 @@ class StepCosts:
         self.batches = batches = Batches.recorded(timeline)
         features = _features(batches, terms)
         prefills, has_work = runs.prefill > 0, timeline.size > 0
-        numbers = [step.step for step in timeline.steps]
-        self.end_us = np.array([step.end_ns // 1000 for step in timeline.steps])
-        had_prefill, had_decode = (runs.total(kind.astype(float)) > 0 for kind in (prefills, ~prefills))
-        table = np.column_stack([numbers, self.end_us, had_prefill, timeline.size, taken / timeline.exposed, features])
+        self.end_us = timeline.steps.ints("end_ns") // 1000
+        had_prefill, had_decode = batches.prefills > 0, timeline.size > batches.prefills
+        facts = timeline.numbers, self.end_us, had_prefill, timeline.size, taken / timeline.exposed
+        table = np.column_stack([*facts, features])
         steps, key = history.with_these(timeline, table[sound]), scheduler_of(timeline)
         self.model, pace = _learn(steps, history.paces.get(key, Pace()), history.knows_all_spells, terms)
         history.paces[key], self.spells, prices = pace, pace.spells, self.model.prices
@@ -269,7 +269,7 @@ def fit_prices(features: Array, times: Array, chosen: Array) -> Array:
         predicted = np.maximum(features @ prices, 1)
         if round_ >= ROUNDS // 4:
             spell = rolling_median(np.log(times / predicted), SPELL_STEPS)
-            evened = times / np.exp(spell - np.median(spell))
+            evened = times / np.exp(spell - middle(spell))
         errors = np.log(evened / predicted)
         trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
         scale = np.sqrt(predicted * evened)

@@ -84,13 +84,13 @@ class EngineHistory:
     def has(self, timeline: Timeline) -> bool:
         """Whether it holds enough steps from before these."""
         steps = self._steps.get(scheduler_of(timeline))
-        return steps is not None and bool(np.sum(steps[:, NUMBER] < timeline.steps[0].step) >= SPELL_STEPS)
+        return steps is not None and bool(np.sum(steps[:, NUMBER] < timeline.numbers[0]) >= SPELL_STEPS)
 
     def with_these(self, timeline: Timeline, steps: Array) -> Array:
         """Remembers the timeline's sound steps, and returns all the steps to learn from."""
         key = scheduler_of(timeline)
         if (older := self._steps.pop(key, None)) is not None:
-            first = timeline.steps[int(timeline.runs.known.argmax())].step  # Those before it hide their members.
+            first = timeline.numbers[timeline.runs.known.argmax()]  # Those before it hide their members.
             steps = stacked([older[older[:, NUMBER] < first], steps])
         kinds = by_kind(steps)
         self._steps[key] = np.vstack([kind[-KEPT_STEPS:] for kind in kinds])

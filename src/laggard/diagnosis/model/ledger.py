@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +12,6 @@ from laggard.diagnosis.model.cost import Batches, CostTerm, OptionTerm, StepCost
 from laggard.diagnosis.model.history import EngineHistory, Spell
 from laggard.diagnosis.model.limits import Limits
 from laggard.diagnosis.model.ranks import near_sum
-from laggard.diagnosis.model.runs import Run
 from laggard.diagnosis.model.shares import BlameBy, WorkShares
 from laggard.diagnosis.model.slowdowns import MIN_FACTOR, factors
 from laggard.diagnosis.model.timeline import Timeline
@@ -21,11 +19,10 @@ from laggard.diagnosis.model.timeline import Timeline
 SUSTAINED_STEPS = 9
 MIN_SOUND_SHARE, FEW_SOUND_SHARE = 0.1, 0.33
 MAX_HIDDEN_SHARE = 0.98  # Of a step. Its work took some time.
-RECENT_POSITIONS = 4096
 MOST_NOISE = 1.5  # Times a step's cost. A host that varies more than this has something to explain.
 MOST_JITTER = 2  # Times its work. Of a longer step, the rest is unexplained even for a request that a limit kept out.
 
-# Columns of the running totals. Those of the cost terms, the waits and the holds follow, in that order.
+# What the ledger adds up over ticks. The cost terms, the waits and the holds follow, in that order.
 BASE, PREFILL, DECODE, PRESENT, TIME = range(5)
 Seen = TypeVar("Seen", Timeline, Limits)
 
@@ -61,58 +58,41 @@ class Ledger:
         self.held = sum((ns for _, _, ns in self.holds), np.zeros(timeline.duration.size))
         pace = self._pace()
         self.work, self.prefill = cost.expected * pace, cost.prefill * pace
-        self.waits = list(self._split_waiting(causes, pace))
+        self.waits = [each for each in self._split_waiting(causes, pace) if each[2].any()]
         self._first_wait = TIME + 1 + len(self._terms)
         self._first_hold = self._first_wait + len(self.waits)
         present = np.nan_to_num(timeline.waiting) + np.fmax(timeline.running, timeline.size)
-        self._columns = np.column_stack(
-            [
-                *(cost.base * pace, self.prefill, cost.decode * pace),
-                *(present * timeline.duration, timeline.duration),
-                *(ns * pace for ns in cost.terms),
-                *(ns for _, _, ns in self.waits + self.holds),
-            ]
-        )
-        self._totals = np.vstack([np.zeros(self._columns.shape[1]), np.cumsum(self._columns, axis=0)])
-        # A request's accounts ask for the same few positions again and again.
-        self._total = lru_cache(RECENT_POSITIONS)(partial(_total_at, self._totals, self._columns))
+        self._columns = np.zeros((self._first_hold + len(self.holds), pace.size + 1))  # Nothing follows the last tick.
+        self._columns[:, :-1] = [
+            *(cost.base * pace, self.prefill, cost.decode * pace),
+            *(present * timeline.duration, timeline.duration),
+            *(ns * pace for ns in cost.terms),
+            *(ns for _, _, ns in self.waits + self.holds),
+        ]
+        self._before = np.zeros(self._columns.shape)
+        np.cumsum(self._columns[:, :-1], axis=1, out=self._before[:, 1:])
         self.shares = WorkShares(timeline, cost, pace, self._added_by_options())
         # For each tick, the last one at which nobody waited.
         self.last_empty = np.maximum.accumulate(np.where(timeline.waiting > 0, 0, np.arange(pace.size)))
 
-    def between(self, start: float, end: float) -> list[float]:
-        """Each column's sum between two positions."""
-        sums: list[float] = (self._total(end) - self._total(start)).tolist()
-        return sums
+    def between(self, start: Array, end: Array) -> Array:
+        """For each thing that it adds up, its sum between each pair of positions."""
+        return np.asarray(self._until(end) - self._until(start))
 
-    def further_work(
-        self, sums: list[float], runs: list[Run], start: float, end: float
-    ) -> tuple[float, list[tuple[Cause, float]]]:
-        """What the causes' cost terms added between two positions: the part that these runs asked for, and the rest."""
-        own_ns, rest, asked = 0.0, [], self.timeline.runs.asked
-        for column, (cause, term, price) in enumerate(self._terms, TIME + 1):
-            ns = sums[column]
-            if (
-                ns
-                and isinstance(term, OptionTerm)
-                and (asking := [run for run in runs if asked[run.index, term.option]])
-            ):
-                own = ns  # Alone it would have switched that path on too.
-                if term.per == "asker":
-                    ticks = (self.shares.ticks_between(max(run.first, start), min(run.stop, end)) for run in asking)
-                    own = price * sum(
-                        asked.item(run.index, term.option) * n for run, n in zip(asking, ticks, strict=True)
-                    )
-                own_ns, ns = own_ns + own, ns - own
-            rest.append((cause, ns))
-        return own_ns, rest
+    def _until(self, position: Array) -> Array:
+        tick = position.astype(int)
+        return np.asarray(self._before.take(tick, 1) + (position - tick) * self._columns.take(tick, 1))
 
-    def waited(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
+    def further_work(self, sums: Array) -> Iterator[tuple[tuple[Cause, CostTerm, float], Array]]:
+        """Each of the causes' cost terms with its price, and what it added."""
+        return zip(self._terms, sums[TIME + 1 : self._first_wait], strict=True)
+
+    def waited(self, sums: Array) -> list[tuple[Cause, Claim, Array]]:
         """For a request that was left out of those ticks."""
-        return _nonzero(self.waits, sums[self._first_wait : self._first_hold])
+        return _with_sums(self.waits, sums[self._first_wait : self._first_hold])
 
-    def was_held(self, sums: list[float]) -> list[tuple[Cause, Claim, float]]:
-        return _nonzero(self.holds, sums[self._first_hold :])
+    def was_held(self, sums: Array) -> list[tuple[Cause, Claim, Array]]:
+        return _with_sums(self.holds, sums[self._first_hold :])
 
     def _claims(self, cause: Cause, hook: Callable[[Seen], Iterable[Claim]] | None, seen: Seen) -> list[Claim]:
         with self.timeline.evidence.failures.isolating(cause.name):
@@ -138,7 +118,7 @@ class Ledger:
             if isinstance(term, OptionTerm) and cause.blames:
                 amounts = runs.asked[:, term.option]
                 if term.per != "asker":  # A request switches it on once, however many sequences it has.
-                    amounts = (amounts > 0) / np.array([len(owner.sequences) for owner in runs.owners])[runs.owner]
+                    amounts = (amounts > 0) / runs.owners.counts("sequences")[runs.owner]
                     amounts *= self.timeline.size[runs.first] if term.per == "member" else 1
                 added[cause.blames] = added.get(cause.blames, 0) + amounts * price
         return added
@@ -228,11 +208,5 @@ def _share_nearby(part: Array, whole: Array) -> Array:
     return np.asarray(np.clip(near_sum(part, SUSTAINED_STEPS) / np.maximum(near_sum(whole, SUSTAINED_STEPS), 1), 0, 1))
 
 
-def _total_at(totals: Array, columns: Array, position: float) -> Array:
-    tick = int(position)
-    total: Array = totals[tick] if position == tick else totals[tick] + (position - tick) * columns[tick]
-    return total
-
-
-def _nonzero(claims: list[tuple[Cause, Claim, Array]], sums: list[float]) -> list[tuple[Cause, Claim, float]]:
-    return [(cause, claim, ns) for (cause, claim, _), ns in zip(claims, sums, strict=True) if ns > 1]
+def _with_sums(claims: list[tuple[Cause, Claim, Array]], sums: Array) -> list[tuple[Cause, Claim, Array]]:
+    return [(cause, claim, ns) for (cause, claim, _), ns in zip(claims, sums, strict=True)]

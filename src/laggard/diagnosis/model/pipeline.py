@@ -4,8 +4,6 @@ Each stage takes one step at a time, in order. A full pipeline therefore ends a 
 lone step takes the time of all. Only the time of all stages together says what the step's work cost.
 """
 
-from itertools import pairwise
-
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
@@ -16,10 +14,8 @@ def inputs_from(runs: Runs) -> Array:
     """For each tick, the latest one that made a token which its decodes read, or else -1."""
     ticks = np.arange(runs.known.size)
     found = np.full(ticks.size, -1)
-    for own in runs.by_sequence.values():
-        for before, run in pairwise(own):
-            if run.decode:
-                found[run.first] = max(found[run.first], before.stop - 1)
+    before = np.flatnonzero((runs.next >= 0) & (runs.decode[runs.next] > 0))
+    np.maximum.at(found, runs.first[runs.next[before]], runs.stop[before] - 1)
     decodes = (runs.decode > 0).astype(float)
     goes_on = runs.total(decodes) > np.bincount(runs.first, decodes, ticks.size)
     return np.where(goes_on, ticks - 1, found)

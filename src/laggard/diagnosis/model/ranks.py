@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, floats, rolling_median, spread, stretches
+from laggard.diagnosis.arrays import Array, middle, places_in, rolling_median, spread, stretches
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.evidence import Evidence
 from laggard.records.ranks import peer_groups
 from laggard.records.rows import Step
@@ -27,27 +28,28 @@ LEFT_TO_THE_GPU = 0.1  # Of a step. A launch that ends later than that may inclu
 class Ranks:
     """Each matrix has a row for each step and a column for each rank."""
 
-    def __init__(self, evidence: Evidence, steps: list[Step]) -> None:
-        ticks = {step.step: tick for tick, step in enumerate(steps)}
-        rows = [rank for rank in evidence.records.ranks if rank.scheduler == steps[0].scheduler and rank.step in ticks]
-        self.gpus = {rank.rank: rank.gpu for rank in rows}
-        self.numbers = sorted(self.gpus)
-        where = (
-            np.array([ticks[rank.step] for rank in rows], dtype=int),
-            np.searchsorted(self.numbers, [r.rank for r in rows]),
-        )
+    def __init__(self, evidence: Evidence, steps: Columns[Step]) -> None:
+        rows, order = evidence.records.ranks, np.argsort(steps.ints("step"), kind="stable")
+        place = places_in(steps.ints("step")[order], rows.ints("step"))
+        rows = rows.take(own := (rows.keys("scheduler") == steps.keys("scheduler")[0]) & (place >= 0))
+        numbers = np.unique(rows.ints("rank"))
+        column, last = np.searchsorted(numbers, rows.ints("rank")), np.zeros(numbers.size, dtype=int)
+        last[column] = np.arange(column.size)
+        self.numbers: list[int] = numbers.tolist()
+        self.gpus: dict[int, str] = dict(zip(self.numbers, rows.objects("gpu")[last], strict=True))
+        cells = order[place[own]] * numbers.size + column
 
         def matrix(values: Array) -> Array:
-            filled = np.full((len(steps), len(self.numbers)), np.nan)
-            filled[where] = values
-            return filled
+            filled = np.full(len(steps) * numbers.size, np.nan)
+            filled[cells] = values
+            return filled.reshape(len(steps), numbers.size)
 
-        self.step = matrix(floats(rank.step_ns for rank in rows))
-        self.collective = matrix(floats(rank.collective_ns for rank in rows))
-        self.sampled = matrix(floats(rank.sampled_collective_ns for rank in rows))
-        self.start = matrix(evidence.times(rank.start_ns for rank in rows))  # Both by its own host's clock.
-        self.end = matrix(evidence.times(rank.end_ns for rank in rows))
-        self.off_cpu = self.end - self.start - matrix(floats(rank.cpu_ns for rank in rows))  # Its main thread.
+        self.step = matrix(rows.floats("step_ns"))
+        self.collective = matrix(rows.floats("collective_ns"))
+        self.sampled = matrix(rows.floats("sampled_collective_ns"))
+        self.start = matrix(rows.ints("start_ns") - evidence.origin_ns)  # Both by its own host's clock.
+        self.end = matrix(rows.ints("end_ns") - evidence.origin_ns)
+        self.off_cpu = self.end - self.start - matrix(rows.floats("cpu_ns"))  # Its main thread.
         self.working = self.step - self.collective
         self.peer_groups = peer_groups(self.numbers, evidence.settings)
         settings = evidence.settings
@@ -145,7 +147,7 @@ def lagging(lag: Array, min_lag: float = MIN_LAG) -> Array:
 def _noise(lag: Array) -> float:
     """Differences leave out a lag that lasts, so the noise is known even if the rank was slow from the start."""
     blocks = lag[: lag.size - lag.size % NEAR_STEPS].reshape(-1, NEAR_STEPS)
-    drift = spread(np.diff(np.median(blocks, axis=1))) if len(blocks) >= NEAR_STEPS else 0
+    drift = spread(np.diff(middle(blocks))) if len(blocks) >= NEAR_STEPS else 0
     return float(max(spread(np.diff(lag)), DRIFT_WEIGHT * drift) / np.sqrt(2))
 
 

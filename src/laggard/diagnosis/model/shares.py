@@ -1,23 +1,24 @@
 """Shares a delay among the requests that were in the engine during it."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
-from functools import reduce
-from operator import add
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.arrays import Array, begins_anew, middle, ranges
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.model.cost import StepCosts
 from laggard.diagnosis.model.runs import Runs
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.groups import grouped
 from laggard.records.rows import Request
-from laggard.records.verdicts import Culprit
+from laggard.records.verdicts import Culprit, in_ms
 
 MAX_CULPRITS = 3
 TOGETHER_STEPS = 5  # Requests of one tenant that arrive within this many steps of each other came together.
+MAX_DELAYS, MAX_CELLS = 48, 200_000  # Of one table of delays by holders, so that it stays in the CPU's cache.
 
 
 class BlameBy(Enum):
@@ -30,116 +31,141 @@ class BlameBy(Enum):
     OPTIONS = auto()  # What its options added to each step.
 
 
+class Delay(NamedTuple):
+    """Time that others are to blame for, between these pairs of positions, which are in order."""
+
+    ns: float
+    stretches: list[tuple[float, float]]
+    spared: int = -1  # The place of the request that lost it, among the runs' owners.
+
+
 class _Holders:
     """The runs that one kind of blame can fall on. In each tick a run weighs (constant + slope * tick) * pace."""
 
     def __init__(self, runs: Runs, rates: Array, paced: Array) -> None:
-        chosen = np.flatnonzero(rates.any(axis=0))
-        first, stop = runs.first[chosen], runs.stop[chosen]
-        self._first: list[int] = first.tolist()
-        self._over_by: list[int] = np.maximum.accumulate(stop).tolist()
-        # Rows of their own, since NumPy takes longer to broadcast than to work through a batch.
-        self._terms = [(rate[chosen], sums[first], sums[stop]) for rate, sums in zip(rates, paced, strict=True)]
-        # Numbered as they first appear, so that those of one stretch of time have numbers close together.
-        numbers: dict[int, int] = {}
-        self.owner = np.array([numbers.setdefault(each, len(numbers)) for each in runs.owner[chosen].tolist()], int)
-        self.lowest_from: list[int] = np.minimum.accumulate(self.owner[::-1])[::-1].tolist()
-        self.requests = [runs.owners[each] for each in numbers]
+        run = runs.in_turn[rates.any(axis=0)[runs.in_turn]]
+        # A full step begins all runs again, most of them as they were.
+        anew = begins_anew(runs.owner[run]) | begins_anew(rates[0, run]) | begins_anew(rates[1, run])
+        anew[1:] |= runs.first[run[1:]] != runs.stop[run[:-1]]
+        stop, run = runs.stop[run[np.roll(anew, -1)]], run[anew]
+        # Each owner's lie together, and the owners come as they first appear.
+        np.minimum.at(appeared := np.full(len(runs.owners), runs.count), runs.owner[run], run)
+        order = np.lexsort((run, appeared[runs.owner[run]]))
+        run, self._stop = run[order], stop[order]
+        self._first, self._owner = runs.first[run], runs.owner[run]
+        self._terms = [(rate[run], sums[self._first], sums[self._stop]) for rate, sums in zip(rates, paced, strict=True)]
 
-    def between(self, start: float, end: float) -> slice:
-        return slice(bisect_right(self._over_by, start), bisect_left(self._first, end))
+    def between(self, start: float, end: float) -> Array:
+        return np.flatnonzero((self._stop > start) & (self._first < end))
 
-    def weights(self, near: slice, start: tuple[float, float], end: tuple[float, float]) -> Array:
-        """Between two points of the running sums of pace, and of pace * tick."""
-        terms = []
+    def weights(self, near: Array, start: Array, end: Array) -> tuple[Array, Array]:
+        """The owners, and their weights between each pair of points of the running sums of pace and of pace * tick."""
+        weights = np.zeros((start.shape[1], near.size))
         for (rate, since, until), low, high in zip(self._terms, start, end, strict=True):
-            amounts = np.minimum(until[near], high)
-            amounts -= np.maximum(since[near], low)
-            np.maximum(amounts, 0.0, out=amounts)
-            amounts *= rate[near]
-            terms.append(amounts)
-        weights: Array = terms[0] + terms[1]
-        return weights
+            if rate[near].any():
+                amounts = np.minimum(until[near], high[:, None])
+                amounts -= np.maximum(since[near], low[:, None])
+                np.maximum(amounts, 0.0, out=amounts)
+                amounts *= rate[near]
+                weights += amounts
+        firsts = np.flatnonzero(begins_anew(self._owner[near]))
+        return self._owner[near[firsts]], weights if firsts.size == near.size else np.add.reduceat(weights, firsts, 1)
 
 
 class WorkShares:
     def __init__(self, timeline: Timeline, cost: StepCosts, pace: Array, options: Mapping[BlameBy, Array]) -> None:
         """`options` has what each run's options add to a tick, by the kind of blame that they get."""
-        runs, pace = timeline.runs, pace * timeline.exposed
-        ticks = np.arange(pace.size)
-        paced = np.array([np.concatenate([[0], np.cumsum(each)]) for each in (pace, pace * ticks)])
-        # Plain lists, which are quicker to index one value at a time.
-        self._by_tick: list[list[float]] = np.column_stack([*paced, [*pace, 0]]).tolist()
-        self._constant: list[float] = cost.constant.tolist()
-        self._slope: list[float] = cost.slope.tolist()
-        reads, with_work = runs.prefill > 0, timeline.size > 0
-        self.step_ns = float(np.median(cost.expected[with_work])) if with_work.any() else 0.0
-        slot_ns = float(np.median(cost.base[with_work] / timeline.size[with_work])) if with_work.any() else 0.0
-        # An engine copes with its usual arrivals. Of two that hold a slot as long, the one from a burst made the queue.
-        burst = _arrived_together(runs.owners, TOGETHER_STEPS * self.step_ns)[runs.owner]
-        # Likewise the cache: it is kept full by those who stay, not by one that holds as much and passes through.
-        stay = np.bincount(runs.owner, runs.stop - runs.first)[runs.owner]
-        none = np.zeros(runs.count)
-        added = sum(options.values(), none)
-        rates = {
-            BlameBy.PREFILL: (cost.constant * reads, cost.slope * reads),
-            BlameBy.DECODE: (
-                (cost.constant * ~reads + options.get(BlameBy.DECODE, 0)) * burst,
-                cost.slope * ~reads * burst,
-            ),
-            BlameBy.ENGINE_TIME: ((cost.constant + added + slot_ns) * burst, cost.slope * burst),
-            BlameBy.OPTIONS: (options.get(BlameBy.OPTIONS, none), none),
-            BlameBy.CACHE: ((runs.context_0 + runs.growth) * stay, runs.growth * stay),
-        }
-        self._holders = {by: _Holders(runs, np.array(rate), paced) for by, rate in rates.items()}
+        self._timeline, self._cost, self._options = timeline, cost, options
+        pace = np.append(pace * timeline.exposed, 0)
+        self._paces = np.array([pace, pace * np.arange(pace.size)])
+        self._paced = np.cumsum(np.roll(self._paces, 1, axis=1), axis=1)
+        with_work = timeline.size > 0
+        self.step_ns = float(middle(cost.expected[with_work])) if with_work.any() else 0.0
+        self._slot_ns = float(middle(cost.base[with_work] / timeline.size[with_work])) if with_work.any() else 0.0
+        self._holders: dict[BlameBy, _Holders] = {}
 
-    def cost_of(self, run: int, start: float, end: float) -> float:
-        """What one run's work took between two positions."""
-        (first, first_by_tick), (last, last_by_tick) = self._paced_at(start), self._paced_at(end)
-        return self._constant[run] * (last - first) + self._slope[run] * (last_by_tick - first_by_tick)
+    def cost_of(self, runs: Array, start: Array, end: Array) -> Array:
+        """What each run's work took between two positions."""
+        ticks, by_tick = self._paced_at(end) - self._paced_at(start)
+        return np.asarray(self._cost.constant[runs] * ticks + self._cost.slope[runs] * by_tick)
 
-    def ticks_between(self, start: float, end: float) -> float:
+    def ticks_between(self, start: Array, end: Array) -> Array:
         """One that was quicker than expected counts for less."""
-        return self._paced_at(end)[0] - self._paced_at(start)[0]
+        return np.asarray((self._paced_at(end) - self._paced_at(start))[0])
 
-    def _paced_at(self, position: float) -> tuple[float, float]:
-        tick = int(position)
-        paced, by_tick, pace = self._by_tick[tick]
-        return paced + (position - tick) * pace, by_tick + (position - tick) * pace * tick
+    def _paced_at(self, position: Array) -> Array:
+        tick = position.astype(int)
+        return np.asarray(self._paced.take(tick, 1) + (position - tick) * self._paces.take(tick, 1))
 
-    def blame(
-        self, by: BlameBy, stretches: list[tuple[float, float]], ns: float, spared: Request | None
-    ) -> list[Culprit]:
-        """The largest shares of `ns`, among those in the engine between these pairs of positions."""
-        holders = self._holders[by]
-        near = holders.between(stretches[0][0], stretches[-1][1])
-        if near.start >= near.stop:
-            return []
-        weights = reduce(add, [holders.weights(near, self._paced_at(a), self._paced_at(b)) for a, b in stretches])
-        lowest = holders.lowest_from[near.start]
-        shares = np.bincount(holders.owner[near] - lowest, weights)
-        total, largest = float(np.add.reduce(shares)), []
-        # A few passes for the largest are quicker than a partition, which many equal shares slow down.
-        for _ in range(min(MAX_CULPRITS + 1, shares.size)):
-            index = int(shares.argmax())
-            share, owner, shares[index] = shares.item(index), holders.requests[lowest + index], -np.inf
-            largest.append((share, owner))
-            total -= share if owner is spared else 0
-        named = [(share, owner) for share, owner in largest if owner is not spared and share > 1e-6 * total > 0]
-        return [request_culprit(owner, ns * share / total) for share, owner in named[:MAX_CULPRITS]]
+    def blame(self, by: BlameBy, delays: Sequence[Delay]) -> list[list[Culprit]]:
+        """The largest shares of each, among those who were in the engine meanwhile."""
+        if by not in self._holders:
+            self._holders[by] = _Holders(self._timeline.runs, np.array(self._rates(by)), self._paced)
+        counts = np.array([len(delay.stretches) for delay in delays])
+        start, end = np.array(list(chain.from_iterable(delay.stretches for delay in delays))).T
+        firsts, spared = np.cumsum(counts) - counts, np.array([delay.spared for delay in delays])
+        named, shares = np.zeros((len(delays), MAX_CULPRITS), dtype=int), np.zeros((len(delays), MAX_CULPRITS))
+        holders, order = self._holders[by], np.argsort(start[firsts], kind="stable")
+
+        def tables(some: Array) -> Iterator[tuple[Array, Array, Array]]:
+            own = ranges(firsts[some], counts[some])
+            near = holders.between(start[own].min(), end[own].max())
+            if some.size > 1 and own.size * near.size > MAX_CELLS:
+                yield from chain.from_iterable(map(tables, np.array_split(some, 2)))
+            elif near.size:
+                owners, weights = holders.weights(near, self._paced_at(start[own]), self._paced_at(end[own]))
+                if own.size > some.size:
+                    weights = np.add.reduceat(weights, np.cumsum(counts[some]) - counts[some])
+                yield some, owners, weights
+
+        for first in range(0, order.size, MAX_DELAYS):
+            for some, owners, weights in tables(order[first : first + MAX_DELAYS]):
+                weights[spared[some, None] == owners] = 0
+                rows, total = np.arange(some.size), weights.sum(axis=1)
+                for nth in range(MAX_CULPRITS):
+                    largest = weights.argmax(axis=1)
+                    named[some, nth], shares[some, nth] = owners[largest], weights[rows, largest]
+                    weights[rows, largest] = 0
+                shares[some] /= np.where(total > 0, total, np.inf)[:, None]
+        requests = self._timeline.runs.owners.objects(None)[named].tolist()
+        return [
+            [request_culprit(each, delay.ns * share) for each, share in zip(*pairs, strict=True) if share > 1e-6]
+            for delay, *pairs in zip(delays, requests, shares.tolist(), strict=True)
+        ]
+
+    def _rates(self, by: BlameBy) -> tuple[Array, Array]:
+        runs, constant, slope = self._timeline.runs, self._cost.constant, self._cost.slope
+        reads, none = runs.prefill > 0, np.zeros(runs.count)
+        if by is BlameBy.PREFILL:
+            return constant * reads, slope * reads
+        if by is BlameBy.OPTIONS:
+            return self._options.get(by, none), none
+        if by is BlameBy.CACHE:
+            # It is kept full by those who stay, not by one that holds as much and passes through.
+            stay = np.bincount(runs.owner, runs.stop - runs.first)[runs.owner]
+            return (runs.context_0 + runs.growth) * stay, runs.growth * stay
+        if by is BlameBy.DECODE:
+            return (constant * ~reads + self._options.get(by, 0)) * self._burst, slope * ~reads * self._burst
+        return (constant + sum(self._options.values(), none) + self._slot_ns) * self._burst, slope * self._burst
+
+    @cached_property
+    def _burst(self) -> Array:
+        """An engine copes with its usual arrivals. Of two that hold a slot as long, the one from a burst made the queue."""
+        runs = self._timeline.runs
+        return np.asarray(_arrived_together(runs.owners, int(TOGETHER_STEPS * self.step_ns))[runs.owner])
 
 
 def request_culprit(request: Request, ns: float) -> Culprit:
-    ms = round(ns / 1e6, 3)
+    ms = in_ms(ns)
     return {"request": request.id, "tenant": request.tenant or None, "prompt_tokens": request.prompt_tokens, "ms": ms}
 
 
-def _arrived_together(requests: list[Request], within_ns: float) -> Array:
+def _arrived_together(requests: Columns[Request], within_ns: int) -> Array:
     """For each request, how many of its tenant's arrived near it, itself included."""
-    counts = np.ones(len(requests))
-    for indexes in grouped(range(len(requests)), lambda index: requests[index].tenant).values():
-        starts = np.array([requests[index].start_ns for index in indexes])
-        ordered = np.sort(starts)
-        reach = int(within_ns)
-        counts[indexes] = np.searchsorted(ordered, starts + reach, "right") - np.searchsorted(ordered, starts - reach)
+    tenants, start_ns = requests.keys("tenant"), requests.ints("start_ns")
+    order = np.lexsort((start_ns, tenants))
+    # One line of time for all tenants, on which any longer gap is just out of reach.
+    gaps = np.minimum(np.diff(start_ns[order], prepend=0), within_ns + 1)
+    times, counts = np.cumsum(np.where(begins_anew(tenants[order]), within_ns + 1, gaps)), np.empty(order.size)
+    counts[order] = np.searchsorted(times, times + within_ns, "right") - np.searchsorted(times, times - within_ns)
     return counts

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Curve, rolling_median, stretches
+from laggard.diagnosis.arrays import Array, Curve, middle, rolling_median, stretches
 from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.model.ledger import MeasuredClaim
 from laggard.diagnosis.model.ranks import near_sum
@@ -52,13 +53,23 @@ def smoothed(losses: Array) -> Array:
     return np.asarray(np.max([padded[:-2], padded[1:-1], padded[2:]], axis=0))
 
 
-def spells(timeline: Timeline) -> Iterator[Spell]:
+def spells(timeline: Timeline) -> list[Spell]:
+    """Several causes ask for them."""
+    if timeline not in _found:
+        _found[timeline] = list(_spells(timeline))
+    return _found[timeline]
+
+
+_found = WeakKeyDictionary[Timeline, list[Spell]]()
+
+
+def _spells(timeline: Timeline) -> Iterator[Spell]:
     host = [(name, samples) for name, samples in timeline.evidence.host if timeline.depends_on(name)]
     has_workers = any(rank_of(name) is not None for name, _ in host)
     timed = _timed_by_steps(timeline, host, has_workers)
     in_all = np.sum(list(timed.values()), axis=0)
     for name, samples in host:
-        lengths = np.maximum(np.diff(samples.times), 1)
+        lengths = np.maximum(samples.lengths, 1)
         shares = np.minimum(samples.rises("runqueue_wait_ns") / lengths, 1)
         starved = _starved(shares)
         if name not in timed and not starved.any():
@@ -86,7 +97,7 @@ def spells(timeline: Timeline) -> Iterator[Spell]:
 
 def _share_of_ticks(timeline: Timeline, samples: Samples, shares: Array) -> Array:
     """From shares of the times between samples."""
-    ns = timeline.within(Curve.of_losses(samples.times, shares * np.diff(samples.times)))
+    ns = timeline.within(Curve.of_losses(samples.times, shares * samples.lengths))
     return np.asarray(ns / np.maximum(timeline.duration, 1))
 
 
@@ -128,7 +139,7 @@ def _only_launches(timeline: Timeline, column: int) -> bool:
 
 def _starved(shares: Array) -> Array:
     over_three = np.convolve(shares, np.ones(3) / 3)[1:-1]
-    proven = over_three > min(float(np.median(shares)) + STARVED_ABOVE_USUAL, STARVED_BRIEFLY)
+    proven = over_three > min(float(middle(shares)) + STARVED_ABOVE_USUAL, STARVED_BRIEFLY)
     proven |= rolling_median(shares, LASTING_SAMPLES) > STARVED_LASTINGLY
     # A spell goes on through its milder moments, or those would pass for sound steps.
     starved = np.zeros(shares.size, dtype=bool)
@@ -183,7 +194,7 @@ def _rivals(timeline: Timeline, process: str, samples: Samples, starved: Array, 
         reach = RIVAL_SAMPLES // 2
         return np.convolve(values * starved, np.ones(RIVAL_SAMPLES))[reach : reach + starved.size]
 
-    seen, lost = np.array([getattr(row, "rival", "") for row in samples.rows[1:]]), np.maximum(lost, 1)
+    seen, lost = samples.rows.objects("rival")[1:], np.maximum(lost, 1)
     half_lost = nearby(lost) / 2
     # The agent may catch an idle thread of the starved process, which wants the CPU as much as its main one.
     counts = (seen != process) | (nearby(samples.rises("process_cpu_ns") - samples.rises("cpu_ns")) > half_lost)

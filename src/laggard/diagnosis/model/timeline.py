@@ -6,16 +6,17 @@ begins during earlier ticks, so its own tick shows only a part of its cost. A po
 fraction of it that has passed.
 """
 
-from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Curve, floats
-from laggard.diagnosis.evidence import Evidence
+from laggard.diagnosis.arrays import Array, Curve
+from laggard.diagnosis.columns import Columns
+from laggard.diagnosis.evidence import Evidence, first_sequence
 from laggard.diagnosis.model.pipeline import inputs_from, passages
 from laggard.diagnosis.model.ranks import LEFT_TO_THE_GPU, Ranks
-from laggard.diagnosis.model.runs import Run, Runs
+from laggard.diagnosis.model.runs import Runs
 from laggard.records.engines import FRONT_END, SCHEDULER, rank_of
 from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request, Step
@@ -24,27 +25,25 @@ MAX_STAGES = 64
 
 
 class Timeline:
-    def __init__(self, evidence: Evidence, steps: list[Step]) -> None:
-        self.evidence, self.steps, self.scheduler = evidence, steps, steps[0].scheduler
+    def __init__(self, evidence: Evidence, steps: Sequence[Step]) -> None:
+        self.evidence, self.steps = evidence, (steps := Columns.of(steps))
+        self.scheduler: str = steps.objects("scheduler")[0]
+        self.numbers = steps.ints("step")
         self.runs = Runs(steps, evidence)
-        self.start = evidence.times(step.start_ns for step in steps)
-        self.size = self.runs.total(np.ones(self.runs.count))
+        self.start, self.size = evidence.times_of(steps, "start_ns"), self.runs.size
         self.stages = min(evidence.settings.number("stages") or 1, MAX_STAGES)
         self._empty = self.runs.known & (self.size == 0)
         # When the scheduler took in each step's tokens. Its tick may end earlier.
-        self.delivered = np.maximum.accumulate(evidence.times(step.end_ns for step in steps))
+        self.delivered = np.maximum.accumulate(evidence.times_of(steps, "end_ns"))
         self.end = self._endings()
         self.begin, self.woke = self._beginnings()
         self.duration = self.end - self.begin
         # When each step's work began, and the share of that work's time which its own tick has.
         self._entered, self.exposed = self._passages()
-        self.running, self.waiting, self.kv_usage = (
-            floats(getattr(step, name) for step in steps) for name in ("running", "waiting", "kv_usage")
-        )
+        self.running, self.waiting, self.kv_usage = map(steps.floats, ("running", "waiting", "kv_usage"))
         if (unsaid := np.isnan(self.waiting)).any():
             self.waiting = np.where(unsaid, self._waiting_by_marks(), self.waiting)
-        self._ends: list[float] = self.end.tolist()
-        self._begins: list[float] = self.begin.tolist()
+        self.deferred = np.fmax(steps.floats("deferred"), 0)
 
     def _endings(self) -> Array:
         """An empty step has no part in the time for which a later one was under way, or was due as a decode's turn."""
@@ -83,21 +82,20 @@ class Timeline:
 
     def _beginnings(self) -> tuple[Array, Array]:
         before = np.concatenate([[-np.inf], self.end[:-1]])
-        handed = [(t, each) for each in self.evidence.requests if (t := handed_over_ns(each)) and self.knows(each)]
-        if self.evidence.waits and not self._empty.any():  # No empty steps fill the time in which all had to wait.
-            handed = [(max(t, self._ready_ns(each)), each) for t, each in handed]
-        handed.sort(key=lambda pair: pair[0])
-        arrivals = np.append(self.evidence.times(t for t, _ in handed), np.inf)
-        served = self.evidence.times(each.last_token_ns or each.end_ns for _, each in handed)
+        evidence, requests = self.evidence, self.evidence.requests
+        own = np.flatnonzero(self.served & (requests.ints(handed_over_ns) > 0))
+        came = evidence.times_of(requests, handed_over_ns)[own]
+        if evidence.waits and not self._empty.any():  # No empty steps fill the time in which all had to wait.
+            came = np.maximum(came, evidence.times(map(self._ready_ns, requests.take(own))))
+        order = np.argsort(came)
+        arrivals, served = np.append(came[order], np.inf), evidence.times_of(requests, "last_token_ns", "end_ns")[own[order]]
         # The last moment at which anyone who had arrived by the end of the step before was still being served.
         arrived = np.searchsorted(arrivals, before, side="right")
         busy_until = np.concatenate([[-np.inf], np.maximum.accumulate(served)])[arrived]
         busy = (busy_until > before) | self.runs.continues
-        numbers = np.array([step.step for step in self.steps])
-        follows = np.diff(numbers, prepend=numbers[0]) == 1
         begin = np.where(busy, before, np.minimum(arrivals[arrived], self.start))
         # Lost steps filled the time before this one; before the first step there may have been some too.
-        begin = np.where(follows | (numbers <= 1), begin, self.start)
+        begin = np.where(self.runs.follows | (self.numbers <= 1), begin, self.start)
         return np.clip(begin, before, self.end), ~busy
 
     def _ready_ns(self, request: Request) -> int:
@@ -107,40 +105,51 @@ class Timeline:
 
     def _waiting_by_marks(self) -> Array:
         """For an engine that does not say how many wait."""
-        own = [each for each in self.evidence.requests if each.first_scheduled_ns and self.knows(each)]
-        came = self.evidence.times(each.queued_ns or handed_over_ns(each) or each.start_ns for each in own)
-        let_in = self.evidence.times(each.first_scheduled_ns for each in own)
+        own = self.evidence.requests.take(self.served & (self.evidence.requests.ints("first_scheduled_ns") > 0))
+        came = self.evidence.times_of(own, "queued_ns", handed_over_ns, "start_ns")
+        let_in = self.evidence.times_of(own, "first_scheduled_ns")
         counts = [np.searchsorted(np.sort(times), self.start, side="right") for times in (came, let_in)]
         return np.asarray(np.maximum(counts[0] - counts[1], 0))
 
     @cached_property
-    def reads_prompts(self) -> list[bool]:
+    def reads_prompts(self) -> Array:
         """For each tick."""
-        return [count > 0 for count in self.runs.total((self.runs.prefill > 0).astype(float)).tolist()]
+        return np.asarray(self.runs.total((self.runs.prefill > 0).astype(float)) > 0)
+
+    @cached_property
+    def served(self) -> Array:
+        """For each of the evidence's requests, whether it was in these steps."""
+        return self.knows_each(self.evidence.requests)
+
+    def knows_each(self, requests: Columns[Request]) -> Array:
+        return np.asarray(self.runs.sequence_of(requests.keys(first_sequence)) >= 0)
 
     def knows(self, request: Request) -> bool:
-        return request.sequences[0] in self.runs.by_sequence
+        return self.runs.has(first_sequence(request))
 
-    def position(self, t: float) -> float:
-        tick = bisect_right(self._ends, t)
-        if tick == len(self._ends) or t <= self._begins[tick]:
-            return float(tick)
-        return tick + (t - self._begins[tick]) / (self._ends[tick] - self._begins[tick])
+    def position(self, times: Array | float) -> Array:
+        tick = np.searchsorted(self.end, times, "right")
+        last = np.minimum(tick, self.end.size - 1)
+        passed = np.where(tick == last, np.maximum(times - self.begin[last], 0), 0)
+        return np.asarray(tick + passed / np.where(passed > 0, self.duration[last], 1))
 
-    def under_way_from(self, run: Run) -> float:
-        """The position at which its first step's work began. The steps ahead of it in the pipeline end after that."""
-        earliest = max(0, run.first - self.stages + 1)
-        if run.decode or earliest == run.first:  # A decode's turn comes once in as many steps as there are stages.
+    def under_way_from(self, runs: Array) -> Array:
+        """The position at which each one's work began. The steps ahead of it in the pipeline end after that."""
+        first = self.runs.first[runs]
+        earliest = np.maximum(0, first - self.stages + 1).astype(float)
+        if self.stages == 1:
             return earliest
-        return min(max(earliest, self.position(self._entered[run.first])), run.first)
+        # A decode's turn comes once in as many steps as there are stages.
+        entered = np.clip(self.position(self._entered[first]), earliest, first)
+        return np.where(self.runs.decode[runs] > 0, earliest, entered)
 
-    def too_late_from(self, tick: int) -> int:
-        """The position from which an arrival may be in no step before this one, since those were planned already.
+    def too_late_from(self, ticks: Array) -> Array:
+        """The position from which an arrival may be in no step before that one, since those were planned already.
 
         It can just miss the step before, as it is still on its way to the scheduler.
         """
-        planned = max(0, min(tick, len(self._ends)) - 2)
-        return min(planned, bisect_right(self._ends, self.start[planned]))
+        planned = np.maximum(0, np.minimum(ticks, self.end.size) - 2)
+        return np.asarray(np.minimum(planned, np.searchsorted(self.end, self.start[planned], "right")))
 
     def within(self, curve: Curve) -> Array:
         """How much of it fell in each tick."""
@@ -149,7 +158,7 @@ class Timeline:
     @cached_property
     def sent_from(self) -> Array:
         """The earliest that each step's tokens can have left. SGLang sends them before it is done with the step."""
-        executed = self.evidence.times(step.executed_ns for step in self.steps)
+        executed = self.evidence.times_of(self.steps, "executed_ns")
         return np.asarray(np.maximum.accumulate(np.fmin(executed, self.delivered)))
 
     @cached_property
