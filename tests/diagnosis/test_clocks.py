@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from laggard.diagnosis import diagnose, story
 from laggard.diagnosis.clocks import on_one_clock
+from laggard.diagnosis.columns import Tables
 from laggard.records.hosts import MAX_SKEW_NS
 from tests.diagnosis.test_causes import charges
 from tests.support import two_hosts
@@ -17,6 +18,10 @@ from tests.support.two_hosts import FAULTS, SPELL, changed, is_remote, moved, sk
 
 SECOND, MS = 10**9, 10**6
 SKEWS = st.integers(20 * MS, MAX_SKEW_NS).flatmap(lambda size: st.sampled_from((size, -size)))
+
+
+def pauses_of(records):
+    return list(on_one_clock(Tables.of(records)).pauses)
 
 
 @cache
@@ -52,13 +57,13 @@ def test_skew_is_no_lag():
 )
 def test_a_clock_that_moves_is_followed_to_within_a_step(ahead_ns):
     records = in_step("gc_pause")[0]
-    [pause] = on_one_clock(skewed(records, ahead_ns)).pauses
+    [pause] = pauses_of(skewed(records, ahead_ns))
     assert pause.start_ns == pytest.approx(records.pauses[0].start_ns, abs=10 * MS)
 
 
 def test_a_rank_that_begins_late_on_a_right_clock_is_not_moved():
     records = changed(in_step("gc_pause")[0], lambda row: moved(row, 5 * MS) if hasattr(row, "step_ns") else row)
-    assert on_one_clock(records).pauses == records.pauses
+    assert pauses_of(records) == records.pauses
 
 
 def test_ranks_that_begin_long_after_their_step_are_lined_up_with_their_peers():
@@ -66,7 +71,7 @@ def test_ranks_that_begin_long_after_their_step_are_lined_up_with_their_peers():
         return replace(row, start_ns=row.start_ns - 8 * MS) if hasattr(row, "full") else row
 
     records = changed(in_step("gc_pause")[0], scheduled_ahead)
-    assert on_one_clock(skewed(records, 9 * SECOND)).pauses == records.pauses
+    assert pauses_of(skewed(records, 9 * SECOND)) == records.pauses
 
 
 def test_a_pid_of_the_engine_on_one_host_is_a_stranger_on_the_other():

@@ -53,7 +53,9 @@ def diagnose(
     A call's prefill leg is judged here if it is in `records.legs`. Otherwise `on_legs` may have the verdict on it.
     """
     tables = Tables.of(records)
-    timed = tables.requests if requests is None else Columns.of(requests if isinstance(requests, Sequence) else [*requests])
+    timed = (
+        tables.requests if requests is None else Columns.of(requests if isinstance(requests, Sequence) else [*requests])
+    )
     timed = timed.take(~timed.equal("finish_reason", UNTIMED))
     if tables.legs or tables.requests.ints(has_legs).any():
         seen = Columns.joined(tables.requests.items(as_its_engine_saw), tables.legs)

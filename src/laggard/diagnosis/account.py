@@ -73,7 +73,13 @@ class Postings:
         self._amounts = [np.empty((5, 0))]
 
     def add(
-        self, cause: Cause, source: Source | None, accounts: Array, ns: Array, start: Array | int = -1, end: Array | int = -1
+        self,
+        cause: Cause,
+        source: Source | None,
+        accounts: Array,
+        ns: Array,
+        start: Array | int = -1,
+        end: Array | int = -1,
     ) -> None:
         """Others are to blame between the positions `start` and `end`, where those are given."""
         if (counts := ns > LEAST_NS).any():

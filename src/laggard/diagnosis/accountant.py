@@ -35,7 +35,9 @@ class _Spans(NamedTuple):
 class Accountant:
     """For requests that one ledger knows, or none does. Times count from the evidence's origin."""
 
-    def __init__(self, requests: Columns[Request], ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic) -> None:
+    def __init__(
+        self, requests: Columns[Request], ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic
+    ) -> None:
         self.requests, self.ledger, self.front_end, self.traffic = requests, ledger, front_end, traffic
         self.failures: dict[int, Failures] = {}  # Of the causes, on single requests.
         times_of = front_end.evidence.times_of

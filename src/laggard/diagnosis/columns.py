@@ -105,7 +105,8 @@ class Columns(Sequence[Row]):
         return self._size
 
     def __iter__(self) -> Iterator[Row]:
-        return iter(self.objects(None).tolist())
+        rows: list[Row] = self.objects(None).tolist()
+        return iter(rows)
 
     @overload
     def __getitem__(self, place: int) -> Row: ...

@@ -145,11 +145,7 @@ def _named_by_sources(entry: CauseTotal) -> list[Culprit]:
             totals[name := culprit_name(source.culprit)] += ns
             culprits[name] = source.culprit
     largest = sorted(totals, key=lambda name: -totals[name])[:MAX_CULPRITS]
-    return [
-        {**culprits[name], "ms": in_ms(totals[name])}
-        for name in largest
-        if totals[name] >= entry.ns / 100
-    ]
+    return [{**culprits[name], "ms": in_ms(totals[name])} for name in largest if totals[name] >= entry.ns / 100]
 
 
 def _parts(account: Account | None) -> dict[str, float]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.model.runs import Runs
 from laggard.diagnosis.verdict import MIN_SHARE_TO_BLAME
@@ -36,13 +37,13 @@ class Member:
 def from_steps(request: Request, others: list[Request], steps: list[Step]) -> list[Member]:
     """Follows joins and leaves, so a batch of thousands costs only its changes."""
     evidence = Evidence(request.replica, Records(requests=others), [request])
-    runs = Runs(steps, evidence)
+    runs = Runs(Columns.of(steps), evidence)
     # Under async scheduling a step begins while the one before still runs.
     before_ns = [0, *(step.end_ns for step in steps)]
     begins = [min(max(step.start_ns, t_ns), step.end_ns) for step, t_ns in zip(steps, before_ns, strict=False)]
     members = [Member(each, stored=n < len(evidence.requests)) for n, each in enumerate(runs.owners)]
-    for run, owner in zip(runs.rows, runs.owner.tolist(), strict=True):
-        piece = Piece(begins[run.first], steps[run.stop - 1].end_ns, "prefill" if run.prefill else "decode")
+    for owner, first, stop, prefill in zip(runs.owner, runs.first, runs.stop, runs.prefill, strict=True):
+        piece = Piece(begins[first], steps[stop - 1].end_ns, "prefill" if prefill else "decode")
         members[owner].pieces.append(piece)
     return [member for member in members if member.pieces or member.request is request]
 

@@ -37,7 +37,7 @@ def _first_to_need_it(timeline: Timeline, tick: int) -> Request | None:
     runs = timeline.runs
     began = np.full(len(runs.owners), np.inf)
     np.minimum.at(began, runs.owner, np.where((runs.prefill > 0) | (runs.first > 0), runs.first, -np.inf))
-    new = [runs.owners[index] for index in np.flatnonzero((began <= tick) & (began > tick - NEW_FOR_STEPS))]
+    new = runs.owners.take((began <= tick) & (began > tick - NEW_FOR_STEPS))
     start_ns = int(timeline.steps.ints("start_ns")[max(0, tick + 1 - NEW_FOR_STEPS)])
     earlier = [
         each

@@ -37,11 +37,13 @@ def _on_gpus(timeline: Timeline) -> Iterator[Claim]:
         pids, reading = samples.rows.items("pids").ints(None), samples.rows.row_of_items("pids")
         if own.issuperset(pids.tolist()):
             continue
-        is_own = np.isin(pids, list(own - {None}))
+        is_own = np.isin(pids, list(filter(None, own)))
         # NVML may number processes as another namespace does. Unless it shows the engine's, all could be its own.
         is_stranger = ~is_own & (np.bincount(reading, is_own) > 0)[reading]
         # One that is always there is no reason for some steps to be slower than others.
-        visits = Counter(pid for _, pid in sorted({*zip(reading[is_stranger].tolist(), pids[is_stranger].tolist(), strict=True)}))
+        visits = Counter(
+            pid for _, pid in sorted({*zip(reading[is_stranger].tolist(), pids[is_stranger].tolist(), strict=True)})
+        )
         for pid in [pid for pid, count in visits.most_common() if count < samples.times.size][:MAX_RIVALS]:
             is_there = np.bincount(reading, is_stranger & (pids == pid), samples.times.size) > 0
             losses = samples.lengths * is_there[1:]

@@ -16,7 +16,10 @@ GRACE_TOKENS = 10  # A cancel takes a few steps to reach the scheduler.
 def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
     """Each with when its caller left and when the engine was last seen at work on it."""
     origin_ns = traffic.evidence.origin_ns
-    cancelled, listed = traffic.requests.take(traffic.requests.equal("outcome", "cancelled")), traffic.evidence.records.running
+    cancelled, listed = (
+        traffic.requests.take(traffic.requests.equal("outcome", "cancelled")),
+        traffic.evidence.records.running,
+    )
     running = listed.take(np.isin(listed.keys("id"), cancelled.keys("id"))).grouped("id")
     for request in cancelled:
         views = [request, *(each for each in running.get(request.id, ()) if each.start_ns < request.end_ns)]
@@ -25,7 +28,9 @@ def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
         for timeline in traffic.timelines:
             runs, left_at = timeline.runs, float(timeline.position(gone))
             for run in (run for each in views for name in each.sequences for run in runs.of(name)):
-                if run.stop - left_at > GRACE_TOKENS and any(runs.owners[runs.owner[run.place]] is each for each in views):
+                if run.stop - left_at > GRACE_TOKENS and any(
+                    runs.owners[runs.owner[run.place]] is each for each in views
+                ):
                     until = max(until, timeline.end[run.stop - 1])
         if until > gone and until - gone > GRACE_TOKENS * traffic.usual(request).token_ns > 0:
             yield request, gone, until

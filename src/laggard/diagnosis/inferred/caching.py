@@ -29,7 +29,9 @@ class CacheHits:
         all_shares = requests.floats(_own_share).copy()
         if self._gauges is not None:
             unsaid = np.isnan(all_shares)
-            all_shares[unsaid] = floats(_scraped_share(each, self._gauges, self._evidence) for each in requests.take(unsaid))
+            all_shares[unsaid] = floats(
+                _scraped_share(each, self._gauges, self._evidence) for each in requests.take(unsaid)
+            )
         if not self._streaks and not (all_shares > 0).any():
             return found
         for kind, places in requests.places_by(_kind).items():

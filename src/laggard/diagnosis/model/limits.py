@@ -74,7 +74,9 @@ class Limits:
         for index in reversed(range(evictions)):
             head[queue.first[index] : queue.stop[index]] = index
         left = np.sort(np.append(runs.stop[runs.next < 0], queue.first[:evictions]))
-        let_in_by_leaver = np.searchsorted(left, queue.stop, "right") > np.searchsorted(left, queue.stop - STEPS_TO_FREE)
+        let_in_by_leaver = np.searchsorted(left, queue.stop, "right") > np.searchsorted(
+            left, queue.stop - STEPS_TO_FREE
+        )
         as_one_left = (let_in_by_leaver | ~queue.admitted)[head]
         # Cached tokens may be shared with others, so they say nothing of the cache's size.
         shared = np.fmax(runs.owners.floats("cached_tokens"), 0)[runs.owner]

@@ -26,7 +26,7 @@ class Runs:
     def __init__(self, steps: Columns[Step], evidence: Evidence) -> None:
         self._ticks, self._evidence, ticks = len(steps), evidence, np.arange(len(steps))
         numbers, full = steps.ints("step"), steps.ints("full") > 0
-        self.follows = np.diff(numbers, prepend=numbers[0]) == 1  # For each tick: no step was lost before it.
+        self.follows = np.diff(numbers, prepend=numbers[:1]) == 1  # For each tick: no step was lost before it.
         # For each tick. False where a lost step hides the members.
         self.known = _latest(full, ticks) >= _latest(~self.follows, ticks)
         joined_at = steps.row_of_items("join_ids")
@@ -35,7 +35,8 @@ class Runs:
         self.count = self.first.size
         # Tokens in each tick, and the context at its first.
         self.prefill, self.decode, context = (
-            np.maximum(steps.items(name).ints(None)[shown], 0) for name in ("join_prefill", "join_decode", "join_context")
+            np.maximum(steps.items(name).ints(None)[shown], 0)
+            for name in ("join_prefill", "join_decode", "join_context")
         )
         self._keys, self.sequence = np.unique(self._names.keys(None), return_inverse=True)
         # The runs of one sequence after another, and where each sequence's begin.

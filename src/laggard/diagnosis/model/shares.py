@@ -43,7 +43,7 @@ class _Holders:
     """The runs that one kind of blame can fall on. In each tick a run weighs (constant + slope * tick) * pace."""
 
     def __init__(self, runs: Runs, rates: Array, paced: Array) -> None:
-        run = runs.in_turn[rates.any(axis=0)[runs.in_turn]]
+        run = runs.in_turn[np.count_nonzero(rates, axis=0)[runs.in_turn] > 0]
         # A full step begins all runs again, most of them as they were.
         anew = begins_anew(runs.owner[run]) | begins_anew(rates[0, run]) | begins_anew(rates[1, run])
         anew[1:] |= runs.first[run[1:]] != runs.stop[run[:-1]]
@@ -53,7 +53,9 @@ class _Holders:
         order = np.lexsort((run, appeared[runs.owner[run]]))
         run, self._stop = run[order], stop[order]
         self._first, self._owner = runs.first[run], runs.owner[run]
-        self._terms = [(rate[run], sums[self._first], sums[self._stop]) for rate, sums in zip(rates, paced, strict=True)]
+        self._terms = [
+            (rate[run], sums[self._first], sums[self._stop]) for rate, sums in zip(rates, paced, strict=True)
+        ]
 
     def between(self, start: float, end: float) -> Array:
         return np.flatnonzero((self._stop > start) & (self._first < end))
@@ -150,7 +152,7 @@ class WorkShares:
 
     @cached_property
     def _burst(self) -> Array:
-        """An engine copes with its usual arrivals. Of two that hold a slot as long, the one from a burst made the queue."""
+        """An engine copes with usual arrivals. Of two that hold a slot as long, the one from a burst made the queue."""
         runs = self._timeline.runs
         return np.asarray(_arrived_together(runs.owners, int(TOGETHER_STEPS * self.step_ns))[runs.owner])
 

@@ -88,7 +88,10 @@ class Timeline:
         if evidence.waits and not self._empty.any():  # No empty steps fill the time in which all had to wait.
             came = np.maximum(came, evidence.times(map(self._ready_ns, requests.take(own))))
         order = np.argsort(came)
-        arrivals, served = np.append(came[order], np.inf), evidence.times_of(requests, "last_token_ns", "end_ns")[own[order]]
+        arrivals, served = (
+            np.append(came[order], np.inf),
+            evidence.times_of(requests, "last_token_ns", "end_ns")[own[order]],
+        )
         # The last moment at which anyone who had arrived by the end of the step before was still being served.
         arrived = np.searchsorted(arrivals, before, side="right")
         busy_until = np.concatenate([[-np.inf], np.maximum.accumulate(served)])[arrived]
@@ -138,10 +141,10 @@ class Timeline:
         first = self.runs.first[runs]
         earliest = np.maximum(0, first - self.stages + 1).astype(float)
         if self.stages == 1:
-            return earliest
+            return np.asarray(earliest)
         # A decode's turn comes once in as many steps as there are stages.
         entered = np.clip(self.position(self._entered[first]), earliest, first)
-        return np.where(self.runs.decode[runs] > 0, earliest, entered)
+        return np.asarray(np.where(self.runs.decode[runs] > 0, earliest, entered))
 
     def too_late_from(self, ticks: Array) -> Array:
         """The position from which an arrival may be in no step before that one, since those were planned already.

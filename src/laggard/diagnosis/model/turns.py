@@ -41,7 +41,7 @@ class Turns:
         return ranges(self._firsts[requests], counts), np.repeat(np.arange(requests.size), counts)
 
     def runs_of(self, request: int) -> Array:
-        return self.run[self._firsts[request] :][: self.counts[request]]
+        return np.asarray(self.run[self._firsts[request] :][: self.counts[request]])
 
     def _sits_out_until(self, timeline: Timeline, run: Array, request: Array, sequences: Array) -> Array:
         """The position until which each run's sequence then had a place but no turn. They come sequence by sequence."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from itertools import pairwise
 
 import numpy as np
 
@@ -111,7 +110,7 @@ def _columns(timeline: Timeline) -> Array:
         np.fmax(timeline.running, timeline.size),
         timeline.waiting,
         timeline.kv_usage,
-        [len(step.preempted) for step in timeline.steps],
+        timeline.steps.counts("preempted"),
     )
     has_work = (work.decode_tokens + work.prefill_tokens > 0.5) & (timeline.duration > 0)
     return np.array(columns, dtype=float)[:, has_work & _after_the_cut(timeline.steps)]
@@ -119,12 +118,10 @@ def _columns(timeline: Timeline) -> Array:
 
 def _went_on(timeline: Timeline) -> Array:
     """A full step lists its members anew, so without their requests it would seem to have woken the engine."""
-    steps, went_on = timeline.steps, np.zeros(len(timeline.steps), dtype=bool)
-    for runs in timeline.runs.by_sequence.values():
-        for before, run in pairwise(runs):
-            if (before.stop, before.prefill, before.decode) == (run.first, run.prefill, run.decode):
-                went_on[run.first] = steps[run.first].step == steps[run.first - 1].step + 1
-    return went_on
+    runs, went_on = timeline.runs, np.zeros(len(timeline.steps), dtype=bool)
+    as_before = (runs.prefill == runs.prefill[runs.next]) & (runs.decode == runs.decode[runs.next])
+    went_on[runs.stop[(runs.next >= 0) & (runs.stop == runs.first[runs.next]) & as_before]] = True
+    return np.asarray(went_on & runs.follows)
 
 
 def _after_the_cut(steps: Sequence[Step]) -> Array:
