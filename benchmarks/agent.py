@@ -1,60 +1,54 @@
-"""The agent's memory and CPU at 200 requests/s, 100 steps/s, 8 ranks and 8 stand-in GPUs."""
+"""The agent's memory and CPU at 200 requests/s, 100 steps/s, 8 ranks and 8 stand-in GPUs, beside the last release."""
 
+import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks import release
+from benchmarks.agent_load import RANKS
 from benchmarks.figures import against
-from lab.process import Laggard, eventually
+from lab.process import Laggard, clean_environment, eventually
 from laggard.runtime.config.settings import Settings
-from laggard.sdk import Recorder
 from tests.nvml.standin import StandIn
 
-RANKS, BATCH, STEP_S, NEW_PER_STEP = 8, 256, 0.01, 2
+MAX_RATIO = 4 / 7.8  # The target is 4% of a core where the release takes 7.8%.
 
 
-def serve(socket: Path, seconds: float) -> int:
-    """Each request streams 128 tokens. Returns how many ended."""
-    engine = Recorder(socket=socket)
-    ranks = [
-        Recorder(socket=socket, process=f"worker{rank}").rank(rank, times_collectives=True) for rank in range(RANKS)
-    ]
-    running, began, steps = deque(), time.monotonic(), round(seconds / STEP_S)
-    for number in range(steps):
-        new = [engine.request(f"cmpl-{number}-{n}", tenant="acme", prompt_tokens=512) for n in range(NEW_PER_STEP)]
-        running += new
-        with engine.step({each.id: 1 for each in running}, prefill=[each.id for each in new]) as step:
-            for rank in ranks:
-                with rank.step(step.number):
-                    pass
-        for each in running:
-            each.chunk()
-        while len(running) > (BATCH if number < steps - 1 else 0):
-            running.popleft().end()
-        time.sleep(max(0, began + (number + 1) * STEP_S - time.monotonic()))
-    return steps * NEW_PER_STEP
+class Cost(NamedTuple):
+    share: float  # Of a core.
+    peak_mb: float
+    delay_s: float  # Until the last request was in the report.
 
 
-def main(seconds: float) -> None:
+def measure(env: dict[str, str], seconds: float) -> Cost:
     with tempfile.TemporaryDirectory() as scratch:
         gpus = StandIn(Path(scratch, "nvml"), gpus=RANKS)
-        with Laggard(Path(scratch), env=gpus.env) as laggard:
+        with Laggard(Path(scratch), env=env | gpus.env) as laggard:
             laggard.wait_for_log("laggard: up.")
-            agent, began = laggard.part("agent"), time.monotonic()
+            agent, socket = laggard.part("agent"), Settings(data=str(laggard.data)).socket_path
             cpu_s = sum(agent.cpu_times()[:2])
-            sent = serve(Settings(data=str(laggard.data)).socket_path, seconds)
-            ended = time.monotonic()
-            share = (sum(agent.cpu_times()[:2]) - cpu_s) / (ended - began)
+            load = [sys.executable, "-m", "benchmarks.agent_load", str(socket), str(seconds)]
+            sent = int(subprocess.run(load, env=env, stdout=subprocess.PIPE, check=True).stdout)
+            ended, share = time.monotonic(), (sum(agent.cpu_times()[:2]) - cpu_s) / seconds
             eventually(lambda: laggard.client.get("report")["requests"] == sent, what="some requests were lost")
             delay_s = time.monotonic() - ended
             [peak] = [line for line in Path(f"/proc/{agent.pid}/status").read_text().splitlines() if "VmHWM" in line]
-    mb = int(peak.split()[1]) * 1024 / 1e6
-    print(f"Agent, {sent:,} requests in {seconds:.0f} s: {share:.1%} of a core; {against(share < 0.05, 'under 5%')}")
-    print(f"  At most {mb:.0f} MB; {against(mb < 100, 'under 100 MB')}")
-    print(f"The last request was in the report {delay_s:.1f} s after it ended")
+    return Cost(share, int(peak.split()[1]) * 1024 / 1e6, delay_s)
+
+
+def main(seconds: float) -> None:
+    now, old = (measure(env, seconds) for env in (clean_environment(), release.environment()))
+    ratio = now.share / old.share
+    print(f"Agent, for {seconds:.0f} s: {now.share:.1%} of a core, the release {old.share:.1%}")
+    print(f"  {ratio:.2f} of the release's; {against(ratio <= MAX_RATIO, f'{MAX_RATIO:.2f} or less')}")
+    print(
+        f"  At most {now.peak_mb:.0f} MB, the release {old.peak_mb:.0f}; {against(now.peak_mb < 100, 'under 100 MB')}"
+    )
+    print(f"The last request was in the report {now.delay_s:.1f} s after it ended, in the release {old.delay_s:.1f} s")
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 30)
+    main(float(sys.argv[1]) if sys.argv[1:] else 25)
