@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import re
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +18,10 @@ from laggard.records.rows import MAX_LABEL_CHARS, HostSample, Process
 
 STARVED = 0.25  # Of its time in the run queue.
 
+MAX_OPEN_FILES = 256
+
 _STATES = {"R": "R", "S": "S", "D": "D", "T": "T", "t": "T", "Z": "Z"}
+_THROTTLED = re.compile(r"^throttled_(usec|time) (\d+)", re.MULTILINE)
 _PROCESSOR = 36  # Its place in `stat_fields`.
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
@@ -25,29 +31,59 @@ BUSY = 0.03  # Of a core. Many rivals that share one core each get little of it.
 MAX_BUSY, MAX_THREADS = 16, 256
 
 
+class _OpenFile:
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+_open_file = lru_cache(MAX_OPEN_FILES)(_OpenFile)
+
+
+def _read_again(path: str) -> str:
+    """The file stays open, since opening one in /proc costs more than reading it."""
+    try:
+        file = _open_file(path)
+    except OSError:
+        return ""
+    try:
+        return os.pread(file.descriptor, 8192, 0).decode(errors="replace")
+    except OSError:
+        _open_file.cache_clear()  # Its process or cgroup has gone, and another may come under the same name.
+        return _read(Path(path))
+
+
+def cgroup_throttled_ns(cpu_stat: str) -> int | None:
+    """From cgroup v2 or v1."""
+    found = _THROTTLED.search(_read_again(cpu_stat))
+    return int(found[2]) * (1000 if found[1] == "usec" else 1) if found else None
+
+
 class ProcessProbe:
     def __init__(self, pid: int, root: Path = Path("/")) -> None:
         """Raises psutil.Error if the process cannot be seen."""
         self._pid, proc = pid, root / "proc" / str(pid)
-        self._stat, self._schedstat = proc / "stat", proc / "schedstat"
+        self._stat, self._schedstat = f"{proc}/stat", f"{proc}/schedstat"
         self.started_ns = round(psutil.Process(pid).create_time() * 1e9)
         self.starved = False  # As of the last sample.
         self._last_wait: tuple[int, int] | None = None
         self._cpu_stats = _cpu_stat_files(proc, root)
 
-    def sample(self, t_ns: int, process: Process) -> HostSample | None:
+    def sample(
+        self, t_ns: int, process: Process, throttled_ns: Callable[[str], int | None] = cgroup_throttled_ns
+    ) -> HostSample | None:
         # This one line has all that psutil would read, at a sixth of its cost.
-        if not (stat := stat_fields(self._stat)):
+        if not (stat := _read_again(self._stat).rpartition(")")[2].split(maxsplit=13)):
             return None
         sample = HostSample(t_ns, process.process, process.replica, self._pid, _STATES.get(stat[0], ""))
         sample.process_cpu_ns = (int(stat[11]) + int(stat[12])) * 10**9 // _TICKS_PER_S
         # A kernel without scheduler statistics gives zeros.
-        if len(scheduler := _read(self._schedstat).split()) == 3 and scheduler[2] != "0":
+        if len(scheduler := _read_again(self._schedstat).split()) == 3 and scheduler[2] != "0":
             sample.cpu_ns, sample.runqueue_wait_ns = int(scheduler[0]), int(scheduler[1])
             then_ns, waited_ns = self._last_wait or (t_ns, sample.runqueue_wait_ns)
             self.starved = sample.runqueue_wait_ns - waited_ns > STARVED * (t_ns - then_ns)
             self._last_wait = t_ns, sample.runqueue_wait_ns
-        if times := [ns for ns in map(_throttled_ns, self._cpu_stats) if ns is not None]:
+        if times := [ns for ns in map(throttled_ns, self._cpu_stats) if ns is not None]:
             sample.throttled_ns = sum(times)
         return sample
 
@@ -68,16 +104,7 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _throttled_ns(cpu_stat: Path) -> int | None:
-    """From cgroup v2 or v1."""
-    words = _read(cpu_stat).split()
-    values = dict(zip(words[::2], words[1::2], strict=False))
-    if "nr_throttled" not in values:
-        return None
-    return int(values["throttled_usec"]) * 1000 if "throttled_usec" in values else int(values.get("throttled_time", 0))
-
-
-def _cpu_stat_files(proc: Path, root: Path) -> list[Path]:
+def _cpu_stat_files(proc: Path, root: Path) -> list[str]:
     """The process's cgroup and those above it, since a quota on any of them throttles it."""
     for line in sorted(_read(proc / "cgroup").splitlines(), reverse=True):  # v1's lines before v2's "0::".
         _, controllers, group = line.split(":", 2)
@@ -88,7 +115,8 @@ def _cpu_stat_files(proc: Path, root: Path) -> list[Path]:
             folders = [(root / mount).joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
         else:
             folders = [proc / "root" / mount]  # In another container, its own view of the tree starts at its group.
-        if files := [folder / "cpu.stat" for folder in folders if _throttled_ns(folder / "cpu.stat") is not None]:
+        paths = (f"{folder}/cpu.stat" for folder in folders)
+        if files := [path for path in paths if cgroup_throttled_ns(path) is not None]:
             return files
     return []
 

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -17,10 +17,11 @@ import psutil
 from laggard.agent.clock import Clock
 from laggard.agent.devices import Devices
 from laggard.agent.export.exporter import Exporter
-from laggard.agent.host import ProcessProbe, Rivals
+from laggard.agent.host import ProcessProbe, Rivals, cgroup_throttled_ns
 from laggard.agent.join import Join
 from laggard.agent.listener import Listener
 from laggard.agent.replicas import NameClaims, Replicas, numbered
+from laggard.agent.rest import Rest
 from laggard.agent.scrape import Scraper
 from laggard.agent.shipper import Shipper
 from laggard.agent.source import RequestCounter, Source
@@ -74,7 +75,7 @@ class Agent:
         replica_at = partial(self._replicas.replica_at, run=os.environ.get(wire.RUN_ENV, ""))
         self._scraper = Scraper(settings.scrape, settings.scrape_hz, replica_at, self._host, self._clock.steady_ns)
         self._exporter = Exporter(settings.collector_url, settings)
-        self._rivals = Rivals()
+        self._rivals, self._rest = Rivals(), Rest()
         self._heartbeats = self._last_heartbeat_ns = 0
         self._spool_name = hashlib.sha256(bytes(settings.data_dir.resolve())).hexdigest()[:8]
         for line in self._spool.not_visible():
@@ -126,6 +127,7 @@ class Agent:
     def _switch(self, on: bool | None) -> bool:
         if on is not None and on != self._on:
             self._on = on
+            self._rest.interrupt()
             with contextlib.suppress(OSError):
                 self._off_file.unlink() if on else self._off_file.touch()
             if not on:
@@ -143,10 +145,11 @@ class Agent:
         return self._probes[source]
 
     def _sample_host(self) -> None:
+        throttled_ns = cache(cgroup_throttled_ns)  # An engine's processes share their cgroups.
         for source in self._join.sources:
-            if source.process.process == PROXY:
+            if source.process.process == PROXY or not (probe := self._probe(source)):
                 continue
-            if (probe := self._probe(source)) and (sample := probe.sample(self._clock.now_ns(), source.process)):
+            if sample := probe.sample(self._clock.now_ns(), source.process, throttled_ns):
                 if probe.starved and sample.pid:
                     own = (each.process for each in self._join.sources if each.process.replica == sample.replica)
                     roles = {each.pid: each.process for each in own if each.process != PROXY}
@@ -154,8 +157,8 @@ class Agent:
                 self._join.records.host.append(sample)
 
     def _heartbeat(self, last: bool = False) -> None:
-        join, clock, repeat = self._join, self._clock, self._heartbeats % REPEAT_PROCESSES_EVERY == 0
-        self._heartbeats += 1
+        join, clock, number = self._join, self._clock, self._heartbeats
+        self._heartbeats, repeat = number + 1, number % REPEAT_PROCESSES_EVERY == 0
         self._adjust_clock()
         self._replicas.name_proxies()
         join.settle(everything=last)
@@ -168,6 +171,8 @@ class Agent:
         ended = join.endings.take_ended(now, last)
         for source in dict.fromkeys((*join.sources, *join.departed, *ended)):
             self._complete(source)
+            if source.changed or source in ended:
+                self._rest.interrupt()
             if source.changed or repeat or source in ended:
                 source.changed = False
                 row = replace(source.process, t_ns=now + clock.first_offset_ns, ended=ended.get(source, ""))
@@ -185,8 +190,12 @@ class Agent:
         status.sent_until_ns, status.proxy_open_ns = join.progress(now if last else self._last_heartbeat_ns)
         self._last_heartbeat_ns = now
         join.records.agents.append(status)
-        self._spool_batch()
-        self._listener.acknowledge(self._spool.tallies, everything=last)
+        if last or join.losses.records:
+            self._rest.interrupt()
+        self._rest.note(join.records)
+        if not self._rest.holds_all(number):
+            self._spool_batch(hold_host=self._rest.holds_host(number))
+            self._listener.acknowledge(self._spool.tallies, everything=last)
 
     def _adjust_clock(self) -> None:
         """All rows of a batch are on one clock, so that the spool can move them together."""
@@ -210,8 +219,10 @@ class Agent:
             unseen.append("Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true.")
         return unseen
 
-    def _spool_batch(self) -> None:
+    def _spool_batch(self, hold_host: bool = False) -> None:
         records, self._join.records = self._join.records, Records()
+        if hold_host:
+            self._join.records.host, records.host = records.host, []
         losses, self._join.losses = self._join.losses, Losses()
         losses.add("traces", "", self._traces.over_budget)
         self._traces.over_budget = 0
