@@ -48,6 +48,7 @@ def _engine(caps: Caps) -> dict[str, Any]:
     return {
         "max_server_memory_usage": caps.memory_bytes,
         "memory_worker_use_cgroup": 0,  # A cgroup also counts its other processes, such as a model's engine.
+        "memory_worker_period_ms": 500,
         "memory_worker_purge_dirty_pages_threshold_ratio": 0.02,
         "merges_mutations_memory_usage_soft_limit": caps.memory_bytes // 4,
         "mark_cache_size": 16 * _MB,
@@ -59,16 +60,20 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "columns_cache_size": 0,
         "background_pool_size": 2,  # Not niced: the engine aborts if it may not undo that, as without root.
         "background_schedule_pool_size": 4,
+        # Each table looks for a merge again and again. An insert makes it look at once, so an idle one can back off.
+        "background_processing_pool_task_sleep_seconds_when_no_work_multiplier": 2,
+        "background_processing_pool_task_sleep_seconds_when_no_work_max": 60,
         "max_thread_pool_free_size": 16,
         "parts_killer_pool_size": 2,
         "merge_tree": {
             # The parts that were merged go soon, so the new one must be on disk, or known to be torn, by then.
-            "old_parts_lifetime": 5,
+            "old_parts_lifetime": 8,
             "min_rows_to_fsync_after_merge": 1,
             "cleanup_delay_period": 1,
             "max_cleanup_delay_period": 5,
             "cleanup_delay_period_random_add": 1,
             "max_bytes_to_merge_at_max_space_in_pool": caps.disk_bytes // PARTS_IN_CAP,
+            "min_bytes_for_full_part_storage": _MB,  # A smaller part is one file to write and sync, and not 16.
             "max_compress_block_size": 1 << 17,  # Writing a part takes buffers of this size for each column.
             # A merge holds a block of each of its parts.
             "merge_max_block_size": 1024,
