@@ -77,7 +77,7 @@ class Alerter(Repeating):
         self._rules, self._reports = Asker(database, RULE_TIMEOUT_S), Asker(database, REPORT_TIMEOUT_S)
         self._incidents = Incidents(StateFile(folder), send)
         self._maker = AlertMaker(self._rules.ask, self._reports.ask, dashboard_url, objectives)
-        self._watch = Watch(rules_for(objectives), self._rules.ask, self._incidents, self._maker)
+        self._watch = Watch(rules_for(objectives), self._rules.ask, self._incidents, self._maker, database.write_mark)
         self._ticked_ns = time.time_ns()
 
     def __exit__(self, *_: object) -> None:

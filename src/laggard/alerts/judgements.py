@@ -110,6 +110,8 @@ class Rule:
     settle_ns: int = 0  # For how long a recovery must hold.
     subject: str = ""  # What tells it from other rules of that name.
     evidence: str = "data"  # What it lacks when it cannot judge.
+    # If only a new row in one of these tables can make it fire, it sleeps while it has no incident and none comes.
+    woken_by: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

@@ -1,6 +1,7 @@
 """Runs the rules that are due, and turns what they say into incidents. It has no clock and no thread."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from laggard.alerts.incidents import Incident, Incidents
@@ -20,6 +21,7 @@ STORM_CALM_NS = MINUTE
 LATE_OPEN_NS = 45 * SECOND  # Alertmanager tells nobody of an alert that resolves within its first 30 s.
 VERDICTS_WAIT_NS = 10 * SECOND
 NOTE_EVERY_NS = 5 * MINUTE
+MAX_SLEEP_NS = MINUTE  # A row that was stamped far ahead comes into a rule's view with time alone.
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class _Run:
     watched_from_ns: int | None = None
     failing_from_ns: int | None = None
     error: str = ""
+    write_mark: object = None  # Of the tables that wake it, as of its last answer.
     overflowed_ns: int = 0
     followed: dict[str, _Followed] = field(default_factory=dict)  # By fingerprint.
     awaiting_verdicts: list[tuple[int, Trouble]] = field(default_factory=list)  # With when each was found.
@@ -62,9 +65,16 @@ class _Run:
 
 
 class Watch:
-    def __init__(self, rules: list[Rule], ask: Ask, incidents: Incidents, maker: AlertMaker) -> None:
+    def __init__(
+        self,
+        rules: list[Rule],
+        ask: Ask,
+        incidents: Incidents,
+        maker: AlertMaker,
+        write_mark: Callable[..., object] = lambda *_tables: object(),
+    ) -> None:
         self._runs = {rule.key: _Run(rule, answered_ns=incidents.watched_ns) for rule in rules}
-        self._ask, self._incidents, self._maker = ask, incidents, maker
+        self._ask, self._incidents, self._maker, self._write_mark = ask, incidents, maker, write_mark
         self._readable_from_ns: int | None = None
         self._noted_ns = 0
 
@@ -77,7 +87,7 @@ class Watch:
                     incident, now_ns, "removed", "Its objective was removed, so it is no longer watched."
                 )
         for run in self._runs.values():
-            if last or run.is_due(now_ns):
+            if last or (run.is_due(now_ns) and not self._sleeps(run, now_ns)):
                 self._run(run, now_ns, last)
         # A question that outlasts its time fails those after it too, so another must go first.
         if first := next((key for key, run in self._runs.items() if run.error), None):
@@ -92,8 +102,17 @@ class Watch:
         for run in self._runs.values():
             run.watched_from_ns = None
 
+    def _sleeps(self, run: _Run, now_ns: int) -> bool:
+        if not run.rule.woken_by or run.awaiting_verdicts or abs(now_ns - (run.asked_ns or 0)) >= MAX_SLEEP_NS:
+            return False
+        # While the store fails, each rule must find out whether it is affected.
+        if any(each.error for each in self._runs.values()):
+            return False
+        has_incident = any(each.rule == run.rule.key for each in self._incidents.open)
+        return not has_incident and run.write_mark == self._write_mark(*run.rule.woken_by)
+
     def _run(self, run: _Run, now_ns: int, last: bool) -> None:
-        run.asked_ns = now_ns
+        run.asked_ns, write_mark = now_ns, self._write_mark(*run.rule.woken_by)
         was_blind = run.failing_from_ns is not None and now_ns - run.failing_from_ns >= STORE_GRACE_NS
         if run.watched_from_ns is None or was_blind:
             run.watched_from_ns = now_ns
@@ -111,6 +130,8 @@ class Watch:
             run.failing_from_ns, run.error = run.failing_from_ns or now_ns, str(error) or type(error).__name__
             return
         run.failing_from_ns, run.error, run.answered_ns = None, "", now_ns
+        # A trouble that could not be raised is tried again.
+        run.write_mark = None if any(isinstance(each, Trouble) for each in judgements) else write_mark
         for incident in self._open(run):
             said = next((each for each in judgements if each.labels == incident.alert.labels), None)
             self._follow(run, incident, said, moment)

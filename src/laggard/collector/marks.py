@@ -51,10 +51,11 @@ class Marker(Repeating):
     def __init__(self, database: Database) -> None:
         super().__init__("marking", "Grafana's marks for restarts and changes must wait")
         self._database, self._from_ns = database, time.time_ns() - DAY
+        self._read_at: object = None  # A write mark.
 
     def _work(self, last: bool) -> float:
-        began_ns = time.time_ns()
-        if not last:
+        began_ns, written = time.time_ns(), self._database.write_mark("processes")
+        if not last and written != self._read_at:
             note_marks(self._database, TimeRange(self._from_ns, began_ns + MINUTE))
-            self._from_ns = began_ns - OPEN_NS
+            self._from_ns, self._read_at = began_ns - OPEN_NS, written
         return min(max(EVERY_S, (time.time_ns() - began_ns) / SECOND / MAX_BUSY_SHARE), 10 * EVERY_S)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -65,6 +66,7 @@ class Database:
         self._clients: list[Client] = []
         self._lock = threading.Lock()
         self._inserts_began_s: list[float] = []
+        self._writes = Counter[str]()  # By table. Under "" are the commands, which may change any.
         self._revision: int | None = None
 
     @classmethod
@@ -108,7 +110,11 @@ class Database:
         return bytes(self._guarded(lambda: self._client().raw_query(sql, parameters, settings, "JSONCompactEachRow")))
 
     def command(self, sql: str, **parameters: object) -> None:
-        self._guarded(lambda: self._client().command(sql, parameters, settings=self._settings()))
+        try:
+            self._guarded(lambda: self._client().command(sql, parameters, settings=self._settings()))
+        finally:
+            with self._lock:
+                self._writes[""] += 1
 
     def is_granted(self, grant: str) -> bool:
         return bool(int(self._guarded(lambda: self._client().command(f"CHECK GRANT {grant}"))))
@@ -138,6 +144,16 @@ class Database:
         with self._lock:
             return int(min([time.time(), *self._inserts_began_s]))
 
+    def write_mark(self, *tables: str) -> object:
+        """Equal to an earlier mark only if none of these tables was written since, so that a loop can skip its pass.
+
+        Take it before reading them. A server has other writers, so its marks always differ.
+        """
+        if not self.is_embedded:
+            return object()
+        with self._lock:
+            return sum(self._writes[table] for table in ("", *tables))
+
     def next_revision(self) -> int:
         """Higher than any before it, even after the clock was set back."""
         if self._revision is None:
@@ -166,6 +182,7 @@ class Database:
         finally:
             with self._lock:
                 self._inserts_began_s.remove(began_s)
+                self._writes[table] += 1
         if is_timed and not self.is_embedded and time.time() - began_s > MAX_INSERT_S:
             raise StoreError(f"{self.place} took over {MAX_INSERT_S} s for an insert; check its load")
 

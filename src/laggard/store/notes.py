@@ -55,10 +55,14 @@ class Changes:
         self._handled: set[Change] = set()
         self._noted_at = time.monotonic()
         self._last_change_s = 0
+        self._nothing_pending_at: object = None  # A write mark.
 
     def pending(self) -> list[Change]:
-        """Oldest first."""
-        settled_s = self._database.settled_s()
+        """Oldest first. It asks the store nothing while these tables get no rows."""
+        settled_s, mark = self._database.settled_s(), self._database.write_mark(*self._conditions)
+        if mark == self._nothing_pending_at:
+            self._from_s = settled_s
+            return []
         from_s = min(self._from_s, settled_s)  # The store's clock may have been set back.
         counts = (
             f"SELECT toInt64(stored), '{table}', count(), sum(toUInt64({SCHEMA[table].time})) "
@@ -69,6 +73,7 @@ class Changes:
         self._handled &= found
         pending = sorted(found - self._handled)
         self._from_s = min([settled_s, *(change.stored_s for change in pending)])
+        self._nothing_pending_at = None if pending else mark
         return pending
 
     def handled(self, changes: Iterable[Change]) -> None:

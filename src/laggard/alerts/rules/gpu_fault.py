@@ -43,4 +43,4 @@ def _trouble(events: list[GpuEvent]) -> Trouble:
     )
 
 
-RULE = Rule("GpuFault", _judge, every_ns=5 * SECOND, forget_ns=24 * HOUR)
+RULE = Rule("GpuFault", _judge, every_ns=5 * SECOND, forget_ns=24 * HOUR, woken_by=("gpu_events",))

@@ -224,4 +224,11 @@ def _trouble(labels: Labels, subject: str, stall: _Stall, waiting: list[Request]
     )
 
 
-RULE = Rule(NAME, _judge, every_ns=3 * SECOND, forget_ns=15 * MINUTE, settle_ns=15 * SECOND)
+RULE = Rule(
+    NAME,
+    _judge,
+    every_ns=3 * SECOND,
+    forget_ns=15 * MINUTE,
+    settle_ns=15 * SECOND,
+    woken_by=("running", "gauges", "host"),
+)

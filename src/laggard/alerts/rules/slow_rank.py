@@ -85,4 +85,4 @@ def _trouble(moment: Moment, replica: str, rank: int, slowdown: list[Work]) -> T
     )
 
 
-RULE = Rule("SlowRank", _judge, every_ns=3 * SECOND, forget_ns=15 * MINUTE)
+RULE = Rule("SlowRank", _judge, every_ns=3 * SECOND, forget_ns=15 * MINUTE, woken_by=("verdicts",))

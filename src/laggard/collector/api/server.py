@@ -27,6 +27,7 @@ _HEALTH = "/healthz"
 _RETRY = {"Retry-After": "1"}
 LOOK_EVERY_S = 2.0
 MAX_LOOK_S = 15
+ASK_EMBEDDED_EVERY_S = 10  # While it is well. Unlike a server, it cannot go away.
 _NOTE = "writable"
 
 log = logging.getLogger(__name__)
@@ -61,8 +62,7 @@ class Server:
         try:
             assert runner.server is not None
             async with self._limiter.open(runner.server):
-                while not stop.is_set():
-                    await asyncio.sleep(0.1)
+                await _until_set(stop)
         finally:
             await runner.cleanup()
 
@@ -100,6 +100,11 @@ class Server:
         return web.json_response(answer, status=503, headers=_RETRY)
 
 
+async def _until_set(event: threading.Event) -> None:
+    while not await asyncio.to_thread(event.wait, 2):  # The limit frees the thread if the server fails.
+        pass
+
+
 async def _tell_the_time(_request: web.Request, response: web.StreamResponse) -> None:
     response.headers[CLOCK_HEADER] = str(time.time_ns())
 
@@ -124,6 +129,7 @@ class Readiness(Background):
         self._database = database
         self._found: str | None = None
         self._looking_since: float | None = None
+        self._next_question_s = 0.0
         self.look()
 
     def obstacle(self) -> str | None:
@@ -149,8 +155,10 @@ class Readiness(Background):
         database = self._database
         if database.check_room:
             database.check_room("requests", 0)
-        with database.confirmed():
-            database.rows("SELECT max(number) FROM migrations")
+        if self._found or time.monotonic() >= self._next_question_s:
+            with database.confirmed():
+                database.rows("SELECT max(number) FROM migrations")
+            self._next_question_s = time.monotonic() + ASK_EMBEDDED_EVERY_S * database.is_embedded
         if database.last_insert_failed:
             notes.put(database, _NOTE, "")
 

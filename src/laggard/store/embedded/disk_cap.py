@@ -18,7 +18,8 @@ from laggard.store.schema.ddl import drop_part
 from laggard.store.schema.tables import SCHEMA
 from laggard.store.write import arrow_table
 
-EVERY_S = 2
+EVERY_S, AT_LEAST_EVERY_S = 2, 30
+FASTEST_BYTES_PER_S = 200 * 10**6  # No store fills faster, so one that is far from its cap needs few looks.
 TRIM_FROM, TRIM_TO = 0.8, 0.7  # Shares of the cap. The rest is for merges, and for what comes between two looks.
 RECENT_S = 900  # Verdicts and alerts are still being made from rows this new.
 INBOX_KEPT_S = 3600  # Before its latest entry. Those may be the only copy of requests that were acknowledged.
@@ -95,7 +96,8 @@ class DiskCap(Repeating):
     def _work(self, last: bool) -> float:
         if not last:
             self.trim()
-        return EVERY_S
+        room_s = (TRIM_FROM * self._cap_bytes - self._used_bytes) / FASTEST_BYTES_PER_S
+        return min(max(EVERY_S, room_s), AT_LEAST_EVERY_S)
 
 
 def _first_to_go(parts: list[TablePart]) -> list[TablePart]:
