@@ -128,10 +128,8 @@ class Database:
 
     def insert_query(self, table: str, columns: list[str], query: str) -> None:
         with self._inserting(table, 0, is_timed=False) as settings:
-            into = f"{SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)})"
-            # Given apart from the text, each setting would cost the embedded engine two more statements.
-            listed = ", ".join(f"{name} = {value!r}" for name, value in settings.items())
-            self._guarded(lambda: self._client().command(f"INSERT INTO {into} SETTINGS {listed} {query}"))
+            sql = f"INSERT INTO {SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)}) {query}"
+            self._guarded(lambda: self._client().command(sql, settings=settings))
 
     def now_s(self) -> int:
         """By the store's clock, which stamps `stored`."""
