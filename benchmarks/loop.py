@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -28,11 +29,14 @@ class Lap:
         _put(body, places.steps_at, places.steps + lap * self.replica.steps, 4)
         _put(body, places.number_at, np.array([number]), 4)
         _put_hex(body, places.names_at, np.array([replica]), 4)
-        serials = (places.serials + (lap + 2) * self.replica.requests) * replicas + replica
+        serials, of_tenants = (
+            (each + (lap + 2) * self.replica.requests) * replicas + replica
+            for each in (places.serials, places.tenants_serials)
+        )
         scattered = serials.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         _put_hex(body, places.ids_at, scattered, 16)
         _put_hex(body, places.ids_at[places.of_engine] + 17, (scattered * scattered)[places.of_engine] >> 32, 8)
-        _put_hex(body, places.tenants_at, serials[places.tenants_of] % tenants, 16)
+        _put_hex(body, places.tenants_at, of_tenants % tenants, 16)
         return zlib.compress(body, 1)
 
 
@@ -46,7 +50,12 @@ class _Second:
         def after(pattern: bytes) -> np.ndarray:
             return np.array([found.end() for found in re.finditer(pattern, body)], int)
 
-        self.times_at, self.steps_at = after(b"\xcf(?=\x18\0\0)"), after(b"\xa4step\xce")
+        def serials(ids: Iterable[str]) -> np.ndarray:
+            return np.array([lap * replica.requests + index for lap, index in map(replica.named.get, ids)])
+
+        self.times_at = after(b"\xcf(?=\x18\0\0)")
+        numbers = re.finditer(b"\xa4step\xdc..((?:\xce....)+)", body, re.DOTALL)
+        self.steps_at = np.concatenate([np.arange(found.start(1) + 1, found.end(), 5) for found in numbers])
         self.times = np.array([int.from_bytes(body[at : at + 8]) - _ORIGIN_NS for at in self.times_at.tolist()])
         self.steps = np.array([int.from_bytes(body[at : at + 4]) for at in self.steps_at.tolist()])
         self.number_at = after(b"\xa6number\xce")
@@ -54,10 +63,9 @@ class _Second:
         ids = list(re.finditer(rb"(chatcmpl-([0-9a-f]{16}))(-[0-9a-f]{8})?", body))
         self.ids_at = np.array([found.start(2) for found in ids])
         self.of_engine = np.array([bool(found[3]) for found in ids])
-        named = (replica.named[found[1].decode()] for found in ids)
-        self.serials = np.array([lap * replica.requests + index for lap, index in named])
+        self.serials = serials(found[1].decode() for found in ids)
         self.tenants_at = after(b"tenant-(?=[0-9a-f]{16})")
-        self.tenants_of = np.searchsorted(self.ids_at, self.tenants_at) - 1  # A row's id comes before its tenant.
+        self.tenants_serials = serials(row.id for row in (*rows.requests, *rows.running))
 
 
 def _put(body: np.ndarray, at: np.ndarray, values: np.ndarray, width: int) -> None:

@@ -11,6 +11,7 @@ from laggard.collector.judging.evaluator import Evaluator
 from laggard.records.rows import TABLES
 from laggard.records.summary import TimeRange
 from laggard.reports.report import build_report
+from laggard.runtime import codec
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.store import rolling
 from laggard.store.database import Database
@@ -23,9 +24,9 @@ _COMPARED = ("requests", "traces", "verdicts", "steps", "drops")
 def feed(database: Database, bodies: Iterable[bytes]) -> None:
     """In the order of their times."""
     batches, intake = [], Intake(database)
-    for body in sorted(bodies, key=lambda body: time_of(unpack_and_count(body).records)):
+    for body in sorted(bodies, key=lambda body: time_of(codec.unpack(body).records)):
         batches.append(unpack_and_count(body))
-        if sum(len(batch.records) for batch in batches) >= AT_ONCE_ROWS:
+        if sum(len(rows) for batch in batches for rows in batch.records.values()) >= AT_ONCE_ROWS:
             intake.take_batches(batches)
             batches = []
     intake.take_batches(batches)

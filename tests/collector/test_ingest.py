@@ -18,7 +18,7 @@ from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
 from laggard.store.database import Database, StoreError
 from laggard.store.schema.migrate import migrate
-from laggard.store.write import write_batch
+from laggard.store.write import write_batches
 from tests.support.rows import NOW, request
 
 
@@ -38,7 +38,7 @@ def packed(sender, number):
 def send_together(gatherer, *batches):
     """Holding the lock keeps the writer from starting on the first alone."""
     with gatherer._changed:
-        answers = [gatherer.submit(codec.unpack(data)) for data in batches]
+        answers = [gatherer.submit(codec.unpack_columns(data)) for data in batches]
     return [answer.exception() or answer.result() for answer in answers]
 
 
@@ -70,31 +70,38 @@ def test_rows_that_arrow_or_the_store_refuses_hold_up_no_other_and_are_counted_o
     rows = [Request(f"picky-{n}", NOW, NOW + n, replica="picky") for n in range(4)]
     rows[0].route, rows[3].tenant = "refused", "\ud800"
     for _ in range(2):
-        batch = codec.Batch("picky", 1, Records(rows))
-        assert (write_batch(database, batch), batch.rejected_requests) == ({"requests": 2}, 2)
+        batch = codec.Batch("picky", 1, Records(rows)).in_columns()
+        assert (write_batches(database, [batch]), batch.rejected_requests) == ([{"requests": 2}], 2)
     assert database.rows("SELECT id FROM requests WHERE replica = 'picky' ORDER BY id") == [("picky-1",), ("picky-2",)]
     assert database.rows("SELECT stage, count, requests FROM drops") == [("collector", 2, 2)]
 
 
 def test_rows_left_out_make_the_same_drop_on_each_try():
-    data = codec.pack(codec.Batch("a", 1, Records([Request("a", 1, 2), Request("b", 2, 1)], pauses=[None])))
-    [drop], [again] = (ingest.unpack_and_count(data).records.drops for _ in range(2))
+    data = codec.pack(
+        codec.Batch("a", 1, Records([Request("a", 1, 2), Request("b", 2, 1)], pauses=[Pause("", "", 2, 1)]))
+    )
+    [drop], [again] = (ingest.unpack_and_count(data).in_rows().records.drops for _ in range(2))
     assert (drop, drop.count, drop.requests) == (again, 2, 1)
 
 
 @pytest.mark.parametrize(
-    ("records", "cause"),
+    ("version", "records", "cause"),
     [
-        ({"requests": [None] * (codec.MAX_BATCH_ROWS + 1)}, "rows; send smaller"),
-        ({str(n): [] for n in range(codec.MAX_TABLES + 1)}, "length <= 64"),
-        ({"requests": 7}, "not a list of rows"),
-        ({"requests": msgspec.Raw(b"\x91" * 100_000 + b"\xc0")}, "recursion"),
+        (1, {"requests": [None] * (codec.MAX_BATCH_ROWS + 1)}, "rows; send smaller"),
+        (2, {"requests": [codec.MAX_BATCH_ROWS + 1, {}]}, "rows; send smaller"),
+        (2, {"requests": [codec.MAX_BATCH_ROWS, {"gap_bins": [[1] * 1000]}]}, "MiB; send smaller"),
+        (2, {"requests": [3, {"id": ["a", "b"]}]}, "differ in length"),
+        (2, {str(n): [] for n in range(codec.MAX_TABLES + 1)}, "length <= 64"),
+        (1, {"requests": 7}, "not a list"),
+        (2, {"requests": [1, {"id": 7}]}, "not a list"),
+        (2, {"requests": msgspec.Raw(b"\x91" * 100_000 + b"\xc0")}, "recursion"),
     ],
-    ids=["rows", "tables", "table", "nesting"],
+    ids=["rows-1", "rows", "repeated", "ragged", "tables", "table-1", "column", "nesting"],
 )
-def test_a_batch_past_a_limit_is_refused_before_any_row_is_made(records, cause):
+def test_a_batch_past_a_limit_is_refused_before_any_row_is_made(version, records, cause):
+    data = zlib.compress(msgspec.msgpack.encode({"version": version, "records": records}))
     with pytest.raises(LaggardError, match=cause):
-        codec.unpack(zlib.compress(msgspec.msgpack.encode({"version": 1, "records": records})), pytest.fail)
+        codec.unpack_columns(data, pytest.fail)
 
 
 def test_overload_and_a_stalled_body_are_refused_for_now_and_free_what_they_held(monkeypatch):

@@ -166,8 +166,8 @@ def test_senders_of_views_are_told_to_come_back_while_the_join_is_behind(databas
     with pytest.raises(StoreError, match="try again"):
         intake.take_spans([vllm_span()], 0)
     with pytest.raises(StoreError, match="try again"):
-        intake.take_batches([Batch("agent", 1, Records([AT_PROXY]))])
-    assert intake.take_batches([Batch("agent", 1, Records([ENGINE]))]) == [{"requests": 1}]
+        intake.take_batches([Batch("agent", 1, Records([AT_PROXY])).in_columns()])
+    assert intake.take_batches([Batch("agent", 1, Records([ENGINE])).in_columns()]) == [{"requests": 1}]
 
 
 def test_a_late_span_of_another_sequence_adds_its_tokens_and_no_request(database):

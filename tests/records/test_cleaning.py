@@ -11,6 +11,7 @@ from laggard.records.selection import Selection
 from laggard.records.verdicts import charges_of
 from laggard.runtime import codec
 from laggard.sdk.labels import label
+from tests.support.batches import pack_by_row
 
 CLEANERS = (clean_name, clean_tenant, clean_address, clean_id)
 LEAKY = "https://u:PASS@h/m?key=PASS"
@@ -134,7 +135,7 @@ def test_an_older_agents_batch_is_cleaned_with_the_culprits_of_its_verdicts():
     verdict = Verdict(LEAKY, 2, 1, 1.0, 0.0, ["queueing"], [1.0], [0.0], [0.0])
     verdict = dataclasses.asdict(verdict) | {"culprits": [LEAKY], "detail": escaped}
     sent = Records([Request(LEAKY, 1, 2, tenant="ann@example.com")], [verdict])
-    records = codec.unpack(codec.pack(codec.Batch("old", 1, sent))).records
+    records = codec.unpack(pack_by_row(codec.Batch("old", 1, sent))).records
     [request], [verdict] = records.requests, records.verdicts
     assert verdict.id == verdict.culprit_name[0] == request.id
     [charge] = charges_of(verdict)

@@ -11,7 +11,8 @@ from laggard.store import read
 
 
 def send(database, *requests, imported=False, **tables):
-    [stored] = Intake(database).take_batches([Batch("test", 0, Records(list(requests), **tables), imported)])
+    batch = Batch("test", 0, Records(list(requests), **tables), imported)
+    [stored] = Intake(database).take_batches([batch.in_columns()])
     return stored
 
 

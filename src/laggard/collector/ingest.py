@@ -18,11 +18,11 @@ from prometheus_client import CollectorRegistry, Counter
 
 from laggard.collector.judging.judges import Pressure
 from laggard.collector.otlp import BODY_TIMEOUT_S, BUSY
-from laggard.records.rows import TABLES, Drop, Records, Request
+from laggard.records.rows import TABLES, Drop, Leg, Records, Source, Trace
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
-from laggard.runtime.codec import Batch
-from laggard.sources.join.merge import sources_of
+from laggard.runtime.codec import Batch, ColumnBatch
+from laggard.runtime.columns import Columns
 from laggard.sources.spans import Span
 from laggard.store import inbox
 from laggard.store.database import Database, StoreError
@@ -60,7 +60,7 @@ class Intake:
         if rejected:
             write_batch(self._database, Batch("otlp", 0, Records(drops=[Drop(time.time_ns(), "otlp", rejected)])))
 
-    def take_batches(self, batches: Sequence[Batch]) -> list[Stored]:
+    def take_batches(self, batches: Sequence[ColumnBatch]) -> list[Stored]:
         split = list(map(_split, batches))
         with self._database.confirmed():
             if views := [view for _, own in split for view in own]:
@@ -78,23 +78,26 @@ class Intake:
             raise StoreError("the collector is behind with joining requests; try again")
 
 
-def _split(batch: Batch) -> tuple[Batch, list[View]]:
+def _split(batch: ColumnBatch) -> tuple[ColumnBatch, list[View]]:
     """What goes straight to its table, and the views that must be joined first."""
-    records = batch.records
-    if batch.imported or all(map(_can_stand_alone, records.requests)):
+    requests = batch.records.get("requests")
+    if batch.imported or not requests or all(alone := list(map(_stands_alone, requests["sources"], requests["leg"]))):
         return batch, []
-    traces = {(trace.end_ns, trace.id): trace for trace in records.traces}
-    views = [View(row, traces.pop((row.end_ns, row.id), None)) for row in records.requests if not _can_stand_alone(row)]
-    rest = replace(records, requests=list(filter(_can_stand_alone, records.requests)), traces=list(traces.values()))
-    return replace(batch, records=rest), views
+    own_traces = batch.records["traces"].rows() if "traces" in batch.records else []
+    traces = {(trace.end_ns, trace.id): trace for trace in own_traces}
+    to_join = requests.only([not each for each in alone]).rows()
+    views = [View(row, traces.pop((row.end_ns, row.id), None)) for row in to_join]
+    rest = {"requests": requests.only(alone), "traces": Columns.of(Trace, list(traces.values()))}
+    return replace(batch, records={name: rows for name, rows in (batch.records | rest).items() if rows}), views
 
 
-def _can_stand_alone(request: Request) -> bool:
-    return "recorder" in sources_of(request) and not request.leg
+def _stands_alone(sources: list[Source], leg: Leg) -> bool:
+    """A row that names no source is a recorder's."""
+    return (not sources or "recorder" in sources) and not leg
 
 
 class _Waiting(NamedTuple):
-    batch: Batch
+    batch: ColumnBatch
     stored: Future[Stored]
 
 
@@ -104,14 +107,14 @@ class Gatherer:
     An insert costs about the same for 20 rows as for 2,000, so this is several times cheaper.
     """
 
-    def __init__(self, take: Callable[[Sequence[Batch]], list[Stored]]) -> None:
+    def __init__(self, take: Callable[[Sequence[ColumnBatch]], list[Stored]]) -> None:
         self._take = take
         self._waiting: list[_Waiting] = []
         self._changed, self._closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name="gatherer")
         self._thread.start()
 
-    def submit(self, batch: Batch) -> Future[Stored]:
+    def submit(self, batch: ColumnBatch) -> Future[Stored]:
         waiting = _Waiting(batch, Future())
         waiting.stored.set_running_or_notify_cancel()
         with self._changed:
@@ -142,7 +145,7 @@ class Gatherer:
                     pass
                 if self._closed:
                     return
-                sizes = accumulate(len(each.batch.records.requests) for each in self._waiting)
+                sizes = accumulate(len(each.batch.records.get("requests", ())) for each in self._waiting)
                 count = max(1, sum(size <= MAX_REQUESTS for size in sizes))
                 waiting, self._waiting = self._waiting[:count], self._waiting[count:]
                 left_over = bool(self._waiting)
@@ -228,7 +231,7 @@ class Ingest:
         if self._gatherer:
             self._gatherer.close()
 
-    async def _store(self, request: web.Request, charge: Callable[[int], None]) -> tuple[codec.Batch, dict[str, int]]:
+    async def _store(self, request: web.Request, charge: Callable[[int], None]) -> tuple[ColumnBatch, Stored]:
         charge(BYTES_PER_CALL)
         data = await _body(request, charge)
         began_s = time.monotonic()
@@ -243,14 +246,15 @@ class Ingest:
         return batch, stored
 
 
-def unpack_and_count(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> codec.Batch:
+def unpack_and_count(data: bytes, admit: Callable[[int], None] = lambda _bytes: None) -> ColumnBatch:
     """The count of rows left out joins the batch. It takes its time from the batch, so a resend makes the same row."""
-    batch = codec.unpack(data, admit)
+    batch = codec.unpack_columns(data, admit)
     if batch.rejected:
-        tables = [(name, rows) for name, rows in batch.records.tables() if rows]
-        t_ns = getattr(tables[-1][1][-1], TABLES[tables[-1][0]].time) if tables and not batch.imported else None
+        times = [batch.records[name][table.time][-1] for name, table in TABLES.items() if name in batch.records]
+        t_ns = times[-1] if times and not batch.imported else None
         drop = Drop(t_ns or time.time_ns(), "collector", len(batch.rejected), requests=batch.rejected_requests)
-        batch.records.drops.append(drop)
+        own = batch.records["drops"].rows() if "drops" in batch.records else []
+        batch.records["drops"] = Columns.of(Drop, [*own, drop])
     return batch
 
 

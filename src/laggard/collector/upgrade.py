@@ -46,11 +46,11 @@ def take_unfinished(database: Database, data_dir: Path | None, tell: from_versio
     for payload in from_version_7.waiting_entries(database, tell):
         entry = msgspec.json.decode(payload, type=_Entry)
         intake.take_spans(entry.spans, 0)
-        intake.take_batches([codec.Batch("upgrade", 0, Records(entry.requests, traces=entry.traces))])
+        intake.take_batches([codec.Batch("upgrade", 0, Records(entry.requests, traces=entry.traces)).in_columns()])
     if data_dir and (journal := data_dir / "groups" / "unfinished").exists():
         try:
             group = msgspec.msgpack.decode(journal.read_bytes(), type=_Group)
-            batches = list(map(codec.unpack, group.batches))
+            batches = list(map(codec.unpack_columns, group.batches))
         except (ValueError, LaggardError) as error:
             log.warning(
                 "%s is damaged (%s); its batches were not acknowledged, so their agents resend them", journal, error

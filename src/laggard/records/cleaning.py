@@ -157,6 +157,13 @@ def clean_rows(rows: Sequence[Any]) -> None:
         _clean_each(rows, fields.names)
 
 
+def clean_columns(row_type: Any, columns: dict[str, list[Any]]) -> None:
+    """Puts a cleaned list in place of each that needs it."""
+    for name in _fields_of(row_type).names:
+        if _needs_cleaning(name, columns[name]):
+            columns[name] = [_cleaned(name, value) for value in columns[name]]
+
+
 def clean_field(name: str, text: str) -> str:
     """What is stored of this text in a field of that name."""
     return _remembered(name, text[:MAX_CLEANED_CHARS]) if may_need_cleaning(text) else text
@@ -175,11 +182,14 @@ def _may_change(text: str) -> bool:
 def _clean_each(rows: Sequence[Any], names: list[str]) -> None:
     for name in names:
         values = list(map(attrgetter(name), rows))
-        plain = isinstance(values[0], str)
-        texts = values if plain else chain.from_iterable(map(_texts_in, values))
-        if any(clean_field(name, text) != text for text in set(texts)):
+        if _needs_cleaning(name, values):
             for row, value in zip(rows, values, strict=True):
                 setattr(row, name, _cleaned(name, value))
+
+
+def _needs_cleaning(name: str, values: list[Any]) -> bool:
+    texts = values if isinstance(values[0], str) else [*chain.from_iterable(map(_texts_in, values))]
+    return may_need_cleaning(" ".join(texts)) and any(clean_field(name, text) != text for text in set(texts))
 
 
 def _texts_in(value: list[str] | dict[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any, Literal, TypedDict, cast
 
 from laggard.records.rows import MAX_LABEL_CHARS, Verdict
@@ -164,17 +165,12 @@ def charges_of(verdict: Verdict) -> list[Charge]:
     return charges
 
 
-def optional_cause_columns(verdict: Verdict) -> tuple[list[Any], ...]:
-    of_behind = verdict.behind, verdict.behind_ms, verdict.behind_basis
-    return verdict.cause_basis, verdict.cause_subject, verdict.cause_only_ttft, *of_behind
-
-
-def culprit_columns(verdict: Verdict) -> tuple[list[Any], ...]:
-    return (
-        *(verdict.culprit_cause, verdict.culprit_is_behind, verdict.culprit_kind, verdict.culprit_name),
-        *(verdict.culprit_tenant, verdict.culprit_prompt_tokens, verdict.culprit_rank, verdict.culprit_gpu),
-        verdict.culprit_ms,
-    )
+OPTIONAL_CAUSE_FIELDS = ("cause_basis", "cause_subject", "cause_only_ttft", "behind", "behind_ms", "behind_basis")
+CULPRIT_FIELDS = (
+    *("culprit_cause", "culprit_is_behind", "culprit_kind", "culprit_name", "culprit_tenant"),
+    *("culprit_prompt_tokens", "culprit_rank", "culprit_gpu", "culprit_ms"),
+)
+optional_cause_columns, culprit_columns = attrgetter(*OPTIONAL_CAUSE_FIELDS), attrgetter(*CULPRIT_FIELDS)
 
 
 def _culprit(kind: str, name: str, tenant: str, tokens: int | None, rank: int | None, gpu: str, ms: float) -> Culprit:
