@@ -162,7 +162,8 @@ def _with_expiry(database: Database, minutes: Iterable[int]) -> Unrolled:
 
 DAY_S = 86_400
 SETTLED_S = 120  # After a period's end, most of its rows have come.
-EVERY_S = 30
+EVERY_S = 60
+LATE_S = 10  # So long after a minute's end, nearly all of its requests are stored.
 MAX_SHARE = 0.005  # Of the time, spent on looking for what to digest.
 # What a digest has in place of a rollup's `bins` and `period`.
 SKETCH = (
@@ -274,4 +275,5 @@ class RollupUpdater(Repeating):
             days = stale(self._database, int(time.time()))
             self._next_survey = began + (time.monotonic() - began) / MAX_SHARE
             self.catch_up(days)
-        return EVERY_S
+        # A pass reads the whole of each minute that changed, so one pass just after its end reads it only once.
+        return EVERY_S - (time.time() - LATE_S) % EVERY_S
