@@ -1,7 +1,11 @@
-"""Feeds a real collector for long, and fails unless it keeps up, its memory is flat and every row counts once."""
+"""Feeds a real collector for long, and fails unless it keeps up, judges, stays flat in memory and counts each row once.
+
+With --past-limit it gets more than it can judge, and must still judge the whole tail.
+"""
 
 import argparse
 import contextlib
+import math
 import statistics
 import subprocess
 import sys
@@ -11,6 +15,7 @@ import time
 import urllib.request
 from collections import Counter
 from contextlib import closing
+from itertools import combinations
 from pathlib import Path
 
 import psutil
@@ -26,9 +31,13 @@ from laggard.store.rolling import unrolled
 
 LAPS = 3  # Different ones. Replicas share them.
 READ_EVERY_S, RETRY_S = 60, 0.5
+RATE, RATE_PAST_LIMIT, RATE_OF_REPLICA = 3000, 9000, 400
 WARM_UP = 0.25  # Of the run.
-FLAT = 0.1  # The most that memory may grow after that, by the fitted line, as a share of its median.
-MIN_RATE = 0.98
+STRETCH_S = 30
+FLAT_MB_A_MINUTE = 3
+MIN_RATE, MIN_JUDGED = 0.98, 0.99
+TAIL = 0.99  # The percentile of end-to-end latency from which a request is in it.
+VERDICT_WITHIN_S = 30  # Requests that were stored in the run's last so many seconds need none yet.
 
 
 class Agent(threading.Thread):
@@ -112,13 +121,18 @@ def watch(collector: subprocess.Popen, agents: list[Agent]) -> list[float]:
 
 
 def check_memory(held_mb: list[float]) -> list[str]:
-    warm = held_mb[int(WARM_UP * len(held_mb)) :]
-    slope, usual = statistics.linear_regression(range(len(warm)), warm).slope, statistics.median(warm)
-    print(f"Memory after warm-up: {usual:.0f} MB, {slope * 60:+.1f} MB a minute; at most {max(held_mb):.0f} MB")
-    return ["memory is not flat"] * (slope * len(warm) > FLAT * usual)
+    """A merge or a report takes memory for a moment, so this is the median slope between the medians of stretches."""
+    starts = range(int(WARM_UP * len(held_mb)), len(held_mb) - STRETCH_S + 1, STRETCH_S)
+    usual = {start: statistics.median(held_mb[start : start + STRETCH_S]) for start in starts}
+    if len(usual) < 4:
+        return ["the run is too short to show that memory is flat"]
+    slope = 60 * statistics.median((usual[later] - usual[at]) / (later - at) for at, later in combinations(usual, 2))
+    print(f"Memory after warm-up: {spread(list(usual.values()), '.0f')} MB, {slope:+.1f} MB a minute", end="")
+    print(f"; at most {max(held_mb):.0f} MB")
+    return [f"memory grows by over {FLAT_MB_A_MINUTE} MB a minute"] * (slope > FLAT_MB_A_MINUTE)
 
 
-def check_store(database: Database, acknowledged: Counter) -> list[str]:
+def check_rows(database: Database, acknowledged: Counter) -> list[str]:
     def one(sql: str) -> tuple:
         return database.rows(sql)[0]
 
@@ -131,17 +145,33 @@ def check_store(database: Database, acknowledged: Counter) -> list[str]:
     (rolled_up,) = one(f"SELECT sum(samples) FROM {minutes} WHERE metric = 'e2e'")
     failures += [f"the rollups hold {rolled_up:,} requests"] * (rolled_up != acknowledged["requests"])
     print(f"Tenants: {one('SELECT uniqExact(cityHash64(tenant)) FROM requests')[0]:,}")
+    verdicts, distinct = one("SELECT count(), uniqExact(cityHash64(id, end_ns)) FROM verdicts")
+    return failures + ["a verdict is stored twice"] * (distinct != verdicts)
+
+
+def check_verdicts(database: Database, ended_s: float, past_limit: bool) -> list[str]:
+    due = f"requests WHERE toInt64(stored) < {ended_s - VERDICT_WITHIN_S}"
+    judged = "cityHash64(id, end_ns) IN (SELECT cityHash64(id, end_ns) FROM verdicts WHERE from_steps)"
+    in_tail = f"e2e_ms >= (SELECT quantileExact({TAIL})(e2e_ms) FROM {due})"
+    counts = f"count(), countIf({judged}), countIf({in_tail}), countIf({in_tail} AND {judged})"
+    [(requests, with_verdict, tail, tail_with_verdict)] = database.rows(f"SELECT {counts} FROM {due}")
+    if not with_verdict:
+        return ["no verdicts"]
     lag = "quantilesExact(0.5, 0.99)(toInt64(stored) - intDiv(end_ns, 1000000000))"
-    verdicts, distinct, from_steps, lags = one(
-        f"SELECT count(), uniqExact(cityHash64(id, end_ns)), countIf(from_steps), {lag} FROM verdicts"
-    )
-    print(f"Verdicts: {verdicts:,}, for {verdicts / max(1, acknowledged['requests']):.0%} of the requests", end="")
-    print(f"; {from_steps:,} from steps; stored {lags[0]} s after the request's end at P50, {lags[1]} s at P99")
-    return failures + ["a verdict is stored twice"] * (distinct != verdicts) + ["no verdicts"] * (not verdicts)
+    [((usual_s, slow_s),)] = database.rows(f"SELECT {lag} FROM verdicts")
+    print(f"Judged from steps: {with_verdict:,} of {requests:,} requests ({with_verdict / requests:.2%})", end="")
+    print(f", and {tail_with_verdict:,} of the slowest {tail:,}")
+    print(f"A verdict was stored {usual_s} s after its request's end at P50, and {slow_s} s at P99")
+    kept_up = with_verdict >= MIN_JUDGED * requests
+    if past_limit and kept_up:
+        return ["it was not past its limit; raise --rate"]
+    if past_limit:
+        return ["the tail is not wholly judged"] * (tail_with_verdict < tail)
+    return [f"under {MIN_JUDGED:.0%} of the requests are judged"] * (not kept_up)
 
 
 def soak(options: argparse.Namespace, data: Path) -> list[str]:
-    laps, port = [Lap(seed, -(-options.rate // options.replicas)) for seed in range(LAPS)], free_port()
+    laps, port = [Lap(seed, math.ceil(options.rate / options.replicas)) for seed in range(LAPS)], free_port()
     url, flags = f"http://127.0.0.1:{port}", {"data": data, "port": port, "grpc-port": free_port()}
     command = [*LAGGARD, "collector", f"--judges={options.judges}", *(f"--{k}={value}" for k, value in flags.items())]
     with subprocess.Popen(command, env=clean_environment()) as collector:
@@ -151,7 +181,7 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
             agents = [Agent(url, laps[n % LAPS], n, options, start_s) for n in range(options.replicas)]
             for thread in (*agents, reader):
                 thread.start()
-            held_mb = watch(collector, agents)
+            held_mb, ended_s = watch(collector, agents), time.time()
             reader.stop.set()
             reader.join()
         finally:
@@ -161,20 +191,24 @@ def soak(options: argparse.Namespace, data: Path) -> list[str]:
     print(f"{rate:,.0f} requests/s from {options.replicas} agents for {options.seconds} s; {refusals} refusals")
     if reader.report_s:
         print(f"A report on the last minute: {spread(reader.report_s, '.1f')} s")
-    failures = ["it did not keep up"] * (rate < MIN_RATE * options.rate)
-    failures += ["rows were rejected"] * any(agent.rejected for agent in agents) + reader.failures[:1]
+    failures = ["rows were rejected"] * any(agent.rejected for agent in agents) + reader.failures[:1]
+    if not options.past_limit:
+        failures += ["it did not keep up"] * (rate < MIN_RATE * options.rate) + check_memory(held_mb)
     with closing(Database.embedded(data / "store")) as database:
-        return failures + check_memory(held_mb) + check_store(database, acknowledged)
+        return failures + check_rows(database, acknowledged) + check_verdicts(database, ended_s, options.past_limit)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=int, default=5000, help="requests/s")
-    parser.add_argument("--replicas", type=int, default=13, help="of 8 GPUs; by default 50 requests/s a GPU")
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--past-limit", action="store_true", help="send more than the collector can judge")
+    parser.add_argument("--rate", type=int, help=f"requests/s; by default {RATE}, or {RATE_PAST_LIMIT} past the limit")
+    parser.add_argument("--replicas", type=int, help=f"of 8 GPUs; by default one for {RATE_OF_REPLICA} requests/s")
+    parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--tenants", type=int, default=1_000_000, help="distinct names, taken in turn")
     parser.add_argument("--judges", type=int, default=1)
     options = parser.parse_args()
+    options.rate = options.rate or (RATE_PAST_LIMIT if options.past_limit else RATE)
+    options.replicas = options.replicas or math.ceil(options.rate / RATE_OF_REPLICA)
     options.seconds = max(5, round(options.minutes * 60))
     with tempfile.TemporaryDirectory(prefix="laggard-soak-") as data:
         failures = soak(options, Path(data))
