@@ -119,21 +119,21 @@ _OTHERS = {  # For each table, how many requests there are to one of its rows, a
 
 
 def fill(database: Database, requests: int, progress: Callable[[int], None], hours: int = 24) -> None:
-    """The last `hours` of that day. Fewer than 24 have requests alone."""
-    whole = hours == 24
+    """With the requests of only the last `hours` of that day."""
 
     def insert(table: str, columns: dict[str, str], source: str) -> None:
         database.insert_query(table, list(columns), f"SELECT {', '.join(columns.values())} {source}")
 
     start_ns = time.time_ns() - DAY_NS
-    for first in range(requests - requests * hours // 24, requests, ROWS_AT_ONCE):
+    first_request = requests - requests * hours // 24
+    for first in range(0, requests, ROWS_AT_ONCE):
         count = min(ROWS_AT_ONCE, requests - first)
         drawn = _DRAWN.format(start=start_ns, every=DAY_NS // requests, requests=requests, first=first, count=count)
-        if whole:
-            insert("verdicts", _VERDICTS, f"FROM ({drawn})")
-        insert("requests", _REQUESTS, f"FROM ({drawn})")
+        insert("verdicts", _VERDICTS, f"FROM ({drawn})")
+        if first + count > first_request:
+            insert("requests", _REQUESTS, f"FROM ({drawn}) WHERE number >= {first_request}")
         progress(first + count)
-    for table, (one_in, columns) in _OTHERS.items() if whole else ():
+    for table, (one_in, columns) in _OTHERS.items():
         count = requests // one_in
         times = f"{start_ns} + toInt64(intDiv(number, 8)) * {8 * DAY_NS // count} AS t_ns"
         insert(

@@ -17,6 +17,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from laggard.errors import LaggardError
 from laggard.store.embedded.engine import DEFAULT_CAPS, Caps, connect_embedded
 from laggard.store.names import NameLimiter
+from laggard.store.schema.packing import packed
 from laggard.store.schema.tables import SCHEMA
 
 DEFAULT_DATABASE = "laggard"
@@ -123,10 +124,19 @@ class Database:
         """Returns once the rows are on disk. If it raises, any of them may be."""
         if table == "requests" and "unlisted" not in arrow_table.column_names:
             arrow_table = self._names.marked(arrow_table)
+        self._insert_as_given(table, arrow_table)
+
+    def _insert_as_given(self, table: str, arrow_table: Any) -> None:
+        arrow_table = packed(SCHEMA[table].packed, arrow_table)
         with self._inserting(table, arrow_table.nbytes) as settings:
             self._guarded(lambda: self._client().insert_arrow(SCHEMA[table].storage, arrow_table, settings=settings))
 
     def insert_query(self, table: str, columns: list[str], query: str) -> None:
+        """The rows of a table with packed columns pass through this process, so they must fit in memory."""
+        if SCHEMA[table].packed:
+            if len(rows := self.arrow(query)):
+                self._insert_as_given(table, rows.rename_columns(columns))
+            return
         with self._inserting(table, 0, is_timed=False) as settings:
             sql = f"INSERT INTO {SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)}) {query}"
             self._guarded(lambda: self._client().command(sql, settings=settings))

@@ -99,7 +99,7 @@ def _copy(
             return rows.filter(pa.array([there.get(key, -1) < number for key, number in ours], pa.bool_()))
 
         if len(new := missing()):
-            target.insert(name, new.select(list(table.columns)))
+            target.insert(name, new.select(list(table.stored_columns)))
             if lacking := len(missing()):
                 raise LaggardError(
                     f"{target.place} lacks {lacking:,} rows of {name} that it has just taken; "

@@ -14,7 +14,7 @@ from laggard.store.conditions import within_any
 from laggard.store.database import Database
 
 # A scheduler can spin on empty steps. One with members lists them at least every 2 s.
-HAS_MEMBERS = "notEmpty(join_ids)"
+HAS_MEMBERS = "notEmpty(join_prefill)"
 MAX_SCHEDULERS = 256
 MEMBERS_NS = 4 * FULL_EVERY_NS  # More than one listing, since steps may be stored ahead of the open requests.
 

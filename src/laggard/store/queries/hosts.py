@@ -34,7 +34,7 @@ def skews(database: Database, replicas: Sequence[str], time: TimeRange) -> list[
     time = time._replace(start_ns=max(time.start_ns, time.end_ns - LATEST_NS))
     own, key = "replica IN {replicas:Array(String)}", "replica, scheduler, step"
     # The hash keeps the sample from falling into step with anything periodic.
-    some = f"ORDER BY notEmpty(join_ids) DESC, intHash32(step) LIMIT {SAMPLED_STEPS} BY replica"
+    some = f"ORDER BY notEmpty(join_prefill) DESC, intHash32(step) LIMIT {SAMPLED_STEPS} BY replica"
     steps = read.chosen("steps", time).only(own).sql(f"{key}, start_ns AS began_ns, end_ns AS ended_ns", some)
     ranks = read.chosen("ranks", time.widened(MAX_SKEW_NS, MAX_SKEW_NS)).only(own).sql(f"{key}, rank, gpu, start_ns")
     sql = (

@@ -11,6 +11,7 @@ from clickhouse_connect.driver.binding import format_str, quote_identifier
 
 from laggard.errors import LaggardError
 from laggard.store.database import Database, StoreError
+from laggard.store.schema.packing import SUFFIX
 from laggard.store.schema.tables import SCHEMA, Feed, Table
 
 OLDEST_VERSION = (25, 8)
@@ -50,7 +51,8 @@ def local(database: Database, name: str) -> str:
 
 
 def create_table(database: Database, table: Table) -> Iterator[str]:
-    columns = [f"`{name}` {kind}" for name, kind in table.columns.items()]
+    aliases = {name: f"{table.type_of(name)} ALIAS {way.unpack(name + SUFFIX)}" for name, way in table.packed.items()}
+    columns = [f"`{name}` {kind}" for name, kind in (table.columns | aliases | table.stored_columns).items()]
     if table.has_view:
         columns.append("INDEX by_stored stored TYPE minmax GRANULARITY 1")  # Finds what has changed.
     engine, arguments, settings = table.engine, ["revision"] if table.is_revisable else [], [_SETTINGS, table.settings]
@@ -71,7 +73,8 @@ def create_table(database: Database, table: Table) -> Iterator[str]:
 
 def create_view(database: Database, table: Table) -> Iterator[str]:
     name, held = table.name + SHARD if database.cluster else table.name, local(database, table.storage)
-    rows = f"SELECT * FROM {qualified(database, held)} FINAL{' WHERE NOT deleted' if table.is_revisable else ''}"
+    columns = ", ".join(f"`{column}`" for column in table.columns)
+    rows = f"SELECT {columns} FROM {qualified(database, held)} FINAL{' WHERE NOT deleted' * table.is_revisable}"
     yield f"CREATE VIEW IF NOT EXISTS {everywhere(database, name)} AS {rows}"
     if database.cluster:
         yield _distributed(database, table.name, name)

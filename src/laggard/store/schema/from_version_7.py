@@ -119,7 +119,7 @@ def _copy_records(database: Database, name: str, tell: Tell) -> None:
     columns["imported"] = "true" if name == "agents" else is_history
     select = "SELECT"
     if name == "verdicts":
-        del columns["detail"]
+        del columns["detail"], columns["culprits"]
         columns |= {column: f"arrayMap({each})" for column, each in _FROM_CHARGES.items()}
         select = f"WITH {_CHARGES} SELECT"
     for piece in _pieces_left(database, name, tell):

@@ -5,18 +5,31 @@ Everybody reads the view `NAME`, which hides the copies that have not been merge
 derives is changed by writing it again with a higher `revision`, and withdrawn by writing it with `deleted`.
 
 Rows expire by `stored`, so that an old recording can be imported.
+
+Some columns are stored in a smaller form, and worked out as they are read: see `packing`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from laggard.records.ids import ID_PREFIX
 from laggard.records.latency import PER_REQUEST
+from laggard.store.schema.packing import (
+    LONG_BLOCKS,
+    SUFFIX,
+    AfterId,
+    Decimals,
+    EndOf,
+    FollowedBy,
+    Packing,
+    Since,
+    Usually,
+)
 
 VERSION = 8
 
-NAME = "LowCardinality(String)"
-NAMES = "Array(LowCardinality(String))"
+NAME = "LowCardinality(String) CODEC(ZSTD(1))"
+NAMES = "Array(LowCardinality(String)) CODEC(ZSTD(1))"
 TEXT = "String CODEC(ZSTD(1))"
 TEXTS = "Array(String) CODEC(ZSTD(1))"
 JSON = "String CODEC(ZSTD(3))"
@@ -52,6 +65,16 @@ class Table:
     engine: str = "ReplacingMergeTree"
     settings: str = ""
     has_view: bool = True
+    packed: Mapping[str, Packing] = field(default_factory=dict)  # By the column's name.
+
+    @property
+    def stored_columns(self) -> dict[str, str]:
+        """Those that take room, with their types."""
+        plain = {name: kind for name, kind in self.columns.items() if name not in self.packed and " ALIAS " not in kind}
+        return plain | {name + SUFFIX: way.stored_type(self.type_of(name)) for name, way in self.packed.items()}
+
+    def type_of(self, column: str) -> str:
+        return self.columns[column].partition(" CODEC")[0]
 
     @property
     def storage(self) -> str:
@@ -80,7 +103,8 @@ _SENT = {"UInt32 CODEC(ZSTD(1))": "nth", FLAG: "imported"}
 
 def _records(name: str, days: int, key: str, shard_by: str, *columns: Columns, index: int = 1) -> Table:
     """A table for one of the records in `records/rows.py`."""
-    return Table(name, _columns(*columns, _SENT, _STORED), (*key.split(), "nth"), days, shard_by, index)
+    every, packed = _columns(*columns, _SENT, _STORED), _PACKED.get(name, {})
+    return Table(name, every, (*key.split(), "nth"), days, shard_by, index, packed=packed)
 
 
 _REQUEST = {
@@ -110,7 +134,7 @@ _OF_FINISHED_REQUESTS = {
     NAME: "moved_from",  # Set where `laggard move` also copied the rollup that counts it.
 }
 # The name of each cause's first culprit, for a query that goes by cause.
-_FIRST_CULPRITS = """Array(String) DEFAULT arrayMap(cause -> arrayFirst(
+_FIRST_CULPRITS = """Array(String) ALIAS arrayMap(cause -> arrayFirst(
     (name, its, is_behind) -> its = cause AND NOT is_behind, culprit_name, culprit_cause, culprit_is_behind), causes)"""
 _VERDICT = {
     TEXT: "id",
@@ -120,9 +144,12 @@ _VERDICT = {
     NAMES: "causes cause_basis behind behind_basis culprit_cause culprit_kind culprit_tenant culprit_gpu failed_causes",
     FLOATS: "cause_ms cause_ttft_ms cause_gap_ms behind_ms culprit_ms cause_prefill_ms",
     FLAGS: "cause_only_ttft culprit_is_behind culprit_in_prefill",
-    TEXTS: "cause_subject culprit_name",
-    INTS_OR_NULL: "culprit_prompt_tokens culprit_rank",
-    f"{_FIRST_CULPRITS} CODEC(ZSTD(1))": "culprits",
+    TEXTS: "cause_subject",
+    # Neighbours have the same culprits, and the higher level finds those repeats.
+    f"Array(String) CODEC(ZSTD(5)) {LONG_BLOCKS}": "culprit_name",
+    "Array(Nullable(Int64)) CODEC(ZSTD(5))": "culprit_prompt_tokens",
+    INTS_OR_NULL: "culprit_rank",
+    _FIRST_CULPRITS: "culprits",
     FLAG: "from_steps",
     FLOAT_OR_NULL: "ttft_ms max_gap_ms concurrency prefill_ms prefill_own_ms",
     NAME: "outcome replica model route tenant engine leg prefill_replica",
@@ -133,8 +160,7 @@ _TRACE = {
     RISING: "end_ns",
     NAME: "replica reason",
     FLAG: "streamed joined",
-    RISING_INTS: "chunk_ns",
-    INTS: "chunk_tokens",
+    INTS: "chunk_ns chunk_tokens",
 }
 _STEP = {
     RISING: "step start_ns end_ns",
@@ -259,10 +285,55 @@ _SEEN = {
 }
 _BY_MONTH = "toYYYYMM(period)"
 
+
+def _packed_request(codec: str) -> dict[str, Packing]:
+    """`codec` is for its marks."""
+    bases = {
+        **dict.fromkeys(("arrival_ns", "submitted_ns", "first_scheduled_ns", "first_chunk_ns"), "start_ns"),
+        "queued_ns": "first_scheduled_ns start_ns",
+        "first_token_ns": "first_chunk_ns start_ns",
+        **dict.fromkeys(("last_token_ns", "frontend_done_ns"), "end_ns"),
+    }
+    last_token, done = "last_token_ns end_ns", "frontend_done_ns end_ns"
+    return {
+        "engine_ids": AfterId(),
+        **{mark: Since(base, codec) for mark, base in bases.items()},
+        "e2e_ms": Usually(("end_ns",), ("start_ns",)),
+        "ttft_ms": Usually(("first_chunk_ns first_token_ns",), ("start_ns",)),
+        "tpot_ms": Usually(("end_ns",), ("first_chunk_ns",), per_gap=True),
+        "frontend_ms": Usually(("submitted_ns", done), ("start_ns", last_token)),
+        "queue_ms": Usually(("first_scheduled_ns end_ns",), ("submitted_ns",)),
+        "prefill_ms": Usually(("first_token_ns",), ("first_scheduled_ns",)),
+        "decode_ms": Usually((last_token,), ("first_token_ns",)),
+        "network_ms": Usually(("end_ns",), ("frontend_done_ns",)),
+        "max_gap_ms": Usually(("max_gap_ns",)),
+        "collective_ms": Usually(("collective_ns",)),
+    }
+
+
+_PACKED_VERDICT: dict[str, Packing] = {
+    **dict.fromkeys(("latency_ms", "ttft_ms", "max_gap_ms"), Decimals(6)),
+    "own_ms": Decimals(3),
+    "concurrency": Decimals(1),
+    **dict.fromkeys(("cause_ms", "cause_ttft_ms", "cause_gap_ms", "culprit_ms"), Decimals(3, in_list=True)),
+}
+_PACKED: dict[str, dict[str, Packing]] = {
+    **dict.fromkeys(("requests", "legs"), _packed_request("T64, ZSTD(1)")),
+    "running": _packed_request("ZSTD(1)"),  # Each heartbeat repeats most of the last, which T64 would hide.
+    **dict.fromkeys(("verdicts", "leg_verdicts", "verdict_sample"), _PACKED_VERDICT),
+    "steps": {
+        **dict.fromkeys(("end_ns", "scheduled_ns"), Since("start_ns")),
+        "executed_ns": Since("end_ns"),
+        "join_ids": FollowedBy("leaves"),
+        "leaves": EndOf("join_ids"),
+    },
+    "ranks": {"end_ns": Since("start_ns")},
+}
+
 _TABLES = (
     _records("requests", 14, "end_ns id replica joined", "replica", _REQUEST, _OF_FINISHED_REQUESTS, _REVISABLE),
     _records("verdicts", 14, "end_ns id replica", "replica", _VERDICT, _REVISABLE),
-    _records("running", 3, "end_ns id replica start_ns", "replica", _REQUEST),
+    _records("running", 3, "end_ns replica start_ns id", "replica", _REQUEST, {RISING: "start_ns"}),
     _records("legs", 3, "end_ns id replica", "replica", _REQUEST, _REVISABLE),
     _records("leg_verdicts", 3, "end_ns id replica", "replica", _VERDICT, _REVISABLE),
     _records("traces", 14, "end_ns id replica joined", "replica", _TRACE, _REVISABLE),
