@@ -6,7 +6,8 @@ from tests.support.rows import MS, request
 
 
 def kept(picker, pairs):
-    return [(row, trace) for n, (row, trace) in enumerate(pairs) if picker.keep(row, trace, n * MS)]
+    reasons = [picker.reason_to_keep(row, len(trace.chunk_ns), n * MS) for n, (row, trace) in enumerate(pairs)]
+    return [(row, reason) for (row, _), reason in zip(pairs, reasons, strict=True) if reason]
 
 
 def test_each_shape_has_its_own_p99_beside_a_uniform_sample():
@@ -16,7 +17,7 @@ def test_each_shape_has_its_own_p99_beside_a_uniform_sample():
         for n, prompt in enumerate([10, 5000] * 5000)
     ]
     chosen = kept(TracePicker(0.02, 1e6, rng), pairs)
-    reasons = Counter((trace.reason, row.prompt_tokens) for row, trace in chosen)
+    reasons = Counter((reason, row.prompt_tokens) for row, reason in chosen)
     for prompt in (10, 5000):
         assert 35 <= reasons["slow", prompt] <= 80
         assert 70 <= reasons["sample", prompt] <= 130
@@ -33,6 +34,6 @@ def test_one_long_gap_is_enough():
 def test_the_sample_leaves_half_of_the_budget_to_failures():
     picker = TracePicker(1, kb_per_s=1)
     ordinary, failed = [request(gaps=())] * 1000, [request(gaps=(), outcome="failed")] * 1000
-    reasons = Counter(trace.reason for row, trace in ordinary + failed if picker.keep(row, trace, 0))
+    reasons = Counter(filter(None, (picker.reason_to_keep(row, 1, 0) for row, _ in ordinary + failed)))
     assert reasons == {"slow": 1, "sample": 141, "failed": 143}  # 60 kB at 210 bytes each.
     assert picker.over_budget == 2000 - reasons.total()

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import uvloop
 
 from lab.process import free_port
-from laggard.agent.assemble import OpenRequest, Sequences, assemble
+from laggard.agent.assemble import OpenRequest, Sequences, complete, finished_call
 from laggard.proxy.service import Proxy
 from laggard.records import wire
 from laggard.records.rows import PROXY, Process
@@ -66,9 +66,10 @@ class KeptChannel(Channel):
             request = self._open.pop(event.opened.key, None) or OpenRequest(event.opened)
             request.opened = event.opened
             request.add(event.chunks)
-            row, trace = assemble(request, event, 0, Process(0, PROXY), Sequences(), 0)
-            self.traces.append(trace)
-            self.rows.append(row)
+            call = finished_call(request, event, Process(0, PROXY), Sequences())
+            complete([call], 0)
+            self.traces.append(call.trace(0))
+            self.rows.append(call.row)
         return True
 
 

@@ -73,7 +73,7 @@ class ProcessProbe:
         self, t_ns: int, process: Process, throttled_ns: Callable[[str], int | None] = cgroup_throttled_ns
     ) -> HostSample | None:
         # This one line has all that psutil would read, at a sixth of its cost.
-        if not (stat := _read_again(self._stat).rpartition(")")[2].split(maxsplit=13)):
+        if not (stat := _fields(_read_again(self._stat))):
             return None
         sample = HostSample(t_ns, process.process, process.replica, self._pid, _STATES.get(stat[0], ""))
         sample.process_cpu_ns = (int(stat[11]) + int(stat[12])) * 10**9 // _TICKS_PER_S
@@ -90,7 +90,11 @@ class ProcessProbe:
 
 def stat_fields(path: Path) -> list[str]:
     """What follows the name in /proc/PID/stat. Nothing if the process is gone."""
-    return _read(path).rpartition(")")[2].split()
+    return _fields(_read(path))
+
+
+def _fields(stat: str) -> list[str]:
+    return stat.rpartition(")")[2].split()
 
 
 def _read(path: Path) -> str:
@@ -144,8 +148,8 @@ class Rivals:
         if time.monotonic() - self._looked_at >= self._wait_s:
             self._look()
         try:
-            cores, core = (starved := psutil.Process(pid)).cpu_affinity(), starved.cpu_num()
-        except psutil.Error:
+            cores, core = os.sched_getaffinity(pid), int(_fields(_read_again(f"/proc/{pid}/stat"))[_PROCESSOR])
+        except (OSError, IndexError):
             return ""
         on_its_core: defaultdict[str, float] = defaultdict(float)
         on_its_others: defaultdict[str, float] = defaultdict(float)

@@ -3,12 +3,12 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 
-from laggard.agent.assemble import OpenRequest, Sequences, assemble
+from laggard.agent.assemble import Call, OpenRequest, Sequences, complete, finished_call, running_row
 from laggard.agent.clock import Clock
 from laggard.agent.endings import Endings
 from laggard.agent.replicas import Replicas
@@ -122,13 +122,24 @@ class Join:
         now = self._clock.monotonic_ns()
         while self._steps and (everything or now - self._steps[0][0] >= STEP_WAIT_NS):
             _, replica, step = self._steps.popleft()
-            self._guarded(self._replicas[replica].stepped, step)
-        ended, self._ended = self._ended, []
+            try:
+                self._replicas[replica].stepped(step)
+            except (ValueError, OverflowError):
+                self.losses.add("unreadable", "", 1)
+        ended, self._ended, calls = self._ended, [], []
         for each in ended:
-            if everything or self._is_ready(each, now - each.received_ns):
-                self._guarded(self._finish, each)
-            else:
+            if not (everything or self._is_ready(each, now - each.received_ns)):
                 self._ended.append(each)
+                continue
+            try:
+                calls.append(self._finish(each))
+            except (ValueError, OverflowError):
+                self.losses.add("unreadable", "", 1, 1)
+        complete(calls, self._clock.offset_ns)
+        for call in calls:
+            self.records.requests.append(call.row)
+            if reason := self._traces.reason_to_keep(call.row, len(call.chunk_ns), now):
+                self.records.traces.append(replace(call.trace(self._clock.offset_ns), reason=reason))
 
     def running(self, now_ns: int) -> tuple[int, list[Request]]:
         """How many requests are open, and rows for the oldest."""
@@ -138,7 +149,7 @@ class Join:
         rows = []
         for source, request in heapq.nsmallest(MAX_RUNNING_ROWS, open_now, key=lambda pair: pair[1].opened.start_ns):
             steps = self._replicas[source.process.replica]
-            row, _ = assemble(request, None, now_ns, source.process, steps, self._clock.offset_ns)
+            row = running_row(request, now_ns, source.process, steps, self._clock.offset_ns)
             row.labels = source.labels
             rows.append(row)
         return len(open_now), rows
@@ -161,12 +172,6 @@ class Join:
             if not replica.by_id and name not in live:
                 del self._replicas[name]
 
-    def _guarded(self, action: Callable[[Any], None], value: object) -> None:
-        try:
-            action(value)
-        except (ValueError, OverflowError):
-            self.losses.add("unreadable", "", 1, isinstance(value, _Ended))
-
     def _is_ready(self, ended: _Ended, waited_ns: int) -> bool:
         replica, linked = self._replicas[ended.process.replica], ended.request.opened.engine_ids
         if ended.process.process == PROXY:
@@ -176,17 +181,14 @@ class Join:
         sequences = map(replica.by_id.get, linked)
         return waited_ns >= FINISH_WAIT_NS or all(each and each.finished for each in sequences)
 
-    def _finish(self, ended: _Ended) -> None:
-        replica, now = self._replicas[ended.process.replica], self._clock.monotonic_ns()
-        row, trace = assemble(ended.request, ended.event, now, ended.process, replica, self._clock.offset_ns)
+    def _finish(self, ended: _Ended) -> Call:
+        replica = self._replicas[ended.process.replica]
+        call = finished_call(ended.request, ended.event, ended.process, replica)
         if ended.process.process != PROXY:
-            for name in ended.request.sequences:
+            for name in call.row.sequences:
                 replica.by_id.pop(name, None)
-        row.labels = ended.labels
-        if self._traces.keep(row, trace, now):
-            trace.chunk_ns = [t + self._clock.offset_ns for t in trace.chunk_ns]
-            self.records.traces.append(trace)
-        self.records.requests.append(row)
+        call.row.labels = ended.labels
+        return call
 
     def _hello(self, source: Source, event: wire.Hello) -> None:
         known = {name: getattr(source.process, name) for name in _KNOWN_TO_THE_AGENT}

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 import msgspec
-from cachetools import FIFOCache
 
-from laggard.agent.assemble import OpenRequest
+from laggard.agent.assemble import OpenRequest, forget_oldest
 from laggard.records import wire
 from laggard.records.rows import Process
 from laggard.runtime.codec import Label
@@ -46,12 +45,12 @@ class RequestCounter:
     """Counts each recorder's finished requests, so that those lost on the way here are known to the last one."""
 
     def __init__(self, spooled: Mapping[str, int]) -> None:
-        self._heard: FIFOCache[str, int] = FIFOCache(MAX_RECORDERS)
-        self._heard.update(spooled)
+        self._heard = dict(spooled)
 
     def ended(self, recorder: str, requests: int = 1) -> None:
         if recorder:
             self._heard[recorder] = self._heard.pop(recorder, 0) + requests
+            forget_oldest(self._heard, MAX_RECORDERS)
 
     def missed(self, tally: wire.Tally) -> int:
         """Its requests that never got here, or died with an earlier agent."""

@@ -6,7 +6,7 @@ from typing import Literal
 from cachetools import LRUCache
 from fastdigest import TDigest
 
-from laggard.records.rows import Request, Trace
+from laggard.records.rows import Request
 from laggard.records.shapes import Shape, shape_of
 
 SLOW_LEVEL = 0.99
@@ -15,6 +15,8 @@ REFRESH_EVERY = 32
 MAX_SHAPES = 256
 BYTES_PER_TRACE, BYTES_PER_CHUNK = 200, 10
 SAVED_UP_S = 60
+
+Reason = Literal["slow", "failed", "sample"]
 
 
 class _RunningP99:
@@ -42,32 +44,34 @@ class TracePicker:
         self._sample, self._bytes_per_ns, self._rng = sample, kb_per_s * 1000 / 1e9, rng or random.Random()
         self._budget = self._full = kb_per_s * 1000 * SAVED_UP_S
         self._refilled_ns: int | None = None
-        self._shapes: LRUCache[tuple[str, Shape], list[_RunningP99]] = LRUCache(MAX_SHAPES)
+        self._shapes: LRUCache[tuple[str, Shape], tuple[_RunningP99, ...]] = LRUCache(MAX_SHAPES)
         self.over_budget = 0
 
-    def keep(self, request: Request, trace: Trace, now_ns: int) -> bool:
+    def reason_to_keep(self, request: Request, chunks: int, now_ns: int) -> Reason | None:
         reason = self._reason(request)
         if reason is None:
-            return False
+            return None
         waited_ns = 0 if self._refilled_ns is None else now_ns - self._refilled_ns
         self._budget, self._refilled_ns = min(self._full, self._budget + waited_ns * self._bytes_per_ns), now_ns
-        cost = BYTES_PER_TRACE + BYTES_PER_CHUNK * len(trace.chunk_ns)
+        cost = BYTES_PER_TRACE + BYTES_PER_CHUNK * chunks
         if self._budget - cost < (self._full / 2 if reason == "sample" else 0):
             self.over_budget += 1
-            return False
+            return None
         self._budget -= cost
-        trace.reason = reason
-        return True
+        return reason
 
-    def _reason(self, request: Request) -> Literal["slow", "failed", "sample"] | None:
+    def _reason(self, request: Request) -> Reason | None:
         if request.outcome == "failed":
             return "failed"
         key = request.model, shape_of(request)
         if key not in self._shapes:
-            self._shapes[key] = [_RunningP99() for _ in range(3)]
-        ttft_ns = None if request.first_chunk_ns is None else request.first_chunk_ns - request.start_ns
-        values = request.end_ns - request.start_ns, ttft_ns, request.max_gap_ns
-        above = [p99.is_above(value) for p99, value in zip(self._shapes[key], values, strict=True) if value is not None]
-        if any(above):
+            self._shapes[key] = _RunningP99(), _RunningP99(), _RunningP99()
+        e2e, ttft, max_gap = self._shapes[key]
+        is_slow = e2e.is_above(request.end_ns - request.start_ns)
+        if request.first_chunk_ns is not None:
+            is_slow |= ttft.is_above(request.first_chunk_ns - request.start_ns)
+        if request.max_gap_ns is not None:
+            is_slow |= max_gap.is_above(request.max_gap_ns)
+        if is_slow:
             return "slow"
         return "sample" if self._rng.random() < self._sample else None

@@ -8,7 +8,7 @@ from laggard.runtime.config.settings import Settings
 MODULES = {
     "agent": (
         *("cachetools", "fastdigest", "httptools", "msgspec", "opentelemetry.exporter.otlp", "opentelemetry.sdk"),
-        *("prometheus_client", "psutil", "pynvml", "uvloop"),
+        *("numpy", "prometheus_client", "psutil", "pynvml", "uvloop"),
     ),
     "collector": (
         *("aiohttp", "chdb", "clickhouse_connect", "grpc", "msgspec", "numpy", "opentelemetry.proto"),

@@ -11,14 +11,14 @@ from itertools import accumulate
 
 GAMMA = 1.018  # A bin's value is within (GAMMA - 1) / (GAMMA + 1) = 0.9% of all that it holds.
 MAX_BIN = 2500  # Beyond what 64 bits of nanoseconds reach.
-_PER_LOG2 = 1 / math.log2(GAMMA)
+BINS_PER_DOUBLING = 1 / math.log2(GAMMA)
 
 
 def sketch(durations_ns: Iterable[float]) -> dict[int, int]:
     """Counts by bin, the lowest first. Bin 0 holds what is too short to measure."""
     ordered, bins, at = sorted(durations_ns), dict[int, int](), 0
     while at < len(ordered):  # A stream's gaps are alike, so there are far fewer bins than gaps.
-        key = math.ceil(math.log2(ns) * _PER_LOG2) if (ns := ordered[at]) > 1 else 0
+        key = math.ceil(math.log2(ns) * BINS_PER_DOUBLING) if (ns := ordered[at]) > 1 else 0
         below = bisect_right(ordered, GAMMA**key, at + 1)
         bins[key], at = bins.get(key, 0) + below - at, below
     return bins
