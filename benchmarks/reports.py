@@ -22,7 +22,7 @@ from benchmarks import release
 from benchmarks.figures import against, spread
 from benchmarks.large_store import DAY_NS, fill
 from lab.process import eventually
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.records.times import HOUR
 from laggard.runtime.config.settings import Settings
 from laggard.store import rolling
@@ -58,7 +58,7 @@ with opened(Settings(data=sys.argv[1])) as database:
     eventually(lambda: not database.rows("SELECT 1 FROM system.merges"), 1800)
     print(database.rows("SELECT max(end_ns) FROM requests")[0][0], flush=True)
     for question, query in map(json.loads, sys.stdin):
-        print(seconds(lambda: msgspec.json.encode(QUESTIONS[question](database, query))), flush=True)
+        print(seconds(lambda: msgspec.json.encode(QUESTIONS[question](Call(database, query)))), flush=True)
 """
 
 
@@ -125,7 +125,7 @@ def in_turns(database: Database, question: str, query: dict[str, str], before: C
     """The seconds of each round: today's, its bare SQL's and the release's."""
 
     def ask() -> None:
-        msgspec.json.encode(QUESTIONS[question](database, query))
+        msgspec.json.encode(QUESTIONS[question](Call(database, query)))
 
     before()
     statements, rows = [], database.rows

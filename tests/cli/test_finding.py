@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from laggard.cli import explain
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.diagnosis import diagnose
 from laggard.errors import LaggardError
 from laggard.files.recording.write import write_recording
@@ -39,7 +39,7 @@ def folder(database, tmp_path_factory):
 
 
 def asked(database, route, **query):
-    return json.loads(msgspec.json.encode(QUESTIONS[route](database, {key: str(query[key]) for key in query})))
+    return json.loads(msgspec.json.encode(QUESTIONS[route](Call(database, {key: str(query[key]) for key in query}))))
 
 
 @pytest.fixture(params=["files", "collector"])

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.diagnosis import diagnose
 from laggard.errors import LaggardError
 from laggard.records.batches import expand
@@ -37,7 +37,9 @@ def ask(records, tmp_path_factory):
     more.running.append(replace(named(records, "victim"), end_ns=ns(2000), outcome="running"))
     for number, rows in enumerate((records, more)):
         write_batch(database, Batch("test", number, rows))
-    yield lambda route, **query: QUESTIONS[route](database, {k: str(v) for k, v in {"start_ns": 0, **query}.items()})
+    yield lambda route, **query: QUESTIONS[route](
+        Call(database, {k: str(v) for k, v in {"start_ns": 0, **query}.items()})
+    )
     database.close()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from laggard.alerts.judgements import Trouble
 from laggard.alerts.why import AlertMaker
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.files.recording.write import write_recording
 from laggard.records.rows import TABLES, Process, Records
 from laggard.records.selection import Selection
@@ -141,9 +141,9 @@ def test_compare_takes_the_last_change_as_its_sides(database, restarted, cli, tm
     assert done.out.startswith("Better")
     assert f"What differs\n  {SEQS} 8 → 32\n" in done.out
 
-    last = QUESTIONS["last_change"](database, {})
+    last = QUESTIONS["last_change"](Call(database, {}))
     query = {f"{side}.{name}": value for side in ("before", "after") for name, value in last[side].items()}
-    found = QUESTIONS["compare"](database, query)
+    found = QUESTIONS["compare"](Call(database, query))
     assert (found["verdict"], found["differences"]) == ("better", [{"name": SEQS, "before": "8", "after": "32"}])
     assert "no recorded engine restarted" in cli("compare", "--last-change", f"{tmp_path / 'run'},replica=b").err
 

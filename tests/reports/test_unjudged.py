@@ -12,7 +12,7 @@ from laggard.cli import explain
 from laggard.cli.check import render_check
 from laggard.cli.report import render_report
 from laggard.cli.whatif import render_whatif
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.records.selection import Selection
@@ -68,7 +68,7 @@ def store(database):
 
 
 def asked(store, route, **query):
-    return QUESTIONS[route](store, {name: str(value) for name, value in query.items()})
+    return QUESTIONS[route](Call(store, {name: str(value) for name, value in query.items()}))
 
 
 @pytest.mark.parametrize(("name", "unjudged"), [("none", 16), ("a few", 13)])

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from laggard.cli.demo.player import RECORDING
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.errors import LaggardError
 from laggard.files.recording.read import read_recordings
 from laggard.records.cleaning import clean_id
@@ -141,8 +141,8 @@ def test_a_users_text_stays_text(database):
 def test_a_request_is_found_by_the_id_that_it_had_before_it_was_cleaned(database):
     given = "https://example.com/ask?key=secret"
     store(database, Records([request(clean_id(given))[0]]))
-    assert QUESTIONS["request"](database, {"id": given})["id"] == clean_id(given)
-    assert QUESTIONS["batch"](database, {"id": given})["request"]["id"] == clean_id(given)
+    assert QUESTIONS["request"](Call(database, {"id": given}))["id"] == clean_id(given)
+    assert QUESTIONS["batch"](Call(database, {"id": given}))["request"]["id"] == clean_id(given)
 
 
 def test_pages_do_not_split_rows_of_one_time(database, monkeypatch):

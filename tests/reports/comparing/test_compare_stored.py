@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.records.latency import measure
 from laggard.records.rows import Records, Verdict
 from laggard.reports.timings.table import unpack
@@ -33,7 +33,7 @@ def ask(tmp_path_factory):
     with closing(Database.embedded(tmp_path_factory.mktemp("store"))) as database:
         migrate(database)
         write_batch(database, Batch("test", 1, records))
-        yield lambda route, query: msgspec.json.decode(msgspec.json.encode(QUESTIONS[route](database, query)))
+        yield lambda route, query: msgspec.json.decode(msgspec.json.encode(QUESTIONS[route](Call(database, query))))
 
 
 @pytest.mark.parametrize(("key", "before", "after"), [("replica", "a", "b"), ("label.version", "1", "2")])

@@ -10,7 +10,7 @@ import pytest
 
 from laggard.alerts.judgements import Trouble
 from laggard.alerts.why import AlertMaker
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.diagnosis import diagnose
 from laggard.records.latency import measure
 from laggard.records.rows import Process, Verdict
@@ -59,7 +59,7 @@ def test_following_the_number_meets_the_objective_and_a_collector_and_its_alert_
     write_batch(database, Batch("test", 0, records, imported=False))
     time = TimeRange(ns(0), ns(60_000))
     asked = {"slo": SLO, **{name: str(t_ns) for name, t_ns in time._asdict().items()}}
-    assert QUESTIONS["overview"](database, asked)["headline"]["fix"] == fix
+    assert QUESTIONS["overview"](Call(database, asked))["headline"]["fix"] == fix
 
     def ask(query, *arguments):
         if query.__name__ == "fix_soon":  # It would give up on a busy machine.
@@ -158,4 +158,4 @@ def test_a_page_that_refreshes_starts_one_replay_and_never_waits_for_a_second(mo
 
 
 def test_the_page_to_tune_on_says_why_it_has_nothing(database):
-    assert "needs 10 completed requests" in QUESTIONS["trades"](database, {"end_ns": str(ns(0))})["why_not"]
+    assert "needs 10 completed requests" in QUESTIONS["trades"](Call(database, {"end_ns": str(ns(0))}))["why_not"]

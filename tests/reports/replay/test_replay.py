@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.diagnosis.replay import steps
 from laggard.diagnosis.replay.fleet import Change
 from laggard.diagnosis.replay.sample import SampleBuilder
@@ -190,7 +190,7 @@ def test_a_pipeline_and_separate_prefill_engines_are_refused(records):
 def test_the_store_gives_the_same_answer_as_the_rows_even_when_steps_are_sampled(records, database, monkeypatch):
     monkeypatch.setattr(steps, "MAX_STEPS", 1200)
     write_batch(database, Batch("test", 1, copy.deepcopy(records)))
-    stored = unpack(json.loads(json.dumps(QUESTIONS["replay_sample"](database, {"start_ns": "0"}))))
+    stored = unpack(json.loads(json.dumps(QUESTIONS["replay_sample"](Call(database, {"start_ns": "0"})))))
     assert stored.replicas[0].steps.stride == 2
     assert Predictor(stored).predict(Change(load=1.2)) == Predictor(sampled(records)).predict(Change(load=1.2))
 

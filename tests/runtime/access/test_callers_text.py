@@ -5,7 +5,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from laggard.collector.api.routes import QUESTIONS
+from laggard.collector.api.routes import QUESTIONS, Call
 from laggard.errors import LaggardError
 from laggard.records.rows import Records
 from laggard.records.selection import NAMES
@@ -51,14 +51,14 @@ def test_no_parameter_reaches_the_text_of_a_query(store, route, monkeypatch, tmp
     statements, rows = [], store.rows
     monkeypatch.setattr(store, "rows", lambda sql, **values: statements.append(sql) or rows(sql, **values))
     (secret := tmp_path / MARK).write_text("the file's contents")
-    QUESTIONS[route](store, asked := Noting(GOOD | FILTERS))
+    QUESTIONS[route](Call(store, asked := Noting(GOOD | FILTERS)))
     trials = [{name: text} for name in asked.names for text in (ODD, str(secret))]
     if "slo" in asked.names:
         label = quoted(f"label.{ODD}")
         trials.append({"slo": f"e2e p99 < 1ms where tenant={quoted(ODD)} {label}={quoted(ODD)} by {label}"})
     for trial in trials:
         try:
-            answer = QUESTIONS[route](store, GOOD | FILTERS | trial)
+            answer = QUESTIONS[route](Call(store, GOOD | FILTERS | trial))
         except StoreError:
             raise
         except (LaggardError, web.HTTPNotFound) as refusal:
@@ -70,7 +70,7 @@ def test_no_parameter_reaches_the_text_of_a_query(store, route, monkeypatch, tmp
 
 def test_such_text_selects_the_row_that_holds_it_and_no_other(store):
     for name, value in FILTERS.items():
-        assert {row.id.rstrip("+") for row in QUESTIONS["records"](store, GOOD | {name: value})["rows"]} == {ODD}
+        assert {row.id.rstrip("+") for row in QUESTIONS["records"](Call(store, GOOD | {name: value}))["rows"]} == {ODD}
 
 
 @pytest.mark.parametrize("text", [b"%ff%00", b"\xff\xfe", b"%ed%a0%80"])

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -17,7 +17,7 @@ from laggard.errors import LaggardError
 from laggard.records.alerts import AlertLists
 from laggard.records.answers.changes import Comparison, WhatIf
 from laggard.records.answers.replays import TradesOrWhyNot
-from laggard.records.answers.report import BaseReport, Overview
+from laggard.records.answers.report import Overview
 from laggard.records.answers.request import FoundRequest, SlowList, TracedRequest
 from laggard.records.ids import NOT_FOUND
 from laggard.records.latency import METRICS, PER_REQUEST
@@ -49,7 +49,6 @@ from laggard.store.queries import slow
 from laggard.store.queries.objectives import baseline
 from laggard.store.queries.verdicts import weighted_sample
 
-Query = Mapping[str, str]
 MAX_VERDICTS = 10_000
 MAX_LIST = 1000
 MAX_OBJECTIVES = 50
@@ -57,162 +56,166 @@ READERS = 4
 MAX_QUESTIONS = 32  # Being answered, or waiting to be.
 
 
-def _number(query: Query, name: str, most: int = 2**63 - 1) -> int | None:
-    text = query.get(name)
-    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= most):
-        raise LaggardError(f"{name} is not a whole number from 0 to {most}; give one")
-    return None if text is None else int(text)
+@dataclass(frozen=True)
+class Call:
+    """One call's parameters, with what the collector has to answer it."""
+
+    database: Database
+    query: Mapping[str, str]
+    alerts: Callable[[], AlertLists] = lambda: {"objectives": [], "firing": [], "recent": []}
+    advisor: Advisor | None = None  # Without one, each replay is run at once and not kept.
+
+    def text(self, name: str) -> str:
+        return self.query.get(name, "")
+
+    def lines(self, name: str) -> list[str]:
+        return self.query[name].split("\n") if self.query.get(name) else []
+
+    def number(self, name: str, most: int = 2**63 - 1) -> int | None:
+        text = self.query.get(name)
+        if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= most):
+            raise LaggardError(f"{name} is not a whole number from 0 to {most}; give one")
+        return None if text is None else int(text)
+
+    def choice(self, name: str, choices: Collection[str], default: str = "") -> str:
+        if (text := self.query.get(name, default)) not in choices:
+            raise LaggardError(f"{name} is {text[:40]!r}; give one of {', '.join(choices)}")
+        return text
+
+    @property
+    def time(self) -> TimeRange:
+        start_ns, end_ns = self.number("start_ns"), self.number("end_ns")
+        if start_ns is None and end_ns is None:
+            return units.since(self.query.get("since", units.DEFAULT_SINCE))
+        return TimeRange(start_ns or 0, TimeRange().end_ns if end_ns is None else end_ns)
+
+    @property
+    def selection(self) -> Selection:
+        return Selection.from_pairs(self.query)
+
+    @property
+    def scope(self) -> tuple[Database, TimeRange, Selection]:
+        """What most reports take first."""
+        return self.database, self.time, self.selection
 
 
-def _choice(query: Query, name: str, choices: Collection[str], default: str = "") -> str:
-    if (text := query.get(name, default)) not in choices:
-        raise LaggardError(f"{name} is {text[:40]!r}; give one of {', '.join(choices)}")
-    return text
-
-
-def _time_range(query: Query) -> TimeRange:
-    start_ns, end_ns = _number(query, "start_ns"), _number(query, "end_ns")
-    if start_ns is None and end_ns is None:
-        return units.since(query.get("since", units.DEFAULT_SINCE))
-    return TimeRange(start_ns or 0, TimeRange().end_ns if end_ns is None else end_ns)
-
-
-def _scope(query: Query) -> tuple[TimeRange, Selection]:
-    return _time_range(query), Selection.from_pairs(query)
-
-
-def _request(database: Database, query: Query) -> TracedRequest:
-    found = stored.one_request(database, query.get("id", ""), _number(query, "end_ns"))
+def _request(call: Call) -> TracedRequest:
+    found = stored.one_request(call.database, call.text("id"), call.number("end_ns"))
     if found is None:
         raise web.HTTPNotFound(text=f"{NOT_FOUND}; it may have expired, or not have arrived yet")
     return found
 
 
-def _metrics(query: Query) -> tuple[str, ...]:
-    return (_choice(query, "metric", METRICS),) if "metric" in query else METRICS
+def _metrics(call: Call) -> tuple[str, ...]:
+    return (call.choice("metric", METRICS),) if "metric" in call.query else METRICS
 
 
-def _records(database: Database, query: Query) -> dict[str, object]:
-    rows, next_ns = read.page(database, _choice(query, "table", TABLES), *_scope(query))
+def _records(call: Call) -> dict[str, object]:
+    rows, next_ns = read.page(call.database, call.choice("table", TABLES), call.time, call.selection)
     return {"rows": rows, "next_ns": next_ns}
 
 
-def _slow(database: Database, query: Query) -> SlowList:
-    cause = _choice(query, "cause", (*BY_NAME, UNEXPLAINED)) if query.get("cause") else ""
+def _slow(call: Call) -> SlowList:
+    cause = call.choice("cause", (*BY_NAME, UNEXPLAINED)) if call.text("cause") else ""
     # Some causes add nothing end to end.
     usual = BY_NAME[cause].shows_in if cause in BY_NAME else "e2e"
-    culprit, offset = query.get("culprit", ""), _number(query, "offset", 10**9) or 0
-    metric = _choice(query, "metric", DIVIDED if cause or culprit else PER_REQUEST, usual)
-    outcome, limit = _choice(query, "outcome", OUTCOMES, "completed"), _number(query, "limit", MAX_LIST) or 50
-    return slow_list(database, *_scope(query), slow.Listing(outcome, metric, cause, culprit, limit, offset))
+    culprit, offset = call.text("culprit"), call.number("offset", 10**9) or 0
+    metric = call.choice("metric", DIVIDED if cause or culprit else PER_REQUEST, usual)
+    outcome, limit = call.choice("outcome", OUTCOMES, "completed"), call.number("limit", MAX_LIST) or 50
+    return slow_list(*call.scope, slow.Listing(outcome, metric, cause, culprit, limit, offset))
 
 
-def _batch(database: Database, query: Query) -> FoundRequest:
-    request = stored.best_match(database, query.get("id", ""), _number(query, "end_ns"), _time_range(query))
-    return {"request": in_context(database, request) if request else None}
+def _batch(call: Call) -> FoundRequest:
+    request = stored.best_match(call.database, call.text("id"), call.number("end_ns"), call.time)
+    return {"request": in_context(call.database, request) if request else None}
 
 
-def _objective(query: Query) -> Objective:
-    return parse_objective(query.get("slo", ""), "slo")
+def _objective(call: Call) -> Objective:
+    return parse_objective(call.text("slo"), "slo")
 
 
-def _watched(query: Query, alerts: AlertLists | None) -> stored.Watched:
+def _watched(call: Call) -> stored.Watched:
     """The query's objectives, or else the collector's."""
-    alerts = alerts or {"objectives": [], "firing": [], "recent": []}
-    if len(asked := _lines(query, "slo")) > MAX_OBJECTIVES:
+    if len(given := call.lines("slo")) > MAX_OBJECTIVES:
         raise LaggardError(f"slo has over {MAX_OBJECTIVES} objectives; give fewer")
-    objectives = dict.fromkeys(parse_objective(text, "slo") for text in asked or alerts["objectives"])
-    return stored.Watched(list(objectives), alerts["firing"] + alerts["recent"])
+    alerts = call.alerts()
+    objectives = dict.fromkeys(parse_objective(text, "slo") for text in given or alerts["objectives"])
+    watched = stored.Watched(list(objectives), alerts["firing"] + alerts["recent"])
+    return watched._replace(advise=call.advisor.fix) if call.advisor else watched
 
 
-def _report(
-    database: Database, query: Query, alerts: AlertLists | None = None, advisor: Advisor | None = None
-) -> BaseReport:
-    watched = _watched(query, alerts)
-    return stored.report(database, *_scope(query), watched._replace(advise=advisor.fix) if advisor else watched)
+def _overview(call: Call) -> Overview:
+    watched = _watched(call)
+    # Only a page on the present is drawn again, and can get its number later.
+    if call.advisor and call.time.end_ns > time.time_ns():
+        watched = watched._replace(advise=call.advisor.fix_soon)
+    return stored.overview(*call.scope, watched)
 
 
-def _overview(
-    database: Database, query: Query, alerts: AlertLists | None = None, advisor: Advisor | None = None
-) -> Overview:
-    (span, selection), watched = _scope(query), _watched(query, alerts)
-    if advisor:  # Only a page on the present is drawn again, and can get its number later.
-        watched = watched._replace(advise=advisor.fix_soon if span.end_ns > time.time_ns() else advisor.fix)
-    return stored.overview(database, span, selection, watched)
+def _trades(call: Call) -> TradesOrWhyNot:
+    ask = call.advisor.trades if call.advisor else stored_trades
+    return ask(*call.scope, _watched(call).objectives)
 
 
-def _trades(
-    database: Database, query: Query, alerts: AlertLists | None = None, advisor: Advisor | None = None
-) -> TradesOrWhyNot:
-    ask = advisor.trades if advisor else stored_trades
-    return ask(database, *_scope(query), _watched(query, alerts).objectives)
+def _timings(call: Call, limits: Limits = PORTABLE) -> Timings:
+    return stored_timings(*call.scope, limits)
 
 
-def _timings(database: Database, query: Query, limits: Limits = PORTABLE) -> Timings:
-    return stored_timings(database, *_scope(query), limits)
-
-
-def _compare(database: Database, query: Query) -> Comparison:
+def _compare(call: Call) -> Comparison:
     """A parameter holds for both sides, unless one has its own after `before.` or `after.`."""
+    own = call.query.items()
     sides = [
-        {**query, **{name.removeprefix(prefix): value for name, value in query.items() if name.startswith(prefix)}}
+        {**call.query, **{name.removeprefix(prefix): value for name, value in own if name.startswith(prefix)}}
         for prefix in ("before.", "after.")
     ]
-    return compare(*(_timings(database, side, QUICK) for side in sides))
+    return compare(*(_timings(replace(call, query=side), QUICK) for side in sides))
 
 
-def _whatif(database: Database, query: Query) -> WhatIf:
-    asked = parse_asked(*(_lines(query, name) for name in ("fan_out", "hedge", "without")))
-    verdicts = weighted_sample(database, *_scope(query)) if needs_verdicts(asked) else []
-    return what_if(_timings(database, query), verdicts, asked)
+def _whatif(call: Call) -> WhatIf:
+    asked = parse_asked(*(call.lines(name) for name in ("fan_out", "hedge", "without")))
+    verdicts = weighted_sample(*call.scope) if needs_verdicts(asked) else []
+    return what_if(_timings(call), verdicts, asked)
 
 
-def _lines(query: Query, name: str) -> list[str]:
-    return query[name].split("\n") if query.get(name) else []
-
-
-_WITH_ALERTS = {"report": _report, "overview": _overview, "trades": _trades}
-QUESTIONS: dict[str, Callable[[Database, Query], Any]] = {
+QUESTIONS: dict[str, Callable[[Call], Any]] = {
     # A range as a whole.
-    **_WITH_ALERTS,
-    "timeline": lambda database, query: stored.timeline(
-        database, _time_range(query), _choice(query, "of", stored.TIMELINES), Selection.from_pairs(query)
+    "report": lambda call: stored.report(*call.scope, _watched(call)),
+    "overview": _overview,
+    "trades": _trades,
+    "timeline": lambda call: stored.timeline(
+        call.database, call.time, call.choice("of", stored.TIMELINES), call.selection
     ),
     "request": _request,
-    "verdicts": lambda database, query: stored.verdicts(
-        database, _time_range(query), _number(query, "slowest", MAX_VERDICTS), Selection.from_pairs(query)
+    "verdicts": lambda call: stored.verdicts(
+        call.database, call.time, call.number("slowest", MAX_VERDICTS), call.selection
     ),
-    "context": lambda database, query: stored.context(database, _time_range(query)),
-    "completeness": lambda database, query: completeness(database, *_scope(query), time.time_ns()),
-    "health": lambda database, query: health.health(database, _time_range(query), time.time_ns()),
-    "visibility": lambda database, query: health.visibility(database, _time_range(query)),
-    "load": lambda database, query: stored.load(database, *_scope(query), _number(query, "bucket_s", 10**8)),
-    "changes": lambda database, query: {"changes": stored.changes(database, *_scope(query))},
-    "last_change": lambda database, query: stored.last_change(database, *_scope(query)),
-    "latency": lambda database, query: stored.latency(database, *_scope(query), _metrics(query)),
-    "previous": lambda database, query: stored.previous(database, *_scope(query), _metrics(query), time.time_ns()),
-    "tail_timeline": lambda database, query: timeline.tail_timeline(
-        database, *_scope(query), _choice(query, "metric", DIVIDED, "e2e")
-    ),
-    "flows": lambda database, query: stored.flows(database, _time_range(query), Selection.from_pairs(query).route),
+    "context": lambda call: stored.context(call.database, call.time),
+    "completeness": lambda call: completeness(*call.scope, time.time_ns()),
+    "health": lambda call: health.health(call.database, call.time, time.time_ns()),
+    "visibility": lambda call: health.visibility(call.database, call.time),
+    "load": lambda call: stored.load(*call.scope, call.number("bucket_s", 10**8)),
+    "changes": lambda call: {"changes": stored.changes(*call.scope)},
+    "last_change": lambda call: stored.last_change(*call.scope),
+    "latency": lambda call: stored.latency(*call.scope, _metrics(call)),
+    "previous": lambda call: stored.previous(*call.scope, _metrics(call), time.time_ns()),
+    "tail_timeline": lambda call: timeline.tail_timeline(*call.scope, call.choice("metric", DIVIDED, "e2e")),
+    "flows": lambda call: stored.flows(call.database, call.time, call.selection.route),
     "records": _records,
     # Ranks, GPUs and single requests.
     "slow": _slow,
     "batch": _batch,
-    "find": lambda database, query: stored.matches(database, query.get("id", ""), _time_range(query)),
-    "fleet": lambda database, query: describe_fleet(database, *_scope(query), query.get("lines", "").split("\n")),
+    "find": lambda call: stored.matches(call.database, call.text("id"), call.time),
+    "fleet": lambda call: describe_fleet(*call.scope, call.text("lines").split("\n")),
     # Each takes an objective as `slo`, whether or not the collector was started with it.
-    "objective": lambda database, query: {"groups": objective_status(database, [_objective(query)], time.time_ns())},
-    "objective_trend": lambda database, query: trend(
-        database, _objective(query), _time_range(query), query.get("group", "")
-    ),
-    "check": lambda database, query: {"groups": check(database, _objective(query), _time_range(query))},
-    "suggest": lambda database, query: suggest(*baseline(database, _time_range(query))),
+    "objective": lambda call: {"groups": objective_status(call.database, [_objective(call)], time.time_ns())},
+    "objective_trend": lambda call: trend(call.database, _objective(call), call.time, call.text("group")),
+    "check": lambda call: {"groups": check(call.database, _objective(call), call.time)},
+    "suggest": lambda call: suggest(*baseline(call.database, call.time)),
     # Comparisons and what-ifs.
-    "timings": lambda database, query: pack(_timings(database, query)),
+    "timings": lambda call: pack(_timings(call)),
     "compare": _compare,
     "whatif": _whatif,
-    "replay_sample": lambda database, query: packing.pack(stored_sample(database, *_scope(query))),
+    "replay_sample": lambda call: packing.pack(stored_sample(*call.scope)),
 }
 
 
@@ -238,12 +241,8 @@ class Questions:
         return web.Response(body=msgspec.json.encode(self._alerts()), content_type="application/json")
 
     async def _answer(self, request: web.Request) -> web.Response:
-        name, database, query = request.match_info["question"], self._database, request.query
-        if name in _WITH_ALERTS:
-            return await self._answer_in_turn(
-                request, lambda: _WITH_ALERTS[name](database, query, self._alerts(), self._advisor)
-            )
-        return await self._answer_in_turn(request, partial(QUESTIONS[name], database, query))
+        call = Call(self._database, request.query, self._alerts, self._advisor)
+        return await self._answer_in_turn(request, lambda: QUESTIONS[request.match_info["question"]](call))
 
     async def _answer_in_turn(self, request: web.Request, ask: Callable[[], object]) -> web.Response:
         def answer() -> bytes:
