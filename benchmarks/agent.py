@@ -44,9 +44,7 @@ def main(seconds: float) -> None:
     ratio = now.share / old.share
     print(f"Agent, for {seconds:.0f} s: {now.share:.1%} of a core, the release {old.share:.1%}")
     print(f"  {ratio:.2f} of the release's; {against(ratio <= MAX_RATIO, f'{MAX_RATIO:.2f} or less')}")
-    print(
-        f"  At most {now.peak_mb:.0f} MB, the release {old.peak_mb:.0f}; {against(now.peak_mb < 100, 'under 100 MB')}"
-    )
+    print(f"  Peak {now.peak_mb:.0f} MB, the release {old.peak_mb:.0f}; {against(now.peak_mb < 100, 'under 100 MB')}")
     print(f"The last request was in the report {now.delay_s:.1f} s after it ended, in the release {old.delay_s:.1f} s")
 
 

@@ -15,7 +15,7 @@ from laggard.runtime.config.settings import Settings
 from laggard.sdk import Recorder
 
 CASES = {"nothing attached": False, "an idle recorder": True}
-WARM_UP_S = 30
+WARM_UP_S = 45  # An agent rests after 30 s without news.
 MAX_SHARE, MAX_GB_A_DAY = 0.015, 0.4
 
 
@@ -23,9 +23,8 @@ def used(laggard: Laggard) -> tuple[float, int]:
     """CPU seconds and bytes written, until now."""
     root = psutil.Process(laggard.process.pid)
     processes = root, *root.children(recursive=True)
-    return sum(sum(each.cpu_times()[:4]) for each in processes), sum(
-        each.io_counters().write_bytes for each in processes
-    )
+    cpu_s = sum(sum(each.cpu_times()[:4]) for each in processes)
+    return cpu_s, sum(each.io_counters().write_bytes for each in processes)
 
 
 def started(stack: ExitStack, env: dict[str, str], with_recorder: bool) -> Laggard:
@@ -55,11 +54,10 @@ def main(seconds: float) -> None:
         ]
     for case, (share, gb), (old_share, old_gb) in zip(CASES, rates[::2], rates[1::2], strict=True):
         print(f"Idle `up` with its dashboard and {case}, for {seconds:.0f} s")
-        print(
-            f"  {share:.1%} of a core, the release {old_share:.1%}; {against(share <= MAX_SHARE, f'{MAX_SHARE:.1%}')}"
-        )
+        verdict = against(share <= MAX_SHARE, f"{MAX_SHARE:.1%}")
+        print(f"  {share:.2%} of a core, the release {old_share:.2%}; {verdict}")
         print(f"  {gb:.2f} GB a day, the release {old_gb:.2f}; {against(gb <= MAX_GB_A_DAY, f'{MAX_GB_A_DAY} GB')}")
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 120)
+    main(float(sys.argv[1]) if sys.argv[1:] else 60)

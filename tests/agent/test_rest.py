@@ -12,7 +12,7 @@ def agent(tmp_path, monkeypatch):
     monkeypatch.setattr("laggard.agent.shipper.Shipper._run", lambda _: None)
     agent = Agent(Settings(data=str(tmp_path), replica="resting", gpu_hz=0))
     agent.sent = []
-    monkeypatch.setattr(agent._spool, "add", lambda records, *_: agent.sent.append(records))
+    monkeypatch.setattr(agent._spool, "add", lambda records, *_, **__: agent.sent.append(records))
     yield agent
     agent._listener.close()
 

@@ -56,6 +56,16 @@ def test_batches_survive_a_restart_in_order(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"last", "reserve"}
 
 
+def test_a_batch_that_may_wait_is_written_only_if_the_next_finds_it_unsent(tmp_path):
+    spool = Spool(tmp_path, 10**6)
+    spool.add(records(1), {}, next(TIMES), may_wait=True)
+    assert not list(tmp_path.glob("0*"))
+    assert drain(spool) == [records(1)]
+    for number in (2, 3):
+        spool.add(records(number), {}, next(TIMES), may_wait=True)
+    assert drain(Spool(tmp_path, 10**6)) == [records(2), records(3)]
+
+
 def test_all_detail_goes_before_any_request_and_the_batch_in_flight_stays_whole(tmp_path):
     spool = Spool(tmp_path, 12 * BLOCK)
     for number in range(8):

@@ -25,11 +25,15 @@ class Rest:
         unseen, self._unseen = self._unseen, records.agents[-1].not_visible
         self._calm = 0 if unseen != self._unseen or _has_news(records) else self._calm + 1
 
+    @property
+    def has_begun(self) -> bool:
+        return self._calm > REST_AFTER
+
     def holds_all(self, heartbeat: int) -> bool:
-        return self._calm > REST_AFTER and heartbeat % SEND_EVERY != 0
+        return self.has_begun and heartbeat % SEND_EVERY != 0
 
     def holds_host(self, heartbeat: int) -> bool:
-        return self._calm > REST_AFTER and heartbeat % SEND_HOST_EVERY != 0
+        return self.has_begun and heartbeat % SEND_HOST_EVERY != 0
 
 
 def _has_news(records: Records) -> bool:

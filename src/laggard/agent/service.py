@@ -194,7 +194,7 @@ class Agent:
             self._rest.interrupt()
         self._rest.note(join.records)
         if not self._rest.holds_all(number):
-            self._spool_batch(hold_host=self._rest.holds_host(number))
+            self._spool_batch(self._rest.has_begun, self._rest.holds_host(number))
             self._listener.acknowledge(self._spool.tallies, everything=last)
 
     def _adjust_clock(self) -> None:
@@ -219,7 +219,7 @@ class Agent:
             unseen.append("Engine processes are hidden from the agent. In a pod, set shareProcessNamespace: true.")
         return unseen
 
-    def _spool_batch(self, hold_host: bool = False) -> None:
+    def _spool_batch(self, resting: bool = False, hold_host: bool = False) -> None:
         records, self._join.records = self._join.records, Records()
         if hold_host:
             self._join.records.host, records.host = records.host, []
@@ -235,5 +235,5 @@ class Agent:
         records.drops = losses.rows(now_ns)
         clean_rows(records.drops)
         if records:
-            self._spool.add(records, self._join.tallies(), now_ns, self._clock.setting)
+            self._spool.add(records, self._join.tallies(), now_ns, self._clock.setting, may_wait=resting)
             self._shipper.wake()

@@ -62,8 +62,6 @@ def agent(args: argparse.Namespace) -> int:
 
 
 def collector(args: argparse.Namespace) -> int:
-    # Before NumPy loads, here or in a judge. Its threads spin, and the matrices are small.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     settings, stop = _prepare("collector", args), stop_on_signals()
     from laggard.collector.service import run_collector
 
@@ -122,6 +120,8 @@ def _own_agent_if_none(settings: Settings) -> Iterator[None]:
 def _prepare(part: str, args: argparse.Namespace) -> Settings:
     settings = settings_of(args)
     require_for(part, settings)
+    # Before NumPy loads, here or in a judge. Its threads spin, and the matrices are small.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"laggard: {part}: %(message)s"))
     logging.getLogger("laggard").addHandler(handler)

@@ -66,7 +66,15 @@ class Spool:
         self.tallies: Mapping[str, int] = last.tallies  # As far as they outlive a crash.
         self.bytes = sum(entry.size for entry in self._entries)
 
-    def add(self, records: Records, tallies: Mapping[str, int], now_ns: int, clock: ClockSetting | None = None) -> None:
+    def add(
+        self,
+        records: Records,
+        tallies: Mapping[str, int],
+        now_ns: int,
+        clock: ClockSetting | None = None,
+        may_wait: bool = False,
+    ) -> None:
+        """A batch that `may_wait` reaches the disk only if it is still here when the next one comes."""
         with self._lock:
             self._number += 1
             batch = codec.Batch(self._sender, self._number, records)
@@ -85,7 +93,8 @@ class Spool:
             size = _blocks(len(content))
             self._entries.append(SpooledBatch(self._number, files.name_of(self._number), size, content))
             self.bytes += size
-            self._write_held()
+            if not may_wait or header.drops or len(self._entries) > 1:
+                self._write_held()
 
     @property
     def is_empty(self) -> bool:
