@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from lab import alerts, confusion, incident, predictions, replays
+from lab.record import record
 from lab.sim import recording as simulator
 
 parser = argparse.ArgumentParser(prog="make lab ARGS=", description=__doc__)
@@ -21,7 +22,7 @@ timed = args.part not in ("sim", "judge")
 print(f"Seed {args.seed}, in {out}." + " Leave the machine alone meanwhile." * timed, flush=True)
 
 if args.part == "faults":
-    confusion.record(out, args.seed, args.only, args.seeds)
+    record(out, args.seed, args.only, args.seeds)
 if args.part == "sim":
     simulator.record(out, args.seed, args.only)
 checks = {

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from lab.matrix import Matrix
 from lab.record import FAILED, NOT_LIVE
-from lab.record import record as record
 from laggard.diagnosis import diagnose
 from laggard.files.recording.read import read_recordings
 from laggard.records.summary import TimeRange

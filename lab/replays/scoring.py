@@ -28,7 +28,8 @@ def judge(suites: Mapping[Path, Suite]) -> bool:
         passed &= suite.is_simulated or _tune_held(folder)
     print()
     for is_simulated, own in filter(lambda pair: pair[1], scores.items()):
-        errors, within, wrong = (sorted(abs(it.error) for it in own), *(sum(it[n] for it in own) for n in (1, 2)))
+        errors = sorted(abs(it.error) for it in own)
+        within, wrong = sum(it.is_within for it in own), sum(it.wrong_way for it in own)
         median = statistics.median(errors)
         if is_simulated:
             met = median <= SIMULATED_MEDIAN and errors[-1] <= SIMULATED_WORST
