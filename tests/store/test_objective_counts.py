@@ -83,7 +83,7 @@ def test_the_rule_is_the_same_in_python_in_the_counts_and_in_grafana(database, t
             first_ns = ttft_ms and end_ns - (e2e_ms - ttft_ms) * MS
             rows += took(e2e_ms, end_ns, outcome=outcome, first_chunk_ns=first_ns, output_tokens=tokens)
     store(database, rows)
-    judged = judged_requests(within("requests", time), str(metric == "ttft"), "100")
+    judged = judged_requests(within("requests", time), str(metric == "ttft"), "100", "0.01")
     in_grafana = dict(database.rows(f"SELECT end_ns, bad FROM {judged}"))
     assert in_grafana == {each.t_ns: each.bad for each in counts(database, parse_objective(text), time, S)}
     for outcome in OUTCOMES:
@@ -92,6 +92,15 @@ def test_the_rule_is_the_same_in_python_in_the_counts_and_in_grafana(database, t
         [in_python] = on_files(text, Records(some))
         bad = [in_grafana[row.end_ns] for row in some if row.end_ns in in_grafana]
         assert (in_python["total"], in_python["bad"]) == (len(bad), sum(bad)), outcome
+
+
+def test_grafana_too_counts_nothing_where_only_a_few_failures_have_the_metric(database, time):
+    t = time.start_ns + HOUR
+    store(database, took(50, t, 99) + took(1, t + 1, outcome="failed") + took(1, t + 2, outcome="failed"))
+    for span, counted in ((time._replace(end_ns=t + 2), 0), (time, 2)):
+        judged = judged_requests(within("requests", span), "true", "100", "0.01")
+        assert database.rows(f"SELECT count() FROM {judged}") == [(counted,)]
+        assert sum(each.total for each in counts(database, parse_objective("ttft p99 < 100ms"), span, DAY)) == counted
 
 
 def test_buckets_are_aligned_and_groups_are_bounded_with_the_largest_first(database, time):

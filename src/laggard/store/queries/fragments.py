@@ -34,13 +34,19 @@ def is_over(ms: str, bad_from_ms: str = "bad_from_ms") -> str:
 UNANSWERED = f"(ttft_ms IS NULL AND ifNull(output_tokens, 0) = 0 AND {is_over('e2e_ms')})"
 
 
-def judged_requests(condition: str, of_ttft: str, bad_from_ms: str) -> str:
-    """A row for each request that counts for an objective on TTFT or else end to end, and whether it is `bad`."""
-    bad = f"outcome = 'failed' OR {is_over('ms')} OR (of_ttft AND outcome != 'completed' AND {UNANSWERED})"
+def judged_requests(condition: str, of_ttft: str, bad_from_ms: str, allowed: str) -> str:
+    """A row for each request that counts for an objective on TTFT or else end to end, and whether it is `bad`.
+
+    None counts where no completed request has the metric, unless more than the `allowed` share of all are bad.
+    """
+    bad = f"outcome = 'failed' OR {is_over('ms')} OR (of_ttft AND NOT done AND {UNANSWERED})"
+    only_the_few_bad_show = f"max(done) AND countIf(ms, done) = 0 AND sum(bad) <= {allowed} * count() + 1e-9"
     return (
-        f"(WITH {of_ttft} AS of_ttft, {bad_from_ms} AS bad_from_ms,\n  if(of_ttft, ttft_ms, e2e_ms) AS ms\n"
-        f"SELECT end_ns, {bad} AS bad\n"
-        f"FROM requests WHERE {condition}\n  AND (bad OR ms IS NOT NULL AND (outcome = 'completed' OR of_ttft)))"
+        f"(WITH {of_ttft} AS of_ttft, {bad_from_ms} AS bad_from_ms,\n"
+        "  ended AS (SELECT end_ns, outcome = 'completed' AS done, if(of_ttft, ttft_ms, e2e_ms) AS ms,\n"
+        f"    {bad} AS bad\n  FROM requests WHERE {condition})\n"
+        "SELECT end_ns, bad FROM ended WHERE (bad OR ms IS NOT NULL AND (done OR of_ttft))\n"
+        f"  AND NOT (SELECT {only_the_few_bad_show} FROM ended))"
     )
 
 

@@ -197,8 +197,8 @@ def slowest() -> str:
 
 
 # The objective in the dashboard's variables.
-_JUDGED = judged_requests(_CHOSEN, f"{_variable('metric')} = 'ttft'", f"toFloat64({_variable('limit_ms')})")
 _ALLOWED = f"(1 - toFloat64({_variable('percent')}) / 100)"
+_JUDGED = judged_requests(_CHOSEN, f"{_variable('metric')} = 'ttft'", f"toFloat64({_variable('limit_ms')})", _ALLOWED)
 _BURN, _SPENT = f"avg(bad) / {_ALLOWED}", f"sum(sum(bad)) OVER (ORDER BY time) / sum(count()) OVER () / {_ALLOWED}"
 _BY_TIME = "GROUP BY time ORDER BY time"
 BUDGET_LEFT = f"SELECT 'in this range' AS series, 1 - {_BURN} AS Value FROM {_JUDGED}\nHAVING count() > 0"
