@@ -1,139 +1,138 @@
-"""The collector's CPU from agents' batches to stored verdicts, beside bare Arrow inserts.
+"""The collector's CPU from agents' batches to stored verdicts, beside the release's and beside bare Arrow inserts.
 
-All of it runs in this process, so CPU time covers the store's threads and merges. HTTP is left to `soak`.
+Each collector runs in a process of its own, and they take turns. HTTP is left to `soak`.
 """
 
-import multiprocessing
+import argparse
+import json
 import os
-import resource
+import pickle
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from functools import partial
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a judge's process.
+import msgspec
 
-from benchmarks import traffic
+from benchmarks import release, traffic
 from benchmarks.figures import against, spread
-from laggard.collector.ingest import Intake, tune_interpreter, unpack_and_count
-from laggard.collector.joining.joiner import Joiner
-from laggard.collector.judging.evaluator import Evaluator
-from laggard.records.groups import grouped
-from laggard.runtime import codec
-from laggard.runtime.config.flow_rules import FlowRules
-from laggard.store import read
-from laggard.store.database import Database
-from laggard.store.embedded.engine import DEFAULT_CAPS, connect_embedded
-from laggard.store.embedded.failed_writes import FailedWrites
-from laggard.store.rolling import roll_up
-from laggard.store.schema.migrate import migrate
-from laggard.store.write import arrow_table
+from laggard.collector.judging.evaluator import READY_NS
+from laggard.records.evidence import slot_of
 
-REPLICAS, ROUNDS, ROUND_S = 8, 3, 8
-REQUESTS = REPLICAS * ROUND_S * traffic.REQUESTS_PER_S  # In a round.
+REPLICAS, ROUNDS, ROUND_S = 8, 3, 6
+WARM_UP_S = 24  # The evidence of a slot reaches back about so far.
+LONG_S = 300
 STAGES = ("unpack", "store", "judge", "roll up")
 
 
-def packed_seconds(origin_ns: int) -> list[tuple[bytes, ...]]:
-    """For each second, each agent's batch."""
-    replicas = (traffic.Replica(seed, ROUNDS * ROUND_S, origin_ns + seed * 37_000_001) for seed in range(REPLICAS))
-    packed = [
-        [codec.pack(codec.Batch(replica.name, number, rows)) for number, rows in enumerate(replica.batches(), 1)]
-        for replica in replicas
-    ]
-    return list(zip(*packed, strict=True))
+def write_traffic(path: Path, replicas: int, seconds: int, lasting_s: int | None = None) -> Path:
+    """For each second, each agent's batch in the release's format. Every third second ends as a slot becomes ready."""
+    origin_ns = slot_of(time.time_ns() - (seconds + 6) * 10**9) + READY_NS
+
+    def packed(seed: int) -> Iterator[bytes]:
+        replica = traffic.Replica(seed, seconds, origin_ns - seed * 37_000_001, lasting_s=lasting_s)
+        for number, rows in enumerate(replica.batches(), 1):
+            tables = {name: own for name, own in rows.tables() if own}
+            body = {"version": 1, "sender": replica.name, "number": number, "records": tables}
+            yield zlib.compress(msgspec.msgpack.encode(body), 1)
+
+    path.write_bytes(pickle.dumps((origin_ns, list(zip(*(list(packed(seed)) for seed in range(replicas)), strict=True)))))
+    return path
 
 
-def cpu_s(database: Database, work: Callable[[], object]) -> float:
-    began = time.process_time()
-    work()
-    while database.rows("SELECT 1 FROM system.merges LIMIT 1"):
-        time.sleep(0.2)
-    return time.process_time() - began
+class Side:
+    def __init__(self, process: subprocess.Popen) -> None:
+        self._process, self.rounds = process, list[Counter]()
+
+    def ask(self, command: str, first: int = 0, stop: int = 0) -> Counter:
+        print(json.dumps([command, first, stop]), file=self._process.stdin, flush=True)
+        return Counter(json.loads(self._process.stdout.readline()))
+
+    def cpu_s(self, stages: Sequence[str] = STAGES) -> list[float]:
+        """Of each round."""
+        return [sum(spent[stage] for stage in stages) for spent in self.rounds]
 
 
-def collect(database: Database, joiner: Joiner, evaluator: Evaluator, seconds: list[tuple[bytes, ...]]) -> Counter:
-    def store(batches: list[codec.Batch]) -> None:
-        Intake(database).take_batches(batches)
-        joiner.settle()
-
-    def judge() -> None:
-        while not evaluator.evaluate(everything=True):
-            pass
-
-    spent = Counter()
-    for second in seconds:
-        began = time.process_time()
-        batches = list(map(unpack_and_count, second))
-        spent["unpack"] += time.process_time() - began
-        spent["store"] += cpu_s(database, partial(store, batches))
-    spent["judge"] = cpu_s(database, judge)
-    spent["roll up"] = cpu_s(database, partial(roll_up, database))
-    return spent
+@contextmanager
+def side(name: str, path: Path) -> Iterator[Side]:
+    environment = (release.environment() if name == "Release" else dict(os.environ)) | {"OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "benchmarks.collecting", name, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        yield Side(process)
 
 
-def inserts(batches: list[bytes]) -> list[tuple[str, object]]:
-    tables = defaultdict(list)
-    for data in batches:
-        for name, rows in codec.unpack(data).records.tables():
-            tables[name] += rows
-    return [(name, arrow_table(name, rows)) for name, rows in tables.items() if rows]
+def play(sides: dict[Side, int], with_bare: Side | None = None) -> None:
+    """Each side has the seconds of its traffic that only warm it up."""
+    for each, warm_up_s in sides.items():
+        each.ask("warm up", 0, warm_up_s - ROUND_S)
+        each.ask("collect", warm_up_s - ROUND_S, warm_up_s)
+        each.ask("roll up")
+    for number in range(ROUNDS):
+        for each, warm_up_s in sides.items():
+            seconds = warm_up_s + number * ROUND_S, warm_up_s + (number + 1) * ROUND_S
+            each.rounds.append(spent := each.ask("collect", *seconds))
+            if each is with_bare:
+                spent.update(each.ask("insert bare", *seconds))
+            if not spent["verdicts"] or spent["without_steps"] > spent["verdicts"] / 10:
+                raise SystemExit(f"A round gave too few verdicts from steps: {dict(spent)}")
+    for each in sides:  # Once a minute, a collector rolls up the requests of the last.
+        rolled_up_s = each.ask("roll up")["roll up"]
+        for spent in each.rounds:
+            spent["roll up"] = rolled_up_s / ROUNDS
 
 
-def insert_bare(database: Database, tables: list[tuple[str, object]]) -> float:
-    return cpu_s(database, lambda: [database.insert(name, table) for name, table in tables])
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [one / other for one, other in zip(ours, theirs, strict=True)]
 
 
-def bare_round(database: Database, bare: Database, seconds: list[tuple[bytes, ...]]) -> tuple[float, float]:
-    """CPU seconds with a second's batches in one insert a table, and with each batch by itself, from a sample."""
-    unseen = "WHERE (end_ns, id) NOT IN (SELECT end_ns, id FROM bare.verdicts)"
-    verdicts = grouped(read.select(database, "verdicts", unseen), lambda verdict: verdict.replica).values()
-    verdicts_s = insert_bare(bare, [("verdicts", arrow_table("verdicts", rows)) for rows in verdicts])
-    together_s = sum(insert_bare(bare, inserts(second)) for second in seconds)
-    apart_s = insert_bare(bare, [table for data in seconds[-1] for table in inserts([data])]) * len(seconds)
-    return together_s + verdicts_s, apart_s + verdicts_s
+def busy_fleet(folder: Path) -> None:
+    path, requests = folder / "fleet", REPLICAS * ROUND_S * traffic.REQUESTS_PER_S
+    write_traffic(path, REPLICAS, WARM_UP_S + ROUNDS * ROUND_S)
+    with side("Today", path) as today, side("Release", path) as before:
+        play({today: WARM_UP_S, before: WARM_UP_S}, with_bare=today)
+    print(f"{REPLICAS} replicas at {traffic.REQUESTS_PER_S} requests/s, in {ROUNDS} rounds of {ROUND_S} s.")
+    print(f"{'µs a request':14}{'Today':22}The release")
+    for name, stages in (*((stage, [stage]) for stage in STAGES), ("in all", STAGES)):
+        cells = (spread([s / requests * 1e6 for s in each.cpu_s(stages)], ",.0f") for each in (today, before))
+        print("{:14}{:22}{}".format(name, *cells))
+    for name, each in (("Today", today), ("The release", before)):
+        judged = sum(spent["verdicts"] for spent in each.rounds) / (ROUNDS * requests)
+        print(f"{name}: {spread([requests / s for s in each.cpu_s()], ',.0f')} requests/s a core, {judged:.0%} judged")
+    of_release, of_bare = ratios(today.cpu_s(), before.cpu_s()), ratios(today.cpu_s(["bare"]), today.cpu_s())
+    print(f"CPU: {spread(of_release, '.2f')} of the release's; {against(statistics.median(of_release) <= 1 / 3, 'a third')}")
+    print(f"Bare inserts: {spread([requests / s for s in today.cpu_s(['bare'])], ',.0f')} requests/s a core")
+    print(f"  The collector has {spread(of_bare, '.2f')} of that; {against(statistics.median(of_bare) >= 0.5, 'half')}")
+
+
+def long_requests(folder: Path) -> None:
+    warm_up_s, steps = LONG_S + WARM_UP_S, ROUND_S * traffic.STEPS_PER_S
+    short = write_traffic(folder / "short", 1, WARM_UP_S + ROUNDS * ROUND_S)
+    long = write_traffic(folder / "long", 1, warm_up_s + ROUNDS * ROUND_S, LONG_S)
+    with side("Today", short) as usual, side("Today", long) as today, side("Release", long) as before:
+        play({usual: WARM_UP_S, today: warm_up_s, before: warm_up_s})
+    print("\nOne replica with as many steps, and as many requests in each. CPU a step, and that of judging alone:")
+    rows = {"Requests of about a second": usual, f"Requests of {LONG_S} s": today, "  in the release": before}
+    for name, each in rows.items():
+        cells = (spread([s / steps * 1e6 for s in each.cpu_s(stages)], ",.0f") for stages in (STAGES, ["judge"]))
+        print("{:28}{} µs, {} µs".format(name, *cells))
+    dearer = ratios(today.cpu_s(), usual.cpu_s())
+    print(f"Long requests cost {spread(dearer, '.2f')} times as much; {against(statistics.median(dearer) <= 1, 'no dearer')}")
 
 
 def main() -> None:
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn")
-    ) as elsewhere:  # Its memory is not the collector's.
-        seconds = elsewhere.submit(packed_seconds, time.time_ns() - ROUNDS * ROUND_S * 10**9).result()
-    tune_interpreter()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        closing(Database.embedded(store := Path(scratch, "store"))) as database,
-        closing(Database(partial(connect_embedded, store, DEFAULT_CAPS), "bare", "the peer's tables")) as bare,
-    ):
-        migrate(database)
-        migrate(bare)
-        joiner, evaluator, rounds, peers = Joiner(database, FlowRules()), Evaluator(database), [], []
-        with FailedWrites(database, store):
-            for first in range(0, len(seconds), ROUND_S):
-                rounds.append(collect(database, joiner, evaluator, seconds[first : first + ROUND_S]))
-                peers.append(bare_round(database, bare, seconds[first : first + ROUND_S]))
-        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-        [(verdicts, from_steps)] = database.rows("SELECT count(), countIf(from_steps) FROM verdicts")
-        if verdicts != ROUNDS * REQUESTS or from_steps < 0.99 * verdicts:
-            raise SystemExit(f"{ROUNDS * REQUESTS} requests got {verdicts} verdicts, {from_steps} of them from steps")
-        batch_kb = statistics.mean(len(data) for second in seconds for data in second) / 1000
-        print(f"{REPLICAS} replicas at {traffic.REQUESTS_PER_S} requests/s, each sending {batch_kb:.0f} kB a second.")
-        print(f"The median of {ROUNDS} rounds of {ROUND_S} s of that traffic, and their range:")
-        for stage in STAGES:
-            print(f"  {stage:8}{spread([spent[stage] / REQUESTS * 1e6 for spent in rounds], '.0f')} µs a request")
-        print(f"Collector: {spread([REQUESTS / spent.total() for spent in rounds], ',.0f')} requests/s a core")
-        for column, name in enumerate(("a second's batches together", "each batch by itself")):
-            rates = [REQUESTS / peer[column] for peer in peers]
-            ratios = [peer[column] / spent.total() for peer, spent in zip(peers, rounds, strict=True)]
-            print(f"Bare inserts, {name}: {spread(rates, ',.0f')}; the collector has {spread(ratios, '.2f')} of that")
-            if not column:
-                print(f"  {against(statistics.median(ratios) >= 0.2, 'at least a fifth')}")
-        print(f"Peak memory, the peer's included: {peak_mb:.0f} MB; {against(peak_mb < 800, 'under 800 MB')}")
+    parts = {"fleet": busy_fleet, "long": long_requests}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as folder:
+        for part in [parts[only]] if only else parts.values():
+            part(Path(folder))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ REQUESTS_PER_S, STEPS_PER_S, RANKS, SAMPLES_PER_S = 200, 100, 8, 10
 SLOTS, BUDGET, TENANTS, TRACED = 320, 4096, 50, 0.04
 FLAGS = {"--max-num-seqs": str(SLOTS), "--max-num-batched-tokens": str(BUDGET)}
 MAX_OUTPUT = 1024
-LEAD_STEPS = 2 * MAX_OUTPUT  # Run before the lap, so that it begins with a full engine.
+RUNNING = 260  # On average.
 FIRST_STEP = 10**6
 MODEL = "meta-llama/Llama-3.1-70B-Instruct"
 PROCESSES = ("api", "engine", *(f"worker{rank}" for rank in range(RANKS)))
@@ -53,13 +53,17 @@ class _Job:
 
 
 class Replica:
-    def __init__(self, seed: int, seconds: int, origin_ns: int, rate: int = REQUESTS_PER_S) -> None:
-        """At a higher rate requests are shorter, so the engine does as much work."""
-        self._scale = REQUESTS_PER_S / rate
+    def __init__(
+        self, seed: int, seconds: int, origin_ns: int, rate: float = REQUESTS_PER_S, lasting_s: int | None = None
+    ) -> None:
+        """At a higher rate requests are shorter, so the engine does as much work. So it does if all last so long."""
+        self._scale, self._output = REQUESTS_PER_S / rate, (lasting_s or 0) * STEPS_PER_S
+        self._lead_steps = MAX_OUTPUT + max(MAX_OUTPUT, self._output)  # So that the lap begins with a full engine.
+        rate = RUNNING / lasting_s if lasting_s else rate
         self._rng = rng = random.Random(seed)
         self.name, self.scheduler = f"llama-70b-{rng.getrandbits(36):09x}", f"{rng.getrandbits(32):08x}"
         self.gpus = [f"GPU-{uuid.UUID(int=rng.getrandbits(128))}" for _ in range(RANKS)]
-        self.seconds, self.steps, self.requests = seconds, seconds * STEPS_PER_S, seconds * rate
+        self.seconds, self.steps, self.requests = seconds, seconds * STEPS_PER_S, round(seconds * rate)
         self._seed, self._origin_ns = seed, origin_ns
         self.named: dict[str, tuple[int, int]] = {}  # Each id's lap and index.
 
@@ -73,7 +77,7 @@ class Replica:
             rows.requests.append(request)
             if self._rng.random() < TRACED:
                 rows.traces.append(Trace(request.id, request.end_ns, self.name, "slow", True, chunks, [1] * job.output))
-            for second in range(max(0, self._second(request.start_ns)), self._second(request.end_ns)):
+            for second in range(max(0, self._second(request.start_ns)), min(self._second(request.end_ns), self.seconds)):
                 rows.running.append(self._as_it_ran(request, self._heartbeat_ns(second)))
         self._sample(rows)
         for name, table in rows.tables():
@@ -100,12 +104,12 @@ class Replica:
             rng.choice(bursts) if rng.random() < 0.04 else rng.randrange(self.steps) for _ in range(self.requests)
         )
         drawn = [(self._scale * rng.lognormvariate(5.5, 1), self._scale * rng.lognormvariate(4.6, 0.7)) for _ in came]
-        sizes = [(min(int(prompt) + 8, 30_000), min(int(output) + 2, MAX_OUTPUT)) for prompt, output in drawn]
+        sizes = [(min(int(read) + 8, 30_000), self._output or min(int(made) + 2, MAX_OUTPUT)) for read, made in drawn]
         return deque(
             _Job(index, lap, step + lap * self.steps, *sizes[index])
-            for lap in range(-LEAD_STEPS // self.steps, 2 + MAX_OUTPUT // self.steps)
+            for lap in range(-self._lead_steps // self.steps, 2 + MAX_OUTPUT // self.steps)
             for index, step in enumerate(came)
-            if step + lap * self.steps >= -LEAD_STEPS
+            if step + lap * self.steps >= -self._lead_steps
         )
 
     def _schedule(self) -> tuple[list[Step], list[_Job], list[float]]:
@@ -116,7 +120,7 @@ class Replica:
         plan = SCHEDULERS["vllm"].plan(settings, Jobs(prompts, outputs, outputs, nothing, nothing), [])
         next(plan)
         steps, jobs, costs, left = [], [], [], []
-        for number in range(-LEAD_STEPS, self.steps + 2 * STEPS_PER_S):
+        for number in range(-self._lead_steps, self.steps + 2 * STEPS_PER_S):
             while coming and coming[0].came < number:
                 waiting.append(coming.popleft())
             step = Step(FIRST_STEP + number, 0, 0, self.name, self.scheduler, leaves=left)
@@ -143,7 +147,7 @@ class Replica:
                     jobs.append(job)
                 elif job.computed == job.prompt + job.output - 1:
                     left.append(name)
-            step.running, step.waiting, step.kv_usage = len(running), len(waiting), round(context / 400_000, 4)
+            step.running, step.waiting, step.kv_usage = len(running), len(waiting), round(context / (400_000 + SLOTS * self._output), 4)
             if 0 <= number < self.steps:
                 steps.append(step)
                 costs.append(4 + 0.008 * len(running) + 0.004 * prefill + 5e-6 * context)

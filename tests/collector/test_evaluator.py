@@ -150,7 +150,7 @@ def test_a_judges_process_gives_the_same_verdicts(database, monkeypatch):
     empty(database, "verdicts", "notes")
     monkeypatch.setattr("laggard.collector.judging.job.diagnose", None)  # Only another process can succeed now.
     judge = Evaluator(database, judges=1)
-    with closing(judge._judges):
+    with closing(judge):
         judge_all(database, judge)
     assert rows(database, "verdicts") == here
     assert all(verdict.from_steps for verdict in here)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from laggard.collector.judging import job
+from laggard.collector.judging import lessons
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import story, survey
 from laggard.files.recording import index, windows
@@ -41,7 +41,7 @@ def later(records, by_ns):
 
 
 def test_a_slowdown_is_remembered_across_restarts_and_ends(database, monkeypatch):
-    monkeypatch.setattr(job, "HISTORY_SLOTS", 2)  # So the quick steps are soon forgotten.
+    monkeypatch.setattr(lessons, "HISTORY_SLOTS", 2)  # So the quick steps are soon forgotten.
     monkeypatch.setattr("laggard.collector.judging.evaluator.MAX_SPAN_NS", 15 * SECOND)
     records = slowed_down(until=42_500, seconds=54, rate=3)
     for start_ms in range(0, 60_000, 15_000):

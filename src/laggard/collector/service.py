@@ -59,13 +59,14 @@ def run_collector(
             alerts = start(alerting(database, objectives, settings))
             start(RollupUpdater(database))
             start(Marker(database))
-            start(Evaluator(database, settings.judges, pressure))
+        start(Evaluator(database, settings.judges, pressure))
+        if settings.evaluates:
             joiner = start(Joiner(database, rules))
             intake = Intake(database, lambda: joiner.is_behind)
         else:
             if settings.slo or settings.webhook:
                 log.warning("objectives and webhooks do nothing here; give them to the collector that has --evaluate")
-            log.info("verdicts, joined sources and alerts come from the one collector that has --evaluate")
+            log.info("joined sources, rollups and alerts come from the one collector that has --evaluate")
             metrics, alerts = partial(_own_metrics, registry), partial(shared_alerts, database)
             intake = Intake(database)
 

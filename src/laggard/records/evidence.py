@@ -4,6 +4,7 @@ Live verdicts are made for one slot of time after another, each from the evidenc
 verdict depends on the stored rows, and not on when or in what order they came.
 """
 
+from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, MINUTE, SECOND
 
 CONTEXT_NS = 10 * SECOND  # A backlog or a lagging rank may have begun before the request did.
@@ -19,13 +20,19 @@ HISTORY_REQUESTS, HISTORY_NS = 300, DAY  # Earlier requests, which show what is 
 HISTORY_SLOTS = 60  # Earlier slots, whose steps show what a step costs.
 GPU_HISTORY_NS = 10 * MINUTE
 WAITED_SHARE = 0.1  # Of its time. If a request waited so long, the other replicas' requests are evidence too.
+MAX_OTHERS = 20_000  # Unless there would be more of them than this, at the slot's rate.
 
 
 def slot_of(t_ns: int) -> int:
     return t_ns - t_ns % SLOT_NS
 
 
-def evidence_range_ns(slot_ns: int, first_start_ns: int) -> tuple[int, int]:
-    """Given the earliest start of the slot's requests."""
-    start_ns = max(0, max(min(first_start_ns, slot_ns), slot_ns - MAX_LOOK_BACK_NS) - CONTEXT_NS)
-    return start_ns, min(slot_ns + SLOT_NS + AFTER_NS, 2**63 - 1)
+def evidence_range(ends: TimeRange, first_start_ns: int) -> TimeRange:
+    """For the requests that ended in a slot, given the earliest start among them."""
+    look_back_ns = min(max(0, ends.start_ns - first_start_ns), MAX_LOOK_BACK_NS)
+    return ends.widened(look_back_ns + CONTEXT_NS, AFTER_NS)
+
+
+def described_range(time: TimeRange) -> TimeRange:
+    """Where to look for `processes`: each is described only every 10 s."""
+    return time.widened(MINUTE, LATER_NS)

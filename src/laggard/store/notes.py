@@ -23,6 +23,16 @@ def put(database: Database, name: str, value: object) -> None:
     database.insert("notes", pa.table({"name": [name], "value": [str(value)], "revision": [database.next_revision()]}))
 
 
+def withdraw(database: Database, name: str) -> None:
+    database.insert("notes", pa.table({"name": [name], "deleted": [True], "revision": [database.next_revision()]}))
+
+
+def starting_with(database: Database, prefix: str) -> list[tuple[str, str, int]]:
+    """Each one's name, value and age in seconds."""
+    sql = "SELECT name, value, toInt64(now() - stored) FROM notes WHERE startsWith(name, {prefix:String})"
+    return database.rows(sql, prefix=prefix)
+
+
 def latest(database: Database, name: str) -> tuple[str, int] | None:
     """Its value, and its age in seconds."""
     sql = "SELECT value, toInt64(now() - stored) FROM notes WHERE name = {name:String}"
@@ -81,9 +91,13 @@ class Changes:
             self._handled.add(change)
             self._last_change_s = max(self._last_change_s, change.stored_s)
 
+    def done_until_s(self, unfinished_s: Iterable[int]) -> int:
+        """`unfinished_s` are the seconds whose work is only in the reader's memory."""
+        return min([self._from_s, *unfinished_s])
+
     def save(self, unfinished_s: Iterable[int], at_once: bool = False) -> None:
-        """`unfinished_s` are the seconds whose work is only in the reader's memory. An idle store gets no write."""
-        from_s = min([self._from_s, *unfinished_s])
+        """An idle store gets no write."""
+        from_s = self.done_until_s(unfinished_s)
         is_news = from_s < self._noted_s or self._noted_s <= self._last_change_s
         if is_news and from_s != self._noted_s and (at_once or time.monotonic() - self._noted_at >= NOTE_EVERY_S):
             put(self._database, self._note, from_s)

@@ -1,24 +1,19 @@
-"""Processes for the diagnosis, so that it uses other cores and never holds the lock that ingest needs."""
+"""A process for the diagnosis, so that it uses other cores and never holds the lock that ingest needs."""
 
-import contextlib
-import ctypes
 import gc
 import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from math import inf
-from typing import TypeVar
 
 from cachetools import LRUCache
 
-NICENESS = 10  # A verdict can wait; a batch should not.
+from laggard.collector.judging.job import Job, Judge, Judged
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+NICENESS = 10  # A verdict can wait; a batch should not.
 SLOW_S = 0.4  # An agent has a batch a second to send, and one that is behind must send them much faster.
 AT_ONCE_S = 0.15
 MAX_SENDERS = 2000
@@ -26,38 +21,25 @@ LASTS_S = 2.0
 MAX_WAIT_S = 30.0  # Verdicts slow down, and never stop.
 
 
-class Judges:
-    """None is started before it is needed."""
+_judge = Judge()  # In a judge's process.
 
-    def __init__(self, most: int) -> None:
-        self._most, self._lock = most, threading.Lock()
-        self._pool: ProcessPoolExecutor | None = None
 
-    def run(self, work: Callable[[Job], Result], job: Job) -> Result:
-        with self._lock:
-            pool = self._pool = self._pool or ProcessPoolExecutor(
-                self._most, multiprocessing.get_context("spawn"), _begin
-            )
-        try:
-            return pool.submit(_then_tidy, work, job).result()
-        except BrokenExecutor:
-            with self._lock:
-                self._pool = None if self._pool is pool else self._pool
-            raise
+class JudgeProcess:
+    def __init__(self) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin)
+
+    def do(self, job: Job) -> list[Judged]:
+        return self._pool.submit(_do, job).result()
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
 
 
-def _then_tidy(work: Callable[[Job], Result], job: Job) -> Result:
-    """Or a judge would keep the memory of its largest job."""
+def _do(job: Job) -> list[Judged]:
     try:
-        return work(job)
+        return _judge.do(job)
     finally:
         gc.collect(0)
-        with contextlib.suppress(AttributeError):  # Only glibc has it.
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _begin() -> None:

@@ -1,90 +1,133 @@
-"""Loads what a replica's slots are judged by. Rows stay JSON lines, so that only their judge pays for objects."""
+"""Reads what verdicts are made from, as Arrow tables, for many replicas in one query."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.evidence import (
     AFTER_NS,
-    GPU_HISTORY_NS,
     HISTORY_NS,
     HISTORY_REQUESTS,
     HISTORY_SLOTS,
     LATER_NS,
     SLOT_NS,
+    UNLISTED_NS,
 )
-from laggard.records.rows import OF_PROCESSES, Process, Request
+from laggard.records.rows import TABLES, Verdict
 from laggard.records.summary import TimeRange
-from laggard.records.times import HOUR, MINUTE
-from laggard.runtime.codec import from_lines, to_lines
+from laggard.records.times import HOUR, MINUTE, SECOND
+from laggard.records.verdicts import DIVIDED
 from laggard.store import read
 from laggard.store.conditions import at_ends, within
 from laggard.store.database import Database
-from laggard.store.queries.hosts import on_every_clock
 from laggard.store.read import Rows
+from laggard.store.schema.tables import SCHEMA
 
-MAX_OTHERS = 20_000
+TAIL_LEVEL = 0.98  # With room around P99, since a report may be on another range or on some requests alone.
+TAIL_AMONG_NS = 5 * MINUTE
 
-Lines = dict[str, bytes]  # By table.
+
+class Kind(NamedTuple):
+    """A kind of evidence."""
+
+    table: str
+    owner: str  # The column that says whose each row is.
+    thinned_by: str = ""  # Of the rows for which this is the same, only the last is read.
+
+
+_ON_GRID = f"(toInt64({{}}) - {AFTER_NS})"  # A slot's evidence ends where this is a whole number of slots.
+KINDS = {
+    **{table: Kind(table, "replica") for table in ("requests", "legs", "steps", "ranks", "pauses", "waits", "host")},
+    "running": Kind("running", "replica", f"replica, id, start_ns, intDiv({_ON_GRID.format('end_ns')}, {SLOT_NS})"),
+    "gauges": Kind("gauges", "replica"),
+    "processes": Kind("processes", "replica"),
+    "gpus": Kind("gpus", "uuid"),
+    "gpus of a host": Kind("gpus", "host", f"uuid, intDiv({_ON_GRID.format('t_ns')}, {SECOND})"),
+}
 
 
 class Learned(NamedTuple):
+    replica: str
     slot_ns: int
     has_steps: bool
     payload: str
 
 
-def evidence(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> tuple[Lines, TimeRange]:
-    """All that the slots from `first_slot_ns` on may need, and `time` as the clocks of all its hosts cover it.
-
-    Its prefill legs are among its requests.
-    """
-
-    def own(table: str, span: TimeRange) -> Rows:
-        return read.chosen(table, span).of_replica(replica)
-
-    from_a_full_step, unread = time.widened(FULL_EVERY_NS, 0), _unread(first_slot_ns)
-    processes = own("processes", read.padded(time)).records(database)
-    seen = on_every_clock(database, processes, from_a_full_step)  # Ranks may be on other hosts.
-
-    def ended(table: str) -> bytes:
-        history = own(table, TimeRange(_history_from_ns(database, table, replica, time.start_ns), time.start_ns))
-        return _lines(database, history, unread) + _lines(database, _finished(table, time).of_replica(replica), unread)
-
-    lines = {
-        # First, since a request that ends between the two would otherwise be in neither.
-        "running": _running(database, Rows("running").of_replica(replica), time, first_slot_ns),
-        "requests": b"".join(map(ended, _tables(database, Rows("legs").of_replica(replica), time))),
-        "processes": to_lines(processes),
-        "steps": _lines(database, own("steps", from_a_full_step)),
-        **{table: _lines(database, own(table, seen)) for table in OF_PROCESSES},
-        "gauges": _lines(database, read.chosen("gauges", time)),
-    }
-    lines["gpus"] = _ranks_gpus(database, own("ranks", seen), seen) + _hosts_gpus(database, lines, processes, time)
-    return lines, seen
+def rows(database: Database, kind: str, owners: Collection[str] | None, time: TimeRange) -> Any:
+    """One owner's after another, or else everybody's, in one order however they were stored."""
+    chosen = _of(read.chosen(KINDS[kind].table, time), kind, owners)
+    if kind == "running":  # Most have ended by the time that a slot's evidence does, and are seen as they ended.
+        slot = f"intDiv({_ON_GRID.format('end_ns')}, {SLOT_NS})"
+        ended = chosen.in_table("requests").sql(f"id, ifNull(arrival_ns, start_ns), {slot}")
+        chosen = chosen.only(f"(id, start_ns, {slot}) NOT IN ({ended})")
+    return _in_order(database, chosen, kind, by_owner=owners is not None)
 
 
-def others(database: Database, replica: str, time: TimeRange, first_slot_ns: int) -> Lines:
-    """The other replicas' requests of that time, finished or still running, unless they are too many."""
-    theirs = "replica != {replica:String}"
-    tables = _tables(database, Rows("legs").only(theirs, replica=replica), time)
-    finished = [_finished(table, time).only(theirs, replica=replica) for table in tables]
-    if any(rows.query(database, "1", f"LIMIT 1 OFFSET {MAX_OTHERS - 1}") for rows in finished):
-        return {}  # A part of a peer's load would make it look idle.
-    running = _running(database, Rows("running").only(theirs, replica=replica), time, first_slot_ns)
-    return {
-        "running": running,
-        "requests": b"".join(_lines(database, each, _unread(first_slot_ns)) for each in finished),
-    }
+def later_requests(database: Database, kind: str, owners: Collection[str] | None, from_ns: int) -> Any:
+    """Those that ended after a slot's evidence does, and were under way long enough to have been listed by then."""
+    later = read.chosen(kind, TimeRange(from_ns, from_ns).widened(0, LATER_NS))
+    chosen = _of(later.only(f"start_ns < {from_ns - UNLISTED_NS:d}"), kind, owners)
+    return _in_order(database, chosen, kind, by_owner=owners is not None)
 
 
-def on_prefill_legs(database: Database, replica: str, time: TimeRange) -> bytes:
+def _of(chosen: Rows, kind: str, owners: Collection[str] | None) -> Rows:
+    if owners is None:
+        return chosen
+    return chosen.only(f"{KINDS[kind].owner} IN {{owners:Array(String)}}", owners=sorted(owners))
+
+
+def _in_order(database: Database, chosen: Rows, kind: str, by_owner: bool) -> Any:
+    table, owner, thinned_by = KINDS[kind]
+    time, fields = TABLES[table].time, [field.name for field in dataclasses.fields(TABLES[table].row)]
+    columns = ", ".join(f"`{name}`" for name in fields if name != "labels")  # The diagnosis reads no labels.
+    clauses = f"ORDER BY {time} DESC LIMIT 1 BY {thinned_by}" if thinned_by else ""
+    found = database.arrow(chosen.sql(columns, clauses), **chosen.parameters)
+    order = [owner] * by_owner + [time, *(name for name in SCHEMA[table].key if name in fields and name != time)]
+    return found.sort_by([(name, "ascending") for name in dict.fromkeys(order)])
+
+
+def tables_with_rows(database: Database) -> set[str]:
+    """Of those with evidence. Asking an empty one for its rows costs as much as asking any."""
+    tables = {kind.table for kind in KINDS.values()}
+    sql = " UNION ALL ".join(f"(SELECT '{table}' FROM {SCHEMA[table].storage} LIMIT 1)" for table in tables)
+    return {table for (table,) in database.rows(sql)}
+
+
+def has_peers(database: Database, time: TimeRange, most_rows: int) -> bool:
+    """Whether several replicas had requests then, and no more than so many rows tell of them."""
+    tables = ("requests", "legs", "running")
+    rows = " UNION ALL ".join(Rows(SCHEMA[name].storage, within(name, time)).sql("replica") for name in tables)
+    [(replicas, count)] = database.rows(f"SELECT uniqExact(replica), count() FROM (SELECT * FROM ({rows}) LIMIT {most_rows:d})")
+    return bool(replicas > 1 and count < most_rows)
+
+
+def history_from_ns(database: Database, table: str, replica: str, below_ns: int) -> int:
+    """The last minute is tried first, since a busy replica's whole day takes long to read."""
+    for reach_ns in (MINUTE, HOUR, HISTORY_NS):
+        earlier = read.chosen(table, TimeRange(max(0, below_ns - reach_ns), below_ns)).of_replica(replica)
+        if found := earlier.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {HISTORY_REQUESTS}"):
+            return int(found[0])
+    return max(0, below_ns - HISTORY_NS)
+
+
+def tail_from_ms(database: Database, time: TimeRange) -> dict[str, float]:
+    """By metric, where the fleet's tail begins: in that time, or in the minutes up to its end if that is lower."""
+    inside = f"end_ns >= {time.start_ns:d}"
+    levels = (
+        f"least(quantile({TAIL_LEVEL})({name}_ms), quantileIf({TAIL_LEVEL})({name}_ms, {inside}))" for name in DIVIDED
+    )
+    lately = Rows("requests_rows", within("requests", time.widened(TAIL_AMONG_NS, 0)))
+    [found] = lately.query(database, ", ".join(levels))
+    return {name: ms for name, ms in zip(DIVIDED, found, strict=True) if ms is not None}
+
+
+def on_prefill_legs(database: Database, replica: str, time: TimeRange) -> list[Verdict]:
     """The verdicts on the prefill legs of the replica's calls that ended then."""
     calls = read.chosen("requests", time).of_replica(replica).only("prefill_row_ns IS NOT NULL")
     turns = at_ends(calls.column(database, "prefill_row_ns"))
-    return b"".join(_lines(database, Rows("leg_verdicts", ends)) for ends in turns)
+    return [verdict for ends in turns for verdict in Rows("leg_verdicts", ends).records(database)]
 
 
 def learned(database: Database, replica: str, version: int, first_slot_ns: int, last_slot_ns: int) -> list[Learned]:
@@ -98,64 +141,9 @@ def learned(database: Database, replica: str, version: int, first_slot_ns: int, 
     return [Learned(*row) for row in own.only(chosen).query(database, ", ".join(Learned._fields), "ORDER BY slot_ns")]
 
 
-def keep_learned(database: Database, replica: str, version: int, rows: Sequence[Learned]) -> None:
+def keep_learned(database: Database, version: int, lessons: Sequence[Learned]) -> None:
     """One with an empty payload is withdrawn."""
-    if rows:
-        same = {"replica": replica, "version": version, "revision": database.next_revision()}
-        table = pa.Table.from_pylist([{**row._asdict(), **same, "deleted": not row.payload} for row in rows])
+    if lessons:
+        same = {"version": version, "revision": database.next_revision()}
+        table = pa.Table.from_pylist([{**row._asdict(), **same, "deleted": not row.payload} for row in lessons])
         database.insert("learned", table)
-
-
-def _tables(database: Database, legs: Rows, time: TimeRange) -> list[str]:
-    """Those with finished requests. A look for legs costs far less than a query for their rows."""
-    near = legs.in_table("legs_rows").only(within("legs", time.widened(0, LATER_NS)))
-    return ["requests", *["legs"] * len(near.query(database, "1", "LIMIT 1"))]
-
-
-def _history_from_ns(database: Database, table: str, replica: str, below_ns: int) -> int:
-    """The last minute is tried first, since a busy replica's whole day takes long to read."""
-    for reach_ns in (MINUTE, HOUR, HISTORY_NS):
-        earlier = read.chosen(table, TimeRange(max(0, below_ns - reach_ns), below_ns)).of_replica(replica)
-        if found := earlier.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {HISTORY_REQUESTS}"):
-            return int(found[0])
-    return max(0, below_ns - HISTORY_NS)
-
-
-def _finished(table: str, time: TimeRange) -> Rows:
-    return read.chosen(table, time.widened(0, LATER_NS)).only(f"start_ns < {time.end_ns:d}")
-
-
-def _running(database: Database, replicas: Rows, time: TimeRange, first_slot_ns: int) -> bytes:
-    """Of each request that had not ended when the first slot's evidence ends, the last row that each slot can see."""
-    early = TimeRange(time.start_ns, first_slot_ns + SLOT_NS + AFTER_NS)
-    ended = replicas.in_table("requests").only(within("requests", early)).sql("id, ifNull(arrival_ns, start_ns)")
-    rows = replicas.only(f"{within('running', time)} AND (id, start_ns) NOT IN ({ended})")
-    slot = f"intDiv(greatest(end_ns - {AFTER_NS}, {first_slot_ns:d}), {SLOT_NS})"
-    last_seen = f"ORDER BY end_ns DESC LIMIT 1 BY id, start_ns, replica, {slot}"
-    return _lines(database, rows, _unread(first_slot_ns), last_seen)
-
-
-def _unread(first_slot_ns: int) -> dict[str, str]:
-    """Nearly half of a request's bytes. The diagnosis reads no labels, and the GPUs only of those that it judges."""
-    return {"labels": "map()", "gpus": f"if(end_ns >= {first_slot_ns:d} AND outcome != 'running', gpus, [])"}
-
-
-def _ranks_gpus(database: Database, ranks: Rows, seen: TimeRange) -> bytes:
-    uuids = ranks.in_table("ranks_rows").only("gpu != ''").column(database, "DISTINCT gpu")
-    readings = read.chosen("gpus", seen).only("uuid IN {uuids:Array(String)}", uuids=uuids)
-    return _lines(database, readings) if uuids else b""
-
-
-def _hosts_gpus(database: Database, lines: Lines, processes: list[Process], time: TimeRange) -> bytes:
-    """With no steps, a reading a second of those on its host."""
-    if lines["steps"] or not lines["requests"]:
-        return b""
-    [first] = from_lines(Request, lines["requests"].partition(b"\n")[0])
-    hosts = sorted({first.replica, *(process.host for process in processes)})
-    whole_seconds = time.widened(GPU_HISTORY_NS + time.start_ns % 10**9, 0)
-    readings = read.chosen("gpus", whole_seconds).only("host IN {hosts:Array(String)}", hosts=hosts)
-    return _lines(database, readings, clauses="ORDER BY t_ns LIMIT 1 BY uuid, intDiv(t_ns, 1000000000)")
-
-
-def _lines(database: Database, rows: Rows, instead: Mapping[str, str] = {}, clauses: str = "") -> bytes:
-    return database.json_lines(rows.sql(read.columns(rows.table, instead), clauses), **rows.parameters)

@@ -1,5 +1,6 @@
 """Finds the slots whose verdicts are missing, or may be changed by the rows that have come."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,32 +11,47 @@ from laggard.records.evidence import (
     HISTORY_REQUESTS,
     LATER_NS,
     MAX_LOOK_BACK_NS,
+    MAX_OTHERS,
     SLOT_NS,
     UNLISTED_NS,
     WAITED_SHARE,
+    evidence_range,
     slot_of,
 )
 from laggard.records.groups import grouped
 from laggard.records.hosts import MAX_SKEW_NS
-from laggard.records.rows import OF_PROCESSES, Verdict
+from laggard.records.rows import Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import read
-from laggard.store.conditions import ended_between
-from laggard.store.database import Database
+from laggard.store.conditions import ended_between, within
+from laggard.store.database import VISIBLE_WITHIN_S, Database
 from laggard.store.notes import Change, stored_in
 from laggard.store.queries import hosts
 from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA
 
-EVIDENCE = ("requests", "legs", "leg_verdicts", "running", "steps", *OF_PROCESSES, "gauges", "gpus", "processes")
+OF_REQUESTS = ("requests", "legs", "leg_verdicts", "running", "steps", "ranks", "pauses", "waits")
+EVIDENCE = (*OF_REQUESTS, "host", "gauges", "gpus", "processes")  # The last four come from an idle engine too.
 _SHARED = ("requests", "legs", "gauges")
 _SLOT = f"end_ns - end_ns % {SLOT_NS}"
 _REACH_NS = MAX_LOOK_BACK_NS + CONTEXT_NS + SLOT_NS
 
 
+class Arrival(NamedTuple):
+    """Rows of one table that came for one replica, within one hour of its time."""
+
+    table: str
+    replica: str
+    first_ns: int
+    last_ns: int
+    seen_from_ns: int  # From when on they are evidence. A request is so before it ends.
+    stored_s: int  # The earliest.
+    version: int  # It changes when more of them come.
+
+
 class Changed(NamedTuple):
-    """Rows that came for one replica, within one hour of its time."""
+    """All the rows that came for one replica, within one hour of its time."""
 
     replica: str
     time: TimeRange  # Of the slots that the rows lie in.
@@ -49,10 +65,16 @@ class Slot(NamedTuple):
     requests: int
     first_start_ns: int
     slowest_ms: float
-    waited_share: float  # The most of its time that one of the requests waited to be served.
     unjudged: int
+    has_verdicts: bool
+    # How many requests of other replicas its evidence would hold. None unless one of its own waited long to be served.
+    others: int | None = None
     prefill_legs: int = 0  # Those of `requests` that are one, and then those that have one.
     with_legs: int = 0
+
+    @property
+    def with_others(self) -> bool:
+        return self.others is not None and self.others <= MAX_OTHERS
 
 
 class Known(NamedTuple):
@@ -65,46 +87,69 @@ class Known(NamedTuple):
     is_revisable: bool  # One that was imported, or made by an earlier release, stands as it is.
 
 
-def changed(database: Database, changes: Sequence[Change]) -> list[Changed]:
-    if not changes:
-        return []
-    first_s, last_s, queries = changes[0].stored_s, changes[-1].stored_s, []
-    for table in EVIDENCE:
-        if not (condition := stored_in(changes, table)):
-            continue
-        time = first = SCHEMA[table].time
-        source, replica = f"{SCHEMA[table].storage} WHERE {condition}", "replica"
-        if table in ("requests", "legs"):
-            # It was in the engine with those that ended earlier. If no heartbeat listed it, they have not seen it yet.
-            listed = f"SELECT id FROM running_rows WHERE stored BETWEEN {first_s - 10:d} AND {last_s:d}"
-            unseen_ns = f"least(greatest(end_ns - start_ns - {UNLISTED_NS}, 0), {LATER_NS})"
-            first = f"if(id IN ({listed}), end_ns, end_ns - {unseen_ns})"
-        elif table == "leg_verdicts":  # It is a part of its call's verdict, which is another replica's.
-            calls = f"end_ns >= (SELECT minOrNull(end_ns) FROM {source}) - {MAX_SKEW_NS}"
-            calls += f" AND prefill_row_ns IN (SELECT end_ns FROM {source})"
-            source = f"(SELECT replica, end_ns, toDateTime({first_s:d}) AS stored FROM requests_rows WHERE {calls})"
-        elif table == "gpus":
-            replicas = f"SELECT DISTINCT host, replica FROM processes_rows WHERE stored > {first_s - 3600:d}"
-            source = f"(SELECT t_ns, stored, host FROM {source}) AS gpus LEFT JOIN ({replicas}) AS hosts USING host"
-            replica = "if(hosts.replica = '', host, hosts.replica)"
-        queries.append(
-            f"SELECT toString({replica}) AS name, intDiv({time}, {HOUR}) AS hour, min({first}) AS first, "
-            f"max({time}) AS last, min(stored) AS since, {table in _SHARED} AS shared "
-            f"FROM {source} GROUP BY name, hour"
+class Arrivals:
+    """Tells whose rows have come.
+
+    A second in which rows are still being stored is listed again with all its rows. Those that were told before must
+    not count again, or their slots would be judged twice.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._handled, self._told = database, set[Arrival](), set[Arrival]()
+
+    def new(self, changes: Sequence[Change]) -> list[Arrival]:
+        if not changes:
+            return []
+        recent_s = self._database.now_s() - 2 * VISIBLE_WITHIN_S
+        tables = [(table, condition) for table in EVIDENCE if (condition := stored_in(changes, table))]
+        sql = " UNION ALL ".join(
+            _arrivals(*each, changes[0].stored_s, changes[-1].stored_s, recent_s) for each in tables
         )
-    sql = (
-        "SELECT name, min(first), max(last), toInt64(min(since)), max(shared) "
-        f"FROM ({' UNION ALL '.join(queries)}) GROUP BY name, hour"
+        self._handled = {each for each in self._handled if each.stored_s >= recent_s}
+        self._told = set(map(Arrival._make, self._database.rows(sql)))
+        return sorted(self._told - self._handled)
+
+    def handled(self) -> None:
+        self._handled |= self._told
+        self._told = set()
+
+
+def _arrivals(table: str, condition: str, first_s: int, last_s: int, recent_s: int) -> str:
+    """Recent ones are told by their second and their slot."""
+    time = seen_from = SCHEMA[table].time
+    source, replica, version = f"{SCHEMA[table].storage} WHERE {condition}", "replica", "count()"
+    if table in ("requests", "legs"):
+        # It was in the engine with those that ended earlier. If no heartbeat listed it, they have not seen it yet.
+        listed = f"SELECT id FROM running_rows WHERE stored BETWEEN {first_s - 10:d} AND {last_s:d}"
+        unseen_ns = f"least(greatest(end_ns - start_ns - {UNLISTED_NS}, 0), {LATER_NS})"
+        seen_from = f"if(id IN ({listed}), end_ns, end_ns - {unseen_ns})"
+    elif table == "leg_verdicts":  # It is a part of its call's verdict, which is another replica's.
+        calls = f"end_ns >= (SELECT minOrNull(end_ns) FROM {source}) - {MAX_SKEW_NS}"
+        calls += f" AND prefill_row_ns IN (SELECT end_ns FROM {source})"
+        version = f"toUInt64(ifNull((SELECT max(revision) FROM {source}), 0))"
+        source = f"(SELECT replica, end_ns, toDateTime({first_s:d}) AS stored FROM requests_rows WHERE {calls})"
+    elif table == "gpus":
+        replicas = f"SELECT DISTINCT host, replica FROM processes_rows WHERE stored > {first_s - 3600:d}"
+        source = f"(SELECT t_ns, stored, host FROM {source}) AS gpus LEFT JOIN ({replicas}) AS hosts USING host"
+        replica = "if(hosts.replica = '', host, hosts.replica)"
+    part = f"if(stored >= {recent_s:d}, (toInt64(stored), intDiv({time} - {AFTER_NS}, {SLOT_NS})), (0, 0))"
+    return (
+        f"SELECT '{table}', toString({replica}) AS name, min({time}), max({time}), min({seen_from}), "
+        f"toInt64(min(stored)), {version} FROM {source} GROUP BY name, intDiv({time}, {HOUR}), {part}"
     )
-    rows = database.rows(sql) if queries else []
-    spread = hosts.spread_since(database, first_s - 60) if rows else []
+
+
+def changed(database: Database, arrivals: Sequence[Arrival]) -> list[Changed]:
+    spread = hosts.spread_since(database, min(each.stored_s for each in arrivals) - 60) if arrivals else []
     found = []
-    for replica, first_ns, last_ns, *rest in rows:
+    for (replica, _), own in grouped(arrivals, lambda each: (each.replica, each.first_ns // HOUR)).items():
+        first_ns, last_ns = min(each.seen_from_ns for each in own), max(each.last_ns for each in own)
         # A rank on another host, whose clock is ahead, tells of earlier slots than its times say.
         around = TimeRange(first_ns, last_ns).widened(MAX_SKEW_NS, MAX_SKEW_NS)
         skews = hosts.skews(database, [replica], around) if replica in spread else []
         ahead_ns = max([0, *(each.most_ns for each in skews)])
-        found.append(Changed(replica, TimeRange(slot_of(max(0, first_ns - ahead_ns - AFTER_NS)), last_ns), *rest))
+        time = TimeRange(slot_of(max(0, first_ns - ahead_ns - AFTER_NS)), last_ns)
+        found.append(Changed(replica, time, min(it.stored_s for it in own), any(it.table in _SHARED for it in own)))
     return found
 
 
@@ -126,7 +171,7 @@ def affected(database: Database, changes: Sequence[Changed], now_ns: int) -> Ite
             )
             beside = (
                 change
-                for change in (shared if slot.waited_share >= WAITED_SHARE else ())
+                for change in (shared if slot.others is not None and slot.others <= 2 * MAX_OTHERS else ())
                 if change.time.start_ns <= slot.start_ns and slot.first_start_ns - CONTEXT_NS <= change.time.end_ns
             )
             if change := next(touching, None) or next(beside, None):
@@ -143,12 +188,12 @@ def with_failed_causes(database: Database, stored_from_s: int) -> list[Changed]:
 
 
 def known(database: Database, replica: str, time: TimeRange) -> list[Known]:
-    rows = Rows("verdicts", ended_between(time)).of_replica(replica)
+    rows = Rows("verdicts", within("verdicts", time)).of_replica(replica)
     return [Known(*row) for row in rows.query(database, "end_ns, id, latency_ms, from_steps, revision > 0")]
 
 
 def on_legs(database: Database, replica: str, time: TimeRange) -> list[Verdict]:
-    return Rows("leg_verdicts", ended_between(time)).of_replica(replica).records(database)
+    return Rows("leg_verdicts", within("verdicts", time)).of_replica(replica).records(database)
 
 
 def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
@@ -163,12 +208,12 @@ def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
 
 def _listed(database: Database, time: TimeRange) -> Iterator[Slot]:
     """Those that have a request without a verdict, or a verdict that can be revised."""
-    within = ended_between(time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS - 1))
+    ended = ended_between(time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS - 1))
     came = "ifNull(decode_start_ns, start_ns)"
     waited = f"(coalesce(first_scheduled_ns, first_chunk_ns, end_ns) - {came}) / greatest(end_ns - {came}, 1)"
 
     def of_both(tables: tuple[str, str], columns: str, condition: str = "1") -> str:
-        own = f"SELECT replica, {_SLOT} AS slot, nth, {columns} FROM {{}} WHERE {within} AND {condition}"
+        own = f"SELECT replica, {_SLOT} AS slot, nth, {columns} FROM {{}} WHERE {ended} AND {condition}"
         return f"({' UNION ALL '.join(map(own.format, tables))}) GROUP BY replica, slot"
 
     facts = f"start_ns, e2e_ms, {waited} AS waited, leg, prefill_row_ns"
@@ -179,10 +224,17 @@ def _listed(database: Database, time: TimeRange) -> Iterator[Slot]:
     judged_rows = of_both(("verdicts", "leg_verdicts"), "revision")
     sql = f"SELECT replica, slot, countIf(nth = 0), max(revision) > 0 FROM {judged_rows}"
     verdicts = {(replica, start_ns): rest for replica, start_ns, *rest in database.rows(sql)}
+    in_all = Counter[int]()
+    for _, start_ns, count, *_ in requests:
+        in_all[start_ns] += count
     for replica, start_ns, count, first_start_ns, slowest_ms, waited_share, *legs in requests:
         judged, is_revisable = verdicts.pop((replica, start_ns), (0, False))
         if is_revisable or judged < count:
-            unjudged = max(0, count - judged)
-            yield Slot(replica, start_ns, count, first_start_ns, slowest_ms, waited_share, unjudged, *legs)
+            since_ns, until_ns = evidence_range(TimeRange(start_ns, start_ns).widened(0, SLOT_NS), first_start_ns)
+            others = (
+                (in_all[start_ns] - count) * (until_ns - since_ns) // SLOT_NS if waited_share >= WAITED_SHARE else None
+            )
+            own = count, first_start_ns, slowest_ms, max(0, count - judged), judged > 0
+            yield Slot(replica, start_ns, *own, others, *legs)
     # The requests of these have been withdrawn.
-    yield from (Slot(*key, 0, key[1], 0, 0, 0) for key, (_, is_revisable) in verdicts.items() if is_revisable)
+    yield from (Slot(*key, 0, key[1], 0, 0, True) for key, (_, is_revisable) in verdicts.items() if is_revisable)

@@ -1,0 +1,158 @@
+"""Reads each row of evidence once. A judge keeps it for the next slots, and this knows what that judge has.
+
+The store stays the truth: a row that comes for a time already read cuts off what is kept from that time on.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from laggard.collector.judging import arrow
+from laggard.collector.judging.job import Piece, Source
+from laggard.diagnosis.arrays import Array
+from laggard.records.evidence import AFTER_NS
+from laggard.records.rows import TABLES, Request
+from laggard.records.summary import TimeRange
+from laggard.records.times import SECOND
+from laggard.store.database import Database
+from laggard.store.queries import evidence
+from laggard.store.queries.evidence import KINDS
+from laggard.store.queries.slots import Arrival
+
+MAX_KEPT_BYTES = 300 * 10**6  # In one judge. Beyond this, rows are read again for each slot.
+REQUEST_BYTES, ROW_BYTES = 1800, 250  # With the arrays that are made of them.
+UNUSED_S = 60
+REACH_KEPT = 0.995  # From one slot to the next. So a long request's rows are still there for the next long one.
+
+
+class _Piece(NamedTuple):
+    number: int
+    times: Array
+    gpus: frozenset[str]  # Those that its ranks ran on.
+
+
+@dataclass
+class _Held:
+    """All of a source's rows in some range of time."""
+
+    time: TimeRange
+    pieces: list[_Piece] = field(default_factory=list)
+    reach_ns: float = 0  # How far back its slots have lately looked.
+    used_s: float = 0
+
+    def narrow(self, to: TimeRange) -> None:
+        start_ns, end_ns = max(to.start_ns, self.time.start_ns), min(to.end_ns, self.time.end_ns)
+        self.time, kept = TimeRange(start_ns, max(start_ns, end_ns)), []
+        for piece in self.pieces:
+            if piece.times[0] < start_ns or piece.times[-1] >= end_ns:
+                piece = piece._replace(times=piece.times[slice(*piece.times.searchsorted(self.time))])
+            kept.append(piece)
+        self.pieces = [piece for piece in kept if piece.times.size]
+
+
+class Pieces:
+    def __init__(self, database: Database) -> None:
+        self._database, self._held, self._numbers = database, dict[Source, _Held](), count()
+        self._tables: set[str] | None = None
+        self._unsent: dict[int, bytes] = {}
+        self._needed: dict[Source, TimeRange] = {}
+
+    def forget_after(self, arrivals: Iterable[Arrival]) -> None:
+        first_ns: dict[tuple[str, str | None], int] = {}
+        for arrival in arrivals:
+            if self._tables is not None:
+                self._tables.add(arrival.table)
+            # Running requests are read without those that have ended.
+            for table in (arrival.table, "running") if arrival.table == "requests" else (arrival.table,):
+                for key in ((table, arrival.replica), (table, None)):
+                    first_ns[key] = min(first_ns.get(key, arrival.first_ns), arrival.first_ns)
+        for (kind, owner), held in self._held.items():
+            table, whose, _ = KINDS[kind]
+            if (
+                t_ns := first_ns.get((table, owner if whose == "replica" else None), held.time.end_ns)
+            ) < held.time.end_ns:
+                held.narrow(TimeRange(0, _on_grid(t_ns)))
+
+    def has_rows(self, kind: str) -> bool:
+        """Of anyone, at any time."""
+        if self._tables is None:
+            self._tables = evidence.tables_with_rows(self._database)
+        return KINDS[kind].table in self._tables
+
+    def need(self, needs: Mapping[Source, TimeRange]) -> None:
+        """Reads what the judge lacks of them, with one query for all owners that lack the same."""
+        missing = defaultdict[tuple[str, bool, TimeRange], list[Any]](list)
+        for source, (start_ns, end_ns) in needs.items():
+            if not self.has_rows(source.kind):
+                continue
+            before = self._needed.get(source, TimeRange(start_ns, end_ns))
+            span = self._needed[source] = TimeRange(
+                _on_grid(min(start_ns, before.start_ns)), max(end_ns, before.end_ns)
+            )
+            held = self._held.get(source)
+            if not held or span.start_ns > held.time.end_ns or span.end_ns < held.time.start_ns:
+                held = self._held[source] = _Held(TimeRange(span.start_ns, span.start_ns))
+            for gap in (TimeRange(span.start_ns, held.time.start_ns), TimeRange(held.time.end_ns, span.end_ns)):
+                if gap.start_ns < gap.end_ns:
+                    missing[source.kind, source.owner is None, gap].append(source.owner)
+        for (kind, is_shared, gap), owners in missing.items():
+            found = evidence.rows(self._database, kind, None if is_shared else owners, gap)
+            by_owner = {None: found} if is_shared else arrow.split(found, KINDS[kind].owner)
+            for owner in owners:
+                self._add(Source(kind, owner), gap, by_owner.get(owner))
+
+    def _add(self, source: Source, gap: TimeRange, rows: Any) -> None:
+        held = self._held[source]
+        if rows:
+            times = rows[TABLES[KINDS[source.kind].table].time].to_numpy().copy()
+            gpus = frozenset(pc.unique(rows["gpu"]).to_pylist() if source.kind == "ranks" else ())
+            piece = _Piece(next(self._numbers), times, gpus)
+            held.pieces.insert(0 if gap.start_ns < held.time.start_ns else len(held.pieces), piece)
+            self._unsent[piece.number] = arrow.to_bytes(rows)
+        held.time = TimeRange(min(gap.start_ns, held.time.start_ns), max(gap.end_ns, held.time.end_ns))
+
+    def times(self, source: Source) -> Array:
+        """Of the rows that the judge has."""
+        pieces = self._held[source].pieces if source in self._held else []
+        return np.concatenate([np.empty(0, np.int64), *(piece.times for piece in pieces)])
+
+    def reaches_back_to(self, source: Source, t_ns: int) -> bool:
+        return source in self._held and self._held[source].time.start_ns <= t_ns
+
+    def gpus(self, replica: str) -> set[str]:
+        held = self._held.get(Source("ranks", replica))
+        return {gpu for piece in (held.pieces if held else ()) for gpu in piece.gpus if gpu}
+
+    def hand_over(self) -> tuple[dict[Source, list[Piece]], set[int]]:
+        """The pieces of what was needed since the last time, and the numbers of all that the judge is then to keep."""
+        now_s, handed = time.monotonic(), {}
+        for source, span in self._needed.items():
+            held = self._held[source]
+            held.reach_ns, held.used_s = max(span.end_ns - span.start_ns, REACH_KEPT * held.reach_ns), now_s
+            held.narrow(TimeRange(min(span.start_ns, _on_grid(span.end_ns - round(held.reach_ns)))))
+            handed[source] = [
+                Piece(number, int(times[0]), int(times[-1]), self._unsent.get(number))
+                for number, times, _ in held.pieces
+            ]
+        self._held = {source: held for source, held in self._held.items() if now_s - held.used_s < UNUSED_S}
+        if (
+            sum(map(self._bytes, self._held)) > MAX_KEPT_BYTES
+        ):  # Dropping the oldest would leave none that is used again.
+            self._held = {source: held for source, held in self._held.items() if source not in self._needed}
+        self._needed, self._unsent = {}, {}
+        return handed, {piece.number for held in self._held.values() for piece in held.pieces}
+
+    def _bytes(self, source: Source) -> int:
+        each = REQUEST_BYTES if TABLES[KINDS[source.kind].table].row is Request else ROW_BYTES
+        return each * sum(piece.times.size for piece in self._held[source].pieces)
+
+
+def _on_grid(t_ns: int) -> int:
+    """The whole second before it, counted as thinned rows are. Then no such second is read in two parts."""
+    return max(0, t_ns - (t_ns - AFTER_NS) % SECOND)

@@ -1,0 +1,127 @@
+"""Makes a job of some runs of slots: it works out what evidence they need, and reads what the judge lacks."""
+
+from collections.abc import Callable, Iterator
+
+from laggard.collector.judging import arrow, job
+from laggard.collector.judging.job import Job, Source
+from laggard.collector.judging.pieces import Pieces
+from laggard.records.batches import FULL_EVERY_NS
+from laggard.records.evidence import (
+    GPU_HISTORY_NS,
+    HISTORY_NS,
+    HISTORY_REQUESTS,
+    MAX_OTHERS,
+    SLOT_NS,
+    described_range,
+    evidence_range,
+)
+from laggard.records.groups import grouped
+from laggard.records.rows import OF_PROCESSES, Process
+from laggard.records.summary import TimeRange
+from laggard.store.database import Database
+from laggard.store.queries import evidence
+from laggard.store.queries.hosts import on_every_clock
+from laggard.store.queries.slots import Slot
+
+FINISHED = ("requests", "legs")
+
+
+def ends_of(slots: list[Slot]) -> TimeRange:
+    return TimeRange(slots[0].start_ns, slots[-1].start_ns).widened(0, SLOT_NS)
+
+
+def read_job(
+    database: Database, pieces: Pieces, runs: list[list[Slot]], lessons: Callable[[str], list[str]], tail_only: bool
+) -> Job:
+    """The runs are of different replicas, and end with the same slot. For the tail, a run is judged as one slot."""
+    spans = {run[0].replica: _span(run, tail_only) for run in runs}
+    whole = TimeRange(
+        min(span.start_ns for span in spans.values()), ends := max(span.end_ns for span in spans.values())
+    )
+    processes = _processes(database, pieces, spans, described_range(whole))
+    # Ranks may be on other hosts.
+    seen = {
+        name: on_every_clock(database, processes[name], span.widened(FULL_EVERY_NS, 0)) for name, span in spans.items()
+    }
+    # A part of a peer's load would make it look idle, so it is all of the others' requests or none.
+    with_others = not tail_only and any(slot.with_others for run in runs for slot in run)
+    with_others = with_others and evidence.has_peers(database, whole, 20 * MAX_OTHERS)
+
+    # Running requests first, since one that ends between the two queries would otherwise be in neither.
+    for kind in ("running", *FINISHED):
+        pieces.need({Source(kind, name): span for name, span in spans.items()})
+        pieces.need({Source(kind, None): whole} if with_others else {})
+    pieces.need({Source("steps", name): span.widened(FULL_EVERY_NS, 0) for name, span in spans.items()})
+    pieces.need({Source(kind, name): span for kind in OF_PROCESSES for name, span in seen.items()})
+    pieces.need({Source("gauges", None): whole})
+    for name, span in spans.items():
+        pieces.need(dict(_history(database, pieces, name, span)))
+    gpus: dict[Source, TimeRange] = {}
+    for run in runs:
+        for source, span in _gpus(pieces, run, processes[run[0].replica], seen[run[0].replica]):
+            other = gpus.get(source, span)  # Replicas may share a GPU or a host.
+            gpus[source] = TimeRange(min(span.start_ns, other.start_ns), max(span.end_ns, other.end_ns))
+    pieces.need(gpus)
+
+    def planned(run: list[Slot]) -> job.Run:
+        name = run[0].replica
+        slots = [(ends_of([slot]), with_others and slot.with_others) for slot in run]
+        margins_ns = max(0, spans[name].start_ns - FULL_EVERY_NS - seen[name].start_ns), seen[name].end_ns - ends
+        on_legs = evidence.on_prefill_legs(database, name, ends_of(run)) if any(it.with_legs for it in run) else []
+        slots = [(ends_of(run), False)] if tail_only else slots
+        return job.Run(name, slots, processes[name], margins_ns, lessons(name), on_legs)
+
+    later = dict(_later(database, pieces, list(spans), with_others, ends))
+    tail_from_ms = evidence.tail_from_ms(database, ends_of(max(runs, key=len))) if tail_only else None
+    return Job(list(map(planned, runs)), *pieces.hand_over(), later, tail_from_ms)
+
+
+def _span(run: list[Slot], as_one: bool) -> TimeRange:
+    ranges = [evidence_range(ends_of(run if as_one else [slot]), slot.first_start_ns) for slot in run]
+    return TimeRange(min(each.start_ns for each in ranges), ranges[-1].end_ns)
+
+
+def _processes(
+    database: Database, pieces: Pieces, replicas: dict[str, TimeRange], time: TimeRange
+) -> dict[str, list[Process]]:
+    """They are few, and needed here too."""
+    rows = (
+        arrow.objects(Process, evidence.rows(database, "processes", replicas, time))
+        if pieces.has_rows("processes")
+        else []
+    )
+    return {replica: list[Process]() for replica in replicas} | grouped(rows, lambda process: process.replica)
+
+
+def _history(database: Database, pieces: Pieces, replica: str, span: TimeRange) -> Iterator[tuple[Source, TimeRange]]:
+    """The requests before its evidence, which show what is usual."""
+    for kind in filter(pieces.has_rows, FINISHED):
+        source, oldest_ns = Source(kind, replica), max(0, span.start_ns - HISTORY_NS)
+        earlier = (times := pieces.times(source))[: times.searchsorted(span.start_ns)]
+        if earlier.size >= HISTORY_REQUESTS:
+            oldest_ns = int(earlier[-HISTORY_REQUESTS])
+        elif not pieces.reaches_back_to(source, oldest_ns):
+            oldest_ns = evidence.history_from_ns(database, kind, replica, span.start_ns)
+        yield source, span._replace(start_ns=oldest_ns)
+
+
+def _gpus(
+    pieces: Pieces, run: list[Slot], processes: list[Process], seen: TimeRange
+) -> Iterator[tuple[Source, TimeRange]]:
+    """Those of its ranks, and those of its hosts for a slot that may have no steps."""
+    replica = run[0].replica
+    yield from ((Source("gpus", uuid), seen) for uuid in pieces.gpus(replica))
+    steps = pieces.times(Source("steps", replica))
+    if any(first == stop for first, stop in (steps.searchsorted(ends_of([slot])) for slot in run)):
+        for host in {replica, *(process.host for process in processes)}:
+            yield Source("gpus of a host", host), seen.widened(GPU_HISTORY_NS, 0)
+
+
+def _later(
+    database: Database, pieces: Pieces, replicas: list[str], with_others: bool, from_ns: int
+) -> Iterator[tuple[Source, bytes]]:
+    for kind in filter(pieces.has_rows, FINISHED):
+        own = arrow.split(evidence.later_requests(database, kind, replicas, from_ns), "replica")
+        yield from ((Source(kind, replica), arrow.to_bytes(rows)) for replica, rows in own.items())
+        if with_others:
+            yield Source(kind, None), arrow.to_bytes(evidence.later_requests(database, kind, None, from_ns))
