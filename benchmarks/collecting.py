@@ -26,13 +26,14 @@ PASS_S = 3
 
 class Release:
     def __init__(self, stack: ExitStack, folder: Path) -> None:
-        from laggard import codec
         from laggard.collector.evaluator import Evaluator
         from laggard.collector.groups import Groups
         from laggard.collector.inbox import Inbox
         from laggard.flow_rules import parse_flow_rules
         from laggard.store.failed_writes import FailedWrites
         from laggard.store.migrate import migrate
+
+        from laggard import codec
 
         self.codec, self.database = codec, stack.enter_context(closing(Database.embedded(folder / "store")))
         migrate(self.database)

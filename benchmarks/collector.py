@@ -42,7 +42,9 @@ def write_traffic(path: Path, replicas: int, seconds: int, lasting_s: int | None
             body = {"version": 1, "sender": replica.name, "number": number, "records": tables}
             yield zlib.compress(msgspec.msgpack.encode(body), 1)
 
-    path.write_bytes(pickle.dumps((origin_ns, list(zip(*(list(packed(seed)) for seed in range(replicas)), strict=True)))))
+    path.write_bytes(
+        pickle.dumps((origin_ns, list(zip(*(list(packed(seed)) for seed in range(replicas)), strict=True))))
+    )
     return path
 
 
@@ -63,7 +65,9 @@ class Side:
 def side(name: str, path: Path) -> Iterator[Side]:
     environment = (release.environment() if name == "Release" else dict(os.environ)) | {"OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "benchmarks.collecting", name, path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
         yield Side(process)
 
 
@@ -105,7 +109,9 @@ def busy_fleet(folder: Path) -> None:
         judged = sum(spent["verdicts"] for spent in each.rounds) / (ROUNDS * requests)
         print(f"{name}: {spread([requests / s for s in each.cpu_s()], ',.0f')} requests/s a core, {judged:.0%} judged")
     of_release, of_bare = ratios(today.cpu_s(), before.cpu_s()), ratios(today.cpu_s(["bare"]), today.cpu_s())
-    print(f"CPU: {spread(of_release, '.2f')} of the release's; {against(statistics.median(of_release) <= 1 / 3, 'a third')}")
+    print(
+        f"CPU: {spread(of_release, '.2f')} of the release's; {against(statistics.median(of_release) <= 1 / 3, 'a third')}"
+    )
     print(f"Bare inserts: {spread([requests / s for s in today.cpu_s(['bare'])], ',.0f')} requests/s a core")
     print(f"  The collector has {spread(of_bare, '.2f')} of that; {against(statistics.median(of_bare) >= 0.5, 'half')}")
 
@@ -122,7 +128,9 @@ def long_requests(folder: Path) -> None:
         cells = (spread([s / steps * 1e6 for s in each.cpu_s(stages)], ",.0f") for stages in (STAGES, ["judge"]))
         print("{:28}{} µs, {} µs".format(name, *cells))
     dearer = ratios(today.cpu_s(), usual.cpu_s())
-    print(f"Long requests cost {spread(dearer, '.2f')} times as much; {against(statistics.median(dearer) <= 1, 'no dearer')}")
+    print(
+        f"Long requests cost {spread(dearer, '.2f')} times as much; {against(statistics.median(dearer) <= 1, 'no dearer')}"
+    )
 
 
 def main() -> None:

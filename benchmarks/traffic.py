@@ -77,7 +77,9 @@ class Replica:
             rows.requests.append(request)
             if self._rng.random() < TRACED:
                 rows.traces.append(Trace(request.id, request.end_ns, self.name, "slow", True, chunks, [1] * job.output))
-            for second in range(max(0, self._second(request.start_ns)), min(self._second(request.end_ns), self.seconds)):
+            for second in range(
+                max(0, self._second(request.start_ns)), min(self._second(request.end_ns), self.seconds)
+            ):
                 rows.running.append(self._as_it_ran(request, self._heartbeat_ns(second)))
         self._sample(rows)
         for name, table in rows.tables():
@@ -147,7 +149,11 @@ class Replica:
                     jobs.append(job)
                 elif job.computed == job.prompt + job.output - 1:
                     left.append(name)
-            step.running, step.waiting, step.kv_usage = len(running), len(waiting), round(context / (400_000 + SLOTS * self._output), 4)
+            step.running, step.waiting, step.kv_usage = (
+                len(running),
+                len(waiting),
+                round(context / (400_000 + SLOTS * self._output), 4),
+            )
             if 0 <= number < self.steps:
                 steps.append(step)
                 costs.append(4 + 0.008 * len(running) + 0.004 * prefill + 5e-6 * context)

@@ -73,7 +73,8 @@ class Evaluator(Repeating):
         super().__init__("evaluator", "verdicts must wait")
         self._database, self._judges, self._pressure = database, judges, pressure or Pressure()
         self._threads = ThreadPoolExecutor(max(1, judges), "evaluator")
-        self._workers = [Worker(database, in_a_process=False)]
+        self._arrivals = Arrivals(database)
+        self._workers = [Worker(database, self._arrivals, in_a_process=False)]
         # A replica stays with its worker, which keeps its rows.
         self._places, self._next_place = LRUCache[str, int](MAX_REPLICAS), count()
         self._sharing, self._stop_by = Sharing(database), float("inf")
@@ -87,7 +88,8 @@ class Evaluator(Repeating):
     def _take_share(self) -> None:
         oldest_s = self._database.now_s() - CATCH_UP_S
         self._changes = Changes(self._database, notes.JUDGED, dict.fromkeys(slots.EVIDENCE, "1"), oldest_s)
-        self._arrivals, self._unmarked = Arrivals(self._database), slots.with_failed_causes(self._database, oldest_s)
+        self._arrivals.tell_again()
+        self._unmarked = slots.with_failed_causes(self._database, oldest_s)
         self._due: dict[tuple[str, int], _Due] = {}
         self._must_take_share = False
 
@@ -121,7 +123,7 @@ class Evaluator(Repeating):
         self._look_for_rows()
         runs = self._runs(everything)
         if self._judges and not self._workers[0].in_a_process and _requests(run for _, run in runs) > MOST_IN_THREAD:
-            self._workers = [Worker(self._database, in_a_process=True) for _ in range(self._judges)]
+            self._workers = [Worker(self._database, self._arrivals, in_a_process=True) for _ in range(self._judges)]
         judged, errors, deadline = list[tuple[_Turn, Run]](), [], time.monotonic() + PASS_S
 
         def judge_in_turn(worker: Worker, own: list[tuple[_Turn, Run]]) -> None:
@@ -182,7 +184,7 @@ class Evaluator(Repeating):
 
     def _mark(self, changes: list[Changed]) -> None:
         now = time.monotonic()
-        for slot, change in slots.affected(self._database, [*self._unmarked, *changes], time.time_ns()):
+        for slot, change in slots.affected(self._database, [*self._unmarked, *changes], self._arrivals, time.time_ns()):
             if self._sharing.is_own(slot.replica):
                 due = self._due.setdefault((slot.replica, slot.start_ns), _Due(slot, change.stored_s, now, now))
                 due.has_tail &= slot.requests == due.slot.requests

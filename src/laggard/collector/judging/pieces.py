@@ -5,7 +5,7 @@ The store stays the truth: a row that comes for a time already read cuts off wha
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -57,17 +57,16 @@ class _Held:
 
 
 class Pieces:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, has_rows: Callable[[str, int], bool]) -> None:
+        """`has_rows` says whether a table has any from some time on."""
+        self.has_rows = has_rows
         self._database, self._held, self._numbers = database, dict[Source, _Held](), count()
-        self._tables: set[str] | None = None
         self._unsent: dict[int, bytes] = {}
         self._needed: dict[Source, TimeRange] = {}
 
     def forget_after(self, arrivals: Iterable[Arrival]) -> None:
         first_ns: dict[tuple[str, str | None], int] = {}
         for arrival in arrivals:
-            if self._tables is not None:
-                self._tables.add(arrival.table)
             # Running requests are read without those that have ended.
             for table in (arrival.table, "running") if arrival.table == "requests" else (arrival.table,):
                 for key in ((table, arrival.replica), (table, None)):
@@ -79,17 +78,11 @@ class Pieces:
             ) < held.time.end_ns:
                 held.narrow(TimeRange(0, _on_grid(t_ns)))
 
-    def has_rows(self, kind: str) -> bool:
-        """Of anyone, at any time."""
-        if self._tables is None:
-            self._tables = evidence.tables_with_rows(self._database)
-        return KINDS[kind].table in self._tables
-
     def need(self, needs: Mapping[Source, TimeRange]) -> None:
         """Reads what the judge lacks of them, with one query for all owners that lack the same."""
         missing = defaultdict[tuple[str, bool, TimeRange], list[Any]](list)
         for source, (start_ns, end_ns) in needs.items():
-            if not self.has_rows(source.kind):
+            if not self.has_rows(KINDS[source.kind].table, 0):
                 continue
             before = self._needed.get(source, TimeRange(start_ns, end_ns))
             span = self._needed[source] = TimeRange(
@@ -102,8 +95,10 @@ class Pieces:
                 if gap.start_ns < gap.end_ns:
                     missing[source.kind, source.owner is None, gap].append(source.owner)
         for (kind, is_shared, gap), owners in missing.items():
-            found = evidence.rows(self._database, kind, None if is_shared else owners, gap)
-            by_owner = {None: found} if is_shared else arrow.split(found, KINDS[kind].owner)
+            by_owner: dict[Any, Any] = {}
+            if self.has_rows(KINDS[kind].table, gap.start_ns):
+                found = evidence.rows(self._database, kind, None if is_shared else owners, gap)
+                by_owner = {None: found} if is_shared else arrow.split(found, KINDS[kind].owner)
             for owner in owners:
                 self._add(Source(kind, owner), gap, by_owner.get(owner))
 

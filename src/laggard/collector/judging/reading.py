@@ -87,7 +87,7 @@ def _processes(
     """They are few, and needed here too."""
     rows = (
         arrow.objects(Process, evidence.rows(database, "processes", replicas, time))
-        if pieces.has_rows("processes")
+        if pieces.has_rows("processes", time.start_ns)
         else []
     )
     return {replica: list[Process]() for replica in replicas} | grouped(rows, lambda process: process.replica)
@@ -95,7 +95,7 @@ def _processes(
 
 def _history(database: Database, pieces: Pieces, replica: str, span: TimeRange) -> Iterator[tuple[Source, TimeRange]]:
     """The requests before its evidence, which show what is usual."""
-    for kind in filter(pieces.has_rows, FINISHED):
+    for kind in (kind for kind in FINISHED if pieces.has_rows(kind, 0)):
         source, oldest_ns = Source(kind, replica), max(0, span.start_ns - HISTORY_NS)
         earlier = (times := pieces.times(source))[: times.searchsorted(span.start_ns)]
         if earlier.size >= HISTORY_REQUESTS:
@@ -120,7 +120,7 @@ def _gpus(
 def _later(
     database: Database, pieces: Pieces, replicas: list[str], with_others: bool, from_ns: int
 ) -> Iterator[tuple[Source, bytes]]:
-    for kind in filter(pieces.has_rows, FINISHED):
+    for kind in (kind for kind in FINISHED if pieces.has_rows(kind, from_ns)):
         own = arrow.split(evidence.later_requests(database, kind, replicas, from_ns), "replica")
         yield from ((Source(kind, replica), arrow.to_bytes(rows)) for replica, rows in own.items())
         if with_others:

@@ -30,12 +30,12 @@ class _Left(NamedTuple):
 
 
 class Worker:
-    def __init__(self, database: Database, in_a_process: bool) -> None:
-        self._database, self.in_a_process = database, in_a_process
+    def __init__(self, database: Database, arrivals: slots.Arrivals, in_a_process: bool) -> None:
+        self._database, self._arrivals, self.in_a_process = database, arrivals, in_a_process
         self._begin()
 
     def _begin(self) -> None:
-        self.pieces, self._left = Pieces(self._database), LRUCache[str, _Left](MAX_REPLICAS)
+        self.pieces, self._left = Pieces(self._database, self._arrivals.has_rows), LRUCache[str, _Left](MAX_REPLICAS)
         self._judge = JudgeProcess() if self.in_a_process else Judge()
 
     def forget_lessons(self) -> None:

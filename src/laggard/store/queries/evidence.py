@@ -55,19 +55,25 @@ class Learned(NamedTuple):
     payload: str
 
 
+def current(table: str, time: TimeRange) -> Rows:
+    """What its view shows. Planning a query on the view takes twice as long, as all its columns are looked at."""
+    rows = Rows(f"{SCHEMA[table].storage} FINAL", within(read.KINDS.get(table, table), time))
+    return rows.only("NOT deleted") if SCHEMA[table].is_revisable else rows
+
+
 def rows(database: Database, kind: str, owners: Collection[str] | None, time: TimeRange) -> Any:
     """One owner's after another, or else everybody's, in one order however they were stored."""
-    chosen = _of(read.chosen(KINDS[kind].table, time), kind, owners)
+    chosen = _of(current(KINDS[kind].table, time), kind, owners)
     if kind == "running":  # Most have ended by the time that a slot's evidence does, and are seen as they ended.
         slot = f"intDiv({_ON_GRID.format('end_ns')}, {SLOT_NS})"
-        ended = chosen.in_table("requests").sql(f"id, ifNull(arrival_ns, start_ns), {slot}")
+        ended = _of(current("requests", time), kind, owners).sql(f"id, ifNull(arrival_ns, start_ns), {slot}")
         chosen = chosen.only(f"(id, start_ns, {slot}) NOT IN ({ended})")
     return _in_order(database, chosen, kind, by_owner=owners is not None)
 
 
 def later_requests(database: Database, kind: str, owners: Collection[str] | None, from_ns: int) -> Any:
     """Those that ended after a slot's evidence does, and were under way long enough to have been listed by then."""
-    later = read.chosen(kind, TimeRange(from_ns, from_ns).widened(0, LATER_NS))
+    later = current(kind, TimeRange(from_ns, from_ns).widened(0, LATER_NS))
     chosen = _of(later.only(f"start_ns < {from_ns - UNLISTED_NS:d}"), kind, owners)
     return _in_order(database, chosen, kind, by_owner=owners is not None)
 
@@ -88,18 +94,13 @@ def _in_order(database: Database, chosen: Rows, kind: str, by_owner: bool) -> An
     return found.sort_by([(name, "ascending") for name in dict.fromkeys(order)])
 
 
-def tables_with_rows(database: Database) -> set[str]:
-    """Of those with evidence. Asking an empty one for its rows costs as much as asking any."""
-    tables = {kind.table for kind in KINDS.values()}
-    sql = " UNION ALL ".join(f"(SELECT '{table}' FROM {SCHEMA[table].storage} LIMIT 1)" for table in tables)
-    return {table for (table,) in database.rows(sql)}
-
-
 def has_peers(database: Database, time: TimeRange, most_rows: int) -> bool:
     """Whether several replicas had requests then, and no more than so many rows tell of them."""
     tables = ("requests", "legs", "running")
     rows = " UNION ALL ".join(Rows(SCHEMA[name].storage, within(name, time)).sql("replica") for name in tables)
-    [(replicas, count)] = database.rows(f"SELECT uniqExact(replica), count() FROM (SELECT * FROM ({rows}) LIMIT {most_rows:d})")
+    [(replicas, count)] = database.rows(
+        f"SELECT uniqExact(replica), count() FROM (SELECT * FROM ({rows}) LIMIT {most_rows:d})"
+    )
     return bool(replicas > 1 and count < most_rows)
 
 

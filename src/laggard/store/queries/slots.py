@@ -24,11 +24,10 @@ from laggard.records.rows import Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR
 from laggard.store import read
-from laggard.store.conditions import ended_between, within
 from laggard.store.database import VISIBLE_WITHIN_S, Database
 from laggard.store.notes import Change, stored_in
 from laggard.store.queries import hosts
-from laggard.store.read import Rows
+from laggard.store.queries.evidence import current
 from laggard.store.schema.tables import SCHEMA
 
 OF_REQUESTS = ("requests", "legs", "leg_verdicts", "running", "steps", "ranks", "pauses", "waits")
@@ -96,6 +95,15 @@ class Arrivals:
 
     def __init__(self, database: Database) -> None:
         self._database, self._handled, self._told = database, set[Arrival](), set[Arrival]()
+        latest = (
+            f"SELECT '{name}', max({SCHEMA[name].time}) FROM {SCHEMA[name].storage} HAVING count() > 0"
+            for name in EVIDENCE
+        )
+        self._latest_ns: dict[str, int] = dict(database.rows(" UNION ALL ".join(latest)))
+
+    def has_rows(self, table: str, from_ns: int = 0) -> bool:
+        """As far as it has told. A query for none costs as much as one for thousands."""
+        return self._latest_ns.get(table, -1) >= from_ns
 
     def new(self, changes: Sequence[Change]) -> list[Arrival]:
         if not changes:
@@ -107,7 +115,12 @@ class Arrivals:
         )
         self._handled = {each for each in self._handled if each.stored_s >= recent_s}
         self._told = set(map(Arrival._make, self._database.rows(sql)))
+        for each in self._told:
+            self._latest_ns[each.table] = max(each.last_ns, self._latest_ns.get(each.table, 0))
         return sorted(self._told - self._handled)
+
+    def tell_again(self) -> None:
+        self._handled = set()
 
     def handled(self) -> None:
         self._handled |= self._told
@@ -153,7 +166,9 @@ def changed(database: Database, arrivals: Sequence[Arrival]) -> list[Changed]:
     return found
 
 
-def affected(database: Database, changes: Sequence[Changed], now_ns: int) -> Iterator[tuple[Slot, Changed]]:
+def affected(
+    database: Database, changes: Sequence[Changed], arrivals: Arrivals, now_ns: int
+) -> Iterator[tuple[Slot, Changed]]:
     """The slots whose evidence may hold those rows, each with a change that touches it.
 
     That is every later slot of the replica for a while, and the slots in which another replica kept requests waiting.
@@ -163,7 +178,7 @@ def affected(database: Database, changes: Sequence[Changed], now_ns: int) -> Ite
         first_ns = min(change.time.start_ns for change in own)
         by_replica = grouped(own, lambda change: change.replica)
         shared = [change for change in own if change.is_shared]
-        for slot in _listed(database, TimeRange(first_ns, max(reaches.values()))):
+        for slot in _listed(database, TimeRange(first_ns, max(reaches.values())), arrivals):
             touching = (
                 change
                 for change in by_replica.get(slot.replica, ())
@@ -188,12 +203,12 @@ def with_failed_causes(database: Database, stored_from_s: int) -> list[Changed]:
 
 
 def known(database: Database, replica: str, time: TimeRange) -> list[Known]:
-    rows = Rows("verdicts", within("verdicts", time)).of_replica(replica)
+    rows = current("verdicts", time).of_replica(replica)
     return [Known(*row) for row in rows.query(database, "end_ns, id, latency_ms, from_steps, revision > 0")]
 
 
 def on_legs(database: Database, replica: str, time: TimeRange) -> list[Verdict]:
-    return Rows("leg_verdicts", within("verdicts", time)).of_replica(replica).records(database)
+    return current("leg_verdicts", time).in_table("leg_verdicts").of_replica(replica).records(database)
 
 
 def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
@@ -206,15 +221,21 @@ def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
     return TimeRange(0, found[0]).widened(0, _REACH_NS).end_ns if found else last.end_ns
 
 
-def _listed(database: Database, time: TimeRange) -> Iterator[Slot]:
+def _listed(database: Database, time: TimeRange, arrivals: Arrivals) -> Iterator[Slot]:
     """Those that have a request without a verdict, or a verdict that can be revised."""
-    ended = ended_between(time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS - 1))
+    time, has_legs = (
+        time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS),
+        arrivals.has_rows("legs", time.start_ns),
+    )
+    if not has_legs and not arrivals.has_rows("requests", time.start_ns):
+        return
     came = "ifNull(decode_start_ns, start_ns)"
     waited = f"(coalesce(first_scheduled_ns, first_chunk_ns, end_ns) - {came}) / greatest(end_ns - {came}, 1)"
 
     def of_both(tables: tuple[str, str], columns: str, condition: str = "1") -> str:
-        own = f"SELECT replica, {_SLOT} AS slot, nth, {columns} FROM {{}} WHERE {ended} AND {condition}"
-        return f"({' UNION ALL '.join(map(own.format, tables))}) GROUP BY replica, slot"
+        own = (current(table, time).only(condition) for table in (tables if has_legs else tables[:1]))
+        selected = (rows.sql(f"replica, {_SLOT} AS slot, nth, {columns}") for rows in own)
+        return f"({' UNION ALL '.join(selected)}) GROUP BY replica, slot"
 
     facts = f"start_ns, e2e_ms, {waited} AS waited, leg, prefill_row_ns"
     requests = database.rows(
