@@ -33,7 +33,7 @@ def split(table: Any, column: str) -> dict[str, Any]:
 
 
 def objects(row_type: Any, table: Any) -> list[Any]:
-    """A field without a column gets an empty dictionary, as only labels are left unread."""
+    """For reading only, since they share their lists. Labels, which are left unread, are empty."""
     names = set(table.column_names)
 
     def values(name: str) -> Any:
@@ -85,12 +85,17 @@ def _as_array(kind: Kind, values: Any) -> Array:
     return np.asarray(as_array(kind, encoded.dictionary.to_pylist())[encoded.indices.to_numpy()])
 
 
-def _listed(values: Any, are_items: bool = False) -> list[Any]:
+def _listed(values: Any) -> list[Any]:
     if pa.types.is_list(values.type):
-        items, offsets = _listed(values.flatten(), are_items=True), values.offsets.to_numpy()
-        return [items[first:stop] for first, stop in pairwise((offsets - offsets[0]).tolist())]
+        return _lists(values)
     if pa.types.is_map(values.type):
         return list(values.to_pylist(maps_as_pydicts="lossy"))
-    if are_items or pa.types.is_string(values.type):
-        return list(_as_array("object", values).tolist())
-    return list(values.to_pylist())
+    return list(_as_array("object", values).tolist() if pa.types.is_string(values.type) else values.to_pylist())
+
+
+def _lists(values: Any) -> list[list[Any]]:
+    """Where all are the same, such as a replica's GPUs, they share one object."""
+    if values[1:].equals(values[:-1]):
+        return [values[0].as_py()] * len(values)
+    items, offsets = _as_array("object", values.flatten()).tolist(), values.offsets.to_numpy()
+    return [items[first:stop] for first, stop in pairwise((offsets - offsets[0]).tolist())]

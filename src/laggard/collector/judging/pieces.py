@@ -25,7 +25,7 @@ from laggard.store.queries import evidence
 from laggard.store.queries.evidence import KINDS
 from laggard.store.queries.slots import Arrival
 
-MAX_KEPT_BYTES = 300 * 10**6  # In one judge. Beyond this, rows are read again for each slot.
+MAX_KEPT_BYTES = 400 * 10**6  # In one judge. Beyond this, some rows are read again for each slot.
 REQUEST_BYTES, ROW_BYTES = 1800, 250  # With the arrays that are made of them.
 UNUSED_S = 60
 REACH_KEPT = 0.995  # From one slot to the next. So a long request's rows are still there for the next long one.
@@ -136,10 +136,12 @@ class Pieces:
                 for number, times, _ in held.pieces
             ]
         self._held = {source: held for source, held in self._held.items() if now_s - held.used_s < UNUSED_S}
-        if (
-            sum(map(self._bytes, self._held)) > MAX_KEPT_BYTES
-        ):  # Dropping the oldest would leave none that is used again.
-            self._held = {source: held for source, held in self._held.items() if source not in self._needed}
+        too_many = sum(map(self._bytes, self._held)) - MAX_KEPT_BYTES
+        # Jobs come in turn, so dropping the oldest rows would drop each just before it is needed.
+        for source in sorted(self._needed, key=self._bytes, reverse=True) if too_many > 0 else ():
+            if too_many > 0:
+                too_many -= self._bytes(source)
+                del self._held[source]
         self._needed, self._unsent = {}, {}
         return handed, {piece.number for held in self._held.values() for piece in held.pieces}
 

@@ -75,10 +75,12 @@ def _began_together(one: Request, other: Request) -> bool:
 
 class ModelQueues:
     def __init__(self, traffic: Traffic) -> None:
-        by_name = traffic.requests.grouped(_queue_name)
-        self._queues = {
-            name: ModelQueue(name, own, traffic.evidence) for name, own in by_name.items() if name is not None
-        }
+        self._traffic = traffic
+
+    @cached_property
+    def _queues(self) -> dict[str, ModelQueue]:
+        by_name = self._traffic.requests.grouped(_queue_name)
+        return {name: ModelQueue(name, own, self._traffic.evidence) for name, own in by_name.items() if name is not None}
 
     def of(self, request: Request) -> ModelQueue | None:
         """None for a request with tokens, whose engine has one queue for all its models and adapters."""

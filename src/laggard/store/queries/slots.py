@@ -253,7 +253,7 @@ def _listed(database: Database, time: TimeRange, arrivals: Arrivals) -> Iterator
         if is_revisable or judged < count:
             since_ns, until_ns = evidence_range(TimeRange(start_ns, start_ns).widened(0, SLOT_NS), first_start_ns)
             others = (
-                (in_all[start_ns] - count) * (until_ns - since_ns) // SLOT_NS if waited_share >= WAITED_SHARE else None
+                (in_all[start_ns] - count) * max(until_ns - since_ns, 2 * CONTEXT_NS) // SLOT_NS if waited_share >= WAITED_SHARE else None
             )
             own = count, first_start_ns, slowest_ms, max(0, count - judged), judged > 0
             yield Slot(replica, start_ns, *own, others, *legs)
