@@ -96,10 +96,10 @@ def cpu_s(database: Database, work: Callable[[], object]) -> float:
 
 
 def warm_up(side: Release | Today, seconds: list[list[bytes]], until_ns: int) -> None:
-    for first in range(0, len(seconds), 10):
-        packed = [data for second in seconds[first : first + 10] for data in second]
+    for first in range(0, len(seconds), 4 * PASS_S):
+        packed = [data for second in seconds[first : first + 4 * PASS_S] for data in second]
         side.store(list(map(unpack_and_count, packed)), packed)
-    side.judge(until_ns)
+        side.judge(until_ns - max(0, len(seconds) - first - 4 * PASS_S) * 10**9)
     cpu_s(side.database, side.roll_up)
 
 
@@ -119,7 +119,7 @@ def collect(side: Release | Today, seconds: list[list[bytes]], until_ns: int) ->
 
 
 def insert_bare(side: Today, seconds: list[list[bytes]], until_ns: int) -> Counter:
-    """The same rows and their verdicts, as Arrow tables that are ready: one insert a table each second, or each pass."""
+    """The same rows and their verdicts, as ready Arrow tables: one insert a table each second, or each pass."""
     tables = []
     for left_s, packed in zip(reversed(range(len(seconds))), seconds, strict=True):
         rows = defaultdict(list)

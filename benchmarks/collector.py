@@ -109,9 +109,8 @@ def busy_fleet(folder: Path) -> None:
         judged = sum(spent["verdicts"] for spent in each.rounds) / (ROUNDS * requests)
         print(f"{name}: {spread([requests / s for s in each.cpu_s()], ',.0f')} requests/s a core, {judged:.0%} judged")
     of_release, of_bare = ratios(today.cpu_s(), before.cpu_s()), ratios(today.cpu_s(["bare"]), today.cpu_s())
-    print(
-        f"CPU: {spread(of_release, '.2f')} of the release's; {against(statistics.median(of_release) <= 1 / 3, 'a third')}"
-    )
+    target = against(statistics.median(of_release) <= 1 / 3, "a third")
+    print(f"CPU: {spread(of_release, '.2f')} of the release's; {target}")
     print(f"Bare inserts: {spread([requests / s for s in today.cpu_s(['bare'])], ',.0f')} requests/s a core")
     print(f"  The collector has {spread(of_bare, '.2f')} of that; {against(statistics.median(of_bare) >= 0.5, 'half')}")
 
@@ -128,9 +127,8 @@ def long_requests(folder: Path) -> None:
         cells = (spread([s / steps * 1e6 for s in each.cpu_s(stages)], ",.0f") for stages in (STAGES, ["judge"]))
         print("{:28}{} µs, {} µs".format(name, *cells))
     dearer = ratios(today.cpu_s(), usual.cpu_s())
-    print(
-        f"Long requests cost {spread(dearer, '.2f')} times as much; {against(statistics.median(dearer) <= 1, 'no dearer')}"
-    )
+    target = against(statistics.median(dearer) <= 1, "no dearer")
+    print(f"Long requests cost {spread(dearer, '.2f')} times as much; {target}")
 
 
 def main() -> None:

@@ -152,8 +152,8 @@ class Evidence:
         if not self.records.gpus:
             return {}
         read = self.records.gpus.grouped("uuid")
-        used = dict.fromkeys(self.records.ranks.objects("gpu").tolist())
-        return {uuid: Samples(read[uuid], self.origin_ns) for uuid in used if uuid and uuid in read}
+        used = (uuid for uuid in read if uuid and self.records.ranks.equal("gpu", uuid).any())
+        return {uuid: Samples(read[uuid], self.origin_ns) for uuid in used}
 
     def gpu_memory(self, requests: Columns[Request], times: Array) -> Array:
         """For each request, the most in use on any of its GPUs, at their next reading or else their last. Or 0."""

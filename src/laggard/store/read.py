@@ -4,12 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from laggard.records.evidence import LATER_NS
 from laggard.records.latency import PER_REQUEST
 from laggard.records.rows import TABLES, Request, Trace, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.records.times import MINUTE
 from laggard.store.conditions import at_ends, condition, within
 from laggard.store.database import Database
 from laggard.store.schema.tables import SCHEMA
@@ -185,11 +183,6 @@ def latest_stretch(database: Database, time: TimeRange, requests: int) -> TimeRa
     rows = to_measure(database, "requests", time)
     found = rows.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {requests:d}")
     return time._replace(start_ns=found[0]) if found else time
-
-
-def padded(time: TimeRange) -> TimeRange:
-    """For `processes`: each is described only every 10 s."""
-    return time.widened(MINUTE, LATER_NS)
 
 
 def pieces(database: Database, table: str, time: str, most_rows: int, where: str = "1") -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from laggard.alerts.judgements import Judgement, Lingering, Moment, Recovery, Rule, Trouble, percent
 from laggard.diagnosis.causes import gpu_throttling, rank_straggler
 from laggard.records.engines import EngineSettings
+from laggard.records.evidence import described_range
 from laggard.records.groups import grouped
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -69,7 +70,7 @@ def _trouble(moment: Moment, replica: str, rank: int, slowdown: list[Work]) -> T
     share = percent(_share(slowdown, rank))
     gpu = max(loss.gpu for loss in losses)
     culprit = f"rank {rank} ({gpu})" if gpu else f"rank {rank}"
-    processes = moment.ask(read.latest, "processes", read.padded(time), Selection(replica=replica))
+    processes = moment.ask(read.latest, "processes", described_range(time), Selection(replica=replica))
     return Trouble(
         {"replica": replica, "rank": str(rank)},
         f"Replica {replica} waits for {culprit}: it cost {several(requests, 'request')} "

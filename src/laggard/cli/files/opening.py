@@ -21,12 +21,12 @@ from laggard.files.inputs import Inputs, open_inputs
 from laggard.files.load import blocks, describe_files
 from laggard.files.runs import unknown_run
 from laggard.files.tables.columns import check_fields
-from laggard.records.evidence import LATER_NS
+from laggard.records.evidence import described_range
 from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import Process, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
-from laggard.records.times import MINUTE, PROCESS_SILENT
+from laggard.records.times import PROCESS_SILENT
 from laggard.reports.of_files.summary import latest, selected, within
 from laggard.reports.wording import file_lines
 from laggard.runtime.config.flow_rules import FlowRules, parse_flow_rules
@@ -78,7 +78,7 @@ class Files(NamedTuple):
 
 def _described(rows: list[Process], time: TimeRange, has_some: bool) -> list[Process]:
     """A short range may fall between two rows of a process, and a recording may have only one."""
-    near, far = time.widened(PROCESS_SILENT, 0), time.widened(MINUTE, LATER_NS)
+    near, far = time.widened(PROCESS_SILENT, 0), described_range(time)
     found = [row for row in rows if near.holds(row.t_ns)]
     return found if found or has_some else [row for row in rows if far.holds(row.t_ns)]
 

@@ -22,7 +22,8 @@ from laggard.store import notes
 from laggard.store.database import Database, StoreError
 from laggard.store.notes import Changes
 from laggard.store.queries import slots
-from laggard.store.queries.slots import Arrivals, Changed, Slot
+from laggard.store.queries.arrivals import EVIDENCE, OF_REQUESTS, Arrivals, Changed, changed
+from laggard.store.queries.slots import Slot
 
 READY_NS = SLOT_NS + AFTER_NS + 2 * SECOND  # After a slot's start, its evidence has usually come.
 # An agent holds a step for half a second. With rows from this long after a slot's start, that slot's have all come.
@@ -87,7 +88,7 @@ class Evaluator(Repeating):
 
     def _take_share(self) -> None:
         oldest_s = self._database.now_s() - CATCH_UP_S
-        self._changes = Changes(self._database, notes.JUDGED, dict.fromkeys(slots.EVIDENCE, "1"), oldest_s)
+        self._changes = Changes(self._database, notes.JUDGED, dict.fromkeys(EVIDENCE, "1"), oldest_s)
         self._arrivals.tell_again()
         self._unmarked = slots.with_failed_causes(self._database, oldest_s)
         self._due: dict[tuple[str, int], _Due] = {}
@@ -106,7 +107,7 @@ class Evaluator(Repeating):
             self._sharing.leave()
 
     def _work(self, last: bool) -> float:
-        mark = self._database.write_mark(*slots.OF_REQUESTS)
+        mark = self._database.write_mark(*OF_REQUESTS)
         if last or mark != self._idle[0] or time.monotonic() - self._idle[1] > IDLE_S:
             while not self.evaluate(everything=last):
                 if not last or time.monotonic() > self._stop_by:
@@ -167,7 +168,7 @@ class Evaluator(Repeating):
             worker.pieces.forget_after(arrivals)
         for each in arrivals:
             self._sent[each.replica] = max(each.last_ns, self._sent.get(each.replica, (0, 0))[0]), time.monotonic()
-        self._mark(slots.changed(self._database, arrivals))
+        self._mark(changed(self._database, arrivals))
         self._arrivals.handled()
         self._changes.handled(changes)
 

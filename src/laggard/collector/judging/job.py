@@ -44,6 +44,7 @@ class Run:
     replica: str
     slots: list[tuple[TimeRange, bool]]  # When its requests ended, and whether other replicas' are evidence for them.
     processes: list[Process]
+    gpus: list[str]  # Those that its ranks may have run on.
     margins_ns: tuple[int, int]
     lessons: list[str]  # Those of earlier slots, oldest first.
     on_prefill_legs: list[Verdict]  # The verdicts on those of its calls.
@@ -86,7 +87,8 @@ class Judge:
 
         try:
             return [
-                self._judge(run, Windows(rows, run.replica, run.processes, run.margins_ns), job) for run in job.runs
+                self._judge(run, Windows(rows, run.replica, run.processes, run.gpus, run.margins_ns), job)
+                for run in job.runs
             ]
         finally:
             rows.cache_clear()

@@ -22,8 +22,8 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.store.database import Database
 from laggard.store.queries import evidence
+from laggard.store.queries.arrivals import Arrival
 from laggard.store.queries.evidence import KINDS
-from laggard.store.queries.slots import Arrival
 
 MAX_KEPT_BYTES = 400 * 10**6  # In one judge. Beyond this, some rows are read again for each slot.
 REQUEST_BYTES, ROW_BYTES = 1800, 250  # With the arrays that are made of them.

@@ -69,7 +69,7 @@ def read_job(
         margins_ns = max(0, spans[name].start_ns - FULL_EVERY_NS - seen[name].start_ns), seen[name].end_ns - ends
         on_legs = evidence.on_prefill_legs(database, name, ends_of(run)) if any(it.with_legs for it in run) else []
         slots = [(ends_of(run), False)] if tail_only else slots
-        return job.Run(name, slots, processes[name], margins_ns, lessons(name), on_legs)
+        return job.Run(name, slots, processes[name], sorted(pieces.gpus(name)), margins_ns, lessons(name), on_legs)
 
     later = dict(_later(database, pieces, list(spans), with_others, ends))
     tail_from_ms = evidence.tail_from_ms(database, ends_of(max(runs, key=len))) if tail_only else None

@@ -26,9 +26,12 @@ Rows = Callable[[str, str | None], Columns[Any]]  # By kind and owner, in time o
 
 
 class Windows:
-    def __init__(self, rows: Rows, replica: str, processes: list[Process], margins_ns: tuple[int, int]) -> None:
+    def __init__(
+        self, rows: Rows, replica: str, processes: list[Process], gpus: list[str], margins_ns: tuple[int, int]
+    ) -> None:
         """`margins_ns` say how far before and after the scheduler's clock the ranks' clocks may be."""
         self._rows, self._replica, self._processes, self._margins_ns = rows, replica, processes, margins_ns
+        self._uuids = gpus
 
     def requests(self, ends: TimeRange) -> Columns[Request]:
         """Those that get a verdict, with the replica's prefill legs among them."""
@@ -80,7 +83,7 @@ class Windows:
     def _gpus(self, tables: Tables, seen: TimeRange) -> Columns[GpuSample]:
         """With no steps they are its hosts', back to the first of its requests, to show what the GPUs usually do."""
         if tables.steps:
-            uuids = sorted(set(tables.ranks.objects("gpu").tolist()))
+            uuids = (uuid for uuid in self._uuids if tables.ranks.equal("gpu", uuid).any())
             return Columns.joined(*(_within(self._rows("gpus", uuid), "gpus", seen) for uuid in uuids))
         first_ns = min(seen.start_ns, tables.requests[0].start_ns)
         seen = seen._replace(start_ns=max(first_ns, seen.start_ns + FULL_EVERY_NS - GPU_HISTORY_NS))

@@ -17,6 +17,7 @@ from laggard.records.legs import leg_name
 from laggard.records.rows import Verdict
 from laggard.store.database import Database
 from laggard.store.queries import evidence, slots
+from laggard.store.queries.arrivals import Arrivals
 from laggard.store.queries.evidence import Learned
 from laggard.store.queries.slots import Slot
 from laggard.store.write import revise
@@ -30,7 +31,7 @@ class _Left(NamedTuple):
 
 
 class Worker:
-    def __init__(self, database: Database, arrivals: slots.Arrivals, in_a_process: bool) -> None:
+    def __init__(self, database: Database, arrivals: Arrivals, in_a_process: bool) -> None:
         self._database, self._arrivals, self.in_a_process = database, arrivals, in_a_process
         self._begin()
 

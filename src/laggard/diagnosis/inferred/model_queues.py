@@ -80,7 +80,9 @@ class ModelQueues:
     @cached_property
     def _queues(self) -> dict[str, ModelQueue]:
         by_name = self._traffic.requests.grouped(_queue_name)
-        return {name: ModelQueue(name, own, self._traffic.evidence) for name, own in by_name.items() if name is not None}
+        return {
+            name: ModelQueue(name, own, self._traffic.evidence) for name, own in by_name.items() if name is not None
+        }
 
     def of(self, request: Request) -> ModelQueue | None:
         """None for a request with tokens, whose engine has one queue for all its models and adapters."""

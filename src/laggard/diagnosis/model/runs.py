@@ -133,7 +133,9 @@ class Runs:
             size = self._ticks + 1
             return np.cumsum(np.bincount(self.first, values, size) - np.bincount(self.stop, values, size))[:-1]
 
-        total = summed(constant) if slope is None else summed(constant) + summed(slope) * np.arange(self._ticks)
+        total = summed(constant)
+        if slope is not None and slope.any():
+            total = total + summed(slope) * np.arange(self._ticks)
         return np.asarray(np.maximum(total, 0), dtype=float)
 
 

@@ -107,7 +107,9 @@ class WorkShares:
         start, end = np.array(list(chain.from_iterable(delay.stretches for delay in delays))).T
         firsts, spared = np.cumsum(counts) - counts, np.array([delay.spared for delay in delays])
         named, shares = np.zeros((len(delays), MAX_CULPRITS), dtype=int), np.zeros((len(delays), MAX_CULPRITS))
-        holders, order = self._holders[by], np.argsort(start[firsts], kind="stable")
+        # Delays of about one length and time have much the same holders.
+        lengths = np.ceil(np.log2(end[firsts + counts - 1] - start[firsts] + 1))
+        holders, order = self._holders[by], np.lexsort((start[firsts], lengths))
 
         def tables(some: Array) -> Iterator[tuple[Array, Array, Array]]:
             own = ranges(firsts[some], counts[some])

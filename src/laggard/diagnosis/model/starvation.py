@@ -132,9 +132,10 @@ def _timed_by_steps(timeline: Timeline, host: list[tuple[str, Samples]], has_wor
 def _only_launches(timeline: Timeline, column: int) -> bool:
     """A GPU runs on while its host waits, and the launch itself may be hidden behind the step before."""
     ranks = timeline.ranks
-    step, launch = np.nan_to_num(ranks.step[:, column]), np.nan_to_num(ranks.end - ranks.start)[:, column]
-    is_cuda = any(each.device.startswith("cuda") for each in timeline.evidence.records.processes)
-    return is_cuda or bool(np.median(np.abs(step - launch)) > 0.01 * np.median(step))
+    if any(each.device.startswith("cuda") for each in timeline.evidence.records.processes):
+        return True
+    step, launch = np.nan_to_num(ranks.step[:, column]), np.nan_to_num(ranks.end[:, column] - ranks.start[:, column])
+    return bool(middle(np.abs(step - launch)) > 0.01 * middle(step))
 
 
 def _starved(shares: Array) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from laggard.records.answers.timelines import DeviceAtWorst, Fleet, FleetStraggler, NoFleet
+from laggard.records.evidence import described_range
 from laggard.records.groups import grouped
 from laggard.records.hosts import spread_replicas
 from laggard.records.rows import Process
@@ -38,7 +39,7 @@ def describe_fleet(
     database: Database, time: TimeRange, selection: Selection, lines: Collection[str]
 ) -> Fleet | NoFleet:
     """Of the selection, the model and the replica choose devices. `lines` names those to draw beside the band."""
-    processes = read.latest(database, "processes", time._replace(start_ns=read.padded(time).start_ns))
+    processes = read.latest(database, "processes", time._replace(start_ns=described_range(time).start_ns))
     replicas = [selection.replica] if selection.replica else []
     if selection.model and not (replicas := _serving(database, time, selection, processes)):
         return NoFleet(devices=[])

@@ -3,6 +3,7 @@
 from laggard.diagnosis.replay.sample import MAX_EFFORT, MAX_REQUESTS, Sample, SampleBuilder
 from laggard.diagnosis.replay.steps import STRETCH_NS, StepSampler, kept_stretches, stride_for
 from laggard.diagnosis.replay.traffic import FIELDS
+from laggard.records.evidence import described_range
 from laggard.records.rows import Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
@@ -23,7 +24,7 @@ def stored_sample(
     if cut := requests.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {most:d}"):
         builder.earlier = requests.only(f"end_ns <= {cut[0]:d}").count(database)
         time = time._replace(start_ns=cut[0] + 1)
-    said = read.chosen("processes", read.padded(time), selection)
+    said = read.chosen("processes", described_range(time), selection)
     builder.describe(said.records(database, "ORDER BY t_ns LIMIT 1 BY replica, pid, toString(settings)"))
     page, in_order = time, f"ORDER BY end_ns LIMIT {read.PAGE_ROWS} WITH TIES"
     while rows := read.chosen("requests", page, selection).partial_requests(database, FIELDS, in_order):

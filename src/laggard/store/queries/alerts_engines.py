@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from laggard.records.batches import FULL_EVERY_NS
 from laggard.records.engines import SCHEDULER
+from laggard.records.evidence import described_range
 from laggard.records.groups import grouped
 from laggard.records.summary import TimeRange
 from laggard.records.times import PROCESS_SILENT
@@ -48,7 +49,7 @@ class Scheduler:
 
 
 def pauses(database: Database, time: TimeRange, replicas: Collection[str]) -> list[Paused]:
-    own = read.chosen("processes", read.padded(time)).only("replica IN {names:Array(String)}", names=list(replicas))
+    own = read.chosen("processes", described_range(time)).only("replica IN {names:Array(String)}", names=list(replicas))
     if not (names := own.only("paused").column(database, "DISTINCT process")):
         return []
     columns = "replica, host, pid, process, rank, t_ns, toBool(paused AND ended = '')"

@@ -1,6 +1,7 @@
 """Reads what engines said of themselves over time, and how much they served."""
 
 from laggard.records.engines import WORKER
+from laggard.records.evidence import described_range
 from laggard.records.lives import Life, Served, Work
 from laggard.records.rows import TABLES, Process
 from laggard.records.selection import Selection
@@ -21,7 +22,7 @@ _SAME = ("replica", "host", "process", "pid", "engine", "version", "model", "set
 def described(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> list[Process]:
     """The latest row of each process. A short range may fall between two, and a recording may have only one."""
     near = read.latest(database, "processes", time.widened(PROCESS_SILENT, 0), selection)
-    return near or read.latest(database, "processes", read.padded(time), selection)
+    return near or read.latest(database, "processes", described_range(time), selection)
 
 
 def lives(database: Database, time: TimeRange) -> list[Life]:

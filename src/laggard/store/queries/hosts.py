@@ -5,12 +5,11 @@ from statistics import median_low
 from typing import NamedTuple
 
 from laggard.records.hosts import MAX_SKEW_NS, Ahead, clock_ahead, spread_replicas
-from laggard.records.rows import PROXY, Process
+from laggard.records.rows import Process
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.store import read
 from laggard.store.database import Database
-from laggard.store.read import Rows
 
 SAMPLED_STEPS = 16
 LATEST_NS = 120 * 10**9  # Of a longer range, the part in which clocks are compared.
@@ -61,9 +60,3 @@ def on_every_clock(database: Database, processes: list[Process], time: TimeRange
     margins_ns = -min([0, *(each.least_ns for each in found)]), max([0, *(each.most_ns for each in found)])
     # In whole seconds, so that the range hardly depends on which steps were compared.
     return time.widened(*(-(-ns // SECOND) * SECOND for ns in margins_ns))
-
-
-def spread_since(database: Database, stored_s: int) -> list[str]:
-    """The replicas whose processes name more than one host."""
-    described = Rows("processes_rows", f"stored >= {stored_s:d} AND process != '{PROXY}'")
-    return described.column(database, "replica", "GROUP BY replica HAVING uniqExact(host) > 1")

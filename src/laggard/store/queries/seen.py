@@ -1,5 +1,6 @@
 """Which sources, and which values to filter by, were on requests."""
 
+from laggard.records.evidence import described_range
 from laggard.records.shapes import shape_name
 from laggard.records.summary import TimeRange
 from laggard.store import read
@@ -30,5 +31,5 @@ def sources_last_ns(database: Database) -> dict[str, int]:
 
 def recordings(database: Database, time: TimeRange) -> list[str]:
     """What was played back."""
-    played = read.chosen("processes", read.padded(time)).only("recording != ''")
+    played = read.chosen("processes", described_range(time)).only("recording != ''")
     return played.column(database, "DISTINCT recording", "ORDER BY ALL")
