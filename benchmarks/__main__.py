@@ -7,7 +7,19 @@ import time
 
 import psutil
 
-BENCHMARKS = ("recorder", "engine", "agent", "proxy", "collector", "disk", "reports", "commands", "scaling", "replay")
+BENCHMARKS = (
+    "recorder",
+    "engine",
+    "agent",
+    "proxy",
+    "collector",
+    "disk",
+    "reports",
+    "commands",
+    "files",
+    "scaling",
+    "replay",
+)
 
 if __name__ == "__main__":
     print(f"{psutil.cpu_count()} cores, Python {platform.python_version()}, load {psutil.getloadavg()[0]:.1f}")

@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.diagnosis import blocks
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.files import load
 from laggard.records.latency import measure
 from laggard.records.rows import INSTANTS, UNTIMED, Request
@@ -21,13 +23,14 @@ from tests.support.spans import export, span, vllm_span
 NUMBERS = st.floats(0, 1e12) | st.sampled_from([0.0, -0.0, 1.5, float("nan")])
 
 
-@given(st.lists(st.lists(NUMBERS, max_size=30), max_size=4), st.floats(0, 1))
-def test_percentiles_over_pieces_are_numpys(pieces, level):
+@given(st.lists(st.lists(NUMBERS, max_size=30), max_size=4), st.floats(0, 1), st.sampled_from([1, 50]))
+def test_percentiles_over_pieces_are_numpys(pieces, level, times):
     pieces.append([7.0])
-    with Scratch() as scratch:
+    with Scratch() as scratch, patch.object(columns, "MIN_PIECE", 10):
         column = Column(scratch)
+        pieces = [np.outer(piece, np.arange(times) % 7 + 1).ravel() for piece in pieces]
         for piece in pieces:
-            column.add(np.array(piece, dtype=float))
+            column.add(piece)
         expected = np.nanquantile(np.concatenate(pieces), [0, level, 1])
         assert column.quantiles([0, level, 1]) == pytest.approx(expected, rel=1e-9, abs=1e-3)
 
@@ -45,8 +48,10 @@ def test_percentiles_over_pieces_are_numpys(pieces, level):
 )
 def test_many_requests_are_measured_as_each_alone_is(marks, others):
     request = Request("r", 10, 100, **(others | marks))
-    alone = np.array(list(measure(request).values()), dtype=float)
-    np.testing.assert_array_equal(measure_all([Request("other", 0, 5), request])[:, 1], alone)
+    found = measure_all(RequestColumns.of([Request("other", 0, 5), request]))
+    assert {name: ms[1] for name, ms in found.items() if ms[1] >= 0} == {
+        name: ms for name, ms in measure(request).items() if ms is not None
+    }
 
 
 def test_a_timeline_is_exact_over_pieces():

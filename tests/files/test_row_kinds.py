@@ -33,6 +33,9 @@ REQUESTS = {
     "a ramp": table("concurrency,latency_ms", lambda n, ms: [1 + n, ms]),
     "a running count": table("total_requests,latency_ms", lambda n, ms: [1000 + n, ms]),
     "the size of their run": table("num_prompts,elapsed_ms", lambda n, ms: [30, ms]),
+    "a prober's, with its rate": table("time,rps,latency_ms", lambda n, ms: [T + n, 1, ms]),
+    "a prober's, counted": table("time,count,latency_ms", lambda n, ms: [T + n, 5 + n, ms]),
+    "uneven, with the load": table("time,qps,latency_ms", lambda n, ms: [T + n * n, ms % 17, ms]),
     "estimated tokens": table("latency_ms,output_tokens", lambda n, ms: [ms, 70.5 + n]),
     "prompts' ids": table("prompt,latency_ms", lambda n, ms: [f"P{n + 70}", ms]),
     "the time since the start": table("elapsed_s,latency_ms", lambda n, ms: [5 + n, ms]),
@@ -125,6 +128,22 @@ def test_a_load_time_is_a_cause_only_beside_ollamas_names(report, tokens, cause)
 )
 def test_a_benchmark_has_an_engine_only_if_its_file_shows_it(tmp_path, run, engine):
     assert {each.engine for each in read(saved(tmp_path, run)).requests} == {engine}
+
+
+@pytest.mark.parametrize(("name", "step_s", "scale"), [("count", 1, 1), ("qps", 1, 1), ("rps", -60, 0.01)])
+def test_an_average_for_each_interval_is_refused(report, name, step_s, scale):
+    text = table(f"timestamp,{name},latency_ms", lambda n, ms: [T + n * step_s, (3 + ms % 17) * scale, ms])
+    assert "they are averages" in report(text)
+    assert report(text, "--column", "e2e=latency_ms")["requests"] == len(MS)
+
+
+def test_evenly_spaced_latencies_alone_are_read_with_a_doubt(report):
+    def notes(header, row):
+        return " ".join(report(table(header, row))["files"][0]["notes"])
+
+    assert "If each is an average" in notes("timestamp,latency_ms", lambda n, ms: [T + n, ms])
+    assert "average" not in notes("timestamp,latency_ms", lambda n, ms: [T + n + ms / 7000, ms])
+    assert "average" not in notes("timestamp,status,latency_ms", lambda n, ms: [T + n, 200, ms])
 
 
 def test_a_histogram_is_refused_and_a_log_with_a_count_is_not(report):

@@ -182,8 +182,8 @@ def metrics(data):
 def _source(path):
     with open_inputs({str(path): Options()}, lambda _: None) as inputs:
         for block in blocks(inputs, lambda _: None):
-            _store(_shipped(block.records).records)
-            _report(block.records)
+            _store(_shipped(block.rows.records).records)
+            _report(block.rows.records)
 
 
 def file(data):

@@ -7,6 +7,7 @@ from laggard.files.file import File, Options
 from laggard.files.inputs import reader_of
 from laggard.records.latency import measure
 from laggard.records.rows import Request, Trace
+from tests.support.logs import single_rows
 
 T = 1_760_000_000
 T_NS = T * 10**9 + 1
@@ -15,7 +16,7 @@ T_NS = T * 10**9 + 1
 def read(path):
     file = File(path, path.name, Options(), lambda _: None)
     reader = reader_of(file)
-    rows = list(reader.read(file))
+    rows = single_rows(reader.read(file))
     requests = [row for row in rows if isinstance(row, Request)]
     traces = [row for row in rows if isinstance(row, Trace)]
     notes = " ".join(file.notes)

@@ -1,5 +1,6 @@
 """Reads a log from text or bytes, as `laggard report` would."""
 
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.files.file import File, Options
 from laggard.files.gpus import smi_csv, smi_xml
 from laggard.files.logs import request_log
@@ -13,7 +14,11 @@ def read_log(folder, content, zone=None, **columns):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     file = File(path, "log", Options(columns, zone), lambda _: None)
     reader = next(each.READER for each in (smi_xml, smi_csv, request_log) if each.READER.recognises(file))
-    return list(reader.read(file)), file
+    return single_rows(reader.read(file)), file
+
+
+def single_rows(rows):
+    return [each for row in rows for each in (row if isinstance(row, RequestColumns) else [row])]
 
 
 def figures(rows, metric="e2e"):

@@ -16,11 +16,6 @@ class RecordBlock:
     diagnose: Callable[[list[Request]], Iterable[Verdict]]  # Its evidence may lie in other blocks.
     processes: list[Process] = field(default_factory=list)  # The latest row of each so far, in the range asked for.
 
-    @classmethod
-    def alone(cls, records: Records) -> "RecordBlock":
-        """One that holds its own evidence."""
-        return cls(records, lambda requests: diagnose_by_run(records, requests))
-
     def stored_verdicts(self, requests: list[Request]) -> tuple[list[Verdict], list[Request]]:
         """The verdicts on these requests that came with the files, and the requests that have none."""
         stored = {(verdict.end_ns, verdict.id): verdict for verdict in self.records.verdicts}

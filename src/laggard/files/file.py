@@ -11,14 +11,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import chardet
+import numpy as np
 
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.errors import LaggardError
 from laggard.records.rows import GpuSample, Request, Trace, Wait
+from laggard.records.times import DAY
 from laggard.runtime.codec import BadRow, bounded
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.sources.spans import Span
@@ -29,7 +31,8 @@ MAX_SWELLING = 200  # Logs pack about 10 to 1, and gzip cannot pass 1,032 to 1.
 MAX_REASONS = 20
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _HARMLESS_BYTES = 16 << 20
-_BATCH_CHARS = 1 << 16
+PIECE_CHARS = 2 << 20
+_FIRST_PIECE_CHARS = 1 << 19
 _DAMAGED = (EOFError, zlib.error, gzip.BadGzipFile)
 _BINARY_KINDS = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or a zip archive; save the sheet as CSV, or unpack it",
@@ -38,7 +41,7 @@ _BINARY_KINDS = {
 }
 
 # A request's trace and waits come straight after it.
-Row = Request | Trace | Wait | GpuSample | Span
+Row = Request | RequestColumns | Trace | Wait | GpuSample | Span
 Progress = Callable[[str], None]
 
 
@@ -48,6 +51,17 @@ class Options:
     zone: tzinfo | None = None  # Of times that name none.
     flow: FlowRules = field(default_factory=FlowRules)
     run: str | None = None  # It also chooses among lists of different kinds.
+
+
+class Piece(NamedTuple):
+    """Whole lines of a file. Each ends in a line feed, but perhaps the file's last."""
+
+    utf8: bytes
+    numbers: range
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        # Files joined with cat keep each part's BOM.
+        return enumerate((line.decode().strip("\ufeff\x1a") for line in io.BytesIO(self.utf8)), self.numbers.start)
 
 
 class File:
@@ -72,8 +86,10 @@ class File:
         with self._unpacked() as stream:
             # Plain ASCII lines say nothing of the encoding, and a long log may hold its first accent near its end.
             # UTF-16 without a BOM passes for ASCII, but for its zeros.
-            lines = iter(partial(stream.readline, HEAD_CHARS), b"")
-            sample = next((line for line in lines if not line.isascii() or 0 in line[:2]), b"") + stream.read(16)
+            pieces = iter(lambda: stream.read(HEAD_CHARS) + stream.readline(HEAD_CHARS), b"")
+            telling = io.BytesIO(next((each for each in pieces if _tells_encoding(each)), b"") + stream.read(16))
+        lines = iter(partial(telling.readline, HEAD_CHARS), b"")
+        sample = next((line for line in lines if not line.isascii() or 0 in line[:2]), b"") + telling.read(16)
         found = chardet.detect(
             sample, max_bytes=2 * HEAD_CHARS, include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False
         )
@@ -94,8 +110,8 @@ class File:
 
     @cached_property
     def saved_ns(self) -> int:
-        """Where requests are put whose clock is not the epoch's."""
-        return self.path.stat().st_mtime_ns
+        """Where requests are put whose clock is not the epoch's. Some archives date every file at 0."""
+        return max(self.path.stat().st_mtime_ns, 30 * DAY)
 
     def check_swelling(self, check_unpacked: Callable[[int], None] = lambda _bytes: None) -> None:
         """Unpacking alone is quick, so a small file that swells is refused before any line of it is parsed."""
@@ -132,26 +148,24 @@ class File:
         except OSError as error:
             raise self.refusal(f"cannot be read ({error.strerror}); check the path and its permissions") from None
 
-    def batches(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[list[str]]:
-        """Lines with their line ends, many at a time."""
-        count = 0
+    def pieces(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[Piece]:
+        count, size = 0, min(_FIRST_PIECE_CHARS, PIECE_CHARS)
         with self.opened() as text:
             try:
-                while piece := text.read(min(_BATCH_CHARS, most_chars)):
-                    lines = io.StringIO(piece).readlines()
-                    count += len(lines)
-                    if not piece.endswith("\n"):
-                        lines[-1] += text.readline(most_chars)
-                    if len(lines[-1]) > most_chars:
+                while start := text.read(min(size, most_chars)):
+                    rest = "" if start.endswith("\n") else text.readline(most_chars)
+                    utf8, first, size = (start + rest).encode(), count + 1, PIECE_CHARS
+                    count += int(np.count_nonzero(np.frombuffer(utf8, np.uint8) == ord("\n"))) + (utf8[-1:] != b"\n")
+                    if len(start) - start.rfind("\n") - 1 + len(rest) > most_chars:
                         raise self.refusal(f"over {most_chars >> 20} MiB; put one record a line", count)
+                    del start, rest  # One line may be a whole document.
                     self._progress(f"reading {self.name}: {count:,} lines")
-                    # Files joined with cat keep each part's BOM.
-                    yield [line.strip("\ufeff\x1a") for line in lines]
+                    yield Piece(utf8, range(first, count + 1))
             except _DAMAGED as error:
                 raise self.refusal(f"cut off or damaged after line {count} ({error}); copy it again") from None
 
     def lines(self, most_chars: int = MAX_LINE_CHARS) -> Iterator[tuple[int, str]]:
-        return enumerate(chain.from_iterable(self.batches(most_chars)), 1)
+        return (line for piece in self.pieces(most_chars) for line in piece.lines())
 
     def note_once(self, sentence: str) -> None:
         if sentence not in self.notes:
@@ -184,6 +198,10 @@ class File:
         return LaggardError(f"{self.name}{'' if line is None else f', line {line}'}: {cause_and_fix}")
 
 
+def _tells_encoding(lines: bytes) -> bool:
+    return not lines.isascii() or (0 in lines and bool(re.search(rb"^.?\0", lines, re.MULTILINE)))
+
+
 class Reader(NamedTuple):
     name: str  # Such as "vllm bench serve".
     recognises: Callable[[File], bool]  # By content.
@@ -196,6 +214,10 @@ class Reader(NamedTuple):
             if isinstance(row, Trace | Wait):
                 if keep_trace and file.is_sound(row, f"the chunk times of row {number}"):
                     yield row
+                continue
+            if isinstance(row, RequestColumns):  # Their reader has checked them.
+                file.rows += len(row)
+                yield from [row] if row else []
                 continue
             number += 1
             sound = isinstance(row, Span) or file.is_sound(row, f"row {number}")

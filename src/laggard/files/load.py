@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 
-from laggard.diagnosis.blocks import RecordBlock
+import numpy as np
+
+from laggard.diagnosis.request_columns import ColumnBlock, ColumnRecords, RequestColumns
 from laggard.errors import LaggardError
 from laggard.files.file import File, Progress, Row
 from laggard.files.gpus.lining_up import RequestRange, lined_up
@@ -43,10 +45,13 @@ _OF_THE_ENGINE = tuple(name for name in TABLES if name not in (*_OF_REQUESTS, "p
 class Block:
     def __init__(self, records: Records, must_join: bool) -> None:
         self.records, self.size = records, 0
-        self._must_join = must_join
+        self._must_join, self._columns = must_join, RequestColumns()
         self._traces: dict[str, tuple[File, dict[str, Span]]] = {}  # Each one's first file, and its spans by id.
 
     def add(self, row: Row, file: File) -> None:
+        if isinstance(row, RequestColumns):
+            self._columns += row
+            return
         self.size += len(row.chunk_ns) // CHUNKS_PER_ROW if isinstance(row, Trace) else 1
         if isinstance(row, Request):
             (self.records.running if row.outcome == "running" else self.records.requests).append(row)
@@ -78,6 +83,17 @@ class Block:
             self._hand_on(min(spare, len(self.records.requests) // 2), following)
         self._traces.clear()
         return following
+
+    def full_blocks(self) -> Iterator[ColumnRecords]:
+        """Takes them out of the requests that came in columns."""
+        while len(self._columns) > BLOCK_ROWS:
+            is_first = np.arange(len(self._columns)) < BLOCK_ROWS
+            first, self._columns = self._columns.where(is_first), self._columns.where(~is_first)
+            yield ColumnRecords(first, Records())
+
+    def rows(self) -> ColumnRecords:
+        own = ColumnRecords.of(self.in_order())
+        return ColumnRecords(own.requests + self._columns, own.others)
 
     def in_order(self) -> Records:
         for name, rows in self.records.tables():
@@ -124,15 +140,15 @@ def _is_repeat(database: sqlite3.Connection, row: Request, file: int) -> bool:
     return bool(first != file)
 
 
-def blocks(inputs: Inputs, progress: Progress, to_store: bool = False) -> Iterator[RecordBlock]:
-    """Each block is in time order. `to_store` adds the readings and steps that lie outside the requests' time."""
+def blocks(inputs: Inputs, progress: Progress, to_store: bool = False) -> Iterator[ColumnBlock]:
+    """`to_store` adds the readings and steps that lie outside the requests' time."""
     read = _of_recordings(inputs, progress, to_store) if inputs.folders else _of_logs(inputs, to_store)
     for block in read:
-        inputs.runs.pool_if_too_many(block.records.requests)
+        inputs.runs.pool_if_too_many(block.rows.requests)
         yield block
 
 
-def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterator[RecordBlock]:
+def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterator[ColumnBlock]:
     """Requests come last, so that a collector has their evidence when they appear."""
     with open_recordings(inputs.folders, progress) as index:
         for records in index.blocks(["requests"]):
@@ -142,7 +158,7 @@ def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterat
             _join_logs(index, inputs)
         stretch = RequestRange()
         for records in index.blocks(["requests"]):
-            stretch.widen(records.requests)
+            stretch.widen(RequestColumns.of(records.requests))
             inputs.runs.place(records)
         index.add("gpus", ((row, False) for row in _gpu_samples(inputs, RequestRange() if to_store else stretch)))
         if inputs.runs.names:
@@ -151,7 +167,7 @@ def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterat
         windows = RecordingWindows(index, progress)
         described = index.blocks(["processes"], context=True)  # A short export may fall between two of these rows.
         for records in chain(described, index.blocks(_OF_THE_ENGINE, context=to_store), index.blocks(_OF_REQUESTS)):
-            yield RecordBlock(records, windows.diagnose)
+            yield ColumnBlock(ColumnRecords.of(records), windows.diagnose)
 
 
 def _join_logs(index: Index, inputs: Inputs) -> None:
@@ -171,7 +187,7 @@ def _join_logs(index: Index, inputs: Inputs) -> None:
         index.add(name, ((row, False) for row in rows))
 
 
-def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[RecordBlock]:
+def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[ColumnBlock]:
     """GPU logs come last, once the time of the requests is known."""
     logs = inputs.request_files
     mixed = len({reader for _, reader in logs}) > 1
@@ -182,18 +198,21 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[RecordBlock]:
             if mixed:
                 raise _too_many_to_join(file)
             following = block.settle(OPEN_CALLS)
-            stretch.widen(block.records.requests)
-            yield RecordBlock.alone(block.in_order())
+            stretch.widen((full := block.rows()).requests)
+            yield ColumnBlock.alone(full)
             block = following
         block.add(row, file)
+        for full in block.full_blocks() if isinstance(row, RequestColumns) else ():
+            stretch.widen(full.requests)
+            yield ColumnBlock.alone(full)
     block.settle()
-    stretch.widen(block.records.requests)
+    stretch.widen(block.rows().requests)
     for sample in _gpu_samples(inputs, RequestRange() if whole_gpu_logs else stretch):
         if len(block.records.gpus) >= BLOCK_ROWS:
-            yield RecordBlock.alone(block.in_order())
+            yield ColumnBlock.alone(block.rows())
             block = Block(Records(), must_join=False)
         block.records.gpus.append(sample)
-    yield RecordBlock.alone(block.in_order())
+    yield ColumnBlock.alone(block.rows())
 
 
 def _too_many_to_join(file: File) -> LaggardError:
@@ -212,7 +231,10 @@ def _as_written(inputs: Inputs) -> Iterator[tuple[File, Row]]:
             for row in reader.sound_rows(file):
                 if isinstance(row, Request):
                     inputs.runs.meet(row, number)
-                yield file, row
+                if isinstance(row, RequestColumns) and (inputs.folders or len(inputs.request_files) > 1):
+                    yield from ((file, request) for request in row)  # Single requests are joined.
+                else:
+                    yield file, row
         except OnlySummary as error:
             summaries[file] = error
             file.notes.append("It holds only a summary, so it adds nothing.")

@@ -1,12 +1,12 @@
 """Picks the requests to diagnose when there are too many: all of the slowest, and ever fewer of the faster."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.records.groups import grouped
+from laggard.diagnosis.request_columns import ColumnBlock, ColumnRecords, RequestColumns
 from laggard.records.rows import RUN, Request, Verdict
 from laggard.records.summary import ALL_UP_TO
 from laggard.records.verdicts import culprit_columns
@@ -25,37 +25,52 @@ class Sampler:
     """Picks from one block of completed requests after another."""
 
     def __init__(self, may_pass_over: bool = True) -> None:
-        """Passing over blocks pays for a log, where diagnosing one costs as much as reading it."""
+        """Passing over blocks pays for a log, where diagnosing one costs more than reading it."""
         self.seen, self._may_pass_over = 0, may_pass_over
-        self._slowest_ns: list[float] = []
+        self._slowest_ns: Array = np.empty(0)
         self._last_levels: Array | None = None  # Of the last block that was picked from.
         self._passed_over = 0
+        self._put_off: list[
+            tuple[ColumnRecords, RequestColumns]
+        ] = []  # Blocks that were passed over, and their slowest.
 
-    def pick(self, requests: list[Request]) -> list[tuple[Request, int]] | None:
+    def pick(self, block: ColumnBlock, requests: RequestColumns) -> list[tuple[Request, int]] | None:
         """Each with how many requests it stands for. None: the last picks may stand for this block too."""
         self.seen += len(requests)
+        self._slowest_ns = np.sort(np.append(self._slowest_ns, requests.latency_ns))[-SLOWEST_TOLD:]
         if self.seen <= ALL_UP_TO or not requests:
-            self._slowest_ns += [each.end_ns - each.start_ns for each in requests]
-            return [(request, 1) for request in requests]
-        runs = grouped(requests, lambda request: request.labels.get(RUN))
+            return [(request, 1) for request in requests.in_time_order()]
+        runs, slowest = requests.counts(RUN), self._among_the_slowest(requests)
         if runs.keys() != {None}:
             self._last_levels = None
-        elif self._may_pass_over and self._is_like_the_last(_figures(requests)):
+        elif self._may_pass_over and self._is_like_the_last(requests, is_due=bool(slowest) and requests.are_objects):
+            # Most of the slowest so far are outdone later, so their verdicts wait for the end.
+            blocks = [*self._put_off, (ColumnRecords(block.rows.requests, block.rows.others), slowest)]
+            blocks = [(rows, left) for rows, own in blocks if (left := self._among_the_slowest(own))]
+            self._put_off = sorted(blocks, key=lambda pair: -pair[1].latency_ns.max())[:SLOWEST_TOLD]
             return None
         # What a later block adds is thinned again in the end, so it may be thin already.
         kept = max(SLOWEST_KEPT * len(requests) // self.seen // len(runs), SLOWEST_KEPT // 10)
         # Each run is sampled alone, so that it keeps its own tail.
-        return [pair for own in runs.values() for pair in tail_and_sample(own, kept)]
+        return [pair for run in runs for pair in tail_and_sample(requests.having(RUN, run), kept)]
 
-    def _is_like_the_last(self, figures: list[Array]) -> bool:
-        """Diagnosis costs as much as reading, however few are picked, since each is judged among all of its block."""
-        slowest_ns = np.sort(figures[0])[-SLOWEST_TOLD:].tolist()
-        self._slowest_ns = sorted(self._slowest_ns + slowest_ns)[-SLOWEST_TOLD:]
-        levels = np.array([quantiles(np.nan_to_num(figure), [0.5, 0.99]) for figure in figures])
+    def verdicts_put_off(self) -> Iterator[Verdict]:
+        """On those of the slowest of all whose blocks were passed over."""
+        while self._put_off:
+            rows, own = self._put_off.pop()
+            slowest = sorted(own, key=lambda each: (each.start_ns - each.end_ns, each.end_ns))[:SLOWEST_TOLD]
+            yield from ColumnBlock.alone(rows).diagnose(slowest)
+
+    def _among_the_slowest(self, requests: RequestColumns) -> RequestColumns:
+        return requests.where(requests.latency_ns >= self._slowest_ns[0])
+
+    def _is_like_the_last(self, requests: RequestColumns, is_due: bool) -> bool:
+        """Diagnosis costs the same however few are picked, since each is judged among all of its block."""
+        levels = np.array([quantiles(np.nan_to_num(figure), [0.5, 0.99]) for figure in _figures(requests)])
         if (
             self._last_levels is not None
             and np.allclose(levels, self._last_levels, rtol=ALIKE_WITHIN)
-            and slowest_ns[-1] < self._slowest_ns[0]
+            and not is_due
             and self._passed_over < MAX_PASSED_OVER
         ):
             self._passed_over += 1
@@ -64,17 +79,17 @@ class Sampler:
         return False
 
 
-def tail_and_sample(requests: list[Request], slowest_kept: int) -> list[tuple[Request, int]]:
-    weights = reweighted(_figures(requests), np.ones(len(requests)), slowest_kept)
-    return [(requests[index], int(weights[index])) for index in np.flatnonzero(weights)]
+def tail_and_sample(requests: RequestColumns, slowest_kept: int) -> list[tuple[Request, int]]:
+    by_end, weights = np.argsort(requests.end_ns, kind="stable"), np.zeros(len(requests), int)
+    weights[by_end] = reweighted([each[by_end] for each in _figures(requests)], np.ones(by_end.size), slowest_kept)
+    pairs = zip(requests.where(weights > 0), weights[weights > 0].tolist(), strict=True)
+    return sorted(pairs, key=lambda pair: (pair[0].end_ns, pair[0].id))
 
 
-def _figures(requests: list[Request]) -> list[Array]:
-    return [
-        floats(each.end_ns - each.start_ns for each in requests),
-        floats((first := each.first_chunk_ns or each.first_token_ns) and first - each.start_ns for each in requests),
-        floats(each.max_gap_ns for each in requests),
-    ]
+def _figures(requests: RequestColumns) -> list[Array]:
+    first_chunk = requests.numbers("first_chunk_ns")
+    ttft = np.where(np.isnan(first_chunk), requests.numbers("first_token_ns"), first_chunk)
+    return [requests.latency_ns, ttft, requests.numbers("max_gap_ns")]
 
 
 def compact(verdict: Verdict) -> Verdict:

@@ -10,13 +10,14 @@ from laggard.cli.files.opening import Files
 from laggard.diagnosis import story
 from laggard.diagnosis.blocks import RecordBlock
 from laggard.diagnosis.replay import sample
+from laggard.diagnosis.request_columns import ColumnRecords, RequestColumns
 from laggard.files.file import Progress
 from laggard.files.load import describe_files
 from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.request import Explanation
 from laggard.records.objectives import Objective, narrowed
 from laggard.records.outcomes import lost_requests
-from laggard.records.rows import TABLES, Request, Verdict
+from laggard.records.rows import TABLES, Records, Request, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import ALL_UP_TO, Summary, TimeRange
 from laggard.reports.changes import setup_of
@@ -44,7 +45,7 @@ def findings_of_files(
     files: Files, time: TimeRange, objectives: Sequence[Objective] = ()
 ) -> tuple[Findings, list[int]]:
     """With the first and last end of a request in each block, in the range or not."""
-    runs, ends, sampler = files.inputs.runs, [], Sampler(may_pass_over=not files.inputs.folders)
+    runs, ends, sampler = files.inputs.runs, list[int](), Sampler(may_pass_over=not files.inputs.folders)
     engines = engines_of(files.selection)
     # For the number in its advice. Only a recording has steps.
     traffic = sample.SampleBuilder(time.end_ns, *SAMPLE_LIMITS) if files.inputs.folders else None
@@ -52,26 +53,27 @@ def findings_of_files(
         pooled = SummaryTally(scratch)
         gates = [ObjectiveTally(own, scratch) for each in objectives if (own := narrowed(each, files.selection))]
         by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
-        for evidence, load in files._replace(selection=engines).parts(time):
-            chosen = load if files.selection == engines else selected(load, files.selection)
-            ends += [request.end_ns for request in evidence.records.requests[:1] + evidence.records.requests[-1:]]
+        for block, load in files._replace(selection=engines).column_parts(time):
+            chosen = load if files.selection == engines else ColumnRecords.of(selected(load.records, files.selection))
+            if (ends_ns := block.rows.requests.end_ns).size:
+                ends += int(ends_ns.min()), int(ends_ns.max())
             if traffic:
-                traffic.take(evidence, load)
-            completed = [request for request in chosen.requests if request.outcome == "completed"]
-            stored, unjudged = evidence.stored_verdicts(completed)
-            if (picked := sampler.pick(unjudged)) is None:
+                traffic.take(block.of_objects(), load.records)
+            stored, unjudged = block.stored_verdicts(chosen.requests.having("outcome", "completed"))
+            if (picked := sampler.pick(block, unjudged)) is None:
                 picked = []
                 pooled.let_last_verdicts_stand_for(len(unjudged))
             # The count of lines says more of a large log than the count within one block's sample.
             progress = files.progress if len(picked) == sampler.seen else lambda _: None
-            verdicts, weights = _judged(evidence, stored, picked, progress)
-            chosen = replace(chosen, verdicts=verdicts)
-            pooled.add(chosen, weights)
+            verdicts, weights = _judged(block.of_objects(), stored, picked, progress) if stored or picked else ([], {})
+            pooled.add(ColumnRecords(chosen.requests, replace(chosen.others, verdicts=verdicts)), weights)
             for gate in gates:  # The verdicts that were just made need not be made again.
-                gate.add(replace(evidence, records=replace(evidence.records, verdicts=verdicts)), chosen)
+                evidence = block.of_objects()
+                gate.add(replace(evidence, records=replace(evidence.records, verdicts=verdicts)), chosen.records)
             if runs.names and files.run is None:
-                for name, part in runs.split(chosen).items():
-                    by_run[name].add(part, weights)
+                for name, part in runs.split(replace(chosen.records, verdicts=verdicts)).items():
+                    by_run[name].add(ColumnRecords.of(part), weights)
+        pooled.add(ColumnRecords.of(Records(verdicts=list(sampler.verdicts_put_off()))), {})
         files.progress("working out percentiles")
         summary = pooled.summary()
         of_runs = {name: by_run[name].summary() for name in runs.names if name in by_run}
@@ -117,7 +119,7 @@ def timings_of_files(
         seen += len(unjudged)
         picked = [(request, 1) for request in unjudged]
         if unjudged and seen > diagnose_up_to:
-            picked = tail_and_sample(unjudged, SLOWEST_KEPT // 2)
+            picked = tail_and_sample(RequestColumns.of(unjudged), SLOWEST_KEPT // 2)
         if len(verdicts) > ALL_UP_TO:
             verdicts = thinned(verdicts, ALL_UP_TO)
         judged, weights = _judged(evidence, stored, picked, files.progress)

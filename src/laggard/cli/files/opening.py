@@ -15,6 +15,7 @@ from laggard.cli.parser import settings_of
 from laggard.cli.sources import selection_of
 from laggard.cli.terminal import Progress, say
 from laggard.diagnosis.blocks import RecordBlock
+from laggard.diagnosis.request_columns import ColumnBlock, ColumnRecords
 from laggard.errors import LaggardError
 from laggard.files.file import Options
 from laggard.files.inputs import Inputs, open_inputs
@@ -43,24 +44,29 @@ class Files(NamedTuple):
 
     def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, Records]]:
         """Each whole block, with what of it is in the time range, the run and the selection."""
+        return ((block.of_objects(), chosen.records) for block, chosen in self.column_parts(time, to_store))
+
+    def column_parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[ColumnBlock, ColumnRecords]]:
         runs, processes = self.inputs.runs, list[Process]()
         for block in self._blocks(time, to_store):
-            chosen = block.records
+            chosen = block.rows
             if time != TimeRange():
-                if any(request.clock != "epoch" for request in chosen.requests):
+                if chosen.requests.counts("clock").keys() - {"epoch"}:
                     raise LaggardError("these requests have no dates; leave out --since, --start and --end")
-                chosen = within(chosen, time)
-                chosen.processes = _described(block.records.processes, time, has_some=bool(processes))
-            block.processes = processes = latest(processes + chosen.processes, "processes")
+                ends_ns, others = chosen.requests.end_ns, within(chosen.others, time)
+                others.processes = _described(chosen.others.processes, time, has_some=bool(processes))
+                is_within = (ends_ns >= time.start_ns) & (ends_ns < time.end_ns)
+                chosen = ColumnRecords(chosen.requests.where(is_within), others)
+            block.processes = processes = latest(processes + chosen.others.processes, "processes")
             if self.run is not None:
-                chosen = runs.split(chosen).get(runs.find(self.run) or "", Records())
+                chosen = ColumnRecords.of(runs.split(chosen.records).get(runs.find(self.run) or "", Records()))
             if self.selection != Selection():
-                chosen = selected(chosen, self.selection)
+                chosen = ColumnRecords.of(selected(chosen.records, self.selection))
             yield block, chosen
         if self.run is not None and not runs.find(self.run):
             raise unknown_run(runs.names, self.run)
 
-    def _blocks(self, time: TimeRange, to_store: bool) -> Iterator[RecordBlock]:
+    def _blocks(self, time: TimeRange, to_store: bool) -> Iterator[ColumnBlock]:
         try:
             yield from blocks(self.inputs, self.progress, to_store)
         except OnlySummary as summary:

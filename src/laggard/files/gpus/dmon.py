@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from laggard.files.file import File
-from laggard.files.tables.table import FileTable, Line, Skip
+from laggard.files.tables.batches import Line
+from laggard.files.tables.table import FileTable, Skip
 
 _HEADER = re.compile(r"^\W*#\W*((?:(?:date|time)\W+)*gpu\W+(?:pwr|sm|mclk|fb|pviol)\b.*)", re.IGNORECASE | re.MULTILINE)
 _CELL = re.compile(r'[^\s,;|"]+')

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.files.file import File, Reader
-from laggard.records.rows import GpuSample, Request
+from laggard.records.rows import GpuSample
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import time_span
 
@@ -18,12 +19,12 @@ class RequestRange:
         self.time: TimeRange | None = None
         self.dated = True
 
-    def widen(self, requests: list[Request]) -> None:
+    def widen(self, requests: RequestColumns) -> None:
         if requests:
-            own = TimeRange(min(each.start_ns for each in requests), max(each.end_ns for each in requests) + 1)
+            own = TimeRange(int(requests.start_ns.min()), int(requests.end_ns.max()) + 1)
             before = self.time or own
             self.time = TimeRange(min(own.start_ns, before.start_ns), max(own.end_ns, before.end_ns))
-            self.dated &= all(each.clock == "epoch" for each in requests)
+            self.dated &= requests.counts("clock").keys() == {"epoch"}
 
     def holds(self, t_ns: int) -> bool:
         return self.dated and self.time is not None and self.time.holds(t_ns)

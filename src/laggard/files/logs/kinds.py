@@ -17,6 +17,7 @@ from laggard.files.tables.reshaped import Reshaped
 from laggard.files.tables.statistics import STATISTIC, parsed, sums_up_requests
 from laggard.files.tables.table import FileColumn, FileTable, label
 from laggard.files.tables.tools import LOG_TOOLS, UNKNOWN, Tool, tool_of
+from laggard.runtime.units import duration
 
 Columns = dict[str, list[FileColumn]]
 
@@ -25,6 +26,7 @@ _MAX_AVERAGES = 20  # Longer tables with fractions of tokens are logs that estim
 _MAX_RUN_SIZE = 10**7  # A `completed` that is larger, or has a fraction, is a time.
 _FRACTION = re.compile(r"\d+[.,](?!0+$|\d{3}$)\d+")
 _OF_ONE_REQUEST = re.compile(r"latency|e2e|re(quest|sponse)", re.IGNORECASE)
+_RATE = re.compile("[qr]ps|rate", re.IGNORECASE)
 _STAGE = re.compile(
     r"client|server|total|overall|prefill|decode|queue|retriev|generat|embed|rerank|search|llm|stt|asr|tts|upstream",
     re.IGNORECASE,
@@ -72,6 +74,29 @@ def check_rows_are_requests(table: FileTable) -> None:
     if {"metric", "value"} <= signs.keys() and not fields.keys() & {"e2e", "ttft"}:
         raise table.refusal(f"each of its rows is one value of a metric, and not a request; {UNKNOWN.detail}")
     _check_latency_is_whole(table, fields)
+
+
+def check_rows_are_no_intervals(table: FileTable, columns: dict[str, FileColumn], interval_ns: int) -> None:
+    """Evenly spaced rows may be a prober's requests, or each an average. A count or a rate beside them tells which."""
+    latency = columns.get(field := "e2e" if "e2e" in columns else "ttft")
+    if not interval_ns or not latency or latency.flagged or "id" in columns or table.tool is not UNKNOWN:
+        return
+    signs, apart = recognised(table, SIGNS), f"rows are {duration(interval_ns / 1e6)} apart"
+    counts = [(each, 1.0) for sign in ("frequency", "run_size") for each in signs.get(sign, ())]
+    rates = [
+        *signs.get("request_throughput", ()),
+        *(each for each in signs.get("swept", ()) if _RATE.search(each.name)),
+    ]
+    for column, scale in [*counts, *((each, interval_ns / 1e9) for each in rates)]:
+        # A setting stays the same, and a running count only rises.
+        values = _numbers(table, [column])
+        if values not in (sorted(values), sorted(values, reverse=True)) and median(values) * scale >= 2:
+            raise table.refusal(
+                f"its {apart}, and {column} shows several requests to each, so they are averages, which hide the "
+                f"tail; {UNKNOWN.detail}. If each row is one request, say so with {flag_for(field, latency)}"
+            )
+    if columns.keys() <= {"start", "end", "e2e", "ttft"}:
+        table.file.notes.append(f"Its {apart}. If each is an average of many requests, the real tail is worse.")
 
 
 def _cells(table: FileTable, columns: list[FileColumn]) -> list[str]:

@@ -1,18 +1,25 @@
-"""Reads all of a logged request but its times: how it ended, its counts and its labels."""
+"""Reads all of logged requests but their times: how they ended, their counts and their labels."""
 
 import re
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from laggard.files.tables.numbers import Numbers, ToFloat
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.request_columns import Coded
+from laggard.files.logs.faults import Faults
+from laggard.files.tables.batches import UNREAD, Batch, Cells
+from laggard.files.tables.numbers import Numbers, ToFloat, bulk_reader
 from laggard.files.tables.table import FileColumn, FileTable, is_missing, label
-from laggard.records.rows import MAX_LABEL_CHARS, RUN, Outcome, Request
-from laggard.runtime.codec import BadRow
+from laggard.records.cleaning import clean_field
+from laggard.records.rows import MAX_LABEL_CHARS, RUN, Outcome
 
 CLIENT_CLOSED = 499
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
 MAX_COUNT = 2**31
+_RANKED: list[Outcome] = ["completed", "failed", "cancelled"]  # The last that any column says holds.
 _TRACE_ID = re.compile(r"(?:\w\w-)?([0-9a-f]{32})(?:-\w{16}-\w\w)?")
 _TRUE = frozenset({"true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero", "waar"})
 _FALSE = frozenset({"false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso", "onwaar"})
@@ -67,21 +74,21 @@ _JUDGES: dict[str, Callable[[str], Outcome | None]] = {
 }
 
 
-def outcome_reader(table: FileTable, columns: dict[str, FileColumn]) -> Callable[[list[str]], Outcome]:
-    """A cancel in any column outranks a failure, and that a success."""
-    judges = [(column.position, _judge(table, field, column)) for field, column in columns.items() if field in _JUDGES]
+def outcome_reader(table: FileTable, columns: dict[str, FileColumn]) -> Callable[[Batch, Faults], Coded]:
+    judges = {field: _judge(table, field, column) for field, column in columns.items() if field in _JUDGES}
 
-    def read(cells: list[str]) -> Outcome:
-        outcome: Outcome = "completed"
-        for at, judge in judges:
-            if (verdict := judge(cells[at][:80])) != "completed" and outcome != "cancelled":
-                outcome = verdict
-        return outcome
+    def read(batch: Batch, faults: Faults) -> Coded:
+        codes = np.zeros(batch.lines.size, int)
+        for field, judge in judges.items():
+            said = batch.cells(columns[field].position).cut(80).coded().mapped(judge)
+            faults.add(said.where(lambda each: not each), f"its {field} is neither a known success nor a known failure")
+            codes = np.maximum(codes, said.mapped(lambda each: _RANKED.index(each) if each else 0).array(int))
+        return Coded(codes, _RANKED)
 
     return read
 
 
-def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], Outcome]:
+def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], Outcome | None]:
     by_text = _JUDGES[field]
     values = [(line, cell[:80].lower()) for line, cell in table.values(column)]
     verdicts = {by_text(cell) for _, cell in values}
@@ -96,7 +103,7 @@ def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], 
         )
 
     @lru_cache(maxsize=1024)
-    def judge(cell: str) -> Outcome:
+    def judge(cell: str) -> Outcome | None:
         text = cell.strip().lower()
         if is_missing(text):
             return "completed"
@@ -104,7 +111,7 @@ def _judge(table: FileTable, field: str, column: FileColumn) -> Callable[[str], 
             return verdict
         if has_codes and text in ("0", "000", "-1", "0.0", "-1.0"):  # No response came.
             return "failed"
-        raise BadRow(f"its {field} is neither a known success nor a known failure")
+        return None
 
     return judge
 
@@ -130,6 +137,7 @@ _TEXTS: dict[str, Callable[[str], str]] = {
     "route": _route,
     "trace_id": _trace_id,
     "finish_reason": _finish_reason,
+    RUN: label,
 }
 
 
@@ -138,32 +146,41 @@ class Labeller:
 
     def __init__(self, columns: dict[str, FileColumn], numbers: Numbers) -> None:
         self.unread = Counter[str]()
-        self._texts = [
-            (field, column.position, lru_cache(maxsize=1024)(_TEXTS[field]))
-            for field, column in columns.items()
-            if field in _TEXTS
-        ]
-        self._counts = [
-            (field, column.position, lru_cache(maxsize=8192)(partial(_count, numbers.reader(column, whole=True))))
-            for field, column in columns.items()
-            if field in COUNTS
-        ]
-        self._status, self._run = columns.get("http_status", columns.get("status")), columns.get("run")
+        self._columns, self._status = columns, columns.get("http_status", columns.get("status"))
+        self._floats = {field: numbers.reader(columns[field], whole=True) for field in COUNTS if field in columns}
 
-    def fill(self, request: Request, cells: list[str]) -> None:
-        for field, at, read in self._texts:
-            setattr(request, field, read(cells[at][: 2 * MAX_LABEL_CHARS]))
-        for field, at, read_count in self._counts:
-            if (count := read_count(cells[at][:40])) is None:
-                self.unread[field] += not is_missing(cells[at])
-            elif field == "retries":
-                request.attempts = count + 1
-            else:
-                setattr(request, field, count)
-        if self._status:
-            request.http_status = http_status(cells[self._status.position][:80])
-        if self._run and (run := label(cells[self._run.position])):
-            request.labels[RUN] = run
+    def labels(self, batch: Batch, kept: Array) -> dict[str, Callable[[Array], Coded]]:
+        """Each reads those of the kept rows that it is given. Most labels of a large log are never needed."""
+
+        def later(column: FileColumn, most_chars: int, read: Callable[[str], object]) -> Callable[[Array], Coded]:
+            cells = batch.cells(column.position).take(kept).cut(most_chars)
+            return lambda rows: cells.take(rows).coded().mapped(read)
+
+        found = {
+            field: later(column, 2 * MAX_LABEL_CHARS, partial(_cleaned, field))
+            for field, column in self._columns.items()
+            if field in _TEXTS
+        }
+        return found | ({"http_status": later(self._status, 80, http_status)} if self._status else {})
+
+    def counts(self, batch: Batch, kept: Array) -> dict[str, Array]:
+        found = {field: self._count(field, batch.cells(self._columns[field].position), kept) for field in self._floats}
+        if "retries" in found:
+            attempts = found.pop("retries") + 1
+            found["attempts"] = np.where(np.isnan(attempts), found.get("attempts", np.nan), attempts)
+        return found
+
+    def _count(self, field: str, cells: Cells, kept: Array) -> Array:
+        plain = cells.in_bulk(bulk_reader(self._floats[field], 1, MAX_COUNT - 1, whole=True))[kept]
+        counts, left = plain.astype(float), np.flatnonzero(plain == UNREAD)
+        others = cells.take(kept[left]).coded()
+        counts[left] = others.mapped(lambda cell: _count(self._floats[field], cell[:40])).array(float)
+        self.unread[field] += int(np.sum(np.isnan(counts[left]) & ~others.where(is_missing)))
+        return counts
+
+
+def _cleaned(field: str, cell: str) -> str:
+    return clean_field(field, _TEXTS[field](cell))
 
 
 def _count(to_float: ToFloat, cell: str) -> int | None:

@@ -3,11 +3,19 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import holds_objects
-from laggard.files.logs.kinds import check_rows_are_requests, parts_of, tool_that_wrote
+from laggard.files.logs.faults import Faults
+from laggard.files.logs.kinds import check_rows_are_no_intervals, check_rows_are_requests, parts_of, tool_that_wrote
 from laggard.files.logs.labels import COUNTS, Labeller, is_true, outcome_reader
-from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes, Marker
+from laggard.files.logs.logged import LoggedRequests, Origin
+from laggard.files.logs.marks import LISTS, Marker
+from laggard.files.logs.times import LENGTHS, MARKS, STAMPS, LogTimes
+from laggard.files.tables.batches import Batch
 from laggard.files.tables.columns import NO_COLUMN, choose, flag_for, is_telling, known_names, listed, recognised
 from laggard.files.tables.csv_table import csv_table
 from laggard.files.tables.fields import REQUEST_NAMES, stem
@@ -15,9 +23,8 @@ from laggard.files.tables.json_table import JsonTable
 from laggard.files.tables.moments import is_dated, is_list
 from laggard.files.tables.numbers import Numbers
 from laggard.files.tables.reshaped import reshaped
-from laggard.files.tables.table import FileColumn, FileTable, label
-from laggard.records.rows import MAX_LABEL_CHARS, MODEL_LOAD, RUN, UNTIMED, Trace, Wait
-from laggard.runtime.codec import BadRow
+from laggard.files.tables.table import FileColumn, FileTable
+from laggard.records.rows import MAX_LABEL_CHARS, RUN
 
 _TIMES = ("time", *STAMPS, *MARKS, *LENGTHS)
 # Any one of these sets of fields gives a request's latency.
@@ -53,35 +60,26 @@ def _requests(table: FileTable, part: str, columns: dict[str, FileColumn]) -> It
     file = table.file
     numbers = Numbers(table, (column for field, column in columns.items() if field in (*_TIMES, *COUNTS)))
     times = LogTimes(table, columns, numbers)
+    check_rows_are_no_intervals(table, columns, times.interval_ns)
     is_untimed = not _gives_latency(columns)
     outcome_of, marker = outcome_reader(table, columns), Marker(times, columns, file.saved_ns, is_untimed)
     labeller = Labeller(columns, numbers)
     file.notes.insert(0, _choice(columns, times))
-    own_id, warm_ups = columns.get("id"), 0
-    flag, run = columns.get("warmup"), columns.get("run")
-    for line, cells in table.rows(table.skip):
-        if (flag and _is_warm_up(cells[flag.position], flag)) or (run and _WARM_UP.fullmatch(cells[run.position])):
-            warm_ups += 1
-            continue
-        try:
-            request, chunk_ns = marker.request(line, cells, outcome_of(cells))
-        except BadRow as why:
-            table.skip(line, str(why))
-            continue
-        request.id = (own_id and label(cells[own_id.position])) or f"{file.content_hash}-{line}"
-        labeller.fill(request, cells)
-        request.engine = table.tool.engine
-        if part:
-            request.id, request.labels[RUN] = f"{request.id}-{part}"[:MAX_LABEL_CHARS], part
-        if is_untimed and request.outcome == "completed":
-            request.finish_reason = UNTIMED
-        yield request
-        if chunk_ns:
-            yield Trace(request.id, request.end_ns, request.replica, chunk_ns=chunk_ns)
-        if marker.load_ns:
-            yield Wait(
-                request.id, MODEL_LOAD, request.start_ns, request.start_ns + marker.load_ns, request.replica, MODEL_LOAD
-            )
+    origin, warm_ups = Origin(file.content_hash, part, times.clock, table.tool.engine, is_untimed), 0
+    # Runs, chunks and waits go with single requests.
+    is_plain = not part and not {RUN, "load", *LISTS} & {*times.times, *(columns.keys() - set(_TIMES))}
+    for batch in table.batches(table.skip):
+        faults = Faults(left_out := _warm_ups(batch, columns))
+        warm_ups += int(left_out.sum())
+        outcomes = outcome_of(batch, faults)
+        marks = marker.marks(batch, outcomes.where("completed".__eq__), faults)
+        for place, why in faults.in_order():
+            table.skip(int(batch.lines[place]), why)
+        kept = np.flatnonzero(faults.sound)
+        ids = batch.cells(columns["id"].position).take(kept).cut(2 * MAX_LABEL_CHARS) if "id" in columns else None
+        counts, labels = labeller.counts(batch, kept), labeller.labels(batch, kept)
+        requests = LoggedRequests(origin, batch.lines[kept], ids, marks.take(kept), outcomes.take(kept), counts, labels)
+        yield from [RequestColumns.of(requests)] if is_plain else requests.with_traces_and_waits()
     if warm_ups:
         file.notes.append(f"Warm-up rows left out: {warm_ups:,}.")
     for field, count in (labeller.unread + marker.unread).items():
@@ -152,6 +150,15 @@ def _place_stamp(table: FileTable, columns: dict[str, FileColumn], stamp: FileCo
         side, other = ("start", "end") if columns.get("start") == stamp else ("end", "start")
         doubt = f"; if it is the {other}, give {flag_for(other, stamp)}" if table.tool.stamp == "start" else ""
         table.file.notes.append(f"Took {stamp} as the {side}{doubt}.")
+
+
+def _warm_ups(batch: Batch, columns: dict[str, FileColumn]) -> Array:
+    found = np.zeros(batch.lines.size, bool)
+    if flag := columns.get("warmup"):
+        found |= batch.cells(flag.position).coded().where(lambda cell: _is_warm_up(cell, flag))
+    if run := columns.get(RUN):
+        found |= batch.cells(run.position).coded().where(_WARM_UP.fullmatch)
+    return found
 
 
 def _is_warm_up(cell: str, column: FileColumn) -> bool:

@@ -1,43 +1,38 @@
-"""Settles what a request log's time columns mean, and makes each request's start, end and marks from them."""
+"""Settles what a request log's time columns mean."""
 
 from collections import Counter
-from collections.abc import Callable
-from itertools import accumulate
+from itertools import pairwise
 from math import gcd, lcm
+from operator import itemgetter
 from statistics import median_high
-from typing import Any
 
 from laggard.errors import LaggardError
 from laggard.files.tables.columns import flag_for, recognised, tool_unit
 from laggard.files.tables.fields import NS_IN, SIGNS, stem
-from laggard.files.tables.moments import EPOCH_NS, TimeColumns, TimeReader, first_items, is_dated, items
+from laggard.files.tables.moments import TimeColumns, TimeReader, first_items, is_dated
 from laggard.files.tables.numbers import (
     MAX_DURATION_NS,
     Numbers,
     ToFloat,
     ToNs,
     agreeing_unit,
+    bulk_reader,
     duration_reader,
     needs_unit,
     readable,
     with_point,
 )
-from laggard.files.tables.table import FileColumn, FileTable, is_missing
-from laggard.records.latency import note_chunks
-from laggard.records.rows import Clock, Outcome, Request
-from laggard.runtime.codec import BadRow
+from laggard.files.tables.table import FileColumn, FileTable
+from laggard.records.rows import Clock
 from laggard.runtime.units import duration
 
 STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
 LENGTHS = ("e2e", "ttft", "queue", "load", "prefill", "decode", "gaps")
-_LISTS = ("gaps", "chunk_times")
-_ROUNDING_NS = 1_000_000
 _COARSE_NS = NS_IN["s"] // 2
-_NEEDED = (*STAMPS, "e2e")  # Without any other time, a request still counts.
-_COLD_NS = NS_IN["s"] // 2  # Ollama reports up to some 300 ms of loading for a model that is in memory.
 # What any engine could do. A unit is taken only if it is the one unit that puts the median request within these.
 _FASTEST_TOKEN_NS, _SLOWEST_TOKEN_NS, _LONGEST_WAIT_NS = 200_000, 2 * NS_IN["s"], 10 * NS_IN["min"]
+_MIN_INTERVALS = 10
 _SHORTEST_PART_NS = 2 * NS_IN["ms"]
 _ALL_STEPS_NS = lcm(86_400, 100_000) * NS_IN["s"]  # Times are rounded to a part of a day, or to a power of ten.
 
@@ -57,8 +52,19 @@ class LogTimes:
         self._settle_lengths(lengths, step_ns)
         if self.is_coarse:
             self._judge_precision(step_ns)
+        self.interval_ns = self._interval_ns()
         self.first_ns = next(iter(self._sampled("start") or self._sampled("end")), None)
         clock.rewind()
+
+    def _interval_ns(self) -> int:
+        """The whole seconds from each row's time to the next one's, if those are evenly spaced. Otherwise 0."""
+        if not self.is_coarse or not (field := next((each for each in STAMPS if each in self.times), "")):
+            return 0
+        read = self.times[field].read
+        stamps = readable(lambda value: (value[0], read(value[1])), self._table.values(self._columns[field]))
+        steps = Counter((t_ns - before_ns) // (line - above) for (above, before_ns), (line, t_ns) in pairwise(stamps))
+        step_ns, count = max(steps.items(), key=itemgetter(1), default=(0, 0))
+        return abs(step_ns) if count >= max(_MIN_INTERVALS, 0.8 * steps.total()) and step_ns % NS_IN["s"] == 0 else 0
 
     def _is_on_clock(self, field: str) -> bool:
         column, start = self._columns[field], self._columns.get("start")
@@ -128,7 +134,8 @@ class LogTimes:
             elif is_bare and not unit:
                 unknown.append(field)
             else:
-                self.times[field] = TimeReader(read, told, "length")
+                in_bulk = bulk_reader(to_float, NS_IN[unit], MAX_DURATION_NS) if unit in NS_IN else None
+                self.times[field] = TimeReader(read, told, "length", in_bulk)
         if unknown:
             raise self._no_unit(unknown)
 
@@ -221,113 +228,3 @@ class LogTimes:
 
     def _note(self, sentence: str) -> None:
         self._table.file.notes.append(sentence[0].upper() + sentence[1:])
-
-
-class Marker:
-    def __init__(self, times: LogTimes, columns: dict[str, FileColumn], saved_ns: int, is_untimed: bool) -> None:
-        """A request of a log that `is_untimed` is made to end at its first token."""
-        self._times, self._saved_ns, self._is_untimed = times, saved_ns, is_untimed
-        self._readers = [(field, columns[field].position, _reader(field, time)) for field, time in times.times.items()]
-        self._moment_marks = [field for field in MARKS if field in times.times and times.times[field].kind != "length"]
-        self._has_stamps = "start" in times.times or "end" in times.times
-        self._may_subtract = not times.is_coarse or "e2e" not in times.times
-        self._last_start, self.unread = times.first_ns, Counter[str]()
-        self.load_ns = 0  # Of the last request, if its model had to be loaded.
-
-    def request(self, line: int, cells: list[str], outcome: Outcome) -> tuple[Request, list[int]]:
-        """With its chunks' times. One that did not complete is counted even if its latencies are unreadable."""
-        is_completed, self.load_ns = outcome == "completed", 0
-        found: dict[str, Any] = {}
-        for field, at, read in self._readers:
-            try:
-                found[field] = read(cells[at])
-            except (ValueError, OverflowError):
-                if is_completed and not is_missing(cells[at]):
-                    if field in _NEEDED:
-                        raise BadRow(f"its {field} is negative, over a day or not a time") from None
-                    self.unread[field] += 1
-        start, end, e2e = found.get("start"), found.get("end"), found.get("e2e")
-        if e2e is None and start is not None and end is not None and self._may_subtract:
-            e2e = end - start
-        if start is None and end is not None and e2e is not None:
-            start = end - e2e
-        ttft, chunks = self._since_start(found, start)
-        if e2e is None and not {"e2e", "end"} & self._times.times.keys():
-            e2e = ttft if self._is_untimed else chunks[-1] if chunks else _sum_of_parts(ttft, found)
-        if e2e is None or not 0 <= e2e <= MAX_DURATION_NS:
-            if is_completed:
-                raise BadRow("it has no latency" if e2e is None else "it ends before it starts, or over a day after")
-            e2e = 0
-        if start is None:
-            # An error's record may hold nothing else, and counts all the same.
-            start = end - e2e if end is not None else None if is_completed else self._last_start
-        start_ns, self._last_start = self._start_ns(line, start, e2e), start
-        request = Request("", start_ns, start_ns + e2e, outcome, "client", ["client"], self._times.clock)
-        parts = found.get("queue", 0) + found.get("prefill", 0) + found.get("decode", 0)
-        if max(ttft or 0, parts, chunks[-1] if chunks else 0) > e2e * 1.02 + _ROUNDING_NS or (ttft or 0) < 0:
-            if is_completed:
-                raise BadRow("its first token, chunks or phases do not lie between its start and end")
-            return request, []
-        if _COLD_NS <= found.get("load", 0) <= (e2e - parts) * 1.02:
-            self.load_ns = min(found["load"], e2e - parts)
-        if ttft:  # Tools write 0 when they saw no token.
-            request.first_chunk_ns = start_ns + min(ttft, e2e)
-        if parts:
-            _mark_phases(request, ttft, found, self.load_ns)
-        if chunks:
-            chunks = [start_ns + min(ns, e2e) for ns in chunks]
-            note_chunks(request, chunks)
-        return request, chunks
-
-    def _since_start(self, found: dict[str, Any], start: int | None) -> tuple[int | None, list[int]]:
-        """The TTFT and the chunks' times."""
-        for field in self._moment_marks:
-            mark = found.pop(field, None)
-            if mark and start is not None:
-                found[field] = [t_ns - start for t_ns in mark] if field in _LISTS else mark - start
-        ttft = found.get("ttft", found.get("first_token"))
-        if chunks := found.get("chunk_times"):
-            if chunks != sorted(chunks):
-                raise BadRow("its chunk times run backwards")
-            return chunks[0], chunks
-        return ttft, list(accumulate(found["gaps"], initial=ttft)) if ttft and "gaps" in found else []
-
-    def _start_ns(self, line: int, start: int | None, e2e: int) -> int:
-        if not self._has_stamps:
-            return self._saved_ns - e2e - line  # Rows that share an id must not share an end too.
-        if start is None:
-            raise BadRow("it has no time")
-        start += self._times.offset_ns
-        if not (EPOCH_NS.start if self._times.clock == "epoch" else 0) <= start < EPOCH_NS.stop:
-            raise BadRow("its time is not of this century")
-        return start
-
-
-def _reader(field: str, time: TimeReader) -> Callable[[str], Any]:
-    return (lambda cell: [time.read(item) for item in items(cell)]) if field in _LISTS else time.read
-
-
-def _sum_of_parts(ttft: int | None, found: dict[str, Any]) -> int | None:
-    if ttft is None and {"queue", "prefill"} <= found.keys():
-        ttft = found["queue"] + found["prefill"]
-    return ttft + found["decode"] if ttft and "decode" in found else None
-
-
-def _mark_phases(request: Request, ttft: int | None, found: dict[str, Any], load_ns: int) -> None:
-    """A log gives only their lengths, so they are laid end to end, with prefill ending at the first token."""
-    queue, prefill, decode = found.get("queue"), found.get("prefill"), found.get("decode")
-    latest = request.end_ns - request.start_ns - (decode or 0)
-    before = (queue or 0) + (prefill or 0)
-    first_token = max(
-        load_ns + before,
-        min(ttft or (latest if prefill is None else 0), latest),
-    )
-    t_ns = request.start_ns + (0 if prefill is None else first_token - before)
-    if queue is not None:
-        request.submitted_ns = t_ns
-    if queue is not None or prefill is not None:
-        request.first_scheduled_ns = t_ns + (queue or 0)
-    if prefill is not None or decode is not None:
-        request.first_token_ns = request.start_ns + first_token
-    if decode is not None:
-        request.last_token_ns = request.start_ns + first_token + decode

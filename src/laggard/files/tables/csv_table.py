@@ -2,18 +2,26 @@
 
 import csv
 import re
+from codecs import BOM_UTF8
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
-from typing import NamedTuple
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
-from laggard.files.file import MAX_LINE_CHARS, File
+import numpy as np
+
+from laggard.files.file import MAX_LINE_CHARS, File, Piece
 from laggard.files.json_values import holds_objects
+from laggard.files.tables.batches import Batch, Line, batched
+from laggard.files.tables.csv_records import InBulk, csv_records
 from laggard.files.tables.fields import UNITS, unit_in, unit_of
 from laggard.files.tables.statistics import STATISTIC
-from laggard.files.tables.table import FileTable, Line, Skip, is_missing
+from laggard.files.tables.table import FileTable, Skip, is_missing
 from laggard.files.tables.tools import HEADLESS
+
+if TYPE_CHECKING:
+    from laggard.files.tables.arrow import ArrowBatch
 
 SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.
 MAX_TITLE_ROWS = 50
@@ -23,6 +31,7 @@ _VALUE = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/+TZEe-]*([a-zA-Zµ%]{1,3}\s*)?")
 _PERCENTILE = re.compile(r"\s*(50|66|75|80|9\d(\.9+)?|100)(%|th)\s*")
 _TOTALS = {"total", "subtotal", "grand total", "sum", "average", "avg", "mean", "median", "minimum", "maximum"}
 _NUMBERED = re.compile(r"(?!p\d).*\d[^%]*", re.IGNORECASE)  # An id or a time, unlike `P49` or `25%`.
+_COMPARED_CELLS = 1000  # Above a last line that may be cut off.
 _NOT_A_TABLE = re.compile(r'\s*+(<|\[\s*([\[\]{"]|$)|(.*+\n){0,3}\{)')  # XML or JSON, perhaps under a comment.
 _LAST_DECIMALS = re.compile(r"[.,](\d*)\D*$")
 
@@ -46,7 +55,7 @@ class CsvTable(FileTable):
             names = next((each for each in known if len(names) - len(each) in (0, 1)), names)
         super().__init__(file, names, bool(header) or names[:1] != ["1"], layout.separator)
         self._widths = {len(names), len(header), layout.usual_width}
-        self._units_line = 0
+        self._units_line, self._line_width = 0, max(len(names), layout.usual_width)
         self.first_rows = [row for row in layout.body if len(row[1]) >= len(names) and len(row[1]) in self._widths]
         if header and self.first_rows and _is_units(self.first_rows[0][1]):
             self._units_line, units = self.first_rows.pop(0)
@@ -54,10 +63,23 @@ class CsvTable(FileTable):
             self.names = [f"{name} ({unit})" if _is_unit(unit) and not unit_in(name) else name for name, unit in pairs]
 
     def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:
+        return (row for row in self._read(skip, lambda piece: []) if isinstance(row, tuple))
+
+    def batches(self, skip: Skip = lambda line, why: None) -> Iterator[Batch]:
+        return batched(self._read(skip, self._if_ordinary))
+
+    def _read(self, skip: Skip, in_bulk: InBulk) -> Iterator[Line | Batch]:
         width, header_line, units_line = len(self.names), self._header_line, self._units_line
-        header, last_cells = set(self._header), deque[str](maxlen=1000)
-        last_first = ""
-        for line, cells, ended in self._records(skip):
+        header, above, batches = set(self._header), deque[tuple[str, str]](maxlen=_COMPARED_CELLS), list[Batch]()
+        for record in csv_records(self, skip, in_bulk):
+            if isinstance(record, Batch):
+                batches = [record]
+                yield record
+                continue
+            if batches:
+                last_rows = batches.pop().last_rows(_COMPARED_CELLS)
+                above.extend((cells[0], cells[-1] if self._line_width == width else "") for _, cells in last_rows)
+            line, cells, ended = record
             first = cells[0].strip() if cells else ""
             if (not first and not _trimmed(cells)) or line in (header_line, units_line):
                 continue
@@ -68,53 +90,57 @@ class CsvTable(FileTable):
                 continue
             elif len(cells) != width and (len(cells) < width or len(cells) not in self._widths):
                 skip(line, f"it has {'fewer' if len(cells) < width else 'more'} cells than the table's {width}")
-            elif len(first) < 16 and _is_total(first, last_first):
+            elif _is_total(first, above[-1][0] if above else ""):
                 skip(line, "it is a row of totals")
-            elif not ended and _looks_cut(cells[-1], last_cells):
+            elif not ended and _looks_cut(cells[-1], [last for _, last in above]):
                 skip(line, "the file ends within its last value")
             else:
-                last_cells.append(cells[-1])
-                last_first = first
+                above.append((cells[0], cells[-1]))
                 yield line, cells if len(cells) == width else cells[:width]
 
-    def _records(self, skip: Skip) -> Iterator[tuple[int, list[str], bool]]:
-        """Each with its first line's number, and whether a line end follows it."""
-        unended = 0
+    def _if_ordinary(self, piece: Piece) -> Sequence[Batch]:
+        """Its rows, split in bulk, if `_read` would take each line just as it is."""
+        text = piece.utf8
+        is_within = piece.numbers.start > max(1, self._header_line, self._units_line) and text.endswith(b"\n")
+        if not is_within or self.separator not in SEPARATORS or b"\x1a" in text or _has_bom(text):
+            return []
+        from laggard.files.tables.arrow import split_lines
 
-        def batches() -> Iterator[list[str]]:
-            nonlocal unended
-            for lines in self.file.batches():
-                unended = 0 if lines[-1].endswith("\n") else reader.line_num + len(lines)
-                yield lines
+        batches = list(split_lines(text, piece.numbers, self.separator, self._line_width, len(self.names)))
+        return [] if any(map(self._has_odd_rows, batches)) else batches
 
-        reader = csv.reader(
-            chain.from_iterable(batches()), delimiter=self.separator, skipinitialspace=True, strict=True
-        )
-        end = 0
-        while True:
-            try:
-                for cells in reader:
-                    line, end = end + 1, reader.line_num
-                    yield line, cells, end != unended
-                return
-            except csv.Error:
-                line, end = end + 1, reader.line_num
-                if end > line:
-                    raise self.refusal("a quote opens here and is not closed; mend or remove that line", line) from None
-                skip(line, "it has a stray quote")
+    def _has_odd_rows(self, batch: "ArrowBatch") -> bool:
+        """Whether one may be empty, a header or a total. Nearly all first cells rule that out by a digit."""
+        numbered = [re.sub("[^A-Za-z0-9]", ".", name[:40]) for name in self._header if re.search(r"\d", name)]
+        places = np.flatnonzero(batch.cells(0).matching("|".join([r"(?i)^\D*$|^\s*p\d", *numbered])))
+        firsts = batch.cells(0).take(places).coded().mapped(str.strip)
+        if firsts.where(lambda first: _is_total(first, above="1")).any():
+            return True
+        suspects = batch.rows(places[firsts.where({"", *self._header}.__contains__)])
+        return any(not _trimmed(cells) or self._is_like_header(cells) for _, cells in suspects)
 
     def _repeats_header(self, line: int, cells: list[str]) -> bool:
-        names = _trimmed(cells)
-        if names != self._header and 2 * len(set(names) & set(self._header) - {""}) > len(names):
+        if self._is_like_header(cells) and _trimmed(cells) != self._header:
             raise self.refusal("a header with other columns begins here; save each table as a file of its own", line)
-        return names == self._header
+        return _trimmed(cells) == self._header
+
+    def _is_like_header(self, cells: list[str]) -> bool:
+        names = _trimmed(cells)
+        return names == self._header or 2 * len(set(names) & set(self._header) - {""}) > len(names)
+
+
+def _has_bom(text: bytes) -> bool:
+    """One byte is far quicker to look for than three."""
+    return BOM_UTF8[0] in text and BOM_UTF8 in text
 
 
 def _is_total(first: str, above: str) -> bool:
     """By the first cells of the row and of the one above. Max may be a user, and P50 a prompt."""
+    if len(first) >= 16:
+        return False
     name = first.lower().rstrip(":s")
     may_be = name in ("overall", "summary") or (name[:1].isalpha() and STATISTIC.fullmatch(name))
-    return name in _TOTALS or bool(may_be and _NUMBERED.fullmatch(above[:40]))
+    return name in _TOTALS or bool(may_be and _NUMBERED.fullmatch(above.strip()[:40]))
 
 
 def csv_table(file: File, is_known: Callable[[str], bool]) -> CsvTable | None:
@@ -180,7 +206,7 @@ def _is_units(cells: list[str]) -> bool:
     return any(map(_is_unit, cells)) and not any(map(_VALUE.fullmatch, cells))
 
 
-def _looks_cut(cell: str, above: deque[str]) -> bool:
+def _looks_cut(cell: str, above: list[str]) -> bool:
     """A last line with no line end is whole unless its last number is shorter than all those above it."""
     numbers = [other for other in above if other[:1].isdigit()]
     if len(numbers) < 3 or (is_missing(cell) and len(numbers) < len(above)):

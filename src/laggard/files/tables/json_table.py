@@ -10,10 +10,11 @@ import msgspec
 from laggard.files.file import File
 from laggard.files.json_values import MAX_DEPTH, Path, json_values, leaves
 from laggard.files.runs import run_name
+from laggard.files.tables.batches import Line
 from laggard.files.tables.fields import NS_IN, stem, unit_of
 from laggard.files.tables.nested import RequestList, are_requests, has_outcomes, other_lists, request_lists
 from laggard.files.tables.statistics import sums_up_requests
-from laggard.files.tables.table import FileTable, Line, Skip
+from laggard.files.tables.table import FileTable, Skip
 
 MAX_PATHS = 10_000
 _UNIT_KEYS = ("unit", "timeunit", "latencyunit")

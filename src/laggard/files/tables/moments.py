@@ -4,18 +4,25 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from statistics import median_low
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import numpy as np
 from dateutil.parser import parse
 
+from laggard.diagnosis.arrays import Array
 from laggard.files.file import File
+from laggard.files.tables.batches import UNREAD, BulkReader
 from laggard.files.tables.columns import DATE_ORDERS, flag_for
 from laggard.files.tables.fields import NS_IN
-from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, readable
+from laggard.files.tables.numbers import Numbers, ToFloat, ToNs, bulk_reader, readable
 from laggard.files.tables.table import FileColumn, FileTable
+from laggard.records.times import DAY
+
+if TYPE_CHECKING:
+    from laggard.files.tables.arrow import ArrowCells
 
 EPOCH_NS = range(10**18, 4_100_000_000 * 10**9)  # From 2001 to 2099.
 _SERIAL_DAYS = (40_000, 55_000)  # From 2009 to 2050.
@@ -37,6 +44,7 @@ _IGNORED = re.compile(
 _DEFAULTS = datetime(1970, 1, 2), datetime(1972, 3, 4)  # noqa: DTZ001
 # Such as 20260304_101500.
 _COMPACT = re.compile(r"^(20\d\d)-?([01]\d)-?([0-3]\d)[_T -]([0-2]\d)[:-]?([0-5]\d)[:-]?([0-5]\d)(?!\d)")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)?$")
 _POWERSHELL = re.compile(r"/Date\((\d{1,15})\)/")  # Epoch milliseconds, from ConvertTo-Json.
 _OUT_OF_ORDER_NS = 20 * 60 * 10**9  # How far a log's times may run back without the clocks having been put back.
 
@@ -62,6 +70,18 @@ class Dates:
             t_ns = minute.later_ns + within_ns
         self._previous_ns = t_ns
         return t_ns
+
+    def in_bulk(self, cells: "ArrowCells", have_zone: bool) -> Array:
+        """ISO times. Around a change of the clocks their order matters, so those days are left to single reads."""
+        times = cells.iso_times_ns(have_zone)
+        days = np.where((times >= EPOCH_NS.start) & (times < EPOCH_NS.stop), times // DAY, 0)
+        distinct, places = np.unique(days, return_inverse=True)
+        offsets = np.array([0 if have_zone else self._offset_ns(day) for day in distinct.tolist()], int)[places]
+        return np.where((days == 0) | (offsets == UNREAD), UNREAD, times - offsets)
+
+    def _offset_ns(self, day: int) -> int:
+        before, after = (datetime.fromtimestamp(each * 86_400, self._zone).utcoffset() for each in (day - 1, day + 2))
+        return round(before.total_seconds()) * 10**9 if before == after and before is not None else UNREAD
 
     def rewind(self) -> None:
         self._previous_ns = 0
@@ -141,6 +161,7 @@ class TimeReader(NamedTuple):
     read: ToNs
     told: str  # How, for the note on what was chosen.
     kind: Literal["epoch", "relative", "length"]
+    in_bulk: BulkReader | None = None
 
 
 class TimeColumns:
@@ -166,9 +187,9 @@ class TimeColumns:
                 self._table.values(column)[0][0],
             )
         if epoch := epoch_unit(median_low(numbers), column.unit):
-            return TimeReader(_counting(to_float, epoch), f"epoch {epoch}", "epoch")
+            return _counting(to_float, epoch, f"epoch {epoch}", "epoch")
         if unit := column.unit if column.unit in NS_IN else unit:
-            return TimeReader(_counting(to_float, unit), f"{unit}, own clock", "relative")
+            return _counting(to_float, unit, f"{unit}, own clock", "relative")
         if _are_serial_days(numbers):
             if column.unit != "utc":
                 note_zone(self._table.file)
@@ -180,14 +201,16 @@ class TimeColumns:
         self._utc.rewind()
 
     def _dated(self, column: FileColumn, dates: Dates, first: str) -> TimeReader:
+        in_bulk = None
         with suppress(ValueError):
             minute, _ = dates.split(first)
             if not minute.has_date:
                 return TimeReader(dates, "time of day", "relative")
             if not minute.has_zone and column.unit != "utc":
                 note_zone(self._table.file)
+            in_bulk = partial(dates.in_bulk, have_zone=minute.has_zone) if _ISO.match(first) else None
         order = {"dmy": ", day first", "mdy": ", month first"}[self._order] if has_two_readings(first) else ""
-        return TimeReader(dates, f"dates{order}", "epoch")
+        return TimeReader(dates, f"dates{order}", "epoch", in_bulk)
 
     def _date_order(self) -> str:
         table, columns = self._table, self._columns
@@ -253,8 +276,9 @@ def _from_serial(days: float) -> str:
     return (_SERIAL_DAY_0 + timedelta(milliseconds=round(days * 86_400_000))).isoformat()
 
 
-def _counting(to_float: ToFloat, unit: str) -> ToNs:
+def _counting(to_float: ToFloat, unit: str, told: str, kind: Literal["epoch", "relative"]) -> TimeReader:
     scale = NS_IN[unit]
+    plain_ns = bulk_reader(to_float, scale, EPOCH_NS.stop)
 
     def read(cell: str) -> int:
         if cell.isdigit() and len(cell) < 20:
@@ -264,4 +288,9 @@ def _counting(to_float: ToFloat, unit: str) -> ToNs:
         # A double holds today's time to a quarter of a microsecond; the rest is noise.
         return round(ns / 1000) * 1000 if ns > 1e17 else round(ns)
 
-    return read
+    def in_bulk(cells: "ArrowCells") -> Array:
+        ns, whole = plain_ns(cells), cells.integers()
+        rounded = np.where(ns > 1e17, np.rint(ns / 1000).astype(int) * 1000, ns)
+        return np.where((whole == UNREAD) | (ns == UNREAD), rounded, whole * scale)
+
+    return TimeReader(read, told, kind, in_bulk)

@@ -5,10 +5,17 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
+from laggard.diagnosis.arrays import Array
+from laggard.files.tables.batches import UNREAD, BulkReader
 from laggard.files.tables.fields import NS_IN, unit_of
 from laggard.files.tables.table import FileColumn, FileTable
+
+if TYPE_CHECKING:
+    from laggard.files.tables.arrow import ArrowCells
 
 Cell = TypeVar("Cell")
 Value = TypeVar("Value")
@@ -132,6 +139,19 @@ def duration_reader(to_float: ToFloat, unit: str) -> ToNs:
         if not 0 <= ns <= MAX_DURATION_NS:
             raise ValueError("out of range")
         return round(ns)
+
+    return read
+
+
+def bulk_reader(to_float: ToFloat, scale: int, most: float, whole: bool = False) -> BulkReader:
+    """For the plain numbers that, times `scale`, lie from 0 to `most`. It rounds them, unless they must be `whole`."""
+
+    def read(cells: "ArrowCells") -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            numbers = cells.floats(decimal_comma=to_float is _with_comma) * scale
+            rounded = np.rint(numbers)
+            fits = (numbers >= 0) & (numbers <= most) & (rounded == numbers if whole else True)
+            return np.where(fits, rounded.astype(int), UNREAD)
 
     return read
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import filterfalse
 
+from laggard.files.tables.batches import Line
 from laggard.files.tables.columns import recognised
 from laggard.files.tables.fields import SIGNS, stem
 from laggard.files.tables.statistics import sums_up_requests
-from laggard.files.tables.table import FileTable, Line, Skip
+from laggard.files.tables.table import FileTable, Skip
 from laggard.files.tables.tools import JMETER, K6, tool_of
 
 Reshape = Callable[[Iterator[Line]], Iterator[Line]]

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from laggard.errors import LaggardError
 from laggard.files.file import File
+from laggard.files.tables.batches import Batch, Line, batched
 from laggard.files.tables.tools import UNKNOWN
 from laggard.records.rows import MAX_LABEL_CHARS
 
@@ -20,7 +23,6 @@ MISSING = frozenset(
 )
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
-Line = tuple[int, list[str]]  # Its number and its cells.
 Skip = Callable[[int, str], None]  # Takes a line's number, and why it is left out.
 
 
@@ -55,28 +57,28 @@ class FileTable(ABC):
     def rows(self, skip: Skip = lambda line, why: None) -> Iterator[Line]:
         """Each call reads the file from its start."""
 
+    def batches(self, skip: Skip = lambda line, why: None) -> Iterator[Batch]:
+        """The same rows, many at a time."""
+        return batched(self.rows(skip))
+
     @cached_property
     def sample(self) -> list[Line]:
         """Rows spread over the whole file, with its last one and the first that fills each column."""
         spread: list[Line] = []
-        kept: dict[int, list[str]] = {}
-        unfilled: list[int] = []
-        stride, chars, width, row = 1, 0, 0, None
-        for position, row in enumerate(self.rows()):
-            line, cells = row
-            if len(cells) > width:
-                unfilled, width = [*unfilled, *range(width, len(cells))], len(cells)
-            for at in unfilled:
-                if cells[at] and not is_missing(cells[at]):
-                    kept[line], unfilled = cells, [other for other in unfilled if is_missing(cells[other])]
-                    break
-            if position % stride == 0:
-                spread.append(row)
-                chars += sum(map(len, cells))
-                if len(spread) > MAX_SAMPLE_ROWS or (chars > MAX_SAMPLE_CHARS and len(spread) > 2):
-                    spread, stride, chars = spread[::2], stride * 2, chars // 2
-        kept.update([*spread, row] if row else [])
-        return [(line, kept[line] + [""] * (width - len(kept[line]))) for line in sorted(kept)]
+        firsts: dict[int, Line] = {}  # By column.
+        stride, seen, chars, batch = 1, 0, 0, None
+        for batch in self.batches():
+            for at in set(range(batch.width)) - firsts.keys():
+                if (filled := np.flatnonzero(~batch.cells(at).coded().where(is_missing))).size:
+                    [firsts[at]] = batch.rows(filled[:1])
+            spread += (new := batch.rows(np.arange(-seen % stride, batch.lines.size, stride)))
+            seen, chars = seen + batch.lines.size, chars + sum(len("".join(cells)) for _, cells in new)
+            while len(spread) > MAX_SAMPLE_ROWS or (chars > MAX_SAMPLE_CHARS and len(spread) > 2):
+                spread, stride, chars = spread[::2], stride * 2, chars // 2
+        if batch is None:
+            return []
+        kept = dict([*firsts.values(), *spread, *batch.last_rows(1)])
+        return [(line, kept[line] + [""] * (batch.width - len(kept[line]))) for line in sorted(kept)]
 
     @property
     def first_line(self) -> int:

@@ -1,5 +1,6 @@
 """Exact percentiles of more numbers than fit in memory."""
 
+import math
 import os
 import pickle
 from array import array
@@ -15,7 +16,6 @@ from laggard.reports.figures import Ranked
 
 IN_MEMORY_BYTES = 4 << 20
 MIN_PIECE = 2048  # Numbers. Each piece costs some memory, and some time in every search.
-_DIGIT_BITS = 8
 
 Item = TypeVar("Item")
 
@@ -37,6 +37,9 @@ class Spill(Generic[Item]):
         self._offsets.append(self._scratch.seek(0, os.SEEK_END))
         pickle.dump(item, self._scratch, pickle.HIGHEST_PROTOCOL)
 
+    def __len__(self) -> int:
+        return len(self._offsets)
+
     def __iter__(self) -> Iterator[Item]:
         for offset in self._offsets:
             self._scratch.seek(offset)
@@ -44,14 +47,16 @@ class Spill(Generic[Item]):
 
 
 class Column:
-    """Numbers that are not negative. NaN stands for unmeasured, and is left out."""
+    """NaN stands for unmeasured, and is left out."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._put_aside, self.count = Spill[Array](scratch), 0
         self._latest: Array = np.empty(0)
 
     def add(self, values: Array) -> None:
-        known = values[~np.isnan(values)] + 0.0  # The sum turns -0.0, whose bits sort last, into 0.0.
+        known = values[~np.isnan(values)] + 0.0  # The sum turns -0.0 into 0.0.
+        if not known.size:
+            return
         self.count += known.size
         self._latest = np.sort(np.concatenate([self._latest, known]))
         if self._latest.size >= MIN_PIECE:
@@ -77,12 +82,21 @@ class Column:
         return Distribution(self.count, percentiles, most)
 
     def _at_ranks(self, ranks: Array) -> Array:
-        """Such floats sort as their bits do, so each pass over the pieces settles one more byte of each answer."""
-        if (first := next(self.pieces())).size == self.count:
-            return first[ranks]
-        found = np.zeros(ranks.size, np.uint64)
-        for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
-            tried = found[:, None] + (np.arange(1 << _DIGIT_BITS, dtype=np.uint64) << np.uint64(shift))
-            below = sum(np.searchsorted(piece.view(np.uint64), tried) for piece in self.pieces())
-            found = tried[np.arange(ranks.size), np.sum(below <= ranks[:, None], axis=1) - 1]
-        return found.view(float)
+        """Every nth number of each piece shows between which two each answer lies. Only those between are sorted."""
+        pieces = len(self._put_aside) + 1
+        step = math.isqrt(self.count // pieces) // 4 + 1
+        marks = np.sort(np.concatenate([[-np.inf, np.inf], *(each[step - 1 :: step].copy() for each in self.pieces())]))
+        # Each mark stands for `step` numbers, and each piece has fewer than that beyond its last mark below any value.
+        lows, highs = (marks.take(ranks // step + 1 - back, mode="clip") for back in (pieces, 0))
+        up_to_low, between = np.zeros(ranks.size, int), [list[Array]() for _ in ranks]
+        for piece in self.pieces():
+            starts, ends = piece.searchsorted(lows, "right"), piece.searchsorted(highs)
+            up_to_low += starts
+            for own, start, end in zip(between, starts.tolist(), ends.tolist(), strict=True):
+                own.append(piece[start:end].copy())
+        found = np.empty(ranks.size)
+        for at, own in enumerate(between):
+            # The low and the high may each stand there many times.
+            rising = np.sort(np.concatenate([[lows[at], highs[at]], *own]))
+            found[at] = rising.take(ranks[at] - up_to_low[at] + 1, mode="clip")
+        return found

@@ -3,10 +3,13 @@
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.records.engines import WORKER
 from laggard.records.groups import grouped
 from laggard.records.lives import Life, Served, Work
-from laggard.records.rows import Gauge, Process, Records, Request, Step
+from laggard.records.rows import Gauge, Process, Records, Step
 from laggard.records.times import SECOND
 
 
@@ -34,8 +37,8 @@ class LoadTally:
         self._scraped: dict[str, Work] = {}
         self._scrapes = Counter[str]()
 
-    def add(self, records: Records) -> None:
-        self._add_requests([request for request in records.requests if request.clock != "none"])
+    def add(self, requests: RequestColumns, records: Records) -> None:
+        self._add_requests(requests.where(~requests.equal("clock", "none")))
         for key, steps in grouped(records.steps, lambda step: (step.replica, step.scheduler)).items():
             work = self._stepped.setdefault(key, Work(key[0], steps[0].start_ns, steps[0].start_ns))
             for step in steps:
@@ -59,18 +62,17 @@ class LoadTally:
         ]
         return [*self._stepped.values(), *scraped]
 
-    def _add_requests(self, requests: list[Request]) -> None:
+    def _add_requests(self, requests: RequestColumns) -> None:
         if not requests:
             return
-        served, first_ns = self.served, min(request.start_ns for request in requests)
+        served, first_ns = self.served, int(requests.start_ns.min())
         served.first_ns = min(served.first_ns, first_ns) if served.requests else first_ns
-        served.last_ns = max(served.last_ns, max(request.end_ns for request in requests))
+        served.last_ns = max(served.last_ns, int(requests.end_ns.max()))
         served.requests += len(requests)
-        served.replicas.update(request.replica for request in requests)
-        if prompts := [request.prompt_tokens for request in requests if request.prompt_tokens is not None]:
-            served.prompt_tokens = (served.prompt_tokens or 0) + sum(prompts)
-        if outputs := [request.output_tokens for request in requests if request.output_tokens is not None]:
-            served.output_tokens = (served.output_tokens or 0) + sum(outputs)
+        served.replicas.update(requests.counts("replica"))
+        for name in ("prompt_tokens", "output_tokens"):
+            if not np.isnan(tokens := requests.numbers(name)).all():
+                setattr(served, name, (getattr(served, name) or 0) + int(np.nansum(tokens)))
 
 
 def _add_reading(work: Work, row: Step | Gauge, weight: float) -> None:

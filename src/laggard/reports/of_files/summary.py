@@ -1,20 +1,23 @@
 """Fills in a Summary from files, a block of records at a time, and reports on it and on each run."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from laggard.diagnosis.arrays import floats
 from laggard.diagnosis.blocks import RecordBlock
+from laggard.diagnosis.request_columns import ColumnRecords, RequestColumns
 from laggard.records.answers.files import FilesRead
 from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.report import Report
 from laggard.records.groups import grouped
 from laggard.records.objectives import Objective
 from laggard.records.outcomes import lost_requests, not_ended
-from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request, Verdict
+from laggard.records.rows import TABLES, UNTIMED, RankStep, Records, Request, Trace, Verdict
 from laggard.records.selection import Selection
 from laggard.records.summary import (
     ALL_UP_TO,
@@ -41,7 +44,7 @@ def summarize(records: Records, time: TimeRange) -> Summary:
     """Rows must be in time order."""
     with Scratch() as scratch:
         tally = SummaryTally(scratch)
-        tally.add(within(records, time), {})
+        tally.add(ColumnRecords.of(within(records, time)), {})
         return tally.summary()
 
 
@@ -77,16 +80,16 @@ class SummaryTally:
         self._most_verdicts, self._flows = most_verdicts, FlowTally(scratch)
         self._lives, self._load = LifeTally(), LoadTally()
 
-    def add(self, records: Records, weights: Weights) -> None:
+    def add(self, rows: ColumnRecords, weights: Weights) -> None:
         """A verdict that is not in `weights` stands for one request."""
-        summary = self._summary
-        self._add_requests(records)
+        summary, records = self._summary, rows.others
+        self._add_requests(rows.requests, records.traces)
         self._flows.add(records.flows)
         self._lives.add(records.processes)
-        self._load.add(records)
-        summary.running += len(not_ended(records.running, records.requests))
-        for uuid, rows in grouped(records.gpus, lambda row: row.uuid).items():
-            self.gpus.setdefault(uuid, GpuTally(self._scratch, rows[0])).add(rows)
+        self._load.add(rows.requests, records)
+        summary.running += len(not_ended(records.running, rows.records.requests)) if records.running else 0
+        for uuid, own in grouped(records.gpus, lambda row: row.uuid).items():
+            self.gpus.setdefault(uuid, GpuTally(self._scratch, own[0])).add(own)
         if records.verdicts:
             if len(summary.verdicts) > self._most_verdicts:
                 summary.verdicts = thinned(summary.verdicts, self._most_verdicts)
@@ -120,26 +123,28 @@ class SummaryTally:
         self._summary.changes = changes_in(self._lives.lives(), TimeRange(), Selection())
         return self._summary
 
-    def _add_requests(self, records: Records) -> None:
-        summary, requests = self._summary, records.requests
+    def _add_requests(self, requests: RequestColumns, traces: list[Trace]) -> None:
         if not requests:
             return
-        summary.outcomes.update(request.outcome for request in requests)
-        summary.observers.update(request.observer for request in requests)
-        summary.sources.update(*(request.sources for request in requests))
-        summary.clocks.update(request.clock for request in requests)
-        for request in requests:
-            if request.outcome == "failed":
-                reason = failure_reason(request.http_status, request.finish_reason)
-                has_room = reason in summary.failures or len(summary.failures) < MAX_FAILURE_REASONS
-                summary.failures[reason if has_room else "other"] += 1
-        first_ns = min(request.start_ns for request in requests)
+        summary = self._summary
+        summary.outcomes.update(requests.counts("outcome"))
+        summary.observers.update(requests.counts("observer"))
+        summary.sources.update(*requests.counts("sources"))
+        summary.clocks.update(requests.counts("clock"))
+        failed = requests.having("outcome", "failed")
+        reasons = Counter(map(failure_reason, failed.values("http_status"), failed.values("finish_reason")))
+        for reason, count in reasons.items():
+            has_room = reason in summary.failures or len(summary.failures) < MAX_FAILURE_REASONS
+            summary.failures[reason if has_room else "other"] += count
+        first_ns = int(requests.start_ns.min())
         summary.first_ns = first_ns if summary.first_ns is None else min(first_ns, summary.first_ns)
-        summary.last_ns = max(summary.last_ns or 0, max(request.end_ns for request in requests))
-        completed = [request for request in requests if request.outcome == "completed"]
-        timed = [request for request in completed if request.finish_reason != UNTIMED]
-        summary.slowest = slowest(summary.slowest + timed, SLOWEST)
-        self.latency.add(completed, records.traces)
+        summary.last_ns = max(summary.last_ns or 0, int(requests.end_ns.max()))
+        completed = requests.having("outcome", "completed")
+        timed = completed.where(~completed.equal("finish_reason", UNTIMED))
+        so_far_ns = [each.end_ns - each.start_ns for each in summary.slowest]
+        least_ns = min(np.sort(np.append(timed.latency_ns, so_far_ns))[-SLOWEST:], default=0)
+        summary.slowest = slowest(summary.slowest + timed.where(timed.latency_ns >= least_ns).in_time_order(), SLOWEST)
+        self.latency.add(completed, traces)
 
 
 def slowest(requests: list[Request], count: int) -> list[Request]:

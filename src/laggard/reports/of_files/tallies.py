@@ -1,17 +1,19 @@
 """Adds up requests' latencies and GPUs' readings, in all and over time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from operator import attrgetter, itemgetter
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
+from laggard.diagnosis.request_columns import RequestColumns
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.records.groups import grouped
 from laggard.records.latency import METRICS, PER_REQUEST, PHASES, chunk_times, measure
 from laggard.records.rows import INSTANTS, UNTIMED, GpuSample, Request, Trace
-from laggard.records.shapes import Shape, shape_of
+from laggard.records.shapes import OUTPUT_EDGES, PAYLOAD_EDGES, PROMPT_EDGES, Shape, shape_of
 from laggard.records.summary import (
     GPU_READINGS,
     THROTTLE_COUNTERS,
@@ -28,7 +30,7 @@ from laggard.reports.of_files.columns import Column, Scratch, Spill
 _AVERAGED = ("e2e", *PHASES)
 _SEEN_BY_A_CLIENT = ("start_ns", "end_ns", "first_chunk_ns", "max_gap_end_ns")
 _OF_AN_ENGINE = (*(name for name in INSTANTS if name not in _SEEN_BY_A_CLIENT), "collective_ns")
-_of_an_engine, _NOTHING = attrgetter(*_OF_AN_ENGINE), (None,) * len(_OF_AN_ENGINE)
+_SIZES = {"prompt_tokens": PROMPT_EDGES, "output_tokens": OUTPUT_EDGES, "request_bytes": PAYLOAD_EDGES}
 _in_order = itemgetter(*PER_REQUEST)
 # As in the store's timeline, each bucket shows its worst reading.
 _WORSE = {"sm_clock_mhz": np.fmin, "temperature_c": np.fmax, "power_w": np.fmax}
@@ -44,24 +46,23 @@ class LatencyTally:
             lambda: {name: Column(scratch) for name in METRICS}
         )
         self._gap_bins = defaultdict[Shape | None, Counter[int]](Counter)
-        self._whole = Spill[Array](scratch)  # A row of _AVERAGED for each request whose phases add up.
+        self._whole = Spill[dict[str, Array]](scratch)  # _AVERAGED, of the requests whose phases add up.
         self._exact_itl = True
 
-    def add(self, requests: list[Request], traces: list[Trace]) -> None:
+    def add(self, requests: RequestColumns, traces: list[Trace]) -> None:
         if not requests:
             return
-        ms, chunks = dict(zip(PER_REQUEST, measure_all(requests), strict=True)), chunk_times(traces)
+        ms, chunks, with_gaps = measure_all(requests), chunk_times(traces), requests.test("gap_bins", bool)
         for name, values in ms.items():
             self._columns[None][name].add(values)
-        shapes = list(map(shape_of, requests))
-        for shape, places in grouped(range(len(requests)), shapes.__getitem__).items():
-            members = np.array(places)
+        for shape, members in _by_shape(requests):
             for name, values in ms.items():
                 self._columns[shape][name].add(values[members])
-            self._add_gaps(shape, [requests[place] for place in places], chunks)
-        averaged = np.column_stack([ms[name] for name in _AVERAGED])
-        self._whole.add(averaged[averaged[:, 0] - np.nansum(averaged[:, 1:], axis=1) < WHOLE_WITHIN_MS])
-        self.by_end.add(np.array([floats(each.end_ns for each in requests), *(ms[name] for name in DRAWN)]))
+        for shape, own in grouped(requests.where(with_gaps), shape_of).items():
+            self._add_gaps(shape, own, chunks)
+        is_whole = ms["e2e"] - sum(np.nan_to_num(ms[name]) for name in PHASES if name in ms) < WHOLE_WITHIN_MS
+        self._whole.add({name: ms[name][is_whole] for name in _AVERAGED if name in ms})
+        self.by_end.add(np.array([requests.end_ns, *(ms[name] for name in DRAWN)], dtype=float))
 
     def _add_gaps(self, shape: Shape, requests: list[Request], chunks: dict[tuple[int, str], list[int]]) -> None:
         gaps, bins = exact_gaps(requests, chunks), gap_sketch(requests)
@@ -84,31 +85,44 @@ class LatencyTally:
         return found
 
     def _means(self, from_ms: float) -> dict[str, float]:
-        count, sums, known = 0, np.zeros(len(_AVERAGED)), np.zeros(len(_AVERAGED))
+        count, sums = 0, defaultdict[str, float](float)
         for piece in self._whole:
-            chosen = piece[piece[:, 0] >= from_ms - 1e-9]
-            count += len(chosen)
-            sums += np.nansum(chosen, axis=0)
-            known += np.sum(~np.isnan(chosen), axis=0)
-        return {name: float(ms / count) for name, ms, seen in zip(_AVERAGED, sums, known, strict=True) if seen}
+            chosen = piece["e2e"] >= from_ms - 1e-9
+            count += int(chosen.sum())
+            for name, ms in piece.items():
+                if not np.isnan(ms[chosen]).all():
+                    sums[name] += float(np.nansum(ms[chosen]))
+        return {name: sums[name] / count for name in _AVERAGED if name in sums}
 
 
-def measure_all(completed: list[Request]) -> Array:
-    """`measure` for many at once: a row of milliseconds for each name in PER_REQUEST. NaN is unmeasured."""
-    table = np.full((len(PER_REQUEST), len(completed)), np.nan)
-    rows = dict(zip(PER_REQUEST, table, strict=True))
-    e2e = floats(each.end_ns - each.start_ns for each in completed)
-    ttft = floats(None if each.first_chunk_ns is None else each.first_chunk_ns - each.start_ns for each in completed)
+def measure_all(completed: RequestColumns) -> dict[str, Array]:
+    """`measure` for many at once. NaN is unmeasured, and a phase that none has may be left out."""
+    e2e, ttft = completed.latency_ns, completed.numbers("first_chunk_ns")
     ttft[(ttft < 0) | (ttft > e2e)] = np.nan
-    later_tokens = floats(each.output_tokens for each in completed) - 1
-    rows["e2e"][:], rows["ttft"][:] = e2e / 1e6, ttft / 1e6
-    rows["tpot"][:] = (e2e - ttft) / np.where(later_tokens > 0, later_tokens, np.nan) / 1e6
-    rows["max_gap"][:] = floats(each.max_gap_ns for each in completed) / 1e6
+    later_tokens = completed.numbers("output_tokens") - 1
+    tpot = (e2e - ttft) / np.where(later_tokens > 0, later_tokens, np.nan)
+    ms = {"ttft": ttft / 1e6, "tpot": tpot / 1e6, "max_gap": completed.numbers("max_gap_ns") / 1e6, "e2e": e2e / 1e6}
     # That is all there is to a row of a client's log, of which there may be millions.
-    for place, each in enumerate(completed):
-        if _of_an_engine(each) != _NOTHING or each.engine_ids or each.finish_reason == UNTIMED:
-            table[:, place] = _in_order(measure(each))
-    return table
+    has_more = completed.have_any(_OF_AN_ENGINE) | completed.test("engine_ids", bool)
+    has_more |= completed.equal("finish_reason", UNTIMED)
+    if has_more.any():
+        measured = np.array([_in_order(measure(each)) for each in completed.where(has_more)], dtype=float)
+        for name, values in zip(PER_REQUEST, measured.T, strict=True):
+            ms.setdefault(name, np.full(e2e.size, np.nan))[has_more] = values
+    return ms
+
+
+def _by_shape(requests: RequestColumns) -> Iterator[tuple[Shape, Array]]:
+    """With the places of its requests. Those whose sizes lie between the same edges have the same shape."""
+    sizes, kinds = {name: requests.numbers(name) for name in _SIZES}, np.zeros(len(requests), np.uint16)
+    for name, edges in _SIZES.items():
+        kinds *= len(edges) + 1
+        for edge in edges:
+            kinds += sizes[name] >= edge
+    order = np.argsort(kinds, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
+        known: dict[str, Any] = {name: own[members[0]] for name, own in sizes.items() if own[members[0]] >= 0}
+        yield shape_of(Request("", 0, 0, **known)), members
 
 
 class GpuTally:
@@ -181,7 +195,7 @@ def requests_over_time(pieces: Iterable[Array], scratch: Scratch) -> Timeline[Re
     bucket_ns = bucket_size_s(min(edges), max(edges), REQUEST_BUCKETS, ANY_SIZE_S) * 10**9
     columns: defaultdict[int, list[Column]] = defaultdict(lambda: [Column(scratch) for _ in DRAWN])
     for ends, *figures in pieces:
-        buckets = ends // bucket_ns
+        buckets = ends.astype(int) // bucket_ns
         for bucket in np.unique(buckets):
             for column, values in zip(columns[int(bucket)], figures, strict=True):
                 column.add(values[buckets == bucket])
