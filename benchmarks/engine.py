@@ -1,111 +1,117 @@
-"""Real vLLM's gap between tokens, as its client sees it: recording on, recording off, and vLLM's own tracing on.
+"""Laggard in real vLLM and SGLang: the CPU time of its hooks, and P99 between tokens with all of it on and off."""
 
-One engine is switched between on and off, and measured twice with it off, which shows the noise. A second has its
-tracing on and recording off. Whichever is not being measured is stopped. The model has a core to itself; the API
-server, the client and all of Laggard share the other.
-"""
-
+import argparse
 import asyncio
-import os
-import statistics
+import contextlib
+import subprocess
+import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from benchmarks.figures import against, spread
+from benchmarks.figures import against
+from benchmarks.hooks import SETTLE_S, Meter, show_cost
+from benchmarks.meter.hook_meter import BYPASSED, ON
+from benchmarks.streams import session_for, stream
+from lab import isolated, sglang
 from lab.engine import Engine
-from lab.load import Call, play
-from lab.process import free_port
 from laggard.cli.switch import ask_agent
 from laggard.runtime.config.settings import Settings
 
-ROUNDS, SLOT_S, TOKENS = 6, 2.0, 48
-CONCURRENCIES = (1, 8, 32)
-MODES = ("off", "on", "off again", "vLLM's tracing")
+SECONDS = {1: 8, 32: 12, 256: 30}  # By streams. Many make slow steps on a CPU.
+GAP_SECONDS, GAP_STREAMS, GAP_TOKENS = 130, 8, 96
+PARTS = ("agent", "collector", "dashboard")
 LEVELS = {"P50": 0.5, "P99": 0.99}
 
 
-def family(engine: Engine) -> list[psutil.Process]:
-    return [root := psutil.Process(engine.process.pid), *root.children(recursive=True)]
-
-
-@contextmanager
-def stopped(engine: Engine) -> Iterator[None]:
-    with ExitStack() as resume:
-        for process in family(engine):
-            process.suspend()
-            resume.callback(process.resume)
+@contextlib.contextmanager
+def laggard_off(engine: Engine, meter: Meter) -> Iterator[None]:
+    """Its processes are stopped, so whatever work they have is done in the turns in which it is on."""
+    socket_path = Settings(data=str(engine.data)).socket_path
+    ask_agent(socket_path, False)
+    meter.set(BYPASSED)
+    with contextlib.ExitStack() as resume:
+        for part in map(engine.part, PARTS):
+            for process in (part, *part.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    resume.callback(process.resume)
         yield
+    meter.set(ON)
+    ask_agent(socket_path, True)
 
 
-def keep_off_the_models_core(engine: Engine, cores: list[int]) -> None:
-    model = engine.process_ids()["worker0"]
-    for process in (psutil.Process(), *family(engine)):
-        for thread in process.threads() if process.pid != model else ():
-            os.sched_setaffinity(thread.id, cores[:-1] or cores)
+def gaps_ms(engine: Engine) -> np.ndarray:
+    async def responses() -> list[list[int]]:
+        async with session_for(engine) as session:
+            return await asyncio.gather(*(stream(session, engine, GAP_TOKENS) for _ in range(GAP_STREAMS)))
+
+    # The first gaps hold the prefill of the others, and would be the whole tail.
+    return np.concatenate([np.diff(times)[2:] for times in asyncio.run(responses())]) / 1e6
 
 
-def gaps_ms(engine: Engine, concurrency: int) -> list[float]:
-    async def caller(until: float) -> list[float]:
-        gaps = []
-        while time.monotonic() < until:
-            [result] = await play(engine, [Call(0, 16, TOKENS, "acme")])
-            gaps += [(after - before) / 1e6 for before, after in pairwise(result.chunk_ns)]
-        return gaps
+def show_gaps(engine: Engine, meter: Meter, seconds: float) -> None:
+    on, off, until = [], [], time.monotonic() + seconds
+    while time.monotonic() < until:
+        on.append(gaps_ms(engine))
+        with laggard_off(engine, meter):
+            time.sleep(SETTLE_S)
+            off.append(gaps_ms(engine))
+        time.sleep(SETTLE_S)
+    print(f"Between tokens, {GAP_STREAMS} at once, with all of `laggard run` on and off in {len(on)} turns each")
+    turns, rng = on + off, np.random.default_rng(0)
 
-    async def callers() -> list[list[float]]:
-        return await asyncio.gather(*(caller(time.monotonic() + SLOT_S) for _ in range(concurrency)))
+    def change(swapped: np.ndarray) -> np.ndarray:
+        """With the two turns of these pairs taken for each other."""
+        first = np.arange(len(on)) + len(on) * swapped
+        sides = (np.concatenate([turns[at] for at in side]) for side in (first, (first + len(on)) % len(turns)))
+        return np.divide(*(np.quantile(gaps, [*LEVELS.values()]) for gaps in sides)) - 1
 
-    return [gap for gaps in asyncio.run(callers()) for gap in gaps]
+    by_chance = np.abs([change(rng.integers(2, size=len(on))) for _ in range(400)])
+    for (name, level), up, noise in zip(
+        LEVELS.items(), change(np.zeros(len(on), int)), np.quantile(by_chance, 0.95, axis=0), strict=True
+    ):
+        verdict = against(up <= noise, f"within the noise, ±{noise:.1%}")
+        print(f"  {name}: {np.quantile(np.concatenate(off), level):.1f} ms off, and {up:+.1%} on; {verdict}")
 
 
-def measure(ours: Engine, traced: Engine, mode: str, concurrency: int) -> list[float]:
-    engine, other = (traced, ours) if mode == MODES[-1] else (ours, traced)
-    ask_agent(Settings(data=str(engine.data)).socket_path, mode == "on")
-    with stopped(other):
-        time.sleep(0.3)  # The switch reaches each process.
-        return gaps_ms(engine, concurrency)
-
-
-def show(concurrency: int, rounds: dict[str, list[list[float]]]) -> None:
-    for name, level in LEVELS.items():
-        ms = {mode: [float(np.quantile(gaps, level)) for gaps in rounds[mode]] for mode in MODES}
-        change = {mode: [it / off - 1 for it, off in zip(ms[mode], ms["off"], strict=True)] for mode in MODES[1:]}
-        noise = statistics.median(map(abs, change["off again"]))
-        verdict = against(statistics.median(change["on"]) < max(0.005, noise), f"under 0.5%, or the noise, {noise:.1%}")
-        changes = "; ".join(f"{mode} {spread(values, '+.1%')}" for mode, values in change.items())
-        print(f"{concurrency:2} at once, {name}: off {statistics.median(ms['off']):.1f} ms; {changes}; {verdict}")
+def measure(name: str, streams: list[int], gap_seconds: float) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        meter, folder, most = Meter(Path(scratch)), Path(scratch, name), str(max(SECONDS))
+        if name == "vllm":
+            engine = Engine(folder, small=True, dashboard=True, flags=["--max-num-seqs", most])
+        else:
+            engine = sglang.Sglang(folder, flags=["--max-running-requests", most, "--max-total-tokens", "65536"])
+        with engine:
+            gaps_ms(engine)
+            meter.find(engine)
+            if name == "vllm" and gap_seconds:
+                show_gaps(engine, meter, gap_seconds)
+            for count in streams:
+                show_cost(engine, meter, count, SECONDS[count])
+            if "recorder" not in engine.client.get("report")["sources"] or "Not recording" in engine.log:
+                sys.exit(f"recording failed, so these figures mean nothing:\n{engine.log[-2000:]}")
 
 
 def main() -> None:
-    cores, spans_port = sorted(os.sched_getaffinity(0)), str(free_port())
-    tracing = {"flags": ["--otlp-traces-endpoint", f"http://127.0.0.1:{spans_port}"]}
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
-        ours = Engine(Path(scratch, "ours"), small=True)
-        running.callback(ours.stop)
-        traced = Engine(Path(scratch, "traced"), small=True, laggard_flags=["--grpc-port", spans_port], **tracing)
-        for engine in (traced, ours):
-            keep_off_the_models_core(running.enter_context(engine), cores)
-            gaps_ms(engine, CONCURRENCIES[-1])
-        print(f"The change against recording off: median (range) of {ROUNDS} rounds of {SLOT_S:.0f} s or more")
-        for concurrency in CONCURRENCIES:
-            rounds = defaultdict(list)
-            for number in range(ROUNDS):
-                for mode in np.roll(MODES, number).tolist():
-                    rounds[mode].append(measure(ours, traced, mode, concurrency))
-            show(concurrency, rounds)
-        if (
-            "recorder" not in ours.client.get("report")["sources"]
-            or "spans" not in traced.client.get("report")["sources"]
-        ):
-            raise SystemExit("recording or tracing was not on, so these figures mean nothing")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=("vllm", "sglang"), help="by default both")
+    parser.add_argument("--streams", type=int, nargs="*", choices=SECONDS, default=[*SECONDS])
+    parser.add_argument("--gap-seconds", type=float, default=GAP_SECONDS, help="0 leaves out the gaps")
+    args = parser.parse_args()
+    if args.engine:
+        measure(args.engine, args.streams, args.gap_seconds)
+        return
+    command = [sys.executable, "-m", "benchmarks.engine", *sys.argv[1:], "--engine"]
+    subprocess.run([*command, "vllm"], check=True)
+    if not sglang.VENV.exists():
+        print("SGLang is left out: `make test-sglang` installs it")
+    elif args.streams:
+        subprocess.run([*isolated.PREFIX, *command, "sglang"], check=True)
 
 
 if __name__ == "__main__":

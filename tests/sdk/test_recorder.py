@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import json
 import os
 import socket
 import subprocess
@@ -16,6 +17,7 @@ import laggard.sdk
 from lab.process import eventually
 from laggard.records import wire
 from laggard.sdk import Recorder, channel
+from laggard.sdk.encoding import line_of
 from laggard.sdk.steps import Scheduler
 
 
@@ -29,7 +31,7 @@ def test_the_public_names():
         *("close", "dropped", "on", "rank", "request", "step", "watch_loop"),
         *("crashed", "describe", "failed", "not_visible", "scheduler", "waited"),
     }
-    assert public(recorder.scheduler()) == {"begin", "name", "prefilling", "queued"}
+    assert public(recorder.scheduler()) == {"begin", "name", "queued"}
     assert public(recorder.rank(0)) == {
         *("collective", "step"),
         *("add_collective", "begin", "compiling", "end", "idle", "sample_collective", "stop_timing_collectives"),
@@ -91,6 +93,26 @@ def test_labels_are_bounded_and_valid(recorder, agent):
     assert (len(opened.id), opened.id[-4:], opened.tenant) == (256, "tail", "a?b")
 
 
+@pytest.mark.parametrize("tokens", [7, np.int64(7)])
+def test_lines_say_the_same_with_and_without_the_engines_msgspec(monkeypatch, tokens):
+    opened = wire.Opened(1, 'a"\n…', 2**62, "m", "/v1", "", tokens, ("e",), None)
+    pairs = [wire.pair(opened), ("step", (0.25, True, [("r", 1)]))]
+    with_it = line_of(pairs)
+    monkeypatch.delitem(sys.modules, "msgspec.json")
+    assert with_it.count(b"\n") == 1
+    assert json.loads(with_it) == json.loads(line_of(pairs))
+
+
+def test_a_burst_is_sent_before_it_fills_the_queue(agent, monkeypatch):
+    monkeypatch.setattr(channel, "FLUSH_S", 10**6)
+    recorder = Recorder(socket=agent.listen().path)
+    agent.of(wire.Hello)
+    for _ in range(channel.CROWDED + 1):
+        recorder.waited("r", "grammar", 0)
+    assert agent.of(wire.Waited)
+    recorder.close()
+
+
 def test_misuse_is_counted_and_never_raised(agent):
     recorder = Recorder(socket=agent.listen().path)
     with recorder.request("r") as request:
@@ -98,7 +120,7 @@ def test_misuse_is_counted_and_never_raised(agent):
         request.chunk("one")
     recorder.step(None).end()
     with recorder.step({"r": 1}) as step:
-        step.kv_usage = float("nan")
+        step.kv_usage = np.float64("nan")
     recorder.watch_loop()
     recorder.close()
     assert len(agent.of(wire.Ended)) == 1

@@ -17,12 +17,15 @@ from operator import itemgetter
 from typing import Any
 
 from laggard.records import wire
+from laggard.sdk.encoding import line_of
 from laggard.sdk.process import goodbye, lineage
 
 MAX_EVENTS = 8192
 MAX_DETAIL = 4096  # Steps stop being queued first, which leaves room for requests.
-PIECE = 32  # Encoding holds the GIL; this many events hold it for about 0.1 ms.
-FLUSH_S = 0.05
+PIECE = 64  # Encoding holds the GIL; this many events hold it for about 0.1 ms.
+FLUSH_S = 0.2  # Waking the thread costs as much as recording several steps.
+CROWDED = 1024  # A queue this long wakes it early.
+FULL_SOCKET_S = 0.05
 RECONNECT_S = 0.5
 EXIT_WAIT_S = 0.5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -58,6 +61,7 @@ class Channel:
         self.before_line: Callable[[], None] | None = None  # Queues what has come due with time alone.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        self._asleep = threading.Lock()  # Releasing it wakes the thread. Unlike an `Event`'s `set`, that cannot block.
         self._closing = False
         self._socket: socket.socket | None = None
         self._claim: int | None = None  # A file descriptor, which keeps other engines from this one's name.
@@ -74,25 +78,25 @@ class Channel:
         return self.put_pair(wire.pair(event), limit)
 
     def put_pair(self, pair: wire.Pair, limit: int = MAX_EVENTS) -> bool:
-        if len(self._queue) >= limit:
+        if (length := len(self._queue)) >= limit:
             self.dropped += 1
             if pair[0] == "end":
                 self._ends_dropped += 1
                 self._lost_ends = True
             return False
         self._queue.append(pair)
-        if self._thread is None:
-            self.start()
+        if length == CROWDED or self._thread is None:
+            self._wake()
         return True
 
     def announce(self, key: int, opened: Callable[[], tuple[Any, ...]]) -> None:
         """`opened` is called when it is sent, so that it says the latest, and never if the request ends first."""
-        if len(self._queue) + len(self.opening) >= MAX_DETAIL:
+        if (length := len(self._queue) + len(self.opening)) >= MAX_DETAIL:
             self.dropped += 1
             return
         self.opening[key] = opened
-        if self._thread is None:
-            self.start()
+        if length == CROWDED or self._thread is None:
+            self._wake()
 
     @property
     def has_room(self) -> bool:
@@ -122,12 +126,19 @@ class Channel:
                 thread.start()
                 self._thread = thread
 
+    def _wake(self) -> None:
+        if self._thread is None:
+            self.start()
+        with contextlib.suppress(RuntimeError):
+            self._asleep.release()
+
     def close(self, at_exit: bool = False) -> None:
         if not self._closing and "goodbye" not in self.facts:
             with contextlib.suppress(Exception):
                 self.describe(goodbye=goodbye(at_exit))
         self.on, self._closing = False, True
         if self._thread:
+            self._wake()
             self._thread.join(EXIT_WAIT_S)
 
     def _at_exit(self) -> None:
@@ -154,7 +165,8 @@ class Channel:
             if not self.has_room and not self._warned:
                 self._warned = True
                 warn(f"the agent at {self._path} is not taking records; they are dropped and counted until it does")
-            time.sleep(FLUSH_S)
+            # All the host's recorders wake together, so the agent hears of a step and its ranks at once.
+            self._asleep.acquire(timeout=FULL_SOCKET_S if self._unsent else FLUSH_S - time.monotonic() % FLUSH_S)
 
     def _flush(self, reconnect: bool) -> None:
         if self._socket is None:
@@ -225,7 +237,7 @@ class Channel:
         if not pairs:
             return b""
         try:
-            return wire.line_of_pairs(pairs)
+            return line_of(pairs)
         except Exception:
             self._told_ends_dropped = None
             return b"".join(map(_line_or_count, pairs))

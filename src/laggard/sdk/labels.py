@@ -1,6 +1,6 @@
 """Makes a caller's text safe to queue."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from laggard.records.rows import MAX_LABEL_CHARS
 
@@ -15,7 +15,7 @@ def label(text: object) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def labels(texts: Sequence[str]) -> Sequence[str]:
+def labels(texts: Collection[str]) -> Collection[str]:
     """Nearly all are short and plain, which one look at them together shows."""
     try:
         together = "".join(texts)

@@ -23,14 +23,6 @@ _keys = count()
 class Request:
     """Made by `Recorder.request`. Its public attributes may be set until it ends."""
 
-    # These are as in `rows.Request`. Set them before `link`, so that they are known while it runs.
-    adapter = ""
-    n: int | None = None
-    sampling: Sequence[str] = ()
-    logprobs: int | None = None
-    stream_interval: int | None = None
-    _leg: tuple[str, ...] = ()
-
     def __init__(
         self, channel: Channel, id: str, model: str, route: str, tenant: str, prompt_tokens: int | None
     ) -> None:
@@ -44,6 +36,13 @@ class Request:
         self.request_bytes: int | None = None
         self.http_status: int | None = None
         self.finish_reason = self.traceparent = ""
+        # These five are as in `rows.Request`. Set them before `link`, so that they are known while it runs.
+        self.adapter = ""
+        self.n: int | None = None
+        self.sampling: Sequence[str] = ()
+        self.logprobs: int | None = None
+        self.stream_interval: int | None = None
+        self._leg: tuple[str, ...] = ()
         self._marks: list[int | None] = [None, None, None, None, None]
         self._chunk_ns: list[int] = []
         self._chunk_tokens: list[int] = []

@@ -1,7 +1,7 @@
 """Scheduler steps. Only what changed since the step before is described, so a steady batch costs almost nothing."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from time import monotonic_ns
 from types import TracebackType
 
@@ -13,6 +13,7 @@ Join = tuple[str, int, int, int | None]  # A member, and its prefill, decode and
 _PREFILL = 1  # A plain tuple is several times quicker to make than a named one.
 Describe = Callable[[str, int], Join]
 _NOBODY: Mapping[str, int] = {}
+_UNCHANGED = False, (), ()
 
 
 class Step:
@@ -36,7 +37,7 @@ class Step:
         self.blocked = ""
         self.drafted: int | None = None
         self.accepted: int | None = None
-        self._change: tuple[bool, Sequence[Join], Sequence[str]] | None = None  # Full, joins, leaves, if recorded.
+        self._change: tuple[bool, Sequence[Join], Collection[str]] | None = None  # Full, joins, leaves, if recorded.
         self._members: Mapping[str, int] = _NOBODY
 
     def end(self) -> None:
@@ -101,7 +102,7 @@ class Scheduler:
         self._number = self._full_ns = 0
         self._previous_ns: int | None = None
         self._before: dict[str, int] | None = None
-        self.prefilling: list[str] = []  # The members of the last step that were reading their prompt.
+        self._prefilling: list[str] = []  # The members of the last step that were reading their prompt.
 
     def queued(self, engine_id: str) -> None:
         """A sequence has reached the scheduler's waiting queue."""
@@ -136,24 +137,25 @@ class Scheduler:
         try:
             if before is None or start_ns - self._full_ns >= FULL_EVERY_NS:
                 self._full_ns, before = start_ns, tokens.copy()
-                step._change = True, self._joins([*tokens], tokens, describe), ()
-            elif self.prefilling or also or gone or tokens != before:
+                step._change = True, self._joins(tokens, describe), ()
+            elif self._prefilling or also or gone or tokens != before:
                 # A prefill's last token looks like a decode by its count alone, so prefills are described again.
-                staying, leaves = _catch_up(before, tokens, {*self.prefilling, *also}, gone)
-                step._change = False, self._joins(staying, tokens, describe), labels(leaves)
+                changed, leaves = _catch_up(before, tokens, (*self._prefilling, *also, *gone))
+                step._change = False, self._joins(changed, describe), labels(leaves) if leaves else ()
             else:
-                step._change = False, (), ()
+                step._change = _UNCHANGED
             step._members, self._before = tokens, before
         except Exception as error:
             self._channel.failed(error)
         return step
 
-    def _joins(self, members: list[str], tokens: dict[str, int], describe: Describe) -> list[Join]:
-        joins, self.prefilling = [], []
-        for member in members:
-            joins.append(join := describe(member, tokens[member]))
+    def _joins(self, members: dict[str, int], describe: Describe) -> list[Join]:
+        joins, prefilling = [], []
+        for member, tokens in members.items():
+            joins.append(join := describe(member, tokens))
             if join[_PREFILL]:
-                self.prefilling.append(member)
+                prefilling.append(member)
+        self._prefilling = prefilling
         if (safe := labels(members)) is not members:
             return [(name, *join[1:]) for name, join in zip(safe, joins, strict=True)]
         return joins
@@ -163,30 +165,33 @@ class Scheduler:
 
 
 def _catch_up(
-    before: dict[str, int], tokens: dict[str, int], changed: set[str], gone: Collection[str]
-) -> tuple[list[str], list[str]]:
-    """Makes `before` equal to `tokens`. Of `changed` and all who differed, returns who is there and who is not.
+    before: dict[str, int], tokens: dict[str, int], suspects: Iterable[str]
+) -> tuple[dict[str, int], list[str]]:
+    """Makes `before` equal to `tokens`. Of the suspects and all who differed, returns who is there and who has left.
 
     Checking a guess costs a third of finding the differences, and schedulers put their new members last.
     """
-    for member in gone:
-        if member in before:
-            changed.add(member)
+    changed, leaves = {}, []
+    if before.keys().isdisjoint(tokens.keys()):  # As in each of SGLang's turns between prefill and decode.
+        leaves = [*before]
+        before.clear()
+        before.update(tokens)
+        return tokens, leaves
     for member in reversed(tokens):
         if member in before:
             break
-        changed.add(member)
-    staying, leaves = [], []
-    for member in changed:
+        changed[member] = before[member] = tokens[member]
+    for member in suspects:
         if member in tokens:
-            before[member] = tokens[member]
-            staying.append(member)
-        else:
-            before.pop(member, None)
+            changed[member] = before[member] = tokens[member]
+        elif member in before:
+            del before[member]
             leaves.append(member)
     if tokens != before:
-        for member in {member for member, _ in tokens.items() ^ before.items()}:
-            (staying if member in tokens else leaves).append(member)
-        before.clear()
-        before.update(tokens)
-    return staying, leaves
+        for member, _ in tokens.items() ^ before.items():
+            if member in tokens:
+                changed[member] = before[member] = tokens[member]
+            else:
+                del before[member]
+                leaves.append(member)
+    return changed, leaves

@@ -18,6 +18,8 @@ _INFERENCE_ROUTE = re.compile(
     r"|classify|score|generative_scoring|chat|rerank|generate|invocations|audio/transcriptions|audio/translations"
     r"|decisions|systemone|encode|vertex_generate)$"
 )
+_ERRORS = (b'data: {"error"', b"event: error\nd")  # How such a chunk begins.
+_ROLE_ONLY = b'"role":"assistant","content":""'  # Chat opens with a chunk that holds no token.
 
 
 def hook(plugin: Plugin, call_class: type[Call], app_class: Any, request_class: Any) -> None:
@@ -101,10 +103,19 @@ def _watched_receive(call: Call, receive: Callable[[], Awaitable[Message]]) -> C
 def _watched_send(
     plugin: Plugin, call: Call, send: Callable[[Message], Awaitable[None]]
 ) -> Callable[[Message], Awaitable[None]]:
+    chunk = call.request.chunk
+
     async def watched(message: Message) -> None:
+        """Each token passes through here, so it makes few calls."""
         tokens = 0
         try:
-            tokens = _tokens_in(call, message)
+            if not (body := message.get("body")):
+                _note_start(call, message)
+            elif call.streamed:
+                if body[:14] in _ERRORS:
+                    call.errored = True
+                elif call.sent_tokens or _ROLE_ONLY not in bytes(body[:1024]):
+                    tokens = call.tokens_so_far() - call.sent_tokens
         except Exception as error:
             plugin.failed(error)
         try:
@@ -114,7 +125,8 @@ def _watched_send(
             raise
         try:
             if tokens and not call.hung_up:
-                call.sent(tokens)
+                call.sent_tokens += tokens
+                chunk(tokens)
             if not message.get("more_body") and message["type"] == "http.response.body":
                 call.responded()
         except Exception as error:
@@ -123,21 +135,10 @@ def _watched_send(
     return watched
 
 
-def _tokens_in(call: Call, message: Message) -> int:
+def _note_start(call: Call, message: Message) -> None:
     if message["type"] == "http.response.start":
         call.request.http_status = None if call.hung_up else message["status"]
         call.streamed = any(value.startswith(b"text/event-stream") for _, value in message.get("headers", ()))
-        return 0
-    body = message.get("body")
-    if not call.streamed or not body:
-        return 0
-    if body[:14] in (b'data: {"error"', b"event: error\nd"):
-        call.errored = True
-        return 0
-    # Chat opens with a chunk that names the role and holds no token.
-    if call.first_chunk_due and b'"role":"assistant","content":""' in bytes(body[:1024]):
-        return 0
-    return call.unsent_tokens()
 
 
 def _hook_body(plugin: Plugin, request_class: Any) -> None:

@@ -19,7 +19,7 @@ class Call(ABC):
         self.over = self.hung_up = self.errored = self.streamed = False
         # The engine's state of each unfinished sequence. Each holds its prompt, and beam search makes thousands.
         self._states: dict[str, Any] = {}
-        self._sequences = self._finished_tokens = self._sent_tokens = 0
+        self._sequences = self._finished_tokens = self.sent_tokens = 0
 
     @staticmethod
     @abstractmethod
@@ -65,17 +65,12 @@ class Call(ABC):
     def _release(self, engine_id: str) -> None:
         self._finished_tokens += self.tokens_of(self._states.pop(engine_id))
 
-    def unsent_tokens(self) -> int:
+    def tokens_so_far(self) -> int:
         """The engine merges all waiting output into the chunk that it is about to send, so no chunk needs parsing."""
-        return self._finished_tokens + sum(map(self.tokens_of, self._states.values())) - self._sent_tokens
-
-    def sent(self, tokens: int) -> None:
-        self._sent_tokens += tokens
-        self.request.chunk(tokens)
-
-    @property
-    def first_chunk_due(self) -> bool:
-        return not self._sent_tokens
+        tokens = self._finished_tokens
+        for state in self._states.values():
+            tokens += self.tokens_of(state)
+        return tokens
 
     def responded(self) -> None:
         """The response is complete. A background response is only a receipt, and the call ends with its sequences."""
@@ -102,7 +97,7 @@ class Call(ABC):
         whole = bool(self._sequences) and not unfinished and request.finish_reason != "abort"
         if self.hung_up:
             # Clients often close on reading [DONE], before the response has formally ended.
-            delivered = whole and not self.errored and self._sent_tokens >= (request.output_tokens or 1)
+            delivered = whole and not self.errored and self.sent_tokens >= (request.output_tokens or 1)
             return "completed" if delivered else "cancelled"
         if self.errored or (request.http_status or 0) >= 400:
             return "failed"

@@ -11,6 +11,7 @@ from laggard.engines.sglang.plugin import config, plugin, settings_of
 from laggard.engines.sglang.steps import Steps
 from laggard.records.engines import SCHEDULER, worker_name
 from laggard.records.wire import FAMILY_ENV
+from laggard.sdk import Step
 
 MODULE = "sglang.srt.managers.scheduler"
 BLOCKING_OPS = {
@@ -52,7 +53,8 @@ class _Watch:
             recorder.not_visible(_NO_REQUESTS)
 
         plugin.wrap(scheduler, "run_batch", before=self._launching)
-        plugin.wrap(scheduler, "process_batch_result", after=lambda *_: self._watch.rank.idle())
+        executed = self._steps.executed if self._steps else None
+        plugin.wrap(scheduler, "process_batch_result", before=executed, after=self._processed)
         # Within these, the stream that runs the model is the current one, which CUDA events need.
         plugin.wrap(scheduler.model_worker, "forward_batch_generation", before=self._begin, after=self._end)
         plugin.wrap(scheduler.tp_worker, "forward_batch_embedding", before=self._begin, after=self._end)
@@ -61,6 +63,11 @@ class _Watch:
         self._number += 1
         if self._steps:
             self._steps.begin(batch, monotonic_ns())
+
+    def _processed(self, step: Step | None, _value: None, batch: Any, result: Any, *_: Any) -> None:
+        self._watch.rank.idle()
+        if self._steps:
+            self._steps.end(step, batch, result)
 
     def _begin(self, batch: Any, *_: Any) -> None:
         self._watch.begin((self._name, self._number) if batch is not None and batch.reqs else None)

@@ -28,7 +28,7 @@ def install() -> None:
 
 def hook(scheduler: Any) -> None:
     plugin.wrap(scheduler, "__init__", after=_created)
-    plugin.wrap(scheduler, "add_request", after=_queued)
+    plugin.wrap_timed(scheduler, "add_request", _queued)
     plugin.wrap_timed(scheduler, "schedule", _scheduled)
     plugin.wrap_timed(scheduler, "update_from_output", _updated)
     if hasattr(scheduler, "set_pause_state"):
@@ -50,19 +50,19 @@ class _Watch:
         self._polling: tuple[int, int] | None = None  # The start and end of the empty steps since, not yet told.
         self._requests = scheduler.requests
         self.pausing = False
+        self.silent: list[str] = []  # The unfinished prefills of the step that is beginning, which get no token.
 
     def describe(self, engine_id: str, tokens: int) -> tuple[str, int, int, int]:
+        """A prefill is described at each of its steps, so this also finds the silent ones."""
         request = self._requests[engine_id]
-        context = request.num_computed_tokens - tokens  # vLLM has already added this step.
+        computed, length = request.num_computed_tokens, request.num_tokens  # vLLM has already added this step.
+        context = computed - tokens
         # All but the newest token is prefill, which also covers recomputing after a preemption.
-        if context < request.num_prompt_tokens or context < request.num_tokens - 1:
+        if context < request.num_prompt_tokens or context < length - 1:
+            if computed < length:
+                self.silent.append(engine_id)
             return engine_id, tokens, 0, context
         return engine_id, 0, tokens, context
-
-    def unfinished_prefills(self) -> list[str]:
-        """This step gives them no token."""
-        get = self._requests.get
-        return [name for name in self.steps.prefilling if (it := get(name)) and it.num_computed_tokens < it.num_tokens]
 
     def note_pause(self, scheduler: Any) -> None:
         """A pause that lets the running requests finish begins when they have."""
@@ -109,11 +109,12 @@ def _created(_value: None, _result: None, scheduler: Any, *_: Any) -> None:
     scheduler._laggard = _Watch(scheduler)
 
 
-def _queued(_value: None, _result: None, scheduler: Any, request: Any, *_: Any) -> None:
-    if watch := scheduler._laggard:
+def _queued(start_ns: int, _result: None, args: tuple[Any, ...]) -> None:
+    if watch := args[0]._laggard:
+        request = args[1]
         watch.steps.queued(request.request_id)
         if getattr(request, "structured_output_request", None):
-            watch.waiting.arrived(request, monotonic_ns())
+            watch.waiting.arrived(request, start_ns)
 
 
 def _pause_changed(_value: None, _result: None, scheduler: Any, *_: Any) -> None:
@@ -140,6 +141,8 @@ def _scheduled(start_ns: int, output: Any, args: tuple[Any, ...]) -> None:
             return
         watch.tell_polling()
     step = watch.steps.begin(tokens, watch.describe, start_ns, output.finished_req_ids)
+    if watch.silent:
+        step.silent, watch.silent = watch.silent, []
     if watch.empty or not tokens:
         watch.note_empty(None if tokens else step)
     setattr(output, STEP_TAG, (watch.steps.name, step.number))
@@ -149,8 +152,6 @@ def _scheduled(start_ns: int, output: Any, args: tuple[Any, ...]) -> None:
         watch.in_flight.clear()
     watch.in_flight[step.number] = step
     step.scheduled_ns, step.finished = scheduled_ns, output.finished_req_ids
-    if watch.steps.prefilling:
-        step.silent = watch.unfinished_prefills()
     step.preempted, step.running, step.waiting = output.preempted_req_ids, running, waiting
     step.deferred, step.stopped_by, step.blocked = why
     step.kv_usage = (scheduler.kv_cache_manager.usage * 1e4 + 0.5) // 1 / 1e4  # Far cheaper than round(x, 4).

@@ -1,0 +1,1 @@
+"""Loaded into a real engine, to count what the hooks cost there."""
