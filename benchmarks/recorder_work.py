@@ -4,7 +4,7 @@ Each line of its input names a function of `WORK`, which it answers with CPU µs
 """
 
 import asyncio
-import json
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +27,7 @@ names = (f"cmpl-{number:032x}-0-0a1b2c3d" for number in count())
 
 
 def cpu_us(work: Callable[[], object], times: int, flush: Callable[[], object]) -> float:
+    gc.collect()  # Or a collection would go through what was made beforehand.
     start = time.process_time_ns()
     for _ in range(times):
         work()
@@ -265,4 +266,4 @@ if __name__ == "__main__":
         us = WORK[line.strip()]()
         if plugin.recorder("engine").dropped or plugin.faults:
             sys.exit("records were dropped, so these figures would flatter the recorder")
-        print(json.dumps(us), flush=True)
+        print(us, flush=True)

@@ -44,8 +44,7 @@ class Request:
         self.stream_interval: int | None = None
         self._leg: tuple[str, ...] = ()
         self._marks: list[int | None] = [None, None, None, None, None]
-        self._chunk_ns: list[int] = []
-        self._chunk_tokens: list[int] = []
+        self._chunks: tuple[list[int], list[int]] | None = None  # The times and tokens of those not yet queued.
         self._flushed_chunks = self._tokens = 0
         self._engine_ids: tuple[str, ...] = ()
         if self._open:
@@ -84,12 +83,17 @@ class Request:
             return
         try:
             self._tokens += tokens
-            self._chunk_ns.append(monotonic_ns())
-            self._chunk_tokens.append(tokens)
-            if len(self._chunk_ns) >= CHUNKS_PER_EVENT:
+            if self._chunks is None:
+                self._chunks = [], []
+            times, counts = self._chunks
+            times.append(monotonic_ns())
+            counts.append(tokens)
+            if len(times) >= CHUNKS_PER_EVENT:
                 if self._channel.opening.pop(self._key, None):  # The agent needs it before these.
                     self._channel.put_pair(("open", self._opened()))
-                self._channel.put(self._take_chunks())
+                self._channel.put_pair(("chunks", (self._key, self._flushed_chunks, times, counts)))
+                self._flushed_chunks += len(times)
+                self._chunks = None
         except Exception as error:
             self._channel.failed(error)
 
@@ -102,9 +106,10 @@ class Request:
             self._channel.opening.pop(self._key, None)  # `Ended` says it all.
             _, scheduled, first_token, last_token, frontend_done = self._marks
             reason, parent = self.finish_reason, self.traceparent
+            times, counts = self._chunks or ((), ())
             fields = (
                 self._opened(),
-                (self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens),
+                (self._key, self._flushed_chunks, times, counts),
                 end_ns,
                 outcome,
                 label(reason) if reason else "",
@@ -148,12 +153,6 @@ class Request:
         sampling = labels([*(self.sampling or ())][:MAX_SAMPLING])
         n, logprobs, stream_interval = map(_count, (self.n, self.logprobs, self.stream_interval))
         return (*fields, label(self.adapter), n, sampling, logprobs, stream_interval, *self._leg)
-
-    def _take_chunks(self) -> wire.Chunks:
-        chunks = wire.Chunks(self._key, self._flushed_chunks, self._chunk_ns, self._chunk_tokens)
-        self._flushed_chunks += len(self._chunk_ns)
-        self._chunk_ns, self._chunk_tokens = [], []
-        return chunks
 
 
 def _count(value: object) -> int | None:
