@@ -97,7 +97,8 @@ def test_names_last_through_restarts_of_the_engine_and_of_the_agent(up):
         with ToyEngine(up, "blue") as second:
             assert second.replica() == SECOND
             first.process.kill()
-            up.part("agent").kill()
+            (agent := up.part("agent")).kill()
+            agent.wait(60)  # What is sent to it while it dies would be dropped.
             assert second.replica() == SECOND
             with ToyEngine(up, "green") as third:
                 assert third.replica() == HOST
