@@ -17,7 +17,7 @@ from tests.sources.test_join_legs import legs
 from tests.support.collecting import join_all, judge_all, rows, send
 from tests.support.pools import apart, together
 from tests.support.rows import MS, NOW
-from tests.support.stores import empty
+from tests.support.stores import empty, roll_up_now
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +42,7 @@ def test_a_late_engine_leaves_one_request_one_verdict_and_one_count_for_each_cal
         join_all(database)
         judge_all(database, evaluator)
         rolling.roll_up(database)
+    roll_up_now(database)
     expected = together(records)
     assert (rows(database), rows(database, "legs")) == (expected.requests, expected.legs)
     assert [(each.id, each.leg) for each in rows(database, "verdicts")] == [(each.id, "") for each in expected.requests]

@@ -35,7 +35,7 @@ SHARE_EVERY_S = 15  # Or when they change.
 GONE_AFTER_S = 60
 _NOTE = "alerts"
 _TWO_EVALUATE = (
-    "%s evaluates too, which doubles alerts and verdicts; keep one --evaluate. `up` and `run` always evaluate, "
+    "%s evaluates too, which doubles alerts; keep one --evaluate. `up` and `run` always evaluate, "
     "so beside other collectors use `laggard agent`"
 )
 Snapshot = Callable[[], Alerts]

@@ -88,7 +88,7 @@ def _collector(settings: Settings) -> Iterator[Finding]:
     rows = health["tables"]["requests"]["rows"]
     yield Finding("collector", True, f"at {client.url}, with {rows:,} requests in {health['store']}")
     if alerts.get("evaluator", "") is None:
-        yield Finding("verdicts", False, NO_EVALUATOR)
+        yield Finding("alerts", False, NO_EVALUATOR)
     for agent in health["agents"]:
         yield from _shipping(agent, health.get("behind", []))
     live = [process for process in health["processes"] if process["age_s"] < PROCESS_SILENT / SECOND]

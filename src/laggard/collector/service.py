@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -59,7 +60,7 @@ def run_collector(
             alerts = start(alerting(database, objectives, settings))
             start(RollupUpdater(database))
             start(Marker(database))
-        start(Evaluator(database, settings.judges, pressure))
+        start(Evaluator(database, settings.judges, pressure, f"{socket.gethostname()}:{settings.port}"))
         if settings.evaluates:
             joiner = start(Joiner(database, rules))
             intake = Intake(database, lambda: joiner.is_behind)

@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 from laggard.records import Json
 from laggard.records.objectives import Severity
 
-NO_EVALUATOR = "No collector has evaluated for a minute, so verdicts and alerts wait. Start one with `--evaluate`."
+NO_EVALUATOR = "No collector has evaluated for a minute, so alerts and joins wait. Start one with `--evaluate`."
 
 Ending = Literal["recovered", "no_data", "removed", "replaced"]
 ENDINGS: dict[Ending, str] = {

@@ -69,8 +69,8 @@ Run = list[_Due]  # Slots of one replica, in a row.
 
 
 class Evaluator(Repeating):
-    def __init__(self, database: Database, judges: int = 0, pressure: Pressure | None = None) -> None:
-        """With no `judges`, the diagnosis runs in this process."""
+    def __init__(self, database: Database, judges: int = 0, pressure: Pressure | None = None, name: str = "") -> None:
+        """With no `judges`, the diagnosis runs in this process. The `name` tells it from a server's others."""
         super().__init__("evaluator", "verdicts must wait")
         self._database, self._judges, self._pressure = database, judges, pressure or Pressure()
         self._threads = ThreadPoolExecutor(max(1, judges), "evaluator")
@@ -78,7 +78,7 @@ class Evaluator(Repeating):
         self._workers = [Worker(database, self._arrivals, in_a_process=False)]
         # A replica stays with its worker, which keeps its rows.
         self._places, self._next_place = LRUCache[str, int](MAX_REPLICAS), count()
-        self._sharing, self._stop_by = Sharing(database), float("inf")
+        self._sharing, self._stop_by = Sharing(database, name), float("inf")
         self._sent: LRUCache[str, tuple[int, float]] = LRUCache(
             MAX_REPLICAS
         )  # The latest row's time, and when it came.
@@ -92,6 +92,7 @@ class Evaluator(Repeating):
         self._arrivals.tell_again()
         self._unmarked = slots.with_failed_causes(self._database, oldest_s)
         self._due: dict[tuple[str, int], _Due] = {}
+        self._sharing.tell(self._changes.done_until_s(()))
         self._must_take_share = False
 
     def __exit__(self, *_: object) -> None:

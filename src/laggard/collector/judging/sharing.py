@@ -4,7 +4,6 @@ A replica may have two judges for a moment, which is harmless, since both write 
 """
 
 import time
-import uuid
 from hashlib import blake2b
 
 import msgspec
@@ -24,8 +23,9 @@ class _Note(msgspec.Struct):
 
 
 class Sharing:
-    def __init__(self, database: Database) -> None:
-        self._database, self._name = database, PREFIX + uuid.uuid4().hex
+    def __init__(self, database: Database, name: str) -> None:
+        """A collector that comes back under its `name` takes its share again at once."""
+        self._database, self._name = database, PREFIX + name
         self._own, self._others = _Note([]), list[_Note]()
         self._noted_at = float("-inf")
 

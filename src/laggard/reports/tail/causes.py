@@ -85,6 +85,8 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
             }
         )
     whole = (Part(verdicts[n], charge, float(weights[n]) * charge["ms"]) for n in charges for charge in charges[n])
+    # A judge that is behind takes the slowest first, and those do not show what the rest are like.
+    of_all = e2e if e2e and weights.sum() >= ENOUGH_JUDGED * (weights.sum() + e2e.coverage.unjudged) else None
     tail: Tail = {
         "requests": judged["e2e"]["requests"],
         "until_ns": None,
@@ -95,12 +97,12 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
         "why": {
             name: why for name, metric in metrics.items() if (why := _why(metric, phase or name, parts[name], scene))
         },
-        "widespread": _widespread(e2e, scene) if e2e else None,
+        "widespread": _widespread(of_all, scene) if of_all else None,
         "to_explain": evidence,
-        "follows": _follows(e2e, weights) if e2e else None,
+        "follows": _follows(of_all, weights) if of_all else None,
         "culprits": top_culprits(whole, several_replicas),
         "culprits_by_latency": {name: top_culprits(own, several_replicas) for name, own in parts.items()},
-        "sets_apart": sets_apart(verdicts, weights, e2e.ms, e2e.in_tail) if e2e else [],
+        "sets_apart": sets_apart(verdicts, weights, of_all.ms, of_all.in_tail) if of_all else [],
         "pools": pools_of(metrics),
     }
     causes.sort(key=lambda cause: -cause["share"])

@@ -34,7 +34,7 @@ class Settings:
     )
     cluster: str = _setting("", "On that server: the cluster to make replicated and distributed tables on")
     evaluate: bool = _setting(
-        False, "With --clickhouse: be the one collector that joins sources, stores verdicts and sends alerts"
+        False, "With --clickhouse: be the one collector that joins sources, rolls up and sends alerts"
     )
     judges: int = _setting(1, "Processes in which a busy collector works out verdicts", (1, 256))
     retention: dict[str, Any] = _setting({}, "Days to keep, by table")

@@ -1,0 +1,151 @@
+"""Judging as rows come, with the rows kept from slot to slot, against judging them all at once."""
+
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks import traffic
+from laggard.collector.judging import evaluator, pieces, sharing
+from laggard.collector.judging.evaluator import READY_NS, Evaluator
+from laggard.diagnosis import diagnose
+from laggard.records.evidence import slot_of
+from laggard.records.rows import Records
+from laggard.records.summary import TimeRange
+from laggard.records.times import SECOND
+from laggard.reports import stored
+from laggard.runtime.codec import Batch
+from laggard.store.queries import evidence
+from laggard.store.write import write_batches
+from tests.support.collecting import judge_all, rows
+from tests.support.stores import empty, store_on
+
+SECONDS = 18
+ORIGIN_NS = slot_of(time.time_ns() - 60 * SECOND) + READY_NS
+
+
+@cache
+def seconds(replicas=2):
+    """For each second, each replica's rows."""
+    made = (traffic.Replica(seed, SECONDS, ORIGIN_NS, rate=60) for seed in range(replicas))
+    return list(zip(*(replica.batches() for replica in made), strict=True))
+
+
+def store(database, *some):
+    write_batches(database, [Batch("test", 0, records).in_columns() for second in some for records in second])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = SimpleNamespace(ns=ORIGIN_NS)
+    monkeypatch.setattr(evaluator, "time", SimpleNamespace(time_ns=lambda: now.ns, monotonic=lambda: now.ns / SECOND))
+    return now
+
+
+@pytest.fixture(scope="module")
+def at_once(database):
+    store(database, *seconds())
+    judge_all(database)
+    return rows(database, "verdicts")
+
+
+def play(database, clock, sent):
+    empty(database)
+    judge = Evaluator(database)
+    for first in range(0, len(sent), 3):
+        store(database, *sent[first : first + 3])
+        clock.ns += 3 * SECOND
+        judge.evaluate()
+    return judge
+
+
+def test_each_row_is_read_once_and_each_request_judged_once(database, at_once, clock, monkeypatch):
+    def counted(database, kind, owners, time, real=evidence.rows):
+        found = real(database, kind, owners, time)
+        read[kind] += len(found) * (owners is not None)
+        return found
+
+    read, written, insert = Counter(), Counter(), database.insert
+    monkeypatch.setattr(evidence, "rows", counted)
+    monkeypatch.setattr(
+        database, "insert", lambda name, table: (written.update({name: len(table)}), insert(name, table))
+    )
+    judge_all(database, play(database, clock, seconds()))
+    assert rows(database, "verdicts") == at_once
+    for table in ("requests", "steps", "ranks", "host", "gpus"):
+        assert read[table] == written[table] > 0, table
+    assert written["verdicts"] == written["requests"]
+
+
+def test_rows_that_come_late_replace_those_that_were_kept(database, at_once, clock):
+    sent = list(seconds())
+    late, sent[7] = sent[7], [replace(each, ranks=[], requests=each.requests[::2]) for each in sent[7]]
+    judge = play(database, clock, sent)
+    assert rows(database, "verdicts") != at_once[: len(rows(database, "verdicts"))]
+    store(database, late)
+    judge_all(database, judge)
+    assert rows(database, "verdicts") == at_once
+
+
+def test_with_little_room_for_rows_the_verdicts_are_the_same(database, at_once, clock, monkeypatch):
+    monkeypatch.setattr(pieces, "MAX_KEPT_BYTES", 2 * 10**6)
+    judge_all(database, play(database, clock, seconds()))
+    assert rows(database, "verdicts") == at_once
+
+
+def test_they_name_the_main_causes_that_a_file_of_the_same_rows_gets(at_once):
+    whole = Records()
+    for name, own in (pair for second in seconds() for records in second for pair in records.tables()):
+        getattr(whole, name).extend(own)
+    of_file = {verdict.id: verdict.causes[0] for verdict in diagnose(whole)}
+    assert np.mean([verdict.causes[0] == of_file[verdict.id] for verdict in at_once]) > 0.95
+
+
+def test_a_judge_that_is_behind_takes_the_whole_tail_first_and_the_rest_later(database, at_once, clock, monkeypatch):
+    empty(database)
+    store(database, *seconds())
+    judge = Evaluator(database)
+    judge._look_for_rows()
+    clock.ns += 40 * SECOND
+    assert not judge.evaluate()
+    first = {verdict.id for verdict in rows(database, "verdicts") if verdict.from_steps}
+    assert len(first) < len(at_once) / 4
+    for total in ("latency_ms", "ttft_ms", "max_gap_ms"):
+        slowest = sorted(at_once, key=lambda verdict: -getattr(verdict, total))[: len(at_once) // 100]
+        assert first >= {verdict.id for verdict in slowest}, total
+    report = stored.report(database, TimeRange())
+    assert report["causes"]
+    assert (report["tail"]["follows"], report["tail"]["sets_apart"]) == (None, [])
+    judge_all(database, judge)
+    assert rows(database, "verdicts") == at_once
+
+
+def test_two_collectors_share_out_the_replicas_and_one_takes_over(server_url, monkeypatch):
+    def judged():
+        return Counter(verdict.replica for verdict in rows(database, "verdicts"))
+
+    sent = seconds(4)[:3]
+    monkeypatch.setattr(sharing, "blake2b", lambda text: SimpleNamespace(digest=lambda: hash_of[text]))
+    names = [each.requests[0].replica for each in sent[0]]
+    hash_of = {f"judge/{it} {name}".encode(): (it == "ab"[n % 2]) for it in "ab" for n, name in enumerate(names)}
+    with store_on(server_url) as database, closing(Evaluator(database, name="a")) as one:
+        other = Evaluator(database, name="b")
+        store(database, *sent[:2])
+        judge_all(database, one)
+        assert judged().keys() == set(names[::2])
+        judge_all(database, other)
+        assert judged().keys() == set(names)
+
+        store(database, sent[2])
+        monkeypatch.setattr(database, "settled_s", lambda: int(time.time()) + 5)  # So it has read past all of it.
+        judge_all(database, one)
+        judge_all(database, one)
+        assert judged().total() < len(rows(database))
+        monkeypatch.setattr(sharing, "GONE_AFTER_S", -1)  # The other was killed.
+        judge_all(database, one)
+        assert judged().total() == len(rows(database))
