@@ -13,6 +13,7 @@ BENCHMARKS = (
     "agent",
     "proxy",
     "collector",
+    "judges",
     "disk",
     "reports",
     "commands",
