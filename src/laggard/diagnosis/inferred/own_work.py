@@ -1,12 +1,13 @@
 """What a request's own work needs where no steps were recorded: about what the quickest of its size took."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, floats, non_negative_least_squares
+from laggard.diagnosis.arrays import Array, non_negative_least_squares
+from laggard.diagnosis.columns import Columns
+from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.inferred.clumps import clumps_of
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
@@ -20,6 +21,8 @@ STALL_TOKENS = 5  # A stall lasts as long as this many tokens take.
 # `intake` is the front end and the wait for the running step, which an engine's span does not tell apart.
 # `head` is queue and prefill together, as a client sees them. `whole` has no first token to cut it at.
 Kind = Literal["intake", "queue", "prefill", "head", "decode", "whole"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+_INTAKE, _QUEUE, PREFILL, HEAD, _DECODE, _WHOLE = range(len(KINDS))
 
 
 @dataclass(slots=True)
@@ -31,6 +34,20 @@ class Segment:
     end: float
     own_ns: float = 0
     spare_ns: float = 0  # What neither its own work nor a cause has taken.
+
+
+class Segments(NamedTuple):
+    """The fields of Segment for many requests. Each has a row of four places, and a place without a length is empty."""
+
+    kind: Array  # Its place in KINDS.
+    start: Array
+    end: Array
+    own_ns: Array
+    spare_ns: Array
+
+    def of(self, place: int) -> list[Segment]:
+        own = zip(*(each[place].tolist() for each in self), strict=True)
+        return [Segment(KINDS[kind], start, end, *ns) for kind, start, end, *ns in own if start < end]
 
 
 def prompt_size(request: Request) -> int | None:
@@ -49,86 +66,81 @@ def from_spans(request: Request) -> bool:
     return request.sources[:1] == ["spans"]
 
 
-def cut(request: Request, origin_ns: int) -> list[Segment]:
+def _is_clumped(request: Request) -> bool:
+    return bool(request.gap_counts and clumps_of(request))
+
+
+def _gaps(request: Request) -> int:
+    return sum(request.gap_counts)
+
+
+def cut(requests: Columns[Request], evidence: Evidence) -> Segments:
     """At the engine's marks if there are any, or else at the first chunk."""
-    entered, scheduled = handed_over_ns(request) or last_attempt_ns(request), request.first_scheduled_ns
-    first = request.first_token_ns or (None if clumps_of(request) else request.first_chunk_ns)
-    marks: list[tuple[Kind, int]] = [("queue", entered)] if scheduled else []
-    if scheduled and request.arrival_ns and from_spans(request):
-        marks.insert(0, ("intake", request.arrival_ns))
-    if first is not None or (request.outcome != "completed" and request.first_chunk_ns is None):
-        marks.append(("prefill", scheduled) if scheduled else ("head", entered))
-        marks += [("decode", first)] if first else []
-    else:
-        marks.append(("whole", scheduled or entered))
-    last = min(request.last_token_ns or request.end_ns, request.end_ns)
-    ends = [t for _, t in marks[1:]] + [last]
-    return [
-        Segment(kind, start - origin_ns, min(end, last) - origin_ns)
-        for (kind, start), end in zip(marks, ends, strict=True)
-        if start < min(end, last)
-    ]
+    arrival, scheduled, first_token, first_chunk, last_token, end = (
+        evidence.times_of(requests, f"{mark}_ns")
+        for mark in ("arrival", "first_scheduled", "first_token", "first_chunk", "last_token", "end")
+    )
+    entered, unscheduled = evidence.times_of(requests, handed_over_ns, last_attempt_ns), np.isnan(scheduled)
+    first = np.where(np.isnan(first_token) & (requests.ints(_is_clumped) == 0), first_chunk, first_token)
+    has_head = ~np.isnan(first) | (~requests.equal("outcome", "completed") & np.isnan(first_chunk))
+    kind = np.tile([_INTAKE, _QUEUE, _WHOLE, _DECODE], (len(requests), 1))
+    kind[has_head, 2] = np.where(unscheduled[has_head], HEAD, PREFILL)
+    start = np.column_stack([arrival, entered, np.where(unscheduled, entered, scheduled), first])
+    start[unscheduled, :2] = start[requests.ints(from_spans) == 0, 0] = np.nan
+    ends = np.fmin(np.column_stack([entered, scheduled, first, end]), np.fmin(last_token, end)[:, None])
+    return Segments(kind, start, ends, np.zeros(start.shape), np.zeros(start.shape))
 
 
 class OwnWorkEstimate:
     """Learned from the completed requests of one model on one replica."""
 
-    def __init__(self, requests: Sequence[Request], origin_ns: int) -> None:
-        self._origin_ns = origin_ns
-        done = [request for request in requests if request.outcome == "completed"]
-        by_tokens = sum(request.prompt_tokens is not None for request in done) >= len(done) / 2
-        self._size = prompt_size if by_tokens else lambda request: request.request_bytes
-        sizes = [size for request in done if (size := self._size(request)) is not None]
-        lengths = [length for request in done if (length := later_tokens(request)) is not None]
-        self.knows_sizes = bool(sizes)
-        self._median_size, self._median_length = (float(np.median(known or [1])) for known in (sizes, lengths))
+    def __init__(self, requests: Columns[Request], evidence: Evidence) -> None:
+        done = requests.take(requests.equal("outcome", "completed"))
+        by_tokens = np.count_nonzero(done.floats("prompt_tokens") >= 0) >= len(done) / 2
+        self._size = prompt_size if by_tokens else "request_bytes"
+        sizes, lengths = done.floats(self._size), done.floats(later_tokens)
+        self.knows_sizes = not np.isnan(sizes).all()
+        self._median_size, self._median_length = (
+            1.0 if np.isnan(each).all() else float(np.nanmedian(each)) for each in (sizes, lengths)
+        )
         if len(done) > MAX_LEARNED_FROM:  # Evenly by size, so that the few largest stay in.
-            done.sort(key=lambda request: -(self._size(request) or 0))
-            done = done[:100] + done[100 :: len(done) // MAX_LEARNED_FROM + 1]
-        seen: dict[Kind, list[tuple[Request, float]]] = {"prefill": [], "head": [], "decode": [], "whole": []}
-        for request in done:
-            for segment in cut(request, origin_ns):
-                if (ns := _working_ns(request, segment)) > 0:
-                    seen.get(segment.kind, []).append((request, ns))
-        self._prices = {
-            kind: _lower_envelope(
-                np.array([self._work(kind, each) for each, _ in rows], float), floats(ns for _, ns in rows)
-            )
-            for kind, rows in seen.items()
-            if len(rows) >= MIN_REQUESTS
-        }
-        self.token_ns = self._prices["decode"][0] if "decode" in self._prices else 0.0
+            order = np.argsort(-np.nan_to_num(sizes), kind="stable")
+            done = done.take(np.append(order[:100], order[100 :: len(done) // MAX_LEARNED_FROM + 1]))
+        segments, self._prices = cut(done, evidence), dict[int, list[float]]()
+        working_ns = _working_ns(done, segments)
+        for kind in (PREFILL, HEAD, _DECODE, _WHOLE):
+            if (seen := np.nonzero((segments.kind == kind) & (working_ns > 0)))[0].size >= MIN_REQUESTS:
+                self._prices[kind] = _lower_envelope(np.column_stack(self._work(kind, done))[seen[0]], working_ns[seen])
+        self.token_ns = self._prices[_DECODE][0] if _DECODE in self._prices else 0.0
 
-    def segments(self, request: Request) -> list[Segment]:
-        """Where too few requests are like it, nothing is its own and nothing is spare: it stays unexplained."""
-        segments = cut(request, self._origin_ns)
-        for segment in segments:
-            length = segment.end - segment.start
-            if segment.kind in ("intake", "queue"):
-                segment.spare_ns = length
-            elif (prices := self._prices.get(segment.kind)) and (request.outcome != "failed" or len(segments) > 1):
-                work = self._work(segment.kind, request)
-                estimate_ns = sum(price * amount for price, amount in zip(prices, work, strict=True))
-                segment.own_ns = min(_working_ns(request, segment), estimate_ns)
-                segment.spare_ns = length - segment.own_ns
-        return segments
+    def divide(self, requests: Columns[Request], segments: Segments) -> tuple[Array, Array]:
+        """Their own and their spare time. Where too few requests are like one, it has neither, and is unexplained."""
+        length, working_ns = np.fmax(segments.end - segments.start, 0), _working_ns(requests, segments)
+        own_ns, is_known = np.zeros(length.shape), segments.kind <= _QUEUE
+        got_going = ~requests.equal("outcome", "failed") | (np.count_nonzero(length, axis=1) > 1)
+        for kind, prices in self._prices.items():
+            estimate_ns = sum(price * amount for price, amount in zip(prices, self._work(kind, requests), strict=True))
+            alike = (segments.kind == kind) & got_going[:, None]
+            own_ns = np.where(alike, np.minimum(working_ns, np.reshape(estimate_ns, (-1, 1))), own_ns)
+            is_known |= alike
+        return own_ns, (length - own_ns) * is_known
 
-    def _work(self, kind: Kind, request: Request) -> list[float]:
-        size, length = self._size(request), later_tokens(request)
-        prompt = self._median_size if size is None else size
-        tokens = self._median_length if length is None else length
-        if kind == "decode":
-            return [max(tokens, 1)]
-        return [1, prompt, tokens] if kind == "whole" else [1, prompt, prompt**2]
+    def _work(self, kind: int, requests: Columns[Request]) -> list[Array]:
+        prompt = np.nan_to_num(requests.floats(self._size), nan=self._median_size)
+        tokens = np.nan_to_num(requests.floats(later_tokens), nan=self._median_length)
+        if kind == _DECODE:
+            return [np.maximum(tokens, 1)]
+        return [np.ones(prompt.size), prompt, tokens if kind == _WHOLE else prompt**2]
 
 
-def _working_ns(request: Request, segment: Segment) -> float:
-    """Its length less a stall, which is nobody's own work even if most requests met it."""
-    length, gaps, longest_ns = segment.end - segment.start, sum(request.gap_counts), request.max_gap_ns or 0
-    if segment.kind != "decode" or gaps < 2 or longest_ns >= length:
-        return length
-    others_ns = (length - longest_ns) / (gaps - 1)
-    return others_ns * gaps if longest_ns >= STALL_TOKENS * others_ns else length
+def _working_ns(requests: Columns[Request], segments: Segments) -> Array:
+    """Their lengths less a stall, which is nobody's own work even if most requests met it."""
+    lengths: Array = np.fmax(segments.end - segments.start, 0)
+    decode_ns, gaps, longest_ns = lengths[:, -1], requests.ints(_gaps), np.nan_to_num(requests.floats("max_gap_ns"))
+    others_ns = (decode_ns - longest_ns) / np.maximum(gaps - 1, 1)
+    stalled = (gaps > 1) & (longest_ns < decode_ns) & (longest_ns >= STALL_TOKENS * others_ns)
+    lengths[stalled, -1] = (others_ns * gaps)[stalled]
+    return lengths
 
 
 def _lower_envelope(work: Array, times: Array) -> list[float]:

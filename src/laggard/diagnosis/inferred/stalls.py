@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Curve, floats, spread
-from laggard.diagnosis.inferred.own_work import MIN_REQUESTS, STALL_TOKENS, Segment
-from laggard.diagnosis.inferred.traffic import Traffic, median
+from laggard.diagnosis.inferred.own_work import HEAD, MIN_REQUESTS, PREFILL, STALL_TOKENS, Segment, Segments
+from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.model.shares import MAX_CULPRITS, request_culprit
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
@@ -55,28 +55,33 @@ class Prefills:
 class Stalls:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
-        cut = [(request, segment) for request in traffic.requests for segment in traffic.segments(request)]
-        cut.sort(key=lambda pair: pair[1].start)
-        heads = [
-            (n, request, it) for n, (request, it) in enumerate(cut) if it.kind in ("prefill", "head") and it.own_ns
-        ]
-        usual_ns = median([segment.own_ns for _, _, segment in heads])
+        requests, table = traffic.requests, traffic.segments_of(traffic.requests)
+        filled = np.nonzero(table.start < table.end)
+        owner, place = (each[np.argsort(table.start[filled], kind="stable")] for each in filled)
+        cut = Segments(*(each[owner, place] for each in table))  # One after another, by their starts.
+        is_head = np.isin(cut.kind, (PREFILL, HEAD)) & (cut.own_ns > 0)
+        usual_ns = float(np.median(cut.own_ns[is_head])) if is_head.any() else 0.0
         suspects: list[tuple[int, Prefill]] = []
-        for n, request, segment in heads:
-            usual = traffic.usual(request)
-            least_ns = max(LONG * usual_ns, STALL_TOKENS * usual.token_ns)
-            if usual.knows_sizes and segment.own_ns >= least_ns:
-                start = max(segment.start, segment.end - SLACK * segment.own_ns)
-                suspects.append((n, Prefill(start, segment.end, request)))
-            elif not usual.knows_sizes:
-                # Those who came during a long prefill waited as long, and the first to come is the one that was read.
-                free = max(segment.start, suspects[-1][1].end) if suspects else segment.start
-                prefill = Prefill(segment.start, segment.end, request)
-                if segment.end - free >= least_ns and self._stopped_for(prefill):
-                    suspects.append((n, prefill))
-        losses = _Losses([segment for _, segment in cut], [prefill for _, prefill in suspects])
+        knows_sizes, least_ns = np.zeros(len(requests), bool), np.zeros(len(requests))
+        for places in requests.places_by("model").values():
+            usual = traffic.usual(requests[places[0]])
+            knows_sizes[places] = usual.knows_sizes
+            least_ns[places] = max(LONG * usual_ns, STALL_TOKENS * usual.token_ns)
+        may_be_long = np.where(knows_sizes[owner], cut.own_ns, cut.end - cut.start) >= least_ns[owner]
+        for n in np.flatnonzero(is_head & may_be_long).tolist():
+            start, end, request = float(cut.start[n]), float(cut.end[n]), requests[owner[n]]
+            if knows_sizes[owner[n]]:
+                suspects.append((n, Prefill(max(start, end - SLACK * float(cut.own_ns[n])), end, request)))
+                continue
+            # Those who came during a long prefill waited as long, and the first to come is the one that was read.
+            free = max(start, suspects[-1][1].end) if suspects else start
+            if end - free >= least_ns[owner[n]] and self._stopped_for(prefill := Prefill(start, end, request)):
+                suspects.append((n, prefill))
+        losses = _Losses(cut, [prefill for _, prefill in suspects])
         long = [prefill for n, prefill in suspects if self._stopped_for(prefill) or losses.others_were_hit(prefill, n)]
-        timed = [Prefill(it.end - it.own_ns, it.end, request) for _, request, it in heads if it.kind == "prefill"]
+        is_timed = is_head & (cut.kind == PREFILL)
+        starts, ends = (cut.end - cut.own_ns)[is_timed].tolist(), cut.end[is_timed].tolist()
+        timed = list(map(Prefill, starts, ends, requests.take(owner[is_timed])))
         self.long = Prefills(long)
         self.all = Prefills(list({id(each.request): each for each in timed + long}.values()))
 
@@ -97,15 +102,13 @@ class Stalls:
 class _Losses:
     """How much longer each segment took than those of its kind do when no long prefill is near."""
 
-    def __init__(self, segments: list[Segment], prefills: list[Prefill]) -> None:
-        self._starts, self._ends, own, spare = (
-            floats(getattr(segment, name) for segment in segments) for name in ("start", "end", "own_ns", "spare_ns")
-        )
+    def __init__(self, segments: Segments, prefills: list[Prefill]) -> None:
+        kinds, self._starts, self._ends, own, spare = segments
         self._ended_by = np.maximum.accumulate(self._ends)
         busy = Curve.of_intervals(floats(each.start for each in prefills), floats(each.end for each in prefills))
-        calm, kinds = busy.between(self._starts, self._ends) == 0, np.array([each.kind for each in segments])
+        calm = busy.between(self._starts, self._ends) == 0
         self._lost, self._noise = spare.copy(), np.ones(spare.size)
-        for kind in set(kinds.tolist()):
+        for kind in np.unique(kinds):
             alike = (kinds == kind) & (own > 0)
             usual = alike & calm if np.sum(alike & calm) >= max(MIN_REQUESTS, MIN_CALM * alike.sum()) else alike
             if usual.any():

@@ -10,11 +10,10 @@ from laggard.diagnosis.arrays import Array, Concurrency, floats
 from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.evidence import Evidence, Samples
 from laggard.diagnosis.inferred.caching import CacheHits, Name
-from laggard.diagnosis.inferred.own_work import OwnWorkEstimate, Segment
+from laggard.diagnosis.inferred.own_work import OwnWorkEstimate, Segment, Segments, cut
 from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.shares import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.groups import grouped
 from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
@@ -39,7 +38,6 @@ class Traffic:
         self.evidence, self.timelines, self.others = evidence, timelines, others
         self.requests = evidence.requests.take(~evidence.requests.equal("clock", "none"))
         self._usual: dict[str, OwnWorkEstimate] = {}
-        self._segments: dict[int, list[Segment]] = {}
         self._history = history
         self._cache_misses: dict[Name, dict[int, float]] | None = None
 
@@ -53,17 +51,29 @@ class Traffic:
 
     def usual(self, request: Request) -> OwnWorkEstimate:
         if request.model not in self._usual:
-            self._usual[request.model] = OwnWorkEstimate(self._by_model[request.model], self.evidence.origin_ns)
+            self._usual[request.model] = OwnWorkEstimate(self._by_model[request.model], self.evidence)
         return self._usual[request.model]
 
     def segments(self, request: Request) -> list[Segment]:
-        if id(request) not in self._segments:
-            self._segments[id(request)] = self.usual(request).segments(request)
-        return self._segments[id(request)]
+        """Of one that is being judged."""
+        segments, places = self._of_the_judged
+        return segments.of(places[id(request)])
+
+    def segments_of(self, requests: Columns[Request]) -> Segments:
+        segments = cut(requests, self.evidence)
+        for places in requests.places_by("model").values():
+            own, of_model = requests.take(places), Segments(*(each[places] for each in segments))
+            segments.own_ns[places], segments.spare_ns[places] = self.usual(own[0]).divide(own, of_model)
+        return segments
 
     @cached_property
-    def _by_model(self) -> dict[str, list[Request]]:
-        return grouped(self.evidence.requests, lambda request: request.model)
+    def _of_the_judged(self) -> tuple[Segments, dict[int, int]]:
+        judged = self.evidence.judged
+        return self.segments_of(judged), {id(request): place for place, request in enumerate(judged)}
+
+    @cached_property
+    def _by_model(self) -> dict[str, Columns[Request]]:
+        return self.evidence.requests.grouped("model")
 
     @cached_property
     def stays(self) -> Stays:
