@@ -272,7 +272,7 @@ static int list_processes(Device *d, unsigned *count, Process *out) {
     Process process = {0};
     int used;
     *count = 0;
-    for (char *rest = list; sscanf(rest, "%u:%llu,%n", &process.pid, &process.used, &used) == 2; rest += used)
+    for (char *rest = list; sscanf(rest, "%u,%n", &process.pid, &used) == 1; rest += used)
         if (++*count <= room) out[*count - 1] = process;
     return *count > room ? INSUFFICIENT_SIZE : OK;
 }

@@ -28,8 +28,7 @@ class Error(NamedTuple):
 
 class Mig(NamedTuple):
     uuid: str
-    memory_used_bytes: int | Error | None = 12 * MIB
-    pids: dict[int, int | None] | tuple[int, ...] = ()
+    pids: tuple[int, ...] = ()
 
 
 # A busy A100. Keys are the fields of GpuSample where it has one.
@@ -56,7 +55,7 @@ DEFAULTS = {
     "throttle_mask": 0,  # While a bit is set, its counter grows.
     "ecc_corrected_total": 0,
     "ecc_uncorrected_total": 0,
-    "pids": (),  # Pids, or {pid: bytes or None}.
+    "pids": (),
     "mig": (),  # Up to 7 of Mig.
     "event_types": 0x1F,
     "lost": False,
@@ -131,9 +130,7 @@ class StandIn:
                     self._set(device + slot, field, item)
             self._put(device, "mig_count", value if failing else len(value[: _SLOTS - 1]))
         elif key == "pids" and not failing:
-            used = value if isinstance(value, dict) else dict.fromkeys(value, 1005 * MIB)
-            listed = "".join(f"{pid}:{NOT_AVAILABLE if size is None else size}," for pid, size in used.items())
-            self._put(device, key, listed or "-")
+            self._put(device, key, "".join(f"{pid}," for pid in value) or "-")
         elif key == "throttle_mask" and not failing:
             self._put(device, key, value)
             for counter, bit in _THROTTLE_COUNTERS.items():

@@ -33,7 +33,7 @@ def test_every_field_is_read_from_its_own_gpu(gpus, watch):
         "ecc_corrected_total": 6,
         "ecc_uncorrected_total": 1,
     }
-    gpus.set(1, **values, pids={675: 22 * MIB, 5762: None})
+    gpus.set(1, **values, pids=(675, 5762))
     monitor = watch(gpus)
     sample = monitor.fresh(1)
     assert dataclasses.asdict(sample) == values | {
@@ -115,7 +115,7 @@ def test_an_old_driver_is_read_through_the_calls_that_it_has(tmp_path, watch):
 
 
 def test_pids_and_mig_devices_lead_to_their_physical_gpu(gpus, watch):
-    slices = [Mig("MIG-aa11", pids={30: 5, 31: 1}), Mig("MIG-bb22", memory_used_bytes=Error(4), pids={30: 7})]
+    slices = [Mig("MIG-aa11", pids=(30, 31)), Mig("MIG-bb22", pids=(30,))]
     gpus.set(0, pids=[10, 31])
     gpus.set(1, mig=slices)
     monitor = watch(gpus)

@@ -76,7 +76,7 @@ def set_num_threads(count):
 
 def list_in_nvml(*pids):
     with NVML.open("a") as state:
-        state.write(f"0 pids {''.join(f'{pid}:1,' for pid in pids)} 0 0\n")
+        state.write(f"0 pids {''.join(f'{pid},' for pid in pids)} 0 0\n")
 
 
 if "neighbour" in sys.argv and NVML and "hidden_neighbour" not in FAULTS:
