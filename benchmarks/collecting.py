@@ -58,7 +58,8 @@ class Today:
     def __init__(self, stack: ExitStack, folder: Path) -> None:
         from laggard.collector.ingest import Intake
         from laggard.collector.joining.joiner import Joiner
-        from laggard.collector.judging import evaluator
+        from laggard.collector.judging import agenda
+        from laggard.collector.judging.evaluator import Evaluator
         from laggard.runtime import codec
         from laggard.runtime.config.flow_rules import FlowRules
         from laggard.store.embedded.engine import DEFAULT_CAPS, connect_embedded
@@ -73,9 +74,9 @@ class Today:
         migrate(self.bare)
         stack.enter_context(FailedWrites(self.database, folder / "store"))
         self._now_ns, self.roll_up = 0, partial(roll_up, self.database)
-        evaluator.time = SimpleNamespace(time_ns=lambda: self._now_ns, monotonic=lambda: self._now_ns / 1e9)
+        agenda.time = SimpleNamespace(time_ns=lambda: self._now_ns, monotonic=lambda: self._now_ns / 1e9)
         self._intake, self._joiner = Intake(self.database), Joiner(self.database, FlowRules())
-        self._evaluator = evaluator.Evaluator(self.database)
+        self._evaluator = Evaluator(self.database)
 
     def store(self, batches: list, _packed: list[bytes]) -> None:
         self._intake.take_batches(batches)

@@ -22,7 +22,7 @@ import msgspec
 
 from benchmarks import release, traffic
 from benchmarks.figures import against, spread
-from laggard.collector.judging.evaluator import READY_NS
+from laggard.collector.judging.agenda import READY_NS
 from laggard.records.evidence import slot_of
 
 REPLICAS, ROUNDS, ROUND_S = 8, 3, 6

@@ -1,12 +1,11 @@
 import time
 from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 
-from laggard.collector.judging import evaluator
+from laggard.collector.judging import agenda, evaluator
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.collector.judging.judges import Pressure
 from laggard.diagnosis import diagnose
@@ -53,7 +52,7 @@ def causes(database):
 
 def test_new_requests_go_before_a_backlog_and_the_slowest_go_first(database, monkeypatch):
     monkeypatch.setattr(evaluator, "PASS_S", 0)  # One run a pass.
-    monkeypatch.setattr(evaluator, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(agenda, "MAX_REQUESTS", 1)
     for name, age_s, takes_ms in (("d", 9000, 1), ("c", 90_000, 7000), ("b", 20, 100), ("a", 40, 5000)):
         stored_ago(database, name, age_s, takes_ms)
     judge = Evaluator(database)
@@ -89,7 +88,7 @@ def test_a_write_that_lands_after_it_was_given_up_is_not_repeated(database, monk
 
 
 def test_more_than_a_run_holds_in_one_slot_and_the_last_nanoseconds_are_judged(database, monkeypatch):
-    monkeypatch.setattr(evaluator, "MAX_REQUESTS", 2)
+    monkeypatch.setattr(agenda, "MAX_REQUESTS", 2)
     sent = [Request(f"r{n}", NOW, NOW + 1) for n in range(5)] + [Request("z", 2**63 - 9, 2**63 - 2)]
     send(database, *sent)
     judge_all(database)
@@ -158,8 +157,7 @@ def test_a_judges_process_gives_the_same_verdicts(database, monkeypatch):
 
 @pytest.mark.parametrize(("answered_after_s", "gives_way"), [(0.1, False), (5, True)])
 def test_verdicts_give_way_only_to_slow_ingest(answered_after_s, gives_way):
-    pressure, waits = Pressure(), []
+    pressure = Pressure()
     for _ in range(2):
         pressure.answered("agent", answered_after_s)
-    pressure.give_way(SimpleNamespace(wait=lambda seconds: waits.append(seconds) or True))
-    assert bool(waits) == gives_way
+    assert pressure.is_high == gives_way

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from benchmarks import traffic
-from laggard.collector.judging import evaluator, pieces, sharing
-from laggard.collector.judging.evaluator import READY_NS, Evaluator
+from laggard.collector.judging import agenda, pieces, sharing
+from laggard.collector.judging.agenda import READY_NS
+from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import diagnose
 from laggard.records.evidence import slot_of
 from laggard.records.rows import Records
@@ -43,7 +44,7 @@ def store(database, *some):
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(ns=ORIGIN_NS)
-    monkeypatch.setattr(evaluator, "time", SimpleNamespace(time_ns=lambda: now.ns, monotonic=lambda: now.ns / SECOND))
+    monkeypatch.setattr(agenda, "time", SimpleNamespace(time_ns=lambda: now.ns, monotonic=lambda: now.ns / SECOND))
     return now
 
 

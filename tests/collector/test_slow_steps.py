@@ -42,7 +42,7 @@ def later(records, by_ns):
 
 def test_a_slowdown_is_remembered_across_restarts_and_ends(database, monkeypatch):
     monkeypatch.setattr(lessons, "HISTORY_SLOTS", 2)  # So the quick steps are soon forgotten.
-    monkeypatch.setattr("laggard.collector.judging.evaluator.MAX_SPAN_NS", 15 * SECOND)
+    monkeypatch.setattr("laggard.collector.judging.agenda.MAX_SPAN_NS", 15 * SECOND)
     records = slowed_down(until=42_500, seconds=54, rate=3)
     for start_ms in range(0, 60_000, 15_000):
         store(database, between(records, start_ms, start_ms + 15_000))  # Each time with a new evaluator.

@@ -18,7 +18,6 @@ SLOW_S = 0.4  # An agent has a batch a second to send, and one that is behind mu
 AT_ONCE_S = 0.15
 MAX_SENDERS = 2000
 LASTS_S = 2.0
-MAX_WAIT_S = 30.0  # Verdicts slow down, and never stop.
 
 
 _judge = Judge()  # In a judge's process.
@@ -56,7 +55,7 @@ def _end_with_the_collector() -> None:
 
 
 class Pressure:
-    """Lets verdicts give way while batches are answered too slowly for agents to keep up."""
+    """Lets all verdicts but the tail's give way while batches are answered too slowly for agents to keep up."""
 
     def __init__(self) -> None:
         self._until_s = 0.0
@@ -69,7 +68,6 @@ class Pressure:
             self._until_s = now_s + LASTS_S
         self._answered_s[sender] = now_s
 
-    def give_way(self, stop: threading.Event) -> None:
-        latest_s = time.monotonic() + MAX_WAIT_S
-        while (left_s := min(self._until_s, latest_s) - time.monotonic()) > 0 and not stop.wait(left_s):
-            pass
+    @property
+    def is_high(self) -> bool:
+        return time.monotonic() < self._until_s

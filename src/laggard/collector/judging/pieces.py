@@ -73,9 +73,8 @@ class Pieces:
                     first_ns[key] = min(first_ns.get(key, arrival.first_ns), arrival.first_ns)
         for (kind, owner), held in self._held.items():
             table, whose, _ = KINDS[kind]
-            if (
-                t_ns := first_ns.get((table, owner if whose == "replica" else None), held.time.end_ns)
-            ) < held.time.end_ns:
+            t_ns = first_ns.get((table, owner if whose == "replica" else None))
+            if t_ns is not None and t_ns < held.time.end_ns:
                 held.narrow(TimeRange(0, _on_grid(t_ns)))
 
     def need(self, needs: Mapping[Source, TimeRange]) -> None:

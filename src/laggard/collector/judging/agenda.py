@@ -1,0 +1,183 @@
+"""The slots that are due to be judged, when each is ready, and the order in which they get their turn."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from math import inf
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from laggard.records.evidence import AFTER_NS, SLOT_NS
+from laggard.records.groups import grouped
+from laggard.records.times import SECOND
+from laggard.store.queries.arrivals import Arrival
+from laggard.store.queries.slots import Slot
+
+READY_NS = SLOT_NS + AFTER_NS + 2 * SECOND  # After a slot's start, its evidence has usually come.
+# An agent holds a step for half a second. With rows from this long after a slot's start, that slot's have all come.
+SENT_NS = SLOT_NS + AFTER_NS + 6 * SECOND // 10
+WORTH_WAITING = 50  # Requests in a slot. With fewer, judging it twice costs less than a later verdict.
+FRESH_S = 90  # Requests that ended within this go before an older backlog.
+OVERDUE_S = 10  # When a slot has been ready for so long, its tail is judged ahead of the rest.
+QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
+MAX_REQUESTS, MAX_SPAN_NS = 7000, 60 * SECOND  # Of the slots whose evidence is loaded together.
+MAX_DUE = 100_000  # Slots. Past this, the oldest that have some verdicts keep them as they are.
+MAX_REPLICAS = 10_000
+
+
+class Turn(IntEnum):
+    """In this order."""
+
+    FRESH_TAIL = auto()
+    FRESH = auto()
+    OLD_TAIL = auto()
+    BACKLOG = auto()
+    REVISION = auto()
+
+    @property
+    def is_tail(self) -> bool:
+        return self in (Turn.FRESH_TAIL, Turn.OLD_TAIL)
+
+
+@dataclass
+class Due:
+    slot: Slot
+    stored_s: int  # When the first of the rows was stored that made it due.
+    first_marked: float
+    last_marked: float
+    has_tail: bool = False  # Its slowest requests have verdicts for now.
+
+
+class Run(NamedTuple):
+    """Slots of one replica, in a row."""
+
+    turn: Turn
+    due: list[Due]
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [each.slot for each in self.due]
+
+    @property
+    def replica(self) -> str:
+        return self.due[0].slot.replica
+
+    @property
+    def requests(self) -> int:
+        return sum(each.slot.requests for each in self.due)
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self._due: dict[tuple[str, int], Due] = {}
+        self._sent = LRUCache[str, tuple[int, float]](MAX_REPLICAS)  # Each one's latest row's time, and when it came.
+
+    def __len__(self) -> int:
+        return len(self._due)
+
+    def note(self, arrivals: Iterable[Arrival]) -> None:
+        for each in arrivals:
+            self._sent[each.replica] = max(each.last_ns, self._sent.get(each.replica, (0, 0))[0]), time.monotonic()
+
+    def add(self, slots: Iterable[tuple[Slot, int]]) -> None:
+        """Each with the second in which the first of the rows was stored that make it due."""
+        now = time.monotonic()
+        for slot, stored_s in slots:
+            due = self._due.setdefault((slot.replica, slot.start_ns), Due(slot, stored_s, now, now))
+            due.has_tail &= slot.requests == due.slot.requests
+            due.slot, due.stored_s, due.last_marked = slot, min(due.stored_s, stored_s), now
+        if (too_many := len(self._due) - MAX_DUE) > 0:
+            for key in [key for key, each in self._due.items() if each.has_tail or not each.slot.unjudged][:too_many]:
+                del self._due[key]
+
+    def stored_s(self) -> Iterator[int]:
+        return (each.stored_s for each in self._due.values())
+
+    def until_ready_s(self) -> float:
+        """Until the next slot is, or sooner if one still waits for its rows."""
+        now_ns = time.time_ns()
+        next_s = (SLOT_NS - (now_ns - READY_NS) % SLOT_NS) / SECOND
+        is_late = any(each.slot.unjudged and each.slot.start_ns + READY_NS < now_ns for each in self._due.values())
+        return min(next_s, 1) if is_late else next_s
+
+    def runs(self, everything: bool) -> list[Run]:
+        """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
+        ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
+        return sorted((Run(_turn_of(own, may_hurry=not everything), own) for own in _in_a_row(ready)), key=_order)
+
+    def _is_ready(self, due: Due) -> bool:
+        slot, now = due.slot, time.monotonic()
+        waited_s = now - due.first_marked
+        if not slot.unjudged:
+            return now - due.last_marked >= QUIET_S or waited_s >= MAX_QUIET_WAIT_S
+        sent_ns, came = self._sent.get(slot.replica, (0, 0))
+        if slot.requests >= WORTH_WAITING and sent_ns < slot.start_ns + SENT_NS and now - came < QUIET_S:
+            return waited_s >= OVERDUE_S  # Its agent is behind.
+        return slot.start_ns + READY_NS <= time.time_ns() or waited_s >= READY_NS / SECOND  # Its clock may be ahead.
+
+    def settle(self, judged: list[Run]) -> bool:
+        """A slot learns from those before it, so one that was judged ahead of its turn stays due. Whether any does."""
+        for due in (due for run in judged if run.turn.is_tail for due in run.due):
+            due.has_tail, due.slot = True, due.slot._replace(has_verdicts=True)
+        places = {id(due): place for place, run in enumerate(judged) if not run.turn.is_tail for due in run.due}
+        last_place: dict[str, float] = {}  # By replica: the latest among its earlier slots.
+        any_stays = False
+        for key, due in sorted(self._due.items()):
+            own, before = places.get(id(due), inf), last_place.get(due.slot.replica, 0)
+            if id(due) in places and own >= before:
+                del self._due[key]
+            elif id(due) in places:
+                due.slot, own, any_stays = due.slot._replace(unjudged=0, has_verdicts=True), inf, True
+            last_place[due.slot.replica] = max(own, before)
+        return any_stays
+
+
+def in_jobs(runs: list[Run]) -> Iterator[list[Run]]:
+    """Runs that end with the same slot share their queries, which cost far more than a few rows do."""
+    for alike in grouped(runs, lambda run: (run.turn, run.due[-1].slot.start_ns)).values():
+        together, requests = list[Run](), 0
+        for run in alike:
+            if together and requests + run.requests > MAX_REQUESTS:
+                yield together
+                together, requests = [], 0
+            together.append(run)
+            requests += run.requests
+        yield together
+
+
+def _turn_of(run: list[Due], may_hurry: bool) -> Turn:
+    if not (unjudged := [each for each in run if each.slot.unjudged]):
+        return Turn.REVISION
+    if run[0].has_tail:
+        return Turn.BACKLOG
+    is_fresh = unjudged[-1].slot.start_ns >= time.time_ns() - FRESH_S * SECOND
+    if may_hurry and time.monotonic() - unjudged[0].first_marked > READY_NS / SECOND + OVERDUE_S:
+        return Turn.FRESH_TAIL if is_fresh else Turn.OLD_TAIL
+    return Turn.FRESH if is_fresh else Turn.BACKLOG
+
+
+def _order(run: Run) -> tuple[int, float]:
+    """Of those without verdicts, the slowest go first."""
+    if run.turn == Turn.REVISION or run.due[0].has_tail:
+        return run.turn, run.due[0].slot.start_ns
+    return run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
+
+
+def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
+    """`ready` is in the order of replicas and time."""
+    run: list[Due] = []
+    requests = 0
+    for due in ready:
+        slot, requests = due.slot, requests + due.slot.requests
+        if run and (
+            (slot.replica, due.has_tail) != (run[0].slot.replica, run[0].has_tail)
+            or requests > MAX_REQUESTS
+            or slot.start_ns - run[0].slot.start_ns >= MAX_SPAN_NS
+        ):
+            yield run
+            run, requests = [], slot.requests
+        run.append(due)
+    if run:
+        yield run
