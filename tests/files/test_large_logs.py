@@ -114,9 +114,12 @@ def test_a_log_read_in_blocks_gives_the_same_figures(cli, log, small_blocks):
 
 
 def test_only_blocks_that_differ_or_hold_the_slowest_are_diagnosed(cli, tmp_path, small_blocks, monkeypatch):
+    # Block 5 goes far beyond the slowest so far. Block 6 barely does, and so its verdict waits for the end.
+    outliers = {1: 5001, 2: 5002, 3: 5003, 4: 5004, 5: 5005, 1300: 9000, 1600: 5010}
+
     def latency_ms(n):
         block = n // 250
-        return 5000 + n if 0 < n < 6 or n == 1300 else (100 + n % 50) * (3 if block == 3 else 1)
+        return outliers.get(n) or (100 + n % 50) * (3 if block == 3 else 1)
 
     rows = "".join(f"{n // 250}-{n},{1770000000 + n * 10},{latency_ms(n)}\n" for n in range(2000))
     (log := tmp_path / "log.csv").write_text("id,start,latency_ms\n" + rows)
@@ -126,7 +129,8 @@ def test_only_blocks_that_differ_or_hold_the_slowest_are_diagnosed(cli, tmp_path
     )
     small_blocks()
     report = cli("report", log, "--json").json()
-    assert diagnosed == ["0", "1", "3", "4", "5"]
+    assert diagnosed == ["0", "1", "3", "4", "5", "6"]
+    assert [each["id"] for each in report["slowest"]] == ["5-1300", "6-1600", "0-5"]
     assert all(each["main_cause"] for each in report["slowest"])
     assert not any("no verdict" in line for line in report["not_visible"])
 

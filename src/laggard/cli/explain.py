@@ -14,7 +14,7 @@ from laggard.records.answers.report import with_basis
 from laggard.records.answers.request import Explanation, Explanations, Matches
 from laggard.records.ids import MAX_MATCHES, NOT_FOUND, Match, Sought, check_unambiguous
 from laggard.records.rows import Request, Verdict
-from laggard.records.summary import TimeRange
+from laggard.records.summary import WHOLE_WITHIN_MS, TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name, is_on_prefill_leg
 from laggard.runtime.client import Client
 from laggard.runtime.units import duration, moment, several
@@ -128,7 +128,10 @@ def _of_files(span: TimeRange, args: argparse.Namespace, clocks: set[str]) -> It
                     if (each.end_ns, each.id) in {(it.end_ns, it.id) for it in matches[:MAX_MATCHES]}
                 ]
             else:
-                kept += verdicts_on(evidence, slowest(chosen.requests, args.slowest), files.progress)
+                # Diagnosing any request of a block takes in all of it, so one that is outdone already is left out.
+                least_ms = kept[-1].latency_ms - WHOLE_WITHIN_MS if len(kept) == args.slowest else 0
+                own = [each for each in chosen.requests if each.end_ns - each.start_ns >= least_ms * 1e6]
+                kept += verdicts_on(evidence, slowest(own, args.slowest), files.progress)
                 kept = sorted(kept, key=_slowest_first)[: args.slowest]
         if args.id is not None:
             if not kept:

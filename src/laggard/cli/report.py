@@ -93,7 +93,7 @@ def _of_files(objectives: list[Objective], args: argparse.Namespace) -> tuple[Fi
 
     span = time_range(args)
     with open_files(args) as files:
-        findings, ends = findings_of_files(files, span, objectives)
+        findings, ends = findings_of_files(files, span, objectives, over_time=args.html is not None)
     return findings, _elsewhere(ends) if ends and _is_empty(findings.report) else ""
 
 

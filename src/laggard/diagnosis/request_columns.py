@@ -1,4 +1,7 @@
-"""Requests as columns, so that the millions of a log are added up without an object for each."""
+"""Requests as columns, so that the millions of a log are added up without an object for each.
+
+`columns` works the other way round: it starts from rows, and keeps each array for the many windows that ask again.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -30,24 +31,22 @@ class Sampler:
         self._slowest_ns: Array = np.empty(0)
         self._last_levels: Array | None = None  # Of the last block that was picked from.
         self._passed_over = 0
-        self._put_off: list[
-            tuple[ColumnRecords, RequestColumns]
-        ] = []  # Blocks that were passed over, and their slowest.
+        # Blocks that were passed over, each with its requests that are among the slowest so far.
+        self._put_off: list[tuple[ColumnRecords, RequestColumns]] = []
 
     def pick(self, block: ColumnBlock, requests: RequestColumns) -> list[tuple[Request, int]] | None:
         """Each with how many requests it stands for. None: the last picks may stand for this block too."""
         self.seen += len(requests)
+        bar_ns = min(self._slowest_ns, default=0)
         self._slowest_ns = np.sort(np.append(self._slowest_ns, requests.latency_ns))[-SLOWEST_TOLD:]
         if self.seen <= ALL_UP_TO or not requests:
             return [(request, 1) for request in requests.in_time_order()]
-        runs, slowest = requests.counts(RUN), self._among_the_slowest(requests)
-        if runs.keys() != {None}:
+        if (runs := requests.counts(RUN)).keys() != {None}:
             self._last_levels = None
-        elif self._may_pass_over and self._is_like_the_last(requests, is_due=bool(slowest) and requests.are_objects):
+        elif self._may_pass_over and self._is_like_the_last(requests, bar_ns):
             # Most of the slowest so far are outdone later, so their verdicts wait for the end.
-            blocks = [*self._put_off, (ColumnRecords(block.rows.requests, block.rows.others), slowest)]
-            blocks = [(rows, left) for rows, own in blocks if (left := self._among_the_slowest(own))]
-            self._put_off = sorted(blocks, key=lambda pair: -pair[1].latency_ns.max())[:SLOWEST_TOLD]
+            self._put_off.append((ColumnRecords(block.rows.requests, block.rows.others), requests))
+            self._keep_the_slowest()
             return None
         # What a later block adds is thinned again in the end, so it may be thin already.
         kept = max(SLOWEST_KEPT * len(requests) // self.seen // len(runs), SLOWEST_KEPT // 10)
@@ -56,17 +55,25 @@ class Sampler:
 
     def verdicts_put_off(self) -> Iterator[Verdict]:
         """On those of the slowest of all whose blocks were passed over."""
+        self._keep_the_slowest()
         while self._put_off:
             rows, own = self._put_off.pop()
             slowest = sorted(own, key=lambda each: (each.start_ns - each.end_ns, each.end_ns))[:SLOWEST_TOLD]
             yield from ColumnBlock.alone(rows).diagnose(slowest)
 
-    def _among_the_slowest(self, requests: RequestColumns) -> RequestColumns:
-        return requests.where(requests.latency_ns >= self._slowest_ns[0])
+    def _keep_the_slowest(self) -> None:
+        left = [(rows, own.where(own.latency_ns >= self._slowest_ns[0])) for rows, own in self._put_off]
+        self._put_off = sorted(filter(itemgetter(1), left), key=lambda pair: -pair[1].latency_ns.max())[:SLOWEST_TOLD]
 
-    def _is_like_the_last(self, requests: RequestColumns, is_due: bool) -> bool:
-        """Diagnosis costs the same however few are picked, since each is judged among all of its block."""
+    def _is_like_the_last(self, requests: RequestColumns, bar_ns: float) -> bool:
+        """Diagnosis costs the same however few are picked, since each is judged among all of its block.
+
+        `bar_ns` is the least of the slowest before it. A short upset moves no percentile, but goes far beyond that.
+        """
         levels = np.array([quantiles(np.nan_to_num(figure), [0.5, 0.99]) for figure in _figures(requests)])
+        beyond_bar, beyond_p99 = (np.maximum(requests.latency_ns - ns, 0).sum() for ns in (bar_ns, levels[0, 1]))
+        # Objects take too much memory to be kept for the end.
+        is_due = requests.latency_ns.max() >= bar_ns if requests.are_objects else beyond_bar > ALIKE_WITHIN * beyond_p99
         if (
             self._last_levels is not None
             and np.allclose(levels, self._last_levels, rtol=ALIKE_WITHIN)

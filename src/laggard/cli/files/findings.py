@@ -42,15 +42,15 @@ _NO_DETAIL: dict[str, Any] = {name: [] for name in _DETAIL if name != "cause_ms"
 
 
 def findings_of_files(
-    files: Files, time: TimeRange, objectives: Sequence[Objective] = ()
+    files: Files, time: TimeRange, objectives: Sequence[Objective], over_time: bool
 ) -> tuple[Findings, list[int]]:
-    """With the first and last end of a request in each block, in the range or not."""
+    """With the first and last end in each block, in the range or not. Only a page needs the requests `over_time`."""
     runs, ends, sampler = files.inputs.runs, list[int](), Sampler(may_pass_over=not files.inputs.folders)
     engines = engines_of(files.selection)
     # For the number in its advice. Only a recording has steps.
     traffic = sample.SampleBuilder(time.end_ns, *SAMPLE_LIMITS) if files.inputs.folders else None
     with Scratch() as scratch:
-        pooled = SummaryTally(scratch)
+        pooled = SummaryTally(scratch, over_time=over_time)
         gates = [ObjectiveTally(own, scratch) for each in objectives if (own := narrowed(each, files.selection))]
         by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
         for block, load in files._replace(selection=engines).column_parts(time):
@@ -87,7 +87,7 @@ def findings_of_files(
         if summary.gpus and not ends:
             reword_finding(report, _ONLY_GPUS)
         one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
-        timeline = requests_over_time(pooled.latency.by_end if one_clock else [], scratch)
+        timeline = requests_over_time((one_clock and pooled.latency.by_end) or [], scratch)
         return Findings(report, _slowest(summary), timeline, gpus_over_time(list(pooled.gpus.values()))), ends
 
 

@@ -71,9 +71,9 @@ def selected(records: Records, selection: Selection) -> Records:
 class SummaryTally:
     """It keeps counts and samples in memory, and every latency in `scratch`."""
 
-    def __init__(self, scratch: Scratch, most_verdicts: int = ALL_UP_TO) -> None:
+    def __init__(self, scratch: Scratch, most_verdicts: int = ALL_UP_TO, over_time: bool = False) -> None:
         self.gpus: dict[str, GpuTally] = {}
-        self.latency = LatencyTally(scratch)
+        self.latency = LatencyTally(scratch, over_time)
         self._scratch, self._summary = scratch, Summary()
         self._ranks: defaultdict[tuple[str, int], _RankTally] = defaultdict(lambda: _RankTally(scratch))
         self._last_verdicts = 0  # Where those of the last block that had any begin.

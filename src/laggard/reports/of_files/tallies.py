@@ -39,8 +39,8 @@ DRAWN = ("e2e", "ttft")
 
 
 class LatencyTally:
-    def __init__(self, scratch: Scratch) -> None:
-        self.by_end = Spill[Array](scratch)  # For `requests_over_time`.
+    def __init__(self, scratch: Scratch, over_time: bool) -> None:
+        self.by_end = Spill[Array](scratch) if over_time else None  # For `requests_over_time`.
         # These two are by shape, and under None of all requests.
         self._columns = defaultdict[Shape | None, dict[str, Column]](
             lambda: {name: Column(scratch) for name in METRICS}
@@ -62,7 +62,8 @@ class LatencyTally:
             self._add_gaps(shape, own, chunks)
         is_whole = ms["e2e"] - sum(np.nan_to_num(ms[name]) for name in PHASES if name in ms) < WHOLE_WITHIN_MS
         self._whole.add({name: ms[name][is_whole] for name in _AVERAGED if name in ms})
-        self.by_end.add(np.array([requests.end_ns, *(ms[name] for name in DRAWN)], dtype=float))
+        if self.by_end is not None:
+            self.by_end.add(np.array([requests.end_ns, *(ms[name] for name in DRAWN)], dtype=float))
 
     def _add_gaps(self, shape: Shape, requests: list[Request], chunks: dict[tuple[int, str], list[int]]) -> None:
         gaps, bins = exact_gaps(requests, chunks), gap_sketch(requests)
