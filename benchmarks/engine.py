@@ -23,7 +23,8 @@ from laggard.cli.switch import ask_agent
 from laggard.runtime.config.settings import Settings
 
 SECONDS = {1: 8, 32: 12, 256: 30}  # By streams. Many make slow steps on a CPU.
-GAP_SECONDS, GAP_STREAMS, GAP_TOKENS = 130, 8, 96
+GAP_SECONDS, GAP_STREAMS, GAP_TOKENS = 120, 8, 96
+WARM_UP_S = 12  # The collector loads its diagnosis for the first requests.
 PARTS = ("agent", "collector", "dashboard")
 LEVELS = {"P50": 0.5, "P99": 0.99}
 
@@ -55,6 +56,9 @@ def gaps_ms(engine: Engine) -> np.ndarray:
 
 
 def show_gaps(engine: Engine, meter: Meter, seconds: float) -> None:
+    until = time.monotonic() + WARM_UP_S
+    while time.monotonic() < until:
+        gaps_ms(engine)
     on, off, until = [], [], time.monotonic() + seconds
     while time.monotonic() < until:
         on.append(gaps_ms(engine))

@@ -22,7 +22,7 @@ from laggard.sdk.process import goodbye, lineage
 
 MAX_EVENTS = 8192
 MAX_DETAIL = 4096  # Steps stop being queued first, which leaves room for requests.
-PIECE = 64  # Encoding holds the GIL; this many events hold it for about 0.1 ms.
+PIECE = 32  # Encoding holds the GIL; this many events hold it for up to about 0.1 ms.
 FLUSH_S = 0.2  # Waking the thread costs as much as recording several steps.
 CROWDED = 1024  # A queue this long wakes it early.
 FULL_SOCKET_S = 0.05
