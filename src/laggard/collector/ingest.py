@@ -22,7 +22,7 @@ from laggard.records.rows import TABLES, Drop, Leg, Records, Source, Trace
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
 from laggard.runtime.codec import Batch, ColumnBatch
-from laggard.runtime.columns import Columns
+from laggard.runtime.columns import ColumnSet
 from laggard.sources.spans import Span
 from laggard.store import inbox
 from laggard.store.database import Database, StoreError
@@ -36,7 +36,7 @@ MAX_GATHER_S, LULL_S = 0.3, 0.06
 MAX_REQUESTS = 6000  # So many fit the store's least memory.
 MAX_HELD_BYTES = 96 << 20  # Of bodies, and of the rows made from them.
 BYTES_PER_CALL = 64 << 10
-YOUNG_OBJECTS = 200_000  # Rows live until their insert and form no cycles, so looking for any sooner is a waste.
+YOUNG_OBJECTS = 20_000  # About those of one write, which form no cycles. With many more, garbage piles up for minutes.
 SWITCH_S = 0.0003  # An insert waits for the GIL a dozen times, by default 5 ms each while a batch is unpacked.
 WRITERS = 8  # On a server, where an insert is mostly a wait.
 
@@ -87,7 +87,7 @@ def _split(batch: ColumnBatch) -> tuple[ColumnBatch, list[View]]:
     traces = {(trace.end_ns, trace.id): trace for trace in own_traces}
     to_join = requests.only([not each for each in alone]).rows()
     views = [View(row, traces.pop((row.end_ns, row.id), None)) for row in to_join]
-    rest = {"requests": requests.only(alone), "traces": Columns.of(Trace, list(traces.values()))}
+    rest = {"requests": requests.only(alone), "traces": ColumnSet.of(Trace, list(traces.values()))}
     return replace(batch, records={name: rows for name, rows in (batch.records | rest).items() if rows}), views
 
 
@@ -254,7 +254,7 @@ def unpack_and_count(data: bytes, admit: Callable[[int], None] = lambda _bytes: 
         t_ns = times[-1] if times and not batch.imported else None
         drop = Drop(t_ns or time.time_ns(), "collector", len(batch.rejected), requests=batch.rejected_requests)
         own = batch.records["drops"].rows() if "drops" in batch.records else []
-        batch.records["drops"] = Columns.of(Drop, [*own, drop])
+        batch.records["drops"] = ColumnSet.of(Drop, [*own, drop])
     return batch
 
 

@@ -1,6 +1,6 @@
 """Checks and cleans rows from outside the process, and packs them in batches for the spool and the collector.
 
-A batch is MessagePack under zlib. Each table in it is its number of rows, and then its `Columns`. In format 1 a table
+A batch is MessagePack under zlib. Each table in it is its number of rows, and then its `ColumnSet`. In format 1 a table
 is a list of rows, each a map.
 """
 
@@ -23,7 +23,7 @@ from laggard.records.cleaning import clean_columns, clean_rows
 from laggard.records.rows import MAX_LABEL_CHARS, TABLES, Flow, Records, Request, Step, Trace, Verdict
 from laggard.records.sketch import MAX_BIN
 from laggard.records.verdicts import CULPRIT_FIELDS, OPTIONAL_CAUSE_FIELDS, Charge, set_charges
-from laggard.runtime.columns import Columns
+from laggard.runtime.columns import ColumnSet
 
 BATCH_VERSION = 2
 MAX_BATCH_BYTES = 64 << 20  # Before and after decompression.
@@ -75,12 +75,12 @@ class _Batch(Generic[Tables]):
 @dataclasses.dataclass
 class Batch(_Batch[Records]):
     def in_columns(self) -> "ColumnBatch":
-        tables = {name: Columns.of(TABLES[name].row, rows) for name, rows in self.records.tables() if rows}
+        tables = {name: ColumnSet.of(TABLES[name].row, rows) for name, rows in self.records.tables() if rows}
         return ColumnBatch(self.sender, self.number, tables, self.imported, self.rejected, self.rejected_requests)
 
 
 @dataclasses.dataclass
-class ColumnBatch(_Batch[dict[str, Columns]]):
+class ColumnBatch(_Batch[dict[str, ColumnSet]]):
     """As the collector takes it, so that no row needs an object. A table without rows is left out."""
 
     def in_rows(self) -> Batch:
@@ -167,7 +167,7 @@ def unpack_columns(data: bytes, admit: Callable[[int], None] = lambda _bytes: No
             batch.rejected += [f"unknown table {name[:40]!r}"] * table.rows
             continue
         if by_row:
-            valid = Columns.of(TABLES[name].row, _valid_rows(batch, name, envelope.records[name]))
+            valid = ColumnSet.of(TABLES[name].row, _valid_rows(batch, name, envelope.records[name]))
         else:
             valid = _valid_columns(batch, name, table)
         if valid:
@@ -191,11 +191,11 @@ def _length(packed: msgspec.Raw) -> int:
     raise ValueError("a table or a column is not a list")
 
 
-def _valid_columns(batch: ColumnBatch, name: str, table: _Table) -> Columns:
+def _valid_columns(batch: ColumnBatch, name: str, table: _Table) -> ColumnSet:
     row_type, faults = TABLES[name].row, dict[int, str]()
-    columns = Columns(row_type, table.rows, {})
+    columns = ColumnSet(row_type, table.rows, {})
 
-    def without_faults(columns: Columns) -> Columns:
+    def without_faults(columns: ColumnSet) -> ColumnSet:
         for why in faults.values():
             batch.reject(name, why)
         valid = columns.only([row not in faults for row in range(len(columns))]) if faults else columns

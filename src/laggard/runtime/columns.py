@@ -10,7 +10,7 @@ from typing import Any, Self
 
 
 @dataclasses.dataclass
-class Columns:
+class ColumnSet:
     """Rows of one type. Most fields are the same in all rows of a batch, and then their list has only one value."""
 
     row_type: Any

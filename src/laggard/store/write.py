@@ -17,7 +17,7 @@ import pyarrow as pa
 from laggard.records.rows import TABLES, Drop, Request
 from laggard.records.summary import TimeRange
 from laggard.runtime.codec import Batch, ColumnBatch
-from laggard.runtime.columns import Columns
+from laggard.runtime.columns import ColumnSet
 from laggard.store.conditions import MAX_LISTED, within
 from laggard.store.database import Database, StoreError
 from laggard.store.measuring import measured
@@ -72,10 +72,10 @@ def revise(database: Database, name: str, rows: list[Any], **columns: Sequence[A
 
 
 def arrow_table(name: str, rows: list[Any]) -> Any:
-    return _arrow_table([Columns.of(TABLES[KINDS.get(name, name)].row, rows)])
+    return _arrow_table([ColumnSet.of(TABLES[KINDS.get(name, name)].row, rows)])
 
 
-def _arrow_table(parts: list[Columns]) -> Any:
+def _arrow_table(parts: list[ColumnSet]) -> Any:
     row_type, lengths = parts[0].row_type, list(map(len, parts))
     part_of_row = pa.array(np.repeat(np.arange(len(parts)), lengths))
 
@@ -96,7 +96,7 @@ def _arrow_table(parts: list[Columns]) -> Any:
 class _Part(NamedTuple):
     """One batch's rows for one table."""
 
-    rows: Columns
+    rows: ColumnSet
     nth: list[int]
     imported: bool
 
@@ -116,7 +116,7 @@ def _new_rows(database: Database, batch: ColumnBatch, name: str) -> _Part | None
     return _Part(rows, _among_equal_keys(name, rows), batch.imported) if rows else None
 
 
-def _among_equal_keys(name: str, rows: Columns) -> list[int]:
+def _among_equal_keys(name: str, rows: ColumnSet) -> list[int]:
     """For each row, how many before it have its key."""
     varying = [column for column in SCHEMA[name].key if len(rows.values.get(column, ())) == len(rows)]
     keys = list(zip(*map(rows.__getitem__, varying), strict=True)) or [()] * len(rows)
@@ -182,7 +182,7 @@ def _arrow_type(hint: Any) -> Any:
     return pa.string() if origin is typing.Literal else _ARROW[hint]
 
 
-def _not_yet_stored(database: Database, name: str, rows: Columns) -> Columns:
+def _not_yet_stored(database: Database, name: str, rows: ColumnSet) -> ColumnSet:
     """Compares rows, not batches, so a file that overlaps what is stored adds only the rest.
 
     A row that was withdrawn counts as stored.
