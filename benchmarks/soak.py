@@ -121,13 +121,13 @@ def watch(collector: subprocess.Popen, agents: list[Agent]) -> list[float]:
 
 
 def check_memory(held_mb: list[float]) -> list[str]:
-    """A merge or a report takes memory for a moment, so this is the median slope between the medians of stretches."""
+    """Merges and reports take memory and give it back. A leak also raises what is held between them."""
     starts = range(int(WARM_UP * len(held_mb)), len(held_mb) - STRETCH_S + 1, STRETCH_S)
-    usual = {start: statistics.median(held_mb[start : start + STRETCH_S]) for start in starts}
-    if len(usual) < 4:
+    floor = {start: statistics.quantiles(held_mb[start : start + STRETCH_S], n=10)[0] for start in starts}
+    if len(floor) < 4:
         return ["the run is too short to show that memory is flat"]
-    slope = 60 * statistics.median((usual[later] - usual[at]) / (later - at) for at, later in combinations(usual, 2))
-    print(f"Memory after warm-up: {spread(list(usual.values()), '.0f')} MB, {slope:+.1f} MB a minute", end="")
+    slope = 60 * statistics.median((floor[later] - floor[at]) / (later - at) for at, later in combinations(floor, 2))
+    print(f"Memory at rest, after warm-up: {spread(list(floor.values()), '.0f')} MB, {slope:+.1f} MB a minute", end="")
     print(f"; at most {max(held_mb):.0f} MB")
     return [f"memory grows by over {FLAT_MB_A_MINUTE} MB a minute"] * (slope > FLAT_MB_A_MINUTE)
 
