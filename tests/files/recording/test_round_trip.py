@@ -6,8 +6,11 @@ import pytest
 
 from lab.process import Laggard
 from laggard.cli.demo.player import RECORDING
+from laggard.files.recording.read import read_recordings
 from laggard.records.latency import TOKEN_PHASES
-from laggard.records.summary import LEVELS
+from laggard.records.summary import LEVELS, TimeRange
+from laggard.reports.of_files.summary import summarize
+from laggard.reports.report import build_report
 from tests.support.compare import assert_same_report
 
 
@@ -41,11 +44,17 @@ def assert_numpys(report, requests, itl_error):
     assert sum(report["mean_ms"][phase] for phase in TOKEN_PHASES) == pytest.approx(report["mean_ms"]["e2e"], abs=0.01)
 
 
-@pytest.mark.timeout(600)
-def test_each_outside_recording_gives_numpys_percentiles_from_files_and_store(shared, up, cli, tmp_path):
+def test_each_outside_recording_gives_numpys_percentiles(shared):
     folders = [meta.parent for meta in sorted(shared.glob("recordings/*/meta.json"))]
     assert folders
     for folder in folders:
+        report = build_report(summarize(read_recordings([folder]), TimeRange()))
+        assert_numpys(report, lines(folder, "requests"), itl_error=0)
+
+
+def test_outside_recordings_come_back_from_a_store_as_they_were(shared, up, cli, tmp_path):
+    """One for each way in which rows can be laid out: steps that overlap, a batch that loses members, two ranks."""
+    for folder in (shared / "recordings" / name for name in ("mixed_async", "preemption", "straggler")):
         requests, of_files = lines(folder, "requests"), cli("report", folder, "--json").json()
         assert_numpys(of_files, requests, itl_error=0)
         assert cli("import", folder, "--collector", up.url, "--json").json()["stored"]["requests"] == len(requests)
