@@ -10,14 +10,14 @@ from laggard.collector.judging.evaluator import Evaluator
 from laggard.collector.judging.judges import Pressure
 from laggard.diagnosis import diagnose
 from laggard.diagnosis.causes import gc_pause
-from laggard.records.rows import Request
+from laggard.records.rows import Records, Request
 from laggard.store import notes
 from laggard.store.database import StoreError
 from laggard.store.write import arrow_table
 from tests.diagnosis.test_causes import CASES
 from tests.diagnosis.test_waits_causes import adapters
 from tests.support.collecting import judge_all, rows, send
-from tests.support.engine_model import Engine
+from tests.support.engine_model import Engine, ns
 from tests.support.rows import NOW
 from tests.support.stores import empty
 
@@ -161,3 +161,72 @@ def test_verdicts_give_way_only_to_slow_ingest(answered_after_s, gives_way):
     for _ in range(2):
         pressure.answered("agent", answered_after_s)
     assert pressure.is_high == gives_way
+
+
+def of_replica(name, records):
+    for request in records.requests:
+        request.engine_ids, request.id, request.model = [request.id], name + request.id, "m"
+    for row in (row for _, own in records.tables() for row in own):
+        row.replica = name
+    return records
+
+
+def verdicts_after(database, *groups):
+    """Each group of records is sent and judged before the next."""
+    empty(database)
+    judge = Evaluator(database)
+    for group in groups:
+        for records in group:
+            send_all(database, records)
+        judge_all(database, judge)
+    return [verdict for verdict in rows(database, "verdicts") if verdict.replica == "a"]
+
+
+def test_a_cause_from_a_part_of_the_fleet_goes_when_the_rest_is_too_much_to_read(database, monkeypatch):
+    monkeypatch.setattr("laggard.store.queries.slots.MAX_OTHERS", 200)
+    full = of_replica("a", Engine(seconds=5, rate=12, slots=3).run())
+    idle = of_replica("b", Engine(seconds=9, rate=2, seed=3).run())
+    many = Records([Request(f"c{n}", ns(n * 10), ns(n * 10 + 50), replica="c", model="x") for n in range(1500)])
+    assert any("replica_imbalance" in verdict.causes for verdict in verdicts_after(database, [full, idle]))
+    assert verdicts_after(database, [full, idle], [many]) == verdicts_after(database, [full, idle, many])
+
+
+def test_a_slot_that_is_not_due_between_two_that_are_still_teaches_the_later(database):
+    own = of_replica("a", Engine(seconds=48, rate=3).run())
+    for t_ms in (2500, 43_000):  # These waited, so the peer's rows make only their slots due.
+        min(own.requests, key=lambda request: abs(request.end_ns - ns(t_ms))).start_ns -= 300 * 10**6
+    peer = Records(
+        [Request(f"b{n}", ns(100 + n * 2600), ns(500 + n * 2600), replica="b", model="m") for n in range(18)]
+    )
+    assert verdicts_after(database, [own], [peer]) == verdicts_after(database, [own, peer])
+
+
+def test_a_replica_whose_judging_fails_holds_up_no_other(database, monkeypatch):
+    def fails_on_one(evidence, requests, *rest):
+        if requests[0].replica == "bad":
+            raise MemoryError
+        return diagnose(evidence, requests, *rest)
+
+    send(database, Request("x", ns(0), ns(9000), replica="bad"), Request("y", ns(8999), ns(9000), replica="a"))
+    monkeypatch.setattr("laggard.collector.judging.job.diagnose", fails_on_one)
+    judge = Evaluator(database)
+    for _ in range(2):
+        with pytest.raises(MemoryError):
+            judge.evaluate()
+    assert judged(database) == ["y"]
+
+
+def test_a_verdict_on_the_tail_alone_gives_way_to_that_on_its_slot(database, monkeypatch):
+    records = of_replica("a", Engine(seconds=3, rate=5).run())
+    records.requests.append(Request("c", ns(30_000), ns(34_000), "cancelled", replica="a", queued_ns=ns(30_001)))
+    at_once = verdicts_after(database, [records])
+    empty(database, "verdicts", "learned", "notes")
+    monkeypatch.setattr(agenda, "OVERDUE_S", -60)
+    judge, behind = Evaluator(database), Evaluator(database)
+    judge.evaluate()
+    assert rows(database, "verdicts")[-1] != at_once[-1]
+    judge_all(database, judge)
+    behind._look_for_rows()
+    runs = behind._agenda.runs(everything=True)
+    behind._workers[0].judge([runs[0].slots], tail_only=True)  # As another collector's that lands late.
+    assert rows(database, "verdicts") == at_once

@@ -31,9 +31,9 @@ def test_any_collector_takes_any_batch_and_the_evaluating_one_catches_up(server_
             takers[1 - side].send(codec.pack(batch))
 
     def judged(count):
-        eventually(lambda: database.rows("SELECT count() FROM verdicts") == [(count,)])
-        rows = database.rows("SELECT id, sources FROM requests ORDER BY id")
-        assert rows == [(f"cmpl-{number}", ["recorder", "proxy"]) for number in range(count)]
+        sql = "SELECT id, sources FROM requests WHERE (id, end_ns) IN (SELECT id, end_ns FROM verdicts) ORDER BY id"
+        joined = [(f"cmpl-{number}", ["recorder", "proxy"]) for number in range(count)]
+        eventually(lambda: database.rows(sql) == joined and database.rows("SELECT count() FROM verdicts") == [(count,)])
 
     with ExitStack() as running, closing(Database.server(url)) as database:
         takers = [running.enter_context(collector(url, tmp_path / name)) for name in "ab"]

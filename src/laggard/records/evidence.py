@@ -4,6 +4,8 @@ Live verdicts are made for one slot of time after another, each from the evidenc
 verdict depends on the stored rows, and not on when or in what order they came.
 """
 
+from collections.abc import Iterable
+
 from laggard.records.summary import TimeRange
 from laggard.records.times import DAY, MINUTE, SECOND
 
@@ -20,7 +22,7 @@ HISTORY_REQUESTS, HISTORY_NS = 300, DAY  # Earlier requests, which show what is 
 HISTORY_SLOTS = 60  # Earlier slots, whose steps show what a step costs.
 GPU_HISTORY_NS = 10 * MINUTE
 WAITED_SHARE = 0.1  # Of its time. If a request waited so long, the other replicas' requests are evidence too.
-MAX_OTHERS = 20_000  # Unless there would be more of them than this, at the slot's rate.
+MAX_OTHERS = 20_000  # Unless there are more of them than this, or would be at the slot's rate.
 
 
 def slot_of(t_ns: int) -> int:
@@ -31,6 +33,11 @@ def evidence_range(ends: TimeRange, first_start_ns: int) -> TimeRange:
     """For the requests that ended in a slot, given the earliest start among them."""
     look_back_ns = min(max(0, ends.start_ns - first_start_ns), MAX_LOOK_BACK_NS)
     return ends.widened(look_back_ns + CONTEXT_NS, AFTER_NS)
+
+
+def hull(ranges: Iterable[TimeRange]) -> TimeRange:
+    starts, ends = zip(*ranges, strict=True)
+    return TimeRange(min(starts), max(ends))
 
 
 def described_range(time: TimeRange) -> TimeRange:

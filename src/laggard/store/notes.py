@@ -1,6 +1,6 @@
 """How far each background job has got, and the rows that were written since.
 
-The notes are what the evaluating collector tells the others, and its own next start.
+The notes are what a collector tells the others, and its own next start.
 """
 
 import time

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from math import inf
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -31,8 +32,8 @@ class Turn(IntEnum):
     """In this order."""
 
     FRESH_TAIL = auto()
-    FRESH = auto()
     OLD_TAIL = auto()
+    FRESH = auto()
     BACKLOG = auto()
     REVISION = auto()
 
@@ -48,6 +49,7 @@ class Due:
     first_marked: float
     last_marked: float
     has_tail: bool = False  # Its slowest requests have verdicts for now.
+    has_failed: bool = False  # It is then judged after the others, and apart from them.
 
 
 class Run(NamedTuple):
@@ -63,6 +65,10 @@ class Run(NamedTuple):
     @property
     def replica(self) -> str:
         return self.due[0].slot.replica
+
+    @property
+    def has_failed(self) -> bool:
+        return any(each.has_failed for each in self.due)
 
     @property
     def requests(self) -> int:
@@ -121,22 +127,33 @@ class Agenda:
         """A slot learns from those before it, so one that was judged ahead of its turn stays due. Whether any does."""
         for due in (due for run in judged if run.turn.is_tail for due in run.due):
             due.has_tail, due.slot = True, due.slot._replace(has_verdicts=True)
-        places = {id(due): place for place, run in enumerate(judged) if not run.turn.is_tail for due in run.due}
-        last_place: dict[str, float] = {}  # By replica: the latest among its earlier slots.
-        any_stays = False
-        for key, due in sorted(self._due.items()):
-            own, before = places.get(id(due), inf), last_place.get(due.slot.replica, 0)
-            if id(due) in places and own >= before:
-                del self._due[key]
-            elif id(due) in places:
-                due.slot, own, any_stays = due.slot._replace(unjudged=0, has_verdicts=True), inf, True
-            last_place[due.slot.replica] = max(own, before)
+        places = {
+            (run.replica, slot.start_ns): place
+            for place, run in enumerate(judged)
+            if not run.turn.is_tail
+            for slot in run.slots
+        }
+        any_stays, never = False, len(judged)
+        for _, keys in groupby(sorted(self._due), itemgetter(0)):
+            done_at = 0  # The place from which all of this replica's earlier slots were judged for good.
+            for key in keys:
+                place = places.get(key, never)
+                if done_at <= place < never:
+                    done_at = place
+                    del self._due[key]
+                    continue
+                done_at = never
+                if place < never:
+                    due, any_stays = self._due[key], True
+                    due.slot, due.has_failed = due.slot._replace(unjudged=0, has_verdicts=True), False
         return any_stays
 
 
 def in_jobs(runs: list[Run]) -> Iterator[list[Run]]:
     """Runs that end with the same slot share their queries, which cost far more than a few rows do."""
-    for alike in grouped(runs, lambda run: (run.turn, run.due[-1].slot.start_ns)).values():
+    for alike in grouped(
+        runs, lambda run: (run.turn, run.due[-1].slot.start_ns, run.has_failed and run.replica)
+    ).values():
         together, requests = list[Run](), 0
         for run in alike:
             if together and requests + run.requests > MAX_REQUESTS:
@@ -158,11 +175,11 @@ def _turn_of(run: list[Due], may_hurry: bool) -> Turn:
     return Turn.FRESH if is_fresh else Turn.BACKLOG
 
 
-def _order(run: Run) -> tuple[int, float]:
+def _order(run: Run) -> tuple[bool, int, float]:
     """Of those without verdicts, the slowest go first."""
     if run.turn == Turn.REVISION or run.due[0].has_tail:
-        return run.turn, run.due[0].slot.start_ns
-    return run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
+        return run.has_failed, run.turn, run.due[0].slot.start_ns
+    return run.has_failed, run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
 
 
 def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
@@ -173,6 +190,7 @@ def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
         slot, requests = due.slot, requests + due.slot.requests
         if run and (
             (slot.replica, due.has_tail) != (run[0].slot.replica, run[0].has_tail)
+            or slot.previous_ns > run[-1].slot.start_ns
             or requests > MAX_REQUESTS
             or slot.start_ns - run[0].slot.start_ns >= MAX_SPAN_NS
         ):

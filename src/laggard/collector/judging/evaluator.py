@@ -4,6 +4,7 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from typing import Self
 
 from cachetools import LRUCache
 
@@ -49,12 +50,17 @@ class Evaluator(Repeating):
         self._arrivals.tell_again()
         self._unmarked = slots.with_failed_causes(self._database, oldest_s)
         self._agenda = Agenda()
-        self._sharing.tell(self._changes.done_until_s(()))
+        self._sharing.tell(self._changes.done_until_s(()), at_once=True)
         self._must_take_share = False
+
+    def __enter__(self) -> Self:
+        self._sharing.__enter__()
+        return super().__enter__()
 
     def __exit__(self, *_: object) -> None:
         self._stop_by = time.monotonic() + STOP_WAIT_S
         super().__exit__()
+        self._sharing.__exit__()
         self.close()
 
     def close(self) -> None:
@@ -76,7 +82,7 @@ class Evaluator(Repeating):
     def evaluate(self, everything: bool = False) -> bool:
         """One pass. With `everything`, no slot waits for more rows. Whether it left none that could be judged."""
         self._look_for_rows()
-        runs, judged, errors = self._agenda.runs(everything), list[Run](), []
+        runs, judged, errors = self._agenda.runs(everything), list[Run](), list[Exception]()
         if self._judges and not self._workers[0].in_a_process and sum(run.requests for run in runs) > MOST_IN_THREAD:
             self._workers = [Worker(self._database, self._arrivals, in_a_process=True) for _ in range(self._judges)]
         deadline = time.monotonic() + PASS_S
@@ -88,28 +94,33 @@ class Evaluator(Repeating):
                 if worker.in_a_process and self._pressure.is_high and not together[0].turn.is_tail:
                     self._stop.wait(deadline - time.monotonic())
                     return
-                self._judge(worker, together)
-                judged.extend(together)
+                try:
+                    self._judge(worker, together)
+                    judged.extend(together)
+                except Exception as error:  # One replica's trouble must not hold up the others.
+                    errors.append(error)
+                    for due in (due for run in together for due in run.due):
+                        due.has_failed = True
 
-        # Prefill replicas go first, since the verdicts on their legs are a part of the others'.
+        # Within the tails, and within the rest, prefill replicas go first: their verdicts are a part of the others'.
         prefills = {run.replica for run in runs if any(slot.prefill_legs for slot in run.slots)}
-        by_role = grouped(runs, lambda run: run.replica in prefills)
-        for of_role in (by_role.get(True, []), by_role.get(False, [])):
-            turns = [self._threads.submit(judge_in_turn, *pair) for pair in grouped(of_role, self._worker_for).items()]
-            errors += [each.exception() for each in turns]
+        stages = grouped(runs, lambda run: (run.has_failed, not run.turn.is_tail, run.replica not in prefills))
+        for stage in sorted(stages):
+            by_worker = grouped(stages[stage], self._worker_for)
+            list(self._threads.map(judge_in_turn, by_worker, by_worker.values()))
         left_as_due, was_due = self._agenda.settle(judged), len(self._agenda)
         self._mark([])
         left_as_due |= len(self._agenda) > was_due
         self._save(at_once=everything)
-        if error := next(filter(None, errors), None):
-            raise error
+        if errors:
+            raise errors[0]
         return sum(not run.turn.is_tail for run in judged) == len(runs) and not (everything and left_as_due)
 
     def _judge(self, worker: Worker, runs: list[Run]) -> None:
         lasting = worker.judge([run.slots for run in runs], runs[0].turn.is_tail)
         for run in (run for run, has_changed in zip(runs, lasting, strict=True) if has_changed):
             next_ns, stored_s = run.due[-1].slot.start_ns + SLOT_NS, min(each.stored_s for each in run.due)
-            self._unmarked.append(Changed(run.replica, TimeRange(next_ns, next_ns), stored_s, False))
+            self._unmarked.append(Changed(run.replica, TimeRange(next_ns, next_ns), stored_s))
 
     def _look_for_rows(self) -> None:
         self._must_take_share |= self._sharing.has_changed()

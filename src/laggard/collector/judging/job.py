@@ -38,8 +38,8 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Run:
-    """Slots of one replica, in a row."""
+class Task:
+    """Slots of one replica in a row, with what they need besides pieces."""
 
     replica: str
     slots: list[tuple[TimeRange, bool]]  # When its requests ended, and whether other replicas' are evidence for them.
@@ -52,7 +52,7 @@ class Run:
 
 @dataclass
 class Job:
-    runs: list[Run]
+    tasks: list[Task]
     pieces: dict[Source, list[Piece]]
     kept: set[int]  # The numbers of the pieces to keep afterwards, also of earlier jobs.
     later: dict[Source, bytes] = field(default_factory=dict)  # Requests that ended after the evidence of its slots.
@@ -60,7 +60,7 @@ class Job:
 
 
 class Judged(NamedTuple):
-    """Of one run."""
+    """Of one task."""
 
     verdicts: bytes
     on_prefill_legs: list[Verdict]
@@ -87,8 +87,8 @@ class Judge:
 
         try:
             return [
-                self._judge(run, Windows(rows, run.replica, run.processes, run.gpus, run.margins_ns), job)
-                for run in job.runs
+                self._judge(task, Windows(rows, task.replica, task.processes, task.gpus, task.margins_ns), job)
+                for task in job.tasks
             ]
         finally:
             rows.cache_clear()
@@ -103,17 +103,19 @@ class Judge:
             return rows[int(times.searchsorted(piece.first_ns)) : int(times.searchsorted(piece.last_ns, "right"))]
         return rows
 
-    def _judge(self, run: Run, windows: Windows, job: Job) -> Judged:
-        lessons = self._lessons[run.replica] = Lessons(run.replica, run.lessons, self._lessons.pop(run.replica, None))
-        on_legs, verdicts, learned = {leg_name(each): each for each in run.on_prefill_legs}, list[Verdict](), []
-        for ends, with_others in run.slots:
+    def _judge(self, task: Task, windows: Windows, job: Job) -> Judged:
+        lessons = self._lessons[task.replica] = Lessons(
+            task.replica, task.lessons, self._lessons.pop(task.replica, None)
+        )
+        on_legs, verdicts, learned = {leg_name(each): each for each in task.on_prefill_legs}, list[Verdict](), []
+        for ends, with_others in task.slots:
             lesson = False, ""
             if requests := windows.requests(ends):
                 evidence, history = windows.evidence(ends, requests, with_others), lessons.history(ends.start_ns)
                 chosen = requests if job.tail_from_ms is None else _tail(requests, job.tail_from_ms)
                 verdicts += diagnose(evidence, chosen, history, on_legs)
                 lesson = lessons.learn(history)
-            learned.append(Learned(run.replica, slot_of(ends.end_ns - 1), *lesson))
+            learned.append(Learned(task.replica, slot_of(ends.end_ns - 1), *lesson))
         by_leg = grouped(verdicts, is_on_a_prefill_leg)
         whole = {(each.end_ns, each.id): each for each in by_leg.get(False, ())}.values()
         return Judged(arrow.to_bytes(arrow_table("verdicts", list(whole))), by_leg.get(True, []), learned)

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from laggard.collector.judging import arrow
 from laggard.collector.judging.job import Piece, Source
 from laggard.diagnosis.arrays import Array
-from laggard.records.evidence import AFTER_NS
+from laggard.records.evidence import AFTER_NS, SLOT_NS, hull
 from laggard.records.rows import TABLES, Request
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
@@ -31,10 +31,11 @@ UNUSED_S = 60
 REACH_KEPT = 0.995  # From one slot to the next. So a long request's rows are still there for the next long one.
 
 
-class _Piece(NamedTuple):
+class _Kept(NamedTuple):
     number: int
-    times: Array
+    times: Array  # Of the rows that are still of use.
     gpus: frozenset[str]  # Those that its ranks ran on.
+    size: int  # The judge keeps all these rows for as long as it needs one.
 
 
 @dataclass
@@ -42,7 +43,7 @@ class _Held:
     """All of a source's rows in some range of time."""
 
     time: TimeRange
-    pieces: list[_Piece] = field(default_factory=list)
+    pieces: list[_Kept] = field(default_factory=list)
     reach_ns: float = 0  # How far back its slots have lately looked.
     used_s: float = 0
 
@@ -75,7 +76,7 @@ class Pieces:
             table, whose, _ = KINDS[kind]
             t_ns = first_ns.get((table, owner if whose == "replica" else None))
             if t_ns is not None and t_ns < held.time.end_ns:
-                held.narrow(TimeRange(0, _on_grid(t_ns)))
+                held.narrow(TimeRange(0, _on_grid(t_ns, SLOT_NS)))
 
     def need(self, needs: Mapping[Source, TimeRange]) -> None:
         """Reads what the judge lacks of them, with one query for all owners that lack the same."""
@@ -83,10 +84,8 @@ class Pieces:
         for source, (start_ns, end_ns) in needs.items():
             if not self.has_rows(KINDS[source.kind].table, 0):
                 continue
-            before = self._needed.get(source, TimeRange(start_ns, end_ns))
-            span = self._needed[source] = TimeRange(
-                _on_grid(min(start_ns, before.start_ns)), max(end_ns, before.end_ns)
-            )
+            span = TimeRange(_on_grid(start_ns), end_ns)
+            span = self._needed[source] = hull([span, self._needed.get(source, span)])
             held = self._held.get(source)
             if not held or span.start_ns > held.time.end_ns or span.end_ns < held.time.start_ns:
                 held = self._held[source] = _Held(TimeRange(span.start_ns, span.start_ns))
@@ -106,10 +105,10 @@ class Pieces:
         if rows:
             times = rows[TABLES[KINDS[source.kind].table].time].to_numpy().copy()
             gpus = frozenset(pc.unique(rows["gpu"]).to_pylist() if source.kind == "ranks" else ())
-            piece = _Piece(next(self._numbers), times, gpus)
+            piece = _Kept(next(self._numbers), times, gpus, times.size)
             held.pieces.insert(0 if gap.start_ns < held.time.start_ns else len(held.pieces), piece)
             self._unsent[piece.number] = arrow.to_bytes(rows)
-        held.time = TimeRange(min(gap.start_ns, held.time.start_ns), max(gap.end_ns, held.time.end_ns))
+        held.time = hull([gap, held.time])
 
     def times(self, source: Source) -> Array:
         """Of the rows that the judge has."""
@@ -132,7 +131,7 @@ class Pieces:
             held.narrow(TimeRange(min(span.start_ns, _on_grid(span.end_ns - round(held.reach_ns)))))
             handed[source] = [
                 Piece(number, int(times[0]), int(times[-1]), self._unsent.get(number))
-                for number, times, _ in held.pieces
+                for number, times, *_ in held.pieces
             ]
         self._held = {source: held for source, held in self._held.items() if now_s - held.used_s < UNUSED_S}
         too_many = sum(map(self._bytes, self._held)) - MAX_KEPT_BYTES
@@ -146,9 +145,9 @@ class Pieces:
 
     def _bytes(self, source: Source) -> int:
         each = REQUEST_BYTES if TABLES[KINDS[source.kind].table].row is Request else ROW_BYTES
-        return each * sum(piece.times.size for piece in self._held[source].pieces)
+        return each * sum(piece.size for piece in self._held[source].pieces)
 
 
-def _on_grid(t_ns: int) -> int:
-    """The whole second before it, counted as thinned rows are. Then no such second is read in two parts."""
-    return max(0, t_ns - (t_ns - AFTER_NS) % SECOND)
+def _on_grid(t_ns: int, every_ns: int = SECOND) -> int:
+    """Readings are thinned by the second and running requests by the slot, so neither may be read in two parts."""
+    return max(0, t_ns - (t_ns - AFTER_NS) % every_ns)

@@ -1,5 +1,6 @@
 """One judge with its replicas: it has their slots read, judged and stored."""
 
+from concurrent.futures import BrokenExecutor
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -33,9 +34,6 @@ class _Left(NamedTuple):
 class Worker:
     def __init__(self, database: Database, arrivals: Arrivals, in_a_process: bool) -> None:
         self._database, self._arrivals, self.in_a_process = database, arrivals, in_a_process
-        self._begin()
-
-    def _begin(self) -> None:
         self.pieces, self._left = Pieces(self._database, self._arrivals.has_rows), LRUCache[str, _Left](MAX_REPLICAS)
         self._judge = JudgeProcess() if self.in_a_process else Judge()
 
@@ -58,10 +56,12 @@ class Worker:
             for run in runs
         }
         try:
-            judged = self._judge.do(read_job(database, self.pieces, runs, earlier.__getitem__, tail_only))
-        except Exception:  # What the judge has is then not known.
-            self.close()
-            self._begin()
+            judged = self._judge.do(read_job(database, self.pieces, runs, earlier, tail_only))
+        except Exception as error:  # What the judge has is then not known.
+            self.pieces = Pieces(database, self._arrivals.has_rows)
+            if isinstance(error, BrokenExecutor):
+                self.close()
+                self._judge = JudgeProcess()
             raise
 
         changed, left, lasting = list[Learned](), {}, []
@@ -74,8 +74,9 @@ class Worker:
             changed += new
             left[run[0].replica] = _Left(ends_of(run).end_ns, _still_taught(now, ends_of(run).end_ns))
             lasting.append(_lasting_part(learned[run[0].replica]) != _lasting_part(now))
-        evidence.keep_learned(database, VERSION, changed)
-        self._store(runs, judged, known, tail_only)
+        revision = database.now_s() if tail_only else database.next_revision()
+        evidence.keep_learned(database, VERSION, changed, revision)
+        self._store(runs, judged, known, revision)
         self._left.update(left)
         return lasting
 
@@ -86,13 +87,13 @@ class Worker:
         return evidence.learned(self._database, run[0].replica, VERSION, run[0].start_ns, run[-1].start_ns)
 
     def _store(
-        self, runs: list[list[Slot]], judged: list[Judged], known: list[list[slots.Known]], tail_only: bool
+        self, runs: list[list[Slot]], judged: list[Judged], known: list[list[slots.Known]], revision: int
     ) -> None:
         """With one insert for all, as each insert costs as much as hundreds of rows."""
         database, tables, gone = self._database, [], []
         for run, own, stored in zip(runs, judged, known, strict=True):
             # In a slot that was judged whole, a verdict that is not made again has lost its request.
-            whole_ns = set() if tail_only else {slot.start_ns for slot in run}
+            whole_ns = set() if revision < slots.PROVISIONAL_BELOW else {slot.start_ns for slot in run}
             if any(slot.prefill_legs or not slot.requests for slot in run):
                 self._store_on_legs(
                     own.on_prefill_legs, slots.on_legs(database, run[0].replica, ends_of(run)), whole_ns
@@ -102,8 +103,9 @@ class Worker:
             withdrawn = (each for each in orphans if slot_of(each.end_ns) in whole_ns)
             gone += [Verdict(each.id, each.end_ns, VERSION, 0, 0, replica=run[0].replica) for each in withdrawn]
         if verdicts := pa.concat_tables(tables):
-            revision = pa.repeat(database.next_revision(), len(verdicts))
-            database.insert("verdicts", verdicts.combine_chunks().append_column("revision", revision))
+            database.insert(
+                "verdicts", verdicts.combine_chunks().append_column("revision", pa.repeat(revision, len(verdicts)))
+            )
         revise(database, "verdicts", gone, deleted=[True] * len(gone))
 
     def _store_on_legs(self, verdicts: list[Verdict], stored: list[Verdict], whole_ns: set[int]) -> None:
@@ -137,5 +139,5 @@ def _revised(verdicts: Any, known: list[slots.Known]) -> tuple[Any, list[slots.K
         before = old.pop((new["end_ns"], new["id"]), None)
         # A verdict from steps outlives them.
         is_poorer = before and before.from_steps and not new["from_steps"] and before.latency_ms == new["latency_ms"]
-        replaces.append(not before or bool(before.is_revisable and not is_poorer))
+        replaces.append(not before or bool(before.is_revisable and (before.is_provisional or not is_poorer)))
     return verdicts.filter(pa.array(replaces, pa.bool_())), [each for each in old.values() if each.is_revisable]

@@ -30,7 +30,7 @@ class Arrival(NamedTuple):
     last_ns: int
     seen_from_ns: int  # From when on they are evidence. A request is so before it ends.
     stored_s: int  # The earliest.
-    version: int  # It changes when more of them come.
+    version: int  # It changes when more of them come. But for verdicts on legs, it is their number.
 
 
 class Changed(NamedTuple):
@@ -39,7 +39,7 @@ class Changed(NamedTuple):
     replica: str
     time: TimeRange  # Of the slots that the rows lie in.
     stored_s: int  # The earliest.
-    is_shared: bool  # Other replicas' verdicts may read these rows too.
+    shared_rows: int = 0  # At most so many of them are evidence for other replicas too.
 
 
 class Arrivals:
@@ -127,5 +127,7 @@ def changed(database: Database, arrivals: Sequence[Arrival]) -> list[Changed]:
         skews = hosts.skews(database, [replica], around) if hosts_of[replica] > 1 else []
         ahead_ns = max([0, *(each.most_ns for each in skews)])
         time = TimeRange(slot_of(max(0, first_ns - ahead_ns - AFTER_NS)), last_ns)
-        found.append(Changed(replica, time, min(it.stored_s for it in own), any(it.table in _SHARED for it in own)))
+        found.append(
+            Changed(replica, time, min(it.stored_s for it in own), sum(it.version for it in own if it.table in _SHARED))
+        )
     return found

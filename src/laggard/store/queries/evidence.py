@@ -94,14 +94,14 @@ def _in_order(database: Database, chosen: Rows, kind: str, by_owner: bool) -> An
     return found.sort_by([(name, "ascending") for name in dict.fromkeys(order)])
 
 
-def has_peers(database: Database, time: TimeRange, most_rows: int) -> bool:
-    """Whether several replicas had requests then, and no more than so many rows tell of them."""
-    tables = ("requests", "legs", "running")
-    rows = " UNION ALL ".join(Rows(SCHEMA[name].storage, within(name, time)).sql("replica") for name in tables)
-    [(replicas, count)] = database.rows(
-        f"SELECT uniqExact(replica), count() FROM (SELECT * FROM ({rows}) LIMIT {most_rows:d})"
+def requests_by_slot(database: Database, time: TimeRange) -> list[tuple[str, int, int]]:
+    """For each replica and slot, how many ended. It lists a replica whose requests all still run, too."""
+    ended = {"requests": "1", "legs": "1", "running": "0"}
+    each = (
+        current(table, time).sql(f"replica, end_ns - end_ns % {SLOT_NS} AS slot, {one} AS one")
+        for table, one in ended.items()
     )
-    return bool(replicas > 1 and count < most_rows)
+    return database.rows(f"SELECT replica, slot, sum(one) FROM ({' UNION ALL '.join(each)}) GROUP BY replica, slot")
 
 
 def history_from_ns(database: Database, table: str, replica: str, below_ns: int) -> int:
@@ -142,9 +142,9 @@ def learned(database: Database, replica: str, version: int, first_slot_ns: int, 
     return [Learned(*row) for row in own.only(chosen).query(database, ", ".join(Learned._fields), "ORDER BY slot_ns")]
 
 
-def keep_learned(database: Database, version: int, lessons: Sequence[Learned]) -> None:
+def keep_learned(database: Database, version: int, lessons: Sequence[Learned], revision: int) -> None:
     """One with an empty payload is withdrawn."""
     if lessons:
-        same = {"version": version, "revision": database.next_revision()}
+        same = {"version": version, "revision": revision}
         table = pa.Table.from_pylist([{**row._asdict(), **same, "deleted": not row.payload} for row in lessons])
         database.insert("learned", table)

@@ -25,6 +25,8 @@ from laggard.store.queries.arrivals import Arrivals, Changed
 from laggard.store.queries.evidence import current
 
 _SLOT = f"end_ns - end_ns % {SLOT_NS}"
+# A verdict on the tail alone has the time in seconds as its revision, so it never replaces one on its whole slot.
+PROVISIONAL_BELOW = 10**12
 _REACH_NS = MAX_LOOK_BACK_NS + CONTEXT_NS + SLOT_NS
 
 
@@ -36,14 +38,24 @@ class Slot(NamedTuple):
     slowest_ms: float
     unjudged: int
     has_verdicts: bool
-    # How many requests of other replicas its evidence would hold. None unless one of its own waited long to be served.
-    others: int | None = None
+    previous_ns: int  # No slot of its replica between that one and this has requests.
+    waited: bool = False  # One of its requests waited long to be served, so other replicas matter to it.
+    others: int = 0  # The requests of other replicas that ended in it.
     prefill_legs: int = 0  # Those of `requests` that are one, and then those that have one.
     with_legs: int = 0
 
     @property
-    def with_others(self) -> bool:
-        return self.others is not None and self.others <= MAX_OTHERS
+    def ends(self) -> TimeRange:
+        return TimeRange(self.start_ns, self.start_ns).widened(0, SLOT_NS)
+
+    @property
+    def evidence(self) -> TimeRange:
+        return evidence_range(self.ends, self.first_start_ns)
+
+    def may_read_others(self, without: int = 0) -> bool:
+        """Not in a fleet whose rate would put too many in its evidence, even `without` so many of them."""
+        start_ns, end_ns = self.evidence
+        return self.waited and (self.others - without) * max(end_ns - start_ns, 2 * CONTEXT_NS) <= MAX_OTHERS * SLOT_NS
 
 
 class Known(NamedTuple):
@@ -54,6 +66,7 @@ class Known(NamedTuple):
     latency_ms: float
     from_steps: bool
     is_revisable: bool  # One that was imported, or made by an earlier release, stands as it is.
+    is_provisional: bool
 
 
 def affected(
@@ -67,7 +80,8 @@ def affected(
         reaches = {change: _last_affected_ns(database, change, now_ns) for change in own}
         first_ns = min(change.time.start_ns for change in own)
         by_replica = grouped(own, lambda change: change.replica)
-        shared = [change for change in own if change.is_shared]
+        shared = [change for change in own if change.shared_rows]
+        new_rows = sum(change.shared_rows for change in shared)  # Before them, a slot may have read the others.
         for slot in _listed(database, TimeRange(first_ns, max(reaches.values())), arrivals):
             touching = (
                 change
@@ -76,7 +90,7 @@ def affected(
             )
             beside = (
                 change
-                for change in (shared if slot.others is not None and slot.others <= 2 * MAX_OTHERS else ())
+                for change in (shared if slot.may_read_others(without=new_rows) else ())
                 if change.time.start_ns <= slot.start_ns and slot.first_start_ns - CONTEXT_NS <= change.time.end_ns
             )
             if change := next(touching, None) or next(beside, None):
@@ -89,12 +103,17 @@ def with_failed_causes(database: Database, stored_from_s: int) -> list[Changed]:
         f"SELECT replica, min({_SLOT}), max(end_ns), toInt64(min(stored)) FROM verdicts_rows "
         f"WHERE stored >= {stored_from_s:d} AND notEmpty(failed_causes) GROUP BY replica, intDiv(end_ns, {HOUR})"
     )
-    return [Changed(name, TimeRange(first, last), since, False) for name, first, last, since in database.rows(sql)]
+    return [Changed(name, TimeRange(first, last), since) for name, first, last, since in database.rows(sql)]
 
 
 def known(database: Database, replica: str, time: TimeRange) -> list[Known]:
     rows = current("verdicts", time).of_replica(replica)
-    return [Known(*row) for row in rows.query(database, "end_ns, id, latency_ms, from_steps, revision > 0")]
+    return [
+        Known(*row)
+        for row in rows.query(
+            database, f"end_ns, id, latency_ms, from_steps, revision > 0, revision < {PROVISIONAL_BELOW}"
+        )
+    ]
 
 
 def on_legs(database: Database, replica: str, time: TimeRange) -> list[Verdict]:
@@ -113,10 +132,8 @@ def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
 
 def _listed(database: Database, time: TimeRange, arrivals: Arrivals) -> Iterator[Slot]:
     """Those that have a request without a verdict, or a verdict that can be revised."""
-    time, has_legs = (
-        time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS),
-        arrivals.has_rows("legs", time.start_ns),
-    )
+    time = time._replace(end_ns=slot_of(time.end_ns)).widened(0, SLOT_NS)
+    has_legs = arrivals.has_rows("legs", time.start_ns)
     if not has_legs and not arrivals.has_rows("requests", time.start_ns):
         return
     came = "ifNull(decode_start_ns, start_ns)"
@@ -138,16 +155,18 @@ def _listed(database: Database, time: TimeRange, arrivals: Arrivals) -> Iterator
     in_all = Counter[int]()
     for _, start_ns, count, *_ in requests:
         in_all[start_ns] += count
-    for replica, start_ns, count, first_start_ns, slowest_ms, waited_share, *legs in requests:
+    previous_ns: dict[str, int] = {}
+    for replica, start_ns, count, first_start_ns, slowest_ms, waited_share, *legs in sorted(requests):
         judged, is_revisable = verdicts.pop((replica, start_ns), (0, False))
         if is_revisable or judged < count:
-            since_ns, until_ns = evidence_range(TimeRange(start_ns, start_ns).widened(0, SLOT_NS), first_start_ns)
-            others = (
-                (in_all[start_ns] - count) * max(until_ns - since_ns, 2 * CONTEXT_NS) // SLOT_NS
-                if waited_share >= WAITED_SHARE
-                else None
-            )
             own = count, first_start_ns, slowest_ms, max(0, count - judged), judged > 0
-            yield Slot(replica, start_ns, *own, others, *legs)
-    # The requests of these have been withdrawn.
-    yield from (Slot(*key, 0, key[1], 0, 0, True) for key, (_, is_revisable) in verdicts.items() if is_revisable)
+            around = (
+                previous_ns.get(replica, time.start_ns - SLOT_NS),
+                waited_share >= WAITED_SHARE,
+                in_all[start_ns] - count,
+            )
+            yield Slot(replica, start_ns, *own, *around, *legs)
+        previous_ns[replica] = start_ns
+    for (replica, start_ns), (_, is_revisable) in verdicts.items():
+        if is_revisable:  # Its requests have been withdrawn.
+            yield Slot(replica, start_ns, 0, start_ns, 0, 0, True, start_ns - SLOT_NS)
