@@ -35,8 +35,7 @@ def started(stack: ExitStack, env: dict[str, str], with_recorder: bool) -> Lagga
     if with_recorder:
         recorder = Recorder(socket=Settings(data=str(laggard.data)).socket_path)
         stack.callback(recorder.close)
-        recorder.request("only").end()
-        laggard.wait_until(lambda: laggard.client.get("report")["requests"] == 1)
+        laggard.wait_until(lambda: laggard.rows("host"))
     return laggard
 
 

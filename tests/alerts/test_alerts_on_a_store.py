@@ -245,15 +245,15 @@ def test_a_rule_asks_nothing_until_its_table_gets_a_row(store, tmp_path):
     asked, sent = [], []
 
     def ask(query, *arguments):
-        asked.append(query)
-        return [each for each in store.ask(query, *arguments) if each.uuid == "GPU-woken"]
+        asked.append(query.__name__)
+        return [each for each in store.ask(query, *arguments) or () if each.uuid == "GPU-woken"]
 
     maker = AlertMaker(store.ask, store.ask, "http://dash")
     watch = Watch([gpu_fault.RULE], ask, Incidents(StateFile(tmp_path), sent.append), maker, store.database.write_mark)
     watch.tick(store.ago(10))
     store.write(agents=[AgentStatus(store.ago(5), "other", stopping=True)], imported=True)
     watch.tick(store.ago(5))
-    assert len(asked) == (1 if store.database.is_embedded else 2)
+    assert asked.count("gpu_faults") == (1 if store.database.is_embedded else 2)
     store.write(gpu_events=[GpuEvent(store.now_ns, "GPU-woken", "lost")])
     watch.tick(store.now_ns)
     assert [alert.labels for alert in sent] == [{"gpu": "GPU-woken"}]

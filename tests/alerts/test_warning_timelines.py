@@ -127,6 +127,28 @@ def test_what_went_silent_is_told_once_and_pages_only_if_requests_were_under_way
     assert told(sources(tmp_path / "5", "scrape")) == [("scrape", "page")]
 
 
+def asleep(world):
+    """No table ever gets a row that wakes a rule."""
+    world.watch._write_mark = lambda *_: 0
+    return world
+
+
+@pytest.mark.parametrize("silent", [ALL, ("engine",), ("scrape",)])
+def test_a_sleeping_rule_wakes_in_time_for_a_silence(tmp_path, silent):
+    world = asleep(sources(tmp_path, *silent))
+    asked, engines = [], world.engines
+    world.engines = lambda since_ns: asked.append(world.now) or engines(since_ns)
+    world.run(2 * MINUTE)
+    assert sum(at < MINUTE for at in asked) <= 3
+    assert 25 <= world.times[0] - MINUTE <= 25 + 4
+
+
+def test_a_store_that_fails_while_the_rules_sleep_is_told_as_soon(tmp_path):
+    world = asleep(sources(tmp_path)).run(32)
+    world.store_is_down = True
+    assert world.run(32 + 3 + 15).story == ["StoreUnreadable fires"]
+
+
 def test_an_agent_that_stops_in_good_order_and_a_brief_job_are_silent(tmp_path):
     assert told(sources(tmp_path, *ALL, goodbye=True)) == []
     assert told(sources(tmp_path, "engine", lived=30)) == []

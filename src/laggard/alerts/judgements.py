@@ -79,6 +79,7 @@ class Moment:
     firing: list[Alert]  # Of all rules.
     last_asked_ns: int = 0  # When the rule last gave an answer, perhaps before a restart.
     until_ns: int | None = None  # Where the evidence ends, if the moment lies in the past.
+    alarms_ns: list[int] = field(default_factory=list)  # A rule that sleeps adds the times from which it must be awake.
 
     def last(self, length_ns: int) -> TimeRange:
         """Reaches a little into the future, since another host's clock may be ahead."""
@@ -110,7 +111,7 @@ class Rule:
     settle_ns: int = 0  # For how long a recovery must hold.
     subject: str = ""  # What tells it from other rules of that name.
     evidence: str = "data"  # What it lacks when it cannot judge.
-    # If only a new row in one of these tables can make it fire, it sleeps while it has no incident and none comes.
+    # Without an incident, it sleeps until one of these tables gets a row, or until an alarm that it has set.
     woken_by: tuple[str, ...] = ()
 
     @property

@@ -12,6 +12,7 @@ from laggard.records.alerts import ENDINGS, Alert
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, SECOND
 from laggard.runtime.units import lasting, several
+from laggard.store.queries.alerts import ping
 
 STORE, STORM = "StoreUnreadable", "AlertStorm"
 STORE_GRACE_NS = 15 * SECOND  # Before it fires, and again before it resolves.
@@ -22,6 +23,7 @@ LATE_OPEN_NS = 45 * SECOND  # Alertmanager tells nobody of an alert that resolve
 VERDICTS_WAIT_NS = 10 * SECOND
 NOTE_EVERY_NS = 5 * MINUTE
 MAX_SLEEP_NS = MINUTE  # A row that was stamped far ahead comes into a rule's view with time alone.
+PING_EVERY_NS = 3 * SECOND  # So that a store that fails is found as soon while the rules sleep.
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class _Run:
     failing_from_ns: int | None = None
     error: str = ""
     write_mark: object = None  # Of the tables that wake it, as of its last answer.
+    alarm_ns: int = 0
     overflowed_ns: int = 0
     followed: dict[str, _Followed] = field(default_factory=dict)  # By fingerprint.
     awaiting_verdicts: list[tuple[int, Trouble]] = field(default_factory=list)  # With when each was found.
@@ -76,7 +79,7 @@ class Watch:
         self._runs = {rule.key: _Run(rule, answered_ns=incidents.watched_ns) for rule in rules}
         self._ask, self._incidents, self._maker, self._write_mark = ask, incidents, maker, write_mark
         self._readable_from_ns: int | None = None
-        self._noted_ns = 0
+        self._noted_ns = self._pinged_ns = 0
 
     def tick(self, now_ns: int, last: bool = False) -> None:
         """The `last` one runs every rule, so that what the collector learned as it stopped is told too."""
@@ -103,13 +106,22 @@ class Watch:
             run.watched_from_ns = None
 
     def _sleeps(self, run: _Run, now_ns: int) -> bool:
-        if not run.rule.woken_by or run.awaiting_verdicts or abs(now_ns - (run.asked_ns or 0)) >= MAX_SLEEP_NS:
+        if not run.rule.woken_by or run.awaiting_verdicts or not (run.asked_ns or 0) <= now_ns < run.alarm_ns:
             return False
         # While the store fails, each rule must find out whether it is affected.
         if any(each.error for each in self._runs.values()):
             return False
         has_incident = any(each.rule == run.rule.key for each in self._incidents.open)
-        return not has_incident and run.write_mark == self._write_mark(*run.rule.woken_by)
+        return not has_incident and run.write_mark == self._write_mark(*run.rule.woken_by) and self._answers(now_ns)
+
+    def _answers(self, now_ns: int) -> bool:
+        if abs(now_ns - self._pinged_ns) >= PING_EVERY_NS:
+            try:
+                self._ask(ping)
+            except LaggardError:
+                return False
+            self._pinged_ns = now_ns
+        return True
 
     def _run(self, run: _Run, now_ns: int, last: bool) -> None:
         run.asked_ns, write_mark = now_ns, self._write_mark(*run.rule.woken_by)
@@ -132,6 +144,7 @@ class Watch:
         run.failing_from_ns, run.error, run.answered_ns = None, "", now_ns
         # A trouble that could not be raised is tried again.
         run.write_mark = None if any(isinstance(each, Trouble) for each in judgements) else write_mark
+        run.alarm_ns = min([now_ns + MAX_SLEEP_NS, *moment.alarms_ns])
         for incident in self._open(run):
             said = next((each for each in judgements if each.labels == incident.alert.labels), None)
             self._follow(run, incident, said, moment)

@@ -45,10 +45,16 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
         yield from _of_engine(engine, reached_ns.get(engine.agent, 0), moment)
     explained = {alert.labels["replica"] for alert in moment.firing if alert.name == hang.NAME}
     explained |= {each.replica for each in engines if not _runs(each, reached_ns.get(each.agent, 0))}
-    for scrape in moment.ask(alerts.scrapes, moment.last(LOOK_BACK_NS)):
+    scrapes = moment.ask(alerts.scrapes, moment.last(LOOK_BACK_NS))
+    for scrape in scrapes:
         # A scraper may add an address to its agent's name.
         agent_ns = reached_ns.get(scrape.replica) or reached_ns.get(scrape.replica.rpartition("@")[0], 0)
         yield from _of_scrape(scrape, agent_ns, scrape.replica in explained, moment)
+    # No source can count as silent before the one that has been quiet for longest does.
+    latest_ns = max([moment.now_ns, *reached_ns.values()])
+    quiet_ns = [each.silent_s * SECOND for own in by_name.values() for each in own if not each.stopping]
+    quiet_ns += [latest_ns - each.alive_ns for each in engines] + [latest_ns - each.last_ns for each in scrapes]
+    moment.alarms_ns.append(moment.now_ns + PROCESS_SILENT - max([0, *quiet_ns]) - SECOND)
 
 
 def _of_agents(name: str, namesakes: list[Agent], moment: Moment) -> Iterator[Judgement]:
@@ -163,7 +169,14 @@ def _trouble(
     )
 
 
-RULE = Rule(NAME, _judge, every_ns=4 * SECOND, forget_ns=FORGET_NS, settle_ns=MINUTE)
+RULE = Rule(
+    NAME,
+    _judge,
+    every_ns=4 * SECOND,
+    forget_ns=FORGET_NS,
+    settle_ns=MINUTE,
+    woken_by=("processes", "gauges", "requests"),
+)
 
 
 STEADY_MINUTES = 10

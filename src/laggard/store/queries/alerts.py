@@ -64,6 +64,10 @@ class Tail(NamedTuple):
     p99_ms: float
 
 
+def ping(database: Database) -> None:
+    database.rows("SELECT 1")
+
+
 def played_back(time: TimeRange) -> Rows:
     """A process is described every 10 s, and a recording is played faster than it happened."""
     return Rows("processes", f"recording != '' AND t_ns >= {time.start_ns - MINUTE:d}")
