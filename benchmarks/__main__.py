@@ -11,6 +11,7 @@ BENCHMARKS = (
     "recorder",
     "engine",
     "agent",
+    "idle",
     "proxy",
     "collector",
     "judges",
