@@ -32,6 +32,7 @@ from laggard.store.schema.tables import SCHEMA
 
 ROUNDS, DAYS = 7, 30
 DRAWN_HOURS = 3  # Rolling up a whole day takes minutes.
+_IN_BLOCKS = "SETTINGS max_block_size = 16384, min_insert_block_size_bytes = 100000000"  # Or memory runs out.
 # Each line's question, its days, its other parameters, and the most of the release's time that it should take.
 ASKED = {
     "A day, one latency by shape": ("latency", 1, {"metric": "ttft"}, None),
@@ -58,7 +59,7 @@ with opened(Settings(data=sys.argv[1])) as database:
     eventually(lambda: not database.rows("SELECT 1 FROM system.merges"), 1800)
     print(database.rows("SELECT max(end_ns) FROM requests")[0][0], flush=True)
     for question, query in map(json.loads, sys.stdin):
-        print(seconds(lambda: msgspec.json.encode(QUESTIONS[question](Call(database, query)))), flush=True)
+        print(seconds(lambda: msgspec.json.encode(QUESTIONS[question](database, query))), flush=True)
 """
 
 
@@ -79,7 +80,7 @@ def repeat(database: Database, hours: int) -> None:
         for back in backs:  # A row that says it was moved is not rolled up again.
             database.command(
                 f"INSERT INTO {storage} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
-                f"FROM (SELECT * FROM {storage} FINAL WHERE moved_from = '' AND NOT deleted)"
+                f"FROM (SELECT * FROM {storage} FINAL WHERE moved_from = '' AND NOT deleted) {_IN_BLOCKS}"
             )
 
 

@@ -69,6 +69,12 @@ def stretches(starts: Iterable[int], length: int, most: int = 200) -> list[tuple
     return [(ordered[first], ordered[stop - 1] + length) for first, stop in edges if ordered]
 
 
+def evenly_spaced(column: str, starts: range, length: int) -> str:
+    """Stretches of that length. The index gets them as a list, and a row is tested with one division."""
+    listed = " OR ".join(f"{column} BETWEEN {first:d} AND {first + length:d}" for first in starts)
+    return f"indexHint({listed}) AND positiveModulo({column} - {starts.start:d}, {starts.step:d}) <= {length:d}"
+
+
 def within_any(column: str, spans: Iterable[tuple[int, int]], scale: int = 1) -> str:
     """A condition that the primary index can use."""
     terms = (f"{column} >= {first * scale:d} AND {column} < {below * scale:d}" for first, below in spans)

@@ -56,7 +56,6 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "primary_index_cache_size": 16 * _MB,
         "statistics_cache_size": 4 * _MB,
         "query_condition_cache_size": 4 * _MB,
-        "compiled_expression_cache_size": 8 * _MB,
         "columns_cache_size": 0,
         "background_pool_size": 2,  # Not niced: the engine aborts if it may not undo that, as without root.
         "background_schedule_pool_size": 4,
@@ -92,6 +91,8 @@ def _queries(caps: Caps) -> dict[str, int | str]:
         "max_memory_usage": caps.memory_bytes // 2,
         "max_bytes_before_external_group_by": spill,
         "max_bytes_before_external_sort": spill,
+        # Compiling takes 30 ms or more, which few of these queries would win back.
+        **dict.fromkeys(("compile_expressions", "compile_aggregate_expressions", "compile_sort_description"), 0),
         # Results stay in this process, and most are small.
         "output_format_arrow_compression_method": "none",
         "output_format_arrow_parallel_encoding": 0,

@@ -8,6 +8,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.records.times import PROCESS_SILENT, SECOND
 from laggard.store import read
+from laggard.store.conditions import evenly_spaced
 from laggard.store.database import Database
 from laggard.store.queries.fragments import bucket_of
 from laggard.store.read import Rows
@@ -94,8 +95,7 @@ def _thinned(
     share, column = MAX_ROWS / count, TABLES[table].time
     every_ns = max(bucket_ns or (last_ns - first_ns) // STRETCHES, 1)
     starts_ns = range(first_ns - first_ns % every_ns, last_ns + 1, every_ns)
-    stretches = (f"{column} BETWEEN {t_ns} AND {t_ns + int(share * every_ns)}" for t_ns in starts_ns)
-    return rows.only(" OR ".join(stretches)), share
+    return rows.only(evenly_spaced(column, starts_ns, int(share * every_ns))), share
 
 
 def _sums(start_ns: str, end_ns: str, busy_ns: str, weight: str) -> str:

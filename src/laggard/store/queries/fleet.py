@@ -9,7 +9,7 @@ from laggard.records.selection import Selection
 from laggard.records.summary import THROTTLE_COUNTERS, TimeRange
 from laggard.records.throttle import BITS
 from laggard.store import read
-from laggard.store.conditions import within
+from laggard.store.conditions import evenly_spaced, within
 from laggard.store.database import Database
 from laggard.store.queries.fragments import IS_BUSY, rank_lags, schedulers, stage_of
 from laggard.store.queries.hosts import Skew
@@ -124,13 +124,13 @@ def _on_one_clock(scope: Scope, table: str) -> str:
 
 
 def _sliced(scope: Scope) -> str:
-    """The middle of each bucket, as ranges, so that the index skips the rest."""
+    """The middle of each bucket, so that the index skips the rest."""
     grid, chosen = scope.grid, f"{within('ranks', scope.time)} AND {_OF_REPLICAS}"
     if scope.share >= 1:
         return chosen
     reach = round(grid.bucket_ns * scope.share / 2)
-    middles = range(grid.start_ns + grid.bucket_ns // 2, grid.time.end_ns, grid.bucket_ns)
-    return f"{chosen} AND ({' OR '.join(f'start_ns BETWEEN {t - reach} AND {t + reach}' for t in middles)})"
+    starts = range(grid.start_ns + grid.bucket_ns // 2 - reach, grid.time.end_ns, grid.bucket_ns)
+    return f"{chosen} AND {evenly_spaced('start_ns', starts, 2 * reach)}"
 
 
 def _by_bucket(

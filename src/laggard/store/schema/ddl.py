@@ -55,6 +55,8 @@ def create_table(database: Database, table: Table) -> Iterator[str]:
     columns = [f"`{name}` {kind}" for name, kind in (table.columns | aliases | table.stored_columns).items()]
     if table.has_view:
         columns.append("INDEX by_stored stored TYPE minmax GRANULARITY 1")  # Finds what has changed.
+    if "causes" in table.columns:
+        columns.append("INDEX by_cause causes TYPE bloom_filter GRANULARITY 1")  # Finds a rare one.
     engine, arguments, settings = table.engine, ["revision"] if table.is_revisable else [], [_SETTINGS, table.settings]
     if database.cluster:
         engine, arguments = f"Replicated{engine}", [_KEEPER_PATH, *arguments]

@@ -286,6 +286,12 @@ _SEEN = {
 _BY_MONTH = "toYYYYMM(period)"
 
 
+def _rollup(name: str, days: int) -> Table:
+    """By metric first, since most questions read one or two of them over a long time."""
+    key, columns = tuple(dict.fromkeys(("metric", *ROLLUP_KEY))), _columns(_ROLLUP, _REVISABLE)
+    return Table(name, columns, key, days, "replica", 2, _BY_MONTH, settings="index_granularity = 1024")
+
+
 def _packed_request(codec: str) -> dict[str, Packing]:
     """`codec` is for its marks."""
     bases = {
@@ -356,8 +362,8 @@ _TABLES = (
     Table("inbox", _columns(_INBOX, _REVISABLE, _STORED), ("end_ns", "identity"), 3, "identity"),
     Table("spans", _columns(_SPAN, _STORED), ("end_ns", "trace_id", "span_id"), 3, "trace_id"),
     Table("learned", _columns(_LEARNED, _REVISABLE, _STORED), ("replica", "slot_ns"), 3, "replica", index=2),
-    Table("rollup_minute", _columns(_ROLLUP, _REVISABLE), ROLLUP_KEY, 35, "replica", 2, _BY_MONTH),
-    Table("rollup_hour", _columns(_ROLLUP, _REVISABLE), ROLLUP_KEY, 400, "replica", 2, _BY_MONTH),
+    _rollup("rollup_minute", 35),
+    _rollup("rollup_hour", 400),
     # How far the evaluating collector has got with each of its duties.
     Table("notes", _columns({NAME: "name", TEXT: "value"}, _REVISABLE, _STORED), ("name",), None, "name", partition=""),
     # `rollup_hour` summed over replicas and routes, by hour and by day.
