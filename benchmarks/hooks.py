@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import time
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from lab.engine import Engine
 
 OUTPUT_TOKENS = 128
 STEP_US, TARGET = 10_000, 0.005
-STEPS_A_TURN = 4
-SETTLE_S = 0.3
+STEPS_A_TURN, MIN_TURNS = 4, 5
+SETTLE_S, PATIENCE_S = 0.3, 180
 # The columns of a reading. Waking is all that a sending thread does besides encoding.
 HOOKS, ENCODING, WAKING, API_HOOKS, API_ENCODING, API_WAKING, API_ALL, STEPS, CHUNKS, WALL = range(10)
 
@@ -65,10 +66,10 @@ async def _turns(engine: Engine, meter: Meter, streams: int, modes: list[int], s
     """By mode, what each turn used. A request must begin and end on the same side of the bypass."""
     turns: dict[int, list[np.ndarray]] = {mode: [] for mode in modes}
     meter.set(modes[0])
-    async with streaming(engine, streams, OUTPUT_TOKENS):
+    async with asyncio.timeout(seconds + PATIENCE_S), streaming(engine, streams, OUTPUT_TOKENS):
         until, before = time.monotonic() + seconds, meter.read()
-        while time.monotonic() < until:
-            for mode in modes:
+        while time.monotonic() < until or len(turns[modes[0]]) < MIN_TURNS:
+            for mode in random.sample(modes, len(modes)):  # A fixed order could keep time with the arrivals.
                 meter.set(mode)
                 while meter.steps() < before[STEPS] + STEPS_A_TURN:
                     await asyncio.sleep(0.005)
@@ -93,7 +94,7 @@ def _less(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float]
 
 def show_cost(engine: Engine, meter: Meter, streams: int, seconds: float) -> None:
     [bypassed] = asyncio.run(_turns(engine, meter, streams, [BYPASSED], seconds / 5)).values()
-    on, planted = asyncio.run(_turns(engine, meter, streams, [ON, PLANTED, PLANTED, ON], seconds * 4 / 5)).values()
+    on, planted = asyncio.run(_turns(engine, meter, streams, [ON, PLANTED], seconds * 4 / 5)).values()
     both = np.vstack([on, planted])
     real_step_us, work = _us(on, [WALL], STEPS)[0], _us(on, [HOOKS, ENCODING], STEPS)
     print(f"{engine.title}, {streams} at once: {len(both)} turns, with steps of {real_step_us / 1000:.1f} ms")

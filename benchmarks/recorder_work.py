@@ -1,6 +1,7 @@
 """The work that `benchmarks.recorder` times, in a process that has this source or the release's.
 
-Each line of its input names a function of `WORK`, which it answers with CPU µs: of all threads, sending included.
+It first imports the modules that its arguments name. Each line of its input then names an entry of `WORK`, which it
+answers with the CPU µs of all its threads.
 """
 
 import asyncio
@@ -65,7 +66,7 @@ def long_requests(recorder) -> None:
 
 
 class Processor:
-    """This and the next three are vLLM's interfaces with none of its work."""
+    """This and the classes below have vLLM's interfaces, and none of its work."""
 
     def __init__(self) -> None:
         self.request_states = {}
@@ -226,6 +227,7 @@ def longest_stall_us() -> float:
         return result
 
     channel._next_line = partial(held, channel._next_line)
+    gc.collect()
     for _ in range(STEPS):
         held(step)
         time.sleep(STEP_US / 1e6)

@@ -2,6 +2,7 @@
 
 Each hooked call is wrapped twice, outside Laggard's wrapper and inside it, and the time between the two counts.
 The meter's own cost is what it reads in the mode `BYPASSED`, in which the outer wrapper calls the inner one directly.
+It does not see what the hooks cost the engine afterwards, by taking room in the CPU's caches.
 """
 
 import functools
