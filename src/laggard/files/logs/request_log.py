@@ -67,7 +67,7 @@ def _requests(table: FileTable, part: str, columns: dict[str, FileColumn]) -> It
     file.notes.insert(0, _choice(columns, times))
     origin, warm_ups = Origin(file.content_hash, part, times.clock, table.tool.engine, is_untimed), 0
     # Runs, chunks and waits go with single requests.
-    is_plain = not part and not {RUN, "load", *LISTS} & {*times.times, *(columns.keys() - set(_TIMES))}
+    is_plain = not part and RUN not in columns and times.times.keys().isdisjoint(("load", *LISTS))
     for batch in table.batches(table.skip):
         faults = Faults(left_out := _warm_ups(batch, columns))
         warm_ups += int(left_out.sum())
