@@ -55,7 +55,6 @@ def _engine(caps: Caps) -> dict[str, Any]:
         "index_mark_cache_size": 4 * _MB,
         "primary_index_cache_size": 16 * _MB,
         "statistics_cache_size": 4 * _MB,
-        "query_condition_cache_size": 4 * _MB,
         "columns_cache_size": 0,
         "background_pool_size": 2,  # Not niced: the engine aborts if it may not undo that, as without root.
         "background_schedule_pool_size": 4,
@@ -78,7 +77,8 @@ def _engine(caps: Caps) -> dict[str, Any]:
             "merge_max_block_size": 1024,
             "max_parts_to_merge_at_once": 32,
             "min_parts_to_merge_at_once": 12,  # Each merge rewrites its rows, and fewer leave the CPU to ingest.
-            "merge_selector_base": 11,  # By default, a part of up to 9 MB is rewritten for every 11 small ones.
+            # Well above that number, or each merge of small parts rewrites the last merged one too.
+            "merge_selector_base": 20,
             "materialize_statistics_on_merge": 0,  # They order joins, and no question here needs that.
         },
     }
@@ -97,6 +97,8 @@ def _queries(caps: Caps) -> dict[str, int | str]:
         "output_format_arrow_compression_method": "none",
         "output_format_arrow_parallel_encoding": 0,
         "output_format_parallel_formatting": 0,
+        # The times in a query change, so the 2 kB that this keeps of each one would only fill memory.
+        "use_query_condition_cache": 0,
         # There are no system logs to hold what these gather.
         "log_queries": 0,
         "log_processors_profiles": 0,
