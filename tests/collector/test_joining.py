@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from laggard.collector.ingest import Intake
-from laggard.collector.joining.joiner import Joiner
+from laggard.collector.joining.joiner import SKIPPED_PASSES, Joiner
 from laggard.records.rows import Process, Records, Request
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
@@ -118,6 +118,23 @@ def test_a_load_tools_file_that_is_imported_joins_the_run_that_was_recorded(data
     assert send(database, of_tool, imported=True) == {"requests": 1}
     join_all(database)
     assert send(database, of_tool, imported=True) == {}
+    assert calls(database) == [("cmpl-a", ["recorder", "client"])]
+
+
+def test_while_one_source_sends_an_import_waits_a_few_passes_and_a_view_for_none(database):
+    joiner = Joiner(database, FlowRules())
+    send(database, ENGINE)
+    joiner.settle()
+    send(database, AT_PROXY)
+    joiner.settle()
+    assert calls(database) == [("cmpl-a", ["recorder", "proxy"])]
+
+    empty(database)
+    send(database, ENGINE)
+    joiner.settle()
+    send(database, replace(AT_PROXY, sources=["client"]), imported=True)
+    for _ in range(SKIPPED_PASSES + 1):
+        joiner.settle()
     assert calls(database) == [("cmpl-a", ["recorder", "client"])]
 
 

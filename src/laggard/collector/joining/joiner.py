@@ -27,6 +27,7 @@ WAIT_FOR_RECORDER_S = 7
 WAIT_FOR_DECODE_SPAN_S = 600
 WAIT_FOR_DECODE_LEG_S = 60  # And again, for as long as heartbeats list that leg as running.
 MAX_WAITING = 100_000
+SKIPPED_PASSES = 4  # In a row, while only one source sends. Only an import can then bring rows to join.
 _SENT = {"spans": "1", "inbox": "revision = 0", "requests": "revision = 0"}
 Item = TypeVar("Item")
 
@@ -51,6 +52,8 @@ class Joiner(Repeating):
         self._prefill_replicas: set[str] = set()
         self._progress = progress.Joined(0, None)
         self._worked_s = -1  # The latest second that had rows to join.
+        self._one_source_at: object = None  # The views' write mark when requests last had nothing to be joined with.
+        self._skipped = 0
         self.is_behind = False
 
     def _work(self, last: bool) -> float:
@@ -61,12 +64,17 @@ class Joiner(Repeating):
 
     def settle(self, everything: bool = False) -> bool:
         """One pass. With `everything`, nothing waits for other views. Whether it got through all that is stored."""
+        mark = self._database.write_mark("spans", "inbox")
+        is_alone = mark == self._one_source_at and not self._traces
+        self._skipped = self._skipped + 1 if is_alone and not everything and self._skipped < SKIPPED_PASSES else 0
+        if self._skipped:
+            return True
         now_s, deadline_s = self._database.now_s(), time.monotonic() + PASS_S
         # Views come first, since they are in no report until they are joined.
         pending = sorted(self._changes.pending(), key=lambda change: change.table == "requests")
         while pending and time.monotonic() < deadline_s:
             changes, pending = _first(pending)
-            self._take(changes, now_s, everything)
+            self._one_source_at = None if self._take(changes, now_s, everything) else mark
             self._changes.handled(changes)
         self.is_behind = any(change.table != "requests" and change.stored_s < now_s - MAX_LAG_S for change in pending)
 
@@ -84,7 +92,8 @@ class Joiner(Repeating):
         self._note_progress(min([now_s, *(change.stored_s for change in pending)]), everything)
         return not pending
 
-    def _take(self, changes: list[Change], now_s: int, everything: bool) -> None:
+    def _take(self, changes: list[Change], now_s: int, everything: bool) -> bool:
+        """Whether they were worth joining."""
         database, since_s, rows = self._database, min(change.stored_s for change in changes), []
         if condition := stored_in(changes, "spans"):
             rows += self._read(inbox.traces_in(database, condition), since_s, everything)
@@ -93,9 +102,10 @@ class Joiner(Repeating):
         if (condition := stored_in(changes, "requests")) and (chosen := inbox.worth_joining(database)):
             rows += inbox.sent_requests(database, f"{condition} AND {chosen}")
         elif all(change.table == "requests" for change in changes):
-            return
+            return False
         self._join(rows, since_s, now_s, everything)
         self._worked_s = max(self._worked_s, *(change.stored_s for change in changes))
+        return True
 
     def _read(self, traces: dict[str, TimeRange], since_s: int, everything: bool) -> list[Request]:
         rows = []
