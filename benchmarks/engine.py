@@ -26,6 +26,7 @@ SECONDS = {1: 8, 32: 12, 256: 30}  # By streams. Many make slow steps on a CPU.
 GAP_SECONDS, GAP_STREAMS, GAP_TOKENS = 120, 8, 96
 WARM_UP_S = 12  # The collector loads its diagnosis for the first requests.
 PARTS = ("agent", "collector", "dashboard")
+MAX_NOISE = 0.13  # Or the 13% that the last release added would pass.
 LEVELS = {"P50": 0.5, "P99": 0.99}
 
 
@@ -80,6 +81,8 @@ def show_gaps(engine: Engine, meter: Meter, seconds: float) -> None:
         LEVELS.items(), change(np.zeros(len(on), int)), np.quantile(by_chance, 0.95, axis=0), strict=True
     ):
         verdict = against(up <= noise, f"within the noise, ±{noise:.1%}")
+        if noise >= max(up, MAX_NOISE):
+            verdict = f"the noise, ±{noise:.1%}, is too large to tell"
         print(f"  {name}: {np.quantile(np.concatenate(off), level):.1f} ms off, and {up:+.1%} on; {verdict}")
 
 
