@@ -41,16 +41,6 @@ def browser():
 
 
 @pytest.fixture
-def demo(tmp_path_factory):
-    """`laggard demo` with its dashboard. Tests only read from it."""
-    if "demo" not in _started:
-        demo = _stack.enter_context(Laggard(tmp_path_factory.mktemp("demo"), "demo", dashboard=True))
-        demo.wait_for_log("Ctrl-C stops it")
-        _started["demo"] = demo
-    return _started["demo"]
-
-
-@pytest.fixture
 def site(tmp_path_factory):
     """`laggard up` with every scene in its store. As an import, they keep the verdicts that they come with."""
     if "site" not in _started:

@@ -26,7 +26,14 @@ def visit(page, path, *texts):
     assert page.locator("img[src*=invalid], a[href^=http][href*=invalid]").count() == 0
 
 
-def test_a_drag_sets_the_range_of_every_page_and_there_is_a_way_back(page, demo):
+@pytest.fixture
+def demo(tmp_path):
+    with Laggard(tmp_path, "demo", dashboard=True) as demo:
+        demo.wait_for_log("Ctrl-C stops it")
+        yield demo
+
+
+def test_a_drag_sets_the_range_of_every_page_and_there_is_a_way_back(demo, page):
     page.emulate_media(color_scheme="dark")
     page.goto(f"{demo.dashboard_url}/?live=0&tz=Asia/Tokyo")
     page.get_by_text("Time (JST)").wait_for()

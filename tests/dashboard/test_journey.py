@@ -39,7 +39,7 @@ def test_from_the_overview_to_a_slow_request_to_its_culprit(page, link):
 
     page.get_by_role("link", name="victim", exact=True).first.click()
     page.get_by_role("heading", name="The slowest in this range").wait_for()
-    arrives_and_reloads(page, "victim: ", "culprit <b>hog</b>")
+    view(page, "victim: ", "culprit <b>hog</b>")
 
     page.locator(".culprits").get_by_role("link", name=HOG).first.click()
     arrives_and_reloads(page, f"{HOG}: ", "victim")

@@ -98,24 +98,23 @@ def test_wrong_guesses_slow_only_their_own_address():
     assert guesses.wait_s("a") == 0
 
 
-def test_a_link_lands_on_its_page_after_the_login_and_on_the_form_once_that_ends(browser, demo, tmp_path):
-    slowest = demo.client.get("slow", limit=1)["requests"][0]["id"]
+def test_a_link_lands_on_its_page_after_the_login_and_on_the_form_once_that_ends(browser, site, tmp_path):
     with (
-        dashboard(credentials := Credentials(tmp_path), demo.url, "--host", "0.0.0.0") as site,
+        dashboard(credentials := Credentials(tmp_path), site.url, "--host", "0.0.0.0") as gated,
         browser.new_context(ignore_https_errors=True) as context,
     ):
-        page, link = context.new_page(), f"{site.url}/slow?{urlencode({'live': 0, 'id': slowest})}"
+        page, link = context.new_page(), f"{gated.url}/slow?live=0&id=victim"
         page.set_default_timeout(60_000)
         page.goto(link)
         for password in ("wrong", READ):
             page.get_by_label("Read token").fill(password)
             page.get_by_role("button", name="Log in").click()
-            page.get_by_text(slowest if password == READ else "not the read token").first.wait_for()
+            page.get_by_text("victim" if password == READ else "not the read token").first.wait_for()
         page.reload()
         page.get_by_text("Its own work needed").first.wait_for()
         assert page.url == link
         assert READ not in page.content()
-        page.goto(f"{site.url}/?tz=posixrules")  # A file beside the zones.
+        page.goto(f"{gated.url}/?tz=posixrules")  # A file beside the zones.
         page.get_by_text("is not a time zone").wait_for()
 
         credentials.read.write_text("next")
