@@ -1,7 +1,6 @@
 """Reads bodies as they go by, within limits. A reader notes in `unread` what it cannot read, and never raises."""
 
 import codecs
-import contextlib
 import hashlib
 import json
 import zlib
@@ -167,7 +166,7 @@ class _DocumentReader(_Reader):
     def _parse(self, shape: type[Shape]) -> Shape:
         """Without any fields, if it cannot be read."""
         if not self.unread:
-            with contextlib.suppress(Unreadable):
+            with suppress(Unreadable):
                 return read_json(self._held.take(), shape)
         self.unread = True
         return shape()
@@ -238,7 +237,7 @@ class StreamReader(_Reader):
     def finish(self) -> int:
         """Some servers leave out the last blank line. Half an event, though, means that the stream was cut."""
         name, data = self._events.finish()
-        with contextlib.suppress(Unreadable):
+        with suppress(Unreadable):
             return int(bool(data) and self._take(name, data) and not self.untimed)
         return 0
 

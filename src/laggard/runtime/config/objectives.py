@@ -10,7 +10,7 @@ from laggard.records.latency import METRICS
 from laggard.records.objectives import DEFAULT_FOR_NS, FLOW, Objective
 from laggard.records.selection import LABEL_PREFIX, NAMES, Selection
 from laggard.records.times import UNITS_NS
-from laggard.runtime.config.flow_rules import FLOW_PHASES, UNATTRIBUTED, respelled
+from laggard.runtime.config.flow_rules import REPORTED_PHASES, respelled
 from laggard.runtime.units import duration, number
 
 MAX_CHARS = 1000
@@ -26,7 +26,7 @@ _SPELLED = {
 }
 _WEEK = ("w", "week")
 _WINDOWS = {"for": ("1s", "1d", "for 5m"), "over": ("1m", "400d", "over 30d")}  # The least, the most, an example.
-_METRICS = (*METRICS, FLOW, *(f"{FLOW}.{phase}" for phase in (*FLOW_PHASES, UNATTRIBUTED)))
+_METRICS = (*METRICS, FLOW, *(f"{FLOW}.{phase}" for phase in REPORTED_PHASES))
 _SYNONYMS = {
     **dict.fromkeys(("gap", "gaps", "tbt", "inter_token_latency"), "itl"),
     **dict.fromkeys(("latency", "end_to_end", "e2el", "total"), "e2e"),

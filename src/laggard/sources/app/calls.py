@@ -54,10 +54,8 @@ def _model_attempts(tree: Tree) -> list[CallSpans]:
     answers = tree.count(
         span for span in models if span.span_id in innermost and conventions.outcome(span) == "completed"
     )
-    tools, embeddings = (
-        tree.count(filter(conventions.fetches, tree.order)),
-        tree.count(filter(conventions.embeds, models)),
-    )
+    tools = tree.count(filter(conventions.fetches, tree.order))
+    embeddings = tree.count(filter(conventions.embeds, models))
 
     def only_wraps(span: Span) -> bool:
         """A chain may name its model too, but it has more in it than one call."""

@@ -113,11 +113,9 @@ def _is_other_leg(inner: Request, outer: Request) -> bool:
         return False
     if outer.leg:
         return outer.leg != inner.leg
-    return (
-        (outer.output_tokens or 0) > 1
-        if inner.leg == "prefill"
-        else may_be_prefill_leg(outer) and inner.output_tokens != 1
-    )
+    if inner.leg == "prefill":
+        return (outer.output_tokens or 0) > 1
+    return may_be_prefill_leg(outer) and inner.output_tokens != 1
 
 
 def _length_ns(row: Request) -> int:
