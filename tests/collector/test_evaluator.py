@@ -155,10 +155,10 @@ def test_a_judges_process_gives_the_same_verdicts(database, monkeypatch):
     assert all(verdict.from_steps for verdict in here)
 
 
-@pytest.mark.parametrize(("answered_after_s", "gives_way"), [(0.1, False), (5, True)])
-def test_verdicts_give_way_only_to_slow_ingest(answered_after_s, gives_way):
+@pytest.mark.parametrize(("answered_after_s", "times", "gives_way"), [(0.5, 9, False), (5, 2, False), (5, 4, True)])
+def test_verdicts_give_way_only_to_slow_ingest(answered_after_s, times, gives_way):
     pressure = Pressure()
-    for _ in range(2):
+    for _ in range(times):
         pressure.answered("agent", answered_after_s)
     assert pressure.is_high == gives_way
 

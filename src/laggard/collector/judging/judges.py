@@ -14,7 +14,8 @@ from cachetools import LRUCache
 from laggard.collector.judging.job import Job, Judge, Judged
 
 NICENESS = 10  # A verdict can wait; a batch should not.
-SLOW_S = 0.4  # An agent has a batch a second to send, and one that is behind must send them much faster.
+SLOW_S = 0.9  # An agent has a batch a second to send, so one that is answered more slowly cannot catch up.
+IN_A_ROW = 3  # Fewer such answers are a hiccup of the disk.
 AT_ONCE_S = 0.15
 MAX_SENDERS = 2000
 LASTS_S = 2.0
@@ -59,14 +60,15 @@ class Pressure:
 
     def __init__(self) -> None:
         self._until_s = 0.0
-        self._answered_s: LRUCache[str, float] = LRUCache(MAX_SENDERS)
+        self._answered = LRUCache[str, tuple[float, int]](MAX_SENDERS)  # When last, and how often slowly in a row.
 
     def answered(self, sender: str, after_s: float) -> None:
         """A sender that came back at once is behind."""
-        now_s = time.monotonic()
-        if after_s > SLOW_S and now_s - after_s - self._answered_s.get(sender, -inf) < AT_ONCE_S:
-            self._until_s = now_s + LASTS_S
-        self._answered_s[sender] = now_s
+        now_s, (before_s, slow) = time.monotonic(), self._answered.get(sender, (-inf, 0))
+        slow = slow + 1 if after_s > SLOW_S and now_s - after_s - before_s < AT_ONCE_S else 0
+        if slow >= IN_A_ROW:
+            self._until_s = now_s + after_s + LASTS_S
+        self._answered[sender] = now_s, slow
 
     @property
     def is_high(self) -> bool:
