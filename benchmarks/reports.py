@@ -79,7 +79,7 @@ def repeat(database: Database, hours: int) -> None:
         storage = SCHEMA[table].storage
         for back in backs:  # A row that says it was moved is not rolled up again.
             database.command(
-                f"INSERT INTO {storage} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy' AS moved_from) "
+                f"INSERT INTO {storage} WITH {back} AS back SELECT * REPLACE ({moved}, 'copy {back}' AS moved_from) "
                 f"FROM (SELECT * FROM {storage} FINAL WHERE moved_from = '' AND NOT deleted) {_IN_BLOCKS}"
             )
 

@@ -70,9 +70,11 @@ def stretches(starts: Iterable[int], length: int, most: int = 200) -> list[tuple
 
 
 def evenly_spaced(column: str, starts: range, length: int) -> str:
-    """Stretches of that length. The index gets them as a list, and a row is tested with one division."""
-    listed = " OR ".join(f"{column} BETWEEN {first:d} AND {first + length:d}" for first in starts)
-    return f"indexHint({listed}) AND positiveModulo({column} - {starts.start:d}, {starts.step:d}) <= {length:d}"
+    """Stretches of that length. The index gets a set of pieces that cover them, which is far quicker than many ORs."""
+    piece = length // 4 + 1
+    pieces = [n for first in starts for n in range(first // piece, (first + length) // piece + 1)]
+    exactly = f"positiveModulo({column} - {starts.start:d}, {starts.step:d}) <= {length:d}"
+    return f"indexHint(intDiv({column}, {piece:d}) IN {pieces}) AND {exactly}"
 
 
 def within_any(column: str, spans: Iterable[tuple[int, int]], scale: int = 1) -> str:

@@ -25,10 +25,12 @@ DEFAULT_DATABASE = "laggard"
 VISIBLE_WITHIN_S = 60
 MAX_INSERT_S = 45  # An insert that takes longer is not acknowledged, so its rows come again with a new stamp.
 _MEMORY_LIMIT_EXCEEDED = 241
+# Merges and FINAL replace rows of one key, so a small insert need not look for them. One of this size, or from a query,
+# does: its part may stay for long, and FINAL then reads it without merging.
+_LARGE_ROWS = 50_000
 _INSERT_SETTINGS = {
     "async_insert": 0,
     "insert_deduplicate": 0,  # The tables' keys do that.
-    "optimize_on_insert": 0,  # Merges and FINAL replace rows of one key, so an insert need not look for them.
     "max_partitions_per_insert_block": 0,  # Or rows with times in a hundred months would block their batch for ever.
 }
 _CLUSTER_SETTINGS = {
@@ -129,6 +131,7 @@ class Database:
     def _insert_as_given(self, table: str, arrow_table: Any) -> None:
         arrow_table = packed(SCHEMA[table].packed, arrow_table)
         with self._inserting(table, arrow_table.nbytes) as settings:
+            settings["optimize_on_insert"] = int(len(arrow_table) >= _LARGE_ROWS)
             self._guarded(lambda: self._client().insert_arrow(SCHEMA[table].storage, arrow_table, settings=settings))
 
     def insert_query(self, table: str, columns: list[str], query: str) -> None:
@@ -138,6 +141,7 @@ class Database:
                 self._insert_as_given(table, rows.rename_columns(columns))
             return
         with self._inserting(table, 0, is_timed=False) as settings:
+            settings["optimize_on_insert"] = 1
             sql = f"INSERT INTO {SCHEMA[table].storage} ({', '.join(f'`{name}`' for name in columns)}) {query}"
             self._guarded(lambda: self._client().command(sql, settings=settings))
 

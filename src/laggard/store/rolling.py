@@ -13,7 +13,7 @@ overtaken by late rows costs time, and never changes an answer.
 
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from laggard.records.groups import grouped
@@ -192,18 +192,39 @@ class Period(NamedTuple):
 Fingerprint = tuple[int, int]  # How many samples a period holds, and when the last was stored.
 
 
-def survey(database: Database, first_s: int, below_s: int) -> dict[Period, tuple[Fingerprint, bool]]:
+_FINGERPRINT = "toInt64(period), sum(samples), toInt64(max(stored))"
+_OF_EVERY_REQUEST = "metric IN ('e2e', 'ttft')"  # Each has one of them.
+
+
+def rolled_up_hours(database: Database, within: str) -> dict[int, Fingerprint]:
+    """By their starts. Most have one revision of each row, and need not be read through the slower view.
+
+    Rows that an interrupted copy wrote twice count twice until they are merged, which only keeps a digest out of use.
+    """
+    rows = Rows("rollup_hour_rows", f"{within} AND {_OF_EVERY_REQUEST}")
+    is_settled = "min(revision) = max(revision) AND NOT max(deleted) AS settled"
+    together = rows.sql(
+        f"period, sum(samples) AS n, max(stored) AS last, {is_settled}", "GROUP BY period, moved_from, since"
+    )
+    listed = database.rows(f"SELECT {_PERIOD_S}, sum(n), toInt64(max(last)), min(settled) FROM ({together}) GROUP BY 1")
+    found = [row for *row, settled in listed if settled]
+    if others := [hour_s for hour_s, *_, settled in listed if not settled]:
+        unsettled = rows.in_table("rollup_hour").only(f"{_PERIOD_S} IN {others}")
+        found += unsettled.query(database, _FINGERPRINT, "GROUP BY period")
+    return {hour_s: (count, stored_s) for hour_s, count, stored_s in found}
+
+
+def survey(
+    database: Database, hours: Mapping[int, Fingerprint], first_s: int, below_s: int
+) -> dict[Period, tuple[Fingerprint, bool]]:
     """The fingerprint of each hour and day in this range that has requests, and whether its digest has the same."""
-    within = f"{between(first_s, below_s)} AND metric IN ('e2e', 'ttft')"  # Each request has one of them.
-    fingerprint = "toInt64(period), sum(samples), toInt64(max(stored))"
     fingerprints: dict[Period, Fingerprint] = {}
-    for hour_s, count, stored_s in database.rows(
-        f"SELECT {fingerprint} FROM rollup_hour WHERE {within} GROUP BY period"
-    ):
+    for hour_s, (count, stored_s) in hours.items():
         for period in (Period(HOUR_S, hour_s), Period(DAY_S, hour_s - hour_s % DAY_S)):
             before, latest_s = fingerprints.get(period, (0, 0))
             fingerprints[period] = before + count, max(latest_s, stored_s)
-    sql = f"SELECT period_s, {fingerprint} FROM digests FINAL WHERE {within} GROUP BY period_s, period"
+    within = f"{between(first_s, below_s)} AND {_OF_EVERY_REQUEST}"
+    sql = f"SELECT period_s, {_FINGERPRINT} FROM digests FINAL WHERE {within} GROUP BY period_s, period"
     held = {Period(length_s, start_s): (count, stored_s) for length_s, start_s, count, stored_s in database.rows(sql)}
     return {
         period: (each, held.get(period) == each)
@@ -215,11 +236,8 @@ def survey(database: Database, first_s: int, below_s: int) -> dict[Period, tuple
 def stale(database: Database, now_s: int) -> list[dict[Period, Fingerprint]]:
     """What to digest, a day at a time and the latest first."""
     below_s = (now_s - SETTLED_S) // HOUR_S * HOUR_S
-    due = [
-        (period, fingerprint)
-        for period, (fingerprint, is_whole) in survey(database, 0, below_s).items()
-        if not is_whole
-    ]
+    surveyed = survey(database, rolled_up_hours(database, between(0, below_s)), 0, below_s)
+    due = [(period, fingerprint) for period, (fingerprint, is_whole) in surveyed.items() if not is_whole]
     days = grouped(due, lambda pair: pair[0].start_s // DAY_S)
     return [dict(days[day]) for day in sorted(days, reverse=True)]
 

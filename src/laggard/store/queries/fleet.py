@@ -64,14 +64,14 @@ def steps(database: Database, scope: Scope) -> list[Readings]:
 
 def lags(database: Database, scope: Scope) -> list[Readings]:
     """By replica and rank: its lag and its step times, added up."""
-    source = rank_lags(_sliced(scope), _on_one_clock(scope, "ranks"))
+    source = rank_lags(_sliced(scope), _on_one_clock(scope, "ranks"), scope.time)
     figures = {"lag": "sum(lag_s)", "step": "sum(step_s)", "measured": "min(whole)"}
     return _by_bucket(database, scope, source, "began_ns", "replica, rank", figures)
 
 
 def with_peers(database: Database, scope: Scope) -> set[tuple[str, int]]:
     """The replica and number of each rank that has a peer, whether or not its lag is measured."""
-    source = f"{schedulers(_sliced(scope), _on_one_clock(scope, 'ranks'))} ARRAY JOIN numbers AS rank"
+    source = f"{schedulers(_sliced(scope), _on_one_clock(scope, 'ranks'), scope.time)} ARRAY JOIN numbers AS rank"
     is_peer = f"other != rank AND {stage_of('other')} = {stage_of('rank')}"
     sql = f"SELECT DISTINCT replica, rank FROM {source} WHERE arrayExists(other -> {is_peer}, numbers)"
     return {(replica, rank) for replica, rank in database.rows(sql, **_parameters(scope))}

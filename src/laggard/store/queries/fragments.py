@@ -3,6 +3,7 @@
 from laggard.records.engines import flags_of_any_engine
 from laggard.records.metrics import GPU_READINGS
 from laggard.records.shapes import BY_PAYLOAD, UNKNOWN
+from laggard.records.summary import TimeRange
 from laggard.records.throttle import BITS
 from laggard.records.times import MINUTE
 from laggard.records.verdicts import NOTICED_SHARE, OWN, STRAGGLER_CAUSES
@@ -61,11 +62,14 @@ def stage_of(rank: str) -> str:
     return f"intDivOrZero({rank}, width)"
 
 
-def schedulers(condition: str, ranks: str = "ranks") -> str:
+def schedulers(condition: str, ranks: str = "ranks", span: TimeRange | None = None) -> str:
     """A row for each scheduler of these ranks: their `numbers`, and the `width` of a pipeline stage, or 0 without one.
 
     A replica may have been restarted with other settings, so a scheduler takes those that were reported nearest to it.
+    A caller that knows the `span` of the ranks saves a reading of them.
     """
+    ranks = "ranks_rows" if ranks == "ranks" else ranks  # It is quicker, and a row's copies change nothing here.
+    ends = (*span,) if span else f"(SELECT (min(start_ns), max(start_ns)) FROM {ranks} WHERE {condition})"
     lives = (
         "SELECT replica, scheduler, groupUniqArray(rank) AS numbers,\n"
         f"    min(start_ns) + intDiv(max(start_ns) - min(start_ns), 2) AS middle_ns\n"
@@ -77,20 +81,20 @@ def schedulers(condition: str, ranks: str = "ranks") -> str:
     stages, given = (f"toInt64OrZero({value})" for value in values)
     layouts = (
         f"SELECT replica, {stages} AS stages,\n    {given} AS given, min(t_ns) AS first_ns, max(t_ns) AS last_ns\n"
-        f"  FROM processes WHERE t_ns >= span.1 - {SETTINGS_WITHIN_NS} AND t_ns - {SETTINGS_WITHIN_NS} <= span.2\n"
+        f"  FROM processes_rows WHERE t_ns >= span.1 - {SETTINGS_WITHIN_NS} AND t_ns - {SETTINGS_WITHIN_NS} <= span.2\n"
         "    AND stages > 0 GROUP BY replica, pid, stages, given"
     )
     width = "multiIf(stages <= 1, 0, given > 0, given, greatest(1, intDiv(length(numbers), greatest(stages, 1))))"
     away_ns = "greatest(first_ns - middle_ns, middle_ns - last_ns, 0)"
     return (
-        f"(WITH (SELECT (min(start_ns), max(start_ns)) FROM {ranks} WHERE {condition}) AS span\n"
+        f"(WITH {ends} AS span\n"
         f"  SELECT replica, scheduler, numbers,\n    argMin({width},\n      {away_ns}) AS width\n"
         f"  FROM ({lives}) AS lives\n  LEFT JOIN ({layouts}) AS layouts USING replica\n"
         "  GROUP BY replica, scheduler, numbers)"
     )
 
 
-def rank_lags(condition: str, ranks: str = "ranks") -> str:
+def rank_lags(condition: str, ranks: str = "ranks", span: TimeRange | None = None) -> str:
     """A row for each step and rank with peers: `lag_s` as `records.ranks` defines it, and `step_s`.
 
     Without `whole`, only one collective of the step was timed. A step is placed by its first rank, whose host is the
@@ -112,7 +116,7 @@ def rank_lags(condition: str, ranks: str = "ranks") -> str:
         f"    arrayFilter({in_stage}, lengths, timed) AS their_lengths,\n"
         "    arraySort(their_works) AS ordered, intDiv(length(peers), 2) AS low, length(peers) - low AS high\n"
         f"  FROM ({steps}) AS of_steps\n"
-        f"  JOIN {schedulers(condition, ranks)} AS of_schedulers USING (replica, scheduler)\n"
+        f"  JOIN {schedulers(condition, ranks, span)} AS of_schedulers USING (replica, scheduler)\n"
         f"  ARRAY JOIN arrayDistinct(arrayMap(number -> {stage_of('number')}, timed)) AS stage WHERE length(peers) > 1"
     )
     nth_peer = "if(work > ordered[{0}], ordered[{0}], ordered[{0} + 1])".format

@@ -23,17 +23,17 @@ class Rollup(NamedTuple):
     rows: Rows  # They have `period_s`, their length.
     inner_s: tuple[int, int]  # The hours between its first and its last.
     stale: Unrolled
+    hours: dict[int, rolling.Fingerprint]
 
 
 def covering(database: Database, time: TimeRange, selection: Selection, by_minute: bool = False) -> Rollup:
     """The whole minutes that cover the range, from the hours where those do. Whole hours once the minutes expired."""
     selected, parameters = condition(selection)
     stale, of_hours = unrolled(database, time), _periods(time, HOUR_S)
-    stale_ends = [hour for first, below in stale.hours for hour in (first, below - HOUR_S)]
-    [(first, last)] = database.rows(
-        "SELECT toInt64(min(period)), toInt64(max(period)) FROM (SELECT period FROM rollup_hour WHERE metric = 'e2e' "
-        f"UNION ALL SELECT arrayJoin(CAST({stale_ends} AS Array(DateTime('UTC')))) AS period) WHERE {of_hours}"
-    )
+    hours = rolling.rolled_up_hours(database, of_hours)
+    stale_ends = (hour for first, below in stale.hours for hour in (first, below - HOUR_S))
+    held = [*hours, *(hour for hour in stale_ends if time.start_ns - HOUR < hour * 10**9 < time.end_ns)]
+    first, last = min(held, default=0), max(held, default=0)
     inner = "0" if by_minute else between(first + HOUR_S, last)
     oldest = f"metric = 'e2e' AND {between(first, first + HOUR_S)} AND NOT {stale.is_stale('rollup_hour')}"
     in_minutes = f"SELECT sum(samples) FROM rollup_minute WHERE {oldest}"
@@ -47,7 +47,7 @@ def covering(database: Database, time: TimeRange, selection: Selection, by_minut
         sql = f"({rows('rollup_hour', HOUR_S, inner)} UNION ALL {minutes})"
     else:
         sql = f"({rows('rollup_hour', HOUR_S, of_hours)})"
-    return Rollup(Rows(sql, parameters=parameters), (first + HOUR_S, last), stale)
+    return Rollup(Rows(sql, parameters=parameters), (first + HOUR_S, last), stale, hours)
 
 
 def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
@@ -57,7 +57,7 @@ def sketches(database: Database, rollup: Rollup, selection: Selection) -> str:
         return f"({plain})"
     whole = [
         period
-        for period, (_, is_whole) in rolling.survey(database, *rollup.inner_s).items()
+        for period, (_, is_whole) in rolling.survey(database, rollup.hours, *rollup.inner_s).items()
         if is_whole and not any(period.overlaps(*hours) for hours in rollup.stale.hours)
     ]
     days = {start_s for length_s, start_s in whole if length_s == DAY_S}

@@ -109,9 +109,11 @@ def _from_rollups(
     database: Database, time: TimeRange, selection: Selection, metrics: Sequence[str], summary: Summary, by_shape: bool
 ) -> list[Any]:
     rollup = rollups.covering(database, time, selection)
+    # The rows of `e2e` count the outcomes, but their bins may not be wanted.
+    wanted = (f"if(done AND metric IN {list(metrics)}, {column}, [])" for column in ("keys", "counts"))
     of_shapes = (
         "SELECT prompt_bucket, output_bucket, metric, outcome, observer, outcome = 'completed' AS done, "
-        f"{_dense('keys', 'counts')} AS each, max(max_ms) AS most, "
+        f"{_dense(*wanted)} AS each, max(max_ms) AS most, "
         "(outcome, observer, sum(samples), min(first_s) * 1000000000, max(below_s) * 1000000000) AS counted "
         f"FROM {rollups.sketches(database, rollup, selection)} "
         f"WHERE metric IN {[*metrics, 'e2e']} AND (done OR metric = 'e2e') "
