@@ -203,10 +203,9 @@ def rolled_up_hours(database: Database, within: str) -> dict[int, Fingerprint]:
     """
     rows = Rows("rollup_hour_rows", f"{within} AND {_OF_EVERY_REQUEST}")
     is_settled = "min(revision) = max(revision) AND NOT max(deleted) AS settled"
-    together = rows.sql(
-        f"period, sum(samples) AS n, max(stored) AS last, {is_settled}", "GROUP BY period, moved_from, since"
-    )
-    listed = database.rows(f"SELECT {_PERIOD_S}, sum(n), toInt64(max(last)), min(settled) FROM ({together}) GROUP BY 1")
+    written_together = "GROUP BY period, moved_from, since"
+    groups = rows.sql(f"period, sum(samples) AS n, max(stored) AS last, {is_settled}", written_together)
+    listed = database.rows(f"SELECT {_PERIOD_S}, sum(n), toInt64(max(last)), min(settled) FROM ({groups}) GROUP BY 1")
     found = [row for *row, settled in listed if settled]
     if others := [hour_s for hour_s, *_, settled in listed if not settled]:
         unsettled = rows.in_table("rollup_hour").only(f"{_PERIOD_S} IN {others}")
