@@ -23,7 +23,7 @@ WORTH_WAITING = 50  # Requests in a slot. With fewer, judging it twice costs les
 FRESH_S = 90  # Requests that ended within this go before an older backlog.
 OVERDUE_S = 10  # When a slot has been ready for so long, its tail is judged ahead of the rest.
 QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
-MAX_REQUESTS, MAX_SPAN_NS = 7000, 60 * SECOND  # Of the slots whose evidence is loaded together.
+MAX_REQUESTS, MAX_SPAN_NS = 12_000, 60 * SECOND  # Of the slots whose evidence is loaded together.
 MAX_DUE = 100_000  # Slots. Past this, the oldest that have some verdicts keep them as they are.
 MAX_REPLICAS = 10_000
 

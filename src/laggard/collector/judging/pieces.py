@@ -26,7 +26,7 @@ from laggard.store.queries.arrivals import Arrival
 from laggard.store.queries.evidence import KINDS
 
 MAX_KEPT_BYTES = 400 * 10**6  # In one judge. Beyond this, some rows are read again for each slot.
-REQUEST_BYTES, ROW_BYTES = 1800, 250  # With the arrays that are made of them.
+REQUEST_BYTES, ROW_BYTES = 3000, 250  # With the arrays that are made of them.
 UNUSED_S = 60
 REACH_KEPT = 0.995  # From one slot to the next. So a long request's rows are still there for the next long one.
 
@@ -64,6 +64,7 @@ class Pieces:
         self._database, self._held, self._numbers = database, dict[Source, _Held](), count()
         self._unsent: dict[int, bytes] = {}
         self._needed: dict[Source, TimeRange] = {}
+        self._first_needed: dict[Source, TimeRange] = {}
 
     def forget_after(self, arrivals: Iterable[Arrival]) -> None:
         first_ns: dict[tuple[str, str | None], int] = {}
@@ -79,12 +80,16 @@ class Pieces:
                 held.narrow(TimeRange(0, _on_grid(t_ns, SLOT_NS)))
 
     def need(self, needs: Mapping[Source, TimeRange]) -> None:
-        """Reads what the judge lacks of them, with one query for all owners that lack the same."""
+        """Reads what the judge lacks of them, with one query for all owners that lack the same.
+
+        A source's first need in a job is its slots' evidence. Any more is history, which may lie hours before that.
+        """
         missing = defaultdict[tuple[str, bool, TimeRange], list[Any]](list)
         for source, (start_ns, end_ns) in needs.items():
             if not self.has_rows(KINDS[source.kind].table, 0):
                 continue
             span = TimeRange(_on_grid(start_ns), end_ns)
+            self._first_needed.setdefault(source, span)
             span = self._needed[source] = hull([span, self._needed.get(source, span)])
             held = self._held.get(source)
             if not held or span.start_ns > held.time.end_ns or span.end_ns < held.time.start_ns:
@@ -126,12 +131,14 @@ class Pieces:
         """The pieces of what was needed since the last time, and the numbers of all that the judge is then to keep."""
         now_s, handed = time.monotonic(), {}
         for source, span in self._needed.items():
-            held = self._held[source]
-            held.reach_ns, held.used_s = max(span.end_ns - span.start_ns, REACH_KEPT * held.reach_ns), now_s
-            held.narrow(TimeRange(min(span.start_ns, _on_grid(span.end_ns - round(held.reach_ns)))))
+            held, (start_ns, end_ns) = self._held[source], self._first_needed[source]
+            held.reach_ns, held.used_s = max(end_ns - start_ns, REACH_KEPT * held.reach_ns), now_s
+            spare_ns = round(held.reach_ns) - (end_ns - start_ns)
+            held.narrow(TimeRange(min(span.start_ns, _on_grid(span.start_ns - spare_ns))))
             handed[source] = [
                 Piece(number, int(times[0]), int(times[-1]), self._unsent.get(number))
                 for number, times, *_ in held.pieces
+                if times[-1] >= span.start_ns
             ]
         self._held = {source: held for source, held in self._held.items() if now_s - held.used_s < UNUSED_S}
         too_many = sum(map(self._bytes, self._held)) - MAX_KEPT_BYTES
@@ -140,7 +147,7 @@ class Pieces:
             if too_many > 0:
                 too_many -= self._bytes(source)
                 del self._held[source]
-        self._needed, self._unsent = {}, {}
+        self._needed, self._first_needed, self._unsent = {}, {}, {}
         return handed, {piece.number for held in self._held.values() for piece in held.pieces}
 
     def _bytes(self, source: Source) -> int:
