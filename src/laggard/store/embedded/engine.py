@@ -91,6 +91,8 @@ def _queries(caps: Caps) -> dict[str, int | str]:
         "max_memory_usage": caps.memory_bytes // 2,
         "max_bytes_before_external_group_by": spill,
         "max_bytes_before_external_sort": spill,
+        # By default a thread needs 1 GB of the cap to be free, which leaves a large question one thread.
+        "max_threads_min_free_memory_per_thread": caps.memory_bytes // 4,
         # Compiling takes 30 ms or more, which few of these queries would win back.
         **dict.fromkeys(("compile_expressions", "compile_aggregate_expressions", "compile_sort_description"), 0),
         # Results stay in this process, and most are small.

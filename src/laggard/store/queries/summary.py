@@ -153,8 +153,9 @@ def _mean_phases(database: Database, requests: Rows, p99_ms: float) -> list[dict
 def summarize(database: Database, time: TimeRange, selection: Selection = read.EVERYTHING) -> Summary:
     summary, requests = Summary(), read.chosen("requests", time, selection)
     add_percentiles(database, time, selection, summary)  # First, since a batch's requests are stored last.
-    summary.sources.update(requests.column(database, "DISTINCT arrayJoin(sources)"))
-    summary.clocks.update(requests.column(database, "DISTINCT clock"))
+    with_copies = read.to_measure(database, "requests", time, selection).only("NOT deleted")
+    summary.sources.update(with_copies.column(database, "DISTINCT arrayJoin(sources)"))
+    summary.clocks.update(with_copies.column(database, "DISTINCT clock"))
     summary.failures = failures(database, requests)
     summary.routes = route_summaries(database, time)
     summary.slowest = read.slowest(database, time, "e2e", SLOWEST, selection=selection)
