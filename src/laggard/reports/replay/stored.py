@@ -22,7 +22,8 @@ def stored_sample(
     """Of the latest `most` requests."""
     builder, requests = SampleBuilder(time.end_ns, most, most_effort), read.chosen("requests", time, selection)
     if cut := requests.column(database, "end_ns", f"ORDER BY end_ns DESC LIMIT 1 OFFSET {most:d}"):
-        builder.earlier = requests.only(f"end_ns <= {cut[0]:d}").count(database)
+        earlier = read.to_measure(database, "requests", time._replace(end_ns=cut[0] + 1), selection)
+        builder.earlier = earlier.only("NOT deleted").count(database)
         time = time._replace(start_ns=cut[0] + 1)
     said = read.chosen("processes", described_range(time), selection)
     builder.describe(said.records(database, "ORDER BY t_ns LIMIT 1 BY replica, pid, toString(settings)"))
