@@ -11,14 +11,16 @@ from laggard.cli.incident import render_incident
 from laggard.cli.report import render_report
 from laggard.diagnosis import diagnose
 from laggard.records.alerts import Alert
-from laggard.records.rows import Gauge, Records
+from laggard.records.lives import Served, Work
+from laggard.records.rows import Gauge, Process, Records
 from laggard.records.selection import Selection
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
 from laggard.reports.headline import headline
+from laggard.reports.load import load_points
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
-from laggard.reports.wording import OVERLOAD
+from laggard.reports.wording import OVERLOAD, missed_objectives
 from laggard.runtime.config.objectives import parse_objective
 from laggard.store.queries import engines
 from tests.diagnosis.test_causes import burst, pause, run
@@ -129,14 +131,25 @@ def test_load_counts_overlapping_steps_once_and_reads_scrapes_where_there_are_no
     assert (scraped["busy"], scraped["running"], scraped["kv_usage_peak"], scraped["slots"]) == (0.5, 3, 0.4, None)
 
 
-def test_slots_that_changed_in_the_range_are_not_given_as_one_limit():
+@pytest.mark.parametrize("source", ["named steps", "steps", "scrapes"])
+def test_slots_that_changed_in_the_range_are_not_given_as_one_limit(source):
     records = run({"seconds": 3, "rate": 5, "slots": 16})
     [old] = records.processes
     records.processes.append(replace(old, t_ns=ns(2000), started_ns=ns(1500), pid=8, settings={"--max-num-seqs": "2"}))
-    for step in records.steps:
+    if source == "scrapes":
+        records.steps, records.gauges = [], [Gauge(ns(ms), old.replica, running=1) for ms in range(100, 3000, 100)]
+    for step in records.steps if source == "named steps" else ():
         step.scheduler = "new" if step.start_ns > ns(1600) else "old" if step.end_ns < ns(1500) else "between"
     assert build_report(summarize(records, TimeRange()))["load"]["slots"] is None
     assert build_report(summarize(records, TimeRange(ns(1700))))["load"]["slots"] == 2
+
+
+def test_each_bucket_has_the_slots_of_its_own_time():
+    old = Process(0, "engine", "a", pid=1, engine="vllm", started_ns=0, settings={"--max-num-seqs": "16"})
+    new = replace(old, pid=2, started_ns=15, settings={"--max-num-seqs": "4"})
+    served = {t_ns: Served(1, replicas={"a"}, first_ns=t_ns, last_ns=t_ns + 9) for t_ns in (0, 10, 20)}
+    work = [{t_ns: Work("a", t_ns, t_ns + 9) for t_ns in served}]
+    assert [point["slots"] for point in load_points(served, work, [new, old], 10)] == [16, None, 4]
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +158,15 @@ def with_a_burst(database):
     tables = {name: getattr(records, name) for name in ("verdicts", "steps", "processes")}
     send(database, *records.requests, **tables)
     return records
+
+
+@pytest.mark.parametrize("text", ["ttft p99 < 200ms where tenant=dune", "ttft p99 < 200ms by tenant"])
+def test_only_the_requests_of_the_missed_objective_count_as_hit(database, with_a_burst, text):
+    report = stored.report(database, TimeRange(0, ns(60_000)), Selection(), stored.Watched([parse_objective(text)], ()))
+    missed, hit = missed_objectives(report["objectives"])[0], report["hit"]
+    assert (hit["requests"], hit["of"]) == (missed["slow"], missed["completed"])
+    assert hit["of"] < report["requests"]
+    assert "completed requests with tenant dune had" in hit["sentence"]
 
 
 def test_a_firing_alert_puts_its_objective_first_though_the_whole_range_meets_it(database, with_a_burst):

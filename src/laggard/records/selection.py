@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from laggard.errors import LaggardError
 from laggard.records.cleaning import clean_field
-from laggard.records.rows import MAX_LABEL_CHARS, Request
+from laggard.records.rows import MAX_LABEL_CHARS, Request, Verdict
 from laggard.records.shapes import SHAPES_BY_NAME, Shape, shape_name, shape_of
 
 NAMES = ("model", "replica", "route", "tenant")
@@ -45,11 +45,12 @@ class Selection:
         return pairs | {LABEL_PREFIX + name: value for name, value in self.labels}
 
     def holds(self, request: Request) -> bool:
-        return (
-            all(getattr(request, name) in stored_as(name, value) for name in NAMES if (value := getattr(self, name)))
-            and self.shape in (None, shape_of(request))
-            and all(request.labels.get(name) in stored_as("labels", value) for name, value in self.labels)
-        )
+        has_labels = all(request.labels.get(name) in stored_as("labels", value) for name, value in self.labels)
+        return has_labels and self.holds_but_for_labels(request)
+
+    def holds_but_for_labels(self, row: Request | Verdict) -> bool:
+        named = all(getattr(row, name) in stored_as(name, value) for name in NAMES if (value := getattr(self, name)))
+        return named and self.shape in (None, shape_of(row))
 
 
 def stored_as(field: str, value: str) -> list[str]:

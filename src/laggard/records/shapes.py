@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, TypedDict
 
-from laggard.records.rows import Request
+from laggard.records.rows import Request, Verdict
 
 PROMPT_EDGES = (0, 128, 512, 2048, 8192, 32768)
 OUTPUT_EDGES = (0, 32, 128, 512, 2048)
@@ -25,7 +25,7 @@ class ShapeBounds(_TokenBounds, total=False):
     request_bytes: list[int | None] | None
 
 
-def shape_of(request: Request) -> Shape:
+def shape_of(request: Request | Verdict) -> Shape:
     if request.prompt_tokens is None and request.output_tokens is None and request.request_bytes is not None:
         return _bucket(request.request_bytes, PAYLOAD_EDGES), BY_PAYLOAD
     return _bucket(request.prompt_tokens, PROMPT_EDGES), _bucket(request.output_tokens, OUTPUT_EDGES)

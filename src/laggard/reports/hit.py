@@ -3,21 +3,28 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.report import Headline, Hit, HitGroup, ReportBody
+from laggard.records.objectives import OTHER_GROUPS, Objective
 from laggard.records.rows import Verdict
+from laggard.records.selection import LABEL_PREFIX, Selection
 from laggard.records.verdicts import DIVIDED
+from laggard.reports.objectives.verdict import group_of
 from laggard.reports.wording import LATENCY_NAMES, missed_objectives
 from laggard.runtime.units import duration
 
 HIT_SHARE = 0.25  # Of a request's latency.
 MAX_GROUPS = 8
 
+Weighted = Sequence[tuple[Verdict, int]]
 
-def who_was_hit(report: ReportBody, headline: Headline, verdicts: Sequence[tuple[Verdict, int]]) -> Hit | None:
-    """None if no objective is missed by slow requests, and no cause is named."""
+
+def who_was_hit(report: ReportBody, headline: Headline, verdicts: Weighted, asked: Sequence[Objective]) -> Hit | None:
+    """Among the requests of the first missed objective. None if no slow requests miss one, and no cause is named."""
     metric, cause = headline["metric"], headline["cause"]
     total, parts = DIVIDED[metric]
     first = next(iter(missed_objectives(report["objectives"])), None)
+    verdicts, whose = _covered_by(first, report["objectives"], asked, verdicts) if first else (verdicts, "")
     if first and first["unit"] == "ms" and first["metric"] in (*DIVIDED, "itl"):
         least_ms, cause = first["limit"], None
         what = f"had {LATENCY_NAMES[metric]} of {duration(least_ms)} or more"
@@ -50,7 +57,26 @@ def who_was_hit(report: ReportBody, headline: Headline, verdicts: Sequence[tuple
     return {
         "requests": requests,
         "of": of,
-        "sentence": f"{about}{requests:,} of {of:,} completed requests {what}.",
+        "sentence": f"{about}{requests:,} of {of:,} completed requests{whose} {what}.",
         "tenants": by(lambda verdict: verdict.tenant),
         "replicas": by(lambda verdict: verdict.replica),
     }
+
+
+def _covered_by(
+    result: ReportedResult, results: Sequence[ReportedResult], asked: Sequence[Objective], verdicts: Weighted
+) -> tuple[Weighted, str]:
+    """Those within its `where` and its group, and words for them. None are known by a label, as verdicts have none."""
+    where = next((each.selection for each in asked if each.text == result["objective"]), Selection())
+    by, group = result["by"] or "", result["group"]
+    if where.labels or by.startswith(LABEL_PREFIX):
+        return [], ""
+    listed = {each["group"] for each in results if each["objective"] == result["objective"]}
+
+    def is_covered(verdict: Verdict) -> bool:
+        own = group_of(verdict, by)
+        return (own if own in listed else OTHER_GROUPS) == group and where.holds_but_for_labels(verdict)
+
+    pairs = where.pairs() | ({by: group or "(none)"} if by else {})
+    words = " and ".join(f"{name} {value}" for name, value in pairs.items())
+    return [each for each in verdicts if is_covered(each[0])], f" with {words}" if words else ""

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from laggard.records.answers.engines import Load, LoadPoint
 from laggard.records.engines import EngineSettings
+from laggard.records.groups import grouped
 from laggard.records.lives import Served, Work
 from laggard.records.rows import Process
 from laggard.records.summary import TimeRange
@@ -19,7 +20,8 @@ def describe_load(served: Served, work: Sequence[Work], processes: Sequence[Proc
         return None
     own = [each for each in work if each.replica in served.replicas] or work
     alive = [(each, each.last_ns - each.first_ns) for each in own]
-    return _load(served, served.last_ns - served.first_ns, alive, _the_same(_slots(each, processes) for each in own))
+    slots = _SlotLimits(processes).common((each.replica, TimeRange(each.first_ns, each.last_ns)) for each in own)
+    return _load(served, served.last_ns - served.first_ns, alive, slots)
 
 
 def load_points(
@@ -32,30 +34,46 @@ def load_points(
     work = [own for own in work if any(each.replica in replicas for each in own.values())] or work
     lives = [TimeRange(own[min(own)].first_ns, own[max(own)].last_ns) for own in work]
     whole = TimeRange(served[min(served)].first_ns, served[max(served)].last_ns)
-    limits = [_slots(own[max(own)], processes) for own in work]
+    limits, names = _SlotLimits(processes), [own[min(own)].replica for own in work]
     points: list[LoadPoint] = []
     for t_ns in sorted(set(served).union(*work)):
-
-        def overlap_ns(time: TimeRange, t_ns: int = t_ns) -> int:
-            return max(0, min(time.end_ns, t_ns + bucket_ns) - max(time.start_ns, t_ns))
-
-        alive = [(own.get(t_ns, Work("", 0, 0)), overlap_ns(life)) for own, life in zip(work, lives, strict=True)]
+        bucket = TimeRange(t_ns, t_ns + bucket_ns)
+        parts = [_within(bucket, life) for life in lives]
+        alive = [(own.get(t_ns, Work("", 0, 0)), _length_ns(part)) for own, part in zip(work, parts, strict=True)]
         # A sliver of a bucket at either end would give a wild rate.
-        length_ns = max(overlap_ns(whole), bucket_ns // 2)
-        slots = _the_same(limit for limit, (_, alive_ns) in zip(limits, alive, strict=True) if alive_ns)
+        length_ns = max(_length_ns(_within(bucket, whole)), bucket_ns // 2)
+        slots = limits.common((name, part) for name, part in zip(names, parts, strict=True) if _length_ns(part))
         points.append({"t_ns": t_ns, **_load(served.get(t_ns, Served()), length_ns, alive, slots)})
     return points
 
 
-def _slots(work: Work, processes: Sequence[Process]) -> int | None:
-    """The limit at the time, which is that of the last process to begin before the work ended."""
-    own = (each for each in processes if each.replica == work.replica and (each.started_ns or 0) <= work.last_ns)
-    limits = [(each.started_ns or 0, each.t_ns, EngineSettings.of([each]).number("slots")) for each in own]
-    return max((each for each in limits if each[2]), default=(0, 0, None))[2]
+def _within(bucket: TimeRange, time: TimeRange) -> TimeRange:
+    return TimeRange(max(time.start_ns, bucket.start_ns), min(time.end_ns, bucket.end_ns))
 
 
-def _the_same(limits: Iterable[int | None]) -> int | None:
-    return distinct.pop() if len(distinct := set(limits)) == 1 else None
+def _length_ns(time: TimeRange) -> int:
+    return max(0, time.end_ns - time.start_ns)
+
+
+class _SlotLimits:
+    """Each holds from its process's start until the next. A restart may keep a scheduler's name, and a scrape's."""
+
+    def __init__(self, processes: Sequence[Process]) -> None:
+        stated = [
+            (each.replica, each.started_ns or 0, limit)
+            for each in sorted(processes, key=lambda each: (each.started_ns or 0, each.t_ns))
+            if (limit := EngineSettings.of([each]).number("slots"))
+        ]
+        self._by_replica = grouped(stated, lambda each: each[0])
+
+    def common(self, stretches: Iterable[tuple[str, TimeRange]]) -> int | None:
+        """The one limit that these replicas had throughout these times, if there is one."""
+        limits = set[int | None]()
+        for replica, time in stretches:
+            own = self._by_replica.get(replica, [])
+            limits.add(next((limit for _, from_ns, limit in reversed(own) if from_ns <= time.start_ns), None))
+            limits.update(limit for _, from_ns, limit in own if time.start_ns < from_ns < time.end_ns)
+        return limits.pop() if len(limits) == 1 else None
 
 
 def _load(served: Served, length_ns: int, alive: list[tuple[Work, int]], slots: int | None) -> Load:

@@ -94,7 +94,7 @@ def build_report(
         "not_visible": not_visible(summary),
     }
     opening = settled_headline(report, asked, find_fix)
-    return {**_headed(opening), **report, "hit": who_was_hit(report, opening, summary.verdicts)}
+    return {**_headed(opening), **report, "hit": who_was_hit(report, opening, summary.verdicts, asked)}
 
 
 def _headed(headline: Headline) -> Headed:
