@@ -31,10 +31,11 @@ def measure(env: dict[str, str], seconds: float) -> Cost:
             agent, socket = laggard.part("agent"), Settings(data=str(laggard.data)).socket_path
             cpu_s = sum(agent.cpu_times()[:2])
             load = [sys.executable, "-m", "benchmarks.agent_load", str(socket), str(seconds)]
-            sent = int(subprocess.run(load, env=env, stdout=subprocess.PIPE, check=True).stdout)
-            ended, share = time.monotonic(), (sum(agent.cpu_times()[:2]) - cpu_s) / seconds
-            eventually(lambda: laggard.client.get("report")["requests"] == sent, what="some requests were lost")
-            delay_s = time.monotonic() - ended
+            with subprocess.Popen(load, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
+                sent = int(engine.stdout.readline())
+                ended, share = time.monotonic(), (sum(agent.cpu_times()[:2]) - cpu_s) / seconds
+                eventually(lambda: laggard.client.get("report")["requests"] == sent, what="some requests were lost")
+                delay_s = time.monotonic() - ended
             [peak] = [line for line in Path(f"/proc/{agent.pid}/status").read_text().splitlines() if "VmHWM" in line]
     return Cost(share, int(peak.split()[1]) * 1024 / 1e6, delay_s)
 

@@ -33,4 +33,5 @@ def serve(socket: Path, seconds: float) -> int:
 
 
 if __name__ == "__main__":
-    print(serve(Path(sys.argv[1]), float(sys.argv[2])))
+    print(serve(Path(sys.argv[1]), float(sys.argv[2])), flush=True)
+    sys.stdin.read()  # An engine lives on after its last request.
