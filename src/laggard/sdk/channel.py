@@ -28,6 +28,7 @@ CROWDED = 1024  # A queue this long wakes it early.
 FULL_SOCKET_S = 0.05
 RECONNECT_S = 0.5
 EXIT_WAIT_S = 0.5
+LAST_TRIES = 7  # Within that wait. The requests that end as an engine stops can be more than the socket holds.
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _kind = itemgetter(0)
@@ -151,12 +152,16 @@ class Channel:
         self._reset()
 
     def _run(self) -> None:
+        last_tries = LAST_TRIES
         while True:
             last = self._closing
             try:
                 self._flush(reconnect=last or time.monotonic() >= self._retry_at)
             except Exception:
                 self._disconnect()
+            if last and self._unsent and (last_tries := last_tries - 1):
+                time.sleep(FULL_SOCKET_S)
+                continue
             if last:
                 if self._queue and not self._warned:
                     warn(f"the agent at {self._path} did not take the last {len(self._queue):,} records")
