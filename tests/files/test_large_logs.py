@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.diagnosis import blocks
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.files import load
 from laggard.records.latency import measure
 from laggard.records.rows import INSTANTS, UNTIMED, Request
@@ -48,7 +48,7 @@ def test_percentiles_over_pieces_are_numpys(pieces, level, times):
 )
 def test_many_requests_are_measured_as_each_alone_is(marks, others):
     request = Request("r", 10, 100, **(others | marks))
-    found = measure_all(RequestColumns.of([Request("other", 0, 5), request]))
+    found = measure_all(Columns.of([Request("other", 0, 5), request]))
     assert {name: ms[1] for name, ms in found.items() if ms[1] >= 0} == {
         name: ms for name, ms in measure(request).items() if ms is not None
     }

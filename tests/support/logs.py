@@ -1,6 +1,6 @@
 """Reads a log from text or bytes, as `laggard report` would."""
 
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.files.file import File, Options
 from laggard.files.gpus import smi_csv, smi_xml
 from laggard.files.logs import request_log
@@ -18,7 +18,7 @@ def read_log(folder, content, zone=None, **columns):
 
 
 def single_rows(rows):
-    return [each for row in rows for each in (row if isinstance(row, RequestColumns) else [row])]
+    return [each for row in rows for each in (row if isinstance(row, Columns) else [row])]
 
 
 def figures(rows, metric="e2e"):

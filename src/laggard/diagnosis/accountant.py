@@ -15,11 +15,11 @@ from laggard.diagnosis.failures import Failures
 from laggard.diagnosis.front_end import FrontEnd
 from laggard.diagnosis.in_engine import Stretches, divide
 from laggard.diagnosis.inferred.own_work import Segment, from_spans
-from laggard.diagnosis.inferred.traffic import Traffic, served_ns
+from laggard.diagnosis.inferred.traffic import SERVED, Traffic
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.turns import Turns
 from laggard.diagnosis.own_waits import outside, own_waits
-from laggard.records.latency import first_output_ns, handed_over_ns, last_attempt_ns
+from laggard.records.latency import first_output_ns, handed_over_ns
 from laggard.records.rows import Request
 
 
@@ -42,11 +42,11 @@ class Accountant:
         self.failures: dict[int, Failures] = {}  # Of the causes, on single requests.
         times_of = front_end.evidence.times_of
         self._start, self._end = times_of(requests, "start_ns"), times_of(requests, "end_ns")
-        self._began = times_of(requests, last_attempt_ns)
+        self._began = front_end.evidence.last_attempts(requests)
         entered = np.minimum(np.fmax(times_of(requests, handed_over_ns), self._began), self._end)
         latest = np.where(requests.ints(from_spans), self._began + front_end.usual_in, np.inf)
         self.entered = np.minimum(entered, latest)
-        self.served = self._in_engine(times_of(requests, served_ns))
+        self.served = self._in_engine(times_of(requests, *SERVED))
         self._done = times_of(requests, "frontend_done_ns")
         finished = requests.equal("outcome", "completed") | ~np.isnan(self._done)
         last_token = times_of(requests, "last_token_ns")

@@ -1,10 +1,11 @@
 """A part of some files' rows, with the means to diagnose its requests."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from laggard.diagnosis import EngineHistory, diagnose
+from laggard.diagnosis.columns import Columns, Tables, in_time_order
 from laggard.records.groups import grouped
 from laggard.records.rows import RUN, Process, Records, Request, Verdict
 from laggard.records.summary import WHOLE_WITHIN_MS
@@ -32,14 +33,60 @@ class RecordBlock:
         return found, unjudged
 
 
+@dataclass
+class ColumnRecords:
+    requests: Columns[Request]
+    others: Records  # The other tables. Its `requests` is empty.
+
+    @classmethod
+    def of(cls, records: Records) -> "ColumnRecords":
+        return cls(Columns.of(records.requests), replace(records, requests=[]))
+
+    @cached_property
+    def tables(self) -> Tables:
+        return replace(Tables.of(self.others), requests=in_time_order(self.requests))
+
+    @cached_property
+    def records(self) -> Records:
+        return replace(self.others, requests=list(self.tables.requests))
+
+
+@dataclass
+class ColumnBlock:
+    """A RecordBlock whose requests become objects only if something asks for them."""
+
+    rows: ColumnRecords
+    diagnose: Callable[[list[Request]], Iterable[Verdict]]
+    processes: list[Process] = field(default_factory=list)
+
+    @classmethod
+    def alone(cls, rows: ColumnRecords) -> "ColumnBlock":
+        """One that holds its own evidence."""
+        return cls(rows, lambda requests: diagnose_by_run(rows.tables, requests))
+
+    def of_objects(self) -> RecordBlock:
+        return RecordBlock(self.rows.records, self.diagnose, self.processes)
+
+    def stored_verdicts(self, requests: Columns[Request]) -> tuple[list[Verdict], Columns[Request]]:
+        if not self.rows.others.verdicts:
+            return [], requests
+        stored, unjudged = self.of_objects().stored_verdicts(list(in_time_order(requests)))
+        return stored, Columns.of(unjudged)
+
+
+def run_of(request: Request) -> str | None:
+    return request.labels.get(RUN)
+
+
+def _undated_run(request: Request) -> str | None:
+    return None if request.clock == "epoch" else run_of(request)
+
+
 def diagnose_by_run(
-    evidence: Records, requests: list[Request], history: EngineHistory | None = None
+    evidence: Records | Tables, requests: list[Request], history: EngineHistory | None = None
 ) -> Iterator[Verdict]:
     """Runs without dates were put at the same time, but never met."""
-
-    def undated_run(request: Request) -> str | None:
-        return None if request.clock == "epoch" else request.labels.get(RUN)
-
-    others = defaultdict(list, grouped(evidence.requests, undated_run))
-    for run, own in grouped(requests, undated_run).items():
-        yield from diagnose(replace(evidence, requests=others[run]), own, history)
+    tables = Tables.of(evidence)
+    others = tables.requests.grouped(_undated_run)
+    for run, own in grouped(requests, _undated_run).items():
+        yield from diagnose(replace(tables, requests=others.get(run, Columns.of())), own, history)

@@ -1,10 +1,12 @@
 """Rows that can be read as arrays.
 
 A collector judges each row again and again, as part of many windows. So a column is worked out once, for the rows
-that came together, and a window only joins and cuts such arrays.
+that came together, and a window only joins and cuts such arrays. A log has millions of rows, which come as columns
+and become objects only where those are read.
 """
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
@@ -28,8 +30,9 @@ Of = str | Callable[[Any], Any] | None
 class Columns(Sequence[Row]):
     """The arrays are shared, so never change one."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, makes_rows: bool = False) -> None:
+        """Where it `makes_rows`, two selections may each have an object of their own for the same row."""
+        self._size, self.makes_rows = size, makes_rows
         self._columns: dict[tuple[Kind, Of], Array] = {}
         self._items: dict[Of, Columns[Any]] = {}
 
@@ -101,6 +104,13 @@ class Columns(Sequence[Row]):
         places = self.places_by(of)
         return {value: self if len(places) == 1 else self.take(own) for value, own in places.items()}
 
+    def tally(self, of: Of) -> Counter[Any]:
+        return Counter({value: places.size for value, places in self.places_by(of).items()})
+
+    def rows_at(self, places: Array) -> Array:
+        are_made = not self.makes_rows or ("object", None) in self._columns
+        return self.objects(None)[places] if are_made else self._make_rows(places)
+
     def __len__(self) -> int:
         return self._size
 
@@ -114,6 +124,9 @@ class Columns(Sequence[Row]):
     def __getitem__(self, place: slice) -> "Columns[Row]": ...
     def __getitem__(self, place: int | slice) -> Any:
         return self.take(place) if isinstance(place, slice) else self.objects(None)[place]
+
+    def _make_rows(self, places: Array) -> Array:
+        return self.objects(None)[places]
 
     @abstractmethod
     def _make(self, kind: Kind, of: Of) -> Array: ...
@@ -149,11 +162,19 @@ class _Listed(Columns[Row]):
 
 class _Joined(Columns[Row]):
     def __init__(self, parts: list[Columns[Row]]) -> None:
-        super().__init__(sum(map(len, parts)))
+        super().__init__(sum(map(len, parts)), any(part.makes_rows for part in parts))
         self._parts = parts
 
     def _make(self, kind: Kind, of: Of) -> Array:
         return np.concatenate([part.column(kind, of) for part in self._parts])
+
+    def _make_rows(self, places: Array) -> Array:
+        rows, first = np.empty(places.size, object), 0
+        for part in self._parts:
+            if (own := (places >= first) & (places < first + len(part))).any():
+                rows[own] = part.rows_at(places[own] - first)
+            first += len(part)
+        return rows
 
     def _make_items(self, of: Of) -> Columns[Any]:
         return Columns.joined(*(part.items(of) for part in self._parts))
@@ -161,15 +182,39 @@ class _Joined(Columns[Row]):
 
 class _Taken(Columns[Row]):
     def __init__(self, whole: Columns[Row], chosen: Array | slice, size: int) -> None:
-        super().__init__(size)
+        super().__init__(size, whole.makes_rows)
         self._whole, self._chosen = whole, chosen
 
     def _make(self, kind: Kind, of: Of) -> Array:
+        if self.makes_rows and of is None and kind == "object":
+            return self._make_rows(np.arange(self._size))
         return self._whole.column(kind, of)[self._chosen] if self._size else as_array(kind, ())
+
+    def _make_rows(self, places: Array) -> Array:
+        return self._whole.rows_at(np.arange(len(self._whole))[self._chosen][places])
 
     def _make_items(self, of: Of) -> Columns[Any]:
         counts = self._whole.counts(of)
         return self._whole.items(of).take(ranges((np.cumsum(counts) - counts)[self._chosen], counts[self._chosen]))
+
+
+def latency_ns(requests: Columns[Request]) -> Array:
+    return (requests.ints("end_ns") - requests.ints("start_ns")).astype(float)
+
+
+def since_start_ns(requests: Columns[Request], instant: str) -> Array:
+    t_ns = requests.ints(instant)
+    return np.where(t_ns == NULL, np.nan, t_ns - requests.ints("start_ns"))
+
+
+def in_time_order(requests: Columns[Request]) -> Columns[Request]:
+    """By their ends, and then their ids."""
+    order = np.argsort(end_ns := requests.ints("end_ns"), kind="stable")
+    ties = np.flatnonzero(np.diff(end_ns[order]) == 0)
+    if (tied := np.union1d(ties, ties + 1)).size:
+        places = order[tied]
+        order[tied] = places[np.lexsort((requests.objects("id")[places], end_ns[places]))]
+    return requests.take(order)
 
 
 @dataclass

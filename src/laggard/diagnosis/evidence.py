@@ -35,8 +35,8 @@ def first_sequence(request: Request) -> str:
     return request.sequences[0]
 
 
-def _identity(request: Request) -> tuple[str, int]:
-    return request.id, request.start_ns
+def _identities(requests: Columns[Request]) -> Array:
+    return np.asarray(requests.keys("id") ^ requests.ints("start_ns"))
 
 
 class Samples:
@@ -75,7 +75,7 @@ class Evidence:
         self.settings = EngineSettings.of(self.records.processes)
         # A finished row replaces the snapshots of it that were taken while it ran.
         rows = Columns.joined(self.records.running, self.records.requests, self.judged)
-        latest = last_of_each(rows.keys(_identity))
+        latest = last_of_each(_identities(rows))
         self.requests = rows.take(latest[np.argsort(rows.ints("start_ns")[latest], kind="stable")])
         self._pauses: dict[str, dict[str, Curve]] = {}
 
@@ -95,10 +95,15 @@ class Evidence:
             t_ns = np.where(t_ns > 0, t_ns, rows.ints(mark))
         return np.where(t_ns == NULL, np.nan, t_ns - self.origin_ns)
 
+    def last_attempts(self, requests: Columns[Request]) -> Array:
+        """`last_attempt_ns` for many at once."""
+        t_ns = np.clip(*map(requests.ints, ("attempt_ns", "start_ns", "end_ns")))
+        return np.asarray(t_ns - self.origin_ns, float)
+
     def places_of(self, requests: Columns[Request]) -> Array:
         """Among `self.requests`."""
-        order = np.argsort(keys := self.requests.keys(_identity))
-        return np.asarray(order[places_in(keys[order], requests.keys(_identity))])
+        order = np.argsort(keys := _identities(self.requests))
+        return np.asarray(order[places_in(keys[order], _identities(requests))])
 
     def pauses(self, kind: str) -> dict[str, Curve]:
         """By process."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import chardet
 import numpy as np
 
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.errors import LaggardError
 from laggard.records.rows import GpuSample, Request, Trace, Wait
 from laggard.records.times import DAY
@@ -41,7 +41,7 @@ _BINARY_KINDS = {
 }
 
 # A request's trace and waits come straight after it.
-Row = Request | RequestColumns | Trace | Wait | GpuSample | Span
+Row = Request | Columns[Request] | Trace | Wait | GpuSample | Span
 Progress = Callable[[str], None]
 
 
@@ -215,7 +215,7 @@ class Reader(NamedTuple):
                 if keep_trace and file.is_sound(row, f"the chunk times of row {number}"):
                     yield row
                 continue
-            if isinstance(row, RequestColumns):  # Their reader has checked them.
+            if isinstance(row, Columns):  # Their reader has checked them.
                 file.rows += len(row)
                 yield from [row] if row else []
                 continue

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.errors import LaggardError
 from laggard.files import otlp_json, summaries
 from laggard.files.file import File, Options, Progress, Reader
@@ -146,6 +146,6 @@ def place_as_stored(file: File, reader: Reader, stored_end_ns: Callable[[Request
         first = next(reader.sound_rows(file.anew()), None)
     except OnlySummary:
         return
-    first = next(iter(first)) if isinstance(first, RequestColumns) else first
+    first = next(iter(first)) if isinstance(first, Columns) else first
     if isinstance(first, Request) and first.clock != "epoch" and (end_ns := stored_end_ns(first)) is not None:
         file.saved_ns += end_ns - first.end_ns

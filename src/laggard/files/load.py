@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 
-import numpy as np
-
-from laggard.diagnosis.request_columns import ColumnBlock, ColumnRecords, RequestColumns
+from laggard.diagnosis.blocks import ColumnBlock, ColumnRecords
+from laggard.diagnosis.columns import Columns
 from laggard.errors import LaggardError
 from laggard.files.file import File, Progress, Row
 from laggard.files.gpus.lining_up import RequestRange, lined_up
@@ -45,12 +44,12 @@ _OF_THE_ENGINE = tuple(name for name in TABLES if name not in (*_OF_REQUESTS, "p
 class Block:
     def __init__(self, records: Records, must_join: bool) -> None:
         self.records, self.size = records, 0
-        self._must_join, self._columns = must_join, RequestColumns()
+        self._must_join, self._columns = must_join, list[Columns[Request]]()
         self._traces: dict[str, tuple[File, dict[str, Span]]] = {}  # Each one's first file, and its spans by id.
 
     def add(self, row: Row, file: File) -> None:
-        if isinstance(row, RequestColumns):
-            self._columns += row
+        if isinstance(row, Columns):
+            self._columns.append(row)
             return
         self.size += len(row.chunk_ns) // CHUNKS_PER_ROW if isinstance(row, Trace) else 1
         if isinstance(row, Request):
@@ -86,14 +85,16 @@ class Block:
 
     def full_blocks(self) -> Iterator[ColumnRecords]:
         """Takes them out of the requests that came in columns."""
-        while len(self._columns) > BLOCK_ROWS:
-            is_first = np.arange(len(self._columns)) < BLOCK_ROWS
-            first, self._columns = self._columns.where(is_first), self._columns.where(~is_first)
-            yield ColumnRecords(first, Records())
+        *earlier, last = self._columns
+        first = 0
+        for stop in range(BLOCK_ROWS - sum(map(len, earlier)), len(last), BLOCK_ROWS):
+            yield ColumnRecords(Columns.joined(*earlier, last[first:stop]), Records())
+            earlier, first = [], stop
+        self._columns = [*earlier, last[first:]]
 
     def rows(self) -> ColumnRecords:
         own = ColumnRecords.of(self.in_order())
-        return ColumnRecords(own.requests + self._columns, own.others)
+        return ColumnRecords(Columns.joined(own.requests, *self._columns), own.others)
 
     def in_order(self) -> Records:
         for name, rows in self.records.tables():
@@ -158,7 +159,7 @@ def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterat
             _join_logs(index, inputs)
         stretch = RequestRange()
         for records in index.blocks(["requests"]):
-            stretch.widen(RequestColumns.of(records.requests))
+            stretch.widen(Columns.of(records.requests))
             inputs.runs.place(records)
         index.add("gpus", ((row, False) for row in _gpu_samples(inputs, RequestRange() if to_store else stretch)))
         if inputs.runs.names:
@@ -202,7 +203,7 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[ColumnBlock]:
             yield ColumnBlock.alone(full)
             block = following
         block.add(row, file)
-        for full in block.full_blocks() if isinstance(row, RequestColumns) else ():
+        for full in block.full_blocks() if isinstance(row, Columns) else ():
             stretch.widen(full.requests)
             yield ColumnBlock.alone(full)
     block.settle()
@@ -231,7 +232,7 @@ def _as_written(inputs: Inputs) -> Iterator[tuple[File, Row]]:
             for row in reader.sound_rows(file):
                 if isinstance(row, Request):
                     inputs.runs.meet(row, number)
-                if isinstance(row, RequestColumns) and (inputs.folders or len(inputs.request_files) > 1):
+                if isinstance(row, Columns) and (inputs.folders or len(inputs.request_files) > 1):
                     yield from ((file, request) for request in row)  # Single requests are joined.
                 else:
                     yield file, row

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.errors import LaggardError
 from laggard.files.gpus.lining_up import RequestRange
 from laggard.files.tables.fields import FieldNames
@@ -81,7 +81,7 @@ class LoadRuns:
             if len(self._stretches) > MAX_RUNS:
                 self.too_many, self._stretches = True, {}
 
-    def pool_if_too_many(self, requests: RequestColumns) -> None:
+    def pool_if_too_many(self, requests: Columns[Request]) -> None:
         if self.too_many:
             for request in requests:
                 request.labels = {name: value for name, value in request.labels.items() if name != RUN}
@@ -91,11 +91,11 @@ class LoadRuns:
 
     def place(self, block: Records) -> None:
         """Notes when each run was, and of which models. A block of readings must follow the requests of its time."""
-        self._whole.widen(RequestColumns.of(block.requests))
+        self._whole.widen(Columns.of(block.requests))
         self._lined_up = self._lined_up or any(self._whole.holds(sample.t_ns) for sample in block.gpus)
         for name, own in grouped(block.requests, lambda request: request.labels.get(RUN, "")).items():
             if name in self._stretches:
-                self._stretches[name].widen(RequestColumns.of(own))
+                self._stretches[name].widen(Columns.of(own))
                 self._models[name].update(each.model for each in own)
 
     def split(self, block: Records) -> dict[str, Records]:

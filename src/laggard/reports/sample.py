@@ -7,8 +7,9 @@ from operator import itemgetter
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.diagnosis.request_columns import ColumnBlock, ColumnRecords, RequestColumns
-from laggard.records.rows import RUN, Request, Verdict
+from laggard.diagnosis.blocks import ColumnBlock, ColumnRecords, run_of
+from laggard.diagnosis.columns import Columns, in_time_order, latency_ns, since_start_ns
+from laggard.records.rows import Request, Verdict
 from laggard.records.summary import ALL_UP_TO
 from laggard.records.verdicts import culprit_columns
 from laggard.reports.figures import quantiles
@@ -32,16 +33,16 @@ class Sampler:
         self._last_levels: Array | None = None  # Of the last block that was picked from.
         self._passed_over = 0
         # Blocks that were passed over, each with its requests that are among the slowest so far.
-        self._put_off: list[tuple[ColumnRecords, RequestColumns]] = []
+        self._put_off: list[tuple[ColumnRecords, Columns[Request]]] = []
 
-    def pick(self, block: ColumnBlock, requests: RequestColumns) -> list[tuple[Request, int]] | None:
+    def pick(self, block: ColumnBlock, requests: Columns[Request]) -> list[tuple[Request, int]] | None:
         """Each with how many requests it stands for. None: the last picks may stand for this block too."""
         self.seen += len(requests)
         bar_ns = min(self._slowest_ns, default=0)
-        self._slowest_ns = np.sort(np.append(self._slowest_ns, requests.latency_ns))[-SLOWEST_TOLD:]
+        self._slowest_ns = np.sort(np.append(self._slowest_ns, latency_ns(requests)))[-SLOWEST_TOLD:]
         if self.seen <= ALL_UP_TO or not requests:
-            return [(request, 1) for request in requests.in_time_order()]
-        if (runs := requests.counts(RUN)).keys() != {None}:
+            return [(request, 1) for request in in_time_order(requests)]
+        if (runs := requests.grouped(run_of)).keys() != {None}:
             self._last_levels = None
         elif self._may_pass_over and self._is_like_the_last(requests, bar_ns):
             # Most of the slowest so far are outdone later, so their verdicts wait for the end.
@@ -51,7 +52,7 @@ class Sampler:
         # What a later block adds is thinned again in the end, so it may be thin already.
         kept = max(SLOWEST_KEPT * len(requests) // self.seen // len(runs), SLOWEST_KEPT // 10)
         # Each run is sampled alone, so that it keeps its own tail.
-        return [pair for run in runs for pair in tail_and_sample(requests.having(RUN, run), kept)]
+        return [pair for own in runs.values() for pair in tail_and_sample(own, kept)]
 
     def verdicts_put_off(self) -> Iterator[Verdict]:
         """On those of the slowest of all whose blocks were passed over."""
@@ -62,18 +63,18 @@ class Sampler:
             yield from ColumnBlock.alone(rows).diagnose(slowest)
 
     def _keep_the_slowest(self) -> None:
-        left = [(rows, own.where(own.latency_ns >= self._slowest_ns[0])) for rows, own in self._put_off]
-        self._put_off = sorted(filter(itemgetter(1), left), key=lambda pair: -pair[1].latency_ns.max())[:SLOWEST_TOLD]
+        left = [(rows, own.take(latency_ns(own) >= self._slowest_ns[0])) for rows, own in self._put_off]
+        self._put_off = sorted(filter(itemgetter(1), left), key=lambda pair: -latency_ns(pair[1]).max())[:SLOWEST_TOLD]
 
-    def _is_like_the_last(self, requests: RequestColumns, bar_ns: float) -> bool:
+    def _is_like_the_last(self, requests: Columns[Request], bar_ns: float) -> bool:
         """Diagnosis costs the same however few are picked, since each is judged among all of its block.
 
         `bar_ns` is the least of the slowest before it. A short upset moves no percentile, but goes far beyond that.
         """
         levels = np.array([quantiles(np.nan_to_num(figure), [0.5, 0.99]) for figure in _figures(requests)])
-        beyond_bar, beyond_p99 = (np.maximum(requests.latency_ns - ns, 0).sum() for ns in (bar_ns, levels[0, 1]))
+        beyond_bar, beyond_p99 = (np.maximum(latency_ns(requests) - ns, 0).sum() for ns in (bar_ns, levels[0, 1]))
         # Objects take too much memory to be kept for the end.
-        is_due = requests.latency_ns.max() >= bar_ns if requests.are_objects else beyond_bar > ALIKE_WITHIN * beyond_p99
+        is_due = beyond_bar > ALIKE_WITHIN * beyond_p99 if requests.makes_rows else latency_ns(requests).max() >= bar_ns
         if (
             self._last_levels is not None
             and np.allclose(levels, self._last_levels, rtol=ALIKE_WITHIN)
@@ -86,17 +87,17 @@ class Sampler:
         return False
 
 
-def tail_and_sample(requests: RequestColumns, slowest_kept: int) -> list[tuple[Request, int]]:
-    by_end, weights = np.argsort(requests.end_ns, kind="stable"), np.zeros(len(requests), int)
+def tail_and_sample(requests: Columns[Request], slowest_kept: int) -> list[tuple[Request, int]]:
+    by_end, weights = np.argsort(requests.ints("end_ns"), kind="stable"), np.zeros(len(requests), int)
     weights[by_end] = reweighted([each[by_end] for each in _figures(requests)], np.ones(by_end.size), slowest_kept)
-    pairs = zip(requests.where(weights > 0), weights[weights > 0].tolist(), strict=True)
+    pairs = zip(requests.take(weights > 0), weights[weights > 0].tolist(), strict=True)
     return sorted(pairs, key=lambda pair: (pair[0].end_ns, pair[0].id))
 
 
-def _figures(requests: RequestColumns) -> list[Array]:
-    first_chunk = requests.numbers("first_chunk_ns")
-    ttft = np.where(np.isnan(first_chunk), requests.numbers("first_token_ns"), first_chunk)
-    return [requests.latency_ns, ttft, requests.numbers("max_gap_ns")]
+def _figures(requests: Columns[Request]) -> list[Array]:
+    first_chunk = since_start_ns(requests, "first_chunk_ns")
+    ttft = np.where(np.isnan(first_chunk), since_start_ns(requests, "first_token_ns"), first_chunk)
+    return [latency_ns(requests), ttft, requests.floats("max_gap_ns")]
 
 
 def compact(verdict: Verdict) -> Verdict:

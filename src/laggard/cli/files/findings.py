@@ -8,9 +8,9 @@ from typing import Any
 
 from laggard.cli.files.opening import Files
 from laggard.diagnosis import story
-from laggard.diagnosis.blocks import RecordBlock
+from laggard.diagnosis.blocks import ColumnRecords, RecordBlock
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.replay import sample
-from laggard.diagnosis.request_columns import ColumnRecords, RequestColumns
 from laggard.files.file import Progress
 from laggard.files.load import describe_files
 from laggard.records.answers.objectives import ReportedResult
@@ -55,17 +55,19 @@ def findings_of_files(
         by_run: defaultdict[str, SummaryTally] = defaultdict(lambda: SummaryTally(scratch, RUN_VERDICTS))
         for block, load in files._replace(selection=engines).column_parts(time):
             chosen = load if files.selection == engines else ColumnRecords.of(selected(load.records, files.selection))
-            if (ends_ns := block.rows.requests.end_ns).size:
+            if (ends_ns := block.rows.requests.ints("end_ns")).size:
                 ends += int(ends_ns.min()), int(ends_ns.max())
             if traffic:
                 traffic.take(block.of_objects(), load.records)
-            stored, unjudged = block.stored_verdicts(chosen.requests.having("outcome", "completed"))
+            stored, unjudged = block.stored_verdicts(
+                chosen.requests.take(chosen.requests.equal("outcome", "completed"))
+            )
             if (picked := sampler.pick(block, unjudged)) is None:
                 picked = []
                 pooled.let_last_verdicts_stand_for(len(unjudged))
             # The count of lines says more of a large log than the count within one block's sample.
             progress = files.progress if len(picked) == sampler.seen else lambda _: None
-            verdicts, weights = _judged(block.of_objects(), stored, picked, progress) if stored or picked else ([], {})
+            verdicts, weights = _judged(RecordBlock(block.rows.others, block.diagnose), stored, picked, progress)
             pooled.add(ColumnRecords(chosen.requests, replace(chosen.others, verdicts=verdicts)), weights)
             for gate in gates:  # The verdicts that were just made need not be made again.
                 evidence = block.of_objects()
@@ -119,7 +121,7 @@ def timings_of_files(
         seen += len(unjudged)
         picked = [(request, 1) for request in unjudged]
         if unjudged and seen > diagnose_up_to:
-            picked = tail_and_sample(RequestColumns.of(unjudged), SLOWEST_KEPT // 2)
+            picked = tail_and_sample(Columns.of(unjudged), SLOWEST_KEPT // 2)
         if len(verdicts) > ALL_UP_TO:
             verdicts = thinned(verdicts, ALL_UP_TO)
         judged, weights = _judged(evidence, stored, picked, files.progress)

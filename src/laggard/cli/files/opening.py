@@ -14,8 +14,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import selection_of
 from laggard.cli.terminal import Progress, say
-from laggard.diagnosis.blocks import RecordBlock
-from laggard.diagnosis.request_columns import ColumnBlock, ColumnRecords
+from laggard.diagnosis.blocks import ColumnBlock, ColumnRecords, RecordBlock
 from laggard.errors import LaggardError
 from laggard.files.file import Options
 from laggard.files.inputs import Inputs, open_inputs
@@ -51,12 +50,12 @@ class Files(NamedTuple):
         for block in self._blocks(time, to_store):
             chosen = block.rows
             if time != TimeRange():
-                if chosen.requests.counts("clock").keys() - {"epoch"}:
+                if chosen.requests.tally("clock").keys() - {"epoch"}:
                     raise LaggardError("these requests have no dates; leave out --since, --start and --end")
-                ends_ns, others = chosen.requests.end_ns, within(chosen.others, time)
+                ends_ns, others = chosen.requests.ints("end_ns"), within(chosen.others, time)
                 others.processes = _described(chosen.others.processes, time, has_some=bool(processes))
                 is_within = (ends_ns >= time.start_ns) & (ends_ns < time.end_ns)
-                chosen = ColumnRecords(chosen.requests.where(is_within), others)
+                chosen = ColumnRecords(chosen.requests.take(is_within), others)
             block.processes = processes = latest(processes + chosen.others.processes, "processes")
             if self.run is not None:
                 chosen = ColumnRecords.of(runs.split(chosen.records).get(runs.find(self.run) or "", Records()))

@@ -11,7 +11,7 @@ from laggard.cli.files.opening import Files, open_files
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import is_url
 from laggard.cli.terminal import say
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.errors import LaggardError
 from laggard.files.gpus.lining_up import RequestRange
 from laggard.files.inputs import place_as_stored
@@ -55,7 +55,7 @@ class Upload:
             for rows in (chosen.requests, chosen.running, chosen.processes) if labels else ():
                 for row in rows:
                     row.labels = {**row.labels, **labels}
-            self._range.widen(RequestColumns.of(chosen.requests))
+            self._range.widen(Columns.of(chosen.requests))
             for part in _parts(replace(chosen, verdicts=verdicts_on(evidence, chosen.requests, files.progress))):
                 answer = self._client.send(codec.pack(codec.Batch("import", 0, part, imported=True)))
                 self._stored.update(answer["stored"])

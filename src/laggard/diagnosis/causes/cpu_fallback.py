@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.cause import Breakdown, Cause, Finder, Found
+from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.evidence import Samples
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS, later_tokens
 from laggard.diagnosis.inferred.traffic import Traffic, median
@@ -31,20 +32,21 @@ def _gpus(traffic: Traffic) -> list[Samples]:
 
 def _decoding(request: Request) -> tuple[int, int] | None:
     first, last = request.first_token_ns or request.first_chunk_ns, request.last_token_ns or request.end_ns
-    return (first, last) if first and last > first and later_tokens(request) and request.clock == "epoch" else None
+    return (first, last) if first and last > first and request.clock == "epoch" else None
 
 
 def _finds(traffic: Traffic) -> Finder | None:
     gpus = _gpus(traffic)
     if not gpus or not all(np.any(gpu.column("utilization_percent") <= IDLE_PERCENT) for gpu in gpus):
         return None
-    streams = [(each, span) for each in traffic.requests if (span := _decoding(each))]
+    with_tokens = traffic.requests.take(later_tokens(traffic.requests) > 0)
+    streams = [(each, span) for each in with_tokens if (span := _decoding(each))]
     if not streams:
         return None
     bounds = traffic.evidence.times(t for _, span in streams for t in span).reshape(-1, 2)
     times = np.linspace(bounds[:, 0], bounds[:, 1], READINGS, axis=1)
     busiest = np.max([gpu.at(["utilization_percent"], times)[0] for gpu in gpus], axis=0)
-    paces = np.diff(bounds)[:, 0] / [later_tokens(request) for request, _ in streams]
+    paces = np.diff(bounds)[:, 0] / later_tokens(Columns.of([request for request, _ in streams]))
     on_gpu, idle = np.median(busiest, axis=1) >= BUSY_PERCENT, np.all(busiest <= IDLE_PERCENT, axis=1)
     slowdown: dict[int, float] = {}
     for own in map(np.array, grouped(range(len(streams)), lambda n: streams[n][0].model).values()):

@@ -21,7 +21,10 @@ def _infers(traffic: Traffic) -> Finder | None:
     def find(breakdown: Breakdown) -> Iterator[Found]:
         request = breakdown.request
         for segment in (each for each in breakdown.segments if each.kind == "decode" and request.max_gap_end_ns):
-            token_ns, end = traffic.usual(request).token_ns, (request.max_gap_end_ns or 0) - traffic.evidence.origin_ns
+            token_ns, end = (
+                traffic.usual(request.model).token_ns,
+                (request.max_gap_end_ns or 0) - traffic.evidence.origin_ns,
+            )
             start = end - (request.max_gap_ns or 0)
             counted = preemptions.between(start, start + token_ns) > 0
             if (

@@ -13,7 +13,7 @@ from laggard.diagnosis.cause import NO_TOKENS, Breakdown, Cause, Finder, Found
 from laggard.diagnosis.causes import batch_size
 from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.inferred.own_work import MIN_REQUESTS
-from laggard.diagnosis.inferred.traffic import Traffic, served_ns, stays_of
+from laggard.diagnosis.inferred.traffic import SERVED, Traffic, stays_of
 from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.colours import OUTSIDE, Look
 from laggard.records.engines import SCHEDULER, EngineSettings
@@ -34,7 +34,7 @@ class _Peer:
         self._present, self._served, self._own = Concurrency(stays.came, stays.left), stays.served, traffic.serving
         # With even routing it never has room, and then no request need be looked at. None began before the origin.
         changes = np.concatenate([[0], self._present.changes(), self._own.changes()])
-        until = traffic.evidence.times_of(traffic.evidence.judged, served_ns, "end_ns").max()
+        until = traffic.evidence.times_of(traffic.evidence.judged, *SERVED, "end_ns").max()
         self.ever_has_room = self._has_room(changes[(changes >= 0) & (changes <= until)]).any()
 
     def _has_room(self, times: Array) -> Array:

@@ -32,7 +32,7 @@ def _zombies(traffic: Traffic) -> Iterator[tuple[Request, float, float]]:
                     runs.owners[runs.owner[run.place]] is each for each in views
                 ):
                     until = max(until, timeline.end[run.stop - 1])
-        if until > gone and until - gone > GRACE_TOKENS * traffic.usual(request).token_ns > 0:
+        if until > gone and until - gone > GRACE_TOKENS * traffic.usual(request.model).token_ns > 0:
             yield request, gone, until
 
 

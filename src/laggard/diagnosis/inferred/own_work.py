@@ -1,6 +1,7 @@
 """What a request's own work needs where no steps were recorded: about what the quickest of its size took."""
 
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -9,7 +10,7 @@ from laggard.diagnosis.arrays import Array, non_negative_least_squares
 from laggard.diagnosis.columns import Columns
 from laggard.diagnosis.evidence import Evidence
 from laggard.diagnosis.inferred.clumps import clumps_of
-from laggard.records.latency import handed_over_ns, last_attempt_ns
+from laggard.records.latency import handed_over_ns
 from laggard.records.rows import Request
 
 MIN_REQUESTS = 5
@@ -50,16 +51,14 @@ class Segments(NamedTuple):
         return [Segment(KINDS[kind], start, end, *ns) for kind, start, end, *ns in own if start < end]
 
 
-def prompt_size(request: Request) -> int | None:
-    tokens = request.prompt_tokens
-    return None if tokens is None else max(1, tokens - (request.cached_tokens or 0))
+def prompt_sizes(requests: Columns[Request]) -> Array:
+    return np.asarray(np.maximum(1, requests.floats("prompt_tokens") - np.nan_to_num(requests.floats("cached_tokens"))))
 
 
-def later_tokens(request: Request) -> float | None:
+def later_tokens(requests: Columns[Request]) -> Array:
     """Of one sequence, after the first. Chunks stand in where no tokens were counted."""
-    if request.output_tokens is not None:
-        return max(0, request.output_tokens / len(request.sequences) - 1)
-    return sum(request.gap_counts) or None
+    tokens, gaps = requests.floats("output_tokens") / np.maximum(requests.counts("engine_ids"), 1), requests.ints(_gaps)
+    return np.where(np.isnan(tokens) & (gaps > 0), gaps, np.maximum(0, tokens - 1))
 
 
 def from_spans(request: Request) -> bool:
@@ -80,7 +79,8 @@ def cut(requests: Columns[Request], evidence: Evidence) -> Segments:
         evidence.times_of(requests, f"{mark}_ns")
         for mark in ("arrival", "first_scheduled", "first_token", "first_chunk", "last_token", "end")
     )
-    entered, unscheduled = evidence.times_of(requests, handed_over_ns, last_attempt_ns), np.isnan(scheduled)
+    handed_over, unscheduled = requests.ints(handed_over_ns) > 0, np.isnan(scheduled)
+    entered = np.where(handed_over, evidence.times_of(requests, handed_over_ns), evidence.last_attempts(requests))
     first = np.where(np.isnan(first_token) & (requests.ints(_is_clumped) == 0), first_chunk, first_token)
     has_head = ~np.isnan(first) | (~requests.equal("outcome", "completed") & np.isnan(first_chunk))
     kind = np.tile([_INTAKE, _QUEUE, _WHOLE, _DECODE], (len(requests), 1))
@@ -97,8 +97,8 @@ class OwnWorkEstimate:
     def __init__(self, requests: Columns[Request], evidence: Evidence) -> None:
         done = requests.take(requests.equal("outcome", "completed"))
         by_tokens = np.count_nonzero(done.floats("prompt_tokens") >= 0) >= len(done) / 2
-        self._size = prompt_size if by_tokens else "request_bytes"
-        sizes, lengths = done.floats(self._size), done.floats(later_tokens)
+        self._sizes = prompt_sizes if by_tokens else methodcaller("floats", "request_bytes")
+        sizes, lengths = self._sizes(done), later_tokens(done)
         self.knows_sizes = not np.isnan(sizes).all()
         self._median_size, self._median_length = (
             1.0 if np.isnan(each).all() else float(np.nanmedian(each)) for each in (sizes, lengths)
@@ -126,8 +126,8 @@ class OwnWorkEstimate:
         return own_ns, (length - own_ns) * is_known
 
     def _work(self, kind: int, requests: Columns[Request]) -> list[Array]:
-        prompt = np.nan_to_num(requests.floats(self._size), nan=self._median_size)
-        tokens = np.nan_to_num(requests.floats(later_tokens), nan=self._median_length)
+        prompt = np.nan_to_num(self._sizes(requests), nan=self._median_size)
+        tokens = np.nan_to_num(later_tokens(requests), nan=self._median_length)
         if kind == _DECODE:
             return [np.maximum(tokens, 1)]
         return [np.ones(prompt.size), prompt, tokens if kind == _WHOLE else prompt**2]

@@ -63,13 +63,14 @@ class Stalls:
         usual_ns = float(np.median(cut.own_ns[is_head])) if is_head.any() else 0.0
         suspects: list[tuple[int, Prefill]] = []
         knows_sizes, least_ns = np.zeros(len(requests), bool), np.zeros(len(requests))
-        for places in requests.places_by("model").values():
-            usual = traffic.usual(requests[places[0]])
+        for model, places in requests.places_by("model").items():
+            usual = traffic.usual(model)
             knows_sizes[places] = usual.knows_sizes
             least_ns[places] = max(LONG * usual_ns, STALL_TOKENS * usual.token_ns)
         may_be_long = np.where(knows_sizes[owner], cut.own_ns, cut.end - cut.start) >= least_ns[owner]
-        for n in np.flatnonzero(is_head & may_be_long).tolist():
-            start, end, request = float(cut.start[n]), float(cut.end[n]), requests[owner[n]]
+        heads = np.flatnonzero(is_head & may_be_long)
+        for n, request in zip(heads.tolist(), requests.take(owner[heads]), strict=True):
+            start, end = float(cut.start[n]), float(cut.end[n])
             if knows_sizes[owner[n]]:
                 suspects.append((n, Prefill(max(start, end - SLACK * float(cut.own_ns[n])), end, request)))
                 continue
@@ -83,20 +84,19 @@ class Stalls:
         starts, ends = (cut.end - cut.own_ns)[is_timed].tolist(), cut.end[is_timed].tolist()
         timed = list(map(Prefill, starts, ends, requests.take(owner[is_timed])))
         self.long = Prefills(long)
-        self.all = Prefills(list({id(each.request): each for each in timed + long}.values()))
+        self.all = Prefills(list({(each.request.id, each.request.start_ns): each for each in timed + long}.values()))
 
     def _stopped_for(self, prefill: Prefill) -> bool:
         """Most streams had their longest gap after it began, and as its first token neared."""
-        token_ns = self._traffic.usual(prefill.request).token_ns
-        stays, origin_ns = self._traffic.stays, self._traffic.evidence.origin_ns
+        token_ns = self._traffic.usual(prefill.request.model).token_ns
+        stays, evidence = self._traffic.stays, self._traffic.evidence
         near = self._traffic.served_between(prefill.end - token_ns, prefill.start)
         flowing = near.start + np.flatnonzero(stays.left[near] > prefill.end - token_ns)
-        stopped = 0
-        for request in (stays.requests[n] for n in flowing if stays.requests[n].max_gap_ns):
-            gap_ns, end = request.max_gap_ns or 0, (request.max_gap_end_ns or 0) - origin_ns
-            in_time = prefill.start - token_ns <= end - gap_ns and end <= prefill.end + token_ns <= end + 2 * gap_ns
-            stopped += in_time and gap_ns >= STALL_TOKENS * token_ns
-        return bool(stopped > flowing.size / 2)
+        streams = stays.requests.take(flowing)
+        gap_ns, end = streams.floats("max_gap_ns"), evidence.times_of(streams, "max_gap_end_ns")
+        by = prefill.end + token_ns
+        in_time = (prefill.start - token_ns <= end - gap_ns) & (end <= by) & (by <= end + 2 * gap_ns)
+        return bool(np.sum(in_time & (gap_ns > 0) & (gap_ns >= STALL_TOKENS * token_ns)) > flowing.size / 2)
 
 
 class _Losses:

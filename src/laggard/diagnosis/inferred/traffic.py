@@ -14,11 +14,11 @@ from laggard.diagnosis.inferred.own_work import OwnWorkEstimate, Segment, Segmen
 from laggard.diagnosis.model.history import EngineHistory
 from laggard.diagnosis.model.shares import MAX_CULPRITS, request_culprit
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.latency import last_attempt_ns
 from laggard.records.rows import Request
 from laggard.records.verdicts import Culprit
 
 MIN_SHARE_TO_NAME = 0.01
+SERVED = "first_scheduled_ns", "first_token_ns", "first_chunk_ns"  # It began to be served at the first that it has.
 
 
 class Stays(NamedTuple):
@@ -49,10 +49,10 @@ class Traffic:
             self._cache_misses = CacheHits(self.evidence, self.gauges, self._history).misses()
         return self._cache_misses
 
-    def usual(self, request: Request) -> OwnWorkEstimate:
-        if request.model not in self._usual:
-            self._usual[request.model] = OwnWorkEstimate(self._by_model[request.model], self.evidence)
-        return self._usual[request.model]
+    def usual(self, model: str) -> OwnWorkEstimate:
+        if model not in self._usual:
+            self._usual[model] = OwnWorkEstimate(self._by_model[model], self.evidence)
+        return self._usual[model]
 
     def segments(self, request: Request) -> list[Segment]:
         """Of one that is being judged."""
@@ -61,9 +61,9 @@ class Traffic:
 
     def segments_of(self, requests: Columns[Request]) -> Segments:
         segments = cut(requests, self.evidence)
-        for places in requests.places_by("model").values():
+        for model, places in requests.places_by("model").items():
             own, of_model = requests.take(places), Segments(*(each[places] for each in segments))
-            segments.own_ns[places], segments.spare_ns[places] = self.usual(own[0]).divide(own, of_model)
+            segments.own_ns[places], segments.spare_ns[places] = self.usual(model).divide(own, of_model)
         return segments
 
     @cached_property
@@ -121,15 +121,11 @@ class Traffic:
         yield {}, rest_ns
 
 
-def served_ns(request: Request) -> int | None:
-    return request.first_scheduled_ns or request.first_token_ns or request.first_chunk_ns
-
-
 def stays_of(requests: Columns[Request], evidence: Evidence) -> Stays:
-    were_served = np.flatnonzero((times := requests.ints(served_ns)) > 0)
-    ordered = requests.take(were_served[np.argsort(times[were_served], kind="stable")])
-    served, left = evidence.times_of(ordered, served_ns), evidence.times_of(ordered, "last_token_ns", "end_ns")
-    return Stays(ordered, evidence.times_of(ordered, last_attempt_ns), served, np.maximum(left, served))
+    order = np.argsort(times := evidence.times_of(requests, *SERVED), kind="stable")[: np.sum(~np.isnan(times))]
+    ordered, served = requests.take(order), times[order]
+    left = evidence.times_of(ordered, "last_token_ns", "end_ns")
+    return Stays(ordered, evidence.last_attempts(ordered), served, np.maximum(left, served))
 
 
 def median(values: Sequence[float]) -> float:

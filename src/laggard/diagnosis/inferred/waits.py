@@ -16,7 +16,7 @@ FULL = 0.85  # Of the most streams that ever flowed at once.
 def queued_ns(traffic: Traffic, request: Request, segment: Segment) -> float:
     if segment.kind == "queue":
         return segment.spare_ns
-    token_ns = traffic.usual(request).token_ns
+    token_ns = traffic.usual(request.model).token_ns
     if segment.kind not in ("head", "whole") or segment.spare_ns < max(segment.own_ns, MIN_WAIT_TOKENS * token_ns):
         return 0
     if request.clock == "none":

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.files.file import File, Reader
-from laggard.records.rows import GpuSample
+from laggard.records.rows import GpuSample, Request
 from laggard.records.summary import TimeRange
 from laggard.runtime.units import time_span
 
@@ -19,12 +19,12 @@ class RequestRange:
         self.time: TimeRange | None = None
         self.dated = True
 
-    def widen(self, requests: RequestColumns) -> None:
+    def widen(self, requests: Columns[Request]) -> None:
         if requests:
-            own = TimeRange(int(requests.start_ns.min()), int(requests.end_ns.max()) + 1)
+            own = TimeRange(int(requests.ints("start_ns").min()), int(requests.ints("end_ns").max()) + 1)
             before = self.time or own
             self.time = TimeRange(min(own.start_ns, before.start_ns), max(own.end_ns, before.end_ns))
-            self.dated &= requests.counts("clock").keys() == {"epoch"}
+            self.dated &= requests.tally("clock").keys() == {"epoch"}
 
     def holds(self, t_ns: int) -> bool:
         return self.dated and self.time is not None and self.time.holds(t_ns)

@@ -8,9 +8,8 @@ from functools import lru_cache, partial
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.request_columns import Coded
 from laggard.files.logs.faults import Faults
-from laggard.files.tables.batches import UNREAD, Batch, Cells
+from laggard.files.tables.batches import UNREAD, Batch, Cells, Coded
 from laggard.files.tables.numbers import Numbers, ToFloat, bulk_reader
 from laggard.files.tables.table import FileColumn, FileTable, is_missing, label
 from laggard.records.cleaning import clean_field

@@ -1,17 +1,19 @@
 """A batch of a log's requests: as columns, and as objects once those are asked for."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.request_columns import Coded, RequestSource
+from laggard.diagnosis.columns import NULL, Columns, Kind, Of, as_array
 from laggard.files.file import Row
 from laggard.files.logs.marks import Marks
-from laggard.files.tables.batches import Cells
-from laggard.files.tables.table import label
-from laggard.records.cleaning import clean_field
+from laggard.files.tables.batches import Cells, Coded
+from laggard.files.tables.table import are_labels, label
+from laggard.records.cleaning import clean_field, may_need_cleaning
 from laggard.records.latency import note_chunks
 from laggard.records.rows import INSTANTS, MAX_LABEL_CHARS, MODEL_LOAD, RUN, UNTIMED, Clock, Request, Trace, Wait
 
@@ -25,13 +27,20 @@ class Origin(NamedTuple):
     engine: str
     is_untimed: bool
 
-    def request(self, own_id: str, line: int, start_ns: int, end_ns: int) -> Request:
-        name = label(own_id) or f"{self.content_hash}-{line}"
-        name = clean_field("id", f"{name}-{self.part}"[:MAX_LABEL_CHARS] if self.part else name)
+    def names(self, own_ids: list[str], lines: Array) -> list[str]:
+        names = own_ids
+        if not are_labels(names):
+            pairs = zip(names, lines.tolist(), strict=True)
+            names = [(own and label(own)) or f"{self.content_hash}-{line}" for own, line in pairs]
+        if self.part:
+            names = [f"{name}-{self.part}"[:MAX_LABEL_CHARS] for name in names]
+        return [clean_field("id", name) for name in names] if may_need_cleaning("".join(names)) else names
+
+    def request(self, name: str, start_ns: int, end_ns: int) -> Request:
         return Request(name, start_ns, end_ns, "completed", "client", ["client"], self.clock, engine=self.engine)
 
 
-class LoggedRequests(RequestSource):
+class LoggedRequests(Columns[Request]):
     def __init__(
         self,
         origin: Origin,
@@ -42,46 +51,70 @@ class LoggedRequests(RequestSource):
         counts: dict[str, Array],
         labels: dict[str, Callable[[Array], Coded]],
     ) -> None:
+        super().__init__(lines.size, makes_rows=True)
         self._origin, self._lines, self._ids, self._marks = origin, lines, ids, marks
-        self.start_ns, self.end_ns, self._numbers = marks.start_ns, marks.end_ns, counts | marks.instants
-        self._labels, self._coded = labels, {"outcome": outcomes}
-        self._blank = origin.request("", 0, 0, 0)
+        self._ends, self._numbers = {"start_ns": marks.start_ns, "end_ns": marks.end_ns}, counts | marks.instants
+        self._labels = labels | {"outcome": outcomes.take}
         if origin.is_untimed:
-            codes, reasons = self.coded("finish_reason")
+            codes, reasons = self._coded("finish_reason", "")
             completed = outcomes.where("completed".__eq__)
-            self._coded["finish_reason"] = Coded(np.where(completed, len(reasons), codes), [*reasons, UNTIMED])
+            self._labels["finish_reason"] = Coded(np.where(completed, len(reasons), codes), [*reasons, UNTIMED]).take
+        # It has only the fields that the log lacks. Whatever can be worked out from it holds for every row.
+        self._shared = origin.request("", 0, 0)
+        for name in {"id", *self._ends, *self._numbers, *self._labels} - {RUN}:
+            delattr(self._shared, name)
 
-    def numbers(self, name: str) -> Array | None:
-        return self._numbers.get(name)
+    def _make(self, kind: Kind, of: Of) -> Array:
+        if of is None:
+            return self._make_rows(np.arange(len(self)))
+        if isinstance(of, str):
+            if of == "id":
+                return as_array(
+                    kind, self._names(np.arange(len(self))) if kind == "object" else self.objects(of).tolist()
+                )
+            if of in self._labels:
+                codes, distinct = self._coded(of)
+                return as_array(kind, distinct).take(codes)
+            if of in self._ends and kind == "int":
+                return self._ends[of]
+            if of in self._numbers and kind == "int":
+                is_known = ~np.isnan(numbers := self._numbers[of])
+                values = np.where(is_known, numbers, 0).astype(int) + (self._marks.start_ns if of in INSTANTS else 0)
+                return np.where(is_known, values, NULL)
+            if of in self._numbers and kind == "float" and of not in INSTANTS:
+                return self._numbers[of]
+        read = attrgetter(of) if isinstance(of, str) else of
+        with suppress(AttributeError):
+            return np.broadcast_to(as_array(kind, [read(self._shared)]), len(self))
+        return as_array(kind, list(map(read, self)))
 
-    def coded(self, name: str) -> Coded:
-        if name in self._labels and name not in self._coded:
-            self._coded[name] = self._labels[name](np.arange(self._lines.size))
-        value = None if name == RUN else getattr(self._blank, name)
-        constant = Coded(np.zeros(self._lines.size, np.int8), [tuple(value) if type(value) is list else value])
-        return self._coded.get(name, constant)
+    def _make_items(self, of: Of) -> Columns[Any]:
+        return Columns.of(list(self)).items(of)
 
-    def requests(self, rows: Array) -> list[Request]:
-        start_ns = self.start_ns[rows]
-        ids = [""] * rows.size if self._ids is None else self._ids.take(rows).texts()
-        ends = start_ns.tolist(), self.end_ns[rows].tolist()
-        requests = list(map(self._origin.request, ids, self._lines[rows].tolist(), *ends))
-        for name, numbers in self._numbers.items():
-            known = np.flatnonzero(~np.isnan(numbers[rows]))
-            values = numbers[rows[known]].astype(int) + (start_ns[known] if name in INSTANTS else 0)
-            for at, value in zip(known.tolist(), values.tolist(), strict=True):
+    def _make_rows(self, places: Array) -> Array:
+        start_ns, end_ns = (each[places] for each in self._ends.values())
+        requests = list(map(self._origin.request, self._names(places), start_ns.tolist(), end_ns.tolist()))
+        for name in self._numbers:
+            known = np.flatnonzero((values := self.ints(name)[places]) != NULL)
+            for at, value in zip(known.tolist(), values[known].tolist(), strict=True):
                 setattr(requests[at], name, value)
-        for name in {*self._coded, *self._labels} - {RUN}:
-            coded = self._coded[name].take(rows) if name in self._coded else self._labels[name](rows)
-            for request, value in zip(requests, coded.array(object).tolist(), strict=True):
+        for name in self._labels.keys() - {RUN}:
+            for request, value in zip(requests, self._labels[name](places).array(object).tolist(), strict=True):
                 setattr(request, name, value)
-        return requests
+        return as_array("object", requests)
+
+    def _names(self, places: Array) -> list[str]:
+        ids = [""] * places.size if self._ids is None else self._ids.take(places).texts()
+        return self._origin.names(ids, self._lines[places])
+
+    def _coded(self, name: str, otherwise: str | None = None) -> Coded:
+        read = self._labels.get(name)
+        return read(np.arange(len(self))) if read else Coded(np.zeros(len(self), int), [otherwise])
 
     def with_traces_and_waits(self) -> Iterator[Row]:
         """Only these have their runs and gaps."""
-        runs, loads = self.coded(RUN).array(object).tolist(), self._marks.load_ns.tolist()
-        requests = self.requests(np.arange(self._lines.size))
-        for place, (request, own_run, load_ns) in enumerate(zip(requests, runs, loads, strict=True)):
+        runs, loads = self._coded(RUN).array(object).tolist(), self._marks.load_ns.tolist()
+        for place, (request, own_run, load_ns) in enumerate(zip(self, runs, loads, strict=True)):
             if run := self._origin.part or own_run:
                 request.labels[RUN] = run
             chunk_ns = [request.start_ns + ns for ns in self._marks.chunks.get(place, ())]

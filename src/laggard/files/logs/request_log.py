@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.request_columns import RequestColumns
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import holds_objects
 from laggard.files.logs.faults import Faults
@@ -79,7 +78,7 @@ def _requests(table: FileTable, part: str, columns: dict[str, FileColumn]) -> It
         ids = batch.cells(columns["id"].position).take(kept).cut(2 * MAX_LABEL_CHARS) if "id" in columns else None
         counts, labels = labeller.counts(batch, kept), labeller.labels(batch, kept)
         requests = LoggedRequests(origin, batch.lines[kept], ids, marks.take(kept), outcomes.take(kept), counts, labels)
-        yield from [RequestColumns.of(requests)] if is_plain else requests.with_traces_and_waits()
+        yield from [requests] if is_plain else requests.with_traces_and_waits()
     if warm_ups:
         file.notes.append(f"Warm-up rows left out: {warm_ups:,}.")
     for field, count in (labeller.unread + marker.unread).items():

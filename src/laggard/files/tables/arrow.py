@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.request_columns import Coded
-from laggard.files.tables.batches import UNREAD, Batch, BulkReader, Cells, Line
+from laggard.files.tables.batches import UNREAD, Batch, BulkReader, Cells, Coded, Line
 
 MAX_ROWS = 32_768
 _DECIMAL = r"^\d+(\.\d+)?([eE][-+]?\d\d?)?$"

@@ -1,12 +1,11 @@
 """Many rows of a table at once, and the cells of one column of them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.request_columns import Coded
 
 if TYPE_CHECKING:
     from laggard.files.tables.arrow import ArrowCells
@@ -17,6 +16,31 @@ BulkReader = Callable[["ArrowCells"], Array]
 
 UNREAD = np.iinfo(np.int64).min
 BATCH_ROWS, BATCH_CHARS = 4096, 2 << 20
+
+
+class Coded(NamedTuple):
+    """A column of values that repeat. A value may be listed twice, or be of no row."""
+
+    codes: Array  # For each row, its place in `values`.
+    values: list[Any]
+
+    @classmethod
+    def of(cls, values: Iterable[Hashable]) -> "Coded":
+        places: dict[Hashable, int] = {}
+        return cls(np.array([places.setdefault(value, len(places)) for value in values], dtype=int), list(places))
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Coded":
+        return Coded(self.codes, list(map(function, self.values)))
+
+    def array(self, dtype: type) -> Array:
+        values: Array = np.array(self.values, dtype=dtype)
+        return values.repeat(self.codes.size) if values.size == 1 else values.take(self.codes)
+
+    def where(self, test: Callable[[Any], object]) -> Array:
+        return self.mapped(test).array(bool)
+
+    def take(self, rows: Array) -> "Coded":
+        return Coded(self.codes[rows], self.values)
 
 
 class Cells:

@@ -40,6 +40,14 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
+def are_labels(cells: list[str]) -> bool:
+    """A quick test of many. If it holds, `label` changes none of them."""
+    text, sizes = "".join(cells), set(map(len, cells))
+    is_plain = text.isascii() and text.isprintable() and " " not in text and max(sizes, default=0) <= MAX_LABEL_CHARS
+    may_be_missing = min(sizes, default=0) <= max(map(len, MISSING))
+    return is_plain and (not may_be_missing or MISSING.isdisjoint(map(str.lower, cells)))
+
+
 def label(value: object) -> str:
     text = value[: 2 * MAX_LABEL_CHARS].strip() if isinstance(value, str) else ""
     if not (text.isascii() and text.isprintable()):

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns
 from laggard.records.engines import WORKER
 from laggard.records.groups import grouped
 from laggard.records.lives import Life, Served, Work
-from laggard.records.rows import Gauge, Process, Records, Step
+from laggard.records.rows import Gauge, Process, Records, Request, Step
 from laggard.records.times import SECOND
 
 
@@ -37,8 +37,8 @@ class LoadTally:
         self._scraped: dict[str, Work] = {}
         self._scrapes = Counter[str]()
 
-    def add(self, requests: RequestColumns, records: Records) -> None:
-        self._add_requests(requests.where(~requests.equal("clock", "none")))
+    def add(self, requests: Columns[Request], records: Records) -> None:
+        self._add_requests(requests.take(~requests.equal("clock", "none")))
         for key, steps in grouped(records.steps, lambda step: (step.replica, step.scheduler)).items():
             work = self._stepped.setdefault(key, Work(key[0], steps[0].start_ns, steps[0].start_ns))
             for step in steps:
@@ -62,16 +62,16 @@ class LoadTally:
         ]
         return [*self._stepped.values(), *scraped]
 
-    def _add_requests(self, requests: RequestColumns) -> None:
+    def _add_requests(self, requests: Columns[Request]) -> None:
         if not requests:
             return
-        served, first_ns = self.served, int(requests.start_ns.min())
+        served, first_ns = self.served, int(requests.ints("start_ns").min())
         served.first_ns = min(served.first_ns, first_ns) if served.requests else first_ns
-        served.last_ns = max(served.last_ns, int(requests.end_ns.max()))
+        served.last_ns = max(served.last_ns, int(requests.ints("end_ns").max()))
         served.requests += len(requests)
-        served.replicas.update(requests.counts("replica"))
+        served.replicas.update(requests.tally("replica"))
         for name in ("prompt_tokens", "output_tokens"):
-            if not np.isnan(tokens := requests.numbers(name)).all():
+            if not np.isnan(tokens := requests.floats(name)).all():
                 setattr(served, name, (getattr(served, name) or 0) + int(np.nansum(tokens)))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from laggard.diagnosis.arrays import floats
-from laggard.diagnosis.blocks import RecordBlock
-from laggard.diagnosis.request_columns import ColumnRecords, RequestColumns
+from laggard.diagnosis.blocks import ColumnRecords, RecordBlock
+from laggard.diagnosis.columns import Columns, in_time_order, latency_ns
 from laggard.records.answers.files import FilesRead
 from laggard.records.answers.objectives import ReportedResult
 from laggard.records.answers.report import Report
@@ -123,28 +123,34 @@ class SummaryTally:
         self._summary.changes = changes_in(self._lives.lives(), TimeRange(), Selection())
         return self._summary
 
-    def _add_requests(self, requests: RequestColumns, traces: list[Trace]) -> None:
+    def _add_requests(self, requests: Columns[Request], traces: list[Trace]) -> None:
         if not requests:
             return
         summary = self._summary
-        summary.outcomes.update(requests.counts("outcome"))
-        summary.observers.update(requests.counts("observer"))
-        summary.sources.update(*requests.counts("sources"))
-        summary.clocks.update(requests.counts("clock"))
-        failed = requests.having("outcome", "failed")
-        reasons = Counter(map(failure_reason, failed.values("http_status"), failed.values("finish_reason")))
+        summary.outcomes.update(requests.tally("outcome"))
+        summary.observers.update(requests.tally("observer"))
+        summary.sources.update(*requests.tally(_sources))
+        summary.clocks.update(requests.tally("clock"))
+        failed = requests.take(requests.equal("outcome", "failed"))
+        reasons = Counter(map(failure_reason, failed.objects("http_status"), failed.objects("finish_reason")))
         for reason, count in reasons.items():
             has_room = reason in summary.failures or len(summary.failures) < MAX_FAILURE_REASONS
             summary.failures[reason if has_room else "other"] += count
-        first_ns = int(requests.start_ns.min())
+        first_ns = int(requests.ints("start_ns").min())
         summary.first_ns = first_ns if summary.first_ns is None else min(first_ns, summary.first_ns)
-        summary.last_ns = max(summary.last_ns or 0, int(requests.end_ns.max()))
-        completed = requests.having("outcome", "completed")
-        timed = completed.where(~completed.equal("finish_reason", UNTIMED))
+        summary.last_ns = max(summary.last_ns or 0, int(requests.ints("end_ns").max()))
+        completed = requests.take(requests.equal("outcome", "completed"))
+        timed = completed.take(~completed.equal("finish_reason", UNTIMED))
         so_far_ns = [each.end_ns - each.start_ns for each in summary.slowest]
-        least_ns = min(np.sort(np.append(timed.latency_ns, so_far_ns))[-SLOWEST:], default=0)
-        summary.slowest = slowest(summary.slowest + timed.where(timed.latency_ns >= least_ns).in_time_order(), SLOWEST)
+        least_ns = min(np.sort(np.append(latency_ns(timed), so_far_ns))[-SLOWEST:], default=0)
+        summary.slowest = slowest(
+            summary.slowest + list(in_time_order(timed.take(latency_ns(timed) >= least_ns))), SLOWEST
+        )
         self.latency.add(completed, traces)
+
+
+def _sources(request: Request) -> tuple[str, ...]:
+    return tuple(request.sources)
 
 
 def slowest(requests: list[Request], count: int) -> list[Request]:

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.diagnosis.request_columns import RequestColumns
+from laggard.diagnosis.columns import Columns, latency_ns, since_start_ns
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.records.groups import grouped
 from laggard.records.latency import METRICS, PER_REQUEST, PHASES, chunk_times, measure
@@ -29,7 +29,7 @@ from laggard.reports.of_files.columns import Column, Scratch, Spill
 
 _AVERAGED = ("e2e", *PHASES)
 _SEEN_BY_A_CLIENT = ("start_ns", "end_ns", "first_chunk_ns", "max_gap_end_ns")
-_OF_AN_ENGINE = (*(name for name in INSTANTS if name not in _SEEN_BY_A_CLIENT), "collective_ns")
+_of_an_engine = attrgetter(*(name for name in INSTANTS if name not in _SEEN_BY_A_CLIENT), "collective_ns")
 _SIZES = {"prompt_tokens": PROMPT_EDGES, "output_tokens": OUTPUT_EDGES, "request_bytes": PAYLOAD_EDGES}
 _in_order = itemgetter(*PER_REQUEST)
 # As in the store's timeline, each bucket shows its worst reading.
@@ -49,21 +49,21 @@ class LatencyTally:
         self._whole = Spill[dict[str, Array]](scratch)  # _AVERAGED, of the requests whose phases add up.
         self._exact_itl = True
 
-    def add(self, requests: RequestColumns, traces: list[Trace]) -> None:
+    def add(self, requests: Columns[Request], traces: list[Trace]) -> None:
         if not requests:
             return
-        ms, chunks, with_gaps = measure_all(requests), chunk_times(traces), requests.test("gap_bins", bool)
+        ms, chunks, with_gaps = measure_all(requests), chunk_times(traces), requests.counts("gap_bins") > 0
         for name, values in ms.items():
             self._columns[None][name].add(values)
         for shape, members in _by_shape(requests):
             for name, values in ms.items():
                 self._columns[shape][name].add(values[members])
-        for shape, own in grouped(requests.where(with_gaps), shape_of).items():
+        for shape, own in grouped(requests.take(with_gaps), shape_of).items():
             self._add_gaps(shape, own, chunks)
         is_whole = ms["e2e"] - sum(np.nan_to_num(ms[name]) for name in PHASES if name in ms) < WHOLE_WITHIN_MS
         self._whole.add({name: ms[name][is_whole] for name in _AVERAGED if name in ms})
         if self.by_end is not None:
-            self.by_end.add(np.array([requests.end_ns, *(ms[name] for name in DRAWN)], dtype=float))
+            self.by_end.add(np.array([requests.ints("end_ns"), *(ms[name] for name in DRAWN)], dtype=float))
 
     def _add_gaps(self, shape: Shape, requests: list[Request], chunks: dict[tuple[int, str], list[int]]) -> None:
         gaps, bins = exact_gaps(requests, chunks), gap_sketch(requests)
@@ -96,26 +96,29 @@ class LatencyTally:
         return {name: sums[name] / count for name in _AVERAGED if name in sums}
 
 
-def measure_all(completed: RequestColumns) -> dict[str, Array]:
+def measure_all(completed: Columns[Request]) -> dict[str, Array]:
     """`measure` for many at once. NaN is unmeasured, and a phase that none has may be left out."""
-    e2e, ttft = completed.latency_ns, completed.numbers("first_chunk_ns")
+    e2e, ttft = latency_ns(completed), since_start_ns(completed, "first_chunk_ns")
     ttft[(ttft < 0) | (ttft > e2e)] = np.nan
-    later_tokens = completed.numbers("output_tokens") - 1
+    later_tokens = completed.floats("output_tokens") - 1
     tpot = (e2e - ttft) / np.where(later_tokens > 0, later_tokens, np.nan)
-    ms = {"ttft": ttft / 1e6, "tpot": tpot / 1e6, "max_gap": completed.numbers("max_gap_ns") / 1e6, "e2e": e2e / 1e6}
+    ms = {"ttft": ttft / 1e6, "tpot": tpot / 1e6, "max_gap": completed.floats("max_gap_ns") / 1e6, "e2e": e2e / 1e6}
     # That is all there is to a row of a client's log, of which there may be millions.
-    has_more = completed.have_any(_OF_AN_ENGINE) | completed.test("engine_ids", bool)
-    has_more |= completed.equal("finish_reason", UNTIMED)
+    has_more = (completed.ints(_engine_saw) > 0) | completed.equal("finish_reason", UNTIMED)
     if has_more.any():
-        measured = np.array([_in_order(measure(each)) for each in completed.where(has_more)], dtype=float)
+        measured = np.array([_in_order(measure(each)) for each in completed.take(has_more)], dtype=float)
         for name, values in zip(PER_REQUEST, measured.T, strict=True):
             ms.setdefault(name, np.full(e2e.size, np.nan))[has_more] = values
     return ms
 
 
-def _by_shape(requests: RequestColumns) -> Iterator[tuple[Shape, Array]]:
+def _engine_saw(request: Request) -> bool:
+    return bool(request.engine_ids) or set(_of_an_engine(request)) != {None}
+
+
+def _by_shape(requests: Columns[Request]) -> Iterator[tuple[Shape, Array]]:
     """With the places of its requests. Those whose sizes lie between the same edges have the same shape."""
-    sizes, kinds = {name: requests.numbers(name) for name in _SIZES}, np.zeros(len(requests), np.uint16)
+    sizes, kinds = {name: requests.floats(name) for name in _SIZES}, np.zeros(len(requests), np.uint16)
     for name, edges in _SIZES.items():
         kinds *= len(edges) + 1
         for edge in edges:
