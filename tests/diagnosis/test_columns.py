@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from laggard.collector.judging import arrow
 from laggard.diagnosis.arrays import last_of_each, most_before
-from laggard.diagnosis.columns import NULL, Columns
+from laggard.diagnosis.columns import Columns
 from laggard.records.rows import Step
+from laggard.runtime.measuring import NULL
 from laggard.store.write import arrow_table
 
 NUMBERS, NAMES = st.integers(0, 2**63 - 1), st.sampled_from(["", "a", "b", "é"])

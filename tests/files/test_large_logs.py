@@ -9,14 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.diagnosis import blocks
-from laggard.diagnosis.columns import Columns
+from laggard.diagnosis.columns import Columns, in_time_order
 from laggard.files import load
-from laggard.records.latency import measure
+from laggard.files.file import File, Options
+from laggard.files.logs import request_log
+from laggard.records.latency import first_output_ns, measure
+from laggard.records.legs import has_legs
 from laggard.records.rows import INSTANTS, UNTIMED, Request
 from laggard.reports import sample
 from laggard.reports.of_files import columns
 from laggard.reports.of_files.columns import Column, Scratch
-from laggard.reports.of_files.tallies import measure_all, requests_over_time
+from laggard.reports.of_files.tallies import _engine_saw, requests_over_time
+from laggard.runtime.measuring import measure_all
 from laggard.sources.spans import Kind
 from tests.support.spans import export, span, vllm_span
 
@@ -48,7 +52,7 @@ def test_percentiles_over_pieces_are_numpys(pieces, level, times):
 )
 def test_many_requests_are_measured_as_each_alone_is(marks, others):
     request = Request("r", 10, 100, **(others | marks))
-    found = measure_all(Columns.of([Request("other", 0, 5), request]))
+    found = measure_all(Columns.of([Request("other", 0, 5), request]), _engine_saw(request))
     assert {name: ms[1] for name, ms in found.items() if ms[1] >= 0} == {
         name: ms for name, ms in measure(request).items() if ms is not None
     }
@@ -181,3 +185,23 @@ def test_too_much_to_join_is_refused_with_the_limit(cli, log, small_blocks, tmp_
     done = cli("report", other, log)
     assert done.code == 2
     assert "joined up to 250 rows" in done.err
+
+
+def test_a_logs_columns_are_those_of_its_requests(tmp_path):
+    (path := tmp_path / "log.csv").write_text(
+        "request_id,start_time,latency_ms,ttft_ms,output_tokens,status,model\n"
+        "z,1770000000,900,50,7,200,a\nn/a,1770000001,800,,,500,b\n y ,1770000000,900,60,0,200,\n"
+    )
+    [batch] = request_log.READER.read(File(path, "log", Options(), lambda _: None))
+    logged = in_time_order(Columns.joined(batch[2:], batch[:2]))
+    requests = list(logged[:1]) + list(logged[1:])
+    assert [each.id.rpartition("-")[2] for each in requests] == ["y", "z", "3"]
+    for kind, names in {
+        "int": ["end_ns", "first_chunk_ns", "output_tokens", "http_status", "queued_ns", first_output_ns, has_legs],
+        "float": ["output_tokens", "first_chunk_ns", "max_gap_ns"],
+        "key": ["id", "model", "outcome", "clock"],
+        "object": ["id", "model", "output_tokens"],
+        "count": ["sources", "sequences"],
+    }.items():
+        for name in names:
+            np.testing.assert_array_equal(logged.column(kind, name), Columns.of(requests).column(kind, name), str(name))

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, places_in
-from laggard.diagnosis.columns import NULL, Columns, Tables
+from laggard.diagnosis.columns import Columns, Tables
 from laggard.records.engines import rank_of
 from laggard.records.hosts import Ahead, clock_ahead, spread_replicas
+from laggard.runtime.measuring import NULL
 
 
 class _Run(NamedTuple):

@@ -17,8 +17,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array, ranges
 from laggard.records.rows import Gauge, GpuSample, HostSample, Pause, Process, RankStep, Records, Request, Step, Wait
-
-NULL = np.iinfo(np.int64).min  # In place of None among whole numbers.
+from laggard.runtime.measuring import NULL
 
 Row = TypeVar("Row")
 Kind = Literal["int", "float", "key", "object", "count"]

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, Curve, floats, last_of_each, middle, places_in
-from laggard.diagnosis.columns import NULL, Columns, Of, Tables
+from laggard.diagnosis.columns import Columns, Of, Tables
 from laggard.diagnosis.failures import Failures
 from laggard.records.engines import WORKER, EngineSettings, rank_of
 from laggard.records.rows import OF_PROCESSES, Records, Request, Wait
 from laggard.records.verdicts import Culprit
+from laggard.runtime.measuring import NULL
 
 SEAM_NS = 1_000_000  # The rows of one wait are converted to the wall clock one by one.
 _OF_A_REPLICA = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "processes")

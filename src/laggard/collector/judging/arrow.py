@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.columns import NULL, Columns, Kind, Of, as_array
+from laggard.diagnosis.columns import Columns, Kind, Of, as_array
+from laggard.runtime.measuring import NULL
 
 
 def to_bytes(table: Any) -> bytes:

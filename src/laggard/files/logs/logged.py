@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.columns import NULL, Columns, Kind, Of, as_array
+from laggard.diagnosis.columns import Columns, Kind, Of, as_array
 from laggard.files.file import Row
 from laggard.files.logs.marks import Marks
 from laggard.files.tables.batches import Cells, Coded
@@ -16,6 +16,7 @@ from laggard.files.tables.table import are_labels, label
 from laggard.records.cleaning import clean_field, may_need_cleaning
 from laggard.records.latency import note_chunks
 from laggard.records.rows import INSTANTS, MAX_LABEL_CHARS, MODEL_LOAD, RUN, UNTIMED, Clock, Request, Trace, Wait
+from laggard.runtime.measuring import NULL
 
 
 class Origin(NamedTuple):

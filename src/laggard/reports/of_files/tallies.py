@@ -2,17 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.diagnosis.columns import Columns, latency_ns, since_start_ns
+from laggard.diagnosis.columns import Columns
 from laggard.records.answers.timelines import GpuPoint, RequestPoint, Timeline
 from laggard.records.groups import grouped
-from laggard.records.latency import METRICS, PER_REQUEST, PHASES, chunk_times, measure
-from laggard.records.rows import INSTANTS, UNTIMED, GpuSample, Request, Trace
+from laggard.records.latency import METRICS, PHASES, chunk_times
+from laggard.records.rows import INSTANTS, GpuSample, Request, Trace
 from laggard.records.shapes import OUTPUT_EDGES, PAYLOAD_EDGES, PROMPT_EDGES, Shape, shape_of
 from laggard.records.summary import (
     GPU_READINGS,
@@ -26,12 +26,12 @@ from laggard.records.summary import (
 from laggard.reports.buckets import ANY_SIZE_S, bucket_size_s
 from laggard.reports.figures import exact_gaps, gap_sketch
 from laggard.reports.of_files.columns import Column, Scratch, Spill
+from laggard.runtime.measuring import measure_all
 
 _AVERAGED = ("e2e", *PHASES)
 _SEEN_BY_A_CLIENT = ("start_ns", "end_ns", "first_chunk_ns", "max_gap_end_ns")
 _of_an_engine = attrgetter(*(name for name in INSTANTS if name not in _SEEN_BY_A_CLIENT), "collective_ns")
 _SIZES = {"prompt_tokens": PROMPT_EDGES, "output_tokens": OUTPUT_EDGES, "request_bytes": PAYLOAD_EDGES}
-_in_order = itemgetter(*PER_REQUEST)
 # As in the store's timeline, each bucket shows its worst reading.
 _WORSE = {"sm_clock_mhz": np.fmin, "temperature_c": np.fmax, "power_w": np.fmax}
 REQUEST_BUCKETS, GPU_BUCKETS = 60, 150
@@ -52,7 +52,8 @@ class LatencyTally:
     def add(self, requests: Columns[Request], traces: list[Trace]) -> None:
         if not requests:
             return
-        ms, chunks, with_gaps = measure_all(requests), chunk_times(traces), requests.counts("gap_bins") > 0
+        ms = measure_all(requests, with_phases=bool(requests.ints(_engine_saw).any()))
+        chunks, with_gaps = chunk_times(traces), requests.counts("gap_bins") > 0
         for name, values in ms.items():
             self._columns[None][name].add(values)
         for shape, members in _by_shape(requests):
@@ -96,24 +97,9 @@ class LatencyTally:
         return {name: sums[name] / count for name in _AVERAGED if name in sums}
 
 
-def measure_all(completed: Columns[Request]) -> dict[str, Array]:
-    """`measure` for many at once. NaN is unmeasured, and a phase that none has may be left out."""
-    e2e, ttft = latency_ns(completed), since_start_ns(completed, "first_chunk_ns")
-    ttft[(ttft < 0) | (ttft > e2e)] = np.nan
-    later_tokens = completed.floats("output_tokens") - 1
-    tpot = (e2e - ttft) / np.where(later_tokens > 0, later_tokens, np.nan)
-    ms = {"ttft": ttft / 1e6, "tpot": tpot / 1e6, "max_gap": completed.floats("max_gap_ns") / 1e6, "e2e": e2e / 1e6}
-    # That is all there is to a row of a client's log, of which there may be millions.
-    has_more = (completed.ints(_engine_saw) > 0) | completed.equal("finish_reason", UNTIMED)
-    if has_more.any():
-        measured = np.array([_in_order(measure(each)) for each in completed.take(has_more)], dtype=float)
-        for name, values in zip(PER_REQUEST, measured.T, strict=True):
-            ms.setdefault(name, np.full(e2e.size, np.nan))[has_more] = values
-    return ms
-
-
 def _engine_saw(request: Request) -> bool:
-    return bool(request.engine_ids) or set(_of_an_engine(request)) != {None}
+    """Otherwise it has no phases, as the millions of rows of a client's log have none."""
+    return set(_of_an_engine(request)) != {None}
 
 
 def _by_shape(requests: Columns[Request]) -> Iterator[tuple[Shape, Array]]:
