@@ -19,7 +19,7 @@ from laggard.records.rows import INSTANTS, UNTIMED, Request
 from laggard.reports import sample
 from laggard.reports.of_files import columns
 from laggard.reports.of_files.columns import Column, Scratch
-from laggard.reports.of_files.tallies import _engine_saw, requests_over_time
+from laggard.reports.of_files.tallies import _have_phases, requests_over_time
 from laggard.runtime.measuring import measure_all
 from laggard.sources.spans import Kind
 from tests.support.spans import export, span, vllm_span
@@ -52,7 +52,8 @@ def test_percentiles_over_pieces_are_numpys(pieces, level, times):
 )
 def test_many_requests_are_measured_as_each_alone_is(marks, others):
     request = Request("r", 10, 100, **(others | marks))
-    found = measure_all(Columns.of([Request("other", 0, 5), request]), _engine_saw(request))
+    both = Columns.of([Request("other", 0, 5), request])
+    found = measure_all(both, _have_phases(both))
     assert {name: ms[1] for name, ms in found.items() if ms[1] >= 0} == {
         name: ms for name, ms in measure(request).items() if ms is not None
     }

@@ -59,9 +59,8 @@ def findings_of_files(
                 ends += int(ends_ns.min()), int(ends_ns.max())
             if traffic:
                 traffic.take(block.of_objects(), load.records)
-            stored, unjudged = block.stored_verdicts(
-                chosen.requests.take(chosen.requests.equal("outcome", "completed"))
-            )
+            completed = chosen.requests.take(chosen.requests.equal("outcome", "completed"))
+            stored, unjudged = block.stored_verdicts(completed)
             if (picked := sampler.pick(block, unjudged)) is None:
                 picked = []
                 pooled.let_last_verdicts_stand_for(len(unjudged))

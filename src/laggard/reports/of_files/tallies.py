@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,11 +25,11 @@ from laggard.records.summary import (
 from laggard.reports.buckets import ANY_SIZE_S, bucket_size_s
 from laggard.reports.figures import exact_gaps, gap_sketch
 from laggard.reports.of_files.columns import Column, Scratch, Spill
-from laggard.runtime.measuring import measure_all
+from laggard.runtime.measuring import NULL, measure_all
 
 _AVERAGED = ("e2e", *PHASES)
 _SEEN_BY_A_CLIENT = ("start_ns", "end_ns", "first_chunk_ns", "max_gap_end_ns")
-_of_an_engine = attrgetter(*(name for name in INSTANTS if name not in _SEEN_BY_A_CLIENT), "collective_ns")
+_OF_AN_ENGINE = (*(name for name in INSTANTS if name not in _SEEN_BY_A_CLIENT), "collective_ns")
 _SIZES = {"prompt_tokens": PROMPT_EDGES, "output_tokens": OUTPUT_EDGES, "request_bytes": PAYLOAD_EDGES}
 # As in the store's timeline, each bucket shows its worst reading.
 _WORSE = {"sm_clock_mhz": np.fmin, "temperature_c": np.fmax, "power_w": np.fmax}
@@ -52,7 +51,7 @@ class LatencyTally:
     def add(self, requests: Columns[Request], traces: list[Trace]) -> None:
         if not requests:
             return
-        ms = measure_all(requests, with_phases=bool(requests.ints(_engine_saw).any()))
+        ms = measure_all(requests, with_phases=_have_phases(requests))
         chunks, with_gaps = chunk_times(traces), requests.counts("gap_bins") > 0
         for name, values in ms.items():
             self._columns[None][name].add(values)
@@ -97,9 +96,9 @@ class LatencyTally:
         return {name: sums[name] / count for name in _AVERAGED if name in sums}
 
 
-def _engine_saw(request: Request) -> bool:
-    """Otherwise it has no phases, as the millions of rows of a client's log have none."""
-    return set(_of_an_engine(request)) != {None}
+def _have_phases(requests: Columns[Request]) -> bool:
+    """The millions of rows of a client's log have none."""
+    return any(requests.ints(name).max() > NULL for name in _OF_AN_ENGINE)
 
 
 def _by_shape(requests: Columns[Request]) -> Iterator[tuple[Shape, Array]]:
