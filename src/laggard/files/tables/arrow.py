@@ -33,7 +33,8 @@ class ArrowCells(Cells):
         return list(self._strings.to_pylist())
 
     def take(self, rows: Array) -> "ArrowCells":
-        return self if rows.size == len(self) else ArrowCells(self._strings.take(_from_numpy(rows)))
+        are_all = rows.size == len(self) and (np.diff(rows) == 1).all()
+        return self if are_all else ArrowCells(self._strings.take(_from_numpy(rows)))
 
     def cut(self, most_chars: int) -> Cells:
         return self if self._sizes.max(initial=0) <= most_chars else super().cut(most_chars)

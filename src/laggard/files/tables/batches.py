@@ -54,7 +54,6 @@ class Cells:
         return self._texts
 
     def take(self, rows: Array) -> "Cells":
-        """The rows must rise."""
         return Cells(list(map(self._texts.__getitem__, rows.tolist())))
 
     def cut(self, most_chars: int) -> "Cells":
