@@ -32,7 +32,10 @@ from laggard.store.schema.tables import SCHEMA
 
 ROUNDS, DAYS = 7, 30
 DRAWN_HOURS = 3  # Rolling up a whole day takes minutes.
-_IN_BLOCKS = "SETTINGS max_block_size = 16384, min_insert_block_size_bytes = 100000000"  # Or memory runs out.
+# Or memory runs out.
+_IN_BLOCKS = (
+    "SETTINGS max_block_size = 8192, min_insert_block_size_bytes = 40000000, max_threads = 1, max_memory_usage = 0"
+)
 # Each line's question, its days, its other parameters, and the most of the release's time that it should take.
 ASKED = {
     "A day, one latency by shape": ("latency", 1, {"metric": "ttft"}, None),
