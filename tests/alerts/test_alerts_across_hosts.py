@@ -9,6 +9,7 @@ from laggard.alerts.rules import silence
 from laggard.records.rows import HostSample, RankStep, Step
 from laggard.records.times import HOUR
 from tests.alerts.test_alerts_on_a_store import Store
+from tests.support.rows import decoding
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def test_a_stopped_worker_is_named_until_steps_resume(store, tmp_path, ahead_s):
     for name, stepped_at, sampled_from in (("stopped", 20, 0), ("resumed", 1, 5)):
         replica, began_at = f"{name}{ahead_s}", stepped_at + 0.02
         store.write(
-            steps=[Step(99, store.ago(began_at), store.ago(stepped_at), replica, join_ids=["e"])],
+            steps=[Step(99, store.ago(began_at), store.ago(stepped_at), replica, **decoding("e"))],
             ranks=[RankStep(99, 1, store.ago(began_at - ahead_s), store.ago(stepped_at - ahead_s), replica)],
             host=[
                 HostSample(store.ago(at - ahead_s), "worker1", replica, 1, "T" if at < 20 + sampled_from else "S")

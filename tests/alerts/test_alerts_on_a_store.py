@@ -33,7 +33,7 @@ from laggard.store.database import StoreError
 from laggard.store.queries import alerts as requests
 from laggard.store.queries import alerts as sources
 from laggard.store.write import write_batch
-from tests.support.rows import request
+from tests.support.rows import decoding, request
 
 SECOND = 10**9
 _batches = count()
@@ -99,7 +99,7 @@ def test_hangs_are_told_from_what_only_looks_like_one(store, tmp_path):
         ]
 
     def step(replica, at, members=("e",)):
-        return Step(99, store.ago(at + 0.02), store.ago(at), replica, join_ids=list(members))
+        return Step(99, store.ago(at + 0.02), store.ago(at), replica, **decoding(*members))
 
     stepped = ("hung", "spinning", "off", "unread", "played")
     store.write(
@@ -186,7 +186,7 @@ def test_a_hang_is_seen_through_an_agent_that_is_minutes_behind(store, tmp_path)
     waiting = {"replica": "lagging", "submitted_ns": store.ago(230), "engine_ids": ["e"]}
     store.write(
         running=[Request("r", store.ago(230), store.ago(at), "running", **waiting) for at in range(200, 230)],
-        steps=[Step(99, store.ago(229.1), store.ago(229), "lagging", join_ids=["e"])],
+        steps=[Step(99, store.ago(229.1), store.ago(229), "lagging", **decoding("e"))],
         agents=[AgentStatus(store.ago(200), "lagging")],
     )
     assert "lagging" in store.alerts(tmp_path, "EngineHung")

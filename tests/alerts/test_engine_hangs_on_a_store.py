@@ -6,7 +6,7 @@ from laggard.records.rows import Process, RankStep, Request, Step
 from laggard.records.summary import TimeRange
 from laggard.store.queries.alerts import quiet_replicas
 from tests.alerts.test_alerts_on_a_store import Store
-from tests.support.rows import request
+from tests.support.rows import decoding, request
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def steps(store, replica, group, from_s, until_s, waiting=0, then_idle=False):
     own, rows = {"replica": replica, "scheduler": f"s{group}"}, []
     for at in range(from_s, until_s - 1, -1):
         times = store.ago(at + 0.02), store.ago(at)
-        rows.append(Step(999 - at, *times, join_ids=[f"e{group}"], running=1, waiting=waiting, **own))
+        rows.append(Step(999 - at, *times, running=1, waiting=waiting, **decoding(f"e{group}"), **own))
     ranks = [RankStep(row.step, 2 * group + n, row.start_ns, row.end_ns, **own) for row in rows for n in (0, 1)]
     if then_idle:
         rows.append(Step(1000, store.ago(until_s - 0.1), store.ago(until_s - 0.2), running=0, waiting=0, **own))

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from laggard.diagnosis.blocks import ColumnRecords
 from laggard.records.rows import Flow, Records
 from laggard.records.summary import TimeRange
 from laggard.reports import stored
@@ -35,7 +36,7 @@ def routes_everywhere(database, flows):
     with Scratch() as scratch:
         tally = SummaryTally(scratch)
         for first in range(0, len(flows), 1500):
-            tally.add(Records(flows=flows[first : first + 1500]), {})
+            tally.add(ColumnRecords.of(Records(flows=flows[first : first + 1500])), {})
         of_files = build_report(tally.summary())["flows"]
     on_the_page = stored.flows(database, time)["flows"]
     assert_same_report({"flows": on_the_page}, {"flows": of_files})

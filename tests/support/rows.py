@@ -46,3 +46,9 @@ def traffic(count, seed=0, start_ns=NOW - 3600 * 10**9, every_ms=50):
         records.traces.append(trace)
     records.requests.sort(key=lambda row: row.end_ns)
     return records
+
+
+def decoding(*names):
+    """The fields of a step that these sequences join."""
+    count = len(names)
+    return {"join_ids": [*names], "join_prefill": [0] * count, "join_decode": [1] * count, "join_context": [1] * count}
