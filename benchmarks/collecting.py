@@ -1,7 +1,7 @@
 """One collector in `benchmarks.collector`: this source's or the release's, whichever `import laggard` gives.
 
-It reads commands from its input, and answers each with the CPU time that it took, by stage. The store's threads and
-merges are in this process, so they count. Traffic is played as fast as it is taken, on a clock of its own.
+It reads commands from its input, and answers each with the CPU time that it took, by stage. That of the store's threads
+and merges counts, and so does its judge's. Traffic is played as fast as it is taken, on a clock of its own.
 """
 
 import json
@@ -15,6 +15,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
 
 from laggard.collector.ingest import tune_interpreter, unpack_and_count
 from laggard.store import read
@@ -40,7 +42,7 @@ class Release:
         stack.enter_context(FailedWrites(self.database, folder / "store"))
         inbox = stack.enter_context(Inbox(self.database, parse_flow_rules({})))
         self._groups = stack.enter_context(closing(Groups(folder / "groups", inbox.take_batch, unpack_and_count)))
-        self._evaluator = Evaluator(self.database)
+        self._evaluator = Evaluator(self.database, judges=1)
 
     def store(self, batches: list, packed: list[bytes]) -> None:
         for stored in [self._groups.submit(batch, data, False) for batch, data in zip(batches, packed, strict=True)]:
@@ -76,7 +78,7 @@ class Today:
         self._now_ns, self.roll_up = 0, partial(roll_up, self.database)
         agenda.time = SimpleNamespace(time_ns=lambda: self._now_ns, monotonic=lambda: self._now_ns / 1e9)
         self._intake, self._joiner = Intake(self.database), Joiner(self.database, FlowRules())
-        self._evaluator = Evaluator(self.database)
+        self._evaluator = Evaluator(self.database, judges=1)
 
     def store(self, batches: list, _packed: list[bytes]) -> None:
         self._intake.take_batches(batches)
@@ -88,12 +90,16 @@ class Today:
             pass
 
 
+def used_s() -> float:
+    return time.process_time() + sum(sum(judge.cpu_times()[:2]) for judge in psutil.Process().children())
+
+
 def cpu_s(database: Database, work: Callable[[], object]) -> float:
-    began = time.process_time()
+    began = used_s()
     work()
     while database.rows("SELECT 1 FROM system.merges LIMIT 1"):
         time.sleep(0.05)
-    return time.process_time() - began
+    return used_s() - began
 
 
 def warm_up(side: Release | Today, seconds: list[list[bytes]], until_ns: int) -> None:

@@ -51,6 +51,7 @@ class Arrivals:
 
     def __init__(self, database: Database) -> None:
         self._database, self._handled, self._told = database, set[Arrival](), set[Arrival]()
+        self._heard_s = 0  # When running requests were last stored.
         latest = (
             f"SELECT '{name}', max({SCHEMA[name].time}) FROM {SCHEMA[name].storage} HAVING count() > 0"
             for name in EVIDENCE
@@ -66,9 +67,10 @@ class Arrivals:
             return []
         recent_s = self._database.now_s() - 2 * VISIBLE_WITHIN_S
         tables = [(table, condition) for table in EVIDENCE if (condition := stored_in(changes, table))]
-        sql = " UNION ALL ".join(
-            _arrivals(*each, changes[0].stored_s, changes[-1].stored_s, recent_s) for each in tables
-        )
+        first_s, last_s = changes[0].stored_s, changes[-1].stored_s
+        # After a silence, the heartbeats that listed a request are the last before it.
+        heard = f"stored BETWEEN {min(first_s, self._heard_s or first_s) - 10:d} AND {last_s:d}"
+        sql = " UNION ALL ".join(_arrivals(*each, first_s, heard, recent_s) for each in tables)
         self._handled = {each for each in self._handled if each.stored_s >= recent_s}
         self._told = set(map(Arrival._make, self._database.rows(sql)))
         for each in self._told:
@@ -80,16 +82,17 @@ class Arrivals:
 
     def handled(self) -> None:
         self._handled |= self._told
+        self._heard_s = max([self._heard_s, *(each.stored_s for each in self._told if each.table == "running")])
         self._told = set()
 
 
-def _arrivals(table: str, condition: str, first_s: int, last_s: int, recent_s: int) -> str:
+def _arrivals(table: str, condition: str, first_s: int, heard: str, recent_s: int) -> str:
     """Recent ones are told by their second and their slot."""
     time = seen_from = SCHEMA[table].time
     source, replica, version = f"{SCHEMA[table].storage} WHERE {condition}", "replica", "count()"
     if table in ("requests", "legs"):
         # It was in the engine with those that ended earlier. If no heartbeat listed it, they have not seen it yet.
-        listed = f"SELECT id FROM running_rows WHERE stored BETWEEN {first_s - 10:d} AND {last_s:d}"
+        listed = f"SELECT id FROM running_rows WHERE {heard}"
         unseen_ns = f"least(greatest(end_ns - start_ns - {UNLISTED_NS}, 0), {LATER_NS})"
         seen_from = f"if(id IN ({listed}), end_ns, end_ns - {unseen_ns})"
     elif table == "leg_verdicts":  # It is a part of its call's verdict, which is another replica's.
