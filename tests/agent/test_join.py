@@ -8,10 +8,10 @@ from laggard.agent.source import Source
 from laggard.agent.traces import TracePicker
 from laggard.records import wire
 from laggard.records.batches import Work, compress, expand
-from laggard.records.latency import TOKEN_PHASES, measure
+from laggard.records.latency import measure
 from laggard.records.rows import Process, Request, Step
 from laggard.sources.join.merge import Seen, merge
-from tests.support.rows import MS, NOW
+from tests.support.rows import MS, NOW, TOKEN_PHASES
 
 OPENED = wire.Opened(1, "cmpl-1", 0, "", "/v1/completions", "acme", 30, ["seq"], 1 * MS)
 

@@ -15,12 +15,13 @@ from lab.engine import Engine
 from lab.process import LAGGARD, Laggard, eventually
 from lab.sglang import AS_COMMAND, Sglang
 from laggard.records.batches import expand
-from laggard.records.latency import TOKEN_PHASES, measure
+from laggard.records.latency import measure
 from laggard.records.rows import Request, Step
 from tests.engine.calls import call, post
 from tests.engine.load import Load, behind_the_proxy, records_again
 from tests.support import markers
 from tests.support.markers import CONTROL, SECRET
+from tests.support.rows import TOKEN_PHASES
 from tests.support.upstream import Upstream, response
 
 pytestmark = pytest.mark.timeout(900)

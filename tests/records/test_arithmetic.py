@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.records.batches import FULL_EVERY_NS, Work, compress, expand
-from laggard.records.latency import TOKEN_PHASES, measure, spans
+from laggard.records.latency import measure, spans
 from laggard.records.rows import OUTCOMES, Request, Step
 from laggard.records.shapes import bounds_label, shape_bounds, shape_of
 from laggard.records.sketch import GAMMA, quantiles_ns, sketch
-from tests.support.rows import MS, request
+from tests.support.rows import MS, TOKEN_PHASES, request
 
 MARKS = ("submitted_ns", "queued_ns", "first_scheduled_ns", "first_token_ns", "last_token_ns", "frontend_done_ns")
 

@@ -8,6 +8,7 @@ from laggard.records.rows import Records, Request, Trace
 
 MS = 1_000_000
 NOW = time.time_ns()
+TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")  # A call with legs also has `handover`.
 
 
 def request(id="r", start_ns=NOW, queue=5, prefill=20, gaps=(10, 10), **fields):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from laggard.records.rows import UNTIMED, Request, Trace
 from laggard.records.sketch import sketch
 
-TOKEN_PHASES = ("frontend", "queue", "prefill", "decode", "network")  # A call with legs also has `handover`.
 TOKENLESS_PHASES = ("preprocess", "inference", "postprocess")  # In place of prefill and decode.
 PHASES = ("retry", "frontend", "queue", "prefill", "handover", "decode", *TOKENLESS_PHASES, "network")
 MAIN_LATENCIES = ("ttft", "itl", "tpot", "max_gap", "e2e")

@@ -7,11 +7,11 @@ import pytest
 from lab.process import Laggard
 from laggard.cli.demo.player import RECORDING
 from laggard.files.recording.read import read_recordings
-from laggard.records.latency import TOKEN_PHASES
 from laggard.records.summary import LEVELS, TimeRange
 from laggard.reports.of_files.summary import summarize
 from laggard.reports.report import build_report
 from tests.support.compare import assert_same_report
+from tests.support.rows import TOKEN_PHASES
 
 
 def lines(folder, table):
