@@ -13,7 +13,7 @@ from cachetools import LRUCache
 
 from laggard.collector.judging.job import Job, Judge, Judged
 
-NICENESS = 10  # A verdict can wait; a batch should not.
+NICENESS = 3  # A verdict can wait and a batch should not, but on a full host the tail must still be judged.
 SLOW_S = 0.9  # An agent has a batch a second to send, so one that is answered more slowly cannot catch up.
 IN_A_ROW = 3  # Fewer such answers are a hiccup of the disk.
 AT_ONCE_S = 0.15

@@ -26,7 +26,7 @@ from laggard.store.read import Rows
 from laggard.store.schema.tables import SCHEMA
 
 TAIL_LEVEL = 0.98  # With room around P99, since a report may be on another range or on some requests alone.
-TAIL_AMONG_NS = 5 * MINUTE
+TAIL_AMONG_NS = MINUTE  # It is read for each job, just when the collector is short of time.
 
 
 class Kind(NamedTuple):
@@ -114,7 +114,7 @@ def history_from_ns(database: Database, table: str, replica: str, below_ns: int)
 
 
 def tail_from_ms(database: Database, time: TimeRange) -> dict[str, float]:
-    """By metric, where the fleet's tail begins: in that time, or in the minutes up to its end if that is lower."""
+    """By metric, where the fleet's tail begins: in that time, or with the minute before it if that is lower."""
     inside = f"end_ns >= {time.start_ns:d}"
     levels = (
         f"least(quantile({TAIL_LEVEL})({name}_ms), quantileIf({TAIL_LEVEL})({name}_ms, {inside}))" for name in DIVIDED
