@@ -30,7 +30,7 @@ class Arrival(NamedTuple):
     last_ns: int
     seen_from_ns: int  # From when on they are evidence. A request is so before it ends.
     stored_s: int  # The earliest.
-    version: int  # It changes when more of them come. But for verdicts on legs, it is their number.
+    version: int  # How many they are, or for verdicts on legs their last revision. It changes when more come.
 
 
 class Changed(NamedTuple):
@@ -117,11 +117,10 @@ def changed(database: Database, arrivals: Sequence[Arrival]) -> list[Changed]:
     places = described.query(database, f"replica, host, maxIf(toInt64(stored), process != '{PROXY}')", "GROUP BY 1, 2")
     on_host = grouped(places, lambda place: place[1])
     hosts_of = Counter(replica for replica, _, stored_s in places if stored_s >= first_s - 60)
-    owned = [
-        each._replace(replica=replica)
-        for each in arrivals
-        for replica, *_ in (each.table == "gpus" and on_host.get(each.replica)) or [(each.replica,)]
-    ]
+    owned = []
+    for each in arrivals:  # A GPU's readings are evidence for every replica on its host.
+        sharing_it = on_host.get(each.replica, []) if each.table == "gpus" else []
+        owned += [each._replace(replica=replica) for replica, _, _ in sharing_it] or [each]
     found = []
     for (replica, _), own in grouped(owned, lambda each: (each.replica, each.first_ns // HOUR)).items():
         first_ns, last_ns = min(each.seen_from_ns for each in own), max(each.last_ns for each in own)
