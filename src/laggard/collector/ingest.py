@@ -19,6 +19,7 @@ from prometheus_client import CollectorRegistry, Counter
 from laggard.collector.judging.judges import Pressure
 from laggard.collector.otlp import BODY_TIMEOUT_S, BUSY
 from laggard.records.rows import TABLES, Drop, Leg, Records, Source, Trace
+from laggard.records.times import SECOND
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
 from laggard.runtime.codec import Batch, ColumnBatch
@@ -31,7 +32,8 @@ from laggard.store.write import write_batch, write_batches
 
 Stored = dict[str, int]  # Rows, by table.
 _encode = msgspec.json.Encoder().encode
-WRITE_EVERY_S = 0.45  # An agent sends a batch a second and one at a time, so it must be answered well within that.
+WRITE_EVERY_S = 0.95  # An agent sends a batch a second and one at a time.
+LIVE_WITHIN_NS = 2 * SECOND
 MAX_GATHER_S, LULL_S = 0.3, 0.06
 MAX_REQUESTS = 6000  # So many fit the store's least memory.
 MAX_HELD_BYTES = 96 << 20  # Of bodies, and of the rows made from them.
@@ -96,8 +98,15 @@ def _stands_alone(sources: list[Source], leg: Leg) -> bool:
     return (not sources or "recorder" in sources) and not leg
 
 
+def _is_live(batch: ColumnBatch) -> bool:
+    """Otherwise its sender has a spool or a file to get through, and sends more as soon as it is answered."""
+    heartbeats = batch.records.get("agents")
+    return heartbeats is not None and time.time_ns() - max(heartbeats["t_ns"]) < LIVE_WITHIN_NS
+
+
 class _Waiting(NamedTuple):
     batch: ColumnBatch
+    is_live: bool
     stored: Future[Stored]
 
 
@@ -115,7 +124,7 @@ class Gatherer:
         self._thread.start()
 
     def submit(self, batch: ColumnBatch) -> Future[Stored]:
-        waiting = _Waiting(batch, Future())
+        waiting = _Waiting(batch, _is_live(batch), Future())
         waiting.stored.set_running_or_notify_cancel()
         with self._changed:
             self._waiting.append(waiting)
@@ -129,11 +138,10 @@ class Gatherer:
         self._thread.join()
 
     def _run(self) -> None:
-        next_s, senders, overran, left_over = 0.0, set[str](), False, False
+        next_s, overran, left_over = 0.0, False, False
 
         def is_hurried() -> bool:
-            """A sender that is back so soon has a spool or a file to get through."""
-            return self._closed or left_over or any(each.batch.sender in senders for each in self._waiting)
+            return self._closed or left_over or not all(each.is_live for each in self._waiting)
 
         while True:
             with self._changed:
@@ -149,9 +157,9 @@ class Gatherer:
                 count = max(1, sum(size <= MAX_REQUESTS for size in sizes))
                 waiting, self._waiting = self._waiting[:count], self._waiting[count:]
                 left_over = bool(self._waiting)
-            next_s, senders = time.monotonic() + WRITE_EVERY_S, {each.batch.sender for each in waiting}
+            began_s = time.monotonic()
             self._answer(waiting)
-            overran = len(senders) > 1 and time.monotonic() > next_s - MAX_GATHER_S / 2
+            next_s, overran = began_s + WRITE_EVERY_S, len(waiting) > 1 and time.monotonic() - began_s > MAX_GATHER_S
             del waiting
 
     def _answer(self, waiting: list[_Waiting]) -> None:
@@ -237,9 +245,10 @@ class Ingest:
         began_s = time.monotonic()
         batch = await asyncio.wrap_future(self._unpacker.submit(unpack_and_count, data, charge))
         if self._gatherer:
+            is_behind = not _is_live(batch)
             stored = await asyncio.wrap_future(self._gatherer.submit(batch))
             # Here the store and the verdicts share their cores.
-            self._pressure.answered(batch.sender, time.monotonic() - began_s)
+            self._pressure.answered(batch.sender, time.monotonic() - began_s if is_behind else 0)
             return batch, stored
         writer = self._importer if batch.imported else self._writers
         [stored] = await asyncio.wrap_future(writer.submit(self._intake.take_batches, [batch]))
