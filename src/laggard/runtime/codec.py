@@ -294,7 +294,7 @@ def consistent(row: Row) -> Row:
 _Rule = tuple[Callable[..., str], tuple[str, ...]]  # Given these fields of a row, it says what is wrong, if anything.
 
 
-def _times(start_ns: int, end_ns: int) -> str:
+def fault_in_times(start_ns: int, end_ns: int) -> str:
     if end_ns < start_ns:
         return "it ends before it starts"
     return "it lasts over 30 days" if end_ns - start_ns > MAX_REQUEST_NS else ""
@@ -338,7 +338,7 @@ _RULES: dict[type, list[_Rule]] = {
 @cache
 def _rules(row_type: Any) -> list[_Rule]:
     lasts = {"start_ns", "end_ns"} <= {field.name for field in dataclasses.fields(row_type)}
-    return [*([(_times, ("start_ns", "end_ns"))] if lasts else []), *_RULES.get(row_type, [])]
+    return [*([(fault_in_times, ("start_ns", "end_ns"))] if lasts else []), *_RULES.get(row_type, [])]
 
 
 def _maker(row_type: Any) -> Callable[..., Any]:

@@ -64,4 +64,4 @@ def settings_of(scheduler: Any) -> dict[str, Any]:
         "tool_parser": bool(config("serving.tool_call_parser")) or None,
         "reasoning_parser": bool(config("serving.reasoning_parser")) or None,
     }
-    return values | {SGLANG.flags[setting][0]: value for setting, value in derived.items()}
+    return values | {SGLANG.flag(setting): value for setting, value in derived.items()}

@@ -35,7 +35,7 @@ class VllmCall(Call):
         }
         values = {setting: True for setting, parser in parsers.items() if parser}
         values["groups"] = attribute(app.state, "vllm_config.parallel_config.data_parallel_size")
-        return {VLLM.flags[setting][0]: value for setting, value in values.items()}
+        return {VLLM.flag(setting): value for setting, value in values.items()}
 
     @staticmethod
     def tokens_of(state: Any) -> int:

@@ -57,7 +57,7 @@ def settings_of(config: Any) -> dict[str, Any]:
     # So the first cannot tell, and only the front end may say that there is one.
     at_least = max(values[groups] or 1, 1 + group_of(config))
     values[groups] = at_least if at_least > 1 else None
-    return values | {VLLM.flags[setting][0]: value for setting, value in _derived(config).items()}
+    return values | {VLLM.flag(setting): value for setting, value in _derived(config).items()}
 
 
 def _derived(config: Any) -> dict[str, Any]:

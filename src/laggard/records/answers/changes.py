@@ -1,6 +1,6 @@
 """Whether a change helped, and what the tail would be with fan-out, with hedging, or without a cause or a tenant."""
 
-from typing import Literal, NotRequired, TypedDict, final
+from typing import Literal, NotRequired, TypedDict, final, get_args
 
 from laggard.records.answers.engines import Change, Difference
 from laggard.records.answers.health import Behind
@@ -120,7 +120,7 @@ class Pinned(TypedDict):
 
 
 Shown = Literal["p50", "p90", "p99", "p99.9"]
-SHOWN: tuple[Shown, ...] = ("p50", "p90", "p99", "p99.9")
+SHOWN: tuple[Shown, ...] = get_args(Shown)
 
 # In milliseconds. `too_few` lists the percentiles that rest on too few values.
 Percentiles = TypedDict(

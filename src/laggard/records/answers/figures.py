@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict, get_args
 
 Level = Literal["p50", "p90", "p95", "p99", "p99.9"]
-Figure = Literal["p50", "p90", "p95", "p99", "p99.9", "p99_over_p50"]
+Figure = Literal[Level, "p99_over_p50"]
 LEVEL_NAMES: tuple[Level, ...] = get_args(Level)  # The keys of `summary.LEVELS`, for indexing `Figures`.
 
 # In milliseconds. A class could not name the key "p99.9".

@@ -8,10 +8,10 @@ from decimal import Decimal
 from laggard.errors import LaggardError
 from laggard.records.latency import METRICS
 from laggard.records.objectives import DEFAULT_FOR_NS, FLOW, Objective
-from laggard.records.selection import LABEL_PREFIX, NAMES, Selection
+from laggard.records.selection import KEYS, LABEL_PREFIX, Selection
 from laggard.records.times import UNITS_NS
 from laggard.runtime.config.flow_rules import REPORTED_PHASES, respelled
-from laggard.runtime.units import duration, number
+from laggard.runtime.units import duration, number, parse_duration_ns
 
 MAX_CHARS = 1000
 EXAMPLE = "ttft p99 < 500ms"
@@ -35,7 +35,6 @@ _SYNONYMS = {
     "time_per_output_token": "tpot",
     "flow.total": FLOW,
 }
-_KEYS = (*NAMES, "shape")
 
 _NUMBER = r"(?:[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})"
 _LEVEL = re.compile(r"(?<![a-z0-9])(?:p ?([0-9]{1,6}(?:\.[0-9]{1,4})?)|median)(?![a-z0-9.])")
@@ -156,7 +155,7 @@ def _clauses(text: str) -> tuple[dict[str, int], dict[str, str], str]:
 
 def _window(word: str, text: str) -> tuple[int, str]:
     *bounds, example = _WINDOWS[word]
-    least_ns, most_ns = (int(bound[:-1]) * UNITS_NS[bound[-1]] for bound in bounds)
+    least_ns, most_ns = map(parse_duration_ns, bounds)
     found, example = re.match(_AMOUNT, text, re.IGNORECASE), f"{EXAMPLE} {example}"
     if not found or not least_ns <= (ns := _nanoseconds(found, example)) <= most_ns or ns % UNITS_NS["s"]:
         raise _Wrong(f"{word} takes whole seconds, from {' to '.join(bounds)}", example)
@@ -181,7 +180,7 @@ def _key(word: str) -> str:
     label = key[len(LABEL_PREFIX) :]
     if key.lower().startswith(LABEL_PREFIX) and label and label.isprintable():
         return LABEL_PREFIX + label
-    return _one_of(key.lower(), (*_KEYS, f"{LABEL_PREFIX}NAME"), "key", f"{EXAMPLE} where model=chat by route")
+    return _one_of(key.lower(), KEYS, "key", f"{EXAMPLE} where model=chat by route")
 
 
 def _unquoted(word: str) -> str:

@@ -7,7 +7,7 @@ from laggard.records.groups import grouped
 from laggard.records.latency import handed_over_ns
 from laggard.records.legs import has_legs
 from laggard.records.rows import NO_DECODE_LEG, Request
-from laggard.sources.join.merge import INSIDE_OUT, UNIQUE_FROM_CHARS, sources_of
+from laggard.sources.join.merge import UNIQUE_FROM_CHARS, all_sources
 from laggard.sources.join.parts import NEARBY, TOGETHER_NS
 from laggard.sources.spans import span_ids_of
 
@@ -95,7 +95,7 @@ def both_legs(prefill: Request, decode: Request) -> Request:
         decode_start_ns=start_ns,
         outcome=ended_by.outcome,
         finish_reason=ended_by.finish_reason,
-        sources=[each for each in INSIDE_OUT if each in (*sources_of(prefill), *sources_of(decode))],
+        sources=all_sources((prefill, decode)),
         span_ids=span_ids_of((prefill, decode), decode.trace_id),
         tenant=decode.tenant or prefill.tenant,
         prompt_tokens=decode.prompt_tokens or prefill.prompt_tokens,

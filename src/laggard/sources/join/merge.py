@@ -34,6 +34,10 @@ def sources_of(request: Request) -> Sequence[Source]:
     return request.sources or ("recorder",)
 
 
+def all_sources(requests: Sequence[Request]) -> list[Source]:
+    return [source for source in INSIDE_OUT if any(source in sources_of(each) for each in requests)]
+
+
 def depth(request: Request) -> int:
     return min(map(INSIDE_OUT.index, sources_of(request)))
 
@@ -61,7 +65,7 @@ def merge(call: Sequence[Seen]) -> Seen:
         end_ns=user.end_ns,
         observer=user.observer,
         outcome="failed" if user.outcome == "completed" and engine.outcome == "failed" else user.outcome,
-        sources=[source for source in INSIDE_OUT if any(source in sources_of(each) for each in inside_out)],
+        sources=all_sources(inside_out),
         span_ids=span_ids_of(inside_out, _first(inside_out, "trace_id")),
         labels={name: value for each in reversed(inside_out) for name, value in each.labels.items()},
         first_chunk_ns=_first(outside_in, "first_chunk_ns") or engine.first_token_ns,

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from laggard.errors import LaggardError
 from laggard.records.cleaning import MAX_CLEANED_CHARS, clean_address, clean_id, clean_name, error_name
 from laggard.records.rows import MAX_LABEL_CHARS
-from laggard.runtime.codec import MAX_REQUEST_NS
+from laggard.runtime.codec import fault_in_times
 from laggard.runtime.config.flow_rules import PHASE_ATTRIBUTE
 from laggard.sources.app import conventions
 from laggard.sources.engines.table import ENGINES
@@ -112,8 +112,8 @@ def _checked(span: Span) -> Span:
         raise BadSpan("its parent's id is not 8 bytes (16 hex digits)")
     if span.start_ns not in _YEARS_2000_TO_2100_NS or span.end_ns not in _YEARS_2000_TO_2100_NS:
         raise BadSpan("its start or end is missing, or is not Unix nanoseconds in this century")
-    if not 0 <= span.end_ns - span.start_ns <= MAX_REQUEST_NS:
-        raise BadSpan("it ends before it starts" if span.end_ns < span.start_ns else "it lasts over 30 days")
+    if why := fault_in_times(span.start_ns, span.end_ns):
+        raise BadSpan(why)
     span.parent_id = span.parent_id if span.parent_id.strip("0") else ""
     span.name = _label(clean_address(span.name[:MAX_CLEANED_CHARS]))
     return span
