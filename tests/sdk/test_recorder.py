@@ -127,6 +127,16 @@ def test_misuse_is_counted_and_never_raised(agent):
     assert sum(event.events for event in agent.of(wire.Dropped, 2)) == 5
 
 
+def test_a_request_whose_end_cannot_be_recorded_does_not_seem_to_run_on(agent):
+    recorder = Recorder(socket=agent.listen().path)
+    request = recorder.request("r")
+    agent.of(wire.Opened)
+    request.sampling = 7
+    request.end()
+    recorder.close()
+    assert agent.of(wire.Dropped) == [wire.Dropped(1, with_ends=True)]
+
+
 class Collecting:
     on, _queue = True, ()
 

@@ -171,7 +171,7 @@ class Timer:
                 self._read_last(end_ns)
             self._calls.channel.put(self._ended(ending, end_ns))
         except Exception as error:
-            self._calls.channel.failed(error)
+            self._calls.channel.failed(error, ended=True)
         finally:
             self._request.release()
             if self._response:

@@ -80,10 +80,7 @@ class Channel:
 
     def put_pair(self, pair: wire.Pair, limit: int = MAX_EVENTS) -> bool:
         if (length := len(self._queue)) >= limit:
-            self.dropped += 1
-            if pair[0] == "end":
-                self._ends_dropped += 1
-                self._lost_ends = True
+            self._count_dropped(pair[0] == "end")
             return False
         self._queue.append(pair)
         if length == CROWDED or self._thread is None:
@@ -105,11 +102,16 @@ class Channel:
 
     def failed(self, error: Exception, ended: bool = False) -> None:
         """A fault in recording costs the record, never the engine."""
-        self.dropped += 1
-        self._ends_dropped += ended
+        self._count_dropped(ended)
         if self.last_error is None:
             self.note_not_visible(f"The recorder failed on some records with {type(error).__name__}.")
         self.last_error = error.with_traceback(None)
+
+    def _count_dropped(self, is_end: bool) -> None:
+        if is_end:
+            self._ends_dropped += 1
+            self._lost_ends = True
+        self.dropped += 1
 
     def describe(self, **facts: Any) -> None:
         self.facts = {**self.facts, **facts}
