@@ -37,7 +37,7 @@ def _ahead_ns(clock: Callable[[], int], of: Callable[[], int]) -> int:
 
 
 def _slept_ns() -> int:
-    """The monotonic clock stands still meanwhile."""
+    """How long the host has been suspended. The monotonic clock leaves that out."""
     boot_clock = getattr(time, "CLOCK_BOOTTIME", None)
     return 0 if boot_clock is None else _ahead_ns(partial(time.clock_gettime_ns, boot_clock), time.monotonic_ns)
 
@@ -93,7 +93,7 @@ class Clock:
             return self._setting() if self._is_checked else None
 
     def heard(self, asked_ns: int, collector_ns: int | None) -> None:
-        """An answer has just come to a call that began at that monotonic reading. An older collector tells no time."""
+        """An answer has just come to a call that began at `asked_ns`. `collector_ns` is None if it gave no time."""
         now_ns = self.monotonic_ns()
         with self._lock:
             self._follow_host()

@@ -309,7 +309,7 @@ class Join:
 
 
 def _is_in_front_of(source: Source, engines: list[Source]) -> bool:
-    """Then it is a proxy whose requests an engine tells of too. That of `laggard run` is in front of its own only."""
+    """Whether it is a proxy whose requests an engine reports too. That of `laggard run` has only its own engine."""
     run = source.origin.run
     return source.process.process == PROXY and any(run in ("", engine.origin.run) for engine in engines)
 

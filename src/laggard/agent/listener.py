@@ -73,7 +73,7 @@ class Listener:
             elif key.data in self._connections:
                 self._read(key.data)
         now = time.monotonic()
-        # As long as the busiest takes to send that much. One that sent more may have filled its socket.
+        # Wait as long as the busiest takes to send GATHER_BYTES. One that sent more may have filled its socket.
         share = self._last_bytes / GATHER_BYTES
         self._gather_s = 0 if share >= 1 else max(now - self._polled_at, MIN_GATHER_S) / max(share, 0.01)
         self._polled_at = now
@@ -110,7 +110,7 @@ class Listener:
         self._last_bytes = GATHER_BYTES  # Its first words are read at once, and the next peer is let in.
 
     def _finish_closed(self) -> None:
-        """Or an engine that was started again at once would seem to run beside its former self."""
+        """Reads closed connections to their end, so that a restarted engine does not seem to run twice."""
         by_file, poll = {each.socket.fileno(): each for each in self._connections}, select.poll()
         for file in by_file:
             poll.register(file, select.POLLHUP)
@@ -162,7 +162,7 @@ class Listener:
                 self._unreadable(connection, kind is wire.Ended)
 
     def _sound_events(self, connection: _Connection, line: bytearray) -> Iterator[Any]:
-        """The others are counted in their turn."""
+        """Yields the events that can be decoded, and counts the others as unreadable."""
         try:
             pairs = _decode_line(line)
         except (ValueError, RecursionError):

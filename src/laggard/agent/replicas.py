@@ -117,7 +117,10 @@ class Replicas:
         return self._claims.held.get(source.process.replica) if self._claims and _holds_a_name(source) else None
 
     def replica_at(self, address: str, among_several: str = "", run: str = "") -> str:
-        """The replica that a proxy forwards to or a scrape reads. `among_several` tells it from the others that do."""
+        """The replica that a proxy forwards to or a scrape reads.
+
+        If there are several such targets, `among_several` is this one's address, with its path if they share that.
+        """
         one_of_its_pages = among_several not in ("", address)
         if not one_of_its_pages and (listener := self._listener_at(address)):
             return listener.process.replica

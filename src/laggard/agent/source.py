@@ -38,7 +38,7 @@ class Source:
     serves: bool = False  # Whether it has taken a request.
     scheduler: int | None = None  # If it runs steps, which of its engine's schedulers it is.
     left_behind: bool = False  # A worker whose server has gone.
-    goodbye: str = ""  # How it said that it is ending.
+    goodbye: str = ""  # One of `records.endings`, if it said how it is ending.
 
 
 class RequestCounter:

@@ -1,6 +1,6 @@
 """Takes out of a text what may be a key, a prompt or a person's address. Doing so twice changes nothing more.
 
-Every text of a row is cleaned before it is kept anywhere. A field that is added to a row is cleaned as a name.
+Every text of a row is cleaned before it is kept anywhere. A field that `_BY_FIELD` omits gets `clean_name`.
 """
 
 import dataclasses

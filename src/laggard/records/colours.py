@@ -1,7 +1,7 @@
 """The colours of causes and phases, wherever they are drawn.
 
-Hues are Okabe and Ito's, which stay apart for colour-blind readers. No 23 hues do, so a hue stands for a family of
-causes. All are of middle lightness, so they serve on a light theme and on a dark one.
+Hues are Okabe and Ito's, which stay apart for colour-blind readers. They are too few to give each cause its own, so a
+hue stands for a family of causes. All are of middle lightness, so they serve on light and dark themes.
 """
 
 from typing import NamedTuple

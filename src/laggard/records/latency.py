@@ -108,7 +108,10 @@ def _marks_of_legs(request: Request) -> list[tuple[str, int | None]]:
 
 
 def _stages_reached(request: Request) -> int:
-    """A request that was cut short spent the rest of its time in the stage where it stood."""
+    """Counts from 1: frontend, queue, prefill, decode, frontend again and network.
+
+    A request that was cut short spent the rest of its time in the stage where it stood.
+    """
     if request.frontend_done_ns is not None:
         return 6
     if request.outcome == "completed":

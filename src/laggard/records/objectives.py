@@ -9,7 +9,7 @@ from laggard.records.selection import Selection
 DEFAULT_FOR_NS = 300 * 10**9
 FLOW = "flow"
 MAX_GROUPS = 100
-MAX_DIAGNOSED = 300  # Of the requests that broke a limit, so many say why.
+MAX_DIAGNOSED = 300  # The most requests over a limit that are diagnosed to say why.
 OTHER_GROUPS = "(others)"  # All past the largest MAX_GROUPS, as one.
 
 Severity = Literal["page", "ticket"]
@@ -96,7 +96,7 @@ _MIN_LONG_S, _MIN_SHORT_S = 60, 15
 
 
 def burn_rules(objective: Objective) -> list[BurnRule]:
-    """The fastest first. None without `over`."""
+    """The fastest comes first. An objective without `over` has no rules."""
     if objective.over_ns is None:
         return []
     # With every request bad, a p90 objective burns at only 10.

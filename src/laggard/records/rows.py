@@ -24,7 +24,7 @@ UNTIMED = "untimed"  # The finish reason of a completed request whose end was no
 NO_DECODE_LEG = "no decode leg"  # The finish reason of a call that no decode engine was seen to take on.
 RUN = "run"  # The label that tells the runs of one file apart.
 
-# Kinds of `Wait`, with their subjects: a hash of the schema, the adapter's name, none and none.
+# Kinds of `Wait`. The subject of the first is a hash of the schema, and that of the second is the adapter's name.
 GRAMMAR, ADAPTER, REMOTE_KV = "grammar", "adapter", "remote_kv"
 MODEL_LOAD = "model_load"  # Another kind, which is also its own subject: the engine loaded the model for it.
 # Subjects of REMOTE_KV, where the engine knows: the decode engine has no blocks for it yet, or its bytes are in flight.

@@ -100,7 +100,7 @@ class PhaseSummary:
 
 
 class FlowSamples(NamedTuple):
-    """Each is all such flows of one route if they are few, and otherwise those with the lowest lots."""
+    """Each is all such flows of one route if they are few, and otherwise a sample that is picked by a hash."""
 
     usual: list[Flow]  # The completed ones, or all if none completed.
     tail: list[Flow]  # Those among them that are at or above P99.

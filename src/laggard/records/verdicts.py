@@ -10,7 +10,7 @@ from laggard.records.rows import MAX_LABEL_CHARS, Verdict
 UNEXPLAINED = "unexplained"
 OWN = "own"  # In place of a cause's name: a request's own work.
 OWN_WORK = "own work"  # The same, as reports say it.
-# Those that act on ranks, for the store, which cannot import the diagnosis. A test compares the two.
+# The causes that act on ranks, for the store, which cannot import the diagnosis. A test compares the two.
 STRAGGLER_CAUSES = ("rank_straggler", "gpu_throttling")
 NOTICED_SHARE = 0.02  # Of a request's time. A smaller loss makes no straggler.
 NO_VERDICT = "no verdict"  # In place of a cause's name: the time of requests that have not been judged.
@@ -77,7 +77,7 @@ def culprit_name(culprit: Culprit) -> str:
 
 
 def is_on_prefill_leg(charge: Charge) -> bool:
-    """For the most part."""
+    """Whether most of its time lay there."""
     return charge.get("prefill_ms", 0) > charge["ms"] / 2
 
 

@@ -138,7 +138,7 @@ class Paused(NamedTuple):
     kind: str
     start_ns: int
     end_ns: int
-    generation: int | None = None  # This and the next are not stored. They keep their places in the format.
+    generation: int | None = None  # Only an older recorder sends this and the next. They are not stored.
     collected: int | None = None
 
 

@@ -30,7 +30,7 @@ MAX_BATCH_BYTES = 64 << 20  # Before and after decompression.
 MAX_BATCH_ROWS = 200_000
 MAX_TABLES, MAX_COLUMNS = 64, 256
 MAX_LIST_ITEMS = 1 << 22
-MAX_LABELS = 64
+MAX_MAP_ITEMS = 64
 MAX_REQUEST_NS = 30 * 86_400 * 10**9
 _BYTES_PER_ROW = 500  # What an object takes beyond its packed size.
 
@@ -381,5 +381,5 @@ def _bounded(hint: Any) -> Any:
     if origin is list:
         return Annotated[types.GenericAlias(list, _bounded(args[0])), msgspec.Meta(max_length=MAX_LIST_ITEMS)]
     if origin is dict:
-        return Annotated[dict[Label, Label], msgspec.Meta(max_length=MAX_LABELS)]
+        return Annotated[dict[Label, Label], msgspec.Meta(max_length=MAX_MAP_ITEMS)]
     return _BOUNDED.get(hint, hint)

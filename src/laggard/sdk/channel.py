@@ -69,10 +69,10 @@ class Channel:
         self._retry_at = 0.0
         self._unsent = self._heard = b""
         self._told_facts: dict[str, Any] | None = None
-        self._told_dropped = self._sent = self._safe = 0
+        self._told_dropped = self._sent = self._safe = 0  # The last two count events, as in `wire.Reply`.
         self._warned = self._lost_ends = False
         self._name = os.urandom(6).hex()
-        self._ends_sent = self._ends_dropped = self._ends_safe = 0
+        self._ends_sent = self._ends_dropped = self._ends_safe = 0  # Finished requests, for `wire.Tally`.
         self._told_ends_dropped: int | None = None
 
     def put(self, event: tuple[Any, ...], limit: int = MAX_EVENTS) -> bool:

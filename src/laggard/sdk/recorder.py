@@ -21,7 +21,7 @@ from laggard.sdk.requests import Request
 from laggard.sdk.steps import Join, Scheduler, Step
 
 MAX_NOTES = 20
-MAX_SPELLS = 64
+MAX_PAUSES = 64
 
 
 class Recorder:
@@ -40,7 +40,8 @@ class Recorder:
         self._steps = Scheduler(self._channel, name="")
         self._gc: GcWatch | None = None
         self._loop: Any = None
-        self._spells: deque[list[int]] = deque(maxlen=MAX_SPELLS)  # Paused: how far it is told, and its end or 0.
+        # For each pause of the scheduler: up to when it has been reported, and its end, or 0 while it lasts.
+        self._pauses: deque[list[int]] = deque(maxlen=MAX_PAUSES)
         facts = {"process": process, "engine": engine, "version": version, "model": model}
         facts["replica"] = os.environ.get(wire.REPLICA_ENV, "")
         self._channel.describe(**{name: label(value) for name, value in facts.items()})
@@ -127,26 +128,26 @@ class Recorder:
             if paused is not None and bool(paused) != self._channel.facts.get("paused", False):
                 facts["paused"] = bool(paused)
                 if paused:
-                    self._spells.append([monotonic_ns(), 0])
+                    self._pauses.append([monotonic_ns(), 0])
                     self._channel.before_line = self._tell_pause
                 else:
-                    self._spells[-1][1] = monotonic_ns()
+                    self._pauses[-1][1] = monotonic_ns()
             if facts:
                 self._channel.describe(**facts)
         except Exception as error:
             self._channel.failed(error)
 
     def _tell_pause(self) -> None:
-        """On the channel's thread, a second at a time: requests that end during a pause are judged before it does."""
-        if self._spells:
-            now_ns, spell = monotonic_ns(), self._spells[0]
-            start_ns, over_ns = spell
+        """On the channel's thread. It reports each second, since a request may be judged before the pause is over."""
+        if self._pauses:
+            now_ns, pause = monotonic_ns(), self._pauses[0]
+            start_ns, over_ns = pause
             end_ns = min(start_ns + SECOND, over_ns) if over_ns else start_ns + SECOND
             if end_ns > now_ns:
                 return
-            spell[0] = end_ns
+            pause[0] = end_ns
             if end_ns == over_ns:
-                self._spells.popleft()
+                self._pauses.popleft()
             if self._channel.on and end_ns > start_ns:
                 self._channel.put(wire.Paused(PAUSED, start_ns, end_ns), MAX_DETAIL)
 

@@ -10,7 +10,7 @@ from laggard.sdk.channel import MAX_DETAIL, Channel
 from laggard.sdk.labels import label, labels
 
 Join = tuple[str, int, int, int | None]  # A member, and its prefill, decode and context tokens.
-_PREFILL = 1  # A plain tuple is several times quicker to make than a named one.
+_PREFILL = 1  # Its index in a Join. A plain tuple is several times quicker to make than a named one.
 Describe = Callable[[str, int], Join]
 _NOBODY: Mapping[str, int] = {}
 _UNCHANGED = False, (), ()

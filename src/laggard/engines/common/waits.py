@@ -1,4 +1,4 @@
-"""The waits that requests have for reasons of their own, followed from their start and told in pieces."""
+"""The waits that requests have for reasons of their own, followed from their start and reported in pieces."""
 
 import zlib
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 from laggard.records.times import SECOND
 from laggard.sdk import Recorder
 
-MAX_WAITS = 500  # Followed at once, and begun in a second.
-MAX_PIECES = 16  # Told of one wait at one step. They are longer than a second only if no step came for that many.
+MAX_WAITS = 500  # The most that are open at once, and the most that may begin in one second.
+MAX_PIECES = 16  # Reported of one wait at one step. Each lasts a second, or longer if more would be needed.
 _HASHED_CHARS = 1 << 18
 _TOO_MANY = f"Over {MAX_WAITS} requests at once waited for a grammar, an adapter or the like; some waits are missing."
 
@@ -18,7 +18,7 @@ class OpenWait:
     sequence: str
     kind: str
     subject: str
-    told_ns: int  # Up to here.
+    told_ns: int  # It has been reported up to this time.
 
 
 class Waits:

@@ -1,4 +1,4 @@
-"""The plugin of this process, and where SGLang keeps the settings that explain latency. Others may hold keys."""
+"""This process's plugin, and the settings of SGLang that explain latency. The others may hold secrets."""
 
 import sys
 from typing import Any

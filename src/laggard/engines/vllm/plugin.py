@@ -1,4 +1,4 @@
-"""The plugin of this process, and where vLLM keeps the settings that explain latency. Others may hold keys."""
+"""This process's plugin, and the settings of vLLM that explain latency. The others may hold secrets."""
 
 from typing import Any
 

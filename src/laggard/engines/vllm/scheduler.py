@@ -86,7 +86,7 @@ class _Watch:
         return True
 
     def tell_polling(self) -> None:
-        """Or their time would seem to be part of the next step."""
+        """Records the empty steps as one. Otherwise their time would seem to be part of the next step."""
         polling, self._polling = self._polling, None
         if polling and self.empty and not self.in_flight:
             step = self.steps.begin({}, self.describe, polling[0])

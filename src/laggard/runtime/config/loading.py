@@ -30,7 +30,8 @@ _LISTS = {  # The most entries, and an example.
     "histograms": (len(HISTOGRAMS), "replica"),
     "webhook": (16, "https://example.com/hook"),
 }
-# Not those that say where records go, how long they stay or who may read them: there a default could do harm.
+# A wrong value of one of these can be left out. For the others a default could do harm, since they say where records
+# go, how long they stay or who may read them.
 _DISPENSABLE = (
     *("labels", "replica", "tenant_header", "route_header", "upstream", "drain_s", "sample_collectives"),
     *("scrape", "scrape_hz", "gpu_hz", "host_hz", "trace_sample", "trace_kb_per_s", "flow", "judges", "histograms"),
@@ -50,7 +51,7 @@ def load_settings(
 ) -> Settings:
     """`flags` holds None for what was not given.
 
-    With `passed_over`, a wrong value that recording can do without is left out, and that is told why.
+    With `passed_over`, a wrong value that recording can do without is left out, and `passed_over` is given the reason.
     """
     values: dict[str, Any] = {}
     from_flags = [_Given(name, flags[name], flag_of(name)) for name in FIELDS if flags.get(name) is not None]

@@ -11,7 +11,7 @@ REQUEST_ROWS = ("requests", "verdicts", "flows", "processes", "agents")
 ROLLUPS = ("rollup_minute", "rollup_hour")
 EVENTS = ("gpu_events", "drops")
 KEPT = (*DETAIL, *REQUEST_ROWS, *ROLLUPS, *EVENTS)
-# Each is made from that, and kept as long.
+# Each of these tables is kept as long as the one that it maps to.
 FOLLOWS = {
     "verdict_sample": "verdicts",
     "seen": "requests",

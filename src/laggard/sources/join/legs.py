@@ -25,7 +25,7 @@ _OF_THE_CALL = (  # What a prefill leg knows that holds for its call.
 
 
 def may_be_prefill_leg(row: Request) -> bool:
-    """vLLM's spans do not say, but it is asked for one token there."""
+    """vLLM's spans name no leg, but a prefill leg is asked for only one token."""
     return row.leg == "prefill" if row.leg else row.output_tokens == 1 and _may_be_a_leg(row)
 
 

@@ -9,7 +9,7 @@ from laggard.records.rows import Request
 from laggard.sources.spans import span_ids_of
 
 TOGETHER_NS = 2_000_000  # The sequences of a call have its arrival time.
-NEARBY = 32
+NEARBY = 32  # A row is compared with this many neighbours on each side, which bounds the work.
 _RANDOM = re.compile(r"[0-9a-f]{12}")
 
 
@@ -20,7 +20,7 @@ def whole_calls(rows: list[Request]) -> list[Request]:
 
 
 def _are_sequences(one: Request, other: Request) -> bool:
-    """Of one call, given one id. Clients may use an id again, or end theirs in what looks like an index."""
+    """Whether two rows with one id are of one call. A client may reuse an id, or end it like an index."""
     if one.parent_span_id != other.parent_span_id:
         return False
     if abs(one.start_ns - other.start_ns) <= TOGETHER_NS:
