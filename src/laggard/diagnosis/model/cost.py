@@ -1,6 +1,6 @@
 """What a step should cost, learned from the work in it and robust to the faults among the same steps."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -19,10 +19,8 @@ from laggard.diagnosis.model.history import (
     Reference,
     scheduler_of,
 )
-from laggard.diagnosis.model.options import Option, asked_by
+from laggard.diagnosis.model.options import Option
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.batches import Work
-from laggard.records.rows import Request
 
 ROUNDS = 20
 LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
@@ -35,7 +33,7 @@ CONTEXT_REACH = 1.5  # Contexts grow with every step, and their cost has no clif
 
 
 class Batches(NamedTuple):
-    """The work in some steps, recorded or only planned. Each field has a value for each step."""
+    """The work in some steps. Each field has a value for each step."""
 
     size: Array  # Members.
     woke: Array  # Whether the engine was idle before it.
@@ -48,24 +46,6 @@ class Batches(NamedTuple):
     prefill_attention: Array  # Each prefill token, times the tokens that it attends to.
     graph_tokens: Array  # The most that a CUDA graph holds. Infinite without graphs.
     asked: Array  # A column for each `Option`, summed over the members.
-
-    @classmethod
-    def of(
-        cls,
-        batches: Sequence[Collection[Work]],
-        woke: bool = False,
-        graph_tokens: int | None = None,
-        owners: Sequence[Request] = (),
-    ) -> "Batches":
-        """`owners` has the request of each member of each batch, where their options matter."""
-        members = [(work.prefill, work.decode, work.context or 0) for batch in batches for work in batch]
-        amounts, _ = _member_features(*np.array(members, dtype=float).reshape(-1, 3).T)
-        size = np.array([len(batch) for batch in batches], dtype=int)
-        step, asked = np.repeat(np.arange(size.size), size), np.zeros((size.size, len(Option)))
-        for index, owner in enumerate(owners):
-            asked[step[index]] += asked_by(owner, members[index][0])
-        sums = (np.bincount(step, amount, size.size) for amount in amounts)
-        return cls._make([size, np.full(size.size, woke), *sums, np.full(size.size, graph_tokens or np.inf), asked])
 
     @classmethod
     def recorded(cls, timeline: Timeline) -> "Batches":
@@ -238,7 +218,7 @@ def _shown(features: Array, times: Array, size: Array, prices: Array) -> Array:
     return is_shown
 
 
-def _member_features(prefill: Array, decode: Array, context: Array, growth: Array | float = 0) -> tuple[Array, Array]:
+def _member_features(prefill: Array, decode: Array, context: Array, growth: Array) -> tuple[Array, Array]:
     """For each feature and member, its amount at this context, and how much that grows with each further step."""
     reads, none = prefill > 0, np.zeros(prefill.size)
     amounts, slopes = zip(
