@@ -79,6 +79,11 @@ def spread(values: Array) -> float:
     return 1.4826 * float(middle(np.abs(values - middle(values)))) if values.size else 0.0
 
 
+def robust_weights(errors: Array) -> Array:
+    """Cauchy weights for errors that are logarithms of ratios, so that outliers hardly pull at the next fit."""
+    return np.asarray(1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2))
+
+
 def rolling_median(values: Array, width: int) -> Array:
     """Centred. A wide window is worked out at intervals, which keeps the cost linear."""
     if values.size <= width:

@@ -91,7 +91,7 @@ class _Engine:
 
     def __init__(self, timeline: Timeline, alive_within_ns: int) -> None:
         self._timeline, self._alive_within_ns = timeline, alive_within_ns
-        self._running = np.fmax(timeline.running, timeline.size)
+        self._running = timeline.running
         self._queued = np.maximum(timeline.waiting - timeline.deferred, 0)
         self._full = (self._queued > 0) | (self._running >= (timeline.evidence.settings.number("slots") or np.inf))
         # Its queue then says nothing of how long a newcomer would wait.

@@ -3,13 +3,13 @@
 from laggard.diagnosis.cause import Cause, Loss
 from laggard.diagnosis.model.ledger import SlowdownClaim
 from laggard.records.colours import DEVICES, Look
-from laggard.runtime.units import utc
+from laggard.runtime.units import moment
 
 
 def _since(loss: Loss) -> str:
     spells = [(ns, claim.spell) for claim, ns in loss.sources if isinstance(claim, SlowdownClaim) and claim.spell]
     _, spell = max(spells)
-    return f"{spell.factor:.1f} times slower since {utc(spell.since_us * 1000):%Y-%m-%d %H:%M:%S %Z}"
+    return f"{spell.factor:.1f} times slower since {moment(spell.since_us * 1000)}"
 
 
 CAUSE = Cause(

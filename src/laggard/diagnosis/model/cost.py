@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, middle, non_negative_least_squares, rolling_median, spread, widened
+from laggard.diagnosis.arrays import (
+    Array,
+    middle,
+    non_negative_least_squares,
+    robust_weights,
+    rolling_median,
+    spread,
+    widened,
+)
 from laggard.diagnosis.model import slowdowns
 from laggard.diagnosis.model.history import (
     END_US,
@@ -250,8 +258,7 @@ def fit_prices(features: Array, times: Array, chosen: Array) -> Array:
         if round_ >= ROUNDS // 4:
             spell = rolling_median(np.log(times / predicted), SPELL_STEPS)
             evened = times / np.exp(spell - middle(spell))
-        errors = np.log(evened / predicted)
-        trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
+        trust = robust_weights(np.log(evened / predicted))
         scale = np.sqrt(predicted * evened)
     all_prices[chosen] = prices
     return all_prices

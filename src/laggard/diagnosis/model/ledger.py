@@ -61,7 +61,7 @@ class Ledger:
         self.waits = [each for each in self._split_waiting(causes, pace) if each[2].any()]
         self._first_wait = TIME + 1 + len(self._terms)
         self._first_hold = self._first_wait + len(self.waits)
-        present = np.nan_to_num(timeline.waiting) + np.fmax(timeline.running, timeline.size)
+        present = np.nan_to_num(timeline.waiting) + timeline.running
         self._columns = np.zeros((self._first_hold + len(self.holds), pace.size + 1))  # Nothing follows the last tick.
         self._columns[:, :-1] = [
             *(cost.base * pace, self.prefill, cost.decode * pace),

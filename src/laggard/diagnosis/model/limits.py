@@ -41,7 +41,7 @@ class Limits:
 
         unsaid = self.left_out & ~self.recorded
         no_room, in_turn = self._from_the_queue(timeline) if unsaid.any() else (unsaid, unsaid)
-        running, tokens = np.fmax(timeline.running, timeline.size), runs.total(runs.tokens)
+        running, tokens = timeline.running, runs.total(runs.tokens)
         slots_full = self._at_limit(running, settings.number("slots"), unless=no_room | (self.kv_usage >= FULL))
         tokens_spent = self._at_limit(tokens, settings.number("token_budget"), unless=prefill == 0)
         cache_short = unsaid & no_room & ~slots_full & ~tokens_spent

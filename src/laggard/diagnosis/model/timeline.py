@@ -40,7 +40,8 @@ class Timeline:
         self.duration = self.end - self.begin
         # When each step's work began, and the share of that work's time which its own tick has.
         self._entered, self.exposed = self._passages()
-        self.running, self.waiting, self.kv_usage = map(steps.floats, ("running", "waiting", "kv_usage"))
+        self.running = np.fmax(steps.floats("running"), self.size)
+        self.waiting, self.kv_usage = steps.floats("waiting"), steps.floats("kv_usage")
         if (unsaid := np.isnan(self.waiting)).any():
             self.waiting = np.where(unsaid, self._waiting_by_marks(), self.waiting)
         self.deferred = np.fmax(steps.floats("deferred"), 0)

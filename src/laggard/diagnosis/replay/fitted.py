@@ -6,7 +6,7 @@ meanwhile, for anyone. Each request's work is taken to be spread evenly between 
 
 import numpy as np
 
-from laggard.diagnosis.arrays import Array, Curve, non_negative_least_squares, spread
+from laggard.diagnosis.arrays import Array, Curve, non_negative_least_squares, robust_weights, spread
 from laggard.diagnosis.replay.costs import Costs, Prices, Seen
 from laggard.diagnosis.replay.traffic import Traffic
 
@@ -44,7 +44,7 @@ def fit(traffic: Traffic, budget: int, overlaps: bool, groups: int) -> Costs | N
         weights = np.sqrt(trust) / taken
         found = non_negative_least_squares(features * weights[:, None], taken * weights)
         errors = np.log(taken / np.maximum(features @ found, 1e-6))
-        trust = 1 / (1 + (errors / max(2 * spread(errors), 0.02)) ** 2)
+        trust = robust_weights(errors)
     by_name = dict(zip(_PRICED, found.tolist(), strict=True))
     prices = Prices(context_mixed=by_name["context_alone"])._replace(**by_name)
     together = np.ceil(work[: len(own), 0] / np.maximum(decodes, 1))

@@ -107,7 +107,7 @@ def _columns(timeline: Timeline) -> Array:
         pause < 0,
         *map(np.rint, (work.size - work.prefills, work.decode_tokens, work.decode_context)),
         *map(np.rint, (work.prefills, work.prefill_tokens, work.prefill_attention)),
-        np.fmax(timeline.running, timeline.size),
+        timeline.running,
         timeline.waiting,
         timeline.kv_usage,
         timeline.steps.counts("preempted"),

@@ -12,7 +12,7 @@ import numpy as np
 
 from laggard.diagnosis.arrays import Array
 from laggard.files.logs.faults import Faults
-from laggard.files.logs.times import STAMPS, LogTimes
+from laggard.files.logs.times import PART_SLACK, STAMPS, LogTimes
 from laggard.files.tables.batches import UNREAD, Batch
 from laggard.files.tables.fields import NS_IN
 from laggard.files.tables.moments import EPOCH_NS, TimeReader, items
@@ -79,9 +79,9 @@ class Marker:
         else:
             start = self._on_the_epoch(np.where(start == UNREAD, end, start), completed, faults)
         parts = sum((np.nan_to_num(lengths[field]) for field in _PHASES if field in fields), np.zeros(e2e.size))
-        fits = ~((np.fmax(np.fmax(ttft, last_chunk), parts) > e2e * 1.02 + _ROUNDING_NS) | (ttft < 0))
+        fits = ~((np.fmax(np.fmax(ttft, last_chunk), parts) > e2e * PART_SLACK + _ROUNDING_NS) | (ttft < 0))
         faults.add(completed & ~fits, "its first token, chunks or phases do not lie between its start and end")
-        is_cold = fits & (lengths["load"] >= _COLD_NS) & (lengths["load"] <= (e2e - parts) * 1.02)
+        is_cold = fits & (lengths["load"] >= _COLD_NS) & (lengths["load"] <= (e2e - parts) * PART_SLACK)
         load = np.where(is_cold, np.minimum(lengths["load"], e2e - parts), 0)
         # Tools write 0 when they saw no token.
         instants = {"first_chunk_ns": np.where(fits & (ttft > 0), np.minimum(ttft, e2e), np.nan)}

@@ -29,6 +29,7 @@ from laggard.runtime.units import duration
 STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
 LENGTHS = ("e2e", "ttft", "queue", "load", "prefill", "decode", "gaps")
+PART_SLACK = 1.02  # Tools time a part and the whole separately, so the part may come out this much longer.
 _COARSE_NS = NS_IN["s"] // 2
 # What any engine could do. A unit is taken only if it is the one unit that puts the median request within these.
 _FASTEST_TOKEN_NS, _SLOWEST_TOKEN_NS, _LONGEST_WAIT_NS = 200_000, 2 * NS_IN["s"], 10 * NS_IN["min"]
@@ -107,7 +108,7 @@ class LogTimes:
         pairs = [(b - a, ns) for a, b, ns in self._side_by_side(start=start, end=end, **{field: read})]
         if field == "e2e":
             return agreeing_unit(pairs)
-        return "s" if 2 * sum(span * NS_IN["ms"] * 1.02 < ns for span, ns in pairs) > len(pairs) else ""
+        return "s" if 2 * sum(span * NS_IN["ms"] * PART_SLACK < ns for span, ns in pairs) > len(pairs) else ""
 
     def _settle_lengths(self, fields: list[str], step_ns: int) -> None:
         unknown, inferred = [], ""
@@ -162,7 +163,7 @@ class LogTimes:
         if not (whole_ns and parts):
             return ""
         least_ns, part = 0 if field in ("queue", "load") else _SHORTEST_PART_NS, median_high(parts)
-        most_ns = median_high(whole_ns) * 1.02 if least_ns else max(whole_ns)
+        most_ns = median_high(whole_ns) * PART_SLACK if least_ns else max(whole_ns)
         units = {unit for unit in ("s", "ms", inferred or "s") if least_ns <= part * NS_IN[unit] <= most_ns}
         return inferred if inferred in units else units.pop() if len(units) == 1 and least_ns else ""
 

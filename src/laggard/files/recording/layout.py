@@ -15,6 +15,7 @@ from laggard.runtime.codec import BadRow, Count, Label, checked
 
 FORMAT = 1
 RECORDED_BY = "laggard"  # In an export's meta.json, before the version.
+ENGINE_FACTS = ("engine", "version", "model", "device")  # The fields of a process that meta.json has too.
 # What lies outside an export's range is there only as evidence. Such requests have a file, and other lines a key.
 CONTEXT_REQUESTS, CONTEXT = "context_requests", "context"
 Line = dict[str, Any]

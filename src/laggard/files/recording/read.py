@@ -75,7 +75,7 @@ class Folder:
         """What `meta.json` says of the engine, for a recording without a file of processes."""
         if self._file("processes"):
             return None
-        facts: dict[str, Any] = {key: self._text(key) for key in ("engine", "version", "model", "device")}
+        facts: dict[str, Any] = {key: self._text(key) for key in layout.ENGINE_FACTS}
         facts |= {"t_ns": t_ns, "process": "engine", "replica": self._replica}
         facts["settings"] = _settings(self._meta.get("flags"))
         with suppress(TypeError, ValueError):  # JavaScript and jq write so large a number as text, or with a point.

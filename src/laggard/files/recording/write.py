@@ -135,14 +135,15 @@ class _Export:
 
     def _meta(self, processes: Collection[Process]) -> dict[str, Any]:
         meta: dict[str, Any] = {"format": layout.FORMAT, "recorded_by": f"{layout.RECORDED_BY} {__version__}"}
-        for key in ("engine", "version", "model", "device"):
+        for key in layout.ENGINE_FACTS:
             meta[key] = ", ".join(sorted({getattr(process, key) for process in processes} - {""})) or None
-        settings = {flag: value for process in processes for flag, value in process.settings.items()}
+        settings = EngineSettings.of(list(processes))
         meta["flags"] = [
-            word for flag, value in settings.items() for word in {"true": [flag], "false": []}.get(value, [flag, value])
+            word
+            for flag, value in settings.by_flag.items()
+            for word in {"true": [flag], "false": []}.get(value, [flag, value])
         ]
         meta["ranks"] = len({process.rank for process in processes} - {None}) or None
-        overlaps = EngineSettings.of(list(processes)).value("async_scheduling")
-        meta["async_scheduling"] = {"true": True, "false": False}.get(overlaps or "")
+        meta["async_scheduling"] = {"true": True, "false": False}.get(settings.value("async_scheduling") or "")
         meta["start"], meta["end"] = self._span or (None, None)
         return meta
