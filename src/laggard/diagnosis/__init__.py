@@ -95,7 +95,7 @@ def _by_own_replica(
 
 
 class _Judge:
-    """Of one replica's requests."""
+    """Makes the verdicts on one replica's requests."""
 
     def __init__(self, evidence: Evidence, everyone: Columns[Request], history: EngineHistory) -> None:
         steps = evidence.records.steps.grouped("scheduler")
@@ -122,7 +122,7 @@ class _Judge:
         return [verdicts[place] for place in range(len(requests))]
 
     def _ledger_of(self, requests: Columns[Request]) -> Array:
-        """The first that knows each request, or else the place after the last."""
+        """For each request, the index of the first ledger whose steps it was in, or else the number of ledgers."""
         knows = [each.timeline.knows_each(requests) for each in self._ledgers]
         if len(knows) == 1:  # One that was given up while it waited is in no step, yet met the steps of that time.
             knows[0] |= ~requests.equal("outcome", "completed") & (requests.ints("queued_ns") > 0)

@@ -16,7 +16,7 @@ Source = Claim | Stop | Found | OwnWait
 
 @dataclass(slots=True)
 class CauseTotal:
-    """One cause's part."""
+    """The time that one cause has in an account."""
 
     cause: Cause
     ns: float = 0
@@ -39,7 +39,7 @@ class Account:
     segments: list[Segment] = field(default_factory=list)
 
     def move(self, name: str, cause: Cause, ns: float, source: Source) -> None:
-        """From own work, from another cause, or else from what is unexplained."""
+        """Moves time to `cause` from `name`, which is OWN, another cause's name, or UNEXPLAINED."""
         if name == OWN:
             self.own_ns -= ns
         elif entry := self.entries.get(name):
@@ -65,7 +65,7 @@ class Account:
 
 
 class Postings:
-    """What many accounts are to get. Each array has a value for each account."""
+    """Time that is yet to be entered in many accounts. Each array has a value for each account."""
 
     def __init__(self, accounts: int) -> None:
         self.own_ns, self.own_prefill_ns, self.engine_ns, self.present = np.zeros((4, accounts))

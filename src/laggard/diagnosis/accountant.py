@@ -24,7 +24,7 @@ from laggard.records.rows import Request
 
 
 class _Spans(NamedTuple):
-    """What accounts are on. The output that ends each was made at `ready`."""
+    """The time that each account covers. The engine made the output that ends it at `ready`."""
 
     request: Array
     start: Array
@@ -33,13 +33,13 @@ class _Spans(NamedTuple):
 
 
 class Accountant:
-    """For requests that one ledger knows, or none does. Times count from the evidence's origin."""
+    """All its requests are in one ledger's steps, or in no steps. Times count from the evidence's origin."""
 
     def __init__(
         self, requests: Columns[Request], ledger: Ledger | None, front_end: FrontEnd, traffic: Traffic
     ) -> None:
         self.requests, self.ledger, self.front_end, self.traffic = requests, ledger, front_end, traffic
-        self.failures: dict[int, Failures] = {}  # Of the causes, on single requests.
+        self.failures: dict[int, Failures] = {}  # By request, the causes whose code raised on it.
         times_of = front_end.evidence.times_of
         self._start, self._end = times_of(requests, "start_ns"), times_of(requests, "end_ns")
         self._began = front_end.evidence.last_attempts(requests)
@@ -63,7 +63,7 @@ class Accountant:
         return self.failures.setdefault(request, Failures())
 
     def accounts(self) -> list[Account]:
-        """Those of each request's whole time, then those until first chunks, and then those of the longest gaps."""
+        """All the end-to-end accounts, in the requests' order, then those of TTFTs, then those of longest gaps."""
         requests, times_of = self.requests, self.front_end.evidence.times_of
         whole = _Spans(np.arange(len(requests)), self._start, self._left, self._end)
         first_chunk = times_of(requests, first_output_ns)
@@ -82,7 +82,7 @@ class Accountant:
         return self._accounts(["gap"], self._gaps(np.array([request]), np.array([start]), np.array([end])))[0]
 
     def _in_engine(self, times: Array) -> Array:
-        """No earlier than each request entered it. A mark that is missing is taken to be the request's end."""
+        """Clips each time to between the request's entry to the engine and its end. NaN becomes its end."""
         return np.asarray(np.fmin(np.maximum(times, self.entered), self._end))
 
     def _find_own_waits(self) -> list[tuple[int, list[OwnWait]]]:
@@ -138,7 +138,7 @@ class Accountant:
         return np.asarray(done)
 
     def _outside(self, postings: Postings, start: Array, stops_until: Array, end: Array, usual_ns: float) -> Array:
-        """Returns the time that has no reason."""
+        """Posts time outside the engine as own work up to `usual_ns`, then to stops. Returns what is left."""
         length = np.maximum(end - start, 0)
         postings.own_ns += np.minimum(usual_ns, length)
         left_ns = np.maximum(length - usual_ns, 0)

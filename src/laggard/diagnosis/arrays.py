@@ -16,7 +16,7 @@ def floats(values: Iterable[float | None]) -> Array:
 
 
 def ranges(starts: Array, counts: Array) -> Array:
-    """From each start, that many whole numbers, end to end."""
+    """Concatenates `arange(start, start + count)` for each start and count."""
     ends = np.cumsum(counts)
     return np.asarray(np.arange(ends[-1] if ends.size else 0) + np.repeat(starts - ends + counts, counts))
 
@@ -62,14 +62,14 @@ def middle(values: Array) -> Any:
 
 
 def widened(values: Array, width: int) -> Array:
-    """With this many columns: zeros are added, or the last ones cut off."""
+    """Pads with columns of zeros, or cuts columns off, to get this width."""
     if (missing := width - values.shape[-1]) <= 0:
         return values[..., :width]
     return np.concatenate([values, np.zeros((*values.shape[:-1], missing))], axis=-1)
 
 
 def stacked(tables: Sequence[Array]) -> Array:
-    """A table may lack last columns that would hold only zeros."""
+    """As `np.vstack`, after padding the narrower tables with zeros."""
     width = max(table.shape[1] for table in tables)
     return np.vstack([widened(table, width) for table in tables])
 

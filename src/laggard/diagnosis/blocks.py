@@ -61,7 +61,7 @@ class ColumnBlock:
 
     @classmethod
     def alone(cls, rows: ColumnRecords) -> "ColumnBlock":
-        """One that holds its own evidence."""
+        """A block that is diagnosed from its own rows only."""
         return cls(rows, lambda requests: diagnose_by_run(rows.tables, requests))
 
     def of_objects(self) -> RecordBlock:
@@ -85,7 +85,7 @@ def _undated_run(request: Request) -> str | None:
 def diagnose_by_run(
     evidence: Records | Tables, requests: list[Request], history: EngineHistory | None = None
 ) -> Iterator[Verdict]:
-    """Runs without dates were put at the same time, but never met."""
+    """Benchmark runs without dates are all placed at the same time, so each is diagnosed apart from the others."""
     tables = Tables.of(evidence)
     others = tables.requests.grouped(_undated_run)
     for run, own in grouped(requests, _undated_run).items():

@@ -89,7 +89,7 @@ class Breakdown(NamedTuple):
     parts: dict[str, float]  # Nanoseconds by cause, with OWN and UNEXPLAINED.
     own_prefill_ns: float
     segments: list[Segment]  # Empty where there are steps.
-    causes: Sequence["Cause"]  # All that there are.
+    causes: Sequence["Cause"]  # Every cause, whether or not it has a part.
 
 
 class Found(NamedTuple):
@@ -174,6 +174,7 @@ class Cause:
 
 
 def from_segment(segment: Segment, shares: Iterable[tuple[Culprit, float]]) -> list[Found]:
+    """Also takes the shares out of the segment's spare time, so that no later cause gets them."""
     found = [Found(ns, culprit) for culprit, ns in shares]
     segment.spare_ns -= sum(each.ns for each in found)
     return found
@@ -190,6 +191,6 @@ def timed_pauses(timeline: Timeline, curves: Mapping[str, Curve]) -> Iterable[Cl
 def front_end_stops(
     curves: Iterable[tuple[str, Curve]], basis: Basis = "measured", subject: str = ""
 ) -> Iterable[Stop]:
-    """Of the processes that output passes through."""
+    """Keeps only the stops of the processes that output passes through."""
     senders = (FRONT_END, SCHEDULER)
     return [Stop(process_culprit(process), curve, basis, subject) for process, curve in curves if process in senders]

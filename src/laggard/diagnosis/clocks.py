@@ -52,7 +52,7 @@ def on_one_clock(tables: Tables) -> Tables:
 
 
 def _offsets(tables: Tables) -> dict[int | None, _Offsets]:
-    """Only of the ranks that are not on the scheduler's clock."""
+    """By rank. Ranks that are on the scheduler's clock are left out."""
     steps, ranks = tables.steps, tables.ranks
     # A scheduler without a name counts from 1 again when it restarts.
     keys, places, uses = np.unique(_step_keys(steps), return_index=True, return_counts=True)

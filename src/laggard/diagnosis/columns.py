@@ -30,7 +30,7 @@ class Columns(Sequence[Row]):
     """The arrays are shared, so never change one."""
 
     def __init__(self, size: int, makes_rows: bool = False) -> None:
-        """Where it `makes_rows`, two selections may each have an object of their own for the same row."""
+        """With `makes_rows`, row objects are made on demand, so two selections may not share the same object."""
         self._size, self.makes_rows = size, makes_rows
         self._columns: dict[tuple[Kind, Of], Array] = {}
         self._items: dict[Of, Columns[Any]] = {}
@@ -80,7 +80,7 @@ class Columns(Sequence[Row]):
         return np.repeat(np.arange(self._size), self.counts(of))
 
     def take(self, chosen: Array | slice) -> "Columns[Row]":
-        """By their places, or by a flag for each."""
+        """Selects rows by their indices, a boolean mask or a slice."""
         if isinstance(chosen, slice):
             size = len(range(self._size)[chosen])
             return self if size == self._size else _Taken(self, chosen, size)
@@ -207,7 +207,7 @@ def since_start_ns(requests: Columns[Request], instant: str) -> Array:
 
 
 def in_time_order(requests: Columns[Request]) -> Columns[Request]:
-    """By their ends, and then their ids."""
+    """Sorts by end, and then by id."""
     order = np.argsort(end_ns := requests.ints("end_ns"), kind="stable")
     ties = np.flatnonzero(np.diff(end_ns[order]) == 0)
     if (tied := np.union1d(ties, ties + 1)).size:

@@ -15,7 +15,7 @@ from laggard.records.rows import OF_PROCESSES, Records, Request, Wait
 from laggard.records.verdicts import Culprit
 from laggard.runtime.measuring import NULL
 
-SEAM_NS = 1_000_000  # The rows of one wait are converted to the wall clock one by one.
+SEAM_NS = 1_000_000  # Rows of one wait may lie this far apart, as each is put on the wall clock by itself.
 _OF_A_REPLICA = ("requests", "running", "steps", *OF_PROCESSES, "gauges", "processes")
 
 
@@ -71,7 +71,7 @@ class Samples:
 class Evidence:
     def __init__(self, replica: str, records: Records | Tables, judged: Sequence[Request]) -> None:
         self.replica, self.records, self.judged = replica, Tables.of(records), Columns.of(judged)
-        self.failures = Failures()  # Of the causes, on this evidence as a whole.
+        self.failures = Failures()  # The causes whose code raised on this evidence as a whole.
         self.origin_ns = int(self.judged.ints("start_ns").min())
         self.settings = EngineSettings.of(self.records.processes)
         # A finished row replaces the snapshots of it that were taken while it ran.
@@ -82,7 +82,7 @@ class Evidence:
 
     @cached_property
     def engine(self) -> str:
-        """The latest name for it, from the rows that know best."""
+        """The engine's latest name in the processes, or else the requests, or else the scrapes."""
         tables: list[Columns[Any]] = [self.records.processes, self.requests, self.records.gauges]
         return next((str(name) for rows in tables for name in rows.objects("engine")[::-1] if name), "")
 
@@ -90,7 +90,7 @@ class Evidence:
         return floats(None if t_ns is None else t_ns - self.origin_ns for t_ns in values)
 
     def times_of(self, rows: Columns[Any], *marks: Of) -> Array:
-        """Each row's first mark that it has, or else NaN."""
+        """For each row, the first of these timestamps that it has, counted from the origin, or else NaN."""
         t_ns = rows.ints(marks[0])
         for mark in marks[1:]:
             t_ns = np.where(t_ns > 0, t_ns, rows.ints(mark))
@@ -102,7 +102,7 @@ class Evidence:
         return np.asarray(t_ns - self.origin_ns, float)
 
     def places_of(self, requests: Columns[Request]) -> Array:
-        """Among `self.requests`."""
+        """The index of each of these in `self.requests`."""
         order = np.argsort(keys := _identities(self.requests))
         return np.asarray(order[places_in(keys[order], _identities(requests))])
 
@@ -137,7 +137,7 @@ class Evidence:
         return self.records.steps.floats("running")[first:stop]
 
     def request_of(self, sequence: str) -> Request:
-        """One whose row has not arrived stands for itself."""
+        """Makes up a placeholder for a sequence whose request's row has not arrived."""
         return self._by_sequence.get(sequence) or Request(sequence, 0, 0, "running")
 
     @cached_property
@@ -162,7 +162,7 @@ class Evidence:
         return {uuid: Samples(read[uuid], self.origin_ns) for uuid in used}
 
     def gpu_memory(self, requests: Columns[Request], times: Array) -> Array:
-        """For each request, the most in use on any of its GPUs, at their next reading or else their last. Or 0."""
+        """For each request, the most bytes in use on any of its GPUs at their next or last reading; 0 if unread."""
         most, uuids, owner = np.zeros(len(requests)), requests.items("gpus"), requests.row_of_items("gpus")
         for uuid, gpu in self.gpus.items():
             own = owner[uuids.equal(None, uuid)]

@@ -13,7 +13,7 @@ from laggard.records.engines import SCHEDULER
 from laggard.records.latency import handed_over_ns, last_attempt_ns
 from laggard.records.rows import Request
 
-MIN_REQUESTS = 5  # To know what is usual.
+MIN_REQUESTS = 5  # Fewer do not show what is usual.
 # Each way between a client and the server. More is no request's own work, even if a gateway holds them all so long.
 MAX_NETWORK_NS = 100_000_000
 HELD_SHARE = 0.9  # Of a late delivery. A stop that covers less of it only happened meanwhile.

@@ -62,7 +62,7 @@ def _left_out(waits: Stretches, until_tick: Array, turns: Turns, ledger: Ledger,
 
 
 class _InBatch:
-    """The work in the steps of some stays. `turn` has their turns, and `stay` says whose each is."""
+    """The work in the steps of some stays. `turn` lists their turns, and `stay` gives each turn's stay."""
 
     def __init__(self, stays: Stretches, turns: Turns, turn: Array, stay: Array, ledger: Ledger) -> None:
         self._stays, self._stay, self._ledger, runs = stays, stay, ledger, ledger.timeline.runs

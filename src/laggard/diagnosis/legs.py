@@ -18,7 +18,7 @@ ROUNDING_MS = 0.001
 
 
 def of_both_legs(call: Request, prefill: Verdict | None, decode: Verdict | None) -> Verdict:
-    """`decode` is on what `records.legs.decode_leg` makes of the call. The time of a leg without one is unexplained."""
+    """`decode` is the verdict on `records.legs.decode_leg(call)`. A leg without a verdict is all unexplained."""
     from_ns, until_ns = prefill_time_ns(call)
     prefill_ms = (until_ns - from_ns) / 1e6
     own_ms, on_prefill = _first_part(prefill, prefill_ms) if prefill else (0.0, [])
@@ -60,7 +60,7 @@ def of_both_legs(call: Request, prefill: Verdict | None, decode: Verdict | None)
 
 
 def _on_the_way_in(call: Request, arrived_ns: int) -> Iterator[Charge]:
-    """Seen only from outside. The prefill engine's front end may also have been slow to take the call."""
+    """This time is seen only from outside. The prefill engine's front end may also have been slow to take the call."""
     began_ns = last_attempt_ns(call)
     if (retry_ms := round((began_ns - call.start_ns) / 1e6, 3)) > 0:
         culprits: list[Culprit] = [{"replica": call.failed_upstream, "ms": retry_ms}] if call.failed_upstream else []

@@ -8,7 +8,7 @@ from laggard.diagnosis.evidence import SEAM_NS, Evidence
 from laggard.records.groups import grouped
 from laggard.records.rows import WIRE, Request, Wait
 
-# A scheduler sees that a wait is over only as it plans a step. The second is for async scheduling.
+# A scheduler sees that a wait is over only as it plans a step. Async scheduling adds one more step.
 STEPS_TO_NOTICE = 2
 LONG_NS = 100_000_000
 
@@ -16,7 +16,7 @@ LONG_NS = 100_000_000
 def own_waits(
     request: Request, evidence: Evidence, causes: Sequence[Cause], in_batch: Iterable[tuple[float, float]]
 ) -> list[OwnWait]:
-    """In order and apart. While one of its sequences is `in_batch`, the request is not waiting."""
+    """The waits are sorted and do not overlap. While one of its sequences is `in_batch`, a request is not waiting."""
     rows = [
         wait for name in request.sequences for wait in evidence.waits.get(name, ()) if not _is_doubtful(wait, evidence)
     ]
@@ -32,7 +32,7 @@ def own_waits(
 
 
 def _around_subjects(rows: list[Wait]) -> Iterator[Wait]:
-    """A part of a wait may be told again, by a process that knows what it waits for."""
+    """Another process may record part of a wait again with its subject. That part is cut from the bare row."""
     for own in grouped(rows, lambda row: (row.sequence, row.kind)).values():
         known = sorted((row.start_ns, row.end_ns) for row in own if row.subject)
         for row in own:

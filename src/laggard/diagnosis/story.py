@@ -55,7 +55,7 @@ def _is_on_the_way(cause: str) -> bool:
 
 
 def _of_legs(verdict: Verdict) -> list[str]:
-    """What is lacking, or else where its time went."""
+    """Says which leg is missing, or else how long each took."""
     if verdict.leg == "decode":
         return ["This is only its decode leg: no prefill leg was recorded for it."]
     if verdict.leg:
@@ -112,7 +112,7 @@ def _sentence(charge: Charge, own_id: str) -> str:
         template = "{time} went to " + charge["cause"].replace("{", "").replace("}", "")
     # Saying that one request did it needs that one to have done most of it.
     shared = bool(culprits) and "request" in culprits[0] and culprits[0].get("ms", 0) < charge["ms"] / 2
-    who = f"others, led by {describe(culprits[0])}" if shared else describe(culprits[0]) if culprits else "others"
+    who = f"others, led by {_describe(culprits[0])}" if shared else _describe(culprits[0]) if culprits else "others"
     parts = {"its first token": charge.get("ttft_ms", 0), "a later chunk": charge.get("gap_ms", 0)}
     text = template.format(
         time=duration(charge["ms"]),
@@ -124,17 +124,17 @@ def _sentence(charge: Charge, own_id: str) -> str:
     if cause and (about := cause.clause_about(ITSELF if subject == own_id else subject)):
         text += f"; {about}"
     if "behind" in charge:
-        text += f"; behind that was {upset(charge['behind'])}"
+        text += f"; behind that was {_name_behind(charge['behind'])}"
     inferred = "inferred" in (charge.get("basis"), charge["behind"].get("basis") if "behind" in charge else None)
     return text + (" (inferred)." if inferred else ".")
 
 
-def upset(behind: Behind) -> str:
+def _name_behind(behind: Behind) -> str:
     cause, culprits = BY_NAME.get(behind["cause"]), behind.get("culprits")
     return (cause.title if cause else behind["cause"]) + (f" ({culprit_name(culprits[0])})" if culprits else "")
 
 
-def describe(culprit: Culprit) -> str:
+def _describe(culprit: Culprit) -> str:
     facts = []
     if culprit.get("tenant"):
         facts.append(f"tenant {culprit['tenant']}")

@@ -66,7 +66,7 @@ class Survey(EngineHistory):
 
 
 class Surveyed(EngineHistory):
-    """For one window. It changes nothing in the survey, so a verdict is the same whichever others are asked for."""
+    """One window's history. It leaves the survey as it is, so no verdict depends on which others are asked for."""
 
     knows_all_spells = True
 

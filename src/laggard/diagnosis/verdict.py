@@ -98,7 +98,7 @@ def unexplained(request: Request) -> Verdict:
 
 
 def verdict_on(request: Request, own_ms: float = 0, **found: Any) -> Verdict:
-    """With all that is copied from the request."""
+    """Makes a verdict with the fields that are copied from the request, and those in `found`."""
     start_ns, first_ns, gap_ns = request.start_ns, first_output_ns(request), request.max_gap_ns
     verdict = Verdict(request.id, request.end_ns, VERSION, (request.end_ns - start_ns) / 1e6, own_ms, **found)
     verdict.ttft_ms = None if first_ns is None else (first_ns - start_ns) / 1e6

@@ -27,7 +27,7 @@ from laggard.sources.spans import Span
 
 HEAD_CHARS = 1 << 18
 MAX_LINE_CHARS = 16 << 20
-MAX_SWELLING = 200  # Logs pack about 10 to 1, and gzip cannot pass 1,032 to 1.
+MAX_SWELLING = 200  # The compression ratio. Logs pack about 10 to 1, and gzip cannot pass 1,032 to 1.
 MAX_REASONS = 20
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _HARMLESS_BYTES = 16 << 20
@@ -76,7 +76,7 @@ class File:
         self.first_skipped: dict[str, str] = {}  # Where, by why.
 
     def anew(self) -> "File":
-        """For another reading, which leaves this one's counts and notes alone."""
+        """A copy for reading the file again, which leaves this one's counts and notes alone."""
         file = File(self.path, self.name, self.options, self._progress)
         file.saved_ns, file.encoding = self.saved_ns, self.encoding
         return file

@@ -84,7 +84,7 @@ class Block:
         return following
 
     def full_blocks(self) -> Iterator[ColumnRecords]:
-        """Takes them out of the requests that came in columns."""
+        """Takes as many full blocks as it can out of the requests that came in columns."""
         *earlier, last = self._columns
         first = 0
         for stop in range(BLOCK_ROWS - sum(map(len, earlier)), len(last), BLOCK_ROWS):
@@ -115,7 +115,7 @@ class Block:
 
 
 def gathered(rows: Iterable[tuple[File, Row]], files: Sequence[File]) -> Iterator[tuple[File, Row]]:
-    """Without the requests that an earlier file had. Spans come last, a trace at a time and the oldest trace first."""
+    """Drops the requests that an earlier file had. Spans come last, a trace at a time and the oldest trace first."""
     numbers = {file: number for number, file in enumerate(files)}
     with temporary_database() as database:
         database.executescript(_TABLES)

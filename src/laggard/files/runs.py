@@ -39,7 +39,7 @@ def run_name(position: int, record: Mapping[str, Any], path: Sequence[str | int]
 
 
 def find_run(names: Collection[str], choice: str) -> str | None:
-    """By its name, the first word of its name, the rest of it, or its place from 0, as the load tools count."""
+    """`choice` is a run's name, its first word, the rest of it, or its index from 0 as the load tools count."""
     by_place = {str(place): name for place, name in enumerate(names)}
     numbered = [name for name in reversed(list(names)) if name[:1].isdigit()]
     by_part = {name.partition(" ")[part]: name for part in (2, 0) for name in numbered}

@@ -187,7 +187,7 @@ class _Runs:
         return any(min(levels) < MAX for levels in self._latencies.get(run, {}).values())
 
     def _meaning(self, path: Path) -> tuple[int, Path, str, Statistic, Path] | None:
-        """The rank of its name, its run and its field."""
+        """For the value at this path: the rank of its name, its run, its field, its statistic and the path."""
         for run, statistic in readings(path):
             subject = statistic.subject.replace("count_count", "count")  # As in `Request Count (count)`.
             count, (field, unit) = _COUNTS.match(subject), self._given.get(subject, ("", ""))

@@ -22,7 +22,7 @@ from laggard.records.rows import GRAMMAR, Wait
 from laggard.records.verdicts import Culprit
 
 MAX_COMPILES = 16  # Each takes columns as long as the recording.
-MIN_CORES = 0.1  # That the scheduler's other threads used beyond the usual.
+MIN_CORES = 0.1  # In a real compile, the scheduler's other threads use this many more than usual.
 
 
 def _compiles(timeline: Timeline) -> list[tuple[Wait, Array]]:

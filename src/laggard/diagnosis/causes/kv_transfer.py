@@ -20,7 +20,7 @@ def _most_of_it(loss: Loss) -> str:
     longest = max(waits, key=lambda wait: wait.end_ns - wait.start_ns)
     if lasted_until_a_step(longest.start_ns, longest.end_ns, evidence):
         return NEXT_STEP
-    return OTHER if any(by_subject) else ""  # Or the largest part would stand for it all.
+    return OTHER if any(by_subject) else ""  # With "", the largest part's subject would be taken for the whole.
 
 
 CAUSE = Cause(

@@ -53,7 +53,7 @@ def _kind(request: Request) -> tuple[str, bool, str]:
 
 
 def _waits(breakdown: Breakdown) -> dict[str, float]:
-    """By cause, for room. A wait of its own would have been as long anywhere."""
+    """Its waits for room, by cause. A wait of its own would have been as long anywhere."""
     for_room = (cause.name for cause in breakdown.causes if cause.acts_on == "admission" and not cause.own_wait)
     waits = {name: breakdown.parts[name] for name in for_room if name in breakdown.parts}
     return waits if sum(waits.values()) >= MIN_SHARE * (breakdown.end - breakdown.start) else {}
@@ -64,8 +64,9 @@ def _among_replicas(traffic: Traffic) -> Finder | None:
     others = everyone.take(~everyone.equal("replica", traffic.evidence.replica) & everyone.equal("clock", "epoch"))
     kinds = traffic.requests.places_by(_kind) if others else {}
     for kind, alike in others.grouped(_kind).items():
+        _, _, leg = kind
         for requests in alike.grouped("replica").values() if kind in kinds else ():
-            only_prefills = not kind[2] and middle(np.maximum(requests.ints("output_tokens"), 0)) == 1
+            only_prefills = not leg and middle(np.maximum(requests.ints("output_tokens"), 0)) == 1
             if len(requests) >= MIN_REQUESTS and not only_prefills and (peer := _Peer(requests, traffic)).ever_has_room:
                 peers.setdefault(kind, []).append(peer)
 
@@ -152,13 +153,7 @@ def _among_engines(traffic: Traffic) -> Finder | None:
             moved = np.where(uneven, size - emptiest, 0).sum() / 2
             shares[batch_size.CAUSE.name] = moved / max(np.maximum(size - 1, 0).sum(), 1)
         for name, share in shares.items():
-            yield Found(
-                breakdown.parts[name] * share,
-                own.culprit,
-                "inferred",
-                name,
-                subject=own.name,
-            )
+            yield Found(breakdown.parts[name] * share, own.culprit, taken_from=name, subject=own.name)
 
     return find
 

@@ -56,7 +56,7 @@ def prompt_sizes(requests: Columns[Request]) -> Array:
 
 
 def later_tokens(requests: Columns[Request]) -> Array:
-    """Of one sequence, after the first. Chunks stand in where no tokens were counted."""
+    """The tokens of one sequence after its first. Chunks stand in where no tokens were counted."""
     tokens, gaps = requests.floats("output_tokens") / np.maximum(requests.counts("engine_ids"), 1), requests.ints(_gaps)
     return np.where(np.isnan(tokens) & (gaps > 0), gaps, np.maximum(0, tokens - 1))
 
@@ -74,7 +74,7 @@ def _gaps(request: Request) -> int:
 
 
 def cut(requests: Columns[Request], evidence: Evidence) -> Segments:
-    """At the engine's marks if there are any, or else at the first chunk."""
+    """Cuts each request into segments at the engine's marks if there are any, or else at the first chunk."""
     arrival, scheduled, first_token, first_chunk, last_token, end = (
         evidence.times_of(requests, f"{mark}_ns")
         for mark in ("arrival", "first_scheduled", "first_token", "first_chunk", "last_token", "end")

@@ -36,7 +36,7 @@ class Prefills:
         self._requests = [each.request for each in prefills]
 
     def during(self, segment: Segment, spared: Request) -> Iterator[tuple[Culprit, float]]:
-        """Up to the segment's spare time. The last share is for all that go unnamed."""
+        """Shares up to the segment's spare time among its prefills. The last share is for all that go unnamed."""
         near = range(bisect_right(self._ends, segment.start), bisect_left(self._starts, segment.end))
         overlaps = [
             (min(self._ends[n], segment.end) - max(self._starts[n], segment.start), n)

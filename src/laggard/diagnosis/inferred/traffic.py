@@ -55,7 +55,7 @@ class Traffic:
         return self._usual[model]
 
     def segments(self, request: Request) -> list[Segment]:
-        """Of one that is being judged."""
+        """The request must be one of `evidence.judged`."""
         segments, places = self._of_the_judged
         return segments.of(places[id(request)])
 

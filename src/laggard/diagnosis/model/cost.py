@@ -34,7 +34,7 @@ ROUNDS = 20
 LONG_CHUNK = 256  # Tokens. A GPU reads a short prompt almost free, and a long one at a cost for each token.
 # A term's price is checked on pairs of steps that lie this far apart, and between which the term came or went.
 APART_STEPS = MIN_PAIRS = 5
-MIN_CHANGE = 1.5  # Of its amount, beyond the change in the batch's size.
+MIN_CHANGE = 1.5  # The factor by which its amount must change, beyond the change in the batch's size.
 MIN_EFFECT = 0.15  # Of a step, and no less than the noise.
 RARE = 0.02  # So small a share of the steps does not show what their work costs.
 CONTEXT_REACH = 1.5  # Contexts grow with every step, and their cost has no cliff.
@@ -120,7 +120,7 @@ class CostModel:
         return np.asarray(self._priced(_features(batches, self.terms)) * (batches.size > 0))
 
     def reference(self, steps: Array) -> Reference:
-        """Given the table of steps that it was learned from."""
+        """`steps` is the table that this model was learned from."""
         features = steps[:, FIRST_FEATURE:]
         most = np.quantile(features, 1 - RARE, axis=0, method="lower")
         most[_CONTEXT] *= CONTEXT_REACH
@@ -195,7 +195,7 @@ def _learn(steps: Array, pace: Pace, is_settled: bool, terms: Sequence[CostTerm]
 
 
 def _features(batches: Batches, terms: Sequence[CostTerm]) -> Array:
-    """Without the last terms' columns, as far as no step has them."""
+    """A row for each step and a column for each feature. Trailing terms that no step has are left off."""
     decodes, limit = batches.decode_tokens, batches.graph_tokens
     eager_prefill = (decodes <= limit) & (decodes + batches.prefill_tokens > limit)
     further = [term(batches) for term in terms]

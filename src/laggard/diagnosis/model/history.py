@@ -74,7 +74,7 @@ class EngineHistory:
         self.cached = FIFOCache[tuple[str, ...], HitStreak](MAX_KINDS)
 
     def add(self, replica: str, scheduler: str, steps: Array) -> None:
-        """Takes over what was learned earlier."""
+        """Restores the steps that were learned from earlier."""
         self._steps[replica, scheduler] = steps
 
     def steps(self, replica: str) -> dict[str, Array]:

@@ -29,7 +29,7 @@ Seen = TypeVar("Seen", Timeline, Limits)
 
 @dataclass(frozen=True, eq=False)
 class MeasuredClaim(Claim):
-    """However long it lasts, it is no step's cost. Unless it is exact, it was measured to within a few ticks."""
+    """A measured loss, never learned as a step's cost. Unless it is exact, it is placed to within a few ticks."""
 
     sure_ns: Array = field(kw_only=True)  # What the steps are known to have lost, to it and to claims that share it.
     stretches: bool = False  # It draws out all that a step does. What it added to another fault's time is that fault's.
@@ -37,7 +37,7 @@ class MeasuredClaim(Claim):
 
 @dataclass(frozen=True, eq=False)
 class SlowdownClaim(Claim):
-    """For what a lasting slowdown took of `ns`. That is known only with the costs, so it becomes one for each spell."""
+    """Claims the part of `ns` that lasting slowdowns took. Once costs are learned, it is split into one per spell."""
 
     spell: Spell | None = None
 
@@ -88,7 +88,7 @@ class Ledger:
         return zip(self._terms, sums[TIME + 1 : self._first_wait], strict=True)
 
     def waited(self, sums: Array) -> list[tuple[Cause, Claim, Array]]:
-        """For a request that was left out of those ticks."""
+        """What each claim cost a request that was left out of those ticks."""
         return _with_sums(self.waits, sums[self._first_wait : self._first_hold])
 
     def was_held(self, sums: Array) -> list[tuple[Cause, Claim, Array]]:
@@ -141,7 +141,7 @@ class Ledger:
         now, before = np.sum(usable & clear), len(history.steps(timeline.evidence.replica).get(timeline.scheduler, ()))
         # With no sound step now or before, the fit's own robustness must do.
         clear |= now < MIN_SOUND_SHARE * np.sum(usable) and not history.has(timeline)
-        # A few seldom show each kind of work, so those whose loss was measured help out.
+        # A few sound steps seldom show each kind of work, so steps whose loss was measured are used too.
         clear |= (now + before < FEW_SOUND_SHARE * np.sum(usable)) & (sure > most / 2)
         timed = [claim.sure_ns if isinstance(claim, MeasuredClaim) else claim.ns for claim in claims if claim.exact]
         taken = timeline.duration - np.max([none, *timed], axis=0)
@@ -154,7 +154,7 @@ class Ledger:
         return StepCosts(timeline, taken, sound, history, terms)
 
     def _grant(self, claims: list[tuple[Cause, Claim]]) -> Iterator[tuple[Cause, Claim, Array]]:
-        """In the table's order. No claim gets time that the work needed, so a harmless fault is silent."""
+        """Grants in the order of `CAUSES`, and never time that the work needed, so a harmless fault is silent."""
         cost, left = self.cost, self.timeline.duration.copy()
         for cause, claim in claims:
             if claim.exact:
@@ -180,7 +180,7 @@ class Ledger:
         return np.asarray(work / np.maximum(expected, 1))
 
     def _is_slow(self, taken: Array) -> Array:
-        """Beyond the noise, alone or as one of several in a row."""
+        """Whether each step was slower than noise explains, alone or as one of several in a row."""
         excess = np.log(np.maximum(taken, 1) / np.maximum(self.cost.expected, 1))
         noise, has_work = self.cost.model.noise, self.cost.expected > 0
         slow: Array = excess > max(3 * noise, 0.4)

@@ -91,7 +91,7 @@ class Limits:
 
 
 def _queue(timeline: Timeline) -> _Queue:
-    """In the order of their turns. One that later ones overtook had a reason of its own, and held nobody up."""
+    """Lists the waits in queue order. One that later ones overtook had a reason of its own, and held nobody up."""
     evidence, runs, ticks = timeline.evidence, timeline.runs, len(timeline.steps)
     evicted = []
     for name, evictions in runs.preempted.items():

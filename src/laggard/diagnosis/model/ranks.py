@@ -20,7 +20,7 @@ MIN_LAG = 0.1  # As a logarithm: about 10%.
 STEADY = 0.7  # Of those steps must show it. Drift comes and goes, yet may tip their median.
 EDGE_STEPS = 5
 NEAR_STEPS = 15
-DRIFT_WEIGHT = 1.5  # There, medians of NEAR_STEPS steps differed by at most two thirds of what single steps did.
+DRIFT_WEIGHT = 1.5  # On sound ranks, medians of NEAR_STEPS steps varied at most 2/3 as much as single steps.
 ONE_OFF = 5  # Times the loss in the steps around it.
 LEFT_TO_THE_GPU = 0.1  # Of a step. A launch that ends later than that may include the wait for the GPU.
 

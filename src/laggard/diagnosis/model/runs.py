@@ -21,7 +21,10 @@ class Run(NamedTuple):
 
 
 class Runs:
-    """`records.batches` says how steps list their members. Here each array has a value for each run, in time order."""
+    """Each array has a value for each run, in time order.
+
+    It applies the rules of `records.batches.expand` to whole columns, which needs no object for each step.
+    """
 
     def __init__(self, steps: Columns[Step], evidence: Evidence) -> None:
         self._ticks, self._evidence, ticks = len(steps), evidence, np.arange(len(steps))
@@ -64,7 +67,7 @@ class Runs:
         self.owners, self.owner = self._owners(steps)
 
     def _stops(self, steps: Columns[Step], all_leave: Array) -> Array:
-        """Where its sequence leaves or is listed again, or where all are."""
+        """A run stops where its sequence leaves or is listed again, or at a full step or a lost one."""
         anew = np.minimum.accumulate(np.where(all_leave, np.arange(self._ticks), self._ticks)[::-1])[::-1]
         stop = np.append(anew[1:], self._ticks)[self.first]
         stop = np.where(self.next >= 0, np.minimum(stop, self.first[self.next]), stop)
@@ -77,7 +80,7 @@ class Runs:
         return np.asarray(stop)
 
     def _owners(self, steps: Columns[Step]) -> tuple[Columns[Request], Array]:
-        """The requests, and each run's place among them. A sequence whose row has not arrived stands for itself."""
+        """The requests, and each run's place among them. A sequence whose row has not arrived gets a placeholder."""
         requests = self._evidence.requests
         sequences, users = self.sequence_of(requests.items("sequences").keys(None)), requests.row_of_items("sequences")
         sequences, users = sequences[sequences >= 0], users[sequences >= 0]
@@ -96,7 +99,7 @@ class Runs:
         return Columns.joined(requests, Columns.of(unseen)), owner
 
     def sequence_of(self, keys: Array) -> Array:
-        """Given the hashes of their names. One without a run gets -1."""
+        """The index of each sequence, given the hashes of their names. One without a run gets -1."""
         return places_in(self._keys, keys)
 
     def has(self, name: str) -> bool:
@@ -144,5 +147,5 @@ def _latest(marked: Array, ticks: Array) -> Array:
 
 
 def _asked_either_way(request: Request) -> list[int]:
-    """To decode, and to read one token of its prompt. Nothing, if it has no options."""
+    """What its options need in a decode, and then for one prompt token. Empty if it has no options."""
     return [*asked_by(request, 0), *asked_by(request, 1)] if request.sampling or request.adapter else []

@@ -92,7 +92,7 @@ class WorkShares:
         return np.asarray(self._cost.constant[runs] * ticks + self._cost.slope[runs] * by_tick)
 
     def ticks_between(self, start: Array, end: Array) -> Array:
-        """One that was quicker than expected counts for less."""
+        """A tick that was quicker than expected counts for less than one."""
         return np.asarray((self._paced_at(end) - self._paced_at(start))[0])
 
     def _paced_at(self, position: Array) -> Array:

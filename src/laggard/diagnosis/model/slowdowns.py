@@ -30,7 +30,7 @@ def factors(spells: Sequence[Spell], end_us: Array) -> Array:
 
 
 def followed(pace: Pace, steps: Array) -> Pace:
-    """With the spells that its reference shows in these steps."""
+    """Returns the pace, updated with the spells that these steps show against its reference."""
     if not pace.best:
         return pace
     spells, goes_on = list(pace.spells), False
@@ -115,6 +115,6 @@ def _against(reference: Reference, steps: Array) -> tuple[Array, Array, Array]:
 
 
 def _rise(values: Array) -> Array:
-    """As a logarithm: their level, over the lowest that it has been so far."""
+    """The logarithm of their rolling median over the lowest that it has been so far."""
     level = rolling_median(np.log(values), SPELL_STEPS)
     return np.asarray(level - np.minimum.accumulate(level))

@@ -63,6 +63,6 @@ def _between_hand_overs(ranks: Ranks, inputs_from: Array) -> Array:
 
 
 def _over_its_best(times: Array, batches: Batches) -> Array:
-    """As a logarithm. Each stage has a cost of its own, since its share depends on the kind of work."""
+    """The logarithm of a stage's time over its best. Its share depends on the work, so it has its own cost model."""
     excess = np.log(times / np.maximum(CostModel.of(batches, times).predict(batches), 1))
     return np.asarray(excess - np.quantile(rolling_median(excess, SPELL_STEPS), AT_ITS_BEST))

@@ -42,7 +42,7 @@ class Spell(NamedTuple):
     exact: bool = False  # Each step timed it. `sure_ns` is then the loss to all rivals.
 
     def claim(self, culprit: Culprit, counts: Array, subject: str = "") -> MeasuredClaim:
-        """For the ticks that count."""
+        """Claims only the ticks that the mask `counts` marks."""
         ns, sure_ns, exact = self.ns * counts, self.sure_ns * counts, self.exact
         return MeasuredClaim(ns, culprit, self.basis, exact, subject=subject, sure_ns=sure_ns, stretches=exact)
 
@@ -54,7 +54,7 @@ def smoothed(losses: Array) -> Array:
 
 
 def spells(timeline: Timeline) -> list[Spell]:
-    """Several causes ask for them."""
+    """The result is cached, since several causes ask for it."""
     if timeline not in _found:
         _found[timeline] = list(_spells(timeline))
     return _found[timeline]
@@ -96,7 +96,7 @@ def _spells(timeline: Timeline) -> Iterator[Spell]:
 
 
 def _share_of_ticks(timeline: Timeline, samples: Samples, shares: Array) -> Array:
-    """From shares of the times between samples."""
+    """Turns a share of each time between samples into a share of each tick."""
     ns = timeline.within(Curve.of_losses(samples.times, shares * samples.lengths))
     return np.asarray(ns / np.maximum(timeline.duration, 1))
 

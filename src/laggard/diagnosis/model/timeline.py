@@ -108,7 +108,7 @@ class Timeline:
         return max((wait.end_ns for wait in waits if wait.end_ns <= first_ns), default=0)
 
     def _waiting_by_marks(self) -> Array:
-        """For an engine that does not say how many wait."""
+        """Counts the waiting requests by their timestamps, for an engine that does not say how many wait."""
         own = self.evidence.requests.take(self.served & (self.evidence.requests.ints("first_scheduled_ns") > 0))
         came = self.evidence.times_of(own, "queued_ns", handed_over_ns, "start_ns")
         let_in = self.evidence.times_of(own, "first_scheduled_ns")
@@ -117,7 +117,7 @@ class Timeline:
 
     @cached_property
     def reads_prompts(self) -> Array:
-        """For each tick."""
+        """Whether each tick has a prefill."""
         return np.asarray(self.runs.total((self.runs.prefill > 0).astype(float)) > 0)
 
     @cached_property
@@ -156,7 +156,7 @@ class Timeline:
         return np.asarray(np.minimum(planned, np.searchsorted(self.end, self.start[planned], "right")))
 
     def within(self, curve: Curve) -> Array:
-        """How much of it fell in each tick."""
+        """How much of the curve's time fell in each tick."""
         return np.asarray(curve.between(self.begin, self.end))
 
     @cached_property

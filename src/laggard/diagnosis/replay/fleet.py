@@ -110,7 +110,7 @@ class _Run:
         self._gaps: list[tuple[Gaps, Array]] = []
 
     def serve(self, rows: Array, arrivals: Array, count: int, home: Array | None = None) -> None:
-        """Without a `home` for each, they go to the replicas in turn. So they do to a replica's engines."""
+        """Without a `home` for each, they go to the replicas in turn. A replica's engines always take turns."""
         rows = rows[np.argsort(arrivals[rows], kind="stable")]
         for place in range(count):
             replica = self.replicas[place % len(self.replicas)]

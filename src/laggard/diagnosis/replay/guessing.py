@@ -56,7 +56,7 @@ def _around_the_worst(traffic: Traffic) -> Traffic:
 
 
 def _nudged(replica: Replica, prices: tuple[str, ...], factor: float) -> Replica:
-    """Without `prices`, its cache is."""
+    """Multiplies these prices by `factor`, or the cache's size if none are named."""
     if not prices:
         return replica.with_cache(round(replica.cache_tokens * factor))
     new = replica.costs.prices._replace(**{name: getattr(replica.costs.prices, name) * factor for name in prices})
@@ -88,7 +88,7 @@ def _most_held(own: Traffic) -> int:
 
 
 def _distance(replica: Replica, traffic: Traffic) -> float:
-    """Request by request, and between the two distributions."""
+    """How far the replay is from what was measured, request by request and as distributions."""
     replayed = replay(Fleet([replica], traffic, np.zeros(len(traffic), int)), Change(), Draw()).latencies.by_request
     distance = 0.0
     for metric, measured in (("ttft", traffic.ttft), ("tpot", traffic.tpot), ("e2e", traffic.end - traffic.start)):

@@ -51,7 +51,7 @@ class Steps:
 
 
 def stride_for(counts: Mapping[int, int], most: int | None = None) -> int:
-    """Given the number of steps in each stretch."""
+    """The least stride that keeps at most `most` steps, given the number of steps in each stretch."""
     stride, most = 1, most or MAX_STEPS
     while len(kept := kept_stretches(counts, stride)) > 1 and sum(map(counts.__getitem__, kept)) > most:
         stride *= 2

@@ -68,7 +68,7 @@ class Latencies:
     gaps: Gaps
 
     def values(self, metric: str, weights: Array) -> tuple[Array, Array]:
-        """With how many times each counts. `weights` are whole numbers."""
+        """The values, and how many times each counts. `weights` are whole numbers."""
         ms, counts = (
             (self.gaps.ms, self.gaps.weighted(weights)) if metric == "itl" else (self.by_request[metric], weights)
         )
@@ -136,7 +136,7 @@ def can_be_replayed(request: Request) -> bool:
 
 
 def columns_of(requests: Sequence[Request], origin_ns: int, kinds: dict[Kind, int]) -> tuple[Traffic, Gaps]:
-    """Adds to `kinds`."""
+    """Adds each new kind of request to `kinds`."""
     numbers, times, latencies = [], [], []
     for each in requests:
         kind = Kind(each.model, each.replica, each.route, each.tenant, shape_name(shape_of(each)))

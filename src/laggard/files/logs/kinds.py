@@ -44,7 +44,7 @@ def tool_that_wrote(table: FileTable) -> Tool:
 
 
 def check_rows_are_requests(table: FileTable) -> None:
-    """A flag that names a plain latency says that they are."""
+    """Raises if they are something else, unless a --column flag names a plain latency."""
     given = flagged(table, REQUEST_NAMES)[0]
     if any(column and parsed(column.name).percentile is None for column in map(given.get, ("e2e", "ttft", "end"))):
         return

@@ -1,4 +1,4 @@
-"""Reads all of logged requests but their times: how they ended, their counts and their labels."""
+"""Reads everything about logged requests except their times: how they ended, their counts and their labels."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ from laggard.records.rows import MAX_LABEL_CHARS, RUN, Outcome
 CLIENT_CLOSED = 499
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
 MAX_COUNT = 2**31
-_RANKED: list[Outcome] = ["completed", "failed", "cancelled"]  # The last that any column says holds.
+_RANKED: list[Outcome] = ["completed", "failed", "cancelled"]  # If columns disagree, the later one here wins.
 _TRACE_ID = re.compile(r"(?:\w\w-)?([0-9a-f]{32})(?:-\w{16}-\w\w)?")
 _TRUE = frozenset({"true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero", "waar"})
 _FALSE = frozenset({"false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso", "onwaar"})

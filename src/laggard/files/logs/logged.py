@@ -113,7 +113,7 @@ class LoggedRequests(Columns[Request]):
         return read(np.arange(len(self))) if read else Coded(np.zeros(len(self), int), [otherwise])
 
     def with_traces_and_waits(self) -> Iterator[Row]:
-        """Only these have their runs and gaps."""
+        """Yields single requests, each followed by its trace and wait. Runs and gaps are set only on this path."""
         runs, loads = self._coded(RUN).array(object).tolist(), self._marks.load_ns.tolist()
         for place, (request, own_run, load_ns) in enumerate(zip(self, runs, loads, strict=True)):
             if run := self._origin.part or own_run:

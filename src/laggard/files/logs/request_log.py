@@ -87,7 +87,7 @@ def _requests(table: FileTable, part: str, columns: dict[str, FileColumn]) -> It
 
 
 def _columns(table: FileTable, others: tuple[str, ...]) -> dict[str, FileColumn]:
-    """Without those whose names begin with any of `others`."""
+    """Chooses each field's column, ignoring those whose names begin with any of `others`."""
 
     def field_of(field: str, column: FileColumn) -> str:
         return "" if column.name.startswith(others) else _field_by_values(table, field, column)

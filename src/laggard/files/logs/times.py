@@ -98,7 +98,7 @@ class LogTimes:
                 self.clock = "none"
 
     def _unit_of_own_clock(self) -> str:
-        """That in which end minus start agrees with the latency, or the only one that leaves room for the TTFT."""
+        """The unit in which end minus start agrees with the latency, or the only one that leaves room for the TTFT."""
         field = "e2e" if "e2e" in self._columns else "ttft"
         if not {*STAMPS, field} <= set(self._columns):
             return ""
@@ -157,7 +157,7 @@ class LogTimes:
         return (units[0], f"{units[0]}, as {latency:g} for {count:g} tokens must be") if len(units) == 1 else ("", "")
 
     def _unit_of_part(self, field: str, to_float: ToFloat, inferred: str) -> str:
-        """That of the latency if it was `inferred` too and fits, or else the one of s and ms that alone fits."""
+        """The latency's unit if that was `inferred` too and fits, or else whichever of s and ms alone fits."""
         whole_ns = self._sampled("e2e") or [round(span) for _, span in self._beside_spans()]
         parts = [each for each in readable(to_float, first_items(self._table, self._columns[field])) if each > 0]
         if not (whole_ns and parts):

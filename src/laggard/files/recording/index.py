@@ -53,7 +53,7 @@ class Index:
         return rows
 
     def remove(self, name: str, rows: Iterable[Any]) -> None:
-        """Those with the identity of one of these."""
+        """Removes the stored rows that have the identity of one of these."""
         table = TABLES[name]
         values = ", ".join("?" * (1 + len(table.key)))
         sql = f"DELETE FROM {name} WHERE ({identity_columns(name)}) = ({values})"
@@ -104,7 +104,7 @@ class Index:
         return None if first_ns is None else TimeRange(first_ns, min(last_ns + 1, FOR_EVER))
 
     def evenly(self, name: str, stretches: int, rows_each: int) -> list[Any]:
-        """So many runs of neighbouring rows, spread evenly over the table."""
+        """Samples `stretches` groups of up to `rows_each` neighbouring rows, spread evenly over the table."""
         count = self._value(f"SELECT count(*) FROM {name}") or 0
         firsts = sorted({count * place // stretches for place in range(stretches)})
         rows = []

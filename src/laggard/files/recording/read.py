@@ -170,7 +170,7 @@ def open_recordings(paths: Sequence[Path], progress: Progress) -> Iterator[Index
 
 
 def read_recordings(paths: Sequence[Path]) -> Records:
-    """All at once, for recordings that are known to be short. Context is in it, but for the requests."""
+    """Reads short recordings whole. Rows of context are included in every table but those of requests."""
     with open_recordings(paths, lambda _: None) as index:
         return Records(
             **{name: index.rows(name, TimeRange(), context=name not in ("requests", "running")) for name in TABLES}

@@ -22,7 +22,7 @@ from laggard.records.rows import GpuSample, Process, Records, Request, Verdict
 from laggard.records.summary import TimeRange
 from laggard.records.times import MINUTE, PROCESS_SILENT
 
-MIN_WINDOW_NS = 2 * CONTEXT_NS  # However many rows that is, or more context would be read than anything else.
+MIN_WINDOW_NS = 2 * CONTEXT_NS  # A shorter window would read more context than rows of its own.
 # How many rows are taken to show what is usual.
 REQUESTS, MIN_REQUESTS_EACH = 1000, 20  # In all, and at least for each model on each replica.
 HOST_STRETCHES, HOST_ROWS_EACH = 32, 500  # In all, about twice as many as a window has at most.
@@ -37,7 +37,7 @@ class _Window(NamedTuple):
 
 
 class RecordingWindows:
-    """They are cut by the recording alone, so every command gives a request the same verdict."""
+    """The windows depend on the recording alone, so every command gives a request the same verdict."""
 
     def __init__(self, index: Index, progress: Progress) -> None:
         self._index, self._progress = index, progress
@@ -175,7 +175,7 @@ def _drawn_requests(index: Index) -> list[Request]:
 
 
 def _gpus_during(index: Index, requests: list[Request]) -> list[GpuSample]:
-    """For as many of the requests as there is room for."""
+    """The GPU readings during one request after another, until there are GPU_ROWS."""
     rows: dict[tuple[int, str], GpuSample] = {}
     for request in requests:
         time = TimeRange(request.start_ns, min(request.end_ns, request.start_ns + MINUTE))

@@ -1,4 +1,4 @@
-"""Has Arrow split the lines of a large CSV file and parse their numbers. A small file is read before it would load.
+"""Has Arrow split the lines of a large CSV file and parse their numbers. Small files are not worth its import time.
 
 Arrow imports pandas when it meets a Python value or makes a NumPy array, so arrays cross as buffers.
 """
@@ -53,7 +53,7 @@ class ArrowCells(Cells):
         return np.from_dlpack(pc.match_substring_regex(self._strings, pattern).cast(pa.uint8())).view(bool)
 
     def floats(self, decimal_comma: bool) -> Array:
-        """Of plain numbers. The rest are NaN."""
+        """Parses the cells that are plain numbers. The rest are NaN."""
         if not decimal_comma:
             return self._cast(pa.float64(), self.filled(), _DECIMAL, np.nan)
         # A point would be a thousands separator.
@@ -61,7 +61,7 @@ class ArrowCells(Cells):
         return ArrowCells(swapped).floats(decimal_comma=False)
 
     def integers(self) -> Array:
-        """Of cells that hold only digits."""
+        """Parses the cells that hold only digits. The rest are UNREAD."""
         digits = np.from_dlpack(pc.ascii_is_decimal(self._strings).cast(pa.uint8())).view(bool)
         return self._cast(pa.int64(), digits, r"^[0-8]?\d{1,18}$", UNREAD)
 

@@ -66,7 +66,7 @@ class Cells:
         return Coded.of(self._texts)
 
     def in_bulk(self, read: BulkReader | None) -> Array:
-        """Only Arrow's cells can be read so."""
+        """Only Arrow's cells can be read in bulk, so all of these are UNREAD."""
         return np.full(len(self), UNREAD)
 
 

@@ -84,7 +84,7 @@ def stem(name: str) -> str:
 
 
 def unit_of(text: str) -> str:
-    """Of a unit that stands alone, such as `[MiB]`."""
+    """The standard spelling of a unit that stands alone, such as `[MiB]`."""
     spelling = "".join(words(text))
     return UNITS.get(spelling, spelling)
 

@@ -105,7 +105,7 @@ def is_date(cell: str) -> bool:
 
 
 def has_two_readings(cell: str) -> bool:
-    """As 03/04/2026 has. Nobody writes the month first with dots."""
+    """Whether day and month could be swapped, as in 03/04/2026. Nobody writes the month first with dots."""
     match = _YEAR_LAST.match(cell)
     return bool(match and match[2] != "." and int(match[1]) != int(match[3]))
 
@@ -260,7 +260,7 @@ def epoch_unit(number: float, named: str) -> str:
 
 
 def items(cell: str) -> list[str]:
-    """Of a cell that holds a list."""
+    """Splits a cell that holds a list."""
     inner = cell.strip("[]() \t")
     separator = next((mark for mark in ";|," if mark in inner), None)
     return [item.strip("\"' ") for item in inner.split(separator) if item.strip()]

@@ -20,7 +20,7 @@ _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]\.?m\.?)?", re.I
 
 
 class Reshaped(FileTable):
-    has_totals = False  # Which it leaves out.
+    has_totals = False  # Whether the table had rows of totals, which are left out.
 
     def __init__(self, table: FileTable, reshape: Reshape, first_names: Sequence[str] = ()) -> None:
         super().__init__(table.file, [*first_names, *table.names], table.headed, table.separator)

@@ -12,7 +12,7 @@ class Tool(NamedTuple):
     signature: str  # Its files have all of these names. `a|b` is either.
     unit: str = ""  # Of the times in `columns` and `timed`. In a summary, of all.
     columns: Mapping[str, str] = {}  # As with `--column`, where the usual names would not do.
-    timed: str = ""
+    timed: str = ""  # Further columns whose times are in `unit`.
     stamp: str = "start"  # What its timestamp marks.
     engine: str = ""
     note: str = ""

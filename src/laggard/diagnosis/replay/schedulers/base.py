@@ -32,12 +32,12 @@ Stints = list[int]
 
 
 class Flag(NamedTuple):
-    """One that can be replayed."""
+    """An engine's flag whose change can be replayed."""
 
     default: str  # Assumed where nothing says. "" is no limit.
     kind: type[int] | type[float] | type[bool] = int
     least: float = 1
-    tried: tuple[int, ...] = ()  # By `tune`, which leaves alone what takes memory of its own.
+    tried: tuple[int, ...] = ()  # The values that `tune` tries: none for a flag that takes more memory.
 
 
 class Scheduler(NamedTuple):
