@@ -41,10 +41,6 @@ class Folder:
     def __init__(self, path: Path, progress: Progress) -> None:
         self._path, self._progress = path, progress
         self.has_legs_apart = False  # Known once its requests are added.
-        if not path.exists():
-            raise LaggardError(f"{path}: no such file or folder; check the path")
-        if not path.is_dir():
-            raise LaggardError(f"{path}: not a recording folder; give the folder that holds meta.json")
         if not (path / "meta.json").exists():
             raise LaggardError(
                 f"{path}: no meta.json, so not a recording folder; name its files, as in {path / '*.json'}"
