@@ -117,6 +117,16 @@ def test_a_range_that_is_stored_whole_and_another_replica_are_not_held_up(laggin
     assert cli("check", collector.url, "--slo", other.slo).code == 0
 
 
+def test_an_answer_on_one_replica_does_not_warn_of_another_that_is_behind(lagging, cli):
+    def warns(command, replica):
+        return "This is incomplete" in cli(*command, lagging.collector.url, "--only", f"replica={replica}").out
+
+    other = Host(lagging.collector, "caught-up")
+    other.say_goodbye(requests=other.requests(50, 100))
+    for command in (("whatif", "--fan-out", "2"), ("tune", "--slo", SLO)):
+        assert (warns(command, lagging.name), warns(command, other.name)) == (True, False)
+
+
 def test_every_answer_says_first_who_is_behind(lagging, cli, tmp_path):
     url, said = lagging.collector.url, f"This is incomplete: the agent {lagging.name} "
     report = cli("report", url, "--html", tmp_path / "page.html")

@@ -33,7 +33,7 @@ def explain(args: argparse.Namespace) -> int:
     client = collector_of(args)
     span = time_range(args, client)
     if client and args.id is None:
-        tell_what_is_lacking(client, span._asdict() | selection_of(args).pairs(), on_stdout=not args.json)
+        tell_what_is_lacking(client, span, args, on_stdout=not args.json)
     clocks: set[str] = set()
     verdicts, lacking = _stored(client, span, args) if client else (_of_files(span, args, clocks), "")
     if lacking and args.json:

@@ -3,7 +3,7 @@
 import argparse
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import tzinfo
 from pathlib import Path
 
@@ -152,9 +152,9 @@ def incomplete(behind: list[Behind], dropped_requests: int = 0) -> LaggardError:
     return LaggardError(f"the data is incomplete: {why}, or accept it as it is with --allow-incomplete")
 
 
-def tell_what_is_lacking(client: Client, parameters: Mapping[str, object], on_stdout: bool) -> None:
-    """Before an answer that does not wait."""
-    if not (said := client.get("completeness", **parameters)["summary"]):
+def tell_what_is_lacking(client: Client, span: TimeRange, args: argparse.Namespace, on_stdout: bool) -> None:
+    """Warns of sources that are behind and of dropped requests, for a command that does not wait for them."""
+    if not (said := client.get("completeness", **span._asdict(), **selection_of(args).pairs())["summary"]):
         return
     if on_stdout:
         print("\n".join(wrapped(said)) + "\n")

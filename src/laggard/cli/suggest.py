@@ -12,9 +12,9 @@ from laggard.records.times import DAY
 
 def slo_suggest(args: argparse.Namespace) -> int:
     if client := collector_of(args):
-        span = time_range(args, client, BASELINE_DAYS * DAY)._asdict()
-        tell_what_is_lacking(client, span, on_stdout=False)
-        found: Suggestion = client.get("suggest", **span)
+        span = time_range(args, client, BASELINE_DAYS * DAY)
+        tell_what_is_lacking(client, span, args, on_stdout=False)
+        found: Suggestion = client.get("suggest", **span._asdict())
     else:
         found = _of_files(args)
     print(json.dumps(found) if args.json else _render(found))

@@ -19,7 +19,7 @@ def tune(args: argparse.Namespace) -> int:
     if not (objectives := objectives_of(args)):
         raise LaggardError(f"there is no objective to tune for; give one like --slo '{EXAMPLE}'")
     if client := collector_of(args):
-        tell_what_is_lacking(client, time_range(args, client)._asdict(), on_stdout=not args.json)
+        tell_what_is_lacking(client, time_range(args, client), args, on_stdout=not args.json)
     sample = sample_of(args, client)
     from laggard.reports.replay import predict, tune
 

@@ -36,7 +36,7 @@ def whatif(args: argparse.Namespace) -> int:
     replays = bool(args.set or args.recorded_with) or any(getattr(args, name) is not None for name in _BEYOND_FLAGS)
     change = _change_of(args) if replays else None
     if client := collector_of(args):
-        tell_what_is_lacking(client, time_range(args, client)._asdict(), on_stdout=not args.json)
+        tell_what_is_lacking(client, time_range(args, client), args, on_stdout=not args.json)
     found, replayed = _NO_ESTIMATES, None
     sampled: Sampled = partial(sample_of, args, client)
     if client and (estimates or not replays):
