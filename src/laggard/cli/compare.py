@@ -33,7 +33,6 @@ from laggard.runtime import units
 from laggard.runtime.client import Client
 from laggard.runtime.units import number
 
-FAILING = ("worse", "mixed")
 MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
 DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
 MAX_CAUSES = 5
@@ -86,7 +85,7 @@ def compare(args: argparse.Namespace) -> int:
     print(json.dumps(found) if args.json else render_comparison(found))
     if dropped and not args.allow_incomplete:
         raise incomplete([], dropped)
-    return int(found["verdict"] in FAILING)
+    return int(found["verdict"] in verdict.FAILING)
 
 
 def _sources(args: argparse.Namespace) -> list[_Source]:

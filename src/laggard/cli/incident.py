@@ -12,10 +12,9 @@ MAX_CAUSES = 5
 
 def render_incident(report: Report, scope: str) -> str:
     headline = report["headline"]
-    title = " · ".join(["Laggard incident summary", *report["models"][:3], *filter(None, [scope])])
+    title, warning = wording.page_title("incident summary", report, scope), wording.before_headline(report)
     opening = [f"- {f'**{name}:** ' if name else ''}{as_text(text)}" for name, text in headline_lines(headline)]
     opening += [f"- **Also:** {as_text(text)}" for text in headline["also"]]
-    warning = wording.chosen_run(report) + (headline["warning"] or "")
     blocks = [[f"## {as_text(title)}"], *_sentences(warning), opening, *_sentences(*wording.about_the_data(report))]
     for section in [*incident_sections(report), _causes(report), _latency(report)]:
         if section.sentence or section.rows:

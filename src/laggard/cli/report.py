@@ -152,9 +152,8 @@ def _titled(title: str, text: str) -> list[str]:
 
 
 def _opening(report: Report) -> list[str]:
-    headline = report["headline"]
-    warning = wrapped(wording.chosen_run(report) + (headline["warning"] or ""))
-    return warning + [line for title, text in headline_lines(headline) for line in _titled(title, text)]
+    warning = wrapped(wording.before_headline(report))
+    return warning + [line for title, text in headline_lines(report["headline"]) for line in _titled(title, text)]
 
 
 def _situation(report: Report, everything: bool) -> list[str]:
@@ -226,9 +225,7 @@ def _section(title: str) -> list[str]:
 
 
 def _row(title: str, figures: Figures | None) -> list[str]:
-    if figures is None:
-        return [f"{title}: not measured", *[""] * (len(LEVELS) + 2)]
-    return [title, *wording.level_cells(figures)]
+    return _section(f"{title}: not measured") if figures is None else [title, *wording.level_cells(figures)]
 
 
 def _ranks(ranks: list[Rank]) -> list[list[str]]:

@@ -21,6 +21,7 @@ from laggard.reports.wording import (
     lacking_sentences,
     missed_objectives,
     objective_name,
+    things_counted,
     unjudged_sentence,
     why_clause,
 )
@@ -109,8 +110,7 @@ def _miss(result: ReportedResult) -> str:
     if result["state"] == "unfinished":
         return f"{objective_name(result)} ({unfinished_clause(outcomes_of(result))})"
     facts = [] if result["measured"] is None else [f"measured {amount(result['measured'], result['unit'])}"]
-    things = "gaps" if result["metric"] == "itl" else "requests"
-    bad = f"{share(result['bad'] / result['total'])} of {things} miss it"
+    bad = f"{share(result['bad'] / result['total'])} of {things_counted(result['metric'])} miss it"
     if from_ns := result["from_ns"]:
         began, until_ns = time_of_day(from_ns), result["until_ns"]
         bad += f" from {began} to {time_of_day(until_ns)}" if until_ns else f" since {began}"

@@ -10,7 +10,6 @@ from laggard.runtime.config.objectives import amount, share
 from laggard.runtime.units import moment, time_span
 
 MAX_ROWS = 20
-_STATES = {"not_measured": "not measured", "no_requests": "no requests"}
 
 
 class Section(NamedTuple):
@@ -39,11 +38,11 @@ def _trimmed(section: Section) -> Section:
 
 def _objectives(report: Report) -> Section:
     def row(result: ReportedResult) -> list[str]:
-        state = _STATES.get(result["state"], result["state"]) + (" (few requests)" if result["too_few"] else "")
+        state = result["state"].replace("_", " ") + (" (few requests)" if result["too_few"] else "")
         if from_ns := result["from_ns"]:
             until_ns = result["until_ns"]
             state += f", {time_span(from_ns, until_ns)}" if until_ns else f" since {moment(from_ns)}"
-        things = "gaps" if result["metric"] == "itl" else "requests"
+        things = wording.things_counted(result["metric"])
         bad = f"{share(result['bad'] / result['total'])} of {result['total']:,} {things}" if result["total"] else ""
         cause = result["why"]["cause"] if result["why"] else ""
         return [wording.objective_name(result), state, cause, amount(result["measured"], result["unit"]), bad]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from laggard.diagnosis.remedies import capital
 from laggard.records.answers.engines import Load, LoadPoint
 from laggard.records.engines import EngineSettings
 from laggard.records.groups import grouped
@@ -120,4 +121,4 @@ def _sentence(load: Load) -> str:
     if load["kv_usage"] is not None:
         use.append(f"KV cache {load['kv_usage']:.0%} (peak {load['kv_usage_peak']:.0%})")
     said = ", ".join(rates), ", ".join(use), "this is from a sample" if load["sampled"] else ""
-    return " ".join(f"{text[0].upper()}{text[1:]}." for text in said if text)
+    return " ".join(f"{capital(text)}." for text in said if text)

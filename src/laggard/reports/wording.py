@@ -40,9 +40,13 @@ SILENT_S = 10
 MAX_NAMED = 3
 
 
-def chosen_run(report: Report) -> str:
-    """What goes before the headline."""
-    return f"Run {report['run']}. " if report.get("run") else ""
+def page_title(kind: str, report: Report, scope: str) -> str:
+    return " · ".join([f"Laggard {kind}", *report["models"][:3], *filter(None, [scope])])
+
+
+def before_headline(report: Report) -> str:
+    """The run that was chosen, and the headline's warning."""
+    return (f"Run {report['run']}. " if report.get("run") else "") + (report["headline"]["warning"] or "")
 
 
 def level_cell(figures: Figures, level: Level) -> str:
@@ -129,6 +133,10 @@ def missed_objectives(results: Sequence[ReportedResult]) -> list[ReportedResult]
         return not is_firing, -each["bad"] / max(each["total"], 1) / (1 - each["level"])
 
     return sorted((each for each in results if each["state"] in ("missed", "unfinished")), key=rank)
+
+
+def things_counted(metric: str) -> str:
+    return "gaps" if metric == "itl" else "requests"
 
 
 def objective_name(result: Result) -> str:

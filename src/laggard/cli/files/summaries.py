@@ -14,6 +14,7 @@ from laggard.records.latency import METRICS, TITLES
 from laggard.records.objectives import Objective
 from laggard.records.own_figures import OnlySummary, OwnFigures, level_name
 from laggard.records.summary import Summary
+from laggard.reports.comparing.verdict import FAILING
 from laggard.reports.of_files import own_figures
 from laggard.reports.report import build_report, reword_finding
 from laggard.reports.timings.table import Timings
@@ -126,4 +127,4 @@ def compare(before: Timings | OnlySummary, after: Timings | OnlySummary, args: a
     opening = [*wrapped(found["summary"]), f"Before: {_counts(found['before'])}", f"After: {_counts(found['after'])}"]
     text = paragraphs(opening, table(rows, text_columns=3) if found["metrics"] else [], bullets(found["notes"]))
     print(json.dumps(found) if args.json else text)
-    return int(found["verdict"] in ("worse", "mixed"))
+    return int(found["verdict"] in FAILING)

@@ -27,6 +27,7 @@ from laggard.reports.comparing.mix import SURE_Z, Mix, equal_mix
 from laggard.reports.figures import enough_for, quantiles
 from laggard.reports.timings.table import INPUT_SIZES, CauseTime, Timings
 
+FAILING = ("worse", "mixed")
 TOO_BIG_TO_IGNORE = 2.0  # A percentile that grew by this factor stands in the way of `better`, sure or not.
 MIN_CAUSE_SHARE = 0.02  # Of the mean or the P99 latency.
 _NOTHING = CauseTime(0.0, 0.0)
@@ -119,7 +120,7 @@ def _of_unfinished_run(
         return "worse", "failures"
     if cancellations["verdict"] in ("worse", "suspect"):
         return "worse", "cancellations"
-    return (verdict, reason) if verdict in ("worse", "mixed") else ("inconclusive", "unfinished")
+    return (verdict, reason) if verdict in FAILING else ("inconclusive", "unfinished")
 
 
 def _needed(changes: Changes) -> int:

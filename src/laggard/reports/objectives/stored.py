@@ -10,6 +10,7 @@ from laggard.records.summary import TimeRange
 from laggard.reports.buckets import COARSE_SIZES_S, bucket_size_s
 from laggard.reports.figures import MIN_BEYOND, enough_for
 from laggard.reports.objectives.verdict import blamed_metric, in_range, judge, limit_of, why_missed
+from laggard.reports.wording import things_counted
 from laggard.runtime.config.objectives import window_text
 from laggard.store.database import Database
 from laggard.store.queries.objectives import ONE_BUCKET_NS, counts, evidence, judged_span, misses
@@ -80,7 +81,7 @@ def _label(entry: Result, met: bool | None) -> str:
 def _note(objective: Objective, entry: Result, window_ns: int) -> str:
     sentences = []
     if entry["too_few"]:
-        things = "gaps" if objective.metric == "itl" else "requests"
+        things = things_counted(objective.metric)
         sentences.append(
             f"{entry['bad']:,} of the {entry['total']:,} {things} in the last {window_text(window_ns)} missed it, "
             f"and this percentile needs {entry['needs']:,} to be sure."

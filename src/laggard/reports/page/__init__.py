@@ -36,7 +36,7 @@ class Findings(NamedTuple):
 def render_page(findings: Findings, scope: str = "") -> str:
     """`scope` says which requests, if not all."""
     report = findings.report
-    title = " · ".join(["Laggard report", *report["models"][:3], *filter(None, [scope])])
+    title = wording.page_title("report", report, scope)
     body = tag(
         "body",
         aside(title),
@@ -63,7 +63,7 @@ def render_page(findings: Findings, scope: str = "") -> str:
 
 
 def opening(report: Report) -> Markup:
-    headline, warning = report["headline"], wording.chosen_run(report) + (report["headline"]["warning"] or "")
+    headline, warning = report["headline"], wording.before_headline(report)
     (title, missed), *others = headline_lines(headline)
     others += [("Also", text) for text in headline["also"]]
     return tag(

@@ -18,7 +18,7 @@ from laggard.records.latency import percentile_title
 from laggard.records.objectives import Objective, narrowed
 from laggard.records.selection import Selection
 from laggard.reports.replay.asking import as_arguments, to_paste
-from laggard.reports.replay.estimates import Figure
+from laggard.reports.replay.estimates import MIN_MS, Figure
 from laggard.reports.replay.goals import Goal, Judge, Yardstick, goals_of
 from laggard.reports.replay.predict import Predictor
 from laggard.reports.replay.search import Search
@@ -185,7 +185,7 @@ def _costs(replay: Replay, target: str) -> list[str]:
     """The latency that suffers most."""
     before, after = replay["measured_ms"], replay["latency_ms"]
     times = {
-        metric: max(after[metric][level] / max(before[metric][level], 1e-3) for level in _LEVELS)
+        metric: max(after[metric][level] / max(before[metric][level], MIN_MS) for level in _LEVELS)
         for metric in _COSTS
         if metric != target and metric in before and metric in after
     }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.replay.clock import Draw
+from laggard.diagnosis.replay.clock import CannotRun, Draw
 from laggard.diagnosis.replay.fleet import Change, Fleet, Outcome, replay
 from laggard.diagnosis.replay.traffic import Latencies
 from laggard.reports.figures import quantiles
@@ -70,6 +70,14 @@ class Replayer:
 
     def draws(self, change: Change) -> list[Outcome]:
         return self.unchanged if change == Change() else [replay(self.fleet, change, draw) for draw in self._draws]
+
+    def usable_draws(self, change: Change) -> list[Outcome] | None:
+        """None if the engine cannot run so, or its steps would be too unlike those that were recorded."""
+        try:
+            outcomes = self.draws(change)
+        except CannotRun:
+            return None
+        return outcomes if within_reach(outcomes[0]) else None
 
     @cached_property
     def unchanged(self) -> list[Outcome]:

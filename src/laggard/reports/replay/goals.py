@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.diagnosis.arrays import Array
-from laggard.diagnosis.replay.clock import CannotRun
 from laggard.diagnosis.replay.fleet import Change, Outcome, replay
 from laggard.diagnosis.replay.traffic import Kind
 from laggard.records.latency import MAIN_LATENCIES
 from laggard.records.objectives import Objective
 from laggard.records.selection import LABEL_PREFIX, Selection, stored_as
+from laggard.reports.objectives.verdict import blamed_metric
 from laggard.reports.replay.estimates import SLOW, Anchor, Figure, Replayer, central, within_reach
 from laggard.reports.replay.predict import Predictor
 
@@ -122,11 +122,7 @@ class Judge:
         return within_reach(outcomes[0]) and not any(each.excess(each.value(outcomes)) for each in self.yardsticks)
 
     def score(self, change: Change) -> tuple[float, Outcome | None]:
-        try:
-            outcomes = self.replayer.draws(change)
-        except CannotRun:
-            return math.inf, None
-        if not within_reach(outcomes[0]):
+        if not (outcomes := self.replayer.usable_draws(change)):
             return math.inf, None
         if missed := sum(each.excess(each.value(outcomes)) for each in self.yardsticks):
             return MISSED + missed, outcomes[0]
@@ -135,7 +131,7 @@ class Judge:
         return MISSED / 2 * math.tanh(2 * narrowly), outcomes[0]
 
 
-def excerpt_for(predictor: Predictor, goals: Sequence[Goal], effort: int = SEARCHED) -> tuple[Array, Array] | None:
+def excerpt_for(predictor: Predictor, goals: Sequence[Goal], effort: int) -> tuple[Array, Array] | None:
     """The stretches in which most requests were slow, and an even sample of the rest. None if all can be replayed."""
     count, share = len(predictor.fleet.traffic), effort / predictor.fleet.effort
     length = max(MIN_STRETCH, int(count * share / EXCERPT_STRETCHES / (1 + LEAD_IN)))
@@ -143,7 +139,7 @@ def excerpt_for(predictor: Predictor, goals: Sequence[Goal], effort: int = SEARC
         return None
     stretch, slow = np.arange(count) // length, np.zeros(count)
     for objective, _, weights in goals:
-        metric = "max_gap" if objective.metric == "itl" else objective.metric
+        metric = blamed_metric(objective)
         limit = Figure(metric, objective.level, weights).of(predictor.measured) or math.inf
         slow += weights * (predictor.measured.by_request[metric] >= limit)
     worst_first, half = np.argsort(-np.bincount(stretch, slow), kind="stable"), EXCERPT_STRETCHES // 2

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from laggard.diagnosis.replay.clock import CannotRun
-from laggard.diagnosis.replay.fleet import Change, Outcome
+from laggard.diagnosis.replay.fleet import Change
 from laggard.diagnosis.replay.sample import Sample
 from laggard.records.answers.replays import FlagTrade, LoadChart, LoadCurve, Trades
 from laggard.records.groups import grouped
@@ -54,17 +53,10 @@ def _sound(predictor: Predictor, objectives: Sequence[Objective]) -> list[Yardst
     return [max(own, key=lambda each: each.measured) for own in by_objective.values()][:MAX_CHARTS]
 
 
-def _replayed(predictor: Predictor, change: Change) -> list[Outcome] | None:
-    try:
-        outcomes = predictor.whole.draws(change)
-    except CannotRun:
-        return None
-    return outcomes if within_reach(outcomes[0]) else None
-
-
 def _by_load(predictor: Predictor, yardsticks: list[Yardstick], changes: list[Change]) -> list[LoadChart]:
     runs = [
-        {load: own for load in LOADS if (own := _replayed(predictor, replace(change, load=load)))} for change in changes
+        {load: own for load in LOADS if (own := predictor.whole.usable_draws(replace(change, load=load)))}
+        for change in changes
     ]
     charts: list[LoadChart] = []
     for each in yardsticks:
@@ -96,7 +88,7 @@ def _by_flag(predictor: Predictor, yardsticks: list[Yardstick]) -> Iterator[Flag
         runs = {}
         for value in _values(predictor, name, now) if flag.tried else ():
             text = str(bool(value)).lower() if flag.kind is bool else str(value)
-            if outcomes := _replayed(predictor, Change() if value == now else Change({name: text})):
+            if outcomes := predictor.whole.usable_draws(Change() if value == now else Change({name: text})):
                 runs[text] = value, outcomes
         if len(runs) > 1:
             yield {

@@ -14,7 +14,7 @@ from laggard.records.answers.replays import GoalResult, Remedy, Replay, Tuning, 
 from laggard.records.objectives import Objective
 from laggard.reports.replay import caveats
 from laggard.reports.replay.asking import MAX_REPLICAS, as_arguments, to_paste
-from laggard.reports.replay.estimates import within_reach
+from laggard.reports.replay.estimates import MIN_MS, within_reach
 from laggard.reports.replay.goals import SEARCHED, Judge, Yardstick, excerpt_for, goals_of
 from laggard.reports.replay.predict import QUIET_TEST, Predictor
 from laggard.reports.replay.search import MAX_LOAD, MIN_LOAD, Progress, Search, fewest, most_load
@@ -84,7 +84,7 @@ def _worse(found: Replay) -> Iterator[Worsening]:
     for metric, after in found["latency_ms"].items():
         if before := found["measured_ms"].get(metric):
             pairs = {"p99": (before["p99"], after["p99"]), "p50": (before["p50"], after["p50"])}
-            level = max(pairs, key=lambda name: pairs[name][1] / max(pairs[name][0], 1e-3))
+            level = max(pairs, key=lambda name: pairs[name][1] / max(pairs[name][0], MIN_MS))
             if pairs[level][1] > (1 + WORSE_BY) * pairs[level][0]:
                 yield {"metric": metric, "percentile": level, "before_ms": pairs[level][0], "after_ms": pairs[level][1]}
 

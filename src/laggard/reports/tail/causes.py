@@ -34,8 +34,8 @@ from laggard.reports.tail.metric import Metric, metrics_of, p99_without
 from laggard.reports.tail.pools import pools_of
 from laggard.reports.tail.why import main_cause, why_of
 from laggard.reports.visibility import to_explain
+from laggard.reports.wording import MIN_SHARE_TO_LIST
 
-MIN_SHARE = 0.02
 WIDE_SHARE, WIDE_REQUESTS = 0.25, 0.02  # Of a request's time, and of all requests.
 # Any busy engine has these. Where they are large, they show in the tail of the first token or of the gaps.
 _ALWAYS_THERE = (queueing.CAUSE.name, batch_size.CAUSE.name, prefill_stall.CAUSE.name)
@@ -61,12 +61,12 @@ def describe_tail(summary: Summary, phase: str = "") -> TailAnalysis:
     causes: list[TailCause] = []
     for name in sorted(e2e.parts if e2e else ()):
         shares = {metric: each.share(each.parts[name]) for metric, each in metrics.items()}
-        if max(shares.values()) < MIN_SHARE:
+        if max(shares.values()) < MIN_SHARE_TO_LIST:
             continue
         blame = {
             metric: blame_of(name, parts[metric], each.tail_ms(each.ms), scene) for metric, each in metrics.items()
         }
-        shown = "e2e" if shares["e2e"] >= MIN_SHARE else max(shares, key=shares.__getitem__)
+        shown = "e2e" if shares["e2e"] >= MIN_SHARE_TO_LIST else max(shares, key=shares.__getitem__)
         own = [(verdicts[n], weights[n], charge) for n in charges for charge in charges[n] if charge["cause"] == name]
         advice = advice_for(name, summary.processes, own, blame[shown]["behind"])
         if name == UNEXPLAINED:
