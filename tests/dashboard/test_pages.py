@@ -21,7 +21,7 @@ def downloaded(value):
 
 def test_every_cause_has_a_look_of_its_own():
     assert colours.LOOKS.keys() == {*BY_NAME, OWN, UNEXPLAINED}
-    assert len(set(map(colours.background, colours.LOOKS))) == len(colours.LOOKS)
+    assert len(set(map(colours.swatch, colours.LOOKS))) == len(colours.LOOKS)
 
 
 def test_no_phase_has_the_hue_of_a_cause():

@@ -87,10 +87,10 @@ def _collector(settings: Settings) -> Iterator[Finding]:
         return
     rows = health["tables"]["requests"]["rows"]
     yield Finding("collector", True, f"at {client.url}, with {rows:,} requests in {health['store']}")
-    if alerts.get("evaluator", "") is None:
+    if alerts["evaluator"] is None:
         yield Finding("alerts", False, NO_EVALUATOR)
     for agent in health["agents"]:
-        yield from _shipping(agent, health.get("behind", []))
+        yield from _shipping(agent, health["behind"])
     live = [process for process in health["processes"] if process["age_s"] < PROCESS_SILENT / SECOND]
     yield from _engines([process for process in live if process["process"] != PROXY])
     yield from _proxies([process for process in live if process["process"] == PROXY])
@@ -108,7 +108,7 @@ def _shipping(agent: HeardAgent, behind: list[Behind]) -> Iterator[Finding]:
     name = f"agent {agent['agent']}" + (f" on {agent['host']}" if agent["host"] not in ("", agent["agent"]) else "")
     ago = f"{lasting(max(0, agent['age_s']) * SECOND)} ago"
     own = [each for each in behind if each["name"] == agent["agent"] and (each["host"] or "") == agent["host"]]
-    if agent.get("stopping"):
+    if agent["stopping"]:
         yield Finding("shipping", True, f"{name} stopped in good order {ago}")
     elif own and own[0]["silent_s"] < SILENT_S:
         yield Finding("shipping", False, f"{who_is_behind(own)}; if that grows, give the collector more CPU")
@@ -116,7 +116,7 @@ def _shipping(agent: HeardAgent, behind: list[Behind]) -> Iterator[Finding]:
         yield Finding("shipping", True, f"{name} last reported {ago}")
     else:
         yield Finding("shipping", False, f"{name} last reported {ago}; check that it runs and reaches this collector")
-    if abs(ahead_ns := (agent.get("host_ns") or agent["t_ns"]) - agent["t_ns"]) >= SECOND:
+    if abs(ahead_ns := (agent["host_ns"] or agent["t_ns"]) - agent["t_ns"]) >= SECOND:
         off = f"is {lasting(abs(ahead_ns))} {'ahead of' if ahead_ns > 0 else 'behind'} the collector's"
         mend = "its rows are corrected, but spans and logs from that host are not; run NTP on both hosts"
         yield Finding("clock", False, f"the clock of {name} {off}; {mend}")

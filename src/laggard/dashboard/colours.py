@@ -27,12 +27,6 @@ def marker(cause: str) -> dict[str, Any]:
     return {"color": colour, "pattern": pattern | {"shape": _PLOTLY_PATTERNS[index]}, "line": {"width": 0}}
 
 
-def background(cause: str) -> str:
-    """For CSS."""
-    colour, index = look(cause)
-    return fill(colour, _PLOTLY_PATTERNS[index])
-
-
 def fill(colour: str, plotly_pattern: str | None) -> str:
     """A Plotly bar's look, for CSS."""
     return f"{_CSS_PATTERNS[_PLOTLY_PATTERNS.index(plotly_pattern or '')]},{colour}"
@@ -40,7 +34,8 @@ def fill(colour: str, plotly_pattern: str | None) -> str:
 
 def swatch(cause: str) -> str:
     """For `st.html`."""
-    return f'<span class="swatch" style="background:{background(cause)}"></span>'
+    colour, index = look(cause)
+    return f'<span class="swatch" style="background:{fill(colour, _PLOTLY_PATTERNS[index])}"></span>'
 
 
 def cause_label(cause: str) -> str:

@@ -92,13 +92,12 @@ class _Row(NamedTuple):
 
 
 def describe_batch(
-    request: Request, members: list[Member], charges: list[Charge], window: TimeRange, origin_ns: int | None = None
+    request: Request, members: list[Member], charges: list[Charge], window: TimeRange, origin_ns: int
 ) -> BatchMembers:
     """The request, its culprits, and the others. Those with most blame or prefill are drawn, in order of arrival.
 
-    Times count from `origin_ns`, or else from the request's start.
+    Times count from `origin_ns`.
     """
-    origin_ns = request.start_ns if origin_ns is None else origin_ns
     blame: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for charge in charges:
         for culprit in (each for each in charge.get("culprits", ()) if each.get("request", request.id) != request.id):
