@@ -19,7 +19,7 @@ from laggard.records.objectives import Objective, narrowed
 from laggard.records.selection import Selection
 from laggard.reports.replay.asking import as_arguments, to_paste
 from laggard.reports.replay.estimates import MIN_MS, Figure
-from laggard.reports.replay.goals import Goal, Judge, Yardstick, goals_of
+from laggard.reports.replay.goals import Estimator, Goal, Scorer, goals_of
 from laggard.reports.replay.predict import Predictor
 from laggard.reports.replay.search import Search
 from laggard.reports.tail.settling import OF_THE_CACHE
@@ -48,7 +48,7 @@ def can_mend(why: Why | TailCause) -> bool:
     return why["cause"] in _CAUSES and (not why["behind"] or why["behind"]["cause"] in _CAUSES)
 
 
-class _ThriftyJudge(Judge):
+class _LimitedScorer(Scorer):
     """Replays each setting once, and none after its effort is spent."""
 
     def __init__(self, predictor: Predictor, goals: Sequence[Goal]) -> None:
@@ -84,25 +84,26 @@ class _Finder:
     def __init__(self, predictor: Predictor, complaint: Complaint) -> None:
         self._predictor, self._complaint = predictor, complaint
         self._targets, self._others = (
-            Judge(predictor, goals_of(predictor, each)[0]).yardsticks for each in ([complaint.target], complaint.others)
+            Scorer(predictor, goals_of(predictor, each)[0]).estimators
+            for each in ([complaint.target], complaint.others)
         )
 
     def fix(self) -> Fix | None:
         target = max(self._targets, key=lambda each: each.measured, default=None)
         if not target or not target.is_sound or not self._shows_the_trouble(target):
             return None
-        judge = _ThriftyJudge(self._predictor, self._goals(target))
-        flags = Search(self._predictor, judge, lambda _: None).ranked()[0]
+        scorer = _LimitedScorer(self._predictor, self._goals(target))
+        flags = Search(self._predictor, scorer, lambda _: None).ranked()[0]
         for change in (flags, *self._beyond_flags()):
             if change != Change() and (found := self._checked(change, target)):
                 return found
         return None
 
-    def _shows_the_trouble(self, target: Yardstick) -> bool:
+    def _shows_the_trouble(self, target: Estimator) -> bool:
         """The latest traffic may be from after it."""
         return bool(target.excess(target.measured * (1 if self._complaint.is_objective else 2)))
 
-    def _goals(self, target: Yardstick) -> list[Goal]:
+    def _goals(self, target: Estimator) -> list[Goal]:
         """With limits on the other latencies, so that the search does not trade them away."""
         goals = [each.goal for each in (*self._targets, *self._others) if each.is_sound]
         if not self._complaint.is_objective:
@@ -119,7 +120,7 @@ class _Finder:
         now = self._predictor.basis()["replicas_now"]
         yield from (Change(replicas=count) for count in sorted({math.ceil(1.5 * now), 2 * now}))
 
-    def _checked(self, change: Change, target: Yardstick) -> Fix | None:
+    def _checked(self, change: Change, target: Estimator) -> Fix | None:
         """Only if even the slow end of its range is a gain, and it breaks no objective that is met."""
         try:
             outcomes = self._predictor.whole.draws(change)

@@ -66,8 +66,8 @@ def _selected(predictor: Predictor, selection: Selection) -> Array:
     return predictor.counted(lambda kind: all(getattr(kind, name) in values for name, values in wanted.items()))
 
 
-class Yardstick:
-    """One goal on one replayer's traffic, which may be an excerpt whose requests have weights."""
+class Estimator:
+    """Estimates one goal's figure from replays. Their traffic may be an excerpt whose requests have weights."""
 
     def __init__(self, goal: Goal, predictor: Predictor, replayer: Replayer, weights: Array) -> None:
         self.goal, objective = goal, goal.objective
@@ -108,26 +108,26 @@ def _over(value: float, median: float = 1) -> float:
     return value / median
 
 
-class Judge:
+class Scorer:
     """Scores changes by some goals. Lower is better."""
 
     def __init__(self, predictor: Predictor, goals: Sequence[Goal], excerpt: tuple[Array, Array] | None = None) -> None:
         """An `excerpt` has rows, and how many requests each stands for."""
         rows, weights = excerpt or (np.arange(len(predictor.fleet.traffic)), np.ones(1, int))
         self.replayer = Replayer(predictor.fleet.take(rows), most_draws=1) if excerpt else predictor.whole
-        measures = (Yardstick(goal, predictor, self.replayer, goal.weights[rows] * weights) for goal in goals)
-        self.yardsticks = list(filter(None, measures))
+        measures = (Estimator(goal, predictor, self.replayer, goal.weights[rows] * weights) for goal in goals)
+        self.estimators = list(filter(None, measures))
 
     def meets(self, outcomes: Sequence[Outcome]) -> bool:
-        return within_reach(outcomes[0]) and not any(each.excess(each.value(outcomes)) for each in self.yardsticks)
+        return within_reach(outcomes[0]) and not any(each.excess(each.value(outcomes)) for each in self.estimators)
 
     def score(self, change: Change) -> tuple[float, Outcome | None]:
         if not (outcomes := self.replayer.usable_draws(change)):
             return math.inf, None
-        if missed := sum(each.excess(each.value(outcomes)) for each in self.yardsticks):
+        if missed := sum(each.excess(each.value(outcomes)) for each in self.estimators):
             return MISSED + missed, outcomes[0]
         with_slow = [*outcomes, replay(self.replayer.fleet, change, SLOW)]
-        narrowly = sum(each.excess(each.at_worst(with_slow)) for each in self.yardsticks)
+        narrowly = sum(each.excess(each.at_worst(with_slow)) for each in self.estimators)
         return MISSED / 2 * math.tanh(2 * narrowly), outcomes[0]
 
 

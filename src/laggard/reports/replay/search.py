@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from laggard.diagnosis.replay.fleet import Change, Outcome
-from laggard.reports.replay.goals import Judge
+from laggard.reports.replay.goals import Scorer
 from laggard.reports.replay.predict import Predictor
 
 Progress = Callable[[str], None]
@@ -18,8 +18,8 @@ MIN_LOAD, MAX_LOAD, LOAD_PRECISION = 0.05, 16, 1.03
 class Search:
     """Tries each flag alone, and then further flags beside the best so far, for as long as that helps."""
 
-    def __init__(self, predictor: Predictor, judge: Judge, progress: Progress) -> None:
-        self._predictor, self._judge, self._progress = predictor, judge, progress
+    def __init__(self, predictor: Predictor, scorer: Scorer, progress: Progress) -> None:
+        self._predictor, self._scorer, self._progress = predictor, scorer, progress
         scheduler = predictor.scheduler
         self._flags = {name: flag for name, flag in scheduler.flags.items() if flag.tried}
         self._now = {name: int(predictor.flags_now.get(name[2:], 0)) for name in self._flags}
@@ -50,7 +50,7 @@ class Search:
         if values not in self.tried:
             change = self._change(values)
             self._progress(f"replaying setting {len(self.tried) + 1}: {self._predictor.in_words(change)}")
-            self.tried[values] = self._judge.score(change)
+            self.tried[values] = self._scorer.score(change)
 
     def _change(self, values: Values) -> Change:
         is_switch = {name: flag.kind is bool for name, flag in self._flags.items()}
@@ -81,7 +81,7 @@ class Search:
 
     def _size(self, values: Values) -> tuple[int, float, list[tuple[str, int]]]:
         """How many flags, and how far they move. A limit on tokens that is off counts as the longest step."""
-        off = self._judge.replayer.unchanged[0].most_tokens
+        off = self._scorer.replayer.unchanged[0].most_tokens
 
         def logged(name: str, value: int) -> float:
             return math.log1p(value or off * (name in self._of_tokens))

@@ -11,7 +11,7 @@ from laggard.records.groups import grouped
 from laggard.records.objectives import Objective
 from laggard.reports.replay.advising import latency_name, p99_under
 from laggard.reports.replay.estimates import within_reach
-from laggard.reports.replay.goals import Judge, Yardstick, goals_of
+from laggard.reports.replay.goals import Estimator, Scorer, goals_of
 from laggard.reports.replay.predict import Predictor
 from laggard.reports.replay.room import room_sentence
 from laggard.reports.replay.tune import tune
@@ -44,22 +44,22 @@ def trades(sample: Sample, objectives: Sequence[Objective]) -> Trades:
     }
 
 
-def _sound(predictor: Predictor, objectives: Sequence[Objective]) -> list[Yardstick]:
+def _sound(predictor: Predictor, objectives: Sequence[Objective]) -> list[Estimator]:
     """Of each objective, the group that is worst off. None if the replay declines even today's traffic."""
     if not within_reach(predictor.whole.unchanged[0]):
         return []
-    every = [each for each in Judge(predictor, goals_of(predictor, objectives)[0]).yardsticks if each.is_sound]
+    every = [each for each in Scorer(predictor, goals_of(predictor, objectives)[0]).estimators if each.is_sound]
     by_objective = grouped(every, lambda each: each.goal.objective.text)
     return [max(own, key=lambda each: each.measured) for own in by_objective.values()][:MAX_CHARTS]
 
 
-def _by_load(predictor: Predictor, yardsticks: list[Yardstick], changes: list[Change]) -> list[LoadChart]:
+def _by_load(predictor: Predictor, estimators: list[Estimator], changes: list[Change]) -> list[LoadChart]:
     runs = [
         {load: own for load in LOADS if (own := predictor.whole.usable_draws(replace(change, load=load)))}
         for change in changes
     ]
     charts: list[LoadChart] = []
-    for each in yardsticks:
+    for each in estimators:
         objective, group, _ = each.goal
         curves: list[LoadCurve] = [
             {
@@ -82,7 +82,7 @@ def _by_load(predictor: Predictor, yardsticks: list[Yardstick], changes: list[Ch
     return charts
 
 
-def _by_flag(predictor: Predictor, yardsticks: list[Yardstick]) -> Iterator[FlagTrade]:
+def _by_flag(predictor: Predictor, estimators: list[Estimator]) -> Iterator[FlagTrade]:
     for name, flag in predictor.scheduler.flags.items():
         now = int(predictor.flags_now.get(name[2:], 0))
         runs = {}
@@ -97,7 +97,7 @@ def _by_flag(predictor: Predictor, yardsticks: list[Yardstick]) -> Iterator[Flag
                 "now": next(text for text, (value, _) in runs.items() if value == now),
                 "p99_ms": {
                     each.goal.objective.metric: [round(each.value(outcomes), 3) for _, outcomes in runs.values()]
-                    for each in yardsticks
+                    for each in estimators
                 },
             }
 

@@ -15,7 +15,7 @@ from laggard.records.objectives import Objective
 from laggard.reports.replay import caveats
 from laggard.reports.replay.asking import MAX_REPLICAS, as_arguments, to_paste
 from laggard.reports.replay.estimates import MIN_MS, within_reach
-from laggard.reports.replay.goals import SEARCHED, Judge, Yardstick, excerpt_for, goals_of
+from laggard.reports.replay.goals import SEARCHED, Estimator, Scorer, excerpt_for, goals_of
 from laggard.reports.replay.predict import QUIET_TEST, Predictor
 from laggard.reports.replay.search import MAX_LOAD, MIN_LOAD, Progress, Search, fewest, most_load
 
@@ -34,10 +34,10 @@ def tune(
     if not goals:
         raise LaggardError(f"there is no objective to tune for. {' '.join(notes)}".strip())
     progress("replaying the traffic unchanged")
-    whole, excerpt = Judge(predictor, goals), excerpt_for(predictor, goals, searched)
-    tuner = _Tuner(predictor, whole, Judge(predictor, goals, excerpt) if excerpt else whole, progress)
-    met_today = not any(each.excess(each.measured) for each in whole.yardsticks)
-    unsound = [each.goal.objective.text for each in whole.yardsticks if not each.is_sound]
+    whole, excerpt = Scorer(predictor, goals), excerpt_for(predictor, goals, searched)
+    tuner = _Tuner(predictor, whole, Scorer(predictor, goals, excerpt) if excerpt else whole, progress)
+    met_today = not any(each.excess(each.measured) for each in whole.estimators)
+    unsound = [each.goal.objective.text for each in whole.estimators if not each.is_sound]
     change, outcomes = (Change(), predictor.whole.unchanged) if met_today or unsound else tuner.best_flags()
     extremes = predictor.extremes(change)
     found = predictor.describe(change, outcomes, extremes)
@@ -52,7 +52,7 @@ def tune(
         "met": met,
         "set": found["set"],
         "paste": to_paste(found["set"]),
-        "objectives": [_result(each, outcomes, extremes, bool(unsound)) for each in whole.yardsticks],
+        "objectives": [_result(each, outcomes, extremes, bool(unsound)) for each in whole.estimators],
         "measured_ms": found["measured_ms"],
         "latency_ms": found["latency_ms"],
         "worse": list(_worse(found)),
@@ -65,17 +65,17 @@ def tune(
     }
 
 
-def _result(yardstick: Yardstick, outcomes: list[Outcome], extremes: list[Outcome], declined: bool) -> GoalResult:
-    objective, value = yardstick.goal.objective, yardstick.measured if declined else yardstick.value(outcomes)
+def _result(estimator: Estimator, outcomes: list[Outcome], extremes: list[Outcome], declined: bool) -> GoalResult:
+    objective, value = estimator.goal.objective, estimator.measured if declined else estimator.value(outcomes)
     return {
         "objective": objective.text,
-        "group": yardstick.goal.group,
+        "group": estimator.goal.group,
         "unit": "ratio" if objective.is_ratio else "ms",
         "limit": objective.limit,
-        "measured": round(yardstick.measured, 3),
+        "measured": round(estimator.measured, 3),
         "predicted": None if declined else round(value, 3),
-        "met": not yardstick.excess(value),
-        "sure": not declined and not yardstick.excess(yardstick.at_worst([*outcomes, *extremes])),
+        "met": not estimator.excess(value),
+        "sure": not declined and not estimator.excess(estimator.at_worst([*outcomes, *extremes])),
     }
 
 
@@ -90,7 +90,7 @@ def _worse(found: Replay) -> Iterator[Worsening]:
 
 
 class _Tuner:
-    def __init__(self, predictor: Predictor, whole: Judge, quick: Judge, progress: Progress) -> None:
+    def __init__(self, predictor: Predictor, whole: Scorer, quick: Scorer, progress: Progress) -> None:
         self._predictor, self._whole, self._quick, self._progress = predictor, whole, quick, progress
         self._replicas_now = predictor.fleet.size
         self.out_of_reach: Outcome | None = None  # The last that was not judged, for its batches were never seen.
@@ -120,8 +120,8 @@ class _Tuner:
     def replicas(self, change: Change, met: bool) -> int | None:
         now = self._replicas_now
 
-        def fits(count: int, judge: Judge = self._quick) -> bool:
-            return met if count == now else self._fits(replace(change, replicas=count), judge)
+        def fits(count: int, scorer: Scorer = self._quick) -> bool:
+            return met if count == now else self._fits(replace(change, replicas=count), scorer)
 
         most = now if met else min(MORE_REPLICAS * now, max(MAX_REPLICAS, now))
         count = fewest(fits, 1 if met else now, most)
@@ -155,13 +155,13 @@ class _Tuner:
             yield [Change(long_prompts=(long, count)) for count in counts]
         yield [Change(prefill_replicas=count) for count in counts]
 
-    def _fits(self, change: Change, judge: Judge) -> bool:
+    def _fits(self, change: Change, scorer: Scorer) -> bool:
         self._progress(f"replaying {self._predictor.in_words(change)}")
         try:
-            outcomes = judge.replayer.draws(change)
+            outcomes = scorer.replayer.draws(change)
         except CannotRun:
             return False
         if not within_reach(outcomes[0]):
             self.out_of_reach = outcomes[0]
-        keeps_up = outcomes[0].backlog <= max(caveats.OVERLOADED, judge.replayer.unchanged[0].backlog)
-        return keeps_up and judge.meets(outcomes)
+        keeps_up = outcomes[0].backlog <= max(caveats.OVERLOADED, scorer.replayer.unchanged[0].backlog)
+        return keeps_up and scorer.meets(outcomes)
