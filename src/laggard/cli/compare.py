@@ -34,7 +34,7 @@ from laggard.runtime.client import Client
 from laggard.runtime.units import number
 
 MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
-DIAGNOSED = 1000  # Of more requests, only the tail and a sample are.
+DIAGNOSED = 1000  # With more requests than this, only the tail and a sample are diagnosed.
 MAX_CAUSES = 5
 MAX_DIFFERENCES = 12
 _LOOK_BACK = "14d"  # For the last change. Nothing older is kept by default.

@@ -66,7 +66,7 @@ def _names(sources: list[str]) -> list[str]:
 
 
 def _sides(inputs: Inputs) -> dict[str, Inputs]:
-    """Several recordings, or several clients' files, each by itself. Spans, or one of each, are views of one run."""
+    """A side for each recording, or for each client's file. Empty with spans or both kinds, which show one run."""
     logs = inputs.request_files
     if (inputs.folders and logs) or any(reader is otlp_json.READER for _, reader in logs):
         return {}
@@ -98,7 +98,7 @@ def _store(files: Files, upload: Upload) -> tuple[list[str], FilesRead]:
 
 
 def _exit(*_: object) -> None:
-    """By an exception, which also ends a long import. Later signals do not cut the cleaning up short."""
+    """Raises, so that a long import ends too. Later signals are ignored, so that the clean-up can finish."""
     on_stop_signals(signal.SIG_IGN)
     raise SystemExit(0)
 

@@ -61,7 +61,7 @@ def _extras() -> Iterator[Finding]:
 
 
 def _installed_engines() -> Iterator[Finding]:
-    """One that is too old and runs elsewhere says so itself."""
+    """Only those in this environment. An old engine elsewhere reports its own version as too old."""
     for package, engine in ENGINES.items():
         for found in metadata.distributions(name=package):
             if engine.is_too_old(found.version):

@@ -55,7 +55,7 @@ def explain(args: argparse.Namespace) -> int:
 
 
 def _stored(client: Client, span: TimeRange, args: argparse.Namespace) -> tuple[Iterable[Explanation], str]:
-    """With a sentence on the verdicts that are missing, if any still is after a wait."""
+    """The verdicts, and a sentence on those that are still missing after a wait."""
     if args.id is not None:
         return _stored_matches(client, args.id, span), ""
     only, deadline_s = selection_of(args).pairs(), time.monotonic() + VERDICT_WAIT_S
@@ -128,7 +128,7 @@ def _of_files(span: TimeRange, args: argparse.Namespace, clocks: set[str]) -> It
                     if (each.end_ns, each.id) in {(it.end_ns, it.id) for it in matches[:MAX_MATCHES]}
                 ]
             else:
-                # Diagnosing any request of a block takes in all of it, so one that is outdone already is left out.
+                # Diagnosing one request costs a pass over its block, so skip those faster than all that are kept.
                 least_ms = kept[-1].latency_ms - WHOLE_WITHIN_MS if len(kept) == args.slowest else 0
                 own = [each for each in chosen.requests if each.end_ns - each.start_ns >= least_ms * 1e6]
                 kept += verdicts_on(evidence, slowest(own, args.slowest), files.progress)

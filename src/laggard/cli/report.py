@@ -167,7 +167,7 @@ def _situation(report: Report, everything: bool) -> list[str]:
 
 
 def _alerts(report: Report) -> str:
-    """Those of objectives are in the first line already, so the others come first."""
+    """The headline already names missed objectives, so any other alert is named before theirs."""
     firing = [each for each in report["alerts"] if each["resolved_ns"] is None]
     ended = len(report["alerts"]) - len(firing)
     said = []

@@ -169,7 +169,7 @@ def _entry_points() -> dict[Path, bytes]:
 
 
 def _copy_into(folder: Path) -> None:
-    # The entry point goes first and comes last, so an engine never loads half a copy.
+    # The entry point is deleted first and written last, so an engine never loads half a copy.
     wanted = _contents(_PACKAGE.parent, list(_PACKAGE.rglob("*.py"))) | _entry_points()
     earlier = [*folder.glob("laggard-*.dist-info"), *folder.glob("laggard")]
     if earlier and not (folder / _MARK).exists():

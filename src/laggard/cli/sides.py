@@ -18,7 +18,7 @@ _RANGE = re.compile(rf"({_MOMENT})\.\.({_MOMENT})|({_AGO})", re.IGNORECASE)
 
 @dataclass
 class Side:
-    sources: list[str] = field(default_factory=list)  # Files, one URL or one baseline. None is the local collector.
+    sources: list[str] = field(default_factory=list)  # Files, one URL or one baseline. Empty for the local collector.
     time: TimeRange | None = None
     selection: Selection = field(default_factory=Selection)
     run: str | None = None

@@ -24,7 +24,7 @@ from laggard.runtime.config.objectives import parse_objective
 
 ASK_EVERY_S = 0.5
 _ENDS_IN_ZONE = re.compile(r"[T ].*(z|utc|[+-][0-9:]+) *$", re.IGNORECASE)
-FIRST_HEARTBEAT_NS = 4 * 10**9  # An agent that has just started, or whose collector has, is unknown for so long.
+FIRST_HEARTBEAT_NS = 4 * 10**9  # How long a collector may take to hear of an agent, after either starts.
 
 
 def is_url(source: str) -> bool:

@@ -21,7 +21,7 @@ from laggard.runtime.folders import RECORDING_OFF, Locked, locked
 
 SUPERVISED_ENV = "LAGGARD_SUPERVISED"
 READY = "laggard-ready"
-BUSY = "laggard-busy "  # Begins a line on work that must be done first. Such a part has as long as it needs.
+BUSY = "laggard-busy "  # Begins a line on long work before a part is ready. That part then has no time limit.
 START_WAIT_S = 90
 STOP_WAIT_S = 12
 RESTART_AFTER_S = 3
@@ -156,7 +156,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                 self.start(name)
 
     def _take_folder(self) -> bool:
-        """Or two that start together could each get some of the parts. A folder that is unfit is the parts' to tell."""
+        """The lock keeps two supervisors from each starting some of the parts. The parts report an unusable folder."""
         try:
             self._held.enter_context(locked(self._settings.data_dir, "supervisor"))
         except LaggardError as error:

@@ -32,7 +32,7 @@ def ask_agent(path: Path, on: bool | None = None) -> bool:
     """Sets recording, unless `on` is None, and says how it stands."""
     try:
         with _sent(path, [wire.Switch(on)], timeout_s=5) as replies:
-            for _ in range(MAX_REPLIES):  # A heartbeat's may come before the one to this.
+            for _ in range(MAX_REPLIES):  # A heartbeat's reply may come first, with the old state.
                 stands = bool(json.loads(replies.readline(MAX_REPLY_BYTES))[0])
                 if on in (None, stands):
                     break

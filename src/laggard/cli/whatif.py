@@ -81,7 +81,7 @@ def _replays(args: argparse.Namespace, sampled: Sampled, change: "Change | None"
 
 
 def _of_files(args: argparse.Namespace, with_sample: bool) -> tuple[WhatIf, Sampled]:
-    """Both come from one reading of the files."""
+    """The estimates and the sample for a replay come from one reading, since a pipe cannot be read twice."""
     from laggard.cli.files.findings import timings_of_files
     from laggard.cli.files.opening import Files, open_files
     from laggard.diagnosis.blocks import RecordBlock

@@ -15,7 +15,7 @@ TIMEOUT_S = 60
 FRESH_S = 4
 KEPT_PER_COST = 15  # An answer is kept this many times as long as it took, since the engine may share the host.
 MAX_KEPT_S = 60
-PATIENCE_S = 2.5  # For an answer, and then as long again for a sign of life.
+PATIENCE_S = 2.5  # How long to wait for an answer before a health check, and then for that check.
 
 
 class _Question:
@@ -25,7 +25,7 @@ class _Question:
 
 
 class Collector:
-    """A costly answer may take a minute, so a collector that hangs is told from one at work by asking if it lives."""
+    """A costly answer may take a minute, so a health check tells a collector that hangs from one that is busy."""
 
     def __init__(self, settings: Settings) -> None:
         self.client, self._prober = client_for(settings, TIMEOUT_S), client_for(settings, PATIENCE_S)

@@ -56,7 +56,7 @@ def shared() -> dict[str, str]:
 
 
 def change(changes: Mapping[str, object]) -> None:
-    """Sets keys in the URL, as one step of the browser's history. None or "" removes a key. A list starts anew."""
+    """Sets keys in the URL, as one step of the browser's history. None or "" removes a key. Paging is reset."""
     st.query_params.from_dict(_merged(st.query_params.to_dict(), {"offset": None, **changes}))
 
 

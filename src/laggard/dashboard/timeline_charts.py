@@ -20,7 +20,7 @@ from laggard.runtime.units import round_duration
 
 VISIBLE_SHARE = 0.005  # Of the tallest bar: less than a pixel.
 AXIS_PX = 56
-_LINE_COLOUR = "#8A63E8"  # No cause has it, nor those of the next.
+_LINE_COLOUR = "#8A63E8"  # No cause has this colour, or any in _USES.
 _USES = {"busy": ("#6E9A2E", "solid"), "slots in use": ("#A94FD6", "dash"), "KV cache in use": ("#5558D9", "dot")}
 _LINES: dict[Level, tuple[float, str]] = {"p99": (2.2, "solid"), "p90": (1.2, "dash"), "p50": (1.2, "dot")}
 _DENSITY = [[0, "rgba(31,127,194,0.14)"], [1, "rgba(31,127,194,0.85)"]]

@@ -16,7 +16,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.verdicts import Charge
 
 MAX_DRAWN, MAX_LISTED = 24, 1000
-FINEST = 400  # Pieces of one kind that are closer than the window over this are drawn as one.
+FINEST = 400  # Pieces of one kind that are less than 1/FINEST of the window apart are drawn as one.
 
 
 class Piece(NamedTuple):

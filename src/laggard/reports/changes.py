@@ -102,7 +102,7 @@ def differences(before: Setup, after: Setup) -> list[Difference]:
 
 
 def around_last(changes: Sequence[Change], selection: Selection) -> LastChange:
-    """Before it reaches back a day, or to the change before. One replica's change is judged on that replica."""
+    """`before` reaches back a day, or to the previous change. One replica's change is compared on that replica."""
     # A replica that is only added changes nothing that a comparison could be about.
     changes = [each for each in changes if each["kind"] != "added" or each["differences"]]
     if not changes:
@@ -164,7 +164,7 @@ def _takes_over(new: list[Life], old: list[Life]) -> bool:
 
 
 def _while_running(engine: _Engine) -> Iterator[_Event]:
-    """Such as new labels from an agent that was restarted."""
+    """Changes without a restart of the engine, such as new labels from an agent that was restarted."""
     for own in engine.processes:
         for old, new in pairwise(own):
             found = differences(old.setup, new.setup)
@@ -173,7 +173,10 @@ def _while_running(engine: _Engine) -> Iterator[_Event]:
 
 
 def _arrival(new: _Engine, every: list[_Engine], last_of_each: list[_Engine]) -> _Event | None:
-    """A new pod has a new name. It is compared with one that it replaced, which leaves `last_of_each`, or any other."""
+    """A new pod has a new name. It is compared with the one it replaced, or else with the most alike.
+
+    The replaced one is removed from `last_of_each`, so that it is replaced only once.
+    """
     setup = new.setup(at_start=True)
 
     def against(old: _Engine) -> list[Difference]:

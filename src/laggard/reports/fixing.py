@@ -16,7 +16,7 @@ FindFix = Callable[[Complaint], Fix | None]
 
 
 def settled_headline(report: ReportBody, objectives: Sequence[Objective], find_fix: FindFix | None) -> Headline:
-    """Changes the advice in `report`."""
+    """The headline with its final advice. The rest of the advice in `report` is changed in place to agree."""
     entries = _all_advice(report)
     for entry in entries:
         heed_cache(entry, has_room(report["load"] and report["load"]["kv_usage_peak"]))

@@ -17,10 +17,10 @@ from laggard.reports.wording import SLOWEST_TOLD
 
 Weights = dict[tuple[int, str], int]  # By end and id: how many requests each stands for.
 
-SLOWEST_KEPT = 200  # By each figure. Of the next as many every second is kept, then every fourth of twice as many.
+SLOWEST_KEPT = 200  # By each figure. Then 1 in 2 of the next 200 is kept, 1 in 4 of the next 400, and so on.
 ALIKE_WITHIN = 0.1  # Two blocks' P50 and P99 of each figure.
 MAX_PASSED_OVER = 9  # Blocks in a row.
-_GROWTH = 32  # At most this many are kept for each of the slowest, by three figures, among millions.
+_GROWTH = 32  # The most by which a sample of millions, by three figures, exceeds its `slowest_kept`.
 
 
 class Sampler:
@@ -73,7 +73,7 @@ class Sampler:
         """
         levels = np.array([quantiles(np.nan_to_num(figure), [0.5, 0.99]) for figure in _figures(requests)])
         beyond_bar, beyond_p99 = (np.maximum(latency_ns(requests) - ns, 0).sum() for ns in (bar_ns, levels[0, 1]))
-        # Objects take too much memory to be kept for the end.
+        # Rows that are objects take too much memory to put off, so a block of them with a new slowest is judged now.
         is_due = beyond_bar > ALIKE_WITHIN * beyond_p99 if requests.makes_rows else latency_ns(requests).max() >= bar_ns
         if (
             self._last_levels is not None

@@ -23,7 +23,7 @@ from laggard.records.answers.report import (
 from laggard.records.verdicts import NEARLY_ALL_JUDGED, OWN_WORK, UNEXPLAINED
 from laggard.runtime.units import duration, lasting, moment, number, several, time_of_day, time_span
 
-SLOWEST_TOLD = 5  # On the page.
+SLOWEST_TOLD = 5  # The slowest requests that the HTML page explains.
 RUN_HEADINGS = ("main cause", "done", "failed", "TTFT P50", "P99", "E2E P50", "P99 ms")
 MAX_GPU_FIGURES = 4
 MAX_FAILURES = 3
@@ -96,7 +96,7 @@ def named_culprits(culprits: list[NamedCulprit], cause_share: float, styled: Cal
 
 
 def culprit_list(culprits: list[NamedCulprit], cause_share: float, styled: Callable[[str], str] = str) -> str:
-    """The same, where nothing need say that others share the blame."""
+    """As `named_culprits`, without its `led by`."""
     if is_sole(culprits, cause_share):
         return styled(culprits[0]["label"])
     if has_exact_shares(culprits):
@@ -243,7 +243,7 @@ def shapes_title(shapes: list[CountedShape]) -> str:
 
 
 def telling_shapes(report: Report) -> list[CountedShape]:
-    """The slowest first. None where no size is known."""
+    """The slowest first. Empty where no size is known."""
     sizes = ("prompt_tokens", "output_tokens", "request_bytes")
     shapes = report["shapes"] if any(shape.get(size) for shape in report["shapes"] for size in sizes) else []
     return sorted(shapes, key=lambda shape: -shape["latency_ms"]["e2e"]["p99"])

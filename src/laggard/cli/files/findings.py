@@ -34,7 +34,7 @@ from laggard.reports.timings.gather import TimingsBuilder
 from laggard.reports.timings.table import Limits, Timings
 from laggard.reports.wording import SLOWEST_TOLD
 
-RUN_VERDICTS = 4000  # Of a run that spans several blocks.
+RUN_VERDICTS = 4000  # The most that are kept for each run before they are thinned.
 _ONLY_GPUS = "These files hold GPU readings and no requests; add the run's result file for latency."
 RECORDED_GAPS = 150_000  # Comparing takes 200 bytes for each, so more would be most of a recording's memory.
 _DETAIL = [each.name for each in fields(Verdict) if each.name.startswith(("cause_", "behind", "culprit_"))]
@@ -44,10 +44,10 @@ _NO_DETAIL: dict[str, Any] = {name: [] for name in _DETAIL if name != "cause_ms"
 def findings_of_files(
     files: Files, time: TimeRange, objectives: Sequence[Objective], over_time: bool
 ) -> tuple[Findings, list[int]]:
-    """With the first and last end in each block, in the range or not. Only a page needs the requests `over_time`."""
+    """Also returns when each block's first and last requests ended, in the range or not. `over_time` is for a page."""
     runs, ends, sampler = files.inputs.runs, list[int](), Sampler(may_pass_over=not files.inputs.folders)
     engines = engines_of(files.selection)
-    # For the number in its advice. Only a recording has steps.
+    # A replay of this sample puts a number in the advice. It needs steps, which only a recording has.
     traffic = sample.SampleBuilder(time.end_ns, *SAMPLE_LIMITS) if files.inputs.folders else None
     with Scratch() as scratch:
         pooled = SummaryTally(scratch, over_time=over_time)

@@ -60,7 +60,7 @@ def draw_live(alerts: Alerts) -> None:
 
 
 def _ending(alert: Alert) -> Value:
-    """An earlier release did not note it."""
+    """An incident that an earlier release saved has none."""
     return Cell(ENDINGS[alert.ending], wraps=True) if alert.ending and alert.ending in ENDINGS else None
 
 

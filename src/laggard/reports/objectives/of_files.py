@@ -48,12 +48,12 @@ class ObjectiveTally:
         objective = self._objective
         if objective.of_flows:
             flows = [flow for flow in chosen.flows if objective.selection.route in ("", flow.route)]
-            for (_, values), own in self._sorted(flows).items():
+            for (_, values), own in self._grouped(flows).items():
                 values.add(floats(_flow_ms(flow, objective.metric) for flow in own), len(own))
             return
         self._running += chosen.running
         chunks, picked = chunk_times(chosen.traces), dict[str, list[Request]]()
-        for (group, values), own in self._sorted(list(filter(objective.selection.holds, chosen.requests))).items():
+        for (group, values), own in self._grouped(list(filter(objective.selection.holds, chosen.requests))).items():
             ms = floats(measure(request)[blamed_metric(objective)] for request in own)
             if objective.metric == "itl":
                 values.add_gaps(own, chunks)
@@ -103,7 +103,7 @@ class ObjectiveTally:
         known: list[Request | Verdict] = [*self._usual, *own]
         return [each for each in heapq.nsmallest(MAX_DIAGNOSED, known, key=_lot) if isinstance(each, Request)]
 
-    def _sorted(self, rows: list[Any]) -> dict[tuple[str, "_Values"], list[Any]]:
+    def _grouped(self, rows: list[Any]) -> dict[tuple[str, "_Values"], list[Any]]:
         """By group and outcome. While there is room for more groups, the block's largest get it."""
         names = [group_of(row, self._objective.by) for row in rows]
         new = [name for name, _ in Counter(names).most_common() if name not in self._groups]
@@ -163,6 +163,7 @@ class _Values:
 
 
 def _lot(row: Request | Verdict) -> int:
+    """A repeatable random number. Keeping the rows with the lowest gives an even sample."""
     return int_hash64(row.end_ns)
 
 

@@ -102,7 +102,7 @@ def _judged(
 
 
 def _met(objective: Objective, total: int, bad: int, within: bool) -> bool | None:
-    """On few requests only a clear miss is a verdict: one that as many good ones as are needed would not undo."""
+    """None on too few requests, unless so many are bad that it would be missed even with enough good ones."""
     return within if total >= enough_for(objective.level) or bad > MIN_BEYOND else None
 
 

@@ -25,20 +25,22 @@ from laggard.reports.replay.search import Search
 from laggard.reports.tail.settling import OF_THE_CACHE
 from laggard.runtime.units import duration, round_duration
 
-SAMPLE_LIMITS = (3000, 25_000, 10_000)  # Its requests, its effort in steps, and the steps that costs are learned from.
-SEARCH_EFFORT = 600_000  # Of all the settings that are tried.
+SAMPLE_LIMITS = (3000, 25_000, 10_000)  # The most requests, steps to replay, and steps to learn costs from.
+SEARCH_EFFORT = 600_000  # Steps replayed, over all the settings that are tried.
 HELPS = 0.75  # Of today's figure. Less of a gain is not worth a restart.
-ENOUGH = 0.1  # Of today's figure, where no objective says what is.
+ENOUGH = 0.1  # Without an objective, the search aims for this share of today's figure.
 SLACK = {"ttft": 2, "max_gap": 2, "itl": 2, "e2e": 1.25}  # Times today's P99, for what no objective protects.
-TOLD_FROM = 1.1  # Times today's.
+TOLD_FROM = 1.1  # The advice mentions another latency that would grow by this factor.
 _CAUSES = (queueing.CAUSE.name, batch_size.CAUSE.name, prefill_stall.CAUSE.name, *OF_THE_CACHE)
 _LEVELS: tuple[Literal["p50", "p99"], ...] = ("p50", "p99")
 _COSTS = {"ttft": "first tokens", "itl": "gaps", "max_gap": "the longest gaps", "e2e": "whole requests"}
 
 
 class Complaint(NamedTuple):
+    """The latency that the advice should improve, and its main cause."""
+
     cause: str
-    target: Objective  # Without one that was missed, its limit is the figure that was measured.
+    target: Objective  # The missed objective. Unless `is_objective`, a stand-in whose limit is the measured P99.
     is_objective: bool = True
     others: tuple[Objective, ...] = ()  # A change must break none of them.
 
@@ -100,7 +102,7 @@ class _Finder:
         return None
 
     def _shows_the_trouble(self, target: Estimator) -> bool:
-        """The latest traffic may be from after it."""
+        """The sample is of the latest traffic, which may be from after the trouble ended."""
         return bool(target.excess(target.measured * (1 if self._complaint.is_objective else 2)))
 
     def _goals(self, target: Estimator) -> list[Goal]:
@@ -143,7 +145,7 @@ class _Finder:
         before = f"{target.measured:.1f}×" if objective.is_ratio else duration(target.measured)
         gain = f"{latency_name(objective)} about {after}, from {before}"
         gain += ", which still misses the objective" * misses
-        said = [f"{_order(change, replay['change'])}: {'; '.join([gain, *_costs(replay, objective.metric)])}."]
+        said = [f"{_instruction(change, replay['change'])}: {'; '.join([gain, *_costs(replay, objective.metric)])}."]
         if basis["closed_loop"]:
             said.append("The clients seem to wait for answers, so they would then send more.")
         return {
@@ -172,7 +174,7 @@ def latency_name(objective: Objective) -> str:
     return percentile_title(objective.metric, f"p{100 * objective.level:g}")
 
 
-def _order(change: Change, in_words: str) -> str:
+def _instruction(change: Change, in_words: str) -> str:
     if change.flags:
         return f"Set {in_words}"
     return f"Run {in_words}" if change.replicas else f"Give it {in_words}"

@@ -25,7 +25,7 @@ from laggard.store.database import Database, StoreError
 
 FRESH_S, KEPT_S = 60, 180
 SAME_WITHIN = 0.1  # Of the number of requests, and of the figure that is complained of.
-REST = 5  # Times as long as a replay took, before the next for someone who can do without.
+REST = 5  # After a replay, `fix_soon` starts no other for this many times as long as it took.
 PATIENCE_S = 3
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Advisor:
         self._worker.shutdown(cancel_futures=True)
 
     def fix(self, database: Database, asked: Asked) -> Fix | None:
-        """Waits for it."""
+        """Waits for the replay, however long it takes."""
         with self._lock:
             kept = self._kept.get(key := _key(asked))
             if not kept or not kept.answers(asked):

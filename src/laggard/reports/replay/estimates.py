@@ -16,7 +16,7 @@ from laggard.reports.figures import quantiles
 
 MAX_DRAWS, EFFORT_OF_ALL_DRAWS = 7, 100_000
 MAX_ERROR = 2  # Times off, either way. Beyond it, nothing is said of that metric.
-MAX_REACH = 10  # Times the nearest batches that were seen.
+MAX_REACH = 10  # A step this many times off the size of any recorded one has no trustworthy cost.
 MIN_WIDTH = 0.03  # Of a range, each way.
 MIN_MS = 1e-3
 UNCHECKED_WIDTH = 0.4  # Of a metric that was not measured.
@@ -54,7 +54,7 @@ class Anchor(NamedTuple):
         return abs(self.off) <= math.log(MAX_ERROR)
 
     def corrected(self, ms: float) -> float:
-        """Near the recording the replay errs as it does there. Further away, other things make the figure."""
+        """Takes the unchanged replay's error out: all of it near that figure, and less the further `ms` is from it."""
         return ms * math.exp(-self.off * math.exp(-abs(math.log(ms / self.replayed))))
 
     def widened(self, ms: float, way: int) -> float:

@@ -18,7 +18,7 @@ from laggard.reports.replay.estimates import SLOW, Anchor, Figure, Replayer, cen
 from laggard.reports.replay.predict import Predictor
 
 MAX_GROUPS = 8  # Of an objective with `by`, the largest.
-SEARCHED = 70_000  # An effort in steps. Of more, the search replays an excerpt.
+SEARCHED = 70_000  # If the traffic takes more steps than this to replay, the search replays an excerpt.
 EXCERPT_STRETCHES = 10  # Half are the worst, and half stand for the rest.
 MIN_STRETCH = 50  # Requests.
 LEAD_IN = 0.3  # Of a stretch. The requests before it fill the engine, and do not count.

@@ -45,7 +45,7 @@ def trades(sample: Sample, objectives: Sequence[Objective]) -> Trades:
 
 
 def _sound(predictor: Predictor, objectives: Sequence[Objective]) -> list[Estimator]:
-    """Of each objective, the group that is worst off. None if the replay declines even today's traffic."""
+    """Of each objective, the group that is worst off. Empty if the replay declines even today's traffic."""
     if not within_reach(predictor.whole.unchanged[0]):
         return []
     every = [each for each in Scorer(predictor, goals_of(predictor, objectives)[0]).estimators if each.is_sound]

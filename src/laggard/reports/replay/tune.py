@@ -29,7 +29,7 @@ LONG_PROMPT, LONGER_THAN_USUAL = 1024, 4  # Tokens, and times the median. Others
 def tune(
     predictor: Predictor, objectives: Sequence[Objective], progress: Progress = lambda _: None, searched: int = SEARCHED
 ) -> Tuning:
-    """Of traffic whose effort is over `searched`, an excerpt is searched, and its answers are checked on all."""
+    """If a replay takes over `searched` steps, it searches an excerpt, and checks the answers on all the traffic."""
     goals, notes = goals_of(predictor, objectives)
     if not goals:
         raise LaggardError(f"there is no objective to tune for. {' '.join(notes)}".strip())

@@ -173,7 +173,7 @@ def _underlying(cause: str, parts: list[Part], scene: Scene) -> Underlying:
 
 
 def _is_a_queue(cause: str, parts: list[Part]) -> bool:
-    """A wait for the running step to end is none, nor is one beside an idle model."""
+    """Waiting for the running step to end is not a queue, and neither is waiting while the model is idle."""
     waited_ms, requests = sum(part.ms for part in parts), sum(part.weight for part in parts)
     idle_ms = sum(part.ms for part in parts if part.charge.get("subject", "").startswith(queueing.IDLE))
     return BY_NAME[cause].acts_on == "admission" and waited_ms >= MIN_GAP_MS * requests > 0 and idle_ms < waited_ms / 2

@@ -21,7 +21,7 @@ PLACES: dict[Place, str] = {
 _TAILS = {"e2e": "the tail", "ttft": "the tail of TTFT"}
 HAS_A_TAIL = 1.5  # The slowest requests' mean over the others'.
 MOST = 0.6  # Of what the slowest lose beyond the others.
-MIN_SHARE = 0.25  # Of what they take longer. Otherwise they are just the largest, and no replica would help.
+MIN_SHARE = 0.25  # Of their extra time. With less they are just the largest, and no replica would help.
 
 
 def pools_of(metrics: Mapping[str, Metric]) -> dict[str, Pools]:

@@ -24,7 +24,7 @@ def has_room(kv_usage_peak: float | None) -> bool | None:
 
 
 def put_number(advice: Advice, fix: Fix) -> None:
-    """The replay has tried the flags, so only the remedies without one remain."""
+    """Puts the replay's advice first. It has tried the flags, so only the remedies that set none remain."""
     others = [
         each
         for each in advice.get("remedies", ())
@@ -35,7 +35,7 @@ def put_number(advice: Advice, fix: Fix) -> None:
 
 
 def go_one_way(in_order: Iterable[Advice], fix: Fix | None) -> None:
-    """The first to move a setting decides which way it goes."""
+    """Drops the remedies that would lower a setting which earlier advice raises, or the reverse."""
     raised, lowered = (set(fix["raises"]), set(fix["lowers"])) if fix else (set(), set())
     for advice in in_order:
         _keep(advice, lambda each: each["raises"] not in lowered and each["lowers"] not in raised)

@@ -13,7 +13,7 @@ from laggard.reports.timings.table import COLUMNS, LATENCIES, SIZES, Limits, Tim
 
 
 class TimingsBuilder:
-    """Each request draws a lot, and the lowest lots stay. Every nth would fall in step with a round robin."""
+    """Each request gets a random number, its lot, and the lowest stay. Every nth could follow a round robin."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._random = limits, np.random.default_rng(0)
