@@ -93,6 +93,17 @@ def chosen(table: str, time: TimeRange, selection: Selection = EVERYTHING) -> Ro
     return Rows(table, f"{within(table, time)} AND {selected}", parameters)
 
 
+def current(table: str, time: TimeRange) -> Rows:
+    """What its view shows. Planning a query on the view takes longer, as all its columns are looked at."""
+    rows = Rows(f"{SCHEMA[table].storage} FINAL", within(KINDS.get(table, table), time))
+    return rows.only("NOT deleted") if SCHEMA[table].is_revisable else rows
+
+
+def with_copies(table: str, time: TimeRange) -> Rows:
+    """The table under the view, which is several times quicker to ask. It is for questions that copies don't change."""
+    return Rows(SCHEMA[table].storage, within(table, time))
+
+
 def select(database: Database, table: str, clauses: str, **parameters: object) -> list[Any]:
     kind = KINDS.get(table, table)
     row_type = TABLES[kind].row
@@ -154,7 +165,7 @@ def to_measure(database: Database, table: str, time: TimeRange, selection: Selec
     The view reads every key, where the table has its index. But that also counts the copies that are not merged yet.
     """
     storage, rows = SCHEMA[table].storage, chosen(table, time, selection)
-    in_range = Rows(storage) if time == TimeRange() else Rows(storage, within(table, time))
+    in_range = Rows(storage) if time == TimeRange() else with_copies(table, time)
     return rows.in_table(storage) if in_range.count(database) >= ROUGH_FROM_ROWS else rows
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Self
@@ -87,20 +89,38 @@ class Evaluator(Repeating):
             self._workers = [Worker(self._database, self._arrivals, in_a_process=True) for _ in range(self._judges)]
         deadline = time.monotonic() + PASS_S
 
+        @contextlib.contextmanager
+        def apart(job: list[Run]) -> Iterator[None]:
+            """One replica's trouble must not hold up the others."""
+            try:
+                yield
+            except Exception as error:
+                errors.append(error)
+                for due in (due for run in job for due in run.due):
+                    due.has_failed = True
+
         def judge_in_turn(worker: Worker, own: list[Run]) -> None:
-            for together in in_jobs(own):
-                if time.monotonic() > self._stop_by or (together[0] is not runs[0] and time.monotonic() > deadline):
-                    return
-                if worker.in_a_process and self._pressure.is_high and not together[0].turn.is_tail:
+            """The next job is read while the judge works, unless it needs what that job learns."""
+            begun = deque[tuple[list[Run], Callable[[], list[bool]]]]()
+
+            def finish(leaving: int) -> None:
+                while len(begun) > leaving:
+                    job, store = begun.popleft()
+                    with apart(job):
+                        self._note_lasting_changes(job, store())
+                        judged.extend(job)
+
+            for job in in_jobs(own):
+                busy = {run.replica for earlier, _ in begun for run in earlier}
+                finish(leaving=int(worker.in_a_process and busy.isdisjoint(run.replica for run in job)))
+                if time.monotonic() > self._stop_by or (job[0] is not runs[0] and time.monotonic() > deadline):
+                    break
+                if worker.in_a_process and self._pressure.is_high and not job[0].turn.is_tail:
                     self._stop.wait(deadline - time.monotonic())
-                    return
-                try:
-                    self._judge(worker, together)
-                    judged.extend(together)
-                except Exception as error:  # One replica's trouble must not hold up the others.
-                    errors.append(error)
-                    for due in (due for run in together for due in run.due):
-                        due.has_failed = True
+                    break
+                with apart(job):
+                    begun.append((job, worker.begin([run.slots for run in job], job[0].turn.is_tail)))
+            finish(leaving=0)
 
         # Within the tails, and within the rest, prefill replicas go first: their verdicts are a part of the others'.
         prefills = {run.replica for run in runs if any(slot.prefill_legs for slot in run.slots)}
@@ -116,8 +136,7 @@ class Evaluator(Repeating):
             raise errors[0]
         return sum(not run.turn.is_tail for run in judged) == len(runs) and not (everything and left_as_due)
 
-    def _judge(self, worker: Worker, runs: list[Run]) -> None:
-        lasting = worker.judge([run.slots for run in runs], runs[0].turn.is_tail)
+    def _note_lasting_changes(self, runs: list[Run], lasting: list[bool]) -> None:
         for run in (run for run, has_changed in zip(runs, lasting, strict=True) if has_changed):
             next_ns, stored_s = run.due[-1].slot.start_ns + SLOT_NS, min(each.stored_s for each in run.due)
             self._unmarked.append(Changed(run.replica, TimeRange(next_ns, next_ns), stored_s))

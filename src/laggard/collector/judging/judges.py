@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from math import inf
 
@@ -28,8 +29,9 @@ class JudgeProcess:
     def __init__(self) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin)
 
-    def do(self, job: Job) -> list[Judged]:
-        return self._pool.submit(_do, job).result()
+    def submit(self, job: Job) -> Callable[[], list[Judged]]:
+        """Returns a function that waits for the answer. Jobs are done in the order in which they come."""
+        return self._pool.submit(_do, job).result
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

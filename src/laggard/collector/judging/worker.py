@@ -1,6 +1,9 @@
 """One judge with its replicas: it has their slots read, judged and stored."""
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -45,9 +48,13 @@ class Worker:
         if isinstance(self._judge, JudgeProcess):
             self._judge.close()
 
-    def judge(self, runs: list[list[Slot]], tail_only: bool) -> list[bool]:
-        """For each run: whether it changed what all later slots learn, even beyond the reach of its own rows."""
-        database = self._database
+    def begin(self, runs: list[list[Slot]], tail_only: bool) -> Callable[[], list[bool]]:
+        """Reads their evidence and hands it to the judge, which can work while another job is read or stored.
+
+        Returns the function that stores the verdicts. Call those in order, and before a replica's next job begins.
+        Each says for each run whether it changed what all later slots learn, even beyond the reach of its own rows.
+        """
+        database, judge = self._database, self._judge
         # Read before the evidence, so that the verdict of a request that is withdrawn meanwhile is not missed.
         known = [slots.known(database, run[0].replica, ends_of(run)) if _has_verdicts(run) else [] for run in runs]
         learned = {run[0].replica: self._learned(run) for run in runs}
@@ -55,15 +62,38 @@ class Worker:
             run[0].replica: [it.payload for it in learned[run[0].replica] if it.slot_ns < run[0].start_ns]
             for run in runs
         }
+        with self._starting_afresh_on_error(judge):
+            job = read_job(database, self.pieces, runs, earlier, tail_only)
+            answer = judge.submit(job) if isinstance(judge, JudgeProcess) else partial(judge.do, job)
+
+        def finish() -> list[bool]:
+            with self._starting_afresh_on_error(judge):
+                judged = answer()
+            return self._keep(runs, judged, known, learned, tail_only)
+
+        return finish
+
+    @contextmanager
+    def _starting_afresh_on_error(self, judge: Judge | JudgeProcess) -> Iterator[None]:
+        """Which rows the judge has is then not known."""
         try:
-            judged = self._judge.do(read_job(database, self.pieces, runs, earlier, tail_only))
-        except Exception as error:  # What the judge has is then not known.
-            self.pieces = Pieces(database, self._arrivals.has_rows)
-            if isinstance(error, BrokenExecutor):
+            yield
+        except Exception as error:
+            self.pieces = Pieces(self._database, self._arrivals.has_rows)
+            if isinstance(error, BrokenExecutor) and judge is self._judge:
                 self.close()
                 self._judge = JudgeProcess()
             raise
 
+    def _keep(
+        self,
+        runs: list[list[Slot]],
+        judged: list[Judged],
+        known: list[list[slots.Known]],
+        learned: dict[str, list[Learned]],
+        tail_only: bool,
+    ) -> list[bool]:
+        database = self._database
         changed, left, lasting = list[Learned](), {}, []
         for run, own in zip(runs, judged, strict=True):
             before = {each.slot_ns: each for each in learned[run[0].replica]}

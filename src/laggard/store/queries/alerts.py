@@ -20,7 +20,7 @@ from laggard.store.queries import hosts
 from laggard.store.queries.alerts_engines import HAS_MEMBERS, LiveProcess, Paused, live_processes, partly_quiet, pauses
 from laggard.store.queries.fragments import BLAMES_A_RANK, bucket_of, straggler_losses
 from laggard.store.queries.rollups import PERIOD_NS
-from laggard.store.read import Rows
+from laggard.store.read import Rows, current
 from laggard.store.rolling import unrolled
 
 MAX_STRETCHES = 4
@@ -123,11 +123,20 @@ def _slowest_first(metric: str) -> str:
     return f"ORDER BY {_badness_ms(metric)} DESC LIMIT {SLOWEST}"
 
 
-def work(database: Database, time: TimeRange, bucket_ns: int, throttled: str) -> list[Work]:
-    """In time order. `throttled` names the cause that stands for a throttled GPU."""
-    bucket, chosen = bucket_of("end_ns", bucket_ns), f"{within('verdicts', time)} AND from_steps"
-    sql = f"SELECT {bucket}, replica, sum(own_ms), max({BLAMES_A_RANK}) FROM verdicts WHERE {chosen}"
-    totals = database.rows(f"{sql} GROUP BY 1, 2 ORDER BY 1")
+def work(database: Database, time: TimeRange, bucket_ns: int, throttled: str, only_latest: bool) -> list[Work]:
+    """In time order. `throttled` names the cause that stands for a throttled GPU.
+
+    With `only_latest`, it goes back just far enough to have each replica's last bucket.
+    """
+    bucket = bucket_of("end_ns", bucket_ns)
+    if only_latest:
+        judged = read.with_copies("verdicts", time).only("from_steps")
+        if not (lasts_ns := judged.column(database, f"max({bucket})", "GROUP BY replica")):
+            return []
+        time = time._replace(start_ns=max(time.start_ns, min(lasts_ns)))
+    chosen = f"{within('verdicts', time)} AND from_steps"
+    columns = f"{bucket}, replica, sum(own_ms), max({BLAMES_A_RANK})"
+    totals = current("verdicts", time).only("from_steps").query(database, columns, "GROUP BY 1, 2 ORDER BY 1")
     found = {(t_ns, replica): Work(t_ns, replica, own_ms, []) for t_ns, replica, own_ms, _ in totals}
     if not any(blames_a_rank for *_, blames_a_rank in totals):
         return list(found.values())
@@ -295,10 +304,11 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     """Every replica that may hang, found cheaply. Those in which an engine still steps come last."""
 
     def last_ns(table: str, condition: str) -> dict[str, int]:
-        rows = read.chosen(table, time).only(condition)
+        rows = read.with_copies(table, time).only(condition)
         return dict(rows.query(database, f"replica, max({TABLES[table].time})", "GROUP BY replica"))
 
-    busy = read.chosen("gauges", time).only("NOT imported AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0)")
+    gauges = read.with_copies("gauges", time)
+    busy = gauges.only("NOT imported AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0)")
     frozen = f"GROUP BY replica, kv_usage HAVING max(t_ns) - min(t_ns) >= {quiet_ns:d}"
     waiting = last_ns("running", "NOT imported")
     for table, advanced in (("steps", HAS_MEMBERS), ("requests", _COMPLETED), ("legs", _COMPLETED)):

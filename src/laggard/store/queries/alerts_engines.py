@@ -77,7 +77,7 @@ def live_processes(database: Database, time: TimeRange, replica: str) -> list[Li
 
 def partly_quiet(database: Database, time: TimeRange, quiet_ns: int) -> list[str]:
     """The replicas with more schedulers than stepped lately, and a request that is long open and was in no step."""
-    old = read.chosen("running", time).only(f"NOT imported AND end_ns - start_ns >= {quiet_ns:d}")
+    old = read.with_copies("running", time).only(f"NOT imported AND end_ns - start_ns >= {quiet_ns:d}")
     if not (open_ns := dict(old.query(database, "replica, max(end_ns)", "GROUP BY replica"))):
         return []
     processes = read.chosen("processes", time).only(f"process = '{SCHEDULER}' AND ended = ''")

@@ -20,9 +20,9 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import HOUR, MINUTE, SECOND
 from laggard.records.verdicts import DIVIDED
 from laggard.store import read
-from laggard.store.conditions import at_ends, within
+from laggard.store.conditions import at_ends
 from laggard.store.database import Database
-from laggard.store.read import Rows
+from laggard.store.read import Rows, current
 from laggard.store.schema.tables import SCHEMA
 
 TAIL_LEVEL = 0.98  # With room around P99, since a report may be on another range or on some requests alone.
@@ -53,12 +53,6 @@ class Learned(NamedTuple):
     slot_ns: int
     has_steps: bool
     payload: str
-
-
-def current(table: str, time: TimeRange) -> Rows:
-    """What its view shows. Planning a query on the view takes twice as long, as all its columns are looked at."""
-    rows = Rows(f"{SCHEMA[table].storage} FINAL", within(read.KINDS.get(table, table), time))
-    return rows.only("NOT deleted") if SCHEMA[table].is_revisable else rows
 
 
 def rows(database: Database, kind: str, owners: Collection[str] | None, time: TimeRange) -> Any:
@@ -119,7 +113,7 @@ def tail_from_ms(database: Database, time: TimeRange) -> dict[str, float]:
     levels = (
         f"least(quantile({TAIL_LEVEL})({name}_ms), quantileIf({TAIL_LEVEL})({name}_ms, {inside}))" for name in DIVIDED
     )
-    lately = Rows("requests_rows", within("requests", time.widened(TAIL_AMONG_NS, 0)))
+    lately = read.with_copies("requests", time.widened(TAIL_AMONG_NS, 0))
     [found] = lately.query(database, ", ".join(levels))
     return {name: ms for name, ms in zip(DIVIDED, found, strict=True) if ms is not None}
 

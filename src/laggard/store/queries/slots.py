@@ -22,7 +22,7 @@ from laggard.records.times import HOUR
 from laggard.store import read
 from laggard.store.database import Database
 from laggard.store.queries.arrivals import Arrivals, Changed
-from laggard.store.queries.evidence import current
+from laggard.store.read import current
 
 _SLOT = f"end_ns - end_ns % {SLOT_NS}"
 # A verdict on the tail alone has the time in seconds as its revision, so it never replaces one on its whole slot.
@@ -125,7 +125,7 @@ def _last_affected_ns(database: Database, change: Changed, now_ns: int) -> int:
     last = change.time._replace(start_ns=change.time.end_ns).widened(0, HISTORY_NS)
     if change.time.end_ns > now_ns - _REACH_NS:
         return last.end_ns
-    later = read.chosen("requests", last).in_table("requests_rows").of_replica(change.replica)
+    later = read.with_copies("requests", last).of_replica(change.replica)
     found = later.column(database, f"DISTINCT {_SLOT}", f"ORDER BY end_ns LIMIT 1 OFFSET {HISTORY_REQUESTS}")
     return TimeRange(0, found[0]).widened(0, _REACH_NS).end_ns if found else last.end_ns
 
