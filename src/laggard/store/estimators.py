@@ -38,6 +38,12 @@ def several(levels: Sequence[float], ms: str, rows: int) -> str:
     return f"quantilesExactWeightedInterpolatedIf({listed})({binned}, 1, isNotNull({ms}))"
 
 
+def several_of_counted(levels: Sequence[float], values: str, counts: str) -> str:
+    """The same of two arrays, as if each value were there as often as its count says."""
+    function = f"quantilesExactWeightedInterpolated({', '.join(map(str, levels))})"
+    return f"arrayReduce('{function}', {values}, CAST({counts} AS Array(UInt64)))"
+
+
 def distribution_sql(value: str, rows: int) -> str:
     """One column, for `distribution` to read."""
     return f"(count({value}), {several(list(LEVELS.values()), value, rows)}, max({value}))"

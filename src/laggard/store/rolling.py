@@ -69,19 +69,21 @@ class Unrolled(NamedTuple):
         keys = {name: f"if(has(unlisted, '{name}'), '(others)', {name})" for name in ("model", "replica", "route")}
         keys["period"] = "toStartOfMinute(toDateTime(intDiv(end_ns, 1000000000), 'UTC'))"
         keys["since"] = f"toDateTime({self._since('intDiv(end_ns, 1000000000)')})"
-        metrics = ["itl", *PER_REQUEST]
-        values = ["if(empty(gap_bins), NULL, max_gap_ms)", *(f"{name}_ms" for name in PER_REQUEST)]
-        own_bin = f"toInt64({estimators.sketch_bin('assumeNotNull(ms)')})"
-        # The gaps are joined as a list, or they would be copied for each of the metrics.
+        sketches = {"itl": "(sumMap(gap_bins, gap_counts), maxIf(max_gap_ms, notEmpty(gap_bins)))"}
+        for name, ms in ((name, f"{name}_ms") for name in PER_REQUEST):
+            own_bin = f"toInt64({estimators.sketch_bin(f'assumeNotNull({ms})')})"
+            sketches[name] = f"(sumMapIf([{own_bin}], [toInt64(1)], {ms} IS NOT NULL), max({ms}))"
+        # Each request is put in its group once, and only the groups are copied for each of the metrics.
+        of_groups = Rows("requests", f"{self.holds_request()} AND toInt64(stored) < {stored_until_s:d}").sql(
+            f"{', '.join(f'{keys.get(name, name)} AS key_{name}' for name in ROLLUP_KEY if name != 'metric')}, "
+            f"[{', '.join(sketches.values())}] AS sketches, min(stored) AS first, max(stored) AS last",
+            "GROUP BY ALL",
+        )
         return f"""
-            SELECT {", ".join(f"{keys.get(name, name)} AS key_{name}" for name in ROLLUP_KEY)},
-                sumMap(if(metric = 'itl', itl_bins, [{own_bin}]), if(metric = 'itl', itl_counts, [toInt64(1)])),
-                sum(if(metric = 'itl', arraySum(itl_counts), 1)), max(assumeNotNull(ms)), min(stored), max(stored)
-            FROM (SELECT * FROM requests WHERE {self.holds_request()} AND toInt64(stored) < {stored_until_s:d})
-            ARRAY JOIN {metrics} AS metric, [{", ".join(values)}] AS ms,
-                arrayResize([gap_bins], {len(metrics)}) AS itl_bins,
-                arrayResize([gap_counts], {len(metrics)}) AS itl_counts
-            WHERE ms IS NOT NULL GROUP BY ALL"""
+            SELECT {", ".join(f"key_{name}" for name in ROLLUP_KEY)},
+                sketch.1, arraySum(sketch.1.2), assumeNotNull(sketch.2), first, last
+            FROM ({of_groups}) ARRAY JOIN {list(sketches)} AS key_metric, sketches AS sketch
+            WHERE sketch.2 IS NOT NULL"""
 
     def of_minutes(self, minutes: str) -> str:
         """What replaces the stale hours."""

@@ -32,15 +32,15 @@ Readings = Iterator[tuple[Series, float | None]]  # None was not measured.
 
 
 def latency_gauges(database: Database, now_s: int, models: store.Models) -> Readings:
-    def read(metrics: Sequence[str], by: str) -> Iterator[tuple[tuple[str, ...], float]]:
+    def read(metrics: Sequence[str], *by: str) -> Iterator[tuple[tuple[str, ...], float]]:
         for *names, levels in store.percentiles(database, now_s, models, metrics, by):
-            yield from (((*names, percentile), s) for percentile, s in zip(PERCENTILES, levels, strict=True))
+            yield from (((*names, percentile), ms / 1000) for percentile, ms in zip(PERCENTILES, levels, strict=True))
 
     for names, seconds in read(PHASES, models.label):
         yield (families.PHASE_PERCENTILE, names), seconds
     for names, seconds in read(HEADLINE_METRICS, SHAPE_NAME):
         yield (families.SHAPE_PERCENTILE, (*names, families.MINUTE)), seconds
-    by_replica = grouped(read(HEADLINE_METRICS, f"{models.label}, replica"), lambda each: each[0][:2])
+    by_replica = grouped(read(HEADLINE_METRICS, models.label, "replica"), lambda each: each[0][:2])
     yield (families.LEFT_OUT, ("replicas",)), max(0, len(by_replica) - MAX_REPLICAS)
     for own in list(by_replica.values())[:MAX_REPLICAS]:
         yield from (((families.REPLICA_PERCENTILE, names), seconds) for names, seconds in own)

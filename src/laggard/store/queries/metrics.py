@@ -1,6 +1,6 @@
 """Reads what was stored lately, for /metrics. The store keeps each row once, so no way in can count it twice."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, OTHER, PERCENTILES, WINDOW_S
@@ -15,6 +15,7 @@ LATE_DROPS_S = 86_400  # Drops come from a spool after an outage, and are news t
 PERIOD_NS = 10 * 10**9
 AGENTS_KEPT_S = 3600
 BACKLOG_S = 3600
+_PERIOD = f"end_ns - end_ns % {PERIOD_NS}"
 
 
 class Stretch(NamedTuple):
@@ -79,34 +80,47 @@ def late_requests(database: Database, stored_from_s: int, settled_s: int) -> tup
     return counts[0], counts[1]
 
 
-def _values(metrics: Sequence[str], chosen: str) -> str:
-    """A source with a row for each of a request's metrics, and each bin of its gaps: `metric`, `ms` and `times`."""
-    plain = [metric for metric in metrics if metric != "itl"]
-    facts, columns = "end_ns, model, replica, prompt_bucket, output_bucket", ", ".join(f"{it}_ms" for it in plain)
-    rows = (
-        f"SELECT {facts}, metric, assumeNotNull(value) AS ms, toInt64(1) AS times FROM requests "
-        f"ARRAY JOIN {plain} AS metric, [{columns}] AS value WHERE {chosen} AND value IS NOT NULL"
+def _by_metric(keys: Sequence[str], figures: Mapping[str, str], chosen: str) -> str:
+    """A row for each group of requests and each metric that it has: the keys, `metric` and that one's `figure`.
+
+    A figure may use `gaps`, the group's bins and counts, and `gaps_ms`, the values that those bins stand for.
+    """
+    names = [f"key{n}" for n in range(len(keys))]
+    counts = ("length(gaps.1)" if metric == "itl" else f"count({metric}_ms)" for metric in figures)
+    of_groups = (
+        "WITH sumMap(gap_bins, gap_counts) AS gaps, "
+        f"arrayMap(bin -> {estimators.sketch_bin_ms('bin')}, gaps.1) AS gaps_ms "
+        f"SELECT {', '.join(map('{} AS {}'.format, keys, names))}, [{', '.join(figures.values())}] AS figures, "
+        f"[{', '.join(counts)}] AS counts FROM requests WHERE {chosen} GROUP BY {', '.join(names)}"
     )
-    gaps = (
-        f" UNION ALL SELECT {facts}, 'itl', {estimators.sketch_bin_ms('bin')}, gaps FROM requests "
-        f"ARRAY JOIN gap_bins AS bin, gap_counts AS gaps WHERE {chosen}"
+    return (
+        f"SELECT {', '.join(names)}, metric, figure FROM ({of_groups}) "
+        f"ARRAY JOIN {list(figures)} AS metric, figures AS figure, counts AS measured WHERE measured > 0"
     )
-    return f"({rows}{gaps if 'itl' in metrics else ''})"
 
 
 def latencies(database: Database, stretch: Stretch, models: Models, metrics: Sequence[str], by: str) -> list[Any]:
-    """By model, `by` and metric: the buckets with their counts, and the sum in seconds."""
-    source = _values(metrics, f"{_completed('requests', stretch)} AND {models.labelled}")
-    figures = f"sumMap([{estimators.prometheus_bucket('ms')}], [times]), sum(ms * times) / 1000"
-    return _count(database, f"{models.label}, {by}, metric, {figures}", source, models=list(models.names))
+    """By period, model, `by` and metric: buckets and their counts, and the sum in seconds. A bucket may repeat."""
+
+    def histogram(metric: str) -> str:
+        if metric == "itl":
+            buckets = f"arrayMap(ms -> {estimators.prometheus_bucket('ms')}, gaps_ms)"
+            return f"(({buckets}, gaps.2), arrayDotProduct(gaps_ms, gaps.2) / 1000)"
+        bucket = estimators.prometheus_bucket(ms := f"ifNull({metric}_ms, 0)")
+        return f"(sumMapIf([{bucket}], [toInt64(1)], {metric}_ms IS NOT NULL), sum({ms}) / 1000)"
+
+    chosen = f"{_completed('requests', stretch)} AND {models.labelled}"
+    sql = _by_metric((_PERIOD, models.label, by), {metric: histogram(metric) for metric in metrics}, chosen)
+    return [(*keys, *figure) for *keys, figure in database.rows(sql, models=list(models.names))]
 
 
-def percentiles(database: Database, now_s: int, models: Models, metrics: Sequence[str], by: str) -> list[Any]:
-    """Of the requests that completed lately: `by`, the metric, and PERCENTILES in seconds. The slowest come first."""
+def percentiles(database: Database, now_s: int, models: Models, metrics: Sequence[str], by: Sequence[str]) -> list[Any]:
+    """Of the requests that completed lately: `by`, the metric, and PERCENTILES in ms. The slowest come first."""
     chosen = f"{_current('requests', now_s - WINDOW_S)} AND outcome = 'completed' AND {models.labelled}"
-    levels = ", ".join(f"{estimators.exact_of_counted(level, 'ms', 'times')} / 1000" for level in PERCENTILES.values())
-    sql = f"SELECT {by}, metric, [{levels}] AS levels FROM {_values(metrics, chosen)} GROUP BY ALL"
-    return database.rows(f"{sql} ORDER BY levels[-1] DESC", models=list(models.names))
+    levels = list(PERCENTILES.values())
+    of_gaps = estimators.several_of_counted(levels, "gaps_ms", "gaps.2")
+    figures = {it: of_gaps if it == "itl" else estimators.several(levels, f"{it}_ms", rows=0) for it in metrics}
+    return database.rows(f"{_by_metric(by, figures, chosen)} ORDER BY figure[-1] DESC", models=list(models.names))
 
 
 def cause_times(database: Database, stretch: Stretch, models: Models, causes: Sequence[str]) -> list[Any]:
@@ -175,7 +189,7 @@ def verdict_backlog(database: Database, now_s: int) -> int:
 
 
 def _count(database: Database, columns: str, source: str, **parameters: object) -> list[Any]:
-    return database.rows(f"SELECT end_ns - end_ns % {PERIOD_NS}, {columns} FROM {source} GROUP BY ALL", **parameters)
+    return database.rows(f"SELECT {_PERIOD}, {columns} FROM {source} GROUP BY ALL", **parameters)
 
 
 def _counted(table: str, stretch: Stretch) -> str:
