@@ -175,11 +175,11 @@ def _turn_of(run: list[Due], may_hurry: bool) -> Turn:
     return Turn.FRESH if is_fresh else Turn.BACKLOG
 
 
-def _order(run: Run) -> tuple[bool, int, float]:
-    """Of those without verdicts, the slowest go first."""
-    if run.turn == Turn.REVISION or run.due[0].has_tail:
-        return run.has_failed, run.turn, run.due[0].slot.start_ns
-    return run.has_failed, run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
+def _order(run: Run) -> tuple[bool, int, int, float]:
+    """Fresh ones go oldest first, so that none becomes overdue while there is time for all. Else the slowest do."""
+    is_in_order = run.turn in (Turn.FRESH, Turn.REVISION) or run.due[0].has_tail
+    slowest_ms = max((slot.slowest_ms for slot in run.slots if slot.unjudged), default=0)
+    return run.has_failed, run.turn, run.due[0].slot.start_ns * is_in_order, -slowest_ms
 
 
 def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:

@@ -11,7 +11,7 @@ from laggard.diagnosis.inferred.model_queues import ModelQueues
 from laggard.diagnosis.inferred.traffic import Traffic
 from laggard.diagnosis.inferred.waits import queued_ns
 from laggard.diagnosis.model.ledger import PREFILL
-from laggard.diagnosis.model.shares import BlameBy, Delay
+from laggard.diagnosis.model.shares import BlameBy
 from laggard.diagnosis.remedies import IF_ROOM, LAST_RESORT, Either, Remedy
 from laggard.records.colours import ROOM, Look
 from laggard.records.verdicts import Behind, Culprit
@@ -62,7 +62,7 @@ def _behind(loss: Loss) -> Behind | None:
     upsets = [(float(ns), cause.name, culprit) for cause, culprit, ns in held]
     # Prefills are always there; only one request's can be an upset. Chunked, it outlasts the onset.
     if (prefill_ns := float(sums[PREFILL, 1])) >= MIN_SHARE_BEHIND * wait_ns:
-        for culprit in ledger.shares.blame(BlameBy.PREFILL, [Delay(prefill_ns, [(since, end)])])[0][:1]:
+        for culprit in ledger.shares.largest_prefill(prefill_ns, since, end):
             upsets.append((culprit["ms"] * 1e6, prefill_stall.CAUSE.name, culprit))
     if not upsets:
         return None

@@ -85,6 +85,7 @@ class WorkShares:
         self.step_ns = float(middle(cost.expected[with_work])) if with_work.any() else 0.0
         self._slot_ns = float(middle(cost.base[with_work] / timeline.size[with_work])) if with_work.any() else 0.0
         self._holders: dict[BlameBy, _Holders] = {}
+        self._largest_prefills: dict[tuple[float, float, float], list[Culprit]] = {}
 
     def cost_of(self, runs: Array, start: Array, end: Array) -> Array:
         """What each run's work took between two positions."""
@@ -136,6 +137,12 @@ class WorkShares:
             [request_culprit(each, delay.ns * share) for each, share in zip(*pairs, strict=True) if share > 1e-6]
             for delay, *pairs in zip(delays, requests, shares.tolist(), strict=True)
         ]
+
+    def largest_prefill(self, ns: float, start: float, end: float) -> list[Culprit]:
+        """If there was any. All the requests that one step admits ask for the same."""
+        if (key := (ns, start, end)) not in self._largest_prefills:
+            self._largest_prefills[key] = self.blame(BlameBy.PREFILL, [Delay(ns, [(start, end)])])[0][:1]
+        return self._largest_prefills[key]
 
     def _rates(self, by: BlameBy) -> tuple[Array, Array]:
         runs, constant, slope = self._timeline.runs, self._cost.constant, self._cost.slope
