@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from laggard.records.evidence import AFTER_NS, SLOT_NS
+from laggard.records.evidence import AFTER_NS, SLOT_NS, slot_of
 from laggard.records.groups import grouped
 from laggard.records.times import SECOND
 from laggard.store.queries.arrivals import Arrival
@@ -101,10 +101,11 @@ class Agenda:
     def stored_s(self) -> Iterator[int]:
         return (each.stored_s for each in self._due.values())
 
-    def until_ready_s(self) -> float:
-        """Until the next slot is, or sooner if one still waits for its rows."""
+    def until_ready_s(self, since_ns: int) -> float:
+        """Until the first slot is that was not at `since_ns`, or sooner if one still waits for its rows."""
         now_ns = time.time_ns()
-        next_s = (SLOT_NS - (now_ns - READY_NS) % SLOT_NS) / SECOND
+        next_ns = slot_of(min(since_ns, now_ns) - READY_NS) + SLOT_NS + READY_NS
+        next_s = max(0, next_ns - now_ns) / SECOND
         is_late = any(each.slot.unjudged and each.slot.start_ns + READY_NS < now_ns for each in self._due.values())
         return min(next_s, 1) if is_late else next_s
 

@@ -73,13 +73,13 @@ class Evaluator(Repeating):
             self._sharing.leave()
 
     def _work(self, last: bool) -> float:
-        mark = self._database.write_mark(*OF_REQUESTS)
+        mark, began_ns = self._database.write_mark(*OF_REQUESTS), time.time_ns()
         if last or mark != self._idle[0] or time.monotonic() - self._idle[1] > IDLE_S:
             while not self.evaluate(everything=last):
                 if not last or time.monotonic() > self._stop_by:
                     return 0
             self._idle = None if self._agenda else mark, time.monotonic()
-        return self._agenda.until_ready_s()
+        return self._agenda.until_ready_s(began_ns)
 
     def evaluate(self, everything: bool = False) -> bool:
         """One pass. With `everything`, no slot waits for more rows. Whether it left none that could be judged."""
