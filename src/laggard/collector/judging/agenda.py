@@ -21,7 +21,10 @@ READY_NS = SLOT_NS + AFTER_NS + 2 * SECOND  # After a slot's start, its evidence
 SENT_NS = SLOT_NS + AFTER_NS + 6 * SECOND // 10
 WORTH_WAITING = 50  # Requests in a slot. With fewer, judging it twice costs less than a later verdict.
 FRESH_S = 90  # Requests that ended within this go before an older backlog.
-OVERDUE_S = 10  # When a slot has been ready for so long, its tail is judged ahead of the rest.
+# When a slot has been ready for so long, its tail is judged ahead of the rest. That is extra work, and would turn a
+# shorter delay, as from a large report, into a lasting one.
+OVERDUE_S = 15
+MAX_AGENT_WAIT_S = 10
 QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
 MAX_REQUESTS, MAX_SPAN_NS = 12_000, 60 * SECOND  # Of the slots whose evidence is loaded together.
 MAX_DUE = 100_000  # Slots. Past this, the oldest that have some verdicts keep them as they are.
@@ -121,7 +124,7 @@ class Agenda:
             return now - due.last_marked >= QUIET_S or waited_s >= MAX_QUIET_WAIT_S
         sent_ns, came = self._sent.get(slot.replica, (0, 0))
         if slot.requests >= WORTH_WAITING and sent_ns < slot.start_ns + SENT_NS and now - came < QUIET_S:
-            return waited_s >= OVERDUE_S  # Its agent is behind.
+            return waited_s >= MAX_AGENT_WAIT_S  # Its agent is behind.
         return slot.start_ns + READY_NS <= time.time_ns() or waited_s >= READY_NS / SECOND  # Its clock may be ahead.
 
     def settle(self, judged: list[Run]) -> bool:

@@ -112,7 +112,9 @@ class Evaluator(Repeating):
 
             for job in in_jobs(own):
                 busy = {run.replica for earlier, _ in begun for run in earlier}
-                finish(leaving=int(worker.in_a_process and busy.isdisjoint(run.replica for run in job)))
+                # A job that has begun can't give way, so less urgent ones begin only if there is still time.
+                overlaps = job[0].turn == runs[0].turn and busy.isdisjoint(run.replica for run in job)
+                finish(leaving=int(overlaps and worker.in_a_process))
                 if time.monotonic() > self._stop_by or (job[0] is not runs[0] and time.monotonic() > deadline):
                     break
                 if worker.in_a_process and self._pressure.is_high and not job[0].turn.is_tail:

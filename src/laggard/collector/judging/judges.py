@@ -14,7 +14,6 @@ from cachetools import LRUCache
 
 from laggard.collector.judging.job import Job, Judge, Judged
 
-NICENESS = 3  # A verdict can wait and a batch should not, but on a full host the tail must still be judged.
 SLOW_S = 0.9  # An agent has a batch a second to send, so one that is answered more slowly cannot catch up.
 IN_A_ROW = 3  # Fewer such answers are a hiccup of the disk.
 AT_ONCE_S = 0.15
@@ -45,7 +44,6 @@ def _do(job: Job) -> list[Judged]:
 
 
 def _begin() -> None:
-    os.nice(NICENESS)
     gc.set_threshold(1_000_000)  # A job makes many objects and few cycles.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The collector ends it.
     threading.Thread(target=_end_with_the_collector, daemon=True).start()
