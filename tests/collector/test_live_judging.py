@@ -1,5 +1,6 @@
 """Judging as rows come, with the rows kept from slot to slot, against judging them all at once."""
 
+import gc
 import time
 from collections import Counter
 from contextlib import closing
@@ -15,6 +16,8 @@ from laggard.collector.judging import agenda, pieces, sharing
 from laggard.collector.judging.agenda import READY_NS
 from laggard.collector.judging.evaluator import Evaluator
 from laggard.diagnosis import diagnose
+from laggard.diagnosis.model.ledger import Ledger
+from laggard.diagnosis.model.timeline import Timeline
 from laggard.records.evidence import slot_of
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
@@ -99,11 +102,27 @@ def test_with_little_room_for_rows_the_verdicts_are_the_same(database, at_once, 
     assert rows(database, "verdicts") == at_once
 
 
-def test_they_name_the_main_causes_that_a_file_of_the_same_rows_gets(at_once):
+def as_a_file():
     whole = Records()
     for name, own in (pair for second in seconds() for records in second for pair in records.tables()):
         getattr(whole, name).extend(own)
-    of_file = {verdict.id: verdict.causes[0] for verdict in diagnose(whole)}
+    return whole
+
+
+def test_a_slots_arrays_are_freed_without_the_garbage_collector():
+    records, ledgers = as_a_file(), lambda: sum(isinstance(each, (Ledger, Timeline)) for each in gc.get_objects())
+    gc.collect()
+    gc.disable()
+    try:
+        before = ledgers()
+        assert list(diagnose(records))
+        assert ledgers() == before
+    finally:
+        gc.enable()
+
+
+def test_they_name_the_main_causes_that_a_file_of_the_same_rows_gets(at_once):
+    of_file = {verdict.id: verdict.causes[0] for verdict in diagnose(as_a_file())}
     assert np.mean([verdict.causes[0] == of_file[verdict.id] for verdict in at_once]) > 0.95
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from laggard.collector.judging import arrow
 from laggard.collector.judging.lessons import Lessons
-from laggard.collector.judging.windows import Windows
+from laggard.collector.judging.windows import Rows, Windows
 from laggard.diagnosis import diagnose
 from laggard.diagnosis.columns import Columns
 from laggard.records.evidence import slot_of
@@ -76,7 +76,6 @@ class Judge:
         for source, pieces in job.pieces.items():
             self._pieces |= {piece.number: _read(source.kind, piece.data) for piece in pieces if piece.data}
 
-        @cache
         def rows(kind: str, owner: str | None) -> Columns[Any]:
             source = Source(kind, owner)
             pieces = [self._rows_of(kind, piece) for piece in job.pieces.get(source, ())]
@@ -86,12 +85,8 @@ class Judge:
             return Columns.joined(*pieces)
 
         try:
-            return [
-                self._judge(task, Windows(rows, task.replica, task.processes, task.gpus, task.margins_ns), job)
-                for task in job.tasks
-            ]
+            return [self._judge(task, cache(rows), job) for task in job.tasks]
         finally:
-            rows.cache_clear()
             self._pieces = {number: piece for number, piece in self._pieces.items() if number in job.kept}
             while len(self._lessons) > MAX_REPLICAS:
                 del self._lessons[next(iter(self._lessons))]
@@ -103,7 +98,8 @@ class Judge:
             return rows[int(times.searchsorted(piece.first_ns)) : int(times.searchsorted(piece.last_ns, "right"))]
         return rows
 
-    def _judge(self, task: Task, windows: Windows, job: Job) -> Judged:
+    def _judge(self, task: Task, rows: Rows, job: Job) -> Judged:
+        windows = Windows(rows, task.replica, task.processes, task.gpus, task.margins_ns)
         lessons = self._lessons[task.replica] = Lessons(
             task.replica, task.lessons, self._lessons.pop(task.replica, None)
         )

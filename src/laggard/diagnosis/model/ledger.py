@@ -104,9 +104,10 @@ class Ledger:
 
     def _isolated(self, cause: Cause, term: CostTerm) -> CostTerm:
         """A term that fails keeps its column, since the history's steps have one for it."""
+        failures = self.timeline.evidence.failures  # Holding `self` would make a cycle, and free its arrays late.
 
         def amounts(batches: Batches) -> Array:
-            with self.timeline.evidence.failures.isolating(cause.name):
+            with failures.isolating(cause.name):
                 return np.maximum(np.asarray_chkfinite(term(batches), float).reshape(batches.size.shape), 0)
             return np.zeros(batches.size.shape)
 

@@ -1,6 +1,6 @@
 """Shares a delay among the requests that were in the engine during it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from itertools import chain
@@ -111,20 +111,17 @@ class WorkShares:
         # Delays of about one length and time have much the same holders.
         lengths = np.ceil(np.log2(end[firsts + counts - 1] - start[firsts] + 1))
         holders, order = self._holders[by], np.lexsort((start[firsts], lengths))
-
-        def tables(some: Array) -> Iterator[tuple[Array, Array, Array]]:
+        pending = [order[first : first + MAX_DELAYS] for first in range(0, order.size, MAX_DELAYS)]
+        while pending:
+            some = pending.pop()
             own = ranges(firsts[some], counts[some])
             near = holders.between(start[own].min(), end[own].max())
             if some.size > 1 and own.size * near.size > MAX_CELLS:
-                yield from chain.from_iterable(map(tables, np.array_split(some, 2)))
+                pending += np.array_split(some, 2)
             elif near.size:
                 owners, weights = holders.weights(near, self._paced_at(start[own]), self._paced_at(end[own]))
                 if own.size > some.size:
                     weights = np.add.reduceat(weights, np.cumsum(counts[some]) - counts[some])
-                yield some, owners, weights
-
-        for first in range(0, order.size, MAX_DELAYS):
-            for some, owners, weights in tables(order[first : first + MAX_DELAYS]):
                 weights[spared[some, None] == owners] = 0
                 rows, total = np.arange(some.size), weights.sum(axis=1)
                 for nth in range(MAX_CULPRITS):
