@@ -228,5 +228,5 @@ def test_a_verdict_on_the_tail_alone_gives_way_to_that_on_its_slot(database, mon
     judge_all(database, judge)
     behind._look_for_rows()
     runs = behind._agenda.runs(everything=True)
-    behind._workers[0].judge([runs[0].slots], tail_only=True)  # As another collector's that lands late.
+    behind._workers[0].begin([runs[0].slots], tail_only=True)()  # As another collector's that lands late.
     assert rows(database, "verdicts") == at_once

@@ -115,7 +115,15 @@ class Agenda:
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
-        return sorted((Run(_turn_of(own, may_hurry=not everything), own) for own in _in_a_row(ready)), key=_order)
+        runs = [Run(_turn_of(own, may_hurry=not everything), own) for own in _in_a_row(ready, MAX_REQUESTS)]
+        # Replicas catch up side by side, in about two jobs for each stretch of time, so that a judge keeps few rows.
+        most = min(MAX_REQUESTS, 2 * MAX_REQUESTS // max(1, len({run.replica for run in runs})))
+        parts = (
+            Run(run.turn, own)
+            for run in runs
+            for own in (_in_a_row(run.due, most) if run.turn == Turn.FRESH else [run.due])
+        )
+        return sorted(parts, key=_order)
 
     def _is_ready(self, due: Due) -> bool:
         slot, now = due.slot, time.monotonic()
@@ -186,7 +194,7 @@ def _order(run: Run) -> tuple[bool, int, int, float]:
     return run.has_failed, run.turn, run.due[0].slot.start_ns * is_in_order, -slowest_ms
 
 
-def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
+def _in_a_row(ready: Iterable[Due], most_requests: int) -> Iterator[list[Due]]:
     """`ready` is in the order of replicas and time."""
     run: list[Due] = []
     requests = 0
@@ -195,7 +203,7 @@ def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
         if run and (
             (slot.replica, due.has_tail) != (run[0].slot.replica, run[0].has_tail)
             or slot.previous_ns > run[-1].slot.start_ns
-            or requests > MAX_REQUESTS
+            or requests > most_requests
             or slot.start_ns - run[0].slot.start_ns >= MAX_SPAN_NS
         ):
             yield run

@@ -127,13 +127,17 @@ class Pieces:
         held = self._held.get(Source("ranks", replica))
         return {gpu for piece in (held.pieces if held else ()) for gpu in piece.gpus if gpu}
 
-    def hand_over(self) -> tuple[dict[Source, list[Piece]], set[int]]:
-        """The pieces of what was needed since the last time, and the numbers of all that the judge is then to keep."""
+    def hand_over(self, judged_ns: int) -> tuple[dict[Source, list[Piece]], set[int]]:
+        """The pieces of what was needed since the last time, and the numbers of all that the judge is then to keep.
+
+        `judged_ns` is the length of the job's slots together. Evidence beyond that is how far they look back.
+        """
         now_s, handed = time.monotonic(), {}
         for source, span in self._needed.items():
             held, (start_ns, end_ns) = self._held[source], self._first_needed[source]
-            held.reach_ns, held.used_s = max(end_ns - start_ns, REACH_KEPT * held.reach_ns), now_s
-            spare_ns = round(held.reach_ns) - (end_ns - start_ns)
+            reach_ns = max(0, end_ns - start_ns - judged_ns)
+            held.reach_ns, held.used_s = max(reach_ns, REACH_KEPT * held.reach_ns), now_s
+            spare_ns = round(held.reach_ns) - reach_ns
             held.narrow(TimeRange(min(span.start_ns, _on_grid(span.start_ns - spare_ns))))
             handed[source] = [
                 Piece(number, int(times[0]), int(times[-1]), self._unsent.get(number))

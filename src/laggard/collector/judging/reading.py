@@ -72,8 +72,9 @@ def read_job(
     later = dict(_later(database, pieces, list(spans), whole.end_ns))
     for span in shared:
         later.update(_later(database, pieces, None, span.end_ns))
-    tail_from_ms = evidence.tail_from_ms(database, hull(map(ends_of, runs))) if tail_only else None
-    return Job(list(map(task, runs)), *pieces.hand_over(), later, tail_from_ms)
+    ends = hull(map(ends_of, runs))
+    tail_from_ms = evidence.tail_from_ms(database, ends) if tail_only else None
+    return Job(list(map(task, runs)), *pieces.hand_over(ends.end_ns - ends.start_ns), later, tail_from_ms)
 
 
 def _span(run: list[Slot], as_one: bool) -> TimeRange:
