@@ -1,6 +1,7 @@
 import asyncio
+import time
 import zlib
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from laggard.collector import ingest
 from laggard.collector.ingest import Gatherer, Intake
 from laggard.errors import LaggardError
-from laggard.records.rows import Pause, Records, Request
+from laggard.records.rows import AgentStatus, Pause, Records, Request
 from laggard.records.wire import BATCH_MEDIA_TYPE
 from laggard.runtime import codec
 from laggard.store.database import Database, StoreError
@@ -136,3 +137,22 @@ def test_overload_and_a_stalled_body_are_refused_for_now_and_free_what_they_held
 
     with closing(ingest.Ingest(SimpleNamespace(take_batches=take_batches), CollectorRegistry())) as taking:
         assert asyncio.run(statuses(taking)) == [(200, None), (503, "1"), (408, None), (200, None), (200, None)]
+
+
+def test_live_batches_wait_for_each_other_and_one_from_a_backlog_does_not(monkeypatch):
+    def submit(sender, age_s):
+        heartbeat = AgentStatus(time.time_ns() - age_s * 10**9, sender, True, 0, 0)
+        return gatherer.submit(codec.Batch(sender, 1, Records(agents=[heartbeat])).in_columns())
+
+    def take(batches):
+        writes.append([batch.sender for batch in batches])
+        return [{}] * len(batches)
+
+    monkeypatch.setattr(ingest, "WRITE_EVERY_S", 600)
+    monkeypatch.setattr(ingest, "LIVE_WITHIN_NS", 600 * 10**9)
+    writes = []
+    with closing(Gatherer(take)) as gatherer:
+        submit("a", 0).result(60)
+        assert not wait([submit("b", 0), submit("a", 0)], 0.2).done
+        submit("behind", 900).result(60)
+    assert writes == [["a"], ["b", "a", "behind"]]

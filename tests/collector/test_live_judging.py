@@ -3,7 +3,8 @@
 import gc
 import time
 from collections import Counter
-from contextlib import closing
+from concurrent.futures import BrokenExecutor
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ import numpy as np
 import pytest
 
 from benchmarks import traffic
-from laggard.collector.judging import agenda, pieces, sharing
+from laggard.collector.judging import agenda, evaluator, pieces, sharing
 from laggard.collector.judging.agenda import READY_NS
 from laggard.collector.judging.evaluator import Evaluator
+from laggard.collector.judging.worker import Worker
 from laggard.diagnosis import diagnose
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.timeline import Timeline
@@ -84,6 +86,32 @@ def test_each_row_is_read_once_and_each_request_judged_once(database, at_once, c
     for table in ("requests", "steps", "ranks", "host", "gpus"):
         assert read[table] == written[table] > 0, table
     assert written["verdicts"] == written["requests"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_replicas_catch_up_side_by_side_with_a_job_read_ahead(database, at_once, clock, monkeypatch, is_killed):
+    def begin(worker, runs, tail_only, real=Worker.begin):
+        store_it = real(worker, runs, tail_only)
+        begun.append(runs[0][0])
+        in_flight.append(in_flight[-1] + 1)
+        if is_killed and len(begun) == 2:
+            for process in worker._judge._pool._processes.values():
+                process.kill()
+        return lambda: (in_flight.append(in_flight[-1] - 1), store_it())[1]
+
+    empty(database)
+    store(database, *seconds())
+    begun, in_flight, clock.ns = [], [0], ORIGIN_NS + 30 * SECOND
+    monkeypatch.setattr(Worker, "begin", begin)
+    monkeypatch.setattr(agenda, "MAX_REQUESTS", 400)
+    monkeypatch.setattr(evaluator, "PASS_S", 600)
+    with closing(Evaluator(database, judges=1)) as judge:
+        with pytest.raises(BrokenExecutor) if is_killed else nullcontext():
+            judge.evaluate()
+        assert max(in_flight) == 2
+        assert [slot.start_ns for slot in begun] == sorted(slot.start_ns for slot in begun)
+        judge_all(database, judge)
+    assert rows(database, "verdicts") == at_once
 
 
 def test_rows_that_come_late_replace_those_that_were_kept(database, at_once, clock):

@@ -1,10 +1,11 @@
 """The slots that are due to be judged, when each is ready, and the order in which they get their turn."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -115,15 +116,9 @@ class Agenda:
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
-        runs = [Run(_turn_of(own, may_hurry=not everything), own) for own in _in_a_row(ready, MAX_REQUESTS)]
-        # Replicas catch up side by side, in about two jobs for each stretch of time, so that a judge keeps few rows.
-        most = min(MAX_REQUESTS, 2 * MAX_REQUESTS // max(1, len({run.replica for run in runs})))
-        parts = (
-            Run(run.turn, own)
-            for run in runs
-            for own in (_in_a_row(run.due, most) if run.turn == Turn.FRESH else [run.due])
-        )
-        return sorted(parts, key=_order)
+        runs = [Run(_turn_of(own, may_hurry=not everything), own) for own in _in_a_row(ready)]
+        fresh = [run for run in runs if run.turn == Turn.FRESH]
+        return sorted([*_side_by_side(fresh), *(run for run in runs if run.turn != Turn.FRESH)], key=_order)
 
     def _is_ready(self, due: Due) -> bool:
         slot, now = due.slot, time.monotonic()
@@ -187,14 +182,29 @@ def _turn_of(run: list[Due], may_hurry: bool) -> Turn:
     return Turn.FRESH if is_fresh else Turn.BACKLOG
 
 
-def _order(run: Run) -> tuple[bool, int, int, float]:
-    """Fresh ones go oldest first, so that none becomes overdue while there is time for all. Else the slowest do."""
-    is_in_order = run.turn in (Turn.FRESH, Turn.REVISION) or run.due[0].has_tail
-    slowest_ms = max((slot.slowest_ms for slot in run.slots if slot.unjudged), default=0)
-    return run.has_failed, run.turn, run.due[0].slot.start_ns * is_in_order, -slowest_ms
+def _side_by_side(runs: list[Run]) -> Iterator[Run]:
+    """Cuts them at the same times, into about two jobs each time. Replicas then catch up together, on few rows."""
+    requests = Counter[int]()
+    for slot in (slot for run in runs for slot in run.slots):
+        requests[slot.start_ns] += slot.requests
+    starts_ns = sorted(requests)
+    so_far = dict(zip(starts_ns, accumulate(requests[start_ns] for start_ns in starts_ns), strict=True))
+    for run in runs:
+        for own in grouped(run.due, lambda due: so_far[due.slot.start_ns] // (2 * MAX_REQUESTS)).values():
+            yield Run(run.turn, own)
 
 
-def _in_a_row(ready: Iterable[Due], most_requests: int) -> Iterator[list[Due]]:
+def _order(run: Run) -> tuple[bool, int, float]:
+    """Fresh ones go oldest first, so that none becomes overdue while there is time for all.
+
+    Of a backlog that has no verdicts at all, the slowest go first.
+    """
+    if run.turn in (Turn.FRESH, Turn.REVISION) or run.due[0].has_tail:
+        return run.has_failed, run.turn, run.due[-1].slot.start_ns
+    return run.has_failed, run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
+
+
+def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
     """`ready` is in the order of replicas and time."""
     run: list[Due] = []
     requests = 0
@@ -203,7 +213,7 @@ def _in_a_row(ready: Iterable[Due], most_requests: int) -> Iterator[list[Due]]:
         if run and (
             (slot.replica, due.has_tail) != (run[0].slot.replica, run[0].has_tail)
             or slot.previous_ns > run[-1].slot.start_ns
-            or requests > most_requests
+            or requests > MAX_REQUESTS
             or slot.start_ns - run[0].slot.start_ns >= MAX_SPAN_NS
         ):
             yield run

@@ -2,16 +2,15 @@
 
 import contextlib
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Self
 
 from cachetools import LRUCache
 
-from laggard.collector.judging.agenda import MAX_REPLICAS, Agenda, Run, in_jobs
+from laggard.collector.judging.agenda import MAX_REPLICAS, Agenda, Run
 from laggard.collector.judging.judges import Pressure
+from laggard.collector.judging.pipeline import work_through
 from laggard.collector.judging.sharing import Sharing
 from laggard.collector.judging.worker import Worker
 from laggard.records.evidence import SLOT_NS
@@ -89,40 +88,22 @@ class Evaluator(Repeating):
             self._workers = [Worker(self._database, self._arrivals, in_a_process=True) for _ in range(self._judges)]
         deadline = time.monotonic() + PASS_S
 
-        @contextlib.contextmanager
-        def apart(job: list[Run]) -> Iterator[None]:
-            """One replica's trouble must not hold up the others."""
-            try:
-                yield
-            except Exception as error:
-                errors.append(error)
-                for due in (due for run in job for due in run.due):
-                    due.has_failed = True
+        def may_begin(run: Run) -> bool:
+            if time.monotonic() > self._stop_by or (run is not runs[0] and time.monotonic() > deadline):
+                return False
+            if gives_way := self._workers[0].in_a_process and self._pressure.is_high and not run.turn.is_tail:
+                self._stop.wait(deadline - time.monotonic())
+            return not gives_way
 
         def judge_in_turn(worker: Worker, own: list[Run]) -> None:
-            """The next job is read while the judge works, unless it needs what that job learns."""
-            begun = deque[tuple[list[Run], Callable[[], list[bool]]]]()
-
-            def finish(leaving: int) -> None:
-                while len(begun) > leaving:
-                    job, store = begun.popleft()
-                    with apart(job):
-                        self._note_lasting_changes(job, store())
-                        judged.extend(job)
-
-            for job in in_jobs(own):
-                busy = {run.replica for earlier, _ in begun for run in earlier}
-                # A job that has begun can't give way, so less urgent ones begin only if there is still time.
-                overlaps = job[0].turn == runs[0].turn and busy.isdisjoint(run.replica for run in job)
-                finish(leaving=int(overlaps and worker.in_a_process))
-                if time.monotonic() > self._stop_by or (job[0] is not runs[0] and time.monotonic() > deadline):
-                    break
-                if worker.in_a_process and self._pressure.is_high and not job[0].turn.is_tail:
-                    self._stop.wait(deadline - time.monotonic())
-                    break
-                with apart(job):
-                    begun.append((job, worker.begin([run.slots for run in job], job[0].turn.is_tail)))
-            finish(leaving=0)
+            for done in work_through(worker, own, runs[0].turn, may_begin):
+                if done.error:
+                    errors.append(done.error)
+                    for due in (due for run in done.runs for due in run.due):
+                        due.has_failed = True
+                else:
+                    judged.extend(done.runs)
+                    self._note_lasting_changes(done.runs, done.lasting)
 
         # Within the tails, and within the rest, prefill replicas go first: their verdicts are a part of the others'.
         prefills = {run.replica for run in runs if any(slot.prefill_legs for slot in run.slots)}

@@ -31,7 +31,7 @@ class Windows:
     ) -> None:
         """`margins_ns` say how far before and after the scheduler's clock the ranks' clocks may be."""
         self._rows, self._replica, self._processes, self._margins_ns = rows, replica, processes, margins_ns
-        self._uuids = gpus
+        self._uuids, self._finished_by_owner = gpus, dict[str | None, Columns[Request]]()
 
     def requests(self, ends: TimeRange) -> Columns[Request]:
         """Those that get a verdict, with the replica's prefill legs among them."""
@@ -59,7 +59,11 @@ class Windows:
 
     def _finished(self, owner: str | None) -> Columns[Request]:
         requests, legs = self._rows("requests", owner), self._rows("legs", owner)
-        return _by_time(Columns.joined(requests, legs), "end_ns") if requests and legs else requests or legs
+        if not (requests and legs):
+            return requests or legs
+        if owner not in self._finished_by_owner:
+            self._finished_by_owner[owner] = _by_time(Columns.joined(requests, legs), "end_ns")
+        return self._finished_by_owner[owner]
 
     def _present(
         self, owner: str | None, time: TimeRange, earlier: Columns[Request]
