@@ -5,6 +5,7 @@ import pytest
 from laggard.records.rows import Process, RankStep, Request, Step
 from laggard.records.summary import TimeRange
 from laggard.store.queries.alerts import quiet_replicas
+from laggard.store.write import revise
 from tests.alerts.test_alerts_on_a_store import Store
 from tests.support.rows import decoding, request
 
@@ -78,6 +79,12 @@ def test_an_idle_engine_beside_a_long_generation_gets_no_closer_look(store, data
         write(store, steps(store, name, 1, 35, 30))
     quiet = quiet_replicas(database, TimeRange(store.ago(45), store.ago(-1)), 13 * 10**9)
     assert {"generates", "left out"}.intersection(quiet) == {"left out"}
+
+
+def test_a_request_that_the_join_withdrew_is_no_sign_of_progress(store, database):
+    write(store, {"running": running(store, "hung", "e0")})
+    revise(database, "requests", [Request("given up", store.ago(2), store.ago(2), replica="hung")], deleted=[True])
+    assert "hung" in quiet_replicas(database, TimeRange(store.ago(45), store.ago(-1)), 13 * 10**9)
 
 
 def test_a_paused_engine_is_not_hung_until_it_has_resumed_for_long(store, tmp_path):

@@ -94,13 +94,13 @@ def chosen(table: str, time: TimeRange, selection: Selection = EVERYTHING) -> Ro
 
 
 def current(table: str, time: TimeRange) -> Rows:
-    """What its view shows. Planning a query on the view takes longer, as all its columns are looked at."""
+    """The same rows as the table's view. A query on the view takes longer to plan, since it names every column."""
     rows = Rows(f"{SCHEMA[table].storage} FINAL", within(KINDS.get(table, table), time))
     return rows.only("NOT deleted") if SCHEMA[table].is_revisable else rows
 
 
 def with_copies(table: str, time: TimeRange) -> Rows:
-    """The table under the view, which is several times quicker to ask. It is for questions that copies don't change."""
+    """The table under the view. It is several times quicker to ask, but has copies, old revisions and withdrawals."""
     return Rows(SCHEMA[table].storage, within(table, time))
 
 

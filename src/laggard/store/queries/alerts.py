@@ -311,7 +311,8 @@ def quiet_replicas(database: Database, time: TimeRange, quiet_ns: int) -> list[s
     busy = gauges.only("NOT imported AND kv_usage IS NOT NULL AND (running > 0 OR waiting > 0)")
     frozen = f"GROUP BY replica, kv_usage HAVING max(t_ns) - min(t_ns) >= {quiet_ns:d}"
     waiting = last_ns("running", "NOT imported")
-    for table, advanced in (("steps", HAS_MEMBERS), ("requests", _COMPLETED), ("legs", _COMPLETED)):
+    completed = f"{_COMPLETED} AND NOT deleted"  # A withdrawal has the default outcome, whatever the request's was.
+    for table, advanced in (("steps", HAS_MEMBERS), ("requests", completed), ("legs", completed)):
         advanced_ns = last_ns(table, advanced) if waiting else {}
         waiting = {name: t_ns for name, t_ns in waiting.items() if t_ns - advanced_ns.get(name, 0) >= quiet_ns}
     quiet = {*busy.column(database, "replica", frozen), *waiting, *last_ns("host", "state = 'T' AND NOT imported")}
