@@ -27,9 +27,10 @@ def _judge(moment: Moment) -> Iterator[Judgement]:
         buckets = moment.ask(work, moment.last(LOOK_BACK_NS), BUCKET_NS, gpu_throttling.CAUSE.name, only_latest)
         return grouped(buckets, lambda bucket: bucket.replica)
 
-    latest = [own[-1] for own in work_by_replica(only_latest=True).values()]
-    if not moment.open and all(_share([each], loss.rank) < MATERIAL for each in latest for loss in each.losses):
-        return
+    if not moment.open:  # A slowdown includes its replica's last bucket, and those are much cheaper to read.
+        latest = [own[-1] for own in work_by_replica(only_latest=True).values()]
+        if all(_share([each], loss.rank) < MATERIAL for each in latest for loss in each.losses):
+            return
     by_replica = work_by_replica(only_latest=False)
     for incident in moment.open:
         replica, rank = incident.labels["replica"], int(incident.labels["rank"])
