@@ -39,7 +39,7 @@ def several(levels: Sequence[float], ms: str, rows: int) -> str:
 
 
 def several_of_counted(levels: Sequence[float], values: str, counts: str) -> str:
-    """The same of two arrays, as if each value were there as often as its count says."""
+    """An array with a percentile for each level, of an array of values and one of how often each occurs."""
     function = f"quantilesExactWeightedInterpolated({', '.join(map(str, levels))})"
     return f"arrayReduce('{function}', {values}, CAST({counts} AS Array(UInt64)))"
 

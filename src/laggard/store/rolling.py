@@ -25,7 +25,7 @@ from laggard.store import estimators, notes
 from laggard.store.conditions import stretches, within, within_any
 from laggard.store.database import Database
 from laggard.store.read import Rows
-from laggard.store.schema.expiry import expired_until_s
+from laggard.store.schema.expiry import DAY_S, expired_until_s
 from laggard.store.schema.tables import ROLLUP_KEY
 
 MINUTE_S, HOUR_S = 60, 3600
@@ -162,7 +162,6 @@ def _with_expiry(database: Database, minutes: Iterable[int]) -> Unrolled:
     return stale._replace(since_s=dict(database.rows(sql)))
 
 
-DAY_S = 86_400
 SETTLED_S = 120  # After a period's end, most of its rows have come.
 EVERY_S = 60
 LATE_S = 10  # So long after a minute's end, nearly all of its requests are stored.

@@ -126,7 +126,7 @@ def signing_key(configured: str, folder: Path) -> bytes:
 
 def message_id(alert: Alert) -> str:
     """The same on every retry, so that a receiver can tell."""
-    return f"msg_{alert.fingerprint}_{alert.starts_ns}_{'firing' if alert.ends_ns is None else 'resolved'}"
+    return f"msg_{alert.fingerprint}_{alert.starts_ns}_{_status(alert)}"
 
 
 def post(receiver: Receiver, alert: Alert, key: bytes, now_ns: int) -> Attempt:

@@ -12,7 +12,6 @@ from laggard.store.conditions import evenly_spaced
 from laggard.store.database import Database
 from laggard.store.queries.fragments import bucket_of
 from laggard.store.read import Rows
-from laggard.store.schema.tables import SCHEMA
 
 MAX_LIVES = 20_000
 MAX_ROWS = 500_000  # Of more, only STRETCHES evenly spaced stretches are read.
@@ -28,7 +27,7 @@ def described(database: Database, time: TimeRange, selection: Selection = read.E
 
 def lives(database: Database, time: TimeRange) -> list[Life]:
     """Without workers, which say nothing that their scheduler does not."""
-    rows = read.chosen("processes", time).in_table(SCHEMA["processes"].storage)
+    rows = read.with_copies("processes", time)
     columns = {name: name for name in _SAME} | {
         "t_ns": "min(t_ns)",
         "started_ns": "min(started_ns)",

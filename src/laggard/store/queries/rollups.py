@@ -11,7 +11,8 @@ from laggard.store.conditions import condition, in_rollups
 from laggard.store.database import Database
 from laggard.store.queries.fragments import bucket_of
 from laggard.store.read import Rows
-from laggard.store.rolling import COLUMNS, DAY_S, HOUR_S, MINUTE_S, Unrolled, between, unrolled
+from laggard.store.rolling import COLUMNS, HOUR_S, MINUTE_S, Unrolled, between, unrolled
+from laggard.store.schema.expiry import DAY_S
 
 QUICK_EXACT_BELOW_ROWS = 300_000  # For someone who waits for a page.
 ALWAYS_RAW_NS = 24 * HOUR  # Rows expire a day's partition at a time, so the last day has all of its own.
