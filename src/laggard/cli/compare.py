@@ -14,7 +14,7 @@ from laggard.cli.files.opening import open_files
 from laggard.cli.parser import settings_of
 from laggard.cli.sides import Side, parse_side
 from laggard.cli.sources import collector_of, incomplete, wait_until_stored
-from laggard.cli.terminal import clipped, paragraphs, plain, say, table, wrapped
+from laggard.cli.terminal import clipped, paragraphs, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.files.inputs import STANDARD_INPUT
 from laggard.records.answers.changes import SIDES, CauseChange, CommandComparison, Comparison, Pinned, SideCounts
@@ -31,7 +31,7 @@ from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Charged, Limits, 
 from laggard.reports.wording import behind_sentence, change_time
 from laggard.runtime import units
 from laggard.runtime.client import Client
-from laggard.runtime.units import number
+from laggard.runtime.units import number, plain
 
 MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
 DIAGNOSED = 1000  # With more requests than this, only the tail and a sample are diagnosed.

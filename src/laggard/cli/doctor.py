@@ -10,7 +10,6 @@ from typing import NamedTuple, cast
 from laggard.cli.extras import MODULES, require
 from laggard.cli.parser import settings_of
 from laggard.cli.switch import ask_agent
-from laggard.cli.terminal import plain
 from laggard.errors import LaggardError
 from laggard.records.alerts import NO_EVALUATOR
 from laggard.records.answers.health import Behind, Health, HeardAgent, HeardProcess
@@ -21,7 +20,7 @@ from laggard.records.times import PROCESS_SILENT, SECOND
 from laggard.reports.wording import SILENT_S, who_is_behind
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.units import lasting
+from laggard.runtime.units import lasting, plain
 
 _STARTS = "`laggard run -- vllm serve MODEL` or `laggard run -- sglang serve MODEL`"
 _OTHER_WAYS = (

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from laggard.cli.sources import collector_of, selection_of, tell_what_is_lacking, time_range
-from laggard.cli.terminal import plain, say, table, wrapped
+from laggard.cli.terminal import say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.report import with_basis
 from laggard.records.answers.request import Explanation, Explanations, Matches
@@ -17,7 +17,7 @@ from laggard.records.rows import Request, Verdict
 from laggard.records.summary import WHOLE_WITHIN_MS, TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name, is_on_prefill_leg
 from laggard.runtime.client import Client
-from laggard.runtime.units import duration, moment, several
+from laggard.runtime.units import duration, moment, plain, several
 
 VERDICT_WAIT_S, ASK_EVERY_S = 10, 1  # A collector that keeps up judges a request within a few seconds.
 _ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)

@@ -10,7 +10,7 @@ from typing import Any
 from laggard.cli.extras import require
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import dropped_in, incomplete, time_range, wait_until_stored
-from laggard.cli.terminal import Progress, plain
+from laggard.cli.terminal import Progress
 from laggard.records.answers.health import Lacking
 from laggard.records.rows import TABLES
 from laggard.records.selection import Selection
@@ -18,6 +18,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.reports.wording import lacking_sentences
 from laggard.runtime.client import Client, client_for
+from laggard.runtime.units import plain
 
 ROWS_AT_ONCE = 1000  # A full page is ten times that, and one of requests takes 80 MB to parse.
 

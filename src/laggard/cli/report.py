@@ -10,7 +10,7 @@ from pathlib import Path
 
 from laggard.cli.incident import render_incident
 from laggard.cli.sources import collector_of, has_a_pipe, objectives_of, selection_of, time_range
-from laggard.cli.terminal import bullets, clipped, clipped_id, paragraphs, plain, say, table, wrapped
+from laggard.cli.terminal import bullets, clipped, clipped_id, paragraphs, say, table, wrapped
 from laggard.errors import LaggardError
 from laggard.records.answers.blame import NamedCulprit
 from laggard.records.answers.figures import Figures
@@ -28,7 +28,7 @@ from laggard.reports.incident import incident_sections
 from laggard.reports.page import Findings, render_page
 from laggard.reports.wording import SLOWEST_TOLD, level_cell
 from laggard.runtime.client import Client
-from laggard.runtime.units import duration, moment, number, several, time_span
+from laggard.runtime.units import duration, moment, number, plain, several, time_span
 
 WATCH_S = 2
 _NO_MATCH = "\nCheck the values given to --only, or give a longer --since."

@@ -6,13 +6,10 @@ import textwrap
 import time
 from collections.abc import Iterable, Sequence
 
+from laggard.runtime.units import plain
+
 WIDTH = 100
 ID_END_CHARS = 8
-
-
-def plain(text: str) -> str:
-    """Labels come from traffic, and an escape sequence in one would drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def clipped(text: str, width: int) -> str:

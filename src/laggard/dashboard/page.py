@@ -29,7 +29,7 @@ from laggard.records.selection import LABEL_PREFIX
 from laggard.records.shapes import SHAPES_BY_NAME, shape_bounds, shape_label
 from laggard.records.summary import TimeRange
 from laggard.runtime.client import Unavailable
-from laggard.runtime.units import DEFAULT_SINCE, several
+from laggard.runtime.units import DEFAULT_SINCE, capital, several
 
 REFRESH_S = 5
 
@@ -73,7 +73,7 @@ def show(title: str, draw: Callable[[], None], live: bool = True, filters: Colle
 
 def say_error(error: LaggardError) -> None:
     after = " This page tries again by itself." if isinstance(error, Unavailable) else ""
-    st.error(sentence(f"{str(error)[:1].upper()}{str(error)[1:]}.{after}"))
+    st.error(sentence(f"{capital(str(error))}.{after}"))
 
 
 def _data_banners() -> None:

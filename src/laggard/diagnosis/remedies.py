@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from laggard.records.engines import EngineSettings
+from laggard.runtime.units import capital
 
 LONG_PROMPT = 1024  # Tokens. Shorter ones gain nothing from replicas of their own.
 IF_ROOM = " if the KV cache has room"
@@ -44,7 +45,3 @@ class Either(str):
 def any_of(remedies: Sequence[str]) -> str:
     *others, last = remedies or [LAST_RESORT]
     return f"{', '.join(others)}, or {last}." if others else f"{last}."
-
-
-def capital(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from laggard.records.rows import Drop, Request
 
+CLIENT_CLOSED = 499  # The HTTP status that nginx and others log when the client hung up.
 MATERIAL_SHARE = 0.01  # Of all requests. So many could be the whole tail above P99.
 _UNFINISHED = {"cancelled": "cancelled", "failed": "failed", "running": "still running"}
 

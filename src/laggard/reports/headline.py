@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from laggard.diagnosis.causes import BY_NAME
-from laggard.diagnosis.remedies import capital
 from laggard.diagnosis.story import MIN_GAP_MS
 from laggard.records.answers.blame import Why
 from laggard.records.answers.figures import LEVEL_NAMES, Latencies
@@ -26,7 +25,7 @@ from laggard.reports.wording import (
     why_clause,
 )
 from laggard.runtime.config.objectives import amount, share
-from laggard.runtime.units import duration, several, time_of_day
+from laggard.runtime.units import capital, duration, several, time_of_day
 
 HIDDEN_STALL = 10  # Times the P99 of all gaps.
 MIN_STALL_MS = 1000  # What a reader of the stream notices.

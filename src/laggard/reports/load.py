@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from laggard.diagnosis.remedies import capital
 from laggard.records.answers.engines import Load, LoadPoint
 from laggard.records.engines import EngineSettings
 from laggard.records.groups import grouped
 from laggard.records.lives import Served, Work
 from laggard.records.rows import Process
 from laggard.records.summary import TimeRange
-from laggard.runtime.units import number
+from laggard.runtime.units import capital, number
 
 Number = TypeVar("Number", int, float)
 

@@ -1,4 +1,4 @@
-"""Durations and times, as people write and read them."""
+"""Durations, times, counts and text, as people write and read them."""
 
 import re
 import time
@@ -92,3 +92,12 @@ def time_span(first_ns: int, last_ns: int, zone: tzinfo = UTC) -> str:
 
 def several(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def plain(text: str) -> str:
+    """Labels come from traffic, and a control character in one could drive a terminal or turn a page's text around."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

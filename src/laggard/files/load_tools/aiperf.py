@@ -11,10 +11,10 @@ from laggard.files import summaries
 from laggard.files.file import File, Reader, Row
 from laggard.files.json_values import MAX_DOCUMENT_CHARS, first_keys, json_items
 from laggard.files.load_tools.results import Count, EpochNs, Results, Timing, header_names, note_failure, shaped
-from laggard.files.logs.labels import CLIENT_CLOSED
 from laggard.files.tables.fields import NS_IN, UNITS
 from laggard.files.tables.table import label
 from laggard.files.tables.tools import AIPERF
+from laggard.records.outcomes import CLIENT_CLOSED
 from laggard.records.own_figures import OnlySummary
 from laggard.records.rows import RUN, GpuSample, Request
 from laggard.runtime.codec import BadRow

@@ -13,9 +13,9 @@ from laggard.files.tables.batches import UNREAD, Batch, Cells, Coded
 from laggard.files.tables.numbers import Numbers, ToFloat, bulk_reader
 from laggard.files.tables.table import FileColumn, FileTable, is_missing, label
 from laggard.records.cleaning import clean_field
+from laggard.records.outcomes import CLIENT_CLOSED
 from laggard.records.rows import MAX_LABEL_CHARS, RUN, Outcome
 
-CLIENT_CLOSED = 499
 COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "max_tokens", "request_bytes", "attempts", "retries")
 MAX_COUNT = 2**31
 _RANKED: list[Outcome] = ["completed", "failed", "cancelled"]  # If columns disagree, the later one here wins.

@@ -24,7 +24,7 @@ from laggard.files.tables.numbers import (
 )
 from laggard.files.tables.table import FileColumn, FileTable
 from laggard.records.rows import Clock
-from laggard.runtime.units import duration
+from laggard.runtime.units import capital, duration
 
 STAMPS = ("start", "end")
 MARKS = ("first_token", "chunk_times")  # Moments in some logs, and lengths since the start in others.
@@ -228,4 +228,4 @@ class LogTimes:
         return readable(self.times[field].read, first_items(self._table, self._columns[field]))
 
     def _note(self, sentence: str) -> None:
-        self._table.file.notes.append(sentence[0].upper() + sentence[1:])
+        self._table.file.notes.append(capital(sentence))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from laggard.runtime.units import plain
+
 
 class Markup(str):
     """Safe to put in a page as it is."""
@@ -46,5 +48,4 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: 
 
 
 def _text(text: str) -> str:
-    """A control character could turn the text around it backwards."""
-    return escape(text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+    return escape(plain(text))

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from laggard.diagnosis.remedies import capital
 from laggard.errors import LaggardError
 from laggard.records.answers.replays import Fix, TradesOrWhyNot
 from laggard.records.objectives import Objective, narrowed
@@ -21,6 +20,7 @@ from laggard.records.summary import TimeRange
 from laggard.reports.replay.advising import SAMPLE_LIMITS, Complaint, engines_of, find_fix
 from laggard.reports.replay.stored import stored_sample
 from laggard.reports.replay.trades import trades
+from laggard.runtime.units import capital
 from laggard.store.database import Database, StoreError
 
 FRESH_S, KEPT_S = 60, 180

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from laggard.diagnosis.causes import BY_NAME
-from laggard.diagnosis.remedies import Either, Facts, any_of, capital
+from laggard.diagnosis.remedies import Either, Facts, any_of
 from laggard.records.answers.blame import Advice, Offered, Underlying
 from laggard.records.engines import EngineSettings
 from laggard.records.rows import Process, Verdict
 from laggard.records.verdicts import Charge, Culprit, replica_of
+from laggard.runtime.units import capital
 
 _NO_ADVICE = "See what was not visible. It took longer than its work explains, and no evidence says why."
 Charged = tuple[Verdict, float, Charge]  # With how many requests it stands for.

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from laggard.diagnosis.causes import kv_full, preemption
-from laggard.diagnosis.remedies import IF_ROOM, LAST_RESORT, any_of, capital
+from laggard.diagnosis.remedies import IF_ROOM, LAST_RESORT, any_of
 from laggard.records.answers.blame import Advice, Offered
 from laggard.records.answers.replays import Fix
+from laggard.runtime.units import capital
 
 CACHE_FULL = 0.9
 OF_THE_CACHE = (kv_full.CAUSE.name, preemption.CAUSE.name)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from laggard.records.outcomes import CLIENT_CLOSED
 from laggard.records.rows import MAX_LABEL_CHARS, Outcome
 from laggard.sources.app.tree import ENTRIES
 from laggard.sources.spans import Span
@@ -48,7 +49,6 @@ _FETCHING = frozenset({"retrieval", "retriever", "rerank", "reranker", "tool", "
 _ORGANISING = frozenset({"agent", "workflow", "task", "chain", "plan", "guardrail", "evaluator", "prompt"})
 _RETRYING = frozenset({"retry", "retries", "retrying", "fallback", "fallbacks", "failover", "backoff"})
 _CANCELLING = frozenset({"cancelled", "canceled", "abort", "aborted", "disconnect", "exit"})
-_HUNG_UP = 499
 
 
 @lru_cache(maxsize=1024)
@@ -93,7 +93,7 @@ def route_of(root: Span) -> str:
 
 def outcome(span: Span) -> Outcome:
     error, status = text("error", span), whole("http_status", span) or 0
-    if words(error) & _CANCELLING or status == _HUNG_UP:
+    if words(error) & _CANCELLING or status == CLIENT_CLOSED:
         return "cancelled"
     # A server that answers 4xx has not failed, but its caller has.
     refused = status >= (500 if span.kind in ENTRIES else 400)
