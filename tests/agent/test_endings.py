@@ -16,6 +16,7 @@ from laggard.records import wire
 from laggard.records.rows import Process
 from laggard.runtime import codec
 from tests.support.fake_agent import FakeAgent
+from tests.support.spools import oldest_alone
 from tests.support.toy_engines import ToyEngine
 from tests.support.upstream import Upstream, response
 
@@ -121,7 +122,7 @@ def test_the_agents_goodbye_is_in_its_last_batch(tmp_path):
             eventually(lambda: collector.requests)
             agent.terminate()
     spool, goodbyes = Spool(tmp_path / "spool", 10**8), []
-    while oldest := spool.oldest():
+    while oldest := oldest_alone(spool):
         goodbyes.append([status.stopping for status in codec.unpack(oldest[1]).records.agents])
         spool.shipped(oldest[0])
     assert goodbyes[-1] == [True]

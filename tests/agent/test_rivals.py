@@ -12,8 +12,8 @@ def test_a_busy_outsider_on_the_same_core_is_named_and_the_engine_is_not():
     engine, hog = (subprocess.Popen([sys.executable, "-c", script]) for _ in range(2))
     try:
         rivals = Rivals()
-        eventually(lambda: rivals.of(engine.pid, {engine.pid}).endswith(f"(pid {hog.pid})"))
-        assert str(hog.pid) not in rivals.of(engine.pid, {engine.pid, hog.pid})
+        eventually(lambda: rivals.of(engine.pid, {engine.pid: "engine"}).endswith(f"(pid {hog.pid})"))
+        assert str(hog.pid) not in rivals.of(engine.pid, {engine.pid: "engine", hog.pid: "worker0"})
     finally:
         for process in (engine, hog):
             process.kill()
@@ -48,17 +48,17 @@ for _ in range(4):
 def test_another_of_the_engines_processes_is_named_by_its_role_though_its_main_thread_sleeps():
     with on_one_core(SPIN, IN_THREADS) as (worker, core):
         rivals, roles = Rivals(), {worker: "worker0", core: "engine"}
-        eventually(lambda: rivals.of(worker, roles, roles) == "engine")
+        eventually(lambda: rivals.of(worker, roles) == "engine")
 
 
 def test_a_process_is_its_own_rival_only_through_its_other_threads():
     with on_one_core(IN_THREADS + SPIN, SPIN) as (threaded, plain):
         rivals, roles = Rivals(), {threaded: "engine", plain: "worker0"}
-        eventually(lambda: rivals.of(threaded, roles, roles) == "engine")
-        assert rivals.of(plain, roles, {plain: "worker0"}) != "worker0"
+        eventually(lambda: rivals.of(threaded, roles) == "engine")
+        assert rivals.of(plain, {threaded: "", plain: "worker0"}) != "worker0"
 
 
 def test_laggard_names_itself(tmp_path):
     with on_one_core(SPIN, IN_THREADS, cwd=tmp_path) as (worker, collector):
         rivals = Rivals()
-        eventually(lambda: rivals.of(worker, {worker}) == f"Laggard (pid {collector})")
+        eventually(lambda: rivals.of(worker, {worker: "worker0"}) == f"Laggard (pid {collector})")

@@ -16,6 +16,7 @@ from laggard.agent.spool import Spool, files, queue
 from laggard.agent.spool.shifting import ClockSetting, shifted
 from laggard.records.rows import TABLES, Drop, Pause, Records, Request
 from laggard.runtime import codec
+from tests.support.spools import oldest_alone
 
 BLOCK = 4096
 TIMES = itertools.count(0, 10**9)
@@ -31,7 +32,7 @@ def records(number, requests=3, detail=60):
 
 def drain(spool):
     batches = []
-    while oldest := spool.oldest():
+    while oldest := oldest_alone(spool):
         batches.append(codec.unpack(oldest[1]).records)
         spool.shipped(oldest[0])
     return batches
@@ -92,7 +93,7 @@ def test_a_refused_or_damaged_batch_is_counted_by_the_next(tmp_path):
     spool.add(records(1), {}, 0)
     path = tmp_path / files.name_of(1)
     path.write_bytes(path.read_bytes()[:-50])
-    spool.refused(spool.oldest()[0])
+    spool.refused(oldest_alone(spool)[0])
     spool.add(records(2), {}, 0)
     [batch] = drain(Spool(tmp_path, 10**6))
     assert [(drop.stage, drop.count, drop.requests) for drop in batch.drops] == [("collector", 63, 3)]
@@ -171,7 +172,7 @@ def test_a_backlog_goes_in_calls_of_bounded_size_and_a_bad_row_is_still_counted(
         batch = records(number)
         batch.requests[0].output_tokens = -1 if number == 5 else 1
         spool.add(batch, {"a": number}, next(TIMES))
-    while oldest := spool.oldest(merged=True):
+    while oldest := spool.oldest():
         calls.append(codec.unpack(oldest[1]).records)
         spool.shipped(oldest[0])
     assert ([len(call.requests) for call in calls], counted(calls)) == ([12, 11, 6], (1, 1))
@@ -184,23 +185,23 @@ def test_a_damaged_batch_in_a_backlog_goes_alone(tmp_path):
         spool.add(records(number, requests=1), {}, 0)
     path = tmp_path / files.name_of(2)
     path.write_bytes(path.read_bytes()[:-50])
-    entries, body = spool.oldest(merged=True)
+    entries, body = spool.oldest()
     assert ids_in(body) == ["0-0"]
     spool.shipped(entries)
-    spool.refused(spool.oldest(merged=True)[0])
-    assert ids_in(spool.oldest(merged=True)[1]) == ["2-0"]
+    spool.refused(spool.oldest()[0])
+    assert ids_in(spool.oldest()[1]) == ["2-0"]
 
 
 def test_what_is_in_flight_is_sent_again_unchanged_whatever_happens_meanwhile(tmp_path):
     spool = Spool(tmp_path, 40 * BLOCK)
     for number in range(3):
         spool.add(records(number), {}, next(TIMES), ClockSetting("boot", booted_ns=number * 10**9))
-    _, body = spool.oldest(ClockSetting("boot", 70 * 10**9), merged=True)
+    _, body = spool.oldest(ClockSetting("boot", 70 * 10**9))
     assert [row.end_ns for row in codec.unpack(body).records.requests[::3]] == [s * 10**9 + 2 for s in (70, 69, 68)]
     spool = Spool(tmp_path, 40 * BLOCK)
     for number in range(3, 60):
         spool.add(records(number), {}, next(TIMES))
-    assert spool.oldest(ClockSetting("boot", 75 * 10**9), merged=True)[1] == body
+    assert spool.oldest(ClockSetting("boot", 75 * 10**9))[1] == body
 
 
 @pytest.mark.parametrize(
@@ -261,7 +262,7 @@ def test_each_request_is_sent_or_counted_once(actions, blocks):
                 with pytest.MonkeyPatch.context() as crash, contextlib.suppress(Crash):
                     crash.setattr(spool, "_unlink", crash_if_any)
                     add()
-            elif action != "restart" and (oldest := spool.oldest()):
+            elif action != "restart" and (oldest := oldest_alone(spool)):
                 if action == "ship":
                     sent.append(codec.unpack(oldest[1]).records)
                 (spool.shipped if action == "ship" else spool.refused)(oldest[0])
@@ -283,7 +284,7 @@ def test_each_request_of_a_merged_backlog_is_stored_or_counted_once(actions, blo
         spool = Spool(folder, blocks * BLOCK)
 
         def store():
-            entries, body = spool.oldest(ClockSetting("boot", next(TIMES) * 1000), merged=True)
+            entries, body = spool.oldest(ClockSetting("boot", next(TIMES) * 1000))
             sent = codec.unpack(body).records
             requests.update((row.end_ns, row.id) for row in sent.requests)
             drops.update(map(dataclasses.astuple, sent.drops))

@@ -28,6 +28,7 @@ from laggard.store.schema.from_version_7 import RETIRED
 from tests.formats.samples import SAMPLES, VERSIONS, content, plain, samples
 from tests.formats.scene import RECEIVER, T0
 from tests.support.collecting import join_all
+from tests.support.spools import oldest_alone
 from tests.support.wire_reader import read_wire
 
 
@@ -116,7 +117,7 @@ def test_a_batch_unpacks(sample):
 @each("spool")
 def test_a_spool_gives_its_batches_in_order(sample, tmp_path):
     spool, batches = Spool(shutil.copytree(sample / "spool", tmp_path / "spool"), 10**6), []
-    while oldest := spool.oldest():
+    while oldest := oldest_alone(spool):
         batches.append(codec.unpack(oldest[1]))
         spool.shipped(oldest[0])
     assert [batch.number for batch in batches] == [1, 2]

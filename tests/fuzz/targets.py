@@ -53,6 +53,7 @@ from laggard.store.write import arrow_table
 from tests.formats.scene import RECEIVER, T0
 from tests.fuzz import seeds
 from tests.support import spans
+from tests.support.spools import oldest_alone
 from tests.support.wire_reader import read_wire
 
 FINDINGS = Path(__file__).parent / "findings"  # Inputs that once failed, each named TARGET-WHAT.
@@ -107,9 +108,9 @@ def spool(data):
         opened = Spool(folder, 4096 * (len(data) % 4 + 1))
         RequestCounter(opened.tallies).settled(())
         opened.add(Records(), {}, T0)
-        opened.refused(opened.oldest()[0])
+        opened.refused(oldest_alone(opened)[0])
         opened.add(Records(gauges=[Gauge(T0)]), {}, T0)
-        while oldest := opened.oldest():
+        while oldest := oldest_alone(opened):
             opened.shipped(oldest[0])
             last = oldest[1]
         assert opened.bytes == 0

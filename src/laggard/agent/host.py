@@ -6,7 +6,7 @@ import re
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
@@ -143,8 +143,8 @@ class Rivals:
         self._busy: list[_Thread] = []
         self._looked_at, self._wait_s = float("-inf"), LOOK_EVERY_S
 
-    def of(self, pid: int, engine_pids: Container[int | None], roles: Mapping[int | None, str] | None = None) -> str:
-        """An outsider's name and pid, never its arguments, or a role from `roles`; "" if none is known."""
+    def of(self, pid: int, roles: Mapping[int | None, str]) -> str:
+        """An outsider's name and pid, never its arguments, or an engine process's role; "" if none is known."""
         if time.monotonic() - self._looked_at >= self._wait_s:
             self._look()
         try:
@@ -154,8 +154,8 @@ class Rivals:
         on_its_core: defaultdict[str, float] = defaultdict(float)
         on_its_others: defaultdict[str, float] = defaultdict(float)
         for thread in self._busy:
-            is_own = thread.pid in engine_pids
-            name = (roles or {}).get(thread.pid, "") if is_own else thread.name
+            is_own = thread.pid in roles
+            name = roles.get(thread.pid, thread.name)
             if name and thread.tid != pid and thread.cpu in cores:
                 if thread.cpu == core:
                     on_its_core[name] += thread.share

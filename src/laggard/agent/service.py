@@ -153,7 +153,7 @@ class Agent:
                 if probe.starved and sample.pid:
                     own = (each.process for each in self._join.sources if each.process.replica == sample.replica)
                     roles = {each.pid: each.process for each in own if each.process != PROXY}
-                    sample.rival = self._rivals.of(sample.pid, roles.keys(), roles)
+                    sample.rival = self._rivals.of(sample.pid, roles)
                 self._join.records.host.append(sample)
 
     def _heartbeat(self, last: bool = False) -> None:

@@ -70,7 +70,7 @@ class Shipper:
                 failures = 0
 
     def _ship(self) -> None:
-        if not (oldest := self._spool.oldest(self._checked_clock(), merged=True)):
+        if not (oldest := self._spool.oldest(self._checked_clock())):
             return
         entries, body = oldest
         try:

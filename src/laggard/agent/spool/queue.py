@@ -100,15 +100,13 @@ class Spool:
     def is_empty(self) -> bool:
         return not self._entries
 
-    def oldest(
-        self, clock: ClockSetting | None = None, merged: bool = False
-    ) -> tuple[list[SpooledBatch], bytes] | None:
+    def oldest(self, clock: ClockSetting | None = None) -> tuple[list[SpooledBatch], bytes] | None:
         """The next call's batches, and its body. Those whose clock was unchecked are moved onto `clock`."""
         with self._lock:
             if not self._entries:
                 return None
             if not self._flight.shifts_ns:
-                self._begin_flight(clock, MAX_MERGED_BATCHES if merged else 1)
+                self._begin_flight(clock)
             entries = self._entries[: 1 if self._flight.is_split else self._untouchable]
             batches = [(self._read(entry)[1], self._flight.shifts_ns.get(entry.number, 0)) for entry in entries]
         first_body, first_shift_ns = batches[0]
@@ -158,11 +156,11 @@ class Spool:
         last_sent = max(self._flight.shifts_ns, default=0)
         return max(1, bisect_right(self._entries, last_sent, key=lambda entry: entry.number))
 
-    def _begin_flight(self, clock: ClockSetting | None, most: int) -> None:
+    def _begin_flight(self, clock: ClockSetting | None) -> None:
         shifts_ns: dict[int, int] = {}
         rows = requests = size = 0
         must_be_noted = False
-        for entry in self._entries[:most]:
+        for entry in self._entries[:MAX_MERGED_BATCHES]:
             header = self._read(entry)[0]
             rows, requests, size = rows + header.rows, requests + (header.requests or 0), size + entry.size
             fits = rows <= MAX_MERGED_ROWS and requests <= MAX_MERGED_REQUESTS
