@@ -10,6 +10,7 @@ from laggard.records.summary import TimeRange
 from laggard.reports.health import behind
 from laggard.store.queries.progress import Progress
 from tests.support.rows import NOW
+from tests.support.upstream import Upstream, response
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
@@ -18,6 +19,17 @@ def test_cuda_timing_is_ok_only_where_there_is_a_gpu(cli, monkeypatch, tmp_path,
     monkeypatch.setattr("laggard.agent.gpu_probes.survey", lambda _: (found, []))
     findings = cli("doctor", "--json", "--data", tmp_path, "--port", free_port()).json()["findings"]
     assert [each["ok"] for each in findings if each["part"] == "cuda"] == [bool(gpus), False]
+
+
+def test_an_older_collector_is_one_finding_that_says_to_upgrade_it(cli, tmp_path):
+    agent = {"t_ns": NOW, "agent": "a", "host": "a", "age_s": 1}
+    health = {"store": "s", "tables": {"requests": {"rows": 0}}, "agents": [agent], "processes": [], "dropped": []}
+    with Upstream() as collector:
+        collector.replies(response(health | {"evaluator": "e"}))  # It serves as the answer on alerts too.
+        findings = cli("doctor", "--json", "--data", tmp_path, "--collector", collector.url).json()["findings"]
+    [finding] = [each for each in findings if each["part"] == "collector"]
+    assert not finding["ok"]
+    assert finding["detail"].endswith("upgrade the collector")
 
 
 @pytest.mark.parametrize(

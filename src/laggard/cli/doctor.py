@@ -84,6 +84,9 @@ def _collector(settings: Settings) -> Iterator[Finding]:
     except LaggardError as error:
         yield Finding("collector", False, str(error))
         return
+    if "behind" not in health:  # An older collector's answer lacks this and other fields that are read below.
+        yield Finding("collector", False, f"at {client.url} is older than this command; upgrade the collector")
+        return
     rows = health["tables"]["requests"]["rows"]
     yield Finding("collector", True, f"at {client.url}, with {rows:,} requests in {health['store']}")
     if alerts["evaluator"] is None:
