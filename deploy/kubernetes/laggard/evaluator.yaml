@@ -9,7 +9,7 @@ spec:
   publishNotReadyAddresses: true  # Its /metrics and alerts say that the store is away.
   ports: [{name: http, port: 4318}]
 ---
-# The one collector that stores verdicts and sends alerts, and the one that Prometheus scrapes. A StatefulSet, since
+# The one collector that joins, rolls up and alerts, and the one that Prometheus scrapes. A StatefulSet, since
 # a Deployment may run two for a while.
 apiVersion: apps/v1
 kind: StatefulSet

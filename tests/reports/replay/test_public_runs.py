@@ -1,4 +1,4 @@
-"""Runs on real GPUs that others published. They have no steps. It prints the figures of `docs/causes/changes.md`."""
+"""Runs on real GPUs that others published. They have no steps. It prints the figures of `docs/causes/accuracy.md`."""
 
 import json
 from itertools import permutations

@@ -1,6 +1,6 @@
 {{- if include "laggard.installs" . }}
 {{- $name := print (include "laggard.name" .) "-evaluator" }}
-# The one collector that stores verdicts and sends alerts, and the one that Prometheus scrapes. A StatefulSet, since
+# The one collector that joins, rolls up and alerts, and the one that Prometheus scrapes. A StatefulSet, since
 # a Deployment may run two for a while.
 apiVersion: apps/v1
 kind: StatefulSet
