@@ -112,7 +112,7 @@ def _around_last_change(args: argparse.Namespace) -> tuple[Change, list[_Source]
         with open_files(source.flags) as files:
             lives = LifeTally()
             for block, _ in files.parts(TimeRange()):
-                lives.add(block.records.processes)
+                lives.add(block.rows.others.processes)
         last = around_last(changes_in(lives.lives(), source.span, side.selection), side.selection)
     if not last["change"]:
         raise LaggardError("no recorded engine restarted or changed in that time; give two sides, like 2h..1h 1h")

@@ -104,7 +104,7 @@ def _end_of_files(args: argparse.Namespace) -> int | None:
     if has_a_pipe(args):
         return None
     with open_files(args) as files:
-        ends_ns = (each.end_ns for block, _ in files.parts(TimeRange()) for each in block.records.requests)
+        ends_ns = (each.end_ns for block, _ in files.parts(TimeRange()) for each in block.rows.records.requests)
         return max(ends_ns, default=None)
 
 

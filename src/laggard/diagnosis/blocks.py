@@ -12,28 +12,6 @@ from laggard.records.summary import WHOLE_WITHIN_MS
 
 
 @dataclass
-class RecordBlock:
-    records: Records  # Each row of the files is in one block, and a request's trace and verdict are in the same one.
-    diagnose: Callable[[list[Request]], Iterable[Verdict]]  # Its evidence may lie in other blocks.
-    processes: list[Process] = field(default_factory=list)  # The latest row of each so far, in the range asked for.
-
-    def stored_verdicts(self, requests: list[Request]) -> tuple[list[Verdict], list[Request]]:
-        """The verdicts on these requests that came with the files, and the requests that have none."""
-        stored = {(verdict.end_ns, verdict.id): verdict for verdict in self.records.verdicts}
-        if not stored:
-            return [], requests
-        found, unjudged = [], []
-        for request in requests:
-            verdict = stored.get((request.end_ns, request.id))
-            # One that was made before another view of the call moved its start no longer adds up to its latency.
-            if verdict and abs(verdict.latency_ms - (request.end_ns - request.start_ns) / 1e6) < WHOLE_WITHIN_MS:
-                found.append(verdict)
-            else:
-                unjudged.append(request)
-        return found, unjudged
-
-
-@dataclass
 class ColumnRecords:
     requests: Columns[Request]
     others: Records  # The other tables. Its `requests` is empty.
@@ -52,26 +30,32 @@ class ColumnRecords:
 
 
 @dataclass
-class ColumnBlock:
-    """A RecordBlock whose requests become objects only if something asks for them."""
+class RecordBlock:
+    """Its requests become objects only if something asks for `rows.records`."""
 
-    rows: ColumnRecords
-    diagnose: Callable[[list[Request]], Iterable[Verdict]]
-    processes: list[Process] = field(default_factory=list)
+    rows: ColumnRecords  # Each row of the files is in one block, and a request's trace and verdict are in the same one.
+    diagnose: Callable[[list[Request]], Iterable[Verdict]]  # Its evidence may lie in other blocks.
+    processes: list[Process] = field(default_factory=list)  # The latest row of each so far, in the range asked for.
 
     @classmethod
-    def alone(cls, rows: ColumnRecords) -> "ColumnBlock":
+    def alone(cls, rows: ColumnRecords) -> "RecordBlock":
         """A block that is diagnosed from its own rows only."""
         return cls(rows, lambda requests: diagnose_by_run(rows.tables, requests))
 
-    def of_objects(self) -> RecordBlock:
-        return RecordBlock(self.rows.records, self.diagnose, self.processes)
-
-    def stored_verdicts(self, requests: Columns[Request]) -> tuple[list[Verdict], Columns[Request]]:
-        if not self.rows.others.verdicts:
+    def stored_verdicts(self, requests: list[Request]) -> tuple[list[Verdict], list[Request]]:
+        """The verdicts on these requests that came with the files, and the requests that have none."""
+        stored = {(verdict.end_ns, verdict.id): verdict for verdict in self.rows.others.verdicts}
+        if not stored:
             return [], requests
-        stored, unjudged = self.of_objects().stored_verdicts(list(in_time_order(requests)))
-        return stored, Columns.of(unjudged)
+        found, unjudged = [], []
+        for request in requests:
+            verdict = stored.get((request.end_ns, request.id))
+            # One that was made before another view of the call moved its start no longer adds up to its latency.
+            if verdict and abs(verdict.latency_ms - (request.end_ns - request.start_ns) / 1e6) < WHOLE_WITHIN_MS:
+                found.append(verdict)
+            else:
+                unjudged.append(request)
+        return found, unjudged
 
 
 def run_of(request: Request) -> str | None:

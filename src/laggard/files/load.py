@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 
-from laggard.diagnosis.blocks import ColumnBlock, ColumnRecords
+from laggard.diagnosis.blocks import ColumnRecords, RecordBlock
 from laggard.diagnosis.columns import Columns
 from laggard.errors import LaggardError
 from laggard.files.file import File, Progress, Row
@@ -141,7 +141,7 @@ def _is_repeat(database: sqlite3.Connection, row: Request, file: int) -> bool:
     return bool(first != file)
 
 
-def blocks(inputs: Inputs, progress: Progress, to_store: bool = False) -> Iterator[ColumnBlock]:
+def blocks(inputs: Inputs, progress: Progress, to_store: bool = False) -> Iterator[RecordBlock]:
     """`to_store` adds the readings and steps that lie outside the requests' time."""
     read = _of_recordings(inputs, progress, to_store) if inputs.folders else _of_logs(inputs, to_store)
     for block in read:
@@ -149,7 +149,7 @@ def blocks(inputs: Inputs, progress: Progress, to_store: bool = False) -> Iterat
         yield block
 
 
-def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterator[ColumnBlock]:
+def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterator[RecordBlock]:
     """Requests come last, so that a collector has their evidence when they appear."""
     with open_recordings(inputs.folders, progress) as index:
         for records in index.blocks(["requests"]):
@@ -168,7 +168,7 @@ def _of_recordings(inputs: Inputs, progress: Progress, to_store: bool) -> Iterat
         windows = RecordingWindows(index, progress)
         described = index.blocks(["processes"], context=True)  # A short export may fall between two of these rows.
         for records in chain(described, index.blocks(_OF_THE_ENGINE, context=to_store), index.blocks(_OF_REQUESTS)):
-            yield ColumnBlock(ColumnRecords.of(records), windows.diagnose)
+            yield RecordBlock(ColumnRecords.of(records), windows.diagnose)
 
 
 def _join_logs(index: Index, inputs: Inputs) -> None:
@@ -188,7 +188,7 @@ def _join_logs(index: Index, inputs: Inputs) -> None:
         index.add(name, ((row, False) for row in rows))
 
 
-def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[ColumnBlock]:
+def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[RecordBlock]:
     """GPU logs come last, once the time of the requests is known."""
     logs = inputs.request_files
     mixed = len({reader for _, reader in logs}) > 1
@@ -200,20 +200,20 @@ def _of_logs(inputs: Inputs, whole_gpu_logs: bool) -> Iterator[ColumnBlock]:
                 raise _too_many_to_join(file)
             following = block.settle(OPEN_CALLS)
             stretch.widen((full := block.rows()).requests)
-            yield ColumnBlock.alone(full)
+            yield RecordBlock.alone(full)
             block = following
         block.add(row, file)
         for full in block.full_blocks() if isinstance(row, Columns) else ():
             stretch.widen(full.requests)
-            yield ColumnBlock.alone(full)
+            yield RecordBlock.alone(full)
     block.settle()
     stretch.widen(block.rows().requests)
     for sample in _gpu_samples(inputs, RequestRange() if whole_gpu_logs else stretch):
         if len(block.records.gpus) >= BLOCK_ROWS:
-            yield ColumnBlock.alone(block.rows())
+            yield RecordBlock.alone(block.rows())
             block = Block(Records(), must_join=False)
         block.records.gpus.append(sample)
-    yield ColumnBlock.alone(block.rows())
+    yield RecordBlock.alone(block.rows())
 
 
 def _too_many_to_join(file: File) -> LaggardError:

@@ -7,7 +7,7 @@ from operator import itemgetter
 import numpy as np
 
 from laggard.diagnosis.arrays import Array, floats
-from laggard.diagnosis.blocks import ColumnBlock, ColumnRecords, run_of
+from laggard.diagnosis.blocks import ColumnRecords, RecordBlock, run_of
 from laggard.diagnosis.columns import Columns, in_time_order, latency_ns, since_start_ns
 from laggard.records.rows import Request, Verdict
 from laggard.records.summary import ALL_UP_TO
@@ -35,7 +35,7 @@ class Sampler:
         # Blocks that were passed over, each with its requests that are among the slowest so far.
         self._put_off: list[tuple[ColumnRecords, Columns[Request]]] = []
 
-    def pick(self, block: ColumnBlock, requests: Columns[Request]) -> list[tuple[Request, int]] | None:
+    def pick(self, block: RecordBlock, requests: Columns[Request]) -> list[tuple[Request, int]] | None:
         """Each with how many requests it stands for. None: the last picks may stand for this block too."""
         self.seen += len(requests)
         bar_ns = min(self._slowest_ns, default=0)
@@ -60,7 +60,7 @@ class Sampler:
         while self._put_off:
             rows, own = self._put_off.pop()
             slowest = sorted(own, key=lambda each: (each.start_ns - each.end_ns, each.end_ns))[:SLOWEST_TOLD]
-            yield from ColumnBlock.alone(rows).diagnose(slowest)
+            yield from RecordBlock.alone(rows).diagnose(slowest)
 
     def _keep_the_slowest(self) -> None:
         left = [(rows, own.take(latency_ns(own) >= self._slowest_ns[0])) for rows, own in self._put_off]

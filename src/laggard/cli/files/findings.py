@@ -9,7 +9,7 @@ from typing import Any
 from laggard.cli.files.opening import Files
 from laggard.diagnosis import story
 from laggard.diagnosis.blocks import ColumnRecords, RecordBlock
-from laggard.diagnosis.columns import Columns
+from laggard.diagnosis.columns import Columns, in_time_order
 from laggard.diagnosis.replay import sample
 from laggard.files.file import Progress
 from laggard.files.load import describe_files
@@ -58,19 +58,19 @@ def findings_of_files(
             if (ends_ns := block.rows.requests.ints("end_ns")).size:
                 ends += int(ends_ns.min()), int(ends_ns.max())
             if traffic:
-                traffic.take(block.of_objects(), load.records)
+                traffic.take(block, load.records)
             completed = chosen.requests.take(chosen.requests.equal("outcome", "completed"))
-            stored, unjudged = block.stored_verdicts(completed)
+            stored, unjudged = _stored_verdicts(block, completed)
             if (picked := sampler.pick(block, unjudged)) is None:
                 picked = []
                 pooled.let_last_verdicts_stand_for(len(unjudged))
             # The count of lines says more of a large log than the count within one block's sample.
             progress = files.progress if len(picked) == sampler.seen else lambda _: None
-            verdicts, weights = _judged(RecordBlock(block.rows.others, block.diagnose), stored, picked, progress)
+            verdicts, weights = _judged(block, stored, picked, progress)
             pooled.add(ColumnRecords(chosen.requests, replace(chosen.others, verdicts=verdicts)), weights)
             for gate in gates:  # The verdicts that were just made need not be made again.
-                evidence = block.of_objects()
-                gate.add(replace(evidence, records=replace(evidence.records, verdicts=verdicts)), chosen.records)
+                rows = replace(block.rows, others=replace(block.rows.others, verdicts=verdicts))
+                gate.add(replace(block, rows=rows), chosen.records)
             if runs.names and files.run is None:
                 for name, part in runs.split(replace(chosen.records, verdicts=verdicts)).items():
                     by_run[name].add(ColumnRecords.of(part), weights)
@@ -90,6 +90,13 @@ def findings_of_files(
         one_clock = summary.clocks == {"epoch"} or (summary.clocks == {"relative"} and not report["runs"])
         timeline = requests_over_time((one_clock and pooled.latency.by_end) or [], scratch)
         return Findings(report, _slowest(summary), timeline, gpus_over_time(list(pooled.gpus.values()))), ends
+
+
+def _stored_verdicts(block: RecordBlock, requests: Columns[Request]) -> tuple[list[Verdict], Columns[Request]]:
+    if not block.rows.others.verdicts:  # A log has none, so its requests need not become objects.
+        return [], requests
+    stored, unjudged = block.stored_verdicts(list(in_time_order(requests)))
+    return stored, Columns.of(unjudged)
 
 
 def _slowest(summary: Summary) -> list[Explanation]:
@@ -112,7 +119,7 @@ def timings_of_files(
         dropped += lost_requests(chosen.drops)
         lives.add([row for row in chosen.processes if time.holds(row.t_ns)])
         # A collector compares the sketches of gaps, and its export must come to the same verdict.
-        builder.add(chosen.requests, [] if evidence.records.verdicts else chosen.traces)
+        builder.add(chosen.requests, [] if evidence.rows.others.verdicts else chosen.traces)
         completed = [request for request in chosen.requests if request.outcome == "completed"]
         if not (diagnose_up_to and completed):
             continue

@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from laggard.cli.parser import settings_of
 from laggard.cli.sources import selection_of
 from laggard.cli.terminal import Progress, say
-from laggard.diagnosis.blocks import ColumnBlock, ColumnRecords, RecordBlock
+from laggard.diagnosis.blocks import ColumnRecords, RecordBlock
 from laggard.errors import LaggardError
 from laggard.files.file import Options
 from laggard.files.inputs import Inputs, open_inputs
@@ -43,9 +43,9 @@ class Files(NamedTuple):
 
     def parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, Records]]:
         """Each whole block, with what of it is in the time range, the run and the selection."""
-        return ((block.of_objects(), chosen.records) for block, chosen in self.column_parts(time, to_store))
+        return ((block, chosen.records) for block, chosen in self.column_parts(time, to_store))
 
-    def column_parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[ColumnBlock, ColumnRecords]]:
+    def column_parts(self, time: TimeRange, to_store: bool = False) -> Iterator[tuple[RecordBlock, ColumnRecords]]:
         runs, processes = self.inputs.runs, list[Process]()
         for block in self._blocks(time, to_store):
             chosen = block.rows
@@ -65,7 +65,7 @@ class Files(NamedTuple):
         if self.run is not None and not runs.find(self.run):
             raise unknown_run(runs.names, self.run)
 
-    def _blocks(self, time: TimeRange, to_store: bool) -> Iterator[ColumnBlock]:
+    def _blocks(self, time: TimeRange, to_store: bool) -> Iterator[RecordBlock]:
         try:
             yield from blocks(self.inputs, self.progress, to_store)
         except OnlySummary as summary:

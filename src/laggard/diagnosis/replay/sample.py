@@ -97,7 +97,7 @@ class SampleBuilder:
 
     def take(self, block: RecordBlock, chosen: Records) -> None:
         """A recording may describe its engine only outside the range that was chosen."""
-        self.describe(block.records.processes)
+        self.describe(block.rows.others.processes)
         self.add(chosen)
 
     def describe(self, processes: list[Process]) -> None:
