@@ -31,7 +31,8 @@ from laggard.reports.timings.table import IN_MEMORY, PORTABLE, Charged, Limits, 
 from laggard.reports.wording import behind_sentence, change_time
 from laggard.runtime import units
 from laggard.runtime.client import Client
-from laggard.runtime.units import number, plain
+from laggard.runtime.escaping import plain
+from laggard.runtime.units import number
 
 MAX_DROPPED_SHARE = 0.001  # A tenth of the requests beyond P99.
 DIAGNOSED = 1000  # With more requests than this, only the tail and a sample are diagnosed.

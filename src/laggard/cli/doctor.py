@@ -20,7 +20,8 @@ from laggard.records.times import PROCESS_SILENT, SECOND
 from laggard.reports.wording import SILENT_S, who_is_behind
 from laggard.runtime.client import client_for
 from laggard.runtime.config.settings import Settings
-from laggard.runtime.units import lasting, plain
+from laggard.runtime.escaping import plain
+from laggard.runtime.units import lasting
 
 _STARTS = "`laggard run -- vllm serve MODEL` or `laggard run -- sglang serve MODEL`"
 _OTHER_WAYS = (

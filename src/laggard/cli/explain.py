@@ -17,7 +17,8 @@ from laggard.records.rows import Request, Verdict
 from laggard.records.summary import WHOLE_WITHIN_MS, TimeRange
 from laggard.records.verdicts import OWN_WORK, culprit_name, is_on_prefill_leg
 from laggard.runtime.client import Client
-from laggard.runtime.units import duration, moment, plain, several
+from laggard.runtime.escaping import plain
+from laggard.runtime.units import duration, moment, several
 
 VERDICT_WAIT_S, ASK_EVERY_S = 10, 1  # A collector that keeps up judges a request within a few seconds.
 _ID = re.compile(r"\w[\w-]{5,100}", re.ASCII)

@@ -18,7 +18,7 @@ from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.reports.wording import lacking_sentences
 from laggard.runtime.client import Client, client_for
-from laggard.runtime.units import plain
+from laggard.runtime.escaping import plain
 
 ROWS_AT_ONCE = 1000  # A full page is ten times that, and one of requests takes 80 MB to parse.
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from laggard.runtime.units import plain
+from laggard.runtime.escaping import plain
 
 _CODE = re.compile(r"(`[^`|]+`)")
 # An underscore inside a word, and a `<` before a space, mean nothing to Markdown.

@@ -28,7 +28,8 @@ from laggard.reports.incident import incident_sections
 from laggard.reports.page import Findings, render_page
 from laggard.reports.wording import SLOWEST_TOLD, level_cell
 from laggard.runtime.client import Client
-from laggard.runtime.units import duration, moment, number, plain, several, time_span
+from laggard.runtime.escaping import plain
+from laggard.runtime.units import duration, moment, number, several, time_span
 
 WATCH_S = 2
 _NO_MATCH = "\nCheck the values given to --only, or give a longer --since."

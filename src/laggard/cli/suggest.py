@@ -7,7 +7,7 @@ from laggard.cli.sources import collector_of, tell_what_is_lacking, time_range
 from laggard.records.answers.objectives import Suggestion
 from laggard.records.counting import BASELINE_DAYS
 from laggard.records.times import DAY
-from laggard.runtime.units import plain
+from laggard.runtime.escaping import plain
 
 
 def slo_suggest(args: argparse.Namespace) -> int:

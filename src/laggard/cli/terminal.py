@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections.abc import Iterable, Sequence
 
-from laggard.runtime.units import plain
+from laggard.runtime.escaping import plain
 
 WIDTH = 100
 ID_END_CHARS = 8

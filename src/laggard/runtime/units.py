@@ -96,8 +96,3 @@ def several(count: int, thing: str) -> str:
 
 def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
-
-
-def plain(text: str) -> str:
-    """Labels come from traffic, and a control character in one could drive a terminal or turn a page's text around."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from laggard.runtime.units import plain
+from laggard.runtime.escaping import plain
 
 
 class Markup(str):
