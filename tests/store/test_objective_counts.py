@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from laggard.diagnosis import diagnose
-from laggard.diagnosis.blocks import RecordBlock
+from laggard.diagnosis.blocks import ColumnRecords, RecordBlock
 from laggard.records.objectives import MAX_GROUPS, OTHER_GROUPS
 from laggard.records.rows import Flow, Records, Request
 from laggard.records.summary import TimeRange
@@ -56,7 +56,8 @@ def totals(database, text, time):
 def on_files(text, records):
     with Scratch() as scratch:
         tally = ObjectiveTally(parse_objective(text), scratch)
-        tally.add(RecordBlock(records, lambda some: diagnose(records, some), records.processes), records)
+        block = RecordBlock(ColumnRecords.of(records), lambda some: diagnose(records, some), records.processes)
+        tally.add(block, records)
         return tally.entries()
 
 
