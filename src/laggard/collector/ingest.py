@@ -16,6 +16,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
 
+from laggard.collector.judging.agenda import READY_NS
 from laggard.collector.judging.judges import Pressure
 from laggard.collector.otlp import BODY_TIMEOUT_S, BUSY
 from laggard.records.rows import TABLES, Drop, Leg, Records, Source, Trace
@@ -33,6 +34,7 @@ from laggard.store.write import write_batch, write_batches
 Stored = dict[str, int]  # Rows, by table.
 _encode = msgspec.json.Encoder().encode
 WRITE_EVERY_S = 0.95  # An agent sends a batch a second and one at a time.
+WRITE_AT_NS = READY_NS - SECOND // 3  # Within each second, for several agents: just before a slot's verdicts are made.
 LIVE_WITHIN_NS = 2 * SECOND
 MAX_GATHER_S, LULL_S = 0.3, 0.06
 MAX_REQUESTS = 6000  # So many fit the store's least memory.
@@ -157,9 +159,10 @@ class Gatherer:
                 count = max(1, sum(size <= MAX_REQUESTS for size in sizes))
                 waiting, self._waiting = self._waiting[:count], self._waiting[count:]
                 left_over = bool(self._waiting)
-            began_s = time.monotonic()
+            began_s, are_several = time.monotonic(), len(waiting) > 1
+            next_s = began_s + ((WRITE_AT_NS - time.time_ns()) % SECOND / SECOND if are_several else WRITE_EVERY_S)
             self._answer(waiting)
-            next_s, overran = began_s + WRITE_EVERY_S, len(waiting) > 1 and time.monotonic() - began_s > MAX_GATHER_S
+            overran = are_several and time.monotonic() - began_s > MAX_GATHER_S
             del waiting
 
     def _answer(self, waiting: list[_Waiting]) -> None:

@@ -88,12 +88,12 @@ class Evaluator(Repeating):
             self._workers = [Worker(self._database, self._arrivals, in_a_process=True) for _ in range(self._judges)]
         deadline = time.monotonic() + PASS_S
 
+        def gives_way() -> bool:
+            return self._workers[0].in_a_process and self._pressure.is_high
+
         def may_begin(run: Run) -> bool:
-            if time.monotonic() > self._stop_by or (run is not runs[0] and time.monotonic() > deadline):
-                return False
-            if gives_way := self._workers[0].in_a_process and self._pressure.is_high and not run.turn.is_tail:
-                self._stop.wait(deadline - time.monotonic())
-            return not gives_way
+            is_late = time.monotonic() > (self._stop_by if run is runs[0] else min(self._stop_by, deadline))
+            return not is_late and (run.turn.is_tail or not gives_way())
 
         def judge_in_turn(worker: Worker, own: list[Run]) -> None:
             for done in work_through(worker, own, runs[0].turn, may_begin):
@@ -115,6 +115,8 @@ class Evaluator(Repeating):
         self._mark([])
         left_as_due |= len(self._agenda) > was_due
         self._save(at_once=everything)
+        if gives_way():
+            self._stop.wait(deadline - time.monotonic())
         if errors:
             raise errors[0]
         return sum(not run.turn.is_tail for run in judged) == len(runs) and not (everything and left_as_due)

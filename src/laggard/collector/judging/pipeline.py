@@ -32,10 +32,10 @@ def work_through(
     """`may_begin` is asked with each job's first run, and a no ends the work."""
     begun: list[_Begun] = []
     for job in in_jobs(runs):
-        busy = {run.replica for each in begun for run in each.runs}
+        replicas = {run.replica for run in job}
         # A job that has begun can't give way, so a less urgent one waits to see whether there is still time.
-        overlaps = worker.in_a_process and job[0].turn == most_urgent and busy.isdisjoint(run.replica for run in job)
-        while len(begun) > int(overlaps):
+        overlaps = worker.in_a_process and job[0].turn == most_urgent
+        while len(begun) > int(overlaps) or any(run.replica in replicas for each in begun for run in each.runs):
             yield begun.pop(0).finish()
         if not may_begin(job[0]):
             break

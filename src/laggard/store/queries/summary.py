@@ -156,7 +156,8 @@ def summarize(database: Database, time: TimeRange, selection: Selection = read.E
     with_copies = read.to_measure(database, "requests", time, selection).only("NOT deleted")
     summary.sources.update(with_copies.column(database, "DISTINCT arrayJoin(sources)"))
     summary.clocks.update(with_copies.column(database, "DISTINCT clock"))
-    summary.failures = failures(database, requests)
+    if summary.outcomes["failed"]:
+        summary.failures = failures(database, requests)
     summary.routes = route_summaries(database, time)
     summary.slowest = read.slowest(database, time, "e2e", SLOWEST, selection=selection)
     summary.verdicts = weighted_sample(database, time, selection)
