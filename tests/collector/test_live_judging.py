@@ -20,13 +20,14 @@ from laggard.collector.judging.worker import Worker
 from laggard.diagnosis import diagnose
 from laggard.diagnosis.model.ledger import Ledger
 from laggard.diagnosis.model.timeline import Timeline
-from laggard.records.evidence import slot_of
+from laggard.records.evidence import SLOT_NS, slot_of
 from laggard.records.rows import Records
 from laggard.records.summary import TimeRange
 from laggard.records.times import SECOND
 from laggard.reports import stored
 from laggard.runtime.codec import Batch
 from laggard.store.queries import evidence
+from laggard.store.queries.slots import Slot
 from laggard.store.write import write_batches
 from tests.support.collecting import judge_all, rows
 from tests.support.stores import empty, store_on
@@ -171,6 +172,16 @@ def test_a_judge_that_is_behind_takes_the_whole_tail_first_and_the_rest_later(da
     assert (report["tail"]["follows"], report["tail"]["sets_apart"]) == (None, [])
     judge_all(database, judge)
     assert rows(database, "verdicts") == at_once
+
+
+def test_a_small_delay_hurries_only_the_oldest_slots(clock):
+    due = agenda.Agenda()
+    for number in range(8):
+        start_ns = ORIGIN_NS - READY_NS + number * SLOT_NS
+        clock.ns = start_ns
+        due.add([(Slot("a", start_ns, 10, start_ns, 1, 10, False, start_ns - SLOT_NS), 0)])
+    turns = [(run.turn.name, len(run.due)) for run in due.runs(everything=False)]
+    assert turns == [("FRESH_TAIL", 3), ("FRESH", 3)]
 
 
 def test_two_collectors_share_out_the_replicas_and_one_takes_over(server_url, monkeypatch):

@@ -45,6 +45,10 @@ class Turn(IntEnum):
     def is_tail(self) -> bool:
         return self in (Turn.FRESH_TAIL, Turn.OLD_TAIL)
 
+    @property
+    def is_fresh(self) -> bool:
+        return self in (Turn.FRESH_TAIL, Turn.FRESH)
+
 
 @dataclass
 class Due:
@@ -54,6 +58,10 @@ class Due:
     last_marked: float
     has_tail: bool = False  # Its slowest requests have verdicts for now.
     has_failed: bool = False  # It is then judged after the others, and apart from them.
+
+    @property
+    def ready_for_s(self) -> float:
+        return time.monotonic() - self.first_marked - READY_NS / SECOND
 
 
 class Run(NamedTuple):
@@ -116,9 +124,11 @@ class Agenda:
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
-        runs = [Run(_turn_of(own, may_hurry=not everything), own) for own in _in_a_row(ready)]
-        fresh = [run for run in runs if run.turn == Turn.FRESH]
-        return sorted([*_side_by_side(fresh), *(run for run in runs if run.turn != Turn.FRESH)], key=_order)
+        runs = (run for own in _in_a_row(ready) for run in _with_turns(own, may_hurry=not everything))
+        by_turn = grouped(runs, lambda run: run.turn)
+        return sorted(
+            (run for turn, own in by_turn.items() for run in (_side_by_side(own) if turn.is_fresh else own)), key=_order
+        )
 
     def _is_ready(self, due: Due) -> bool:
         slot, now = due.slot, time.monotonic()
@@ -128,7 +138,7 @@ class Agenda:
         sent_ns, came = self._sent.get(slot.replica, (0, 0))
         if slot.requests >= WORTH_WAITING and sent_ns < slot.start_ns + SENT_NS and now - came < QUIET_S:
             return waited_s >= MAX_AGENT_WAIT_S  # Its agent is behind.
-        return slot.start_ns + READY_NS <= time.time_ns() or waited_s >= READY_NS / SECOND  # Its clock may be ahead.
+        return slot.start_ns + READY_NS <= time.time_ns() or due.ready_for_s >= 0  # Its clock may be ahead.
 
     def settle(self, judged: list[Run]) -> bool:
         """A slot learns from those before it, so one that was judged ahead of its turn stays due. Whether any does."""
@@ -171,13 +181,23 @@ def in_jobs(runs: list[Run]) -> Iterator[list[Run]]:
         yield together
 
 
+def _with_turns(run: list[Due], may_hurry: bool) -> Iterator[Run]:
+    """Of an overdue run, only enough is hurried to halve the delay. So a small overload costs few verdicts."""
+    turn, count = _turn_of(run, may_hurry), len(run)
+    if turn.is_tail:
+        count = max(place for place, due in enumerate(run, 1) if due.ready_for_s > OVERDUE_S / 2)
+    yield Run(turn, run[:count])
+    if rest := run[count:]:
+        yield Run(_turn_of(rest, may_hurry=False), rest)
+
+
 def _turn_of(run: list[Due], may_hurry: bool) -> Turn:
     if not (unjudged := [each for each in run if each.slot.unjudged]):
         return Turn.REVISION
     if run[0].has_tail:
         return Turn.BACKLOG
     is_fresh = unjudged[-1].slot.start_ns >= time.time_ns() - FRESH_S * SECOND
-    if may_hurry and time.monotonic() - unjudged[0].first_marked > READY_NS / SECOND + OVERDUE_S:
+    if may_hurry and unjudged[0].ready_for_s > OVERDUE_S:
         return Turn.FRESH_TAIL if is_fresh else Turn.OLD_TAIL
     return Turn.FRESH if is_fresh else Turn.BACKLOG
 
@@ -199,7 +219,7 @@ def _order(run: Run) -> tuple[bool, int, float]:
 
     Of a backlog that has no verdicts at all, the slowest go first.
     """
-    if run.turn in (Turn.FRESH, Turn.REVISION) or run.due[0].has_tail:
+    if run.turn.is_fresh or run.turn == Turn.REVISION or run.due[0].has_tail:
         return run.has_failed, run.turn, run.due[-1].slot.start_ns
     return run.has_failed, run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
 
