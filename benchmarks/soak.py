@@ -31,7 +31,7 @@ from laggard.store.rolling import unrolled
 
 LAPS = 3  # Different ones. Replicas share them.
 READ_EVERY_S, RETRY_S = 60, 0.5
-RATE, RATE_PAST_LIMIT, RATE_OF_REPLICA = 3000, 9000, 400
+RATE, RATE_PAST_LIMIT, RATE_OF_REPLICA = 3000, 4000, 400
 WARM_UP = 0.25  # Of the run.
 STRETCH_S = 30
 FLAT_MB_A_MINUTE = 3

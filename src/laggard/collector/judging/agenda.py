@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import accumulate, groupby
+from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ FRESH_S = 90  # Requests that ended within this go before an older backlog.
 # When a slot has been ready for so long, its tail is judged ahead of the rest. That is extra work, and would turn a
 # shorter delay, as from a large report, into a lasting one.
 OVERDUE_S = 15
+OVERLOADED_S = 30  # For so long after that, the delay is known to be no hiccup, and a slot is overdue twice as soon.
 MAX_AGENT_WAIT_S = 10
 QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
 MAX_REQUESTS, MAX_SPAN_NS = 12_000, 60 * SECOND  # Of the slots whose evidence is loaded together.
@@ -44,10 +46,6 @@ class Turn(IntEnum):
     @property
     def is_tail(self) -> bool:
         return self in (Turn.FRESH_TAIL, Turn.OLD_TAIL)
-
-    @property
-    def is_fresh(self) -> bool:
-        return self in (Turn.FRESH_TAIL, Turn.FRESH)
 
 
 @dataclass
@@ -90,6 +88,7 @@ class Run(NamedTuple):
 class Agenda:
     def __init__(self) -> None:
         self._due: dict[tuple[str, int], Due] = {}
+        self._overloaded_until_s = -inf
         self._sent = LRUCache[str, tuple[int, float]](MAX_REPLICAS)  # Each one's latest row's time, and when it came.
 
     def __len__(self) -> int:
@@ -124,11 +123,10 @@ class Agenda:
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
-        runs = (run for own in _in_a_row(ready) for run in _with_turns(own, may_hurry=not everything))
-        by_turn = grouped(runs, lambda run: run.turn)
-        return sorted(
-            (run for turn, own in by_turn.items() for run in (_side_by_side(own) if turn.is_fresh else own)), key=_order
-        )
+        overdue_s = inf if everything else OVERDUE_S / (2 if time.monotonic() < self._overloaded_until_s else 1)
+        runs = [run for own in _in_a_row(ready) for run in _with_turns(own, overdue_s)]
+        fresh = [run for run in runs if run.turn == Turn.FRESH]
+        return sorted([*_side_by_side(fresh), *(run for run in runs if run.turn != Turn.FRESH)], key=_order)
 
     def _is_ready(self, due: Due) -> bool:
         slot, now = due.slot, time.monotonic()
@@ -144,6 +142,7 @@ class Agenda:
         """A slot learns from those before it, so one that was judged ahead of its turn stays due. Whether any does."""
         for due in (due for run in judged if run.turn.is_tail for due in run.due):
             due.has_tail, due.slot = True, due.slot._replace(has_verdicts=True)
+            self._overloaded_until_s = time.monotonic() + OVERLOADED_S
         places = {
             (run.replica, slot.start_ns): place
             for place, run in enumerate(judged)
@@ -181,23 +180,27 @@ def in_jobs(runs: list[Run]) -> Iterator[list[Run]]:
         yield together
 
 
-def _with_turns(run: list[Due], may_hurry: bool) -> Iterator[Run]:
-    """Of an overdue run, only enough is hurried to halve the delay. So a small overload costs few verdicts."""
-    turn, count = _turn_of(run, may_hurry), len(run)
+def _with_turns(run: list[Due], overdue_s: float) -> Iterator[Run]:
+    """A run that is just overdue has its older half hurried, so that a small overload costs few verdicts.
+
+    The later it is, the more is hurried, since the tail of many slots costs little more than that of one.
+    """
+    turn, count = _turn_of(run, overdue_s), len(run)
     if turn.is_tail:
-        count = max(place for place, due in enumerate(run, 1) if due.ready_for_s > OVERDUE_S / 2)
+        from_s = 1.5 * overdue_s - max(due.ready_for_s for due in run)
+        count = max(place for place, due in enumerate(run, 1) if due.ready_for_s >= from_s)
     yield Run(turn, run[:count])
     if rest := run[count:]:
-        yield Run(_turn_of(rest, may_hurry=False), rest)
+        yield Run(_turn_of(rest, overdue_s), rest)
 
 
-def _turn_of(run: list[Due], may_hurry: bool) -> Turn:
+def _turn_of(run: list[Due], overdue_s: float) -> Turn:
     if not (unjudged := [each for each in run if each.slot.unjudged]):
         return Turn.REVISION
     if run[0].has_tail:
         return Turn.BACKLOG
     is_fresh = unjudged[-1].slot.start_ns >= time.time_ns() - FRESH_S * SECOND
-    if may_hurry and unjudged[0].ready_for_s > OVERDUE_S:
+    if unjudged[0].ready_for_s > overdue_s:
         return Turn.FRESH_TAIL if is_fresh else Turn.OLD_TAIL
     return Turn.FRESH if is_fresh else Turn.BACKLOG
 
@@ -219,8 +222,10 @@ def _order(run: Run) -> tuple[bool, int, float]:
 
     Of a backlog that has no verdicts at all, the slowest go first.
     """
-    if run.turn.is_fresh or run.turn == Turn.REVISION or run.due[0].has_tail:
+    if run.turn == Turn.FRESH:  # By its last slot, as `in_jobs` groups them.
         return run.has_failed, run.turn, run.due[-1].slot.start_ns
+    if run.turn in (Turn.FRESH_TAIL, Turn.REVISION) or run.due[0].has_tail:
+        return run.has_failed, run.turn, run.due[0].slot.start_ns
     return run.has_failed, run.turn, -max(slot.slowest_ms for slot in run.slots if slot.unjudged)
 
 
