@@ -150,7 +150,9 @@ def check_rows(database: Database, acknowledged: Counter) -> list[str]:
 
 
 def check_verdicts(database: Database, ended_s: float, past_limit: bool) -> list[str]:
-    due = f"requests WHERE toInt64(stored) < {ended_s - VERDICT_WITHIN_S}"
+    # The traffic begins with a full engine, whose earlier steps nobody sends.
+    in_steps = "start_ns >= (SELECT min(start_ns) FROM steps)"
+    due = f"requests WHERE toInt64(stored) < {ended_s - VERDICT_WITHIN_S} AND {in_steps}"
     judged = "cityHash64(id, end_ns) IN (SELECT cityHash64(id, end_ns) FROM verdicts WHERE from_steps)"
     in_tail = f"e2e_ms >= (SELECT quantileExact({TAIL})(e2e_ms) FROM {due})"
     counts = f"count(), countIf({judged}), countIf({in_tail}), countIf({in_tail} AND {judged})"

@@ -26,7 +26,7 @@ FRESH_S = 90  # Requests that ended within this go before an older backlog.
 # When a slot has been ready for so long, its tail is judged ahead of the rest. That is extra work, and would turn a
 # shorter delay, as from a large report, into a lasting one.
 OVERDUE_S = 15
-OVERLOADED_S = 30  # For so long after that, the delay is known to be no hiccup, and a slot is overdue twice as soon.
+OVERLOADED_S = 30  # For so long after that, the delay is known to be no hiccup, and a slot is overdue much sooner.
 MAX_AGENT_WAIT_S = 10
 QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
 MAX_REQUESTS, MAX_SPAN_NS = 12_000, 60 * SECOND  # Of the slots whose evidence is loaded together.
@@ -123,7 +123,7 @@ class Agenda:
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
-        overdue_s = inf if everything else OVERDUE_S / (2 if time.monotonic() < self._overloaded_until_s else 1)
+        overdue_s = inf if everything else OVERDUE_S / (3 if time.monotonic() < self._overloaded_until_s else 1)
         runs = [run for own in _in_a_row(ready) for run in _with_turns(own, overdue_s)]
         fresh = [run for run in runs if run.turn == Turn.FRESH]
         return sorted([*_side_by_side(fresh), *(run for run in runs if run.turn != Turn.FRESH)], key=_order)
