@@ -1,4 +1,4 @@
-# Written by deploy/render.sh from the Helm chart (53af42612ed762c2). Edit your own copy as you like.
+# Written by deploy/render.sh from the Helm chart (c89b46f0746cd437). Edit your own copy as you like.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# Written by deploy/render.sh from the Helm chart (53af42612ed762c2). Edit your own copy as you like.
+# Written by deploy/render.sh from the Helm chart (c89b46f0746cd437). Edit your own copy as you like.
 # Adds the sidecar. Kustomize applies it to its `target`, whatever the kind and the name here.
 apiVersion: apps/v1
 kind: Deployment
