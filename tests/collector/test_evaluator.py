@@ -51,14 +51,14 @@ def causes(database):
 
 
 def test_new_requests_go_before_a_backlog_and_the_slowest_go_first(database, monkeypatch):
-    monkeypatch.setattr(evaluator, "PASS_S", 0)  # One run a pass.
+    monkeypatch.setattr(evaluator, "PASS_S", 0)  # One run of a backlog in each pass.
     monkeypatch.setattr(agenda, "MAX_REQUESTS", 1)
     for name, age_s, takes_ms in (("d", 9000, 1), ("c", 90_000, 7000), ("b", 20, 100), ("a", 40, 5000)):
         stored_ago(database, name, age_s, takes_ms)
     judge = Evaluator(database)
-    for count in range(1, 5):
+    for so_far in ("ab", "abc", "abcd"):
         judge.evaluate()
-        assert judged(database) == list("abcd")[:count]
+        assert judged(database) == list(so_far)
 
 
 def test_a_restart_goes_on_from_the_oldest_that_was_left(database, monkeypatch):

@@ -208,3 +208,25 @@ def test_two_collectors_share_out_the_replicas_and_one_takes_over(server_url, mo
         monkeypatch.setattr(sharing, "GONE_AFTER_S", -1)  # The other was killed.
         judge_all(database, one)
         assert judged().total() == len(rows(database))
+
+
+def slots_judged(due, clock, numbers):
+    """One slot comes for each number, and all that is ready is judged. The turns that each pass had."""
+    passes = []
+    for number in numbers:
+        clock.ns = start_ns = ORIGIN_NS - READY_NS + number * SLOT_NS
+        due.add([(Slot("a", start_ns, 10, start_ns, 1, 10, False, start_ns - SLOT_NS), 0)])
+        passes.append(runs := due.runs(everything=False))
+        due.settle([run for run in runs if run.turn <= agenda.Turn.FRESH])  # There is never time for more.
+    return [{run.turn.name for run in runs} for runs in passes]
+
+
+def test_after_a_delay_older_work_waits_and_the_slots_to_judge_again_are_bounded(clock):
+    due = agenda.Agenda()
+    slots_judged(due, clock, [0])
+    turns = slots_judged(due, clock, range(8, 30))
+    assert turns[0] == {"FRESH_TAIL"}
+    assert set().union(*turns[1:10]) == {"FRESH"}
+    assert turns[-1] == {"FRESH", "BACKLOG", "REVISION"}
+    slots_judged(due, clock, range(30, agenda.REACH_SLOTS + 50))
+    assert len(due) == 1 + agenda.REACH_SLOTS + 2  # The last two are not ready.

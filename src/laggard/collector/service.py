@@ -13,6 +13,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
 from laggard.alerts.alerter import alerting, shared_alerts
+from laggard.collector import memory
 from laggard.collector.api.routes import Questions
 from laggard.collector.api.server import Readiness, Server
 from laggard.collector.ingest import Ingest, Intake, tune_interpreter
@@ -41,6 +42,7 @@ def run_collector(
     """Before it is `ready`, it may say what keeps it `busy`."""
     check_part("collector", settings)  # Before anything listens.
     tune_interpreter()
+    memory.limit_heaps()
     rules, registry, pressure = parse_flow_rules(settings.flow), CollectorRegistry(), Pressure()
     ProcessCollector(registry=registry)
     # They stop in reverse, so that what came last is joined, then judged, and then rolled up.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from laggard.records.evidence import AFTER_NS, SLOT_NS, slot_of
+from laggard.records.evidence import AFTER_NS, HISTORY_REQUESTS, MAX_LOOK_BACK_NS, SLOT_NS, slot_of
 from laggard.records.groups import grouped
 from laggard.records.times import SECOND
 from laggard.store.queries.arrivals import Arrival
@@ -26,7 +26,12 @@ FRESH_S = 90  # Requests that ended within this go before an older backlog.
 # When a slot has been ready for so long, its tail is judged ahead of the rest. That is extra work, and would turn a
 # shorter delay, as from a large report, into a lasting one.
 OVERDUE_S = 15
-OVERLOADED_S = 30  # For so long after that, the delay is known to be no hiccup, and a slot is overdue much sooner.
+# For so long after that, the delay is known to be no hiccup: a slot is overdue much sooner, and older work waits.
+# That work takes the place of the rows that a judge keeps, which would make the next slots overdue too.
+OVERLOADED_S = 30
+# How many later slots are judged again after one that was out of turn. Late rows reach about as far. Without an end,
+# a collector that is over half busy would judge every slot twice for ever.
+REACH_SLOTS = max(HISTORY_REQUESTS, MAX_LOOK_BACK_NS // SLOT_NS)
 MAX_AGENT_WAIT_S = 10
 QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
 MAX_REQUESTS, MAX_SPAN_NS = 12_000, 60 * SECOND  # Of the slots whose evidence is loaded together.
@@ -56,6 +61,7 @@ class Due:
     last_marked: float
     has_tail: bool = False  # Its slowest requests have verdicts for now.
     has_failed: bool = False  # It is then judged after the others, and apart from them.
+    reach: int = REACH_SLOTS  # How many of the next slots must be judged after it.
 
     @property
     def ready_for_s(self) -> float:
@@ -104,7 +110,7 @@ class Agenda:
         for slot, stored_s in slots:
             due = self._due.setdefault((slot.replica, slot.start_ns), Due(slot, stored_s, now, now))
             due.has_tail &= slot.requests == due.slot.requests
-            due.slot, due.stored_s, due.last_marked = slot, min(due.stored_s, stored_s), now
+            due.slot, due.stored_s, due.last_marked, due.reach = slot, min(due.stored_s, stored_s), now, REACH_SLOTS
         if (too_many := len(self._due) - MAX_DUE) > 0:
             for key in [key for key, each in self._due.items() if each.has_tail or not each.slot.unjudged][:too_many]:
                 del self._due[key]
@@ -123,10 +129,22 @@ class Agenda:
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
-        overdue_s = inf if everything else OVERDUE_S / (3 if time.monotonic() < self._overloaded_until_s else 1)
+        overdue_s, is_overloaded = (inf, False) if everything else (self._overdue_s, self._is_overloaded)
         runs = [run for own in _in_a_row(ready) for run in _with_turns(own, overdue_s)]
         fresh = [run for run in runs if run.turn == Turn.FRESH]
-        return sorted([*_side_by_side(fresh), *(run for run in runs if run.turn != Turn.FRESH)], key=_order)
+        others = (run for run in runs if run.turn.is_tail or not (run.turn == Turn.FRESH or is_overloaded))
+        return sorted([*_side_by_side(fresh), *others], key=_order)
+
+    def is_overdue(self, run: Run) -> bool:
+        return any(due.slot.unjudged and due.ready_for_s > self._overdue_s for due in run.due)
+
+    @property
+    def _is_overloaded(self) -> bool:
+        return time.monotonic() < self._overloaded_until_s
+
+    @property
+    def _overdue_s(self) -> float:
+        return OVERDUE_S / (3 if self._is_overloaded else 1)
 
     def _is_ready(self, due: Due) -> bool:
         slot, now = due.slot, time.monotonic()
@@ -142,6 +160,7 @@ class Agenda:
         """A slot learns from those before it, so one that was judged ahead of its turn stays due. Whether any does."""
         for due in (due for run in judged if run.turn.is_tail for due in run.due):
             due.has_tail, due.slot = True, due.slot._replace(has_verdicts=True)
+        if any(run.turn == Turn.FRESH_TAIL for run in judged):
             self._overloaded_until_s = time.monotonic() + OVERLOADED_S
         places = {
             (run.replica, slot.start_ns): place
@@ -151,17 +170,19 @@ class Agenda:
         }
         any_stays, never = False, len(judged)
         for _, keys in groupby(sorted(self._due), itemgetter(0)):
-            done_at = 0  # The place from which all of this replica's earlier slots were judged for good.
+            done_at = reach = 0  # `done_at` is the place from which all the earlier slots were judged for good.
             for key in keys:
-                place = places.get(key, never)
+                due, place = self._due[key], places.get(key, never)
+                done_at, reach = (done_at, reach - 1) if reach else (0, 0)
                 if done_at <= place < never:
                     done_at = place
                     del self._due[key]
-                    continue
-                done_at = never
-                if place < never:
-                    due, any_stays = self._due[key], True
-                    due.slot, due.has_failed = due.slot._replace(unjudged=0, has_verdicts=True), False
+                else:
+                    done_at = never
+                    if place < never:
+                        any_stays, due.has_failed, due.reach = True, False, reach
+                        due.slot = due.slot._replace(unjudged=0, has_verdicts=True)
+                reach = max(reach, due.reach)
         return any_stays
 
 
@@ -232,17 +253,20 @@ def _order(run: Run) -> tuple[bool, int, float]:
 def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
     """`ready` is in the order of replicas and time."""
     run: list[Due] = []
-    requests = 0
+    requests, is_first = 0, True
     for due in ready:
         slot, requests = due.slot, requests + due.slot.requests
+        # Revisions go along with a new slot only if that settles them. Behind an earlier run they would stay due.
+        ends_revisions = slot.unjudged and not (is_first or any(each.slot.unjudged for each in run))
         if run and (
             (slot.replica, due.has_tail) != (run[0].slot.replica, run[0].has_tail)
+            or ends_revisions
             or slot.previous_ns > run[-1].slot.start_ns
             or requests > MAX_REQUESTS
             or slot.start_ns - run[0].slot.start_ns >= MAX_SPAN_NS
         ):
             yield run
-            run, requests = [], slot.requests
+            run, requests, is_first = [], slot.requests, slot.replica != run[0].slot.replica
         run.append(due)
     if run:
         yield run

@@ -8,7 +8,7 @@ from typing import Self
 
 from cachetools import LRUCache
 
-from laggard.collector.judging.agenda import MAX_REPLICAS, Agenda, Run
+from laggard.collector.judging.agenda import MAX_REPLICAS, Agenda, Run, Turn
 from laggard.collector.judging.judges import Pressure
 from laggard.collector.judging.pipeline import work_through
 from laggard.collector.judging.sharing import Sharing
@@ -92,7 +92,9 @@ class Evaluator(Repeating):
             return self._workers[0].in_a_process and self._pressure.is_high
 
         def may_begin(run: Run) -> bool:
-            is_late = time.monotonic() > (self._stop_by if run is runs[0] else min(self._stop_by, deadline))
+            # The judge rests between passes, so it would never catch up if each ended at the deadline.
+            goes_on = run is runs[0] or (run.turn == Turn.FRESH and not self._agenda.is_overdue(run))
+            is_late = time.monotonic() > (self._stop_by if goes_on else min(self._stop_by, deadline))
             return not is_late and (run.turn.is_tail or not gives_way())
 
         def judge_in_turn(worker: Worker, own: list[Run]) -> None:

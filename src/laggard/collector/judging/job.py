@@ -1,7 +1,8 @@
 """What a judge does: it runs the diagnosis on slots, with the rows that it is given and those that it has kept."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,13 @@ class Judge:
     def __init__(self) -> None:
         self._pieces: dict[int, Columns[Any]] = {}
         self._lessons: dict[str, Lessons] = {}
+
+    def submit(self, job: Job) -> Callable[[], list[Judged]]:
+        """As a `JudgeProcess` does, but the work is done by whoever asks for the answer."""
+        return partial(self.do, job)
+
+    def close(self) -> None:
+        self._pieces.clear()
 
     def do(self, job: Job) -> list[Judged]:
         for source, pieces in job.pieces.items():

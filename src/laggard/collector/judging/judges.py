@@ -12,6 +12,7 @@ from math import inf
 
 from cachetools import LRUCache
 
+from laggard.collector import memory
 from laggard.collector.judging.job import Job, Judge, Judged
 
 SLOW_S = 0.9  # An agent has a batch a second to send, so one that is answered more slowly cannot catch up.
@@ -41,6 +42,7 @@ def _do(job: Job) -> list[Judged]:
         return _judge.do(job)
     finally:
         gc.collect(0)
+        memory.give_back()
 
 
 def _begin() -> None:

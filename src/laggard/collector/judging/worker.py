@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -45,8 +44,7 @@ class Worker:
         self._left.clear()
 
     def close(self) -> None:
-        if isinstance(self._judge, JudgeProcess):
-            self._judge.close()
+        self._judge.close()
 
     def begin(self, runs: list[list[Slot]], tail_only: bool) -> Callable[[], list[bool]]:
         """Reads their evidence and hands it to the judge, which can work while another job is read or stored.
@@ -63,8 +61,7 @@ class Worker:
             for run in runs
         }
         with self._starting_afresh_on_error(judge):
-            job = read_job(database, self.pieces, runs, earlier, tail_only)
-            answer = judge.submit(job) if isinstance(judge, JudgeProcess) else partial(judge.do, job)
+            answer = judge.submit(read_job(database, self.pieces, runs, earlier, tail_only))
 
         def finish() -> list[bool]:
             with self._starting_afresh_on_error(judge):

@@ -22,6 +22,7 @@ from laggard.store.queries.fragments import BLAMES_A_RANK, bucket_of, straggler_
 from laggard.store.queries.rollups import PERIOD_NS
 from laggard.store.read import Rows, current
 from laggard.store.rolling import unrolled
+from laggard.store.schema.tables import SCHEMA
 
 MAX_STRETCHES = 4
 SLOWEST = 20
@@ -129,14 +130,14 @@ def work(database: Database, time: TimeRange, bucket_ns: int, throttled: str, on
     With `only_latest`, it goes back just far enough to have each replica's last bucket.
     """
     bucket = bucket_of("end_ns", bucket_ns)
+    judged = current("verdicts", time).only("from_steps")
     if only_latest:
-        judged = read.with_copies("verdicts", time).only("from_steps")
-        if not (lasts_ns := judged.column(database, f"max({bucket})", "GROUP BY replica")):
+        with_copies = judged.in_table(SCHEMA["verdicts"].storage)
+        if not (lasts_ns := with_copies.column(database, f"max({bucket})", "GROUP BY replica")):
             return []
-        time = time._replace(start_ns=max(time.start_ns, min(lasts_ns)))
-    chosen = f"{within('verdicts', time)} AND from_steps"
+        judged = judged.only(f"end_ns >= {min(lasts_ns):d}")
     columns = f"{bucket}, replica, sum(own_ms), max({BLAMES_A_RANK})"
-    totals = current("verdicts", time).only("from_steps").query(database, columns, "GROUP BY 1, 2 ORDER BY 1")
+    totals = judged.query(database, columns, "GROUP BY 1, 2 ORDER BY 1")
     found = {(t_ns, replica): Work(t_ns, replica, own_ms, []) for t_ns, replica, own_ms, _ in totals}
     if not any(blames_a_rank for *_, blames_a_rank in totals):
         return list(found.values())
@@ -144,7 +145,7 @@ def work(database: Database, time: TimeRange, bucket_ns: int, throttled: str, on
         SELECT {bucket}, replica, rank, max(gpu), uniqExact(id), sum(lost_ms),
             sumIf(lost_ms, has([cause, behind], {{throttled:String}})), max(lost_ms), min(end_ns),
             max(end_ns - toInt64(latency_ms * 1e6))
-        FROM {straggler_losses(chosen)} GROUP BY 1, 2, 3"""
+        FROM {straggler_losses(judged.where)} GROUP BY 1, 2, 3"""
     for t_ns, replica, *loss in database.rows(sql, throttled=throttled):
         if (t_ns, replica) in found:  # Or it was stored between the two questions.
             found[t_ns, replica].losses.append(RankLoss(*loss))
