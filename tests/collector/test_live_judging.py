@@ -210,6 +210,15 @@ def test_two_collectors_share_out_the_replicas_and_one_takes_over(server_url, mo
         assert judged().total() == len(rows(database))
 
 
+def test_a_slot_that_came_during_a_long_pass_is_as_late_as_it_is(clock):
+    due, start_ns = agenda.Agenda(), clock.ns
+    due.runs(everything=False)
+    clock.ns += 25 * SECOND
+    due.settle([])
+    due.add([(Slot("a", start_ns, 10, start_ns, 1, 10, False, start_ns - SLOT_NS), 0)])
+    assert [run.turn.name for run in due.runs(everything=False)] == ["FRESH_TAIL"]
+
+
 def slots_judged(due, clock, numbers):
     """One slot comes for each number, and all that is ready is judged. The turns that each pass had."""
     passes = []

@@ -19,8 +19,9 @@ from laggard.records.rows import AgentStatus, Drop, GpuSample, RankStep, Records
 from laggard.runtime.codec import Batch
 from laggard.runtime.config.flow_rules import FlowRules
 from laggard.runtime.config.objectives import parse_objective
+from laggard.store import notes
 from laggard.store.database import StoreError
-from laggard.store.queries.metrics import LATE_S
+from laggard.store.queries.metrics import LATE_S, verdict_backlog
 from laggard.store.write import revise, write_batch
 from tests.sources.test_join_legs import legs
 from tests.support import rows as made
@@ -291,6 +292,15 @@ def test_drops_and_requests_that_await_a_verdict(rig):
         "unexplained": 0.04,
     }
     assert rig("verdict_backlog") == [2]
+
+
+def test_the_backlog_is_counted_from_where_the_judges_have_got(database):
+    empty(database)
+    send(database, *requests(3))
+    now_s = database.now_s()
+    for judged_until_s, backlog in ((now_s - 100, 3), (now_s + 100, 0)):
+        notes.put(database, notes.JUDGED, judged_until_s)
+        assert verdict_backlog(database, now_s) == backlog
 
 
 def test_an_objectives_budget_and_burn(rig):

@@ -95,6 +95,7 @@ class Agenda:
     def __init__(self) -> None:
         self._due: dict[tuple[str, int], Due] = {}
         self._overloaded_until_s = -inf
+        self._pass_began_s = self._last_pass_s = 0.0
         self._sent = LRUCache[str, tuple[int, float]](MAX_REPLICAS)  # Each one's latest row's time, and when it came.
 
     def __len__(self) -> int:
@@ -108,7 +109,9 @@ class Agenda:
         """Each with the second in which the first of the rows was stored that make it due."""
         now = time.monotonic()
         for slot, stored_s in slots:
-            due = self._due.setdefault((slot.replica, slot.start_ns), Due(slot, stored_s, now, now))
+            # Its rows may have come at any time in the last pass, which did not look for them.
+            unseen_s = min(self._last_pass_s, max(0, time.time_ns() - slot.start_ns) / SECOND)
+            due = self._due.setdefault((slot.replica, slot.start_ns), Due(slot, stored_s, now - unseen_s, now))
             due.has_tail &= slot.requests == due.slot.requests
             due.slot, due.stored_s, due.last_marked, due.reach = slot, min(due.stored_s, stored_s), now, REACH_SLOTS
         if (too_many := len(self._due) - MAX_DUE) > 0:
@@ -128,6 +131,7 @@ class Agenda:
 
     def runs(self, everything: bool) -> list[Run]:
         """Those that are ready, in the order in which to judge them. With `everything`, none waits for more rows."""
+        self._pass_began_s = time.monotonic()
         ready = (due for _, due in sorted(self._due.items()) if everything or self._is_ready(due))
         overdue_s, is_overloaded = (inf, False) if everything else (self._overdue_s, self._is_overloaded)
         runs = [run for own in _in_a_row(ready) for run in _with_turns(own, overdue_s)]
@@ -158,6 +162,7 @@ class Agenda:
 
     def settle(self, judged: list[Run]) -> bool:
         """A slot learns from those before it, so one that was judged ahead of its turn stays due. Whether any does."""
+        self._last_pass_s = time.monotonic() - self._pass_began_s
         for due in (due for run in judged if run.turn.is_tail for due in run.due):
             due.has_tail, due.slot = True, due.slot._replace(has_verdicts=True)
         if any(run.turn == Turn.FRESH_TAIL for run in judged):

@@ -16,7 +16,7 @@ from laggard.records.times import DAY, HOUR, MINUTE, SECOND
 from laggard.store import estimators, read
 from laggard.store.conditions import condition, stretches, within
 from laggard.store.database import Database
-from laggard.store.queries import hosts
+from laggard.store.queries import hosts, seen
 from laggard.store.queries.alerts_engines import HAS_MEMBERS, LiveProcess, Paused, live_processes, partly_quiet, pauses
 from laggard.store.queries.fragments import BLAMES_A_RANK, bucket_of, straggler_losses
 from laggard.store.queries.rollups import PERIOD_NS
@@ -246,7 +246,10 @@ def failures(database: Database, time: TimeRange, replica: str) -> Failures:
 
 
 def span_minutes(database: Database, time: TimeRange) -> list[SpanMinute]:
-    traced = read.chosen("requests", time).only("hasAny(sources, ['spans', 'app']) AND NOT imported")
+    sources, last_ns = ["spans", "app"], seen.sources_last_ns(database)
+    if all(last_ns.get(source, -1) < time.start_ns for source in sources):  # This spares reading every request.
+        return []
+    traced = read.chosen("requests", time).only(f"hasAny(sources, {sources}) AND NOT imported")
     rows = traced.query(database, f"{bucket_of('end_ns', MINUTE)}, replica, count()", "GROUP BY 1, 2 ORDER BY 1")
     return [SpanMinute(*row) for row in rows]
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from laggard.records.metrics import BAND_STRIDE, GPU_READINGS, OTHER, PERCENTILES, WINDOW_S
 from laggard.records.rows import TABLES
-from laggard.store import estimators
+from laggard.store import estimators, notes
 from laggard.store.database import Database
 from laggard.store.queries.fragments import BY_CAUSE, gpu_reading, rank_lags, straggler_losses
 from laggard.store.read import Rows
@@ -182,7 +182,12 @@ def agents(database: Database, now_s: int, limit: int) -> list[Any]:
 
 
 def verdict_backlog(database: Database, now_s: int) -> int:
-    recent = f"end_ns >= {(now_s - BACKLOG_S) * 10**9:d}"
+    """It counts only from the first request that may lack a verdict, since a busy hour takes seconds to read."""
+    unjudged = f"stored >= {notes.second(database, notes.JUDGED):d} AND end_ns >= {(now_s - BACKLOG_S) * 10**9:d}"
+    [first_ns] = Rows("requests_rows", unjudged).column(database, "minOrNull(end_ns)")
+    if first_ns is None:
+        return 0
+    recent = f"end_ns >= {first_ns:d}"
     due = f"SELECT count() FROM requests WHERE {recent} AND e2e_ms IS NOT NULL"
     [(requests, verdicts)] = database.rows(f"SELECT ({due}), (SELECT count() FROM verdicts WHERE {recent})")
     return max(0, int(requests - verdicts))
