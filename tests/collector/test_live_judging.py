@@ -177,9 +177,8 @@ def test_a_judge_that_is_behind_takes_the_whole_tail_first_and_the_rest_later(da
 def test_a_small_delay_hurries_only_the_oldest_slots(clock):
     due = agenda.Agenda()
     for number in range(8):
-        start_ns = ORIGIN_NS - READY_NS + number * SLOT_NS
-        clock.ns = start_ns
-        due.add([(Slot("a", start_ns, 10, start_ns, 1, 10, False, start_ns - SLOT_NS), 0)])
+        clock.ns = slot_number(number).start_ns
+        due.add([(slot_number(number), 0)])
     turns = [(run.turn.name, len(run.due)) for run in due.runs(everything=False)]
     assert turns == [("FRESH_TAIL", 3), ("FRESH", 3)]
 
@@ -211,20 +210,25 @@ def test_two_collectors_share_out_the_replicas_and_one_takes_over(server_url, mo
 
 
 def test_a_slot_that_came_during_a_long_pass_is_as_late_as_it_is(clock):
-    due, start_ns = agenda.Agenda(), clock.ns
+    due = agenda.Agenda()
     due.runs(everything=False)
     clock.ns += 25 * SECOND
     due.settle([])
-    due.add([(Slot("a", start_ns, 10, start_ns, 1, 10, False, start_ns - SLOT_NS), 0)])
+    due.add([(slot_number(2), 0)])
     assert [run.turn.name for run in due.runs(everything=False)] == ["FRESH_TAIL"]
+
+
+def slot_number(number, requests=10, unjudged=10):
+    start_ns = ORIGIN_NS - READY_NS + number * SLOT_NS
+    return Slot("a", start_ns, requests, start_ns, 1, unjudged, unjudged < requests, start_ns - SLOT_NS)
 
 
 def slots_judged(due, clock, numbers):
     """One slot comes for each number, and all that is ready is judged. The turns that each pass had."""
     passes = []
     for number in numbers:
-        clock.ns = start_ns = ORIGIN_NS - READY_NS + number * SLOT_NS
-        due.add([(Slot("a", start_ns, 10, start_ns, 1, 10, False, start_ns - SLOT_NS), 0)])
+        clock.ns = slot_number(number).start_ns
+        due.add([(slot_number(number), 0)])
         passes.append(runs := due.runs(everything=False))
         due.settle([run for run in runs if run.turn <= agenda.Turn.FRESH])  # There is never time for more.
     return [{run.turn.name for run in runs} for runs in passes]
@@ -239,3 +243,20 @@ def test_after_a_delay_older_work_waits_and_the_slots_to_judge_again_are_bounded
     assert turns[-1] == {"FRESH", "BACKLOG", "REVISION"}
     slots_judged(due, clock, range(30, agenda.REACH_SLOTS + 50))
     assert len(due) == 1 + agenda.REACH_SLOTS + 2  # The last two are not ready.
+
+
+def test_a_late_request_does_not_prolong_an_overload(clock):
+    due = agenda.Agenda()
+    slots_judged(due, clock, [0, *range(8, 15)])
+    due.add([(slot_number(9, requests=11, unjudged=1), 0)])
+    assert "FRESH_TAIL" not in set().union(*slots_judged(due, clock, [15]))
+
+
+def test_a_slot_that_failed_is_judged_alone_and_a_job_has_few_slots(clock, monkeypatch):
+    monkeypatch.setattr(agenda, "MAX_SLOTS", 10)
+    due = agenda.Agenda()
+    due.add((slot_number(number)._replace(replica=name), 0) for name in "abc" for number in range(5))
+    runs = due.runs(everything=True)
+    assert list(map(len, agenda.in_jobs(runs))) == [2, 1]
+    runs[0].due[2].has_failed = True
+    assert [len(run.due) for run in due.runs(everything=True) if run.replica == "a"] == [2, 2, 1]

@@ -27,14 +27,15 @@ FRESH_S = 90  # Requests that ended within this go before an older backlog.
 # shorter delay, as from a large report, into a lasting one.
 OVERDUE_S = 15
 # For so long after that, the delay is known to be no hiccup: a slot is overdue much sooner, and older work waits.
-# That work takes the place of the rows that a judge keeps, which would make the next slots overdue too.
+# That work evicts the rows that a judge has cached, which would make the next slots overdue too.
 OVERLOADED_S = 30
-# How many later slots are judged again after one that was out of turn. Late rows reach about as far. Without an end,
-# a collector that is over half busy would judge every slot twice for ever.
+# Of the slots after one that was passed over, so many are judged again. Late rows reach about as far. Without this
+# limit, one delay would have a collector that is over half busy judge every slot twice from then on.
 REACH_SLOTS = max(HISTORY_REQUESTS, MAX_LOOK_BACK_NS // SLOT_NS)
 MAX_AGENT_WAIT_S = 10
 QUIET_S, MAX_QUIET_WAIT_S = 2, 30  # Late rows come in a row, so verdicts are made again once they have stopped.
 MAX_REQUESTS, MAX_SPAN_NS = 12_000, 60 * SECOND  # Of the slots whose evidence is loaded together.
+MAX_SLOTS = 100  # In one job. Each has its steps, however few its requests, and a job can't give way.
 MAX_DUE = 100_000  # Slots. Past this, the oldest that have some verdicts keep them as they are.
 MAX_REPLICAS = 10_000
 
@@ -112,6 +113,8 @@ class Agenda:
             # Its rows may have come at any time in the last pass, which did not look for them.
             unseen_s = min(self._last_pass_s, max(0, time.time_ns() - slot.start_ns) / SECOND)
             due = self._due.setdefault((slot.replica, slot.start_ns), Due(slot, stored_s, now - unseen_s, now))
+            if slot.requests > due.slot.requests and (due.has_tail or not due.slot.unjudged):
+                due.first_marked = now - unseen_s  # Or each late request would be overdue, and prolong an overload.
             due.has_tail &= slot.requests == due.slot.requests
             due.slot, due.stored_s, due.last_marked, due.reach = slot, min(due.stored_s, stored_s), now, REACH_SLOTS
         if (too_many := len(self._due) - MAX_DUE) > 0:
@@ -178,7 +181,7 @@ class Agenda:
             done_at = reach = 0  # `done_at` is the place from which all the earlier slots were judged for good.
             for key in keys:
                 due, place = self._due[key], places.get(key, never)
-                done_at, reach = (done_at, reach - 1) if reach else (0, 0)
+                done_at, reach = (done_at, reach - 1) if reach else (0, 0)  # Out of reach, nothing holds it back.
                 if done_at <= place < never:
                     done_at = place
                     del self._due[key]
@@ -196,13 +199,13 @@ def in_jobs(runs: list[Run]) -> Iterator[list[Run]]:
     for alike in grouped(
         runs, lambda run: (run.turn, run.due[-1].slot.start_ns, run.has_failed and run.replica)
     ).values():
-        together, requests = list[Run](), 0
+        together, requests, slots = list[Run](), 0, 0
         for run in alike:
-            if together and requests + run.requests > MAX_REQUESTS:
+            requests, slots = requests + run.requests, slots + len(run.due)
+            if together and (requests > MAX_REQUESTS or slots > MAX_SLOTS):
                 yield together
-                together, requests = [], 0
+                together, requests, slots = [], run.requests, len(run.due)
             together.append(run)
-            requests += run.requests
         yield together
 
 
@@ -258,20 +261,22 @@ def _order(run: Run) -> tuple[bool, int, float]:
 def _in_a_row(ready: Iterable[Due]) -> Iterator[list[Due]]:
     """`ready` is in the order of replicas and time."""
     run: list[Due] = []
-    requests, is_first = 0, True
+    requests, is_first_run = 0, True
     for due in ready:
         slot, requests = due.slot, requests + due.slot.requests
         # Revisions go along with a new slot only if that settles them. Behind an earlier run they would stay due.
-        ends_revisions = slot.unjudged and not (is_first or any(each.slot.unjudged for each in run))
+        ends_revisions = slot.unjudged and not (is_first_run or any(each.slot.unjudged for each in run))
         if run and (
             (slot.replica, due.has_tail) != (run[0].slot.replica, run[0].has_tail)
             or ends_revisions
+            or due.has_failed  # Alone, a slot that keeps failing takes no other with it.
+            or run[-1].has_failed
             or slot.previous_ns > run[-1].slot.start_ns
             or requests > MAX_REQUESTS
             or slot.start_ns - run[0].slot.start_ns >= MAX_SPAN_NS
         ):
             yield run
-            run, requests, is_first = [], slot.requests, slot.replica != run[0].slot.replica
+            run, requests, is_first_run = [], slot.requests, slot.replica != run[0].slot.replica
         run.append(due)
     if run:
         yield run
