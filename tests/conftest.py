@@ -1,5 +1,6 @@
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,13 @@ from tests.support.stores import CLUSTER, SERVER, fresh_store, http_front
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Files with few tests are the slow ones, and go late. Quick folders end the run, so that no worker waits."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        items.sort(key=lambda item: (item.path.parent.name in ("proxy", "sdk", "sources"), -counts[item.path]))
 
 
 @pytest.fixture(scope="session")
